@@ -1,0 +1,29 @@
+"""Every error that Fumehood raises. Each names a cause and carries a remedy."""
+
+
+class FumehoodError(Exception):
+    """The base of all Fumehood's errors."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message, remedy)
+        self.message = message
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class PolicyError(FumehoodError):
+    """The policy, or an argument that stands for part of it, is wrong."""
+
+
+class UnsupportedError(FumehoodError):
+    """The policy asks for something that this host or this version cannot enforce."""
+
+
+class SetupError(FumehoodError):
+    """The sandbox could not be started, or is no longer there."""
+
+
+class DeniedError(FumehoodError):
+    """The policy refuses the action."""

@@ -1,0 +1,1 @@
+"""What can be shown afterwards: the audit log, its signing key, the kernel's state."""

@@ -1,0 +1,1 @@
+"""The fork server and the init of each sandbox. Standard library only."""

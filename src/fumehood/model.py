@@ -1,0 +1,87 @@
+"""The shared words: what a run leaves behind."""
+
+import os
+import time
+from typing import Any, Literal
+
+import msgspec
+
+Event = dict[str, Any]
+"""One line of an audit log."""
+
+Status = Literal["exited", "signaled", "timeout", "out_of_memory", "cancelled"]
+
+
+def new_id(prefix: Literal["sb", "ex", "ap"]) -> str:
+    return f"{prefix}_{os.urandom(8).hex()}"
+
+
+def timestamp() -> str:
+    """Now, as RFC 3339 in UTC with microseconds. These sort as text."""
+    seconds, nanoseconds = divmod(time.time_ns(), 1_000_000_000)
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{nanoseconds // 1000:06d}Z"
+
+
+class Record(msgspec.Struct, frozen=True):
+    """Reads like its JSON form too: `denial.remedy` is `denial["remedy"]`."""
+
+    def __getitem__(self, field: str) -> Any:
+        if field not in self.__struct_fields__:
+            raise KeyError(field)
+        return getattr(self, field)
+
+
+class Denial(Record, frozen=True):
+    action: str
+    resource: str
+    code: str
+    rule: str | None
+    reason: str
+    remedy: str
+
+
+class Usage(Record, frozen=True):
+    cpu_s: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+class Limit(Record, frozen=True):
+    value: int | float | None
+    mechanism: str
+    hit: bool = False
+
+
+class Result(Record, frozen=True, kw_only=True):
+    """How one command ended."""
+
+    schema: int = 1
+    id: str
+    sandbox_id: str
+    status: Status
+    exit_code: int
+    signal: int | None = None
+    stdout_bytes: bytes = b""
+    stderr_bytes: bytes = b""
+    stdout_truncated: bool = False
+    stderr_truncated: bool = False
+    elapsed_s: float = 0.0
+    usage: Usage = Usage()
+    limits: dict[str, Limit] = {}
+    denials: list[Denial] = []
+    denials_dropped: int = 0
+    files_watched: bool = False
+    warnings: list[str] = []
+    audit_log: str | None = None
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `fumehood run --json` prints."""
+        names = (name.removesuffix("_bytes") for name in self.__struct_fields__)
+        return {name: msgspec.to_builtins(getattr(self, name)) for name in names}

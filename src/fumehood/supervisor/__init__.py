@@ -1,0 +1,1 @@
+"""The life of a sandbox: plan, start, stdio, watch, stop."""

@@ -1,0 +1,46 @@
+"""A sandbox as pure data. `explain` prints the very plan that `run` applies and reads back."""
+
+from typing import Literal
+
+import msgspec
+
+HOME = "/home/sandbox"
+HOSTNAME = "fumehood"
+EPHEMERAL_WORKSPACE = "/workspace"
+
+MountKind = Literal[
+    "system",  # read-only bind of a host path that only the administrator can change; lies on the bare root
+    "device",  # one host device node
+    "proc",  # a fresh, read-only /proc
+    "devpts",  # a private set of terminals
+    "scratch",  # a private, empty, writable folder; all of them share one size-limited tmpfs
+    "frame",  # an empty read-only folder inside a scratch one, which only holds the way to deeper mounts
+    "read",  # read-only bind of a host path
+    "write",  # writable bind of a host path
+    "pin",  # a folder or symlink bound onto itself as it is, so that it cannot be renamed or replaced
+    "protect",  # a file or folder bound onto itself read-only
+    "hide",  # an empty, unreadable file or folder over what is there
+]
+
+
+class Mount(msgspec.Struct, frozen=True, array_like=True):
+    kind: MountKind
+    target: str  # inside: absolute, and with no symlink before its last part
+    source: str = ""  # on the host, with no symlink in it; for system, device, read and write
+    is_dir: bool = True
+    why: str = ""  # a few words for `explain`
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    mode: str
+    workspace: str  # inside
+    network: str
+    watch: bool
+    uid: int  # inside; never 0
+    gid: int
+    mounts: tuple[Mount, ...]  # applied in order: a mount comes after those that it lies on
+    symlinks: tuple[tuple[str, str], ...]  # (path, what it points to), on the bare root, in a frame or HOME
+    files: tuple[tuple[str, bytes], ...]  # (path, content), generated on the bare root
+    env: dict[bytes, bytes]  # the whole environment of a command
+    git_dirs: tuple[str, ...] = ()  # writable git folders, on the host, to look over after each command
+    notes: tuple[str, ...] = ()  # what the user should know before the run
