@@ -1,0 +1,99 @@
+"""The `fumehood` command: picks the subcommand, and turns errors into words and an exit status."""
+
+import argparse
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+import fumehood
+from fumehood.cli.output import print_json, say
+from fumehood.errors import FumehoodError
+
+REFUSED = 125
+
+# name: (module, summary). The module has `NAME_arguments(parser)` and `NAME(args)`; only it is imported.
+COMMANDS = {
+    "run": ("run", "run a command in a fresh sandbox"),
+    "doctor": ("doctor", "try a real launch, and give a remedy for each failure"),
+    "capabilities": ("doctor", "list what this host can enforce"),
+    "init": ("init", "write a starter policy"),
+    "explain": ("explain", "print the plan that run would apply"),
+    "ls": ("runs", "list running and finished sandboxes"),
+    "show": ("runs", "show one sandbox and its commands"),
+    "cancel": ("runs", "end a running sandbox or command"),
+    "prune": ("runs", "remove the logs of old sandboxes"),
+    "audit": ("evidence", "print a sandbox's events"),
+    "key": ("evidence", "print this machine's public key"),
+    "verify": ("evidence", "check an audit log"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # Not argparse's status 2, which could be mistaken for the command's own.
+        raise FumehoodError(message, remedy=f"see `{self.prog} --help`")
+
+
+def overview() -> str:
+    lines = [f"  {name:<14}{summary}" for name, (_, summary) in COMMANDS.items()]
+    head = "usage: fumehood COMMAND [OPTIONS]\n\nA Linux sandbox for AI agents. Try: fumehood run -- ls\n"
+    return "\n".join([head, *lines])
+
+
+def dispatch(argv: list[str]) -> int:
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help", "help", "--version"):
+        print(f"fumehood {fumehood.__version__}" if name == "--version" else overview())
+        return 0
+    if name not in COMMANDS:
+        import difflib
+
+        near = difflib.get_close_matches(name, COMMANDS, 1)
+        remedy = f"did you mean `fumehood {near[0]}`?" if near else "see `fumehood --help`"
+        raise FumehoodError(f"no such command: {name}", remedy)
+    if sys.platform != "linux":
+        raise FumehoodError("Fumehood runs on Linux only", remedy="use a Linux host or virtual machine")
+    module_name, summary = COMMANDS[name]
+    module = importlib.import_module(f"fumehood.cli.{module_name}")
+    parser = Parser(prog=f"fumehood {name}", description=summary, allow_abbrev=False)
+    getattr(module, f"{name}_arguments")(parser)
+    status: int = getattr(module, name)(parser.parse_args(argv[1:]))
+    sys.stdout.flush()
+    return status
+
+
+def refuse(argv: list[str], error: FumehoodError) -> int:
+    options = argv[: argv.index("--")] if "--" in argv else argv
+    say(error.message)
+    if error.remedy:
+        say(f"remedy: {error.remedy}")
+    if argv[0] == "run" and "--json" in options:
+        words = {"error": error.message, "remedy": error.remedy}
+        encodable = {key: text.encode(errors="replace").decode() for key, text in words.items()}
+        print_json({"schema": 1, "status": "refused", "exit_code": REFUSED, **encodable})
+    return REFUSED
+
+
+def fill_standard_descriptors() -> None:
+    """Otherwise the next file opened would take the number of a closed one, and get its traffic."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        name = ("stdin", "stdout", "stderr")[fd]
+        setattr(sys, name, open(fd, "w" if fd else "r"))  # noqa: SIM115
+    os.close(fd)
+
+
+def main() -> NoReturn:
+    fill_standard_descriptors()
+    argv = sys.argv[1:]
+    try:
+        status = dispatch(argv)
+    except FumehoodError as error:
+        status = refuse(argv, error)
+    except BrokenPipeError:
+        os._exit(141)
+    except OSError as error:
+        status = refuse(argv, FumehoodError(str(error), remedy="check that path, or run `fumehood doctor`"))
+    except KeyboardInterrupt:
+        status = 130
+    sys.exit(status)

@@ -1,0 +1,49 @@
+"""How the command line speaks. Text from a workload or a log never reaches the terminal as control codes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+
+def plain(text: str) -> str:
+    """The text on one line, with control and invisible characters written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str) -> None:
+    """Fumehood's own words, which go to standard error."""
+    print(f"fumehood: {plain(text)}", file=sys.stderr, flush=True)
+
+
+def print_json(data: object) -> None:
+    encoded = msgspec.json.encode(data)
+    if sys.stdout.isatty():
+        # JSON escapes C0 controls, but not the C1 and bidirectional ones that terminals also obey.
+        import json
+
+        encoded = json.dumps(msgspec.json.decode(encoded), indent=2).encode()
+    sys.stdout.flush()
+    sys.stdout.buffer.write(encoded + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns: wrapped to fit a terminal, and one line a row for anything else."""
+    cells = [[plain("" if cell is None else str(cell)) for cell in row] for row in rows]
+    if sys.stdout.isatty():
+        from rich.console import Console
+        from rich.table import Column, Table
+        from rich.text import Text
+
+        drawn = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
+        for row in cells:
+            drawn.add_row(*map(Text, row))
+        Console().print(drawn)
+        return
+    lines = [list(headers), *cells]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
