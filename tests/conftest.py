@@ -1,0 +1,218 @@
+"""Fixtures and markers that every test shares. docs/development.md lists them."""
+
+import gc
+import os
+import shutil
+import stat
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("repeatable")
+
+IN_CI = os.environ.get("CI") == "true"
+
+
+def has_cgroups():
+    """Judged without the product, so that a fault in its detection cannot switch these tests off."""
+    if os.environ.get("FUMEHOOD_CGROUP"):
+        return True
+    own = {}
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        own.update(dict.fromkeys(controllers.split(","), path))
+    return all(
+        name in own and os.access(f"/sys/fs/cgroup/{name}{own[name]}", os.W_OK)
+        for name in ("memory", "pids", "cpu")
+    )
+
+
+def markers_left_out():
+    other_user = "unprivileged_only" if os.geteuid() == 0 else "root_only"
+    return [other_user] if has_cgroups() else [other_user, "cgroups"]
+
+
+def pytest_report_header():
+    return f"uid {os.geteuid()}; leaving out tests marked: {', '.join(markers_left_out())}"
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test for another kind of user is deselected, so that a skip always means something is missing."""
+    markers = markers_left_out()
+    left_out = {item for item in items if any(map(item.get_closest_marker, markers))}
+    if left_out:
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+def poll(predicate, seconds):
+    deadline = time.monotonic() + seconds
+    while not (value := predicate()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return value
+
+
+def open_files():
+    """Ordinary files only: the library keeps a few sockets to its supervisor for good."""
+    found = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if stat.S_ISREG(link.stat().st_mode):
+                found.add(f"descriptor {link.name} on {link.readlink()}")
+    return found
+
+
+def sandbox_inits():
+    """Our descendants only: other test workers have sandboxes of their own."""
+    children = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+            parent = file.read().rpartition(b")")[2].split()[1]
+            children.setdefault(int(parent), []).append(int(pid))
+    found, pending = set(), [os.getpid()]
+    while pending:
+        for pid in children.pop(pending.pop(), []):
+            pending.append(pid)
+            with suppress(OSError):
+                if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"fumehood-init"):
+                    found.add(f"sandbox init {pid}")
+    return found
+
+
+@pytest.fixture(autouse=True)
+def _nothing_leaks():
+    """Fails a test that leaves a file open or a sandbox running."""
+    before = open_files() | sandbox_inits()
+    yield
+
+    def leaked():
+        return (open_files() | sandbox_inits()) - before
+
+    if leaked():
+        gc.collect()
+        if not poll(lambda: not leaked(), seconds=5):
+            pytest.fail(f"the test leaked: {', '.join(sorted(leaked()))}", pytrace=False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_environment(tmp_path_factory):
+    """Keeps fixtures that outlive one test away from the developer's own state and policy too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUMEHOOD_HOME", str(tmp_path_factory.mktemp("session-state")))
+        patch.delenv("FUMEHOOD_POLICY", raising=False)
+        # Set when the suite runs from a git hook, where they would point git at the checkout.
+        for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fumehood_home(tmp_path_factory):
+    """This test's own FUMEHOOD_HOME, outside `tmp_path`."""
+    home = tmp_path_factory.mktemp("state")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUMEHOOD_HOME", str(home))
+        yield home
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    """An empty folder, where `cli` and `fh` run by default."""
+    folder = tmp_path / "workspace"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture
+def repo(tmp_path):
+    """A git repository beside `workspace`, with README.md committed on main and an author configured."""
+    folder = tmp_path / "repo"
+    folder.mkdir()
+    (folder / "README.md").write_text("A project.\n")
+    env = {**os.environ, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    for step in (
+        ["init", "-q", "-b", "main"],
+        ["config", "user.name", "Test"],
+        ["config", "user.email", "test@example.test"],
+        ["add", "README.md"],
+        ["commit", "-q", "-m", "Start"],
+    ):
+        subprocess.run(["git", *step], cwd=folder, env=env, check=True)
+    return folder
+
+
+@pytest.fixture
+def outside(tmp_path):
+    """A folder that no sandbox is granted. It holds one file, `canary`."""
+    folder = tmp_path / "outside"
+    folder.mkdir()
+    (folder / "canary").write_text("canary-content\n")
+    return folder
+
+
+@pytest.fixture
+def cli(workspace):
+    """Runs the real command line. `env` adds to the environment; a value of None removes a name."""
+
+    def run(*args, cwd=workspace, input=None, env=None, timeout=60):
+        merged = {**os.environ, **(env or {})}
+        return subprocess.run(
+            [sys.executable, "-P", "-m", "fumehood", *map(str, args)],
+            cwd=cwd,
+            input=input or "",
+            env={name: str(value) for name, value in merged.items() if value is not None},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+        )
+
+    return run
+
+
+@pytest.fixture
+def fh(cli):
+    """`fumehood run ARGS`."""
+    return partial(cli, "run")
+
+
+@pytest.fixture(scope="session")
+def need():
+    """`need("node")` or `need(condition, why)`: skips when it is missing, but fails in CI."""
+
+    def check(program_or_condition, why=""):
+        found = program_or_condition
+        if isinstance(found, str):
+            why = f"{found} is not installed" + (f" ({why})" if why else "")
+            found = shutil.which(found)
+        if not found:
+            (pytest.fail if IN_CI else pytest.skip)(f"missing prerequisite: {why}")
+        return found
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def eventually():
+    """Waits for `predicate()` to be true and returns its value, or fails the test."""
+
+    def wait(predicate, timeout=10):
+        __tracebackhide__ = True
+        value = poll(predicate, timeout)
+        assert value, f"still not true after {timeout} s"
+        return value
+
+    return wait
