@@ -1,0 +1,82 @@
+"""`fumehood init`: writes a starter policy."""
+
+import argparse
+import os
+import sys
+
+from fumehood.cli.output import say
+from fumehood.errors import PolicyError
+
+STARTER = """\
+# A Fumehood policy. Every key is optional, and a wrong one stops the run.
+version = 1
+
+[filesystem]                  # paths start at the workspace
+mode = "workspace-write"      # or "read-only", "ephemeral"
+hide = [".env"]               # unreadable inside; may match nothing
+# protect = ["infra"]         # read-only inside; must exist
+# read = ["~/datasets"]       # more to read, outside the workspace
+# write = ["../output"]       # more to write
+# home = "my-agent"           # a private HOME that lasts between runs
+# watch = true                # record refused file access; slows file-heavy jobs
+
+[env]                         # your variables stay outside unless named here
+# pass = ["CI"]
+# set = { NODE_ENV = "test" }
+
+[limits]                      # a limit stated here is enforced, or the run is refused
+# timeout = "10m"
+# memory = "2GiB"
+# cpus = 2
+# processes = 512
+
+[network]
+mode = "disabled"             # or "unmanaged": the host's network, unfiltered
+
+[audit]
+keep = "30d"                  # or "always", "failures", "never"
+"""
+
+
+def init_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        nargs="?",
+        default="fumehood.toml",
+        metavar="FILE",
+        help="where to write the policy (default: fumehood.toml; - for standard output)",
+    )
+
+
+def init(args: argparse.Namespace) -> int:
+    import shlex
+
+    path: str = args.file
+    if path == "-":
+        sys.stdout.write(STARTER)
+        return 0
+    if path.lower().endswith(".json"):
+        raise PolicyError(f"{path}: the starter policy is TOML, not JSON", "give a name that ends in .toml")
+    _create(path)
+    policy = shlex.quote(f"./{path}" if path.startswith("-") else path)
+    say(f"wrote {path}; it applies only when named, by --policy or FUMEHOOD_POLICY")
+    say(f"see what it grants:  fumehood explain --policy {policy}")
+    say(f"run a command:       fumehood run --policy {policy} -- COMMAND")
+    return 0
+
+
+def _create(path: str) -> None:
+    created = False
+    try:
+        # Exclusive creation also refuses a symlink, even a dangling one.
+        with open(path, "x", encoding="utf-8") as file:
+            created = True
+            file.write(STARTER)
+    except FileExistsError:
+        remedy = "give another file name, or print the starter policy with `fumehood init -`"
+        raise PolicyError(f"{path} already exists", remedy) from None
+    except OSError as error:
+        if created:
+            os.unlink(path)  # half a policy could still load
+        remedy = "give a file name in a folder that exists and that you can write to"
+        raise PolicyError(f"cannot write {path}: {error.strerror}", remedy) from None

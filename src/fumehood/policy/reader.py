@@ -1,0 +1,241 @@
+"""Turns plain data into checked values, with errors that name the key.
+
+A shape is a `Table`, `ListOf` or `MapOf`, or a function that checks one value and raises `PolicyError`.
+Data is always read over earlier values, so merging is reading twice: lists add up, single values replace.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import msgspec
+
+from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
+
+MAX_TEXT = 128 * 1024  # what the kernel takes for one argument or environment variable
+
+Key: TypeAlias = tuple[str | int, ...]
+Check: TypeAlias = Callable[[object], Any]
+Shape: TypeAlias = "Table | ListOf | MapOf | Check"
+
+
+class Table:
+    """Fixed keys, named as the struct encodes its fields. A field with no default is required."""
+
+    def __init__(self, struct: type[msgspec.Struct], keys: Mapping[str, Shape]) -> None:
+        self.struct = struct
+        self.keys = keys
+        self.fields = dict(zip(struct.__struct_encode_fields__, struct.__struct_fields__, strict=True))
+
+
+class ListOf:
+    """A list of values or tables. One string stands for a list of one."""
+
+    def __init__(self, item: Shape) -> None:
+        self.item = item
+
+
+class MapOf:
+    """A table whose keys the user chooses."""
+
+    def __init__(self, name: Check, item: Shape) -> None:
+        self.name = name
+        self.item = item
+
+
+class Reader:
+    """Reads one document. `locate` gives the place of a key, to go before it in an error."""
+
+    def __init__(
+        self, root: Table, unsupported: Mapping[str, tuple[str, ...]], locate: Callable[[Key], str]
+    ) -> None:
+        self.root = root
+        self.unsupported = unsupported
+        self.locate = locate
+        self.key: list[str | int] = []  # where reading has got to, and so where an error arose
+
+    def read(self, data: object, earlier: Any) -> Any:
+        try:
+            return self._read(self.root, data, earlier)
+        except FumehoodError as error:
+            place = self.locate(tuple(self.key)) + (f"{dotted(self.key)}: " if self.key else "")
+            raise type(error)(place + error.message, error.remedy) from None
+
+    def _read(self, shape: Shape, value: object, earlier: Any) -> Any:
+        if isinstance(shape, Table):
+            return self._table(shape, value, earlier)
+        if isinstance(shape, ListOf):
+            return self._list(shape, value, earlier or ())
+        if isinstance(shape, MapOf):
+            return self._map(shape, value, earlier or {})
+        return shape(value)
+
+    def _under(self, step: str | int, shape: Shape, value: object, earlier: Any = None) -> Any:
+        self.key.append(step)
+        result = self._read(shape, value, earlier)
+        self.key.pop()
+        return result
+
+    def _table(self, table: Table, value: object, earlier: Any) -> Any:
+        given = _mapping(value, "its keys are " + ", ".join(table.keys))
+        values = {}
+        for name, item in given.items():
+            self.key.append(name)
+            self._refuse_unsupported(item)
+            if name not in table.keys:
+                raise self._unknown(table, name)
+            self.key.pop()
+            field = table.fields[name]
+            values[field] = self._under(name, table.keys[name], item, getattr(earlier, field, None))
+        if earlier is not None:
+            return msgspec.structs.replace(earlier, **values)
+        for wanted in msgspec.structs.fields(table.struct):
+            if wanted.required and wanted.name not in values:
+                raise PolicyError(f"{wanted.encode_name} is missing", f"add the key {wanted.encode_name}")
+        return table.struct(**values)
+
+    def _list(self, shape: ListOf, value: object, earlier: tuple[Any, ...]) -> tuple[Any, ...]:
+        if isinstance(value, str) and not isinstance(shape.item, Table):
+            if "," in value:
+                raise PolicyError("is this one item or several?", 'write a list: ["a", "b"], or ["a,b"]')
+            return (*earlier, self._read(shape.item, value, None))
+        if not isinstance(value, list | tuple):
+            entry = f"start each entry with [[{dotted(self.key)}]]"
+            raise expected("a list", value, entry if isinstance(shape.item, Table) else 'write ["a", "b"]')
+        return (*earlier, *(self._under(index, shape.item, item) for index, item in enumerate(value)))
+
+    def _map(self, shape: MapOf, value: object, earlier: dict[str, Any]) -> dict[str, Any]:
+        result = dict(earlier)
+        for name, item in _mapping(value, "write { NAME = ... }").items():
+            result[name] = self._under(shape.name(name), shape.item, item, earlier.get(name))
+        return result
+
+    def _refuse_unsupported(self, value: object) -> None:
+        values = self.unsupported.get(".".join(map(str, self.key)))
+        if values == ():
+            raise UnsupportedError("not supported by this version of Fumehood", "remove it")
+        if values and value in values:
+            raise UnsupportedError(
+                f"{value!r} is not supported by this version of Fumehood", "choose another value"
+            )
+
+    def _unknown(self, table: Table, name: str) -> PolicyError:
+        """Prefers the same name in another table, then a near name in this one, then one anywhere."""
+        here = tuple(step for step in self.key[:-1] if isinstance(step, str))
+        known = [*_keys(self.root), *(tuple(key.split(".")) for key in self.unsupported)]
+        word = name.rpartition(".")[2].strip().lower()
+        names = [key[-1] for key in known]
+        near = word if word in names else nearest(word, table.keys) or nearest(word, names)
+        valid = "valid keys here: " + ", ".join(table.keys)
+        if near is None:
+            return PolicyError("unknown key", valid)
+        if near in table.keys or (*here, near) in known:
+            return PolicyError(f"unknown key; did you mean {near!r}?", valid)
+        homes = list(dict.fromkeys(key for key in known if key[-1] == near))
+        places = (f"under [{'.'.join(key[:-1])}]" if key[:-1] else "above the first table" for key in homes)
+        return PolicyError(
+            f"unknown key; did you mean {' or '.join(repr('.'.join(key)) for key in homes)}?",
+            f"put {near} {' or '.join(places)}",
+        )
+
+
+def _keys(shape: Shape, at: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(shape, Table):
+        for name, inner in shape.keys.items():
+            yield (*at, name)
+            yield from _keys(inner, (*at, name))
+    elif isinstance(shape, ListOf | MapOf):
+        yield from _keys(shape.item, (*at, "NAME") if isinstance(shape, MapOf) else at)
+
+
+def _mapping(value: object, remedy: str) -> Mapping[str, object]:
+    if not isinstance(value, Mapping):
+        raise expected("a table", value, remedy)
+    for name in value:
+        if not isinstance(name, str):
+            raise expected("a string as a key", name, remedy)
+    return value
+
+
+def dotted(key: Iterable[str | int]) -> str:
+    """A key as errors show it: filesystem.read[0]."""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{_name(step)}" for step in key).removeprefix(
+        "."
+    )
+
+
+def _name(name: str) -> str:
+    bare = name.isascii() and name.replace("-", "_").isidentifier() and len(name) <= 60
+    return name if bare else shown(name)
+
+
+def shown(text: str) -> str:
+    """The user's text, quoted, short and free of control codes."""
+    return repr(text if len(text) <= 60 else text[:60] + "...")
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word[:60].lower(), list(choices), n=1)), None)
+
+
+def expected(what: str, value: object, remedy: str) -> PolicyError:
+    """Names the type and never the value, which may be a secret."""
+    kinds = {str: "a string", bool: "a boolean", int: "a number", float: "a number", dict: "a table"}
+    found = "null" if value is None else kinds.get(type(value), f"a {type(value).__name__}")
+    return PolicyError(f"expected {what}, found {found}", remedy)
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise expected("a string", value, "put the value in double quotes")
+    if "\0" in value:
+        raise PolicyError("holds a NUL character", "remove it")
+    try:
+        size = len(value.encode())
+    except UnicodeEncodeError:
+        raise PolicyError("is not valid UTF-8", "write it in UTF-8") from None
+    if size >= MAX_TEXT:
+        raise PolicyError("is too long", "keep it under 128KiB")
+    return value
+
+
+def boolean(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise expected("true or false", value, "write true or false, without quotes")
+    return value
+
+
+def one_of(*choices: str) -> Check:
+    remedy = "choose from: " + ", ".join(choices)
+
+    def check(value: object) -> str:
+        if not isinstance(value, str):
+            raise expected("a string", value, remedy)
+        if value not in choices:
+            raise PolicyError(f"unknown value {shown(value)}{_suggestion(value, choices)}", remedy)
+        return choices[choices.index(value)]
+
+    return check
+
+
+def or_word(amount: Check, *words: str) -> Check:
+    """An amount, or one of a few words in its place."""
+
+    def check(value: object) -> Any:
+        if isinstance(value, str) and value in words:
+            return value
+        try:
+            return amount(value)
+        except PolicyError as error:
+            near = _suggestion(value, words) if isinstance(value, str) else ""
+            raise PolicyError(
+                error.message + near, f"{error.remedy}; or one of: {', '.join(words)}"
+            ) from None
+
+    return check
+
+
+def _suggestion(word: str, choices: Iterable[str]) -> str:
+    near = nearest(word, choices)
+    return f"; did you mean {near!r}?" if near else ""
