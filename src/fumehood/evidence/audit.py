@@ -1,0 +1,177 @@
+"""Writes one sandbox's log: JSON Lines, each holding the hash of the one before, and a signed last line."""
+
+import fcntl
+import os
+from collections.abc import Iterable
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from fumehood.errors import SetupError
+from fumehood.evidence.keys import signing_key
+from fumehood.evidence.state import ELSEWHERE, cause, create, log_path, remove
+from fumehood.model import timestamp
+
+if TYPE_CHECKING:
+    from fumehood.evidence.mirror import Mirror
+
+SCHEMA = 1
+NO_PREVIOUS = "0" * 64
+MAX_LINE = 16 * 1024 * 1024  # room for the largest argv that Linux accepts (6 MiB), with some escapes
+MIN_REDACTED = 6  # shorter values (1, true, en_US) occur all over ordinary commands and paths
+SEAL = "sandbox.end"
+SEAL_CONTEXT = b"fumehood audit seal 1\n"  # so that nothing else this key signs can pass for a seal
+SIGNATURE_FIELD = b',"signature":"'
+RESERVED = frozenset({"schema", "seq", "time", "type", "prev", "signature"})
+
+_encode = msgspec.json.Encoder().encode
+
+
+class AuditLog:
+    """For one thread. The file stays locked until it is sealed: that is how readers know it is running."""
+
+    def __init__(
+        self,
+        state: str,
+        sandbox_id: str,
+        *,
+        keep: float | str,
+        mirror: int | None = None,
+        redact: Iterable[str] = (),
+    ) -> None:
+        self.path = log_path(state, sandbox_id)
+        self.head = NO_PREVIOUS
+        self._state = state
+        self._sandbox_id = sandbox_id
+        self._keep = keep
+        self._redact = {value for value in redact if len(value) >= MIN_REDACTED}
+        self._count = 0
+        self._size = 0
+        self._fd = -1
+        self._mirror: Mirror | None = None
+        try:
+            if mirror is not None:
+                from fumehood.evidence import mirror as live
+
+                self._mirror = live.Mirror(mirror)
+            self._fd = create(self.path, os.O_EXCL)
+            # Readers leave an empty log alone, so nobody can hold this lock yet.
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self._close()
+            raise SetupError(f"cannot start the audit log {self.path}: {cause(error)}", ELSEWHERE) from None
+
+    def append(self, type: str, /, **fields: Any) -> int:
+        """Writes one event and returns its number. After a SetupError the log is as it was."""
+        if type == SEAL:
+            raise ValueError(f"only seal() writes {SEAL}")
+        self._write(self._encode(type, fields) + b"\n")
+        return self._count
+
+    def kept(self, failed: bool) -> bool:
+        return self._keep != "never" and (failed or self._keep != "failures")
+
+    def seal(self, policy_hash: str, *, failed: bool, **fields: Any) -> None:
+        """Ends the log. The signature covers the last line's own bytes, and through `prev` all the rest."""
+        try:
+            key = signing_key(self._state)
+            fields.update(
+                failed=failed,
+                count=self._count,
+                policy_hash=policy_hash,
+                key=key.public_key().public_bytes_raw().hex(),
+            )
+            signed = self._encode(SEAL, fields).removesuffix(b"}")
+            signature = key.sign(SEAL_CONTEXT + signed).hex().encode()
+            self._write(signed + SIGNATURE_FIELD + signature + b'"}\n')
+        finally:
+            try:
+                if not self.kept(failed):
+                    remove(self.path)
+            except OSError as error:
+                raise SetupError(f"cannot remove {self.path}: {cause(error)}", "remove it yourself") from None
+            finally:
+                self._close()
+
+    def scrub(self, text: str) -> str:
+        """Replaces the `redact` values. Spans are merged, so that overlapping values leave no remnant."""
+        spans = []
+        for value in self._redact:
+            start = text.find(value)
+            while start >= 0:
+                spans.append((start, start + len(value)))
+                start = text.find(value, start + len(value))
+        pieces, done = [], 0
+        for start, end in sorted(spans):
+            if start >= done:
+                pieces += [text[done:start], "[redacted]"]
+            done = max(done, end)
+        return "".join(pieces) + text[done:]
+
+    def _encode(self, type: str, fields: dict[str, Any]) -> bytes:
+        if not RESERVED.isdisjoint(fields):
+            raise ValueError(f"the log sets these fields itself: {sorted(RESERVED.intersection(fields))}")
+        event = {
+            "schema": SCHEMA,
+            "seq": self._count + 1,
+            "time": timestamp(),
+            "type": type,
+            "prev": self.head,
+            **fields,
+        }
+        if not self._count:
+            event.update(sandbox_id=self._sandbox_id, keep=self._keep)
+        try:
+            return _encode(event)
+        except UnicodeEncodeError:
+            return _encode(_escape_surrogates(event))
+
+    def _write(self, line: bytes) -> None:
+        if self._fd < 0:
+            raise SetupError(f"the audit log {self.path} is closed", "start a new sandbox")
+        if len(line) > MAX_LINE:
+            raise SetupError(
+                f"cannot log an event of {len(line)} bytes: the limit is {MAX_LINE}",
+                "pass large input in a file or on standard input",
+            )
+        try:
+            written = os.pwrite(self._fd, line, self._size)
+            while written < len(line):  # the next attempt tells why
+                written += os.pwrite(self._fd, line[written:], self._size + written)
+        except OSError as error:
+            try:
+                os.ftruncate(self._fd, self._size)
+            except OSError:
+                self._close()  # nothing may follow a torn line
+            raise SetupError(
+                f"cannot write the audit log {self.path}: {cause(error)}",
+                f"free some space (`fumehood prune --older-than 7d`), or {ELSEWHERE}",
+            ) from None
+        self._size += written
+        self._count += 1
+        self.head = sha256(line).hexdigest()
+        if self._mirror:
+            self._mirror.write(line)
+
+    def _close(self) -> None:
+        fd, mirror, self._fd, self._mirror = self._fd, self._mirror, -1, None
+        try:
+            if mirror:
+                mirror.close()
+        finally:
+            if fd >= 0:
+                os.close(fd)
+
+
+def _escape_surrogates(value: Any) -> Any:
+    """File names and arguments need not be UTF-8, but JSON must be."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict):
+        return {_escape_surrogates(name): _escape_surrogates(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_escape_surrogates(item) for item in value]
+    return value

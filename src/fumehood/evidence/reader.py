@@ -1,0 +1,87 @@
+"""Reads logs that may be running, huge or damaged. Nothing here vouches for a log: verify.py does."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import msgspec
+
+from fumehood.evidence.audit import MAX_LINE
+from fumehood.model import Event
+
+MAX_DEPTH = 64  # events nest a few levels; whoever prints them recurses
+
+
+def parse(line: bytes) -> Event | None:
+    """None for anything but a whole event."""
+    if len(line) > MAX_LINE or not line.endswith(b"\n"):
+        return None
+    try:
+        event = msgspec.json.decode(line, type=Event)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
+    if line.count(b"[") + line.count(b"{") > MAX_DEPTH and _too_deep(event):
+        return None
+    return event if isinstance(event.get("type"), str) and isinstance(event.get("time"), str) else None
+
+
+def _too_deep(event: Event) -> bool:
+    level: list[Any] = [event]
+    for _ in range(MAX_DEPTH):
+        nested = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for items in nested for child in items if isinstance(child, dict | list)]
+    return bool(level)
+
+
+def lines(file: BinaryIO) -> Iterator[bytes]:
+    """From the file's position on. An overlong line comes in pieces, which do not parse."""
+    return iter(lambda: file.readline(MAX_LINE + 1), b"")
+
+
+def first_event(file: BinaryIO) -> Event | None:
+    file.seek(0)
+    return parse(next(lines(file), b""))
+
+
+def lines_backwards(file: BinaryIO) -> Iterator[bytes]:
+    """Last line first, reading no further than the caller goes. Stops at an overlong line."""
+    position, pending = file.seek(0, os.SEEK_END), b""
+    while position and len(pending) <= MAX_LINE:
+        step = min(position, max(8192, len(pending)))
+        position = file.seek(position - step)
+        pending = file.read(step) + pending
+        end = len(pending)
+        while start := pending.rfind(b"\n", 0, end - 1) + 1:
+            yield pending[start:end]
+            end = start
+        pending = pending[:end]
+    if pending and not position:
+        yield pending
+
+
+def is_running(file: BinaryIO) -> bool:
+    """Whether a supervisor holds the log. Not for an empty one, whose writer may be about to lock it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(file, fcntl.LOCK_UN)
+    return False
+
+
+def stored_logs(state: str) -> dict[str, os.stat_result]:
+    """By sandbox ID, the most recently written first."""
+    found = {}
+    try:
+        names = os.listdir(f"{state}/logs")
+    except FileNotFoundError:
+        return {}
+    for name in names:
+        sandbox_id, _, suffix = name.partition(".")
+        if suffix == "jsonl" and name.startswith("sb_") and name.isascii() and sandbox_id.isidentifier():
+            try:
+                found[sandbox_id] = os.stat(f"{state}/logs/{name}")
+            except OSError:
+                continue  # just removed
+    return dict(sorted(found.items(), key=lambda item: -item[1].st_mtime_ns))

@@ -1,0 +1,67 @@
+"""Removes the logs whose time is up. A log's age counts from its last write."""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+
+from fumehood.errors import SetupError
+from fumehood.evidence.audit import SEAL
+from fumehood.evidence.reader import first_event, is_running, lines_backwards, parse, stored_logs
+from fumehood.evidence.state import cause, log_path, remove
+
+INTERVAL_S = 3600
+STALE_S = 3600  # an empty log or a cancellation request this old has no owner any more
+
+
+def prune_if_due(state: str) -> None:
+    """Prunes if no process has in the last hour. Never raises: no run should fail over housekeeping."""
+    with suppress(OSError, SetupError):
+        # No folder is made: a state folder that was removed must stay removed.
+        stamp = os.open(f"{state}/pruned", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(stamp, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            last = os.fstat(stamp)
+            if not last.st_size or abs(time.time() - last.st_mtime) >= INTERVAL_S:
+                prune(state)
+                os.write(stamp, b"\n")  # afterwards, so that a pass cut short by an exit is taken up again
+        finally:
+            os.close(stamp)
+
+
+def prune(state: str, older_than: float | None = None) -> list[str]:
+    """Removes logs by their own `keep`, or else all that are older than so many seconds. Returns the IDs."""
+    now, removed, problems = time.time(), [], []
+    for sandbox_id, found in stored_logs(state).items():
+        path, age = log_path(state, sandbox_id), now - found.st_mtime
+        try:
+            expired = _expired(path, age, older_than) if found.st_size else age > STALE_S
+            if expired and remove(path):
+                removed.append(sandbox_id)
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            problems.append(f"{path}: {cause(error)}")
+    with suppress(OSError), os.scandir(f"{state}/mail") as requests:
+        for request in requests:
+            if now - request.stat().st_mtime > STALE_S:
+                remove(request.path)
+    if problems:
+        raise SetupError(
+            f"removed {len(removed)} logs, but could not prune {len(problems)}, such as {problems[0]}",
+            f"check the owners and modes in {state}/logs",
+        )
+    return removed
+
+
+def _expired(path: str, age: float, older_than: float | None) -> bool:
+    with open(path, "rb") as file:
+        if is_running(file):
+            return False
+        if older_than is not None:
+            return age >= older_than
+        keep = (first_event(file) or {}).get("keep")
+        if keep == "failures":
+            last = parse(next(lines_backwards(file), b"")) or {}
+            return last.get("type") == SEAL and last.get("failed") is False
+        return keep == "never" or (isinstance(keep, int | float) and age >= keep)

@@ -1,0 +1,95 @@
+"""The state folder, and the cancellation requests that processes leave in it for each other."""
+
+import os
+import stat
+from collections.abc import Container
+
+from fumehood.errors import SetupError
+
+ELSEWHERE = "set FUMEHOOD_HOME to a folder of your own that you can write"
+
+
+def state_folder(home: str | os.PathLike[str] | None = None) -> str:
+    """The resolved path of this user's state folder, made if it is missing."""
+    chosen = os.fspath(home) if home else os.environ.get("FUMEHOOD_HOME") or _default_folder()
+    try:
+        path = os.path.realpath(os.path.expanduser(chosen))
+        try:
+            found = os.stat(path)
+        except FileNotFoundError:
+            os.makedirs(path, 0o700, exist_ok=True)
+            found = os.stat(path)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot use the state folder {chosen}: {cause(error)}", ELSEWHERE) from None
+    if not stat.S_ISDIR(found.st_mode):
+        raise SetupError(f"the state folder {path} is not a folder", ELSEWHERE)
+    # Whoever can write here can swap the signing key and the logs.
+    if found.st_uid != os.geteuid():
+        raise SetupError(f"the state folder {path} belongs to another user (uid {found.st_uid})", ELSEWHERE)
+    if found.st_mode & 0o022:
+        raise SetupError(f"others can write the state folder {path}", f"chmod 700 it, or {ELSEWHERE}")
+    if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+        raise SetupError(f"the state folder {path} is not writable", ELSEWHERE)
+    return path
+
+
+def _default_folder() -> str:
+    base = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(base):  # the XDG specification has a relative path ignored
+        base = os.path.expanduser("~/.local/state")
+    if not os.path.isabs(base):
+        raise SetupError("cannot choose a state folder: this user has no home folder", ELSEWHERE)
+    return f"{base}/fumehood"
+
+
+def cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def create(path: str, flags: int = 0) -> int:
+    """Opens a private file for writing. Its folder is made only when that turns out to be missing."""
+    flags |= os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+    try:
+        return os.open(path, flags, 0o600)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        return os.open(path, flags, 0o600)
+
+
+def remove(path: str) -> bool:
+    """False if it was already gone."""
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def checked_id(name: str) -> str:
+    """IDs become file names, so they must not be able to name anything else."""
+    if not (name.startswith(("sb_", "ex_")) and name.isascii() and name.isidentifier()):
+        raise SetupError(f"{name!r} is not an ID", "use an ID that `fumehood ls` or `fumehood show` prints")
+    return name
+
+
+def log_path(state: str, sandbox_id: str) -> str:
+    return f"{state}/logs/{checked_id(sandbox_id)}.jsonl"
+
+
+def request_cancel(state: str, sandbox_id: str, execution_id: str | None = None) -> None:
+    """Asks the sandbox's supervisor to end one command, or else the whole sandbox."""
+    target = checked_id(execution_id or sandbox_id)
+    try:
+        os.close(create(f"{state}/mail/{target}"))
+    except OSError as error:
+        raise SetupError(f"cannot cancel {target}: {cause(error)}", f"make room in {state}") from None
+
+
+def take_cancellations(state: str, ids: Container[str]) -> list[str]:
+    """Removes and returns the requests for `ids`. The rest are for other supervisors."""
+    try:
+        return [
+            name for name in os.listdir(f"{state}/mail") if name in ids and remove(f"{state}/mail/{name}")
+        ]
+    except OSError:
+        return []
