@@ -19,6 +19,7 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 _SYNTAX_HINTS = (
+    (r"^\s*```", "remove the Markdown code fence"),
     ("[\u2018\u2019\u201c-\u201e\u00ab\u00bb]", 'replace the curly (smart) quotes with straight ones: "'),
     ("[\u00a0\u2000-\u200f\u202f\u3000\ufeff]", "retype the line: it holds a no-break or invisible space"),
     (r"^\s*(//|/\*|;)", "a comment starts with # in TOML, and JSON has none"),
@@ -37,6 +38,9 @@ class Document:
         self.name = path if path and path.isprintable() else repr(path)
         self.text = self._decode(self._read(path))
         self.path = os.path.abspath(path)
+        if os.path.realpath(self.path) != os.path.realpath(path):
+            # abspath drops "link/..", and would then name another file than the one just read.
+            self.path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
         self.data = self._parse(path.lower().endswith(".json") or self.text.lstrip().startswith("{"))
 
     def locate(self, key: Key) -> str:
@@ -132,6 +136,8 @@ class Document:
         source = lines[(line or 0) - 1][:200]
         if cause.startswith(("Cannot overwrite", "Cannot declare")):
             remedy = "a key or table is given twice: keep one, or join the two"
+        elif syntax == "JSON" and re.search(r",\s*[]}]", "".join(lines[max((line or 0) - 2, 0) : line])):
+            remedy = "remove the comma before the closing bracket"
         else:
             hints = (hint for pattern, hint in _SYNTAX_HINTS if re.search(pattern, source))
             remedy = next(hints, "check the quotes, commas and brackets there")
