@@ -61,7 +61,7 @@ def acquire(cgroup_root: str | None, pids: list[int]) -> None:
         try:
             found.parents = _enable(_enter_scope(pids))
         except OSError as error:
-            # Not an error yet: a stated limit is now refused with this cause, and a default names what it got.
+            # Not an error yet: a stated limit is refused with this cause; a default names what it got.
             found.parents = {}
             found.cause = f"systemd gave no delegated scope ({error})"
     found.pending = False

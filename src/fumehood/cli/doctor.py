@@ -1,0 +1,85 @@
+"""`fumehood doctor` and `fumehood capabilities`: what this host can enforce, and what to do where it cannot."""
+
+import argparse
+
+import fumehood
+from fumehood.cli.output import plain, print_json, table
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.supervisor import host
+
+HOST_CHECKS = ("architecture", "namespaces", "mounts", "seccomp", "landlock", "limits", "watch")
+LAUNCH_TIMEOUT = 30  # seconds
+
+
+def capabilities_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def capabilities(args: argparse.Namespace) -> int:
+    features = host.capabilities()
+    if args.json:
+        print_json({"schema": 1, "features": [_encodable(row) for row in features]})
+    else:
+        table(["FEATURE", "STATUS", "REASON"], [[r["feature"], r["status"], r["reason"]] for r in features])
+    return 0
+
+
+doctor_arguments = capabilities_arguments
+
+
+def doctor(args: argparse.Namespace) -> int:
+    features = [row for row in host.capabilities() if row["feature"].partition(".")[0] in HOST_CHECKS]
+    launch = _launch()
+    worked = launch[0]["status"] == "ok"
+    words = {"supported": "ok", "experimental": "ok", "unsupported": "missing"}
+    checks = [
+        _check(r["feature"], words[r["status"]], r["reason"], r.get("remedy")) for r in features
+    ] + launch
+    if args.json:
+        print_json({"schema": 1, "ok": worked, "checks": [_encodable(check) for check in checks]})
+    else:
+        _print(checks)
+    return 0 if worked else 1
+
+
+def _launch() -> list[dict[str, str]]:
+    try:
+        with fumehood.Sandbox(fumehood.Policy.from_dict({"audit": {"keep": "never"}})) as box:
+            result = box.run(["true"], timeout=LAUNCH_TIMEOUT)
+            box.attest()
+        if result.exit_code:
+            said = result.stderr.strip()[:200] or result.status
+            raise SetupError(
+                f"`true` ended with status {result.exit_code}: {said}", "check that it is on PATH"
+            )
+    except FumehoodError as error:
+        return [_check("launch", "failed", error.message, error.remedy)]
+    # What the launch really got: a systemd scope, for one, is only a forecast until then.
+    limits = {name: result.limits[name].mechanism for name in ("memory", "cpus", "processes")}
+    held = ", ".join(f"{name} by {mechanism}" for name, mechanism in limits.items())
+    checks = [_check("launch", "ok", f"ran `true` and read the kernel's state back; default limits: {held}")]
+    if limits["memory"] == "rlimit":
+        reason = "the default memory limit bounds each process, not their sum"
+        remedy = "`fumehood run --memory 1GiB -- true` says what keeps a cgroup away"
+        checks.append(_check("launch.memory", "missing", reason, remedy))
+    return checks
+
+
+def _check(name: str, status: str, reason: str, remedy: str | None = None) -> dict[str, str]:
+    return {"check": name, "status": status, "reason": reason, **({"remedy": remedy} if remedy else {})}
+
+
+def _encodable(row: dict[str, str]) -> dict[str, str]:
+    """A path in a message may not be UTF-8."""
+    return {key: text.encode(errors="replace").decode() for key, text in row.items()}
+
+
+def _print(checks: list[dict[str, str]]) -> None:
+    """One line a check, never wrapped, so that a remedy can be pasted."""
+    width = max(len(check["check"]) for check in checks)
+    last = None
+    for check in checks:
+        print(f"{check['status']:<9}{check['check']:<{width}}  {plain(check['reason'])}")
+        if remedy := check.get("remedy"):
+            print(f"{'':<9}{'':<{width}}  remedy: {'as above' if remedy == last else plain(remedy)}")
+        last = remedy
