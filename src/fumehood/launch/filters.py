@@ -101,7 +101,7 @@ RULES = [
     Rule(
         ERRNO | errno.EAFNOSUPPORT,
         "socket socketpair",
-        why="some families, such as vsock, reach past a network namespace; probing programs expect this error",
+        why="families such as vsock reach past a network namespace; probing programs expect this error",
     ),
     Rule(ALLOW, _FILES, why="mounts and Landlock decide which files"),
     Rule(ALLOW, _MEMORY, why="the process's own memory"),

@@ -1,0 +1,51 @@
+"""seccomp user notification: hear of a paused system call, and let it go on."""
+
+from __future__ import annotations
+
+import fcntl
+import select
+import struct
+
+_RECV, _SEND, _ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
+_CONTINUE = 1
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")  # id, thread, flags, number, architecture, address, arguments
+_RESPONSE = struct.Struct("QqiI")  # id, value, error, flags
+
+
+class Call:
+    def __init__(self, notification: bytearray) -> None:
+        fields: tuple[int, ...] = _NOTIFICATION.unpack(notification)
+        self.id, self.pid, _, self.number = fields[:4]
+        self.arguments = fields[6:]
+
+
+def receive(listener: int) -> Call | None:
+    """The next paused call, or None. Does not block, as long as the listener has one reader."""
+    # The ioctl ignores O_NONBLOCK, so ask first. If the caller dies in between, it fails with ENOENT.
+    poller = select.poll()
+    poller.register(listener, select.POLLIN)
+    if not any(events & select.POLLIN for _, events in poller.poll(0)):
+        return None
+    notification = bytearray(_NOTIFICATION.size)
+    return Call(notification) if _ioctl(listener, _RECV, notification) else None
+
+
+def is_paused(listener: int, call: Call) -> bool:
+    """While this holds, the call's PID has not passed to another process."""
+    return _ioctl(listener, _ID_VALID, bytearray(struct.pack("Q", call.id)))
+
+
+def resume(listener: int, call: Call) -> None:
+    _ioctl(listener, _SEND, bytearray(_RESPONSE.pack(call.id, 0, 0, _CONTINUE)))
+
+
+def _ioctl(listener: int, request: int, argument: bytearray) -> bool:
+    """False if the call is gone: its process was killed or interrupted."""
+    while True:
+        try:
+            fcntl.ioctl(listener, request, argument)
+        except InterruptedError:
+            continue  # a signal to this process; an answer that was dropped would pause the call for ever
+        except FileNotFoundError:
+            return False
+        return True

@@ -1,0 +1,100 @@
+"""Where a path leads for the workload, worked out from the plan and the host."""
+
+import os
+from typing import NamedTuple
+
+from fumehood.supervisor.plan import EPHEMERAL_WORKSPACE, HOME, Mount, Plan
+
+MAX_LINKS = 40  # the kernel's own limit
+MAX_STEPS = 512  # bounds the time that one path can take from the supervisor's loop
+BARE_ROOT = Mount("frame", "/")
+
+
+class Place(NamedTuple):
+    path: str  # inside, with no symlink before its last part
+    mount: Mount  # the one that it lies on
+    host: str | None  # its counterpart, if it can have one
+
+
+def is_within(path: str, *folders: str) -> bool:
+    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
+
+
+def ancestry(path: str) -> list[str]:
+    """The path, then each folder above it, without the root."""
+    found = []
+    while len(path) > 1:
+        found.append(path)
+        path = path.rpartition("/")[0]
+    return found
+
+
+class View:
+    """`root` is always a /proc/PID/root. Only the scratch folders are looked at through it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.private = (HOME, EPHEMERAL_WORKSPACE) if plan.mode == "ephemeral" else (HOME,)
+        self.links = dict(plan.symlinks)
+        self.mounts: dict[str, Place] = {}
+        for mount in plan.mounts:
+            if mount.kind != "pin":
+                host = mount.source or self.place(mount.target).host
+                self.mounts[mount.target] = Place(mount.target, mount, host)
+        made = [*self.mounts, *self.links, *(path for path, _ in plan.files)]
+        self.made = {"/", *(folder for path in made for folder in ancestry(path))}
+
+    def place(self, path: str) -> Place:
+        top = next((self.mounts[above] for above in ancestry(path) if above in self.mounts), None)
+        if top is None or top.mount.kind in ("frame", "scratch"):
+            return Place(
+                path, top.mount if top else BARE_ROOT, None if is_within(path, *self.private) else path
+            )
+        return Place(path, top.mount, top.host and top.host + path[len(top.path) :])
+
+    def is_inside(self, place: Place, root: str) -> bool:
+        if place.path in self.made:
+            return True
+        seen_at = self._seen_at(place, root)
+        return seen_at is not None and os.path.lexists(seen_at)
+
+    def resolve(self, path: str, follow: bool, root: str) -> Place | None:
+        """None for a path that leads nowhere, or through /proc, whose links differ for each reader."""
+        pending = path.split("/")[::-1]
+        here = self.place("/")
+        links = 0
+        for _ in range(MAX_STEPS):
+            if not pending:
+                return here
+            name = pending.pop()
+            if name == "..":
+                if not (self.is_inside(here, root) or (here.host and os.path.isdir(here.host))):
+                    return None
+                here = self.place(os.path.dirname(here.path))
+            elif name not in ("", "."):
+                entry = self.place(os.path.join(here.path, name))
+                points_to = self._link(entry, root) if pending or follow else None
+                if entry.mount.kind == "proc" or links > MAX_LINKS:
+                    return None
+                if points_to is None:
+                    here = entry
+                    continue
+                links += 1
+                pending += points_to.split("/")[::-1]
+                if points_to.startswith("/"):
+                    here = self.place("/")
+        return None
+
+    def _seen_at(self, place: Place, root: str) -> str | None:
+        """Where the supervisor finds what the workload finds at this place."""
+        if place.mount.kind in ("frame", "hide"):
+            return None
+        return root + place.path if place.mount.kind in ("scratch", "devpts") else place.host
+
+    def _link(self, place: Place, root: str) -> str | None:
+        if place.path in self.made:
+            return self.links.get(place.path)
+        seen_at = self._seen_at(place, root)
+        try:
+            return os.readlink(seen_at) if seen_at else None
+        except OSError:
+            return None

@@ -1,0 +1,56 @@
+"""Notes the file access that a sandbox refuses. An observer: mounts and Landlock do the refusing.
+
+A process can change a path after it was read here, so records are inferred, and nothing rests on them.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from fumehood.kernel import notify
+from fumehood.model import Denial
+from fumehood.supervisor.attempts import attempts
+from fumehood.supervisor.plan import Plan
+from fumehood.supervisor.refusals import Refusals
+
+MAX_REMEMBERED = 4096  # at most 16 MiB of paths; beyond it the oldest may be reported again
+
+
+class Watcher:
+    """Answers the calls that `watch_filter` pauses. The caller owns the listener."""
+
+    def __init__(self, listener: int, plan: Plan, init_pid: int, report: Callable[[Denial], None]) -> None:
+        self._listener = listener
+        self._refusals = Refusals(plan)
+        self._init_pid = init_pid
+        self._report = report
+        self._reported: dict[tuple[str, str], None] = {}
+
+    def on_readable(self) -> None:
+        """Answer one call, if one waits. Never waits for the workload, and never raises."""
+        with suppress(OSError, ValueError):  # the listener is closed
+            call = notify.receive(self._listener)
+            if call is None:
+                return
+            # Look while the call is paused, so that its record comes before the command's end.
+            # Whatever goes wrong in looking, only a record is lost.
+            with suppress(Exception):
+                self._observe(call)
+            notify.resume(self._listener, call)
+
+    def forget(self) -> None:
+        """Start afresh, for the next command."""
+        self._reported.clear()
+
+    def _observe(self, call: notify.Call) -> None:
+        if call.pid == self._init_pid:
+            return
+        for attempt in attempts(call):
+            denial = self._refusals.infer(attempt, root=f"/proc/{call.pid}/root")
+            if denial is None or (key := (denial.action, denial.resource)) in self._reported:
+                continue
+            if not notify.is_paused(self._listener, call):
+                return
+            if len(self._reported) >= MAX_REMEMBERED:
+                del self._reported[next(iter(self._reported))]
+            self._reported[key] = None
+            self._report(denial)
