@@ -1,0 +1,42 @@
+# Each target sets up what it needs. See docs/development.md.
+PYTHON ?= python3
+export PYTHON
+BIN := .venv/bin
+
+.PHONY: help demo test test-unprivileged test-cgroups lint format bench venv
+
+help:
+	@echo "make demo                             build, test and commit in a sandbox, and verify its log"
+	@echo "make test [ARGS='pytest arguments']   the tests; as root, again as an ordinary user"
+	@echo "make test-unprivileged [ARGS=...]     as root: only the pass as an ordinary user"
+	@echo "make test-cgroups [ARGS=...]          as root: only the pass as an ordinary user with cgroups"
+	@echo "make lint, make format                ruff, mypy and import-linter; ruff's fixes"
+	@echo "make bench [ONLY=group]               side by side with other sandboxes"
+
+venv:
+	@scripts/venv "$(PYTHON)" .venv dev
+
+demo:
+	@scripts/packages demo
+	@$(MAKE) -s venv
+	@$(BIN)/python examples/demo.py
+
+test:
+	@scripts/test all $(ARGS)
+
+test-unprivileged test-cgroups:
+	@scripts/test $(@:test-%=%) $(ARGS)
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: venv
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench:
+	@scripts/peers
+	@.peers/venv/bin/python -m bench $(ONLY)
