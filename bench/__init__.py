@@ -1,0 +1,1 @@
+"""Side-by-side benchmarks. docs/performance.md gives the method."""

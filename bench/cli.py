@@ -1,0 +1,27 @@
+"""The whole command line, from process start to exit."""
+
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+from bench.harness import Comparison, spawn
+
+SRT = Path(__file__).resolve().parent.parent / ".peers/srt/node_modules/.bin/srt"
+
+
+def comparisons(folder):
+    workspace, home, settings = folder / "workspace", folder / "home", folder / "srt.json"
+    workspace.mkdir()
+    home.mkdir()
+    network = {"allowedDomains": [], "deniedDomains": []}
+    filesystem = {"denyRead": [], "allowWrite": [str(workspace)], "denyWrite": []}
+    settings.write_text(json.dumps({"network": network, "filesystem": filesystem}))
+
+    start = partial(spawn, cwd=workspace, env={**os.environ, "HOME": str(home)})
+    contenders = {
+        "fumehood": partial(start, [Path(sys.executable).with_name("fumehood"), "run", "--", "true"]),
+        "srt": partial(start, [SRT, "-s", settings, "--", "true"]),
+    }
+    yield Comparison("The command line", contenders, baseline="srt", rounds=40, target=1 / 3)

@@ -1,0 +1,74 @@
+"""Times contenders in turn, and prints their medians, tails and ratios."""
+
+import math
+import random
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Samples = dict[str, list[float]]
+TRUE = "/bin/true"  # the peers are spared a search of PATH
+
+
+@dataclass
+class Comparison:
+    title: str
+    contenders: dict[str, Callable[[], object]]
+    baseline: str
+    rounds: int
+    target: float | None = None  # the most that fumehood's median may be, as a multiple of the baseline's
+
+
+def succeeded(result) -> None:
+    """A contender that fails is often fast, so every call is checked."""
+    status = result.returncode if isinstance(result, subprocess.CompletedProcess) else result.exit_code
+    if status != 0:
+        raise RuntimeError(f"exit status {status}: {result.stderr[-300:]!r}")
+
+
+def spawn(argv: list, **options) -> None:
+    succeeded(subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, **options))
+
+
+def measure(comparison: Comparison) -> tuple[Samples, dict[str, str]]:
+    """Each round calls every contender once, in a new order, so that drift falls on all alike."""
+    samples: Samples = {name: [] for name in comparison.contenders}
+    errors = {}
+    order = random.Random(0)
+    warm_up = math.ceil(comparison.rounds / 20)
+    for _ in range(warm_up + comparison.rounds):
+        for name in order.sample(list(samples), len(samples)):
+            start = time.perf_counter()
+            try:
+                comparison.contenders[name]()
+            except Exception as error:
+                errors[name] = f"{type(error).__name__}: {error}"
+                del samples[name]
+            else:
+                samples[name].append((time.perf_counter() - start) * 1000)
+    return {name: times[warm_up:] for name, times in samples.items()}, errors
+
+
+def report(comparison: Comparison, samples: Samples, errors: dict[str, str]) -> bool:
+    """Prints one table. False if a target could not be judged."""
+    medians = {name: statistics.median(times) for name, times in samples.items()}
+    baseline = medians.get(comparison.baseline)
+    print(f"\n{comparison.title} ({comparison.rounds} rounds)")
+    print(f"  {'':<16}{'median ms':>11}{'p99 ms':>11}{'ratio':>8}")
+    for name, times in samples.items():
+        p99 = sorted(times)[math.ceil(0.99 * len(times)) - 1]
+        ratio = f"{medians[name] / baseline:.2f}" if baseline else "-"
+        print(f"  {name:<16}{medians[name]:>11.2f}{p99:>11.2f}{ratio:>8}")
+    for name, error in errors.items():
+        print(f"  {name:<16}not measured: {error}")
+    if comparison.target is None:
+        return True
+    goal = f"  target: at most {comparison.target:.3g} times {comparison.baseline}"
+    if not baseline or "fumehood" not in medians:
+        print(f"{goal}: NOT MEASURED", flush=True)
+        return False
+    achieved = medians["fumehood"] / baseline
+    print(f"{goal}: {'met' if achieved <= comparison.target else 'MISSED'} ({achieved:.3f})", flush=True)
+    return True
