@@ -1,0 +1,103 @@
+"""What a user installs: a typed, pure-Python wheel that runs far from the checkout."""
+
+import ast
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+
+
+def output_of(*argv, cwd=None):
+    done = subprocess.run(argv, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def copy_project(folder):
+    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+
+
+def install(requirement, venv):
+    output_of(sys.executable, "-m", "venv", "--without-pip", venv)
+    output_of(*PIP, "--python", venv / "bin/python", "install", "--no-compile", requirement)
+
+
+def assert_runs_a_sandbox(venv, workspace, outside):
+    script = f"echo made > by-cli; cat {outside}/canary"
+    command = [venv / "bin/fumehood", "run", "--json", "--", "sh", "-c", f"{script}; true"]
+    result = json.loads(output_of(*command, cwd=workspace))
+    assert (workspace / "by-cli").read_text() == "made\n"
+    assert result["stdout"] == ""
+    assert output_of("sh", "-c", script, cwd=workspace) == "canary-content\n"
+    output_of(venv / "bin/fumehood", "verify", result["audit_log"])
+
+    program = "import fumehood; print(fumehood.__file__); print(fumehood.run(['echo', '42']).stdout)"
+    location, answer = output_of(venv / "bin/python", "-I", "-c", program, cwd=workspace).split()
+    assert Path(location).is_relative_to(venv)
+    assert answer == "42"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    output_of(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    [built] = folder.glob("*.whl")
+    return built
+
+
+@pytest.mark.once
+def test_wheel_is_pure_python_typed_and_licensed(wheel):
+    assert wheel.name.endswith("-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+        [metadata] = (name for name in names if name.endswith(".dist-info/METADATA"))
+        info = metadata.removesuffix("METADATA")
+        assert b"License-Expression: Apache-2.0" in archive.read(metadata)
+        assert b"Apache License" in archive.read(f"{info}licenses/LICENSE")
+    sources = {str(path.relative_to(ROOT / "src")) for path in (ROOT / "src").rglob("*.py")}
+    assert {name for name in names if not name.startswith(info)} == sources | {"fumehood/py.typed"}
+
+
+@pytest.mark.once
+def test_installed_wheel_runs_a_sandbox(wheel, tmp_path, workspace, outside):
+    install(wheel, tmp_path / "venv")
+    assert_runs_a_sandbox(tmp_path / "venv", workspace, outside)
+
+
+@pytest.mark.once
+def test_install_from_a_git_url_runs_a_sandbox(repo, tmp_path, workspace, outside):
+    copy_project(repo)
+    output_of("git", "add", ".", cwd=repo)
+    output_of("git", "-c", "commit.gpgsign=false", "commit", "-m", "Add the project", cwd=repo)
+    install(f"git+{repo.as_uri()}", tmp_path / "venv")
+    assert_runs_a_sandbox(tmp_path / "venv", workspace, outside)
+
+
+def test_launcher_loads_only_a_light_part_of_the_standard_library():
+    program = "import sys; sys.path.append(sys.argv[1]); import fumehood.launch.server; print(*sys.modules)"
+    modules = output_of(sys.executable, "-I", "-S", "-c", program, ROOT / "src").split()
+    loaded = {name.partition(".")[0] for name in modules}
+    assert loaded - sys.stdlib_module_names == {"__main__", "fumehood"}
+    assert not loaded & {"asyncio", "logging", "typing"}
+
+
+@pytest.mark.parametrize("package", ["kernel", "launch"])
+def test_low_layers_name_no_third_party_module_even_in_a_late_import(package):
+    imported = set()
+    for path in (ROOT / "src/fumehood" / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module)
+    assert imported
+    assert {name.partition(".")[0] for name in imported} <= sys.stdlib_module_names | {"fumehood"}
