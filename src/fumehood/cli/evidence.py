@@ -1,0 +1,107 @@
+"""`audit`, `key` and `verify`."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+
+from fumehood.cli.output import plain, print_json, say
+from fumehood.cli.runs import ID_HELP, describe, shorten
+from fumehood.errors import FumehoodError
+from fumehood.evidence import keys
+from fumehood.evidence.reader import lines, parse
+from fumehood.evidence.state import cause, state_folder
+from fumehood.evidence.summary import own_fields
+from fumehood.evidence.verify import Verdict
+from fumehood.evidence.verify import verify as verify_log
+from fumehood.store import Store
+
+BULKY = ("kernel", "limits", "usage", "denials", "key", "signature")  # left to --json
+
+
+def audit_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument(
+        "--json", action="store_true", help="print the log's JSON Lines (the default, except on a terminal)"
+    )
+
+
+def audit(args: Namespace) -> int:
+    terminal = sys.stdout.isatty()
+    with open(Store().audit_log(args.id), "rb") as file:
+        for line in lines(file):
+            if not terminal:
+                sys.stdout.buffer.write(line)
+            elif args.json:  # JSON leaves some control characters as they are
+                print(plain(line.removesuffix(b"\n").decode(errors="replace")))
+            else:
+                print(plain(_in_words(line)))
+    return 0
+
+
+def _in_words(line: bytes) -> str:
+    event = parse(line)
+    if event is None:
+        return "(a damaged line)"
+    fields = (
+        f"{name}={shorten(describe(name, value), 200)}"
+        for name, value in own_fields(event).items()
+        if name not in BULKY and value not in (None, "", [], {})
+    )
+    return f"{event.get('seq')!s:>4}  {event['time'][:23]}Z  {event['type']:<13}  {'  '.join(fields)}"
+
+
+def key_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def key(args: Namespace) -> int:
+    public = keys.public_key(state_folder())
+    if args.json:
+        print_json({"algorithm": "ed25519", "key": public.hex(), "pem": keys.to_pem(public)})
+    else:
+        print(keys.to_pem(public), end="")
+    return 0
+
+
+def verify_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an audit log, or - for standard input")
+    parser.add_argument("--key", metavar="FILE", help="what `fumehood key` printed (default: this machine's)")
+    parser.add_argument("--json", action="store_true", help="print the verdict as one JSON object")
+
+
+def verify(args: Namespace) -> int:
+    """Whatever stops the check is a 1 too: a log that was not checked is not verified."""
+    remedy = ""
+    try:
+        with open(0 if args.file == "-" else args.file, "rb", closefd=args.file != "-") as file:
+            verdict = verify_log(file, _trusted_key(args.key))
+    except OSError as error:
+        verdict = Verdict(False, reason=f"cannot read it: {cause(error)}")
+        remedy = "give the path of a log, or pipe one in: fumehood audit ID | fumehood verify -"
+    except FumehoodError as error:
+        verdict, remedy = Verdict(False, reason=error.message), error.remedy
+    if args.json:
+        print_json(_encodable(verdict))
+    elif verdict.valid:
+        print(plain(f"verified: {verdict.events} events of {verdict.sandbox_id}, sealed and unchanged"))
+    else:
+        say(f"not verified: {args.file}{f', line {verdict.line}' if verdict.line else ''}: {verdict.reason}")
+    if remedy:
+        say(f"remedy: {remedy}")
+    return 0 if verdict.valid else 1
+
+
+def _encodable(verdict: Verdict) -> Verdict:
+    """A reason may quote a path that is not UTF-8."""
+    return verdict if verdict.reason is None else Verdict(False, verdict.line, plain(verdict.reason))
+
+
+def _trusted_key(path: str | None) -> bytes:
+    if path is not None:
+        return keys.read_public_key(path)
+    state = state_folder()
+    if not os.path.lexists(f"{state}/{keys.KEY_FILE}"):
+        raise FumehoodError(
+            f"there is no key in {state}", "pass --key with what `fumehood key` prints where the log was made"
+        )
+    return keys.public_key(state)

@@ -1,0 +1,124 @@
+"""`ls`, `show`, `cancel` and `prune`."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import msgspec
+
+from fumehood.cli.output import plain, print_json, say, table
+from fumehood.store import Store
+
+ID_HELP = "a sandbox (sb_...) or command (ex_...), a unique prefix, or `last`"
+
+
+def ls_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a JSON list")
+
+
+def ls(args: Namespace) -> int:
+    found = Store().list()
+    if args.json:
+        print_json(found)
+    elif found:
+        table(
+            ("ID", "STATUS", "STARTED (UTC)", "EXIT", "COMMAND", "WORKSPACE"),
+            (
+                (
+                    row["id"],
+                    row["status"],
+                    (row["started"] or "")[:19].replace("T", " "),
+                    row["exit_code"],
+                    shorten(_command_line(row["command"]), 48),
+                    row["workspace"],
+                )
+                for row in found
+            ),
+        )
+    else:
+        say("no sandboxes yet")
+    return 0
+
+
+def show_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with the kernel's state")
+
+
+def show(args: Namespace) -> int:
+    found = Store().show(args.id)
+    if args.json:
+        print_json(found)
+        return 0
+    _print_fields(found, skip=("command", "commands", "kernel", "partial"))
+    for command in found.get("commands", ()):
+        print()
+        _print_fields({"id": command.get("id"), **command}, skip=())
+    if found.get("partial"):
+        say("the log is large: commands in its middle are left out; `fumehood audit` prints them all")
+    return 0
+
+
+def cancel_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def cancel(args: Namespace) -> int:
+    outcome = Store().cancel(args.id)
+    if args.json:
+        print_json(outcome)
+    else:
+        say(f"{outcome['id']} {'has ended' if outcome['was_running'] else 'had already ended'}")
+    return 0
+
+
+def prune_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--older-than",
+        metavar="DURATION",
+        help="remove every log that ended longer ago, such as 7d (default: go by each log's own keep)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the removed IDs")
+
+
+def prune(args: Namespace) -> int:
+    removed = Store().prune(args.older_than)
+    if args.json:
+        print_json({"removed": removed})
+    else:
+        say(f"removed {len(removed)} log{'s' * (len(removed) != 1)}")
+    return 0
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def describe(name: str, value: Any) -> str:
+    """One field of an event, in words."""
+    if name == "argv":
+        return _command_line(value)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict) and name == "limits":
+        return ", ".join(_limit(*item) for item in value.items())
+    return msgspec.json.encode(value).decode()
+
+
+def _limit(name: str, limit: Any) -> str:
+    if not isinstance(limit, dict):
+        return f"{name} {limit}"
+    amount = "unlimited" if limit.get("value") is None else f"{limit['value']} by {limit.get('mechanism')}"
+    return f"{name} {amount}{' (hit)' if limit.get('hit') else ''}"
+
+
+def _command_line(argv: Any) -> str:
+    return shlex.join(map(str, argv)) if isinstance(argv, list) else str(argv or "")
+
+
+def _print_fields(fields: dict[str, Any], skip: tuple[str, ...]) -> None:
+    for name, value in fields.items():
+        if name not in skip and value not in (None, "", [], {}):
+            for item in value if name in ("denials", "warnings") and isinstance(value, list) else [value]:
+                print(plain(f"{name:<16}{describe(name, item)}"))
