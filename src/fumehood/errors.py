@@ -27,3 +27,11 @@ class SetupError(FumehoodError):
 
 class DeniedError(FumehoodError):
     """The policy refuses the action."""
+
+
+class FileError(FumehoodError, OSError):
+    """`read_file` or `write_file` failed for an ordinary reason, which `errno` gives."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """The sandbox has no such file, whether or not the host has."""

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from fumehood.policy.units import format_duration, format_size
+
 
 def plain(text: str) -> str:
     """The text on one line, with control and invisible characters written as escapes."""
@@ -16,6 +18,14 @@ def plain(text: str) -> str:
 def say(text: str) -> None:
     """Fumehood's own words, which go to standard error."""
     print(f"fumehood: {plain(text)}", file=sys.stderr, flush=True)
+
+
+def limit_text(name: str, value: float | None) -> str:
+    if value is None:
+        return "none"
+    if name in ("timeout", "lifetime"):
+        return format_duration(value)
+    return f"{value:g}" if name in ("cpus", "processes") else format_size(int(value))
 
 
 def print_json(data: object) -> None:

@@ -1,0 +1,134 @@
+"""`Sandbox` for asyncio. A running command takes no thread, so any number can be awaited at once."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Self
+
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.model import Event, Result
+from fumehood.policy import Policy
+from fumehood.process import Process, Stream
+from fumehood.sandbox import Command, Duration, Path, Sandbox
+
+
+class AsyncProcess:
+    """Mirrors `Process`."""
+
+    def __init__(self, process: Process) -> None:
+        self.id = process.id
+        self.stdin = process.stdin
+        self.send_signal = process.send_signal
+        self.close_stream = process.close_stream
+        self.resize = process.resize
+        self._process = process
+        self._turn = asyncio.Lock()  # a loop takes one reader for a descriptor
+
+    async def wait(self, timeout: float | None = None) -> Result:
+        async with asyncio.timeout(timeout):
+            while self._process._result is None:
+                await self._advance()
+                if not self._process._request.capture:
+                    self._process._chunks.clear()
+        return self._process._result
+
+    async def stream(self) -> AsyncIterator[tuple[Stream, bytes]]:
+        while True:
+            finished = self._process._result is not None
+            for chunk in self._process._take_chunks():
+                yield chunk
+            if finished:
+                return
+            await self._advance()
+
+    def poll(self) -> Result | None:
+        return self._process._result if self._turn.locked() else self._process.poll()
+
+    async def cancel(self) -> Result:
+        self._process._control("cancel")
+        return await self.wait()
+
+    async def _advance(self) -> None:
+        if self._turn.locked():  # another task is reading: what it gets is news to this one too
+            async with self._turn:
+                return
+        async with self._turn:
+            if not self._process._advance(0):
+                loop, readable = asyncio.get_running_loop(), asyncio.Event()
+                fd = self._process._connection.sock.fileno()
+                loop.add_reader(fd, readable.set)
+                try:
+                    await readable.wait()
+                finally:
+                    loop.remove_reader(fd)
+            else:
+                await asyncio.sleep(0)
+
+
+class AsyncSandbox:
+    """Mirrors `Sandbox`. It starts on `async with`."""
+
+    def __init__(
+        self, policy: Policy | Path | None = None, workspace: Path | None = None, **options: Any
+    ) -> None:
+        self._make = lambda: Sandbox(policy, workspace, **options)
+        self._started: Sandbox | None = None
+
+    @property
+    def _box(self) -> Sandbox:
+        if self._started is None:
+            raise SetupError("this AsyncSandbox has not started", remedy="use it in `async with`")
+        return self._started
+
+    @property
+    def id(self) -> str:
+        return self._box.id
+
+    @property
+    def workspace(self) -> str:
+        return self._box.workspace
+
+    async def __aenter__(self) -> Self:
+        # If this is cancelled, nothing refers to the sandbox that the thread makes, and so it closes.
+        self._started = await asyncio.to_thread(self._make)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        if self._started:
+            await asyncio.shield(asyncio.to_thread(self._started.close))
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        input: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> Result:
+        """Cancelling the task kills the command."""
+        process = self._box._execute(command, timeout, input, env, cwd)
+        try:
+            return await AsyncProcess(process).wait()
+        except BaseException:
+            with contextlib.suppress(FumehoodError):
+                process._control("cancel")
+            raise
+
+    async def start(self, command: Command, **options: Any) -> AsyncProcess:
+        return AsyncProcess(await asyncio.to_thread(self._box.start, command, **options))
+
+    async def read_file(self, path: Path) -> bytes:
+        return await asyncio.to_thread(self._box.read_file, path)
+
+    async def write_file(self, path: Path, content: str | bytes) -> None:
+        await asyncio.to_thread(self._box.write_file, path, content)
+
+    async def attest(self) -> dict[str, Any]:
+        return self._box.attest()
+
+    async def events(self) -> list[Event]:
+        return await asyncio.to_thread(self._box.events)

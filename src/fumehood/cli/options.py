@@ -1,0 +1,64 @@
+"""The options that `run` and `explain` share, and the policy that they add up to."""
+
+import argparse
+import os
+from typing import Any
+
+from fumehood.errors import PolicyError
+from fumehood.policy import Policy
+
+# flag: (table, key, placeholder, help). A flag whose key holds a list may be repeated.
+LISTS = {
+    "read": ("filesystem", "read", "PATH", "also allow reading this"),
+    "write": ("filesystem", "write", "PATH", "also allow writing this"),
+    "hide": ("filesystem", "hide", "PATH", "make this unreadable; may be a pattern"),
+    "protect": ("filesystem", "protect", "PATH", "make this read-only; may be a pattern"),
+    "allow": ("network", "allow", "HOST[:PORT]", "allow connections to this host"),
+    "publish": ("network", "publish", "PORT", "open this port of the sandbox on the host's loopback"),
+}
+VALUES = {
+    "mode": ("filesystem", "mode", "MODE", "read-only, workspace-write (default) or ephemeral"),
+    "home": ("filesystem", "home", "NAME", "a private HOME that lasts between runs"),
+    "network": ("network", "mode", "MODE", "disabled (default) or unmanaged"),
+    "timeout": ("limits", "timeout", "TIME", "stop the command after, say, 30s"),
+    "memory": ("limits", "memory", "SIZE", "such as 2GiB"),
+    "cpus": ("limits", "cpus", "N", "such as 1.5"),
+    "processes": ("limits", "processes", "N", "processes and threads"),
+}
+
+
+def add_policy_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--policy", metavar="FILE", help="a policy file; default: $FUMEHOOD_POLICY")
+    add("--workspace", metavar="DIR", default=".", help="default: the current folder")
+    for flag, (_, _, metavar, words) in VALUES.items():
+        add(f"--{flag}", metavar=metavar, help=words)
+    for flag, (_, _, metavar, words) in LISTS.items():
+        add(f"--{flag}", metavar=metavar, help=words, action="append")
+    add("--resolve", metavar="HOST=ADDRESS", action="append", help="dial this address for this name")
+    add("--env", metavar="NAME[=VALUE]", action="append", default=[], help="pass a variable in, or set one")
+    add("--isolation", metavar="LEVEL", help="namespaces (default)")
+    add("--watch", action="store_true", help="also record refused file access")
+
+
+def pairs(items: list[str], flag: str) -> dict[str, str]:
+    if not all(item.partition("=")[0] and "=" in item for item in items):
+        raise PolicyError(f"{flag} takes a name and a value", remedy=f"write {flag} NAME=VALUE")
+    return dict(item.split("=", 1) for item in items)
+
+
+def policy_from(args: argparse.Namespace) -> Policy:
+    path = args.policy if args.policy is not None else os.environ.get("FUMEHOOD_POLICY") or None
+    policy = Policy() if path is None else Policy.load(path)
+    given = [(table, key, getattr(args, flag)) for flag, (table, key, _, _) in (VALUES | LISTS).items()]
+    given += [
+        ("filesystem", "watch", args.watch or None),
+        ("network", "resolve", pairs(args.resolve or [], "--resolve") or None),
+        ("env", "pass", [item for item in args.env if "=" not in item] or None),
+        ("env", "set", pairs([item for item in args.env if "=" in item], "--env") or None),
+    ]
+    overrides: dict[str, Any] = {} if args.isolation is None else {"isolation": args.isolation}
+    for table, key, value in given:
+        if value is not None:
+            overrides.setdefault(table, {})[key] = value
+    return policy.merged(overrides) if overrides else policy

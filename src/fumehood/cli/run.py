@@ -1,0 +1,72 @@
+"""`fumehood run`."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from fumehood.cli.options import add_policy_options, pairs, policy_from
+from fumehood.cli.output import limit_text, print_json, say
+from fumehood.errors import PolicyError
+from fumehood.supervisor import boot
+
+if TYPE_CHECKING:
+    from fumehood.model import Result
+
+MAX_DENIALS_SHOWN = 10
+# limit: (what happened, how to raise it)
+LIMITS = {
+    "timeout": ("the command timed out after {}", "--timeout"),
+    "lifetime": ("the sandbox reached its lifetime of {}", "limits.lifetime"),
+    "memory": ("a process was killed at the memory limit of {}", "--memory"),
+    "processes": ("the limit of {} processes was reached", "--processes"),
+    "cpus": ("the command was held to {} CPUs", "--cpus"),
+    "scratch": ("the scratch space of {} is full", "limits.scratch"),
+    "output": ("the captured output was cut at {}", "limits.output"),
+}
+
+
+def run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] -- COMMAND [ARG...]"
+    add_policy_options(parser)
+    add = parser.add_argument
+    add("--tty", action=argparse.BooleanOptionalAction, help="default: when input and output are terminals")
+    add("--label", metavar="KEY=VALUE", action="append", default=[], help="goes into the audit log")
+    add("--json", action="store_true", help="capture the output and print one result object")
+    add("--events", metavar="FILE", help="also stream the audit events there")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise PolicyError("there is no command to run", remedy="try `fumehood run -- ls`")
+    supervisor = boot.fork()  # first, so that it and the launcher load while this process does
+    from fumehood import client
+    from fumehood.cli.relay import relay
+    from fumehood.sandbox import Sandbox
+
+    client.adopt(*supervisor)
+    labels = pairs(args.label, "--label")
+    with Sandbox(policy_from(args), args.workspace, labels=labels, events=args.events) as box:
+        tty = args.tty if args.tty is not None else os.isatty(0) and os.isatty(1) and not args.json
+        result = relay(box, command, tty=tty, capture=args.json)
+    if args.json:
+        print_json(result.to_dict())
+    else:
+        explain_result(result)
+    return result.exit_code
+
+
+def explain_result(result: "Result") -> None:
+    for name, (words, setting) in LIMITS.items():
+        limit = result.limits[name]
+        if limit.hit:
+            say(f"{words.format(limit_text(name, limit.value))} (set by {setting})")
+    if result.status == "cancelled":
+        say("the command was cancelled")
+    for denial in result.denials[:MAX_DENIALS_SHOWN]:
+        say(f"denied {denial.action} {denial.resource}: {denial.reason}; remedy: {denial.remedy}")
+    if more := len(result.denials[MAX_DENIALS_SHOWN:]) + result.denials_dropped:
+        say(f"and {more} more denials: see `fumehood audit {result.sandbox_id}`")
+    for warning in result.warnings:
+        say(warning)

@@ -1,0 +1,160 @@
+"""The calling process's link to its supervisor, which starts on first need and ends with the caller."""
+
+import _socket
+import _thread
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from fumehood.errors import PolicyError, SetupError, UnsupportedError
+from fumehood.launch import wire
+from fumehood.supervisor import messages
+from fumehood.supervisor.launcher import spawn_python
+
+MAX_IDLE_CONNECTIONS = 4
+encode = msgspec.msgpack.encode
+
+
+def gone() -> SetupError:
+    return SetupError("the supervisor has ended, and its sandboxes with it", remedy="start a new sandbox")
+
+
+class Connection:
+    """Carries one request at a time, so threads and tasks never wait for one another."""
+
+    def __init__(self, sock: _socket.socket) -> None:
+        sock.setblocking(True)  # whatever socket.setdefaulttimeout says
+        self.sock = sock
+        self.reader = wire.Reader(sock)
+
+    def send(self, request: messages.Message, fds: Sequence[int] = ()) -> None:
+        try:
+            payload = encode(request)
+        except UnicodeEncodeError:
+            raise PolicyError("a path or label is not valid UTF-8", remedy="rename it") from None
+        if len(payload) > wire.MAX_PAYLOAD // 2:  # init's copy of it may be larger
+            raise PolicyError(
+                "the command or plan is over 8 MiB", remedy="pass large data as input or a file"
+            )
+        try:
+            wire.send(self.sock, payload, fds)
+        except OSError:
+            raise gone() from None
+
+    def fill(self) -> None:
+        try:
+            self.reader.fill()
+        except (EOFError, OSError):
+            raise gone() from None
+
+    def pop(self) -> tuple[Any, list[int]] | None:
+        if (frame := self.reader.pop()) is None:
+            return None
+        answer = messages.ANSWERS.decode(frame[0])
+        if isinstance(answer, messages.Failure):
+            raise answer.error()
+        return answer, frame[1]
+
+    def receive(self) -> tuple[Any, list[int]]:
+        while (answer := self.pop()) is None:
+            self.fill()
+        return answer
+
+    def close(self) -> None:
+        self.reader.close()
+
+    __del__ = close
+
+
+class Link:
+    def __init__(self, pid: int, sock: _socket.socket) -> None:
+        self.pid = pid
+        self.owner = os.getpid()
+        self.lifeline = Connection(sock)
+        self.idle: list[Connection] = []  # no lock: a finaliser may come here at any point of any thread
+
+    def take(self) -> Connection:
+        if self.owner != os.getpid():
+            raise SetupError(
+                "a sandbox belongs to the process that started it", remedy="start one after the fork"
+            )
+        try:
+            return self.idle.pop()
+        except IndexError:
+            ours, theirs = _socket.socketpair()
+        connection = Connection(ours)
+        try:
+            self.lifeline.send(messages.Connect(), [theirs.fileno()])  # one small write, so it is atomic
+        finally:
+            theirs.close()
+        return connection
+
+    def give_back(self, connection: Connection) -> None:
+        if len(self.idle) < MAX_IDLE_CONNECTIONS:
+            self.idle.append(connection)
+        else:
+            connection.close()
+
+    def ask(self, request: messages.Message, fds: Sequence[int] = ()) -> tuple[Any, list[int]]:
+        connection = self.take()
+        try:
+            connection.send(request, fds)
+            answer = connection.receive()
+        except BaseException:
+            connection.close()  # an answer may still be on its way
+            raise
+        self.give_back(connection)
+        return answer
+
+    def alive(self) -> bool:
+        try:
+            self.lifeline.sock.recv(1, _socket.MSG_DONTWAIT)  # the supervisor never writes here
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+        try:  # noqa: SIM105
+            os.waitpid(self.pid, 0)
+        except ChildProcessError:
+            pass
+        return False
+
+
+current: Link | None = None
+starting = _thread.allocate_lock()
+
+
+def link() -> Link:
+    global current
+    with starting:
+        if current is None or not current.alive():
+            current = Link(*spawn())
+        return current
+
+
+def spawn() -> tuple[int, _socket.socket]:
+    if sys.platform != "linux":
+        raise UnsupportedError("Fumehood runs on Linux only", remedy="use a Linux host or virtual machine")
+    # Wherever this process found our dependencies, such as a user's site-packages, which -I leaves out.
+    dependencies = os.path.dirname(os.path.dirname(msgspec.__file__))
+    try:
+        return spawn_python("supervisor.boot", [], dict(os.environ), dependencies)
+    except OSError as error:
+        raise SetupError(f"cannot start the supervisor: {error}", remedy="run `fumehood doctor`") from None
+
+
+def adopt(pid: int, sock: _socket.socket) -> None:
+    """Uses a supervisor that the command line has forked."""
+    global current
+    current = Link(pid, sock)
+
+
+def forget_after_fork() -> None:
+    global current, starting
+    current, starting = None, _thread.allocate_lock()
+
+
+os.register_at_fork(after_in_child=forget_after_fork)

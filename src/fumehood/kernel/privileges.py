@@ -1,0 +1,39 @@
+"""Capabilities, securebits, no_new_privs and dumpability."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import struct
+
+from fumehood.kernel.libc import checked, libc, prctl, syscall
+from fumehood.kernel.syscalls import NUMBERS
+
+PR_GET_DUMPABLE, PR_SET_DUMPABLE = 3, 4
+PR_CAPBSET_DROP = 24
+PR_GET_SECUREBITS, PR_SET_SECUREBITS = 27, 28
+PR_SET_NO_NEW_PRIVS = 38
+CAPABILITY_VERSION_3 = 0x20080522
+
+# noroot, no_setuid_fixup and no_cap_ambient_raise set, keep_caps clear, and all four locked.
+LOCKED_SECUREBITS = 0b1110_1111
+
+
+def drop_capabilities() -> None:
+    """Empties all five sets. The ambient set follows the permitted one."""
+    prctl(PR_SET_SECUREBITS, LOCKED_SECUREBITS)
+    capability = 0
+    while (result := libc.prctl(PR_CAPBSET_DROP, capability, None, None, None)) == 0:
+        capability += 1
+    if ctypes.get_errno() != errno.EINVAL:  # which means: past the last capability that this kernel knows
+        checked("prctl", result)
+    syscall("capset", NUMBERS["capset"], struct.pack("Ii", CAPABILITY_VERSION_3, 0), bytes(24))
+
+
+def set_no_new_privs() -> None:
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+
+
+def forbid_tracing() -> None:
+    """From here on, processes of the same user cannot trace this one or read its memory and descriptors."""
+    prctl(PR_SET_DUMPABLE, 0)

@@ -1,0 +1,41 @@
+"""The calling process: its descriptors, its name, its children's signals."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+
+from fumehood.kernel.libc import checked, libc
+
+SIGCHLD, SIG_BLOCK = 17, 0
+
+
+def close_all_but(*kept: int) -> None:
+    low = 0
+    for fd in sorted(kept):
+        if fd > low:
+            os.closerange(low, fd)
+        low = fd + 1
+    os.closerange(low, 2**31 - 1)
+
+
+def child_signals() -> int:
+    """A descriptor that is readable when a child has ended. No handler is set: PID 1 then ignores the rest."""
+    mask = struct.pack("Q120x", 1 << (SIGCHLD - 1))
+    checked("sigprocmask", libc.sigprocmask(SIG_BLOCK, mask, None))
+    return checked("signalfd", libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+class Title:
+    """The bytes that /proc/PID/cmdline shows, which anyone may read, and which start with host paths."""
+
+    def __init__(self) -> None:
+        with open("/proc/self/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        self.start = int(fields[45])
+        self.size = int(fields[46]) - self.start
+
+    def set(self, title: bytes) -> None:
+        ctypes.memmove(self.start, title[: self.size - 1].ljust(self.size, b"\0"), self.size)
+        libc.prctl(15, title, None, None, None)  # PR_SET_NAME

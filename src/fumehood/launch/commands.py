@@ -1,0 +1,194 @@
+"""Init's side of a command: start it, signal it, reap it, and stop all that it started."""
+
+from __future__ import annotations
+
+import _socket
+import ctypes
+import errno
+import os
+import resource
+import struct
+import time
+
+from fumehood.kernel.libc import libc
+from fumehood.launch import wire
+
+SIGKILL = 9
+IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ, which a command must not inherit as ignored
+TIOCSWINSZ = 0x5414
+# The kernel has ignored this limit since Linux 2.4, yet every descendant inherits it, through setsid and
+# double forks, and none can raise it. So it serves as the mark of one command's processes.
+RLIMIT_LOCKS = 10
+
+
+class Commands:
+    def __init__(self, sock: _socket.socket, env: dict[bytes, bytes], oom_score: int) -> None:
+        self.sock = sock
+        self.env = env
+        self.oom_score = oom_score
+        self.own_score = os.read(oom_score, 16)
+        hard = resource.getrlimit(RLIMIT_LOCKS)[1]
+        self.first_mark = hard if 0 < hard < 2**62 else 2**62
+        self.newest = 0  # serial
+        self.last = -1  # the serial of the command that the sandbox ends with
+        self.running: dict[int, int] = {}  # serial by pid
+        self.ended: dict[int, list[int]] = {}  # wait status, CPU microseconds and peak bytes, by serial
+        self.orphan_cpu = 0
+
+    def spawn(
+        self,
+        serial: int,
+        argv: list[bytes],
+        env: dict[bytes, bytes],
+        cwd: bytes,
+        window: tuple[int, int] | None,
+        last: bool,
+        fds: list[int],
+    ) -> None:
+        """`fds` is standard output, error and, if there is any, input. With a window, it is a terminal."""
+        self.newest = serial
+        if last:
+            self.last = serial
+        subject = cwd
+        try:
+            if window:
+                fds = [self.open_terminal(serial, window)]
+                # Opened after setsid, which makes it the controlling terminal.
+                name = os.ttyname(fds[0])
+                actions = [(os.POSIX_SPAWN_OPEN, fd, name, os.O_RDWR, 0) for fd in range(3)]
+            else:
+                actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(fds, (1, 2, 0), strict=False)]  # type: ignore[misc]
+            os.chdir(cwd)
+            subject = argv[0]
+            resource.setrlimit(RLIMIT_LOCKS, (self.first_mark - serial,) * 2)
+            self.running[self.execute(argv, self.env | env if env else self.env, actions)] = serial
+        except OSError as error:
+            missing = error.errno == errno.ENOENT and subject is not cwd
+            why = "command not found" if missing else os.strerror(error.errno or 0)
+            if fds:
+                os.write(
+                    fds[0 if window else 1],
+                    b"fumehood: %a: %s\n" % (os.fsdecode(subject[:200]), why.encode()),
+                )
+            self.ended[serial] = [(127 if missing else 126) << 8, 0, 0]
+        wire.close_all(fds)
+        if self.ended:
+            self.reap()
+
+    def execute(self, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
+        def start(path: bytes, arguments: list[bytes]) -> int:
+            return os.posix_spawn(
+                path,
+                arguments,
+                env,
+                file_actions=actions,
+                setsid=True,
+                setsigmask=(),
+                setsigdef=IGNORED_BY_PYTHON,
+            )
+
+        path = find_program(argv[0], env.get(b"PATH", b""))
+        # The command inherits the top score, so that the kernel kills it for memory before it kills init.
+        os.pwrite(self.oom_score, b"1000", 0)
+        try:
+            return start(path, argv)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            return start(b"/bin/sh", [b"sh", path, *argv[1:]])  # a script with no #! line, as in a shell
+        finally:
+            os.pwrite(self.oom_score, self.own_score, 0)
+
+    def open_terminal(self, serial: int, window: tuple[int, int]) -> int:
+        master, slave = os.openpty()
+        libc.ioctl(master, TIOCSWINSZ, ctypes.create_string_buffer(struct.pack("4H", *window, 0, 0)))
+        wire.send(self.sock, wire.pack("terminal", serial), [master])
+        os.close(master)
+        return slave
+
+    def signal(self, serial: int, number: int) -> None:
+        for pid, running in self.running.items():
+            if running == serial:
+                kill(-pid, number)
+
+    def stop(self, serial: int) -> None:
+        """Kills a command and all that it started, and leaves the sandbox's other commands alone."""
+        if serial in self.running.values():
+            self.sweep(serial)
+            self.reap()
+
+    def sweep(self, serial: int) -> None:
+        before = self.orphan_cpu
+        if serial == self.last:
+            kill(-1, SIGKILL)
+            self.collect(0)
+        else:
+            while [kill(pid, SIGKILL) for pid in self.marked(serial)]:
+                time.sleep(0.001)
+                self.collect(os.WNOHANG)
+        self.ended[serial][1] += self.orphan_cpu - before
+
+    def marked(self, serial: int) -> list[int]:
+        found = []
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"):
+            try:
+                owner = self.first_mark - resource.prlimit(pid, RLIMIT_LOCKS)[1]
+            except ProcessLookupError:
+                continue
+            # A mark that was never given out is a process trying to hide.
+            if owner == serial or owner > self.newest or self.running.get(pid) == serial:
+                found.append(pid)
+        return found
+
+    def collect(self, options: int) -> None:
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, options | 0x40000000)  # __WALL
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            if os.WIFSTOPPED(status):  # only a child that made init its tracer
+                kill(pid, SIGKILL)
+                continue
+            cpu = int((usage.ru_utime + usage.ru_stime) * 1e6)
+            if pid in self.running:
+                self.ended[self.running.pop(pid)] = [status, cpu, usage.ru_maxrss * 1024]
+            else:
+                self.orphan_cpu += cpu
+
+    def reap(self) -> None:
+        self.collect(os.WNOHANG)
+        finished = self.last in self.ended
+        if finished:
+            self.sweep(self.last)
+            self.ended = {self.last: self.ended[self.last]}  # the others were cut short, not ended
+        for serial, outcome in self.ended.items():
+            scratch = os.statvfs("/dev/shm")
+            full = not (scratch.f_bavail and scratch.f_favail)
+            wire.send(self.sock, wire.pack("exited", serial, *outcome, full))
+        self.ended.clear()
+        if finished:
+            os._exit(0)
+
+
+def kill(pid: int, number: int) -> None:
+    try:  # noqa: SIM105
+        os.kill(pid, number)
+    except ProcessLookupError:
+        pass
+
+
+def find_program(name: bytes, search_path: bytes) -> bytes:
+    if b"/" in name:
+        return name
+    fallback = None
+    for folder in search_path.split(b":") if name else ():
+        path = (folder or b".") + b"/" + name
+        if os.access(path, os.F_OK):
+            if os.access(path, os.X_OK) and not os.path.isdir(path):
+                return path
+            fallback = fallback or path
+    if fallback:
+        return fallback  # so that the error is "Permission denied"
+    raise OSError(errno.ENOENT, "command not found")

@@ -1,0 +1,107 @@
+"""Turns a fresh clone of the launcher into a confined process, one layer after another."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import resource
+
+from fumehood.kernel import landlock, namespaces, privileges, seccomp
+from fumehood.kernel.libc import libc, prctl
+from fumehood.launch import filters, wire
+from fumehood.launch.rootfs import Root
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Host:
+    """What is the same for every sandbox, worked out once in the launcher."""
+
+    def __init__(self) -> None:
+        self.uid = os.geteuid()
+        self.gid = os.getegid()
+        self.filter = filters.workload_filter(self.uid == 0)
+        self.watch_filter = filters.watch_filter()
+
+
+class Confinement:
+    def __init__(self, host: Host, spec: dict[str, Any]) -> None:
+        self.host = host
+        self.spec = spec
+        self.step = "map_ids"  # for the error message
+        self.root: Root | None = None
+        self.handed_out: list[int] = []  # descriptors for the supervisor
+
+    def apply(self, cgroups: list[int]) -> None:
+        spec = self.spec
+        namespaces.map_ids(spec["uid"], spec["gid"], self.host.uid, self.host.gid)
+        self.step = "namespaces"
+        namespaces.forbid_user_namespaces()
+        self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+        _socket.sethostname(spec["hostname"])
+        if spec["private_network"]:
+            namespaces.raise_loopback()
+
+        self.step = "landlock"
+        self.ruleset = landlock.Ruleset()
+        self.step = "mount"
+        os.umask(0o022)
+        self.root = Root(self.ruleset, spec["scratch"], spec["home"])
+        self.root.build(spec["mounts"], spec["files"], spec["symlinks"])
+        self.step = "pivot_root"
+        self.root.enter()
+        os.umask(spec["umask"])
+        null = os.open("/dev/null", os.O_RDWR)
+        for fd in range(3):
+            os.dup2(null, fd)
+        os.close(null)
+
+        self.step = "limits"
+        for fd in cgroups:
+            os.write(fd, b"0")
+        wire.close_all(cgroups)
+        # After joining, so that the namespace's root is the sandbox's own cgroup.
+        namespaces.unshare(namespaces.FLAGS["cgroup"])
+        for kind, soft, hard in spec["rlimits"]:
+            resource.setrlimit(kind, (soft, hard))
+
+        self.step = "privileges"
+        privileges.drop_capabilities()
+        privileges.set_no_new_privs()
+        privileges.forbid_tracing()
+        self.step = "landlock"
+        self.ruleset.restrict_self()
+        self.step = "seccomp"
+        seccomp.install(self.host.filter)
+        self.step = "read_back"
+        self.observed = self.observe(self.root.stage)
+        if spec["watch"]:
+            # Last: from here on, a file call waits for the supervisor, which does not have the listener yet.
+            self.step = "seccomp"
+            self.handed_out.append(seccomp.install(self.host.watch_filter, listener=True))
+
+    def observe(self, canary: int) -> list[int]:
+        """Asks the kernel what /proc does not show from outside. The supervisor judges the answers."""
+        try:
+            os.close(os.open(".", os.O_RDONLY, dir_fd=canary))  # ours by its mode, but under no rule
+            landlock_refuses = False
+        except PermissionError:
+            landlock_refuses = True
+        os.close(canary)
+        return [
+            self.ruleset.abi,
+            landlock_refuses,
+            libc.unshare(0) < 0,  # does nothing, and only the filter refuses it
+            prctl(privileges.PR_GET_SECUREBITS),
+            prctl(privileges.PR_GET_DUMPABLE),
+            len(os.listdir("/proc/self/fd")) - 1 - len(self.handed_out),
+            *namespaces.identities(),
+        ]
+
+    def failed_step(self) -> tuple[str, str]:
+        """The step that raised, and the path that it was working on."""
+        if self.step != "mount" or self.root is None:
+            return self.step, ""
+        return "mount_proc" if self.root.current == "/proc" else "mount", self.root.current

@@ -1,0 +1,54 @@
+"""Opens a file for `read_file` and `write_file`, with the workload's rights and no more."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+
+def open_file(path: bytes, writing: bool) -> int:
+    # Init may open its own entries in /proc, which the workload may not. So links are resolved as text, and
+    # the kernel follows none: it would let a planted link lead to init's memory or descriptors.
+    *folders, name = os.path.realpath(path).split(b"/")[1:]
+    if folders[:1] == [b"proc"] and folders[1:2] == [b"1"]:
+        raise OSError(errno.EACCES, "init's own files")
+    parent = os.open("/", os.O_PATH)
+    try:
+        for folder in folders:
+            child = open_folder(folder, parent, writing)
+            os.close(parent)
+            parent = child
+        return open_regular(name or b".", parent, writing)
+    finally:
+        os.close(parent)
+
+
+def open_folder(name: bytes, parent: int, create: bool) -> int:
+    try:
+        return os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY, dir_fd=parent)
+    except FileNotFoundError:
+        if not create:
+            raise
+    os.mkdir(name, dir_fd=parent)
+    return open_folder(name, parent, False)
+
+
+def open_regular(name: bytes, parent: int, writing: bool) -> int:
+    # O_NONBLOCK, or a FIFO would hold init up.
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY | (os.O_WRONLY | os.O_CREAT if writing else 0)
+    fd = os.open(name, flags, 0o666, dir_fd=parent)
+    try:
+        found = os.fstat(fd)
+        if not stat.S_ISREG(found.st_mode):
+            raise OSError(errno.EISDIR if stat.S_ISDIR(found.st_mode) else errno.EINVAL, "not a plain file")
+        if not writing:
+            return os.dup(fd)
+        if found.st_nlink == 1:
+            os.ftruncate(fd, 0)
+            return os.dup(fd)
+        # The file has other names, perhaps outside. Replace this one and leave those as they are.
+        os.unlink(name, dir_fd=parent)
+        return os.open(name, flags | os.O_EXCL, found.st_mode & 0o777, dir_fd=parent)
+    finally:
+        os.close(fd)

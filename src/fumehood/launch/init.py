@@ -1,0 +1,76 @@
+"""PID 1 of one sandbox. It confines itself, and only then takes requests. When it exits, all inside dies."""
+
+from __future__ import annotations
+
+import _socket
+import marshal
+import os
+import select
+
+from fumehood.kernel.process import child_signals, close_all_but
+from fumehood.launch import wire
+from fumehood.launch.commands import Commands
+from fumehood.launch.confine import Confinement, Host
+from fumehood.launch.files import open_file
+
+
+def report_failure(sock: _socket.socket, step: str, error: Exception, path: str = "") -> None:
+    code, text = (error.errno or 0, error.strerror) if isinstance(error, OSError) else (0, repr(error))
+    try:  # noqa: SIM105
+        wire.send(sock, wire.pack("failed", step, code, f"{path}: {text}" if path else str(text)))
+    except OSError:
+        pass  # the supervisor has already given this sandbox up
+
+
+def main(sock: _socket.socket, host: Host) -> None:
+    close_all_but(0, 1, 2, sock.fileno())
+    pidfd = os.pidfd_open(1)
+    wire.send(sock, wire.pack("born", int(os.readlink("/proc/self"))), [pidfd])  # still the host's /proc
+    os.close(pidfd)
+    os.setsid()
+    reader = wire.Reader(sock)
+    payload, cgroups = reader.receive()
+    spec = marshal.loads(payload)
+    confinement = Confinement(host, spec)
+    try:
+        confinement.apply(cgroups)
+    except Exception as error:
+        step, path = confinement.failed_step()
+        report_failure(sock, step, error, path)
+        return
+    wire.send(sock, wire.pack("ready", *confinement.observed), confinement.handed_out)
+    wire.close_all(confinement.handed_out)
+    serve(reader, Commands(sock, spec["env"], confinement.oom_score))
+
+
+def serve(reader: wire.Reader, commands: Commands) -> None:
+    def open_for_caller(serial: int, path: bytes, writing: bool) -> None:
+        try:
+            fd = open_file(path, writing)
+        except OSError as error:
+            wire.send(reader.sock, wire.pack("opened", serial, error.errno or 0))
+        else:
+            wire.send(reader.sock, wire.pack("opened", serial, 0), [fd])
+            os.close(fd)
+
+    children = child_signals()
+    poll = select.poll()
+    poll.register(reader.sock, select.POLLIN)
+    poll.register(children, select.POLLIN)
+    while True:
+        for fd, _ in poll.poll():
+            if fd == children:
+                os.read(children, 4096)
+                commands.reap()
+                continue
+            reader.fill()  # EOFError when the supervisor is gone, which ends the sandbox
+            while (message := reader.pop()) is not None:
+                kind, *arguments = marshal.loads(message[0])
+                if kind == "spawn":
+                    commands.spawn(*arguments, fds=message[1])
+                elif kind == "signal":
+                    commands.signal(*arguments)
+                elif kind == "stop":
+                    commands.stop(*arguments)
+                else:
+                    open_for_caller(*arguments)

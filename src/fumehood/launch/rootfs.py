@@ -1,0 +1,211 @@
+"""Builds a sandbox's root from the plan's mounts, and repeats each grant as a Landlock rule."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from fumehood.kernel import landlock
+from fumehood.kernel.mount import (
+    ATTR_NODEV,
+    ATTR_NOSUID,
+    ATTR_RDONLY,
+    MNT_DETACH,
+    MS_BIND,
+    MS_NODEV,
+    MS_NOEXEC,
+    MS_NOSUID,
+    MS_PRIVATE,
+    MS_RDONLY,
+    MS_REC,
+    mount,
+    mount_setattr,
+    move_mount,
+    open_exactly,
+    open_tree,
+    pivot_root,
+    umount2,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    Mount = tuple[str, str, str, bool]  # kind, target, source, is_dir
+
+# The scratch tmpfs is put together over the host's /proc: that always exists, and is never a source.
+STAGE = "/proc"
+WRITABLE = ATTR_NOSUID | ATTR_NODEV
+READ_ONLY = WRITABLE | ATTR_RDONLY
+
+
+class Root:
+    """The working folder is the new root throughout, so "." + target names a place inside."""
+
+    def __init__(self, ruleset: landlock.Ruleset, scratch_bytes: int, home: str) -> None:
+        self.ruleset = ruleset
+        self.home = home
+        self.current = "/"  # for the error message
+        self.made = {""}
+        self.kinds = {"": "frame"}  # by target
+        self.frames: list[int] = []
+        mount("", "/", None, MS_REC | MS_PRIVATE)
+        # Empty files take no blocks but do take memory, so their number is bounded too.
+        options = b"mode=700,size=%d,nr_inodes=%d" % (scratch_bytes, max(scratch_bytes // 4096, 1024))
+        mount("scratch", STAGE, b"tmpfs", MS_NOSUID | MS_NODEV, options)
+        os.mkdir(STAGE + "/root")
+        mount("root", STAGE + "/root", b"tmpfs", MS_NOSUID | MS_NODEV, b"mode=755")
+        os.chdir(STAGE + "/root")
+        self.stage = open_exactly(STAGE)
+        self.fd = open_exactly(".")
+
+    def build(
+        self, mounts: list[Mount], files: list[tuple[str, bytes]], symlinks: list[tuple[str, str]]
+    ) -> None:
+        for path, content in files:
+            self.make(path, False, content)
+        self.bind_system(mounts)
+        for entry in mounts:
+            if entry[0] not in ("system", "device"):
+                self.add(*entry)
+        for path, points_to in symlinks:
+            self.link(path, points_to)
+        self.allow("", landlock.READ_DIR)
+        self.allow("/etc", landlock.READ)
+        self.allow("/dev", landlock.DEVICE)
+        for fd in (self.fd, *self.frames):
+            mount_setattr(fd, READ_ONLY)
+            os.close(fd)
+
+    def enter(self) -> None:
+        pivot_root(b".", b".")
+        umount2(b".", MNT_DETACH)  # the host's tree, which pivot_root has stacked on top
+        os.chdir("/")
+
+    def make(self, path: str, is_dir: bool, content: bytes = b"") -> None:
+        """On the bare root, where nobody else can have put a link."""
+        self.current = path
+        parent = path.rpartition("/")[0]
+        if parent not in self.made:
+            self.make(parent, True)
+        if path in self.made:
+            return
+        self.made.add(path)
+        if is_dir:
+            os.mkdir("." + path, 0o755)
+        elif content:
+            fd = os.open("." + path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+            os.write(fd, content)
+            os.close(fd)
+        else:
+            os.mknod("." + path, 0o644)
+
+    def allow(self, path: str, access: int, is_dir: bool = True) -> None:
+        fd = os.open("." + path, os.O_PATH)
+        self.ruleset.allow(fd, access, is_dir)
+        os.close(fd)
+
+    def bind_system(self, mounts: list[Mount]) -> None:
+        """Only the administrator can redirect these paths, so they are bound by name and locked in one go."""
+        # Devices are read-only too: that still lets them be written, but not have their mode changed.
+        for wanted, attributes in (("system", READ_ONLY), ("device", ATTR_NOSUID | ATTR_RDONLY)):
+            for kind, target, source, is_dir in mounts:
+                if kind == wanted:
+                    self.make(target, is_dir)
+                    mount(source, "." + target, None, MS_BIND | MS_REC)
+                    self.kinds[target] = kind
+                    if not target.startswith(("/etc/", "/dev/")):
+                        self.allow(target, landlock.READ, is_dir)
+            mount_setattr(self.fd, attributes, recursive=True)
+            mount_setattr(self.fd, 0, clear=ATTR_RDONLY)
+
+    def beneath(self, path: str) -> str:
+        """The target of the mount that `path` would be made on."""
+        while (path := path.rpartition("/")[0]) not in self.kinds:
+            pass
+        return path
+
+    def is_ours(self, target: str) -> bool:
+        return self.kinds[target] in ("frame", "scratch") or target == self.home
+
+    def reach(self, path: str, is_dir: bool, flags: int = 0) -> int:
+        """Opens a place inside, following no link. It is made if need be, but never in a host folder."""
+        base = self.beneath(path)
+        if not base:
+            self.make(path, is_dir)
+        self.current = path
+        try:
+            return open_exactly("." + path, flags)
+        except FileNotFoundError:
+            if not self.is_ours(base):
+                raise
+        folder, _, name = path.rpartition("/")
+        parent = self.reach(folder, True)
+        if is_dir:
+            os.mkdir(name, 0o755, dir_fd=parent)
+        else:
+            os.mknod(name, 0o644, dir_fd=parent)
+        os.close(parent)
+        return open_exactly("." + path)
+
+    def add(self, kind: str, target: str, source: str, is_dir: bool) -> None:
+        self.current = target
+        if kind in ("proc", "devpts"):
+            self.make(target, True)
+            # Before pivot_root: the kernel mounts a new /proc only while the namespace has a whole one.
+            # Read-only, because a root caller owns its writable files even with no capability.
+            flags = MS_NOSUID | MS_NOEXEC | (MS_RDONLY | MS_NODEV if kind == "proc" else 0)
+            options = None if kind == "proc" else b"ptmxmode=666,mode=620,max=256"
+            mount(kind, "." + target, kind.encode(), flags, options)
+            if kind == "proc":
+                self.allow(target, landlock.READ)
+        else:
+            self.bind(kind, target, source, is_dir)
+        self.kinds[target] = kind
+
+    def bind(self, kind: str, target: str, source: str, is_dir: bool) -> None:
+        """By descriptor: another sandbox may be swapping these paths for links right now."""
+        if kind in ("pin", "protect", "hide"):
+            place = open_exactly("." + target, os.O_NOFOLLOW if kind == "pin" and not is_dir else 0)
+        else:
+            place = self.reach(target, is_dir)
+        if kind in ("pin", "protect"):
+            tree = open_tree(place)
+        else:
+            origin = open_exactly(source or self.private(kind, is_dir))
+            tree = open_tree(origin)
+            os.close(origin)
+        if kind in ("read", "protect", "hide", "write"):
+            mount_setattr(tree, WRITABLE if kind == "write" else READ_ONLY, recursive=True)
+        move_mount(tree, place)
+        os.close(place)
+        if kind in ("read", "write", "scratch"):
+            access = landlock.READ if kind == "read" else landlock.WRITE
+            if not is_dir and stat.S_ISSOCK(os.fstat(tree).st_mode):
+                access |= landlock.RESOLVE_UNIX  # a host socket is reachable only when granted by name
+            self.ruleset.allow(tree, access, is_dir)
+        if kind == "frame":
+            self.frames.append(tree)
+        else:
+            os.close(tree)
+
+    def private(self, kind: str, is_dir: bool) -> str:
+        """Something empty on the scratch tmpfs."""
+        path = f"{STAGE}/{kind}-{int(is_dir) if kind == 'hide' else len(self.made)}"
+        if path not in self.made:
+            self.made.add(path)
+            mode = 0 if kind == "hide" else 0o755
+            os.mkdir(path, mode) if is_dir else os.mknod(path, mode)
+        return path
+
+    def link(self, path: str, points_to: str) -> None:
+        self.current = path
+        folder, _, name = path.rpartition("/")
+        base = self.beneath(path)
+        if not self.is_ours(base):
+            raise OSError(1, "a link would be made in a host folder")
+        if not base:
+            self.make(folder, True)
+            os.symlink(points_to, "." + path)
+            return
+        parent = self.reach(folder, True)
+        os.symlink(points_to, name, dir_fd=parent)
+        os.close(parent)

@@ -1,0 +1,83 @@
+"""The launcher: a small, clean process that clones itself into each sandbox's init.
+
+It is started with an empty environment and never sees a plan, so one sandbox's init holds nothing of the
+caller's or of another sandbox's.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import gc
+import marshal
+import os
+import time
+
+from fumehood.kernel import namespaces
+from fumehood.kernel.process import Title, close_all_but
+from fumehood.launch import confine, init, wire
+
+CONTROL = 3
+
+
+def main() -> None:
+    close_all_but(0, 1, 2, CONTROL)
+    title = Title()
+    title.set(b"fumehood-launcher")
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel reaps; the supervisor has a pidfd
+    os.environ.clear()
+    if os.geteuid() == 0:
+        try:  # noqa: SIM105
+            os.setgroups([])
+        except PermissionError:
+            pass  # root of a user namespace that pins its groups, like any unprivileged caller
+    host = confine.Host()
+    reader = wire.Reader(_socket.socket(fileno=CONTROL))
+    cgroup_prefixes: list[str] = []
+    gc.freeze()  # or the collector would dirty, and so copy, every page in every init
+    try:
+        while True:
+            payload, fds = reader.receive()
+            kind, argument = marshal.loads(payload)
+            if kind == "cgroups":
+                cgroup_prefixes = argument
+            else:
+                launch(argument, fds[0], host, title)
+    except (EOFError, ConnectionError):
+        remove_cgroups(cgroup_prefixes)
+    os._exit(0)
+
+
+def launch(flags: int, fd: int, host: confine.Host, title: Title) -> None:
+    sock = _socket.socket(fileno=fd)
+    try:
+        pid = namespaces.clone(flags)
+    except OSError as error:
+        init.report_failure(sock, "clone", error)
+    else:
+        if pid == 0:
+            try:
+                title.set(b"fumehood-init")
+                _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+                init.main(sock, host)
+            finally:
+                os._exit(0)
+    sock.close()
+
+
+def remove_cgroups(prefixes: list[str]) -> None:
+    """The supervisor is gone. Each init sees that too and exits; then what it was limited by can go."""
+    for _ in range(1000):
+        busy = False
+        for prefix in prefixes:
+            parent, start = os.path.split(prefix)
+            for name in os.listdir(parent) if os.path.isdir(parent) else ():
+                try:
+                    if name.startswith(start):
+                        os.rmdir(f"{parent}/{name}")
+                except OSError:
+                    busy = True
+        if not busy:
+            return
+        time.sleep(0.01)

@@ -1,0 +1,170 @@
+"""A command that is running in a sandbox."""
+
+import fcntl
+import os
+import select
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from typing import BinaryIO, Literal
+
+import msgspec
+
+from fumehood.client import Link
+from fumehood.errors import FumehoodError, PolicyError
+from fumehood.model import Result
+from fumehood.supervisor import messages
+
+Stream = Literal["stdout", "stderr"]
+NAMES: dict[int, Stream] = {1: "stdout", 2: "stderr"}
+TIOCSWINSZ = 0x5414
+PATIENCE = 0.05  # how long a thread waits for the one that is reading, before it looks at what that one got
+
+
+class Process:
+    """Made by `Sandbox.start`. It runs on whether or not anyone waits, and any thread may use it."""
+
+    def __init__(self, owner: object, link: Link, request: messages.Execute, stdin: int | None) -> None:
+        self.id = request.id
+        self.stdin: BinaryIO | None = None
+        """With `stdin=True` or a terminal, the command's input."""
+        self._owner = owner  # a sandbox that nobody refers to is closed
+        self._link = link
+        self._request = request
+        self._chunks: list[tuple[Stream, bytes]] = []
+        self._streamed = 0
+        self._result: Result | None = None
+        self._error: FumehoodError | None = None
+        self._reading = threading.Lock()
+        self._sending = threading.RLock()  # a signal handler may send too
+        self._confirmed = not request.confirm
+        self._connection = link.take()
+        self._connection.send(request, () if stdin is None else (stdin,))
+        while not self._confirmed and not self._result:
+            self._advance(None)
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Raises TimeoutError if the command is still running after `timeout` seconds, and leaves it running."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while self._result is None:
+            left = None if deadline is None else max(deadline - time.monotonic(), 0)
+            self._advance(left)
+            if not self._request.capture:
+                self._chunks.clear()
+            if left == 0 and self._result is None:
+                raise TimeoutError(f"{self.id} is still running")
+        return self._result
+
+    def poll(self) -> Result | None:
+        """The result, or None while the command runs."""
+        for _ in range(1024):  # bounded, as the command may write without end
+            if self._result or not self._advance(0):
+                break
+        return self._result
+
+    def stream(self) -> Iterator[tuple[Stream, bytes]]:
+        """Yields ("stdout" or "stderr", bytes) as they come, until the command ends."""
+        while True:
+            finished = self._result is not None
+            yield from self._take_chunks()
+            if finished:
+                return
+            self._advance(None)
+
+    def cancel(self) -> Result:
+        """Kills the command and all that it started."""
+        self._control("cancel")
+        return self.wait()
+
+    def send_signal(self, number: int) -> None:
+        """Signals the command's process group."""
+        if not 0 <= number <= 64:
+            raise PolicyError(f"{number} is not a signal", remedy="use a constant of the signal module")
+        self._control("signal", int(number))
+
+    def close_stream(self, name: Stream) -> None:
+        """Stops reading, so that the command's next write there fails as on any closed pipe."""
+        self._control("close", 1 if name == "stdout" else 2)
+
+    def resize(self, rows: int, columns: int) -> None:
+        if self._request.window and self.stdin and not self.stdin.closed:
+            fcntl.ioctl(self.stdin, TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def _control(self, verb: str, number: int = 0) -> None:
+        with self._sending:
+            if self._result is None and self._error is None:
+                self._connection.send(messages.Control(self._request.sandbox, self.id, verb, number))
+
+    def _take_chunks(self) -> Iterator[tuple[Stream, bytes]]:
+        while self._streamed < len(self._chunks):
+            if self._request.capture:
+                self._streamed += 1
+                yield self._chunks[self._streamed - 1]
+            else:
+                yield self._chunks.pop(0)
+
+    def _advance(self, timeout: float | None) -> bool:
+        """Reads from the supervisor once. False if nothing came in time."""
+        if not self._reading.acquire(timeout=PATIENCE if timeout is None else min(timeout, PATIENCE)):
+            return False
+        try:
+            if self._error:
+                raise self._error
+            if self._result:
+                return True
+            if timeout is not None:
+                poll = select.poll()
+                poll.register(self._connection.sock, select.POLLIN)
+                if not poll.poll(min(timeout, 3600) * 1000):
+                    return False
+            self._connection.fill()
+            while self._result is None and (answer := self._connection.pop()):
+                self._accept(*answer)
+            return True
+        except FumehoodError as error:
+            self._error = error
+            self._connection.close()
+            raise
+        finally:
+            self._reading.release()
+
+    def _accept(self, answer: messages.Message, fds: list[int]) -> None:
+        if isinstance(answer, messages.Output):
+            self._chunks.append((NAMES[answer.stream], answer.data))
+        elif isinstance(answer, messages.Done):
+            self._confirmed = True
+            if fds:
+                self.stdin = open(fds[0], "wb", buffering=0)  # noqa: SIM115
+        elif isinstance(answer, messages.Finished):
+            result = answer.result
+            if self._chunks and self._request.capture:
+                out, err = (
+                    b"".join(data for name, data in self._chunks if name == n) for n in NAMES.values()
+                )
+                result = msgspec.structs.replace(result, stdout_bytes=out, stderr_bytes=err)
+            with self._sending:
+                self._result = result
+            self._link.give_back(self._connection)
+
+
+def feed(data: bytes) -> int:
+    """A pipe that will hold `data` and then end."""
+    theirs, ours = os.pipe()
+
+    def write_rest(rest: memoryview) -> None:
+        os.set_blocking(ours, True)
+        try:
+            while rest:
+                rest = rest[os.write(ours, rest) :]
+        except BrokenPipeError:
+            pass  # the command did not want it all
+        finally:
+            os.close(ours)
+
+    os.set_blocking(ours, False)
+    if rest := memoryview(data)[os.write(ours, data) :]:
+        threading.Thread(target=write_rest, args=(rest,), daemon=True).start()
+    else:
+        os.close(ours)
+    return theirs

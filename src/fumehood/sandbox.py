@@ -1,0 +1,307 @@
+"""The Python way in: `run` for one command, `Sandbox` for many."""
+
+import contextlib
+import errno
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import msgspec
+
+from fumehood import client
+from fumehood.errors import FileError, FumehoodError, MissingFileError, PolicyError, SetupError
+from fumehood.evidence.kernel_state import read_status
+from fumehood.evidence.state import state_folder
+from fumehood.model import Event, Result, new_id
+from fumehood.policy import Policy
+from fumehood.policy.units import parse_duration
+from fumehood.process import Process, feed
+from fumehood.supervisor import messages
+from fumehood.supervisor.planning import make_plan
+
+Path = str | os.PathLike[str]
+Command = str | Sequence[Path]
+Duration = float | str
+DEFAULT_POLICY = Policy()
+MAX_READ = 1 << 30  # the workload chooses a file's size, and a sparse one costs it nothing
+
+
+class Sandbox:
+    """A confined place to run commands. Its files and background processes last until it is closed."""
+
+    def __init__(
+        self,
+        policy: Policy | Path | None = None,
+        workspace: Path | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        events: Path | None = None,
+    ) -> None:
+        self.id = new_id("sb")
+        self._link = client.link()
+        request = start_request(self.id, as_policy(policy), workspace, labels or {})
+        self._state_folder = request.state
+        self._closer = weakref.finalize(self, close_quietly, self._link, self.id)
+        mirror = [open_events(events)] if events is not None else []
+        try:
+            self._kernel_state = self._link.ask(request, mirror)[0].state.copy()
+        except BaseException:
+            self._closer()
+            raise
+        finally:
+            for fd in mirror:
+                os.close(fd)
+        assert request.plan
+        self.workspace = request.plan.workspace
+        """Where commands start, as a path inside."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Returns when every process is gone and the log is sealed."""
+        if self._closer.detach() and self._link.owner == os.getpid():
+            try:
+                self._link.ask(messages.Close(self.id))
+            except SetupError:
+                if self._link.alive():
+                    raise
+
+    def run(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        input: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> Result:
+        """Runs a command to its end. A str goes to a shell; a list is argv."""
+        return wait_or_cancel(self._execute(command, timeout, input, env, cwd))
+
+    def start(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        input: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        stdin: bool = False,
+        terminal: tuple[int, int] | None = None,
+        capture: bool = True,
+        merge_stderr: bool = False,
+        last: bool = False,
+    ) -> Process:
+        """Starts a command and returns at once.
+
+        `stdin` opens `Process.stdin`. `terminal` is the rows and columns of a private terminal to run on.
+        Without `capture`, output is only streamed: all of it, at the reader's pace. With `last`, the
+        sandbox ends when this command does.
+        """
+        if input is not None and (stdin or terminal):
+            raise PolicyError("input cannot go with stdin or terminal", remedy="write to Process.stdin")
+        options = {"window": terminal, "capture": capture, "merge_stderr": merge_stderr, "last": last}
+        if not stdin or terminal:
+            return self._execute(command, timeout, input, env, cwd, confirm=True, **options)
+        theirs, ours = os.pipe()
+        writer = open(ours, "wb", buffering=0)  # noqa: SIM115
+        try:
+            process = self._execute(command, timeout, theirs, env, cwd, confirm=True, **options)
+        except BaseException:
+            writer.close()
+            raise
+        finally:
+            os.close(theirs)
+        process.stdin = writer
+        return process
+
+    def read_file(self, path: Path) -> bytes:
+        """Reads a file as a command would see it. A relative path starts at the workspace."""
+        with open(self._open(path, writing=False), "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > MAX_READ:
+                raise file_error(path, errno.EFBIG)
+            return file.read(size or 1 << 20)  # files in /proc claim to be empty
+
+    def write_file(self, path: Path, content: str | bytes) -> None:
+        """Writes a file with a command's rights, and makes the folders on the way to it."""
+        data = content.encode() if isinstance(content, str) else memoryview(content)
+        fd = self._open(path, writing=True)
+        try:
+            with open(fd, "wb") as file:
+                file.write(data)
+        except OSError as error:
+            raise file_error(path, error.errno or errno.EIO) from None
+
+    def attest(self) -> dict[str, Any]:
+        """The state that was read back from the kernel before the first command."""
+        return msgspec.msgpack.decode(self._kernel_state, type=dict[str, Any])
+
+    def events(self) -> list[Event]:
+        """The audit log so far."""
+        from fumehood.store import Store
+
+        return list(Store(self._state_folder).events(self.id))
+
+    def _inside(self, path: Path) -> bytes:
+        return encode(os.path.join(self.workspace, path), "a path")
+
+    def _open(self, path: Path, writing: bool) -> int:
+        answer, fds = self._link.ask(messages.OpenFile(self.id, self._inside(path), writing))
+        if answer.errno:
+            raise file_error(path, answer.errno)
+        return fds[0]
+
+    def _execute(
+        self,
+        command: Command,
+        timeout: Duration | None,
+        input: str | bytes | int | None,
+        env: Mapping[str, str] | None,
+        cwd: Path | None,
+        **options: Any,
+    ) -> Process:
+        request = messages.Execute(
+            sandbox=self.id,
+            id=new_id("ex"),
+            argv=as_argv(command),
+            env=as_environment(env) if env else {},
+            cwd=self._inside(cwd) if cwd else self.workspace.encode(),
+            timeout=None if timeout is None else parse_duration(timeout),
+            **options,
+        )
+        if input is None or isinstance(input, int):
+            return Process(self, self._link, request, input)
+        pipe = feed(input.encode() if isinstance(input, str) else input)
+        try:
+            return Process(self, self._link, request, pipe)
+        finally:
+            os.close(pipe)
+
+
+def run(
+    command: Command,
+    policy: Policy | Path | None = None,
+    workspace: Path | None = None,
+    *,
+    timeout: Duration | None = None,
+    input: str | bytes | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+) -> Result:
+    """Runs one command in a fresh sandbox, which is gone when this returns."""
+    with Sandbox(policy, workspace) as box:
+        return box._execute(command, timeout, input, env, cwd, last=True).wait()
+
+
+def wait_or_cancel(process: Process) -> Result:
+    try:
+        return process.wait()
+    except BaseException:  # Ctrl-C, say
+        with contextlib.suppress(FumehoodError):
+            process._control("cancel")
+        raise
+
+
+def close_quietly(link: client.Link, sandbox: str) -> None:
+    with contextlib.suppress(FumehoodError):
+        link.ask(messages.Close(sandbox))
+
+
+def start_request(
+    sandbox: str, policy: Policy, workspace: Path | None, labels: Mapping[str, str]
+) -> messages.Start:
+    """Plans here, where the caller's PATH, environment and working folder are."""
+    if not all(isinstance(text, str) for pair in labels.items() for text in pair):
+        raise PolicyError("labels must be strings", remedy='write labels={"task": "42"}')
+    state = state_folder()
+    folder = None if workspace is None else os.fspath(workspace)
+    plan = refusal = None
+    try:
+        plan = make_plan(policy, folder, state)
+        if policy.filesystem.home:
+            os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
+    except FumehoodError as error:
+        plan, refusal = None, messages.Failure.of(error)
+    except OSError as error:
+        failure = SetupError(
+            f"cannot plan the sandbox: {error}", remedy="check that path and its permissions"
+        )
+        plan, refusal = None, messages.Failure.of(failure)
+    values = [*policy.env.set.values(), *(os.environ.get(name, "") for name in policy.env.passed)]
+    return messages.Start(
+        id=sandbox,
+        state=state,
+        policy=policy,
+        plan=plan,
+        refusal=refusal,
+        workspace=folder and os.fsencode(folder).decode(errors="replace"),
+        labels=dict(labels),
+        redact=[os.fsencode(value).decode(errors="replace") for value in values],
+        cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
+        umask=int(read_status("self")["Umask"], 8),  # os.umask cannot read without writing
+    )
+
+
+def as_policy(policy: Policy | Path | None) -> Policy:
+    if policy is None or isinstance(policy, Policy):
+        return policy or DEFAULT_POLICY
+    if isinstance(policy, str | os.PathLike):
+        return Policy.load(policy)
+    raise PolicyError(
+        f"a {type(policy).__name__} is not a policy", remedy="use Policy.load or Policy.from_dict"
+    )
+
+
+def encode(word: Path, what: str) -> bytes:
+    try:
+        encoded = os.fsencode(word)
+    except (TypeError, UnicodeError):
+        raise PolicyError(
+            f"{what} must be text, not this {type(word).__name__}", remedy="pass a str"
+        ) from None
+    if b"\0" in encoded:
+        raise PolicyError(f"{what} holds a NUL character", remedy="pass binary data as input or in a file")
+    return encoded
+
+
+def as_argv(command: Command) -> list[bytes]:
+    if isinstance(command, str):
+        return [b"/bin/sh", b"-c", encode(command, "the command")]
+    argv = [encode(word, "an argument") for word in command] if isinstance(command, Sequence) else []
+    if not argv or not argv[0]:
+        raise PolicyError("there is no command to run", remedy='pass a list such as ["ls", "-l"], or a str')
+    return argv
+
+
+def as_environment(env: Mapping[str, str]) -> dict[bytes, bytes]:
+    encoded = {
+        encode(name, "a variable's name"): encode(value, f"variable {name}") for name, value in env.items()
+    }
+    if any(not name or b"=" in name for name in encoded):
+        raise PolicyError("a variable's name is empty or holds =", remedy='write env={"NAME": "value"}')
+    return encoded
+
+
+def open_events(path: Path) -> int:
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY, 0o600)
+    except OSError as error:
+        raise SetupError(
+            f"cannot write events to {path}: {error.strerror}", remedy="choose another file"
+        ) from None
+
+
+def file_error(path: Path, code: int) -> FileError:
+    reason = "not a plain file" if code in (errno.EINVAL, errno.ENXIO) else os.strerror(code)
+    error = (MissingFileError if code == errno.ENOENT else FileError)(
+        f"{os.fspath(path)}: {reason}",
+        remedy="check the path: only what the policy grants exists in the sandbox",
+    )
+    error.errno = code
+    return error

@@ -1,0 +1,380 @@
+"""One sandbox, as the supervisor holds it: from the launch, through its commands, to the sealed log."""
+
+import errno
+import marshal
+import os
+import resource
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.evidence import keys
+from fumehood.evidence.audit import AuditLog
+from fumehood.kernel import namespaces
+from fumehood.launch import wire
+from fumehood.model import Denial, Limit
+from fumehood.supervisor import delegation, messages
+from fumehood.supervisor.channel import Channel, encode
+from fumehood.supervisor.execution import Execution, read
+from fumehood.supervisor.launcher import Launcher
+from fumehood.supervisor.limits import Enforcer, resolve_limits
+from fumehood.supervisor.masks import Masks
+from fumehood.supervisor.plan import HOME, HOSTNAME, Plan
+from fumehood.supervisor.planning.git import control_files
+from fumehood.supervisor.reactor import Reactor, Timer
+from fumehood.supervisor.read_back import read_back
+
+SETUP_SECONDS = 60  # a hung network file system can hold a mount up for good
+MAX_REPORT = 16 * 1024
+REFUSALS = {errno.EACCES: "not_granted", errno.EPERM: "not_granted", errno.EROFS: "read_only"}
+# As they were when the supervisor started. A core limit of 1 also keeps the host's dump handler from running.
+RLIMITS = [
+    (resource.RLIMIT_NOFILE, *resource.getrlimit(resource.RLIMIT_NOFILE)),
+    (resource.RLIMIT_CORE, *[int(resource.getrlimit(resource.RLIMIT_CORE)[1] != 0)] * 2),
+]
+
+
+class Box:
+    plan: Plan
+    limits: dict[str, Limit]
+
+    def __init__(
+        self, reactor: Reactor, request: messages.Start, caller: Channel, mirror: int | None
+    ) -> None:
+        self.reactor = reactor
+        self.request = request
+        self.id = request.id
+        self.starter: Channel | None = caller  # until the launch has been answered
+        self.log = AuditLog(
+            request.state, self.id, keep=request.policy.audit.keep, mirror=mirror, redact=request.redact
+        )
+        self.policy_hash = request.policy.digest()
+        self.init: Channel | None = None
+        self.pid = self.pidfd = -1
+        self.enforcer: Enforcer | None = None
+        self.masks: Masks | None = None
+        self.timer: Timer | None = None
+        self.forget_watched: Callable[[], None] | None = None
+        self.held: set[int] = set()  # watched descriptors that go when the sandbox does
+        self.serial = 0
+        self.executions: dict[int, Execution] = {}
+        self.openings: dict[int, tuple[Channel, messages.OpenFile]] = {}
+        self.counters: dict[str, int] = {}
+        self.git_files: dict[str, Any] = {}
+        self.failed = False
+        self.failure: FumehoodError | None = None  # why it could not start
+        self.reason = ""  # why it ended, once it is ending
+        self.ended = False
+        self.unsealed: FumehoodError | None = None
+        self.on_end: list[Callable[[], object]] = []
+
+    # Starting
+
+    def launch(self, launcher: Launcher) -> None:
+        request = self.request
+        if request.plan is None:
+            raise request.refusal.error() if request.refusal else SetupError("no plan")
+        self.plan = plan = request.plan
+        delegation.acquire(request.cgroup_root, [os.getpid(), launcher.pid])
+        self.limits = resolve_limits(request.policy.limits, request.cgroup_root)
+        shared = {"cgroup", "net"} if plan.network == "unmanaged" else {"cgroup"}  # init makes the cgroup one
+        sock = launcher.launch(sum(flag for name, flag in namespaces.FLAGS.items() if name not in shared))
+        self.init = Channel(self.reactor, sock, messages.REPORTS, self.on_report, self.on_hangup, MAX_REPORT)
+        self.timer = self.reactor.later(SETUP_SECONDS, lambda: self.fail(hung()))
+        # The kernel is making the namespaces meanwhile.
+        self.masks = Masks(plan, self.reactor, self.on_mask_lost)
+        self.enforcer = Enforcer(self.id, self.limits, request.cgroup_root)
+        launcher.answer_for(self.enforcer.folders)
+        spec = {
+            "uid": plan.uid,
+            "gid": plan.gid,
+            "hostname": HOSTNAME,
+            "home": HOME,
+            "private_network": "net" not in shared,
+            "watch": plan.watch,
+            "scratch": self.limits["scratch"].value,
+            "mounts": [(m.kind, m.target, m.source, m.is_dir) for m in plan.mounts],
+            "files": plan.files,
+            "symlinks": plan.symlinks,
+            "env": plan.env,
+            "umask": request.umask,
+            "rlimits": RLIMITS + [(kind, value, value) for kind, value in self.enforcer.rlimits],
+        }
+        self.init.send_bytes(marshal.dumps(spec), self.enforcer.open_joins())  # type: ignore[arg-type]
+        keys.preload(request.state)
+        if plan.git_dirs or plan.mode == "workspace-write":
+            self.git_files = control_files(plan.git_dirs, plan.workspace)
+
+    def on_ready(self, ready: messages.Ready, fds: list[int]) -> None:
+        assert self.enforcer and self.masks and self.starter and self.timer
+        if self.plan.watch:
+            from fumehood.supervisor.watch import Watcher
+
+            watcher = Watcher(fds[0], self.plan, self.pid, lambda denial: self.deny(denial, inferred=True))
+            self.forget_watched = watcher.forget
+            self.hold(fds.pop(), watcher.on_readable)
+        self.masks.watch(self.pid)
+        state = read_back(self.pid, ready, self.plan, self.enforcer)
+        self.log.append(
+            "sandbox.start",
+            workspace=self.log.scrub(self.plan.workspace),
+            mode=self.plan.mode,
+            network=self.plan.network,
+            policy_hash=self.policy_hash,
+            labels=self.labels(),
+            limits=self.limits,
+            kernel=state,
+        )
+        self.timer.cancel()
+        if lifetime := self.limits["lifetime"].value:
+            self.timer = self.reactor.later(lifetime, lambda: self.end("lifetime"))
+        starter, self.starter = self.starter, None
+        starter.send(messages.Started(msgspec.Raw(encode(state))))
+
+    def labels(self) -> dict[str, str]:
+        return {name: self.log.scrub(value) for name, value in self.request.labels.items()}
+
+    def fail(self, error: Exception) -> None:
+        """Whatever went wrong, access closes."""
+        if not isinstance(error, FumehoodError):
+            error = SetupError(f"the sandbox failed: {error}", remedy="run `fumehood doctor`")
+        self.failure = self.failure or error
+        self.end("setup_failed" if self.starter else "error")
+
+    # Running
+
+    def tell_init(self, *request: object, fds: list[int] | None = None) -> None:
+        assert self.init
+        self.init.send_bytes(marshal.dumps(request), fds or ())  # type: ignore[arg-type]
+
+    def on_report(self, _: Channel, report: messages.Message, fds: list[int]) -> None:
+        try:
+            match report:
+                case messages.Exited() if report.serial in self.executions:
+                    self.finish(self.executions[report.serial], report)
+                case messages.Born() if self.pidfd < 0:
+                    self.pid, self.pidfd = report.pid, fds.pop()
+                    self.reactor.watch(self.pidfd, self.on_death)
+                case messages.Ready() if self.starter:
+                    self.on_ready(report, fds)
+                case messages.Failed() if self.starter:
+                    from fumehood.supervisor.host import diagnose
+
+                    raise diagnose(report.step, report.errno, report.detail)
+                case messages.Terminal() if report.serial in self.executions:
+                    execution = self.executions[report.serial]
+                    execution.caller.send(messages.Done(), [os.dup(fds[0])])
+                    execution.read_from(fds.pop(), 1)
+                case messages.Opened() if report.serial in self.openings:
+                    self.on_opened(report, fds)
+                case _:
+                    raise SetupError("init sent a report that was not asked for")
+        except Exception as error:
+            self.fail(error)
+        finally:
+            wire.close_all(fds)
+
+    def require_running(self) -> None:
+        if self.masks:
+            self.masks.check()
+        if self.reason or self.starter:
+            why = self.failure or self.reason.replace("_", " ")
+            raise SetupError(f"sandbox {self.id} has ended: {why}", remedy="start a new sandbox")
+
+    def execute(self, request: messages.Execute, caller: Channel, stdin: list[int]) -> None:
+        self.require_running()
+        scrub = self.log.scrub
+        argv = [scrub(word.decode(errors="replace")) for word in request.argv]
+        cwd = scrub(request.cwd.decode(errors="replace"))
+        names = [name.decode(errors="replace") for name in request.env]
+        self.log.append("exec.start", id=request.id, argv=argv, cwd=cwd, env_names=names)
+        if self.forget_watched:
+            self.forget_watched()
+        self.serial += 1
+        execution = self.executions[self.serial] = Execution(self, self.serial, request, caller)
+        try:
+            fds = [] if request.window else execution.open_pipes() + [os.dup(fd) for fd in stdin]
+            command = request.argv, request.env, request.cwd, request.window, request.last
+            self.tell_init("spawn", self.serial, *command, fds=fds)
+        except OSError as error:
+            self.fail(error)
+        if request.confirm and not request.window:
+            caller.send(messages.Done())
+
+    def finish(self, execution: Execution, exited: messages.Exited | None) -> None:
+        assert self.enforcer and self.masks
+        self.masks.check()
+        self.counters = self.enforcer.counters()
+        result = execution.finish(exited)
+        del self.executions[execution.serial]
+        self.failed |= bool(result.exit_code or result.denials)
+        warnings = [*(self.plan.notes if execution.serial == 1 else ()), *self.git_warnings()]
+        if self.failure:
+            warnings.append(f"the sandbox was ended: {self.failure}")
+        logged = True
+        try:
+            self.log.append(
+                "exec.finish",
+                id=result.id,
+                status=result.status,
+                exit_code=result.exit_code,
+                signal=result.signal,
+                elapsed_s=result.elapsed_s,
+                usage=result.usage,
+                limits=result.limits,
+                denials=[self.scrubbed(denial) for denial in result.denials],
+                denials_dropped=result.denials_dropped,
+                warnings=[self.log.scrub(warning) for warning in warnings],
+            )
+        except FumehoodError as error:
+            warnings.append(f"this result is not in the audit log: {error}")
+            logged = False
+        path = self.log.path if self.log.kept(self.failed) else None
+        execution.caller.send(
+            messages.Finished(msgspec.structs.replace(result, warnings=warnings, audit_log=path))
+        )
+        if execution.request.last or not logged:
+            self.end("closed" if logged else "log_failed")
+
+    def git_warnings(self) -> list[str]:
+        if not self.plan.git_dirs and self.plan.mode != "workspace-write":
+            return []
+        before, self.git_files = self.git_files, control_files(self.plan.git_dirs, self.plan.workspace)
+        changed = sorted(path for path, signature in self.git_files.items() if before.get(path) != signature)
+        paths = (os.fsencode(path).decode(errors="replace") for path in changed)
+        return [
+            f"git control file {path} is new or changed: read it before you run git there" for path in paths
+        ]
+
+    def open_file(self, request: messages.OpenFile, caller: Channel) -> None:
+        self.require_running()
+        serial = max(self.openings, default=0) + 1
+        self.openings[serial] = caller, request
+        self.tell_init("open", serial, request.path, request.writing)
+
+    def on_opened(self, report: messages.Opened, fds: list[int]) -> None:
+        caller, request = self.openings.pop(report.serial)
+        if code := REFUSALS.get(report.errno):
+            action, flag = ("file:write", "--write") if request.writing else ("file:read", "--read")
+            path = request.path.decode(errors="replace")
+            remedy = f"use a path that the policy grants and does not hide or protect, or add {flag}"
+            denial = Denial(action, path, code, None, f"{path}: {os.strerror(report.errno)}", remedy)
+            self.deny(denial)
+            caller.send(messages.Failure("DeniedError", denial.reason, remedy))
+        else:
+            caller.send(messages.Done(report.errno), [fds.pop()] if fds else [])
+
+    def scrubbed(self, denial: Denial) -> Denial:
+        texts = {name: self.log.scrub(denial[name]) for name in ("resource", "reason", "remedy")}
+        return msgspec.structs.replace(denial, **texts)
+
+    def deny(self, denial: Denial, **details: object) -> None:
+        self.failed = True
+        for execution in self.executions.values():
+            execution.note(denial)
+        try:
+            self.log.append(
+                "decision", effect="deny", **msgspec.structs.asdict(self.scrubbed(denial)), **details
+            )
+        except FumehoodError as error:
+            self.fail(error)
+
+    def on_mask_lost(self, path: str) -> None:
+        if not self.reason:
+            reason = f"the host replaced or moved {path}, so it is no longer hidden or protected"
+            remedy = "run again, and leave that path alone while the sandbox runs"
+            self.failure = SetupError(reason, remedy)
+            self.end("mask_lost")
+            self.deny(Denial("file:read", path, "mask_lost", None, reason, remedy))
+
+    def hold(self, fd: int, on_readable: Callable[[], object]) -> None:
+        self.held.add(fd)
+        self.reactor.watch(fd, on_readable)
+
+    def release(self, fd: int) -> None:
+        self.held.remove(fd)
+        self.reactor.unwatch(fd)
+        os.close(fd)
+
+    def discard(self, fd: int) -> None:
+        """Keeps a finished command's pipe empty, so that what it left running neither blocks nor dies."""
+        self.hold(fd, lambda: read(fd) is None and self.release(fd))  # type: ignore[func-returns-value]
+
+    # Ending
+
+    def end(self, reason: str) -> None:
+        """Killing PID 1 kills every process in the sandbox. The rest follows when the kernel has done that."""
+        if self.reason:
+            return
+        self.reason = reason
+        if self.pidfd < 0:
+            self.clean_up()  # if there is an init, it finds its socket closed
+            return
+        try:  # noqa: SIM105
+            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+        except ProcessLookupError:
+            pass
+
+    def on_hangup(self) -> None:
+        self.end("init_died")
+
+    def on_death(self) -> None:
+        while self.init and not self.init.closed and self.init.receive():
+            pass  # its last reports
+        self.reason = self.reason or "init_died"
+        self.reactor.unwatch(self.pidfd)
+        os.close(self.pidfd)
+        self.clean_up()
+
+    def clean_up(self) -> None:
+        for execution in list(self.executions.values()):
+            self.finish(execution, None)
+        for part in (self.init, self.masks):
+            if part:
+                part.close()
+        if self.timer:
+            self.timer.cancel()
+        for fd in list(self.held):
+            self.release(fd)
+        self.remove_cgroups(tries=200)
+
+    def remove_cgroups(self, tries: int) -> None:
+        if self.enforcer and not self.enforcer.remove() and tries:
+            self.reactor.later(0.01, lambda: self.remove_cgroups(tries - 1))
+        else:
+            self.seal()
+
+    def seal(self) -> None:
+        error = self.failure or SetupError(
+            f"sandbox {self.id} has ended: {self.reason.replace('_', ' ')}",
+            remedy="check that the limits leave room for a process, or run `fumehood doctor`",
+        )
+        failure = messages.Failure.of(error)
+        scrub = self.log.scrub
+        try:
+            try:
+                if self.starter:
+                    words = {"error": scrub(failure.message), "remedy": scrub(failure.remedy)}
+                    workspace = scrub(self.request.workspace or "") or None
+                    self.log.append("setup.failed", **words, workspace=workspace, labels=self.labels())
+            finally:
+                warnings = [] if self.starter else [scrub(warning) for warning in self.git_warnings()]
+                failed = self.failed or self.reason != "closed"
+                self.log.seal(self.policy_hash, failed=failed, reason=self.reason, warnings=warnings)
+        except FumehoodError as unsealed:
+            self.unsealed = unsealed
+        self.ended = True
+        for caller in filter(None, [self.starter, *(caller for caller, _ in self.openings.values())]):
+            caller.send(failure)
+        for callback in self.on_end:
+            callback()
+
+
+def hung() -> SetupError:
+    return SetupError(
+        f"the sandbox was not ready after {SETUP_SECONDS} seconds",
+        remedy="check that the workspace and the granted paths answer, if they are on a network file system",
+    )

@@ -1,0 +1,184 @@
+"""One command in a sandbox: its output, its time-out, and the result that names how it ended."""
+
+import fcntl
+import os
+import signal
+import struct
+import time
+from typing import TYPE_CHECKING
+
+from fumehood.model import Denial, Limit, Result, Status, Usage
+from fumehood.supervisor import messages
+from fumehood.supervisor.channel import Channel
+
+if TYPE_CHECKING:
+    from fumehood.supervisor.box import Box
+
+MAX_DENIALS = 100  # in a result; the log has them all
+GRACE_SECONDS = 2  # for init to stop a command, before the whole sandbox is killed
+CHUNK = 65536
+FIONREAD = 0x541B
+
+
+class Execution:
+    def __init__(self, box: "Box", serial: int, request: messages.Execute, caller: Channel) -> None:
+        self.box = box
+        self.serial = serial
+        self.request = request
+        self.caller = caller
+        self.streams: dict[int, int] = {}  # 1 or 2, by descriptor
+        self.room = dict.fromkeys((1, 2), int(box.limits["output"].value or 0))
+        self.truncated: set[int] = set()
+        self.denials: list[Denial] = []
+        self.denials_dropped = 0
+        self.cause: Status | None = None
+        self.counters = box.counters
+        self.began = time.monotonic()
+        self.timeout = request.timeout or box.limits["timeout"].value
+        self.timer = box.reactor.later(self.timeout, lambda: self.stop("timeout")) if self.timeout else None
+        caller.on_drain = self.resume
+        caller.on_close = self.abandon
+
+    def open_pipes(self) -> list[int]:
+        """The command's ends of standard output and error. No descriptor of the caller's own goes in."""
+        ends: list[int] = []
+        for stream in (1,) if self.request.merge_stderr else (1, 2):
+            ours, theirs = os.pipe()
+            self.read_from(ours, stream)
+            ends.append(theirs)
+        return ends if len(ends) == 2 else [ends[0], os.dup(ends[0])]
+
+    def read_from(self, fd: int, stream: int) -> None:
+        os.set_blocking(fd, False)
+        self.streams[fd] = stream
+        self.box.reactor.watch(fd, lambda: self.relay(fd))
+
+    def relay(self, fd: int) -> int:
+        data = read(fd)
+        if data is None:
+            self.close_stream(fd)
+        if not data:
+            return 0
+        size, stream = len(data), self.streams[fd]
+        if self.request.capture:
+            if size > self.room[stream]:
+                self.truncated.add(stream)
+                data = data[: self.room[stream]]
+            self.room[stream] -= len(data)
+        if data:
+            self.caller.send(messages.Output(stream, data))
+        if self.caller.backlog and not self.request.capture:  # the command waits for a slow reader
+            self.box.reactor.unwatch(fd)
+        return size
+
+    def resume(self) -> None:
+        for fd, stream in self.streams.items():
+            self.read_from(fd, stream)
+
+    def close_stream(self, fd: int) -> None:
+        del self.streams[fd]
+        self.box.reactor.unwatch(fd)
+        os.close(fd)
+
+    def abandon(self) -> None:
+        self.resume()
+        self.stop("cancelled")
+
+    def control(self, verb: str, number: int) -> None:
+        if verb == "cancel":
+            self.stop("cancelled")
+        elif verb == "signal":
+            self.box.tell_init("signal", self.serial, number)
+        else:
+            for fd in [fd for fd, stream in self.streams.items() if stream == number]:
+                self.close_stream(fd)
+
+    def stop(self, cause: Status) -> None:
+        if self.cause:
+            return
+        self.cause = cause
+        if self.timer:
+            self.timer.cancel()
+        self.box.tell_init("stop", self.serial)
+        # Init shares the sandbox's limits, so the workload can starve it. The deadline does not rest on it.
+        self.timer = self.box.reactor.later(GRACE_SECONDS, lambda: self.box.end("unresponsive"))
+
+    def note(self, denial: Denial) -> None:
+        if denial in self.denials:
+            return
+        if len(self.denials) < MAX_DENIALS:
+            self.denials.append(denial)
+        else:
+            self.denials_dropped += 1
+
+    def drain(self) -> None:
+        """Takes what was written up to now. Processes left in the background may write on, unheard."""
+        for fd in list(self.streams):
+            # A terminal counts only part of what it holds, and holds less than this.
+            left = (
+                1 << 18 if self.request.window else struct.unpack("i", fcntl.ioctl(fd, FIONREAD, bytes(4)))[0]
+            )
+            while left > 0 and (size := self.relay(fd)):
+                left -= size
+            if self.streams.pop(fd, None):
+                self.box.discard(fd)
+
+    def finish(self, exited: messages.Exited | None) -> Result:
+        """With no report from init, the command went down with its sandbox."""
+        elapsed = time.monotonic() - self.began
+        if self.timer:
+            self.timer.cancel()
+        self.caller.on_drain = self.caller.on_close = None
+        self.drain()
+        box = self.box
+        hit = {name for name, count in box.counters.items() if count > self.counters.get(name, 0)}
+        wait_status = exited.status if exited else signal.SIGKILL
+        killed_by = wait_status & 0x7F or None
+        code = 128 + killed_by if killed_by else (wait_status >> 8) & 0xFF
+        status: Status = "signaled" if killed_by else "exited"
+        if killed_by == signal.SIGKILL and self.cause:
+            status = self.cause
+            if status == "timeout":
+                hit.add("timeout")
+        elif not exited and box.reason == "lifetime":
+            status = "timeout"
+            hit.add("lifetime")
+        elif code == 128 + signal.SIGKILL and "memory" in hit:  # a shell passes its child's death on so
+            status = "out_of_memory"
+        elif not exited and box.reason != "init_died":
+            status = "cancelled"
+        if self.truncated:
+            hit.add("output")
+        if exited and exited.scratch_full:
+            hit.add("scratch")
+        limits = box.limits | ({"timeout": Limit(self.timeout, "supervisor")} if self.timeout else {})
+        limits |= {name: Limit(limits[name].value, limits[name].mechanism, True) for name in hit}
+        # The cgroup's peak is the whole sandbox's, so it speaks for the first command alone.
+        peak = box.enforcer.peak_memory() if self.serial == 1 and box.enforcer else None
+        return Result(
+            id=self.request.id,
+            sandbox_id=box.id,
+            status=status,
+            exit_code=124 if status == "timeout" else code,
+            signal=killed_by,
+            stdout_truncated=1 in self.truncated,
+            stderr_truncated=2 in self.truncated,
+            elapsed_s=round(elapsed, 6),
+            usage=Usage(exited.cpu_microseconds / 1e6, peak or exited.peak_bytes or None)
+            if exited
+            else Usage(None, peak),
+            limits=limits,
+            denials=self.denials,
+            denials_dropped=self.denials_dropped,
+            files_watched=box.plan.watch,
+        )
+
+
+def read(fd: int) -> bytes | None:
+    """Empty when there is nothing yet; None at the end, which a terminal signals with EIO."""
+    try:
+        return os.read(fd, CHUNK) or None
+    except BlockingIOError:
+        return b""
+    except OSError:
+        return None

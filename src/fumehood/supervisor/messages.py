@@ -1,0 +1,162 @@
+"""Everything that the supervisor accepts, from its caller and from an init, and what it answers."""
+
+from typing import Any
+
+import msgspec
+
+from fumehood import errors
+from fumehood.model import Result
+from fumehood.policy import Policy
+from fumehood.supervisor.plan import Plan
+
+
+class Message(msgspec.Struct, array_like=True, tag=str.lower):
+    pass
+
+
+# Answers to the caller.
+
+
+class Failure(Message):
+    kind: str
+    message: str
+    remedy: str
+
+    @classmethod
+    def of(cls, error: errors.FumehoodError) -> "Failure":
+        message, remedy = (text.encode(errors="replace").decode() for text in (error.message, error.remedy))
+        return cls(type(error).__name__, message, remedy)
+
+    def error(self) -> errors.FumehoodError:
+        error: errors.FumehoodError = getattr(errors, self.kind)(self.message, self.remedy)
+        return error
+
+
+class Done(Message):
+    """May bring a descriptor: an opened file, or a terminal."""
+
+    errno: int = 0
+
+
+class Started(Message):
+    state: msgspec.Raw
+
+
+class Output(Message):
+    stream: int
+    data: bytes
+
+
+class Finished(Message):
+    result: Result
+
+
+# Requests from the caller. A connection carries one at a time.
+
+
+class Connect(Message):
+    """Brings one more connection."""
+
+
+class Start(Message, kw_only=True):
+    """May bring the descriptor that events are streamed to."""
+
+    id: str
+    state: str
+    policy: Policy
+    plan: Plan | None
+    refusal: Failure | None  # why there is no plan; it still gets a log
+    workspace: str | None
+    labels: dict[str, str]
+    redact: list[str]
+    cgroup_root: str | None
+    umask: int
+
+
+class Execute(Message, kw_only=True):
+    """May bring standard input."""
+
+    sandbox: str
+    id: str
+    argv: list[bytes]
+    env: dict[bytes, bytes]
+    cwd: bytes
+    timeout: float | None
+    window: tuple[int, int] | None = None
+    capture: bool = True
+    merge_stderr: bool = False
+    last: bool = False
+    confirm: bool = False  # answer Done once it is under way
+
+
+class Control(Message):
+    """Goes to a running command, and has no answer."""
+
+    sandbox: str
+    id: str
+    verb: str  # cancel, signal, or close (an output stream)
+    number: int = 0
+
+
+class OpenFile(Message):
+    sandbox: str
+    path: bytes
+    writing: bool
+
+
+class Close(Message):
+    sandbox: str
+
+
+# From an init, which is trusted no further than the workload once a command has run.
+
+
+class Born(Message):
+    """Brings a pidfd."""
+
+    pid: int
+
+
+class Failed(Message):
+    step: str
+    errno: int
+    detail: str
+
+
+class Ready(Message):
+    landlock_abi: int
+    landlock_refuses: int
+    seccomp_refuses: int
+    securebits: int
+    dumpable: int
+    descriptors: int
+    mnt: int
+    cgroup: int
+    uts: int
+    ipc: int
+    user: int
+    pid: int
+    net: int
+
+
+class Terminal(Message):
+    serial: int
+
+
+class Exited(Message):
+    serial: int
+    status: int
+    cpu_microseconds: int
+    peak_bytes: int
+    scratch_full: int
+
+
+class Opened(Message):
+    serial: int
+    errno: int
+
+
+Decoder = msgspec.msgpack.Decoder
+REQUESTS: "Decoder[Any]" = Decoder(Connect | Start | Execute | Control | OpenFile | Close)
+ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Finished)
+REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | Exited | Opened)

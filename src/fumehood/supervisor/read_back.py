@@ -1,0 +1,49 @@
+"""The check before the first command: what the kernel says of init must be what the plan asked for."""
+
+import functools
+import os
+from typing import Any
+
+from fumehood.errors import SetupError
+from fumehood.evidence import kernel_state
+from fumehood.kernel import namespaces, privileges
+from fumehood.supervisor.limits import Enforcer
+from fumehood.supervisor.messages import Ready
+from fumehood.supervisor.plan import Plan
+
+INIT_DESCRIPTORS = 5  # /dev/null three times, the socket to the supervisor, and its own OOM score
+
+
+@functools.cache
+def own_state() -> tuple[dict[str, int], int]:
+    """The supervisor's namespaces, and how many seccomp filters the host has already put on it."""
+    identities = dict(zip(namespaces.FLAGS, namespaces.identities(), strict=True))
+    return identities, int(kernel_state.read_status("self")["Seccomp_filters"])
+
+
+def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer) -> dict[str, Any]:
+    host_namespaces, host_filters = own_state()
+    state = kernel_state.read_process(pid)
+    state["seccomp"]["enforced"] = bool(ready.seccomp_refuses)
+    host = os.uname()
+    state |= {
+        "kernel": host.release,
+        "machine": host.machine,
+        "network": plan.network,
+        "namespaces": {
+            name: {"id": getattr(ready, name), "private": getattr(ready, name) != ours}
+            for name, ours in host_namespaces.items()
+        },
+        "securebits_locked": ready.securebits == privileges.LOCKED_SECUREBITS,
+        "init_traceable": bool(ready.dumpable),
+        "stray_descriptors": ready.descriptors - INIT_DESCRIPTORS,
+        "landlock": {"abi": ready.landlock_abi, "enforced": bool(ready.landlock_refuses)},
+        "limits": enforcer.verify(pid),
+    }
+    planned = {mount.target: mount.kind for mount in plan.mounts}
+    if found := list(kernel_state.mismatches(state, planned, host_filters + 1 + plan.watch)):
+        raise SetupError(
+            "the kernel's state differs from the plan: " + "; ".join(found[:5]),
+            remedy="try again if the host's files were changing; otherwise run `fumehood doctor`",
+        )
+    return state

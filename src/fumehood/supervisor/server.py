@@ -1,0 +1,159 @@
+"""The supervisor process: one for each calling process, with all of that caller's sandboxes."""
+
+import _socket
+import contextlib
+import gc
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+from typing import NoReturn
+
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.evidence.state import take_cancellations
+from fumehood.launch import wire
+from fumehood.supervisor import limits, messages
+from fumehood.supervisor.box import Box
+from fumehood.supervisor.channel import Channel
+from fumehood.supervisor.launcher import Launcher
+from fumehood.supervisor.reactor import Reactor
+
+TICK_SECONDS = 0.1  # how often masks and `fumehood cancel` are looked at
+PRUNE_SECONDS = 60
+
+
+class Supervisor:
+    def __init__(self, sock: _socket.socket, launcher: Launcher) -> None:
+        self.reactor = Reactor()
+        self.launcher = launcher
+        self.boxes: dict[str, Box] = {}
+        self.ticking = False
+        self.tidying: threading.Thread | None = None
+        self.pruned: dict[str, float] = {}  # when, by state folder
+        Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.leave)
+        # The socket alone would not do: a child that the caller forked may hold it open.
+        self.reactor.watch(os.pidfd_open(os.getppid()), self.leave)
+        woken, waker = os.pipe()
+        self.reactor.watch(woken, self.leave)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: os.write(waker, b"."))
+
+    def on_request(self, caller: Channel, request: messages.Message, fds: list[int]) -> None:
+        try:
+            match request:
+                case messages.Execute():
+                    self.find(request.sandbox).execute(request, caller, fds)
+                case messages.Start():
+                    self.start(request, caller, fds)
+                case messages.Close():
+                    self.close(request.sandbox, caller)
+                case messages.OpenFile():
+                    self.find(request.sandbox).open_file(request, caller)
+                case messages.Control() if request.sandbox in self.boxes:
+                    for execution in list(self.boxes[request.sandbox].executions.values()):
+                        if execution.request.id == request.id:
+                            execution.control(request.verb, request.number)
+                case messages.Connect():
+                    Channel(
+                        self.reactor, _socket.socket(fileno=fds.pop()), messages.REQUESTS, self.on_request
+                    )
+        except FumehoodError as error:
+            caller.send(messages.Failure.of(error))
+        finally:
+            wire.close_all(fds)
+
+    def find(self, sandbox: str) -> Box:
+        if sandbox not in self.boxes:
+            raise SetupError(f"sandbox {sandbox} is closed", remedy="start a new sandbox")
+        return self.boxes[sandbox]
+
+    def start(self, request: messages.Start, caller: Channel, fds: list[int]) -> None:
+        box = self.boxes[request.id] = Box(self.reactor, request, caller, fds.pop() if fds else None)
+        box.on_end.append(lambda: box.starter and self.boxes.pop(box.id, None))
+        try:
+            box.launch(self.launcher)
+        except Exception as error:
+            box.fail(error)
+        if not self.ticking:
+            self.ticking = True
+            self.reactor.later(TICK_SECONDS, self.tick)
+        self.tidy(request)
+
+    def close(self, sandbox: str, caller: Channel) -> None:
+        def answer() -> None:
+            self.boxes.pop(sandbox, None)
+            caller.send(messages.Failure.of(box.unsealed) if box and box.unsealed else messages.Done())
+
+        box = self.boxes.get(sandbox)
+        if box is None or box.ended:
+            answer()
+        else:
+            box.on_end.append(answer)
+            box.end("closed")
+
+    def tidy(self, request: messages.Start) -> None:
+        """Clears up after earlier runs, now and then, and off the path of any launch."""
+        if time.monotonic() - self.pruned.get(request.state, -PRUNE_SECONDS) < PRUNE_SECONDS:
+            return
+        from fumehood.evidence.retention import prune_if_due
+
+        def work() -> None:
+            with contextlib.suppress(OSError, FumehoodError):
+                limits.sweep(request.cgroup_root)
+                prune_if_due(request.state)
+
+        self.pruned[request.state] = time.monotonic()
+        self.tidying = threading.Thread(target=work)
+        self.tidying.start()
+
+    def tick(self) -> None:
+        live = [box for box in self.boxes.values() if not box.reason]
+        for state in {box.request.state for box in live}:
+            boxes = {box.id: box for box in live if box.request.state == state}
+            commands = {e.request.id: e for box in boxes.values() for e in box.executions.values()}
+            for wanted in take_cancellations(state, boxes.keys() | commands.keys()):
+                boxes[wanted].end("cancelled") if wanted in boxes else commands[wanted].stop("cancelled")
+        for box in live:
+            if box.masks:
+                box.masks.check()
+        self.ticking = bool(live)
+        if live:
+            self.reactor.later(TICK_SECONDS, self.tick)
+
+    def leave(self) -> NoReturn:
+        """The caller is gone, so its sandboxes end, each with a sealed log."""
+        raise SystemExit
+
+    def run(self) -> None:
+        try:
+            self.reactor.run()
+        finally:
+            for fd, callbacks in list(self.reactor.watched.items()):
+                if self.leave in callbacks.values():
+                    self.reactor.unwatch(fd)
+            for box in list(self.boxes.values()):
+                box.end("caller_gone")
+            deadline = time.monotonic() + 10
+            while not all(box.ended for box in self.boxes.values()) and time.monotonic() < deadline:
+                with contextlib.suppress(SystemExit):
+                    self.reactor.step(min(self.reactor.delay(), 0.1))
+            if self.tidying:
+                self.tidying.join()
+
+
+def serve(sock: _socket.socket, launcher: Launcher) -> NoReturn:
+    status = 1
+    try:
+        os.chdir("/")
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        gc.freeze()
+        Supervisor(sock, launcher).run()
+    except SystemExit:
+        status = 0
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(status)
