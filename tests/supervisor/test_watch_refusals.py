@@ -5,8 +5,10 @@ import shlex
 import msgspec
 import pytest
 
+from fumehood.policy import Policy
 from fumehood.supervisor.attempts import Attempt
 from fumehood.supervisor.plan import HOME, Mount, Plan
+from fumehood.supervisor.planning import make_plan
 from fumehood.supervisor.refusals import Refusals
 
 
@@ -30,10 +32,10 @@ def infer(tmp_path, workspace, outside, root):
         Mount("scratch", f"{tmp_path}/scratch"),
         Mount("read", f"{tmp_path}/data", f"{tmp_path}/data"),
         Mount("write", str(workspace), str(workspace)),
-        Mount("hide", f"{workspace}/.env", is_dir=False),
-        Mount("hide", f"{workspace}/keys"),
+        Mount("hide", f"{workspace}/.env", is_dir=False, why="filesystem.hide"),
+        Mount("hide", f"{workspace}/keys", why="filesystem.hide"),
         Mount("pin", f"{workspace}/ops"),
-        Mount("protect", f"{workspace}/ops/infra"),
+        Mount("protect", f"{workspace}/ops/infra", why="filesystem.protect"),
     )
     fields = {
         "network": "disabled",
@@ -156,3 +158,28 @@ def test_random_paths_are_resolved_as_the_kernel_would(infer, workspace, outside
         else:
             assert infer("read", path) is None
     assert seen > 20
+
+
+@pytest.mark.parametrize(
+    ("intent", "path"),
+    [
+        ("read", "../outside/canary"),
+        ("write", "../outside/new"),
+        ("delete", "../outside/canary"),
+        ("write", ".git/hooks/pre-commit"),
+        ("replace", ".git/config"),
+    ],
+)
+def test_a_plan_made_with_the_remedy_allows_the_attempt(repo, outside, root, fumehood_home, intent, path):
+    def judge(**filesystem):
+        plan = make_plan(Policy.from_dict({"filesystem": filesystem}), str(repo), str(fumehood_home))
+        return Refusals(plan).infer(Attempt(intent, f"{repo}/{path}"), root)
+
+    _, flag, grant = shlex.split(judge().remedy)
+    assert judge(**{flag.removeprefix("--"): [grant]}) is None
+
+
+def test_no_remedy_offers_the_state_folder(repo, root, fumehood_home):
+    plan = make_plan(Policy.from_dict({}), str(repo), str(fumehood_home))
+    denial = Refusals(plan, str(fumehood_home)).infer(Attempt("read", str(fumehood_home)), root)
+    assert "no sandbox may see" in denial.remedy

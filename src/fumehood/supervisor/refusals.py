@@ -3,10 +3,13 @@
 import os
 import shlex
 
+from fumehood.errors import PolicyError
 from fumehood.model import Denial
 from fumehood.supervisor.attempts import Attempt, Intent
 from fumehood.supervisor.plan import Mount, Plan
-from fumehood.supervisor.view import Place, View, ancestry, is_within
+from fumehood.supervisor.planning import grants
+from fumehood.supervisor.planning.host import Host, within
+from fumehood.supervisor.view import Place, View, ancestry
 
 READING = ("look", "read")
 MAKING = ("write", "create", "replace")
@@ -33,12 +36,13 @@ PROJECT_MARKERS = {
     *("pyproject.toml", "setup.py", "setup.cfg", "tox.ini", "pytest.ini", "conftest.py", ".python-version"),
     *("pyvenv.cfg", "Cargo.toml", ".cargo", "rust-toolchain", "rust-toolchain.toml", "go.mod", "go.work"),
 }
-NEVER_GRANTED = ("/proc", "/sys", "/dev")
+TOO_WIDE = ("/tmp", *grants.SYSTEM_FOLDERS)  # the planner would grant these, but no remedy should ask for it
 
 
 class Refusals:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, state: str | None = None) -> None:
         self.plan = plan
+        self.state = os.path.realpath(state or os.devnull)
         self.view = View(plan)
         self.pins = {mount.target for mount in plan.mounts if mount.kind == "pin"}
 
@@ -64,8 +68,8 @@ class Refusals:
         action = "file:delete" if intent == "delete" else "file:write"
         kind = place.mount.kind
         if intent in UNLINKING and place.path in self.pins:
-            masks = (mount for mount in self.plan.mounts if mount.kind in ("hide", "protect"))
-            if beneath := next((mount for mount in masks if is_within(mount.target, place.path)), None):
+            masks = (mount for mount in self.plan.mounts if mount.kind in ("hide", "protect", "read"))
+            if beneath := next((mount for mount in masks if within(mount.target, place.path)), None):
                 return self._masked(action, place, beneath)
         if kind == "write":
             return None
@@ -77,7 +81,7 @@ class Refusals:
         exists = _on_host(place)
         if not (inside or exists or can_be_made or (intent in MAKING and _on_host(folder))):
             return None
-        if kind in ("hide", "protect"):
+        if kind in ("hide", "protect") or place.mount.why == "filesystem.protect":
             return self._masked(action, place, place.mount)
         if "__pycache__" in place.path.split("/"):  # Python tries at each import, and does without
             return None
@@ -89,16 +93,27 @@ class Refusals:
         if (path + "/").startswith(PROBED):
             return True
         return any(
-            name in PROJECT_MARKERS and is_within(self.plan.workspace, folder)
+            name in PROJECT_MARKERS and within(self.plan.workspace, folder)
             for folder, name in map(os.path.split, ancestry(path))
         )
 
     def _masked(self, action: str, place: Place, mask: Mount) -> Denial:
         code = "hidden" if mask.kind == "hide" else "protected"
+        state = code if mask.why.startswith("filesystem.") else f"{code} ({mask.why})"
+        reason = (
+            f"the path is {state}"
+            if within(place.path, mask.target)
+            else f"it leads to a path that is {state}"
+        )
         entry = shlex.quote(mask.target.removeprefix(self.plan.workspace + "/"))
-        rule = f"filesystem.{mask.kind}"
-        reason = f"the path is {code}" if is_within(place.path, mask.target) else f"it leads to a {code} path"
-        remedy = f"remove the entry that covers {entry} from --{mask.kind} or {rule}"
+        rule = None
+        if mask.why in ("filesystem.hide", "filesystem.protect"):
+            rule = mask.why
+            remedy = f"remove the entry that covers {entry} from --{rule.partition('.')[2]} or {rule}"
+        elif mask.why == "steers git on the host" and within(place.path, mask.target):
+            remedy = f"add --write {shlex.quote(mask.target)}"
+        else:
+            remedy = "do this outside the sandbox"
         return Denial(action, _text(place.path), code, rule, reason, _text(remedy))
 
     def _ungranted(self, action: str, place: Place, grant: str) -> Denial:
@@ -110,25 +125,22 @@ class Refusals:
         return Denial(action, _text(place.path), code, None, reason, _text(remedy))
 
     def _remedy(self, writing: bool, place: Place, grant: str) -> str:
-        flag = "--write" if writing else "--read"
-        real = os.path.realpath(grant)
-        if writing and self.plan.mode == "read-only" and is_within(place.path, self.plan.workspace):
+        kind = "write" if writing else "read"
+        if writing and self.plan.mode == "read-only" and within(place.path, self.plan.workspace):
             return "use --mode workspace-write"
-        if place.mount.kind == "system" or is_within(real, *NEVER_GRANTED):
-            return "system paths cannot be granted: use a path in the workspace or /tmp"
+        try:
+            real = grants.resolve(Host(), f"filesystem.{kind}", grant, self.state).real
+        except PolicyError as refusal:
+            return f"use a path in the workspace instead: {refusal.message}"
         if not os.access(grant, os.W_OK if writing else os.R_OK):
             return "no grant would help: your user cannot do this outside the sandbox either"
-        if _is_too_wide(real):
-            return f"{shlex.quote(grant)} is too wide to grant: name a path inside it with {flag}"
-        return f"add {flag} {shlex.quote(grant)}"
+        if real in TOO_WIDE or within(grants.caller_home(), real):
+            return f"{shlex.quote(grant)} is too wide to grant: name a path inside it with --{kind}"
+        return f"add --{kind} {shlex.quote(grant)}"
 
 
 def _on_host(place: Place) -> bool:
     return place.host is not None and os.path.lexists(place.host)
-
-
-def _is_too_wide(path: str) -> bool:
-    return path in ("/etc", "/run", "/tmp", "/usr", "/var") or is_within(os.path.expanduser("~"), path)
 
 
 def _text(path: str) -> str:

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from fumehood.supervisor.plan import EPHEMERAL_WORKSPACE, HOME, Mount, Plan
+from fumehood.supervisor.planning.host import within_any
 
 MAX_LINKS = 40  # the kernel's own limit
 MAX_STEPS = 512  # bounds the time that one path can take from the supervisor's loop
@@ -14,10 +15,6 @@ class Place(NamedTuple):
     path: str  # inside, with no symlink before its last part
     mount: Mount  # the one that it lies on
     host: str | None  # its counterpart, if it can have one
-
-
-def is_within(path: str, *folders: str) -> bool:
-    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
 def ancestry(path: str) -> list[str]:
@@ -47,7 +44,7 @@ class View:
         top = next((self.mounts[above] for above in ancestry(path) if above in self.mounts), None)
         if top is None or top.mount.kind in ("frame", "scratch"):
             return Place(
-                path, top.mount if top else BARE_ROOT, None if is_within(path, *self.private) else path
+                path, top.mount if top else BARE_ROOT, None if within_any(path, self.private) else path
             )
         return Place(path, top.mount, top.host and top.host + path[len(top.path) :])
 

@@ -16,11 +16,22 @@ MAX_REMEMBERED = 4096  # at most 16 MiB of paths; beyond it the oldest may be re
 
 
 class Watcher:
-    """Answers the calls that `watch_filter` pauses. The caller owns the listener."""
+    """Answers the calls that `watch_filter` pauses. The caller owns the listener.
 
-    def __init__(self, listener: int, plan: Plan, init_pid: int, report: Callable[[Denial], None]) -> None:
+    `state` is Fumehood's state folder, which no remedy may offer to grant.
+    """
+
+    def __init__(
+        self,
+        listener: int,
+        plan: Plan,
+        init_pid: int,
+        report: Callable[[Denial], None],
+        *,
+        state: str | None = None,
+    ) -> None:
         self._listener = listener
-        self._refusals = Refusals(plan)
+        self._refusals = Refusals(plan, state)
         self._init_pid = init_pid
         self._report = report
         self._reported: dict[tuple[str, str], None] = {}
