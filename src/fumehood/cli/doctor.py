@@ -1,4 +1,4 @@
-"""`fumehood doctor` and `fumehood capabilities`: what this host can enforce, and what to do where it cannot."""
+"""`fumehood doctor` and `fumehood capabilities`: what this host can enforce, and the remedies."""
 
 import argparse
 

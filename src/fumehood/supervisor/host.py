@@ -7,7 +7,7 @@ import sys
 import msgspec
 
 from fumehood.errors import FumehoodError, SetupError
-from fumehood.kernel import cgroup, landlock, mounts, namespaces, privileges, seccomp
+from fumehood.kernel import cgroup, landlock, mount, namespaces, privileges, seccomp
 from fumehood.kernel.syscalls import AUDIT_ARCH
 from fumehood.launch import filters
 from fumehood.model import Limit
@@ -144,19 +144,19 @@ def _denied(step: str, facts: Facts) -> tuple[str, str] | None:
     if step == "mount_proc" and facts.proc_is_masked:
         return (
             "parts of /proc are masked, so the kernel mounts no new one",
-            "start the container with `--security-opt systempaths=unconfined` (Podman: `unmask=/proc/*`; "
+            "run the container with `--security-opt systempaths=unconfined` (Podman: `unmask=/proc/*`; "
             "Kubernetes: `procMount: Unmasked`)",
         )
     if step == "clone" and facts.under_seccomp:
         return (
             "a seccomp profile around Fumehood, such as Docker's default, refuses new namespaces",
-            "pass `--security-opt seccomp=FILE` with a copy of that profile which also allows clone, unshare, "
+            "pass `--security-opt seccomp=FILE`, a copy of that profile which also allows clone, unshare, "
             "sethostname, mount, umount2, pivot_root, open_tree, move_mount and mount_setattr",
         )
     if facts.in_container and step in ("mount", "mount_proc", "pivot_root"):
         return (
             "the container's security profile may forbid mounts",
-            "allow mount and pivot_root in its AppArmor and seccomp profiles (`--security-opt apparmor=NAME`)",
+            "allow mount and pivot_root in its AppArmor and seccomp profiles (`--security-opt`)",
         )
     # AppArmor lets the namespace be made and then withholds its capabilities, so any early step can fail.
     # A refused mount is another matter: with AppArmor in the way, no launch gets that far.
@@ -202,7 +202,7 @@ def _is_old(facts: Facts) -> bool:
 
 
 def try_layers() -> dict[str, int]:
-    """Takes each kernel step in a throwaway process. By step: 0, or the error number; absent if not reached."""
+    """Takes each kernel step in a throwaway process. For each step reached: 0, or the error number."""
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
         try:
@@ -235,8 +235,8 @@ def _try_layers(report: int) -> None:
         "clone": clone,
         "map_ids": lambda: namespaces.map_ids(1000, 1000, uid, gid),
         "namespaces": namespaces.forbid_user_namespaces,
-        "mount": lambda: mounts.mount("none", "/", None, mounts.MS_REC | mounts.MS_PRIVATE),
-        "mount_proc": lambda: mounts.mount("proc", "/proc", b"proc", mounts.MS_NOSUID | mounts.MS_NODEV),
+        "mount": lambda: mount.mount("none", "/", None, mount.MS_REC | mount.MS_PRIVATE),
+        "mount_proc": lambda: mount.mount("proc", "/proc", b"proc", mount.MS_RDONLY),
     }
     for chain in (in_namespaces, {"seccomp": lambda: confine(False)}, {"watch": lambda: confine(True)}):
         if pid := os.fork():
