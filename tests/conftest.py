@@ -194,6 +194,7 @@ def need():
     """`need("node")` or `need(condition, why)`: skips when it is missing, but fails in CI."""
 
     def check(program_or_condition, why=""):
+        __tracebackhide__ = True  # report the test's line, not this one
         found = program_or_condition
         if isinstance(found, str):
             why = f"{found} is not installed" + (f" ({why})" if why else "")
