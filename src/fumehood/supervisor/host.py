@@ -3,6 +3,7 @@
 import errno as errors
 import os
 import sys
+from collections.abc import Callable
 
 import msgspec
 
@@ -231,14 +232,15 @@ def _try_layers(report: int) -> None:
         )
 
     # The later steps of a chain run only once `clone` has given them a mount namespace of their own.
-    in_namespaces = {
+    in_namespaces: dict[str, Callable[[], None]] = {
         "clone": clone,
         "map_ids": lambda: namespaces.map_ids(1000, 1000, uid, gid),
         "namespaces": namespaces.forbid_user_namespaces,
         "mount": lambda: mount.mount("none", "/", None, mount.MS_REC | mount.MS_PRIVATE),
         "mount_proc": lambda: mount.mount("proc", "/proc", b"proc", mount.MS_RDONLY),
     }
-    for chain in (in_namespaces, {"seccomp": lambda: confine(False)}, {"watch": lambda: confine(True)}):
+    chains = [in_namespaces, {"seccomp": lambda: confine(False)}, {"watch": lambda: confine(True)}]
+    for chain in chains:
         if pid := os.fork():
             os.waitpid(pid, 0)
             continue
