@@ -1,0 +1,34 @@
+"""The environment of a command: a few harmless values, and what the policy names."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from fumehood.supervisor.plan import HOME
+from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.planning.layout import Layout
+from fumehood.supervisor.planning.system import USER
+from fumehood.supervisor.planning.toolchains import Toolchains
+
+FIXED = {"HOME": HOME, "TMPDIR": "/tmp", "USER": USER, "LOGNAME": USER, "LANG": "C.UTF-8"}
+HARMLESS = ("LANG", "LC_ALL", "TERM", "TZ", "COLORTERM")
+VERSIONS = {"PYENV_ROOT": "PYENV_VERSION", "RBENV_ROOT": "RBENV_VERSION", "RUSTUP_HOME": "RUSTUP_TOOLCHAIN"}
+PLACES = ("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT")  # passed on if they exist inside
+
+
+def environment(
+    host: Host, layout: Layout, tools: Toolchains, passed: Iterable[str], values: Mapping[str, str]
+) -> dict[bytes, bytes]:
+    path = ":".join([entry for entry, real in tools.path if layout.visible(real)])
+    env = FIXED | tools.env | {"PATH": path}
+    for name in (*HARMLESS, *(VERSIONS[root] for root in tools.env if root in VERSIONS)):
+        if value := os.environ.get(name):
+            env[name] = value
+    for name in PLACES:
+        if (value := os.environ.get(name, "")).startswith("/"):
+            found = host.trace(value)
+            if found.is_dir and layout.visible(found.real):
+                layout.spell(host, found)
+                env[name] = value
+    env.update({name: os.environ[name] for name in passed if name in os.environ})
+    env.update(values)
+    return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}

@@ -1,0 +1,170 @@
+"""Looks at the host's files, and remembers what it saw so that a cached answer can be checked."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from fumehood.errors import PolicyError
+
+MAX_LINKS = 40  # the kernel's own bound on one path
+MAX_FILE = 1024 * 1024  # only small settings files are read
+MAX_CACHED = 128
+SETTLE_NS = 20_000_000  # file times are coarse: a second change within one tick would not show
+
+T = TypeVar("T")
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder + "/") or folder == "/"
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0] or "/"
+
+
+class Trace(NamedTuple):
+    """Where a path leads."""
+
+    real: str  # with no symlink in it; if the path is missing, the nearest part that exists
+    links: tuple[str, ...]  # the symlinks on the way
+    mode: int  # 0 if the path is missing
+
+    @property
+    def is_dir(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+
+class Host:
+    """One consistent look at the host. Paths are absolute."""
+
+    def __init__(self, *, strict: bool = False) -> None:
+        self.strict = strict
+        self.seen: dict[str, os.stat_result | None] = {}
+        self.opened: set[str] = set()  # the paths whose content mattered
+
+    def lstat(self, path: str) -> os.stat_result | None:
+        if path not in self.seen:
+            try:
+                self.seen[path] = os.lstat(path)
+            except (OSError, ValueError) as error:
+                self._check_closed(error, parent(path))
+                self.seen[path] = None
+        return self.seen[path]
+
+    def trace(self, path: str) -> Trace:
+        real, mode, links = "", stat.S_IFDIR, list[str]()
+        todo = path.split("/")[::-1]
+        while todo:
+            name = todo.pop()
+            if name in ("", "."):
+                continue
+            if name == ".." and stat.S_ISDIR(mode):
+                real = real.rpartition("/")[0]
+                continue
+            step = f"{real}/{name}"
+            found = self.lstat(step)
+            if found is None or len(links) > MAX_LINKS:
+                return Trace(real or "/", tuple(links), 0)
+            if not stat.S_ISLNK(found.st_mode):
+                real, mode = step, found.st_mode
+                continue
+            links.append(step)
+            try:
+                text = os.readlink(step)
+            except OSError:
+                return Trace(real or "/", tuple(links), 0)
+            todo += text.split("/")[::-1]
+            if text.startswith("/"):
+                real = ""
+        return Trace(real or "/", tuple(links), mode)
+
+    def exists(self, path: str) -> bool:
+        return self.trace(path).mode != 0
+
+    def entries(self, folder: str, limit: int) -> list[os.DirEntry[str]]:
+        """At most `limit` entries of a folder whose path has no symlink in it."""
+        self.lstat(folder)
+        self.opened.add(folder)
+        try:
+            with os.scandir(folder) as listing:
+                return [entry for _, entry in zip(range(limit), listing, strict=False)]
+        except OSError as error:
+            self._check_closed(error, folder)
+            return []
+
+    def read(self, path: str) -> bytes:
+        """The start of a regular file; nothing for anything else, which could block."""
+        found = self.trace(path)
+        if not stat.S_ISREG(found.mode):
+            return b""
+        self.opened.add(found.real)
+        try:
+            fd = os.open(found.real, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
+            try:
+                return os.read(fd, min(os.fstat(fd).st_size, MAX_FILE))
+            finally:
+                os.close(fd)
+        except OSError as error:
+            self._check_closed(error, found.real)
+            return b""
+
+    def owned(self, path: str) -> bool:
+        found = self.lstat(path)
+        return found is not None and found.st_uid == os.geteuid()
+
+    def _check_closed(self, error: Exception, path: str) -> None:
+        # A run could close a folder so that the next plan misses what is in it, and open it again later.
+        if self.strict and isinstance(error, PermissionError) and self.owned(path):
+            raise PolicyError(
+                f"cannot look into {path!r} for files to hide or protect",
+                remedy="give its owner access again, with chmod u+rX",
+            )
+
+
+Witness = tuple[str, int, int, int]  # path, inode, mode, and the change time where it matters
+_cache: dict[Hashable, tuple[Any, list[Witness]]] = {}
+
+
+def cached(look: Callable[..., T], *arguments: Hashable) -> T:
+    """`look(Host(), *arguments)`, or its last answer if every path that it depended on is unchanged."""
+    key = (look, arguments)
+    known: tuple[T, list[Witness]] | None = _cache.get(key)
+    if known is not None and _unchanged(known[1]):
+        return known[0]
+    host, settled = Host(), time.time_ns() - SETTLE_NS
+    answer = look(host, *arguments)
+    # A folder's change time stands for all the names that were missing from it.
+    timed = host.opened | {parent(path) for path, found in host.seen.items() if found is None}
+    if "/" in timed:
+        host.lstat("/")
+    witnesses = [
+        (path, found.st_ino, found.st_mode, 0 if _plain_folder(found, path, timed) else found.st_ctime_ns)
+        for path, found in host.seen.items()
+        if found is not None
+    ]
+    if all(witness[3] < settled for witness in witnesses):
+        if len(_cache) >= MAX_CACHED:
+            _cache.clear()
+        _cache[key] = (answer, witnesses)
+    return answer
+
+
+def _plain_folder(found: os.stat_result, path: str, timed: set[str]) -> bool:
+    return stat.S_ISDIR(found.st_mode) and path not in timed
+
+
+def _unchanged(witnesses: list[Witness]) -> bool:
+    try:
+        for path, inode, mode, changed in witnesses:
+            now = os.lstat(path)
+            if now.st_ino != inode or now.st_mode != mode or (changed and now.st_ctime_ns != changed):
+                return False
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,122 @@
+"""Ordinary Unix: the programs, devices and few parts of /etc that real work needs."""
+
+import stat
+
+from fumehood.supervisor.plan import HOME, HOSTNAME, Mount
+from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.planning.layout import Layout
+
+USER = "sandbox"
+MAX_COPY = 16 * 1024  # up to here, a copy is cheaper than a mount
+MAX_ENTRIES = 100_000
+
+FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+# Nothing here may hold a credential: no pip.conf, npmrc, Maven settings, ssh or ssl/private.
+ETC = {
+    "shared libraries": ("ld.so.cache",),
+    "default programs": ("alternatives",),
+    "trusted certificates": (
+        *("ssl/certs", "ssl/cert.pem", "ssl/ca-bundle.pem", "ca-certificates/extracted"),
+        *("pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust/extracted", "pki/java"),
+    ),
+    "TLS settings": ("ssl/openssl.cnf", "pki/tls/openssl.cnf", "crypto-policies"),
+    "system facts": ("localtime", "timezone", "os-release", "debian_version"),
+    "well-known names": ("services", "protocols", "mime.types"),
+    "fonts and terminals": ("fonts", "terminfo/s", "terminfo/t", "terminfo/x"),
+    "language settings": ("maven/m2.conf", "maven/logging", "R", "texmf"),
+}
+ETC_PREFIXES = ("java", "ld-musl-")
+LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+    "/etc/mtab": "/proc/self/mounts",
+    "/var/tmp": "/tmp",
+}
+
+
+def system(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: bool) -> Layout:
+    layout = Layout()
+    for path in (*FOLDERS, "/sys/devices/system/cpu"):
+        found = host.trace(path)
+        if found.is_dir and layout.visible(found.real):
+            layout.spell(host, found)
+        elif found.is_dir:
+            layout.grant(host, "system", found, "the system" if path in FOLDERS else "processor facts")
+    for why, names in ETC.items():
+        for name in names:
+            _add_public(host, layout, f"/etc/{name}", why, root_caller)
+    for entry in host.entries("/etc", MAX_ENTRIES):
+        if entry.name.startswith(ETC_PREFIXES):
+            _add_public(host, layout, entry.path, "language settings", root_caller)
+
+    private = [
+        Mount("proc", "/proc", why="the sandbox's own processes"),
+        Mount("devpts", "/dev/pts", why="private terminals"),
+        Mount("scratch", "/tmp", why="temporary files"),
+        Mount("scratch", "/dev/shm", why="shared memory"),
+        Mount("scratch", HOME, why="a temporary home"),
+        *(Mount("device", f"/dev/{n}", f"/dev/{n}", False) for n in DEVICES if host.exists(f"/dev/{n}")),
+    ]
+    layout.mounts.update({mount.target: mount for mount in private})
+    layout.links.update(LINKS)
+    layout.files.update(_generated(host, uid, gid, unmanaged))
+    if root_caller:
+        # Looked at apart from the cache's witnesses: the kernel fixes these modes, and /proc's times drift.
+        for entry in Host().entries("/proc", 1024):  # the kernel lists its own files before the processes
+            if entry.is_file(follow_symlinks=False) and entry.stat().st_mode & 0o404 == 0o400:
+                layout.masks[entry.path] = Mount("hide", entry.path, "", False, "only root may read it")
+    return layout
+
+
+def _is_public(mode: int) -> bool:
+    return mode & 0o005 == 0o005 if stat.S_ISDIR(mode) else stat.S_ISREG(mode) and mode & 0o004 != 0
+
+
+def _add_public(host: Host, layout: Layout, path: str, why: str, root_caller: bool) -> None:
+    found = host.trace(path)
+    status = host.lstat(found.real) if _is_public(found.mode) else None
+    if status is None:
+        return
+    layout.spell(host, found)
+    if layout.visible(found.real):
+        return
+    if not found.is_dir and status.st_size <= MAX_COPY:
+        layout.files[found.real] = host.read(found.real)
+        return
+    layout.grant(host, "system", found, why)
+    # The workload of a root caller owns root's files, so their modes do not keep it out.
+    folders = [found.real] if root_caller and found.is_dir else []
+    while folders:
+        for entry in host.entries(folders.pop(), MAX_ENTRIES):
+            if entry.is_symlink() or (status := host.lstat(entry.path)) is None:
+                continue
+            is_dir = stat.S_ISDIR(status.st_mode)
+            if not _is_public(status.st_mode):
+                layout.masks[entry.path] = Mount("hide", entry.path, "", is_dir, "only root may read it")
+            elif is_dir:
+                folders.append(entry.path)
+
+
+def _generated(host: Host, uid: int, gid: int, unmanaged: bool) -> dict[str, bytes]:
+    own_name = f"127.0.1.1 {HOSTNAME}\n".encode()
+    hosts = b"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n"
+    resolver = b"nameserver 127.0.0.1\noptions timeout:1 attempts:1\n"
+    if unmanaged:
+        hosts = (host.read("/etc/hosts") or hosts).rstrip(b"\n") + b"\n"
+        resolver = host.read("/etc/resolv.conf")
+    return {
+        # The sandbox's user comes first, so that it is found even when the caller is nobody.
+        "/etc/passwd": (
+            f"{USER}:x:{uid}:{gid}:Sandbox:{HOME}:/bin/sh\n"
+            "root:x:0:0:root:/root:/usr/sbin/nologin\n"
+            "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
+        ).encode(),
+        "/etc/group": f"{USER}:x:{gid}:\nroot:x:0:\nnobody:x:65534:\n".encode(),
+        "/etc/hosts": hosts + own_name,
+        "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
+        "/etc/resolv.conf": resolver,
+    }
