@@ -1,16 +1,19 @@
 """Turns a policy into a plan. Reads the host, changes nothing, and is safe to call from any thread."""
 
 import os
+from typing import NamedTuple
 
-from fumehood.errors import PolicyError, UnsupportedError
-from fumehood.policy import Policy
-from fumehood.supervisor.plan import EPHEMERAL_WORKSPACE, HOME, Mount, MountKind, Plan
-from fumehood.supervisor.planning import git, gitconfig, grants, toolchains
-from fumehood.supervisor.planning.environment import environment
-from fumehood.supervisor.planning.host import Host, Trace, cached, parent, within
-from fumehood.supervisor.planning.layout import Layout
+import msgspec
+
+from fumehood.errors import UnsupportedError
+from fumehood.policy.schema import Filesystem, Policy
+from fumehood.supervisor.plan import Plan
+from fumehood.supervisor.planning import gitconfig
+from fumehood.supervisor.planning.draft import Draft
+from fumehood.supervisor.planning.environment import CONSULTED, base_env
+from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.masks import Masks
-from fumehood.supervisor.planning.system import system
+from fumehood.supervisor.planning.system import ordinary_unix
 
 __all__ = ["make_plan"]
 
@@ -19,19 +22,55 @@ ID_FOR_ROOT = 1000
 
 def make_plan(policy: Policy, workspace: str | None, state: str) -> Plan:
     """The plan for one sandbox. The state folder must exist by the time that the plan is applied."""
-    files = policy.filesystem
-    mode = "ephemeral" if workspace is None else files.mode or "workspace-write"
+    try:
+        cwd = os.getcwd()
+    except OSError:
+        cwd = ""
+    request = _Request(
+        policy.filesystem,
+        policy.network.mode or "disabled",
+        policy.sources,
+        workspace,
+        state,
+        cwd,
+        tuple([(name, value) for name in CONSULTED if (value := os.environ.get(name))]),
+        os.geteuid(),
+        os.getegid(),
+    )
+    plan = Host().cached(_plan, request, strict=True)
+    # Added last, so that the policy's values are never kept in the cache.
+    named = {name: os.environ[name] for name in policy.env.passed if name in os.environ} | policy.env.set
+    env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
+    return msgspec.structs.replace(plan, env=env)
+
+
+class _Request(NamedTuple):
+    """All that a plan depends on, besides the host's files."""
+
+    files: Filesystem
+    network: str
+    sources: tuple[str, ...]
+    workspace: str | None
+    state: str
+    cwd: str
+    env: tuple[tuple[str, str], ...]
+    uid: int
+    gid: int
+
+
+def _plan(host: Host, request: _Request) -> Plan:
+    files, network = request.files, request.network
+    mode = "ephemeral" if request.workspace is None else files.mode or "workspace-write"
     if mode not in ("read-only", "workspace-write", "ephemeral"):
         raise UnsupportedError(f"the mode {mode!r} is not supported", remedy="use workspace-write")
-    network = policy.network.mode or "disabled"
-    uid, gid = os.geteuid() or ID_FOR_ROOT, (os.geteuid() and os.getegid()) or ID_FOR_ROOT
-    draft = _Draft(workspace, state, mode)
-    host, layout = draft.host, draft.layout
+    uid, gid = request.uid or ID_FOR_ROOT, (request.uid and request.gid) or ID_FOR_ROOT
+    draft = Draft(host, request.cwd, dict(request.env), request.workspace, request.state, mode)
+    layout = draft.layout
 
     draft.add_grants(files.read, files.write)
-    user = cached(gitconfig.load, draft.home, *gitconfig.global_files(draft.home))
+    user = host.cached(gitconfig.load, draft.home, *gitconfig.global_files(draft.home, draft.env))
     git_dirs = draft.add_git()
-    layout.offer(cached(system, uid, gid, os.geteuid() == 0, network == "unmanaged"))
+    layout.offer(host.cached(ordinary_unix, uid, gid, request.uid == 0, network == "unmanaged"))
     layout.files["/etc/gitconfig"] = gitconfig.for_sandbox(user)
     tools = draft.add_toolchains()
 
@@ -40,10 +79,10 @@ def make_plan(policy: Policy, workspace: str | None, state: str) -> Plan:
         masks.add_entry("hide", *draft.split(entry))
     for entry in files.protect:
         masks.add_entry("protect", *draft.split(entry))
-    draft.add_default_masks(masks, policy.sources, git_dirs, user)
+    draft.add_default_masks(masks, request.sources, git_dirs, user)
     masks.apply()
 
-    env = environment(host, layout, tools, policy.env.passed, policy.env.set)
+    env = base_env(host, layout, tools, draft.env)
     draft.add_home(files.home)
     mounts, symlinks, generated = layout.finish()
     return Plan(
@@ -60,138 +99,3 @@ def make_plan(policy: Policy, workspace: str | None, state: str) -> Plan:
         git_dirs=tuple(git_dirs),
         notes=tuple(layout.notes),
     )
-
-
-class _Draft:
-    """One plan in the making."""
-
-    def __init__(self, workspace: str | None, state: str, mode: str) -> None:
-        self.host, self.layout = Host(strict=True), Layout()
-        self.home = grants.caller_home()
-        real_home = found.real if (found := self.host.trace(self.home)).mode else self.home
-        self.homes = (real_home, grants.account_home(os.geteuid()))
-        found = self.host.trace(_absolute(state))
-        self.state = Trace(found.real if found.mode else os.path.realpath(state), found.links, 0o040700)
-        self.kind: MountKind = "write" if mode == "workspace-write" else "read"
-        self.given = workspace
-        self.workspace: Trace | None = None
-        self.untrusted: tuple[str, ...] = ()  # where an earlier run could have left anything
-        self.named: dict[str, Trace] = {}  # the policy's grants, by their spelling
-        self.opened: set[str] = set()  # write entries with no symlink on the way
-        self.tops: list[str] = []  # folders that may be the top of a repository
-        self.inside = EPHEMERAL_WORKSPACE
-        if mode != "ephemeral":
-            self.workspace = grants.resolve_workspace(self.host, self.start(), self.state.real, self.homes)
-            self.inside = self.workspace.real
-
-    def start(self) -> str:
-        return _absolute(self.given if self.given is not None else ".")
-
-    def split(self, entry: str) -> tuple[str, str]:
-        return grants.split_entry(entry, "" if entry.startswith(("/", "~/")) else self.start(), self.home)
-
-    def add_grants(self, read: "tuple[str, ...] | list[str]", write: "tuple[str, ...] | list[str]") -> None:
-        host, layout = self.host, self.layout
-        wanted: list[tuple[MountKind, str, str, Trace]] = []
-        if self.workspace:
-            wanted.append((self.kind, "the workspace", self.start(), self.workspace))
-        else:
-            layout.mounts[self.inside] = Mount("scratch", self.inside, why="an empty workspace")
-        lists: dict[MountKind, tuple[str, ...] | list[str]] = {"read": read, "write": write}
-        for kind, entries in lists.items():
-            for entry in entries:
-                path, what = "/".join(self.split(entry)), f"filesystem.{kind}"
-                self.named[path] = found = grants.resolve(host, what, path, self.state.real)
-                if found.real == self.inside and not self.workspace:
-                    raise PolicyError(
-                        f"{what} {path!r} is where the empty workspace goes", "grant a part of it"
-                    )
-                if kind == "write" and not any(within(link, self.inside) for link in found.links):
-                    self.opened.add(found.real)
-                wanted.append((kind, what, path, found))
-        places = {found.real for kind, _, _, found in wanted if kind == "write"}
-        if self.given is not None and (found := host.trace(self.start())).mode:
-            if not within(self.homes[0], found.real):  # never a workspace, so no run wrote there
-                places.add(found.real)
-        self.untrusted = tuple(sorted(places))
-        # Outer grants come first, and at one path write comes before read.
-        for kind, what, path, found in sorted(wanted, key=lambda item: (item[3].real, item[0] == "read")):
-            grants.check_not_redirected(what, path, found, self.untrusted)
-            below = layout.under(found.real)
-            if below and (below.kind == kind or below.target == found.real):
-                layout.spell(host, found)
-            else:
-                layout.grant(host, kind, found, what)
-            if kind == "write" and found.is_dir:
-                self.tops.append(found.real)
-
-    def add_git(self) -> list[str]:
-        """Grant the workspace's git folder. Returns the git folders that are writable."""
-        host, layout = self.host, self.layout
-        if self.workspace and (top := git.add_repository(host, layout, self.inside, self.homes, self.kind)):
-            self.tops.append(top)
-        self.tops = list(dict.fromkeys(self.tops))
-        folders = [folder for top in self.tops for folder in git.folders_of(host, top)]
-        folders += [top for top in self.tops if top.endswith(".git") and host.exists(f"{top}/HEAD")]
-        return [folder for folder in dict.fromkeys(folders) if layout.writable(folder)]
-
-    def add_toolchains(self) -> toolchains.Toolchains:
-        env, home = os.environ, self.homes[0]
-        rustup = _absolute(env.get("RUSTUP_HOME") or f"{home}/.rustup")
-        data = env.get("XDG_DATA_HOME") or f"{home}/.local/share"
-        pythons = _absolute(env.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python")
-        tools = cached(toolchains.on_path, env.get("PATH", ""), home, self.untrusted, rustup, pythons)
-        self.layout.offer(tools.layout)
-        if self.workspace and self.host.lstat(venv := f"{self.inside}/.venv"):
-            self.layout.offer(cached(toolchains.behind_venv, venv, home, self.untrusted).layout)
-        return tools
-
-    def add_default_masks(
-        self,
-        masks: Masks,
-        sources: "tuple[str, ...] | list[str]",
-        git_dirs: list[str],
-        user: gitconfig.Settings,
-    ) -> None:
-        host = self.host
-        masks.add("hide", self.state, "Fumehood's state")
-        for source in sources:
-            masks.add("protect", host.trace(_absolute(source)), "the policy in use")
-        if not self.tops:
-            return
-        pointers = [f"{top}/.git" for top in self.tops]
-        for path in dict.fromkeys([*pointers, *user.files, *git.controls(host, git_dirs, self.home, user)]):
-            found = host.trace(path)
-            if path.endswith("/.git") and found.is_dir:  # git writes there; only the way to it is fixed
-                found = Trace(found.real, found.links, 0)
-            # A write entry that names a control file lifts the default.
-            if found.real not in self.opened and (found.links or self.layout.writable(found.real)):
-                masks.add("protect", found, "steers git on the host")
-
-    def add_home(self, name: str | None) -> None:
-        layout = self.layout
-        if any(target.startswith("/var/tmp/") for target in layout.mounts) and not layout.visible("/var/tmp"):
-            layout.mounts["/var/tmp"] = Mount("scratch", "/var/tmp", why="temporary files")
-        if name is not None:
-            source = f"{self.state.real}/homes/{name}"
-            if parent(os.path.normpath(source)) != f"{self.state.real}/homes" or "/" in name:
-                raise PolicyError(f"{name!r} cannot name a home", remedy="use letters, digits and dashes")
-            layout.mounts[HOME] = Mount("write", HOME, source, True, f"the home named {name}")
-            return
-        for path, found in self.named.items():
-            path = os.path.normpath(path)
-            for home in (self.home, self.homes[0]):
-                if path.startswith(home + "/") and home != HOME and layout.visible(found.real):
-                    layout.links[HOME + path[len(home) :]] = found.real
-
-
-def _absolute(path: str) -> str:
-    """Unlike os.path.abspath, this leaves `..` for the host to resolve."""
-    if "\0" in path:
-        raise PolicyError(f"{path!r} is not a path", remedy="name a file or folder")
-    if path.startswith("/"):
-        return path
-    try:
-        return os.getcwd() if path == "." else f"{os.getcwd()}/{path}"
-    except OSError:
-        raise PolicyError("the current folder no longer exists", remedy="change to one that does") from None

@@ -1,7 +1,6 @@
-"""The environment of a command: a few harmless values, and what the policy names."""
+"""The environment of a command: a few harmless values, before the policy adds its own."""
 
 import os
-from collections.abc import Iterable, Mapping
 
 from fumehood.supervisor.plan import HOME
 from fumehood.supervisor.planning.host import Host
@@ -13,22 +12,23 @@ FIXED = {"HOME": HOME, "TMPDIR": "/tmp", "USER": USER, "LOGNAME": USER, "LANG": 
 HARMLESS = ("LANG", "LC_ALL", "TERM", "TZ", "COLORTERM")
 VERSIONS = {"PYENV_ROOT": "PYENV_VERSION", "RBENV_ROOT": "RBENV_VERSION", "RUSTUP_HOME": "RUSTUP_TOOLCHAIN"}
 PLACES = ("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT")  # passed on if they exist inside
+# The only variables of the caller that planning reads, and so part of what a cached plan depends on.
+CONSULTED = (
+    *(*HARMLESS, *VERSIONS.values(), *PLACES, "PATH", "HOME", "RUSTUP_HOME", "UV_PYTHON_INSTALL_DIR"),
+    *("XDG_DATA_HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"),
+)
 
 
-def environment(
-    host: Host, layout: Layout, tools: Toolchains, passed: Iterable[str], values: Mapping[str, str]
-) -> dict[bytes, bytes]:
+def base_env(host: Host, layout: Layout, tools: Toolchains, caller: dict[str, str]) -> dict[bytes, bytes]:
     path = ":".join([entry for entry, real in tools.path if layout.visible(real)])
     env = FIXED | tools.env | {"PATH": path}
     for name in (*HARMLESS, *(VERSIONS[root] for root in tools.env if root in VERSIONS)):
-        if value := os.environ.get(name):
+        if value := caller.get(name):
             env[name] = value
     for name in PLACES:
-        if (value := os.environ.get(name, "")).startswith("/"):
+        if (value := caller.get(name, "")).startswith("/"):
             found = host.trace(value)
             if found.is_dir and layout.visible(found.real):
                 layout.spell(host, found)
                 env[name] = value
-    env.update({name: os.environ[name] for name in passed if name in os.environ})
-    env.update(values)
     return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}

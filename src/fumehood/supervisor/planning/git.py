@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 
+from fumehood.errors import PolicyError
 from fumehood.supervisor.plan import MountKind
 from fumehood.supervisor.planning import gitconfig
 from fumehood.supervisor.planning.gitconfig import Settings
@@ -46,7 +47,7 @@ def add_repository(
             layout.grant(host, "read", host.trace(f"{top}/.git"), "points to the git folder")
         layout.notes.append(
             f"The workspace is part of the repository {top!r}. All its history is visible, but its other "
-            "files are not, so git sees them as deleted: use `git add .`, not `git add -A` or `git commit -a`."
+            "files are not, so git sees them as deleted. Use `git add .`, never `-A` or `commit -a`."
         )
     return top
 
@@ -105,6 +106,11 @@ def controls(host: Host, git_dirs: Iterable[str], home: str, user: Settings) -> 
     """Every path that steers these git folders, their submodules and their worktrees, present or not."""
     todo = list(dict.fromkeys(git_dirs))
     for count, folder in enumerate(todo):
+        if len(todo) > MAX_GIT_FOLDERS and host.strict:
+            raise PolicyError(
+                f"cannot protect more than {MAX_GIT_FOLDERS} submodules and worktrees, in {todo[0]!r}",
+                remedy="run `git worktree prune`, or use --mode read-only",
+            )
         if count >= MAX_GIT_FOLDERS:
             return
         if host.lstat(f"{folder}/HEAD") is None and host.lstat(f"{folder}/config") is None:
@@ -125,18 +131,21 @@ def controls(host: Host, git_dirs: Iterable[str], home: str, user: Settings) -> 
             yield (hooks := gitconfig.locate(value, top or folder, home))
             if (found := host.trace(hooks)).is_dir:
                 entries = host.entries(found.real, MAX_ENTRIES)
-                yield from (entry.path for entry in entries if not entry.name.endswith(".sample"))
+                # No hook's name has a dot in it, and the samples' names do.
+                yield from (entry.path for entry in entries if "." not in entry.name)
 
 
 def _subfolders(host: Host, folder: str, known: list[str]) -> list[str]:
-    entries = host.entries(folder, MAX_GIT_FOLDERS)
+    entries = host.entries(folder, MAX_ENTRIES)
+    if len(entries) == MAX_ENTRIES:  # too many to see whole: let them all count against the limit
+        return [entry.path for entry in entries]
     return sorted({entry.path for entry in entries if entry.is_dir(follow_symlinks=False)}.difference(known))
 
 
 def control_files(git_dirs: Iterable[str], workspace: str | None) -> dict[str, tuple[int, ...]]:
     """A signature of each file that makes the host's git run code. Compare two, to see what a run did."""
     host, paths, folders = Host(), [], list(git_dirs)
-    home, roots = caller_home(), [*folders, workspace] if workspace else list(folders)
+    home, roots = caller_home(os.environ), [*folders, workspace] if workspace else list(folders)
     tops = [workspace] if workspace else []
     for count, top in enumerate(tops):
         if host.lstat(f"{top}/.git") is not None:
@@ -147,7 +156,7 @@ def control_files(git_dirs: Iterable[str], workspace: str | None) -> dict[str, t
             tops += [
                 e.path for e in entries if e.name not in NOT_SEARCHED and e.is_dir(follow_symlinks=False)
             ]
-    user = gitconfig.load(host, home, *gitconfig.global_files(home))
+    user = gitconfig.load(host, home, *gitconfig.global_files(home, os.environ))
     snapshot: dict[str, tuple[int, ...]] = {}
     for path in {*paths, *controls(host, folders, home, user)}:
         found = host.trace(path)

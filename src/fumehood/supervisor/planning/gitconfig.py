@@ -1,6 +1,7 @@
 """Reads git's settings without running git, which could run code that they name."""
 
 import os
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -92,10 +93,10 @@ def load(host: Host, home: str, *paths: str) -> Settings:
     return settings
 
 
-def global_files(home: str) -> tuple[str, ...]:
-    if chosen := os.environ.get("GIT_CONFIG_GLOBAL"):
-        return (os.path.abspath(chosen),)
-    folder = os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
+def global_files(home: str, caller: Mapping[str, str]) -> tuple[str, ...]:
+    if (chosen := caller.get("GIT_CONFIG_GLOBAL", "")).startswith("/"):
+        return (chosen,)
+    folder = caller.get("XDG_CONFIG_HOME") or f"{home}/.config"
     return (f"{folder}/git/config", f"{home}/.gitconfig")
 
 

@@ -3,6 +3,7 @@
 import os
 import pwd
 import stat
+from collections.abc import Mapping
 from functools import cache
 
 from fumehood.errors import PolicyError
@@ -26,8 +27,8 @@ def account_home(uid: int) -> str:
         return "/"
 
 
-def caller_home() -> str:
-    home = os.environ.get("HOME", "")
+def caller_home(caller: Mapping[str, str]) -> str:
+    home = caller.get("HOME", "")
     return os.path.normpath(home) if home.startswith("/") else account_home(os.geteuid())
 
 

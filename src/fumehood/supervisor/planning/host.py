@@ -11,9 +11,12 @@ from fumehood.errors import PolicyError
 MAX_LINKS = 40  # the kernel's own bound on one path
 MAX_FILE = 1024 * 1024  # only small settings files are read
 MAX_CACHED = 128
+MAX_WITNESSES = 4096
 SETTLE_NS = 20_000_000  # file times are coarse: a second change within one tick would not show
 
 T = TypeVar("T")
+Witness = tuple[bytes, int, int, int, int]  # path, inode, mode, owner, and the change time where it matters
+_cache: dict[Hashable, tuple[Any, list[Witness]]] = {}
 
 
 def within(path: str, folder: str) -> bool:
@@ -47,6 +50,31 @@ class Host:
         self.strict = strict
         self.seen: dict[str, os.stat_result | None] = {}
         self.opened: set[str] = set()  # the paths whose content mattered
+        self._borrowed: list[Witness] = []  # what the cached answers that it used depend on
+
+    def cached(self, look: Callable[..., T], *arguments: Hashable, strict: bool = False) -> T:
+        """`look(Host(), *arguments)`, or its last answer if every path that it depended on is unchanged."""
+        key = (look, arguments)
+        known: tuple[T, list[Witness]] | None = _cache.get(key)
+        if known is None or not _unchanged(known[1]):
+            host, settled = Host(strict=strict), time.time_ns() - SETTLE_NS
+            known = (look(host, *arguments), host._witnesses())
+            if len(known[1]) <= MAX_WITNESSES and all(witness[4] < settled for witness in known[1]):
+                if len(_cache) >= MAX_CACHED:
+                    _cache.clear()
+                _cache[key] = known
+        self._borrowed += known[1]
+        return known[0]
+
+    def _witnesses(self) -> list[Witness]:
+        # A folder's change time stands for all the names that were missing from it.
+        timed = self.opened | {parent(path) for path, found in self.seen.items() if found is None}
+        own: list[Witness] = []
+        for path, found in self.seen.items():
+            if found is not None:
+                changed = found.st_ctime_ns if path in timed or not stat.S_ISDIR(found.st_mode) else 0
+                own.append((os.fsencode(path), found.st_ino, found.st_mode, found.st_uid, changed))
+        return list(dict.fromkeys(own + self._borrowed))
 
     def lstat(self, path: str) -> os.stat_result | None:
         if path not in self.seen:
@@ -55,6 +83,7 @@ class Host:
             except (OSError, ValueError) as error:
                 self._check_closed(error, parent(path))
                 self.seen[path] = None
+                self.lstat(parent(path))
         return self.seen[path]
 
     def trace(self, path: str) -> Trace:
@@ -127,43 +156,13 @@ class Host:
             )
 
 
-Witness = tuple[str, int, int, int]  # path, inode, mode, and the change time where it matters
-_cache: dict[Hashable, tuple[Any, list[Witness]]] = {}
-
-
-def cached(look: Callable[..., T], *arguments: Hashable) -> T:
-    """`look(Host(), *arguments)`, or its last answer if every path that it depended on is unchanged."""
-    key = (look, arguments)
-    known: tuple[T, list[Witness]] | None = _cache.get(key)
-    if known is not None and _unchanged(known[1]):
-        return known[0]
-    host, settled = Host(), time.time_ns() - SETTLE_NS
-    answer = look(host, *arguments)
-    # A folder's change time stands for all the names that were missing from it.
-    timed = host.opened | {parent(path) for path, found in host.seen.items() if found is None}
-    if "/" in timed:
-        host.lstat("/")
-    witnesses = [
-        (path, found.st_ino, found.st_mode, 0 if _plain_folder(found, path, timed) else found.st_ctime_ns)
-        for path, found in host.seen.items()
-        if found is not None
-    ]
-    if all(witness[3] < settled for witness in witnesses):
-        if len(_cache) >= MAX_CACHED:
-            _cache.clear()
-        _cache[key] = (answer, witnesses)
-    return answer
-
-
-def _plain_folder(found: os.stat_result, path: str, timed: set[str]) -> bool:
-    return stat.S_ISDIR(found.st_mode) and path not in timed
-
-
 def _unchanged(witnesses: list[Witness]) -> bool:
     try:
-        for path, inode, mode, changed in witnesses:
+        for path, inode, mode, owner, changed in witnesses:
             now = os.lstat(path)
-            if now.st_ino != inode or now.st_mode != mode or (changed and now.st_ctime_ns != changed):
+            if now.st_ino != inode or now.st_mode != mode or now.st_uid != owner:
+                return False
+            if changed and now.st_ctime_ns != changed:
                 return False
     except OSError:
         return False

@@ -38,7 +38,7 @@ LINKS = {
 }
 
 
-def system(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: bool) -> Layout:
+def ordinary_unix(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: bool) -> Layout:
     layout = Layout()
     for path in (*FOLDERS, "/sys/devices/system/cpu"):
         found = host.trace(path)

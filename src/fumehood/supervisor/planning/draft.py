@@ -1,0 +1,152 @@
+"""The steps that add the workspace, grants, git, toolchains and home to one plan."""
+
+import os
+import stat
+
+from fumehood.errors import PolicyError
+from fumehood.supervisor.plan import EPHEMERAL_WORKSPACE, HOME, Mount, MountKind
+from fumehood.supervisor.planning import git, gitconfig, grants, toolchains
+from fumehood.supervisor.planning.host import Host, Trace, parent, within, within_any
+from fumehood.supervisor.planning.layout import Layout, check_text
+from fumehood.supervisor.planning.masks import Masks
+
+
+class Draft:
+    """One plan in the making."""
+
+    def __init__(
+        self, host: Host, cwd: str, env: dict[str, str], workspace: str | None, state: str, mode: str
+    ) -> None:
+        self.host, self.cwd, self.env, self.layout = host, cwd, env, Layout()
+        self.home = grants.caller_home(env)
+        real_home = found.real if (found := self.host.trace(self.home)).mode else self.home
+        self.homes = (real_home, grants.account_home(os.geteuid()))
+        found = self.host.trace(self._absolute(state))
+        self.state = Trace(found.real if found.mode else os.path.realpath(state), found.links, stat.S_IFDIR)
+        self.kind: MountKind = "write" if mode == "workspace-write" else "read"
+        self.given = workspace
+        self.workspace: Trace | None = None
+        self.untrusted: tuple[str, ...] = ()  # where an earlier run could have left anything
+        self.named: dict[str, Trace] = {}  # the policy's grants, by their spelling
+        self.opened: set[str] = set()  # write entries with no symlink on the way
+        self.tops: list[str] = []  # folders that may be the top of a repository
+        self.inside = EPHEMERAL_WORKSPACE
+        if mode != "ephemeral":
+            self.workspace = grants.resolve_workspace(self.host, self.start(), self.state.real, self.homes)
+            self.inside = self.workspace.real
+
+    def start(self) -> str:
+        return self._absolute(self.given if self.given is not None else ".")
+
+    def split(self, entry: str) -> tuple[str, str]:
+        return grants.split_entry(entry, "" if entry.startswith(("/", "~/")) else self.start(), self.home)
+
+    def add_grants(self, read: tuple[str, ...], write: tuple[str, ...]) -> None:
+        host, layout = self.host, self.layout
+        wanted: list[tuple[MountKind, str, str, Trace]] = []
+        if self.workspace:
+            wanted.append((self.kind, "the workspace", self.start(), self.workspace))
+        else:
+            layout.mounts[self.inside] = Mount("scratch", self.inside, why="an empty workspace")
+        lists: dict[MountKind, tuple[str, ...]] = {"read": read, "write": write}
+        for kind, entries in lists.items():
+            for entry in entries:
+                path, what = "/".join(self.split(entry)), f"filesystem.{kind}"
+                self.named[path] = found = grants.resolve(host, what, path, self.state.real)
+                if found.real == self.inside and not self.workspace:
+                    raise PolicyError(
+                        f"{what} {path!r} is where the empty workspace goes", "grant a part of it"
+                    )
+                if kind == "write" and not any(within(link, self.inside) for link in found.links):
+                    self.opened.add(found.real)
+                wanted.append((kind, what, path, found))
+        places = {found.real for kind, _, _, found in wanted if kind == "write"}
+        if self.given is not None or not all(entry.startswith(("/", "~")) for entry in (*read, *write)):
+            found = host.trace(self.start())
+            if found.mode and not within(self.homes[0], found.real):  # the home is never a workspace
+                places.add(found.real)
+        self.untrusted = tuple(sorted(places))
+        # Outer grants come first, and at one path write comes before read.
+        for kind, what, path, found in sorted(wanted, key=lambda item: (item[3].real, item[0] == "read")):
+            grants.check_not_redirected(what, path, found, self.untrusted)
+            below = layout.under(found.real)
+            if below and (below.kind == kind or below.target == found.real):
+                layout.spell(host, found)
+            else:
+                layout.grant(host, kind, found, what)
+            if kind == "write" and found.is_dir:
+                self.tops.append(found.real)
+
+    def add_git(self) -> list[str]:
+        """Grant the workspace's git folder. Returns the git folders that are writable."""
+        host, layout = self.host, self.layout
+        if self.workspace and (top := git.add_repository(host, layout, self.inside, self.homes, self.kind)):
+            self.tops.append(top)
+        self.tops = list(dict.fromkeys(self.tops))
+        folders = [folder for top in self.tops for folder in git.folders_of(host, top)]
+        folders += [top for top in self.tops if top.endswith(".git") and host.exists(f"{top}/HEAD")]
+        return [folder for folder in dict.fromkeys(folders) if layout.writable(folder)]
+
+    def add_toolchains(self) -> toolchains.Toolchains:
+        env, home = self.env, self.homes[0]
+        rustup = self._absolute(env.get("RUSTUP_HOME") or f"{home}/.rustup")
+        data = env.get("XDG_DATA_HOME") or f"{home}/.local/share"
+        pythons = self._absolute(env.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python")
+        tools = self.host.cached(
+            toolchains.on_path, env.get("PATH", ""), home, self.untrusted, rustup, pythons
+        )
+        self.layout.offer(tools.layout)
+        if self.workspace and self.host.lstat(venv := f"{self.inside}/.venv"):
+            self.layout.offer(self.host.cached(toolchains.behind_venv, venv, home, self.untrusted).layout)
+        return tools
+
+    def add_default_masks(
+        self,
+        masks: Masks,
+        sources: tuple[str, ...],
+        git_dirs: list[str],
+        user: gitconfig.Settings,
+    ) -> None:
+        host = self.host
+        masks.add("hide", self.state, "Fumehood's state")
+        for source in sources:
+            masks.add("protect", host.trace(self._absolute(source)), "the policy in use")
+        if not self.tops:
+            return
+        lifted: list[str] = []  # a write entry that names a control file or folder lifts the default
+        pointers = [f"{top}/.git" for top in self.tops]
+        for path in dict.fromkeys([*pointers, *user.files, *git.controls(host, git_dirs, self.home, user)]):
+            found = host.trace(path)
+            if path.endswith("/.git") and found.is_dir:  # git writes there; only the way to it is fixed
+                found = Trace(found.real, found.links, 0)
+            if found.mode and found.real in self.opened:
+                lifted.append(found.real)
+            if not within_any(found.real, lifted) and (found.links or self.layout.writable(found.real)):
+                masks.add("protect", found, "steers git on the host")
+
+    def add_home(self, name: str | None) -> None:
+        layout = self.layout
+        if any(target.startswith("/var/tmp/") for target in layout.mounts) and not layout.visible("/var/tmp"):
+            layout.mounts["/var/tmp"] = Mount("scratch", "/var/tmp", why="temporary files")
+        if name is not None:
+            source = f"{self.state.real}/homes/{name}"
+            if parent(os.path.normpath(source)) != f"{self.state.real}/homes" or "/" in name:
+                raise PolicyError(f"{name!r} cannot name a home", remedy="use letters, digits and dashes")
+            check_text(source)
+            layout.mounts[HOME] = Mount("write", HOME, source, True, f"the home named {name}")
+            return
+        for path, found in self.named.items():
+            path = os.path.normpath(path)
+            for home in (self.home, self.homes[0]):
+                if path.startswith(home + "/") and home != HOME and layout.visible(found.real):
+                    layout.links[HOME + path[len(home) :]] = found.real
+
+    def _absolute(self, path: str) -> str:
+        """Unlike os.path.abspath, this leaves `..` for the host to resolve."""
+        if not path or "\0" in path:
+            raise PolicyError(f"{path!r} is not a path", remedy="name a file or folder")
+        if path.startswith("/"):
+            return path
+        if not self.cwd:
+            raise PolicyError("the current folder no longer exists", remedy="change to one that does")
+        return self.cwd if path == "." else f"{self.cwd}/{path}"
