@@ -238,6 +238,7 @@ def test_a_damaged_error_reply_is_only_ever_an_os_error(host):
             delegation.start_scope(str(host.socket), "a.scope", [7], time.monotonic() + 5)
 
 
+@pytest.mark.once  # dbus-daemon turns away a user who has no passwd entry, as in the second pass
 @pytest.mark.parametrize("pids", [[7], [7, 8], [7, 8, 9]])
 def test_a_real_bus_reads_the_call_as_it_was_meant(host, need, eventually, pids):
     path, log = f"{host.top}/bus", host.top / "log"
