@@ -6,7 +6,7 @@ import pytest
 
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy
-from fumehood.supervisor.plan import HOME
+from fumehood.supervisor.plan import HOME, Mount
 from fumehood.supervisor.planning import system
 from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.layout import Layout
@@ -117,3 +117,10 @@ def test_a_cached_plan_follows_the_host(plan, workspace, outside):
     (workspace / "data").symlink_to(outside)
     with pytest.raises(PolicyError):
         plan(read=["data"], hide=["*.key"])
+
+
+def test_a_symlinked_home_root_leaves_room_for_the_sandboxs_home():
+    layout = Layout()
+    layout.mounts = {HOME: Mount("scratch", HOME), "/var/home/a/ws": Mount("write", "/var/home/a/ws")}
+    layout.links = {"/home": "/var/home"}
+    assert layout.finish()[1] == (("/home/a", "/var/home/a"),)

@@ -71,7 +71,8 @@ class Host:
         timed = self.opened | {parent(path) for path, found in self.seen.items() if found is None}
         own: list[Witness] = []
         for path, found in self.seen.items():
-            if found is not None:
+            # A symlink can only be replaced, which shows in its folder's time.
+            if found is not None and not (stat.S_ISLNK(found.st_mode) and parent(path) in timed):
                 changed = found.st_ctime_ns if path in timed or not stat.S_ISDIR(found.st_mode) else 0
                 own.append((os.fsencode(path), found.st_ino, found.st_mode, found.st_uid, changed))
         return list(dict.fromkeys(own + self._borrowed))
