@@ -2,9 +2,10 @@
 
 import _socket
 import _thread
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -98,16 +99,20 @@ class Link:
         else:
             connection.close()
 
-    def ask(self, request: messages.Message, fds: Sequence[int] = ()) -> tuple[Any, list[int]]:
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Connection]:
         connection = self.take()
         try:
-            connection.send(request, fds)
-            answer = connection.receive()
+            yield connection
         except BaseException:
             connection.close()  # an answer may still be on its way
             raise
         self.give_back(connection)
-        return answer
+
+    def ask(self, request: messages.Message) -> tuple[Any, list[int]]:
+        with self.borrow() as connection:
+            connection.send(request)
+            return connection.receive()
 
     def alive(self) -> bool:
         try:

@@ -11,7 +11,7 @@ import msgspec
 
 from fumehood import client
 from fumehood.errors import FileError, FumehoodError, MissingFileError, PolicyError, SetupError
-from fumehood.evidence.kernel_state import read_status
+from fumehood.evidence.kernel_state import read_text
 from fumehood.evidence.state import state_folder
 from fumehood.model import Event, Result, new_id
 from fumehood.policy import Policy
@@ -40,20 +40,26 @@ class Sandbox:
     ) -> None:
         self.id = new_id("sb")
         self._link = client.link()
-        request = start_request(self.id, as_policy(policy), workspace, labels or {})
-        self._state_folder = request.state
-        self._closer = weakref.finalize(self, close_quietly, self._link, self.id)
+        policy = as_policy(policy)
+        folder = None if workspace is None else os.fspath(workspace)
+        self._state_folder = state_folder()
+        request = start_request(self.id, self._state_folder, policy, folder, labels or {})
         mirror = [open_events(events)] if events is not None else []
+        self._closer = weakref.finalize(self, close_quietly, self._link, self.id)
         try:
-            self._kernel_state = self._link.ask(request, mirror)[0].state.copy()
+            with self._link.borrow() as connection:
+                connection.send(request, mirror)
+                proceed = plan_request(self.id, self._state_folder, policy, folder)
+                connection.send(proceed)
+                self._kernel_state = connection.receive()[0].state.copy()
         except BaseException:
             self._closer()
             raise
         finally:
             for fd in mirror:
                 os.close(fd)
-        assert request.plan
-        self.workspace = request.plan.workspace
+        assert proceed.plan
+        self.workspace = proceed.plan.workspace
         """Where commands start, as a path inside."""
 
     def __enter__(self) -> Self:
@@ -214,38 +220,36 @@ def close_quietly(link: client.Link, sandbox: str) -> None:
 
 
 def start_request(
-    sandbox: str, policy: Policy, workspace: Path | None, labels: Mapping[str, str]
+    sandbox: str, state: str, policy: Policy, workspace: str | None, labels: Mapping[str, str]
 ) -> messages.Start:
-    """Plans here, where the caller's PATH, environment and working folder are."""
     if not all(isinstance(text, str) for pair in labels.items() for text in pair):
         raise PolicyError("labels must be strings", remedy='write labels={"task": "42"}')
-    state = state_folder()
-    folder = None if workspace is None else os.fspath(workspace)
-    plan = refusal = None
-    try:
-        plan = make_plan(policy, folder, state)
-        if policy.filesystem.home:
-            os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
-    except FumehoodError as error:
-        plan, refusal = None, messages.Failure.of(error)
-    except OSError as error:
-        failure = SetupError(
-            f"cannot plan the sandbox: {error}", remedy="check that path and its permissions"
-        )
-        plan, refusal = None, messages.Failure.of(failure)
     values = [*policy.env.set.values(), *(os.environ.get(name, "") for name in policy.env.passed)]
     return messages.Start(
         id=sandbox,
         state=state,
         policy=policy,
-        plan=plan,
-        refusal=refusal,
-        workspace=folder and os.fsencode(folder).decode(errors="replace"),
+        workspace=workspace and os.fsencode(workspace).decode(errors="replace"),
         labels=dict(labels),
         redact=[os.fsencode(value).decode(errors="replace") for value in values],
         cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
-        umask=int(read_status("self")["Umask"], 8),  # os.umask cannot read without writing
     )
+
+
+def plan_request(sandbox: str, state: str, policy: Policy, workspace: str | None) -> messages.Proceed:
+    """Plans here, where the caller's PATH, environment and working folder are."""
+    try:
+        plan = make_plan(policy, workspace, state)
+        if policy.filesystem.home:
+            os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
+        # os.umask cannot read without writing, which other threads would feel.
+        umask = int(read_text("/proc/self/status").partition("Umask:")[2][:5], 8)
+        return messages.Proceed(sandbox, plan, None, umask)
+    except FumehoodError as error:
+        refusal = error
+    except OSError as error:
+        refusal = SetupError(f"cannot plan the sandbox: {error}", "check that path and its permissions")
+    return messages.Proceed(sandbox, None, messages.Failure.of(refusal), 0)
 
 
 def as_policy(policy: Policy | Path | None) -> Policy:

@@ -45,7 +45,8 @@ class AuditLog:
         self._state = state
         self._sandbox_id = sandbox_id
         self._keep = keep
-        self._redact = {value for value in redact if len(value) >= MIN_REDACTED}
+        self._redact: set[str] = set()
+        self.redact(redact)
         self._count = 0
         self._size = 0
         self._fd = -1
@@ -93,6 +94,9 @@ class AuditLog:
                 raise SetupError(f"cannot remove {self.path}: {cause(error)}", "remove it yourself") from None
             finally:
                 self._close()
+
+    def redact(self, values: Iterable[str]) -> None:
+        self._redact.update(value for value in values if len(value) >= MIN_REDACTED)
 
     def scrub(self, text: str) -> str:
         """Replaces the `redact` values. Spans are merged, so that overlapping values leave no remnant."""

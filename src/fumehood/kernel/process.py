@@ -21,7 +21,7 @@ def close_all_but(*kept: int) -> None:
 
 
 def child_signals() -> int:
-    """A descriptor that is readable when a child has ended. No handler is set: PID 1 then ignores the rest."""
+    """Readable when a child has ended. No handler is set, and PID 1 ignores signals that have none."""
     mask = struct.pack("Q120x", 1 << (SIGCHLD - 1))
     checked("sigprocmask", libc.sigprocmask(SIG_BLOCK, mask, None))
     return checked("signalfd", libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK))

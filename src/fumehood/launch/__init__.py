@@ -1,1 +1,4 @@
 """The fork server and the init of each sandbox. Standard library only."""
+
+HOSTNAME = "fumehood"
+ID_FOR_ROOT = 1000  # a root caller's user and group inside; anyone else keeps their own

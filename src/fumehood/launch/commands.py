@@ -37,13 +37,13 @@ class Commands:
 
     def spawn(
         self,
+        fds: list[int],
         serial: int,
         argv: list[bytes],
         env: dict[bytes, bytes],
         cwd: bytes,
         window: tuple[int, int] | None,
         last: bool,
-        fds: list[int],
     ) -> None:
         """`fds` is standard output, error and, if there is any, input. With a window, it is a terminal."""
         self.newest = serial
@@ -123,7 +123,9 @@ class Commands:
             kill(-1, SIGKILL)
             self.collect(0)
         else:
-            while [kill(pid, SIGKILL) for pid in self.marked(serial)]:
+            while marked := self.marked(serial):
+                for pid in marked:
+                    kill(pid, SIGKILL)
                 time.sleep(0.001)
                 self.collect(os.WNOHANG)
         self.ended[serial][1] += self.orphan_cpu - before

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import _socket
+import marshal
 import os
 import resource
 
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
-from fumehood.launch import filters, wire
+from fumehood.launch import HOSTNAME, ID_FOR_ROOT, filters, wire
 from fumehood.launch.rootfs import Root
 
 TYPE_CHECKING = False
@@ -27,25 +28,29 @@ class Host:
 
 
 class Confinement:
-    def __init__(self, host: Host, spec: dict[str, Any]) -> None:
+    def __init__(self, host: Host) -> None:
         self.host = host
-        self.spec = spec
         self.step = "map_ids"  # for the error message
         self.root: Root | None = None
         self.handed_out: list[int] = []  # descriptors for the supervisor
 
-    def apply(self, cgroups: list[int]) -> None:
-        spec = self.spec
-        namespaces.map_ids(spec["uid"], spec["gid"], self.host.uid, self.host.gid)
+    def apply(self, reader: wire.Reader, flags: int) -> None:
+        """Each message is read only when it is needed, so that the others can prepare it meanwhile."""
+        host = self.host
+        namespaces.map_ids(
+            host.uid or ID_FOR_ROOT, (host.uid and host.gid) or ID_FOR_ROOT, host.uid, host.gid
+        )
         self.step = "namespaces"
         namespaces.forbid_user_namespaces()
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
-        _socket.sethostname(spec["hostname"])
-        if spec["private_network"]:
+        _socket.sethostname(HOSTNAME)
+        if flags & namespaces.FLAGS["net"]:
             namespaces.raise_loopback()
 
         self.step = "landlock"
         self.ruleset = landlock.Ruleset()
+        self.spec: dict[str, Any] = marshal.loads(reader.receive()[0])
+        spec = self.spec
         self.step = "mount"
         os.umask(0o022)
         self.root = Root(self.ruleset, spec["scratch"], spec["home"])
@@ -59,12 +64,13 @@ class Confinement:
         os.close(null)
 
         self.step = "limits"
+        rlimits, cgroups = reader.receive()
         for fd in cgroups:
             os.write(fd, b"0")
         wire.close_all(cgroups)
         # After joining, so that the namespace's root is the sandbox's own cgroup.
         namespaces.unshare(namespaces.FLAGS["cgroup"])
-        for kind, soft, hard in spec["rlimits"]:
+        for kind, soft, hard in marshal.loads(rlimits):
             resource.setrlimit(kind, (soft, hard))
 
         self.step = "privileges"

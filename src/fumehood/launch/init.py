@@ -22,25 +22,23 @@ def report_failure(sock: _socket.socket, step: str, error: Exception, path: str 
         pass  # the supervisor has already given this sandbox up
 
 
-def main(sock: _socket.socket, host: Host) -> None:
+def main(sock: _socket.socket, host: Host, flags: int) -> None:
     close_all_but(0, 1, 2, sock.fileno())
     pidfd = os.pidfd_open(1)
     wire.send(sock, wire.pack("born", int(os.readlink("/proc/self"))), [pidfd])  # still the host's /proc
     os.close(pidfd)
     os.setsid()
     reader = wire.Reader(sock)
-    payload, cgroups = reader.receive()
-    spec = marshal.loads(payload)
-    confinement = Confinement(host, spec)
+    confinement = Confinement(host)
     try:
-        confinement.apply(cgroups)
+        confinement.apply(reader, flags)
     except Exception as error:
         step, path = confinement.failed_step()
         report_failure(sock, step, error, path)
         return
     wire.send(sock, wire.pack("ready", *confinement.observed), confinement.handed_out)
     wire.close_all(confinement.handed_out)
-    serve(reader, Commands(sock, spec["env"], confinement.oom_score))
+    serve(reader, Commands(sock, confinement.spec["env"], confinement.oom_score))
 
 
 def serve(reader: wire.Reader, commands: Commands) -> None:
@@ -67,7 +65,7 @@ def serve(reader: wire.Reader, commands: Commands) -> None:
             while (message := reader.pop()) is not None:
                 kind, *arguments = marshal.loads(message[0])
                 if kind == "spawn":
-                    commands.spawn(*arguments, fds=message[1])
+                    commands.spawn(message[1], *arguments)
                 elif kind == "signal":
                     commands.signal(*arguments)
                 elif kind == "stop":

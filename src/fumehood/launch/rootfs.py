@@ -18,6 +18,7 @@ from fumehood.kernel.mount import (
     MS_PRIVATE,
     MS_RDONLY,
     MS_REC,
+    MS_REMOUNT,
     mount,
     mount_setattr,
     move_mount,
@@ -157,6 +158,8 @@ class Root:
             mount(kind, "." + target, kind.encode(), flags, options)
             if kind == "proc":
                 self.allow(target, landlock.READ)
+        elif kind == "hide" and target.startswith("/proc/") and not is_dir:
+            mount(self.sealed_file(), "." + target, None, MS_BIND)  # nobody can put a link there
         else:
             self.bind(kind, target, source, is_dir)
         self.kinds[target] = kind
@@ -194,6 +197,16 @@ class Root:
             self.made.add(path)
             mode = 0 if kind == "hide" else 0o755
             os.mkdir(path, mode) if is_dir else os.mknod(path, mode)
+        return path
+
+    def sealed_file(self) -> str:
+        """An unreadable file on a read-only mount. A bind of it is read-only too, at no further cost."""
+        path = STAGE + "/sealed"
+        if path not in self.made:
+            self.made.add(path)
+            os.mknod(path, 0)
+            mount(path, path, None, MS_BIND)
+            mount("", path, None, MS_BIND | MS_REMOUNT | MS_RDONLY | MS_NOSUID | MS_NODEV)
         return path
 
     def link(self, path: str, points_to: str) -> None:

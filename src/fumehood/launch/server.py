@@ -60,7 +60,7 @@ def launch(flags: int, fd: int, host: confine.Host, title: Title) -> None:
             try:
                 title.set(b"fumehood-init")
                 _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-                init.main(sock, host)
+                init.main(sock, host, flags)
             finally:
                 os._exit(0)
     sock.close()

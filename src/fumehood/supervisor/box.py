@@ -22,7 +22,7 @@ from fumehood.supervisor.execution import Execution, read
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.limits import Enforcer, resolve_limits
 from fumehood.supervisor.masks import Masks
-from fumehood.supervisor.plan import HOME, HOSTNAME, Plan
+from fumehood.supervisor.plan import HOME, Plan
 from fumehood.supervisor.planning.git import control_files
 from fumehood.supervisor.reactor import Reactor, Timer
 from fumehood.supervisor.read_back import read_back
@@ -65,6 +65,7 @@ class Box:
         self.counters: dict[str, int] = {}
         self.git_files: dict[str, Any] = {}
         self.failed = False
+        self.quiet = False  # no process has run since the git control files were last looked over
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
         self.ended = False
@@ -75,45 +76,52 @@ class Box:
 
     def launch(self, launcher: Launcher) -> None:
         request = self.request
-        if request.plan is None:
-            raise request.refusal.error() if request.refusal else SetupError("no plan")
-        self.plan = plan = request.plan
         delegation.acquire(request.cgroup_root, [os.getpid(), launcher.pid])
-        self.limits = resolve_limits(request.policy.limits, request.cgroup_root)
-        shared = {"cgroup", "net"} if plan.network == "unmanaged" else {"cgroup"}  # init makes the cgroup one
+        # Init makes the cgroup namespace itself, once it is in its cgroup.
+        shared = {"cgroup", "net"} if request.policy.network.mode == "unmanaged" else {"cgroup"}
         sock = launcher.launch(sum(flag for name, flag in namespaces.FLAGS.items() if name not in shared))
         self.init = Channel(self.reactor, sock, messages.REPORTS, self.on_report, self.on_hangup, MAX_REPORT)
+        self.launcher = launcher
+
+    def proceed(self, request: messages.Proceed) -> None:
+        if request.plan is None:
+            raise request.refusal.error() if request.refusal else SetupError("there is no plan")
+        assert self.init
+        self.plan = plan = request.plan
         self.timer = self.reactor.later(SETUP_SECONDS, lambda: self.fail(hung()))
-        # The kernel is making the namespaces meanwhile.
+        self.limits = resolve_limits(self.request.policy.limits, self.request.cgroup_root)
         self.masks = Masks(plan, self.reactor, self.on_mask_lost)
-        self.enforcer = Enforcer(self.id, self.limits, request.cgroup_root)
-        launcher.answer_for(self.enforcer.folders)
-        spec = {
-            "uid": plan.uid,
-            "gid": plan.gid,
-            "hostname": HOSTNAME,
+        layout = {
             "home": HOME,
-            "private_network": "net" not in shared,
-            "watch": plan.watch,
             "scratch": self.limits["scratch"].value,
             "mounts": [(m.kind, m.target, m.source, m.is_dir) for m in plan.mounts],
             "files": plan.files,
             "symlinks": plan.symlinks,
             "env": plan.env,
             "umask": request.umask,
-            "rlimits": RLIMITS + [(kind, value, value) for kind, value in self.enforcer.rlimits],
+            "watch": plan.watch,
         }
-        self.init.send_bytes(marshal.dumps(spec), self.enforcer.open_joins())  # type: ignore[arg-type]
-        keys.preload(request.state)
-        if plan.git_dirs or plan.mode == "workspace-write":
-            self.git_files = control_files(plan.git_dirs, plan.workspace)
+        self.init.send_bytes(marshal.dumps(layout))
+        # All the rest happens while init mounts.
+        self.enforcer = Enforcer(self.id, self.limits, self.request.cgroup_root)
+        self.launcher.answer_for(self.enforcer.folders)
+        rlimits = RLIMITS + [(kind, value, value) for kind, value in self.enforcer.rlimits]
+        self.init.send_bytes(marshal.dumps(rlimits), self.enforcer.open_joins())
+        keys.preload(self.request.state)
+        self.git_warnings()
 
     def on_ready(self, ready: messages.Ready, fds: list[int]) -> None:
         assert self.enforcer and self.masks and self.starter and self.timer
         if self.plan.watch:
             from fumehood.supervisor.watch import Watcher
 
-            watcher = Watcher(fds[0], self.plan, self.pid, lambda denial: self.deny(denial, inferred=True))
+            watcher = Watcher(
+                fds[0],
+                self.plan,
+                self.pid,
+                lambda denial: self.deny(denial, inferred=True),
+                state=self.request.state,
+            )
             self.forget_watched = watcher.forget
             self.hold(fds.pop(), watcher.on_readable)
         self.masks.watch(self.pid)
@@ -136,6 +144,13 @@ class Box:
 
     def labels(self) -> dict[str, str]:
         return {name: self.log.scrub(value) for name, value in self.request.labels.items()}
+
+    def attempt(self, step: Callable[[], None]) -> None:
+        try:
+            if not self.reason:
+                step()
+        except Exception as error:
+            self.fail(error)
 
     def fail(self, error: Exception) -> None:
         """Whatever went wrong, access closes."""
@@ -186,6 +201,7 @@ class Box:
 
     def execute(self, request: messages.Execute, caller: Channel, stdin: list[int]) -> None:
         self.require_running()
+        self.log.redact(value.decode(errors="replace") for value in request.env.values())
         scrub = self.log.scrub
         argv = [scrub(word.decode(errors="replace")) for word in request.argv]
         cwd = scrub(request.cwd.decode(errors="replace"))
@@ -236,6 +252,7 @@ class Box:
         execution.caller.send(
             messages.Finished(msgspec.structs.replace(result, warnings=warnings, audit_log=path))
         )
+        self.quiet = execution.request.last
         if execution.request.last or not logged:
             self.end("closed" if logged else "log_failed")
 
@@ -306,7 +323,7 @@ class Box:
     # Ending
 
     def end(self, reason: str) -> None:
-        """Killing PID 1 kills every process in the sandbox. The rest follows when the kernel has done that."""
+        """Killing PID 1 kills every process in the sandbox. The rest follows once the kernel is done."""
         if self.reason:
             return
         self.reason = reason
@@ -361,7 +378,7 @@ class Box:
                     workspace = scrub(self.request.workspace or "") or None
                     self.log.append("setup.failed", **words, workspace=workspace, labels=self.labels())
             finally:
-                warnings = [] if self.starter else [scrub(warning) for warning in self.git_warnings()]
+                warnings = [] if self.starter or self.quiet else list(map(scrub, self.git_warnings()))
                 failed = self.failed or self.reason != "closed"
                 self.log.seal(self.policy_hash, failed=failed, reason=self.reason, warnings=warnings)
         except FumehoodError as unsealed:

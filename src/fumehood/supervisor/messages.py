@@ -64,12 +64,18 @@ class Start(Message, kw_only=True):
     id: str
     state: str
     policy: Policy
-    plan: Plan | None
-    refusal: Failure | None  # why there is no plan; it still gets a log
     workspace: str | None
     labels: dict[str, str]
     redact: list[str]
     cgroup_root: str | None
+
+
+class Proceed(Message):
+    """Follows Start, which has no answer of its own: the caller plans while the namespaces are made."""
+
+    sandbox: str
+    plan: Plan | None
+    refusal: Failure | None  # why there is no plan; that gets a log too
     umask: int
 
 
@@ -157,6 +163,6 @@ class Opened(Message):
 
 
 Decoder = msgspec.msgpack.Decoder
-REQUESTS: "Decoder[Any]" = Decoder(Connect | Start | Execute | Control | OpenFile | Close)
+REQUESTS: "Decoder[Any]" = Decoder(Connect | Start | Proceed | Execute | Control | OpenFile | Close)
 ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Finished)
 REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | Exited | Opened)

@@ -4,8 +4,9 @@ from typing import Literal
 
 import msgspec
 
+from fumehood.launch import HOSTNAME as HOSTNAME
+
 HOME = "/home/sandbox"
-HOSTNAME = "fumehood"
 EPHEMERAL_WORKSPACE = "/workspace"
 
 MountKind = Literal[

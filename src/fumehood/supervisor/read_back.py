@@ -41,7 +41,10 @@ def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer) -> dict[st
         "limits": enforcer.verify(pid),
     }
     planned = {mount.target: mount.kind for mount in plan.mounts}
-    if found := list(kernel_state.mismatches(state, planned, host_filters + 1 + plan.watch)):
+    found = list(kernel_state.mismatches(state, planned, host_filters + 1 + plan.watch))
+    if state["uid"] != plan.uid:
+        found.append("the caller has changed its user since the supervisor started")
+    if found:
         raise SetupError(
             "the kernel's state differs from the plan: " + "; ".join(found[:5]),
             remedy="try again if the host's files were changing; otherwise run `fumehood doctor`",

@@ -30,7 +30,6 @@ class Supervisor:
         self.launcher = launcher
         self.boxes: dict[str, Box] = {}
         self.ticking = False
-        self.tidying: threading.Thread | None = None
         self.pruned: dict[str, float] = {}  # when, by state folder
         Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.leave)
         # The socket alone would not do: a child that the caller forked may hold it open.
@@ -47,6 +46,8 @@ class Supervisor:
                     self.find(request.sandbox).execute(request, caller, fds)
                 case messages.Start():
                     self.start(request, caller, fds)
+                case messages.Proceed() if box := self.boxes.get(request.sandbox):
+                    box.attempt(lambda: box.proceed(request))
                 case messages.Close():
                     self.close(request.sandbox, caller)
                 case messages.OpenFile():
@@ -72,10 +73,7 @@ class Supervisor:
     def start(self, request: messages.Start, caller: Channel, fds: list[int]) -> None:
         box = self.boxes[request.id] = Box(self.reactor, request, caller, fds.pop() if fds else None)
         box.on_end.append(lambda: box.starter and self.boxes.pop(box.id, None))
-        try:
-            box.launch(self.launcher)
-        except Exception as error:
-            box.fail(error)
+        box.attempt(lambda: box.launch(self.launcher))
         if not self.ticking:
             self.ticking = True
             self.reactor.later(TICK_SECONDS, self.tick)
@@ -105,8 +103,7 @@ class Supervisor:
                 prune_if_due(request.state)
 
         self.pruned[request.state] = time.monotonic()
-        self.tidying = threading.Thread(target=work)
-        self.tidying.start()
+        threading.Thread(target=work).start()
 
     def tick(self) -> None:
         live = [box for box in self.boxes.values() if not box.reason]
@@ -139,8 +136,8 @@ class Supervisor:
             while not all(box.ended for box in self.boxes.values()) and time.monotonic() < deadline:
                 with contextlib.suppress(SystemExit):
                     self.reactor.step(min(self.reactor.delay(), 0.1))
-            if self.tidying:
-                self.tidying.join()
+            for thread in threading.enumerate()[1:]:  # pruning, and the tail of --events
+                thread.join(5)
 
 
 def serve(sock: _socket.socket, launcher: Launcher) -> NoReturn:
