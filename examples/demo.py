@@ -76,7 +76,10 @@ def reach_outside(canary):
 
 def verify(log, edited):
     step("The audit log of that run")
-    expect(fumehood("audit", "last").returncode == 0, "the log was kept")
+    events = fumehood("audit", "last", "--json", stdout=subprocess.PIPE, check=True).stdout
+    for event in map(json.loads, events.splitlines()):
+        gist = (event.get(field) for field in ("effect", "action", "resource", "status"))
+        print(f"   {event['seq']}  after {event['prev'][:8]}  {event['type']}", *filter(None, gist))
     expect(fumehood("verify", str(log)).returncode == 0, "its chain and signature hold")
 
     step("The same log, less one line")
