@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
@@ -19,11 +18,11 @@ from fumehood.model import Denial, Limit
 from fumehood.supervisor import delegation, messages
 from fumehood.supervisor.channel import Channel, encode
 from fumehood.supervisor.execution import Execution, read
+from fumehood.supervisor.git_watch import GitWatch
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.limits import Enforcer, resolve_limits
 from fumehood.supervisor.masks import Masks
 from fumehood.supervisor.plan import HOME, Plan
-from fumehood.supervisor.planning.git import control_files
 from fumehood.supervisor.reactor import Reactor, Timer
 from fumehood.supervisor.read_back import read_back
 
@@ -63,9 +62,8 @@ class Box:
         self.executions: dict[int, Execution] = {}
         self.openings: dict[int, tuple[Channel, messages.OpenFile]] = {}
         self.counters: dict[str, int] = {}
-        self.git_files: dict[str, Any] = {}
+        self.git: GitWatch | None = None
         self.failed = False
-        self.quiet = False  # no process has run since the git control files were last looked over
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
         self.ended = False
@@ -108,7 +106,7 @@ class Box:
         rlimits = RLIMITS + [(kind, value, value) for kind, value in self.enforcer.rlimits]
         self.init.send_bytes(marshal.dumps(rlimits), self.enforcer.open_joins())
         keys.preload(self.request.state)
-        self.git_warnings()
+        self.git = GitWatch(plan)
 
     def on_ready(self, ready: messages.Ready, fds: list[int]) -> None:
         assert self.enforcer and self.masks and self.starter and self.timer
@@ -221,13 +219,14 @@ class Box:
             caller.send(messages.Done())
 
     def finish(self, execution: Execution, exited: messages.Exited | None) -> None:
-        assert self.enforcer and self.masks
+        assert self.enforcer and self.masks and self.git
         self.masks.check()
         self.counters = self.enforcer.counters()
         result = execution.finish(exited)
         del self.executions[execution.serial]
         self.failed |= bool(result.exit_code or result.denials)
-        warnings = [*(self.plan.notes if execution.serial == 1 else ()), *self.git_warnings()]
+        final = execution.request.last or not exited
+        warnings = [*(self.plan.notes if execution.serial == 1 else ()), *self.git.warnings(final)]
         if self.failure:
             warnings.append(f"the sandbox was ended: {self.failure}")
         logged = True
@@ -252,19 +251,8 @@ class Box:
         execution.caller.send(
             messages.Finished(msgspec.structs.replace(result, warnings=warnings, audit_log=path))
         )
-        self.quiet = execution.request.last
         if execution.request.last or not logged:
             self.end("closed" if logged else "log_failed")
-
-    def git_warnings(self) -> list[str]:
-        if not self.plan.git_dirs and self.plan.mode != "workspace-write":
-            return []
-        before, self.git_files = self.git_files, control_files(self.plan.git_dirs, self.plan.workspace)
-        changed = sorted(path for path, signature in self.git_files.items() if before.get(path) != signature)
-        paths = (os.fsencode(path).decode(errors="replace") for path in changed)
-        return [
-            f"git control file {path} is new or changed: read it before you run git there" for path in paths
-        ]
 
     def open_file(self, request: messages.OpenFile, caller: Channel) -> None:
         self.require_running()
@@ -378,7 +366,7 @@ class Box:
                     workspace = scrub(self.request.workspace or "") or None
                     self.log.append("setup.failed", **words, workspace=workspace, labels=self.labels())
             finally:
-                warnings = [] if self.starter or self.quiet else list(map(scrub, self.git_warnings()))
+                warnings = list(map(scrub, self.git.warnings(final=True))) if self.git else []
                 failed = self.failed or self.reason != "closed"
                 self.log.seal(self.policy_hash, failed=failed, reason=self.reason, warnings=warnings)
         except FumehoodError as unsealed:

@@ -16,7 +16,11 @@ def spawn_python(
 ) -> tuple[int, _socket.socket]:
     """Runs `main` of one of our modules in a fresh interpreter and session, with a socket as descriptor 3."""
     ours, theirs = _socket.socketpair()
-    boot = f"import sys;sys.path+=sys.argv[1:];from fumehood.{module} import main;main()"
+    # This very copy of the package, but nothing that lies beside it in place of the standard library.
+    boot = (
+        "import sys;sys.path.insert(0,sys.argv[1]);import fumehood;sys.path[:]=sys.path[1:]+sys.argv[2:];"
+        f"from fumehood.{module} import main;main()"
+    )
     actions = [
         (os.POSIX_SPAWN_DUP2, theirs.fileno(), 3),
         (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),

@@ -9,7 +9,7 @@ from fumehood.supervisor.plan import MountKind
 from fumehood.supervisor.planning import gitconfig
 from fumehood.supervisor.planning.gitconfig import Settings
 from fumehood.supervisor.planning.grants import caller_home
-from fumehood.supervisor.planning.host import Host, Trace, parent, within, within_any
+from fumehood.supervisor.planning.host import Host, Trace, cached, parent, within, within_any
 from fumehood.supervisor.planning.layout import Layout
 
 MAX_ENTRIES = 4096  # of one folder
@@ -142,7 +142,9 @@ def _subfolders(host: Host, folder: str, known: list[str]) -> list[str]:
     return sorted({entry.path for entry in entries if entry.is_dir(follow_symlinks=False)}.difference(known))
 
 
-def control_files(git_dirs: Iterable[str], workspace: str | None) -> dict[str, tuple[int, ...]]:
+def control_files(
+    git_dirs: Iterable[str], workspace: str | None, *, nested: bool = True
+) -> dict[str, tuple[int, ...]]:
     """A signature of each file that makes the host's git run code. Compare two, to see what a run did."""
     host, paths, folders = Host(), [], list(git_dirs)
     home, roots = caller_home(os.environ), [*folders, workspace] if workspace else list(folders)
@@ -151,12 +153,14 @@ def control_files(git_dirs: Iterable[str], workspace: str | None) -> dict[str, t
         if host.lstat(f"{top}/.git") is not None:
             paths.append(f"{top}/.git")
             folders += [folder for folder in folders_of(host, top) if within_any(folder, roots)]
-        if count < MAX_SEARCHED and len(tops) < MAX_SEARCHED:
+        if nested and count < MAX_SEARCHED and len(tops) < MAX_SEARCHED:
             entries = host.entries(top, MAX_ENTRIES)
             tops += [
                 e.path for e in entries if e.name not in NOT_SEARCHED and e.is_dir(follow_symlinks=False)
             ]
-    user = gitconfig.load(host, home, *gitconfig.global_files(home, os.environ))
+    if not paths and not folders:
+        return {}
+    user = cached(gitconfig.load, home, *gitconfig.global_files(home, os.environ))
     snapshot: dict[str, tuple[int, ...]] = {}
     for path in {*paths, *controls(host, folders, home, user)}:
         found = host.trace(path)
