@@ -9,7 +9,7 @@ from fumehood.supervisor.plan import MountKind
 from fumehood.supervisor.planning import gitconfig
 from fumehood.supervisor.planning.gitconfig import Settings
 from fumehood.supervisor.planning.grants import caller_home
-from fumehood.supervisor.planning.host import Host, Trace, cached, parent, within, within_any
+from fumehood.supervisor.planning.host import Host, Trace, parent, within, within_any
 from fumehood.supervisor.planning.layout import Layout
 
 MAX_ENTRIES = 4096  # of one folder
@@ -160,7 +160,7 @@ def control_files(
             ]
     if not paths and not folders:
         return {}
-    user = cached(gitconfig.load, home, *gitconfig.global_files(home, os.environ))
+    user = gitconfig.load(host, home, *gitconfig.global_files(home, os.environ))
     snapshot: dict[str, tuple[int, ...]] = {}
     for path in {*paths, *controls(host, folders, home, user)}:
         found = host.trace(path)
