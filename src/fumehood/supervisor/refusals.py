@@ -134,7 +134,7 @@ class Refusals:
             return f"use a path in the workspace instead: {refusal.message}"
         if not os.access(grant, os.W_OK if writing else os.R_OK):
             return "no grant would help: your user cannot do this outside the sandbox either"
-        if real in TOO_WIDE or within(grants.caller_home(), real):
+        if real in TOO_WIDE or within(grants.caller_home(os.environ), real):
             return f"{shlex.quote(grant)} is too wide to grant: name a path inside it with --{kind}"
         return f"add --{kind} {shlex.quote(grant)}"
 
