@@ -10,7 +10,7 @@ import stat
 def open_file(path: bytes, writing: bool) -> int:
     # Init may open its own entries in /proc, which the workload may not. So links are resolved as text, and
     # the kernel follows none: it would let a planted link lead to init's memory or descriptors.
-    *folders, name = os.path.realpath(path).split(b"/")[1:]
+    *folders, name = resolve(path).split(b"/")[1:]
     if folders[:1] == [b"proc"] and folders[1:2] == [b"1"]:
         raise OSError(errno.EACCES, "init's own files")
     parent = os.open("/", os.O_PATH)
@@ -22,6 +22,13 @@ def open_file(path: bytes, writing: bool) -> int:
         return open_regular(name or b".", parent, writing)
     finally:
         os.close(parent)
+
+
+def resolve(path: bytes) -> bytes:
+    try:
+        return os.path.realpath(path)
+    except RecursionError:  # before Python 3.13 each link of a chain takes a frame, and init must not die
+        raise OSError(errno.ELOOP, "too many symlinks") from None
 
 
 def open_folder(name: bytes, parent: int, create: bool) -> int:
