@@ -1,0 +1,168 @@
+"""`hide` and `protect` hold against the command, and the sandbox ends if the host undoes them."""
+
+import os
+
+import pytest
+
+import fumehood
+from fumehood import DeniedError, Policy, PolicyError, Sandbox, SetupError
+
+
+def files(**keys):
+    return Policy.from_dict({"filesystem": keys})
+
+
+def tree(folder):
+    return {
+        str(p.relative_to(folder)): (p.lstat().st_mode, p.is_file() and p.read_text())
+        for p in folder.rglob("*")
+    }
+
+
+@pytest.fixture
+def target(workspace):
+    (path := workspace / "a/b/f").parent.mkdir(parents=True)
+    path.write_text("fake-secret")
+    return path
+
+
+@pytest.mark.parametrize("entry", ["a/b/f", "a/b", "a/**", "a/*/f", "**/f"])
+def test_a_hidden_file_cannot_be_read_by_any_name(workspace, target, entry):
+    (workspace / "link").symlink_to(target)
+    command = "chmod -R u+rwx a; ln a/b/f twin; cat a/b/f link twin a/../a/b/f /proc/self/cwd/a/b/f"
+    with Sandbox(files(hide=[entry]), workspace) as box:
+        assert box.run(command).stdout == ""
+        for path in ("a/b/f", "link"):
+            with pytest.raises(DeniedError):
+                box.read_file(path)
+    assert fumehood.run(command, workspace=workspace).stdout == "fake-secret" * 5
+
+
+@pytest.mark.parametrize("kind", ["hide", "protect"])
+@pytest.mark.parametrize("entry", ["a/*/f", "a/b"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *("echo x > a/b/f", "rm -rf a", "chmod 700 a/b/f", "mv a/b/f g", "mv a/b a/c", "mv a z"),
+        *("sed -i s/f/x/ a/b/f", "ln a/b/f twin"),
+    ],
+)
+def test_a_masked_file_cannot_be_changed_or_moved(workspace, target, kind, entry, change):
+    before = tree(workspace)
+    # mv copies what it cannot rename, so only the paths that were there are compared.
+    assert fumehood.run(change, files(**{kind: [entry]}), workspace).exit_code != 0
+    assert before.items() <= tree(workspace).items()
+    assert target.stat().st_nlink == 1
+    assert fumehood.run(f"rm -rf g z a/c; {change}", workspace=workspace).exit_code == 0
+    assert tree(workspace) != before
+
+
+def test_a_protected_file_is_readable_and_its_neighbours_stay_writable(workspace, target):
+    with Sandbox(files(protect=["a/b/f"]), workspace) as box:
+        box.write_file("a/b/new", box.read_file("a/b/f"))
+        with pytest.raises(DeniedError):
+            box.write_file("a/b/f", "changed")
+    assert target.read_text() == (workspace / "a/b/new").read_text() == "fake-secret"
+
+
+def test_a_mask_covers_a_files_other_hard_links(workspace, target):
+    os.link(target, workspace / "twin")
+    assert fumehood.run("cat twin", files(hide=["a/b/f"]), workspace).stdout == ""
+    assert (
+        fumehood.run("cat twin; echo x > twin", files(protect=["a/b/f"]), workspace).stdout == "fake-secret"
+    )
+    assert target.read_text() == "fake-secret"
+
+
+def test_hiding_wins_over_a_grant_beneath_it(workspace, target):
+    assert fumehood.run("cat a/b/f", files(hide=["a"], write=["a/b"]), workspace).stdout == ""
+
+
+def test_hide_may_match_nothing_but_protect_may_not(workspace):
+    assert fumehood.run("ls -A", files(hide=[".env", "keys/**"]), workspace).stdout == ""
+    assert os.listdir(workspace) == []
+    with pytest.raises(PolicyError, match="does not exist"):
+        Sandbox(files(protect=["a/*/f"]), workspace)
+
+
+def test_protecting_a_symlink_holds_the_link_and_its_target(workspace, target):
+    (workspace / "link").symlink_to("a/b/f")
+    command = "cat link; echo x > link; echo x > a/b/f; rm link; ln -sfn other link"
+    assert fumehood.run(command, files(protect=["link"]), workspace).stdout == "fake-secret"
+    assert (os.readlink(workspace / "link"), target.read_text()) == ("a/b/f", "fake-secret")
+
+
+@pytest.mark.parametrize("missing", ["absent", "a/absent"])
+def test_a_protected_dangling_symlink_stays_dangling(workspace, target, missing):
+    (workspace / "link").symlink_to(missing)
+    result = fumehood.run("echo x > link; rm link; echo ran", files(protect=["link"]), workspace)
+    assert result.stdout == "ran\n"
+    assert any("points to nothing" in warning for warning in result.warnings)
+    assert (workspace / "link").is_symlink()
+    assert not (workspace / missing).exists()
+
+
+@pytest.mark.once
+def test_hiding_a_folder_of_many_files_takes_one_mount(workspace):
+    (workspace / "data").mkdir()
+    for index in range(20_000):
+        os.mknod(workspace / "data" / str(index))
+    with Sandbox(None, workspace) as plain, Sandbox(files(hide=["data/**"]), workspace) as box:
+        assert len(box.attest()["mounts"]) == len(plain.attest()["mounts"]) + 1
+        assert (plain.run("cat data/7").exit_code, box.run("cat data/7").exit_code) == (0, 1)
+
+
+def test_the_policy_in_use_is_protected(workspace):
+    (workspace / "agent.toml").write_text("version = 1\n")
+    before, command = tree(workspace), "for f in *.toml; do echo >> $f; rm -f $f; done"
+    fumehood.run(command, workspace / "agent.toml", workspace)
+    assert tree(workspace) == before
+    fumehood.run(command, workspace=workspace)
+    assert tree(workspace) == {}
+
+
+def replace(path):
+    path.with_name("new").write_text("newer-secret")
+    path.with_name("new").replace(path)
+
+
+HOST_CHANGES = {
+    "replaced": replace,
+    "removed": os.unlink,
+    "renamed": lambda path: path.rename(path.with_name("old")),
+    "folder renamed": lambda path: path.parent.rename(path.parent.with_name("old")),
+}
+
+
+@pytest.mark.parametrize("kind", ["hide", "protect"])
+@pytest.mark.parametrize("change", HOST_CHANGES)
+def test_the_sandbox_ends_under_a_command_when_the_host_undoes_a_mask(workspace, target, kind, change):
+    with Sandbox(files(**{kind: ["a/b/f"]}), workspace) as box:
+        process = box.start(["sleep", "60"])
+        HOST_CHANGES[change](target)
+        result = process.wait(10)
+        assert result.exit_code != 0
+        assert [denial.code for denial in result.denials] == ["mask_lost"]
+        with pytest.raises(SetupError, match="replaced or moved"):
+            box.run(["true"])
+
+
+@pytest.mark.parametrize("change", HOST_CHANGES)
+def test_nothing_is_read_after_the_host_undoes_a_mask(workspace, target, change):
+    with Sandbox(files(hide=["a/b/f"]), workspace) as box:
+        HOST_CHANGES[change](target)
+        with pytest.raises(SetupError, match="replaced or moved"):
+            box.read_file("a/b/f")
+
+
+def test_the_host_may_edit_a_hidden_file_in_place_and_replace_its_neighbours(workspace, target):
+    with Sandbox(files(hide=["a/b/f"]), workspace) as box:
+        target.write_text("edited")
+        replace(target.with_name("neighbour"))
+        assert box.run("cat a/b/f a/b/neighbour").stdout == "newer-secret"
+
+
+def test_one_sandbox_ending_leaves_anothers_masks_alone(workspace, target):
+    with Sandbox(files(hide=["a/b/f"]), workspace) as box:
+        fumehood.run(["true"], files(hide=["a/b/f"]), workspace)
+        assert box.run("cat a/b/f; echo alive").stdout == "alive\n"
