@@ -8,7 +8,7 @@ from typing import Any, Self
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.model import Event, Result
 from fumehood.policy import Policy
-from fumehood.process import Process, Stream
+from fumehood.process import Process, Stream, seconds
 from fumehood.sandbox import Command, Duration, Path, Sandbox
 
 
@@ -23,9 +23,10 @@ class AsyncProcess:
         self.resize = process.resize
         self._process = process
         self._turn = asyncio.Lock()  # a loop takes one reader for a descriptor
+        self._reads = 0
 
-    async def wait(self, timeout: float | None = None) -> Result:
-        async with asyncio.timeout(timeout):
+    async def wait(self, timeout: Duration | None = None) -> Result:
+        async with asyncio.timeout(None if timeout is None else seconds(timeout)):
             while self._process._result is None:
                 await self._advance()
                 if not self._process._request.capture:
@@ -42,18 +43,21 @@ class AsyncProcess:
             await self._advance()
 
     def poll(self) -> Result | None:
-        return self._process._result if self._turn.locked() else self._process.poll()
+        if self._turn.locked():
+            return self._process._result
+        self._reads += 1
+        return self._process.poll()
 
     async def cancel(self) -> Result:
         self._process._control("cancel")
         return await self.wait()
 
     async def _advance(self) -> None:
-        if self._turn.locked():  # another task is reading: what it gets is news to this one too
-            async with self._turn:
-                return
+        seen = self._reads
         async with self._turn:
-            if not self._process._advance(0):
+            if seen != self._reads:  # what another task got is news to this one too
+                return
+            while not self._process._advance(0):
                 loop, readable = asyncio.get_running_loop(), asyncio.Event()
                 fd = self._process._connection.sock.fileno()
                 loop.add_reader(fd, readable.set)
@@ -61,8 +65,8 @@ class AsyncProcess:
                     await readable.wait()
                 finally:
                     loop.remove_reader(fd)
-            else:
-                await asyncio.sleep(0)
+            self._reads += 1
+            await asyncio.sleep(0)
 
 
 class AsyncSandbox:
@@ -119,7 +123,18 @@ class AsyncSandbox:
             raise
 
     async def start(self, command: Command, **options: Any) -> AsyncProcess:
-        return AsyncProcess(await asyncio.to_thread(self._box.start, command, **options))
+        """Cancelling the task before this returns kills the command, as nobody would hold it."""
+
+        def kill(started: asyncio.Future[Process]) -> None:
+            with contextlib.suppress(FumehoodError, asyncio.CancelledError):
+                started.result()._control("cancel")
+
+        starting = asyncio.ensure_future(asyncio.to_thread(self._box.start, command, **options))
+        try:
+            return AsyncProcess(await asyncio.shield(starting))
+        except asyncio.CancelledError:
+            starting.add_done_callback(kill)
+            raise
 
     async def read_file(self, path: Path) -> bytes:
         return await asyncio.to_thread(self._box.read_file, path)

@@ -12,8 +12,9 @@ from typing import BinaryIO, Literal
 import msgspec
 
 from fumehood.client import Link
-from fumehood.errors import FumehoodError, PolicyError
+from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.model import Result
+from fumehood.policy.units import parse_duration
 from fumehood.supervisor import messages
 
 Stream = Literal["stdout", "stderr"]
@@ -26,6 +27,8 @@ class Process:
     """Made by `Sandbox.start`. It runs on whether or not anyone waits, and any thread may use it."""
 
     def __init__(self, owner: object, link: Link, request: messages.Execute, stdin: int | None) -> None:
+        if request.window is not None:
+            pack_window(request.window)
         self.id = request.id
         self.stdin: BinaryIO | None = None
         """With `stdin=True` or a terminal, the command's input."""
@@ -44,9 +47,9 @@ class Process:
         while not self._confirmed and not self._result:
             self._advance(None)
 
-    def wait(self, timeout: float | None = None) -> Result:
-        """Raises TimeoutError if the command is still running after `timeout` seconds, and leaves it running."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+    def wait(self, timeout: float | str | None = None) -> Result:
+        """Raises TimeoutError if the command is still running after `timeout`, and leaves it running."""
+        deadline = None if timeout is None else time.monotonic() + seconds(timeout)
         while self._result is None:
             left = None if deadline is None else max(deadline - time.monotonic(), 0)
             self._advance(left)
@@ -70,7 +73,7 @@ class Process:
             yield from self._take_chunks()
             if finished:
                 return
-            self._advance(None)
+            self._advance(None, streaming=True)
 
     def cancel(self) -> Result:
         """Kills the command and all that it started."""
@@ -79,19 +82,28 @@ class Process:
 
     def send_signal(self, number: int) -> None:
         """Signals the command's process group."""
-        if not 0 <= number <= 64:
-            raise PolicyError(f"{number} is not a signal", remedy="use a constant of the signal module")
+        if not isinstance(number, int) or not 0 <= number <= 64:
+            raise PolicyError(f"{number!r} is not a signal", remedy="use a constant of the signal module")
         self._control("signal", int(number))
 
     def close_stream(self, name: Stream) -> None:
         """Stops reading, so that the command's next write there fails as on any closed pipe."""
+        if name not in NAMES.values():
+            raise PolicyError(f"{name!r} is not a stream", remedy='pass "stdout" or "stderr"')
         self._control("close", 1 if name == "stdout" else 2)
 
     def resize(self, rows: int, columns: int) -> None:
+        size = pack_window((rows, columns))
         if self._request.window and self.stdin and not self.stdin.closed:
-            fcntl.ioctl(self.stdin, TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+            fcntl.ioctl(self.stdin, TIOCSWINSZ, size)
+
+    def _require_owner(self) -> None:
+        """A forked child shares the socket, and would take the parent's answers from it."""
+        if self._link.owner != os.getpid():
+            raise SetupError("a command belongs to the process that started it", "start one after the fork")
 
     def _control(self, verb: str, number: int = 0) -> None:
+        self._require_owner()
         with self._sending:
             if self._result is None and self._error is None:
                 self._connection.send(messages.Control(self._request.sandbox, self.id, verb, number))
@@ -104,14 +116,15 @@ class Process:
             else:
                 yield self._chunks.pop(0)
 
-    def _advance(self, timeout: float | None) -> bool:
+    def _advance(self, timeout: float | None, streaming: bool = False) -> bool:
         """Reads from the supervisor once. False if nothing came in time."""
+        self._require_owner()
         if not self._reading.acquire(timeout=PATIENCE if timeout is None else min(timeout, PATIENCE)):
             return False
         try:
             if self._error:
                 raise self._error
-            if self._result:
+            if self._result or (streaming and self._streamed < len(self._chunks)):  # another thread read it
                 return True
             if timeout is not None:
                 poll = select.poll()
@@ -148,8 +161,24 @@ class Process:
             self._link.give_back(self._connection)
 
 
-def feed(data: bytes) -> int:
-    """A pipe that will hold `data` and then end."""
+def seconds(timeout: float | str) -> float:
+    """A deadline that has passed is no mistake, so a number may be zero or less."""
+    return timeout if isinstance(timeout, int | float) and timeout <= 0 else parse_duration(timeout, least=0)
+
+
+def pack_window(size: tuple[int, int]) -> bytes:
+    try:
+        return struct.pack("4H", *size, 0, 0)
+    except (struct.error, TypeError):
+        raise PolicyError(f"{size!r} is not a terminal's size", "give rows and columns: (24, 80)") from None
+
+
+def feed(content: str | bytes) -> int:
+    """A pipe that will hold `content` and then end."""
+    try:
+        data = content.encode() if isinstance(content, str) else bytes(memoryview(content))
+    except (TypeError, UnicodeError):
+        raise PolicyError("input must be bytes or valid text", remedy="pass a str or bytes") from None
     theirs, ours = os.pipe()
 
     def write_rest(rest: memoryview) -> None:

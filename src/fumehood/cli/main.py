@@ -32,7 +32,12 @@ COMMANDS = {
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # Not argparse's status 2, which could be mistaken for the command's own.
-        raise FumehoodError(message, remedy=f"see `{self.prog} --help`")
+        import difflib
+
+        problem, _, words = message.partition(": ")
+        flag = words.split(" ")[0].partition("=")[0] if problem == "unrecognized arguments" else ""
+        near = difflib.get_close_matches(flag, self._option_string_actions, 1, 0.75)
+        raise FumehoodError(message, f"did you mean {near[0]}?" if near else f"see `{self.prog} --help`")
 
 
 def overview() -> str:
@@ -42,6 +47,8 @@ def overview() -> str:
 
 
 def dispatch(argv: list[str]) -> int:
+    if len(argv) == 2 and argv[0] == "help":
+        argv = [argv[1], "--help"]
     name = argv[0] if argv else "--help"
     if name in ("-h", "--help", "help", "--version"):
         print(f"fumehood {fumehood.__version__}" if name == "--version" else overview())
@@ -68,23 +75,14 @@ def refuse(argv: list[str], error: FumehoodError) -> int:
     say(error.message)
     if error.remedy:
         say(f"remedy: {error.remedy}")
-    if argv[0] == "run" and "--json" in options:
+    if argv[:1] == ["run"] and "--json" in options:
         words = {"error": error.message, "remedy": error.remedy}
         encodable = {key: text.encode(errors="replace").decode() for key, text in words.items()}
         print_json({"schema": 1, "status": "refused", "exit_code": REFUSED, **encodable})
     return REFUSED
 
 
-def fill_standard_descriptors() -> None:
-    """Otherwise the next file opened would take the number of a closed one, and get its traffic."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        name = ("stdin", "stdout", "stderr")[fd]
-        setattr(sys, name, open(fd, "w" if fd else "r"))  # noqa: SIM115
-    os.close(fd)
-
-
 def main() -> NoReturn:
-    fill_standard_descriptors()
     argv = sys.argv[1:]
     try:
         status = dispatch(argv)
@@ -96,4 +94,6 @@ def main() -> NoReturn:
         status = refuse(argv, FumehoodError(str(error), remedy="check that path, or run `fumehood doctor`"))
     except KeyboardInterrupt:
         status = 130
+    if argv[:1] == ["run"]:  # all is written and closed, and an orderly exit would take a tenth of the run
+        os._exit(status)
     sys.exit(status)

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from fumehood.errors import PolicyError
+from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy import Policy
 
 # flag: (table, key, placeholder, help). A flag whose key holds a list may be repeated.
@@ -61,4 +61,10 @@ def policy_from(args: argparse.Namespace) -> Policy:
     for table, key, value in given:
         if value is not None:
             overrides.setdefault(table, {})[key] = value
-    return policy.merged(overrides) if overrides else policy
+    try:
+        return policy.merged(overrides) if overrides else policy
+    except FumehoodError as error:
+        for flag, (table, key, _, _) in (VALUES | LISTS).items():
+            if getattr(args, flag) is not None and error.message.startswith(f"{table}.{key}"):
+                raise type(error)(f"{error.message} (from --{flag})", error.remedy) from None
+        raise

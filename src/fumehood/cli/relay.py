@@ -11,8 +11,9 @@ import signal
 import termios
 import threading
 import time
-from collections.abc import Iterator
+from typing import Any
 
+from fumehood.errors import FumehoodError
 from fumehood.model import Result
 from fumehood.process import Process
 from fumehood.sandbox import Sandbox
@@ -32,20 +33,27 @@ def relay(box: Sandbox, command: list[str], *, tty: bool, capture: bool) -> Resu
         merge_stderr=not capture and os.path.sameopenfile(1, 2),  # which keeps the two in order
         last=True,
     )
-    with raw_terminal() if tty else contextlib.nullcontext():
+    lost: OSError | None = None
+    with contextlib.closing(Keyboard(raw=tty)) as keyboard:
+        keyboard.claim()
         if process.stdin:
-            threading.Thread(target=copy_input, args=(process, tty), daemon=True).start()
+            threading.Thread(target=copy_input, args=(process, keyboard, tty), daemon=True).start()
         forward_signals(process, tty)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED)
         if not capture:
             for name, data in process.stream():
                 try:
                     write_all(1 if name == "stdout" else 2, data)
-                except OSError:
+                except OSError as error:
+                    if not isinstance(error, BrokenPipeError):
+                        lost = error
                     process.close_stream(name)
                     if tty:
                         process.send_signal(signal.SIGHUP)
-        return process.wait()
+        result = process.wait()
+    if lost and not result.exit_code:  # the command's own write went through, so it cannot know
+        raise FumehoodError(f"cannot write the command's output: {lost.strerror}", "check where it is sent")
+    return result
 
 
 def window() -> tuple[int, int]:
@@ -71,22 +79,32 @@ def forward_signals(process: Process, tty: bool) -> None:
         signal.signal(signal.SIGTSTP, suspend)
 
 
-@contextlib.contextmanager
-def raw_terminal() -> Iterator[None]:
-    """Every key goes to the private terminal, whose own line discipline makes signals of them."""
-    if not os.isatty(0):
-        yield
-        return
-    import tty
+class Keyboard:
+    """In raw mode every key goes to the private terminal, whose own line discipline makes signals of them."""
 
-    saved = termios.tcgetattr(0)
-    try:
-        tty.setraw(0, termios.TCSADRAIN)
-        yield
-    finally:
-        with contextlib.suppress(termios.error):
-            # Flushed: unread input may be the terminal's answers to queries that the command printed.
-            termios.tcsetattr(0, termios.TCSAFLUSH, saved)
+    def __init__(self, raw: bool) -> None:
+        self.wanted = raw and os.isatty(0)
+        self.saved: list[Any] | None = None
+        self.lock = threading.Lock()
+
+    def claim(self) -> bool:
+        """False in the background, where to read the terminal or set its modes would stop this process."""
+        if in_background():
+            return False
+        with self.lock:
+            if self.wanted and self.saved is None:
+                import tty
+
+                self.saved = termios.tcgetattr(0)
+                tty.setraw(0, termios.TCSADRAIN)
+        return True
+
+    def close(self) -> None:
+        with self.lock, contextlib.suppress(termios.error):
+            self.wanted = False
+            if self.saved and not in_background():
+                # Flushed: unread input may be the terminal's answers to queries that the command printed.
+                termios.tcsetattr(0, termios.TCSAFLUSH, self.saved)
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -105,15 +123,16 @@ def in_background() -> bool:
         return False
 
 
-def copy_input(process: Process, tty: bool) -> None:
+def copy_input(process: Process, keyboard: Keyboard, tty: bool) -> None:
     assert process.stdin
     fd = process.stdin.fileno()
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, termios.error):
         data = b"\n"
         while True:
+            while not keyboard.claim():
+                time.sleep(0.1)
             select.select([0], [], [])
-            if in_background():  # reading the terminal now would stop this process
-                time.sleep(0.2)
+            if in_background():
                 continue
             previous, data = data, os.read(0, 65536)
             if not data:

@@ -37,7 +37,8 @@ class Execution:
         self.timeout = request.timeout or box.limits["timeout"].value
         self.timer = box.reactor.later(self.timeout, lambda: self.stop("timeout")) if self.timeout else None
         caller.on_drain = self.resume
-        caller.on_close = self.abandon
+        # What `start` began runs on when its handle is dropped. What `run` began has no other owner.
+        caller.on_close = self.resume if request.confirm else self.abandon
 
     def open_pipes(self) -> list[int]:
         """The command's ends of standard output and error. No descriptor of the caller's own goes in."""
