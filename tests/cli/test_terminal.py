@@ -1,0 +1,139 @@
+"""The command line on a real terminal, typed into an interactive shell."""
+
+import os
+import re
+import select
+import shlex
+import subprocess
+import sys
+import termios
+import time
+
+import pytest
+
+RUN = shlex.join([sys.executable, "-P", "-m", "fumehood", "run", "--timeout", "30"])
+# Split by quotes, so that the echo of what was typed does not match.
+READY = "echo rea''dy"
+
+
+class Terminal:
+    def __init__(self, master):
+        self.master = master
+        self.unread = ""
+
+    def type(self, keys):
+        os.write(self.master, keys.encode())
+
+    def expect(self, pattern):
+        deadline = time.monotonic() + 15
+        while not (match := re.search(pattern, self.unread)):
+            assert time.monotonic() < deadline, f"no {pattern!r} in {self.unread!r}"
+            if select.select([self.master], [], [], 0.1)[0]:
+                self.unread += os.read(self.master, 65536).decode(errors="replace")
+        self.unread = self.unread[match.end() :]
+        return match
+
+    def status(self):
+        print(self.expect("outer> ").string)  # shown if the test fails
+        self.type("echo status=$?\n")
+        return int(self.expect(r"status=(\d+)\s+outer> ")[1])
+
+    def modes(self):
+        return termios.tcgetattr(self.master)
+
+
+@pytest.fixture
+def terminal(workspace):
+    master, slave = os.openpty()
+    termios.tcsetwinsize(master, (30, 100))
+    # Not bash, which would put the terminal's modes right by itself.
+    argv = ["env", "--default-signal", "PS1=outer> ", "setsid", "--ctty", "sh", "-i"]
+    with subprocess.Popen(argv, cwd=workspace, stdin=slave, stdout=slave, stderr=slave) as shell:
+        os.close(slave)
+        try:
+            terminal = Terminal(master)
+            terminal.expect("outer> ")
+            yield terminal
+        finally:
+            os.close(master)
+            shell.kill()
+
+
+@pytest.mark.parametrize("flag", ["", "--no-tty"])
+def test_ctrl_c_interrupts_the_command(terminal, flag):
+    terminal.type(f'{RUN} {flag} -- sh -c "{READY}; exec sleep 60"\n')
+    terminal.expect("ready")
+    terminal.type("\x03")
+    assert terminal.status() == 130
+
+
+def test_a_resize_reaches_the_command(terminal):
+    terminal.type(
+        f"{RUN} -- sh -c 'trap \"stty size; exit\" WINCH; stty size; while sleep 0.1; do :; done'\n"
+    )
+    terminal.expect("30 100")
+    time.sleep(0.1)
+    termios.tcsetwinsize(terminal.master, (40, 120))
+    assert terminal.expect("40 120")
+
+
+def test_job_control_works_in_a_shell_inside(terminal):
+    terminal.type(f"{RUN} -- env PS1=in''ner: bash --norc\n")
+    terminal.expect("inner:")
+    terminal.type(f'sh -c "{READY}; exec cat -n"\n')
+    terminal.expect("ready")
+    terminal.type("\x1a")
+    terminal.expect(r"(?s)Stopped.*inner:")
+    terminal.type("fg\n")
+    terminal.expect("cat -n")
+    terminal.type("resumed\n")
+    terminal.expect(r"1\sresumed")
+    terminal.type("\x03")
+    terminal.expect("inner:")
+    terminal.type("exit\n")
+    assert terminal.status() == 130
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ("-- stty raw -echo", 0),
+        ("-- sh -c 'stty raw; kill -9 $$'", 137),
+        ("--timeout 0.3 -- sleep 60", 124),
+        ("-- no-such-program", 127),
+    ],
+)
+def test_the_terminals_modes_are_restored(terminal, arguments, status):
+    before = terminal.modes()
+    terminal.type(f"{RUN} {arguments}\n")
+    assert terminal.status() == status
+    assert terminal.modes() == before
+
+
+def test_ctrl_z_suspends_a_run_without_a_private_terminal(terminal):
+    terminal.type(f'{RUN} --no-tty -- sh -c "{READY}; exec cat -n"\n')
+    terminal.expect("ready")
+    terminal.type("\x1a")
+    terminal.expect("outer> ")
+    terminal.type("fg\nresumed\n")
+    terminal.expect(r"1\sresumed")
+    terminal.type("\x04")
+    assert terminal.status() == 0
+
+
+def test_a_background_job_runs_and_takes_the_keyboard_only_in_the_foreground(terminal, eventually):
+    before = terminal.modes()
+    terminal.type(f'{RUN} -- sh -c "{READY}; exec sleep 60" &\n')
+    terminal.expect("ready")
+    assert terminal.modes() == before
+    terminal.type("fg\n")
+    eventually(lambda: terminal.modes() != before)
+    terminal.type("\x03")
+    assert terminal.status() == 130
+    assert terminal.modes() == before
+
+
+def test_a_pipe_gets_no_terminal_unless_asked(terminal, fh):
+    terminal.type(f"{RUN} -- tty | cat\n")
+    terminal.expect("not a tty")
+    assert "/dev/pts/0" in fh("--tty", "--", "sh", "-c", "tty; cat", input="no newline").stdout
