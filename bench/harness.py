@@ -18,6 +18,7 @@ class Comparison:
     contenders: dict[str, Callable[[], object]]
     baseline: str
     rounds: int
+    burst: int = 1  # calls in a row for each turn; with more than one, the first is not counted
     target: float | None = None  # the most that fumehood's median may be, as a multiple of the baseline's
 
 
@@ -38,17 +39,22 @@ def measure(comparison: Comparison) -> tuple[Samples, dict[str, str]]:
     errors = {}
     order = random.Random(0)
     warm_up = math.ceil(comparison.rounds / 20)
-    for _ in range(warm_up + comparison.rounds):
+    for turn in range(warm_up + comparison.rounds):
         for name in order.sample(list(samples), len(samples)):
-            start = time.perf_counter()
             try:
-                comparison.contenders[name]()
+                times = [timed(comparison.contenders[name]) for _ in range(comparison.burst)]
             except Exception as error:
                 errors[name] = f"{type(error).__name__}: {error}"
                 del samples[name]
             else:
-                samples[name].append((time.perf_counter() - start) * 1000)
-    return {name: times[warm_up:] for name, times in samples.items()}, errors
+                samples[name] += (times[1:] or times) if turn >= warm_up else []
+    return samples, errors
+
+
+def timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1000
 
 
 def report(comparison: Comparison, samples: Samples, errors: dict[str, str]) -> bool:

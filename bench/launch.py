@@ -40,8 +40,11 @@ def comparisons(folder):
         "fumehood": lambda: succeeded(fumehood.run(["true"], workspace=workspace)),
         "bubblewrap": partial(spawn, bubblewrap_argv(workspace)),
     }
-    yield Comparison("A fresh sandbox", pair, baseline="bubblewrap", rounds=300, target=1.3)
+    # Back to back, so that what a launch does for the next one cannot hide in another contender's turn.
+    yield Comparison("A fresh sandbox", pair, baseline="bubblewrap", rounds=40, burst=11, target=1.3)
 
     # Apart, because these fork this process, which slows whoever runs next with page faults.
     others = {"sandlock": partial(run_sandlock, workspace), "nono-py": partial(run_nono, workspace)}
-    yield Comparison("Beside sandboxes without namespaces", pair | others, baseline="bubblewrap", rounds=100)
+    yield Comparison(
+        "Beside sandboxes without namespaces", pair | others, baseline="bubblewrap", rounds=10, burst=11
+    )

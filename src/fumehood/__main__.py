@@ -1,3 +1,28 @@
-from fumehood.cli.main import main
+"""Where the `fumehood` command begins."""
 
-main()
+import os
+import sys
+
+
+def fill_standard_descriptors() -> None:
+    """Otherwise the next file opened would take the number of a closed one, and get its traffic."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        name = ("stdin", "stdout", "stderr")[fd]
+        setattr(sys, name, open(fd, "w" if fd else "r"))  # noqa: SIM115
+    os.close(fd)
+
+
+def main() -> None:
+    fill_standard_descriptors()
+    if sys.argv[1:2] == ["run"] and sys.platform == "linux":
+        # Before any slow import, so that the supervisor and the launcher load while this process does.
+        from fumehood.supervisor import boot
+
+        boot.fork()
+    from fumehood.cli.main import main
+
+    main()
+
+
+if __name__ == "__main__":
+    main()

@@ -12,7 +12,7 @@ import msgspec
 
 from fumehood.errors import PolicyError, SetupError, UnsupportedError
 from fumehood.launch import wire
-from fumehood.supervisor import messages
+from fumehood.supervisor import boot, messages
 from fumehood.supervisor.launcher import spawn_python
 
 MAX_IDLE_CONNECTIONS = 4
@@ -67,7 +67,8 @@ class Connection:
     def close(self) -> None:
         self.reader.close()
 
-    __del__ = close
+    def __del__(self) -> None:
+        self.sock.close()
 
 
 class Link:
@@ -136,7 +137,7 @@ def link() -> Link:
     global current
     with starting:
         if current is None or not current.alive():
-            current = Link(*spawn())
+            current = Link(*(boot.forked.pop() if boot.forked else spawn()))
         return current
 
 
@@ -149,12 +150,6 @@ def spawn() -> tuple[int, _socket.socket]:
         return spawn_python("supervisor.boot", [], dict(os.environ), dependencies)
     except OSError as error:
         raise SetupError(f"cannot start the supervisor: {error}", remedy="run `fumehood doctor`") from None
-
-
-def adopt(pid: int, sock: _socket.socket) -> None:
-    """Uses a supervisor that the command line has forked."""
-    global current
-    current = Link(pid, sock)
 
 
 def forget_after_fork() -> None:

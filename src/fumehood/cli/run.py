@@ -2,15 +2,13 @@
 
 import argparse
 import os
-from typing import TYPE_CHECKING
 
 from fumehood.cli.options import add_policy_options, pairs, policy_from
 from fumehood.cli.output import limit_text, print_json, say
+from fumehood.cli.relay import relay
 from fumehood.errors import PolicyError
-from fumehood.supervisor import boot
-
-if TYPE_CHECKING:
-    from fumehood.model import Result
+from fumehood.model import Result
+from fumehood.sandbox import Sandbox
 
 MAX_DENIALS_SHOWN = 10
 # limit: (what happened, how to raise it)
@@ -40,12 +38,6 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise PolicyError("there is no command to run", remedy="try `fumehood run -- ls`")
-    supervisor = boot.fork()  # first, so that it and the launcher load while this process does
-    from fumehood import client
-    from fumehood.cli.relay import relay
-    from fumehood.sandbox import Sandbox
-
-    client.adopt(*supervisor)
     labels = pairs(args.label, "--label")
     with Sandbox(policy_from(args), args.workspace, labels=labels, events=args.events) as box:
         tty = args.tty if args.tty is not None else os.isatty(0) and os.isatty(1) and not args.json
@@ -57,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     return result.exit_code
 
 
-def explain_result(result: "Result") -> None:
+def explain_result(result: Result) -> None:
     for name, (words, setting) in LIMITS.items():
         limit = result.limits[name]
         if limit.hit:

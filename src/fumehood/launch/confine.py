@@ -9,6 +9,7 @@ import resource
 
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
+from fumehood.kernel.process import Title
 from fumehood.launch import HOSTNAME, ID_FOR_ROOT, filters, wire
 from fumehood.launch.rootfs import Root
 
@@ -21,6 +22,7 @@ class Host:
     """What is the same for every sandbox, worked out once in the launcher."""
 
     def __init__(self) -> None:
+        self.title = Title()
         self.uid = os.geteuid()
         self.gid = os.getegid()
         self.filter = filters.workload_filter(self.uid == 0)
@@ -34,7 +36,7 @@ class Confinement:
         self.root: Root | None = None
         self.handed_out: list[int] = []  # descriptors for the supervisor
 
-    def apply(self, reader: wire.Reader, flags: int) -> None:
+    def apply(self, reader: wire.Reader, private_network: bool) -> None:
         """Each message is read only when it is needed, so that the others can prepare it meanwhile."""
         host = self.host
         namespaces.map_ids(
@@ -44,14 +46,16 @@ class Confinement:
         namespaces.forbid_user_namespaces()
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         _socket.sethostname(HOSTNAME)
-        if flags & namespaces.FLAGS["net"]:
+        if private_network:
             namespaces.raise_loopback()
 
         self.step = "landlock"
         self.ruleset = landlock.Ruleset()
         self.spec: dict[str, Any] = marshal.loads(reader.receive()[0])
         spec = self.spec
+        host.title.set(b"fumehood-init")
         self.step = "mount"
+        namespaces.unshare(namespaces.FLAGS["mnt"])
         os.umask(0o022)
         self.root = Root(self.ruleset, spec["scratch"], spec["home"])
         self.root.build(spec["mounts"], spec["files"], spec["symlinks"])

@@ -22,7 +22,7 @@ def report_failure(sock: _socket.socket, step: str, error: Exception, path: str 
         pass  # the supervisor has already given this sandbox up
 
 
-def main(sock: _socket.socket, host: Host, flags: int) -> None:
+def main(sock: _socket.socket, host: Host, private_network: bool) -> None:
     close_all_but(0, 1, 2, sock.fileno())
     pidfd = os.pidfd_open(1)
     wire.send(sock, wire.pack("born", int(os.readlink("/proc/self"))), [pidfd])  # still the host's /proc
@@ -31,7 +31,7 @@ def main(sock: _socket.socket, host: Host, flags: int) -> None:
     reader = wire.Reader(sock)
     confinement = Confinement(host)
     try:
-        confinement.apply(reader, flags)
+        confinement.apply(reader, private_network)
     except Exception as error:
         step, path = confinement.failed_step()
         report_failure(sock, step, error, path)

@@ -14,7 +14,7 @@ import os
 import time
 
 from fumehood.kernel import namespaces
-from fumehood.kernel.process import Title, close_all_but
+from fumehood.kernel.process import close_all_but
 from fumehood.launch import confine, init, wire
 
 CONTROL = 3
@@ -22,8 +22,6 @@ CONTROL = 3
 
 def main() -> None:
     close_all_but(0, 1, 2, CONTROL)
-    title = Title()
-    title.set(b"fumehood-launcher")
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel reaps; the supervisor has a pidfd
     os.environ.clear()
@@ -33,6 +31,7 @@ def main() -> None:
         except PermissionError:
             pass  # root of a user namespace that pins its groups, like any unprivileged caller
     host = confine.Host()
+    host.title.set(b"fumehood-launcher")
     reader = wire.Reader(_socket.socket(fileno=CONTROL))
     cgroup_prefixes: list[str] = []
     gc.freeze()  # or the collector would dirty, and so copy, every page in every init
@@ -43,24 +42,25 @@ def main() -> None:
             if kind == "cgroups":
                 cgroup_prefixes = argument
             else:
-                launch(argument, fds[0], host, title)
+                launch(argument, fds[0], host)
     except (EOFError, ConnectionError):
         remove_cgroups(cgroup_prefixes)
     os._exit(0)
 
 
-def launch(flags: int, fd: int, host: confine.Host, title: Title) -> None:
+def launch(private_network: bool, fd: int, host: confine.Host) -> None:
+    # Init makes the mount and cgroup namespaces itself, when it has a plan and a cgroup.
+    names = ("user", "pid", "ipc", "uts", "net") if private_network else ("user", "pid", "ipc", "uts")
     sock = _socket.socket(fileno=fd)
     try:
-        pid = namespaces.clone(flags)
+        pid = namespaces.clone(sum(map(namespaces.FLAGS.__getitem__, names)))
     except OSError as error:
         init.report_failure(sock, "clone", error)
     else:
         if pid == 0:
             try:
-                title.set(b"fumehood-init")
                 _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-                init.main(sock, host, flags)
+                init.main(sock, host, private_network)
             finally:
                 os._exit(0)
     sock.close()

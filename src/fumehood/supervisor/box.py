@@ -12,7 +12,6 @@ import msgspec
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import keys
 from fumehood.evidence.audit import AuditLog
-from fumehood.kernel import namespaces
 from fumehood.launch import wire
 from fumehood.model import Denial, Limit
 from fumehood.supervisor import delegation, messages
@@ -75,9 +74,7 @@ class Box:
     def launch(self, launcher: Launcher) -> None:
         request = self.request
         delegation.acquire(request.cgroup_root, [os.getpid(), launcher.pid])
-        # Init makes the cgroup namespace itself, once it is in its cgroup.
-        shared = {"cgroup", "net"} if request.policy.network.mode == "unmanaged" else {"cgroup"}
-        sock = launcher.launch(sum(flag for name, flag in namespaces.FLAGS.items() if name not in shared))
+        sock = launcher.launch(private_network=request.policy.network.mode != "unmanaged")
         self.init = Channel(self.reactor, sock, messages.REPORTS, self.on_report, self.on_hangup, MAX_REPORT)
         self.launcher = launcher
 
@@ -105,6 +102,7 @@ class Box:
         self.launcher.answer_for(self.enforcer.folders)
         rlimits = RLIMITS + [(kind, value, value) for kind, value in self.enforcer.rlimits]
         self.init.send_bytes(marshal.dumps(rlimits), self.enforcer.open_joins())
+        self.launcher.get_ahead()
         keys.preload(self.request.state)
         self.git = GitWatch(plan)
 

@@ -38,8 +38,8 @@ class Masks:
         if self.targets:
             self.pid = pid
             self.fd = os.open(f"/proc/{pid}/mountinfo", os.O_RDONLY)
-            # Edge-triggered in effect: the kernel clears the event as it reports it.
-            self.reactor.watch(self.fd, self.check_mounts, select.EPOLLPRI)
+            # Always readable, so each edge is a change. EPOLLPRI would be used up by an outer event loop.
+            self.reactor.watch(self.fd, self.check_mounts, select.EPOLLIN | select.EPOLLET)
 
     def check_mounts(self) -> None:
         try:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from fumehood.errors import UnsupportedError
+from fumehood.launch import ID_FOR_ROOT
 from fumehood.policy.schema import Filesystem, Policy
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning import gitconfig
@@ -16,8 +17,6 @@ from fumehood.supervisor.planning.masks import Masks
 from fumehood.supervisor.planning.system import ordinary_unix
 
 __all__ = ["make_plan"]
-
-ID_FOR_ROOT = 1000
 
 
 def make_plan(policy: Policy, workspace: str | None, state: str) -> Plan:
@@ -83,6 +82,9 @@ def _plan(host: Host, request: _Request) -> Plan:
     masks.apply()
 
     env = base_env(host, layout, tools, draft.env)
+    if any(draft.inside.startswith(top + "/") for top in draft.tops):
+        # Inside, a repository's subfolder is a mount of its own, where git would stop looking upwards.
+        env[b"GIT_DISCOVERY_ACROSS_FILESYSTEM"] = b"1"
     draft.add_home(files.home)
     mounts, symlinks, generated = layout.finish()
     return Plan(
