@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -103,3 +105,10 @@ def test_a_command_that_cannot_start_is_a_result(box):
     assert "no-such-program" in missing.stderr
     assert "no-such-folder" in folder.stderr
     assert box.run(["true", "x" * 200_000]).exit_code == 126
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
+def test_a_caller_with_closed_standard_descriptors_can_run_commands(closed):
+    code = "import fumehood; raise SystemExit(fumehood.run('exit 4').exit_code)"
+    done = subprocess.run(["sh", "-c", f'exec "$@" {closed}', "sh", sys.executable, "-c", code], timeout=60)
+    assert done.returncode == 4
