@@ -7,6 +7,7 @@ import sys
 def fill_standard_descriptors() -> None:
     """Otherwise the next file opened would take the number of a closed one, and get its traffic."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
         name = ("stdin", "stdout", "stderr")[fd]
         setattr(sys, name, open(fd, "w" if fd else "r"))  # noqa: SIM115
     os.close(fd)

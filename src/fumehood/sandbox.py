@@ -41,15 +41,15 @@ class Sandbox:
         self.id = new_id("sb")
         self._link = client.link()
         policy = as_policy(policy)
-        folder = None if workspace is None else os.fspath(workspace)
+        folder = None if workspace is None else os.fsdecode(encode(workspace, "the workspace"))
         self._state_folder = state_folder()
         request = start_request(self.id, self._state_folder, policy, folder, labels or {})
-        mirror = [open_events(events)] if events is not None else []
+        mirror = [open_events(events, policy, folder, self._state_folder)] if events is not None else []
         self._closer = weakref.finalize(self, close_quietly, self._link, self.id)
         try:
             with self._link.borrow() as connection:
                 connection.send(request, mirror)
-                proceed = plan_request(self.id, self._state_folder, policy, folder)
+                proceed = plan_request(self.id, self._state_folder, policy, folder, events)
                 connection.send(proceed)
                 self._kernel_state = connection.receive()[0].state.copy()
         except BaseException:
@@ -117,7 +117,7 @@ class Sandbox:
         theirs, ours = os.pipe()
         writer = open(ours, "wb", buffering=0)  # noqa: SIM115
         try:
-            process = self._execute(command, timeout, theirs, env, cwd, confirm=True, **options)
+            process = self._execute(command, timeout, None, env, cwd, theirs, confirm=True, **options)
         except BaseException:
             writer.close()
             raise
@@ -155,7 +155,7 @@ class Sandbox:
         return list(Store(self._state_folder).events(self.id))
 
     def _inside(self, path: Path) -> bytes:
-        return encode(os.path.join(self.workspace, path), "a path")
+        return os.path.join(os.fsencode(self.workspace), encode(path, "a path"))
 
     def _open(self, path: Path, writing: bool) -> int:
         answer, fds = self._link.ask(messages.OpenFile(self.id, self._inside(path), writing))
@@ -167,9 +167,10 @@ class Sandbox:
         self,
         command: Command,
         timeout: Duration | None,
-        input: str | bytes | int | None,
+        input: str | bytes | None,
         env: Mapping[str, str] | None,
         cwd: Path | None,
+        stdin: int | None = None,
         **options: Any,
     ) -> Process:
         request = messages.Execute(
@@ -181,9 +182,9 @@ class Sandbox:
             timeout=None if timeout is None else parse_duration(timeout),
             **options,
         )
-        if input is None or isinstance(input, int):
-            return Process(self, self._link, request, input)
-        pipe = feed(input.encode() if isinstance(input, str) else input)
+        if input is None:
+            return Process(self, self._link, request, stdin)
+        pipe = feed(input)
         try:
             return Process(self, self._link, request, pipe)
         finally:
@@ -222,7 +223,9 @@ def close_quietly(link: client.Link, sandbox: str) -> None:
 def start_request(
     sandbox: str, state: str, policy: Policy, workspace: str | None, labels: Mapping[str, str]
 ) -> messages.Start:
-    if not all(isinstance(text, str) for pair in labels.items() for text in pair):
+    if not isinstance(labels, Mapping) or not all(
+        isinstance(t, str) for pair in labels.items() for t in pair
+    ):
         raise PolicyError("labels must be strings", remedy='write labels={"task": "42"}')
     values = [*policy.env.set.values(), *(os.environ.get(name, "") for name in policy.env.passed)]
     return messages.Start(
@@ -236,10 +239,12 @@ def start_request(
     )
 
 
-def plan_request(sandbox: str, state: str, policy: Policy, workspace: str | None) -> messages.Proceed:
+def plan_request(
+    sandbox: str, state: str, policy: Policy, workspace: str | None, events: Path | None
+) -> messages.Proceed:
     """Plans here, where the caller's PATH, environment and working folder are."""
     try:
-        plan = make_plan(policy, workspace, state)
+        plan = make_plan(policy, workspace, state, None if events is None else os.fspath(events))
         if policy.filesystem.home:
             os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
         # os.umask cannot read without writing, which other threads would feel.
@@ -284,6 +289,8 @@ def as_argv(command: Command) -> list[bytes]:
 
 
 def as_environment(env: Mapping[str, str]) -> dict[bytes, bytes]:
+    if not isinstance(env, Mapping):
+        raise PolicyError("env must be a mapping", remedy='write env={"NAME": "value"}')
     encoded = {
         encode(name, "a variable's name"): encode(value, f"variable {name}") for name, value in env.items()
     }
@@ -292,7 +299,9 @@ def as_environment(env: Mapping[str, str]) -> dict[bytes, bytes]:
     return encoded
 
 
-def open_events(path: Path) -> int:
+def open_events(path: Path, policy: Policy, workspace: str | None, state: str) -> int:
+    if os.path.realpath(path) != os.path.abspath(path):
+        make_plan(policy, workspace, state, os.fspath(path))  # refuses a link that an earlier run planted
     try:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY, 0o600)
     except OSError as error:

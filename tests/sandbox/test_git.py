@@ -153,3 +153,13 @@ def test_read_only_mode_reads_history_and_commits_nothing(repo):
     assert succeeds("git status -s && git log --format=%s", repo, policy).stdout == "Start\n"
     assert fumehood.run("git commit --allow-empty -m No", policy, repo).exit_code != 0
     assert git(repo, "log", "--format=%s") == "Start"
+
+
+def test_a_flood_of_git_files_gives_a_bounded_warning(workspace):
+    script = "git init -q . && cd .git/hooks && for i in $(seq 300); do : > h$i; done"
+    assert len(fumehood.run(script, workspace=workspace).warnings) == 51
+    (workspace / ".git").rename(workspace / "old")
+    result = fumehood.run(
+        "git init -q . && yes '# filler' | head -c 900000 >> .git/config", workspace=workspace
+    )
+    assert "too many git files" in result.warnings[-1]

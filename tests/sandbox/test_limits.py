@@ -104,3 +104,10 @@ def test_a_stated_limit_is_held_by_a_cgroup_or_refused(fh, workspace, name, valu
         assert f"cannot limit {name}" in result["error"]
         assert result["remedy"]
     assert (workspace / "ran").exists() == (result["status"] == "exited")
+
+
+@pytest.mark.unprivileged_only
+def test_a_process_limit_is_named_without_a_cgroup_too():
+    policy = fumehood.Policy.from_dict({"limits": {"processes": 8}})
+    assert not fumehood.run("sleep 5 & sleep 5 &", policy).limits["processes"].hit
+    assert fumehood.run("for i in $(seq 20); do sleep 5 & done", policy).limits["processes"].hit

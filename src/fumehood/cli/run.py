@@ -36,7 +36,7 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command:
+    if not command or not command[0]:
         raise PolicyError("there is no command to run", remedy="try `fumehood run -- ls`")
     labels = pairs(args.label, "--label")
     with Sandbox(policy_from(args), args.workspace, labels=labels, events=args.events) as box:

@@ -22,7 +22,10 @@ RLIMIT_LOCKS = 10
 
 
 class Commands:
-    def __init__(self, sock: _socket.socket, env: dict[bytes, bytes], oom_score: int) -> None:
+    def __init__(
+        self, sock: _socket.socket, env: dict[bytes, bytes], oom_score: int, most_tasks: int
+    ) -> None:
+        self.most_tasks = most_tasks  # if an rlimit holds that, since the kernel does not count its refusals
         self.sock = sock
         self.env = env
         self.oom_score = oom_score
@@ -34,6 +37,7 @@ class Commands:
         self.running: dict[int, int] = {}  # serial by pid
         self.ended: dict[int, list[int]] = {}  # wait status, CPU microseconds and peak bytes, by serial
         self.orphan_cpu = 0
+        self.crowded = False  # the process limit was seen to be reached
 
     def spawn(
         self,
@@ -114,6 +118,7 @@ class Commands:
     def stop(self, serial: int) -> None:
         """Kills a command and all that it started, and leaves the sandbox's other commands alone."""
         if serial in self.running.values():
+            self.count_tasks()
             self.sweep(serial)
             self.reap()
 
@@ -159,7 +164,18 @@ class Commands:
             else:
                 self.orphan_cpu += cpu
 
+    def count_tasks(self) -> None:
+        if self.most_tasks and not self.crowded:
+            tasks = 0
+            for name in filter(str.isdigit, os.listdir("/proc")):
+                try:  # noqa: SIM105
+                    tasks += os.stat(f"/proc/{name}/task").st_nlink - 2
+                except OSError:
+                    pass  # it has just ended
+            self.crowded = tasks >= self.most_tasks
+
     def reap(self) -> None:
+        self.count_tasks()
         self.collect(os.WNOHANG)
         finished = self.last in self.ended
         if finished:
@@ -168,7 +184,8 @@ class Commands:
         for serial, outcome in self.ended.items():
             scratch = os.statvfs("/dev/shm")
             full = not (scratch.f_bavail and scratch.f_favail)
-            wire.send(self.sock, wire.pack("exited", serial, *outcome, full))
+            wire.send(self.sock, wire.pack("exited", serial, *outcome, full, self.crowded))
+            self.crowded = False
         self.ended.clear()
         if finished:
             os._exit(0)

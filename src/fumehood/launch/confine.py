@@ -33,6 +33,7 @@ class Confinement:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.step = "map_ids"  # for the error message
+        self.most_tasks = 0
         self.root: Root | None = None
         self.handed_out: list[int] = []  # descriptors for the supervisor
 
@@ -76,6 +77,8 @@ class Confinement:
         namespaces.unshare(namespaces.FLAGS["cgroup"])
         for kind, soft, hard in marshal.loads(rlimits):
             resource.setrlimit(kind, (soft, hard))
+            if kind == resource.RLIMIT_NPROC:
+                self.most_tasks = hard
 
         self.step = "privileges"
         privileges.drop_capabilities()

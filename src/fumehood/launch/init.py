@@ -7,11 +7,14 @@ import marshal
 import os
 import select
 
+from fumehood.kernel.libc import prctl
 from fumehood.kernel.process import child_signals, close_all_but
 from fumehood.launch import wire
-from fumehood.launch.commands import Commands
+from fumehood.launch.commands import SIGKILL, Commands
 from fumehood.launch.confine import Confinement, Host
 from fumehood.launch.files import open_file
+
+PR_SET_PDEATHSIG = 1
 
 
 def report_failure(sock: _socket.socket, step: str, error: Exception, path: str = "") -> None:
@@ -38,7 +41,9 @@ def main(sock: _socket.socket, host: Host, private_network: bool) -> None:
         return
     wire.send(sock, wire.pack("ready", *confinement.observed), confinement.handed_out)
     wire.close_all(confinement.handed_out)
-    serve(reader, Commands(sock, confinement.spec["env"], confinement.oom_score))
+    # The launcher has one thread. This comes after the changes of identity, which clear it.
+    prctl(PR_SET_PDEATHSIG, SIGKILL)
+    serve(reader, Commands(sock, confinement.spec["env"], confinement.oom_score, confinement.most_tasks))
 
 
 def serve(reader: wire.Reader, commands: Commands) -> None:
@@ -56,7 +61,10 @@ def serve(reader: wire.Reader, commands: Commands) -> None:
     poll.register(reader.sock, select.POLLIN)
     poll.register(children, select.POLLIN)
     while True:
-        for fd, _ in poll.poll():
+        ready = poll.poll(100 if commands.most_tasks and commands.running else None)
+        if not ready:
+            commands.count_tasks()
+        for fd, _ in ready:
             if fd == children:
                 os.read(children, 4096)
                 commands.reap()

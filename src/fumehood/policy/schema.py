@@ -117,7 +117,9 @@ class Policy(msgspec.Struct, frozen=True):
         """Names what the policy says. Defaults are left out, so a release that adds keys changes nothing."""
         import hashlib
 
-        stated = _stated(self, Policy(sources=self.sources))
+        # Names only: a short value could be guessed from a hash in a log.
+        nameless = Env(self.env.passed, dict.fromkeys(self.env.set, ""))
+        stated = _stated(msgspec.structs.replace(self, env=nameless, sources=()), Policy())
         return "sha256:" + hashlib.sha256(msgspec.json.encode(stated, order="sorted")).hexdigest()
 
 

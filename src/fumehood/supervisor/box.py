@@ -11,13 +11,13 @@ import msgspec
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import keys
-from fumehood.evidence.audit import AuditLog
 from fumehood.launch import wire
 from fumehood.model import Denial, Limit
 from fumehood.supervisor import delegation, messages
 from fumehood.supervisor.channel import Channel, encode
 from fumehood.supervisor.execution import Execution, read
 from fumehood.supervisor.git_watch import GitWatch
+from fumehood.supervisor.journal import Journal
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.limits import Enforcer, resolve_limits
 from fumehood.supervisor.masks import Masks
@@ -46,10 +46,7 @@ class Box:
         self.request = request
         self.id = request.id
         self.starter: Channel | None = caller  # until the launch has been answered
-        self.log = AuditLog(
-            request.state, self.id, keep=request.policy.audit.keep, mirror=mirror, redact=request.redact
-        )
-        self.policy_hash = request.policy.digest()
+        self.journal = Journal(request, mirror)
         self.init: Channel | None = None
         self.pid = self.pidfd = -1
         self.enforcer: Enforcer | None = None
@@ -62,7 +59,6 @@ class Box:
         self.openings: dict[int, tuple[Channel, messages.OpenFile]] = {}
         self.counters: dict[str, int] = {}
         self.git: GitWatch | None = None
-        self.failed = False
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
         self.ended = False
@@ -122,24 +118,12 @@ class Box:
             self.hold(fds.pop(), watcher.on_readable)
         self.masks.watch(self.pid)
         state = read_back(self.pid, ready, self.plan, self.enforcer)
-        self.log.append(
-            "sandbox.start",
-            workspace=self.log.scrub(self.plan.workspace),
-            mode=self.plan.mode,
-            network=self.plan.network,
-            policy_hash=self.policy_hash,
-            labels=self.labels(),
-            limits=self.limits,
-            kernel=state,
-        )
+        self.journal.started(self.plan, self.limits, state)
         self.timer.cancel()
         if lifetime := self.limits["lifetime"].value:
             self.timer = self.reactor.later(lifetime, lambda: self.end("lifetime"))
         starter, self.starter = self.starter, None
         starter.send(messages.Started(msgspec.Raw(encode(state))))
-
-    def labels(self) -> dict[str, str]:
-        return {name: self.log.scrub(value) for name, value in self.request.labels.items()}
 
     def attempt(self, step: Callable[[], None]) -> None:
         try:
@@ -197,12 +181,7 @@ class Box:
 
     def execute(self, request: messages.Execute, caller: Channel, stdin: list[int]) -> None:
         self.require_running()
-        self.log.redact(value.decode(errors="replace") for value in request.env.values())
-        scrub = self.log.scrub
-        argv = [scrub(word.decode(errors="replace")) for word in request.argv]
-        cwd = scrub(request.cwd.decode(errors="replace"))
-        names = [name.decode(errors="replace") for name in request.env]
-        self.log.append("exec.start", id=request.id, argv=argv, cwd=cwd, env_names=names)
+        self.journal.command_started(request)
         if self.forget_watched:
             self.forget_watched()
         self.serial += 1
@@ -222,35 +201,22 @@ class Box:
         self.counters = self.enforcer.counters()
         result = execution.finish(exited)
         del self.executions[execution.serial]
-        self.failed |= bool(result.exit_code or result.denials)
-        final = execution.request.last or not exited
-        warnings = [*(self.plan.notes if execution.serial == 1 else ()), *self.git.warnings(final)]
+        warnings = list(self.plan.notes if execution.serial == 1 else ())
+        warnings += self.plan.hints if result.exit_code else ()
+        warnings += self.git.warnings(final=execution.request.last or not exited)
         if self.failure:
             warnings.append(f"the sandbox was ended: {self.failure}")
-        logged = True
+        result.warnings.extend(warnings)
         try:
-            self.log.append(
-                "exec.finish",
-                id=result.id,
-                status=result.status,
-                exit_code=result.exit_code,
-                signal=result.signal,
-                elapsed_s=result.elapsed_s,
-                usage=result.usage,
-                limits=result.limits,
-                denials=[self.scrubbed(denial) for denial in result.denials],
-                denials_dropped=result.denials_dropped,
-                warnings=[self.log.scrub(warning) for warning in warnings],
-            )
+            self.journal.command_finished(result)
         except FumehoodError as error:
-            warnings.append(f"this result is not in the audit log: {error}")
-            logged = False
-        path = self.log.path if self.log.kept(self.failed) else None
+            result.warnings.append(f"this result is not in the audit log: {error}")
+            self.end("log_failed")
         execution.caller.send(
-            messages.Finished(msgspec.structs.replace(result, warnings=warnings, audit_log=path))
+            messages.Finished(msgspec.structs.replace(result, audit_log=self.journal.path()))
         )
-        if execution.request.last or not logged:
-            self.end("closed" if logged else "log_failed")
+        if execution.request.last:
+            self.end("closed")
 
     def open_file(self, request: messages.OpenFile, caller: Channel) -> None:
         self.require_running()
@@ -270,18 +236,11 @@ class Box:
         else:
             caller.send(messages.Done(report.errno), [fds.pop()] if fds else [])
 
-    def scrubbed(self, denial: Denial) -> Denial:
-        texts = {name: self.log.scrub(denial[name]) for name in ("resource", "reason", "remedy")}
-        return msgspec.structs.replace(denial, **texts)
-
-    def deny(self, denial: Denial, **details: object) -> None:
-        self.failed = True
+    def deny(self, denial: Denial, inferred: bool = False) -> None:
         for execution in self.executions.values():
             execution.note(denial)
         try:
-            self.log.append(
-                "decision", effect="deny", **msgspec.structs.asdict(self.scrubbed(denial)), **details
-            )
+            self.journal.denied(denial, inferred)
         except FumehoodError as error:
             self.fail(error)
 
@@ -334,7 +293,11 @@ class Box:
 
     def clean_up(self) -> None:
         for execution in list(self.executions.values()):
-            self.finish(execution, None)
+            try:
+                self.finish(execution, None)
+            except Exception as error:  # the rest must go all the same
+                self.executions.pop(execution.serial, None)
+                execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))
         for part in (self.init, self.masks):
             if part:
                 part.close()
@@ -356,17 +319,9 @@ class Box:
             remedy="check that the limits leave room for a process, or run `fumehood doctor`",
         )
         failure = messages.Failure.of(error)
-        scrub = self.log.scrub
+        warnings = self.git.warnings(final=True) if self.git else []
         try:
-            try:
-                if self.starter:
-                    words = {"error": scrub(failure.message), "remedy": scrub(failure.remedy)}
-                    workspace = scrub(self.request.workspace or "") or None
-                    self.log.append("setup.failed", **words, workspace=workspace, labels=self.labels())
-            finally:
-                warnings = list(map(scrub, self.git.warnings(final=True))) if self.git else []
-                failed = self.failed or self.reason != "closed"
-                self.log.seal(self.policy_hash, failed=failed, reason=self.reason, warnings=warnings)
+            self.journal.seal(self.reason, error if self.starter else None, warnings)
         except FumehoodError as unsealed:
             self.unsealed = unsealed
         self.ended = True

@@ -152,6 +152,8 @@ class Execution:
             hit.add("output")
         if exited and exited.scratch_full:
             hit.add("scratch")
+        if exited and exited.crowded:
+            hit.add("processes")
         limits = box.limits | ({"timeout": Limit(self.timeout, "supervisor")} if self.timeout else {})
         limits |= {name: Limit(limits[name].value, limits[name].mechanism, True) for name in hit}
         # The cgroup's peak is the whole sandbox's, so it speaks for the first command alone.

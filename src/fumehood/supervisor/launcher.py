@@ -27,6 +27,12 @@ def spawn_python(
         (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
         (os.POSIX_SPAWN_DUP2, 0, 1),
     ]
+    try:
+        has_stderr = os.get_inheritable(2)
+    except OSError:
+        has_stderr = False
+    if not has_stderr:  # or the child's next file would take that number
+        actions.append((os.POSIX_SPAWN_DUP2, 0, 2))
     # -I keeps the working folder, which may be a workspace, off the module path.
     argv = [sys.executable, "-I", "-X", "utf8", *flags, "-c", boot, PACKAGE_PARENT, *paths]
     try:

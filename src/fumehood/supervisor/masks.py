@@ -25,10 +25,12 @@ class Masks:
         self.on_loss = on_loss
         self.fd = -1
         home = next((m.source for m in plan.mounts if m.target == HOME and m.source), HOME)
+        writable = tuple(m.target + "/" for m in plan.mounts if m.kind == "write")
         self.targets = {
             m.target
             for m in plan.mounts
-            if m.kind in ("hide", "protect", "pin") and not m.target.startswith("/proc/")
+            if (m.kind in ("hide", "protect", "pin") and not m.target.startswith("/proc/"))
+            or (m.kind == "read" and m.target.startswith(writable))
         }
         paths = (home + t[len(HOME) :] if t.startswith(HOME + "/") else t for t in self.targets)
         self.identities = {path: identity(path) for path in paths}

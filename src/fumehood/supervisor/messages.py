@@ -155,6 +155,7 @@ class Exited(Message):
     cpu_microseconds: int
     peak_bytes: int
     scratch_full: int
+    crowded: int
 
 
 class Opened(Message):

@@ -45,3 +45,4 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     env: dict[bytes, bytes]  # the whole environment of a command
     git_dirs: tuple[str, ...] = ()  # writable git folders, on the host, to look over after each command
     notes: tuple[str, ...] = ()  # what the user should know before the run
+    hints: tuple[str, ...] = ()  # what may explain a command that failed

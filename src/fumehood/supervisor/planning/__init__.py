@@ -19,7 +19,7 @@ from fumehood.supervisor.planning.system import ordinary_unix
 __all__ = ["make_plan"]
 
 
-def make_plan(policy: Policy, workspace: str | None, state: str) -> Plan:
+def make_plan(policy: Policy, workspace: str | None, state: str, events: str | None = None) -> Plan:
     """The plan for one sandbox. The state folder must exist by the time that the plan is applied."""
     try:
         cwd = os.getcwd()
@@ -29,6 +29,7 @@ def make_plan(policy: Policy, workspace: str | None, state: str) -> Plan:
         policy.filesystem,
         policy.network.mode or "disabled",
         policy.sources,
+        events,
         workspace,
         state,
         cwd,
@@ -49,6 +50,7 @@ class _Request(NamedTuple):
     files: Filesystem
     network: str
     sources: tuple[str, ...]
+    events: str | None
     workspace: str | None
     state: str
     cwd: str
@@ -78,7 +80,7 @@ def _plan(host: Host, request: _Request) -> Plan:
         masks.add_entry("hide", *draft.split(entry))
     for entry in files.protect:
         masks.add_entry("protect", *draft.split(entry))
-    draft.add_default_masks(masks, request.sources, git_dirs, user)
+    draft.add_default_masks(masks, request.sources, request.events, git_dirs, user)
     masks.apply()
 
     env = base_env(host, layout, tools, draft.env)
@@ -99,5 +101,6 @@ def _plan(host: Host, request: _Request) -> Plan:
         files=generated,
         env=env,
         git_dirs=tuple(git_dirs),
+        hints=tuple(draft.hints),
         notes=tuple(layout.notes),
     )

@@ -2,13 +2,24 @@
 
 import os
 import stat
+import sys
 
+import msgspec
+
+import fumehood
 from fumehood.errors import PolicyError
 from fumehood.supervisor.plan import EPHEMERAL_WORKSPACE, HOME, Mount, MountKind
 from fumehood.supervisor.planning import git, gitconfig, grants, toolchains
 from fumehood.supervisor.planning.host import Host, Trace, parent, within, within_any
 from fumehood.supervisor.planning.layout import Layout, check_text
 from fumehood.supervisor.planning.masks import Masks
+
+# What Fumehood's own processes load, outside any sandbox, and some of it only late in a run.
+INSTALLATION = tuple(
+    dict.fromkeys(
+        (sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(msgspec.__file__)), *fumehood.__path__)
+    )
+)
 
 
 class Draft:
@@ -29,6 +40,7 @@ class Draft:
         self.untrusted: tuple[str, ...] = ()  # where an earlier run could have left anything
         self.named: dict[str, Trace] = {}  # the policy's grants, by their spelling
         self.opened: set[str] = set()  # write entries with no symlink on the way
+        self.hints: list[str] = []
         self.tops: list[str] = []  # folders that may be the top of a repository
         self.inside = EPHEMERAL_WORKSPACE
         if mode != "ephemeral":
@@ -104,6 +116,7 @@ class Draft:
         self,
         masks: Masks,
         sources: tuple[str, ...],
+        events: str | None,
         git_dirs: list[str],
         user: gitconfig.Settings,
     ) -> None:
@@ -111,6 +124,23 @@ class Draft:
         masks.add("hide", self.state, "Fumehood's state")
         for source in sources:
             masks.add("protect", host.trace(self._absolute(source)), "the policy in use")
+        if events:
+            found = host.trace(self._absolute(events))
+            grants.check_not_redirected("the events file", events, found, self.untrusted)
+            if found.mode and self.layout.writable(found.real):
+                masks.add("protect", found, "the events file")
+        for path in INSTALLATION:
+            found = host.trace(path)
+            if (
+                found.mode
+                and self.layout.writable(found.real)
+                and not within_any(found.real, self.opened & set(map(os.path.realpath, INSTALLATION)))
+            ):
+                masks.add("protect", found, "Fumehood's own code")
+                self.hints.append(
+                    f"{found.real} is read-only, because Fumehood itself runs from it; "
+                    f"install Fumehood elsewhere, or add --write {found.real}"
+                )
         if not self.tops:
             return
         lifted: list[str] = []  # a write entry that names a control file or folder lifts the default

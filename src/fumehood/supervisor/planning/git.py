@@ -14,7 +14,6 @@ from fumehood.supervisor.planning.layout import Layout
 
 MAX_ENTRIES = 4096  # of one folder
 MAX_GIT_FOLDERS = 512  # of one repository's submodules and worktrees
-MAX_SEARCHED = 200  # folders looked into for nested repositories, nearest first
 NOT_SEARCHED = frozenset((".git", "node_modules", ".venv", "__pycache__"))
 CONTROLS = ("config", "config.worktree", "commondir", "hooks", "info/attributes")
 
@@ -143,17 +142,20 @@ def _subfolders(host: Host, folder: str, known: list[str]) -> list[str]:
 
 
 def control_files(
-    git_dirs: Iterable[str], workspace: str | None, *, nested: bool = True
+    git_dirs: Iterable[str], workspace: str | None, search: int = 200, host: Host | None = None
 ) -> dict[str, tuple[int, ...]]:
-    """A signature of each file that makes the host's git run code. Compare two, to see what a run did."""
-    host, paths, folders = Host(), [], list(git_dirs)
+    """A signature of each file that makes the host's git run code. Compare two, to see what a run did.
+
+    `search` is how many folders to look into for nested repositories, nearest first.
+    """
+    host, paths, folders = host or Host(), [], list(git_dirs)
     home, roots = caller_home(os.environ), [*folders, workspace] if workspace else list(folders)
     tops = [workspace] if workspace else []
-    for count, top in enumerate(tops):
+    for top in tops:
         if host.lstat(f"{top}/.git") is not None:
             paths.append(f"{top}/.git")
             folders += [folder for folder in folders_of(host, top) if within_any(folder, roots)]
-        if nested and count < MAX_SEARCHED and len(tops) < MAX_SEARCHED:
+        if len(tops) < search:
             entries = host.entries(top, MAX_ENTRIES)
             tops += [
                 e.path for e in entries if e.name not in NOT_SEARCHED and e.is_dir(follow_symlinks=False)

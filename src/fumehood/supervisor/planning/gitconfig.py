@@ -77,7 +77,11 @@ def load(host: Host, home: str, *paths: str) -> Settings:
     settings = Settings({}, [], [])
 
     def read(path: str, applies: bool) -> None:
-        if len(settings.files) >= MAX_FILES:
+        if (
+            len(settings.files) >= MAX_FILES
+            or (path in settings.files and not applies)
+            or settings.files.count(path) > 1
+        ):
             return
         settings.files.append(path)
         for key, value in parse(host.read(path)):

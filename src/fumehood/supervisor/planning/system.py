@@ -64,6 +64,8 @@ def ordinary_unix(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: 
     layout.mounts.update({mount.target: mount for mount in private})
     layout.links.update(LINKS)
     layout.files.update(_generated(host, uid, gid, unmanaged))
+    if root_caller and unmanaged:
+        layout.masks["/proc/sys/net"] = Mount("hide", "/proc/sys/net", why="holds the host's network keys")
     if root_caller:
         # Looked at apart from the cache's witnesses: the kernel fixes these modes, and /proc's times drift.
         for entry in Host().entries("/proc", 1024):  # the kernel lists its own files before the processes
