@@ -111,7 +111,12 @@ class Sandbox:
         """
         if input is not None and (stdin or terminal):
             raise PolicyError("input cannot go with stdin or terminal", remedy="write to Process.stdin")
-        options = {"window": terminal, "capture": capture, "merge_stderr": merge_stderr, "last": last}
+        options: dict[str, Any] = {
+            "window": terminal,
+            "capture": capture,
+            "merge_stderr": merge_stderr,
+            "last": last,
+        }
         if not stdin or terminal:
             return self._execute(command, timeout, input, env, cwd, confirm=True, **options)
         theirs, ours = os.pipe()

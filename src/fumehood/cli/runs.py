@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from fumehood.cli.output import plain, print_json, say, table
+from fumehood.cli.output import limit_text, plain, print_json, say, table
 from fumehood.store import Store
 
 ID_HELP = "a sandbox (sb_...) or command (ex_...), a unique prefix, or `last`"
@@ -109,7 +109,12 @@ def describe(name: str, value: Any) -> str:
 def _limit(name: str, limit: Any) -> str:
     if not isinstance(limit, dict):
         return f"{name} {limit}"
-    amount = "unlimited" if limit.get("value") is None else f"{limit['value']} by {limit.get('mechanism')}"
+    value = limit.get("value")
+    amount = (
+        f"{limit_text(name, value)} by {limit.get('mechanism')}"
+        if isinstance(value, int | float)
+        else "unlimited"
+    )
     return f"{name} {amount}{' (hit)' if limit.get('hit') else ''}"
 
 
