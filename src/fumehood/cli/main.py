@@ -1,6 +1,7 @@
 """The `fumehood` command: picks the subcommand, and turns errors into words and an exit status."""
 
 import argparse
+import functools
 import importlib
 import os
 import sys
@@ -11,6 +12,7 @@ from fumehood.cli.output import print_json, say
 from fumehood.errors import FumehoodError
 
 REFUSED = 125
+FORMATTER = functools.partial(argparse.HelpFormatter, width=100)  # to ask the terminal would import shutil
 
 # name: (module, summary). The module has `NAME_arguments(parser)` and `NAME(args)`; only it is imported.
 COMMANDS = {
@@ -63,7 +65,9 @@ def dispatch(argv: list[str]) -> int:
         raise FumehoodError("Fumehood runs on Linux only", remedy="use a Linux host or virtual machine")
     module_name, summary = COMMANDS[name]
     module = importlib.import_module(f"fumehood.cli.{module_name}")
-    parser = Parser(prog=f"fumehood {name}", description=summary, allow_abbrev=False)
+    parser = Parser(
+        prog=f"fumehood {name}", description=summary, allow_abbrev=False, formatter_class=FORMATTER
+    )
     getattr(module, f"{name}_arguments")(parser)
     status: int = getattr(module, name)(parser.parse_args(argv[1:]))
     sys.stdout.flush()

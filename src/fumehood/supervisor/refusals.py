@@ -90,7 +90,7 @@ class Refusals:
         )
 
     def _is_probe(self, path: str) -> bool:
-        if (path + "/").startswith(PROBED):
+        if (path + "/").startswith(PROBED) or path == "/run":  # on the way to systemd's user records
             return True
         return any(
             name in PROJECT_MARKERS and within(self.plan.workspace, folder)
