@@ -12,8 +12,8 @@ import msgspec
 
 from fumehood.errors import PolicyError, SetupError, UnsupportedError
 from fumehood.launch import wire
+from fumehood.launch.spawn import spawn_python
 from fumehood.supervisor import boot, messages
-from fumehood.supervisor.launcher import spawn_python
 
 MAX_IDLE_CONNECTIONS = 4
 encode = msgspec.msgpack.encode
@@ -144,10 +144,8 @@ def link() -> Link:
 def spawn() -> tuple[int, _socket.socket]:
     if sys.platform != "linux":
         raise UnsupportedError("Fumehood runs on Linux only", remedy="use a Linux host or virtual machine")
-    # Wherever this process found our dependencies, such as a user's site-packages, which -I leaves out.
-    dependencies = os.path.dirname(os.path.dirname(msgspec.__file__))
     try:
-        return spawn_python("supervisor.boot", [], dict(os.environ), dependencies)
+        return spawn_python("supervisor.boot", site=True, env=dict(os.environ))
     except OSError as error:
         raise SetupError(f"cannot start the supervisor: {error}", remedy="run `fumehood doctor`") from None
 

@@ -31,6 +31,24 @@ class Record(msgspec.Struct, frozen=True):
         return getattr(self, field)
 
 
+class Action(Record, frozen=True):
+    """One thing that someone wants done. Every protocol is parsed into these."""
+
+    name: str  # such as "http:GET"
+    resource: str
+    attributes: dict[str, Any] = {}  # nested: the attribute json.title is attributes["json"]["title"]
+    unreadable: dict[str, str] = {}  # why, for each top-level attribute that was sent but could not be parsed
+
+
+class Decision(Record, frozen=True):
+    effect: Literal["allow", "ask", "deny"]
+    rule: str | None
+    reason: str  # safe to tell the workload: it names no host path and no other rule
+    code: str = ""
+    remedy: str = ""  # for the user
+    event: int | None = None  # its number in the audit log
+
+
 class Denial(Record, frozen=True):
     action: str
     resource: str

@@ -4,53 +4,9 @@ import _socket
 import marshal
 import os
 import select
-import sys
 
-import fumehood
 from fumehood.launch import wire
-
-PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.abspath(fumehood.__file__)))
-
-
-def spawn_python(
-    module: str, flags: list[str], env: dict[str, str], *paths: str
-) -> tuple[int, _socket.socket]:
-    """Runs `main` of one of our modules in a fresh interpreter and session, with a socket as descriptor 3."""
-    ours, theirs = _socket.socketpair()
-    # This very copy of the package, but nothing that lies beside it in place of the standard library.
-    boot = (
-        "import sys;sys.path.insert(0,sys.argv[1]);import fumehood;sys.path[:]=sys.path[1:]+sys.argv[2:];"
-        f"from fumehood.{module} import main;main()"
-    )
-    actions = [
-        (os.POSIX_SPAWN_DUP2, theirs.fileno(), 3),
-        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
-        (os.POSIX_SPAWN_DUP2, 0, 1),
-    ]
-    try:
-        has_stderr = os.get_inheritable(2)
-    except OSError:
-        has_stderr = False
-    if not has_stderr:  # or the child's next file would take that number
-        actions.append((os.POSIX_SPAWN_DUP2, 0, 2))
-    # -I keeps the working folder, which may be a workspace, off the module path.
-    argv = [sys.executable, "-I", "-X", "utf8", *flags, "-c", boot, PACKAGE_PARENT, *paths]
-    try:
-        pid = os.posix_spawn(
-            sys.executable,
-            argv,
-            env,
-            file_actions=actions,
-            setsid=True,
-            setsigmask=(),
-            setsigdef=range(1, 32),
-        )
-    except BaseException:
-        ours.close()
-        raise
-    finally:
-        theirs.close()
-    return pid, ours
+from fumehood.launch.spawn import spawn_python
 
 
 class Launcher:
@@ -61,9 +17,7 @@ class Launcher:
         self.start()
 
     def start(self) -> None:
-        # An interpreter may need LD_LIBRARY_PATH to start at all. Nothing else of the caller's goes in.
-        env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-        self.pid, self.sock = spawn_python("launch.server", ["-S"], env)
+        self.pid, self.sock = spawn_python("launch.server", site=False)
         if self.cgroup_prefixes:
             self.tell("cgroups", list(self.cgroup_prefixes))
 

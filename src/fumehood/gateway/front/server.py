@@ -1,0 +1,113 @@
+"""The fork server for fronts, and the life of one front.
+
+The server starts with an empty environment and is told nothing, so no front inherits a secret. It loads
+every module that a front will need, because a front has no files.
+"""
+
+import asyncio
+import encodings.idna  # noqa: F401
+import gc
+import os
+import resource
+import signal
+import socket
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+import uvloop
+
+from fumehood.gateway import messages
+from fumehood.gateway.front import confine, http, screen
+from fumehood.gateway.link import Link
+from fumehood.kernel import seccomp
+from fumehood.kernel.libc import prctl
+from fumehood.kernel.process import Title, close_all_but
+from fumehood.launch import wire
+
+CONTROL = 3
+PR_SET_CHILD_SUBREAPER = 36
+# By protocol. Each owns the socket that it is given, and returns when the connection is over.
+SERVERS: dict[str, Callable[[Link, messages.Serve, socket.socket], Coroutine[Any, Any, None]]] = {
+    "http": http.serve,
+}
+
+
+def main() -> None:
+    close_all_but(0, 1, 2, CONTROL)
+    prctl(PR_SET_CHILD_SUBREAPER, 1)  # a front's parent exits at once
+    title = Title()
+    title.set(b"fumehood-forker")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    reader = wire.Reader(socket.socket(fileno=CONTROL))
+    gc.freeze()
+    try:
+        reader.sock.send(b".")  # loaded
+        while True:
+            orders, link = reader.receive()[1]
+            if os.fork() == 0:
+                become_front(orders, link, title)
+            wire.close_all((orders, link))
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+def become_front(orders_fd: int, link_fd: int, title: Title) -> NoReturn:
+    try:
+        os.dup2(0, 2)  # the caller's standard error is a file, and a way out
+        close_all_but(0, 1, 2, orders_fd, link_fd)
+        orders, link = socket.socket(fileno=orders_fd), socket.socket(fileno=link_fd)
+        confine.enter_namespaces()
+        if child := os.fork():
+            # Said by the parent, which reads nothing of the workload's.
+            socket.send_fds(orders, [b"%d" % child], [os.pidfd_open(child)])
+        else:
+            title.set(b"fumehood-front")
+            confine.confine()
+            uvloop.new_event_loop().run_until_complete(serve(orders, link))
+    finally:
+        os._exit(0)
+
+
+async def serve(orders: socket.socket, link_socket: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    lost = asyncio.Event()
+    link = Link(messages.TO_FRONT, None, lost.set)
+    await loop.connect_accepted_socket(lambda: link, link_socket)
+    seccomp.install(confine.FINAL_FILTER)
+    tasks: set[asyncio.Task[None]] = set()
+
+    def take_order() -> None:
+        try:
+            data, fds, _, _ = socket.recv_fds(orders, 1 << 16, 2)
+        except BlockingIOError:
+            return
+        if not data:
+            os._exit(0)
+        order = messages.ORDERS.decode(data)
+        socks = [socket.socket(fileno=fd) for fd in fds]
+        for sock in socks:
+            sock.setblocking(False)
+        task = loop.create_task(carry_out(link, order, socks))
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+
+    link.report(messages.Closed(0))  # confined
+    loop.add_reader(orders, take_order)
+    await lost.wait()
+
+
+async def carry_out(link: Link, order: messages.Serve | messages.Screen, socks: list[socket.socket]) -> None:
+    try:
+        if isinstance(order, messages.Serve):
+            await SERVERS[order.protocol](link, order, *socks)
+        else:
+            await screen.screen(link, order, *socks)
+    except Exception as error:
+        link.report(messages.Refused(order.connection, "front_error", f"the front failed: {error!r}"[:200]))
+    finally:
+        for sock in socks:
+            sock.close()
+        link.report(messages.Closed(order.connection))

@@ -1,0 +1,141 @@
+"""The supervisor's hold on fronts: it starts one, checks its confinement, and hands it connections."""
+
+import asyncio
+import contextlib
+import os
+import select
+import signal
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from fumehood.errors import SetupError
+from fumehood.evidence import kernel_state
+from fumehood.gateway import messages
+from fumehood.gateway.link import Link, Stream, encode
+from fumehood.kernel import namespaces
+from fumehood.launch import wire
+from fumehood.launch.spawn import spawn_python
+
+START_SECONDS = 30
+
+
+async def ready(sock: socket.socket, writing: bool = False) -> None:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    fd = sock.fileno()
+    (loop.add_writer if writing else loop.add_reader)(fd, event.set)
+    try:
+        await event.wait()
+    finally:
+        (loop.remove_writer if writing else loop.remove_reader)(fd)
+
+
+class Forker:
+    """The fork server that all of a supervisor's fronts come from."""
+
+    def __init__(self) -> None:
+        self.sock: socket.socket | None = None
+        self.lock = asyncio.Lock()
+
+    async def start(self) -> socket.socket:
+        async with self.lock:
+            if self.sock and has_hung_up(self.sock):
+                self.sock.close()
+                self.sock = None
+                os.waitpid(self.pid, 0)
+            if self.sock is None:
+                self.pid, raw = spawn_python("gateway.front.server", site=True)
+                self.sock = socket.socket(fileno=raw.detach())
+                self.loaded = False
+            if not self.loaded:
+                await ready(self.sock)
+                if not self.sock.recv(1):
+                    raise SetupError("the gateway's front cannot start", remedy="install Fumehood again")
+                self.loaded = True
+            return self.sock
+
+
+def has_hung_up(sock: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(sock, 0)
+    return bool(poll.poll(0))
+
+
+class Front:
+    def __init__(self, on_stream: Callable[[Stream, Any], None], on_lost: Callable[["Front"], None]) -> None:
+        self.on_stream = on_stream
+        self.link = Link(messages.FROM_FRONT, self.first_stream, self.kill)
+        self.on_lost = on_lost
+        self.confined = asyncio.Event()
+        self.sending = asyncio.Lock()
+        self.pid = self.pidfd = -1
+        self.dead = False
+        self.orders, self.their_orders = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.orders.setblocking(False)
+
+    async def start(self, forker: Forker) -> None:
+        ours, theirs = socket.socketpair()
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                with theirs, self.their_orders:
+                    wire.send(await forker.start(), b"", [self.their_orders.fileno(), theirs.fileno()])
+                await asyncio.get_running_loop().connect_accepted_socket(lambda: self.link, ours)
+                await ready(self.orders)
+                pid, fds, _, _ = socket.recv_fds(self.orders, 32, 1, socket.MSG_CMSG_CLOEXEC)
+                self.pid, self.pidfd = int(pid), fds[0]
+                await self.confined.wait()
+            if faults := "it has ended" if self.dead else "; ".join(front_mismatches(self.pid)):
+                raise SetupError(f"the gateway's front is not confined: {faults}", "run `fumehood doctor`")
+        except BaseException:
+            self.dead = False
+            self.kill()
+            ours.close()
+            raise
+
+    def first_stream(self, stream: Stream, _: object) -> None:
+        self.link.on_stream = self.on_stream
+        self.confined.set()
+
+    async def order(self, order: messages.Message, *socks: socket.socket) -> None:
+        """The front gets copies of the sockets."""
+        async with self.sending:
+            while True:
+                try:
+                    socket.send_fds(self.orders, [encode(order)], [sock.fileno() for sock in socks])
+                    return
+                except BlockingIOError:
+                    await asyncio.sleep(0.002)
+
+    def kill(self) -> None:
+        if self.dead:
+            return
+        self.dead = True
+        self.confined.set()
+        if self.pidfd >= 0:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            ended = select.poll()
+            ended.register(self.pidfd, select.POLLIN)
+            ended.poll(100)  # a millisecond or two, and then it has not outlived its sandbox
+            os.close(self.pidfd)
+            self.pidfd = -1
+        self.on_lost(self)
+        if transport := getattr(self.link, "transport", None):
+            transport.abort()
+        asyncio.get_event_loop().call_soon(self.orders.close)  # after whoever waits on it has been cancelled
+
+
+def front_mismatches(pid: int) -> list[str]:
+    state = kernel_state.read_process(pid)
+    filters = int(kernel_state.read_status("self")["Seccomp_filters"]) + 2
+    shared = [
+        n for n in namespaces.FLAGS if os.readlink(f"/proc/{pid}/ns/{n}") == os.readlink(f"/proc/self/ns/{n}")
+    ]
+    required = {
+        "it has capabilities": not any(int(bits, 16) for bits in state["capabilities"].values()),
+        "no_new_privs is off": state["no_new_privs"],
+        "seccomp is not in force": state["seccomp"] == {"mode": 2, "filters": filters},
+        "it has files": [mount["type"] for mount in state["mounts"]] == ["tmpfs"],
+        f"it shares namespaces: {shared}": not shared,
+    }
+    return [complaint for complaint, holds in required.items() if not holds]

@@ -1,0 +1,185 @@
+"""One sandbox's gateway: it takes each outbound connection to a service, through, or nowhere."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from typing import Any
+
+from fumehood.authority import Authority
+from fumehood.errors import FumehoodError
+from fumehood.gateway import messages
+from fumehood.gateway.connection import Connection, reset
+from fumehood.gateway.dial import Dialer
+from fumehood.gateway.fronts import Forker, Front
+from fumehood.gateway.link import Stream
+from fumehood.gateway.passthrough import pass_through
+from fumehood.gateway.ports import Ports
+from fumehood.gateway.secrets import Credential
+from fumehood.gateway.service import HttpService
+from fumehood.gateway.trust import Trust
+from fumehood.model import Action
+from fumehood.policy import Policy
+from fumehood.policy.hosts import join_host_port
+
+MAX_CONNECTIONS = 2048  # of one sandbox, so that it cannot use up the supervisor's descriptors
+# By protocol: what answers the streams of a connection to such services, which share a host and port.
+PROTOCOLS = {"http": HttpService}
+
+
+class Gateway:
+    def __init__(
+        self,
+        policy: Policy,
+        authority: Authority,
+        environ: Mapping[str, str],
+        forker: Forker,
+        inside: Callable[[int], Awaitable[socket.socket]],
+    ) -> None:
+        self.policy = policy
+        self.authority = authority
+        self.forker = forker
+        self.inside = inside  # makes a TCP socket of this family in the sandbox's network namespace
+        self.dialer = Dialer(policy, environ)
+        self.trust = Trust(policy, environ)
+        self.credentials = {n: Credential(n, s, environ, self.dialer) for n, s in policy.services.items()}
+        self.services: dict[tuple[str, int], HttpService] = {}
+        for name, service in policy.services.items():
+            place = service.endpoint.host, service.endpoint.port
+            if place not in self.services:
+                self.services[place] = PROTOCOLS[service.protocol](self, service.endpoint)
+            self.services[place].add(name, service, self.credentials[name])
+        self.ports = Ports(self)
+        self.front: Front | None = None
+        self.starting = asyncio.Lock()
+        self.numbers = itertools.count(1)
+        self.connections: dict[int, Connection] = {}
+        self.accepted = 0
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.in_use: dict[asyncio.Task[Any], Sequence[Action]] = {}
+        self.closed = False
+
+    async def prepare(self) -> tuple[dict[str, bytes], dict[str, str]]:
+        """Before the sandbox is built: the files and variables to put in it. Raises if a secret is missing."""
+        await self.forker.start()
+        env = dict(self.trust.env)
+        for credential in self.credentials.values():
+            await credential.load()
+            env |= credential.exposed
+        return self.trust.files, env
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        """A task that ends with the sandbox."""
+        task = asyncio.get_event_loop().create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        if self.closed:
+            task.cancel()
+        return task
+
+    @contextlib.contextmanager
+    def using(self, actions: Sequence[Action]) -> Iterator[None]:
+        """While this lasts, new rules that deny these actions cancel the current task."""
+        task = asyncio.current_task()
+        assert task
+        self.in_use[task] = actions
+        try:
+            yield
+        finally:
+            del self.in_use[task]
+
+    def recheck(self) -> None:
+        for task, actions in list(self.in_use.items()):
+            if not self.authority.still_allows(actions):
+                task.cancel()
+
+    def accept(self, sock: socket.socket, host: str, port: int) -> None:
+        """Takes over a connection from the workload. The host is in canonical form."""
+        sock.setblocking(False)
+        if self.accepted >= MAX_CONNECTIONS:
+            reason = f"the sandbox has {MAX_CONNECTIONS} connections open"
+            self.refuse(host, port, "too_many_connections", reason, "close some, or reuse them")
+            return reset(sock)
+
+        def done(_: object) -> None:
+            self.accepted -= 1
+            sock.close()
+
+        self.accepted += 1
+        self.spawn(self.route(sock, host, port)).add_done_callback(done)
+
+    def refuse(self, host: str, port: int, code: str, reason: str, remedy: str) -> None:
+        self.authority.refuse(Action("net:connect", join_host_port(host, port)), code, reason, remedy)
+
+    async def route(self, sock: socket.socket, host: str, port: int) -> None:
+        try:
+            if service := self.services.get((host, port)):
+                certificate = self.trust.certificate(host) if service.endpoint.tls else None
+                connection = await self.hand_over(
+                    lambda number: messages.Serve(number, service.front, host, port, certificate), sock
+                )
+                sock.close()  # the front's copy is the only one, so the connection goes if the front does
+                await connection.closed.wait()
+            else:
+                await pass_through(self, sock, host, port)
+        except Exception as error:
+            reason = error.message if isinstance(error, FumehoodError) else f"the gateway failed: {error!r}"
+            self.refuse(host, port, "gateway_error", reason, "try again, or run `fumehood doctor`")
+            reset(sock)
+
+    async def hand_over(
+        self, order_for: Callable[[int], messages.Serve | messages.Screen], *socks: socket.socket
+    ) -> Connection:
+        """Gives the front copies of the sockets, and starts it if none is running."""
+        async with self.starting:
+            if self.front is None:
+                front = Front(self.on_stream, self.on_front_lost)
+                await front.start(self.forker)
+                self.front = front
+        front, order = self.front, order_for(next(self.numbers))
+        connection = self.connections[order.connection] = Connection(order)
+        try:
+            await front.order(order, *socks)
+        except BaseException:
+            self.connections.pop(order.connection, None)
+            raise
+        return connection
+
+    def on_stream(self, stream: Stream, first: Any) -> None:
+        """Where a request goes is known from its connection, never from what the front says of it."""
+        connection = self.connections.get(getattr(first, "connection", 0))
+        if connection is None:
+            return stream.close()
+        order = connection.order
+        if isinstance(first, messages.Closed):
+            self.connections.pop(order.connection).closed.set()
+        elif isinstance(first, messages.Cleared):
+            connection.cleared = True
+        elif isinstance(first, messages.Refused):
+            connection.refused = True
+            remedy = "send well-formed requests, for the host that the connection was made to"
+            self.refuse(order.host, order.port, first.code[:40], first.reason[:300], remedy)
+        elif isinstance(order, messages.Serve):
+            task = self.spawn(self.services[order.host, order.port].answer(stream, first))
+            stream.on_close = task.cancel
+            return task.add_done_callback(lambda _: stream.close())
+        stream.close()
+
+    def on_front_lost(self, front: Front) -> None:
+        if front is self.front:
+            self.front = None
+            while self.connections:
+                connection = self.connections.popitem()[1]
+                connection.refused = not connection.cleared
+                connection.closed.set()
+
+    def close(self) -> None:
+        self.closed = True
+        for task in self.tasks:
+            task.cancel()
+        self.ports.close()
+        for service in self.services.values():
+            service.close()
+        if self.front:
+            self.front.kill()

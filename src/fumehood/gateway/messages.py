@@ -1,0 +1,105 @@
+"""All that passes between the supervisor and a front. The supervisor believes none of it unchecked."""
+
+from typing import Any
+
+import msgspec
+
+Headers = list[tuple[bytes, bytes]]  # names as they were sent
+MAX_INLINE_BODY = 64 * 1024
+
+
+class Message(msgspec.Struct, array_like=True, tag=str.lower):
+    pass
+
+
+# Orders, from the supervisor. Each brings descriptors, so they have a socket of their own.
+
+
+class Serve(Message):
+    """Brings a workload's connection to a service."""
+
+    connection: int
+    protocol: str
+    host: str
+    port: int
+    certificate: bytes | None  # a key and chain, in PEM, if the service speaks TLS
+
+
+class Screen(Message):
+    """Brings a connection that passes through, and a socket for those of its bytes that may go on."""
+
+    connection: int
+    host: str
+    port: int
+
+
+# Reports on a connection, from the front. Each is a whole stream.
+
+
+class Cleared(Message):
+    """No more needs reading. The front has passed on all that it read, and closed both sockets."""
+
+    connection: int
+
+
+class Refused(Message):
+    """The front has turned the workload's bytes away itself. This is for the log."""
+
+    connection: int
+    code: str
+    reason: str
+
+
+class Closed(Message):
+    connection: int
+
+
+# One HTTP exchange is one stream: Request, then any of Inspect and Continue, then Response.
+
+
+class Request(Message):
+    connection: int
+    method: str
+    authority: str  # the Host header, or :authority
+    target: bytes  # path and query, byte for byte
+    headers: Headers  # without Host, framing and hop-by-hop headers
+    length: int | None  # of the body; None if it is not known in advance
+    body: bytes | None  # all of it, if it is small and has come; otherwise it waits for Continue
+    http2: bool = False
+    upgrade: str | None = None  # "websocket"; after a 101, data flows both ways until End
+
+
+class Inspect(Message):
+    """A rule needs the request's attributes."""
+
+    query: bool
+    body: bool
+
+
+class Inspected(Message):
+    attributes: dict[str, Any]
+    unreadable: dict[str, str]  # as in Action
+
+
+class Continue(Message):
+    """Send the body: data, then End."""
+
+
+class Response(Message):
+    status: int
+    reason: bytes
+    headers: Headers  # without framing and hop-by-hop headers
+    length: int | None  # of the body (for HEAD and 304, the one stated); None if it is not known
+    body: bytes | None  # all of it, or None if data and End follow
+
+
+class End(Message):
+    """The data is complete. A stream that closes without this was aborted, and so must be what it feeds."""
+
+    trailers: Headers = []
+
+
+Decoder = msgspec.msgpack.Decoder
+ORDERS: "Decoder[Any]" = Decoder(Serve | Screen)
+FROM_FRONT: "Decoder[Any]" = Decoder(Cleared | Refused | Closed | Request | Inspected | End)
+TO_FRONT: "Decoder[Any]" = Decoder(Inspect | Continue | Response | End)

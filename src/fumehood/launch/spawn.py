@@ -1,0 +1,56 @@
+"""Starts one of Fumehood's own parts in a fresh interpreter."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import sys
+
+import fumehood
+
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.abspath(fumehood.__file__)))
+
+
+def spawn_python(module: str, *, site: bool, env: dict[str, str] | None = None) -> tuple[int, _socket.socket]:
+    """Runs the module's `main` in a session of its own, with a socket as descriptor 3.
+
+    Without `site` it has the standard library only. Without `env` it gets none of this process's variables.
+    """
+    if env is None:  # but an interpreter may need this one to start at all
+        env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    # This very copy of the package, but nothing that lies beside it in place of the standard library.
+    boot = (
+        "import sys;sys.path.insert(0,sys.argv[1]);import fumehood;sys.path[:]=sys.path[1:]+sys.argv[2:];"
+        f"from fumehood.{module} import main;main()"
+    )
+    # -I keeps the working folder, which may be a workspace, off the module path.
+    argv = [sys.executable, "-I", "-X", "utf8", *([] if site else ["-S"]), "-c", boot, PACKAGE_PARENT]
+    if site:  # wherever this process found our dependencies, such as a user's own site-packages
+        argv.append(os.path.dirname(sys.modules["msgspec"].__path__[0]))
+    try:
+        has_stderr = os.get_inheritable(2)
+    except OSError:
+        has_stderr = False
+    ours, theirs = _socket.socketpair()
+    actions = [
+        (os.POSIX_SPAWN_DUP2, theirs.fileno(), 3),
+        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
+        (os.POSIX_SPAWN_DUP2, 0, 1),
+        *([] if has_stderr else [(os.POSIX_SPAWN_DUP2, 0, 2)]),  # or its next file would take that number
+    ]
+    try:
+        pid = os.posix_spawn(
+            sys.executable,
+            argv,
+            env,
+            file_actions=actions,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=range(1, 32),
+        )
+    except BaseException:
+        ours.close()
+        raise
+    finally:
+        theirs.close()
+    return pid, ours
