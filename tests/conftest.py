@@ -116,6 +116,10 @@ def _private_environment(tmp_path_factory):
         # Set when the suite runs from a git hook, where they would point git at the checkout.
         for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"):
             patch.delenv(name, raising=False)
+        # The gateway would send allowed traffic there, and the tests' own clients theirs.
+        for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
+            patch.delenv(name, raising=False)
+            patch.delenv(name.upper(), raising=False)
         yield
 
 
