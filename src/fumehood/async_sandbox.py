@@ -145,5 +145,8 @@ class AsyncSandbox:
     async def attest(self) -> dict[str, Any]:
         return self._box.attest()
 
+    async def update_rules(self, policy: Policy | Path) -> None:
+        await asyncio.to_thread(self._box.update_rules, policy)
+
     async def events(self) -> list[Event]:
         return await asyncio.to_thread(self._box.events)

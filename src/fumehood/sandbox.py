@@ -153,6 +153,13 @@ class Sandbox:
         """The state that was read back from the kernel before the first command."""
         return msgspec.msgpack.decode(self._kernel_state, type=dict[str, Any])
 
+    def update_rules(self, policy: Policy | Path) -> None:
+        """Replaces the rules and the allow-list in one step, and closes what they no longer allow.
+
+        If the new policy is wrong, the old rules stay.
+        """
+        self._link.ask(messages.UpdateRules(self.id, as_policy(policy)))
+
     def events(self) -> list[Event]:
         """The audit log so far."""
         from fumehood.store import Store
@@ -241,6 +248,7 @@ def start_request(
         labels=dict(labels),
         redact=[os.fsencode(value).decode(errors="replace") for value in values],
         cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
+        environ=dict(os.environb) if policy.network.mode == "proxy" else {},
     )
 
 

@@ -98,6 +98,10 @@ class AuditLog:
     def redact(self, values: Iterable[str]) -> None:
         self._redact.update(value for value in values if len(value) >= MIN_REDACTED)
 
+    @property
+    def redacting(self) -> bool:
+        return bool(self._redact)
+
     def scrub(self, text: str) -> str:
         """Replaces the `redact` values. Spans are merged, so that overlapping values leave no remnant."""
         spans = []

@@ -175,6 +175,8 @@ class Gateway:
                 connection.closed.set()
 
     def close(self) -> None:
+        if self.closed:
+            return
         self.closed = True
         for task in self.tasks:
             task.cancel()

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -15,6 +16,7 @@ from fumehood.launch import wire
 from fumehood.model import Denial, Limit
 from fumehood.supervisor import delegation, messages
 from fumehood.supervisor.channel import Channel, encode
+from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.execution import Execution, read
 from fumehood.supervisor.git_watch import GitWatch
 from fumehood.supervisor.journal import Journal
@@ -27,7 +29,6 @@ from fumehood.supervisor.read_back import read_back
 
 SETUP_SECONDS = 60  # a hung network file system can hold a mount up for good
 MAX_REPORT = 16 * 1024
-REFUSALS = {errno.EACCES: "not_granted", errno.EPERM: "not_granted", errno.EROFS: "read_only"}
 # As they were when the supervisor started. A core limit of 1 also keeps the host's dump handler from running.
 RLIMITS = [
     (resource.RLIMIT_NOFILE, *resource.getrlimit(resource.RLIMIT_NOFILE)),
@@ -56,7 +57,8 @@ class Box:
         self.held: set[int] = set()  # watched descriptors that go when the sandbox does
         self.serial = 0
         self.executions: dict[int, Execution] = {}
-        self.openings: dict[int, tuple[Channel, messages.OpenFile]] = {}
+        self.questions: dict[int, Callable[[int, list[int]], None]] = {}  # to init, by serial
+        self.egress = Egress(self)
         self.counters: dict[str, int] = {}
         self.git: GitWatch | None = None
         self.failure: FumehoodError | None = None  # why it could not start
@@ -77,7 +79,6 @@ class Box:
     def proceed(self, request: messages.Proceed) -> None:
         if request.plan is None:
             raise request.refusal.error() if request.refusal else SetupError("there is no plan")
-        assert self.init
         self.plan = plan = request.plan
         self.timer = self.reactor.later(SETUP_SECONDS, lambda: self.fail(hung()))
         self.limits = resolve_limits(self.request.policy.limits, self.request.cgroup_root)
@@ -92,6 +93,10 @@ class Box:
             "umask": request.umask,
             "watch": plan.watch,
         }
+        self.egress.prepare(layout, self.build)
+
+    def build(self, layout: dict[str, Any]) -> None:
+        assert self.init
         self.init.send_bytes(marshal.dumps(layout))
         # All the rest happens while init mounts.
         self.enforcer = Enforcer(self.id, self.limits, self.request.cgroup_root)
@@ -100,10 +105,10 @@ class Box:
         self.init.send_bytes(marshal.dumps(rlimits), self.enforcer.open_joins())
         self.launcher.get_ahead()
         keys.preload(self.request.state)
-        self.git = GitWatch(plan)
+        self.git = GitWatch(self.plan)
 
     def on_ready(self, ready: messages.Ready, fds: list[int]) -> None:
-        assert self.enforcer and self.masks and self.starter and self.timer
+        assert self.enforcer and self.masks
         if self.plan.watch:
             from fumehood.supervisor.watch import Watcher
 
@@ -115,9 +120,14 @@ class Box:
                 state=self.request.state,
             )
             self.forget_watched = watcher.forget
-            self.hold(fds.pop(), watcher.on_readable)
+            self.hold(fds.pop(0), watcher.on_readable)
         self.masks.watch(self.pid)
         state = read_back(self.pid, ready, self.plan, self.enforcer)
+        self.egress.open(fds, lambda: self.on_open(state))
+
+    def on_open(self, state: dict[str, Any]) -> None:
+        assert self.starter and self.timer
+        state["egress"] = self.egress.network.state() if self.egress.network else None
         self.journal.started(self.plan, self.limits, state)
         self.timer.cancel()
         if lifetime := self.limits["lifetime"].value:
@@ -163,8 +173,8 @@ class Box:
                     execution = self.executions[report.serial]
                     execution.caller.send(messages.Done(), [os.dup(fds[0])])
                     execution.read_from(fds.pop(), 1)
-                case messages.Opened() if report.serial in self.openings:
-                    self.on_opened(report, fds)
+                case messages.Opened() if report.serial in self.questions:
+                    self.questions.pop(report.serial)(report.errno, fds)
                 case _:
                     raise SetupError("init sent a report that was not asked for")
         except Exception as error:
@@ -182,6 +192,8 @@ class Box:
     def execute(self, request: messages.Execute, caller: Channel, stdin: list[int]) -> None:
         self.require_running()
         self.journal.command_started(request)
+        if self.egress.network:
+            self.egress.network.forget()
         if self.forget_watched:
             self.forget_watched()
         self.serial += 1
@@ -198,6 +210,8 @@ class Box:
     def finish(self, execution: Execution, exited: messages.Exited | None) -> None:
         assert self.enforcer and self.masks and self.git
         self.masks.check()
+        if self.egress.network:
+            self.egress.network.flush()
         self.counters = self.enforcer.counters()
         result = execution.finish(exited)
         del self.executions[execution.serial]
@@ -218,27 +232,19 @@ class Box:
         if execution.request.last:
             self.end("closed")
 
-    def open_file(self, request: messages.OpenFile, caller: Channel) -> None:
-        self.require_running()
-        serial = max(self.openings, default=0) + 1
-        self.openings[serial] = caller, request
-        self.tell_init("open", serial, request.path, request.writing)
+    def ask_init(self, answer: Callable[[int, list[int]], None], kind: str, *arguments: object) -> None:
+        """For a descriptor that only a process inside can make. The answer is an errno and the descriptor."""
+        serial = max(self.questions, default=0) + 1
+        self.questions[serial] = answer
+        self.tell_init(kind, serial, *arguments)
 
-    def on_opened(self, report: messages.Opened, fds: list[int]) -> None:
-        caller, request = self.openings.pop(report.serial)
-        if code := REFUSALS.get(report.errno):
-            action, flag = ("file:write", "--write") if request.writing else ("file:read", "--read")
-            path = request.path.decode(errors="replace")
-            remedy = f"use a path that the policy grants and does not hide or protect, or add {flag}"
-            denial = Denial(action, path, code, None, f"{path}: {os.strerror(report.errno)}", remedy)
-            self.deny(denial)
-            caller.send(messages.Failure("DeniedError", denial.reason, remedy))
-        else:
-            caller.send(messages.Done(report.errno), [fds.pop()] if fds else [])
-
-    def deny(self, denial: Denial, inferred: bool = False) -> None:
+    def note(self, denial: Denial) -> None:
+        self.journal.failed = True
         for execution in self.executions.values():
             execution.note(denial)
+
+    def deny(self, denial: Denial, inferred: bool = False) -> None:
+        self.note(denial)
         try:
             self.journal.denied(denial, inferred)
         except FumehoodError as error:
@@ -272,6 +278,8 @@ class Box:
         if self.reason:
             return
         self.reason = reason
+        if self.egress.gateway:
+            self.egress.gateway.close()
         if self.pidfd < 0:
             self.clean_up()  # if there is an init, it finds its socket closed
             return
@@ -298,7 +306,7 @@ class Box:
             except Exception as error:  # the rest must go all the same
                 self.executions.pop(execution.serial, None)
                 execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))
-        for part in (self.init, self.masks):
+        for part in (self.init, self.masks, self.egress):
             if part:
                 part.close()
         if self.timer:
@@ -318,15 +326,16 @@ class Box:
             f"sandbox {self.id} has ended: {self.reason.replace('_', ' ')}",
             remedy="check that the limits leave room for a process, or run `fumehood doctor`",
         )
-        failure = messages.Failure.of(error)
         warnings = self.git.warnings(final=True) if self.git else []
         try:
             self.journal.seal(self.reason, error if self.starter else None, warnings)
         except FumehoodError as unsealed:
             self.unsealed = unsealed
         self.ended = True
-        for caller in filter(None, [self.starter, *(caller for caller, _ in self.openings.values())]):
-            caller.send(failure)
+        if self.starter:
+            self.starter.send(messages.Failure.of(error))
+        while self.questions:
+            self.questions.popitem()[1](errno.ESRCH, [])
         for callback in self.on_end:
             callback()
 

@@ -7,11 +7,13 @@ import msgspec
 from fumehood.errors import FumehoodError
 from fumehood.evidence.audit import AuditLog
 from fumehood.model import Denial, Limit, Result
+from fumehood.policy import Policy
 from fumehood.supervisor import messages
 from fumehood.supervisor.plan import Plan
 
 # Of records that only observe. Past this a workload could fill the disk, and so stop other sandboxes.
 MAX_INFERRED = 10_000
+FREE_TEXT = ("resource", "reason", "remedy")
 
 
 def text(raw: bytes) -> str:
@@ -74,8 +76,18 @@ class Journal:
             details = {"inferred": True} if inferred else {}
             self.log.append("decision", effect="deny", **self.scrubbed(denial), **details)
 
+    def record(self, type: str, /, **fields: Any) -> int:
+        """For the authority's events."""
+        if self.log.redacting:
+            fields |= {name: self.scrub(fields[name]) for name in FREE_TEXT if fields.get(name)}
+        return self.log.append(type, **fields)
+
+    def rules_updated(self, policy: Policy) -> None:
+        self.log.append("rules.update", policy_hash=policy.digest())
+        self.policy_hash = policy.digest()
+
     def scrubbed(self, denial: Denial) -> dict[str, Any]:
-        texts = {name: self.scrub(denial[name]) for name in ("resource", "reason", "remedy")}
+        texts = {name: self.scrub(denial[name]) for name in FREE_TEXT}
         return msgspec.structs.asdict(denial) | texts
 
     def path(self) -> str | None:

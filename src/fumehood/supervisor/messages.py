@@ -68,6 +68,10 @@ class Start(Message, kw_only=True):
     labels: dict[str, str]
     redact: list[str]
     cgroup_root: str | None
+    environ: dict[bytes, bytes] = {}  # the caller's, for a gateway: its secrets and its proxy settings
+
+    def __repr__(self) -> str:
+        return f"Start({self.id})"
 
 
 class Proceed(Message):
@@ -108,6 +112,11 @@ class OpenFile(Message):
     sandbox: str
     path: bytes
     writing: bool
+
+
+class UpdateRules(Message):
+    sandbox: str
+    policy: Policy
 
 
 class Close(Message):
@@ -164,6 +173,8 @@ class Opened(Message):
 
 
 Decoder = msgspec.msgpack.Decoder
-REQUESTS: "Decoder[Any]" = Decoder(Connect | Start | Proceed | Execute | Control | OpenFile | Close)
+REQUESTS: "Decoder[Any]" = Decoder(
+    Connect | Start | Proceed | Execute | Control | OpenFile | UpdateRules | Close
+)
 ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Finished)
 REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | Exited | Opened)

@@ -1,10 +1,18 @@
-"""A small event loop. Importing asyncio would take as long as all the rest of `fumehood run`."""
+"""A small event loop. Importing asyncio would take as long as all the rest of `fumehood run`.
+
+A gateway does need asyncio. From the first one on, this loop runs inside that one, on the same thread.
+"""
 
 import heapq
 import itertools
 import select
+import sys
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import asyncio
 
 Callback = Callable[[], object]
 HANGUP = select.EPOLLHUP | select.EPOLLERR
@@ -24,6 +32,8 @@ class Reactor:
         self.watched: dict[int, dict[int, Callback]] = {}  # by descriptor, then by event
         self.timers: list[tuple[float, int, Timer]] = []
         self.order = itertools.count()
+        self.asyncio: asyncio.AbstractEventLoop | None = None
+        self.alarm: asyncio.TimerHandle | None = None
 
     def watch(self, fd: int, callback: Callback, event: int = select.EPOLLIN) -> None:
         known = fd in self.watched
@@ -49,6 +59,8 @@ class Reactor:
         if order % 1024 == 0:  # or the cancelled time-outs of many short commands would pile up
             self.timers = sorted(entry for entry in self.timers if entry[2].callback)
         heapq.heappush(self.timers, (time.monotonic() + seconds, order, timer))
+        if self.asyncio and self.timers[0][2] is timer:
+            self.set_alarm()
         return timer
 
     def delay(self) -> float:
@@ -66,5 +78,33 @@ class Reactor:
                 callback()
 
     def run(self) -> None:
-        while True:
+        while not self.asyncio:
             self.step(self.delay())
+        self.asyncio.add_reader(self.epoll.fileno(), self.step_inside)
+        self.set_alarm()
+        self.asyncio.run_forever()
+
+    def start_asyncio(self) -> "asyncio.AbstractEventLoop":
+        if not self.asyncio:
+            import asyncio
+
+            import uvloop
+
+            self.asyncio = uvloop.new_event_loop()
+            asyncio.set_event_loop(self.asyncio)
+        return self.asyncio
+
+    def step_inside(self, alarm: bool = False) -> None:
+        try:
+            self.step(0)
+        except Exception:  # asyncio would only log it, and go on with a sandbox in an unknown state
+            sys.excepthook(*sys.exc_info())
+            raise SystemExit from None
+        if alarm:
+            self.set_alarm()
+
+    def set_alarm(self) -> None:
+        assert self.asyncio
+        if self.alarm:
+            self.alarm.cancel()
+        self.alarm = self.asyncio.call_later(self.delay() + 0.001, self.step_inside, True)

@@ -17,6 +17,7 @@ from fumehood.launch import wire
 from fumehood.supervisor import limits, messages
 from fumehood.supervisor.box import Box
 from fumehood.supervisor.channel import Channel
+from fumehood.supervisor.files import open_file
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.reactor import Reactor
 
@@ -51,7 +52,9 @@ class Supervisor:
                 case messages.Close():
                     self.close(request.sandbox, caller)
                 case messages.OpenFile():
-                    self.find(request.sandbox).open_file(request, caller)
+                    open_file(self.find(request.sandbox), request, caller)
+                case messages.UpdateRules():
+                    self.update_rules(self.find(request.sandbox), request, caller)
                 case messages.Control() if request.sandbox in self.boxes:
                     for execution in list(self.boxes[request.sandbox].executions.values()):
                         if execution.request.id == request.id:
@@ -78,6 +81,16 @@ class Supervisor:
             self.ticking = True
             self.reactor.later(TICK_SECONDS, self.tick)
         self.tidy(request)
+
+    def update_rules(self, box: Box, request: messages.UpdateRules, caller: Channel) -> None:
+        def answer(error: BaseException | None) -> None:
+            cause = f"the new rules are in force, but a port that they grant is not open: {error}"
+            caller.send(
+                messages.Failure("SetupError", cause, "free that port inside") if error else messages.Done()
+            )
+
+        box.require_running()
+        box.egress.update(request.policy, answer)
 
     def close(self, sandbox: str, caller: Channel) -> None:
         def answer() -> None:

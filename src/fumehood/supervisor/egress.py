@@ -1,0 +1,149 @@
+"""One sandbox's ways out: its rules, its stub network, and in proxy mode its gateway."""
+
+import os
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from fumehood.errors import PolicyError, SetupError
+from fumehood.policy import Policy
+from fumehood.supervisor.network import Network
+
+if TYPE_CHECKING:
+    import socket
+
+    from fumehood.authority import Authority
+    from fumehood.gateway.fronts import Forker
+    from fumehood.gateway.gateway import Gateway
+    from fumehood.supervisor.box import Box
+
+forker: "Forker | None" = None
+
+
+class Egress:
+    """Loads no more than it needs: a sandbox with no network that tries nothing has no rules to consult."""
+
+    def __init__(self, box: "Box") -> None:
+        self.box = box
+        self.policy = box.request.policy
+        self.network: Network | None = None
+        self.gateway: Gateway | None = None
+        self._authority: Authority | None = None
+
+    def authority(self) -> "Authority":
+        if self._authority is None:
+            from fumehood.authority import Authority
+
+            self._authority = Authority(self.policy, self.box.journal.record, self.box.note)
+        return self._authority
+
+    def then(self, work: Coroutine[Any, Any, Any], step: Callable[[Any], None]) -> None:
+        """A step of the launch that waits for the gateway."""
+        assert self.gateway
+
+        def done(task: Any) -> None:
+            if not task.cancelled():
+                self.box.attempt(lambda: step(task.result()))
+
+        self.gateway.spawn(work).add_done_callback(done)
+
+    def prepare(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
+        """Adds the gateway's files and variables to the layout, and has it built."""
+        if self.policy.network.mode != "proxy":
+            return build(layout | {"redirect": None})
+        loop = self.box.reactor.start_asyncio()
+        loop.call_soon(self.box.attempt, lambda: self.start_gateway(layout, build))
+
+    def start_gateway(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
+        from fumehood.gateway.fronts import Forker
+        from fumehood.gateway.gateway import Gateway
+
+        global forker
+        forker = forker or Forker()
+        environ = {os.fsdecode(name): os.fsdecode(value) for name, value in self.box.request.environ.items()}
+        self.box.request.environ = {}
+        self.gateway = Gateway(self.policy, self.authority(), environ, forker, self.inside)
+
+        def add(prepared: tuple[dict[str, bytes], dict[str, str]]) -> None:
+            files, env = prepared
+            layout["files"] = (*layout["files"], *files.items())
+            layout["env"] = {os.fsencode(name): os.fsencode(text) for name, text in env.items()} | layout[
+                "env"
+            ]
+            build(layout | {"redirect": sorted(self.authority().ports())})
+
+        self.then(self.gateway.prepare(), add)
+
+    def open(self, fds: list[int], opened: Callable[[], None]) -> None:
+        """Takes over the descriptors of the sandbox's network."""
+        if self.policy.network.mode != "unmanaged":
+            accept = self.gateway.accept if self.gateway else None
+            self.network = Network(self.box.reactor, fds[:], self.authority, accept)
+            fds.clear()
+        if self.gateway:
+            self.then(self.gateway.ports.open(), lambda _: opened())
+        else:
+            opened()
+
+    async def inside(self, family: int) -> "socket.socket":
+        import asyncio
+        import socket
+
+        made: asyncio.Future[socket.socket] = asyncio.get_running_loop().create_future()
+
+        def answer(code: int, fds: list[int]) -> None:
+            if made.done():
+                return
+            if code or not fds:
+                made.set_exception(OSError(code, os.strerror(code)))
+            else:
+                made.set_result(socket.socket(fileno=fds.pop()))
+
+        self.box.ask_init(answer, "socket", int(family))
+        sock = await made
+        sock.setblocking(False)
+        return sock
+
+    def update(self, newer: Policy, answer: Callable[[BaseException | None], None]) -> None:
+        """Swaps the rules in one step, or not at all."""
+        policy = with_rules_of(newer, self.policy)
+        authority = self.authority()
+        authority.update(policy)
+        try:
+            self.box.journal.rules_updated(policy)
+        except SetupError:
+            authority.update(self.policy)
+            raise
+        self.policy = policy
+        if not self.gateway:
+            return answer(None)
+        self.gateway.policy = policy
+        self.gateway.recheck()
+        opening = self.gateway.spawn(self.gateway.ports.open())
+        opening.add_done_callback(lambda task: answer(None if task.cancelled() else task.exception()))
+
+    def close(self) -> None:
+        for part in (self.network, self.gateway):
+            if part:
+                part.close()
+        self.network = self.gateway = None
+
+
+def with_rules_of(newer: Policy, current: Policy) -> Policy:
+    """`newer` may leave the rest out, but may not ask for a change that only a new sandbox can make."""
+    replace, unstated = msgspec.structs.replace, Policy()
+    if current.network.mode != "proxy" and newer.network.mode == "proxy":
+        raise PolicyError("this sandbox has no gateway", remedy='start it with network.mode = "proxy"')
+    fixed = [(name, newer, current, unstated) for name in Policy.__struct_fields__]
+    fixed += [
+        (name, newer.network, current.network, unstated.network) for name in newer.network.__struct_fields__
+    ]  # type: ignore[misc]
+    for name, *versions in fixed:
+        wanted, *accepted = (getattr(version, name) for version in versions)
+        if name not in ("rules", "network", "allow", "sources") and wanted not in accepted:
+            raise PolicyError(
+                f"update_rules cannot change {name}: only rules and network.allow",
+                remedy=f"leave {name} as it was, or start a new sandbox",
+            )
+    return replace(current, rules=newer.rules, network=replace(current.network, allow=newer.network.allow))
