@@ -1,0 +1,249 @@
+"""What a rule holds, the actions that it can name, and the checks that it can ever match."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
+from fumehood.policy.hosts import host_pattern
+from fumehood.policy.reader import ListOf, MapOf, Table, boolean, expected, nearest, one_of, shown, text
+
+if TYPE_CHECKING:
+    from fumehood.policy.schema import Policy
+
+MAX_PATTERN = 4096  # the time to match grows with it
+Effect = Literal["allow", "ask", "deny"]
+Value = str | bool | int | float
+
+
+class Kind(msgspec.Struct, frozen=True):
+    """The actions that share the word before the colon."""
+
+    verbs: tuple[str, ...]
+    resource: Literal["host", "service"]  # what its resources start with
+    fields: tuple[str, ...] = ()  # the roots under which the caller chooses the names; `only` governs these
+    attributes: tuple[str, ...] = ()  # those with fixed names
+
+
+_METHODS = (
+    "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PURGE SEARCH REPORT "
+    "PROPFIND PROPPATCH MKCOL MKCALENDAR COPY MOVE LOCK UNLOCK LINK UNLINK MERGE ACL"
+)
+KINDS = {
+    "net": Kind(("connect",), "host"),
+    "http": Kind(
+        tuple(_METHODS.split()), "service", ("query", "json", "form"), ("graphql.operation", "graphql.fields")
+    ),
+}
+UNSUPPORTED_KINDS = ("tool", "file", "git", "postgres", "aws", "mcp")
+ACTIONS = tuple(f"{name}:{verb}" for name, kind in KINDS.items() for verb in kind.verbs)
+TEXT_ROOTS = ("query", "form")  # these have no types and no nesting
+
+
+class Condition(msgspec.Struct, frozen=True):
+    """All that is stated must hold. `values` are alternatives."""
+
+    values: tuple[Value, ...] = ()
+    min: int | float | None = None
+    max: int | float | None = None
+    regex: str | None = None
+    present: bool | None = None
+
+
+class Rule(msgspec.Struct, frozen=True, kw_only=True):
+    effect: Effect
+    action: tuple[str, ...]
+    name: str | None = None
+    resource: tuple[str, ...] | None = None
+    when: dict[str, Condition] = {}
+    only: tuple[str, ...] | None = None
+
+
+def rule_name(rule: Rule, index: int) -> str:
+    return rule.name or f"rules[{index}]"
+
+
+def covers(pattern: str, action: str) -> bool:
+    return action.startswith(pattern[:-1]) if pattern.endswith("*") else action == pattern
+
+
+def kinds_of(patterns: Iterable[str]) -> list[Kind]:
+    heads = [pattern.removesuffix("*").partition(":")[0] for pattern in patterns]
+    return [kind for name, kind in KINDS.items() if any(name.startswith(head) for head in heads)]
+
+
+def action_pattern(value: object) -> str:
+    pattern = text(value)
+    if pattern in ACTIONS or any(covers(pattern, action) for action in ACTIONS):
+        return pattern
+    remedy = "write net:connect, or http: and a method in capitals; a final * matches the rest"
+    if pattern.partition(":")[0].removesuffix("*") in UNSUPPORTED_KINDS:
+        raise UnsupportedError(f"{shown(pattern)} is not supported by this version of Fumehood", remedy)
+    spellings = {action.lower(): action for action in ACTIONS}
+    near = nearest(pattern, spellings)
+    hint = f"; did you mean {spellings[near]!r}?" if near else ""
+    raise PolicyError(f"{shown(pattern)} matches no known action{hint}", remedy)
+
+
+def _name(value: object) -> str:
+    name = text(value)
+    if not name.strip() or len(name) > 200 or not name.isprintable():
+        raise PolicyError("a name is 1 to 200 printable characters", 'write one such as "read-repo"')
+    return name
+
+
+def _effect(value: object) -> Any:
+    if value == "ask":
+        raise UnsupportedError("'ask' is not supported by this version of Fumehood", "choose allow or deny")
+    return one_of("allow", "deny")(value)
+
+
+def _during(value: object) -> None:
+    raise UnsupportedError("not supported by this version of Fumehood", "remove it")
+
+
+def _pattern(value: object) -> str:
+    pattern = text(value)
+    if len(pattern) > MAX_PATTERN:
+        raise PolicyError("is too long", f"keep it within {MAX_PATTERN} characters")
+    return pattern
+
+
+def _number(value: object) -> int | float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise expected("a number", value, "write it without quotes")
+    if not abs(value) < 2**63:
+        raise PolicyError("the number is out of range", "write a finite number, smaller than 2^63")
+    return value
+
+
+def _value(value: object) -> Value:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int | float):
+        return _number(value)
+    if not isinstance(value, str):
+        raise expected("a string, a number, true or false", value, "for absence, write { present = false }")
+    return _pattern(value)
+
+
+def _regex(value: object) -> str:
+    from fumehood.policy.patterns import Regex
+
+    try:
+        return Regex(_pattern(value)).source
+    except ValueError as error:
+        raise PolicyError(f"bad regex: {error}", "correct it, or use a pattern with *") from None
+
+
+_TESTS = {"min": _number, "max": _number, "regex": _regex, "present": boolean}
+
+
+def _condition(value: object) -> Condition:
+    if isinstance(value, list | tuple | Mapping) and not value:
+        raise PolicyError("the condition is empty", "give it a value, or remove it")
+    if not isinstance(value, Mapping):
+        return Condition(tuple(map(_value, value if isinstance(value, list | tuple) else [value])))
+    for key in value:
+        if key not in _TESTS:
+            remedy = 'use min, max, regex or present, and quote a dotted name: { "json.title" = ... }'
+            raise PolicyError(f"unknown key {shown(str(key))}", remedy)
+    tests: dict[str, Any] = {key: _TESTS[key](item) for key, item in value.items()}
+    if tests.get("present") is False and len(tests) > 1:
+        raise PolicyError("an absent attribute meets no other test", "keep present = false alone")
+    if tests.get("min", float("-inf")) > tests.get("max", float("inf")):
+        raise PolicyError("min is more than max", "swap them")
+    return Condition(**tests)
+
+
+class _Keys(Table):
+    """Knows `during` well enough to refuse it by name."""
+
+    def __init__(self, struct: type[msgspec.Struct], keys: Mapping[str, Any]) -> None:
+        super().__init__(struct, {**keys, "during": _during})
+        self.fields["during"] = "during"
+
+
+RULE: Table = _Keys(
+    Rule,
+    {
+        "name": _name,
+        "effect": _effect,
+        "action": ListOf(action_pattern),
+        "resource": ListOf(_pattern),
+        "when": MapOf(_pattern, _condition),
+        "only": ListOf(_pattern),
+    },
+)
+
+
+def check_rules(policy: "Policy") -> None:
+    """Refuses a repeated name, and any part of a rule that could never match."""
+    names = set()
+    for index, rule in enumerate(policy.rules):
+        name = rule_name(rule, index)
+        try:
+            if name in names:
+                raise PolicyError("another rule has this name", "give each rule a name of its own")
+            names.add(name)
+            _check_rule(rule, policy)
+        except FumehoodError as error:
+            raise type(error)(f"rule {shown(name)}: {error.message}", error.remedy) from None
+
+
+def _check_rule(rule: Rule, policy: "Policy") -> None:
+    if not rule.action:
+        raise PolicyError("the list of actions is empty", 'name one, such as "http:GET"')
+    if rule.resource == ():
+        raise PolicyError("the list of resources is empty", "name one, or leave the key out to cover all")
+    kinds = kinds_of(rule.action)
+    for pattern in rule.resource or ("**",):
+        errors = [error for kind in kinds if (error := _resource_error(kind, pattern, rule, policy))]
+        if len(errors) == len(kinds):
+            raise errors[-1]
+    roots = [root for kind in kinds for root in kind.fields]
+    fixed = ["tainted", *(name for kind in kinds for name in kind.attributes)]
+    for name in (*rule.when, *(rule.only or ())):
+        root, _, rest = name.partition(".")
+        path = rest if name in rule.when else rest.removesuffix("*").removesuffix(".") or rest[:1] and "all"
+        if name not in fixed and (root not in roots or not path or "*" in path):
+            remedy = "they have: " + ", ".join([*(f"{root}.NAME" for root in roots), *fixed])
+            raise PolicyError(f"its actions have no attribute {shown(name)}", remedy)
+    if rule.only is None:
+        return
+    if not roots:
+        raise PolicyError("its actions have no fields for `only` to limit", "remove `only`")
+    for name, condition in rule.when.items():
+        near = (listed.removesuffix(".*") + "." for listed in rule.only)
+        listed = any(f"{name}.".startswith(other) or other.startswith(f"{name}.") for other in near)
+        if name not in fixed and condition.present is not False and not listed:
+            raise PolicyError(f"`when` needs {shown(name)}, which `only` forbids", "add it to `only`")
+
+
+def _resource_error(kind: Kind, pattern: str, rule: Rule, policy: "Policy") -> PolicyError | None:
+    if kind.resource == "host":
+        try:
+            host, port = host_pattern(pattern)
+        except ValueError as error:
+            return PolicyError(f"{shown(pattern)} is not a host: {error}", 'write "*.example.com:443"')
+        if rule.effect != "deny" and (host, port) == ("localhost", "*"):
+            return PolicyError("the ports of localhost are granted one by one", 'write "localhost:8080"')
+        return None
+    from fumehood.policy.patterns import resource_pattern
+
+    first, _, path = pattern.partition("/")
+    wide = rule.effect != "allow"
+    start = resource_pattern(first.partition("**")[0] + "*" * ("**" in first), wide)
+    if not any(start.matches(name.casefold() if wide else name) for name in policy.services):
+        remedy = "start the resource with a service's name: " + ", ".join(policy.services)
+        if not policy.services:
+            remedy = "add a [services.NAME] table with a url, and start the resource with NAME"
+        return PolicyError(f"{shown(pattern)} matches no service", remedy)
+    if re.search(r"[?#\\]|(^|/)\.\.?(/|$)", path):
+        remedy = (
+            'a path has no ?, #, backslash or dot segment; test a query with when = { "query.NAME" = ... }'
+        )
+        return PolicyError(f"{shown(pattern)} can match no request", remedy)
+    return None
