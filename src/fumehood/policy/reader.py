@@ -4,6 +4,8 @@ A shape is a `Table`, `ListOf` or `MapOf`, or a function that checks one value a
 Data is always read over earlier values, so merging is reading twice: lists add up, single values replace.
 """
 
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -19,9 +21,18 @@ Shape: TypeAlias = "Table | ListOf | MapOf | Check"
 
 
 class Table:
-    """Fixed keys, named as the struct encodes its fields. A field with no default is required."""
+    """Fixed keys, named as the struct encodes its fields. A field with no default is required.
 
-    def __init__(self, struct: type[msgspec.Struct], keys: Mapping[str, Shape]) -> None:
+    With `whole`, the table is one value: it replaces an earlier one, and `whole` checks the result.
+    """
+
+    def __init__(
+        self,
+        struct: type[msgspec.Struct],
+        keys: Mapping[str, Shape],
+        whole: Callable[[Any], object] | None = None,
+    ) -> None:
+        self.whole = whole
         self.struct = struct
         self.keys = keys
         self.fields = dict(zip(struct.__struct_encode_fields__, struct.__struct_fields__, strict=True))
@@ -46,12 +57,16 @@ class Reader:
     """Reads one document. `locate` gives the place of a key, to go before it in an error."""
 
     def __init__(
-        self, root: Table, unsupported: Mapping[str, tuple[str, ...]], locate: Callable[[Key], str]
+        self,
+        root: Shape,
+        unsupported: Mapping[str, tuple[str, ...]],
+        locate: Callable[[Key], str],
+        at: Key = (),
     ) -> None:
         self.root = root
         self.unsupported = unsupported
         self.locate = locate
-        self.key: list[str | int] = []  # where reading has got to, and so where an error arose
+        self.key: list[str | int] = [*at]  # where reading has got to, and so where an error arose
 
     def read(self, data: object, earlier: Any) -> Any:
         try:
@@ -77,7 +92,7 @@ class Reader:
 
     def _table(self, table: Table, value: object, earlier: Any) -> Any:
         given = _mapping(value, "its keys are " + ", ".join(table.keys))
-        values = {}
+        values, earlier = {}, None if table.whole else earlier
         for name, item in given.items():
             self.key.append(name)
             self._refuse_unsupported(item)
@@ -91,7 +106,10 @@ class Reader:
         for wanted in msgspec.structs.fields(table.struct):
             if wanted.required and wanted.name not in values:
                 raise PolicyError(f"{wanted.encode_name} is missing", f"add the key {wanted.encode_name}")
-        return table.struct(**values)
+        result = table.struct(**values)
+        if table.whole:
+            table.whole(result)
+        return result
 
     def _list(self, shape: ListOf, value: object, earlier: tuple[Any, ...]) -> tuple[Any, ...]:
         if isinstance(value, str) and not isinstance(shape.item, Table):
@@ -106,11 +124,15 @@ class Reader:
     def _map(self, shape: MapOf, value: object, earlier: dict[str, Any]) -> dict[str, Any]:
         result = dict(earlier)
         for name, item in _mapping(value, "write { NAME = ... }").items():
-            result[name] = self._under(shape.name(name), shape.item, item, earlier.get(name))
+            key = shape.name(name)
+            result[key] = self._under(name, shape.item, item, earlier.get(key))
         return result
 
     def _refuse_unsupported(self, value: object) -> None:
-        values = self.unsupported.get(".".join(map(str, self.key)))
+        key = [str(step) for step in self.key]
+        values = self.unsupported.get(
+            ".".join(key), self.unsupported.get(".".join([key[0], "NAME", *key[2:]]))
+        )
         if values == ():
             raise UnsupportedError("not supported by this version of Fumehood", "remove it")
         if values and value in values:
@@ -121,7 +143,7 @@ class Reader:
     def _unknown(self, table: Table, name: str) -> PolicyError:
         """Prefers the same name in another table, then a near name in this one, then one anywhere."""
         here = tuple(step for step in self.key[:-1] if isinstance(step, str))
-        known = [*_keys(self.root), *(tuple(key.split(".")) for key in self.unsupported)]
+        known = [*_keys(self.root), *(tuple(key.split(".")) for key in self.unsupported), ("include",)]
         word = name.rpartition(".")[2].strip().lower()
         names = [key[-1] for key in known]
         near = word if word in names else nearest(word, table.keys) or nearest(word, names)
@@ -198,6 +220,26 @@ def text(value: object) -> str:
     if size >= MAX_TEXT:
         raise PolicyError("is too long", "keep it under 128KiB")
     return value
+
+
+def path(value: object) -> str:
+    name = text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    if not name.strip():
+        raise PolicyError("the path is empty", 'remove it, or write "." for the workspace')
+    if len(name.encode()) >= 4096:
+        raise PolicyError("the path is too long", "keep it under 4096 bytes")
+    return name
+
+
+def variable(value: object) -> str:
+    """The error leaves the text out: a wrong name is often NAME=secret."""
+    name = text(value)
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]{0,254}", name):
+        raise PolicyError(
+            "not a variable name",
+            'write whole names, without $, * or =: pass = ["CI"], or set = { NODE_ENV = "test" }',
+        )
+    return name
 
 
 def boolean(value: object) -> bool:

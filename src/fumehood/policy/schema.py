@@ -2,41 +2,51 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
-from fumehood.policy.document import Document
-from fumehood.policy.reader import Key, ListOf, MapOf, Reader, Table, boolean, one_of, or_word, shown, text
+from fumehood.policy.includes import Part, file_part, parts
+from fumehood.policy.network import NETWORK, Network
+from fumehood.policy.reader import (
+    ListOf,
+    MapOf,
+    Reader,
+    Table,
+    boolean,
+    one_of,
+    or_word,
+    path,
+    shown,
+    text,
+    variable,
+)
+from fumehood.policy.rules import RULE, Rule, check_rules
+from fumehood.policy.services import SERVICES, Service, anchor, anchored, check_together, settled
 from fumehood.policy.units import parse_count, parse_duration, parse_number, parse_size
 
 VERSION = 1
 
 Isolation = Literal["namespaces"]
 FilesystemMode = Literal["read-only", "workspace-write", "ephemeral"]
-NetworkMode = Literal["disabled", "unmanaged"]
 Keep = Literal["always", "failures", "never"]
 
 # Refused, never ignored: the values listed, or the whole key where none is.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
-    "include": (),
     "principal": (),
-    "services": (),
-    "rules": (),
     "budgets": (),
     "approvals": (),
     "deciders": (),
     "isolation": ("landlock",),
     "filesystem.mode": ("staged",),
     "filesystem.staging": (),
-    "network.mode": ("proxy",),
-    "network.allow": (),
-    "network.resolve": (),
-    "network.ca_file": (),
-    "network.publish": (),
+    "services.NAME.protocol": ("git", "postgres", "aws", "mcp"),
+    "services.NAME.untrusted": (),
+    "services.NAME.secret.aws_profile": (),
 }
 
 
@@ -80,10 +90,6 @@ class Audit(msgspec.Struct, frozen=True):
     keep: float | Keep = 30 * 86400.0
 
 
-class Network(msgspec.Struct, frozen=True):
-    mode: NetworkMode = "disabled"
-
-
 class Policy(msgspec.Struct, frozen=True):
     """What a sandbox may do. `Policy()` is all the defaults; `load` and `from_dict` check the rest."""
 
@@ -93,16 +99,24 @@ class Policy(msgspec.Struct, frozen=True):
     env: Env = msgspec.field(default_factory=Env)
     limits: Limits = Limits()
     audit: Audit = Audit()
-    network: Network = Network()
-    sources: tuple[str, ...] = ()
+    network: Network = msgspec.field(default_factory=Network)
+    services: dict[str, Service] = {}
+    rules: tuple[Rule, ...] = ()
+    sources: tuple[str, ...] = ()  # the policy's files, the outermost first
+    consulted: tuple[str, ...] = ()  # the files that presets took hosts from
+    notes: tuple[str, ...] = ()  # what presets have to tell the user
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Policy":
         """Reads a TOML or JSON file."""
         if not isinstance(path, str | os.PathLike):
             raise PolicyError("Policy.load takes a path", "for a dict, use Policy.from_dict")
-        document = Document(path)
-        return _read(document.data, cls(sources=(document.path,)), document.locate)
+        part = file_part(path)
+        policy = _read(part, cls())
+        try:
+            return _settled(policy)
+        except PolicyError as error:
+            raise PolicyError(part.locate(()) + error.message, error.remedy) from None
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Policy":
@@ -111,7 +125,14 @@ class Policy(msgspec.Struct, frozen=True):
 
     def merged(self, overrides: Mapping[str, Any]) -> "Policy":
         """A copy with `overrides`, in the file's shape, on top: lists add up, single values replace."""
-        return _read(overrides, self, lambda key: "")
+        try:
+            folder = os.getcwd()
+        except OSError:
+            folder = ""
+        policy = _read(Part(overrides, lambda key: "", folder), self)
+        # Switching the network off is always safe. Asking for some of it in the same breath is a mistake.
+        off = self.network.mode == "proxy" and policy.network.mode == "disabled"
+        return _settled(_offline(policy) if off and _needs_proxy(policy) == _needs_proxy(self) else policy)
 
     def digest(self) -> str:
         """Names what the policy says. Defaults are left out, so a release that adds keys changes nothing."""
@@ -119,7 +140,9 @@ class Policy(msgspec.Struct, frozen=True):
 
         # Names only: a short value could be guessed from a hash in a log.
         nameless = Env(self.env.passed, dict.fromkeys(self.env.set, ""))
-        stated = _stated(msgspec.structs.replace(self, env=nameless, sources=()), Policy())
+        network = replace(self.network, mode_is_stated=False)
+        said = replace(self, env=nameless, network=network, sources=(), consulted=(), notes=())
+        stated = _stated(said, Policy())
         return "sha256:" + hashlib.sha256(msgspec.json.encode(stated, order="sorted")).hexdigest()
 
 
@@ -141,11 +164,80 @@ def _stated(value: object, default: object) -> object:
     return stated
 
 
-def _read(data: object, earlier: Policy, locate: Callable[[Key], str]) -> Policy:
-    if isinstance(data, Mapping) and "version" in data:
-        # First, because a newer version explains any unknown key.
-        data = {"version": data["version"], **data}
-    policy: Policy = Reader(FORMAT, UNSUPPORTED, locate).read(data, earlier)
+def _read(top: Part, policy: Policy) -> Policy:
+    earlier, sources = policy.sources, []
+    for part in parts(top, {os.path.realpath(source) for source in earlier}):
+        data: Any = part.data
+        if isinstance(data, Mapping) and "version" in data:
+            # First, because a newer version explains any unknown key.
+            data = {"version": data["version"], **data}
+        policy = Reader(FORMAT, UNSUPPORTED, part.locate).read(data, policy)
+        network, folder = policy.network, part.folder
+        policy = replace(
+            policy,
+            network=replace(
+                network,
+                ca_file=network.ca_file and anchor(network.ca_file, folder),
+                mode_is_stated=network.mode_is_stated or "mode" in data.get("network", ()),
+            ),
+            services={n: replace(s, secret=anchored(s.secret, folder)) for n, s in policy.services.items()},
+            consulted=policy.consulted + part.consulted,
+            notes=policy.notes + part.notes,
+        )
+        sources += [part.source] if part.source else []
+    return replace(policy, sources=(*earlier, *reversed(sources)))
+
+
+def _needs_proxy(policy: Policy) -> list[str]:
+    """The entries that only the proxy mode can enforce."""
+    return [
+        *("network.allow" for _ in policy.network.allow),
+        *("network.publish" for _ in policy.network.publish),
+        *(f"services.{name}" for name in policy.services),
+        *(f"the rule {shown(rule.name)}" for rule in policy.rules if any(map(_covers_connect, rule.action))),
+    ]
+
+
+def _covers_connect(action: str) -> bool:
+    return action == "net:connect" or (action.endswith("*") and "net:connect".startswith(action[:-1]))
+
+
+def _offline(policy: Policy) -> Policy:
+    """Without all that reaches the network. Secret files stay hidden."""
+    files = [secret.file for s in policy.services.values() for secret in s.secrets() if secret.file]
+    return replace(
+        policy,
+        filesystem=replace(policy.filesystem, hide=(*policy.filesystem.hide, *files)),
+        network=Network(mode_is_stated=True),
+        services={},
+        rules=tuple(r for r in policy.rules if all(a.startswith(("tool:", "file:")) for a in r.action)),
+    )
+
+
+def _settled(policy: Policy) -> Policy:
+    """The checks that span keys, which can be made only once every part is read."""
+    network, needs = policy.network, _needs_proxy(policy)
+    if needs and network.mode_is_stated and network.mode != "proxy":
+        raise PolicyError(
+            f"network.mode: {network.mode!r} cannot go with {needs[0]}, which needs the proxy mode",
+            f"leave the mode out, or make it proxy (--network proxy); or remove {needs[0]}",
+        )
+    if network.mode == "unmanaged" and (network.resolve or network.private or network.ca_file):
+        raise PolicyError(
+            "network.mode: 'unmanaged' would ignore resolve, private and ca_file", "remove them, or use proxy"
+        )
+    network = replace(
+        network,
+        mode="proxy" if needs else network.mode,
+        allow=tuple(dict.fromkeys(network.allow)),
+        private=tuple(dict.fromkeys(network.private)),
+        publish=tuple(dict.fromkeys(network.publish)),
+    )
+    services = {name: settled(name, service, network.resolve) for name, service in policy.services.items()}
+    check_together(services, policy.env.passed, policy.env.set)
+    policy = replace(policy, network=network, services=services)
+    if policy.rules:
+        check_rules(policy)
     return policy
 
 
@@ -157,32 +249,12 @@ def _version(value: object) -> int:
     return VERSION
 
 
-def _path(value: object) -> str:
-    path = text(os.fspath(value) if isinstance(value, os.PathLike) else value)
-    if not path.strip():
-        raise PolicyError("the path is empty", 'remove it, or write "." for the workspace')
-    if len(path.encode()) >= 4096:
-        raise PolicyError("the path is too long", "keep it under 4096 bytes")
-    return path
-
-
 def _home(value: object) -> str:
     name = text(value)
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
         raise PolicyError(
             f"{shown(name)} is not a simple name",
             'write a name such as "my-agent", not a path: a letter or digit, then up to 63 of those or ._-',
-        )
-    return name
-
-
-def _variable(value: object) -> str:
-    """The error leaves the text out: a wrong name is often NAME=secret."""
-    name = text(value)
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]{0,254}", name):
-        raise PolicyError(
-            "not a variable name",
-            'write whole names, without $, * or =: pass = ["CI"], or set = { NODE_ENV = "test" }',
         )
     return name
 
@@ -196,15 +268,15 @@ FORMAT = Table(
             Filesystem,
             {
                 "mode": one_of(*get_args(FilesystemMode)),
-                "read": ListOf(_path),
-                "write": ListOf(_path),
-                "hide": ListOf(_path),
-                "protect": ListOf(_path),
+                "read": ListOf(path),
+                "write": ListOf(path),
+                "hide": ListOf(path),
+                "protect": ListOf(path),
                 "home": _home,
                 "watch": boolean,
             },
         ),
-        "env": Table(Env, {"pass": ListOf(_variable), "set": MapOf(_variable, text)}),
+        "env": Table(Env, {"pass": ListOf(variable), "set": MapOf(variable, text)}),
         "limits": Table(
             Limits,
             {
@@ -220,6 +292,8 @@ FORMAT = Table(
             },
         ),
         "audit": Table(Audit, {"keep": or_word(parse_duration, *get_args(Keep))}),
-        "network": Table(Network, {"mode": one_of(*get_args(NetworkMode))}),
+        "network": NETWORK,
+        "services": SERVICES,
+        "rules": ListOf(RULE),
     },
 )

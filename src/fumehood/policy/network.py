@@ -1,0 +1,71 @@
+"""`[network]`: the mode, and what the proxy mode lets through."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+from fumehood.errors import PolicyError
+from fumehood.policy.hosts import allow_entry, canonical_host, is_ip
+from fumehood.policy.reader import ListOf, MapOf, Table, one_of, path, shown, text
+
+NetworkMode = Literal["disabled", "proxy", "unmanaged"]
+
+
+class Network(msgspec.Struct, frozen=True):
+    mode: NetworkMode = "disabled"  # the one in effect, whether stated or implied
+    allow: tuple[str, ...] = ()
+    resolve: dict[str, str] = {}
+    private: tuple[str, ...] = ()  # names that may resolve to an address that is not public
+    ca_file: str | None = None
+    publish: tuple[int, ...] = ()
+    mode_is_stated: bool = False
+
+
+def _name(value: object) -> str:
+    given = text(value)
+    try:
+        host = canonical_host(given)
+    except ValueError:
+        host = ""
+    if not host or "*" in host or is_ip(host) or host == "localhost":
+        raise PolicyError(
+            f"{shown(given)} is not the name of another host",
+            'write one whole name, such as "api.example.com", with no port or wildcard',
+        )
+    return host
+
+
+def _address(value: object) -> str:
+    import ipaddress
+
+    given = text(value)
+    try:
+        address = ipaddress.ip_address(given[1:-1] if given[:1] + given[-1:] == "[]" else given)
+    except ValueError:
+        address = None
+    if address is None or "%" in given:
+        raise PolicyError(
+            f"{shown(given)} is not an IP address", 'write one such as "10.0.0.5", with no port'
+        )
+    return str(getattr(address, "ipv4_mapped", None) or address)
+
+
+def _port(value: object) -> int:
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 6:
+        value = int(value)
+    if type(value) is not int or not 0 < value < 65536:
+        raise PolicyError("not a port", "write one number from 1 to 65535; it is the same inside and outside")
+    return value
+
+
+NETWORK = Table(
+    Network,
+    {
+        "mode": one_of(*get_args(NetworkMode)),
+        "allow": ListOf(allow_entry),
+        "resolve": MapOf(_name, _address),
+        "private": ListOf(_name),
+        "ca_file": path,
+        "publish": ListOf(_port),
+    },
+)

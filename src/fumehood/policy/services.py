@@ -1,0 +1,266 @@
+"""`[services.NAME]`: where a service is, where its secret comes from, and how that is sent."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+import msgspec
+from msgspec.structs import replace
+
+from fumehood.errors import PolicyError
+from fumehood.policy.hosts import canonical_host, is_ip, split_host_port
+from fumehood.policy.reader import ListOf, MapOf, Table, expected, one_of, path, shown, text, variable
+
+PLACEHOLDER = "{secret}"
+MAX_URL = MAX_TEMPLATE = 4096
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# The gateway writes these itself: they say where a request goes and where it ends.
+FRAMING = (
+    *("host", "content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "te"),
+    *("trailer", "expect", "proxy-connection", "http2-settings", "content-encoding", "accept-encoding"),
+    *("x-http-method", "x-http-method-override", "x-method-override"),
+)
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    host: str  # canonical, and "localhost" for the loopback literals
+    port: int
+    tls: bool
+    path: str  # the base path, without a trailing slash
+    address: str = ""  # the host as written, for dialling and certificates
+
+
+class OAuth(msgspec.Struct, frozen=True):
+    token_url: str
+    client_id: str
+    client_secret: "Secret | None" = None
+    refresh_token: "Secret | None" = None
+    scope: str | None = None
+
+
+class Secret(msgspec.Struct, frozen=True):
+    """Where a secret is kept, never its value. Exactly one of the first four is set."""
+
+    env: str | None = None
+    file: str | None = None
+    command: tuple[str, ...] = ()
+    oauth: OAuth | None = None
+    folder: str = ""  # where the command runs
+
+
+class Service(msgspec.Struct, frozen=True):
+    url: str
+    protocol: str = "http"
+    secret: Secret | None = None
+    headers: dict[str, str] = {}
+    query: dict[str, str] = {}
+    basic: str | None = None
+    expose: tuple[str, ...] = ()
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return parse_url(self.url)
+
+    def secrets(self) -> Iterator[Secret]:
+        """The secret, and those that it is obtained with."""
+        if self.secret:
+            yield self.secret
+            if oauth := self.secret.oauth:
+                yield from filter(None, (oauth.client_secret, oauth.refresh_token))
+
+
+@lru_cache(maxsize=256)
+def parse_url(url: str) -> Endpoint:
+    """Errors leave the URL out: a wrong one often holds a credential."""
+    like = 'write it like "https://api.example.com/v1"'
+    scheme, found, rest = url.partition("://")
+    if not found or scheme.lower() not in ("http", "https") or len(url) > MAX_URL:
+        raise PolicyError(f"is not an http:// or https:// URL of up to {MAX_URL} characters", like)
+    if "?" in rest or "#" in rest:
+        raise PolicyError("holds a query or a fragment", "remove it; `query` adds parameters to every call")
+    authority, slash, base = rest.partition("/")
+    if "@" in authority:
+        raise PolicyError("holds a user name or password", 'use `secret`, with basic = "user:{secret}"')
+    try:
+        host, port = split_host_port(authority)
+        host = canonical_host(host)
+    except ValueError:
+        raise PolicyError("has no valid host and port", like) from None
+    base = (slash + base).removesuffix("/")
+    segments = base.lower().replace("%2e", ".").split("/")[1:]
+    plain = re.fullmatch(r"(?:[\w.~!$&'()+,;=:@/-]|%[0-9A-Fa-f]{2})*", base, re.ASCII)
+    if not plain or {"", ".", ".."} & set(segments):
+        raise PolicyError("has a path with an empty or dot segment, or a character that needs encoding", like)
+    tls, written = scheme.lower() == "https", host
+    if host in LOOPBACK:  # they share a grant, but not a certificate
+        host = "localhost"
+        written = "::1" if authority[0] == "[" and "." not in authority else written
+        written = "127.0.0.1" if "127.0.0.1" in authority else written
+    return Endpoint(host, port or (443 if tls else 80), tls, base, written)
+
+
+def is_loopback(host: str) -> bool:
+    return host in LOOPBACK or (host.startswith("127.") and is_ip(host))
+
+
+def anchor(name: str, folder: str) -> str:
+    """A path made absolute. `..` is left for the host to resolve."""
+    full = os.path.join(folder, os.path.expanduser(name).removeprefix("./"))
+    if not full.startswith("/"):
+        raise PolicyError("the current folder no longer exists", "change to one that does")
+    return full
+
+
+def anchored(secret: Secret | None, folder: str) -> Secret | None:
+    """With its paths starting at `folder`, unless an earlier file has settled them."""
+    if secret is None or secret.env:
+        return secret
+    if oauth := secret.oauth:
+        client, refresh = anchored(oauth.client_secret, folder), anchored(oauth.refresh_token, folder)
+        return replace(secret, oauth=replace(oauth, client_secret=client, refresh_token=refresh))
+    if secret.file:
+        return replace(secret, file=anchor(secret.file, folder))
+    return replace(secret, folder=secret.folder or anchor(folder, ""))
+
+
+def settled(name: str, service: Service, resolve: Mapping[str, str]) -> Service:
+    """Checks one service once all of its keys are known, and fills in the default header."""
+    # Header names ignore case, so the later spelling replaces the earlier.
+    headers = dict({key.lower(): (key, value) for key, value in service.headers.items()}.values())
+    templates = [*headers.values(), *service.query.values(), *filter(None, [service.basic])]
+    sent = any(PLACEHOLDER in template for template in templates)
+    has_authorization = "authorization" in map(str.lower, headers)
+
+    def wrong(message: str, remedy: str) -> PolicyError:
+        return PolicyError(f"services.{name}: {message}", remedy)
+
+    if service.basic and has_authorization:
+        raise wrong("basic and headers both set Authorization", "keep one of them")
+    if not service.secret and (sent or service.expose):
+        what = PLACEHOLDER if sent else "expose"
+        raise wrong(f"{what} is used, but there is no secret", 'add secret = { env = "NAME" }')
+    if service.secret:
+        if not templates:
+            headers = {"Authorization": f"Bearer {PLACEHOLDER}"}
+        elif not sent:
+            raise wrong("the secret is never sent", f"put {PLACEHOLDER} in headers, query or basic")
+        for url in (service.url, *([service.secret.oauth.token_url] if service.secret.oauth else [])):
+            to = parse_url(url)
+            if not (to.tls or is_loopback(resolve.get(to.host, to.host))):
+                raise wrong(f"a secret would go to {to.host} unencrypted", "use https://")
+    return replace(service, headers=headers, expose=tuple(dict.fromkeys(service.expose)))
+
+
+def check_together(
+    services: Mapping[str, Service], passed: tuple[str, ...], given: Mapping[str, str]
+) -> None:
+    """`passed` and `given` are the policy's env.pass and env.set."""
+    owners = dict.fromkeys(passed, "env.pass") | dict.fromkeys(given, "env.set")
+    schemes: dict[tuple[str, int], tuple[bool, str]] = {}
+    places: dict[tuple[str, int, str], str] = {}
+    for name, service in services.items():
+        here, to = f"services.{name}", service.endpoint
+        for secret in service.secrets():
+            if secret.env in passed:
+                raise PolicyError(
+                    f"{here}: env.pass would put its secret, {secret.env}, inside the sandbox",
+                    f'do not pass it; expose = "{secret.env}" sets a stand-in there',
+                )
+        for exposed in service.expose:
+            if (owner := owners.setdefault(exposed, here)) != here:
+                raise PolicyError(f"{here}.expose: {owner} also sets {exposed}", "keep one of them")
+        tls, other = schemes.setdefault((to.host, to.port), (to.tls, here))
+        if tls != to.tls:
+            raise PolicyError(f"{here}: {other} uses another scheme on this port", "use the same for both")
+        if (other := places.setdefault((to.host, to.port, to.path), here)) != here:
+            raise PolicyError(f"{here}: {other} has the same URL", "join them, or give each its own path")
+
+
+def _name(value: object) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,62}", name := text(value)):
+        raise PolicyError(f"{shown(name)} cannot name a service", "use up to 63 of a-z, 0-9, - and _")
+    return name
+
+
+def _url(value: object) -> str:
+    parse_url(url := text(value))
+    return url
+
+
+def _header(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}", name := text(value)):
+        raise PolicyError("not a header name", 'write headers = { X-Api-Key = "{secret}" }')
+    if name.lower().replace("_", "-") in FRAMING:
+        raise PolicyError(f"{name} cannot be set: it steers or frames the request", "remove it")
+    return name
+
+
+def _parameter(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.~$\[\]-]{1,128}", name := text(value)):
+        raise PolicyError("not a parameter name", 'write query = { api_key = "{secret}" }')
+    return name
+
+
+def _template(value: object) -> str:
+    template = text(value)
+    if not (template.isascii() and template.isprintable() and 0 < len(template.strip()) <= MAX_TEMPLATE):
+        raise PolicyError(f"is not 1 to {MAX_TEMPLATE} printable ASCII characters", "write it on one line")
+    if re.search(r"\{\s*\w*\s*\}|\$\{|\{\{secret", template.replace(PLACEHOLDER, "{secret-}")):
+        raise PolicyError("has an unknown placeholder", f"the only one is {PLACEHOLDER}, written just so")
+    return template.strip()
+
+
+def _basic(value: object) -> str:
+    if ":" not in (template := _template(value)):
+        raise PolicyError("needs a colon after the user", 'write "user:{secret}", or "{secret}:"')
+    return template
+
+
+def _command(value: object) -> tuple[str, ...]:
+    remedy = 'write the program and its arguments: ["pass", "show", "token"]; no shell is used'
+    if not isinstance(value, list | tuple):
+        raise expected("a list", value, remedy)
+    if not value or not text(value[0]):
+        raise PolicyError("names no program", remedy)
+    return tuple(map(text, value))
+
+
+def _secret_variable(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name := text(value)):
+        raise PolicyError("not a variable name", "give the variable's name, without $, and not its value")
+    return name
+
+
+def _one_source(secret: Secret) -> None:
+    if sum(map(bool, (secret.env, secret.file, secret.command, secret.oauth))) != 1:
+        raise PolicyError("needs exactly one source", 'write { env = "NAME" }, or file, command or oauth')
+
+
+def _some_grant(oauth: OAuth) -> None:
+    if not (oauth.client_secret or oauth.refresh_token):
+        raise PolicyError("has nothing to get a token with", "add client_secret, refresh_token or both")
+
+
+_SOURCES = {"env": _secret_variable, "file": path, "command": _command}
+_STORED = Table(Secret, _SOURCES, whole=_one_source)
+_OAUTH = Table(
+    OAuth,
+    {"token_url": _url, "client_id": text, "client_secret": _STORED, "refresh_token": _STORED, "scope": text},
+    whole=_some_grant,
+)
+SERVICES = MapOf(
+    _name,
+    Table(
+        Service,
+        {
+            "protocol": one_of("http"),
+            "url": _url,
+            "secret": Table(Secret, {**_SOURCES, "oauth": _OAUTH}, whole=_one_source),
+            "headers": MapOf(_header, _template),
+            "query": MapOf(_parameter, _template),
+            "basic": _basic,
+            "expose": ListOf(variable),
+        },
+    ),
+)
