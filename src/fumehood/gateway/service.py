@@ -1,0 +1,232 @@
+"""The supervisor's side of an HTTP exchange: describe, decide, authenticate, forward, or else refuse.
+
+Nothing that the front says is believed unchecked, and the host and port come from the policy.
+"""
+
+import os
+import ssl
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import msgspec
+
+from fumehood.errors import DeniedError, FumehoodError
+from fumehood.gateway.exchange import Outgoing, UpstreamError
+from fumehood.gateway.forward import Forwarding
+from fumehood.gateway.link import Stream, StreamClosed
+from fumehood.gateway.messages import Inspect, Inspected, Request, Response
+from fumehood.gateway.pool import Pool
+from fumehood.gateway.secrets import Credential
+from fumehood.model import Action, Decision
+from fumehood.policy.hosts import canonical_host, join_host_port, split_host_port
+from fumehood.policy.services import Endpoint, Service
+from fumehood.protocols import http, scrub
+
+if TYPE_CHECKING:
+    from fumehood.gateway.gateway import Gateway
+
+ROOTS = ("query", "json", "form", "graphql")  # the only attributes that a front may report
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
+
+
+class Route(msgspec.Struct):
+    """One of the services that share a host and port."""
+
+    name: str
+    base: str
+    credential: Credential
+
+
+class Call:
+    """What is known of one exchange so far."""
+
+    __slots__ = ("actions", "answered", "request", "route", "stream")
+
+    def __init__(self, stream: Stream, request: Request, route: Route) -> None:
+        self.stream = stream
+        self.request = request
+        self.route = route
+        self.actions: list[Action] = []
+        self.answered = False
+
+    def respond(self, response: Response) -> None:
+        self.answered = True
+        self.stream.send(response)
+
+
+class HttpService:
+    front = "http"
+
+    def __init__(self, gateway: "Gateway", endpoint: Endpoint) -> None:
+        self.gateway = gateway
+        self.endpoint = endpoint
+        self.routes: list[Route] = []
+        self.pool = Pool(gateway.dialer, endpoint)
+        default = ":443" if endpoint.tls else ":80"
+        self.host_header = join_host_port(endpoint.address, endpoint.port).removesuffix(default)
+
+    def add(self, name: str, service: Service, credential: Credential) -> None:
+        self.routes.append(Route(name, http.normal_path(service.endpoint.path.encode()), credential))
+        self.routes.sort(key=lambda route: -len(route.base))
+
+    def close(self) -> None:
+        self.pool.close()
+
+    async def answer(self, stream: Stream, first: Any) -> None:
+        if not isinstance(first, Request):
+            return
+        call = Call(stream, first, self.routes[-1])
+        try:
+            request = self.check(call)
+            call.actions = await self.describe(call, self.locate(call))
+            decision = await self.decide(call)
+            if decision.effect != "allow":
+                return self.refuse(call, 403, decision)
+            with self.gateway.using(call.actions):
+                await self.authenticate(call, request)
+                await self.forward(call, request)
+        except StreamClosed:
+            pass  # the workload has gone
+        except Exception as error:
+            self.fail(call, error)
+
+    def check(self, call: Call) -> Outgoing:
+        """The request that would go upstream."""
+        request = call.request
+        http.check_method(request.method)
+        if request.authority != self.host_header and not self.is_named_by(request.authority):
+            raise http.Unacceptable("host_mismatch", "the request names another host than its connection")
+        headers, length, body = http.request_headers(request.headers), request.length, request.body
+        if length is not None and (length < 0 or (body is not None and len(body) != length)):
+            raise http.malformed("the body is not of the stated length")
+        if body is not None or length == 0:
+            length, body = len(body or b""), body or b""
+        websocket = request.upgrade is not None
+        if websocket and (request.upgrade, request.method, length) != ("websocket", "GET", 0):
+            raise http.malformed("only a GET without a body can upgrade, and only to WebSocket")
+        grpc = request.http2 and http.is_grpc(headers)
+        host = self.host_header.encode()
+        return Outgoing(request.method, host, request.target, headers, length, body, grpc, websocket)
+
+    def is_named_by(self, authority: str) -> bool:
+        if not authority:
+            return True  # HTTP/1.0
+        try:
+            host, port = split_host_port(authority)
+            host = canonical_host(host)
+        except ValueError:
+            return False
+        host = "localhost" if host in LOOPBACK else host
+        return host == self.endpoint.host and port in (None, self.endpoint.port)
+
+    def locate(self, call: Call) -> str:
+        """Picks the service with the longest base path, and returns the request's path."""
+        path = http.path_of(call.request.target)
+        for route in self.routes:
+            if path.startswith(route.base + "/") or path == route.base:
+                call.route = route
+                return path
+        raise http.Unacceptable("outside_service", "the path is outside the service's URL")
+
+    async def describe(self, call: Call, path: str) -> list[Action]:
+        name, needs = "http:" + call.request.method, set[str]()
+        actions = [Action(name, call.route.name + reading) for reading in http.readings(path)]
+        for action in actions:
+            needs |= self.gateway.authority.needs(action)
+        if not needs:
+            return actions
+        found = await self.inspect(call, needs)
+        return [Action(name, action.resource, found.attributes, found.unreadable) for action in actions]
+
+    async def inspect(self, call: Call, needs: set[str]) -> Inspected:
+        call.stream.send(Inspect(query=bool(needs & {"query", "graphql"}), body=needs != {"query"}))
+        found = await call.stream.receive()
+        if not isinstance(found, Inspected):
+            raise http.malformed("the request could not be inspected")
+        attributes = {root: found.attributes[root] for root in ROOTS if root in found.attributes}
+        unreadable = {root: found.unreadable[root][:200] for root in ROOTS if root in found.unreadable}
+        for root in needs - attributes.keys() - unreadable.keys():
+            unreadable[root] = "it was not inspected"
+        if isinstance(form := attributes.get("form"), dict) and "_method" in form:
+            raise http.Unacceptable("method_override", "the form overrides the method")
+        return Inspected(attributes, unreadable)
+
+    async def decide(self, call: Call) -> Decision:
+        return await self.gateway.authority.authorize(call.actions)
+
+    async def authenticate(self, call: Call, request: Outgoing) -> None:
+        credential = call.route.credential
+        if credential.needles:
+            request.headers = scrub.ask_for_readable(request.method, request.headers)
+        request.target, request.headers = await credential.apply(request.target, request.headers)
+
+    async def forward(self, call: Call, request: Outgoing) -> None:
+        await Forwarding(call.stream, call.respond, call.route.credential).run(self.pool, request)
+
+    def fail(self, call: Call, error: Exception) -> None:
+        """Records why a call that no rule denied did not go through."""
+        request = call.request
+        method = request.method if http.METHOD.fullmatch(request.method) else "INVALID"
+        unread = Action("http:" + method, call.route.name + http.printable_path(request.target))
+        status, code, reason, remedy = explain(error)
+        action = call.actions[0] if call.actions else unread
+        decision = self.gateway.authority.refuse(action, code, reason, remedy)
+        if code == "secret_unavailable":  # the whole reason may name a file or a command of the host
+            decision = msgspec.structs.replace(decision, reason="the service's credential is not available")
+        self.refuse(call, status, decision)
+
+    def refuse(self, call: Call, status: int, decision: Decision) -> None:
+        if call.answered:
+            return  # the stream closes without End, which aborts the response
+        if call.request.http2 and http.is_grpc(call.request.headers):
+            message = quote(f"{decision.reason} (event {decision.event})", " ():,'/")
+            headers = [
+                (b"content-type", b"application/grpc"),
+                (b"grpc-status", GRPC_UNAVAILABLE if status == 502 else GRPC_PERMISSION_DENIED),
+                (b"grpc-message", message.encode()),
+            ]
+            return call.respond(Response(200, b"OK", headers, None, b""))
+        error, phrase = ("upstream", b"Bad Gateway") if status == 502 else ("denied", b"Bad Request")
+        body = (
+            msgspec.json.encode({"error": error, "reason": decision.reason, "event": decision.event}) + b"\n"
+        )
+        headers = [(b"Content-Type", b"application/json")]
+        phrase = b"Forbidden" if status == 403 else phrase
+        call.respond(
+            Response(status, phrase, headers, len(body), b"" if call.request.method == "HEAD" else body)
+        )
+
+
+def explain(error: Exception) -> tuple[int, str, str, str]:
+    """The status, code, reason and remedy. An unknown error's text could hold a secret, so it is left out."""
+    if isinstance(error, http.Unacceptable):
+        remedy = "no rule can allow this: send a plain request, to a path under the service's url"
+        return error.status, error.code, error.reason, remedy
+    if isinstance(error, DeniedError):
+        return 403, "address_refused", error.message, error.remedy
+    if isinstance(error, FumehoodError):
+        return 502, "secret_unavailable", error.message, error.remedy
+    if isinstance(error, scrub.Unreadable):
+        reason = f"the response cannot be checked for the secret: {error}"
+        return 502, "unreadable_response", reason, "have the server send it uncompressed, or as plain gzip"
+    if isinstance(error, ssl.SSLCertVerificationError):
+        reason = f"the server's certificate is not trusted: {error.verify_message}"
+        return (
+            502,
+            "upstream_certificate",
+            reason,
+            "check the service's url, or set network.ca_file to its CA",
+        )
+    if isinstance(error, UpstreamError):
+        cause = str(error)
+    elif isinstance(error, ssl.SSLError):
+        cause = f"TLS failed ({error.reason})"
+    elif isinstance(error, TimeoutError):
+        cause = "it timed out"
+    elif isinstance(error, OSError):
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 and error.errno else "it cannot be reached"
+    else:
+        return 502, "gateway_error", f"the gateway failed: {type(error).__name__}", "try again"
+    remedy = "check the service's url, and that the server answers from this machine"
+    return 502, "upstream_failed", f"the call to the server failed: {cause}", remedy
