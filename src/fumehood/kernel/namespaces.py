@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import _socket
-import ctypes
 import os
-import struct
 
 from fumehood.kernel.libc import checked, libc, syscall
 from fumehood.kernel.syscalls import NUMBERS
@@ -21,7 +18,6 @@ FLAGS = {
     "net": 0x40000000,
 }
 SIGCHLD = 17
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
 def clone(flags: int) -> int:
@@ -50,15 +46,6 @@ def map_ids(uid: int, gid: int, outer_uid: int, outer_gid: int) -> None:
 def forbid_user_namespaces() -> None:
     """The count belongs to the writer's own user namespace, so the host's setting is untouched."""
     write("/proc/sys/user/max_user_namespaces", b"0")
-
-
-def raise_loopback() -> None:
-    sock = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-    try:
-        request = ctypes.create_string_buffer(struct.pack("16sH", b"lo", IFF_UP), 40)
-        checked("ioctl", libc.ioctl(sock.fileno(), SIOCSIFFLAGS, request))
-    finally:
-        sock.close()
 
 
 def identities() -> list[int]:

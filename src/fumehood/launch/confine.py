@@ -11,6 +11,7 @@ from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
 from fumehood.kernel.process import Title
 from fumehood.launch import HOSTNAME, ID_FOR_ROOT, filters, wire
+from fumehood.launch.network import Loopback
 from fumehood.launch.rootfs import Root
 
 TYPE_CHECKING = False
@@ -27,6 +28,7 @@ class Host:
         self.gid = os.getegid()
         self.filter = filters.workload_filter(self.uid == 0)
         self.watch_filter = filters.watch_filter()
+        self.loopback = Loopback()
 
 
 class Confinement:
@@ -48,13 +50,17 @@ class Confinement:
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         _socket.sethostname(HOSTNAME)
         if private_network:
-            namespaces.raise_loopback()
+            self.step = "network"
+            self.handed_out += host.loopback.furnish()
 
         self.step = "landlock"
         self.ruleset = landlock.Ruleset()
         self.spec: dict[str, Any] = marshal.loads(reader.receive()[0])
         spec = self.spec
         host.title.set(b"fumehood-init")
+        if private_network and spec.get("redirect") is not None:
+            self.step = "network"
+            self.handed_out += host.loopback.redirect(spec["redirect"])
         self.step = "mount"
         namespaces.unshare(namespaces.FLAGS["mnt"])
         os.umask(0o022)
@@ -93,7 +99,7 @@ class Confinement:
         if spec["watch"]:
             # Last: from here on, a file call waits for the supervisor, which does not have the listener yet.
             self.step = "seccomp"
-            self.handed_out.append(seccomp.install(self.host.watch_filter, listener=True))
+            self.handed_out.insert(0, seccomp.install(self.host.watch_filter, listener=True))
 
     def observe(self, canary: int) -> list[int]:
         """Asks the kernel what /proc does not show from outside. The supervisor judges the answers."""

@@ -13,6 +13,11 @@ from fumehood.launch import wire
 from fumehood.launch.commands import SIGKILL, Commands
 from fumehood.launch.confine import Confinement, Host
 from fumehood.launch.files import open_file
+from fumehood.launch.network import Loopback
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 PR_SET_PDEATHSIG = 1
 
@@ -43,13 +48,14 @@ def main(sock: _socket.socket, host: Host, private_network: bool) -> None:
     wire.close_all(confinement.handed_out)
     # The launcher has one thread. This comes after the changes of identity, which clear it.
     prctl(PR_SET_PDEATHSIG, SIGKILL)
-    serve(reader, Commands(sock, confinement.spec["env"], confinement.oom_score, confinement.most_tasks))
+    commands = Commands(sock, confinement.spec["env"], confinement.oom_score, confinement.most_tasks)
+    serve(reader, commands, host.loopback)
 
 
-def serve(reader: wire.Reader, commands: Commands) -> None:
-    def open_for_caller(serial: int, path: bytes, writing: bool) -> None:
+def serve(reader: wire.Reader, commands: Commands, loopback: Loopback) -> None:
+    def hand_out(make: Callable[..., int], serial: int, *arguments: object) -> None:
         try:
-            fd = open_file(path, writing)
+            fd = make(*arguments)
         except OSError as error:
             wire.send(reader.sock, wire.pack("opened", serial, error.errno or 0))
         else:
@@ -78,5 +84,7 @@ def serve(reader: wire.Reader, commands: Commands) -> None:
                     commands.signal(*arguments)
                 elif kind == "stop":
                     commands.stop(*arguments)
+                elif kind == "socket":
+                    hand_out(lambda family: loopback.tcp_socket(family).detach(), *arguments)
                 else:
-                    open_for_caller(*arguments)
+                    hand_out(open_file, *arguments)

@@ -1,0 +1,226 @@
+"""The supervisor's side of a sandbox's network: its resolver, its outbound connections, and its strays."""
+
+import _socket
+import errno
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from fumehood.launch import HOSTNAME
+from fumehood.launch.network import OWN_IPV4, OWN_IPV6
+from fumehood.supervisor.reactor import Reactor, Timer
+
+if TYPE_CHECKING:
+    import socket
+
+    from fumehood.authority import Authority
+    from fumehood.supervisor.strays import Strays
+
+BATCH = 32  # from one socket in one turn, so that a flood leaves time for the other sandboxes
+FLUSH_BATCHES = 32  # more than a socket's buffer holds
+MAX_PACKET = 512
+MAX_NAMES = 16_384  # an address is never given to a second name, and a wildcard allows endless names
+FIRST_ADDRESS = int.from_bytes(_socket.inet_aton(OWN_IPV4)) + 1
+SO_ORIGINAL_DST = 80
+EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Network:
+    def __init__(
+        self,
+        reactor: Reactor,
+        fds: list[int],
+        authority: Callable[[], "Authority"],
+        on_connection: Callable[["socket.socket", str, int], None] | None,
+    ) -> None:
+        """Takes over the descriptors that launch/network.py made. Each says by its type what it is for."""
+        self.reactor = reactor
+        self.authority = authority
+        self.on_connection = on_connection
+        self.addresses: dict[str, bytes] = {}
+        self.names: dict[str, str] = {}  # by synthetic address
+        self.recorded: Strays | None = None
+        self.pauses: dict[int, Timer] = {}
+        self.readers: dict[_socket.socket, Callable[[], bool]] = {}
+        self.redirected = False  # by nftables
+        self.ports: list[int] = []  # or else
+        for fd in fds:
+            sock = _socket.socket(fileno=fd)
+            sock.setblocking(False)
+            if sock.type != _socket.SOCK_STREAM:
+                read = self.resolve if sock.type == _socket.SOCK_DGRAM else self.observe
+            else:
+                read = self.accept
+                if sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT):
+                    self.ports.append(sock.getsockname()[1])
+                else:
+                    self.redirected = True
+            self.readers[sock] = partial(self.read_batch, read, sock)
+            reactor.watch(fd, self.readers[sock])
+
+    def state(self) -> dict[str, Any]:
+        """For the attestation: how outbound TCP reaches the gateway, if it does."""
+        redirect = "nftables" if self.redirected else "ports" if self.on_connection else None
+        ipv6 = any(sock.family == _socket.AF_INET6 for sock in self.readers)
+        return {"redirect": redirect, "ports": sorted(self.ports), "ipv6": ipv6}
+
+    def flush(self) -> None:
+        """Reads what is pending, so that a result has the denials of its command."""
+        for read in list(self.readers.values()):
+            for _ in range(FLUSH_BATCHES):
+                if not read():
+                    break
+
+    def forget(self) -> None:
+        if self.recorded:
+            self.recorded.seen.clear()
+
+    def close(self) -> None:
+        for timer in self.pauses.values():
+            timer.cancel()
+        while self.readers:
+            sock, _ = self.readers.popitem()
+            self.reactor.unwatch(sock.fileno())
+            sock.close()
+
+    def strays(self) -> "Strays":
+        if not self.recorded:
+            from fumehood.supervisor.strays import Strays
+
+            self.recorded = Strays(self.authority)
+        return self.recorded
+
+    def read_batch(self, read: Callable[[_socket.socket], None], sock: _socket.socket) -> bool:
+        """True if there may be more."""
+        for _ in range(BATCH):
+            try:
+                read(sock)
+            except BlockingIOError:
+                return False
+            except OSError as error:  # otherwise it cost one packet or connection, which goes nowhere
+                if sock not in self.readers:
+                    return False
+                if error.errno in EXHAUSTED:
+                    self.pause(sock)
+                    return False
+        return True
+
+    def pause(self, sock: _socket.socket) -> None:
+        """Connections wait in the kernel's queue until there are descriptors again."""
+        fd = sock.fileno()
+        self.reactor.unwatch(fd)
+        if fd in self.pauses:
+            self.pauses[fd].cancel()
+        self.pauses[fd] = self.reactor.later(0.05, partial(self.reactor.watch, fd, self.readers[sock]))
+
+    def resolve(self, sock: _socket.socket) -> None:
+        """Answers from the policy alone. No query goes any further, so none can carry data out."""
+        packet, client = sock.recvfrom(MAX_PACKET)
+        from fumehood.protocols import dns
+
+        try:
+            query = dns.parse(packet)
+        except ValueError:
+            reply = dns.reject(packet)
+        else:
+            address = self.address_of(query.name)
+            reply = dns.answer(query, dns.NO_ERROR if address else dns.NO_SUCH_NAME, address)
+        if reply:
+            sock.sendto(reply, client)
+
+    def address_of(self, name: str) -> bytes | None:
+        from fumehood.policy.hosts import canonical_host, is_ip
+
+        if name in ("localhost", HOSTNAME):  # for resolvers that do not read /etc/hosts
+            return _socket.inet_aton("127.0.0.1" if name == "localhost" else "127.0.1.1")
+        if not name or name.endswith((".in-addr.arpa", ".ip6.arpa")):
+            return None
+        try:
+            valid = not is_ip(canonical_host(name))
+        except ValueError:
+            valid = False
+        if not valid:
+            self.strays().odd_name(name)
+        elif not self.authority().may_resolve(name):
+            self.strays().name(name)
+        elif name in self.addresses:
+            return self.addresses[name]
+        elif len(self.addresses) >= MAX_NAMES:
+            self.strays().too_many_names(name, MAX_NAMES)
+        else:
+            address = self.addresses[name] = (FIRST_ADDRESS + len(self.addresses)).to_bytes(4)
+            self.names[_socket.inet_ntoa(address)] = name
+            return address
+        return None
+
+    def accept(self, listener: _socket.socket) -> None:
+        fd, _ = listener._accept()  # type: ignore[attr-defined]
+        try:
+            import socket
+
+            sock = socket.socket(listener.family, _socket.SOCK_STREAM, _socket.IPPROTO_TCP, fd)
+        except OSError:
+            os.close(fd)
+            raise
+        try:
+            address, port = self.destination(sock)
+        except OSError:
+            sock.close()
+            raise
+        if is_own(address) or not self.on_connection:
+            sock.close()  # it dialled the listener itself
+            return
+        sock.setblocking(False)
+        self.on_connection(sock, self.names.get(address, address), port)
+
+    def destination(self, sock: _socket.socket) -> tuple[str, int]:
+        """Where the workload thinks that it has connected to."""
+        address, port = sock.getsockname()[:2]
+        if "." in address:  # IPv4, which a dual-stack socket shows as ::ffff:a.b.c.d
+            address = address.rpartition(":")[2]
+        if not self.redirected:
+            return address, port
+        if "." in address:
+            original = sock.getsockopt(_socket.IPPROTO_IP, SO_ORIGINAL_DST, 16)
+            address = _socket.inet_ntoa(original[4:8])
+        else:
+            original = sock.getsockopt(_socket.IPPROTO_IPV6, SO_ORIGINAL_DST, 28)
+            address = _socket.inet_ntop(_socket.AF_INET6, original[8:24])
+        return address, int.from_bytes(original[2:4])
+
+    def observe(self, sock: _socket.socket) -> None:
+        """Notes what the kernel has already refused. Nothing depends on it but the record."""
+        packet, (sender, *_) = sock.recvfrom(MAX_PACKET)
+        strays = self.strays()
+        if sock.family == _socket.AF_INET:
+            packet = past_ipv4_header(packet)
+        if sock.proto == _socket.IPPROTO_TCP:
+            port = int.from_bytes(packet[:2])
+            if is_own(sender):
+                strays.loopback(sender, port)
+            else:
+                strays.connection(self.names.get(sender, sender), port)
+        elif (udp := quoted_udp(sock.family, packet[8:])) and not is_own(udp[0]):
+            strays.datagram(self.names.get(udp[0], udp[0]), udp[1])
+
+
+def is_own(address: str) -> bool:
+    return address.startswith("127.") or address in ("::1", OWN_IPV4, OWN_IPV6)
+
+
+def past_ipv4_header(packet: bytes) -> bytes:
+    return packet[4 * (packet[0] & 15) :]
+
+
+def quoted_udp(family: int, packet: bytes) -> tuple[str, int] | None:
+    """The destination of the datagram whose start an ICMP error quotes."""
+    if len(packet) < (28 if family == _socket.AF_INET else 48):
+        return None
+    if family == _socket.AF_INET:
+        protocol, address, udp = packet[9], packet[16:20], past_ipv4_header(packet)
+    else:
+        protocol, address, udp = packet[6], packet[24:40], packet[40:]
+    if protocol != _socket.IPPROTO_UDP:
+        return None
+    return _socket.inet_ntop(family, address), int.from_bytes(udp[2:4])

@@ -1,0 +1,110 @@
+"""Turns refused look-ups, connections and datagrams into denials, each with a remedy."""
+
+import _socket
+import struct
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from fumehood.model import Action
+from fumehood.policy.hosts import join_host_port
+
+if TYPE_CHECKING:
+    from fumehood.authority import Authority
+
+MAX_RECORDS = 10_000  # for one sandbox, so that a flood cannot fill the disk
+LISTENERS_SECONDS = 1.0  # reading the host's socket tables can take milliseconds
+LISTENING = "0A"
+
+
+class Strays:
+    def __init__(self, authority: Callable[[], "Authority"]) -> None:
+        self.authority = authority
+        self.seen: set[tuple[str, str]] = set()  # since the latest command started
+        self.records = 0
+        self.host_ports: set[int] = set()
+        self.stale_at = 0.0
+
+    def name(self, name: str) -> None:
+        remedy = f"add --allow {name} for ports 80 and 443, or --allow {name}:PORT for another"
+        self.record(name, "not_allowed", f"{name} is not an allowed host, so it does not resolve", remedy)
+
+    def odd_name(self, name: str) -> None:
+        self.record(
+            name, "bad_host", f"{name} is not a host name", "correct the name: no policy can allow it"
+        )
+
+    def too_many_names(self, name: str, most: int) -> None:
+        reason = f"{name} does not resolve: this sandbox has already looked up {most} names"
+        self.record(name, "too_many_names", reason, "start a new sandbox")
+
+    def connection(self, host: str, port: int) -> None:
+        place = join_host_port(host, port)
+        if self.records > MAX_RECORDS or not port:
+            return
+        if self.allows(place):
+            reason = (
+                f"without nftables NAT, only the ports that the policy named at the start work, not {port}"
+            )
+            self.record(place, "port_not_served", reason, f"start a new sandbox with --allow {place}")
+        else:
+            self.record(
+                place, "not_allowed", f"{place} is not an allowed destination", f"add --allow {place}"
+            )
+
+    def datagram(self, host: str, port: int) -> None:
+        place = join_host_port(host, port)
+        remedy = "use TCP: UDP never leaves a sandbox, unless its network mode is unmanaged"
+        self.record(place, "udp", f"a UDP datagram to {place} was dropped", remedy)
+
+    def loopback(self, address: str, port: int) -> None:
+        """Programs probe their own ports all the time. It is news only if the host would have answered."""
+        if self.records > MAX_RECORDS or address not in ("127.0.0.1", "::1"):
+            return
+        if time.monotonic() >= self.stale_at:
+            self.host_ports = host_listeners()
+            self.stale_at = time.monotonic() + LISTENERS_SECONDS
+        place = f"localhost:{port}"
+        if port not in self.host_ports or self.allows(place):
+            return
+        if port not in self.authority().policy.network.publish:  # or that listener is ours
+            reason = f"the sandbox has its own localhost, and the host's port {port} is not allowed"
+            self.record(place, "not_allowed", reason, f"add --allow {place}")
+
+    def allows(self, place: str) -> bool:
+        return self.authority().check(Action("net:connect", place)).effect != "deny"
+
+    def record(self, resource: str, code: str, reason: str, remedy: str) -> None:
+        if self.records > MAX_RECORDS or (resource, code) in self.seen:
+            return
+        self.seen.add((resource, code))
+        self.records += 1
+        if self.records > MAX_RECORDS:
+            code, remedy = "too_many_denials", "start a new sandbox to have them recorded again"
+            reason = f"after {MAX_RECORDS} stray look-ups and packets, the rest are refused without a record"
+        self.authority().refuse(Action("net:connect", resource), code, reason, remedy)
+
+
+def host_listeners() -> set[int]:
+    """The TCP ports on which the host's localhost answers."""
+    reachable = {_as_listed(_socket.AF_INET, address) for address in ("0.0.0.0", "127.0.0.1")}
+    reachable |= {_as_listed(_socket.AF_INET6, address) for address in ("::", "::1", "::ffff:127.0.0.1")}
+    ports = set()
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        try:
+            with open(table) as lines:
+                next(lines, None)
+                for line in lines:
+                    _, local, _, state, _ = line.split(maxsplit=4)
+                    if state != LISTENING:
+                        break  # listeners come first
+                    address, port = local.split(":")
+                    if address in reachable:
+                        ports.add(int(port, 16))
+        except OSError:
+            continue  # no IPv6
+    return ports
+
+
+def _as_listed(family: int, address: str) -> str:
+    return "".join(f"{word:08X}" for (word,) in struct.iter_unpack("I", _socket.inet_pton(family, address)))
