@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fumehood.policy.schema import Policy
 
 MAX_PATTERN = 4096  # the time to match grows with it
+MAX_DEPTH = 64  # of an attribute's name
 Effect = Literal["allow", "ask", "deny"]
 Value = str | bool | int | float
 
@@ -207,8 +208,8 @@ def _check_rule(rule: Rule, policy: "Policy") -> None:
     fixed = ["tainted", *(name for kind in kinds for name in kind.attributes)]
     for name in (*rule.when, *(rule.only or ())):
         root, _, rest = name.partition(".")
-        path = rest if name in rule.when else rest.removesuffix("*").removesuffix(".") or rest[:1] and "all"
-        if name not in fixed and (root not in roots or not path or "*" in path):
+        starred = "*" in (name if name in rule.when else name.removesuffix(".*"))
+        if name not in fixed and (root not in roots or not rest or starred or name.count(".") > MAX_DEPTH):
             remedy = "they have: " + ", ".join([*(f"{root}.NAME" for root in roots), *fixed])
             raise PolicyError(f"its actions have no attribute {shown(name)}", remedy)
     if rule.only is None:

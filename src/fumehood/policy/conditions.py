@@ -1,0 +1,188 @@
+"""`when` and `only`: what a rule asks of an action's attributes."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fumehood.model import Action
+from fumehood.policy.patterns import Regex, value_pattern
+from fumehood.policy.rules import TEXT_ROOTS, Condition
+
+BODY_ROOTS = ("json", "form", "graphql")
+ABSENT = object()
+EMPTY = object()  # a list with no items
+# No more digits than are held exactly, and none of the spellings on which servers disagree: 010, +1, 1e3.
+NUMBER = r"-?(0|[1-9][0-9]{0,29})|-?(?=.{3,16}\Z)(0|[1-9][0-9]*)\.[0-9]+"
+
+
+class UnreadableError(Exception):
+    """What a rule needs cannot be judged. The message holds no value."""
+
+
+class Attributes:
+    """One action's attributes. If they must have been `inspected`, a missing root is not an empty one."""
+
+    def __init__(self, action: Action, inspected: bool) -> None:
+        self.unreadable = dict(action.unreadable)
+        self.inspected = inspected
+        self.roots: dict[str, Any] = {"tainted": False}
+        self.found: dict[str, list[Any]] = {}
+        for name in sorted(action.attributes, key=len):
+            self._add(name, action.attributes[name])
+
+    def _add(self, name: str, value: object) -> None:
+        """Only here, at the top, does a dot in a key stand for nesting: these keys are not the workload's."""
+        root = name.partition(".")[0]
+        *parents, last = name.split(".", 1 if root in TEXT_ROOTS else -1)
+        table = self.roots
+        for parent in parents:
+            inner = table.get(parent, {})
+            if not isinstance(inner, Mapping):
+                self.unreadable[root] = "a key is repeated"
+                return
+            table[parent] = table = dict(inner)
+        if parents and last in table:
+            self.unreadable[root] = "a key is repeated"
+        table[last] = value
+
+    def root(self, root: str) -> Any:
+        for part in (root, "body") if root in BODY_ROOTS else (root,):
+            if part in self.unreadable:
+                raise UnreadableError(f"the request's {part} cannot be read: {self.unreadable[part][:200]}")
+        if root not in self.roots and self.inspected:
+            raise UnreadableError(f"the request's {root} was not read")
+        # What `curl -d` sends by default, and what many servers read as JSON all the same.
+        form = self.roots.get("form") if root in ("json", "graphql") else None
+        if isinstance(form, Mapping) and any(key.lstrip("\ufeff \t\r\n")[:1] in ("{", "[") for key in form):
+            raise UnreadableError("the body looks like JSON, but its Content-Type says that it is a form")
+        return self.roots.get(root, {})
+
+    def values(self, name: str) -> list[Any]:
+        """Each item that a server might take for this attribute."""
+        if name not in self.found:
+            root, _, rest = name.partition(".")
+            self.found[name] = list(_find(self.root(root), rest, name, root in TEXT_ROOTS))
+        return self.found[name]
+
+
+def _find(value: object, path: str, name: str, flat: bool) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        if flat:
+            raise UnreadableError(f"{name} is repeated")
+        items = value or [ABSENT if path else EMPTY]
+    else:
+        items = [value]
+    for item in items:
+        if not path or item is ABSENT:
+            yield item
+        elif isinstance(item, Mapping):
+            yield from _find_key(item, path, name, flat)
+        else:
+            raise UnreadableError(f"{name} has the wrong type")
+
+
+def _find_key(table: Mapping[str, Any], path: str, name: str, flat: bool) -> Iterator[Any]:
+    """Some servers take "Admin" or "admin[]" for "admin", or the key "a.b" for b within a. Others do not.
+
+    So such a key counts both as the attribute and as its absence: an allow rule needs both, a deny rule one.
+    """
+    exact = path if flat else path.partition(".")[0]
+    wanted = path.casefold()
+    if flat:
+        keys = [key for key in table if f"{key.casefold()}[".startswith(f"{wanted}[")]
+    else:
+        keys = [key for key in table if f"{wanted}.".startswith(f"{str(key).casefold()}.")]
+    if len(keys) > 1:
+        raise UnreadableError(f"{name} is repeated")
+    if keys != [exact]:
+        yield ABSENT
+    for key in keys:
+        rest = "" if flat else ".".join(path.split(".")[str(key).count(".") + 1 :])
+        yield from _find(table[key], rest, name, flat)
+
+
+class Check:
+    """One entry of `when`. It is `wide` in a deny or ask rule."""
+
+    def __init__(self, name: str, condition: Condition, wide: bool) -> None:
+        self.name, self.condition, self.wide = name, condition, wide
+        self.flat = name.partition(".")[0] in TEXT_ROOTS
+        self.patterns = [value_pattern(value, wide) for value in condition.values if isinstance(value, str)]
+        self.booleans = [value for value in condition.values if isinstance(value, bool)]
+        self.numbers = [value for value in condition.values if not isinstance(value, str | bool)]
+        self.regex = None if condition.regex is None else Regex(condition.regex, ignore_case=wide)
+
+    def holds(self, attributes: Attributes) -> bool:
+        # Every item is judged, so that a wrong type denies wherever in the list it stands.
+        results = [self._meets(item) for item in attributes.values(self.name)]
+        return any(results) if self.wide else all(results)
+
+    def _meets(self, item: object) -> bool:
+        condition = self.condition
+        if item is ABSENT or condition.present is False:
+            return item is ABSENT and condition.present is False
+        if item is EMPTY:
+            return self.wide and condition == Condition(present=True)
+        met = not condition.values or self._is_listed(item)
+        if condition.min is not None or condition.max is not None:
+            number = self._number(item)
+            if number is None:
+                raise UnreadableError(f"{self.name} is not a plain number")
+            met &= condition.min is None or number >= condition.min
+            met &= condition.max is None or number <= condition.max
+        if self.regex:
+            if not isinstance(item, str):
+                raise UnreadableError(f"{self.name} is not a string")
+            try:
+                met &= self.regex.matches(item)
+            except ValueError as error:
+                raise UnreadableError(f"{self.name} {error}") from None
+        return met
+
+    def _is_listed(self, item: object) -> bool:
+        results = []
+        if self.patterns and isinstance(item, str):
+            text = item.casefold() if self.wide else item
+            results.append(any(pattern.matches(text) for pattern in self.patterns))
+        if self.booleans and (isinstance(item, bool) or (self.flat and item in ("true", "false"))):
+            results.append((item in (True, "true")) in self.booleans)
+        if self.numbers and (number := self._number(item)) is not None:
+            results.append(number in self.numbers)
+        if not results:
+            raise UnreadableError(f"{self.name} has the wrong type")
+        return any(results)
+
+    def _number(self, item: object) -> int | float | None:
+        if self.flat and isinstance(item, str) and re.fullmatch(NUMBER, item):
+            return float(item) if "." in item else int(item)
+        if isinstance(item, bool) or not isinstance(item, int | float):
+            return None
+        return item if abs(item) < float("inf") else None
+
+
+class Only:
+    """The fields that a request may hold, in all of `roots`. A listed name covers all that is within it."""
+
+    def __init__(self, names: tuple[str, ...], roots: tuple[str, ...]) -> None:
+        self.roots = roots
+        paths = (name.removesuffix(".*") for name in names)
+        self.listed = {tuple(p.split(".", 1 if p.partition(".")[0] in TEXT_ROOTS else -1)) for p in paths}
+        self.parents = {path[:length] for path in self.listed for length in range(1, len(path))}
+        self.parents.update((root,) for root in roots)
+
+    def holds(self, attributes: Attributes) -> bool:
+        values = {root: attributes.root(root) for root in self.roots}
+        return all(self._within(value, (root,)) for root, value in values.items())
+
+    def _within(self, value: object, path: tuple[str, ...]) -> bool:
+        if path in self.listed:
+            flat = path[0] in TEXT_ROOTS and len(path) > 1
+            if flat and isinstance(value, list | tuple):
+                raise UnreadableError(f"{'.'.join(path)} is repeated")
+            return True
+        if path not in self.parents:
+            return False
+        return all(
+            isinstance(table, Mapping) and all(self._within(table[key], (*path, key)) for key in table)
+            for table in (value if isinstance(value, list | tuple) else [value])
+        )

@@ -1,0 +1,243 @@
+"""The one decision: which rules cover an action, and what they add up to."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+
+from fumehood.model import Action
+from fumehood.policy.conditions import Attributes, Check, Only, UnreadableError
+from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern, is_ip, split_host_port
+from fumehood.policy.patterns import Pattern, resource_pattern
+from fumehood.policy.rules import KINDS, Effect, Kind, Rule, covers, rule_name
+
+ALLOW_LIST = "network.allow"  # the name of the rule that its entries make
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    effect: Effect
+    code: Literal["allowed", "ask", "denied_by_rule", "unreadable", "no_rule"]
+    rule: str | None = None
+    detail: str = ""  # why it is unreadable; or, with no rule, which one came near
+
+
+class Compiled:
+    """A rule for one kind of action. Its conditions are compiled when they are first needed."""
+
+    def __init__(self, name: str, rule: Rule, kind: Kind) -> None:
+        self.name, self.rule, self.kind = name, rule, kind
+        self.wide = rule.effect != "allow"
+
+    @cached_property
+    def checks(self) -> dict[str, Check | Only]:
+        rule = self.rule
+        checks: dict[str, Check | Only] = {
+            f"its condition on {name}": Check(name, test, self.wide) for name, test in rule.when.items()
+        }
+        if rule.only is not None:
+            checks["its `only`"] = Only(rule.only, self.kind.fields)
+        return checks
+
+    @cached_property
+    def reads(self) -> set[str]:
+        roots = {name.partition(".")[0] for name in self.rule.when} - {"tainted"}
+        return roots.union(() if self.rule.only is None else self.kind.fields)
+
+
+class Target:
+    """One resource pattern of a rule. For a host, `ports` is None if it covers them all."""
+
+    def __init__(self, rule: Compiled, source: str, ports: tuple[int, ...] | None = None) -> None:
+        self.rule, self.source, self.ports = rule, source, ports
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        on_host = self.rule.kind.resource == "host"
+        return Pattern(self.source, None) if on_host else resource_pattern(self.source, self.rule.wide)
+
+    def has_host(self, host: str) -> bool:
+        # 10.0.* means addresses, and must not take in 10.0.example.com.
+        numeric = self.source.strip("*.") and not self.source.strip("*.0123456789")
+        return self.pattern.matches(host) and (is_ip(host) or not numeric)
+
+
+class Index:
+    """Narrows many patterns to the few that could match, by the literal start of each segment."""
+
+    __slots__ = ("below", "lengths", "targets")
+
+    def __init__(self) -> None:
+        self.below: dict[str | tuple[str], Index] = {}  # by a whole segment, or by a start in a tuple
+        self.lengths: set[int] = set()
+        self.targets: list[Target] = []
+
+    def add(self, segments: list[str], target: Target) -> None:
+        node = self
+        for segment in segments:
+            start, star, _ = segment.partition("*")
+            if start or "**" not in segment:
+                if star:
+                    node.lengths.add(len(start))
+                node = node.below.setdefault((start,) if star else start, Index())
+            if "**" in segment:
+                break
+        node.targets.append(target)
+
+    def near(self, segments: list[str]) -> list[Target]:
+        found, nodes = list(self.targets), [self]
+        for segment in segments:
+            reached = []
+            for node in nodes:
+                if segment in node.below:
+                    reached.append(node.below[segment])
+                for length in node.lengths:
+                    if length <= len(segment) and (child := node.below.get((segment[:length],))):
+                        reached.append(child)
+            if not reached:
+                break
+            for node in reached:
+                found += node.targets
+            nodes = reached
+        return found
+
+
+def readings(path: str) -> set[str]:
+    """Each path that a server might take this one for. A deny rule has to match only one."""
+    found = _decodings(path)
+    found |= {re.sub(r";[^/]*", "", one) for one in found if ";" in one}
+    found |= {re.sub(r"/+", "/", one) for one in found if "//" in one}
+    return found | {one[:-1] for one in found if one.endswith("/")}
+
+
+def _decodings(path: str) -> set[str]:
+    if "%" not in path:
+        return {path.casefold()}
+    from urllib.parse import unquote
+
+    parts = [unquote(part) for part in re.split("%2[Ff]", path)]
+    return {path.casefold(), "%2f".join(parts).casefold(), "/".join(parts).casefold()}
+
+
+def place_of(resource: str) -> tuple[str, int]:
+    """The host, as it is granted, and the port of a net:connect resource. Raises ValueError."""
+    host, port = split_host_port(resource)
+    if port is None:
+        raise ValueError("the port is missing")
+    return grant_host(canonical_host(host)), port
+
+
+class Section:
+    """The rules that share one action pattern, for one kind."""
+
+    def __init__(self, kind: Kind, rules: list[tuple[str, Rule]]) -> None:
+        self.narrow, self.wide = Index(), Index()
+        self.hosts: list[Target] = []
+        for name, rule in rules:
+            compiled = Compiled(name, rule, kind)
+            for source in ("**",) if rule.resource is None else rule.resource:
+                if kind.resource == "host":
+                    self._add_host(compiled, source)
+                elif compiled.wide:
+                    for reading in _decodings(source):
+                        self.wide.add(reading.split("/"), Target(compiled, reading))
+                else:
+                    self.narrow.add(source.split("/"), Target(compiled, source))
+
+    def _add_host(self, rule: Compiled, source: str) -> None:
+        try:
+            host, port = host_pattern(source)
+        except ValueError:
+            return  # the rule names several kinds of action, and this pattern is for another
+        every = port == "*" or (port is None and (rule.wide or host.endswith("*")))
+        target = Target(rule, host, None if every else (port,) if isinstance(port, int) else WEB_PORTS)
+        self.hosts.append(target)
+        self.narrow.add(host[::-1].replace("*", "**").split("."), target)
+
+    def for_host(self, host: str) -> Iterator[Target]:
+        for spelling in (host, "127.0.0.1", "::1") if host == "localhost" else (host,):
+            yield from (t for t in self.narrow.near(spelling[::-1].split(".")) if t.has_host(spelling))
+
+    def for_path(self, path: str) -> list[Target]:
+        found = [t for t in self.narrow.near(path.split("/")) if t.pattern.matches(path)]
+        if self.wide.below or self.wide.targets:
+            for reading in readings(path):
+                found += [t for t in self.wide.near(reading.split("/")) if t.pattern.matches(reading)]
+        return found
+
+
+class Rulebook:
+    """A policy's rules and allow entries. Each section is indexed when an action first needs it."""
+
+    def __init__(self, rules: tuple[Rule, ...], allow: tuple[str, ...] = ()) -> None:
+        named = [(rule_name(rule, index), rule) for index, rule in enumerate(rules)]
+        named.append((ALLOW_LIST, Rule(effect="allow", action=("net:connect",), resource=allow)))
+        self.by_pattern: dict[str, list[tuple[str, Rule]]] = {}
+        for name, rule in named:
+            for pattern in rule.action:
+                self.by_pattern.setdefault(pattern, []).append((name, rule))
+        self.conditional = any(rule.when or rule.only is not None for rule in rules)
+        self.built: dict[tuple[str, str], Section] = {}
+        self.by_action: dict[str, list[Section]] = {}
+
+    def sections(self, action: str) -> list[Section]:
+        if action in self.by_action:
+            return self.by_action[action]
+        word, _, verb = action.partition(":")
+        if word not in KINDS:
+            return []
+        keys = [(word, pattern) for pattern in self.by_pattern if covers(pattern, action)]
+        for key in keys:
+            if key not in self.built:
+                self.built[key] = Section(KINDS[word], self.by_pattern[key[1]])
+        sections = [self.built[key] for key in keys]
+        if verb in KINDS[word].verbs:  # the workload can make up any number of others
+            self.by_action[action] = sections
+        return sections
+
+    def for_host(self, host: str) -> list[Target]:
+        return [target for section in self.sections("net:connect") for target in section.for_host(host)]
+
+    def covering(self, action: Action) -> list[Compiled]:
+        """The rules whose action and resource match. Raises ValueError for a malformed host."""
+        name, path = action.name, action.resource
+        if name == "net:connect":
+            host, port = place_of(path)
+            return [t.rule for t in self.for_host(host) if t.ports is None or port in t.ports]
+        rules = [t.rule for section in self.sections(name) for t in section.for_path(path)]
+        if name not in self.by_action:  # some servers take `delete` for DELETE
+            word, _, verb = name.partition(":")
+            usual = self.sections(f"{word}:{verb.upper()}")
+            rules += [t.rule for section in usual for t in section.for_path(path) if t.rule.wide]
+        return rules
+
+    def needs(self, action: Action) -> set[str]:
+        return {root for rule in self.covering(action) for root in rule.reads} if self.conditional else set()
+
+    def decide(self, action: Action, inspected: bool = False) -> Verdict:
+        """Deny beats ask, ask beats allow, and no match is deny. Among equals, the first name is given."""
+        matched: dict[Effect, str] = {}
+        attributes, unreadable, near = None, None, ""
+        for rule in sorted(set(self.covering(action)), key=lambda rule: rule.name):
+            if rule.checks:
+                attributes = attributes or Attributes(action, inspected)
+                try:
+                    failed = [what for what, check in rule.checks.items() if not check.holds(attributes)]
+                except UnreadableError as error:
+                    unreadable = unreadable or Verdict("deny", "unreadable", rule.name, str(error))
+                    continue
+                if failed:
+                    if not rule.wide:
+                        near = near or f"rule {rule.name!r} covers it, but {failed[0]} does not hold"
+                    continue
+            matched.setdefault(rule.rule.effect, rule.name)
+        if "deny" in matched:
+            return Verdict("deny", "denied_by_rule", matched["deny"])
+        if unreadable:
+            return unreadable
+        if "ask" in matched:
+            return Verdict("ask", "ask", matched["ask"])
+        if "allow" in matched:
+            return Verdict("allow", "allowed", matched["allow"])
+        return Verdict("deny", "no_rule", None, near)
