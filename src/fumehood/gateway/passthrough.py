@@ -1,0 +1,54 @@
+"""A connection to an allowed host that is no service: decided once, screened by the front, then relayed."""
+
+import socket
+from typing import TYPE_CHECKING
+
+from fumehood.errors import DeniedError
+from fumehood.gateway.connection import reset
+from fumehood.gateway.dial import DialError
+from fumehood.gateway.messages import Screen
+from fumehood.gateway.relay import Relay
+from fumehood.model import Action
+from fumehood.policy.hosts import join_host_port
+
+if TYPE_CHECKING:
+    from fumehood.gateway.gateway import Gateway
+
+
+async def pass_through(gateway: "Gateway", sock: socket.socket, host: str, port: int) -> None:
+    actions = [Action("net:connect", join_host_port(host, port))]
+    try:
+        if (await gateway.authority.authorize(actions)).effect == "allow":
+            with gateway.using(actions):
+                if server := await reach(gateway, host, port):
+                    await screen_and_relay(gateway, sock, server, host, port)
+    finally:
+        reset(sock)  # nothing, once the relay has closed it
+
+
+async def reach(gateway: "Gateway", host: str, port: int) -> socket.socket | None:
+    try:
+        return await gateway.dialer.dial(host, port)
+    except DeniedError as error:
+        gateway.refuse(host, port, "private_address", error.message, error.remedy)
+    except DialError as error:
+        gateway.refuse(host, port, error.code, str(error), error.remedy)
+    return None
+
+
+async def screen_and_relay(
+    gateway: "Gateway", client: socket.socket, server: socket.socket, host: str, port: int
+) -> None:
+    try:
+        screened, onward = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        with screened:
+            with onward:
+                held = await gateway.hand_over(lambda number: Screen(number, host, port), client, onward)
+
+            async def cleared() -> bool:
+                await held.closed.wait()
+                return held.cleared and not held.refused
+
+            await Relay(client, server).run((screened, cleared))
+    finally:
+        reset(server)
