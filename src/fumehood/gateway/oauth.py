@@ -12,7 +12,7 @@ import httptools
 import msgspec
 
 from fumehood.errors import DeniedError
-from fumehood.gateway.dial import Dialer
+from fumehood.gateway.dial import Dialer, DialError
 from fumehood.gateway.sources import Source, remember, source_of
 from fumehood.policy.hosts import canonical_host, join_host_port
 from fumehood.policy.services import OAuth
@@ -120,12 +120,15 @@ class AccessToken(Source):
         try:
             async with asyncio.timeout(EXCHANGE_SECONDS):
                 status, body = await self.post(header, urlencode(form))
-        except DeniedError as error:
-            raise self.error(f"did not come: {error.message}", error.remedy) from None
+        except DialError as error:
+            raise self.error(f"did not come: {error}", error.remedy) from None
+        except DeniedError as error:  # its remedy names the address, which the workload may not know
+            remedy = "if that is right, add the host to network.private or network.resolve"
+            raise self.error(f"did not come: {error}", remedy) from None
         except ssl.SSLCertVerificationError as error:
             raise self.error(f"did not come: bad certificate ({error.verify_message})", remedy) from None
         except OSError as error:
-            raise self.error(f"did not come: {error.strerror or type(error).__name__}", remedy) from None
+            raise self.error(f"did not come: {type(error).__name__}", remedy) from None
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise self.error("is not HTTP", "check token_url") from None
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):

@@ -153,7 +153,7 @@ class Command(Source):
         return output, float("inf")
 
     async def run(self, program: str) -> tuple[int, bytes]:
-        """Not the event loop's subprocesses: they take over SIGCHLD, and the supervisor has other children."""
+        """The event loop's own subprocesses would take over SIGCHLD, and there are other children."""
         loop, stirred, output = asyncio.get_running_loop(), asyncio.Event(), b""
         with contextlib.ExitStack() as stack:
             child = subprocess.Popen(
@@ -166,7 +166,7 @@ class Command(Source):
                 start_new_session=True,
             )
             stack.enter_context(child)  # reaps it
-            stack.callback(lambda: child.returncode is None and os.killpg(child.pid, signal.SIGKILL))
+            stack.callback(stop, child)
             assert child.stdout
             pipe, pidfd = child.stdout.fileno(), os.pidfd_open(child.pid)
             stack.callback(os.close, pidfd)
@@ -184,6 +184,11 @@ class Command(Source):
                     if not data:
                         loop.remove_reader(pipe)
         return child.returncode, output
+
+
+def stop(child: "subprocess.Popen[bytes]") -> None:
+    if child.returncode is None:  # not reaped, so the group's number is still its own
+        os.killpg(child.pid, signal.SIGKILL)
 
 
 def source_of(key: str, secret: Secret, environ: Mapping[str, str]) -> Source:
