@@ -154,25 +154,25 @@ class Network:
             return address
         return None
 
-    def accept(self, listener: _socket.socket) -> None:
-        fd, _ = listener._accept()  # type: ignore[attr-defined]
+    def accept(self, sock: _socket.socket) -> None:
+        fd, _ = sock._accept()  # type: ignore[attr-defined]
         try:
             import socket
 
-            sock = socket.socket(listener.family, _socket.SOCK_STREAM, _socket.IPPROTO_TCP, fd)
+            client = socket.socket(sock.family, _socket.SOCK_STREAM, _socket.IPPROTO_TCP, fd)
         except OSError:
             os.close(fd)
             raise
         try:
-            address, port = self.destination(sock)
+            address, port = self.destination(client)
         except OSError:
-            sock.close()
+            client.close()
             raise
         if is_own(address) or not self.on_connection:
-            sock.close()  # it dialled the listener itself
+            client.close()  # it dialled the listener itself
             return
-        sock.setblocking(False)
-        self.on_connection(sock, self.names.get(address, address), port)
+        client.setblocking(False)
+        self.on_connection(client, self.names.get(address, address), port)
 
     def destination(self, sock: _socket.socket) -> tuple[str, int]:
         """Where the workload thinks that it has connected to."""

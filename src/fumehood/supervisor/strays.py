@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from fumehood.model import Action
+from fumehood.model import Action, Decision
 from fumehood.policy.hosts import join_host_port
 
 if TYPE_CHECKING:
@@ -26,8 +26,11 @@ class Strays:
         self.stale_at = 0.0
 
     def name(self, name: str) -> None:
+        decision = self.decide(f"{name}:443")
         remedy = f"add --allow {name} for ports 80 and 443, or --allow {name}:PORT for another"
-        self.record(name, "not_allowed", f"{name} is not an allowed host, so it does not resolve", remedy)
+        if decision.rule:
+            remedy = decision.remedy  # no grant outweighs a rule that denies
+        self.record(name, decision.code, f"{name} is not an allowed host, so it does not resolve", remedy)
 
     def odd_name(self, name: str) -> None:
         self.record(
@@ -42,15 +45,14 @@ class Strays:
         place = join_host_port(host, port)
         if self.records > MAX_RECORDS or not port:
             return
-        if self.allows(place):
+        decision = self.decide(place)
+        if decision.effect == "deny":
+            self.record(place, decision.code, decision.reason, decision.remedy)
+        else:
             reason = (
                 f"without nftables NAT, only the ports that the policy named at the start work, not {port}"
             )
-            self.record(place, "port_not_served", reason, f"start a new sandbox with --allow {place}")
-        else:
-            self.record(
-                place, "not_allowed", f"{place} is not an allowed destination", f"add --allow {place}"
-            )
+            self.record(place, "port_not_served", reason, "start a new sandbox whose policy names it")
 
     def datagram(self, host: str, port: int) -> None:
         place = join_host_port(host, port)
@@ -65,14 +67,14 @@ class Strays:
             self.host_ports = host_listeners()
             self.stale_at = time.monotonic() + LISTENERS_SECONDS
         place = f"localhost:{port}"
-        if port not in self.host_ports or self.allows(place):
+        if port not in self.host_ports or port in self.authority().policy.network.publish:  # that one is ours
             return
-        if port not in self.authority().policy.network.publish:  # or that listener is ours
+        if (decision := self.decide(place)).effect == "deny":
             reason = f"the sandbox has its own localhost, and the host's port {port} is not allowed"
-            self.record(place, "not_allowed", reason, f"add --allow {place}")
+            self.record(place, decision.code, reason, decision.remedy)
 
-    def allows(self, place: str) -> bool:
-        return self.authority().check(Action("net:connect", place)).effect != "deny"
+    def decide(self, place: str) -> Decision:
+        return self.authority().check(Action("net:connect", place))
 
     def record(self, resource: str, code: str, reason: str, remedy: str) -> None:
         if self.records > MAX_RECORDS or (resource, code) in self.seen:
