@@ -24,6 +24,7 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 IN_CI = os.environ.get("CI") == "true"
+TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 
 
 def has_cgroups():
@@ -208,6 +209,19 @@ def need():
         return found
 
     return check
+
+
+@pytest.fixture
+def tool(need, monkeypatch):
+    """`tool("python3.13")`: like `need`, and puts the copy that scripts/tools installed first on PATH."""
+
+    def find(program):
+        __tracebackhide__ = True
+        if (folder := TOOLS / program / "bin").is_dir():
+            monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+        return need(program)
+
+    return find
 
 
 @pytest.fixture(scope="session")

@@ -16,11 +16,13 @@ serve       serve(tls=True, http2=False, host="api.test", address="127.0.0.1", r
 tcp_server  tcp_server(handler=None, banner=b"", host=, address=): calls handler(sock), or else sends the
             banner and echoes. .host .port .authority .connections .received
 secret      a fake token, which is also in this process's environment as TEST_SECRET
-policy_for  policy_for(service=None, allow=[], rules=None, settings={}, network={}, **other_sections) -> Policy
+policy_for  policy_for(service=None, allow=[], rules=None, settings={}, network={}, **sections) -> Policy
             `service`, a server, becomes "api", with `Authorization: Bearer {secret}` and the stand-in in
             API_TOKEN. `settings` replace its keys (None removes one). Without `rules` every call is allowed.
             `allow` takes servers or entries. Servers' hosts are resolved, and the test CA is the ca_file.
             policies.document(ca.file, ...) takes the same and gives the dict, for writing as JSON.
+sandbox     sandbox(...) takes the same too, and gives a running Sandbox in `workspace`
+own_python  puts the tests' interpreter, with its libraries, on PATH and so in the sandbox
 
 Built-in routes go by the path's last segment; any other path gives "hello\\n".
 
@@ -35,6 +37,8 @@ Built-in routes go by the path's last segment; any other path gives "hello\\n".
 a WebSocket upgrade      "welcome" in the same packet as the 101, then echoes; "headers" gets the request's
 """
 
+import os
+import sys
 from contextlib import ExitStack, closing
 
 import pytest
@@ -78,3 +82,16 @@ def secret(monkeypatch):
 @pytest.fixture
 def policy_for(ca, secret):
     return lambda *args, **options: fumehood.Policy.from_dict(document(ca.file, *args, **options))
+
+
+@pytest.fixture
+def sandbox(policy_for, workspace):
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(
+            fumehood.Sandbox(policy_for(*args, **options), workspace=workspace)
+        )
+
+
+@pytest.fixture
+def own_python(monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
