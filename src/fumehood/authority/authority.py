@@ -1,6 +1,7 @@
 """Decides each action by the policy, and logs the decision before anything acts on it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from fumehood.authority.wording import decision_for
 from fumehood.model import Action, Decision, Denial
@@ -106,5 +107,6 @@ class Authority:
                 effect, rule, code, reason = "deny", None, "audit_failed", "the decision could not be logged"
                 remedy = "make room for the audit log in FUMEHOOD_HOME, and start a new sandbox"
         if effect == "deny":
-            self.on_denial(Denial(action.name, action.resource, code, rule, reason, remedy))
+            with suppress(Exception):  # the answer is no, whether or not the user can be told
+                self.on_denial(Denial(action.name, action.resource, code, rule, reason, remedy))
         return Decision(effect, rule, reason, code, remedy, event)

@@ -21,6 +21,7 @@ COMMANDS = {
     "capabilities": ("doctor", "list what this host can enforce"),
     "init": ("init", "write a starter policy"),
     "explain": ("explain", "print the plan that run would apply"),
+    "check": ("check", "decide one action by a policy, with no side effect"),
     "ls": ("runs", "list running and finished sandboxes"),
     "show": ("runs", "show one sandbox and its commands"),
     "cancel": ("runs", "end a running sandbox or command"),

@@ -120,6 +120,16 @@ def _decodings(path: str) -> set[str]:
     return {path.casefold(), "%2f".join(parts).casefold(), "/".join(parts).casefold()}
 
 
+def _as_sent(pattern: str) -> str:
+    """As the gateway spells paths: unreserved characters bare, and every other escape in upper case."""
+
+    def respell(found: re.Match[str]) -> str:
+        raw = bytes.fromhex(found[1]) if found[1] else found[0].encode()
+        return raw.decode() if re.fullmatch(rb"[\w.~-]", raw) else "".join(f"%{byte:02X}" for byte in raw)
+
+    return re.sub(r"%([0-9a-fA-F]{2})|[^!-~]", respell, pattern)
+
+
 def place_of(resource: str) -> tuple[str, int]:
     """The host, as it is granted, and the port of a net:connect resource. Raises ValueError."""
     host, port = split_host_port(resource)
@@ -143,7 +153,8 @@ class Section:
                     for reading in _decodings(source):
                         self.wide.add(reading.split("/"), Target(compiled, reading))
                 else:
-                    self.narrow.add(source.split("/"), Target(compiled, source))
+                    for spelling in {source, _as_sent(source)}:
+                        self.narrow.add(spelling.split("/"), Target(compiled, spelling))
 
     def _add_host(self, rule: Compiled, source: str) -> None:
         try:
@@ -221,7 +232,7 @@ class Rulebook:
         attributes, unreadable, near = None, None, ""
         for rule in sorted(set(self.covering(action)), key=lambda rule: rule.name):
             if rule.checks:
-                attributes = attributes or Attributes(action, inspected)
+                attributes = attributes or Attributes(action, inspected and bool(rule.kind.fields))
                 try:
                     failed = [what for what, check in rule.checks.items() if not check.holds(attributes)]
                 except UnreadableError as error:

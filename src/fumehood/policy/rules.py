@@ -56,7 +56,7 @@ class Condition(msgspec.Struct, frozen=True):
 class Rule(msgspec.Struct, frozen=True, kw_only=True):
     effect: Effect
     action: tuple[str, ...]
-    name: str | None = None
+    name: str = ""
     resource: tuple[str, ...] | None = None
     when: dict[str, Condition] = {}
     only: tuple[str, ...] | None = None
