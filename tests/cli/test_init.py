@@ -29,7 +29,8 @@ def test_init_writes_a_policy_that_loads_and_says_how_to_use_it(capsys):
 
 
 def test_every_commented_setting_is_valid_once_uncommented():
-    policy = Policy.from_dict(tomllib.loads(re.sub(r"(?m)^# (\w+ = )", r"\1", STARTER)))
+    starter = STARTER.replace("preset:pip", "preset:openai")  # which reads no settings of this machine
+    policy = Policy.from_dict(tomllib.loads(re.sub(r"(?m)^# (\w+ = |\[)", r"\1", starter)))
     assert policy.limits.processes == 512
 
 

@@ -133,7 +133,8 @@ def test_a_newer_version_is_named_before_its_unknown_keys():
 @pytest.mark.parametrize("key", UNSUPPORTED)
 def test_a_feature_that_is_not_built_is_refused(key):
     for value in UNSUPPORTED[key] or [[]]:
-        assert refusal(nested(key, value), UnsupportedError).message.startswith(key)
+        named = key.replace("NAME", "api")
+        assert refusal(nested(named, value), UnsupportedError).message.startswith(named)
 
 
 @pytest.mark.parametrize(
@@ -203,4 +204,4 @@ def test_a_run_with_no_policy_file_loads_no_parser():
         "import sys, fumehood.policy as p; p.Policy().merged({'limits': {'cpus': '2'}}); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-I", "-c", code], text=True).split()
-    assert not {"tomllib", "difflib", "json"} & set(loaded)
+    assert not {"tomllib", "difflib", "json", "ipaddress", "urllib.parse", "configparser"} & set(loaded)

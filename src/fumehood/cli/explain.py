@@ -2,10 +2,17 @@
 
 import argparse
 import os
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
 
 from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import limit_text, plain, print_json, table
 from fumehood.evidence.state import state_folder
+from fumehood.policy import Policy
+from fumehood.policy.rules import rule_name
+from fumehood.policy.services import Secret, Service
 from fumehood.supervisor.limits import resolve_limits
 from fumehood.supervisor.planning import make_plan
 
@@ -19,6 +26,7 @@ ACCESS = {
     "protect": "protected",
     "pin": "pinned",
 }
+NETWORK_KEYS = ("allow", "resolve", "private", "ca_file", "publish")
 
 
 def explain_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +55,9 @@ def explain(args: argparse.Namespace) -> int:
                 "workspace": plan.workspace,
                 "mode": plan.mode,
                 "network": plan.network,
+                **{key: getattr(policy.network, key) for key in NETWORK_KEYS},
+                "services": {name: _service(service) for name, service in policy.services.items()},
+                "rules": msgspec.to_builtins(policy.rules),
                 "watch": plan.watch,
                 "uid": plan.uid,
                 "mounts": mounts,
@@ -70,6 +81,60 @@ def explain(args: argparse.Namespace) -> int:
         ("LIMIT", "VALUE", "ENFORCED BY"),
         [(n, limit_text(n, limit.value), limit.mechanism) for n, limit in limits.items()],
     )
+    _print_network(policy)
     for note in plan.notes:
         print(f"\nNote: {plain(note)}")
     return 0
+
+
+def _source(secret: Secret | None) -> str | None:
+    """A command's arguments and a template's text are left out: someone may have put a secret there."""
+    if secret is None:
+        return None
+    if secret.oauth:
+        return f"oauth {secret.oauth.token_url}"
+    if secret.command:
+        return f"command {secret.command[0]}"
+    return f"env {secret.env}" if secret.env else f"file {secret.file}"
+
+
+def _service(service: Service) -> dict[str, Any]:
+    adds = [*(f"header {name}" for name in service.headers), *(f"query {name}" for name in service.query)]
+    return {
+        "protocol": service.protocol,
+        "url": service.url,
+        "secret": _source(service.secret),
+        "adds": adds + ["basic"] * bool(service.basic),
+        "expose": service.expose,
+    }
+
+
+def _print_network(policy: Policy) -> None:
+    network = policy.network
+    hosts = [(entry, "allowed, passed through unread") for entry in network.allow]
+    hosts += [(name, f"resolves to {address}") for name, address in network.resolve.items()]
+    hosts += [(name, "may have a private address") for name in network.private]
+    hosts += [(f"localhost:{port}", "published on the host") for port in network.publish]
+    services = []
+    for name, service in policy.services.items():
+        facts = _service(service)
+        services.append(
+            (name, service.url, facts["secret"], ", ".join(facts["adds"]), " ".join(service.expose))
+        )
+    rules = []
+    for index, rule in enumerate(policy.rules):
+        tests = [f"when {', '.join(rule.when)}"] if rule.when else []
+        tests += [] if rule.only is None else [f"only {', '.join(rule.only) or 'no fields'}"]
+        resources = " ".join(rule.resource or ["**"])
+        rules.append(
+            (rule_name(rule, index), rule.effect, " ".join(rule.action), resources, "; ".join(tests))
+        )
+    _section(("HOST", "ACCESS"), hosts)
+    _section(("SERVICE", "URL", "SECRET", "ADDS", "STAND-IN"), services)
+    _section(("RULE", "EFFECT", "ACTION", "RESOURCE", "CONDITIONS"), rules)
+
+
+def _section(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        print()
+        table(headers, rows)

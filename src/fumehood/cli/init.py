@@ -10,6 +10,7 @@ from fumehood.errors import PolicyError
 STARTER = """\
 # A Fumehood policy. Every key is optional, and a wrong one stops the run.
 version = 1
+# include = ["preset:pip"]    # or npm, cargo, github, anthropic, openai, or another file
 
 [filesystem]                  # paths start at the workspace
 mode = "workspace-write"      # or "read-only", "ephemeral"
@@ -30,8 +31,20 @@ hide = [".env"]               # unreadable inside; may match nothing
 # cpus = 2
 # processes = 512
 
-[network]
-mode = "disabled"             # or "unmanaged": the host's network, unfiltered
+[network]                     # none, until a host or a service is named
+# allow = ["example.com"]     # passed through unread; no port means 80 and 443
+# publish = [3000]            # opened on the host's loopback
+
+# [services.api]              # decided call by call; the secret stays outside
+# url = "https://api.example.com"
+# secret = { env = "API_TOKEN" }
+# expose = "API_TOKEN"        # set inside to a worthless stand-in
+
+# [[rules]]
+# name = "read-api"
+# effect = "allow"
+# action = "http:GET"
+# resource = "api/**"
 
 [audit]
 keep = "30d"                  # or "always", "failures", "never"

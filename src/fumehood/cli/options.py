@@ -13,13 +13,13 @@ LISTS = {
     "write": ("filesystem", "write", "PATH", "also allow writing this"),
     "hide": ("filesystem", "hide", "PATH", "make this unreadable; may be a pattern"),
     "protect": ("filesystem", "protect", "PATH", "make this read-only; may be a pattern"),
-    "allow": ("network", "allow", "HOST[:PORT]", "allow connections to this host"),
+    "allow": ("network", "allow", "HOST[:PORT]", "allow connections to this host; implies proxy"),
     "publish": ("network", "publish", "PORT", "open this port of the sandbox on the host's loopback"),
 }
 VALUES = {
     "mode": ("filesystem", "mode", "MODE", "read-only, workspace-write (default) or ephemeral"),
     "home": ("filesystem", "home", "NAME", "a private HOME that lasts between runs"),
-    "network": ("network", "mode", "MODE", "disabled (default) or unmanaged"),
+    "network": ("network", "mode", "MODE", "disabled (default), proxy or unmanaged"),
     "timeout": ("limits", "timeout", "TIME", "stop the command after, say, 30s"),
     "memory": ("limits", "memory", "SIZE", "such as 2GiB"),
     "cpus": ("limits", "cpus", "N", "such as 1.5"),
@@ -41,9 +41,9 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
     add("--watch", action="store_true", help="also record refused file access")
 
 
-def pairs(items: list[str], flag: str) -> dict[str, str]:
+def pairs(items: list[str], flag: str, form: str = "NAME=VALUE") -> dict[str, str]:
     if not all(item.partition("=")[0] and "=" in item for item in items):
-        raise PolicyError(f"{flag} takes a name and a value", remedy=f"write {flag} NAME=VALUE")
+        raise PolicyError(f"{flag} takes a name and a value", remedy=f"write {flag} {form}")
     return dict(item.split("=", 1) for item in items)
 
 
@@ -53,7 +53,7 @@ def policy_from(args: argparse.Namespace) -> Policy:
     given = [(table, key, getattr(args, flag)) for flag, (table, key, _, _) in (VALUES | LISTS).items()]
     given += [
         ("filesystem", "watch", args.watch or None),
-        ("network", "resolve", pairs(args.resolve or [], "--resolve") or None),
+        ("network", "resolve", pairs(args.resolve or [], "--resolve", "HOST=ADDRESS") or None),
         ("env", "pass", [item for item in args.env if "=" not in item] or None),
         ("env", "set", pairs([item for item in args.env if "=" in item], "--env") or None),
     ]
@@ -67,4 +67,6 @@ def policy_from(args: argparse.Namespace) -> Policy:
         for flag, (table, key, _, _) in (VALUES | LISTS).items():
             if getattr(args, flag) is not None and error.message.startswith(f"{table}.{key}"):
                 raise type(error)(f"{error.message} (from --{flag})", error.remedy) from None
+        if args.resolve and error.message.startswith("network.resolve"):
+            raise type(error)(f"{error.message} (from --resolve)", error.remedy) from None
         raise

@@ -19,6 +19,7 @@ class Part(NamedTuple):
     folder: str  # where its relative paths start
     source: str | None = None
     consulted: tuple[str, ...] = ()  # other files that the data was taken from
+    generated: tuple[tuple[str, str], ...] = ()  # settings files for the sandbox: path and text
     notes: tuple[str, ...] = ()
 
 
@@ -58,5 +59,4 @@ def _open(entry: str, folder: str, seen: set[str], above: tuple[str, ...]) -> Pa
         return file_part(anchor(entry, folder))
     from fumehood.policy.presets import preset
 
-    data, consulted, notes = preset(entry.removeprefix("preset:"))
-    return Part(data, lambda key: f"{entry}: ", folder, None, consulted, notes)
+    return preset(entry.removeprefix("preset:"))

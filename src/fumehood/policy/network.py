@@ -30,9 +30,14 @@ def _name(value: object) -> str:
     if not host or "*" in host or is_ip(host) or host == "localhost":
         raise PolicyError(
             f"{shown(given)} is not the name of another host",
-            'write one whole name, such as "api.example.com", with no port or wildcard',
+            'write one whole name, such as "api.example.com", with no port',
         )
     return host
+
+
+def _name_or_wildcard(value: object) -> str:
+    given = text(value)
+    return "*." + _name(given[2:]) if given.startswith("*.") else _name(given)
 
 
 def _address(value: object) -> str:
@@ -64,7 +69,7 @@ NETWORK = Table(
         "mode": one_of(*get_args(NetworkMode)),
         "allow": ListOf(allow_entry),
         "resolve": MapOf(_name, _address),
-        "private": ListOf(_name),
+        "private": ListOf(_name_or_wildcard),
         "ca_file": path,
         "publish": ListOf(_port),
     },

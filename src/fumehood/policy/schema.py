@@ -25,7 +25,7 @@ from fumehood.policy.reader import (
     text,
     variable,
 )
-from fumehood.policy.rules import RULE, Rule, check_rules
+from fumehood.policy.rules import RULE, Rule, check_rules, covers
 from fumehood.policy.services import SERVICES, Service, anchor, anchored, check_together, settled
 from fumehood.policy.units import parse_count, parse_duration, parse_number, parse_size
 
@@ -104,6 +104,7 @@ class Policy(msgspec.Struct, frozen=True):
     rules: tuple[Rule, ...] = ()
     sources: tuple[str, ...] = ()  # the policy's files, the outermost first
     consulted: tuple[str, ...] = ()  # the files that presets took hosts from
+    generated: tuple[tuple[str, str], ...] = ()  # the settings files that presets put inside
     notes: tuple[str, ...] = ()  # what presets have to tell the user
 
     @classmethod
@@ -166,7 +167,7 @@ def _stated(value: object, default: object) -> object:
 
 def _read(top: Part, policy: Policy) -> Policy:
     earlier, sources = policy.sources, []
-    for part in parts(top, {os.path.realpath(source) for source in earlier}):
+    for part in parts(top, set()):
         data: Any = part.data
         if isinstance(data, Mapping) and "version" in data:
             # First, because a newer version explains any unknown key.
@@ -182,6 +183,7 @@ def _read(top: Part, policy: Policy) -> Policy:
             ),
             services={n: replace(s, secret=anchored(s.secret, folder)) for n, s in policy.services.items()},
             consulted=policy.consulted + part.consulted,
+            generated=policy.generated + part.generated,
             notes=policy.notes + part.notes,
         )
         sources += [part.source] if part.source else []
@@ -194,12 +196,8 @@ def _needs_proxy(policy: Policy) -> list[str]:
         *("network.allow" for _ in policy.network.allow),
         *("network.publish" for _ in policy.network.publish),
         *(f"services.{name}" for name in policy.services),
-        *(f"the rule {shown(rule.name)}" for rule in policy.rules if any(map(_covers_connect, rule.action))),
+        *("a net:connect rule" for r in policy.rules if any(covers(a, "net:connect") for a in r.action)),
     ]
-
-
-def _covers_connect(action: str) -> bool:
-    return action == "net:connect" or (action.endswith("*") and "net:connect".startswith(action[:-1]))
 
 
 def _offline(policy: Policy) -> Policy:

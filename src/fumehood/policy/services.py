@@ -9,12 +9,11 @@ import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
-from fumehood.policy.hosts import canonical_host, is_ip, split_host_port
+from fumehood.policy.hosts import canonical_host, grant_host, is_ip, split_host_port
 from fumehood.policy.reader import ListOf, MapOf, Table, expected, one_of, path, shown, text, variable
 
 PLACEHOLDER = "{secret}"
 MAX_URL = MAX_TEMPLATE = 4096
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # The gateway writes these itself: they say where a request goes and where it ends.
 FRAMING = (
     *("host", "content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "te"),
@@ -92,16 +91,12 @@ def parse_url(url: str) -> Endpoint:
     plain = re.fullmatch(r"(?:[\w.~!$&'()+,;=:@/-]|%[0-9A-Fa-f]{2})*", base, re.ASCII)
     if not plain or {"", ".", ".."} & set(segments):
         raise PolicyError("has a path with an empty or dot segment, or a character that needs encoding", like)
-    tls, written = scheme.lower() == "https", host
-    if host in LOOPBACK:  # they share a grant, but not a certificate
-        host = "localhost"
-        written = "::1" if authority[0] == "[" and "." not in authority else written
-        written = "127.0.0.1" if "127.0.0.1" in authority else written
-    return Endpoint(host, port or (443 if tls else 80), tls, base, written)
+    tls = scheme.lower() == "https"
+    return Endpoint(grant_host(host), port or (443 if tls else 80), tls, base, host)
 
 
 def is_loopback(host: str) -> bool:
-    return host in LOOPBACK or (host.startswith("127.") and is_ip(host))
+    return grant_host(host) == "localhost" or (host.startswith("127.") and is_ip(host))
 
 
 def anchor(name: str, folder: str) -> str:

@@ -22,7 +22,7 @@ COUNTS = tuple(
 )
 APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
 USERNS_CLONE = "kernel.unprivileged_userns_clone"
-NOT_BUILT = ("mode.staged", "network.proxy", "isolation.landlock")
+NOT_BUILT = ("mode.staged", "isolation.landlock")
 UPGRADE = "use Linux 5.19 or later"
 # Feature: the Landlock ABI that brought it, what it does, and what holds without it.
 LANDLOCK_PARTS = {
@@ -301,6 +301,7 @@ def capabilities(facts: Facts | None = None, outcomes: dict[str, int] | None = N
         "mode.workspace-write": "changes land in the workspace",
         "mode.ephemeral": "an empty workspace, destroyed at the end",
         "network.disabled": "a private loopback and nothing else",
+        "network.proxy": "allowed hosts and HTTP services, through the gateway",
         "network.unmanaged": "the host's network, unfiltered",
     }.items():
         rows.append(_row(feature, does, blocker))

@@ -15,6 +15,7 @@ from fumehood.supervisor.planning.environment import CONSULTED, base_env
 from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.masks import Masks
 from fumehood.supervisor.planning.system import ordinary_unix
+from fumehood.supervisor.planning.trusted import Trusted, guard, trusted_paths
 
 __all__ = ["make_plan"]
 
@@ -27,8 +28,10 @@ def make_plan(policy: Policy, workspace: str | None, state: str, events: str | N
         cwd = ""
     request = _Request(
         policy.filesystem,
-        policy.network.mode or "disabled",
+        policy.network.mode,
         policy.sources,
+        trusted_paths(policy),
+        policy.generated,
         events,
         workspace,
         state,
@@ -41,7 +44,7 @@ def make_plan(policy: Policy, workspace: str | None, state: str, events: str | N
     # Added last, so that the policy's values are never kept in the cache.
     named = {name: os.environ[name] for name in policy.env.passed if name in os.environ} | policy.env.set
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
-    return msgspec.structs.replace(plan, env=env)
+    return msgspec.structs.replace(plan, env=env, notes=plan.notes + policy.notes)
 
 
 class _Request(NamedTuple):
@@ -50,6 +53,8 @@ class _Request(NamedTuple):
     files: Filesystem
     network: str
     sources: tuple[str, ...]
+    trusted: tuple[Trusted, ...]
+    generated: tuple[tuple[str, str], ...]
     events: str | None
     workspace: str | None
     state: str
@@ -73,6 +78,7 @@ def _plan(host: Host, request: _Request) -> Plan:
     git_dirs = draft.add_git()
     layout.offer(host.cached(ordinary_unix, uid, gid, request.uid == 0, network == "unmanaged"))
     layout.files["/etc/gitconfig"] = gitconfig.for_sandbox(user)
+    layout.files.update({path: text.encode() for path, text in request.generated})
     tools = draft.add_toolchains()
 
     masks = Masks(host, layout, draft.inside)
@@ -81,6 +87,7 @@ def _plan(host: Host, request: _Request) -> Plan:
     for entry in files.protect:
         masks.add_entry("protect", *draft.split(entry))
     draft.add_default_masks(masks, request.sources, request.events, git_dirs, user)
+    guard(host, layout, masks, request.trusted, draft.env.get("PATH", os.defpath))
     masks.apply()
 
     env = base_env(host, layout, tools, draft.env)

@@ -49,6 +49,10 @@ class Masks:
             self._wanted[found.real] = Mount(kind, found.real, "", found.is_dir, why)
             _check_count(len(self._wanted))
 
+    def holds(self, path: str) -> bool:
+        """Whether what has been added so far keeps a path from being changed."""
+        return path in self._links or within_any(path, self._wanted)
+
     def apply(self) -> None:
         layout, done = self._layout, dict[str, str]()
         self._cover_hard_links()

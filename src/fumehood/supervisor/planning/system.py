@@ -107,7 +107,7 @@ def _generated(host: Host, uid: int, gid: int, unmanaged: bool) -> dict[str, byt
     own_name = f"127.0.1.1 {HOSTNAME}\n".encode()
     hosts = b"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n"
     resolver = b"nameserver 127.0.0.1\noptions timeout:1 attempts:1\n"
-    if unmanaged:
+    if unmanaged:  # otherwise the sandbox's own resolver answers, on its loopback
         hosts = (host.read("/etc/hosts") or hosts).rstrip(b"\n") + b"\n"
         resolver = host.read("/etc/resolv.conf")
     return {

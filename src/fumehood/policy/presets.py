@@ -1,0 +1,45 @@
+"""`include = ["preset:NAME"]`: ready-made parts of a policy."""
+
+from typing import Any
+
+from fumehood.policy.includes import Part
+from fumehood.policy.reader import one_of
+
+INDEXES = ("pip", "npm", "cargo")
+SERVICES: dict[str, dict[str, Any]] = {
+    "github": {
+        "url": "https://api.github.com",
+        "secret": {"env": "GITHUB_TOKEN"},
+        "expose": ["GITHUB_TOKEN", "GH_TOKEN"],
+    },
+    "anthropic": {
+        "url": "https://api.anthropic.com",
+        "secret": {"env": "ANTHROPIC_API_KEY"},
+        "headers": {"x-api-key": "{secret}"},
+        "expose": ["ANTHROPIC_API_KEY"],
+    },
+    "openai": {
+        "url": "https://api.openai.com",
+        "secret": {"env": "OPENAI_API_KEY"},
+        "expose": ["OPENAI_API_KEY"],
+    },
+}
+# Asking a model, and nothing that manages the account or what is stored in it.
+INFERENCE = {
+    "anthropic": ("messages", "messages/count_tokens"),
+    "openai": ("responses", "chat/completions", "completions", "embeddings"),
+}
+
+
+def preset(name: str) -> Part:
+    one_of(*INDEXES, *SERVICES)(name)
+    if name in INDEXES:
+        from fumehood.policy.indexes import index_preset
+
+        return index_preset(name)
+    data: dict[str, Any] = {"services": {name: SERVICES[name]}}
+    if paths := [f"{name}/v1/{path}" for path in INFERENCE.get(name, ())]:
+        data["rules"] = [
+            {"name": f"preset:{name}", "effect": "allow", "action": "http:POST", "resource": paths}
+        ]
+    return Part(data, lambda key: f"preset:{name}: ", "/")

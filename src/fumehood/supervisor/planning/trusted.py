@@ -1,0 +1,62 @@
+"""Files that Fumehood reads or runs outside the sandbox on a policy's word. The workload may write none."""
+
+import os
+import stat
+from typing import NamedTuple
+
+from fumehood.errors import PolicyError
+from fumehood.policy.schema import Policy
+from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.planning.layout import Layout
+from fumehood.supervisor.planning.masks import Masks
+
+
+class Trusted(NamedTuple):
+    kind: str  # file, secret, program or argument
+    what: str  # names it in a refusal
+    path: str
+    folder: str = ""  # where a command runs
+
+
+def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
+    paths = [Trusted("file", "a preset's source", path) for path in policy.consulted]
+    if policy.network.ca_file:
+        paths.append(Trusted("file", "network.ca_file", policy.network.ca_file))
+    for name, service in policy.services.items():
+        what = f"services.{name}.secret"
+        for secret in service.secrets():
+            if secret.file:
+                paths.append(Trusted("secret", f"{what}: the file", secret.file))
+            for program in secret.command[:1]:
+                paths.append(Trusted("program", f"{what}: the program", program, secret.folder))
+            for word in secret.command[1:]:
+                for path in {word, word.partition("=")[2]} - {""}:  # --config=FILE names a file too
+                    paths.append(Trusted("argument", f"{what}: the argument", path, secret.folder))
+    return tuple(paths)
+
+
+def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], search: str) -> None:
+    """Call this once the policy's own masks are in: a protected or hidden file cannot be written."""
+    checked = []
+    for kind, what, name, folder in paths:
+        places = search.split(":") if kind == "program" and "/" not in name else [""]
+        for path in (os.path.join(folder, place, name) for place in places):
+            found = host.trace(path)
+            if kind == "argument" and not stat.S_ISREG(found.mode):
+                continue
+            if any(layout.writable(p) and not masks.holds(p) for p in (found.real, *found.links)):
+                remedy = (
+                    "move it out of the workspace and other writable paths, or add it to filesystem.protect"
+                )
+                if not found.mode and places != [""]:
+                    remedy = "PATH has a writable folder ahead of the program: give its absolute path"
+                raise PolicyError(f"{what} {path!r} is refused: the workload could write it", remedy)
+            checked.append((kind, found))
+            if stat.S_ISREG(found.mode) and found.mode & 0o100:  # the search ends here
+                break
+    for kind, found in checked:
+        # Also where it is out of reach already: a mask covers the file's hard links too.
+        if kind == "secret" and stat.S_ISREG(found.mode):
+            masks.add("hide", found, "holds a secret")
+        elif stat.S_ISREG(found.mode):
+            masks.add("protect", found, "trusted outside the sandbox")
