@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
 import stat
 import subprocess
@@ -132,10 +131,13 @@ class Command(Source):
         self.program: str | None = None  # found once, before the workload can put another in its way
 
     def find(self) -> str:
-        name = os.path.join(self.folder, self.argv[0]) if "/" in self.argv[0] else self.argv[0]
-        path = [entry for entry in self.environ.get("PATH", os.defpath).split(":") if entry.startswith("/")]
-        if found := shutil.which(name, path=":".join(path)):
-            return found
+        """The very search that planning.trusted has checked: it must not end anywhere else."""
+        name = self.argv[0]
+        for place in [""] if "/" in name else self.environ.get("PATH", os.defpath).split(":"):
+            with contextlib.suppress(OSError):
+                mode = os.stat(path := os.path.join(self.folder, place, name)).st_mode
+                if stat.S_ISREG(mode) and mode & stat.S_IXUSR:
+                    return path
         raise self.error("was not found, or is not executable", "install it, or give its full path")
 
     async def read(self) -> tuple[bytes, float]:
