@@ -4,6 +4,7 @@ import tomllib
 
 import pytest
 
+import fumehood
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy, indexes
 
@@ -121,3 +122,9 @@ def test_any_npmrc_gives_a_policy_or_a_policy_error(put):
             assert preset("npm").network.mode == "proxy"
         except PolicyError as error:
             assert error.remedy
+
+
+def test_generated_settings_can_be_read_inside(put, workspace):
+    put(".cargo/config.toml", 'source.crates-io.replace-with = "m"\nsource.m.registry = "https://m.test/"')
+    result = fumehood.run(["/bin/cat", "/.cargo/config.toml"], policy=preset("cargo"), workspace=workspace)
+    assert "https://m.test/" in result.stdout

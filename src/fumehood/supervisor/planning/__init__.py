@@ -78,7 +78,12 @@ def _plan(host: Host, request: _Request) -> Plan:
     git_dirs = draft.add_git()
     layout.offer(host.cached(ordinary_unix, uid, gid, request.uid == 0, network == "unmanaged"))
     layout.files["/etc/gitconfig"] = gitconfig.for_sandbox(user)
-    layout.files.update({path: text.encode() for path, text in request.generated})
+    for path, text in request.generated:
+        # Landlock lets generated files be read only under /etc.
+        kept = path if path.startswith("/etc/") else f"/etc/fumehood{path}"
+        layout.files[kept] = text.encode()
+        if kept != path:
+            layout.links[path] = kept
     tools = draft.add_toolchains()
 
     masks = Masks(host, layout, draft.inside)

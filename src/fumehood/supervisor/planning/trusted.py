@@ -38,8 +38,9 @@ def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
 def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], search: str) -> None:
     """Call this once the policy's own masks are in: a protected or hidden file cannot be written."""
     checked = []
+    absolute = [place for place in search.split(":") if place.startswith("/")]  # as the gateway searches
     for kind, what, name, folder in paths:
-        places = search.split(":") if kind == "program" and "/" not in name else [""]
+        places = absolute if kind == "program" and "/" not in name else [""]
         for path in (os.path.join(folder, place, name) for place in places):
             found = host.trace(path)
             if kind == "argument" and not stat.S_ISREG(found.mode):
@@ -52,7 +53,7 @@ def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], 
                     remedy = "PATH has a writable folder ahead of the program: give its absolute path"
                 raise PolicyError(f"{what} {path!r} is refused: the workload could write it", remedy)
             checked.append((kind, found))
-            if stat.S_ISREG(found.mode) and found.mode & 0o100:  # the search ends here
+            if stat.S_ISREG(found.mode) and os.access(path, os.X_OK):  # the search ends here
                 break
     for kind, found in checked:
         # Also where it is out of reach already: a mask covers the file's hard links too.
