@@ -8,7 +8,6 @@ from fumehood.model import Action
 from fumehood.policy.patterns import Regex, value_pattern
 from fumehood.policy.rules import TEXT_ROOTS, Condition
 
-BODY_ROOTS = ("json", "form", "graphql")
 ABSENT = object()
 EMPTY = object()  # a list with no items
 # No more digits than are held exactly, and none of the spellings on which servers disagree: 010, +1, 1e3.
@@ -46,15 +45,10 @@ class Attributes:
         table[last] = value
 
     def root(self, root: str) -> Any:
-        for part in (root, "body") if root in BODY_ROOTS else (root,):
-            if part in self.unreadable:
-                raise UnreadableError(f"the request's {part} cannot be read: {self.unreadable[part][:200]}")
+        if root in self.unreadable:
+            raise UnreadableError(f"the request's {root} cannot be read: {self.unreadable[root][:200]}")
         if root not in self.roots and self.inspected:
             raise UnreadableError(f"the request's {root} was not read")
-        # What `curl -d` sends by default, and what many servers read as JSON all the same.
-        form = self.roots.get("form") if root in ("json", "graphql") else None
-        if isinstance(form, Mapping) and any(key.lstrip("\ufeff \t\r\n")[:1] in ("{", "[") for key in form):
-            raise UnreadableError("the body looks like JSON, but its Content-Type says that it is a form")
         return self.roots.get(root, {})
 
     def values(self, name: str) -> list[Any]:
@@ -171,7 +165,13 @@ class Only:
         self.parents.update((root,) for root in roots)
 
     def holds(self, attributes: Attributes) -> bool:
-        values = {root: attributes.root(root) for root in self.roots}
+        # A body is JSON or a form. Once it has been read as one, it need not be readable as the other.
+        read, spare = attributes.roots, None
+        if "json" in read and "form" in attributes.unreadable:
+            spare = "form"
+        elif read.get("form") and "json" in attributes.unreadable:
+            spare = "json"
+        values = {root: attributes.root(root) for root in self.roots if root != spare}
         return all(self._within(value, (root,)) for root, value in values.items())
 
     def _within(self, value: object, path: tuple[str, ...]) -> bool:

@@ -216,6 +216,9 @@ def _check_rule(rule: Rule, policy: "Policy") -> None:
         return
     if not roots:
         raise PolicyError("its actions have no fields for `only` to limit", "remove `only`")
+    if set(rule.only) & set(fixed):
+        remedy = 'list what is sent, such as "json.query", and test the rest in `when`'
+        raise PolicyError("`only` names an attribute that is not a field of the request", remedy)
     for name, condition in rule.when.items():
         near = (listed.removesuffix(".*") + "." for listed in rule.only)
         listed = any(f"{name}.".startswith(other) or other.startswith(f"{name}.") for other in near)
