@@ -1,0 +1,82 @@
+import msgspec
+import pytest
+
+from fumehood.errors import PolicyError, UnsupportedError
+from fumehood.policy import Policy
+
+SERVICES = {"api": {"url": "https://api.test"}}
+
+
+def load(**keys):
+    rule = {"name": "one", "effect": "allow", "action": "http:POST", **keys}
+    return Policy.from_dict({"services": SERVICES, "rules": [rule]})
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"action": "http:get"}, "did you mean 'http:GET'"),
+        ({"action": "*:GET"}, "no known action"),
+        ({"action": "htp:*"}, "no known action"),
+        ({"action": []}, "empty"),
+        ({"effect": "permit"}, "unknown value"),
+        ({"name": "a\x1b"}, "printable"),
+        ({"resource": []}, "empty"),
+        ({"resource": "apo/**"}, "no service"),
+        ({"resource": "API/**"}, "no service"),
+        ({"resource": "/v1/**"}, "no service"),
+        ({"resource": "api/a?b=1"}, "no request"),
+        ({"resource": "api/../a"}, "no request"),
+        ({"action": "net:connect", "resource": "https://a.test"}, "not a host"),
+        ({"action": "net:connect", "resource": "localhost:*"}, "one by one"),
+        ({"action": "net:connect", "when": {"json.a": 1}}, "no attribute"),
+        ({"action": "net:connect", "only": []}, "no fields"),
+        ({"when": {"jsn.a": 1}}, "no attribute"),
+        ({"when": {"json.*": 1}}, "no attribute"),
+        ({"when": {"graphql.name": "a"}}, "no attribute"),
+        ({"when": {"json": {"title": "a"}}}, "unknown key"),
+        ({"when": {"json.a": []}}, "empty"),
+        ({"when": {"json.a": {}}}, "empty"),
+        ({"when": {"json.a": [[1]]}}, "expected"),
+        ({"when": {"json.a": {"max": "3"}}}, "expected a number"),
+        ({"when": {"json.a": {"max": float("nan")}}}, "out of range"),
+        ({"when": {"json.a": {"min": 2, "max": 1}}}, "more than max"),
+        ({"when": {"json.a": {"present": False, "max": 1}}}, "absent"),
+        ({"when": {"json.a": {"regex": "("}}}, "bad regex"),
+        ({"when": {"json.a": {"regex": r"(a)\1"}}}, "not supported"),
+        ({"when": {"json.a": {"regex": "(" * 999 + ")" * 999}}}, "bad regex"),
+        ({"when": {"json.a": 1}, "only": ["json.b"]}, "forbids"),
+        ({"only": ["graphql.fields"]}, "not a field"),
+        ({"only": ["title"]}, "no attribute"),
+    ],
+)
+def test_a_rule_that_is_wrong_or_could_never_match_is_refused(keys, words):
+    with pytest.raises(PolicyError, match=words) as caught:
+        load(**keys)
+    assert caught.value.remedy
+
+
+@pytest.mark.parametrize(
+    "keys", [{"effect": "ask"}, {"during": {"from": "02:00"}}, {"action": "git:push"}, {"action": "tool:*"}]
+)
+def test_what_is_not_built_is_refused_as_unsupported(keys):
+    with pytest.raises(UnsupportedError):
+        load(**keys)
+
+
+def test_names_are_unique_but_may_be_left_out():
+    rule = {"effect": "allow", "action": "net:connect"}
+    assert len(Policy.from_dict({"rules": [rule, rule]}).rules) == 2
+    with pytest.raises(PolicyError, match="another rule"):
+        Policy.from_dict({"rules": [{**rule, "name": "a"}] * 2})
+
+
+def test_an_http_rule_needs_a_service():
+    with pytest.raises(PolicyError, match="no service"):
+        Policy.from_dict({"rules": [{"effect": "allow", "action": "http:GET"}]})
+
+
+def test_rules_keep_their_types_on_the_way_to_the_supervisor():
+    policy = load(when={"json.a": [1, True, 1.5, "1"], "json.b": {"max": 3}}, only=["json.*"])
+    copy = msgspec.msgpack.decode(msgspec.msgpack.encode(policy), type=Policy)
+    assert repr(copy.rules) == repr(policy.rules)
