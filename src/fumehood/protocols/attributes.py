@@ -49,7 +49,7 @@ def inspect(
             roots |= dict.fromkeys(("json", "form", "graphql"), kind)
         else:
             roots["json"] = attempt(read_json_body, kind, body)
-            roots["form"] = attempt(read_form_body, kind, body)
+            roots["form"] = {} if isinstance(roots["json"], dict) else attempt(read_form_body, kind, body)
             roots["graphql"] = attempt(read_graphql, roots, kind, body)
     if not query:
         del roots["query"]
@@ -117,8 +117,6 @@ def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_form_body(kind: bytes, body: bytes) -> dict[str, str]:
-    if not body:
-        return {}
     if kind != FORM:
         raise Unreadable("the body is not a URL-encoded form")
     if LOOKS_LIKE_JSON.match(body):
@@ -133,7 +131,7 @@ def read_json_body(kind: bytes, body: bytes) -> Any:
     if not JSON_TYPE.fullmatch(kind):
         if not LOOKS_LIKE_JSON.match(body) or kind.startswith(b"multipart/"):
             raise Unreadable("the body is not JSON")
-        if kind in (FORM, b"") and b"=" in body:  # a server that reads a form would find fields in it
+        if kind in (FORM, b"") and b"&" in body:  # a server that reads a form would find fields in it
             raise Unreadable("the body reads both as JSON and as a form; label it application/json")
     try:
         value = json.loads(body.decode(), object_pairs_hook=unique)

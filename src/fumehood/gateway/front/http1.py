@@ -14,7 +14,7 @@ async def serve(client: Client) -> None:
     """Returns after `end_writing`, or raises ConnectionError for an abort."""
     parser = RequestParser()
     parser.buffer = client.buffer
-    while client.buffer or await client.fill():
+    while (client.buffer or await client.fill()) and not client.transport.is_closing():
         exchange = Http1Exchange(client, parser)
         try:
             head = parser.next_event() or await rest_of_head(client, parser)
@@ -127,7 +127,7 @@ class Http1Exchange(Exchange):
             if client.transport.is_closing():
                 raise ConnectionResetError
             return End()
-        pieces = []
+        pieces: list[bytes] = []
         while True:
             if pieces and self.parser.state in (http1.SIZED, http1.TRAILERS):
                 return b"".join(pieces)

@@ -23,6 +23,7 @@ MAX_STREAMS = 256
 STREAM_WINDOW = 65535  # the protocol's default, and the most that waits here of a body that is not yet wanted
 CONNECTION_WINDOW = MAX_STREAMS * STREAM_WINDOW  # so that waiting streams hold up no other
 MAX_RESETS, RESET_SECONDS = 1000, 10
+LINGER_SECONDS = 1  # of silence on a stream that has had its response
 MAX_UNSENT = 1024 * 1024  # beyond this, a client that does not read is not read either
 SETTINGS = {
     SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
@@ -165,11 +166,27 @@ class Http2Exchange(Exchange):
                 raise
             except Exception as error:
                 self.client.report(BadRequest(500, "front_error", f"the front failed: {type(error)}"))
+        if self.complete and not self.ended:
+            await self.linger()
         if not (self.complete and self.ended):
             with contextlib.suppress(H2Error):  # NO_ERROR: keep the response, and stop uploading
                 code = ErrorCodes.NO_ERROR if self.complete else ErrorCodes.INTERNAL_ERROR
                 self.h2.reset_stream(self.id, code)
         self.session.flush_soon()
+
+    async def linger(self) -> None:
+        """Discards the rest of an upload: some clients lose a response that a reset follows at once."""
+        if stream := self.h2.streams.get(self.id):
+            # curl now ends its body short, for which h2 would end the connection. It has no public switch.
+            stream._expected_content_length = None
+        self.session.flush_soon()
+        with contextlib.suppress(TimeoutError):
+            while not self.ended:
+                self.credit(len(self.data))
+                self.data.clear()
+                self.arrived.clear()
+                async with asyncio.timeout(LINGER_SECONDS):
+                    await self.arrived.wait()
 
     def request_for(self, fields: Headers) -> Request:
         """The h2 library has checked the pseudo-headers' order and number, and joined cookie crumbs."""
