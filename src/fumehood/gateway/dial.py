@@ -86,7 +86,7 @@ class Dialer:
         """Those that may be dialled. Empty only if there is a proxy to leave the lookup to."""
         network = self.policy.network
         if pinned := network.resolve.get(host):
-            return LOOPBACK if pinned == "localhost" else [pinned]
+            return [pinned]
         if host == "localhost" or is_ip(host):
             if (host == "localhost" or not is_public(host)) and not names_outright(self.policy, host, port):
                 reason = f"{host} is not a public address, and only a wildcard allows it"
@@ -99,8 +99,8 @@ class Dialer:
                 return []
             remedy = f"check the name, or give its address: --resolve {host}=ADDRESS"
             raise DialError("unresolved", f"cannot resolve {host}: {cause(error)}", remedy) from None
-        private = any(host.endswith(n[1:]) if n.startswith("*.") else host == n for n in network.private)
-        if not private and (refused := next((address for address in found if not is_public(address)), None)):
+        refused = next((address for address in found if not is_public(address)), None)
+        if refused and host not in network.private:
             remedy = f'if {refused} is right, add "{host}" to network.private, or --resolve {host}={refused}'
             raise DeniedError(f"{host} resolves to an address that is not public", remedy)
         return found

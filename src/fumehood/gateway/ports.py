@@ -1,4 +1,4 @@
-"""Loopback ports that cross the boundary: the host's that are granted, and the sandbox's that are published."""
+"""Loopback ports that cross the boundary: the host's granted ones, and the sandbox's published ones."""
 
 import asyncio
 import contextlib

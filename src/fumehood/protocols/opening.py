@@ -6,6 +6,8 @@ It errs towards HTTP, as lenient servers do. The strict parser then refuses what
 import re
 from typing import Literal
 
+from fumehood.policy.rules import KINDS
+
 Kind = Literal["tls", "http1", "http2", "other"]
 
 MAX_LINE = 16 * 1024
@@ -14,6 +16,7 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 _SPACE = rb"[\t\x0b\x0c\r \x1c-\x1f\x85\xa0]"  # all that some server splits a request line at
 START = re.compile(rb"((?:\n|%s)*+)([!-~]*+)(%s*+)([^\n]*+)(\n?)" % (_SPACE, _SPACE))
+METHODS = {verb.encode() for verb in KINDS["http"].verbs}  # some servers take these without a version
 TARGET = re.compile(rb"(?i)/|https?://")
 VERSION = re.compile(rb"(?i)%sHTTP/[0-9]" % _SPACE)
 
@@ -33,6 +36,7 @@ def classify(data: bytes) -> Kind | None:
         return "http1"
     if rest and not gap:
         return "other"  # the first word is not text
-    if TARGET.match(rest) or VERSION.search(gap + rest):
+    endless = not ended and len(data) >= MAX_LINE
+    if VERSION.search(gap + rest) or (TARGET.match(rest) and (endless or method.upper() in METHODS)):
         return "http1"
-    return "other" if ended or len(data) >= MAX_LINE else None
+    return "other" if ended or endless else None
