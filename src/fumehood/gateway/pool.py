@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import ssl
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fumehood.gateway.dial import Dialer
-from fumehood.gateway.exchange import Exchange, Outgoing, UpstreamError
+from fumehood.gateway.exchange import Exchange, Outgoing
 from fumehood.gateway.upstream1 import Connection1
+from fumehood.gateway.wire import Wire
 from fumehood.policy.services import Endpoint
 
 if TYPE_CHECKING:
@@ -21,26 +22,6 @@ IDLE_S = 30.0
 FRESH_S = 1.5
 HANDSHAKE_S = 30.0
 HTTP1, EITHER = ("http/1.1",), ("h2", "http/1.1")
-
-
-class Opening(asyncio.Protocol):
-    """Keeps what a server says before it is known which version of HTTP it speaks."""
-
-    early = b""
-    lost = False
-
-    def connection_made(self, transport: Any) -> None:
-        self.transport: asyncio.Transport = transport
-        tls = transport.get_extra_info("ssl_object")
-        self.alpn = tls and tls.selected_alpn_protocol()
-
-    def data_received(self, data: bytes) -> None:
-        self.early += data
-        if len(self.early) > 64 * 1024:
-            self.transport.abort()
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self.lost = True
 
 
 class Pool:
@@ -60,7 +41,7 @@ class Pool:
             return next((each.start(request) for each in self.shared if each.has_room()), None)
         while self.idle and (repeatable or time.monotonic() - self.idle[-1].idle_since < FRESH_S):
             connection = self.idle.pop()
-            if connection.reusable and not connection.transport.is_closing():
+            if connection.reusable:
                 return connection.start(request)
         return None
 
@@ -72,49 +53,43 @@ class Pool:
             async with self.opening:  # so that calls made at once share a connection
                 if exchange := self.reuse(request, True):
                     return exchange
-                opening = await self.dial(EITHER)
-                return self.start(opening, request, http2=opening.alpn == "h2" or not self.endpoint.tls)
-        opening = await self.dial(EITHER)
-        if opening.alpn == "h2":  # it prefers HTTP/2, but may not insist
-            opening.transport.abort()
+                wire = await self.dial(EITHER)
+                return self.start(wire, request, http2=wire.alpn == "h2" or not self.endpoint.tls)
+        wire = await self.dial(EITHER)
+        if wire.alpn == "h2":  # it prefers HTTP/2, but may not insist
+            wire.abort()
             with contextlib.suppress(ssl.SSLError, ConnectionError):
-                opening = await self.dial(HTTP1)
-            if opening.alpn != "http/1.1":
-                opening.transport.abort()
+                wire = await self.dial(HTTP1)
+            if wire.alpn != "http/1.1":
+                wire.abort()
                 self.only_http2 = True
                 return await self.open(request)
         self.only_http2 = False
-        return self.start(opening, request, http2=False)
+        return self.start(wire, request, http2=False)
 
-    async def dial(self, alpn: tuple[str, ...]) -> Opening:
-        endpoint, tls = self.endpoint, dict[str, Any]()
-        if endpoint.tls:
-            context = self.dialer.tls_context(alpn)
-            tls = {"ssl": context, "server_hostname": endpoint.address, "ssl_handshake_timeout": HANDSHAKE_S}
-        sock = await self.dialer.dial(endpoint.address, endpoint.port)
+    async def dial(self, alpn: tuple[str, ...]) -> Wire:
+        endpoint = self.endpoint
+        wire = Wire(await self.dialer.dial(endpoint.address, endpoint.port))
         try:
-            return (await asyncio.get_running_loop().create_connection(Opening, sock=sock, **tls))[1]
+            if endpoint.tls:
+                async with asyncio.timeout(HANDSHAKE_S):
+                    await wire.start_tls(self.dialer.tls_context(alpn), endpoint.address)
         except BaseException:
-            sock.close()
+            wire.sock.close()
             raise
+        return wire
 
-    def start(self, opening: Opening, request: Outgoing, http2: bool) -> Exchange:
-        transport = opening.transport
-        if opening.lost or transport.is_closing():
-            raise UpstreamError("the server closed the connection at once")
+    def start(self, wire: Wire, request: Outgoing, http2: bool) -> Exchange:
         connection: Connection1 | Connection2
         if http2:
             from fumehood.gateway import upstream2  # h2 is slow to import
 
-            connection = upstream2.Connection2(transport, self.endpoint.tls, self.rest)
-            self.shared = [*(each for each in self.shared if not each.transport.is_closing()), connection]
+            connection = upstream2.Connection2(wire, self.endpoint.tls, self.rest)
+            self.shared = [*(each for each in self.shared if not each.wire.closed), connection]
         else:
-            connection = Connection1(transport, self.rest)
-        transport.set_protocol(connection)
-        exchange = connection.start(request)
-        if opening.early:
-            connection.data_received(opening.early)
-        return exchange
+            connection = Connection1(wire, self.rest)
+        wire.serve(connection)
+        return connection.start(request)
 
     def rest(self, connection: "Connection1 | Connection2") -> None:
         if self.closed or not connection.reusable:

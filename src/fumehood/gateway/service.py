@@ -3,7 +3,6 @@
 Nothing that the front says is believed unchecked, and the host and port come from the policy.
 """
 
-import os
 import ssl
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -11,6 +10,7 @@ from urllib.parse import quote
 import msgspec
 
 from fumehood.errors import DeniedError, FumehoodError
+from fumehood.gateway.dial import DialError, cause
 from fumehood.gateway.exchange import Outgoing, UpstreamError
 from fumehood.gateway.forward import Forwarding
 from fumehood.gateway.link import Stream, StreamClosed
@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 ROOTS = ("query", "json", "form", "graphql")  # the only attributes that a front may report
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
+
+
+class NoSecret(FumehoodError):
+    pass
 
 
 class Route(msgspec.Struct):
@@ -159,7 +163,10 @@ class HttpService:
         credential = call.route.credential
         if credential.needles:
             request.headers = scrub.ask_for_readable(request.method, request.headers)
-        request.target, request.headers = await credential.apply(request.target, request.headers)
+        try:
+            request.target, request.headers = await credential.apply(request.target, request.headers)
+        except FumehoodError as error:
+            raise NoSecret(error.message, error.remedy) from None
 
     async def forward(self, call: Call, request: Outgoing) -> None:
         await Forwarding(call.stream, call.respond, call.route.credential).run(self.pool, request)
@@ -172,7 +179,7 @@ class HttpService:
         status, code, reason, remedy = explain(error)
         action = call.actions[0] if call.actions else unread
         decision = self.gateway.authority.refuse(action, code, reason, remedy)
-        if code == "secret_unavailable":  # the whole reason may name a file or a command of the host
+        if isinstance(error, NoSecret):  # the whole reason may name a file or a command of the host
             decision = msgspec.structs.replace(decision, reason="the service's credential is not available")
         self.refuse(call, status, decision)
 
@@ -206,7 +213,10 @@ def explain(error: Exception) -> tuple[int, str, str, str]:
     if isinstance(error, DeniedError):
         return 403, "address_refused", error.message, error.remedy
     if isinstance(error, FumehoodError):
-        return 502, "secret_unavailable", error.message, error.remedy
+        code = "secret_unavailable" if isinstance(error, NoSecret) else "gateway_error"
+        return 502, code, error.message, error.remedy
+    if isinstance(error, DialError):
+        return 502, error.code, str(error), error.remedy
     if isinstance(error, scrub.Unreadable):
         reason = f"the response cannot be checked for the secret: {error}"
         return 502, "unreadable_response", reason, "have the server send it uncompressed, or as plain gzip"
@@ -219,14 +229,12 @@ def explain(error: Exception) -> tuple[int, str, str, str]:
             "check the service's url, or set network.ca_file to its CA",
         )
     if isinstance(error, UpstreamError):
-        cause = str(error)
+        why = str(error)
     elif isinstance(error, ssl.SSLError):
-        cause = f"TLS failed ({error.reason})"
-    elif isinstance(error, TimeoutError):
-        cause = "it timed out"
+        why = f"TLS failed ({error.reason})"
     elif isinstance(error, OSError):
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 and error.errno else "it cannot be reached"
+        why = cause(error) if error.errno else "the TLS handshake was not completed"
     else:
         return 502, "gateway_error", f"the gateway failed: {type(error).__name__}", "try again"
     remedy = "check the service's url, and that the server answers from this machine"
-    return 502, "upstream_failed", f"the call to the server failed: {cause}", remedy
+    return 502, "upstream_failed", f"the call to the server failed: {why}", remedy

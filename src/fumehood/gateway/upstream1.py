@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import cast
 
 import httptools
 
 from fumehood.gateway.exchange import MAX_BUFFERED, Exchange, Outgoing, Unanswered, Unprocessed, UpstreamError
 from fumehood.gateway.link import wake
 from fumehood.gateway.messages import Headers, Response
+from fumehood.gateway.wire import Wire
 from fumehood.protocols.http import MAX_HEAD, end_to_end, words
 
 HTTP2_SETTINGS = b"\x04\x00\x00\x00\x00\x00"  # from the fourth byte of what an HTTP/2 server says first
@@ -40,33 +40,29 @@ class Exchange1(Exchange):
 
     async def write(self, data: bytes) -> None:
         connection = self.connection
-        while connection.blocked and not self.error:
+        while connection.wire.blocked and not self.error:
             await self.until_writable()
-        if self.error or connection.transport.is_closing():
+        if self.error or connection.wire.write_error:
             raise ConnectionError
         if data:  # an empty chunk would end the body
             chunked = self.request.length is None
-            connection.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
+            connection.wire.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
 
     def finish(self, trailers: Headers) -> None:
-        transport = self.connection.transport
+        wire = self.connection.wire
         self.sent = True
-        if transport.is_closing():
-            return
         if self.request.length is None:
-            transport.write(b"0\r\n%b\r\n" % lines(trailers))
+            wire.write(b"0\r\n%b\r\n" % lines(trailers))
         elif self.connection.tunnel:
-            transport.write_eof() if transport.can_write_eof() else transport.close()
+            wire.write_eof()
 
     def consumed(self, size: int) -> None:
-        if self.connection.paused and not self.connection.transport.is_closing():
-            self.connection.paused = False
-            self.connection.transport.resume_reading()
+        self.connection.wire.resume_reading()
 
     def close(self) -> None:
         connection = self.connection
         connection.exchange = None
-        if self.ended and self.sent and connection.reusable and not connection.blocked:
+        if self.ended and self.sent and connection.reusable and not connection.wire.unsent:
             self.consumed(0)
             if self.request.method == "HEAD":  # the parser still waits for the body that was described
                 connection.parser = httptools.HttpResponseParser(connection)
@@ -76,14 +72,14 @@ class Exchange1(Exchange):
 
 
 class Connection1(asyncio.Protocol):
-    def __init__(self, transport: asyncio.BaseTransport, on_idle: Callable[["Connection1"], None]) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+    def __init__(self, wire: Wire, on_idle: Callable[["Connection1"], None]) -> None:
+        self.wire = wire
         self.on_idle = on_idle
         self.parser = httptools.HttpResponseParser(self)
         self.exchange: Exchange1 | None = None
         self.idle_since = 0.0  # stays 0 until the first exchange is over
         self.reusable = True
-        self.blocked = self.paused = self.tunnel = self.until_close = self.heard = False
+        self.tunnel = self.until_close = self.heard = False
         self.reason = b""
         self.fields: Headers = []
         self.overhead = 0  # bytes since the last of a body: httptools sets no limit on heads and trailers
@@ -91,14 +87,14 @@ class Connection1(asyncio.Protocol):
     def start(self, request: Outgoing) -> Exchange:
         exchange = self.exchange = Exchange1(self, request)
         self.heard = self.until_close = False
-        self.transport.write(head_of(request) + (request.body or b""))
+        self.wire.write(head_of(request) + (request.body or b""))
         return exchange
 
     def close(self, error: Exception | None = None) -> None:
         self.reusable = False
         if self.exchange:
             self.exchange.fail(error or UpstreamError("the connection was closed"))
-        self.transport.abort()
+        self.wire.abort()
 
     def data_received(self, data: bytes) -> None:
         exchange = self.exchange
@@ -111,9 +107,8 @@ class Connection1(asyncio.Protocol):
             exchange.deliver(data)
         else:
             self.parse(exchange, data)
-        if exchange.buffered > MAX_BUFFERED and not self.paused and not self.transport.is_closing():
-            self.paused = True
-            self.transport.pause_reading()
+        if exchange.buffered > MAX_BUFFERED:
+            self.wire.pause_reading()
 
     def parse(self, exchange: Exchange1, data: bytes) -> None:
         self.overhead += len(data)
@@ -185,11 +180,7 @@ class Connection1(asyncio.Protocol):
             exchange.trailers = self.fields and end_to_end(self.fields)
             exchange.end()
 
-    def pause_writing(self) -> None:
-        self.blocked = True
-
     def resume_writing(self) -> None:
-        self.blocked = False
         if self.exchange:
             wake(self.exchange.writable)
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from h2 import events
 from h2.config import H2Configuration
@@ -15,6 +15,7 @@ from h2.settings import SettingCodes, Settings
 from fumehood.gateway.exchange import MAX_BUFFERED, Exchange, Outgoing, Unanswered, Unprocessed, UpstreamError
 from fumehood.gateway.link import wake
 from fumehood.gateway.messages import Headers, Response
+from fumehood.gateway.wire import Wire
 from fumehood.protocols.http import CONTROL, MAX_HEAD, TOKEN, end_to_end, value_of
 
 MAX_STREAMS = 100  # what servers are advised to allow, so it is safe before their settings have come
@@ -65,7 +66,7 @@ class Exchange2(Exchange):
 
     async def write(self, data: bytes) -> None:
         while not self.error:
-            if not self.connection.blocked:
+            if not self.connection.wire.blocked:
                 data = self.push(data)
                 self.connection.flush()
                 if not data:
@@ -83,7 +84,7 @@ class Exchange2(Exchange):
             self.connection.flush()
 
     def consumed(self, size: int) -> None:
-        if size and not self.connection.transport.is_closing():
+        if size and not self.connection.wire.closed:
             self.connection.session.acknowledge_received_data(size, self.id)
             self.connection.flush()
 
@@ -100,16 +101,13 @@ class Exchange2(Exchange):
 
 
 class Connection2(asyncio.Protocol):
-    def __init__(
-        self, transport: asyncio.BaseTransport, tls: bool, on_idle: Callable[["Connection2"], None]
-    ) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+    def __init__(self, wire: Wire, tls: bool, on_idle: Callable[["Connection2"], None]) -> None:
+        self.wire = wire
         self.scheme = b"https" if tls else b"http"
         self.on_idle = on_idle
         self.exchanges: dict[int, Exchange2] = {}
         self.idle_since = 0.0
         self.reusable = True
-        self.blocked = False
         self.session = Session(H2Configuration(client_side=True, header_encoding=None))
         settings = {
             SettingCodes.ENABLE_PUSH: 0,
@@ -147,16 +145,16 @@ class Connection2(asyncio.Protocol):
         return exchange
 
     def flush(self) -> None:
-        if (data := self.session.data_to_send()) and not self.transport.is_closing():
-            self.transport.write(data)
-            if self.blocked and self.transport.get_write_buffer_size() > MAX_UNSENT:
+        if (data := self.session.data_to_send()) and not self.wire.closed:
+            self.wire.write(data)
+            if len(self.wire.unsent) > MAX_UNSENT:
                 self.close(UpstreamError("the server does not read"))
 
     def close(self, error: Exception | None = None) -> None:
         self.reusable = False
         for exchange in self.exchanges.values():
             exchange.fail(error or UpstreamError("the connection was closed"))
-        self.transport.abort()
+        self.wire.abort()
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -203,11 +201,7 @@ class Connection2(asyncio.Protocol):
             kind = Unprocessed if event.error_code == ErrorCodes.REFUSED_STREAM else UpstreamError
             exchange.fail(kind("the server reset the stream"))
 
-    def pause_writing(self) -> None:
-        self.blocked = True
-
     def resume_writing(self) -> None:
-        self.blocked = False
         for exchange in self.exchanges.values():
             wake(exchange.writable)
 
