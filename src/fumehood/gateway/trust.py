@@ -29,6 +29,7 @@ BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",  # OpenSSL, and so Python and Ruby; httpx, uv, Go
     *("REQUESTS_CA_BUNDLE", "PIP_CERT", "HTTPLIB2_CA_CERTS", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
     *("CARGO_HTTP_CAINFO", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "AWS_CA_BUNDLE", "NIX_SSL_CERT_FILE"),
+    "NPM_CONFIG_CAFILE",  # a cafile in the system's npmrc makes npm ignore NODE_EXTRA_CA_CERTS
 )
 ENV = dict.fromkeys(BUNDLE_VARIABLES, BUNDLE) | {
     "NODE_EXTRA_CA_CERTS": BUNDLE,
