@@ -11,7 +11,7 @@ help:
 	@echo "make test-unprivileged [ARGS=...]     as root: only the pass as an ordinary user"
 	@echo "make test-cgroups [ARGS=...]          as root: only the pass as an ordinary user with cgroups"
 	@echo "make lint, make format                ruff, mypy and import-linter; ruff's fixes"
-	@echo "make bench [ONLY=group]               side by side with other sandboxes"
+	@echo "make bench [ONLY=group]               side by side with other sandboxes and proxies"
 
 venv:
 	@scripts/venv "$(PYTHON)" .venv dev

@@ -11,7 +11,7 @@ from pathlib import Path
 from bench.harness import measure, report
 
 # Each is a module here, whose `comparisons(folder)` yields what to measure.
-GROUPS = ["launch", "live", "cli", "job"]
+GROUPS = ["launch", "live", "cli", "job", "requests", "bulk", "memory", "decision"]
 
 
 def main() -> int:
@@ -28,6 +28,8 @@ def main() -> int:
     complete = True
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         os.environ.pop("FUMEHOOD_POLICY", None)
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            del os.environ[name]  # all traffic stays on loopback
         os.environ["FUMEHOOD_HOME"] = f"{scratch}/state"
         # As if this venv were activated, so that a sandbox is granted the interpreter that runs bare.
         os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -1,6 +1,7 @@
 """Times contenders in turn, and prints their medians, tails and ratios."""
 
 import math
+import operator
 import random
 import statistics
 import subprocess
@@ -16,10 +17,11 @@ TRUE = "/bin/true"  # the peers are spared a search of PATH
 class Comparison:
     title: str
     contenders: dict[str, Callable[[], object]]
-    baseline: str
+    baseline: str | None  # without one, the target is in the unit of the figures
     rounds: int
     burst: int = 1  # calls in a row for each turn; with more than one, the first is not counted
     target: float | None = None  # the most that fumehood's median may be, as a multiple of the baseline's
+    unit: str | None = None  # if given, calls are not timed: each returns its own figure, and less is better
 
 
 def succeeded(result) -> None:
@@ -38,11 +40,12 @@ def measure(comparison: Comparison) -> tuple[Samples, dict[str, str]]:
     samples: Samples = {name: [] for name in comparison.contenders}
     errors = {}
     order = random.Random(0)
+    take = operator.call if comparison.unit else timed
     warm_up = math.ceil(comparison.rounds / 20)
     for turn in range(warm_up + comparison.rounds):
         for name in order.sample(list(samples), len(samples)):
             try:
-                times = [timed(comparison.contenders[name]) for _ in range(comparison.burst)]
+                times = [take(comparison.contenders[name]) for _ in range(comparison.burst)]
             except Exception as error:
                 errors[name] = f"{type(error).__name__}: {error}"
                 del samples[name]
@@ -61,8 +64,9 @@ def report(comparison: Comparison, samples: Samples, errors: dict[str, str]) -> 
     """Prints one table. False if a target could not be judged."""
     medians = {name: statistics.median(times) for name, times in samples.items()}
     baseline = medians.get(comparison.baseline)
+    unit = comparison.unit or "ms"
     print(f"\n{comparison.title} ({comparison.rounds} rounds)")
-    print(f"  {'':<16}{'median ms':>11}{'p99 ms':>11}{'ratio':>8}")
+    print(f"  {'':<16}{'median ' + unit:>11}{'p99 ' + unit:>11}{'ratio':>8}")
     for name, times in samples.items():
         p99 = sorted(times)[math.ceil(0.99 * len(times)) - 1]
         ratio = f"{medians[name] / baseline:.2f}" if baseline else "-"
@@ -72,6 +76,8 @@ def report(comparison: Comparison, samples: Samples, errors: dict[str, str]) -> 
     if comparison.target is None:
         return True
     goal = f"  target: at most {comparison.target:.3g} times {comparison.baseline}"
+    if comparison.baseline is None:
+        goal, baseline = f"  target: at most {comparison.target:.3g} {unit}", 1
     if not baseline or "fumehood" not in medians:
         print(f"{goal}: NOT MEASURED", flush=True)
         return False
