@@ -2,9 +2,10 @@
 
 import argparse
 import os
+import sys
 
 from fumehood.cli.options import add_policy_options, pairs, policy_from
-from fumehood.cli.output import limit_text, print_json, say
+from fumehood.cli.output import limit_text, plain, print_json, say
 from fumehood.cli.relay import relay
 from fumehood.errors import PolicyError
 from fumehood.model import Result
@@ -57,7 +58,10 @@ def explain_result(result: Result) -> None:
     if result.status == "cancelled":
         say("the command was cancelled")
     for denial in result.denials[:MAX_DENIALS_SHOWN]:
-        say(f"denied {denial.action} {denial.resource}: {denial.reason}; remedy: {denial.remedy}")
+        remedy, *rule = denial.remedy.split("\n")
+        say(f"denied {denial.action} {denial.resource}: {denial.reason}; remedy: {remedy}")
+        for line in rule:  # bare, so that it can be pasted
+            print("    " + plain(line), file=sys.stderr)
     if more := len(result.denials[MAX_DENIALS_SHOWN:]) + result.denials_dropped:
         say(f"and {more} more denials: see `fumehood audit {result.sandbox_id}`")
     for warning in result.warnings:

@@ -27,7 +27,6 @@ async def pass_through(gateway: "Gateway", sock: socket.socket, host: str, port:
 
 
 async def reach(gateway: "Gateway", host: str, port: int) -> socket.socket | None:
-    gateway.dialer.policy = gateway.policy  # new rules may name an address outright
     try:
         return await gateway.dialer.dial(host, port)
     except DeniedError as error:

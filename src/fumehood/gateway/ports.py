@@ -5,7 +5,7 @@ import contextlib
 import errno
 import functools
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from fumehood.errors import FumehoodError, PolicyError, SetupError
@@ -29,10 +29,10 @@ class Ports:
         self.opening = asyncio.Lock()
         self.visitors = 0
 
-    async def open(self) -> None:
-        """Makes the listeners match the rules as they are now. Connections are not touched."""
+    async def open(self, also: Iterable[int] = ()) -> None:
+        """Makes the listeners match the rules as they are now, with `also` for the rules to come."""
         async with self.opening:
-            granted = self.gateway.authority.ports("localhost")
+            granted = self.gateway.authority.ports("localhost") | set(also)
             published = set(self.gateway.policy.network.publish)
             if both := granted & published:
                 message = f"port {min(both)} is both published and granted on localhost"

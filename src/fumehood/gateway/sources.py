@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 
 from fumehood.errors import SetupError
+from fumehood.policy.outside import Outside
 from fumehood.policy.services import Secret
 
 MAX_SECRET = 16 * 1024  # more than servers take in one header
@@ -127,7 +128,9 @@ def read_file(path: str, most: int) -> bytes:
 class Command(Source):
     def __init__(self, key: str, argv: tuple[str, ...], folder: str, environ: Mapping[str, str]) -> None:
         super().__init__(f"{key}: the command {os.path.basename(argv[0])}")
-        self.argv, self.folder, self.environ = argv, folder, dict(environ)
+        outside = Outside(environ)
+        self.argv, self.folder, self.environ = argv, folder, outside.variables()
+        self.arguments, self.cwd = outside.place(argv[1:], folder)
         self.program: str | None = None  # found once, before the workload can put another in its way
 
     def find(self) -> str:
@@ -159,8 +162,8 @@ class Command(Source):
         loop, stirred, output = asyncio.get_running_loop(), asyncio.Event(), b""
         with contextlib.ExitStack() as stack:
             child = subprocess.Popen(
-                [program, *self.argv[1:]],
-                cwd=self.folder,
+                [program, *self.arguments],
+                cwd=self.cwd,
                 env=self.environ,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

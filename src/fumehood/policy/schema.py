@@ -160,7 +160,7 @@ def _stated(value: object, default: object) -> object:
     stated = {}
     for key, name in zip(value.__struct_encode_fields__, names, strict=True):
         item, usual = getattr(value, name), getattr(default, name, defaults.get(name))
-        if item != usual and item not in ({}, ()):
+        if item != usual and (usual is None or item not in ({}, ())):
             stated[key] = _stated(item, usual)
     return stated
 

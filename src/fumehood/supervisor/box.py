@@ -278,7 +278,7 @@ class Box:
         if self.reason:
             return
         self.reason = reason
-        if self.egress.gateway:
+        if self.egress.gateway and reason not in ("closed", "init_died"):
             self.egress.gateway.close()
         if self.pidfd < 0:
             self.clean_up()  # if there is an init, it finds its socket closed
@@ -306,16 +306,17 @@ class Box:
             except Exception as error:  # the rest must go all the same
                 self.executions.pop(execution.serial, None)
                 execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))
-        for part in (self.init, self.masks, self.egress):
+        for part in (self.init, self.masks):
             if part:
                 part.close()
         if self.timer:
             self.timer.cancel()
         for fd in list(self.held):
             self.release(fd)
-        self.remove_cgroups(tries=200)
+        self.egress.drain(lambda: self.remove_cgroups(tries=200))
 
     def remove_cgroups(self, tries: int) -> None:
+        self.egress.close()
         if self.enforcer and not self.enforcer.remove() and tries:
             self.reactor.later(0.01, lambda: self.remove_cgroups(tries - 1))
         else:

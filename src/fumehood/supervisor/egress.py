@@ -1,6 +1,7 @@
 """One sandbox's ways out: its rules, its stub network, and in proxy mode its gateway."""
 
 import os
+import time
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import msgspec
 
 from fumehood.errors import PolicyError, SetupError
 from fumehood.policy import Policy
+from fumehood.policy.outside import Outside
 from fumehood.supervisor.network import Network
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from fumehood.gateway.gateway import Gateway
     from fumehood.supervisor.box import Box
 
+DRAIN_SECONDS = 1
 forker: "Forker | None" = None
 
 
@@ -62,8 +65,8 @@ class Egress:
         global forker
         forker = forker or Forker()
         environ = {os.fsdecode(name): os.fsdecode(value) for name, value in self.box.request.environ.items()}
-        self.box.request.environ = {}
-        self.gateway = Gateway(self.policy, self.authority(), environ, forker, self.inside)
+        outside = Outside(environ, tuple(m.source for m in self.box.plan.mounts if m.kind == "write"))
+        self.gateway = Gateway(self.policy, self.authority(), outside, forker, self.inside)
 
         def add(prepared: tuple[dict[str, bytes], dict[str, str]]) -> None:
             files, env = prepared
@@ -106,22 +109,55 @@ class Egress:
         return sock
 
     def update(self, newer: Policy, answer: Callable[[BaseException | None], None]) -> None:
-        """Swaps the rules in one step, or not at all."""
+        from fumehood.authority import Authority
+
         policy = with_rules_of(newer, self.policy)
-        authority = self.authority()
-        authority.update(policy)
+        if not (gateway := self.gateway):
+            self.swap(policy)
+            return answer(None)
+
+        async def update() -> None:
+            try:
+                # The one step that can fail comes first. A listener alone lets nothing through.
+                await gateway.ports.open(
+                    Authority(policy, self.box.journal.record, self.box.note).ports("localhost")
+                )
+                self.swap(policy)
+            finally:
+                await gateway.ports.open()
+
+        ended = SetupError(f"sandbox {self.box.id} has ended", remedy="start a new sandbox")
+        gateway.spawn(update()).add_done_callback(lambda t: answer(ended if t.cancelled() else t.exception()))
+
+    def swap(self, policy: Policy) -> None:
+        """In one step, or not at all."""
+        self.authority().update(policy)
         try:
             self.box.journal.rules_updated(policy)
         except SetupError:
-            authority.update(self.policy)
+            self.authority().update(self.policy)
             raise
         self.policy = policy
-        if not self.gateway:
-            return answer(None)
-        self.gateway.policy = policy
-        self.gateway.recheck()
-        opening = self.gateway.spawn(self.gateway.ports.open())
-        opening.add_done_callback(lambda task: answer(None if task.cancelled() else task.exception()))
+        if self.gateway:
+            self.gateway.policy = self.gateway.dialer.policy = policy
+            self.gateway.recheck()
+
+    def drain(self, then: Callable[[], None]) -> None:
+        """Lets what the workload sent just before it ended reach its server, as it would with no sandbox."""
+        gateway, deadline = self.gateway, time.monotonic() + DRAIN_SECONDS
+        if not gateway or gateway.closed or not self.network:
+            return then()
+
+        def wait() -> None:
+            if gateway.accepted and not gateway.closed and time.monotonic() < deadline:
+                self.box.reactor.later(0.002, wait)
+            else:
+                then()
+
+        self.network.flush()
+        self.box.reactor.later(
+            0.001, wait
+        )  # after a turn of the loop, in which the localhost listeners accept
 
     def close(self) -> None:
         for part in (self.network, self.gateway):
@@ -141,7 +177,7 @@ def with_rules_of(newer: Policy, current: Policy) -> Policy:
     ]  # type: ignore[misc]
     for name, *versions in fixed:
         wanted, *accepted = (getattr(version, name) for version in versions)
-        if name not in ("rules", "network", "allow", "sources") and wanted not in accepted:
+        if name not in ("rules", "network", "allow", "sources", "mode_is_stated") and wanted not in accepted:
             raise PolicyError(
                 f"update_rules cannot change {name}: only rules and network.allow",
                 remedy=f"leave {name} as it was, or start a new sandbox",

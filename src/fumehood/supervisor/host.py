@@ -134,6 +134,11 @@ def _cause(step: str, errno: int, facts: Facts) -> tuple[str, str]:
             "processes, memory or descriptors ran out",
             "end some sandboxes, or raise the limit (`ulimit -a`)",
         )
+    if step == "network":
+        return (
+            "cannot set up the sandbox's network",
+            "name at most 10 ports, or use a kernel with nftables NAT",
+        )
     if step == "mount":
         return "", "check that the path still exists, is no symlink, and that you can reach it"
     return "", "run `fumehood capabilities`, and see the kernel's log (`dmesg`) for a refusal"

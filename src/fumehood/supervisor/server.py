@@ -84,10 +84,9 @@ class Supervisor:
 
     def update_rules(self, box: Box, request: messages.UpdateRules, caller: Channel) -> None:
         def answer(error: BaseException | None) -> None:
-            cause = f"the new rules are in force, but a port that they grant is not open: {error}"
-            caller.send(
-                messages.Failure("SetupError", cause, "free that port inside") if error else messages.Done()
-            )
+            if error and not isinstance(error, FumehoodError):
+                error = SetupError(f"cannot update the rules: {error!r}", remedy="the old rules are in force")
+            caller.send(messages.Failure.of(error) if isinstance(error, FumehoodError) else messages.Done())
 
         box.require_running()
         box.egress.update(request.policy, answer)
