@@ -60,9 +60,9 @@ class Exchange1(Exchange):
         self.connection.wire.resume_reading()
 
     def close(self) -> None:
-        connection = self.connection
+        connection, wire = self.connection, self.connection.wire
         connection.exchange = None
-        if self.ended and self.sent and connection.reusable and not connection.wire.unsent:
+        if self.ended and self.sent and connection.reusable and not (wire.unsent or wire.write_error):
             self.consumed(0)
             if self.request.method == "HEAD":  # the parser still waits for the body that was described
                 connection.parser = httptools.HttpResponseParser(connection)
