@@ -35,6 +35,8 @@ class Forker:
 
     def __init__(self) -> None:
         self.sock: socket.socket | None = None
+        self.pid = -1
+        self.loaded = False
         self.lock = asyncio.Lock()
 
     async def start(self) -> socket.socket:

@@ -61,7 +61,7 @@ class Gateway:
         self.closed = False
 
     async def prepare(self) -> tuple[dict[str, bytes], dict[str, str]]:
-        """Before the sandbox is built: the files and variables to put in it. Raises if a secret is missing."""
+        """Before the sandbox is built: the files and variables for it. Raises if a secret is missing."""
         await self.forker.start()
         env = dict(self.trust.env)
         for credential in self.credentials.values():

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fumehood.supervisor.box import Box
 
 DRAIN_SECONDS = 1
+UPDATED = ("rules", "network", "allow", "sources", "mode_is_stated")
 forker: "Forker | None" = None
 
 
@@ -171,15 +172,13 @@ def with_rules_of(newer: Policy, current: Policy) -> Policy:
     replace, unstated = msgspec.structs.replace, Policy()
     if current.network.mode != "proxy" and newer.network.mode == "proxy":
         raise PolicyError("this sandbox has no gateway", remedy='start it with network.mode = "proxy"')
-    fixed = [(name, newer, current, unstated) for name in Policy.__struct_fields__]
-    fixed += [
-        (name, newer.network, current.network, unstated.network) for name in newer.network.__struct_fields__
-    ]  # type: ignore[misc]
-    for name, *versions in fixed:
-        wanted, *accepted = (getattr(version, name) for version in versions)
-        if name not in ("rules", "network", "allow", "sources", "mode_is_stated") and wanted not in accepted:
-            raise PolicyError(
-                f"update_rules cannot change {name}: only rules and network.allow",
-                remedy=f"leave {name} as it was, or start a new sandbox",
-            )
+    levels = ((newer, current, unstated), (newer.network, current.network, unstated.network))
+    for versions in levels:
+        for name in versions[0].__struct_fields__:
+            wanted, *accepted = (getattr(version, name) for version in versions)
+            if name not in UPDATED and wanted not in accepted:
+                raise PolicyError(
+                    f"update_rules cannot change {name}: only rules and network.allow",
+                    remedy=f"leave {name} as it was, or start a new sandbox",
+                )
     return replace(current, rules=newer.rules, network=replace(current.network, allow=newer.network.allow))
