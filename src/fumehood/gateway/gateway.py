@@ -159,6 +159,8 @@ class Gateway:
         elif isinstance(first, messages.Refused):
             connection.refused = True
             remedy = "send well-formed requests, for the host that the connection was made to"
+            if first.code == "certificate_rejected":
+                remedy = "make the client trust the file that SSL_CERT_FILE names, or allow the host instead"
             self.refuse(order.host, order.port, first.code[:40], first.reason[:300], remedy)
         elif isinstance(order, messages.Serve):
             task = self.spawn(self.services[order.host, order.port].answer(stream, first))
