@@ -78,10 +78,16 @@ def test_every_split_reads_the_same():
     "bad",
     [
         OPENING + OPENING,
+        OPENING + frame(1, link.MESSAGE, link.encode(messages.End([(b"a", bytes(link.MAX_UNASKED))]))),
         link.HEADER.pack(link.MAX_FRAME + 1, 1, link.OPEN),
         frame(1, link.OPEN, link.encode(messages.Continue())),
     ],
-    ids=["a stream opened twice", "an oversized frame", "a message of the wrong direction"],
+    ids=[
+        "a stream opened twice",
+        "a large message unasked",
+        "an oversized frame",
+        "a message of the wrong direction",
+    ],
 )
 def test_a_front_that_breaks_the_rules_is_cut_off(bad):
     assert fed(bad)[0]

@@ -1,11 +1,13 @@
 """Connects to a host that is already allowed: one lookup, every address checked, and those dialled."""
 
 import asyncio
+import concurrent.futures
 import ipaddress
 import itertools
 import os
 import socket
 import ssl
+import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from urllib.parse import urlsplit
 
@@ -57,8 +59,18 @@ def is_public(text: str) -> bool:
 
 
 async def system_resolver(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return [str(entry[4][0]) for entry in found]
+    """On a thread of its own: the loop's few threads are shared, and a workload can choose slow names."""
+    found: concurrent.futures.Future[list[str]] = concurrent.futures.Future()
+    found.set_running_or_notify_cancel()
+
+    def resolve() -> None:
+        try:
+            found.set_result([str(e[4][0]) for e in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)])
+        except (OSError, UnicodeError) as error:
+            found.set_exception(error if isinstance(error, OSError) else OSError("it is not a valid name"))
+
+    threading.Thread(target=resolve, daemon=True).start()
+    return await asyncio.wrap_future(found)
 
 
 class Dialer:
@@ -107,8 +119,11 @@ class Dialer:
 
     async def look_up(self, host: str, seconds: float) -> Sequence[str]:
         # The time in the queue is not counted: behind a proxy, a flood of lookups must not skip the check.
-        async with self.lookups, asyncio.timeout(seconds):
-            if found := await self.resolver(host):
+        await self.lookups.acquire()
+        lookup = asyncio.ensure_future(self.resolver(host))
+        lookup.add_done_callback(lambda _: self.lookups.release())  # when it ends, not when we give up on it
+        async with asyncio.timeout(seconds):
+            if found := await asyncio.shield(lookup):
                 return found
         raise OSError("it has no address")
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import resource
 import socket
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
@@ -24,11 +25,14 @@ from fumehood.policy import Policy
 from fumehood.policy.hosts import join_host_port
 
 MAX_CONNECTIONS = 2048  # of one sandbox, so that it cannot use up the supervisor's descriptors
+FEW_CONNECTIONS = 16
 # By protocol: what answers the streams of a connection to such services, which share a host and port.
 PROTOCOLS = {"http": HttpService}
 
 
 class Gateway:
+    accepted_by_all = 0
+
     def __init__(
         self,
         policy: Policy,
@@ -97,16 +101,20 @@ class Gateway:
     def accept(self, sock: socket.socket, host: str, port: int) -> None:
         """Takes over a connection from the workload. The host is in canonical form."""
         sock.setblocking(False)
-        if self.accepted >= MAX_CONNECTIONS:
-            reason = f"the sandbox has {MAX_CONNECTIONS} connections open"
+        # A connection takes up to four descriptors. When those run short, the greediest go without.
+        short = 4 * Gateway.accepted_by_all > 0.75 * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if self.accepted >= (FEW_CONNECTIONS if short else MAX_CONNECTIONS):
+            reason = f"the sandbox has {self.accepted} connections open"
             self.refuse(host, port, "too_many_connections", reason, "close some, or reuse them")
             return reset(sock)
 
         def done(_: object) -> None:
             self.accepted -= 1
+            Gateway.accepted_by_all -= 1
             sock.close()
 
         self.accepted += 1
+        Gateway.accepted_by_all += 1
         self.spawn(self.route(sock, host, port)).add_done_callback(done)
 
     def refuse(self, host: str, port: int, code: str, reason: str, remedy: str) -> None:

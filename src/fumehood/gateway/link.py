@@ -11,12 +11,13 @@ from typing import Any, cast
 
 import msgspec
 
-from fumehood.gateway.messages import Message
+from fumehood.gateway.messages import Inspect, Message
 
 HEADER = struct.Struct("<IQB")  # size, stream, kind
 OPEN, MESSAGE, DATA, CREDIT, CLOSE = range(5)
 WINDOW = 256 * 1024
 MAX_FRAME = 16 * 1024 * 1024  # room for the attributes of the largest body that is inspected
+MAX_UNASKED = 512 * 1024  # for any other frame: a window of data, or a head with a small body
 MAX_STREAMS = 2048
 MAX_UNREAD = 512 * 1024 * 1024  # every window full; only a broken peer gets past it
 OVERHEAD = 64  # counted for each queued item, so that empty ones cannot pile up for free
@@ -31,7 +32,18 @@ class StreamClosed(ConnectionError):
 class Stream:
     """One task may read while another writes."""
 
-    __slots__ = ("closed", "credit", "id", "inbox", "link", "on_close", "owed", "readable", "writable")
+    __slots__ = (
+        "closed",
+        "credit",
+        "id",
+        "inbox",
+        "inspecting",
+        "link",
+        "on_close",
+        "owed",
+        "readable",
+        "writable",
+    )
 
     def __init__(self, link: "Link", id: int) -> None:
         self.link = link
@@ -39,12 +51,14 @@ class Stream:
         self.inbox: deque[tuple[Any, int]] = deque()
         self.credit = WINDOW
         self.owed = 0
+        self.inspecting = False
         self.closed = False
         self.readable: asyncio.Future[None] | None = None
         self.writable: asyncio.Future[None] | None = None
         self.on_close: Callable[[], object] | None = None  # when the other side closes; the inbox stays
 
     def send(self, message: Message) -> None:
+        self.inspecting |= type(message) is Inspect
         if not self.closed:
             self.link.put(self.id, MESSAGE, encode(message))
 
@@ -162,13 +176,18 @@ class Link(asyncio.Protocol):
         del buffer[:start]
 
     def dispatch(self, id: int, kind: int, payload: bytes) -> None:
+        stream = self.streams.get(id)
+        if len(payload) > MAX_UNASKED and self.on_stream and (stream or kind == OPEN):
+            if not (stream and stream.inspecting and kind == MESSAGE):
+                raise ValueError("a large frame that was not asked for")
+            stream.inspecting = False
         if kind == OPEN:
             if not self.on_stream or id <= self.newest or len(self.streams) > MAX_STREAMS:
                 raise ValueError("a stream that may not be opened")
             self.newest = id
             self.streams[id] = opened = Stream(self, id)
             return self.on_stream(opened, self.decode(payload))
-        if (stream := self.streams.get(id)) is None:
+        if stream is None:
             return  # it crossed our CLOSE
         if kind in (MESSAGE, DATA):
             stream.inbox.append((payload if kind == DATA else self.decode(payload), len(payload) + OVERHEAD))

@@ -149,7 +149,7 @@ class Supervisor:
                 with contextlib.suppress(SystemExit):
                     self.reactor.step(min(self.reactor.delay(), 0.1))
             for thread in threading.enumerate()[1:]:  # pruning, and the tail of --events
-                thread.join(5)
+                thread.join(5 if not thread.daemon or thread.name == "fumehood-events" else 0)
 
 
 def serve(sock: _socket.socket, launcher: Launcher) -> NoReturn:
