@@ -3,9 +3,11 @@
 Nothing that the front says is believed unchecked, and the host and port come from the policy.
 """
 
+import asyncio
 import ssl
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -19,6 +21,7 @@ from fumehood.gateway.pool import Pool
 from fumehood.gateway.secrets import Credential
 from fumehood.model import Action, Decision
 from fumehood.policy.hosts import canonical_host, join_host_port, split_host_port
+from fumehood.policy.matching import readings
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import http, scrub
 
@@ -28,6 +31,9 @@ if TYPE_CHECKING:
 ROOTS = ("query", "json", "form", "graphql")  # the only attributes that a front may report
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
+LARGE = 64 * 1024  # of a body that is inspected, and of an attribute
+MAX_LARGE_INSPECTIONS = 2  # at once in a gateway, since parsed JSON takes many times the room of its text
+TURNS: "WeakKeyDictionary[Gateway, asyncio.Semaphore]" = WeakKeyDictionary()
 
 
 class NoSecret(FumehoodError):
@@ -45,7 +51,7 @@ class Route(msgspec.Struct):
 class Call:
     """What is known of one exchange so far."""
 
-    __slots__ = ("actions", "answered", "request", "route", "stream")
+    __slots__ = ("actions", "answered", "request", "route", "stream", "turn")
 
     def __init__(self, stream: Stream, request: Request, route: Route) -> None:
         self.stream = stream
@@ -53,6 +59,7 @@ class Call:
         self.route = route
         self.actions: list[Action] = []
         self.answered = False
+        self.turn: asyncio.Semaphore | None = None  # held while a large body is inspected and decided
 
     def respond(self, response: Response) -> None:
         self.answered = True
@@ -66,6 +73,7 @@ class HttpService:
         self.gateway = gateway
         self.endpoint = endpoint
         self.routes: list[Route] = []
+        self.turns = TURNS.setdefault(gateway, asyncio.Semaphore(MAX_LARGE_INSPECTIONS))
         self.pool = Pool(gateway.dialer, endpoint)
         default = ":443" if endpoint.tls else ":80"
         self.host_header = join_host_port(endpoint.address, endpoint.port).removesuffix(default)
@@ -83,8 +91,13 @@ class HttpService:
         call = Call(stream, first, self.routes[-1])
         try:
             request = self.check(call)
-            call.actions = await self.describe(call, self.locate(call))
-            decision = await self.decide(call)
+            try:
+                call.actions = await self.describe(call, self.locate(call))
+                decision = await self.decide(call)
+                call.actions = [without_large_attributes(action) for action in call.actions]
+            finally:
+                if call.turn:
+                    call.turn.release()
             if decision.effect != "allow":
                 return self.refuse(call, 403, decision)
             with self.gateway.using(call.actions):
@@ -128,10 +141,21 @@ class HttpService:
         """Picks the service with the longest base path, and returns the request's path."""
         path = http.path_of(call.request.target)
         for route in self.routes:
-            if path.startswith(route.base + "/") or path == route.base:
+            if is_under(path, route.base):
                 call.route = route
+                if len(self.routes) > 1 and self.claimants(path) != {route.name}:
+                    raise http.Unacceptable("ambiguous_path", "the path could be that of another service")
                 return path
         raise http.Unacceptable("outside_service", "the path is outside the service's URL")
+
+    def claimants(self, path: str) -> set[str]:
+        """The services that the path would go to, in each way that a server might read it."""
+        bases = [(base, route.name) for route in self.routes for base in readings(route.base)]
+        names = set[str]()
+        for reading in readings(path):
+            around = [(len(base), name) for base, name in bases if is_under(reading, base)]
+            names.update(name for size, name in around if size == max(around)[0])
+        return names
 
     async def describe(self, call: Call, path: str) -> list[Action]:
         name, needs = "http:" + call.request.method, set[str]()
@@ -144,7 +168,11 @@ class HttpService:
         return [Action(name, action.resource, found.attributes, found.unreadable) for action in actions]
 
     async def inspect(self, call: Call, needs: set[str]) -> Inspected:
-        call.stream.send(Inspect(query=bool(needs & {"query", "graphql"}), body=needs != {"query"}))
+        request, body = call.request, needs != {"query"}
+        if body and request.body is None and (request.length is None or request.length > LARGE):
+            await self.turns.acquire()
+            call.turn = self.turns
+        call.stream.send(Inspect(query=bool(needs & {"query", "graphql"}), body=body))
         found = await call.stream.receive()
         if not isinstance(found, Inspected):
             raise http.malformed("the request could not be inspected")
@@ -152,8 +180,9 @@ class HttpService:
         unreadable = {root: found.unreadable[root][:200] for root in ROOTS if root in found.unreadable}
         for root in needs - attributes.keys() - unreadable.keys():
             unreadable[root] = "it was not inspected"
-        if isinstance(form := attributes.get("form"), dict) and "_method" in form:
-            raise http.Unacceptable("method_override", "the form overrides the method")
+        for root in ("form", "json"):
+            if isinstance(fields := attributes.get(root), dict) and "_method" in fields:
+                raise http.Unacceptable("method_override", "the body overrides the method")
         return Inspected(attributes, unreadable)
 
     async def decide(self, call: Call) -> Decision:
@@ -203,6 +232,19 @@ class HttpService:
         call.respond(
             Response(status, phrase, headers, len(body), b"" if call.request.method == "HEAD" else body)
         )
+
+
+def is_under(path: str, base: str) -> bool:
+    return path == base or path.startswith(base + "/")
+
+
+def without_large_attributes(action: Action) -> Action:
+    """What is kept while the call lasts. To a later check, a missing attribute is unreadable."""
+    if not action.attributes:
+        return action
+    size = {root: len(msgspec.msgpack.encode(value)) for root, value in action.attributes.items()}
+    small = {root: value for root, value in action.attributes.items() if size[root] <= LARGE}
+    return msgspec.structs.replace(action, attributes=small)
 
 
 def explain(error: Exception) -> tuple[int, str, str, str]:

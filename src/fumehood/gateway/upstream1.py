@@ -12,23 +12,52 @@ from fumehood.gateway.wire import Wire
 from fumehood.protocols.http import MAX_HEAD, end_to_end, words
 
 HTTP2_SETTINGS = b"\x04\x00\x00\x00\x00\x00"  # from the fourth byte of what an HTTP/2 server says first
+BODY_UNEXPECTED = ("GET", "HEAD", "OPTIONS", "DELETE")
 
 
 class WantsHttp2(Unprocessed):
     pass
 
 
+class Leftover:
+    """A server that does not read a body takes it for the next request, and adds that one's credential to it.
+
+    Only a body shaped like JSON is harmless: it starts and ends with what no method may contain, so it can
+    neither be the start of a request line nor lengthen the next one's method, and it has no line of its own.
+    """
+
+    __slots__ = ("suspect", "tail")
+
+    def __init__(self, request: Outgoing) -> None:
+        self.suspect = request.length != 0 and request.method in BODY_UNEXPECTED
+        self.tail = b""
+        self.feed(request.body or b"")
+
+    def feed(self, data: bytes) -> None:
+        if data and not self.suspect:
+            data = self.tail + data
+            # Servers differ on the case of the version, and on what may come before it.
+            self.suspect = not (self.tail or data[0] in b"{[") or b"HTTP/" in data.upper()
+            self.tail = data[-4:]
+
+    def harmless(self) -> bool:
+        """If the body ends here."""
+        return not self.suspect and (not self.tail or self.tail.rstrip(b"\r\n").endswith((b"}", b"]")))
+
+
 def lines(headers: Headers) -> bytes:
     return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
 
 
-def head_of(request: Outgoing) -> bytes:
+def head_of(request: Outgoing, last: bool) -> bytes:
     if request.websocket:
         framing = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
     elif request.length is None:
         framing = b"Transfer-Encoding: chunked\r\n"
     else:
         framing = b"" if request.stated_length() is None else b"Content-Length: %d\r\n" % request.length
+    if last:
+        framing += b"Connection: close\r\n"
     parts = request.method.encode(), request.target, request.authority, lines(request.headers), framing
     return b"%b %b HTTP/1.1\r\nHost: %b\r\n%b%b\r\n" % parts
 
@@ -37,6 +66,7 @@ class Exchange1(Exchange):
     def __init__(self, connection: "Connection1", request: Outgoing) -> None:
         super().__init__(request)
         self.connection = connection
+        self.leftover = Leftover(request)
 
     async def write(self, data: bytes) -> None:
         connection = self.connection
@@ -45,12 +75,14 @@ class Exchange1(Exchange):
         if self.error or connection.wire.write_error:
             raise ConnectionError
         if data:  # an empty chunk would end the body
+            self.leftover.feed(data)
             chunked = self.request.length is None
             connection.wire.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
 
     def finish(self, trailers: Headers) -> None:
         wire = self.connection.wire
         self.sent = True
+        self.leftover.suspect |= bool(trailers)
         if self.request.length is None:
             wire.write(b"0\r\n%b\r\n" % lines(trailers))
         elif self.connection.tunnel:
@@ -62,7 +94,8 @@ class Exchange1(Exchange):
     def close(self) -> None:
         connection, wire = self.connection, self.connection.wire
         connection.exchange = None
-        if self.ended and self.sent and connection.reusable and not (wire.unsent or wire.write_error):
+        clean = self.ended and self.sent and self.leftover.harmless()
+        if clean and connection.reusable and not (wire.unsent or wire.write_error):
             self.consumed(0)
             if self.request.method == "HEAD":  # the parser still waits for the body that was described
                 connection.parser = httptools.HttpResponseParser(connection)
@@ -87,7 +120,7 @@ class Connection1(asyncio.Protocol):
     def start(self, request: Outgoing) -> Exchange:
         exchange = self.exchange = Exchange1(self, request)
         self.heard = self.until_close = False
-        self.wire.write(head_of(request) + (request.body or b""))
+        self.wire.write(head_of(request, last=not exchange.leftover.harmless()) + (request.body or b""))
         return exchange
 
     def close(self, error: Exception | None = None) -> None:
