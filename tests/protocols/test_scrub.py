@@ -39,18 +39,60 @@ def test_a_secret_is_filled_at_every_split():
     assert at_every_split(b"s3" + SECRET + SECRET + b" s3c") == b"s3" + HIDDEN + HIDDEN + b" s3c"
 
 
-def test_only_the_start_of_a_needle_is_held_back():
+def test_lines_go_out_at_once_and_any_other_ending_is_held():
     scrubber = scrub.Scrubber([SECRET])
-    assert scrubber.feed(b"data: s3x\n\n") == b"data: s3x\n\n"
-    assert scrubber.feed(b"a s3c") == b"a "
-    assert scrubber.feed(b"!") == b"s3c!"
+    assert scrubber.feed(b"data: s3c\n\n") == b"data: s3c\n\n"
+    assert scrubber.feed(b"line\nabc") == b"line\n"
+    assert scrubber.feed(b"x" * (len(SECRET) - 1)) == b"abc"
+    assert scrubber.flush() == b"x" * (len(SECRET) - 1)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status", "wrap"),
+    [
+        ([], 200, bytes),
+        (GZIP, 200, lambda text: gzip.compress(text, 0, mtime=0)),
+        (GRPC, 200, message),
+        ([], 101, lambda text: frame(1, text[:9]) + frame(0x80, text[9:])),
+    ],
+    ids=["plain", "gzip", "grpc", "websocket"],
+)
+def test_the_pieces_are_as_long_for_a_right_guess_as_for_a_wrong_one(headers, status, wrap):
+    def lengths(text, seed):
+        body, wire, rng, found = reader(headers, status), wrap(text), random.Random(seed), []
+        while wire:
+            size = rng.randint(1, 12)
+            found.append([len(part) for part in body.feed(wire[:size])])
+            wire = wire[size:]
+            if rng.random() < 0.2:
+                found.append(len(body.release()))
+        return [*found, len(body.finish())]
+
+    rng = random.Random(4)
+    for seed in range(500):
+        before, after = (bytes(rng.choices(b"abc \n", k=rng.randint(0, 20))) for _ in range(2))
+        right = SECRET[: rng.randint(1, len(SECRET))]
+        wrong = right[: rng.randrange(len(right))].ljust(len(right), b"#")
+        assert lengths(before + right + after, seed) == lengths(before + wrong + after, seed)
+
+
+@pytest.mark.parametrize("at", range(1, len(SECRET)))
+def test_the_rest_of_a_secret_is_filled_after_a_release(at):
+    body = reader()
+    assert [*body.feed(SECRET[:at]), body.release(), body.release()] == [b"", SECRET[:at], b""]
+    assert through(body, *(bytes([byte]) for byte in SECRET[at:] + b"!")) == HIDDEN[at:] + b"!"
+
+
+def test_a_release_reaches_through_compression_and_frames():
+    body, start = reader(GRPC + GZIP), message(b"abcdef")[:-2]
+    assert b"".join(body.feed(gzip.compress(start))) + body.release() == start
 
 
 def test_overlapping_needles_are_filled_alike_however_the_stream_is_cut():
     rng = random.Random(2)
     for _ in range(3000):
-        needles = [bytes(rng.choices(b"ab", k=rng.randint(2, 5))) for _ in range(3)]
-        chunks = [bytes(rng.choices(b"aabbc", k=rng.randint(0, 6))) for _ in range(6)]
+        needles = [bytes(rng.choices(b"aaabbb\n", k=rng.randint(2, 5))) for _ in range(3)]
+        chunks = [bytes(rng.choices(b"aaabbbc\n", k=rng.randint(0, 6))) for _ in range(6)]
         data = b"".join(chunks)
         hit = {
             at + n

@@ -1,7 +1,7 @@
 """Carries an allowed request to its server and the response back, at the pace of the slower side."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fumehood.gateway.exchange import Exchange, Outgoing, Unanswered, Unprocessed
 from fumehood.gateway.link import Stream
@@ -13,13 +13,30 @@ from fumehood.protocols import http, scrub
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 MAX_ATTEMPTS = 3
+PAUSE = 0.2  # seconds of silence after which the bytes that scrubbing holds back go out
+
+
+async def pauses(exchange: Exchange) -> bool:
+    """Whether the server stays silent for PAUSE."""
+    if not (exchange.chunks or exchange.ended or exchange.error):
+        exchange.readable = asyncio.get_running_loop().create_future()
+        await asyncio.wait([exchange.readable], timeout=PAUSE)
+    return not (exchange.chunks or exchange.ended or exchange.error)
 
 
 class Forwarding:
-    def __init__(self, stream: Stream, respond: Callable[[Response], None], credential: Credential) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        respond: Callable[[Response], None],
+        credential: Credential,
+        shared: Sequence[Credential] = (),
+    ) -> None:
+        """`shared` has the credentials of all services on this server, which could echo any of them."""
         self.stream = stream
         self.respond = respond
         self.credential = credential
+        self.shared = shared
         self.uploading: asyncio.Task[None] | None = None
 
     async def run(self, pool: Pool, request: Outgoing) -> None:
@@ -64,6 +81,9 @@ class Forwarding:
         if response.status == 401:
             self.credential.rejected()
         needles, body = self.credential.needles, None
+        for other in self.shared:
+            if other is not self.credential:
+                needles += other.needles
         if needles:
             empty = exchange.ended and not exchange.buffered
             response.reason = scrub.scrub(response.reason, needles)
@@ -75,9 +95,12 @@ class Forwarding:
         elif exchange.ended and not exchange.trailers and self.inline(exchange, response, body):
             return self.respond(response)
         self.respond(response)
+        # An abort drops what is held back, since it may have cut a secret short.
         while data := await exchange.read():
             for part in body.feed(data) if body else (data,):
                 await self.stream.write(part)
+            if body and body.scrubber.held and await pauses(exchange):
+                await self.stream.write(body.release())
         if body:
             await self.stream.write(body.finish())
         self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from fumehood.protocols.http import Headers, is_grpc, value_of, without, words
 
 FILLER = b"*"
+CONTROL = bytes([*range(32), 127])
 STEP = 64 * 1024  # the most that one step of decompression yields, whatever the ratio
 CODINGS = (b"gzip", b"x-gzip", b"deflate")
 OF_THE_CODED_BYTES = (b"content-encoding", b"content-md5", b"content-digest", b"repr-digest", b"digest")
@@ -40,27 +41,32 @@ def scrub_headers(headers: Headers, needles: Sequence[bytes]) -> Headers:
 
 
 class Scrubber:
-    """For a stream. It holds back only an ending that could be the start of a needle."""
+    """For a stream. It holds back what follows the last control byte, up to one byte less than a needle.
+
+    Whether that looks like a needle must play no part: where a server reflects the workload's text,
+    the size and timing of the pieces would tell a right guess at the secret's start from a wrong one.
+    """
 
     def __init__(self, needles: Sequence[bytes]) -> None:
         self.needles = needles
-        self.held = self.held_filled = b""
+        self.reach = max(map(len, needles), default=1) - 1
+        self.stops = CONTROL.translate(None, b"".join(needles))  # no needle continues past one of these
+        self.context = b""  # the last bytes as they came, in which a needle may have begun
+        self.held = b""  # the end of the context that has not gone out, with its fills
 
     def feed(self, data: bytes) -> bytes:
-        raw = self.held + data
-        filled = scrub(raw, self.needles, None if self.held == self.held_filled else self.held_filled + data)
-        cut = len(raw)
-        for needle in self.needles:
-            at = raw.find(needle[:1], max(0, len(raw) - len(needle) + 1), cut)
-            while at >= 0 and not needle.startswith(raw[at:]):
-                at = raw.find(needle[:1], at + 1, cut)
-            if at >= 0:
-                cut = at
-        self.held, self.held_filled = raw[cut:], filled[cut:]
-        return filled[:cut]
+        raw, sent = self.context + data, len(self.context) - len(self.held)
+        onto = None if self.context.endswith(self.held) else self.context[:sent] + self.held + data
+        filled = scrub(raw, self.needles, onto)
+        start = max(0, len(raw) - self.reach)
+        start = max([start, *(raw.rfind(stop, start) + 1 for stop in self.stops)])
+        cut = max(start, sent)
+        self.context, self.held = raw[start:], filled[cut:]
+        return filled[sent:cut]
 
     def flush(self) -> bytes:
-        rest, self.held, self.held_filled = self.held_filled, b"", b""
+        """The context stays, so the rest of a needle that continues is still filled."""
+        rest, self.held = self.held, b""
         return rest
 
 
@@ -75,8 +81,12 @@ class Body:
     def feed(self, data: bytes) -> Iterator[bytes]:
         yield self.scrubber.feed(data)
 
-    def finish(self) -> bytes:
+    def release(self) -> bytes:
+        """What is held back, for when the server pauses."""
         return self.scrubber.flush()
+
+    def finish(self) -> bytes:
+        return self.release()
 
     def whole(self, data: bytes) -> bytes:
         """For a body that has come in one piece, and keeps its length."""
@@ -90,6 +100,7 @@ class Compressed(Body):
 
     def __init__(self, inner: Body) -> None:
         self.inner = inner
+        self.scrubber = inner.scrubber
         self.member: zlib._Decompress | None = None
         self.start = b""
 
@@ -113,6 +124,9 @@ class Compressed(Body):
             if self.member.eof:
                 data, full, self.member = self.member.unused_data, False, None
             yield from self.inner.feed(plain)
+
+    def release(self) -> bytes:
+        return self.inner.release()
 
     def finish(self) -> bytes:
         if self.member or self.start:
@@ -157,6 +171,10 @@ class Framed(Body):
 
     def whole(self, data: bytes) -> bytes:
         return b"".join(self.feed(data)) + self.finish()
+
+    def release(self) -> bytes:
+        self.clean += self.scrubber.flush()
+        return self.pour()
 
     def pour(self) -> bytes:
         out = bytearray()

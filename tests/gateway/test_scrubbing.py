@@ -1,0 +1,83 @@
+"""When the bytes that scrubbing holds back go out, with the test as both server and front."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+import uvloop
+
+from fumehood.gateway import forward
+from fumehood.gateway.exchange import Exchange, Outgoing, UpstreamError
+from fumehood.gateway.messages import Response
+
+SECRET, OTHER = b"fake-token-one", b"fake-other-token"
+GUESSES = pytest.mark.parametrize("guess", [SECRET[:6], b"wrong!"])
+
+
+class Download(Exchange):
+    def __init__(self, *secrets):
+        super().__init__(Outgoing("GET", b"api.test", b"/", [], 0, b""))
+        self.pieces = asyncio.Queue()
+        shared = [SimpleNamespace(needles=(secret,) if secret else ()) for secret in secrets]
+        stream = SimpleNamespace(write=self.record, send=lambda _: None)
+        forwarding = forward.Forwarding(stream, lambda _: None, shared[0], shared)
+        self.task = asyncio.create_task(forwarding.download(self, Response(200, b"OK", [], None, None)))
+
+    def consumed(self, size):
+        pass
+
+    async def record(self, data):
+        if data:
+            self.pieces.put_nowait(data)
+
+    async def reply_to(self, data):
+        self.deliver(data)
+        return await asyncio.wait_for(self.pieces.get(), 10)
+
+
+@pytest.fixture
+def no_pause(monkeypatch):
+    monkeypatch.setattr(forward, "PAUSE", 3600)
+
+
+@GUESSES
+def test_a_stream_without_a_newline_does_not_stall(guess):
+    async def run():
+        return await Download(SECRET).reply_to(guess)
+
+    assert uvloop.run(run()) == guess
+
+
+def test_the_rest_of_a_secret_is_filled_after_a_pause():
+    async def run():
+        download = Download(SECRET)
+        return [await download.reply_to(part) for part in (SECRET[:4], SECRET[4:] + b"\n")]
+
+    assert uvloop.run(run()) == [b"fake", b"**********\n"]
+
+
+@GUESSES
+@pytest.mark.parametrize("abort", [False, True])
+def test_an_end_delivers_what_is_held_and_an_abort_drops_it(guess, abort, no_pause):
+    async def run():
+        download = Download(SECRET)
+        assert await download.reply_to(b"data: 1\n\n" + guess) == b"data: 1\n\n"
+        if abort:
+            download.fail(UpstreamError("cut"))
+            with pytest.raises(UpstreamError):
+                await download.task
+        else:
+            download.end()
+            await download.task
+        return [download.pieces.get_nowait() for _ in range(download.pieces.qsize())]
+
+    assert uvloop.run(run()) == ([] if abort else [guess])
+
+
+@pytest.mark.parametrize("own", [SECRET, None])
+def test_the_secret_of_another_service_on_the_server_is_filled(own):
+    async def run(*secrets):
+        return await Download(*secrets).reply_to(OTHER + b"\n")
+
+    assert uvloop.run(run(own)) == OTHER + b"\n"
+    assert uvloop.run(run(own, OTHER)) == b"*" * len(OTHER) + b"\n"
