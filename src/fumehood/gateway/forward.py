@@ -99,7 +99,8 @@ class Forwarding:
         while data := await exchange.read():
             for part in body.feed(data) if body else (data,):
                 await self.stream.write(part)
-            if body and body.scrubber.held and await pauses(exchange):
+            # A body of known length is no live stream, so there the held bytes wait for the rest.
+            if body and body.scrubber.held and response.length is None and await pauses(exchange):
                 await self.stream.write(body.release())
         if body:
             await self.stream.write(body.finish())

@@ -190,7 +190,7 @@ class HttpService:
 
     async def authenticate(self, call: Call, request: Outgoing) -> None:
         credential = call.route.credential
-        if credential.needles:
+        if any(route.credential.needles for route in self.routes):
             request.headers = scrub.ask_for_readable(request.method, request.headers)
         try:
             request.target, request.headers = await credential.apply(request.target, request.headers)
@@ -198,7 +198,8 @@ class HttpService:
             raise NoSecret(error.message, error.remedy) from None
 
     async def forward(self, call: Call, request: Outgoing) -> None:
-        await Forwarding(call.stream, call.respond, call.route.credential).run(self.pool, request)
+        shared = [route.credential for route in self.routes]
+        await Forwarding(call.stream, call.respond, call.route.credential, shared).run(self.pool, request)
 
     def fail(self, call: Call, error: Exception) -> None:
         """Records why a call that no rule denied did not go through."""
