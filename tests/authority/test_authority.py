@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import subprocess
 import sys
 import tomllib
@@ -123,3 +124,23 @@ def test_ports_are_those_named_outright():
 def test_deciding_does_not_load_asyncio():
     code = "import sys, fumehood.authority; print('asyncio' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_long_texts_are_recorded_as_their_start_and_a_hash():
+    authority, long = Recorded(), "api/" + "\u00e9" * 30_000
+    authority.ask(Action("http:GET", long))
+    authority.refuse(Action(long, long), "code", long, long)
+    for record in (*authority.events, *authority.denials):
+        assert all(len(record[key].encode()) < 2200 for key in ("action", "resource", "reason", "remedy"))
+        assert record["resource"].startswith(long[:1000])
+        assert hashlib.sha256(long.encode()).hexdigest() in record["resource"]
+
+
+def test_a_path_that_is_too_much_work_to_decode_is_unreadable():
+    authority = Recorded(READ, {**NO_ADMIN, "resource": "api/admin/**"})
+    assert authority.ask(Action("http:GET", "api/%252570")).effect == "allow"
+    action = Action("http:GET", "api/%" + "25" * 20_000)
+    assert authority.needs(action) == set()
+    decision = authority.ask(action)
+    assert decision.code == "unreadable"
+    assert "shorter path" in decision.remedy

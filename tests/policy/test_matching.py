@@ -7,7 +7,7 @@ import pytest
 from fumehood.model import Action
 from fumehood.policy import Policy
 from fumehood.policy.matching import Rulebook
-from fumehood.policy.patterns import Regex, resource_pattern, value_pattern
+from fumehood.policy.patterns import Regex, UnreadableError, resource_pattern, value_pattern
 from fumehood.policy.rules import Rule
 from fumehood.protocols.attributes import inspect
 
@@ -74,6 +74,9 @@ def test_a_final_star_matches_the_rest_of_an_action(pattern, name, expected):
         ("api/admin", "api/%41dmin", DENY_ONLY),
         ("api/admin", "api//admin;v=1/", DENY_ONLY),
         ("api/a/b", "api/a%2Fb", DENY_ONLY),
+        ("api/priv/**", "api/%2570riv/x", DENY_ONLY),
+        ("api/priv/**", "api/%252550riv%252Fx", DENY_ONLY),
+        ("api/priv/**", "api/%2571riv/100%25", NO),
         ("api/*/c", "api/a%2Fb/c", YES),
         ("api/a%2fb", "api/a%2Fb", YES),
         ("api/a%2Fb", "api/a/b", DENY_ONLY),
@@ -275,6 +278,7 @@ def test_patterns_and_their_index_agree_with_a_plain_translation():
             assert value_pattern(s, False).matches(path) == bool(
                 re.fullmatch(plainly(s, "[^/@]", False), path)
             )
+            assert value_pattern(s, True).matches(path) == bool(re.fullmatch(plainly(s, ".", False), path))
 
 
 def test_regex_agrees_with_the_standard_library():
@@ -296,5 +300,34 @@ def test_regex_agrees_with_the_standard_library():
 def test_text_that_would_make_backtracking_endless_gets_an_answer():
     assert not resource_pattern("**a*a**a*a**a*a**b*", False).matches("a" * 100_000)
     assert not Regex("(a+)+b").matches("a" * 4096)
-    with pytest.raises(ValueError, match="too long"):
+    with pytest.raises(UnreadableError, match="too long"):
         Regex("((a?){9999}){9999}").matches("a")
+
+
+@pytest.mark.parametrize(
+    ("keys", "item", "count"),
+    [
+        ({"when": {"json.a": {"regex": "([a-z]+-?)+"}}}, "a-" * 1000, 1500),
+        ({"when": {"json.a": "*a*b*"}}, "ab" * 4000, 1500),
+        ({"when": {"json.a": 1}}, 1, 190_000),
+        ({"when": {"json.a.b": 1}}, {"b": 1}, 60_000),
+        ({"only": ["json.a.b"]}, {}, 190_000),
+    ],
+    ids=range(5),
+)
+def test_the_items_of_a_list_share_one_budget_and_each_decision_has_its_own(keys, item, count):
+    rules = book(rule("allow", **keys))
+    codes = [rules.decide(Action("http:PUT", "api/x", {"json": {"a": [item] * n}})).code for n in (count, 3)]
+    assert codes == ["unreadable", "allowed"]
+
+
+def test_rules_share_the_budget():
+    one = rule("allow", when={"json.a": 1})
+    action = Action("http:PUT", "api/x", {"json": {"a": [1] * 5000}})
+    assert [book(*[one] * n).decide(action).code for n in (1, 20)] == ["allowed", "unreadable"]
+
+
+def test_a_pattern_with_several_stars_has_an_input_limit():
+    keys = {"when": {"json.a": "*a*b*"}}
+    assert both(keys, attributes={"json.a": "ab" * 100_000}) == YES
+    assert both(keys, attributes={"json.a": "ab" * 4_000_000}) == BAD

@@ -80,3 +80,28 @@ def test_rules_keep_their_types_on_the_way_to_the_supervisor():
     policy = load(when={"json.a": [1, True, 1.5, "1"], "json.b": {"max": 3}}, only=["json.*"])
     copy = msgspec.msgpack.decode(msgspec.msgpack.encode(policy), type=Policy)
     assert repr(copy.rules) == repr(policy.rules)
+
+
+def deny(url, action, resource):
+    rule = {"effect": "deny", "action": action, "resource": resource}
+    return Policy.from_dict({"services": {"api": {"url": url}}, "rules": [rule]})
+
+
+@pytest.mark.parametrize("path", ["admin/**", "v1", "*", "v1/ab/**", "x**"])
+def test_a_resource_without_the_base_path_is_refused(path):
+    with pytest.raises(PolicyError, match="no request") as caught:
+        deny("https://api.test/v1/a", "http:*", f"api/{path}")
+    assert f"api/v1/a/{path}" in caught.value.remedy
+
+
+@pytest.mark.parametrize("resource", ["**", "api/**/x", "api/v**x", "*/*/a/x", "api/V1/%61", "api/v1/a/x/**"])
+def test_a_resource_that_can_reach_the_base_path_loads(resource):
+    assert deny("https://api.test/v1/a", "http:*", resource).rules
+
+
+@pytest.mark.parametrize("place", ["api.test:443", "API.test.", "api.test"])
+def test_a_connection_rule_cannot_deny_a_service(place):
+    with pytest.raises(PolicyError, match="do not apply") as caught:
+        deny("https://api.test", "net:connect", place)
+    assert 'action = "http:*" and resource = "api/**"' in caught.value.remedy
+    assert deny("https://api.test", "net:connect", ["api.test:22", "api.test:*", "*.test:443"]).rules

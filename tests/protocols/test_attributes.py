@@ -127,3 +127,10 @@ noise = st.lists(parts).map(b"".join) | st.binary()
 @given(noise, st.sampled_from([JSON, FORM, b"application/graphql"]) | noise, noise)
 def test_any_bytes_give_every_root_a_value_or_a_reason(body, kind, query):
     assert isinstance(read("json", body, kind, b"/?" + query), dict | None)
+
+
+@pytest.mark.parametrize("key", [b"+a", b"%20a", b"%5Ba%5D", b"]a", b"a%00b"])
+def test_a_key_that_some_servers_read_as_the_plain_one_is_unreadable(key):
+    assert read("query", target=b"/?x=1&" + key + b"=1") is None
+    assert read("form", b"x=1&" + key + b"=1", FORM) is None
+    assert read("query", target=b"/?a+b[]=" + key)

@@ -10,6 +10,18 @@ from fumehood.policy.hosts import canonical_host, grant_host
 from fumehood.policy.matching import Rulebook
 
 ANY_PORT = 65536  # no rule can name it, so only those for every port cover it
+MAX_TEXT = 2048  # bytes of each text in a record
+
+
+def cut(text: str) -> str:
+    """The workload chooses how long a path is, but not how much is kept of it."""
+    whole = text.encode(errors="backslashreplace")
+    if len(whole) <= MAX_TEXT:
+        return text
+    from hashlib import sha256
+
+    start = whole[:MAX_TEXT].decode(errors="ignore")
+    return f"{start}... ({len(whole)} bytes, sha256:{sha256(whole).hexdigest()})"
 
 
 class Authority:
@@ -83,19 +95,24 @@ class Authority:
 
     def _decide(self, action: Action, inspected: bool) -> Decision:
         try:
-            return decision_for(action, self.rules.decide(action, inspected))
+            verdict = self.rules.decide(action, inspected)
+            if verdict.code == "unreadable" and verdict.rule is None:
+                remedy = "send a shorter path with fewer escapes, or use fewer * in the rules' resources"
+                return Decision("deny", None, verdict.detail, verdict.code, remedy)
+            return decision_for(action, verdict)
         except Exception as error:  # its text could hold an attribute's value
             reason = f"the request could not be decided ({type(error).__name__})"
             return Decision("deny", None, reason, "undecidable", "send a well-formed host, path and body")
 
     def _record(self, action: Action, decision: Decision) -> Decision:
-        effect, rule, reason = decision.effect, decision.rule, decision.reason
-        code, remedy, event = decision.code, decision.remedy, None
+        effect, rule, reason = decision.effect, decision.rule, cut(decision.reason)
+        code, remedy, event = decision.code, cut(decision.remedy), None
+        name, resource = cut(action.name), cut(action.resource)
         try:
             event = self.log(
                 "decision",
-                action=action.name,
-                resource=action.resource,
+                action=name,
+                resource=resource,
                 effect=effect,
                 rule=rule,
                 code=code,
@@ -108,5 +125,5 @@ class Authority:
                 remedy = "make room for the audit log in FUMEHOOD_HOME, and start a new sandbox"
         if effect == "deny":
             with suppress(Exception):  # the answer is no, whether or not the user can be told
-                self.on_denial(Denial(action.name, action.resource, code, rule, reason, remedy))
+                self.on_denial(Denial(name, resource, code, rule, reason, remedy))
         return Decision(effect, rule, reason, code, remedy, event)

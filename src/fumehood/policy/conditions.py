@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fumehood.model import Action
-from fumehood.policy.patterns import Regex, value_pattern
+from fumehood.policy.patterns import Budget, Regex, UnreadableError, value_pattern
 from fumehood.policy.rules import TEXT_ROOTS, Condition
 
 ABSENT = object()
@@ -14,14 +14,11 @@ EMPTY = object()  # a list with no items
 NUMBER = r"-?(0|[1-9][0-9]{0,29})|-?(?=.{3,16}\Z)(0|[1-9][0-9]*)\.[0-9]+"
 
 
-class UnreadableError(Exception):
-    """What a rule needs cannot be judged. The message holds no value."""
-
-
 class Attributes:
     """One action's attributes. If they must have been `inspected`, a missing root is not an empty one."""
 
-    def __init__(self, action: Action, inspected: bool) -> None:
+    def __init__(self, action: Action, inspected: bool, budget: Budget) -> None:
+        self.budget = budget
         self.unreadable = dict(action.unreadable)
         self.inspected = inspected
         self.roots: dict[str, Any] = {"tainted": False}
@@ -55,31 +52,34 @@ class Attributes:
         """Each item that a server might take for this attribute."""
         if name not in self.found:
             root, _, rest = name.partition(".")
-            self.found[name] = list(_find(self.root(root), rest, name, root in TEXT_ROOTS))
+            self.found[name] = list(_find(self.root(root), rest, name, root in TEXT_ROOTS, self.budget))
         return self.found[name]
 
 
-def _find(value: object, path: str, name: str, flat: bool) -> Iterator[Any]:
+def _find(value: object, path: str, name: str, flat: bool, budget: Budget) -> Iterator[Any]:
     if isinstance(value, list | tuple):
         if flat:
             raise UnreadableError(f"{name} is repeated")
         items = value or [ABSENT if path else EMPTY]
     else:
         items = [value]
+    budget.spend(2 * len(items))
     for item in items:
         if not path or item is ABSENT:
             yield item
         elif isinstance(item, Mapping):
-            yield from _find_key(item, path, name, flat)
+            yield from _find_key(item, path, name, flat, budget)
         else:
             raise UnreadableError(f"{name} has the wrong type")
 
 
-def _find_key(table: Mapping[str, Any], path: str, name: str, flat: bool) -> Iterator[Any]:
+def _find_key(table: Mapping[str, Any], path: str, name: str, flat: bool, budget: Budget) -> Iterator[Any]:
     """Some servers take "Admin" or "admin[]" for "admin", or the key "a.b" for b within a. Others do not.
 
     So such a key counts both as the attribute and as its absence: an allow rule needs both, a deny rule one.
     """
+    budget.spend(8 + 2 * len(table))
+    budget.read("".join(table))
     exact = path if flat else path.partition(".")[0]
     wanted = path.casefold()
     if flat:
@@ -92,7 +92,7 @@ def _find_key(table: Mapping[str, Any], path: str, name: str, flat: bool) -> Ite
         yield ABSENT
     for key in keys:
         rest = "" if flat else ".".join(path.split(".")[str(key).count(".") + 1 :])
-        yield from _find(table[key], rest, name, flat)
+        yield from _find(table[key], rest, name, flat, budget)
 
 
 class Check:
@@ -108,16 +108,18 @@ class Check:
 
     def holds(self, attributes: Attributes) -> bool:
         # Every item is judged, so that a wrong type denies wherever in the list it stands.
-        results = [self._meets(item) for item in attributes.values(self.name)]
+        items = attributes.values(self.name)
+        attributes.budget.spend(len(items) * (6 + len(self.patterns) + len(self.numbers) // 16))
+        results = [self._meets(item, attributes.budget) for item in items]
         return any(results) if self.wide else all(results)
 
-    def _meets(self, item: object) -> bool:
+    def _meets(self, item: object, budget: Budget) -> bool:
         condition = self.condition
         if item is ABSENT or condition.present is False:
             return item is ABSENT and condition.present is False
         if item is EMPTY:
             return self.wide and condition == Condition(present=True)
-        met = not condition.values or self._is_listed(item)
+        met = not condition.values or self._is_listed(item, budget)
         if condition.min is not None or condition.max is not None:
             number = self._number(item)
             if number is None:
@@ -128,16 +130,18 @@ class Check:
             if not isinstance(item, str):
                 raise UnreadableError(f"{self.name} is not a string")
             try:
-                met &= self.regex.matches(item)
+                met &= self.regex.matches(item, budget)
             except ValueError as error:
                 raise UnreadableError(f"{self.name} {error}") from None
         return met
 
-    def _is_listed(self, item: object) -> bool:
+    def _is_listed(self, item: object, budget: Budget) -> bool:
         results = []
         if self.patterns and isinstance(item, str):
+            if self.wide:
+                budget.read(item)
             text = item.casefold() if self.wide else item
-            results.append(any(pattern.matches(text) for pattern in self.patterns))
+            results.append(any(pattern.matches(text, budget) for pattern in self.patterns))
         if self.booleans and (isinstance(item, bool) or (self.flat and item in ("true", "false"))):
             results.append((item in (True, "true")) in self.booleans)
         if self.numbers and (number := self._number(item)) is not None:
@@ -172,9 +176,10 @@ class Only:
         elif read.get("form") and "json" in attributes.unreadable:
             spare = "json"
         values = {root: attributes.root(root) for root in self.roots if root != spare}
-        return all(self._within(value, (root,)) for root, value in values.items())
+        return all(self._within(value, (root,), attributes.budget) for root, value in values.items())
 
-    def _within(self, value: object, path: tuple[str, ...]) -> bool:
+    def _within(self, value: object, path: tuple[str, ...], budget: Budget) -> bool:
+        budget.spend(3)
         if path in self.listed:
             flat = path[0] in TEXT_ROOTS and len(path) > 1
             if flat and isinstance(value, list | tuple):
@@ -182,7 +187,10 @@ class Only:
             return True
         if path not in self.parents:
             return False
+        tables = value if isinstance(value, list | tuple) else [value]
+        budget.spend(4 * len(tables))
         return all(
-            isinstance(table, Mapping) and all(self._within(table[key], (*path, key)) for key in table)
-            for table in (value if isinstance(value, list | tuple) else [value])
+            isinstance(table, Mapping)
+            and all(self._within(table[key], (*path, key), budget) for key in table)
+            for table in tables
         )

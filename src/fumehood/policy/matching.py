@@ -8,9 +8,9 @@ from typing import Literal
 import msgspec
 
 from fumehood.model import Action
-from fumehood.policy.conditions import Attributes, Check, Only, UnreadableError
+from fumehood.policy.conditions import Attributes, Check, Only
 from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern, is_ip, split_host_port
-from fumehood.policy.patterns import Pattern, resource_pattern
+from fumehood.policy.patterns import Budget, Pattern, UnreadableError, resource_pattern
 from fumehood.policy.rules import KINDS, Effect, Kind, Rule, covers, rule_name
 
 ALLOW_LIST = "network.allow"  # the name of the rule that its entries make
@@ -103,9 +103,15 @@ class Index:
         return found
 
 
-def readings(path: str) -> set[str]:
+def readings(path: str, budget: Budget) -> set[str]:
     """Each path that a server might take this one for. A deny rule has to match only one."""
-    found = _decodings(path)
+    found, fresh = {path.casefold()}, {path} if "%" in path else set()
+    while fresh:  # each proxy on the way may decode it once more
+        one = fresh.pop()
+        budget.spend(40 + 4 * one.count("%") + len(one) // 8)
+        decoded = _decodings(one) - found
+        found |= decoded
+        fresh |= {new for new in decoded if "%" in new}
     found |= {re.sub(r";[^/]*", "", one) for one in found if ";" in one}
     found |= {re.sub(r"/+", "/", one) for one in found if "//" in one}
     return found | {one[:-1] for one in found if one.endswith("/")}
@@ -120,7 +126,7 @@ def _decodings(path: str) -> set[str]:
     return {path.casefold(), "%2f".join(parts).casefold(), "/".join(parts).casefold()}
 
 
-def _as_sent(pattern: str) -> str:
+def as_sent(pattern: str) -> str:
     """As the gateway spells paths: unreserved characters bare, and every other escape in upper case."""
 
     def respell(found: re.Match[str]) -> str:
@@ -153,7 +159,7 @@ class Section:
                     for reading in _decodings(source):
                         self.wide.add(reading.split("/"), Target(compiled, reading))
                 else:
-                    for spelling in {source, _as_sent(source)}:
+                    for spelling in {source, as_sent(source)}:
                         self.narrow.add(spelling.split("/"), Target(compiled, spelling))
 
     def _add_host(self, rule: Compiled, source: str) -> None:
@@ -170,11 +176,13 @@ class Section:
         for spelling in (host, "127.0.0.1", "::1") if host == "localhost" else (host,):
             yield from (t for t in self.narrow.near(spelling[::-1].split(".")) if t.has_host(spelling))
 
-    def for_path(self, path: str) -> list[Target]:
-        found = [t for t in self.narrow.near(path.split("/")) if t.pattern.matches(path)]
+    def for_path(self, path: str, budget: Budget) -> list[Target]:
+        found = [t for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, budget)]
         if self.wide.below or self.wide.targets:
-            for reading in readings(path):
-                found += [t for t in self.wide.near(reading.split("/")) if t.pattern.matches(reading)]
+            for reading in readings(path, budget):
+                near = self.wide.near(reading.split("/"))
+                budget.spend(len(near) + len(reading) // 16)
+                found += [t for t in near if t.pattern.matches(reading, budget)]
         return found
 
 
@@ -210,29 +218,38 @@ class Rulebook:
     def for_host(self, host: str) -> list[Target]:
         return [target for section in self.sections("net:connect") for target in section.for_host(host)]
 
-    def covering(self, action: Action) -> list[Compiled]:
+    def covering(self, action: Action, budget: Budget | None = None) -> list[Compiled]:
         """The rules whose action and resource match. Raises ValueError for a malformed host."""
-        name, path = action.name, action.resource
+        name, path, budget = action.name, action.resource, budget or Budget()
         if name == "net:connect":
             host, port = place_of(path)
             return [t.rule for t in self.for_host(host) if t.ports is None or port in t.ports]
-        rules = [t.rule for section in self.sections(name) for t in section.for_path(path)]
+        rules = [t.rule for section in self.sections(name) for t in section.for_path(path, budget)]
         if name not in self.by_action:  # some servers take `delete` for DELETE
             word, _, verb = name.partition(":")
             usual = self.sections(f"{word}:{verb.upper()}")
-            rules += [t.rule for section in usual for t in section.for_path(path) if t.rule.wide]
+            rules += [t.rule for section in usual for t in section.for_path(path, budget) if t.rule.wide]
         return rules
 
     def needs(self, action: Action) -> set[str]:
-        return {root for rule in self.covering(action) for root in rule.reads} if self.conditional else set()
+        try:
+            rules = self.covering(action) if self.conditional else []
+        except UnreadableError:
+            return set()  # the decision will deny, whatever is read
+        return {root for rule in rules for root in rule.reads}
 
     def decide(self, action: Action, inspected: bool = False) -> Verdict:
         """Deny beats ask, ask beats allow, and no match is deny. Among equals, the first name is given."""
+        budget = Budget()
+        try:
+            rules = self.covering(action, budget)
+        except UnreadableError:
+            return Verdict("deny", "unreadable", None, "the path takes too long to judge")
         matched: dict[Effect, str] = {}
         attributes, unreadable, near = None, None, ""
-        for rule in sorted(set(self.covering(action)), key=lambda rule: rule.name):
+        for rule in sorted(set(rules), key=lambda rule: rule.name):
             if rule.checks:
-                attributes = attributes or Attributes(action, inspected and bool(rule.kind.fields))
+                attributes = attributes or Attributes(action, inspected and bool(rule.kind.fields), budget)
                 try:
                     failed = [what for what, check in rule.checks.items() if not check.holds(attributes)]
                 except UnreadableError as error:

@@ -10,25 +10,48 @@ from collections.abc import Callable
 from typing import Any
 
 MAX_REGEX_INPUT = 4096
-MAX_REGEX_STEPS = 100_000  # some tens of milliseconds
 MAX_REGEX_DEPTH = 20
+MAX_WORK = 120_000  # steps in one decision: some tens of milliseconds
 
 Test = Callable[[str], object]
+
+
+class UnreadableError(Exception):
+    """What a rule needs cannot be judged. The message holds no value."""
+
+
+class Budget:
+    """The work left to one decision. Items and characters are priced in steps, and paid for in advance."""
+
+    left = MAX_WORK
+
+    def spend(self, steps: int) -> None:
+        self.left -= steps
+        if self.left < 0:
+            raise UnreadableError("the request takes too long to judge; send fewer or shorter values")
+
+    def read(self, text: str) -> None:
+        """One pass over the text. Python has faster loops for ASCII."""
+        self.spend(2 + len(text) // (32 if text.isascii() else 16))
 
 
 class Text:
     """Bit N stands for the position before character N."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, budget: Budget) -> None:
+        self.budget = budget
+        self.scan = 8 + len(text) // (24 if text.isascii() else 3)  # the price of marking each character
+        budget.spend(self.scan)
         self.backwards = text[::-1]
         self.letters = set(text)
         self.end = 1 << len(text)
         self.known: dict[Test | str, int] = {}
-        self.steps = 0
+        self.step = 1 + len(text) // 2048  # the price of moving every position
 
     def where(self, test: Test | str) -> int:
         """The positions before this character, or before each that passes this test."""
         if test not in self.known:
+            self.budget.spend(self.scan + 2 * len(self.letters))
             passes = test.__eq__ if isinstance(test, str) else test
             digits = {ord(letter): "1" if passes(letter) else "0" for letter in self.letters}
             self.known[test] = int(self.backwards.translate(digits) or "0", 2)
@@ -56,21 +79,34 @@ class Pattern:
     def passes(self, text: str) -> bool:
         return not (self.stop and self.stop.search(text))
 
-    def matches(self, text: str) -> bool:
+    def matches(self, text: str, budget: Budget | None = None) -> bool:
         text = self.lead + text
         end = len(text) - len(self.tail)
         if end < len(self.head) or not text.startswith(self.head) or not text.endswith(self.tail):
             return False
         text = text[len(self.head) : end]
+        budget = budget or Budget()
+        budget.read(text)
         if len(self.middle) > 1:
-            return self._walk(Text(text))
+            return self._walk(Text(text, budget)) if self.stop else self._search(text, budget)
         if not text or not self.middle:
             return not text
         return self.passes(text) if self.middle[0] == "*" else self.middle[0][0] in ("*", text[0])
 
+    def _search(self, text: str, budget: Budget) -> bool:
+        """Where nothing stops a star, the first place that each part fits is the best."""
+        budget.spend(len(self.middle))
+        at = 0
+        for part in self.middle[1::2]:
+            if (at := text.find(part, at)) < 0:
+                return False
+            at += len(part)
+        return True
+
     def _walk(self, text: Text) -> bool:
         at = 1
         for index, part in enumerate(self.middle):
+            text.budget.spend(text.step * (2 + len(part)))
             if index % 2:
                 for letter in part:
                     at = at and (at & text.where(letter)) << 1
@@ -109,11 +145,11 @@ class Regex:
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(str(error)) from None
 
-    def matches(self, value: str) -> bool:
-        """Whether the whole value matches. Raises ValueError if that is too much work."""
+    def matches(self, value: str, budget: Budget | None = None) -> bool:
+        """Whether the whole value matches. Raises ValueError if it is too long."""
         if len(value) > MAX_REGEX_INPUT:
             raise ValueError(f"is over {MAX_REGEX_INPUT} characters long")
-        text = Text(value)
+        text = Text(value, budget or Budget())
         return self.step(text, 1) >= text.end
 
     def _sequence(self, tree: Any, flags: int, depth: int) -> Step:
@@ -122,9 +158,7 @@ class Regex:
         steps = [self._step(node, flags, depth + 1) for node in tree]
 
         def sequence(text: Text, at: int) -> int:
-            text.steps += len(steps) + 1
-            if text.steps > MAX_REGEX_STEPS:
-                raise ValueError("takes too long to match")
+            text.budget.spend(text.step * (len(steps) + 2))
             for step in steps:
                 at = at and step(text, at)
             return at
@@ -149,6 +183,7 @@ class Regex:
 
 def _places(anchor: re.Pattern[str], text: Text) -> int:
     if anchor.search not in text.known:
+        text.budget.spend(text.step * (8 + len(text.backwards)))
         text.known[anchor.search] = sum(1 << found.start() for found in anchor.finditer(text.backwards[::-1]))
     return text.known[anchor.search]
 

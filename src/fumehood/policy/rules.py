@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
-from fumehood.policy.hosts import host_pattern
+from fumehood.policy.hosts import WEB_PORTS, host_pattern
 from fumehood.policy.reader import ListOf, MapOf, Table, boolean, expected, nearest, one_of, shown, text
 
 if TYPE_CHECKING:
@@ -234,13 +234,21 @@ def _resource_error(kind: Kind, pattern: str, rule: Rule, policy: "Policy") -> P
             return PolicyError(f"{shown(pattern)} is not a host: {error}", 'write "*.example.com:443"')
         if rule.effect != "deny" and (host, port) == ("localhost", "*"):
             return PolicyError("the ports of localhost are granted one by one", 'write "localhost:8080"')
+        for name, service in policy.services.items() if rule.effect != "allow" else ():
+            to = service.endpoint
+            if to.host == host and to.port in (WEB_PORTS if port is None else (port,)):
+                return PolicyError(
+                    f"{shown(pattern)} is the service {name}, to which net:connect rules do not apply",
+                    f'write action = "http:*" and resource = "{name}/**"; "HOST:*" covers the other ports',
+                )
         return None
     from fumehood.policy.patterns import resource_pattern
 
     first, _, path = pattern.partition("/")
     wide = rule.effect != "allow"
     start = resource_pattern(first.partition("**")[0] + "*" * ("**" in first), wide)
-    if not any(start.matches(name.casefold() if wide else name) for name in policy.services):
+    bases = {name: service.endpoint.path for name, service in policy.services.items() if start.matches(name)}
+    if not bases:
         remedy = "start the resource with a service's name: " + ", ".join(policy.services)
         if not policy.services:
             remedy = "add a [services.NAME] table with a url, and start the resource with NAME"
@@ -250,4 +258,27 @@ def _resource_error(kind: Kind, pattern: str, rule: Rule, policy: "Policy") -> P
             'a path has no ?, #, backslash or dot segment; test a query with when = { "query.NAME" = ... }'
         )
         return PolicyError(f"{shown(pattern)} can match no request", remedy)
+    if not any(not base or _reaches(pattern, name + base, wide) for name, base in bases.items()):
+        name, base = next(iter(bases.items()))
+        whole = f"{name}{base}/{path}".removesuffix("/")
+        message = f"{shown(pattern)} can match no request: every path of {name} starts with {shown(base)}"
+        return PolicyError(message, f"write the whole path, such as {shown(whole)}")
     return None
+
+
+def _reaches(pattern: str, base: str, wide: bool) -> bool:
+    """Whether the pattern can match the base, or a path beneath it."""
+    from fumehood.policy.matching import as_sent, readings
+    from fumehood.policy.patterns import Budget, UnreadableError, resource_pattern
+
+    try:
+        sources = readings(pattern, Budget()) if wide else {as_sent(pattern)}
+        for path in readings(base, Budget()) if wide else {as_sent(base)}:
+            for source in sources:
+                start, stars, _ = source.partition("**")
+                segments = (start + stars).split("/")[: path.count("/") + 1]
+                if resource_pattern("/".join(segments), wide).matches(path):
+                    return True
+    except UnreadableError:
+        raise PolicyError(f"{shown(pattern)} takes too long to match", "write it more simply") from None
+    return False

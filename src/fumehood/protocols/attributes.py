@@ -103,6 +103,9 @@ def read_pairs(text: bytes) -> dict[str, str]:
     for pair in filter(None, text.replace(b"+", b" ").split(b"&")):
         name, _, value = pair.partition(b"=")
         pairs.append((unquote_to_bytes(name).decode(), unquote_to_bytes(value).decode()))
+    # PHP drops leading spaces and stops at NUL; Rack and Express read [a] as a, and Rack ]a too.
+    if any(name[:1].isspace() or name.startswith(("[", "]")) or "\0" in name for name, _ in pairs):
+        raise Unreadable("a key starts with a space or a bracket, or holds NUL")
     fields = unique(pairs)
     if any("[" in name and name.partition("[")[0] in fields for name in fields):
         raise Unreadable("a key is repeated, with and without brackets")
