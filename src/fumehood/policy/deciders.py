@@ -1,0 +1,192 @@
+"""`[[deciders]]`: the engines that are asked about what the rules allow, and the checks that they can work."""
+
+import re
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from fumehood.errors import FumehoodError, PolicyError
+from fumehood.policy.reader import Check, ListOf, Table, one_of, path, shown, text, variable
+from fumehood.policy.rules import MAX_PATTERN, Rule, action_pattern, check_rules, kinds_of
+from fumehood.policy.services import anchor, is_loopback, parse_url
+from fumehood.policy.units import parse_duration
+
+if TYPE_CHECKING:
+    from fumehood.policy.schema import Policy
+
+MAX_TIMEOUT = 60
+WORD = r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,253}"  # an OpenFGA type or relation
+SLOT = r"\{([^{}]*)\}"  # a capture's name, or with a dot an attribute's
+UNSAFE = r"[#:*\s]"  # these would turn an object's ID into a userset, another type or a wildcard
+
+
+class RelationCheck(msgspec.Struct, frozen=True, kw_only=True):
+    """For these actions, the principal must have `relation` to `object`."""
+
+    action: tuple[str, ...]
+    resource: str = "**"
+    relation: str
+    object: str
+
+
+class Decider(msgspec.Struct, frozen=True, kw_only=True):
+    engine: Literal["opa", "openfga"]
+    name: str = ""
+    url: str | None = None
+    action: tuple[str, ...] = ("*",)
+    resource: tuple[str, ...] | None = None
+    timeout: float = 2.0
+    token_env: str | None = None
+    send: tuple[str, ...] | None = None
+    model: str | None = None
+    tuples: str | None = None
+    store: str | None = None
+    model_id: str | None = None
+    checks: tuple[RelationCheck, ...] = ()
+    unmapped: Literal["allow", "deny"] | None = None
+
+    def files(self) -> tuple[str, ...]:
+        """What it reads, which no workload may change."""
+        return tuple(name for name in (self.model, self.tuples) if name)
+
+    def anchored(self, folder: str) -> "Decider":
+        """With its paths starting at `folder`, unless an earlier file has settled them."""
+        model, tuples = (name and anchor(name, folder) for name in (self.model, self.tuples))
+        return replace(self, model=model, tuples=tuples)
+
+
+def decider_name(decider: Decider, index: int) -> str:
+    return decider.name or f"deciders[{index}]"
+
+
+def _like(pattern: str, remedy: str) -> Check:
+    def check(value: object) -> str:
+        given = text(value)
+        if len(given) > MAX_PATTERN or not given.isprintable() or not re.fullmatch(pattern, given):
+            raise PolicyError(f"{shown(given)} cannot be used here", remedy)
+        return given
+
+    return check
+
+
+def _url(value: object) -> str:
+    parse_url(url := text(value))
+    return url
+
+
+def _timeout(value: object) -> float:
+    if not 0 < (seconds := parse_duration(value)) <= MAX_TIMEOUT:
+        raise PolicyError(f"is not within {MAX_TIMEOUT} seconds", 'write timeout = "2s"')
+    return seconds
+
+
+_PATTERN = _like(".+", 'write a pattern such as "github/repos/**"')
+_ID = _like("[A-Za-z0-9_-]{1,64}", "write the ID that the OpenFGA server gave")
+_CHECK = Table(
+    RelationCheck,
+    {
+        "action": ListOf(action_pattern),
+        "resource": _PATTERN,
+        "relation": _like(WORD, 'name a relation of the model, such as "reader"'),
+        "object": _like(WORD + r":[^#:*\s]+", 'write "repo:{owner}/{name}", with no #, * or space'),
+    },
+)
+DECIDER = Table(
+    Decider,
+    {
+        "engine": one_of("opa", "openfga"),
+        "name": _like(r"\S.{0,199}", 'write up to 200 characters, such as "company"'),
+        "url": _url,
+        "action": ListOf(action_pattern),
+        "resource": ListOf(_PATTERN),
+        "timeout": _timeout,
+        "token_env": variable,
+        "send": ListOf(_like("[a-z_]+", 'name whole groups of attributes, such as "query" or "json"')),
+        "model": path,
+        "tuples": path,
+        "store": _ID,
+        "model_id": _ID,
+        "checks": ListOf(_CHECK),
+        "unmapped": one_of("allow", "deny"),
+    },
+)
+
+# For each way to decide: the keys that it needs, and those that it would ignore.
+_KEYS = {
+    "OPA": ("url", "model tuples store model_id checks unmapped"),
+    "an OpenFGA server": ("store checks", "model tuples send"),
+    "OpenFGA without a url": ("model tuples checks", "store model_id token_env send"),
+}
+
+
+def check_deciders(policy: "Policy") -> None:
+    """Refuses a decider that lacks something, or has a part that could never apply."""
+    names = [decider_name(decider, index) for index, decider in enumerate(policy.deciders)]
+    for name, decider in zip(names, policy.deciders, strict=True):
+        try:
+            if names.count(name) > 1:
+                raise PolicyError("another decider has this name", "give each a name of its own")
+            _check_decider(decider, policy)
+        except FumehoodError as error:
+            raise type(error)(f"decider {shown(name)}: {error.message}", error.remedy) from None
+
+
+def _check_decider(decider: Decider, policy: "Policy") -> None:
+    way = list(_KEYS)[0 if decider.engine == "opa" else 1 if decider.url else 2]
+    needed, ignored = _KEYS[way]
+    for key in needed.split():
+        if not getattr(decider, key):
+            raise PolicyError(f"{way} needs {key}", f"add the key {key}")
+    for key in ignored.split():
+        if getattr(decider, key) not in (None, ()):
+            raise PolicyError(f"{way} does not use {key}", f"remove {key}")
+    if decider.engine == "openfga" and not re.fullmatch(WORD + r":[^#:*\s]+", policy.principal or ""):
+        raise PolicyError("OpenFGA needs a principal, as TYPE:ID", 'put principal = "user:anne" at the top')
+    if decider.url:
+        to = parse_url(decider.url)
+        if decider.engine == "opa" and "/v1/data/" not in to.path:
+            raise PolicyError("the url names no rule", 'end it like "/v1/data/agent/allow"')
+        if decider.token_env and not (to.tls or is_loopback(to.host)):
+            raise PolicyError(f"its token would go to {to.host} unencrypted", "use https://")
+    if decider.token_env in policy.env.passed:
+        raise PolicyError("env.pass would put its token inside the sandbox", "do not pass it")
+    if unknown := set(decider.send or ()) - attribute_roots(decider.action):
+        remedy = "they have: " + (", ".join(sorted(attribute_roots(decider.action))) or "none")
+        raise PolicyError(f"its actions have no attributes under {shown(min(unknown))}", remedy)
+    _can_match(Rule(effect="deny", action=decider.action, resource=decider.resource), policy)
+    for check in decider.checks:
+        _check_mapping(check, policy)
+
+
+def attribute_roots(actions: tuple[str, ...]) -> set[str]:
+    return {name.partition(".")[0] for kind in kinds_of(actions) for name in (*kind.fields, *kind.attributes)}
+
+
+def _can_match(rule: Rule, policy: "Policy") -> None:
+    if rule.action != ("*",) or rule.resource is not None:
+        try:
+            check_rules(replace(policy, rules=(rule,)))
+        except PolicyError as error:
+            raise PolicyError(error.message.partition(": ")[2], error.remedy) from None
+
+
+def _check_mapping(check: RelationCheck, policy: "Policy") -> None:
+    captures: list[str] = []
+    for index, segment in enumerate(segments := check.resource.split("/")):
+        if "{" in segment or "}" in segment:
+            if not re.fullmatch(r"\{[A-Za-z_]\w*\}", segment) or segment[1:-1] in captures:
+                remedy = 'give each a whole segment and a name of its own: "api/docs/{id}"'
+                raise PolicyError(f"{shown(segment)} is not a capture", remedy)
+            if "**" in "/".join(segments[:index]):
+                raise PolicyError("a capture after ** could be any segment", "put captures before **")
+            captures.append(segment[1:-1])
+    if re.search("[{}]", re.sub(SLOT, "", check.object)):
+        raise PolicyError(f"{shown(check.object)} has an unmatched brace", 'write "doc:{id}"')
+    for name in re.findall(SLOT, check.object):
+        root, _, rest = name.partition(".")
+        if name not in captures and not (rest and root in attribute_roots(check.action)):
+            remedy = "capture it in the resource, or name an attribute such as {json.id}"
+            raise PolicyError(f"nothing fills {shown(name)} in {shown(check.object)}", remedy)
+    resource = None if check.resource == "**" else (re.sub(SLOT, "*", check.resource),)
+    _can_match(Rule(effect="deny", action=check.action, resource=resource), policy)
