@@ -1,0 +1,80 @@
+"""Hands one owner's questions to code in the caller's process."""
+
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from fumehood.authority import pending
+from fumehood.authority.pending import Answer, Request
+from fumehood.errors import FumehoodError, PolicyError
+
+Verdict = bool | tuple[bool, str]
+OnAsk = Callable[[Request], Verdict | Awaitable[Verdict]]
+INTERVAL = 0.025
+
+
+class Watcher:
+    """A thread that calls `on_request` once for each of the owner's questions."""
+
+    def __init__(self, state: str, owner: str, on_request: Callable[[Request], None]) -> None:
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, args=(state, owner, on_request), daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self, state: str, owner: str, on_request: Callable[[Request], None]) -> None:
+        seen: set[str] = set()
+        while not self._closed.wait(INTERVAL):
+            # Whatever fails here leaves a question unanswered, which is a no.
+            with suppress(FumehoodError):
+                ours = {n for n in pending.names(state) if n.startswith("ap_") and n.endswith(f".{owner}")}
+                for name in ours - seen:
+                    with suppress(FumehoodError, OSError, RuntimeError):
+                        if request := pending.read(state, name):
+                            on_request(request)
+                seen = ours
+
+
+class Responder(Watcher):
+    """Each question gets a thread of its own, so a slow callback holds up no other."""
+
+    def __init__(self, state: str, owner: str, on_ask: OnAsk) -> None:
+        if not callable(on_ask):
+            raise PolicyError(
+                f"on_ask must be a function, not this {type(on_ask).__name__}",
+                remedy="pass one that takes the request, and returns True or False",
+            )
+
+        def respond(request: Request) -> None:
+            answer = consult(on_ask, request)
+            with suppress(FumehoodError):  # a person or the deadline came first
+                pending.give(state, request.id, answer)
+
+        super().__init__(
+            state,
+            owner,
+            lambda request: threading.Thread(target=respond, args=(request,), daemon=True).start(),
+        )
+
+
+async def awaited(verdict: Awaitable[Verdict]) -> Verdict:
+    return await verdict
+
+
+def consult(on_ask: OnAsk, request: Request) -> Answer:
+    """Only True itself approves: "no", 1 and a forgotten return do not."""
+    try:
+        verdict: object = on_ask(request)
+        if isinstance(verdict, Awaitable):
+            import asyncio
+
+            verdict = asyncio.run(awaited(verdict))
+    except BaseException as error:  # its text could hold a body, which the log omits
+        return Answer(False, "on_ask", f"on_ask raised {type(error).__name__}")
+    match verdict:
+        case bool():
+            return Answer(verdict, "on_ask")
+        case (bool() as approved, str() as reason):
+            return Answer(approved, "on_ask", reason[: pending.MAX_REASON])
+    return Answer(False, "on_ask", f"on_ask returned {type(verdict).__name__}, not True or False")
