@@ -5,6 +5,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fumehood.async_sandbox import AsyncProcess, AsyncSandbox
     from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError, UnsupportedError
+    from fumehood.guard import Guard
     from fumehood.model import Result
     from fumehood.policy import Policy
     from fumehood.process import Process
@@ -17,6 +18,7 @@ __all__ = [
     "AsyncSandbox",
     "DeniedError",
     "FumehoodError",
+    "Guard",
     "Policy",
     "PolicyError",
     "Process",
@@ -31,6 +33,7 @@ __all__ = [
 _MODULES = {
     "AsyncProcess": "async_sandbox",
     "AsyncSandbox": "async_sandbox",
+    "Guard": "guard",
     "Policy": "policy",
     "Process": "process",
     "Result": "model",

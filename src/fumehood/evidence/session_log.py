@@ -1,0 +1,41 @@
+"""The log of decisions made in the caller's own process, with no sandbox: a Guard's, or an apply's."""
+
+import threading
+from typing import Any
+
+from fumehood.errors import SetupError
+from fumehood.evidence.audit import AuditLog
+
+
+class SessionLog:
+    """For any thread. The first event makes the file; `start` is added to its `sandbox.start`."""
+
+    def __init__(self, state: str, id: str, policy_hash: str, *, keep: float | str, **start: Any) -> None:
+        self.id = id
+        self.failed = False
+        self._state, self._policy_hash, self._keep, self._start = state, policy_hash, keep, start
+        self._lock = threading.RLock()
+        self._log: AuditLog | None = None
+        self._started = self._sealed = False
+
+    @property
+    def path(self) -> str | None:
+        return self._log.path if self._log and self._started else None
+
+    def append(self, type: str, /, **fields: Any) -> int:
+        with self._lock:
+            if self._sealed:
+                raise SetupError(f"the log of {self.id} is sealed", "start again")
+            self._log = self._log or AuditLog(self._state, self.id, keep=self._keep)
+            if not self._started:
+                self._log.append("sandbox.start", policy_hash=self._policy_hash, **self._start)
+                self._started = True
+            self.failed |= fields.get("effect") == "deny"
+            return self._log.append(type, **fields)
+
+    def seal(self, **fields: Any) -> None:
+        """Does nothing the second time, or if nothing was logged."""
+        with self._lock:
+            sealed, self._sealed = self._sealed, True
+            if self._log and not sealed:
+                self._log.seal(self._policy_hash, failed=self.failed, **{"reason": "closed", **fields})
