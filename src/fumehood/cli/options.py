@@ -17,7 +17,7 @@ LISTS = {
     "publish": ("network", "publish", "PORT", "open this port of the sandbox on the host's loopback"),
 }
 VALUES = {
-    "mode": ("filesystem", "mode", "MODE", "read-only, workspace-write (default) or ephemeral"),
+    "mode": ("filesystem", "mode", "MODE", "read-only, workspace-write (default), staged or ephemeral"),
     "home": ("filesystem", "home", "NAME", "a private HOME that lasts between runs"),
     "network": ("network", "mode", "MODE", "disabled (default), proxy or unmanaged"),
     "timeout": ("limits", "timeout", "TIME", "stop the command after, say, 30s"),

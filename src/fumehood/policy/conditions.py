@@ -1,7 +1,7 @@
 """`when` and `only`: what a rule asks of an action's attributes."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from fumehood.model import Action
@@ -15,9 +15,9 @@ NUMBER = r"-?(0|[1-9][0-9]{0,29})|-?(?=.{3,16}\Z)(0|[1-9][0-9]*)\.[0-9]+"
 
 
 class Attributes:
-    """One action's attributes. If they must have been `inspected`, a missing root is not an empty one."""
+    """One action's attributes. The `inspected` roots must have been read: a missing one is not empty."""
 
-    def __init__(self, action: Action, inspected: bool, budget: Budget) -> None:
+    def __init__(self, action: Action, inspected: Collection[str], budget: Budget) -> None:
         self.budget = budget
         self.unreadable = dict(action.unreadable)
         self.inspected = inspected
@@ -44,7 +44,7 @@ class Attributes:
     def root(self, root: str) -> Any:
         if root in self.unreadable:
             raise UnreadableError(f"the request's {root} cannot be read: {self.unreadable[root][:200]}")
-        if root not in self.roots and self.inspected:
+        if root not in self.roots and root in self.inspected:
             raise UnreadableError(f"the request's {root} was not read")
         return self.roots.get(root, {})
 
@@ -78,6 +78,17 @@ def _find_key(table: Mapping[str, Any], path: str, name: str, flat: bool, budget
 
     So such a key counts both as the attribute and as its absence: an allow rule needs both, a deny rule one.
     """
+    exact, keys = keys_for(table, path, name, flat, budget)
+    if not exact:
+        yield ABSENT
+    for key, rest in keys:
+        yield from _find(table[key], rest, name, flat, budget)
+
+
+def keys_for(
+    table: Mapping[str, Any], path: str, name: str, flat: bool, budget: Budget
+) -> tuple[bool, list[tuple[str, str]]]:
+    """Whether the table has the very key; and the key that could be meant, with the rest of the path."""
     budget.spend(8 + 2 * len(table))
     budget.read("".join(table))
     exact = path if flat else path.partition(".")[0]
@@ -88,11 +99,8 @@ def _find_key(table: Mapping[str, Any], path: str, name: str, flat: bool, budget
         keys = [key for key in table if f"{wanted}.".startswith(f"{str(key).casefold()}.")]
     if len(keys) > 1:
         raise UnreadableError(f"{name} is repeated")
-    if keys != [exact]:
-        yield ABSENT
-    for key in keys:
-        rest = "" if flat else ".".join(path.split(".")[str(key).count(".") + 1 :])
-        yield from _find(table[key], rest, name, flat, budget)
+    rests = ["" if flat else ".".join(path.split(".")[str(key).count(".") + 1 :]) for key in keys]
+    return keys == [exact], list(zip(keys, rests, strict=True))
 
 
 class Check:

@@ -1,9 +1,10 @@
 """The one decision: which rules cover an action, and what they add up to."""
 
 import re
+import time
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -12,6 +13,11 @@ from fumehood.policy.conditions import Attributes, Check, Only
 from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern, is_ip, split_host_port
 from fumehood.policy.patterns import Budget, Pattern, UnreadableError, resource_pattern
 from fumehood.policy.rules import KINDS, Effect, Kind, Rule, covers, rule_name
+
+if TYPE_CHECKING:
+    from decimal import Decimal
+
+    from fumehood.policy import budgets
 
 ALLOW_LIST = "network.allow"  # the name of the rule that its entries make
 
@@ -43,7 +49,12 @@ class Compiled:
     @cached_property
     def reads(self) -> set[str]:
         roots = {name.partition(".")[0] for name in self.rule.when} - {"tainted"}
-        return roots.union(() if self.rule.only is None else self.kind.fields)
+        return roots.union(() if self.rule.only is None else self.kind.fields) & self.kind.roots
+
+    @property
+    def always(self) -> bool:
+        """Whether it holds for every action that it covers, at any time."""
+        return not self.checks and self.rule.during is None
 
 
 class Target:
@@ -159,7 +170,7 @@ class Section:
                     for reading in _decodings(source):
                         self.wide.add(reading.split("/"), Target(compiled, reading))
                 else:
-                    for spelling in {source, as_sent(source)}:
+                    for spelling in {source, as_sent(source) if kind.resource == "service" else source}:
                         self.narrow.add(spelling.split("/"), Target(compiled, spelling))
 
     def _add_host(self, rule: Compiled, source: str) -> None:
@@ -186,6 +197,12 @@ class Section:
         return found
 
 
+def _attributes(action: Action, inspected: bool, budget: Budget) -> Attributes:
+    """Only a service's requests are read in part, as far as `needs` asks."""
+    kind = KINDS[action.name.partition(":")[0]]
+    return Attributes(action, kind.roots if inspected and kind.resource == "service" else (), budget)
+
+
 class Rulebook:
     """A policy's rules and allow entries. Each section is indexed when an action first needs it."""
 
@@ -197,6 +214,7 @@ class Rulebook:
             for pattern in rule.action:
                 self.by_pattern.setdefault(pattern, []).append((name, rule))
         self.conditional = any(rule.when or rule.only is not None for rule in rules)
+        self.asks = any(rule.effect == "ask" for rule in rules)
         self.built: dict[tuple[str, str], Section] = {}
         self.by_action: dict[str, list[Section]] = {}
 
@@ -238,9 +256,16 @@ class Rulebook:
             return set()  # the decision will deny, whatever is read
         return {root for rule in rules for root in rule.reads}
 
-    def decide(self, action: Action, inspected: bool = False) -> Verdict:
+    def may_ask(self, action: Action) -> bool:
+        """Whether some ask rule covers the action's name and resource, whatever its conditions."""
+        try:
+            return self.asks and any(rule.rule.effect == "ask" for rule in self.covering(action))
+        except (UnreadableError, ValueError):
+            return False  # the decision will deny
+
+    def decide(self, action: Action, inspected: bool = False, at: float | None = None) -> Verdict:
         """Deny beats ask, ask beats allow, and no match is deny. Among equals, the first name is given."""
-        budget = Budget()
+        budget, at = Budget(), time.time() if at is None else at
         try:
             rules = self.covering(action, budget)
         except UnreadableError:
@@ -248,8 +273,12 @@ class Rulebook:
         matched: dict[Effect, str] = {}
         attributes, unreadable, near = None, None, ""
         for rule in sorted(set(rules), key=lambda rule: rule.name):
+            if (hours := rule.rule.during) and not hours.holds(at):
+                if not rule.wide:
+                    near = near or f"rule {rule.name!r} covers it, but only during {hours}"
+                continue
             if rule.checks:
-                attributes = attributes or Attributes(action, inspected and bool(rule.kind.fields), budget)
+                attributes = attributes or _attributes(action, inspected, budget)
                 try:
                     failed = [what for what, check in rule.checks.items() if not check.holds(attributes)]
                 except UnreadableError as error:
@@ -269,3 +298,35 @@ class Rulebook:
         if "allow" in matched:
             return Verdict("allow", "allowed", matched["allow"])
         return Verdict("deny", "no_rule", None, near)
+
+
+class Meter:
+    """One budget, ready to match. What cannot be judged raises UnreadableError."""
+
+    def __init__(self, budget: "budgets.Budget") -> None:
+        self.sum, self.rules = budget.sum, Rulebook((budget.as_rule(),))
+
+    def covers(self, action: Action, inspected: bool = False) -> bool:
+        verdict = self.rules.decide(action, inspected)
+        if verdict.code == "unreadable":
+            raise UnreadableError(verdict.detail)
+        return verdict.code == "denied_by_rule"
+
+    def amount(self, action: Action, inspected: bool = False) -> "Decimal":
+        from decimal import Decimal
+
+        from fumehood.policy.amounts import total
+
+        return total(self.sum, _attributes(action, inspected, Budget())) if self.sum else Decimal(1)
+
+    def needs(self, action: Action) -> set[str]:
+        try:
+            rules = self.rules.covering(action) if self.sum or self.rules.conditional else []
+        except UnreadableError:
+            return set()  # `covers` will raise, whatever is read
+        summed = {name.partition(".")[0] for name in self.sum}
+        return {root for rule in rules for root in rule.reads | (summed & rule.kind.roots)}
+
+
+def compile_budget(budget: "budgets.Budget") -> Meter:
+    return Meter(budget)

@@ -8,7 +8,19 @@ import msgspec
 
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
 from fumehood.policy.hosts import WEB_PORTS, host_pattern
-from fumehood.policy.reader import ListOf, MapOf, Table, boolean, expected, nearest, one_of, shown, text
+from fumehood.policy.hours import DURING, During
+from fumehood.policy.reader import (
+    ListOf,
+    MapOf,
+    Shape,
+    Table,
+    boolean,
+    expected,
+    nearest,
+    one_of,
+    shown,
+    text,
+)
 
 if TYPE_CHECKING:
     from fumehood.policy.schema import Policy
@@ -23,9 +35,13 @@ class Kind(msgspec.Struct, frozen=True):
     """The actions that share the word before the colon."""
 
     verbs: tuple[str, ...]
-    resource: Literal["host", "service"]  # what its resources start with
+    resource: Literal["host", "service", "tool", "path"]  # what its resources are, or start with
     fields: tuple[str, ...] = ()  # the roots under which the caller chooses the names; `only` governs these
     attributes: tuple[str, ...] = ()  # those with fixed names
+
+    @property
+    def roots(self) -> set[str]:
+        return {*self.fields, *(name.partition(".")[0] for name in self.attributes)}
 
 
 _METHODS = (
@@ -37,8 +53,11 @@ KINDS = {
     "http": Kind(
         tuple(_METHODS.split()), "service", ("query", "json", "form"), ("graphql.operation", "graphql.fields")
     ),
+    "tool": Kind(("call",), "tool", ("args",)),
+    "file": Kind(("write", "delete"), "path"),
 }
-UNSUPPORTED_KINDS = ("tool", "file", "git", "postgres", "aws", "mcp")
+LOCAL = ("tool", "file")  # the kinds that need no network
+UNSUPPORTED_KINDS = ("git", "postgres", "aws", "mcp")
 ACTIONS = tuple(f"{name}:{verb}" for name, kind in KINDS.items() for verb in kind.verbs)
 TEXT_ROOTS = ("query", "form")  # these have no types and no nesting
 
@@ -60,6 +79,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True):
     resource: tuple[str, ...] | None = None
     when: dict[str, Condition] = {}
     only: tuple[str, ...] | None = None
+    during: During | None = None
 
 
 def rule_name(rule: Rule, index: int) -> str:
@@ -79,7 +99,12 @@ def action_pattern(value: object) -> str:
     pattern = text(value)
     if pattern in ACTIONS or any(covers(pattern, action) for action in ACTIONS):
         return pattern
-    remedy = "write net:connect, or http: and a method in capitals; a final * matches the rest"
+    remedy = (
+        "write net:connect, http: and a method in capitals, tool:call, file:write or file:delete; "
+        "a final * matches the rest"
+    )
+    if pattern == "file:read":
+        raise PolicyError("rules do not decide 'file:read'", "use read and hide, under [filesystem]")
     if pattern.partition(":")[0].removesuffix("*") in UNSUPPORTED_KINDS:
         raise UnsupportedError(f"{shown(pattern)} is not supported by this version of Fumehood", remedy)
     spellings = {action.lower(): action for action in ACTIONS}
@@ -95,16 +120,6 @@ def _name(value: object) -> str:
     return name
 
 
-def _effect(value: object) -> Any:
-    if value == "ask":
-        raise UnsupportedError("'ask' is not supported by this version of Fumehood", "choose allow or deny")
-    return one_of("allow", "deny")(value)
-
-
-def _during(value: object) -> None:
-    raise UnsupportedError("not supported by this version of Fumehood", "remove it")
-
-
 def _pattern(value: object) -> str:
     pattern = text(value)
     if len(pattern) > MAX_PATTERN:
@@ -112,7 +127,7 @@ def _pattern(value: object) -> str:
     return pattern
 
 
-def _number(value: object) -> int | float:
+def number(value: object) -> int | float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise expected("a number", value, "write it without quotes")
     if not abs(value) < 2**63:
@@ -124,7 +139,7 @@ def _value(value: object) -> Value:
     if isinstance(value, bool):
         return value
     if isinstance(value, int | float):
-        return _number(value)
+        return number(value)
     if not isinstance(value, str):
         raise expected("a string, a number, true or false", value, "for absence, write { present = false }")
     return _pattern(value)
@@ -139,7 +154,7 @@ def _regex(value: object) -> str:
         raise PolicyError(f"bad regex: {error}", "correct it, or use a pattern with *") from None
 
 
-_TESTS = {"min": _number, "max": _number, "regex": _regex, "present": boolean}
+_TESTS = {"min": number, "max": number, "regex": _regex, "present": boolean}
 
 
 def _condition(value: object) -> Condition:
@@ -159,24 +174,15 @@ def _condition(value: object) -> Condition:
     return Condition(**tests)
 
 
-class _Keys(Table):
-    """Knows `during` well enough to refuse it by name."""
-
-    def __init__(self, struct: type[msgspec.Struct], keys: Mapping[str, Any]) -> None:
-        super().__init__(struct, {**keys, "during": _during})
-        self.fields["during"] = "during"
-
-
-RULE: Table = _Keys(
-    Rule,
-    {
-        "name": _name,
-        "effect": _effect,
-        "action": ListOf(action_pattern),
-        "resource": ListOf(_pattern),
-        "when": MapOf(_pattern, _condition),
-        "only": ListOf(_pattern),
-    },
+# The keys that a budget shares with a rule.
+COVERAGE: dict[str, Shape] = {
+    "name": _name,
+    "action": ListOf(action_pattern),
+    "resource": ListOf(_pattern),
+    "when": MapOf(_pattern, _condition),
+}
+RULE = Table(
+    Rule, {"effect": one_of("allow", "ask", "deny"), **COVERAGE, "only": ListOf(_pattern), "during": DURING}
 )
 
 
@@ -189,29 +195,29 @@ def check_rules(policy: "Policy") -> None:
             if name in names:
                 raise PolicyError("another rule has this name", "give each rule a name of its own")
             names.add(name)
-            _check_rule(rule, policy)
+            check_rule(rule, policy)
         except FumehoodError as error:
             raise type(error)(f"rule {shown(name)}: {error.message}", error.remedy) from None
 
 
-def _check_rule(rule: Rule, policy: "Policy") -> None:
+def check_rule(rule: Rule, policy: "Policy") -> None:
     if not rule.action:
         raise PolicyError("the list of actions is empty", 'name one, such as "http:GET"')
     if rule.resource == ():
         raise PolicyError("the list of resources is empty", "name one, or leave the key out to cover all")
     kinds = kinds_of(rule.action)
+    meant = kinds
+    if rule.action == ("*",) and policy.network.mode == "proxy" and policy.filesystem.mode != "staged":
+        # Any text could name a tool or a file, which would hide a misspelt service.
+        meant = [kind for name, kind in KINDS.items() if name not in LOCAL]
     for pattern in rule.resource or ("**",):
-        errors = [error for kind in kinds if (error := _resource_error(kind, pattern, rule, policy))]
-        if len(errors) == len(kinds):
+        errors = [error for kind in meant if (error := _resource_error(kind, pattern, rule, policy))]
+        if len(errors) == len(meant):
             raise errors[-1]
     roots = [root for kind in kinds for root in kind.fields]
     fixed = ["tainted", *(name for kind in kinds for name in kind.attributes)]
     for name in (*rule.when, *(rule.only or ())):
-        root, _, rest = name.partition(".")
-        starred = "*" in (name if name in rule.when else name.removesuffix(".*"))
-        if name not in fixed and (root not in roots or not rest or starred or name.count(".") > MAX_DEPTH):
-            remedy = "they have: " + ", ".join([*(f"{root}.NAME" for root in roots), *fixed])
-            raise PolicyError(f"its actions have no attribute {shown(name)}", remedy)
+        check_attribute(name, roots, fixed, within=name not in rule.when)
     if rule.only is None:
         return
     if not roots:
@@ -226,7 +232,24 @@ def _check_rule(rule: Rule, policy: "Policy") -> None:
             raise PolicyError(f"`when` needs {shown(name)}, which `only` forbids", "add it to `only`")
 
 
+def check_attribute(name: str, roots: list[str], fixed: list[str], within: bool = False) -> None:
+    """With `within`, a final .* may stand for all that the attribute holds."""
+    root, _, rest = name.partition(".")
+    starred = "*" in (name.removesuffix(".*") if within else name)
+    if name not in fixed and (root not in roots or not rest or starred or name.count(".") > MAX_DEPTH):
+        remedy = "they have: " + ", ".join([*(f"{root}.NAME" for root in roots), *fixed])
+        raise PolicyError(f"its actions have no attribute {shown(name)}", remedy)
+
+
 def _resource_error(kind: Kind, pattern: str, rule: Rule, policy: "Policy") -> PolicyError | None:
+    if kind.resource == "tool":
+        named = pattern and pattern == pattern.strip()
+        return None if named else PolicyError(f"{shown(pattern)} can match no tool", 'write "send_mail"')
+    if kind.resource == "path":
+        if not {"", ".", ".."} & set(pattern.split("/")) and not pattern.startswith("~/"):
+            return None
+        remedy = 'start at the workspace, with no ./ or .. and no / at either end; for a folder, "infra/**"'
+        return PolicyError(f"{shown(pattern)} can match no file", remedy)
     if kind.resource == "host":
         try:
             host, port = host_pattern(pattern)

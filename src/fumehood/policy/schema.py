@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
+from fumehood.policy.budgets import BUDGET, Budget, settled_budgets
+from fumehood.policy.deciders import DECIDER, Decider, check_deciders, decider_name
 from fumehood.policy.includes import Part, file_part, parts
 from fumehood.policy.network import NETWORK, Network
 from fumehood.policy.reader import (
@@ -25,27 +27,22 @@ from fumehood.policy.reader import (
     text,
     variable,
 )
-from fumehood.policy.rules import RULE, Rule, check_rules, covers
-from fumehood.policy.services import SERVICES, Service, anchor, anchored, check_together, settled
+from fumehood.policy.rules import LOCAL, RULE, Rule, check_rules, covers, rule_name
+from fumehood.policy.services import SERVICES, Service, anchor, anchored, check_together, command, settled
 from fumehood.policy.units import parse_count, parse_duration, parse_number, parse_size
 
 VERSION = 1
 
 Isolation = Literal["namespaces"]
-FilesystemMode = Literal["read-only", "workspace-write", "ephemeral"]
+FilesystemMode = Literal["read-only", "workspace-write", "staged", "ephemeral"]
+Staging = Literal["overlay", "copy"]
 Keep = Literal["always", "failures", "never"]
+Entry = TypeVar("Entry", Rule, Budget, Decider)
 
 # Refused, never ignored: the values listed, or the whole key where none is.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
-    "principal": (),
-    "budgets": (),
-    "approvals": (),
-    "deciders": (),
     "isolation": ("landlock",),
-    "filesystem.mode": ("staged",),
-    "filesystem.staging": (),
     "services.NAME.protocol": ("git", "postgres", "aws", "mcp"),
-    "services.NAME.untrusted": (),
     "services.NAME.secret.aws_profile": (),
 }
 
@@ -60,6 +57,7 @@ class Filesystem(msgspec.Struct, frozen=True):
     protect: tuple[str, ...] = ()
     home: str | None = None
     watch: bool = False
+    staging: Staging | None = None
 
 
 class Env(msgspec.Struct, frozen=True):
@@ -90,6 +88,24 @@ class Audit(msgspec.Struct, frozen=True):
     keep: float | Keep = 30 * 86400.0
 
 
+class Approvals(msgspec.Struct, frozen=True):
+    timeout: float = 300.0
+    notify: tuple[str, ...] = ()
+    folder: str = ""  # where `notify` runs
+
+
+class Tools(msgspec.Struct, frozen=True):
+    """The tools that run in the agent's own process."""
+
+    untrusted: tuple[str, ...] = ()
+
+    def is_untrusted(self, name: str) -> bool:
+        """Case is ignored and `*` matches anything, since to taint is the safe side."""
+        from fumehood.policy.patterns import value_pattern
+
+        return any(value_pattern(pattern, wide=True).matches(name.casefold()) for pattern in self.untrusted)
+
+
 class Policy(msgspec.Struct, frozen=True):
     """What a sandbox may do. `Policy()` is all the defaults; `load` and `from_dict` check the rest."""
 
@@ -102,6 +118,11 @@ class Policy(msgspec.Struct, frozen=True):
     network: Network = msgspec.field(default_factory=Network)
     services: dict[str, Service] = {}
     rules: tuple[Rule, ...] = ()
+    principal: str | None = None
+    budgets: tuple[Budget, ...] = ()
+    approvals: Approvals = Approvals()
+    tools: Tools = Tools()
+    deciders: tuple[Decider, ...] = ()
     sources: tuple[str, ...] = ()  # the policy's files, the outermost first
     consulted: tuple[str, ...] = ()  # the files that presets took hosts from
     generated: tuple[tuple[str, str], ...] = ()  # the settings files that presets put inside
@@ -133,7 +154,26 @@ class Policy(msgspec.Struct, frozen=True):
         policy = _read(Part(overrides, lambda key: "", folder), self)
         # Switching the network off is always safe. Asking for some of it in the same breath is a mistake.
         off = self.network.mode == "proxy" and policy.network.mode == "disabled"
-        return _settled(_offline(policy) if off and _needs_proxy(policy) == _needs_proxy(self) else policy)
+        before = replace(self, network=replace(self.network, mode="disabled", mode_is_stated=True))
+        added = _needs_proxy(policy) != _needs_proxy(before)
+        return _settled(_offline(policy) if off and not added else policy)
+
+    def require_runnable(self) -> None:
+        """Refuses what only the staged mode enforces. Not done at load, since a flag may yet set the mode."""
+        if self.filesystem.mode == "staged":
+            return
+        named = [(f"rule {shown(rule_name(rule, i))}", rule.action) for i, rule in enumerate(self.rules)]
+        named += [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
+        named += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
+        remedy = 'add --mode staged, or mode = "staged" under [filesystem]; or '
+        for what, patterns in named:
+            if any(p != "*" and (covers(p, "file:write") or covers(p, "file:delete")) for p in patterns):
+                raise PolicyError(
+                    f"{what}: file: actions are decided at `apply`, so only in the staged mode",
+                    remedy + "use filesystem.protect, which guards live files",
+                )
+        if self.filesystem.staging:
+            raise PolicyError("filesystem.staging: only the staged mode uses it", remedy + "remove it")
 
     def digest(self) -> str:
         """Names what the policy says. Defaults are left out, so a release that adds keys changes nothing."""
@@ -174,6 +214,8 @@ def _read(top: Part, policy: Policy) -> Policy:
             data = {"version": data["version"], **data}
         policy = Reader(FORMAT, UNSUPPORTED, part.locate).read(data, policy)
         network, folder = policy.network, part.folder
+        if "notify" in data.get("approvals", ()):
+            policy = replace(policy, approvals=replace(policy.approvals, folder=anchor(folder, "")))
         policy = replace(
             policy,
             network=replace(
@@ -182,6 +224,7 @@ def _read(top: Part, policy: Policy) -> Policy:
                 mode_is_stated=network.mode_is_stated or "mode" in data.get("network", ()),
             ),
             services={n: replace(s, secret=anchored(s.secret, folder)) for n, s in policy.services.items()},
+            deciders=tuple(decider.anchored(folder) for decider in policy.deciders),
             consulted=policy.consulted + part.consulted,
             generated=policy.generated + part.generated,
             notes=policy.notes + part.notes,
@@ -192,11 +235,14 @@ def _read(top: Part, policy: Policy) -> Policy:
 
 def _needs_proxy(policy: Policy) -> list[str]:
     """The entries that only the proxy mode can enforce."""
+    patterns = [pattern for rule in policy.rules for pattern in rule.action]
+    if policy.network.mode_is_stated and policy.network.mode == "disabled":
+        patterns = [pattern for pattern in patterns if pattern != "*"]  # it still covers tools and files
     return [
         *("network.allow" for _ in policy.network.allow),
         *("network.publish" for _ in policy.network.publish),
         *(f"services.{name}" for name in policy.services),
-        *("a net:connect rule" for r in policy.rules if any(covers(a, "net:connect") for a in r.action)),
+        *("a net:connect rule" for pattern in patterns if covers(pattern, "net:connect")),
     ]
 
 
@@ -208,8 +254,17 @@ def _offline(policy: Policy) -> Policy:
         filesystem=replace(policy.filesystem, hide=(*policy.filesystem.hide, *files)),
         network=Network(mode_is_stated=True),
         services={},
-        rules=tuple(r for r in policy.rules if all(a.startswith(("tool:", "file:")) for a in r.action)),
+        rules=tuple(_local(policy.rules)),
+        budgets=tuple(_local(policy.budgets)),
+        deciders=tuple(_local(policy.deciders)),
     )
+
+
+def _local(entries: tuple[Entry, ...]) -> Iterator[Entry]:
+    """What these still say about tools and files."""
+    for entry in entries:
+        if kept := [p for p in entry.action if any(k.startswith(p.strip("*").split(":")[0]) for k in LOCAL)]:
+            yield replace(entry, action=tuple(kept))
 
 
 def _settled(policy: Policy) -> Policy:
@@ -236,7 +291,8 @@ def _settled(policy: Policy) -> Policy:
     policy = replace(policy, network=network, services=services)
     if policy.rules:
         check_rules(policy)
-    return policy
+    check_deciders(policy)
+    return replace(policy, budgets=settled_budgets(policy))
 
 
 def _version(value: object) -> int:
@@ -257,15 +313,32 @@ def _home(value: object) -> str:
     return name
 
 
+def _principal(value: object) -> str:
+    name = text(value)
+    if not (0 < len(name) <= 512 and name.isprintable() and name == name.strip()):
+        remedy = 'write one such as "user:anne"'
+        raise PolicyError("a principal is 1 to 512 printable characters, with no space at either end", remedy)
+    return name
+
+
+def _tool(value: object) -> str:
+    name = text(value)
+    if not (0 < len(name) <= 200 and name == name.strip()):
+        raise PolicyError(f"{shown(name)} can match no tool", 'write a name or a pattern, such as "read_*"')
+    return name
+
+
 FORMAT = Table(
     Policy,
     {
         "version": _version,
         "isolation": one_of(*get_args(Isolation)),
+        "principal": _principal,
         "filesystem": Table(
             Filesystem,
             {
                 "mode": one_of(*get_args(FilesystemMode)),
+                "staging": one_of(*get_args(Staging)),
                 "read": ListOf(path),
                 "write": ListOf(path),
                 "hide": ListOf(path),
@@ -293,5 +366,9 @@ FORMAT = Table(
         "network": NETWORK,
         "services": SERVICES,
         "rules": ListOf(RULE),
+        "budgets": ListOf(BUDGET),
+        "approvals": Table(Approvals, {"timeout": parse_duration, "notify": command}),
+        "deciders": ListOf(DECIDER),
+        "tools": Table(Tools, {"untrusted": ListOf(_tool)}),
     },
 )

@@ -10,7 +10,18 @@ from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
 from fumehood.policy.hosts import canonical_host, grant_host, is_ip, split_host_port
-from fumehood.policy.reader import ListOf, MapOf, Table, expected, one_of, path, shown, text, variable
+from fumehood.policy.reader import (
+    ListOf,
+    MapOf,
+    Table,
+    boolean,
+    expected,
+    one_of,
+    path,
+    shown,
+    text,
+    variable,
+)
 
 PLACEHOLDER = "{secret}"
 MAX_URL = MAX_TEMPLATE = 4096
@@ -56,6 +67,9 @@ class Service(msgspec.Struct, frozen=True):
     query: dict[str, str] = {}
     basic: str | None = None
     expose: tuple[str, ...] = ()
+    untrusted: bool = False  # reading from it taints the sandbox
+    screen: bool = False
+    block_secrets: bool = False
 
     @property
     def endpoint(self) -> Endpoint:
@@ -153,7 +167,7 @@ def check_together(
     """`passed` and `given` are the policy's env.pass and env.set."""
     owners = dict.fromkeys(passed, "env.pass") | dict.fromkeys(given, "env.set")
     schemes: dict[tuple[str, int], tuple[bool, str]] = {}
-    places: dict[tuple[str, int, str], str] = {}
+    places: dict[tuple[str, int, str], tuple[str, str]] = {}
     for name, service in services.items():
         here, to = f"services.{name}", service.endpoint
         for secret in service.secrets():
@@ -168,8 +182,11 @@ def check_together(
         tls, other = schemes.setdefault((to.host, to.port), (to.tls, here))
         if tls != to.tls:
             raise PolicyError(f"{here}: {other} uses another scheme on this port", "use the same for both")
-        if (other := places.setdefault((to.host, to.port, to.path), here)) != here:
-            raise PolicyError(f"{here}: {other} has the same URL", "join them, or give each its own path")
+        base, other = places.setdefault((to.host, to.port, to.path.lower()), (to.path, here))
+        if other != here:
+            # A server that ignores case would let one service's rules reach the other.
+            same = "the same URL" if base == to.path else "a URL that differs only by case"
+            raise PolicyError(f"{here}: {other} has {same}", "join them, or give each its own path")
 
 
 def _name(value: object) -> str:
@@ -212,7 +229,7 @@ def _basic(value: object) -> str:
     return template
 
 
-def _command(value: object) -> tuple[str, ...]:
+def command(value: object) -> tuple[str, ...]:
     remedy = 'write the program and its arguments: ["pass", "show", "token"]; no shell is used'
     if not isinstance(value, list | tuple):
         raise expected("a list", value, remedy)
@@ -237,7 +254,7 @@ def _some_grant(oauth: OAuth) -> None:
         raise PolicyError("has nothing to get a token with", "add client_secret, refresh_token or both")
 
 
-_SOURCES = {"env": _secret_variable, "file": path, "command": _command}
+_SOURCES = {"env": _secret_variable, "file": path, "command": command}
 _STORED = Table(Secret, _SOURCES, whole=_one_source)
 _OAUTH = Table(
     OAuth,
@@ -256,6 +273,9 @@ SERVICES = MapOf(
             "query": MapOf(_parameter, _template),
             "basic": _basic,
             "expose": ListOf(variable),
+            "untrusted": boolean,
+            "screen": boolean,
+            "block_secrets": boolean,
         },
     ),
 )

@@ -27,12 +27,19 @@ def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
         for secret in service.secrets():
             if secret.file:
                 paths.append(Trusted("secret", f"{what}: the file", secret.file))
-            for program in secret.command[:1]:
-                paths.append(Trusted("program", f"{what}: the program", program, secret.folder))
-            for word in secret.command[1:]:
-                for path in {word, word.partition("=")[2]} - {""}:  # --config=FILE names a file too
-                    paths.append(Trusted("argument", f"{what}: the argument", path, secret.folder))
+            paths += _command(what, secret.command, secret.folder)
+    paths += _command("approvals.notify", policy.approvals.notify, policy.approvals.folder)
+    for index, decider in enumerate(policy.deciders):
+        paths += [Trusted("file", f"deciders[{index}]: the file", path) for path in decider.files()]
     return tuple(paths)
+
+
+def _command(what: str, argv: tuple[str, ...], folder: str) -> list[Trusted]:
+    paths = [Trusted("program", f"{what}: the program", program, folder) for program in argv[:1]]
+    for word in argv[1:]:
+        for path in {word, word.partition("=")[2]} - {""}:  # --config=FILE names a file too
+            paths.append(Trusted("argument", f"{what}: the argument", path, folder))
+    return paths
 
 
 def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], search: str) -> None:

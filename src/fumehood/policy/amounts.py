@@ -1,0 +1,73 @@
+"""`sum`: how much one action takes from a budget, in exact decimals."""
+
+import re
+from collections.abc import Iterator, Mapping
+from decimal import Context, Decimal, Inexact
+
+from fumehood.policy.conditions import ABSENT, NUMBER, Attributes, keys_for
+from fumehood.policy.patterns import UnreadableError
+from fumehood.policy.rules import TEXT_ROOTS
+
+MAX_AMOUNT = 10**30  # more than any `max`
+EXACT = Context(prec=100, Emin=-400, traps=[Inexact])
+
+
+def total(names: tuple[str, ...], attributes: Attributes) -> Decimal:
+    """Of several attributes, such as to, cc and bcc, some may be absent, but not all."""
+    amount, present = Decimal(0), False
+    for name in names:
+        root, _, path = name.partition(".")
+        found = list(_amounts(attributes.root(root), path, name, attributes))
+        numbers = [item for item in found if isinstance(item, Decimal)]
+        if numbers and len(numbers) < len(found):
+            raise UnreadableError(f"{name} is missing from an item, or is spelled in another way")
+        present |= bool(numbers)
+        try:
+            for number in numbers:
+                amount = EXACT.add(amount, number)
+        except Inexact:
+            raise UnreadableError(f"{name} has too many digits") from None
+    if not present:
+        raise UnreadableError(f"{' or '.join(names)} is missing")
+    return amount
+
+
+def _amounts(value: object, path: str, name: str, attributes: Attributes) -> Iterator[object]:
+    flat = name.partition(".")[0] in TEXT_ROOTS
+    attributes.budget.spend(4)
+    if value is None:
+        yield ABSENT
+    elif not path:
+        yield _number(value, name, flat)
+    elif isinstance(value, Mapping):
+        exact, keys = keys_for(value, path, name, flat, attributes.budget)
+        if not exact:
+            yield ABSENT
+        for key, rest in keys:
+            yield from _amounts(value[key], rest, name, attributes)
+    elif isinstance(value, list | tuple) and not any(isinstance(item, list | tuple) for item in value):
+        if not value:
+            yield Decimal(0)
+        for item in value:
+            yield from _amounts(item, path, name, attributes)
+    else:
+        raise UnreadableError(f"{name} has the wrong type")
+
+
+def _number(value: object, name: str, flat: bool) -> Decimal:
+    if isinstance(value, list | tuple):
+        if flat:
+            raise UnreadableError(f"{name} is repeated")
+        if any(isinstance(item, list | tuple) for item in value):
+            raise UnreadableError(f"{name} holds a list within a list")
+        return Decimal(len(value))
+    if isinstance(value, float):
+        value = Decimal(float.__repr__(value))  # the digits as they were written: 0.1 is a tenth
+    elif flat and isinstance(value, str) and re.fullmatch(NUMBER, value):
+        value = Decimal(value)
+    if isinstance(value, bool) or not isinstance(value, int | Decimal):
+        raise UnreadableError(f"{name} is neither a list nor a plain number")
+    number = Decimal(value)
+    if not (number.is_finite() and 0 <= number < MAX_AMOUNT):
+        raise UnreadableError(f"{name} is negative, too large or not finite")
+    return number

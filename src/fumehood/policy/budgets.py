@@ -1,0 +1,88 @@
+"""`[[budgets]]`: how much of what the rules allow may be used."""
+
+from typing import TYPE_CHECKING, Literal, get_args
+
+import msgspec
+
+from fumehood.errors import FumehoodError, PolicyError
+from fumehood.policy.reader import Table, one_of, shown, text
+from fumehood.policy.rules import COVERAGE, Condition, Rule, check_attribute, check_rule, kinds_of, number
+from fumehood.policy.units import parse_duration
+
+if TYPE_CHECKING:
+    from fumehood.policy.schema import Policy
+
+Scope = Literal["call", "sandbox", "shared"]
+
+
+class Budget(msgspec.Struct, frozen=True, kw_only=True):
+    action: tuple[str, ...]
+    max: int | float  # as written: Decimal(str(max)) is exact
+    name: str = ""  # never empty in a loaded policy
+    resource: tuple[str, ...] | None = None
+    when: dict[str, Condition] = {}
+    sum: tuple[str, ...] = ()
+    scope: Scope = "sandbox"
+    window: float | None = None  # seconds
+
+    def as_rule(self) -> Rule:
+        """A budget covers what this rule would deny, so no spelling of a request escapes it."""
+        return Rule(effect="deny", name=self.name, action=self.action, resource=self.resource, when=self.when)
+
+
+def _max(value: object) -> int | float:
+    if (most := number(value)) < 0:
+        raise PolicyError("cannot be negative", "write 0 to allow nothing, or remove the budget for no limit")
+    return most
+
+
+def _sum(value: object) -> tuple[str, ...]:
+    names = tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+    if not names:
+        raise PolicyError("the list is empty", "name an attribute, or leave the key out to count calls")
+    if len(set(names)) < len(names):
+        raise PolicyError("an attribute is listed twice", "list each once")
+    return names
+
+
+def _check(budget: Budget) -> None:
+    if budget.scope == "call" and budget.window is not None:
+        raise PolicyError("one call has no window", 'remove window, or write scope = "sandbox" or "shared"')
+    if budget.scope == "shared" and not budget.name:
+        raise PolicyError("a shared budget needs a name, by which runs share it", 'add name = "daily-mail"')
+
+
+BUDGET = Table(
+    Budget,
+    {**COVERAGE, "sum": _sum, "max": _max, "scope": one_of(*get_args(Scope)), "window": parse_duration},
+    whole=_check,
+)
+
+
+def settled_budgets(policy: "Policy") -> tuple[Budget, ...]:
+    """Each with a name of its own. Refuses any part that could never match."""
+    named: dict[str, Budget] = {}
+    for index, budget in enumerate(policy.budgets):
+        name = budget.name or f"budgets[{index}]"
+        try:
+            if name in named:
+                raise PolicyError("another budget has this name", "give each budget a name of its own")
+            check_rule(budget.as_rule(), policy)
+            _check_sum(budget)
+        except FumehoodError as error:
+            raise type(error)(f"budget {shown(name)}: {error.message}", error.remedy) from None
+        named[name] = msgspec.structs.replace(budget, name=name)
+    return tuple(named.values())
+
+
+def _check_sum(budget: Budget) -> None:
+    kinds = kinds_of(budget.action)
+    if budget.sum and not all(kind.fields for kind in kinds):
+        remedy = "remove `sum` to count calls, or name only http: and tool: actions"
+        raise PolicyError("it covers actions that have nothing to add up", remedy)
+    for name in budget.sum:
+        check_attribute(name, [root for kind in kinds for root in kind.fields], [])
+    for kind in kinds if budget.sum else ():
+        if not any(name.partition(".")[0] in kind.fields for name in budget.sum):
+            remedy = f"add an attribute such as {kind.fields[-1]}.NAME, or name fewer actions"
+            raise PolicyError("some of its actions lack all of `sum`, and would always be denied", remedy)
