@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fumehood.policy import Policy
     from fumehood.process import Process
     from fumehood.sandbox import Sandbox, run
+    from fumehood.screening import screen
     from fumehood.store import Store
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "Store",
     "UnsupportedError",
     "run",
+    "screen",
 ]
 
 _MODULES = {
@@ -40,6 +42,7 @@ _MODULES = {
     "Sandbox": "sandbox",
     "Store": "store",
     "run": "sandbox",
+    "screen": "screening",
 }
 
 
