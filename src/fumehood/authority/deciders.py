@@ -1,0 +1,70 @@
+"""Makes the deciders that a policy names. An engine's code is loaded only if it is used."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from fumehood.errors import PolicyError
+from fumehood.model import Action
+from fumehood.policy import Policy
+from fumehood.policy.deciders import Decider, decider_name
+from fumehood.policy.matching import Rulebook
+from fumehood.policy.patterns import UnreadableError
+from fumehood.policy.reader import shown
+from fumehood.policy.rules import Effect, Rule
+
+
+class Engine(Protocol):
+    def needs(self, action: Action) -> set[str]: ...
+    def decide(self, action: Action, context: Mapping[str, Any]) -> tuple[Effect, str]: ...
+    def close(self) -> None: ...
+
+
+class Narrowed:
+    """An engine that is asked only about some actions. They match as in a deny rule, so no spelling escapes."""
+
+    blocking = True  # even the embedded evaluator may work for longer than an event loop can wait
+
+    def __init__(self, name: str, decider: Decider, engine: Engine) -> None:
+        self.name, self.engine = name, engine
+        self.everything = decider.action == ("*",) and decider.resource is None
+        self.scope = Rulebook((Rule(effect="deny", action=decider.action, resource=decider.resource),))
+
+    def covers(self, action: Action) -> bool:
+        return self.everything or bool(self.scope.covering(action))
+
+    def needs(self, action: Action) -> set[str]:
+        try:
+            return self.engine.needs(action) if self.covers(action) else set()
+        except (UnreadableError, ValueError):
+            return set()  # `decide` will fail in the same way, which denies
+
+    def decide(self, action: Action, context: Mapping[str, Any]) -> tuple[Effect, str]:
+        return self.engine.decide(action, context) if self.covers(action) else ("allow", "")
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+def make_deciders(policy: Policy, environ: Mapping[str, str]) -> list[Narrowed]:
+    """Reads models, tuples and tokens. No server is called until there is something to decide."""
+    made = []
+    for index, decider in enumerate(policy.deciders):
+        name = decider_name(decider, index)
+        try:
+            made.append(Narrowed(name, decider, _engine(decider, policy, environ)))
+        except PolicyError as error:
+            raise PolicyError(f"decider {shown(name)}: {error.message}", error.remedy) from None
+    return made
+
+
+def _engine(decider: Decider, policy: Policy, environ: Mapping[str, str]) -> Engine:
+    from fumehood.authority.remote import Remote
+
+    remote = Remote(decider.url, decider.token_env, environ, policy.network.ca_file) if decider.url else None
+    if decider.engine == "opa" and remote:
+        from fumehood.authority.opa import Opa
+
+        return Opa(decider, remote)
+    from fumehood.authority.openfga.engine import OpenFga
+
+    return OpenFga(decider, policy.principal or "", remote)

@@ -1,0 +1,1 @@
+"""OpenFGA: actions become checks, which a server or the embedded evaluator answers."""
