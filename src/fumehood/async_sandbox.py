@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from concurrent.futures import Future
 from typing import Any, Self
 
+from fumehood.authority.pending import Request
+from fumehood.authority.responder import OnAsk, Verdict, awaited
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.model import Event, Result
 from fumehood.policy import Policy
@@ -69,13 +72,36 @@ class AsyncProcess:
             await asyncio.sleep(0)
 
 
+def on_this_loop(on_ask: OnAsk, asking: set[Future[Verdict]]) -> OnAsk:
+    """A coroutine runs on the caller's loop. A plain function stays on its question's thread."""
+    loop = asyncio.get_running_loop()
+
+    def ask(request: Request) -> Verdict:
+        verdict = on_ask(request)
+        if not isinstance(verdict, Awaitable):
+            return verdict
+        future = asyncio.run_coroutine_threadsafe(awaited(verdict), loop)
+        asking.add(future)
+        future.add_done_callback(asking.discard)
+        return future.result()
+
+    return ask
+
+
 class AsyncSandbox:
     """Mirrors `Sandbox`. It starts on `async with`."""
 
     def __init__(
-        self, policy: Policy | Path | None = None, workspace: Path | None = None, **options: Any
+        self,
+        policy: Policy | Path | None = None,
+        workspace: Path | None = None,
+        *,
+        on_ask: OnAsk | None = None,
+        **options: Any,
     ) -> None:
-        self._make = lambda: Sandbox(policy, workspace, **options)
+        self._make = lambda on_ask: Sandbox(policy, workspace, on_ask=on_ask, **options)
+        self._on_ask = on_ask
+        self._asking: set[Future[Verdict]] = set()
         self._started: Sandbox | None = None
 
     @property
@@ -93,16 +119,21 @@ class AsyncSandbox:
         return self._box.workspace
 
     async def __aenter__(self) -> Self:
+        on_ask = on_this_loop(self._on_ask, self._asking) if callable(self._on_ask) else self._on_ask
         # If this is cancelled, nothing refers to the sandbox that the thread makes, and so it closes.
-        self._started = await asyncio.to_thread(self._make)
+        self._started = await asyncio.to_thread(self._make, on_ask)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
     async def close(self) -> None:
-        if self._started:
-            await asyncio.shield(asyncio.to_thread(self._started.close))
+        try:
+            if self._started:
+                await asyncio.shield(asyncio.to_thread(self._started.close))
+        finally:
+            for future in list(self._asking):
+                future.cancel()
 
     async def run(
         self,

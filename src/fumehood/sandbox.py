@@ -4,8 +4,8 @@ import contextlib
 import errno
 import os
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -19,6 +19,9 @@ from fumehood.policy.units import parse_duration
 from fumehood.process import Process, feed
 from fumehood.supervisor import messages
 from fumehood.supervisor.planning import make_plan
+
+if TYPE_CHECKING:
+    from fumehood.authority.responder import OnAsk
 
 Path = str | os.PathLike[str]
 Command = str | Sequence[Path]
@@ -37,6 +40,7 @@ class Sandbox:
         *,
         labels: Mapping[str, str] | None = None,
         events: Path | None = None,
+        on_ask: "OnAsk | None" = None,
     ) -> None:
         self.id = new_id("sb")
         self._link = client.link()
@@ -44,6 +48,13 @@ class Sandbox:
         folder = None if workspace is None else os.fsdecode(encode(workspace, "the workspace"))
         self._state_folder = state_folder()
         request = start_request(self.id, self._state_folder, policy, folder, labels or {})
+        self._stop_answering: Callable[[], object] = lambda: None
+        if on_ask is not None:
+            from fumehood.authority.responder import Responder
+
+            self._stop_answering = weakref.finalize(
+                self, Responder(self._state_folder, self.id, on_ask).close
+            )
         mirror = [open_events(events, policy, folder, self._state_folder)] if events is not None else []
         self._closer = weakref.finalize(self, close_quietly, self._link, self.id)
         try:
@@ -53,6 +64,7 @@ class Sandbox:
                 connection.send(proceed)
                 self._kernel_state = connection.receive()[0].state.copy()
         except BaseException:
+            self._stop_answering()
             self._closer()
             raise
         finally:
@@ -70,6 +82,7 @@ class Sandbox:
 
     def close(self) -> None:
         """Returns when every process is gone and the log is sealed."""
+        self._stop_answering()
         if self._closer.detach() and self._link.owner == os.getpid():
             try:
                 self._link.ask(messages.Close(self.id))
@@ -212,9 +225,10 @@ def run(
     input: str | bytes | None = None,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
+    on_ask: "OnAsk | None" = None,
 ) -> Result:
     """Runs one command in a fresh sandbox, which is gone when this returns."""
-    with Sandbox(policy, workspace) as box:
+    with Sandbox(policy, workspace, on_ask=on_ask) as box:
         return box._execute(command, timeout, input, env, cwd, last=True).wait()
 
 
@@ -260,6 +274,10 @@ def plan_request(
         plan = make_plan(policy, workspace, state, None if events is None else os.fspath(events))
         if policy.filesystem.home:
             os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
+        if plan.staging:
+            from fumehood.supervisor.staging import prepare
+
+            plan = prepare(plan, policy, state, sandbox)
         # os.umask cannot read without writing, which other threads would feel.
         umask = int(read_text("/proc/self/status").partition("Umask:")[2][:5], 8)
         return messages.Proceed(sandbox, plan, None, umask)

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import retention, summary
@@ -13,6 +13,10 @@ from fumehood.evidence.reader import first_event, is_running, lines, parse, stor
 from fumehood.evidence.state import cause, log_path, remove, request_cancel, state_folder
 from fumehood.evidence.summary import Summary
 from fumehood.model import Event
+
+if TYPE_CHECKING:
+    from fumehood.authority.pending import Request
+    from fumehood.authority.responder import OnAsk
 
 SEE_LS = "`fumehood ls` lists the sandboxes whose logs are kept"
 
@@ -96,6 +100,25 @@ class Store:
 
             older_than = parse_duration(older_than, least=0)
         return retention.prune(self.home, older_than)
+
+    def approvals(self) -> "builtins.list[Request]":
+        """The calls that wait for an answer, the oldest first."""
+        from fumehood.authority import pending
+
+        return pending.waiting(self.home)
+
+    def approve(self, id: str, reason: str = "") -> "Request":
+        """Lets one waiting call go ahead, and gives it. Raises if another answer came first."""
+        return self._answer(id, True, reason)
+
+    def deny(self, id: str, reason: str = "") -> "Request":
+        """Refuses one waiting call, and gives it. Raises if another answer came first."""
+        return self._answer(id, False, reason)
+
+    def _answer(self, id: str, approved: bool, reason: str) -> "Request":
+        from fumehood.authority import pending
+
+        return pending.give(self.home, id, pending.Answer(approved, pending.this_user(), reason))
 
     def _logs(self) -> dict[str, os.stat_result]:
         """An empty log is a sandbox that is still being set up."""

@@ -7,7 +7,7 @@ import sys
 from fumehood.cli.options import add_policy_options, pairs, policy_from
 from fumehood.cli.output import limit_text, plain, print_json, say
 from fumehood.cli.relay import relay
-from fumehood.errors import PolicyError
+from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Result
 from fumehood.sandbox import Sandbox
 
@@ -40,14 +40,38 @@ def run(args: argparse.Namespace) -> int:
     if not command or not command[0]:
         raise PolicyError("there is no command to run", remedy="try `fumehood run -- ls`")
     labels = pairs(args.label, "--label")
-    with Sandbox(policy_from(args), args.workspace, labels=labels, events=args.events) as box:
+    policy = policy_from(args)
+    with Sandbox(policy, args.workspace, labels=labels, events=args.events) as box:
+        if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
+            from fumehood.cli.approvals import announce
+
+            announce(box.id)
         tty = args.tty if args.tty is not None else os.isatty(0) and os.isatty(1) and not args.json
         result = relay(box, command, tty=tty, capture=args.json)
     if args.json:
         print_json(result.to_dict())
     else:
         explain_result(result)
+    if policy.filesystem.mode == "staged":
+        explain_stage(box.id)
     return result.exit_code
+
+
+def explain_stage(sandbox_id: str) -> None:
+    from fumehood.evidence.state import state_folder
+    from fumehood.workspace.stage import Stage, has_stage
+
+    state = state_folder()
+    if not has_stage(state, sandbox_id):
+        say("nothing is staged: the workspace was not changed")
+        return
+    try:
+        count = len(Stage.open(state, sandbox_id, lock=False).changes())
+        say(f"{count} {'path is' if count == 1 else 'paths are'} staged; the workspace is untouched")
+    except FumehoodError as error:  # the command's exit code still counts
+        say(f"the staged changes cannot be listed: {error}")
+    for verb in ("diff", "apply", "discard"):
+        print(f"    fumehood {verb} {sandbox_id}", file=sys.stderr)
 
 
 def explain_result(result: Result) -> None:

@@ -1,0 +1,83 @@
+"""Writes out a waiting call in full, for the person who decides it.
+
+The workload chose most of this text. Only our own lines start at the left edge: all else is indented, and is
+wrapped here, since a terminal's own wrapping would put chosen words at the edge.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from fumehood.authority.pending import Request
+from fumehood.cli.output import plain
+
+# Printable by Python's measure, but drawn as nothing: joiners, fillers, blanks and variation selectors.
+BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
+WORD = re.compile(r"[A-Za-z0-9_-]+")
+BLOCK = "      | "  # before each line of a text that has several
+WRAPPED = "      : "  # before the rest of a line that was too long
+
+
+def visible(text: str) -> str:
+    return BLANK.sub(lambda found: found[0].encode("unicode_escape").decode(), plain(text))
+
+
+def quoted(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def fields(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and (value or not name):
+        for key, item in value.items():
+            yield from fields((name and name + ".") + (key if WORD.fullmatch(key) else quoted(key)), item)
+    elif isinstance(value, list) and any(
+        isinstance(item, dict | list) or "\n" in str(item) for item in value
+    ):
+        for index, item in enumerate(value):
+            yield from fields(f"{name}[{index}]", item)
+    elif isinstance(value, str) and "\n" in value:
+        yield f"    {name}:"
+        yield from (BLOCK + line for line in value.removesuffix("\n").split("\n"))
+    else:
+        yield f"    {name}: {quoted(value)}"
+
+
+def lines(request: Request) -> Iterator[str]:
+    yield f"{request.id} waits until {request.expires[:19]}Z"
+    yield f"  sandbox    {request.sandbox_id}"
+    yield f"  rule       {request.rule or '(built in)'}"
+    if request.principal:
+        yield f"  principal  {request.principal}"
+    yield f"  tainted    {'yes: it has read untrusted content' if request.tainted else 'no'}"
+    for action in request.actions:
+        yield f"  action     {action.name} {action.resource}"
+        yield from fields("", {key: value for key, value in action.attributes.items() if key != "tainted"})
+        yield from fields("unreadable", action.unreadable) if action.unreadable else ()
+    if request.shown:
+        yield "  details"
+        yield from fields("", request.shown)
+
+
+def wrap(line: str, columns: int) -> Iterator[str]:
+    start, used, gutter = 0, 0, ""
+    for index, character in enumerate(line):
+        # Terminals differ on the ambiguous class, so count the most that any would take.
+        width = 1 if character.isascii() or unicodedata.east_asian_width(character) in ("Na", "H") else 2
+        if used + width > columns:
+            yield gutter + line[start:index]
+            start, used, gutter = index, len(WRAPPED), WRAPPED
+        used += width
+    yield gutter + line[start:]
+
+
+def describe(request: Request, columns: int | None = None) -> str:
+    """Without `columns`, for a file or a pipe, lines stay whole."""
+    safe = map(visible, lines(request))
+    if columns is None:
+        return "\n".join(safe)
+    return "\n".join(part for line in safe for part in wrap(line, max(columns, len(WRAPPED) + 2)))
