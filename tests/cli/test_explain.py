@@ -43,3 +43,25 @@ def test_a_path_cannot_send_control_codes_to_the_terminal(cli, tmp_path):
     done = cli("explain", "--workspace", folder)
     assert "\x1b" not in done.stdout + done.stderr
     assert "[31mb" in done.stdout + done.stderr
+
+
+def test_explain_shows_the_business_rules_and_no_argument_of_notify(cli, tmp_path):
+    (tmp_path / "p.toml").write_text("""
+        principal = "user:anne"
+        approvals = { timeout = "90s", notify = ["/bin/echo", "hook-secret"] }
+        rules = [{ effect = "ask", action = "tool:*", during = { from = "2:00", to = "6:00" } }]
+        budgets = [{ name = "money", action = "tool:*", sum = "args.amount", max = 9.5, window = "1h" }]
+        deciders = [{ engine = "opa", url = "https://opa.test/v1/data/agent/allow" }]
+    """)
+    text, data = (cli("explain", "--policy", tmp_path / "p.toml", *flag).stdout for flag in ([], ["--json"]))
+    for words in ("user:anne", "1m30s", "02:00-06:00 UTC", "9.5 args.amount in 1h", "opa.test", "/bin/echo"):
+        assert words in text
+    assert json.loads(data)["rules"][0]["during"]["from"] == "02:00"
+    assert "hook-secret" not in text + data
+
+
+def test_a_notifier_that_the_workload_could_write_is_refused(cli, workspace):
+    (workspace / "p.toml").write_text('approvals.notify = ["./tell"]')
+    (workspace / "tell").touch(0o755)
+    assert "approvals.notify: the program" in cli("explain", "--policy", "p.toml").stderr
+    assert cli("explain", "--policy", "p.toml", "--protect", "tell").returncode == 0

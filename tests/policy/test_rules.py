@@ -48,6 +48,14 @@ def load(**keys):
         ({"when": {"json.a": 1}, "only": ["json.b"]}, "forbids"),
         ({"only": ["graphql.fields"]}, "not a field"),
         ({"only": ["title"]}, "no attribute"),
+        ({"action": "*", "resource": "apo/**"}, "no service"),
+        ({"action": "file:read"}, "do not decide"),
+        ({"action": "tool:call", "resource": ""}, "no tool"),
+        ({"action": "tool:call", "when": {"json.a": 1}}, "no attribute"),
+        *(
+            ({"action": "file:*", "resource": path}, "no file")
+            for path in ("/a", "./a", "a/", "a/../b", "~/a")
+        ),
     ],
 )
 def test_a_rule_that_is_wrong_or_could_never_match_is_refused(keys, words):
@@ -56,9 +64,7 @@ def test_a_rule_that_is_wrong_or_could_never_match_is_refused(keys, words):
     assert caught.value.remedy
 
 
-@pytest.mark.parametrize(
-    "keys", [{"effect": "ask"}, {"during": {"from": "02:00"}}, {"action": "git:push"}, {"action": "tool:*"}]
-)
+@pytest.mark.parametrize("keys", [{"action": "git:push"}, {"action": "mcp:*"}])
 def test_what_is_not_built_is_refused_as_unsupported(keys):
     with pytest.raises(UnsupportedError):
         load(**keys)

@@ -90,7 +90,7 @@ def test_every_setting_changes_the_digest():
         ("limits.MEMORY", 1, "'memory'"),
         ("env.passed", [], "'pass'"),
         ("network.alow", [], "'allow'"),
-        ("filesystem.timeout", 1, "'limits.timeout'"),
+        ("filesystem.timeout", 1, "'limits.timeout' or 'approvals.timeout' or 'deciders.timeout'"),
         ("limits.isolation", "", "'isolation'"),
         ("mode", "", "'filesystem.mode' or 'network.mode'"),
         ("filesystem.mode", "readonly", "'read-only'"),

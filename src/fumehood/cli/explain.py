@@ -11,8 +11,10 @@ from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import limit_text, plain, print_json, table
 from fumehood.evidence.state import state_folder
 from fumehood.policy import Policy
+from fumehood.policy.deciders import decider_name
 from fumehood.policy.rules import rule_name
 from fumehood.policy.services import Secret, Service
+from fumehood.policy.units import format_duration
 from fumehood.supervisor.limits import resolve_limits
 from fumehood.supervisor.planning import make_plan
 
@@ -27,6 +29,7 @@ ACCESS = {
     "pin": "pinned",
 }
 NETWORK_KEYS = ("allow", "resolve", "private", "ca_file", "publish")
+DEFENCES = ("untrusted", "screen", "block_secrets")
 
 
 def explain_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +60,15 @@ def explain(args: argparse.Namespace) -> int:
                 "network": plan.network,
                 **{key: getattr(policy.network, key) for key in NETWORK_KEYS},
                 "services": {name: _service(service) for name, service in policy.services.items()},
-                "rules": msgspec.to_builtins(policy.rules),
+                "rules": [
+                    msgspec.to_builtins(rule) | {"during": rule.during and rule.during.spelled()}
+                    for rule in policy.rules
+                ],
+                "principal": policy.principal,
+                "budgets": msgspec.to_builtins(policy.budgets),
+                "approvals": {"timeout": policy.approvals.timeout, "notify": _notifier(policy)},
+                "deciders": msgspec.to_builtins(policy.deciders),
+                "tools": msgspec.to_builtins(policy.tools),
                 "watch": plan.watch,
                 "uid": plan.uid,
                 "mounts": mounts,
@@ -82,6 +93,7 @@ def explain(args: argparse.Namespace) -> int:
         [(n, limit_text(n, limit.value), limit.mechanism) for n, limit in limits.items()],
     )
     _print_network(policy)
+    _print_business(policy)
     for note in plan.notes:
         print(f"\nNote: {plain(note)}")
     return 0
@@ -106,6 +118,7 @@ def _service(service: Service) -> dict[str, Any]:
         "secret": _source(service.secret),
         "adds": adds + ["basic"] * bool(service.basic),
         "expose": service.expose,
+        **{key: getattr(service, key) for key in DEFENCES},
     }
 
 
@@ -125,6 +138,7 @@ def _print_network(policy: Policy) -> None:
     for index, rule in enumerate(policy.rules):
         tests = [f"when {', '.join(rule.when)}"] if rule.when else []
         tests += [] if rule.only is None else [f"only {', '.join(rule.only) or 'no fields'}"]
+        tests += [f"during {rule.during}"] if rule.during else []
         resources = " ".join(rule.resource or ["**"])
         rules.append(
             (rule_name(rule, index), rule.effect, " ".join(rule.action), resources, "; ".join(tests))
@@ -132,6 +146,39 @@ def _print_network(policy: Policy) -> None:
     _section(("HOST", "ACCESS"), hosts)
     _section(("SERVICE", "URL", "SECRET", "ADDS", "STAND-IN"), services)
     _section(("RULE", "EFFECT", "ACTION", "RESOURCE", "CONDITIONS"), rules)
+
+
+def _notifier(policy: Policy) -> str | None:
+    """The program alone: an argument is often a webhook's secret address."""
+    return next(iter(policy.approvals.notify), None)
+
+
+def _print_business(policy: Policy) -> None:
+    budgets = []
+    for budget in policy.budgets:
+        most = f"{budget.max} {' + '.join(budget.sum) or 'calls'}"
+        most += f" in {format_duration(budget.window)}" if budget.window else ""
+        covered = " ".join(budget.resource or ["**"]) + (
+            f" when {', '.join(budget.when)}" * bool(budget.when)
+        )
+        budgets.append((budget.name, most, budget.scope, " ".join(budget.action), covered))
+    deciders = [
+        (decider_name(d, i), d.engine, d.url or d.model, " ".join(d.action), " ".join(d.resource or ["**"]))
+        for i, d in enumerate(policy.deciders)
+    ]
+    defences = [(f"tool {pattern}", "untrusted") for pattern in policy.tools.untrusted]
+    for name, service in policy.services.items():
+        if keys := [key for key in DEFENCES if getattr(service, key)]:
+            defences.append((f"service {name}", ", ".join(keys)))
+    _section(("BUDGET", "AT MOST", "SCOPE", "ACTION", "RESOURCE"), budgets)
+    _section(("DECIDER", "ENGINE", "ASKS", "ACTION", "RESOURCE"), deciders)
+    _section(("SOURCE", "INJECTION DEFENCE"), defences)
+    if policy.principal:
+        print(f"\nPrincipal    {plain(policy.principal)}")
+    may_ask = policy.deciders or policy.filesystem.mode == "staged"
+    if may_ask or policy.approvals != Policy().approvals or any(r.effect == "ask" for r in policy.rules):
+        notice = f"; runs {plain(program)}" if (program := _notifier(policy)) else ""
+        print(f"\nApprovals    no answer within {format_duration(policy.approvals.timeout)} is no{notice}")
 
 
 def _section(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

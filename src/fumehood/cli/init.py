@@ -13,7 +13,7 @@ version = 1
 # include = ["preset:pip"]    # or npm, cargo, github, anthropic, openai, or another file
 
 [filesystem]                  # paths start at the workspace
-mode = "workspace-write"      # or "read-only", "ephemeral"
+mode = "workspace-write"      # or "read-only", "staged", "ephemeral"
 hide = [".env"]               # unreadable inside; may match nothing
 # protect = ["infra"]         # read-only inside; must exist
 # read = ["~/datasets"]       # more to read, outside the workspace
@@ -42,9 +42,18 @@ hide = [".env"]               # unreadable inside; may match nothing
 
 # [[rules]]
 # name = "read-api"
-# effect = "allow"
+# effect = "allow"            # or "ask", "deny"
 # action = "http:GET"
 # resource = "api/**"
+# during = { from = "08:00", to = "18:00", zone = "UTC", days = "mon-fri" }
+
+# [[budgets]]                 # at most 100 calls in a run
+# name = "api-calls"
+# action = "http:*"
+# max = 100
+
+# [approvals]                 # for rules that ask; see `fumehood approvals`
+# timeout = "5m"              # then the answer is no
 
 [audit]
 keep = "30d"                  # or "always", "failures", "never"

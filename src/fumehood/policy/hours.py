@@ -36,6 +36,11 @@ class During(msgspec.Struct, frozen=True):
                 second, day = second + DAY, day - 1
         return start <= second < end and DAYS[day] in self.days
 
+    def spelled(self) -> dict[str, object]:
+        """As a policy would write it."""
+        start, end = _clock(self.start or 0), _clock(DAY if self.end is None else self.end)
+        return {"from": start, "to": end, "zone": self.zone, "days": self.days}
+
     def __str__(self) -> str:
         hours = [] if self.start is None or self.end is None else [f"{_clock(self.start)}-{_clock(self.end)}"]
         return " ".join([*([] if self.days == DAYS else [",".join(self.days)]), *hours, self.zone])
