@@ -1,9 +1,11 @@
 """Carries an allowed request to its server and the response back, at the pace of the slower side."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
 
 from fumehood.gateway.exchange import Exchange, Outgoing, Unanswered, Unprocessed
+from fumehood.gateway.held import Held
 from fumehood.gateway.link import Stream
 from fumehood.gateway.messages import MAX_INLINE_BODY, Continue, End, Response
 from fumehood.gateway.pool import Pool
@@ -11,9 +13,13 @@ from fumehood.gateway.secrets import Credential
 from fumehood.gateway.upstream1 import WantsHttp2
 from fumehood.protocols import http, scrub
 
+if TYPE_CHECKING:
+    from fumehood.gateway.filters import Screening
+
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 MAX_ATTEMPTS = 3
 PAUSE = 0.2  # seconds of silence after which the bytes that scrubbing holds back go out
+MAX_GATHERED = 1024 * 1024  # of a response that is screened before its head goes out
 
 
 async def pauses(exchange: Exchange) -> bool:
@@ -25,6 +31,12 @@ async def pauses(exchange: Exchange) -> bool:
 
 
 class Forwarding:
+    held: Held | None = None  # the body, or its start, if it was taken before the decision
+    screening: "Screening | None" = None
+    before_response: Callable[[], Awaitable[None]] | None = None
+    open = False  # whether the workload can still send the server more
+    muted = False
+
     def __init__(
         self,
         stream: Stream,
@@ -41,11 +53,13 @@ class Forwarding:
 
     async def run(self, pool: Pool, request: Outgoing) -> None:
         repeatable = request.body is not None and request.method in SAFE_METHODS
+        self.open = request.websocket or not (request.body is not None or (self.held and self.held.end))
         for attempt in range(1, MAX_ATTEMPTS + 1):
             exchange = (attempt == 1 and pool.reuse(request, repeatable)) or await pool.open(request)
             try:
                 if request.body is None:
-                    self.stream.send(Continue())
+                    if not (self.held and self.held.invited):
+                        self.stream.send(Continue())
                     self.uploading = asyncio.create_task(self.upload(exchange, request.length))
                 try:
                     response = await exchange.head()
@@ -56,19 +70,31 @@ class Forwarding:
                     if harmless and attempt < MAX_ATTEMPTS:
                         continue
                     raise
+                if self.before_response:
+                    await self.before_response()
                 return await self.download(exchange, response)
             finally:
                 if self.uploading:
                     self.uploading.cancel()
                 exchange.close()
 
+    def mute(self) -> None:
+        """Nothing more goes to the server, but its response still comes."""
+        self.muted = True
+
     async def upload(self, exchange: Exchange, left: int | None) -> None:
         """Bytes beyond the stated length would be a second request, which nobody has decided."""
+        receive = (self.held or self.stream).receive
         try:
-            while type(item := await self.stream.receive()) is bytes:
+            while type(item := await receive()) is bytes:
+                if self.muted:
+                    continue
                 if left is not None and (left := left - len(item)) < 0:
                     break
                 await exchange.write(item)
+            if self.muted:
+                return
+            self.open = False
             if not isinstance(item, End) or left:
                 raise http.malformed("the body is not of the stated length")
             exchange.finish(http.request_headers(item.trailers))
@@ -84,12 +110,18 @@ class Forwarding:
         for other in self.shared:
             if other is not self.credential:
                 needles += other.needles
-        if needles:
-            empty = exchange.ended and not exchange.buffered
+        empty, screening = exchange.ended and not exchange.buffered, self.screening
+        sized, bodiless = response.length is not None, response.status in (204, 304)
+        if screening and not await screening.begin(response, empty or bodiless):
+            screening = None
+        if needles or screening:
             response.reason = scrub.scrub(response.reason, needles)
             response.headers, body = scrub.reader_for(response.status, response.headers, empty, needles)
             if not body.same_length:
                 response.length = None
+        if screening and body:
+            await self.screen(exchange, response, body, screening, sized)
+            return self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
         if response.status == 101:
             self.uploading = asyncio.create_task(self.upload(exchange, None))
         elif exchange.ended and not exchange.trailers and self.inline(exchange, response, body):
@@ -105,6 +137,45 @@ class Forwarding:
         if body:
             await self.stream.write(body.finish())
         self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
+
+    async def screen(
+        self, exchange: Exchange, response: Response, body: scrub.Body, screening: "Screening", sized: bool
+    ) -> None:
+        """Gathers a body that is small and prompt, so that the head can carry the verdict."""
+        clock, gathered = asyncio.get_running_loop().time, bytearray()
+        deadline, started = clock() + PAUSE, False
+        # Taking characters out can join the halves of a secret, so scrubbing comes after it too.
+        again = scrub.Scrubber(body.scrubber.needles)
+        async for part in self.parts(exchange, body, sized):
+            gathered += again.feed(await screening.feed(part)) if part else b"" if sized else again.flush()
+            if not started and (len(gathered) > MAX_GATHERED or not (sized or (part and clock() < deadline))):
+                await screening.account(due=True)
+                screening.mark(response, whole=False)
+                response.length, started = None if screening.alters else response.length, True
+                self.respond(response)
+            if started:
+                await self.stream.write(bytes(gathered))
+                gathered.clear()
+        gathered += again.feed(await screening.feed(b"", final=True)) + again.flush()
+        if not started:
+            screening.mark(response, whole=True)
+            response.length = None if exchange.trailers else len(gathered)
+            self.respond(response)
+        await self.stream.write(bytes(gathered))
+
+    async def parts(self, exchange: Exchange, body: scrub.Body, sized: bool) -> AsyncIterator[bytes]:
+        """The decoded and scrubbed body, with an empty part wherever a live stream pauses."""
+        while True:
+            if not sized and await pauses(exchange):
+                if rest := body.release():
+                    yield rest
+                yield b""
+            if not (data := await exchange.read()):
+                break
+            for part in filter(None, body.feed(data)):
+                yield part
+        if rest := body.finish():
+            yield rest
 
     def inline(self, exchange: Exchange, response: Response, body: scrub.Body | None) -> bool:
         """Puts a complete body into the response, if it is small."""

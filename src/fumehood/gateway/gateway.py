@@ -62,6 +62,9 @@ class Gateway:
         self.accepted = 0
         self.tasks: set[asyncio.Task[Any]] = set()
         self.in_use: dict[asyncio.Task[Any], Sequence[Action]] = {}
+        self.cut: set[asyncio.Task[Any]] = set()  # cancelled by the taint, and not yet gone
+        self.held = 0  # bytes of the requests that wait for a decision
+        self.stand_ins = [credential.stand_in.encode() for credential in self.credentials.values()]
         self.closed = False
 
     async def prepare(self) -> tuple[dict[str, bytes], dict[str, str]]:
@@ -97,6 +100,44 @@ class Gateway:
         for task, actions in list(self.in_use.items()):
             if not self.authority.still_allows(actions):
                 task.cancel()
+
+    def could_ask(self, actions: Sequence[Action]) -> bool:
+        """Whether a person may be asked as things stand. If not, nothing of the request need be held."""
+        authority = self.authority
+        if not any(map(authority.may_ask, actions)):
+            return False
+        effects = {authority.check(action).effect for action in actions}
+        return "deny" not in effects and ("ask" in effects or bool(self.policy.deciders))
+
+    async def taint(self, source: str, mute: Callable[[], None] | None) -> None:
+        """Returns once the ways out that a tainted sandbox may not use are shut, or raises.
+
+        The caller's own call is not cut. If it is such a way, `mute` is called.
+        """
+        first = not self.authority.tainted
+        self.authority.taint(source)
+        for task, actions in list(self.in_use.items()) if first else ():
+            if task is asyncio.current_task():
+                if mute and not self.outlasts_taint(actions):
+                    mute()
+            elif not self.outlasts_taint(actions):
+                task.cancel()
+                self.cut.add(task)
+                task.add_done_callback(self.cut.discard)
+        if self.cut:
+            await asyncio.wait(self.cut)
+
+    def outlasts_taint(self, actions: Sequence[Action]) -> bool:
+        """An approval from before the taint does not answer a rule that asks because of it."""
+        authority = self.authority
+        if not authority.still_allows(actions):
+            return False
+        for action in filter(authority.may_ask, actions):
+            if set(authority.ask_rules(authority.as_known(action))) - set(authority.ask_rules(action)):
+                reason = "it was approved before the sandbox was tainted"
+                authority.refuse(action, "not_approved", reason, "send it again")
+                return False
+        return True
 
     def accept(self, sock: socket.socket, host: str, port: int) -> None:
         """Takes over a connection from the workload. The host is in canonical form."""

@@ -1,11 +1,13 @@
 """A connection to an allowed host that is no service: decided once, screened by the front, then relayed."""
 
+import contextlib
 import socket
 from typing import TYPE_CHECKING
 
 from fumehood.errors import DeniedError
 from fumehood.gateway.connection import reset
 from fumehood.gateway.dial import DialError
+from fumehood.gateway.held import until_abandoned
 from fumehood.gateway.messages import Screen
 from fumehood.gateway.relay import Relay
 from fumehood.model import Action
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
 async def pass_through(gateway: "Gateway", sock: socket.socket, host: str, port: int) -> None:
     actions = [Action("net:connect", join_host_port(host, port))]
     try:
-        if (await gateway.authority.authorize(actions)).effect == "allow":
+        with until_abandoned(sock) if gateway.could_ask(actions) else contextlib.nullcontext():
+            decision = await gateway.authority.authorize(actions)
+        if decision.effect == "allow":
             with gateway.using(actions):
                 if server := await reach(gateway, host, port):
                     await screen_and_relay(gateway, sock, server, host, port)

@@ -15,6 +15,7 @@ from fumehood.errors import DeniedError, FumehoodError
 from fumehood.gateway.dial import DialError, cause
 from fumehood.gateway.exchange import Outgoing, UpstreamError
 from fumehood.gateway.forward import Forwarding
+from fumehood.gateway.held import MAX_SHOWN, Held
 from fumehood.gateway.link import Stream, StreamClosed
 from fumehood.gateway.messages import Inspect, Inspected, Request, Response
 from fumehood.gateway.pool import Pool
@@ -46,12 +47,13 @@ class Route(msgspec.Struct):
     name: str
     base: str
     credential: Credential
+    settings: Service
 
 
 class Call:
     """What is known of one exchange so far."""
 
-    __slots__ = ("actions", "answered", "request", "route", "stream", "turn")
+    __slots__ = ("actions", "answered", "held", "request", "route", "stream", "turn")
 
     def __init__(self, stream: Stream, request: Request, route: Route) -> None:
         self.stream = stream
@@ -59,7 +61,13 @@ class Call:
         self.route = route
         self.actions: list[Action] = []
         self.answered = False
+        self.held: Held | None = None
         self.turn: asyncio.Semaphore | None = None  # held while a large body is inspected and decided
+
+    def end_turn(self) -> None:
+        if self.turn:
+            self.turn.release()
+            self.turn = None
 
     def respond(self, response: Response) -> None:
         self.answered = True
@@ -79,7 +87,7 @@ class HttpService:
         self.host_header = join_host_port(endpoint.address, endpoint.port).removesuffix(default)
 
     def add(self, name: str, service: Service, credential: Credential) -> None:
-        self.routes.append(Route(name, http.normal_path(service.endpoint.path.encode()), credential))
+        self.routes.append(Route(name, http.normal_path(service.endpoint.path.encode()), credential, service))
         self.routes.sort(key=lambda route: -len(route.base))
 
     def close(self) -> None:
@@ -92,12 +100,10 @@ class HttpService:
         try:
             request = self.check(call)
             try:
-                call.actions = await self.describe(call, self.locate(call))
-                decision = await self.decide(call)
-                call.actions = [without_large_attributes(action) for action in call.actions]
+                decision = await self.decide(call, request, self.locate(call))
+                drop_large_attributes(call.actions[0].attributes)
             finally:
-                if call.turn:
-                    call.turn.release()
+                call.end_turn()
             if decision.effect != "allow":
                 return self.refuse(call, 403, decision)
             with self.gateway.using(call.actions):
@@ -107,6 +113,9 @@ class HttpService:
             pass  # the workload has gone
         except Exception as error:
             self.fail(call, error)
+        finally:
+            if call.held:
+                call.held.release()
 
     def check(self, call: Call) -> Outgoing:
         """The request that would go upstream."""
@@ -157,8 +166,8 @@ class HttpService:
             names.update(name for size, name in around if size == max(around)[0])
         return names
 
-    async def describe(self, call: Call, path: str) -> list[Action]:
-        name, needs = "http:" + call.request.method, set[str]()
+    async def describe(self, call: Call, path: str, everything: bool = False) -> list[Action]:
+        name, needs = "http:" + call.request.method, set[str](ROOTS if everything else ())
         actions = [Action(name, call.route.name + reading) for reading in http.readings(path)]
         for action in actions:
             needs |= self.gateway.authority.needs(action)
@@ -169,7 +178,7 @@ class HttpService:
 
     async def inspect(self, call: Call, needs: set[str]) -> Inspected:
         request, body = call.request, needs != {"query"}
-        if body and request.body is None and (request.length is None or request.length > LARGE):
+        if body and not call.turn and request.body is None and (request.length or LARGE + 1) > LARGE:
             await self.turns.acquire()
             call.turn = self.turns
         call.stream.send(Inspect(query=bool(needs & {"query", "graphql"}), body=body))
@@ -185,12 +194,31 @@ class HttpService:
                 raise http.Unacceptable("method_override", "the body overrides the method")
         return Inspected(attributes, unreadable)
 
-    async def decide(self, call: Call) -> Decision:
-        return await self.gateway.authority.authorize(call.actions)
+    async def decide(self, call: Call, request: Outgoing, path: str) -> Decision:
+        gateway, scanned = self.gateway, call.route.settings.block_secrets
+        if scanned:
+            from fumehood.gateway import filters
+
+            filters.scan_head(request, gateway.stand_ins)  # before the path can get into the log
+        call.actions = await self.describe(call, path)
+        asks = gateway.could_ask(call.actions)
+        if not (asks or scanned):
+            return await gateway.authority.authorize(call.actions)
+        if asks:
+            call.actions = await self.describe(call, path, everything=True)
+        held = call.held = Held(gateway, call.stream, request)
+        held.charge_attributes(call.actions[0].attributes)
+        call.end_turn()  # the wait may be long, and what it keeps is now counted
+        if scanned:
+            await filters.scan_body(held, gateway.stand_ins)
+        elif asks:
+            await held.take(MAX_SHOWN)
+        asks = asks or gateway.could_ask(call.actions)  # the sandbox may have been tainted meanwhile
+        return await gateway.authority.authorize(call.actions, shown=held.shown() if asks else None)
 
     async def authenticate(self, call: Call, request: Outgoing) -> None:
         credential = call.route.credential
-        if any(route.credential.needles for route in self.routes):
+        if call.route.settings.screen or any(route.credential.needles for route in self.routes):
             request.headers = scrub.ask_for_readable(request.method, request.headers)
         try:
             request.target, request.headers = await credential.apply(request.target, request.headers)
@@ -199,13 +227,24 @@ class HttpService:
 
     async def forward(self, call: Call, request: Outgoing) -> None:
         shared = [route.credential for route in self.routes]
-        await Forwarding(call.stream, call.respond, call.route.credential, shared).run(self.pool, request)
+        forwarding = Forwarding(call.stream, call.respond, call.route.credential, shared)
+        forwarding.held = call.held
+        if call.route.settings.untrusted or call.route.settings.screen:
+            from fumehood.gateway.filters import distrust
+
+            distrust(self.gateway, forwarding, call.route.name, call.route.settings, call.actions[0].resource)
+        await forwarding.run(self.pool, request)
 
     def fail(self, call: Call, error: Exception) -> None:
         """Records why a call that no rule denied did not go through."""
         request = call.request
         method = request.method if http.METHOD.fullmatch(request.method) else "INVALID"
         unread = Action("http:" + method, call.route.name + http.printable_path(request.target))
+        if any(route.settings.block_secrets for route in self.routes):
+            from fumehood.protocols import leaks
+
+            if leaks.find(request.target.partition(b"?")[0], self.gateway.stand_ins):
+                unread = Action(unread.name, call.route.name + "/(withheld)")
         status, code, reason, remedy = explain(error)
         action = call.actions[0] if call.actions else unread
         decision = self.gateway.authority.refuse(action, code, reason, remedy)
@@ -239,20 +278,18 @@ def is_under(path: str, base: str) -> bool:
     return path == base or path.startswith(base + "/")
 
 
-def without_large_attributes(action: Action) -> Action:
-    """What is kept while the call lasts. To a later check, a missing attribute is unreadable."""
-    if not action.attributes:
-        return action
-    size = {root: len(msgspec.msgpack.encode(value)) for root, value in action.attributes.items()}
-    small = {root: value for root, value in action.attributes.items() if size[root] <= LARGE}
-    return msgspec.structs.replace(action, attributes=small)
+def drop_large_attributes(attributes: dict[str, Any]) -> None:
+    """In place, since an approval is for these very actions. To a later check they are unreadable."""
+    for root in list(attributes):
+        if len(msgspec.msgpack.encode(attributes[root])) > LARGE:
+            del attributes[root]
 
 
 def explain(error: Exception) -> tuple[int, str, str, str]:
     """The status, code, reason and remedy. An unknown error's text could hold a secret, so it is left out."""
     if isinstance(error, http.Unacceptable):
         remedy = "no rule can allow this: send a plain request, to a path under the service's url"
-        return error.status, error.code, error.reason, remedy
+        return error.status, error.code, error.reason, error.remedy or remedy
     if isinstance(error, DeniedError):
         return 403, "address_refused", error.message, error.remedy
     if isinstance(error, FumehoodError):

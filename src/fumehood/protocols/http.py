@@ -32,11 +32,12 @@ OVERRIDE_KEY = re.compile(rb"[ +]*(?:[_.]method|\$httpmethod|x-http-method-overr
 class Unacceptable(Exception):
     """A request that no rule can allow. The reason quotes nothing of it."""
 
-    def __init__(self, code: str, reason: str, status: int = 403) -> None:
+    def __init__(self, code: str, reason: str, status: int = 403, remedy: str = "") -> None:
         super().__init__(reason)
         self.code = code
         self.reason = reason
         self.status = status
+        self.remedy = remedy
 
 
 def malformed(reason: str) -> Unacceptable:

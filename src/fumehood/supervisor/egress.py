@@ -39,8 +39,20 @@ class Egress:
         if self._authority is None:
             from fumehood.authority import Authority
 
-            self._authority = Authority(self.policy, self.box.journal.record, self.box.note)
+            box = self.box
+            self._authority = Authority(
+                self.policy,
+                box.journal.record,
+                box.note,
+                state=box.request.state,
+                owner=box.id,
+                environ=self.outside(),
+            )
         return self._authority
+
+    def outside(self) -> Outside:
+        environ = {os.fsdecode(name): os.fsdecode(value) for name, value in self.box.request.environ.items()}
+        return Outside(environ, tuple(m.source for m in self.box.plan.mounts if m.kind == "write"))
 
     def then(self, work: Coroutine[Any, Any, Any], step: Callable[[Any], None]) -> None:
         """A step of the launch that waits for the gateway."""
@@ -54,6 +66,8 @@ class Egress:
 
     def prepare(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
         """Adds the gateway's files and variables to the layout, and has it built."""
+        if self.policy.deciders or self.policy.budgets:
+            self.authority()  # now, so that a model or a database that cannot be read refuses the launch
         if self.policy.network.mode != "proxy":
             return build(layout | {"redirect": None})
         loop = self.box.reactor.start_asyncio()
@@ -65,9 +79,7 @@ class Egress:
 
         global forker
         forker = forker or Forker()
-        environ = {os.fsdecode(name): os.fsdecode(value) for name, value in self.box.request.environ.items()}
-        outside = Outside(environ, tuple(m.source for m in self.box.plan.mounts if m.kind == "write"))
-        self.gateway = Gateway(self.policy, self.authority(), outside, forker, self.inside)
+        self.gateway = Gateway(self.policy, self.authority(), self.outside(), forker, self.inside)
 
         def add(prepared: tuple[dict[str, bytes], dict[str, str]]) -> None:
             files, env = prepared
@@ -120,8 +132,9 @@ class Egress:
         async def update() -> None:
             try:
                 # The one step that can fail comes first. A listener alone lets nothing through.
+                bare = msgspec.structs.replace(policy, budgets=(), deciders=())
                 await gateway.ports.open(
-                    Authority(policy, self.box.journal.record, self.box.note).ports("localhost")
+                    Authority(bare, self.box.journal.record, self.box.note).ports("localhost")
                 )
                 self.swap(policy)
             finally:
@@ -131,7 +144,7 @@ class Egress:
         gateway.spawn(update()).add_done_callback(lambda t: answer(ended if t.cancelled() else t.exception()))
 
     def swap(self, policy: Policy) -> None:
-        """In one step, or not at all."""
+        """In one step, or not at all. The authority stays, and so do its budgets, taint and questions."""
         self.authority().update(policy)
         try:
             self.box.journal.rules_updated(policy)
@@ -161,7 +174,7 @@ class Egress:
         )  # after a turn of the loop, in which the localhost listeners accept
 
     def close(self) -> None:
-        for part in (self.network, self.gateway):
+        for part in (self.network, self.gateway, self._authority):
             if part:
                 part.close()
         self.network = self.gateway = None
