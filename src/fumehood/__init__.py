@@ -4,7 +4,14 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fumehood.async_sandbox import AsyncProcess, AsyncSandbox
-    from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError, UnsupportedError
+    from fumehood.errors import (
+        ConflictError,
+        DeniedError,
+        FumehoodError,
+        PolicyError,
+        SetupError,
+        UnsupportedError,
+    )
     from fumehood.guard import Guard
     from fumehood.model import Result
     from fumehood.policy import Policy
@@ -17,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AsyncProcess",
     "AsyncSandbox",
+    "ConflictError",
     "DeniedError",
     "FumehoodError",
     "Guard",

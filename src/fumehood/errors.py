@@ -29,6 +29,10 @@ class DeniedError(FumehoodError):
     """The policy refuses the action."""
 
 
+class ConflictError(DeniedError):
+    """Staged changes were not applied, because the files have changed since."""
+
+
 class FileError(FumehoodError, OSError):
     """`read_file` or `write_file` failed for an ordinary reason, which `errno` gives."""
 

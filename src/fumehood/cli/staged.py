@@ -1,0 +1,110 @@
+"""`diff`, `apply` and `discard`."""
+
+import codecs
+import os
+import select
+import sys
+import termios
+import threading
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+
+from fumehood import staged
+from fumehood.authority import pending
+from fumehood.authority.approvals import as_data
+from fumehood.cli.output import print_json, say
+from fumehood.errors import DeniedError, FumehoodError
+from fumehood.evidence.state import state_folder
+from fumehood.workspace.diff import harmless
+
+ID_HELP = "a staged sandbox (sb_...), a unique prefix, or `last` for the latest staged run"
+
+
+def diff_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--summary", action="store_true", help="print the summary, and no patch")
+    instead.add_argument("--json", action="store_true", help="print the changes and their hash, and no patch")
+
+
+def diff(args: Namespace) -> int:
+    found = staged.diff(state_folder(), args.id, (lambda _: None) if args.json or args.summary else _print)
+    if args.json:
+        print_json(as_data(found))
+    else:
+        print(found["summary"], file=sys.stdout if args.summary else sys.stderr)
+    return 0
+
+
+def _print(patch: Iterator[bytes]) -> None:
+    """Exact for a pipe or a file, and harmless for a terminal."""
+    if sys.stdout.isatty():
+        sys.stdout.writelines(map(_harmless_lines, codecs.iterdecode(patch, "utf-8", "backslashreplace")))
+    else:
+        sys.stdout.buffer.writelines(patch)
+    sys.stdout.flush()
+
+
+def _harmless_lines(text: str) -> str:
+    return "\n".join(map(harmless, text.split("\n")))
+
+
+def apply_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def apply(args: Namespace) -> int:
+    state, over = state_folder(), threading.Event()
+    try:
+        outcome = staged.apply(state, args.id, on_wait=lambda request: _wait(state, request, over))
+    except DeniedError as error:
+        say(error.message)
+        say(f"remedy: {error.remedy}")
+        if args.json:
+            print_json(as_data({"status": "refused", "error": error.message, "remedy": error.remedy}))
+        return 1
+    finally:
+        over.set()
+    if args.json:
+        print_json(as_data({"status": "applied", **outcome}))
+    else:
+        count = len(outcome["applied"])
+        say(f"applied {count} change{'s' * (count != 1)} to {outcome['workspace']}")
+    return 0
+
+
+def _wait(state: str, request: pending.Request, over: threading.Event) -> None:
+    """Says how to answer, and on a terminal asks too. The first answer from anywhere counts."""
+    prompting = False
+    with suppress(OSError):  # a job in the background would be stopped for reading
+        prompting = os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
+    if prompting:
+        shown = f"{request.shown['patch']}\n{request.shown['summary']}"
+        print(_harmless_lines(shown), file=sys.stderr)
+    say(f"{request.action} {request.resource} needs approval; `fumehood approvals` shows the changes")
+    say(f"waiting: from another terminal, `fumehood approve {request.id}` or `fumehood deny {request.id}`")
+    if not prompting:
+        return
+    termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer to it
+    print("Apply all of these changes? [y/N] ", end="", file=sys.stderr, flush=True)
+    while not over.is_set():
+        if select.select([0], [], [], 0.05)[0]:
+            approved = os.read(0, 4096).strip().lower() in (b"y", b"yes")
+            with suppress(FumehoodError):  # another answer, or the deadline, came first
+                pending.give(state, request.id, pending.Answer(approved, pending.this_user()))
+            return
+
+
+def discard_arguments(parser: ArgumentParser) -> None:
+    apply_arguments(parser)
+
+
+def discard(args: Namespace) -> int:
+    outcome = staged.discard(state_folder(), args.id)
+    if args.json:
+        print_json(as_data(outcome))
+    else:
+        say(f"discarded the changes of {outcome['id']}")
+    return 0

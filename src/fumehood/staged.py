@@ -1,0 +1,185 @@
+"""Staged changes: reading them, applying them and discarding them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from fumehood.authority import Authority
+from fumehood.authority.responder import OnAsk, Request, Responder, Watcher
+from fumehood.errors import ConflictError, DeniedError, FumehoodError
+from fumehood.evidence.reader import lines
+from fumehood.evidence.session_log import SessionLog
+from fumehood.evidence.state import cause, log_path
+from fumehood.model import Decision, new_id
+from fumehood.store import Store
+from fumehood.supervisor.review import Review
+from fumehood.workspace import apply as applying
+from fumehood.workspace.diff import Diff
+from fumehood.workspace.journal import conflict
+from fumehood.workspace.stage import Stage, has_stage
+
+MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
+
+
+def diff(state: str, id: str, take: Callable[[Iterator[bytes]], object] | None = None) -> dict[str, Any]:
+    """The `hash`, `changes` and `summary`, and the `patch` as bytes, unless `take` has it piece by piece."""
+    with _opened(state, id) as stage:
+        found = Diff(stage)
+        rows = found.rows(Review(found).is_control)
+        report: dict[str, Any] = {
+            "schema": 1,
+            "id": stage.id,
+            "workspace": stage.workspace,
+            "hash": found.hash,
+        }
+        report |= {"changes": rows, "conflicts": found.conflicts, "summary": found.summary(rows)}
+        if take is None:
+            return report | {"patch": b"".join(found.patch())}
+        take(found.patch())
+        return report
+
+
+def apply(
+    state: str, id: str, on_ask: OnAsk | None = None, *, on_wait: Callable[[Request], None] | None = None
+) -> dict[str, Any]:
+    """Applies every change, or raises and applies none. `on_wait` hears of a question, but does not answer."""
+    with _opened(state, id) as stage, ExitStack() as stack:
+        log = SessionLog(
+            state,
+            new_id("sb"),
+            stage.policy.digest(),
+            keep=stage.policy.audit.keep,
+            workspace=stage.workspace,
+            mode="apply",
+            labels={"staged": stage.id},
+        )
+        if on_ask is not None:
+            stack.callback(Responder(state, log.id, on_ask).close)
+        if on_wait is not None:
+            stack.callback(Watcher(state, log.id, on_wait).close)
+        authority = Authority(
+            stage.policy, log.append, lambda _: None, state=state, owner=log.id, environ=os.environ
+        )
+        stack.callback(authority.close)
+        found, outcome = Diff(stage), "failed"
+        try:
+            log.append("apply.start", staged=stage.id, hash=found.hash, changes=len(found.changes))
+            if _was_tainted(state, stage):
+                authority.taint(stage.id)
+            _decide(found, authority)
+            applying.apply(state, stage, found.changes, found.hashes)
+            outcome = "applied"
+        except DeniedError as error:
+            outcome = "conflict" if isinstance(error, ConflictError) else "denied"
+            raise
+        finally:
+            log.failed |= outcome != "applied"
+            log.seal(reason=outcome, hash=found.hash)
+        paths = [change.path for change in found.changes]
+        kept = log.path if log.path and os.path.exists(log.path) else None
+        return {
+            "id": stage.id,
+            "workspace": stage.workspace,
+            "hash": found.hash,
+            "applied": paths,
+            "audit_log": kept,
+        }
+
+
+def discard(state: str, id: str) -> dict[str, Any]:
+    """Removes the staged changes. The workspace is left as it is."""
+    with _opened(state, id) as stage:
+        stage.discard()
+        return {"id": stage.id, "workspace": stage.workspace}
+
+
+def _decide(found: Diff, authority: Authority) -> None:
+    review = Review(found)
+    for action, code, reason in review.refusals():
+        remedy = "run the command again without that change, or take the rest from `fumehood diff`"
+        raise _denied(authority.refuse(action, code, reason, remedy))
+    if found.conflicts:  # first, so that nobody is asked in vain
+        raise conflict(found.conflicts)
+    if not found.changes:
+        return
+    rows, patch = found.rows(review.is_control), bytearray()
+    for piece in found.patch(binary=False):
+        patch += piece
+        if len(patch) > MAX_SHOWN:
+            patch[MAX_SHOWN:] = f"\nNOT SHOWN IN FULL: read `fumehood diff {found.stage.id}`\n".encode()
+            break
+    decision = authority.authorize_blocking(
+        review.actions(),
+        unmatched="allow",
+        always_ask={row["path"]: "git runs code by this file" for row in rows if row["git_control"]},
+        shown={
+            "hash": found.hash,
+            "patch": patch.decode(errors="backslashreplace"),
+            "summary": found.summary(rows),
+        },
+    )
+    if decision.effect != "allow":
+        raise _denied(decision)
+    if Diff(found.stage).hash != found.hash:
+        raise ConflictError(
+            "nothing was applied: the staged changes are no longer the ones that were decided",
+            "read `fumehood diff` again, and apply again",
+        )
+
+
+def _denied(decision: Decision) -> DeniedError:
+    rule = f" (rule {decision.rule!r})" if decision.rule else ""
+    remedy = decision.remedy
+    if decision.code == "denied_by_rule":  # editing the policy now would not help
+        remedy = "the run's own policy decides: run again without that change, or under another policy"
+    return DeniedError(f"nothing was applied: {decision.reason}{rule}", remedy)
+
+
+def _was_tainted(state: str, stage: Stage) -> bool:
+    """With no log to tell, it was if it could have been."""
+    try:
+        with open(log_path(state, stage.id), "rb") as file:
+            return any(b'"type":"taint"' in line for line in lines(file))
+    except FileNotFoundError:
+        return any(service.untrusted for service in stage.policy.services.values())
+
+
+@contextmanager
+def _opened(state: str, id: str) -> Iterator[Stage]:
+    """The stage, once any interrupted apply has been undone or completed."""
+    try:
+        with Stage.open(state, _resolve(state, id)) as stage:
+            if applying.recover(stage):
+                raise _already_applied(stage.id)
+            yield stage
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        raise FumehoodError(
+            f"cannot use the changes of {id}: {place}{cause(error)}", "put that right, and try again"
+        ) from None
+
+
+def _resolve(state: str, id: str) -> str:
+    """`last` is the latest staged run, so it still means that run after an apply has logged a refusal."""
+    if id.startswith("sb_") and id.isascii() and id.isidentifier() and has_stage(state, id):
+        return id
+    store = Store(state)
+    runs = store.list()
+    staged = [row["id"] for row in runs if row["mode"] == "staged"]
+    if id == "last" and staged:
+        id = staged[0]
+    else:
+        found = store.show(id)
+        id = found.get("sandbox_id", found["id"])
+    if not has_stage(state, id):
+        for row in runs:
+            if (row["mode"], row["reason"], row["labels"]) == ("apply", "applied", {"staged": id}):
+                raise _already_applied(id)
+    return id
+
+
+def _already_applied(id: str) -> FumehoodError:
+    return FumehoodError(f"the changes of {id} were already applied", "there is nothing more to do")

@@ -1,0 +1,228 @@
+"""What staged changes mean to the policy: the actions they make, and the paths that are refused or ask."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from fumehood.errors import FumehoodError
+from fumehood.model import Action
+from fumehood.policy.rules import covers
+from fumehood.supervisor.planning import git, gitconfig
+from fumehood.supervisor.planning.grants import caller_home, split_entry
+from fumehood.supervisor.planning.host import MAX_FILE, MAX_LINKS, Host, parent, within
+from fumehood.supervisor.planning.layout import Layout
+from fumehood.supervisor.planning.masks import Masks
+from fumehood.supervisor.planning.trusted import trusted_paths
+from fumehood.workspace.changes import Change
+from fumehood.workspace.diff import Diff
+
+MAX_BENEATH = 200_000  # paths reached through all the changed symlinks
+WRITE, DELETE = "file:write", "file:delete"
+# Within a git folder. A submodule's name may have slashes in it, so any depth counts.
+STEERS = re.compile(
+    r"(?!(refs|logs)/)(.*/)?"
+    r"(config|config\.worktree|commondir|gitdir|hooks/.*|info/(attributes|alternates)|git-rebase-todo)",
+    re.DOTALL | re.IGNORECASE,
+)
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The absolute path, and each folder above it."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def is_link(change: Change) -> bool:
+    return any(entry and entry.kind == "link" for entry in (change.old, change.new))
+
+
+class Review:
+    def __init__(self, diff: Diff) -> None:
+        self.diff, self.policy, self.top = diff, diff.stage.policy, diff.stage.workspace
+        self.changes = {f"{self.top}/{change.path}": change for change in diff.changes}
+        self.host, self.home = Host(), caller_home(os.environ)
+
+    def route(self, path: str, staged: bool) -> tuple[str, list[str]]:
+        """Where a path leads, now or once applied, present or not, and the symlinks on the way."""
+        real, links, todo = "", list[str](), path.split("/")[::-1]
+        while todo and len(links) <= MAX_LINKS:
+            name = todo.pop()
+            step = (
+                real if name in ("", ".") else real.rpartition("/")[0] if name == ".." else f"{real}/{name}"
+            )
+            if staged and (change := self.changes.get(step)):
+                target = change.new and change.new.target
+            elif staged and any(self._is_fresh(above) for above in lineage(real)):
+                target = None
+            else:
+                found = self.host.lstat(step)
+                target = os.readlink(step) if found and stat.S_ISLNK(found.st_mode) else None
+            if target:
+                links.append(step)
+                todo += target.split("/")[::-1]
+                step = "" if target.startswith("/") else real
+            real = step
+        return real, links
+
+    def _is_fresh(self, path: str) -> bool:
+        """Whether nothing of the host's will be left beneath the path."""
+        change = self.changes.get(path)
+        return bool(change and not (change.old and change.new and change.old.kind == change.new.kind))
+
+    def refusals(self) -> Iterator[tuple[Action, str, str]]:
+        """What no approval can let through, with a code and the reason."""
+        files, masks = self.policy.filesystem, Masks(self.host, Layout(), self.top)
+        entries = [split_entry(entry, self.top, self.home) for entry in (*files.protect, *files.hide)]
+        own = [os.path.join(t.folder, t.path) for t in trusted_paths(self.policy) if t.kind != "argument"]
+        literal = [*self.policy.sources, *own]
+        patterns = []
+        for start, pattern in entries:
+            masks.add_entry("hide", start, pattern)  # what matches today, through symlinks too
+            parts = [part for part in pattern.split("/") if part not in ("", ".")]
+            fixed = next((n for n, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
+            head = "/".join([start, *parts[:fixed]])
+            patterns.append((head, parts[fixed:]))
+        places = [
+            (*self.route(head, staged), rest)
+            for head, rest in (*patterns, *((path, list[str]()) for path in literal if path.startswith("/")))
+            for staged in (False, True)
+        ]
+        for path, change in self.changes.items():
+            action = Action(WRITE if change.new else DELETE, change.path)
+            if change.new and change.new.kind == "other":
+                yield action, "special_file", f"{change.path} is a socket, a pipe or a device"
+            elif masks.holds(path) or any(
+                path in links or (within(path, real) and _matches(rest, path[len(real) :].split("/")[1:]))
+                for real, links, rest in places
+            ):
+                yield action, "protected", f"{change.path} is protected, hidden or part of the policy"
+
+    def actions(self) -> list[Action]:
+        """One for every name by which something will be written or will be gone."""
+        found: dict[tuple[str, str], None] = {}
+        named = {
+            resource
+            for rule in self.policy.rules
+            if rule.effect != "allow" and any(covers(a, WRITE) or covers(a, DELETE) for a in rule.action)
+            for resource in rule.resource or ()
+        }
+        # A rule on infra/** also holds where infra is a symlink, and the files are reached by their own name.
+        heads = {head for resource in named if (head := re.sub(r"/?[^/]*\*.*", "", resource))}
+        routes = [
+            (h, *self.route(os.path.join(self.top, h), s)) for h in sorted(heads) for s in (False, True)
+        ]
+        for path, change in self.changes.items():
+            old, new = change.old, change.new
+            verbs = [DELETE] * bool(old and (not new or old.kind != new.kind)) + [WRITE] * bool(new)
+            names = [
+                change.path,
+                *(h + path[len(real) :] for h, real, on in routes if on and within(path, real)),
+            ]
+            found |= dict.fromkeys((verb, name) for verb in verbs for name in names)
+            for verb, entry in ((DELETE, old), (WRITE, new)):
+                if named and entry and entry.kind == "link":
+                    beneath = [*self._beneath(path, staged=verb == WRITE)]
+                    # What a rule names beneath a symlink may appear there later, so that counts as well.
+                    lead = f"{change.path}/".lower()
+                    beneath += [r[len(lead) :] for r in sorted(named) if r.lower().startswith(lead)]
+                    found |= dict.fromkeys((verb, f"{change.path}/{name}") for name in beneath)
+            if len(found) > 2 * len(self.changes) + MAX_BENEATH:
+                raise FumehoodError(
+                    f"changed symlinks such as {change.path} lead to more than {MAX_BENEATH} paths",
+                    "take what you want from `fumehood diff`, or run again without making them",
+                )
+        return [Action(*key) for key in found]
+
+    def _beneath(self, link: str, staged: bool) -> Iterator[str]:
+        """The names under a symlink to a folder of the workspace. Nothing outside it is listed."""
+        real, _ = self.route(link, staged)
+        if not within(real, self.top):
+            return
+        for above, folders, files in os.walk(real) if os.path.realpath(real) == real else ():
+            yield from (f"{above}/{name}"[len(real) + 1 :] for name in (*folders, *files))
+        if staged and (real not in self.changes or real in self._holders):
+            yield from (
+                p[len(real) + 1 :] for p, c in self.changes.items() if c.new and within(parent(p), real)
+            )
+
+    @cached_property
+    def _holders(self) -> set[str]:
+        """Every folder above a change."""
+        return {above for path in self.changes for above in lineage(path.rpartition("/")[0])}
+
+    def is_control(self, change: Change) -> bool:
+        """Whether the change could make the host's git run code."""
+        if all(entry is None or entry.kind == "dir" for entry in (change.old, change.new)):
+            return False
+        path = f"{self.top}/{change.path}"
+        for above in lineage(path):
+            if above in self._controls or (path == above and _is_dot_git(path)):
+                return True
+            if above in self._git_folders and (is_link(change) or STEERS.fullmatch(path[len(above) + 1 :])):
+                return True
+        return False
+
+    @cached_property
+    def _git_folders(self) -> set[str]:
+        """By name, by their contents (a bare repository), or because a `.git` leads there."""
+
+        def has(folder: str, name: str) -> bool:
+            return f"{folder}/{name}" in self.changes or bool(self.host.lstat(f"{folder}/{name}"))
+
+        found = set()
+        for folder in self._holders:
+            if _is_dot_git(folder) or (
+                has(folder, "HEAD") and (has(folder, "refs") or has(folder, "commondir"))
+            ):
+                found.add(folder)
+            if self.host.lstat(f"{folder}/.git"):
+                found.update(git.folders_of(self.host, folder))
+        return found
+
+    @cached_property
+    def _controls(self) -> set[str]:
+        """What git's settings name as hooks or as more settings, today or once applied."""
+        user = gitconfig.load(self.host, self.home, *gitconfig.global_files(self.home, os.environ))
+        named = {*user.files, *git.controls(self.host, sorted(self._git_folders), self.home, user)}
+        named |= git.control_files((), self.top, host=self.host).keys()
+        for folder in self._git_folders:
+            base = parent(folder) if _is_dot_git(folder) else folder
+            todo, hooks = [f"{folder}/config", f"{folder}/config.worktree"], list(user.hook_folders)
+            for file in todo:
+                for key, value in gitconfig.parse(self._staged_text(file)):
+                    if key == "core.hookspath" and value:
+                        hooks.append(value)
+                    elif re.fullmatch(r"include(if\..*)?\.path", key) and len(todo) < gitconfig.MAX_FILES:
+                        todo.append(gitconfig.locate(value, parent(file), self.home))
+            named |= {*todo, *(gitconfig.locate(value, base, self.home) for value in hooks)}
+        routes = [self.route(path, staged) for path in named for staged in (False, True)]
+        return {place for real, links in routes for place in (real, *links)}
+
+    def _staged_text(self, path: str) -> bytes:
+        real, _ = self.route(path, staged=True)
+        if change := self.changes.get(real):
+            return self.diff.read(change, MAX_FILE) if change.new and change.new.kind == "file" else b""
+        return self.host.read(real)
+
+
+def _is_dot_git(path: str) -> bool:
+    return path.rpartition("/")[2].lower().rstrip(". ") in (".git", "git~1")
+
+
+def _matches(pattern: list[str], parts: list[str]) -> bool:
+    """Whether the pattern matches the path, or a folder above it."""
+    reached = {0}
+    for piece in pattern:
+        if piece == "**":
+            reached = set(range(min(reached), len(parts) + 1)) if reached else reached
+        else:
+            reached = {
+                at + 1
+                for at in reached
+                if at < len(parts) and (parts[at] == piece or fnmatchcase(parts[at], piece))
+            }
+    return bool(reached)

@@ -1,0 +1,156 @@
+"""A stage's changes for a reader: a patch, a summary, and one hash that covers them all."""
+
+import hashlib
+import io
+import json
+import os
+import stat
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from fumehood.errors import FumehoodError
+from fumehood.workspace import patch, tree
+from fumehood.workspace.apply import conflicts, final_mode, is_folder
+from fumehood.workspace.changes import Change, Entry
+from fumehood.workspace.stage import Stage
+
+MAX_DEPTH = 200  # folders, one within another
+MAX_CONTROLS = 1024 * 1024  # of git control files shown, in all
+
+
+def harmless(text: str) -> str:
+    """On one line, with control and invisible characters written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+class Diff:
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.changes: Sequence[Change] = stage.changes()
+        self.hashes: dict[str, str] = {}
+        digest = hashlib.sha256(b"fumehood diff 1\n")
+        for change in self.changes:
+            if change.path.count("/") > MAX_DEPTH:
+                raise FumehoodError(
+                    f"{change.path[:80]}... is more than {MAX_DEPTH} folders deep", "discard these changes"
+                )
+            if change.new and change.new.kind == "file":
+                with tree.closing(stage.open_new(change)) as fd:
+                    self.hashes[change.path] = tree.content_hash(fd)
+            row = [change.path, _described(change.old), _described(change.new), self.hashes.get(change.path)]
+            digest.update(json.dumps(row).encode() + b"\n")
+        self.hash = f"sha256:{digest.hexdigest()}"
+        self.conflicts = conflicts(stage, self.changes)
+
+    def read(self, change: Change, limit: int) -> bytes:
+        """The start of a staged file."""
+        with open(self.stage.open_new(change), "rb") as file:
+            return file.read(limit)
+
+    def patch(self, binary: bool = True) -> Iterator[bytes]:
+        """From the host's files as they are now."""
+        for change in self.changes:
+            if not left_out(change):
+                with ExitStack() as stack:
+                    yield from patch.file_patch(change.path, *self._sides(change, stack), binary)
+
+    def rows(self, is_control: Callable[[Change], bool]) -> list[dict[str, Any]]:
+        """One for each change. `note` says what the patch cannot."""
+        holders = {os.path.dirname(change.path) for change in self.changes}
+        changed, rows, room = set(self.conflicts), [], MAX_CONTROLS
+        for change in self.changes:
+            old, new, control = change.old, change.new, is_control(change)
+            row: dict[str, Any] = {
+                "path": change.path,
+                "status": "added" if not old else "deleted" if not new else "modified",
+                "old": _described(old),
+                "new": _described(new),
+                "note": left_out(change) or _remark(change, change.path in holders),
+                "host_changed": change.path in changed,
+                "git_control": control,
+            }
+            if control and new and new.kind == "file":
+                content = self.read(change, room)
+                room -= len(content)
+                row["content"] = content.decode(errors="backslashreplace")
+                row["content_cut"] = len(content) < new.size
+            rows.append(row)
+        return rows
+
+    def summary(self, rows: list[dict[str, Any]]) -> str:
+        """Safe for a terminal. Git control files come last and in full, where they cannot scroll away."""
+        lines = []
+        for row in sorted(rows, key=lambda row: row["git_control"]):
+            old, new = row["old"], row["new"]
+            entry = new or old
+            name = row["path"] + {"dir": "/", "link": f" -> {entry['target']}"}.get(entry["kind"], "")
+            notes = ["git control file"] * row["git_control"] + [row["note"]] * bool(row["note"])
+            if old and new and old["kind"] != new["kind"]:
+                notes.append(f"was a {old['kind']}")
+            elif old and new and old["mode"] != new["mode"]:
+                notes.append(f"mode {old['mode']} to {new['mode']}")
+            lines.append(f"{row['status']:<9}{name}" + (f"  ({'; '.join(notes)})" if notes else ""))
+            if row.get("content"):
+                lines += [f"    | {line}" for line in row["content"].removesuffix("\n").split("\n")]
+            if row.get("content_cut"):
+                lines.append(f"    NOT SHOWN IN FULL: git control files exceed {MAX_CONTROLS} bytes")
+        lines += [f"conflict {path} has changed on the host since the run began" for path in self.conflicts]
+        counts = ", ".join(
+            f"{n} {status}" for status, n in sorted(Counter(r["status"] for r in rows).items())
+        )
+        lines += [f"{counts or 'no changes'} in {self.stage.workspace}", f"hash {self.hash}"]
+        return "\n".join(map(harmless, lines))
+
+    def _sides(self, change: Change, stack: ExitStack) -> tuple[patch.Side | None, patch.Side | None]:
+        def side(mode: int, target: str | None, opener: Callable[[], int]) -> patch.Side:
+            if target is not None:
+                return patch.Side(patch.LINK, len(raw := os.fsencode(target)), io.BytesIO(raw))
+            file = stack.enter_context(open(opener(), "rb"))  # noqa: SIM115
+            return patch.Side(0o100755 if mode & 0o100 else 0o100644, os.fstat(file.fileno()).st_size, file)
+
+        old = new = None
+        there = tree.look(self.stage.workspace, change.path)
+        if there and stat.S_IFMT(there[0].st_mode) in (stat.S_IFREG, stat.S_IFLNK):
+            old = side(there[0].st_mode, there[1], lambda: tree.open_file(self.stage.workspace, change.path))
+        if change.new and change.new.kind in ("file", "link"):
+            new = side(change.new.mode, change.new.target, lambda: self.stage.open_new(change))
+        return old, new
+
+
+def left_out(change: Change) -> str:
+    """Why the patch has nothing on this path, if it has not."""
+    entries = [entry for entry in (change.old, change.new) if entry]
+    if change.new and change.new.kind == "other":
+        return "a special file, which cannot be applied"
+    if not patch.git_accepts(change.path, any(entry.kind == "link" for entry in entries)):
+        return "not in the patch"
+    if any(entry.size > patch.MAX_FILE for entry in entries):
+        return "too large for the patch"
+    return ""
+
+
+def _remark(change: Change, holds_changes: bool) -> str:
+    old, new = change.old, change.new
+    if new and new.kind != "link" and stat.S_IMODE(new.mode) != final_mode(change):
+        return "set-ID and sticky bits will be dropped"
+    if is_folder(old) != is_folder(new) and not holds_changes:
+        return "empty folder, not in the patch"
+    if new and new.kind != "link" and not old and stat.S_IMODE(new.mode) not in (0o644, 0o755):
+        return f"mode {stat.S_IMODE(new.mode):04o}"
+    return ""
+
+
+def _described(entry: Entry | None) -> dict[str, Any] | None:
+    if entry is None:
+        return None
+    size = entry.size if entry.kind == "file" else None
+    return {
+        "kind": entry.kind,
+        "mode": f"{stat.S_IMODE(entry.mode):04o}",
+        "size": size,
+        "target": entry.target,
+    }
