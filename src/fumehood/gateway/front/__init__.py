@@ -1,1 +1,1 @@
-"""The front: a confined process for each sandbox, which parses what the workload sends and holds no secret."""
+"""The front: a confined process for each sandbox. It parses the workload's bytes, and holds no secret."""
