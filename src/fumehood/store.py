@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import retention, summary
@@ -100,6 +100,24 @@ class Store:
 
             older_than = parse_duration(older_than, least=0)
         return retention.prune(self.home, older_than)
+
+    def diff(self, id: str) -> dict[str, Any]:
+        """What a staged run changed: the `patch`, `changes`, `summary` and `hash`."""
+        from fumehood import staged
+
+        return staged.diff(self.home, id)
+
+    def apply(self, id: str, on_ask: "OnAsk | None" = None) -> dict[str, Any]:
+        """Applies every staged change, or raises and applies none."""
+        from fumehood import staged
+
+        return staged.apply(self.home, id, on_ask)
+
+    def discard(self, id: str) -> dict[str, Any]:
+        """Removes the staged changes."""
+        from fumehood import staged
+
+        return staged.discard(self.home, id)
 
     def approvals(self) -> "builtins.list[Request]":
         """The calls that wait for an answer, the oldest first."""

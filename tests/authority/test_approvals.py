@@ -135,15 +135,12 @@ def test_an_ambiguous_prefix_answers_nothing(ask, monkeypatch):
 
 def test_what_cannot_be_shown_in_full_is_not_asked(ask, monkeypatch):
     monkeypatch.setattr(pending, "MAX_REQUEST", 2000)
-    monkeypatch.setattr(approvals, "MAX_WAITING", 1)
     endless = {}
     endless["again"] = endless
     for shown, cause in (({"body": "x" * 2000}, "too large"), (endless, "too deeply")):
         with pytest.raises(FumehoodError, match=cause):
             ask(shown=shown)
-    ask()
-    with pytest.raises(FumehoodError, match="already wait"):
-        ask()
+    assert Store().approvals() == []
 
 
 @pytest.mark.parametrize(

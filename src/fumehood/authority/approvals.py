@@ -24,9 +24,6 @@ from fumehood.policy.units import format_duration
 __all__ = ["Answer", "OnAsk", "Question", "Request", "Responder"]
 
 MAX_DEPTH = 128
-MAX_WAITING = 128  # for each owner: every question takes a descriptor, and perhaps a process
-
-_waiting: dict[str, str] = {}  # this process's questions, with their owners
 
 
 def as_data(value: Any, depth: int = 0) -> Any:
@@ -70,11 +67,7 @@ class Question:
         rule: str | None,
         shown: Mapping[str, Any] | None = None,
         environ: Mapping[str, str] | None = None,
-        *,
-        tainted: bool = False,
     ) -> None:
-        if list(_waiting.values()).count(owner) >= MAX_WAITING:
-            raise SetupError(f"{MAX_WAITING} calls already wait for approval", "answer those first")
         self.id = new_id("ap")
         self._timeout = policy.approvals.timeout
         self._deadline = time.monotonic() + self._timeout
@@ -91,7 +84,7 @@ class Question:
             actions=listed,
             rule=rule,
             principal=policy.principal,
-            tainted=tainted or any(action.attributes.get("tainted") is True for action in listed),
+            tainted=any(action.attributes.get("tainted") is True for action in listed),
             shown=as_data(shown or {}),
             created=timestamp(),
             expires=from_now(self._timeout),
@@ -105,7 +98,6 @@ class Question:
         self._fd = publish(self._path, line)
         self._over = threading.Event()
         self._trouble: list[str] = []
-        _waiting[self.id] = owner
         try:
             if policy.approvals.notify:
                 from fumehood.authority.notify import notify
@@ -128,7 +120,7 @@ class Question:
 
     def close(self) -> None:
         """Withdraws the question if it is open, and removes its file."""
-        if _waiting.pop(self.id, None) is None:
+        if self._over.is_set():
             return
         if self._answer is None:
             self._settle(Answer(False, "withdrawal", "the call ended before it was answered"))
