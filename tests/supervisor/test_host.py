@@ -102,5 +102,5 @@ def test_an_older_landlock_says_what_it_lacks(abi, lacking):
 def test_what_is_untested_or_not_built_is_not_called_supported():
     assert features(machine="aarch64")["architecture"]["status"] == "experimental"
     assert features()["network.proxy"]["status"] == "supported"
-    for name in ("mode.staged", "isolation.landlock"):
+    for name in ("isolation.landlock",):
         assert features()[name]["status"] == "unsupported"

@@ -26,7 +26,7 @@ def ls(args: Namespace) -> int:
             (
                 (
                     row["id"],
-                    row["status"],
+                    row["status"] + ", staged" * row["staged"],
                     (row["started"] or "")[:19].replace("T", " "),
                     row["exit_code"],
                     shorten(_command_line(row["command"]), 48),
@@ -50,7 +50,9 @@ def show(args: Namespace) -> int:
     if args.json:
         print_json(found)
         return 0
-    _print_fields(found, skip=("command", "commands", "kernel", "partial"))
+    _print_fields(found, skip=("command", "commands", "kernel", "partial", "staged"))
+    if found.get("staged"):
+        print(f"{'staged':<16}not applied yet: see `fumehood diff {found['id']}`")
     for command in found.get("commands", ()):
         print()
         _print_fields({"id": command.get("id"), **command}, skip=())
@@ -83,11 +85,14 @@ def prune_arguments(parser: ArgumentParser) -> None:
 
 
 def prune(args: Namespace) -> int:
-    removed = Store().prune(args.older_than)
+    store = Store()
+    removed = store.prune(args.older_than)
     if args.json:
         print_json({"removed": removed})
     else:
         say(f"removed {len(removed)} log{'s' * (len(removed) != 1)}")
+        if waiting := sum(row["staged"] for row in store.list()):
+            say(f"kept {waiting} with staged changes: apply or discard them (see `fumehood ls`)")
     return 0
 
 

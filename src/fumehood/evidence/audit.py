@@ -10,7 +10,7 @@ import msgspec
 
 from fumehood.errors import SetupError
 from fumehood.evidence.keys import signing_key
-from fumehood.evidence.state import ELSEWHERE, cause, create, log_path, remove
+from fumehood.evidence.state import ELSEWHERE, cause, create, has_stage, log_path, remove
 from fumehood.model import timestamp
 
 if TYPE_CHECKING:
@@ -71,7 +71,8 @@ class AuditLog:
         return self._count
 
     def kept(self, failed: bool) -> bool:
-        return self._keep != "never" and (failed or self._keep != "failures")
+        wanted = self._keep != "never" and (failed or self._keep != "failures")
+        return wanted or has_stage(self._state, self._sandbox_id)
 
     def seal(self, policy_hash: str, *, failed: bool, **fields: Any) -> None:
         """Ends the log. The signature covers the last line's own bytes, and through `prev` all the rest."""

@@ -30,15 +30,16 @@ def read_status(pid: int | str) -> dict[str, str]:
 
 
 def read_mounts(pid: int) -> list[dict[str, str]]:
-    mounts = []
+    return [{"target": fields[4], "type": fields[-3], "options": fields[5]} for fields in _mount_table(pid)]
+
+
+def _mount_table(pid: int) -> Iterator[list[str]]:
     for line in read_text(f"/proc/{pid}/mountinfo").split("\n")[:-1]:
         fields = line.split(" ")
-        target = fields[4]
-        if "\\" in target:
+        if "\\" in fields[4]:
             for escape in ("040", "011", "012", "134"):
-                target = target.replace("\\" + escape, chr(int(escape, 8)))
-        mounts.append({"target": target, "type": fields[-3], "options": fields[5]})
-    return mounts
+                fields[4] = fields[4].replace("\\" + escape, chr(int(escape, 8)))
+        yield fields
 
 
 def read_process(pid: int) -> dict[str, Any]:
@@ -78,6 +79,16 @@ def mismatches(state: Mapping[str, Any], planned: Mapping[str, str], filters: in
     }
     yield from (complaint for complaint, holds in required.items() if not holds)
     yield from mount_mismatches(state["mounts"], planned)
+
+
+def stage_mismatches(pid: int, workspace: str, overlay: bool, sandbox_id: str) -> Iterator[str]:
+    """A writable workspace must be the stage, and not the host's own folder."""
+    found = [fields for fields in _mount_table(pid) if fields[4] == workspace][-1:]
+    if not any(
+        fields[-3:-1] == ["overlay", "stage"] if overlay else fields[3].endswith(f"/{sandbox_id}/files")
+        for fields in found
+    ):
+        yield f"{workspace} is not staged"
 
 
 def mount_mismatches(mounts: list[dict[str, str]], planned: Mapping[str, str]) -> Iterator[str]:

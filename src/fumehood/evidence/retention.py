@@ -1,4 +1,7 @@
-"""Removes the logs whose time is up. A log's age counts from its last write."""
+"""Removes the logs whose time is up. A log's age counts from its last write.
+
+A log with unapplied changes stays, whatever its `keep` says.
+"""
 
 import fcntl
 import os
@@ -8,7 +11,7 @@ from contextlib import suppress
 from fumehood.errors import SetupError
 from fumehood.evidence.audit import SEAL
 from fumehood.evidence.reader import first_event, is_running, lines_backwards, parse, stored_logs
-from fumehood.evidence.state import cause, log_path, remove
+from fumehood.evidence.state import cause, has_stage, log_path, remove
 
 INTERVAL_S = 3600
 STALE_S = 3600  # an empty log or a cancellation request this old has no owner any more
@@ -36,7 +39,7 @@ def prune(state: str, older_than: float | None = None) -> list[str]:
         path, age = log_path(state, sandbox_id), now - found.st_mtime
         try:
             expired = _expired(path, age, older_than) if found.st_size else age > STALE_S
-            if expired and remove(path):
+            if expired and not has_stage(state, sandbox_id) and remove(path):
                 removed.append(sandbox_id)
         except FileNotFoundError:
             continue

@@ -76,6 +76,15 @@ def log_path(state: str, sandbox_id: str) -> str:
     return f"{state}/logs/{checked_id(sandbox_id)}.jsonl"
 
 
+def stage_path(state: str, sandbox_id: str) -> str:
+    return f"{state}/staged/{checked_id(sandbox_id)}"
+
+
+def has_stage(state: str, sandbox_id: str) -> bool:
+    """Whether the sandbox has changes that were neither applied nor discarded, or may yet make some."""
+    return os.path.exists(f"{stage_path(state, sandbox_id)}/stage")
+
+
 def request_cancel(state: str, sandbox_id: str, execution_id: str | None = None) -> None:
     """Asks the sandbox's supervisor to end one command, or else the whole sandbox."""
     target = checked_id(execution_id or sandbox_id)

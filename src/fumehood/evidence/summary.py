@@ -5,6 +5,7 @@ from typing import Any, BinaryIO
 
 from fumehood.evidence.audit import SEAL
 from fumehood.evidence.reader import first_event, is_running, lines, lines_backwards, parse
+from fumehood.evidence.state import has_stage
 from fumehood.model import Event
 
 GLANCE = 16 * 1024  # read at each end for a line of `ls`
@@ -21,6 +22,7 @@ def blank(sandbox_id: str, path: str) -> Summary:
         "status": "damaged",
         **dict.fromkeys(unknown),
         "events": None,
+        "staged": has_stage(path.rsplit("/", 2)[0], sandbox_id),
         "audit_log": path,
     }
 

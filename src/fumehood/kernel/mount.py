@@ -50,4 +50,4 @@ def mount_setattr(fd: int, add: int, clear: int = 0, *, recursive: bool = False)
 def open_exactly(path: str, flags: int = 0, dir_fd: int = AT_FDCWD) -> int:
     """An O_PATH descriptor. Fails on any symlink, except for a last one with O_NOFOLLOW."""
     how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC | flags, 0, RESOLVE_NO_SYMLINKS)
-    return syscall("openat2", NUMBERS["openat2"], dir_fd, path.encode(), how, 24)
+    return syscall("openat2", NUMBERS["openat2"], dir_fd, os.fsencode(path), how, 24)

@@ -64,7 +64,7 @@ class Confinement:
         self.step = "mount"
         namespaces.unshare(namespaces.FLAGS["mnt"])
         os.umask(0o022)
-        self.root = Root(self.ruleset, spec["scratch"], spec["home"])
+        self.root = Root(self.ruleset, spec["scratch"], spec["home"], spec.get("staging", ("", "")))
         self.root.build(spec["mounts"], spec["files"], spec["symlinks"])
         self.step = "pivot_root"
         self.root.enter()
@@ -95,7 +95,7 @@ class Confinement:
         self.step = "seccomp"
         seccomp.install(self.host.filter)
         self.step = "read_back"
-        self.observed = self.observe(self.root.stage)
+        self.observed = self.observe(self.root.scratch)
         if spec["watch"]:
             # Last: from here on, a file call waits for the supervisor, which does not have the listener yet.
             self.step = "seccomp"
@@ -123,4 +123,6 @@ class Confinement:
         """The step that raised, and the path that it was working on."""
         if self.step != "mount" or self.root is None:
             return self.step, ""
+        if self.root.current == "overlay":
+            return "mount_overlay", ""
         return "mount_proc" if self.root.current == "/proc" else "mount", self.root.current

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     Mount = tuple[str, str, str, bool]  # kind, target, source, is_dir
 
 # The scratch tmpfs is put together over the host's /proc: that always exists, and is never a source.
-STAGE = "/proc"
+SCRATCH = "/proc"
 WRITABLE = ATTR_NOSUID | ATTR_NODEV
 READ_ONLY = WRITABLE | ATTR_RDONLY
 
@@ -41,21 +41,26 @@ READ_ONLY = WRITABLE | ATTR_RDONLY
 class Root:
     """The working folder is the new root throughout, so "." + target names a place inside."""
 
-    def __init__(self, ruleset: landlock.Ruleset, scratch_bytes: int, home: str) -> None:
+    def __init__(
+        self, ruleset: landlock.Ruleset, scratch_bytes: int, home: str, staging: tuple[str, str]
+    ) -> None:
         self.ruleset = ruleset
         self.home = home
         self.current = "/"  # for the error message
         self.made = {""}
         self.kinds = {"": "frame"}  # by target
         self.frames: list[int] = []
+        self.staging, self.stage_folder = staging
+        if self.staging == "overlay":
+            self.descriptors = os.open("/proc/self/fd", os.O_PATH)  # before the scratch tmpfs covers it
         mount("", "/", None, MS_REC | MS_PRIVATE)
         # Empty files take no blocks but do take memory, so their number is bounded too.
         options = b"mode=700,size=%d,nr_inodes=%d" % (scratch_bytes, max(scratch_bytes // 4096, 1024))
-        mount("scratch", STAGE, b"tmpfs", MS_NOSUID | MS_NODEV, options)
-        os.mkdir(STAGE + "/root")
-        mount("root", STAGE + "/root", b"tmpfs", MS_NOSUID | MS_NODEV, b"mode=755")
-        os.chdir(STAGE + "/root")
-        self.stage = open_exactly(STAGE)
+        mount("scratch", SCRATCH, b"tmpfs", MS_NOSUID | MS_NODEV, options)
+        os.mkdir(SCRATCH + "/root")
+        mount("root", SCRATCH + "/root", b"tmpfs", MS_NOSUID | MS_NODEV, b"mode=755")
+        os.chdir(SCRATCH + "/root")
+        self.scratch = open_exactly(SCRATCH)
         self.fd = open_exactly(".")
 
     def build(
@@ -160,6 +165,10 @@ class Root:
                 self.allow(target, landlock.READ)
         elif kind == "hide" and target.startswith("/proc/") and not is_dir:
             mount(self.sealed_file(), "." + target, None, MS_BIND)  # nobody can put a link there
+        elif kind == "stage":
+            staged = self.overlay(source) if self.staging == "overlay" else self.stage_folder + "/files"
+            self.current = target
+            self.bind("write", target, staged, True)
         else:
             self.bind(kind, target, source, is_dir)
         self.kinds[target] = kind
@@ -190,9 +199,24 @@ class Root:
         else:
             os.close(tree)
 
+    def overlay(self, workspace: str) -> str:
+        """The layers go by descriptor: a path could be swapped, and its commas would be read as options."""
+        place = self.private("stage", True)
+        paths = (workspace, self.stage_folder + "/files", self.stage_folder + "/work")
+        layers = tuple(open_exactly(path) for path in paths)
+        self.current = "overlay"
+        os.fchdir(self.descriptors)
+        # Volatile, or the end of each sandbox would wait for the whole disk to be flushed.
+        options = b"lowerdir=%d,upperdir=%d,workdir=%d,userxattr,volatile" % layers
+        mount("stage", place, b"overlay", MS_NOSUID | MS_NODEV, options)
+        os.fchdir(self.fd)
+        for fd in (*layers, self.descriptors):
+            os.close(fd)
+        return place
+
     def private(self, kind: str, is_dir: bool) -> str:
         """Something empty on the scratch tmpfs."""
-        path = f"{STAGE}/{kind}-{int(is_dir) if kind == 'hide' else len(self.made)}"
+        path = f"{SCRATCH}/{kind}-{int(is_dir) if kind == 'hide' else len(self.made)}"
         if path not in self.made:
             self.made.add(path)
             mode = 0 if kind == "hide" else 0o755
@@ -201,7 +225,7 @@ class Root:
 
     def sealed_file(self) -> str:
         """An unreadable file on a read-only mount. A bind of it is read-only too, at no further cost."""
-        path = STAGE + "/sealed"
+        path = SCRATCH + "/sealed"
         if path not in self.made:
             self.made.add(path)
             os.mknod(path, 0)

@@ -12,6 +12,7 @@ import msgspec
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import keys
+from fumehood.evidence.state import stage_path
 from fumehood.launch import wire
 from fumehood.model import Denial, Limit
 from fumehood.supervisor import delegation, messages
@@ -63,7 +64,7 @@ class Box:
         self.git: GitWatch | None = None
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
-        self.ended = False
+        self.staged = self.ended = False
         self.unsealed: FumehoodError | None = None
         self.on_end: list[Callable[[], object]] = []
 
@@ -80,6 +81,7 @@ class Box:
         if request.plan is None:
             raise request.refusal.error() if request.refusal else SetupError("there is no plan")
         self.plan = plan = request.plan
+        self.staged = bool(plan.staging)
         self.timer = self.reactor.later(SETUP_SECONDS, lambda: self.fail(hung()))
         self.limits = resolve_limits(self.request.policy.limits, self.request.cgroup_root)
         self.masks = Masks(plan, self.reactor, self.on_mask_lost)
@@ -87,6 +89,7 @@ class Box:
             "home": HOME,
             "scratch": self.limits["scratch"].value,
             "mounts": [(m.kind, m.target, m.source, m.is_dir) for m in plan.mounts],
+            "staging": (plan.staging, stage_path(self.request.state, self.id)),
             "files": plan.files,
             "symlinks": plan.symlinks,
             "env": plan.env,
@@ -122,7 +125,7 @@ class Box:
             self.forget_watched = watcher.forget
             self.hold(fds.pop(0), watcher.on_readable)
         self.masks.watch(self.pid)
-        state = read_back(self.pid, ready, self.plan, self.enforcer)
+        state = read_back(self.pid, ready, self.plan, self.enforcer, self.id)
         self.egress.open(fds, lambda: self.on_open(state))
 
     def on_open(self, state: dict[str, Any]) -> None:
@@ -319,17 +322,22 @@ class Box:
         self.egress.close()
         if self.enforcer and not self.enforcer.remove() and tries:
             self.reactor.later(0.01, lambda: self.remove_cgroups(tries - 1))
+        elif self.staged:
+            from fumehood.supervisor.staging import conclude
+
+            ran = not self.starter
+            conclude(self.reactor, self.request.state, self.id, ran, lambda count: self.seal(staged=count))
         else:
             self.seal()
 
-    def seal(self) -> None:
+    def seal(self, **facts: Any) -> None:
         error = self.failure or SetupError(
             f"sandbox {self.id} has ended: {self.reason.replace('_', ' ')}",
             remedy="check that the limits leave room for a process, or run `fumehood doctor`",
         )
         warnings = self.git.warnings(final=True) if self.git else []
         try:
-            self.journal.seal(self.reason, error if self.starter else None, warnings)
+            self.journal.seal(self.reason, error if self.starter else None, warnings, **facts)
         except FumehoodError as unsealed:
             self.unsealed = unsealed
         self.ended = True

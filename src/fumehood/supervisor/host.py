@@ -22,7 +22,7 @@ COUNTS = tuple(
 )
 APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
 USERNS_CLONE = "kernel.unprivileged_userns_clone"
-NOT_BUILT = ("mode.staged", "isolation.landlock")
+NOT_BUILT = ("isolation.landlock",)
 UPGRADE = "use Linux 5.19 or later"
 # Feature: the Landlock ABI that brought it, what it does, and what holds without it.
 LANDLOCK_PARTS = {
@@ -139,6 +139,8 @@ def _cause(step: str, errno: int, facts: Facts) -> tuple[str, str]:
             "cannot set up the sandbox's network",
             "name at most 10 ports, or use a kernel with nftables NAT",
         )
+    if step == "mount_overlay":
+        return "the kernel refuses an overlay on this workspace", 'set filesystem.staging = "copy"'
     if step == "mount":
         return "", "check that the path still exists, is no symlink, and that you can reach it"
     return "", "run `fumehood capabilities`, and see the kernel's log (`dmesg`) for a refusal"
@@ -304,6 +306,7 @@ def capabilities(facts: Facts | None = None, outcomes: dict[str, int] | None = N
         "isolation.namespaces": "namespaces, Landlock and seccomp together",
         "mode.read-only": "the workspace cannot be changed",
         "mode.workspace-write": "changes land in the workspace",
+        "mode.staged": "changes wait, in an overlay or a copy, until they are applied",
         "mode.ephemeral": "an empty workspace, destroyed at the end",
         "network.disabled": "a private loopback and nothing else",
         "network.proxy": "allowed hosts and HTTP services, through the gateway",

@@ -93,7 +93,7 @@ class Journal:
     def path(self) -> str | None:
         return self.log.path if self.log.kept(self.failed) else None
 
-    def seal(self, reason: str, refusal: FumehoodError | None, warnings: list[str]) -> None:
+    def seal(self, reason: str, refusal: FumehoodError | None, warnings: list[str], **facts: Any) -> None:
         details: dict[str, Any] = {"reason": reason, "warnings": list(map(self.scrub, warnings))}
         if self.inferred > MAX_INFERRED:
             details["inferred_dropped"] = self.inferred - MAX_INFERRED
@@ -102,4 +102,4 @@ class Journal:
                 words = {"error": self.scrub(refusal.message), "remedy": self.scrub(refusal.remedy)}
                 self.log.append("setup.failed", **words, workspace=self.workspace, labels=self.labels)
         finally:
-            self.log.seal(self.policy_hash, failed=self.failed or reason != "closed", **details)
+            self.log.seal(self.policy_hash, failed=self.failed or reason != "closed", **details, **facts)

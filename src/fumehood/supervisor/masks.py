@@ -32,7 +32,11 @@ class Masks:
             if (m.kind in ("hide", "protect", "pin") and not m.target.startswith("/proc/"))
             or (m.kind == "read" and m.target.startswith(writable))
         }
-        paths = (home + t[len(HOME) :] if t.startswith(HOME + "/") else t for t in self.targets)
+        # What the host does to its own files cannot reach a copy of them.
+        exposed = [
+            t for t in self.targets if plan.staging != "copy" or not t.startswith(plan.workspace + "/")
+        ]
+        paths = (home + t[len(HOME) :] if t.startswith(HOME + "/") else t for t in exposed)
         self.identities = {path: identity(path) for path in paths}
 
     def watch(self, pid: int) -> None:

@@ -18,6 +18,7 @@ MountKind = Literal[
     "frame",  # an empty read-only folder inside a scratch one, which only holds the way to deeper mounts
     "read",  # read-only bind of a host path
     "write",  # writable bind of a host path
+    "stage",  # the workspace as a writable overlay or copy, which leaves the host's files as they are
     "pin",  # a folder or symlink bound onto itself as it is, so that it cannot be renamed or replaced
     "protect",  # a file or folder bound onto itself read-only
     "hide",  # an empty, unreadable file or folder over what is there
@@ -27,7 +28,7 @@ MountKind = Literal[
 class Mount(msgspec.Struct, frozen=True, array_like=True):
     kind: MountKind
     target: str  # inside: absolute, and with no symlink before its last part
-    source: str = ""  # on the host, with no symlink in it; for system, device, read and write
+    source: str = ""  # on the host, with no symlink in it; for system, device, read, write and stage
     is_dir: bool = True
     why: str = ""  # a few words for `explain`
 
@@ -44,5 +45,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     files: tuple[tuple[str, bytes], ...]  # (path, content), generated on the bare root
     env: dict[bytes, bytes]  # the whole environment of a command
     git_dirs: tuple[str, ...] = ()  # writable git folders, on the host, to look over after each command
+    staging: str = ""  # "overlay" or "copy", if there is a stage
+    state: str = ""  # the state folder, once the stage has been made in it
+    git_controls: tuple[bytes, ...] = ()  # staged paths that steer the host's git, for `apply` to ask about
     notes: tuple[str, ...] = ()  # what the user should know before the run
     hints: tuple[str, ...] = ()  # what may explain a command that failed

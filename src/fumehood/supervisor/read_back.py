@@ -21,7 +21,7 @@ def own_state() -> tuple[dict[str, int], int]:
     return identities, int(kernel_state.read_status("self")["Seccomp_filters"])
 
 
-def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer) -> dict[str, Any]:
+def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer, sandbox_id: str = "") -> dict[str, Any]:
     host_namespaces, host_filters = own_state()
     state = kernel_state.read_process(pid)
     state["seccomp"]["enforced"] = bool(ready.seccomp_refuses)
@@ -42,6 +42,8 @@ def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer) -> dict[st
     }
     planned = {mount.target: mount.kind for mount in plan.mounts}
     found = list(kernel_state.mismatches(state, planned, host_filters + 1 + plan.watch))
+    if plan.staging:
+        found += kernel_state.stage_mismatches(pid, plan.workspace, plan.staging == "overlay", sandbox_id)
     if state["uid"] != plan.uid:
         found.append("the caller has changed its user since the supervisor started")
     if found:

@@ -60,6 +60,8 @@ class Refusals:
             # The mask itself can be looked at, as every listing of its folder does.
             harmless = intent == "look" and place.path == place.mount.target
             return None if harmless or not _on_host(place) else self._masked("file:read", place, place.mount)
+        if place.mount.kind == "stage":  # the workload may have removed what the host still has
+            return None
         if self.view.is_inside(place, root) or not _on_host(place) or self._is_probe(place.path):
             return None
         return self._ungranted("file:read", place, place.path)
@@ -71,7 +73,7 @@ class Refusals:
             masks = (mount for mount in self.plan.mounts if mount.kind in ("hide", "protect", "read"))
             if beneath := next((mount for mount in masks if within(mount.target, place.path)), None):
                 return self._masked(action, place, beneath)
-        if kind == "write":
+        if kind in ("write", "stage"):
             return None
         folder = self.view.place(os.path.dirname(place.path))
         inside = self.view.is_inside(place, root)

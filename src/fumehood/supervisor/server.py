@@ -47,8 +47,12 @@ class Supervisor:
                     self.find(request.sandbox).execute(request, caller, fds)
                 case messages.Start():
                     self.start(request, caller, fds)
-                case messages.Proceed() if box := self.boxes.get(request.sandbox):
+                case messages.Proceed() if (box := self.boxes.get(request.sandbox)) and not box.reason:
                     box.attempt(lambda: box.proceed(request))
+                case messages.Proceed() if request.plan and request.plan.staging:  # made for a failed launch
+                    from fumehood.supervisor.staging import conclude
+
+                    conclude(self.reactor, request.plan.state, request.sandbox, False, lambda _: None)
                 case messages.Close():
                     self.close(request.sandbox, caller)
                 case messages.OpenFile():
@@ -113,6 +117,10 @@ class Supervisor:
             with contextlib.suppress(OSError, FumehoodError):
                 limits.sweep(request.cgroup_root)
                 prune_if_due(request.state)
+                if os.listdir(f"{request.state}/staged"):
+                    from fumehood.workspace.stage import sweep
+
+                    sweep(request.state)
 
         self.pruned[request.state] = time.monotonic()
         threading.Thread(target=work).start()

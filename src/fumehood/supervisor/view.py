@@ -27,7 +27,7 @@ def ancestry(path: str) -> list[str]:
 
 
 class View:
-    """`root` is always a /proc/PID/root. Only the scratch folders are looked at through it."""
+    """`root` is always a /proc/PID/root. Only scratch folders and the stage are looked at through it."""
 
     def __init__(self, plan: Plan) -> None:
         self.private = (HOME, EPHEMERAL_WORKSPACE) if plan.mode == "ephemeral" else (HOME,)
@@ -85,7 +85,7 @@ class View:
         """Where the supervisor finds what the workload finds at this place."""
         if place.mount.kind in ("frame", "hide"):
             return None
-        return root + place.path if place.mount.kind in ("scratch", "devpts") else place.host
+        return root + place.path if place.mount.kind in ("scratch", "stage", "devpts") else place.host
 
     def _link(self, place: Place, root: str) -> str | None:
         if place.path in self.made:

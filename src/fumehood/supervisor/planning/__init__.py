@@ -22,6 +22,7 @@ __all__ = ["make_plan"]
 
 def make_plan(policy: Policy, workspace: str | None, state: str, events: str | None = None) -> Plan:
     """The plan for one sandbox. The state folder must exist by the time that the plan is applied."""
+    policy.require_runnable()
     try:
         cwd = os.getcwd()
     except OSError:
@@ -41,10 +42,22 @@ def make_plan(policy: Policy, workspace: str | None, state: str, events: str | N
         os.getegid(),
     )
     plan = Host().cached(_plan, request, strict=True)
+    if plan.mode == "staged":  # after the cache, which does not watch the host's mounts
+        plan = _staged(plan, policy.filesystem.staging, state)
     # Added last, so that the policy's values are never kept in the cache.
     named = {name: os.environ[name] for name in policy.env.passed if name in os.environ} | policy.env.set
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
     return msgspec.structs.replace(plan, env=env, notes=plan.notes + policy.notes)
+
+
+def _staged(plan: Plan, stated: str | None, state: str) -> Plan:
+    from fumehood.supervisor.planning import staging
+
+    if not any(mount.target == plan.workspace and mount.kind == "write" for mount in plan.mounts):
+        return plan  # all of it is protected, so there is nothing to stage
+    method, notes = staging.choose(stated, plan.workspace, state)
+    mounts = staging.staged_mounts(plan.mounts, plan.workspace)
+    return msgspec.structs.replace(plan, mounts=mounts, staging=method, notes=plan.notes + notes)
 
 
 class _Request(NamedTuple):
@@ -67,7 +80,7 @@ class _Request(NamedTuple):
 def _plan(host: Host, request: _Request) -> Plan:
     files, network = request.files, request.network
     mode = "ephemeral" if request.workspace is None else files.mode or "workspace-write"
-    if mode not in ("read-only", "workspace-write", "ephemeral"):
+    if mode not in ("read-only", "workspace-write", "staged", "ephemeral"):
         raise UnsupportedError(f"the mode {mode!r} is not supported", remedy="use workspace-write")
     uid, gid = request.uid or ID_FOR_ROOT, (request.uid and request.gid) or ID_FOR_ROOT
     draft = Draft(host, request.cwd, dict(request.env), request.workspace, request.state, mode)
@@ -86,7 +99,7 @@ def _plan(host: Host, request: _Request) -> Plan:
             layout.links[path] = kept
     tools = draft.add_toolchains()
 
-    masks = Masks(host, layout, draft.inside)
+    masks = Masks(host, layout, draft.inside, staged=draft.staged)
     for entry in files.hide:
         masks.add_entry("hide", *draft.split(entry))
     for entry in files.protect:
@@ -112,7 +125,8 @@ def _plan(host: Host, request: _Request) -> Plan:
         symlinks=symlinks,
         files=generated,
         env=env,
-        git_dirs=tuple(git_dirs),
+        git_dirs=tuple(folder for folder in git_dirs if not draft.is_staged(folder)),
+        git_controls=tuple(map(os.fsencode, draft.staged_controls)),
         hints=tuple(draft.hints),
         notes=tuple(layout.notes),
     )

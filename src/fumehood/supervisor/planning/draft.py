@@ -34,7 +34,9 @@ class Draft:
         self.homes = (real_home, grants.account_home(os.geteuid()))
         found = self.host.trace(self._absolute(state))
         self.state = Trace(found.real if found.mode else os.path.realpath(state), found.links, stat.S_IFDIR)
-        self.kind: MountKind = "write" if mode == "workspace-write" else "read"
+        self.staged = mode == "staged"
+        self.staged_controls: list[str] = []
+        self.kind: MountKind = "write" if mode == "workspace-write" or self.staged else "read"
         self.given = workspace
         self.workspace: Trace | None = None
         self.untrusted: tuple[str, ...] = ()  # where an earlier run could have left anything
@@ -49,6 +51,9 @@ class Draft:
 
     def start(self) -> str:
         return self._absolute(self.given if self.given is not None else ".")
+
+    def is_staged(self, path: str) -> bool:
+        return self.staged and within(path, self.inside)
 
     def split(self, entry: str) -> tuple[str, str]:
         return grants.split_entry(entry, "" if entry.startswith(("/", "~/")) else self.start(), self.home)
@@ -71,6 +76,10 @@ class Draft:
                     )
                 if kind == "write" and not any(within(link, self.inside) for link in found.links):
                     self.opened.add(found.real)
+                if kind == "write" and self.is_staged(found.real):
+                    layout.notes.append(
+                        f"{found.real!r} is in the workspace, so writes to it are staged too."
+                    )
                 wanted.append((kind, what, path, found))
         places = {found.real for kind, _, _, found in wanted if kind == "write"}
         if self.given is not None or not all(entry.startswith(("/", "~")) for entry in (*read, *write)):
@@ -92,8 +101,13 @@ class Draft:
     def add_git(self) -> list[str]:
         """Grant the workspace's git folder. Returns the git folders that are writable."""
         host, layout = self.host, self.layout
-        if self.workspace and (top := git.add_repository(host, layout, self.inside, self.homes, self.kind)):
+        kind: MountKind = "read" if self.staged else self.kind  # of a git folder outside the workspace
+        if self.workspace and (top := git.add_repository(host, layout, self.inside, self.homes, kind)):
             self.tops.append(top)
+            if self.staged and not all(map(layout.writable, git.folders_of(host, top))):
+                layout.notes.append(
+                    "The git folder is outside the staged workspace and read-only: commit after `apply`."
+                )
         self.tops = list(dict.fromkeys(self.tops))
         folders = [folder for top in self.tops for folder in git.folders_of(host, top)]
         folders += [top for top in self.tops if top.endswith(".git") and host.exists(f"{top}/HEAD")]
@@ -147,6 +161,12 @@ class Draft:
         pointers = [f"{top}/.git" for top in self.tops]
         for path in dict.fromkeys([*pointers, *user.files, *git.controls(host, git_dirs, self.home, user)]):
             found = host.trace(path)
+            if self.staged:
+                whole = path.endswith("/.git") and found.is_dir
+                places = found.links if whole else (*found.links, os.path.realpath(path))
+                self.staged_controls += filter(self.is_staged, places)
+                if self.is_staged(found.real) and all(map(self.is_staged, found.links)):
+                    continue
             if path.endswith("/.git") and found.is_dir:  # git writes there; only the way to it is fixed
                 found = Trace(found.real, found.links, 0)
             if found.mode and found.real in self.opened:

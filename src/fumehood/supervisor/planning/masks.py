@@ -1,5 +1,6 @@
 """`hide` and `protect`: mounts over what is there, with the way to each one pinned."""
 
+import os
 from collections.abc import Iterator
 from os import DirEntry
 
@@ -17,7 +18,8 @@ FEWER = "name whole folders, as in 'data/**', or start the pattern further down"
 class Masks:
     """Collects what to hide and protect; `apply` changes the layout."""
 
-    def __init__(self, host: Host, layout: Layout, workspace: str) -> None:
+    def __init__(self, host: Host, layout: Layout, workspace: str, *, staged: bool = False) -> None:
+        self._staged = staged
         self._host, self._layout, self._workspace = host, layout, workspace
         self._wanted: dict[str, Mount] = {}
         self._links: set[str] = set()
@@ -36,12 +38,16 @@ class Masks:
                 if not found.links:
                     raise PolicyError(f"cannot {kind} {path!r}: the sandbox has its own", "remove the entry")
                 found = Trace(found.real, found.links, 0)
-            elif dangles and kind == "protect":
+            elif dangles and kind == "protect" and not self._waits(found.real):
                 self._forbid_creation(path, found.real)
             matched = True
             self.add(kind, found, f"filesystem.{kind}")
-        if kind == "protect" and not matched:
+        if kind == "protect" and not matched and not self._waits(os.path.realpath(f"{start}/{pattern}")):
             raise missing(self._host, "filesystem.protect", f"{start}/{pattern}")
+
+    def _waits(self, path: str) -> bool:
+        """Whether a change to the path waits for `apply`, which can refuse what no mount can."""
+        return self._staged and within(path, self._workspace)
 
     def add(self, kind: MountKind, found: Trace, why: str) -> None:
         self._links.update(found.links)
@@ -74,6 +80,7 @@ class Masks:
                 layout.masks[path] = mask
         # A mount point cannot be renamed or removed. The folders above it could, and take the mask along.
         held = [*layout.masks, *(m.target for m in layout.mounts.values() if m.kind == "read")]
+        held += [self._workspace] if self._staged else []
         for link in self._links:
             if self._pin(link, done, is_dir=False):
                 held.append(link)

@@ -1,0 +1,66 @@
+"""The two ends of a stage's life. Both walk whole trees, so neither runs on the supervisor's loop."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from fumehood.errors import FumehoodError
+from fumehood.policy import Policy
+from fumehood.supervisor.plan import Plan
+from fumehood.supervisor.reactor import Reactor
+from fumehood.workspace import stage
+
+
+def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
+    """Makes the stage, in the caller's process."""
+    top = plan.workspace + "/"
+    inner = [mount for mount in plan.mounts if mount.target.startswith(top)]
+    # No mount can lie on the missing target of a protected symlink, so `apply` has to refuse it.
+    dangling = [m.target for m in inner if m.kind == "pin" and not os.path.exists(m.target)]
+    protect = (*policy.filesystem.protect, *map(os.path.realpath, dangling))
+    left_out = stage.begin(
+        state,
+        sandbox_id,
+        plan.workspace,
+        replace(policy, filesystem=replace(policy.filesystem, protect=protect)),
+        overlay=plan.staging == "overlay",
+        hidden={mount.target.removeprefix(top): mount.is_dir for mount in inner if mount.kind == "hide"},
+        git_controls=[os.fsdecode(path).removeprefix(top) for path in plan.git_controls],
+    )
+    plan = replace(plan, state=state)
+    if not left_out:
+        return plan
+    note = f"The copy lacks {len(left_out)} of the workspace's paths that cannot be read: {min(left_out)!a}"
+    return replace(plan, notes=(*plan.notes, note + (", ..." if left_out[1:] else "")))
+
+
+def conclude(
+    reactor: Reactor, state: str, sandbox_id: str, ran: bool, then: Callable[[int | None], object]
+) -> None:
+    """Calls `then` on the loop with the number of changes, or None if they are kept but uncounted."""
+    count: int | None = None
+    woken, waker = os.pipe()
+
+    def work() -> None:
+        nonlocal count
+        try:
+            with suppress(FumehoodError):
+                if not ran:
+                    stage.remove_stage(state, sandbox_id)
+                count = stage.settle(state, sandbox_id) if ran else 0
+        finally:
+            os.write(waker, b".")
+            os.close(waker)
+
+    def done() -> None:
+        thread.join()
+        reactor.unwatch(woken)
+        os.close(woken)
+        then(count)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    reactor.watch(woken, done)

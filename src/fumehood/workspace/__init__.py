@@ -1,0 +1,1 @@
+"""Staged changes: kept apart from the host's files until they are applied."""
