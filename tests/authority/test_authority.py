@@ -38,7 +38,8 @@ def test_every_action_must_be_allowed_and_each_is_logged():
     assert authority.ask(GET).effect == "allow"
     decision = authority.ask(GET, Action("http:PUT", "api/x"))
     assert (decision.effect, decision.event) == ("deny", 3)
-    assert [(e["effect"], e["rule"]) for e in authority.events] == [("allow", "read")] * 2 + [("deny", None)]
+    logged = [(event["effect"], event["code"]) for event in authority.events]
+    assert logged == [("allow", "allowed"), ("deny", "with_request"), ("deny", "no_rule")]
     assert [denial.action for denial in authority.denials] == ["http:PUT"]
     assert authority.ask().effect == "deny"
 

@@ -1,70 +1,170 @@
 """Decides each action by the policy, and logs the decision before anything acts on it."""
 
-from collections.abc import Callable, Sequence
+import os
+from _thread import RLock
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
-from fumehood.authority.wording import decision_for
+from fumehood.authority.pipeline import Request
+from fumehood.authority.questions import Questions
+from fumehood.authority.waiting import INLINE, OnLoop, finish
+from fumehood.authority.wording import WITH_REQUEST, cut, decision_for, undecidable
 from fumehood.model import Action, Decision, Denial
 from fumehood.policy import Policy
 from fumehood.policy.hosts import canonical_host, grant_host
 from fumehood.policy.matching import Rulebook
 
+if TYPE_CHECKING:
+    from fumehood.authority.budgets import Budgets
+    from fumehood.authority.deciders import Narrowed
+
 ANY_PORT = 65536  # no rule can name it, so only those for every port cover it
-MAX_TEXT = 2048  # bytes of each text in a record
-
-
-def cut(text: str) -> str:
-    """The workload chooses how long a path is, but not how much is kept of it."""
-    whole = text.encode(errors="backslashreplace")
-    if len(whole) <= MAX_TEXT:
-        return text
-    from hashlib import sha256
-
-    start = whole[:MAX_TEXT].decode(errors="ignore")
-    return f"{start}... ({len(whole)} bytes, sha256:{sha256(whole).hexdigest()})"
+MAX_APPROVED = 4096  # an older approved call that is still going on ends when it is next looked at
 
 
 class Authority:
-    """`log(type, **fields)` gives the event's number, or raises."""
+    """`log(type, **fields)` gives the event's number, or raises. It is called by one thread at a time."""
 
-    def __init__(self, policy: Policy, log: Callable[..., int], on_denial: Callable[[Denial], None]) -> None:
-        self.log = log
-        self.on_denial = on_denial
+    def __init__(
+        self,
+        policy: Policy,
+        log: Callable[..., int],
+        on_denial: Callable[[Denial], None],
+        *,
+        state: str | None = None,
+        owner: str = "",
+        environ: Mapping[str, str] | None = None,
+    ) -> None:
+        self.log, self.on_denial, self.state, self.owner = log, on_denial, state, owner
+        self.environ = os.environ if environ is None else environ
+        self.lock = RLock()  # never held across a wait
+        self.tainted = False
+        self.on_taint: Callable[[], None] | None = None
+        self.sources: set[str] = set()
+        self.approved: dict[int, int] = {}
+        self.questions, self.on_loop = Questions(self), OnLoop()
+        self.policy = policy
+        self.budgets: Budgets | None = None
+        self.deciders: Sequence[Narrowed] = ()
         self.update(policy)
 
     def update(self, policy: Policy) -> None:
-        """Puts other rules in force, all at once."""
-        self.policy, self.rules = policy, Rulebook(policy.rules, policy.network.allow)
+        """Puts other rules in force, all at once or not at all. Taint and what is spent stay."""
+        rules, budgets, deciders = Rulebook(policy.rules, policy.network.allow), self.budgets, self.deciders
+        if policy.budgets or budgets:
+            from fumehood.authority.budgets import Budgets
 
-    def check(self, action: Action) -> Decision:
-        """The decision alone, with no record. Attributes that are left out count as absent."""
-        return self._decide(action, inspected=False)
+            budgets = Budgets(policy, self.state, budgets)
+        if policy.deciders != (self.policy.deciders if deciders else ()):
+            from fumehood.authority.deciders import make_deciders
 
-    async def authorize(self, actions: Sequence[Action]) -> Decision:
-        """Allows only if every action is allowed and logged. The attributes in `needs` must be there."""
-        decisions = [self._record(action, self._decide(action, inspected=True)) for action in actions]
-        for effect in ("deny", "ask", "allow"):
-            for decision in decisions:
-                if decision.effect == effect:
-                    return decision
-        return Decision("deny", None, "the request makes no known action", "no_action", "send another")
+            deciders = make_deciders(policy, self.environ)
+        with self.lock:
+            self.policy, self.rules, self.budgets, self.deciders = policy, rules, budgets, deciders
+            self.asking: list[tuple[str, Rulebook]] | None = None
+
+    def check(self, action: Action, at: float | None = None) -> Decision:
+        """The rules alone, with no record. Attributes that are left out count as absent."""
+        return self.by_rules(self._supposed(action), False, at)
+
+    def check_fully(self, action: Action, at: float | None = None) -> Decision:
+        """Rules, deciders and budgets, with nothing spent, asked or logged. It may block."""
+        action = self._supposed(action)
+        return finish(Request(self, [action], INLINE).check(self.by_rules(action, False, at), at))
+
+    async def authorize(
+        self,
+        actions: Sequence[Action],
+        *,
+        shown: dict[str, Any] | None = None,
+        unmatched: str = "deny",
+        always_ask: Mapping[str, str] = {},
+        deferred: Sequence[str] = (),
+    ) -> Decision:
+        """Allows only if every action is allowed, paid for and logged. Never gives an ask.
+
+        The attributes in `needs` must be there, but for the `deferred` ones, whose budgets wait for `spend`.
+        `shown` is for the person asked. `always_ask` gives, by resource, why an allow is not enough.
+        """
+        return await Request(self, actions, self.on_loop).authorize(shown, unmatched, always_ask, deferred)
+
+    def authorize_blocking(
+        self,
+        actions: Sequence[Action],
+        *,
+        shown: dict[str, Any] | None = None,
+        unmatched: str = "deny",
+        always_ask: Mapping[str, str] = {},
+        deferred: Sequence[str] = (),
+    ) -> Decision:
+        """`authorize` with no event loop, from any thread."""
+        return finish(Request(self, actions, INLINE).authorize(shown, unmatched, always_ask, deferred))
+
+    async def spend(self, actions: Sequence[Action], attribute: str) -> Decision:
+        """Reserves the budgets on an attribute that `authorize` deferred, and that the actions now have."""
+        return await Request(self, actions, self.on_loop).spend(attribute)
+
+    def counts(self, action: Action, attribute: str) -> bool:
+        """Whether some budget sums this attribute of the action."""
+        return self.budgets is not None and self.budgets.counts(self.as_known(action), attribute)
+
+    def spent(self) -> list[dict[str, Any]]:
+        """The sandbox's budgets, and the shared ones as it last left them. Does not block."""
+        with self.lock:
+            return self.budgets.spent() if self.budgets else []
+
+    def taint(self, source: str) -> None:
+        """Call it before untrusted content is delivered, and deliver none if it raises."""
+        with self.lock:
+            if source in self.sources:
+                return
+            self.log("taint", source=cut(source))
+            self.sources.add(source)
+            first, self.tainted = not self.tainted, True
+        if first and self.on_taint:
+            self.on_taint()
 
     def refuse(self, action: Action, code: str, reason: str, remedy: str) -> Decision:
         """Records a denial that the caller decided."""
-        return self._record(action, Decision("deny", None, reason, code, remedy))
+        with self.lock:
+            return self.record(action, Decision("deny", None, reason, code, remedy))
 
     def still_allows(self, actions: Sequence[Action]) -> bool:
-        """Whether what was allowed earlier may go on. Only a denial is logged."""
-        for action in actions:
-            decision = self._decide(action, inspected=True)
-            if decision.effect != "allow":
-                self._record(action, decision)
-                return False
-        return True
+        """Whether the very actions that were authorized may go on. Only a denial is logged."""
+        with self.lock:
+            for action in actions:
+                decision = self.by_rules(self.as_known(action), True)
+                if decision.effect == "ask":
+                    if self.approved.get(id(action)) == hash((action.name, action.resource)):
+                        continue
+                    decision = Decision(
+                        "deny", decision.rule, decision.reason, "not_approved", "send it again"
+                    )
+                if decision.effect == "deny":
+                    self.record(action, decision)
+                    return False
+            return True
 
     def needs(self, action: Action) -> set[str]:
-        """The roots of the attributes that the decision reads."""
-        return self.rules.needs(action)
+        """The roots of the attributes that rules, budgets and deciders read."""
+        roots = self.rules.needs(action)
+        if self.budgets:
+            roots = roots | self.budgets.needs(action)
+        for decider in self.deciders:
+            roots = roots | decider.needs(action)
+        return roots
+
+    def may_ask(self, action: Action) -> bool:
+        """Whether a person might be shown this action. Of the deciders, only OPA can ask."""
+        return self.rules.may_ask(action) or any(one.engine == "opa" for one in self.policy.deciders)
+
+    def close(self) -> None:
+        """Withdraws the open questions. Call it before the log is sealed."""
+        self.questions.close()
+        self.on_loop.close()
+        for decider in self.deciders:
+            decider.close()
 
     def may_resolve(self, host: str) -> bool:
         """Whether the name is a service's, or some port of it could be allowed."""
@@ -93,18 +193,46 @@ class Authority:
         granted = {port for t in targets if t.rule.rule.effect != "deny" for port in t.ports or ()}
         return granted | {endpoint.port for endpoint in endpoints if host in (None, endpoint.host)}
 
-    def _decide(self, action: Action, inspected: bool) -> Decision:
+    # The rest is for the pipeline.
+
+    def as_known(self, action: Action) -> Action:
+        """With `tainted` as we know it, whatever the caller said. Left out, it reads as false."""
+        if not self.tainted and "tainted" not in action.attributes:
+            return action
+        attributes = {**action.attributes, "tainted": self.tainted}
+        return Action(action.name, action.resource, attributes, action.unreadable)
+
+    def _supposed(self, action: Action) -> Action:
+        return action if "tainted" in action.attributes and not self.tainted else self.as_known(action)
+
+    def by_rules(self, action: Action, inspected: bool, at: float | None = None) -> Decision:
         try:
-            verdict = self.rules.decide(action, inspected)
+            verdict = self.rules.decide(action, inspected, at)
             if verdict.code == "unreadable" and verdict.rule is None:
                 remedy = "send a shorter path with fewer escapes, or use fewer * in the rules' resources"
                 return Decision("deny", None, verdict.detail, verdict.code, remedy)
             return decision_for(action, verdict)
-        except Exception as error:  # its text could hold an attribute's value
-            reason = f"the request could not be decided ({type(error).__name__})"
-            return Decision("deny", None, reason, "undecidable", "send a well-formed host, path and body")
+        except Exception as error:
+            return undecidable(error)
 
-    def _record(self, action: Action, decision: Decision) -> Decision:
+    def ask_rules(self, action: Action) -> list[str]:
+        """Every ask rule that matches, spelt out in full: one that was edited is another."""
+        with self.lock:
+            if self.asking is None:
+                rules = [rule for rule in self.policy.rules if rule.effect == "ask"]
+                self.asking = [(repr(rule), Rulebook((rule,))) for rule in rules]
+            return [text for text, alone in self.asking if alone.decide(action, True).code != "no_rule"]
+
+    def remember(self, action: Action, approved: bool) -> None:
+        """By identity, so as to keep no body alive. Every allow passes here, so a reused id is set right."""
+        self.approved.pop(id(action), None)
+        if approved:
+            self.approved[id(action)] = hash((action.name, action.resource))
+            if len(self.approved) > MAX_APPROVED:
+                del self.approved[next(iter(self.approved))]
+
+    def record(self, action: Action, decision: Decision, extra: Mapping[str, Any] = {}) -> Decision:
+        """Logs one decision, with the lock held. An allow that cannot be logged becomes a denial."""
         effect, rule, reason = decision.effect, decision.rule, cut(decision.reason)
         code, remedy, event = decision.code, cut(decision.remedy), None
         name, resource = cut(action.name), cut(action.resource)
@@ -118,12 +246,13 @@ class Authority:
                 code=code,
                 reason=reason,
                 remedy=remedy,
+                **extra,
             )
         except Exception:
             if effect != "deny":
                 effect, rule, code, reason = "deny", None, "audit_failed", "the decision could not be logged"
                 remedy = "make room for the audit log in FUMEHOOD_HOME, and start a new sandbox"
-        if effect == "deny":
+        if effect == "deny" and decision is not WITH_REQUEST:
             with suppress(Exception):  # the answer is no, whether or not the user can be told
                 self.on_denial(Denial(name, resource, code, rule, reason, remedy))
         return Decision(effect, rule, reason, code, remedy, event)

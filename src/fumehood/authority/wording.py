@@ -1,11 +1,55 @@
 """A verdict in words: a reason that the workload may be told, and a remedy for the user."""
 
 import re
+from typing import Any
 
+from fumehood.errors import FumehoodError
 from fumehood.model import Action, Decision
 from fumehood.policy.hosts import join_host_port
 from fumehood.policy.matching import Verdict, place_of
 from fumehood.policy.rules import ACTIONS, MAX_PATTERN
+
+MAX_TEXT = 2048  # bytes of each text in a record
+NO_ACTION = Decision("deny", None, "the request makes no known action", "no_action", "send another")
+WITH_REQUEST = Decision("deny", None, "another action of the same request was denied", "with_request")
+UNSETTLED = Decision(
+    "deny", None, "the rules kept changing while the request waited", "unsettled", "try again"
+)
+
+
+def cut(text: str) -> str:
+    """The workload chooses how long a path is, but not how much is kept of it."""
+    whole = text.encode(errors="backslashreplace")
+    if len(whole) <= MAX_TEXT:
+        return text
+    from hashlib import sha256
+
+    start = whole[:MAX_TEXT].decode(errors="ignore")
+    return f"{start}... ({len(whole)} bytes, sha256:{sha256(whole).hexdigest()})"
+
+
+def undecidable(error: Exception) -> Decision:
+    reason = f"the request could not be decided ({type(error).__name__})"  # its text could hold a value
+    return Decision("deny", None, reason, "undecidable", "send a well-formed host, path and body")
+
+
+def decision_of(decider: Any, action: Action, context: dict[str, Any]) -> Decision:
+    """One decider's answer. Anything but a clear allow or ask denies."""
+    name, call = decider.name, f"{action.name} {action.resource[:300]}"
+    try:
+        effect, why = decider.decide(action, dict(context))
+    except Exception as error:
+        known = isinstance(error, FumehoodError)
+        cause = "; ".join(filter(None, error.args)) if known else type(error).__name__
+        return Decision(
+            "deny", name, f"a decider could not judge {call}", "decider_failed", f"{name}: {cause}"
+        )
+    if effect == "allow":
+        return Decision("allow", name, "allowed by a decider", "allowed")
+    if effect == "ask":
+        return Decision("ask", name, why or f"{call} needs a person's approval", "ask")
+    remedy = f"change what decider {name!r} answers" + (f": {why}" if why else "")
+    return Decision("deny", name, f"a decider denies {call}", "denied_by_decider", remedy)
 
 
 def decision_for(action: Action, verdict: Verdict) -> Decision:

@@ -1,0 +1,44 @@
+"""What a request takes from one budget, in exact decimals."""
+
+from decimal import ROUND_CEILING, Context, Decimal
+from typing import Any
+
+import msgspec
+
+ZERO = Decimal(0)
+FINEST = Decimal("1e-30")  # anything finer is rounded up to this, so that totals stay short
+EXACT = Context(prec=800, rounding=ROUND_CEILING)  # the thread's own context keeps only 28 digits
+
+
+class Charge(msgspec.Struct):
+    name: str
+    scope: str
+    max: Decimal
+    window: float | None
+    amount: Decimal = ZERO
+    actions: list[int] = []  # the places in the request of those that it covers
+
+    def added_to(self, spent: Decimal) -> Decimal:
+        total = EXACT.add(spent, self.amount)
+        if total > self.max:
+            raise OverBudgetError(self, spent)
+        return total
+
+
+class OverBudgetError(Exception):
+    def __init__(self, charge: Charge, spent: Decimal) -> None:
+        self.charge, self.spent = charge, spent
+
+
+def rounded(amount: Decimal) -> Decimal:
+    return EXACT.quantize(amount, FINEST) if int(amount.as_tuple().exponent) < -30 else amount
+
+
+def number(amount: Decimal) -> int | float:
+    return int(amount) if amount < 2**63 and amount == int(amount) else float(amount)
+
+
+def standing(budget: Charge, spent: Decimal) -> dict[str, Any]:
+    """As logs and `fumehood budgets` show it."""
+    amounts = {"spent": number(spent), "max": number(budget.max)}
+    return {"name": budget.name, "scope": budget.scope, **amounts, "window": budget.window}

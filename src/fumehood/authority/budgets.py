@@ -1,0 +1,196 @@
+"""Budgets: what a request would take from each, and taking all of it or none."""
+
+import threading
+import time
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+from fumehood.authority.amounts import EXACT, ZERO, Charge, OverBudgetError, number, rounded, standing
+from fumehood.errors import FumehoodError
+from fumehood.model import Action, Decision
+from fumehood.policy import Policy
+from fumehood.policy.matching import compile_budget
+from fumehood.policy.patterns import UnreadableError
+
+if TYPE_CHECKING:
+    from fumehood.authority.ledger import Ledger, Receipt
+
+MAX_MOMENTS = 100_000  # of one window in memory; past this, neighbours merge into the later one
+
+
+class Tally:
+    """One sandbox budget, as running totals like the ledger's. Its clock never steps."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.totals: list[Decimal] = []
+
+    def spent(self, window: float | None) -> Decimal:
+        expired = 0 if window is None else bisect_right(self.times, time.monotonic() - window)
+        total = self.totals[-1] if self.totals else ZERO
+        return EXACT.subtract(total, self.totals[expired - 1]) if expired else total
+
+    def add(self, amount: Decimal, window: float | None) -> float:
+        now = time.monotonic()
+        self.totals.append(EXACT.add(self.spent(None), amount))
+        self.times.append(now)
+        stale = bisect_right(self.times, now - (window or 0)) - 1
+        if stale > len(self.times) // 2:
+            del self.times[:stale], self.totals[:stale]
+        if len(self.times) > MAX_MOMENTS:
+            del self.times[-2::-2], self.totals[-2::-2]
+        return now
+
+    def refund(self, amount: Decimal, moment: float) -> None:
+        for index in range(bisect_left(self.times, moment), len(self.times)):
+            self.totals[index] = EXACT.subtract(self.totals[index], amount)
+
+
+class Budgets:
+    """One policy's budgets. What is spent goes by name, so it outlasts the `earlier` ones."""
+
+    def __init__(self, policy: Policy, state: str | None, earlier: "Budgets | None") -> None:
+        self.compiled = [(budget, compile_budget(budget)) for budget in policy.budgets]
+        self.tallies: dict[str, Tally] = earlier.tallies if earlier else {}
+        self.shared: dict[str, dict[str, Any]] = earlier.shared if earlier else {}  # as last seen
+        self.ledger: Ledger | None = earlier.ledger if earlier else None
+        if not self.ledger and any(budget.scope == "shared" for budget in policy.budgets):
+            from fumehood.authority import ledger
+            from fumehood.evidence.state import state_folder
+
+            self.ledger = ledger.Ledger(state or state_folder())
+
+    def needs(self, action: Action) -> set[str]:
+        return {root for _, compiled in self.compiled for root in compiled.needs(action)}
+
+    def counts(self, action: Action, attribute: str) -> bool:
+        try:
+            return any(attribute in budget.sum and one.covers(action) for budget, one in self.compiled)
+        except (UnreadableError, ValueError):
+            return True  # spending will deny
+
+    def bill(self, actions: Sequence[Action], due: Callable[[Sequence[str]], bool]) -> "Bill":
+        """For the budgets whose `sum` is `due`."""
+        bill = Bill(self)
+        for budget, compiled in self.compiled:
+            if not due(budget.sum):
+                continue
+            charge, http = Charge(budget.name, budget.scope, Decimal(str(budget.max)), budget.window), ZERO
+            for index, action in enumerate(actions):
+                try:
+                    if not compiled.covers(action):
+                        continue
+                    amount = rounded(compiled.amount(action))
+                except UnreadableError as error:
+                    remedy = (
+                        f"correct the request, or narrow budget {budget.name!r} so that it is not covered"
+                    )
+                    bill.denied[index] = Decision("deny", budget.name, str(error), "unreadable", remedy)
+                    continue
+                charge.actions.append(index)
+                if action.name.startswith("http:"):  # one call, with an action for each reading of its path
+                    http = max(http, amount)
+                else:
+                    charge.amount = EXACT.add(charge.amount, amount)
+            if charge.actions:
+                charge.amount = EXACT.add(charge.amount, http)
+                (bill.shared if budget.scope == "shared" else bill.local).append(charge)
+        return bill
+
+    def spent_of(self, name: str, window: float | None) -> Decimal:
+        return self.tallies[name].spent(window) if name in self.tallies else ZERO
+
+    def spent(self) -> list[dict[str, Any]]:
+        own = [
+            standing(Charge(b.name, b.scope, Decimal(str(b.max)), b.window), self.spent_of(b.name, b.window))
+            for b, _ in self.compiled
+            if b.scope == "sandbox"
+        ]
+        return own + list(self.shared.values())
+
+
+class Bill:
+    """One request's charges. A step that fails fills `denied`, by the action's place in the request.
+
+    The `local` steps need the authority's lock, and the `shared` ones block.
+    """
+
+    def __init__(self, budgets: Budgets) -> None:
+        self.budgets = budgets
+        self.local: list[Charge] = []
+        self.shared: list[Charge] = []
+        self.denied: dict[int, Decision] = {}
+        self.totals: dict[str, Decimal] = {}
+        self.taken: list[tuple[Tally, Decimal, float]] = []
+        self.receipt: Receipt = []
+        self.void = False
+        self.turn = threading.Lock()  # a refund may overtake its reservation, on another thread
+
+    def settle_local(self, take: bool) -> None:
+        try:
+            for charge in self.local:
+                kept = charge.scope == "sandbox"
+                spent = self.budgets.spent_of(charge.name, charge.window) if kept else ZERO
+                self.totals[charge.name] = charge.added_to(spent)
+            for charge in self.shared:
+                charge.added_to(ZERO)
+        except OverBudgetError as error:
+            return self._over(error)
+        for charge in self.local:
+            if take and charge.scope == "sandbox" and charge.amount:
+                tally = self.budgets.tallies.setdefault(charge.name, Tally())
+                self.taken.append((tally, charge.amount, tally.add(charge.amount, charge.window)))
+
+    def settle_shared(self, take: bool) -> None:
+        assert self.budgets.ledger
+        try:
+            with self.turn:
+                if not take:
+                    self.budgets.ledger.look(self.shared)
+                elif not self.void:
+                    totals, self.receipt = self.budgets.ledger.reserve(self.shared)
+                    self.totals |= totals
+        except OverBudgetError as error:
+            self._over(error)
+        except FumehoodError as error:
+            reason, remedy = "a shared budget cannot be read", f"{error.message}; {error.remedy}"
+            self._deny(self.shared[0], reason, "budget_unavailable", remedy)
+
+    def refund_local(self) -> None:
+        self.void = True
+        while self.taken:
+            tally, amount, moment = self.taken.pop()
+            tally.refund(amount, moment)
+
+    def refund_shared(self) -> None:
+        with self.turn, suppress(FumehoodError):  # then it stays spent, which is the safe side
+            receipt, self.receipt = self.receipt, []
+            if receipt and self.budgets.ledger:
+                self.budgets.ledger.refund(receipt)
+
+    def standings(self) -> dict[int, list[dict[str, Any]]]:
+        """For the log: each new total, with the last action that added to it."""
+        found: dict[int, list[dict[str, Any]]] = {}
+        for charge in self.local + self.shared:
+            if charge.scope != "call":
+                found.setdefault(charge.actions[-1], []).append(standing(charge, self.totals[charge.name]))
+        return found
+
+    def keep(self) -> None:
+        self.budgets.shared.update({c.name: standing(c, self.totals[c.name]) for c in self.shared})
+
+    def _over(self, error: OverBudgetError) -> None:
+        charge = error.charge
+        remedy = f"raise `max` in budget {charge.name!r}, which allows {number(charge.max)}"
+        if charge.scope == "call":
+            remedy += " in one call"
+        else:
+            remedy += f" and has spent {number(error.spent)}"
+            remedy += f", or wait: it looks back {charge.window:g} s" if charge.window else ""
+        self._deny(charge, "the request would go over a budget", "over_budget", remedy)
+
+    def _deny(self, charge: Charge, reason: str, code: str, remedy: str) -> None:
+        self.denied = dict.fromkeys(charge.actions, Decision("deny", charge.name, reason, code, remedy))

@@ -1,0 +1,236 @@
+"""One request's way to its answer: rules, deciders, a person, budgets, the log.
+
+It is written once. `waiting` makes it a coroutine on an event loop, or a plain blocking call.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fumehood.authority.waiting import Inline
+from fumehood.authority.wording import NO_ACTION, UNSETTLED, WITH_REQUEST, decision_of, undecidable
+from fumehood.model import Action, Decision
+
+if TYPE_CHECKING:
+    from fumehood.authority.authority import Authority
+    from fumehood.authority.budgets import Bill
+
+MAX_ROUNDS = 8  # a round is repeated after a yes, and when the rules or the taint changed during a wait
+Ground = tuple[int, str]  # why the action at this place in the request needs a person
+
+
+class Request:
+    # What most requests never change.
+    approval: str | None = None
+    approved: frozenset[Ground] = frozenset()
+
+    def __init__(self, authority: "Authority", actions: Sequence[Action], waiting: Inline) -> None:
+        self.authority, self.given, self.waiting = authority, actions, waiting
+        self.actions = actions
+
+    async def authorize(
+        self,
+        shown: dict[str, Any] | None,
+        unmatched: str,
+        always_ask: Mapping[str, str],
+        deferred: Sequence[str],
+    ) -> Decision:
+        authority = self.authority
+        if not self.given:
+            return NO_ACTION
+        for _ in range(MAX_ROUNDS):
+            with authority.lock:
+                ruled = self.by_rules(unmatched, always_ask)
+                effects = {decision.effect for decision in ruled}
+                if "deny" in effects or not ("ask" in effects or authority.deciders or authority.budgets):
+                    return self.record(ruled)
+                basis, grounds = (authority.rules, authority.tainted), self.grounds(ruled, always_ask)
+
+            def holds(ruled: Any = ruled, basis: Any = basis, grounds: Any = grounds) -> bool:
+                """Deciding again also catches a `during` that began or ended."""
+                if basis != (authority.rules, authority.tainted):
+                    return False
+                again = self.by_rules(unmatched, always_ask)
+                return again == ruled and self.grounds(again, always_ask) == grounds
+
+            try:
+                decision = await self.round(list(ruled), set(grounds), holds, shown, deferred)
+            except Exception as error:
+                decision = self.record([undecidable(error)] * len(ruled))
+            if decision:
+                return decision
+        return self.record([UNSETTLED] * len(self.given))
+
+    async def round(
+        self,
+        decisions: list[Decision],
+        grounds: set[Ground],
+        holds: Callable[[], bool],
+        shown: dict[str, Any] | None,
+        deferred: Sequence[str],
+    ) -> Decision | None:
+        """What follows the rules. None means that all must be decided again."""
+        grounds |= await self.consult(decisions, self.authority.tainted)
+        if any(decision.effect == "deny" for decision in decisions):
+            return self.record(decisions)
+        if grounds and self.authority.tainted:
+            grounds.add((-1, "tainted"))  # a yes from before the taint does not cover this
+        bill = self.bill(lambda attributes: not any(name in deferred for name in attributes))
+        if grounds <= self.approved:
+            return await self.pay(bill, decisions, holds)
+        if denied := await self.settle(bill, take=False):  # nobody is asked in vain
+            return self.record([denied.get(index, one) for index, one in enumerate(decisions)])
+        if not holds():
+            return None
+        order = sorted(range(len(decisions)), key=lambda index: decisions[index].effect != "ask")
+        actions, first = [self.actions[index] for index in order], decisions[order[0]]
+        shown = {"why": first.reason, **(shown or {})}
+        answer, self.approval = await self.authority.questions.ask(actions, first.rule, shown, self.waiting)
+        if answer.effect == "deny":
+            no = answer.reason, answer.code, answer.remedy
+            return self.record([Decision("deny", d.rule, *no) if d.effect == "ask" else d for d in decisions])
+        self.approved = frozenset(grounds)
+        return None
+
+    async def check(self, decision: Decision, at: float | None) -> Decision:
+        """What deciders and budgets make of the rules' decision on one action. Leaves no trace."""
+        decisions = [decision]
+        try:
+            if decision.effect != "deny":
+                await self.consult(decisions, self.actions[0].attributes.get("tainted") is True, at)
+            if decisions[0].effect == "deny":
+                return decisions[0]
+            return (await self.settle(self.bill(lambda _: True), take=False)).get(0, decisions[0])
+        except Exception as error:
+            return undecidable(error)
+
+    async def spend(self, attribute: str) -> Decision:
+        """The budgets that were deferred. Whoever had to be asked has been."""
+        if not self.given:
+            return NO_ACTION
+        for _ in range(MAX_ROUNDS):
+            rules, ruled = self.authority.rules, self.by_rules("deny", {})
+            if any(decision.effect == "deny" for decision in ruled):
+                return self.record(ruled)
+
+            def holds(rules: Any = rules, ruled: Any = ruled) -> bool:
+                return rules is self.authority.rules and self.by_rules("deny", {}) == ruled
+
+            within = [
+                Decision("allow", one.rule, f"its {attribute} fit the budgets", "spent") for one in ruled
+            ]
+            try:
+                decision = await self.pay(self.bill(lambda summed: attribute in summed), within, holds)
+            except Exception as error:
+                decision = self.record([undecidable(error)] * len(ruled))
+            if decision:
+                return decision
+        return self.record([UNSETTLED] * len(self.given))
+
+    def by_rules(self, unmatched: str, always_ask: Mapping[str, str]) -> list[Decision]:
+        authority = self.authority
+        self.actions = [authority.as_known(action) for action in self.given]
+        decisions = [authority.by_rules(action, True) for action in self.actions]
+        if always_ask or unmatched == "allow":
+            for index, action in enumerate(self.actions):
+                if unmatched == "allow" and decisions[index].code == "no_rule":
+                    decisions[index] = Decision("allow", None, "no rule covers it", "unmatched")
+                if decisions[index].effect == "allow" and action.resource in always_ask:
+                    decisions[index] = Decision("ask", None, always_ask[action.resource], "ask")
+        return decisions
+
+    def grounds(self, decisions: list[Decision], always_ask: Mapping[str, str]) -> set[Ground]:
+        """A decision names one ask rule, but a yes must cover every one that matches."""
+        asking = [(index, self.actions[index]) for index, one in enumerate(decisions) if one.effect == "ask"]
+        found = {(index, rule) for index, action in asking for rule in self.authority.ask_rules(action)}
+        return found | {(index, always_ask.get(action.resource, "")) for index, action in asking}
+
+    async def consult(self, decisions: list[Decision], tainted: bool, at: float | None = None) -> set[Ground]:
+        """Lets the deciders tighten `decisions`, up to the first denial."""
+        authority, actions, grounds = self.authority, self.actions, set[Ground]()
+        if not (deciders := authority.deciders):
+            return grounds
+        who = {"principal": authority.policy.principal, "sandbox_id": authority.owner}
+        context = who | {"tainted": tainted, "time": time.time() if at is None else at}
+
+        def work() -> set[Ground]:
+            for index, action in enumerate(actions):
+                for decider in deciders:
+                    decision = decision_of(decider, action, context)
+                    if decision.effect == "deny":
+                        decisions[index] = decision
+                        return grounds
+                    if decision.effect == "ask":
+                        grounds.add((index, f"{decider.name}: {decision.reason} {decision.remedy}"))
+                        if decisions[index].effect == "allow":
+                            decisions[index] = decision
+            return grounds
+
+        return await self.waiting.call(work) if any(decider.blocking for decider in deciders) else work()
+
+    def bill(self, due: Callable[[Sequence[str]], bool]) -> "Bill | None":
+        budgets = self.authority.budgets
+        return budgets.bill(self.actions, due) if budgets else None
+
+    async def settle(self, bill: "Bill | None", take: bool) -> dict[int, Decision]:
+        """Looks at the budgets, or takes from them. Gives the denials."""
+        if not bill:
+            return {}
+        if not bill.denied:
+            with self.authority.lock:
+                bill.settle_local(take)
+        if bill.shared and not bill.denied:
+            await self.waiting.call(lambda: bill.settle_shared(take))
+        return bill.denied
+
+    async def pay(
+        self, bill: "Bill | None", decisions: list[Decision], holds: Callable[[], bool]
+    ) -> Decision | None:
+        """Reserves and logs. Unless that ends in an allow, all that was reserved is given back."""
+        decision = None
+        try:
+            if denied := await self.settle(bill, take=True):
+                return self.record([denied.get(index, one) for index, one in enumerate(decisions)])
+            with self.authority.lock:  # so that no taint or update comes between the last look and the log
+                if holds():
+                    decision = self.record(decisions, bill)
+        finally:
+            if bill and decision and decision.effect == "allow":
+                bill.keep()
+            elif bill:
+                with self.authority.lock:
+                    bill.refund_local()
+                if bill.shared and not bill.denied:
+                    self.waiting.start(bill.refund_shared)  # goes on even if this task is cancelled
+        if bill and bill.receipt and bill.void:
+            await self.waiting.call(bill.refund_shared)  # the next round must not meet it
+        return decision
+
+    def record(self, decisions: list[Decision], bill: "Bill | None" = None) -> Decision:
+        """Logs what becomes of each action. An ask that gets here with no denial beside it was approved."""
+        authority = self.authority
+        extra: dict[str, Any] = {"approval": self.approval} if self.approval else {}
+        with authority.lock:
+            for decision in decisions:
+                if decision.effect == "deny":
+                    return self.record_denial(decisions, extra)
+            totals, logged = bill.standings() if bill else {}, list[Decision]()
+            for index, (action, decision) in enumerate(zip(self.given, decisions, strict=True)):
+                if asked := decision.effect == "ask":
+                    decision = Decision("allow", decision.rule, "approved by a person", "approved")
+                if asked or (authority.approved and decision.code != "spent"):
+                    authority.remember(action, asked)
+                fields = extra | {"budgets": totals[index]} if index in totals else extra
+                logged.append(authority.record(action, decision, fields))
+                if logged[-1].effect == "deny":  # the log failed: take back what it says, if it lets us
+                    for earlier in self.given[:index]:
+                        authority.record(earlier, WITH_REQUEST, extra)
+                    return logged[-1]
+            return next((one for one in logged if one.code == "approved"), logged[0]) if extra else logged[0]
+
+    def record_denial(self, decisions: list[Decision], extra: dict[str, Any]) -> Decision:
+        logged = [
+            self.authority.record(action, decision if decision.effect == "deny" else WITH_REQUEST, extra)
+            for action, decision in zip(self.given, decisions, strict=True)
+        ]
+        return next(one for one in logged if one.code != WITH_REQUEST.code)
