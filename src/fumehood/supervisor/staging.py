@@ -10,12 +10,22 @@ from msgspec.structs import replace
 from fumehood.errors import FumehoodError
 from fumehood.policy import Policy
 from fumehood.supervisor.plan import Plan
+from fumehood.supervisor.planning.staging import instead_of_overlay
 from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace import stage
 
 
 def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
     """Makes the stage, in the caller's process."""
+    try:
+        return _begin(plan, policy, state, sandbox_id)
+    except stage.ForeignGroup as path:  # only the walk can tell
+        obstacle = f"{str(path)!a} does not belong to your primary group"
+    method, notes = instead_of_overlay(policy.filesystem.staging, obstacle)
+    return _begin(replace(plan, staging=method, notes=plan.notes + notes), policy, state, sandbox_id)
+
+
+def _begin(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
     top = plan.workspace + "/"
     inner = [mount for mount in plan.mounts if mount.target.startswith(top)]
     # No mount can lie on the missing target of a protected symlink, so `apply` has to refuse it.

@@ -15,7 +15,7 @@ CHUNK = 1 << 20
 class Change(NamedTuple):
     path: str  # from the workspace
     old: Entry | None  # the host's, when the run began
-    new: Entry | None
+    new: Entry | None  # with no identity, which would only tell how it was stored
 
 
 class Start(NamedTuple):
@@ -67,7 +67,7 @@ def find_changes(files: str, workspace: str, start: Start, modes: Modes, *, over
             if not (
                 old and _alike(old, new) and (new.kind != "file" or _same_bytes(top, workspace, path, old))
             ):
-                changes.append(Change(path, old, new))
+                changes.append(Change(path, old, new._replace(identity=())))
     for path, old in start.manifest.items():
         if path in replaced or path.rpartition("/")[0] in replaced:
             replaced.add(path)

@@ -26,7 +26,18 @@ from fumehood.workspace.changes import Change, Modes, Start, find_changes
 from fumehood.workspace.copy import Copy
 from fumehood.workspace.tree import FOLDER, Entry, Kind, closing, entry_of, open_file, remove_tree, walk
 
-__all__ = ["Change", "Entry", "Stage", "begin", "entry_of", "has_stage", "remove_stage", "settle", "sweep"]
+__all__ = [
+    "Change",
+    "Entry",
+    "ForeignGroup",
+    "Stage",
+    "begin",
+    "entry_of",
+    "has_stage",
+    "remove_stage",
+    "settle",
+    "sweep",
+]
 
 VERSION = 1
 STALE_S = 3600
@@ -142,6 +153,10 @@ class Stage:
             ) from None
 
 
+class ForeignGroup(Exception):
+    """Names a path of the caller's that an overlay could not change: the sandbox maps only one group."""
+
+
 def begin(
     state: str,
     sandbox_id: str,
@@ -165,7 +180,7 @@ def begin(
             copy = Copy(host, files)
             if overlay:
                 os.mkdir(f"{folder}/work")
-                manifest = {found.path: found.entry for found in walk(host, set(hidden), live=True)}
+                manifest = _survey(host, set(hidden))
             else:
                 copy.fill(hidden)
                 manifest = copy.manifest
@@ -181,6 +196,15 @@ def begin(
             remove_stage(state, sandbox_id)
         raise
     return copy.left_out
+
+
+def _survey(host: int, hidden: set[str]) -> dict[str, Entry]:
+    manifest, uid, gid = {}, os.geteuid(), os.getegid()
+    for found in walk(host, hidden, live=True):
+        if found.status.st_uid == uid and found.status.st_gid != gid:
+            raise ForeignGroup(found.path)
+        manifest[found.path] = found.entry
+    return manifest
 
 
 def settle(state: str, sandbox_id: str) -> int:

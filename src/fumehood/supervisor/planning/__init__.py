@@ -53,7 +53,7 @@ def make_plan(policy: Policy, workspace: str | None, state: str, events: str | N
 def _staged(plan: Plan, stated: str | None, state: str) -> Plan:
     from fumehood.supervisor.planning import staging
 
-    if not any(mount.target == plan.workspace and mount.kind == "write" for mount in plan.mounts):
+    if any(mount.target == plan.workspace and mount.kind == "read" for mount in plan.mounts):
         return plan  # all of it is protected, so there is nothing to stage
     method, notes = staging.choose(stated, plan.workspace, state)
     mounts = staging.staged_mounts(plan.mounts, plan.workspace)

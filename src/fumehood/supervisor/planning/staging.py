@@ -32,8 +32,10 @@ def staged_mounts(mounts: tuple[Mount, ...], workspace: str) -> tuple[Mount, ...
 def choose(stated: str | None, workspace: str, state: str) -> tuple[str, tuple[str, ...]]:
     """How to stage, and what to tell the user about it."""
     obstacle = "" if stated == "copy" else _obstacle(workspace, os.path.realpath(state))
-    if not obstacle:
-        return stated or "overlay", ()
+    return instead_of_overlay(stated, obstacle) if obstacle else (stated or "overlay", ())
+
+
+def instead_of_overlay(stated: str | None, obstacle: str) -> tuple[str, tuple[str, ...]]:
     if stated:
         raise UnsupportedError(
             f"cannot stage with an overlay: {obstacle}", remedy='set filesystem.staging = "copy"'
