@@ -20,7 +20,7 @@ class Engine(Protocol):
 
 
 class Narrowed:
-    """An engine that is asked only about some actions. They match as in a deny rule, so no spelling escapes."""
+    """An engine, asked only about some actions. They match as in a deny rule, so no spelling escapes."""
 
     blocking = True  # even the embedded evaluator may work for longer than an event loop can wait
 

@@ -24,7 +24,7 @@ class Opa:
 
     def decide(self, action: Action, context: Mapping[str, Any]) -> tuple[Effect, str]:
         # Only what it asked for, so that its input does not depend on what the rules happened to read.
-        found, sent = Attributes(action, False, Budget()), self.needs(action)
+        found, sent = Attributes(action, (), Budget()), self.needs(action)
         question = {
             "action": action.name,
             "resource": action.resource,
@@ -44,11 +44,11 @@ class Opa:
 
 def read_result(result: object) -> tuple[Effect, str]:
     """Where `allow` and `effect` are both given, the stricter counts."""
-    fields = result if isinstance(result, dict) else {"allow": result}
+    fields: dict[str, Any] = result if isinstance(result, dict) else {"allow": result}
     allow, effect, reason = fields.get("allow", True), fields.get("effect", "allow"), fields.get("reason", "")
     well_typed = isinstance(allow, bool) and effect in ("allow", "ask", "deny") and isinstance(reason, str)
     if not well_typed or not fields.keys() & {"allow", "effect"}:
         return "deny", "OPA's result is neither a boolean nor an object with allow or effect"
-    effect = effect if allow else "deny"
+    verdict: Effect = "deny" if not allow or effect == "deny" else "ask" if effect == "ask" else "allow"
     reason = "".join(letter if letter.isprintable() else " " for letter in reason[:MAX_REASON])
-    return effect, reason or f"OPA says {effect}"
+    return verdict, reason or f"OPA says {verdict}"

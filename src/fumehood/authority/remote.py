@@ -21,7 +21,7 @@ MAX_IDLE = 4
 
 
 class NoAnswerError(Exception):
-    """The message may be told to the workload: it holds no address, and nothing that the server sent."""
+    """The message is logged, so it holds nothing that the server sent."""
 
 
 class Reply:

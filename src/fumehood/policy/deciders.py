@@ -1,4 +1,4 @@
-"""`[[deciders]]`: the engines that are asked about what the rules allow, and the checks that they can work."""
+"""`[[deciders]]`: the engines that are asked about what the rules allow."""
 
 import re
 from typing import TYPE_CHECKING, Literal

@@ -44,7 +44,7 @@ class Definition:
     """Parses what follows `define NAME:`."""
 
     def __init__(self, source: str) -> None:
-        self.tokens = re.findall(r"but\s+not\b|[\[\](),]|[^\s\[\](),]+", source)[::-1]
+        self.tokens: list[str] = re.findall(r"but\s+not\b|[\[\](),]|[^\s\[\](),]+", source)[::-1]
         self.assignable: set[str] = set()
         self.rewrite = self._expression(0)
         if self.tokens:

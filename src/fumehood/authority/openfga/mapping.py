@@ -35,7 +35,7 @@ class Mapped:
 
     def objects(self, action: Action) -> list[str]:
         """One for each item, where an attribute is a list. Raises UnreadableError on any doubt."""
-        captured, attributes = self._captures(action), Attributes(action, False, Budget())
+        captured, attributes = self._captures(action), Attributes(action, (), Budget())
         choices = [attributes.values(slot) if "." in slot else [captured[slot]] for slot in self.slots]
         if math.prod(map(len, choices)) > MAX_OBJECTS:
             raise UnreadableError(f"it names over {MAX_OBJECTS} objects")
