@@ -43,7 +43,7 @@ def diff(state: str, id: str, take: Callable[[Iterator[bytes]], object] | None =
 def apply(
     state: str, id: str, on_ask: OnAsk | None = None, *, on_wait: Callable[[Request], None] | None = None
 ) -> dict[str, Any]:
-    """Applies every change, or raises and applies none. `on_wait` hears of a question, but does not answer."""
+    """Applies every change, or raises and applies none. `on_wait` only hears of a question."""
     with _opened(state, id) as stage, ExitStack() as stack:
         log = SessionLog(
             state,
@@ -164,16 +164,24 @@ def _opened(state: str, id: str) -> Iterator[Stage]:
 
 def _resolve(state: str, id: str) -> str:
     """`last` is the latest staged run, so it still means that run after an apply has logged a refusal."""
-    if id.startswith("sb_") and id.isascii() and id.isidentifier() and has_stage(state, id):
-        return id
+    kept = os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else []  # some have no log
+    kept = [name for name in kept if name.startswith("sb_") and has_stage(state, name)]
+    if id.startswith("sb_") and len(named := [name for name in kept if name.startswith(id)]) == 1:
+        return named[0]
     store = Store(state)
     runs = store.list()
     staged = [row["id"] for row in runs if row["mode"] == "staged"]
+    if id == "last" and (unlogged := sorted(set(kept).difference(staged))):
+        raise FumehoodError(f"`last` is not known: no log tells when {unlogged[0]} ran", "give the run's ID")
     if id == "last" and staged:
         id = staged[0]
     else:
         found = store.show(id)
-        id = found.get("sandbox_id", found["id"])
+        id = (
+            found["labels"]["staged"]
+            if found.get("mode") == "apply"
+            else found.get("sandbox_id", found["id"])
+        )
     if not has_stage(state, id):
         for row in runs:
             if (row["mode"], row["reason"], row["labels"]) == ("apply", "applied", {"staged": id}):

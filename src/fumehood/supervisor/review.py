@@ -189,6 +189,7 @@ class Review:
         user = gitconfig.load(self.host, self.home, *gitconfig.global_files(self.home, os.environ))
         named = {*user.files, *git.controls(self.host, sorted(self._git_folders), self.home, user)}
         named |= git.control_files((), self.top, host=self.host).keys()
+        named |= {os.path.join(self.top, path) for path in self.diff.stage.git_controls}
         for folder in self._git_folders:
             base = parent(folder) if _is_dot_git(folder) else folder
             todo, hooks = [f"{folder}/config", f"{folder}/config.worktree"], list(user.hook_folders)

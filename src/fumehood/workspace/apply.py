@@ -11,10 +11,11 @@ from contextlib import contextmanager, suppress
 
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.evidence.state import cause, create
-from fumehood.workspace import journal, tree
-from fumehood.workspace.changes import Change, Entry, entry_of
+from fumehood.workspace import journal, places
+from fumehood.workspace.changes import Change
 from fumehood.workspace.journal import Journal, Step
 from fumehood.workspace.stage import Stage
+from fumehood.workspace.tree import FOLDER, Entry, closing, entry_of
 
 FINISHER = (
     "import sys; sys.path[:] = sys.argv[4:]; from fumehood.workspace.apply import finish; "
@@ -37,15 +38,17 @@ def conflicts(stage: Stage, changes: Sequence[Change]) -> list[str]:
     restored, touched, found = journal.restored(stage.folder), {c.path: c for c in changes}, set()
     for change in changes:
         path, old, above = change.path, change.old, os.path.dirname(change.path)
-        there = tree.look(stage.workspace, path)
+        there = places.look(stage.workspace, path)
         now = there and entry_of(*there)
         if not (old and now):
             same = not old and not now and (above in touched or _has_folder(stage.workspace, above))
         elif old.kind == now.kind == "dir":
             same = old.mode == now.mode
             if not is_folder(change.new):
-                with tree.folder(stage.workspace, path) as at:
-                    found |= {f"{path}/{name}" for name in tree.names(at) if f"{path}/{name}" not in touched}
+                with places.folder(stage.workspace, path) as at:
+                    found |= {
+                        f"{path}/{name}" for name in places.names(at) if f"{path}/{name}" not in touched
+                    }
         else:
             same = old.identity == now.identity or restored.get(path) == journal.witness(
                 stage.workspace, path
@@ -56,14 +59,14 @@ def conflicts(stage: Stage, changes: Sequence[Change]) -> list[str]:
 
 
 def _has_folder(workspace: str, path: str) -> bool:
-    there = tree.look(workspace, path or ".")
+    there = places.look(workspace, path or ".")
     return there is not None and stat.S_ISDIR(there[0].st_mode)
 
 
 @contextmanager
 def _locked(folder: str) -> Iterator[int]:
     """The finisher inherits this lock, so whoever comes next waits for it."""
-    with tree.closing(create(f"{folder}/apply.lock")) as fd:
+    with closing(create(f"{folder}/apply.lock")) as fd:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield fd
 
@@ -160,14 +163,14 @@ def _plan(stage: Stage, changes: Sequence[Change]) -> tuple[Journal, list[list[C
             members[step_of[path]].append(change)
             continue
         try:
-            with tree.folder(stage.workspace, above) as at:
+            with places.folder(stage.workspace, above) as at:
                 if is_folder(change.old) and is_folder(change.new):
                     _check_owner(at, name, path)
                     continue
                 if not os.access(".", os.W_OK, dir_fd=at):
                     _check_owner(at, ".", above or ".")
                     plan.opened[above] = stat.S_IMODE(os.fstat(at).st_mode)
-                plan.steps.append(Step(path, tree.fingerprint(at, name)))
+                plan.steps.append(Step(path, places.fingerprint(at, name)))
         except (FileNotFoundError, NotADirectoryError):
             raise journal.conflict([path]) from None
         step_of[path] = len(members)
@@ -191,14 +194,14 @@ def _prepare(stage: Stage, plan: Journal, members: list[list[Change]], hashes: M
                 if not change.new:
                     continue
                 try:
-                    with tree.folder(stage.workspace, above) as inner:
+                    with places.folder(stage.workspace, above) as inner:
                         _make(stage, change, inner, name, hashes, few)
                 except OSError as error:
                     raise FumehoodError(
                         f"nothing was applied: cannot write {change.path}: {cause(error)}",
                         "put that right, and apply again",
                     ) from None
-            step.new = tree.fingerprint(at, spare)
+            step.new = places.fingerprint(at, spare)
 
 
 def _make(stage: Stage, change: Change, at: int, name: str, hashes: Mapping[str, str], sync: bool) -> None:
@@ -209,20 +212,20 @@ def _make(stage: Stage, change: Change, at: int, name: str, hashes: Mapping[str,
         os.symlink(change.new.target or "", name, dir_fd=at)
     else:
         with (
-            tree.closing(stage.open_new(change)) as source,
-            tree.closing(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=at)) as fd,
+            closing(stage.open_new(change)) as source,
+            closing(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=at)) as fd,
         ):
-            if tree.content_hash(source, copy_to=fd) != hashes[change.path]:
+            if places.content_hash(source, copy_to=fd) != hashes[change.path]:
                 raise ConflictError(
                     f"nothing was applied: the staged {change.path} changed after it was decided",
                     "read `fumehood diff` again, and apply again",
                 )
-            if change.old and (there := tree.look(stage.workspace, change.path)):
+            if change.old and (there := places.look(stage.workspace, change.path)):
                 with suppress(OSError):  # only root can keep another's ownership
                     os.fchown(fd, there[0].st_uid, there[0].st_gid)
             os.fchmod(fd, final_mode(change))
             if sync:
                 os.fsync(fd)
     if sync:
-        with tree.closing(os.open(".", tree.FOLDER, dir_fd=at)) as fd:
+        with closing(os.open(".", FOLDER, dir_fd=at)) as fd:
             os.fsync(fd)

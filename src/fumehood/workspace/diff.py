@@ -11,10 +11,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from fumehood.errors import FumehoodError
-from fumehood.workspace import patch, tree
+from fumehood.workspace import patch, places
 from fumehood.workspace.apply import conflicts, final_mode, is_folder
-from fumehood.workspace.changes import Change, Entry
+from fumehood.workspace.changes import Change
 from fumehood.workspace.stage import Stage
+from fumehood.workspace.tree import Entry, closing
 
 MAX_DEPTH = 200  # folders, one within another
 MAX_CONTROLS = 1024 * 1024  # of git control files shown, in all
@@ -39,8 +40,8 @@ class Diff:
                     f"{change.path[:80]}... is more than {MAX_DEPTH} folders deep", "discard these changes"
                 )
             if change.new and change.new.kind == "file":
-                with tree.closing(stage.open_new(change)) as fd:
-                    self.hashes[change.path] = tree.content_hash(fd)
+                with closing(stage.open_new(change)) as fd:
+                    self.hashes[change.path] = places.content_hash(fd)
             row = [change.path, _described(change.old), _described(change.new), self.hashes.get(change.path)]
             digest.update(json.dumps(row).encode() + b"\n")
         self.hash = f"sha256:{digest.hexdigest()}"
@@ -113,9 +114,11 @@ class Diff:
             return patch.Side(0o100755 if mode & 0o100 else 0o100644, os.fstat(file.fileno()).st_size, file)
 
         old = new = None
-        there = tree.look(self.stage.workspace, change.path)
+        there = places.look(self.stage.workspace, change.path)
         if there and stat.S_IFMT(there[0].st_mode) in (stat.S_IFREG, stat.S_IFLNK):
-            old = side(there[0].st_mode, there[1], lambda: tree.open_file(self.stage.workspace, change.path))
+            old = side(
+                there[0].st_mode, there[1], lambda: places.open_file(self.stage.workspace, change.path)
+            )
         if change.new and change.new.kind in ("file", "link"):
             new = side(change.new.mode, change.new.target, lambda: self.stage.open_new(change))
         return old, new

@@ -15,7 +15,8 @@ import msgspec
 
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.kernel.libc import checked
-from fumehood.workspace import tree
+from fumehood.workspace import places
+from fumehood.workspace.tree import FOLDER, closing
 
 VERSION = 1
 JOURNAL, RESTORED = "apply.json", "restored.json"
@@ -49,7 +50,7 @@ class Journal(msgspec.Struct):
         """The step's folder, its name there, and the spare names for the new and the old."""
         above, name = os.path.split(self.steps[index].path)
         spare = f".fumehood-{self.token}-{index}"
-        with tree.folder(self.workspace, above) as at:
+        with places.folder(self.workspace, above) as at:
             yield at, name, f"{spare}.new", f"{spare}.old"
 
     def commit(self) -> None:
@@ -60,7 +61,7 @@ class Journal(msgspec.Struct):
             with self.place(index) as (at, name, new, old):
                 if step.old:
                     _keep(at, name, old, replaced_by=new if step.new else None)
-                elif tree.status(at, name):
+                elif places.status(at, name):
                     raise conflict([step.path])
                 if step.new:
                     _rename(at, new, name)
@@ -72,7 +73,7 @@ class Journal(msgspec.Struct):
     def tidy(self) -> None:
         for index in range(len(self.steps)):
             with suppress(FileNotFoundError, NotADirectoryError), self.place(index) as (at, _, _, old):
-                tree.remove(at, old)
+                places.remove(at, old)
         self.set_modes(self.opened | self.modes)
         self._flush()
 
@@ -80,9 +81,9 @@ class Journal(msgspec.Struct):
         """Safe to repeat, from any point. Never overwrites what the host has written since."""
         for index, step in reversed(list(enumerate(self.steps))):
             with suppress(FileNotFoundError, NotADirectoryError), self.place(index) as (at, name, new, old):
-                if step.new and not tree.status(at, new) and tree.fingerprint(at, name) == step.new:
+                if step.new and not places.status(at, new) and places.fingerprint(at, name) == step.new:
                     _rename(at, name, new)
-                kept, there = tree.status(at, old), tree.status(at, name)
+                kept, there = places.status(at, old), places.status(at, name)
                 if kept and not there:
                     _rename(at, old, name)
                 elif kept and there and not os.path.samestat(kept, there):
@@ -90,8 +91,8 @@ class Journal(msgspec.Struct):
                         f"an interrupted apply cannot be undone: {step.path} was edited since",
                         f"move it aside and try again; what it was before is beside it, as {old}",
                     )
-                tree.remove(at, old)
-                tree.remove(at, new)
+                places.remove(at, old)
+                places.remove(at, new)
         self.set_modes(self.opened)
         self._flush()
         # Renames and links change a file's ctime. The next apply must not take that for the host's work.
@@ -102,13 +103,13 @@ class Journal(msgspec.Struct):
 
     def set_modes(self, modes: dict[str, int]) -> None:
         for path in sorted(modes, reverse=True):  # the deepest first, while it can be reached
-            with suppress(FileNotFoundError, NotADirectoryError), tree.folder(self.workspace, path) as at:
-                tree.set_mode(at, modes[path])
+            with suppress(FileNotFoundError, NotADirectoryError), places.folder(self.workspace, path) as at:
+                places.set_mode(at, modes[path])
 
     def _check(self, moved: bool) -> None:
         for index, step in enumerate(self.steps):
             with self.place(index) as (at, name, _, old):
-                if tree.fingerprint(at, old if moved else name) != step.old:
+                if places.fingerprint(at, old if moved else name) != step.old:
                     raise conflict([step.path])
 
     def _flush(self) -> None:
@@ -117,8 +118,8 @@ class Journal(msgspec.Struct):
         for path in {os.path.dirname(step.path) for step in self.steps}:
             with (
                 suppress(FileNotFoundError, NotADirectoryError, PermissionError),
-                tree.folder(self.workspace, path) as at,
-                tree.closing(os.open(".", tree.FOLDER, dir_fd=at)) as fd,
+                places.folder(self.workspace, path) as at,
+                closing(os.open(".", FOLDER, dir_fd=at)) as fd,
             ):
                 if len(self.seen) <= MANY:
                     os.fsync(fd)
@@ -140,7 +141,7 @@ def _keep(at: int, name: str, old: str, replaced_by: str | None) -> None:
 
 
 def witness(workspace: str, path: str) -> list[int]:
-    if not (there := tree.look(workspace, path)):
+    if not (there := places.look(workspace, path)):
         return []
     found = there[0]
     return [found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
@@ -160,7 +161,7 @@ def write_durably(folder: str, name: str, data: object) -> None:
         file.flush()
         os.fsync(file.fileno())
     os.rename(f"{folder}/{name}.part", f"{folder}/{name}")
-    with tree.closing(os.open(folder, tree.FOLDER)) as fd:
+    with closing(os.open(folder, FOLDER)) as fd:
         os.fsync(fd)
 
 
