@@ -1,6 +1,8 @@
 import json
+from contextlib import closing
 
 import pytest
+from servers import HttpServer
 
 POLICY = """
 network.allow = ["a.test"]
@@ -66,3 +68,40 @@ def test_a_bad_question_is_an_error_with_a_remedy(check, args):
     done = check(*args.split())
     assert (done.returncode, done.stdout) == (125, "")
     assert "remedy:" in done.stderr
+
+
+BUSINESS = """
+budgets = [{ name = "money", action = "tool:*", resource = "pay", sum = "args.n", max = 5, scope = "shared" }]
+rules = [
+    { effect = "allow", action = "tool:call" },
+    { name = "night", effect = "deny", action = "tool:call", during = { from = "02:00", to = "06:00" } },
+    { name = "infra", effect = "ask", action = "file:*", resource = "infra/**" },
+]
+"""
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "rule"),
+    [
+        ("tool:call a --at 2030-01-31T02:00", 1, "night"),
+        ("tool:call a --at 2030-01-31T02:00+01:00", 0, "rules[0]"),
+        ('tool:call pay --at 2030-01-31 --attributes {"args.n":5}', 0, "rules[0]"),
+        ('tool:call pay --at 2030-01-31 --attributes {"args.n":6}', 1, "money"),
+        ("file:delete infra/main.tf", 3, "infra"),
+        ("file:write README.md", 0, None),
+    ],
+)
+def test_check_knows_hours_budgets_tools_and_files(cli, tmp_path, fumehood_home, args, status, rule):
+    (tmp_path / "p.toml").write_text(BUSINESS)
+    done = cli("check", "--policy", tmp_path / "p.toml", *args.split(), env={"TZ": "Asia/Tokyo"})
+    assert (done.returncode, json.loads(done.stdout)["rule"]) == (status, rule)
+    assert not list(fumehood_home.iterdir())
+
+
+def test_check_consults_deciders(cli, tmp_path):
+    routes = {"*": lambda request: (200, [], json.dumps({"result": b"harmless" in request.body}).encode())}
+    with closing(HttpServer(host="127.0.0.1", routes=routes)) as opa:
+        decider = f'deciders = [{{ engine = "opa", url = "{opa.url}/v1/data/agent/allow" }}]'
+        (tmp_path / "p.toml").write_text(f'{decider}\nrules = [{{ effect = "allow", action = "tool:*" }}]')
+        for tool, status in (("harmless", 0), ("other", 1)):
+            assert cli("check", "--policy", tmp_path / "p.toml", "tool:call", tool).returncode == status

@@ -1,19 +1,23 @@
-"""`fumehood check`: one decision, with no sandbox, no secret and no record."""
+"""`fumehood check`: one decision, with no sandbox, no record and nothing spent."""
 
 import argparse
 import json
 import os
-from datetime import datetime
+from contextlib import closing
+from datetime import UTC, datetime
 from typing import Any
+
+from msgspec.structs import replace
 
 from fumehood.authority import Authority
 from fumehood.cli.output import print_json
 from fumehood.errors import PolicyError
+from fumehood.evidence.state import state_folder
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
 from fumehood.policy.matching import place_of
 from fumehood.policy.reader import shown, text
-from fumehood.policy.rules import action_pattern
+from fumehood.policy.rules import Rule, action_pattern
 from fumehood.protocols import http
 
 STATUS = {"allow": 0, "deny": 1, "ask": 3}
@@ -23,8 +27,8 @@ MAX_DEPTH = 64  # of --attributes, whose size the kernel bounds
 def check_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--policy", metavar="FILE", help="a policy file; default: $FUMEHOOD_POLICY")
-    add("action", metavar="ACTION", help="such as net:connect or http:GET")
-    add("resource", metavar="RESOURCE", help="HOST:PORT, or SERVICE/PATH")
+    add("action", metavar="ACTION", help="such as net:connect, http:GET or tool:call")
+    add("resource", metavar="RESOURCE", help="HOST:PORT, SERVICE/PATH, a tool or a file")
     add("--attributes", metavar="JSON", default="{}", help='such as {"json": {"title": "x"}}')
     add("--at", metavar="TIME", help="decide as at this time, such as 2030-01-31T02:30:00Z")
     add("--json", action="store_true", help="the output is always JSON")
@@ -37,15 +41,24 @@ def check(args: argparse.Namespace) -> int:
     policy = Policy.load(path)
     if "*" in args.action:
         raise PolicyError("check takes one action, not a pattern", "write one such as http:GET")
-    if args.at is not None:
-        try:
-            datetime.fromisoformat(args.at)
-        except ValueError:
-            raise PolicyError(f"--at: {shown(args.at)} is not a time", "write 2030-01-31T02:30:00Z") from None
+    at = None if args.at is None else read_time(args.at)
     action = Action(action_pattern(args.action), text(args.resource), *read_attributes(args.attributes))
-    decision = (decide_connection if action.name == "net:connect" else decide_request)(policy, action)
+    ways = {"net": decide_connection, "http": decide_request, "file": decide_change}
+    way = ways.get(action.name.partition(":")[0])
+    decision = way(policy, at, action) if way else ask_rules(policy, at, action)
     print_json({field: decision[field] for field in ("effect", "rule", "reason", "code", "remedy")})
     return STATUS[decision.effect]
+
+
+def read_time(source: str) -> float:
+    """With no offset it is UTC, as in `during`."""
+    try:
+        time = datetime.fromisoformat(source)
+        if not 1970 <= time.year < 9999:
+            raise ValueError
+    except ValueError:
+        raise PolicyError(f"--at: {shown(source)} is not a time", "write 2030-01-31T02:30:00Z") from None
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
 def read_attributes(source: str) -> tuple[dict[str, Any], dict[str, str]]:
@@ -79,12 +92,26 @@ def read_attributes(source: str) -> tuple[dict[str, Any], dict[str, str]]:
     return attributes, unreadable
 
 
-def ask_rules(policy: Policy, *actions: Action) -> Decision:
-    authority = Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None)
-    return min(map(authority.check, actions), key=lambda one: ("deny", "ask", "allow").index(one.effect))
+def ask_rules(policy: Policy, at: float | None, *actions: Action) -> Decision:
+    authority = Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None, state=state_folder())
+    with closing(authority):
+        decisions = [authority.check_fully(action, at) for action in actions]
+    return min(decisions, key=lambda one: ("deny", "ask", "allow").index(one.effect))
 
 
-def decide_connection(policy: Policy, action: Action) -> Decision:
+def decide_change(policy: Policy, at: float | None, action: Action) -> Decision:
+    """As `apply` does, lets through what no rule matches."""
+    if {"", ".", ".."} & set(action.resource.split("/")):
+        remedy = "start at the workspace, with no ./ or ..: infra/main.tf"
+        raise PolicyError(f"{shown(action.resource)} is not a plain path in the workspace", remedy)
+    rest = Rule(name="\U0010ffff", effect="allow", action=("file:*",))  # among equals, named last
+    decision = ask_rules(replace(policy, rules=(*policy.rules, rest)), at, action)
+    if decision.rule == rest.name:
+        return Decision("allow", None, "no rule holds this path back", "allowed")
+    return decision
+
+
+def decide_connection(policy: Policy, at: float | None, action: Action) -> Decision:
     try:
         place_of(action.resource)
     except ValueError as error:
@@ -92,10 +119,10 @@ def decide_connection(policy: Policy, action: Action) -> Decision:
         raise PolicyError(message, "write one such as example.com:443") from None
     if policy.network.mode == "unmanaged":
         return Decision("allow", None, "the network is unmanaged", "unmanaged")
-    return ask_rules(policy, action)
+    return ask_rules(policy, at, action)
 
 
-def decide_request(policy: Policy, action: Action) -> Decision:
+def decide_request(policy: Policy, at: float | None, action: Action) -> Decision:
     """Takes the steps that the gateway takes, in its order."""
     name, _, rest = action.resource.partition("/")
     if name not in policy.services:
@@ -114,5 +141,5 @@ def decide_request(policy: Policy, action: Action) -> Decision:
         return Decision("deny", None, error.reason, error.code, remedy)
     resources = [name + reading for reading in http.readings(path)]
     return ask_rules(
-        policy, *(Action(action.name, r, action.attributes, action.unreadable) for r in resources)
+        policy, at, *(Action(action.name, r, action.attributes, action.unreadable) for r in resources)
     )
