@@ -72,7 +72,9 @@ class Budgets:
         except (UnreadableError, ValueError):
             return True  # spending will deny
 
-    def bill(self, actions: Sequence[Action], due: Callable[[Sequence[str]], bool]) -> "Bill":
+    def bill(
+        self, actions: Sequence[Action], due: Callable[[Sequence[str]], bool], inspected: bool
+    ) -> "Bill":
         """For the budgets whose `sum` is `due`."""
         bill = Bill(self)
         for budget, compiled in self.compiled:
@@ -81,9 +83,9 @@ class Budgets:
             charge, http = Charge(budget.name, budget.scope, Decimal(str(budget.max)), budget.window), ZERO
             for index, action in enumerate(actions):
                 try:
-                    if not compiled.covers(action):
+                    if not compiled.covers(action, inspected):
                         continue
-                    amount = rounded(compiled.amount(action))
+                    amount = rounded(compiled.amount(action, inspected))
                 except UnreadableError as error:
                     remedy = (
                         f"correct the request, or narrow budget {budget.name!r} so that it is not covered"
@@ -193,4 +195,4 @@ class Bill:
         self._deny(charge, "the request would go over a budget", "over_budget", remedy)
 
     def _deny(self, charge: Charge, reason: str, code: str, remedy: str) -> None:
-        self.denied = dict.fromkeys(charge.actions, Decision("deny", charge.name, reason, code, remedy))
+        self.denied = {charge.actions[0]: Decision("deny", charge.name, reason, code, remedy)}

@@ -51,7 +51,7 @@ class Request:
                 if basis != (authority.rules, authority.tainted):
                     return False
                 again = self.by_rules(unmatched, always_ask)
-                return again == ruled and self.grounds(again, always_ask) == grounds
+                return bool(again == ruled and self.grounds(again, always_ask) == grounds)
 
             try:
                 decision = await self.round(list(ruled), set(grounds), holds, shown, deferred)
@@ -100,7 +100,8 @@ class Request:
                 await self.consult(decisions, self.actions[0].attributes.get("tainted") is True, at)
             if decisions[0].effect == "deny":
                 return decisions[0]
-            return (await self.settle(self.bill(lambda _: True), take=False)).get(0, decisions[0])
+            bill = self.bill(lambda _: True, inspected=False)
+            return (await self.settle(bill, take=False)).get(0, decisions[0])
         except Exception as error:
             return undecidable(error)
 
@@ -168,9 +169,9 @@ class Request:
 
         return await self.waiting.call(work) if any(decider.blocking for decider in deciders) else work()
 
-    def bill(self, due: Callable[[Sequence[str]], bool]) -> "Bill | None":
+    def bill(self, due: Callable[[Sequence[str]], bool], inspected: bool = True) -> "Bill | None":
         budgets = self.authority.budgets
-        return budgets.bill(self.actions, due) if budgets else None
+        return budgets.bill(self.actions, due, inspected) if budgets else None
 
     async def settle(self, bill: "Bill | None", take: bool) -> dict[int, Decision]:
         """Looks at the budgets, or takes from them. Gives the denials."""
