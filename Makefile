@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PYTHON
 BIN := .venv/bin
 
-.PHONY: help demo test test-unprivileged test-cgroups lint format bench venv
+.PHONY: help demo test test-unprivileged test-cgroups lint format bench agentdojo venv
 
 help:
 	@echo "make demo                             build, test and commit in a sandbox, and verify its log"
@@ -12,6 +12,7 @@ help:
 	@echo "make test-cgroups [ARGS=...]          as root: only the pass as an ordinary user with cgroups"
 	@echo "make lint, make format                ruff, mypy and import-linter; ruff's fixes"
 	@echo "make bench [ONLY=group]               side by side with other sandboxes and proxies"
+	@echo "make agentdojo                        replay AgentDojo's tasks and attacks through Guard"
 
 venv:
 	@scripts/venv "$(PYTHON)" .venv dev
@@ -40,3 +41,6 @@ format: venv
 bench:
 	@scripts/peers
 	@.peers/venv/bin/python -m bench $(ONLY)
+
+agentdojo:
+	@scripts/agentdojo

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from typing import Any, Self, TypeVar, cast, overload
 
 from fumehood.arguments import freeze_call, plain
-from fumehood.authority.approvals import Responder
+from fumehood.authority.approvals import OnAsk, Responder
 from fumehood.authority.authority import Authority
 from fumehood.errors import DeniedError, PolicyError, SetupError
 from fumehood.evidence.retention import prune_if_due
@@ -35,7 +35,7 @@ class Guard:
         self,
         policy: Policy | Path,
         *,
-        on_ask: Callable[..., Any] | None = None,
+        on_ask: OnAsk | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
         labels = {} if labels is None else labels
@@ -92,7 +92,7 @@ class Guard:
     ) -> Decision:
         """The decision alone: nothing is spent, asked or logged."""
         self._require_open()
-        return self._authority.check(_action(action, resource, attributes), _seconds(at))
+        return self._authority.check_fully(_action(action, resource, attributes, "tainted"), _seconds(at))
 
     def authorize(self, action: str, resource: str, attributes: Attributes = None) -> Decision:
         """Spends budgets, asks if a rule says so, and logs. Raises DeniedError unless it is allowed."""
@@ -106,7 +106,7 @@ class Guard:
     def tool(self, function: Tool, /) -> Tool: ...
     @overload
     def tool(
-        self, *, name: str | None = None, untrusted: bool = False, opaque: Collection[str] = ()
+        self, /, *, name: str | None = None, untrusted: bool = False, opaque: Collection[str] = ()
     ) -> Callable[[Tool], Tool]: ...
     def tool(
         self,
@@ -185,14 +185,15 @@ def _end(ending: ExitStack, pid: int) -> None:
 
 
 def _seal(log: SessionLog, authority: Authority, state: str) -> None:
-    with ExitStack() as last:
-        last.callback(authority.close)
+    try:
+        authority.close()
+    finally:
         log.seal(budgets=authority.spent() if log.path else [])
     if log.path:
         prune_if_due(state)
 
 
-def _action(name: str, resource: str, attributes: Attributes) -> Action:
+def _action(name: str, resource: str, attributes: Attributes, *also: str) -> Action:
     if name not in ACTIONS:
         action_pattern(name)  # for its hint
         raise PolicyError(f"{name!r} is a pattern, not an action", 'name one, such as "tool:call"')
@@ -204,7 +205,7 @@ def _action(name: str, resource: str, attributes: Attributes) -> Action:
     (kind,) = kinds_of([name])
     known = [*kind.fields, *(fixed.partition(".")[0] for fixed in kind.attributes)]
     for key in attributes:
-        if key.partition(".")[0] not in known:  # a deny rule would never see {"to": ...}
+        if key.partition(".")[0] not in (*known, *also):  # a deny rule would never see {"to": ...}
             remedy = "put it under one of: " + ", ".join(known) if known else "leave it out"
             raise PolicyError(
                 f"{name} takes no attribute {key[:100]!r}", "call taint()" if key == "tainted" else remedy
