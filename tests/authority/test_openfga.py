@@ -174,3 +174,8 @@ def test_the_time_out_covers_a_reply_that_trickles():
 def test_a_missing_token_is_refused_before_anything_runs():
     with pytest.raises(PolicyError, match="OTHER holds no usable token"):
         client("https://fga.test", token_env="OTHER")
+
+
+def test_switching_the_network_off_keeps_the_decider():
+    offline = policy_with().merged({"network": {"mode": "disabled"}})
+    assert make_deciders(offline, {})[0].decide(Action("tool:call", "send"), {})[0] == "deny"

@@ -164,7 +164,9 @@ def attribute_roots(actions: tuple[str, ...]) -> set[str]:
 
 
 def _can_match(rule: Rule, policy: "Policy") -> None:
-    if rule.action != ("*",) or rule.resource is not None:
+    # Switching the network off takes the services away, and must not make their deciders an error.
+    offline = policy.network.mode == "disabled" and policy.network.mode_is_stated
+    if not offline and (rule.action != ("*",) or rule.resource is not None):
         try:
             check_rules(replace(policy, rules=(rule,)))
         except PolicyError as error:
