@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fumehood.authority import Authority
-from fumehood.authority.responder import OnAsk, Request, Responder, Watcher
+from fumehood.authority.pending import Request
+from fumehood.authority.responder import OnAsk, Responder, Watcher
 from fumehood.errors import ConflictError, DeniedError, FumehoodError
 from fumehood.evidence.reader import lines
 from fumehood.evidence.session_log import SessionLog
@@ -180,7 +181,7 @@ def _resolve(state: str, id: str) -> str:
         id = (
             found["labels"]["staged"]
             if found.get("mode") == "apply"
-            else found.get("sandbox_id", found["id"])
+            else str(found.get("sandbox_id", found["id"]))
         )
     if not has_stage(state, id):
         for row in runs:

@@ -14,6 +14,7 @@ from fumehood.errors import FumehoodError
 from fumehood.workspace import patch, places
 from fumehood.workspace.apply import conflicts, final_mode, is_folder
 from fumehood.workspace.changes import Change
+from fumehood.workspace.patch import Side
 from fumehood.workspace.stage import Stage
 from fumehood.workspace.tree import Entry, closing
 
@@ -106,12 +107,12 @@ class Diff:
         lines += [f"{counts or 'no changes'} in {self.stage.workspace}", f"hash {self.hash}"]
         return "\n".join(map(harmless, lines))
 
-    def _sides(self, change: Change, stack: ExitStack) -> tuple[patch.Side | None, patch.Side | None]:
-        def side(mode: int, target: str | None, opener: Callable[[], int]) -> patch.Side:
+    def _sides(self, change: Change, stack: ExitStack) -> tuple[Side | None, Side | None]:
+        def side(mode: int, target: str | None, opener: Callable[[], int]) -> Side:
             if target is not None:
-                return patch.Side(patch.LINK, len(raw := os.fsencode(target)), io.BytesIO(raw))
+                return Side(patch.LINK, len(raw := os.fsencode(target)), io.BytesIO(raw))
             file = stack.enter_context(open(opener(), "rb"))  # noqa: SIM115
-            return patch.Side(0o100755 if mode & 0o100 else 0o100644, os.fstat(file.fileno()).st_size, file)
+            return Side(0o100755 if mode & 0o100 else 0o100644, os.fstat(file.fileno()).st_size, file)
 
         old = new = None
         there = places.look(self.stage.workspace, change.path)

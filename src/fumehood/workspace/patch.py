@@ -112,7 +112,8 @@ def _literal(side: Side | None) -> Iterator[bytes]:
 
 def _edits(a: list[bytes], b: list[bytes]) -> list[tuple[int, int, int, int]]:
     """Each range of `a` with the range of `b` that replaces it, in order: a patience diff."""
-    edits, todo, work = [], [(0, len(a), 0, len(b))], MAX_WORK
+    edits: list[tuple[int, int, int, int]] = []
+    todo, work = [(0, len(a), 0, len(b))], MAX_WORK
     while todo:
         i, i_end, j, j_end = todo.pop()
         while i < i_end and j < j_end and a[i] == b[j]:
