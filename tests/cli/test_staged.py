@@ -1,0 +1,94 @@
+"""`diff`, `apply` and `discard` after real staged runs."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+FUMEHOOD = [sys.executable, "-P", "-m", "fumehood"]
+ASK = '[[rules]]\nname = "infra"\neffect = "ask"\naction = "file:*"\nresource = "infra/**"\n'
+
+
+@pytest.fixture
+def run(fh, tmp_path):
+    def staged(script, rules=""):
+        (policy := tmp_path / "policy.toml").write_text('[filesystem]\nmode = "staged"\n' + rules)
+        done = fh("--policy", policy, "--", "sh", "-ec", script)
+        assert done.returncode == 0, done.stderr
+
+    return staged
+
+
+def on_terminal(*args, answer=b""):
+    pid, terminal = pty.fork()
+    if not pid:
+        os.execv(sys.executable, [*FUMEHOOD, *args])
+    seen = b""
+    with suppress(OSError):
+        while chunk := os.read(terminal, 4096):
+            seen += chunk
+            if seen.endswith(b"[y/N] "):
+                os.write(terminal, answer)
+    os.close(terminal)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), seen
+
+
+def test_changes_are_read_then_applied_once_with_a_sealed_log(run, cli, workspace):
+    run("echo hello >f")
+    found = cli("diff", "last")
+    assert "+hello" in found.stdout
+    assert "added    f" in found.stderr
+    report = json.loads(cli("diff", "last", "--json").stdout)
+    assert not (workspace / "f").exists()
+    applied = json.loads(cli("apply", "last", "--json").stdout)
+    assert (applied["hash"], (workspace / "f").read_text()) == (report["hash"], "hello\n")
+    assert cli("verify", applied["audit_log"]).returncode == 0
+    assert json.loads(cli("ls", "--json").stdout)[0]["labels"] == {"staged": report["id"]}
+    again = cli("apply", report["id"])
+    assert (again.returncode, "already applied" in again.stderr) == (125, True)
+
+
+def test_a_conflict_exits_1_and_discard_leaves_the_host_alone(run, cli, workspace):
+    run("echo staged >f")
+    (workspace / "f").write_text("host")
+    assert cli("apply", "last").returncode == 1
+    assert cli("discard", "last").returncode == 0
+    assert cli("diff", "last").returncode == 125
+    assert (workspace / "f").read_text() == "host"
+
+
+def test_apply_says_how_to_answer_from_another_terminal(run, cli, workspace):
+    run("mkdir infra; echo >infra/a", ASK)
+    command = [*FUMEHOOD, "apply", "last"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as waiting:
+        line = next(line for line in waiting.stderr if "fumehood approve " in line)
+        assert not (workspace / "infra").exists()
+        assert cli(*line.split("`")[1].split()[1:]).returncode == 0
+        assert waiting.wait(30) == 0
+    assert (workspace / "infra/a").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_terminal_is_prompted_and_gets_no_control_characters(run, workspace):
+    run("mkdir infra; printf '\\033[2J' | tee infra/$(printf '\\033')x >/dev/null", ASK)
+    for args, answer, wanted in (("diff", b"", 0), ("apply", b"\n", 1), ("apply", b"y\n", 0)):
+        assert not (workspace / "infra").exists()
+        status, seen = on_terminal(args, "last", answer=answer)
+        assert (status, b"\x1b" in seen, b"\\x1b[2J" in seen) == (wanted, False, True), seen
+    assert (workspace / "infra/\x1bx").exists()
+
+
+@pytest.mark.parametrize("moment", ["*.new", "f0"])
+def test_a_killed_apply_is_settled_with_no_further_command(moment, run, workspace, fumehood_home, eventually):
+    run("for n in $(seq 0 599); do echo >f$n; done")
+    with subprocess.Popen([*FUMEHOOD, "apply", "last"], stderr=subprocess.DEVNULL) as command:
+        while command.poll() is None and not any(workspace.glob(moment)):
+            pass
+        command.kill()
+    eventually(lambda: not any(fumehood_home.glob("staged/*/apply.json")), timeout=30)
+    assert set(os.listdir(workspace)) in (set(), {f"f{n}" for n in range(600)})
+    assert moment != "f0" or (workspace / "f599").exists()
