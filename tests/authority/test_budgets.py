@@ -126,9 +126,13 @@ def test_new_rules_keep_what_is_spent():
 
 
 def test_a_condition_on_what_was_never_read_denies():
-    one = authority({"max": 1, "when": {"args.n": 7}})
-    assert pays(one, 2)
-    assert one.authorize_blocking([Action("tool:call", "pay")]).code == "unreadable"
+    rules = [{"effect": "allow", "action": "http:GET"}]
+    budgets = [{"action": "http:GET", "when": {"query.bulk": "yes"}, "max": 0}]
+    services = {"api": {"url": "https://api.test"}}
+    policy = Policy.from_dict({"services": services, "rules": rules, "budgets": budgets})
+    one = Authority(policy, lambda *_, **__: 1, lambda _: None)
+    assert one.authorize_blocking([Action("http:GET", "api/x", {"query": {}})]).effect == "allow"
+    assert one.authorize_blocking([Action("http:GET", "api/x")]).code == "unreadable"
 
 
 def test_a_deferred_budget_is_spent_later_and_alone():

@@ -87,6 +87,8 @@ class Authority:
         The attributes in `needs` must be there, but for the `deferred` ones, whose budgets wait for `spend`.
         `shown` is for the person asked. `always_ask` gives, by resource, why an allow is not enough.
         """
+        if not always_ask and (decision := self._allowed_outright(actions)):
+            return decision
         return await Request(self, actions, self.on_loop).authorize(shown, unmatched, always_ask, deferred)
 
     def authorize_blocking(
@@ -99,6 +101,8 @@ class Authority:
         deferred: Sequence[str] = (),
     ) -> Decision:
         """`authorize` with no event loop, from any thread."""
+        if not always_ask and (decision := self._allowed_outright(actions)):
+            return decision
         return finish(Request(self, actions, INLINE).authorize(shown, unmatched, always_ask, deferred))
 
     async def spend(self, actions: Sequence[Action], attribute: str) -> Decision:
@@ -193,6 +197,14 @@ class Authority:
         granted = {port for t in targets if t.rule.rule.effect != "deny" for port in t.ports or ()}
         return granted | {endpoint.port for endpoint in endpoints if host in (None, endpoint.host)}
 
+    def _allowed_outright(self, actions: Sequence[Action]) -> Decision | None:
+        """The commonest request, one action that only the rules speak of, skips the pipeline."""
+        with self.lock:
+            if len(actions) != 1 or self.budgets or self.deciders or id(actions[0]) in self.approved:
+                return None
+            decision = self.by_rules(self.as_known(actions[0]), True)
+            return self.record(actions[0], decision) if decision.effect == "allow" else None
+
     # The rest is for the pipeline.
 
     def as_known(self, action: Action) -> Action:
@@ -224,7 +236,7 @@ class Authority:
             return [text for text, alone in self.asking if alone.decide(action, True).code != "no_rule"]
 
     def remember(self, action: Action, approved: bool) -> None:
-        """By identity, so as to keep no body alive. Every allow passes here, so a reused id is set right."""
+        """By identity, so as to keep no body alive. A reused id is set right when it is allowed."""
         self.approved.pop(id(action), None)
         if approved:
             self.approved[id(action)] = hash((action.name, action.resource))
