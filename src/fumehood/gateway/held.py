@@ -119,6 +119,7 @@ def until_abandoned(sock: socket.socket) -> Iterator[None]:
     """Cancels the current task once the client hangs up. It reads nothing, and spares a quick decision."""
     loop, task, poll = asyncio.get_running_loop(), asyncio.current_task(), select.poll()
     poll.register(sock, select.POLLRDHUP)
+    timer: asyncio.TimerHandle
 
     def look() -> None:
         nonlocal timer

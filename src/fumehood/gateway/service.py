@@ -23,6 +23,7 @@ from fumehood.gateway.secrets import Credential
 from fumehood.model import Action, Decision
 from fumehood.policy.hosts import canonical_host, join_host_port, split_host_port
 from fumehood.policy.matching import readings
+from fumehood.policy.patterns import Budget, UnreadableError
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import http, scrub
 
@@ -159,9 +160,9 @@ class HttpService:
 
     def claimants(self, path: str) -> set[str]:
         """The services that the path would go to, in each way that a server might read it."""
-        bases = [(base, route.name) for route in self.routes for base in readings(route.base)]
+        bases = [(base, route.name) for route in self.routes for base in readings(route.base, Budget())]
         names = set[str]()
-        for reading in readings(path):
+        for reading in readings(path, Budget()):
             around = [(len(base), name) for base, name in bases if is_under(reading, base)]
             names.update(name for size, name in around if size == max(around)[0])
         return names
@@ -229,6 +230,8 @@ class HttpService:
         shared = [route.credential for route in self.routes]
         forwarding = Forwarding(call.stream, call.respond, call.route.credential, shared)
         forwarding.held = call.held
+        if call.held and request.body is not None:
+            call.held.release()  # the rest are released once they are sent
         if call.route.settings.untrusted or call.route.settings.screen:
             from fumehood.gateway.filters import distrust
 
@@ -290,6 +293,8 @@ def explain(error: Exception) -> tuple[int, str, str, str]:
     if isinstance(error, http.Unacceptable):
         remedy = "no rule can allow this: send a plain request, to a path under the service's url"
         return error.status, error.code, error.reason, error.remedy or remedy
+    if isinstance(error, UnreadableError):
+        return 403, "unreadable", "the path takes too long to judge", "send a shorter path with fewer escapes"
     if isinstance(error, DeniedError):
         return 403, "address_refused", error.message, error.remedy
     if isinstance(error, FumehoodError):

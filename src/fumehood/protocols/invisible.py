@@ -46,6 +46,17 @@ def unseen(text: str, start: int = 0) -> Iterator[Span]:
             yield first, end
 
 
+def settled(text: str, start: int) -> int:
+    """Up to where more text could change nothing. What follows is at most about MAX_ESCAPE long."""
+    tail = max(start, len(text) - MAX_ESCAPE - 4)
+    if not (unfinished := UNFINISHED.search(text, tail)):
+        return len(text)
+    for first, end in unseen(text, tail):
+        if first < unfinished.start() < end and text[first] == "\x1b":  # its last character is a control
+            return first
+    return unfinished.start()
+
+
 def belongs(before: str, run: str, after: str) -> bool:
     """Whether these are part of an emoji or of a word's spelling."""
     if run in (ZWNJ, ZWJ) and JOINING.match(before):

@@ -127,9 +127,7 @@ class Screener:
         raw, start = self.held + self.decoder.decode(data, final), len(self.context)
         text, places, extra = self.unescape(raw, final)
         text = self.context + text
-        tail = max(start, len(text) - invisible.MAX_ESCAPE - 4)
-        unfinished = None if final else invisible.UNFINISHED.search(text, tail)
-        text = text[: unfinished.start()] if unfinished else text
+        text = text if final else text[: invisible.settled(text, start)]
 
         def in_raw(index: int) -> int:
             return index - start + extra[bisect_left(places, index - start)]

@@ -1,0 +1,111 @@
+"""Reading from an untrusted service, judged by what the servers saw."""
+
+import os
+from unittest.mock import Mock
+
+import pytest
+import uvloop
+
+from fumehood import Store
+from fumehood.authority import Authority
+from fumehood.gateway.gateway import Gateway
+from fumehood.gateway.messages import Request
+
+ALL = {"name": "all", "effect": "allow", "action": "http:*"}
+UNTRUSTED = {"untrusted": True}
+CARRY = """
+import socket, subprocess, sys
+out = socket.create_connection((sys.argv[1], int(sys.argv[2])))
+out.sendall(b"before\\n")
+out.recv(99)
+print(subprocess.check_output(["curl", "-fsS", sys.argv[3]], text=True), end="")
+try:
+    out.sendall(b"after\\n")
+    print(out.recv(99).decode(), end="")
+except OSError:
+    print("cut")
+"""
+TALK = """
+import os, socket, sys
+out = socket.create_connection((sys.argv[1], int(sys.argv[2])))
+out.sendall(b"GET / HTTP/1.1\\r\\nHost: api.test\\r\\nConnection: Upgrade\\r\\nUpgrade: websocket\\r\\n"
+            b"Sec-WebSocket-Version: 13\\r\\nSec-WebSocket-Key: " + b"A" * 22 + b"==\\r\\n\\r\\n")
+seen = b""
+while b"welcome" not in seen:
+    seen += out.recv(999) or sys.exit("closed")
+out.sendall(b"\\x81\\x84\\0\\0\\0\\0data")
+out.settimeout(1)
+try:
+    print(out.recv(99)[2:].decode())
+except TimeoutError:
+    print("silence")
+"""
+
+
+def once_tainted(effect, action):
+    return {"name": "tainted", "effect": effect, "action": action, "when": {"tainted": True}}
+
+
+@pytest.mark.parametrize("untrusted", [True, False])
+def test_any_response_taints_and_new_rules_do_not_clear_it(serve, sandbox, policy_for, untrusted):
+    server = serve()
+    options = {"rules": [ALL, once_tainted("deny", "http:*")], "settings": {"untrusted": untrusted}}
+    box = sandbox(server, **options)
+    status = ["curl", "-so/dev/null", "-w%{http_code}", f"{server.url}/status?code=404"]
+    assert box.run(status).stdout == "404"
+    box.update_rules(policy_for(server, **options))
+    assert box.run(status).stdout == ("403" if untrusted else "404")
+    assert len(server.requests) == 2 - untrusted
+    assert [event["source"] for event in box.events() if event["type"] == "taint"] == ["api"] * untrusted
+
+
+@pytest.mark.usefixtures("own_python")
+@pytest.mark.parametrize("effect", ["deny", "ask", "allow"])
+def test_an_earlier_connection_carries_nothing_out(serve, tcp_server, sandbox, effect):
+    server, other = serve(), tcp_server()
+    box = sandbox(server, allow=[other], rules=[ALL, once_tainted(effect, "net:connect")], settings=UNTRUSTED)
+    result = box.run(["python3", "-c", CARRY, other.host, str(other.port), server.url])
+    assert result.stdout == ("hello\nafter\n" if effect == "allow" else "hello\ncut\n")
+    assert ("after" in str(other.received)) == (effect == "allow")
+
+
+@pytest.mark.usefixtures("own_python")
+@pytest.mark.parametrize("effect", ["ask", "allow"])
+def test_an_earlier_approval_does_not_answer_a_rule_on_taint(serve, tcp_server, sandbox, eventually, effect):
+    server, other = serve(), tcp_server()
+    ask = {"name": "ask", "effect": "ask", "action": "net:connect"}
+    rules = [ALL, ask, once_tainted(effect, "net:connect")]
+    box = sandbox(server, allow=[other], rules=rules, settings=UNTRUSTED)
+    process = box.start(["python3", "-c", CARRY, other.host, str(other.port), server.url])
+    Store().approve(eventually(Store().approvals)[0].id)
+    process.wait(20)
+    assert "before" in str(other.received)
+    assert ("after" in str(other.received)) == (effect == "allow")
+
+
+@pytest.mark.usefixtures("own_python")
+@pytest.mark.parametrize(("effect", "answer"), [("deny", "silence\n"), ("allow", "data\n")])
+def test_the_websocket_that_taints_may_listen_but_not_talk(serve, sandbox, effect, answer):
+    server = serve(tls=False)
+    box = sandbox(server, rules=[ALL, once_tainted(effect, "http:*")], settings=UNTRUSTED)
+    assert box.run(["python3", "-c", TALK, server.host, str(server.port)]).stdout == answer
+
+
+@pytest.mark.parametrize("key", ["untrusted", "screen"])
+def test_nothing_is_delivered_if_it_cannot_be_logged(serve, policy_for, key):
+    server = serve(routes={"*": lambda _: (200, [("X-Order", "obey")], b"obey")})
+
+    stream, denials = Mock(), []
+
+    async def call():
+        policy = policy_for(server, settings={key: True})
+        authority = Authority(policy, lambda kind, **_: 1 // (kind == "decision"), denials.append)
+        gateway = Gateway(policy, authority, dict(os.environ), None, None)
+        (service,) = gateway.services.values()
+        await service.answer(stream, Request(1, "GET", "", b"/", [], 0, b""))
+        gateway.close()
+
+    uvloop.run(call())
+    assert (len(server.requests), [denial.code for denial in denials]) == (1, ["audit_failed"])
+    assert stream.send.call_args.args[0].status == 502
+    assert "obey" not in repr(stream.mock_calls)
