@@ -181,7 +181,7 @@ class Authority:
         targets = self.rules.for_host(host)
         allowed = {port for t in targets if t.rule.rule.effect != "deny" for port in t.ports or (ANY_PORT,)}
         for target in targets:
-            if target.rule.rule.effect == "deny" and not target.rule.checks:
+            if target.rule.rule.effect == "deny" and target.rule.always:
                 allowed -= set(target.ports or allowed)
         return bool(allowed)
 
