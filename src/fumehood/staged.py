@@ -174,19 +174,15 @@ def _resolve(state: str, id: str) -> str:
     staged = [row["id"] for row in runs if row["mode"] == "staged"]
     if id == "last" and (unlogged := sorted(set(kept).difference(staged))):
         raise FumehoodError(f"`last` is not known: no log tells when {unlogged[0]} ran", "give the run's ID")
+    attempts = [row for row in runs if row["mode"] == "apply" and "staged" in (row["labels"] or ())]
     if id == "last" and staged:
         id = staged[0]
-    else:
+    elif all(row["labels"]["staged"] != id for row in attempts):
         found = store.show(id)
-        id = (
-            found["labels"]["staged"]
-            if found.get("mode") == "apply"
-            else str(found.get("sandbox_id", found["id"]))
-        )
-    if not has_stage(state, id):
-        for row in runs:
-            if (row["mode"], row["reason"], row["labels"]) == ("apply", "applied", {"staged": id}):
-                raise _already_applied(id)
+        id = str(found.get("sandbox_id", found["id"]))
+    for row in attempts:
+        if row["reason"] == "applied" and id in (row["id"], row["labels"]["staged"]):
+            raise _already_applied(row["labels"]["staged"])
     return id
 
 

@@ -190,7 +190,8 @@ def killed_at(step, state, id):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_kill_at_any_step_leaves_all_or_nothing(stage, state, tmp_path):
+def test_a_kill_at_any_step_leaves_all_or_nothing(stage, state, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut would show it
     outcomes = set()
     for step in itertools.count():
         (top := tmp_path / str(step)).mkdir()

@@ -20,6 +20,7 @@ from fumehood.workspace.changes import Change
 from fumehood.workspace.diff import Diff
 
 MAX_BENEATH = 200_000  # paths reached through all the changed symlinks
+MAX_SEARCHED = 5000  # folders, for repositories that are not above a change; the nearest first
 WRITE, DELETE = "file:write", "file:delete"
 # Within a git folder. A submodule's name may have slashes in it, so any depth counts.
 STEERS = re.compile(
@@ -173,14 +174,22 @@ class Review:
         def has(folder: str, name: str) -> bool:
             return f"{folder}/{name}" in self.changes or bool(self.host.lstat(f"{folder}/{name}"))
 
-        found = set()
+        found, tops = set(), [self.top]
         for folder in self._holders:
-            if _is_dot_git(folder) or (
-                has(folder, "HEAD") and (has(folder, "refs") or has(folder, "commondir"))
-            ):
+            is_bare = has(folder, "HEAD") and (has(folder, "objects") or has(folder, "commondir"))
+            if is_bare or _is_dot_git(folder):
                 found.add(folder)
-            if self.host.lstat(f"{folder}/.git"):
-                found.update(git.folders_of(self.host, folder))
+        for top in tops:  # an untouched repository can keep its hooks among the changed paths
+            if len(tops) < MAX_SEARCHED:
+                entries = self.host.entries(top, git.MAX_ENTRIES)
+                tops += [
+                    e.path
+                    for e in entries
+                    if e.name not in git.NOT_SEARCHED and e.is_dir(follow_symlinks=False)
+                ]
+        for top in {*tops, *self._holders}:
+            if self.host.lstat(f"{top}/.git"):
+                found.update(git.folders_of(self.host, top))
         return found
 
     @cached_property
@@ -188,7 +197,7 @@ class Review:
         """What git's settings name as hooks or as more settings, today or once applied."""
         user = gitconfig.load(self.host, self.home, *gitconfig.global_files(self.home, os.environ))
         named = {*user.files, *git.controls(self.host, sorted(self._git_folders), self.home, user)}
-        named |= git.control_files((), self.top, host=self.host).keys()
+        named = {path for path in named if not (_is_dot_git(path) and self.host.trace(path).is_dir)}
         named |= {os.path.join(self.top, path) for path in self.diff.stage.git_controls}
         for folder in self._git_folders:
             base = parent(folder) if _is_dot_git(folder) else folder
