@@ -70,7 +70,9 @@ def test_a_link_in_place_of_a_folder_is_not_followed(project, outside, fumehood_
 
 
 @BOTH
-def test_closed_odd_and_deep_trees_are_listed_and_discarded(project, fumehood_home, staging):
+def test_closed_odd_and_deep_trees_are_listed_and_discarded(project, fumehood_home, staging, request):
+    # After a failure, pytest could not remove a tree this deep itself.
+    request.addfinalizer(lambda: subprocess.run(["rm", "-rf", fumehood_home / "staged"], check=False))
     odd = "mkdir shut; echo s >shut/f; ln shut/f shut/g; chmod 0 shut/f shut; mkfifo q"
     odd += "; echo x >$(printf '\\377')"
     deep = """perl -e 'for (1..2200) { mkdir "z" or die; chdir "z" or die }'"""

@@ -12,7 +12,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -44,8 +44,12 @@ STALE_S = 3600
 T = TypeVar("T")
 # Names need not be UTF-8, so they are stored as bytes.
 Stored = tuple[Kind, int, int, bytes | None, tuple[int, ...]]
-Manifest = tuple[dict[bytes, Stored], dict[bytes, tuple[int, ...]]]
 Changes = list[tuple[bytes, Stored | None, Stored | None]]
+
+
+class _Manifest(NamedTuple):
+    entries: dict[bytes, Stored]
+    copies: dict[bytes, tuple[int, ...]]
 
 
 class _Header(msgspec.Struct):
@@ -125,7 +129,7 @@ class Stage:
                     Change(os.fsdecode(path), old and _entry(old), new and _entry(new))
                     for path, old, new in _load(f"{self.folder}/changes", Changes)
                 ]
-            entries, copies = _load(f"{self.folder}/manifest", Manifest)
+            entries, copies = _load(f"{self.folder}/manifest", _Manifest)
             start = Start(
                 {os.fsdecode(path): _entry(entry) for path, entry in entries.items()},
                 {os.fsdecode(path): identity for path, identity in copies.items()},
