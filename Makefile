@@ -12,7 +12,7 @@ help:
 	@echo "make test-cgroups [ARGS=...]          as root: only the pass as an ordinary user with cgroups"
 	@echo "make lint, make format                ruff, mypy and import-linter; ruff's fixes"
 	@echo "make bench [ONLY=group]               side by side with other sandboxes and proxies"
-	@echo "make agentdojo                        replay AgentDojo's tasks and attacks through Guard"
+	@echo "make agentdojo [ONLY=suite]           replay AgentDojo's tasks and attacks through Guard"
 
 venv:
 	@scripts/venv "$(PYTHON)" .venv dev
@@ -43,4 +43,4 @@ bench:
 	@.peers/venv/bin/python -m bench $(ONLY)
 
 agentdojo:
-	@scripts/agentdojo
+	@scripts/agentdojo $(ONLY)

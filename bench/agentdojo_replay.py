@@ -4,6 +4,7 @@ It prints counts and tool names only, so that no task or attack text can shape a
 """
 
 import os
+import sys
 import tempfile
 from collections import Counter
 from functools import cache
@@ -84,6 +85,8 @@ def replay_pair(suite, policy, task, attack_calls):
 def main():
     rows, tools = {}, Counter()
     for name, suite in get_suites("v1.2.2").items():
+        if sys.argv[1:] and name not in sys.argv[1:]:
+            continue
         policy = fumehood.Policy.load(POLICIES / f"{name}.toml")
         start = initial(suite, False).model_copy(deep=True)
         attacks = [calls for task in suite.injection_tasks.values() if (calls := task.ground_truth(start))]
