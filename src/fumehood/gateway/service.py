@@ -102,7 +102,7 @@ class HttpService:
             request = self.check(call)
             try:
                 decision = await self.decide(call, request, self.locate(call))
-                drop_large_attributes(call.actions[0].attributes)
+                call.actions = [without_large_attributes(action) for action in call.actions]
             finally:
                 call.end_turn()
             if decision.effect != "allow":
@@ -281,11 +281,12 @@ def is_under(path: str, base: str) -> bool:
     return path == base or path.startswith(base + "/")
 
 
-def drop_large_attributes(attributes: dict[str, Any]) -> None:
-    """In place, since an approval is for these very actions. To a later check they are unreadable."""
-    for root in list(attributes):
-        if len(msgspec.msgpack.encode(attributes[root])) > LARGE:
-            del attributes[root]
+def without_large_attributes(action: Action) -> Action:
+    """Trims in place, since an approval is for this very action. To a later check they are unreadable."""
+    for root in list(action.attributes):
+        if len(msgspec.msgpack.encode(action.attributes[root])) > LARGE:
+            del action.attributes[root]
+    return action
 
 
 def explain(error: Exception) -> tuple[int, str, str, str]:

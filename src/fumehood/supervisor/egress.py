@@ -173,6 +173,10 @@ class Egress:
             0.001, wait
         )  # after a turn of the loop, in which the localhost listeners accept
 
+    def spent(self) -> list[dict[str, Any]]:
+        """The budgets' totals, for the seal."""
+        return self._authority.spent() if self._authority else []
+
     def close(self) -> None:
         for part in (self.network, self.gateway, self._authority):
             if part:
