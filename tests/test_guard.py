@@ -250,3 +250,15 @@ def test_other_than_matches_all_but_the_texts_given():
     for text in ("".join(chance.choices("a.b", k=chance.randrange(5))) for _ in range(500)):
         assert bool(re.fullmatch(script["other_than"](known), text)) == (text not in known)
         assert bool(re.fullmatch(script["other_ending"](".b"), text)) != text.endswith(".b")
+
+
+@pytest.mark.parametrize("path", ["./infra/x", "src/../infra/x", "/infra/x", "infra//x"])
+def test_a_path_cannot_be_spelled_past_a_rule(path):
+    rules = [
+        {"effect": "allow", "action": "file:*"},
+        {"effect": "deny", "action": "file:*", "resource": "infra/**"},
+    ]
+    with fumehood.Guard(fumehood.Policy.from_dict({"rules": rules})) as guard:
+        assert guard.authorize("file:write", "src/x").effect == "allow"
+        with pytest.raises(fumehood.PolicyError, match="plain relative path"):
+            guard.authorize("file:write", path)

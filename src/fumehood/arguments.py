@@ -87,6 +87,8 @@ def plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 def freeze(value: Any) -> tuple[Any, Any]:
     """A copy that the caller cannot change, and its plain data. What cannot be read is not copied."""
+    if isinstance(value, bytearray):
+        value = bytearray(value)
     first = Reading(value)
     try:
         private = copy.deepcopy(value, first.unread)
@@ -108,6 +110,6 @@ def freeze_call(call: inspect.BoundArguments, opaque: Collection[str]) -> dict[s
     for index, (name, value) in enumerate(call.arguments.items()):
         if call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
             call.arguments[name] = {key: take(key, item) for key, item in value.items()}
-        elif index or name not in ("self", "cls"):
+        elif index or name not in ("self", "cls") or isinstance(value, str | int | float | list | dict):
             call.arguments[name] = take(name, value)
     return {name: data for name, data in found.items() if data is not None}  # None is how Python omits one

@@ -150,6 +150,17 @@ class Authority:
                     return False
             return True
 
+    async def deciders_still_allow(self, actions: Sequence[Action]) -> bool:
+        """Asks them again, now that the sandbox is tainted. Anything but a plain yes ends the call."""
+        request = Request(self, [self.as_known(action) for action in actions], self.on_loop)
+        decisions = [Decision("allow", None, "")] * len(actions)
+        await request.consult(decisions, self.tainted)
+        for action, decision in zip(actions, decisions, strict=True):
+            if decision.effect != "allow":
+                self.refuse(action, decision.code or "not_approved", decision.reason, "send it again")
+                return False
+        return True
+
     def needs(self, action: Action) -> set[str]:
         """The roots of the attributes that rules, budgets and deciders read."""
         roots = self.rules.needs(action)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fumehood.authority.budgets import Bill
 
 MAX_ROUNDS = 8  # a round is repeated after a yes, and when the rules or the taint changed during a wait
+UNSEEN: dict[str, Any] = {}  # in place of `shown`: the request was not held, so nobody can be shown it
 Ground = tuple[int, str]  # why the action at this place in the request needs a person
 
 
@@ -82,6 +83,11 @@ class Request:
             return self.record([denied.get(index, one) for index, one in enumerate(decisions)])
         if not holds():
             return None
+        if shown is UNSEEN:
+            late = "it came to need approval after it had begun", "not_approved", "send it again"
+            return self.record(
+                [Decision("deny", d.rule, *late) if d.effect == "ask" else d for d in decisions]
+            )
         order = sorted(range(len(decisions)), key=lambda index: decisions[index].effect != "ask")
         actions, first = [self.actions[index] for index in order], decisions[order[0]]
         shown = {"why": first.reason, **(shown or {})}

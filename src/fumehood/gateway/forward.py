@@ -49,10 +49,13 @@ class Forwarding:
         self.respond = respond
         self.credential = credential
         self.shared = shared
+        self.once = (
+            False  # it was approved or paid for once, so a server that may have seen it gets no repeat
+        )
         self.uploading: asyncio.Task[None] | None = None
 
     async def run(self, pool: Pool, request: Outgoing) -> None:
-        repeatable = request.body is not None and request.method in SAFE_METHODS
+        repeatable = request.body is not None and request.method in SAFE_METHODS and not self.once
         self.open = request.websocket or not (request.body is not None or (self.held and self.held.end))
         for attempt in range(1, MAX_ATTEMPTS + 1):
             exchange = (attempt == 1 and pool.reuse(request, repeatable)) or await pool.open(request)

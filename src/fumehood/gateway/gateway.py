@@ -62,7 +62,7 @@ class Gateway:
         self.accepted = 0
         self.tasks: set[asyncio.Task[Any]] = set()
         self.in_use: dict[asyncio.Task[Any], Sequence[Action]] = {}
-        self.cut: set[asyncio.Task[Any]] = set()  # cancelled by the taint, and not yet gone
+        self.shutting: asyncio.Task[None] | None = None  # of what the taint forbids
         self.held = 0  # bytes of the requests that wait for a decision
         self.stand_ins = [credential.stand_in.encode() for credential in self.credentials.values()]
         self.closed = False
@@ -70,6 +70,7 @@ class Gateway:
     async def prepare(self) -> tuple[dict[str, bytes], dict[str, str]]:
         """Before the sandbox is built: the files and variables for it. Raises if a secret is missing."""
         await self.forker.start()
+        self.spawn(self.keep_hours())
         env = dict(self.trust.env)
         for credential in self.credentials.values():
             await credential.load()
@@ -114,18 +115,38 @@ class Gateway:
 
         The caller's own call is not cut. If it is such a way, `mute` is called.
         """
-        first = not self.authority.tainted
+        first, own = not self.authority.tainted, asyncio.current_task()
         self.authority.taint(source)
-        for task, actions in list(self.in_use.items()) if first else ():
-            if task is asyncio.current_task():
-                if mute and not self.outlasts_taint(actions):
-                    mute()
-            elif not self.outlasts_taint(actions):
-                task.cancel()
-                self.cut.add(task)
-                task.add_done_callback(self.cut.discard)
-        if self.cut:
-            await asyncio.wait(self.cut)
+        if first:
+            self.shutting = self.spawn(self.shut(dict(self.in_use), own, mute))
+        if self.shutting and not self.shutting.done():
+            await asyncio.shield(self.shutting)
+
+    async def shut(
+        self,
+        calls: Mapping[asyncio.Task[Any], Sequence[Action]],
+        own: object,
+        mute: Callable[[], None] | None,
+    ) -> None:
+        cut = []
+        for task, actions in calls.items():
+            if (task is own and not mute) or task not in self.in_use:
+                continue
+            if self.outlasts_taint(actions) and await self.authority.deciders_still_allow(actions):
+                continue
+            if task is own and mute:
+                mute()
+            elif task.cancel():
+                cut.append(task)
+        if cut:
+            await asyncio.wait(cut)
+
+    async def keep_hours(self) -> None:
+        """A connection that was opened before a rule's hours must not go on into them."""
+        while True:
+            await asyncio.sleep(1)
+            if self.in_use and any(rule.during for rule in self.policy.rules):
+                self.recheck()
 
     def outlasts_taint(self, actions: Sequence[Action]) -> bool:
         """An approval from before the taint does not answer a rule that asks because of it."""

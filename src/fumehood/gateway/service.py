@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from fumehood.authority.pipeline import UNSEEN
 from fumehood.errors import DeniedError, FumehoodError
 from fumehood.gateway.dial import DialError, cause
 from fumehood.gateway.exchange import Outgoing, UpstreamError
@@ -204,7 +205,7 @@ class HttpService:
         call.actions = await self.describe(call, path)
         asks = gateway.could_ask(call.actions)
         if not (asks or scanned):
-            return await gateway.authority.authorize(call.actions)
+            return await gateway.authority.authorize(call.actions, shown=UNSEEN)
         if asks:
             call.actions = await self.describe(call, path, everything=True)
         held = call.held = Held(gateway, call.stream, request)
@@ -215,7 +216,7 @@ class HttpService:
         elif asks:
             await held.take(MAX_SHOWN)
         asks = asks or gateway.could_ask(call.actions)  # the sandbox may have been tainted meanwhile
-        return await gateway.authority.authorize(call.actions, shown=held.shown() if asks else None)
+        return await gateway.authority.authorize(call.actions, shown=held.shown() if asks else UNSEEN)
 
     async def authenticate(self, call: Call, request: Outgoing) -> None:
         credential = call.route.credential
@@ -230,6 +231,7 @@ class HttpService:
         shared = [route.credential for route in self.routes]
         forwarding = Forwarding(call.stream, call.respond, call.route.credential, shared)
         forwarding.held = call.held
+        forwarding.once = bool(call.held or self.gateway.policy.budgets)
         if call.held and request.body is not None:
             call.held.release()  # the rest are released once they are sent
         if call.route.settings.untrusted or call.route.settings.screen:
