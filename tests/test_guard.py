@@ -258,7 +258,7 @@ def test_a_path_cannot_be_spelled_past_a_rule(path):
         {"effect": "allow", "action": "file:*"},
         {"effect": "deny", "action": "file:*", "resource": "infra/**"},
     ]
-    with fumehood.Guard(fumehood.Policy.from_dict({"rules": rules})) as guard:
+    with Guard(Policy.from_dict({"rules": rules})) as guard:
         assert guard.authorize("file:write", "src/x").effect == "allow"
-        with pytest.raises(fumehood.PolicyError, match="plain relative path"):
+        with pytest.raises(PolicyError, match="plain relative path"):
             guard.authorize("file:write", path)

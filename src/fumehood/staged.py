@@ -13,6 +13,7 @@ from fumehood.evidence.reader import lines
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import cause, log_path
 from fumehood.model import Decision, new_id
+from fumehood.policy.outside import Outside
 from fumehood.store import Store
 from fumehood.supervisor.review import Review
 from fumehood.workspace import apply as applying
@@ -60,7 +61,12 @@ def apply(
         if on_wait is not None:
             stack.callback(Watcher(state, log.id, on_wait).close)
         authority = Authority(
-            stage.policy, log.append, lambda _: None, state=state, owner=log.id, environ=os.environ
+            stage.policy,
+            log.append,
+            lambda _: None,
+            state=state,
+            owner=log.id,
+            environ=Outside(os.environ, (stage.workspace,)),
         )
         stack.callback(authority.close)
         found, outcome = Diff(stage), "failed"

@@ -92,3 +92,25 @@ def test_a_killed_apply_is_settled_with_no_further_command(moment, run, workspac
     eventually(lambda: not any(fumehood_home.glob("staged/*/apply.json")), timeout=30)
     assert set(os.listdir(workspace)) in (set(), {f"f{n}" for n in range(600)})
     assert moment != "f0" or (workspace / "f599").exists()
+
+
+@pytest.mark.parametrize("resource", ["infra/**", "infra"])
+def test_a_rule_on_a_folder_holds_for_its_files_and_what_it_links_to(run, cli, workspace, resource):
+    (workspace / "infra").mkdir()
+    (workspace / "shared").write_text("old\n")
+    (workspace / "infra/main").symlink_to("../shared")
+    rule = f'[[rules]]\neffect = "deny"\naction = "file:*"\nresource = "{resource}"\n'
+    run("echo new >infra/main", rule)
+    assert cli("apply", "last").returncode == 1
+    assert (workspace / "shared").read_text() == "old\n"
+    run("echo new >other", rule)
+    assert cli("apply", "last").returncode == 0
+
+
+def test_a_repository_cannot_be_assembled_unasked_over_two_applies(run, cli, workspace):
+    quick = '[approvals]\ntimeout = "0.1s"\n'
+    run("mkdir s; echo '[core]' >s/config", quick)
+    assert cli("apply", "last").returncode == 0
+    run("mkdir s/refs s/objects; echo 'ref: refs/heads/main' >s/HEAD", quick)
+    assert cli("apply", "last").returncode == 1
+    assert not (workspace / "s/HEAD").exists()

@@ -337,7 +337,9 @@ class Box:
         )
         warnings = self.git.warnings(final=True) if self.git else []
         try:
-            self.journal.seal(self.reason, error if self.starter else None, warnings, budgets=self.egress.spent(), **facts)
+            self.journal.seal(
+                self.reason, error if self.starter else None, warnings, budgets=self.egress.spent(), **facts
+            )
         except FumehoodError as unsealed:
             self.unsealed = unsealed
         self.ended = True

@@ -21,6 +21,7 @@ from fumehood.workspace.diff import Diff
 
 MAX_BENEATH = 200_000  # paths reached through all the changed symlinks
 MAX_SEARCHED = 5000  # folders, for repositories that are not above a change; the nearest first
+MAKE_A_REPOSITORY = ("HEAD", "refs", "objects", "commondir")
 WRITE, DELETE = "file:write", "file:delete"
 # Within a git folder. A submodule's name may have slashes in it, so any depth counts.
 STEERS = re.compile(
@@ -113,6 +114,7 @@ class Review:
         }
         # A rule on infra/** also holds where infra is a symlink, and the files are reached by their own name.
         heads = {head for resource in named if (head := re.sub(r"/?[^/]*\*.*", "", resource))}
+        heads |= {link for head in heads for link in self._links_under(head)}
         routes = [
             (h, *self.route(os.path.join(self.top, h), s)) for h in sorted(heads) for s in (False, True)
         ]
@@ -123,6 +125,9 @@ class Review:
                 change.path,
                 *(h + path[len(real) :] for h, real, on in routes if on and within(path, real)),
             ]
+            names += [
+                bare for name in names for bare in named if name.startswith(bare + "/")
+            ]  # a folder's name
             found |= dict.fromkeys((verb, name) for verb in verbs for name in names)
             for verb, entry in ((DELETE, old), (WRITE, new)):
                 if named and entry and entry.kind == "link":
@@ -137,6 +142,16 @@ class Review:
                     "take what you want from `fumehood diff`, or run again without making them",
                 )
         return [Action(*key) for key in found]
+
+    def _links_under(self, head: str) -> Iterator[str]:
+        """A symlink in a folder that a rule names makes its target part of that folder."""
+        start = os.path.join(self.top, head)
+        walk = os.walk(start) if within(os.path.realpath(start), self.top) else ()
+        for count, (above, folders, files) in enumerate(walk):
+            if count > MAX_BENEATH:
+                raise FumehoodError(f"{head} holds too many folders to check", "write a narrower rule")
+            paths = (f"{above}/{name}" for name in (*folders, *files))
+            yield from (path[len(self.top) + 1 :] for path in paths if os.path.islink(path))
 
     def _beneath(self, link: str, staged: bool) -> Iterator[str]:
         """The names under a symlink to a folder of the workspace. Nothing outside it is listed."""
@@ -157,9 +172,13 @@ class Review:
 
     def is_control(self, change: Change) -> bool:
         """Whether the change could make the host's git run code."""
-        if all(entry is None or entry.kind == "dir" for entry in (change.old, change.new)):
-            return False
         path = f"{self.top}/{change.path}"
+        folder, _, name = path.rpartition("/")
+        if change.new and not change.old and name in MAKE_A_REPOSITORY and folder in self._git_folders:
+            return True  # config and hooks that an earlier apply left there come alive
+        if all(entry is None or entry.kind == "dir" for entry in (change.old, change.new)):
+            # A folder matters only for its mode, which can open the hooks to others or switch them off.
+            return bool(change.old and change.new) and (_is_dot_git(path) or path in self._controls)
         for above in lineage(path):
             if above in self._controls or (path == above and _is_dot_git(path)):
                 return True
@@ -209,6 +228,7 @@ class Review:
                     elif re.fullmatch(r"include(if\..*)?\.path", key) and len(todo) < gitconfig.MAX_FILES:
                         todo.append(gitconfig.locate(value, parent(file), self.home))
             named |= {*todo, *(gitconfig.locate(value, base, self.home) for value in hooks)}
+        named |= {parent(path) for path in named if path.rstrip("/").endswith("/_")}  # husky's real hooks
         routes = [self.route(path, staged) for path in named for staged in (False, True)]
         return {place for real, links in routes for place in (real, *links)}
 

@@ -42,6 +42,9 @@ class Diff:
                 )
             if change.new and change.new.kind == "file":
                 with closing(stage.open_new(change)) as fd:
+                    if os.fstat(fd).st_size != change.new.size:
+                        message = f"the staged copy of {change.path} is damaged, perhaps by a crash"
+                        raise FumehoodError(message, "discard these changes, and run again")
                     self.hashes[change.path] = places.content_hash(fd)
             row = [change.path, _described(change.old), _described(change.new), self.hashes.get(change.path)]
             digest.update(json.dumps(row).encode() + b"\n")
@@ -116,7 +119,8 @@ class Diff:
 
         old = new = None
         there = places.look(self.stage.workspace, change.path)
-        if there and stat.S_IFMT(there[0].st_mode) in (stat.S_IFREG, stat.S_IFLNK):
+        # A path that the run never saw may be a hidden file of the host's.
+        if change.old and there and stat.S_IFMT(there[0].st_mode) in (stat.S_IFREG, stat.S_IFLNK):
             old = side(
                 there[0].st_mode, there[1], lambda: places.open_file(self.stage.workspace, change.path)
             )

@@ -91,6 +91,11 @@ class Journal(msgspec.Struct):
                         f"an interrupted apply cannot be undone: {step.path} was edited since",
                         f"move it aside and try again; what it was before is beside it, as {old}",
                     )
+                elif there and step.new and not step.old and not places.status(at, new):
+                    raise ConflictError(
+                        f"an interrupted apply cannot be undone: {step.path} was added, and edited since",
+                        "move it aside and try again",
+                    )
                 places.remove(at, old)
                 places.remove(at, new)
         self.set_modes(self.opened)

@@ -263,6 +263,8 @@ def _entry(stored: Stored) -> Entry:
 def _save(path: str, content: object) -> None:
     with open(f"{path}.new", "wb") as file:
         file.write(msgspec.msgpack.encode(content))
+        file.flush()
+        os.fsync(file.fileno())
     os.rename(f"{path}.new", path)
 
 
