@@ -43,8 +43,7 @@ class Front:
         self.gateway = Gateway(policy, authority, dict(os.environ), None, None)
 
     async def __aenter__(self):
-        for credential in self.gateway.credentials.values():
-            await credential.load()
+        await self.gateway.load()
         (place,) = self.gateway.services
         self.gateway.connections[1] = Connection(messages.Serve(1, "http", *place, None))
         self.link = Link(messages.TO_FRONT, None, list)

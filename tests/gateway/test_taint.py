@@ -101,6 +101,7 @@ def test_nothing_is_delivered_if_it_cannot_be_logged(serve, policy_for, key):
         policy = policy_for(server, settings={key: True})
         authority = Authority(policy, lambda kind, **_: 1 // (kind == "decision"), denials.append)
         gateway = Gateway(policy, authority, dict(os.environ), None, None)
+        await gateway.load()
         (service,) = gateway.services.values()
         await service.answer(stream, Request(1, "GET", "", b"/", [], 0, b""))
         gateway.close()

@@ -13,7 +13,6 @@ from cryptography import x509
 
 import fumehood
 from fumehood.errors import PolicyError
-from fumehood.gateway import certificates
 from fumehood.gateway.trust import BUNDLE, JAVA_STORE, SYSTEM_BUNDLES, Trust
 
 JAVA = """class Get { public static void main(String[] urls) throws Exception {
@@ -79,7 +78,6 @@ def test_a_certificate_passes_strict_checks_for_its_names_only(serve, tmp_path, 
 
 def test_the_ca_cannot_vouch_for_other_names(serve, tmp_path):
     trust = trust_for("https://api.test")
-    trust.ca.names["bank.test"] = certificates.names_of("bank.test")
     with pytest.raises(ssl.SSLCertVerificationError, match="subtree"):
         handshake(trust, serve(context=context_for(trust, "bank.test", tmp_path)), "bank.test")
 

@@ -187,7 +187,7 @@ class Authority:
             host = grant_host(canonical_host(host))
         except ValueError:
             return False
-        if any(service.endpoint.host == host for service in self.policy.services.values()):
+        if self.service_ports(host):
             return True
         targets = self.rules.for_host(host)
         allowed = {port for t in targets if t.rule.rule.effect != "deny" for port in t.ports or (ANY_PORT,)}
@@ -199,14 +199,22 @@ class Authority:
     def ports(self, host: str | None = None) -> set[int]:
         """The ports that services and grants name outright, for one host or for all."""
         host = host and grant_host(host)
-        endpoints = [service.endpoint for service in self.policy.services.values()]
         if host is None:
             targets = [target for section in self.rules.sections("net:connect") for target in section.hosts]
         else:
             # A listener inside takes the port from the workload, so *:8080 does not earn one.
             targets = [t for t in self.rules.for_host(host) if host != "localhost" or t.source == host]
         granted = {port for t in targets if t.rule.rule.effect != "deny" for port in t.ports or ()}
-        return granted | {endpoint.port for endpoint in endpoints if host in (None, endpoint.host)}
+        return granted | self.service_ports(host)
+
+    def service_ports(self, host: str | None) -> set[int]:
+        return {
+            service.endpoint.port
+            for service in self.policy.services.values()
+            if host is None
+            or host == service.endpoint.host
+            or (not service.url and service.claims(host, service.endpoint.port))
+        }
 
     def _allowed_outright(self, actions: Sequence[Action]) -> Decision | None:
         """The commonest request, one action that only the rules speak of, skips the pipeline."""

@@ -14,18 +14,19 @@ from fumehood.policy.hosts import is_ip
 
 BACKDATED = datetime.timedelta(days=2)  # the clock may be set back
 LIFETIME = datetime.timedelta(days=3650)
+MAX_ISSUED = 256  # kept for reuse: a service may have any number of hosts
 
 
 class CertificateAuthority:
     def __init__(self, hosts: Iterable[str]) -> None:
-        self.names = {host: names_of(host) for host in sorted(hosts)}
+        """It can sign for these hosts, and for the names beneath them."""
         self.key = ec.generate_private_key(ec.SECP256R1())
         self.name = common_name(f"Fumehood sandbox CA {os.urandom(4).hex()}")
         self.issued: dict[str, bytes] = {}
         permitted = [
             x509.IPAddress(ipaddress.ip_network(name.value)) if isinstance(name, x509.IPAddress) else name
-            for names in self.names.values()
-            for name in names
+            for host in sorted(hosts)
+            for name in names_of(host)
         ]
         self.der = (
             self.draft(self.name, self.key, is_ca=True)
@@ -37,10 +38,12 @@ class CertificateAuthority:
     def issue(self, host: str) -> bytes:
         """A key and a certificate, in PEM. The certificate is the whole chain, as clients have the root."""
         if host not in self.issued:
+            if len(self.issued) >= MAX_ISSUED:
+                del self.issued[next(iter(self.issued))]
             key = ec.generate_private_key(ec.SECP256R1())
             certificate = (
                 self.draft(common_name("Fumehood gateway"), key, is_ca=False)
-                .add_extension(x509.SubjectAlternativeName(self.names[host]), critical=False)
+                .add_extension(x509.SubjectAlternativeName(names_of(host)), critical=False)
                 .add_extension(x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]), critical=False)
                 .sign(self.key, hashes.SHA256())
             )

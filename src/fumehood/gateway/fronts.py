@@ -6,7 +6,7 @@ import os
 import select
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fumehood.errors import SetupError
@@ -36,10 +36,12 @@ class Forker:
     def __init__(self) -> None:
         self.sock: socket.socket | None = None
         self.pid = -1
-        self.loaded = False
+        self.loaded: set[str] = set()
+        self.loading = ""  # its answer is still to be read, even if whoever asked was cancelled
         self.lock = asyncio.Lock()
 
-    async def start(self) -> socket.socket:
+    async def start(self, protocols: Iterable[str] = ()) -> socket.socket:
+        """Returns once the fronts that it forks can speak these protocols."""
         async with self.lock:
             if self.sock and has_hung_up(self.sock):
                 self.sock.close()
@@ -48,13 +50,28 @@ class Forker:
             if self.sock is None:
                 self.pid, raw = spawn_python("gateway.front.server", site=True)
                 self.sock = socket.socket(fileno=raw.detach())
-                self.loaded = False
-            if not self.loaded:
-                await ready(self.sock)
-                if not self.sock.recv(1):
-                    raise SetupError("the gateway's front cannot start", remedy="install Fumehood again")
-                self.loaded = True
+                self.loaded, self.loading = set(), ""
+            if self.loading:
+                await self.outcome(self.sock)
+            for protocol in ("http", *protocols):
+                if protocol not in self.loaded:
+                    wire.send(self.sock, protocol.encode())
+                    self.loading = protocol
+                    if problem := await self.outcome(self.sock):
+                        message = f"the gateway's front cannot start for {protocol}: {problem}"
+                        raise SetupError(message, remedy="install Fumehood again")
             return self.sock
+
+    async def outcome(self, sock: socket.socket) -> str:
+        await ready(sock)
+        try:
+            line = sock.recv(1024)
+        except ConnectionError:
+            line = b""
+        protocol, self.loading = self.loading, ""
+        if line == b"\n":
+            self.loaded.add(protocol)
+        return line.decode(errors="replace").strip() if line else "its process has ended"
 
 
 def has_hung_up(sock: socket.socket) -> bool:
@@ -75,12 +92,13 @@ class Front:
         self.orders, self.their_orders = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.orders.setblocking(False)
 
-    async def start(self, forker: Forker) -> None:
+    async def start(self, forker: Forker, protocols: Iterable[str] = ()) -> None:
         ours, theirs = socket.socketpair()
         try:
             async with asyncio.timeout(START_SECONDS):
                 with theirs, self.their_orders:
-                    wire.send(await forker.start(), b"", [self.their_orders.fileno(), theirs.fileno()])
+                    server = await forker.start(protocols)
+                    wire.send(server, b"", [self.their_orders.fileno(), theirs.fileno()])
                 await asyncio.get_running_loop().connect_accepted_socket(lambda: self.link, ours)
                 await ready(self.orders)
                 pid, fds, _, _ = socket.recv_fds(self.orders, 32, 1, socket.MSG_CMSG_CLOEXEC)

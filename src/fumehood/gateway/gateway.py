@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import itertools
 import resource
 import socket
@@ -9,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, S
 from typing import Any
 
 from fumehood.authority import Authority
-from fumehood.errors import FumehoodError
+from fumehood.errors import FumehoodError, PolicyError
 from fumehood.gateway import messages
 from fumehood.gateway.connection import Connection, reset
 from fumehood.gateway.dial import Dialer
@@ -17,7 +18,6 @@ from fumehood.gateway.fronts import Forker, Front
 from fumehood.gateway.link import Stream
 from fumehood.gateway.passthrough import pass_through
 from fumehood.gateway.ports import Ports
-from fumehood.gateway.secrets import Credential
 from fumehood.gateway.service import HttpService
 from fumehood.gateway.trust import Trust
 from fumehood.model import Action
@@ -26,8 +26,13 @@ from fumehood.policy.hosts import join_host_port
 
 MAX_CONNECTIONS = 2048  # of one sandbox, so that it cannot use up the supervisor's descriptors
 FEW_CONNECTIONS = 16
-# By protocol: what answers the streams of a connection to such services, which share a host and port.
-PROTOCOLS = {"http": HttpService}
+
+
+def service_class(protocol: str) -> Any:
+    """What answers for the services at one host and port. HttpService shows what it must have."""
+    if protocol == "http":
+        return HttpService
+    return importlib.import_module("fumehood.gateway." + protocol).SERVICE
 
 
 class Gateway:
@@ -47,13 +52,13 @@ class Gateway:
         self.inside = inside  # makes a TCP socket of this family in the sandbox's network namespace
         self.dialer = Dialer(policy, environ)
         self.trust = Trust(policy, environ)
-        self.credentials = {n: Credential(n, s, environ, self.dialer) for n, s in policy.services.items()}
-        self.services: dict[tuple[str, int], HttpService] = {}
-        for name, service in policy.services.items():
-            place = service.endpoint.host, service.endpoint.port
-            if place not in self.services:
-                self.services[place] = PROTOCOLS[service.protocol](self, service.endpoint)
-            self.services[place].add(name, service, self.credentials[name])
+        self.protocols = sorted({service.protocol for service in policy.services.values()})
+        self.credentials = {
+            name: service_class(service.protocol).credential(name, service, environ, self.dialer)
+            for name, service in policy.services.items()
+        }
+        self.services: dict[tuple[str, int], Any] = {}  # by host and port, once loaded
+        self.places: dict[str, tuple[str, int]] = {}  # by name
         self.ports = Ports(self)
         self.front: Front | None = None
         self.starting = asyncio.Lock()
@@ -64,18 +69,48 @@ class Gateway:
         self.in_use: dict[asyncio.Task[Any], Sequence[Action]] = {}
         self.shutting: asyncio.Task[None] | None = None  # of what the taint forbids
         self.held = 0  # bytes of the requests that wait for a decision
-        self.stand_ins = [credential.stand_in.encode() for credential in self.credentials.values()]
+        self.stand_ins: list[bytes] = []
         self.closed = False
 
     async def prepare(self) -> tuple[dict[str, bytes], dict[str, str]]:
         """Before the sandbox is built: the files and variables for it. Raises if a secret is missing."""
-        await self.forker.start()
+        await self.forker.start(self.protocols)
         self.spawn(self.keep_hours())
+        await self.load()
         env = dict(self.trust.env)
         for credential in self.credentials.values():
-            await credential.load()
             env |= credential.exposed
         return self.trust.files, env
+
+    async def load(self) -> None:
+        """Reads the secrets, and then sets up the services: a secret may say where its service is."""
+        # Plain HTTP comes last, so that a host which it shares with a dialect is the dialect's to answer.
+        for name, service in sorted(self.policy.services.items(), key=lambda x: x[1].protocol == "http"):
+            kind, credential = service_class(service.protocol), self.credentials[name]
+            await credential.load()
+            self.stand_ins.append(credential.stand_in.encode())
+            endpoint = kind.endpoint_for(name, service, credential)
+            place = self.places[name] = endpoint.host, endpoint.port
+            if place not in self.services:
+                self.services[place] = kind(self, endpoint)
+            elif not isinstance(self.services[place], kind):
+                message = f"services.{name}: a service of another protocol is at {join_host_port(*place)}"
+                raise PolicyError(message, "give each its own host or port")
+            self.services[place].add(name, service, credential)
+
+    def service_at(self, host: str, port: int) -> Any:
+        """The one that is named for this place, or else one that claims many hosts, or None."""
+        if found := self.services.get((host, port)):
+            return found
+        for name, service in self.policy.services.items():
+            if not service.url and service.claims(host, port):
+                return self.services[self.places[name]]
+        return None
+
+    def host_of(self, connection: int) -> str:
+        """Empty once the connection is over."""
+        known = self.connections.get(connection)
+        return known.order.host if known else ""
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         """A task that ends with the sandbox."""
@@ -184,7 +219,7 @@ class Gateway:
 
     async def route(self, sock: socket.socket, host: str, port: int) -> None:
         try:
-            if service := self.services.get((host, port)):
+            if service := self.service_at(host, port):
                 certificate = self.trust.certificate(host) if service.endpoint.tls else None
                 connection = await self.hand_over(
                     lambda number: messages.Serve(number, service.front, host, port, certificate), sock
@@ -205,7 +240,7 @@ class Gateway:
         async with self.starting:
             if self.front is None:
                 front = Front(self.on_stream, self.on_front_lost)
-                await front.start(self.forker)
+                await front.start(self.forker, self.protocols)
                 self.front = front
         front, order = self.front, order_for(next(self.numbers))
         connection = self.connections[order.connection] = Connection(order)
@@ -233,7 +268,7 @@ class Gateway:
                 remedy = "make the client trust the file that SSL_CERT_FILE names, or allow the host instead"
             self.refuse(order.host, order.port, first.code[:40], first.reason[:300], remedy)
         elif isinstance(order, messages.Serve):
-            task = self.spawn(self.services[order.host, order.port].answer(stream, first))
+            task = self.spawn(self.service_at(order.host, order.port).answer(stream, first))
             stream.on_close = task.cancel
             return task.add_done_callback(lambda _: stream.close())
         stream.close()

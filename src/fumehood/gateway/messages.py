@@ -72,8 +72,11 @@ class Request(Message):
 class Inspect(Message):
     """A rule needs the request's attributes."""
 
-    query: bool
-    body: bool
+    query: bool = False
+    body: bool = False
+    reader: str = ""  # a protocol, whose `read` is asked in place of HTTP's own
+    most: int = 0  # bytes of the body that the reader needs, if not all
+    settings: Any = None  # for the reader
 
 
 class Inspected(Message):

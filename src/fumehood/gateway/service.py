@@ -5,6 +5,7 @@ Nothing that the front says is believed unchecked, and the host and port come fr
 
 import asyncio
 import ssl
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 from weakref import WeakKeyDictionary
@@ -13,7 +14,7 @@ import msgspec
 
 from fumehood.authority.pipeline import UNSEEN
 from fumehood.errors import DeniedError, FumehoodError
-from fumehood.gateway.dial import DialError, cause
+from fumehood.gateway.dial import Dialer, DialError, cause
 from fumehood.gateway.exchange import Outgoing, UpstreamError
 from fumehood.gateway.forward import Forwarding
 from fumehood.gateway.held import MAX_SHOWN, Held
@@ -55,10 +56,11 @@ class Route(msgspec.Struct):
 class Call:
     """What is known of one exchange so far."""
 
-    __slots__ = ("actions", "answered", "held", "request", "route", "stream", "turn")
+    __slots__ = ("actions", "answered", "held", "host", "request", "route", "stream", "turn")
 
-    def __init__(self, stream: Stream, request: Request, route: Route) -> None:
+    def __init__(self, stream: Stream, request: Request, route: Route, host: str) -> None:
         self.stream = stream
+        self.host = host  # that the connection was made to
         self.request = request
         self.route = route
         self.actions: list[Action] = []
@@ -77,7 +79,17 @@ class Call:
 
 
 class HttpService:
-    front = "http"
+    """The services that share a host and port. A dialect of HTTP overrides the steps of `answer`."""
+
+    front = "http"  # the module of gateway/front that serves its connections
+
+    @classmethod
+    def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
+        return Credential(name, service, environ, dialer)
+
+    @classmethod
+    def endpoint_for(cls, name: str, service: Service, credential: Any) -> Endpoint:
+        return service.endpoint
 
     def __init__(self, gateway: "Gateway", endpoint: Endpoint) -> None:
         self.gateway = gateway
@@ -98,7 +110,7 @@ class HttpService:
     async def answer(self, stream: Stream, first: Any) -> None:
         if not isinstance(first, Request):
             return
-        call = Call(stream, first, self.routes[-1])
+        call = Call(stream, first, self.routes[-1], self.gateway.host_of(first.connection))
         try:
             request = self.check(call)
             try:
@@ -178,15 +190,21 @@ class HttpService:
         found = await self.inspect(call, needs)
         return [Action(name, action.resource, found.attributes, found.unreadable) for action in actions]
 
-    async def inspect(self, call: Call, needs: set[str]) -> Inspected:
-        request, body = call.request, needs != {"query"}
-        if body and not call.turn and request.body is None and (request.length or LARGE + 1) > LARGE:
+    async def ask_front(self, call: Call, order: Inspect) -> Inspected:
+        """The caller checks the types of what was found."""
+        request, body = call.request, order.body or order.reader
+        size = min(request.length or LARGE + 1, order.most or LARGE + 1)
+        if body and not call.turn and request.body is None and size > LARGE:
             await self.turns.acquire()
             call.turn = self.turns
-        call.stream.send(Inspect(query=bool(needs & {"query", "graphql"}), body=body))
+        call.stream.send(order)
         found = await call.stream.receive()
         if not isinstance(found, Inspected):
             raise http.malformed("the request could not be inspected")
+        return found
+
+    async def inspect(self, call: Call, needs: set[str]) -> Inspected:
+        found = await self.ask_front(call, Inspect(bool(needs & {"query", "graphql"}), needs != {"query"}))
         attributes = {root: found.attributes[root] for root in ROOTS if root in found.attributes}
         unreadable = {root: found.unreadable[root][:200] for root in ROOTS if root in found.unreadable}
         for root in needs - attributes.keys() - unreadable.keys():

@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -133,6 +134,8 @@ class Exchange(abc.ABC):
         self.stream.send(self.end or End())
 
     async def inspect(self, order: Inspect) -> None:
+        if order.reader:
+            return self.stream.send(await self.ask_reader(order))
         request = self.request
         body: bytes | attributes.Unreadable | None = None
         if order.body or request.body == b"":  # GraphQL can be in the query alone
@@ -142,15 +145,34 @@ class Exchange(abc.ABC):
                 body = why
         self.stream.send(Inspected(*attributes.inspect(request.target, request.headers, body, order.query)))
 
+    async def ask_reader(self, order: Inspect) -> Inspected:
+        """The reader gets the body as it was sent, in any Content-Encoding, or else its start."""
+        reader, request = sys.modules["fumehood.protocols." + order.reader], self.request
+        most, body = order.most or attributes.MAX_BODY, request.body
+        if body is None:
+            try:
+                body = await self.hold(most, getattr(reader, "enough", None) if order.most else None)
+            except attributes.Unreadable as why:
+                return Inspected({}, {"body": str(why)})
+        ended = request.body is not None or self.end is not None or len(body) == request.length
+        return Inspected(*reader.read(request, body[:most], ended and len(body) <= most, order.settings))
+
     async def whole_body(self) -> bytes:
         attributes.check_readable(self.request.headers, self.request.length or 0)
+        body = await self.hold(attributes.MAX_BODY)
+        attributes.check_readable(self.request.headers, len(body))
+        return body
+
+    async def hold(self, most: int, enough: Callable[[bytes], bool] | None = None) -> bytes:
+        """Reads until the body ends, is over `most` bytes, or is enough. `upload` sends these very bytes."""
         held = self.held = self.held or bytearray()
-        while len(held) <= attributes.MAX_BODY and (piece := await self.next_piece()):
+        while len(held) <= most and not (enough and enough(bytes(held))):
+            if not (piece := await self.next_piece()):
+                break
             held += piece
             Exchange.held_by_all += len(piece)
             if Exchange.held_by_all > MAX_HELD:
                 raise attributes.Unreadable("too many large bodies are being inspected at once")
-        attributes.check_readable(self.request.headers, len(held))
         return bytes(held)
 
     def release(self) -> None:

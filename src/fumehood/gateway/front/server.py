@@ -1,23 +1,24 @@
 """The fork server for fronts, and the life of one front.
 
-The server starts with an empty environment and is told nothing, so no front inherits a secret. It loads
-every module that a front will need, because a front has no files.
+The server starts with an empty environment and is told only the names of protocols, so no front inherits
+a secret. It loads every module that a front will need, because a front has no files.
 """
 
 import asyncio
 import encodings.idna  # noqa: F401
 import gc
+import importlib.util
 import os
 import resource
 import signal
 import socket
-from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn
+import sys
+from typing import NoReturn
 
 import uvloop
 
 from fumehood.gateway import messages
-from fumehood.gateway.front import confine, http, screen
+from fumehood.gateway.front import confine, screen
 from fumehood.gateway.link import Link
 from fumehood.kernel import seccomp
 from fumehood.kernel.libc import prctl
@@ -26,10 +27,9 @@ from fumehood.launch import wire
 
 CONTROL = 3
 PR_SET_CHILD_SUBREAPER = 36
-# By protocol. Each owns the socket that it is given, and returns when the connection is over.
-SERVERS: dict[str, Callable[[Link, messages.Serve, socket.socket], Coroutine[Any, Any, None]]] = {
-    "http": http.serve,
-}
+# A protocol with a wire of its own has a module here. Its `serve(link, order, sock)` owns the socket, and
+# returns when the connection is over.
+SERVERS = "fumehood.gateway.front."
 
 
 def main() -> None:
@@ -42,16 +42,28 @@ def main() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     reader = wire.Reader(socket.socket(fileno=CONTROL))
-    gc.freeze()
     try:
-        reader.sock.send(b".")  # loaded
         while True:
-            orders, link = reader.receive()[1]
-            if os.fork() == 0:
-                become_front(orders, link, title)
-            wire.close_all((orders, link))
+            protocol, fds = reader.receive()
+            if protocol:
+                reader.sock.send(load(protocol.decode()))
+            elif os.fork() == 0:
+                become_front(fds[0], fds[1], title)
+            wire.close_all(fds)
     except (EOFError, ConnectionError):
         os._exit(0)
+
+
+def load(protocol: str) -> bytes:
+    """A line for the supervisor: empty, or what went wrong."""
+    try:
+        importlib.import_module("fumehood.protocols." + protocol)
+        if importlib.util.find_spec(SERVERS + protocol):
+            importlib.import_module(SERVERS + protocol)
+    except Exception as error:
+        return repr(error)[:200].encode() + b"\n"
+    gc.freeze()
+    return b"\n"
 
 
 def become_front(orders_fd: int, link_fd: int, title: Title) -> NoReturn:
@@ -102,7 +114,7 @@ async def serve(orders: socket.socket, link_socket: socket.socket) -> None:
 async def carry_out(link: Link, order: messages.Serve | messages.Screen, socks: list[socket.socket]) -> None:
     try:
         if isinstance(order, messages.Serve):
-            await SERVERS[order.protocol](link, order, *socks)
+            await sys.modules[SERVERS + order.protocol].serve(link, order, *socks)
         else:
             await screen.screen(link, order, *socks)
     except Exception as error:
