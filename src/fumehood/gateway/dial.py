@@ -82,10 +82,13 @@ class Dialer:
         self.roots = environ.get("SSL_CERT_FILE") or None, environ.get("SSL_CERT_DIR") or None
         self.contexts: dict[tuple[str, ...], ssl.SSLContext] = {}
 
-    async def dial(self, host: str, port: int) -> socket.socket:
-        """A connected, non-blocking socket. Raises DeniedError for a refused address, or DialError."""
+    async def dial(self, host: str, port: int, trusted: bool = False) -> socket.socket:
+        """A connected, non-blocking socket. Raises DeniedError for a refused address, or DialError.
+
+        A `trusted` host is one that a secret names, never the workload: any address of it will do.
+        """
         proxy = self.proxies.choose(host, port)
-        addresses = await self.addresses(host, port, behind_proxy=proxy is not None)
+        addresses = await self.addresses(host, port, behind_proxy=proxy is not None, trusted=trusted)
         if proxy and not (addresses and all(ipaddress.ip_address(a).is_loopback for a in addresses)):
             return await self.through(proxy, self.policy.network.resolve.get(host, host), port)
         try:
@@ -94,13 +97,16 @@ class Dialer:
             remedy = "check that the server is running, and that this machine can reach it"
             raise DialError("unreachable", f"cannot connect to {host}: {cause(error)}", remedy) from None
 
-    async def addresses(self, host: str, port: int, behind_proxy: bool = False) -> Sequence[str]:
+    async def addresses(
+        self, host: str, port: int, behind_proxy: bool = False, trusted: bool = False
+    ) -> Sequence[str]:
         """Those that may be dialled. Empty only if there is a proxy to leave the lookup to."""
         network = self.policy.network
         if pinned := network.resolve.get(host):
             return [pinned]
         if host == "localhost" or is_ip(host):
-            if (host == "localhost" or not is_public(host)) and not names_outright(self.policy, host, port):
+            private = host == "localhost" or not is_public(host)
+            if private and not trusted and not names_outright(self.policy, host, port):
                 reason = f"{host} is not a public address, and only a wildcard allows it"
                 raise DeniedError(reason, "name it and its port in network.allow")
             return LOOPBACK if host == "localhost" else [host]
@@ -112,7 +118,7 @@ class Dialer:
             remedy = f"check the name, or give its address: --resolve {host}=ADDRESS"
             raise DialError("unresolved", f"cannot resolve {host}: {cause(error)}", remedy) from None
         refused = next((address for address in found if not is_public(address)), None)
-        if refused and host not in network.private:
+        if refused and not trusted and host not in network.private:
             remedy = f'if {refused} is right, add "{host}" to network.private, or --resolve {host}={refused}'
             raise DeniedError(f"{host} resolves to an address that is not public", remedy)
         return found
