@@ -76,7 +76,8 @@ def grant(action: Action) -> str:
     if action.name == "net:connect":
         place = join_host_port(*place_of(action.resource))
         return f"add --allow '{place}'" if place.startswith("[") else f"add --allow {place}"
-    name = action.name if action.name in ACTIONS else action.name.partition(":")[0] + ":*"
+    known = action.name in ACTIONS or re.fullmatch(r"aws:[\w-]+:\w+", action.name)
+    name = action.name if known else action.name.partition(":")[0] + ":*"
     # The workload chose the path: it must not get a grant of everything by asking for /**.
     resource = re.sub(r"\*+", "*", action.resource)
     if len(resource) > MAX_PATTERN:

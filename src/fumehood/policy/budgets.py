@@ -77,12 +77,14 @@ def settled_budgets(policy: "Policy") -> tuple[Budget, ...]:
 
 def _check_sum(budget: Budget) -> None:
     kinds = kinds_of(budget.action)
-    if budget.sum and not all(kind.fields for kind in kinds):
-        remedy = "remove `sum` to count calls, or name only http: and tool: actions"
+    if budget.sum and not all(kind.fields or kind.amounts for kind in kinds):
+        remedy = "remove `sum` to count calls, or leave out net:, git: and file: actions"
         raise PolicyError("it covers actions that have nothing to add up", remedy)
+    amounts = [name for kind in kinds for name in kind.amounts]
     for name in budget.sum:
-        check_attribute(name, [root for kind in kinds for root in kind.fields], [])
+        check_attribute(name, [root for kind in kinds for root in kind.fields], amounts)
     for kind in kinds if budget.sum else ():
-        if not any(name.partition(".")[0] in kind.fields for name in budget.sum):
-            remedy = f"add an attribute such as {kind.fields[-1]}.NAME, or name fewer actions"
+        if not any(name.partition(".")[0] in (*kind.fields, *kind.amounts) for name in budget.sum):
+            example = kind.amounts[0] if kind.amounts else f"{kind.fields[-1]}.NAME"
+            remedy = f"add an attribute such as {example}, or name fewer actions"
             raise PolicyError("some of its actions lack all of `sum`, and would always be denied", remedy)

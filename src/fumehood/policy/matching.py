@@ -11,8 +11,9 @@ import msgspec
 from fumehood.model import Action
 from fumehood.policy.conditions import Attributes, Check, Only
 from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern, is_ip, split_host_port
+from fumehood.policy.kinds import GIT, HTTP, POSTGRES, Kind
 from fumehood.policy.patterns import Budget, Pattern, UnreadableError, resource_pattern
-from fumehood.policy.rules import KINDS, Effect, Kind, Rule, covers, rule_name
+from fumehood.policy.rules import KINDS, Effect, Rule, covers, rule_name
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -160,17 +161,20 @@ class Section:
 
     def __init__(self, kind: Kind, rules: list[tuple[str, Rule]]) -> None:
         self.narrow, self.wide = Index(), Index()
+        self.kind = kind
         self.hosts: list[Target] = []
+        self.sources: list[Target] = []
         for name, rule in rules:
             compiled = Compiled(name, rule, kind)
             for source in ("**",) if rule.resource is None else rule.resource:
+                self.sources.append(Target(compiled, source))
                 if kind.resource == "host":
                     self._add_host(compiled, source)
                 elif compiled.wide:
-                    for reading in _decodings(source):
+                    for reading in {source.casefold()} if kind.literal else _decodings(source):
                         self.wide.add(reading.split("/"), Target(compiled, reading))
                 else:
-                    for spelling in {source, as_sent(source) if kind.resource == "service" else source}:
+                    for spelling in {source, as_sent(source) if kind in (HTTP, GIT) else source}:
                         self.narrow.add(spelling.split("/"), Target(compiled, spelling))
 
     def _add_host(self, rule: Compiled, source: str) -> None:
@@ -190,17 +194,35 @@ class Section:
     def for_path(self, path: str, budget: Budget) -> list[Target]:
         found = [t for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, budget)]
         if self.wide.below or self.wide.targets:
-            for reading in readings(path, budget):
+            for reading in self._readings(path, budget):
                 near = self.wide.near(reading.split("/"))
                 budget.spend(len(near) + len(reading) // 16)
                 found += [t for t in near if t.pattern.matches(reading, budget)]
         return found
 
+    def _readings(self, path: str, budget: Budget) -> set[str]:
+        if not self.kind.literal:
+            return readings(path, budget)
+        service, _, name = (path := path.casefold()).partition("/")
+        # A slash in a quoted SQL name must not take it out of `schema.*`.
+        return {path, f"{service}/{name.replace('/', '%2f')}"} if self.kind is POSTGRES else {path}
+
 
 def _attributes(action: Action, inspected: bool, budget: Budget) -> Attributes:
     """Only a service's requests are read in part, as far as `needs` asks."""
     kind = KINDS[action.name.partition(":")[0]]
-    return Attributes(action, kind.roots if inspected and kind.resource == "service" else (), budget)
+    partial = inspected and kind.resource == "service" and kind.fields
+    return Attributes(action, kind.roots if partial else (), budget)
+
+
+def _speaks_for(target: Target, service: str) -> bool:
+    """Whether a deny rule covers all of the service, or another rule some of it."""
+    first, _, rest = target.source.partition("/")
+    start, stars, _ = first.partition("**")
+    if not resource_pattern(start + "*" * bool(stars), target.rule.wide).matches(service):
+        return False
+    whole = rest == "**" or (rest == "*" and target.rule.kind is POSTGRES) or target.source == start + "**"
+    return whole or target.rule.rule.effect != "deny"
 
 
 class Rulebook:
@@ -217,6 +239,7 @@ class Rulebook:
         self.asks = any(rule.effect == "ask" for rule in rules)
         self.built: dict[tuple[str, str], Section] = {}
         self.by_action: dict[str, list[Section]] = {}
+        self.outright: dict[str, Rulebook] = {}
 
     def sections(self, action: str) -> list[Section]:
         if action in self.by_action:
@@ -243,7 +266,7 @@ class Rulebook:
             host, port = place_of(path)
             return [t.rule for t in self.for_host(host) if t.ports is None or port in t.ports]
         rules = [t.rule for section in self.sections(name) for t in section.for_path(path, budget)]
-        if name not in self.by_action:  # some servers take `delete` for DELETE
+        if name not in self.by_action and name.startswith("http:"):  # some servers take `delete` for DELETE
             word, _, verb = name.partition(":")
             usual = self.sections(f"{word}:{verb.upper()}")
             rules += [t.rule for section in usual for t in section.for_path(path, budget) if t.rule.wide]
@@ -262,6 +285,29 @@ class Rulebook:
             return self.asks and any(rule.rule.effect == "ask" for rule in self.covering(action))
         except (UnreadableError, ValueError):
             return False  # the decision will deny
+
+    def could_allow(self, name: str, resource: str) -> bool:
+        """Whether some attributes, at some time, might be let through. `SERVICE/*` asks about any of its."""
+        service, _, rest = resource.partition("/")
+        if rest in ("*", "**"):
+            targets = [target for section in self.sections(name) for target in section.sources]
+            rules = [target.rule for target in targets if _speaks_for(target, service)]
+        else:
+            try:
+                rules = self.covering(Action(name, resource))
+            except (UnreadableError, ValueError):
+                return False
+        denials = [rule for rule in rules if rule.rule.effect == "deny"]
+        return len(denials) < len(rules) and not any(rule.always for rule in denials)
+
+    def names_outright(self, action: Action, inspected: bool = False) -> bool:
+        """Whether an allow or ask rule that matches the action spells its name with no wildcard."""
+        if action.name not in self.by_pattern:
+            return False
+        if action.name not in self.outright:
+            rules = (rule for _, rule in self.by_pattern[action.name] if rule.effect != "deny")
+            self.outright[action.name] = Rulebook(tuple(rules))
+        return self.outright[action.name].decide(action, inspected).effect != "deny"
 
     def decide(self, action: Action, inspected: bool = False, at: float | None = None) -> Verdict:
         """Deny beats ask, ask beats allow, and no match is deny. Among equals, the first name is given."""

@@ -1,14 +1,14 @@
 """What a rule holds, the actions that it can name, and the checks that it can ever match."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
-from fumehood.policy.hosts import WEB_PORTS, host_pattern
+from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy.hours import DURING, During
+from fumehood.policy.kinds import FILE, NET, TOOL, Kind
+from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import (
     ListOf,
     MapOf,
@@ -31,33 +31,8 @@ Effect = Literal["allow", "ask", "deny"]
 Value = str | bool | int | float
 
 
-class Kind(msgspec.Struct, frozen=True):
-    """The actions that share the word before the colon."""
-
-    verbs: tuple[str, ...]
-    resource: Literal["host", "service", "tool", "path"]  # what its resources are, or start with
-    fields: tuple[str, ...] = ()  # the roots under which the caller chooses the names; `only` governs these
-    attributes: tuple[str, ...] = ()  # those with fixed names
-
-    @property
-    def roots(self) -> set[str]:
-        return {*self.fields, *(name.partition(".")[0] for name in self.attributes)}
-
-
-_METHODS = (
-    "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PURGE SEARCH REPORT "
-    "PROPFIND PROPPATCH MKCOL MKCALENDAR COPY MOVE LOCK UNLOCK LINK UNLINK MERGE ACL"
-)
-KINDS = {
-    "net": Kind(("connect",), "host"),
-    "http": Kind(
-        tuple(_METHODS.split()), "service", ("query", "json", "form"), ("graphql.operation", "graphql.fields")
-    ),
-    "tool": Kind(("call",), "tool", ("args",)),
-    "file": Kind(("write", "delete"), "path"),
-}
+KINDS = {"net": NET, **{name: row.kind for name, row in PROTOCOLS.items()}, "tool": TOOL, "file": FILE}
 LOCAL = ("tool", "file")  # the kinds that need no network
-UNSUPPORTED_KINDS = ("git", "postgres", "aws", "mcp")
 ACTIONS = tuple(f"{name}:{verb}" for name, kind in KINDS.items() for verb in kind.verbs)
 TEXT_ROOTS = ("query", "form")  # these have no types and no nesting
 
@@ -99,14 +74,20 @@ def action_pattern(value: object) -> str:
     pattern = text(value)
     if pattern in ACTIONS or any(covers(pattern, action) for action in ACTIONS):
         return pattern
-    remedy = (
-        "write net:connect, http: and a method in capitals, tool:call, file:write or file:delete; "
-        "a final * matches the rest"
-    )
+    if pattern.startswith("aws:") or (pattern.endswith("*") and covers(pattern, "aws:")):
+        from fumehood.policy.aws import check_pattern
+
+        check_pattern(pattern if ":" in pattern else "aws:*")
+        return pattern
     if pattern == "file:read":
         raise PolicyError("rules do not decide 'file:read'", "use read and hide, under [filesystem]")
-    if pattern.partition(":")[0].removesuffix("*") in UNSUPPORTED_KINDS:
-        raise UnsupportedError(f"{shown(pattern)} is not supported by this version of Fumehood", remedy)
+    word = pattern.partition(":")[0]
+    if word in KINDS and word not in ("http", "aws"):
+        choices = ", ".join(f"{word}:{verb}" for verb in KINDS[word].verbs)
+    else:
+        choices = "net:connect, http: and a method in capitals, tool:call, file:write or file:delete, "
+        choices += "or an action of git:, postgres:, aws: or mcp:"
+    remedy = f"write {choices}; a final * matches the rest"
     spellings = {action.lower(): action for action in ACTIONS}
     near = nearest(pattern, spellings)
     hint = f"; did you mean {spellings[near]!r}?" if near else ""
@@ -205,15 +186,18 @@ def check_rule(rule: Rule, policy: "Policy") -> None:
         raise PolicyError("the list of actions is empty", 'name one, such as "http:GET"')
     if rule.resource == ():
         raise PolicyError("the list of resources is empty", "name one, or leave the key out to cover all")
+    from fumehood.policy.resources import check_resource
+
     kinds = kinds_of(rule.action)
     meant = kinds
     if rule.action == ("*",) and policy.network.mode == "proxy" and policy.filesystem.mode != "staged":
         # Any text could name a tool or a file, which would hide a misspelt service.
         meant = [kind for name, kind in KINDS.items() if name not in LOCAL]
     for pattern in rule.resource or ("**",):
-        errors = [error for kind in meant if (error := _resource_error(kind, pattern, rule, policy))]
-        if len(errors) == len(meant):
-            raise errors[-1]
+        check_resource(pattern, meant, rule, policy)
+    if amount := next((name for kind in kinds for name in kind.amounts if name in rule.when), None):
+        remedy = f'limit it with a budget: sum = "{amount}", max = 5, scope = "call"'
+        raise PolicyError(f"{shown(amount)} is known only once the call has run", remedy)
     roots = [root for kind in kinds for root in kind.fields]
     fixed = ["tainted", *(name for kind in kinds for name in kind.attributes)]
     for name in (*rule.when, *(rule.only or ())):
@@ -239,69 +223,3 @@ def check_attribute(name: str, roots: list[str], fixed: list[str], within: bool 
     if name not in fixed and (root not in roots or not rest or starred or name.count(".") > MAX_DEPTH):
         remedy = "they have: " + ", ".join([*(f"{root}.NAME" for root in roots), *fixed])
         raise PolicyError(f"its actions have no attribute {shown(name)}", remedy)
-
-
-def _resource_error(kind: Kind, pattern: str, rule: Rule, policy: "Policy") -> PolicyError | None:
-    if kind.resource == "tool":
-        named = pattern and pattern == pattern.strip()
-        return None if named else PolicyError(f"{shown(pattern)} can match no tool", 'write "send_mail"')
-    if kind.resource == "path":
-        if not {"", ".", ".."} & set(pattern.split("/")) and not pattern.startswith("~/"):
-            return None
-        remedy = 'start at the workspace, with no ./ or .. and no / at either end; for a folder, "infra/**"'
-        return PolicyError(f"{shown(pattern)} can match no file", remedy)
-    if kind.resource == "host":
-        try:
-            host, port = host_pattern(pattern)
-        except ValueError as error:
-            return PolicyError(f"{shown(pattern)} is not a host: {error}", 'write "*.example.com:443"')
-        if rule.effect != "deny" and (host, port) == ("localhost", "*"):
-            return PolicyError("the ports of localhost are granted one by one", 'write "localhost:8080"')
-        for name, service in policy.services.items() if rule.effect != "allow" else ():
-            to = service.endpoint
-            if to.host == host and to.port in (WEB_PORTS if port is None else (port,)):
-                return PolicyError(
-                    f"{shown(pattern)} is the service {name}, to which net:connect rules do not apply",
-                    f'write action = "http:*" and resource = "{name}/**"; "HOST:*" covers the other ports',
-                )
-        return None
-    from fumehood.policy.patterns import resource_pattern
-
-    first, _, path = pattern.partition("/")
-    wide = rule.effect != "allow"
-    start = resource_pattern(first.partition("**")[0] + "*" * ("**" in first), wide)
-    bases = {name: service.endpoint.path for name, service in policy.services.items() if start.matches(name)}
-    if not bases:
-        remedy = "start the resource with a service's name: " + ", ".join(policy.services)
-        if not policy.services:
-            remedy = "add a [services.NAME] table with a url, and start the resource with NAME"
-        return PolicyError(f"{shown(pattern)} matches no service", remedy)
-    if re.search(r"[?#\\]|(^|/)\.\.?(/|$)", path):
-        remedy = (
-            'a path has no ?, #, backslash or dot segment; test a query with when = { "query.NAME" = ... }'
-        )
-        return PolicyError(f"{shown(pattern)} can match no request", remedy)
-    if not any(not base or _reaches(pattern, name + base, wide) for name, base in bases.items()):
-        name, base = next(iter(bases.items()))
-        whole = f"{name}{base}/{path}".removesuffix("/")
-        message = f"{shown(pattern)} can match no request: every path of {name} starts with {shown(base)}"
-        return PolicyError(message, f"write the whole path, such as {shown(whole)}")
-    return None
-
-
-def _reaches(pattern: str, base: str, wide: bool) -> bool:
-    """Whether the pattern can match the base, or a path beneath it."""
-    from fumehood.policy.matching import as_sent, readings
-    from fumehood.policy.patterns import Budget, UnreadableError, resource_pattern
-
-    try:
-        sources = readings(pattern, Budget()) if wide else {as_sent(pattern)}
-        for path in readings(base, Budget()) if wide else {as_sent(base)}:
-            for source in sources:
-                start, stars, _ = source.partition("**")
-                segments = (start + stars).split("/")[: path.count("/") + 1]
-                if resource_pattern("/".join(segments), wide).matches(path):
-                    return True
-    except UnreadableError:
-        raise PolicyError(f"{shown(pattern)} takes too long to match", "write it more simply") from None
-    return False

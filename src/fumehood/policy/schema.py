@@ -14,6 +14,7 @@ from fumehood.policy.budgets import BUDGET, Budget, settled_budgets
 from fumehood.policy.deciders import DECIDER, Decider, check_deciders, decider_name
 from fumehood.policy.includes import Part, file_part, parts
 from fumehood.policy.network import NETWORK, Network
+from fumehood.policy.protocols import PROTOCOLS, check_together, settled
 from fumehood.policy.reader import (
     ListOf,
     MapOf,
@@ -28,7 +29,7 @@ from fumehood.policy.reader import (
     variable,
 )
 from fumehood.policy.rules import LOCAL, RULE, Rule, check_rules, covers, rule_name
-from fumehood.policy.services import SERVICES, Service, anchor, anchored, check_together, command, settled
+from fumehood.policy.services import Service, anchor, command, services_of
 from fumehood.policy.units import parse_count, parse_duration, parse_number, parse_size
 
 VERSION = 1
@@ -42,8 +43,6 @@ Entry = TypeVar("Entry", Rule, Budget, Decider)
 # Refused, never ignored: the values listed, or the whole key where none is.
 UNSUPPORTED: dict[str, tuple[str, ...]] = {
     "isolation": ("landlock",),
-    "services.NAME.protocol": ("git", "postgres", "aws", "mcp"),
-    "services.NAME.secret.aws_profile": (),
 }
 
 
@@ -223,7 +222,7 @@ def _read(top: Part, policy: Policy) -> Policy:
                 ca_file=network.ca_file and anchor(network.ca_file, folder),
                 mode_is_stated=network.mode_is_stated or "mode" in data.get("network", ()),
             ),
-            services={n: replace(s, secret=anchored(s.secret, folder)) for n, s in policy.services.items()},
+            services={n: s.anchored(folder) for n, s in policy.services.items()},
             deciders=tuple(decider.anchored(folder) for decider in policy.deciders),
             consulted=policy.consulted + part.consulted,
             generated=policy.generated + part.generated,
@@ -364,7 +363,7 @@ FORMAT = Table(
         ),
         "audit": Table(Audit, {"keep": or_word(parse_duration, *get_args(Keep))}),
         "network": NETWORK,
-        "services": SERVICES,
+        "services": services_of(*PROTOCOLS),
         "rules": ListOf(RULE),
         "budgets": ListOf(BUDGET),
         "approvals": Table(Approvals, {"timeout": parse_duration, "notify": command}),

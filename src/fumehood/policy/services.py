@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
 
 import msgspec
@@ -13,6 +13,7 @@ from fumehood.policy.hosts import canonical_host, grant_host, is_ip, split_host_
 from fumehood.policy.reader import (
     ListOf,
     MapOf,
+    Shape,
     Table,
     boolean,
     expected,
@@ -24,6 +25,8 @@ from fumehood.policy.reader import (
 )
 
 PLACEHOLDER = "{secret}"
+INTERNAL = ".fumehood.internal"  # a service with no URL is reached by its name, then this
+AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 MAX_URL = MAX_TEMPLATE = 4096
 # The gateway writes these itself: they say where a request goes and where it ends.
 FRAMING = (
@@ -50,17 +53,18 @@ class OAuth(msgspec.Struct, frozen=True):
 
 
 class Secret(msgspec.Struct, frozen=True):
-    """Where a secret is kept, never its value. Exactly one of the first four is set."""
+    """Where a secret is kept, never its value. Exactly one of the first five is set."""
 
     env: str | None = None
     file: str | None = None
     command: tuple[str, ...] = ()
     oauth: OAuth | None = None
+    aws_profile: str | None = None
     folder: str = ""  # where the command runs
 
 
 class Service(msgspec.Struct, frozen=True):
-    url: str
+    url: str = ""
     protocol: str = "http"
     secret: Secret | None = None
     headers: dict[str, str] = {}
@@ -70,10 +74,39 @@ class Service(msgspec.Struct, frozen=True):
     untrusted: bool = False  # reading from it taints the sandbox
     screen: bool = False
     block_secrets: bool = False
+    region: str | None = None  # aws: the default region inside
+    search_path: tuple[str, ...] = ("public",)  # postgres
+    command: tuple[str, ...] = ()  # mcp: a local server
+    secret_env: str | None = None  # the variable in which that gets the secret
+    sandbox: str | None = None  # the policy file of its sandbox
+    folder: str = ""  # where the paths in its command start
+    name: str = ""  # set where there is no URL
 
     @property
     def endpoint(self) -> Endpoint:
-        return parse_url(self.url)
+        """Where the workload finds it."""
+        if self.url:
+            return parse_url(self.url)
+        if self.protocol == "aws":
+            return parse_url("https://amazonaws.com")
+        host = self.name + INTERNAL
+        port, base = (5432, "") if self.protocol == "postgres" else (80, "/mcp")
+        return Endpoint(host, port, False, base, host)
+
+    def claims(self, host: str, port: int | None = None) -> bool:
+        """Whether a connection to this canonical host is the service's. With no port, whether any is."""
+        to = self.endpoint
+        anywhere = self.protocol == "aws" and not self.url and host.endswith(AWS_DOMAINS)
+        return (anywhere or host == to.host) and port in (None, to.port)
+
+    def anchored(self, folder: str) -> "Service":
+        """With its paths starting at `folder`, unless an earlier file has settled them."""
+        return replace(
+            self,
+            secret=anchored(self.secret, folder),
+            sandbox=self.sandbox and anchor(self.sandbox, folder),
+            folder=self.folder or (anchor(folder, "") if self.command else ""),
+        )
 
     def secrets(self) -> Iterator[Secret]:
         """The secret, and those that it is obtained with."""
@@ -123,7 +156,7 @@ def anchor(name: str, folder: str) -> str:
 
 def anchored(secret: Secret | None, folder: str) -> Secret | None:
     """With its paths starting at `folder`, unless an earlier file has settled them."""
-    if secret is None or secret.env:
+    if secret is None or secret.env or secret.aws_profile:
         return secret
     if oauth := secret.oauth:
         client, refresh = anchored(oauth.client_secret, folder), anchored(oauth.refresh_token, folder)
@@ -131,62 +164,6 @@ def anchored(secret: Secret | None, folder: str) -> Secret | None:
     if secret.file:
         return replace(secret, file=anchor(secret.file, folder))
     return replace(secret, folder=secret.folder or anchor(folder, ""))
-
-
-def settled(name: str, service: Service, resolve: Mapping[str, str]) -> Service:
-    """Checks one service once all of its keys are known, and fills in the default header."""
-    # Header names ignore case, so the later spelling replaces the earlier.
-    headers = dict({key.lower(): (key, value) for key, value in service.headers.items()}.values())
-    templates = [*headers.values(), *service.query.values(), *filter(None, [service.basic])]
-    sent = any(PLACEHOLDER in template for template in templates)
-    has_authorization = "authorization" in map(str.lower, headers)
-
-    def wrong(message: str, remedy: str) -> PolicyError:
-        return PolicyError(f"services.{name}: {message}", remedy)
-
-    if service.basic and has_authorization:
-        raise wrong("basic and headers both set Authorization", "keep one of them")
-    if not service.secret and (sent or service.expose):
-        what = PLACEHOLDER if sent else "expose"
-        raise wrong(f"{what} is used, but there is no secret", 'add secret = { env = "NAME" }')
-    if service.secret:
-        if not templates:
-            headers = {"Authorization": f"Bearer {PLACEHOLDER}"}
-        elif not sent:
-            raise wrong("the secret is never sent", f"put {PLACEHOLDER} in headers, query or basic")
-        for url in (service.url, *([service.secret.oauth.token_url] if service.secret.oauth else [])):
-            to = parse_url(url)
-            if not (to.tls or is_loopback(resolve.get(to.host, to.host))):
-                raise wrong(f"a secret would go to {to.host} unencrypted", "use https://")
-    return replace(service, headers=headers, expose=tuple(dict.fromkeys(service.expose)))
-
-
-def check_together(
-    services: Mapping[str, Service], passed: tuple[str, ...], given: Mapping[str, str]
-) -> None:
-    """`passed` and `given` are the policy's env.pass and env.set."""
-    owners = dict.fromkeys(passed, "env.pass") | dict.fromkeys(given, "env.set")
-    schemes: dict[tuple[str, int], tuple[bool, str]] = {}
-    places: dict[tuple[str, int, str], tuple[str, str]] = {}
-    for name, service in services.items():
-        here, to = f"services.{name}", service.endpoint
-        for secret in service.secrets():
-            if secret.env in passed:
-                raise PolicyError(
-                    f"{here}: env.pass would put its secret, {secret.env}, inside the sandbox",
-                    f'do not pass it; expose = "{secret.env}" sets a stand-in there',
-                )
-        for exposed in service.expose:
-            if (owner := owners.setdefault(exposed, here)) != here:
-                raise PolicyError(f"{here}.expose: {owner} also sets {exposed}", "keep one of them")
-        tls, other = schemes.setdefault((to.host, to.port), (to.tls, here))
-        if tls != to.tls:
-            raise PolicyError(f"{here}: {other} uses another scheme on this port", "use the same for both")
-        base, other = places.setdefault((to.host, to.port, to.path.lower()), (to.path, here))
-        if other != here:
-            # A server that ignores case would let one service's rules reach the other.
-            same = "the same URL" if base == to.path else "a URL that differs only by case"
-            raise PolicyError(f"{here}: {other} has {same}", "join them, or give each its own path")
 
 
 def _name(value: object) -> str:
@@ -244,9 +221,31 @@ def _secret_variable(value: object) -> str:
     return name
 
 
+def _word(value: object) -> str:
+    if not re.fullmatch(r"[\w.@+=,:/-]{1,128}", name := text(value), re.ASCII):
+        raise PolicyError("not the name of a profile", 'write one such as "default"')
+    return name
+
+
+def _region(value: object) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9-]{0,62}", name := text(value)):
+        raise PolicyError(f"{shown(name)} is not a region", 'write one such as "eu-west-1"')
+    return name
+
+
+def _search_path(value: object) -> tuple[str, ...]:
+    names = tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+    plain = (re.fullmatch(r"(?!pg_)[A-Za-z_][A-Za-z0-9_-]{0,62}", name) for name in names)
+    if not 0 < len(names) <= 16 or not all(plain):
+        remedy = 'write ["app", "public"]; "$user" and the pg_ schemas cannot be listed'
+        raise PolicyError("is not a list of 1 to 16 plain schema names", remedy)
+    return names
+
+
 def _one_source(secret: Secret) -> None:
-    if sum(map(bool, (secret.env, secret.file, secret.command, secret.oauth))) != 1:
-        raise PolicyError("needs exactly one source", 'write { env = "NAME" }, or file, command or oauth')
+    if sum(map(bool, (secret.env, secret.file, secret.command, secret.oauth, secret.aws_profile))) != 1:
+        remedy = 'write { env = "NAME" }, or file, command, oauth or aws_profile'
+        raise PolicyError("needs exactly one source", remedy)
 
 
 def _some_grant(oauth: OAuth) -> None:
@@ -261,21 +260,23 @@ _OAUTH = Table(
     {"token_url": _url, "client_id": text, "client_secret": _STORED, "refresh_token": _STORED, "scope": text},
     whole=_some_grant,
 )
-SERVICES = MapOf(
-    _name,
-    Table(
-        Service,
-        {
-            "protocol": one_of("http"),
-            "url": _url,
-            "secret": Table(Secret, {**_SOURCES, "oauth": _OAUTH}, whole=_one_source),
-            "headers": MapOf(_header, _template),
-            "query": MapOf(_parameter, _template),
-            "basic": _basic,
-            "expose": ListOf(variable),
-            "untrusted": boolean,
-            "screen": boolean,
-            "block_secrets": boolean,
-        },
-    ),
-)
+_KEYS: dict[str, Shape] = {
+    "url": _url,
+    "secret": Table(Secret, {**_SOURCES, "oauth": _OAUTH, "aws_profile": _word}, whole=_one_source),
+    "headers": MapOf(_header, _template),
+    "query": MapOf(_parameter, _template),
+    "basic": _basic,
+    "expose": ListOf(variable),
+    "untrusted": boolean,
+    "screen": boolean,
+    "block_secrets": boolean,
+    "region": _region,
+    "search_path": _search_path,
+    "command": command,
+    "secret_env": _secret_variable,
+    "sandbox": path,
+}
+
+
+def services_of(*protocols: str) -> MapOf:
+    return MapOf(_name, Table(Service, {"protocol": one_of(*protocols), **_KEYS}))

@@ -1,0 +1,61 @@
+"""`aws:SERVICE:Operation`: its shape, and its spelling according to botocore's models."""
+
+import os
+import re
+from collections.abc import Collection
+from functools import cache
+from importlib.util import find_spec
+
+import msgspec
+
+from fumehood.errors import PolicyError
+from fumehood.policy.reader import nearest, shown
+
+SHAPE = r"aws:(?:[a-z0-9-]{0,64}\*|[a-z0-9-]{1,64}:(?:\*|[A-Za-z0-9]{1,128}\*?))"
+LIKE = 'write it like "aws:s3:GetObject" or "aws:ec2:Describe*", with the names that boto3 uses'
+
+
+class _Model(msgspec.Struct):
+    operations: dict[str, msgspec.Raw]
+
+
+def check_pattern(pattern: str) -> None:
+    if not re.fullmatch(SHAPE, pattern, re.IGNORECASE | re.ASCII):
+        raise PolicyError(f"{shown(pattern)} matches no known action", LIKE)
+    service, _, operation = pattern.removeprefix("aws:").partition(":")
+    if folder := _models():
+        _check_name(service, os.listdir(folder), "AWS service", "aws:{}:" + (operation or "*"))
+        if operation.strip("*") and (operations := _operations(os.path.join(folder, service))):
+            _check_name(operation, operations, f"operation of {service}", f"aws:{service}:{{}}")
+    elif service != service.lower():
+        raise PolicyError(f"{shown(pattern)} matches no known action", LIKE)
+
+
+def _check_name(name: str, known: Collection[str], what: str, whole: str) -> None:
+    start = name.removesuffix("*")
+    if name not in known and (name == start or not any(one.startswith(start) for one in known)):
+        spellings = {one.lower(): one for one in known}
+        near = nearest(start, spellings)
+        hint = f"; did you mean {whole.format(spellings[near])!r}?" if near else ""
+        raise PolicyError(f"{shown(name)} is no {what}{hint}", f"{LIKE}; if it is new, upgrade botocore")
+
+
+@cache
+def _models() -> str | None:
+    """Read as files, since importing botocore takes a fifth of a second."""
+    spec = find_spec("botocore")
+    folder = spec and spec.origin and os.path.join(os.path.dirname(spec.origin), "data")
+    return folder if folder and os.path.isdir(folder) else None
+
+
+@cache
+def _operations(folder: str) -> frozenset[str]:
+    import zlib
+
+    for version in sorted(os.listdir(folder), reverse=True):
+        for name in ("service-2.json.gz", "service-2.json"):
+            if os.path.isfile(path := os.path.join(folder, version, name)):
+                with open(path, "rb") as file:
+                    data = zlib.decompress(file.read(), wbits=31) if name.endswith(".gz") else file.read()
+                return frozenset(msgspec.json.decode(data, type=_Model).operations)
+    return frozenset()
