@@ -23,6 +23,7 @@ policy_for  policy_for(service=None, allow=[], rules=None, settings={}, network=
             policies.document(ca.file, ...) takes the same and gives the dict, for writing as JSON.
 sandbox     sandbox(...) takes the same too, and gives a running Sandbox in `workspace`
 own_python  puts the tests' interpreter, with its libraries, on PATH and so in the sandbox
+postgres, database   a real PostgreSQL server, and a new database in it: see postgres.py
 
 Built-in routes go by the path's last segment; any other path gives "hello\\n".
 
@@ -44,6 +45,7 @@ from contextlib import ExitStack, closing
 import pytest
 from certificates import CA
 from policies import document
+from postgres import BIN, Database, Server
 from servers import HttpServer, TcpServer
 
 import fumehood
@@ -95,3 +97,18 @@ def sandbox(policy_for, workspace):
 @pytest.fixture
 def own_python(monkeypatch):
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+
+
+@pytest.fixture(scope="session")
+def postgres(ca, need):
+    need(BIN, "PostgreSQL's server is not installed")
+    with closing(Server(ca)) as server:
+        yield server
+
+
+@pytest.fixture
+def database(postgres, monkeypatch):
+    with closing(Database(postgres)) as database:
+        monkeypatch.setenv("TEST_DATABASE_URL", database.url)
+        monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
+        yield database

@@ -102,7 +102,7 @@ class PostgresCredential:
         return upstream
 
     async def cancel(self, upstream: Upstream) -> None:
-        """Asks the server to stop what that connection is running. As in PostgreSQL, nothing says if it did."""
+        """Asks the server to stop what that connection is running. Nothing says whether it did."""
         with contextlib.suppress(FumehoodError):
             async with self.reach(upstream.url) as second:
                 await second.cancel(upstream.key)
