@@ -92,6 +92,9 @@ class Gateway:
             endpoint = kind.endpoint_for(name, service, credential)
             place = self.places[name] = endpoint.host, endpoint.port
             if place not in self.services:
+                for (host, _), other in self.services.items():
+                    if kind is HttpService and host == endpoint.host and getattr(other, "whole_host", False):
+                        kind = type(other)
                 self.services[place] = kind(self, endpoint)
             elif not isinstance(self.services[place], kind):
                 message = f"services.{name}: a service of another protocol is at {join_host_port(*place)}"

@@ -56,7 +56,7 @@ class Route(msgspec.Struct):
 class Call:
     """What is known of one exchange so far."""
 
-    __slots__ = ("actions", "answered", "held", "host", "request", "route", "stream", "turn")
+    __slots__ = ("actions", "answered", "held", "host", "request", "route", "state", "stream", "turn")
 
     def __init__(self, stream: Stream, request: Request, route: Route, host: str) -> None:
         self.stream = stream
@@ -65,6 +65,7 @@ class Call:
         self.route = route
         self.actions: list[Action] = []
         self.answered = False
+        self.state: Any = None  # a dialect's own
         self.held: Held | None = None
         self.turn: asyncio.Semaphore | None = None  # held while a large body is inspected and decided
 
@@ -82,6 +83,7 @@ class HttpService:
     """The services that share a host and port. A dialect of HTTP overrides the steps of `answer`."""
 
     front = "http"  # the module of gateway/front that serves its connections
+    whole_host = False  # whether it answers for the http services on its host's other ports too
 
     @classmethod
     def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
@@ -162,18 +164,21 @@ class HttpService:
 
     def locate(self, call: Call) -> str:
         """Picks the service with the longest base path, and returns the request's path."""
-        path = http.path_of(call.request.target)
-        for route in self.routes:
+        path, routes = http.path_of(call.request.target), self.routes_for(call)
+        for route in routes:
             if is_under(path, route.base):
                 call.route = route
-                if len(self.routes) > 1 and self.claimants(path) != {route.name}:
+                if len(routes) > 1 and self.claimants(path, routes) != {route.name}:
                     raise http.Unacceptable("ambiguous_path", "the path could be that of another service")
                 return path
         raise http.Unacceptable("outside_service", "the path is outside the service's URL")
 
-    def claimants(self, path: str) -> set[str]:
+    def routes_for(self, call: Call) -> list[Route]:
+        return self.routes
+
+    def claimants(self, path: str, routes: list[Route]) -> set[str]:
         """The services that the path would go to, in each way that a server might read it."""
-        bases = [(base, route.name) for route in self.routes for base in readings(route.base, Budget())]
+        bases = [(base, route.name) for route in routes for base in readings(route.base, Budget())]
         names = set[str]()
         for reading in readings(path, Budget()):
             around = [(len(base), name) for base, name in bases if is_under(reading, base)]
