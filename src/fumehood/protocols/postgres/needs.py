@@ -1,0 +1,112 @@
+"""The actions that one statement needs, collected by the names that it uses."""
+
+import re
+from typing import Any
+
+from fumehood.protocols.postgres import functions, settings
+from fumehood.protocols.postgres.catalogues import CATALOG, builtin_schemas, is_open, resource, schemas_of
+from fumehood.protocols.postgres.tree import ForbiddenError, Node, SqlAction, constant, strings, too_complex
+
+MAX_STEPS = 500_000  # nodes visited and columns reported for one text: about a second of work
+_PART = r'(?:[A-Za-z_][A-Za-z0-9_]{0,62}|"[A-Za-z0-9_]{1,63}")'
+_SEQUENCE = re.compile(rf"(?:{_PART}\.)?{_PART}")
+
+
+class Needs:
+    def __init__(self, search_path: tuple[str, ...], read_only: bool, steps: int) -> None:
+        self.search_path = search_path
+        self.read_only = read_only
+        self.steps = steps
+        self._actions: dict[tuple[Any, ...], SqlAction] = {}
+
+    @property
+    def actions(self) -> list[SqlAction]:
+        return list(self._actions.values())
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MAX_STEPS:
+            raise too_complex()
+
+    def add(self, verb: str, where: str, columns: list[str] | None = None, has_where: bool = False) -> None:
+        self.spend(1 + len(columns or ()))
+        attributes = {} if columns is None else {"columns": columns, "has_where": has_where}
+        self._actions[verb, where, has_where, *(columns or ())] = (verb, where, attributes)
+
+    def admin(self, what: str) -> None:
+        self.add("admin", resource(CATALOG, what))
+
+    def table(
+        self, verb: str, name: list[str], columns: list[str] | None = None, has_where: bool = False
+    ) -> None:
+        """One action for each table (or type, or sequence) that `name` might be."""
+        last = name[-1]
+        for schema in name[-2:-1] or schemas_of(last, self.search_path):
+            if verb == "select" and is_open(schema, last, columns or ()):
+                continue
+            if verb != "select" and (schema, last) == (CATALOG, "pg_settings"):
+                raise ForbiddenError("pg_settings cannot be changed; use SET")
+            if verb != "select" and schema in (CATALOG, "information_schema", "pg_toast"):
+                self.add("admin", resource(schema, last))
+            else:
+                self.add(verb, resource(schema, last), columns, has_where)
+
+    def function(self, name: list[str], arguments: list[Node]) -> None:
+        last = name[-1]
+        if name[-2:] == ["information_schema", "_pg_expandarray"]:
+            return
+        builtin = (
+            last in functions.SAFE
+            or last in functions.SEQUENCE_WRITERS
+            or functions.is_ordinary_builtin(last)
+            or functions.is_admin(last)
+        )
+        found = builtin_schemas(self.search_path) if builtin else schemas_of(last, self.search_path)
+        for schema in name[-2:-1] or found:
+            if schema == CATALOG and last in functions.SAFE:
+                continue
+            if schema == CATALOG and last == "set_config":
+                self._set_config(arguments)
+            elif schema == CATALOG and last in functions.SEQUENCE_WRITERS:
+                self._sequence(last, arguments)
+            else:
+                self.add("admin" if functions.is_admin(last) else "call", resource(schema, last))
+
+    def field(self, name: str) -> None:
+        """`(x).name` calls `name(x)` if x has no such field, and only the server knows whether it has."""
+        if name != "*" and name not in functions.FIELDS:
+            self.function([name], [])
+
+    def setting(self, name: str, values: list[str] | None) -> None:
+        name = name.lower()
+        if name in settings.PINNED:
+            if not settings.keeps_pin(name, values, self.search_path, self.read_only):
+                raise ForbiddenError(f"the setting {name} cannot be changed")
+        elif name not in settings.HARMLESS:
+            self.admin(f"set_{name}")
+
+    def _set_config(self, arguments: list[Node]) -> None:
+        name, value = (*map(constant, arguments), None, None)[:2]
+        if name is None:
+            raise ForbiddenError("set_config must name its setting with a plain string")
+        name = name.lower()
+        if name == "search_path" and value:
+            # Here the server splits the text and folds its case, which SET does not.
+            plain = re.fullmatch(r"[a-z0-9_]+(, ?[a-z0-9_]+)*", value)
+            self.setting(name, value.replace(" ", "").split(",") if plain else [])
+        elif name in settings.PINNED:
+            self.setting(name, [] if value is None else [value])
+        elif name != "jit":  # asyncpg turns it off while it looks up types
+            self.admin("set_config")
+
+    def _sequence(self, function: str, arguments: list[Node]) -> None:
+        argument = arguments[0] if arguments else {}
+        cast = argument.get("TypeCast")
+        if cast and strings(cast["typeName"]["names"]) in (["regclass"], [CATALOG, "regclass"]):
+            argument = cast["arg"]
+        text = constant(argument) or ""
+        if _SEQUENCE.fullmatch(text):
+            name = [part[1:-1] if part[0] == '"' else part.lower() for part in text.split(".")]
+            self.table("update", name, ["last_value"], has_where=True)
+        else:
+            self.admin(function)  # it could be any sequence
