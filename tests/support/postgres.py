@@ -13,6 +13,7 @@ database    a new database that `app` owns, whose URL is in this process's envir
 import glob
 import itertools
 import os
+import pwd
 import shutil
 import signal
 import socket
@@ -83,10 +84,13 @@ class Server:
             os.chown(path, NOBODY, NOBODY)
         # With the signal, a test run that is killed leaves no server behind.
         run = ["setpriv", *(AS_NOBODY if root else []), "--pdeathsig=QUIT"]
+        # initdb insists on a user with a name, so one without appears to it as nobody.
+        named = any(account.pw_uid == os.geteuid() for account in pwd.getpwall())
+        initdb = [*run, *([] if named else ["unshare", f"--map-user={NOBODY}"]), BIN / "initdb"]
         options = ["--no-sync", "--no-locale", "-EUTF8", "-Uadmin", "--pwfile=password", "-Ascram-sha-256"]
         with open(folder / "log", "ab") as log:
             how = {"cwd": folder, "env": {"PATH": os.environ["PATH"]}, "stdout": log, "stderr": log}
-            assert subprocess.run([*run, BIN / "initdb", *options, data], **how).returncode == 0, self.log()
+            assert subprocess.run([*initdb, *options, data], **how).returncode == 0, self.log()
             with socket.create_server(("127.0.0.1", 0)) as sock:
                 self.port = sock.getsockname()[1]
             (data / "postgresql.conf").write_text(SETTINGS.format(port=self.port, folder=folder))
