@@ -4,8 +4,8 @@ postgres    the server, shared by all tests: .port .password .url(database, user
             .log(). Its certificate is from `ca`, for localhost, 127.0.0.1 and db.test.
             The roles `admin` (a superuser), `app`, `by_md5` and `by_cleartext` all have .password.
 database    a new database that `app` owns, whose URL is in this process's environment as TEST_DATABASE_URL
-            .name .url (by verified TLS); .sql(text, parameters=None) runs as `app`, outside any sandbox,
-            and gives the rows; .value(text) gives the first column of the first row
+            .name .url (by verified TLS) .direct_url (without); .sql(text, parameters=None) runs as `app`,
+            outside any sandbox, and gives the rows; .value(text) gives the first column of the first row
             .policy(rules=None, settings={}, **sections) -> Policy, with the service "db" exposed as
             DATABASE_URL. Without `rules` every statement is allowed. .document(...) gives the dict.
 """
@@ -123,6 +123,7 @@ class Database:
         self.server = server
         self.name = f"test{next(server.numbers)}"
         self.url = server.url(self.name, sslmode="verify-full")
+        self.direct_url = server.url(self.name, sslmode="disable")
         server.sql(f"CREATE DATABASE {self.name} OWNER app")
 
     def close(self):
