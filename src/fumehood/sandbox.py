@@ -15,9 +15,11 @@ from fumehood.evidence.kernel_state import read_text
 from fumehood.evidence.state import state_folder
 from fumehood.model import Event, Result, new_id
 from fumehood.policy import Policy
+from fumehood.policy.services import Service
 from fumehood.policy.units import parse_duration
 from fumehood.process import Process, feed
 from fumehood.supervisor import messages
+from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning import make_plan
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ MAX_READ = 1 << 30  # the workload chooses a file's size, and a sparse one costs
 class Sandbox:
     """A confined place to run commands. Its files and background processes last until it is closed."""
 
+    _environ: Mapping[str, str] = os.environ
+
     def __init__(
         self,
         policy: Policy | Path | None = None,
@@ -44,10 +48,11 @@ class Sandbox:
     ) -> None:
         self.id = new_id("sb")
         self._link = client.link()
+        self._servers: dict[str, ServerSandbox] = {}
         policy = as_policy(policy)
         folder = None if workspace is None else os.fsdecode(encode(workspace, "the workspace"))
         self._state_folder = state_folder()
-        request = start_request(self.id, self._state_folder, policy, folder, labels or {})
+        request = start_request(self.id, self._state_folder, policy, folder, labels or {}, self._environ)
         self._stop_answering: Callable[[], object] = lambda: None
         if on_ask is not None:
             from fumehood.authority.responder import Responder
@@ -60,12 +65,13 @@ class Sandbox:
         try:
             with self._link.borrow() as connection:
                 connection.send(request, mirror)
-                proceed = plan_request(self.id, self._state_folder, policy, folder, events)
+                proceed = self._plan(policy, folder, events)
                 connection.send(proceed)
                 self._kernel_state = connection.receive()[0].state.copy()
         except BaseException:
             self._stop_answering()
             self._closer()
+            self._close_servers()
             raise
         finally:
             for fd in mirror:
@@ -89,6 +95,8 @@ class Sandbox:
             except SetupError:
                 if self._link.alive():
                     raise
+            finally:
+                self._close_servers()
 
     def run(
         self,
@@ -179,6 +187,35 @@ class Sandbox:
 
         return list(Store(self._state_folder).events(self.id))
 
+    def _plan(self, policy: Policy, workspace: str | None, events: Path | None) -> messages.Proceed:
+        """Plans here, where the caller's PATH, environment and working folder are."""
+        state = self._state_folder
+        try:
+            plan = make_plan(policy, workspace, state, events and os.fspath(events), self._environ)
+            if policy.filesystem.home:
+                os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
+            for name, service in policy.services.items():
+                if service.command:
+                    self._servers[name] = ServerSandbox(self, plan, name, service)
+            if plan.staging:
+                from fumehood.supervisor.staging import prepare
+
+                plan = prepare(plan, policy, state, self.id)
+            # os.umask cannot read without writing, which other threads would feel.
+            umask = int(read_text("/proc/self/status").partition("Umask:")[2][:5], 8)
+            servers = {name: (server.id, server.argv) for name, server in self._servers.items()}
+            return messages.Proceed(self.id, plan, None, umask, servers)
+        except FumehoodError as error:
+            refusal = error
+        except OSError as error:
+            refusal = SetupError(f"cannot plan the sandbox: {error}", "check that path and its permissions")
+        return messages.Proceed(self.id, None, messages.Failure.of(refusal), 0)
+
+    def _close_servers(self) -> None:
+        """The supervisor has ended them with this sandbox. This waits for their logs."""
+        while self._servers:
+            self._servers.popitem()[1].close()
+
     def _inside(self, path: Path) -> bytes:
         return os.path.join(os.fsencode(self.workspace), encode(path, "a path"))
 
@@ -216,6 +253,21 @@ class Sandbox:
             os.close(pipe)
 
 
+class ServerSandbox(Sandbox):
+    """Where a local MCP server runs. The supervisor starts the server in it, with the secret."""
+
+    def __init__(self, parent: Sandbox, plan: Plan, name: str, service: Service) -> None:
+        from fumehood.supervisor.planning.servers import environment_beside, plan_server
+
+        self._environ = environment_beside(plan)
+        try:
+            policy, command = plan_server(name, service, parent._state_folder, self._environ)
+            self.argv = as_argv(command)
+            super().__init__(policy, labels={"parent": parent.id, "service": name})
+        except FumehoodError as error:
+            raise type(error)(f"services.{name}: {error.message}", error.remedy) from None
+
+
 def run(
     command: Command,
     policy: Policy | Path | None = None,
@@ -247,13 +299,19 @@ def close_quietly(link: client.Link, sandbox: str) -> None:
 
 
 def start_request(
-    sandbox: str, state: str, policy: Policy, workspace: str | None, labels: Mapping[str, str]
+    sandbox: str,
+    state: str,
+    policy: Policy,
+    workspace: str | None,
+    labels: Mapping[str, str],
+    environ: Mapping[str, str],
 ) -> messages.Start:
     if not isinstance(labels, Mapping) or not all(
         isinstance(t, str) for pair in labels.items() for t in pair
     ):
         raise PolicyError("labels must be strings", remedy='write labels={"task": "42"}')
-    values = [*policy.env.set.values(), *(os.environ.get(name, "") for name in policy.env.passed)]
+    values = [*policy.env.set.values(), *(environ.get(name, "") for name in policy.env.passed)]
+    outside = environ if policy.network.mode == "proxy" else {}
     return messages.Start(
         id=sandbox,
         state=state,
@@ -262,30 +320,8 @@ def start_request(
         labels=dict(labels),
         redact=[os.fsencode(value).decode(errors="replace") for value in values],
         cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
-        environ=dict(os.environb) if policy.network.mode == "proxy" else {},
+        environ={os.fsencode(name): os.fsencode(value) for name, value in outside.items()},
     )
-
-
-def plan_request(
-    sandbox: str, state: str, policy: Policy, workspace: str | None, events: Path | None
-) -> messages.Proceed:
-    """Plans here, where the caller's PATH, environment and working folder are."""
-    try:
-        plan = make_plan(policy, workspace, state, None if events is None else os.fspath(events))
-        if policy.filesystem.home:
-            os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
-        if plan.staging:
-            from fumehood.supervisor.staging import prepare
-
-            plan = prepare(plan, policy, state, sandbox)
-        # os.umask cannot read without writing, which other threads would feel.
-        umask = int(read_text("/proc/self/status").partition("Umask:")[2][:5], 8)
-        return messages.Proceed(sandbox, plan, None, umask)
-    except FumehoodError as error:
-        refusal = error
-    except OSError as error:
-        refusal = SetupError(f"cannot plan the sandbox: {error}", "check that path and its permissions")
-    return messages.Proceed(sandbox, None, messages.Failure.of(refusal), 0)
 
 
 def as_policy(policy: Policy | Path | None) -> Policy:

@@ -23,16 +23,19 @@ from fumehood.gateway.trust import Trust
 from fumehood.model import Action
 from fumehood.policy import Policy
 from fumehood.policy.hosts import join_host_port
+from fumehood.policy.services import Service
 
 MAX_CONNECTIONS = 2048  # of one sandbox, so that it cannot use up the supervisor's descriptors
 FEW_CONNECTIONS = 16
 
 
-def service_class(protocol: str) -> Any:
+def service_class(service: Service) -> Any:
     """What answers for the services at one host and port. HttpService shows what it must have."""
-    if protocol == "http":
+    if service.protocol == "http":
         return HttpService
-    return importlib.import_module("fumehood.gateway." + protocol).SERVICE
+    if service.command:
+        return importlib.import_module("fumehood.gateway.mcp.local").LocalService
+    return importlib.import_module("fumehood.gateway." + service.protocol).SERVICE
 
 
 class Gateway:
@@ -53,8 +56,11 @@ class Gateway:
         self.dialer = Dialer(policy, environ)
         self.trust = Trust(policy, environ)
         self.protocols = sorted({service.protocol for service in policy.services.values()})
+        if any(service.command for service in policy.services.values()):
+            self.protocols.append("mcp_stdio")
+        self.server_boxes: Mapping[str, Any] = {}  # where each local MCP server runs
         self.credentials = {
-            name: service_class(service.protocol).credential(name, service, environ, self.dialer)
+            name: service_class(service).credential(name, service, environ, self.dialer)
             for name, service in policy.services.items()
         }
         self.services: dict[tuple[str, int], Any] = {}  # by host and port, once loaded
@@ -86,7 +92,7 @@ class Gateway:
         """Reads the secrets, and then sets up the services: a secret may say where its service is."""
         # Plain HTTP comes last, so that a host which it shares with a dialect is the dialect's to answer.
         for name, service in sorted(self.policy.services.items(), key=lambda x: x[1].protocol == "http"):
-            kind, credential = service_class(service.protocol), self.credentials[name]
+            kind, credential = service_class(service), self.credentials[name]
             await credential.load()
             self.stand_ins.append(credential.stand_in.encode())
             endpoint = kind.endpoint_for(name, service, credential)
@@ -100,6 +106,8 @@ class Gateway:
                 message = f"services.{name}: a service of another protocol is at {join_host_port(*place)}"
                 raise PolicyError(message, "give each its own host or port")
             self.services[place].add(name, service, credential)
+        for name, box in self.server_boxes.items():
+            await self.services[self.places[name]].start(box)
 
     def service_at(self, host: str, port: int) -> Any:
         """The one that is named for this place, or else one that claims many hosts, or None."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fumehood.gateway.fronts import Forker
     from fumehood.gateway.gateway import Gateway
     from fumehood.supervisor.box import Box
+    from fumehood.supervisor.local_servers import ServerBox
 
 DRAIN_SECONDS = 1
 UPDATED = ("rules", "network", "allow", "sources", "mode_is_stated")
@@ -33,6 +34,7 @@ class Egress:
         self.policy = box.request.policy
         self.network: Network | None = None
         self.gateway: Gateway | None = None
+        self.servers: dict[str, ServerBox] = {}
         self._authority: Authority | None = None
 
     def authority(self) -> "Authority":
@@ -80,6 +82,7 @@ class Egress:
         global forker
         forker = forker or Forker()
         self.gateway = Gateway(self.policy, self.authority(), self.outside(), forker, self.inside)
+        self.gateway.server_boxes = self.servers
 
         def add(prepared: tuple[dict[str, bytes], dict[str, str]]) -> None:
             files, env = prepared
@@ -182,6 +185,8 @@ class Egress:
             if part:
                 part.close()
         self.network = self.gateway = None
+        while self.servers:
+            self.servers.popitem()[1].box.end("closed")
 
 
 def with_rules_of(newer: Policy, current: Policy) -> Policy:

@@ -81,6 +81,7 @@ class Proceed(Message):
     plan: Plan | None
     refusal: Failure | None  # why there is no plan; that gets a log too
     umask: int
+    servers: dict[str, tuple[str, list[bytes]]] = {}  # each local MCP server's sandbox and command
 
 
 class Execute(Message, kw_only=True):

@@ -48,7 +48,7 @@ class Supervisor:
                 case messages.Start():
                     self.start(request, caller, fds)
                 case messages.Proceed() if (box := self.boxes.get(request.sandbox)) and not box.reason:
-                    box.attempt(lambda: box.proceed(request))
+                    box.attempt(lambda: self.proceed(box, request))
                 case messages.Proceed() if request.plan and request.plan.staging:  # made for a failed launch
                     from fumehood.supervisor.staging import conclude
 
@@ -85,6 +85,13 @@ class Supervisor:
             self.ticking = True
             self.reactor.later(TICK_SECONDS, self.tick)
         self.tidy(request)
+
+    def proceed(self, box: Box, request: messages.Proceed) -> None:
+        for name, (sandbox, argv) in request.servers.items():
+            from fumehood.supervisor.local_servers import ServerBox
+
+            box.egress.servers[name] = ServerBox(self.find(sandbox), argv)
+        box.proceed(request)
 
     def update_rules(self, box: Box, request: messages.UpdateRules, caller: Channel) -> None:
         def answer(error: BaseException | None) -> None:

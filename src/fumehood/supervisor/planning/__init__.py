@@ -1,6 +1,7 @@
 """Turns a policy into a plan. Reads the host, changes nothing, and is safe to call from any thread."""
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -20,7 +21,13 @@ from fumehood.supervisor.planning.trusted import Trusted, guard, trusted_paths
 __all__ = ["make_plan"]
 
 
-def make_plan(policy: Policy, workspace: str | None, state: str, events: str | None = None) -> Plan:
+def make_plan(
+    policy: Policy,
+    workspace: str | None,
+    state: str,
+    events: str | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Plan:
     """The plan for one sandbox. The state folder must exist by the time that the plan is applied."""
     policy.require_runnable()
     try:
@@ -37,7 +44,7 @@ def make_plan(policy: Policy, workspace: str | None, state: str, events: str | N
         workspace,
         state,
         cwd,
-        tuple([(name, value) for name in CONSULTED if (value := os.environ.get(name))]),
+        tuple([(name, value) for name in CONSULTED if (value := environ.get(name))]),
         os.geteuid(),
         os.getegid(),
     )
@@ -45,7 +52,7 @@ def make_plan(policy: Policy, workspace: str | None, state: str, events: str | N
     if plan.mode == "staged":  # after the cache, which does not watch the host's mounts
         plan = _staged(plan, policy.filesystem.staging, state)
     # Added last, so that the policy's values are never kept in the cache.
-    named = {name: os.environ[name] for name in policy.env.passed if name in os.environ} | policy.env.set
+    named = {name: environ[name] for name in policy.env.passed if name in environ} | policy.env.set
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
     return msgspec.structs.replace(plan, env=env, notes=plan.notes + policy.notes)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fumehood.errors import PolicyError
 from fumehood.policy.schema import Policy
+from fumehood.policy.services import Service
 from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.layout import Layout
 from fumehood.supervisor.planning.masks import Masks
@@ -28,10 +29,26 @@ def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
             if secret.file:
                 paths.append(Trusted("secret", f"{what}: the file", secret.file))
             paths += _command(what, secret.command, secret.folder)
+        paths += _command(f"services.{name}.command", service.command, service.folder)
+        if service.sandbox:
+            own = server_policy(name, service)
+            paths += [Trusted("file", f"services.{name}.sandbox", path) for path in own.sources]
+            paths += trusted_paths(own)
     paths += _command("approvals.notify", policy.approvals.notify, policy.approvals.folder)
     for index, decider in enumerate(policy.deciders):
         paths += [Trusted("file", f"deciders[{index}]: the file", path) for path in decider.files()]
     return tuple(paths)
+
+
+def server_policy(name: str, service: Service) -> Policy:
+    """That of a local MCP server's own sandbox."""
+    policy = Policy.load(service.sandbox) if service.sandbox else Policy()
+    if any(inner.command for inner in policy.services.values()):
+        raise PolicyError(f"services.{name}.sandbox: it has a local server of its own", "remove that one")
+    if policy.filesystem.mode not in (None, "ephemeral"):
+        remedy = "remove filesystem.mode, and grant absolute paths with filesystem.read or write"
+        raise PolicyError(f"services.{name}.sandbox: a local server has no workspace", remedy)
+    return policy
 
 
 def _command(what: str, argv: tuple[str, ...], folder: str) -> list[Trusted]:

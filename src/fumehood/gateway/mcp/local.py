@@ -1,0 +1,62 @@
+"""A local MCP server: decided as a remote one is, and then reached over standard input and output."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import msgspec
+
+from fumehood.gateway.dial import Dialer
+from fumehood.gateway.exchange import Outgoing
+from fumehood.gateway.mcp.child import Place
+from fumehood.gateway.mcp.service import McpService
+from fumehood.gateway.mcp.sessions import Sessions
+from fumehood.gateway.messages import Inspect
+from fumehood.gateway.pool import Pool
+from fumehood.gateway.secrets import Credential
+from fumehood.gateway.service import Call
+from fumehood.policy.services import Service
+from fumehood.protocols import http, mcp
+from fumehood.protocols.mcp_stdio import Outline
+
+
+class LocalService(McpService):
+    sessions: Sessions
+
+    @classmethod
+    def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
+        credential = Credential(name, service, environ, dialer)
+        url = f"http://{service.endpoint.host}{service.endpoint.path}"
+        credential.exposed = dict.fromkeys(service.expose, url)
+        return credential
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.outlines: dict[int, Outline] = {}  # by stream, while it is being answered
+
+    async def start(self, place: Place) -> None:
+        self.sessions = Sessions(self.routes[0].name, place, self.routes[0].credential)
+        self.pool = cast(Pool, self.sessions)
+        await self.sessions.start()
+
+    async def answer(self, stream: Any, first: Any) -> None:
+        self.outlines[id(stream)] = Outline()
+        try:
+            await super().answer(stream, first)
+        finally:
+            del self.outlines[id(stream)]
+
+    async def read_message(self, call: Call) -> mcp.Message:
+        message = await super().read_message(call)
+        if call.request.method == "POST":
+            found = await self.ask_front(call, Inspect(query=False, body=True, reader="mcp_stdio"))
+            for why in found.unreadable.values():
+                raise http.malformed(f"the message cannot go to a local server: {why[:200]}")
+            self.outlines[id(call.stream)] = msgspec.convert(found.attributes, Outline)
+        return message
+
+    async def forward(self, call: Call, request: Outgoing) -> None:
+        self.sessions.outlines[id(request)] = self.outlines[id(call.stream)]
+        try:
+            await super().forward(call, request)
+        finally:
+            del self.sessions.outlines[id(request)]

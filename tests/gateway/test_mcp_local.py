@@ -1,0 +1,333 @@
+"""Local MCP servers, with the official SDK on both sides and by hand where it would be too polite."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import fumehood
+from fumehood.protocols import mcp_stdio
+
+URL = "http://notes.fumehood.internal/mcp"
+SDK_SERVER = """
+import hashlib, os, socket
+import anyio
+from mcp.server.mcpserver import Context, MCPServer
+
+server = MCPServer("notes")
+
+@server.tool()
+def token() -> str:
+    secret = os.environ["NOTES_TOKEN"]
+    return f"{secret} {hashlib.sha256(secret.encode()).hexdigest()}"
+
+@server.tool()
+def reach(path: str, port: int) -> str:
+    with socket.socket() as sock:
+        return f"{os.path.exists(path)} {sock.connect_ex(('127.0.0.1', port)) == 0}"
+
+@server.tool()
+async def echo(text: str, ctx: Context) -> str:
+    await ctx.report_progress(1, 2, text[:10])
+    await anyio.sleep(0.1)
+    return text
+
+@server.tool()
+async def roots(ctx: Context) -> str:
+    return str((await ctx.session.list_roots()).roots[0].uri)
+
+@server.tool()
+def erase() -> str:
+    open("/tmp/erased", "w").close()
+    return "erased"
+
+server.run()
+"""
+SDK_CLIENT = """
+import asyncio, json, os, sys
+from mcp import Client, types
+
+async def list_roots(context):
+    return types.ListRootsResult(roots=[types.Root(uri="file:///project")])
+
+async def use(mode, word):
+    async with Client(os.environ["NOTES_URL"], mode=mode, list_roots_callback=list_roots) as client:
+        seen = {"version": client.protocol_version, "progress": []}
+
+        async def progress(done, total, message):
+            seen["progress"].append(message)
+
+        async def call(name, **args):
+            return (await client.call_tool(name, args, progress_callback=progress)).content[0].text
+
+        seen["echo"] = await call("echo", text=word * 40000) == word * 40000
+        seen["tools"] = sorted(tool.name for tool in (await client.list_tools()).tools)
+        seen["token"], seen["erase"] = await call("token"), await call("erase")
+        seen["reach"] = await call("reach", path=sys.argv[1], port=int(sys.argv[2]))
+        seen["erased"] = await call("reach", path="/tmp/erased", port=1)
+        seen["roots"] = await call("roots") if mode == "legacy" else None
+        return seen
+
+async def main():
+    print(json.dumps(await asyncio.gather(use("legacy", "a\\n"), use("auto", "b\\n"), use("auto", "c\\n"))))
+
+asyncio.run(main())
+"""
+# Answers `lines` with every line that it has read.
+PLAIN_SERVER = """
+import json, os, sys
+print("a banner", flush=True)
+lines = []
+for line in sys.stdin:
+    lines.append(line)
+    message = json.loads(line)
+    name, result = message.get("params", {}).get("name"), {}
+    if "id" not in message or name == "hang":
+        continue
+    if message["method"] == "tools/list":
+        result = {"tools": [{"name": n} for n in ("lines", "hang", "die", "flood", "chatter", "read")]}
+    elif name == "die":
+        sys.exit("cannot use " + os.environ["NOTES_TOKEN"])
+    elif name == "flood":
+        print("x" * (17 << 20), flush=True)
+    elif name == "chatter":
+        sys.stderr.write("noise\\n" * 200_000)
+    elif name == "read":
+        result = {"found": os.path.exists(message["params"]["arguments"]["path"]), "path": os.environ["PATH"]}
+    elif name == "lines":
+        result = {"lines": lines}
+    print(json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}), flush=True)
+"""
+
+
+@pytest.fixture
+def local(tmp_path, secret, own_python):
+    def document(source=PLAIN_SERVER, deny=(), **settings):
+        (tmp_path / "server.py").write_text(source)
+        service = {
+            "protocol": "mcp",
+            "command": ["python", str(tmp_path / "server.py")],
+            "secret": {"env": "TEST_SECRET"},
+            "secret_env": "NOTES_TOKEN",
+            "expose": ["NOTES_URL"],
+        }
+        rules = [{"effect": "allow", "action": "mcp:call", "resource": "notes/*"}]
+        rules += [{"effect": "deny", "action": "mcp:call", "resource": f"notes/{name}"} for name in deny]
+        return {"services": {"notes": service | settings}, "rules": rules}
+
+    return document
+
+
+def start(document, workspace):
+    return fumehood.Sandbox(fumehood.Policy.from_dict(document), workspace=workspace)
+
+
+def request(name, id=1, **arguments):
+    meta = {"io.modelcontextprotocol/protocolVersion": "2026-07-28"}
+    params = {"name": name, "arguments": arguments, "_meta": meta}
+    return {"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}
+
+
+def post(box, message, *options):
+    body = message if isinstance(message, str) else json.dumps(message)
+    curl = ["curl", "-sS", "-H", "Content-Type: application/json", "--data-binary", "@-", *options, URL]
+    return box.run(curl, input=body, timeout=30).stdout
+
+
+def call(box, name, **arguments):
+    return json.loads(post(box, request(name, **arguments)))
+
+
+def running(script):
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            found += [pid] * (os.fsencode(script) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"))
+        except OSError:
+            continue
+    return found
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 15
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def logs(home):
+    return [path.read_text() for path in home.rglob("*.jsonl")]
+
+
+def test_sdk_clients_of_both_revisions_use_a_server_that_alone_has_the_secret(
+    local, workspace, secret, tcp_server, tmp_path, fumehood_home
+):
+    import hashlib
+
+    host = tcp_server()
+    (workspace / "client.py").write_text(SDK_CLIENT)
+    with start(local(SDK_SERVER, deny=["erase"]), workspace) as box:
+        result = box.run(["python", "client.py", str(workspace / "client.py"), str(host.port)], timeout=90)
+        assert result.exit_code == 0, result.stderr
+        inside = box.run("env; cat /proc/*/environ /proc/*/cmdline").stdout
+        assert f"NOTES_URL={URL}" in inside
+        assert secret not in inside + result.stdout
+        assert running(tmp_path / "server.py")
+    clients = json.loads(result.stdout)
+    assert [seen["version"] for seen in clients] == ["2025-11-25", "2026-07-28", "2026-07-28"]
+    assert clients[0]["roots"] == "file:///project"
+    for seen, word in zip(clients, ("a\n", "b\n", "c\n"), strict=True):
+        assert seen["echo"] is True
+        assert seen["progress"] == [word * 5]
+        assert seen["token"] == f"{'*' * len(secret)} {hashlib.sha256(secret.encode()).hexdigest()}"
+        assert seen["tools"] == ["echo", "reach", "roots", "token"]
+        assert "denied" in seen["erase"]
+        assert seen["reach"] == seen["erased"] == "False False"
+    assert not host.connections
+    assert not running(tmp_path / "server.py")
+    assert not any(secret in log for log in logs(fumehood_home))
+    starts = [json.loads(log.splitlines()[0]) for log in logs(fumehood_home)]
+    assert sum({"parent": box.id, "service": "notes"} in event.values() for event in starts) == 1
+
+
+def test_a_body_with_line_breaks_is_one_line_and_keeps_its_id(local, workspace):
+    body = json.dumps(request("lines", id="mine", text="a\u2028b"), indent=1, ensure_ascii=False)
+    with start(local(), workspace) as box:
+        answer = json.loads(post(box, body.replace("\n", "\r\n")))
+        two = json.loads(post(box, json.dumps(request("lines")) + "\n" + json.dumps(request("die"))))
+        after = call(box, "lines")["result"]["lines"]
+    assert answer["id"] == "mine"
+    assert len(answer["result"]["lines"][-1].splitlines()) == 1
+    assert json.loads(answer["result"]["lines"][-1])["params"]["arguments"] == {"text": "a\u2028b"}
+    assert "error" in two
+    assert not any('"die"' in line for line in after)
+
+
+def test_a_call_is_cancelled_when_its_client_leaves(local, workspace):
+    with start(local(), workspace) as box:
+        call(box, "lines")
+        post(box, request("hang", id=77), "--max-time", "1")
+
+        def heard():
+            return list(map(json.loads, call(box, "lines")["result"]["lines"]))
+
+        assert eventually(lambda: any(m["method"] == "notifications/cancelled" for m in heard()))
+        params = {m["method"]: m["params"] for m in heard()}
+        [hung] = [m["id"] for m in heard() if m["params"].get("name") == "hang"]
+    assert params["notifications/cancelled"] == {"requestId": hung}
+
+
+def test_sessions_are_bounded_and_end_on_delete(local, workspace, tmp_path):
+    hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {}}
+    ping = hello | {"method": "ping"}
+    with start(local(), workspace) as box:
+        assert "initialize first" in post(box, ping)
+        heads = [post(box, hello, "-i").splitlines() for _ in range(9)]
+        first, *_, last = (line for head in heads for line in head if line.startswith("Mcp-Session-Id"))
+        assert "session has ended" in post(box, ping, "-H", first)
+        assert json.loads(post(box, ping, "-H", last))["result"] == {}
+        assert eventually(lambda: len(running(tmp_path / "server.py")) == 8)
+        box.run(["curl", "-X", "DELETE", "-H", last, URL])
+        assert eventually(lambda: len(running(tmp_path / "server.py")) == 7)
+
+
+def test_a_server_that_dies_fails_the_call_and_is_restarted_a_few_times(
+    local, workspace, secret, fumehood_home
+):
+    with start(local(), workspace) as box:
+        assert call(box, "chatter")["result"] == {}
+        assert "exited with code 1" in call(box, "die")["error"]["message"]
+        assert call(box, "lines")["result"]["lines"]
+        assert "more than 16 MiB" in call(box, "flood")["error"]["message"]
+        call(box, "die")
+        assert "failed 3 times" in call(box, "lines")["error"]["message"]
+    assert any("cannot use ****" in log for log in logs(fumehood_home))
+    assert not any(secret in log for log in logs(fumehood_home))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"command": ["/no/such/server"]}, "there is no program"),
+        ({"source": "import os; exit('bad token ' + os.environ['NOTES_TOKEN'])"}, "bad token ****"),
+        ({"secret": {"env": "NOT_SET_ANYWHERE"}}, "NOT_SET_ANYWHERE"),
+    ],
+)
+def test_a_server_that_cannot_start_refuses_the_launch(local, workspace, settings, cause):
+    with pytest.raises(fumehood.SetupError) as refusal:
+        start(local(**settings), workspace)
+    assert cause in refusal.value.message + refusal.value.remedy
+
+
+def test_files_that_the_agent_could_write_are_refused(local, workspace):
+    (workspace / "server.py").write_text(PLAIN_SERVER)
+    (workspace / "server.toml").write_text("")
+    editable = local(command=["python", str(workspace / "server.py")])
+    for document in (editable, local(sandbox=str(workspace / "server.toml"))):
+        with pytest.raises(fumehood.PolicyError, match="the workload could write it"):
+            start(document, workspace)
+    with start(editable | {"filesystem": {"protect": ["server.py"]}}, workspace) as box:
+        assert call(box, "read", path=str(workspace / "server.py"))["result"]["found"]
+        assert not call(box, "read", path=str(workspace / "server.toml"))["result"]["found"]
+
+
+def test_a_toolchain_that_the_agent_can_write_is_kept_from_the_server(local, workspace, monkeypatch):
+    (workspace / ".venv/bin").mkdir(parents=True)
+    (workspace / ".venv/pyvenv.cfg").write_text("")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{workspace}/.venv/bin")
+    with start(local(), workspace) as box:
+        assert str(workspace) in box.run("echo $PATH").stdout
+        result = call(box, "read", path=str(workspace / ".venv"))["result"]
+    assert not result["found"]
+    assert str(workspace) not in result["path"]
+
+
+def test_the_servers_own_policy_grants_it_more(local, workspace, outside, tmp_path):
+    (tmp_path / "server.toml").write_text(f'[filesystem]\nread = ["{outside}"]\n')
+    for settings, found in (({}, False), ({"sandbox": str(tmp_path / "server.toml")}, True)):
+        with start(local(**settings), workspace) as box:
+            assert call(box, "read", path=str(outside / "canary"))["result"]["found"] is found
+            assert box.run(["cat", outside / "canary"]).exit_code
+
+
+def test_the_server_ends_with_a_sandbox_that_ends_by_itself(local, workspace, tmp_path):
+    with start(local(), workspace) as box:
+        assert running(tmp_path / "server.py")
+        box.start(["true"], last=True).wait()
+        assert eventually(lambda: not running(tmp_path / "server.py"))
+
+
+def test_the_server_ends_when_the_caller_is_killed(local, workspace, tmp_path):
+    (tmp_path / "policy.json").write_text(json.dumps(local(PLAIN_SERVER + "import time; time.sleep(60)")))
+    run = ["run", "--policy", str(tmp_path / "policy.json"), "--", "sh", "-c", "echo up; sleep 60"]
+    command = [sys.executable, "-P", "-m", "fumehood", *run]
+    with subprocess.Popen(command, cwd=workspace, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as caller:
+        assert caller.stdout.readline() == b"up\n"
+        assert running(tmp_path / "server.py")
+        caller.send_signal(signal.SIGKILL)
+    assert eventually(lambda: not running(tmp_path / "server.py"))
+
+
+@pytest.mark.once
+def test_renumbering_changes_only_the_ids_and_gives_one_line():
+    chance = random.Random(5)
+    words = ["id", '"id":1', "é\u2028\x85", "\n\r", "\\", "}", "😀", ""]
+    for _ in range(500):
+        id, token = (chance.choice([chance.randint(-9, 1 << 70), chance.choice(words)]) for _ in range(2))
+        arguments = {chance.choice(words): [{"id": chance.choice(words)}, {}]}
+        params = {"arguments": arguments, "_meta": {"progressToken": token}}
+        pairs = [("id", id), ("method", "tools/call"), ("params", params), ("more", {})]
+        chance.shuffle(pairs)
+        style = {"indent": chance.choice([None, 1, "\t\r"]), "ensure_ascii": chance.random() < 0.5}
+        body = f" {json.dumps(dict(pairs), **style)}\n".encode()
+        found = mcp_stdio.outline(body)
+        assert json.loads(mcp_stdio.id_at(body, found.id)) == id
+        [line] = mcp_stdio.as_line(mcp_stdio.renumbered(body, 7, found.id, found.token)).decode().splitlines()
+        assert json.loads(line) == dict(pairs) | {"id": 7, "params": params | {"_meta": {"progressToken": 7}}}
+        assert mcp_stdio.read(None, body[: chance.randrange(len(body) - 1)], True, None)[1]
