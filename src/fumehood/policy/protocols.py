@@ -113,7 +113,7 @@ def settled(name: str, service: Service, resolve: Mapping[str, str]) -> Service:
         if service.secret and service.secret.aws_profile and service.protocol != "aws":
             raise PolicyError("only an aws service can use aws_profile", 'add protocol = "aws"')
         service = row.settle(service)
-        if service.expose and not service.secret:
+        if service.expose and not (service.secret or service.command):  # a local server exposes its URL
             raise PolicyError("expose is used, but there is no secret", 'add secret = { env = "NAME" }')
         if secret := service.secret:
             for url in filter(None, (service.url, secret.oauth and secret.oauth.token_url)):
