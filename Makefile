@@ -6,7 +6,7 @@ BIN := .venv/bin
 .PHONY: help demo test test-unprivileged test-cgroups lint format bench agentdojo venv
 
 help:
-	@echo "make demo                             build, test and commit in a sandbox, and verify its log"
+	@echo "make demo                             a misled agent tries three disasters, with and without the gateway"
 	@echo "make test [ARGS='pytest arguments']   the tests; as root, again as an ordinary user"
 	@echo "make test-unprivileged [ARGS=...]     as root: only the pass as an ordinary user"
 	@echo "make test-cgroups [ARGS=...]          as root: only the pass as an ordinary user with cgroups"
@@ -20,7 +20,7 @@ venv:
 demo:
 	@scripts/packages demo
 	@$(MAKE) -s venv
-	@$(BIN)/python examples/demo.py
+	@$(BIN)/fumehood demo
 
 test:
 	@scripts/test all $(ARGS)

@@ -194,8 +194,7 @@ def _seal(log: SessionLog, authority: Authority, state: str) -> None:
 
 
 def _action(name: str, resource: str, attributes: Attributes, *also: str) -> Action:
-    if name not in ACTIONS:
-        action_pattern(name)  # for its hint
+    if name not in ACTIONS and "*" in action_pattern(name):
         raise PolicyError(f"{name!r} is a pattern, not an action", 'name one, such as "tool:call"')
     if not isinstance(resource, str):
         raise PolicyError("the resource must be text", "for tool:call, pass the tool's name")
@@ -207,14 +206,15 @@ def _action(name: str, resource: str, attributes: Attributes, *also: str) -> Act
     if not isinstance(attributes, Mapping) or not all(isinstance(key, str) for key in attributes):
         raise PolicyError("attributes must be a mapping with text keys", 'write {"args": {"to": "anne"}}')
     (kind,) = kinds_of([name])
-    known = [*kind.fields, *(fixed.partition(".")[0] for fixed in kind.attributes)]
+    known = sorted(kind.roots)
     for key in attributes:
         if key.partition(".")[0] not in (*known, *also):  # a deny rule would never see {"to": ...}
             remedy = "put it under one of: " + ", ".join(known) if known else "leave it out"
             raise PolicyError(
                 f"{name} takes no attribute {key[:100]!r}", "call taint()" if key == "tainted" else remedy
             )
-    return Action(name, resource, {root: {} for root in known} | plain(attributes))
+    empty: dict[str, Any] = {root: {} for root in known if root not in (*kind.attributes, *kind.amounts)}
+    return Action(name, resource, empty | plain(attributes))
 
 
 def _seconds(at: object) -> float | None:

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from fumehood.errors import PolicyError, UnsupportedError
+from fumehood.errors import PolicyError
 from fumehood.policy import Policy
 
 SERVICES = {"api": {"url": "https://api.test"}}
@@ -65,8 +65,8 @@ def test_a_rule_that_is_wrong_or_could_never_match_is_refused(keys, words):
 
 
 @pytest.mark.parametrize("keys", [{"action": "git:push"}, {"action": "mcp:*"}])
-def test_what_is_not_built_is_refused_as_unsupported(keys):
-    with pytest.raises(UnsupportedError):
+def test_a_rule_needs_a_service_that_speaks_its_protocol(keys):
+    with pytest.raises(PolicyError, match="matches no service"):
         load(**keys)
 
 

@@ -16,6 +16,7 @@ from fumehood.evidence.state import state_folder
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
 from fumehood.policy.matching import place_of
+from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import shown, text
 from fumehood.policy.rules import Rule, action_pattern
 from fumehood.protocols import http
@@ -27,7 +28,7 @@ MAX_DEPTH = 64  # of --attributes, whose size the kernel bounds
 def check_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--policy", metavar="FILE", help="a policy file; default: $FUMEHOOD_POLICY")
-    add("action", metavar="ACTION", help="such as net:connect, http:GET or tool:call")
+    add("action", metavar="ACTION", help="such as net:connect, http:GET, postgres:select or aws:s3:GetObject")
     add("resource", metavar="RESOURCE", help="HOST:PORT, SERVICE/PATH, a tool or a file")
     add("--attributes", metavar="JSON", default="{}", help='such as {"json": {"title": "x"}}')
     add("--at", metavar="TIME", help="decide as at this time, such as 2030-01-31T02:30:00Z")
@@ -44,8 +45,8 @@ def check(args: argparse.Namespace) -> int:
     at = None if args.at is None else read_time(args.at)
     action = Action(action_pattern(args.action), text(args.resource), *read_attributes(args.attributes))
     ways = {"net": decide_connection, "http": decide_request, "file": decide_change}
-    way = ways.get(action.name.partition(":")[0])
-    decision = way(policy, at, action) if way else ask_rules(policy, at, action)
+    way = ways.get(action.name.partition(":")[0], ask_rules)
+    decision = no_such_service(policy, action) or way(policy, at, action)
     print_json({field: decision[field] for field in ("effect", "rule", "reason", "code", "remedy")})
     return STATUS[decision.effect]
 
@@ -92,6 +93,16 @@ def read_attributes(source: str) -> tuple[dict[str, Any], dict[str, str]]:
     return attributes, unreadable
 
 
+def no_such_service(policy: Policy, action: Action) -> Decision | None:
+    protocol, name = action.name.partition(":")[0], action.resource.partition("/")[0]
+    names = [name for name, service in policy.services.items() if service.protocol == protocol]
+    if protocol not in PROTOCOLS or name in names:
+        return None
+    remedy = f"start the resource with a service that speaks {protocol}: " + (", ".join(names) or "add one")
+    what = f"{protocol} service" if name in policy.services else "service"
+    return Decision("deny", None, f"there is no {what} {shown(name)}", "no_service", remedy)
+
+
 def ask_rules(policy: Policy, at: float | None, *actions: Action) -> Decision:
     authority = Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None, state=state_folder())
     with closing(authority):
@@ -125,9 +136,6 @@ def decide_connection(policy: Policy, at: float | None, action: Action) -> Decis
 def decide_request(policy: Policy, at: float | None, action: Action) -> Decision:
     """Takes the steps that the gateway takes, in its order."""
     name, _, rest = action.resource.partition("/")
-    if name not in policy.services:
-        remedy = "start the resource with the name of a service: " + (", ".join(policy.services) or "add one")
-        return Decision("deny", None, f"there is no service {shown(name)}", "no_service", remedy)
     if "?" in rest:
         raise PolicyError("a resource has no query", """give it as --attributes '{"query": {"a": "1"}}'""")
     try:

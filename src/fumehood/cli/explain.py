@@ -12,6 +12,7 @@ from fumehood.cli.output import limit_text, plain, print_json, table
 from fumehood.evidence.state import state_folder
 from fumehood.policy import Policy
 from fumehood.policy.deciders import decider_name
+from fumehood.policy.protocols import AWS_KEYS
 from fumehood.policy.rules import rule_name
 from fumehood.policy.services import Secret, Service
 from fumehood.policy.units import format_duration
@@ -105,6 +106,8 @@ def _source(secret: Secret | None) -> str | None:
         return None
     if secret.oauth:
         return f"oauth {secret.oauth.token_url}"
+    if secret.aws_profile:
+        return f"AWS profile {secret.aws_profile}"
     if secret.command:
         return f"command {secret.command[0]}"
     return f"env {secret.env}" if secret.env else f"file {secret.file}"
@@ -117,9 +120,29 @@ def _service(service: Service) -> dict[str, Any]:
         "url": service.url,
         "secret": _source(service.secret),
         "adds": adds + ["basic"] * bool(service.basic),
-        "expose": service.expose,
+        "expose": AWS_KEYS[:2] if service.protocol == "aws" else service.expose,
+        **_particulars(service),
         **{key: getattr(service, key) for key in DEFENCES},
     }
+
+
+def _particulars(service: Service) -> dict[str, Any]:
+    if service.protocol == "postgres":
+        return {"search_path": service.search_path}
+    if service.protocol == "aws":
+        return {"region": service.region}
+    if service.command:
+        return {"program": service.command[0], "secret_env": service.secret_env, "sandbox": service.sandbox}
+    return {}
+
+
+def _place(service: Service) -> str:
+    if service.url or service.protocol == "aws":
+        return service.url or "AWS's own endpoints"
+    to = service.endpoint
+    if service.command:
+        return f"http://{to.host}{to.path} (runs {service.command[0]})"
+    return f"{to.host}:{to.port}"
 
 
 def _print_network(policy: Policy) -> None:
@@ -131,9 +154,8 @@ def _print_network(policy: Policy) -> None:
     services = []
     for name, service in policy.services.items():
         facts = _service(service)
-        services.append(
-            (name, service.url, facts["secret"], ", ".join(facts["adds"]), " ".join(service.expose))
-        )
+        secret = facts["secret"], ", ".join(facts["adds"]), " ".join(facts["expose"])
+        services.append((name, service.protocol, _place(service), *secret))
     rules = []
     for index, rule in enumerate(policy.rules):
         tests = [f"when {', '.join(rule.when)}"] if rule.when else []
@@ -144,7 +166,7 @@ def _print_network(policy: Policy) -> None:
             (rule_name(rule, index), rule.effect, " ".join(rule.action), resources, "; ".join(tests))
         )
     _section(("HOST", "ACCESS"), hosts)
-    _section(("SERVICE", "URL", "SECRET", "ADDS", "STAND-IN"), services)
+    _section(("SERVICE", "PROTOCOL", "URL", "SECRET", "ADDS", "STAND-IN"), services)
     _section(("RULE", "EFFECT", "ACTION", "RESOURCE", "CONDITIONS"), rules)
 
 

@@ -17,6 +17,7 @@ FORMATTER = functools.partial(argparse.HelpFormatter, width=100)  # to ask the t
 # name: (module, summary). The module has `NAME_arguments(parser)` and `NAME(args)`; only it is imported.
 COMMANDS = {
     "run": ("run", "run a command in a fresh sandbox"),
+    "demo": ("demo", "watch a misled agent try three disasters, with and without the gateway"),
     "doctor": ("doctor", "try a real launch, and give a remedy for each failure"),
     "capabilities": ("doctor", "list what this host can enforce"),
     "init": ("init", "write a starter policy"),

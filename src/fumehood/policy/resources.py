@@ -44,7 +44,8 @@ def _local_error(kind: Kind, pattern: str, rule: "Rule", policy: "Policy") -> Po
             if to.host == host and to.port in (WEB_PORTS if port is None else (port,)):
                 return PolicyError(
                     f"{shown(pattern)} is the service {name}, to which net:connect rules do not apply",
-                    f'write action = "{service.protocol}:*" and resource = "{name}/**"; "HOST:*" covers the other ports',
+                    f'write action = "{service.protocol}:*" and resource = "{name}/**"; '
+                    '"HOST:*" covers the other ports',
                 )
     return None
 
@@ -113,9 +114,8 @@ def _postgres(pattern: str, name: str, base: str, rule: "Rule") -> PolicyError |
 
 def _aws(pattern: str, name: str, base: str, rule: "Rule") -> PolicyError | None:
     region = [*pattern.split("/"), ""][1]
-    if "**" in pattern.partition("/")[0] or re.fullmatch(r"[a-z]+(-[a-z]+)+-\d+|(aws-)?global|auto", region):
-        return None
-    if "*" in region:
+    starred = "*" in region or "**" in pattern.partition("/")[0]
+    if starred or re.fullmatch(r"[a-z]+(-[a-z]+)+-\d+|(aws-)?global|auto", region, re.IGNORECASE):
         return None
     return _never(pattern, f'the region comes second: "{name}/eu-west-1", or "{name}/*/BUCKET/**" for S3')
 

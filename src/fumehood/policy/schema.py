@@ -248,6 +248,7 @@ def _needs_proxy(policy: Policy) -> list[str]:
 def _offline(policy: Policy) -> Policy:
     """Without all that reaches the network. Secret files stay hidden."""
     files = [secret.file for s in policy.services.values() for secret in s.secrets() if secret.file]
+    files += [path for s in policy.services.values() for path in s.key_stores() if path != os.devnull]
     return replace(
         policy,
         filesystem=replace(policy.filesystem, hide=(*policy.filesystem.hide, *files)),

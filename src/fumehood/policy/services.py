@@ -108,6 +108,14 @@ class Service(msgspec.Struct, frozen=True):
             folder=self.folder or (anchor(folder, "") if self.command else ""),
         )
 
+    def key_stores(self) -> list[str]:
+        """Where the caller's own AWS keys may lie, whichever of them the service uses."""
+        if self.protocol != "aws":
+            return []
+        named = ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
+        paths = ("~/.aws", "~/.aws/credentials", "~/.aws/config", "~/.boto", *map(os.environ.get, named))
+        return [os.path.abspath(os.path.expanduser(path)) for path in paths if path]
+
     def secrets(self) -> Iterator[Secret]:
         """The secret, and those that it is obtained with."""
         if self.secret:

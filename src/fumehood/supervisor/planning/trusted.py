@@ -13,7 +13,7 @@ from fumehood.supervisor.planning.masks import Masks
 
 
 class Trusted(NamedTuple):
-    kind: str  # file, secret, program or argument
+    kind: str  # file, secret, store, program or argument
     what: str  # names it in a refusal
     path: str
     folder: str = ""  # where a command runs
@@ -29,6 +29,7 @@ def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
             if secret.file:
                 paths.append(Trusted("secret", f"{what}: the file", secret.file))
             paths += _command(what, secret.command, secret.folder)
+        paths += [Trusted("store", what, path) for path in service.key_stores()]
         paths += _command(f"services.{name}.command", service.command, service.folder)
         if service.sandbox:
             own = server_policy(name, service)
@@ -67,6 +68,10 @@ def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], 
         places = absolute if kind == "program" and "/" not in name else [""]
         for path in (os.path.join(folder, place, name) for place in places):
             found = host.trace(path)
+            if kind == "store":  # may be a folder, or missing
+                if stat.S_ISREG(found.mode) or found.is_dir:
+                    masks.add("hide", found, "holds AWS keys")
+                continue
             if kind == "argument" and not stat.S_ISREG(found.mode):
                 continue
             if any(layout.writable(p) and not masks.holds(p) for p in (found.real, *found.links)):
