@@ -13,7 +13,7 @@ MAX_BYTES = 1024 * 1024  # room for thousands of rules
 MAX_DEPTH = 16  # the format itself needs fewer than half as many levels
 MAX_KEY_PARTS = 64  # tomllib takes quadratic time and memory over a.b.c..., so this is checked first
 
-_LONG_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}"""
+_LONG_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.|(?!))*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}"""
 _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),

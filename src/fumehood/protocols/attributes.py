@@ -22,7 +22,7 @@ MAX_PAIRS = 1000  # where PHP and Express stop reading
 FORM = b"application/x-www-form-urlencoded"
 JSON_TYPE = re.compile(rb"application/json|text/json|[-\w.]+/[-\w.+]+\+json")
 CONTENT_TYPE = re.compile(
-    rb'([-\w.]+/[-\w.+]+)((?:[ \t]*;[ \t]*[-\w]+=(?:[-\w.+/]+|"[-\w.+/: ]*"))*+)[ \t;]*'
+    rb'([-\w.]+/[-\w.+]+)((?:[ \t]*;[ \t]*[-\w]+=(?:[-\w.+/]+|"[-\w.+/: ]*")|(?!))*+)[ \t;]*'
 )
 CHARSET = re.compile(rb'charset="?([^"; \t]*)')
 LOOKS_LIKE_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*+[{\[]")  # after any byte-order mark

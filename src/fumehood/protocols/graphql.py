@@ -8,12 +8,13 @@ MAX_DEPTH = 64
 
 # Parsers disagree on where a comment ends if it holds these, and on what they may be elsewhere.
 ODD = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f\x85\u2028\u2029]|\r(?!\n)")
+# Each possessive group ends in a branch that fails, or Python before 3.11.5 would misread it.
 TOKEN = re.compile(
-    r"""(?:[ \t\r\n,]++|\#[^\r\n]*+)*+(
+    r"""(?:[ \t\r\n,]++|\#[^\r\n]*+|(?!))*+(
       [_A-Za-z][_0-9A-Za-z]*+ | \.\.\. | [!$():=@\[\]{}] | \Z
-    | -?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?+(?:[eE][-+]?[0-9]++)?+(?![._0-9A-Za-z])
-    | "{3}(?:[^"\\]++|\\(?!\\*+"{3})|"(?!""))*+"{3}(?!")  # an escaped end is read in more ways than one
-    | "(?!"")(?:[^"\\\r\n]++|\\["\\/bfnrt]|\\u[0-9A-Fa-f]{4})*+"
+    | -?(?:0|[1-9][0-9]*+)(?:\.[0-9]++|(?!))?+(?:[eE][-+]?[0-9]++|(?!))?+(?![._0-9A-Za-z])
+    | "{3}(?:[^"\\]++|\\(?!\\*+"{3})|"(?!"")|(?!))*+"{3}(?!")  # an escaped end is read in more ways than one
+    | "(?!"")(?:[^"\\\r\n]++|\\["\\/bfnrt]|\\u[0-9A-Fa-f]{4}|(?!))*+"
     )""",
     re.VERBOSE,
 )

@@ -10,7 +10,7 @@ METHOD = re.compile(r"[A-Z][A-Z_-]{0,31}")  # upper case only: some servers take
 TARGET = re.compile(rb"/[^\x00-\x20\x7f#]*")
 TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-PLAIN_PATH = re.compile(rb"(?:/[\w~@:,=+-][\w~@:,=+.-]*+)*+/?")  # has nothing to decode or refuse
+PLAIN_PATH = re.compile(rb"(?:/[\w~@:,=+-][\w~@:,=+.-]*+|(?!))*+/?")  # has nothing to decode or refuse
 BAD_ESCAPE = re.compile(rb"%(?![0-9a-f]{2})|%[01].|%7f|%c[01]", re.I)  # C0 and C1 start overlong UTF-8
 ESCAPE = re.compile(rb"%[0-9a-fA-F]{2}|[\x80-\xff]")
 UNRESERVED = re.compile(rb"[\w.~-]")

@@ -17,10 +17,10 @@ TARGET = re.compile(rb"[\x21\x22\x24-\x7e\x80-\xff]++")  # no fragment
 AUTHORITY = re.compile(rb"(?:[-._0-9A-Za-z]{1,255}|\[[.:0-9A-Fa-f]{2,45}\])(?::[0-9]{1,5})?")
 LENGTH = re.compile(rb"[0-9]{1,18}")
 REQUEST_LINE = re.compile(rb"(?:\r\n)?(%s) (%s) HTTP/1\.([01])\r\n" % (_TOKEN, TARGET.pattern))
-FIELDS = re.compile(rb"(?:%s:%s\r\n)*+\r\n" % (_TOKEN, _TEXT))
+FIELDS = re.compile(rb"(?:%s:%s\r\n|(?!))*+\r\n" % (_TOKEN, _TEXT))
 ABSOLUTE = re.compile(rb"(?i)http(s?)://([^/?]*)(.*)")
 CHUNK_LINE = re.compile(
-    rb'([0-9A-Fa-f]{1,15})(?:;%s(?:=(?:%s|"[ !#-\[\]-~]*+"))?)*+\r\n' % (_TOKEN, _TOKEN),
+    rb'([0-9A-Fa-f]{1,15})(?:;%s(?:=(?:%s|"[ !#-\[\]-~]*+"))?|(?!))*+\r\n' % (_TOKEN, _TOKEN),
 )
 BARE_LF = re.compile(rb"(?<!\r)\n")
 

@@ -15,7 +15,7 @@ MAX_PADDING = 256  # some servers skip any amount of white space, so it must not
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 _SPACE = rb"[\t\x0b\x0c\r \x1c-\x1f\x85\xa0]"  # all that some server splits a request line at
-START = re.compile(rb"((?:\n|%s)*+)([!-~]*+)(%s*+)([^\n]*+)(\n?)" % (_SPACE, _SPACE))
+START = re.compile(rb"((?:\n|%s|(?!))*+)([!-~]*+)(%s*+)([^\n]*+)(\n?)" % (_SPACE, _SPACE))
 METHODS = {verb.encode() for verb in KINDS["http"].verbs}  # some servers take these without a version
 TARGET = re.compile(rb"(?i)/|https?://")
 VERSION = re.compile(rb"(?i)%sHTTP/[0-9]" % _SPACE)
