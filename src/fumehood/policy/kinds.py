@@ -28,7 +28,7 @@ NET = Kind(("connect",), "host")
 HTTP = Kind(
     tuple(_METHODS.split()), "service", ("query", "json", "form"), ("graphql.operation", "graphql.fields")
 )
-GIT = Kind(("fetch", "push", "delete"), "service")
+GIT = Kind(("fetch", "push", "delete"), "service", attributes=("options",))
 POSTGRES = Kind(
     ("select", "insert", "update", "delete", "truncate", "ddl", "call", "admin"),
     "service",
