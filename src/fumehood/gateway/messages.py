@@ -102,7 +102,30 @@ class End(Message):
     trailers: Headers = []
 
 
+# One PostgreSQL session is one stream: Login, then SearchPath, then data both ways.
+
+
+class Login(Message):
+    connection: int
+    parameters: dict[str, str]
+
+
+class LoginCancel(Message):
+    """In place of Login: stop what the session with this key is running."""
+
+    connection: int
+    key: bytes
+
+
+class SearchPath(Message):
+    """The session has begun, and its SQL is to be read with these schemas."""
+
+    schemas: tuple[str, ...]
+
+
 Decoder = msgspec.msgpack.Decoder
 ORDERS: "Decoder[Any]" = Decoder(Serve | Screen)
-FROM_FRONT: "Decoder[Any]" = Decoder(Cleared | Refused | Closed | Request | Inspected | End)
-TO_FRONT: "Decoder[Any]" = Decoder(Inspect | Continue | Response | End)
+FROM_FRONT: "Decoder[Any]" = Decoder(
+    Cleared | Refused | Closed | Request | Inspected | Login | LoginCancel | End
+)
+TO_FRONT: "Decoder[Any]" = Decoder(Inspect | Continue | Response | SearchPath | End)

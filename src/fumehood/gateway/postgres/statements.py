@@ -1,0 +1,147 @@
+"""Statements as the supervisor knows them, and what the policy says of them. No SQL gets into the log."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from fumehood.model import Action, Decision
+from fumehood.protocols.postgres import steps, wire
+
+if TYPE_CHECKING:
+    from fumehood.gateway.gateway import Gateway
+
+CHANGES = ("postgres:insert", "postgres:update", "postgres:delete")  # what a command tag counts
+WRITES = (*CHANGES, "postgres:truncate", "postgres:ddl", "postgres:call", "postgres:admin")
+VERBS = {name.partition(":")[2]: name for name in ("postgres:select", *WRITES)}
+NO_RULE = "no rule can allow this: do without it"
+
+
+class Failure(Exception):
+    """The statement fails with this ErrorResponse, and the session goes on."""
+
+    def __init__(self, response: bytes) -> None:
+        self.response = response
+
+
+class Statement(msgspec.Struct):
+    text: bytes
+    kind: str = "other"
+    actions: list[Action] = []
+    writes: bool = False
+    countable: bool = False
+    name: bytes = b""
+    source: bytes = b""  # of the prepared statement that an EXECUTE runs
+    resumes: list[Action] = []  # those of the cursor that a FETCH reads
+
+
+class Portal(msgspec.Struct):
+    statement: Statement
+    bind: steps.Bind | None  # kept until it is decided, for the person who may be asked
+    started: bool = False
+    rest: list[bytes] | None = None  # under a budget it runs to its end at once, and is then served from here
+
+
+def denial(decision: Decision, sqlstate: str = "42501", severity: str = "ERROR", told: str = "") -> bytes:
+    return wire.error(sqlstate, f"fumehood: {told or decision.reason} (event {decision.event})", 0, severity)
+
+
+class Judge:
+    """For all the sessions of one service in one sandbox."""
+
+    def __init__(self, gateway: "Gateway", service: str, untrusted: bool) -> None:
+        self.gateway, self.authority = gateway, gateway.authority
+        self.service, self.untrusted = service, untrusted
+        self.held = 0  # bytes that the sessions keep
+        self.rules: object = None
+        self.no_writes = True
+
+    def read_only(self) -> bool:
+        if (rules := self.authority.rules) is not self.rules:
+            self.no_writes = not any(rules.could_allow(name, self.service + "/*") for name in WRITES)
+            self.rules = rules
+        return self.no_writes
+
+    def refusal(self, code: str, reason: str, remedy: str = NO_RULE, about: Action | None = None) -> Failure:
+        action = about or Action("postgres:statement", self.service)
+        return Failure(denial(self.authority.refuse(action, code, reason, remedy)))
+
+    def read(self, sql: steps.Sql) -> list[Statement]:
+        if sql.error:
+            sqlstate, message, position = sql.error  # the message may quote the text, so it is not logged
+            self.refusal("unreadable", "the SQL could not be read", "correct it: the client was told why")
+            raise Failure(wire.error(sqlstate[:5], message, position))
+        found = []
+        for part in sql.parts:
+            if part.kind == "forbidden":
+                raise self.refusal("forbidden", part.name[:200])
+            actions = [
+                Action(VERBS[verb], f"{self.service}/{name}", attributes)
+                for verb, name, attributes in part.actions
+            ]
+            text = sql.text[part.start : part.end]
+            found.append(Statement(text, part.kind, actions, part.writes, part.countable, part.name.encode()))
+        return found
+
+    async def screen(self, statement: Statement) -> None:
+        """Raises for what is denied outright, which must not even be prepared: that takes locks."""
+        authority = self.authority
+        for action in statement.actions:
+            if authority.by_rules(authority.as_known(action), True).effect == "deny":
+                return self.expect(await authority.authorize(statement.actions, deferred=("rows",)))
+        if statement.writes and not statement.actions and self.read_only():
+            reason = "no rule allows a write, so transactions are read-only"
+            raise self.refusal("read_only", reason, "add a rule that allows the write")
+
+    def expect(self, decision: Decision) -> None:
+        if decision.effect != "allow":
+            raise Failure(denial(decision))
+
+    def counted(self, statement: Statement) -> list[Action]:
+        """The actions whose rows a budget wants. Raises if they cannot be counted."""
+        if not self.authority.budgets:
+            return []
+        changing = (action for action in statement.actions if action.name != "postgres:select")
+        counted = [action for action in changing if self.authority.counts(action, "rows")]
+        if counted and not statement.countable:
+            reason = "a budget counts rows, and those that this statement changes cannot be counted"
+            remedy = "make each change a plain INSERT, UPDATE or DELETE, or narrow the budget"
+            raise self.refusal("uncountable", reason, remedy, counted[0])
+        return counted
+
+    async def pay(self, counted: Sequence[Action], completion: bytes) -> None:
+        """An upsert is two actions with one count, which a budget that covers both is charged once."""
+        rows, charged, actions = int(completion[5:-1].rpartition(b" ")[2]), set[str](), []
+        budgets = self.authority.budgets.compiled if self.authority.budgets else []
+        for action in counted:
+            known = self.authority.as_known(action)
+            names = {one.name for one, compiled in budgets if "rows" in one.sum and compiled.covers(known)}
+            amount = rows if action.name in CHANGES and not names <= charged else 0
+            charged |= names if amount else set()
+            actions.append(msgspec.structs.replace(action, attributes=action.attributes | {"rows": amount}))
+        self.expect(await self.authority.spend(actions, "rows"))
+
+
+def shown(text: bytes, statements: Sequence[Statement], bind: steps.Bind | None) -> dict[str, Any]:
+    """For the person who is asked."""
+    found: dict[str, Any] = {"sql": text.decode(errors="backslashreplace")}
+    if sources := [one.source.decode(errors="backslashreplace") for one in statements if one.source]:
+        found["prepared"] = sources
+    if bind and bind.values:
+        formats = bind.formats if len(bind.formats) == len(bind.values) else None
+        formats = formats or (bind.formats[:1] or [0]) * len(bind.values)
+        found["parameters"] = list(map(parameter, bind.values, formats))
+    return found
+
+
+def parameter(value: bytes | None, binary: int) -> object:
+    """What a binary value means depends on a type that only the server knows, so it is shown each way."""
+    if value is None:
+        return None
+    text = value.decode(errors="backslashreplace")
+    if not binary:
+        return text
+    readings: dict[str, object] = {"binary": value.hex()}
+    if len(value) in (2, 4, 8):
+        readings["as_integer"] = int.from_bytes(value, signed=True)
+    return readings | ({"as_text": text} if text.isprintable() else {})

@@ -1,0 +1,1 @@
+"""PostgreSQL: its wire protocol, and what a statement would do."""

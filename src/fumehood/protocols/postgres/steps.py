@@ -1,0 +1,96 @@
+"""What a PostgreSQL client asks for, as the front tells it to the supervisor: one step for each message."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+MAX_MESSAGE = 64 * 1024 * 1024  # of one message from a client, with all its parameters
+MAX_BATCH = 2 * MAX_MESSAGE  # room for what is said about its SQL too
+
+Int16 = Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
+Int32 = Annotated[int, msgspec.Meta(ge=0, le=0xFFFFFFFF)]
+
+
+class Part(msgspec.Struct, array_like=True):
+    """One statement of a text, as sql.py describes it."""
+
+    start: int
+    end: int
+    kind: str
+    actions: list[tuple[str, str, dict[str, Any]]]
+    writes: bool
+    countable: bool
+    name: str
+
+
+class Sql(msgspec.Struct, array_like=True):
+    text: bytes
+    parts: list[Part]
+    error: tuple[str, str, int] | None = None  # SQLSTATE, message and position, if it could not be read
+
+
+class Step(msgspec.Struct, array_like=True, tag=str.lower):
+    pass
+
+
+class Query(Step):
+    sql: Sql
+
+
+class Parse(Step):
+    name: bytes
+    sql: Sql
+    types: list[Int32]
+
+
+class Bind(Step):
+    portal: bytes
+    statement: bytes
+    formats: list[Int16]
+    values: list[bytes | None]
+    result_formats: list[Int16]
+
+
+class Describe(Step):
+    portal: bool  # or else a statement
+    name: bytes
+
+
+class Close(Step):
+    portal: bool
+    name: bytes
+
+
+class Execute(Step):
+    portal: bytes
+    most: Int32  # rows; 0 for all
+
+
+class CopyData(Step):
+    data: bytes
+
+
+class CopyEnd(Step):
+    failure: bytes | None
+
+
+class Flush(Step):
+    pass
+
+
+class Sync(Step):
+    pass
+
+
+class FastPath(Step):
+    pass
+
+
+class Terminate(Step):
+    pass
+
+
+Extended = Parse | Bind | Describe | Close | Execute | Flush | Sync
+STEPS: "msgspec.msgpack.Decoder[list[Any]]" = msgspec.msgpack.Decoder(
+    list[Query | Extended | CopyData | CopyEnd | FastPath | Terminate]
+)
