@@ -191,7 +191,7 @@ class Sandbox:
         """Plans here, where the caller's PATH, environment and working folder are."""
         state = self._state_folder
         try:
-            plan = make_plan(policy, workspace, state, events and os.fspath(events), self._environ)
+            plan = make_plan(policy, workspace, state, os.fspath(events) if events else None, self._environ)
             if policy.filesystem.home:
                 os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
             for name, service in policy.services.items():

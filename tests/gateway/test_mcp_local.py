@@ -1,5 +1,6 @@
 """Local MCP servers, with the official SDK on both sides and by hand where it would be too polite."""
 
+import hashlib
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -88,6 +90,11 @@ for line in sys.stdin:
     lines.append(line)
     message = json.loads(line)
     name, result = message.get("params", {}).get("name"), {}
+    if message["method"] in ("notifications/initialized", "subscriptions/listen"):
+        meta = {"io.modelcontextprotocol/subscriptionId": message["id"]} if "id" in message else {}
+        news = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed", "params": {"_meta": meta}}
+        print(json.dumps(news), flush=True)
+        continue
     if "id" not in message or name == "hang":
         continue
     if message["method"] == "tools/list":
@@ -144,6 +151,11 @@ def call(box, name, **arguments):
     return json.loads(post(box, request(name, **arguments)))
 
 
+def open_session(box):
+    head = post(box, {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {}}, "-i")
+    return next(line for line in head.splitlines() if line.startswith("Mcp-Session-Id"))
+
+
 def running(script):
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
@@ -168,8 +180,6 @@ def logs(home):
 def test_sdk_clients_of_both_revisions_use_a_server_that_alone_has_the_secret(
     local, workspace, secret, tcp_server, tmp_path, fumehood_home
 ):
-    import hashlib
-
     host = tcp_server()
     (workspace / "client.py").write_text(SDK_CLIENT)
     with start(local(SDK_SERVER, deny=["erase"]), workspace) as box:
@@ -223,13 +233,43 @@ def test_a_call_is_cancelled_when_its_client_leaves(local, workspace):
     assert params["notifications/cancelled"] == {"requestId": hung}
 
 
+def test_notifications_reach_the_stream_that_asked_for_them(local, workspace):
+    listen = request("", id="mine") | {"method": "subscriptions/listen"}
+    with start(local(), workspace) as box:
+        event = json.loads(post(box, listen, "-N", "--max-time", "2").partition("data: ")[2])
+        session = open_session(box)
+        post(box, {"jsonrpc": "2.0", "method": "notifications/initialized"}, "-H", session)
+        heard = box.run(["curl", "-N", "--max-time", "1", "-H", session, URL]).stdout
+    assert event["params"]["_meta"] == {"io.modelcontextprotocol/subscriptionId": "mine"}
+    assert "notifications/tools/list_changed" in heard
+
+
+def test_a_session_cancels_its_own_call_and_no_other(local, workspace):
+    cancel = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": "slow"}}
+    with start(local(), workspace) as box, ThreadPoolExecutor() as threads:
+        mine, other = open_session(box), open_session(box)
+        slow = threads.submit(post, box, request("hang", id="slow"), "-H", mine)
+        assert eventually(lambda: "hang" in post(box, request("lines"), "-H", mine))
+        post(box, cancel, "-H", other)
+        assert "cancelled" not in post(box, request("lines"), "-H", mine)
+        post(box, cancel, "-H", mine)
+        assert json.loads(slow.result())["id"] == "slow"
+        assert "cancelled" in post(box, request("lines"), "-H", mine)
+
+
+def test_a_server_needs_no_secret(local, workspace):
+    document = local()
+    del document["services"]["notes"]["secret"], document["services"]["notes"]["secret_env"]
+    with start(document, workspace) as box:
+        assert box.run("echo $NOTES_URL").stdout == URL + "\n"
+        assert call(box, "lines")["result"]["lines"]
+
+
 def test_sessions_are_bounded_and_end_on_delete(local, workspace, tmp_path):
-    hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {}}
-    ping = hello | {"method": "ping"}
+    ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
     with start(local(), workspace) as box:
         assert "initialize first" in post(box, ping)
-        heads = [post(box, hello, "-i").splitlines() for _ in range(9)]
-        first, *_, last = (line for head in heads for line in head if line.startswith("Mcp-Session-Id"))
+        first, *_, last = (open_session(box) for _ in range(9))
         assert "session has ended" in post(box, ping, "-H", first)
         assert json.loads(post(box, ping, "-H", last))["result"] == {}
         assert eventually(lambda: len(running(tmp_path / "server.py")) == 8)

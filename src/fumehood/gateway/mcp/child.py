@@ -231,7 +231,7 @@ class Child:
 
 def fields(parent: dict[str, Raw], key: str) -> dict[str, Raw]:
     value = parent.get(key)
-    return decode(value) if value and memoryview(value)[:1] == b"{" else {}
+    return decode(value) if value and memoryview(value)[0] == ord("{") else {}
 
 
 def number_in(parent: dict[str, Raw], key: str) -> int:

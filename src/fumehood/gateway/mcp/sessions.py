@@ -124,7 +124,7 @@ class Sessions:
             oldest = min(idle, key=lambda key: (is_heard(self.sessions[key]), self.sessions[key].used))
             self.sessions.pop(oldest).stop("made room for a newer session")
         session = os.urandom(16).hex().encode()
-        child = self.sessions[session] = self.others.pop(SPARE, None) or self.spawn()
+        child = self.sessions[session] = self.others.pop(SPARE) if SPARE in self.others else self.spawn()
         reply.headers.append((b"Mcp-Session-Id", session))
         return child
 
