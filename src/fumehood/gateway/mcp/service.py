@@ -61,7 +61,7 @@ class McpService(HttpService):
         return message
 
     def actions_of(self, message: mcp.Message, service: str) -> list[Action]:
-        """None if it needs no rule. What the front found must fit the method that it names."""
+        """Empty if it needs no rule."""
         names, method = message.names, message.method
         free = (*mcp.NEED_NO_RULE, *mcp.NOTIFICATIONS, *WITHOUT_BODY.values(), mcp.ANSWER)
         if not names and method in (*free, "subscriptions/listen"):
@@ -175,6 +175,7 @@ class McpService(HttpService):
             listed = [old or tool for old, tool in zip(pinned, listed, strict=True)]
             for old in filter(None, pinned):
                 authority.log("tool.changed", resource=f"{route.name}/{old['name']}"[:300])
+        listed = [e for e in listed if e["name"] not in ("*", "**")]  # to could_allow, these mean any name
         return [e for e in listed if authority.rules.could_allow(ACTIONS[kind], f"{route.name}/{e['name']}")]
 
     async def forward(self, call: Call, request: Outgoing) -> None:
