@@ -60,7 +60,7 @@ def test_every_method_that_the_official_sdk_sends_is_known():
         (b'"id":1', b'"id":true'),
         (b'"id":1', b'"id":1,"result":{}'),
         (b'"method"', b'"Method"'),
-        (b"arguments", "argumentſ".encode()),
+        (b"arguments", "argument\u017f".encode()),
         (b'"to"', b'"t\\u006f":1,"to"'),
         (b'"send"', b'"send\\u0000"'),
         (b'"send"', b'["send"]'),
