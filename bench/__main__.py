@@ -11,7 +11,7 @@ from pathlib import Path
 from bench.harness import measure, report
 
 # Each is a module here, whose `comparisons(folder)` yields what to measure.
-GROUPS = ["launch", "live", "cli", "job", "requests", "bulk", "memory", "decision"]
+GROUPS = ["launch", "live", "cli", "job", "requests", "bulk", "memory", "decision", "postgres"]
 
 
 def main() -> int:
