@@ -38,6 +38,7 @@ class Action(Record, frozen=True):
     resource: str
     attributes: dict[str, Any] = {}  # nested: the attribute json.title is attributes["json"]["title"]
     unreadable: dict[str, str] = {}  # why, for each top-level attribute that was sent but could not be parsed
+    literal: bool = False  # no server decodes or tidies the resource; always so for postgres and aws
 
 
 class Decision(Record, frozen=True):

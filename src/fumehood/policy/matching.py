@@ -191,18 +191,16 @@ class Section:
         for spelling in (host, "127.0.0.1", "::1") if host == "localhost" else (host,):
             yield from (t for t in self.narrow.near(spelling[::-1].split(".")) if t.has_host(spelling))
 
-    def for_path(self, path: str, budget: Budget) -> list[Target]:
+    def for_path(self, path: str, budget: Budget, literal: bool = False) -> list[Target]:
         found = [t for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, budget)]
         if self.wide.below or self.wide.targets:
-            for reading in self._readings(path, budget):
+            for reading in self._as_named(path) if literal or self.kind.literal else readings(path, budget):
                 near = self.wide.near(reading.split("/"))
                 budget.spend(len(near) + len(reading) // 16)
                 found += [t for t in near if t.pattern.matches(reading, budget)]
         return found
 
-    def _readings(self, path: str, budget: Budget) -> set[str]:
-        if not self.kind.literal:
-            return readings(path, budget)
+    def _as_named(self, path: str) -> set[str]:
         service, _, name = (path := path.casefold()).partition("/")
         # A slash in a quoted SQL name must not take it out of `schema.*`.
         return {path, f"{service}/{name.replace('/', '%2f')}"} if self.kind is POSTGRES else {path}
@@ -265,7 +263,9 @@ class Rulebook:
         if name == "net:connect":
             host, port = place_of(path)
             return [t.rule for t in self.for_host(host) if t.ports is None or port in t.ports]
-        rules = [t.rule for section in self.sections(name) for t in section.for_path(path, budget)]
+        rules = [
+            t.rule for section in self.sections(name) for t in section.for_path(path, budget, action.literal)
+        ]
         if name not in self.by_action and name.startswith("http:"):  # some servers take `delete` for DELETE
             word, _, verb = name.partition(":")
             usual = self.sections(f"{word}:{verb.upper()}")

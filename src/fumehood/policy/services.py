@@ -96,8 +96,11 @@ class Service(msgspec.Struct, frozen=True):
     def claims(self, host: str, port: int | None = None) -> bool:
         """Whether a connection to this canonical host is the service's. With no port, whether any is."""
         to = self.endpoint
-        anywhere = self.protocol == "aws" and not self.url and host.endswith(AWS_DOMAINS)
-        return (anywhere or host == to.host) and port in (None, to.port)
+        if self.protocol == "aws" and not self.url:
+            from fumehood.policy.aws_hosts import place_of
+
+            return port in (None, to.port) and host.endswith(AWS_DOMAINS) and place_of(host) is not None
+        return host == to.host and port in (None, to.port)
 
     def anchored(self, folder: str) -> "Service":
         """With its paths starting at `folder`, unless an earlier file has settled them."""
