@@ -82,6 +82,7 @@ class Call:
 class HttpService:
     """The services that share a host and port. A dialect of HTTP overrides the steps of `answer`."""
 
+    call_class = Call
     front = "http"  # the module of gateway/front that serves its connections
     whole_host = False  # whether it answers for the http services on its host's other ports too
 
@@ -112,7 +113,7 @@ class HttpService:
     async def answer(self, stream: Stream, first: Any) -> None:
         if not isinstance(first, Request):
             return
-        call = Call(stream, first, self.routes[-1], self.gateway.host_of(first.connection))
+        call = self.call_class(stream, first, self.routes[-1], self.gateway.host_of(first.connection))
         try:
             request = self.check(call)
             try:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from fumehood.errors import PolicyError
 from fumehood.gateway.sources import read_file
 from fumehood.policy import Policy
+from fumehood.policy.services import AWS_DOMAINS
 
 if TYPE_CHECKING:
     from fumehood.gateway.certificates import CertificateAuthority
@@ -48,6 +49,8 @@ class Trust:
         if hosts := {service.endpoint.host for service in policy.services.values() if service.endpoint.tls}:
             from fumehood.gateway import certificates  # slow to import
 
+            if any(service.protocol == "aws" and not service.url for service in policy.services.values()):
+                hosts |= {domain.removeprefix(".") for domain in AWS_DOMAINS}
             self.ca = certificates.CertificateAuthority(hosts)
             own.append(self.ca.der)
         if own:
