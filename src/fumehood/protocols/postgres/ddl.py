@@ -9,7 +9,7 @@ from fumehood.protocols.postgres.tree import Node, dotted, strings, table_name
 
 _ORDINARY = words(
     "CreateStmt CreateTableAsStmt AlterTableStmt IndexStmt ViewStmt CreateSeqStmt AlterSeqStmt",
-    "CompositeTypeStmt RefreshMatViewStmt",
+    "CompositeTypeStmt RefreshMatViewStmt ReturnStmt",
 )
 _NAMED_BY = {"CreateEnumStmt": "typeName", "AlterEnumStmt": "typeName", "CreateDomainStmt": "domainname"}
 _OBJECTS = words(

@@ -13,9 +13,9 @@ _SEQUENCE = re.compile(rf"(?:{_PART}\.)?{_PART}")
 
 
 class Needs:
-    def __init__(self, search_path: tuple[str, ...], read_only: bool, steps: int) -> None:
+    def __init__(self, search_path: tuple[str, ...], steps: int) -> None:
         self.search_path = search_path
-        self.read_only = read_only
+        self.leaves_read_only = False
         self.steps = steps
         self._actions: dict[tuple[Any, ...], SqlAction] = {}
 
@@ -79,11 +79,16 @@ class Needs:
 
     def setting(self, name: str, values: list[str] | None) -> None:
         name = name.lower()
-        if name in settings.PINNED:
-            if not settings.keeps_pin(name, values, self.search_path, self.read_only):
-                raise ForbiddenError(f"the setting {name} cannot be changed")
+        if name in settings.READ_ONLY:  # only the session knows whether it is held to this
+            self.leaves_read_only |= not settings.keeps_pin(name, values, self.search_path)
+        elif name in settings.PINNED:
+            self._pin(name, values)
         elif name not in settings.HARMLESS:
             self.admin(f"set_{name}")
+
+    def _pin(self, name: str, values: list[str] | None) -> None:
+        if not settings.keeps_pin(name, values, self.search_path):
+            raise ForbiddenError(f"the setting {name} cannot be changed")
 
     def _set_config(self, arguments: list[Node]) -> None:
         name, value = (*map(constant, arguments), None, None)[:2]
@@ -93,9 +98,9 @@ class Needs:
         if name == "search_path" and value:
             # Here the server splits the text and folds its case, which SET does not.
             plain = re.fullmatch(r"[a-z0-9_]+(, ?[a-z0-9_]+)*", value)
-            self.setting(name, value.replace(" ", "").split(",") if plain else [])
+            self._pin(name, value.replace(" ", "").split(",") if plain else [])
         elif name in settings.PINNED:
-            self.setting(name, [] if value is None else [value])
+            self._pin(name, [] if value is None else [value])
         elif name != "jit":  # asyncpg turns it off while it looks up types
             self.admin("set_config")
 

@@ -19,13 +19,11 @@ PINNED = READ_ONLY | words(
 _ON = words("on true yes 1")
 
 
-def keeps_pin(name: str, values: list[str] | None, search_path: tuple[str, ...], read_only: bool) -> bool:
+def keeps_pin(name: str, values: list[str] | None, search_path: tuple[str, ...]) -> bool:
     """Whether statements still mean what they are judged to mean once this pinned setting has `values`.
 
     None is RESET, which goes back to the value given at login.
     """
-    if name in READ_ONLY and not read_only:
-        return True
     if values is None:
         return name != "transaction_read_only"  # before version 16, resetting it turns it off
     if name == "search_path":

@@ -34,7 +34,7 @@ class Statement(msgspec.Struct, frozen=True):
     end: int  # before the semicolon
     kind: str
     actions: list[SqlAction] = []
-    writes: bool = False  # it needs something other than `select`
+    writes: bool = False  # it needs more than `select`; or, with no actions, it asks for READ WRITE
     countable: bool = False  # the row count in its command tag is exactly what it changes
     name: str = ""  # of the prepared statement, savepoint or cursor; for "forbidden", the reason
 
@@ -43,7 +43,7 @@ class Statement(msgspec.Struct, frozen=True):
 # these delimiters are a number. No number affects what a query needs.
 _NOT_PLAIN = re.compile(rb"[^A-Za-z0-9_ \t\n,;().*=<>+-]|--")
 _INTEGER = re.compile(rb"(?<=[ ,(=<>+-])[0-9]{1,9}(?![^ \n,;)])")
-_cache: dict[tuple[bytes, tuple[str, ...], bool], tuple[int, list[Statement]]] = {}
+_cache: dict[tuple[bytes, tuple[str, ...]], tuple[int, list[Statement]]] = {}
 
 # pg_dump's way to change this setting only on servers that have it.
 _RESTRICT_KINDS = re.compile(
@@ -62,22 +62,22 @@ _NO_RULE = {
 }
 
 
-def analyse(sql: bytes, search_path: Sequence[str], read_only: bool = True) -> list[Statement]:
-    """The statements in `sql`. Unless `read_only` is false, asking for READ WRITE is forbidden."""
+def analyse(sql: bytes, search_path: Sequence[str]) -> list[Statement]:
+    """The statements in `sql`. Raises SqlError if any of it cannot be read."""
     if b"\0" in sql:
         raise SqlError("22021", "the statement contains a NUL byte")
     path = tuple(search_path)
     if len(sql) > MAX_CACHED_SQL:
-        return _parse(sql, path, read_only)
-    exact = (sql, path, read_only)
+        return _parse(sql, path)
+    exact = (sql, path)
     if known := _cache.get(exact):
         return list(known[1])
     # NUL stands for a number, since no text can contain it.
-    shape = exact if _NOT_PLAIN.search(sql) else (_INTEGER.sub(b"\0", sql), path, read_only)
+    shape = exact if _NOT_PLAIN.search(sql) else (_INTEGER.sub(b"\0", sql), path)
     if known := _cache.get(shape):
         length, (like,) = known
         return [msgspec.structs.replace(like, end=like.end + len(sql) - length)]
-    statements = _parse(sql, path, read_only)
+    statements = _parse(sql, path)
     if len(_cache) >= MAX_CACHED:
         del _cache[next(iter(_cache))]
     one_query = len(statements) == 1 and statements[0].kind == "query"
@@ -85,7 +85,7 @@ def analyse(sql: bytes, search_path: Sequence[str], read_only: bool = True) -> l
     return list(statements)
 
 
-def _parse(sql: bytes, search_path: tuple[str, ...], read_only: bool) -> list[Statement]:
+def _parse(sql: bytes, search_path: tuple[str, ...]) -> list[Statement]:
     if len(sql) > MAX_SQL:
         raise SqlError("54000", f"the statement is over {MAX_SQL} bytes", remedy="use parameters or COPY")
     try:
@@ -103,11 +103,13 @@ def _parse(sql: bytes, search_path: tuple[str, ...], read_only: bool) -> list[St
         if _RESTRICT_KINDS.fullmatch(sql, start, end):
             statements.append(Statement(start, end, "query"))
             continue
-        needs = Needs(search_path, read_only, steps)
+        needs = Needs(search_path, steps)
         try:
             statements.append(_statement(start, end, tree["stmt"], needs))
         except ForbiddenError as why:
             statements.append(Statement(start, end, "forbidden", writes=True, name=str(why)))
+        except (LookupError, AttributeError):  # a form that the grammar accepts and the walk does not know
+            raise SqlError("0A000", "this form of statement cannot be checked") from None
         steps = needs.steps
     return statements
 
@@ -125,7 +127,8 @@ def _statement(start: int, end: int, tree: Node, needs: Needs) -> Statement:
     else:
         counted = walk.changes == 1 and next(iter(node["query"] if kind == "prepare" else tree)) in _WRITES
     countable = counted and not verbs & {"call", "admin"}
-    return Statement(start, end, kind, actions, bool(verbs - {"select"}), countable, name)
+    writes = bool(verbs - {"select"}) or needs.leaves_read_only
+    return Statement(start, end, kind, actions, writes, countable, name)
 
 
 def _classify(tag: str, node: Node, walk: Walk) -> tuple[str, str]:
