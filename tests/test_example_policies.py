@@ -3,7 +3,7 @@
 import os
 import time
 import tomllib
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -12,6 +12,7 @@ import pytest
 from servers import HttpServer
 
 import fumehood
+from fumehood.demo.servers import Database, postgres_programs
 
 EXAMPLES = Path(__file__).parents[1] / "examples/policies"
 
@@ -40,23 +41,35 @@ def test_at_most_100_api_calls_in_a_run(server):
     assert len(server.requests) == 101
 
 
+@pytest.fixture(scope="module")
+def database(need):
+    with ExitStack() as stack:
+        started = Database(stack, need(postgres_programs(), "PostgreSQL"))
+        started.reset()
+        yield started
+
+
 @pytest.mark.parametrize(("hour", "calls"), [(3, 0), (12, 1)])
-def test_no_production_database_between_two_and_six(server, hour, calls):
+def test_no_production_database_between_two_and_six(database, monkeypatch, hour, calls):
     """The clock cannot be set, so the window moves to a zone where it is that hour now."""
     zones = (f"Etc/GMT{offset:+}" for offset in range(-12, 13))
     now = time.time()
-    data = aimed_at(server, "maintenance-window.toml")
+    data = tomllib.loads((EXAMPLES / "maintenance-window.toml").read_text())
     during = data["rules"][1]["during"]
     during["zone"] = next(zone for zone in zones if datetime.fromtimestamp(now, ZoneInfo(zone)).hour == hour)
-    result = fumehood.run(["curl", "-sS", server.url], policy=fumehood.Policy.from_dict(data))
-    assert len(server.requests) == calls
+    monkeypatch.setenv("DATABASE_URL", database.url)
+    count = '"$PSQL" -Atc "SELECT count(*) FROM customers" "$DATABASE_URL"'
+    result = fumehood.run(count, policy=fumehood.Policy.from_dict(data), env=database.settings)
+    assert result.stdout == "500\n" * calls, result.stderr
     assert [denial.rule for denial in result.denials] == ["maintenance-window"] * (1 - calls)
 
 
 @pytest.mark.parametrize(("at", "status"), [("01:59", 0), ("02:00", 1), ("06:00", 0)])
 def test_the_window_is_in_berlin(cli, at, status):
     policy = EXAMPLES / "maintenance-window.toml"
-    done = cli("check", "--policy", policy, "http:POST", "prod/query", "--at", f"2030-07-01T{at}+02:00")
+    done = cli(
+        "check", "--policy", policy, "postgres:select", "prod/public.t", "--at", f"2030-07-01T{at}+02:00"
+    )
     assert done.returncode == status
 
 

@@ -54,7 +54,7 @@ def mail(to: list[str], subject: str, text: str) -> str:
 
 
 def start(count: int, kind: str) -> str:
-    ec2 = importlib.import_module("botocore.session").get_session().create_client("ec2")
+    ec2 = importlib.import_module("botocore.session").get_session().create_client("ec2", "eu-west-1")
     started = ec2.run_instances(ImageId="ami-12345678", InstanceType=kind, MinCount=count, MaxCount=count)
     return f"{len(started['Instances'])} started"
 

@@ -222,7 +222,7 @@ class Cloud:
         self.port = int(line)
         self.url = f"http://127.0.0.1:{self.port}"
         self.service: dict[str, Any] = {"cloud": {"url": self.url}}
-        self.settings = {"AWS_ENDPOINT_URL": self.url, "AWS_DEFAULT_REGION": "eu-west-1"}
+        self.settings = {"AWS_ENDPOINT_URL": self.url}
 
     def reset(self) -> None:
         call(self.url + "/moto-api/reset", b"")

@@ -149,7 +149,7 @@ def compare(first: Round, second: Round) -> None:
     for name in first.after:
         cells = (r.after[name] + "  (!)" * (r.after[name] != r.before[name]) for r in (first, second))
         line(f"  {name}", *cells)
-    line("Real secrets that the agent could read", first.held, second.held)
+    line("Real secrets in the agent's hands", first.held, second.held)
 
 
 def verify(log: Path, state: Path) -> bool:

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import msgspec
 
 from fumehood.errors import PolicyError
+from fumehood.policy.aws_hosts import data_folder, read_data
 from fumehood.policy.reader import nearest, shown
 
 SHAPE = r"aws:(?:[a-z0-9-]{0,64}\*|[a-z0-9-]{1,64}:(?:\*|[A-Za-z0-9]{1,128}\*?))"
@@ -23,7 +24,8 @@ def check_pattern(pattern: str) -> None:
     if not re.fullmatch(SHAPE, pattern, re.IGNORECASE | re.ASCII):
         raise PolicyError(f"{shown(pattern)} matches no known action", LIKE)
     service, _, operation = pattern.removeprefix("aws:").partition(":")
-    if folder := _models():
+    if find_spec("botocore"):
+        folder = data_folder()
         _check_name(service, os.listdir(folder), "AWS service", "aws:{}:" + (operation or "*"))
         if operation.strip("*") and (operations := _operations(os.path.join(folder, service))):
             _check_name(operation, operations, f"operation of {service}", f"aws:{service}:{{}}")
@@ -41,21 +43,9 @@ def _check_name(name: str, known: Collection[str], what: str, whole: str) -> Non
 
 
 @cache
-def _models() -> str | None:
-    """Read as files, since importing botocore takes a fifth of a second."""
-    spec = find_spec("botocore")
-    folder = spec and spec.origin and os.path.join(os.path.dirname(spec.origin), "data")
-    return folder if folder and os.path.isdir(folder) else None
-
-
-@cache
 def _operations(folder: str) -> frozenset[str]:
-    import zlib
-
-    for version in sorted(os.listdir(folder), reverse=True):
-        for name in ("service-2.json.gz", "service-2.json"):
-            if os.path.isfile(path := os.path.join(folder, version, name)):
-                with open(path, "rb") as file:
-                    data = zlib.decompress(file.read(), wbits=31) if name.endswith(".gz") else file.read()
-                return frozenset(msgspec.json.decode(data, type=_Model).operations)
-    return frozenset()
+    """Read as a file, since importing botocore takes a fifth of a second."""
+    if not os.path.isdir(folder):
+        return frozenset()
+    model = read_data(os.path.join(folder, max(os.listdir(folder)), "service-2.json"))
+    return frozenset(msgspec.json.decode(model, type=_Model).operations)

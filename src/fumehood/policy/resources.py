@@ -106,8 +106,7 @@ def _git(pattern: str, name: str, base: str, rule: "Rule") -> PolicyError | None
 
 def _postgres(pattern: str, name: str, base: str, rule: "Rule") -> PolicyError | None:
     table = pattern.partition("/")[2]
-    unqualified = table and {"postgres:ddl", "postgres:admin"} & set(rule.action)  # such as a role
-    if "**" in pattern or "." in table or "*" in table or unqualified:
+    if "**" in pattern or "." in table or "*" in table:
         return None
     return _never(pattern, f"give the schema too, such as {shown(f'{name}/public.' + (table or '*'))}")
 
