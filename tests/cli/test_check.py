@@ -56,7 +56,7 @@ def test_check_decides_with_no_secret_and_no_record(check, fumehood_home, args, 
     "args",
     [
         "http:* api/v1",
-        "git:push api/v1",
+        "git:shove api/v1",
         "net:connect a.test",
         "http:GET api/v1?a=1",
         "http:GET api/v1 --at soon",
