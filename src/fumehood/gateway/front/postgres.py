@@ -21,14 +21,9 @@ HELD: dict[Client, int] = {}
 def read_sql(path: tuple[str, ...], text: bytes) -> steps.Sql:
     try:
         found = analyse(text, path)
-        parts = [steps.Part(s.start, s.end, s.kind, s.actions, s.writes, s.countable, s.name) for s in found]
-        if any(part.kind == "forbidden" for part in parts):
-            # Only the supervisor knows whether READ WRITE may be asked for: that is a write with no action.
-            for at, s in enumerate(analyse(text, path, read_only=False)):
-                if parts[at].kind == "forbidden" and s.kind in ("begin", "set") and not s.actions:
-                    parts[at] = steps.Part(s.start, s.end, s.kind, [], True, False, "")
     except SqlError as error:
         return steps.Sql(b"", [], (error.sqlstate, error.message, error.position or 0))
+    parts = [steps.Part(s.start, s.end, s.kind, s.actions, s.writes, s.countable, s.name) for s in found]
     return steps.Sql(text, parts)
 
 

@@ -21,7 +21,7 @@ class Channel:
         self.steps: deque[Any] = deque()
         self.buffer = bytearray()
         self.held = 0
-        self.own = b"fumehood_" + os.urandom(8).hex().encode()  # names the gateway's statement and portal
+        self.own = unguessable()  # the latest name of the gateway's own statement and portal
 
     def on_setting(self, name: str, value: str) -> None:
         raise NotImplementedError
@@ -100,9 +100,11 @@ class Channel:
 
     def run_alone(self, text: bytes, hidden: bytes = b"") -> Sent:
         """Runs one statement without ending the implicit transaction, or touching the client's names."""
-        send, own = self.backend.send, self.own
-        send(wire.about(b"C", True, own), b"3")
-        send(wire.about(b"C", False, own), b"3")
+        send = self.backend.send
+        send(wire.about(b"C", True, self.own), b"3")
+        send(wire.about(b"C", False, self.own), b"3")
+        # New each time: the client can see it in pg_cursors, and must not have given it a meaning.
+        own = self.own = unguessable()
         send(wire.parse(own, text), b"1")
         send(wire.bind(steps.Bind(own, own, [], [], [])), b"2")
         send(wire.about(b"C", False, own), b"3")  # the portal outlives it
@@ -116,3 +118,7 @@ class Channel:
             self.backend.deliver(farewell)
         self.stream.close()
         self.hold(-self.held)
+
+
+def unguessable() -> bytes:
+    return b"fumehood_" + os.urandom(8).hex().encode()

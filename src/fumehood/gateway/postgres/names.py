@@ -67,14 +67,16 @@ class Names:
         if kind == "cursor" and name and name in self.portals:  # FETCH would run it, with no Execute
             raise self.judge.refusal("forbidden", "SQL cannot use a portal that the protocol has bound")
         if kind == "cursor" and name in self.cursors:
-            return Statement(text, kind, statement.actions, resumes=self.cursors[name].actions)
+            return Statement(
+                text, kind, statement.actions, statement.writes, resumes=self.cursors[name].actions
+            )
         if kind != "execute":
             return statement
         body = self.statement(name)
         if body.kind != "query":
             raise self.judge.refusal("forbidden", "EXECUTE can run only a query or a change of rows")
         actions, countable = body.actions + statement.actions, body.countable and statement.countable
-        return Statement(text, "query", actions, body.writes, countable, source=body.text)
+        return Statement(text, "query", actions, body.writes or statement.writes, countable, source=body.text)
 
     def apply(self, statement: Statement) -> Undo:
         """Notes what a statement does to the names, if it succeeds."""

@@ -110,7 +110,7 @@ class Session(Channel):
             if self.backend.skipping:
                 return
         for statement in statements:
-            if (statement.writes and not statement.actions) or authority.budgets:
+            if (statement.writes and judge.read_only()) or authority.budgets:
                 await judge.screen(statement)
                 judge.counted(statement)
             if statement.resumes:

@@ -76,7 +76,7 @@ class Judge:
             if part.kind == "forbidden":
                 raise self.refusal("forbidden", part.name[:200])
             actions = [
-                Action(VERBS[verb], f"{self.service}/{name}", attributes)
+                Action(VERBS[verb], f"{self.service}/{name}", attributes, literal=True)
                 for verb, name, attributes in part.actions
             ]
             text = sql.text[part.start : part.end]
@@ -89,7 +89,7 @@ class Judge:
         for action in statement.actions:
             if authority.by_rules(authority.as_known(action), True).effect == "deny":
                 return self.expect(await authority.authorize(statement.actions, deferred=("rows",)))
-        if statement.writes and not statement.actions and self.read_only():
+        if statement.writes and self.read_only():  # what is left is a request for READ WRITE
             reason = "no rule allows a write, so transactions are read-only"
             raise self.refusal("read_only", reason, "add a rule that allows the write")
 
