@@ -67,7 +67,8 @@ def places() -> dict[str, Place]:
         for prefix in prefixes:
             # Newer services are not listed, and have the usual name in each region.
             service = partition["services"].get(prefix) or {}
-            usual = {region: {} for region in partition["regions"] if service.get("isRegionalized", True)}
+            regions = partition["regions"] if service.get("isRegionalized", True) else ()
+            usual: dict[str, Any] = {region: {} for region in regions}
             for region, own in (usual | service.get("endpoints", {})).items():
                 endpoint = partition["defaults"] | service.get("defaults", {}) | own
                 place = Place(prefix, endpoint.get("credentialScope", {}).get("region", region))

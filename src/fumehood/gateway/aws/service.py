@@ -129,7 +129,7 @@ class AwsService(HttpService):
         return [Action(f"aws:{service}:{operation}", place, {"params": params})]
 
     def scope_of(self, call: AwsCall) -> tuple[signing.Scope, list[str]]:
-        """The client's own signature is worthless but for this: the region, and the services it could mean."""
+        """The client's own signature serves only to name the region, and the services it could mean."""
         signed = signing.CREDENTIAL.match(call.head.headers.get("authorization", ""))
         if not signed or signed[1] != call.route.credential.stand_in:
             raise Unreadable("it is not signed with Signature Version 4 and the sandbox's keys")
@@ -147,7 +147,7 @@ class AwsService(HttpService):
         for name in settings["services"]:
             if name not in APIS:
                 APIS[name] = await asyncio.to_thread(catalogue.load, name)
-        most, models = MAX_INLINE_BODY, {}
+        most, models = MAX_INLINE_BODY, dict[str, bytes]()
         while True:
             order = Inspect(reader="aws", most=most, settings=settings | {"models": models})
             found = await self.ask_front(call, order)
