@@ -127,6 +127,8 @@ class Check:
             return item is ABSENT and condition.present is False
         if item is EMPTY:
             return self.wide and condition == Condition(present=True)
+        if self.wide and self.name == "columns" and item == "*":  # a whole row holds every column
+            return True
         met = not condition.values or self._is_listed(item, budget)
         if condition.min is not None or condition.max is not None:
             number = self._number(item)

@@ -90,6 +90,13 @@ FIELDS = words(
     "relid parentrelid isleaf level",
 )
 
+# These accept a whole row, and `table.name` is `name(table)` if the table has no such column.
+OF_ROWS = words(
+    "any_value array_agg concat hash_record json_agg json_agg_strict json_build_array",
+    "json_build_object jsonb_agg jsonb_agg_strict jsonb_build_array jsonb_build_object pg_column_size",
+    "quote_literal quote_nullable record_out record_send row_to_json to_json to_jsonb",
+)
+
 SEQUENCE_WRITERS = words("nextval setval")
 
 # These run SQL given as text, touch files or large objects, or reach other servers. Some are extensions'.

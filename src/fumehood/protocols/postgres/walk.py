@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fumehood.protocols.postgres.catalogues import CATALOG, resource
 from fumehood.protocols.postgres.ddl import define
+from fumehood.protocols.postgres.functions import OF_ROWS
 from fumehood.protocols.postgres.needs import Needs
 from fumehood.protocols.postgres.tree import (
     ForbiddenError,
@@ -222,6 +223,7 @@ class Walk:
         columns = scope.used[""].union(*(scope.used.get(name, ()) for name in names))
         self.needs.spend(len(columns))
         whole_row = "*" in columns or "colnames" in alias or not scope.used[""].isdisjoint(names)
+        whole_row |= any(not OF_ROWS.isdisjoint(scope.used.get(name, ())) for name in names)
         return sorted(columns | {"*"} if whole_row else columns)
 
 
