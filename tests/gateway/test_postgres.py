@@ -375,3 +375,25 @@ def test_a_crash_of_the_parser_costs_only_that_sandboxs_open_connections(enter):
         neighbour.execute("SELECT 1")
     for connection in (stranger, way.connect()):
         assert connection.execute("SELECT count(*) FROM t").fetchone() == (10,)
+
+
+def test_a_reset_does_not_undo_rules_that_took_away_the_last_write(enter, database):
+    database.sql("CREATE FUNCTION f() RETURNS int AS 'UPDATE t SET n = 1 RETURNING 1' LANGUAGE sql")
+    database.sql("CREATE VIEW v AS SELECT f()")
+    way = enter(WORK)
+    raw = way.raw()
+    way.box.update_rules(database.policy(READ))
+    assert "E25006" in raw.query(b"RESET ALL; COMMIT; TABLE v")
+    assert "E25006" in raw.say(run(b"RESET ALL"), run(b"COMMIT"), run(b"TABLE v"), SYNC)
+    assert not changed(database)
+    assert "E" not in raw.query(b"DISCARD ALL")
+    assert raw.query(b"TABLE kept").endswith("T D C ZI")
+
+
+def test_planning_runs_no_admin_function_before_it_is_approved(enter, later, eventually):
+    raw = enter([*WORK[1:], rule("allow", "select"), rule("ask", "admin", resource="db/*")]).raw()
+    text = b"SELECT 1 FROM t WHERE id = table_to_xml('kept', true, true, '')::text::int"
+    call = later(raw.say, wire.parse(b"", text), bind(), SYNC)
+    (question,) = eventually(Store().approvals)
+    Store().approve(question.id)
+    assert call.result(20) == "1 E22P02 ZI"  # the planner's error, which quotes the table

@@ -20,6 +20,7 @@ from fumehood.model import Action, Decision
 from fumehood.protocols.postgres import steps, wire
 
 MAX_AHEAD = 1024  # messages of a pipeline that the server has yet to answer
+FUNCTIONS = ("postgres:call", "postgres:admin")
 NO_CONTENT = {"begin", "commit", "rollback", "savepoint", "rollback_to", "release", "set", "show"}
 
 
@@ -33,11 +34,13 @@ class Session(Channel):
         self.names = Names(judge, self.hold)
         self.running: list[Action] = []  # new rules that deny one of these end the session
         self.read_only = read_only  # we have made that the server's default
+        self.began_read_only = read_only  # which is what RESET goes back to
         self.between = True  # nothing has been sent since the server was last ready
         self.asking: asyncio.Task[Decision] | None = None
 
     def on_setting(self, name: str, value: str) -> None:
-        if self.pinned.get(name, value) != value:
+        emptied = name == "search_path" and value in ("", '""')  # by pg_dump: unqualified names only fail
+        if self.pinned.get(name, value) != value and not emptied:
             raise wire.Violation(f"{name} was changed, so the session's SQL can no longer be judged", "42501")
         if name == "default_transaction_read_only" and value != "on":
             self.read_only = False
@@ -88,6 +91,11 @@ class Session(Channel):
         if [answer[:1] for answer in sent.withheld] != [b"C"]:
             raise wire.Violation("the session could not be brought under the new rules", "42501")
         self.read_only = wanted
+
+    def expect_reset(self, statements: Sequence[Statement]) -> None:
+        """The server reports a RESET only when it is next ready, too late for what follows it."""
+        if not self.began_read_only and any(one.kind in ("set", "discard") for one in statements):
+            self.read_only = False
 
     def restrain(self, statements: Sequence[Statement]) -> None:
         """For a transaction that began before the rules took away the last write."""
@@ -158,6 +166,8 @@ class Session(Channel):
             if names is not self.names:
                 names.apply(statement)
         await self.decide(step.sql.text, resolved, None)
+        if len(written) > 1:
+            self.expect_reset(written)
         if any(map(judge.counted, resolved)) or (judge.read_only() and not self.read_only and written):
             return await self.one_by_one(written, resolved)
         await self.taint(resolved)
@@ -212,7 +222,7 @@ class Session(Channel):
         statement = self.names.statement(step.statement)
         portal = Portal(statement, step)
         planned = statement.kind == "query"
-        if planned and any(action.name == "postgres:call" for action in statement.actions):
+        if planned and any(action.name in FUNCTIONS for action in statement.actions):
             await self.decide(statement.text, [statement], step)  # planning may already call the function
             portal.bind = None
         else:
@@ -224,6 +234,7 @@ class Session(Channel):
         backend, names = self.backend, self.names
         portal = names.portal(step.portal)
         written = portal.statement
+        self.expect_reset([written])
         statement = written if portal.started else names.resolve(written)
         if portal.bind:
             await self.decide(written.text, [statement], portal.bind)
