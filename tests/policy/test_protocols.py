@@ -225,3 +225,15 @@ def test_check_and_explain_know_each_services_protocol(cli, tmp_path):
     assert json.loads(cli("check", "--policy", path, "http:GET", "db/x").stdout)["code"] == "no_service"
     said = cli("explain", "--policy", path).stdout
     assert "db.fumehood.internal:5432" in said and "notes.fumehood.internal/mcp (runs cat)" in said
+
+
+@pytest.mark.parametrize(
+    ("action", "instead"), [("aws:s3:DeleteObjects", "aws:s3:DeleteObject"), ("aws:docdb:*", "aws:rds:*")]
+)
+def test_an_aws_name_that_no_call_is_decided_under_is_refused(action, instead):
+    from fumehood.policy.aws import check_pattern
+
+    check_pattern(instead)
+    with pytest.raises(PolicyError, match="never match") as refused:
+        check_pattern(action)
+    assert instead in refused.value.remedy

@@ -9,11 +9,6 @@ from fumehood.policy import aws_hosts
 from fumehood.protocols.aws.model import Metadata, Model
 
 # Further clients for an API that is one and the same on the wire. Rules use the remaining name.
-ALIASES = {"docdb": "rds", "neptune": "rds", "wisdom": "qconnect", "sms-voice": "pinpoint-sms-voice"}
-# Older names for a request that has a newer one, and two that go to other hosts than S3's.
-LEFT_OUT = re.compile(
-    r"s3:((Get|Put)Bucket(Lifecycle|Notification)|ListDirectoryBuckets|WriteGetObjectResponse)"
-)
 MINTING = re.compile(
     r"sts:(AssumeR.*|Get.*Token)|s3:CreateSession|(ecr|ecr-public|codeartifact):GetAuthorizationToken"
     r"|iam:(CreateAccessKey|(Create|Update)LoginProfile|(Create|Reset)ServiceSpecificCredential)"
