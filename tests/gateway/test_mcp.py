@@ -245,3 +245,17 @@ def test_a_pin_that_cannot_be_read_is_not_a_fresh_start(tmp_path, text, remedy):
     assert remedy in caught.value.remedy
     assert str(tmp_path) not in caught.value.message
     assert file.read_text() == text
+
+
+def test_a_list_written_as_text_does_not_dodge_a_rule_on_its_items(mcp, server):
+    outside = allow("mcp:call", "send", effect="deny", when={"args.to": "*@else.test"})
+    box, listed = mcp(server, [allow("mcp:call", "*"), outside]), ' ["all@else.test"]'
+    assert "JSON inside a string" in box.run(call(server, "send", to=listed)).stdout
+    assert server.ran == []
+    for name, arguments, *headers in [
+        ("send", {"to": "[team] anne@example.com"}),
+        ("send", {"region": "[1]"}, "Mcp-Param-Region: [1]"),  # its schema says that it is text
+        ("search", {"to": listed}),  # no rule reads its arguments
+    ]:
+        box.run(call(server, name, *headers, **arguments))
+        assert server.ran.pop() == (name, arguments)

@@ -4,6 +4,7 @@ Size and nesting have the limits of any JSON body that is inspected.
 """
 
 import base64
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -58,6 +59,7 @@ class Message(msgspec.Struct):
     action: str = ""
     names: list[str] = []
     args: dict[str, Any] = {}
+    encoded: list[str] = []  # the arguments that are JSON inside a string
     version: str | None = None  # this and the next come with every request since 2026-07-28
     capabilities: dict[str, Any] = {}
 
@@ -102,6 +104,7 @@ def understand(sent: dict[str, Any], message: Message) -> None:
     if method in NAMED:
         message.action, key = NAMED[method]
         message.names, message.args = [field(params, key, str)], field(params, "arguments", dict)
+        message.encoded = [name for name, value in message.args.items() if is_encoded(value)]
     elif method == "completion/complete":  # suggestions tell of what the prompt or resource holds
         ref = field(params, "ref", dict)
         if field(ref, "type", str) not in COMPLETED:
@@ -127,6 +130,29 @@ def field(parent: dict[str, Any], key: str, kind: type) -> Any:
     if value is not None and type(value) is not kind:
         raise Unreadable(f"{key} has the wrong type")
     return kind() if value is None else value
+
+
+def is_encoded(value: object) -> bool:
+    """The official SDK's servers decode such a string, unless the tool takes that argument as text."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{", "null")):
+        return False
+    try:
+        json.loads(value, parse_int=str)
+    except ValueError:
+        return False
+    except RecursionError:
+        pass
+    return True
+
+
+def takes_text(schema: Any, name: str) -> bool:
+    """Whether a tool's input schema lets this argument be a string, or null, and nothing else."""
+    try:
+        declared = schema["properties"][name]
+        kinds = [option["type"] for option in declared.get("anyOf", [declared])]
+    except (KeyError, TypeError, AttributeError):
+        return False
+    return "string" in kinds and all(kind in ("string", "null") for kind in kinds)
 
 
 def is_name(name: object) -> bool:

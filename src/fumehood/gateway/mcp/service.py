@@ -24,6 +24,7 @@ ACTIONS = {"tools": "mcp:call", "prompts": "mcp:prompt"}
 WITHOUT_BODY = {"GET": "stream", "DELETE": "end"}
 NEEDS_NO_RULE = Decision("allow", None, "it needs no rule", "needs_no_rule")
 CHANGED = "the tool's description has changed since it was first seen"
+ENCODED = "one is JSON inside a string, which the server may decode; send the value itself"
 UNLISTED = "the server does not list this tool, so its description cannot be checked"
 
 
@@ -115,6 +116,8 @@ class McpService(HttpService):
         schemas = [one.get("inputSchema") for one in (old, tool) if one]  # the client has the old one
         declared = [pair for schema in schemas for pair in mcp.declared_parameters(schema, message.args)]
         mcp.check_parameters(request.headers, dict(declared))
+        if not all(mcp.takes_text(schema, name) for name in message.encoded for schema in schemas or [None]):
+            call.actions = [msgspec.structs.replace(action, unreadable={"args": ENCODED})]
         always_ask = {action.resource: CHANGED if old else UNLISTED} if old or not tool else {}
         if not (always_ask or self.gateway.could_ask(call.actions)):
             return await authority.authorize(call.actions, shown=UNSEEN)
