@@ -14,6 +14,12 @@ from fumehood.policy.reader import nearest, shown
 
 SHAPE = r"aws:(?:[a-z0-9-]{0,64}\*|[a-z0-9-]{1,64}:(?:\*|[A-Za-z0-9]{1,128}\*?))"
 LIKE = 'write it like "aws:s3:GetObject" or "aws:ec2:Describe*", with the names that boto3 uses'
+# Further clients for an API that is one and the same on the wire. Rules use the remaining name.
+ALIASES = {"docdb": "rds", "neptune": "rds", "wisdom": "qconnect", "sms-voice": "pinpoint-sms-voice"}
+# Older names for a request that has a newer one, and two that go to other hosts than S3's.
+LEFT_OUT = re.compile(
+    r"s3:((Get|Put)Bucket(Lifecycle|Notification)|ListDirectoryBuckets|WriteGetObjectResponse)"
+)
 
 
 class _Model(msgspec.Struct):
@@ -24,6 +30,15 @@ def check_pattern(pattern: str) -> None:
     if not re.fullmatch(SHAPE, pattern, re.IGNORECASE | re.ASCII):
         raise PolicyError(f"{shown(pattern)} matches no known action", LIKE)
     service, _, operation = pattern.removeprefix("aws:").partition(":")
+    if (
+        service in ALIASES
+        or pattern == "aws:s3:DeleteObjects"
+        or LEFT_OUT.fullmatch(f"{service}:{operation}")
+    ):
+        other = f"aws:{ALIASES[service]}:{operation}" if service in ALIASES else "aws:s3:DeleteObject"
+        known = service in ALIASES or operation == "DeleteObjects"
+        remedy = f"write {other!r}" if known else "use the operation's current name, or remove the rule"
+        raise PolicyError(f"{shown(pattern)} would never match: no call is decided under that name", remedy)
     if find_spec("botocore"):
         folder = data_folder()
         _check_name(service, os.listdir(folder), "AWS service", "aws:{}:" + (operation or "*"))

@@ -6,9 +6,9 @@ from functools import cache
 import msgspec
 
 from fumehood.policy import aws_hosts
+from fumehood.policy.aws import ALIASES, LEFT_OUT
 from fumehood.protocols.aws.model import Metadata, Model
 
-# Further clients for an API that is one and the same on the wire. Rules use the remaining name.
 MINTING = re.compile(
     r"sts:(AssumeR.*|Get.*Token)|s3:CreateSession|(ecr|ecr-public|codeartifact):GetAuthorizationToken"
     r"|iam:(CreateAccessKey|(Create|Update)LoginProfile|(Create|Reset)ServiceSpecificCredential)"
