@@ -302,3 +302,26 @@ def test_missing_botocore_says_how_to_install_it(monkeypatch):
     with pytest.raises(fumehood.UnsupportedError) as caught:
         SERVICE.credential("aws", None, {}, None)
     assert "fumehood[aws]" in caught.value.remedy
+
+
+def test_a_listing_cannot_reach_the_folders_beside_an_allowed_one(moto, agent):
+    bucket(moto, "beside", "reports/2024", "reports-old/b")
+    script = """
+s3 = boto3.client("s3")
+for prefix in "reports/", "reports/20", "reports":
+    attempt(s3.list_objects_v2, Bucket="beside", Prefix=prefix)
+for key in "reports/2024", "reports/2024?versionId=null":
+    attempt(s3.copy_object, Bucket="beside", Key="reports/copy", CopySource={"Bucket": "beside", "Key": key})
+"""
+    lines = agent(script, allow("aws:s3:*", "aws/*/beside/reports/**"))
+    assert codes(lines) == ["ok", "ok", "AccessDenied", "ok", "AccessDenied"]
+
+
+def test_a_session_token_that_is_repeated_in_hex_is_scrubbed(serve, ca, workspace, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", token := "fake-session-token-8Hq2Zr")
+    spelt = token.encode().hex(" ")
+    server = serve(routes={"*": lambda request: (200, [], f"before {spelt} after".encode())})
+    script = "print(boto3.client('s3').get_object(Bucket='data', Key='a')['Body'].read().decode())"
+    network = {"ca_file": str(ca.file), "resolve": {server.host: server.address}}
+    (line,) = run(workspace, script, [allow("aws:*")], {"url": server.url}, network)
+    assert line.startswith("before ") and spelt not in line

@@ -82,6 +82,8 @@ class AwsCredential(Credential):
         if not KEYS.fullmatch(value):
             raise self.source.error("does not give AWS keys", "look for spaces or stray characters in them")
         if self.covered != (known := self.source.known()):
-            found = {form for keys in known for part in keys.split() for form in forms(part)}
+            parts = [part for keys in known for part in keys.split()]
+            # S3's answer to a wrong signature repeats the signed headers, in hex as well.
+            found = {form for part in parts for form in (*forms(part), part.hex(" ").encode())}
             self.covered, self.needles = known, tuple(sorted(found, key=len, reverse=True))
         return Keys(*value.decode().split())

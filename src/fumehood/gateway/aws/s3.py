@@ -29,7 +29,9 @@ def actions(place: str, operation: str, params: dict[str, Any], head: Head) -> l
     if operation == "RenameObject":
         raise Unreadable("it renames an object; copy and delete it instead")
     if operation in LISTINGS:
-        return [action(operation, bucket, dict(head.query).get("prefix", ""), params)]
+        # The prefix `reports` lists `reports-old/` too, so it must not pass for the folder in `reports/**`.
+        prefix = dict(head.query).get("prefix", "")
+        return [action(operation, bucket, prefix + "*" if prefix[-1:] not in ("", "/") else prefix, params)]
     if operation == "DeleteObjects":
         shared = {name: value for name, value in params.items() if name != "Delete"}
         return [action("DeleteObject", bucket, each["Key"], shared | each) for each in deleted(params)]
@@ -37,7 +39,7 @@ def actions(place: str, operation: str, params: dict[str, Any], head: Head) -> l
     if "x-amz-copy-source" in head.headers:
         source = SOURCE.fullmatch(head.headers["x-amz-copy-source"])
         bucket, _, key = decoded(source[1].encode()).partition("/") if source else ("", "", "")
-        if not (source and key):
+        if not (source and key) or "?versionId=" in key:  # a server may split it after decoding
             raise Unreadable("its copy source is not bucket/key, with reserved characters escaped")
         version = {"VersionId": decoded(source[2].encode())} if source[2] else {}
         found.append(action("GetObject", bucket, key, {"Bucket": bucket, "Key": key} | version))
