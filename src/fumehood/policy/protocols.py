@@ -145,6 +145,14 @@ def check_together(
             if (owner := owners.setdefault(exposed, here)) != here:
                 key = here if aws else f"{here}.expose"
                 raise PolicyError(f"{key}: {owner} also sets {exposed}", "keep one of them")
+        for rival, claimant in services.items():
+            if (
+                rival != name
+                and claimant.protocol == "aws"
+                and not claimant.url
+                and claimant.claims(to.host, to.port)
+            ):
+                raise PolicyError(f"{here}: services.{rival} already decides this host", "keep one of them")
         first, other = servers.setdefault((to.host, to.port), (service, here))
         if first.endpoint.tls != to.tls:
             raise PolicyError(f"{here}: {other} uses another scheme on this port", "use the same for both")

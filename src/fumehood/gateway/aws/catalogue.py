@@ -13,6 +13,8 @@ MINTING = re.compile(
     r"sts:(AssumeR.*|Get.*Token)|s3:CreateSession|(ecr|ecr-public|codeartifact):GetAuthorizationToken"
     r"|iam:(CreateAccessKey|(Create|Update)LoginProfile|(Create|Reset)ServiceSpecificCredential)"
     r"|redshift(-serverless)?:Get(Cluster)?Credentials.*"
+    r"|sagemaker:CreatePresigned.*Url|iot:CreateKeysAndCertificate|lightsail:GetInstanceAccessDetails"
+    r"|cognito-idp:Admin(InitiateAuth|RespondToAuthChallenge)|iam:Upload(SSHPublicKey|SigningCertificate)"
 )
 SECRET_FIELD = re.compile(r".*secret_?(access_?)?key|(aws)?(session|security)_?token", re.IGNORECASE)
 

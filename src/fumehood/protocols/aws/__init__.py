@@ -6,6 +6,7 @@ first: the services' models, which are then kept, or the body, which an upload n
 
 import hashlib
 from typing import Any, Protocol
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 
@@ -117,7 +118,9 @@ class Reading:
         if head.method == "POST" and head.media_type in (FORM, "multipart/form-data") and service == "s3":
             if self.body():
                 raise Unreadable("it is a browser's upload")
-        elif head.method == "POST" and head.media_type == FORM and b"Action=" in self.body():
+        elif (
+            head.method == "POST" and head.media_type == FORM and b"Action=" in unquote_to_bytes(self.body())
+        ):
             raise Unreadable("it has a form, and could be another operation as well")
         if shape.type == "blob":
             if "x-amz-content-sha256" not in head.headers:  # then only the body itself gives its hash
