@@ -1,0 +1,1 @@
+"""A conformance suite for any sandbox runtime. docs/probe.md describes it."""
