@@ -75,6 +75,12 @@ class Store:
                     )
         return found
 
+    def attest(self, id: str) -> dict[str, Any]:
+        """How the sandbox was confined: an in-toto statement in a DSSE envelope, signed by this machine."""
+        from fumehood.evidence import attestation
+
+        return attestation.attest(self.home, self._resolve(id)[0])
+
     def cancel(self, id: str, *, timeout: float = 30) -> Summary:
         """Ends a sandbox or one command, and waits until it has ended. If it already has, does nothing."""
         sandbox_id, execution_id = self._resolve(id)

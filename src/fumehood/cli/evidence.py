@@ -1,13 +1,19 @@
-"""`audit`, `key` and `verify`."""
+"""`audit`, `attest`, `key` and `verify`."""
 
+import base64
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
+from typing import BinaryIO
+
+import msgspec
 
 from fumehood.cli.output import plain, print_json, say
 from fumehood.cli.runs import ID_HELP, describe, shorten
 from fumehood.errors import FumehoodError
-from fumehood.evidence import keys
+from fumehood.evidence import attestation, keys
+from fumehood.evidence.envelope import MAX_ENVELOPE
 from fumehood.evidence.reader import lines, parse
 from fumehood.evidence.state import cause, state_folder
 from fumehood.evidence.summary import own_fields
@@ -63,27 +69,43 @@ def key(args: Namespace) -> int:
     return 0
 
 
+def attest_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("--json", action="store_true", help="print one JSON object (the default)")
+    parser.add_argument("--statement", action="store_true", help="print the statement to read, unsigned")
+
+
+def attest(args: Namespace) -> int:
+    signed = Store().attest(args.id)
+    print_json(msgspec.Raw(base64.b64decode(signed["payload"])) if args.statement else signed)
+    return 0
+
+
 def verify_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="an audit log, or - for standard input")
+    parser.add_argument("file", metavar="FILE", help="an audit log or an attestation; - is standard input")
     parser.add_argument("--key", metavar="FILE", help="what `fumehood key` printed (default: this machine's)")
+    parser.add_argument("--log", metavar="FILE", help="also check that this is the attested audit log")
     parser.add_argument("--json", action="store_true", help="print the verdict as one JSON object")
 
 
 def verify(args: Namespace) -> int:
-    """Whatever stops the check is a 1 too: a log that was not checked is not verified."""
+    """Whatever stops the check is a 1 too: a file that was not checked is not verified."""
     remedy = ""
     try:
-        with open(0 if args.file == "-" else args.file, "rb", closefd=args.file != "-") as file:
-            verdict = verify_log(file, _trusted_key(args.key))
+        with _open(args.file) as file, nullcontext() if args.log is None else _open(args.log) as log:
+            verdict = _check(file, _trusted_key(args.key), log)
     except OSError as error:
-        verdict = Verdict(False, reason=f"cannot read it: {cause(error)}")
-        remedy = "give the path of a log, or pipe one in: fumehood audit ID | fumehood verify -"
+        what = "it" if args.log is None else error.filename or "it"
+        verdict = Verdict(False, reason=f"cannot read {what}: {cause(error)}")
+        remedy = (
+            "give the path of a log or an attestation, or pipe one in: fumehood audit ID | fumehood verify -"
+        )
     except FumehoodError as error:
         verdict, remedy = Verdict(False, reason=error.message), error.remedy
-    if args.json:
-        print_json(_encodable(verdict))
+    if args.json:  # a reason may quote a path that is not UTF-8
+        print_json(msgspec.structs.replace(verdict, reason=verdict.reason and plain(verdict.reason)))
     elif verdict.valid:
-        print(plain(f"verified: {verdict.events} events of {verdict.sandbox_id}, sealed and unchanged"))
+        print(plain(f"verified: {_vouched_for(verdict, args.log)}"))
     else:
         say(f"not verified: {args.file}{f', line {verdict.line}' if verdict.line else ''}: {verdict.reason}")
     if remedy:
@@ -91,9 +113,27 @@ def verify(args: Namespace) -> int:
     return 0 if verdict.valid else 1
 
 
-def _encodable(verdict: Verdict) -> Verdict:
-    """A reason may quote a path that is not UTF-8."""
-    return verdict if verdict.reason is None else Verdict(False, verdict.line, plain(verdict.reason))
+def _open(path: str) -> BinaryIO:
+    return open(0 if path == "-" else path, "rb", closefd=path != "-")
+
+
+def _check(file: BinaryIO, public_key: bytes, log: BinaryIO | None) -> Verdict:
+    """A log starts with an event. Of the rest, what has no payload is taken for a damaged log."""
+    first = next(lines(file), b"")
+    if parse(first) is None and b'"payload' in (document := first + file.read(MAX_ENVELOPE + 1)):
+        return attestation.verify(document, public_key, log)
+    if log:
+        raise FumehoodError("it is not an attestation", "use: fumehood verify --log LOG ATTESTATION")
+    return verify_log(file, public_key, first)
+
+
+def _vouched_for(verdict: Verdict, log: str | None) -> str:
+    if verdict.kind == "log":
+        return f"{verdict.events} events of {verdict.sandbox_id}, sealed and unchanged"
+    running = verdict.status == "running"
+    when = "still running at event" if running else "finished at event"
+    matches = "" if log is None else f"; {log} {'starts with' if running else 'is'} the attested log"
+    return f"the attestation of {verdict.sandbox_id}, {when} {verdict.events}, is unchanged{matches}"
 
 
 def _trusted_key(path: str | None) -> bytes:

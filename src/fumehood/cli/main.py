@@ -35,8 +35,9 @@ COMMANDS = {
     "apply": ("staged", "decide staged changes, and move them to the workspace"),
     "discard": ("staged", "throw staged changes away"),
     "audit": ("evidence", "print a sandbox's events"),
+    "attest": ("evidence", "print a signed statement of how a sandbox was confined"),
     "key": ("evidence", "print this machine's public key"),
-    "verify": ("evidence", "check an audit log"),
+    "verify": ("evidence", "check an audit log or an attestation"),
 }
 
 

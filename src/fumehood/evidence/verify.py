@@ -1,7 +1,9 @@
 """Checks a log against a public key, one line at a time."""
 
 import re
+from collections.abc import Iterator
 from hashlib import sha256
+from itertools import chain
 from typing import BinaryIO
 
 from fumehood.evidence.audit import MAX_LINE, NO_PREVIOUS, SCHEMA, SEAL, SEAL_CONTEXT, SIGNATURE_FIELD
@@ -20,28 +22,50 @@ class Verdict(Record, frozen=True):
     sandbox_id: str | None = None
     events: int | None = None
     policy_hash: str | None = None
+    kind: str = "log"  # or "attestation"
+    status: str | None = None  # of the sandbox, when it was attested
 
 
-def verify(file: BinaryIO, public_key: bytes) -> Verdict:
-    head, number, sandbox_id = NO_PREVIOUS, 0, None
-    for number, line in enumerate(lines(file), 1):
+class LogError(Exception):
+    def __init__(self, line: int, reason: str) -> None:
+        self.line, self.reason = line, reason
+
+
+def verify(file: BinaryIO, public_key: bytes, first_line: bytes = b"") -> Verdict:
+    """`first_line` is for a caller that has already taken it from the file."""
+    first: Event = {}
+    last: Event = {}
+    try:
+        for _, last in checked_events(chain(filter(None, [first_line]), lines(file)), public_key):
+            first = first or last
+    except LogError as error:
+        return Verdict(False, error.line, error.reason)
+    if not last:
+        return Verdict(False, 1, "the file is empty")
+    if last["type"] != SEAL:
+        reason = "no seal follows: the log was cut short, or its sandbox is running or lost"
+        return Verdict(False, last["seq"], reason)
+    return Verdict(
+        True, sandbox_id=first.get("sandbox_id"), events=last["seq"], policy_hash=last.get("policy_hash")
+    )
+
+
+def checked_events(source: Iterator[bytes], public_key: bytes) -> Iterator[tuple[bytes, Event]]:
+    """Each line with its event, or a LogError. Only a seal, which can only come last, vouches for them."""
+    head = NO_PREVIOUS
+    for number, line in enumerate(source, 1):
         event = parse(line)
         if event is None:
-            return Verdict(False, number, _unreadable(line))
+            raise LogError(number, _unreadable(line))
         if reason := _chain_fault(event, number, head):
-            return Verdict(False, number, reason)
-        if number == 1:
-            sandbox_id = event.get("sandbox_id")
+            raise LogError(number, reason)
         if event["type"] == SEAL:
             if reason := _seal_fault(event, line, public_key):
-                return Verdict(False, number, reason)
-            if file.read(1):
-                return Verdict(False, number + 1, "something was added after the seal")
-            return Verdict(True, sandbox_id=sandbox_id, events=number, policy_hash=event.get("policy_hash"))
+                raise LogError(number, reason)
+            if next(source, None):
+                raise LogError(number + 1, "something was added after the seal")
+        yield line, event
         head = sha256(line).hexdigest()
-    if not number:
-        return Verdict(False, 1, "the file is empty")
-    return Verdict(False, number, "no seal follows: the log was cut short, or its sandbox is running or lost")
 
 
 def _unreadable(line: bytes) -> str:

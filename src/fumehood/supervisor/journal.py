@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+import fumehood
 from fumehood.errors import FumehoodError
 from fumehood.evidence.audit import AuditLog
 from fumehood.model import Denial, Limit, Result
@@ -28,15 +29,33 @@ class Journal:
         self.policy_hash = request.policy.digest()
         self.workspace = self.scrub(request.workspace or "") or None
         self.labels = {name: self.scrub(value) for name, value in request.labels.items()}
+        self.policy = request.policy
         self.failed = False
         self.inferred = 0
 
     def started(self, plan: Plan, limits: dict[str, Limit], kernel: dict[str, Any]) -> None:
+        """Holds all that an attestation says, so that a later release need assume nothing about this run."""
+        if self.log.redacting:
+            mounts = [mount | {"target": self.scrub(mount["target"])} for mount in kernel["mounts"]]
+            kernel = kernel | {"mounts": mounts}
+        services = {
+            name: {
+                "protocol": service.protocol,
+                "host": service.endpoint.host,
+                "port": service.endpoint.port,
+                "has_secret": service.secret is not None,
+            }
+            for name, service in self.policy.services.items()
+        }
         self.log.append(
             "sandbox.start",
+            version=fumehood.__version__,
             workspace=self.scrub(plan.workspace),
             mode=plan.mode,
             network=plan.network,
+            allow=self.policy.network.allow,
+            publish=self.policy.network.publish,
+            services=services,
             policy_hash=self.policy_hash,
             labels=self.labels,
             limits=limits,

@@ -1,5 +1,6 @@
 """The check before the first command: what the kernel says of init must be what the plan asked for."""
 
+import binascii
 import functools
 import os
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from fumehood.errors import SetupError
 from fumehood.evidence import kernel_state
 from fumehood.kernel import namespaces, privileges
+from fumehood.launch import filters
 from fumehood.supervisor.limits import Enforcer
 from fumehood.supervisor.messages import Ready
 from fumehood.supervisor.plan import Plan
@@ -21,12 +23,22 @@ def own_state() -> tuple[dict[str, int], int]:
     return identities, int(kernel_state.read_status("self")["Seccomp_filters"])
 
 
+@functools.cache
+def seccomp_program() -> str:
+    """The launcher's filter, in base64: the same rules for the same user compile to the same bytes.
+
+    The kernel shows an installed program only to a privileged tracer.
+    """
+    return binascii.b2a_base64(filters.workload_filter(os.geteuid() == 0), newline=False).decode()
+
+
 def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer, sandbox_id: str = "") -> dict[str, Any]:
     host_namespaces, host_filters = own_state()
     state = kernel_state.read_process(pid)
     state["seccomp"]["enforced"] = bool(ready.seccomp_refuses)
     host = os.uname()
     state |= {
+        "seccomp_program": seccomp_program(),
         "kernel": host.release,
         "machine": host.machine,
         "network": plan.network,
@@ -51,4 +63,10 @@ def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer, sandbox_id
             "the kernel's state differs from the plan: " + "; ".join(found[:5]),
             remedy="try again if the host's files were changing; otherwise run `fumehood doctor`",
         )
+    planned.setdefault("/", "frame")
+    for mount in state["mounts"]:
+        base = mount["target"]
+        while base not in planned:  # a mount of the host's, which came along with the tree that it lies in
+            base = os.path.dirname(base)
+        mount["kind"] = planned[base]
     return state

@@ -1,0 +1,148 @@
+"""A run's confinement as an in-toto statement. Every fact comes from its log, which is checked first."""
+
+import binascii
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from itertools import islice, takewhile
+from typing import Any, BinaryIO
+
+import msgspec
+
+import fumehood
+from fumehood.errors import FumehoodError
+from fumehood.evidence import envelope, keys, syscall_list
+from fumehood.evidence.audit import MAX_LINE, NO_PREVIOUS, SEAL
+from fumehood.evidence.reader import is_running, lines
+from fumehood.evidence.state import cause, log_path
+from fumehood.evidence.verify import LogError, Verdict, checked_events
+from fumehood.model import Event
+
+STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+PREDICATE_TYPE = "urn:fumehood:confinement:v1"
+RUN_AGAIN = "run the command again, and attest that run"
+
+
+class Chain:
+    """What one pass over a log has checked so far. The facts and the digest come from the same bytes."""
+
+    def __init__(self) -> None:
+        self.first: Event = {}
+        self.seal: Event = {}
+        self.policies: list[str] = []
+        self.head, self.count, self.digest = NO_PREVIOUS, 0, sha256()
+
+    def read(self, checked: Iterable[tuple[bytes, Event]]) -> None:
+        for line, event in checked:
+            self.first = self.first or event
+            if event["type"] == SEAL:
+                self.seal = event
+            elif event["type"] == "rules.update":
+                self.policies.append(event.get("policy_hash", ""))
+            self.head, self.count = sha256(line).hexdigest(), self.count + 1
+            self.digest.update(line)
+
+
+def attest(state: str, sandbox_id: str) -> dict[str, Any]:
+    """The statement, signed by this machine's key."""
+    return envelope.sign(msgspec.json.encode(statement(state, sandbox_id)), state)
+
+
+def statement(state: str, sandbox_id: str) -> dict[str, Any]:
+    """Unsigned. Takes a sandbox's whole ID, and raises with the reason if its log cannot be vouched for."""
+    chain = Chain()
+    try:
+        with open(log_path(state, sandbox_id), "rb") as file:
+            running = is_running(file)  # first: a log that is sealed meanwhile must not look lost
+            chain.read(checked_events(_written(file) if running else lines(file), keys.public_key(state)))
+    except OSError as error:
+        raise _refusal(sandbox_id, f"its log cannot be read: {cause(error)}", "see `fumehood ls`") from None
+    except LogError as error:
+        reason = f"its log fails at line {error.line}: {error.reason}"
+        raise _refusal(sandbox_id, reason, f"restore the log and its signing key, or {RUN_AGAIN}") from None
+    start = chain.first
+    if not (chain.seal or running):
+        raise _refusal(sandbox_id, "its log has no seal: the sandbox was lost, or the log was cut short")
+    if start.get("sandbox_id") != sandbox_id:
+        raise _refusal(sandbox_id, "the log under its name is not its own")
+    if start["type"] == "setup.failed":
+        raise _refusal(sandbox_id, f"it was refused before it started: {start.get('error')}")
+    if "kernel" not in start:
+        reason = "its log is a Guard's or an apply's: that records decisions, and no process was confined"
+        raise _refusal(sandbox_id, reason, f"check it with `fumehood audit {sandbox_id} | fumehood verify -`")
+    try:
+        predicate = _predicate(chain)
+    except (LookupError, TypeError, ValueError) as error:
+        raise _refusal(sandbox_id, f"its log does not hold the whole kernel state: {error}") from None
+    return {
+        "_type": STATEMENT_TYPE,
+        "subject": [{"name": f"{sandbox_id}.jsonl", "digest": {"sha256": chain.digest.hexdigest()}}],
+        "predicateType": PREDICATE_TYPE,
+        "predicate": predicate,
+    }
+
+
+def _refusal(sandbox_id: str, reason: str, remedy: str = RUN_AGAIN) -> FumehoodError:
+    return FumehoodError(f"cannot attest {sandbox_id}: {reason}", remedy)
+
+
+def _written(file: BinaryIO) -> Iterator[bytes]:
+    """A running log, without the line that is being written just now."""
+    return takewhile(lambda line: line.endswith(b"\n") or len(line) > MAX_LINE, lines(file))
+
+
+def _predicate(chain: Chain) -> dict[str, Any]:
+    start, kernel = chain.first, chain.first["kernel"]
+    return {
+        "sandbox_id": start["sandbox_id"],
+        "status": "finished" if chain.seal else "running",
+        "started": start["time"],
+        "ended": chain.seal.get("time"),
+        "reason": chain.seal.get("reason"),
+        "fumehood": {"version": start["version"], "attested_by": fumehood.__version__},
+        "workspace": start["workspace"],
+        "mode": start["mode"],
+        "labels": start["labels"],
+        "policy_hash": start["policy_hash"],
+        "policy_updates": chain.policies,
+        "network": {"mode": start["network"], "allow": start["allow"], "publish": start["publish"]},
+        "services": start["services"],
+        "limits": {
+            name: {"value": limit["value"], "mechanism": limit["mechanism"]}
+            for name, limit in start["limits"].items()
+        },
+        "kernel": kernel,
+        "syscalls": syscall_list.describe(binascii.a2b_base64(kernel["seccomp_program"]), kernel["machine"]),
+        "audit": {"head": chain.head, "count": chain.count},
+    }
+
+
+def verify(document: bytes, public_key: bytes, log: BinaryIO | None = None) -> Verdict:
+    """Checks an envelope and, if one is given, that `log` is the log that it describes."""
+    try:
+        signed = msgspec.json.decode(envelope.payload(document, public_key))
+        if (signed["_type"], signed["predicateType"]) != (STATEMENT_TYPE, PREDICATE_TYPE):
+            raise ValueError(f"the statement is not of the type {PREDICATE_TYPE}")
+        facts, digest = signed["predicate"], signed["subject"][0]["digest"]["sha256"]
+        count, status = facts["audit"]["count"], facts["status"]
+        if log and (reason := _mismatch(log, public_key, count, digest)):
+            raise ValueError(f"the log is not the attested one: {reason}")
+        return Verdict(
+            True, None, None, facts["sandbox_id"], count, facts["policy_hash"], "attestation", status
+        )
+    except (LookupError, TypeError, RecursionError, msgspec.DecodeError):
+        return Verdict(False, reason="what was signed is not a statement about a sandbox", kind="attestation")
+    except ValueError as error:
+        return Verdict(False, reason=str(error), kind="attestation")
+
+
+def _mismatch(log: BinaryIO, public_key: bytes, count: int, digest: str) -> str | None:
+    """The log of a sandbox that was still running may have grown since; the rest must continue the chain."""
+    chain, checked = Chain(), checked_events(lines(log), public_key)
+    try:
+        chain.read(islice(checked, count))
+        if chain.digest.hexdigest() != digest:
+            return "its digest differs"
+        chain.read(checked)
+    except LogError as error:
+        return f"line {error.line}: {error.reason}"
+    return None
