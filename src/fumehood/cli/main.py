@@ -36,8 +36,10 @@ COMMANDS = {
     "discard": ("staged", "throw staged changes away"),
     "audit": ("evidence", "print a sandbox's events"),
     "attest": ("evidence", "print a signed statement of how a sandbox was confined"),
+    "report": ("report", "write one HTML page about a sandbox"),
     "key": ("evidence", "print this machine's public key"),
     "verify": ("evidence", "check an audit log or an attestation"),
+    "inspect": ("inspect", "say how any process is confined"),
 }
 
 

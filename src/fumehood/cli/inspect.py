@@ -1,0 +1,31 @@
+"""`fumehood inspect`: how any process is confined, whoever started it."""
+
+import argparse
+import sys
+from importlib.resources import files
+
+from fumehood.errors import FumehoodError
+from fumehood.evidence import inspection
+
+
+def inspect_arguments(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("pid", metavar="PID", nargs="?", type=int, help="the process to inspect")
+    what.add_argument("--self", action="store_true", help="inspect this very process, from inside a sandbox")
+    what.add_argument("--script", action="store_true", help="print the inspector as one file for Python 3.8+")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def inspect(args: argparse.Namespace) -> int:
+    if args.script:
+        if args.json:
+            raise FumehoodError("--script prints a program, not JSON", "give --json to that program")
+        sys.stdout.write(files("fumehood.evidence").joinpath("inspection.py").read_text())
+        return 0
+    try:
+        report = inspection.inspect(args.pid)
+    except inspection.CannotInspect as error:
+        remedy = "name a running process that `ps` lists here, as its owner or as root"
+        raise FumehoodError(str(error), remedy) from None
+    inspection.show(report, args.json)
+    return 0
