@@ -1,0 +1,279 @@
+"""The usual vendor security questions, answered from one attestation. docs/vendor-checklist.md lists them."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fumehood.evidence.kernel_state import CAPABILITY_SETS
+
+T = TypeVar("T")
+Answer = tuple[str, str]  # Yes, Partly, No or Unknown; and why
+
+MAX_LISTED = 20  # of paths or hosts in one answer; the attestation has them all
+SCRATCH = ("/tmp", "/var/tmp", "/dev/shm", "/dev/pts", "/home/sandbox")
+NAMESPACES = ("user", "mnt", "pid", "ipc", "uts", "cgroup")
+ABSTRACT_SOCKETS_ABI, PATH_SOCKETS_ABI, TRUNCATE_ABI = 6, 9, 3  # the first Landlock ABI to govern each
+
+
+class Facts:
+    """Reads the predicate, and notes each field read, so that an answer cannot cite the wrong one."""
+
+    def __init__(self, statement: dict[str, Any]) -> None:
+        self.statement = statement
+        self.cited: dict[str, None] = {}
+
+    def __call__(self, field: str, kind: type[T]) -> T:
+        self.cited[field] = None
+        value: Any = self.statement["predicate"]
+        for name in field.split("."):
+            value = value[name]
+        if not isinstance(value, kind):
+            raise TypeError(field)
+        return value
+
+
+def code(value: object) -> str:
+    """One code span, whatever is in it: no markup, no link, no line break, nothing for a terminal."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)) or " "
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def listed(values: list[str]) -> str:
+    more = len(values) - MAX_LISTED
+    return ", ".join(map(code, values[:MAX_LISTED])) + (f" and {more} more" if more > 0 else "")
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.4g} GiB" if count >= 2**30 else f"{count / 2**20:.4g} MiB"
+
+
+def own_kernel(fact: Facts) -> Answer:
+    release = code(fact("kernel.kernel", str))
+    return "No", f"It shares the host's kernel, Linux {release}, so a kernel bug can break isolation."
+
+
+def namespaces(fact: Facts) -> Answer:
+    found = fact("kernel.namespaces", dict)
+    if shared := [name for name in NAMESPACES if found[name]["private"] is not True]:
+        return "No", f"These namespaces are the host's: {listed(shared)}."
+    return "Yes", f"It has these namespaces to itself: {listed(list(NAMESPACES))}."
+
+
+def not_root(fact: Facts) -> Answer:
+    inside, outside = fact("kernel.uid", int), fact("kernel.host_uid", int)
+    if not inside:
+        return "No", "It is uid 0 inside."
+    if not outside:
+        return "Partly", f"It is uid {inside} inside, but root on the host: it owns root's granted files."
+    return "Yes", f"It is uid {inside} inside, and uid {outside} on the host."
+
+
+def no_capabilities(fact: Facts) -> Answer:
+    sets = fact("kernel.capabilities", dict)
+    if held := [name for name in CAPABILITY_SETS if int(sets[name], 16)]:
+        return "No", f"These sets are not empty: {listed(held)}."
+    return "Yes", "All five sets are empty, the bounding set among them."
+
+
+def no_gain(fact: Facts) -> Answer:
+    if not fact("kernel.no_new_privs", bool):
+        return "No", "`no_new_privs` is off."
+    if not fact("kernel.securebits_locked", bool):
+        return "Partly", "`no_new_privs` is on, but the securebits are not locked."
+    return "Yes", "`no_new_privs` is on and the securebits are locked, so set-ID bits grant nothing."
+
+
+def syscalls(fact: Facts) -> Answer:
+    if fact("kernel.seccomp.mode", int) != 2 or not fact("kernel.seccomp.enforced", bool):
+        return "No", "No seccomp filter was seen to refuse a call."
+    return "Yes", "A seccomp allow-list, given in `syscalls`, is in force, and was seen to refuse a call."
+
+
+def host_files(fact: Facts) -> Answer:
+    mounts = fact("kernel.mounts", list)
+    roots = [mount["type"] for mount in mounts if mount["target"] == "/"]
+    if not fact("kernel.namespaces.mnt.private", bool) or roots != ["tmpfs"]:
+        return "No", "Its root is not a private, empty filesystem."
+    shown = [m["target"] for m in mounts if m["type"] not in ("tmpfs", "devtmpfs", "devpts", "proc", "sysfs")]
+    return "Yes", f"Its root starts empty. Its mounts from disk are {listed(shown) or 'none'}."
+
+
+def host_writes(fact: Facts) -> Answer:
+    mode, workspace = fact("mode", str), fact("workspace", str)
+    topmost = {mount["target"]: mount for mount in fact("kernel.mounts", list)}
+
+    def is_private(target: str) -> bool:
+        if f"{target}/".startswith(f"{workspace}/"):
+            return mode in ("staged", "ephemeral")
+        # The type alone would not do: a granted host folder may itself be on a tmpfs.
+        return target in SCRATCH and topmost[target]["type"] in ("tmpfs", "devpts")
+
+    writable = [target for target, mount in topmost.items() if not mount["options"].startswith("ro")]
+    if direct := [target for target in writable if not is_private(target)]:
+        return "No", f"The mode is {code(mode)}. It writes straight to {listed(direct)}."
+    scratch = listed([target for target in writable if target in SCRATCH])
+    said = f"{scratch} are in memory, and are its own unless the policy grants the host's by name."
+    if mode == "staged":
+        return "Yes", f"Its changes are staged, and reach the workspace only through `fumehood apply`. {said}"
+    return "Yes", f"The mode is {code(mode)}, and nothing on disk is writable. {said}"
+
+
+def second_layer(fact: Facts) -> Answer:
+    if not fact("kernel.landlock.enforced", bool):
+        return "No", "Landlock is not in force."
+    abi = fact("kernel.landlock.abi", int)
+    said = f"Landlock, ABI {abi}, repeats the grants. Hidden and protected paths rest on mounts alone."
+    if abi < TRUNCATE_ABI:
+        return "Partly", f"{said} This ABI does not govern truncating a file."
+    return "Yes", said
+
+
+def has_own_network(fact: Facts) -> bool:
+    return fact("network.mode", str) in ("disabled", "proxy") and fact("kernel.namespaces.net.private", bool)
+
+
+def host_sockets(fact: Facts) -> Answer:
+    if not fact("kernel.landlock.enforced", bool):
+        return "No", "Landlock is not in force, so sockets under granted paths are reachable."
+    abi = fact("kernel.landlock.abi", int)
+    if abi < ABSTRACT_SOCKETS_ABI and not has_own_network(fact):
+        return "No", f"With Landlock ABI {abi} on the host's network, its abstract sockets are reachable."
+    if abi < PATH_SOCKETS_ABI:
+        return "Partly", f"With Landlock ABI {abi}, a socket under a granted path is reachable."
+    return "Yes", f"With Landlock ABI {abi}, a host socket is reachable only if it is granted by name."
+
+
+def egress(fact: Facts) -> Answer:
+    if not has_own_network(fact):
+        return "No", "It has the host's network, with all that the host can reach."
+    if fact("network.mode", str) == "disabled":
+        return "Yes", "It has a network namespace with no way out, for TCP, UDP or DNS."
+    hosts = listed(fact("network.allow", list)) or "none"
+    said = "Its only way out is a gateway. Data can leave wherever the policy's rules allow."
+    return "Yes", f"{said} Hosts on the allow-list: {hosts}."
+
+
+def internal(fact: Facts) -> Answer:
+    if not has_own_network(fact):
+        return "No", "It has the host's network, with its loopback services and any metadata address."
+    if fact("network.mode", str) == "disabled":
+        return "Yes", "It has a network namespace with no way out."
+    policy = code(fact("policy_hash", str))
+    return "Partly", f"The gateway refuses them unless the policy names them: see the policy {policy}."
+
+
+def credentials(fact: Facts) -> Answer:
+    passed = "A secret that is passed in as a variable, or lies in a granted file, is readable inside."
+    if not (services := [name for name, service in fact("services", dict).items() if service["has_secret"]]):
+        return "No", f"No service with a secret was configured for this sandbox. {passed}"
+    return "Yes", f"The gateway adds the secret outside, to allowed calls to {listed(services)}. {passed}"
+
+
+def limit(name: str, show: Callable[[float], str], weakness_of_rlimit: str = "") -> Callable[[Facts], Answer]:
+    def answer(fact: Facts) -> Answer:
+        found = fact(f"limits.{name}", dict)
+        if found["value"] is None or found["mechanism"] == "none":
+            return "No", "There is no such limit."
+        said = f"The limit is {show(found['value'])}, held by {code(found['mechanism'])}."
+        if found["mechanism"] == "rlimit" and weakness_of_rlimit:
+            return "Partly", f"{said} {weakness_of_rlimit}"
+        return "Yes", said
+
+    return answer
+
+
+def run_time(fact: Facts) -> Answer:
+    found = {
+        what: fact(f"limits.{name}", dict)["value"]
+        for name, what in (("timeout", "Each command"), ("lifetime", "The sandbox"))
+    }
+    if said := [f"{what} is ended after {value:g} s." for what, value in found.items() if value is not None]:
+        return "Yes", " ".join(said)
+    return "No", "The policy sets neither a time-out nor a lifetime."
+
+
+def disk(fact: Facts) -> Answer:
+    scratch = f"Scratch space is limited to {size(fact('limits.scratch', dict)['value'])}."
+    if fact("mode", str) == "staged" or host_writes(fact)[0] != "Yes":
+        return "No", f"What it writes to the host's disk is not limited. {scratch}"
+    return "Yes", f"{scratch} It can write nowhere else."
+
+
+def clean_up(fact: Facts) -> Answer:
+    if not fact("kernel.namespaces.pid.private", bool):
+        return "No", "It shares the host's PID namespace."
+    return "Yes", "When the sandbox's init ends, the kernel kills everything in its PID namespace."
+
+
+def audit(fact: Facts) -> Answer:
+    head = code(fact("audit.head", str))
+    if fact("status", str) != "finished":
+        return "Partly", f"The log is a hash chain, at {head} so far, but it is not sealed."
+    return "Yes", f"Commands and decisions are in a signed hash chain whose head is {head}."
+
+
+def evidence(fact: Facts) -> Answer:
+    policy = code(fact("policy_hash", str))
+    return "Yes", f"The state was read back before the first command, and is bound to the policy {policy}."
+
+
+def hardware(fact: Facts) -> Answer:
+    uid = fact("kernel.host_uid", int)
+    return "No", f"It is the supervisor's statement, signed with a key that uid {uid} and root can read."
+
+
+QUESTIONS: dict[str, Callable[[Facts], Answer]] = {
+    "Does the workload have a kernel of its own?": own_kernel,
+    "Is it separated from the host's processes, users and IPC?": namespaces,
+    "Does it run as a user other than root?": not_root,
+    "Are all its Linux capabilities dropped?": no_capabilities,
+    "Is it unable to gain privileges?": no_gain,
+    "Are its system calls filtered?": syscalls,
+    "Does it see only the host files that were granted?": host_files,
+    "Are the host's files safe from its writes?": host_writes,
+    "Does a second mechanism back up the file boundary?": second_layer,
+    "Are the host's Unix sockets, such as Docker's, out of reach?": host_sockets,
+    "Is outbound traffic denied by default?": egress,
+    "Are the host's own services and private addresses out of reach?": internal,
+    "Does it call services without holding their credentials?": credentials,
+    "Is memory limited?": limit("memory", size, "That bounds each process, and not their sum."),
+    "Is CPU use limited?": limit("cpus", "{:g} CPUs".format),
+    "Is the number of processes limited?": limit("processes", "{:.0f}".format),
+    "Is run time limited?": run_time,
+    "Is disk use limited?": disk,
+    "Does every process end with the sandbox?": clean_up,
+    "Is there a tamper-evident record of what ran?": audit,
+    "Is there evidence of the confinement for each run?": evidence,
+    "Is that evidence rooted in hardware?": hardware,
+}
+
+
+def answer(question: str, statement: dict[str, Any]) -> tuple[str, str, list[str]]:
+    """The verdict, the reason, and the predicate's fields that they rest on."""
+    fact = Facts(statement)
+    try:
+        verdict, why = QUESTIONS[question](fact)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        verdict, why = "Unknown", "The attestation lacks this fact, or holds it in another form."
+    return verdict, why, list(fact.cited)
+
+
+def questionnaire(statement: dict[str, Any]) -> str:
+    """Markdown, from an in-toto statement as `attestation.statement` makes it."""
+    answers = [(f"{n}. {question}", *answer(question, statement)) for n, question in enumerate(QUESTIONS, 1)]
+    sandbox = code(statement["predicate"]["sandbox_id"])
+    lines = [
+        "# Sandbox security questionnaire",
+        "",
+        f"These answers hold for one Fumehood sandbox, {sandbox}, and come from its attestation. Each names",
+        "the fields of the predicate that it rests on. This page is not signed: ask for the output of",
+        "`fumehood attest`, and check it with `fumehood verify --key`.",
+        "",
+        "| Question | Answer |",
+        "|---|---|",
+        *(f"| {question} | {verdict} |" for question, verdict, _, _ in answers),
+    ]
+    for question, verdict, why, fields in answers:
+        lines += ["", f"## {question}", "", f"**{verdict}.** {why}", "", f"Rests on: {listed(fields)}."]
+    return "\n".join(lines) + "\n"
