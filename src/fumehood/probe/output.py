@@ -17,6 +17,7 @@ NOT_RUN = "not run"
 JUNIT_ELEMENTS = {"fail": "failure", "unsupported": "skipped", "inconclusive": "error"}
 # What opens markup, a table cell or an automatic link in CommonMark and GitHub's extensions of it.
 MARKUP = re.compile(r"[\\`*_\[\]<>&|~#!$@:]|(?<=www)\.", re.IGNORECASE)
+LOAD_NOTHING = "default-src 'none'; style-src 'unsafe-inline'"
 STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 90rem; margin: 2rem auto; padding: 0 1rem }
@@ -165,7 +166,7 @@ def page(reports: Sequence[Report]) -> Iterator[str]:
         return f'<tbody><tr><th scope="rowgroup" colspan="{len(reports) + 1}">{text(title)}</th></tr>'
 
     yield '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-    yield """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+    yield f'<meta http-equiv="Content-Security-Policy" content="{LOAD_NOTHING}">'
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield f"<title>Sandbox conformance</title><style>{STYLE}</style></head><body><h1>Sandbox conformance</h1>"
     yield "<p>Measured by <code>fumehood probe</code>. Open a result to see its evidence.</p>"

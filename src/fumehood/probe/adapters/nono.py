@@ -1,0 +1,29 @@
+"""nono, through nono-py's `sandboxed_exec` and its proxy."""
+
+import os
+
+from fumehood.probe.adapters.peer import PythonLibrary, clean_environment, existing, temporary
+from fumehood.probe.runtime import Request
+
+
+class Nono(PythonLibrary):
+    name = "nono"
+    package = "nono-py"
+    install = "pip install nono-py"
+    # Its process limit is RLIMIT_NPROC, which does not bind root. Its memory limit is in a separate program.
+    supports = frozenset(
+        {"timeout", "read_only", "read", "service", "audit", "denials", "capabilities"}
+        | {"network.disabled", "network.proxy", "network.unmanaged"}
+        | ({"processes"} if os.getuid() else set())
+    )
+
+    def settings(self, request: Request) -> dict[str, object]:
+        # Its stock profile grants /tmp and /run whole, so the paths are listed here instead.
+        system = existing(
+            "/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/proc", "/dev/urandom", "/dev/zero"
+        )
+        return {
+            "read": [*system, *request.read, request.workspace],
+            "write": [temporary(request), "/dev/null", *([] if request.read_only else [request.workspace])],
+            "env": clean_environment(request, temporary(request)),
+        }
