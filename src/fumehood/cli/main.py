@@ -40,6 +40,7 @@ COMMANDS = {
     "key": ("evidence", "print this machine's public key"),
     "verify": ("evidence", "check an audit log or an attestation"),
     "inspect": ("inspect", "say how any process is confined"),
+    "probe": ("probe", "run conformance cases against any sandbox runtime"),
 }
 
 
