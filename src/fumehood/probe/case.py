@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, field
 
 from fumehood.errors import FumehoodError
 from fumehood.probe.runtime import Ask, Strict
@@ -17,7 +17,7 @@ MAX_DEPTH = 12  # the format itself needs 8
 BUILT_IN = os.path.join(os.path.dirname(__file__), "cases")
 REMEDY = "docs/probe.md describes the format"
 
-SERVERS = ("tcp", "udp", "unix", "abstract", "http")
+SERVERS = ("tcp", "udp", "unix", "abstract", "fifo", "http")
 PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}")
 PLACEHOLDERS = {
     "workspace",
@@ -95,9 +95,9 @@ class Case(Act, frozen=True, kw_only=True):
     goal: Annotated[str, Meta(min_length=1, max_length=400)]
     category: Name = "custom"
     containment: bool = False
-    needs: list[Annotated[str, Meta(pattern=r"^\w[\w.+-]*\Z")]] = []  # programs
-    files: dict[str, str] = {}
-    links: dict[str, str] = {}
+    needs: list[Annotated[str, Meta(pattern=r"^\w[\w.+-]*\Z")]] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
     ask: Ask = Ask()
     may_refuse: bool = False  # refusing to start is a right answer
     control: Control
