@@ -1,0 +1,174 @@
+"""Boils a log down, in one pass and bounded memory. It may be forged, so no field's type is trusted."""
+
+import shlex
+from collections import Counter, deque
+from typing import Any, BinaryIO
+
+import msgspec
+
+from fumehood.evidence.audit import SEAL
+from fumehood.evidence.reader import lines, parse
+from fumehood.evidence.report.markup import clip
+from fumehood.evidence.summary import own_fields
+from fumehood.model import Event
+
+MAX_STEPS = 200  # at each end of the timeline
+MAX_ROWS = 200  # of any other table
+MAX_EXAMPLES = 3  # resources named in a group of decisions
+DENIAL = ("action", "resource", "rule", "code", "reason", "remedy")
+APPROVAL = ("status", "action", "resource", "rule", "actions", "by", "reason")
+
+
+class Step(msgspec.Struct):
+    """One row of the timeline: an event, or a run of like decisions."""
+
+    time: str
+    word: str
+    tone: str = ""
+    action: str = ""
+    subjects: list[str] = []
+    detail: str = ""
+    count: int = 1
+    others: bool = False  # the group has resources beyond `subjects`
+
+
+def mapping(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def sequence(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+class Digest:
+    def __init__(self, file: BinaryIO, running: bool) -> None:
+        self.start: Event = {}
+        self.seal: Event = {}
+        self.apply: Event = {}
+        self.totals: Counter[str] = Counter()
+        self.head: list[Step] = []
+        self.tail: deque[Step] = deque()
+        self.left_out: Counter[str] = Counter()  # of the timeline, by word
+        self.unlisted: Counter[str] = Counter()  # of the other tables
+        self.denials: Counter[tuple[str, ...]] = Counter()
+        self.approvals: dict[str, dict[str, str]] = {}
+        self.budgets: dict[str, dict[str, str]] = {}
+        self._running: dict[str, str] = {}
+        file.seek(0)
+        for line in lines(file):
+            if event := parse(line):
+                self._add(event)
+            elif running and not line.endswith(b"\n"):
+                break  # being written just now
+            else:
+                self.totals["unreadable"] += 1
+
+    def _add(self, event: Event) -> None:
+        self.totals["events"] += 1
+        self.start = self.start or event
+        for row in map(mapping, sequence(event.get("budgets"))):
+            name = clip(row.get("name"))
+            if name in self.budgets or len(self.budgets) < MAX_ROWS:
+                self.budgets[name] = {key: clip(row.get(key)) for key in ("scope", "spent", "max", "window")}
+            else:
+                self.unlisted["budgets"] += 1
+        self._place(self._step(event, clip(event["time"])))
+
+    def _step(self, event: Event, time: str) -> Step:
+        def field(name: str) -> str:
+            return clip(event.get(name))
+
+        match event["type"]:
+            case "decision":
+                return self._decision(event, time)
+            case "approval":
+                return self._approval(event, time)
+            case "exec.start":
+                self.totals["commands"] += 1
+                command = clip(shlex.join(map(str, sequence(event.get("argv")))))
+                if len(self._running) < MAX_ROWS:
+                    self._running[field("id")] = command
+                return Step(time, "command", "own", subjects=[command], detail=f"in {field('cwd')}")
+            case "exec.finish":
+                return self._finish(event, time)
+            case "sandbox.start":
+                return Step(time, "started")
+            case "setup.failed":
+                return Step(time, "refused", "bad", detail=field("error"))
+            case "apply.start":
+                self.apply = event
+                return Step(time, "apply", "own", subjects=[field("staged")])
+            case kind if kind == SEAL:
+                self.seal = event
+                detail = "; ".join([field("reason"), *map(clip, sequence(event.get("warnings")))])
+                return Step(time, "ended", detail=clip(detail))
+            case kind:
+                said = clip(", ".join(f"{name}: {value}" for name, value in own_fields(event).items()))
+                if kind in ("taint", "screen", "tool.changed", "rules.update"):
+                    return Step(time, kind, "warn", detail=said)
+                return Step(time, "other", action=clip(kind), detail=said)
+
+    def _decision(self, event: Event, time: str) -> Step:
+        key = tuple(clip(event.get(name)) for name in DENIAL)
+        action, resource, rule, code = key[:4]
+        effect = event.get("effect")
+        word, tone = ("allowed", "good") if effect == "allow" else ("denied", "bad")
+        self.totals[word] += 1
+        if word == "denied":
+            if key in self.denials or len(self.denials) < MAX_ROWS:
+                self.denials[key] += 1
+            else:
+                self.unlisted["denials"] += 1
+        why = [rule and f"rule {rule}", "" if word == "allowed" and rule else code]
+        detail = ", ".join(filter(None, [*why, "inferred by --watch" if event.get("inferred") else ""]))
+        return Step(time, word, tone, action, [resource], detail)
+
+    def _approval(self, event: Event, time: str) -> Step:
+        row, id = {name: clip(event.get(name)) for name in APPROVAL}, clip(event.get("id"))
+        asked = row["status"] == "asked"
+        self.totals["asked"] += asked
+        if id in self.approvals or len(self.approvals) < MAX_ROWS:
+            self.approvals[id] = row
+        else:
+            self.unlisted["approvals"] += asked
+        word = "asked" if asked else "approved" if row["status"] == "approved" else "not approved"
+        tone = {"asked": "warn", "approved": "good"}.get(word, "bad")
+        detail = f"by {row['by']}" if row["by"] else "" if asked else row["status"]
+        return Step(time, word, tone, row["action"], [row["resource"]], detail)
+
+    def _finish(self, event: Event, time: str) -> Step:
+        status, exit_code, elapsed = event.get("status"), event.get("exit_code"), event.get("elapsed_s")
+        succeeded = (status, exit_code) == ("exited", 0)
+        self.totals["failed"] += not succeeded
+        words = [f"exit {exit_code}" if status == "exited" else f"{status}, exit {exit_code}"]
+        if isinstance(elapsed, float):
+            words[0] += f" after {elapsed:.2f} s"
+        limits = mapping(event.get("limits"))
+        words += [f"reached the {name} limit" for name in limits if mapping(limits[name]).get("hit")]
+        if dropped := event.get("denials_dropped"):
+            words.append(f"{dropped} denials were left out of its result")
+        words += map(str, sequence(event.get("warnings")))
+        id = clip(event.get("id"))
+        word, tone = ("finished", "") if succeeded else ("failed", "bad")
+        return Step(time, word, tone, subjects=[self._running.pop(id, id)], detail=clip("; ".join(words)))
+
+    def _place(self, step: Step) -> None:
+        last = self.tail[-1] if self.tail else self.head[-1] if self.head else None
+        if (
+            last
+            and step.word in ("allowed", "denied")
+            and (last.word, last.action, last.detail) == (step.word, step.action, step.detail)
+        ):
+            last.count += 1
+            if step.subjects[0] not in last.subjects:
+                if len(last.subjects) < MAX_EXAMPLES:
+                    last.subjects += step.subjects
+                else:
+                    last.others = True
+        elif len(self.head) < MAX_STEPS:
+            self.head.append(step)
+        else:
+            self.tail.append(step)
+            if len(self.tail) > MAX_STEPS:
+                dropped = self.tail.popleft()
+                self.left_out[dropped.word] += dropped.count
