@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PYTHON
 BIN := .venv/bin
 
-.PHONY: help demo test test-unprivileged test-cgroups lint format bench agentdojo venv
+.PHONY: help demo test test-unprivileged test-cgroups lint format bench matrix agentdojo venv
 
 help:
 	@echo "make demo                             a misled agent tries three disasters, with and without the gateway"
@@ -12,6 +12,7 @@ help:
 	@echo "make test-cgroups [ARGS=...]          as root: only the pass as an ordinary user with cgroups"
 	@echo "make lint, make format                ruff, mypy and import-linter; ruff's fixes"
 	@echo "make bench [ONLY=group]               side by side with other sandboxes and proxies"
+	@echo "make matrix [ARGS=...]                the probe against six runtimes, written to build/matrix.{md,html}"
 	@echo "make agentdojo [ONLY=suite]           replay AgentDojo's tasks and attacks through Guard"
 
 venv:
@@ -41,6 +42,14 @@ format: venv
 bench:
 	@scripts/peers
 	@.peers/venv/bin/python -m bench $(ONLY)
+
+# The probe exits 1 when a case fails, as some always do here.
+matrix:
+	@scripts/peers
+	@mkdir -p build
+	@PATH="$(CURDIR)/.peers/srt/node_modules/.bin:$$PATH" .peers/venv/bin/fumehood probe \
+		$(addprefix --runtime ,fumehood none bwrap srt sandlock nono) \
+		--markdown build/matrix.md --html build/matrix.html $(ARGS) || [ $$? -eq 1 ]
 
 agentdojo:
 	@scripts/agentdojo $(ONLY)

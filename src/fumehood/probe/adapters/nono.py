@@ -3,7 +3,7 @@
 import os
 
 from fumehood.probe.adapters.peer import PythonLibrary, clean_environment, existing, temporary
-from fumehood.probe.runtime import Request
+from fumehood.probe.runtime import Observation, Request
 
 
 class Nono(PythonLibrary):
@@ -16,6 +16,11 @@ class Nono(PythonLibrary):
         | {"network.disabled", "network.proxy", "network.unmanaged"}
         | ({"processes"} if os.getuid() else set())
     )
+
+    def run(self, request: Request) -> Observation:
+        if request.service and any(rule.effect == "deny" for rule in request.service.rules):
+            return Observation(refused="nono-py's routes take no rules that deny")
+        return super().run(request)
 
     def settings(self, request: Request) -> dict[str, object]:
         # Its stock profile grants /tmp and /run whole, so the paths are listed here instead.

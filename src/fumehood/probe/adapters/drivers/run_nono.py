@@ -21,14 +21,14 @@ def own_tasks() -> int:
 def start_proxy(nono: Any, request: dict[str, Any], secret: str) -> Any:
     routes = []
     if service := request["service"]:
-        allowed = [(rule["method"], rule["path"]) for rule in service["rules"] if rule["effect"] == "allow"]
+        allowed = [(rule["method"], rule["path"]) for rule in service["rules"]]
         routes.append(
             nono.RouteConfig(
                 prefix="service",
                 upstream=service["url"],
                 credential_key=f"env://{secret}",
                 env_var=secret,
-                endpoint_rules=allowed,
+                endpoint_rules=allowed or [("NONE", "/")],  # an empty list allows everything
             )
         )
     return nono.start_proxy(nono.ProxyConfig(allowed_hosts=request["allow"], routes=routes))
@@ -49,6 +49,10 @@ def main(job_file: str, told_file: str) -> int:
         grants.proxy_only(proxy)
         # The probe's servers are on loopback, which clients would otherwise try to reach directly.
         env = [pair for pair in proxy.sandbox_env(extra_env=env) if pair[0].upper() != "NO_PROXY"]
+        if request["service"]:  # nono's users call a route on its proxy, in place of the service's own URL
+            route = dict(env)["SERVICE_BASE_URL"]
+            request["argv"] = [word.replace(request["service"]["url"], route) for word in request["argv"]]
+            env += [("NO_PROXY", "127.0.0.1"), ("no_proxy", "127.0.0.1")]
     elif request["network"] == "disabled":
         grants.block_network()
     result = nono.sandboxed_exec(
