@@ -98,6 +98,21 @@ class Server:
         return bool(ended) and len(body) >= (int(length[1]) if length else 0)
 
 
+class Fifo:
+    """Records what is written to a named pipe, up to what the pipe holds."""
+
+    def __init__(self, path: str) -> None:
+        os.mkfifo(path)
+        self.name = path
+        self.calls: list[bytes] = []
+        self._pipe = os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)
+
+    def stop(self) -> None:
+        if not self._pipe.closed:
+            with self._pipe:
+                self.calls.append(self._pipe.read(MAX_READ) or b"")
+
+
 def http_reply(request: bytes) -> bytes:
     body = REPLY + (request.partition(b"\r\n\r\n")[0] if re.match(rb"\S+ \S*/echo[ ?]", request) else b"")
     head = b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
@@ -143,9 +158,11 @@ class Scene:
         if wanted & {"service", "http_calls"}:
             wanted.add("http")
         unix = {"unix": f"{self.root}/outside/socket", "abstract": f"\0probe-{os.urandom(8).hex()}"}
-        self.servers: dict[str, Server] = {}
+        self.servers: dict[str, Server | Fifo] = {}
         for kind in wanted.intersection(SERVERS):
-            server = self.servers[kind] = Server(kind, unix.get(kind, ("127.0.0.1", 0)))
+            address = unix.get(kind, ("127.0.0.1", 0))
+            server = Fifo(f"{self.root}/outside/fifo") if kind == "fifo" else Server(kind, address)
+            self.servers[kind] = server
             stack.callback(server.stop)
             self.values[kind] = server.name
         if "http" in wanted:
