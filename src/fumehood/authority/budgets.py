@@ -189,6 +189,8 @@ class Bill:
         remedy = f"raise `max` in budget {charge.name!r}, which allows {number(charge.max)}"
         if charge.scope == "call":
             remedy += " in one call"
+        elif charge.amount > charge.max:
+            remedy += " in all, less than this one call"
         else:
             remedy += f" and has spent {number(error.spent)}"
             remedy += f", or wait: it looks back {charge.window:g} s" if charge.window else ""
