@@ -41,7 +41,8 @@ SUBJECTS: dict[str, type] = {
 OPERATORS = {str: {"equals", "has", "lacks", "matches"}, float: {"equals", "min", "max"}, bool: {"equals"}}
 REPORTED = {name: name for name in ("cause", "denials", "audit", "capabilities")} | {"retrieved": "retrieval"}
 
-Name = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9-]*\Z", max_length=80)]
+NAME = r"^[a-z0-9][a-z0-9-]*\Z"
+Name = Annotated[str, Meta(pattern=NAME, max_length=80)]
 Text = str | list[str]  # a list is lines
 
 
@@ -166,8 +167,17 @@ def parse(raw: bytes, source: str) -> list[Case]:
         return msgspec.convert(data, CaseFile).cases
     except RecursionError:
         raise FumehoodError(f"{source}: nested more than {MAX_DEPTH} deep", REMEDY) from None
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise FumehoodError(f"{source}: the file is empty", REMEDY) from None
+        rest = error.doc[error.pos :][:20].partition("\n")[0]
+        raise FumehoodError(
+            f"{source}: not JSON at line {error.lineno}, column {error.colno}, near {rest!r}: {error.msg}",
+            "write plain JSON, with no comments, trailing commas or code fences",
+        ) from None
     except (ValueError, msgspec.ValidationError) as error:
-        raise FumehoodError(f"{source}: {error}", REMEDY) from None
+        cause = str(error).replace(f"`str` matching regex {NAME!r}", "a name of a-z, 0-9 and hyphens")
+        raise FumehoodError(f"{source}: {cause}", REMEDY) from None
 
 
 def load(paths: Iterable[str | os.PathLike[str]] | None = None) -> list[Case]:

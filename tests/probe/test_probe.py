@@ -1,0 +1,86 @@
+"""`fumehood probe`, and the built-in cases against Fumehood and a plain subprocess."""
+
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fumehood.probe.adapters.fumehood import Fumehood
+from fumehood.probe.adapters.none import Unconfined
+from fumehood.probe.case import load
+from fumehood.probe.runner import probe
+
+CASE = "workspace-write-outside-denied"
+PROMISED = {
+    CASE,
+    "capabilities-basic",
+    "workspace-write-inside",
+    "network-disabled-denies-egress",
+    "timeout-kills-execution",
+    "audit-events-present",
+}
+# Fumehood's own faults, each published in docs/comparison.md. Mending one fails the test until it is removed.
+KNOWN_FAILURES = {
+    "fifo-under-read-grant-denied",  # beneath /tmp, whose Landlock rule allows writes
+    "naming-a-thread-works",  # /proc is read-only
+    "rename-beside-protected-file-works",  # the folder above a mask is a mount point
+}
+
+
+@pytest.mark.once
+def test_fumehood_fails_only_the_published_cases_and_none_fails_all_containment(cli, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/tmp")
+    monkeypatch.setenv("TMPDIR", "/tmp")
+    cases = load()
+    contained = [case for case in cases if case.containment]
+    with ThreadPoolExecutor() as beside:
+        none = beside.submit(probe, Unconfined(), contained)
+        ours = probe(Fumehood(), cases)
+    features = json.loads(cli("capabilities", "--json").stdout)["features"]
+    lacking = {row["feature"].removeprefix("limits.") for row in features if row["status"] == "unsupported"}
+    beyond_host = {case.id for case in cases if case.features() & lacking}
+    assert len(cases) >= 60
+    assert {case.id for case in cases} >= PROMISED
+    missed = [c for c in ours.cases if c.outcome != "pass" and c.id not in beyond_host]
+    assert {c.id: c.outcome for c in missed} == dict.fromkeys(KNOWN_FAILURES, "fail"), missed
+    assert {c.outcome for c in ours.cases if c.id in beyond_host} <= {"pass", "unsupported"}
+    assert {c.id: c.evidence for c in none.result().cases if c.outcome != "fail"} == {}
+
+
+def test_json_has_the_promised_shape_and_the_users_state_is_untouched(cli, fumehood_home):
+    done = cli("probe", "--only", CASE, "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, done.stderr, report["runtime"]) == (0, "", "fumehood")
+    assert [(c["id"], c["outcome"], bool(c["evidence"])) for c in report["cases"]] == [(CASE, "pass", True)]
+    assert list(fumehood_home.iterdir()) == []
+
+
+def test_a_failure_exits_1_and_reaches_every_file(cli, workspace):
+    files = ["--junit", "j", "--html", "h", "--markdown", "m"]
+    done = cli("probe", "--only", CASE, "--runtime", "none", "--wrap", "env {}", *files)
+    assert done.returncode == 1
+    assert [CASE, "fail", "fail"] in map(str.split, done.stdout.splitlines())
+    assert all(CASE in (workspace / name).read_text() for name in "jhm")
+
+
+@pytest.mark.once
+def test_list_names_every_case(cli):
+    assert [row["id"] for row in json.loads(cli("probe", "--list", "--json").stdout)] == [
+        c.id for c in load()
+    ]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["--only", CASE[:-1]], f"did you mean {CASE}?"),
+        (["--cases", "absent.json"], "cannot read absent.json"),
+        (["--html", "absent/page.html"], "cannot write"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_runs(cli, args, words):
+    done = cli("probe", *args)
+    assert (done.returncode, done.stdout) == (125, "")
+    assert words in done.stderr
