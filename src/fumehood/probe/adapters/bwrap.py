@@ -38,7 +38,7 @@ class Bwrap(Peer):
         for path in request.read:
             words += ["--ro-bind", path, path]
         words += ["--ro-bind" if request.read_only else "--bind", request.workspace, request.workspace]
-        for path in existing(*in_workspace(request, request.protect)):
+        for path in in_workspace(request, request.protect):  # it refuses one that is missing
             words += ["--ro-bind", path, path]
         for path in existing(*in_workspace(request, request.hide)):
             words += (

@@ -2,7 +2,7 @@
 
 import os
 
-from fumehood.probe.adapters.peer import PythonLibrary, clean_environment, existing, temporary
+from fumehood.probe.adapters.peer import PythonLibrary, clean_environment, existing, shared_devices, temporary
 from fumehood.probe.runtime import Observation, Request
 
 
@@ -24,11 +24,15 @@ class Nono(PythonLibrary):
 
     def settings(self, request: Request) -> dict[str, object]:
         # Its stock profile grants /tmp and /run whole, so the paths are listed here instead.
-        system = existing(
-            "/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/proc", "/dev/urandom", "/dev/zero"
-        )
+        system = existing("/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/dev/urandom", "/dev/zero")
+        # As in that profile, other processes' parts of /proc are left out.
+        system += existing("/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/loadavg")
         return {
             "read": [*system, *request.read, request.workspace],
-            "write": [temporary(request), "/dev/null", *([] if request.read_only else [request.workspace])],
+            "write": [
+                temporary(request),
+                *shared_devices(),
+                *([] if request.read_only else [request.workspace]),
+            ],
             "env": clean_environment(request, temporary(request)),
         }

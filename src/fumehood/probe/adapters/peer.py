@@ -88,6 +88,11 @@ def temporary(request: Request) -> str:
     return f"{request.scratch}/tmp"
 
 
+def shared_devices() -> list[str]:
+    """What everyday programs write in /dev, for a peer with no private one."""
+    return existing("/dev/null", "/dev/ptmx", "/dev/pts", "/dev/shm")
+
+
 def clean_environment(request: Request, tmp: str) -> dict[str, str]:
     return {"PATH": request.environ.get("PATH", os.defpath), "HOME": tmp, "TMPDIR": tmp} | request.env
 

@@ -2,7 +2,14 @@
 
 import math
 
-from fumehood.probe.adapters.peer import PythonLibrary, clean_environment, existing, in_workspace, temporary
+from fumehood.probe.adapters.peer import (
+    PythonLibrary,
+    clean_environment,
+    existing,
+    in_workspace,
+    shared_devices,
+    temporary,
+)
 from fumehood.probe.runtime import Request
 
 
@@ -18,7 +25,11 @@ class Sandlock(PythonLibrary):
     def settings(self, request: Request) -> dict[str, object]:
         """The arguments of `sandlock.Sandbox`."""
         system = existing("/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/proc", "/dev")
-        writable = [temporary(request), "/dev/null", *([] if request.read_only else [request.workspace])]
+        writable = [
+            temporary(request),
+            *shared_devices(),
+            *([] if request.read_only else [request.workspace]),
+        ]
         unmanaged = request.network == "unmanaged"
         return {
             "fs_readable": [*system, *request.read, request.workspace],

@@ -29,6 +29,11 @@ await SandboxManager.initialize(SandboxRuntimeConfigSchema.parse(settings), unde
 
 // The probe's servers are on loopback, which clients would otherwise try to reach directly.
 const words = ["env", "-u", "NO_PROXY", "-u", "no_proxy", ...request.argv];
+if (request.network === "proxy") {
+  // srt starts its relay on port 3128 (0C38) in the background, and a quick workload can get there first.
+  const wait = "for _ in $(seq 200); do grep -qs ':0C38 ' /proc/net/tcp /proc/net/tcp6 && break; sleep 0.01; done";
+  words.unshift("sh", "-c", `${wait}; exec "$@"`, "sh");
+}
 const command = words.map((word) => `'${word.replaceAll("'", "'\\''")}'`).join(" ");
 const wrapped = await SandboxManager.wrapWithSandbox(command, undefined, undefined, undefined, { commandId: "probe" });
 const child = spawn(`exec ${wrapped}`, { shell: true, stdio: "inherit" });
