@@ -63,8 +63,13 @@ def test_wheel_is_pure_python_typed_and_licensed(wheel):
         info = metadata.removesuffix("METADATA")
         assert b"License-Expression: Apache-2.0" in archive.read(metadata)
         assert b"Apache License" in archive.read(f"{info}licenses/LICENSE")
-    sources = {str(path.relative_to(ROOT / "src")) for path in (ROOT / "src").rglob("*.py")}
-    assert {name for name in names if not name.startswith(info)} == sources | {"fumehood/py.typed"}
+    sources = {
+        str(path.relative_to(ROOT / "src"))
+        for path in (ROOT / "src/fumehood").rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    assert "fumehood/py.typed" in sources
+    assert {name for name in names if not name.startswith(info)} == sources
 
 
 @pytest.mark.once

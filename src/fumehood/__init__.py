@@ -13,8 +13,10 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from fumehood.guard import Guard
+    from fumehood.isolation import isolate
     from fumehood.model import Result
     from fumehood.policy import Policy
+    from fumehood.pool import Pool
     from fumehood.process import Process
     from fumehood.sandbox import Sandbox, run
     from fumehood.screening import screen
@@ -30,12 +32,14 @@ __all__ = [
     "Guard",
     "Policy",
     "PolicyError",
+    "Pool",
     "Process",
     "Result",
     "Sandbox",
     "SetupError",
     "Store",
     "UnsupportedError",
+    "isolate",
     "run",
     "screen",
 ]
@@ -45,10 +49,12 @@ _MODULES = {
     "AsyncSandbox": "async_sandbox",
     "Guard": "guard",
     "Policy": "policy",
+    "Pool": "pool",
     "Process": "process",
     "Result": "model",
     "Sandbox": "sandbox",
     "Store": "store",
+    "isolate": "isolation",
     "run": "sandbox",
     "screen": "screening",
 }

@@ -22,6 +22,7 @@ COMMANDS = {
     "capabilities": ("doctor", "list what this host can enforce"),
     "init": ("init", "write a starter policy"),
     "explain": ("explain", "print the plan that run would apply"),
+    "learn": ("learn", "run a command watched, and propose what its policy lacks"),
     "check": ("check", "decide one action by a policy, with no side effect"),
     "ls": ("runs", "list running and finished sandboxes"),
     "show": ("runs", "show one sandbox and its commands"),
@@ -41,6 +42,9 @@ COMMANDS = {
     "verify": ("evidence", "check an audit log or an attestation"),
     "inspect": ("inspect", "say how any process is confined"),
     "probe": ("probe", "run conformance cases against any sandbox runtime"),
+    "serve": ("serve", "offer sandboxes over HTTP"),
+    "mcp": ("mcp", "offer one sandbox as MCP tools, over stdio"),
+    "compose": ("compose", "run several compartments, joined by declared channels"),
 }
 
 
