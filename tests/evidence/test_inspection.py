@@ -280,3 +280,24 @@ def test_any_mount_path_survives_parsing():
         escaped = "".join(f"\\{ord(c):03o}" if c in " \t\n\\" else c for c in path)
         (mount,) = inspection.parse_mounts(f"2 1 8:1 {escaped} {escaped} rw shared:1 - ext4  ro\n")
         assert (mount.path, mount.source, mount.writable) == (path, path, False)
+
+
+@pytest.mark.parametrize(("source", "kind"), [("/@", "btrfs"), ("/", "overlay")])
+def test_a_copy_of_the_host_s_mounts_is_no_root_of_its_own(start, monkeypatch, source, kind):
+    top = inspection.Mount("0:1", source, "/", kind, True, [])
+    monkeypatch.setattr(inspection, "parse_mounts", lambda text: [top])
+    assert look(start("unshare", "-Urm", "cat"))["root"]["verdict"] == "partial"
+    monkeypatch.setattr(inspection.Process, "shares", lambda self, kind: False)
+    if kind == "btrfs":
+        assert by_axis(inspection.inspect())["root"]["verdict"] == "unknown"
+
+
+def test_a_partly_overwritten_environment_is_unknown_and_no_value_passes_for_a_name(start):
+    program = """if True:
+        import ctypes, sys
+        start = int(open("/proc/self/stat").read().split()[49])
+        ctypes.memset(start, 0, open("/proc/self/environ").read().index("canary"))
+        print(input(), flush=True)
+        sys.stdin.read()"""
+    report = inspection.inspect(start(sys.executable, "-c", program, env={"A_TOKEN": "canary-key=="}).pid)
+    assert by_axis(report)["secrets"]["verdict"] == "unknown" and "canary" not in json.dumps(report)

@@ -68,6 +68,7 @@ def test_a_strict_run_is_a_no_only_for_what_it_lacks(strict):
         ("gain privileges", {"kernel.no_new_privs": False}, "No"),
         ("gain privileges", {"kernel.securebits_locked": False}, "Partly"),
         ("system calls", {"kernel.seccomp.enforced": False}, "No"),
+        ("system calls", {"syscalls.default": "allow"}, "Partly"),
         ("see only", {"kernel.namespaces.mnt.private": False}, "No"),
         ("second mechanism", {"kernel.landlock.enforced": False}, "No"),
         ("second mechanism", {"kernel.landlock.abi": 2}, "Partly"),
@@ -110,6 +111,32 @@ def test_a_write_grant_is_named_whatever_the_mode(workspace, outside, mode, disk
         "No",
         f"The mode is `{mode}`. It writes straight to `{outside}`.",
     )
+
+
+def test_the_host_s_own_scratch_folder_does_not_pass_for_a_private_one(strict):
+    granted = copy.deepcopy(strict)
+    (mount,) = (m for m in granted["predicate"]["kernel"]["mounts"] if m["target"] == "/dev/shm")
+    mount["kind"] = "write"
+    assert (ask("its writes", strict)[0], "/dev/shm" in ask("see only", strict)[1]) == ("Yes", False)
+    assert (ask("its writes", granted)[0], ask("disk", granted)[0]) == ("No", "No")
+    assert "/dev/shm" in ask("see only", granted)[1]
+
+
+def test_what_is_pinned_in_a_stage_is_still_staged(workspace):
+    (workspace / "infra").mkdir()
+    (workspace / "infra" / "deploy").touch()
+    for mode, verdict in ("staged", "Yes"), ("workspace-write", "No"):
+        statement = attested({"filesystem": {"mode": mode, "protect": ["infra/deploy"]}}, workspace)
+        assert ask("its writes", statement)[0] == verdict
+
+
+def test_every_way_out_is_named_and_so_is_a_later_policy(strict):
+    ways = {"network.mode": "proxy", "network.publish": [8123], "services": {"api": {"host": "api.test"}}}
+    statement = changed(strict, ways | {"policy_updates": ["sha256:later"]})
+    assert all(word in ask("outbound", statement)[1] for word in ("8123", "api.test"))
+    for words in ("outbound", "private addresses", "for each run"):
+        assert "sha256:later" in ask(words, statement)[1]
+        assert "replaced" not in ask(words, changed(strict, ways))[1]
 
 
 def test_a_service_is_named_and_its_secret_is_not(monkeypatch):

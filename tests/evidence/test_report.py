@@ -73,6 +73,20 @@ def test_running_and_refused_sandboxes_say_so(report, fh, workspace):
     assert "Refused: nothing ran" in text and "Remedy" in text
 
 
+def test_a_running_log_that_was_changed_is_not_called_merely_unsealed(report, workspace):
+    with fumehood.Sandbox(workspace=workspace) as box:
+        box.run(["echo", "first"])
+        log = Path(fumehood.Store().audit_log(box.id))
+        log.write_bytes(log.read_bytes().replace(b'"first"', b'"other"'))
+        text = report(box.id)
+    assert "Do not rely on this log" in text and "chain is broken" in text and "not sealed yet" not in text
+
+
+def test_no_denials_does_not_vouch_for_file_access(report, fh, outside):
+    assert fh("--", "ls", outside).returncode
+    assert "Refused file access is counted only with --watch" in report()
+
+
 def test_a_guard_has_denials_approvals_and_budgets(report, tmp_path):
     (tmp_path / "policy.toml").write_text(POLICY)
     with fumehood.Guard(tmp_path / "policy.toml", on_ask=lambda _: (True, "it was agreed")) as guard:

@@ -12,7 +12,7 @@ from fumehood.evidence import keys, summary
 from fumehood.evidence.report.digest import Digest
 from fumehood.evidence.report.page import page
 from fumehood.evidence.state import cause, has_stage
-from fumehood.evidence.verify import Verdict, verify
+from fumehood.evidence.verify import LogError, Verdict, checked_events, verify, whole_lines
 from fumehood.store import Store
 
 
@@ -54,7 +54,7 @@ def _answers(store: Store, id: str) -> str:
 def _page(store: Store, id: str, path: str) -> str:
     with open(path, "rb") as file:
         status = summary.glance(file).get("status", "damaged")
-        verdict = Verdict(False) if status == "running" else _verdict(store.home, id, file)
+        verdict = _verdict(store.home, id, file, status == "running")
         log = Digest(file, status == "running")
     envelope: dict[str, Any] | FumehoodError
     changes: dict[str, Any] | FumehoodError | None = None
@@ -72,10 +72,17 @@ def _page(store: Store, id: str, path: str) -> str:
     return page(id, status, log, verdict, envelope, changes)
 
 
-def _verdict(state: str, id: str, file: BinaryIO) -> Verdict:
+def _verdict(state: str, id: str, file: BinaryIO, running: bool) -> Verdict:
+    """Of a running log whose chain is whole so far, it is neither valid nor has a reason."""
     try:
         file.seek(0)
+        if running:
+            for _ in checked_events(whole_lines(file), keys.public_key(state)):
+                pass
+            return Verdict(False)
         verdict = verify(file, keys.public_key(state))
+    except LogError as error:
+        return Verdict(False, error.line, error.reason)
     except FumehoodError as error:
         return Verdict(False, reason=error.message)
     if verdict.valid and verdict.sandbox_id != id:

@@ -1,9 +1,9 @@
 """A run's confinement as an in-toto statement. Every fact comes from its log, which is checked first."""
 
 import binascii
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from hashlib import sha256
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Any, BinaryIO
 
 import msgspec
@@ -11,10 +11,10 @@ import msgspec
 import fumehood
 from fumehood.errors import FumehoodError
 from fumehood.evidence import envelope, keys, syscall_list
-from fumehood.evidence.audit import MAX_LINE, NO_PREVIOUS, SEAL
+from fumehood.evidence.audit import NO_PREVIOUS, SEAL
 from fumehood.evidence.reader import is_running, lines
 from fumehood.evidence.state import cause, log_path
-from fumehood.evidence.verify import LogError, Verdict, checked_events
+from fumehood.evidence.verify import LogError, Verdict, checked_events, whole_lines
 from fumehood.model import Event
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
@@ -53,7 +53,7 @@ def statement(state: str, sandbox_id: str) -> dict[str, Any]:
     try:
         with open(log_path(state, sandbox_id), "rb") as file:
             running = is_running(file)  # first: a log that is sealed meanwhile must not look lost
-            chain.read(checked_events(_written(file) if running else lines(file), keys.public_key(state)))
+            chain.read(checked_events(whole_lines(file) if running else lines(file), keys.public_key(state)))
     except OSError as error:
         raise _refusal(sandbox_id, f"its log cannot be read: {cause(error)}", "see `fumehood ls`") from None
     except LogError as error:
@@ -83,11 +83,6 @@ def statement(state: str, sandbox_id: str) -> dict[str, Any]:
 
 def _refusal(sandbox_id: str, reason: str, remedy: str = RUN_AGAIN) -> FumehoodError:
     return FumehoodError(f"cannot attest {sandbox_id}: {reason}", remedy)
-
-
-def _written(file: BinaryIO) -> Iterator[bytes]:
-    """A running log, without the line that is being written just now."""
-    return takewhile(lambda line: line.endswith(b"\n") or len(line) > MAX_LINE, lines(file))
 
 
 def _predicate(chain: Chain) -> dict[str, Any]:

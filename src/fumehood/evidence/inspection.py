@@ -378,15 +378,11 @@ def root(process: Process) -> Finding:
     if process.shares("mnt"):
         return Finding(EXPOSED, "Its root folder is on the host's own tree of mounts.", facts)
     top = next(mount for mount in process.mounts if mount.path == "/")
-    if top.source == "/" and top.type not in ("tmpfs", "overlay"):
-        if process.is_inspector:
-            raise CannotTell(
-                f"its root is a whole {top.type} file system, which may or may not be the host's"
-            )
-        if os.path.samestat(os.stat("root", dir_fd=process.fd), os.stat("/")):
-            return Finding(
-                PARTIAL, "It has its own mounts, but the same root folder as the inspector.", facts
-            )
+    if process.is_inspector:
+        if top.type not in ("tmpfs", "overlay"):  # a host's root can be a subvolume, or a folder, too
+            raise CannotTell(f"its root is on {top.type}, and may or may not be the host's")
+    elif os.path.samestat(os.stat("root", dir_fd=process.fd), os.stat("root", dir_fd=process.inspector.fd)):
+        return Finding(PARTIAL, "It has its own mounts, but the same root folder as the inspector.", facts)
     return Finding(CONFINED, f"It has a root folder of its own, on {top.type}.", facts)
 
 
@@ -512,7 +508,9 @@ def secret_names(environment: str) -> list[str]:
 
 def secrets(process: Process) -> Finding:
     environment = read("environ", process.fd)
-    if environment and "=" not in environment:
+    entries = environment.split("\0")
+    # What follows an overwritten part may be the tail of a value, which must not be printed as a name.
+    if entries.pop() or not all("=" in entry for entry in entries):
         raise CannotTell("it has overwritten the environment that it started with")
     if names := secret_names(environment):
         sentence = f"These variables look like secrets, though they may hold placeholders: {listed(names)}."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from fumehood.evidence.kernel_state import CAPABILITY_SETS
@@ -10,7 +11,9 @@ T = TypeVar("T")
 Answer = tuple[str, str]  # Yes, Partly, No or Unknown; and why
 
 MAX_LISTED = 20  # of paths or hosts in one answer; the attestation has them all
-SCRATCH = ("/tmp", "/var/tmp", "/dev/shm", "/dev/pts", "/home/sandbox")
+# Kinds of mount. A path or a type would not do: the host's own /dev/shm can be granted.
+OWN = ("scratch", "devpts", "stage")
+NOT_HOST_FILES = ("frame", "scratch", "devpts", "device", "proc", "hide", "pin")
 NAMESPACES = ("user", "mnt", "pid", "ipc", "uts", "cgroup")
 ABSTRACT_SOCKETS_ABI, PATH_SOCKETS_ABI, TRUNCATE_ABI = 6, 9, 3  # the first Landlock ABI to govern each
 
@@ -87,6 +90,8 @@ def no_gain(fact: Facts) -> Answer:
 def syscalls(fact: Facts) -> Answer:
     if fact("kernel.seccomp.mode", int) != 2 or not fact("kernel.seccomp.enforced", bool):
         return "No", "No seccomp filter was seen to refuse a call."
+    if "allow" in fact("syscalls.default", str):
+        return "Partly", "A seccomp filter is in force, but it lets unknown calls pass."
     return "Yes", "A seccomp allow-list, given in `syscalls`, is in force, and was seen to refuse a call."
 
 
@@ -95,25 +100,27 @@ def host_files(fact: Facts) -> Answer:
     roots = [mount["type"] for mount in mounts if mount["target"] == "/"]
     if not fact("kernel.namespaces.mnt.private", bool) or roots != ["tmpfs"]:
         return "No", "Its root is not a private, empty filesystem."
-    shown = [m["target"] for m in mounts if m["type"] not in ("tmpfs", "devtmpfs", "devpts", "proc", "sysfs")]
-    return "Yes", f"Its root starts empty. Its mounts from disk are {listed(shown) or 'none'}."
+    shown = [mount for mount in mounts if mount["kind"] not in NOT_HOST_FILES]
+    shown.sort(key=lambda mount: mount["kind"] == "system")  # a long list is cut, and grants matter more
+    paths = listed([mount["target"] for mount in shown]) or "none"
+    return "Yes", f"Its root starts empty. Its mounts from the host are {paths}."
 
 
 def host_writes(fact: Facts) -> Answer:
-    mode, workspace = fact("mode", str), fact("workspace", str)
+    mode = fact("mode", str)
     topmost = {mount["target"]: mount for mount in fact("kernel.mounts", list)}
 
-    def is_private(target: str) -> bool:
-        if f"{target}/".startswith(f"{workspace}/"):
-            return mode in ("staged", "ephemeral")
-        # The type alone would not do: a granted host folder may itself be on a tmpfs.
-        return target in SCRATCH and topmost[target]["type"] in ("tmpfs", "devpts")
+    def kind(target: str) -> str:
+        """A pin is part of what it lies on."""
+        paths = (str(path) for path in (target, *PurePosixPath(target).parents))
+        kinds = (topmost[path]["kind"] for path in paths if path in topmost)
+        return next((found for found in kinds if found != "pin"), "pin")
 
     writable = [target for target, mount in topmost.items() if not mount["options"].startswith("ro")]
-    if direct := [target for target in writable if not is_private(target)]:
+    if direct := [target for target in writable if kind(target) not in OWN]:
         return "No", f"The mode is {code(mode)}. It writes straight to {listed(direct)}."
-    scratch = listed([target for target in writable if target in SCRATCH])
-    said = f"{scratch} are in memory, and are its own unless the policy grants the host's by name."
+    scratch = listed([target for target in writable if topmost[target]["kind"] == "scratch"])
+    said = f"{scratch} are its own, and in memory."
     if mode == "staged":
         return "Yes", f"Its changes are staged, and reach the workspace only through `fumehood apply`. {said}"
     return "Yes", f"The mode is {code(mode)}, and nothing on disk is writable. {said}"
@@ -147,11 +154,20 @@ def host_sockets(fact: Facts) -> Answer:
 def egress(fact: Facts) -> Answer:
     if not has_own_network(fact):
         return "No", "It has the host's network, with all that the host can reach."
+    ports = listed(fact("network.publish", list))
+    inbound = f" The host can connect in to {ports}, and replies leave that way." if ports else ""
     if fact("network.mode", str) == "disabled":
-        return "Yes", "It has a network namespace with no way out, for TCP, UDP or DNS."
+        return "Yes", f"It has a network namespace with no way out, for TCP, UDP or DNS.{inbound}"
     hosts = listed(fact("network.allow", list)) or "none"
+    services = listed([service["host"] for service in fact("services", dict).values()]) or "none"
     said = "Its only way out is a gateway. Data can leave wherever the policy's rules allow."
-    return "Yes", f"{said} Hosts on the allow-list: {hosts}."
+    said += f" Hosts on the allow-list at the start: {hosts}. Hosts of services: {services}.{inbound}"
+    return "Yes", said + replaced(fact)
+
+
+def replaced(fact: Facts) -> str:
+    later = listed(fact("policy_updates", list))
+    return f" Its rules and allow-list were later replaced by those of {later}." if later else ""
 
 
 def internal(fact: Facts) -> Answer:
@@ -160,7 +176,8 @@ def internal(fact: Facts) -> Answer:
     if fact("network.mode", str) == "disabled":
         return "Yes", "It has a network namespace with no way out."
     policy = code(fact("policy_hash", str))
-    return "Partly", f"The gateway refuses them unless the policy names them: see the policy {policy}."
+    said = f"The gateway refuses them unless the policy names them: see the policy {policy}."
+    return "Partly", said + replaced(fact)
 
 
 def credentials(fact: Facts) -> Answer:
@@ -215,7 +232,8 @@ def audit(fact: Facts) -> Answer:
 
 def evidence(fact: Facts) -> Answer:
     policy = code(fact("policy_hash", str))
-    return "Yes", f"The state was read back before the first command, and is bound to the policy {policy}."
+    said = f"The state was read back before the first command, and is bound to the policy {policy}."
+    return "Yes", said + replaced(fact)
 
 
 def hardware(fact: Facts) -> Answer:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from hashlib import sha256
-from itertools import chain
+from itertools import chain, takewhile
 from typing import BinaryIO
 
 from fumehood.evidence.audit import MAX_LINE, NO_PREVIOUS, SCHEMA, SEAL, SEAL_CONTEXT, SIGNATURE_FIELD
@@ -48,6 +48,11 @@ def verify(file: BinaryIO, public_key: bytes, first_line: bytes = b"") -> Verdic
     return Verdict(
         True, sandbox_id=first.get("sandbox_id"), events=last["seq"], policy_hash=last.get("policy_hash")
     )
+
+
+def whole_lines(file: BinaryIO) -> Iterator[bytes]:
+    """A running log, without the line that is being written just now."""
+    return takewhile(lambda line: line.endswith(b"\n") or len(line) > MAX_LINE, lines(file))
 
 
 def checked_events(source: Iterator[bytes], public_key: bytes) -> Iterator[tuple[bytes, Event]]:

@@ -41,6 +41,9 @@ def page(
         _integrity(status, log, verdict),
         _about(log),
         _totals(log),
+        note("Refused file access is counted only with ", code("--watch"), ".")
+        if "kernel" in log.start
+        else "",
         sections.denials(log),
         sections.approvals(log, status == "running"),
         tag("div", sections.budgets(log), sections.staged(log, changes), kind="pair"),
@@ -54,7 +57,7 @@ def page(
 def _headline(status: str, log: Digest, verdict: Verdict) -> str:
     if status == "refused" and verdict.valid:
         return "Refused: nothing ran"
-    if status == "running":
+    if status == "running" and not verdict.reason:
         return "Still running"
     if status == "lost":
         return "Lost: the log stops before the end"
@@ -77,7 +80,7 @@ def _integrity(status: str, log: Digest, verdict: Verdict) -> Html:
             "The log verifies.",
             f"{events}, unchanged and sealed by this machine's key.",
         )
-    elif status == "running":
+    elif status == "running" and not verdict.reason:
         tone, lead, rest = (
             "warn",
             "The log is not sealed yet.",
