@@ -1,11 +1,13 @@
 """boto3 in a sandbox, against moto with its signature checks on. Tests look at what moto ends up with."""
 
+import asyncio
 import gzip
 import json
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ import boto3
 import pytest
 
 import fumehood
+from fumehood.model import Action, Decision
 from fumehood.policy import aws_hosts
 
 pytestmark = pytest.mark.usefixtures("own_python")
@@ -216,6 +219,54 @@ print(*[key["AccessKeyId"] for key in iam.list_access_keys(UserName="owner")["Ac
     assert "hands out credentials" in lines[0]
     assert lines[1:] == ["ok", "*" * len(moto.id)]
     assert len(moto.client("iam").list_access_keys(UserName="owner")["AccessKeyMetadata"]) == 1
+
+
+def test_a_denial_that_lapses_midway_does_not_leave_minting_to_a_wildcard(monkeypatch):
+    from fumehood.gateway.aws import catalogue, service
+
+    action = Action("aws:sts:GetSessionToken", "aws/us-east-1")
+    verdicts = {effect: Decision(effect, None, "") for effect in ("allow", "deny")}
+    recorded = []
+
+    def record(action, decision):
+        recorded.append((action, decision.effect))
+        return decision
+
+    async def read(call, request):
+        return [action]
+
+    async def decided_again(*_):
+        return verdicts["allow"]
+
+    monkeypatch.setitem(service.APIS, "sts", catalogue.load("sts"))
+    monkeypatch.setattr(service.HttpService, "decide", decided_again)
+    aws, call = object.__new__(service.AwsService), object.__new__(service.AwsCall)
+    aws.read = read
+    for first, named, effect in ("deny", False, "deny"), ("allow", True, "allow"):
+        authority = SimpleNamespace(
+            check=lambda action, first=first: verdicts[first],
+            rules=SimpleNamespace(names_outright=lambda *_, named=named: named),
+            as_known=lambda action: action,
+            record=record,
+            lock=threading.Lock(),
+        )
+        aws.gateway = SimpleNamespace(authority=authority)
+        assert asyncio.run(aws.decide(call, None, "")).effect == effect
+    assert recorded == [(action, "deny")]
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_an_http_service_cannot_share_a_host_that_aws_decides(order):
+    """Only parsed: nothing is dialled."""
+
+    def policy(host, **aws):
+        services = [("aws", {"protocol": "aws", **aws}), ("web", {"url": f"https://{host}.amazonaws.com"})]
+        return fumehood.Policy.from_dict({"network": {"mode": "proxy"}, "services": dict(order(services))})
+
+    with pytest.raises(fumehood.PolicyError, match=r"services\.web: services\.aws already decides"):
+        policy("data.s3")
+    assert len(policy("a1.execute-api.us-east-1").services) == 2
+    assert len(policy("data.s3", url="https://aws.test").services) == 2
 
 
 def test_keys_come_from_a_profile(moto, workspace, tmp_path):

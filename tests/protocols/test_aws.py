@@ -39,6 +39,7 @@ FORM = {"content-type": "application/x-www-form-urlencoded"}
 TARGET = {"content-type": "application/x-amz-json-1.0", "x-amz-target": "AmazonSQS.CreateQueue"}
 RUN = "Action=RunInstances&Version=2016-11-15&MinCount=1&MaxCount=2"
 DELETE = "<Delete><Object><Key>a</Key></Object></Delete>"
+INVOKE = "/2015-03-31/functions/a/invocations"
 ADDED = ("ContentLength", "SourceRegion", "Expires")  # framing, and what boto3 adds to the models or retypes
 api = functools.cache(catalogue.load)
 
@@ -135,6 +136,8 @@ def test_every_operation_reads_back_as_botocore_wrote_it(service):
         (("ec2", "POST", "/", FORM, RUN + "&SecurityGroup.2=a"), "wrong type"),
         (("ec2", "POST", "/", FORM, RUN + "&" + "a." * 40 + "a=1"), "nested"),
         (("ec2", "POST", "/", FORM | {"content-encoding": "gzip"}, RUN), "compressed"),
+        (("lambda", "POST", INVOKE, FORM, "Action=Other"), "has a form"),
+        (("lambda", "POST", INVOKE, FORM, "%41ction=Other"), "has a form"),
         (("sqs", "POST", "/?Action=DeleteQueue", TARGET, "{}"), "another operation"),
         (("sqs", "POST", "/", TARGET, '{"QueueName": "a", "QueueName": "b"}'), "repeat"),
         (("sqs", "POST", "/", TARGET, '{"QueueName": 1}'), "wrong type"),
@@ -201,6 +204,25 @@ def test_operations_that_hand_out_keys_are_known_by_name_or_by_their_output():
     assert {"CreateAccessKey", "CreateLoginProfile", "UpdateLoginProfile"} <= api("iam").minting
     assert api("s3").minting == {"CreateSession"} and "GetCallerIdentity" not in api("sts").minting
     assert api("cognito-identity").minting == {"GetCredentialsForIdentity"}
+
+
+@pytest.mark.parametrize(
+    ("service", "minting", "plain"),
+    [
+        ("sagemaker", "CreatePresignedDomainUrl CreatePresignedNotebookInstanceUrl", "CreateDomain"),
+        ("iot", "CreateKeysAndCertificate", "CreateThing"),
+        ("lightsail", "GetInstanceAccessDetails", "GetInstance"),
+        ("cognito-idp", "AdminInitiateAuth AdminRespondToAuthChallenge", "AdminGetUser"),
+        ("iam", "UploadSSHPublicKey UploadSigningCertificate", "ListSSHPublicKeys"),
+    ],
+)
+def test_sign_in_links_certificates_and_uploaded_keys_count_as_credentials(service, minting, plain):
+    assert set(minting.split()) <= api(service).minting
+    assert plain in api(service).operations - api(service).minting
+
+
+def test_a_form_that_names_no_action_is_only_a_body():
+    assert read("lambda", "POST", INVOKE, FORM, "%41uction=Other")[0]["operation"] == "Invoke"
 
 
 def test_a_client_that_speaks_cbor_can_read_its_denial():
