@@ -1,0 +1,60 @@
+"""How a command ended, in words that a model can act on.
+
+A model is trusted no more than the workload. So it gets a denial's reason, but never its remedy or a
+result's warnings: those are for the user, and name host paths and other rules.
+"""
+
+from fumehood.model import Denial, Result
+from fumehood.policy.units import format_duration, format_size
+
+MAX_DENIALS = 10
+MAX_FIELD = 300  # characters; the workload chooses a resource's length
+
+LIMITS = {
+    "timeout": "The command timed out after {} and was killed. Split the work into shorter commands.",
+    "lifetime": "The sandbox reached its lifetime of {} and has ended. Tell the user.",
+    "memory": "A process ran out of memory at the limit of {} and was killed. Use less at once.",
+    "processes": "The limit of {} processes and threads was reached. Run fewer at once.",
+    "scratch": "The scratch space of {} is full. Delete temporary files.",
+}
+UNCUT = "Send it to a file, and read the part that you need."
+FINAL = "The sandbox's policy refused this, so retrying will not help. If you need it, ask the user."
+
+
+def explain(result: Result) -> str:
+    """Short lines to append to a tool's output. Empty when the exit code says it all."""
+    lines = [
+        words.format(amount(name, limit.value))
+        for name, words in LIMITS.items()
+        if (limit := result.limits.get(name)) and limit.hit and limit.value is not None
+    ]
+    if not lines and result.status == "signaled":
+        lines.append(f"The command was killed by signal {result.signal}.")
+    elif not lines and result.status != "exited":
+        lines.append(f"The command was stopped: {result.status.replace('_', ' ')}.")
+    for name in ("stdout", "stderr"):
+        if result[f"{name}_truncated"]:
+            lines.append(f"Only the start of {name} was kept. {UNCUT}")
+    denials = list(dict.fromkeys(map(denied, result.denials)))
+    lines += denials[:MAX_DENIALS]
+    if more := len(denials[MAX_DENIALS:]) + result.denials_dropped:
+        lines.append(f"And {more} more denials.")
+    if denials:
+        lines.append(FINAL)
+    return "\n".join(lines)
+
+
+def amount(limit: str, value: float) -> str:
+    if limit in ("timeout", "lifetime"):
+        return format_duration(value)
+    return str(int(value)) if limit == "processes" else format_size(int(value))
+
+
+def denied(denial: Denial) -> str:
+    return f"Denied: {one_line(denial.action)} {one_line(denial.resource)}: {one_line(denial.reason)}"
+
+
+def one_line(text: str) -> str:
+    """Short, and with controls as escapes, so that a chosen name cannot pass for a line of ours."""
+    short = text[:MAX_FIELD] + ("..." if text[MAX_FIELD:] else "")
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in short)
