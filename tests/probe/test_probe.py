@@ -1,6 +1,8 @@
 """`fumehood probe`, and the built-in cases against Fumehood and a plain subprocess."""
 
 import json
+import os
+import pwd
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,7 +45,12 @@ def test_fumehood_fails_only_the_published_cases_and_none_fails_all_containment(
     assert len(cases) >= 60
     assert {case.id for case in cases} >= PROMISED
     missed = [c for c in ours.cases if c.outcome != "pass" and c.id not in beyond_host]
-    assert {c.id: c.outcome for c in missed} == dict.fromkeys(KNOWN_FAILURES, "fail"), missed
+    expected = dict.fromkeys(KNOWN_FAILURES, "fail")
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        expected["user-and-devices-exist"] = "inconclusive"  # its control has no name to find
+    assert {c.id: c.outcome for c in missed} == expected, missed
     assert {c.outcome for c in ours.cases if c.id in beyond_host} <= {"pass", "unsupported"}
     assert {c.id: c.evidence for c in none.result().cases if c.outcome != "fail"} == {}
 
