@@ -19,6 +19,8 @@ LIMITS = {
 }
 UNCUT = "Send it to a file, and read the part that you need."
 FINAL = "The sandbox's policy refused this, so retrying will not help. If you need it, ask the user."
+UNANSWERED = "No person answered. Ask the user to watch for the approval, then try again."
+UNANSWERED_CODES = ("approval_timeout", "too_many_questions")
 
 
 def explain(result: Result) -> str:
@@ -39,8 +41,8 @@ def explain(result: Result) -> str:
     lines += denials[:MAX_DENIALS]
     if more := len(denials[MAX_DENIALS:]) + result.denials_dropped:
         lines.append(f"And {more} more denials.")
-    if denials:
-        lines.append(FINAL)
+    advice = (UNANSWERED if denial.code in UNANSWERED_CODES else FINAL for denial in result.denials)
+    lines += dict.fromkeys(advice)
     return "\n".join(lines)
 
 

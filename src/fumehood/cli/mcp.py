@@ -1,0 +1,48 @@
+"""`fumehood mcp`. Standard output belongs to the protocol."""
+
+import argparse
+import asyncio
+import signal
+
+from fumehood.async_sandbox import AsyncSandbox
+from fumehood.cli.approvals import announce
+from fumehood.cli.options import add_policy_options, pairs, policy_from
+from fumehood.cli.output import say
+from fumehood.cli.run import explain_result, explain_stage
+from fumehood.errors import UnsupportedError
+
+
+def mcp_arguments(parser: argparse.ArgumentParser) -> None:
+    add_policy_options(parser)
+    add = parser.add_argument
+    add("--label", metavar="KEY=VALUE", action="append", default=[], help="goes into the audit log")
+    add("--events", metavar="FILE", help="also stream the audit events there")
+
+
+def mcp(args: argparse.Namespace) -> int:
+    policy, labels = policy_from(args), pairs(args.label, "--label")
+    try:
+        from fumehood.integrations.mcp_server import serve
+    except ImportError as error:
+        raise UnsupportedError(
+            f"the MCP server needs the mcp package, 2.4 or later: {error}",
+            remedy="run `pip install '.[mcp]'` in a clone of Fumehood",
+        ) from None
+
+    async def session() -> str:
+        async with AsyncSandbox(policy, args.workspace, labels=labels, events=args.events) as box:
+            say(f"sandbox {box.id} is ready in {box.workspace}; speaking MCP on standard input and output")
+            if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
+                announce(box.id)
+            try:
+                await serve(box, policy, explain_result)
+            except* BrokenPipeError:
+                say("the client stopped reading")
+            return box.id
+
+    # An exception could not wake the thread that reads our input. The supervisor cleans up, as after SIGTERM.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sandbox_id = asyncio.run(session())
+    if policy.filesystem.mode == "staged":
+        explain_stage(sandbox_id)
+    return 0
