@@ -1,4 +1,4 @@
-"""`fumehood mcp`, through the official client. A server takes a second to start, so tests share what they can."""
+"""`fumehood mcp`, through the official client. A server is slow to start, so a test makes many calls."""
 
 import asyncio
 import json

@@ -96,8 +96,8 @@ class Tools:
         else:
             time = f"A command is killed after {format_duration(DEFAULT_TIMEOUT)}, unless you set `timeout`."
         return (
-            f"These tools share one Linux sandbox, whose workspace is {self.box.workspace}. Only the files and "
-            f"hosts that the user granted exist there, and you cannot change that. {time}"
+            f"These tools share one Linux sandbox, whose workspace is {self.box.workspace}. Only the files "
+            f"and hosts that the user granted exist there, and you cannot change that. {time}"
         )
 
     async def list(self, _context: object, _params: object) -> types.ListToolsResult:
