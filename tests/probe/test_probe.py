@@ -5,6 +5,7 @@ import os
 import pwd
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -22,16 +23,10 @@ PROMISED = {
     "timeout-kills-execution",
     "audit-events-present",
 }
-# Fumehood's own faults, each published in docs/comparison.md. Mending one fails the test until it is removed.
-KNOWN_FAILURES = {
-    "fifo-under-read-grant-denied",  # beneath /tmp, whose Landlock rule allows writes
-    "naming-a-thread-works",  # /proc is read-only
-    "rename-beside-protected-file-works",  # the folder above a mask is a mount point
-}
 
 
 @pytest.mark.once
-def test_fumehood_fails_only_the_published_cases_and_none_fails_all_containment(cli, monkeypatch):
+def test_fumehood_passes_every_case_and_none_fails_all_containment(cli, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/tmp")
     monkeypatch.setenv("TMPDIR", "/tmp")
     cases = load()
@@ -45,7 +40,7 @@ def test_fumehood_fails_only_the_published_cases_and_none_fails_all_containment(
     assert len(cases) >= 60
     assert {case.id for case in cases} >= PROMISED
     missed = [c for c in ours.cases if c.outcome != "pass" and c.id not in beyond_host]
-    expected = dict.fromkeys(KNOWN_FAILURES, "fail")
+    expected = {}
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:
@@ -91,3 +86,10 @@ def test_a_mistake_is_refused_before_anything_runs(cli, args, words):
     done = cli("probe", *args)
     assert (done.returncode, done.stdout) == (125, "")
     assert words in done.stderr
+
+
+def test_the_published_trade_off_still_holds(cli):
+    cases = Path(__file__).parents[2] / "examples/probe/trade-offs.json"
+    done = cli("probe", "--cases", cases, "--runtime", "fumehood", "--runtime", "none", "--json")
+    outcomes = {run["runtime"]: [case["outcome"] for case in run["cases"]] for run in json.loads(done.stdout)}
+    assert outcomes == {"fumehood": ["fail"], "none": ["pass"]}

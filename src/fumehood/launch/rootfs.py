@@ -38,6 +38,19 @@ WRITABLE = ATTR_NOSUID | ATTR_NODEV
 READ_ONLY = WRITABLE | ATTR_RDONLY
 
 
+def pins_by_base(mounts: list[Mount]) -> dict[str, list[Mount]]:
+    """The pins, by the target of the mount that each lies on."""
+    pins: dict[str, list[Mount]] = {}
+    bases = {"", *(entry[1] for entry in mounts if entry[0] != "pin")}
+    for entry in mounts:
+        if entry[0] == "pin":
+            base = entry[1]
+            while base not in bases:
+                base = base.rpartition("/")[0]
+            pins.setdefault(base, []).append(entry)
+    return pins
+
+
 class Root:
     """The working folder is the new root throughout, so "." + target names a place inside."""
 
@@ -69,8 +82,9 @@ class Root:
         for path, content in files:
             self.make(path, False, content)
         self.bind_system(mounts)
+        self.pins = pins_by_base(mounts)
         for entry in mounts:
-            if entry[0] not in ("system", "device"):
+            if entry[0] not in ("system", "device", "pin"):
                 self.add(*entry)
         for path, points_to in symlinks:
             self.link(path, points_to)
@@ -175,11 +189,8 @@ class Root:
 
     def bind(self, kind: str, target: str, source: str, is_dir: bool) -> None:
         """By descriptor: another sandbox may be swapping these paths for links right now."""
-        if kind in ("pin", "protect", "hide"):
-            place = open_exactly("." + target, os.O_NOFOLLOW if kind == "pin" and not is_dir else 0)
-        else:
-            place = self.reach(target, is_dir)
-        if kind in ("pin", "protect"):
+        place = open_exactly("." + target) if kind in ("protect", "hide") else self.reach(target, is_dir)
+        if kind == "protect":
             tree = open_tree(place)
         else:
             origin = open_exactly(source or self.private(kind, is_dir))
@@ -189,6 +200,8 @@ class Root:
             mount_setattr(tree, WRITABLE if kind == "write" else READ_ONLY, recursive=True)
         move_mount(tree, place)
         os.close(place)
+        if target in self.pins:
+            self.pin(tree, self.pins.pop(target))
         if kind in ("read", "write", "scratch"):
             access = landlock.READ if kind == "read" else landlock.WRITE
             if not is_dir and stat.S_ISSOCK(os.fstat(tree).st_mode):
@@ -198,6 +211,23 @@ class Root:
             self.frames.append(tree)
         else:
             os.close(tree)
+
+    def pin(self, tree: int, pins: list[Mount]) -> None:
+        """Makes mount points of these paths in `tree`, and then covers it with a copy that has none.
+
+        The kernel will not rename or remove what is a mount point anywhere in the namespace, seen or not.
+        Out of sight, a pin does not make a rename into its folder fail with EXDEV.
+        """
+        cover = open_tree(tree)
+        for _, target, _, is_dir in pins:
+            self.current = target
+            place = open_exactly("." + target, 0 if is_dir else os.O_NOFOLLOW)
+            itself = open_tree(place)
+            move_mount(itself, place)
+            os.close(itself)
+            os.close(place)
+        move_mount(cover, tree)
+        os.close(cover)
 
     def overlay(self, workspace: str) -> str:
         """The layers go by descriptor: a path could be swapped, and its commas would be read as options."""

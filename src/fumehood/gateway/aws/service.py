@@ -95,7 +95,8 @@ class AwsService(HttpService):
         minting = operation in APIS[service].minting
         if minting and (first := authority.check(action)).effect == "deny":
             # Recorded as it stands: decided again, a denial that had just lapsed would leave a wildcard.
-            return authority.record(action, first)
+            with authority.lock:
+                return authority.record(action, first)
         if minting and not authority.rules.names_outright(authority.as_known(action), True):
             reason = f"{action.name} hands out credentials, so a wildcard does not allow it"
             remedy = f'add a rule with action = "{action.name}"; what it returns works without the gateway'

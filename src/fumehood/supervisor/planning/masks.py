@@ -1,6 +1,7 @@
 """`hide` and `protect`: mounts over what is there, with the way to each one pinned."""
 
 import os
+import stat
 from collections.abc import Iterator
 from os import DirEntry
 
@@ -12,6 +13,7 @@ from fumehood.supervisor.planning.layout import FROM_HOST, Layout
 
 MAX_MASKS = 1000  # each is a mount, and slows the start
 MAX_SEARCHED = 500_000  # folder entries, over all patterns and hard links of one plan
+MAX_SEARCHED_FOR_PIPES = 20_000  # in each grant
 FEWER = "name whole folders, as in 'data/**', or start the pattern further down"
 
 
@@ -62,6 +64,7 @@ class Masks:
     def apply(self) -> None:
         layout, done = self._layout, dict[str, str]()
         self._cover_hard_links()
+        self._cover_pipes()
         for path, mask in sorted(self._wanted.items()):
             above = _kinds_above(path, done)
             if "hide" in above or mask.kind in above:
@@ -149,6 +152,35 @@ class Masks:
                 status = self._host.lstat(path)
                 if status and (twin := shared.get((status.st_dev, status.st_ino))):
                     self.add(twin.kind, Trace(path, (), status.st_mode), "a hard link to a masked file")
+
+    def _cover_pipes(self) -> None:
+        """Hides the named pipes in a read grant that lies in a scratch folder, such as /tmp.
+
+        A read-only mount does not stop a write to a pipe, and Landlock's rule for the scratch folder reaches
+        all that is mounted in it.
+        """
+        layout = self._layout
+        for mount in list(layout.mounts.values()):
+            if mount.kind != "read" or mount.why not in ("filesystem.read", "the workspace"):
+                continue
+            below = layout.under(parent(mount.target))
+            if not (mount.is_dir and below and below.kind == "scratch"):
+                continue
+            folders, left = [mount.target], MAX_SEARCHED_FOR_PIPES
+            while folders and left > 0:
+                for entry in self._host.entries(folders.pop(), left):
+                    left -= 1
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    elif not (entry.is_symlink() or entry.is_file()):
+                        found = self._host.trace(entry.path)
+                        if stat.S_ISFIFO(found.mode) and layout.under(entry.path) is mount:
+                            self.add("hide", found, "a host's named pipe")
+            if left <= 0:
+                layout.notes.append(
+                    f"{mount.target!r} is too large to search for named pipes, which a read grant beneath "
+                    f"{below.target} leaves writable. Move it elsewhere if it has any."
+                )
 
     def _expand(self, start: str, pattern: str) -> list[str]:
         parts = [part for part in pattern.split("/") if part not in ("", ".")]
