@@ -1,0 +1,124 @@
+"""Sandboxes that are made ahead of time. Each is used once, and then destroyed."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from fumehood.errors import PolicyError, SetupError
+from fumehood.model import Result
+from fumehood.policy import Policy
+from fumehood.pool.batch import BatchError, Job, run_batch, whole
+from fumehood.pool.stock import LULL, Spare, Stock
+from fumehood.process import Process
+from fumehood.sandbox import Command, Duration, Path, Sandbox, as_policy, encode
+
+if TYPE_CHECKING:
+    from fumehood.authority.responder import OnAsk
+
+__all__ = ["BatchError", "Pool"]
+
+MAX_SIZE = 1024  # each holds a process, namespaces and cgroups
+
+
+class Pool:
+    """Keeps `size` sandboxes ready. Any thread may use it."""
+
+    def __init__(
+        self,
+        policy: Policy | Path | None = None,
+        workspace: Path | None = None,
+        *,
+        size: int = 8,
+        labels: Mapping[str, str] | None = None,
+        on_ask: "OnAsk | None" = None,
+    ) -> None:
+        policy = as_policy(policy)
+        if whole(size, "size", 0, MAX_SIZE) and (obstacle := cannot_wait(policy)):
+            raise PolicyError(obstacle, "remove it, or pass size=0 to make each sandbox when it is needed")
+        folder = None if workspace is None else os.fsdecode(encode(workspace, "the workspace"))
+        folder = folder and os.path.join(os.getcwd(), folder)
+        labels = dict(labels) if isinstance(labels, Mapping) else labels
+        self._stock = Stock(lambda: Spare(policy, folder, labels=labels, on_ask=on_ask), size)
+        weakref.finalize(self, self._stock.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels what still runs. Returns when every sandbox is gone and every log is sealed."""
+        self._stock.close()
+        if self._stock.errors:
+            raise self._stock.errors.popleft()
+
+    def run(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        input: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> Result:
+        """Runs one command in a sandbox of its own."""
+        return self._run(None, command, timeout=timeout, input=input, env=env, cwd=cwd)
+
+    @contextlib.contextmanager
+    def sandbox(self) -> Iterator[Sandbox]:
+        """A sandbox for the length of the block."""
+        while (box := self._stock.take()).waited and not box.answers():
+            self._stock.retire(box)
+        box.used = True
+        self._stock.top_up()
+        try:
+            with box:
+                yield box
+        finally:
+            self._stock.retire(box)
+
+    def map(
+        self, jobs: Iterable[Job], *, parallel: int | None = None, progress: bool = False
+    ) -> list[Result]:
+        """Runs each job in a sandbox of its own. A job is a command, or a dict of `run`'s arguments."""
+        parallel = len(os.sched_getaffinity(0)) if parallel is None else parallel
+        return run_batch(self._run, jobs, parallel, progress)
+
+    def _run(self, stop: threading.Event | None, command: Command, **options: Any) -> Result:
+        timeout, input, env, cwd = map(options.get, ("timeout", "input", "env", "cwd"))
+        while True:
+            box = self._stock.take()
+            box.used = True
+            try:
+                return self._wait(box._execute(command, timeout, input, env, cwd, last=True), stop)
+            except SetupError as error:
+                # The supervisor says this only in place of starting a command, so nothing runs twice.
+                if not (box.waited and error.message.startswith(f"sandbox {box.id} has ended")):
+                    raise
+                box.used = False
+            finally:
+                self._stock.retire(box)  # which also ends the command, after Ctrl-C
+
+    def _wait(self, process: Process, stop: threading.Event | None) -> Result:
+        with contextlib.suppress(TimeoutError):
+            return process.wait(LULL)
+        self._stock.top_up()  # only now, so that a short command has the supervisor to itself
+        while stop and not stop.is_set():
+            with contextlib.suppress(TimeoutError):
+                return process.wait(0.1)
+        return process.cancel() if stop else process.wait()
+
+
+def cannot_wait(policy: Policy) -> str:
+    """Why a sandbox with this policy cannot be made ahead, if it cannot."""
+    if policy.limits.lifetime:
+        return "limits.lifetime would run out while a sandbox waits in the pool"
+    if policy.filesystem.mode == "staged":
+        return "the staged mode records the workspace at the start, which would be out of date in a pool"
+    if policy.network.publish:
+        return "network.publish gives a port to one sandbox, and a pool holds several"
+    return ""

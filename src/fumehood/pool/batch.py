@@ -1,0 +1,111 @@
+"""Many jobs at once, for a pool or a fleet: the results in order, and a progress bar."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from fumehood.errors import FumehoodError, PolicyError
+from fumehood.model import Result
+from fumehood.policy.units import parse_duration
+from fumehood.sandbox import Command, as_argv, as_environment, encode
+
+Job = Command | Mapping[str, Any]
+ARGUMENTS = ("command", "timeout", "input", "env", "cwd")
+MAX_PARALLEL = 1024  # each takes a thread
+
+
+class BatchError(FumehoodError):
+    """Some jobs have no result. `results` has, for each job, its Result or the error in its place."""
+
+    results: list[Result | FumehoodError]
+
+
+def run_batch(run: Callable[..., Result], jobs: Iterable[Job], parallel: int, progress: bool) -> list[Result]:
+    """Calls `run(stop, **job)`, which must end its command once `stop` is set."""
+    from concurrent.futures import ThreadPoolExecutor, as_completed
+
+    if isinstance(jobs, str | bytes | Mapping) or not isinstance(jobs, Iterable):
+        raise PolicyError("jobs must be a list of commands", 'write ["echo 1", ["echo", "2"]]')
+    checked = []
+    for index, job in enumerate(jobs):  # all of them, before any has an effect
+        try:
+            checked.append(as_arguments(job))
+        except PolicyError as error:
+            raise PolicyError(f"job {index}: {error}", error.remedy) from None
+    stop = threading.Event()
+
+    def attempt(arguments: dict[str, Any]) -> Result | FumehoodError:
+        try:
+            return run(stop, **arguments)
+        except FumehoodError as error:
+            return error
+
+    threads = ThreadPoolExecutor(whole(parallel, "parallel", 1, MAX_PARALLEL), "fumehood-batch")
+    try:
+        with bar(len(checked)) if progress else contextlib.nullcontext(lambda _: None) as count:
+            futures = [threads.submit(attempt, arguments) for arguments in checked]
+            for future in as_completed(futures):
+                count(future.result())
+    finally:  # after Ctrl-C too
+        threads.shutdown(wait=False, cancel_futures=True)
+        stop.set()
+        threads.shutdown()
+    outcomes = [future.result() for future in futures]
+    if errors := [(i, outcome) for i, outcome in enumerate(outcomes) if isinstance(outcome, FumehoodError)]:
+        index, first = errors[0]
+        failure = BatchError(
+            f"{len(errors)} of {len(outcomes)} jobs have no result; job {index}: {first}",
+            f"{first.remedy}. The other results are in this error's `results`",
+        )
+        failure.results = outcomes
+        raise failure
+    return [outcome for outcome in outcomes if isinstance(outcome, Result)]
+
+
+def as_arguments(job: Job) -> dict[str, Any]:
+    """The arguments of `run`, checked, and as plain data."""
+    given = job if isinstance(job, Mapping) else {"command": job}
+    if unknown := [name for name in given if name not in ARGUMENTS]:
+        raise PolicyError(f"unknown argument {unknown[0]!r}", f"use {', '.join(ARGUMENTS)}")
+    command, timeout, input, env, cwd = map(given.get, ARGUMENTS)
+    try:
+        data = (
+            input.encode() if isinstance(input, str) else input if input is None else bytes(memoryview(input))
+        )
+    except (TypeError, UnicodeError):
+        raise PolicyError("input must be bytes or valid text", "pass a str or bytes") from None
+    return {
+        "command": as_argv(command or []),
+        "timeout": None if timeout is None else parse_duration(timeout),
+        "input": data,
+        "env": as_environment(env) if env else None,
+        "cwd": encode(cwd, "a path") if cwd else None,
+    }
+
+
+@contextlib.contextmanager
+def bar(total: int) -> Iterator[Callable[[Result | FumehoodError], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    tally = {"failed": 0, "lost": 0}
+    words = "{task.fields[failed]} failed, {task.fields[lost]} without a result"
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, words, console=Console(stderr=True), redirect_stdout=False) as progress:
+        task = progress.add_task("", total=total, failed=0, lost=0)
+
+        def count(outcome: Result | FumehoodError) -> None:
+            if not isinstance(outcome, Result):
+                tally["lost"] += 1
+            elif outcome.exit_code:
+                tally["failed"] += 1
+            progress.update(task, advance=1, failed=tally["failed"], lost=tally["lost"])
+
+        yield count
+
+
+def whole(number: int, name: str, least: int, most: int) -> int:
+    if type(number) is not int or not least <= number <= most:
+        raise PolicyError(f"{name} cannot be {number!r}", f"pass a whole number from {least} to {most}")
+    return number
