@@ -71,3 +71,19 @@ def test_a_python_installed_into_local_does_not_bring_all_of_it(plan, home, work
     planned = plan()
     assert planned.access(home / ".local/lib/python3.12") == "read"
     assert planned.access(home / ".local/share/keyrings") is None
+
+
+@pytest.mark.parametrize("prefix", [".npm-global", ".local"])
+def test_an_npm_prefix_gives_its_programs_and_packages_only(plan, home, touch, on_path, prefix):
+    touch(home / prefix, "bin/agent", "lib/node_modules/agent/index.js", "lib/notes", "etc/npmrc")
+    on_path(home / prefix / "bin")
+    planned = plan()
+    names = ("bin/agent", "lib/node_modules/agent", "lib/notes", "etc/npmrc")
+    assert [planned.access(home / prefix / name) for name in names] == ["read", "read", None, None]
+
+
+def test_an_npm_prefix_that_links_elsewhere_earns_no_grant(plan, home, outside, touch, on_path):
+    touch(home / "npm", "bin/agent", "lib/notes")
+    (home / "npm/lib/node_modules").symlink_to(outside)
+    on_path(home / "npm/bin")
+    assert plan().access(outside / "canary") is None
