@@ -110,11 +110,10 @@ class Toolchains:
             self._install(prefix, kind)
         elif folder.startswith("/opt/"):
             self._install(prefix if name in ("bin", "sbin") and prefix != "/opt" else folder, "on PATH")
-        elif name == "bin" and host.exists(packages := f"{prefix}/lib/node_modules"):
+        elif name == "bin" and (npm := host.trace(f"{prefix}/lib/node_modules")).is_dir and not npm.links:
             # `npm install --global` with a prefix of the user's own, whose other contents could be anything.
-            if host.trace(packages).real == packages:
-                self._grant(folder, "npm's global programs")
-                self._grant(packages, "npm's global packages")
+            self._grant(folder, "npm's global programs")
+            self._grant(npm.real, "npm's global packages")
 
     def _kind(self, prefix: str) -> str:
         for kind, signs in SIGNS.items():
