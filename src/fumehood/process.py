@@ -6,7 +6,7 @@ import select
 import struct
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, Literal
 
 import msgspec
@@ -26,7 +26,14 @@ PATIENCE = 0.05  # how long a thread waits for the one that is reading, before i
 class Process:
     """Made by `Sandbox.start`. It runs on whether or not anyone waits, and any thread may use it."""
 
-    def __init__(self, owner: object, link: Link, request: messages.Execute, stdin: int | None) -> None:
+    def __init__(
+        self,
+        owner: object,
+        link: Link,
+        request: messages.Execute,
+        stdin: int | None,
+        pipes: Sequence[int] = (),
+    ) -> None:
         if request.window is not None:
             pack_window(request.window)
         self.id = request.id
@@ -43,7 +50,7 @@ class Process:
         self._sending = threading.RLock()  # a signal handler may send too
         self._confirmed = not request.confirm
         self._connection = link.take()
-        self._connection.send(request, () if stdin is None else (stdin,))
+        self._connection.send(request, () if stdin is None else (stdin, *pipes))
         while not self._confirmed and not self._result:
             self._advance(None)
 

@@ -233,8 +233,10 @@ class Sandbox:
         env: Mapping[str, str] | None,
         cwd: Path | None,
         stdin: int | None = None,
+        pipes: Sequence[int] = (),
         **options: Any,
     ) -> Process:
+        """`pipes` become descriptors 3 and up. They travel behind the input, so there must be one."""
         request = messages.Execute(
             sandbox=self.id,
             id=new_id("ex"),
@@ -245,10 +247,10 @@ class Sandbox:
             **options,
         )
         if input is None:
-            return Process(self, self._link, request, stdin)
+            return Process(self, self._link, request, stdin, pipes)
         pipe = feed(input)
         try:
-            return Process(self, self._link, request, pipe)
+            return Process(self, self._link, request, pipe, pipes)
         finally:
             os.close(pipe)
 

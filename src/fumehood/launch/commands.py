@@ -49,7 +49,7 @@ class Commands:
         window: tuple[int, int] | None,
         last: bool,
     ) -> None:
-        """`fds` is standard output, error and, if there is any, input. With a window, it is a terminal."""
+        """`fds` is standard output, error, then any input and channels. With a window, it is a terminal."""
         self.newest = serial
         if last:
             self.last = serial
@@ -62,6 +62,7 @@ class Commands:
                 actions = [(os.POSIX_SPAWN_OPEN, fd, name, os.O_RDWR, 0) for fd in range(3)]
             else:
                 actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(fds, (1, 2, 0), strict=False)]  # type: ignore[misc]
+                actions += renumber(fds[3:])
             os.chdir(cwd)
             subject = argv[0]
             resource.setrlimit(RLIMIT_LOCKS, (self.first_mark - serial,) * 2)
@@ -189,6 +190,15 @@ class Commands:
         self.ended.clear()
         if finished:
             os._exit(0)
+
+
+def renumber(fds: list[int]) -> list:  # type: ignore[type-arg]
+    """Spawn actions that make these 3 and up. They go by spare numbers: one may be in another's place."""
+    spare = max(fds, default=0) + 3 + len(fds)
+    actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, fd, spare + n) for n, fd in enumerate(fds)]
+    for n in range(len(fds)):
+        actions += [(os.POSIX_SPAWN_DUP2, spare + n, 3 + n), (os.POSIX_SPAWN_CLOSE, spare + n)]
+    return actions
 
 
 def kill(pid: int, number: int) -> None:

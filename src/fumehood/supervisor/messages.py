@@ -85,7 +85,7 @@ class Proceed(Message):
 
 
 class Execute(Message, kw_only=True):
-    """May bring standard input."""
+    """May bring standard input and, after it, pipes that become descriptors 3 and up."""
 
     sandbox: str
     id: str

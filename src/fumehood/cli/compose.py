@@ -1,0 +1,119 @@
+"""`fumehood compose`."""
+
+import argparse
+import asyncio
+import contextlib
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+from fumehood.cli.output import limit_text, plain, print_json
+from fumehood.cli.run import LIMITS, MAX_DENIALS_SHOWN
+from fumehood.compose.file import Composition, load
+from fumehood.compose.separation import Separation
+from fumehood.compose.supervision import LAST_WORDS, REFUSED, Supervision
+from fumehood.errors import FumehoodError
+from fumehood.evidence.state import state_folder
+from fumehood.model import Result
+
+WRITING = {1: threading.Lock(), 2: threading.Lock()}
+
+
+def compose_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="the compartments and their channels, as TOML")
+    parser.add_argument("--check", action="store_true", help="check the file, and start nothing")
+    parser.add_argument("--json", action="store_true", help="print a summary; all output goes to stderr")
+
+
+def compose(args: argparse.Namespace) -> int:
+    try:
+        composition = load(args.file)
+        if args.check:
+            return check(composition, args.json)
+        with Narrator() as narrator:
+            show_line = functools.partial(show, max(map(len, composition.compartments)), args.json)
+            ended = functools.partial(explain_run, narrator.tell, composition)
+            summary = asyncio.run(Supervision(composition, show_line, ended, narrator.tell).run())
+            if summary.get("remedy"):
+                narrator.tell(f"remedy: {summary['remedy']}")
+            if not args.json:
+                explain_summary(narrator.tell, summary)
+    except FumehoodError as error:
+        if args.json:
+            words = {"error": plain(error.message), "remedy": plain(error.remedy)}
+            print_json({"schema": 1, "status": "refused", "exit_code": REFUSED, **words})
+        raise
+    if args.json:
+        print_json(summary)
+    return int(summary["exit_code"])
+
+
+def check(composition: Composition, as_json: bool) -> int:
+    Separation(composition, state_folder())
+    names, channels = list(composition.compartments), composition.channels
+    if as_json:
+        print_json({"schema": 1, "status": "checked", "compartments": names, "channels": channels})
+        return 0
+    print(f"compartments: {', '.join(names)}")
+    for name, channel in channels.items():
+        print(f"channel {name}: {channel.sender} -> {channel.receiver}")
+    return 0
+
+
+def show(width: int, only_stderr: bool, name: str, stream: str, line: bytes) -> None:
+    """Named and escaped, so that no compartment can speak as another, or to the terminal."""
+    words = plain(line.decode(errors="replace").removesuffix("\r").expandtabs())
+    write(2 if only_stderr or stream == "stderr" else 1, f"{name:<{width}} | {words}\n")
+
+
+def write(fd: int, text: str) -> None:
+    data = text.encode()
+    with WRITING[fd], contextlib.suppress(OSError):  # with its reader gone, the work goes on
+        while data:
+            data = data[os.write(fd, data) :]
+
+
+class Narrator:
+    """Our own words, from a thread: a compartment can fill standard error, and must still be stoppable."""
+
+    def __enter__(self) -> Self:
+        self._words: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._speak, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._words.put(None)
+        self._thread.join(LAST_WORDS)
+
+    def tell(self, text: str) -> None:
+        self._words.put(text)
+
+    def _speak(self) -> None:
+        for text in iter(self._words.get, None):
+            write(2, f"fumehood: {plain(text)}\n")
+
+
+def explain_run(tell: Callable[[str], None], composition: Composition, name: str, result: Result) -> None:
+    for limit_name, (words, _) in LIMITS.items():
+        if (limit := result.limits[limit_name]).hit:
+            tell(f"{name}: {words.format(limit_text(limit_name, limit.value))} (set by limits.{limit_name})")
+    for denial in result.denials[:MAX_DENIALS_SHOWN]:
+        tell(f"{name}: denied {denial.action} {denial.resource}: {denial.reason}")
+    for warning in result.warnings:
+        tell(f"{name}: {warning}")
+    if composition.compartments[name].policy.filesystem.mode == "staged":
+        tell(f"{name}: any changes are staged: see `fumehood diff {result.sandbox_id}`")
+
+
+def explain_summary(tell: Callable[[str], None], summary: dict[str, Any]) -> None:
+    for name, channel in summary["channels"].items():
+        counts = [f"{channel['delivered']} delivered"]
+        lost = ("too_large", "unfinished", "undelivered")
+        counts += [f"{channel[kind]} {kind.replace('_', ' ')}" for kind in lost if channel[kind]]
+        tell(f"{name} ({channel['from']} -> {channel['to']}): {', '.join(counts)}")
+    log = f"; see `fumehood audit {summary['id']}`" if summary["audit_log"] else ""
+    tell(summary["status"] + log)

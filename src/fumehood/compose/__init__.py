@@ -1,0 +1,1 @@
+"""`fumehood compose`: several sandboxes, joined only by declared and logged channels."""
