@@ -1,4 +1,4 @@
-"""`fumehood init`: writes a starter policy."""
+"""`fumehood init`: writes a starter policy, or converts srt's settings."""
 
 import argparse
 import os
@@ -64,22 +64,26 @@ def init_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
         nargs="?",
-        default="fumehood.toml",
         metavar="FILE",
         help="where to write the policy (default: fumehood.toml; - for standard output)",
+    )
+    parser.add_argument(
+        "--from-srt", metavar="SETTINGS", help="convert srt's settings; by default to standard output"
     )
 
 
 def init(args: argparse.Namespace) -> int:
     import shlex
 
-    path: str = args.file
+    converting = args.from_srt is not None
+    path: str = args.file if args.file is not None else "-" if converting else "fumehood.toml"
+    text = _converted(args.from_srt, aloud=path != "-" or not sys.stdout.isatty()) if converting else STARTER
     if path == "-":
-        sys.stdout.write(STARTER)
+        sys.stdout.write(text)
         return 0
     if path.lower().endswith(".json"):
         raise PolicyError(f"{path}: the starter policy is TOML, not JSON", "give a name that ends in .toml")
-    _create(path)
+    _create(path, text)
     policy = shlex.quote(f"./{path}" if path.startswith("-") else path)
     say(f"wrote {path}; it applies only when named, by --policy or FUMEHOOD_POLICY")
     say(f"see what it grants:  fumehood explain --policy {policy}")
@@ -87,13 +91,27 @@ def init(args: argparse.Namespace) -> int:
     return 0
 
 
-def _create(path: str) -> None:
+def _converted(source: str, aloud: bool) -> str:
+    from fumehood.adopt.srt import account, convert
+    from fumehood.adopt.srt_settings import Settings
+    from fumehood.evidence.state import state_folder
+
+    settings = Settings.load(source)
+    text = convert(settings, ".", state_folder())
+    for heading, notes in account(settings) if aloud else ():  # on a terminal, the policy's comment shows it
+        say(f"{heading}:")
+        for note in notes:
+            say(f"  {note}")
+    return text
+
+
+def _create(path: str, text: str) -> None:
     created = False
     try:
         # Exclusive creation also refuses a symlink, even a dangling one.
         with open(path, "x", encoding="utf-8") as file:
             created = True
-            file.write(STARTER)
+            file.write(text)
     except FileExistsError:
         remedy = "give another file name, or print the starter policy with `fumehood init -`"
         raise PolicyError(f"{path} already exists", remedy) from None

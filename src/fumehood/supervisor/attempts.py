@@ -14,6 +14,7 @@ PATH_MAX = 4096
 Intent = Literal[
     "look",  # stat: needs only the way to the path
     "read",
+    "list",  # opens a folder
     "change",  # needs the path to exist
     "write",  # changes the path, or makes it
     "create",  # makes the path, and fails anyway if it exists
@@ -96,6 +97,8 @@ def attempts(call: Call) -> Iterator[Attempt]:
 def _open_intent(flags: int) -> Intent:
     if flags & os.O_PATH:
         return "look"
+    if flags & os.O_DIRECTORY and not flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        return "list"
     if flags & os.O_CREAT:
         return "create" if flags & os.O_EXCL else "write"
     return "change" if flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) else "read"

@@ -11,9 +11,10 @@ from fumehood.supervisor.planning import grants
 from fumehood.supervisor.planning.host import Host, within
 from fumehood.supervisor.view import Place, View, ancestry
 
-READING = ("look", "read")
+READING = ("look", "read", "list")
 MAKING = ("write", "create", "replace")
 UNLINKING = ("move", "delete", "replace")
+GRANTS = ("filesystem.read", "filesystem.write")
 
 # Libraries and runtimes look for these on their own, and do without them. Each is the start of a path.
 PROBED = (
@@ -37,6 +38,7 @@ PROJECT_MARKERS = {
     *("pyvenv.cfg", "Cargo.toml", ".cargo", "rust-toolchain", "rust-toolchain.toml", "go.mod", "go.work"),
 }
 TOO_WIDE = ("/tmp", *grants.SYSTEM_FOLDERS)  # the planner would grant these, but no remedy should ask for it
+WRITABLE_MODE = "use --mode workspace-write"
 
 
 class Refusals:
@@ -45,6 +47,10 @@ class Refusals:
         self.state = os.path.realpath(state or os.devnull)
         self.view = View(plan)
         self.pins = {mount.target for mount in plan.mounts if mount.kind == "pin"}
+        # Folders that exist only as the way to a grant, and so lack the rest of what the host has in them.
+        granted = (mount.target for mount in plan.mounts if mount.why in GRANTS)
+        self.ways = {way for path in granted for way in ancestry(path)} - set(self.view.mounts)
+        self.ways -= {*ancestry(plan.workspace), "/etc"}
 
     def infer(self, attempt: Attempt, root: str) -> Denial | None:
         """None if the attempt is allowed, would fail on the host too, or is only a routine probe."""
@@ -62,6 +68,8 @@ class Refusals:
             return None if harmless or not _on_host(place) else self._masked("file:read", place, place.mount)
         if place.mount.kind == "stage":  # the workload may have removed what the host still has
             return None
+        if intent == "list" and place.path in self.ways and place.mount.kind in ("frame", "scratch"):
+            return self._ungranted("file:read", place, place.path) if _on_host(place) else None
         if self.view.is_inside(place, root) or not _on_host(place) or self._is_probe(place.path):
             return None
         return self._ungranted("file:read", place, place.path)
@@ -129,7 +137,7 @@ class Refusals:
     def _remedy(self, writing: bool, place: Place, grant: str) -> str:
         kind = "write" if writing else "read"
         if writing and self.plan.mode == "read-only" and within(place.path, self.plan.workspace):
-            return "use --mode workspace-write"
+            return WRITABLE_MODE
         try:
             real = grants.resolve(Host(), f"filesystem.{kind}", grant, self.state).real
         except PolicyError as refusal:
@@ -139,6 +147,17 @@ class Refusals:
         if real in TOO_WIDE or within(grants.caller_home(os.environ), real):
             return f"{shlex.quote(grant)} is too wide to grant: name a path inside it with --{kind}"
         return f"add --{kind} {shlex.quote(grant)}"
+
+
+def grant_in(remedy: str) -> str | None:
+    """The path that one of the remedies above offers to grant, or calls too wide."""
+    try:
+        words = shlex.split(remedy)
+    except ValueError:
+        return None
+    if len(words) == 3 and words[0] == "add" and words[1] in ("--read", "--write"):
+        return words[2]
+    return words[0] if words[1:4] == ["is", "too", "wide"] else None
 
 
 def _on_host(place: Place) -> bool:

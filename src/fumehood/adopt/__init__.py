@@ -1,0 +1,1 @@
+"""Ways to a first policy: from another sandbox's settings, or from a watched run."""

@@ -1,0 +1,95 @@
+"""`fumehood learn`: runs a command watched, and prints what its policy lacks."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fumehood.adopt.learn import Proposal
+from fumehood.cli.options import pairs, policy_from
+from fumehood.cli.output import print_json, say
+from fumehood.cli.relay import relay
+from fumehood.cli.run import explain_result, explain_stage, run_arguments
+from fumehood.errors import FumehoodError, PolicyError
+from fumehood.evidence.state import state_folder
+from fumehood.model import Denial, Result
+from fumehood.sandbox import Sandbox
+
+
+def learn_arguments(parser: argparse.ArgumentParser) -> None:
+    run_arguments(parser)
+    parser.epilog = "The proposal goes to standard output, and the command's own output to standard error."
+
+
+def learn(args: argparse.Namespace) -> int:
+    from msgspec.structs import replace
+
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command or not command[0]:
+        raise PolicyError("there is no command to learn from", remedy="try `fumehood learn -- make test`")
+    policy, labels = policy_from(args), pairs(args.label, "--label")
+    # After `> more.toml` in the workspace, the command could otherwise write its own proposal.
+    destination = _output_file()
+    if destination and any(os.path.samefile(source, destination) for source in policy.sources):
+        raise PolicyError("the output goes to the policy in use", remedy="send the proposal to a new file")
+    watched = policy.merged({"filesystem": {"watch": True, "protect": [destination] if destination else []}})
+    with Sandbox(watched, args.workspace, labels=labels, events=args.events) as box:
+        if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
+            from fumehood.cli.approvals import announce
+
+            announce(box.id)
+        with _output_to_errors():
+            tty = args.tty if args.tty is not None else os.isatty(0) and os.isatty(1) and not args.json
+            result = relay(box, command, tty=tty, capture=args.json)
+        denials = _all_denials(box, result)
+    proposal = Proposal(policy, args.workspace, state_folder(), denials)
+    withheld = [
+        {"key": key, "entry": entry, "reason": reason}
+        for key, entries in proposal.withheld.items()
+        for entry, reason in entries.items()
+    ]
+    if args.json:
+        parts = {"addition": proposal.addition(), "withheld": withheld, "notes": proposal.notes}
+        print_json({"schema": 1, **parts, "toml": proposal.toml(), "result": result.to_dict()})
+        return result.exit_code
+    explain_result(replace(result, denials=[], denials_dropped=0))
+    if policy.filesystem.mode == "staged":
+        explain_stage(box.id)
+    sys.stdout.write(proposal.toml())
+    sys.stdout.flush()
+    offered = sum(map(len, proposal.offered.values()))
+    counts = f"{offered} proposed, {len(withheld)} commented out for you to decide; nothing was granted"
+    say(f"the command exited with {result.exit_code}; {counts if denials else 'no denial was seen'}")
+    if offered:
+        say("review the proposal, save it, and name it with --policy to run or to learn further")
+    return result.exit_code
+
+
+def _output_file() -> str | None:
+    path = os.path.realpath("/proc/self/fd/1")
+    return path if os.path.isfile(path) else None
+
+
+@contextmanager
+def _output_to_errors() -> Iterator[None]:
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _all_denials(box: Sandbox, result: Result) -> list[Denial]:
+    """A result holds the first hundred, and the log the rest."""
+    if not result.denials_dropped:
+        return result.denials
+    try:
+        events = [event for event in box.events() if event.get("effect") == "deny"]
+    except FumehoodError:
+        say(f"{result.denials_dropped} more denials are left for the next round, as no log is kept")
+        return result.denials
+    logged = [Denial(*(event[name] for name in Denial.__struct_fields__)) for event in events]
+    return result.denials + [denial for denial in logged if denial.code != "with_request"]
