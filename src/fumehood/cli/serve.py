@@ -1,0 +1,105 @@
+"""`fumehood serve`."""
+
+import argparse
+import asyncio
+import importlib.util
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import TypeVar
+
+from fumehood.cli.options import add_policy_options, policy_from
+from fumehood.cli.output import say
+from fumehood.errors import PolicyError, UnsupportedError
+from fumehood.policy.units import parse_count, parse_duration
+from fumehood.service import exposure, listener
+from fumehood.service.ceiling import Ceiling
+from fumehood.service.live import Bounds, Live
+from fumehood.service.tokens import Tokens, create_if_missing, read_token
+from fumehood.supervisor import host
+
+T = TypeVar("T")
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+def serve_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--socket", metavar="PATH", help="a Unix socket; default: serve.sock in the state folder")
+    where("--listen", metavar="HOST:PORT", help="TCP instead; needs --token-file")
+    add = parser.add_argument
+    add("--token-file", metavar="FILE", help="the token that runs commands; made if it is missing")
+    add("--approver-token-file", metavar="FILE", help="the token that answers approvals; made if missing")
+    add("--server-name", metavar="NAME", action="append", default=[], help="also accept this Host header")
+    add("--max-sandboxes", metavar="N", default="32", help="default: 32")
+    add("--max-commands", metavar="N", default="64", help="running at once; default: 64")
+    add("--idle", metavar="TIME", default="15m", help="end a sandbox that is unused this long; default: 15m")
+    add("--grace", metavar="TIME", default="10s", help="for commands to finish at shutdown; default: 10s")
+    add("--keep-results", metavar="TIME", default="7d", help="default: 7d")
+    add_policy_options(parser)
+
+
+def serve(args: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        raise UnsupportedError("serve needs Starlette and uvicorn", "in a clone, run: pip install '.[serve]'")
+    address = listener.parse_address(args.listen) if args.listen is not None else None
+    if address and args.token_file is None:
+        raise PolicyError("--listen needs a token", "add --token-file FILE; a missing file is made for you")
+    bounds = bounds_from(args)
+    features = host.capabilities()  # it forks, so it comes before any thread
+    ceiling = Ceiling(policy_from(args), args.workspace)
+    tokens = tokens_from(args, ceiling)
+    names = {*LOOPBACK, *(name.lower() for name in args.server_name)}
+    with ExitStack() as stack:
+        if address:
+            sock = stack.enter_context(listener.on_port(*address))
+            bound, port = sock.getsockname()[:2]
+            names |= {address[0], bound}
+            exposure.require_undialled(ceiling.policy, names, port)
+            where = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
+            if not bound.startswith(("127.", "::1")):
+                say("tokens cross the network unencrypted: put a TLS proxy in front")
+        else:
+            where = args.socket or f"{ceiling.state}/serve.sock"
+            exposure.require_unseen(ceiling.reach(), "the socket", where)
+            sock = stack.enter_context(listener.on_path(where))
+        ceiling.try_out()
+
+        from fumehood.service import app, server
+
+        logging.basicConfig(format="fumehood: %(message)s")
+        live = Live(ceiling, bounds, features)
+        ready = partial(say, f"listening on {where}")
+        asyncio.run(server.serve(app.application(live, tokens, names), live, sock, ready))
+    return 0
+
+
+def bounds_from(args: argparse.Namespace) -> Bounds:
+    def read(name: str, parse: Callable[[str], T]) -> T:
+        try:
+            return parse(getattr(args, name))
+        except PolicyError as error:
+            raise PolicyError(f"--{name.replace('_', '-')}: {error}", error.remedy) from None
+
+    count = partial(parse_count, most=4096)
+    return Bounds(
+        sandboxes=read("max_sandboxes", count),
+        commands=read("max_commands", count),
+        idle_s=read("idle", partial(parse_duration, least=0.1)),
+        grace_s=read("grace", partial(parse_duration, least=0)),
+        keep_results_s=read("keep_results", partial(parse_duration, least=1)),
+    )
+
+
+def tokens_from(args: argparse.Namespace, ceiling: Ceiling) -> Tokens:
+    def load(path: str | None) -> str | None:
+        if path is None:
+            return None
+        exposure.require_unseen(ceiling.reach(), "the token file", path)
+        if create_if_missing(path):
+            say(f"wrote a new token to {path}")
+        return read_token(path)
+
+    tokens = Tokens(load(args.token_file), load(args.approver_token_file))
+    exposure.require_not_passed(ceiling.policy, filter(None, (tokens.run, tokens.approver)))
+    return tokens

@@ -1,0 +1,1 @@
+"""`fumehood serve`: sandboxes over HTTP. The wire format is public; these modules are not."""

@@ -1,0 +1,139 @@
+"""The server's policy, and the narrower sandboxes that clients make from it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError
+from fumehood.evidence.state import state_folder
+from fumehood.policy import Policy
+from fumehood.policy.units import format_duration, format_size, parse_duration
+from fumehood.sandbox import Path, Sandbox
+from fumehood.service.reach import Access, Reach
+from fumehood.service.shapes import Narrowing
+from fumehood.supervisor import messages
+from fumehood.supervisor.planning import make_plan
+
+LOWER = "ask for that much or less, or leave it out"
+
+
+class BoundedSandbox(Sandbox):
+    """Refuses to start if its plan reaches a path further than the ceiling's plan does.
+
+    The options alone cannot promise that: what a plan grants also depends on the workspace's files, such as
+    `.git` and `.venv`, which other sandboxes can change at any moment. So the plan that is applied is compared.
+    """
+
+    def __init__(self, policy: Policy, folder: str, labels: Mapping[str, str], most: Reach) -> None:
+        self.policy, self._most = policy, most
+        super().__init__(policy, folder, labels=labels)
+
+    def _plan(self, policy: Policy, workspace: str | None, events: Path | None) -> messages.Proceed:
+        proceed = super()._plan(policy, workspace, events)
+        if plan := proceed.plan:
+            self.mode = plan.mode
+            if (plan.mode != "ephemeral" and plan.workspace != workspace) or Reach(plan).exceeds(self._most):
+                error = DeniedError(
+                    "this sandbox would reach files that the server's policy does not grant",
+                    "choose another subfolder, or none",
+                )
+                return replace(proceed, plan=None, refusal=messages.Failure.of(error))
+        return proceed
+
+
+class Ceiling:
+    def __init__(self, policy: Policy, workspace: str) -> None:
+        self.policy, self.state = policy, state_folder()
+        self.mode = policy.filesystem.mode or "workspace-write"
+        make_plan(policy, workspace, self.state)  # so that a refusal names the folder as it was given
+        self.workspace = os.path.realpath(workspace)
+        self.limits: dict[str, float | None] = {}
+
+    def reach(self) -> Reach:
+        """As of now: patterns match other files as the workspace changes."""
+        return Reach(make_plan(self.policy, self.workspace, self.state))
+
+    def try_out(self) -> None:
+        """One real launch. It shows that the policy can be enforced, and what its default limits come to."""
+        with Sandbox(self.policy.merged({"audit": {"keep": "never"}}), self.workspace) as box:
+            self.limits = {name: limit.value for name, limit in box.run(":").limits.items()}
+
+    def start(self, asked: Narrowing) -> BoundedSandbox:
+        try:
+            most = self.reach()
+        except FumehoodError as error:
+            raise SetupError(f"the server's policy no longer works: {error}", error.remedy) from None
+        folder = self.workspace
+        if asked.subfolder is not None:
+            if self.mode in ("staged", "ephemeral") or asked.mode == "ephemeral":
+                # Rules for staged files name them from the workspace, and would no longer match.
+                raise PolicyError("subfolder cannot go with the staged or ephemeral mode", "leave it out")
+            folder = existing(folder, "subfolder", asked.subfolder, most)
+        return BoundedSandbox(self._narrowed(asked, folder, most), folder, asked.labels, most)
+
+    def _narrowed(self, asked: Narrowing, folder: str, most: Reach) -> Policy:
+        if asked.mode == "read-only" and self.mode == "ephemeral":
+            raise DeniedError("read-only would show a workspace that the server does not", "leave mode out")
+        files = self.policy.filesystem
+        # The ceiling's paths must go on meaning the same files when the workspace is a subfolder.
+        read, write, hide, protect = (
+            tuple(p if p.startswith(("/", "~")) else f"{self.workspace}/{p}" for p in paths)
+            for paths in (files.read, files.write, files.hide, files.protect)
+        )
+        hide += tuple(f"{folder}/{relative('hide', path)}" for path in asked.hide)
+        protect += tuple(existing(folder, "protect", path, most) for path in asked.protect)
+        files = replace(files, read=read, write=write, hide=hide, protect=protect)
+        if asked.mode:
+            files = replace(files, mode=asked.mode, staging=None, read=read + write, write=())
+        limits = {name: v for name, v in msgspec.structs.asdict(asked.limits).items() if v is not None}
+        rules: list[dict[str, Any]] = [
+            {"name": f"client-deny-{number}", "effect": "deny", "action": rule.action}
+            | ({"resource": rule.resource} if rule.resource else {})
+            for number, rule in enumerate(asked.deny, 1)
+        ]
+        policy = replace(self.policy, filesystem=files).merged({"limits": limits, "rules": rules})
+        for name in limits:
+            require_within(name, getattr(policy.limits, name), self.limits[name])
+        if asked.network or self.policy.network.mode == "disabled":  # a rule alone would switch the proxy on
+            policy = policy.merged({"network": {"mode": "disabled"}})
+        return policy
+
+
+def timeout_within(asked: float | str | None, most: float | None) -> float | None:
+    """A command's own timeout replaces its sandbox's, so it has to be checked too."""
+    if asked is None:
+        return None
+    require_within("timeout", seconds := parse_duration(asked), most)
+    return seconds
+
+
+def require_within(name: str, asked: float | str, most: float | None) -> None:
+    if most is None or (not isinstance(asked, str) and asked <= most):  # the one word is "none"
+        return
+    if name in ("timeout", "lifetime"):
+        shown = format_duration(most)
+    else:
+        shown = f"{most:g}" if name in ("cpus", "processes") else format_size(int(most))
+    raise DeniedError(f"{name} is above the ceiling of {shown}", LOWER)
+
+
+def relative(what: str, path: str) -> str:
+    if path.startswith("/") or "\0" in path or ".." in path.split("/"):
+        raise DeniedError(
+            f"{what}: {path[:200]!r} is not inside the workspace", "give a relative path, without .."
+        )
+    return path
+
+
+def existing(folder: str, what: str, entry: str, most: Reach) -> str:
+    """One answer for all that is missing, hidden or behind a symlink, so that it tells nothing of the host."""
+    path = os.path.normpath(f"{folder}/{relative(what, entry)}")
+    if os.path.realpath(path) != path or most.access(path) is Access.NONE or not os.path.exists(path):
+        raise DeniedError(
+            f"{what}: {entry[:200]!r} is missing, hidden or behind a symlink",
+            "name something in the workspace directly",
+        )
+    return path

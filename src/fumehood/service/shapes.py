@@ -1,0 +1,158 @@
+"""What goes over the wire. These types check each request, and the OpenAPI document is made from them."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from fumehood.authority.pending import MAX_REASON, Request
+from fumehood.model import Result
+
+MAX_JSON = 1 << 20  # nesting needs no limit of its own: no type here recurses, and unknown keys are refused
+MAX_FILE = 32 << 20
+
+Text = Annotated[str, Meta(max_length=128 << 10)]  # the kernel's limit for one argument
+Path = Annotated[str, Meta(min_length=1, max_length=4096)]
+Word = Annotated[str, Meta(min_length=1, max_length=256)]
+Amount = Annotated[float, Meta(gt=0)] | Word
+Duration = Annotated[Amount, Meta(description='Seconds, or text such as "90s"')]
+Size = Annotated[Amount, Meta(description='Bytes, or text such as "512MiB"')]
+Mode = Literal["read-only", "ephemeral"]
+
+
+class Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Limits(Strict, frozen=True):
+    """Each may only be lower than the server's."""
+
+    timeout: Duration | None = None
+    lifetime: Duration | None = None
+    memory: Size | None = None
+    cpus: Annotated[float, Meta(ge=0.01)] | None = None
+    processes: Annotated[int, Meta(ge=1)] | None = None
+    scratch: Size | None = None
+    output: Size | None = None
+
+
+class Deny(Strict, frozen=True):
+    """A deny rule. With no resource, it covers all."""
+
+    action: Word
+    resource: Word | None = None
+
+
+class Narrowing(Strict, frozen=True):
+    """All that a client may choose about a sandbox. None of it can add to the server's policy."""
+
+    limits: Limits = Limits()
+    mode: Mode | None = None
+    network: Literal["disabled"] | None = None
+    deny: Annotated[tuple[Deny, ...], Meta(max_length=64)] = ()
+    hide: Annotated[tuple[Path, ...], Meta(max_length=64, description="Relative paths or patterns")] = ()
+    protect: Annotated[tuple[Path, ...], Meta(max_length=64, description="Relative paths that exist")] = ()
+    subfolder: Annotated[Path, Meta(description="Of the server's workspace, to use in its place")] | None = (
+        None
+    )
+    labels: Annotated[dict[Word, Annotated[str, Meta(max_length=1024)]], Meta(max_length=32)] = {}
+
+
+class Start(Strict, frozen=True):
+    """A command. Text goes to a shell; a list is argv. A caller that waits and hangs up cancels it."""
+
+    command: Text | Annotated[tuple[Text, ...], Meta(min_length=1, max_length=4096)]
+    timeout: Duration | None = None
+    input: str | None = None
+    env: Annotated[dict[Word, Text], Meta(max_length=256)] = {}
+    cwd: Path | None = None
+    wait: bool = True
+
+
+class Run(Start, frozen=True):
+    """A command, and the fresh sandbox that ends with it."""
+
+    sandbox: Narrowing = msgspec.field(default_factory=Narrowing)
+
+
+class Answer(Strict, frozen=True):
+    approve: bool
+    reason: Annotated[str, Meta(max_length=MAX_REASON)] = ""
+
+
+class FileQuery(Strict, frozen=True):
+    path: Annotated[Path, Meta(description="As a command sees it; a relative one starts at the workspace")]
+
+
+class WaitQuery(Strict, frozen=True):
+    wait: Annotated[float, Meta(ge=0, le=60, description="Seconds to wait for the command to end")] = 0
+
+
+ResultObject = msgspec.defstruct(
+    "Result",
+    [
+        (field.name.removesuffix("_bytes"), str if field.type is bytes else field.type)
+        for field in msgspec.structs.fields(Result)
+    ],
+    namespace={"__doc__": "How a command ended: the object that `fumehood run --json` prints."},
+)
+
+
+class Command(msgspec.Struct):
+    id: str
+    sandbox_id: str
+    status: Literal["running", "finished"]
+    result: ResultObject | None  # type: ignore[valid-type]
+
+    @classmethod
+    def finished(cls, result: Result) -> "Command":
+        return cls(result.id, result.sandbox_id, "finished", result.to_dict())
+
+
+class Sandbox(msgspec.Struct):
+    """`commands` are those that are running."""
+
+    id: str
+    status: Literal["running"]
+    started: str
+    labels: dict[str, str]
+    workspace: str
+    mode: str
+    network: str
+    commands: list[str]
+
+
+class Sandboxes(msgspec.Struct):
+    sandboxes: list[Sandbox]
+
+
+class Approvals(msgspec.Struct):
+    approvals: list[Request]
+
+
+class Answered(msgspec.Struct):
+    id: str
+    approved: bool
+
+
+class Capabilities(msgspec.Struct):
+    """`features` is what the host can enforce; `limits` the most that a sandbox gets; `bounds` the server's."""
+
+    version: str
+    features: list[dict[str, str]]
+    mode: str
+    network: str
+    limits: dict[str, int | float | None]
+    bounds: dict[str, int | float]
+
+
+class Ready(msgspec.Struct):
+    ready: bool
+
+
+class Error(msgspec.Struct):
+    error: str
+    remedy: str
+
+
+Document = dict[str, Any]

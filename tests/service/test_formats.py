@@ -1,0 +1,89 @@
+"""Stored results, event streams and request bodies, without a server."""
+
+import asyncio
+import json
+import os
+from contextlib import suppress
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fumehood import FumehoodError, Result
+from fumehood.model import new_id
+from fumehood.service import shapes, streams
+from fumehood.service.operation import decode
+from fumehood.service.refusal import Refusal
+from fumehood.service.results import Results
+
+
+def result(stdout=b"", stderr=b""):
+    fields = {"stdout_bytes": stdout, "stderr_bytes": stderr}
+    return Result(id=new_id("ex"), sandbox_id=new_id("sb"), status="exited", exit_code=0, **fields)
+
+
+@pytest.mark.parametrize("bound", [{"max_count": 5}, {"max_bytes": 7000}])
+def test_the_oldest_results_make_room(tmp_path, bound):
+    results, saved = Results(str(tmp_path), 1e12, **bound), [result(b"\xff" * 1000) for _ in range(20)]
+    for number, one in enumerate(saved):
+        results.save(one)
+        os.utime(tmp_path / "results" / one.id, (number, number))
+        assert len(os.listdir(tmp_path / "results")) <= 5
+    assert results.load(saved[-1].id) == saved[-1]
+    with pytest.raises(Refusal, match="no such command"):
+        results.load(saved[0].id)
+
+
+def test_old_results_expire(tmp_path):
+    results, old, new = Results(str(tmp_path), 60), result(), result()
+    results.save(old)
+    results.save(new)
+    os.utime(tmp_path / "results" / old.id, (0, 0))
+    with pytest.raises(Refusal, match="no such command"):
+        results.load(old.id)
+    results.prune()
+    assert os.listdir(tmp_path / "results") == [new.id]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [(b"", "damaged"), (msgspec.msgpack.encode({"schema": 2, "result": 0}), "newer Fumehood")],
+)
+def test_a_damaged_or_newer_result_is_named_as_such(tmp_path, data, words):
+    results, one = Results(str(tmp_path), 60), result()
+    results.save(one)
+    (tmp_path / "results" / one.id).write_bytes(data)
+    with pytest.raises(FumehoodError, match=words):
+        results.load(one.id)
+
+
+OUTPUT = st.lists(
+    st.binary(max_size=3) | st.sampled_from(["é€😀".encode(), b"\n\nevent: result\r"]), max_size=6
+)
+
+
+@given(OUTPUT.map(b"".join), OUTPUT.map(b"".join))
+def test_a_stream_resumed_after_every_event_gives_exactly_the_output(stdout, stderr):
+    async def read(source):
+        texts, last = {"stdout": "", "stderr": ""}, "0-0"
+        while last != "end":
+            events = streams.command_events(source, streams.offsets(source, last))
+            lines = (await anext(events)).splitlines()[:-1]
+            await events.aclose()
+            name, last, data = (line.decode().partition(": ")[2] for line in lines)
+            if name != "result":
+                texts[name] += json.loads(data)["text"]
+        return texts
+
+    source = result(stdout, stderr)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(streams, "CHUNK", 5)
+        assert asyncio.run(read(source)) == {"stdout": source.stdout, "stderr": source.stderr}
+
+
+@given(st.integers(0, 70), st.integers(0, 3), st.binary(max_size=4))
+def test_a_garbled_body_is_understood_or_refused(at, cut, noise):
+    body = b'{"command": ["a"], "env": {"A": "b"}, "sandbox": {"limits": {"cpus": 1}}}'
+    with suppress(Refusal):
+        assert isinstance(decode(body[:at] + noise + body[at + cut :], shapes.Run), shapes.Run)
