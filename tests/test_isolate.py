@@ -249,6 +249,11 @@ def test_memory_is_bounded(maker):
     assert isolate(evaluate, memory="128MiB")(act) == 64 << 20
 
 
+def test_memory_spent_on_small_objects_is_reported_too():
+    with pytest.raises(FumehoodError, match="out of memory"):
+        isolate(evaluate, memory="8MiB")("[[] for _ in iter(int, 1)]")
+
+
 def test_an_argument_too_large_for_the_memory_is_reported():
     with pytest.raises(FumehoodError, match="out of memory"):
         isolate(echo, memory="1MiB")(bytes(32 << 20))
@@ -401,6 +406,7 @@ def test_it_works_inside_a_sandbox(workspace):
     assert done.stdout == "[1]\n", done.stderr
 
 
+@pytest.mark.once
 def test_the_example_reads_an_archive_and_refuses_one_that_swells(tmp_path):
     def run(content):
         with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
