@@ -72,6 +72,15 @@ class AsyncProcess:
             await asyncio.sleep(0)
 
 
+async def wait_or_cancel(process: Process) -> Result:
+    try:
+        return await AsyncProcess(process).wait()
+    except BaseException:
+        with contextlib.suppress(FumehoodError):
+            process._control("cancel")
+        raise
+
+
 def on_this_loop(on_ask: OnAsk, asking: set[Future[Verdict]]) -> OnAsk:
     """A coroutine runs on the caller's loop. A plain function stays on its question's thread."""
     loop = asyncio.get_running_loop()
@@ -145,13 +154,7 @@ class AsyncSandbox:
         cwd: Path | None = None,
     ) -> Result:
         """Cancelling the task kills the command."""
-        process = self._box._execute(command, timeout, input, env, cwd)
-        try:
-            return await AsyncProcess(process).wait()
-        except BaseException:
-            with contextlib.suppress(FumehoodError):
-                process._control("cancel")
-            raise
+        return await wait_or_cancel(self._box._execute(command, timeout, input, env, cwd))
 
     async def start(self, command: Command, **options: Any) -> AsyncProcess:
         """Cancelling the task before this returns kills the command, as nobody would hold it."""

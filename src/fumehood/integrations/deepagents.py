@@ -1,0 +1,151 @@
+"""A sandbox backend for LangChain's Deep Agents."""
+
+import errno
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Self
+
+from fumehood.async_sandbox import wait_or_cancel as await_or_cancel
+from fumehood.errors import DeniedError, FileError, FumehoodError, PolicyError, UnsupportedError
+from fumehood.integrations.words import explain
+from fumehood.model import Result
+from fumehood.policy import Policy
+from fumehood.process import Process
+from fumehood.sandbox import Path, Sandbox, as_policy, wait_or_cancel
+
+try:
+    from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+    from deepagents.backends.sandbox import BaseSandbox
+except ImportError as error:
+    remedy = "run pip install '.[deepagents]' in a clone of Fumehood"
+    raise UnsupportedError(f"cannot load Deep Agents ({error}): {remedy}", remedy) from None
+
+__all__ = ["FumehoodBackend"]
+
+DEFAULT_TIMEOUT = 120  # with none at all, one command that never ends would hang the agent
+REFUSED = 125
+FILE_ERRORS: dict[int | None, str] = {
+    errno.ENOENT: "file_not_found",
+    errno.EISDIR: "is_directory",
+    errno.ENOTDIR: "invalid_path",
+    errno.ENAMETOOLONG: "invalid_path",
+}
+IN_FILE_TOOL = ContextVar("in_file_tool", default=False)
+
+
+def file_tool(method: Callable[..., Any]) -> Any:
+    """The inherited file tools parse what `execute` prints, so a note about a denial would break them."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        token = IN_FILE_TOOL.set(True)
+        try:
+            return method(*args, **options)
+        finally:
+            IN_FILE_TOOL.reset(token)
+
+    async def acall(*args: Any, **options: Any) -> Any:
+        token = IN_FILE_TOOL.set(True)
+        try:
+            return await method(*args, **options)
+        finally:
+            IN_FILE_TOOL.reset(token)
+
+    return functools.wraps(method)(acall if inspect.iscoroutinefunction(method) else call)
+
+
+class FumehoodBackend(BaseSandbox):
+    """Runs an agent's shell and file tools in one sandbox. The arguments are those of `Sandbox`."""
+
+    ls, als = file_tool(BaseSandbox.ls), file_tool(BaseSandbox.als)
+    read, aread = file_tool(BaseSandbox.read), file_tool(BaseSandbox.aread)
+    write, awrite = file_tool(BaseSandbox.write), file_tool(BaseSandbox.awrite)
+    edit, aedit = file_tool(BaseSandbox.edit), file_tool(BaseSandbox.aedit)
+    grep, agrep = file_tool(BaseSandbox.grep), file_tool(BaseSandbox.agrep)
+    glob, aglob = file_tool(BaseSandbox.glob), file_tool(BaseSandbox.aglob)
+
+    def __init__(
+        self, policy: Policy | Path | None = None, workspace: Path | None = None, **options: Any
+    ) -> None:
+        policy = as_policy(policy)
+        self._longest = policy.limits.timeout
+        self.sandbox = Sandbox(policy, workspace, **options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.sandbox.close()
+
+    @property
+    def id(self) -> str:
+        return self.sandbox.id
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        try:
+            return respond(wait_or_cancel(self._start(command, timeout)))
+        except PolicyError as error:
+            return refuse(error)
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """Cancelling the task kills the command."""
+        try:
+            return respond(await await_or_cancel(self._start(command, timeout)))
+        except PolicyError as error:
+            return refuse(error)
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        return [self._upload(path, content) for path, content in files]
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return [self._download(path) for path in paths]
+
+    def _start(self, command: str, timeout: float | None) -> Process:
+        # The model chooses `timeout`, so it may shorten the policy's and never lift it.
+        timeout = timeout or self._longest or DEFAULT_TIMEOUT
+        timeout = min(timeout, self._longest or timeout)
+        return self.sandbox._execute(command, timeout, None, None, None, merge_stderr=True)
+
+    def _upload(self, path: str, content: bytes) -> FileUploadResponse:
+        try:
+            self.sandbox.write_file(absolute(path), content)
+        except FumehoodError as error:
+            return FileUploadResponse(path, error=file_error(error))
+        return FileUploadResponse(path)
+
+    def _download(self, path: str) -> FileDownloadResponse:
+        try:
+            return FileDownloadResponse(path, self.sandbox.read_file(absolute(path)))
+        except FumehoodError as error:
+            return FileDownloadResponse(path, error=file_error(error))
+
+
+def respond(result: Result) -> ExecuteResponse:
+    output = result.stdout
+    note = "" if IN_FILE_TOOL.get() and result.status == "exited" else explain(result)
+    if note and output and not output.endswith("\n"):
+        output += "\n"
+    return ExecuteResponse(output + note, result.exit_code, truncated=result.stdout_truncated)
+
+
+def refuse(error: PolicyError) -> ExecuteResponse:
+    """The model wrote something that is no command. It can try again, so the agent goes on."""
+    return ExecuteResponse(f"fumehood: {error.message}", REFUSED)
+
+
+def absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise PolicyError("the path is relative", remedy="start it with /")
+    return path
+
+
+def file_error(error: FumehoodError) -> str:
+    if isinstance(error, PolicyError):
+        return "invalid_path"
+    if isinstance(error, DeniedError):
+        return "permission_denied"
+    return FILE_ERRORS.get(error.errno, error.message) if isinstance(error, FileError) else error.message

@@ -1,0 +1,169 @@
+"""The `fumehood` sandbox type for Inspect AI, which finds this module by its entry point."""
+
+import asyncio
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from typing import Literal, overload
+
+from fumehood.async_sandbox import AsyncSandbox
+from fumehood.errors import DeniedError, FileError, FumehoodError, PolicyError, SetupError, UnsupportedError
+from fumehood.integrations.words import explain
+from fumehood.model import Result
+from fumehood.policy import Policy
+
+try:
+    from inspect_ai.log import transcript
+    from inspect_ai.util import (
+        ExecResult,
+        OutputLimitExceededError,
+        SandboxEnvironment,
+        SandboxEnvironmentConfigType,
+        SandboxEnvironmentLimits,
+        SandboxTimeoutError,
+        SandboxUnavailableError,
+        SandboxUserUnsupportedError,
+        sandboxenv,
+    )
+except ImportError as error:
+    remedy = "run pip install '.[inspect-ai]' in a clone of Fumehood"
+    raise UnsupportedError(f"cannot load Inspect AI ({error}): {remedy}", remedy) from None
+
+__all__ = ["FumehoodEnvironment"]
+
+Config = SandboxEnvironmentConfigType | None
+USER = "sandbox"
+REFUSED = 125
+
+
+@sandboxenv(name="fumehood")
+class FumehoodEnvironment(SandboxEnvironment):
+    """One sandbox for each sample, with an empty workspace. The config is a policy file's path."""
+
+    def __init__(self, sandbox: AsyncSandbox, policy: Policy) -> None:
+        super().__init__()
+        self.sandbox = sandbox
+        self._policy = policy
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: Config) -> None:
+        """Tries a launch, so that a bad policy or host stops the eval before any model is paid for."""
+        try:
+            async with AsyncSandbox(load(config), labels={"task": task_name}):
+                pass
+        except FumehoodError as error:  # Inspect shows only an error's text, so the remedy goes there too
+            raise type(error)(f"{error.message}\n{error.remedy}", error.remedy) from None
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: Config, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        policy = load(config)
+        sandbox = await AsyncSandbox(policy, labels={"task": task_name}).__aenter__()
+        transcript().info({"sandbox_id": sandbox.id}, source="fumehood")
+        return {"default": cls(sandbox, policy)}
+
+    @classmethod
+    async def sample_cleanup(
+        cls, task_name: str, config: Config, environments: dict[str, SandboxEnvironment], interrupted: bool
+    ) -> None:
+        for environment in environments.values():
+            await environment.as_type(cls).sandbox.close()
+
+    def default_polling_interval(self) -> float:
+        return 0.2
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        self._check_user(user)
+        seconds = min(filter(None, (timeout, self._policy.limits.timeout)), default=None)
+        try:
+            with inspect_errors(*cmd):
+                result = await self.sandbox.run(cmd, timeout=seconds, input=input, env=env, cwd=cwd)
+        except PolicyError as error:  # a malformed command is the model's mistake, and it can try again
+            return ExecResult(False, REFUSED, "", f"fumehood: {error.message}")
+        most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        if result.status == "timeout":
+            raise SandboxTimeoutError(explain(result), partial_output(result, most), reason="command")
+        if max(len(result.stdout_bytes), len(result.stderr_bytes)) > most:
+            limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
+            raise OutputLimitExceededError(limit, partial_output(result, most))
+        if result.stdout_truncated or result.stderr_truncated:
+            limit = f"{result.limits['output'].value} bytes"
+            raise OutputLimitExceededError(limit, partial_output(result, most))
+        if result.exit_code == 126 and result.stderr == f"fumehood: {cmd[0]!a}: Permission denied\n":
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
+        stderr, note = result.stderr, explain(result)
+        if note and stderr and not stderr.endswith("\n"):
+            stderr += "\n"
+        return ExecResult(result.exit_code == 0, result.exit_code, result.stdout, stderr + note)
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        self._check_user(user)
+        with inspect_errors(file):
+            await self.sandbox.write_file(file, contents)
+
+    @overload
+    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+
+    @overload
+    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        self._check_user(user)
+        with inspect_errors(file):
+            content = await asyncio.to_thread(self._read, file)
+        return content.decode() if text else content
+
+    def _read(self, file: str) -> bytes:
+        """Checks the size first: many samples run at once, and a sparse file costs the workload nothing."""
+        most = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        with open(self.sandbox._box._open(file, writing=False), "rb") as opened:
+            if os.fstat(opened.fileno()).st_size <= most and len(content := opened.read(most + 1)) <= most:
+                return content
+        raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
+
+    def _check_user(self, user: str | None) -> None:
+        if user not in (None, USER):
+            raise SandboxUserUnsupportedError(
+                f"cannot act as {user!r}: a Fumehood sandbox has one user, with no privileges; leave out user"
+            )
+
+
+def load(config: Config) -> Policy:
+    if config is None:
+        return Policy()
+    if not isinstance(config, str):
+        raise PolicyError(
+            f"a {type(config).__name__} is not a policy file", 'write sandbox=("fumehood", "policy.toml")'
+        )
+    return Policy.load(config)
+
+
+def partial_output(result: Result, most: int) -> str:
+    return (result.stdout_bytes[:most] + result.stderr_bytes[:most]).decode(errors="replace")
+
+
+@contextlib.contextmanager
+def inspect_errors(*words: str) -> Iterator[None]:
+    """Inspect hands an error to the model, and spares the sample, only if it has one of these types."""
+    if any("\0" in word for word in words):
+        raise ValueError("embedded null byte")
+    try:
+        yield
+    except DeniedError:
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), words[0]) from None
+    except FileError as error:  # OSError picks the subclass for the code
+        raise OSError(error.errno, error.message.removeprefix(f"{words[0]}: "), words[0]) from None
+    except SetupError as error:
+        raise SandboxUnavailableError(error.message) from None
