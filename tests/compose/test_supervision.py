@@ -45,6 +45,7 @@ def test_a_clean_exit_is_restarted_only_if_asked(compose):
     assert (run.status, [c["restarts"] for c in run.compartments.values()]) == ("finished", [0, 1])
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "cancel"])
 def test_a_signal_stops_all_and_nothing_is_left(how, write, background, workspace, eventually, cli):
     polite, deaf = holder("a", "trap 'touch bye; exit' TERM; "), holder("b", "trap '' TERM; ")

@@ -46,7 +46,7 @@ class Supervision:
             composition.digest,
             keep=longest_keep(composition),
             mode="compose",
-            labels={"compose": composition.path},
+            workspace=composition.path,  # what `fumehood ls` knows it by
         )
         self._runs: dict[str, list[dict[str, Any]]] = {name: [] for name in composition.compartments}
         self._live: dict[str, CompartmentSandbox] = {}
