@@ -1,4 +1,4 @@
-"""Headless Chromium: `load` for a local file, `Browser` to click and type. `program` is `need("chromium")`."""
+"""Headless Chromium: `load` for a local file, `Tab` to click and type. `program` is `need("chromium")`."""
 
 import base64
 import json
@@ -71,7 +71,7 @@ def screenshot(program, page, picture, *, size=(1100, 1400), dark=False):
 
 
 class Browser:
-    """Speaks the DevTools protocol on descriptors 3 and 4, so no port is opened. `events` has all that it told us."""
+    """Speaks the DevTools protocol on descriptors 3 and 4, so no port is opened. It keeps all `events`."""
 
     def __init__(self, program, profile):
         self.wire, theirs = socket.socketpair()

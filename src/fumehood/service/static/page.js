@@ -39,7 +39,8 @@ const exactly = (_, value, context) => (typeof value === "number" ? new Exact(va
 function* fields(name, value) {
   if (value instanceof Exact) {
     yield [name, value.text];
-  } else if (typeof value === "string" && value.includes("\n")) {
+  } else if (typeof value === "string" && /[\n"]/.test(value)) {
+    // In a box and without quotes, or a JSON body would be escaped twice.
     yield [name, value.split("\n").map(visible).join("\n"), "block"];
   } else if (value && typeof value === "object" && Object.keys(value).length) {
     for (const [key, item] of Object.entries(value)) {
@@ -90,6 +91,7 @@ class Reading {
       if (text) facts.append(element("dt", "", name), element("dd", "text", visible(text)));
     }
     const warnings = [
+      request.shown.not_seen && visible(String(request.shown.not_seen)),
       request.tainted && "This sandbox has read untrusted content.",
       body && /[^\0-\x7f]/.test(body.textContent) && "This request has characters outside ASCII, which can look like others.",
       !body && "This request is too long to show in full, so it cannot be approved here. Use `fumehood approvals`.",
@@ -103,7 +105,7 @@ class Reading {
     controls.append(this.reason, this.deny, this.approve);
     const notes = warnings.map((text) => element("p", "warning", text));
     $("#reading").replaceChildren(element("h2", "", this.id), facts, ...notes, body ?? "", controls, this.outcome);
-    $("#reading").scrollIntoView({ block: "nearest" });
+    if ($("#reading").getBoundingClientRect().top < 0) scrollTo(0, 0); // it is read from its start
     this.pause();
   }
 
