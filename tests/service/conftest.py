@@ -24,14 +24,21 @@ def service(workspace):
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
+def _module_server(tmp_path_factory):
     with Service(tmp_path_factory.mktemp("workspace"), "--timeout", "60s") as server:
         yield server
 
 
 @pytest.fixture
+def shared(_module_server):
+    yield _module_server
+    for row in _module_server.client.get("/v1/sandboxes").json()["sandboxes"]:
+        _module_server.client.delete(f"/v1/sandboxes/{row['id']}")
+
+
+@pytest.fixture
 def origin():
-    """An HTTP server on loopback. `.seen` lists the method and path of each request, and `.url` is inside's."""
+    """An HTTP server on loopback. `.seen` lists each request's method and path."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -91,6 +91,7 @@ def test_the_approver_alone_answers_and_only_for_this_server(asking, service, ev
         ("--idle never", "--idle: "),
     ],
 )
+@pytest.mark.once
 def test_an_unsafe_or_mistaken_server_does_not_start(cli, tmp_path, workspace, outside, options, words):
     (tmp_path / "t").touch(0o600)
     (tmp_path / "t").write_text(TOKEN)

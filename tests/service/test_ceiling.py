@@ -71,6 +71,13 @@ def test_the_ceilings_paths_keep_their_meaning_in_a_subfolder(start, workspace):
     assert (workspace / "app/main").read_text() == "after\n"
 
 
+def test_gits_control_files_stay_protected_as_a_subfolder(repo):
+    (repo / ".git/hooks").mkdir(exist_ok=True)
+    with Ceiling(Policy(), str(repo)).start(Narrowing(subfolder=".git/hooks")) as box:
+        assert box.run("touch new").exit_code == 1
+    assert not (repo / ".git/hooks/new").exists()
+
+
 @pytest.mark.parametrize("name", ["link", "link/.", "secrets", "missing"])
 def test_a_subfolder_that_is_a_symlink_hidden_or_missing_is_refused_alike(start, workspace, outside, name):
     (workspace / "link").symlink_to(outside)

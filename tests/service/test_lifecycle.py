@@ -1,6 +1,5 @@
 """Bounds, expiry, shutdown and restart."""
 
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -95,7 +94,5 @@ def test_a_result_that_cannot_be_stored_is_still_given(service, fumehood_home):
 
 def test_the_example_client_works(service):
     server = service("--mode", "ephemeral", tokens=False)
-    done = subprocess.run(
-        [sys.executable, EXAMPLE, server.socket], capture_output=True, text=True, env=os.environ
-    )
+    done = subprocess.run([sys.executable, EXAMPLE, server.socket], capture_output=True, text=True)
     assert done.stdout == "1\n4\n9\nexited 0\ntotal: 14\n", done.stderr

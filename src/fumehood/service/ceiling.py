@@ -24,7 +24,7 @@ class BoundedSandbox(Sandbox):
     """Refuses to start if its plan reaches a path further than the ceiling's plan does.
 
     The options alone cannot promise that: what a plan grants also depends on the workspace's files, such as
-    `.git` and `.venv`, which other sandboxes can change at any moment. So the plan that is applied is compared.
+    `.git` and `.venv`, which other sandboxes can change at any moment. So the very plan is compared.
     """
 
     def __init__(self, policy: Policy, folder: str, labels: Mapping[str, str], most: Reach) -> None:
@@ -129,7 +129,7 @@ def relative(what: str, path: str) -> str:
 
 
 def existing(folder: str, what: str, entry: str, most: Reach) -> str:
-    """One answer for all that is missing, hidden or behind a symlink, so that it tells nothing of the host."""
+    """One answer for all that is missing, hidden or behind a symlink, so as not to say which."""
     path = os.path.normpath(f"{folder}/{relative(what, entry)}")
     if os.path.realpath(path) != path or most.access(path) is Access.NONE or not os.path.exists(path):
         raise DeniedError(

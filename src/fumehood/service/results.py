@@ -1,4 +1,4 @@
-"""Finished commands, with their output: one file each in the state folder, so that they outlast the server."""
+"""Finished commands, with their output: one file each in the state folder, to outlast the server."""
 
 import os
 import re

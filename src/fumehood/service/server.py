@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import uvicorn
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp
 from fumehood.service.live import Live
 
 MAX_HEAD = 16 << 10
+THREADS = 32  # more than file transfers can take, so that those never hold up an approval
 LINGER_S = 3  # for the last answers to reach slow readers
 
 
@@ -23,6 +25,7 @@ class Server(uvicorn.Server):
 
 
 async def serve(app: ASGIApp, live: Live, sock: socket.socket, on_ready: Callable[[], None]) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     config = uvicorn.Config(
         app,
         http="h11",  # httptools takes headers without end

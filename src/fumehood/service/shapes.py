@@ -136,7 +136,7 @@ class Answered(msgspec.Struct):
 
 
 class Capabilities(msgspec.Struct):
-    """`features` is what the host can enforce; `limits` the most that a sandbox gets; `bounds` the server's."""
+    """`features` are the host's, `limits` the most that a sandbox gets, and `bounds` the server's own."""
 
     version: str
     features: list[dict[str, str]]
