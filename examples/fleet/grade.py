@@ -17,7 +17,7 @@ CHECK = "\nassert double(21) == 42"
 
 
 def grade(pool):
-    jobs = [{"command": ["python3", "-"], "input": code + CHECK, "timeout": 2} for code in SOLUTIONS.values()]
+    jobs = [{"command": ["python3", "-"], "input": code + CHECK, "timeout": 3} for code in SOLUTIONS.values()]
     for name, result in zip(SOLUTIONS, pool.map(jobs, progress=True), strict=True):
         verdict = "failed" if result.exit_code else "passed"
         print(f"{name}: {verdict if result.status == 'exited' else result.status}")

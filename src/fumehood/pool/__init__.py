@@ -36,8 +36,7 @@ class Pool:
         on_ask: "OnAsk | None" = None,
     ) -> None:
         policy = as_policy(policy)
-        if whole(size, "size", 0, MAX_SIZE) and (obstacle := cannot_wait(policy)):
-            raise PolicyError(obstacle, "remove it, or pass size=0 to make each sandbox when it is needed")
+        check_size(size, policy)
         folder = None if workspace is None else os.fsdecode(encode(workspace, "the workspace"))
         folder = folder and os.path.join(os.getcwd(), folder)
         labels = dict(labels) if isinstance(labels, Mapping) else labels
@@ -111,6 +110,11 @@ class Pool:
             with contextlib.suppress(TimeoutError):
                 return process.wait(0.1)
         return process.cancel() if stop else process.wait()
+
+
+def check_size(size: int, policy: Policy) -> None:
+    if whole(size, "size", 0, MAX_SIZE) and (obstacle := cannot_wait(policy)):
+        raise PolicyError(obstacle, "remove it, or pass size=0 to make each sandbox when it is needed")
 
 
 def cannot_wait(policy: Policy) -> str:

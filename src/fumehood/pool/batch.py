@@ -65,7 +65,7 @@ def run_batch(run: Callable[..., Result], jobs: Iterable[Job], parallel: int, pr
 
 def as_arguments(job: Job) -> dict[str, Any]:
     """The arguments of `run`, checked, and as plain data."""
-    given = job if isinstance(job, Mapping) else {"command": job}
+    given: Mapping[str, Any] = job if isinstance(job, Mapping) else {"command": job}
     if unknown := [name for name in given if name not in ARGUMENTS]:
         raise PolicyError(f"unknown argument {unknown[0]!r}", f"use {', '.join(ARGUMENTS)}")
     command, timeout, input, env, cwd = map(given.get, ARGUMENTS)

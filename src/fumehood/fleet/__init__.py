@@ -1,0 +1,157 @@
+"""A Pool's interface, with the sandboxes placed across a Ray cluster."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Self
+
+import msgspec
+
+from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
+from fumehood.fleet import wire
+from fumehood.fleet.cluster import Cluster, NodeLostError
+from fumehood.fleet.remote import RemoteSandbox
+from fumehood.model import Result
+from fumehood.policy import Policy
+from fumehood.pool import check_size
+from fumehood.pool.batch import MAX_PARALLEL, BatchError, Job, as_arguments, run_batch, whole
+from fumehood.sandbox import Command, Duration, Path, as_policy, encode
+
+__all__ = ["BatchError", "Fleet", "NodeLostError"]
+
+MAX_RETRIES = 100
+
+
+class Fleet:
+    """Uses the cluster of `ray.init`. Keeps `size` sandboxes ready on each node. Any thread may use it."""
+
+    def __init__(
+        self,
+        policy: Policy | Path | None = None,
+        workspace: Path | None = None,
+        *,
+        size: int = 8,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        policy, labels = as_policy(policy), labels or {}
+        require_portable(policy)
+        check_size(size, policy)
+        if (
+            not isinstance(labels, Mapping)
+            or "node" in labels
+            or {*map(type, (*labels, *labels.values()))} - {str}
+        ):
+            raise PolicyError('labels must be strings, and "node" is taken', 'write labels={"task": "42"}')
+        folder = (
+            None if workspace is None else os.path.abspath(os.fsdecode(encode(workspace, "the workspace")))
+        )
+        self._cluster = Cluster(wire.Order(policy, folder, size, dict(labels)))
+        self._lent: set[RemoteSandbox] = set()
+        try:
+            self._cluster.survey()
+            for thread in list(self._cluster.joining):
+                thread.join()
+            self._cluster.usable()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels what still runs. Returns when the sandboxes on every node that answers are gone."""
+        self._cluster.close()
+        for box in list(self._lent):
+            with contextlib.suppress(FumehoodError):
+                box.close()
+        self._cluster.dismiss()
+
+    def nodes(self) -> list[dict[str, str]]:
+        """Each node's `id`, `address`, `status`, the `reason` if it gets no work, and its public `key`."""
+        self._cluster.survey()
+        fields = ("id", "address", "status", "reason", "key")
+        return [{name: getattr(node, name) for name in fields} for node in self._cluster.nodes.values()]
+
+    def run(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        input: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        retries: int = 0,
+    ) -> Result:
+        """Runs one command in a sandbox of its own, and up to `retries` more times if its node is lost."""
+        job = {"command": command, "timeout": timeout, "input": input, "env": env, "cwd": cwd}
+        return self._run(whole(retries, "retries", 0, MAX_RETRIES), None, **as_arguments(job))
+
+    def sandbox(self) -> contextlib.AbstractContextManager[RemoteSandbox]:
+        """A sandbox for the length of the block."""
+        return self._sandbox(None)
+
+    def map(
+        self, jobs: Iterable[Job], *, parallel: int | None = None, progress: bool = False, retries: int = 0
+    ) -> list[Result]:
+        """Runs each job in a sandbox of its own. A job is a command, or a dict of `run`'s arguments."""
+        run = partial(self._run, whole(retries, "retries", 0, MAX_RETRIES))
+        if parallel is None:  # twice what fits, so that the next job is waiting when one ends
+            parallel = min(max(2 * self._cluster.room(), 1), MAX_PARALLEL)
+        return run_batch(run, jobs, parallel, progress)
+
+    @contextlib.contextmanager
+    def _sandbox(self, stop: threading.Event | None) -> Iterator[RemoteSandbox]:
+        while True:
+            with self._cluster.reserve(stop) as node:
+                try:
+                    box = RemoteSandbox(node)
+                except NodeLostError:
+                    continue  # no command was sent, so to go elsewhere repeats nothing
+                self._lent.add(box)
+                try:
+                    yield box
+                finally:
+                    try:
+                        box.close()
+                    finally:
+                        self._lent.discard(box)
+                return
+
+    def _run(self, retries: int, stop: threading.Event | None, /, **arguments: Any) -> Result:
+        warnings: list[str] = []
+        while True:
+            result = None
+            try:
+                with self._sandbox(stop) as box:
+                    result = box._run(arguments, last=True, stop=stop)
+            except NodeLostError as error:
+                if result:
+                    warnings.append(f"{error} after the command had ended, and the audit log with it")
+                elif len(warnings) < retries:
+                    warnings.append(f"{error} during an earlier attempt, which may have had its effect too")
+                    continue
+                else:
+                    raise
+            assert result
+            warnings = [*result.warnings, *warnings, *box._warnings]
+            return msgspec.structs.replace(result, audit_log=box._log, warnings=warnings)
+
+
+def require_portable(policy: Policy) -> None:
+    """Refuses what has its meaning only on one machine."""
+    for budget in policy.budgets:
+        if budget.scope == "shared":
+            raise UnsupportedError(
+                f"budget {budget.name!r} is shared, and each node would count it for itself",
+                'write scope = "sandbox", or use a Pool on one machine',
+            )
+    if policy.filesystem.mode == "staged":
+        raise UnsupportedError("staged changes would stay on their node", "fetch files with box.read_file")
+    if policy.network.publish:
+        raise UnsupportedError("network.publish would open a port on some node, not here", "remove it")

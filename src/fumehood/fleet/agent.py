@@ -1,0 +1,94 @@
+"""A fleet's one actor on a node. It holds a Pool there, so plans and secrets come from that machine."""
+
+import asyncio
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+
+import fumehood
+from fumehood.errors import FumehoodError, SetupError, UnsupportedError
+from fumehood.evidence import keys
+from fumehood.evidence.state import log_path, state_folder
+from fumehood.fleet import wire
+from fumehood.model import Result
+from fumehood.policy import Policy
+from fumehood.pool import Pool
+from fumehood.sandbox import Sandbox
+
+MAX_CALLS = 4096  # at once; each holds a thread, and there must be one to spare for closing
+
+
+class Agent:
+    def __init__(self) -> None:
+        self.pool: Pool | None = None
+        self.lent: dict[str, tuple[Sandbox, contextlib.ExitStack]] = {}
+        self.threads = ThreadPoolExecutor(MAX_CALLS)
+
+    async def ask(self, request: bytes) -> bytes:
+        verb, arguments = msgspec.msgpack.decode(request)
+        try:
+            loop = asyncio.get_running_loop()
+            return wire.pack(await loop.run_in_executor(self.threads, VERBS[verb], self, *arguments))
+        except FumehoodError as error:
+            return wire.pack(None, error)
+
+    def join(self, version: str, order: bytes) -> str:
+        """Makes a real sandbox, which is the proof that this node can enforce the policy. Gives its key."""
+        if version != fumehood.__version__:  # another release might pass over a key that it does not know
+            raise UnsupportedError(
+                f"it has Fumehood {fumehood.__version__}, not {version}", "install the same"
+            )
+        given = msgspec.msgpack.decode(order, type=wire.Order)
+        self.pool = Pool(given.policy, given.workspace, size=given.size, labels=given.labels)
+        return keys.to_pem(keys.public_key(state_folder()))
+
+    def leave(self) -> None:
+        if self.pool:
+            self.pool.close()
+
+    def open(self, ticket: str) -> tuple[str, str]:
+        assert self.pool
+        stack = contextlib.ExitStack()
+        box = stack.enter_context(self.pool.sandbox())
+        self.lent[ticket] = box, stack
+        return box.id, box.workspace
+
+    def close(self, ticket: str) -> wire.Log:
+        if not (entry := self.lent.pop(ticket, None)):
+            return wire.Log()
+        box, stack = entry
+        stack.close()
+        path = log_path(state_folder(), box.id)
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size <= wire.MAX_LOG:
+                return wire.Log(file.read())
+            return wire.Log(None, f"the audit log is over {wire.MAX_LOG >> 20} MiB, so it stays at {path}")
+        return wire.Log()
+
+    def box(self, ticket: str) -> Sandbox:
+        if not (entry := self.lent.get(ticket)):
+            raise SetupError("the sandbox is closed", "start a new sandbox")
+        return entry[0]
+
+    def run(self, ticket: str, arguments: dict[str, Any], last: bool) -> Result:
+        return self.box(ticket).start(**arguments, last=last).wait()
+
+    def update_rules(self, ticket: str, policy: bytes) -> None:
+        self.box(ticket).update_rules(msgspec.msgpack.decode(policy, type=Policy))
+
+
+VERBS: dict[str, Any] = {
+    "join": Agent.join,
+    "leave": Agent.leave,
+    "open": Agent.open,
+    "close": Agent.close,
+    "run": Agent.run,
+    "update_rules": Agent.update_rules,
+    "read_file": lambda agent, ticket, path: agent.box(ticket).read_file(path),
+    "write_file": lambda agent, ticket, path, content: agent.box(ticket).write_file(path, content),
+    "attest": lambda agent, ticket: agent.box(ticket).attest(),
+    "events": lambda agent, ticket: agent.box(ticket).events(),
+}

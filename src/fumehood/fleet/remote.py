@@ -1,0 +1,113 @@
+"""A sandbox on another node."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import msgspec
+
+from fumehood.errors import SetupError, UnsupportedError
+from fumehood.evidence.state import cause, create, log_path, remove, state_folder
+from fumehood.fleet import wire
+from fumehood.model import Event, Result
+from fumehood.policy import Policy
+from fumehood.pool.batch import as_arguments
+from fumehood.sandbox import Command, Duration, Path, as_policy, encode
+
+if TYPE_CHECKING:
+    from fumehood.fleet.cluster import Node
+
+
+class RemoteSandbox:
+    """Has the members of `Sandbox`, except `start`. Its log comes to this machine when it closes."""
+
+    id: str
+    workspace: str
+
+    def __init__(self, node: "Node") -> None:
+        self.node = node.id
+        """The ID of its Ray node."""
+        self._node = node
+        self._ticket = os.urandom(8).hex()
+        self._state = state_folder()
+        self._closing = threading.Lock()
+        self._closed = False
+        self._log: str | None = None
+        self._warnings: list[str] = []
+        self.id, self.workspace = self._ask("open", tuple[str, str])
+
+    def run(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        input: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> Result:
+        """Runs a command to its end. `audit_log` is where the log will be once the sandbox has closed."""
+        job = {"command": command, "timeout": timeout, "input": input, "env": env, "cwd": cwd}
+        result = self._run(as_arguments(job), last=False)
+        return msgspec.structs.replace(result, audit_log=result.audit_log and log_path(self._state, self.id))
+
+    def start(self, *_: object, **__: object) -> NoReturn:
+        raise UnsupportedError(
+            "a fleet does not stream a command", 'start it in the background: box.run("server >log 2>&1 &")'
+        )
+
+    def read_file(self, path: Path) -> bytes:
+        content: bytes = self._ask("read_file", bytes, encode(path, "a path"))
+        return content
+
+    def write_file(self, path: Path, content: str | bytes) -> None:
+        data = content.encode() if isinstance(content, str) else memoryview(content)
+        self._ask("write_file", None, encode(path, "a path"), data)
+
+    def attest(self) -> dict[str, Any]:
+        return dict(self._ask("attest", dict[str, Any]))
+
+    def events(self) -> list[Event]:
+        from fumehood.store import Store
+
+        return Store(self._state).events(self.id) if self._log else list(self._ask("events", list[Event]))
+
+    def update_rules(self, policy: Policy | Path) -> None:
+        self._ask("update_rules", None, msgspec.msgpack.encode(as_policy(policy)))
+
+    def close(self) -> None:
+        """Returns when every process is gone and the sealed log is here."""
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+            log = self._ask("close", wire.Log)
+            if log.warning:
+                self._warnings.append(f"on {self._node.name}, {log.warning}")
+            if log.content is not None:
+                self._log = keep(log_path(self._state, self.id), log.content)
+
+    def _ask(self, verb: str, kind: Any, *arguments: object) -> Any:
+        return self._node.ask(verb, kind, self._ticket, *arguments)
+
+    def _run(self, arguments: dict[str, Any], last: bool, stop: threading.Event | None = None) -> Result:
+        pending = self._node.send("run", self._ticket, arguments, last)
+        result: Result = self._node.receive(pending, Result, lambda: bool(stop and stop.is_set()))
+        return result
+
+
+def keep(path: str, content: bytes) -> str:
+    """Puts a node's log among this machine's, whole or not at all. It never replaces one."""
+    partial = f"{path}.part"
+    try:
+        try:
+            with open(create(partial, os.O_TRUNC), "wb") as file:
+                file.write(content)
+            with contextlib.suppress(FileExistsError):  # the node shares this state folder
+                os.link(partial, path)
+        finally:
+            remove(partial)
+    except OSError as error:
+        raise SetupError(f"cannot keep the audit log at {path}: {cause(error)}", "free some space") from None
+    return path

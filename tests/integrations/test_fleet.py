@@ -1,0 +1,123 @@
+"""A fleet on two real Ray nodes, in a network namespace that has only loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from fumehood import Policy, Store, UnsupportedError
+
+ROOT = Path(__file__).parents[2]
+pytestmark = [pytest.mark.once, pytest.mark.root_only, pytest.mark.timeout(300)]
+
+
+@pytest.fixture
+def seen(need):
+    """What tests/support/ray_cluster.py saw. One test uses it, since a cluster is slow to start."""
+    need("unshare"), need("ip"), need("curl")
+    with tempfile.TemporaryDirectory(prefix="fh", dir="/tmp") as home:  # short: Ray puts sockets there
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        env = {name: os.environ[name] for name in ("PATH", "FUMEHOOD_CGROUP") if name in os.environ}
+        env |= {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
+        env |= {"AWS_EC2_METADATA_DISABLED": "true", "RAY_enable_worker_prestart": "0"}
+        env |= {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "500"}
+        apart = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
+        driver = [
+            sys.executable,
+            "-P",
+            ROOT / "tests/support/ray_cluster.py",
+            ROOT / "examples/fleet/grade.py",
+        ]
+        done = subprocess.run(
+            [*apart, *driver], env=env, cwd=home, capture_output=True, text=True, timeout=240
+        )
+        assert done.returncode == 0, done.stderr[-4000:]
+        yield json.loads(Path(home, "seen.json").read_text()) | {"home": Path(home), "printed": done}
+
+
+def test_a_fleet_keeps_its_promises_on_two_nodes_of_which_one_dies(seen, cli):
+    results_and_signed_logs_come_back(seen, cli)
+    a_lent_sandbox_holds_its_limits_as_ray_resources(seen)
+    only_nodes_that_can_enforce_the_policy_get_work(seen)
+    secrets_come_from_the_node_and_never_pass_through_ray(seen)
+    a_lost_node_is_reported_and_retried_only_when_asked(seen)
+    assert "right: passed\nwrong: failed\nendless: timeout\n" in seen["printed"].stdout
+    assert "3/3" in seen["printed"].stderr
+    assert "not connected" in seen["unconnected"]["message"]
+    assert "closed" in seen["closed"]["message"]
+
+
+def results_and_signed_logs_come_back(seen, cli):
+    result, home = seen["run"], seen["home"]
+    assert (result["exit_code"], result["stdout"], result["stderr"]) == (3, "in", "a\n")
+    assert Path(result["audit_log"]).parent == home / "state/logs"
+    labels = Store(home / "state").show(result["sandbox_id"])["labels"]
+    assert labels["task"] == "7"
+    for node, key in seen["keys"].items():
+        (home / "key.pem").write_text(key)
+        verified = cli("verify", "--key", home / "key.pem", result["audit_log"])
+        assert (verified.returncode == 0) == (node == labels["node"])
+
+
+def a_lent_sandbox_holds_its_limits_as_ray_resources(seen):
+    box = seen["box"]
+    assert box["result"]["stdout"] == box["read"] == "kept" and box["attested"]
+    assert (box["missing"]["error"], box["closed"]["error"]) == ("MissingFileError", "SetupError")
+    assert box["events"][-1]["type"] == "sandbox.end" and Path(box["result"]["audit_log"]).exists()
+    free = (3.5, (2048 - 256) << 20) if seen["limited"] else (3, 2048 << 20)
+    assert (box["free"]["CPU"], box["free"]["memory"]) == free
+
+
+def only_nodes_that_can_enforce_the_policy_get_work(seen):
+    nodes = {node["id"]: node for node in seen["secrets"]["nodes"]}
+    a, b = (nodes[seen["ids"][name]] for name in "ab")
+    assert (a["status"], b["status"]) == ("refused", "ready")
+    assert "ONLY_B is not set" in a["reason"]
+    store = Store(seen["home"] / "state")
+    assert {store.show(r["sandbox_id"])["labels"]["node"] for r in seen["secrets"]["results"]} == {b["id"]}
+    assert seen["too_big"]["error"] == "UnsupportedError" and "needs 64 CPU" in seen["too_big"]["message"]
+
+
+def secrets_come_from_the_node_and_never_pass_through_ray(seen):
+    assert seen["secrets"]["received"] == ["Bearer fake-secret-of-node-b"] * 3
+    carried = "".join(seen["secrets"]["carried"])
+    assert "ONLY_B" in carried and "sandbox.end" in carried  # both directions were recorded
+    assert "fake-secret" not in carried
+
+
+def a_lost_node_is_reported_and_retried_only_when_asked(seen):
+    (plain, retried), (lost, repeated) = seen["batches"], seen["on_b"]
+    assert lost and repeated
+    assert plain["error"] == "BatchError"
+    outcomes = sorted(outcome.get("error") or outcome["stdout"] for outcome in plain["results"])
+    assert outcomes == ["NodeLostError"] * lost + ["a\n"] * (len(outcomes) - lost)
+    assert {result["stdout"] for result in retried} == {"a\n"}
+    assert sum("earlier attempt" in "".join(result["warnings"]) for result in retried) == repeated
+    assert seen["began"] == [len(outcomes), len(retried) + repeated]
+    assert [node["id"] for node in seen["after"]["nodes"] if node["status"] == "lost"] == [seen["ids"]["b"]]
+    assert seen["after"]["result"]["stdout"] == "a\n"
+
+
+@pytest.mark.parametrize(
+    ("policy", "words"),
+    [
+        ({"budgets": [{"name": "n", "action": "tool:call", "max": 1, "scope": "shared"}]}, "each node"),
+        ({"filesystem": {"mode": "staged"}}, "stay on their node"),
+        ({"network": {"publish": [3000]}}, "on some node"),
+    ],
+)
+def test_what_holds_only_on_one_machine_is_refused(policy, words):
+    from fumehood.fleet import Fleet  # refused before Ray is asked anything
+
+    with pytest.raises(UnsupportedError, match=words):
+        Fleet(Policy.from_dict(policy), size=0)
+
+
+def test_without_ray_the_error_names_the_extra():
+    code = "import sys, fumehood; sys.modules['ray'] = None\n"
+    code += "try: import fumehood.fleet\nexcept fumehood.UnsupportedError as error: print(error.remedy)"
+    assert ".[ray]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
