@@ -146,6 +146,13 @@ def test_credentials_and_broad_paths_are_left_commented_out(cli, tmp_path, outsi
     assert f'# "{home}",  # TOO BROAD' in done.stdout and '.bashrc",  # RUNS ON THE HOST' in done.stdout
 
 
+def test_a_folder_does_not_bring_in_a_flagged_file(cli, outside):
+    (outside / "notes").write_text("-----BEGIN FAKE PRIVATE KEY-----")
+    done = cli("learn", "--", "sh", "-c", f"cat {outside}/notes; touch {outside}/new")
+    assert tomllib.loads(done.stdout)["filesystem"] == {"read": [], "write": []}
+    assert "CREDENTIALS: it holds notes" in done.stdout
+
+
 @pytest.mark.parametrize("path", ["/", "/usr", "/tmp", "/var/lib"])
 def test_system_folders_are_too_broad(path, workspace):
     assert concern(path, writing=False, workspace=str(workspace)).startswith("TOO BROAD")

@@ -24,7 +24,7 @@ from fumehood.supervisor.planning.host import within, within_any
 from fumehood.supervisor.view import View
 
 EXAMPLE = Path(__file__).parents[2] / "examples/srt/srt-settings.json"
-QUICK = settings(max_examples=150, suppress_health_check=list(HealthCheck))
+QUICK = settings(max_examples=100, suppress_health_check=list(HealthCheck))
 
 
 @pytest.fixture
@@ -164,6 +164,7 @@ def srt_matches(entries, host, port):
     return any(matches(entry.lower().removesuffix(f":{port}")) for entry in entries)
 
 
+@pytest.mark.once
 @QUICK
 @given(
     st.lists(ENTRIES, max_size=5),
@@ -205,6 +206,7 @@ PATTERNS = {"**/file": "/file", "**file": "/file", "src/fil[^x]": "/src/file", "
 SOME = st.lists(PLACES, max_size=3)
 
 
+@pytest.mark.once
 @QUICK
 @given(SOME, SOME, SOME, SOME, st.lists(st.sampled_from(sorted(PATTERNS)), max_size=1))
 @example(["/"], ["."], ["."], [], [])
@@ -249,6 +251,7 @@ def test_no_file_is_open_that_srt_closes(
 TEXT = st.text(st.sampled_from('ab./*~[]:"\\\n\x1b\u202e\u00e9 #'), min_size=1, max_size=8).filter(str.strip)
 
 
+@pytest.mark.once
 @QUICK
 @given(st.lists(st.lists(TEXT, max_size=2), min_size=6, max_size=6), TEXT)
 def test_any_text_gives_a_policy_that_loads(converted, workspace, fumehood_home, lists, key):

@@ -38,7 +38,8 @@ def concern(path: str, *, writing: bool, workspace: str) -> str:
     homes = {os.path.realpath(grants.caller_home(os.environ)), grants.account_home(os.geteuid())} - {"/"}
     shared = [*TOO_WIDE, "/var/tmp", *(f"{home}/{name}" for home in homes for name in HOME_FOLDERS)]
     above = [*homes, os.path.dirname(workspace)]
-    if real in shared or any(within(one, real) for one in above) or real.count("/") == os.path.isdir(real):
+    top_level = real.count("/") == 1 and os.path.isdir(real)
+    if top_level or real in shared or any(within(one, real) for one in above):
         return "TOO BROAD: name what is needed inside it"
     places = [place.replace("~", home, 1) for place in CREDENTIAL_PLACES for home in homes or {"/root"}]
     # The folders that the workspace itself lies in say nothing about this path.

@@ -130,17 +130,20 @@ class Proposal:
                 why = concern(path, writing=key == "write", workspace=self.workspace)
                 if not why and not path.isprintable():
                     why = "ODD NAME: it holds control or invisible characters"
-                if not why and path not in paths and any(self._alarms(one, path) for one in paths):
-                    continue
+                why = why or self._brought_in(path)
                 if not why:
                     granted[path] = remark = f"for {crowded[path]} paths in it" if path in crowded else ""
                     self._add(key, self._spelled(path), remark=remark)
                 elif path in paths:
                     self._add(key, self._spelled(path), unless=why)
 
-    def _alarms(self, path: str, folder: str) -> bool:
+    def _brought_in(self, folder: str) -> str:
         """A folder must not bring in a file that would have been withheld for its content."""
-        return parent(path) == folder and bool(concern(path, writing=False, workspace=self.workspace))
+        for path in sorted(self._paths["read"] | self._paths["write"]):
+            inside = path.startswith(folder + "/") and os.path.isfile(path)
+            if inside and concern(path, writing=False, workspace=self.workspace):
+                return f"CREDENTIALS: it holds {os.path.relpath(path, folder)}"
+        return ""
 
     def _spelled(self, path: str) -> str:
         if not within(path, self.workspace):

@@ -30,6 +30,7 @@ PROBED = (
     *("/etc/nsswitch.conf", "/etc/host.conf", "/etc/gai.conf", "/etc/resolv.conf", "/etc/machine-id"),
     *("/etc/profile", "/etc/bash", "/etc/zsh/", "/etc/inputrc", "/etc/terminfo/", "/etc/python"),
     *("/etc/gitconfig", "/etc/gitattributes", "/etc/ssl/openssl.cnf", "/etc/gnutls/", "/etc/gdb/"),
+    "/etc/gss/",
 )
 # Tools look for these in every folder above the one that they start in.
 PROJECT_MARKERS = {
