@@ -26,6 +26,7 @@ def grade(pool):
 if __name__ == "__main__":
     if sys.argv[1:]:
         import ray
+
         from fumehood.fleet import Fleet
 
         ray.init(address=sys.argv[1])
