@@ -120,3 +120,14 @@ def test_messages_do_not_depend_on_how_the_bytes_arrive(pieces, limit):
     found += filter(None, [lines.cut(cleanly=True)])
     wanted = b"".join(pieces).splitlines()
     assert found == [line if len(line) <= limit else Dropped("too_large", len(line)) for line in wanted]
+
+
+def test_the_most_channels_each_reach_their_own_end_and_attest_takes_a_compartment(compose, cli):
+    names = [f"C{number}" for number in range(12)]
+    send = "; ".join(f"echo {name} > $CHANNEL_{name}" for name in names)
+    receive = "cat " + " ".join(f"$CHANNEL_{name}" for name in names)
+    run = compose({"a": send, "b": receive}, {name.lower(): ("a", "b") for name in names})
+    assert run.said("b") == names
+    assert cli("attest", run.compartments["a"]["runs"][0]["sandbox_id"]).returncode == 0
+    whole = cli("attest", run.id)
+    assert whole.returncode != 0 and "a composition's" in whole.stderr

@@ -33,6 +33,11 @@ def with_secret(secret):
     return service("https://api.test", secret=secret, headers={"Authorization": "Bearer {secret}"})
 
 
+def passing(variable):
+    return part(policy={"env": {"pass": [variable]}})
+
+
+AWS = part(policy={"services": {"aws": {"protocol": "aws"}}})
 SERVER = network(publish=[8123])
 PINNED = {"resolve": {"api.test": "127.0.0.1"}}
 CASES = {
@@ -72,12 +77,20 @@ CASES = {
     ),
     "linked policy": (part(policy="b/one"), part("a"), part(read=["a"]), "hard links"),
     "secret": (with_secret({"file": "a/token"}), part(read=["a"]), part(read=["a/sub"]), "a secret of"),
+    "secret variable": (with_secret({"env": "KEY"}), passing("KEY"), passing("CI"), "KEY, a secret of"),
+    "shared secret": (with_secret({"env": "KEY"}), passing("KEY"), with_secret({"env": "KEY"}), "KEY"),
+    "AWS variable": (AWS, passing("AWS_SECRET_ACCESS_KEY"), passing("CI"), "a secret of"),
+    "part of a key store": (AWS, part(read=["~/.aws/sso"]), part(read=["b"]), "a secret of"),
     "secret's program": (with_secret({"command": ["./a/token"]}), part("a"), part("b"), "trusts"),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_compartments_that_could_meet_or_escape_are_refused(case, write, workspace, fumehood_home):
+def test_compartments_that_could_meet_or_escape_are_refused(
+    case, write, workspace, outside, fumehood_home, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(outside))
+    (outside / ".aws/sso").mkdir(parents=True)
     (workspace / "a/sub/deep").mkdir(parents=True)
     for name in ("a/p.toml", "a/sub/deep/p.toml", "c/p.toml", "a/token", "b/one"):
         (workspace / name).touch()
@@ -112,3 +125,17 @@ def test_output_may_not_go_where_a_compartment_reads(folder, status, write, work
     argv = [sys.executable, "-m", "fumehood", "compose", "--check", write({"a": part("a"), "b": part()})]
     with (workspace / folder / "log").open("w") as log:
         assert subprocess.run(argv, stdout=log, stderr=log, check=False).returncode == status
+
+
+@pytest.mark.parametrize(("folder", "status"), [("a", 125), ("b", 0)])
+def test_output_may_not_go_to_a_fifo_that_a_compartment_reads(folder, status, write, workspace):
+    argv = [sys.executable, "-m", "fumehood", "compose", "--check", write({"a": part("a"), "b": part()})]
+    os.mkfifo(workspace / folder / "log")
+    with (workspace / folder / "log").open("r+b", buffering=0) as log:
+        assert subprocess.run(argv, stdout=log, check=False).returncode == status
+
+
+def test_a_path_that_cannot_be_examined_is_refused_with_a_summary(compose, workspace):
+    (workspace / "loop").symlink_to("loop")
+    run = compose({"one": with_secret({"file": "loop/token"}), "other": part()})
+    assert run.status == "refused" and "loop/token" in run.error

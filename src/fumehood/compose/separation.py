@@ -10,6 +10,7 @@ from fumehood.compose.ports import may_reach
 from fumehood.compose.view import NOTHING, WRITE, View
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy import Policy
+from fumehood.policy.protocols import AWS_SECRETS
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning import make_plan
 from fumehood.supervisor.planning.servers import environment_beside, plan_server
@@ -64,8 +65,7 @@ class Separation:
             files |= dict.fromkeys(compartment.policy.sources, f"the policy of {owner}")
         for view, (path, what) in itertools.product(self._views[name], files.items()):
             if view.can_replace(path):
-                remedy = f"move it out of what {name} can write, or add it to its filesystem.protect"
-                raise PolicyError(f"{name} could rewrite {what}, {path}", remedy)
+                raise _could_rewrite(name, f"{what}, {path}")
             if view.may_hold_a_link_to(path):
                 message = f"{name} might rewrite {what}, {path}, through one of its hard links"
                 raise PolicyError(message, "replace the file with a copy of itself")
@@ -86,17 +86,33 @@ class Separation:
         for secret, what, path in _relied_on(self._policies[other][0]):
             for view in self._views[one]:
                 if view.can_replace(path):
-                    remedy = f"move it out of what {one} can write, or add it to its filesystem.protect"
-                    raise PolicyError(f"{one} could rewrite {path}, which {other} trusts ({what})", remedy)
-                if secret and os.path.exists(path) and view.access(os.path.realpath(path)) != NOTHING:
+                    raise _could_rewrite(one, f"{path}, which {other} trusts ({what})")
+                if secret and os.path.exists(path) and view.sees_any_of(os.path.realpath(path)):
                     remedy = f"add it to the filesystem.hide of {one}"
                     raise PolicyError(f"{one} could read {path}, a secret of {other}", remedy)
+        secrets = {variable for policy in self._policies[other] for variable in _secret_variables(policy)}
+        for policy in self._policies[one]:
+            if passed := secrets.intersection(policy.env.passed):
+                remedy = f"remove it from the env.pass of {one}, or give {one} a service of its own"
+                raise PolicyError(f"{one} would be given ${min(passed)}, a secret of {other}", remedy)
         for port in (port for policy in self._policies[one] for port in policy.network.publish):
             if any(port in p.network.publish or may_reach(p, port) for p in self._policies[other]):
                 raise PolicyError(
                     f"{one} publishes port {port}, which {other} may reach or publish too",
                     f"use a channel, or narrow the network of {other} to other ports",
                 )
+
+
+def _could_rewrite(name: str, what: str) -> PolicyError:
+    remedy = f"move it out of what {name} can write, or add it to its filesystem.protect"
+    return PolicyError(f"{name} could rewrite {what}", remedy)
+
+
+def _secret_variables(policy: Policy) -> Iterator[str]:
+    yield from filter(None, (decider.token_env for decider in policy.deciders))
+    for service in policy.services.values():
+        yield from AWS_SECRETS if service.protocol == "aws" else ()
+        yield from filter(None, (secret.env for secret in service.secrets()))
 
 
 def _relied_on(policy: Policy) -> Iterator[tuple[bool, str, str]]:
@@ -113,5 +129,5 @@ def _relied_on(policy: Policy) -> Iterator[tuple[bool, str, str]]:
 
 def _output_files() -> Iterator[str]:
     for link in ("/proc/self/fd/1", "/proc/self/fd/2"):
-        if os.path.exists(link) and stat.S_ISREG(os.stat(link).st_mode):
-            yield os.readlink(link)
+        if os.path.exists(link) and stat.S_IFMT(os.stat(link).st_mode) in (stat.S_IFREG, stat.S_IFIFO):
+            yield os.readlink(link)  # a pipe with no name gives pipe:[N], which is beneath no grant

@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 
+from fumehood.errors import PolicyError
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning.host import Host
 
@@ -34,6 +35,10 @@ class View:
 
     def access(self, path: str) -> int:
         return max(map(self._by_name, self._names(path)))
+
+    def sees_any_of(self, path: str) -> bool:
+        beneath = (place for place in self.places if path in upwards(place))
+        return any(self.access(place) != NOTHING for place in (path, *beneath))
 
     def can_replace(self, path: str) -> bool:
         """Whether it can write the file, or make its path lead elsewhere."""
@@ -73,3 +78,5 @@ def _stat(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError, PermissionError):  # so out of a sandbox's reach too
         return None
+    except OSError as error:
+        raise PolicyError(f"cannot tell who could reach {path}: {error.strerror}", "correct it") from None

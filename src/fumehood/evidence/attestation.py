@@ -67,6 +67,10 @@ def statement(state: str, sandbox_id: str) -> dict[str, Any]:
     if start["type"] == "setup.failed":
         raise _refusal(sandbox_id, f"it was refused before it started: {start.get('error')}")
     if "kernel" not in start:
+        if start.get("mode") == "compose":
+            reason = "its log is a composition's: each compartment is confined in a sandbox of its own"
+            remedy = f"attest those: `fumehood audit {sandbox_id}` names each in a compartment.start event"
+            raise _refusal(sandbox_id, reason, remedy)
         reason = "its log is a Guard's or an apply's: that records decisions, and no process was confined"
         raise _refusal(sandbox_id, reason, f"check it with `fumehood audit {sandbox_id} | fumehood verify -`")
     try:
