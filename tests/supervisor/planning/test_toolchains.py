@@ -11,6 +11,13 @@ def python(home, touch):
     return touch(home / ".local/share/uv/python/cpython-3.12", "bin/python3", "lib/python3.12/os.py")
 
 
+def make_npm_prefix(folder):
+    for name in ("bin", "lib/node_modules/agent"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    (folder / "lib/node_modules/agent/index.js").touch(0o755)
+    (folder / "bin/agent").symlink_to("../lib/node_modules/agent/index.js")
+
+
 def make_venv(folder, interpreter):
     (folder / "bin").mkdir(parents=True)
     (folder / "bin/python").symlink_to(interpreter)
@@ -75,15 +82,31 @@ def test_a_python_installed_into_local_does_not_bring_all_of_it(plan, home, work
 
 @pytest.mark.parametrize("prefix", [".npm-global", ".local"])
 def test_an_npm_prefix_gives_its_programs_and_packages_only(plan, home, touch, on_path, prefix):
-    touch(home / prefix, "bin/agent", "lib/node_modules/agent/index.js", "lib/notes", "etc/npmrc")
+    make_npm_prefix(touch(home / prefix, "lib/notes", "etc/npmrc"))
     on_path(home / prefix / "bin")
     planned = plan()
     names = ("bin/agent", "lib/node_modules/agent", "lib/notes", "etc/npmrc")
     assert [planned.access(home / prefix / name) for name in names] == ["read", "read", None, None]
 
 
+def test_a_users_own_scripts_are_not_granted_for_lying_beside_npms(plan, home, touch, on_path):
+    make_npm_prefix(touch(home, "bin/deploy"))
+    on_path(home / "bin")
+    assert plan().access(home / "bin/deploy") is None
+    (home / "bin/deploy").unlink()
+    assert plan().access(home / "bin/agent") == "read"
+
+
+def test_node_modules_that_no_program_leads_to_earn_no_grant(plan, outside, touch, on_path):
+    touch(outside, "bin/deploy", "lib/node_modules/private/index.js")
+    on_path(outside / "bin")
+    planned = plan()
+    assert [planned.access(outside / name) for name in ("bin", "lib/node_modules")] == [None, None]
+
+
 def test_an_npm_prefix_that_links_elsewhere_earns_no_grant(plan, home, outside, touch, on_path):
-    touch(home / "npm", "bin/agent", "lib/notes")
+    touch(home / "npm", "bin/other", "lib/notes")
+    (home / "npm/bin/agent").symlink_to("../lib/node_modules/canary")
     (home / "npm/lib/node_modules").symlink_to(outside)
     on_path(home / "npm/bin")
     assert plan().access(outside / "canary") is None

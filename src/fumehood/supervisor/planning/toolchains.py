@@ -111,9 +111,17 @@ class Toolchains:
         elif folder.startswith("/opt/"):
             self._install(prefix if name in ("bin", "sbin") and prefix != "/opt" else folder, "on PATH")
         elif name == "bin" and (npm := host.trace(f"{prefix}/lib/node_modules")).is_dir and not npm.links:
-            # `npm install --global` with a prefix of the user's own, whose other contents could be anything.
-            self._grant(folder, "npm's global programs")
-            self._grant(npm.real, "npm's global packages")
+            self._add_npm_prefix(folder, npm.real)
+
+    def _add_npm_prefix(self, folder: str, packages: str) -> None:
+        """`npm install --global` with a prefix of the user's own, whose other contents could be anything."""
+        programs = self._host.entries(folder, MAX_ENTRIES)
+        links = [program.path for program in programs if program.is_symlink()]
+        if any(within(self._host.trace(link).real, packages) for link in links):
+            self._grant(packages, "npm's global packages")
+            # npm puts only links there. Anything else is the user's own, as in ~/bin, and may hold a secret.
+            if len(links) == len(programs) < MAX_ENTRIES:
+                self._grant(folder, "npm's global programs")
 
     def _kind(self, prefix: str) -> str:
         for kind, signs in SIGNS.items():
