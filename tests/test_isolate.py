@@ -180,6 +180,21 @@ def test_processes_are_denied(act):
         isolate(evaluate)(act.format(os.getpid()))
 
 
+def test_only_its_own_clocks_can_be_read():
+    clock = "__import__('time').clock_gettime({}) > 0"
+    callers = clock.format(~os.getpid() << 3 | 2)  # how the kernel names a process's CPU clock
+    with pytest.raises(FumehoodError, match="PermissionError"):
+        isolate(evaluate)(callers)
+    assert evaluate(callers)
+    assert all(isolate(evaluate)(clock.format(own)) for own in range(8))
+
+
+def test_a_module_path_entry_that_python_ignores_is_ignored(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, None])
+    forker.FORKERS.pop(next(module for module in forker.FORKERS if module[0] == __name__)).stop()
+    assert isolate(evaluate)("6 * 7") == 42
+
+
 def test_a_file_that_the_caller_or_the_import_opened_is_closed(script, tmp_path):
     source = """
         os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 50)

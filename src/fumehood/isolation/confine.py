@@ -14,6 +14,7 @@ from fumehood.kernel.seccomp import ALLOW, EPERM, EQUALS, If, Rule
 from fumehood.kernel.syscalls import NUMBERS
 
 MADV_DONTNEED, MADV_FREE = 4, 8
+FIXED_CLOCKS = range(12)  # CLOCK_REALTIME to CLOCK_TAI
 PRIVATE_WAIT_AND_WAKE = (128, 129, 137, 393)  # FUTEX_WAIT, _WAKE, and _WAIT_BITSET on either clock
 
 RULES = [
@@ -21,7 +22,8 @@ RULES = [
     Rule(ALLOW, "brk mmap mprotect mremap munmap", why="its own memory"),
     Rule(ALLOW, "madvise", If(2, EQUALS, MADV_DONTNEED, MADV_FREE), why="allocators give pages back"),
     Rule(ALLOW, "futex", If(1, EQUALS, *PRIVATE_WAIT_AND_WAKE), why="the C library aborts without its locks"),
-    Rule(ALLOW, "clock_gettime gettimeofday time getrandom", why="dates and identifiers"),
+    Rule(ALLOW, "clock_gettime", If(0, EQUALS, *FIXED_CLOCKS), why="other ids name another process's clock"),
+    Rule(ALLOW, "gettimeofday time getrandom", why="dates and identifiers"),
     Rule(ALLOW, "exit exit_group restart_syscall rt_sigreturn", why="to live and end"),
 ]
 FILTER = seccomp.build(RULES, EPERM)

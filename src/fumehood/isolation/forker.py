@@ -46,7 +46,7 @@ class Forker:
             self.pid, raw = spawn_python("isolation.server", site=True)
             self.sock = socket.socket(fileno=raw.detach())
             self.sock.settimeout(IMPORT_SECONDS)
-            path = [os.path.abspath(entry) for entry in sys.path]
+            path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
             wire.send(self.sock, bytes(plain.encode([path, *self.module])), [theirs])
         finally:
             os.close(theirs)
