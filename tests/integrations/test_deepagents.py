@@ -95,6 +95,20 @@ def test_one_bad_file_does_not_stop_a_batch(backend, outside):
     assert (link.content, link.error, good.content) == (None, "file_not_found", b"x")
 
 
+def test_a_file_that_opens_but_cannot_be_read_does_not_stop_a_batch(backend):
+    with backend() as box:
+        pid = box.execute("echo x > /tmp/good; sleep 100 > /dev/null 2>&1 & echo $!").output.strip()
+        bad, good = box.download_files([f"/proc/{pid}/mem", "/tmp/good"])
+    assert (bad.content, bool(bad.error), good.content) == (None, True, b"x\n")
+
+
+def test_why_a_sandbox_ended_is_not_told_to_the_model(backend, caplog):
+    with backend() as box:
+        pass
+    assert box.id not in box.upload_files([("/tmp/a", b"")])[0].error
+    assert box.id in caplog.text
+
+
 def test_a_malformed_command_is_an_answer_but_a_closed_sandbox_is_an_error(backend):
     with backend() as box:
         response = box.execute("echo \0")

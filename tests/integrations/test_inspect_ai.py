@@ -145,8 +145,10 @@ async def test_errors_have_the_types_that_inspect_hands_to_a_model():
         assert (await box.exec(["no-such-program"])).returncode == 127
         assert "no command" in (await box.exec([""])).stderr
         await box.sandbox.close()
-        with pytest.raises(SandboxUnavailableError):
+        with pytest.raises(SandboxUnavailableError) as raised:
             await box.exec(["true"])
+        assert box.sandbox.id in str(raised.value.__cause__)
+        assert box.sandbox.id not in str(raised.value)  # the cause may name host paths
 
     await within(check)
 

@@ -3,12 +3,13 @@
 import errno
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Self
 
 from fumehood.async_sandbox import wait_or_cancel as await_or_cancel
-from fumehood.errors import DeniedError, FileError, FumehoodError, PolicyError, UnsupportedError
+from fumehood.errors import DeniedError, FumehoodError, PolicyError, UnsupportedError
 from fumehood.integrations.words import explain
 from fumehood.model import Result
 from fumehood.policy import Policy
@@ -120,7 +121,7 @@ class FumehoodBackend(BaseSandbox):
     def _download(self, path: str) -> FileDownloadResponse:
         try:
             return FileDownloadResponse(path, self.sandbox.read_file(absolute(path)))
-        except FumehoodError as error:
+        except (FumehoodError, OSError) as error:
             return FileDownloadResponse(path, error=file_error(error))
 
 
@@ -143,9 +144,12 @@ def absolute(path: str) -> str:
     return path
 
 
-def file_error(error: FumehoodError) -> str:
+def file_error(error: FumehoodError | OSError) -> str:
     if isinstance(error, PolicyError):
         return "invalid_path"
     if isinstance(error, DeniedError):
         return "permission_denied"
-    return FILE_ERRORS.get(error.errno, error.message) if isinstance(error, FileError) else error.message
+    if isinstance(error, OSError):
+        return FILE_ERRORS.get(error.errno, str(error))
+    logging.getLogger("fumehood").warning("a file was not transferred: %s", error)  # may name host paths
+    return "the sandbox cannot do this, and may have ended"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import os
 from collections.abc import Iterator
 from typing import Literal, overload
@@ -165,5 +166,6 @@ def inspect_errors(*words: str) -> Iterator[None]:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), words[0]) from None
     except FileError as error:  # OSError picks the subclass for the code
         raise OSError(error.errno, error.message.removeprefix(f"{words[0]}: "), words[0]) from None
-    except SetupError as error:
-        raise SandboxUnavailableError(error.message) from None
+    except SetupError as error:  # may name host paths, so it is for the user alone
+        logging.getLogger("fumehood").warning("a sandbox is unavailable: %s", error)
+        raise SandboxUnavailableError("The sandbox could not do this, and may have ended.") from error
