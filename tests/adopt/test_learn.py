@@ -165,6 +165,24 @@ def test_what_the_policy_closes_on_purpose_is_never_proposed(cli, repo):
     assert "README.md: the path is hidden" in done.stdout and '# ".git/config"' in done.stdout
 
 
+def test_a_read_only_workspace_is_not_opened_where_it_steers_the_host(cli, repo):
+    for name in ("hooks", "build", ".git/hooks"):
+        (repo / name).mkdir(exist_ok=True)
+    (repo / ".mcp.json").touch()
+    subprocess.run(["git", "config", "core.hooksPath", "hooks"], cwd=repo, check=True)
+    script = "for f in .git/config .git/hooks/a hooks/a .mcp.json build/a; do echo >> $f; done"
+    done = cli("learn", "--mode", "read-only", "--", "sh", "-c", script, cwd=repo)
+    assert tomllib.loads(done.stdout)["filesystem"] == {"write": ["build"]}
+    for entry in (".git/config", ".git/hooks", "hooks", ".mcp.json"):
+        assert f'# "{entry}",  # RUNS ON THE HOST' in done.stdout
+
+
+def test_a_folder_is_flagged_for_a_key_that_the_command_never_asked_for(outside, workspace):
+    assert not concern(str(outside), writing=False, workspace=str(workspace))
+    (outside / "notes").write_text("-----BEGIN FAKE PRIVATE KEY-----")
+    assert concern(str(outside), writing=False, workspace=str(workspace)) == "CREDENTIALS: it holds notes"
+
+
 def test_the_command_cannot_write_its_own_proposal(workspace):
     script = "yes '# forged' | head -200 > more.toml; rm more.toml; touch control"
     with open(workspace / "more.toml", "w") as file:

@@ -104,6 +104,14 @@ def test_a_pattern_is_hidden_beyond_a_symlink_too(adopt, workspace, outside):
     assert run("cat link/canary link/plain").stdout == "plain-content"
 
 
+def test_a_search_that_stops_early_is_listed(converted, workspace, monkeypatch):
+    (workspace / "a/b").mkdir(parents=True)
+    data = {"filesystem": {"allowWrite": ["."]}}
+    assert "stopped after" not in converted(data)[1]
+    monkeypatch.setattr("fumehood.adopt.srt_files.MAX_FOLDERS", 2)
+    assert "built-in names stopped after 2 folders" in converted(data)[1]
+
+
 def test_every_key_that_is_not_carried_over_is_listed(converted):
     data = {"network": {"deniedDomain": []}, "filesystem": {}, "credentials": {}, "novel": 1}
     for key in LEFT_OUT:

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fumehood
+from fumehood.adopt.clients import protect_clients
 from fumehood.integrations import words
 from fumehood.model import Denial, Limit, Result
 
@@ -177,6 +178,40 @@ def test_garbage_is_survived_and_the_end_of_the_server_ends_its_commands(workspa
     assert {json.loads(line)["jsonrpc"] for line in out.splitlines()} == {"2.0"}
     assert b"Traceback" not in err
     eventually(lambda: list(fumehood.Store().events("last"))[-1]["type"] == "sandbox.end")
+
+
+@pytest.mark.once
+@pytest.mark.asyncio
+async def test_a_model_cannot_change_what_the_client_starts(connect, workspace, tmp_path):
+    for name in (".cursor", ".codex"):
+        (workspace / name).mkdir()
+    for name in (".mcp.json", "shared.json"):
+        (workspace / name).write_text("{}")
+    (workspace / ".cursor/mcp.json").symlink_to("../shared.json")
+    async with connect("--write", ".codex") as client:
+        for path in (".mcp.json", ".cursor/mcp.json", ".cursor/hooks.json"):
+            assert (await call(client, "write_file", path=path, content="x")).startswith("ERROR Denied")
+        await call(client, "run", command="rm .mcp.json; mv .cursor moved; touch .codex/config.toml plain")
+    assert sorted(os.listdir(workspace)) == [".codex", ".cursor", ".mcp.json", "plain", "shared.json"]
+    assert (workspace / ".mcp.json").read_text() == (workspace / "shared.json").read_text() == "{}"
+    assert (workspace / ".codex/config.toml").exists()
+    assert "could create .claude, where" in (tmp_path / "stderr").read_text()
+
+
+def test_a_staged_client_setting_is_not_applied(workspace):
+    policy, absent = protect_clients(fumehood.Policy.from_dict({"filesystem": {"mode": "staged"}}), workspace)
+    result = fumehood.run("echo {} > .mcp.json", policy=policy, workspace=workspace)
+    assert result.exit_code == 0 and not absent
+    with pytest.raises(fumehood.FumehoodError, match=r"\.mcp\.json"):
+        fumehood.Store().apply(result.sandbox_id)
+    assert not os.listdir(workspace)
+
+
+@pytest.mark.parametrize("mode", ["read-only", "ephemeral"])
+def test_client_settings_do_not_stop_a_mode_that_cannot_write_them(workspace, mode):
+    (workspace / ".mcp.json").write_text("{}")
+    policy, absent = protect_clients(fumehood.Policy.from_dict({"filesystem": {"mode": mode}}), workspace)
+    assert fumehood.run("true", policy=policy, workspace=workspace).exit_code == 0 and not absent
 
 
 def test_a_missing_extra_is_named(cli, tmp_path):

@@ -4,6 +4,7 @@ import os
 import re
 from fnmatch import fnmatchcase
 
+from fumehood.adopt.clients import CLIENT_SETTINGS
 from fumehood.supervisor.planning import grants
 from fumehood.supervisor.planning.host import Host, within, within_any
 from fumehood.supervisor.refusals import TOO_WIDE
@@ -29,6 +30,8 @@ CREDENTIAL_TEXT = re.compile(
     rb"PRIVATE KEY-----|\b(AKIA[A-Z0-9]{16}|gh[pousr]_\w{30}|github_pat_\w{20}|sk-[\w-]{20}|xox[abp]-\d)"
     rb"|://[^\s/:@]{1,64}:[^\s/@]{1,128}@"
 )
+STEERING_NAMES = {".git", *CLIENT_SETTINGS}
+STEERS_HOST = "RUNS ON THE HOST: programs outside the sandbox load what is written here"
 HOME_FOLDERS = (".config", ".local", ".local/share", ".local/state", ".cache")
 
 
@@ -44,15 +47,20 @@ def concern(path: str, *, writing: bool, workspace: str) -> str:
     places = [place.replace("~", home, 1) for place in CREDENTIAL_PLACES for home in homes or {"/root"}]
     # The folders that the workspace itself lies in say nothing about this path.
     own = [os.path.relpath(one, os.path.commonpath([one, workspace])) for one in (path, real)]
-    if within_any(real, places) or any(_is_credential(part) for one in own for part in one.split("/")):
+    parts = {part for one in own for part in one.split("/")}
+    if within_any(real, places) or any(map(_is_credential, parts)):
         return "CREDENTIALS: a usual place for them"
-    if writing and not within(real, workspace) and _steers_host(real, homes):
-        return "RUNS ON THE HOST: programs outside the sandbox load what is written here"
+    if writing and (parts & STEERING_NAMES or (not within(real, workspace) and _steers_host(real, homes))):
+        return STEERS_HOST
     if os.path.isdir(real):
         return _in_folder(real, places)
     if not os.path.isfile(real):
         return "NOT A FILE: a socket or pipe leads to a program outside the sandbox"
-    return "CREDENTIALS: it seems to hold one" if CREDENTIAL_TEXT.search(Host().read(real)) else ""
+    return "CREDENTIALS: it seems to hold one" if _holds_key(real) else ""
+
+
+def _holds_key(path: str) -> bool:
+    return bool(CREDENTIAL_TEXT.search(Host().read(path)))
 
 
 def _is_credential(name: str) -> bool:
@@ -72,8 +80,10 @@ def _steers_host(real: str, homes: set[str]) -> bool:
 def _in_folder(top: str, places: list[str]) -> str:
     host, folders, left = Host(), [top], MAX_SEARCHED
     while folders:
-        for entry in host.entries(folders.pop(), left + 1):
-            if entry.path in places or _is_credential(entry.name):
+        for entry in host.entries(folder := folders.pop(), left + 1):
+            # Deeper files go by name alone: most source trees quote a key's format somewhere.
+            read = folder == top and entry.is_file(follow_symlinks=False)
+            if entry.path in places or _is_credential(entry.name) or (read and _holds_key(entry.path)):
                 return f"CREDENTIALS: it holds {os.path.relpath(entry.path, top)}"
             if (left := left - 1) < 0:
                 return f"TOO BROAD: over {MAX_SEARCHED:,} files, which were not searched for credentials"

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from fumehood.adopt.caution import concern
+from fumehood.adopt.caution import STEERS_HOST, concern
 from fumehood.adopt.writing import array, comment, table
 from fumehood.authority.wording import quoted
 from fumehood.errors import FumehoodError
@@ -119,6 +119,7 @@ class Proposal:
         # Programs look at each folder on their way, and those come with a grant of what is beneath them.
         # One that is really listed is refused again in the next round.
         ways = {way for paths in self._paths.values() for path in paths for way in ancestry(parent(path))}
+        guarded = self._guarded() if self._paths["write"] else {}
         for key, granted in kept.items():
             paths = self._paths[key] - ways if key == "read" else self._paths[key]
             crowded = {folder: n for folder, n in Counter(map(parent, paths)).items() if n >= MANY}
@@ -130,12 +131,26 @@ class Proposal:
                 why = concern(path, writing=key == "write", workspace=self.workspace)
                 if not why and not path.isprintable():
                     why = "ODD NAME: it holds control or invisible characters"
+                if not why and key == "write":
+                    real = os.path.realpath(path)
+                    why = next((reason for top, reason in guarded.items() if within(real, top)), "")
                 why = why or self._brought_in(path)
                 if not why:
                     granted[path] = remark = f"for {crowded[path]} paths in it" if path in crowded else ""
                     self._add(key, self._spelled(path), remark=remark)
                 elif path in paths:
                     self._add(key, self._spelled(path), unless=why)
+
+    def _guarded(self) -> dict[str, str]:
+        """What a writable workspace protects by default. A write entry that names one would lift that."""
+        if self.policy.filesystem.mode != "read-only":
+            return {}  # the denial itself says that it is protected
+        try:
+            writable = self.policy.merged({"filesystem": {"mode": "workspace-write"}})
+            mounts = make_plan(writable, self.workspace, self.state).mounts
+        except FumehoodError as error:
+            return {self.workspace: f"REFUSED: if the workspace were writable: {error.message}"}
+        return {mount.target: STEERS_HOST for mount in mounts if mount.kind == "protect"}
 
     def _brought_in(self, folder: str) -> str:
         """A folder must not bring in a file that would have been withheld for its content."""

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from fumehood.adopt.srt_settings import Settings
@@ -162,10 +161,17 @@ class Files:
         if "/**/" not in pattern:
             return
         shown = [self.workspace, *self.lists["read"], *self.lists["write"]]
-        for folder, names, _ in islice(os.walk(start), MAX_FOLDERS):
+        for folder, names in self._walk(start, f"symlinks that lead to {self._spelled(pattern)}"):
             for link in filter(os.path.islink, (f"{folder}/{name}" for name in names)):
                 if within_any(real := os.path.realpath(link), shown) and not within(start, real):
                     yield f"{real}/**/{pattern.partition('/**/')[2]}"
+
+    def _walk(self, top: str, sought: str) -> Iterator[tuple[str, list[str]]]:
+        for count, (folder, names, _) in enumerate(os.walk(top)):
+            if count == MAX_FOLDERS:
+                self.settings.wider.append(f"the search for {sought} stopped after {MAX_FOLDERS:,} folders")
+                return
+            yield folder, names
 
     def _hide(self, what: str, path: str) -> None:
         if within(self.workspace, os.path.realpath(path)) and self.mode != "ephemeral":
@@ -206,7 +212,7 @@ class Files:
             raise self.settings.wrong("mandatoryDenySearchDepth", "a whole number from 1 to 10")
         whole = [self.workspace] if self.mode in ("workspace-write", "staged") else []
         writable = [*whole, *self.lists["write"]]
-        for folder, names, _ in islice(os.walk(self.workspace), MAX_FOLDERS if writable else 0):
+        for folder, names in self._walk(self.workspace, "srt's built-in names") if writable else ():
             deeper = folder[len(self.workspace) :].count("/") + 1 < (depth or 3)
             names[:] = sorted(name for name in names if deeper and name not in ("node_modules", ".git"))
             for path in (f"{folder}/{name}" for name in (*BUILT_IN, *GIT_CONTROLS)):

@@ -82,7 +82,9 @@ def init(args: argparse.Namespace) -> int:
         sys.stdout.write(text)
         return 0
     if path.lower().endswith(".json"):
-        raise PolicyError(f"{path}: the starter policy is TOML, not JSON", "give a name that ends in .toml")
+        raise PolicyError(
+            f"{path}: the policy is written as TOML, not JSON", "give a name that ends in .toml"
+        )
     _create(path, text)
     policy = shlex.quote(f"./{path}" if path.startswith("-") else path)
     say(f"wrote {path}; it applies only when named, by --policy or FUMEHOOD_POLICY")

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import signal
 
+from fumehood.adopt.clients import protect_clients
 from fumehood.async_sandbox import AsyncSandbox
 from fumehood.cli.approvals import announce
 from fumehood.cli.options import add_policy_options, pairs, policy_from
@@ -20,7 +21,8 @@ def mcp_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def mcp(args: argparse.Namespace) -> int:
-    policy, labels = policy_from(args), pairs(args.label, "--label")
+    policy, absent = protect_clients(policy_from(args), args.workspace)
+    labels = pairs(args.label, "--label")
     try:
         from fumehood.integrations.mcp_server import serve
     except ImportError as error:
@@ -32,6 +34,11 @@ def mcp(args: argparse.Namespace) -> int:
     async def session() -> str:
         async with AsyncSandbox(policy, args.workspace, labels=labels, events=args.events) as box:
             say(f"sandbox {box.id} is ready in {box.workspace}; speaking MCP on standard input and output")
+            if absent:
+                say(
+                    f"the model could create {', '.join(absent)}, where a client finds programs to start; "
+                    "to prevent that, create those that your client reads, or use --mode staged"
+                )
             if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
                 announce(box.id)
             try:
