@@ -20,6 +20,11 @@ headers = {{ Authorization = "Bearer {server.approver_token}" }}
 include-path-regex = "^/v1/sandboxes/.*/(file|commands)$"
 parameters = {{ id = "{box}" }}
 
+# A live sandbox's stream has no end, and would be read until a timeout.
+[[operations]]
+include-path = "/v1/sandboxes/{{id}}/events"
+parameters = {{ id = "sb_none" }}
+
 [[operations]]
 include-path-regex = "^/v1/commands/"
 parameters = {{ id = "{command}" }}

@@ -31,7 +31,7 @@ class Limits(Strict, frozen=True):
     lifetime: Duration | None = None
     memory: Size | None = None
     cpus: Annotated[float, Meta(ge=0.01)] | None = None
-    processes: Annotated[int, Meta(ge=1)] | None = None
+    processes: Annotated[float, Meta(ge=1, multiple_of=1)] | None = None
     scratch: Size | None = None
     output: Size | None = None
 
