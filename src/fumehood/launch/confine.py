@@ -55,17 +55,20 @@ class Confinement:
 
         self.step = "landlock"
         self.ruleset = landlock.Ruleset()
-        self.spec: dict[str, Any] = marshal.loads(reader.receive()[0])
-        spec = self.spec
-        host.title.set(b"fumehood-init")
-        if private_network and spec.get("redirect") is not None:
-            self.step = "network"
-            self.handed_out += host.loopback.redirect(spec["redirect"])
+        home, scratch, files, mounts = marshal.loads(reader.receive()[0])
         self.step = "mount"
         namespaces.unshare(namespaces.FLAGS["mnt"])
         os.umask(0o022)
-        self.root = Root(self.ruleset, spec["scratch"], spec["home"], spec.get("staging", ("", "")))
-        self.root.build(spec["mounts"], spec["files"], spec["symlinks"])
+        self.root = Root(self.ruleset, scratch, home)
+        self.root.lay_base(mounts, files)
+
+        self.spec: dict[str, Any] = marshal.loads(reader.receive()[0])
+        spec = self.spec
+        host.title.set(b"fumehood-init")
+        self.root.build(spec["mounts"], spec["files"], spec["symlinks"], spec["staging"])
+        if private_network and spec["redirect"] is not None:
+            self.step = "network"
+            self.handed_out += host.loopback.redirect(spec["redirect"])
         self.step = "pivot_root"
         self.root.enter()
         os.umask(spec["umask"])

@@ -54,18 +54,15 @@ def pins_by_base(mounts: list[Mount]) -> dict[str, list[Mount]]:
 class Root:
     """The working folder is the new root throughout, so "." + target names a place inside."""
 
-    def __init__(
-        self, ruleset: landlock.Ruleset, scratch_bytes: int, home: str, staging: tuple[str, str]
-    ) -> None:
+    def __init__(self, ruleset: landlock.Ruleset, scratch_bytes: int, home: str) -> None:
         self.ruleset = ruleset
         self.home = home
         self.current = "/"  # for the error message
         self.made = {""}
         self.kinds = {"": "frame"}  # by target
         self.frames: list[int] = []
-        self.staging, self.stage_folder = staging
-        if self.staging == "overlay":
-            self.descriptors = os.open("/proc/self/fd", os.O_PATH)  # before the scratch tmpfs covers it
+        self.pins: dict[str, list[Mount]] = {}
+        self.descriptors = os.open("/proc/self/fd", os.O_PATH)  # before the scratch tmpfs covers it
         mount("", "/", None, MS_REC | MS_PRIVATE)
         # Empty files take no blocks but do take memory, so their number is bounded too.
         options = b"mode=700,size=%d,nr_inodes=%d" % (scratch_bytes, max(scratch_bytes // 4096, 1024))
@@ -76,21 +73,35 @@ class Root:
         self.scratch = open_exactly(SCRATCH)
         self.fd = open_exactly(".")
 
-    def build(
-        self, mounts: list[Mount], files: list[tuple[str, bytes]], symlinks: list[tuple[str, str]]
-    ) -> None:
+    def lay_base(self, mounts: list[Mount], files: list[tuple[str, bytes]]) -> None:
+        """The system's part, which needs nothing of the user's."""
         for path, content in files:
             self.make(path, False, content)
         self.bind_system(mounts)
-        self.pins = pins_by_base(mounts)
         for entry in mounts:
-            if entry[0] not in ("system", "device", "pin"):
+            if entry[0] not in ("system", "device"):
                 self.add(*entry)
-        for path, points_to in symlinks:
-            self.link(path, points_to)
         self.allow("", landlock.READ_DIR)
         self.allow("/etc", landlock.READ)
         self.allow("/dev", landlock.DEVICE)
+
+    def build(
+        self,
+        mounts: list[Mount],
+        files: list[tuple[str, bytes]],
+        symlinks: list[tuple[str, str]],
+        staging: tuple[str, str],
+    ) -> None:
+        self.staging, self.stage_folder = staging
+        for path, content in files:
+            self.make(path, False, content)
+        self.pins = pins_by_base(mounts)
+        for entry in mounts:
+            if entry[0] != "pin":
+                self.add(*entry)
+        for path, points_to in symlinks:
+            self.link(path, points_to)
+        os.close(self.descriptors)
         for fd in (self.fd, *self.frames):
             mount_setattr(fd, READ_ONLY)
             os.close(fd)
@@ -240,7 +251,7 @@ class Root:
         options = b"lowerdir=%d,upperdir=%d,workdir=%d,userxattr,volatile" % layers
         mount("stage", place, b"overlay", MS_NOSUID | MS_NODEV, options)
         os.fchdir(self.fd)
-        for fd in (*layers, self.descriptors):
+        for fd in layers:
             os.close(fd)
         return place
 

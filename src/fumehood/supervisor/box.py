@@ -1,5 +1,6 @@
 """One sandbox, as the supervisor holds it: from the launch, through its commands, to the sealed log."""
 
+import _socket
 import errno
 import marshal
 import os
@@ -21,12 +22,12 @@ from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.execution import Execution, read
 from fumehood.supervisor.git_watch import GitWatch
 from fumehood.supervisor.journal import Journal
-from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.limits import Enforcer, resolve_limits
 from fumehood.supervisor.masks import Masks
-from fumehood.supervisor.plan import HOME, Plan
+from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.reactor import Reactor, Timer
 from fumehood.supervisor.read_back import read_back
+from fumehood.supervisor.spare import Inits, split
 
 SETUP_SECONDS = 60  # a hung network file system can hold a mount up for good
 MAX_REPORT = 16 * 1024
@@ -49,6 +50,7 @@ class Box:
         self.id = request.id
         self.starter: Channel | None = caller  # until the launch has been answered
         self.journal = Journal(request, mirror)
+        self.ordered: _socket.socket | None = None  # a clone that awaits its plan
         self.init: Channel | None = None
         self.pid = self.pidfd = -1
         self.enforcer: Enforcer | None = None
@@ -70,12 +72,10 @@ class Box:
 
     # Starting
 
-    def launch(self, launcher: Launcher) -> None:
-        request = self.request
-        delegation.acquire(request.cgroup_root, [os.getpid(), launcher.pid])
-        sock = launcher.launch(private_network=request.policy.network.mode != "unmanaged")
-        self.init = Channel(self.reactor, sock, messages.REPORTS, self.on_report, self.on_hangup, MAX_REPORT)
-        self.launcher = launcher
+    def launch(self, inits: Inits) -> None:
+        delegation.acquire(self.request.cgroup_root, [os.getpid(), inits.launcher.pid])
+        self.inits = inits
+        self.ordered = inits.order(private_network=self.request.policy.network.mode != "unmanaged")
 
     def proceed(self, request: messages.Proceed) -> None:
         if request.plan is None:
@@ -86,11 +86,8 @@ class Box:
         self.limits = resolve_limits(self.request.policy.limits, self.request.cgroup_root)
         self.masks = Masks(plan, self.reactor, self.on_mask_lost)
         layout = {
-            "home": HOME,
-            "scratch": self.limits["scratch"].value,
-            "mounts": [(m.kind, m.target, m.source, m.is_dir) for m in plan.mounts],
             "staging": (plan.staging, stage_path(self.request.state, self.id)),
-            "files": plan.files,
+            "files": (),
             "symlinks": plan.symlinks,
             "env": plan.env,
             "umask": request.umask,
@@ -99,14 +96,18 @@ class Box:
         self.egress.prepare(layout, self.build)
 
     def build(self, layout: dict[str, Any]) -> None:
-        assert self.init
+        base, layout["mounts"] = split(self.plan, int(self.limits["scratch"].value or 0))
+        sock, has_base = (self.ordered, False) if self.ordered else self.inits.take(base)
+        self.init = Channel(self.reactor, sock, messages.REPORTS, self.on_report, self.on_hangup, MAX_REPORT)
+        if not has_base:
+            self.init.send_bytes(base.message())
         self.init.send_bytes(marshal.dumps(layout))
         # All the rest happens while init mounts.
         self.enforcer = Enforcer(self.id, self.limits, self.request.cgroup_root)
-        self.launcher.answer_for(self.enforcer.folders)
+        self.inits.launcher.answer_for(self.enforcer.folders)
         rlimits = RLIMITS + [(kind, value, value) for kind, value in self.enforcer.rlimits]
         self.init.send_bytes(marshal.dumps(rlimits), self.enforcer.open_joins())
-        self.launcher.get_ahead()
+        self.inits.get_ahead(base)
         keys.preload(self.request.state)
         self.git = GitWatch(self.plan)
 
@@ -309,7 +310,7 @@ class Box:
             except Exception as error:  # the rest must go all the same
                 self.executions.pop(execution.serial, None)
                 execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))
-        for part in (self.init, self.masks):
+        for part in (self.init or self.ordered, self.masks):
             if part:
                 part.close()
         if self.timer:

@@ -20,6 +20,7 @@ from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.files import open_file
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.reactor import Reactor
+from fumehood.supervisor.spare import Inits
 
 TICK_SECONDS = 0.1  # how often masks and `fumehood cancel` are looked at
 PRUNE_SECONDS = 60
@@ -28,7 +29,7 @@ PRUNE_SECONDS = 60
 class Supervisor:
     def __init__(self, sock: _socket.socket, launcher: Launcher) -> None:
         self.reactor = Reactor()
-        self.launcher = launcher
+        self.inits = Inits(launcher, self.reactor)
         self.boxes: dict[str, Box] = {}
         self.ticking = False
         self.pruned: dict[str, float] = {}  # when, by state folder
@@ -80,7 +81,7 @@ class Supervisor:
     def start(self, request: messages.Start, caller: Channel, fds: list[int]) -> None:
         box = self.boxes[request.id] = Box(self.reactor, request, caller, fds.pop() if fds else None)
         box.on_end.append(lambda: box.starter and self.boxes.pop(box.id, None))
-        box.attempt(lambda: box.launch(self.launcher))
+        box.attempt(lambda: box.launch(self.inits))
         if not self.ticking:
             self.ticking = True
             self.reactor.later(TICK_SECONDS, self.tick)

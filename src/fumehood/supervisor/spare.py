@@ -1,0 +1,116 @@
+"""The next launch's init, made ahead: empty namespaces, and the system's part of the root if that is known."""
+
+import _socket
+import marshal
+import os
+import select
+from typing import NamedTuple
+
+from fumehood.launch import wire
+from fumehood.supervisor.launcher import Launcher
+from fumehood.supervisor.masks import identity
+from fumehood.supervisor.plan import HOME, Plan
+from fumehood.supervisor.reactor import Reactor
+
+Mounts = list[tuple[str, str, str, bool]]
+PRIVATE = {("proc", "/proc"), ("devpts", "/dev/pts"), *(("scratch", t) for t in ("/tmp", "/dev/shm", HOME))}
+
+
+class Base(NamedTuple):
+    """The part of a root that holds none of the user's files, and so is the same for most plans."""
+
+    scratch: int
+    files: tuple[tuple[str, bytes], ...]
+    mounts: Mounts
+
+    def message(self) -> bytes:
+        return marshal.dumps((HOME, *self))
+
+    def sources(self) -> list[tuple[int, int] | None]:
+        return [identity(source) for _, _, source, _ in self.mounts if source]
+
+
+def split(plan: Plan, scratch: int) -> tuple[Base, Mounts]:
+    """The base, and the mounts that go on top of it."""
+    base: Mounts = []
+    rest: Mounts = []
+    covered: tuple[str, ...] = ()
+    for m in plan.mounts:
+        ours = (m.kind, m.target) in PRIVATE or (m.kind == "hide" and m.target.startswith("/proc/"))
+        if m.kind in ("system", "device") or (ours and not m.target.startswith(covered)):
+            base.append((m.kind, m.target, m.source, m.is_dir))
+        else:
+            rest.append((m.kind, m.target, m.source, m.is_dir))
+            covered += (m.target + "/",) if m.target in ("/dev", os.path.dirname(HOME)) else ()
+    return Base(scratch, plan.files, base), rest
+
+
+class Spare:
+    """With a base it has a copy of the host's mounts, so it is good only until those change."""
+
+    def __init__(self, sock: _socket.socket, base: Base | None, reactor: Reactor) -> None:
+        self.sock, self.base, self.reactor = sock, base, reactor
+        self.tables: list[int] = []
+        self.spoiled = select.poll()
+        self.spoiled.register(sock, 0)
+        if base is None:
+            return
+        # All before init copies anything. The kernel tells each descriptor of a change once.
+        self.sources = base.sources()
+        try:
+            self.tables += (os.open("/proc/self/mountinfo", os.O_RDONLY) for _ in range(2))
+            self.spoiled.register(self.tables[0], select.POLLPRI)
+            reactor.watch(self.tables[1], self.check, select.EPOLLIN | select.EPOLLET)
+            frame = wire.frame(base.message())
+            if sock.send(frame, _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL) < len(frame):
+                self.close()
+        except OSError:
+            self.close()
+
+    def check(self) -> None:
+        """At once, or the copy would keep a disk busy that the host has unmounted."""
+        if self.sock.fileno() >= 0 and self.spoiled.poll(0):
+            self.close()
+
+    def serves(self, base: Base) -> bool:
+        self.check()
+        if self.sock.fileno() < 0:
+            return False
+        return self.base is None or (self.base == base and self.sources == base.sources())
+
+    def release(self) -> _socket.socket:
+        while self.tables:
+            self.reactor.unwatch(self.tables[-1])
+            os.close(self.tables.pop())
+        return self.sock
+
+    def close(self) -> None:
+        self.release().close()
+
+
+class Inits:
+    """Where a launch gets its init. For a caller that launches again and again, the next is made meanwhile."""
+
+    def __init__(self, launcher: Launcher, reactor: Reactor) -> None:
+        self.launcher, self.reactor = launcher, reactor
+        self.spare: Spare | None = None
+        self.last: Base | None = None
+
+    def order(self, private_network: bool) -> _socket.socket | None:
+        """Starts a clone while the caller plans, unless there is a spare."""
+        return None if private_network and self.spare else self.launcher.clone(private_network)
+
+    def take(self, base: Base) -> tuple[_socket.socket, bool]:
+        """An init with a private network, and whether it has been sent the base."""
+        spare, self.spare = self.spare, None
+        if spare and spare.serves(base):
+            return spare.release(), spare.base is not None
+        if spare:
+            spare.close()
+        return self.launcher.clone(private_network=True), False
+
+    def get_ahead(self, base: Base) -> None:
+        if self.last and not self.spare:
+            sock = self.launcher.clone(private_network=True)
+            self.spare = Spare(sock, base if base == self.last else None, self.reactor)
+        self.last = base
