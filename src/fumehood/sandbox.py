@@ -158,7 +158,10 @@ class Sandbox:
             size = os.fstat(file.fileno()).st_size
             if size > MAX_READ:
                 raise file_error(path, errno.EFBIG)
-            return file.read(size or 1 << 20)  # files in /proc claim to be empty
+            try:
+                return file.read(size or 1 << 20)  # files in /proc claim to be empty
+            except OSError as error:
+                raise file_error(path, error.errno or errno.EIO) from None
 
     def write_file(self, path: Path, content: str | bytes) -> None:
         """Writes a file with a command's rights, and makes the folders on the way to it."""
