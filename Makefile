@@ -3,13 +3,16 @@ PYTHON ?= python3
 export PYTHON
 BIN := .venv/bin
 
-.PHONY: help demo test test-unprivileged test-cgroups lint format bench matrix agentdojo venv
+.PHONY: help demo test test-unprivileged test-cgroups lint format test-vm test-pythons soak fuzz bench matrix agentdojo venv
 
 help:
 	@echo "make demo                             a misled agent tries three disasters, with and without the gateway"
 	@echo "make test [ARGS='pytest arguments']   the tests; as root, again as an ordinary user"
 	@echo "make test-unprivileged [ARGS=...]     as root: only the pass as an ordinary user"
 	@echo "make test-cgroups [ARGS=...]          as root: only the pass as an ordinary user with cgroups"
+	@echo "make test-vm                          as root: the kernel-facing tests on Linux 6.1 with systemd, under QEMU"
+	@echo "make test-pythons                     the tests on Python 3.12 and 3.13"
+	@echo "make soak, make fuzz                  10,000 sandboxes under faults; every parser under atheris"
 	@echo "make lint, make format                ruff, mypy and import-linter; ruff's fixes"
 	@echo "make bench [ONLY=group]               side by side with other sandboxes and proxies"
 	@echo "make matrix [ARGS=...]                the probe against six runtimes, written to build/matrix.{md,html}"
@@ -28,6 +31,9 @@ test:
 
 test-unprivileged test-cgroups:
 	@scripts/test $(@:test-%=%) $(ARGS)
+
+test-vm test-pythons soak fuzz:
+	@scripts/$@ $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .
