@@ -119,6 +119,45 @@ def test_a_workspace_or_variable_that_was_replaced_is_seen_anew(workspace, fille
             pool.run("true")
 
 
+def test_a_umask_that_was_tightened_while_a_sandbox_waits_applies(filled):
+    before = os.umask(0o022)
+    try:
+        with Pool(size=1) as pool:
+            filled(pool, 1)
+            os.umask(0o077)
+            assert pool.run("umask").stdout == "0077\n"
+    finally:
+        os.umask(before)
+
+
+def test_a_secret_that_was_withdrawn_while_a_sandbox_waits_is_not_used(tmp_path, filled):
+    (secret := tmp_path / "token").write_text("fake-secret-one")
+    service = {"url": "https://api.test", "secret": {"file": str(secret)}, "headers": {"X-Key": "{secret}"}}
+    with Pool(Policy.from_dict({"services": {"api": service}}), size=1) as pool:
+        ready = filled(pool, 1)
+        assert pool.run("true").sandbox_id in ready
+        filled(pool, 1)
+        secret.unlink()
+        with pytest.raises(fumehood.FumehoodError, match="the file cannot be read"):
+            pool.run("true")
+
+
+def test_a_file_that_appears_while_a_local_server_waits_is_hidden_from_it(tmp_path, filled):
+    (data := tmp_path / "data").mkdir()
+    (own := tmp_path / "own.toml").write_text(f'[filesystem]\nread = ["{data}"]\nhide = ["{data}/*.key"]\n')
+    answer_pings = ["sed", "-u", 's/"method": *"ping"/"result":{}/']
+    service = {"protocol": "mcp", "command": answer_pings, "sandbox": str(own)}
+    policy = Policy.from_dict({"services": {"notes": service}})
+    with Pool(policy, size=1) as pool:
+        ready = filled(pool, 1)
+        assert pool.run("true").sandbox_id in ready
+        filled(pool, 1)
+        (data / "a.key").write_text("canary")
+        (data / "a.txt").write_text("control")
+        with pool.sandbox() as box:
+            assert box._servers["notes"].run(f"cat {data}/a.key {data}/a.txt").stdout == "control"
+
+
 def test_a_ready_sandbox_that_died_is_replaced(filled):
     with Pool(size=1) as pool:
         Store().cancel(filled(pool, 1).pop())

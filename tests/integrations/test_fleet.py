@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fumehood import Policy, Store, UnsupportedError
+from fumehood import Policy, PolicyError, Store, UnsupportedError
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.once, pytest.mark.root_only, pytest.mark.timeout(300)]
@@ -43,6 +43,7 @@ def test_a_fleet_keeps_its_promises_on_two_nodes_of_which_one_dies(seen, cli):
     results_and_signed_logs_come_back(seen, cli)
     a_lent_sandbox_holds_its_limits_as_ray_resources(seen)
     only_nodes_that_can_enforce_the_policy_get_work(seen)
+    a_node_that_can_no_longer_make_a_sandbox_is_passed_over(seen)
     secrets_come_from_the_node_and_never_pass_through_ray(seen)
     a_lost_node_is_reported_and_retried_only_when_asked(seen)
     assert "right: passed\nwrong: failed\nendless: timeout\n" in seen["printed"].stdout
@@ -82,6 +83,12 @@ def only_nodes_that_can_enforce_the_policy_get_work(seen):
     assert seen["too_big"]["error"] == "UnsupportedError" and "needs 64 CPU" in seen["too_big"]["message"]
 
 
+def a_node_that_can_no_longer_make_a_sandbox_is_passed_over(seen):
+    without_a, without_b, without_both = seen["broken"]
+    assert (without_a["stdout"], without_b["stdout"]) == ("b\n", "a\n")
+    assert "others can write the state folder" in without_both["message"]
+
+
 def secrets_come_from_the_node_and_never_pass_through_ray(seen):
     assert seen["secrets"]["received"] == ["Bearer fake-secret-of-node-b"] * 3
     carried = "".join(seen["secrets"]["carried"])
@@ -115,6 +122,13 @@ def test_what_holds_only_on_one_machine_is_refused(policy, words):
 
     with pytest.raises(UnsupportedError, match=words):
         Fleet(Policy.from_dict(policy), size=0)
+
+
+def test_an_empty_workspace_is_not_taken_for_the_current_folder():
+    from fumehood.fleet import Fleet
+
+    with pytest.raises(PolicyError, match="not a path"):
+        Fleet(None, "")
 
 
 def test_without_ray_the_error_names_the_extra():

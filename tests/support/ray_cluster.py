@@ -91,6 +91,21 @@ def secrets_and_refusal():
     Node.send, ray.get = send, get
 
 
+def breakdown():
+    """Nodes that were admitted, and then cannot make a sandbox for a while."""
+    policy = {"env": {"pass": ["NODE"]}}
+    if fumehood.run("true").limits["cpus"].mechanism != "none":
+        policy["limits"] = {"cpus": 1.5}  # Ray takes such a fraction only for some resources
+    seen["broken"] = []
+    with Fleet(fumehood.Policy.from_dict(policy), size=0) as fleet:
+        for broken in ("a", "b", "ab"):
+            for name in broken:
+                (HOME / f"state-{name}").chmod(0o770)
+            seen["broken"].append(caught(lambda: fleet.run("echo $NODE")))
+            for name in broken:
+                (HOME / f"state-{name}").chmod(0o700)
+
+
 def work_and_loss(victim):
     workspace = HOME / "work"
     workspace.mkdir()
@@ -155,6 +170,7 @@ if __name__ == "__main__":
     nodes = start_nodes()
     seen["too_big"] = caught(lambda: Fleet(fumehood.Policy.from_dict({"limits": {"cpus": 64}})))
     secrets_and_refusal()
+    breakdown()
     work_and_loss(nodes["b"])
     (HOME / "seen.json").write_text(json.dumps(seen, default=plain))
     sys.stdout.flush()

@@ -1,7 +1,6 @@
 """A Pool's interface, with the sandboxes placed across a Ray cluster."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -15,9 +14,9 @@ from fumehood.fleet.cluster import Cluster, NodeLostError
 from fumehood.fleet.remote import RemoteSandbox
 from fumehood.model import Result
 from fumehood.policy import Policy
-from fumehood.pool import check_size
+from fumehood.pool import anchored, check_size
 from fumehood.pool.batch import MAX_PARALLEL, BatchError, Job, as_arguments, run_batch, whole
-from fumehood.sandbox import Command, Duration, Path, as_policy, encode
+from fumehood.sandbox import Command, Duration, Path, as_policy
 
 __all__ = ["BatchError", "Fleet", "NodeLostError"]
 
@@ -44,10 +43,7 @@ class Fleet:
             or {*map(type, (*labels, *labels.values()))} - {str}
         ):
             raise PolicyError('labels must be strings, and "node" is taken', 'write labels={"task": "42"}')
-        folder = (
-            None if workspace is None else os.path.abspath(os.fsdecode(encode(workspace, "the workspace")))
-        )
-        self._cluster = Cluster(wire.Order(policy, folder, size, dict(labels)))
+        self._cluster = Cluster(wire.Order(policy, anchored(workspace), size, dict(labels)))
         self._lent: set[RemoteSandbox] = set()
         try:
             self._cluster.survey()
@@ -107,12 +103,16 @@ class Fleet:
 
     @contextlib.contextmanager
     def _sandbox(self, stop: threading.Event | None) -> Iterator[RemoteSandbox]:
+        failed: dict[str, FumehoodError] = {}
         while True:
-            with self._cluster.reserve(stop) as node:
+            with self._cluster.reserve(stop, failed) as node:
                 try:
                     box = RemoteSandbox(node)
                 except NodeLostError:
                     continue  # no command was sent, so to go elsewhere repeats nothing
+                except FumehoodError as error:  # for this call only: the cause may pass
+                    failed[node.id] = type(error)(f"on {node.name}: {error}", error.remedy)
+                    continue
                 self._lent.add(box)
                 try:
                     yield box

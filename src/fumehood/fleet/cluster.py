@@ -3,8 +3,7 @@
 import contextlib
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -91,7 +90,7 @@ class Cluster:
         self.closed = False
         self.surveyed = -SURVEY_SECONDS
         self.lock = threading.Lock()
-        self.waiting: deque[SimpleQueue[Place]] = deque()
+        self.waiting: dict[SimpleQueue[Place], list[str]] = {}  # with the nodes that would do, oldest first
         self.handing = threading.Lock()
         self.joining: list[threading.Thread] = []
 
@@ -152,9 +151,9 @@ class Cluster:
         return sum(min(int(n.resources[name] / need) for name, need in self.needs.items()) for n in nodes)
 
     @contextlib.contextmanager
-    def reserve(self, stop: threading.Event | None) -> Iterator[Node]:
-        """Holds one sandbox's resources on a usable node, and waits for them if the cluster is full."""
-        while not (place := self.find_place(stop)):
+    def reserve(self, stop: threading.Event | None, failed: Mapping[str, FumehoodError]) -> Iterator[Node]:
+        """Holds one sandbox's resources on a usable node that has not `failed`. Waits if they are full."""
+        while not (place := self.find_place(stop, failed)):
             if stop and stop.is_set():
                 raise SetupError("the batch was interrupted", "run it again")
         try:
@@ -162,14 +161,17 @@ class Cluster:
         finally:
             self.hand_on(place)
 
-    def find_place(self, stop: threading.Event | None) -> Place | None:
+    def find_place(self, stop: threading.Event | None, failed: Mapping[str, FumehoodError]) -> Place | None:
         """From Ray, or from a sandbox of ours that ends. None when the usable nodes change."""
         usable = self.usable()
-        selector = {"ray.io/node-id": f"in({','.join(usable)})"}
+        if not (wanted := [id for id in usable if id not in failed]):
+            raise failed[usable[0]]
+        selector = {"ray.io/node-id": f"in({','.join(wanted)})"}
         group = ray.util.placement_group([self.needs], bundle_label_selector=[selector])
         inbox: SimpleQueue[Place] = SimpleQueue()
         place, pause = None, 0.002
-        self.waiting.append(inbox)
+        with self.handing:
+            self.waiting[inbox] = wanted
         try:
             while not place and self.usable() == usable and not (stop and stop.is_set()):
                 try:
@@ -180,8 +182,8 @@ class Cluster:
                     if table["state"] == "CREATED":
                         place = Place(group, self.nodes[table["bundles_to_node_id"][0]])
         finally:
-            with self.handing, contextlib.suppress(ValueError):
-                self.waiting.remove(inbox)
+            with self.handing:
+                self.waiting.pop(inbox, None)
             if not place or place.group is not group:
                 release(group)
             if not inbox.empty():
@@ -191,8 +193,10 @@ class Cluster:
     def hand_on(self, place: Place) -> None:
         """Ray retries a waiting reservation only about once a second, which short jobs would each pay."""
         with self.handing:
-            if self.waiting and place.node.status == "ready":
-                return self.waiting.popleft().put(place)
+            for inbox, wanted in self.waiting.items():
+                if place.node.status == "ready" and place.node.id in wanted:
+                    del self.waiting[inbox]
+                    return inbox.put(place)
         release(place.group)
 
     def close(self) -> None:

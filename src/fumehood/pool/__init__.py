@@ -37,8 +37,7 @@ class Pool:
     ) -> None:
         policy = as_policy(policy)
         check_size(size, policy)
-        folder = None if workspace is None else os.fsdecode(encode(workspace, "the workspace"))
-        folder = folder and os.path.join(os.getcwd(), folder)
+        folder = anchored(workspace)
         labels = dict(labels) if isinstance(labels, Mapping) else labels
         self._stock = Stock(lambda: Spare(policy, folder, labels=labels, on_ask=on_ask), size)
         weakref.finalize(self, self._stock.close)
@@ -110,6 +109,15 @@ class Pool:
             with contextlib.suppress(TimeoutError):
                 return process.wait(0.1)
         return process.cancel() if stop else process.wait()
+
+
+def anchored(workspace: Path | None) -> str | None:
+    """Absolute, but not tidied: `link/..` is for the kernel to resolve."""
+    if workspace is None:
+        return None
+    if not (folder := os.fsdecode(encode(workspace, "the workspace"))):
+        raise PolicyError("the workspace '' is not a path", "name a folder, or pass None")
+    return folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
 
 
 def check_size(size: int, policy: Policy) -> None:

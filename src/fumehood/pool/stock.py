@@ -7,14 +7,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from fumehood.errors import FileError, FumehoodError, SetupError
-from fumehood.evidence.state import log_path, remove
+from fumehood.evidence.kernel_state import read_text
+from fumehood.evidence.state import log_path, remove, state_folder
 from fumehood.policy import Policy
 from fumehood.sandbox import Path, Sandbox
 from fumehood.supervisor import messages
 from fumehood.supervisor.masks import identity
+from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning import make_plan
+from fumehood.supervisor.planning.servers import environment_beside, plan_server
+from fumehood.supervisor.planning.trusted import trusted_paths
 
 LULL = 0.01  # a launch occupies the supervisor, so while there is stock it waits for a gap this long
 RECENT = 1.0  # for how long a plan that holds none of the user's files or variables stands for a new one
@@ -25,13 +30,17 @@ class Spare(Sandbox):
 
     used = waited = False
 
+    def __init__(self, policy: Policy, workspace: str | None, **options: Any) -> None:
+        self._surroundings = None
+        with contextlib.suppress(FumehoodError, OSError):  # starting will say what is wrong
+            self._surroundings = surroundings(policy, workspace, state_folder())  # before any of it is read
+        super().__init__(policy, workspace, **options)
+
     def _plan(self, policy: Policy, workspace: str | None, events: Path | None) -> messages.Proceed:
         proceed = super()._plan(policy, workspace, events)
         self._inputs, self._planned = (policy, workspace, self._state_folder), proceed.plan
         # Before the mounts are made, so that no change falls between the two.
-        mounts = proceed.plan.mounts if proceed.plan else ()
-        self._sources = {m.source: identity(m.source) for m in mounts if m.kind in ("read", "write")}
-        self._gateway_environ = dict(os.environ) if policy.network.mode == "proxy" else None
+        self._granted = granted(proceed.plan)
         self.planned_at = time.monotonic()
         # Then the plan rests on the system and the toolchains alone.
         self._bare = workspace is None and policy == Policy(limits=policy.limits, audit=policy.audit)
@@ -44,8 +53,8 @@ class Spare(Sandbox):
             return (
                 self._link.alive()
                 and self._planned == (newest._planned if recent else make_plan(*self._inputs))
-                and all(identity(path) == before for path, before in self._sources.items())
-                and (self._gateway_environ is None or self._gateway_environ == os.environ)
+                and self._granted == granted(self._planned)
+                and self._surroundings == surroundings(*self._inputs)
             )
         except (FumehoodError, OSError):
             return False  # making a new one will say what is wrong
@@ -64,6 +73,32 @@ class Spare(Sandbox):
         for box in [] if self.used else [self, *servers]:
             with contextlib.suppress(OSError):
                 remove(log_path(self._state_folder, box.id))
+
+
+def granted(plan: Plan | None) -> list[object]:
+    return [identity(m.source) for m in plan.mounts if m.kind in ("read", "write")] if plan else []
+
+
+def surroundings(policy: Policy, workspace: str | None, state: str) -> list[object]:
+    """What a sandbox takes in as it starts, besides its plan."""
+    found: list[object] = [read_text("/proc/self/status").partition("Umask:")[2][:5]]
+    found.append(dict(os.environ) if policy.network.mode == "proxy" else None)
+    found += [version(t.path) for t in trusted_paths(policy) if t.kind in ("file", "secret", "store")]
+    for name, service in policy.services.items():
+        if service.command:
+            environ = environment_beside(make_plan(policy, workspace, state))
+            own, argv = plan_server(name, service, state, environ)
+            plan = make_plan(own, None, state, environ=environ)
+            found += [argv, plan, granted(plan)]
+    return found
+
+
+def version(path: str) -> tuple[int, ...] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns
 
 
 class Stock:
