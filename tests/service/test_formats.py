@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fumehood import FumehoodError, Result
+from fumehood import FumehoodError, Policy, Result, Store, run
 from fumehood.model import new_id
 from fumehood.service import shapes, streams
 from fumehood.service.operation import decode
@@ -23,12 +23,30 @@ def result(stdout=b"", stderr=b""):
     return Result(id=new_id("ex"), sandbox_id=new_id("sb"), status="exited", exit_code=0, **fields)
 
 
+def file_of(state, one):
+    return state / "results" / f"{one.sandbox_id}.{one.id}"
+
+
+def test_prune_removes_results_with_their_logs(fumehood_home):
+    results = Results(str(fumehood_home), 1e12)
+    keeps = ("always", "30d", "never", "never")
+    kept, expired, fresh, stale = saved = [run(":", Policy.from_dict({"audit": {"keep": k}})) for k in keeps]
+    for one in saved:
+        results.save(one)
+    for path in (expired.audit_log, file_of(fumehood_home, kept), file_of(fumehood_home, stale)):
+        os.utime(path, (0, 0))
+    Store().prune()
+    assert [one for one in saved if file_of(fumehood_home, one).exists()] == [kept, fresh]
+    Store().prune(older_than=0)
+    assert os.listdir(fumehood_home / "results") == []
+
+
 @pytest.mark.parametrize("bound", [{"max_count": 5}, {"max_bytes": 7000}])
 def test_the_oldest_results_make_room(tmp_path, bound):
     results, saved = Results(str(tmp_path), 1e12, **bound), [result(b"\xff" * 1000) for _ in range(20)]
     for number, one in enumerate(saved):
         results.save(one)
-        os.utime(tmp_path / "results" / one.id, (number, number))
+        os.utime(file_of(tmp_path, one), (number, number))
         assert len(os.listdir(tmp_path / "results")) <= 5
     assert results.load(saved[-1].id) == saved[-1]
     with pytest.raises(Refusal, match="no such command"):
@@ -39,11 +57,11 @@ def test_old_results_expire(tmp_path):
     results, old, new = Results(str(tmp_path), 60), result(), result()
     results.save(old)
     results.save(new)
-    os.utime(tmp_path / "results" / old.id, (0, 0))
+    os.utime(file_of(tmp_path, old), (0, 0))
     with pytest.raises(Refusal, match="no such command"):
         results.load(old.id)
     results.prune()
-    assert os.listdir(tmp_path / "results") == [new.id]
+    assert os.listdir(tmp_path / "results") == [file_of(tmp_path, new).name]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +71,7 @@ def test_old_results_expire(tmp_path):
 def test_a_damaged_or_newer_result_is_named_as_such(tmp_path, data, words):
     results, one = Results(str(tmp_path), 60), result()
     results.save(one)
-    (tmp_path / "results" / one.id).write_bytes(data)
+    file_of(tmp_path, one).write_bytes(data)
     with pytest.raises(FumehoodError, match=words):
         results.load(one.id)
 

@@ -1,6 +1,6 @@
 """Removes the logs whose time is up. A log's age counts from its last write.
 
-A log with unapplied changes stays, whatever its `keep` says.
+A log with unapplied changes stays, whatever its `keep` says. The service's results go with their logs.
 """
 
 import fcntl
@@ -45,6 +45,10 @@ def prune(state: str, older_than: float | None = None) -> list[str]:
             continue
         except OSError as error:
             problems.append(f"{path}: {cause(error)}")
+    try:
+        _prune_results(state, set(removed), now - (STALE_S if older_than is None else older_than))
+    except OSError as error:
+        problems.append(f"{error.filename}: {cause(error)}")
     with suppress(OSError), os.scandir(f"{state}/mail") as requests:
         for request in requests:
             if now - request.stat().st_mtime > STALE_S:
@@ -52,9 +56,20 @@ def prune(state: str, older_than: float | None = None) -> list[str]:
     if problems:
         raise SetupError(
             f"removed {len(removed)} logs, but could not prune {len(problems)}, such as {problems[0]}",
-            f"check the owners and modes in {state}/logs",
+            f"check the owners and modes in {state}",
         )
     return removed
+
+
+def _prune_results(state: str, removed: set[str], cutoff: float) -> None:
+    """One whose log went with its sandbox stays until `cutoff`, as a client may have yet to fetch it."""
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(f"{state}/results") as results:
+        for result in results:
+            sandbox_id = result.name.partition(".")[0]
+            with suppress(FileNotFoundError, SetupError):  # gone already, or not named for a sandbox
+                logless = not os.path.exists(log_path(state, sandbox_id))
+                if sandbox_id in removed or (logless and result.stat().st_mtime <= cutoff):
+                    remove(result.path)
 
 
 def _expired(path: str, age: float, older_than: float | None) -> bool:

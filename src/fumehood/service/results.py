@@ -1,4 +1,7 @@
-"""Finished commands, with their output: one file each in the state folder, to outlast the server."""
+"""Finished commands, with their output: one file each in the state folder, to outlast the server.
+
+A file's name is `SANDBOX.COMMAND`, so that `fumehood prune` can remove it with the sandbox's log.
+"""
 
 import os
 import re
@@ -34,7 +37,7 @@ class Results:
 
     def save(self, result: Result) -> None:
         data = msgspec.msgpack.encode(Stored(SCHEMA, msgspec.Raw(msgspec.msgpack.encode(result))))
-        path = f"{self._folder}/{result.id}"
+        path = f"{self._folder}/{result.sandbox_id}.{result.id}"
         try:
             with open(create(f"{path}.draft", os.O_TRUNC), "wb") as file:
                 file.write(data)
@@ -49,11 +52,12 @@ class Results:
             self.prune()
 
     def load(self, id: str) -> Result:
-        with suppress(FileNotFoundError):
-            if ID.fullmatch(id):
-                with open(f"{self._folder}/{id}", "rb") as file:
-                    if time.time() - os.fstat(file.fileno()).st_mtime < self._keep:
-                        return parse(file.read(), id)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for name in os.listdir(self._folder):
+                if name.partition(".")[2] == id and ID.fullmatch(id):
+                    with open(f"{self._folder}/{name}", "rb") as file:
+                        if time.time() - os.fstat(file.fileno()).st_mtime < self._keep:
+                            return parse(file.read(), id)
         raise Refusal(404, "no such command", "give the whole ID; an old result may have been pruned")
 
     def prune(self) -> None:
