@@ -20,6 +20,7 @@ def main() -> None:
         from fumehood.supervisor import boot
 
         boot.fork()
+        boot.load("fumehood.cli.run")
     from fumehood.cli.main import main
 
     main()

@@ -8,6 +8,8 @@ class FumehoodError(Exception):
         super().__init__(message, remedy)
         self.message = message
         self.remedy = remedy
+        if remedy:
+            self.add_note(f"remedy: {remedy}")  # for tracebacks
 
     def __str__(self) -> str:
         return self.message

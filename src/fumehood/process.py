@@ -34,6 +34,7 @@ class Process:
         stdin: int | None,
         pipes: Sequence[int] = (),
     ) -> None:
+        assert not pipes or (stdin is not None and request.window is None)
         if request.window is not None:
             pack_window(request.window)
         self.id = request.id

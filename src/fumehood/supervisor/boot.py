@@ -1,11 +1,27 @@
 """How a supervisor process begins. It starts the launcher first, and loads itself meanwhile."""
 
 import _socket
+import gc
 import os
+import sys
 
 from fumehood.supervisor.launcher import Launcher
 
 forked: list[tuple[int, _socket.socket]] = []  # a supervisor that `fork` made, until the client takes it
+
+
+def load(module: str) -> None:
+    """A quicker import, for a process of our own that has just begun."""
+    gc.disable()  # all that an import makes is there to stay
+    # msgspec loads this if it is installed, and `inspect` with it, for kinds of type that we do not use.
+    spared = sys.modules.setdefault("typing_extensions", None) is None  # type: ignore[arg-type]
+    try:
+        __import__(module)
+    finally:
+        if spared:
+            del sys.modules["typing_extensions"]
+        gc.freeze()
+        gc.enable()
 
 
 def main(fd: int = 3) -> None:
@@ -14,6 +30,7 @@ def main(fd: int = 3) -> None:
 
     close_all_but(0, 1, 2, fd, launcher.sock.fileno())
     os.set_inheritable(fd, False)
+    load("fumehood.supervisor.server")
     from fumehood.supervisor.server import serve
 
     serve(_socket.socket(fileno=fd), launcher)

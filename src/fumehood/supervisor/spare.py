@@ -1,4 +1,4 @@
-"""The next launch's init, made ahead: empty namespaces, and the system's part of the root if that is known."""
+"""The next launch's init, made ahead: empty namespaces, and often the system's part of the root."""
 
 import _socket
 import marshal
@@ -89,7 +89,7 @@ class Spare:
 
 
 class Inits:
-    """Where a launch gets its init. For a caller that launches again and again, the next is made meanwhile."""
+    """Where a launch gets its init. From a caller's second launch on, the next is made meanwhile."""
 
     def __init__(self, launcher: Launcher, reactor: Reactor) -> None:
         self.launcher, self.reactor = launcher, reactor
