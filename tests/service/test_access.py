@@ -1,12 +1,15 @@
 """Who may ask for what, and what keeps sandboxes from the server."""
 
+import os
 import socket
 
 import pytest
 
 from fumehood import Policy, PolicyError, SetupError, Store
+from fumehood.service.ceiling import Ceiling
 from fumehood.service.exposure import require_undialled
 from fumehood.service.routes import OPERATIONS
+from fumehood.service.shapes import Narrowing
 from fumehood.service.tokens import read_token
 
 OPEN = {"/openapi.json", "/v1/ready"}
@@ -58,9 +61,10 @@ def test_the_socket_is_private_needs_no_token_and_is_unseen_inside(service):
     assert server.anonymous.get("/v1/approvals").status_code == 403
 
 
-def test_the_approver_alone_answers_and_only_for_this_server(asking, service, eventually):
+@pytest.mark.once
+def test_the_approver_alone_answers_and_only_for_this_server(asking, service, outside, eventually):
     server, origin = asking
-    other = service()
+    other = service("--workspace", outside)
     for approve in (False, True):
         command = server.start(f"curl -s -d x=1 {origin.url}/send")
         (request,) = eventually(lambda: server.approver.get("/v1/approvals").json()["approvals"])
@@ -69,7 +73,9 @@ def test_the_approver_alone_answers_and_only_for_this_server(asking, service, ev
         assert other.approver.get("/v1/approvals").json() == {"approvals": []}
         assert other.approver.post(path, json={"approve": True}).status_code == 404
         assert server.approver.post(path, json=answer).status_code == 200
-        server.result(command)
+        assert server.result(command)["id"] == command
+        for foreign in (f"commands/{command}", f"commands/{command}/events"):
+            assert other.client.get(f"/v1/{foreign}").status_code == 404
         assert origin.seen == [("POST", "/send")] * approve
         assert server.approver.post(path, json=answer).status_code == 404
     assert any("approver token" in event.get("by", "") for event in Store().events(request["sandbox_id"]))
@@ -102,6 +108,7 @@ def test_an_unsafe_or_mistaken_server_does_not_start(cli, tmp_path, workspace, o
     assert [path.name for path in workspace.iterdir()] == ["link"]
 
 
+@pytest.mark.once
 def test_a_second_server_leaves_the_first_its_socket(shared, cli):
     assert "another server is listening" in cli("serve", "--socket", shared.socket).stderr
     assert shared.anonymous.get("/v1/ready").status_code == 200
@@ -139,3 +146,28 @@ def test_a_token_file_must_be_private_and_hold_one_long_token(tmp_path):
     file.chmod(0o644)
     with pytest.raises(SetupError, match="other users"):
         read_token(str(file))
+    if os.geteuid() == 0:
+        os.chown(file, 12345, -1)
+        with pytest.raises(SetupError, match="belongs to another user"):
+            read_token(str(file))
+
+
+def test_no_sandbox_starts_once_a_grant_has_come_to_hold_a_token(tmp_path, workspace, outside):
+    (tmp_path / "data").mkdir()
+    (link := tmp_path / "current").symlink_to("data")
+    ceiling = Ceiling(Policy.from_dict({"filesystem": {"read": [str(link)]}}), str(workspace))
+    ceiling.keep_private("the token file", str(outside / "canary"))
+    ceiling.start(Narrowing()).close()
+    link.unlink()
+    link.symlink_to(outside)
+    with pytest.raises(SetupError, match="could reach the token file"):
+        ceiling.start(Narrowing())
+
+
+def test_a_local_mcp_server_may_not_see_a_token_either(tmp_path, workspace, outside):
+    (own := tmp_path / "own.toml").write_text(f'filesystem.read = ["{outside}"]')
+    files = {"protocol": "mcp", "command": ["/bin/cat"], "sandbox": str(own)}
+    ceiling = Ceiling(Policy.from_dict({"services": {"files": files}}), str(workspace))
+    ceiling.keep_private("the token file", str(tmp_path / "token"))
+    with pytest.raises(PolicyError, match="could reach the token file"):
+        ceiling.keep_private("the token file", str(outside / "token"))

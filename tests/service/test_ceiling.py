@@ -1,5 +1,7 @@
 """A client can narrow the server's policy, and never widen it."""
 
+from contextlib import suppress
+
 import msgspec
 import pytest
 
@@ -145,3 +147,32 @@ def test_a_client_can_deny_calls_and_switch_the_network_off(start, origin):
 def test_a_deny_rule_does_not_switch_the_network_on(start):
     with start({}, deny=[{"action": "net:connect"}]) as box:
         assert box.events()[0]["network"] == "disabled"
+
+
+@pytest.mark.parametrize("asked", [{"mode": "read-only"}, {"subfolder": "app"}, {"protect": ["."]}], ids=str)
+@pytest.mark.once
+def test_narrowing_never_makes_the_host_trust_what_other_sandboxes_write(
+    start, workspace, outside, origin, monkeypatch, asked
+):
+    """`tool` in the workspace stands for a file that another sandbox of the server wrote."""
+    for path, text in ((outside / "secret", "tool; echo word"), (workspace / "other/tool", "touch $0.ran")):
+        path.write_text(f"#!/bin/sh\n{text}\n")
+        path.chmod(0o755)
+    origin.policy["services"]["api"] |= {
+        "secret": {"command": [str(outside / "secret")]},
+        "headers": {"Authorization": "{secret}"},
+    }
+    monkeypatch.chdir(outside)
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    with start(origin.policy, **asked) as box:
+        assert box.run(f"curl -s {origin.url}").stdout == "ok"
+    monkeypatch.setenv("PATH", f"/usr/bin:/bin:{workspace}/other")
+    with start(origin.policy) as box:
+        assert box.run(f"curl -s {origin.url}").stdout == "ok"
+    with suppress(DeniedError), start(origin.policy, **asked) as box:
+        box.run(f"curl -s {origin.url}")
+    assert not (workspace / "other/tool.ran").exists()
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    monkeypatch.chdir(workspace)  # the policy's folder, where its commands run
+    with pytest.raises(DeniedError, match="other sandboxes can write"):
+        start(origin.policy, **asked)

@@ -24,7 +24,7 @@ def result(stdout=b"", stderr=b""):
 
 
 def file_of(state, one):
-    return state / "results" / f"{one.sandbox_id}.{one.id}"
+    return next((state / "results").glob(f"{one.sandbox_id}.{one.id}.*"), None)
 
 
 def test_prune_removes_results_with_their_logs(fumehood_home):
@@ -36,7 +36,7 @@ def test_prune_removes_results_with_their_logs(fumehood_home):
     for path in (expired.audit_log, file_of(fumehood_home, kept), file_of(fumehood_home, stale)):
         os.utime(path, (0, 0))
     Store().prune()
-    assert [one for one in saved if file_of(fumehood_home, one).exists()] == [kept, fresh]
+    assert [one for one in saved if file_of(fumehood_home, one)] == [kept, fresh]
     Store().prune(older_than=0)
     assert os.listdir(fumehood_home / "results") == []
 
@@ -51,6 +51,13 @@ def test_the_oldest_results_make_room(tmp_path, bound):
     assert results.load(saved[-1].id) == saved[-1]
     with pytest.raises(Refusal, match="no such command"):
         results.load(saved[0].id)
+
+
+def test_a_server_never_prunes_anothers_results(tmp_path):
+    ours, one = Results(str(tmp_path), 60, "ours"), result()
+    ours.save(one)
+    Results(str(tmp_path), 0, "theirs").prune()
+    assert ours.load(one.id) == one
 
 
 def test_old_results_expire(tmp_path):

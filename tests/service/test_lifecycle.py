@@ -15,6 +15,7 @@ def metrics(server):
     return {name: float(value) for name, value in (line.split() for line in lines if line[0] != "#")}
 
 
+@pytest.mark.once
 def test_a_full_server_says_429_and_recovers(service):
     server = service("--max-sandboxes", 2, "--max-commands", 1)
     with ThreadPoolExecutor(8) as threads:
@@ -46,6 +47,7 @@ def test_an_idle_sandbox_expires_and_a_busy_one_does_not(service, eventually):
     assert [row["id"] for row in server.client.get("/v1/sandboxes").json()["sandboxes"]] == [busy]
 
 
+@pytest.mark.once
 def test_readiness_follows_whether_the_policy_still_works(service, workspace, eventually):
     (workspace / "infra").mkdir()
     server = service("--protect", "infra", "--idle", "0.2s")
@@ -85,6 +87,7 @@ def test_a_killed_servers_socket_is_taken_over(service):
     assert first.result(result["id"]) == result  # the first's client, and so the second's answer
 
 
+@pytest.mark.once
 def test_a_result_that_cannot_be_stored_is_still_given(service, fumehood_home):
     (fumehood_home / "results").touch()
     result = service().run("echo hello")
@@ -92,6 +95,7 @@ def test_a_result_that_cannot_be_stored_is_still_given(service, fumehood_home):
     assert "could not be stored" in result["warnings"][0]
 
 
+@pytest.mark.once
 def test_the_example_client_works(service):
     server = service("--mode", "ephemeral", tokens=False)
     done = subprocess.run([sys.executable, EXAMPLE, server.socket], capture_output=True, text=True)

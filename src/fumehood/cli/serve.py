@@ -55,20 +55,21 @@ def serve(args: argparse.Namespace) -> int:
             sock = stack.enter_context(listener.on_port(*address))
             bound, port = sock.getsockname()[:2]
             names |= {address[0], bound}
-            exposure.require_undialled(ceiling.policy, names, port)
+            for policy in (ceiling.policy, *ceiling.local_servers()):
+                exposure.require_undialled(policy, names, port)
             where = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
             if not bound.startswith(("127.", "::1")):
                 say("tokens cross the network unencrypted: put a TLS proxy in front")
         else:
             where = args.socket or f"{ceiling.state}/serve.sock"
-            exposure.require_unseen(ceiling.reach(), "the socket", where)
+            ceiling.keep_private("the socket", where)
             sock = stack.enter_context(listener.on_path(where))
         ceiling.try_out()
 
         from fumehood.service import app, server
 
         logging.basicConfig(format="fumehood: %(message)s")
-        live = Live(ceiling, bounds, features)
+        live = Live(ceiling, bounds, features, tokens.run)
         ready = partial(say, f"listening on {where}")
         asyncio.run(server.serve(app.application(live, tokens, names), live, sock, ready))
     return 0
@@ -95,11 +96,12 @@ def tokens_from(args: argparse.Namespace, ceiling: Ceiling) -> Tokens:
     def load(path: str | None) -> str | None:
         if path is None:
             return None
-        exposure.require_unseen(ceiling.reach(), "the token file", path)
+        ceiling.keep_private("the token file", path)
         if create_if_missing(path):
             say(f"wrote a new token to {path}")
         return read_token(path)
 
     tokens = Tokens(load(args.token_file), load(args.approver_token_file))
-    exposure.require_not_passed(ceiling.policy, filter(None, (tokens.run, tokens.approver)))
+    for policy in (ceiling.policy, *ceiling.local_servers()):
+        exposure.require_not_passed(policy, filter(None, (tokens.run, tokens.approver)))
     return tokens

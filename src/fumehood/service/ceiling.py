@@ -10,14 +10,18 @@ from msgspec.structs import replace
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError
 from fumehood.evidence.state import state_folder
 from fumehood.policy import Policy
+from fumehood.policy.outside import Outside
 from fumehood.policy.units import format_duration, format_size, parse_duration
 from fumehood.sandbox import Path, Sandbox
+from fumehood.service.exposure import require_unseen
 from fumehood.service.reach import Access, Reach
 from fumehood.service.shapes import Narrowing
 from fumehood.supervisor import messages
 from fumehood.supervisor.planning import make_plan
+from fumehood.supervisor.planning.trusted import server_policy, trusted_paths
 
 LOWER = "ask for that much or less, or leave it out"
+SHELL_NOTES = ("PWD", "OLDPWD", "_")  # nothing is loaded from these
 
 
 class BoundedSandbox(Sandbox):
@@ -35,13 +39,39 @@ class BoundedSandbox(Sandbox):
         proceed = super()._plan(policy, workspace, events)
         if plan := proceed.plan:
             self.mode = plan.mode
-            if (plan.mode != "ephemeral" and plan.workspace != workspace) or Reach(plan).exceeds(self._most):
+            reach = Reach(plan)
+            if (plan.mode != "ephemeral" and plan.workspace != workspace) or reach.exceeds(self._most):
                 error = DeniedError(
                     "this sandbox would reach files that the server's policy does not grant",
                     "choose another subfolder, or none",
                 )
-                return replace(proceed, plan=None, refusal=messages.Failure.of(error))
+            elif place := newly_trusted(policy, reach, self._most):
+                error = DeniedError(
+                    f"the policy's own commands would use {place}, which other sandboxes can write",
+                    "leave out mode, subfolder, hide and protect; or keep that out of the server's workspace",
+                )
+            else:
+                return proceed
+            return replace(proceed, plan=None, refusal=messages.Failure.of(error))
         return proceed
+
+
+def newly_trusted(policy: Policy, reach: Reach, most: Reach) -> str | None:
+    """Notifiers, secrets' commands and local servers are kept only from what their own sandbox can write.
+
+    So a narrower sandbox could have them load, say, a `.venv/bin` that a wider one has filled.
+    """
+    commands = [path for path in trusted_paths(policy) if path.kind in ("program", "store")]
+    if not commands:
+        return None
+    narrow, wide = Outside(os.environ, reach.writable), Outside(os.environ, most.writable)
+    if any(c.folder and wide.is_writable(c.folder) and not narrow.is_writable(c.folder) for c in commands):
+        return "the policy's folder"
+    safe = wide.variables()
+    for name, value in narrow.variables().items():
+        if value != safe.get(name) and name not in SHELL_NOTES:
+            return f"a path in ${name}"
+    return None
 
 
 class Ceiling:
@@ -51,10 +81,24 @@ class Ceiling:
         make_plan(policy, workspace, self.state)  # so that a refusal names the folder as it was given
         self.workspace = os.path.realpath(workspace)
         self.limits: dict[str, float | None] = {}
+        self._private: list[tuple[str, str]] = []
+
+    def local_servers(self) -> list[Policy]:
+        """Their sandboxes have policies of their own, and act on a workload's word."""
+        return [server_policy(name, it) for name, it in self.policy.services.items() if it.command]
+
+    def keep_private(self, what: str, path: str) -> None:
+        """From now on, no sandbox starts that could reach the path."""
+        self._private.append((what, path))
+        self.reach()
 
     def reach(self) -> Reach:
         """As of now: patterns match other files as the workspace changes."""
-        return Reach(make_plan(self.policy, self.workspace, self.state))
+        most = Reach(make_plan(self.policy, self.workspace, self.state))
+        for reach in (most, *(Reach(make_plan(own, None, self.state)) for own in self.local_servers())):
+            for what, path in self._private:
+                require_unseen(reach, what, path)
+        return most
 
     def try_out(self) -> None:
         """One real launch. It shows that the policy can be enforced, and what its default limits come to."""

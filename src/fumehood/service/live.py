@@ -107,9 +107,11 @@ class Job:
 
 
 class Live:
-    def __init__(self, ceiling: Ceiling, bounds: Bounds, features: list[dict[str, str]]) -> None:
+    def __init__(
+        self, ceiling: Ceiling, bounds: Bounds, features: list[dict[str, str]], token: str | None
+    ) -> None:
         self.ceiling, self.bounds, self.features = ceiling, bounds, features
-        self.results = Results(ceiling.state, bounds.keep_results_s)
+        self.results = Results(ceiling.state, bounds.keep_results_s, f"{token} {ceiling.workspace}")
         self.metrics = Metrics()
         self.boxes: dict[str, Box] = {}
         self.jobs: dict[str, Job] = {}

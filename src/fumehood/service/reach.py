@@ -28,6 +28,11 @@ class Reach:
         self._binds = [
             (m.target if m.kind == "stage" else m.source, m.target) for m in plan.mounts if m.source
         ]
+        self.writable = tuple(
+            m.target if m.kind == "stage" else m.source
+            for m in plan.mounts
+            if BY_KIND.get(m.kind, 0) > Access.READ
+        )
         # Access changes only where a mount begins.
         self._edges = {source for source, _ in self._binds} | {mount.target for mount in plan.mounts}
 

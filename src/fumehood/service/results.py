@@ -1,10 +1,11 @@
 """Finished commands, with their output: one file each in the state folder, to outlast the server.
 
-A file's name is `SANDBOX.COMMAND`, so that `fumehood prune` can remove it with the sandbox's log.
+A file's name is `SANDBOX.COMMAND.TENANT`. By the first, `fumehood prune` removes it with the sandbox's log.
+By the last, servers that share the folder neither read nor prune each other's.
 """
 
+import hashlib
 import os
-import re
 import threading
 import time
 from contextlib import suppress
@@ -18,7 +19,6 @@ from fumehood.service.refusal import Refusal
 SCHEMA = 1
 MAX_BYTES = 1 << 30
 MAX_COUNT = 10_000
-ID = re.compile(r"ex_[0-9a-f]{16}")
 
 
 class Stored(msgspec.Struct):
@@ -28,16 +28,22 @@ class Stored(msgspec.Struct):
 
 class Results:
     def __init__(
-        self, state: str, keep: float, max_bytes: int = MAX_BYTES, max_count: int = MAX_COUNT
+        self,
+        state: str,
+        keep: float,
+        tenant: str = "",
+        max_bytes: int = MAX_BYTES,
+        max_count: int = MAX_COUNT,
     ) -> None:
         self._folder = f"{state}/results"
+        self._suffix = "." + hashlib.sha256(os.fsencode(tenant)).hexdigest()[:32]
         self._keep, self._max_bytes, self._max_count = keep, max_bytes, max_count
         self._lock = threading.Lock()
         self._bytes = self._count = 0
 
     def save(self, result: Result) -> None:
         data = msgspec.msgpack.encode(Stored(SCHEMA, msgspec.Raw(msgspec.msgpack.encode(result))))
-        path = f"{self._folder}/{result.sandbox_id}.{result.id}"
+        path = f"{self._folder}/{result.sandbox_id}.{result.id}{self._suffix}"
         try:
             with open(create(f"{path}.draft", os.O_TRUNC), "wb") as file:
                 file.write(data)
@@ -54,7 +60,7 @@ class Results:
     def load(self, id: str) -> Result:
         with suppress(FileNotFoundError, NotADirectoryError):
             for name in os.listdir(self._folder):
-                if name.partition(".")[2] == id and ID.fullmatch(id):
+                if name.partition(".")[2] == id + self._suffix:
                     with open(f"{self._folder}/{name}", "rb") as file:
                         if time.time() - os.fstat(file.fileno()).st_mtime < self._keep:
                             return parse(file.read(), id)
@@ -65,8 +71,8 @@ class Results:
         with self._lock:
             found = []
             with suppress(FileNotFoundError), os.scandir(self._folder) as entries:
-                for entry in entries:
-                    with suppress(FileNotFoundError):  # servers can share the folder
+                for entry in (entry for entry in entries if self._suffix in entry.name):
+                    with suppress(FileNotFoundError):  # others prune too
                         found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
             self._bytes = self._count = 0
             full = False

@@ -69,6 +69,8 @@ def read_token(path: str) -> str:
             raw = file.read(MAX_FILE)
     except OSError as error:
         raise SetupError(f"cannot read the token file {path}: {cause(error)}", "check the path") from None
+    if found.st_uid not in (0, os.geteuid()):
+        raise SetupError(f"the token file {path} belongs to another user (uid {found.st_uid})", FRESH)
     if found.st_mode & 0o027:
         raise SetupError(f"other users can read or change the token file {path}", f"chmod 600 {path}")
     if found.st_nlink > 1:
