@@ -39,4 +39,4 @@ def comparisons(folder):
             return bare(SRT, "-s", settings, "--")
 
         contenders = {"fumehood": through_fumehood, "srt": through_srt, "no sandbox": bare}
-        yield Comparison("1 GiB of TLS, passed through", contenders, "srt", rounds=5, target=1, unit="ms")
+        yield Comparison("1 GiB of TLS, passed through", contenders, {"srt": 1}, rounds=3, unit="ms")

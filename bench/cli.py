@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from bench.harness import Comparison, spawn
+from bench.results import ROOT
 
-SRT = Path(__file__).resolve().parent.parent / ".peers/srt/node_modules/.bin/srt"
+SRT = ROOT / ".peers/srt/node_modules/.bin/srt"
 
 
 def comparisons(folder):
@@ -24,4 +25,4 @@ def comparisons(folder):
         "fumehood": partial(start, [Path(sys.executable).with_name("fumehood"), "run", "--", "true"]),
         "srt": partial(start, [SRT, "-s", settings, "--", "true"]),
     }
-    yield Comparison("The command line", contenders, baseline="srt", rounds=40, target=1 / 3)
+    yield Comparison("`fumehood run -- true`", contenders, {"srt": 1 / 4}, rounds=30)

@@ -23,9 +23,9 @@ allow if { allowed; not denied }
 """
 
 
-def rules():
+def rules(count=RULES):
     """Four for each repository. Every tenth denies, and every fifth has a condition."""
-    for number in range(RULES):
+    for number in range(count):
         rule = {
             "name": f"rule-{number}",
             "effect": "deny" if number % 10 == 9 else "allow",
@@ -44,14 +44,14 @@ def as_rego(rule):
     return f"{'allowed' if rule['effect'] == 'allow' else 'denied'} if {{ {'; '.join(checks)} }}\n"
 
 
-def microseconds_each(start, chance):
+def microseconds_each(start, chance, rule_count=RULES):
     """The mean over a batch of new calls, of which a fifth match no rule. Every answer is checked."""
     decide, calls, expected = start(), [], []
     for _ in range(BATCH):
-        number, count = chance.randrange(RULES * 5 // 4), chance.randrange(10)
+        number, count = chance.randrange(rule_count * 5 // 4), chance.randrange(10)
         resource = f"api/repos/app-{number // 4}/issues/{chance.randrange(10**6)}"
         calls.append((METHODS[number % 4], resource, {"count": count}))
-        expected.append(number < RULES and number % 10 != 9 and (number % 5 != 0 or count <= 5))
+        expected.append(number < rule_count and number % 10 != 9 and (number % 5 != 0 or count <= 5))
     began = time.perf_counter()
     answers = [decide(*call) for call in calls]
     elapsed = time.perf_counter() - began
@@ -60,16 +60,17 @@ def microseconds_each(start, chance):
     return elapsed / BATCH * 1e6
 
 
+def authority(policy):
+    check = Authority(policy, print, print).check  # which neither logs nor reports
+    return lambda name, resource, body: check(Action(name, resource, {"json": body})).effect == "allow"
+
+
 def comparisons(folder):
     with ExitStack() as stack:
 
-        def authority():
+        def ours():
             services = {"api": {"protocol": "http", "url": "https://api.test"}}
-            policy = fumehood.Policy.from_dict({"services": services, "rules": list(rules())})
-            check = Authority(policy, print, print).check  # which neither logs nor reports
-            return lambda name, resource, body: (
-                check(Action(name, resource, {"json": body})).effect == "allow"
-            )
+            return authority(fumehood.Policy.from_dict({"services": services, "rules": list(rules())}))
 
         def opa():
             port, file = free_port(), folder / "rules.rego"
@@ -87,8 +88,6 @@ def comparisons(folder):
 
         contenders = {
             name: partial(microseconds_each, cache(start), random.Random(0))
-            for name, start in (("fumehood", authority), ("OPA", opa))
+            for name, start in (("fumehood", ours), ("OPA", opa))
         }
-        yield Comparison(
-            "One decision among 1,000 rules", contenders, "OPA", rounds=20, target=0.1, unit="µs"
-        )
+        yield Comparison("One decision among 1,000 rules", contenders, {"OPA": 0.1}, rounds=20, unit="µs")

@@ -1,12 +1,16 @@
-"""Real work: compile a C library file by file, then test it from Python."""
+"""Real work: compile a C library and test it from Python; unpack many files and commit them."""
 
+import io
+import os
 import shlex
+import shutil
 import sys
+import tarfile
 
 import fumehood
 from bench.harness import Comparison, spawn, succeeded
 
-UNITS = 24
+UNITS, FILES = 24, 3000
 
 UNIT = """\
 #include <stdio.h>
@@ -46,17 +50,50 @@ class Medians(unittest.TestCase):
 """
 
 
-def comparisons(folder):
+UNPACK = f"""\
+set -e; mkdir tree; cd tree; tar --no-same-owner -xf ../files.tar
+export GIT_CONFIG_NOSYSTEM=1; git init -q -b main; git add .
+git -c user.name=bench -c user.email=bench@example.com -c maintenance.auto=false commit -qm files
+test $(git ls-tree -r HEAD | wc -l) = {FILES}
+"""
+
+
+def contenders(script, folder):
+    # Full paths and one environment, so that both sides run the very same programs.
+    job = ["/usr/bin/env", "-i", "PATH=/usr/bin:/bin", "/bin/sh", "-c", script]
+    return {
+        "fumehood": lambda: succeeded(fumehood.run(job, workspace=folder)),
+        "no sandbox": lambda: spawn(job, cwd=folder),
+    }
+
+
+def compile_and_test(folder):
+    folder.mkdir()
     for unit in range(UNITS):
         (folder / f"unit{unit}.c").write_text(UNIT.replace("NUMBER", str(unit)))
     (folder / "Makefile").write_text(MAKEFILE)
     (folder / "test_units.py").write_text(TEST)
-
-    # Full paths and one environment, so that both sides run the very same programs.
     script = f"make -sB CC=/usr/bin/cc && {shlex.quote(sys.executable)} -B -m unittest -q test_units"
-    job = ["/usr/bin/env", "-i", "PATH=/usr/bin:/bin", "/bin/sh", "-c", script]
-    contenders = {
-        "fumehood": lambda: succeeded(fumehood.run(job, workspace=folder)),
-        "bare": lambda: spawn(job, cwd=folder),
-    }
-    yield Comparison("Compile and test, in a fresh sandbox", contenders, "bare", rounds=20, target=1.05)
+    return Comparison("Compile and test", contenders(script, folder), {"no sandbox": 1.03}, rounds=15)
+
+
+def unpack_and_commit(folder):
+    folder.mkdir()
+    with tarfile.open(folder / "files.tar", "w") as archive:
+        for number in range(FILES):
+            content = (UNIT.replace("NUMBER", str(number)) * (1 + number % 20)).encode()
+            member = tarfile.TarInfo(f"part{number // 30}/unit{number}.c")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+    def clear():
+        shutil.rmtree(folder / "tree")
+        os.sync()  # or one turn's writes would reach the disk in the next
+
+    title = f"Unpack and commit {FILES:,} files"
+    return Comparison(title, contenders(UNPACK, folder), {"no sandbox": 1.03}, rounds=20, settle=clear)
+
+
+def comparisons(folder):
+    yield compile_and_test(folder / "compile")
+    yield unpack_and_commit(folder / "unpack")

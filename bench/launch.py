@@ -1,50 +1,25 @@
 """A fresh sandbox for one trivial command: a writable workspace, no network."""
 
-import os
 from functools import partial
 
 import fumehood
-from bench.harness import TRUE, Comparison, spawn, succeeded
-
-SYSTEM = [path for path in ("/usr", "/etc", "/bin", "/lib", "/lib64") if os.path.exists(path)]
-
-
-def bubblewrap_argv(workspace: str) -> list[str]:
-    argv = ["bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-    for path in SYSTEM:
-        argv += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind", path, path]
-    argv += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-    return [*argv, "--bind", workspace, workspace, TRUE]
+from bench.harness import Comparison, burst, new_process, succeeded
+from bench.peers import run_bubblewrap, run_sandlock
 
 
-def run_sandlock(workspace: str) -> None:
-    from sandlock import Sandbox
-
-    succeeded(Sandbox(fs_readable=SYSTEM, fs_writable=[workspace], cwd=workspace).run([TRUE]))
-
-
-def run_nono(workspace: str) -> None:
-    from nono_py import AccessMode, CapabilitySet, sandboxed_exec
-
-    grants = CapabilitySet()
-    for path in SYSTEM:
-        grants.allow_path(path, AccessMode.READ)
-    grants.allow_path(workspace, AccessMode.READ_WRITE)
-    grants.block_network()
-    succeeded(sandboxed_exec(grants, [TRUE], cwd=workspace, enforcement_mode="seccomp"))
+def launch(workspace, policy=None):
+    succeeded(fumehood.run(["true"], policy, workspace))
 
 
 def comparisons(folder):
     workspace = str(folder)
-    pair = {
-        "fumehood": lambda: succeeded(fumehood.run(["true"], workspace=workspace)),
-        "bubblewrap": partial(spawn, bubblewrap_argv(workspace)),
-    }
-    # Back to back, so that what a launch does for the next one cannot hide in another contender's turn.
-    yield Comparison("A fresh sandbox", pair, baseline="bubblewrap", rounds=40, burst=11, target=1.3)
-
-    # Apart, because these fork this process, which slows whoever runs next with page faults.
-    others = {"sandlock": partial(run_sandlock, workspace), "nono-py": partial(run_nono, workspace)}
-    yield Comparison(
-        "Beside sandboxes without namespaces", pair | others, baseline="bubblewrap", rounds=10, burst=11
-    )
+    # sandlock forks its caller. In this process that would cost it more, and leave page faults to the others.
+    with new_process() as apart:
+        contenders = {
+            "fumehood": partial(burst, partial(launch, workspace)),
+            "bubblewrap": partial(burst, partial(run_bubblewrap, workspace)),
+            "sandlock": lambda: apart.submit(burst, partial(run_sandlock, workspace)).result(),
+        }
+        yield Comparison(
+            "A fresh sandbox", contenders, {"bubblewrap": 1, "sandlock": 1}, rounds=40, unit="ms"
+        )

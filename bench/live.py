@@ -15,4 +15,4 @@ def comparisons(folder):
             "fumehood": lambda: succeeded(box().run([TRUE])),
             "subprocess.run": lambda: spawn([TRUE]),
         }
-        yield Comparison("A command in a live sandbox", contenders, "subprocess.run", rounds=1000, target=2)
+        yield Comparison("A command in a live sandbox", contenders, {"subprocess.run": 1.5}, rounds=1000)

@@ -72,9 +72,7 @@ def comparisons(folder):
 
         contenders = {
             "fumehood": lambda: microseconds_each(box().run(PGBENCH)),
-            "pgbouncer": lambda: outside(pgbouncer()),
+            "PgBouncer": lambda: outside(pgbouncer()),
             "direct": lambda: outside(url(server())),
         }
-        yield Comparison(
-            "pgbench -S, for each statement", contenders, "pgbouncer", rounds=5, target=3, unit="µs"
-        )
+        yield Comparison("A statement of `pgbench -S`", contenders, {"PgBouncer": 3}, rounds=4, unit="µs")

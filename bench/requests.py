@@ -7,9 +7,10 @@ from functools import cache
 
 import fumehood
 from bench.harness import Comparison
-from bench.servers import ROOT, TOKEN, free_port, listening, upstream
+from bench.results import ROOT
+from bench.servers import TOKEN, free_port, listening, upstream
 
-WRK = ["wrk", "--threads", "1", "--connections", "16", "--duration", "3s"]
+WRK = ["wrk", "--threads", "1", "--connections", "16", "--duration", "2s"]
 ADDON = f"def requestheaders(flow):\n    flow.request.headers['Authorization'] = 'Bearer {TOKEN}'\n"
 
 
@@ -46,5 +47,5 @@ def comparisons(folder):
                 subprocess.run([*WRK, f"{mitmproxy()}/private/small"], capture_output=True, text=True)
             ),
         }
-        title = "Inspected HTTPS with a credential, for each request"
-        yield Comparison(title, contenders, "mitmproxy", rounds=5, target=1 / 5, unit="µs")
+        title = "An HTTPS request with a credential"
+        yield Comparison(title, contenders, {"mitmproxy": 1 / 8}, rounds=5, unit="µs")

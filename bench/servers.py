@@ -4,12 +4,11 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
+from bench.results import ROOT
 from tests.support.certificates import CA
 
-ROOT = Path(__file__).resolve().parent.parent
 GIB = 1 << 30
 TOKEN = "fake-token-for-the-benchmark"
 NGINX = """
