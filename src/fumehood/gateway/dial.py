@@ -11,8 +11,9 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from urllib.parse import urlsplit
 
-from fumehood.errors import DeniedError, SetupError
+from fumehood.errors import DeniedError
 from fumehood.gateway.corporate import Proxies, Proxy
+from fumehood.gateway.roots import verifying_context
 from fumehood.policy import Policy
 from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern, is_ip
 from fumehood.policy.rules import covers
@@ -151,20 +152,7 @@ class Dialer:
     def tls_context(self, alpn: tuple[str, ...]) -> ssl.SSLContext:
         """It always verifies. Made on first need, since loading the roots is slow."""
         if alpn not in self.contexts:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            try:
-                if any(self.roots):
-                    context.load_verify_locations(*self.roots)
-                else:
-                    context.load_default_certs()
-                if self.policy.network.ca_file:
-                    context.load_verify_locations(self.policy.network.ca_file)
-            except OSError as error:
-                remedy = "network.ca_file and SSL_CERT_FILE must be files of certificates in PEM"
-                raise SetupError(f"cannot load the trusted roots: {error.strerror}", remedy) from None
-            if alpn:
-                context.set_alpn_protocols(alpn)
-            self.contexts[alpn] = context
+            self.contexts[alpn] = verifying_context(*self.roots, self.policy.network.ca_file, alpn)
         return self.contexts[alpn]
 
 

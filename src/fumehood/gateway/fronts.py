@@ -6,7 +6,7 @@ import os
 import select
 import signal
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fumehood.errors import SetupError
@@ -40,38 +40,49 @@ class Forker:
         self.loading = ""  # its answer is still to be read, even if whoever asked was cancelled
         self.lock = asyncio.Lock()
 
-    async def start(self, protocols: Iterable[str] = ()) -> socket.socket:
+    async def start(self, protocols: Sequence[str] = ()) -> socket.socket:
         """Returns once the fronts that it forks can speak these protocols."""
         async with self.lock:
-            if self.sock and has_hung_up(self.sock):
-                self.sock.close()
-                self.sock = None
-                os.waitpid(self.pid, 0)
-            if self.sock is None:
-                self.pid, raw = spawn_python("gateway.front.server", site=True)
-                self.sock = socket.socket(fileno=raw.detach())
-                self.loaded, self.loading = set(), ""
-            if self.loading:
-                await self.outcome(self.sock)
-            for protocol in ("http", *protocols):
-                if protocol not in self.loaded:
-                    wire.send(self.sock, protocol.encode())
-                    self.loading = protocol
-                    if problem := await self.outcome(self.sock):
-                        message = f"the gateway's front cannot start for {protocol}: {problem}"
-                        raise SetupError(message, remedy="install Fumehood again")
-            return self.sock
+            for _ in range(2):  # one that is killed as it loads is replaced, and one that crashes is not
+                with contextlib.suppress(ConnectionError):
+                    return await self.load(["http", *protocols])
+                self.forget()
+        remedy = "see whether the host is out of memory, or install Fumehood again"
+        raise SetupError("the gateway's front cannot start: its process has ended", remedy)
+
+    async def load(self, protocols: list[str]) -> socket.socket:
+        if self.sock and has_hung_up(self.sock):
+            self.forget()
+        if self.sock is None:
+            self.pid, raw = spawn_python("gateway.front.server", site=True)
+            self.sock = socket.socket(fileno=raw.detach())
+            self.loaded, self.loading = set(), ""
+        if self.loading:
+            await self.outcome(self.sock)
+        for protocol in protocols:
+            if protocol not in self.loaded:
+                wire.send(self.sock, protocol.encode())
+                self.loading = protocol
+                if problem := await self.outcome(self.sock):
+                    message = f"the gateway's front cannot start for {protocol}: {problem}"
+                    raise SetupError(message, remedy="install Fumehood again")
+        return self.sock
 
     async def outcome(self, sock: socket.socket) -> str:
         await ready(sock)
-        try:
-            line = sock.recv(1024)
-        except ConnectionError:
-            line = b""
+        if not (line := sock.recv(1024)):
+            raise ConnectionResetError
         protocol, self.loading = self.loading, ""
         if line == b"\n":
             self.loaded.add(protocol)
-        return line.decode(errors="replace").strip() if line else "its process has ended"
+        return line.decode(errors="replace").strip()
+
+    def forget(self) -> None:
+        """Once it has hung up."""
+        if self.sock:
+            self.sock.close()
+            self.sock = None
+            os.waitpid(self.pid, 0)
 
 
 def has_hung_up(sock: socket.socket) -> bool:
@@ -92,7 +103,7 @@ class Front:
         self.orders, self.their_orders = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.orders.setblocking(False)
 
-    async def start(self, forker: Forker, protocols: Iterable[str] = ()) -> None:
+    async def start(self, forker: Forker, protocols: Sequence[str] = ()) -> None:
         ours, theirs = socket.socketpair()
         try:
             async with asyncio.timeout(START_SECONDS):

@@ -86,7 +86,8 @@ class Gateway:
         env = dict(self.trust.env)
         for credential in self.credentials.values():
             env |= credential.exposed
-        return self.trust.files, env
+        files, self.trust.files = self.trust.files, {}  # 400 KB, of no use once init has them
+        return files, env
 
     async def load(self) -> None:
         """Reads the secrets, and then sets up the services: a secret may say where its service is."""

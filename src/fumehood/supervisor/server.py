@@ -24,6 +24,8 @@ from fumehood.supervisor.spare import Inits
 
 TICK_SECONDS = 0.1  # how often masks and `fumehood cancel` are looked at
 PRUNE_SECONDS = 60
+IDLE_SECONDS = 0.5  # with no sandbox, before memory is given back
+WORTH_SHRINKING = 16  # launches
 
 
 class Supervisor:
@@ -32,6 +34,7 @@ class Supervisor:
         self.inits = Inits(launcher, self.reactor)
         self.boxes: dict[str, Box] = {}
         self.ticking = False
+        self.launches = self.shrunk_at = 0
         self.pruned: dict[str, float] = {}  # when, by state folder
         Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.leave)
         # The socket alone would not do: a child that the caller forked may hold it open.
@@ -82,6 +85,7 @@ class Supervisor:
         box = self.boxes[request.id] = Box(self.reactor, request, caller, fds.pop() if fds else None)
         box.on_end.append(lambda: box.starter and self.boxes.pop(box.id, None))
         box.attempt(lambda: box.launch(self.inits))
+        self.launches += 1
         if not self.ticking:
             self.ticking = True
             self.reactor.later(TICK_SECONDS, self.tick)
@@ -146,6 +150,17 @@ class Supervisor:
         self.ticking = bool(live)
         if live:
             self.reactor.later(TICK_SECONDS, self.tick)
+        elif (launches := self.launches) >= self.shrunk_at + WORTH_SHRINKING:
+            self.reactor.later(IDLE_SECONDS, lambda: launches == self.launches and self.shrink())
+
+    def shrink(self) -> None:
+        """Ended sandboxes are cycles, which wait for a full collection; malloc then keeps what they held."""
+        from fumehood.kernel.libc import libc
+
+        self.shrunk_at = self.launches
+        gc.collect()
+        if trim := getattr(libc, "malloc_trim", None):  # glibc's
+            trim(0)
 
     def leave(self) -> NoReturn:
         """The caller is gone, so its sandboxes end, each with a sealed log."""
