@@ -1,0 +1,1 @@
+"""Many sandboxes under faults: see docs/endurance.md."""
