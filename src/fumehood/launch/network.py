@@ -18,6 +18,7 @@ OWN_IPV4 = "198.18.0.1"  # in a range kept for benchmarks, which no real host ha
 OWN_IPV6 = "fd66:756d:6568::1"
 REDIRECT_PORT = 4  # never assigned, and far from what servers and the kernel pick
 MAX_PORTS = 10  # without nftables each takes a descriptor, and one frame carries 16
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)  # which say nothing of the kernel
 
 SO_ATTACH_FILTER, SOL_RAW, ICMP_FILTER = 26, 255, 1
 UNREACHABLE = {AF_INET: 3, AF_INET6: 1}  # the ICMP type
@@ -60,6 +61,8 @@ class Loopback:
         try:
             netlink.request(routing, self.ipv4)
             try:
+                # A filter such as systemd's RestrictAddressFamilies refuses the sockets, but not the address.
+                _socket.socket(AF_INET6, SOCK_DGRAM).close()
                 netlink.request(routing, self.ipv6)
                 self.families.append(AF_INET6)
             except OSError as error:  # IPv6 is left out of the kernel, or switched off
@@ -89,6 +92,8 @@ class Loopback:
         try:
             load_redirect()
         except OSError as error:
+            if error.errno in SHORTAGES:
+                raise
             if len(ports) > MAX_PORTS:
                 text = f"without nftables NAT ({error.strerror}) a policy can name at most {MAX_PORTS} ports"
                 raise OSError(error.errno, text) from None

@@ -1,14 +1,13 @@
 """The supervisor's side of a sandbox's network: its resolver, its outbound connections, and its strays."""
 
 import _socket
-import errno
 import os
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fumehood.launch import HOSTNAME
-from fumehood.launch.network import OWN_IPV4, OWN_IPV6
+from fumehood.launch.network import OWN_IPV4, OWN_IPV6, SHORTAGES
 from fumehood.supervisor.reactor import Reactor, Timer
 
 if TYPE_CHECKING:
@@ -23,7 +22,6 @@ MAX_PACKET = 512
 MAX_NAMES = 16_384  # an address is never given to a second name, and a wildcard allows endless names
 FIRST_ADDRESS = int.from_bytes(_socket.inet_aton(OWN_IPV4)) + 1
 SO_ORIGINAL_DST = 80
-EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Network:
@@ -101,7 +99,7 @@ class Network:
             except OSError as error:  # otherwise it cost one packet or connection, which goes nowhere
                 if sock not in self.readers:
                     return False
-                if error.errno in EXHAUSTED:
+                if error.errno in SHORTAGES:
                     self.pause(sock)
                     return False
         return True
