@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fumehood import FumehoodError, Store
-from fumehood.evidence import summary
+from fumehood.evidence import retention, summary
 from fumehood.evidence.audit import AuditLog
 from fumehood.evidence.retention import prune_if_due
 from fumehood.evidence.state import state_folder, take_cancellations
@@ -175,6 +175,16 @@ def test_background_pruning_works_once_an_hour(fumehood_home):
     age(fumehood_home / "pruned", 0.1)
     prune_if_due(state_folder())
     assert not second.exists()
+
+
+def test_pruning_that_is_cut_short_goes_on_where_it_stopped():
+    kept = [finished(f"a{number}") for number in range(retention.STEP)]
+    expired = finished("b", 1, keep=60.0)
+    prune_if_due(state_folder(), leaving=lambda: True)
+    assert expired.exists()
+    prune_if_due(state_folder(), leaving=lambda: True)
+    assert not expired.exists()
+    assert all(path.exists() for path in kept)
 
 
 def test_audit_output_verifies_here_and_elsewhere_until_it_is_edited(cli, tmp_path):

@@ -11,6 +11,7 @@ from fumehood.evidence.audit import MAX_LINE
 from fumehood.model import Event
 
 MAX_DEPTH = 64  # events nest a few levels; whoever prints them recurses
+CONTAINERS = (dict, list)
 
 
 def parse(line: bytes) -> Event | None:
@@ -30,8 +31,10 @@ def _too_deep(event: Event) -> bool:
     level: list[Any] = [event]
     for _ in range(MAX_DEPTH):
         nested = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for items in nested for child in items if isinstance(child, dict | list)]
-    return bool(level)
+        level = [child for items in nested for child in items if isinstance(child, CONTAINERS)]
+        if not level:
+            return False
+    return True
 
 
 def lines(file: BinaryIO) -> Iterator[bytes]:
@@ -70,18 +73,21 @@ def is_running(file: BinaryIO) -> bool:
     return False
 
 
-def stored_logs(state: str) -> dict[str, os.stat_result]:
-    """By sandbox ID, the most recently written first."""
-    found = {}
+def stored_ids(state: str) -> list[str]:
     try:
         names = os.listdir(f"{state}/logs")
     except FileNotFoundError:
-        return {}
-    for name in names:
-        sandbox_id, _, suffix = name.partition(".")
-        if suffix == "jsonl" and name.startswith("sb_") and name.isascii() and sandbox_id.isidentifier():
-            try:
-                found[sandbox_id] = os.stat(f"{state}/logs/{name}")
-            except OSError:
-                continue  # just removed
+        return []
+    stems = (name[:-6] for name in names if name.endswith(".jsonl") and name.startswith("sb_"))
+    return [stem for stem in stems if stem.isascii() and stem.isidentifier()]
+
+
+def stored_logs(state: str) -> dict[str, os.stat_result]:
+    """By sandbox ID, the most recently written first."""
+    found = {}
+    for sandbox_id in stored_ids(state):
+        try:
+            found[sandbox_id] = os.stat(f"{state}/logs/{sandbox_id}.jsonl")
+        except OSError:
+            continue  # just removed
     return dict(sorted(found.items(), key=lambda item: -item[1].st_mtime_ns))

@@ -6,53 +6,68 @@ A log with unapplied changes stays, whatever its `keep` says. The service's resu
 import fcntl
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from fumehood.errors import SetupError
 from fumehood.evidence.audit import SEAL
-from fumehood.evidence.reader import first_event, is_running, lines_backwards, parse, stored_logs
+from fumehood.evidence.reader import first_event, is_running, lines_backwards, parse, stored_ids, stored_logs
 from fumehood.evidence.state import cause, has_stage, log_path, remove
 
 INTERVAL_S = 3600
 STALE_S = 3600  # an empty log or a cancellation request this old has no owner any more
+STEP = 32  # logs that the shortest pass looks at: more than a run adds, and too few to feel
+DONE = "\n"  # in the file `pruned`, which otherwise holds the ID that an unfinished pass has reached
 
 
-def prune_if_due(state: str) -> None:
-    """Prunes if no process has in the last hour. Never raises: no run should fail over housekeeping."""
+def prune_if_due(state: str, leaving: Callable[[], bool] = lambda: False) -> None:
+    """Prunes if no process has in the last hour. Never raises: no run should fail over housekeeping.
+
+    Once the process is `leaving`, the rest is left to the next, so that no exit waits for thousands of logs.
+    """
     with suppress(OSError, SetupError):
         # No folder is made: a state folder that was removed must stay removed.
-        stamp = os.open(f"{state}/pruned", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        stamp = os.open(f"{state}/pruned", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(stamp, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            last = os.fstat(stamp)
-            if not last.st_size or abs(time.time() - last.st_mtime) >= INTERVAL_S:
-                prune(state)
-                os.write(stamp, b"\n")  # afterwards, so that a pass cut short by an exit is taken up again
+            reached = os.read(stamp, 256).decode(errors="replace")
+            if reached != DONE or abs(time.time() - os.fstat(stamp).st_mtime) >= INTERVAL_S:
+                reached = _prune_after(state, reached, leaving)
+                os.ftruncate(stamp, os.pwrite(stamp, reached.encode(), 0))
         finally:
             os.close(stamp)
+
+
+def _prune_after(state: str, reached: str, leaving: Callable[[], bool]) -> str:
+    removed = set()
+    for count, sandbox_id in enumerate(sorted(name for name in stored_ids(state) if name > reached), 1):
+        with suppress(OSError):  # `fumehood prune` reports it
+            if _remove_if_expired(state, sandbox_id, None):
+                removed.add(sandbox_id)
+        if count >= STEP and leaving():
+            return sandbox_id
+    with suppress(OSError):
+        _prune_results(state, removed, time.time() - STALE_S)
+    _prune_mail(state)
+    return DONE
 
 
 def prune(state: str, older_than: float | None = None) -> list[str]:
     """Removes logs by their own `keep`, or else all that are older than so many seconds. Returns the IDs."""
     now, removed, problems = time.time(), [], []
-    for sandbox_id, found in stored_logs(state).items():
-        path, age = log_path(state, sandbox_id), now - found.st_mtime
+    for sandbox_id in stored_logs(state):
         try:
-            expired = _expired(path, age, older_than) if found.st_size else age > STALE_S
-            if expired and not has_stage(state, sandbox_id) and remove(path):
+            if _remove_if_expired(state, sandbox_id, older_than):
                 removed.append(sandbox_id)
         except FileNotFoundError:
             continue
         except OSError as error:
-            problems.append(f"{path}: {cause(error)}")
+            problems.append(f"{log_path(state, sandbox_id)}: {cause(error)}")
     try:
         _prune_results(state, set(removed), now - (STALE_S if older_than is None else older_than))
     except OSError as error:
         problems.append(f"{error.filename}: {cause(error)}")
-    with suppress(OSError), os.scandir(f"{state}/mail") as requests:
-        for request in requests:
-            if now - request.stat().st_mtime > STALE_S:
-                remove(request.path)
+    _prune_mail(state)
     if problems:
         raise SetupError(
             f"removed {len(removed)} logs, but could not prune {len(problems)}, such as {problems[0]}",
@@ -70,6 +85,20 @@ def _prune_results(state: str, removed: set[str], cutoff: float) -> None:
                 logless = not os.path.exists(log_path(state, sandbox_id))
                 if sandbox_id in removed or (logless and result.stat().st_mtime <= cutoff):
                     remove(result.path)
+
+
+def _prune_mail(state: str) -> None:
+    with suppress(OSError), os.scandir(f"{state}/mail") as requests:
+        for request in requests:
+            if time.time() - request.stat().st_mtime > STALE_S:
+                remove(request.path)
+
+
+def _remove_if_expired(state: str, sandbox_id: str, older_than: float | None) -> bool:
+    found = os.stat(path := log_path(state, sandbox_id))
+    age = time.time() - found.st_mtime
+    expired = _expired(path, age, older_than) if found.st_size else age > STALE_S
+    return expired and not has_stage(state, sandbox_id) and remove(path)
 
 
 def _expired(path: str, age: float, older_than: float | None) -> bool:
