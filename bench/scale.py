@@ -4,7 +4,6 @@ import json
 import os
 import random
 import sys
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -107,8 +106,7 @@ class Runs(Case):
 
     def command_line_when_pruning(self):
         """As the first launch of each hour, which looks for logs to remove."""
-        with suppress(FileNotFoundError):
-            os.utime(f"{self.home}/pruned", (0, 0))
+        Path(self.home, "pruned").unlink(missing_ok=True)
         self.command_line()
 
 
@@ -120,7 +118,11 @@ LAUNCHES = [
 WORK = {
     (Rules, "rules", 100): [("load", "load", LINEAR, 10, None), ("decide", "decide", LINEAR, 20, "µs")],
     (Events, "events", 5000): [("verify", "verify", LINEAR, 7, None), ("show", "show", LINEAR, 7, None)],
-    (Runs, "past runs", 500): [("ls", "ls", LINEAR, 7, None), ("show last", "show", LINEAR, 10, None)],
+    (Runs, "past runs", 500): [
+        ("ls", "ls", LINEAR, 10, None),
+        ("show last", "show", LINEAR, 10, None),
+        ("`fumehood run` when pruning is due", "command_line_when_pruning", NO_SLOWER, 10, None),
+    ],
 }
 
 
