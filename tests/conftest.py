@@ -24,12 +24,20 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 IN_CI = os.environ.get("CI") == "true"
+# Multiplies how long tests wait for something that should happen. For slow hosts, such as an emulator.
+PATIENCE = float(os.environ.get("TEST_PATIENCE", "1"))
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
+
+
+def has_systemd():
+    """Whether this user has a service manager, on a host with cgroup v2 alone."""
+    run = f"/run/user/{os.geteuid()}" if os.geteuid() else "/run"
+    return os.path.exists(f"{run}/systemd/private") and os.path.exists("/sys/fs/cgroup/cgroup.controllers")
 
 
 def has_cgroups():
     """Judged without the product, so that a fault in its detection cannot switch these tests off."""
-    if os.environ.get("FUMEHOOD_CGROUP"):
+    if os.environ.get("FUMEHOOD_CGROUP") or has_systemd():
         return True
     own = {}
     for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -43,7 +51,15 @@ def has_cgroups():
 
 def markers_left_out():
     other_user = "unprivileged_only" if os.geteuid() == 0 else "root_only"
-    return [other_user] if has_cgroups() else [other_user, "cgroups"]
+    present = {other_user: False, "cgroups": has_cgroups(), "systemd": has_systemd()}
+    return [marker for marker in present if not present[marker]]
+
+
+@pytest.hookimpl(tryfirst=True)  # before pytest-timeout reads its option
+def pytest_configure(config):
+    config.addinivalue_line("markers", "systemd: needs systemd on cgroup v2; deselected without it")
+    if config.option.timeout is None:
+        config.option.timeout = float(config.getini("timeout")) * PATIENCE
 
 
 def pytest_report_header():
@@ -60,7 +76,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def poll(predicate, seconds):
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * PATIENCE
     while not (value := predicate()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return value
@@ -182,7 +198,7 @@ def cli(workspace):
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=timeout,
+            timeout=timeout * PATIENCE,
         )
 
     return run
@@ -225,13 +241,19 @@ def tool(need, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def patience():
+    """What to multiply a wait by, so that it also suffices on a slow host."""
+    return PATIENCE
+
+
+@pytest.fixture(scope="session")
 def eventually():
     """Waits for `predicate()` to be true and returns its value, or fails the test."""
 
     def wait(predicate, timeout=10):
         __tracebackhide__ = True
         value = poll(predicate, timeout)
-        assert value, f"still not true after {timeout} s"
+        assert value, f"still not true after {timeout * PATIENCE:g} s"
         return value
 
     return wait

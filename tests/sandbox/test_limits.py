@@ -54,8 +54,8 @@ def test_the_process_limit_holds_for_any_ordinary_user():
 
 
 @pytest.mark.cgroups
-def test_a_busy_loop_is_held_to_its_share():
-    result = fumehood.run("while :; do :; done", limited(cpus=0.05), timeout=1)
+def test_a_busy_loop_is_held_to_its_share(patience):
+    result = fumehood.run("while :; do :; done", limited(cpus=0.05), timeout=patience)
     assert hits(result) == {"cpus", "timeout"}
     assert result.usage.cpu_s < 0.2 * result.elapsed_s
 
@@ -70,8 +70,8 @@ def test_a_commands_own_timeout_replaces_the_policys():
     assert (result.exit_code, result.limits["timeout"].value) == (0, 60)
 
 
-def test_an_endless_flood_is_cut_and_named():
-    result = fumehood.run(["yes"], limited(output="1KiB"), timeout=0.5)
+def test_an_endless_flood_is_cut_and_named(patience):
+    result = fumehood.run(["yes"], limited(output="1KiB"), timeout=0.5 * patience)
     assert result.stdout == "y\n" * 512
     assert (result.stdout_truncated, result.stderr_truncated) == (True, False)
     assert hits(result) == {"output", "timeout"}
