@@ -10,14 +10,14 @@ from bench.harness import Comparison
 from bench.results import ROOT
 from bench.servers import TOKEN, free_port, listening, upstream
 
-WRK = ["wrk", "--threads", "1", "--connections", "16", "--duration", "2s"]
+WRK = ["wrk", "--threads", "1", "--connections", "16", "--duration", "3s"]
 ADDON = f"def requestheaders(flow):\n    flow.request.headers['Authorization'] = 'Bearer {TOKEN}'\n"
 
 
 def microseconds_each(result):
     """The upstream answers 401 without the credential, and wrk would report that."""
     rate = re.search(r"Requests/sec:\s+([\d.]+)", result.stdout)
-    if not rate or re.search("Non-2xx|Socket errors", result.stdout):
+    if not rate or not float(rate[1]) or re.search("Non-2xx|Socket errors", result.stdout):
         raise RuntimeError(f"requests failed: {(result.stdout + result.stderr)[-300:]!r}")
     return 1e6 / float(rate[1])
 
