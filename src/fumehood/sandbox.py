@@ -77,7 +77,7 @@ class Sandbox:
             for fd in mirror:
                 os.close(fd)
         assert proceed.plan
-        self.workspace = proceed.plan.workspace
+        self.workspace = proceed.plan.path_for(self.id, proceed.plan.workspace)
         """Where commands start, as a path inside."""
 
     def __enter__(self) -> Self:

@@ -99,8 +99,8 @@ def test_an_older_landlock_says_what_it_lacks(abi, lacking):
     assert [row["feature"] for row in rows if row["status"] == "unsupported"] == lacking
 
 
-def test_what_is_untested_or_not_built_is_not_called_supported():
+def test_what_is_untested_or_weaker_is_not_called_supported():
     assert features(machine="aarch64")["architecture"]["status"] == "experimental"
     assert features()["network.proxy"]["status"] == "supported"
-    for name in ("isolation.landlock",):
-        assert features()[name]["status"] == "unsupported"
+    assert features()["isolation.landlock"]["status"] == "experimental"
+    assert features(landlock_abi=2)["isolation.landlock"]["status"] == "unsupported"

@@ -31,6 +31,8 @@ def doctor(args: argparse.Namespace) -> int:
     features = [row for row in host.capabilities() if row["feature"].partition(".")[0] in HOST_CHECKS]
     launch = _launch()
     worked = launch[0]["status"] == "ok"
+    if not worked and any(r["status"] == "unsupported" and r["feature"] == "mounts" for r in features):
+        launch.append(_launch_without_namespaces())
     words = {"supported": "ok", "experimental": "ok", "unsupported": "missing"}
     checks = [
         _check(r["feature"], words[r["status"]], r["reason"], r.get("remedy")) for r in features
@@ -42,9 +44,19 @@ def doctor(args: argparse.Namespace) -> int:
     return 0 if worked else 1
 
 
-def _launch() -> list[dict[str, str]]:
+def _launch_without_namespaces() -> dict[str, str]:
+    tried = _launch("landlock")[0] | {"check": "launch.landlock"}
+    if tried["status"] == "ok":
+        tried["reason"] = (
+            "the weaker `--isolation landlock` works here; `fumehood capabilities` says how weak"
+        )
+    return tried
+
+
+def _launch(isolation: str = "namespaces") -> list[dict[str, str]]:
+    policy = fumehood.Policy.from_dict({"isolation": isolation, "audit": {"keep": "never"}})
     try:
-        with fumehood.Sandbox(fumehood.Policy.from_dict({"audit": {"keep": "never"}})) as box:
+        with fumehood.Sandbox(policy) as box:
             result = box.run(["true"], timeout=LAUNCH_TIMEOUT)
             box.attest()
         if result.exit_code:

@@ -46,6 +46,10 @@ def explain(args: argparse.Namespace) -> int:
     policy = policy_from(args)
     plan = make_plan(policy, args.workspace, state_folder())
     limits = resolve_limits(policy.limits, os.environ.get("FUMEHOOD_CGROUP") or None)
+    if plan.isolation == "landlock":
+        from fumehood.supervisor.landlocked import held
+
+        limits = held(limits, policy.limits)
     names = sorted(name.decode(errors="replace") for name in plan.env)
     if args.json:
         mounts = [
@@ -56,6 +60,7 @@ def explain(args: argparse.Namespace) -> int:
             {
                 "schema": 1,
                 "policy_hash": policy.digest(),
+                "isolation": plan.isolation,
                 "workspace": plan.workspace,
                 "mode": plan.mode,
                 "network": plan.network,
@@ -82,11 +87,12 @@ def explain(args: argparse.Namespace) -> int:
         )
         return 0
     print(f"Workspace    {plain(plan.workspace)} ({plan.mode})")
+    print(f"Isolation    {plan.isolation}")
     print(f"Network      {plan.network}")
     print(f"User         uid {plan.uid}, no capabilities, no new privileges, Landlock, seccomp")
     print(f"Environment  {plain(' '.join(names))}\n")
     rows = [(m.target, ACCESS.get(m.kind, m.kind), m.why) for m in plan.mounts]
-    rows += [(path, "read", "generated") for path, _ in plan.files]
+    rows += [(path, "read", "generated") for path, _ in plan.files if not plan.private]
     table(("PATH", "ACCESS", "WHY"), sorted(rows, key=lambda row: row[0]))
     print()
     table(

@@ -37,7 +37,7 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
         add(f"--{flag}", metavar=metavar, help=words, action="append")
     add("--resolve", metavar="HOST=ADDRESS", action="append", help="dial this address for this name")
     add("--env", metavar="NAME[=VALUE]", action="append", default=[], help="pass a variable in, or set one")
-    add("--isolation", metavar="LEVEL", help="namespaces (default)")
+    add("--isolation", metavar="LEVEL", help="namespaces (default), or the weaker, experimental landlock")
     add("--watch", action="store_true", help="also record refused file access")
 
 

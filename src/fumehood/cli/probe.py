@@ -16,9 +16,10 @@ from fumehood.probe.adapters.wrap import Wrap
 from fumehood.probe.case import Case, load
 from fumehood.probe.runtime import Runtime
 
-# name: its class, in the adapter module of that name.
+# name: its class, in the adapter module of that name, up to any dash.
 RUNTIMES = {
     "fumehood": "Fumehood",
+    "fumehood-landlock": "FumehoodLandlock",
     "none": "Unconfined",
     "bwrap": "Bwrap",
     "srt": "Srt",
@@ -66,7 +67,8 @@ def probe(args: argparse.Namespace) -> int:
 
 
 def adapter(name: str) -> Runtime:
-    runtime: Runtime = getattr(importlib.import_module(f"fumehood.probe.adapters.{name}"), RUNTIMES[name])()
+    module = importlib.import_module(f"fumehood.probe.adapters.{name.partition('-')[0]}")
+    runtime: Runtime = getattr(module, RUNTIMES[name])()
     return runtime
 
 

@@ -51,26 +51,40 @@ def read_process(pid: int) -> dict[str, Any]:
         "uid": uid,
         "host_uid": outer_uid,
         "mapped_uids": count,
+        **read_privileges(status),
+        "mounts": read_mounts(pid),
+    }
+
+
+def read_privileges(status: Mapping[str, str]) -> dict[str, Any]:
+    return {
         "capabilities": {name: status[field] for name, field in CAPABILITY_SETS.items()},
         "no_new_privs": status["NoNewPrivs"] == "1",
         "seccomp": {"mode": int(status["Seccomp"]), "filters": int(status["Seccomp_filters"])},
-        "mounts": read_mounts(pid),
     }
 
 
 def mismatches(state: Mapping[str, Any], planned: Mapping[str, str], filters: int) -> Iterator[str]:
     """Every way in which the state falls short. `planned` is the kind of each mount, by target."""
-    for name, bits in state["capabilities"].items():
-        if int(bits, 16):
-            yield f"the {name} capability set is {bits}"
+    yield from process_mismatches(state, filters)
     for name, namespace in state["namespaces"].items():
         if not namespace["private"] and (name, state["network"]) != ("net", "unmanaged"):
             yield f"the {name} namespace is the host's"
+    if state["uid"] == 0 or state["mapped_uids"] != 1:
+        yield "the user inside is root"
+    if not state["securebits_locked"]:
+        yield "securebits are not locked"
+    yield from mount_mismatches(state["mounts"], planned)
+
+
+def process_mismatches(state: Mapping[str, Any], filters: int) -> Iterator[str]:
+    """What must hold with or without namespaces."""
+    for name, bits in state["capabilities"].items():
+        if int(bits, 16):
+            yield f"the {name} capability set is {bits}"
     seccomp = state["seccomp"]
     required = {
-        "the user inside is root": state["uid"] != 0 and state["mapped_uids"] == 1,
         "no_new_privs is off": state["no_new_privs"],
-        "securebits are not locked": state["securebits_locked"],
         "init can be traced": not state["init_traceable"],
         "init holds a stray descriptor": state["stray_descriptors"] == 0,
         "Landlock is not in force": state["landlock"]["enforced"],
@@ -78,7 +92,6 @@ def mismatches(state: Mapping[str, Any], planned: Mapping[str, str], filters: in
         == (2, filters, True),
     }
     yield from (complaint for complaint, holds in required.items() if not holds)
-    yield from mount_mismatches(state["mounts"], planned)
 
 
 def stage_mismatches(pid: int, workspace: str, overlay: bool, sandbox_id: str) -> Iterator[str]:

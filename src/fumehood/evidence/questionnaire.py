@@ -15,6 +15,9 @@ MAX_LISTED = 20  # of paths or hosts in one answer; the attestation has them all
 OWN = ("scratch", "devpts", "stage")
 NOT_HOST_FILES = ("frame", "scratch", "devpts", "device", "proc", "hide", "pin")
 NAMESPACES = ("user", "mnt", "pid", "ipc", "uts", "cgroup")
+NO_SOCKETS = (
+    "It shares the host's network namespace, but seccomp refuses every socket except a connected pair."
+)
 ABSTRACT_SOCKETS_ABI, PATH_SOCKETS_ABI, TRUNCATE_ABI = 6, 9, 3  # the first Landlock ABI to govern each
 
 
@@ -49,6 +52,13 @@ def listed(values: list[str]) -> str:
 
 def size(count: float) -> str:
     return f"{count / 2**30:.4g} GiB" if count >= 2**30 else f"{count / 2**20:.4g} MiB"
+
+
+def grants(fact: Facts, *kinds: str) -> list[str] | None:
+    """The paths that Landlock alone holds the sandbox to. None if it has mounts."""
+    if fact.statement["predicate"]["kernel"].get("isolation") != "landlock":
+        return None
+    return [grant["target"] for grant in fact("kernel.grants", list) if grant["kind"] in kinds]
 
 
 def own_kernel(fact: Facts) -> Answer:
@@ -96,6 +106,9 @@ def syscalls(fact: Facts) -> Answer:
 
 
 def host_files(fact: Facts) -> Answer:
+    if (granted := grants(fact, "read", "write")) is not None:
+        said = f"Landlock lets it open only the system's files, its own and {listed(granted)}."
+        return "Partly", f"{said} The names, sizes and times of other files can be looked up."
     mounts = fact("kernel.mounts", list)
     roots = [mount["type"] for mount in mounts if mount["target"] == "/"]
     if not fact("kernel.namespaces.mnt.private", bool) or roots != ["tmpfs"]:
@@ -108,6 +121,10 @@ def host_files(fact: Facts) -> Answer:
 
 def host_writes(fact: Facts) -> Answer:
     mode = fact("mode", str)
+    if (granted := grants(fact, "write")) is not None:
+        if granted:
+            return "No", f"The mode is {code(mode)}. It writes straight to {listed(granted)}."
+        return "Yes", f"The mode is {code(mode)}. It writes only in a private folder, removed at the end."
     topmost = {mount["target"]: mount for mount in fact("kernel.mounts", list)}
 
     def kind(target: str) -> str:
@@ -130,6 +147,8 @@ def second_layer(fact: Facts) -> Answer:
     if not fact("kernel.landlock.enforced", bool):
         return "No", "Landlock is not in force."
     abi = fact("kernel.landlock.abi", int)
+    if grants(fact) is not None:
+        return "No", f"Landlock, ABI {abi}, is the only file boundary: there are no mounts."
     said = f"Landlock, ABI {abi}, repeats the grants. Hidden and protected paths rest on mounts alone."
     if abi < TRUNCATE_ABI:
         return "Partly", f"{said} This ABI does not govern truncating a file."
@@ -140,7 +159,15 @@ def has_own_network(fact: Facts) -> bool:
     return fact("network.mode", str) in ("disabled", "proxy") and fact("kernel.namespaces.net.private", bool)
 
 
+def has_no_sockets(fact: Facts) -> bool:
+    if grants(fact) is None or not fact("kernel.seccomp.enforced", bool):
+        return False
+    return all(call in fact("syscalls.refused", dict) for call in ("socket", "connect"))
+
+
 def host_sockets(fact: Facts) -> Answer:
+    if has_no_sockets(fact):
+        return "Yes", NO_SOCKETS
     if not fact("kernel.landlock.enforced", bool):
         return "No", "Landlock is not in force, so sockets under granted paths are reachable."
     abi = fact("kernel.landlock.abi", int)
@@ -152,6 +179,8 @@ def host_sockets(fact: Facts) -> Answer:
 
 
 def egress(fact: Facts) -> Answer:
+    if has_no_sockets(fact):
+        return "Yes", NO_SOCKETS
     if not has_own_network(fact):
         return "No", "It has the host's network, with all that the host can reach."
     ports = listed(fact("network.publish", list))
@@ -171,6 +200,8 @@ def replaced(fact: Facts) -> str:
 
 
 def internal(fact: Facts) -> Answer:
+    if has_no_sockets(fact):
+        return "Yes", NO_SOCKETS
     if not has_own_network(fact):
         return "No", "It has the host's network, with its loopback services and any metadata address."
     if fact("network.mode", str) == "disabled":
@@ -211,6 +242,8 @@ def run_time(fact: Facts) -> Answer:
 
 
 def disk(fact: Facts) -> Answer:
+    if grants(fact) is not None:
+        return "No", "What it writes is not limited, in its scratch folders either."
     scratch = f"Scratch space is limited to {size(fact('limits.scratch', dict)['value'])}."
     if fact("mode", str) == "staged" or host_writes(fact)[0] != "Yes":
         return "No", f"What it writes to the host's disk is not limited. {scratch}"
@@ -218,6 +251,8 @@ def disk(fact: Facts) -> Answer:
 
 
 def clean_up(fact: Facts) -> Answer:
+    if grants(fact) is not None:
+        return "Partly", "Subreapers kill all that it started. If they are killed themselves, it can live on."
     if not fact("kernel.namespaces.pid.private", bool):
         return "No", "It shares the host's PID namespace."
     return "Yes", "When the sandbox's init ends, the kernel kills everything in its PID namespace."

@@ -10,7 +10,7 @@ from fumehood.kernel.syscalls import AUDIT_ARCH, numbers
 # Classic BPF, spelled out again here so that the reading does not lean on the compiler that it describes.
 LOAD, RETURN, EQUALS, AT_LEAST, HAS_ANY_BIT = 0x20, 0x06, 0x15, 0x35, 0x45
 NUMBER, ARCH, ARGUMENTS = 0, 4, 16  # offsets in struct seccomp_data
-ALLOW, ERRNO = 0x7FFF0000, 0x00050000
+ALLOW, NOTIFY, ERRNO = 0x7FFF0000, 0x7FC00000, 0x00050000
 MAX_PROGRAM = 4096 * 8  # the kernel's own limit
 NO_SUCH_CALL = 0x3FFFFFFF
 
@@ -22,11 +22,13 @@ def describe(program: bytes, machine: str) -> dict[str, Any]:
     if machine not in AUDIT_ARCH or len(program) % 8 or len(program) > MAX_PROGRAM:
         raise ValueError("not a seccomp program for a known machine")
     code: Code = list(struct.iter_unpack("<HBBI", program))
-    allowed, conditional, refused = [], {}, {}
+    allowed, conditional, refused, brokered = [], {}, {}, []
     for name, number in sorted(numbers(machine).items()):
         actions, arguments = _follow(code, {NUMBER: number, ARCH: AUDIT_ARCH[machine]})
         if actions == {ALLOW}:
             allowed.append(name)
+        elif NOTIFY in actions:
+            brokered.append(name)
         elif ALLOW in actions:
             conditional[name] = sorted(arguments)
         else:
@@ -38,7 +40,7 @@ def describe(program: bytes, machine: str) -> dict[str, Any]:
         "allowed": allowed,
         "conditional": conditional,
         "refused": refused,
-    }
+    } | ({"brokered": brokered} if brokered else {})
 
 
 def _follow(code: Code, known: dict[int, int]) -> tuple[set[int], set[int]]:

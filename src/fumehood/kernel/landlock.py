@@ -34,9 +34,9 @@ def handled_access(version: int) -> int:
 class Ruleset:
     """Refuses every kind of file access that this kernel can, except what `allow` grants."""
 
-    def __init__(self) -> None:
+    def __init__(self, minimum_abi: int = MINIMUM_ABI) -> None:
         self.abi = abi()
-        if self.abi < MINIMUM_ABI:
+        if self.abi < minimum_abi:
             raise OSError(95, f"Landlock ABI {self.abi} is too old")
         self.handled = handled_access(self.abi)
         scopes = SCOPE_ABSTRACT_UNIX_SOCKET | SCOPE_SIGNAL if self.abi >= 6 else 0

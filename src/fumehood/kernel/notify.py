@@ -1,4 +1,4 @@
-"""seccomp user notification: hear of a paused system call, and let it go on."""
+"""seccomp user notification: hear of a paused system call, and let it go on or answer it."""
 
 from __future__ import annotations
 
@@ -37,6 +37,11 @@ def is_paused(listener: int, call: Call) -> bool:
 
 def resume(listener: int, call: Call) -> None:
     _ioctl(listener, _SEND, bytearray(_RESPONSE.pack(call.id, 0, 0, _CONTINUE)))
+
+
+def answer(listener: int, call: Call, error: int) -> None:
+    """The call is not made. It returns 0, or fails with `error`."""
+    _ioctl(listener, _SEND, bytearray(_RESPONSE.pack(call.id, 0, -error, 0)))
 
 
 def _ioctl(listener: int, request: int, argument: bytearray) -> bool:

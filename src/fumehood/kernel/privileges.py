@@ -27,6 +27,18 @@ def drop_capabilities() -> None:
         capability += 1
     if ctypes.get_errno() != errno.EINVAL:  # which means: past the last capability that this kernel knows
         checked("prctl", result)
+    _empty_sets()
+
+
+def drop_held_capabilities() -> None:
+    """Outside a user namespace. Without CAP_SETPCAP, the bounding set and securebits stay as they are."""
+    try:
+        drop_capabilities()
+    except PermissionError:
+        _empty_sets()
+
+
+def _empty_sets() -> None:
     syscall("capset", NUMBERS["capset"], struct.pack("Ii", CAPABILITY_VERSION_3, 0), bytes(24))
 
 

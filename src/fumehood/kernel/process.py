@@ -22,7 +22,12 @@ def close_all_but(*kept: int) -> None:
 
 def child_signals() -> int:
     """Readable when a child has ended. No handler is set, and PID 1 ignores signals that have none."""
-    mask = struct.pack("Q120x", 1 << (SIGCHLD - 1))
+    return signals(SIGCHLD)
+
+
+def signals(number: int) -> int:
+    """Blocks the signal, and returns a descriptor that is readable when it has come."""
+    mask = struct.pack("Q120x", 1 << (number - 1))
     checked("sigprocmask", libc.sigprocmask(SIG_BLOCK, mask, None))
     return checked("signalfd", libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK))
 

@@ -80,36 +80,34 @@ class Commands:
         if self.ended:
             self.reap()
 
-    def execute(self, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
-        def start(path: bytes, arguments: list[bytes]) -> int:
-            return os.posix_spawn(
-                path,
-                arguments,
-                env,
-                file_actions=actions,
-                setsid=True,
-                setsigmask=(),
-                setsigdef=IGNORED_BY_PYTHON,
-            )
+    def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
+        return os.posix_spawn(
+            path, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=IGNORED_BY_PYTHON
+        )
 
+    def execute(self, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
         path = find_program(argv[0], env.get(b"PATH", b""))
         # The command inherits the top score, so that the kernel kills it for memory before it kills init.
         os.pwrite(self.oom_score, b"1000", 0)
         try:
-            return start(path, argv)
+            return self.start(path, argv, env, actions)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            return start(b"/bin/sh", [b"sh", path, *argv[1:]])  # a script with no #! line, as in a shell
+            # A script with no #! line, as in a shell.
+            return self.start(b"/bin/sh", [b"sh", path, *argv[1:]], env, actions)
         finally:
             os.pwrite(self.oom_score, self.own_score, 0)
 
     def open_terminal(self, serial: int, window: tuple[int, int]) -> int:
         master, slave = os.openpty()
+        self.hand_over_terminal(master, serial, window)
+        return slave
+
+    def hand_over_terminal(self, master: int, serial: int, window: tuple[int, int]) -> None:
         libc.ioctl(master, TIOCSWINSZ, ctypes.create_string_buffer(struct.pack("4H", *window, 0, 0)))
         wire.send(self.sock, wire.pack("terminal", serial), [master])
         os.close(master)
-        return slave
 
     def signal(self, serial: int, number: int) -> None:
         for pid, running in self.running.items():
@@ -125,6 +123,12 @@ class Commands:
 
     def sweep(self, serial: int) -> None:
         before = self.orphan_cpu
+        self.kill_processes_of(serial)
+        self.ended[serial][1] += self.orphan_cpu - before
+
+    def kill_processes_of(self, serial: int) -> None:
+        if os.getpid() != 1:
+            raise RuntimeError("only a PID 1 may take every process for its own")
         if serial == self.last:
             kill(-1, SIGKILL)
             self.collect(0)
@@ -134,19 +138,18 @@ class Commands:
                     kill(pid, SIGKILL)
                 time.sleep(0.001)
                 self.collect(os.WNOHANG)
-        self.ended[serial][1] += self.orphan_cpu - before
 
     def marked(self, serial: int) -> list[int]:
-        found = []
-        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"):
-            try:
-                owner = self.first_mark - resource.prlimit(pid, RLIMIT_LOCKS)[1]
-            except ProcessLookupError:
-                continue
-            # A mark that was never given out is a process trying to hide.
-            if owner == serial or owner > self.newest or self.running.get(pid) == serial:
-                found.append(pid)
-        return found
+        others = (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
+        return [pid for pid in others if self.is_marked(pid, serial)]
+
+    def is_marked(self, pid: int, serial: int) -> bool:
+        try:
+            owner = self.first_mark - resource.prlimit(pid, RLIMIT_LOCKS)[1]
+        except ProcessLookupError:
+            return False
+        # A mark that was never given out is a process trying to hide.
+        return owner == serial or owner > self.newest or self.running.get(pid) == serial
 
     def collect(self, options: int) -> None:
         while True:
@@ -175,6 +178,10 @@ class Commands:
                     pass  # it has just ended
             self.crowded = tasks >= self.most_tasks
 
+    def scratch_is_full(self) -> bool:
+        scratch = os.statvfs("/dev/shm")
+        return not (scratch.f_bavail and scratch.f_favail)
+
     def reap(self) -> None:
         self.count_tasks()
         self.collect(os.WNOHANG)
@@ -183,8 +190,7 @@ class Commands:
             self.sweep(self.last)
             self.ended = {self.last: self.ended[self.last]}  # the others were cut short, not ended
         for serial, outcome in self.ended.items():
-            scratch = os.statvfs("/dev/shm")
-            full = not (scratch.f_bavail and scratch.f_favail)
+            full = self.scratch_is_full()
             wire.send(self.sock, wire.pack("exited", serial, *outcome, full, self.crowded))
             self.crowded = False
         self.ended.clear()

@@ -57,7 +57,7 @@ _SOCKETS = """
     accept accept4 bind connect getpeername getsockname getsockopt listen recvfrom recvmmsg recvmsg sendmmsg
     sendmsg sendto setsockopt shutdown
 """
-_IPC = """
+IPC = """
     mq_getsetattr mq_notify mq_open mq_timedreceive mq_timedsend mq_unlink msgctl msgget msgrcv msgsnd semctl
     semget semop semtimedop shmat shmctl shmdt shmget
 """
@@ -108,7 +108,7 @@ RULES = [
     Rule(ALLOW, _PROCESSES + _SIGNALS, why="the PID namespace holds only the sandbox, with no capabilities"),
     Rule(ALLOW, _WAITING, why="events and timers; to set a clock takes a capability"),
     Rule(ALLOW, _SOCKETS, why="the network namespace decides which peers"),
-    Rule(ALLOW, _IPC, why="the IPC namespace is private"),
+    Rule(ALLOW, IPC, why="the IPC namespace is private"),
     Rule(ALLOW, _DEBUGGING, why="debuggers; init is not dumpable, and a tracer cannot skip this filter"),
     Rule(ALLOW, _CONFINING, why="a nested sandbox can only tighten this one"),
 ]

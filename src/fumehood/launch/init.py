@@ -52,7 +52,7 @@ def main(sock: _socket.socket, host: Host, private_network: bool) -> None:
     serve(reader, commands, host.loopback)
 
 
-def serve(reader: wire.Reader, commands: Commands, loopback: Loopback) -> None:
+def serve(reader: wire.Reader, commands: Commands, loopback: Loopback | None, keeper: int = -1) -> None:
     def hand_out(make: Callable[..., int], serial: int, *arguments: object) -> None:
         try:
             fd = make(*arguments)
@@ -66,6 +66,8 @@ def serve(reader: wire.Reader, commands: Commands, loopback: Loopback) -> None:
     poll = select.poll()
     poll.register(reader.sock, select.POLLIN)
     poll.register(children, select.POLLIN)
+    if keeper >= 0:
+        poll.register(keeper, select.POLLIN)
     while True:
         ready = poll.poll(100 if commands.most_tasks and commands.running else None)
         if not ready:
@@ -75,6 +77,8 @@ def serve(reader: wire.Reader, commands: Commands, loopback: Loopback) -> None:
                 os.read(children, 4096)
                 commands.reap()
                 continue
+            if fd == keeper:
+                return
             reader.fill()  # EOFError when the supervisor is gone, which ends the sandbox
             while (message := reader.pop()) is not None:
                 kind, *arguments = marshal.loads(message[0])
@@ -84,7 +88,7 @@ def serve(reader: wire.Reader, commands: Commands, loopback: Loopback) -> None:
                     commands.signal(*arguments)
                 elif kind == "stop":
                     commands.stop(*arguments)
-                elif kind == "socket":
+                elif kind == "socket" and loopback:
                     hand_out(lambda family: loopback.tcp_socket(family).detach(), *arguments)
                 else:
                     hand_out(open_file, *arguments)

@@ -41,6 +41,10 @@ def main() -> None:
             kind, argument = marshal.loads(payload)
             if kind == "cgroups":
                 cgroup_prefixes = argument
+            elif kind == "keep":
+                from fumehood.launch.landlocked import keeper
+
+                keeper.start(fds[0], host.title)
             else:
                 launch(argument, fds[0], host)
     except (EOFError, ConnectionError):

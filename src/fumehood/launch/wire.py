@@ -92,7 +92,10 @@ class Reader:
             self.fill()
         return message
 
-    def close(self) -> None:
+    def close_descriptors(self) -> None:
         close_all(self.fds)
         self.fds.clear()
+
+    def close(self) -> None:
+        self.close_descriptors()
         self.sock.close()

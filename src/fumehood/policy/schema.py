@@ -34,16 +34,14 @@ from fumehood.policy.units import parse_count, parse_duration, parse_number, par
 
 VERSION = 1
 
-Isolation = Literal["namespaces"]
+Isolation = Literal["namespaces", "landlock"]
 FilesystemMode = Literal["read-only", "workspace-write", "staged", "ephemeral"]
 Staging = Literal["overlay", "copy"]
 Keep = Literal["always", "failures", "never"]
 Entry = TypeVar("Entry", Rule, Budget, Decider)
 
 # Refused, never ignored: the values listed, or the whole key where none is.
-UNSUPPORTED: dict[str, tuple[str, ...]] = {
-    "isolation": ("landlock",),
-}
+UNSUPPORTED: dict[str, tuple[str, ...]] = {}
 
 
 class Filesystem(msgspec.Struct, frozen=True):

@@ -48,6 +48,7 @@ class Box:
         self.reactor = reactor
         self.request = request
         self.id = request.id
+        self.has_keeper = request.policy.isolation == "landlock"  # and no namespaces
         self.starter: Channel | None = caller  # until the launch has been answered
         self.journal = Journal(request, mirror)
         self.ordered: _socket.socket | None = None  # a clone that awaits its plan
@@ -75,6 +76,11 @@ class Box:
     def launch(self, inits: Inits) -> None:
         delegation.acquire(self.request.cgroup_root, [os.getpid(), inits.launcher.pid])
         self.inits = inits
+        if self.has_keeper:
+            from fumehood.supervisor import landlocked
+
+            self.ordered = landlocked.order(inits.launcher)
+            return
         self.ordered = inits.order(private_network=self.request.policy.network.mode != "unmanaged")
 
     def proceed(self, request: messages.Proceed) -> None:
@@ -84,6 +90,11 @@ class Box:
         self.staged = bool(plan.staging)
         self.timer = self.reactor.later(SETUP_SECONDS, lambda: self.fail(hung()))
         self.limits = resolve_limits(self.request.policy.limits, self.request.cgroup_root)
+        if self.has_keeper:
+            from fumehood.supervisor import landlocked
+
+            self.plan = plan = landlocked.placed(plan, self.id)
+            self.limits = landlocked.held(self.limits, self.request.policy.limits)
         self.masks = Masks(plan, self.reactor, self.on_mask_lost)
         layout = {
             "staging": (plan.staging, stage_path(self.request.state, self.id)),
@@ -99,7 +110,11 @@ class Box:
         base, layout["mounts"] = split(self.plan, int(self.limits["scratch"].value or 0))
         sock, has_base = (self.ordered, False) if self.ordered else self.inits.take(base)
         self.init = Channel(self.reactor, sock, messages.REPORTS, self.on_report, self.on_hangup, MAX_REPORT)
-        if not has_base:
+        if self.has_keeper:
+            from fumehood.supervisor import landlocked
+
+            layout |= landlocked.spec(self.plan)
+        elif not has_base:
             self.init.send_bytes(base.message())
         self.init.send_bytes(marshal.dumps(layout))
         # All the rest happens while init mounts.
@@ -107,12 +122,18 @@ class Box:
         self.inits.launcher.answer_for(self.enforcer.folders)
         rlimits = RLIMITS + [(kind, value, value) for kind, value in self.enforcer.rlimits]
         self.init.send_bytes(marshal.dumps(rlimits), self.enforcer.open_joins())
-        self.inits.get_ahead(base)
+        if not self.has_keeper:
+            self.inits.get_ahead(base)
         keys.preload(self.request.state)
         self.git = GitWatch(self.plan)
 
     def on_ready(self, ready: messages.Ready, fds: list[int]) -> None:
         assert self.enforcer and self.masks
+        if self.has_keeper:
+            from fumehood.supervisor import landlocked
+
+            scrub = self.journal.scrub
+            return self.on_open(landlocked.read_back(self.pid, ready, self.plan, self.enforcer, scrub))
         if self.plan.watch:
             from fumehood.supervisor.watch import Watcher
 
@@ -204,6 +225,8 @@ class Box:
         execution = self.executions[self.serial] = Execution(self, self.serial, request, caller)
         try:
             fds = [] if request.window else execution.open_pipes() + [os.dup(fd) for fd in stdin]
+            if request.window and self.has_keeper:
+                fds = list(os.openpty())
             command = request.argv, request.env, request.cwd, request.window, request.last
             self.tell_init("spawn", self.serial, *command, fds=fds)
         except OSError as error:
@@ -278,7 +301,7 @@ class Box:
     # Ending
 
     def end(self, reason: str) -> None:
-        """Killing PID 1 kills every process in the sandbox. The rest follows once the kernel is done."""
+        """Killing PID 1 kills every process in the sandbox. A keeper is asked to. The rest follows."""
         if self.reason:
             return
         self.reason = reason
@@ -288,7 +311,7 @@ class Box:
             self.clean_up()  # if there is an init, it finds its socket closed
             return
         try:  # noqa: SIM105
-            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            signal.pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)
         except ProcessLookupError:
             pass
 

@@ -10,8 +10,9 @@ import msgspec
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.kernel import cgroup, landlock, mount, namespaces, privileges, seccomp
 from fumehood.kernel.syscalls import AUDIT_ARCH
-from fumehood.launch import filters
+from fumehood.launch import filters, landlocked
 from fumehood.model import Limit
+from fumehood.supervisor.differences import differences
 from fumehood.supervisor.limits import Enforcer, resolve_limits
 
 OLDEST_KERNEL = (5, 19)  # Landlock ABI 2
@@ -22,7 +23,6 @@ COUNTS = tuple(
 )
 APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
 USERNS_CLONE = "kernel.unprivileged_userns_clone"
-NOT_BUILT = ("isolation.landlock",)
 UPGRADE = "use Linux 5.19 or later"
 # Feature: the Landlock ABI that brought it, what it does, and what holds without it.
 LANDLOCK_PARTS = {
@@ -98,9 +98,14 @@ def _read(path: str) -> str:
 
 def diagnose(step: str, errno: int, detail: str, facts: Facts | None = None) -> SetupError:
     """The cause of a failed launch step, and the narrowest remedy."""
-    cause, remedy = _cause(step, errno, facts or gather())
+    facts = facts or gather()
+    cause, remedy = _cause(step, errno, facts)
     failure = f"{step}: {detail or os.strerror(errno)}"
-    return SetupError(f"cannot start a sandbox: {f'{cause} ({failure})' if cause else failure}", remedy)
+    message = f"cannot start a sandbox: {f'{cause} ({failure})' if cause else failure}"
+    forbidden = step in NAMESPACE_STEPS and cause and errno in (*DENIED, errors.ENOSPC)
+    if forbidden and facts.landlock_abi >= landlocked.MINIMUM_ABI:
+        message += "; if the host cannot be changed, the weaker `--isolation landlock` needs no namespaces"
+    return SetupError(message, remedy)
 
 
 def _cause(step: str, errno: int, facts: Facts) -> tuple[str, str]:
@@ -108,6 +113,11 @@ def _cause(step: str, errno: int, facts: Facts) -> tuple[str, str]:
         return f"there is no system call table for {facts.machine}", "use an x86-64 or aarch64 host"
     if step == "landlock" and facts.landlock_abi < landlock.MINIMUM_ABI:
         return _no_landlock(facts)
+    if step == "landlock" and errno == errors.EOPNOTSUPP and facts.landlock_abi < landlocked.MINIMUM_ABI:
+        return (
+            f"with Landlock ABI {facts.landlock_abi} alone, any of your files could be truncated",
+            'use Linux 6.2 or later, or isolation = "namespaces"',
+        )
     if step == "clone" and errno in (errors.ENOSPC, errors.EUSERS):
         if off := next((name for name in COUNTS if facts.sysctls.get(name) == "0"), None):
             return f"{off} is 0", f"run `sudo sysctl {off}=16384`; inside another sandbox, start outside it"
@@ -126,7 +136,9 @@ def _cause(step: str, errno: int, facts: Facts) -> tuple[str, str]:
     if step == "seccomp" and errno in (errors.ENOSYS, errors.EINVAL):
         return "the kernel takes no seccomp filter", "use a kernel built with CONFIG_SECCOMP_FILTER"
     if step == "seccomp" and errno == errors.EBUSY:
-        return "another program already watches this one's system calls", "run without --watch"
+        return "another program already watches this one's system calls", (
+            "run without --watch and --isolation landlock, which both need to"
+        )
     if errno == errors.ENOSYS and facts.under_seccomp:
         return "a seccomp profile around Fumehood hides a system call", "allow that call in the profile"
     if errno in (errors.EAGAIN, errors.ENOMEM, errors.EMFILE, errors.ENFILE):
@@ -141,7 +153,9 @@ def _cause(step: str, errno: int, facts: Facts) -> tuple[str, str]:
         )
     if step == "mount_overlay":
         return "the kernel refuses an overlay on this workspace", 'set filesystem.staging = "copy"'
-    if step == "mount":
+    if step == "folder":
+        return "", "make room in the state folder, or set FUMEHOOD_HOME to another"
+    if step in ("mount", "grant"):
         return "", "check that the path still exists, is no symlink, and that you can reach it"
     return "", "run `fumehood capabilities`, and see the kernel's log (`dmesg`) for a refusal"
 
@@ -314,7 +328,18 @@ def capabilities(facts: Facts | None = None, outcomes: dict[str, int] | None = N
     }.items():
         rows.append(_row(feature, does, blocker))
     rows.append(_row("watch", "seccomp user notification; records are inferred", blocker or failure("watch")))
-    return rows + [_row(feature, "", SetupError("not in this version of Fumehood")) for feature in NOT_BUILT]
+    too_old = SetupError(*_cause("landlock", errors.EOPNOTSUPP, facts))
+    blocker = layers["architecture"] or layers["seccomp"] or failure("watch")
+    return rows + _landlock_level(abi, too_old if abi < landlocked.MINIMUM_ABI else blocker)
+
+
+def _landlock_level(abi: int, blocker: SetupError | None) -> list[dict[str, str]]:
+    """The level, and a row for each way in which it is weaker. All other rows speak of namespaces."""
+    level = _row("isolation.landlock", "Landlock and seccomp, with no namespaces; only if asked for", blocker)
+    if blocker:
+        return [level]
+    weaker = [_row(f"isolation.landlock.{name}", "", SetupError(t)) for name, t in differences(abi).items()]
+    return [level | {"status": "experimental"}, *weaker]
 
 
 def _row(feature: str, reason: str, problem: FumehoodError | None = None) -> dict[str, str]:

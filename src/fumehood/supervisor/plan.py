@@ -8,6 +8,7 @@ from fumehood.launch import HOSTNAME as HOSTNAME
 
 HOME = "/home/sandbox"
 EPHEMERAL_WORKSPACE = "/workspace"
+ANY_SANDBOX = "SANDBOX-ID"  # in the name of a private folder: one plan serves many sandboxes
 
 MountKind = Literal[
     "system",  # read-only bind of a host path that only the administrator can change; lies on the bare root
@@ -38,7 +39,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     workspace: str  # inside
     network: str
     watch: bool
-    uid: int  # inside; never 0
+    uid: int  # inside; with namespaces, never 0
     gid: int
     mounts: tuple[Mount, ...]  # applied in order: a mount comes after those that it lies on
     symlinks: tuple[tuple[str, str], ...]  # (path, what it points to), on the bare root, in a frame or HOME
@@ -50,3 +51,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     git_controls: tuple[bytes, ...] = ()  # staged paths that steer the host's git, for `apply` to ask about
     notes: tuple[str, ...] = ()  # what the user should know before the run
     hints: tuple[str, ...] = ()  # what may explain a command that failed
+    isolation: str = "namespaces"  # with "landlock" nothing is mounted: `mounts` are grants, at host paths
+    private: str = ""  # with "landlock", the host folder that holds what is scratch or generated
+
+    def path_for(self, sandbox_id: str, path: str) -> str:
+        if not (self.private and path.startswith(self.private)):
+            return path
+        return self.private.removesuffix(ANY_SANDBOX) + sandbox_id + path[len(self.private) :]

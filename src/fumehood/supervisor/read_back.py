@@ -32,37 +32,47 @@ def seccomp_program() -> str:
     return binascii.b2a_base64(filters.workload_filter(os.geteuid() == 0), newline=False).decode()
 
 
-def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer, sandbox_id: str = "") -> dict[str, Any]:
-    host_namespaces, host_filters = own_state()
-    state = kernel_state.read_process(pid)
+def with_reports(
+    state: dict[str, Any], pid: int, ready: Ready, plan: Plan, enforcer: Enforcer
+) -> dict[str, Any]:
+    """Adds what only init can see, and the limits, to what was read from outside."""
     state["seccomp"]["enforced"] = bool(ready.seccomp_refuses)
     host = os.uname()
-    state |= {
-        "seccomp_program": seccomp_program(),
+    return state | {
+        "isolation": plan.isolation,
         "kernel": host.release,
         "machine": host.machine,
         "network": plan.network,
         "namespaces": {
             name: {"id": getattr(ready, name), "private": getattr(ready, name) != ours}
-            for name, ours in host_namespaces.items()
+            for name, ours in own_state()[0].items()
         },
         "securebits_locked": ready.securebits == privileges.LOCKED_SECUREBITS,
         "init_traceable": bool(ready.dumpable),
-        "stray_descriptors": ready.descriptors - INIT_DESCRIPTORS,
         "landlock": {"abi": ready.landlock_abi, "enforced": bool(ready.landlock_refuses)},
         "limits": enforcer.verify(pid),
     }
-    planned = {mount.target: mount.kind for mount in plan.mounts}
-    found = list(kernel_state.mismatches(state, planned, host_filters + 1 + plan.watch))
-    if plan.staging:
-        found += kernel_state.stage_mismatches(pid, plan.workspace, plan.staging == "overlay", sandbox_id)
-    if state["uid"] != plan.uid:
-        found.append("the caller has changed its user since the supervisor started")
+
+
+def refuse_if(found: list[str]) -> None:
     if found:
         raise SetupError(
             "the kernel's state differs from the plan: " + "; ".join(found[:5]),
             remedy="try again if the host's files were changing; otherwise run `fumehood doctor`",
         )
+
+
+def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer, sandbox_id: str = "") -> dict[str, Any]:
+    state = with_reports(kernel_state.read_process(pid), pid, ready, plan, enforcer)
+    state["seccomp_program"] = seccomp_program()
+    state["stray_descriptors"] = ready.descriptors - INIT_DESCRIPTORS
+    planned = {mount.target: mount.kind for mount in plan.mounts}
+    found = list(kernel_state.mismatches(state, planned, own_state()[1] + 1 + plan.watch))
+    if plan.staging:
+        found += kernel_state.stage_mismatches(pid, plan.workspace, plan.staging == "overlay", sandbox_id)
+    if state["uid"] != plan.uid:
+        found.append("the caller has changed its user since the supervisor started")
+    refuse_if(found)
     planned.setdefault("/", "frame")
     for mount in state["mounts"]:
         base = mount["target"]

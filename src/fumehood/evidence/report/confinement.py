@@ -20,6 +20,8 @@ def attestation(log: Digest, envelope: Mapping[str, Any] | FumehoodError) -> Htm
     mounts = [mapping(mount) for mount in sequence(kernel.get("mounts"))]
     rows = [[code(mount.get(name)) for name in ("target", "type", "options")] for mount in mounts[:MAX_ROWS]]
     more = note(f"Left out: {len(mounts) - len(rows):,} more mounts.") if len(mounts) > len(rows) else ""
+    grants = [mapping(grant) for grant in sequence(kernel.get("grants"))]
+    granted = [[code(grant.get(name)) for name in ("target", "kind")] for grant in grants[:MAX_ROWS]]
     signed = json.dumps(envelope)  # ASCII, on one line
     save = join("Get it with ", code("fumehood attest"), ": it is too large for this page.")
     return section(
@@ -27,6 +29,7 @@ def attestation(log: Digest, envelope: Mapping[str, Any] | FumehoodError) -> Htm
         note("Read back from the kernel before the first command ran.") if kernel else "",
         facts([*(_layers(kernel) if kernel else ()), ("Limits", _limits(mapping(log.start.get("limits"))))]),
         folded(f"Mounts ({len(mounts):,})", table(("Path", "Type", "Options"), rows), more) if rows else "",
+        folded(f"Grants, as planned ({len(grants):,})", table(("Path", "Kind"), granted)) if granted else "",
         folded(
             "The signed envelope",
             note("Save it as a file, and check it: ", code("fumehood verify --key KEY.pem FILE")),
@@ -47,6 +50,7 @@ def _layers(kernel: dict[str, Any]) -> list[tuple[str, object]]:
     apart = join(holds(private, "private", "none"), " ", ", ".join(private), " ")
     return [
         ("Kernel", f"Linux {kernel.get('kernel')}, {kernel.get('machine')}"),
+        *([("Isolation", badge("landlock: weaker, experimental", "bad"))] if "grants" in kernel else []),
         ("Namespaces", join(apart, badge(f"the host's: {', '.join(shared)}", "bad") if shared else "")),
         ("Capabilities", holds(sets and not held, "none", ", ".join(held) or "unknown")),
         ("no_new_privs", holds(kernel.get("no_new_privs"), "set", "not set")),

@@ -24,6 +24,7 @@ KEPT = ("FUMEHOOD_CGROUP", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "LD_LI
 
 class Fumehood(Runtime):
     name = "fumehood"
+    isolation = "namespaces"
     supports = FEATURES  # what this host cannot enforce is refused
 
     def __init__(self, source: str | os.PathLike[str] | None = None) -> None:
@@ -49,8 +50,9 @@ class Fumehood(Runtime):
 
     def _start(self) -> subprocess.Popen[bytes]:
         state = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="probe-state-"))
+        program = f"{BOOT}from {__name__} import serve; serve({self.isolation!r})"
         child = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"{BOOT}from {__name__} import serve; serve()", self._source],
+            [sys.executable, "-P", "-c", program, self._source],
             env=os.environ | {"FUMEHOOD_HOME": state},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -64,6 +66,13 @@ class Fumehood(Runtime):
         self._child = None
         with contextlib.suppress(BrokenPipeError):
             self._stack.close()
+
+
+class FumehoodLandlock(Fumehood):
+    """It claims everything too, so that what this level refuses is shown in its own words."""
+
+    name = "fumehood-landlock"
+    isolation = "landlock"
 
 
 def policy_for(request: Request) -> dict[str, Any]:
@@ -110,10 +119,10 @@ def finish(process: "fumehood.Process", request: Request) -> tuple["fumehood.Res
         return process.cancel(), not request.cancel_after
 
 
-def observe(request: Request, capabilities: str) -> Observation:
-    began = time.monotonic()
+def observe(request: Request, capabilities: str, isolation: str) -> Observation:
+    began, policy = time.monotonic(), policy_for(request) | {"isolation": isolation}
     try:
-        with fumehood.Sandbox(fumehood.Policy.from_dict(policy_for(request)), request.workspace) as box:
+        with fumehood.Sandbox(fumehood.Policy.from_dict(policy), request.workspace) as box:
             result, overran = finish(box.start(request.argv, input=request.input, last=True), request)
     except FumehoodError as error:
         return Observation(refused=error.message, capabilities=capabilities)
@@ -137,7 +146,7 @@ def observe(request: Request, capabilities: str) -> Observation:
     )
 
 
-def serve() -> None:
+def serve(isolation: str) -> None:
     """The child: a Request on each line of its input, and an Observation on each line of its output."""
     kept = {name: os.environ[name] for name in (*KEPT, "FUMEHOOD_HOME") if name in os.environ}
     argv = [sys.executable, "-P", "-c", f"{BOOT}del sys.argv[1]; from fumehood.__main__ import main; main()"]
@@ -148,6 +157,6 @@ def serve() -> None:
         request = msgspec.json.decode(line, type=Request)
         os.environ.clear()
         os.environ.update(request.environ | kept)
-        seen = observe(request, declared.stdout.decode(errors="replace"))
+        seen = observe(request, declared.stdout.decode(errors="replace"), isolation)
         sys.stdout.buffer.write(msgspec.json.encode(seen) + b"\n")
         sys.stdout.buffer.flush()

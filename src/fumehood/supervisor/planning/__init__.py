@@ -30,6 +30,10 @@ def make_plan(
 ) -> Plan:
     """The plan for one sandbox. The state folder must exist by the time that the plan is applied."""
     policy.require_runnable()
+    if policy.isolation == "landlock":
+        from fumehood.supervisor.planning.landlocked import refuse_what_needs_namespaces
+
+        refuse_what_needs_namespaces(policy, workspace is not None)
     try:
         cwd = os.getcwd()
     except OSError:
@@ -47,6 +51,7 @@ def make_plan(
         tuple([(name, value) for name in CONSULTED if (value := environ.get(name))]),
         os.geteuid(),
         os.getegid(),
+        policy.isolation,
     )
     plan = Host().cached(_plan, request, strict=True)
     if plan.mode == "staged":  # after the cache, which does not watch the host's mounts
@@ -82,6 +87,7 @@ class _Request(NamedTuple):
     env: tuple[tuple[str, str], ...]
     uid: int
     gid: int
+    isolation: str
 
 
 def _plan(host: Host, request: _Request) -> Plan:
@@ -111,7 +117,9 @@ def _plan(host: Host, request: _Request) -> Plan:
         masks.add_entry("hide", *draft.split(entry))
     for entry in files.protect:
         masks.add_entry("protect", *draft.split(entry))
-    draft.add_default_masks(masks, request.sources, request.events, git_dirs, user)
+    draft.add_default_masks(masks, request.sources, request.events)
+    if request.isolation != "landlock":  # which cannot, and says so
+        draft.add_git_masks(masks, git_dirs, user)
     guard(host, layout, masks, request.trusted, draft.env.get("PATH", os.defpath))
     masks.apply()
 
@@ -121,7 +129,7 @@ def _plan(host: Host, request: _Request) -> Plan:
         env[b"GIT_DISCOVERY_ACROSS_FILESYSTEM"] = b"1"
     draft.add_home(files.home)
     mounts, symlinks, generated = layout.finish()
-    return Plan(
+    plan = Plan(
         mode=mode,
         workspace=draft.inside,
         network=network,
@@ -137,3 +145,8 @@ def _plan(host: Host, request: _Request) -> Plan:
         hints=tuple(draft.hints),
         notes=tuple(layout.notes),
     )
+    if request.isolation == "landlock":
+        from fumehood.supervisor.planning.landlocked import without_mounts
+
+        return without_mounts(host, plan, draft.state.real, request.uid, request.gid)
+    return plan

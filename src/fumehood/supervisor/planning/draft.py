@@ -128,14 +128,7 @@ class Draft:
             self.layout.offer(self.host.cached(toolchains.behind_venv, venv, home, self.untrusted).layout)
         return tools
 
-    def add_default_masks(
-        self,
-        masks: Masks,
-        sources: tuple[str, ...],
-        events: str | None,
-        git_dirs: list[str],
-        user: gitconfig.Settings,
-    ) -> None:
+    def add_default_masks(self, masks: Masks, sources: tuple[str, ...], events: str | None) -> None:
         host = self.host
         masks.add("hide", self.state, "Fumehood's state")
         for source in sources:
@@ -157,6 +150,9 @@ class Draft:
                     f"{found.real} is read-only, because Fumehood itself runs from it; "
                     f"install Fumehood elsewhere, or add --write {found.real}"
                 )
+
+    def add_git_masks(self, masks: Masks, git_dirs: list[str], user: gitconfig.Settings) -> None:
+        host = self.host
         if not self.tops:
             return
         lifted: list[str] = []  # a write entry that names a control file or folder lifts the default

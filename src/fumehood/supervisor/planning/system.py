@@ -7,6 +7,7 @@ from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.layout import Layout
 
 USER = "sandbox"
+ROOT_ONLY = "only root may read it"
 MAX_COPY = 16 * 1024  # up to here, a copy is cheaper than a mount
 MAX_ENTRIES = 100_000
 
@@ -70,7 +71,7 @@ def ordinary_unix(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: 
         # Looked at apart from the cache's witnesses: the kernel fixes these modes, and /proc's times drift.
         for entry in Host().entries("/proc", 1024):  # the kernel lists its own files before the processes
             if entry.is_file(follow_symlinks=False) and entry.stat().st_mode & 0o404 == 0o400:
-                layout.masks[entry.path] = Mount("hide", entry.path, "", False, "only root may read it")
+                layout.masks[entry.path] = Mount("hide", entry.path, "", False, ROOT_ONLY)
     return layout
 
 
@@ -98,7 +99,7 @@ def _add_public(host: Host, layout: Layout, path: str, why: str, root_caller: bo
                 continue
             is_dir = stat.S_ISDIR(status.st_mode)
             if not _is_public(status.st_mode):
-                layout.masks[entry.path] = Mount("hide", entry.path, "", is_dir, "only root may read it")
+                layout.masks[entry.path] = Mount("hide", entry.path, "", is_dir, ROOT_ONLY)
             elif is_dir:
                 folders.append(entry.path)
 

@@ -1,0 +1,81 @@
+"""Finds and kills a subreaper's children among the host's processes.
+
+Only children are ever signalled. A child's number cannot pass to another process until its parent has reaped
+it, and the parent has one thread. When a child dies its own children are adopted, and go in the next round.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+from fumehood.kernel.libc import prctl
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+PR_SET_CHILD_SUBREAPER = 36
+SIGKILL = 9
+WALL = 0x40000000
+NEWEST = 64  # how many of the latest PIDs are tried besides the listing
+
+
+class Children:
+    """Made before Landlock closes /proc."""
+
+    def __init__(self) -> None:
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
+        self.proc = os.open("/proc", os.O_RDONLY | os.O_DIRECTORY)
+        self.loadavg = os.open("/proc/loadavg", os.O_RDONLY)
+        if os.readlink("/proc/self") != str(os.getpid()):
+            raise OSError(22, "/proc belongs to another PID namespace")
+
+    def close(self) -> None:
+        os.close(self.proc)
+        os.close(self.loadavg)
+
+    def __iter__(self) -> Iterator[int]:
+        yield from filter(is_child, (int(name) for name in os.listdir(self.proc) if name.isdigit()))
+        # A process that forks and exits over and over is gone before a listing is read.
+        for _ in range(2):
+            last = int(os.pread(self.loadavg, 128, 0).split()[-1])
+            yield from filter(is_child, range(last, max(last - NEWEST, 1), -1))
+
+    def kill(self, reap: Callable[[], object], chosen: Callable[[int], bool] = lambda _: True) -> None:
+        """Returns when no chosen child is left, alive or dead. `reap` must not block."""
+        while has_children():
+            found = False
+            for pid in filter(chosen, self):
+                found = True
+                os.kill(pid, SIGKILL)
+            if not found:
+                return
+            time.sleep(0.0005)
+            reap()
+
+    def kill_all(self, reap: Callable[[], object]) -> None:
+        """Ends on the kernel's word that there is no child, and not on what /proc has shown."""
+        reap()
+        while has_children():
+            self.kill(reap)
+
+
+def is_child(pid: int, kind: int = os.P_PID) -> bool:
+    try:
+        os.waitid(kind, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT | WALL)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def has_children() -> bool:
+    return is_child(0, os.P_ALL)
+
+
+def reap_all() -> None:
+    try:
+        while os.waitpid(-1, os.WNOHANG | WALL)[0]:
+            pass
+    except ChildProcessError:
+        pass

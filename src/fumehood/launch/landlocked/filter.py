@@ -1,0 +1,61 @@
+"""The rules that stand in for namespaces. They come before those of launch/filters.py, and only tighten."""
+
+from __future__ import annotations
+
+import errno
+
+from fumehood.kernel.libc import MACHINE
+from fumehood.kernel.seccomp import ALLOW, ENOSYS, EPERM, EQUALS, ERRNO, HAS_ANY_BIT, NOTIFY, If, Rule, build
+from fumehood.launch import filters
+from fumehood.launch.filters import AF_UNIX, ANY
+
+CHANGES = "chmod fchmod fchmodat fchmodat2 chown fchown fchownat lchown futimesat utime utimensat utimes"
+SIGNALS = "kill rt_sigqueueinfo rt_tgsigqueueinfo tgkill tkill"
+_ATTRIBUTES = """
+    fgetxattr flistxattr fremovexattr fsetxattr getxattr getxattrat lgetxattr listxattr listxattrat llistxattr
+    lremovexattr lsetxattr removexattr removexattrat setxattr setxattrat
+"""
+_SCHEDULING = "sched_setaffinity sched_setattr sched_setparam sched_setscheduler"
+# Stream and sequenced packets, each with and without SOCK_NONBLOCK and SOCK_CLOEXEC.
+_CONNECTED = [kind | flags for kind in (1, 5) for flags in (0, 0o4000, 0o2000000, 0o2004000)]
+_IOCTLS = (
+    *(0x5401, 0x5402, 0x5403, 0x5404, 0x802C542A, 0x402C542B, 0x402C542C, 0x402C542D),  # TCGETS, TCSETS*
+    *(0x5409, 0x540A, 0x540B, 0x5411),  # drain, flow, flush, TIOCOUTQ
+    *(0x540E, 0x540F, 0x5410, 0x5413, 0x5414, 0x5422, 0x5429),  # controlling terminal, job control, window
+    *(0x541B, 0x5421, 0x5450, 0x5451, 0x5452),  # FIONREAD, FIONBIO, FIONCLEX, FIOCLEX, FIOASYNC
+    0x40049409,  # FICLONE, which needs its target open for writing
+)
+F_SETOWN, F_SETOWN_EX = 8, 15
+_SELF = "a process may tune itself; a number could be that of any of the user's processes"
+
+RULES = [
+    Rule(
+        ALLOW, "socketpair", If(0, EQUALS, AF_UNIX), If(1, EQUALS, *_CONNECTED), why="reaches only its twin"
+    ),
+    Rule(
+        ERRNO | errno.EACCES,
+        "socket socketpair bind connect",
+        why="the network is the host's, and one of a datagram pair can send to any socket's path",
+    ),
+    Rule(NOTIFY, CHANGES, why="Landlock does not govern modes, owners and times, so the keeper does"),
+    Rule(ERRNO | errno.EOPNOTSUPP, _ATTRIBUTES, why="nor extended attributes, which programs can do without"),
+    Rule(ALLOW, "ioctl", If(1, EQUALS, *_IOCTLS), why="terminals, pipes and copies"),
+    Rule(ERRNO | errno.ENOTTY, "ioctl", why="file systems let an owner change a file that is open to read"),
+    Rule(ENOSYS, filters.IPC, why="System V objects and message queues are the host's"),
+    Rule(ALLOW, "prlimit64 " + _SCHEDULING, If(0, EQUALS, 0), why=_SELF),
+    Rule(ALLOW, "setpriority", If(0, EQUALS, 0), If(1, EQUALS, 0), why=_SELF),
+    Rule(ALLOW, "ioprio_set", If(0, EQUALS, 1), If(1, EQUALS, 0), why=_SELF),
+    Rule(EPERM, "ioprio_set setpriority " + _SCHEDULING, why=_SELF),
+    *(Rule(EPERM, "prlimit64", If(2, HAS_ANY_BIT, ANY, high=high), why=_SELF) for high in (False, True)),
+]
+
+UNSCOPED_RULES = [
+    Rule(NOTIFY, SIGNALS, why="this Landlock does not keep signals inside, so the keeper does"),
+    Rule(ENOSYS, "pidfd_send_signal", why="the descriptor could be swapped after a check"),
+    Rule(EPERM, "fcntl", If(1, EQUALS, F_SETOWN, F_SETOWN_EX), why="aims SIGIO at any process"),
+]
+
+
+def program(root_caller: bool, scoped: bool, machine: str = MACHINE) -> bytes:
+    first = (filters.ROOT_RULES if root_caller else []) + ([] if scoped else UNSCOPED_RULES)
+    return build(first + RULES + filters.RULES, ENOSYS, machine)

@@ -1,0 +1,163 @@
+"""Init without namespaces: it confines itself, and tells its own processes from the host's by descent."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import fcntl
+import marshal
+import os
+import resource
+
+from fumehood.kernel import landlock, namespaces, privileges, seccomp
+from fumehood.kernel.libc import libc, prctl
+from fumehood.kernel.process import close_all_but
+from fumehood.launch import commands, wire
+from fumehood.launch.init import report_failure, serve
+from fumehood.launch.landlocked import SCOPED_ABI
+from fumehood.launch.landlocked.children import Children, reap_all
+from fumehood.launch.landlocked.filter import program
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+TIOCSCTTY = 0x540E
+
+
+def main(
+    reader: wire.Reader, spec: dict[str, Any], ruleset: landlock.Ruleset, keeper: int, up: _socket.socket
+) -> None:
+    sock = reader.sock
+    close_all_but(sock.fileno(), ruleset.fd, keeper, up.fileno(), *reader.fds, 0, 1, 2)
+    os.setsid()
+    # Unlike a PID 1, this process would die of a command's `kill -1`.
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    wire.send(sock, wire.pack("born", os.getpid()), [keeper])  # the sandbox has ended when its keeper has
+    step = "keeper"
+    try:
+        children = Children()
+        oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+        descriptors = os.open("/proc/self/fd", os.O_RDONLY)
+        null = os.open("/dev/null", os.O_RDWR)
+        for fd in range(3):
+            os.dup2(null, fd)
+        os.close(null)
+        os.umask(spec["umask"])
+        step = "limits"
+        rlimits, cgroups = reader.receive()
+        for fd in cgroups:
+            os.write(fd, b"0")
+        wire.close_all(cgroups)
+        for kind, soft, hard in marshal.loads(rlimits):
+            resource.setrlimit(kind, (soft, hard))
+        privileges.forbid_tracing()
+        step = "landlock"
+        ruleset.restrict_self()
+        step = "seccomp"
+        listener = seccomp.install(program(os.geteuid() == 0, ruleset.abi >= SCOPED_ABI), listener=True)
+        wire.send(up, b"", [listener])
+        os.close(listener)
+        up.close()
+        step = "read_back"
+        observed = observe(spec["private"], descriptors)
+    except Exception as error:
+        return report_failure(sock, step, error)
+    wire.send(sock, wire.pack("ready", ruleset.abi, *observed))
+    try:
+        serve(reader, Commands(sock, spec["env"], oom_score, children), None, keeper)
+    finally:
+        children.kill_all(reap_all)
+
+
+def observe(private: str, descriptors: int) -> list[int]:
+    """As `Confinement.observe`. The private folder is ours by its mode, but under no rule."""
+    count = len(os.listdir(descriptors)) - 2  # less this one, and the copy that lists it
+    os.close(descriptors)
+    return [
+        is_refused(lambda: os.listdir(private)),
+        libc.unshare(0) < 0
+        and is_refused(lambda: _socket.socket(_socket.AF_UNIX).close())
+        and is_refused(lambda: os.chmod(private, 0o700)),
+        prctl(privileges.PR_GET_SECUREBITS),
+        prctl(privileges.PR_GET_DUMPABLE),
+        count,
+        *namespaces.identities(),
+    ]
+
+
+def is_refused(act: Callable[[], object]) -> bool:
+    try:
+        act()
+    except PermissionError:
+        return True
+    return False
+
+
+class Commands(commands.Commands):
+    """Replaces every method that takes all of /proc, or all that can be signalled, for the sandbox's own."""
+
+    def __init__(
+        self, sock: _socket.socket, env: dict[bytes, bytes], oom_score: int, children: Children
+    ) -> None:
+        super().__init__(sock, env, oom_score, most_tasks=0)
+        self.children = children
+        self.terminal: list[int] = []  # master and slave, which the supervisor opens: /dev/pts is the host's
+
+    def kill_processes_of(self, serial: int) -> None:
+        def reap() -> None:
+            self.collect(os.WNOHANG)
+
+        if serial == self.last:
+            self.children.kill_all(reap)
+        else:
+            self.children.kill(reap, lambda pid: self.is_marked(pid, serial))
+
+    def scratch_is_full(self) -> bool:
+        return False
+
+    def spawn(self, fds: list[int], serial: int, *command: Any) -> None:  # type: ignore[override]
+        has_window = command[3]
+        self.terminal = fds if has_window else []
+        super().spawn(fds, serial, *command)
+
+    def open_terminal(self, serial: int, window: tuple[int, int]) -> int:
+        master, slave = self.terminal
+        self.hand_over_terminal(master, serial, window)
+        return slave
+
+    def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
+        """posix_spawn can only take a terminal by its name, which Landlock refuses."""
+        if not self.terminal:
+            return super().start(path, argv, env, actions)
+        failure, failed = os.pipe()
+        try:
+            if (pid := os.fork()) == 0:
+                become(path, argv, env, self.terminal[1], failed)
+        except OSError:
+            os.close(failure)
+            raise
+        finally:
+            os.close(failed)
+        code = os.read(failure, 1)
+        os.close(failure)
+        if code:
+            raise OSError(code[0], "exec")
+        return pid
+
+
+def become(path: bytes, argv: list[bytes], env: dict[bytes, bytes], terminal: int, failed: int) -> None:
+    try:
+        os.setsid()
+        fcntl.ioctl(terminal, TIOCSCTTY, 0)
+        for fd in range(3):
+            os.dup2(terminal, fd)
+        for number in commands.IGNORED_BY_PYTHON:
+            _signal.signal(number, _signal.SIG_DFL)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+        os.execve(path, argv, env)
+    except OSError as error:
+        os.write(failed, bytes([error.errno or 1]))
+    finally:
+        os._exit(127)

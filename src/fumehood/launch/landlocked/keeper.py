@@ -1,0 +1,129 @@
+"""The keeper: init's parent, outside the confinement. It stays until nothing is left of the sandbox."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import marshal
+import os
+import select
+import stat
+
+from fumehood.kernel import landlock, privileges
+from fumehood.kernel.mount import open_exactly
+from fumehood.kernel.process import Title, close_all_but, signals
+from fumehood.launch import wire
+from fumehood.launch.init import report_failure
+from fumehood.launch.landlocked import MINIMUM_ABI, init
+from fumehood.launch.landlocked.broker import Broker
+from fumehood.launch.landlocked.children import Children, reap_all
+from fumehood.launch.landlocked.folder import Folder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+ACCESS = {"write": landlock.WRITE, "scratch": landlock.WRITE, "device": landlock.DEVICE}
+
+
+def start(fd: int, title: Title) -> None:
+    """In the launcher."""
+    sock = _socket.socket(fileno=fd)
+    try:
+        pid = os.fork()
+    except OSError as error:
+        report_failure(sock, "fork", error)
+    else:
+        if pid == 0:
+            try:
+                Keeper(sock, title).main()
+            finally:
+                os._exit(0)
+    sock.close()
+
+
+class Keeper:
+    def __init__(self, sock: _socket.socket, title: Title) -> None:
+        self.sock, self.title = sock, title
+        self.step, self.path = "keeper", ""  # for the error message
+        self.folder: Folder | None = None
+
+    def main(self) -> None:
+        close_all_but(0, 1, 2, self.sock.fileno())
+        os.setsid()
+        # The launcher ignores it, and so the kernel would free a child's number the moment that it ends.
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        self.title.set(b"fumehood-keeper")
+        children = None
+        try:
+            self.told_to_end = signals(_signal.SIGTERM)
+            children = Children()
+            self.keep()
+        except EOFError:
+            pass  # the supervisor has given this sandbox up, or init has said why it failed
+        except Exception as error:
+            report_failure(self.sock, self.step, error, self.path)
+        finally:
+            if children:
+                children.kill_all(reap_all)
+            if self.folder:
+                self.folder.remove()
+
+    def keep(self) -> None:
+        reader = wire.Reader(self.sock)
+        spec: dict[str, Any] = marshal.loads(reader.receive()[0])
+        self.step = "privileges"
+        privileges.drop_held_capabilities()
+        privileges.set_no_new_privs()
+        self.step = "folder"
+        os.umask(0o077)
+        self.folder = Folder(spec["private"])
+        scratch = [path for kind, path, _ in spec["grants"] if kind == "scratch"]
+        self.folder.fill(scratch, spec["files"], spec["symlinks"])
+        ruleset = self.ruleset(spec["grants"])
+        self.step, self.path = "fork", ""
+        ours, theirs = _socket.socketpair()
+        keeper = os.pidfd_open(os.getpid())
+        if (pid := os.fork()) == 0:
+            try:
+                self.title.set(b"fumehood-init")
+                init.main(reader, spec, ruleset, keeper, theirs)
+            finally:
+                os._exit(0)
+        privileges.forbid_tracing()
+        theirs.close()
+        reader.close_descriptors()
+        self.step = "keeper"
+        writable = [path for kind, path, _ in spec["grants"] if kind in ("write", "scratch")]
+        self.watch(os.pidfd_open(pid), wire.Reader(ours), writable)
+
+    def ruleset(self, grants: list[tuple[str, str, bool]]) -> landlock.Ruleset:
+        self.step = "landlock"
+        ruleset = landlock.Ruleset(MINIMUM_ABI)
+        self.step = "grant"
+        for kind, self.path, is_dir in grants:
+            fd = open_exactly(self.path)  # another sandbox may be swapping these paths for links right now
+            if stat.S_ISDIR(os.fstat(fd).st_mode) != is_dir:
+                raise OSError(116, "it has changed since it was planned")
+            ruleset.allow(fd, ACCESS.get(kind, landlock.READ), is_dir)
+            if not self.path.startswith(("/proc/", "/sys/")):  # there, a rule lasts while the file is held
+                os.close(fd)
+        return ruleset
+
+    def watch(self, init_ended: int, from_init: wire.Reader, writable: list[str]) -> None:
+        """Returns when init ends, when the supervisor is gone, or when the supervisor says so."""
+        poll = select.poll()
+        poll.register(self.sock, select.POLLRDHUP)
+        for source in (init_ended, self.told_to_end, from_init.sock.fileno()):
+            poll.register(source, select.POLLIN)
+        broker = None
+        while True:
+            for fd, events in poll.poll():
+                if broker and fd == broker.listener and events & select.POLLIN:
+                    broker.answer_one()
+                elif not broker and fd == from_init.sock.fileno():
+                    broker = Broker(from_init.receive()[1][0], writable)
+                    poll.unregister(fd)
+                    poll.register(broker.listener, select.POLLIN)
+                else:
+                    return

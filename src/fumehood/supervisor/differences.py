@@ -1,0 +1,25 @@
+"""Where `isolation = "landlock"` is weaker than namespaces. docs/isolation.md has the same list."""
+
+from fumehood.launch.landlocked import SCOPED_ABI
+
+DIFFERENCES = {
+    "refused": "proxy and unmanaged networking, publish, hide, protect, watch, staging and limits.scratch",
+    "sockets": "stream socket pairs only: no loopback, and no Unix socket with a name",
+    "file_names": "names, sizes, times and link targets of the host's files can be looked up and watched",
+    "git_controls": "git's hooks and config are writable in a writable repository; a change is reported",
+    "own_files": "a grant that holds the state folder, or makes the policy or Fumehood writable, is refused",
+    "processes": "the host's process IDs, host name and user names show; /proc/PID and /proc/self are closed",
+    "user": "the caller's own uid and groups, even root's; only root can empty the bounding set",
+    "scratch": "HOME and TMPDIR are on disk, with no size limit; /tmp, /dev/shm and /workspace are closed",
+    "process_limit": "needs a cgroup: without one a stated limit is refused, and there is no default",
+    "calls": "no System V IPC, extended attributes or new terminals; a process can tune only itself",
+    "clean_up": "by two subreapers, not by the kernel: commands live on, confined, if both are killed",
+}
+UNSCOPED = {
+    "signals": f"before Landlock ABI {SCOPED_ABI} the keeper checks each one, which a reused PID could race",
+    "clean_up": "by a subreaper, not by the kernel: commands live on, confined, if the keeper is killed",
+}
+
+
+def differences(abi: int) -> dict[str, str]:
+    return DIFFERENCES if abi >= SCOPED_ABI else DIFFERENCES | UNSCOPED

@@ -1,0 +1,99 @@
+"""The supervisor's side of `isolation = "landlock"`: its launch, its limits and its read-back."""
+
+import _socket
+import binascii
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from fumehood.errors import UnsupportedError
+from fumehood.evidence import kernel_state
+from fumehood.launch.landlocked import SCOPED_ABI
+from fumehood.launch.landlocked.filter import program
+from fumehood.model import Limit
+from fumehood.supervisor import read_back as checks
+from fumehood.supervisor.launcher import Launcher
+from fumehood.supervisor.limits import NO_LIMIT, Enforcer, Stated
+from fumehood.supervisor.messages import Ready
+from fumehood.supervisor.plan import Plan
+
+# /dev/null three times, the socket to the supervisor, the keeper's pidfd, its OOM score, /proc and loadavg
+INIT_DESCRIPTORS = 8
+
+
+def order(launcher: Launcher) -> _socket.socket:
+    """The socket to a new keeper, which waits there for its plan."""
+    ours, theirs = _socket.socketpair()
+    try:
+        launcher.tell("keep", None, theirs.fileno())
+    finally:
+        theirs.close()
+    return ours
+
+
+def held(limits: dict[str, Limit], stated: Stated) -> dict[str, Limit]:
+    """Without the limits that rest on a namespace."""
+    limits = limits | {"scratch": NO_LIMIT}
+    if limits["processes"].mechanism == "rlimit":  # which would count every process that the user has
+        if stated.processes is not None:
+            raise UnsupportedError(
+                'isolation = "landlock" cannot limit processes without the pids controller',
+                "give Fumehood a cgroup, as `fumehood doctor` describes; or leave the limit out",
+            )
+        limits["processes"] = NO_LIMIT
+    return limits
+
+
+def placed(plan: Plan, sandbox_id: str) -> Plan:
+    """The plan, with the name of this sandbox's private folder filled in."""
+
+    def own(path: str) -> str:
+        return plan.path_for(sandbox_id, path)
+
+    return replace(
+        plan,
+        private=own(plan.private),
+        workspace=own(plan.workspace),
+        mounts=tuple(replace(mount, target=own(mount.target)) for mount in plan.mounts),
+        symlinks=tuple((own(path), to) for path, to in plan.symlinks),
+        files=tuple((own(path), content) for path, content in plan.files),
+        env={name: os.fsencode(own(os.fsdecode(value))) for name, value in plan.env.items()},
+    )
+
+
+def spec(plan: Plan) -> dict[str, Any]:
+    grants = [(mount.kind, mount.target, mount.is_dir) for mount in plan.mounts]
+    return {"private": plan.private, "grants": grants, "files": plan.files}
+
+
+@functools.cache
+def seccomp_program(abi: int) -> str:
+    return binascii.b2a_base64(program(os.geteuid() == 0, abi >= SCOPED_ABI), newline=False).decode()
+
+
+def read_back(
+    pid: int, ready: Ready, plan: Plan, enforcer: Enforcer, scrub: Callable[[str], str]
+) -> dict[str, Any]:
+    """The kernel cannot list a Landlock ruleset, so `grants` is the plan's word. The rest is read back."""
+    status = kernel_state.read_status(pid)
+    uids = set(map(int, status["Uid"].split()))
+    state = checks.with_reports(kernel_state.read_privileges(status), pid, ready, plan, enforcer)
+    state |= {
+        "pid": pid,
+        "uid": min(uids),
+        "host_uid": min(uids),
+        "mounts": [],
+        "grants": [{"kind": mount.kind, "target": scrub(mount.target)} for mount in plan.mounts],
+        "seccomp_program": seccomp_program(ready.landlock_abi),
+        "stray_descriptors": ready.descriptors - INIT_DESCRIPTORS,
+    }
+    # Only a privileged caller can empty the bounding set. Under no_new_privs it gives nothing.
+    held = {name: bits for name, bits in state["capabilities"].items() if name != "bounding"}
+    found = list(kernel_state.process_mismatches(state | {"capabilities": held}, checks.own_state()[1] + 1))
+    if uids != {plan.uid}:
+        found.append("the caller has changed its user since the supervisor started")
+    checks.refuse_if(found)
+    return state

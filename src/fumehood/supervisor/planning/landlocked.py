@@ -1,0 +1,119 @@
+"""The plan for `isolation = "landlock"`: the same grants at the host's own paths, with nothing mounted."""
+
+import os
+import stat
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from fumehood.errors import UnsupportedError
+from fumehood.policy.schema import Policy
+from fumehood.supervisor.plan import ANY_SANDBOX, EPHEMERAL_WORKSPACE, HOME, Mount, Plan
+from fumehood.supervisor.planning.host import Host, within, within_any
+from fumehood.supervisor.planning.system import MAX_ENTRIES, ROOT_ONLY
+
+OR_NAMESPACES = 'or use isolation = "namespaces"'
+WEAKER = (
+    'isolation = "landlock" is experimental, and weaker than namespaces: the names of the host\'s files and '
+    "processes show, and there is no loopback, /tmp or /proc/self. `fumehood capabilities` lists it all."
+)
+AS_ROOT = "The command runs as uid 0, with no capabilities: it owns root's files under the granted paths."
+GIT_IS_OPEN = (
+    "Git's hooks and config are writable at this level. A change to them is reported after the command."
+)
+# The rest of /proc stays closed: it shows the command lines of the host's processes.
+PROC = ("cpuinfo", "meminfo", "stat", "loadavg", "uptime", "version", "filesystems")
+GENERATED = ("/etc/gitconfig", "/etc/hosts", "/etc/resolv.conf")  # the other files are read from the host
+NEEDLESS = ("a host's named pipe",)  # no rule for a scratch folder reaches it here
+LIFTED_BY = {
+    "Fumehood's state": "set FUMEHOOD_HOME to a folder outside the grants",
+    "Fumehood's own code": "install Fumehood outside the writable paths",
+}
+
+
+def refuse_what_needs_namespaces(policy: Policy, has_workspace: bool) -> None:
+    files, network = policy.filesystem, policy.network
+    needs = {
+        "network.publish": network.publish,
+        f"the network mode {network.mode!r}": network.mode != "disabled",
+        "filesystem.hide": files.hide,
+        "filesystem.protect": files.protect,
+        "filesystem.watch": files.watch,
+        "the staged mode": files.mode == "staged" and has_workspace,
+        "limits.scratch": policy.limits.scratch,
+        "a preset's settings file": policy.generated,
+    }
+    if asked := [name for name, is_asked in needs.items() if is_asked]:
+        raise UnsupportedError(
+            f'isolation = "landlock" cannot enforce {", ".join(asked)}', f"leave that out, {OR_NAMESPACES}"
+        )
+
+
+def without_mounts(host: Host, plan: Plan, state: str, uid: int, gid: int) -> Plan:
+    """Takes a plan that has no masks for git. Refuses if it rests on any other mount."""
+    _refuse_masks(plan.mounts)
+    private = f"{state}/scratch/{ANY_SANDBOX}"
+    places = {HOME: f"{private}/home", "/tmp": f"{private}/tmp", EPHEMERAL_WORKSPACE: f"{private}/workspace"}
+    closed = [m.target for m in plan.mounts if m.why == ROOT_ONLY]
+    grants = [Mount("scratch", places["/tmp"], why="temporary files")]
+    links = [(places[HOME] + path[len(HOME) :], to) for path, to in plan.symlinks if within(path, HOME)]
+    for mount in plan.mounts:
+        if mount.kind == "scratch" and mount.target in (HOME, EPHEMERAL_WORKSPACE):
+            grants.append(replace(mount, target=places[mount.target]))
+        elif mount.kind in ("system", "device", "read", "write"):
+            grants += _around(host, replace(mount, target=mount.source), closed)
+            if mount.target == HOME:
+                places[HOME], links = mount.source, []
+    facts = [path for path, _ in plan.files if path not in GENERATED] + [f"/proc/{name}" for name in PROC]
+    # Debian's Pythons complain if they cannot read this.
+    pythons = [e.path for e in host.entries("/etc", MAX_ENTRIES) if e.name.startswith("python3")]
+    for path in facts + [f"{folder}/sitecustomize.py" for folder in pythons]:
+        found = (Host() if path.startswith("/proc/") else host).trace(path)
+        if stat.S_ISREG(found.mode) and found.mode & stat.S_IROTH:
+            grants.append(Mount("system", found.real, found.real, False, "system facts"))
+    gitconfig = f"{private}/gitconfig"
+    grants.append(Mount("read", gitconfig, "", False, "generated"))
+    env = {"HOME": places[HOME], "TMPDIR": places["/tmp"], "GIT_CONFIG_SYSTEM": gitconfig}
+    return replace(
+        plan,
+        isolation="landlock",
+        private=private,
+        workspace=places[EPHEMERAL_WORKSPACE] if plan.mode == "ephemeral" else plan.workspace,
+        uid=uid,
+        gid=gid,
+        mounts=tuple(sorted(grants, key=lambda mount: mount.target)),
+        symlinks=tuple(links),
+        files=((gitconfig, dict(plan.files)["/etc/gitconfig"]),),
+        env=plan.env | {name.encode(): os.fsencode(value) for name, value in env.items()},
+        notes=(WEAKER, *[AS_ROOT] * (uid == 0), *[GIT_IS_OPEN] * bool(plan.git_dirs), *plan.notes),
+    )
+
+
+def _refuse_masks(mounts: tuple[Mount, ...]) -> None:
+    """Landlock's rules only add up: nothing beneath a grant can be taken out of it."""
+    writable = [m.source for m in mounts if m.kind == "write"]
+    for mount in sorted(mounts, key=lambda mount: mount.kind == "pin"):  # the mask says more than its pin
+        if mount.why in (ROOT_ONLY, *NEEDLESS) or (mount.kind == "hide" and within(mount.target, "/proc")):
+            continue
+        if mount.kind in ("hide", "protect", "pin") or (
+            mount.kind == "read" and within_any(mount.source, writable)
+        ):
+            verb, grant = ("hide", "granted") if mount.kind == "hide" else ("protect", "writable")
+            remedy = LIFTED_BY.get(mount.why, f"move it out of the {grant} paths")
+            raise UnsupportedError(
+                f'isolation = "landlock" cannot {verb} {mount.target!r} ({mount.why}) inside a {grant} path',
+                f"{remedy}, {'use --mode read-only, ' * (verb == 'protect')}{OR_NAMESPACES}",
+            )
+
+
+def _around(host: Host, grant: Mount, closed: list[str]) -> Iterator[Mount]:
+    """The grant, or, if it holds a file that only root may read, all else that is in it."""
+    if grant.target in closed:
+        return
+    if not any(within(path, grant.target) for path in closed):
+        yield grant
+        return
+    for entry in host.entries(grant.target, MAX_ENTRIES):
+        if not entry.is_symlink():
+            part = replace(grant, target=entry.path, source=entry.path, is_dir=entry.is_dir())
+            yield from _around(host, part, closed)
