@@ -1,0 +1,1 @@
+"""Every parser under atheris. `targets.py` is the table; see docs/fuzzing.md."""
