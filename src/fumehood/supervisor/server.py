@@ -151,7 +151,7 @@ class Supervisor:
         if live:
             self.reactor.later(TICK_SECONDS, self.tick)
         elif (launches := self.launches) >= self.shrunk_at + WORTH_SHRINKING:
-            self.reactor.later(IDLE_SECONDS, lambda: launches == self.launches and self.shrink())
+            self.reactor.later(IDLE_SECONDS, lambda: self.shrink() if launches == self.launches else None)
 
     def shrink(self) -> None:
         """Ended sandboxes are cycles, which wait for a full collection; malloc then keeps what they held."""
