@@ -10,6 +10,9 @@ import subprocess
 import pytest
 
 import fumehood
+from fumehood.supervisor.plan import Mount
+from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.planning.landlocked import _around
 
 LANDLOCK = fumehood.Policy.from_dict({"isolation": "landlock"})
 # Prints how each expression in its arguments ends: "ok", or the error's name.
@@ -117,7 +120,7 @@ def test_signals_stay_inside(either, bystander):
         for target in {pid} -{pid}; do kill -s TERM -- $target || echo refused; done
         sleep 60 & kill $!; wait $!; echo $?
         timeout 0.05 sleep 60; echo $?
-        /usr/bin/python3 -c "$1" "signal.pidfd_send_signal(os.pidfd_open({pid}), 15)" "signal.raise_signal(28)"
+        /usr/bin/python3 -c "$1" "signal.pidfd_send_signal(os.pidfd_open({pid}), 15)" "os.kill(0, 28)"
     """
     words = either.run("--", "sh", "-c", script, "sh", TRY).stdout.split()
     assert words[:4] == ["refused", "refused", "143", "124"]
@@ -175,3 +178,13 @@ def test_a_cgroup_holds_the_memory_limit():
     hog = ["python3", "-c", "b'x' * (256 << 20)"]
     assert fumehood.run(hog, LANDLOCK).exit_code == 0
     assert fumehood.run(hog, limited).status == "out_of_memory"
+
+
+def test_a_system_folder_is_granted_around_what_only_root_may_read(tmp_path):
+    for name in ("open/file", "mixed/file", "mixed/key"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "link").symlink_to("mixed/key")
+    whole = Mount("system", str(tmp_path), str(tmp_path))
+    parts = {part.target for part in _around(Host(), whole, [f"{tmp_path}/mixed/key"])}
+    assert parts == {f"{tmp_path}/open", f"{tmp_path}/mixed/file"}

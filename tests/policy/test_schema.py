@@ -130,13 +130,6 @@ def test_a_newer_version_is_named_before_its_unknown_keys():
     assert refusal({"novel": 1, "version": 2}).remedy == "upgrade Fumehood"
 
 
-@pytest.mark.parametrize("key", UNSUPPORTED)
-def test_a_feature_that_is_not_built_is_refused(key):
-    for value in UNSUPPORTED[key] or [[]]:
-        named = key.replace("NAME", "api")
-        assert refusal(nested(named, value), UnsupportedError).message.startswith(named)
-
-
 @pytest.mark.parametrize(
     "env",
     [

@@ -117,7 +117,7 @@ class Commands(commands.Commands):
     def scratch_is_full(self) -> bool:
         return False
 
-    def spawn(self, fds: list[int], serial: int, *command: Any) -> None:  # type: ignore[override]
+    def spawn(self, fds: list[int], serial: int, *command: Any) -> None:
         has_window = command[3]
         self.terminal = fds if has_window else []
         super().spawn(fds, serial, *command)
