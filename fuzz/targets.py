@@ -35,8 +35,8 @@ class Target(NamedTuple):
         try:
             self.check(data)
         except self.refusals as refusal:
-            # An SqlError quotes the statement to its own sender, as the server would.
-            if isinstance(refusal, FumehoodError) and not isinstance(refusal, sql.SqlError):
+            # These two quote the input only to its own sender, in a field of the protocol.
+            if isinstance(refusal, FumehoodError) and not isinstance(refusal, sql.SqlError | Refusal):
                 assert refusal.remedy and (refusal.message + refusal.remedy).isprintable()
             return False
         return True
