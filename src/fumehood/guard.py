@@ -190,7 +190,7 @@ def _seal(log: SessionLog, authority: Authority, state: str) -> None:
     finally:
         log.seal(budgets=authority.spent() if log.path else [])
     if log.path:
-        prune_if_due(state)
+        prune_if_due(state, leaving=lambda: True)
 
 
 def _action(name: str, resource: str, attributes: Attributes, *also: str) -> Action:

@@ -254,7 +254,7 @@ def test_a_server_that_cheats_at_scram_is_refused(scripted, steps, cause):
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", "does not speak"),
         (asks(7), "did not follow"),
         ((b"N" + sized(bytes(1000))) * 400, "closed the connection"),
-        (b"E" + sized(b"C53300\0Mno \x1b" + WORD.encode() + b"\0\0"), r"login: no \.\.\.$"),
+        (b"E" + sized(b"C53300\0Mno \x1b" + WORD.encode() + b"\0\0"), r"(?m)login: no \.\.\.$"),
         (b"", "no answer in time"),
     ],
     ids=["http", "kerberos", "endless", "echo", "silent"],

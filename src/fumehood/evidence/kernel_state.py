@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+PF_EXITING = 4
 CAPABILITY_SETS = {
     "inheritable": "CapInh",
     "permitted": "CapPrm",
@@ -27,6 +28,21 @@ def read_text(path: str) -> str:
 def read_status(pid: int | str) -> dict[str, str]:
     lines = (line.partition(":\t") for line in read_text(f"/proc/{pid}/status").split("\n"))
     return {name: value for name, _, value in lines}
+
+
+def is_childless(pid: int) -> bool:
+    """For a process with one thread. False if the kernel does not say."""
+    try:
+        return not read_text(f"/proc/{pid}/task/{pid}/children")
+    except OSError:
+        return False
+
+
+def is_exiting(pid: int) -> bool:
+    try:
+        return bool(int(read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[6]) & PF_EXITING)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | ProcessLookupError)
 
 
 def read_mounts(pid: int) -> list[dict[str, str]]:

@@ -94,6 +94,13 @@ def request_cancel(state: str, sandbox_id: str, execution_id: str | None = None)
         raise SetupError(f"cannot cancel {target}: {cause(error)}", f"make room in {state}") from None
 
 
+def has_mail(state: str) -> bool:
+    try:
+        return bool(os.listdir(f"{state}/mail"))
+    except OSError:
+        return False
+
+
 def take_cancellations(state: str, ids: Container[str]) -> list[str]:
     """Removes and returns the requests for `ids`. The rest are for other supervisors."""
     try:

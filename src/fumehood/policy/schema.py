@@ -159,16 +159,17 @@ class Policy(msgspec.Struct, frozen=True):
         """Refuses what only the staged mode enforces. Not done at load, since a flag may yet set the mode."""
         if self.filesystem.mode == "staged":
             return
-        named = [(f"rule {shown(rule_name(rule, i))}", rule.action) for i, rule in enumerate(self.rules)]
-        named += [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
-        named += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
         remedy = 'add --mode staged, or mode = "staged" under [filesystem]; or '
-        for what, patterns in named:
-            if any(p != "*" and (covers(p, "file:write") or covers(p, "file:delete")) for p in patterns):
-                raise PolicyError(
-                    f"{what}: file: actions are decided at `apply`, so only in the staged mode",
-                    remedy + "use filesystem.protect, which guards live files",
-                )
+        patterns = {p for group in (self.rules, self.budgets, self.deciders) for e in group for p in e.action}
+        if on_files := {p for p in patterns - {"*"} if covers(p, "file:write") or covers(p, "file:delete")}:
+            named = [(f"rule {shown(rule_name(rule, i))}", rule.action) for i, rule in enumerate(self.rules)]
+            named += [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
+            named += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
+            what = next(what for what, action in named if on_files.intersection(action))
+            raise PolicyError(
+                f"{what}: file: actions are decided at `apply`, so only in the staged mode",
+                remedy + "use filesystem.protect, which guards live files",
+            )
         if self.filesystem.staging:
             raise PolicyError("filesystem.staging: only the staged mode uses it", remedy + "remove it")
 
@@ -180,8 +181,16 @@ class Policy(msgspec.Struct, frozen=True):
         nameless = Env(self.env.passed, dict.fromkeys(self.env.set, ""))
         network = replace(self.network, mode_is_stated=False)
         said = replace(self, env=nameless, network=network, sources=(), consulted=(), notes=())
-        stated = _stated(said, Policy())
-        return "sha256:" + hashlib.sha256(msgspec.json.encode(stated, order="sorted")).hexdigest()
+        key = msgspec.msgpack.encode(said)  # not the struct, in which 1 equals true
+        if (digest := _latest_digest.get(key)) is None:
+            stated = msgspec.json.encode(_stated(said, Policy()), order="sorted")
+            digest = "sha256:" + hashlib.sha256(stated).hexdigest()
+            _latest_digest.clear()
+            _latest_digest[key] = digest
+        return digest
+
+
+_latest_digest: dict[bytes, str] = {}  # launches tend to repeat a policy, and 1,000 rules take milliseconds
 
 
 def _stated(value: object, default: object) -> object:

@@ -13,6 +13,7 @@ import msgspec
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import keys
+from fumehood.evidence.kernel_state import is_childless, is_exiting
 from fumehood.evidence.state import stage_path
 from fumehood.launch import wire
 from fumehood.model import Denial, Limit
@@ -59,7 +60,7 @@ class Box:
         self.timer: Timer | None = None
         self.forget_watched: Callable[[], None] | None = None
         self.held: set[int] = set()  # watched descriptors that go when the sandbox does
-        self.serial = 0
+        self.serial = self.vacant_after = 0
         self.executions: dict[int, Execution] = {}
         self.questions: dict[int, Callable[[int, list[int]], None]] = {}  # to init, by serial
         self.egress = Egress(self)
@@ -67,7 +68,7 @@ class Box:
         self.git: GitWatch | None = None
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
-        self.staged = self.ended = False
+        self.staged = self.ended = self.complained = False
         self.unsealed: FumehoodError | None = None
         self.on_end: list[Callable[[], object]] = []
 
@@ -169,6 +170,8 @@ class Box:
 
     def fail(self, error: Exception) -> None:
         """Whatever went wrong, access closes."""
+        if self.starter and self.pidfd >= 0 and not self.complained and is_exiting(self.pid):
+            return self.end("init_died")  # whatever was read back of it then means nothing
         if not isinstance(error, FumehoodError):
             error = SetupError(f"the sandbox failed: {error}", remedy="run `fumehood doctor`")
         self.failure = self.failure or error
@@ -193,6 +196,7 @@ class Box:
                 case messages.Failed() if self.starter:
                     from fumehood.supervisor.host import diagnose
 
+                    self.complained = True
                     raise diagnose(report.step, report.errno, report.detail)
                 case messages.Terminal() if report.serial in self.executions:
                     execution = self.executions[report.serial]
@@ -276,6 +280,13 @@ class Box:
             self.journal.denied(denial, inferred)
         except FumehoodError as error:
             self.fail(error)
+
+    def check_masks(self) -> None:
+        """With no process but init, nothing could use a lost mask before `require_running` sees it."""
+        if self.masks and self.vacant_after != self.serial:
+            self.masks.check()
+            if not self.executions and is_childless(self.pid):
+                self.vacant_after = self.serial
 
     def on_mask_lost(self, path: str) -> None:
         if not self.reason:

@@ -54,7 +54,7 @@ class Egress:
 
     def outside(self) -> Outside:
         environ = {os.fsdecode(name): os.fsdecode(value) for name, value in self.box.request.environ.items()}
-        return Outside(environ, tuple(m.source for m in self.box.plan.mounts if m.kind in ("write", "stage")))
+        return Outside(environ, self.box.plan.untrusted())
 
     def then(self, work: Coroutine[Any, Any, Any], step: Callable[[Any], None]) -> None:
         """A step of the launch that waits for the gateway."""

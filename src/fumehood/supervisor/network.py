@@ -65,7 +65,11 @@ class Network:
 
     def flush(self) -> None:
         """Reads what is pending, so that a result has the denials of its command."""
-        for read in list(self.readers.values()):
+        pending = select.poll()
+        for sock in self.readers:
+            pending.register(sock, select.POLLIN)
+        ready = dict(pending.poll(0))
+        for read in [read for sock, read in self.readers.items() if sock.fileno() in ready]:
             for _ in range(FLUSH_BATCHES):
                 if not read():
                     break

@@ -58,3 +58,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         if not (self.private and path.startswith(self.private)):
             return path
         return self.private.removesuffix(ANY_SANDBOX) + sandbox_id + path[len(self.private) :]
+
+    def untrusted(self) -> tuple[str, ...]:
+        """Where a workload can leave files on the host: in this run, or for the workspace in an earlier one."""
+        places = tuple(mount.source for mount in self.mounts if mount.kind in ("write", "stage"))
+        return (*places, self.workspace) if self.mode == "read-only" else places

@@ -12,7 +12,7 @@ import time
 from typing import NoReturn
 
 from fumehood.errors import FumehoodError, SetupError
-from fumehood.evidence.state import take_cancellations
+from fumehood.evidence.state import has_mail, take_cancellations
 from fumehood.launch import wire
 from fumehood.supervisor import limits, messages
 from fumehood.supervisor.box import Box
@@ -33,7 +33,7 @@ class Supervisor:
         self.reactor = Reactor()
         self.inits = Inits(launcher, self.reactor)
         self.boxes: dict[str, Box] = {}
-        self.ticking = False
+        self.ticking = self.leaving = False
         self.launches = self.shrunk_at = 0
         self.pruned: dict[str, float] = {}  # when, by state folder
         Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.leave)
@@ -128,7 +128,7 @@ class Supervisor:
         def work() -> None:
             with contextlib.suppress(OSError, FumehoodError):
                 limits.sweep(request.cgroup_root)
-                prune_if_due(request.state)
+                prune_if_due(request.state, lambda: self.leaving)
                 if os.listdir(f"{request.state}/staged"):
                     from fumehood.workspace.stage import sweep
 
@@ -140,18 +140,20 @@ class Supervisor:
     def tick(self) -> None:
         live = [box for box in self.boxes.values() if not box.reason]
         for state in {box.request.state for box in live}:
-            boxes = {box.id: box for box in live if box.request.state == state}
-            commands = {e.request.id: e for box in boxes.values() for e in box.executions.values()}
-            for wanted in take_cancellations(state, boxes.keys() | commands.keys()):
-                boxes[wanted].end("cancelled") if wanted in boxes else commands[wanted].stop("cancelled")
+            if has_mail(state):
+                self.take_mail(state, {box.id: box for box in live if box.request.state == state})
         for box in live:
-            if box.masks:
-                box.masks.check()
+            box.check_masks()
         self.ticking = bool(live)
         if live:
             self.reactor.later(TICK_SECONDS, self.tick)
         elif (launches := self.launches) >= self.shrunk_at + WORTH_SHRINKING:
             self.reactor.later(IDLE_SECONDS, lambda: self.shrink() if launches == self.launches else None)
+
+    def take_mail(self, state: str, boxes: dict[str, Box]) -> None:
+        commands = {e.request.id: e for box in boxes.values() for e in box.executions.values()}
+        for wanted in take_cancellations(state, boxes.keys() | commands.keys()):
+            boxes[wanted].end("cancelled") if wanted in boxes else commands[wanted].stop("cancelled")
 
     def shrink(self) -> None:
         """Ended sandboxes are cycles, which wait for a full collection; malloc then keeps what they held."""
@@ -170,6 +172,7 @@ class Supervisor:
         try:
             self.reactor.run()
         finally:
+            self.leaving = True
             for fd, callbacks in list(self.reactor.watched.items()):
                 if self.leave in callbacks.values():
                     self.reactor.unwatch(fd)

@@ -19,7 +19,7 @@ from fumehood.protocols.mcp_stdio import Outline
 
 MAX_SESSIONS = 8
 MAX_CRASHES, CRASH_SECONDS = 3, 60  # after so many in this time, the server is left to rest
-START_SECONDS = 60
+START_SECONDS = 50
 PING = b'{"jsonrpc":"2.0","id":0,"method":"ping"}'
 SHARED, SPARE = b"shared", b"spare"
 

@@ -17,8 +17,7 @@ from fumehood.supervisor.planning.trusted import server_policy
 
 def environment_beside(agent: Plan) -> dict[str, str]:
     """The caller's, less what leads to where the agent can write: code from there would get the secret."""
-    writable = tuple(mount.source for mount in agent.mounts if mount.kind in ("write", "stage"))
-    return Outside(os.environ, writable).variables()
+    return Outside(os.environ, agent.untrusted()).variables()
 
 
 def plan_server(
