@@ -1,6 +1,7 @@
 """`hide` and `protect` hold against the command, and the sandbox ends if the host undoes them."""
 
 import os
+import time
 
 import pytest
 
@@ -166,3 +167,11 @@ def test_one_sandbox_ending_leaves_anothers_masks_alone(workspace, target):
     with Sandbox(files(hide=["a/b/f"]), workspace) as box:
         fumehood.run(["true"], files(hide=["a/b/f"]), workspace)
         assert box.run("cat a/b/f; echo alive").stdout == "alive\n"
+
+
+def test_a_moved_mask_ends_a_sandbox_whose_only_process_is_in_the_background(workspace, target, eventually):
+    with Sandbox(files(hide=["a/b/f"]), workspace) as box:
+        box.run("setsid sleep 60 &")
+        time.sleep(0.3)  # long enough to be taken for empty
+        target.rename(workspace / "moved")
+        assert eventually(lambda: box.events()[-1].get("reason") == "mask_lost")

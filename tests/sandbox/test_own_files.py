@@ -38,3 +38,19 @@ def test_replacing_a_read_only_part_of_the_workspace_ends_the_sandbox(workspace)
         with pytest.raises(fumehood.SetupError, match="replaced"):
             box.run("echo changed > fixed")
     assert (workspace / "fixed").read_text() == "new"
+
+
+def test_a_secrets_command_ignores_what_an_earlier_run_left_in_a_read_only_workspace(
+    workspace, outside, monkeypatch
+):
+    fumehood.run(f"mkdir bin; echo 'touch {outside}/ran' > bin/true; chmod +x bin/true", workspace=workspace)
+    monkeypatch.setenv("PATH", f"{workspace}/bin:{os.environ['PATH']}")
+    secret = {"command": ["/bin/sh", "-c", "env true; echo fake-secret"]}
+    service = {"protocol": "http", "url": "https://api.test", "secret": secret, "expose": "TOKEN"}
+    policy = fumehood.Policy.from_dict({"filesystem": {"mode": "read-only"}, "services": {"api": service}})
+    assert fumehood.run(["/bin/true"], policy, workspace).exit_code == 0
+    assert not (outside / "ran").exists()
+    assert (
+        fumehood.run(["/bin/true"], fumehood.Policy.from_dict({"services": {"api": service}})).exit_code == 0
+    )
+    assert (outside / "ran").exists()  # with no workspace, that folder is the caller's own business

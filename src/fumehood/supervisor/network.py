@@ -2,6 +2,7 @@
 
 import _socket
 import os
+import select
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any

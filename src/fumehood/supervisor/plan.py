@@ -60,6 +60,6 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return self.private.removesuffix(ANY_SANDBOX) + sandbox_id + path[len(self.private) :]
 
     def untrusted(self) -> tuple[str, ...]:
-        """Where a workload can leave files on the host: in this run, or for the workspace in an earlier one."""
+        """Where a workload can leave files on the host: now, or in the workspace in an earlier run."""
         places = tuple(mount.source for mount in self.mounts if mount.kind in ("write", "stage"))
         return (*places, self.workspace) if self.mode == "read-only" else places

@@ -148,18 +148,20 @@ class Supervisor:
         if live:
             self.reactor.later(TICK_SECONDS, self.tick)
         elif (launches := self.launches) >= self.shrunk_at + WORTH_SHRINKING:
-            self.reactor.later(IDLE_SECONDS, lambda: self.shrink() if launches == self.launches else None)
+            self.reactor.later(IDLE_SECONDS, lambda: self.shrink(launches))
 
     def take_mail(self, state: str, boxes: dict[str, Box]) -> None:
         commands = {e.request.id: e for box in boxes.values() for e in box.executions.values()}
         for wanted in take_cancellations(state, boxes.keys() | commands.keys()):
             boxes[wanted].end("cancelled") if wanted in boxes else commands[wanted].stop("cancelled")
 
-    def shrink(self) -> None:
+    def shrink(self, launches: int) -> None:
         """Ended sandboxes are cycles, which wait for a full collection; malloc then keeps what they held."""
         from fumehood.kernel.libc import libc
 
-        self.shrunk_at = self.launches
+        if launches != self.launches:
+            return  # it was not idle after all
+        self.shrunk_at = launches
         gc.collect()
         if trim := getattr(libc, "malloc_trim", None):  # glibc's
             trim(0)
