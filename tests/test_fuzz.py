@@ -15,7 +15,6 @@ from fuzz.mutations import reshaped
 from fuzz.targets import TARGETS, Target
 
 del sys.path[0]
-pytestmark = pytest.mark.once
 
 
 @pytest.mark.parametrize("name", TARGETS)

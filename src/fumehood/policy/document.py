@@ -48,7 +48,8 @@ class Document:
         names = [step for step in key if isinstance(step, str)]
         if not names or len(names[-1]) > 100:
             return self._place()
-        pattern = re.compile(rf"""(?<![\w-]){re.escape(names[-1])}["']?\s*[=:.\]]""")
+        # The gap is bounded, because an empty or blank name matches at every space of a long run.
+        pattern = re.compile(rf"""(?<![\w-]){re.escape(names[-1])}["']?\s{{0,80}}+[=:.\]]""")
         lines = [
             number
             for number, line in enumerate(self.text.split("\n"), 1)
