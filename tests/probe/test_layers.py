@@ -24,6 +24,7 @@ class Layer(NamedTuple):
 
 
 CONFINE, ROOTFS, BOX = "launch/confine.py", "launch/rootfs.py", "supervisor/box.py"
+STARTUP = "supervisor/startup.py"
 NO_READ_BACK = [
     ("supervisor/read_back.py", "    if found:", "    if False:"),
     ("supervisor/limits.py", "    if found != wanted:", "    if False:"),
@@ -68,7 +69,11 @@ LAYERS = {
     "network namespace": Layer(
         ["network-disabled-denies-egress", "network-disabled-denies-udp"],
         [
-            (BOX, 'private_network=request.policy.network.mode != "unmanaged"', "private_network=False"),
+            (
+                STARTUP,
+                'private_network=self.box.request.policy.network.mode != "unmanaged"',
+                "private_network=False",
+            ),
             ("supervisor/egress.py", 'if self.policy.network.mode != "unmanaged":', "if False:"),
         ],
         "the net namespace is the host's",
@@ -79,7 +84,11 @@ LAYERS = {
         ["orphans-do-not-outlive-the-run"],
         [
             ("launch/commands.py", "finished = self.last in self.ended", "finished = False"),
-            (BOX, "signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)", "self.reactor.later(0, self.seal)"),
+            (
+                BOX,
+                "signal.pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)",
+                "self.reactor.later(0, self.seal)",
+            ),
         ],
     ),
     "limits": Layer(

@@ -5,8 +5,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from fumehood.supervisor import host
-from fumehood.supervisor.host import APPARMOR, USERNS_CLONE, Facts, capabilities, diagnose
+from fumehood.supervisor import diagnosis, host
+from fumehood.supervisor.diagnosis import APPARMOR, USERNS_CLONE, Facts, diagnose
+from fumehood.supervisor.host import capabilities
 
 HEALTHY = Facts(kernel="6.8.0-31-generic", machine="x86_64", interpreter="/opt/py/python3", landlock_abi=9)
 ALL_WORK = dict.fromkeys(["clone", "map_ids", "namespaces", "mount", "mount_proc", "seccomp", "watch"], 0)
@@ -69,7 +70,7 @@ def test_every_layer_works_on_this_host_and_trying_them_changes_no_mount():
     before = Path("/proc/self/mountinfo").read_text()
     assert host.try_layers() == ALL_WORK
     assert Path("/proc/self/mountinfo").read_text() == before
-    assert host.gather().landlock_abi >= 2
+    assert diagnosis.gather().landlock_abi >= 2
 
 
 def test_a_step_that_really_fails_stops_its_chain_and_no_other(monkeypatch):

@@ -1,10 +1,8 @@
-"""One sandbox, as the supervisor holds it: from the launch, through its commands, to the sealed log."""
+"""One sandbox, as the supervisor holds it: its commands, its end, and its sealed log."""
 
-import _socket
 import errno
 import marshal
 import os
-import resource
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -12,47 +10,33 @@ from typing import Any
 import msgspec
 
 from fumehood.errors import FumehoodError, SetupError
-from fumehood.evidence import keys
 from fumehood.evidence.kernel_state import is_childless, is_exiting
-from fumehood.evidence.state import stage_path
 from fumehood.launch import wire
 from fumehood.model import Denial, Limit
-from fumehood.supervisor import delegation, messages
-from fumehood.supervisor.channel import Channel, encode
+from fumehood.supervisor import messages
+from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.execution import Execution, read
 from fumehood.supervisor.git_watch import GitWatch
 from fumehood.supervisor.journal import Journal
-from fumehood.supervisor.limits import Enforcer, resolve_limits
+from fumehood.supervisor.limits import Enforcer
 from fumehood.supervisor.masks import Masks
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.reactor import Reactor, Timer
-from fumehood.supervisor.read_back import read_back
-from fumehood.supervisor.spare import Inits, split
-
-SETUP_SECONDS = 60  # a hung network file system can hold a mount up for good
-MAX_REPORT = 16 * 1024
-# As they were when the supervisor started. A core limit of 1 also keeps the host's dump handler from running.
-RLIMITS = [
-    (resource.RLIMIT_NOFILE, *resource.getrlimit(resource.RLIMIT_NOFILE)),
-    (resource.RLIMIT_CORE, *[int(resource.getrlimit(resource.RLIMIT_CORE)[1] != 0)] * 2),
-]
+from fumehood.supervisor.startup import Startup
 
 
 class Box:
     plan: Plan
     limits: dict[str, Limit]
 
-    def __init__(
-        self, reactor: Reactor, request: messages.Start, caller: Channel, mirror: int | None
-    ) -> None:
+    def __init__(self, reactor: Reactor, request: messages.Start, mirror: int | None) -> None:
         self.reactor = reactor
         self.request = request
         self.id = request.id
         self.has_keeper = request.policy.isolation == "landlock"  # and no namespaces
-        self.starter: Channel | None = caller  # until the launch has been answered
+        self.startup: Startup | None = None  # until the launch has been answered
         self.journal = Journal(request, mirror)
-        self.ordered: _socket.socket | None = None  # a clone that awaits its plan
         self.init: Channel | None = None
         self.pid = self.pidfd = -1
         self.enforcer: Enforcer | None = None
@@ -68,98 +52,9 @@ class Box:
         self.git: GitWatch | None = None
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
-        self.staged = self.ended = self.complained = False
+        self.staged = self.ended = False
         self.unsealed: FumehoodError | None = None
         self.on_end: list[Callable[[], object]] = []
-
-    # Starting
-
-    def launch(self, inits: Inits) -> None:
-        delegation.acquire(self.request.cgroup_root, [os.getpid(), inits.launcher.pid])
-        self.inits = inits
-        if self.has_keeper:
-            from fumehood.supervisor import landlocked
-
-            self.ordered = landlocked.order(inits.launcher)
-            return
-        self.ordered = inits.order(private_network=self.request.policy.network.mode != "unmanaged")
-
-    def proceed(self, request: messages.Proceed) -> None:
-        if request.plan is None:
-            raise request.refusal.error() if request.refusal else SetupError("there is no plan")
-        self.plan = plan = request.plan
-        self.staged = bool(plan.staging)
-        self.timer = self.reactor.later(SETUP_SECONDS, lambda: self.fail(hung()))
-        self.limits = resolve_limits(self.request.policy.limits, self.request.cgroup_root)
-        if self.has_keeper:
-            from fumehood.supervisor import landlocked
-
-            self.plan = plan = landlocked.placed(plan, self.id)
-            self.limits = landlocked.held(self.limits, self.request.policy.limits)
-        self.masks = Masks(plan, self.reactor, self.on_mask_lost)
-        layout = {
-            "staging": (plan.staging, stage_path(self.request.state, self.id)),
-            "files": (),
-            "symlinks": plan.symlinks,
-            "env": plan.env,
-            "umask": request.umask,
-            "watch": plan.watch,
-        }
-        self.egress.prepare(layout, self.build)
-
-    def build(self, layout: dict[str, Any]) -> None:
-        base, layout["mounts"] = split(self.plan, int(self.limits["scratch"].value or 0))
-        sock, has_base = (self.ordered, False) if self.ordered else self.inits.take(base)
-        self.init = Channel(self.reactor, sock, messages.REPORTS, self.on_report, self.on_hangup, MAX_REPORT)
-        if self.has_keeper:
-            from fumehood.supervisor import landlocked
-
-            layout |= landlocked.spec(self.plan)
-        elif not has_base:
-            self.init.send_bytes(base.message())
-        self.init.send_bytes(marshal.dumps(layout))
-        # All the rest happens while init mounts.
-        self.enforcer = Enforcer(self.id, self.limits, self.request.cgroup_root)
-        self.inits.launcher.answer_for(self.enforcer.folders)
-        rlimits = RLIMITS + [(kind, value, value) for kind, value in self.enforcer.rlimits]
-        self.init.send_bytes(marshal.dumps(rlimits), self.enforcer.open_joins())
-        if not self.has_keeper:
-            self.inits.get_ahead(base)
-        keys.preload(self.request.state)
-        self.git = GitWatch(self.plan)
-
-    def on_ready(self, ready: messages.Ready, fds: list[int]) -> None:
-        assert self.enforcer and self.masks
-        if self.has_keeper:
-            from fumehood.supervisor import landlocked
-
-            scrub = self.journal.scrub
-            return self.on_open(landlocked.read_back(self.pid, ready, self.plan, self.enforcer, scrub))
-        if self.plan.watch:
-            from fumehood.supervisor.watch import Watcher
-
-            watcher = Watcher(
-                fds[0],
-                self.plan,
-                self.pid,
-                lambda denial: self.deny(denial, inferred=True),
-                state=self.request.state,
-            )
-            self.forget_watched = watcher.forget
-            self.hold(fds.pop(0), watcher.on_readable)
-        self.masks.watch(self.pid)
-        state = read_back(self.pid, ready, self.plan, self.enforcer, self.id)
-        self.egress.open(fds, lambda: self.on_open(state))
-
-    def on_open(self, state: dict[str, Any]) -> None:
-        assert self.starter and self.timer
-        state["egress"] = self.egress.network.state() if self.egress.network else None
-        self.journal.started(self.plan, self.limits, state)
-        self.timer.cancel()
-        if lifetime := self.limits["lifetime"].value:
-            self.timer = self.reactor.later(lifetime, lambda: self.end("lifetime"))
-        starter, self.starter = self.starter, None
-        starter.send(messages.Started(msgspec.Raw(encode(state))))
 
     def attempt(self, step: Callable[[], None]) -> None:
         try:
@@ -170,14 +65,12 @@ class Box:
 
     def fail(self, error: Exception) -> None:
         """Whatever went wrong, access closes."""
-        if self.starter and self.pidfd >= 0 and not self.complained and is_exiting(self.pid):
+        if self.startup and self.pidfd >= 0 and not self.startup.complained and is_exiting(self.pid):
             return self.end("init_died")  # whatever was read back of it then means nothing
         if not isinstance(error, FumehoodError):
             error = SetupError(f"the sandbox failed: {error}", remedy="run `fumehood doctor`")
         self.failure = self.failure or error
-        self.end("setup_failed" if self.starter else "error")
-
-    # Running
+        self.end("setup_failed" if self.startup else "error")
 
     def tell_init(self, *request: object, fds: list[int] | None = None) -> None:
         assert self.init
@@ -191,13 +84,10 @@ class Box:
                 case messages.Born() if self.pidfd < 0:
                     self.pid, self.pidfd = report.pid, fds.pop()
                     self.reactor.watch(self.pidfd, self.on_death)
-                case messages.Ready() if self.starter:
-                    self.on_ready(report, fds)
-                case messages.Failed() if self.starter:
-                    from fumehood.supervisor.host import diagnose
-
-                    self.complained = True
-                    raise diagnose(report.step, report.errno, report.detail)
+                case messages.Ready() if self.startup:
+                    self.startup.on_ready(report, fds)
+                case messages.Failed() if self.startup:
+                    self.startup.on_failed(report)
                 case messages.Terminal() if report.serial in self.executions:
                     execution = self.executions[report.serial]
                     execution.caller.send(messages.Done(), [os.dup(fds[0])])
@@ -214,7 +104,7 @@ class Box:
     def require_running(self) -> None:
         if self.masks:
             self.masks.check()
-        if self.reason or self.starter:
+        if self.reason or self.startup:
             why = self.failure or self.reason.replace("_", " ")
             raise SetupError(f"sandbox {self.id} has ended: {why}", remedy="start a new sandbox")
 
@@ -344,7 +234,7 @@ class Box:
             except Exception as error:  # the rest must go all the same
                 self.executions.pop(execution.serial, None)
                 execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))
-        for part in (self.init or self.ordered, self.masks):
+        for part in (self.init or (self.startup and self.startup.ordered), self.masks):
             if part:
                 part.close()
         if self.timer:
@@ -360,7 +250,7 @@ class Box:
         elif self.staged:
             from fumehood.supervisor.staging import conclude
 
-            ran = not self.starter
+            ran = not self.startup
             conclude(self.reactor, self.request.state, self.id, ran, lambda count: self.seal(staged=count))
         else:
             self.seal()
@@ -373,21 +263,14 @@ class Box:
         warnings = self.git.warnings(final=True) if self.git else []
         try:
             self.journal.seal(
-                self.reason, error if self.starter else None, warnings, budgets=self.egress.spent(), **facts
+                self.reason, error if self.startup else None, warnings, budgets=self.egress.spent(), **facts
             )
         except FumehoodError as unsealed:
             self.unsealed = unsealed
         self.ended = True
-        if self.starter:
-            self.starter.send(messages.Failure.of(error))
+        if self.startup:
+            self.startup.caller.send(messages.Failure.of(error))
         while self.questions:
             self.questions.popitem()[1](errno.ESRCH, [])
         for callback in self.on_end:
             callback()
-
-
-def hung() -> SetupError:
-    return SetupError(
-        f"the sandbox was not ready after {SETUP_SECONDS} seconds",
-        remedy="check that the workspace and the granted paths answer, if they are on a network file system",
-    )

@@ -3,6 +3,7 @@
 import _socket
 import binascii
 import functools
+import marshal
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,23 +16,33 @@ from fumehood.launch.landlocked import SCOPED_ABI
 from fumehood.launch.landlocked.filter import program
 from fumehood.model import Limit
 from fumehood.supervisor import read_back as checks
-from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.limits import NO_LIMIT, Enforcer, Stated
 from fumehood.supervisor.messages import Ready
 from fumehood.supervisor.plan import Plan
+from fumehood.supervisor.startup import Startup
 
 # /dev/null three times, the socket to the supervisor, the keeper's pidfd, its OOM score, /proc and loadavg
 INIT_DESCRIPTORS = 8
 
 
-def order(launcher: Launcher) -> _socket.socket:
-    """The socket to a new keeper, which waits there for its plan."""
-    ours, theirs = _socket.socketpair()
-    try:
-        launcher.tell("keep", None, theirs.fileno())
-    finally:
-        theirs.close()
-    return ours
+class KeeperStartup(Startup):
+    def order(self) -> _socket.socket:
+        return self.inits.launcher.order("keep", None)
+
+    def settle(self) -> None:
+        super().settle()
+        box = self.box
+        box.plan, box.limits = placed(box.plan, box.id), held(box.limits, box.request.policy.limits)
+
+    def build(self, layout: dict[str, Any]) -> None:
+        assert self.ordered
+        self.instruct(self.ordered, marshal.dumps(layout | spec(self.box.plan)))
+        self.get_ready()
+
+    def on_ready(self, ready: Ready, fds: list[int]) -> None:
+        box = self.box
+        assert box.enforcer
+        self.answer(read_back(box.pid, ready, box.plan, box.enforcer, box.journal.scrub))
 
 
 def held(limits: dict[str, Limit], stated: Stated) -> dict[str, Limit]:

@@ -30,9 +30,12 @@ class Launcher:
 
     def clone(self, private_network: bool) -> _socket.socket:
         """The socket to a new init, which waits there for its plan."""
+        return self.order("launch", private_network)
+
+    def order(self, kind: str, argument: object) -> _socket.socket:
         ours, theirs = _socket.socketpair()
         try:
-            self.tell("launch", private_network, theirs.fileno())
+            self.tell(kind, argument, theirs.fileno())
         finally:
             theirs.close()
         return ours

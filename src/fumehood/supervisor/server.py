@@ -21,6 +21,7 @@ from fumehood.supervisor.files import open_file
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.reactor import Reactor
 from fumehood.supervisor.spare import Inits
+from fumehood.supervisor.startup import Startup
 
 TICK_SECONDS = 0.1  # how often masks and `fumehood cancel` are looked at
 PRUNE_SECONDS = 60
@@ -82,9 +83,15 @@ class Supervisor:
         return self.boxes[sandbox]
 
     def start(self, request: messages.Start, caller: Channel, fds: list[int]) -> None:
-        box = self.boxes[request.id] = Box(self.reactor, request, caller, fds.pop() if fds else None)
-        box.on_end.append(lambda: box.starter and self.boxes.pop(box.id, None))
-        box.attempt(lambda: box.launch(self.inits))
+        kind = Startup
+        if request.policy.isolation == "landlock":
+            from fumehood.supervisor.landlocked import KeeperStartup
+
+            kind = KeeperStartup
+        box = self.boxes[request.id] = Box(self.reactor, request, fds.pop() if fds else None)
+        box.startup = kind(box, caller, self.inits)
+        box.on_end.append(lambda: box.startup and self.boxes.pop(box.id, None))
+        box.attempt(box.startup.begin)
         self.launches += 1
         if not self.ticking:
             self.ticking = True
@@ -96,7 +103,8 @@ class Supervisor:
             from fumehood.supervisor.local_servers import ServerBox
 
             box.egress.servers[name] = ServerBox(self.find(sandbox), argv)
-        box.proceed(request)
+        assert box.startup
+        box.startup.proceed(request)
 
     def update_rules(self, box: Box, request: messages.UpdateRules, caller: Channel) -> None:
         def answer(error: BaseException | None) -> None:
