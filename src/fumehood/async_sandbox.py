@@ -10,9 +10,10 @@ from fumehood.authority.pending import Request
 from fumehood.authority.responder import OnAsk, Verdict, awaited
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.model import Event, Result
+from fumehood.parameters import Command, Duration, Path
 from fumehood.policy import Policy
 from fumehood.process import Process, Stream, seconds
-from fumehood.sandbox import Command, Duration, Path, Sandbox
+from fumehood.sandbox import Sandbox
 
 
 class AsyncProcess:
@@ -170,8 +171,8 @@ class AsyncSandbox:
             starting.add_done_callback(kill)
             raise
 
-    async def read_file(self, path: Path) -> bytes:
-        return await asyncio.to_thread(self._box.read_file, path)
+    async def read_file(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
+        return await asyncio.to_thread(self._box.read_file, path, offset=offset, size=size)
 
     async def write_file(self, path: Path, content: str | bytes) -> None:
         await asyncio.to_thread(self._box.write_file, path, content)

@@ -19,9 +19,9 @@ from fumehood.evidence.retention import prune_if_due
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import state_folder
 from fumehood.model import Action, Decision, Event, new_id
+from fumehood.parameters import Path, as_policy
 from fumehood.policy import Policy
 from fumehood.policy.rules import ACTIONS, action_pattern, kinds_of
-from fumehood.sandbox import Path, as_policy
 from fumehood.store import Store
 
 Tool = TypeVar("Tool", bound=Callable[..., Any])

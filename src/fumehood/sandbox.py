@@ -14,6 +14,19 @@ from fumehood.errors import FileError, FumehoodError, MissingFileError, PolicyEr
 from fumehood.evidence.kernel_state import read_text
 from fumehood.evidence.state import state_folder
 from fumehood.model import Event, Result, new_id
+from fumehood.parameters import (
+    MAX_READ,
+    Command,
+    Duration,
+    Path,
+    as_argv,
+    as_bytes,
+    as_environment,
+    as_labels,
+    as_policy,
+    check_span,
+    encode,
+)
 from fumehood.policy import Policy
 from fumehood.policy.services import Service
 from fumehood.policy.units import parse_duration
@@ -25,11 +38,7 @@ from fumehood.supervisor.planning import make_plan
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk
 
-Path = str | os.PathLike[str]
-Command = str | Sequence[Path]
-Duration = float | str
-DEFAULT_POLICY = Policy()
-MAX_READ = 1 << 30  # the workload chooses a file's size, and a sparse one costs it nothing
+MAX_UNSIZED = 1 << 20  # read by default of a file that claims to be empty, as those in /proc do
 
 
 class Sandbox:
@@ -152,20 +161,23 @@ class Sandbox:
         process.stdin = writer
         return process
 
-    def read_file(self, path: Path) -> bytes:
-        """Reads a file as a command would see it. A relative path starts at the workspace."""
-        with open(self._open(path, writing=False), "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size > MAX_READ:
-                raise file_error(path, errno.EFBIG)
-            try:
-                return file.read(size or 1 << 20)  # files in /proc claim to be empty
-            except OSError as error:
-                raise file_error(path, error.errno or errno.EIO) from None
+    def read_file(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
+        """Reads a file as a command would see it: from `offset` to its end, or at most `size` bytes.
+
+        A relative path starts at the workspace.
+        """
+        check_span(offset, size)
+        fd = self._open(path, writing=False)
+        try:
+            return read_span(fd, offset, size)
+        except OSError as error:
+            raise file_error(path, error.errno or errno.EIO) from None
+        finally:
+            os.close(fd)
 
     def write_file(self, path: Path, content: str | bytes) -> None:
         """Writes a file with a command's rights, and makes the folders on the way to it."""
-        data = content.encode() if isinstance(content, str) else memoryview(content)
+        data = as_bytes(content, "a file's content")
         fd = self._open(path, writing=True)
         try:
             with open(fd, "wb") as file:
@@ -204,10 +216,8 @@ class Sandbox:
                 from fumehood.supervisor.staging import prepare
 
                 plan = prepare(plan, policy, state, self.id)
-            # os.umask cannot read without writing, which other threads would feel.
-            umask = int(read_text("/proc/self/status").partition("Umask:")[2][:5], 8)
             servers = {name: (server.id, server.argv) for name, server in self._servers.items()}
-            return messages.Proceed(self.id, plan, None, umask, servers)
+            return messages.Proceed(self.id, plan, None, umask(), servers)
         except FumehoodError as error:
             refusal = error
         except OSError as error:
@@ -311,10 +321,6 @@ def start_request(
     labels: Mapping[str, str],
     environ: Mapping[str, str],
 ) -> messages.Start:
-    if not isinstance(labels, Mapping) or not all(
-        isinstance(t, str) for pair in labels.items() for t in pair
-    ):
-        raise PolicyError("labels must be strings", remedy='write labels={"task": "42"}')
     values = [*policy.env.set.values(), *(environ.get(name, "") for name in policy.env.passed)]
     outside = environ if policy.network.mode == "proxy" else {}
     return messages.Start(
@@ -322,53 +328,11 @@ def start_request(
         state=state,
         policy=policy,
         workspace=workspace and os.fsencode(workspace).decode(errors="replace"),
-        labels=dict(labels),
+        labels=as_labels(labels),
         redact=[os.fsencode(value).decode(errors="replace") for value in values],
         cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
         environ={os.fsencode(name): os.fsencode(value) for name, value in outside.items()},
     )
-
-
-def as_policy(policy: Policy | Path | None) -> Policy:
-    if policy is None or isinstance(policy, Policy):
-        return policy or DEFAULT_POLICY
-    if isinstance(policy, str | os.PathLike):
-        return Policy.load(policy)
-    raise PolicyError(
-        f"a {type(policy).__name__} is not a policy", remedy="use Policy.load or Policy.from_dict"
-    )
-
-
-def encode(word: Path, what: str) -> bytes:
-    try:
-        encoded = os.fsencode(word)
-    except (TypeError, UnicodeError):
-        raise PolicyError(
-            f"{what} must be text, not this {type(word).__name__}", remedy="pass a str"
-        ) from None
-    if b"\0" in encoded:
-        raise PolicyError(f"{what} holds a NUL character", remedy="pass binary data as input or in a file")
-    return encoded
-
-
-def as_argv(command: Command) -> list[bytes]:
-    if isinstance(command, str):
-        return [b"/bin/sh", b"-c", encode(command, "the command")]
-    argv = [encode(word, "an argument") for word in command] if isinstance(command, Sequence) else []
-    if not argv or not argv[0]:
-        raise PolicyError("there is no command to run", remedy='pass a list such as ["ls", "-l"], or a str')
-    return argv
-
-
-def as_environment(env: Mapping[str, str]) -> dict[bytes, bytes]:
-    if not isinstance(env, Mapping):
-        raise PolicyError("env must be a mapping", remedy='write env={"NAME": "value"}')
-    encoded = {
-        encode(name, "a variable's name"): encode(value, f"variable {name}") for name, value in env.items()
-    }
-    if any(not name or b"=" in name for name in encoded):
-        raise PolicyError("a variable's name is empty or holds =", remedy='write env={"NAME": "value"}')
-    return encoded
 
 
 def open_events(path: Path, policy: Policy, workspace: str | None, state: str) -> int:
@@ -380,6 +344,25 @@ def open_events(path: Path, policy: Policy, workspace: str | None, state: str) -
         raise SetupError(
             f"cannot write events to {path}: {error.strerror}", remedy="choose another file"
         ) from None
+
+
+def read_span(fd: int, offset: int, size: int | None) -> bytes:
+    if length := os.fstat(fd).st_size:
+        left = length - offset if size is None else min(size, length - offset)
+    else:
+        left = MAX_UNSIZED if size is None else size
+    if left > MAX_READ:
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+    parts = []
+    while left > 0 and (part := os.pread(fd, left, offset)):
+        parts.append(part)
+        offset, left = offset + len(part), left - len(part)
+    return b"".join(parts)
+
+
+def umask() -> int:
+    """os.umask cannot read without writing, which other threads would feel."""
+    return int(read_text("/proc/self/status").partition("Umask:")[2][:5], 8)
 
 
 def file_error(path: Path, code: int) -> FileError:

@@ -111,7 +111,7 @@ async def test_answers_are_bounded_and_wrong_calls_are_explained(connect, worksp
         assert whole + parts[0].text == text
         await call(client, "run", command="truncate -s 5G sparse; mkfifo pipe")
         for tool, arguments, expected in [
-            ("read_file", {"path": "sparse"}, "not text (5368709120 bytes)"),
+            ("read_file", {"path": "sparse"}, "not text"),
             ("read_file", {"path": "pipe"}, "not a plain file"),
             ("read_file", {"path": "."}, "Check the path"),
             ("read_file", {"path": "missing"}, "No such file"),

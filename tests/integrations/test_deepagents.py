@@ -102,6 +102,21 @@ def test_a_file_that_opens_but_cannot_be_read_does_not_stop_a_batch(backend):
     assert (bad.content, bool(bad.error), good.content) == (None, True, b"x\n")
 
 
+def test_a_lone_surrogate_is_an_answer_from_every_file_tool(backend):
+    bad, good = "/workspace/\ud800", "/workspace/good"
+    calls = [
+        *(("write", bad, "x"), ("write", good, "\ud800"), ("edit", good, "kept", "\ud800"), ("read", bad)),
+        *(("edit", bad, "a", "b"), ("ls", bad), ("glob", "*", bad), ("grep", "a", bad), ("delete", bad)),
+    ]
+    with backend() as box:
+        assert box.write(good, "kept").error is None
+        for name, *arguments in calls:
+            assert getattr(box, name)(*arguments).error, name
+            assert asyncio.run(getattr(box, f"a{name}")(*arguments)).error, name
+        assert box.execute("cat *").output == "kept"
+        assert box.delete(good).error is None
+
+
 def test_why_a_sandbox_ended_is_not_told_to_the_model(backend, caplog):
     with backend() as box:
         pass
@@ -135,8 +150,7 @@ def test_cancelling_the_task_kills_the_command(backend, eventually):
 @pytest.mark.parametrize(("name", "extra"), [("deepagents", "deepagents"), ("inspect_ai", "inspect-ai")])
 def test_a_missing_framework_names_its_extra(name, extra):
     code = f"import sys; sys.modules['{name}'] = None; import fumehood.integrations.{name}"
-    last = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[
-        -1
-    ]
-    assert "UnsupportedError" in last
-    assert f"pip install '.[{extra}]'" in last
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    error = said.rpartition("fumehood.errors.")[2]
+    assert error.startswith("UnsupportedError")
+    assert f"pip install '.[{extra}]'" in error

@@ -1,5 +1,6 @@
 """A fleet on two real Ray nodes, in a network namespace that has only loopback."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from fumehood import Policy, PolicyError, Store, UnsupportedError
@@ -122,6 +124,39 @@ def test_what_holds_only_on_one_machine_is_refused(policy, words):
 
     with pytest.raises(UnsupportedError, match=words):
         Fleet(Policy.from_dict(policy), size=0)
+
+
+@pytest.fixture
+def node():
+    """A node's real agent in this process, with no Ray between."""
+    from fumehood import Pool
+    from fumehood.fleet import agent, cluster, wire
+
+    class Near(cluster.Node):
+        def send(self, verb, *arguments):
+            return asyncio.run(self.actor.ask(msgspec.msgpack.encode((verb, arguments))))
+
+        def receive(self, pending, kind, give_up=None):
+            return wire.unpack(pending, kind)
+
+    near = Near("near", "here", {})
+    near.actor = agent.Agent()
+    with near.actor.threads, Pool(size=0) as near.actor.pool:
+        yield near
+
+
+@pytest.mark.parametrize("too_large", [False, True])
+def test_results_from_a_block_warn_when_their_log_stays_on_the_node(node, too_large, monkeypatch, caplog):
+    from fumehood.fleet import remote, wire
+
+    if too_large:
+        monkeypatch.setattr(wire, "MAX_LOG", 100)
+    box = remote.RemoteSandbox(node)
+    results = [box.run("printf abcdef >file"), box.run("true")]
+    assert box.read_file("file", offset=2, size=3) == b"cde"
+    box.close()
+    for said in (*("".join(result.warnings) for result in results), caplog.text):
+        assert said.count("so it stays at") == too_large
 
 
 def test_an_empty_workspace_is_not_taken_for_the_current_folder():

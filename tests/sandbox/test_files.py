@@ -152,6 +152,30 @@ def test_the_file_calls_refuse_what_is_not_a_plain_file():
         assert box.run("echo alive").stdout == "alive\n"
 
 
+def test_part_of_a_file_can_be_read_however_large_the_whole():
+    with Sandbox() as box:
+        box.run("printf abcdef >short; : >empty; truncate -s 5G sparse; printf end >>sparse")
+        assert box.read_file("short", offset=2, size=3) == b"cde"
+        assert box.read_file("short", offset=4, size=100) == box.read_file("short", offset=4) == b"ef"
+        assert box.read_file("sparse", size=2) == bytes(2)
+        assert box.read_file("sparse", offset=5 << 30) == b"end"
+        assert box.read_file("/proc/version", offset=1, size=4) == b"inux"
+        for path in ("short", "empty"):
+            assert box.read_file(path, offset=1 << 62) == box.read_file(path, size=0) == b""
+
+
+def test_a_wrong_offset_size_or_content_is_refused_and_the_file_stays():
+    with Sandbox() as box:
+        box.write_file("file", bytearray(b"kept"))
+        for wrong in ({"offset": -1}, {"offset": "1"}, {"offset": 1 << 63}, {"size": -1}, {"size": 1 << 31}):
+            with pytest.raises(PolicyError, match="cannot be"):
+                box.read_file("file", **wrong)
+        for content in ("\ud800", 7, None):
+            with pytest.raises(PolicyError, match="bytes or valid text"):
+                box.write_file("file", content)
+        assert box.read_file("file") == b"kept"
+
+
 def test_a_long_chain_of_symlinks_does_not_end_the_sandbox(workspace):
     for index in range(1500):
         (workspace / str(index)).symlink_to(str(index + 1))

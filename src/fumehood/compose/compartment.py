@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 
 from fumehood.compose.file import Compartment, variable
 from fumehood.model import Result
+from fumehood.parameters import Path
 from fumehood.policy import Policy
 from fumehood.process import Process, Stream
-from fumehood.sandbox import Path, Sandbox
+from fumehood.sandbox import Sandbox
 from fumehood.supervisor import messages
 from fumehood.supervisor.plan import Plan
 

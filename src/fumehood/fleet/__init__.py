@@ -13,10 +13,10 @@ from fumehood.fleet import wire
 from fumehood.fleet.cluster import Cluster, NodeLostError
 from fumehood.fleet.remote import RemoteSandbox
 from fumehood.model import Result
+from fumehood.parameters import Command, Duration, Path, as_labels, as_policy, whole
 from fumehood.policy import Policy
 from fumehood.pool import anchored, check_size
-from fumehood.pool.batch import MAX_PARALLEL, BatchError, Job, as_arguments, run_batch, whole
-from fumehood.sandbox import Command, Duration, Path, as_policy
+from fumehood.pool.batch import MAX_PARALLEL, BatchError, Job, as_arguments, run_batch
 
 __all__ = ["BatchError", "Fleet", "NodeLostError"]
 
@@ -34,16 +34,12 @@ class Fleet:
         size: int = 8,
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        policy, labels = as_policy(policy), labels or {}
+        policy, labels = as_policy(policy), as_labels(labels or {})
         require_portable(policy)
         check_size(size, policy)
-        if (
-            not isinstance(labels, Mapping)
-            or "node" in labels
-            or {*map(type, (*labels, *labels.values()))} - {str}
-        ):
-            raise PolicyError('labels must be strings, and "node" is taken', 'write labels={"task": "42"}')
-        self._cluster = Cluster(wire.Order(policy, anchored(workspace), size, dict(labels)))
+        if "node" in labels:
+            raise PolicyError('the label "node" is taken: it says where a sandbox ran', "choose another name")
+        self._cluster = Cluster(wire.Order(policy, anchored(workspace), size, labels))
         self._lent: set[RemoteSandbox] = set()
         try:
             self._cluster.survey()
@@ -139,8 +135,7 @@ class Fleet:
                 else:
                     raise
             assert result
-            warnings = [*result.warnings, *warnings, *box._warnings]
-            return msgspec.structs.replace(result, audit_log=box._log, warnings=warnings)
+            return msgspec.structs.replace(result, audit_log=box._log, warnings=result.warnings + warnings)
 
 
 def require_portable(policy: Policy) -> None:

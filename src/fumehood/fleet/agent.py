@@ -76,6 +76,9 @@ class Agent:
     def run(self, ticket: str, arguments: dict[str, Any], last: bool) -> Result:
         return self.box(ticket).start(**arguments, last=last).wait()
 
+    def read_file(self, ticket: str, path: str, offset: int, size: int | None) -> bytes:
+        return self.box(ticket).read_file(path, offset=offset, size=size)
+
     def update_rules(self, ticket: str, policy: bytes) -> None:
         self.box(ticket).update_rules(msgspec.msgpack.decode(policy, type=Policy))
 
@@ -87,7 +90,7 @@ VERBS: dict[str, Any] = {
     "close": Agent.close,
     "run": Agent.run,
     "update_rules": Agent.update_rules,
-    "read_file": lambda agent, ticket, path: agent.box(ticket).read_file(path),
+    "read_file": Agent.read_file,
     "write_file": lambda agent, ticket, path, content: agent.box(ticket).write_file(path, content),
     "attest": lambda agent, ticket: agent.box(ticket).attest(),
     "events": lambda agent, ticket: agent.box(ticket).events(),

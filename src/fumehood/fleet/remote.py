@@ -1,6 +1,7 @@
 """A sandbox on another node."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -12,9 +13,9 @@ from fumehood.errors import SetupError, UnsupportedError
 from fumehood.evidence.state import cause, create, log_path, remove, state_folder
 from fumehood.fleet import wire
 from fumehood.model import Event, Result
+from fumehood.parameters import Command, Duration, Path, as_bytes, as_policy, check_span, encode
 from fumehood.policy import Policy
 from fumehood.pool.batch import as_arguments
-from fumehood.sandbox import Command, Duration, Path, as_policy, encode
 
 if TYPE_CHECKING:
     from fumehood.fleet.cluster import Node
@@ -35,7 +36,7 @@ class RemoteSandbox:
         self._closing = threading.Lock()
         self._closed = False
         self._log: str | None = None
-        self._warnings: list[str] = []
+        self._warnings: list[list[str]] = []  # of each result so far, since the log's fate comes last
         self.id, self.workspace = self._ask("open", tuple[str, str])
 
     def run(
@@ -47,7 +48,10 @@ class RemoteSandbox:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
     ) -> Result:
-        """Runs a command to its end. `audit_log` is where the log will be once the sandbox has closed."""
+        """Runs a command to its end. `audit_log` is where the log will be once the sandbox has closed.
+
+        If the log then turns out too large to bring, the result gains a warning.
+        """
         job = {"command": command, "timeout": timeout, "input": input, "env": env, "cwd": cwd}
         result = self._run(as_arguments(job), last=False)
         return msgspec.structs.replace(result, audit_log=result.audit_log and log_path(self._state, self.id))
@@ -57,13 +61,13 @@ class RemoteSandbox:
             "a fleet does not stream a command", 'start it in the background: box.run("server >log 2>&1 &")'
         )
 
-    def read_file(self, path: Path) -> bytes:
-        content: bytes = self._ask("read_file", bytes, encode(path, "a path"))
+    def read_file(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
+        check_span(offset, size)
+        content: bytes = self._ask("read_file", bytes, encode(path, "a path"), offset, size)
         return content
 
     def write_file(self, path: Path, content: str | bytes) -> None:
-        data = content.encode() if isinstance(content, str) else memoryview(content)
-        self._ask("write_file", None, encode(path, "a path"), data)
+        self._ask("write_file", None, encode(path, "a path"), as_bytes(content, "a file's content"))
 
     def attest(self) -> dict[str, Any]:
         return dict(self._ask("attest", dict[str, Any]))
@@ -84,7 +88,10 @@ class RemoteSandbox:
             self._closed = True
             log = self._ask("close", wire.Log)
             if log.warning:
-                self._warnings.append(f"on {self._node.name}, {log.warning}")
+                warning = f"on {self._node.name}, {log.warning}"
+                logging.getLogger("fumehood").warning(warning)
+                for warnings in self._warnings:
+                    warnings.append(warning)
             if log.content is not None:
                 self._log = keep(log_path(self._state, self.id), log.content)
 
@@ -94,6 +101,7 @@ class RemoteSandbox:
     def _run(self, arguments: dict[str, Any], last: bool, stop: threading.Event | None = None) -> Result:
         pending = self._node.send("run", self._ticket, arguments, last)
         result: Result = self._node.receive(pending, Result, lambda: bool(stop and stop.is_set()))
+        self._warnings.append(result.warnings)
         return result
 
 

@@ -10,14 +10,26 @@ from typing import Any, Self
 
 from fumehood.async_sandbox import wait_or_cancel as await_or_cancel
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, UnsupportedError
-from fumehood.integrations.words import explain
+from fumehood.integrations.words import DEFAULT_TIMEOUT, REFUSED, explain, with_note
 from fumehood.model import Result
+from fumehood.parameters import Path, as_policy
 from fumehood.policy import Policy
 from fumehood.process import Process
-from fumehood.sandbox import Path, Sandbox, as_policy, wait_or_cancel
+from fumehood.sandbox import Sandbox, wait_or_cancel
 
 try:
-    from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+    from deepagents.backends.protocol import (
+        DeleteResult,
+        EditResult,
+        ExecuteResponse,
+        FileDownloadResponse,
+        FileUploadResponse,
+        GlobResult,
+        GrepResult,
+        LsResult,
+        ReadResult,
+        WriteResult,
+    )
     from deepagents.backends.sandbox import BaseSandbox
 except ImportError as error:
     remedy = "run pip install '.[deepagents]' in a clone of Fumehood"
@@ -25,24 +37,28 @@ except ImportError as error:
 
 __all__ = ["FumehoodBackend"]
 
-DEFAULT_TIMEOUT = 120  # with none at all, one command that never ends would hang the agent
-REFUSED = 125
 FILE_ERRORS: dict[int | None, str] = {
     errno.ENOENT: "file_not_found",
     errno.EISDIR: "is_directory",
     errno.ENOTDIR: "invalid_path",
     errno.ENAMETOOLONG: "invalid_path",
 }
+NOT_UNICODE = "An argument holds a lone surrogate. Send valid Unicode."
 IN_FILE_TOOL = ContextVar("in_file_tool", default=False)
 
 
-def file_tool(method: Callable[..., Any]) -> Any:
-    """The inherited file tools parse what `execute` prints, so a note about a denial would break them."""
+def file_tool(method: Callable[..., Any], result: Callable[..., object]) -> Any:
+    """The inherited file tools parse what `execute` prints, so a note about a denial would break them.
+
+    They also encode the model's text unchecked, and an exception would end the agent.
+    """
 
     def call(*args: Any, **options: Any) -> Any:
         token = IN_FILE_TOOL.set(True)
         try:
             return method(*args, **options)
+        except UnicodeEncodeError:
+            return result(error=NOT_UNICODE)
         finally:
             IN_FILE_TOOL.reset(token)
 
@@ -50,6 +66,8 @@ def file_tool(method: Callable[..., Any]) -> Any:
         token = IN_FILE_TOOL.set(True)
         try:
             return await method(*args, **options)
+        except UnicodeEncodeError:
+            return result(error=NOT_UNICODE)
         finally:
             IN_FILE_TOOL.reset(token)
 
@@ -59,12 +77,13 @@ def file_tool(method: Callable[..., Any]) -> Any:
 class FumehoodBackend(BaseSandbox):
     """Runs an agent's shell and file tools in one sandbox. The arguments are those of `Sandbox`."""
 
-    ls, als = file_tool(BaseSandbox.ls), file_tool(BaseSandbox.als)
-    read, aread = file_tool(BaseSandbox.read), file_tool(BaseSandbox.aread)
-    write, awrite = file_tool(BaseSandbox.write), file_tool(BaseSandbox.awrite)
-    edit, aedit = file_tool(BaseSandbox.edit), file_tool(BaseSandbox.aedit)
-    grep, agrep = file_tool(BaseSandbox.grep), file_tool(BaseSandbox.agrep)
-    glob, aglob = file_tool(BaseSandbox.glob), file_tool(BaseSandbox.aglob)
+    ls, als = file_tool(BaseSandbox.ls, LsResult), file_tool(BaseSandbox.als, LsResult)
+    read, aread = file_tool(BaseSandbox.read, ReadResult), file_tool(BaseSandbox.aread, ReadResult)
+    write, awrite = file_tool(BaseSandbox.write, WriteResult), file_tool(BaseSandbox.awrite, WriteResult)
+    edit, aedit = file_tool(BaseSandbox.edit, EditResult), file_tool(BaseSandbox.aedit, EditResult)
+    grep, agrep = file_tool(BaseSandbox.grep, GrepResult), file_tool(BaseSandbox.agrep, GrepResult)
+    glob, aglob = file_tool(BaseSandbox.glob, GlobResult), file_tool(BaseSandbox.aglob, GlobResult)
+    delete = file_tool(BaseSandbox.delete, DeleteResult)  # `adelete` calls it
 
     def __init__(
         self, policy: Policy | Path | None = None, workspace: Path | None = None, **options: Any
@@ -109,7 +128,7 @@ class FumehoodBackend(BaseSandbox):
         # The model chooses `timeout`, so it may shorten the policy's and never lift it.
         timeout = timeout or self._longest or DEFAULT_TIMEOUT
         timeout = min(timeout, self._longest or timeout)
-        return self.sandbox._execute(command, timeout, None, None, None, merge_stderr=True)
+        return self.sandbox.start(command, timeout=timeout, merge_stderr=True)
 
     def _upload(self, path: str, content: bytes) -> FileUploadResponse:
         try:
@@ -121,16 +140,15 @@ class FumehoodBackend(BaseSandbox):
     def _download(self, path: str) -> FileDownloadResponse:
         try:
             return FileDownloadResponse(path, self.sandbox.read_file(absolute(path)))
-        except (FumehoodError, OSError) as error:
+        except FumehoodError as error:
             return FileDownloadResponse(path, error=file_error(error))
 
 
 def respond(result: Result) -> ExecuteResponse:
-    output = result.stdout
     note = "" if IN_FILE_TOOL.get() and result.status == "exited" else explain(result)
-    if note and output and not output.endswith("\n"):
-        output += "\n"
-    return ExecuteResponse(output + note, result.exit_code, truncated=result.stdout_truncated)
+    return ExecuteResponse(
+        with_note(result.stdout, note), result.exit_code, truncated=result.stdout_truncated
+    )
 
 
 def refuse(error: PolicyError) -> ExecuteResponse:
@@ -144,7 +162,7 @@ def absolute(path: str) -> str:
     return path
 
 
-def file_error(error: FumehoodError | OSError) -> str:
+def file_error(error: FumehoodError) -> str:
     if isinstance(error, PolicyError):
         return "invalid_path"
     if isinstance(error, DeniedError):

@@ -1,6 +1,5 @@
 """The `fumehood` sandbox type for Inspect AI, which finds this module by its entry point."""
 
-import asyncio
 import contextlib
 import errno
 import logging
@@ -10,8 +9,9 @@ from typing import Literal, overload
 
 from fumehood.async_sandbox import AsyncSandbox
 from fumehood.errors import DeniedError, FileError, FumehoodError, PolicyError, SetupError, UnsupportedError
-from fumehood.integrations.words import explain
+from fumehood.integrations.words import REFUSED, explain, with_note
 from fumehood.model import Result
+from fumehood.parameters import MAX_READ
 from fumehood.policy import Policy
 
 try:
@@ -35,7 +35,6 @@ __all__ = ["FumehoodEnvironment"]
 
 Config = SandboxEnvironmentConfigType | None
 USER = "sandbox"
-REFUSED = 125
 
 
 @sandboxenv(name="fumehood")
@@ -104,10 +103,8 @@ class FumehoodEnvironment(SandboxEnvironment):
             raise OutputLimitExceededError(limit, partial_output(result, most))
         if result.exit_code == 126 and result.stderr == f"fumehood: {cmd[0]!a}: Permission denied\n":
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
-        stderr, note = result.stderr, explain(result)
-        if note and stderr and not stderr.endswith("\n"):
-            stderr += "\n"
-        return ExecResult(result.exit_code == 0, result.exit_code, result.stdout, stderr + note)
+        stderr = with_note(result.stderr, explain(result))
+        return ExecResult(result.exit_code == 0, result.exit_code, result.stdout, stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         self._check_user(user)
@@ -123,14 +120,15 @@ class FumehoodEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
         self._check_user(user)
         with inspect_errors(file):
-            content = await asyncio.to_thread(self._read, file)
+            content = await self._read(file)
         return content.decode() if text else content
 
-    def _read(self, file: str) -> bytes:
-        """Checks the size first: many samples run at once, and a sparse file costs the workload nothing."""
-        most = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
-        with open(self.sandbox._box._open(file, writing=False), "rb") as opened:
-            if os.fstat(opened.fileno()).st_size <= most and len(content := opened.read(most + 1)) <= most:
+    async def _read(self, file: str) -> bytes:
+        """Looks past the limit first: many samples run at once, and a sparse file costs nothing to make."""
+        most = min(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE, MAX_READ - 1)
+        if not await self.sandbox.read_file(file, offset=most, size=1):
+            content = await self.sandbox.read_file(file, size=most + 1)
+            if len(content) <= most:  # it may have grown meanwhile
                 return content
         raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
 

@@ -1,8 +1,6 @@
 """One sandbox as three MCP tools. A model writes the arguments, so none of them can widen the policy."""
 
-import asyncio
 import codecs
-import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -16,11 +14,11 @@ import fumehood
 from fumehood.async_sandbox import AsyncSandbox
 from fumehood.errors import DeniedError, FileError, FumehoodError, SetupError
 from fumehood.integrations import words
+from fumehood.integrations.words import DEFAULT_TIMEOUT
 from fumehood.model import Result
 from fumehood.policy import Policy
 from fumehood.policy.units import MAX_DURATION, format_duration
 
-DEFAULT_TIMEOUT = 120.0  # where the policy has none: a command that hangs would hang the conversation
 MAX_CALLS = 16  # at once; each may hold `limits.output` twice over
 MAX_OUTPUT = 16 << 10  # bytes of each stream: the answer has to fit a model's context
 MAX_PAGE = 32 << 10  # bytes of a file, for the same reason
@@ -134,7 +132,7 @@ class Tools:
         if isinstance(call, Run):
             return await self.run(call)
         if isinstance(call, ReadFile):
-            return await asyncio.to_thread(self.read, call)
+            return await self.read(call)
         content = call.content.encode()
         await self.box.write_file(call.path, content)
         return answer(f"Wrote {len(content)} bytes to {words.one_line(call.path)}.")
@@ -152,24 +150,17 @@ class Tools:
             lines += [f"[{name}]", clip(output)] if output else []
         return answer("\n".join(filter(None, lines)), failed=result.exit_code != 0)
 
-    def read(self, call: ReadFile) -> types.CallToolResult:
-        # Not read_file, which would bring up to 1 GiB into this process for each part.
-        with open(self.box._box._open(call.path, writing=False), "rb") as file:
-            try:
-                size = os.fstat(file.fileno()).st_size
-                file.seek(call.offset)
-                data = file.read(MAX_PAGE + 1)
-            except OSError as error:
-                raise FileError(f"{call.path}: {error.strerror}") from None
+    async def read(self, call: ReadFile) -> types.CallToolResult:
+        data = await self.box.read_file(call.path, offset=call.offset, size=MAX_PAGE + 1)
         more = len(data) > MAX_PAGE
         if b"\0" in data:
-            return answer(f"This is not text ({size} bytes). Use `run`, with `od` or `base64`.", failed=True)
+            return answer("This is not text. Use `run`, with `od` or `base64`.", failed=True)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         text = decoder.decode(data[:MAX_PAGE], final=not more)
         if not more:
-            return answer(text or f"[Nothing at offset {call.offset}: the file has {size} bytes.]")
+            return answer(text or f"[Nothing at offset {call.offset}: the file has ended.]")
         end = call.offset + MAX_PAGE - len(decoder.getstate()[0])  # a split character starts the next part
-        return answer(text, f"[The file has {size} bytes. For more, read again with offset={end}.]")
+        return answer(text, f"[The file goes on. For more, read again with offset={end}.]")
 
 
 async def serve(box: AsyncSandbox, policy: Policy, tell_user: Callable[[Result], None]) -> None:

@@ -5,10 +5,11 @@ import logging
 
 from fumehood.async_sandbox import AsyncProcess, AsyncSandbox
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
-from fumehood.integrations.words import LIMITS, amount, explain
+from fumehood.integrations.words import LIMITS, REFUSED, amount, explain
 from fumehood.model import Result
+from fumehood.parameters import Duration
 from fumehood.policy.units import parse_duration
-from fumehood.sandbox import Duration, Sandbox
+from fumehood.sandbox import Sandbox
 
 try:
     from agents import ShellCallOutcome, ShellCommandOutput, ShellCommandRequest, ShellResult
@@ -18,7 +19,6 @@ except ImportError as error:
 
 __all__ = ["ShellExecutor"]
 
-REFUSED = 125  # as on the command line
 GAP = "\n[... output left out ...]\n"
 UNAVAILABLE = "The sandbox could not run this, and may have ended. Tell the user."
 

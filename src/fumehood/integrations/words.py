@@ -7,6 +7,8 @@ result's warnings: those are for the user, and name host paths and other rules.
 from fumehood.model import Denial, Result
 from fumehood.policy.units import format_duration, format_size
 
+REFUSED = 125  # the exit code of a command that was not run, as on the command line
+DEFAULT_TIMEOUT = 120.0  # where the policy has none: a command that hangs would hang the agent
 MAX_DENIALS = 10
 MAX_FIELD = 300  # characters; the workload chooses a resource's length
 
@@ -44,6 +46,11 @@ def explain(result: Result) -> str:
     advice = (UNANSWERED if denial.code in UNANSWERED_CODES else FINAL for denial in result.denials)
     lines += dict.fromkeys(advice)
     return "\n".join(lines)
+
+
+def with_note(output: str, note: str) -> str:
+    """The note starts a line of its own."""
+    return f"{output}\n{note}" if note and output and not output.endswith("\n") else output + note
 
 
 def amount(limit: str, value: float) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Result
+from fumehood.parameters import Command, as_argv, as_bytes, as_environment, encode, whole
 from fumehood.policy.units import parse_duration
-from fumehood.sandbox import Command, as_argv, as_environment, encode
 
 Job = Command | Mapping[str, Any]
 ARGUMENTS = ("command", "timeout", "input", "env", "cwd")
@@ -69,16 +69,10 @@ def as_arguments(job: Job) -> dict[str, Any]:
     if unknown := [name for name in given if name not in ARGUMENTS]:
         raise PolicyError(f"unknown argument {unknown[0]!r}", f"use {', '.join(ARGUMENTS)}")
     command, timeout, input, env, cwd = map(given.get, ARGUMENTS)
-    try:
-        data = (
-            input.encode() if isinstance(input, str) else input if input is None else bytes(memoryview(input))
-        )
-    except (TypeError, UnicodeError):
-        raise PolicyError("input must be bytes or valid text", "pass a str or bytes") from None
     return {
         "command": as_argv(command or []),
         "timeout": None if timeout is None else parse_duration(timeout),
-        "input": data,
+        "input": None if input is None else as_bytes(input, "input"),
         "env": as_environment(env) if env else None,
         "cwd": encode(cwd, "a path") if cwd else None,
     }
@@ -103,9 +97,3 @@ def bar(total: int) -> Iterator[Callable[[Result | FumehoodError], None]]:
             progress.update(task, advance=1, failed=tally["failed"], lost=tally["lost"])
 
         yield count
-
-
-def whole(number: int, name: str, least: int, most: int) -> int:
-    if type(number) is not int or not least <= number <= most:
-        raise PolicyError(f"{name} cannot be {number!r}", f"pass a whole number from {least} to {most}")
-    return number

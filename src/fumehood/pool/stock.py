@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from fumehood.errors import FileError, FumehoodError, SetupError
-from fumehood.evidence.kernel_state import read_text
 from fumehood.evidence.state import log_path, remove, state_folder
+from fumehood.parameters import Path
 from fumehood.policy import Policy
-from fumehood.sandbox import Path, Sandbox
+from fumehood.sandbox import Sandbox, umask
 from fumehood.supervisor import messages
 from fumehood.supervisor.masks import identity
 from fumehood.supervisor.plan import Plan
@@ -61,7 +61,7 @@ class Spare(Sandbox):
 
     def answers(self) -> bool:
         try:
-            os.close(self._open("/", writing=False))
+            self.read_file("/")
         except FumehoodError as error:
             return isinstance(error, FileError)  # from init: that is no plain file
         return True
@@ -81,7 +81,7 @@ def granted(plan: Plan | None) -> list[object]:
 
 def surroundings(policy: Policy, workspace: str | None, state: str) -> list[object]:
     """What a sandbox takes in as it starts, besides its plan."""
-    found: list[object] = [read_text("/proc/self/status").partition("Umask:")[2][:5]]
+    found: list[object] = [umask()]
     found.append(dict(os.environ) if policy.network.mode == "proxy" else None)
     found += [version(t.path) for t in trusted_paths(policy) if t.kind in ("file", "secret", "store")]
     for name, service in policy.services.items():

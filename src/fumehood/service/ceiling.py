@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError
 from fumehood.evidence.state import state_folder
+from fumehood.parameters import Path
 from fumehood.policy import Policy
 from fumehood.policy.outside import Outside
 from fumehood.policy.units import format_duration, format_size, parse_duration
-from fumehood.sandbox import Path, Sandbox
+from fumehood.sandbox import Sandbox
 from fumehood.service.exposure import require_unseen
 from fumehood.service.reach import Access, Reach
 from fumehood.service.shapes import Narrowing

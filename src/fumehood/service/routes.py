@@ -12,7 +12,6 @@ from fumehood.authority import pending
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import log_path
 from fumehood.model import Result
-from fumehood.sandbox import Sandbox, file_error
 from fumehood.service import metrics, openapi, shapes, streams
 from fumehood.service.live import Job, Live
 from fumehood.service.operation import BYTES, EVENTS, Call, Operation, read_body
@@ -107,22 +106,11 @@ async def stream_sandbox(call: Call) -> Response:
 
 async def read_file(call: Call) -> Response:
     """Reads a file, with a command's rights."""
-
-    def read(sandbox: Sandbox) -> bytes:
-        # Not `read_file`, which would take up to 1 GiB of a file whose size the workload chose.
-        with open(sandbox._open(call.query.path, writing=False), "rb") as file:
-            try:
-                data = file.read(shapes.MAX_FILE + 1)
-            except OSError as error:
-                raise file_error(call.query.path, error.errno or 0) from None
-        if len(data) > shapes.MAX_FILE:
-            raise Refusal(
-                413, f"the file is over {shapes.MAX_FILE >> 20} MiB", "read it in parts: see `split`"
-            )
-        return data
-
     with call.live.transfers.held(), call.live.box(call.id).in_use() as sandbox:
-        return Response(await asyncio.to_thread(read, sandbox), media_type=BYTES)
+        data = await asyncio.to_thread(sandbox.read_file, call.query.path, size=shapes.MAX_FILE + 1)
+    if len(data) > shapes.MAX_FILE:
+        raise Refusal(413, f"the file is over {shapes.MAX_FILE >> 20} MiB", "read it in parts: see `split`")
+    return Response(data, media_type=BYTES)
 
 
 async def write_file(call: Call) -> None:
