@@ -7,7 +7,6 @@ import random
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -166,13 +165,6 @@ def running(script):
     return found
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 15
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
-
-
 def logs(home):
     return [path.read_text() for path in home.rglob("*.jsonl")]
 
@@ -219,7 +211,7 @@ def test_a_body_with_line_breaks_is_one_line_and_keeps_its_id(local, workspace):
     assert not any('"die"' in line for line in after)
 
 
-def test_a_call_is_cancelled_when_its_client_leaves(local, workspace):
+def test_a_call_is_cancelled_when_its_client_leaves(local, workspace, eventually):
     with start(local(), workspace) as box:
         call(box, "lines")
         post(box, request("hang", id=77), "--max-time", "1")
@@ -244,7 +236,7 @@ def test_notifications_reach_the_stream_that_asked_for_them(local, workspace):
     assert "notifications/tools/list_changed" in heard
 
 
-def test_a_session_cancels_its_own_call_and_no_other(local, workspace):
+def test_a_session_cancels_its_own_call_and_no_other(local, workspace, eventually):
     cancel = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": "slow"}}
     with start(local(), workspace) as box, ThreadPoolExecutor() as threads:
         mine, other = open_session(box), open_session(box)
@@ -265,7 +257,7 @@ def test_a_server_needs_no_secret(local, workspace):
         assert call(box, "lines")["result"]["lines"]
 
 
-def test_sessions_are_bounded_and_end_on_delete(local, workspace, tmp_path):
+def test_sessions_are_bounded_and_end_on_delete(local, workspace, tmp_path, eventually):
     ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
     with start(local(), workspace) as box:
         assert "initialize first" in post(box, ping)
@@ -336,14 +328,14 @@ def test_the_servers_own_policy_grants_it_more(local, workspace, outside, tmp_pa
             assert box.run(["cat", outside / "canary"]).exit_code
 
 
-def test_the_server_ends_with_a_sandbox_that_ends_by_itself(local, workspace, tmp_path):
+def test_the_server_ends_with_a_sandbox_that_ends_by_itself(local, workspace, tmp_path, eventually):
     with start(local(), workspace) as box:
         assert running(tmp_path / "server.py")
         box.start(["true"], last=True).wait()
         assert eventually(lambda: not running(tmp_path / "server.py"))
 
 
-def test_the_server_ends_when_the_caller_is_killed(local, workspace, tmp_path):
+def test_the_server_ends_when_the_caller_is_killed(local, workspace, tmp_path, eventually):
     (tmp_path / "policy.json").write_text(json.dumps(local(PLAIN_SERVER + "import time; time.sleep(60)")))
     run = ["run", "--policy", str(tmp_path / "policy.json"), "--", "sh", "-c", "echo up; sleep 60"]
     command = [sys.executable, "-P", "-m", "fumehood", *run]

@@ -174,6 +174,13 @@ class Authority:
         """Whether a person might be shown this action. Of the deciders, only OPA can ask."""
         return self.rules.may_ask(action) or any(one.engine == "opa" for one in self.policy.deciders)
 
+    def could_ask(self, actions: Sequence[Action]) -> bool:
+        """Whether a person may be asked as things stand. If not, nothing of the request need be held."""
+        if not any(map(self.may_ask, actions)):
+            return False
+        effects = {self.check(action).effect for action in actions}
+        return "deny" not in effects and ("ask" in effects or bool(self.policy.deciders))
+
     def close(self) -> None:
         """Withdraws the open questions. Call it before the log is sealed."""
         self.questions.close()

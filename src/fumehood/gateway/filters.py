@@ -43,7 +43,7 @@ def scan_head(request: Outgoing, stand_ins: Sequence[bytes]) -> None:
     if request.websocket:
         raise unscannable("it opens a WebSocket")
     for name, value in request.headers:
-        coding = name.lower().replace(b"_", b"-") in (b"content-encoding", b"grpc-encoding")
+        coding = http.fold(name) in (b"content-encoding", b"grpc-encoding")
         if coding and value.lower() != b"identity" and request.length != 0:
             raise unscannable("its body is compressed")
 
@@ -63,7 +63,7 @@ def distrust(gateway: "Gateway", forwarding: Forwarding, name: str, service: Ser
     async def taint() -> None:
         try:
             # The call gets its answer, but a WebSocket or an unfinished upload is a way out like any other.
-            await gateway.taint(name, forwarding.mute if forwarding.open else None)
+            await gateway.ongoing.taint(name, forwarding.mute if forwarding.open else None)
         except Exception:
             raise unlogged() from None
 

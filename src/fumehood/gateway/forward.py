@@ -36,6 +36,7 @@ class Forwarding:
     before_response: Callable[[], Awaitable[None]] | None = None
     open = False  # whether the workload can still send the server more
     muted = False
+    once = False  # it was approved or paid for once, so a server that may have seen it gets no repeat
 
     def __init__(
         self,
@@ -49,9 +50,6 @@ class Forwarding:
         self.respond = respond
         self.credential = credential
         self.shared = shared
-        self.once = (
-            False  # it was approved or paid for once, so a server that may have seen it gets no repeat
-        )
         self.uploading: asyncio.Task[None] | None = None
 
     async def run(self, pool: Pool, request: Outgoing) -> None:

@@ -12,22 +12,13 @@ from typing import Any
 from fumehood.errors import SetupError
 from fumehood.evidence import kernel_state
 from fumehood.gateway import messages
+from fumehood.gateway.connection import ready
 from fumehood.gateway.link import Link, Stream, encode
 from fumehood.kernel import namespaces
 from fumehood.launch import wire
 from fumehood.launch.spawn import spawn_python
 
 START_SECONDS = 30
-
-
-async def ready(sock: socket.socket, writing: bool = False) -> None:
-    loop, event = asyncio.get_running_loop(), asyncio.Event()
-    fd = sock.fileno()
-    (loop.add_writer if writing else loop.add_reader)(fd, event.set)
-    try:
-        await event.wait()
-    finally:
-        (loop.remove_writer if writing else loop.remove_reader)(fd)
 
 
 class Forker:

@@ -1,12 +1,11 @@
 """One sandbox's gateway: it takes each outbound connection to a service, through, or nowhere."""
 
 import asyncio
-import contextlib
 import importlib
 import itertools
 import resource
 import socket
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from fumehood.authority import Authority
@@ -16,6 +15,7 @@ from fumehood.gateway.connection import Connection, reset
 from fumehood.gateway.dial import Dialer
 from fumehood.gateway.fronts import Forker, Front
 from fumehood.gateway.link import Stream
+from fumehood.gateway.ongoing import Ongoing
 from fumehood.gateway.passthrough import pass_through
 from fumehood.gateway.ports import Ports
 from fumehood.gateway.service import HttpService
@@ -72,8 +72,7 @@ class Gateway:
         self.connections: dict[int, Connection] = {}
         self.accepted = 0
         self.tasks: set[asyncio.Task[Any]] = set()
-        self.in_use: dict[asyncio.Task[Any], Sequence[Action]] = {}
-        self.shutting: asyncio.Task[None] | None = None  # of what the taint forbids
+        self.ongoing = Ongoing(authority, self.spawn)
         self.held = 0  # bytes of the requests that wait for a decision
         self.stand_ins: list[bytes] = []
         self.closed = False
@@ -81,7 +80,7 @@ class Gateway:
     async def prepare(self) -> tuple[dict[str, bytes], dict[str, str]]:
         """Before the sandbox is built: the files and variables for it. Raises if a secret is missing."""
         await self.forker.start(self.protocols)
-        self.spawn(self.keep_hours())
+        self.spawn(self.ongoing.keep_hours())
         await self.load()
         env = dict(self.trust.env)
         for credential in self.credentials.values():
@@ -133,79 +132,9 @@ class Gateway:
             task.cancel()
         return task
 
-    @contextlib.contextmanager
-    def using(self, actions: Sequence[Action]) -> Iterator[None]:
-        """While this lasts, new rules that deny these actions cancel the current task."""
-        task = asyncio.current_task()
-        assert task
-        self.in_use[task] = actions
-        try:
-            yield
-        finally:
-            del self.in_use[task]
-
     def recheck(self) -> None:
-        for task, actions in list(self.in_use.items()):
-            if not self.authority.still_allows(actions):
-                task.cancel()
-
-    def could_ask(self, actions: Sequence[Action]) -> bool:
-        """Whether a person may be asked as things stand. If not, nothing of the request need be held."""
-        authority = self.authority
-        if not any(map(authority.may_ask, actions)):
-            return False
-        effects = {authority.check(action).effect for action in actions}
-        return "deny" not in effects and ("ask" in effects or bool(self.policy.deciders))
-
-    async def taint(self, source: str, mute: Callable[[], None] | None) -> None:
-        """Returns once the ways out that a tainted sandbox may not use are shut, or raises.
-
-        The caller's own call is not cut. If it is such a way, `mute` is called.
-        """
-        first, own = not self.authority.tainted, asyncio.current_task()
-        self.authority.taint(source)
-        if first:
-            self.shutting = self.spawn(self.shut(dict(self.in_use), own, mute))
-        if self.shutting and not self.shutting.done():
-            await asyncio.shield(self.shutting)
-
-    async def shut(
-        self,
-        calls: Mapping[asyncio.Task[Any], Sequence[Action]],
-        own: object,
-        mute: Callable[[], None] | None,
-    ) -> None:
-        cut = []
-        for task, actions in calls.items():
-            if (task is own and not mute) or task not in self.in_use:
-                continue
-            if self.outlasts_taint(actions) and await self.authority.deciders_still_allow(actions):
-                continue
-            if task is own and mute:
-                mute()
-            elif task.cancel():
-                cut.append(task)
-        if cut:
-            await asyncio.wait(cut)
-
-    async def keep_hours(self) -> None:
-        """A connection that was opened before a rule's hours must not go on into them."""
-        while True:
-            await asyncio.sleep(1)
-            if self.in_use and any(rule.during for rule in self.policy.rules):
-                self.recheck()
-
-    def outlasts_taint(self, actions: Sequence[Action]) -> bool:
-        """An approval from before the taint does not answer a rule that asks because of it."""
-        authority = self.authority
-        if not authority.still_allows(actions):
-            return False
-        for action in filter(authority.may_ask, actions):
-            if set(authority.ask_rules(authority.as_known(action))) - set(authority.ask_rules(action)):
-                reason = "it was approved before the sandbox was tainted"
-                authority.refuse(action, "not_approved", reason, "send it again")
-                return False
-        return True
+        """Ends what new rules deny."""
+        self.ongoing.recheck()
 
     def accept(self, sock: socket.socket, host: str, port: int) -> None:
         """Takes over a connection from the workload. The host is in canonical form."""

@@ -1,11 +1,7 @@
-"""What waits in the supervisor for a decision: a request's body, as opaque bytes, or a connection."""
+"""A request's body while it waits in the supervisor for a decision, as opaque bytes."""
 
 import asyncio
 import base64
-import contextlib
-import select
-import socket
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -23,7 +19,6 @@ MAX_HELD = 128 * 1024 * 1024  # of all the bodies and attributes that wait in on
 PER_VALUE = 100  # bytes that a parsed value may take beyond its text
 PIECE = 64 * 1024
 SILENCE = 1  # seconds after which a gRPC stream is taken to be waiting for its server
-WATCH_SECONDS = 0.25
 
 
 class Held:
@@ -112,23 +107,3 @@ def text(data: bytes) -> str:
 
 def lines(headers: Headers) -> list[str]:
     return [text(b": ".join(header)) for header in headers]
-
-
-@contextlib.contextmanager
-def until_abandoned(sock: socket.socket) -> Iterator[None]:
-    """Cancels the current task once the client hangs up. It reads nothing, and spares a quick decision."""
-    loop, task, poll = asyncio.get_running_loop(), asyncio.current_task(), select.poll()
-    poll.register(sock, select.POLLRDHUP)
-    timer: asyncio.TimerHandle
-
-    def look() -> None:
-        nonlocal timer
-        timer = loop.call_later(WATCH_SECONDS, look)
-        if task and poll.poll(0):
-            task.cancel()
-
-    timer = loop.call_later(WATCH_SECONDS, look)
-    try:
-        yield
-    finally:
-        timer.cancel()

@@ -5,9 +5,8 @@ import socket
 from typing import TYPE_CHECKING
 
 from fumehood.errors import DeniedError
-from fumehood.gateway.connection import reset
+from fumehood.gateway.connection import reset, until_abandoned
 from fumehood.gateway.dial import DialError
-from fumehood.gateway.held import until_abandoned
 from fumehood.gateway.messages import Screen
 from fumehood.gateway.relay import Relay
 from fumehood.model import Action
@@ -20,10 +19,10 @@ if TYPE_CHECKING:
 async def pass_through(gateway: "Gateway", sock: socket.socket, host: str, port: int) -> None:
     actions = [Action("net:connect", join_host_port(host, port))]
     try:
-        with until_abandoned(sock) if gateway.could_ask(actions) else contextlib.nullcontext():
+        with until_abandoned(sock) if gateway.authority.could_ask(actions) else contextlib.nullcontext():
             decision = await gateway.authority.authorize(actions)
         if decision.effect == "allow":
-            with gateway.using(actions):
+            with gateway.ongoing.using(actions):
                 if server := await reach(gateway, host, port):
                     await screen_and_relay(gateway, sock, server, host, port)
     finally:

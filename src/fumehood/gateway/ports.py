@@ -9,9 +9,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from fumehood.errors import FumehoodError, PolicyError, SetupError
-from fumehood.gateway.connection import reset
+from fumehood.gateway.connection import ready, reset
 from fumehood.gateway.dial import CONNECT_SECONDS, LOOPBACK, cause, connect_socket, family_of
-from fumehood.gateway.fronts import ready
 from fumehood.gateway.relay import Relay
 
 if TYPE_CHECKING:

@@ -12,6 +12,7 @@ from fumehood.gateway.messages import Headers
 from fumehood.gateway.oauth import AccessToken
 from fumehood.gateway.sources import Source, remember, source_of
 from fumehood.policy.services import Service
+from fumehood.protocols.http import fold
 
 # Some clients check how a key starts before they send it.
 PREFIXES = {"api.anthropic.com": "sk-ant-", "api.openai.com": "sk-", "api.github.com": "ghp_"}
@@ -79,10 +80,6 @@ class Credential:
                 if (stand_in := self.stand_in.encode()) in fields:
                     return b":".join(secret if field == stand_in else field for field in fields)
         return None
-
-
-def fold(header_name: bytes) -> bytes:
-    return header_name.lower().replace(b"_", b"-")  # CGI and its heirs cannot tell the two apart
 
 
 def without(query: bytes, names: set[bytes]) -> bytes:

@@ -4,7 +4,6 @@ Nothing that the front says is believed unchecked, and the host and port come fr
 """
 
 import asyncio
-import ssl
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -13,9 +12,10 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from fumehood.authority.pipeline import UNSEEN
-from fumehood.errors import DeniedError, FumehoodError
-from fumehood.gateway.dial import Dialer, DialError, cause
-from fumehood.gateway.exchange import Outgoing, UpstreamError
+from fumehood.errors import FumehoodError
+from fumehood.gateway.dial import Dialer
+from fumehood.gateway.exchange import Outgoing
+from fumehood.gateway.failures import NO_SECRET, NoSecret, explain
 from fumehood.gateway.forward import Forwarding
 from fumehood.gateway.held import MAX_SHOWN, Held
 from fumehood.gateway.link import Stream, StreamClosed
@@ -23,9 +23,9 @@ from fumehood.gateway.messages import Inspect, Inspected, Request, Response
 from fumehood.gateway.pool import Pool
 from fumehood.gateway.secrets import Credential
 from fumehood.model import Action, Decision
-from fumehood.policy.hosts import canonical_host, join_host_port, split_host_port
+from fumehood.policy.hosts import canonical_host, grant_host, join_host_port, split_host_port
 from fumehood.policy.matching import readings
-from fumehood.policy.patterns import Budget, UnreadableError
+from fumehood.policy.patterns import Budget
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import http, scrub
 
@@ -33,15 +33,10 @@ if TYPE_CHECKING:
     from fumehood.gateway.gateway import Gateway
 
 ROOTS = ("query", "json", "form", "graphql")  # the only attributes that a front may report
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
 LARGE = 64 * 1024  # of a body that is inspected, and of an attribute
 MAX_LARGE_INSPECTIONS = 2  # at once in a gateway, since parsed JSON takes many times the room of its text
 TURNS: "WeakKeyDictionary[Gateway, asyncio.Semaphore]" = WeakKeyDictionary()
-
-
-class NoSecret(FumehoodError):
-    pass
 
 
 class Route(msgspec.Struct):
@@ -123,7 +118,7 @@ class HttpService:
                 call.end_turn()
             if decision.effect != "allow":
                 return self.refuse(call, 403, decision)
-            with self.gateway.using(call.actions):
+            with self.gateway.ongoing.using(call.actions):
                 await self.authenticate(call, request)
                 await self.forward(call, request)
         except StreamClosed:
@@ -160,8 +155,7 @@ class HttpService:
             host = canonical_host(host)
         except ValueError:
             return False
-        host = "localhost" if host in LOOPBACK else host
-        return host == self.endpoint.host and port in (None, self.endpoint.port)
+        return grant_host(host) == self.endpoint.host and port in (None, self.endpoint.port)
 
     def locate(self, call: Call) -> str:
         """Picks the service with the longest base path, and returns the request's path."""
@@ -227,7 +221,7 @@ class HttpService:
 
             filters.scan_head(request, gateway.stand_ins)  # before the path can get into the log
         call.actions = await self.describe(call, path)
-        asks = gateway.could_ask(call.actions)
+        asks = gateway.authority.could_ask(call.actions)
         if not (asks or scanned):
             return await gateway.authority.authorize(call.actions, shown=UNSEEN)
         if asks:
@@ -239,7 +233,9 @@ class HttpService:
             await filters.scan_body(held, gateway.stand_ins)
         elif asks:
             await held.take(MAX_SHOWN)
-        asks = asks or gateway.could_ask(call.actions)  # the sandbox may have been tainted meanwhile
+        asks = asks or gateway.authority.could_ask(
+            call.actions
+        )  # the sandbox may have been tainted meanwhile
         return await gateway.authority.authorize(call.actions, shown=held.shown() if asks else UNSEEN)
 
     async def authenticate(self, call: Call, request: Outgoing) -> None:
@@ -251,17 +247,22 @@ class HttpService:
         except FumehoodError as error:
             raise NoSecret(error.message, error.remedy) from None
 
-    async def forward(self, call: Call, request: Outgoing) -> None:
+    def forwarding(self, call: Call) -> Forwarding:
         shared = [route.credential for route in self.routes]
         forwarding = Forwarding(call.stream, call.respond, call.route.credential, shared)
-        forwarding.held = call.held
         forwarding.once = bool(call.held or self.gateway.policy.budgets)
+        return forwarding
+
+    async def forward(self, call: Call, request: Outgoing) -> None:
+        forwarding, route = self.forwarding(call), call.route
+        forwarding.held = call.held
         if call.held and request.body is not None:
             call.held.release()  # the rest are released once they are sent
-        if call.route.settings.untrusted or call.route.settings.screen:
+        if route.settings.untrusted or route.settings.screen:
             from fumehood.gateway.filters import distrust
 
-            distrust(self.gateway, forwarding, call.route.name, call.route.settings, call.actions[0].resource)
+            resource = call.actions[0].resource if call.actions else route.name
+            distrust(self.gateway, forwarding, route.name, route.settings, resource)
         await forwarding.run(self.pool, request)
 
     def fail(self, call: Call, error: Exception) -> None:
@@ -277,8 +278,8 @@ class HttpService:
         status, code, reason, remedy = explain(error)
         action = call.actions[0] if call.actions else unread
         decision = self.gateway.authority.refuse(action, code, reason, remedy)
-        if isinstance(error, NoSecret):  # the whole reason may name a file or a command of the host
-            decision = msgspec.structs.replace(decision, reason="the service's credential is not available")
+        if isinstance(error, NoSecret):
+            decision = msgspec.structs.replace(decision, reason=NO_SECRET)
         self.refuse(call, status, decision)
 
     def refuse(self, call: Call, status: int, decision: Decision) -> None:
@@ -313,40 +314,3 @@ def without_large_attributes(action: Action) -> Action:
         if len(msgspec.msgpack.encode(action.attributes[root])) > LARGE:
             del action.attributes[root]
     return action
-
-
-def explain(error: Exception) -> tuple[int, str, str, str]:
-    """The status, code, reason and remedy. An unknown error's text could hold a secret, so it is left out."""
-    if isinstance(error, http.Unacceptable):
-        remedy = "no rule can allow this: send a plain request, to a path under the service's url"
-        return error.status, error.code, error.reason, error.remedy or remedy
-    if isinstance(error, UnreadableError):
-        return 403, "unreadable", "the path takes too long to judge", "send a shorter path with fewer escapes"
-    if isinstance(error, DeniedError):
-        return 403, "address_refused", error.message, error.remedy
-    if isinstance(error, FumehoodError):
-        code = "secret_unavailable" if isinstance(error, NoSecret) else "gateway_error"
-        return 502, code, error.message, error.remedy
-    if isinstance(error, DialError):
-        return 502, error.code, str(error), error.remedy
-    if isinstance(error, scrub.Unreadable):
-        reason = f"the response cannot be checked for the secret: {error}"
-        return 502, "unreadable_response", reason, "have the server send it uncompressed, or as plain gzip"
-    if isinstance(error, ssl.SSLCertVerificationError):
-        reason = f"the server's certificate is not trusted: {error.verify_message}"
-        return (
-            502,
-            "upstream_certificate",
-            reason,
-            "check the service's url, or set network.ca_file to its CA",
-        )
-    if isinstance(error, UpstreamError):
-        why = str(error)
-    elif isinstance(error, ssl.SSLError):
-        why = f"TLS failed ({error.reason})"
-    elif isinstance(error, OSError):
-        why = cause(error) if error.errno else "the TLS handshake was not completed"
-    else:
-        return 502, "gateway_error", f"the gateway failed: {type(error).__name__}", "try again"
-    remedy = "check the service's url, and that the server answers from this machine"
-    return 502, "upstream_failed", f"the call to the server failed: {why}", remedy

@@ -9,7 +9,7 @@ from fumehood.gateway.exchange import MAX_BUFFERED, Exchange, Outgoing, Unanswer
 from fumehood.gateway.link import wake
 from fumehood.gateway.messages import Headers, Response
 from fumehood.gateway.wire import Wire
-from fumehood.protocols.http import MAX_HEAD, end_to_end, words
+from fumehood.protocols.http import MAX_HEAD, end_to_end, lines, words
 
 HTTP2_SETTINGS = b"\x04\x00\x00\x00\x00\x00"  # from the fourth byte of what an HTTP/2 server says first
 BODY_UNEXPECTED = ("GET", "HEAD", "OPTIONS", "DELETE")
@@ -43,10 +43,6 @@ class Leftover:
     def harmless(self) -> bool:
         """If the body ends here."""
         return not self.suspect and (not self.tail or self.tail.rstrip(b"\r\n").endswith((b"}", b"]")))
-
-
-def lines(headers: Headers) -> bytes:
-    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
 
 
 def head_of(request: Outgoing, last: bool) -> bytes:

@@ -53,7 +53,7 @@ def could_be_git(paths: Iterable[str], query: bytes, headers: http.Headers) -> b
 
 
 def values(headers: http.Headers, name: bytes) -> list[bytes]:
-    return [value for key, value in headers if key.lower().replace(b"_", b"-") == name]  # as CGI reads them
+    return [value for key, value in headers if http.fold(key) == name]
 
 
 def purpose(method: str, path: str, query: bytes) -> tuple[str, str]:

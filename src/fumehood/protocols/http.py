@@ -120,6 +120,16 @@ def end_to_end(headers: Headers) -> Headers:
     return without(kept, *words(named)) if named else kept
 
 
+def fold(name: bytes) -> bytes:
+    """A header's name as CGI and its heirs read it."""
+    return name.lower().replace(b"_", b"-")
+
+
+def lines(headers: Headers) -> bytes:
+    """As HTTP/1.1 writes them."""
+    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
+
+
 def without(headers: Headers, *names: bytes) -> Headers:
     return [header for header in headers if header[0].lower() not in names]
 

@@ -177,7 +177,7 @@ def mirrors(headers: http.Headers) -> dict[bytes, str]:
     """The headers that repeat a part of the body, on which a server or its proxy may act instead."""
     found: dict[bytes, str] = {}
     for name, value in headers:
-        name = name.lower().replace(b"_", b"-")
+        name = http.fold(name)
         if name in (b"mcp-method", b"mcp-name", b"mcp-protocol-version") or name.startswith(PARAMETER):
             if name in found:
                 raise mismatch("an Mcp- header is repeated")
@@ -211,7 +211,7 @@ def declared_parameters(schema: Any, value: Any) -> Iterator[tuple[bytes, Any]]:
     """Each header that a tool's input schema declares, with the argument that it stands for."""
     if isinstance(schema, dict):
         if isinstance(token := schema.get("x-mcp-header"), str):
-            yield PARAMETER + token.encode().lower().replace(b"_", b"-"), value
+            yield PARAMETER + http.fold(token.encode()), value
         if isinstance(properties := schema.get("properties"), dict):
             for key, inner in properties.items():
                 yield from declared_parameters(inner, value.get(key) if isinstance(value, dict) else None)

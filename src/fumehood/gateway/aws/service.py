@@ -14,9 +14,10 @@ from fumehood.gateway.aws.credential import AwsCredential
 from fumehood.gateway.aws.denials import denial
 from fumehood.gateway.dial import Dialer
 from fumehood.gateway.exchange import Outgoing
+from fumehood.gateway.failures import NoSecret
 from fumehood.gateway.link import Stream
 from fumehood.gateway.messages import MAX_INLINE_BODY, Inspect, Request, Response
-from fumehood.gateway.service import Call, HttpService, NoSecret
+from fumehood.gateway.service import Call, HttpService
 from fumehood.model import Action, Decision
 from fumehood.policy.aws_hosts import Place, place_of
 from fumehood.policy.services import Endpoint, Service

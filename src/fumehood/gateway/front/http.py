@@ -10,6 +10,7 @@ from fumehood.gateway.front.client import Client
 from fumehood.gateway.link import Link
 from fumehood.gateway.messages import Serve
 from fumehood.protocols.http1 import BadRequest
+from fumehood.protocols.opening import PREFACE
 
 
 async def serve(link: Link, order: Serve, sock: socket.socket) -> None:
@@ -44,8 +45,8 @@ async def negotiate(client: Client) -> bool:
                 await client.start_tls(client.order.certificate)
                 if client.tls and (chosen := client.tls.selected_alpn_protocol()):
                     return chosen == "h2"
-            while client.buffer and http2.PREFACE[:-1].startswith(client.buffer) and await client.fill():
+            while client.buffer and PREFACE[:-1].startswith(client.buffer) and await client.fill():
                 pass
-            return client.buffer.startswith(http2.PREFACE)
+            return client.buffer.startswith(PREFACE)
     except TimeoutError:
         raise BadRequest(408, "too_slow", "the handshake took too long") from None

@@ -7,6 +7,7 @@ from fumehood.gateway.front.client import Client
 from fumehood.gateway.front.exchange import Exchange, error_response
 from fumehood.gateway.messages import MAX_INLINE_BODY, End, Headers, Request, Response
 from fumehood.protocols import http1
+from fumehood.protocols.http import lines
 from fumehood.protocols.http1 import BadRequest, Head, RequestParser
 
 
@@ -50,10 +51,6 @@ async def rest_of_head(client: Client, parser: RequestParser) -> http1.Event | N
             return head
     except TimeoutError:
         raise BadRequest(408, "too_slow", "the request's headers took too long to come") from None
-
-
-def lines(headers: Headers) -> bytes:
-    return b"".join([b"%s: %s\r\n" % field for field in headers])
 
 
 class Http1Exchange(Exchange):

@@ -18,7 +18,6 @@ from fumehood.gateway.messages import MAX_INLINE_BODY, End, Headers, Request, Re
 from fumehood.protocols import http1
 from fumehood.protocols.http1 import BadRequest
 
-PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MAX_STREAMS = 256
 STREAM_WINDOW = 65535  # the protocol's default, and the most that waits here of a body that is not yet wanted
 CONNECTION_WINDOW = MAX_STREAMS * STREAM_WINDOW  # so that waiting streams hold up no other

@@ -12,7 +12,8 @@ from fumehood.gateway.front.client import DEADLINE_SECONDS, READ_SIZE, Client
 from fumehood.gateway.link import Link, Stream, StreamClosed, encode
 from fumehood.gateway.messages import Login, LoginCancel, Refused, SearchPath, Serve
 from fumehood.protocols.postgres import steps, wire
-from fumehood.protocols.postgres.sql import SqlError, analyse
+from fumehood.protocols.postgres.sql import analyse
+from fumehood.protocols.postgres.tree import SqlError
 
 MAX_HELD = 256 * 1024 * 1024  # of the unfinished messages of all one front's connections
 HELD: dict[Client, int] = {}
@@ -20,11 +21,9 @@ HELD: dict[Client, int] = {}
 
 def read_sql(path: tuple[str, ...], text: bytes) -> steps.Sql:
     try:
-        found = analyse(text, path)
+        return steps.Sql(text, analyse(text, path))
     except SqlError as error:
         return steps.Sql(b"", [], (error.sqlstate, error.message, error.position or 0))
-    parts = [steps.Part(s.start, s.end, s.kind, s.actions, s.writes, s.countable, s.name) for s in found]
-    return steps.Sql(text, parts)
 
 
 async def serve(link: Link, order: Serve, sock: socket.socket) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from fumehood.gateway.dial import Dialer
 from fumehood.gateway.exchange import Outgoing
 from fumehood.gateway.mcp.child import Place
-from fumehood.gateway.mcp.service import McpService
+from fumehood.gateway.mcp.service import McpCall, McpService
 from fumehood.gateway.mcp.sessions import Sessions
 from fumehood.gateway.messages import Inspect
 from fumehood.gateway.pool import Pool
@@ -29,33 +29,23 @@ class LocalService(McpService):
         credential.exposed = dict.fromkeys(service.expose, url)
         return credential
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.outlines: dict[int, Outline] = {}  # by stream, while it is being answered
-
     async def start(self, place: Place) -> None:
         self.sessions = Sessions(self.routes[0].name, place, self.routes[0].credential)
         self.pool = cast(Pool, self.sessions)
         await self.sessions.start()
 
-    async def answer(self, stream: Any, first: Any) -> None:
-        self.outlines[id(stream)] = Outline()
-        try:
-            await super().answer(stream, first)
-        finally:
-            del self.outlines[id(stream)]
-
-    async def read_message(self, call: Call) -> mcp.Message:
+    async def read_message(self, call: McpCall) -> mcp.Message:
         message = await super().read_message(call)
         if call.request.method == "POST":
-            found = await self.ask_front(call, Inspect(query=False, body=True, reader="mcp_stdio"))
+            found = await self.ask_front(call, Inspect(reader="mcp_stdio"))
             for why in found.unreadable.values():
                 raise http.malformed(f"the message cannot go to a local server: {why[:200]}")
-            self.outlines[id(call.stream)] = msgspec.convert(found.attributes, Outline)
+            call.outline = msgspec.convert(found.attributes, Outline)
         return message
 
     async def forward(self, call: Call, request: Outgoing) -> None:
-        self.sessions.outlines[id(request)] = self.outlines[id(call.stream)]
+        assert isinstance(call, McpCall)
+        self.sessions.outlines[id(request)] = call.outline
         try:
             await super().forward(call, request)
         finally:

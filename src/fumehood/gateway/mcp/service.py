@@ -17,6 +17,7 @@ from fumehood.gateway.messages import Inspect, Response
 from fumehood.gateway.service import Call, HttpService, Route
 from fumehood.model import Action, Decision
 from fumehood.protocols import http, mcp
+from fumehood.protocols.mcp_stdio import Outline
 
 MAX_PAGES = 100
 LISTING_S = 60.0
@@ -28,17 +29,13 @@ ENCODED = "one is JSON inside a string, which the server may decode; send the va
 UNLISTED = "the server does not list this tool, so its description cannot be checked"
 
 
-class McpService(HttpService):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.messages: dict[int, mcp.Message] = {}  # by stream, while it is being answered
+class McpCall(Call):
+    message = mcp.Message()  # once it is read: the method and id, which a refusal answers by
+    outline = Outline()  # for a local server
 
-    async def answer(self, stream: Any, first: Any) -> None:
-        self.messages[id(stream)] = mcp.Message()
-        try:
-            await super().answer(stream, first)
-        finally:
-            del self.messages[id(stream)]
+
+class McpService(HttpService):
+    call_class = McpCall
 
     def locate(self, call: Call) -> str:
         path, request = super().locate(call), call.request
@@ -49,13 +46,13 @@ class McpService(HttpService):
             raise http.Unacceptable("method_refused", "MCP takes a POST, or a GET or DELETE with no body")
         return path
 
-    async def read_message(self, call: Call) -> mcp.Message:
+    async def read_message(self, call: McpCall) -> mcp.Message:
         request = call.request
         if request.method != "POST":
             return mcp.Message(WITHOUT_BODY[request.method])
-        found = await self.ask_front(call, Inspect(query=False, body=True, reader="mcp"))
+        found = await self.ask_front(call, Inspect(reader="mcp"))
         message = msgspec.convert(found.attributes, mcp.Message)
-        self.messages[id(call.stream)] = mcp.Message(message.method, message.id)
+        call.message = mcp.Message(message.method, message.id)
         for why in found.unreadable.values():
             remedy = "no rule can allow this: send one well-formed MCP message"
             raise http.Unacceptable("unreadable", f"the message is refused: {why[:200]}", 400, remedy)
@@ -80,6 +77,7 @@ class McpService(HttpService):
         ]
 
     async def decide(self, call: Call, request: Outgoing, path: str) -> Decision:
+        assert isinstance(call, McpCall)
         gateway, authority, route = self.gateway, self.gateway.authority, call.route
         if route.settings.block_secrets:
             from fumehood.gateway import filters
@@ -100,7 +98,7 @@ class McpService(HttpService):
                 )
         if message.action == "mcp:call":
             return await self.decide_call(call, request, message, held)
-        if not gateway.could_ask(call.actions):
+        if not authority.could_ask(call.actions):
             return await authority.authorize(call.actions, shown=UNSEEN)
         await held.take(MAX_SHOWN)
         return await authority.authorize(call.actions, shown=held.shown())
@@ -119,7 +117,7 @@ class McpService(HttpService):
         if not all(mcp.takes_text(schema, name) for name in message.encoded for schema in schemas or [None]):
             call.actions = [msgspec.structs.replace(action, unreadable={"args": ENCODED})]
         always_ask = {action.resource: CHANGED if old else UNLISTED} if old or not tool else {}
-        if not (always_ask or self.gateway.could_ask(call.actions)):
+        if not (always_ask or authority.could_ask(call.actions)):
             return await authority.authorize(call.actions, shown=UNSEEN)
         await held.take(MAX_SHOWN)
         shown = ({"tool": CHANGED, "old_tool": old, "new_tool": tool} if old else {}) | held.shown()
@@ -138,7 +136,7 @@ class McpService(HttpService):
             (b"Accept", b"application/json, text/event-stream"),
         ]
         ours = (b"content-", b"accept", b"mcp-method", b"mcp-name", mcp.PARAMETER, b"idempotency-key")
-        headers += [h for h in request.headers if not h[0].lower().replace(b"_", b"-").startswith(ours)]
+        headers += [h for h in request.headers if not http.fold(h[0]).startswith(ours)]
         params: dict[str, Any] = {}
         if message.version:
             headers.append((b"Mcp-Method", b"tools/list"))
@@ -181,29 +179,19 @@ class McpService(HttpService):
         listed = [e for e in listed if e["name"] not in ("*", "**")]  # to could_allow, these mean any name
         return [e for e in listed if authority.rules.could_allow(ACTIONS[kind], f"{route.name}/{e['name']}")]
 
-    async def forward(self, call: Call, request: Outgoing) -> None:
+    def forwarding(self, call: Call) -> Editing:
         route = call.route
         editing = Editing(call.stream, call.respond, route.credential, [r.credential for r in self.routes])
         editing.gateway, editing.needles = self.gateway, self.needles()
-        editing.edit, editing.held, editing.once = (
-            functools.partial(self.edit, route),
-            call.held,
-            bool(call.actions),
-        )
-        if call.held and request.body is not None:
-            call.held.release()
-        if route.settings.untrusted or route.settings.screen:
-            from fumehood.gateway.filters import distrust
-
-            resource = call.actions[0].resource if call.actions else route.name
-            distrust(self.gateway, editing, route.name, route.settings, resource)
-        await editing.run(self.pool, request)
+        editing.edit, editing.once = functools.partial(self.edit, route), bool(call.actions)
+        return editing
 
     def refuse(self, call: Call, status: int, decision: Decision) -> None:
         """Clients show a model the result of a call, but often not an error, and seldom an HTTP status."""
         if call.answered:
             return
-        message, denied = self.messages[id(call.stream)], status not in (404, 502)
+        assert isinstance(call, McpCall)
+        message, denied = call.message, status not in (404, 502)
         text = f"Fumehood{' denied this' if denied else ''}: {decision.reason} (event {decision.event})"
         answer: dict[str, Any] = {"jsonrpc": "2.0", "id": message.id}
         if denied and message.method == "tools/call":

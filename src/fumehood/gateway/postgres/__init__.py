@@ -6,6 +6,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
+from fumehood.gateway.failures import NO_SECRET
 from fumehood.gateway.link import DATA, Stream, StreamClosed
 from fumehood.gateway.messages import Login, LoginCancel, SearchPath
 from fumehood.gateway.postgres.credential import PostgresCredential
@@ -60,10 +61,7 @@ class PostgresService:
             try:
                 await self.host(stream, first.parameters)
             except LoginError as error:
-                # The whole reason may name a file or a command of the host.
-                told = (
-                    "the service's credential is not available" if error.code == "secret_unavailable" else ""
-                )
+                told = NO_SECRET if error.code == "secret_unavailable" else ""
                 farewell = self.refuse(error.code, error.message, error.remedy, error.sqlstate, told)
                 stream.link.put(stream.id, DATA, farewell)
 
@@ -99,7 +97,7 @@ class PostgresService:
         key, farewell = upstream.key[:4] + os.urandom(4), b""  # clients compare the process id with NOTIFY's
         session = self.sessions[key] = Session(self.judge, stream, upstream, self.pinned, read_only)
         try:
-            with self.gateway.using(session.running):
+            with self.gateway.ongoing.using(session.running):
                 stream.send(SearchPath(self.schemas))
                 await session.run(key)
         except asyncio.CancelledError:

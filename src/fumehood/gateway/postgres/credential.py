@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import os
 import ssl
 from collections.abc import AsyncIterator, Mapping
@@ -16,8 +15,7 @@ from fumehood.gateway.postgres.url import Url, parse
 from fumehood.gateway.secrets import forms
 from fumehood.gateway.sources import read_file, source_of
 from fumehood.gateway.wire import Wire
-from fumehood.policy.hosts import is_ip
-from fumehood.policy.services import Service
+from fumehood.policy.services import Service, is_loopback
 
 MAX_ROOTS = 4 * 1024 * 1024  # a cloud's bundle for all its regions is under 200 KiB
 WRONG_HOST = (62, 64)  # OpenSSL's codes for a name and an address; Python's text for them names the host
@@ -64,9 +62,8 @@ class PostgresCredential:
     def needs_tls(self, url: Url) -> bool:
         """Loopback is judged without DNS, whose answer could be forged."""
         host = self.dialer.policy.network.resolve.get(url.host, url.host)
-        local = host == "localhost" or (is_ip(host) and ipaddress.ip_address(host).is_loopback)
         asked = url.sslmode not in ("disable", "allow", "prefer") or url.channel_binding == "require"
-        return asked or bool(url.sslrootcert) or not local
+        return asked or bool(url.sslrootcert) or not is_loopback(host)
 
     def trusting(self, path: str) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

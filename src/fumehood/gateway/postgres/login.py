@@ -3,15 +3,14 @@
 import asyncio
 import hashlib
 import ssl
-import struct
 from collections.abc import Mapping
 
 from fumehood.errors import FumehoodError
 from fumehood.gateway.postgres.scram import Keys, Scram, end_point
 from fumehood.gateway.postgres.url import Url
 from fumehood.gateway.wire import Wire
+from fumehood.protocols.postgres.wire import CANCEL, HEAD, SSL, VERSION, message
 
-VERSION, CANCEL_REQUEST, SSL_REQUEST = 3 << 16, 80877102, 80877103
 OK, CLEARTEXT, MD5, SASL, SASL_CONTINUE, SASL_FINAL = 0, 3, 5, 10, 11, 12
 MAX_LOGIN = 256 * 1024  # all that a server says before it is ready; usually under 1 KiB
 CHECK_SERVER = "check the host and port in the secret, and that PostgreSQL answers there"
@@ -71,7 +70,7 @@ class Upstream(asyncio.Protocol):
     async def receive(self) -> tuple[bytes, bytes]:
         """The next message that is not a notice. An error is raised."""
         while True:
-            kind, size = struct.unpack("!cI", await self.take(5))
+            kind, size = HEAD.unpack(await self.take(HEAD.size))
             if not 4 <= size <= MAX_LOGIN:
                 raise ValueError("it does not speak PostgreSQL's protocol")
             body = await self.take(size - 4)
@@ -91,7 +90,7 @@ class Upstream(asyncio.Protocol):
         return LoginError(f"the server refused the gateway's login: {text}", remedy, "upstream_login", state)
 
     def answer(self, body: bytes) -> None:
-        self.wire.write(b"p" + sized(body))
+        self.wire.write(message(b"p", body))
 
     async def request(self, *expected: int) -> tuple[int, bytes]:
         kind, body = await self.receive()
@@ -107,8 +106,8 @@ class Upstream(asyncio.Protocol):
         self.wire.serve(self)
         self.wire.write(sized(VERSION.to_bytes(4) + "\0".join([*fields, "\0"]).encode()))
         await self.authenticate(keys)
-        while (message := await self.receive())[0] != b"Z":
-            kind, body = message
+        while (said := await self.receive())[0] != b"Z":
+            kind, body = said
             if kind == b"S" and body.count(0) == 2:
                 name, value, _ = body.decode(errors="replace").split("\0")
                 self.status[name] = value
@@ -146,7 +145,7 @@ class Upstream(asyncio.Protocol):
     async def cancel(self, key: bytes) -> None:
         """In place of a login. The server closes the connection once it has acted."""
         self.wire.serve(self)
-        self.wire.write(sized(CANCEL_REQUEST.to_bytes(4) + key))
+        self.wire.write(sized(CANCEL.to_bytes(4) + key))
         while not self.wire.closed:
             self.stirred.clear()
             await self.stirred.wait()
@@ -157,7 +156,7 @@ def sized(body: bytes) -> bytes:
 
 
 async def start_tls(wire: Wire, context: ssl.SSLContext, host: str) -> None:
-    await wire.loop.sock_sendall(wire.sock, sized(SSL_REQUEST.to_bytes(4)))
+    await wire.loop.sock_sendall(wire.sock, sized(SSL.to_bytes(4)))
     # One byte only: whatever was sent behind it goes to the handshake, and is never taken for the server's.
     if await wire.loop.sock_recv(wire.sock, 1) != b"S":
         remedy = "turn on ssl in the server, or reach it by a tunnel on localhost, with sslmode=disable"

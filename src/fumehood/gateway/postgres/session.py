@@ -106,7 +106,7 @@ class Session(Channel):
     async def taint(self, statements: Sequence[Statement]) -> None:
         """Before the answer rather than its first row, since an error can quote a row too."""
         if self.judge.untrusted and any(one.kind not in NO_CONTENT for one in statements):
-            await self.judge.gateway.taint(self.judge.service, None)
+            await self.judge.gateway.ongoing.taint(self.judge.service, None)
 
     async def decide(self, text: bytes, statements: Sequence[Statement], bind: steps.Bind | None) -> None:
         """Raises unless all may run, or the server is skipping them anyway."""

@@ -76,7 +76,7 @@ class Judge:
             if part.kind == "forbidden":
                 raise self.refusal("forbidden", part.name[:200])
             actions = [
-                Action(VERBS[verb], f"{self.service}/{name}", attributes, literal=True)
+                Action(VERBS[verb], f"{self.service}/{name}", attributes)
                 for verb, name, attributes in part.actions
             ]
             text = sql.text[part.start : part.end]

@@ -8,10 +8,10 @@ import pgparse  # type: ignore[import-not-found]
 
 from fumehood.protocols.postgres.catalogues import CATALOG, resource
 from fumehood.protocols.postgres.needs import Needs
+from fumehood.protocols.postgres.steps import Part
 from fumehood.protocols.postgres.tree import (
     ForbiddenError,
     Node,
-    SqlAction,
     SqlError,
     constant,
     strings,
@@ -20,30 +20,16 @@ from fumehood.protocols.postgres.tree import (
 )
 from fumehood.protocols.postgres.walk import Walk
 
-__all__ = ["MAX_SQL", "SqlError", "Statement", "analyse"]
-
 MAX_SQL = 1024 * 1024  # bulk data belongs in parameters or COPY, which are not parsed
 MAX_CACHED_SQL = 2048
 MAX_CACHED = 512
-
-
-class Statement(msgspec.Struct, frozen=True):
-    """Shared through the cache: do not change its actions or their attributes."""
-
-    start: int  # in bytes
-    end: int  # before the semicolon
-    kind: str
-    actions: list[SqlAction] = []
-    writes: bool = False  # it needs more than `select`; or, with no actions, it asks for READ WRITE
-    countable: bool = False  # the row count in its command tag is exactly what it changes
-    name: str = ""  # of the prepared statement, savepoint or cursor; for "forbidden", the reason
 
 
 # In text of these characters alone there are no strings, quoted names or comments, so digits between
 # these delimiters are a number. No number affects what a query needs.
 _NOT_PLAIN = re.compile(rb"[^A-Za-z0-9_ \t\n,;().*=<>+-]|--")
 _INTEGER = re.compile(rb"(?<=[ ,(=<>+-])[0-9]{1,9}(?![^ \n,;)])")
-_cache: dict[tuple[bytes, tuple[str, ...]], tuple[int, list[Statement]]] = {}
+_cache: dict[tuple[bytes, tuple[str, ...]], tuple[int, list[Part]]] = {}
 
 # pg_dump's way to change this setting only on servers that have it.
 _RESTRICT_KINDS = re.compile(
@@ -62,7 +48,7 @@ _NO_RULE = {
 }
 
 
-def analyse(sql: bytes, search_path: Sequence[str]) -> list[Statement]:
+def analyse(sql: bytes, search_path: Sequence[str]) -> list[Part]:
     """The statements in `sql`. Raises SqlError if any of it cannot be read."""
     if b"\0" in sql:
         raise SqlError("22021", "the statement contains a NUL byte")
@@ -85,7 +71,7 @@ def analyse(sql: bytes, search_path: Sequence[str]) -> list[Statement]:
     return list(statements)
 
 
-def _parse(sql: bytes, search_path: tuple[str, ...]) -> list[Statement]:
+def _parse(sql: bytes, search_path: tuple[str, ...]) -> list[Part]:
     if len(sql) > MAX_SQL:
         raise SqlError("54000", f"the statement is over {MAX_SQL} bytes", remedy="use parameters or COPY")
     try:
@@ -101,20 +87,20 @@ def _parse(sql: bytes, search_path: tuple[str, ...]) -> list[Statement]:
         start = tree.get("stmt_location", 0)
         end = start + tree["stmt_len"] if "stmt_len" in tree else len(sql)
         if _RESTRICT_KINDS.fullmatch(sql, start, end):
-            statements.append(Statement(start, end, "query"))
+            statements.append(Part(start, end, "query"))
             continue
         needs = Needs(search_path, steps)
         try:
             statements.append(_statement(start, end, tree["stmt"], needs))
         except ForbiddenError as why:
-            statements.append(Statement(start, end, "forbidden", writes=True, name=str(why)))
+            statements.append(Part(start, end, "forbidden", writes=True, name=str(why)))
         except (LookupError, AttributeError):  # a form that the grammar accepts and the walk does not know
             raise SqlError("0A000", "this form of statement cannot be checked") from None
         steps = needs.steps
     return statements
 
 
-def _statement(start: int, end: int, tree: Node, needs: Needs) -> Statement:
+def _statement(start: int, end: int, tree: Node, needs: Needs) -> Part:
     ((tag, node),) = tree.items()
     walk = Walk(needs)
     kind, name = _classify(tag, node, walk)
@@ -128,7 +114,7 @@ def _statement(start: int, end: int, tree: Node, needs: Needs) -> Statement:
         counted = walk.changes == 1 and next(iter(node["query"] if kind == "prepare" else tree)) in _WRITES
     countable = counted and not verbs & {"call", "admin"}
     writes = bool(verbs - {"select"}) or needs.leaves_read_only
-    return Statement(start, end, kind, actions, writes, countable, name)
+    return Part(start, end, kind, actions, writes, countable, name)
 
 
 def _classify(tag: str, node: Node, walk: Walk) -> tuple[str, str]:

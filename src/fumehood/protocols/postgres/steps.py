@@ -11,16 +11,16 @@ Int16 = Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
 Int32 = Annotated[int, msgspec.Meta(ge=0, le=0xFFFFFFFF)]
 
 
-class Part(msgspec.Struct, array_like=True):
-    """One statement of a text, as sql.py describes it."""
+class Part(msgspec.Struct, frozen=True, array_like=True):
+    """One statement of a text. A cache shares it: do not change its actions or their attributes."""
 
-    start: int
-    end: int
+    start: int  # in bytes
+    end: int  # before the semicolon
     kind: str
-    actions: list[tuple[str, str, dict[str, Any]]]
-    writes: bool
-    countable: bool
-    name: str
+    actions: list[tuple[str, str, dict[str, Any]]] = []
+    writes: bool = False  # it needs more than `select`; or, with no actions, it asks for READ WRITE
+    countable: bool = False  # the row count in its command tag is exactly what it changes
+    name: str = ""  # of the prepared statement, savepoint or cursor; for "forbidden", the reason
 
 
 class Sql(msgspec.Struct, array_like=True):

@@ -1,0 +1,85 @@
+"""Calls and connections that were allowed and still go on. New rules, hours and taint can end them."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from typing import Any
+
+from fumehood.authority import Authority
+from fumehood.model import Action
+
+
+class Ongoing:
+    def __init__(
+        self, authority: Authority, spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+    ) -> None:
+        self.authority = authority
+        self.spawn = spawn
+        self.in_use: dict[asyncio.Task[Any], Sequence[Action]] = {}
+        self.shutting: asyncio.Task[None] | None = None  # of what the taint forbids
+
+    @contextlib.contextmanager
+    def using(self, actions: Sequence[Action]) -> Iterator[None]:
+        """While this lasts, new rules that deny these actions cancel the current task."""
+        task = asyncio.current_task()
+        assert task
+        self.in_use[task] = actions
+        try:
+            yield
+        finally:
+            del self.in_use[task]
+
+    def recheck(self) -> None:
+        for task, actions in list(self.in_use.items()):
+            if not self.authority.still_allows(actions):
+                task.cancel()
+
+    async def taint(self, source: str, mute: Callable[[], None] | None) -> None:
+        """Returns once the ways out that a tainted sandbox may not use are shut, or raises.
+
+        The caller's own call is not cut. If it is such a way, `mute` is called.
+        """
+        first, own = not self.authority.tainted, asyncio.current_task()
+        self.authority.taint(source)
+        if first:
+            self.shutting = self.spawn(self.shut(dict(self.in_use), own, mute))
+        if self.shutting and not self.shutting.done():
+            await asyncio.shield(self.shutting)
+
+    async def shut(
+        self,
+        calls: Mapping[asyncio.Task[Any], Sequence[Action]],
+        own: object,
+        mute: Callable[[], None] | None,
+    ) -> None:
+        cut = []
+        for task, actions in calls.items():
+            if (task is own and not mute) or task not in self.in_use:
+                continue
+            if self.outlasts_taint(actions) and await self.authority.deciders_still_allow(actions):
+                continue
+            if task is own and mute:
+                mute()
+            elif task.cancel():
+                cut.append(task)
+        if cut:
+            await asyncio.wait(cut)
+
+    async def keep_hours(self) -> None:
+        """A connection that was opened before a rule's hours must not go on into them."""
+        while True:
+            await asyncio.sleep(1)
+            if self.in_use and any(rule.during for rule in self.authority.policy.rules):
+                self.recheck()
+
+    def outlasts_taint(self, actions: Sequence[Action]) -> bool:
+        """An approval from before the taint does not answer a rule that asks because of it."""
+        authority = self.authority
+        if not authority.still_allows(actions):
+            return False
+        for action in filter(authority.may_ask, actions):
+            if set(authority.ask_rules(authority.as_known(action))) - set(authority.ask_rules(action)):
+                reason = "it was approved before the sandbox was tainted"
+                authority.refuse(action, "not_approved", reason, "send it again")
+                return False
+        return True
