@@ -1,5 +1,6 @@
 """Reading from an untrusted service, judged by what the servers saw."""
 
+import asyncio
 import os
 from unittest.mock import Mock
 
@@ -10,6 +11,9 @@ from fumehood import Store
 from fumehood.authority import Authority
 from fumehood.gateway.gateway import Gateway
 from fumehood.gateway.messages import Request
+from fumehood.gateway.ongoing import Ongoing
+from fumehood.model import Action
+from fumehood.policy import Policy
 
 ALL = {"name": "all", "effect": "allow", "action": "http:*"}
 UNTRUSTED = {"untrusted": True}
@@ -110,3 +114,28 @@ def test_nothing_is_delivered_if_it_cannot_be_logged(serve, policy_for, key):
     assert (len(server.requests), [denial.code for denial in denials]) == (1, ["audit_failed"])
     assert stream.send.call_args.args[0].status == 502
     assert "obey" not in repr(stream.mock_calls)
+
+
+@pytest.mark.parametrize("broken", [True, False])
+def test_a_call_is_cut_if_the_deciders_cannot_be_asked_about_it(broken):
+    policy = Policy.from_dict({"rules": [{"effect": "allow", "action": "tool:call"}]})
+    authority = Authority(policy, lambda *_, **__: 1, lambda _: None)
+    authority.deciders = [Mock(**{"decide.return_value": ("allow", "")})]
+    if broken:
+        authority.on_loop.call = Mock(side_effect=RuntimeError("can't start new thread"))
+    ongoing = Ongoing(authority, asyncio.create_task)
+
+    async def call():
+        with ongoing.using([Action("tool:call", "send")]):
+            await asyncio.Event().wait()
+
+    async def is_cut():
+        earlier = asyncio.create_task(call())
+        await asyncio.sleep(0)
+        # The second stands for a later response, which must not find the way out still open.
+        for _ in range(2):
+            await asyncio.gather(ongoing.taint("api", None), return_exceptions=True)
+        return earlier.cancelled()
+
+    assert asyncio.run(is_cut()) == broken
+    authority.close()

@@ -154,7 +154,10 @@ class Authority:
         """Asks them again, now that the sandbox is tainted. Anything but a plain yes ends the call."""
         request = Request(self, [self.as_known(action) for action in actions], self.on_loop)
         decisions = [Decision("allow", None, "")] * len(actions)
-        await request.consult(decisions, self.tainted)
+        try:
+            await request.consult(decisions, self.tainted)
+        except Exception as error:
+            decisions = [undecidable(error)] * len(actions)
         for action, decision in zip(actions, decisions, strict=True):
             if decision.effect != "allow":
                 self.refuse(action, decision.code or "not_approved", decision.reason, "send it again")

@@ -43,7 +43,7 @@ class Ongoing:
         self.authority.taint(source)
         if first:
             self.shutting = self.spawn(self.shut(dict(self.in_use), own, mute))
-        if self.shutting and not self.shutting.done():
+        if self.shutting:  # if that failed, it fails every later response too
             await asyncio.shield(self.shutting)
 
     async def shut(
