@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 import fumehood
+from fumehood.kernel.syscalls import NUMBERS
 from fumehood.supervisor.plan import Mount
 from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.landlocked import _around
@@ -75,6 +76,38 @@ def test_modes_owners_and_times_change_only_where_files_can_be_written(workspace
     assert canary.stat().st_ctime_ns == before.st_ctime_ns
 
 
+def test_the_keeper_follows_no_link_into_another_mount_namespace(box, workspace):
+    (workspace / "mine").touch()
+    with fumehood.Sandbox(
+        fumehood.Policy.from_dict({"filesystem": {"mode": "read-only"}}), workspace
+    ) as other:
+        init = other.attest()["pid"]
+        other.run("sleep 60 &")
+        with open(f"/proc/{init}/task/{init}/children") as children:
+            theirs = f"/proc/{int(children.read())}/root{workspace}/mine"
+        assert os.path.exists(theirs)
+        own = "'/dev/fd/%d/mine' % os.open('.', os.O_PATH)"
+        assert outcomes(box, f"os.chmod({own}, 0o604)", f"os.chmod({theirs!r}, 0)") == ["ok", "ELOOP"]
+    assert stat.S_IMODE((workspace / "mine").stat().st_mode) == 0o604
+
+
+def test_a_terminal_of_the_host_cannot_be_opened_even_for_neither_reading_nor_writing(box):
+    master, slave = os.openpty()
+    try:
+        os.close(os.open(name := os.ttyname(slave), 3))
+        assert outcomes(box, *(f"os.open({name!r}, {mode})" for mode in range(4))) == ["EACCES"] * 4
+    finally:
+        os.close(master)
+        os.close(slave)
+
+
+def test_no_command_can_trace_another_or_listen_in_the_keepers_place(box):
+    seccomp = NUMBERS["seccomp"]
+    filters = [f"c(libc.syscall({seccomp}, 1, {flags}, None))" for flags in (0, 8)]
+    assert outcomes(box, *filters) == ["EFAULT", "EBUSY"]  # the kernel would find the bad address first
+    assert outcomes(box, "c(libc.ptrace(0, 0, None, None))") == ["EPERM"]
+
+
 def test_the_keeper_answers_bad_arguments_as_the_kernel_does(box, workspace):
     acts = [
         "os.chmod('missing', 0)",
@@ -120,11 +153,12 @@ def test_signals_stay_inside(either, bystander):
         for target in {pid} -{pid}; do kill -s TERM -- $target || echo refused; done
         sleep 60 & kill $!; wait $!; echo $?
         timeout 0.05 sleep 60; echo $?
-        /usr/bin/python3 -c "$1" "signal.pidfd_send_signal(os.pidfd_open({pid}), 15)" "os.kill(0, 28)"
+        /usr/bin/python3 -c "$1" "signal.pidfd_send_signal(os.pidfd_open({pid}), 15)" "os.kill(0, 28)" \\
+            "fcntl.fcntl(os.pipe()[0], fcntl.F_SETFL, os.O_ASYNC)"
     """
     words = either.run("--", "sh", "-c", script, "sh", TRY).stdout.split()
     assert words[:4] == ["refused", "refused", "143", "124"]
-    assert words[4:] in (["EPERM", "ok"], ["ENOSYS", "ok"])
+    assert words[4:] in (["EPERM", "ok", "ok"], ["ENOSYS", "ok", "EPERM"])
     assert bystander.poll() is None
 
 

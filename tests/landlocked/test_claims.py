@@ -4,11 +4,14 @@ import json
 import re
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import fumehood
 from fumehood.evidence import attestation, questionnaire
 from fumehood.launch.landlocked.filter import program
+from fumehood.service.ceiling import Ceiling
+from fumehood.service.shapes import Narrowing
 from fumehood.supervisor.differences import differences
 
 LANDLOCK = fumehood.Policy.from_dict({"isolation": "landlock"})
@@ -33,6 +36,42 @@ def test_without_user_namespaces_run_and_doctor_name_the_cause(blocked, workspac
     assert re.search(r"^ok +launch\.landlock", doctor.stdout, re.MULTILINE)
     assert blocked.run("--", "touch", "ran").returncode == 0
     assert (workspace / "ran").exists()
+
+
+def test_an_included_file_cannot_lower_the_level(tmp_path):
+    (team := tmp_path / "team.toml").write_text('isolation = "landlock"\n')
+    (middle := tmp_path / "middle.toml").write_text('include = "team.toml"\nisolation = "landlock"\n')
+    for included in (team, middle):
+        with pytest.raises(fumehood.PolicyError, match=r"team\.toml:1: isolation: an included file"):
+            fumehood.Policy.from_dict({"include": str(included)})
+    for level in ("namespaces", "landlock"):
+        assert fumehood.Policy.from_dict({"include": str(team), "isolation": level}).isolation == level
+    assert LANDLOCK.merged({"include": "preset:github"}).isolation == "landlock"
+
+
+def test_a_compartment_and_a_local_server_need_namespaces(tmp_path, workspace, cli):
+    (weak := tmp_path / "weak.toml").write_text('isolation = "landlock"\n')
+    (file := tmp_path / "all.toml").write_text(
+        'version = 1\n[compartments.one]\ncommand = "true"\npolicy = "weak.toml"\n'
+    )
+    refused = cli("compose", file)
+    assert (refused.returncode, "compartments need namespaces" in refused.stderr) == (125, True)
+    services = {"tools": {"protocol": "mcp", "command": ["/bin/cat"], "sandbox": str(weak)}}
+    with pytest.raises(fumehood.PolicyError, match="a local server needs namespaces"):
+        fumehood.run("touch ran", fumehood.Policy.from_dict({"services": services}), workspace)
+    assert not (workspace / "ran").exists()
+
+
+def test_a_client_of_the_service_cannot_choose_the_level(workspace):
+    with pytest.raises(msgspec.ValidationError, match="isolation"):
+        msgspec.convert({"isolation": "landlock"}, Narrowing)
+    (workspace / "part").mkdir()
+    ceiling = Ceiling(LANDLOCK, str(workspace))
+    with ceiling.start(Narrowing(subfolder="part")) as box:
+        assert box.run("touch mine ../theirs").exit_code == 1
+    assert [path.name for path in workspace.rglob("*")] == ["part", "mine"]
+    with pytest.raises(fumehood.UnsupportedError, match=r"filesystem\.hide"):
+        ceiling.start(Narrowing(hide=("part",)))
 
 
 def test_a_landlock_that_is_too_old_is_refused(blocked, with_abi, workspace):

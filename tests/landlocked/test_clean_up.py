@@ -23,8 +23,8 @@ def is_alive(pid):
 
 
 def test_a_daemon_and_the_private_folder_go_with_the_sandbox(either, bystander, fumehood_home, outside):
-    nest = "import os\nfor _ in range(1200): os.mkdir('deep'); os.chdir('deep')"
-    script = f'{DAEMON}; ln -s {outside} link; python3 -c "{nest}"; chmod 0 deep ~ .'
+    nest = "import os\nfor _ in range(30): os.mkdir('d' * 200); os.chdir('d' * 200)"  # past PATH_MAX
+    script = f'{DAEMON}; ln -s {outside} link; python3 -c "{nest}"; chmod 0 d* ~ .'
     done = either.run("--mode", "ephemeral", "--", "sh", "-c", script)
     assert done.returncode == 0, done.stderr
     assert not is_alive(int(done.stdout))

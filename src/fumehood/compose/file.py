@@ -112,6 +112,9 @@ def _settled(name: str, entry: Compartment, document: Document) -> Compartment:
             policy = Policy.load(anchor(entry.policy, folder))
         else:
             policy = schema._settled(schema._read(Part(entry.policy or {}, lambda _: "", folder), Policy()))
+        if policy.isolation != "namespaces":
+            message = 'with isolation = "landlock" it could watch the names of the others\' files'
+            raise PolicyError(message, "remove isolation: compartments need namespaces")
         if entry.workspace:
             return replace(entry, policy=policy, workspace=anchor(entry.workspace, folder))
         if policy.filesystem.mode not in (None, "ephemeral"):

@@ -15,7 +15,7 @@ AT_FDCWD, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x1000, 0x8000
 OPEN_TREE_CLONE = 1
 MOVE_MOUNT_BOTH_EMPTY_PATH = 0x4 | 0x40
 MNT_DETACH = 2
-RESOLVE_NO_SYMLINKS = 4
+RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS = 2, 4
 
 
 def mount(source: str, target: str, kind: bytes | None, flags: int, options: bytes | None = None) -> None:
@@ -47,7 +47,9 @@ def mount_setattr(fd: int, add: int, clear: int = 0, *, recursive: bool = False)
     )
 
 
-def open_exactly(path: str, flags: int = 0, dir_fd: int = AT_FDCWD) -> int:
-    """An O_PATH descriptor. Fails on any symlink, except for a last one with O_NOFOLLOW."""
-    how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC | flags, 0, RESOLVE_NO_SYMLINKS)
+def open_exactly(
+    path: str | bytes, flags: int = 0, dir_fd: int = AT_FDCWD, resolve: int = RESOLVE_NO_SYMLINKS
+) -> int:
+    """An O_PATH descriptor. By default fails on any symlink, except for a last one with O_NOFOLLOW."""
+    how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC | flags, 0, resolve)
     return syscall("openat2", NUMBERS["openat2"], dir_fd, os.fsencode(path), how, 24)

@@ -219,6 +219,11 @@ def _read(top: Part, policy: Policy) -> Policy:
             # First, because a newer version explains any unknown key.
             data = {"version": data["version"], **data}
         policy = Reader(FORMAT, UNSUPPORTED, part.locate).read(data, policy)
+        if data.get("isolation") == "landlock" and "isolation" not in top.data:  # type: ignore[operator]
+            raise PolicyError(
+                f"{part.locate(('isolation',))}isolation: an included file cannot choose the weaker level",
+                "state isolation in the outermost policy too, or remove it here",
+            )
         network, folder = policy.network, part.folder
         if "notify" in data.get("approvals", ()):
             policy = replace(policy, approvals=replace(policy.approvals, folder=anchor(folder, "")))

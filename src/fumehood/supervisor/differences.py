@@ -3,7 +3,7 @@
 from fumehood.launch.landlocked import SCOPED_ABI
 
 DIFFERENCES = {
-    "refused": "proxy and unmanaged networking, publish, hide, protect, watch, staging and limits.scratch",
+    "refused": "any network, publish, hide, protect, watch, staging, limits.scratch, compose, local servers",
     "sockets": "stream socket pairs only: no loopback, and no Unix socket with a name",
     "file_names": "names, sizes, times and link targets of the host's files can be looked up and watched",
     "git_controls": "git's hooks and config are writable in a writable repository; a change is reported",
@@ -12,7 +12,8 @@ DIFFERENCES = {
     "user": "the caller's own uid and groups, even root's; only root can empty the bounding set",
     "scratch": "HOME and TMPDIR are on disk, with no size limit; /tmp, /dev/shm and /workspace are closed",
     "process_limit": "needs a cgroup: without one a stated limit is refused, and there is no default",
-    "calls": "no System V IPC, extended attributes or new terminals; a process can tune only itself",
+    "calls": "no ptrace, System V IPC, extended attributes or new terminals; a process can tune only itself",
+    "devices": "a device node under a granted path can be opened, if its mode lets the caller",
     "clean_up": "by two subreapers, not by the kernel: commands live on, confined, if both are killed",
 }
 UNSCOPED = {

@@ -13,12 +13,15 @@ import struct
 
 from fumehood.kernel import notify
 from fumehood.kernel.libc import syscall
+from fumehood.kernel.mount import RESOLVE_NO_MAGICLINKS, open_exactly
 from fumehood.kernel.syscalls import NUMBERS
 from fumehood.launch.landlocked.filter import SIGNALS
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 PATH_MAX = 4096
 MAX_DEPTH = 4096  # of the process tree
+# How C libraries change a file by its O_PATH descriptor.
+OWN_DESCRIPTORS = (b"/proc/self/fd/", b"/proc/thread-self/fd/", b"/dev/fd/")
 NAMES = {number: name for name, number in NUMBERS.items()}
 # call: the places of its descriptor, path, first value and flags
 SHAPES: dict[str, tuple[int | None, int | None, int, int | None]] = {
@@ -122,12 +125,18 @@ def read_times(pid: int, name: str, address: int) -> bytes | None:
 
 
 def open_as(pid: int, start: int, path: bytes, flags: int) -> int:
-    """What the path means to that process. A wrong guess is safe, as the result is what gets checked."""
-    for own in (b"/proc/self/", b"/proc/thread-self/"):  # how C libraries change a file by O_PATH descriptor
-        if path.startswith(own):
-            path = b"/proc/%d/%s" % (pid, path[len(own) :])
+    """What the path means to that process. A wrong guess is safe, as the result is what gets checked.
+
+    Of the links in /proc, only that process's own descriptors are followed. Another's could lead into a
+    different mount namespace, where a granted path names other files.
+    """
+    for own in OWN_DESCRIPTORS:
+        number, _, rest = path.removeprefix(own).partition(b"/")
+        if path.startswith(own) and number.isdigit() and (rest or not flags):
+            start, path = int(number), rest.lstrip(b"/")
+            break
     if path.startswith(b"/"):
-        return os.open(path, os.O_PATH | flags)
+        return open_exactly(path, flags, resolve=RESOLVE_NO_MAGICLINKS)
     try:
         base = os.open(f"/proc/{pid}/cwd" if start == AT_FDCWD else f"/proc/{pid}/fd/{start}", os.O_PATH)
     except FileNotFoundError:
@@ -135,7 +144,7 @@ def open_as(pid: int, start: int, path: bytes, flags: int) -> int:
     if not path:
         return base
     try:
-        return os.open(path, os.O_PATH | flags, dir_fd=base)
+        return open_exactly(path, flags, base, RESOLVE_NO_MAGICLINKS)
     finally:
         os.close(base)
 

@@ -22,10 +22,12 @@ _IOCTLS = (
     *(0x5401, 0x5402, 0x5403, 0x5404, 0x802C542A, 0x402C542B, 0x402C542C, 0x402C542D),  # TCGETS, TCSETS*
     *(0x5409, 0x540A, 0x540B, 0x5411),  # drain, flow, flush, TIOCOUTQ
     *(0x540E, 0x540F, 0x5410, 0x5413, 0x5414, 0x5422, 0x5429),  # controlling terminal, job control, window
-    *(0x541B, 0x5421, 0x5450, 0x5451, 0x5452),  # FIONREAD, FIONBIO, FIONCLEX, FIOCLEX, FIOASYNC
+    *(0x541B, 0x5421, 0x5450, 0x5451),  # FIONREAD, FIONBIO, FIONCLEX, FIOCLEX
     0x40049409,  # FICLONE, which needs its target open for writing
 )
-F_SETOWN, F_SETOWN_EX = 8, 15
+F_SETFL, F_SETOWN, F_SETOWN_EX = 4, 8, 15
+O_WRONLY, O_RDWR, O_ASYNC = 1, 2, 0o20000
+NEW_LISTENER = 8
 _SELF = "a process may tune itself; a number could be that of any of the user's processes"
 
 RULES = [
@@ -36,6 +38,23 @@ RULES = [
         ERRNO | errno.EACCES,
         "socket socketpair bind connect",
         why="the network is the host's, and one of a datagram pair can send to any socket's path",
+    ),
+    *(
+        Rule(
+            ERRNO | errno.EACCES,
+            call,
+            If(flags, HAS_ANY_BIT, O_WRONLY),
+            If(flags, HAS_ANY_BIT, O_RDWR),
+            why="both bits mean neither reading nor writing, which Landlock allows on any file or device",
+        )
+        for call, flags in (("open", 1), ("openat", 2))
+    ),
+    Rule(EPERM, "ptrace", why="a child could hold its killed parent at exit, and so never be adopted"),
+    Rule(
+        ERRNO | errno.EBUSY,
+        "seccomp",
+        If(1, HAS_ANY_BIT, NEW_LISTENER),
+        why="once the keeper is killed, a listener of the workload's own could answer in its place",
     ),
     Rule(NOTIFY, CHANGES, why="Landlock does not govern modes, owners and times, so the keeper does"),
     Rule(ERRNO | errno.EOPNOTSUPP, _ATTRIBUTES, why="nor extended attributes, which programs can do without"),
@@ -53,6 +72,13 @@ UNSCOPED_RULES = [
     Rule(NOTIFY, SIGNALS, why="this Landlock does not keep signals inside, so the keeper does"),
     Rule(ENOSYS, "pidfd_send_signal", why="the descriptor could be swapped after a check"),
     Rule(EPERM, "fcntl", If(1, EQUALS, F_SETOWN, F_SETOWN_EX), why="aims SIGIO at any process"),
+    Rule(
+        EPERM,
+        "fcntl",
+        If(1, EQUALS, F_SETFL),
+        If(2, HAS_ANY_BIT, O_ASYNC),
+        why="on a terminal that was handed in, aims SIGIO at the host's foreground job",
+    ),
 ]
 
 

@@ -46,6 +46,8 @@ def server_policy(name: str, service: Service) -> Policy:
     policy = Policy.load(service.sandbox) if service.sandbox else Policy()
     if any(inner.command for inner in policy.services.values()):
         raise PolicyError(f"services.{name}.sandbox: it has a local server of its own", "remove that one")
+    if policy.isolation != "namespaces":  # the results and evidence of the sandbox that uses it would not say
+        raise PolicyError(f"services.{name}.sandbox: a local server needs namespaces", "remove isolation")
     if policy.filesystem.mode not in (None, "ephemeral"):
         remedy = "remove filesystem.mode, and grant absolute paths with filesystem.read or write"
         raise PolicyError(f"services.{name}.sandbox: a local server has no workspace", remedy)
