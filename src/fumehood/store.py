@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import retention, summary
-from fumehood.evidence.reader import first_event, is_running, lines, parse, stored_logs
+from fumehood.evidence.reader import first_event, is_newer, is_running, lines, parse, stored_logs
 from fumehood.evidence.state import cause, log_path, remove, request_cancel, state_folder
 from fumehood.evidence.summary import Summary
 from fumehood.model import Event
@@ -158,6 +158,13 @@ class Store:
 
     def _resolve(self, id: str) -> tuple[str, str | None]:
         """The sandbox's ID, and the command's if one was named."""
+        sandbox_id, execution_id = self._find(id)
+        with suppress(OSError), open(log_path(self.home, sandbox_id), "rb") as file:  # its reader says why
+            if is_newer(first_event(file)):
+                raise FumehoodError(f"the log {file.name} is from a newer Fumehood", "upgrade Fumehood")
+        return sandbox_id, execution_id
+
+    def _find(self, id: str) -> tuple[str, str | None]:
         if id == "last":
             return self._last(), None
         if not (id.isascii() and id.isidentifier() and id.startswith(("sb_", "ex_"))):

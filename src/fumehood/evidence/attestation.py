@@ -1,6 +1,7 @@
 """A run's confinement as an in-toto statement. Every fact comes from its log, which is checked first."""
 
 import binascii
+import re
 from collections.abc import Iterable
 from hashlib import sha256
 from itertools import islice
@@ -19,6 +20,7 @@ from fumehood.model import Event
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:fumehood:confinement:v1"
+LATER_TYPES = r"urn:fumehood:confinement:v([2-9]|[1-9][0-9]+)"
 RUN_AGAIN = "run the command again, and attest that run"
 
 
@@ -119,6 +121,8 @@ def verify(document: bytes, public_key: bytes, log: BinaryIO | None = None) -> V
     """Checks an envelope and, if one is given, that `log` is the log that it describes."""
     try:
         signed = msgspec.json.decode(envelope.payload(document, public_key))
+        if re.fullmatch(LATER_TYPES, signed["predicateType"]):
+            raise ValueError("it is from a newer Fumehood, so upgrade")
         if (signed["_type"], signed["predicateType"]) != (STATEMENT_TYPE, PREDICATE_TYPE):
             raise ValueError(f"the statement is not of the type {PREDICATE_TYPE}")
         facts, digest = signed["predicate"], signed["subject"][0]["digest"]["sha256"]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 KEY_FILE = "signing.key"
+LATER_FORMAT = b"fumehood key "  # and its version. Version 1 is bare hex; any later one must start so
 MAX_KEY_FILE = 4096  # many times any form of one key
 PUBLIC_KEY_HEADER = bytes.fromhex("302a300506032b6570032100")  # DER SubjectPublicKeyInfo, RFC 8410
 
@@ -46,7 +47,10 @@ def _read(path: str) -> bytes:
     try:
         if os.fstat(fd).st_mode & 0o077:
             raise SetupError(f"others have access to the signing key {path}", "chmod 600 it")
-        return os.read(fd, MAX_KEY_FILE)
+        stored = os.read(fd, MAX_KEY_FILE)
+        if stored.startswith(LATER_FORMAT):
+            raise SetupError(f"the signing key {path} is from a newer Fumehood", "upgrade Fumehood")
+        return stored
     finally:
         os.close(fd)
 

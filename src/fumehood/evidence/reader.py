@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from fumehood.evidence.audit import MAX_LINE
+from fumehood.evidence.audit import MAX_LINE, SCHEMA
 from fumehood.model import Event
 
 MAX_DEPTH = 64  # events nest a few levels; whoever prints them recurses
@@ -25,6 +25,12 @@ def parse(line: bytes) -> Event | None:
     if line.count(b"[") + line.count(b"{") > MAX_DEPTH and _too_deep(event):
         return None
     return event if isinstance(event.get("type"), str) and isinstance(event.get("time"), str) else None
+
+
+def is_newer(event: Event | None) -> bool:
+    """Whether a later release wrote it, so that its fields may mean something else."""
+    schema = event and event.get("schema")
+    return type(schema) is int and schema > SCHEMA
 
 
 def _too_deep(event: Event) -> bool:

@@ -11,7 +11,15 @@ from contextlib import suppress
 
 from fumehood.errors import SetupError
 from fumehood.evidence.audit import SEAL
-from fumehood.evidence.reader import first_event, is_running, lines_backwards, parse, stored_ids, stored_logs
+from fumehood.evidence.reader import (
+    first_event,
+    is_newer,
+    is_running,
+    lines_backwards,
+    parse,
+    stored_ids,
+    stored_logs,
+)
 from fumehood.evidence.state import cause, has_stage, log_path, remove
 
 INTERVAL_S = 3600
@@ -107,7 +115,8 @@ def _expired(path: str, age: float, older_than: float | None) -> bool:
             return False
         if older_than is not None:
             return age >= older_than
-        keep = (first_event(file) or {}).get("keep")
+        first = first_event(file) or {}
+        keep = None if is_newer(first) else first.get("keep")
         if keep == "failures":
             last = parse(next(lines_backwards(file), b"")) or {}
             return last.get("type") == SEAL and last.get("failed") is False

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from fumehood.evidence.audit import MAX_LINE, NO_PREVIOUS, SCHEMA, SEAL, SEAL_CONTEXT, SIGNATURE_FIELD
 from fumehood.evidence.keys import is_signed
-from fumehood.evidence.reader import lines, parse
+from fumehood.evidence.reader import is_newer, lines, parse
 from fumehood.model import Event, Record
 
 # The only bytes that the signature cannot cover, so they have exactly one spelling.
@@ -80,6 +80,8 @@ def _unreadable(line: bytes) -> str:
 
 
 def _chain_fault(event: Event, number: int, head: str) -> str | None:
+    if is_newer(event):
+        return f"the schema is not {SCHEMA}: it is from a newer Fumehood, so upgrade"
     if event.get("schema") != SCHEMA:
         return f"the schema is not {SCHEMA}"
     if event.get("seq") != number:

@@ -164,6 +164,9 @@ def parse(raw: bytes, source: str) -> list[Case]:
             raise ValueError("larger than 1 MiB")
         data = json.loads(raw, object_pairs_hook=without_repeats, parse_constant=no_constant)
         "".join(strings(data)).encode()  # bounds the depth, and finds lone surrogates
+        if isinstance(data, dict) and type(data.get("version")) is int and data["version"] > 1:
+            message = f"{source}: `$.version` is newer than this Fumehood, which reads version 1"
+            raise FumehoodError(message, "upgrade Fumehood")
         return msgspec.convert(data, CaseFile).cases
     except RecursionError:
         raise FumehoodError(f"{source}: nested more than {MAX_DEPTH} deep", REMEDY) from None

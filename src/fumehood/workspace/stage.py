@@ -52,8 +52,11 @@ class _Manifest(NamedTuple):
     copies: dict[bytes, tuple[int, ...]]
 
 
-class _Header(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     version: int
+
+
+class _Header(_Versioned):
     workspace: str = ""
     overlay: bool = False
     hidden: tuple[str, ...] = ()
@@ -68,9 +71,9 @@ class Stage:
         self.id, self.folder = sandbox_id, stage_path(state, sandbox_id)
         self._state, self._lock = state, -1
         with self._reading():
+            if _load(f"{self.folder}/stage", _Versioned).version > VERSION:  # the rest may have any shape
+                raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
             self._header = _load(f"{self.folder}/stage", _Header)
-        if self._header.version > VERSION:
-            raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
         self.workspace = self._header.workspace
         self.git_controls = tuple(map(os.fsdecode, self._header.git_controls))
         """Paths in the workspace, present or not, that steered the host's git when the run began."""
