@@ -12,14 +12,14 @@ from contextlib import ExitStack
 from typing import Any, Self, TypeVar, cast, overload
 
 from fumehood.arguments import freeze_call, plain
-from fumehood.authority.approvals import OnAsk, Responder
 from fumehood.authority.authority import Authority
+from fumehood.authority.responder import OnAsk, Responder
 from fumehood.errors import DeniedError, PolicyError, SetupError
 from fumehood.evidence.retention import prune_if_due
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import state_folder
 from fumehood.model import Action, Decision, Event, new_id
-from fumehood.parameters import Path, as_policy
+from fumehood.parameters import Path, as_labels, as_policy
 from fumehood.policy import Policy
 from fumehood.policy.rules import ACTIONS, action_pattern, kinds_of
 from fumehood.store import Store
@@ -38,9 +38,7 @@ class Guard:
         on_ask: OnAsk | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
-        labels = {} if labels is None else labels
-        if not isinstance(labels, Mapping) or not all(isinstance(t, str) for p in labels.items() for t in p):
-            raise PolicyError("labels must be strings", 'write labels={"task": "42"}')
+        labels = as_labels({} if labels is None else labels)
         if on_ask is not None and not callable(on_ask):
             raise PolicyError("on_ask must be a function", "pass one that takes the request")
         self.id = new_id("sb")
@@ -48,7 +46,7 @@ class Guard:
         self._state, self._pid, self._on_ask = state_folder(), os.getpid(), on_ask
         self._lock = threading.Lock()
         self._log = SessionLog(
-            self._state, self.id, policy.digest(), keep=policy.audit.keep, mode="guard", labels=dict(labels)
+            self._state, self.id, policy.digest(), keep=policy.audit.keep, mode="guard", labels=labels
         )
         self._authority = Authority(
             policy, self._log.append, lambda _: None, state=self._state, owner=self.id, environ=os.environ

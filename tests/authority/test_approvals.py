@@ -14,7 +14,9 @@ import pytest
 
 from fumehood import FumehoodError, Policy, PolicyError, Store
 from fumehood.authority import approvals, notify, pending
-from fumehood.authority.approvals import Answer, Question, Responder
+from fumehood.authority.approvals import Question
+from fumehood.authority.pending import Answer
+from fumehood.authority.responder import Responder
 from fumehood.model import Action
 from fumehood.policy.outside import Outside
 

@@ -33,7 +33,7 @@ class Recorded(Authority):
 
 
 class Decider:
-    name, blocking = "second-opinion", True
+    name = "second-opinion"
 
     def __init__(self, decide):
         self.decide = decide

@@ -14,14 +14,11 @@ import msgspec
 
 from fumehood.authority import pending
 from fumehood.authority.pending import Answer, Request
-from fumehood.authority.responder import OnAsk, Responder
 from fumehood.errors import SetupError
 from fumehood.evidence.state import cause, remove
 from fumehood.model import Action, new_id, timestamp
 from fumehood.policy import Policy
 from fumehood.policy.units import format_duration
-
-__all__ = ["Answer", "OnAsk", "Question", "Request", "Responder"]
 
 MAX_DEPTH = 128
 

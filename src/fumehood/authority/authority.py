@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fumehood.authority.pipeline import Request
 from fumehood.authority.questions import Questions
 from fumehood.authority.waiting import INLINE, OnLoop, finish
-from fumehood.authority.wording import WITH_REQUEST, cut, decision_for, undecidable
+from fumehood.authority.wording import MAKE_ROOM, WITH_REQUEST, cut, decision_for, undecidable
 from fumehood.model import Action, Decision, Denial
 from fumehood.policy import Policy
 from fumehood.policy.hosts import canonical_host, grant_host
@@ -292,7 +292,7 @@ class Authority:
         except Exception:
             if effect != "deny":
                 effect, rule, code, reason = "deny", None, "audit_failed", "the decision could not be logged"
-                remedy = "make room for the audit log in FUMEHOOD_HOME, and start a new sandbox"
+                remedy = MAKE_ROOM
         if effect == "deny" and decision is not WITH_REQUEST:
             with suppress(Exception):  # the answer is no, whether or not the user can be told
                 self.on_denial(Denial(name, resource, code, rule, reason, remedy))

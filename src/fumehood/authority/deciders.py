@@ -22,8 +22,6 @@ class Engine(Protocol):
 class Narrowed:
     """An engine, asked only about some actions. They match as in a deny rule, so no spelling escapes."""
 
-    blocking = True  # even the embedded evaluator may work for longer than an event loop can wait
-
     def __init__(self, name: str, decider: Decider, engine: Engine) -> None:
         self.name, self.engine = name, engine
         self.everything = decider.action == ("*",) and decider.resource is None

@@ -173,7 +173,7 @@ class Request:
                             decisions[index] = decision
             return grounds
 
-        return await self.waiting.call(work) if any(decider.blocking for decider in deciders) else work()
+        return await self.waiting.call(work)  # even the embedded evaluator may be too slow for a loop
 
     def bill(self, due: Callable[[Sequence[str]], bool], inspected: bool = True) -> "Bill | None":
         budgets = self.authority.budgets

@@ -13,7 +13,7 @@ import httptools
 import msgspec
 
 from fumehood.errors import PolicyError
-from fumehood.policy.hosts import is_ip
+from fumehood.policy.hosts import is_ip, join_host_port
 from fumehood.policy.services import parse_url
 
 MAX_REPLY = 64 * 1024  # with its head; a decision is a few words
@@ -53,8 +53,7 @@ class Remote:
         self, url: str, token_env: str | None, environ: Mapping[str, str], ca_file: str | None
     ) -> None:
         self.to = to = parse_url(url)
-        host = f"[{to.address}]" if ":" in to.address else to.address
-        self.headers = f"Host: {host}:{to.port}\r\nContent-Type: application/json\r\n"
+        self.headers = f"Host: {join_host_port(to.address, to.port)}\r\nContent-Type: application/json\r\n"
         if token_env:
             token = environ.get(token_env, "").strip()
             if not (token and token.isascii() and token.isprintable()):

@@ -10,6 +10,7 @@ from fumehood.policy.matching import Verdict, place_of
 from fumehood.policy.rules import ACTIONS, MAX_PATTERN
 
 MAX_TEXT = 2048  # bytes of each text in a record
+MAKE_ROOM = "make room for the audit log in FUMEHOOD_HOME, and start a new sandbox"
 NO_ACTION = Decision("deny", None, "the request makes no known action", "no_action", "send another")
 WITH_REQUEST = Decision("deny", None, "another action of the same request was denied", "with_request")
 UNSETTLED = Decision(

@@ -89,19 +89,7 @@ class Database:
             self.port = probe.getsockname()[1]
         self.url = f"postgresql://shop:{self.secret}@127.0.0.1:{self.port}/postgres?sslmode=disable"
         self.credentials, self.settings = {"DATABASE_URL": self.url}, {"PSQL": str(programs / "psql")}
-        create = [
-            "-D",
-            "data",
-            "-U",
-            "shop",
-            "-A",
-            "scram-sha-256",
-            "--pwfile",
-            "password",
-            "-E",
-            "UTF8",
-            "-N",
-        ]
+        create = ["-D", "data", "-U", "shop", "--auth=scram-sha-256", "--pwfile=password", "-E", "UTF8", "-N"]
         serve = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-F"]
         with tempfile.TemporaryFile() as log:
             if not subprocess.run([programs / "initdb", *create], stdout=log, stderr=log, **how).returncode:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
-from fumehood.authority.wording import cut
+from fumehood.authority.wording import MAKE_ROOM, cut
 from fumehood.gateway.exchange import Outgoing
 from fumehood.gateway.forward import Forwarding
 from fumehood.gateway.held import Held
@@ -79,8 +79,8 @@ def distrust(gateway: "Gateway", forwarding: Forwarding, name: str, service: Ser
 
 
 def unlogged() -> http.Unacceptable:
-    remedy = "make room for the audit log in FUMEHOOD_HOME, and start a new sandbox"
-    return http.Unacceptable("audit_failed", "the response was withheld: it could not be logged", 502, remedy)
+    reason = "the response was withheld: it could not be logged"
+    return http.Unacceptable("audit_failed", reason, 502, MAKE_ROOM)
 
 
 class Screening:
