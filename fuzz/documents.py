@@ -27,8 +27,9 @@ from fumehood.gateway.corporate import Proxy
 from fumehood.gateway.postgres import url
 from fumehood.model import Action
 from fumehood.policy import Policy, hosts, indexes, patterns, units
+from fumehood.policy.amounts import Meter as compile_budget
 from fumehood.policy.document import Document
-from fumehood.policy.matching import Rulebook, compile_budget
+from fumehood.policy.matching import Rulebook
 from fumehood.policy.services import parse_url
 from fumehood.probe import case
 from fumehood.protocols import attributes

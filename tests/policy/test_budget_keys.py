@@ -5,7 +5,7 @@ import pytest
 from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy import Policy
-from fumehood.policy.matching import compile_budget
+from fumehood.policy.amounts import Meter
 from fumehood.policy.patterns import UnreadableError
 
 
@@ -15,7 +15,7 @@ def load(*budgets):
 
 
 def meter(**keys):
-    return compile_budget(load(keys).budgets[0])
+    return Meter(load(keys).budgets[0])
 
 
 def amount(names, args):

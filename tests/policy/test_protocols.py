@@ -12,7 +12,8 @@ import fumehood
 from fumehood import Policy, PolicyError
 from fumehood.authority.wording import grant
 from fumehood.model import Action
-from fumehood.policy.matching import Rulebook, compile_budget
+from fumehood.policy.amounts import Meter
+from fumehood.policy.matching import Rulebook
 
 SERVICES = {
     "api": {"url": "https://code.test"},
@@ -183,7 +184,7 @@ def test_parameters_are_typed_and_nested_through_lists():
 def test_a_budget_adds_up_rows():
     (budget,) = load(budgets=[{"action": "postgres:delete", "sum": "rows", "max": 5}]).budgets
     action = Action("postgres:delete", "db/public.t", {"rows": 3})
-    assert (compile_budget(budget).needs(action), compile_budget(budget).amount(action)) == ({"rows"}, 3)
+    assert (Meter(budget).needs(action), Meter(budget).amount(action)) == ({"rows"}, 3)
 
 
 def test_could_allow_ignores_conditions_but_not_a_plain_deny():

@@ -12,7 +12,7 @@ from rich.pretty import pretty_repr
 
 from fumehood.errors import PolicyError, UnsupportedError
 from fumehood.policy import Policy
-from fumehood.policy.schema import FORMAT, UNSUPPORTED
+from fumehood.policy.schema import FORMAT
 
 FULL = {
     "version": 1,
@@ -154,7 +154,7 @@ def test_repr_never_shows_environment_values():
 def test_any_data_is_refused_cleanly_or_survives_the_trip_to_the_supervisor():
     rng = random.Random(3)
     keys = [f"{name}.{key}" for name, table in FORMAT.keys.items() for key in getattr(table, "keys", ["x"])]
-    keys += [*FORMAT.keys, *UNSUPPORTED, "\x1b[2J", "env.set.A"]
+    keys += [*FORMAT.keys, "\x1b[2J", "env.set.A"]
     values = [
         None,
         True,

@@ -12,7 +12,7 @@ from fumehood.authority.amounts import EXACT, ZERO, Charge, OverBudgetError, num
 from fumehood.errors import FumehoodError
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
-from fumehood.policy.matching import compile_budget
+from fumehood.policy.amounts import Meter
 from fumehood.policy.patterns import UnreadableError
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Budgets:
     """One policy's budgets. What is spent goes by name, so it outlasts the `earlier` ones."""
 
     def __init__(self, policy: Policy, state: str | None, earlier: "Budgets | None") -> None:
-        self.compiled = [(budget, compile_budget(budget)) for budget in policy.budgets]
+        self.compiled = [(budget, Meter(budget)) for budget in policy.budgets]
         self.tallies: dict[str, Tally] = earlier.tallies if earlier else {}
         self.shared: dict[str, dict[str, Any]] = earlier.shared if earlier else {}  # as last seen
         self.ledger: Ledger | None = earlier.ledger if earlier else None

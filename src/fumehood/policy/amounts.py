@@ -1,18 +1,45 @@
-"""`sum`: how much one action takes from a budget, in exact decimals."""
+"""Whether a budget covers an action, and how much that takes from it, in exact decimals."""
 
 import re
 from collections.abc import Iterator, Mapping
 from decimal import Context, Decimal, Inexact
 
+from fumehood.model import Action
+from fumehood.policy import budgets
 from fumehood.policy.conditions import ABSENT, NUMBER, Attributes, keys_for
-from fumehood.policy.patterns import UnreadableError
+from fumehood.policy.matching import Rulebook, attributes_of
+from fumehood.policy.patterns import Budget, UnreadableError
 from fumehood.policy.rules import TEXT_ROOTS
 
 MAX_AMOUNT = 10**30  # more than any `max`
 EXACT = Context(prec=100, Emin=-400, traps=[Inexact])
 
 
-def total(names: tuple[str, ...], attributes: Attributes) -> Decimal:
+class Meter:
+    """One budget, ready to match. What cannot be judged raises UnreadableError."""
+
+    def __init__(self, budget: budgets.Budget) -> None:
+        self.sum, self.rules = budget.sum, Rulebook((budget.as_rule(),))
+
+    def covers(self, action: Action, inspected: bool = False) -> bool:
+        verdict = self.rules.decide(action, inspected)
+        if verdict.code == "unreadable":
+            raise UnreadableError(verdict.detail)
+        return verdict.code == "denied_by_rule"
+
+    def amount(self, action: Action, inspected: bool = False) -> Decimal:
+        return _total(self.sum, attributes_of(action, inspected, Budget())) if self.sum else Decimal(1)
+
+    def needs(self, action: Action) -> set[str]:
+        try:
+            rules = self.rules.covering(action) if self.sum or self.rules.conditional else []
+        except UnreadableError:
+            return set()  # `covers` will raise, whatever is read
+        summed = {name.partition(".")[0] for name in self.sum}
+        return {root for rule in rules for root in rule.reads | (summed & rule.kind.roots)}
+
+
+def _total(names: tuple[str, ...], attributes: Attributes) -> Decimal:
     """Of several attributes, such as to, cc and bcc, some may be absent, but not all."""
     amount, present = Decimal(0), False
     for name in names:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy.reader import Check, ListOf, Table, one_of, path, shown, text, variable
 from fumehood.policy.rules import MAX_PATTERN, Rule, action_pattern, check_rules, kinds_of
-from fumehood.policy.services import anchor, is_loopback, parse_url
+from fumehood.policy.services import anchor, is_loopback, parse_url, plain_url
 from fumehood.policy.units import parse_duration
 
 if TYPE_CHECKING:
@@ -70,11 +70,6 @@ def _like(pattern: str, remedy: str) -> Check:
     return check
 
 
-def _url(value: object) -> str:
-    parse_url(url := text(value))
-    return url
-
-
 def _timeout(value: object) -> float:
     if not 0 < (seconds := parse_duration(value)) <= MAX_TIMEOUT:
         raise PolicyError(f"is not within {MAX_TIMEOUT} seconds", 'write timeout = "2s"')
@@ -97,7 +92,7 @@ DECIDER = Table(
     {
         "engine": one_of("opa", "openfga"),
         "name": _like(r"\S.{0,199}", 'write up to 200 characters, such as "company"'),
-        "url": _url,
+        "url": plain_url,
         "action": ListOf(action_pattern),
         "resource": ListOf(_PATTERN),
         "timeout": _timeout,

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import msgspec
 
@@ -14,11 +14,6 @@ from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pa
 from fumehood.policy.kinds import GIT, HTTP, POSTGRES, Kind
 from fumehood.policy.patterns import Budget, Pattern, UnreadableError, resource_pattern
 from fumehood.policy.rules import KINDS, Effect, Rule, covers, rule_name
-
-if TYPE_CHECKING:
-    from decimal import Decimal
-
-    from fumehood.policy import budgets
 
 ALLOW_LIST = "network.allow"  # the name of the rule that its entries make
 
@@ -191,10 +186,10 @@ class Section:
         for spelling in (host, "127.0.0.1", "::1") if host == "localhost" else (host,):
             yield from (t for t in self.narrow.near(spelling[::-1].split(".")) if t.has_host(spelling))
 
-    def for_path(self, path: str, budget: Budget, literal: bool = False) -> list[Target]:
+    def for_path(self, path: str, budget: Budget) -> list[Target]:
         found = [t for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, budget)]
         if self.wide.below or self.wide.targets:
-            for reading in self._as_named(path) if literal or self.kind.literal else readings(path, budget):
+            for reading in self._as_named(path) if self.kind.literal else readings(path, budget):
                 near = self.wide.near(reading.split("/"))
                 budget.spend(len(near) + len(reading) // 16)
                 found += [t for t in near if t.pattern.matches(reading, budget)]
@@ -206,7 +201,7 @@ class Section:
         return {path, f"{service}/{name.replace('/', '%2f')}"} if self.kind is POSTGRES else {path}
 
 
-def _attributes(action: Action, inspected: bool, budget: Budget) -> Attributes:
+def attributes_of(action: Action, inspected: bool, budget: Budget) -> Attributes:
     """Only a service's requests are read in part, as far as `needs` asks."""
     kind = KINDS[action.name.partition(":")[0]]
     partial = inspected and kind.resource == "service" and kind.fields
@@ -263,9 +258,7 @@ class Rulebook:
         if name == "net:connect":
             host, port = place_of(path)
             return [t.rule for t in self.for_host(host) if t.ports is None or port in t.ports]
-        rules = [
-            t.rule for section in self.sections(name) for t in section.for_path(path, budget, action.literal)
-        ]
+        rules = [t.rule for section in self.sections(name) for t in section.for_path(path, budget)]
         if name not in self.by_action and name.startswith("http:"):  # some servers take `delete` for DELETE
             word, _, verb = name.partition(":")
             usual = self.sections(f"{word}:{verb.upper()}")
@@ -324,7 +317,7 @@ class Rulebook:
                     near = near or f"rule {rule.name!r} covers it, but only during {hours}"
                 continue
             if rule.checks:
-                attributes = attributes or _attributes(action, inspected, budget)
+                attributes = attributes or attributes_of(action, inspected, budget)
                 try:
                     failed = [what for what, check in rule.checks.items() if not check.holds(attributes)]
                 except UnreadableError as error:
@@ -344,35 +337,3 @@ class Rulebook:
         if "allow" in matched:
             return Verdict("allow", "allowed", matched["allow"])
         return Verdict("deny", "no_rule", None, near)
-
-
-class Meter:
-    """One budget, ready to match. What cannot be judged raises UnreadableError."""
-
-    def __init__(self, budget: "budgets.Budget") -> None:
-        self.sum, self.rules = budget.sum, Rulebook((budget.as_rule(),))
-
-    def covers(self, action: Action, inspected: bool = False) -> bool:
-        verdict = self.rules.decide(action, inspected)
-        if verdict.code == "unreadable":
-            raise UnreadableError(verdict.detail)
-        return verdict.code == "denied_by_rule"
-
-    def amount(self, action: Action, inspected: bool = False) -> "Decimal":
-        from decimal import Decimal
-
-        from fumehood.policy.amounts import total
-
-        return total(self.sum, _attributes(action, inspected, Budget())) if self.sum else Decimal(1)
-
-    def needs(self, action: Action) -> set[str]:
-        try:
-            rules = self.rules.covering(action) if self.sum or self.rules.conditional else []
-        except UnreadableError:
-            return set()  # `covers` will raise, whatever is read
-        summed = {name.partition(".")[0] for name in self.sum}
-        return {root for rule in rules for root in rule.reads | (summed & rule.kind.roots)}
-
-
-def compile_budget(budget: "budgets.Budget") -> Meter:
-    return Meter(budget)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
+from fumehood.errors import FumehoodError, PolicyError
 
 MAX_TEXT = 128 * 1024  # what the kernel takes for one argument or environment variable
 
@@ -59,12 +59,11 @@ class Reader:
     def __init__(
         self,
         root: Shape,
-        unsupported: Mapping[str, tuple[str, ...]],
+        _unused: object,
         locate: Callable[[Key], str],
         at: Key = (),
     ) -> None:
         self.root = root
-        self.unsupported = unsupported
         self.locate = locate
         self.key: list[str | int] = [*at]  # where reading has got to, and so where an error arose
 
@@ -94,11 +93,9 @@ class Reader:
         given = _mapping(value, "its keys are " + ", ".join(table.keys))
         values, earlier = {}, None if table.whole else earlier
         for name, item in given.items():
-            self.key.append(name)
-            self._refuse_unsupported(item)
             if name not in table.keys:
+                self.key.append(name)
                 raise self._unknown(table, name)
-            self.key.pop()
             field = table.fields[name]
             values[field] = self._under(name, table.keys[name], item, getattr(earlier, field, None))
         if earlier is not None:
@@ -128,22 +125,10 @@ class Reader:
             result[key] = self._under(name, shape.item, item, earlier.get(key))
         return result
 
-    def _refuse_unsupported(self, value: object) -> None:
-        key = [str(step) for step in self.key]
-        values = self.unsupported.get(
-            ".".join(key), self.unsupported.get(".".join([key[0], "NAME", *key[2:]]))
-        )
-        if values == ():
-            raise UnsupportedError("not supported by this version of Fumehood", "remove it")
-        if values and value in values:
-            raise UnsupportedError(
-                f"{value!r} is not supported by this version of Fumehood", "choose another value"
-            )
-
     def _unknown(self, table: Table, name: str) -> PolicyError:
         """Prefers the same name in another table, then a near name in this one, then one anywhere."""
         here = tuple(step for step in self.key[:-1] if isinstance(step, str))
-        known = [*_keys(self.root), *(tuple(key.split(".")) for key in self.unsupported), ("include",)]
+        known = [*_keys(self.root), ("include",)]
         word = name.rpartition(".")[2].strip().lower()
         names = [key[-1] for key in known]
         near = word if word in names else nearest(word, table.keys) or nearest(word, names)

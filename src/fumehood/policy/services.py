@@ -183,7 +183,7 @@ def _name(value: object) -> str:
     return name
 
 
-def _url(value: object) -> str:
+def plain_url(value: object) -> str:
     parse_url(url := text(value))
     return url
 
@@ -268,11 +268,17 @@ _SOURCES = {"env": _secret_variable, "file": path, "command": command}
 _STORED = Table(Secret, _SOURCES, whole=_one_source)
 _OAUTH = Table(
     OAuth,
-    {"token_url": _url, "client_id": text, "client_secret": _STORED, "refresh_token": _STORED, "scope": text},
+    {
+        "token_url": plain_url,
+        "client_id": text,
+        "client_secret": _STORED,
+        "refresh_token": _STORED,
+        "scope": text,
+    },
     whole=_some_grant,
 )
 _KEYS: dict[str, Shape] = {
-    "url": _url,
+    "url": plain_url,
     "secret": Table(Secret, {**_SOURCES, "oauth": _OAUTH, "aws_profile": _word}, whole=_one_source),
     "headers": MapOf(_header, _template),
     "query": MapOf(_parameter, _template),
