@@ -173,9 +173,8 @@ def names_of_tests():
 def missing_tests(page):
     text = page.read_text()
     for path, name in re.findall(r"(?<![\w/-])(tests/[\w/.*-]*[\w/*])(?:::(\w+))?", text):
-        if not any(ROOT.glob(path.rstrip("/"))) or (
-            name and name not in names_of_tests().get(ROOT / path, ())
-        ):
+        pattern = re.sub(r"\b[A-Z]+\b", "*", path.rstrip("/"))  # capitals stand for any name
+        if not any(ROOT.glob(pattern)) or (name and name not in names_of_tests().get(ROOT / path, ())):
             yield f"{path}::{name}" if name else path
     known = set().union(*names_of_tests().values())
     yield from (name for name in re.findall(r"(?<![\w/:])test_\w+", prose(page)) if name not in known)
