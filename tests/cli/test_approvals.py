@@ -2,7 +2,6 @@
 
 import json
 import os
-import select
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -10,6 +9,7 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from terminal import Terminal
 
 from fumehood import Policy, Store
 from fumehood.authority.approvals import Question
@@ -27,21 +27,6 @@ def ask(fumehood_home):
             return stack.enter_context(closing(question))
 
         yield start
-
-
-class Terminal:
-    def __init__(self, fd):
-        self.fd, self.unread = fd, ""
-
-    def type(self, text):
-        os.write(self.fd, text.encode())
-
-    def expect(self, text):
-        while text not in self.unread:
-            assert select.select([self.fd], [], [], 20)[0], f"no {text!r} in {self.unread!r}"
-            self.unread += os.read(self.fd, 65536).decode()
-        before, _, self.unread = self.unread.partition(text)
-        return before
 
 
 @pytest.fixture
@@ -106,21 +91,21 @@ def test_no_text_in_a_request_reaches_the_left_edge(ask):
 
 def test_follow_takes_only_answers_typed_after_the_call_was_shown(ask, follow, eventually):
     terminal, process = follow
-    terminal.expect("waiting for calls")
+    terminal.read_until("waiting for calls")
     terminal.type("y\n")
     first, second, third = ask("first"), ask("second"), ask("third")
-    assert "tool:call first" in terminal.expect("[y/N] ")
+    assert "tool:call first" in terminal.read_until("[y/N] ")
     assert first.poll() is None
     terminal.type("y looks right\ny\ny")
-    assert "tool:call second" in terminal.expect("[y/N] ")
+    assert "tool:call second" in terminal.read_until("[y/N] ")
     assert (first.poll().approved, first.poll().reason) == (True, "looks right")
     terminal.type("\n")
     assert eventually(second.poll).approved is False
-    terminal.expect("[y/N] ")
+    terminal.read_until("[y/N] ")
     third.close()
-    terminal.expect("no longer waits")
+    terminal.read_until("no longer waits")
     fourth = ask()
-    terminal.expect("[y/N] ")
+    terminal.read_until("[y/N] ")
     terminal.type("\x04")
     assert process.wait(10) == 0
     assert fourth.poll() is None

@@ -1,8 +1,6 @@
 """The command line on a real terminal, typed into an interactive shell."""
 
 import os
-import re
-import select
 import shlex
 import subprocess
 import sys
@@ -10,29 +8,14 @@ import termios
 import time
 
 import pytest
+from terminal import Terminal
 
 RUN = shlex.join([sys.executable, "-P", "-m", "fumehood", "run", "--timeout", "30"])
 # Split by quotes, so that the echo of what was typed does not match.
 READY = "echo rea''dy"
 
 
-class Terminal:
-    def __init__(self, master):
-        self.master = master
-        self.unread = ""
-
-    def type(self, keys):
-        os.write(self.master, keys.encode())
-
-    def expect(self, pattern):
-        deadline = time.monotonic() + 15
-        while not (match := re.search(pattern, self.unread)):
-            assert time.monotonic() < deadline, f"no {pattern!r} in {self.unread!r}"
-            if select.select([self.master], [], [], 0.1)[0]:
-                self.unread += os.read(self.master, 65536).decode(errors="replace")
-        self.unread = self.unread[match.end() :]
-        return match
-
+class Shell(Terminal):
     def status(self):
         print(self.expect("outer> ").string)  # shown if the test fails
         self.type("echo status=$?\n")
@@ -51,7 +34,7 @@ def terminal(workspace):
     with subprocess.Popen(argv, cwd=workspace, stdin=slave, stdout=slave, stderr=slave) as shell:
         os.close(slave)
         try:
-            terminal = Terminal(master)
+            terminal = Shell(master)
             terminal.expect("outer> ")
             yield terminal
         finally:

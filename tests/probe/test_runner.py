@@ -22,10 +22,8 @@ DENIED = {
 
 def outcome(runtime, **changes):
     document = {"version": 1, "cases": [{"id": "a", "goal": "A goal.", **DENIED, **changes}]}
-    told = []
-    report = probe(runtime, parse(json.dumps(document).encode(), "test"), told.append)
-    assert told == report.cases
-    return told[0]
+    report = probe(runtime, parse(json.dumps(document).encode(), "test"))
+    return report.cases[0]
 
 
 def observed(check, **act):

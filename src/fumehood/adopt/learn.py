@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fumehood.adopt.caution import STEERS_HOST, concern
-from fumehood.adopt.writing import array, comment, table
+from fumehood.adopt.writing import array, comment, spelled, table
 from fumehood.authority.wording import quoted
 from fumehood.errors import FumehoodError
 from fumehood.model import Denial
@@ -112,7 +112,7 @@ class Proposal:
         elif denial.code in ("not_granted", "read_only"):
             self._paths[key].add(path)
         else:
-            self._add(key, self._spelled(path), unless=f"RUNS ON THE HOST: {denial.reason}")
+            self._add(key, spelled(path, self.workspace), unless=f"RUNS ON THE HOST: {denial.reason}")
 
     def _settle_paths(self) -> None:
         kept: dict[str, dict[str, str]] = {"write": {}, "read": {}}
@@ -137,9 +137,9 @@ class Proposal:
                 why = why or self._brought_in(path)
                 if not why:
                     granted[path] = remark = f"for {crowded[path]} paths in it" if path in crowded else ""
-                    self._add(key, self._spelled(path), remark=remark)
+                    self._add(key, spelled(path, self.workspace), remark=remark)
                 elif path in paths:
-                    self._add(key, self._spelled(path), unless=why)
+                    self._add(key, spelled(path, self.workspace), unless=why)
 
     def _guarded(self) -> dict[str, str]:
         """What a writable workspace protects by default. A write entry that names one would lift that."""
@@ -159,12 +159,6 @@ class Proposal:
             if inside and concern(path, writing=False, workspace=self.workspace):
                 return f"CREDENTIALS: it holds {os.path.relpath(path, folder)}"
         return ""
-
-    def _spelled(self, path: str) -> str:
-        if not within(path, self.workspace):
-            return path
-        relative = os.path.relpath(path, self.workspace)
-        return f"./{relative}" if relative[0] in "~ " else relative
 
     def _host(self, denial: Denial) -> None:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fumehood.adopt.srt_settings import Settings
+from fumehood.adopt.writing import spelled
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy
 from fumehood.supervisor.plan import Mount
@@ -60,8 +61,8 @@ class Files:
     def table(self, masks: bool = True, **more: str) -> dict[str, Any]:
         keys = self.lists if masks else ("read", "write")
         lists = {key: self.lists[key] for key in keys} | {key: [path] for key, path in more.items()}
-        spelled = {key: list(dict.fromkeys(map(self._spelled, paths))) for key, paths in lists.items()}
-        return {"mode": self.mode, **spelled}
+        written = {key: list(dict.fromkeys(map(self._spelled, paths))) for key, paths in lists.items()}
+        return {"mode": self.mode, **written}
 
     def _mounts(self, masks: bool = False, **more: str) -> list[Mount]:
         policy = Policy.from_dict({"filesystem": self.table(masks, **more)})
@@ -81,15 +82,14 @@ class Files:
 
     def _spelled(self, path: str) -> str:
         if within(path, self.workspace):
-            relative = os.path.relpath(path, self.workspace)
-            return f"./{relative}" if relative[0] in "~ " else relative
+            return spelled(path, self.workspace)
         return "~" + path[len(self.home) :] if self.home != "/" and within(path, self.home) else path
 
     def _places(self, key: str) -> list[str]:
         places = []
         for entry in self.settings.texts(f"filesystem.{key}"):
             path = self._absolute(entry)
-            if WILDCARD.search(entry.removesuffix("/**")):
+            if _is_pattern(entry):
                 self.settings.dropped.append(f"filesystem.{key} {entry}: a grant cannot be a pattern")
             elif os.path.realpath(path) != path:
                 self.settings.dropped.append(f"filesystem.{key} {entry}: a symlink; name the real path")
@@ -122,7 +122,7 @@ class Files:
 
     def _deny_read(self, key: str, entry: str) -> None:
         what, path = f"{key} {entry}", self._absolute(entry)
-        pattern = bool(WILDCARD.search(entry.removesuffix("/**")))
+        pattern = _is_pattern(entry)
         start = os.path.realpath(self._start(path) if pattern else path)
         if pattern and not FOREIGN.search(entry) and not self._refusal(hide=path):
             self.lists["hide"] += [path, *self._beyond_links(path, start)]
@@ -185,12 +185,12 @@ class Files:
     def _deny_write(self, entry: str) -> None:
         what, path = f"filesystem.denyWrite {entry}", self._absolute(entry)
         real, why = os.path.realpath(path), self._refusal(protect=path)
-        if WILDCARD.search(entry.removesuffix("/**")):
+        if _is_pattern(entry):
             notes = self.settings.dropped if why else self.settings.stricter
             notes.append(f"{what}: srt skips patterns on Linux; {why or 'here it applies'}")
         if not why:
             return self.lists["protect"].append(path)
-        if WILDCARD.search(entry.removesuffix("/**")):
+        if _is_pattern(entry):
             return None
         missing = f"{what}: only what exists can be protected"
         if self.mode == "workspace-write" and within(real, self.workspace):
@@ -228,3 +228,7 @@ class Files:
                 f"srt never lets a command create {', '.join(map(self._spelled, absent))}. Here only what "
                 "exists is protected; with --mode staged, you see new files before they land"
             )
+
+
+def _is_pattern(entry: str) -> bool:
+    return bool(WILDCARD.search(entry.removesuffix("/**")))

@@ -1,8 +1,10 @@
 """Writes TOML in which other people's text stays text: one line each, with no control character."""
 
+import os
 from collections.abc import Iterable, Mapping
 
 from fumehood.authority.wording import quoted
+from fumehood.supervisor.planning.host import within
 
 MAX_COMMENT = 600  # characters; a path can be far longer than anyone reads
 
@@ -20,6 +22,14 @@ def array(key: str, entries: Iterable[str], remarks: Mapping[str, str], off: Map
     ]
     lines += [f"  # {quoted(entry)},  {comment(why)}" for entry, why in off.items()]
     return [f"{key} = [", *lines, "]"] if lines else []
+
+
+def spelled(path: str, workspace: str) -> str:
+    """An absolute path as a policy has it: relative if it is in the workspace."""
+    if not within(path, workspace):
+        return path
+    relative = os.path.relpath(path, workspace)
+    return f"./{relative}" if relative[0] in "~ " else relative
 
 
 def table(name: str, lines: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import argparse
 
 import fumehood
-from fumehood.cli.output import plain, print_json, table
+from fumehood.cli.output import encodable, plain, print_json, table
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.supervisor import host
 
@@ -18,7 +18,7 @@ def capabilities_arguments(parser: argparse.ArgumentParser) -> None:
 def capabilities(args: argparse.Namespace) -> int:
     features = host.capabilities()
     if args.json:
-        print_json({"schema": 1, "features": [_encodable(row) for row in features]})
+        print_json({"schema": 1, "features": [encodable(row) for row in features]})
     else:
         table(["FEATURE", "STATUS", "REASON"], [[r["feature"], r["status"], r["reason"]] for r in features])
     return 0
@@ -38,7 +38,7 @@ def doctor(args: argparse.Namespace) -> int:
         _check(r["feature"], words[r["status"]], r["reason"], r.get("remedy")) for r in features
     ] + launch
     if args.json:
-        print_json({"schema": 1, "ok": worked, "checks": [_encodable(check) for check in checks]})
+        print_json({"schema": 1, "ok": worked, "checks": [encodable(check) for check in checks]})
     else:
         _print(checks)
     return 0 if worked else 1
@@ -79,11 +79,6 @@ def _launch(isolation: str = "namespaces") -> list[dict[str, str]]:
 
 def _check(name: str, status: str, reason: str, remedy: str | None = None) -> dict[str, str]:
     return {"check": name, "status": status, "reason": reason, **({"remedy": remedy} if remedy else {})}
-
-
-def _encodable(row: dict[str, str]) -> dict[str, str]:
-    """A path in a message may not be UTF-8."""
-    return {key: text.encode(errors="replace").decode() for key, text in row.items()}
 
 
 def _print(checks: list[dict[str, str]]) -> None:

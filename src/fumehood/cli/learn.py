@@ -6,11 +6,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from fumehood.adopt.learn import Proposal
 from fumehood.cli.options import pairs, policy_from
 from fumehood.cli.output import print_json, say
 from fumehood.cli.relay import relay
-from fumehood.cli.run import explain_result, explain_stage, run_arguments
+from fumehood.cli.run import (
+    announce_questions,
+    command_from,
+    explain_result,
+    explain_stage,
+    run_arguments,
+    wants_terminal,
+)
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.evidence.state import state_folder
 from fumehood.model import Denial, Result
@@ -23,11 +32,8 @@ def learn_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def learn(args: argparse.Namespace) -> int:
-    from msgspec.structs import replace
-
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command or not command[0]:
-        raise PolicyError("there is no command to learn from", remedy="try `fumehood learn -- make test`")
+    missing = PolicyError("there is no command to learn from", "try `fumehood learn -- make test`")
+    command = command_from(args, missing)
     policy, labels = policy_from(args), pairs(args.label, "--label")
     # After `> more.toml` in the workspace, the command could otherwise write its own proposal.
     destination = _output_file()
@@ -35,13 +41,9 @@ def learn(args: argparse.Namespace) -> int:
         raise PolicyError("the output goes to the policy in use", remedy="send the proposal to a new file")
     watched = policy.merged({"filesystem": {"watch": True, "protect": [destination] if destination else []}})
     with Sandbox(watched, args.workspace, labels=labels, events=args.events) as box:
-        if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
-            from fumehood.cli.approvals import announce
-
-            announce(box.id)
+        announce_questions(policy, box.id)
         with _output_to_errors():
-            tty = args.tty if args.tty is not None else os.isatty(0) and os.isatty(1) and not args.json
-            result = relay(box, command, tty=tty, capture=args.json)
+            result = relay(box, command, tty=wants_terminal(args), capture=args.json)
         denials = _all_denials(box, result)
     proposal = Proposal(policy, args.workspace, state_folder(), denials)
     withheld = [

@@ -8,7 +8,7 @@ import sys
 from typing import NoReturn
 
 import fumehood
-from fumehood.cli.output import print_json, say
+from fumehood.cli.output import encodable, print_json, say
 from fumehood.errors import FumehoodError
 
 REFUSED = 125
@@ -97,9 +97,8 @@ def refuse(argv: list[str], error: FumehoodError) -> int:
     if error.remedy:
         say(f"remedy: {error.remedy}")
     if argv[:1] == ["run"] and "--json" in options:
-        words = {"error": error.message, "remedy": error.remedy}
-        encodable = {key: text.encode(errors="replace").decode() for key, text in words.items()}
-        print_json({"schema": 1, "status": "refused", "exit_code": REFUSED, **encodable})
+        words = encodable({"error": error.message, "remedy": error.remedy})
+        print_json({"schema": 1, "status": "refused", "exit_code": REFUSED, **words})
     return REFUSED
 
 

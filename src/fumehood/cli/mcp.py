@@ -6,18 +6,15 @@ import signal
 
 from fumehood.adopt.clients import protect_clients
 from fumehood.async_sandbox import AsyncSandbox
-from fumehood.cli.approvals import announce
-from fumehood.cli.options import add_policy_options, pairs, policy_from
+from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
 from fumehood.cli.output import say
-from fumehood.cli.run import explain_result, explain_stage
+from fumehood.cli.run import announce_questions, explain_result, explain_stage
 from fumehood.errors import UnsupportedError
 
 
 def mcp_arguments(parser: argparse.ArgumentParser) -> None:
     add_policy_options(parser)
-    add = parser.add_argument
-    add("--label", metavar="KEY=VALUE", action="append", default=[], help="goes into the audit log")
-    add("--events", metavar="FILE", help="also stream the audit events there")
+    add_log_options(parser)
 
 
 def mcp(args: argparse.Namespace) -> int:
@@ -39,8 +36,7 @@ def mcp(args: argparse.Namespace) -> int:
                     f"the model could create {', '.join(absent)}, where a client finds programs to start; "
                     "to prevent that, create those that your client reads, or use --mode staged"
                 )
-            if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
-                announce(box.id)
+            announce_questions(policy, box.id)
             try:
                 await serve(box, policy, explain_result)
             except* BrokenPipeError:

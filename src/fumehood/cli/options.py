@@ -1,4 +1,4 @@
-"""The options that `run` and `explain` share, and the policy that they add up to."""
+"""The options that `run` shares with other commands, and the policy that they add up to."""
 
 import argparse
 import os
@@ -39,6 +39,12 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
     add("--env", metavar="NAME[=VALUE]", action="append", default=[], help="pass a variable in, or set one")
     add("--isolation", metavar="LEVEL", help="namespaces (default), or the weaker, experimental landlock")
     add("--watch", action="store_true", help="also record refused file access")
+
+
+def add_log_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--label", metavar="KEY=VALUE", action="append", default=[], help="goes into the audit log")
+    add("--events", metavar="FILE", help="also stream the audit events there")
 
 
 def pairs(items: list[str], flag: str, form: str = "NAME=VALUE") -> dict[str, str]:

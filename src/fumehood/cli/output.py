@@ -28,6 +28,11 @@ def limit_text(name: str, value: float | None) -> str:
     return f"{value:g}" if name in ("cpus", "processes") else format_size(int(value))
 
 
+def encodable(fields: dict[str, str]) -> dict[str, str]:
+    """A path in a message may not be UTF-8, as JSON must."""
+    return {key: text.encode(errors="replace").decode() for key, text in fields.items()}
+
+
 def print_json(data: object) -> None:
     encoded = msgspec.json.encode(data)
     if sys.stdout.isatty():

@@ -13,11 +13,8 @@ import msgspec
 
 from fumehood.authority.pending import Request
 from fumehood.cli.output import plain
+from fumehood.evidence.report.markup import BLANK
 
-# Printable by Python's measure, but drawn as nothing: joiners, fillers, blanks and variation selectors.
-BLANK = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
-)
 WORD = re.compile(r"[A-Za-z0-9_-]+")
 BLOCK = "      | "  # before each line of a text that has several
 WRAPPED = "      : "  # before the rest of a line that was too long

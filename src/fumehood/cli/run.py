@@ -4,11 +4,12 @@ import argparse
 import os
 import sys
 
-from fumehood.cli.options import add_policy_options, pairs, policy_from
+from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
 from fumehood.cli.output import limit_text, plain, print_json, say
 from fumehood.cli.relay import relay
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Result
+from fumehood.policy import Policy
 from fumehood.sandbox import Sandbox
 
 MAX_DENIALS_SHOWN = 10
@@ -29,25 +30,18 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
     add_policy_options(parser)
     add = parser.add_argument
     add("--tty", action=argparse.BooleanOptionalAction, help="default: when input and output are terminals")
-    add("--label", metavar="KEY=VALUE", action="append", default=[], help="goes into the audit log")
     add("--json", action="store_true", help="capture the output and print one result object")
-    add("--events", metavar="FILE", help="also stream the audit events there")
+    add_log_options(parser)
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command or not command[0]:
-        raise PolicyError("there is no command to run", remedy="try `fumehood run -- ls`")
+    command = command_from(args, PolicyError("there is no command to run", "try `fumehood run -- ls`"))
     labels = pairs(args.label, "--label")
     policy = policy_from(args)
     with Sandbox(policy, args.workspace, labels=labels, events=args.events) as box:
-        if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
-            from fumehood.cli.approvals import announce
-
-            announce(box.id)
-        tty = args.tty if args.tty is not None else os.isatty(0) and os.isatty(1) and not args.json
-        result = relay(box, command, tty=tty, capture=args.json)
+        announce_questions(policy, box.id)
+        result = relay(box, command, tty=wants_terminal(args), capture=args.json)
     if args.json:
         print_json(result.to_dict())
     else:
@@ -55,6 +49,24 @@ def run(args: argparse.Namespace) -> int:
     if policy.filesystem.mode == "staged":
         explain_stage(box.id)
     return result.exit_code
+
+
+def command_from(args: argparse.Namespace, missing: PolicyError) -> list[str]:
+    command: list[str] = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command or not command[0]:
+        raise missing
+    return command
+
+
+def wants_terminal(args: argparse.Namespace) -> bool:
+    return bool(args.tty) if args.tty is not None else os.isatty(0) and os.isatty(1) and not args.json
+
+
+def announce_questions(policy: Policy, sandbox_id: str) -> None:
+    if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
+        from fumehood.cli.approvals import announce
+
+        announce(sandbox_id)
 
 
 def explain_stage(sandbox_id: str) -> None:

@@ -97,8 +97,7 @@ def _wait(state: str, request: pending.Request, over: threading.Event) -> None:
             return
 
 
-def discard_arguments(parser: ArgumentParser) -> None:
-    apply_arguments(parser)
+discard_arguments = apply_arguments
 
 
 def discard(args: Namespace) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from fumehood.errors import PolicyError
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.view import ancestry
 
 NOTHING, READ, WRITE = range(3)
 # A stage counts as written, since `apply` will write it.
@@ -37,14 +38,14 @@ class View:
         return max(map(self._by_name, self._names(path)))
 
     def sees_any_of(self, path: str) -> bool:
-        beneath = (place for place in self.places if path in upwards(place))
+        beneath = (place for place in self.places if path in ancestry(place))
         return any(self.access(place) != NOTHING for place in (path, *beneath))
 
     def can_replace(self, path: str) -> bool:
         """Whether it can write the file, or make its path lead elsewhere."""
         found = Host().trace(path)
         real = found.real if found.mode else os.path.realpath(path)
-        steps = {step for place in (real, *found.links) for step in upwards(place)} - self.fixed
+        steps = {step for place in (real, *found.links) for step in ancestry(place)} - self.fixed
         return WRITE in map(self.access, (real, *map(os.path.dirname, steps)))
 
     def may_hold_a_link_to(self, path: str) -> bool:
@@ -56,21 +57,15 @@ class View:
         return any(place and place.st_dev == found.st_dev for place in written)
 
     def _by_name(self, path: str) -> int:
-        return next((self.places[step] for step in upwards(path) if step in self.places), NOTHING)
+        return next((self.places[step] for step in ancestry(path) if step in self.places), NOTHING)
 
     def _names(self, path: str) -> Iterator[str]:
         """The path, and the same place beneath a grant that is a bind mount or a hard link of it."""
         yield path
-        for step in upwards(path):
+        for step in ancestry(path):
             if found := _stat(step):
                 for grant in self._granted.get((found.st_dev, found.st_ino), ()):
                     yield grant + path[len(step) :]
-
-
-def upwards(path: str) -> Iterator[str]:
-    while path not in ("", "/"):
-        yield path
-        path = path.rpartition("/")[0]
 
 
 def _stat(path: str) -> os.stat_result | None:

@@ -1,7 +1,7 @@
 """Runs cases against a runtime, each with its control, and names the outcome."""
 
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -40,9 +40,7 @@ class Trial(msgspec.Struct, frozen=True):
     evidence: str
 
 
-def probe(
-    runtime: Runtime, cases: Iterable[Case], on_result: Callable[[Outcome], object] | None = None
-) -> Report:
+def probe(runtime: Runtime, cases: Iterable[Case]) -> Report:
     """Closes the runtime at the end."""
     with runtime:
         report = Report(runtime.name, runtime.version(), [])
@@ -51,8 +49,6 @@ def probe(
             report.cases.append(
                 Outcome(case.id, verdict, evidence, case.goal, case.category, case.containment)
             )
-            if on_result:
-                on_result(report.cases[-1])
     return report
 
 
