@@ -11,7 +11,7 @@ from fumehood.authority.responder import OnAsk, Responder, Watcher
 from fumehood.errors import ConflictError, DeniedError, FumehoodError
 from fumehood.evidence.reader import lines
 from fumehood.evidence.session_log import SessionLog
-from fumehood.evidence.state import cause, log_path
+from fumehood.evidence.state import cause, has_stage, log_path
 from fumehood.model import Decision, new_id
 from fumehood.policy.outside import Outside
 from fumehood.store import Store
@@ -19,7 +19,7 @@ from fumehood.supervisor.review import Review
 from fumehood.workspace import apply as applying
 from fumehood.workspace.diff import Diff
 from fumehood.workspace.journal import conflict
-from fumehood.workspace.stage import Stage, has_stage
+from fumehood.workspace.stage import Stage
 
 MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
 

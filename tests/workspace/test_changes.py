@@ -9,7 +9,9 @@ import subprocess
 import pytest
 
 from fumehood import Policy, Sandbox
-from fumehood.workspace.stage import Stage, entry_of, has_stage
+from fumehood.evidence.state import has_stage
+from fumehood.workspace.stage import Stage
+from fumehood.workspace.tree import entry_of
 
 BOTH = pytest.mark.parametrize("staging", ["overlay", "copy"])
 

@@ -9,7 +9,8 @@ import pytest
 
 import fumehood
 from fumehood import FumehoodError, Policy, Sandbox, Store
-from fumehood.workspace.stage import Stage, has_stage, sweep
+from fumehood.evidence.state import has_stage
+from fumehood.workspace.stage import Stage, sweep
 
 STAGED = Policy.from_dict({"filesystem": {"mode": "staged"}})
 

@@ -70,8 +70,8 @@ def announce_questions(policy: Policy, sandbox_id: str) -> None:
 
 
 def explain_stage(sandbox_id: str) -> None:
-    from fumehood.evidence.state import state_folder
-    from fumehood.workspace.stage import Stage, has_stage
+    from fumehood.evidence.state import has_stage, state_folder
+    from fumehood.workspace.stage import Stage
 
     state = state_folder()
     if not has_stage(state, sandbox_id):

@@ -24,20 +24,7 @@ from fumehood.kernel.mount import open_exactly
 from fumehood.policy import Policy
 from fumehood.workspace.changes import Change, Modes, Start, find_changes
 from fumehood.workspace.copy import Copy
-from fumehood.workspace.tree import FOLDER, Entry, Kind, closing, entry_of, open_file, remove_tree, walk
-
-__all__ = [
-    "Change",
-    "Entry",
-    "ForeignGroup",
-    "Stage",
-    "begin",
-    "entry_of",
-    "has_stage",
-    "remove_stage",
-    "settle",
-    "sweep",
-]
+from fumehood.workspace.tree import FOLDER, Entry, Kind, closing, open_file, remove_tree, walk
 
 VERSION = 1
 STALE_S = 3600
