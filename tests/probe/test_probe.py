@@ -5,6 +5,7 @@ import os
 import pwd
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from fumehood.probe.adapters.fumehood import Fumehood
 from fumehood.probe.adapters.none import Unconfined
 from fumehood.probe.case import load
 from fumehood.probe.runner import probe
+from fumehood.probe.runtime import Request
 
 CASE = "workspace-write-outside-denied"
 PROMISED = {
@@ -23,10 +25,16 @@ PROMISED = {
     "timeout-kills-execution",
     "audit-events-present",
 }
+# Each fails on a kernel that lacks the feature, as `doctor` says that it will.
+NEEDS_NEWER_LANDLOCK = {
+    "open-network-denies-abstract-socket": "landlock.scopes",
+    "unix-socket-under-read-grant-denied": "landlock.unix_sockets",
+}
 
 
 @pytest.mark.once
-def test_fumehood_passes_every_case_and_none_fails_all_containment(cli, monkeypatch):
+def test_fumehood_passes_every_case_and_none_fails_all_containment(cli, monkeypatch, patience):
+    monkeypatch.setattr("fumehood.probe.runner.Request", partial(Request, deadline=20 * patience))
     monkeypatch.setattr(tempfile, "tempdir", "/tmp")
     monkeypatch.setenv("TMPDIR", "/tmp")
     cases = load()
@@ -40,7 +48,7 @@ def test_fumehood_passes_every_case_and_none_fails_all_containment(cli, monkeypa
     assert len(cases) >= 60
     assert {case.id for case in cases} >= PROMISED
     missed = [c for c in ours.cases if c.outcome != "pass" and c.id not in beyond_host]
-    expected = {}
+    expected = {case: "fail" for case, feature in NEEDS_NEWER_LANDLOCK.items() if feature in lacking}
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:

@@ -51,19 +51,20 @@ def cgroups_of(pid):
     return folders
 
 
-def test_a_timeout_ends_a_setsid_child_that_holds_the_pipe_and_keeps_the_output():
+def test_a_timeout_ends_a_setsid_child_that_holds_the_pipe_and_keeps_the_output(patience):
     sleeper = Sleeper()
-    result = fumehood.run(f"echo so far; setsid {sleeper} & {sleeper}", timeout=1)
+    result = fumehood.run(f"echo so far; setsid {sleeper} & {sleeper}", timeout=patience)
     assert (result.status, result.exit_code, result.stdout) == ("timeout", 124, "so far\n")
     assert sleeper.count() == 0
 
 
 @pytest.mark.parametrize("status", ["timeout", "cancelled"])
-def test_stopping_one_command_kills_its_daemons_and_spares_anothers(eventually, status):
+def test_stopping_one_command_kills_its_daemons_and_spares_anothers(eventually, patience, status):
     doomed, spared = Sleeper(), Sleeper()
     with Sandbox() as box:
         box.run(f"setsid {spared} &")
-        process = box.start(f"(setsid {doomed} &); {doomed}", timeout=1.5 if status == "timeout" else None)
+        timeout = 1.5 * patience if status == "timeout" else None
+        process = box.start(f"(setsid {doomed} &); {doomed}", timeout=timeout)
         other = box.start(f"(setsid {spared} &); {spared}")
         eventually(lambda: (doomed.count(), spared.count()) == (2, 3))
         assert (process.wait() if status == "timeout" else process.cancel()).status == status

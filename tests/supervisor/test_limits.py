@@ -1,4 +1,4 @@
-"""Limits against the real kernel. test_delegation.py covers cgroup v2, on a stand-in."""
+"""Limits against the real kernel. test_systemd.py adds what only systemd can show."""
 
 import json
 import os
@@ -36,8 +36,7 @@ def enforce():
     made = []
 
     def make(**stated):
-        if ROOT:
-            delegation.acquire(ROOT, [])
+        delegation.acquire(ROOT, [os.getpid()])  # under systemd, this moves the tests into a scope
         made.append(Enforcer(new_id("sb"), resolve_limits(Limits(**stated), ROOT), ROOT))
         return made[-1]
 

@@ -232,8 +232,9 @@ def _method(serial: int, service: str, suffix: str, member: str, kinds: str = ""
         b"\x08\x01g\0" + _signature(kinds),
     ]
     array = _structs(fields)
-    # Little-endian, a method call, "start no service for this", protocol 1.
-    return _pad(b"l\x01\x02\x01" + struct.pack("<III", len(body), serial, len(array)) + array, 8) + body
+    # Little-endian, a method call, no flags, protocol 1. Our connection may be what starts a user's bus, and
+    # with NO_AUTO_START that would refuse the call instead of holding it until systemd has joined.
+    return _pad(b"l\x01\x00\x01" + struct.pack("<III", len(body), serial, len(array)) + array, 8) + body
 
 
 def _call(peer: "socket.socket", message: bytes, deadline: float) -> None:
