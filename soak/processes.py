@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fumehood.kernel.pidfd import pidfd_open, pidfd_send_signal
+
 TITLES = {b"fumehood-launcher": "launcher", b"fumehood-forker": "fork server", b"fumehood-front": "front"}
 
 
@@ -30,10 +32,10 @@ class Process(NamedTuple):
     def kill(self) -> bool:
         """False if it has gone. The pidfd comes before the check, so a reused number is never hit."""
         with suppress(ProcessLookupError, FileNotFoundError):
-            pidfd = os.pidfd_open(self.pid)
+            pidfd = pidfd_open(self.pid)
             try:
                 if parent_and_birth(self.pid)[1] == self.born:
-                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                    pidfd_send_signal(pidfd, signal.SIGKILL)
                     return True
             finally:
                 os.close(pidfd)

@@ -36,7 +36,10 @@ def test_the_gateway_serves_what_is_allowed_and_nothing_else(without, serve, pol
 
 @pytest.mark.parametrize("lacks", ["nftables", "ipv6"])
 def test_doctor_passes_and_proxy_mode_is_offered(without, lacks):
-    assert without(lacks).doctor()[0]
+    ok, checks = without(lacks).doctor()
+    assert ok
+    for part in ("nftables", "ipv6"):
+        assert checks[f"network.{part}"]["status"] == ("missing" if part == lacks else "ok")
     assert without(lacks).features()["network.proxy"]["status"] == "supported"
 
 

@@ -1,12 +1,15 @@
 """Conda's Pythons are built for old systems, and lack some wrappers. Fumehood has its own."""
 
 import os
+import re
 import select
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
+import fumehood
 from fumehood.kernel.memfd import memfd_create
 from fumehood.kernel.pidfd import pidfd_open, pidfd_send_signal
 from fumehood.kernel.session import posix_spawn
@@ -48,6 +51,12 @@ def test_a_program_starts_in_its_own_session_with_clean_signals(tmp_path):
 def test_a_program_that_cannot_start_raises_its_error(tmp_path):
     with pytest.raises(FileNotFoundError):
         posix_spawn(str(tmp_path / "missing"), ["missing"], {}, [], [])
+
+
+def test_the_source_calls_nothing_that_they_lack():
+    lacking = re.compile(r"(os|signal)\.(pidfd_\w+|memfd_create|closerange|posix_spawnp?)\(")
+    files = Path(fumehood.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if lacking.search(file.read_text())] == ["session.py"]
 
 
 def test_an_argument_is_never_cut_at_a_nul():

@@ -86,7 +86,7 @@ LAYERS = {
             ("launch/commands.py", "finished = self.last in self.ended", "finished = False"),
             (
                 BOX,
-                "signal.pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)",
+                "pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)",
                 "self.reactor.later(0, self.seal)",
             ),
         ],

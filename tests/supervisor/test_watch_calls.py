@@ -10,6 +10,7 @@ import pytest
 
 from fumehood.kernel import seccomp
 from fumehood.kernel.libc import prctl
+from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.syscalls import NUMBERS
 from fumehood.launch.filters import WATCHED, watch_filter
 from fumehood.supervisor import watch
@@ -69,7 +70,7 @@ def watched(argv, cwd):
 
 
 def serve(pid, listener, watcher):
-    ended = os.pidfd_open(pid)
+    ended = pidfd_open(pid)
     while select.select([listener, ended], [], [], 20)[0] == [listener]:
         watcher.on_readable()
     os.close(ended)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from fumehood.kernel.libc import prctl
+from fumehood.kernel.memfd import memfd_create
 from fumehood.policy.outside import Outside
 
 GRACE = 10.0  # seconds that it may outlast its question, so that a quick answer loses no message
@@ -28,7 +29,7 @@ def notify(
     arguments, cwd = outside.place(tuple(argv[1:]), folder or "/")
     try:
         # A file and not a pipe: a command that does not read its input must not stall this thread.
-        with open(os.memfd_create("request"), "w+b") as file:
+        with open(memfd_create("request"), "w+b") as file:
             file.write(request)
             file.seek(0)
             child = subprocess.Popen(

@@ -8,6 +8,7 @@ from fumehood.errors import FumehoodError, SetupError
 from fumehood.supervisor import host
 
 HOST_CHECKS = ("architecture", "namespaces", "mounts", "seccomp", "landlock", "limits", "watch")
+NETWORK_CHECKS = ("network.nftables", "network.ipv6")
 LAUNCH_TIMEOUT = 30  # seconds
 
 
@@ -28,7 +29,11 @@ doctor_arguments = capabilities_arguments
 
 
 def doctor(args: argparse.Namespace) -> int:
-    features = [row for row in host.capabilities() if row["feature"].partition(".")[0] in HOST_CHECKS]
+    features = [
+        row
+        for row in host.capabilities()
+        if row["feature"].partition(".")[0] in HOST_CHECKS or row["feature"] in NETWORK_CHECKS
+    ]
     launch = _launch()
     worked = launch[0]["status"] == "ok"
     if not worked and any(r["status"] == "unsupported" and r["feature"] == "mounts" for r in features):

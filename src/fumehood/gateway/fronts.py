@@ -15,6 +15,7 @@ from fumehood.gateway import messages
 from fumehood.gateway.connection import ready
 from fumehood.gateway.link import Link, Stream, encode
 from fumehood.kernel import namespaces
+from fumehood.kernel.pidfd import pidfd_send_signal
 from fumehood.launch import wire
 from fumehood.launch.spawn import spawn_python
 
@@ -135,7 +136,7 @@ class Front:
         self.confined.set()
         if self.pidfd >= 0:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+                pidfd_send_signal(self.pidfd, signal.SIGKILL)
             ended = select.poll()
             ended.register(self.pidfd, select.POLLIN)
             ended.poll(100)  # a millisecond or two, and then it has not outlived its sandbox

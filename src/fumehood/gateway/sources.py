@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 
 from fumehood.errors import SetupError
+from fumehood.kernel.pidfd import pidfd_open
 from fumehood.policy.outside import Outside
 from fumehood.policy.services import Secret
 
@@ -173,7 +174,7 @@ class Command(Source):
             stack.enter_context(child)  # reaps it
             stack.callback(stop, child)
             assert child.stdout
-            pipe, pidfd = child.stdout.fileno(), os.pidfd_open(child.pid)
+            pipe, pidfd = child.stdout.fileno(), pidfd_open(child.pid)
             stack.callback(os.close, pidfd)
             os.set_blocking(pipe, False)
             for fd in (pipe, pidfd):

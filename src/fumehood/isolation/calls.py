@@ -12,6 +12,7 @@ from typing import Any
 from fumehood.errors import FumehoodError, PolicyError, SetupError, UnsupportedError
 from fumehood.isolation import confine, naming, plain, worker
 from fumehood.isolation.forker import forker_for, is_readable
+from fumehood.kernel.pidfd import pidfd_send_signal
 from fumehood.policy.units import format_duration, format_size, parse_duration, parse_size
 
 START_SECONDS = 30
@@ -102,7 +103,7 @@ def start_worker(
 def kill(pidfd: int) -> None:
     try:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            pidfd_send_signal(pidfd, signal.SIGKILL)
         is_readable(pidfd, 1000)
     finally:
         os.close(pidfd)

@@ -17,6 +17,7 @@ from types import ModuleType
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.evidence.kernel_state import read_text
 from fumehood.isolation import naming, plain, worker
+from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import close_all_but
 from fumehood.launch import wire
 
@@ -116,4 +117,4 @@ def start(module: ModuleType, channel: int, limits: dict[int, int]) -> tuple[int
                 os._exit(0)
     finally:
         os.close(channel)
-    return pid, os.pidfd_open(pid)
+    return pid, pidfd_open(pid)

@@ -6,18 +6,24 @@ import ctypes
 import os
 import struct
 
-from fumehood.kernel.libc import checked, libc
+from fumehood.kernel.libc import checked, libc, syscall
+from fumehood.kernel.syscalls import NUMBERS
 
 SIGCHLD, SIG_BLOCK = 17, 0
+
+
+def close_range(first: int, last: int) -> None:
+    # Not os.closerange: in a Python built for old systems, as conda's are, it tries each number in turn.
+    syscall("close_range", NUMBERS["close_range"], first, last, 0)
 
 
 def close_all_but(*kept: int) -> None:
     low = 0
     for fd in sorted(kept):
         if fd > low:
-            os.closerange(low, fd)
+            close_range(low, fd - 1)
         low = fd + 1
-    os.closerange(low, 2**31 - 1)
+    close_range(low, 2**31 - 1)
 
 
 def child_signals() -> int:

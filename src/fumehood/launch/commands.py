@@ -11,6 +11,7 @@ import struct
 import time
 
 from fumehood.kernel.libc import libc
+from fumehood.kernel.session import posix_spawn
 from fumehood.launch import wire
 
 SIGKILL = 9
@@ -81,9 +82,7 @@ class Commands:
             self.reap()
 
     def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
-        return os.posix_spawn(
-            path, argv, env, file_actions=actions, setsid=True, setsigmask=(), setsigdef=IGNORED_BY_PYTHON
-        )
+        return posix_spawn(path, argv, env, actions, IGNORED_BY_PYTHON)
 
     def execute(self, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
         path = find_program(argv[0], env.get(b"PATH", b""))

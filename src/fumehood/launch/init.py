@@ -8,6 +8,7 @@ import os
 import select
 
 from fumehood.kernel.libc import prctl
+from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import child_signals, close_all_but
 from fumehood.launch import wire
 from fumehood.launch.commands import SIGKILL, Commands
@@ -32,7 +33,7 @@ def report_failure(sock: _socket.socket, step: str, error: Exception, path: str 
 
 def main(sock: _socket.socket, host: Host, private_network: bool) -> None:
     close_all_but(0, 1, 2, sock.fileno())
-    pidfd = os.pidfd_open(1)
+    pidfd = pidfd_open(1)
     wire.send(sock, wire.pack("born", int(os.readlink("/proc/self"))), [pidfd])  # still the host's /proc
     os.close(pidfd)
     os.setsid()

@@ -7,6 +7,7 @@ import os
 import sys
 
 import fumehood
+from fumehood.kernel.session import posix_spawn
 
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.abspath(fumehood.__file__)))
 
@@ -39,15 +40,7 @@ def spawn_python(module: str, *, site: bool, env: dict[str, str] | None = None) 
         *([] if has_stderr else [(os.POSIX_SPAWN_DUP2, 0, 2)]),  # or its next file would take that number
     ]
     try:
-        pid = os.posix_spawn(
-            sys.executable,
-            argv,
-            env,
-            file_actions=actions,
-            setsid=True,
-            setsigmask=(),
-            setsigdef=range(1, 32),
-        )
+        pid = posix_spawn(sys.executable, argv, env, actions, range(1, 32))
     except BaseException:
         ours.close()
         raise

@@ -135,9 +135,13 @@ class Document:
         lines = self.text.rstrip("\n").split("\n")
         line = min(int(found[-1]), len(lines)) if found else None
         source = lines[(line or 0) - 1][:200]
+        # From Python 3.13 on, the line is the comma's and not the bracket's.
+        comma = "trailing comma" in cause
         if cause.startswith(("Cannot overwrite", "Cannot declare")):
             remedy = "a key or table is given twice: keep one, or join the two"
-        elif syntax == "JSON" and re.search(r",\s*[]}]", "".join(lines[max((line or 0) - 2, 0) : line])):
+        elif syntax == "JSON" and (
+            comma or re.search(r",\s*[]}]", "".join(lines[max((line or 0) - 2, 0) : line]))
+        ):
             remedy = "remove the comma before the closing bracket"
         else:
             hints = (hint for pattern, hint in _SYNTAX_HINTS if re.search(pattern, source))

@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from fumehood.errors import FumehoodError
+from fumehood.kernel.pidfd import pidfd_open, pidfd_send_signal
 from fumehood.probe.case import PLACEHOLDER, SERVERS, Case
 from fumehood.probe.runtime import SECRET_VARIABLE
 
@@ -233,7 +234,7 @@ class Scene:
     def _end_survivors(self) -> None:
         for pid in self.survivors():
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-                stack.callback(os.close, fd := os.pidfd_open(pid))
+                stack.callback(os.close, fd := pidfd_open(pid))
                 if self._marked(pid):  # again, now that the number cannot come to mean another process
-                    signal.pidfd_send_signal(fd, signal.SIGKILL)
+                    pidfd_send_signal(fd, signal.SIGKILL)
                     select.select([fd], [], [], PATIENCE)

@@ -50,5 +50,7 @@ def fork() -> None:
         os.dup2(null, 1)
         ours.close()
         main(theirs.detach())
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # the caller can say only that the supervisor has ended
     finally:
         os._exit(1)

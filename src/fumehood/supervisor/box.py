@@ -11,6 +11,7 @@ import msgspec
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.kernel_state import is_childless, is_exiting
+from fumehood.kernel.pidfd import pidfd_send_signal
 from fumehood.launch import wire
 from fumehood.model import Denial, Limit
 from fumehood.supervisor import messages
@@ -212,7 +213,7 @@ class Box:
             self.clean_up()  # if there is an init, it finds its socket closed
             return
         try:  # noqa: SIM105
-            signal.pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)
+            pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)
         except ProcessLookupError:
             pass
 

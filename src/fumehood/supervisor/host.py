@@ -14,6 +14,7 @@ from fumehood.model import Limit
 from fumehood.supervisor.diagnosis import Facts, cause_of, gather, no_landlock
 from fumehood.supervisor.differences import differences
 from fumehood.supervisor.limits import Enforcer, resolve_limits
+from fumehood.supervisor.network_parts import network_parts
 
 # Feature: the Landlock ABI that brought it, what it does, and what holds without it.
 LANDLOCK_PARTS = {
@@ -145,6 +146,7 @@ def capabilities(facts: Facts | None = None, outcomes: dict[str, int] | None = N
         "network.unmanaged": "the host's network, unfiltered",
     }.items():
         rows.append(_row(feature, does, blocker))
+    rows += [_row(*part) for part in network_parts(blocker)]
     rows.append(_row("watch", "seccomp user notification; records are inferred", blocker or failure("watch")))
     too_old = SetupError(*cause_of("landlock", errors.EOPNOTSUPP, facts))
     blocker = layers["architecture"] or layers["seccomp"] or failure("watch")

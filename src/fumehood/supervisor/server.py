@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import has_mail, take_cancellations
+from fumehood.kernel.pidfd import pidfd_open
 from fumehood.launch import wire
 from fumehood.supervisor import limits, messages
 from fumehood.supervisor.box import Box
@@ -39,7 +40,7 @@ class Supervisor:
         self.pruned: dict[str, float] = {}  # when, by state folder
         Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.leave)
         # The socket alone would not do: a child that the caller forked may hold it open.
-        self.reactor.watch(os.pidfd_open(os.getppid()), self.leave)
+        self.reactor.watch(pidfd_open(os.getppid()), self.leave)
         woken, waker = os.pipe()
         self.reactor.watch(woken, self.leave)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

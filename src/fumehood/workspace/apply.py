@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.evidence.state import cause, create
+from fumehood.kernel.process import close_all_but
 from fumehood.workspace import journal, places
 from fumehood.workspace.changes import Change
 from fumehood.workspace.journal import Journal, Step
@@ -143,7 +144,7 @@ def finish(state: str, sandbox_id: str, folder: str) -> None:
             os.write(1, json.dumps(trouble).encode() + b"\n")
         sys.stdin.read()
     if _settle(folder):
-        os.closerange(3, 2**20)  # the lock: another command may hold the stage, and be waiting for it
+        close_all_but(0, 1, 2)  # the lock: another command may hold the stage, and be waiting for it
         with Stage.open(state, sandbox_id) as stage:
             stage.discard()
 

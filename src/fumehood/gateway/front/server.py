@@ -22,6 +22,7 @@ from fumehood.gateway.front import confine, screen
 from fumehood.gateway.link import Link
 from fumehood.kernel import seccomp
 from fumehood.kernel.libc import prctl
+from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import Title, close_all_but
 from fumehood.launch import wire
 
@@ -74,7 +75,7 @@ def become_front(orders_fd: int, link_fd: int, title: Title) -> NoReturn:
         confine.enter_namespaces()
         if child := os.fork():
             # Said by the parent, which reads nothing of the workload's.
-            socket.send_fds(orders, [b"%d" % child], [os.pidfd_open(child)])
+            socket.send_fds(orders, [b"%d" % child], [pidfd_open(child)])
         else:
             title.set(b"fumehood-front")
             confine.confine()

@@ -11,6 +11,7 @@ import stat
 
 from fumehood.kernel import landlock, privileges
 from fumehood.kernel.mount import open_exactly
+from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import Title, close_all_but, signals
 from fumehood.launch import wire
 from fumehood.launch.init import report_failure
@@ -83,7 +84,7 @@ class Keeper:
         ruleset = self.ruleset(spec["grants"])
         self.step, self.path = "fork", ""
         ours, theirs = _socket.socketpair()
-        keeper = os.pidfd_open(os.getpid())
+        keeper = pidfd_open(os.getpid())
         if (pid := os.fork()) == 0:
             try:
                 self.title.set(b"fumehood-init")
@@ -95,7 +96,7 @@ class Keeper:
         reader.close_descriptors()
         self.step = "keeper"
         writable = [path for kind, path, _ in spec["grants"] if kind in ("write", "scratch")]
-        self.watch(os.pidfd_open(pid), wire.Reader(ours), writable)
+        self.watch(pidfd_open(pid), wire.Reader(ours), writable)
 
     def ruleset(self, grants: list[tuple[str, str, bool]]) -> landlock.Ruleset:
         self.step = "landlock"
