@@ -27,7 +27,7 @@ from fumehood.gateway.corporate import Proxy
 from fumehood.gateway.postgres import url
 from fumehood.model import Action
 from fumehood.policy import Policy, hosts, indexes, patterns, units
-from fumehood.policy.amounts import Meter as compile_budget
+from fumehood.policy.amounts import Meter
 from fumehood.policy.document import Document
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.services import parse_url
@@ -128,7 +128,7 @@ def rule_matching(data: bytes) -> None:
     action = Action("http:POST", f"api/{body.pop('path', '')}", {"json": body})
     if rules.decide(action, True, 0).effect == "allow":
         assert body.keys() <= {"to", "a"}
-    assert compile_budget(policy.budgets[0]).amount(action, True) >= 0
+    assert Meter(policy.budgets[0]).amount(action, True) >= 0
 
 
 def compose_file(data: bytes) -> None:

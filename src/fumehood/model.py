@@ -22,6 +22,13 @@ def timestamp() -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{nanoseconds // 1000:06d}Z"
 
 
+def plain(text: str) -> str:
+    """The text on one line, with control and invisible characters written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 class Record(msgspec.Struct, frozen=True):
     """Reads like its JSON form too: `denial.remedy` is `denial["remedy"]`."""
 
@@ -38,7 +45,6 @@ class Action(Record, frozen=True):
     resource: str
     attributes: dict[str, Any] = {}  # nested: the attribute json.title is attributes["json"]["title"]
     unreadable: dict[str, str] = {}  # why, for each top-level attribute that was sent but could not be parsed
-    literal: bool = False  # no server decodes or tidies the resource; always so for postgres and aws
 
 
 class Decision(Record, frozen=True):

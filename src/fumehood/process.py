@@ -14,6 +14,7 @@ import msgspec
 from fumehood.client import Link
 from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.model import Result
+from fumehood.parameters import as_bytes
 from fumehood.policy.units import parse_duration
 from fumehood.supervisor import messages
 
@@ -183,10 +184,7 @@ def pack_window(size: tuple[int, int]) -> bytes:
 
 def feed(content: str | bytes) -> int:
     """A pipe that will hold `content` and then end."""
-    try:
-        data = content.encode() if isinstance(content, str) else bytes(memoryview(content))
-    except (TypeError, UnicodeError):
-        raise PolicyError("input must be bytes or valid text", remedy="pass a str or bytes") from None
+    data = as_bytes(content, "input")
     theirs, ours = os.pipe()
 
     def write_rest(rest: memoryview) -> None:

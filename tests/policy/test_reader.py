@@ -20,7 +20,7 @@ ROOT = Table(Root, {"listed": ListOf(ENTRY), "named": MapOf(text, ENTRY)})
 
 
 def read(data, earlier=None):
-    return Reader(ROOT, {}, lambda key: "").read(data, earlier)
+    return Reader(ROOT, lambda key: "").read(data, earlier)
 
 
 def test_lists_of_tables_add_up_and_maps_of_tables_merge_by_name():

@@ -52,6 +52,7 @@ def test_masks_hold_and_are_watched(workspace, staging):
 def test_a_mask_that_the_host_takes_from_an_overlay_ends_the_sandbox(workspace, eventually):
     (workspace / ".env").write_text("fake")
     with Sandbox(policy("overlay", hide=[".env"]), workspace) as box:
+        box.run("sleep 600 &")
         (workspace / ".env").rename(workspace / "moved")
         eventually(lambda: Store().show(box.id)["reason"] == "mask_lost")
 

@@ -10,14 +10,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from fumehood.cli.output import limit_text, plain, print_json
+from fumehood.cli.output import limit_text, print_json
 from fumehood.cli.run import LIMITS, MAX_DENIALS_SHOWN
 from fumehood.compose.file import Composition, load
 from fumehood.compose.separation import Separation
 from fumehood.compose.supervision import LAST_WORDS, REFUSED, Supervision
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import state_folder
-from fumehood.model import Result
+from fumehood.model import Result, plain
 
 WRITING = {1: threading.Lock(), 2: threading.Lock()}
 

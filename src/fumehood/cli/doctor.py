@@ -3,8 +3,9 @@
 import argparse
 
 import fumehood
-from fumehood.cli.output import encodable, plain, print_json, table
+from fumehood.cli.output import encodable, print_json, table
 from fumehood.errors import FumehoodError, SetupError
+from fumehood.model import plain
 from fumehood.supervisor import host
 
 HOST_CHECKS = ("architecture", "namespaces", "mounts", "seccomp", "landlock", "limits", "watch")

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from fumehood.cli.options import add_policy_options, policy_from
-from fumehood.cli.output import limit_text, plain, print_json, table
+from fumehood.cli.output import limit_text, print_json, table
 from fumehood.evidence.state import state_folder
+from fumehood.model import plain
 from fumehood.policy import Policy
 from fumehood.policy.deciders import decider_name
 from fumehood.policy.protocols import AWS_KEYS

@@ -5,14 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from fumehood.model import plain
 from fumehood.policy.units import format_duration, format_size
-
-
-def plain(text: str) -> str:
-    """The text on one line, with control and invisible characters written as escapes."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str) -> None:

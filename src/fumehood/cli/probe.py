@@ -9,8 +9,9 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from fumehood.cli.output import plain, print_json, table
+from fumehood.cli.output import print_json, table
 from fumehood.errors import FumehoodError
+from fumehood.model import plain
 from fumehood.probe import output, runner
 from fumehood.probe.adapters.wrap import Wrap
 from fumehood.probe.case import Case, load

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from fumehood.authority.pending import Request
-from fumehood.cli.output import plain
 from fumehood.evidence.report.markup import BLANK
+from fumehood.model import plain
 
 WORD = re.compile(r"[A-Za-z0-9_-]+")
 BLOCK = "      | "  # before each line of a text that has several

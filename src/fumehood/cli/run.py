@@ -5,10 +5,10 @@ import os
 import sys
 
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
-from fumehood.cli.output import limit_text, plain, print_json, say
+from fumehood.cli.output import limit_text, print_json, say
 from fumehood.cli.relay import relay
 from fumehood.errors import FumehoodError, PolicyError
-from fumehood.model import Result
+from fumehood.model import Result, plain
 from fumehood.policy import Policy
 from fumehood.sandbox import Sandbox
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from fumehood.cli.output import limit_text, plain, print_json, say, table
+from fumehood.cli.output import limit_text, print_json, say, table
+from fumehood.model import plain
 from fumehood.store import Store
 
 ID_HELP = "a sandbox (sb_...) or command (ex_...), a unique prefix, or `last`"

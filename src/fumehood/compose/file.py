@@ -68,7 +68,7 @@ def load(file: str) -> Composition:
     data = document.data
     if isinstance(data, Mapping) and "version" in data:  # first: a newer version explains any unknown key
         data = {"version": data["version"], **data}
-    written: Written = Reader(FORMAT, {}, document.locate).read(data, None)
+    written: Written = Reader(FORMAT, document.locate).read(data, None)
     try:
         _check_wiring(written)
     except PolicyError as error:

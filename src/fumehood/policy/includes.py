@@ -34,7 +34,7 @@ def parts(part: Part, seen: set[str], above: tuple[str, ...] = ()) -> Iterator[P
         yield part
         return
     above = (*above, os.path.realpath(part.source) if part.source else "")
-    entries = Reader(ListOf(path), {}, part.locate, at=("include",)).read(part.data["include"], ())
+    entries = Reader(ListOf(path), part.locate, at=("include",)).read(part.data["include"], ())
     for entry in entries:
         try:
             inner = _open(entry, part.folder, seen, above)

@@ -35,11 +35,6 @@ def _name(value: object) -> str:
     return host
 
 
-def _name_or_wildcard(value: object) -> str:
-    given = text(value)
-    return "*." + _name(given[2:]) if given.startswith("*.") else _name(given)
-
-
 def _address(value: object) -> str:
     import ipaddress
 
@@ -69,7 +64,7 @@ NETWORK = Table(
         "mode": one_of(*get_args(NetworkMode)),
         "allow": ListOf(allow_entry),
         "resolve": MapOf(_name, _address),
-        "private": ListOf(_name_or_wildcard),
+        "private": ListOf(_name),
         "ca_file": path,
         "publish": ListOf(_port),
     },

@@ -59,7 +59,6 @@ class Reader:
     def __init__(
         self,
         root: Shape,
-        _unused: object,
         locate: Callable[[Key], str],
         at: Key = (),
     ) -> None:

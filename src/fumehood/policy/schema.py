@@ -215,7 +215,7 @@ def _read(top: Part, policy: Policy) -> Policy:
         if isinstance(data, Mapping) and "version" in data:
             # First, because a newer version explains any unknown key.
             data = {"version": data["version"], **data}
-        policy = Reader(FORMAT, {}, part.locate).read(data, policy)
+        policy = Reader(FORMAT, part.locate).read(data, policy)
         if data.get("isolation") == "landlock" and "isolation" not in top.data:  # type: ignore[operator]
             raise PolicyError(
                 f"{part.locate(('isolation',))}isolation: an included file cannot choose the weaker level",

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, field
 
 from fumehood.errors import FumehoodError
+from fumehood.model import plain
 from fumehood.probe.runtime import Ask, Strict
 
 MAX_FILE = 1 << 20
@@ -180,7 +181,7 @@ def parse(raw: bytes, source: str) -> list[Case]:
         ) from None
     except (ValueError, msgspec.ValidationError) as error:
         cause = str(error).replace(f"`str` matching regex {NAME!r}", "a name of a-z, 0-9 and hyphens")
-        raise FumehoodError(f"{source}: {cause}", REMEDY) from None
+        raise FumehoodError(f"{source}: {plain(cause)}", REMEDY) from None
 
 
 def load(paths: Iterable[str | os.PathLike[str]] | None = None) -> list[Case]:

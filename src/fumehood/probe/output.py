@@ -9,6 +9,8 @@ from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 from xml.etree import ElementTree
 
+from fumehood.model import plain
+
 if TYPE_CHECKING:
     from fumehood.probe.runner import Outcome, Report
 
@@ -38,11 +40,6 @@ class Row(NamedTuple):
     id: str
     goal: str
     cells: list[Outcome | None]
-
-
-def plain(text: str) -> str:
-    """The text on one line, with control and invisible characters written as escapes."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def counts(report: Report) -> list[int]:

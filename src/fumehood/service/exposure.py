@@ -40,8 +40,7 @@ def require_undialled(policy: Policy, names: Iterable[str], port: int) -> None:
     if network.mode == "disabled":
         return
     # Other names cannot lead to a private address.
-    hosts = {*names, socket.gethostname().lower(), *network.resolve}
-    hosts |= {name.replace("*", "any") for name in network.private}
+    hosts = {*names, socket.gethostname().lower(), *network.resolve, *network.private}
     hosts |= {
         entry.rpartition(":")[0].strip("[]") for entry in network.allow if entry.startswith(("127.", "["))
     }

@@ -121,7 +121,7 @@ def cause_of(step: str, errno: int, facts: Facts) -> tuple[str, str]:
     if step == "network":
         return (
             "cannot set up the sandbox's network",
-            "name at most 10 ports, or use a kernel with nftables NAT",
+            "if the error names nftables, name at most 10 ports or load its NAT; else run `fumehood doctor`",
         )
     if step == "mount_overlay":
         return "the kernel refuses an overlay on this workspace", 'set filesystem.staging = "copy"'

@@ -178,7 +178,4 @@ def _limit_row(name: str, stated: _Stated) -> dict[str, str]:
             Enforcer(f"check{os.urandom(4).hex()}", only, root).remove()
     except FumehoodError as error:
         return _row(f"limits.{name}", "", error)
-    if mechanism == "cgroup-v2":
-        reason = "cgroup-v2, which is tested against a stand-in only; every launch reads it back"
-        return {**_row(f"limits.{name}", reason), "status": "experimental"}
     return _row(f"limits.{name}", mechanism)
