@@ -33,7 +33,7 @@ from fumehood.policy.units import parse_duration
 from fumehood.process import Process, feed
 from fumehood.supervisor import messages
 from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning import make_plan
+from fumehood.supervisor.planning.planner import make_plan
 
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk

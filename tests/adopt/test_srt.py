@@ -19,8 +19,8 @@ from fumehood.adopt.srt_settings import LEFT_OUT, Settings
 from fumehood.gateway.dial import is_public
 from fumehood.model import Action
 from fumehood.policy.matching import Rulebook
-from fumehood.supervisor.planning import make_plan
 from fumehood.supervisor.planning.host import within, within_any
+from fumehood.supervisor.planning.planner import make_plan
 from fumehood.supervisor.view import View
 
 EXAMPLE = Path(__file__).parents[2] / "examples/srt/srt-settings.json"

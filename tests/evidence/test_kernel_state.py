@@ -7,7 +7,7 @@ import pytest
 
 from fumehood import Policy, Sandbox
 from fumehood.evidence.kernel_state import CAPABILITY_SETS, mismatches, read_process, read_status
-from fumehood.supervisor.planning import make_plan
+from fumehood.supervisor.planning.planner import make_plan
 
 FILTERS = int(read_status("self")["Seccomp_filters"]) + 1
 

@@ -101,7 +101,7 @@ LAYERS = {
     ),
     "clean environment": Layer(
         ["environment-secret-not-inherited"],
-        [("supervisor/planning/__init__.py", "for name in policy.env.passed if", "for name in environ if")],
+        [("supervisor/planning/planner.py", "for name in policy.env.passed if", "for name in environ if")],
     ),
     "gateway's rules": Layer(
         ["service-method-denied"],

@@ -8,7 +8,7 @@ import pytest
 from fumehood.policy import Policy
 from fumehood.supervisor.attempts import Attempt
 from fumehood.supervisor.plan import HOME, Mount, Plan
-from fumehood.supervisor.planning import make_plan
+from fumehood.supervisor.planning.planner import make_plan
 from fumehood.supervisor.refusals import Refusals
 
 

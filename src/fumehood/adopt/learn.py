@@ -17,8 +17,8 @@ from fumehood.errors import FumehoodError
 from fumehood.model import Denial
 from fumehood.policy import Policy
 from fumehood.policy.hosts import is_ip, split_host_port
-from fumehood.supervisor.planning import make_plan
 from fumehood.supervisor.planning.host import parent, within, within_any
+from fumehood.supervisor.planning.planner import make_plan
 from fumehood.supervisor.refusals import WRITABLE_MODE, grant_in
 from fumehood.supervisor.view import ancestry
 

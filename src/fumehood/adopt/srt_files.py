@@ -10,9 +10,10 @@ from fumehood.adopt.writing import spelled
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy
 from fumehood.supervisor.plan import Mount
-from fumehood.supervisor.planning import grants, make_plan
+from fumehood.supervisor.planning import grants
 from fumehood.supervisor.planning.host import within, within_any
 from fumehood.supervisor.planning.layout import FROM_HOST
+from fumehood.supervisor.planning.planner import make_plan
 
 MAX_FOLDERS = 50_000  # in one search
 # srt keeps these from being written, whatever its settings say.

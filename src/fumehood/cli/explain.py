@@ -18,7 +18,7 @@ from fumehood.policy.rules import rule_name
 from fumehood.policy.services import Secret, Service
 from fumehood.policy.units import format_duration
 from fumehood.supervisor.limits import resolve_limits
-from fumehood.supervisor.planning import make_plan
+from fumehood.supervisor.planning.planner import make_plan
 
 ACCESS = {
     "system": "read",

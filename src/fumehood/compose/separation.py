@@ -12,7 +12,7 @@ from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy import Policy
 from fumehood.policy.protocols import AWS_SECRETS
 from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning import make_plan
+from fumehood.supervisor.planning.planner import make_plan
 from fumehood.supervisor.planning.servers import environment_beside, plan_server
 from fumehood.supervisor.planning.trusted import trusted_paths
 

@@ -17,7 +17,7 @@ from fumehood.sandbox import Sandbox, umask
 from fumehood.supervisor import messages
 from fumehood.supervisor.masks import identity
 from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning import make_plan
+from fumehood.supervisor.planning.planner import make_plan
 from fumehood.supervisor.planning.servers import environment_beside, plan_server
 from fumehood.supervisor.planning.trusted import trusted_paths
 

@@ -18,7 +18,7 @@ from fumehood.service.exposure import require_unseen
 from fumehood.service.reach import Access, Reach
 from fumehood.service.shapes import Narrowing
 from fumehood.supervisor import messages
-from fumehood.supervisor.planning import make_plan
+from fumehood.supervisor.planning.planner import make_plan
 from fumehood.supervisor.planning.trusted import server_policy, trusted_paths
 
 LOWER = "ask for that much or less, or leave it out"

@@ -126,6 +126,7 @@ class Box:
             self.tell_init("spawn", self.serial, *command, fds=fds)
         except OSError as error:
             self.fail(error)
+        execution.resume()  # only now, while init is already at work
         if request.confirm and not request.window:
             caller.send(messages.Done())
 

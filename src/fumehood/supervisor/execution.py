@@ -41,11 +41,14 @@ class Execution:
         caller.on_close = self.resume if request.confirm else self.abandon
 
     def open_pipes(self) -> list[int]:
-        """The command's ends of standard output and error. No descriptor of the caller's own goes in."""
+        """The command's ends of standard output and error. No descriptor of the caller's own goes in.
+
+        `resume` starts to read ours.
+        """
         ends: list[int] = []
         for stream in (1,) if self.request.merge_stderr else (1, 2):
             ours, theirs = os.pipe()
-            self.read_from(ours, stream)
+            self.streams[ours] = stream
             ends.append(theirs)
         return ends if len(ends) == 2 else [ends[0], os.dup(ends[0])]
 

@@ -49,6 +49,8 @@ class GitWatch:
     def look(self, folders: int) -> dict[str, tuple[int, ...]]:
         if not self.git_dirs and not self.workspace:
             return {}
+        if not folders and not self.git_dirs and not os.path.lexists(f"{self.workspace}/.git"):
+            return {}
         try:
             return control_files(self.git_dirs, self.workspace, folders, BoundedHost())
         except Exception:  # whatever the workload has put there, the user must hear that it was not read

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from fumehood.policy import Policy
-from fumehood.supervisor.planning import make_plan
 from fumehood.supervisor.planning.environment import CONSULTED
+from fumehood.supervisor.planning.planner import make_plan
 
 
 class Planned:

@@ -10,8 +10,8 @@ from fumehood.policy.outside import Outside
 from fumehood.policy.schema import Policy
 from fumehood.policy.services import Service
 from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning import make_plan
 from fumehood.supervisor.planning.host import within_any
+from fumehood.supervisor.planning.planner import make_plan
 from fumehood.supervisor.planning.trusted import server_policy
 
 

@@ -1,0 +1,150 @@
+"""Turns a policy into a plan. Reads the host, changes nothing, and is safe to call from any thread."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from fumehood.errors import UnsupportedError
+from fumehood.launch import ID_FOR_ROOT
+from fumehood.policy.schema import Filesystem, Policy
+from fumehood.supervisor.plan import Plan
+from fumehood.supervisor.planning import gitconfig
+from fumehood.supervisor.planning.draft import Draft
+from fumehood.supervisor.planning.environment import CONSULTED, base_env
+from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.planning.masks import Masks
+from fumehood.supervisor.planning.system import ordinary_unix
+from fumehood.supervisor.planning.trusted import Trusted, guard, trusted_paths
+
+
+def make_plan(
+    policy: Policy,
+    workspace: str | None,
+    state: str,
+    events: str | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Plan:
+    """The plan for one sandbox. The state folder must exist by the time that the plan is applied."""
+    policy.require_runnable()
+    if policy.isolation == "landlock":
+        from fumehood.supervisor.planning.landlocked import refuse_what_needs_namespaces
+
+        refuse_what_needs_namespaces(policy, workspace is not None)
+    try:
+        cwd = os.getcwd()
+    except OSError:
+        cwd = ""
+    request = _Request(
+        policy.filesystem,
+        policy.network.mode,
+        policy.sources,
+        trusted_paths(policy),
+        policy.generated,
+        events,
+        workspace,
+        state,
+        cwd,
+        tuple([(name, value) for name in CONSULTED if (value := environ.get(name))]),
+        os.geteuid(),
+        os.getegid(),
+        policy.isolation,
+    )
+    plan = Host().cached(_plan, request, strict=True)
+    if plan.mode == "staged":  # after the cache, which does not watch the host's mounts
+        plan = _staged(plan, policy.filesystem.staging, state)
+    # Added last, so that the policy's values are never kept in the cache.
+    named = {name: environ[name] for name in policy.env.passed if name in environ} | policy.env.set
+    env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
+    return msgspec.structs.replace(plan, env=env, notes=plan.notes + policy.notes)
+
+
+def _staged(plan: Plan, stated: str | None, state: str) -> Plan:
+    from fumehood.supervisor.planning import staging
+
+    if any(mount.target == plan.workspace and mount.kind == "read" for mount in plan.mounts):
+        return plan  # all of it is protected, so there is nothing to stage
+    method, notes = staging.choose(stated, plan.workspace, state)
+    mounts = staging.staged_mounts(plan.mounts, plan.workspace)
+    return msgspec.structs.replace(plan, mounts=mounts, staging=method, notes=plan.notes + notes)
+
+
+class _Request(NamedTuple):
+    """All that a plan depends on, besides the host's files."""
+
+    files: Filesystem
+    network: str
+    sources: tuple[str, ...]
+    trusted: tuple[Trusted, ...]
+    generated: tuple[tuple[str, str], ...]
+    events: str | None
+    workspace: str | None
+    state: str
+    cwd: str
+    env: tuple[tuple[str, str], ...]
+    uid: int
+    gid: int
+    isolation: str
+
+
+def _plan(host: Host, request: _Request) -> Plan:
+    files, network = request.files, request.network
+    mode = "ephemeral" if request.workspace is None else files.mode or "workspace-write"
+    if mode not in ("read-only", "workspace-write", "staged", "ephemeral"):
+        raise UnsupportedError(f"the mode {mode!r} is not supported", remedy="use workspace-write")
+    uid, gid = request.uid or ID_FOR_ROOT, (request.uid and request.gid) or ID_FOR_ROOT
+    draft = Draft(host, request.cwd, dict(request.env), request.workspace, request.state, mode)
+    layout = draft.layout
+
+    draft.add_grants(files.read, files.write)
+    user = host.cached(gitconfig.load, draft.home, *gitconfig.global_files(draft.home, draft.env))
+    git_dirs = draft.add_git()
+    layout.offer(host.cached(ordinary_unix, uid, gid, request.uid == 0, network == "unmanaged"))
+    layout.files["/etc/gitconfig"] = gitconfig.for_sandbox(user)
+    for path, text in request.generated:
+        # Landlock lets generated files be read only under /etc.
+        kept = path if path.startswith("/etc/") else f"/etc/fumehood{path}"
+        layout.files[kept] = text.encode()
+        if kept != path:
+            layout.links[path] = kept
+    tools = draft.add_toolchains()
+
+    masks = Masks(host, layout, draft.inside, staged=draft.staged)
+    for entry in files.hide:
+        masks.add_entry("hide", *draft.split(entry))
+    for entry in files.protect:
+        masks.add_entry("protect", *draft.split(entry))
+    draft.add_default_masks(masks, request.sources, request.events)
+    if request.isolation != "landlock":  # which cannot, and says so
+        draft.add_git_masks(masks, git_dirs, user)
+    guard(host, layout, masks, request.trusted, draft.env.get("PATH", os.defpath))
+    masks.apply()
+
+    env = base_env(host, layout, tools, draft.env)
+    if any(draft.inside.startswith(top + "/") for top in draft.tops):
+        # Inside, a repository's subfolder is a mount of its own, where git would stop looking upwards.
+        env[b"GIT_DISCOVERY_ACROSS_FILESYSTEM"] = b"1"
+    draft.add_home(files.home)
+    mounts, symlinks, generated = layout.finish()
+    plan = Plan(
+        mode=mode,
+        workspace=draft.inside,
+        network=network,
+        watch=bool(files.watch),
+        uid=uid,
+        gid=gid,
+        mounts=mounts,
+        symlinks=symlinks,
+        files=generated,
+        env=env,
+        git_dirs=tuple(folder for folder in git_dirs if not draft.is_staged(folder)),
+        git_controls=tuple(map(os.fsencode, draft.staged_controls)),
+        hints=tuple(draft.hints),
+        notes=tuple(layout.notes),
+    )
+    if request.isolation == "landlock":
+        from fumehood.supervisor.planning.landlocked import without_mounts
+
+        return without_mounts(host, plan, draft.state.real, request.uid, request.gid)
+    return plan
