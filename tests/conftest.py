@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import signal
 import stat
 import subprocess
 import sys
@@ -22,6 +23,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+
+# A shell's background job ignores Ctrl-C, and so would every program that the tests send it to.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 IN_CI = os.environ.get("CI") == "true"
 # Multiplies how long tests wait for something that should happen. For slow hosts, such as an emulator.
