@@ -49,6 +49,7 @@ def database(need):
         yield started
 
 
+@pytest.mark.once  # initdb needs an account, which the second pass lacks
 @pytest.mark.parametrize(("hour", "calls"), [(3, 0), (12, 1)])
 def test_no_production_database_between_two_and_six(database, monkeypatch, hour, calls):
     """The clock cannot be set, so the window moves to a zone where it is that hour now."""

@@ -45,6 +45,11 @@ class Cgroup:
         finally:
             os.close(fd)
 
+    def count(self, file: str, key: str) -> int:
+        """One number from a file of `key number` lines."""
+        words = self.read(file).split()
+        return int(words[words.index(key) + 1])
+
     def open_join(self) -> int:
         """Whoever writes "0" here joins, on the strength of the opener's credentials and cgroup namespace."""
         # `tasks` moves just the writing thread, so the kernel skips a host-wide lock that costs milliseconds.

@@ -135,7 +135,6 @@ class Enforcer:
         self._made: dict[str, Cgroup] = {}  # by folder
         self._written: list[tuple[Cgroup, str, str]] = []
         self._locks: list[int] = []
-        self._counters: dict[str, int] = {}  # descriptors, by limit
         parents = delegation.find(cgroup_root).parents
         try:
             for name, controller in CONTROLLER.items():
@@ -235,10 +234,7 @@ class Enforcer:
             else:
                 continue  # to use every CPU there is, is not to hit a limit
             try:
-                if name not in self._counters:  # kept open, as each command reads them
-                    self._counters[name] = os.open(f"{group.folder}/{source[0]}", os.O_RDONLY)
-                words = os.pread(self._counters[name], 4096, 0).decode().split()
-                counts[name] = int(words[words.index(source[1]) + 1])
+                counts[name] = group.count(*source)
             except (OSError, ValueError):
                 continue
         return counts
@@ -255,8 +251,6 @@ class Enforcer:
     def remove(self) -> bool:
         """False while a process is still inside: call again."""
         self._unlock()
-        while self._counters:
-            os.close(self._counters.popitem()[1])
         self._made = {folder: group for folder, group in self._made.items() if not group.remove()}
         return not self._made
 

@@ -171,7 +171,8 @@ class Masks:
                 for entry in self._host.entries(folders.pop(), left):
                     left -= 1
                     if entry.is_dir(follow_symlinks=False):
-                        folders.append(entry.path)
+                        self._host.lstat(entry.path)  # so that a change of its mode is noticed
+                        folders += [entry.path] if os.access(entry.path, os.X_OK) else []
                     elif not (entry.is_symlink() or entry.is_file()):
                         found = self._host.trace(entry.path)
                         if stat.S_ISFIFO(found.mode) and layout.under(entry.path) is mount:
