@@ -24,8 +24,8 @@ def load(module: str) -> None:
         gc.enable()
 
 
-def main(fd: int = 3) -> None:
-    launcher = Launcher()
+def main(fd: int = 3, launcher: Launcher | None = None) -> None:
+    launcher = launcher or Launcher()
     from fumehood.kernel.process import close_all_but
 
     close_all_but(0, 1, 2, fd, launcher.sock.fileno())
@@ -38,9 +38,12 @@ def main(fd: int = 3) -> None:
 
 def fork() -> None:
     """Quicker than a fresh interpreter, for a caller that has just begun and has one thread."""
+    launcher = Launcher()
+    load("fumehood.supervisor.messages")  # which both sides need, while the launcher has the other core
     ours, theirs = _socket.socketpair()
     if pid := os.fork():
         theirs.close()
+        launcher.sock.close()
         forked.append((pid, ours))
         return
     try:
@@ -49,7 +52,7 @@ def fork() -> None:
         os.dup2(null, 0)
         os.dup2(null, 1)
         ours.close()
-        main(theirs.detach())
+        main(theirs.detach(), launcher)
     except Exception:
         sys.excepthook(*sys.exc_info())  # the caller can say only that the supervisor has ended
     finally:

@@ -24,7 +24,10 @@ class Launcher:
             wire.send(self.sock, payload, fds)
         except ConnectionError:
             self.sock.close()
-            os.waitpid(self.pid, 0)
+            try:  # noqa: SIM105
+                os.waitpid(self.pid, 0)
+            except ChildProcessError:
+                pass  # the command line started it, before it forked us
             self.start()
             wire.send(self.sock, payload, fds)
 

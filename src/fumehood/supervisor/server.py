@@ -14,6 +14,7 @@ from typing import NoReturn
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import has_mail, take_cancellations
 from fumehood.kernel.pidfd import pidfd_open
+from fumehood.kernel.process import close_all_but
 from fumehood.launch import wire
 from fumehood.supervisor import limits, messages
 from fumehood.supervisor.box import Box
@@ -210,4 +211,5 @@ def serve(sock: _socket.socket, launcher: Launcher) -> NoReturn:
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
+        close_all_but()  # now, so that the launcher need not wait while the kernel frees our memory
         os._exit(status)
