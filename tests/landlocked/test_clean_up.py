@@ -61,9 +61,11 @@ def test_nothing_is_left_when_a_part_is_killed(either, victim, fumehood_home, ev
         caller = stack.enter_context(either.start(*command))
         stack.callback(caller.kill)
         pids = {"daemon": int(caller.stdout.readline()), "init": int(caller.stdout.readline())}
-        for child, name in (("init", "keeper"), ("keeper", "launcher"), ("launcher", "supervisor")):
+        for child, name in (("init", "keeper"), ("keeper", "launcher")):
             pids[name] = parent(pids[child])
-        assert parent(pids["supervisor"]) == caller.pid
+        assert parent(pids["launcher"]) == caller.pid
+        others = set(Path(f"/proc/{caller.pid}/task/{caller.pid}/children").read_text().split())
+        [pids["supervisor"]] = map(int, others - {str(pids["launcher"])})
         fds = {name: os.pidfd_open(pid) for name, pid in (pids | {"caller": caller.pid}).items()}
         for fd in fds.values():
             stack.callback(os.close, fd)

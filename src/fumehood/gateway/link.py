@@ -16,6 +16,7 @@ from fumehood.gateway.messages import Inspect, Message
 HEADER = struct.Struct("<IQB")  # size, stream, kind
 OPEN, MESSAGE, DATA, CREDIT, CLOSE = range(5)
 WINDOW = 256 * 1024
+BATCH = 4  # frames; with more in one write, each side would idle while the other works through them
 MAX_FRAME = 16 * 1024 * 1024  # room for the attributes of the largest body that is inspected
 MAX_UNASKED = 512 * 1024  # for any other frame: a window of data, or a head with a small body
 MAX_STREAMS = 2048
@@ -145,10 +146,12 @@ class Link(asyncio.Protocol):
         if not self.outbox:
             self.loop.call_soon(self.flush)  # one write for all that this turn of the loop has to say
         self.outbox += (HEADER.pack(len(payload), stream, kind), payload)
+        if len(self.outbox) >= 2 * BATCH:
+            self.flush()
 
     def flush(self) -> None:
         outbox, self.outbox = self.outbox, []
-        if not self.transport.is_closing():
+        if outbox and not self.transport.is_closing():
             self.transport.write(b"".join(outbox))
             if self.transport.get_write_buffer_size() > MAX_UNREAD:
                 self.transport.abort()
