@@ -38,10 +38,14 @@ def main(fd: int = 3, launcher: Launcher | None = None) -> None:
 
 def fork() -> None:
     """Quicker than a fresh interpreter, for a caller that has just begun and has one thread."""
-    launcher = Launcher()
-    load("fumehood.supervisor.messages")  # which both sides need, while the launcher has the other core
-    ours, theirs = _socket.socketpair()
-    if pid := os.fork():
+    try:
+        launcher = Launcher()
+        load("fumehood.supervisor.messages")  # which both sides need, while the launcher has the other core
+        ours, theirs = _socket.socketpair()
+        pid = os.fork()
+    except OSError:
+        return  # the client then starts a supervisor in its usual way, or says why it cannot
+    if pid:
         theirs.close()
         launcher.sock.close()
         forked.append((pid, ours))

@@ -124,9 +124,9 @@ class Box:
                 fds = list(os.openpty())
             command = request.argv, request.env, request.cwd, request.window, request.last
             self.tell_init("spawn", self.serial, *command, fds=fds)
+            execution.resume()  # last, so that init is already at work
         except OSError as error:
             self.fail(error)
-        execution.resume()  # only now, while init is already at work
         if request.confirm and not request.window:
             caller.send(messages.Done())
 

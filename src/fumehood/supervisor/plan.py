@@ -62,4 +62,4 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     def untrusted(self) -> tuple[str, ...]:
         """Where a workload can leave files on the host: now, or in the workspace in an earlier run."""
         places = tuple(mount.source for mount in self.mounts if mount.kind in ("write", "stage"))
-        return (*places, self.workspace) if self.mode == "read-only" else places
+        return places if self.mode == "ephemeral" or self.workspace in places else (*places, self.workspace)

@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -91,3 +93,16 @@ def test_a_closed_folder_cannot_dodge_a_pattern(plan, workspace, touch):
             plan(hide=["**/.env"])
     finally:
         (workspace / "sub").chmod(0o755)
+
+
+@pytest.mark.parametrize("scratch", ["/tmp", "/var/tmp"])
+def test_a_pipe_in_a_read_grant_beneath_a_scratch_folder_is_hidden(plan, scratch):
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        os.mkfifo(pipe := Path(folder).resolve() / "pipe")
+        assert plan(write=[folder]).access(pipe) == "write"
+        assert pipe in plan(read=[folder]).of_kind("hide")
+
+
+@pytest.mark.parametrize("mode", ["read-only", "workspace-write", "staged"])
+def test_a_workspace_stays_untrusted_when_all_of_it_is_protected(plan, workspace, mode):
+    assert plan(mode=mode, protect=["."]).plan.untrusted() == (str(workspace),)

@@ -172,10 +172,14 @@ class Draft:
             if not within_any(found.real, lifted) and (found.links or self.layout.writable(found.real)):
                 masks.add("protect", found, "steers git on the host")
 
-    def add_home(self, name: str | None) -> None:
+    def add_var_tmp(self) -> None:
+        """It is a symlink to /tmp, unless a grant lies in it."""
         layout = self.layout
         if any(target.startswith("/var/tmp/") for target in layout.mounts) and not layout.visible("/var/tmp"):
             layout.mounts["/var/tmp"] = Mount("scratch", "/var/tmp", why="temporary files")
+
+    def add_home(self, name: str | None) -> None:
+        layout = self.layout
         if name is not None:
             source = f"{self.state.real}/homes/{name}"
             if parent(os.path.normpath(source)) != f"{self.state.real}/homes" or "/" in name:

@@ -119,6 +119,7 @@ def _plan(host: Host, request: _Request) -> Plan:
     if request.isolation != "landlock":  # which cannot, and says so
         draft.add_git_masks(masks, git_dirs, user)
     guard(host, layout, masks, request.trusted, draft.env.get("PATH", os.defpath))
+    draft.add_var_tmp()  # first, so that the pipes beneath it are hidden too
     masks.apply()
 
     env = base_env(host, layout, tools, draft.env)
