@@ -61,7 +61,7 @@ def test_a_masked_file_names_its_rule(workspace, kind, script):
         "echo 'cat: /x: Permission denied' >&2",
         "ls -la . /tmp; whoami; date; mktemp; cat missing /no/such/file; true",
         "echo a > f && git add f && git commit -qm Add && git status && git log",
-        "/usr/bin/python3 -c 'import json, ssl, tempfile, multiprocessing as m; tempfile.mkdtemp(); m.Lock()'",
+        "/usr/bin/python3 -c 'import json, ssl, tempfile as t, multiprocessing as m; t.mkdtemp(); m.Lock()'",
         "echo 'int main(void) { return 0; }' > a.c && make CC=gcc a && ./a",
         "node -e 'require(\"os\").cpus()'",
         "bash -lc 'find . | sort | grep -c .'",
