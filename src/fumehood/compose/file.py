@@ -14,7 +14,18 @@ from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy import Policy, schema
 from fumehood.policy.document import Document
 from fumehood.policy.includes import Part
-from fumehood.policy.reader import MapOf, Reader, Table, expected, nearest, one_of, path, shown, text
+from fumehood.policy.reader import (
+    MapOf,
+    Reader,
+    Table,
+    expected,
+    nearest,
+    one_of,
+    path,
+    shown,
+    text,
+    version_of,
+)
 from fumehood.policy.services import anchor
 from fumehood.policy.units import parse_count, parse_duration, parse_size
 
@@ -149,14 +160,6 @@ def _policy(value: object) -> object:
     return path(value) if isinstance(value, str) else value
 
 
-def _version(value: object) -> int:
-    if type(value) is int and value > VERSION:
-        raise PolicyError(f"is newer than this Fumehood, which reads version {VERSION}", "upgrade Fumehood")
-    if isinstance(value, bool) or value not in (VERSION, str(VERSION)):
-        raise PolicyError("unknown version", f"write version = {VERSION}")
-    return VERSION
-
-
 def _message_size(value: object) -> int:
     if (size := parse_size(value)) > MAX_MESSAGE:
         raise PolicyError("a message can be 64MiB at most", "send large data as several messages")
@@ -178,7 +181,7 @@ CHANNEL = Table(Channel, {"from": text, "to": text, "max_message": _message_size
 FORMAT = Table(
     Written,
     {
-        "version": _version,
+        "version": version_of(VERSION),
         "grace": parse_duration,
         "compartments": MapOf(_name, COMPARTMENT),
         "channels": MapOf(_name, CHANNEL),

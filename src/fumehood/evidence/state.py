@@ -56,6 +56,15 @@ def create(path: str, flags: int = 0) -> int:
         return os.open(path, flags, 0o600)
 
 
+def file_version(path: str) -> tuple[int, ...] | None:
+    """Differs once the file has been changed or replaced."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns
+
+
 def remove(path: str) -> bool:
     """False if it was already gone."""
     try:

@@ -4,11 +4,11 @@ Loading the system's roots takes a megabyte, and tens of milliseconds in which t
 else. A context holds no session and no client key, so nothing passes from one sandbox to another through it.
 """
 
-import os
 import ssl
 import time
 
 from fumehood.errors import SetupError
+from fumehood.evidence.state import file_version
 
 MAX_CONTEXTS = 8
 FRESH_SECONDS = 60  # a file in a folder of roots can change while the folder does not
@@ -22,7 +22,7 @@ def verifying_context(
     """With no `file` or `folder`, the system's roots. It is shared, so it must not be changed."""
     default = ssl.get_default_verify_paths()
     paths = (file, folder, extra) if file or folder else (default.cafile, default.capath, extra)
-    key, versions, now = (paths, alpn), [version(path) for path in paths if path], time.monotonic()
+    key, versions, now = (paths, alpn), [file_version(path) for path in paths if path], time.monotonic()
     known = contexts.pop(key, None)
     if not known or known[0] != versions or now - known[1] > FRESH_SECONDS:
         known = versions, now, load(file, folder, extra, alpn)
@@ -30,14 +30,6 @@ def verifying_context(
     if len(contexts) > MAX_CONTEXTS:
         del contexts[next(iter(contexts))]
     return known[2]
-
-
-def version(path: str) -> tuple[int, ...] | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns
 
 
 def load(file: str | None, folder: str | None, extra: str | None, alpn: tuple[str, ...]) -> ssl.SSLContext:

@@ -4,7 +4,7 @@ A model is trusted no more than the workload. So it gets a denial's reason, but 
 result's warnings: those are for the user, and name host paths and other rules.
 """
 
-from fumehood.model import Denial, Result
+from fumehood.model import Denial, Result, plain
 from fumehood.policy.units import format_duration, format_size
 
 REFUSED = 125  # the exit code of a command that was not run, as on the command line
@@ -65,5 +65,4 @@ def denied(denial: Denial) -> str:
 
 def one_line(text: str) -> str:
     """Short, and with controls as escapes, so that a chosen name cannot pass for a line of ours."""
-    short = text[:MAX_FIELD] + ("..." if text[MAX_FIELD:] else "")
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in short)
+    return plain(text[:MAX_FIELD] + ("..." if text[MAX_FIELD:] else ""))

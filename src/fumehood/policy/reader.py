@@ -232,6 +232,17 @@ def boolean(value: object) -> bool:
     return value
 
 
+def version_of(known: int) -> Callable[[object], int]:
+    def check(value: object) -> int:
+        if type(value) is int and value > known:
+            raise PolicyError(f"is newer than this Fumehood, which reads version {known}", "upgrade Fumehood")
+        if isinstance(value, bool) or value not in (known, str(known)):
+            raise PolicyError("unknown version", f"write version = {known}")
+        return known
+
+    return check
+
+
 def one_of(*choices: str) -> Check:
     remedy = "choose from: " + ", ".join(choices)
 

@@ -27,6 +27,7 @@ from fumehood.policy.reader import (
     shown,
     text,
     variable,
+    version_of,
 )
 from fumehood.policy.rules import LOCAL, RULE, Rule, check_rules, covers, rule_name
 from fumehood.policy.services import Service, anchor, command, services_of
@@ -304,14 +305,6 @@ def _settled(policy: Policy) -> Policy:
     return replace(policy, budgets=settled_budgets(policy))
 
 
-def _version(value: object) -> int:
-    if type(value) is int and value > VERSION:
-        raise PolicyError(f"is newer than this Fumehood, which reads version {VERSION}", "upgrade Fumehood")
-    if isinstance(value, bool) or value not in (VERSION, str(VERSION)):
-        raise PolicyError("unknown version", f"write version = {VERSION}")
-    return VERSION
-
-
 def _home(value: object) -> str:
     name = text(value)
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
@@ -340,7 +333,7 @@ def _tool(value: object) -> str:
 FORMAT = Table(
     Policy,
     {
-        "version": _version,
+        "version": version_of(VERSION),
         "isolation": one_of(*get_args(Isolation)),
         "principal": _principal,
         "filesystem": Table(

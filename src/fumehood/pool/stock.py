@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fumehood.errors import FileError, FumehoodError, SetupError
-from fumehood.evidence.state import log_path, remove, state_folder
+from fumehood.evidence.state import file_version, log_path, remove, state_folder
 from fumehood.parameters import Path
 from fumehood.policy import Policy
 from fumehood.sandbox import Sandbox, umask
@@ -83,7 +83,7 @@ def surroundings(policy: Policy, workspace: str | None, state: str) -> list[obje
     """What a sandbox takes in as it starts, besides its plan."""
     found: list[object] = [umask()]
     found.append(dict(os.environ) if policy.network.mode == "proxy" else None)
-    found += [version(t.path) for t in trusted_paths(policy) if t.kind in ("file", "secret", "store")]
+    found += [file_version(t.path) for t in trusted_paths(policy) if t.kind in ("file", "secret", "store")]
     for name, service in policy.services.items():
         if service.command:
             environ = environment_beside(make_plan(policy, workspace, state))
@@ -91,14 +91,6 @@ def surroundings(policy: Policy, workspace: str | None, state: str) -> list[obje
             plan = make_plan(own, None, state, environ=environ)
             found += [argv, plan, granted(plan)]
     return found
-
-
-def version(path: str) -> tuple[int, ...] | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns
 
 
 class Stock:
