@@ -26,7 +26,9 @@ def test_a_connection_is_reused_only_after_a_harmless_body(serve, sandbox):
         ("PUT", json.dumps(["a" * 300_000, " HTTP/1.1"]), False, False),
     ]:
         box.write_file("body", body)
-        result = box.run(f"{CURL} -X {method} --data-binary @body {server.url}/upload; {CURL} {server.url}")
+        # Only in HTTP/1.1 does curl send a small body in one write with its head, in time to be announced.
+        upload = f"{CURL} --http1.1 -X {method} --data-binary @body {server.url}/upload"
+        result = box.run(f"{upload}; {CURL} {server.url}")
         first, second = server.requests[-2:]
         assert result.stdout == "200200"
         assert (first.connection == second.connection) == reused, (method, body[:30])
