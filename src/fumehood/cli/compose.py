@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from fumehood.cli.output import limit_text, print_json
+from fumehood.cli.output import print_json
 from fumehood.cli.run import LIMITS, MAX_DENIALS_SHOWN
 from fumehood.compose.file import Composition, load
 from fumehood.compose.separation import Separation
@@ -18,6 +18,7 @@ from fumehood.compose.supervision import LAST_WORDS, REFUSED, Supervision
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import state_folder
 from fumehood.model import Result, plain
+from fumehood.policy.units import format_limit
 
 WRITING = {1: threading.Lock(), 2: threading.Lock()}
 
@@ -100,7 +101,9 @@ class Narrator:
 def explain_run(tell: Callable[[str], None], composition: Composition, name: str, result: Result) -> None:
     for limit_name, (words, _) in LIMITS.items():
         if (limit := result.limits[limit_name]).hit:
-            tell(f"{name}: {words.format(limit_text(limit_name, limit.value))} (set by limits.{limit_name})")
+            tell(
+                f"{name}: {words.format(format_limit(limit_name, limit.value))} (set by limits.{limit_name})"
+            )
     for denial in result.denials[:MAX_DENIALS_SHOWN]:
         tell(f"{name}: denied {denial.action} {denial.resource}: {denial.reason}")
     for warning in result.warnings:

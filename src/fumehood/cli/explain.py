@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from fumehood.cli.options import add_policy_options, policy_from
-from fumehood.cli.output import limit_text, print_json, table
+from fumehood.cli.output import print_json, table
 from fumehood.evidence.state import state_folder
 from fumehood.model import plain
 from fumehood.policy import Policy
@@ -16,7 +16,7 @@ from fumehood.policy.deciders import decider_name
 from fumehood.policy.protocols import AWS_KEYS
 from fumehood.policy.rules import rule_name
 from fumehood.policy.services import Secret, Service
-from fumehood.policy.units import format_duration
+from fumehood.policy.units import format_duration, format_limit
 from fumehood.supervisor.limits import resolve_limits
 from fumehood.supervisor.planning.planner import make_plan
 
@@ -98,7 +98,7 @@ def explain(args: argparse.Namespace) -> int:
     print()
     table(
         ("LIMIT", "VALUE", "ENFORCED BY"),
-        [(n, limit_text(n, limit.value), limit.mechanism) for n, limit in limits.items()],
+        [(n, format_limit(n, limit.value), limit.mechanism) for n, limit in limits.items()],
     )
     _print_network(policy)
     _print_business(policy)

@@ -6,20 +6,11 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from fumehood.model import plain
-from fumehood.policy.units import format_duration, format_size
 
 
 def say(text: str) -> None:
     """Fumehood's own words, which go to standard error."""
     print(f"fumehood: {plain(text)}", file=sys.stderr, flush=True)
-
-
-def limit_text(name: str, value: float | None) -> str:
-    if value is None:
-        return "none"
-    if name in ("timeout", "lifetime"):
-        return format_duration(value)
-    return f"{value:g}" if name in ("cpus", "processes") else format_size(int(value))
 
 
 def encodable(fields: dict[str, str]) -> dict[str, str]:

@@ -5,11 +5,12 @@ import os
 import sys
 
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
-from fumehood.cli.output import limit_text, print_json, say
+from fumehood.cli.output import print_json, say
 from fumehood.cli.relay import relay
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Result, plain
 from fumehood.policy import Policy
+from fumehood.policy.units import format_limit
 from fumehood.sandbox import Sandbox
 
 MAX_DENIALS_SHOWN = 10
@@ -90,7 +91,7 @@ def explain_result(result: Result) -> None:
     for name, (words, setting) in LIMITS.items():
         limit = result.limits[name]
         if limit.hit:
-            say(f"{words.format(limit_text(name, limit.value))} (set by {setting})")
+            say(f"{words.format(format_limit(name, limit.value))} (set by {setting})")
     if result.status == "cancelled":
         say("the command was cancelled")
     for denial in result.denials[:MAX_DENIALS_SHOWN]:

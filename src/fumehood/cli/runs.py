@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from fumehood.cli.output import limit_text, print_json, say, table
+from fumehood.cli.output import print_json, say, table
 from fumehood.model import plain
+from fumehood.policy.units import format_limit
 from fumehood.store import Store
 
 ID_HELP = "a sandbox (sb_...) or command (ex_...), a unique prefix, or `last`"
@@ -117,7 +118,7 @@ def _limit(name: str, limit: Any) -> str:
         return f"{name} {limit}"
     value = limit.get("value")
     amount = (
-        f"{limit_text(name, value)} by {limit.get('mechanism')}"
+        f"{format_limit(name, value)} by {limit.get('mechanism')}"
         if isinstance(value, int | float)
         else "unlimited"
     )

@@ -5,10 +5,10 @@ import logging
 
 from fumehood.async_sandbox import AsyncProcess, AsyncSandbox
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
-from fumehood.integrations.words import LIMITS, REFUSED, amount, explain
+from fumehood.integrations.words import LIMITS, REFUSED, explain
 from fumehood.model import Result
 from fumehood.parameters import Duration
-from fumehood.policy.units import parse_duration
+from fumehood.policy.units import format_limit, parse_duration
 from fumehood.sandbox import Sandbox
 
 try:
@@ -69,7 +69,7 @@ class ShellExecutor:
             stdout, stderr, note = result.stdout, result.stderr, explain(result)
             outcome = ShellCallOutcome("exit", result.exit_code)
             if too_slow:
-                note += "\n" + LIMITS["timeout"].format(amount("timeout", timeout))
+                note += "\n" + LIMITS["timeout"].format(format_limit("timeout", timeout))
             if too_slow or result.status == "timeout":
                 outcome = ShellCallOutcome("timeout")
         return ShellCommandOutput(*fit(stdout, stderr, note, room), outcome, command)

@@ -5,7 +5,7 @@ result's warnings: those are for the user, and name host paths and other rules.
 """
 
 from fumehood.model import Denial, Result, plain
-from fumehood.policy.units import format_duration, format_size
+from fumehood.policy.units import format_limit
 
 REFUSED = 125  # the exit code of a command that was not run, as on the command line
 DEFAULT_TIMEOUT = 120.0  # where the policy has none: a command that hangs would hang the agent
@@ -28,7 +28,7 @@ UNANSWERED_CODES = ("approval_timeout", "too_many_questions")
 def explain(result: Result) -> str:
     """Short lines to append to a tool's output. Empty when the exit code says it all."""
     lines = [
-        words.format(amount(name, limit.value))
+        words.format(format_limit(name, limit.value))
         for name, words in LIMITS.items()
         if (limit := result.limits.get(name)) and limit.hit and limit.value is not None
     ]
@@ -51,12 +51,6 @@ def explain(result: Result) -> str:
 def with_note(output: str, note: str) -> str:
     """The note starts a line of its own."""
     return f"{output}\n{note}" if note and output and not output.endswith("\n") else output + note
-
-
-def amount(limit: str, value: float) -> str:
-    if limit in ("timeout", "lifetime"):
-        return format_duration(value)
-    return str(int(value)) if limit == "processes" else format_size(int(value))
 
 
 def denied(denial: Denial) -> str:

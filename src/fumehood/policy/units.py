@@ -81,6 +81,17 @@ def format_duration(s: float) -> str:
     return f"{text}{rest / 1000:g}s" if rest or not text else text
 
 
+def format_limit(name: str, value: float | None) -> str:
+    """A value of [limits], in that limit's own unit."""
+    if value is None:
+        return "none"
+    if name in ("timeout", "lifetime"):
+        return format_duration(value)
+    if name == "processes":
+        return str(int(value))
+    return f"{value:g}" if name == "cpus" else format_size(int(value))
+
+
 def _amount(value: object, parse: Callable[[str], float | None], what: str, hint: str) -> float:
     """The result may be NaN, which fails the callers' range checks because they ask for what is inside."""
     if isinstance(value, int | float) and not isinstance(value, bool):

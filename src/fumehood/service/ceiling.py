@@ -12,7 +12,7 @@ from fumehood.evidence.state import state_folder
 from fumehood.parameters import Path
 from fumehood.policy import Policy
 from fumehood.policy.outside import Outside
-from fumehood.policy.units import format_duration, format_size, parse_duration
+from fumehood.policy.units import format_limit, parse_duration
 from fumehood.sandbox import Sandbox
 from fumehood.service.exposure import require_unseen
 from fumehood.service.reach import Access, Reach
@@ -158,11 +158,7 @@ def timeout_within(asked: float | str | None, most: float | None) -> float | Non
 def require_within(name: str, asked: float | str, most: float | None) -> None:
     if most is None or (not isinstance(asked, str) and asked <= most):  # the one word is "none"
         return
-    if name in ("timeout", "lifetime"):
-        shown = format_duration(most)
-    else:
-        shown = f"{most:g}" if name in ("cpus", "processes") else format_size(int(most))
-    raise DeniedError(f"{name} is above the ceiling of {shown}", LOWER)
+    raise DeniedError(f"{name} is above the ceiling of {format_limit(name, most)}", LOWER)
 
 
 def relative(what: str, path: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from fumehood.errors import FumehoodError
 from fumehood.evidence.report.digest import MAX_ROWS, Digest, mapping, sequence
 from fumehood.evidence.report.markup import Html, badge, code, facts, folded, join, note, section, table, tag
-from fumehood.policy.units import format_duration, format_size
+from fumehood.policy.units import format_limit
 
 MAX_ENVELOPE = 512 * 1024  # an ordinary one is a few percent of this
 
@@ -64,9 +64,5 @@ def _limits(limits: dict[str, Any]) -> str:
     for name, limit in limits.items():
         value = mapping(limit).get("value")
         if isinstance(value, int | float) and 0 < value < 2**63:
-            if name in ("timeout", "lifetime"):
-                amount = format_duration(value)
-            else:
-                amount = f"{value:g}" if name in ("cpus", "processes") else format_size(int(value))
-            said.append(f"{name} {amount} ({limit.get('mechanism')})")
+            said.append(f"{name} {format_limit(name, value)} ({limit.get('mechanism')})")
     return ", ".join(said)
