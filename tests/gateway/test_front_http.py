@@ -18,7 +18,6 @@ from fumehood.gateway import messages
 from fumehood.gateway.front import client, exchange, http
 from fumehood.gateway.link import Link, StreamClosed
 from fumehood.gateway.messages import Continue, End, Inspect, Refused, Response
-from fumehood.gateway.service import HttpService
 
 GET = b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n"
 POST = b"POST / HTTP/1.1\r\nHost: api.test\r\nContent-Type: application/json\r\n"
@@ -52,9 +51,7 @@ class Front:
             accepted = listener.accept()[0]
         sock.sendall(data)
         self.socks.append(sock)
-        serving = http.serve(
-            self.link, messages.Serve(1, "http", "api.test", 443, certificate, HttpService.alpn), accepted
-        )
+        serving = http.serve(self.link, messages.Serve(1, "http", "api.test", 443, certificate), accepted)
         self.served.append(asyncio.run_coroutine_threadsafe(serving, self.loop))
         return sock
 

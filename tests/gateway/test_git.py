@@ -1,6 +1,7 @@
 """Real git, with no configuration, against the real http-backend. The server's refs are the evidence."""
 
 import gzip
+import re
 import time
 from contextlib import closing
 
@@ -129,17 +130,11 @@ def test_a_large_pack_streams_on_after_the_probe_or_is_refused_in_words(clone, s
     assert server.refs("acme/app") == before | {"refs/heads/agent/big": head.strip()}
 
 
-def test_git_speaks_http1_and_a_client_of_http2_alone_is_still_served(clone, server):
+def test_git_speaks_http1_unless_it_is_told_otherwise(clone):
     box = clone()
-    traced = box.run("GIT_TRACE_CURL=1 git ls-remote origin").stderr
-    assert "Recv header: HTTP/1.1 200" in traced
-    assert "Recv header: HTTP/2" not in traced
-    script = f"""import socket, ssl
-context = ssl.create_default_context()
-context.set_alpn_protocols(["h2"])
-sock = socket.create_connection(("{server.host}", {server.port}))
-print(context.wrap_socket(sock, server_hostname="{server.host}").selected_alpn_protocol())"""
-    assert box.run(["python3", "-c", script]).stdout == "h2\n"
+    for flags, version in [("", "1.1"), ("-c http.version=HTTP/2", "2")]:
+        traced = box.run(f"GIT_TRACE_CURL=1 git {flags} ls-remote origin").stderr
+        assert set(re.findall(r"Recv header: HTTP/(\S+) 200", traced)) == {version}
 
 
 def test_a_shallow_clone_with_sha256_ids_can_push_with_options(clone, server):

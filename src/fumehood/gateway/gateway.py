@@ -163,7 +163,7 @@ class Gateway:
             if service := self.service_at(host, port):
                 certificate = self.trust.certificate(host) if service.endpoint.tls else None
                 connection = await self.hand_over(
-                    lambda n: messages.Serve(n, service.front, host, port, certificate, service.alpn), sock
+                    lambda number: messages.Serve(number, service.front, host, port, certificate), sock
                 )
                 sock.close()  # the front's copy is the only one, so the connection goes if the front does
                 await connection.closed.wait()

@@ -28,9 +28,6 @@ class GitService(HttpService):
     """It also answers for the http services on its host, so that none of them is sent a git request."""
 
     whole_host = True
-    # Over HTTP/2, libcurl 7.88 loses the end of a large push if a flow-control window runs out in its last
-    # 2 KB, and git then waits for ever. A client that offers only HTTP/2, as gRPC does, still gets it.
-    alpn = ("http/1.1", "h2")
 
     def routes_for(self, call: Call) -> list[Route]:
         request = call.request

@@ -23,7 +23,6 @@ class Serve(Message):
     host: str
     port: int
     certificate: bytes | None  # a key and chain, in PEM, if the service speaks TLS
-    alpn: tuple[str, ...] = ()  # what TLS offers, the preferred first
 
 
 class Screen(Message):

@@ -79,7 +79,6 @@ class HttpService:
 
     call_class = Call
     front = "http"  # the module of gateway/front that serves its connections
-    alpn: tuple[str, ...] = ("h2", "http/1.1")
     whole_host = False  # whether it answers for the http services on its host's other ports too
 
     @classmethod

@@ -23,12 +23,12 @@ RESET, GRACEFUL = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 
 
 @functools.lru_cache(maxsize=256)
-def tls_context(certificate: bytes, host: str, alpn: tuple[str, ...]) -> ssl.SSLContext:
+def tls_context(certificate: bytes, host: str) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.num_tickets = 0
-    context.set_alpn_protocols(alpn)
+    context.set_alpn_protocols(["h2", "http/1.1"])
     names = {host, "127.0.0.1", "::1"} if host == "localhost" else {host}
 
     def check_name(_: object, name: str | None, __: object) -> int | None:
@@ -186,8 +186,7 @@ class Client(asyncio.BufferedProtocol):
 
     async def start_tls(self, certificate: bytes) -> None:
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        context = tls_context(certificate, self.order.host, self.order.alpn)
-        tls = context.wrap_bio(self.incoming, self.outgoing, True)
+        tls = tls_context(certificate, self.order.host).wrap_bio(self.incoming, self.outgoing, True)
         while True:
             self.incoming.write(self.take())
             try:

@@ -30,7 +30,6 @@ CANCEL_SECONDS = 2
 
 class PostgresService:
     front = "postgres"
-    alpn = ()
     credential = PostgresCredential
 
     def __init__(self, gateway: "Gateway", endpoint: Endpoint) -> None:

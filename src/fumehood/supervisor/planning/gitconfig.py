@@ -104,7 +104,7 @@ def global_files(home: str, caller: Mapping[str, str]) -> tuple[str, ...]:
     return (f"{folder}/git/config", f"{home}/.gitconfig")
 
 
-def for_sandbox(settings: Settings) -> bytes:
+def for_sandbox(settings: Settings, has_gateway: bool) -> bytes:
     """The sandbox's /etc/gitconfig: who commits, and none of the caller's helpers, URLs or tokens."""
 
     def quoted(key: str, default: str) -> str:
@@ -115,4 +115,8 @@ def for_sandbox(settings: Settings) -> bytes:
     text += f"\temail = {quoted('user.email', 'sandbox@fumehood.invalid')}\n"
     if settings.values.get("init.defaultbranch"):
         text += f"[init]\n\tdefaultBranch = {quoted('init.defaultbranch', '')}\n"
+    if has_gateway:
+        # Over HTTP/2, libcurl 7.88 loses the end of a large push if a flow-control window runs out in its
+        # last 2 KB, and git then waits for ever. The gateway's windows are small, so that is common.
+        text += "[http]\n\tversion = HTTP/1.1\n"
     return os.fsencode(text)

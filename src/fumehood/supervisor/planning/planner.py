@@ -101,7 +101,7 @@ def _plan(host: Host, request: _Request) -> Plan:
     user = host.cached(gitconfig.load, draft.home, *gitconfig.global_files(draft.home, draft.env))
     git_dirs = draft.add_git()
     layout.offer(host.cached(ordinary_unix, uid, gid, request.uid == 0, network == "unmanaged"))
-    layout.files["/etc/gitconfig"] = gitconfig.for_sandbox(user)
+    layout.files["/etc/gitconfig"] = gitconfig.for_sandbox(user, network == "proxy")
     for path, text in request.generated:
         # Landlock lets generated files be read only under /etc.
         kept = path if path.startswith("/etc/") else f"/etc/fumehood{path}"
