@@ -1,9 +1,13 @@
 """What is made ahead for the next launch never differs from what that launch would make."""
 
+import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import fumehood
+from fumehood.supervisor.reactor import Reactor
+from fumehood.supervisor.spare import Base, Spare
 
 MOUNT_BETWEEN_RUNS = """
 import ctypes, pathlib, sys, fumehood
@@ -29,3 +33,16 @@ def test_a_run_gets_its_own_scratch_size_and_nothing_that_earlier_runs_wrote():
         policy = fumehood.Policy.from_dict({"limits": {"scratch": f"{size}MiB"}})
         blocks, block_size = fumehood.run(script, policy).stdout.split()
         assert int(blocks) * int(block_size) == size << 20
+
+
+def test_a_system_file_that_the_host_replaced_is_not_served_from_a_spare(tmp_path):
+    source = tmp_path / "ld.so.cache"
+    source.write_text("old")
+    base = Base(1 << 20, (), [("system", "/etc/ld.so.cache", str(source), False)])
+    ours, init = socket.socketpair()
+    reactor = Reactor()
+    with init, closing(reactor.epoll), closing(Spare(ours, base, reactor)) as spare:
+        assert spare.serves(base)
+        (tmp_path / "new").write_text("new")
+        (tmp_path / "new").replace(source)
+        assert not spare.serves(base)

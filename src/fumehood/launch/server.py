@@ -49,6 +49,7 @@ def main() -> None:
                 launch(argument, fds[0], host)
     except (EOFError, ConnectionError):
         remove_cgroups(cgroup_prefixes)
+    close_all_but()  # whoever reads the caller's standard error need not wait for our memory to be freed
     os._exit(0)
 
 

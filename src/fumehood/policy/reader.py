@@ -4,6 +4,7 @@ A shape is a `Table`, `ListOf` or `MapOf`, or a function that checks one value a
 Data is always read over earlier values, so merging is reading twice: lists add up, single values replace.
 """
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -99,8 +100,8 @@ class Reader:
             values[field] = self._under(name, table.keys[name], item, getattr(earlier, field, None))
         if earlier is not None:
             return msgspec.structs.replace(earlier, **values)
-        for wanted in msgspec.structs.fields(table.struct):
-            if wanted.required and wanted.name not in values:
+        for wanted in _required(table.struct):
+            if wanted.name not in values:
                 raise PolicyError(f"{wanted.encode_name} is missing", f"add the key {wanted.encode_name}")
         result = table.struct(**values)
         if table.whole:
@@ -151,6 +152,11 @@ def _keys(shape: Shape, at: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
             yield from _keys(inner, (*at, name))
     elif isinstance(shape, ListOf | MapOf):
         yield from _keys(shape.item, (*at, "NAME") if isinstance(shape, MapOf) else at)
+
+
+@functools.cache  # msgspec evaluates every annotation each time it is asked
+def _required(struct: type[msgspec.Struct]) -> list[msgspec.structs.FieldInfo]:
+    return [field for field in msgspec.structs.fields(struct) if field.required]
 
 
 def _mapping(value: object, remedy: str) -> Mapping[str, object]:
