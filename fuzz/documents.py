@@ -247,7 +247,7 @@ def fga_tuples(suffix: str, data: bytes) -> None:
 
 def git_config(data: bytes) -> None:
     for _, value in gitconfig.parse(data)[:4]:
-        written = gitconfig.for_sandbox(gitconfig.Settings({"user.name": value}, [], []))
+        written = gitconfig.for_sandbox(gitconfig.Settings({"user.name": value}, [], []), has_gateway=False)
         assert gitconfig.parse(written)[0] == ("user.name", value or "Sandbox")
         assert len(gitconfig.parse(written)) == 2
 
