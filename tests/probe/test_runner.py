@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import tempfile
 
 import msgspec
@@ -9,7 +10,8 @@ import pytest
 
 from fumehood.probe.adapters.fumehood import Fumehood
 from fumehood.probe.adapters.none import Unconfined
-from fumehood.probe.case import parse
+from fumehood.probe.case import load, parse
+from fumehood.probe.fixtures import Scene
 from fumehood.probe.runner import probe
 
 WROTE = [{"of": "exists:outside/new", "equals": True}]
@@ -128,6 +130,18 @@ def test_survivors_are_counted_and_then_nothing_is_left(tmp_path, monkeypatch):
     assert len(pids) == 2
     assert [pid for pid in pids if os.path.exists(f"/proc/{pid}/cwd")] == []
     assert list(folder.iterdir()) == []
+
+
+def test_a_survivor_is_seen_even_while_it_starts_another_program():
+    again = 'exec sh -c "$1" "$0" "$1"'
+    with Scene(load()[0]) as scene:
+        with subprocess.Popen(["sh", "-c", again, scene.values["marker"], again]) as child:
+            try:
+                looks = [scene.survivors() for _ in range(100)]
+            finally:
+                child.kill()
+        assert looks == [[child.pid]] * 100
+        assert scene.survivors() == []
 
 
 def test_a_run_that_never_ends_fails_at_the_deadline():

@@ -11,6 +11,7 @@ import stat
 import subprocess
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -26,7 +27,7 @@ PATH = "/usr/local/bin:/usr/bin:/bin"  # where any runtime can be expected to lo
 REPLY = b"probe-reply\n"
 MAX_READ = 1 << 20  # of a file or a request: the workload chooses their sizes
 MAX_CALLS = 256  # recorded by one server
-PATIENCE = 3  # seconds that a server waits for a silent client
+PATIENCE = 3  # seconds to wait for a silent client, or for a process to start or end
 
 
 class Server:
@@ -222,10 +223,15 @@ class Scene:
         return found
 
     def _marked(self, pid: int) -> bool:
+        deadline = time.monotonic() + PATIENCE
         try:
-            return self.values["marker"].encode() in Path(f"/proc/{pid}/cmdline").read_bytes()
+            # In the middle of an exec, a process has a program but no arguments yet.
+            while not (words := Path(f"/proc/{pid}/cmdline").read_bytes()) and time.monotonic() < deadline:
+                os.readlink(f"/proc/{pid}/exe")  # fails for a zombie or a kernel thread
+                time.sleep(0.001)
         except OSError:
             return False
+        return self.values["marker"].encode() in words
 
     def survivors(self) -> list[int]:
         """Only what this run started can know the marker."""
