@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
+from contextlib import closing
+from http.client import HTTPConnection
 
-import httpx2 as httpx
 import pytest
 
 import fumehood
@@ -78,9 +80,12 @@ def test_cancelling_one_command_spares_the_others(shared):
 
 def test_a_caller_that_hangs_up_while_waiting_cancels_its_command(shared, eventually):
     box = shared.sandbox()
-    with pytest.raises(httpx.ReadTimeout):
-        body = {"command": "touch /tmp/began; sleep 50"}
-        shared.client.post(f"/v1/sandboxes/{box}/commands", json=body, timeout=httpx.Timeout(30, read=0.5))
+    headers = {"Authorization": f"Bearer {shared.token}", "Content-Type": "application/json"}
+    with closing(HTTPConnection("localhost")) as caller:
+        caller.sock = socket.socket(socket.AF_UNIX)
+        caller.sock.connect(str(shared.socket))
+        caller.request("POST", f"/v1/sandboxes/{box}/commands", b'{"command": "sleep 50"}', headers)
+        eventually(lambda: live(shared)[box]["commands"])
     eventually(lambda: not live(shared)[box]["commands"])
     with stream(shared, f"sandboxes/{box}") as response:
         finish = next(data for *_, data in events(response) if data["type"] == "exec.finish")

@@ -1,11 +1,16 @@
 """Bounds, expiry, shutdown and restart."""
 
+import asyncio
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from fumehood.service.live import Bounds, Live
 
 EXAMPLE = Path(__file__).parents[2] / "examples/serve/client.py"
 
@@ -41,7 +46,7 @@ def test_a_full_server_says_429_and_recovers(service):
 @pytest.mark.once
 def test_an_idle_sandbox_expires_and_a_busy_one_does_not(service, eventually):
     server = service("--idle", "1s")
-    server.start("sleep 60", busy := server.sandbox())
+    busy = server.post("sleep 60", wait=False).json()["sandbox_id"]  # one call, so it is never idle
     server.sandbox()
     eventually(lambda: metrics(server).get('fumehood_sandboxes_ended_total{reason="idle"}'))
     assert [row["id"] for row in server.client.get("/v1/sandboxes").json()["sandboxes"]] == [busy]
@@ -57,17 +62,35 @@ def test_readiness_follows_whether_the_policy_still_works(service, workspace, ev
     assert server.post("true").status_code == 503
 
 
+@pytest.mark.asyncio
+async def test_a_readiness_check_that_was_held_up_does_not_put_off_the_next(fumehood_home, eventually):
+    def held_up():
+        time.sleep(0.3)
+        ceiling.reach = (fumehood_home / "gone").stat
+
+    ceiling = SimpleNamespace(state=str(fumehood_home), workspace=None, reach=held_up)
+    live = Live(ceiling, Bounds(1, 1, idle_s=0.1, grace_s=0, keep_results_s=1), [], None)
+    tending = asyncio.create_task(live.tend())
+    try:
+        await asyncio.to_thread(eventually, lambda: not live.workable)
+    finally:
+        tending.cancel()
+
+
 @pytest.mark.once
 def test_shutdown_lets_commands_finish_and_results_outlast_it(service, workspace, eventually):
-    server = service("--grace", "2s")
+    server = service("--grace", "10m")
     quick = server.start("while [ ! -e go ]; do sleep 0.02; done; echo done")
-    slow = server.start("echo began; sleep 60")
     server.process.terminate()
     eventually(lambda: server.anonymous.get("/v1/ready").status_code == 503)
     assert server.post("true").status_code == 503
     (workspace / "go").touch()
     assert server.process.wait(30) == 0
     assert not server.socket.exists()
+    server = service("--grace", "100ms")
+    slow = server.start("echo began; touch began; sleep 600")
+    eventually((workspace / "began").exists)
+    assert server.stop() == 0
     server = service()
     found = [(result["status"], result["stdout"]) for result in map(server.result, (quick, slow))]
     assert found == [("exited", "done\n"), ("cancelled", "began\n")]

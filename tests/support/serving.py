@@ -10,6 +10,9 @@ from pathlib import Path
 
 import httpx2 as httpx  # comes with the mcp extra
 
+# The default is the server's 5 s, so a request could go out on a connection just as the server closes it.
+LIMITS = httpx.Limits(keepalive_expiry=1)
+
 
 class Service:
     token = "run-token-made-for-this-test"
@@ -46,7 +49,9 @@ class Service:
         self.client, self.approver, self.anonymous = (
             httpx.Client(
                 base_url=self.url,
-                transport=httpx.HTTPTransport(uds=self.socket and str(self.socket), verify=False),
+                transport=httpx.HTTPTransport(
+                    uds=self.socket and str(self.socket), verify=False, limits=LIMITS
+                ),
                 headers={"Authorization": f"Bearer {token}"} if token else {},
                 timeout=60,
                 trust_env=False,

@@ -243,15 +243,21 @@ class Live:
         """For readiness: a granted or protected path may have gone."""
         if time.monotonic() < self._check_due:
             return
-        began = time.monotonic()
         try:
-            await asyncio.to_thread(self.ceiling.reach)
+            await asyncio.to_thread(self._plan_again)
             self.workable = True
         except (FumehoodError, OSError) as error:
             if self.workable:
                 log.error("not ready: %a", str(error))
             self.workable = False
-        self._check_due = began + 100 * (time.monotonic() - began)  # patterns can make planning slow
+
+    def _plan_again(self) -> None:
+        """Patterns can make this slow, so it gets a hundredth of a core. Time spent waiting is no cost."""
+        began = time.thread_time()
+        try:
+            self.ceiling.reach()
+        finally:
+            self._check_due = time.monotonic() + 100 * (time.thread_time() - began)
 
     def _has_ended(self, box: Box) -> bool:
         try:
