@@ -64,7 +64,7 @@ def test_a_message_over_the_limit_is_dropped_and_fails_the_run(compose):
 
 
 def test_a_sender_waits_for_a_slow_receiver_and_nothing_is_lost(compose):
-    send = 'timeout 0.3 yes $(printf %0999d 0) > "$CHANNEL_X"; echo $? > "$CHANNEL_GO"'
+    send = '{ echo; timeout 0.3 yes $(printf %0999d 0); } > "$CHANNEL_X"; echo $? > "$CHANNEL_GO"'
     run = compose({"a": send, "b": 'cat "$CHANNEL_GO"; wc -c < "$CHANNEL_X"'}, WIRE | {"go": ("a", "b")})
     status, size = map(int, run.said("b"))
     assert status == 124 and 0 < size < 2 * 1024 * 1024  # a pipe's worth, even with 64 KiB pages

@@ -2,6 +2,7 @@ import fcntl
 import json
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -49,13 +50,17 @@ def test_a_clean_exit_is_restarted_only_if_asked(compose):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "cancel"])
 def test_a_signal_stops_all_and_nothing_is_left(how, write, background, workspace, eventually, cli):
     polite, deaf = holder("a", "trap 'touch bye; exit' TERM; "), holder("b", "trap '' TERM; ")
-    process = background(write({"a": polite, "b": deaf}, grace="500ms"))
+    process = background(write({"a": polite, "b": deaf}, grace="10m"))
     eventually(lambda: (workspace / "a/up").exists() and (workspace / "b/up").exists())
     assert not is_gone(workspace / "a") and not is_gone(workspace / "b")
-    if how == "cancel":
-        Store().cancel(next(row["id"] for row in Store().list() if row["mode"] == "compose"))
-    else:
-        process.send_signal(how)
+    whole = next(row["id"] for row in Store().list() if row["mode"] == "compose")
+    with ThreadPoolExecutor(1) as beside:  # a cancel returns only at the end
+        asked = beside.submit(*((Store().cancel, whole) if how == "cancel" else (process.send_signal, how)))
+        if how != signal.SIGKILL:
+            eventually(lambda: is_gone(workspace / "a"))
+            assert not is_gone(workspace / "b")
+            process.terminate()  # a second signal ends the grace
+        asked.result()
     output = process.communicate(timeout=30)[0]
     if how == signal.SIGKILL:
         eventually(lambda: is_gone(workspace / "a") and is_gone(workspace / "b"))
@@ -65,6 +70,15 @@ def test_a_signal_stops_all_and_nothing_is_left(how, write, background, workspac
     assert (summary["status"], process.returncode) == ("stopped", 143 if how == "cancel" else 128 + how)
     assert [row["status"] for row in Store().list()] == ["finished"] * 3
     assert cli("verify", summary["audit_log"]).returncode == 0
+
+
+@pytest.mark.once
+def test_what_outlasts_the_grace_is_killed(write, background, workspace, eventually):
+    process = background(write({"a": holder("a", "trap '' TERM; ")}, grace="10ms"))
+    eventually((workspace / "a/up").exists)
+    process.terminate()
+    assert json.loads(process.communicate(timeout=30)[0])["status"] == "stopped"
+    assert is_gone(workspace / "a")
 
 
 @pytest.mark.once
