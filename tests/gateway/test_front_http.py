@@ -13,9 +13,10 @@ import h2.connection
 import h2.events
 import pytest
 import uvloop
+from hyperframe.frame import GoAwayFrame
 
 from fumehood.gateway import messages
-from fumehood.gateway.front import client, exchange, http
+from fumehood.gateway.front import client, exchange, http, http2
 from fumehood.gateway.link import Link, StreamClosed
 from fumehood.gateway.messages import Continue, End, Inspect, Refused, Response
 
@@ -347,6 +348,45 @@ def test_an_http2_upload_that_ends_short_after_its_denial_spares_the_connection(
     peer.send(id, b"", end=True)
     peer.request(path="/next")
     assert front.next()[1].target == b"/next"
+
+
+def test_a_refusal_that_is_still_coming_survives_an_http2_upload_that_ends_short(front):
+    peer = Http2(front.connect())
+    id = peer.request(("content-length", "9"), end=False)
+    stream, _ = front.next()
+    front.send(stream, Continue(), Response(413, b"", [], None, None))
+    peer.wait("ResponseReceived")
+    peer.send(id, b"", end=True)
+    peer.request(path="/next")
+    assert front.next()[1].target == b"/next"
+    front.send(stream, b"too large", End())
+    assert peer.wait("DataReceived").data == b"too large"
+    peer.wait("StreamEnded")
+    with pytest.raises(StreamClosed):  # and no End, which would make the body look whole
+        front.receive(stream)
+
+
+def test_a_client_that_ends_a_refused_http2_upload_is_woken(front, monkeypatch):
+    """Without more input, libcurl 7.88 never sees that a response of unstated length has ended."""
+    monkeypatch.setattr(http2, "LINGER_SECONDS", 60)
+    peer = Http2(front.connect())
+    id = peer.request(end=False)
+    front.send(front.next()[0], Response(413, b"", [], None, None), b"no", End())
+    peer.wait("StreamEnded")
+    peer.send(id, b"", end=True)
+    assert peer.wait("PingReceived")
+
+
+def test_an_http2_client_that_says_goodbye_still_gets_its_responses(front):
+    peer = Http2(front.connect())
+    id = peer.request(end=False)
+    stream, _ = front.next()
+    peer.sock.sendall(GoAwayFrame().serialize())
+    peer.send(id, b"rest", end=True)
+    front.send(stream, Continue())
+    assert front.body(stream) == (b"rest", [])
+    front.send(stream, OK)
+    assert peer.wait("DataReceived").data == b"ok"
 
 
 def test_http2_windows_open_only_as_the_other_side_reads(front):

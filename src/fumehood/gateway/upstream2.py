@@ -7,7 +7,6 @@ from typing import Any
 
 from h2 import events
 from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
@@ -17,18 +16,11 @@ from fumehood.gateway.link import wake
 from fumehood.gateway.messages import Headers, Response
 from fumehood.gateway.wire import Wire
 from fumehood.protocols.http import CONTROL, MAX_HEAD, TOKEN, end_to_end, value_of
+from fumehood.protocols.http2 import Machine
 
 MAX_STREAMS = 100  # what servers are advised to allow, so it is safe before their settings have come
 STREAM_WINDOW = 2 * MAX_BUFFERED
 MAX_UNSENT = 16 * 1024 * 1024  # only replies to a server that sends and never reads can pile up so far
-
-
-class Session(H2Connection):
-    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        """h2 would refuse every later frame, but a server that retires a connection finishes its streams."""
-        event = events.ConnectionTerminated()
-        event.last_stream_id = frame.last_stream_id
-        return [], [event]
 
 
 def fields(headers: Any) -> Headers:
@@ -108,7 +100,7 @@ class Connection2(asyncio.Protocol):
         self.exchanges: dict[int, Exchange2] = {}
         self.idle_since = 0.0
         self.reusable = True
-        self.session = Session(H2Configuration(client_side=True, header_encoding=None))
+        self.session = Machine(H2Configuration(client_side=True, header_encoding=None))
         settings = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW,

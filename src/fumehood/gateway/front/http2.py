@@ -6,7 +6,6 @@ from typing import cast
 
 from h2 import events
 from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import DenialOfServiceError, H2Error
 from h2.settings import SettingCodes, Settings
@@ -14,9 +13,11 @@ from h2.settings import SettingCodes, Settings
 from fumehood.gateway.front import client as limits
 from fumehood.gateway.front.client import Client
 from fumehood.gateway.front.exchange import Exchange, error_response
+from fumehood.gateway.link import StreamClosed
 from fumehood.gateway.messages import MAX_INLINE_BODY, End, Headers, Request, Response
 from fumehood.protocols import http1
 from fumehood.protocols.http1 import BadRequest
+from fumehood.protocols.http2 import Machine
 
 MAX_STREAMS = 256
 STREAM_WINDOW = 65535  # the protocol's default, and the most that waits here of a body that is not yet wanted
@@ -34,7 +35,7 @@ class Session:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.loop = client.link.loop
-        self.h2 = H2Connection(H2Configuration(client_side=False, header_encoding=None))
+        self.h2 = Machine(H2Configuration(client_side=False, header_encoding=None))
         self.h2.local_settings = Settings(client=False, initial_values=SETTINGS)
         self.h2.decoder.max_header_list_size = http1.MAX_HEAD
         self.exchanges: dict[int, Http2Exchange] = {}
@@ -72,8 +73,10 @@ class Session:
                     return
             happened = self.h2.receive_data(client.take())
             for event in happened:
-                if isinstance(event, events.ConnectionTerminated):
-                    return
+                if isinstance(event, events.ConnectionTerminated) and (
+                    event.error_code or not self.exchanges
+                ):
+                    return  # otherwise the client waits for its responses, and closes after them
                 self.handle(event)
             stalled = not happened and not self.exchanges  # part of a frame, or of a head
             deadline = (deadline or self.loop.time() + limits.DEADLINE_SECONDS) if stalled else None
@@ -126,6 +129,7 @@ class Http2Exchange(Exchange):
         self.trailers: Headers = []
         self.received = self.owed = 0
         self.ended = self.complete = False  # the request; the response
+        self.declined = False  # the response's status tells the client to stop uploading
         self.arrived = asyncio.Event()
         self.head: Headers | None = None  # of a response that may turn out to be all there is
         # It starts after the frames that came with the head, which may hold the body, or a reset.
@@ -171,13 +175,14 @@ class Http2Exchange(Exchange):
             with contextlib.suppress(H2Error):  # NO_ERROR: keep the response, and stop uploading
                 code = ErrorCodes.NO_ERROR if self.complete else ErrorCodes.INTERNAL_ERROR
                 self.h2.reset_stream(self.id, code)
+        elif self.declined:
+            # If a whole response comes in the read that stops its upload, libcurl 7.88 waits for more input.
+            with contextlib.suppress(H2Error):
+                self.h2.ping(bytes(8))
         self.session.flush_soon()
 
     async def linger(self) -> None:
         """Discards the rest of an upload: some clients lose a response that a reset follows at once."""
-        if stream := self.h2.streams.get(self.id):
-            # curl now ends its body short, for which h2 would end the connection. It has no public switch.
-            stream._expected_content_length = None
         self.session.flush_soon()
         with contextlib.suppress(TimeoutError):
             while not self.ended:
@@ -218,6 +223,8 @@ class Http2Exchange(Exchange):
             self.arrived.clear()
             await self.arrived.wait()
         if self.ended:
+            if self.declined and self.received < (self.length or 0):
+                raise StreamClosed  # the server gets no end of the body, and its response goes on
             self.check_length()
         if not self.data:
             return End(http1.check_trailers(check_fields(self.trailers)))
@@ -234,6 +241,10 @@ class Http2Exchange(Exchange):
         self.send_headers([(b":status", b"100")])
 
     def respond(self, response: Response, bodiless: bool) -> None:
+        self.declined = response.status >= 300 and not self.ended
+        if stream := self.h2.streams.get(self.id):
+            # curl may now end its body short, for which h2 would end the connection. It has no public switch.
+            stream._expected_content_length = None
         fields = [(b":status", b"%d" % response.status)]
         fields += [(name.lower(), value) for name, value in response.headers]
         trailers_only = any(name == b"grpc-status" for name, _ in fields)  # gRPC wants that in one frame
