@@ -3,11 +3,14 @@
 The clients run in the test. A relay inside the sandbox carries their bytes to the gateway.
 """
 
+import asyncio
 import json
 import os
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest import mock
 
 import psycopg
 import pytest
@@ -16,6 +19,7 @@ from psycopg.pq import TransactionStatus
 
 import fumehood
 from fumehood import Store
+from fumehood.gateway import postgres as service
 from fumehood.protocols.postgres import steps, wire
 
 RELAY = """
@@ -330,6 +334,27 @@ def test_an_ask_holds_the_statement_and_shows_it(enter, database, later, eventua
     assert db.execute("SELECT max(n) FROM t").fetchone() == (7,)
 
 
+def test_a_cancel_stops_a_statement_that_waits_for_a_decider(enter, database, serve, later):
+    asked, answer = threading.Event(), threading.Event()
+
+    def check(request):
+        asked.set()
+        answer.wait(20)
+        return 200, [], b'{"allowed": true}'
+
+    server = serve(tls=False, host="localhost", routes={"*": check})
+    checks = [{"action": "postgres:update", "resource": "db/*", "relation": "writer", "object": "db:all"}]
+    decider = {"engine": "openfga", "url": server.url, "store": "0" * 26, "checks": checks, "timeout": 30}
+    db = enter(WORK, principal="user:anne", deciders=[decider]).connect()
+    call = later(db.execute, "UPDATE t SET n = 1")
+    assert asked.wait(20)
+    db.cancel_safe()
+    answer.set()
+    assert isinstance(call.exception(20), errors.QueryCanceled)
+    assert not changed(database)
+    assert db.execute("UPDATE t SET n = 1").rowcount == 10
+
+
 def test_only_its_own_sandbox_or_new_rules_stop_a_running_statement(enter, database, later, eventually):
     way, other = enter(WORK), enter(READ)
     raw, slow = way.raw(), b"UPDATE t SET n = 1; SELECT pg_sleep(60)"
@@ -351,6 +376,42 @@ def test_only_its_own_sandbox_or_new_rules_stop_a_running_statement(enter, datab
     assert call.result(20).endswith("E42501")
     eventually(lambda: not sleeping(database))
     assert not changed(database)
+
+
+@pytest.mark.parametrize("sandbox_ends", [False, True])
+def test_the_server_is_told_to_stop_before_the_client_hears_and_if_the_sandbox_ends(
+    monkeypatch, sandbox_ends
+):
+    async def main():
+        running, dialling, answered, stopped = (asyncio.Event() for _ in range(4))
+
+        async def run(key):
+            running.set()
+            await asyncio.Future()
+
+        async def cancel(upstream):
+            dialling.set()
+            await answered.wait()
+            stopped.set()
+
+        session, db = mock.Mock(run=run), service.PostgresService(mock.MagicMock(), None)
+        login = mock.Mock(connect=mock.AsyncMock(return_value=mock.Mock(key=bytes(8))), cancel=cancel)
+        db.add("db", mock.Mock(search_path=[]), login)
+        monkeypatch.setattr(service, "Session", lambda *_: session)
+        task = asyncio.create_task(db.host(mock.Mock(), {}))
+        await running.wait()
+        task.cancel()  # as new rules do
+        await dialling.wait()
+        assert not session.end.called
+        if sandbox_ends:
+            task.cancel()
+        answered.set()
+        await asyncio.wait([task])
+        assert stopped.is_set()
+        assert b"no longer allowed" in session.end.call_args.args[0]
+
+    monkeypatch.setattr(service, "CANCEL_SECONDS", 60)
+    asyncio.run(main())
 
 
 def test_reading_an_untrusted_database_taints(enter, database):

@@ -10,7 +10,7 @@ from fumehood.gateway.failures import NO_SECRET
 from fumehood.gateway.link import DATA, Stream, StreamClosed
 from fumehood.gateway.messages import Login, LoginCancel, SearchPath
 from fumehood.gateway.postgres.credential import PostgresCredential
-from fumehood.gateway.postgres.login import LoginError
+from fumehood.gateway.postgres.login import LoginError, Upstream
 from fumehood.gateway.postgres.session import Session
 from fumehood.gateway.postgres.statements import Judge, denial
 from fumehood.model import Action
@@ -114,11 +114,18 @@ class PostgresService:
             farewell = self.refuse("gateway_error", reason, "try again", "XX000")
         finally:
             del self.sessions[key]
-            session.end(farewell)
-            if session.backend.sent:  # a server does not notice a lost client while it works
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(CANCEL_SECONDS):
-                        await self.login.cancel(upstream)
+            upstream.wire.abort()  # which rolls back whatever is not committed
+            try:
+                if session.backend.sent:  # a server does not notice a lost client while it works
+                    await asyncio.shield(self.interrupt(upstream))
+            finally:
+                session.end(farewell)  # last: the client may then exit, and the supervisor with it
+
+    async def interrupt(self, upstream: Upstream) -> None:
+        """Goes on even if the sandbox ends meanwhile."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CANCEL_SECONDS):
+                await self.login.cancel(upstream)
 
 
 def quoted(schema: str) -> str:

@@ -112,8 +112,6 @@ class Channel:
         return send(wire.execute(own), hidden)
 
     def end(self, farewell: bytes) -> None:
-        """Closing rolls back whatever is not committed."""
-        self.upstream.wire.abort()
         if not self.backend.passing:
             self.backend.deliver(farewell)
         self.stream.close()

@@ -123,14 +123,15 @@ class Session(Channel):
                 judge.counted(statement)
             if statement.resumes:
                 self.recheck(statement.resumes)
-        if asks:
-            await self.ask(actions, shown(text, statements, bind))
+        if actions and (asks or authority.deciders or (authority.budgets and authority.budgets.ledger)):
+            await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN)
+            self.recheck(actions)  # new rules may have come between that task's end and now
         elif actions:
             judge.expect(await authority.authorize(actions, shown=UNSEEN, deferred=("rows",)))
-        self.running += actions
+            self.running += actions
 
     async def ask(self, actions: list[Action], request: dict[str, Any]) -> None:
-        """In a task, so that the client can cancel it as it would a slow statement."""
+        """A decision that waits. In a task, so that the client can cancel it as a slow statement."""
         deciding = self.authority.authorize(actions, shown=request, deferred=("rows",))
         asking = self.asking = self.judge.gateway.spawn(deciding)
         try:
