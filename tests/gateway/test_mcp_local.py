@@ -249,6 +249,24 @@ def test_a_session_cancels_its_own_call_and_no_other(local, workspace, eventuall
         assert "cancelled" in post(box, request("lines"), "-H", mine)
 
 
+@pytest.mark.parametrize("in_session", [True, False])
+def test_what_a_server_says_while_its_tools_are_looked_up_still_reaches_the_client(
+    local, workspace, eventually, in_session
+):
+    news = {"id": "q", "method": "roots/list"} if in_session else {"method": "notifications/message"}
+    interrupting = f"""
+    if message["method"] == "tools/list" and (hung := [one for one in lines if '"hang"' in one]):
+        print({json.dumps({"jsonrpc": "2.0", **news})!r}, flush=True)
+        print(json.dumps({{"jsonrpc": "2.0", "id": json.loads(hung[0])["id"], "result": {{}}}}), flush=True)
+    if "id" not in message or"""
+    source = PLAIN_SERVER.replace('\n    if "id" not in message or', interrupting)
+    with start(local(source), workspace) as box, ThreadPoolExecutor() as threads:
+        options = ["-H", open_session(box)] if in_session else []
+        slow = threads.submit(post, box, request("hang"), *options)
+        eventually(lambda: post(box, request("lines"), *options) and slow.done())
+        assert news["method"] in slow.result()
+
+
 def test_a_server_needs_no_secret(local, workspace):
     document = local()
     del document["services"]["notes"]["secret"], document["services"]["notes"]["secret_env"]

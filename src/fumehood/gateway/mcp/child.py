@@ -47,6 +47,7 @@ class Reply(Exchange):
         super().__init__(request)
         self.headers: Headers = []
         self.method = ""
+        self.own = False  # the gateway asked, and no client reads the response
         self.id = self.token = b""  # as the client wrote them
         self.on_close: Callable[[], object] = lambda: None
 
@@ -174,7 +175,7 @@ class Child:
 
     def pass_on(self, message: dict[str, Raw]) -> None:
         """A notification, or the server's own request."""
-        params = fields(message, "params")
+        params, heard = fields(message, "params"), [each for each in self.pending.values() if not each.own]
         if "progressToken" in params:
             if not (reply := self.pending.get(number_in(params, "progressToken"))) or not reply.token:
                 return
@@ -186,13 +187,13 @@ class Child:
         elif self.shared:
             if "requestId" in params and (ended := self.pending.pop(number_in(params, "requestId"), None)):
                 return ended.answer(error(ended.id, -32800, "the server ended the request"))
-            calls = [each for each in self.pending.values() if each.method != "subscriptions/listen"]
+            calls = [each for each in heard if each.method != "subscriptions/listen"]
             if len(calls) != 1 or "id" in message:
                 return  # nothing says whose it is
             reply = calls[0]
         else:
             listener = self.listener if self.listener and not self.listener.ended else None
-            reply = next(reversed(self.pending.values()), listener)
+            reply = heard[-1] if heard else listener
         if reply is None:
             self.unheard.append(encode(message))
             while sum(map(len, self.unheard)) > MAX_UNHEARD:

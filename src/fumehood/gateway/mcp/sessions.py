@@ -76,6 +76,7 @@ class Sessions:
         found = self.outlines.get(id(request)) or mcp_stdio.outline(request.body or b"")
         await self.refresh()
         upload = Upload(request, self, found)
+        upload.own = id(request) not in self.outlines
         if request.body is not None:
             self.handle(upload, request.body, found)
         return upload
