@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 import msgspec
+from h2.exceptions import ProtocolError
 
 from fumehood.authority.openfga.evaluator import TooComplexError
 from fumehood.errors import FumehoodError, PolicyError, SetupError, UnsupportedError
@@ -100,6 +101,7 @@ TARGETS = {
     "h2c": Target(t.h2c_frames, (http1.BadRequest,), [
         b"\0\0\0\4\0\0\0\0\0" b"\0\0\5\1\4\0\0\0\1\x82\x84\x41\1a" b"\0\0\1\0\1\0\0\0\1x",
         b"\0\0\3\1\x08\0\0\0\1\1\x82\0" b"\0\0\4\x09\4\0\0\0\1\x84\x41\1a"]),
+    "http2-goaway": Target(t.http2_goaway, (ProtocolError,), [b"\0\0\0\1\0\0\0\2why"]),
     "opening": Target(t.first_bytes, (), [
         b"\r\nGET /a HTTP/1.1\r\n", b"\x16\3\1\0\1\1", b"SSH-2.0-a b\r\n",
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"]),

@@ -11,6 +11,8 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import msgspec
+from h2.config import H2Configuration
+from h2.events import ConnectionTerminated, PingReceived
 
 from fumehood.compose.framing import Lines
 from fumehood.gateway.aws import catalogue
@@ -26,6 +28,7 @@ from fumehood.protocols import (
     h2c,
     http,
     http1,
+    http2,
     leaks,
     mcp,
     mcp_stdio,
@@ -122,6 +125,17 @@ def h2c_frames(data: bytes) -> None:
         return [host for hosts, _ in found for host in hosts], b"".join(raw for _, raw in found)
 
     assert (opening.PREFACE + data).startswith(at_any_split(read, data, http1.BadRequest)[1])
+
+
+def http2_goaway(data: bytes) -> None:
+    """The data is a GOAWAY's payload. It is reported as sent, and the connection still answers after it."""
+    machine = http2.Machine(H2Configuration(client_side=False))
+    machine.initiate_connection()
+    goaway = len(data).to_bytes(3) + b"\7\0\0\0\0\0" + data
+    ping = b"\0\0\x08\6\0\0\0\0\0" + bytes(8)
+    ended, pinged = machine.receive_data(opening.PREFACE + goaway + ping)
+    assert isinstance(ended, ConnectionTerminated) and ended.error_code == int.from_bytes(data[4:8])
+    assert isinstance(pinged, PingReceived)
 
 
 def first_bytes(data: bytes) -> None:
