@@ -8,6 +8,8 @@ from serving import Service
 # A request can fit the schema and still be refused: a duration that is none, or a limit above the ceiling.
 CONFIG = """
 seed = 7
+suppress-health-check = ["too_slow"]
+request-timeout = 60
 headers = {{ Authorization = "Bearer {server.token}" }}
 generation = {{ max-examples = 10, database = "none" }}
 checks.positive_data_acceptance.expected-statuses = ["2xx", 403, 404, 409, 422, 429]

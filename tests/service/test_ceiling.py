@@ -54,8 +54,8 @@ def test_all_but_narrowing_is_refused(shared, asked, status):
 
 
 def test_lower_limits_hold(shared):
-    result = shared.run("echo 123456789; sleep 30", sandbox={"limits": {"timeout": 0.5, "output": 4}})
-    assert (result["status"], result["stdout"]) == ("timeout", "1234")
+    assert shared.run("sleep 30", sandbox={"limits": {"timeout": 0.05}})["status"] == "timeout"
+    assert shared.run("echo 123456789", sandbox={"limits": {"output": 4}})["stdout"] == "1234"
 
 
 def test_a_commands_timeout_stays_within_its_sandboxs(shared):
