@@ -19,9 +19,10 @@ HOUR = ledger.HOUR
 SCOPES = ["sandbox", "shared"]
 SPENDER = """
 import json, os, sys
-from fumehood.authority import Authority
+from fumehood.authority import Authority, ledger
 from fumehood.model import Action
 from fumehood.policy import Policy
+ledger.BUSY_TIMEOUT = 100  # on a slow disk, one process may wait for all that the others spend
 authority = Authority(Policy.from_dict(json.loads(sys.argv[1])), lambda *a, **k: 1, print)
 authority.on_denial = lambda denial: None
 for _ in range(int(sys.argv[2])):

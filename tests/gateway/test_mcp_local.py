@@ -140,10 +140,23 @@ def request(name, id=1, **arguments):
     return {"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}
 
 
+def curl(body, *options):
+    return ["curl", "-sS", "-H", "Content-Type: application/json", "--data-binary", body, *options, URL]
+
+
 def post(box, message, *options):
     body = message if isinstance(message, str) else json.dumps(message)
-    curl = ["curl", "-sS", "-H", "Content-Type: application/json", "--data-binary", "@-", *options, URL]
-    return box.run(curl, input=body, timeout=30).stdout
+    return box.run(curl("@-", *options), input=body, timeout=30).stdout
+
+
+def first_event(box, command):
+    process, heard = box.start([*command, "-N"], timeout=30), b""
+    for stream, data in process.stream():
+        heard += data if stream == "stdout" else b""
+        if b"\n" in heard.partition(b"data: ")[2]:
+            break
+    process.cancel()
+    return json.loads(heard.partition(b"data: ")[2])
 
 
 def call(box, name, **arguments):
@@ -213,12 +226,13 @@ def test_a_body_with_line_breaks_is_one_line_and_keeps_its_id(local, workspace):
 
 def test_a_call_is_cancelled_when_its_client_leaves(local, workspace, eventually):
     with start(local(), workspace) as box:
-        call(box, "lines")
-        post(box, request("hang", id=77), "--max-time", "1")
+        client = box.start(curl(json.dumps(request("hang", id=77))))
 
         def heard():
             return list(map(json.loads, call(box, "lines")["result"]["lines"]))
 
+        assert eventually(lambda: any(m["params"].get("name") == "hang" for m in heard()))
+        client.cancel()
         assert eventually(lambda: any(m["method"] == "notifications/cancelled" for m in heard()))
         params = {m["method"]: m["params"] for m in heard()}
         [hung] = [m["id"] for m in heard() if m["params"].get("name") == "hang"]
@@ -228,12 +242,12 @@ def test_a_call_is_cancelled_when_its_client_leaves(local, workspace, eventually
 def test_notifications_reach_the_stream_that_asked_for_them(local, workspace):
     listen = request("", id="mine") | {"method": "subscriptions/listen"}
     with start(local(), workspace) as box:
-        event = json.loads(post(box, listen, "-N", "--max-time", "2").partition("data: ")[2])
+        event = first_event(box, curl(json.dumps(listen)))
         session = open_session(box)
         post(box, {"jsonrpc": "2.0", "method": "notifications/initialized"}, "-H", session)
-        heard = box.run(["curl", "-N", "--max-time", "1", "-H", session, URL]).stdout
+        heard = first_event(box, ["curl", "-H", session, URL])
     assert event["params"]["_meta"] == {"io.modelcontextprotocol/subscriptionId": "mine"}
-    assert "notifications/tools/list_changed" in heard
+    assert heard["method"] == "notifications/tools/list_changed"
 
 
 def test_a_session_cancels_its_own_call_and_no_other(local, workspace, eventually):

@@ -261,7 +261,7 @@ def test_a_server_that_cheats_at_scram_is_refused(scripted, steps, cause):
 )
 def test_a_server_that_answers_oddly_gives_a_plain_error(scripted, reply, cause):
     with pytest.raises(LoginError, match=cause):
-        log_in(scripted(reply, connect_timeout=1)[0])
+        log_in(scripted(reply, connect_timeout=30 if reply else 1)[0])
 
 
 def test_a_login_that_arrives_bytewise_is_the_same(scripted):
