@@ -1,6 +1,7 @@
 """Bounds, expiry, shutdown and restart."""
 
 import asyncio
+import errno
 import subprocess
 import sys
 import time
@@ -10,7 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from fumehood import Policy
+from fumehood.client import Link
+from fumehood.service.ceiling import Ceiling
 from fumehood.service.live import Bounds, Live
+from fumehood.service.shapes import Narrowing, Start
 
 EXAMPLE = Path(__file__).parents[2] / "examples/serve/client.py"
 
@@ -75,6 +80,24 @@ async def test_a_readiness_check_that_was_held_up_does_not_put_off_the_next(fume
         await asyncio.to_thread(eventually, lambda: not live.workable)
     finally:
         tending.cancel()
+
+
+@pytest.mark.asyncio
+async def test_a_command_and_its_sandbox_end_though_descriptors_ran_out(workspace, monkeypatch):
+    live = Live(Ceiling(Policy(), str(workspace)), Bounds(1, 1, 60, 0, 60), [], None)
+    box = await live.create(Narrowing())
+    job = await live.start(box, Start("true"), last=True)
+    take, refusals = Link.take, [OSError(errno.EMFILE, "Too many open files")] * 2
+
+    def scarce(link):
+        if refusals:
+            raise refusals.pop()
+        return take(link)
+
+    monkeypatch.setattr(Link, "take", scarce)
+    await asyncio.wait_for(job.done.wait(), 30)
+    assert (job.outcome.exit_code, refusals, live.command_slots.used) == (0, [], 0)
+    assert box.sandbox.events()[-1]["type"] == "sandbox.end"
 
 
 @pytest.mark.once

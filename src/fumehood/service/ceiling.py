@@ -1,7 +1,10 @@
 """The server's policy, and the narrower sandboxes that clients make from it."""
 
+import errno
 import os
+import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,7 +16,7 @@ from fumehood.parameters import Path
 from fumehood.policy import Policy
 from fumehood.policy.outside import Outside
 from fumehood.policy.units import format_limit, parse_duration
-from fumehood.sandbox import Sandbox
+from fumehood.sandbox import Sandbox, close_quietly
 from fumehood.service.exposure import require_unseen
 from fumehood.service.reach import Access, Reach
 from fumehood.service.shapes import Narrowing
@@ -35,6 +38,18 @@ class BoundedSandbox(Sandbox):
     def __init__(self, policy: Policy, folder: str, labels: Mapping[str, str], most: Reach) -> None:
         self.policy, self._most = policy, most
         super().__init__(policy, folder, labels=labels)
+
+    def close(self) -> None:
+        """Clients can use up the descriptors. This waits for one, as nothing else would end the sandbox."""
+        ask = super().close
+        while True:
+            try:
+                return ask()
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    raise
+            ask = partial(close_quietly, self._link, self.id)  # `Sandbox.close` asks only once
+            time.sleep(0.05)
 
     def _plan(self, policy: Policy, workspace: str | None, events: Path | None) -> messages.Proceed:
         proceed = super()._plan(policy, workspace, events)
