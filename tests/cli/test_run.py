@@ -127,6 +127,27 @@ def test_a_signal_reaches_the_command(workspace, name):
         assert (process.stdout.read(), process.wait()) == (b"caught\n", 9)
 
 
+# As when the signal comes just before the main thread's read, and so does not interrupt it.
+SIGNALS_ITSELF = """
+import os, signal, threading, time
+from fumehood.cli.main import main
+def send():
+    while not os.path.exists("begun"):
+        time.sleep(0.02)
+    time.sleep(0.1)
+    signal.raise_signal(signal.SIGTERM)
+threading.Thread(target=send, daemon=True).start()
+main()
+"""
+
+
+def test_a_signal_is_passed_on_without_waiting_for_output(workspace):
+    # The command begins once its input has, and so once the relay runs.
+    command = "run", "--timeout", "10", "--", "sh", "-c", "read _; touch begun; exec sleep 60"
+    done = subprocess.run([sys.executable, "-c", SIGNALS_ITSELF, *command], cwd=workspace, input=b"\n")
+    assert done.returncode == 143
+
+
 def test_help_and_slips_lead_somewhere(cli):
     assert "--timeout" in cli("help", "run").stdout
     assert "fumehood run" in cli("rnu").stderr

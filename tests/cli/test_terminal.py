@@ -5,7 +5,6 @@ import shlex
 import subprocess
 import sys
 import termios
-import time
 
 import pytest
 from terminal import Terminal
@@ -55,9 +54,26 @@ def test_a_resize_reaches_the_command(terminal):
         f"{RUN} -- sh -c 'trap \"stty size; exit\" WINCH; stty size; while sleep 0.1; do :; done'\n"
     )
     terminal.expect("30 100")
-    time.sleep(0.1)
     termios.tcsetwinsize(terminal.master, (40, 120))
     assert terminal.expect("40 120")
+
+
+RESIZED_MEANWHILE = """
+import os, signal
+from fumehood.cli import main, relay
+def window():
+    relay.window = lambda: (40, 120)
+    os.kill(os.getpid(), signal.SIGWINCH)
+    return 30, 100
+relay.window = window
+main.main()
+"""
+
+
+def test_a_resize_while_the_command_starts_is_not_lost(workspace):
+    script = 'until [ "$(stty size)" = "40 120" ]; do sleep 0.05; done'
+    argv = [sys.executable, "-c", RESIZED_MEANWHILE, "run", "--tty", "--timeout", "10", "sh", "-c", script]
+    assert subprocess.run(argv, cwd=workspace, stdin=subprocess.DEVNULL).returncode == 0
 
 
 def test_job_control_works_in_a_shell_inside(terminal):

@@ -24,7 +24,8 @@ END_OF_INPUT = b"\x04"
 
 def relay(box: Sandbox, command: list[str], *, tty: bool, capture: bool) -> Result:
     # Held back until there is a command to pass them to.
-    signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
+    wanted = (*FORWARDED, signal.SIGWINCH if tty else signal.SIGTSTP)
+    signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
     process = box.start(
         command,
         stdin=True,
@@ -36,10 +37,10 @@ def relay(box: Sandbox, command: list[str], *, tty: bool, capture: bool) -> Resu
     lost: OSError | None = None
     with contextlib.closing(Keyboard(raw=tty)) as keyboard:
         keyboard.claim()
+        threading.Thread(target=forward_signals, args=(process, catch(wanted)), daemon=True).start()
         if process.stdin:
             threading.Thread(target=copy_input, args=(process, keyboard, tty), daemon=True).start()
-        forward_signals(process, tty)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, wanted)
         if not capture:
             for name, data in process.stream():
                 try:
@@ -64,19 +65,31 @@ def window() -> tuple[int, int]:
     return 24, 80
 
 
-def forward_signals(process: Process, tty: bool) -> None:
-    def suspend(*_: object) -> None:
-        process.send_signal(signal.SIGSTOP)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        process.send_signal(signal.SIGCONT)
+def catch(numbers: tuple[int, ...]) -> int:
+    """A pipe that gets each signal's number.
 
-    for number in FORWARDED:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda number, _: process.send_signal(number))
-    if tty:
-        signal.signal(signal.SIGWINCH, lambda *_: process.resize(*window()))
-    else:
-        signal.signal(signal.SIGTSTP, suspend)
+    A Python handler would not do: if its signal comes just before a read, it waits until that read returns.
+    """
+    caught, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in numbers:
+        if number not in FORWARDED or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda *_: None)
+    return caught
+
+
+def forward_signals(process: Process, caught: int) -> None:
+    with contextlib.suppress(OSError, FumehoodError):  # the main thread learns of that too
+        while byte := os.read(caught, 1):
+            if byte[0] == signal.SIGWINCH:
+                process.resize(*window())
+            elif byte[0] == signal.SIGTSTP:
+                process.send_signal(signal.SIGSTOP)
+                signal.raise_signal(signal.SIGSTOP)  # at this thread, so that it stops before the next line
+                process.send_signal(signal.SIGCONT)
+            elif byte[0] in FORWARDED:
+                process.send_signal(byte[0])
 
 
 class Keyboard:
