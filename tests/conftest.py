@@ -252,6 +252,12 @@ def patience():
 
 
 @pytest.fixture(scope="session")
+def timeouts():
+    """Ever longer ones, to try in turn until a command gets far enough before it is stopped."""
+    return [seconds * PATIENCE for seconds in (0.5, 2, 10)]
+
+
+@pytest.fixture(scope="session")
 def eventually():
     """Waits for `predicate()` to be true and returns its value, or fails the test."""
 

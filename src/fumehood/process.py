@@ -1,13 +1,15 @@
 """A command that is running in a sandbox."""
 
+import errno
 import fcntl
+import io
 import os
 import select
 import struct
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 
@@ -157,7 +159,7 @@ class Process:
         elif isinstance(answer, messages.Done):
             self._confirmed = True
             if fds:
-                self.stdin = open(fds[0], "wb", buffering=0)  # noqa: SIM115
+                self.stdin = TerminalInput(fds[0], "wb")
         elif isinstance(answer, messages.Finished):
             result = answer.result
             if self._chunks and self._request.capture:
@@ -168,6 +170,19 @@ class Process:
             with self._sending:
                 self._result = result
             self._link.give_back(self._connection)
+
+
+class TerminalInput(io.FileIO):
+    """Writes all, as to a pipe. The descriptor cannot block, because the supervisor reads from it too."""
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        poll = select.poll()
+        poll.register(self, select.POLLOUT)
+        while rest := rest[super().write(rest) or 0 :]:
+            if poll.poll()[0][1] != select.POLLOUT:
+                raise OSError(errno.EPIPE, os.strerror(errno.EPIPE))
+        return len(whole)
 
 
 def seconds(timeout: float | str) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -58,6 +59,7 @@ class Sandbox:
         self.id = new_id("sb")
         self._link = client.link()
         self._servers: dict[str, ServerSandbox] = {}
+        self._closing = threading.RLock()  # a signal handler may close too
         policy = as_policy(policy)
         folder = None if workspace is None else os.fsdecode(encode(workspace, "the workspace"))
         self._state_folder = state_folder()
@@ -98,7 +100,11 @@ class Sandbox:
     def close(self) -> None:
         """Returns when every process is gone and the log is sealed."""
         self._stop_answering()
-        if self._closer.detach() and self._link.owner == os.getpid():
+        if self._link.owner != os.getpid():
+            return
+        with self._closing:  # a second thread waits for the first
+            if not self._closer.detach():
+                return
             try:
                 self._link.ask(messages.Close(self.id))
             except SetupError:

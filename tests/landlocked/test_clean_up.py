@@ -33,9 +33,11 @@ def test_a_daemon_and_the_private_folder_go_with_the_sandbox(either, bystander, 
     assert (outside / "canary").exists()
 
 
-def test_a_timeout_ends_one_command_and_spares_the_others(box, bystander):
+def test_a_timeout_ends_one_command_and_spares_the_others(box, bystander, timeouts):
     spared = int(box.run(DAEMON).stdout)
-    result = box.run(f"{DAEMON}; sleep 600", timeout=0.5)
+    for timeout in timeouts:
+        if (result := box.run(f"{DAEMON}; sleep 600", timeout=timeout)).stdout:
+            break
     assert result.status == "timeout"
     assert not is_alive(int(result.stdout))
     assert is_alive(spared)

@@ -4,6 +4,7 @@ import random
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,22 +52,28 @@ def cgroups_of(pid):
     return folders
 
 
-def test_a_timeout_ends_a_setsid_child_that_holds_the_pipe_and_keeps_the_output(patience):
+def test_a_timeout_ends_a_setsid_child_that_holds_the_pipe_and_keeps_the_output(timeouts):
     sleeper = Sleeper()
-    result = fumehood.run(f"echo so far; setsid {sleeper} & {sleeper}", timeout=patience)
+    command = f"setsid sh -c 'echo so far; exec {sleeper}' & {sleeper}"
+    for timeout in timeouts:
+        if (result := fumehood.run(command, timeout=timeout)).stdout:
+            break
     assert (result.status, result.exit_code, result.stdout) == ("timeout", 124, "so far\n")
     assert sleeper.count() == 0
 
 
 @pytest.mark.parametrize("status", ["timeout", "cancelled"])
-def test_stopping_one_command_kills_its_daemons_and_spares_anothers(eventually, patience, status):
+def test_stopping_one_command_kills_its_daemons_and_spares_anothers(eventually, timeouts, status):
     doomed, spared = Sleeper(), Sleeper()
     with Sandbox() as box:
         box.run(f"setsid {spared} &")
-        timeout = 1.5 * patience if status == "timeout" else None
-        process = box.start(f"(setsid {doomed} &); {doomed}", timeout=timeout)
-        other = box.start(f"(setsid {spared} &); {spared}")
-        eventually(lambda: (doomed.count(), spared.count()) == (2, 3))
+        for timeout in timeouts if status == "timeout" else [None]:
+            process = box.start(f"(setsid {doomed} &); {doomed}", timeout=timeout)
+            other = box.start(f"(setsid {spared} &); {spared}")
+            eventually(lambda: spared.count() == 3)
+            if eventually(lambda p=process: doomed.count() == 2 or p.poll()) is True:
+                break
+            other.cancel()
         assert (process.wait() if status == "timeout" else process.cancel()).status == status
         assert (doomed.count(), spared.count(), other.poll()) == (0, 3, None)
     assert other.wait().status == "cancelled"
@@ -117,6 +124,19 @@ def test_a_closed_sandbox_refuses_work_and_closes_again():
             act("true")
 
 
+def test_a_second_thread_that_closes_waits_for_the_seal_too():
+    box = Sandbox()
+    with ThreadPoolExecutor(2) as threads:
+        os.kill(box._link.pid, signal.SIGSTOP)
+        try:
+            closers = [threads.submit(box.close) for _ in range(2)]
+            assert not wait(closers, 0.2).done
+        finally:
+            os.kill(box._link.pid, signal.SIGCONT)
+    assert [closer.result() for closer in closers] == [None, None]
+    assert Store().show(box.id)["status"] == "finished"
+
+
 def test_a_wait_that_times_out_leaves_the_command_running_for_a_signal():
     with Sandbox() as box:
         process = box.start(["sleep", "60"])
@@ -164,6 +184,25 @@ def test_sigkill_of_any_part_leaves_nothing_and_a_later_run_works(repo, fh, even
     assert str(repo) not in Path("/proc/self/mountinfo").read_text()
     assert Store().list()[-1]["status"] == ("lost" if victim == "supervisor" else "finished")
     assert fh("--", "echo", "later", cwd=repo).stdout == "later\n"
+
+
+DIES_IN_A_LAUNCH = """
+import os, signal, fumehood
+box = fumehood.Sandbox()
+process = box.start(["sleep", "60"])  # takes the idle connection, so that the next launch is read late
+print(box._link.pid, flush=True)
+os.kill(box._link.pid, signal.SIGSTOP)
+fumehood.client.Connection.receive = lambda _: os._exit(0)
+fumehood.Sandbox()
+"""
+
+
+def test_a_launch_that_a_dead_caller_had_asked_for_leaves_no_unsealed_log(eventually):
+    with subprocess.Popen([sys.executable, "-c", DIES_IN_A_LAUNCH], stdout=subprocess.PIPE) as caller:
+        supervisor = int(caller.stdout.readline())
+    os.kill(supervisor, signal.SIGCONT)
+    eventually(lambda: not cmdline(supervisor), 30)
+    assert {row["status"] for row in Store().list()} - {"refused"} == {"finished"}
 
 
 FORKER = """

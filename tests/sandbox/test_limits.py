@@ -70,8 +70,10 @@ def test_a_commands_own_timeout_replaces_the_policys():
     assert (result.exit_code, result.limits["timeout"].value) == (0, 60)
 
 
-def test_an_endless_flood_is_cut_and_named(patience):
-    result = fumehood.run(["yes"], limited(output="1KiB"), timeout=0.5 * patience)
+def test_an_endless_flood_is_cut_and_named(timeouts):
+    for timeout in timeouts:
+        if (result := fumehood.run(["yes"], limited(output="1KiB"), timeout=timeout)).stdout:
+            break
     assert result.stdout == "y\n" * 512
     assert (result.stdout_truncated, result.stderr_truncated) == (True, False)
     assert hits(result) == {"output", "timeout"}

@@ -1,4 +1,6 @@
+import os
 import random
+import signal
 import subprocess
 import sys
 
@@ -97,6 +99,28 @@ def test_a_private_terminal_has_a_size_and_makes_signals_of_keys(box):
             seen += next(chunks)[1]
         process.stdin.write(b"\x03")
         assert process.wait().exit_code == 130
+
+
+def test_a_long_write_to_a_terminal_arrives_whole(box):
+    process = box.start("wc -l >count", terminal=(24, 80), timeout=30)
+    with process.stdin:
+        assert process.stdin.write(b"123456789\n" * 10_000 + b"\x04") == 100_001
+        assert process.wait().exit_code == 0
+        with pytest.raises(OSError):  # nobody will read it
+            process.stdin.write(b"123456789\n" * 100_000)
+    assert box.read_file("count") == b"10000\n"
+
+
+def test_closing_the_stream_of_a_command_that_cannot_start_spares_the_sandbox(box):
+    init = box.attest()["pid"]
+    os.kill(init, signal.SIGSTOP)
+    process = box.start(["no-such-program"])
+    process.close_stream("stderr")
+    for _ in range(2):  # two turns of the supervisor's loop
+        box.update_rules(Policy())
+    os.kill(init, signal.SIGCONT)
+    assert process.wait().exit_code == 127
+    assert box.run("echo alive").stdout == "alive\n"
 
 
 def test_a_command_that_cannot_start_is_a_result(box):

@@ -72,10 +72,11 @@ class Commands:
             missing = error.errno == errno.ENOENT and subject is not cwd
             why = "command not found" if missing else os.strerror(error.errno or 0)
             if fds:
-                os.write(
-                    fds[0 if window else 1],
-                    b"fumehood: %a: %s\n" % (os.fsdecode(subject[:200]), why.encode()),
-                )
+                words = b"fumehood: %a: %s\n" % (os.fsdecode(subject[:200]), why.encode())
+                try:  # noqa: SIM105
+                    os.write(fds[0 if window else 1], words)
+                except OSError:
+                    pass  # the caller has already closed that stream
             self.ended[serial] = [(127 if missing else 126) << 8, 0, 0]
         wire.close_all(fds)
         if self.ended:

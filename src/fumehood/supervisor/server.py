@@ -85,6 +85,8 @@ class Supervisor:
         return self.boxes[sandbox]
 
     def start(self, request: messages.Start, caller: Channel, fds: list[int]) -> None:
+        if self.leaving:  # nothing would end this one
+            raise SetupError("the supervisor is ending", remedy="start a new sandbox")
         kind = Startup
         if request.policy.isolation == "landlock":
             from fumehood.supervisor.landlocked import KeeperStartup
