@@ -32,7 +32,8 @@ Built-in routes go by the path's last segment; any other path gives "hello\\n".
 /redirect?to=&code=      /status?code=
 /sse?count=3             one event, then another for each server.gate.release() or request for /next
 /pause?seconds=1         "before\\n", silence, "after\\n"
-/abort[?length=]         "partial\\n", then the connection (in HTTP/2, the stream) is cut
+/abort[?length=]         "partial\\n", then the connection (in HTTP/2, the stream) is cut; with gated=1,
+                         only after server.gate.release()
 /download?size=          routes.pattern(size), whose hash is routes.pattern_sha256(size)
 /upload                  JSON of the body's size and sha256
 a WebSocket upgrade      "welcome" in the same packet as the 101, then echoes; "headers" gets the request's

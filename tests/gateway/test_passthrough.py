@@ -111,12 +111,12 @@ def test_tls_to_localhost_needs_no_name(sandbox, serve):
 
 
 def test_cleartext_http2_must_name_the_allowed_host(sandbox, tcp_server, eventually):
-    server = tcp_server(lambda sock: seen.append(sock.makefile("rb").read()), host="raw.test")
+    server = tcp_server(lambda sock: seen.append(sock.recv(14, socket.MSG_WAITALL)), host="raw.test")
     box, seen = sandbox(allow=[server]), []
-    curl = ["curl", "-m1", "--http2-prior-knowledge", f"http://{server.authority}/"]
+    curl = ["curl", "--http2-prior-knowledge", f"http://{server.authority}/"]
     assert [denial.code for denial in box.run([*curl, "-H", "Host: other.test"]).denials] == ["host_mismatch"]
-    assert box.run(curl).denials == []
-    assert eventually(lambda: seen)[-1].startswith(b"PRI * HTTP/2.0")
+    assert box.run(curl, timeout=20).denials == []
+    assert eventually(lambda: any(seen)) and [data for data in seen if data] == [b"PRI * HTTP/2.0"]
 
 
 def test_a_server_may_speak_first(sandbox, tcp_server):

@@ -61,10 +61,13 @@ def test_long_silence_ends_a_half_sent_head_but_no_stream(serve, sandbox):
     assert unreached.requests == []
 
 
-@pytest.mark.parametrize("query", ["", "?length=100"], ids=["no length", "length"])
+@pytest.mark.parametrize("query", ["", "&length=100"], ids=["no length", "length"])
 def test_an_abort_stays_an_abort(path, query):
     server, box, curl = path
-    result = box.run(f"{curl} {server.url}/abort{query}", timeout=20)
+    process = box.start(f"{curl} '{server.url}/abort?gated=1{query}'", timeout=20)
+    for _ in process.stream():  # curl may drop data that comes in one read with the abort
+        server.gate.release()
+    result = process.wait()
     assert (result.status, result.stdout) == ("exited", "partial\n")
     assert result.exit_code != 0
 
@@ -77,6 +80,29 @@ def test_an_upload_that_is_cut_short_does_not_look_whole(path, eventually):
     box.close()
     eventually(lambda: not server.open_connections)
     assert not server.requests[0].complete
+
+
+def test_a_server_that_reports_success_first_still_gets_the_whole_body(tcp_server, sandbox, eventually):
+    def accept(sock):
+        with sock.makefile("rb") as reader:
+            while reader.readline().strip():
+                pass
+            sock.sendall(b"HTTP/1.1 202 Accepted\r\nContent-Length: 2\r\n\r\nok")
+            bodies.append(reader.read(3_000_000))
+
+    client = """
+        import socket, sys
+        sock = socket.create_connection(("api.test", int(sys.argv[1])))
+        sock.sendall(b"PUT / HTTP/1.1\\r\\nHost: api.test\\r\\nContent-Length: 3000000\\r\\n\\r\\n")
+        answer = b""
+        while not answer.endswith(b"ok"):
+            answer += sock.recv(1000)
+        sock.sendall(b"abc" * 1_000_000)
+    """
+    bodies, server = [], tcp_server(accept)
+    server.url = f"http://{server.authority}"
+    output(sandbox(server), python(client, server.port))
+    assert eventually(lambda: bodies)[0].count(b"abc") == 1_000_000
 
 
 def test_a_client_that_leaves_ends_the_servers_stream(serve, sandbox, eventually):

@@ -110,6 +110,8 @@ def aborted(request):
     def body():
         yield b"partial\n"
         yield from wait(0.1)
+        while "gated" in request.query and not request.server.gate.acquire(blocking=False):
+            yield None
         raise Abort
 
     return 200, [("Content-Length", request.query["length"])] if "length" in request.query else [], body()

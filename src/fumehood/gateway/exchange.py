@@ -62,6 +62,9 @@ class Exchange:
         """The request's body is complete."""
         raise NotImplementedError
 
+    async def flushed(self) -> None:
+        """Waits until `close` would drop nothing that was written."""
+
     def consumed(self, size: int) -> None:
         raise NotImplementedError
 

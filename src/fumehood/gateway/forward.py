@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from fumehood.gateway.exchange import Exchange, Outgoing, Unanswered, Unprocessed
 from fumehood.gateway.held import Held
-from fumehood.gateway.link import Stream
+from fumehood.gateway.link import Stream, wake
 from fumehood.gateway.messages import MAX_INLINE_BODY, Continue, End, Response
 from fumehood.gateway.pool import Pool
 from fumehood.gateway.secrets import Credential
@@ -28,6 +28,15 @@ async def pauses(exchange: Exchange) -> bool:
         exchange.readable = asyncio.get_running_loop().create_future()
         await asyncio.wait([exchange.readable], timeout=PAUSE)
     return not (exchange.chunks or exchange.ended or exchange.error)
+
+
+async def rest_of_upload(exchange: Exchange, uploading: "asyncio.Task[None]") -> None:
+    """A server may report success first, and read the body afterwards."""
+    uploading.add_done_callback(lambda _: wake(exchange.readable))
+    while not (uploading.done() or exchange.error):
+        exchange.readable = asyncio.get_running_loop().create_future()
+        await exchange.readable
+    await exchange.flushed()
 
 
 class Forwarding:
@@ -73,7 +82,10 @@ class Forwarding:
                     raise
                 if self.before_response:
                     await self.before_response()
-                return await self.download(exchange, response)
+                await self.download(exchange, response)
+                if self.uploading and 200 <= response.status < 300 and not request.grpc:
+                    await rest_of_upload(exchange, self.uploading)
+                return
             finally:
                 if self.uploading:
                     self.uploading.cancel()

@@ -84,6 +84,10 @@ class Exchange1(Exchange):
         elif self.connection.tunnel:
             wire.write_eof()
 
+    async def flushed(self) -> None:
+        while self.connection.wire.unsent and not self.error:
+            await self.until_writable()
+
     def consumed(self, size: int) -> None:
         self.connection.wire.resume_reading()
 

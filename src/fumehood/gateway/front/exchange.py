@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import contextlib
 import sys
 from collections.abc import Awaitable, Callable
 
@@ -60,13 +61,19 @@ class Exchange(abc.ABC):
             stream = self.stream = self.client.link.open(request)
         except StreamClosed as error:
             raise BadRequest(503, "too_many_requests", str(error)) from None
+        uploads = False
         try:
             while type(order := await stream.receive()) is not Response:
                 if type(order) is Inspect:
                     self.begin(lambda order=order: self.inspect(order))  # type: ignore[misc]
                 elif type(order) is Continue and request.body is None:
+                    uploads = True
                     self.begin(self.upload)
             await self.relay(order)
+            if uploads and 200 <= order.status < 300:
+                self.client.flush()
+                with contextlib.suppress(StreamClosed):
+                    await stream.receive()  # it closes once the server has the body, or takes no more
         except StreamClosed as error:
             raise self.failure or error from None
         finally:

@@ -185,6 +185,7 @@ class Http1Exchange(Exchange):
             raise ConnectionAbortedError
         if self.chunked:
             self.client.unsent.append(b"0\r\n%s\r\n" % lines(trailers))
+            self.chunked = False  # no chunk is due any more, for `probe` to begin
         elif self.tunnel and self.task:
             self.client.end_writing()
             self.stream.on_close = self.task.cancel

@@ -280,3 +280,4 @@ class Http2Exchange(Exchange):
         elif not self.head:
             self.h2.end_stream(self.id)
         self.complete = True
+        self.session.flush_soon()
