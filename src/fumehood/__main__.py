@@ -15,14 +15,16 @@ def fill_standard_descriptors() -> None:
 
 def main() -> None:
     fill_standard_descriptors()
-    if sys.argv[1:2] == ["run"] and sys.platform == "linux":
-        # Before any slow import, so that the supervisor and the launcher load while this process does.
-        from fumehood.supervisor import boot
+    try:
+        if sys.argv[1:2] == ["run"] and sys.platform == "linux":
+            # Before any slow import, so that the supervisor and the launcher load while this process does.
+            from fumehood.supervisor import boot
 
-        boot.fork()
-        boot.load("fumehood.cli.run")
-    from fumehood.cli.main import main
-
+            boot.fork()
+            boot.load("fumehood.cli.run")
+        from fumehood.cli.main import main
+    except KeyboardInterrupt:
+        os._exit(130)
     main()
 
 

@@ -103,10 +103,13 @@ class Sandbox:
         if self._link.owner != os.getpid():
             return
         with self._closing:  # a second thread waits for the first
-            if not self._closer.detach():
+            if not self._closer.alive:
                 return
             try:
-                self._link.ask(messages.Close(self.id))
+                with self._link.borrow() as connection:  # first: with no descriptor, a later close may ask
+                    self._closer.detach()
+                    connection.send(messages.Close(self.id))
+                    connection.receive()
             except SetupError:
                 if self._link.alive():
                     raise

@@ -76,10 +76,10 @@ def test_commands_run_in_bash_in_order_and_a_failure_stops_none():
 @pytest.mark.parametrize(
     ("asked", "policy", "options"),
     [
-        (500, {}, {}),
-        (10**400, {"limits": {"timeout": "500ms"}}, {}),
-        (600_000, {}, {"timeout": 0.5}),
-        (None, {}, {"timeout": "500ms"}),
+        (1500, {}, {}),
+        (10**400, {"limits": {"timeout": "1500ms"}}, {}),
+        (600_000, {}, {"timeout": 1.5}),
+        (None, {}, {"timeout": "1500ms"}),
     ],
     ids=["model", "policy", "executor", "unasked"],
 )

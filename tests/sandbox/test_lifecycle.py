@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+import resource
 import signal
 import subprocess
 import sys
@@ -268,3 +269,20 @@ def test_a_bad_argument_to_a_process_is_a_clear_error():
             with pytest.raises(PolicyError):
                 act("wrong")
         assert process.poll() is None
+
+
+def test_a_close_that_finds_no_descriptor_can_be_repeated():
+    box = Sandbox()
+    running = []
+    while box._link.idle:  # each command keeps a connection, so closing needs a new one
+        running.append(box.start(["sleep", "120"]))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError, match="Too many open files"):
+            box.close()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert running[0].poll() is None
+    box.close()
+    assert running[0].wait(10).status == "cancelled"

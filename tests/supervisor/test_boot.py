@@ -21,3 +21,10 @@ def test_a_host_that_is_out_of_processes_causes_no_traceback(workspace, call, sa
     done = subprocess.run(argv, cwd=workspace, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert said in done.stdout + done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_ctrl_c_while_loading_causes_no_traceback(workspace):
+    script = REFUSED.replace("OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))", "KeyboardInterrupt")
+    argv = [sys.executable, "-c", script, "fork", "run", "--", "echo", "ran"]
+    done = subprocess.run(argv, cwd=workspace, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (130, "", "")

@@ -4,7 +4,6 @@ import errno
 import os
 import time
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,7 +15,7 @@ from fumehood.parameters import Path
 from fumehood.policy import Policy
 from fumehood.policy.outside import Outside
 from fumehood.policy.units import format_limit, parse_duration
-from fumehood.sandbox import Sandbox, close_quietly
+from fumehood.sandbox import Sandbox
 from fumehood.service.exposure import require_unseen
 from fumehood.service.reach import Access, Reach
 from fumehood.service.shapes import Narrowing
@@ -41,14 +40,12 @@ class BoundedSandbox(Sandbox):
 
     def close(self) -> None:
         """Clients can use up the descriptors. This waits for one, as nothing else would end the sandbox."""
-        ask = super().close
         while True:
             try:
-                return ask()
+                return super().close()
             except OSError as error:
                 if error.errno not in (errno.EMFILE, errno.ENFILE):
                     raise
-            ask = partial(close_quietly, self._link, self.id)  # `Sandbox.close` asks only once
             time.sleep(0.05)
 
     def _plan(self, policy: Policy, workspace: str | None, events: Path | None) -> messages.Proceed:

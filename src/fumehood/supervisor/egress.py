@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fumehood.supervisor.box import Box
     from fumehood.supervisor.local_servers import ServerBox
 
-DRAIN_SECONDS = 1
+DRAIN_SECONDS = 2  # the front may have yet to start
 UPDATED = ("rules", "network", "allow", "sources", "mode_is_stated")
 forker: "Forker | None" = None
 
