@@ -7,9 +7,11 @@ import asyncio
 import json
 import os
 import socket
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from unittest import mock
 
 import psycopg
@@ -19,6 +21,7 @@ from psycopg.pq import TransactionStatus
 
 import fumehood
 from fumehood import Store
+from fumehood.authority.ledger import Ledger
 from fumehood.gateway import postgres as service
 from fumehood.protocols.postgres import steps, wire
 
@@ -145,6 +148,11 @@ def changed(database):
 def sleeping(database):
     here = "datname = current_database()"
     return database.value(f"SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND {here}")
+
+
+def has_open(pid, path):
+    with suppress(FileNotFoundError):  # a descriptor was closed meanwhile
+        return any(os.path.samefile(fd, path) for fd in Path(f"/proc/{pid}/fd").iterdir())
 
 
 def test_a_denial_is_an_ordinary_error_and_the_log_has_no_sql(enter, database):
@@ -334,7 +342,9 @@ def test_an_ask_holds_the_statement_and_shows_it(enter, database, later, eventua
     assert db.execute("SELECT max(n) FROM t").fetchone() == (7,)
 
 
-def test_a_cancel_stops_a_statement_that_waits_for_a_decider(enter, database, serve, later):
+@pytest.fixture
+def slow_decider(enter, serve):
+    """A way in, and two events: the decider was asked about an update, and it may answer."""
     asked, answer = threading.Event(), threading.Event()
 
     def check(request):
@@ -345,7 +355,13 @@ def test_a_cancel_stops_a_statement_that_waits_for_a_decider(enter, database, se
     server = serve(tls=False, host="localhost", routes={"*": check})
     checks = [{"action": "postgres:update", "resource": "db/*", "relation": "writer", "object": "db:all"}]
     decider = {"engine": "openfga", "url": server.url, "store": "0" * 26, "checks": checks, "timeout": 30}
-    db = enter(WORK, principal="user:anne", deciders=[decider]).connect()
+    yield enter(WORK, principal="user:anne", deciders=[decider]), asked, answer
+    answer.set()
+
+
+def test_a_cancel_stops_a_statement_that_waits_for_a_decider(slow_decider, database, later):
+    way, asked, answer = slow_decider
+    db = way.connect()
     call = later(db.execute, "UPDATE t SET n = 1")
     assert asked.wait(20)
     db.cancel_safe()
@@ -353,6 +369,45 @@ def test_a_cancel_stops_a_statement_that_waits_for_a_decider(enter, database, se
     assert isinstance(call.exception(20), errors.QueryCanceled)
     assert not changed(database)
     assert db.execute("UPDATE t SET n = 1").rowcount == 10
+
+
+def test_a_cancel_reaches_the_server_while_a_pipelines_next_statement_waits(
+    slow_decider, database, eventually
+):
+    way, asked, _ = slow_decider
+    raw = way.raw()
+    raw.say(run(b"SELECT pg_sleep(60)"), ready=0)
+    eventually(lambda: sleeping(database))
+    raw.say(run(b"UPDATE t SET n = 1"), SYNC, ready=0)
+    assert asked.wait(20)
+    way.socket().sendall((16).to_bytes(4) + wire.CANCEL.to_bytes(4) + raw.greeting["K"])
+    eventually(lambda: not sleeping(database))
+    assert raw.say().endswith("E57014 ZI")
+    assert not changed(database)
+
+
+@pytest.mark.parametrize("event", ["nothing", "cancel", "new rules"])
+def test_a_statement_that_waits_for_a_shared_budget_can_be_stopped_and_costs_nothing(
+    enter, database, fumehood_home, later, eventually, event
+):
+    budgets = [{"name": "updates", "action": "postgres:update", "max": 2, "scope": "shared"}]
+    way, ledger = enter(WORK, budgets=budgets), fumehood_home / "budgets.sqlite"
+    db = way.connect()
+    db.execute("UPDATE t SET n = 0")
+    with closing(sqlite3.connect(ledger, isolation_level=None)) as holder:
+        holder.execute("BEGIN IMMEDIATE")
+        call = later(db.execute, "UPDATE t SET n = 1")
+        eventually(lambda: has_open(way.box._link.pid, ledger))
+        if event == "cancel":
+            db.cancel_safe()
+            call.exception(20)  # with the ledger still locked
+        elif event == "new rules":
+            way.box.update_rules(database.policy(READ, budgets=budgets))
+    error = {"nothing": type(None), "cancel": errors.QueryCanceled, "new rules": Denied}[event]
+    assert isinstance(call.exception(20), error)
+    assert changed(database) == (10 if event == "nothing" else 0)
+    eventually(lambda: not has_open(way.box._link.pid, ledger))
+    eventually(lambda: Ledger(str(fumehood_home)).spent()[0]["spent"] == (2 if event == "nothing" else 1))
 
 
 def test_only_its_own_sandbox_or_new_rules_stop_a_running_statement(enter, database, later, eventually):

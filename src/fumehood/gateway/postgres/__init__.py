@@ -55,7 +55,8 @@ class PostgresService:
 
     async def answer(self, stream: Stream, first: Any) -> None:
         if isinstance(first, LoginCancel) and (session := self.sessions.get(first.key)):
-            if not session.withdraw():
+            # In a pipeline, one statement can run while the next waits for its decision.
+            if not session.withdraw() or any(sent.kind == b"E" for sent in session.backend.sent):
                 await self.login.cancel(session.upstream)
         elif isinstance(first, Login):
             try:
