@@ -389,6 +389,21 @@ def test_an_http2_client_that_says_goodbye_still_gets_its_responses(front):
     assert peer.wait("DataReceived").data == b"ok"
 
 
+def test_an_http2_upload_that_was_accepted_early_outlasts_its_connection(front):
+    peer = Http2(front.connect())
+    id = peer.request(end=False)
+    stream, _ = front.next()
+    front.send(stream, Continue(), OK)
+    peer.wait("StreamEnded")
+    peer.send(id, b"rest", end=True)
+    peer.sock.shutdown(socket.SHUT_WR)
+    until(peer.sock)
+    front.connect(b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n")
+    front.next()  # a close would have come before this, and have ended the call
+    assert not stream.closed
+    assert front.body(stream) == (b"rest", [])
+
+
 def test_http2_windows_open_only_as_the_other_side_reads(front):
     peer = Http2(front.connect())
     id = peer.request(end=False)

@@ -44,6 +44,16 @@ try:
 except TimeoutError:
     print("silence")
 """
+UPLOAD = """
+import socket, sys, time
+out = socket.create_connection((sys.argv[1], int(sys.argv[2])))
+out.sendall(b"PUT / HTTP/1.1\\r\\nHost: api.test\\r\\nContent-Length: 99\\r\\n\\r\\n")
+seen = b""
+while not seen.endswith(b"ok"):
+    seen += out.recv(999) or sys.exit("closed")
+out.sendall(b"data")
+time.sleep(600)
+"""
 
 
 def once_tainted(effect, action):
@@ -93,6 +103,23 @@ def test_the_websocket_that_taints_may_listen_but_not_talk(serve, sandbox, effec
     server = serve(tls=False)
     box = sandbox(server, rules=[ALL, once_tainted(effect, "http:*")], settings=UNTRUSTED)
     assert box.run(["python3", "-c", TALK, server.host, str(server.port)]).stdout == answer
+
+
+@pytest.mark.usefixtures("own_python")
+@pytest.mark.parametrize(("effect", "body"), [("deny", b""), ("allow", b"data")])
+def test_the_upload_that_taints_ends_with_its_early_answer(tcp_server, sandbox, eventually, effect, body):
+    def accept(sock):
+        with sock.makefile("rb") as reader:
+            while reader.readline().strip():
+                pass
+            sock.sendall(b"HTTP/1.1 202 Accepted\r\nContent-Length: 2\r\n\r\nok")
+            bodies.append(reader.read(4))
+
+    bodies, server = [], tcp_server(accept)
+    server.url = f"http://{server.authority}"
+    box = sandbox(server, rules=[ALL, once_tainted(effect, "http:*")], settings=UNTRUSTED)
+    box.start(["python3", "-c", UPLOAD, server.host, str(server.port)])
+    assert eventually(lambda: bodies) == [body]
 
 
 @pytest.mark.parametrize("key", ["untrusted", "screen"])

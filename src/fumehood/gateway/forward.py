@@ -83,7 +83,7 @@ class Forwarding:
                 if self.before_response:
                     await self.before_response()
                 await self.download(exchange, response)
-                if self.uploading and 200 <= response.status < 300 and not request.grpc:
+                if self.uploading and 200 <= response.status < 300 and not (request.grpc or self.muted):
                     await rest_of_upload(exchange, self.uploading)
                 return
             finally:

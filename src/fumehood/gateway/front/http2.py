@@ -62,8 +62,11 @@ class Session:
             self.flush()
             self.over = True
             for exchange in self.exchanges.values():
-                exchange.running.cancel()
+                if not (exchange.complete and exchange.ended):  # or else only its body is still on the way
+                    exchange.running.cancel()
         self.client.end_writing()
+        if self.exchanges:
+            await asyncio.wait([exchange.running for exchange in self.exchanges.values()])
 
     async def read_frames(self) -> None:
         client, deadline = self.client, None
