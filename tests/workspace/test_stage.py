@@ -35,6 +35,15 @@ def test_a_stage_opens_after_the_run_and_for_one_holder(workspace, state):
         Stage.open(state, box.id)
 
 
+def test_a_closed_stage_is_free_though_a_forked_child_still_has_its_descriptor(workspace, state):
+    run = fumehood.run("touch new", STAGED, workspace).sandbox_id
+    with Stage.open(state, run) as stage:
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[stage._lock])
+    with child:
+        Store().apply(run)
+    assert (workspace / "new").exists()
+
+
 def test_the_stored_policy_has_missing_protected_paths_and_no_values(workspace, state):
     (workspace / "link").symlink_to("absent")
     policy = STAGED.merged(

@@ -103,7 +103,8 @@ class Stage:
     def close(self) -> None:
         lock, self._lock = self._lock, -1
         if lock >= 0:
-            os.close(lock)
+            with closing(lock), suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)  # a child that another thread forked may have a copy
 
     @property
     def policy(self) -> Policy:
