@@ -85,8 +85,10 @@ def test_a_server_that_does_not_read_holds_the_client_back(version, ca, tcp_serv
     box = sandbox(server, rules=rules)
     output(box, ["curl", "-sS", server.url])  # denied, but starts the front
     with growth_below(30):
-        upload = f"curl -s {version} -m 1.5 -H Expect: -w %{{size_upload}} -T - {server.url} < /dev/zero"
-        sent = int(box.run(upload).stdout)
+        upload = f"curl -s {version} -H Expect: -w %{{size_upload}} -T - {server.url} < /dev/zero"
+        for seconds in (1.5, 6, 30):  # on a slow host, the time can run out before the first byte
+            if sent := int(box.run(f"{upload} -m {seconds}").stdout):
+                break
     finished.set()
     assert 0 < sent < 64 << 20
 

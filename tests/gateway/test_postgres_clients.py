@@ -31,6 +31,7 @@ def allow(*verbs, resource="db/public.*"):
 
 READ, WRITE = allow("select"), allow("select", "insert", "update")
 SLEEP = [{"name": "sleep", "effect": "allow", "action": "postgres:call", "resource": "db/*.pg_sleep"}]
+SLEEPING = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = %s"
 
 
 @pytest.fixture
@@ -89,14 +90,13 @@ def test_psql_cannot_drop_a_table_and_its_connection_survives(shop, database):
 
 
 def test_ctrl_c_in_psql_stops_the_statement_on_the_server(shop, database, workspace, eventually):
-    sleeping = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = %s"
     script = "psql -Xc 'SELECT pg_sleep(60)' & until [ -e go ]; do sleep 0.05; done; kill -INT $!; wait $!"
     with ThreadPoolExecutor() as pool:
         running = pool.submit(shop().run, ["sh", "-c", script], timeout=30)
-        eventually(lambda: database.value(sleeping, [database.name]), timeout=20)
+        eventually(lambda: database.value(SLEEPING, [database.name]), timeout=20)
         (workspace / "go").touch()
     assert "canceling statement due to user request" in running.result().stderr
-    assert database.value(sleeping, [database.name]) == 0
+    assert database.value(SLEEPING, [database.name]) == 0
 
 
 def test_psycopg_works_with_parameters_pipelines_cursors_and_copy(shop, database):
@@ -123,7 +123,7 @@ def test_psycopg_works_with_parameters_pipelines_cursors_and_copy(shop, database
     assert database.value("SELECT count(*) FROM orders") == 1
 
 
-def test_asyncpg_works_with_its_pool_types_cursors_copy_and_timeouts(shop, database):
+def test_asyncpg_works_with_its_pool_types_cursors_copy_and_timeouts(shop, database, workspace, eventually):
     program = """
         import asyncio, asyncpg
         async def main():
@@ -137,13 +137,20 @@ def test_asyncpg_works_with_its_pool_types_cursors_copy_and_timeouts(shop, datab
                     await pool.execute("DELETE FROM orders WHERE id = $1", 1)
                 except asyncpg.InsufficientPrivilegeError:
                     print("denied")
+                slow = asyncio.create_task(pool.fetch("SELECT pg_sleep(600)"))
+                while not os.path.exists("go"):  # the server ignores a cancel that comes before the statement
+                    await asyncio.sleep(0.02)
                 try:
-                    await pool.fetch("SELECT pg_sleep(600)", timeout=0.2)
+                    await asyncio.wait_for(slow, 0.01)
                 except TimeoutError:
                     print(await pool.fetchval("SELECT 'cancelled'"))
         asyncio.run(main())
     """
-    assert python(shop(WRITE + SLEEP), program) == "1\nada bo c d\ndenied\ncancelled\n"
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(python, shop(WRITE + SLEEP), program)
+        eventually(lambda: running.done() or database.value(SLEEPING, [database.name]), timeout=60)
+        (workspace / "go").touch()
+    assert running.result() == "1\nada bo c d\ndenied\ncancelled\n"
     assert database.sql("SELECT tags FROM customers WHERE id > 2 ORDER BY id") == [(["x"],), (None,)]
     assert database.value("SELECT count(*) FROM orders") == 1
 

@@ -110,9 +110,12 @@ def test_a_missing_program_is_refused(tmp_path):
 
 
 def test_a_slow_command_is_killed_and_reaped(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "COMMAND_SECONDS", 1)
-    assert "did not finish" in refusal(credential(shell("echo $$ >pid; exec sleep 60", tmp_path)))
-    assert not os.path.exists(f"/proc/{int((tmp_path / 'pid').read_text())}")
+    started, pidfd_open = [], sources.pidfd_open
+    monkeypatch.setattr(sources, "pidfd_open", lambda pid: started.append(pid) or pidfd_open(pid))
+    monkeypatch.setattr(sources, "COMMAND_SECONDS", 0.1)
+    assert "did not finish" in refusal(credential(shell("exec sleep 600", tmp_path)))
+    (pid,) = started
+    assert not os.path.exists(f"/proc/{pid}")
 
 
 def test_cancelling_reaps_the_command_and_no_other_child(tmp_path):

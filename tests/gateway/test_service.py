@@ -8,7 +8,6 @@ import json
 import os
 import socket
 import threading
-import time
 
 import h2.config
 import h2.connection
@@ -353,7 +352,9 @@ def echo_http2(sock, retire=False):
         try:
             events = peer.receive_data(data)
         except h2.exceptions.ProtocolError:
-            return time.sleep(0.05)
+            while sock.recv(65536):  # the client hangs up once it has read the settings
+                pass
+            return
         for event in events:
             if isinstance(event, h2.events.RequestReceived):
                 path, head = dict(event.headers)[b":path"], [(":status", "200"), *GRPC["headers"]]

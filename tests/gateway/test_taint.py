@@ -38,7 +38,7 @@ seen = b""
 while b"welcome" not in seen:
     seen += out.recv(999) or sys.exit("closed")
 out.sendall(b"\\x81\\x84\\0\\0\\0\\0data")
-out.settimeout(1)
+out.settimeout(float(sys.argv[3]))
 try:
     print(out.recv(99)[2:].decode())
 except TimeoutError:
@@ -102,7 +102,9 @@ def test_an_earlier_approval_does_not_answer_a_rule_on_taint(serve, tcp_server, 
 def test_the_websocket_that_taints_may_listen_but_not_talk(serve, sandbox, effect, answer):
     server = serve(tls=False)
     box = sandbox(server, rules=[ALL, once_tainted(effect, "http:*")], settings=UNTRUSTED)
-    assert box.run(["python3", "-c", TALK, server.host, str(server.port)]).stdout == answer
+    seconds = "1" if effect == "deny" else "60"  # only silence has to be waited out
+    assert box.run(["python3", "-c", TALK, server.host, str(server.port), seconds]).stdout == answer
+    assert server.requests[0].body == (b"" if effect == "deny" else b"data")
 
 
 @pytest.mark.usefixtures("own_python")
