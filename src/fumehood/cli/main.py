@@ -115,6 +115,5 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         status = 130
     if argv[:1] == ["run"]:  # all is written and closed, and an orderly exit would take a tenth of the run
-        os.closerange(3, 1024)  # so that the supervisor ends while the kernel frees our memory
         os._exit(status)
     sys.exit(status)

@@ -154,5 +154,4 @@ def copy_input(process: Process, keyboard: Keyboard, tty: bool) -> None:
         if tty:
             write_all(fd, END_OF_INPUT * (1 if previous.endswith(b"\n") else 2))
     if not tty:
-        with contextlib.suppress(OSError):  # the main thread closes every descriptor as it exits
-            process.stdin.close()
+        process.stdin.close()
