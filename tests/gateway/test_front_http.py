@@ -235,7 +235,8 @@ def test_a_client_that_goes_away_closes_its_stream(front, begun):
     ],
 )
 def test_a_bad_head_gets_a_reason_a_report_and_a_closed_connection(front, monkeypatch, wire, status, code):
-    monkeypatch.setattr(client, "DEADLINE_SECONDS", 0.3)
+    if code == "too_slow":
+        monkeypatch.setattr(client, "DEADLINE_SECONDS", 0.3)
     head, _, body = until(front.connect(wire)).partition(b"\r\n\r\n")
     assert (int(head.split()[1]), json.loads(body)["error"], front.next()[1].code) == (status, code, code)
 

@@ -7,7 +7,6 @@ import random
 import signal
 import socket
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -162,6 +161,8 @@ def test_the_death_of_the_front_resets_what_it_has_not_cleared(
     sandbox, tcp_server, eventually, first, outcome
 ):
     def handle(sock):
+        sock.sendall(sock.recv(1000))
+        # The front reads no more of what it clears, so a second piece comes only after its report.
         seen.append(sock.recv(1000))
         killed.wait(20)
         try:
@@ -172,13 +173,11 @@ def test_the_death_of_the_front_resets_what_it_has_not_cleared(
 
     seen, killed, others = [], threading.Event(), set(own_fronts())
     server = tcp_server(handle, host="raw.test")
-    pieces = repr([(first, False)])
+    pieces = repr([(first, True), (first, False)])
     script = CLIENT.replace("sock.shutdown(", "sock.recv(1000); sock.shutdown(")
     command = sandbox(allow=[server]).start(["python3", "-c", script, server.host, str(server.port), pieces])
-    eventually(lambda: seen)
+    assert eventually(lambda: seen) == [first]
     (front,) = set(own_fronts()) - others
-    if outcome == "ended\n":
-        time.sleep(0.2)  # the report follows the bytes
     os.kill(front, signal.SIGKILL)
     if outcome == "ended\n":
         killed.set()
