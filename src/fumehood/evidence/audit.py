@@ -3,6 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
@@ -170,6 +171,8 @@ class AuditLog:
                 mirror.close()
         finally:
             if fd >= 0:
+                with suppress(OSError):
+                    fcntl.flock(fd, fcntl.LOCK_UN)  # or a child that was forked meanwhile would keep it
                 os.close(fd)
 
 
