@@ -2,7 +2,7 @@
 
 import argparse
 import asyncio
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 from contextlib import closing
@@ -15,6 +15,11 @@ from fumehood.cli.main import COMMANDS
 
 pytestmark = pytest.mark.once
 LINES = [line.split(" ", 1) for line in (Path(__file__).parent / "surface.txt").read_text().splitlines()]
+
+
+@pytest.fixture
+def extras(need):
+    need(all(map(importlib.util.find_spec, ("ray", "deepagents"))), "the optional extras are not installed")
 
 
 def promised(kind):
@@ -68,7 +73,7 @@ def test_names_are_still_exported():
     assert set(promised("export")) <= set(fumehood.__all__)
 
 
-def test_calls_that_worked_still_work():
+def test_calls_that_worked_still_work(extras):
     broken = []
     for kind in ("def", "async"):
         for line in promised(kind):
@@ -79,7 +84,7 @@ def test_calls_that_worked_still_work():
     assert broken == []
 
 
-def test_classes_keep_their_bases_and_members():
+def test_classes_keep_their_bases_and_members(extras):
     for name, *bases in map(str.split, promised("class")):
         assert set(bases) <= {base.__name__ for base in pkgutil.resolve_name(name).__mro__}, name
     for name, *members in map(str.split, promised("members")):
@@ -88,7 +93,7 @@ def test_classes_keep_their_bases_and_members():
         )
 
 
-def test_objects_keep_their_attributes():
+def test_objects_keep_their_attributes(extras):
     from fumehood.integrations.deepagents import FumehoodBackend
 
     async def check():

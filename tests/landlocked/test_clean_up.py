@@ -10,6 +10,7 @@ import pytest
 
 import fumehood
 from fumehood.kernel import landlock
+from fumehood.kernel.pidfd import pidfd_open, pidfd_send_signal
 
 DAEMON = "(setsid sleep 600 >/dev/null 2>&1 & echo $!)"
 
@@ -68,7 +69,7 @@ def test_nothing_is_left_when_a_part_is_killed(either, victim, fumehood_home, ev
         assert parent(pids["launcher"]) == caller.pid
         others = set(Path(f"/proc/{caller.pid}/task/{caller.pid}/children").read_text().split())
         [pids["supervisor"]] = map(int, others - {str(pids["launcher"])})
-        fds = {name: os.pidfd_open(pid) for name, pid in (pids | {"caller": caller.pid}).items()}
+        fds = {name: pidfd_open(pid) for name, pid in (pids | {"caller": caller.pid}).items()}
         for fd in fds.values():
             stack.callback(os.close, fd)
         if victim == "keeper" and (either.source or landlock.abi() < 6):
@@ -77,11 +78,11 @@ def test_nothing_is_left_when_a_part_is_killed(either, victim, fumehood_home, ev
             for fd in map(os.pidfd_open, children):
                 stack.callback(os.close, fd)
                 stack.callback(signal.pidfd_send_signal, fd, signal.SIGKILL)
-            signal.pidfd_send_signal(fds["keeper"], signal.SIGKILL)
+            pidfd_send_signal(fds["keeper"], signal.SIGKILL)
             assert caller.wait(10) == 137
             assert "if the keeper is killed" in either("capabilities", "--json").stdout
             return
-        signal.pidfd_send_signal(fds[victim], signal.SIGKILL)
+        pidfd_send_signal(fds[victim], signal.SIGKILL)
         if victim == "launcher":  # a running sandbox does not need it
             caller.terminate()
         for name in ("daemon", "init", "keeper"):

@@ -91,7 +91,9 @@ class Ledger:
             if not os.path.lexists(self.path):
                 self._create()
             address, left = f"file:{quote(os.fsencode(self.path))}?mode=rw", deadline - time.monotonic()
-            with closing(sqlite3.connect(address, max(left, 0), isolation_level=None, uri=True)) as db:
+            with closing(
+                sqlite3.connect(address, timeout=max(left, 0), isolation_level=None, uri=True)
+            ) as db:
                 db.execute("PRAGMA synchronous = EXTRA")
                 db.execute(f"BEGIN {kind}")
                 version = db.execute("PRAGMA user_version").fetchone()[0]
