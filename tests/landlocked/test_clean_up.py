@@ -75,9 +75,9 @@ def test_nothing_is_left_when_a_part_is_killed(either, victim, fumehood_home, ev
         if victim == "keeper" and (either.source or landlock.abi() < 6):
             # The stated difference: init's own signals need the keeper. So this test must do the killing.
             children = [int(p.name) for p in Path("/proc").glob("[0-9]*") if is_child(p.name, pids["init"])]
-            for fd in map(os.pidfd_open, children):
+            for fd in map(pidfd_open, children):
                 stack.callback(os.close, fd)
-                stack.callback(signal.pidfd_send_signal, fd, signal.SIGKILL)
+                stack.callback(pidfd_send_signal, fd, signal.SIGKILL)
             pidfd_send_signal(fds["keeper"], signal.SIGKILL)
             assert caller.wait(10) == 137
             assert "if the keeper is killed" in either("capabilities", "--json").stdout
