@@ -14,8 +14,6 @@ import pytest
 from fumehood.errors import SetupError
 from fumehood.evidence import audit, keys, mirror, reader
 from fumehood.evidence.audit import AuditLog
-from fumehood.evidence.reader import is_running
-from fumehood.evidence.state import state_folder
 from fumehood.evidence.verify import verify
 from fumehood.model import Denial, Usage, new_id
 
@@ -216,10 +214,9 @@ def test_mirror_reader_that_leaves_does_no_harm(state):
     assert check(state, seal(start(state, mirror=write_end))).valid
 
 
-def test_a_sealed_log_is_not_running_though_a_child_still_has_its_descriptor():
-    log = AuditLog(state_folder(), "sb_forked", keep="always")
-    log.append("sandbox.start")
+def test_a_sealed_log_is_not_running_though_a_child_still_has_its_descriptor(state):
+    log = start(state)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[log._fd]), open(log.path, "rb") as file:
-        assert is_running(file)
-        log.seal("sha256:0", failed=False)
-        assert not is_running(file)
+        assert reader.is_running(file)
+        seal(log)
+        assert not reader.is_running(file)

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 from routes import pattern_sha256
+from servers import accept_early
 from ways import both_ways, credential, credentials_seen, output, python, reaching
 
 pytestmark = pytest.mark.usefixtures("own_python")
@@ -83,13 +84,6 @@ def test_an_upload_that_is_cut_short_does_not_look_whole(path, eventually):
 
 
 def test_a_server_that_reports_success_first_still_gets_the_whole_body(tcp_server, sandbox, eventually):
-    def accept(sock):
-        with sock.makefile("rb") as reader:
-            while reader.readline().strip():
-                pass
-            sock.sendall(b"HTTP/1.1 202 Accepted\r\nContent-Length: 2\r\n\r\nok")
-            bodies.append(reader.read(3_000_000))
-
     client = """
         import socket, sys
         sock = socket.create_connection(("api.test", int(sys.argv[1])))
@@ -99,7 +93,8 @@ def test_a_server_that_reports_success_first_still_gets_the_whole_body(tcp_serve
             answer += sock.recv(1000)
         sock.sendall(b"abc" * 1_000_000)
     """
-    bodies, server = [], tcp_server(accept)
+    bodies = []
+    server = tcp_server(accept_early(bodies, 3_000_000))
     server.url = f"http://{server.authority}"
     output(sandbox(server), python(client, server.port))
     assert eventually(lambda: bodies)[0].count(b"abc") == 1_000_000

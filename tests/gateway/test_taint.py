@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 import uvloop
+from servers import accept_early
 
 from fumehood import Store
 from fumehood.authority import Authority
@@ -110,14 +111,8 @@ def test_the_websocket_that_taints_may_listen_but_not_talk(serve, sandbox, effec
 @pytest.mark.usefixtures("own_python")
 @pytest.mark.parametrize(("effect", "body"), [("deny", b""), ("allow", b"data")])
 def test_the_upload_that_taints_ends_with_its_early_answer(tcp_server, sandbox, eventually, effect, body):
-    def accept(sock):
-        with sock.makefile("rb") as reader:
-            while reader.readline().strip():
-                pass
-            sock.sendall(b"HTTP/1.1 202 Accepted\r\nContent-Length: 2\r\n\r\nok")
-            bodies.append(reader.read(4))
-
-    bodies, server = [], tcp_server(accept)
+    bodies = []
+    server = tcp_server(accept_early(bodies, 4))
     server.url = f"http://{server.authority}"
     box = sandbox(server, rules=[ALL, once_tainted(effect, "http:*")], settings=UNTRUSTED)
     box.start(["python3", "-c", UPLOAD, server.host, str(server.port)])

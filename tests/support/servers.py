@@ -83,6 +83,19 @@ def read_line(reader):
     return line.rstrip(b"\r\n").decode("latin-1")
 
 
+def accept_early(bodies, size):
+    """A handler that reports success first, and only then reads up to `size` bytes of body into `bodies`."""
+
+    def accept(sock):
+        with sock.makefile("rb") as reader:
+            while reader.readline().strip():
+                pass
+            sock.sendall(b"HTTP/1.1 202 Accepted\r\nContent-Length: 2\r\n\r\nok")
+            bodies.append(reader.read(size))
+
+    return accept
+
+
 def websocket_frame(opcode, payload):
     size = len(payload)
     if size < 126:
