@@ -1,7 +1,6 @@
 """The two ends of a stage's life. Both walk whole trees, so neither runs on the supervisor's loop."""
 
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError
 from fumehood.policy import Policy
+from fumehood.supervisor.background import in_background
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning.staging import instead_of_overlay
 from fumehood.supervisor.reactor import Reactor
@@ -52,25 +52,12 @@ def conclude(
 ) -> None:
     """Calls `then` on the loop with the number of changes, or None if they are kept but uncounted."""
     count: int | None = None
-    woken, waker = os.pipe()
 
     def work() -> None:
         nonlocal count
-        try:
-            with suppress(FumehoodError):
-                if not ran:
-                    stage.remove_stage(state, sandbox_id)
-                count = stage.settle(state, sandbox_id) if ran else 0
-        finally:
-            os.write(waker, b".")
-            os.close(waker)
+        with suppress(FumehoodError):
+            if not ran:
+                stage.remove_stage(state, sandbox_id)
+            count = stage.settle(state, sandbox_id) if ran else 0
 
-    def done() -> None:
-        thread.join()
-        reactor.unwatch(woken)
-        os.close(woken)
-        then(count)
-
-    thread = threading.Thread(target=work)
-    thread.start()
-    reactor.watch(woken, done)
+    in_background(reactor, work, lambda: then(count))

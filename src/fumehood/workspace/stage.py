@@ -12,7 +12,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -29,6 +29,8 @@ from fumehood.workspace.tree import FOLDER, Entry, Kind, closing, open_file, rem
 VERSION = 1
 STALE_S = 3600
 T = TypeVar("T")
+# All that a staged run changed; what a live run changed of the files that the host runs; a run taken back.
+Purpose = Literal["staged", "held", "undo"]
 # Names need not be UTF-8, so they are stored as bytes.
 Stored = tuple[Kind, int, int, bytes | None, tuple[int, ...]]
 Changes = list[tuple[bytes, Stored | None, Stored | None]]
@@ -49,6 +51,7 @@ class _Header(_Versioned):
     hidden: tuple[str, ...] = ()
     git_controls: tuple[bytes, ...] = ()
     policy: msgspec.Raw = msgspec.Raw()  # read last: only `apply` needs it
+    purpose: Purpose = "staged"
 
 
 class Stage:
@@ -61,7 +64,7 @@ class Stage:
             if _load(f"{self.folder}/stage", _Versioned).version > VERSION:  # the rest may have any shape
                 raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
             self._header = _load(f"{self.folder}/stage", _Header)
-        self.workspace = self._header.workspace
+        self.workspace, self.purpose = self._header.workspace, self._header.purpose
         self.git_controls = tuple(map(os.fsdecode, self._header.git_controls))
         """Paths in the workspace, present or not, that steered the host's git when the run began."""
 
@@ -182,8 +185,7 @@ def begin(
             os.chmod(files, os.fstat(host).st_mode & 0o1777)
         entries = {os.fsencode(path): _stored(entry) for path, entry in manifest.items()}
         _save(f"{folder}/manifest", (entries, {os.fsencode(p): same for p, same in copy.copies.items()}))
-        policy = replace(policy, env=replace(policy.env, set=dict.fromkeys(policy.env.set, "")))
-        encoded = msgspec.Raw(msgspec.msgpack.encode(policy))
+        encoded = _encoded(policy)
         controls = tuple(map(os.fsencode, git_controls))
         _save(f"{folder}/stage", _Header(VERSION, workspace, overlay, tuple(hidden), controls, encoded))
     except BaseException:
@@ -191,6 +193,31 @@ def begin(
             remove_stage(state, sandbox_id)
         raise
     return copy.left_out
+
+
+def files_folder(state: str, sandbox_id: str) -> str:
+    """Makes the folder in which the caller of `assemble` puts new content, each file at its own path."""
+    os.makedirs(f"{state}/staged", 0o700, exist_ok=True)
+    os.makedirs(files := f"{stage_path(state, sandbox_id)}/files", 0o700, exist_ok=True)
+    return files
+
+
+def assemble(
+    state: str, sandbox_id: str, top: str, policy: Policy, changes: Sequence[Change], purpose: Purpose
+) -> None:
+    """Makes a stage of changes that were not found in a workload's own tree. Paths start at `top`."""
+    folder = stage_path(state, sandbox_id)
+    _save(f"{folder}/changes", _rows(sorted(changes, key=lambda change: change.path)))
+    _save(f"{folder}/stage", _Header(VERSION, top, policy=_encoded(policy), purpose=purpose))
+
+
+def _encoded(policy: Policy) -> msgspec.Raw:
+    policy = replace(policy, env=replace(policy.env, set=dict.fromkeys(policy.env.set, "")))
+    return msgspec.Raw(msgspec.msgpack.encode(policy))
+
+
+def _rows(changes: Sequence[Change]) -> Changes:
+    return [(os.fsencode(path), old and _stored(old), new and _stored(new)) for path, old, new in changes]
 
 
 def _survey(host: int, hidden: set[str]) -> dict[str, Entry]:
@@ -208,9 +235,8 @@ def settle(state: str, sandbox_id: str) -> int:
     if not (changes := stage.changes()):
         stage.discard()
         return 0
-    rows = [(os.fsencode(path), old and _stored(old), new and _stored(new)) for path, old, new in changes]
     with suppress(OSError):  # on a full disk, the list is worked out again when it is needed
-        _save(f"{stage.folder}/changes", rows)
+        _save(f"{stage.folder}/changes", _rows(changes))
     return len(changes)
 
 
