@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from fumehood.authority import Authority
@@ -19,14 +19,23 @@ from fumehood.supervisor.review import Review
 from fumehood.workspace import apply as applying
 from fumehood.workspace.diff import Diff
 from fumehood.workspace.journal import conflict
+from fumehood.workspace.recovery import recover_workspace
+from fumehood.workspace.selection import Paths
 from fumehood.workspace.stage import Stage
 
 MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
+OnNote = Callable[[str], object]  # hears what was done about an interrupted apply
 
 
-def diff(state: str, id: str, take: Callable[[Iterator[bytes]], object] | None = None) -> dict[str, Any]:
+def diff(
+    state: str,
+    id: str,
+    take: Callable[[Iterator[bytes]], object] | None = None,
+    *,
+    on_note: OnNote | None = None,
+) -> dict[str, Any]:
     """The `hash`, `changes` and `summary`, and the `patch` as bytes, unless `take` has it piece by piece."""
-    with _opened(state, id) as stage:
+    with _opened(state, id, on_note) as (stage, notes):
         found = Diff(stage)
         rows = found.rows(Review(found).is_control)
         report: dict[str, Any] = {
@@ -34,6 +43,7 @@ def diff(state: str, id: str, take: Callable[[Iterator[bytes]], object] | None =
             "id": stage.id,
             "workspace": stage.workspace,
             "hash": found.hash,
+            "notes": notes,
         }
         report |= {"changes": rows, "conflicts": found.conflicts, "summary": found.summary(rows)}
         if take is None:
@@ -43,10 +53,20 @@ def diff(state: str, id: str, take: Callable[[Iterator[bytes]], object] | None =
 
 
 def apply(
-    state: str, id: str, on_ask: OnAsk | None = None, *, on_wait: Callable[[Request], None] | None = None
+    state: str,
+    id: str,
+    on_ask: OnAsk | None = None,
+    *,
+    paths: Paths | None = None,
+    on_wait: Callable[[Request], None] | None = None,
+    on_note: OnNote | None = None,
 ) -> dict[str, Any]:
-    """Applies every change, or raises and applies none. `on_wait` only hears of a question."""
-    with _opened(state, id) as stage, ExitStack() as stack:
+    """Applies every change, or those at `paths`, or raises and applies none. The rest stays staged.
+
+    `on_wait` only hears of a question.
+    """
+    with _opened(state, id, on_note) as (stage, notes), ExitStack() as stack:
+        found, outcome = Diff(stage, paths), "failed"
         log = SessionLog(
             state,
             new_id("sb"),
@@ -69,13 +89,12 @@ def apply(
             environ=Outside(os.environ, (stage.workspace,)),
         )
         stack.callback(authority.close)
-        found, outcome = Diff(stage), "failed"
         try:
             log.append("apply.start", staged=stage.id, hash=found.hash, changes=len(found.changes))
             if _was_tainted(state, stage):
                 authority.taint(stage.id)
             _decide(found, authority)
-            applying.apply(state, stage, found.changes, found.hashes)
+            applying.apply(state, stage, found.changes, found.hashes, found.rest)
             outcome = "applied"
         except DeniedError as error:
             outcome = "conflict" if isinstance(error, ConflictError) else "denied"
@@ -83,28 +102,31 @@ def apply(
         finally:
             log.failed |= outcome != "applied"
             log.seal(reason=outcome, hash=found.hash)
-        paths = [change.path for change in found.changes]
         kept = log.path if log.path and os.path.exists(log.path) else None
         return {
             "id": stage.id,
             "workspace": stage.workspace,
             "hash": found.hash,
-            "applied": paths,
+            "applied": [change.path for change in found.changes],
+            "remaining": [change.path for change in found.rest],
+            "notes": notes,
             "audit_log": kept,
         }
 
 
-def discard(state: str, id: str) -> dict[str, Any]:
+def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, Any]:
     """Removes the staged changes. The workspace is left as it is."""
-    with _opened(state, id) as stage:
+    with _opened(state, id, on_note) as (stage, notes):
         stage.discard()
-        return {"id": stage.id, "workspace": stage.workspace}
+        return {"id": stage.id, "workspace": stage.workspace, "notes": notes}
 
 
 def _decide(found: Diff, authority: Authority) -> None:
     review = Review(found)
     for action, code, reason in review.refusals():
-        remedy = "run the command again without that change, or take the rest from `fumehood diff`"
+        remedy = (
+            "run the command again without that change, or name the other paths: `fumehood apply ID PATH...`"
+        )
         raise _denied(authority.refuse(action, code, reason, remedy))
     if found.conflicts:  # first, so that nobody is asked in vain
         raise conflict(found.conflicts)
@@ -128,7 +150,7 @@ def _decide(found: Diff, authority: Authority) -> None:
     )
     if decision.effect != "allow":
         raise _denied(decision)
-    if Diff(found.stage).hash != found.hash:
+    if Diff(found.stage, found.paths).hash != found.hash:
         raise ConflictError(
             "nothing was applied: the staged changes are no longer the ones that were decided",
             "read `fumehood diff` again, and apply again",
@@ -153,13 +175,17 @@ def _was_tainted(state: str, stage: Stage) -> bool:
 
 
 @contextmanager
-def _opened(state: str, id: str) -> Iterator[Stage]:
-    """The stage, once any interrupted apply has been undone or completed."""
+def _opened(state: str, id: str, on_note: OnNote | None) -> Iterator[tuple[Stage, list[str]]]:
+    """The stage, once any interrupted apply to its workspace is finished or undone, as the notes say."""
     try:
         with Stage.open(state, _resolve(state, id)) as stage:
+            notes = recover_workspace(state, stage.workspace)
+            for note in notes:
+                if on_note:
+                    on_note(note)
             if applying.recover(stage):
                 raise _already_applied(stage.id)
-            yield stage
+            yield stage, notes
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -170,17 +196,23 @@ def _opened(state: str, id: str) -> Iterator[Stage]:
 
 
 def _resolve(state: str, id: str) -> str:
-    """`last` is the latest staged run, so it still means that run after an apply has logged a refusal."""
+    """`last` is the latest run that staged or held changes, even after an apply has logged a refusal."""
     kept = os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else []  # some have no log
     kept = [name for name in kept if name.startswith("sb_") and has_stage(state, name)]
     if id.startswith("sb_") and len(named := [name for name in kept if name.startswith(id)]) == 1:
         return named[0]
     store = Store(state)
     runs = store.list()
-    staged = [row["id"] for row in runs if row["mode"] == "staged"]
-    if id == "last" and (unlogged := sorted(set(kept).difference(staged))):
-        raise FumehoodError(f"`last` is not known: no log tells when {unlogged[0]} ran", "give the run's ID")
     attempts = [row for row in runs if row["mode"] == "apply" and "staged" in (row["labels"] or ())]
+    of_runs = {name for name in kept if not _is_undo(state, name)}
+    known = of_runs | {row["labels"]["staged"] for row in attempts}
+    staged = [
+        row["id"]
+        for row in runs
+        if row["mode"] == "staged" or (row["id"] in known and row["mode"] not in ("apply", "undo"))
+    ]
+    if id == "last" and (unlogged := sorted(of_runs.difference(staged))):
+        raise FumehoodError(f"`last` is not known: no log tells when {unlogged[0]} ran", "give the run's ID")
     if id == "last" and staged:
         id = staged[0]
     elif all(row["labels"]["staged"] != id for row in attempts):
@@ -188,8 +220,16 @@ def _resolve(state: str, id: str) -> str:
         id = str(found.get("sandbox_id", found["id"]))
     for row in attempts:
         if row["reason"] == "applied" and id in (row["id"], row["labels"]["staged"]):
+            if row["labels"]["staged"] in kept:  # only some paths were applied
+                return str(row["labels"]["staged"])
             raise _already_applied(row["labels"]["staged"])
     return id
+
+
+def _is_undo(state: str, id: str) -> bool:
+    with suppress(FumehoodError):
+        return Stage(state, id).purpose == "undo"
+    return False
 
 
 def _already_applied(id: str) -> FumehoodError:

@@ -3,60 +3,19 @@
 import itertools
 import os
 import signal
-import subprocess
 
 import pytest
+from stages import rule, sh, tree
 
-from fumehood import ConflictError, DeniedError, FumehoodError, Policy, staged
-from fumehood.model import new_id
+from fumehood import ConflictError, DeniedError, FumehoodError, staged
 from fumehood.workspace import apply, journal
 from fumehood.workspace.diff import Diff
-from fumehood.workspace.stage import Stage, begin
+from fumehood.workspace.stage import Stage
 
 BEFORE = """mkdir -p gone/in ro d; for f in edit drop gone/in/f tofolder ro/f d/f; do echo old >$f; done
 chmod 555 ro"""
 EDITS = """echo new >edit; rm -r drop gone tofolder; echo f >gone; mkdir -p tofolder/empty; ln -s edit link
 chmod 755 ro; printf '\\0' >ro/f; chmod 555 ro; chmod 750 d; chmod 755 d/f"""
-
-
-def sh(script, cwd):
-    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
-    subprocess.run(["sh", "-ec", script], cwd=cwd, check=True, env=env, capture_output=True)
-
-
-def tree(top):
-    return {
-        path.relative_to(top): (
-            path.lstat().st_mode,
-            os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes(),
-        )
-        for path in top.rglob("*")
-    }
-
-
-@pytest.fixture
-def state(fumehood_home):
-    return str(fumehood_home)
-
-
-@pytest.fixture
-def stage(fumehood_home, workspace):
-    """Makes a stage by copy, edits it, and gives its ID."""
-
-    def make(before, edits, top=workspace, protect=(), **policy):
-        sh(before, top)
-        files = {"mode": "staged", "protect": list(protect)}
-        policy = Policy.from_dict({"filesystem": files, "approvals": {"timeout": "5s"}, **policy})
-        begin(str(fumehood_home), id := new_id("sb"), str(top), policy, overlay=False, hidden={})
-        make.files = fumehood_home / "staged" / id / "files"
-        sh(edits, make.files)
-        return id
-
-    return make
-
-
-def rule(effect, resource):
-    return [{"effect": effect, "action": ["file:write", "file:delete"], "resource": resource}]
 
 
 def test_apply_reproduces_the_staged_tree_once(stage, state, workspace):

@@ -15,11 +15,6 @@ from fumehood.workspace.stage import Stage, sweep
 STAGED = Policy.from_dict({"filesystem": {"mode": "staged"}})
 
 
-@pytest.fixture
-def state(fumehood_home):
-    return str(fumehood_home)
-
-
 def test_a_stage_opens_after_the_run_and_for_one_holder(workspace, state):
     with Sandbox(STAGED, workspace) as box:
         box.run("touch new")

@@ -29,7 +29,8 @@ def diff_arguments(parser: ArgumentParser) -> None:
 
 
 def diff(args: Namespace) -> int:
-    found = staged.diff(state_folder(), args.id, (lambda _: None) if args.json or args.summary else _print)
+    take = (lambda _: None) if args.json or args.summary else _print
+    found = staged.diff(state_folder(), args.id, take, on_note=say)
     if args.json:
         print_json(as_data(found))
     else:
@@ -51,6 +52,11 @@ def _harmless_lines(text: str) -> str:
 
 
 def apply_arguments(parser: ArgumentParser) -> None:
+    discard_arguments(parser)
+    parser.add_argument("paths", metavar="PATH", nargs="*", help="apply only these; the rest stays staged")
+
+
+def discard_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help=ID_HELP)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -58,7 +64,13 @@ def apply_arguments(parser: ArgumentParser) -> None:
 def apply(args: Namespace) -> int:
     state, over = state_folder(), threading.Event()
     try:
-        outcome = staged.apply(state, args.id, on_wait=lambda request: _wait(state, request, over))
+        outcome = staged.apply(
+            state,
+            args.id,
+            paths=args.paths or None,
+            on_wait=lambda request: _wait(state, request, over),
+            on_note=say,
+        )
     except DeniedError as error:
         say(error.message)
         say(f"remedy: {error.remedy}")
@@ -72,6 +84,8 @@ def apply(args: Namespace) -> int:
     else:
         count = len(outcome["applied"])
         say(f"applied {count} change{'s' * (count != 1)} to {outcome['workspace']}")
+        if left := len(outcome["remaining"]):
+            say(f"{left} {'is' if left == 1 else 'are'} still staged: see `fumehood diff {outcome['id']}`")
     return 0
 
 
@@ -97,11 +111,8 @@ def _wait(state: str, request: pending.Request, over: threading.Event) -> None:
             return
 
 
-discard_arguments = apply_arguments
-
-
 def discard(args: Namespace) -> int:
-    outcome = staged.discard(state_folder(), args.id)
+    outcome = staged.discard(state_folder(), args.id, on_note=say)
     if args.json:
         print_json(as_data(outcome))
     else:

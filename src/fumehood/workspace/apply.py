@@ -10,22 +10,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from fumehood.errors import ConflictError, FumehoodError
-from fumehood.evidence.state import cause, create
-from fumehood.kernel.process import close_all_but
-from fumehood.workspace import journal, places
+from fumehood.evidence.state import cause, create, has_stage, stage_path
+from fumehood.workspace import durable, journal, places
 from fumehood.workspace.changes import Change
 from fumehood.workspace.journal import Journal, Step
-from fumehood.workspace.stage import Stage
-from fumehood.workspace.tree import FOLDER, Entry, closing, entry_of
+from fumehood.workspace.recovery import JOURNAL
+from fumehood.workspace.stage import Stage, drop_applied
+from fumehood.workspace.tree import FOLDER, closing, entry_of, is_folder
 
 FINISHER = (
     "import sys; sys.path[:] = sys.argv[4:]; from fumehood.workspace.apply import finish; "
     "finish(*sys.argv[1:4])"
 )
-
-
-def is_folder(entry: Entry | None) -> bool:
-    return entry is not None and entry.kind == "dir"
 
 
 def final_mode(change: Change) -> int:
@@ -85,17 +81,35 @@ def _settle(folder: str) -> bool:
 
 
 def recover(stage: Stage) -> bool:
-    """Deals with an interrupted apply. True if it had gone through, and then the stage is gone."""
-    if not os.path.exists(f"{stage.folder}/{journal.JOURNAL}"):
-        return False
-    with _locked(stage.folder):
-        if applied := _settle(stage.folder):
-            stage.discard()
+    """Deals with an interrupted apply. True if it had gone through, and the stage is gone."""
+    recover_stage(stage.state, stage.id)
+    return not has_stage(stage.state, stage.id)
+
+
+def recover_stage(state: str, sandbox_id: str) -> bool | None:
+    """True if an interrupted apply was finished, False if it was undone, and None if there was none."""
+    folder = stage_path(state, sandbox_id)
+    if not os.path.exists(f"{folder}/{JOURNAL}"):
+        return None
+    with _locked(folder):
+        if not os.path.exists(f"{folder}/{JOURNAL}"):  # it was only under way
+            return None
+        if applied := _settle(folder):
+            drop_applied(state, sandbox_id)
     return applied
 
 
-def apply(state: str, stage: Stage, changes: Sequence[Change], hashes: Mapping[str, str]) -> None:
-    """Applies all of `changes`, whose files must still have these `hashes`, or raises and applies none."""
+def apply(
+    state: str,
+    stage: Stage,
+    changes: Sequence[Change],
+    hashes: Mapping[str, str],
+    rest: Sequence[Change] = (),
+) -> None:
+    """Applies all of `changes`, whose files must still have these `hashes`, or raises and applies none.
+
+    The `rest` stays staged. With none, the stage goes.
+    """
     plan, members = _plan(stage, changes)
     if changed := conflicts(stage, changes):  # after the plan, whose fingerprints then stand for this check
         raise journal.conflict(changed)
@@ -114,6 +128,7 @@ def apply(state: str, stage: Stage, changes: Sequence[Change], hashes: Mapping[s
         ) as finisher,
     ):
         assert finisher.stdin and finisher.stdout
+        stage.expect_rest(rest)
         plan.save()
         _prepare(stage, plan, members, hashes)
         plan.save()
@@ -121,7 +136,7 @@ def apply(state: str, stage: Stage, changes: Sequence[Change], hashes: Mapping[s
             finisher.stdin.write(b"go\n")
         trouble = json.loads(finisher.stdout.readline() or '[false, "its helper process was killed", ""]')
         if not trouble or _settle(stage.folder):
-            stage.discard()
+            drop_applied(state, stage.id)
             return
     is_conflict, message, remedy = trouble
     if is_conflict:
@@ -144,9 +159,7 @@ def finish(state: str, sandbox_id: str, folder: str) -> None:
             os.write(1, json.dumps(trouble).encode() + b"\n")
         sys.stdin.read()
     if _settle(folder):
-        close_all_but(0, 1, 2)  # the lock: another command may hold the stage, and be waiting for it
-        with Stage.open(state, sandbox_id) as stage:
-            stage.discard()
+        drop_applied(state, sandbox_id)
 
 
 def _plan(stage: Stage, changes: Sequence[Change]) -> tuple[Journal, list[list[Change]]]:
@@ -186,7 +199,7 @@ def _check_owner(at: int, name: str, path: str) -> None:
 
 def _prepare(stage: Stage, plan: Journal, members: list[list[Change]], hashes: Mapping[str, str]) -> None:
     plan.set_modes({path: mode | 0o700 for path, mode in plan.opened.items()})
-    few = len(plan.seen) <= journal.MANY
+    few = len(plan.seen) <= durable.MANY
     for index, step in enumerate(plan.steps):
         with plan.place(index) as (at, _, spare, _):
             root = os.path.join(os.path.dirname(step.path), spare)

@@ -12,11 +12,12 @@ from typing import Any
 
 from fumehood.errors import FumehoodError
 from fumehood.workspace import patch, places
-from fumehood.workspace.apply import conflicts, final_mode, is_folder
+from fumehood.workspace.apply import conflicts, final_mode
 from fumehood.workspace.changes import Change
 from fumehood.workspace.patch import Side
+from fumehood.workspace.selection import Paths, select
 from fumehood.workspace.stage import Stage
-from fumehood.workspace.tree import Entry, closing
+from fumehood.workspace.tree import Entry, closing, is_folder
 
 MAX_DEPTH = 200  # folders, one within another
 MAX_CONTROLS = 1024 * 1024  # of git control files shown, in all
@@ -30,9 +31,13 @@ def harmless(text: str) -> str:
 
 
 class Diff:
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
-        self.changes: Sequence[Change] = stage.changes()
+    def __init__(self, stage: Stage, paths: Paths | None = None) -> None:
+        """With `paths`, it covers the changes there, and `rest` has the others."""
+        self.stage, self.paths = stage, paths
+        every = stage.changes()
+        self.changes: Sequence[Change] = every if paths is None else select(stage.workspace, every, paths)
+        chosen = {change.path for change in self.changes}
+        self.rest = [change for change in every if change.path not in chosen]
         self.hashes: dict[str, str] = {}
         digest = hashlib.sha256(b"fumehood diff 1\n")
         for change in self.changes:

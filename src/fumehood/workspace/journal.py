@@ -4,7 +4,6 @@ Each step's new content is made under a spare name beside its place, and the old
 until every step is in. Until the journal says `done`, recovery undoes; after that, it only tidies.
 """
 
-import ctypes
 import json
 import os
 import stat
@@ -14,13 +13,12 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from fumehood.errors import ConflictError, FumehoodError
-from fumehood.kernel.libc import checked
-from fumehood.workspace import places
+from fumehood.workspace import durable, places
+from fumehood.workspace.recovery import JOURNAL
 from fumehood.workspace.tree import FOLDER, closing
 
 VERSION = 1
-JOURNAL, RESTORED = "apply.json", "restored.json"
-MANY = 256  # entries; past this, one flush of the whole disk is quicker than one for each
+RESTORED = "restored.json"
 
 
 class Step(msgspec.Struct):
@@ -103,7 +101,7 @@ class Journal(msgspec.Struct):
         # Renames and links change a file's ctime. The next apply must not take that for the host's work.
         now = {path: witness(self.workspace, path) for path in self.seen}
         same = {path: found for path, found in now.items() if found[:-1] == self.seen[path][:-1]}
-        write_durably(self.folder, RESTORED, same)
+        write_durably(self.folder, RESTORED, restored(self.folder) | same)
         os.unlink(f"{self.folder}/{JOURNAL}")
 
     def set_modes(self, modes: dict[str, int]) -> None:
@@ -126,11 +124,11 @@ class Journal(msgspec.Struct):
                 places.folder(self.workspace, path) as at,
                 closing(os.open(".", FOLDER, dir_fd=at)) as fd,
             ):
-                if len(self.seen) <= MANY:
+                if len(self.seen) <= durable.MANY:
                     os.fsync(fd)
                 elif (disk := os.fstat(fd).st_dev) not in disks:
                     disks.add(disk)
-                    checked("syncfs", ctypes.CDLL(None, use_errno=True).syncfs(fd))
+                    durable.flush_disk(fd)
 
 
 def _rename(at: int, source: str, target: str) -> None:
@@ -161,13 +159,7 @@ def conflict(paths: list[str]) -> ConflictError:
 
 
 def write_durably(folder: str, name: str, data: object) -> None:
-    with open(f"{folder}/{name}.part", "w") as file:
-        file.write(json.dumps(data))  # unlike msgspec, it keeps names that are not UTF-8
-        file.flush()
-        os.fsync(file.fileno())
-    os.rename(f"{folder}/{name}.part", f"{folder}/{name}")
-    with closing(os.open(folder, FOLDER)) as fd:
-        os.fsync(fd)
+    durable.write(f"{folder}/{name}", json.dumps(data).encode())  # json keeps names that are not UTF-8
 
 
 def restored(folder: str) -> dict[str, list[int]]:

@@ -4,6 +4,7 @@ stage     the version, the workspace and the policy; written last and removed fi
 manifest  the host's entries when the run began
 files/    the overlay's upper layer (with work/), or the copy
 changes   the list, once the run has ended in good order
+rest      during an apply of some paths: the list that will be left
 modes     the true modes of what had to be opened up to be read
 """
 
@@ -22,8 +23,10 @@ from fumehood.evidence.reader import is_running
 from fumehood.evidence.state import cause, has_stage, log_path, remove, stage_path
 from fumehood.kernel.mount import open_exactly
 from fumehood.policy import Policy
+from fumehood.workspace import durable
 from fumehood.workspace.changes import Change, Modes, Start, find_changes
 from fumehood.workspace.copy import Copy
+from fumehood.workspace.recovery import JOURNAL
 from fumehood.workspace.tree import FOLDER, Entry, Kind, closing, open_file, remove_tree, walk
 
 VERSION = 1
@@ -59,7 +62,7 @@ class Stage:
 
     def __init__(self, state: str, sandbox_id: str) -> None:
         self.id, self.folder = sandbox_id, stage_path(state, sandbox_id)
-        self._state, self._lock = state, -1
+        self.state, self._lock = state, -1
         with self._reading():
             if _load(f"{self.folder}/stage", _Versioned).version > VERSION:  # the rest may have any shape
                 raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
@@ -137,8 +140,15 @@ class Stage:
         with self._reading(), closing(os.open(f"{self.folder}/files", FOLDER)) as top:
             return open_file(top, change.path)
 
+    def expect_rest(self, rest: Sequence[Change]) -> None:
+        """Before an apply: notes what will still be staged once it has gone through."""
+        if rest:
+            _save(f"{self.folder}/rest", _rows(rest))
+        else:
+            durable.remove(f"{self.folder}/rest")
+
     def discard(self) -> None:
-        remove_stage(self._state, self.id)
+        remove_stage(self.state, self.id)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -207,8 +217,19 @@ def assemble(
 ) -> None:
     """Makes a stage of changes that were not found in a workload's own tree. Paths start at `top`."""
     folder = stage_path(state, sandbox_id)
+    _flush(files_folder(state, sandbox_id), changes)
     _save(f"{folder}/changes", _rows(sorted(changes, key=lambda change: change.path)))
     _save(f"{folder}/stage", _Header(VERSION, top, policy=_encoded(policy), purpose=purpose))
+
+
+def _flush(files: str, changes: Sequence[Change]) -> None:
+    regular = [c.path for c in changes if c.new and c.new.kind == "file"]
+    try:
+        durable.flush_paths(files, regular, [c.path for c in changes if c.new and c.new.kind != "file"])
+    except (PermissionError, FileNotFoundError):  # a file is closed to its owner, or a folder is only listed
+        with closing(os.open(files, FOLDER)) as fd:
+            durable.flush_disk(fd)
+    durable.flush_folder(os.path.dirname(os.path.dirname(files)))
 
 
 def _encoded(policy: Policy) -> msgspec.Raw:
@@ -236,8 +257,19 @@ def settle(state: str, sandbox_id: str) -> int:
         stage.discard()
         return 0
     with suppress(OSError):  # on a full disk, the list is worked out again when it is needed
+        _flush(f"{stage.folder}/files", changes)
         _save(f"{stage.folder}/changes", _rows(changes))
     return len(changes)
+
+
+def drop_applied(state: str, sandbox_id: str) -> None:
+    """After an apply has gone through: keeps the rest, or else removes the stage. Safe to repeat."""
+    folder = stage_path(state, sandbox_id)
+    if not os.path.exists(f"{folder}/rest"):
+        return remove_stage(state, sandbox_id)
+    _save(f"{folder}/changes", _load(f"{folder}/rest", Changes))
+    durable.remove(f"{folder}/{JOURNAL}")  # before the rest goes, or recovery would remove the stage
+    durable.remove(f"{folder}/rest")
 
 
 def remove_stage(state: str, sandbox_id: str) -> None:
@@ -278,11 +310,7 @@ def _entry(stored: Stored) -> Entry:
 
 
 def _save(path: str, content: object) -> None:
-    with open(f"{path}.new", "wb") as file:
-        file.write(msgspec.msgpack.encode(content))
-        file.flush()
-        os.fsync(file.fileno())
-    os.rename(f"{path}.new", path)
+    durable.write(path, msgspec.msgpack.encode(content))
 
 
 def _load(path: str, shape: type[T]) -> T:

@@ -38,6 +38,20 @@ def entry_of(status: os.stat_result, target: str | None = None) -> Entry:
     )
 
 
+def is_folder(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == "dir"
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The folders above a path, the nearest first, and without the top."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
 class Found(NamedTuple):
     path: str  # from the top of the walk
     folder: int  # open until the walk moves on
