@@ -179,3 +179,15 @@ def test_a_missing_token_is_refused_before_anything_runs():
 def test_switching_the_network_off_keeps_the_decider():
     offline = policy_with().merged({"network": {"mode": "disabled"}})
     assert make_deciders(offline, {})[0].decide(Action("tool:call", "send"), {})[0] == "deny"
+
+
+@pytest.mark.parametrize(
+    ("document", "unmapped", "wanted"),
+    [("salaries", "allow", "deny"), ("roadmap", "allow", "allow"), ("roadmap", None, "deny")],
+)
+def test_a_file_patterns_further_reach_adds_a_check_and_allows_nothing_new(document, unmapped, wanted):
+    kind = policy_with().deciders[0].checks[0].object.partition(":")[0]
+    check = {"action": "file:write", "resource": "*.tf", "relation": "reader", "object": f"{kind}:{document}"}
+    keys = {"action": "file:*", "resource": "*.tf", "checks": [check], "unmapped": unmapped}
+    (decider,) = make_deciders(policy_with(**keys), {})
+    assert decider.decide(Action("file:write", "infra/main.tf"), {})[0] == wanted

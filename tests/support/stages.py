@@ -22,4 +22,4 @@ def tree(top):
 
 
 def rule(effect, resource):
-    return [{"effect": effect, "action": ["file:write", "file:delete"], "resource": resource}]
+    return [{"effect": effect, "action": ["file:write", "file:delete"], "resource": [resource]}]

@@ -4,16 +4,19 @@ import re
 import time
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from fumehood.model import Action
 from fumehood.policy.conditions import Attributes, Check, Only
 from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern, is_ip, split_host_port
-from fumehood.policy.kinds import GIT, HTTP, POSTGRES, Kind
+from fumehood.policy.kinds import FILE, GIT, HTTP, POSTGRES, Kind
 from fumehood.policy.patterns import Budget, Pattern, UnreadableError, resource_pattern
 from fumehood.policy.rules import KINDS, Effect, Rule, covers, rule_name
+
+if TYPE_CHECKING:
+    from fumehood.policy.file_rules import FilePattern
 
 ALLOW_LIST = "network.allow"  # the name of the rule that its entries make
 
@@ -63,6 +66,12 @@ class Target:
     def pattern(self) -> Pattern:
         on_host = self.rule.kind.resource == "host"
         return Pattern(self.source, None) if on_host else resource_pattern(self.source, self.rule.wide)
+
+    @cached_property
+    def among_files(self) -> "FilePattern":
+        from fumehood.policy.file_rules import FilePattern
+
+        return FilePattern(self.source)
 
     def has_host(self, host: str) -> bool:
         # 10.0.* means addresses, and must not take in 10.0.example.com.
@@ -195,6 +204,11 @@ class Section:
                 found += [t for t in near if t.pattern.matches(reading, budget)]
         return found
 
+    def as_gitignore(self, path: str) -> list[Target]:
+        """The deny and ask patterns that reach this file as they would in .gitignore."""
+        targets = self.sources if self.kind is FILE else []
+        return [target for target in targets if target.rule.wide and target.among_files.matches(path)]
+
     def _as_named(self, path: str) -> set[str]:
         service, _, name = (path := path.casefold()).partition("/")
         # A slash in a quoted SQL name must not take it out of `schema.*`.
@@ -254,6 +268,14 @@ class Rulebook:
 
     def covering(self, action: Action, budget: Budget | None = None) -> list[Compiled]:
         """The rules whose action and resource match. Raises ValueError for a malformed host."""
+        rules = self.naming(action, budget)
+        if action.name.startswith("file:"):
+            sections = self.sections(action.name)
+            rules += [t.rule for section in sections for t in section.as_gitignore(action.resource)]
+        return rules
+
+    def naming(self, action: Action, budget: Budget | None = None) -> list[Compiled]:
+        """As `covering`, without the further reach of file patterns: for a match that grants something."""
         name, path, budget = action.name, action.resource, budget or Budget()
         if name == "net:connect":
             host, port = place_of(path)

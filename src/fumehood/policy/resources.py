@@ -27,7 +27,14 @@ def _local_error(kind: Kind, pattern: str, rule: "Rule", policy: "Policy") -> Po
     if kind.resource == "tool":
         named = pattern and pattern == pattern.strip()
         return None if named else PolicyError(f"{shown(pattern)} can match no tool", 'write "send_mail"')
-    if kind.resource == "path":
+    if kind.resource == "path" and rule.effect != "allow":
+        from fumehood.policy.file_rules import check_file_pattern
+
+        try:
+            check_file_pattern(pattern)
+        except PolicyError as refusal:
+            return refusal
+    elif kind.resource == "path":
         if not {"", ".", ".."} & set(pattern.split("/")) and not pattern.startswith("~/"):
             return None
         remedy = 'start at the workspace, with no ./ or .. and no / at either end; for a folder, "infra/**"'

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from fumehood.errors import FumehoodError
 from fumehood.model import Action
-from fumehood.policy.rules import covers
+from fumehood.supervisor.file_actions import DELETE, WRITE, FileActions
 from fumehood.supervisor.planning import git, gitconfig
 from fumehood.supervisor.planning.grants import caller_home, split_entry
 from fumehood.supervisor.planning.host import MAX_FILE, MAX_LINKS, Host, parent, within
@@ -19,10 +18,8 @@ from fumehood.supervisor.planning.trusted import trusted_paths
 from fumehood.workspace.changes import Change
 from fumehood.workspace.diff import Diff
 
-MAX_BENEATH = 200_000  # paths reached through all the changed symlinks
 MAX_SEARCHED = 5000  # folders, for repositories that are not above a change; the nearest first
 MAKE_A_REPOSITORY = ("HEAD", "refs", "objects", "commondir")
-WRITE, DELETE = "file:write", "file:delete"
 # Within a git folder. A submodule's name may have slashes in it, so any depth counts.
 STEERS = re.compile(
     r"(?!(refs|logs)/)(.*/)?"
@@ -105,65 +102,7 @@ class Review:
 
     def actions(self) -> list[Action]:
         """One for every name by which something will be written or will be gone."""
-        found: dict[tuple[str, str], None] = {}
-        named = {
-            resource
-            for rule in self.policy.rules
-            if rule.effect != "allow" and any(covers(a, WRITE) or covers(a, DELETE) for a in rule.action)
-            for resource in rule.resource or ()
-        }
-        # A rule on infra/** also holds where infra is a symlink, and the files are reached by their own name.
-        heads = {head for resource in named if (head := re.sub(r"/?[^/]*\*.*", "", resource))}
-        heads |= {link for head in heads for link in self._links_under(head)}
-        routes = [
-            (h, *self.route(os.path.join(self.top, h), s)) for h in sorted(heads) for s in (False, True)
-        ]
-        for path, change in self.changes.items():
-            old, new = change.old, change.new
-            verbs = [DELETE] * bool(old and (not new or old.kind != new.kind)) + [WRITE] * bool(new)
-            names = [
-                change.path,
-                *(h + path[len(real) :] for h, real, on in routes if on and within(path, real)),
-            ]
-            names += [
-                bare for name in names for bare in named if name.startswith(bare + "/")
-            ]  # a folder's name
-            found |= dict.fromkeys((verb, name) for verb in verbs for name in names)
-            for verb, entry in ((DELETE, old), (WRITE, new)):
-                if named and entry and entry.kind == "link":
-                    beneath = [*self._beneath(path, staged=verb == WRITE)]
-                    # What a rule names beneath a symlink may appear there later, so that counts as well.
-                    lead = f"{change.path}/".lower()
-                    beneath += [r[len(lead) :] for r in sorted(named) if r.lower().startswith(lead)]
-                    found |= dict.fromkeys((verb, f"{change.path}/{name}") for name in beneath)
-            if len(found) > 2 * len(self.changes) + MAX_BENEATH:
-                raise FumehoodError(
-                    f"changed symlinks such as {change.path} lead to more than {MAX_BENEATH} paths",
-                    "take what you want from `fumehood diff`, or run again without making them",
-                )
-        return [Action(*key) for key in found]
-
-    def _links_under(self, head: str) -> Iterator[str]:
-        """A symlink in a folder that a rule names makes its target part of that folder."""
-        start = os.path.join(self.top, head)
-        walk = os.walk(start) if within(os.path.realpath(start), self.top) else ()
-        for count, (above, folders, files) in enumerate(walk):
-            if count > MAX_BENEATH:
-                raise FumehoodError(f"{head} holds too many folders to check", "write a narrower rule")
-            paths = (f"{above}/{name}" for name in (*folders, *files))
-            yield from (path[len(self.top) + 1 :] for path in paths if os.path.islink(path))
-
-    def _beneath(self, link: str, staged: bool) -> Iterator[str]:
-        """The names under a symlink to a folder of the workspace. Nothing outside it is listed."""
-        real, _ = self.route(link, staged)
-        if not within(real, self.top):
-            return
-        for above, folders, files in os.walk(real) if os.path.realpath(real) == real else ():
-            yield from (f"{above}/{name}"[len(real) + 1 :] for name in (*folders, *files))
-        if staged and (real not in self.changes or real in self._holders):
-            yield from (
-                p[len(real) + 1 :] for p, c in self.changes.items() if c.new and within(parent(p), real)
-            )
+        return FileActions(self.policy, self.top, self.changes, self.route).all()
 
     @cached_property
     def _holders(self) -> set[str]:

@@ -38,7 +38,7 @@ def select(top: str, changes: Sequence[Change], paths: Paths) -> list[Change]:
     if isinstance(paths, str | os.PathLike) or not paths:
         raise FumehoodError("paths must be a list of one or more paths", "leave it out to take every change")
     named = {locate(top, path): os.fspath(path) for path in paths}
-    chosen, used, holders = set(), set(), set()
+    chosen, used, holders = set[str](), set[str](), set[str]()
     for change in changes:
         if naming := named.keys() & {"", change.path, *ancestors(change.path)}:
             chosen.add(change.path)

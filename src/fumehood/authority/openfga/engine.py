@@ -39,7 +39,7 @@ class OpenFga:
             facts = [
                 Fact(self.principal, e.check.relation, name) for e in entries for name in e.objects(action)
             ]
-            if not entries and self.decider.unmapped != "allow":
+            if self.decider.unmapped != "allow" and not any(entry.names(action) for entry in entries):
                 return "deny", "no OpenFGA check covers this action"
             for fact in dict.fromkeys(facts):
                 if not self._holds(fact, deadline):

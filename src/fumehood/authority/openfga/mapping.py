@@ -33,6 +33,10 @@ class Mapped:
     def covers(self, action: Action) -> bool:
         return bool(self.scope.covering(action))
 
+    def names(self, action: Action) -> bool:
+        """A file pattern's further reach may add a check, but must not spare an action from `unmapped`."""
+        return bool(self.scope.naming(action))
+
     def objects(self, action: Action) -> list[str]:
         """One for each item, where an attribute is a list. Raises UnreadableError on any doubt."""
         captured, attributes = self._captures(action), Attributes(action, (), Budget())

@@ -1,0 +1,124 @@
+"""The `file:` actions of staged changes: for each path, and each other name that a symlink gives it."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+
+from fumehood.errors import FumehoodError
+from fumehood.model import Action
+from fumehood.policy import Policy
+from fumehood.policy.file_rules import FilePattern
+from fumehood.policy.patterns import resource_pattern
+from fumehood.policy.rules import covers
+from fumehood.workspace.changes import Change
+from fumehood.workspace.tree import ancestors, is_within
+
+MAX_PATHS = 200_000  # folders searched for symlinks, and paths reached through the changed ones
+WRITE, DELETE = "file:write", "file:delete"
+Route = Callable[[str, bool], tuple[str, list[str]]]  # as `Review.route`
+
+
+def named_resources(policy: Policy) -> set[str]:
+    """The patterns by which deny and ask rules, budgets and deciders pick out files."""
+    scopes = [(rule.action, rule.resource) for rule in policy.rules if rule.effect != "allow"]
+    scopes += [(budget.action, budget.resource) for budget in policy.budgets]
+    scopes += [(decider.action, decider.resource) for decider in policy.deciders]
+    return {
+        resource
+        for actions, resources in scopes
+        if any(covers(action, verb) for action in actions for verb in (WRITE, DELETE))
+        for resource in resources or ()
+        if resource.strip("*/")  # what covers every name gains nothing from another
+    }
+
+
+class FileActions:
+    """`changes` are by absolute path."""
+
+    def __init__(self, policy: Policy, top: str, changes: Mapping[str, Change], route: Route) -> None:
+        self.top, self.changes, self.route = top, changes, route
+        sources = sorted(named_resources(policy))
+        self.patterns = [FilePattern(source) for source in sources]
+        self.plain = [resource_pattern(source, wide=True) for source in sources]
+        self.looked_at = 0
+
+    def all(self) -> list[Action]:
+        found: dict[tuple[str, str], None] = {}
+        links = self._links_by_target() if self.patterns else {}
+        for path, change in self.changes.items():
+            old, new = change.old, change.new
+            verbs = [DELETE] * bool(old and (not new or old.kind != new.kind)) + [WRITE] * bool(new)
+            aliases = [
+                link + path[len(target) :]
+                for target in (path, *ancestors(path))
+                for link in links.get(target, ())
+            ]
+            names = [change.path, *self._further(change.path, aliases)]
+            found |= dict.fromkeys((verb, name) for verb in verbs for name in names)
+            for verb, entry in ((DELETE, old), (WRITE, new)):
+                if self.patterns and entry and entry.kind == "link":
+                    beneath = [f"{change.path}/{name}" for name in self._beneath(path, verb == WRITE)]
+                    # What a rule names beneath a symlink may appear there later, so that counts as well.
+                    beneath += [name for one in self.patterns for name in one.examples_beneath(change.path)]
+                    found |= dict.fromkeys((verb, name) for name in self._further(change.path, beneath))
+        return [Action(*key) for key in found]
+
+    def _further(self, path: str, names: list[str]) -> list[str]:
+        """The names that some pattern covers which does not cover the path itself."""
+        own = self._covering(path) if names else set()
+        return [name for name in names if self._covering(name) - own]
+
+    def _covering(self, path: str) -> set[int]:
+        pairs = enumerate(zip(self.patterns, self.plain, strict=True))
+        return {n for n, (one, plain) in pairs if one.matches(path) or plain.matches(path.casefold())}
+
+    def _links_by_target(self) -> dict[str, list[str]]:
+        """A symlink at a name that a pattern reaches gives its target, now or once applied, that name."""
+        found: dict[str, list[str]] = {}
+        # A folder's name, where it really is, and the targets of the links that led there.
+        todo: list[tuple[str, str, tuple[str, ...]]] = [("", self.top, ())]
+        while todo:
+            above, real, through = todo.pop()
+            self._count(f"the search for symlinks in {above or self.top}")
+            for name, is_link in self._folders_and_links(real):
+                path, place = f"{above}/{name}".lstrip("/"), f"{real}/{name}"
+                if not is_link:
+                    # Behind a link, only what its name adds: the rest is found by its own name.
+                    if any(one.depends_on(path) if through else one.may_hold(path) for one in self.patterns):
+                        todo.append((path, place, through))
+                elif any(one.depends_on(path) for one in self.patterns):
+                    for target in {self.route(place, staged)[0] for staged in (False, True)}:
+                        if is_within(target, self.top) and target not in through:
+                            found.setdefault(target, []).append(path)
+                            todo.append((path, target, (*through, target)))
+        return found
+
+    def _folders_and_links(self, folder: str) -> list[tuple[str, bool]]:
+        try:
+            with os.scandir(folder) as listing:
+                return [(e.name, e.is_symlink()) for e in listing if e.is_symlink() or e.is_dir()]
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return []
+
+    def _beneath(self, link: str, staged: bool) -> Iterator[str]:
+        """The names under a symlink to a folder of the workspace. Nothing outside it is listed."""
+        real, _ = self.route(link, staged)
+        if not is_within(real, self.top):
+            return
+        for above, folders, files in os.walk(real) if os.path.realpath(real) == real else ():
+            for name in (*folders, *files):
+                self._count(f"the symlink {link}")
+                yield f"{above}/{name}"[len(real) + 1 :]
+        there = self.changes.get(real)
+        if staged and not (there and there.new and there.new.kind != "dir"):
+            for path, change in self.changes.items():
+                if change.new and path.startswith(f"{real}/"):
+                    self._count(f"the symlink {link}")
+                    yield path[len(real) + 1 :]
+
+    def _count(self, what: str) -> None:
+        self.looked_at += 1
+        if self.looked_at > MAX_PATHS + 2 * len(self.changes):
+            raise FumehoodError(
+                f"the file rules cannot be checked: {what} leads past {MAX_PATHS} paths",
+                'run again with rules that start at a folder, such as "infra/**", or without those symlinks',
+            )
