@@ -46,6 +46,7 @@ class Sandbox:
     """A confined place to run commands. Its files and background processes last until it is closed."""
 
     _environ: Mapping[str, str] = os.environ
+    _show_progress: Callable[[str, bool], object] | None = None  # of a slow checkpoint
 
     def __init__(
         self,
@@ -59,6 +60,7 @@ class Sandbox:
         self.id = new_id("sb")
         self._link = client.link()
         self._servers: dict[str, ServerSandbox] = {}
+        self._has_checkpoint = False
         self._closing = threading.RLock()  # a signal handler may close too
         policy = as_policy(policy)
         folder = None if workspace is None else os.fsdecode(encode(workspace, "the workspace"))
@@ -83,6 +85,7 @@ class Sandbox:
             self._stop_answering()
             self._closer()
             self._close_servers()
+            self._conclude_checkpoint(ran=False)
             raise
         finally:
             for fd in mirror:
@@ -113,6 +116,7 @@ class Sandbox:
             except SetupError:
                 if self._link.alive():
                     raise
+                self._conclude_checkpoint(ran=True)
             finally:
                 self._close_servers()
 
@@ -225,13 +229,26 @@ class Sandbox:
                 from fumehood.supervisor.staging import prepare
 
                 plan = prepare(plan, policy, state, self.id)
+            if policy.wants_checkpoint:
+                from fumehood.supervisor import checkpoints
+
+                self._has_checkpoint = checkpoints.prepare(
+                    plan, policy, state, self.id, Sandbox._show_progress
+                )
             servers = {name: (server.id, server.argv) for name, server in self._servers.items()}
-            return messages.Proceed(self.id, plan, None, umask(), servers)
+            return messages.Proceed(self.id, plan, None, umask(), servers, self._has_checkpoint)
         except FumehoodError as error:
             refusal = error
         except OSError as error:
             refusal = SetupError(f"cannot plan the sandbox: {error}", "check that path and its permissions")
         return messages.Proceed(self.id, None, messages.Failure.of(refusal), 0)
+
+    def _conclude_checkpoint(self, ran: bool) -> None:
+        """For a supervisor that was killed, or that never heard of the checkpoint as the launch failed."""
+        if self._has_checkpoint:
+            from fumehood.supervisor.checkpoints import conclude
+
+            conclude(self._state_folder, self.id, ran)
 
     def _close_servers(self) -> None:
         """The supervisor has ended them with this sandbox. This waits for their logs."""

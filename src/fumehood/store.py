@@ -3,20 +3,22 @@
 import builtins
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import retention, summary
 from fumehood.evidence.reader import first_event, is_newer, is_running, lines, parse, stored_logs
-from fumehood.evidence.state import cause, log_path, remove, request_cancel, state_folder
+from fumehood.evidence.state import cause, log_path, remove, request_cancel, state_folder, unswept_path
 from fumehood.evidence.summary import Summary
 from fumehood.model import Event
 
 if TYPE_CHECKING:
     from fumehood.authority.pending import Request
     from fumehood.authority.responder import OnAsk
+    from fumehood.parameters import Path
+    from fumehood.workspace.selection import Paths
 
 SEE_LS = "`fumehood ls` lists the sandboxes whose logs are kept"
 
@@ -105,19 +107,40 @@ class Store:
             from fumehood.policy.units import parse_duration
 
             older_than = parse_duration(older_than, least=0)
-        return retention.prune(self.home, older_than)
+        try:
+            return retention.prune(self.home, older_than)
+        finally:
+            if os.path.exists(unswept_path(self.home)):
+                from fumehood.workspace.checkpoint import space
+
+                space.sweep(self.home)
 
     def diff(self, id: str) -> dict[str, Any]:
-        """What a staged run changed: the `patch`, `changes`, `summary` and `hash`."""
+        """What a run changed, or has staged: the `patch`, `changes` and `summary`."""
+        from fumehood import undo
+
+        return undo.diff(self.home, id)
+
+    def undo(
+        self,
+        id: str,
+        paths: "Path | Sequence[Path]" = (),
+        *,
+        confirm: Callable[[dict[str, Any]], object] | None = None,
+    ) -> dict[str, Any]:
+        """Takes back what a run changed, or only at `paths`, or raises and changes nothing.
+
+        `confirm` is shown the result beforehand, and can decline by returning a false value.
+        """
+        from fumehood import undo
+
+        return undo.undo(self.home, id, paths, confirm)
+
+    def apply(self, id: str, on_ask: "OnAsk | None" = None, paths: "Paths | None" = None) -> dict[str, Any]:
+        """Applies every staged change, or those at `paths`, or raises and applies none."""
         from fumehood import staged
 
-        return staged.diff(self.home, id)
-
-    def apply(self, id: str, on_ask: "OnAsk | None" = None) -> dict[str, Any]:
-        """Applies every staged change, or raises and applies none."""
-        from fumehood import staged
-
-        return staged.apply(self.home, id, on_ask)
+        return staged.apply(self.home, id, on_ask, paths=paths)
 
     def discard(self, id: str) -> dict[str, Any]:
         """Removes the staged changes."""

@@ -10,8 +10,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+from msgspec.structs import replace
+
+from fumehood.cli.options import add_checkpoint_option
 from fumehood.cli.output import print_json
-from fumehood.cli.run import LIMITS, MAX_DENIALS_SHOWN
+from fumehood.cli.run import LIMITS, MAX_DENIALS_SHOWN, undoable
 from fumehood.compose.file import Composition, load
 from fumehood.compose.separation import Separation
 from fumehood.compose.supervision import LAST_WORDS, REFUSED, Supervision
@@ -27,6 +30,7 @@ def compose_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="the compartments and their channels, as TOML")
     parser.add_argument("--check", action="store_true", help="check the file, and start nothing")
     parser.add_argument("--json", action="store_true", help="print a summary; all output goes to stderr")
+    add_checkpoint_option(parser)
 
 
 def compose(args: argparse.Namespace) -> int:
@@ -34,6 +38,9 @@ def compose(args: argparse.Namespace) -> int:
         composition = load(args.file)
         if args.check:
             return check(composition, args.json)
+        stated = {} if args.checkpoint is None else {"filesystem": {"checkpoint": args.checkpoint}}
+        for name, one in composition.compartments.items():
+            composition.compartments[name] = replace(one, policy=undoable(one.policy.merged(stated)))
         with Narrator() as narrator:
             show_line = functools.partial(show, max(map(len, composition.compartments)), args.json)
             ended = functools.partial(explain_run, narrator.tell, composition)

@@ -15,9 +15,11 @@ from fumehood.cli.relay import relay
 from fumehood.cli.run import (
     announce_questions,
     command_from,
+    explain_checkpoint,
     explain_result,
     explain_stage,
     run_arguments,
+    undoable,
     wants_terminal,
 )
 from fumehood.errors import FumehoodError, PolicyError
@@ -40,7 +42,7 @@ def learn(args: argparse.Namespace) -> int:
     if destination and any(os.path.samefile(source, destination) for source in policy.sources):
         raise PolicyError("the output goes to the policy in use", remedy="send the proposal to a new file")
     watched = policy.merged({"filesystem": {"watch": True, "protect": [destination] if destination else []}})
-    with Sandbox(watched, args.workspace, labels=labels, events=args.events) as box:
+    with Sandbox(undoable(watched), args.workspace, labels=labels, events=args.events) as box:
         announce_questions(policy, box.id)
         with _output_to_errors():
             result = relay(box, command, tty=wants_terminal(args), capture=args.json)
@@ -58,6 +60,7 @@ def learn(args: argparse.Namespace) -> int:
     explain_result(replace(result, denials=[], denials_dropped=0))
     if policy.filesystem.mode == "staged":
         explain_stage(box.id)
+    explain_checkpoint(box.id)
     sys.stdout.write(proposal.toml())
     sys.stdout.flush()
     offered = sum(map(len, proposal.offered.values()))

@@ -8,7 +8,7 @@ from fumehood.adopt.clients import protect_clients
 from fumehood.async_sandbox import AsyncSandbox
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
 from fumehood.cli.output import say
-from fumehood.cli.run import announce_questions, explain_result, explain_stage
+from fumehood.cli.run import announce_questions, explain_checkpoint, explain_result, explain_stage, undoable
 from fumehood.errors import UnsupportedError
 
 
@@ -18,7 +18,7 @@ def mcp_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def mcp(args: argparse.Namespace) -> int:
-    policy, absent = protect_clients(policy_from(args), args.workspace)
+    policy, absent = protect_clients(undoable(policy_from(args)), args.workspace)
     labels = pairs(args.label, "--label")
     try:
         from fumehood.integrations.mcp_server import serve
@@ -48,4 +48,5 @@ def mcp(args: argparse.Namespace) -> int:
     sandbox_id = asyncio.run(session())
     if policy.filesystem.mode == "staged":
         explain_stage(sandbox_id)
+    explain_checkpoint(sandbox_id)
     return 0

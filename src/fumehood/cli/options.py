@@ -39,6 +39,12 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
     add("--env", metavar="NAME[=VALUE]", action="append", default=[], help="pass a variable in, or set one")
     add("--isolation", metavar="LEVEL", help="namespaces (default), or the weaker, experimental landlock")
     add("--watch", action="store_true", help="also record refused file access")
+    add_checkpoint_option(parser)
+
+
+def add_checkpoint_option(parser: argparse.ArgumentParser) -> None:
+    words = "save the workspace first, for `fumehood undo`; on by default, except for serve"
+    parser.add_argument("--checkpoint", action=argparse.BooleanOptionalAction, help=words)
 
 
 def add_log_options(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +65,7 @@ def policy_from(args: argparse.Namespace) -> Policy:
     given = [(table, key, getattr(args, flag)) for flag, (table, key, _, _) in (VALUES | LISTS).items()]
     given += [
         ("filesystem", "watch", args.watch or None),
+        ("filesystem", "checkpoint", args.checkpoint),
         ("network", "resolve", pairs(args.resolve or [], "--resolve", "HOST=ADDRESS") or None),
         ("env", "pass", [item for item in args.env if "=" not in item] or None),
         ("env", "set", pairs([item for item in args.env if "=" in item], "--env") or None),

@@ -1,6 +1,7 @@
 """How the command line speaks. Text from a workload or a log never reaches the terminal as control codes."""
 
 import sys
+import time
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -11,6 +12,22 @@ from fumehood.model import plain
 def say(text: str) -> None:
     """Fumehood's own words, which go to standard error."""
     print(f"fumehood: {plain(text)}", file=sys.stderr, flush=True)
+
+
+class ProgressLine:
+    """One line that is redrawn on a terminal. Anything else gets a new line every few seconds."""
+
+    INTERVAL_SECONDS = 5
+
+    def __init__(self) -> None:
+        self.due = 0.0
+
+    def __call__(self, text: str, done: bool) -> None:
+        if sys.stderr.isatty():
+            print(f"\rfumehood: {plain(text)}\x1b[K", end="\n" * done, file=sys.stderr, flush=True)
+        elif done or time.monotonic() >= self.due:
+            self.due = time.monotonic() + self.INTERVAL_SECONDS
+            say(text)
 
 
 def encodable(fields: dict[str, str]) -> dict[str, str]:

@@ -3,9 +3,12 @@
 import argparse
 import os
 import sys
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
-from fumehood.cli.output import print_json, say
+from fumehood.cli.output import ProgressLine, print_json, say
 from fumehood.cli.relay import relay
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Result, plain
@@ -39,7 +42,7 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     command = command_from(args, PolicyError("there is no command to run", "try `fumehood run -- ls`"))
     labels = pairs(args.label, "--label")
-    policy = policy_from(args)
+    policy = undoable(policy_from(args))
     with Sandbox(policy, args.workspace, labels=labels, events=args.events) as box:
         announce_questions(policy, box.id)
         result = relay(box, command, tty=wants_terminal(args), capture=args.json)
@@ -49,7 +52,14 @@ def run(args: argparse.Namespace) -> int:
         explain_result(result)
     if policy.filesystem.mode == "staged":
         explain_stage(box.id)
+    explain_checkpoint(box.id)
     return result.exit_code
+
+
+def undoable(policy: Policy) -> Policy:
+    """For the commands that run a workload in the user's own folder. The policy can still say no."""
+    Sandbox._show_progress = ProgressLine()
+    return replace(policy, checkpoint_by_default=True)
 
 
 def command_from(args: argparse.Namespace, missing: PolicyError) -> list[str]:
@@ -85,6 +95,17 @@ def explain_stage(sandbox_id: str) -> None:
         say(f"the staged changes cannot be listed: {error}")
     for verb in ("diff", "apply", "discard"):
         print(f"    fumehood {verb} {sandbox_id}", file=sys.stderr)
+
+
+def explain_checkpoint(sandbox_id: str) -> None:
+    """Only for a person: to a script, the run's output is the command's own."""
+    if os.isatty(2):
+        from fumehood.evidence.state import state_folder
+        from fumehood.workspace.checkpoint.record import load
+
+        with suppress(FumehoodError, OSError):  # the command's exit code still counts
+            if (record := load(state_folder(), sandbox_id)) and record.changed:
+                say(f"files changed: see `fumehood diff {sandbox_id}`, or `fumehood undo {sandbox_id}`")
 
 
 def explain_result(result: Result) -> None:

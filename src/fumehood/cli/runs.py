@@ -52,9 +52,11 @@ def show(args: Namespace) -> int:
     if args.json:
         print_json(found)
         return 0
-    _print_fields(found, skip=("command", "commands", "kernel", "partial", "staged"))
+    _print_fields(found, skip=("command", "commands", "kernel", "partial", "staged", "checkpoint"))
     if found.get("staged"):
         print(f"{'staged':<16}not applied yet: see `fumehood diff {found['id']}`")
+    if found.get("checkpoint"):
+        print(f"{'checkpoint':<16}see `fumehood diff {found['id']}`, or `fumehood undo {found['id']}`")
     for command in found.get("commands", ()):
         print()
         _print_fields({"id": command.get("id"), **command}, skip=())

@@ -1,6 +1,7 @@
 """Removes the logs whose time is up. A log's age counts from its last write.
 
-A log with unapplied changes stays, whatever its `keep` says. The service's results go with their logs.
+A log with unapplied changes stays, whatever its `keep` says. Checkpoints and the service's results
+go with their logs.
 """
 
 import fcntl
@@ -20,10 +21,20 @@ from fumehood.evidence.reader import (
     stored_ids,
     stored_logs,
 )
-from fumehood.evidence.state import cause, has_stage, log_path, remove
+from fumehood.evidence.state import (
+    cause,
+    checkpoint_path,
+    checkpoints_folder,
+    create,
+    has_stage,
+    log_path,
+    remove,
+    unswept_path,
+)
 
 INTERVAL_S = 3600
 STALE_S = 3600  # an empty log or a cancellation request this old has no owner any more
+LOGLESS_S = 86400  # how long a run can be undone if its log was not to be kept
 STEP = 32  # logs that the shortest pass looks at: more than a run adds, and too few to feel
 DONE = "\n"  # in the file `pruned`, which otherwise holds the ID that an unfinished pass has reached
 
@@ -56,6 +67,7 @@ def _prune_after(state: str, reached: str, leaving: Callable[[], bool]) -> str:
             return sandbox_id
     with suppress(OSError):
         _prune_results(state, removed, time.time() - STALE_S)
+        _prune_checkpoints(state, time.time() - LOGLESS_S)
     _prune_mail(state)
     return DONE
 
@@ -73,6 +85,7 @@ def prune(state: str, older_than: float | None = None) -> list[str]:
             problems.append(f"{log_path(state, sandbox_id)}: {cause(error)}")
     try:
         _prune_results(state, set(removed), now - (STALE_S if older_than is None else older_than))
+        _prune_checkpoints(state, now - (LOGLESS_S if older_than is None else older_than))
     except OSError as error:
         problems.append(f"{error.filename}: {cause(error)}")
     _prune_mail(state)
@@ -95,6 +108,21 @@ def _prune_results(state: str, removed: set[str], cutoff: float) -> None:
                     remove(result.path)
 
 
+def _prune_checkpoints(state: str, cutoff: float) -> None:
+    """Those whose log went with its sandbox: the run may have done harm all the same."""
+    with suppress(FileNotFoundError), os.scandir(f"{checkpoints_folder(state)}/runs") as records:
+        for record in records:
+            with suppress(FileNotFoundError, SetupError):  # gone already, or not named for a sandbox
+                if not os.path.exists(log_path(state, record.name)) and record.stat().st_mtime <= cutoff:
+                    remove_checkpoint(state, record.name)
+
+
+def remove_checkpoint(state: str, sandbox_id: str) -> None:
+    """Its content is shared with other checkpoints, and goes in the next sweep."""
+    if remove(checkpoint_path(state, sandbox_id)):
+        os.close(create(unswept_path(state)))
+
+
 def _prune_mail(state: str) -> None:
     with suppress(OSError), os.scandir(f"{state}/mail") as requests:
         for request in requests:
@@ -106,7 +134,10 @@ def _remove_if_expired(state: str, sandbox_id: str, older_than: float | None) ->
     found = os.stat(path := log_path(state, sandbox_id))
     age = time.time() - found.st_mtime
     expired = _expired(path, age, older_than) if found.st_size else age > STALE_S
-    return expired and not has_stage(state, sandbox_id) and remove(path)
+    if not expired or has_stage(state, sandbox_id):
+        return False
+    remove_checkpoint(state, sandbox_id)
+    return remove(path)
 
 
 def _expired(path: str, age: float, older_than: float | None) -> bool:

@@ -94,6 +94,19 @@ def has_stage(state: str, sandbox_id: str) -> bool:
     return os.path.exists(f"{stage_path(state, sandbox_id)}/stage")
 
 
+def checkpoints_folder(state: str) -> str:
+    return f"{state}/checkpoints"
+
+
+def checkpoint_path(state: str, sandbox_id: str) -> str:
+    return f"{checkpoints_folder(state)}/runs/{checked_id(sandbox_id)}"
+
+
+def unswept_path(state: str) -> str:
+    """It exists while the content of pruned checkpoints has yet to be removed."""
+    return f"{checkpoints_folder(state)}/unswept"
+
+
 def request_cancel(state: str, sandbox_id: str, execution_id: str | None = None) -> None:
     """Asks the sandbox's supervisor to end one command, or else the whole sandbox."""
     target = checked_id(execution_id or sandbox_id)

@@ -1,11 +1,12 @@
 """What a log says about its sandbox, from its two ends, so that the cost does not grow with its size."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from fumehood.evidence.audit import SEAL
 from fumehood.evidence.reader import first_event, is_running, lines, lines_backwards, parse
-from fumehood.evidence.state import has_stage
+from fumehood.evidence.state import checkpoint_path, has_stage
 from fumehood.model import Event
 
 GLANCE = 16 * 1024  # read at each end for a line of `ls`
@@ -17,12 +18,14 @@ Summary = dict[str, Any]
 
 def blank(sandbox_id: str, path: str) -> Summary:
     unknown = ("started", "ended", "reason", "failed", "command", "exit_code", "workspace", "mode", "labels")
+    state = path.rsplit("/", 2)[0]
     return {
         "id": sandbox_id,
         "status": "damaged",
         **dict.fromkeys(unknown),
         "events": None,
-        "staged": has_stage(path.rsplit("/", 2)[0], sandbox_id),
+        "staged": has_stage(state, sandbox_id),
+        "checkpoint": os.path.exists(checkpoint_path(state, sandbox_id)),
         "audit_log": path,
     }
 

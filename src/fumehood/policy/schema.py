@@ -53,6 +53,7 @@ class Filesystem(msgspec.Struct, frozen=True):
     home: str | None = None
     watch: bool = False
     staging: Staging | None = None
+    checkpoint: bool | None = None
 
 
 class Env(msgspec.Struct, frozen=True):
@@ -122,6 +123,7 @@ class Policy(msgspec.Struct, frozen=True):
     consulted: tuple[str, ...] = ()  # the files that presets took hosts from
     generated: tuple[tuple[str, str], ...] = ()  # the settings files that presets put inside
     notes: tuple[str, ...] = ()  # what presets have to tell the user
+    checkpoint_by_default: bool = False  # as on the command line; no part of what the policy says
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Policy":
@@ -153,6 +155,11 @@ class Policy(msgspec.Struct, frozen=True):
         added = _needs_proxy(policy) != _needs_proxy(before)
         return _settled(_offline(policy) if off and not added else policy)
 
+    @property
+    def wants_checkpoint(self) -> bool:
+        stated = self.filesystem.checkpoint
+        return self.checkpoint_by_default if stated is None else stated
+
     def require_runnable(self) -> None:
         """Refuses what only the staged mode enforces. Not done at load, since a flag may yet set the mode."""
         if self.filesystem.mode == "staged":
@@ -179,6 +186,7 @@ class Policy(msgspec.Struct, frozen=True):
         nameless = Env(self.env.passed, dict.fromkeys(self.env.set, ""))
         network = replace(self.network, mode_is_stated=False)
         said = replace(self, env=nameless, network=network, sources=(), consulted=(), notes=())
+        said = replace(said, checkpoint_by_default=False)
         key = msgspec.msgpack.encode(said)  # not the struct, in which 1 equals true
         if (digest := _latest_digest.get(key)) is None:
             stated = msgspec.json.encode(_stated(said, Policy()), order="sorted")
@@ -347,6 +355,7 @@ FORMAT = Table(
                 "protect": ListOf(path),
                 "home": _home,
                 "watch": boolean,
+                "checkpoint": boolean,
             },
         ),
         "env": Table(Env, {"pass": ListOf(variable), "set": MapOf(variable, text)}),

@@ -5,7 +5,7 @@ import marshal
 import os
 import signal
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -25,6 +25,9 @@ from fumehood.supervisor.masks import Masks
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.reactor import Reactor, Timer
 from fumehood.supervisor.startup import Startup
+
+if TYPE_CHECKING:
+    from fumehood.supervisor.checkpoints import Ending
 
 
 class Box:
@@ -51,6 +54,7 @@ class Box:
         self.egress = Egress(self)
         self.counters: dict[str, int] = {}
         self.git: GitWatch | None = None
+        self.checkpoint: Ending | None = None
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
         self.staged = self.ended = False
@@ -258,6 +262,9 @@ class Box:
             self.seal()
 
     def seal(self, **facts: Any) -> None:
+        if checkpoint := self.checkpoint:  # last, when nothing more will change in the workspace
+            self.checkpoint = None
+            return checkpoint.conclude(not self.startup, lambda count: self.seal(changed=count, **facts))
         error = self.failure or SetupError(
             f"sandbox {self.id} has ended: {self.reason.replace('_', ' ')}",
             remedy="check that the limits leave room for a process, or run `fumehood doctor`",

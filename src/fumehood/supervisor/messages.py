@@ -82,6 +82,7 @@ class Proceed(Message):
     refusal: Failure | None  # why there is no plan; that gets a log too
     umask: int
     servers: dict[str, tuple[str, list[bytes]]] = {}  # each local MCP server's sandbox and command
+    checkpoint: bool = False  # the caller has taken one
 
 
 class Execute(Message, kw_only=True):

@@ -12,7 +12,7 @@ import time
 from typing import NoReturn
 
 from fumehood.errors import FumehoodError, SetupError
-from fumehood.evidence.state import has_mail, take_cancellations
+from fumehood.evidence.state import has_mail, take_cancellations, unswept_path
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import close_all_but
 from fumehood.launch import wire
@@ -107,6 +107,10 @@ class Supervisor:
             from fumehood.supervisor.local_servers import ServerBox
 
             box.egress.servers[name] = ServerBox(self.find(sandbox), argv)
+        if request.checkpoint:
+            from fumehood.supervisor.checkpoints import Ending
+
+            box.checkpoint = Ending(self.reactor, box.request.state, box.id)
         assert box.startup
         box.startup.proceed(request)
 
@@ -141,6 +145,10 @@ class Supervisor:
             with contextlib.suppress(OSError, FumehoodError):
                 limits.sweep(request.cgroup_root)
                 prune_if_due(request.state, lambda: self.leaving)
+                if os.path.exists(unswept_path(request.state)):
+                    from fumehood.workspace.checkpoint import space
+
+                    space.sweep(request.state)
                 if os.listdir(f"{request.state}/staged"):
                     from fumehood.workspace.stage import sweep
 

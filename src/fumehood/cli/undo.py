@@ -1,0 +1,70 @@
+"""`diff` and `undo`."""
+
+import os
+import sys
+import termios
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from fumehood import undo as undoing
+from fumehood.authority.approvals import as_data
+from fumehood.cli import staged
+from fumehood.cli.output import print_json, say
+from fumehood.errors import ConflictError
+from fumehood.evidence.state import state_folder
+
+ID_HELP = "a sandbox (sb_...), a unique prefix, or `last` for the latest run with a checkpoint"
+diff_arguments = staged.diff_arguments
+
+
+def diff(args: Namespace) -> int:
+    take = (lambda _: None) if args.json or args.summary else staged._print
+    found = undoing.diff(state_folder(), args.id, take, on_note=say)
+    if args.json:
+        print_json(as_data(found))
+    else:
+        print(found["summary"], file=sys.stdout if args.summary else sys.stderr)
+    return 0
+
+
+def undo_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("paths", metavar="PATH", nargs="*", help="take back only these files and folders")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask, even on a terminal")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def undo(args: Namespace) -> int:
+    def confirm(plan: dict[str, Any]) -> bool:
+        asks = not args.yes and os.isatty(0)
+        if asks or not args.json:
+            print(plan["summary"], file=sys.stderr)
+        return not asks or _agrees(plan)
+
+    try:
+        outcome = undoing.undo(state_folder(), args.id, args.paths, confirm, on_note=say)
+    except ConflictError as error:
+        say(error.message)
+        say(f"remedy: {error.remedy}")
+        if args.json:
+            print_json(as_data({"status": "refused", "error": error.message, "remedy": error.remedy}))
+        return 1
+    if args.json:
+        print_json(as_data(outcome))
+    elif outcome["status"] == "undone":
+        say(f"took back {outcome['id']} in {outcome['workspace']}")
+        say(f"`fumehood undo {outcome['undo_id']}` undoes this")
+    elif outcome["status"] == "declined":
+        say("nothing was undone")
+    else:
+        if outcome["summary"]:
+            print(outcome["summary"], file=sys.stderr)
+        say(f"there is nothing of {outcome['id']} to take back in {outcome['workspace']}")
+    return int(outcome["status"] == "declined")
+
+
+def _agrees(plan: dict[str, Any]) -> bool:
+    say(f"this is in {plan['workspace']}, and includes any change that you made there during the run")
+    termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer to it
+    print("Take all of this back? [y/N] ", end="", file=sys.stderr, flush=True)
+    return os.read(0, 4096).strip().lower() in (b"y", b"yes")

@@ -1,0 +1,311 @@
+"""Runs that wrote to the workspace: reading what they changed, and taking it back."""
+
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from fumehood.errors import ConflictError, FumehoodError
+from fumehood.evidence.retention import remove_checkpoint
+from fumehood.evidence.session_log import SessionLog
+from fumehood.evidence.state import cause, checkpoint_path, has_stage
+from fumehood.model import new_id
+from fumehood.parameters import Path, encode
+from fumehood.policy import Policy
+from fumehood.store import Store
+from fumehood.workspace.checkpoint import capture, restore, summary
+from fumehood.workspace.checkpoint import record as records
+from fumehood.workspace.checkpoint.blobs import Blobs, opened
+from fumehood.workspace.checkpoint.git import reverse_git
+from fumehood.workspace.checkpoint.record import Record
+from fumehood.workspace.checkpoint.report import Report
+from fumehood.workspace.checkpoint.reversal import Reversal
+from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree, is_folder
+from fumehood.workspace.diff import harmless
+from fumehood.workspace.recovery import JOURNAL, recover_workspace
+from fumehood.workspace.selection import locate
+from fumehood.workspace.stage import Stage
+from fumehood.workspace.tree import is_within
+
+Confirm = Callable[[dict[str, Any]], object]  # gets what undo will do, and says whether to go on
+OnNote = Callable[[str], object]
+Take = Callable[[Iterator[bytes]], object]
+UNKNOWN_END = "the run's end was not recorded, as Fumehood was killed, so this may include later changes"
+
+
+def diff(state: str, id: str, take: Take | None = None, *, on_note: OnNote | None = None) -> dict[str, Any]:
+    """What the run changed, and what it has waiting for `apply`. With `take`, the patch goes there."""
+    from fumehood import staged
+
+    with _reporting(id):
+        id = _latest_for_diff(state) if id == "last" else id
+        if not (found := _find(state, id, on_note)):
+            return staged.diff(state, id, take, on_note=on_note)
+        record, notes = found
+        with opened(state) as blobs:
+            before, after = _snapshots(blobs, record)
+            report = Report(record, _reversal(blobs, record, before, after, after))
+            rows, refs, left_out = report.changes(), report.ref_changes(), report.left_out()
+            counts = Counter(row["status"] for row in rows if not row["git"])
+            totals = [f"{count:,} {status}" for status, count in sorted(counts.items())]
+            totals += ["git's own files changed"] * any(row["git"] for row in rows)
+            lines = [*summary.change_lines(rows, refs, summary.AS_DONE), *summary.left_out_lines(left_out)]
+            lines += [UNKNOWN_END] * (not record.after)
+            lines.append(f"{', '.join(totals) or 'no changes'} in {record.workspace}")
+            lines += [f"`fumehood undo {record.id}` takes this back"] * bool(rows)
+            result: dict[str, Any] = {"schema": 1, "id": record.id, "workspace": record.workspace}
+            result |= {"notes": notes, "refs": refs, "left_out": left_out, "hash": None, "conflicts": []}
+            result["changes"] = [row | {"held": False} for row in rows]
+            result["summary"] = "\n".join(map(harmless, lines))
+            patch = report.patch(rows)
+            if has_stage(state, record.id):
+                held = staged.diff(state, record.id, on_note=on_note)
+                patch = itertools.chain(patch, [held["patch"]])
+                result |= {"hash": held["hash"], "conflicts": held["conflicts"]}
+                result["changes"] += [row | {"held": True} for row in held["changes"]]
+                result["summary"] += f"\n\nheld back, and waiting for `fumehood apply {record.id}`:\n"
+                result["summary"] += held["summary"]
+            if take is None:
+                return result | {"patch": b"".join(patch)}
+            take(patch)
+            return result
+
+
+def undo(
+    state: str,
+    id: str,
+    paths: Path | Sequence[Path] = (),
+    confirm: Confirm | None = None,
+    *,
+    on_note: OnNote | None = None,
+) -> dict[str, Any]:
+    """Takes back the run's changes, or those at `paths`, or raises and changes nothing."""
+    if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Sequence):
+        paths = [paths]
+    with _reporting(id):
+        record, notes = _find(state, id, on_note) or _explain_absence(state, id)
+        if not os.path.isdir(record.workspace) or os.path.realpath(record.workspace) != record.workspace:
+            raise FumehoodError(
+                f"the workspace {record.workspace} is gone", "move it back, or make an empty folder there"
+            )
+        named = [_absolute(record, path) for path in paths]
+        with opened(state) as blobs:
+            before, after = _snapshots(blobs, record)
+            now = capture.scan_again(blobs, record, before, after) if record.after else after
+            reversal = _reversal(blobs, record, before, after, now, named)
+            report = Report(record, reversal)
+            _refuse_unmatched(report)
+            _refuse_conflicts(state, report)
+            rows, refs, kept = report.undoings(), report.ref_undoings(), report.kept()
+            lines = [*summary.change_lines(rows, refs, summary.AS_UNDO)]
+            lines += [f"{'keep':<9}{row['path']}  ({row['reason']})" for row in kept]
+            lines += [
+                *summary.left_out_lines(left_out := report.left_out()),
+                *[UNKNOWN_END] * (not record.after),
+            ]
+            result: dict[str, Any] = {"schema": 1, "status": "unchanged", "id": record.id, "undo_id": None}
+            result |= {"workspace": record.workspace, "notes": notes, "changes": rows, "refs": refs}
+            result |= {"kept": kept, "left_out": left_out, "summary": "\n".join(map(harmless, lines))}
+            result["audit_log"] = None
+            if rows and confirm is not None and not confirm(result):
+                return result | {"status": "declined"}
+            if rows:
+                result |= {"status": "undone", **_put_back(blobs, record, reversal, now)}
+        capture.keep_within_limit(state, records.load(state, result["undo_id"] or record.id) or record)
+        return result
+
+
+def _put_back(blobs: Blobs, record: Record, reversal: Reversal, now: Snapshot) -> dict[str, Any]:
+    """The undo gets a log and a checkpoint of its own. That is saved first, so no kill can lose it."""
+    state, undo_id, outcome = blobs.state, new_id("sb"), "failed"
+    snapshots = now.save(blobs), now.edited(blobs, reversal.targets).save(blobs)
+    own = Record(
+        undo_id, record.scope, time.time_ns(), record.limit, record.keep, *snapshots, True, record.id
+    )
+    start = {"workspace": record.workspace, "mode": "undo", "labels": {"undoes": record.id}}
+    log = SessionLog(state, undo_id, Policy().digest(), keep=record.keep, **start)
+    try:
+        log.append("undo.start", undoes=record.id, changes=len(reversal.targets))
+        with restore.staged(reversal, record.workspace, undo_id) as restoration:
+            own.save(blobs)
+            try:
+                restoration.apply()
+            except BaseException as error:
+                recover_workspace(state, restoration.top)
+                if has_stage(state, undo_id):
+                    remove_checkpoint(state, undo_id)
+                    if isinstance(error, FumehoodError):
+                        raise _in_terms_of_undo(error, record) from None
+                raise
+        outcome = "undone"
+    finally:
+        log.failed |= outcome != "undone"
+        log.seal(reason=outcome)
+    return {"undo_id": undo_id, "audit_log": log.path if log.path and os.path.exists(log.path) else None}
+
+
+def _in_terms_of_undo(error: FumehoodError, record: Record) -> FumehoodError:
+    message = error.message.replace("nothing was applied", "nothing was undone")
+    message = message.replace("since the run began", "just now")
+    return type(error)(message, f"put that right, and run `fumehood undo {record.id}` again")
+
+
+def _snapshots(blobs: Blobs, record: Record) -> tuple[Snapshot, Snapshot]:
+    """If the run's end was not recorded, the present stands in for it."""
+    before = Snapshot.load(blobs, record.before)
+    return before, Snapshot.load(blobs, record.after) if record.after else capture.scan_again(
+        blobs, record, before
+    )
+
+
+def _reversal(
+    blobs: Blobs, record: Record, before: Snapshot, after: Snapshot, now: Snapshot, named: Sequence[str] = ()
+) -> Reversal:
+    later = Tree(blobs, after)
+    reversal = Reversal(Tree(blobs, before), later, later if now is after else Tree(blobs, now), named)
+    reverse_git(reversal, record.scope)
+    reversal.finish()
+    return reversal
+
+
+def _absolute(record: Record, given: Path) -> str:
+    """As for `apply`, but a git folder outside the workspace can be named too."""
+    path, workspace = os.fsdecode(encode(given, "a path")), record.workspace
+    outer = [root for root in map(os.fsdecode, record.scope.roots) if not is_within(root, workspace)]
+    readings = [os.path.normpath(os.path.join(workspace, path))]
+    with suppress(FileNotFoundError):  # the run may have removed the current folder
+        readings.insert(0, os.path.abspath(path))
+    for reading in readings:
+        if any(is_within(reading, root) for root in outer):
+            return reading
+    return os.path.normpath(os.path.join(workspace, locate(workspace, path)))
+
+
+def _refuse_unmatched(report: Report) -> None:
+    reversal = report.reversal
+    known = {*reversal.changed, *reversal.refs, *reversal.kept, *reversal.conflicts}
+    for name in reversal.named:
+        if not any(is_within(path, name) for path in known):
+            is_left_out = any(
+                is_within(name, path) for path in reversal.before.left_out | reversal.after.left_out
+            )
+            problem = "is left out of the checkpoint" if is_left_out else "was not changed by the run"
+            raise FumehoodError(
+                f"nothing was undone: {report.name(name)} {problem}",
+                f"`fumehood diff {report.record.id} --summary` lists what it changed",
+            )
+
+
+def _refuse_conflicts(state: str, report: Report) -> None:
+    record, reversal = report.record, report.reversal
+    naming = f"`fumehood undo {record.id} PATH...`"
+    if blocked := [report.name(path) for path in sorted(reversal.conflicts.intersection(reversal.kept))]:
+        raise ConflictError(
+            f"nothing was undone: {summary.some(blocked)} could not be saved, and would be lost",
+            "move that out of the way, and undo again",
+        )
+    if reversal.conflicts:
+        names = summary.some([report.name(path) for path in sorted(reversal.conflicts)])
+        raise ConflictError(
+            f"nothing was undone: the host has changed {names} since the run ended",
+            f"name the other paths with {naming}, or first undo the later runs",
+        )
+    if record.after or reversal.named:
+        return
+    alive = os.stat(checkpoint_path(state, record.id)).st_mtime_ns
+    now = {
+        path: node for path in reversal.targets if (node := reversal.current(path)) and not is_folder(node)
+    }
+    if unsure := [report.name(path) for path in sorted(now) if now[path].ctime >= alive]:
+        everything = " ".join(report.name(os.fsdecode(root)) for root in record.scope.roots)
+        raise ConflictError(
+            f"nothing was undone: {summary.some(unsure)} may have changed after Fumehood was killed",
+            f"read `fumehood diff {record.id}`, and name what to take back with {naming}; "
+            f"for all of it, the paths are: {everything}",
+        )
+
+
+def _find(state: str, id: str, on_note: OnNote | None) -> tuple[Record, list[str]] | None:
+    """The checkpoint, once interrupted applies and undos in its workspace are dealt with."""
+    notes: list[str] = []
+    while record := _lookup(state, id):
+        for note in recover_workspace(state, record.workspace):
+            notes.append(note)
+            if on_note:
+                on_note(note)
+        if records.is_running(state, record.id):
+            raise FumehoodError(
+                f"{record.id} is still running", f"wait for it, or run `fumehood cancel {record.id}`"
+            )
+        _drop_failed_undos(state)
+        if latest := records.load(state, record.id):  # its end may have been recorded just now
+            return latest, notes
+    return None
+
+
+def _drop_failed_undos(state: str) -> None:
+    """An undo that went through has no stage left. One that was killed and rolled back never happened."""
+    for name in os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else ():
+        with suppress(FumehoodError):
+            stage = Stage.open(state, name, lock=False)  # which refuses one that is under way
+            if stage.purpose == "undo" and not os.path.exists(f"{stage.folder}/{JOURNAL}"):
+                remove_checkpoint(state, name)
+                stage.discard()
+
+
+def _lookup(state: str, id: str) -> Record | None:
+    if not (names := records.recorded_ids(state)):
+        return None
+    with opened(state):  # which refuses a newer format
+        if id == "last":
+            return next(iter(records.all_records(state)), None)
+        if id in names:
+            return records.load(state, id)
+        try:
+            found = Store(state).show(id)
+        except FumehoodError:  # a checkpoint can outlast a log that was not to be kept
+            matching = [name for name in names if id.startswith("sb_") and name.startswith(id)]
+            return records.load(state, matching[0]) if len(matching) == 1 else None
+        return records.load(state, str(found.get("sandbox_id", found["id"])))
+
+
+def _latest_for_diff(state: str) -> str:
+    """The latest run that could change the workspace. One that changed nothing yields to a waiting stage."""
+    if not (record := _lookup(state, "last")):
+        return "last"
+    runs = Store(state).list()
+    staged = next((row for row in runs if row["mode"] == "staged" or row["staged"]), None)
+    if staged is None or staged["mode"] == "undo":
+        return "last"
+    began = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.started // 10**9))
+    is_later = (staged["started"] or "") > f"{began}.{record.started // 1000 % 10**6:06}"
+    return str(staged["id"]) if is_later or (staged["staged"] and not record.changed) else "last"
+
+
+def _explain_absence(state: str, id: str) -> NoReturn:
+    found = Store(state).show(id)
+    name = str(found.get("sandbox_id", found["id"]))
+    if has_stage(state, name):
+        raise FumehoodError(
+            f"{name} has changed nothing yet: its changes are staged", f"`fumehood discard {name}` drops them"
+        )
+    raise FumehoodError(
+        f"{name} has no checkpoint",
+        "it could not write to the workspace, ran without one, or its checkpoint made room for later ones",
+    )
+
+
+@contextmanager
+def _reporting(id: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (OSError, ValueError) as error:
+        place = f"{name}: " if (name := getattr(error, "filename", None)) else ""
+        raise FumehoodError(
+            f"cannot use the checkpoint of {id}: {place}{cause(error)}", "put that right, and try again"
+        ) from None

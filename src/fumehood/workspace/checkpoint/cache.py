@@ -1,0 +1,70 @@
+"""What the latest scan of a workspace saw, so that the next reads only the files that have changed."""
+
+import hashlib
+import os
+from contextlib import suppress
+
+import msgspec
+
+from fumehood.workspace.checkpoint.blobs import Blobs
+from fumehood.workspace.checkpoint.record import Scope
+from fumehood.workspace.checkpoint.snapshot import Listing, Node, load_listing
+
+SECOND = 10**9
+TICK = SECOND // 50  # the clock that stamps files lags by up to one kernel tick
+
+
+class Cached(msgspec.Struct, array_like=True, gc=False):
+    signature: bytes  # of the folder's entries as `stat` showed them; empty if that proves nothing
+    listing: str
+    scanned: int  # when the scan began that made the listing
+
+
+class Cache(msgspec.Struct):
+    boot: str = ""
+    folders: dict[bytes, Cached] = {}
+
+    def files(self, blobs: Blobs, folder: bytes) -> Listing:
+        """The stored files whose identity, if it is unchanged, proves that their content is too."""
+        if not (cached := self.folders.get(folder)):
+            return {}
+        try:
+            listing = load_listing(blobs, cached.listing)
+        except (FileNotFoundError, ValueError):
+            return {}
+        return {
+            name: node
+            for name, node in listing.items()
+            if node.digest and not is_racy(node, cached.scanned) and blobs.has(node.digest, node.size)
+        }
+
+
+def is_racy(node: Node, scanned: int) -> bool:
+    """Whether a write after the scan could get the very same time. Some disks keep whole seconds."""
+    return node.ctime >= scanned - (TICK if node.ctime % SECOND else 2 * SECOND)
+
+
+def name_for(scope: Scope) -> str:
+    return hashlib.sha256(b"\0".join(scope.roots)).hexdigest()
+
+
+def load(blobs: Blobs, name: str) -> Cache:
+    """After a reboot no folder is taken on trust, as a power cut may have lost blobs."""
+    with open("/proc/sys/kernel/random/boot_id") as boot_id:
+        boot = boot_id.read()
+    cache = Cache(boot)
+    with suppress(FileNotFoundError, msgspec.DecodeError), open(f"{blobs.folder}/cache/{name}", "rb") as file:
+        cache = msgspec.msgpack.decode(file.read(), type=Cache)
+    if cache.boot != boot:
+        for cached in cache.folders.values():
+            cached.signature = b""
+    return Cache(boot, cache.folders)
+
+
+def save(blobs: Blobs, name: str, cache: Cache) -> None:
+    blobs.replace(f"cache/{name}", msgspec.msgpack.encode(cache))
+
+
+def names(blobs: Blobs) -> list[str]:
+    folder = f"{blobs.folder}/cache"
+    return os.listdir(folder) if os.path.isdir(folder) else []

@@ -1,0 +1,129 @@
+"""Decides what a scan leaves out. A run cannot hide its changes from the later scans by ignoring them."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from fumehood.errors import SetupError
+from fumehood.workspace.checkpoint.blobs import Blobs
+from fumehood.workspace.checkpoint.ignore import Ignores
+from fumehood.workspace.checkpoint.record import Record, Scope
+from fumehood.workspace.checkpoint.snapshot import Node, Snapshot, Tree, is_folder, lineage, load_listing
+
+MAX_ENTRIES = 1_000_000  # bounds the memory and the time of a scan
+OR_WITHOUT = "or run with --no-checkpoint (in a policy, filesystem.checkpoint = false)"
+
+
+class Rules(NamedTuple):
+    """The ignore rules that hold in a folder."""
+
+    ignores: Ignores
+    trusted: bool = True  # no ignore file that bears on the folder has been written since the run began
+
+
+class Coverage:
+    """For the scan before a run."""
+
+    def __init__(self, blobs: Blobs, scope: Scope) -> None:
+        self.blobs, self.scope = blobs, scope
+        self.workspace, self.top = os.fsdecode(scope.workspace), os.fsdecode(scope.top)
+        self.git_folders = set(map(os.fsdecode, scope.git_folders))
+        self.roots = set(map(os.fsdecode, scope.roots))
+        self.trees: list[Ignores] = []
+
+    def rules_in(self, folder: str, at: int, names: list[str], above: Rules | None) -> Rules | None:
+        """None in a git folder, where nothing is ignored."""
+        if folder.endswith("/.git") or folder in self.git_folders:
+            return None
+        if above is None and folder not in self.roots:
+            return None
+        if ".git" in names:
+            above = self._rules(folder, f"{folder}/.git", folder)
+        elif above is None:
+            above = self._rules(self.top or folder, self.top and f"{self.top}/.git", folder)
+        if ".gitignore" in names and above.trusted and self._is_rewritten(".gitignore", at):
+            return above._replace(trusted=False)
+        return above
+
+    def leaves_out(self, path: str, status: os.stat_result, rules: Rules | None) -> bool:
+        """Asked of folders, and of large files."""
+        if rules is None or path.endswith("/.git"):
+            return False
+        ignored = rules.ignores.found
+        return path in (ignored.folders if stat.S_ISDIR(status.st_mode) else ignored.paths)
+
+    def has_room(self, folder: str, entries: int) -> bool:
+        if entries > MAX_ENTRIES:
+            raise SetupError(
+                f"cannot take a checkpoint: {self.workspace} has more than {MAX_ENTRIES:,} files",
+                f"add large folders to .gitignore, choose a smaller workspace, {OR_WITHOUT}",
+            )
+        return True
+
+    def note(self, folder: bytes, listing: str | None, rules: Rules | None) -> None:
+        """Told of each folder, with its listing if the cache had it."""
+
+    def ignored(self) -> Iterator[str]:
+        return (path for ignores in self.trees if ignores.asked for path in ignores.found.paths)
+
+    def _rules(self, top: str, git_folder: str, within: str) -> Rules:
+        self.trees.append(ignores := Ignores(self.blobs, self.scope, top, git_folder, within))
+        folders = self.git_folders if top == self.top else {git_folder}
+        return Rules(ignores, not any(self._is_rewritten(f"{folder}/info/exclude") for folder in folders))
+
+    def _is_rewritten(self, path: str, at: int | None = None) -> bool:
+        return False
+
+
+class LaterCoverage(Coverage):
+    """For the scans after a run began: what the `earlier` snapshots covered, or left out, stays so."""
+
+    def __init__(self, blobs: Blobs, record: Record, *earlier: Snapshot) -> None:
+        super().__init__(blobs, record.scope)
+        self.started, self.earlier = record.started, earlier
+
+    def leaves_out(self, path: str, status: os.stat_result, rules: Rules | None) -> bool:
+        key, node = os.fsencode(path), Node.of(status)
+        for snapshot in self.earlier:
+            if key in snapshot.folders:
+                return False
+            if snapshot.left_out.get(key) == "ignored":
+                return True
+        if self._displaces(path):
+            return False
+        if (node.inode, node.mtime) in self._left_out_identities:  # moved: this is the only copy
+            return True
+        return rules is not None and rules.trusted and super().leaves_out(path, status, rules)
+
+    def has_room(self, folder: str, entries: int) -> bool:
+        return entries <= 2 * MAX_ENTRIES or os.fsencode(folder) in self.earlier[0].folders
+
+    def note(self, folder: bytes, listing: str | None, rules: Rules | None) -> None:
+        """`diff` needs to know which new files are ignored."""
+        if rules and not rules.ignores.asked and listing != self.earlier[0].folders.get(folder):
+            rules.ignores.found  # noqa: B018
+
+    def _displaces(self, path: str) -> bool:
+        """Whether it is in the place of a stored file, or beneath that place, so that undo must move it."""
+        folders = self.earlier[0].folders
+        for place in lineage(path):
+            above, _, name = place.rpartition("/")
+            if digest := folders.get(os.fsencode(above)):
+                old = load_listing(self.blobs, digest).get(name)
+                return old is not None and not is_folder(old)
+        return False
+
+    @cached_property
+    def _left_out_identities(self) -> set[tuple[int, int]]:
+        before = self.earlier[0]
+        tree = Tree(self.blobs, before, {path.rpartition(b"/")[0] for path in before.left_out})
+        nodes = (tree.unlisted.get(path) or tree.nodes[path] for path in tree.left_out)
+        return {(node.inode, node.mtime) for node in nodes}
+
+    def _is_rewritten(self, path: str, at: int | None = None) -> bool:
+        with suppress(OSError):
+            return os.lstat(path, dir_fd=at).st_ctime_ns >= self.started
+        return False

@@ -1,0 +1,123 @@
+"""A run's changes, and what undo would do about them, for a reader."""
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from fumehood.workspace import patch
+from fumehood.workspace.changes import Change
+from fumehood.workspace.checkpoint import git
+from fumehood.workspace.checkpoint.git_refs import Refs
+from fumehood.workspace.checkpoint.record import Record
+from fumehood.workspace.checkpoint.reversal import Reversal
+from fumehood.workspace.checkpoint.snapshot import Node, Tree, entry_for, is_folder, lineage, same
+from fumehood.workspace.diff import _described as described
+from fumehood.workspace.diff import left_out
+
+Row = dict[str, Any]
+
+
+class Report:
+    def __init__(self, record: Record, reversal: Reversal) -> None:
+        self.record, self.reversal = record, reversal
+        self.before, self.after = reversal.before, reversal.after
+        self.repositories = git.repositories(self.before, self.after)
+
+    def name(self, path: str) -> str:
+        inside = path.startswith(top := self.record.workspace + "/")
+        return path[len(top) :] if inside else os.path.relpath(path, top)
+
+    def changes(self) -> list[Row]:
+        """What differs between the two snapshots."""
+        rows = []
+        for path in sorted(self.reversal.changed):
+            folder = git.repository_of(path, self.repositories)
+            is_index = folder and git.local_name(path, folder) == "index"
+            if is_index and git.same_index(self.record.scope, path[:-6], path, self.before, self.after):
+                continue
+            old, new = self.before.nodes.get(path), self.after.nodes.get(path)
+            kept = next(filter(None, map(self.reversal.kept.get, lineage(path))), "")
+            note = kept or ("" if folder else left_out(self._change(path)))
+            ignored = not old and self.after.is_ignored(path)
+            rows.append(self._row(path, old, new) | {"note": note, "ignored": ignored})
+        return rows
+
+    def ref_changes(self) -> list[Row]:
+        rows = []
+        for folder in sorted(
+            {git.repository_of(p, self.repositories) or "" for p in self.reversal.changed} - {""}
+        ):
+            old, new = Refs(self.before, folder), Refs(self.after, folder)
+            for name in old.differences(new):
+                rows.append(self._ref(f"{folder}/{name}", old.values.get(name), new.values.get(name)))
+        return rows
+
+    def undoings(self) -> list[Row]:
+        """What undo changes, from how things are now."""
+        targets = sorted(self.reversal.targets.items())
+        return [self._row(path, self.reversal.current(path), node) for path, node in targets]
+
+    def ref_undoings(self) -> list[Row]:
+        return [self._ref(path, *values) for path, values in sorted(self.reversal.refs.items())]
+
+    def kept(self) -> list[Row]:
+        return [{"path": self.name(path), "reason": why} for path, why in sorted(self.reversal.kept.items())]
+
+    def left_out(self) -> list[Row]:
+        """What the checkpoint does not cover. `status` is what is known of its fate in the run."""
+        rows: list[Row] = []
+        for path, reason in sorted((self.after.left_out | self.before.left_out).items()):
+            old, new = (tree.unlisted.get(path) or tree.nodes.get(path) for tree in (self.before, self.after))
+            status = "added" if not old else "deleted" if not new else None
+            if old and new and not is_folder(old) and not same(old, new):
+                status = "modified"
+            name = self.name(path) + "/" * is_folder(old or new)
+            rows.append({"path": name, "reason": reason, "status": status})
+        outside = map(os.fsdecode, self.record.scope.uncovered)
+        return rows + [{"path": path, "reason": "outside", "status": None} for path in outside]
+
+    def patch(self, rows: list[Row]) -> Iterator[bytes]:
+        """From before the run to after it."""
+        for row in rows:
+            path = os.path.normpath(f"{self.record.workspace}/{row['path']}")
+            nodes = self.before.nodes.get(path), self.after.nodes.get(path)
+            if row["git"] or row["ignored"] or left_out(self._change(path)):
+                continue
+            if all(node is None or node.is_stored for node in nodes):
+                with ExitStack() as stack:
+                    old, new = (_side(self.before, node, stack) for node in nodes)
+                    yield from patch.file_patch(row["path"], old, new)
+
+    def _change(self, path: str) -> Change:
+        old, new = self.before.nodes.get(path), self.after.nodes.get(path)
+        return Change(self.name(path), entry_for(old), entry_for(new))
+
+    def _row(self, path: str, old: Node | None, new: Node | None) -> Row:
+        folder = git.repository_of(path, self.repositories)
+        return {
+            "path": self.name(path),
+            "status": _status(old, new),
+            "old": described(entry_for(old)),
+            "new": described(entry_for(new)),
+            "git": folder and self.name(folder),
+        }
+
+    def _ref(self, path: str, old: str | None, new: str | None) -> Row:
+        note = self.reversal.kept.get(path, "")
+        return {"path": self.name(path), "status": _status(old, new), "old": old, "new": new, "note": note}
+
+
+def _status(old: object, new: object) -> str:
+    return "added" if old is None else "deleted" if new is None else "modified"
+
+
+def _side(tree: Tree, node: Node | None, stack: ExitStack) -> patch.Side | None:
+    if node is None or is_folder(node):
+        return None
+    if stat.S_ISLNK(node.mode):
+        return patch.Side(patch.LINK, len(node.target), io.BytesIO(node.target))
+    content = stack.enter_context(open(tree.blobs.path(node.digest), "rb"))  # noqa: SIM115
+    return patch.Side(0o100755 if node.mode & 0o100 else 0o100644, node.size, content)

@@ -1,0 +1,239 @@
+"""Walks a scope and makes a snapshot. The tree is hostile and live: no symlink is followed."""
+
+import errno
+import hashlib
+import marshal
+import operator
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from fumehood.workspace import places
+from fumehood.workspace.checkpoint import access, cache
+from fumehood.workspace.checkpoint.blobs import SECTOR, Blobs
+from fumehood.workspace.checkpoint.coverage import Coverage, Rules
+from fumehood.workspace.checkpoint.snapshot import Listing, Node, Reason, Snapshot, is_file, save_listing
+from fumehood.workspace.tree import MAX_FOLDER_PATH
+
+SMALL = 10 << 20  # bytes: a larger ignored file is left out
+MAX_DEPTH = 200  # folders, as for a stage
+GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
+IDENTITY = operator.attrgetter("st_mode", "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns")
+
+
+class Unread(NamedTuple):
+    """A file whose content the cache does not vouch for."""
+
+    name: str
+    cost: int  # bytes of disk that a copy takes, at least
+    worst: int  # and at most, if it is sparse
+
+
+class Dirty(NamedTuple):
+    signature: bytes
+    listing: Listing
+    unread: list[Unread]
+
+
+class Scan:
+    """`walk` finds what has changed since the last scan, `read` stores its content, and `save` ends it."""
+
+    def __init__(self, blobs: Blobs, coverage: Coverage, tick: Callable[[], object] = lambda: None) -> None:
+        self.blobs, self.coverage, self.tick = blobs, coverage, tick
+        self.began, self.entries, self.bytes_read = time.time_ns(), 0, 0
+        self.cache_name = cache.name_for(coverage.scope)
+        self.cache = cache.load(blobs, self.cache_name)
+        self.clean: dict[bytes, cache.Cached] = {}
+        self.dirty: dict[str, Dirty] = {}
+        self.left_out: dict[str, Reason] = {}
+        self.skipped: dict[str, set[str]] = {}
+        for path in coverage.scope.skipped:
+            above, _, name = os.fsdecode(path).rpartition("/")
+            self.skipped.setdefault(above, set()).add(name)
+
+    def walk(self) -> None:
+        parents: dict[str, list[str]] = {}
+        for root in self.coverage.scope.roots:
+            above, _, name = os.fsdecode(root).rpartition("/")
+            parents.setdefault(above, []).append(name)
+        for above, names in parents.items():
+            with suppress(FileNotFoundError, NotADirectoryError), places.folder(above, "") as at:
+                self._visit(at, above, names, None, 0)
+
+    def unread(self) -> Iterator[Unread]:
+        return (file for dirty in self.dirty.values() for file in dirty.unread)
+
+    def read(self, room: int | None = None) -> None:
+        """With `room`, the run has ended: a file is left out if it would not fit, or has changed since."""
+        for folder, dirty in self.dirty.items():
+            if not dirty.unread:
+                continue
+            with _tolerating(), self._reach(folder) as at:
+                for file in sorted(dirty.unread, key=lambda file: file.cost):
+                    if room is not None and self.blobs.added + file.worst > room:
+                        self.left_out[f"{folder}/{file.name}"] = "too large"
+                    else:
+                        self._read(at, folder, file.name, dirty.listing, exactly=room is not None)
+                    self.bytes_read += file.cost
+                    self.tick()
+
+    def snapshot(self) -> Snapshot:
+        """May be taken before `read`, which then only adds content."""
+        folders = {folder: cached.listing for folder, cached in self.clean.items()}
+        left_out = dict(self.left_out)
+        for folder, dirty in self.dirty.items():
+            folders[os.fsencode(folder)] = save_listing(self.blobs, dirty.listing)
+            for file in dirty.unread:
+                if not dirty.listing[file.name].digest:
+                    left_out.setdefault(f"{folder}/{file.name}", "changing")
+        reasons = {os.fsencode(path): reason for path, reason in left_out.items()}
+        return Snapshot(folders, reasons, list(map(os.fsencode, self.coverage.ignored())))
+
+    def save(self) -> Snapshot:
+        snapshot, folders = self.snapshot(), dict(self.clean)
+        for folder, (signature, listing, unread) in self.dirty.items():
+            proven = all(
+                (node := listing[file.name]).digest and not cache.is_racy(node, self.began) for file in unread
+            )
+            key = os.fsencode(folder)
+            folders[key] = cache.Cached(signature * proven, snapshot.folders[key], self.began)
+        if folders != self.cache.folders:
+            cache.save(self.blobs, self.cache_name, cache.Cache(self.cache.boot, folders))
+        return snapshot
+
+    def _visit(self, at: int, folder: str, names: list[str], rules: Rules | None, depth: int) -> None:
+        """The hot path: an unchanged folder costs a `stat` for each entry, and one hash."""
+        rules = self.coverage.rules_in(folder, at, names, rules) if depth else None
+        if folder in self.skipped:
+            names = [name for name in names if name not in self.skipped[folder]]
+        names, found = _statuses(at, names)
+        self.entries += len(names)
+        self.tick()
+        identities, unstored, subfolders = list(map(IDENTITY, found)), [], []
+        for name, (mode, size, _, _, _), status in zip(names, identities, found, strict=True):
+            if mode & 0o170000 == stat.S_IFDIR:
+                subfolders.append((name, status))
+            elif size > SMALL and self.coverage.leaves_out(f"{folder}/{name}", status, rules):
+                unstored.append(name)
+                self.left_out[f"{folder}/{name}"] = "ignored"
+        signature = hashlib.sha256(marshal.dumps((names, identities, unstored), 2)).digest()
+        key = os.fsencode(folder)
+        cached = self.cache.folders.get(key)
+        if cached and cached.signature == signature:
+            self.clean[key] = cached
+        else:
+            self.dirty[folder] = self._list(
+                at, key, dict(zip(names, found, strict=True)), unstored, signature
+            )
+        self.coverage.note(key, self.clean[key].listing if key in self.clean else None, rules)
+        for name, status in subfolders:
+            self._enter(at, f"{folder}/{name}", name, status, rules, depth + 1)
+
+    def _enter(
+        self, at: int, path: str, name: str, status: os.stat_result, rules: Rules | None, depth: int
+    ) -> None:
+        if depth > MAX_DEPTH or len(os.fsencode(path)) > MAX_FOLDER_PATH:
+            self.left_out[path] = "too deep"
+        elif depth > 1 and self.coverage.leaves_out(path, status, rules):
+            self.left_out[path] = "ignored"
+        elif not self.coverage.has_room(path, self.entries):
+            self.left_out[path] = "too large"
+        else:
+            with ExitStack() as stack:
+                self.left_out[path] = "unreadable"
+                with _tolerating():
+                    fd = stack.enter_context(access.reading(at, name, status.st_mode))
+                    names = os.listdir(fd)
+                    os.stat(".", dir_fd=fd)  # it can be listed, but can it be searched?
+                    del self.left_out[path]
+                if path not in self.left_out:
+                    self._visit(fd, path, names, rules, depth)
+
+    def _list(
+        self, at: int, folder: bytes, found: dict[str, os.stat_result], unstored: list[str], signature: bytes
+    ) -> Dirty:
+        known, dirty = self.cache.files(self.blobs, folder), Dirty(signature, {}, [])
+        for name, status in found.items():
+            node = Node.of(status)
+            if name in known and known[name].identity == node.identity:
+                node = known[name]
+            elif is_file(node) and name not in unstored:
+                cost = min(status.st_size, status.st_blocks * SECTOR)
+                dirty.unread.append(Unread(name, cost, min(status.st_size, cost * (places.BLOCK // SECTOR))))
+            elif stat.S_ISDIR(node.mode):
+                with _tolerating(), access.reading(at, name, node.mode) as fd:
+                    node = replace(node, attributes=access.attributes_of(fd, node.mode))
+            elif stat.S_ISLNK(node.mode):
+                try:
+                    node = replace(node, target=os.fsencode(os.readlink(name, dir_fd=at)))
+                except OSError:  # it has just been replaced
+                    continue
+            dirty.listing[name] = node
+        return dirty
+
+    @contextmanager
+    def _reach(self, folder: str) -> Iterator[int]:
+        with ExitStack() as stack:
+            try:
+                at = stack.enter_context(places.folder(folder, ""))
+                os.stat(".", dir_fd=at)
+            except PermissionError:
+                above, _, name = folder.rpartition("/")
+                outer = stack.enter_context(self._reach(above))
+                at = stack.enter_context(access.reading(outer, name, os.lstat(name, dir_fd=outer).st_mode))
+            yield at
+
+    def _read(self, at: int, folder: str, name: str, listing: Listing, exactly: bool) -> None:
+        seen = listing[name]
+        try:
+            if exactly and Node.of(os.lstat(name, dir_fd=at)).identity != seen.identity:
+                return
+            with access.reading(at, name, seen.mode) as fd:
+                node = Node.of(os.fstat(fd))
+                if not is_file(node):
+                    return
+                digest = self.blobs.add_file(fd, node.size)
+                attributes = access.attributes_of(fd, seen.mode)
+                if exactly and Node.of(os.fstat(fd)).identity != node.identity:
+                    return
+            if access.is_closed(seen.mode):  # opening it up has changed its ctime
+                node = replace(node, mode=seen.mode, ctime=os.lstat(name, dir_fd=at).st_ctime_ns)
+            listing[name] = replace(node, digest=digest, attributes=attributes)
+        except OSError as error:
+            if error.filename == name and isinstance(error, PermissionError):
+                self.left_out[f"{folder}/{name}"] = "unreadable"
+            elif not (error.errno == errno.EIO or (error.filename == name and error.errno in GONE)):
+                raise StoreError(error.errno, error.strerror, error.filename) from None
+
+
+class StoreError(OSError):
+    """The fault is not in the tree that is scanned, so it is never tolerated."""
+
+
+@contextmanager
+def _tolerating() -> Iterator[None]:
+    """An entry may vanish, be replaced, or be another user's."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, StoreError) or error.errno not in (
+            *GONE,
+            errno.EACCES,
+            errno.EPERM,
+            errno.EROFS,
+        ):
+            raise
+
+
+def _statuses(at: int, names: list[str]) -> tuple[list[str], list[os.stat_result]]:
+    lstat = os.lstat
+    try:
+        return names, [lstat(name, dir_fd=at) for name in names]
+    except FileNotFoundError:
+        present = {name: found for name in names if (found := places.status(at, name))}
+        return list(present), list(present.values())

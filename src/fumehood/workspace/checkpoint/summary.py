@@ -1,0 +1,83 @@
+"""Lists changes in words. Ignored files, git's objects and its housekeeping each take one line."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from fumehood.workspace.checkpoint import git
+from fumehood.workspace.checkpoint.git_refs import is_ref
+from fumehood.workspace.checkpoint.report import Row
+
+MAX_NAMED = 8  # paths in one line
+AS_DONE = {"added": "added", "deleted": "deleted", "modified": "modified"}
+AS_UNDO = {"added": "restore", "deleted": "remove", "modified": "revert"}
+WHY_LEFT_OUT = {
+    "too deep": "nested too deeply",
+    "changing": "written to while it was read",
+    "outside": "writable, but outside the workspace",
+}
+
+
+def change_lines(rows: Sequence[Row], refs: Sequence[Row], verbs: Mapping[str, str]) -> Iterator[str]:
+    ignored, bulk = [], Counter[tuple[str, str]]()
+    for row in rows:
+        if row.get("ignored"):
+            ignored.append(row["path"])
+        elif not row["git"]:
+            yield _line(row, verbs)
+    for row in rows:
+        if row["git"] and not row.get("ignored"):
+            name, entry = git.local_name(row["path"], row["git"]), row["new"] or row["old"]
+            if git.OBJECTS.fullmatch(name) and entry["kind"] != "dir":
+                bulk[row["git"], verbs[row["status"]]] += 1
+            elif not _is_routine(name, row):
+                yield _line(row, verbs)
+    for row in refs:
+        values = " -> ".join(_short(row[side]) for side in ("old", "new") if row[side] is not None)
+        yield f"{verbs[row['status']]:<9}{row['path']}  ({'; '.join(filter(None, (values, row['note'])))})"
+    for (folder, verb), count in sorted(bulk.items()):
+        yield f"{verb:<9}{folder}/objects/  ({count:,} file{'s' * (count != 1)})"
+    if ignored:
+        held = set(ignored)
+        outermost = [path for path in ignored if os.path.dirname(path) not in held]
+        yield f"{verbs['added']:<9}{len(ignored):,} ignored, not in the patch: {some(outermost)}"
+
+
+def left_out_lines(rows: Sequence[Row]) -> Iterator[str]:
+    """What is known to be lost comes last, and in full."""
+    lost = [row for row in rows if row["status"] in ("deleted", "modified")]
+    for reason in dict.fromkeys(row["reason"] for row in rows if row not in lost):
+        paths = [row["path"] for row in rows if row["reason"] == reason and row not in lost]
+        paths.sort(key=lambda path: (path.endswith("__pycache__/"), path.count("/")))
+        yield f"left out of the checkpoint ({WHY_LEFT_OUT.get(reason, reason)}): {some(paths)}"
+    for row in lost:
+        why = WHY_LEFT_OUT.get(row["reason"], row["reason"])
+        yield f"cannot be brought back: {row['path']} was {row['status']}, and is left out ({why})"
+
+
+def some(paths: Sequence[str]) -> str:
+    more = f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else ""
+    return ", ".join(paths[:MAX_NAMED]) + more
+
+
+def _is_routine(name: str, row: Row) -> bool:
+    """Refs are listed by their values instead."""
+    is_folder = all(entry is None or entry["kind"] == "dir" for entry in (row["old"], row["new"]))
+    if is_folder or name.endswith("/alternates"):
+        return is_folder and row["status"] != "modified"
+    is_sample = name.startswith("hooks/") and name.endswith(".sample")
+    return is_sample or is_ref(name) or name == "packed-refs" or bool(git.HOUSEKEEPING.fullmatch(name))
+
+
+def _short(value: str) -> str:
+    return value[:100] if value.startswith("ref: ") else value[:12]
+
+
+def _line(row: Row, verbs: Mapping[str, str]) -> str:
+    old, new = row["old"], row["new"]
+    entry, notes = new or old, [row["note"]] if row.get("note") else []
+    if old and new and (old["kind"], old["mode"]) != (new["kind"], new["mode"]):
+        part = "mode" if old["kind"] == new["kind"] else "kind"
+        notes.append(f"{part} {old[part]} to {new[part]}")
+    ending = "/" if entry["kind"] == "dir" else f" -> {entry['target']}" if entry["kind"] == "link" else ""
+    return f"{verbs[row['status']]:<9}{row['path']}{ending}" + (f"  ({'; '.join(notes)})" if notes else "")
