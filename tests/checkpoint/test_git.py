@@ -59,7 +59,10 @@ def test_undo_brings_back_history_refs_and_index(project, run, store, script, la
 @pytest.mark.parametrize("place", ["top", "subfolder", "linked worktree", "submodule"])
 @pytest.mark.parametrize("script", WRECKS.values(), ids=WRECKS)
 def test_a_wrecked_git_folder_comes_back_wherever_the_run_started(project, linked, run, store, script, place):
-    shell(project, "git clone -q --no-local . ../lib; git -c protocol.file.allow=always submodule -q add ../lib lib")
+    shell(
+        project,
+        "git clone -q --no-local . ../lib; git -c protocol.file.allow=always submodule -q add ../lib lib",
+    )
     folder = {"top": project, "subfolder": project / "pkg/a", "linked worktree": linked}.get(
         place, project / "lib"
     )

@@ -61,7 +61,9 @@ class Restoration:
                         made.add(folder)
                     # Old times would make build tools take what was built from the run's version for current.
                     is_source = old and not reversal.before.is_ignored(path)
-                    self._write(files, name, node, node.mtime if 0 < node.mtime < 1 << 63 and not is_source else began)
+                    self._write(
+                        files, name, node, node.mtime if 0 < node.mtime < 1 << 63 and not is_source else began
+                    )
         stage.assemble(self.blobs.state, undo_id, self.top, Policy(), self.changes, "undo")
         self.stage = stage.Stage(self.blobs.state, undo_id)
 
