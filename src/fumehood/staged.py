@@ -12,11 +12,14 @@ from fumehood.errors import ConflictError, DeniedError, FumehoodError
 from fumehood.evidence.reader import lines
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import cause, has_stage, log_path
-from fumehood.model import Decision, new_id
+from fumehood.model import Action, Decision, new_id
+from fumehood.policy.matching import Rulebook
 from fumehood.policy.outside import Outside
 from fumehood.store import Store
+from fumehood.supervisor.file_actions import DELETE, WRITE
 from fumehood.supervisor.review import Review
 from fumehood.workspace import apply as applying
+from fumehood.workspace.changes import Change
 from fumehood.workspace.diff import Diff
 from fumehood.workspace.journal import conflict
 from fumehood.workspace.recovery import recover_workspace
@@ -32,12 +35,16 @@ def diff(
     id: str,
     take: Callable[[Iterator[bytes]], object] | None = None,
     *,
+    ignored: bool = False,
     on_note: OnNote | None = None,
 ) -> dict[str, Any]:
     """The `hash`, `changes` and `summary`, and the `patch` as bytes, unless `take` has it piece by piece."""
     with _opened(state, id, on_note) as (stage, notes):
         found = Diff(stage)
-        rows = found.rows(Review(found).is_control)
+        review = Review(found)
+        if not ignored:
+            _fold(found, review)
+        rows = found.rows(review.is_control)
         report: dict[str, Any] = {
             "schema": 1,
             "id": stage.id,
@@ -121,6 +128,17 @@ def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, 
         return {"id": stage.id, "workspace": stage.workspace, "notes": notes}
 
 
+def _fold(found: Diff, review: Review) -> None:
+    """What the host runs stays in view, and so does what a rule denies or asks about."""
+    rules = Rulebook(tuple(rule for rule in found.stage.policy.rules if rule.effect != "allow"))
+
+    def needs_review(change: Change) -> bool:
+        actions = (Action(name, change.path) for name in (WRITE, DELETE))
+        return review.is_control(change) or any(rules.decide(a).code != "no_rule" for a in actions)
+
+    found.fold_ignored(needs_review)
+
+
 def _decide(found: Diff, authority: Authority) -> None:
     review = Review(found)
     for action, code, reason in review.refusals():
@@ -132,6 +150,7 @@ def _decide(found: Diff, authority: Authority) -> None:
         raise conflict(found.conflicts)
     if not found.changes:
         return
+    _fold(found, review)
     rows, patch = found.rows(review.is_control), bytearray()
     for piece in found.patch(binary=False):
         patch += piece

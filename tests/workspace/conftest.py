@@ -1,8 +1,10 @@
 import pytest
 from stages import sh
 
+import fumehood
 from fumehood import Policy
 from fumehood.model import new_id
+from fumehood.workspace import layers
 from fumehood.workspace.stage import begin
 
 
@@ -25,3 +27,23 @@ def stage(fumehood_home, workspace):
         return id
 
     return make
+
+
+@pytest.fixture
+def run(workspace):
+    """Runs a script in a real staged sandbox, and gives its ID."""
+
+    def staged(script, top=workspace, staging=None):
+        files = {"mode": "staged"} | ({"staging": staging} if staging else {})
+        policy = Policy.from_dict({"filesystem": files, "approvals": {"timeout": "5s"}})
+        staged.result = result = fumehood.run(["sh", "-ec", script], policy, top)
+        assert result.exit_code == 0, result.stdout + result.stderr
+        return result.sandbox_id
+
+    return staged
+
+
+@pytest.fixture
+def all_is_large(monkeypatch):
+    """Every folder that may stay in the overlay's lower layer does."""
+    monkeypatch.setattr(layers, "LARGE", (0, layers.LARGE[1]))

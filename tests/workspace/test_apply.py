@@ -10,6 +10,7 @@ from stages import rule, sh, tree
 from fumehood import ConflictError, DeniedError, FumehoodError, staged
 from fumehood.workspace import apply, journal
 from fumehood.workspace.diff import Diff
+from fumehood.workspace.reconcile import Reconciliation
 from fumehood.workspace.stage import Stage
 
 BEFORE = """mkdir -p gone/in ro d; for f in edit drop gone/in/f tofolder ro/f d/f; do echo old >$f; done
@@ -137,9 +138,9 @@ def killed_at(step, state, id):
 
         for name in ("rename", "link", "unlink", "rmdir", "mkdir", "symlink", "chmod", "fchmod"):
             setattr(os, name, counted(getattr(os, name)))
-        plan, members = apply._plan(opened, found.changes)
+        plan, members = apply._plan(Reconciliation(opened, found.changes, found.hashes))
         plan.save()
-        apply._prepare(opened, plan, members, found.hashes)
+        apply._prepare(opened, plan, members)
         plan.save()
         plan.commit()
         plan.tidy()
@@ -186,8 +187,8 @@ os.rename = rename
 def test_recovery_keeps_what_was_edited_after_the_crash(stage, state, workspace, monkeypatch):
     id = stage("echo old >f", "echo new >f")
     with Stage.open(state, id) as opened:
-        plan, members = apply._plan(opened, (found := Diff(opened)).changes)
-        apply._prepare(opened, plan, members, found.hashes)
+        plan, members = apply._plan(Reconciliation(opened, opened.changes(), Diff(opened).hashes))
+        apply._prepare(opened, plan, members)
         plan.save()
         monkeypatch.setattr(journal.Journal, "save", lambda _: None)
         plan.commit()

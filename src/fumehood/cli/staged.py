@@ -1,4 +1,4 @@
-"""`diff`, `apply` and `discard`."""
+"""`apply` and `discard`, and the arguments and the printing of `diff`."""
 
 import codecs
 import os
@@ -26,16 +26,6 @@ def diff_arguments(parser: ArgumentParser) -> None:
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--summary", action="store_true", help="print the summary, and no patch")
     instead.add_argument("--json", action="store_true", help="print the changes and their hash, and no patch")
-
-
-def diff(args: Namespace) -> int:
-    take = (lambda _: None) if args.json or args.summary else _print
-    found = staged.diff(state_folder(), args.id, take, on_note=say)
-    if args.json:
-        print_json(as_data(found))
-    else:
-        print(found["summary"], file=sys.stdout if args.summary else sys.stderr)
-    return 0
 
 
 def _print(patch: Iterator[bytes]) -> None:

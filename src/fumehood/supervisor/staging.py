@@ -13,13 +13,14 @@ from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning.staging import instead_of_overlay
 from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace import stage
+from fumehood.workspace.copy import ForeignGroup
 
 
 def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
     """Makes the stage, in the caller's process."""
     try:
         return _begin(plan, policy, state, sandbox_id)
-    except stage.ForeignGroup as path:  # only the walk can tell
+    except ForeignGroup as path:  # only the walk can tell
         obstacle = f"{str(path)!a} does not belong to your primary group"
     method, notes = instead_of_overlay(policy.filesystem.staging, obstacle)
     return _begin(replace(plan, staging=method, notes=plan.notes + notes), policy, state, sandbox_id)
@@ -31,7 +32,7 @@ def _begin(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
     # No mount can lie on the missing target of a protected symlink, so `apply` has to refuse it.
     dangling = [m.target for m in inner if m.kind == "pin" and not os.path.exists(m.target)]
     protect = (*policy.filesystem.protect, *map(os.path.realpath, dangling))
-    left_out = stage.begin(
+    unreadable, vast = stage.begin(
         state,
         sandbox_id,
         plan.workspace,
@@ -40,11 +41,17 @@ def _begin(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
         hidden={mount.target.removeprefix(top): mount.is_dir for mount in inner if mount.kind == "hide"},
         git_controls=[os.fsdecode(path).removeprefix(top) for path in plan.git_controls],
     )
-    plan = replace(plan, state=state)
-    if not left_out:
-        return plan
-    note = f"The copy lacks {len(left_out)} of the workspace's paths that cannot be read: {min(left_out)!a}"
-    return replace(plan, notes=(*plan.notes, note + (", ..." if left_out[1:] else "")))
+    notes = [
+        f"{name!a} is too large to copy, so renaming it or a folder in it fails with EXDEV. "
+        'To copy it all the same, set filesystem.staging = "copy".'
+        for name in vast
+    ]
+    if unreadable:
+        first = f"{min(unreadable)!a}" + (", ..." if unreadable[1:] else "")
+        notes.append(
+            f"The copy lacks {len(unreadable)} of the workspace's paths that cannot be read: {first}"
+        )
+    return replace(plan, state=state, notes=(*plan.notes, *notes))
 
 
 def conclude(

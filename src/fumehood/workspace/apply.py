@@ -11,53 +11,23 @@ from contextlib import contextmanager, suppress
 
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.evidence.state import cause, create, has_stage, stage_path
-from fumehood.workspace import durable, journal, places
+from fumehood.workspace import attributes, durable, gitfolder, journal, places, records
 from fumehood.workspace.changes import Change
+from fumehood.workspace.finishing import Finishing
 from fumehood.workspace.journal import Journal, Step
+from fumehood.workspace.making import make, set_time
+from fumehood.workspace.reconcile import Reconciliation
 from fumehood.workspace.recovery import JOURNAL
 from fumehood.workspace.stage import Stage, drop_applied
-from fumehood.workspace.tree import FOLDER, closing, entry_of, is_folder
+from fumehood.workspace.times import final_times
+from fumehood.workspace.tree import closing, is_folder
+from fumehood.workspace.updates import Update, final_mode
 
+ATTEMPTS = 4  # an editor's `git status` can rewrite the index between the reading and the renames
 FINISHER = (
     "import sys; sys.path[:] = sys.argv[4:]; from fumehood.workspace.apply import finish; "
     "finish(*sys.argv[1:4])"
 )
-
-
-def final_mode(change: Change) -> int:
-    """No set-ID bit, except the one by which an existing folder already passes on its group."""
-    kept = change.old.mode & stat.S_ISGID if change.old and is_folder(change.old) else 0
-    return change.new.mode & (0o1777 | kept if is_folder(change.new) else 0o777) if change.new else 0
-
-
-def conflicts(stage: Stage, changes: Sequence[Change]) -> list[str]:
-    """The paths where the host is no longer as it was when the run began."""
-    restored, touched, found = journal.restored(stage.folder), {c.path: c for c in changes}, set()
-    for change in changes:
-        path, old, above = change.path, change.old, os.path.dirname(change.path)
-        there = places.look(stage.workspace, path)
-        now = there and entry_of(*there)
-        if not (old and now):
-            same = not old and not now and (above in touched or _has_folder(stage.workspace, above))
-        elif old.kind == now.kind == "dir":
-            same = old.mode == now.mode
-            if not is_folder(change.new):
-                with places.folder(stage.workspace, path) as at:
-                    found |= {
-                        f"{path}/{name}" for name in places.names(at) if f"{path}/{name}" not in touched
-                    }
-        else:
-            same = old.identity == now.identity or restored.get(path) == journal.witness(
-                stage.workspace, path
-            )
-        if not same:
-            found.add(path)
-    return sorted(found)
-
-
-def _has_folder(workspace: str, path: str) -> bool:
-    there = places.look(workspace, path or ".")
-    return there is not None and stat.S_ISDIR(there[0].st_mode)
 
 
 @contextmanager
@@ -110,9 +80,20 @@ def apply(
 
     The `rest` stays staged. With none, the stage goes.
     """
-    plan, members = _plan(stage, changes)
-    if changed := conflicts(stage, changes):  # after the plan, whose fingerprints then stand for this check
-        raise journal.conflict(changed)
+    for attempts_left in reversed(range(ATTEMPTS)):
+        found = Reconciliation(stage, changes, hashes)
+        if found.conflicts:
+            raise journal.conflict(found.conflicts)
+        try:
+            return _attempt(state, found, rest)
+        except journal.Overtaken:
+            if not attempts_left:
+                raise
+
+
+def _attempt(state: str, found: Reconciliation, rest: Sequence[Change]) -> None:
+    stage = found.stage
+    plan, members = _plan(found, whole=not rest)
     command = [sys.executable, "-I", "-c", FINISHER, state, stage.id, stage.folder]
     with (
         _locked(stage.folder) as lock,
@@ -130,17 +111,18 @@ def apply(
         assert finisher.stdin and finisher.stdout
         stage.expect_rest(rest)
         plan.save()
-        _prepare(stage, plan, members, hashes)
+        _prepare(stage, plan, members)
         plan.save()
         with suppress(BrokenPipeError):
             finisher.stdin.write(b"go\n")
-        trouble = json.loads(finisher.stdout.readline() or '[false, "its helper process was killed", ""]')
+        trouble = json.loads(finisher.stdout.readline() or '["", "its helper process was killed", ""]')
         if not trouble or _settle(stage.folder):
             drop_applied(state, stage.id)
             return
-    is_conflict, message, remedy = trouble
-    if is_conflict:
-        raise ConflictError(message, remedy)
+    kind, message, remedy = trouble
+    for conflict in (journal.Overtaken, ConflictError):
+        if kind == conflict.__name__:
+            raise conflict(message, remedy)
     raise FumehoodError(f"nothing was applied: {message}", remedy or "put that right, and apply again")
 
 
@@ -154,7 +136,7 @@ def finish(state: str, sandbox_id: str, folder: str) -> None:
             if not _settle(folder):
                 raise FumehoodError("the journal has gone")
         except (OSError, FumehoodError) as error:
-            trouble = [isinstance(error, ConflictError), str(error), getattr(error, "remedy", "")]
+            trouble = [type(error).__name__, str(error), getattr(error, "remedy", "")]
         with suppress(BrokenPipeError):
             os.write(1, json.dumps(trouble).encode() + b"\n")
         sys.stdin.read()
@@ -162,33 +144,46 @@ def finish(state: str, sandbox_id: str, folder: str) -> None:
         drop_applied(state, sandbox_id)
 
 
-def _plan(stage: Stage, changes: Sequence[Change]) -> tuple[Journal, list[list[Change]]]:
-    """The journal, and the changes that each of its steps stands for."""
+def _plan(found: Reconciliation, whole: bool = True) -> tuple[Journal, list[list[Update]]]:
+    """The journal, and the updates that each of its steps stands for."""
+    stage = found.stage
     plan = Journal(stage.folder, stage.workspace, os.urandom(6).hex(), [], {}, {}, {})
-    members: list[list[Change]] = []
+    times, retimed = final_times(found, with_retimed=whole)
+    last = Finishing(plan.token)
+    last.times = records.encoded(
+        {path: (found.listing.retimed[path][0], when) for path, when in retimed.items()}
+    )
+    members: list[list[Update]] = []
     step_of: dict[str, int] = {}
-    for change in sorted(changes, key=lambda change: change.path):  # a folder comes before what it holds
-        path, (above, name) = change.path, os.path.split(change.path)
+    for path in sorted(found.updates):  # a folder comes before what it holds
+        update, (above, name) = found.updates[path]._replace(time=times.get(path)), os.path.split(path)
         plan.seen[path] = journal.witness(stage.workspace, path)
-        if is_folder(change.new):
-            plan.modes[path] = final_mode(change)
+        if is_folder(update.new):
+            plan.modes[path] = final_mode(update)
         if above in step_of:
             step_of[path] = step_of[above]
-            members[step_of[path]].append(change)
+            members[step_of[path]].append(update)
             continue
         try:
             with places.folder(stage.workspace, above) as at:
-                if is_folder(change.old) and is_folder(change.new):
+                if is_folder(update.old) and is_folder(update.new):
                     _check_owner(at, name, path)
+                    if update.attributes is not None and update.attributes != attributes.read_at(at, name):
+                        last.folders[os.fsencode(path)] = update.attributes
                     continue
                 if not os.access(".", os.W_OK, dir_fd=at):
                     _check_owner(at, ".", above or ".")
                     plan.opened[above] = stat.S_IMODE(os.fstat(at).st_mode)
                 plan.steps.append(Step(path, places.fingerprint(at, name)))
         except (FileNotFoundError, NotADirectoryError):
-            raise journal.conflict([path]) from None
+            raise journal.overtaken([path]) from None
         step_of[path] = len(members)
-        members.append([change])
+        members.append([update])
+    if changed := found.overtaken():  # after the plan, whose fingerprints then stand for this check
+        raise journal.overtaken(changed)
+    locks = {lock for step in plan.steps for lock in gitfolder.locks_for(step.path)}
+    last.locks = sorted(map(os.fsencode, locks - found.updates.keys()))
+    last.save(stage.folder)
     return plan, members
 
 
@@ -197,49 +192,30 @@ def _check_owner(at: int, name: str, path: str) -> None:
         raise FumehoodError(f"nothing was applied: the folder {path} is another user's", "ask its owner")
 
 
-def _prepare(stage: Stage, plan: Journal, members: list[list[Change]], hashes: Mapping[str, str]) -> None:
+def _prepare(stage: Stage, plan: Journal, members: list[list[Update]]) -> None:
     plan.set_modes({path: mode | 0o700 for path, mode in plan.opened.items()})
     few = len(plan.seen) <= durable.MANY
     for index, step in enumerate(plan.steps):
-        with plan.place(index) as (at, _, spare, _):
-            root = os.path.join(os.path.dirname(step.path), spare)
-            for change in members[index]:
-                above, name = os.path.split(root + change.path[len(step.path) :])
-                if not change.new:
-                    continue
-                try:
-                    with places.folder(stage.workspace, above) as inner:
-                        _make(stage, change, inner, name, hashes, few)
-                except OSError as error:
-                    raise FumehoodError(
-                        f"nothing was applied: cannot write {change.path}: {cause(error)}",
-                        "put that right, and apply again",
-                    ) from None
+        made = [update for update in members[index] if update.new]
+        root = os.path.join(os.path.dirname(step.path), f"{plan.spare(index)}.new")
+        # Folders come round again, the deepest first: filling one changes its time.
+        folders = [update for update in reversed(made) if is_folder(update.new)]
+        for position, update in enumerate((*made, *folders)):
+            above, name = os.path.split(root + update.path[len(step.path) :])
+            try:
+                with places.folder(stage.workspace, above) as at:
+                    if position < len(made):
+                        make(stage, update, at, name, sync=few)
+                    else:
+                        set_time(update, at, name)
+            except (FileNotFoundError, NotADirectoryError):
+                raise journal.overtaken([update.path]) from None
+            except OSError as error:
+                raise FumehoodError(
+                    f"nothing was applied: cannot write {update.path}: {cause(error)}",
+                    "put that right, and apply again",
+                ) from None
+        with suppress(FileNotFoundError, NotADirectoryError), plan.place(index) as (at, _, spare, _):
             step.new = places.fingerprint(at, spare)
-
-
-def _make(stage: Stage, change: Change, at: int, name: str, hashes: Mapping[str, str], sync: bool) -> None:
-    assert change.new
-    if change.new.kind == "dir":
-        os.mkdir(name, 0o700, dir_fd=at)
-    elif change.new.kind == "link":
-        os.symlink(change.new.target or "", name, dir_fd=at)
-    else:
-        with (
-            closing(stage.open_new(change)) as source,
-            closing(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=at)) as fd,
-        ):
-            if places.content_hash(source, copy_to=fd) != hashes[change.path]:
-                raise ConflictError(
-                    f"nothing was applied: the staged {change.path} changed after it was decided",
-                    "read `fumehood diff` again, and apply again",
-                )
-            if change.old and (there := places.look(stage.workspace, change.path)):
-                with suppress(OSError):  # only root can keep another's ownership
-                    os.fchown(fd, there[0].st_uid, there[0].st_gid)
-            os.fchmod(fd, final_mode(change))
-            if sync:
-                os.fsync(fd)
-    if sync:
-        with closing(os.open(".", FOLDER, dir_fd=at)) as fd:
-            os.fsync(fd)
+        if made and not step.new:
+            raise journal.overtaken([step.path])

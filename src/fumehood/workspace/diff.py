@@ -8,17 +8,21 @@ import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 from fumehood.errors import FumehoodError
-from fumehood.workspace import patch, places
-from fumehood.workspace.apply import conflicts, final_mode
+from fumehood.workspace import attributes, folding, patch, places
 from fumehood.workspace.changes import Change
+from fumehood.workspace.originals import Detail
 from fumehood.workspace.patch import Side
-from fumehood.workspace.selection import Paths, select
+from fumehood.workspace.reconcile import Reconciliation
+from fumehood.workspace.selection import Paths, require_whole_repositories, select
 from fumehood.workspace.stage import Stage
-from fumehood.workspace.tree import Entry, closing, is_folder
+from fumehood.workspace.tree import Entry, ancestors, closing, is_folder
+from fumehood.workspace.updates import final_mode
 
+MAX_NAMED = 5  # places, in the line on ignored files
 MAX_DEPTH = 200  # folders, one within another
 MAX_CONTROLS = 1024 * 1024  # of git control files shown, in all
 
@@ -34,10 +38,13 @@ class Diff:
     def __init__(self, stage: Stage, paths: Paths | None = None) -> None:
         """With `paths`, it covers the changes there, and `rest` has the others."""
         self.stage, self.paths = stage, paths
-        every = stage.changes()
+        self.listing = stage.listing()
+        every = self.listing.changes
         self.changes: Sequence[Change] = every if paths is None else select(stage.workspace, every, paths)
         chosen = {change.path for change in self.changes}
         self.rest = [change for change in every if change.path not in chosen]
+        require_whole_repositories(self.changes, self.rest, stage.git_files)
+        self.folded: set[str] = set()
         self.hashes: dict[str, str] = {}
         digest = hashlib.sha256(b"fumehood diff 1\n")
         for change in self.changes:
@@ -51,10 +58,25 @@ class Diff:
                         message = f"the staged copy of {change.path} is damaged, perhaps by a crash"
                         raise FumehoodError(message, "discard these changes, and run again")
                     self.hashes[change.path] = places.content_hash(fd)
-            row = [change.path, _described(change.old), _described(change.new), self.hashes.get(change.path)]
+            row: list[object] = [change.path, _described(change.old), _described(change.new)]
+            row.append(self.hashes.get(change.path))
+            row += [[name.hex(), value.hex()] for name, value in sorted(self._detail(change).after.items())]
             digest.update(json.dumps(row).encode() + b"\n")
         self.hash = f"sha256:{digest.hexdigest()}"
-        self.conflicts = conflicts(stage, self.changes)
+
+    @cached_property
+    def conflicts(self) -> list[str]:
+        return Reconciliation(self.stage, self.changes, self.hashes, self.listing).conflicts
+
+    def _detail(self, change: Change) -> Detail:
+        return self.listing.details.get(change.path, Detail())
+
+    def fold_ignored(self, needs_review: Callable[[Change], bool]) -> None:
+        """Takes what git ignores out of the patch, and makes it one line of the summary."""
+        ignored = folding.ignored_changes(self.stage, self.listing.changes)
+        shown = {c.path for c in self.changes if c.path not in ignored or needs_review(c)}
+        shown |= {above for path in shown for above in ancestors(path)}
+        self.folded = {change.path for change in self.changes} - shown
 
     def read(self, change: Change, limit: int) -> bytes:
         """The start of a staged file."""
@@ -64,7 +86,7 @@ class Diff:
     def patch(self, binary: bool = True) -> Iterator[bytes]:
         """From the host's files as they are now."""
         for change in self.changes:
-            if not left_out(change):
+            if not left_out(change) and change.path not in self.folded:
                 with ExitStack() as stack:
                     yield from patch.file_patch(change.path, *self._sides(change, stack), binary)
 
@@ -73,7 +95,7 @@ class Diff:
         holders = {os.path.dirname(change.path) for change in self.changes}
         changed, rows, room = set(self.conflicts), [], MAX_CONTROLS
         for change in self.changes:
-            old, new, control = change.old, change.new, is_control(change)
+            old, new, control, detail = change.old, change.new, is_control(change), self._detail(change)
             row: dict[str, Any] = {
                 "path": change.path,
                 "status": "added" if not old else "deleted" if not new else "modified",
@@ -82,6 +104,8 @@ class Diff:
                 "note": left_out(change) or _remark(change, change.path in holders),
                 "host_changed": change.path in changed,
                 "git_control": control,
+                "ignored": change.path in self.folded,
+                "attributes": attributes.differences(detail.before, detail.after) if new else [],
             }
             if control and new and new.kind == "file":
                 content = self.read(change, room)
@@ -93,8 +117,10 @@ class Diff:
 
     def summary(self, rows: list[dict[str, Any]]) -> str:
         """Safe for a terminal. Git control files come last and in full, where they cannot scroll away."""
-        lines = []
-        for row in sorted(rows, key=lambda row: row["git_control"]):
+        lines = self._folded_line()
+        if count := len(self.listing.retimed) * (not self.rest):
+            lines.append(f"retimed  {count} file{'s' * (count != 1)} with the same content and a new time")
+        for row in sorted((row for row in rows if not row["ignored"]), key=lambda row: row["git_control"]):
             old, new = row["old"], row["new"]
             entry = new or old
             name = row["path"] + {"dir": "/", "link": f" -> {entry['target']}"}.get(entry["kind"], "")
@@ -103,6 +129,7 @@ class Diff:
                 notes.append(f"was a {old['kind']}")
             elif old and new and old["mode"] != new["mode"]:
                 notes.append(f"mode {old['mode']} to {new['mode']}")
+            notes += row["attributes"]
             lines.append(f"{row['status']:<9}{name}" + (f"  ({'; '.join(notes)})" if notes else ""))
             if row.get("content"):
                 lines += [f"    | {line}" for line in row["content"].removesuffix("\n").split("\n")]
@@ -114,6 +141,17 @@ class Diff:
         )
         lines += [f"{counts or 'no changes'} in {self.stage.workspace}", f"hash {self.hash}"]
         return "\n".join(map(harmless, lines))
+
+    def _folded_line(self) -> list[str]:
+        if not self.folded:
+            return []
+        tops = Counter(
+            os.path.basename(next((a for a in reversed([*ancestors(path)]) if a in self.folded), path))
+            for path in sorted(self.folded)
+        )
+        names = [name[:60] for name, _ in tops.most_common(MAX_NAMED)] + ["..."] * (len(tops) > MAX_NAMED)
+        count = f"{len(self.folded)} path{'s' * (len(self.folded) != 1)}"
+        return [f"ignored  {count} that git ignores ({', '.join(names)}); `diff --json` lists them"]
 
     def _sides(self, change: Change, stack: ExitStack) -> tuple[Side | None, Side | None]:
         def side(mode: int, target: str | None, opener: Callable[[], int]) -> Side:

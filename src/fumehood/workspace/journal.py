@@ -13,12 +13,16 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from fumehood.errors import ConflictError, FumehoodError
-from fumehood.workspace import durable, places
+from fumehood.workspace import durable, finishing, places
 from fumehood.workspace.recovery import JOURNAL
 from fumehood.workspace.tree import FOLDER, closing
 
 VERSION = 1
 RESTORED = "restored.json"
+
+
+class Overtaken(ConflictError):
+    """The host changed a path during the apply. That need not be a conflict, so it is tried again."""
 
 
 class Step(msgspec.Struct):
@@ -43,24 +47,28 @@ class Journal(msgspec.Struct):
     def save(self) -> None:
         write_durably(self.folder, JOURNAL, msgspec.to_builtins(self))
 
+    def spare(self, index: int) -> str:
+        return f".fumehood-{self.token}-{index}"
+
     @contextmanager
     def place(self, index: int) -> Iterator[tuple[int, str, str, str]]:
         """The step's folder, its name there, and the spare names for the new and the old."""
         above, name = os.path.split(self.steps[index].path)
-        spare = f".fumehood-{self.token}-{index}"
+        spare = self.spare(index)
         with places.folder(self.workspace, above) as at:
             yield at, name, f"{spare}.new", f"{spare}.old"
 
     def commit(self) -> None:
         """Puts the prepared content in place. After an error, call `undo`."""
         self._flush()
+        finishing.load(self.folder, self.token).lock(self.workspace)
         self._check(moved=False)
         for index, step in enumerate(self.steps):
             with self.place(index) as (at, name, new, old):
                 if step.old:
                     _keep(at, name, old, replaced_by=new if step.new else None)
                 elif places.status(at, name):
-                    raise conflict([step.path])
+                    raise overtaken([step.path])
                 if step.new:
                     _rename(at, new, name)
         self._check(moved=True)  # a program that had a file open could have written meanwhile
@@ -69,9 +77,12 @@ class Journal(msgspec.Struct):
         self.save()
 
     def tidy(self) -> None:
+        last = finishing.load(self.folder, self.token)
+        last.unlock(self.workspace)
         for index in range(len(self.steps)):
             with suppress(FileNotFoundError, NotADirectoryError), self.place(index) as (at, _, _, old):
                 places.remove(at, old)
+        last.complete(self.workspace)
         self.set_modes(self.opened | self.modes)
         self._flush()
 
@@ -96,6 +107,7 @@ class Journal(msgspec.Struct):
                     )
                 places.remove(at, old)
                 places.remove(at, new)
+        finishing.load(self.folder, self.token).unlock(self.workspace)
         self.set_modes(self.opened)
         self._flush()
         # Renames and links change a file's ctime. The next apply must not take that for the host's work.
@@ -111,9 +123,10 @@ class Journal(msgspec.Struct):
 
     def _check(self, moved: bool) -> None:
         for index, step in enumerate(self.steps):
-            with self.place(index) as (at, name, _, old):
-                if places.fingerprint(at, old if moved else name) != step.old:
-                    raise conflict([step.path])
+            with suppress(FileNotFoundError, NotADirectoryError), self.place(index) as (at, name, _, old):
+                if places.fingerprint(at, old if moved else name) == step.old:
+                    continue
+            raise overtaken([step.path])
 
     def _flush(self) -> None:
         """Makes the renames durable, and for a large apply the content too."""
@@ -154,8 +167,13 @@ def conflict(paths: list[str]) -> ConflictError:
     more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
     return ConflictError(
         f"nothing was applied: the host has changed {', '.join(paths[:10])}{more} since the run began",
-        "run the command again, or take what you want from `fumehood diff` and then `fumehood discard`",
+        "run the command again, or name the other paths: `fumehood apply ID PATH...`",
     )
+
+
+def overtaken(paths: list[str]) -> Overtaken:
+    error = conflict(paths)
+    return Overtaken(error.message, error.remedy)
 
 
 def write_durably(folder: str, name: str, data: object) -> None:

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fumehood.workspace.tree import FOLDER, closing
+from fumehood.workspace.tree import FOLDER, Entry, closing, entry_of
 
 BLOCK = 1024 * 1024
 
@@ -43,6 +43,11 @@ def look(top: str, path: str) -> tuple[os.stat_result, str | None] | None:
             return found, os.readlink(name, dir_fd=at) if stat.S_ISLNK(found.st_mode) else None
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def entry(top: str, path: str) -> Entry | None:
+    there = look(top, path)
+    return there and entry_of(*there)
 
 
 def open_file(top: str, path: str) -> int:

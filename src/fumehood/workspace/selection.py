@@ -1,9 +1,10 @@
 """Picks the changes that `apply ID PATH...` names."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from fumehood.errors import FumehoodError
+from fumehood.workspace import gitfolder
 from fumehood.workspace.changes import Change
 from fumehood.workspace.tree import ancestors, is_folder, is_within
 
@@ -31,6 +32,22 @@ def locate(top: str, given: str | os.PathLike[str]) -> str:
         if is_within(reading, top):
             return reading[len(top) :].lstrip("/")
     raise FumehoodError(f"{path!a} is outside {top!a}", "name a file or folder that `fumehood diff` lists")
+
+
+def require_whole_repositories(
+    chosen: Sequence[Change], rest: Sequence[Change], folders: Container[str]
+) -> None:
+    """A ref without its objects, or a pruning without its pack, would leave a repository broken."""
+
+    def with_history(changes: Sequence[Change]) -> set[str]:
+        places = (gitfolder.holding(change.path, folders) for change in changes)
+        return {folder for folder, name in places if gitfolder.is_history(name)}
+
+    for folder in sorted(with_history(rest) & with_history(chosen)) if rest else ():
+        raise FumehoodError(
+            f"the objects, refs and index in {folder!a} can only be applied together",
+            "name that whole folder",
+        )
 
 
 def select(top: str, changes: Sequence[Change], paths: Paths) -> list[Change]:

@@ -1,19 +1,26 @@
 """One run's staged changes, in <state>/staged/<sandbox id>.
 
-stage     the version, the workspace and the policy; written last and removed first
-manifest  the host's entries when the run began
-files/    the overlay's upper layer (with work/), or the copy
-changes   the list, once the run has ended in good order
-rest      during an apply of some paths: the list that will be left
-modes     the true modes of what had to be opened up to be read
+stage      the version, the workspace and the policy; written last and removed first
+manifest   the host's entries when the run began
+originals  the hashes, attributes and owners of those that were copied
+git        the refs, reflogs, indexes and settings of the workspace's git folders when the run began
+files/     the overlay's upper layer (with work/), or the copy
+changes    the list, once the run has ended in good order and its files are on disk
+details    with the list: attributes, earlier hashes, and the files that have only a new time
+flushed    for a run that did not end in good order: its files are on disk
+ignored    the changes that git ignores, once they have been looked at
+rest       during an apply of some paths: the list that will be left
+modes      the true modes of what had to be opened up to be read
 """
 
+import errno
 import fcntl
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Literal, NamedTuple, Self, TypeVar
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -23,38 +30,17 @@ from fumehood.evidence.reader import is_running
 from fumehood.evidence.state import cause, has_stage, log_path, remove, stage_path
 from fumehood.kernel.mount import open_exactly
 from fumehood.policy import Policy
-from fumehood.workspace import durable
-from fumehood.workspace.changes import Change, Modes, Start, find_changes
+from fumehood.workspace import attributes, durable, gitstart, layers, records
+from fumehood.workspace.changes import Change, Listing, Modes, Start, find_changes, read_original
 from fumehood.workspace.copy import Copy
+from fumehood.workspace.originals import Detail
+from fumehood.workspace.plumbing import Git
+from fumehood.workspace.records import Header, Purpose, decoded, encoded, load, load_if_there, save
 from fumehood.workspace.recovery import JOURNAL
-from fumehood.workspace.tree import FOLDER, Entry, Kind, closing, open_file, remove_tree, walk
+from fumehood.workspace.tree import FOLDER, Entry, closing, open_beneath, open_file, remove_tree
 
 VERSION = 1
 STALE_S = 3600
-T = TypeVar("T")
-# All that a staged run changed; what a live run changed of the files that the host runs; a run taken back.
-Purpose = Literal["staged", "held", "undo"]
-# Names need not be UTF-8, so they are stored as bytes.
-Stored = tuple[Kind, int, int, bytes | None, tuple[int, ...]]
-Changes = list[tuple[bytes, Stored | None, Stored | None]]
-
-
-class _Manifest(NamedTuple):
-    entries: dict[bytes, Stored]
-    copies: dict[bytes, tuple[int, ...]]
-
-
-class _Versioned(msgspec.Struct):
-    version: int
-
-
-class _Header(_Versioned):
-    workspace: str = ""
-    overlay: bool = False
-    hidden: tuple[str, ...] = ()
-    git_controls: tuple[bytes, ...] = ()
-    policy: msgspec.Raw = msgspec.Raw()  # read last: only `apply` needs it
-    purpose: Purpose = "staged"
 
 
 class Stage:
@@ -64,10 +50,13 @@ class Stage:
         self.id, self.folder = sandbox_id, stage_path(state, sandbox_id)
         self.state, self._lock = state, -1
         with self._reading():
-            if _load(f"{self.folder}/stage", _Versioned).version > VERSION:  # the rest may have any shape
+            if (
+                load(f"{self.folder}/stage", records.Versioned).version > VERSION
+            ):  # the rest may have any shape
                 raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
-            self._header = _load(f"{self.folder}/stage", _Header)
+            self._header = load(f"{self.folder}/stage", Header)
         self.workspace, self.purpose = self._header.workspace, self._header.purpose
+        self.began = self._header.began
         self.git_controls = tuple(map(os.fsdecode, self._header.git_controls))
         """Paths in the workspace, present or not, that steered the host's git when the run began."""
 
@@ -120,20 +109,76 @@ class Stage:
 
     def changes(self) -> list[Change]:
         """Sorted by path. A removed folder brings all that was beneath it."""
+        return self.listing().changes
+
+    def listing(self) -> Listing:
         with self._reading():
-            if os.path.exists(f"{self.folder}/changes"):
-                return [
-                    Change(os.fsdecode(path), old and _entry(old), new and _entry(new))
-                    for path, old, new in _load(f"{self.folder}/changes", Changes)
-                ]
-            entries, copies = _load(f"{self.folder}/manifest", _Manifest)
-            start = Start(
-                {os.fsdecode(path): _entry(entry) for path, entry in entries.items()},
-                {os.fsdecode(path): identity for path, identity in copies.items()},
-                set(self._header.hidden),
-            )
+            if (rows := load_if_there(f"{self.folder}/changes", records.Changes)) is None:
+                self._require_intact()
+                return self.compare()
+            changes = records.changes(rows)
+            if more := load_if_there(f"{self.folder}/details", records.Details):
+                return Listing(changes, decoded(more.details), decoded(more.retimed))
+            return Listing(changes, _details(self.folder, self.workspace, changes, self.purpose), {})
+
+    def compare(self) -> Listing:
+        """Works the list out from the files."""
+        with self._reading():
+            originals = load_if_there(f"{self.folder}/originals", records.Originals) or records.Originals()
+            start = Start(self.manifest, self._copies, set(self._header.hidden), decoded(originals.entries))
             files, modes = f"{self.folder}/files", Modes(f"{self.folder}/modes")
-            return find_changes(files, self.workspace, start, modes, overlay=self._header.overlay)
+            found = find_changes(files, self.workspace, start, modes, overlay=self._header.overlay)
+            with closing(os.open(files, FOLDER)) as top:
+                changes = gitstart.without_noise(found.changes, top, self.workspace, self.git_files)
+            return found._replace(changes=changes)
+
+    def _require_intact(self) -> None:
+        """After a power cut, a copy that never reached the disk would pass for an emptied file."""
+        if self._header.boot and not os.path.exists(marker := f"{self.folder}/flushed"):
+            if self._header.boot != _boot_id():
+                raise OSError(errno.EIO, "the machine stopped before they were on disk")
+            with closing(os.open(self.folder, FOLDER)) as fd:
+                durable.flush_disk(fd)
+            with suppress(OSError):  # the disk is full, or another command is doing the same
+                durable.write(marker, b"")
+
+    @cached_property
+    def manifest(self) -> dict[str, Entry]:
+        """The host's entries when the run began. An assembled stage has none."""
+        return {os.fsdecode(path): records.entry(row) for path, row in self._start.entries.items()}
+
+    @property
+    def _copies(self) -> dict[str, tuple[int, ...]]:
+        return decoded(self._start.copies)
+
+    @cached_property
+    def _start(self) -> records.Manifest:
+        with self._reading():
+            if self.purpose != "staged":
+                return records.Manifest({}, {})
+            return load(f"{self.folder}/manifest", records.Manifest)
+
+    @cached_property
+    def git_files(self) -> gitstart.GitFiles:
+        with self._reading():
+            found = load_if_there(f"{self.folder}/git", records.GitFiles) or {}
+        return {os.fsdecode(folder): decoded(files) for folder, files in found.items()}
+
+    @cached_property
+    def git(self) -> Git:
+        return Git((self.workspace, self.state))
+
+    def time_of(self, change: Change) -> int | None:
+        """The mtime of what is staged. An assembled stage need not hold its folders and symlinks."""
+        above, name = os.path.split(change.path)
+        with (
+            self._reading(),
+            suppress(FileNotFoundError),
+            closing(os.open(f"{self.folder}/files", FOLDER)) as top,
+            closing(open_beneath(top, above, FOLDER)) as at,
+        ):
+            return os.lstat(name, dir_fd=at).st_mtime_ns
+        return None
 
     def open_new(self, change: Change) -> int:
         """A descriptor for reading the staged regular file."""
@@ -143,7 +188,9 @@ class Stage:
     def expect_rest(self, rest: Sequence[Change]) -> None:
         """Before an apply: notes what will still be staged once it has gone through."""
         if rest:
-            _save(f"{self.folder}/rest", _rows(rest))
+            if not os.path.exists(f"{self.folder}/changes"):  # the host's files will soon be no guide
+                _keep(self.folder, self.listing())
+            save(f"{self.folder}/rest", records.rows(rest))
         else:
             durable.remove(f"{self.folder}/rest")
 
@@ -161,8 +208,9 @@ class Stage:
             ) from None
 
 
-class ForeignGroup(Exception):
-    """Names a path of the caller's that an overlay could not change: the sandbox maps only one group."""
+class Omissions(NamedTuple):
+    unreadable: list[str]  # paths that a copy lacks
+    vast: list[str]  # folders that an overlay did not copy, and so cannot rename
 
 
 def begin(
@@ -174,35 +222,49 @@ def begin(
     overlay: bool,
     hidden: Mapping[str, bool],
     git_controls: Sequence[str] = (),
-) -> list[str]:
-    """Makes the stage, and returns the paths that could not be copied. It walks the whole workspace."""
+) -> Omissions:
+    """Makes the stage. It walks the whole workspace, and raises ForeignGroup for what no overlay can do."""
     folder = stage_path(state, sandbox_id)
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
     os.mkdir(folder, 0o700)
     try:
         os.mkdir(f"{folder}/files")
+        began, lower = os.stat(folder).st_mtime_ns, None
         with (
-            closing(open_exactly(workspace, os.O_DIRECTORY)) as host,
+            closing(open_exactly(workspace, os.O_DIRECTORY)) as place,
+            closing(os.open(".", FOLDER, dir_fd=place)) as host,
             closing(os.open(f"{folder}/files", FOLDER)) as files,
         ):
-            copy = Copy(host, files)
             if overlay:
                 os.mkdir(f"{folder}/work")
-                manifest = _survey(host, set(hidden))
-            else:
-                copy.fill(hidden)
-                manifest = copy.manifest
-            os.chmod(files, os.fstat(host).st_mode & 0o1777)
-        entries = {os.fsencode(path): _stored(entry) for path, entry in manifest.items()}
-        _save(f"{folder}/manifest", (entries, {os.fsencode(p): same for p, same in copy.copies.items()}))
-        encoded = _encoded(policy)
+                lower = layers.choose(host, workspace, set(hidden), Git((workspace, state)))
+            copy = Copy(host, files, lower and lower.paths)
+            copy.fill(hidden)
+            git_files = gitstart.record(copy)
+            gitstart.refresh_indexes(copy, git_files)
+        entries = {os.fsencode(path): records.stored(entry) for path, entry in copy.manifest.items()}
+        save(f"{folder}/manifest", (entries, encoded(copy.copies)))
+        save(f"{folder}/originals", records.Originals(encoded(copy.originals)))
+        save(f"{folder}/git", {os.fsencode(name): encoded(found) for name, found in git_files.items()})
         controls = tuple(map(os.fsencode, git_controls))
-        _save(f"{folder}/stage", _Header(VERSION, workspace, overlay, tuple(hidden), controls, encoded))
-    except BaseException:
+        header = Header(VERSION, workspace, overlay, tuple(hidden), controls, _encoded(policy))
+        save(f"{folder}/stage", replace(header, boot=_boot_id(), began=began))
+    except BaseException as error:
         with suppress(FumehoodError):
             remove_stage(state, sandbox_id)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise SetupError(
+                f"cannot stage the workspace: there is no room for its copy in {state}",
+                "make room, hide large folders, or set FUMEHOOD_HOME to a folder on a larger disk",
+            ) from None
         raise
-    return copy.left_out
+    return Omissions(copy.left_out, lower.vast if lower else [])
+
+
+def _boot_id() -> str:
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""
 
 
 def files_folder(state: str, sandbox_id: str) -> str:
@@ -217,9 +279,35 @@ def assemble(
 ) -> None:
     """Makes a stage of changes that were not found in a workload's own tree. Paths start at `top`."""
     folder = stage_path(state, sandbox_id)
-    _flush(files_folder(state, sandbox_id), changes)
-    _save(f"{folder}/changes", _rows(sorted(changes, key=lambda change: change.path)))
-    _save(f"{folder}/stage", _Header(VERSION, top, policy=_encoded(policy), purpose=purpose))
+    files_folder(state, sandbox_id)
+    listed = sorted(changes, key=lambda change: change.path)
+    _keep(folder, Listing(listed, _details(folder, top, listed, purpose), {}))
+    save(f"{folder}/stage", Header(VERSION, top, policy=_encoded(policy), purpose=purpose))
+
+
+def _details(folder: str, top: str, changes: Sequence[Change], purpose: Purpose) -> dict[str, Detail]:
+    """From the files as they are now, where no record was made when the run began."""
+    found = {}
+    for path, old, new in changes:
+        original = old and read_original(top, path, old, hashed=purpose != "undo")  # which is applied at once
+        before, after = original.attributes if original else {}, {}
+        if new and new.kind in ("file", "dir"):
+            with suppress(PermissionError):
+                after = attributes.read_beneath(f"{folder}/files", path)
+            if old and old.kind == new.kind:
+                if purpose == "staged" or not os.path.lexists(f"{folder}/files/{path}"):
+                    after = attributes.inherit(before, after)
+                elif acl := before.get(attributes.ACCESS_ACL):
+                    opens = new.mode & 0o77 & ~attributes.mode_without(acl, old.mode)
+                    after = {attributes.ACCESS_ACL: acl} | after if opens and old.mode == new.mode else after
+        found[path] = Detail(original.digest if original else "", before, after)
+    return found
+
+
+def _keep(folder: str, listing: Listing) -> None:
+    _flush(f"{folder}/files", listing.changes)
+    save(f"{folder}/details", records.Details(encoded(listing.details), encoded(listing.retimed)))
+    save(f"{folder}/changes", records.rows(listing.changes))
 
 
 def _flush(files: str, changes: Sequence[Change]) -> None:
@@ -237,29 +325,16 @@ def _encoded(policy: Policy) -> msgspec.Raw:
     return msgspec.Raw(msgspec.msgpack.encode(policy))
 
 
-def _rows(changes: Sequence[Change]) -> Changes:
-    return [(os.fsencode(path), old and _stored(old), new and _stored(new)) for path, old, new in changes]
-
-
-def _survey(host: int, hidden: set[str]) -> dict[str, Entry]:
-    manifest, uid, gid = {}, os.geteuid(), os.getegid()
-    for found in walk(host, hidden, live=True):
-        if found.status.st_uid == uid and found.status.st_gid != gid:
-            raise ForeignGroup(found.path)
-        manifest[found.path] = found.entry
-    return manifest
-
-
 def settle(state: str, sandbox_id: str) -> int:
     """For a run that has just ended: fixes its list of changes, and counts them. An empty stage goes."""
     stage = Stage(state, sandbox_id)
-    if not (changes := stage.changes()):
+    listing = stage.compare()
+    if not listing.changes:
         stage.discard()
         return 0
-    with suppress(OSError):  # on a full disk, the list is worked out again when it is needed
-        _flush(f"{stage.folder}/files", changes)
-        _save(f"{stage.folder}/changes", _rows(changes))
-    return len(changes)
+    with suppress(OSError):  # on a full disk, the list is worked out and flushed when it is needed
+        _keep(stage.folder, listing)
+    return len(listing.changes)
 
 
 def drop_applied(state: str, sandbox_id: str) -> None:
@@ -267,7 +342,7 @@ def drop_applied(state: str, sandbox_id: str) -> None:
     folder = stage_path(state, sandbox_id)
     if not os.path.exists(f"{folder}/rest"):
         return remove_stage(state, sandbox_id)
-    _save(f"{folder}/changes", _load(f"{folder}/rest", Changes))
+    save(f"{folder}/changes", load(f"{folder}/rest", records.Changes))
     durable.remove(f"{folder}/{JOURNAL}")  # before the rest goes, or recovery would remove the stage
     durable.remove(f"{folder}/rest")
 
@@ -297,22 +372,3 @@ def _is_running(state: str, sandbox_id: str) -> bool:
             return is_running(log)
     except FileNotFoundError:
         return False
-
-
-def _stored(entry: Entry) -> Stored:
-    kind, mode, size, target, identity = entry
-    return kind, mode, size, None if target is None else os.fsencode(target), identity
-
-
-def _entry(stored: Stored) -> Entry:
-    kind, mode, size, target, identity = stored
-    return Entry(kind, mode, size, None if target is None else os.fsdecode(target), identity)
-
-
-def _save(path: str, content: object) -> None:
-    durable.write(path, msgspec.msgpack.encode(content))
-
-
-def _load(path: str, shape: type[T]) -> T:
-    with open(path, "rb") as file:
-        return msgspec.msgpack.decode(file.read(), type=shape)

@@ -83,13 +83,13 @@ def open_file(top: int, path: str) -> int:
     return fd
 
 
-def walk(top: int, skip: set[str], *, live: bool) -> Iterator[Found]:
+def walk(top: int, skip: set[str], *, live: bool, start: str = "") -> Iterator[Found]:
     """Each folder comes before what is in it, and can still be added to `skip` then.
 
     In a `live` tree, which is the host's, entries may vanish or be closed to this user.
     """
     tolerated = (FileNotFoundError, NotADirectoryError, PermissionError) if live else ()
-    pending, cost = [""], 0
+    pending, cost = [start], 0
     while pending:
         if (above := pending.pop()) in skip:
             continue
