@@ -276,3 +276,17 @@ def test_the_patch_is_the_runs_whatever_the_host_did_since(project, run, store, 
     subprocess.run(["git", "apply"], input=found["patch"], cwd=tmp_path / "copy", check=True, umask=0o22)
     assert picture(tmp_path / "copy", without=[".git"]) == after
     assert "1 ignored, not in the patch: new.log" in found["summary"]
+
+
+def test_each_checkpoint_follows_the_ignore_rules_of_its_time(project, run, store):
+    run(project, "true")
+    (project / ".gitignore").write_text("empty/\n")
+    outcome = store.undo(run(project, "rm -r node_modules empty"))
+    assert (project / "node_modules/left/pad.js").exists()
+    assert [row["path"] for row in outcome["left_out"]] == ["empty/"]
+
+
+def test_where_git_cannot_say_what_is_ignored_everything_is_covered(project, run, store):
+    (project / ".git/index").write_text("damaged")
+    store.undo(run(project, "rm -r node_modules"))
+    assert (project / "node_modules/left/pad.js").exists()

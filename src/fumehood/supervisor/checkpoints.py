@@ -17,6 +17,7 @@ from fumehood.workspace.checkpoint import capture
 from fumehood.workspace.checkpoint.record import Scope
 
 HEARTBEAT_SECONDS = 0.25
+UNWRITABLE = ("hide", "stand_in", "protect", "read")  # kinds of mount
 
 
 def prepare(
@@ -53,7 +54,7 @@ def scope_of(plan: Plan, state: str) -> Scope | None:
     for mount in plan.mounts:
         # In a git folder, some of what is masked inside is carried back to the host.
         is_git = "/.git/" in f"{mount.target}/" or within_any(mount.target, git_folders)
-        if mount.kind in ("hide", "protect", "read") and not is_git and within_any(mount.target, roots):
+        if mount.kind in UNWRITABLE and not is_git and within_any(mount.target, roots):
             found = host.lstat(mount.target)
             has_other_name = not mount.is_dir and found is not None and found.st_nlink > 1
             if not has_other_name and not any(within(path, mount.target) for path in writable):

@@ -107,12 +107,12 @@ class Supervisor:
             from fumehood.supervisor.local_servers import ServerBox
 
             box.egress.servers[name] = ServerBox(self.find(sandbox), argv)
-        if request.checkpoint:
+        assert box.startup
+        box.startup.proceed(request)
+        if request.checkpoint:  # now, so that the import overlaps with init's work
             from fumehood.supervisor.checkpoints import Ending
 
             box.checkpoint = Ending(self.reactor, box.request.state, box.id)
-        assert box.startup
-        box.startup.proceed(request)
 
     def update_rules(self, box: Box, request: messages.UpdateRules, caller: Channel) -> None:
         def answer(error: BaseException | None) -> None:

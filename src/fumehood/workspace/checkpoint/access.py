@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from fumehood.workspace import places
 from fumehood.workspace.tree import FOLDER, closing
@@ -18,14 +18,27 @@ def is_closed(mode: int) -> bool:
     return mode & needed != needed and os.geteuid() != 0
 
 
-@contextmanager
-def reading(at: int, name: str, mode: int) -> Iterator[int]:
+def reading(at: int, name: str, mode: int) -> AbstractContextManager[int]:
     """Opens a folder or a file that was seen with this mode."""
     flags = FOLDER if stat.S_ISDIR(mode) else FILE
-    if not is_closed(mode):
-        with closing(os.open(name, flags, dir_fd=at)) as fd:
-            yield fd
-        return
+    return _opened_up(at, name, mode, flags) if is_closed(mode) else _Open(os.open(name, flags, dir_fd=at))
+
+
+class _Open:
+    """Like `closing`, at a fraction of its cost: a scan opens thousands of folders."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __enter__(self) -> int:
+        return self.fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+
+@contextmanager
+def _opened_up(at: int, name: str, mode: int, flags: int) -> Iterator[int]:
     with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=at)) as handle:
         found = os.fstat(handle)
         if found.st_mode != mode:

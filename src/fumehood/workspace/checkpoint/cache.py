@@ -23,6 +23,7 @@ class Cached(msgspec.Struct, array_like=True, gc=False):
 class Cache(msgspec.Struct):
     boot: str = ""
     folders: dict[bytes, Cached] = {}
+    ignored: list[bytes] = []  # what was left out for that reason
 
     def files(self, blobs: Blobs, folder: bytes) -> Listing:
         """The stored files whose identity, if it is unchanged, proves that their content is too."""
@@ -58,7 +59,7 @@ def load(blobs: Blobs, name: str) -> Cache:
     if cache.boot != boot:
         for cached in cache.folders.values():
             cached.signature = b""
-    return Cache(boot, cache.folders)
+    return Cache(boot, cache.folders, cache.ignored)
 
 
 def save(blobs: Blobs, name: str, cache: Cache) -> None:

@@ -41,7 +41,7 @@ def begin(
             meter = _Meter(progress)
             scan = meter.scan = Scan(blobs, Coverage(blobs, scope), meter.tick)
             try:
-                scan.walk()
+                scan.walk_as_before()
                 meter.total = sum(file.cost for file in scan.unread())
                 _require_room(blobs, scope, meter.total, limit)
                 scan.read()

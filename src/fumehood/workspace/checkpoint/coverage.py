@@ -33,6 +33,8 @@ class Coverage:
         self.git_folders = set(map(os.fsdecode, scope.git_folders))
         self.roots = set(map(os.fsdecode, scope.roots))
         self.trees: list[Ignores] = []
+        self.expected: dict[str, bool] = {}  # whether the last scan left each of these out
+        self._guesses: list[tuple[str, bool]] = []  # each path, and whether it is a folder
 
     def rules_in(self, folder: str, at: int, names: list[str], above: Rules | None) -> Rules | None:
         """None in a git folder, where nothing is ignored."""
@@ -52,8 +54,19 @@ class Coverage:
         """Asked of folders, and of large files."""
         if rules is None or path.endswith("/.git"):
             return False
-        ignored = rules.ignores.found
-        return path in (ignored.folders if stat.S_ISDIR(status.st_mode) else ignored.paths)
+        if path in self.expected and rules.ignores is self.trees[0]:  # so that the walk need not wait for git
+            rules.ignores.ask()
+            self._guesses.append((path, stat.S_ISDIR(status.st_mode)))
+            return self.expected[path]
+        return rules.ignores.found.has(path, stat.S_ISDIR(status.st_mode))
+
+    def confirm(self) -> bool:
+        """Whether git agrees with what was `expected`. If not, the walk must be made again."""
+        guesses, expected, self._guesses, self.expected = self._guesses, self.expected, [], {}
+        if all(self.trees[0].found.has(path, is_dir) == expected[path] for path, is_dir in guesses):
+            return True
+        self.trees.clear()
+        return False
 
     def has_room(self, folder: str, entries: int) -> bool:
         if entries > MAX_ENTRIES:
@@ -86,7 +99,7 @@ class LaterCoverage(Coverage):
         self.started, self.earlier = record.started, earlier
 
     def leaves_out(self, path: str, status: os.stat_result, rules: Rules | None) -> bool:
-        key, node = os.fsencode(path), Node.of(status)
+        key = os.fsencode(path)
         for snapshot in self.earlier:
             if key in snapshot.folders:
                 return False
@@ -94,6 +107,7 @@ class LaterCoverage(Coverage):
                 return True
         if self._displaces(path):
             return False
+        node = Node.of(status)
         if (node.inode, node.mtime) in self._left_out_identities:  # moved: this is the only copy
             return True
         return rules is not None and rules.trusted and super().leaves_out(path, status, rules)

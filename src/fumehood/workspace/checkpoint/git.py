@@ -5,7 +5,7 @@ import re
 
 from fumehood.workspace.checkpoint.git_refs import VALUE, Refs, is_ref, text_of, with_content, write_refs
 from fumehood.workspace.checkpoint.git_worktrees import THEIRS, Worktrees
-from fumehood.workspace.checkpoint.ignore import ask_git
+from fumehood.workspace.checkpoint.ignore import GitQuery
 from fumehood.workspace.checkpoint.record import Scope
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Tree, is_file, is_folder, lineage, same
@@ -74,7 +74,9 @@ def same_index(scope: Scope, folder: str, path: str, one: Tree, other: Tree) -> 
     if not all(node and node.digest for node in nodes) or same(*nodes):
         return same(*nodes)
     arguments = ["ls-files", "-z", "--stage", "-v"]
-    first, second = (ask_git(scope, folder, "/", arguments, one.blobs.path(n.digest)) for n in nodes if n)
+    first, second = (
+        GitQuery(scope, folder, "/", arguments, one.blobs.path(n.digest)).output() for n in nodes if n
+    )
     return first is not None and first == second and len({node.mode for node in nodes if node}) == 1
 
 

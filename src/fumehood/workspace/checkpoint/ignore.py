@@ -17,6 +17,9 @@ class Ignored(NamedTuple):
     paths: set[str]  # files and folders, with those that only hold ignored files
     folders: set[str]  # that a pattern names, and that hold no tracked file
 
+    def has(self, path: str, is_folder: bool) -> bool:
+        return path in (self.folders if is_folder else self.paths)
+
 
 class Ignores:
     """For one working tree. With no `git_folder`, its .gitignore files count all the same."""
@@ -24,13 +27,21 @@ class Ignores:
     def __init__(self, blobs: Blobs, scope: Scope, top: str, git_folder: str = "", within: str = "") -> None:
         self.blobs, self.scope, self.top, self.git_folder, self.within = blobs, scope, top, git_folder, within
         self.asked = False
+        self._query: GitQuery | None = None
+
+    def ask(self) -> "GitQuery":
+        """Starts git, without waiting for it."""
+        if not self._query:
+            within = self.within[len(self.top) + 1 :]
+            arguments = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+            arguments += ["--", f":(literal){within}"] if within else []
+            git_folder = self.git_folder or empty_repository(self.blobs)
+            self._query, self.asked = GitQuery(self.scope, git_folder, self.top, arguments), True
+        return self._query
 
     @cached_property
     def found(self) -> Ignored:
-        self.asked = True
-        only = ["--", f":(literal){self.within[len(self.top) + 1 :]}"] if self.within > self.top else []
-        arguments = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory", *only]
-        output = ask_git(self.scope, self.git_folder or empty_repository(self.blobs), self.top, arguments)
+        output = self.ask().output()
         listed = [f"{self.top}/{name}" for name in os.fsdecode(output or b"").split("\0") if name]
         paths = {path.removesuffix("/") for path in listed}
         # Git also lists a folder for holding only ignored files, but then it lists those too.
@@ -38,25 +49,40 @@ class Ignores:
         return Ignored(paths, {path[:-1] for path in listed if path.endswith("/")} - holders)
 
 
-def ask_git(
-    scope: Scope, git_folder: str, top: str, arguments: Sequence[str], index: str | None = None
-) -> bytes | None:
-    """None if git is not installed, or fails."""
-    import subprocess
+class GitQuery:
+    """One of git's read-only commands, which starts at once. Call `output` exactly once."""
 
-    from fumehood.workspace.plumbing import Git
+    def __init__(
+        self, scope: Scope, git_folder: str, top: str, arguments: Sequence[str], index: str | None = None
+    ) -> None:
+        import subprocess
 
-    git = Git([os.fsdecode(path) for path in (scope.workspace, *scope.roots, *scope.uncovered)])
-    with suppress(OSError, SetupError, subprocess.SubprocessError):
-        return subprocess.run(
-            git.command(git_folder, top, *arguments),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env=git.env | ({"GIT_INDEX_FILE": index} if index else {}),
-            timeout=TIMEOUT_SECONDS,
-            check=True,
-        ).stdout
-    return None
+        from fumehood.workspace.plumbing import Git
+
+        git = Git([os.fsdecode(path) for path in (scope.workspace, *scope.roots, *scope.uncovered)])
+        self._process = None
+        with suppress(OSError, SetupError):
+            self._process = subprocess.Popen(
+                git.command(git_folder, top, *arguments),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=git.env | ({"GIT_INDEX_FILE": index} if index else {}),
+            )
+
+    def output(self) -> bytes | None:
+        """None if git is not installed, or fails."""
+        import subprocess
+
+        if not self._process:
+            return None
+        with self._process as process, suppress(subprocess.TimeoutExpired):
+            try:
+                output = process.communicate(timeout=TIMEOUT_SECONDS)[0]
+                return None if process.returncode else output
+            finally:
+                process.kill()
+        return None
 
 
 def empty_repository(blobs: Blobs) -> str:

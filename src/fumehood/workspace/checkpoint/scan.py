@@ -6,6 +6,7 @@ import marshal
 import operator
 import os
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,7 +24,9 @@ from fumehood.workspace.tree import MAX_FOLDER_PATH
 SMALL = 10 << 20  # bytes: a larger ignored file is left out
 MAX_DEPTH = 200  # folders, as for a stage
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
+TYPE, DIRECTORY = 0o170000, stat.S_IFDIR
 IDENTITY = operator.attrgetter("st_mode", "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns")
+_encode = operator.methodcaller("encode", sys.getfilesystemencoding(), "surrogateescape")  # a quick fsencode
 
 
 class Unread(NamedTuple):
@@ -56,7 +59,19 @@ class Scan:
             above, _, name = os.fsdecode(path).rpartition("/")
             self.skipped.setdefault(above, set()).add(name)
 
+    def walk_as_before(self) -> None:
+        """Like `walk`, and quicker if the same paths are ignored as in the last scan."""
+        self.coverage.expected = dict.fromkeys(map(os.fsdecode, self.cache.folders), False)
+        self.coverage.expected |= dict.fromkeys(map(os.fsdecode, self.cache.ignored), True)
+        try:
+            self.walk()
+        finally:
+            is_confirmed = self.coverage.confirm()
+        if not is_confirmed:
+            self.walk()
+
     def walk(self) -> None:
+        self.entries, self.clean, self.dirty, self.left_out = 0, {}, {}, {}
         parents: dict[str, list[str]] = {}
         for root in self.coverage.scope.roots:
             above, _, name = os.fsdecode(root).rpartition("/")
@@ -102,62 +117,68 @@ class Scan:
             )
             key = os.fsencode(folder)
             folders[key] = cache.Cached(signature * proven, snapshot.folders[key], self.began)
-        if folders != self.cache.folders:
-            cache.save(self.blobs, self.cache_name, cache.Cache(self.cache.boot, folders))
+        ignored = sorted(path for path, reason in snapshot.left_out.items() if reason == "ignored")
+        if (latest := cache.Cache(self.cache.boot, folders, ignored)) != self.cache:
+            cache.save(self.blobs, self.cache_name, latest)
         return snapshot
 
     def _visit(self, at: int, folder: str, names: list[str], rules: Rules | None, depth: int) -> None:
         """The hot path: an unchanged folder costs a `stat` for each entry, and one hash."""
-        rules = self.coverage.rules_in(folder, at, names, rules) if depth else None
+        key = _encode(folder)
         if folder in self.skipped:
             names = [name for name in names if name not in self.skipped[folder]]
-        names, found = _statuses(at, names)
+        try:
+            names, found = _statuses(at, names)
+        except PermissionError:  # it can be listed, but not searched
+            self.left_out[folder] = "unreadable"
+            return
+        rules = self.coverage.rules_in(folder, at, names, rules) if depth else None
         self.entries += len(names)
         self.tick()
         identities, unstored, subfolders = list(map(IDENTITY, found)), [], []
-        for name, (mode, size, _, _, _), status in zip(names, identities, found, strict=True):
-            if mode & 0o170000 == stat.S_IFDIR:
+        for index in [n for n, it in enumerate(identities) if it[0] & TYPE == DIRECTORY or it[1] > SMALL]:
+            name, status = names[index], found[index]
+            if stat.S_ISDIR(status.st_mode):
                 subfolders.append((name, status))
-            elif size > SMALL and self.coverage.leaves_out(f"{folder}/{name}", status, rules):
+            elif self.coverage.leaves_out(f"{folder}/{name}", status, rules):
                 unstored.append(name)
                 self.left_out[f"{folder}/{name}"] = "ignored"
         signature = hashlib.sha256(marshal.dumps((names, identities, unstored), 2)).digest()
-        key = os.fsencode(folder)
         cached = self.cache.folders.get(key)
         if cached and cached.signature == signature:
             self.clean[key] = cached
+            self.coverage.note(key, cached.listing, rules)
         else:
-            self.dirty[folder] = self._list(
-                at, key, dict(zip(names, found, strict=True)), unstored, signature
-            )
-        self.coverage.note(key, self.clean[key].listing if key in self.clean else None, rules)
+            statuses = dict(zip(names, found, strict=True))
+            self.dirty[folder] = self._list(at, key, statuses, unstored, signature)
+            self.coverage.note(key, None, rules)
         for name, status in subfolders:
-            self._enter(at, f"{folder}/{name}", name, status, rules, depth + 1)
+            path = f"{folder}/{name}"
+            if depth >= MAX_DEPTH or len(key) + len(_encode(name)) >= MAX_FOLDER_PATH:
+                self.left_out[path] = "too deep"
+            elif depth and self.coverage.leaves_out(path, status, rules):
+                self.left_out[path] = "ignored"
+            elif not self.coverage.has_room(path, self.entries):
+                self.left_out[path] = "too large"
+            else:
+                self._enter(at, path, name, status.st_mode, rules, depth + 1)
 
-    def _enter(
-        self, at: int, path: str, name: str, status: os.stat_result, rules: Rules | None, depth: int
-    ) -> None:
-        if depth > MAX_DEPTH or len(os.fsencode(path)) > MAX_FOLDER_PATH:
-            self.left_out[path] = "too deep"
-        elif depth > 1 and self.coverage.leaves_out(path, status, rules):
-            self.left_out[path] = "ignored"
-        elif not self.coverage.has_room(path, self.entries):
-            self.left_out[path] = "too large"
-        else:
-            with ExitStack() as stack:
-                self.left_out[path] = "unreadable"
-                with _tolerating():
-                    fd = stack.enter_context(access.reading(at, name, status.st_mode))
-                    names = os.listdir(fd)
-                    os.stat(".", dir_fd=fd)  # it can be listed, but can it be searched?
-                    del self.left_out[path]
-                if path not in self.left_out:
-                    self._visit(fd, path, names, rules, depth)
+    def _enter(self, at: int, path: str, name: str, mode: int, rules: Rules | None, depth: int) -> None:
+        try:
+            with access.reading(at, name, mode) as fd:
+                self._visit(fd, path, os.listdir(fd), rules, depth)
+        except OSError as error:
+            if not _is_tolerable(error) or path in self.dirty or _encode(path) in self.clean:
+                raise
+            self.left_out[path] = "unreadable"
 
     def _list(
         self, at: int, folder: bytes, found: dict[str, os.stat_result], unstored: list[str], signature: bytes
     ) -> Dirty:
-        known, dirty = self.cache.files(self.blobs, folder), Dirty(signature, {}, [])
+        try:
+            known, dirty = self.cache.files(self.blobs, folder), Dirty(signature, {}, [])
+        except OSError as error:
+            raise StoreError(error.errno, error.strerror, error.filename) from None
         for name, status in found.items():
             node = Node.of(status)
             if name in known and known[name].identity == node.identity:
@@ -215,18 +236,18 @@ class StoreError(OSError):
     """The fault is not in the tree that is scanned, so it is never tolerated."""
 
 
+def _is_tolerable(error: OSError) -> bool:
+    """An entry may vanish, be replaced, or be another user's."""
+    codes = (*GONE, errno.EACCES, errno.EPERM, errno.EROFS)
+    return error.errno in codes and not isinstance(error, StoreError)
+
+
 @contextmanager
 def _tolerating() -> Iterator[None]:
-    """An entry may vanish, be replaced, or be another user's."""
     try:
         yield
     except OSError as error:
-        if isinstance(error, StoreError) or error.errno not in (
-            *GONE,
-            errno.EACCES,
-            errno.EPERM,
-            errno.EROFS,
-        ):
+        if not _is_tolerable(error):
             raise
 
 
