@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import retention, summary
 from fumehood.evidence.reader import first_event, is_newer, is_running, lines, parse, stored_logs
-from fumehood.evidence.state import cause, log_path, remove, request_cancel, state_folder, unswept_path
+from fumehood.evidence.state import cause, checkpoints_folder, log_path, remove, request_cancel, state_folder
 from fumehood.evidence.summary import Summary
 from fumehood.model import Event
 
@@ -110,7 +110,7 @@ class Store:
         try:
             return retention.prune(self.home, older_than)
         finally:
-            if os.path.exists(unswept_path(self.home)):
+            if os.path.exists(checkpoints_folder(self.home)):
                 from fumehood.workspace.checkpoint import space
 
                 space.sweep(self.home)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.session_log import SessionLog
@@ -23,7 +25,7 @@ from fumehood.workspace.checkpoint.git import reverse_git
 from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.report import Report
 from fumehood.workspace.checkpoint.reversal import Reversal
-from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree, is_folder
+from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree
 from fumehood.workspace.diff import harmless
 from fumehood.workspace.recovery import JOURNAL, recover_workspace
 from fumehood.workspace.selection import locate
@@ -33,6 +35,7 @@ from fumehood.workspace.tree import is_within
 Confirm = Callable[[dict[str, Any]], object]  # gets what undo will do, and says whether to go on
 OnNote = Callable[[str], object]
 Take = Callable[[Iterator[bytes]], object]
+RETRIES = 3
 UNKNOWN_END = "the run's end was not recorded, as Fumehood was killed, so this may include later changes"
 
 
@@ -93,29 +96,61 @@ def undo(
             )
         named = [_absolute(record, path) for path in paths]
         with opened(state) as blobs:
-            before, after = _snapshots(blobs, record)
-            now = capture.scan_again(blobs, record, before, after) if record.after else after
-            reversal = _reversal(blobs, record, before, after, now, named)
-            report = Report(record, reversal)
-            _refuse_unmatched(report)
-            _refuse_conflicts(state, report)
-            rows, refs, kept = report.undoings(), report.ref_undoings(), report.kept()
-            lines = [*summary.change_lines(rows, refs, summary.AS_UNDO)]
-            lines += [f"{'keep':<9}{row['path']}  ({row['reason']})" for row in kept]
-            lines += [
-                *summary.left_out_lines(left_out := report.left_out()),
-                *[UNKNOWN_END] * (not record.after),
-            ]
-            result: dict[str, Any] = {"schema": 1, "status": "unchanged", "id": record.id, "undo_id": None}
-            result |= {"workspace": record.workspace, "notes": notes, "changes": rows, "refs": refs}
-            result |= {"kept": kept, "left_out": left_out, "summary": "\n".join(map(harmless, lines))}
-            result["audit_log"] = None
-            if rows and confirm is not None and not confirm(result):
+            report, now = _plan(blobs, record, named)
+            result = _described(state, report) | {"notes": notes}
+            if not result["changes"]:
+                return result
+            if confirm is not None and not confirm(result):
                 return result | {"status": "declined"}
-            if rows:
-                result |= {"status": "undone", **_put_back(blobs, record, reversal, now)}
-        capture.keep_within_limit(state, records.load(state, result["undo_id"] or record.id) or record)
+            result |= {"status": "undone", **_put_back_as_shown(blobs, report, now)}
+        capture.keep_within_limit(state, replace(record, id=result["undo_id"]))
         return result
+
+
+def _plan(blobs: Blobs, record: Record, named: Sequence[str]) -> tuple[Report, Snapshot]:
+    """What undo would do now, and the snapshot that it starts from."""
+    before, after = _snapshots(blobs, record)
+    now = capture.scan_again(blobs, record, before, after) if record.after else after
+    report = Report(record, _reversal(blobs, record, before, after, now, named))
+    _refuse_unmatched(report)
+    _refuse_conflicts(blobs.state, report)
+    return report, now
+
+
+def _described(state: str, report: Report) -> dict[str, Any]:
+    record, rows, refs = report.record, report.undoings(), report.ref_undoings()
+    kept, left_out = report.kept(), report.left_out()
+    lines = [*summary.change_lines(rows, refs, summary.AS_UNDO)]
+    lines += [f"{'keep':<9}{row['path']}  ({row['reason']})" for row in kept]
+    lines += [*summary.left_out_lines(left_out), *[UNKNOWN_END] * (not record.after)]
+    if has_stage(state, record.id):
+        lines.append(f"the changes that were held back still wait: `fumehood discard {record.id}` drops them")
+    return {
+        "schema": 1,
+        "status": "unchanged",
+        "id": record.id,
+        "undo_id": None,
+        "workspace": record.workspace,
+        "changes": rows,
+        "refs": refs,
+        "kept": kept,
+        "left_out": left_out,
+        "summary": "\n".join(map(harmless, lines)),
+        "audit_log": None,
+    }
+
+
+def _put_back_as_shown(blobs: Blobs, shown: Report, now: Snapshot) -> dict[str, Any]:
+    """An editor's `git status` can rewrite the index at any moment, so an unchanged plan is tried again."""
+    report, record = shown, shown.record
+    for _ in range(RETRIES if record.after else 0):
+        try:
+            return _put_back(blobs, record, report.reversal, now)
+        except ConflictError:
+            report, now = _plan(blobs, record, shown.reversal.named)
+            if not report.reversal.targets or report.effect() != shown.effect():
+                raise
+    return _put_back(blobs, record, report.reversal, now)
 
 
 def _put_back(blobs: Blobs, record: Record, reversal: Reversal, now: Snapshot) -> dict[str, Any]:
@@ -216,9 +251,7 @@ def _refuse_conflicts(state: str, report: Report) -> None:
     if record.after or reversal.named:
         return
     alive = os.stat(checkpoint_path(state, record.id)).st_mtime_ns
-    now = {
-        path: node for path in reversal.targets if (node := reversal.current(path)) and not is_folder(node)
-    }
+    now = {path: node for path in reversal.targets if (node := reversal.current(path))}
     if unsure := [report.name(path) for path in sorted(now) if now[path].ctime >= alive]:
         everything = " ".join(report.name(os.fsdecode(root)) for root in record.scope.roots)
         raise ConflictError(

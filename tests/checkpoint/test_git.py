@@ -92,6 +92,7 @@ def test_undo_never_deletes_objects(project, run, store):
 def test_a_run_that_only_looked_has_nothing_to_take_back(project, run, store):
     ran = run(project, "touch README.md; git status -s; git log")
     assert store.diff(ran)["changes"] == [] and store.undo(ran)["status"] == "unchanged"
+    assert store.events(ran)[-1]["changed"] == 0
 
 
 @pytest.mark.parametrize(
@@ -122,13 +123,32 @@ def test_the_hosts_later_branches_stay_even_when_packed_with_the_runs(project, r
     ]
 
 
+def test_git_status_while_the_question_is_open_does_not_block_undo(project, run, store):
+    before, ran = history(project), run(project, "git add -A")
+    index = (project / ".git/index").read_bytes
+    staged = index()
+
+    def refresh(_):
+        shell(project, "touch -d 2001-01-01 README.md; git status")
+        return index() != staged
+
+    assert store.undo(ran, confirm=refresh)["status"] == "undone" and history(project) == before
+
+
+def test_undo_does_not_return_to_a_branch_that_another_worktree_now_has(project, run, store):
+    ran = run(project, "git switch -q packed")
+    shell(project, "git worktree add -q ../late main")
+    with pytest.raises(ConflictError, match="HEAD"):
+        store.undo(ran)
+
+
 def test_one_ref_can_be_named(project, run, store):
     store.undo(run(project, "git branch -qD packed feature"), [".git/refs/heads/packed"])
     assert shell(project, "git branch --format='%(refname:short)'") == "main\npacked\n"
 
 
 THEIR_WORK = """
-    echo theirs > theirs.txt; git add theirs.txt; git commit -qm Theirs; git tag their-tag
+    echo theirs > theirs.txt; git add theirs.txt; git commit -qm Theirs; git tag -am T their-tag
     git switch -qc passing; git commit -q --allow-empty -m Passing; git switch -qc last
     echo more >> theirs.txt; git stash -q; echo staged > staged.txt; git add staged.txt
 """

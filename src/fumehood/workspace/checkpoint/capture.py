@@ -1,9 +1,10 @@
 """Takes a run's two snapshots: before its first command starts, and when its sandbox has ended."""
 
 import os
+import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from fumehood.policy.units import parse_size
 from fumehood.workspace.checkpoint import record as records
 from fumehood.workspace.checkpoint.blobs import Blobs, opened
 from fumehood.workspace.checkpoint.coverage import OR_WITHOUT, Coverage, LaterCoverage
+from fumehood.workspace.checkpoint.git_queries import same_index
 from fumehood.workspace.checkpoint.record import Record, Scope
 from fumehood.workspace.checkpoint.scan import Scan
 from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree, changed_paths
@@ -38,16 +40,12 @@ def begin(
     """Raises if it cannot cover the scope."""
     try:
         with opened(state) as blobs:
-            meter = _Meter(progress)
-            scan = meter.scan = Scan(blobs, Coverage(blobs, scope), meter.tick)
-            try:
+            scan = Scan(blobs, Coverage(blobs, scope))
+            with _showing(scan, progress):
                 scan.walk_as_before()
-                meter.total = sum(file.cost for file in scan.unread())
-                _require_room(blobs, scope, meter.total, limit)
+                _require_room(blobs, scope, scan.bytes_unread, limit)
                 scan.read()
                 before = scan.save().save(blobs)
-            finally:
-                meter.close()
             Record(sandbox_id, scope, time.time_ns(), limit, keep, before).save(blobs)
     except OSError as error:
         with suppress(OSError):
@@ -66,17 +64,24 @@ def conclude(state: str, sandbox_id: str) -> int | None:
         before = Snapshot.load(blobs, record.before)
         scan = Scan(blobs, LaterCoverage(blobs, record, before))
         scan.walk()
-        costs = [file.cost for file in scan.unread()]
-        if len(costs) > SLOW_FILES or sum(costs) > SLOW_BYTES:
+        if scan.files_unread > SLOW_FILES or scan.bytes_unread > SLOW_BYTES:
             replace(record, after=scan.snapshot().save(blobs)).save(blobs)
         scan.read(room(blobs, record))
         after = scan.save()
         folders = before.differing(after)
         old, new = Tree(blobs, before, folders), Tree(blobs, after, folders)
-        count = len(changed_paths(old, new) | (old.unlisted.keys() ^ new.unlisted.keys()))
+        changed = changed_paths(old, new) | (old.unlisted.keys() ^ new.unlisted.keys())
+        count = sum(not _is_refreshed_index(record, path, old, new) for path in changed)
         replace(record, after=after.save(blobs), changed=bool(count)).save(blobs)
     keep_within_limit(state, record)
     return count
+
+
+def _is_refreshed_index(record: Record, path: str, before: Tree, after: Tree) -> bool:
+    folder, _, name = path.rpartition("/")
+    return (
+        name == "index" and f"{folder}/HEAD" in after.nodes and same_index(record.scope, path, before, after)
+    )
 
 
 def scan_again(blobs: Blobs, record: Record, *earlier: Snapshot) -> Snapshot:
@@ -122,25 +127,29 @@ def amount(size: int) -> str:
     return f"{size / (1 << 30):.1f} GiB" if size >= 1 << 30 else f"{size / (1 << 20):.1f} MiB"
 
 
-class _Meter:
-    """Reports on a scan, once it has proved slow."""
+@contextmanager
+def _showing(scan: Scan, progress: Progress | None) -> Iterator[None]:
+    """From a thread, since one large file or a slow git can take most of the time."""
+    began, over = time.monotonic(), threading.Event()
 
-    scan: Scan
+    def words() -> str:
+        saved = (
+            f", {amount(scan.bytes_read)} of {amount(scan.bytes_unread)} saved" if scan.bytes_unread else ""
+        )
+        return f"taking a checkpoint: {scan.entries:,} files{saved} ({time.monotonic() - began:.0f} s)"
 
-    def __init__(self, progress: Progress | None) -> None:
-        self.progress, self.due = progress, time.monotonic() + SLOW_SECONDS
-        self.total: int | None = None
-        self.shown = False
+    def show(progress: Progress) -> None:
+        over.wait(SLOW_SECONDS)
+        with suppress(OSError):  # the run does not depend on being watched
+            while not over.is_set():
+                progress(words(), False)
+                over.wait(0.1)
+            if time.monotonic() - began >= SLOW_SECONDS:
+                progress(words(), True)
 
-    def tick(self) -> None:
-        if self.progress and time.monotonic() >= self.due:
-            self.due, self.shown = time.monotonic() + 0.1, True
-            self.progress(self._words(), False)
-
-    def close(self) -> None:
-        if self.progress and self.shown:
-            self.progress(self._words(), True)
-
-    def _words(self) -> str:
-        copied = f", {amount(self.scan.bytes_read)} of {amount(self.total)} saved" if self.total else ""
-        return f"taking a checkpoint: {self.scan.entries:,} files{copied}"
+    with ExitStack() as stack:
+        if progress:
+            (thread := threading.Thread(target=show, args=(progress,))).start()
+            stack.callback(thread.join)
+            stack.callback(over.set)
+        yield

@@ -3,9 +3,9 @@
 import os
 import re
 
+from fumehood.workspace.checkpoint.git_queries import same_index
 from fumehood.workspace.checkpoint.git_refs import VALUE, Refs, is_ref, text_of, with_content, write_refs
 from fumehood.workspace.checkpoint.git_worktrees import THEIRS, Worktrees
-from fumehood.workspace.checkpoint.ignore import GitQuery
 from fumehood.workspace.checkpoint.record import Scope
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Tree, is_file, is_folder, lineage, same
@@ -66,18 +66,6 @@ def reverse_git(reversal: Reversal, scope: Scope) -> None:
             else:
                 repository.reverse(paths & reversal.pending)
             reversal.pending -= paths
-
-
-def same_index(scope: Scope, folder: str, path: str, one: Tree, other: Tree) -> bool:
-    """Whether the same content is staged. `git status` rewrites the index just to note the files' times."""
-    nodes = one.nodes.get(path), other.nodes.get(path)
-    if not all(node and node.digest for node in nodes) or same(*nodes):
-        return same(*nodes)
-    arguments = ["ls-files", "-z", "--stage", "-v"]
-    first, second = (
-        GitQuery(scope, folder, "/", arguments, one.blobs.path(n.digest)).output() for n in nodes if n
-    )
-    return first is not None and first == second and len({node.mode for node in nodes if node}) == 1
 
 
 class _Repository:
@@ -219,11 +207,14 @@ class _Repository:
             reversal.kept[path] = THEIRS
 
     def _keep_head_valid(self) -> None:
-        """The host may since have checked out a branch that the run made."""
+        """The host may since have checked out a branch that the run made, or, elsewhere, the one it left."""
         head, worktrees = f"{self.worktrees.own}/HEAD", self.worktrees
         branch = worktrees.branch(worktrees.own, 2)
         goes = self.reversal.refs.get(f"{self.folder}/{branch}", (None, ""))[1] is None
         if goes and head not in self.reversal.targets and branch != worktrees.branch(worktrees.own, 0):
+            self.reversal.conflicts.add(head)
+        earlier = worktrees.branch(worktrees.own, 0)
+        if head in self.reversal.targets and earlier.startswith("refs/") and earlier in worktrees.in_use():
             self.reversal.conflicts.add(head)
 
     def _restore_objects(self) -> None:
@@ -240,4 +231,4 @@ class _Repository:
                 reversal.put(path, node)
 
     def _same_index(self, path: str, one: Tree, other: Tree) -> bool:
-        return same_index(self.scope, os.path.dirname(path), path, one, other)
+        return same_index(self.scope, path, one, other)

@@ -2,6 +2,9 @@
 
 import os
 import re
+import zlib
+from contextlib import suppress
+from functools import cached_property
 
 from fumehood.workspace.checkpoint.git_refs import MAX_REF, VALUE, text_of, value_of
 from fumehood.workspace.checkpoint.record import Scope
@@ -17,6 +20,8 @@ MAINS_OWN = re.compile(
 )
 SWITCH = re.compile(r"\tcheckout: moving from (\S+) to (\S+)$", re.MULTILINE)
 COMMIT = re.compile(r"^\w+ (\w+) [^\t\n]*\t(?!checkout|reset|\n)", re.MULTILINE)
+TAG = re.compile(rb"tag \d+\0object ([0-9a-f]+)\n")
+PEELED = re.compile(r"^(\w+) \S+\n\^(\w+)$", re.MULTILINE)
 STASH = re.compile(r"\t(?:WIP on|On) (\S+):")
 
 
@@ -42,8 +47,11 @@ class Worktrees:
             self.commits.update(COMMIT.findall(log))
         if self.own not in self.others:
             self.commits.difference_update(COMMIT.findall(self._logged(f"{self.own}/logs/HEAD")))
-            in_use = {self.branch(other, 2) for other in self.others}
-            self.branches -= {self.branch(self.own, 0)} | ({self.branch(self.own, 1)} - in_use)
+            self.branches -= {self.branch(self.own, 0), self.branch(self.own, 1)} - self.in_use()
+
+    def in_use(self) -> set[str]:
+        """The branches that only other worktrees have checked out now."""
+        return {self.branch(other, 2) for other in self.others} - {self.branch(self.own, 2)}
 
     def branch(self, worktree: str, tree: int) -> str:
         """What it has checked out before the run (0), after it (1) or now (2)."""
@@ -63,7 +71,10 @@ class Worktrees:
             return any(f"refs/heads/{name}" in self.branches for name in stashed_on)
         if ref in (self.branch(self.own, 0), self.branch(self.own, 1)):
             return ref in self.branches
-        return re.sub(r"^refs/remotes/[^/]+/", "refs/heads/", ref) in self.branches or value in self.commits
+        return (
+            re.sub(r"^refs/remotes/[^/]+/", "refs/heads/", ref) in self.branches
+            or self._peeled(value) in self.commits
+        )
 
     def is_wrecked(self, worktree: str) -> bool:
         """Whether it lacks something that no work in it would remove, though its files are still there."""
@@ -99,6 +110,21 @@ class Worktrees:
         if worktree in after.names and tree in after.names:
             return False
         return bool(tree) and os.path.isfile(f"{tree}/.git")
+
+    def _peeled(self, value: str | None) -> str | None:
+        """What an annotated tag names, if it is loose or a packed ref; anything else stands for itself."""
+        after = self.trees[1]
+        if not value or not self.commits:
+            return value
+        with suppress(zlib.error):
+            loose = after.read(f"{self.folder}/objects/{value[:2]}/{value[2:]}", MAX_REF)
+            if tag := TAG.match(zlib.decompressobj().decompress(loose, 128)):
+                return tag[1].decode()
+        return self._packed_tags.get(value, value)
+
+    @cached_property
+    def _packed_tags(self) -> dict[str, str]:
+        return dict(PEELED.findall(text_of(self.trees[1], f"{self.folder}/packed-refs")))
 
     def _logged(self, path: str) -> str:
         """The lines that a reflog gained during the run."""

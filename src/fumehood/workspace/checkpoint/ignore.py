@@ -1,16 +1,12 @@
 """Asks git what it ignores. Where git cannot say, nothing is ignored, so more is covered, never less."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from fumehood.errors import SetupError
 from fumehood.workspace.checkpoint.blobs import Blobs
+from fumehood.workspace.checkpoint.git_queries import GitQuery
 from fumehood.workspace.checkpoint.record import Scope
-
-TIMEOUT_SECONDS = 20  # a named pipe in the place of a .gitignore holds git up for good
 
 
 class Ignored(NamedTuple):
@@ -29,7 +25,7 @@ class Ignores:
         self.asked = False
         self._query: GitQuery | None = None
 
-    def ask(self) -> "GitQuery":
+    def ask(self) -> GitQuery:
         """Starts git, without waiting for it."""
         if not self._query:
             within = self.within[len(self.top) + 1 :]
@@ -47,42 +43,6 @@ class Ignores:
         # Git also lists a folder for holding only ignored files, but then it lists those too.
         holders = {path.rpartition("/")[0] for path in paths}
         return Ignored(paths, {path[:-1] for path in listed if path.endswith("/")} - holders)
-
-
-class GitQuery:
-    """One of git's read-only commands, which starts at once. Call `output` exactly once."""
-
-    def __init__(
-        self, scope: Scope, git_folder: str, top: str, arguments: Sequence[str], index: str | None = None
-    ) -> None:
-        import subprocess
-
-        from fumehood.workspace.plumbing import Git
-
-        git = Git([os.fsdecode(path) for path in (scope.workspace, *scope.roots, *scope.uncovered)])
-        self._process = None
-        with suppress(OSError, SetupError):
-            self._process = subprocess.Popen(
-                git.command(git_folder, top, *arguments),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=git.env | ({"GIT_INDEX_FILE": index} if index else {}),
-            )
-
-    def output(self) -> bytes | None:
-        """None if git is not installed, or fails."""
-        import subprocess
-
-        if not self._process:
-            return None
-        with self._process as process, suppress(subprocess.TimeoutExpired):
-            try:
-                output = process.communicate(timeout=TIMEOUT_SECONDS)[0]
-                return None if process.returncode else output
-            finally:
-                process.kill()
-        return None
 
 
 def empty_repository(blobs: Blobs) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from fumehood.workspace import patch
 from fumehood.workspace.changes import Change
 from fumehood.workspace.checkpoint import git
+from fumehood.workspace.checkpoint.git_queries import same_index
 from fumehood.workspace.checkpoint.git_refs import Refs
 from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.reversal import Reversal
@@ -36,7 +37,7 @@ class Report:
         for path in sorted(self.reversal.changed):
             folder = git.repository_of(path, self.repositories)
             is_index = folder and git.local_name(path, folder) == "index"
-            if is_index and git.same_index(self.record.scope, path[:-6], path, self.before, self.after):
+            if is_index and same_index(self.record.scope, path, self.before, self.after):
                 continue
             old, new = self.before.nodes.get(path), self.after.nodes.get(path)
             kept = next(filter(None, map(self.reversal.kept.get, lineage(path))), "")
@@ -62,6 +63,11 @@ class Report:
 
     def ref_undoings(self) -> list[Row]:
         return [self._ref(path, *values) for path, values in sorted(self.reversal.refs.items())]
+
+    def effect(self) -> object:
+        """Equal for two plans that differ only in how git has stored things."""
+        files = [row for row in self.undoings() if not row["git"]]
+        return files, self.ref_undoings()
 
     def kept(self) -> list[Row]:
         return [{"path": self.name(path), "reason": why} for path, why in sorted(self.reversal.kept.items())]

@@ -8,7 +8,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
@@ -46,9 +46,10 @@ class Dirty(NamedTuple):
 class Scan:
     """`walk` finds what has changed since the last scan, `read` stores its content, and `save` ends it."""
 
-    def __init__(self, blobs: Blobs, coverage: Coverage, tick: Callable[[], object] = lambda: None) -> None:
-        self.blobs, self.coverage, self.tick = blobs, coverage, tick
+    def __init__(self, blobs: Blobs, coverage: Coverage) -> None:
+        self.blobs, self.coverage = blobs, coverage
         self.began, self.entries, self.bytes_read = time.time_ns(), 0, 0
+        self.files_unread = self.bytes_unread = 0  # as the walk found them
         self.cache_name = cache.name_for(coverage.scope)
         self.cache = cache.load(blobs, self.cache_name)
         self.clean: dict[bytes, cache.Cached] = {}
@@ -79,9 +80,8 @@ class Scan:
         for above, names in parents.items():
             with suppress(FileNotFoundError, NotADirectoryError), places.folder(above, "") as at:
                 self._visit(at, above, names, None, 0)
-
-    def unread(self) -> Iterator[Unread]:
-        return (file for dirty in self.dirty.values() for file in dirty.unread)
+        costs = [file.cost for dirty in self.dirty.values() for file in dirty.unread]
+        self.files_unread, self.bytes_unread = len(costs), sum(costs)
 
     def read(self, room: int | None = None) -> None:
         """With `room`, the run has ended: a file is left out if it would not fit, or has changed since."""
@@ -95,7 +95,6 @@ class Scan:
                     else:
                         self._read(at, folder, file.name, dirty.listing, exactly=room is not None)
                     self.bytes_read += file.cost
-                    self.tick()
 
     def snapshot(self) -> Snapshot:
         """May be taken before `read`, which then only adds content."""
@@ -134,7 +133,6 @@ class Scan:
             return
         rules = self.coverage.rules_in(folder, at, names, rules) if depth else None
         self.entries += len(names)
-        self.tick()
         identities, unstored, subfolders = list(map(IDENTITY, found)), [], []
         for index in [n for n, it in enumerate(identities) if it[0] & TYPE == DIRECTORY or it[1] > SMALL]:
             name, status = names[index], found[index]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from fumehood.errors import FumehoodError
 from fumehood.evidence.state import checkpoint_path, remove, unswept_path
 from fumehood.workspace.checkpoint import cache
 from fumehood.workspace.checkpoint.blobs import SECTOR, Blobs, opened
@@ -16,8 +17,8 @@ DAMAGED = (FileNotFoundError, ValueError)
 
 
 def sweep(state: str) -> None:
-    """After checkpoints have been pruned."""
-    with suppress(TimeoutError), opened(state, alone_within=WAIT_SECONDS) as blobs:
+    """After checkpoints have been pruned. Those of a newer format are left as they are."""
+    with suppress(TimeoutError, FumehoodError), opened(state, alone_within=WAIT_SECONDS) as blobs:
         _collect(blobs, None)
 
 
