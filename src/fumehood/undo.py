@@ -3,7 +3,6 @@
 import itertools
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
@@ -52,12 +51,9 @@ def diff(state: str, id: str, take: Take | None = None, *, on_note: OnNote | Non
             before, after = _snapshots(blobs, record)
             report = Report(record, _reversal(blobs, record, before, after, after))
             rows, refs, left_out = report.changes(), report.ref_changes(), report.left_out()
-            counts = Counter(row["status"] for row in rows if not row["git"])
-            totals = [f"{count:,} {status}" for status, count in sorted(counts.items())]
-            totals += ["git's own files changed"] * any(row["git"] for row in rows)
             lines = [*summary.change_lines(rows, refs, summary.AS_DONE), *summary.left_out_lines(left_out)]
             lines += [UNKNOWN_END] * (not record.after)
-            lines.append(f"{', '.join(totals) or 'no changes'} in {record.workspace}")
+            lines.append(f"{summary.totals(rows, summary.AS_DONE)} in {record.workspace}")
             lines += [f"`fumehood undo {record.id}` takes this back"] * bool(rows)
             result: dict[str, Any] = {"schema": 1, "id": record.id, "workspace": record.workspace}
             result |= {"notes": notes, "refs": refs, "left_out": left_out, "hash": None, "conflicts": []}
@@ -125,6 +121,7 @@ def _described(state: str, report: Report) -> dict[str, Any]:
     lines += [*summary.left_out_lines(left_out), *[UNKNOWN_END] * (not record.after)]
     if has_stage(state, record.id):
         lines.append(f"the changes that were held back still wait: `fumehood discard {record.id}` drops them")
+    lines += [f"{summary.totals(rows, summary.AS_UNDO)} in {record.workspace}"] * bool(rows)
     return {
         "schema": 1,
         "status": "unchanged",

@@ -39,7 +39,7 @@ def undo(args: Namespace) -> int:
         asks = not args.yes and os.isatty(0)
         if asks or not args.json:
             print(plan["summary"], file=sys.stderr)
-        return not asks or _agrees(plan)
+        return not asks or _agrees()
 
     try:
         outcome = undoing.undo(state_folder(), args.id, args.paths, confirm, on_note=say)
@@ -63,8 +63,8 @@ def undo(args: Namespace) -> int:
     return int(outcome["status"] == "declined")
 
 
-def _agrees(plan: dict[str, Any]) -> bool:
-    say(f"this is in {plan['workspace']}, and includes any change that you made there during the run")
+def _agrees() -> bool:
+    say("this includes any change that you made there yourself during the run")
     termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer to it
     print("Take all of this back? [y/N] ", end="", file=sys.stderr, flush=True)
     return os.read(0, 4096).strip().lower() in (b"y", b"yes")

@@ -31,8 +31,8 @@ class Report:
         inside = path.startswith(top := self.record.workspace + "/")
         return path[len(top) :] if inside else os.path.relpath(path, top)
 
-    def changes(self) -> list[Row]:
-        """What differs between the two snapshots."""
+    def changes(self, fold_ignored: bool = True) -> list[Row]:
+        """What differs between the two snapshots. New files that git ignores can be folded away."""
         rows = []
         for path in sorted(self.reversal.changed):
             folder = git.repository_of(path, self.repositories)
@@ -42,7 +42,7 @@ class Report:
             old, new = self.before.nodes.get(path), self.after.nodes.get(path)
             kept = next(filter(None, map(self.reversal.kept.get, lineage(path))), "")
             note = kept or ("" if folder else left_out(self._change(path)))
-            ignored = not old and self.after.is_ignored(path)
+            ignored = fold_ignored and not old and self.after.is_ignored(path)
             rows.append(self._row(path, old, new) | {"note": note, "ignored": ignored})
         return rows
 
@@ -58,8 +58,11 @@ class Report:
 
     def undoings(self) -> list[Row]:
         """What undo changes, from how things are now."""
-        targets = sorted(self.reversal.targets.items())
-        return [self._row(path, self.reversal.current(path), node) for path, node in targets]
+        return [
+            self._row(path, self.reversal.current(path), node)
+            | {"ignored": not node and self.after.is_ignored(path)}
+            for path, node in sorted(self.reversal.targets.items())
+        ]
 
     def ref_undoings(self) -> list[Row]:
         return [self._ref(path, *values) for path, values in sorted(self.reversal.refs.items())]

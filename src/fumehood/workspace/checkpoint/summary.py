@@ -40,7 +40,14 @@ def change_lines(rows: Sequence[Row], refs: Sequence[Row], verbs: Mapping[str, s
     if ignored:
         held = set(ignored)
         outermost = [path for path in ignored if os.path.dirname(path) not in held]
-        yield f"{verbs['added']:<9}{len(ignored):,} ignored, not in the patch: {some(outermost)}"
+        verb = verbs[next(row["status"] for row in rows if row.get("ignored"))]
+        yield f"{verb:<9}{len(ignored):,} that git ignores: {some(outermost)}"
+
+
+def totals(rows: Sequence[Row], verbs: Mapping[str, str]) -> str:
+    counts = Counter(verbs[row["status"]] for row in rows if not row["git"])
+    words = [f"{count:,} {'to ' * (verbs is AS_UNDO)}{verb}" for verb, count in sorted(counts.items())]
+    return ", ".join(words + ["changes in git's own files"] * any(row["git"] for row in rows)) or "no changes"
 
 
 def left_out_lines(rows: Sequence[Row]) -> Iterator[str]:
