@@ -115,11 +115,14 @@ class Store:
 
                 space.sweep(self.home)
 
-    def diff(self, id: str) -> dict[str, Any]:
-        """What a run changed, or has staged: the `patch`, `changes` and `summary`."""
+    def diff(self, id: str, *, ignored: bool = False) -> dict[str, Any]:
+        """What a run changed, or has staged: the `patch`, `changes` and `summary`.
+
+        With `ignored`, files that git ignores are shown like the rest.
+        """
         from fumehood import undo
 
-        return undo.diff(self.home, id)
+        return undo.diff(self.home, id, ignored=ignored)
 
     def undo(
         self,

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.session_log import SessionLog
-from fumehood.evidence.state import cause, checkpoint_path, has_stage
+from fumehood.evidence.state import cause, has_stage
 from fumehood.model import new_id
 from fumehood.parameters import Path, encode
 from fumehood.policy import Policy
@@ -20,11 +20,11 @@ from fumehood.store import Store
 from fumehood.workspace.checkpoint import capture, restore, summary
 from fumehood.workspace.checkpoint import record as records
 from fumehood.workspace.checkpoint.blobs import Blobs, opened
-from fumehood.workspace.checkpoint.git import reverse_git
+from fumehood.workspace.checkpoint.planning import compare, plan_undo
 from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.report import Report
 from fumehood.workspace.checkpoint.reversal import Reversal
-from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree
+from fumehood.workspace.checkpoint.snapshot import Snapshot
 from fumehood.workspace.diff import harmless
 from fumehood.workspace.recovery import JOURNAL, recover_workspace
 from fumehood.workspace.selection import locate
@@ -38,19 +38,20 @@ RETRIES = 3
 UNKNOWN_END = "the run's end was not recorded, as Fumehood was killed, so this may include later changes"
 
 
-def diff(state: str, id: str, take: Take | None = None, *, on_note: OnNote | None = None) -> dict[str, Any]:
+def diff(
+    state: str, id: str, take: Take | None = None, *, ignored: bool = False, on_note: OnNote | None = None
+) -> dict[str, Any]:
     """What the run changed, and what it has waiting for `apply`. With `take`, the patch goes there."""
     from fumehood import staged
 
     with _reporting(id):
         id = _latest_for_diff(state) if id == "last" else id
         if not (found := _find(state, id, on_note)):
-            return staged.diff(state, id, take, on_note=on_note)
+            return staged.diff(state, id, take, ignored=ignored, on_note=on_note)
         record, notes = found
         with opened(state) as blobs:
-            before, after = _snapshots(blobs, record)
-            report = Report(record, _reversal(blobs, record, before, after, after))
-            rows, refs, left_out = report.changes(), report.ref_changes(), report.left_out()
+            report = compare(blobs, record)
+            rows, refs, left_out = report.changes(not ignored), report.ref_changes(), report.left_out()
             lines = [*summary.change_lines(rows, refs, summary.AS_DONE), *summary.left_out_lines(left_out)]
             lines += [UNKNOWN_END] * (not record.after)
             lines.append(f"{summary.totals(rows, summary.AS_DONE)} in {record.workspace}")
@@ -61,7 +62,7 @@ def diff(state: str, id: str, take: Take | None = None, *, on_note: OnNote | Non
             result["summary"] = "\n".join(map(harmless, lines))
             patch = report.patch(rows)
             if has_stage(state, record.id):
-                held = staged.diff(state, record.id, on_note=on_note)
+                held = staged.diff(state, record.id, ignored=ignored, on_note=on_note)
                 patch = itertools.chain(patch, [held["patch"]])
                 result |= {"hash": held["hash"], "conflicts": held["conflicts"]}
                 result["changes"] += [row | {"held": True} for row in held["changes"]]
@@ -92,7 +93,7 @@ def undo(
             )
         named = [_absolute(record, path) for path in paths]
         with opened(state) as blobs:
-            report, now = _plan(blobs, record, named)
+            report, now = plan_undo(blobs, record, named)
             result = _described(state, report) | {"notes": notes}
             if not result["changes"]:
                 return result
@@ -101,16 +102,6 @@ def undo(
             result |= {"status": "undone", **_put_back_as_shown(blobs, report, now)}
         capture.keep_within_limit(state, replace(record, id=result["undo_id"]))
         return result
-
-
-def _plan(blobs: Blobs, record: Record, named: Sequence[str]) -> tuple[Report, Snapshot]:
-    """What undo would do now, and the snapshot that it starts from."""
-    before, after = _snapshots(blobs, record)
-    now = capture.scan_again(blobs, record, before, after) if record.after else after
-    report = Report(record, _reversal(blobs, record, before, after, now, named))
-    _refuse_unmatched(report)
-    _refuse_conflicts(blobs.state, report)
-    return report, now
 
 
 def _described(state: str, report: Report) -> dict[str, Any]:
@@ -144,7 +135,7 @@ def _put_back_as_shown(blobs: Blobs, shown: Report, now: Snapshot) -> dict[str, 
         try:
             return _put_back(blobs, record, report.reversal, now)
         except ConflictError:
-            report, now = _plan(blobs, record, shown.reversal.named)
+            report, now = plan_undo(blobs, record, shown.reversal.named)
             if not report.reversal.targets or report.effect() != shown.effect():
                 raise
     return _put_back(blobs, record, report.reversal, now)
@@ -185,24 +176,6 @@ def _in_terms_of_undo(error: FumehoodError, record: Record) -> FumehoodError:
     return type(error)(message, f"put that right, and run `fumehood undo {record.id}` again")
 
 
-def _snapshots(blobs: Blobs, record: Record) -> tuple[Snapshot, Snapshot]:
-    """If the run's end was not recorded, the present stands in for it."""
-    before = Snapshot.load(blobs, record.before)
-    return before, Snapshot.load(blobs, record.after) if record.after else capture.scan_again(
-        blobs, record, before
-    )
-
-
-def _reversal(
-    blobs: Blobs, record: Record, before: Snapshot, after: Snapshot, now: Snapshot, named: Sequence[str] = ()
-) -> Reversal:
-    later = Tree(blobs, after)
-    reversal = Reversal(Tree(blobs, before), later, later if now is after else Tree(blobs, now), named)
-    reverse_git(reversal, record.scope)
-    reversal.finish()
-    return reversal
-
-
 def _absolute(record: Record, given: Path) -> str:
     """As for `apply`, but a git folder outside the workspace can be named too."""
     path, workspace = os.fsdecode(encode(given, "a path")), record.workspace
@@ -216,53 +189,14 @@ def _absolute(record: Record, given: Path) -> str:
     return os.path.normpath(os.path.join(workspace, locate(workspace, path)))
 
 
-def _refuse_unmatched(report: Report) -> None:
-    reversal = report.reversal
-    known = {*reversal.changed, *reversal.refs, *reversal.kept, *reversal.conflicts}
-    for name in reversal.named:
-        if not any(is_within(path, name) for path in known):
-            is_left_out = any(
-                is_within(name, path) for path in reversal.before.left_out | reversal.after.left_out
-            )
-            problem = "is left out of the checkpoint" if is_left_out else "was not changed by the run"
-            raise FumehoodError(
-                f"nothing was undone: {report.name(name)} {problem}",
-                f"`fumehood diff {report.record.id} --summary` lists what it changed",
-            )
-
-
-def _refuse_conflicts(state: str, report: Report) -> None:
-    record, reversal = report.record, report.reversal
-    naming = f"`fumehood undo {record.id} PATH...`"
-    if blocked := [report.name(path) for path in sorted(reversal.conflicts.intersection(reversal.kept))]:
-        raise ConflictError(
-            f"nothing was undone: {summary.some(blocked)} could not be saved, and would be lost",
-            "move that out of the way, and undo again",
-        )
-    if reversal.conflicts:
-        names = summary.some([report.name(path) for path in sorted(reversal.conflicts)])
-        raise ConflictError(
-            f"nothing was undone: the host has changed {names} since the run ended",
-            f"name the other paths with {naming}, or first undo the later runs",
-        )
-    if record.after or reversal.named:
-        return
-    alive = os.stat(checkpoint_path(state, record.id)).st_mtime_ns
-    now = {path: node for path in reversal.targets if (node := reversal.current(path))}
-    if unsure := [report.name(path) for path in sorted(now) if now[path].ctime >= alive]:
-        everything = " ".join(report.name(os.fsdecode(root)) for root in record.scope.roots)
-        raise ConflictError(
-            f"nothing was undone: {summary.some(unsure)} may have changed after Fumehood was killed",
-            f"read `fumehood diff {record.id}`, and name what to take back with {naming}; "
-            f"for all of it, the paths are: {everything}",
-        )
-
-
 def _find(state: str, id: str, on_note: OnNote | None) -> tuple[Record, list[str]] | None:
     """The checkpoint, once interrupted applies and undos in its workspace are dealt with."""
     notes: list[str] = []
     while record := _lookup(state, id):
-        for note in recover_workspace(state, record.workspace):
+        recovered, dropped = recover_workspace(state, record.workspace), _drop_failed_undos(state)
+        for note in recovered:
+            if any(name in note for name in dropped):
+                note = f"Rolled back an interrupted undo in {record.workspace!a}."
             notes.append(note)
             if on_note:
                 on_note(note)
@@ -270,20 +204,22 @@ def _find(state: str, id: str, on_note: OnNote | None) -> tuple[Record, list[str
             raise FumehoodError(
                 f"{record.id} is still running", f"wait for it, or run `fumehood cancel {record.id}`"
             )
-        _drop_failed_undos(state)
         if latest := records.load(state, record.id):  # its end may have been recorded just now
             return latest, notes
     return None
 
 
-def _drop_failed_undos(state: str) -> None:
+def _drop_failed_undos(state: str) -> list[str]:
     """An undo that went through has no stage left. One that was killed and rolled back never happened."""
+    dropped = []
     for name in os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else ():
         with suppress(FumehoodError):
             stage = Stage.open(state, name, lock=False)  # which refuses one that is under way
             if stage.purpose == "undo" and not os.path.exists(f"{stage.folder}/{JOURNAL}"):
                 remove_checkpoint(state, name)
                 stage.discard()
+                dropped.append(name)
+    return dropped
 
 
 def _lookup(state: str, id: str) -> Record | None:

@@ -276,6 +276,7 @@ def test_the_patch_is_the_runs_whatever_the_host_did_since(project, run, store, 
     subprocess.run(["git", "apply"], input=found["patch"], cwd=tmp_path / "copy", check=True, umask=0o22)
     assert picture(tmp_path / "copy", without=[".git"]) == after
     assert "1 that git ignores: new.log" in found["summary"]
+    assert b"new.log" in store.diff(ran, ignored=True)["patch"]
 
 
 def test_each_checkpoint_follows_the_ignore_rules_of_its_time(project, run, store):

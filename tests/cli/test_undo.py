@@ -88,6 +88,26 @@ def test_learn_and_compose_take_one_too(workspace, cli, tmp_path):
         assert cli("undo", "last").returncode == 0 and not (workspace / "new").exists()
 
 
+def test_the_mcp_server_takes_one_too(cli):
+    assert cli("mcp").returncode == 0 and Store().show("last")["checkpoint"]
+
+
+def test_a_run_is_refused_if_the_store_cannot_be_written(workspace):
+    (workspace / "data").write_bytes(b"x" * 200_000)
+    command = patched("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))")
+    done = subprocess.run(
+        [*command, "run", "--", "rm", "data"], cwd=workspace, capture_output=True, text=True
+    )
+    assert done.returncode == 125 and (workspace / "data").exists()
+    assert "cannot take a checkpoint: File too large" in done.stderr and "--no-checkpoint" in done.stderr
+
+
+def test_diff_shows_a_stages_ignored_files_on_request(repo, fh, cli):
+    (repo / ".gitignore").write_text("*.log\n")
+    fh("--mode", "staged", "--", "sh", "-c", "echo x > a.log", cwd=repo)
+    assert "a.log" in cli("diff", "last", "--ignored").stdout and not cli("diff", "last").stdout
+
+
 @pytest.mark.parametrize(("answer", "status"), [("y\n", 0), ("\n", 1)])
 def test_on_a_terminal_undo_lists_and_asks_and_names_stay_text(workspace, fh, answer, status):
     fh("--", "touch", "new\x1b[2J")

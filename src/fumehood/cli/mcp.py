@@ -18,7 +18,7 @@ def mcp_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def mcp(args: argparse.Namespace) -> int:
-    policy, absent = protect_clients(undoable(policy_from(args)), args.workspace)
+    policy, absent = protect_clients(policy_from(args), args.workspace)
     labels = pairs(args.label, "--label")
     try:
         from fumehood.integrations.mcp_server import serve
@@ -29,7 +29,7 @@ def mcp(args: argparse.Namespace) -> int:
         ) from None
 
     async def session() -> str:
-        async with AsyncSandbox(policy, args.workspace, labels=labels, events=args.events) as box:
+        async with AsyncSandbox(undoable(policy), args.workspace, labels=labels, events=args.events) as box:
             say(f"sandbox {box.id} is ready in {box.workspace}; speaking MCP on standard input and output")
             if absent:
                 say(

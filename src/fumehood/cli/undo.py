@@ -14,12 +14,19 @@ from fumehood.errors import ConflictError
 from fumehood.evidence.state import state_folder
 
 ID_HELP = "a sandbox (sb_...), a unique prefix, or `last` for the latest run with a checkpoint"
-diff_arguments = staged.diff_arguments
+
+
+def diff_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=f"{ID_HELP} or staged changes")
+    parser.add_argument("--ignored", action="store_true", help="show the files that git ignores too")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--summary", action="store_true", help="print the summary, and no patch")
+    instead.add_argument("--json", action="store_true", help="print the changes, and no patch")
 
 
 def diff(args: Namespace) -> int:
     take = (lambda _: None) if args.json or args.summary else staged._print
-    found = undoing.diff(state_folder(), args.id, take, on_note=say)
+    found = undoing.diff(state_folder(), args.id, take, ignored=args.ignored, on_note=say)
     if args.json:
         print_json(as_data(found))
     else:

@@ -6,11 +6,10 @@ import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from fumehood.workspace import places
+from fumehood.workspace import attributes, places
 from fumehood.workspace.tree import FOLDER, closing
 
 FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
 def is_closed(mode: int) -> bool:
@@ -54,14 +53,7 @@ def _opened_up(at: int, name: str, mode: int, flags: int) -> Iterator[int]:
                 places.set_mode(handle, stat.S_IMODE(mode))
 
 
-def attributes_of(fd: int, mode: int) -> tuple[tuple[bytes, bytes], ...]:
-    """An ACL repeats the owner's bits, which `reading` may have changed: `mode` has the true ones."""
-    found = []
-    with suppress(OSError):  # a disk that has none
-        for name in sorted(os.listxattr(fd)):
-            if name.startswith("user.") or name in ACLS:
-                value = os.getxattr(fd, name)
-                if name == ACLS[0]:  # a version, and then the owner's entry: its tag and its bits
-                    value = value[:6] + bytes([mode >> 6 & 7]) + value[7:]
-                found.append((os.fsencode(name), value))
-    return tuple(found)
+def attributes_of(fd: int) -> tuple[tuple[bytes, bytes], ...]:
+    with suppress(OSError):  # a workload can set more than the kernel will list
+        return tuple(sorted(attributes.read(fd).items()))
+    return ()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import stage_path
 from fumehood.policy import Policy
-from fumehood.workspace import apply, places, stage
+from fumehood.workspace import apply, attributes, places, stage
 from fumehood.workspace.changes import Change
 from fumehood.workspace.checkpoint import access
 from fumehood.workspace.checkpoint.blobs import copy_and_hash
@@ -19,8 +19,6 @@ from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Node, entry_for, is_file, is_folder, lineage
 from fumehood.workspace.recovery import JOURNAL
 from fumehood.workspace.tree import FOLDER, closing
-
-SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
 @contextmanager
@@ -77,8 +75,8 @@ class Restoration:
             on_failure.pop_all()
         for path, node in self.targets.items():
             if node and (is_file(node) or is_folder(node)):
-                with suppress(OSError):  # the content is back, and nothing here has a way to fail it
-                    _restore_metadata(path, node)
+                with suppress(OSError):  # only root can give a file to another user
+                    _restore_privileges(path, node)
 
     def _write(self, files: int, name: str, node: Node, mtime: int) -> None:
         if node.target:
@@ -88,9 +86,8 @@ class Restoration:
         with closing(os.open(name, flags, 0o600, dir_fd=files)) as fd:
             if not is_folder(node):
                 self._copy(node, fd, name)
-                _set_attributes(fd, node)
-                os.fchmod(fd, node.mode & 0o777 | 0o600)
                 os.utime(fd, ns=(mtime, mtime))
+            attributes.write(fd, dict(node.attributes), 0o700)
 
     def _copy(self, node: Node, target: int, name: str) -> None:
         with suppress(FileNotFoundError), closing(os.open(self.blobs.path(node.digest), os.O_RDONLY)) as blob:
@@ -107,28 +104,19 @@ def _set_mode(folder: str, mode: int) -> None:
         places.set_mode(at, mode)
 
 
-def _set_attributes(fd: int, node: Node) -> None:
-    for name, value in node.attributes:
-        os.setxattr(fd, name, value)
-
-
-def _restore_metadata(path: str, node: Node) -> None:
+def _restore_privileges(path: str, node: Node) -> None:
     """What `apply` never takes from a workload, but a checkpoint may give back: the owner and set-ID bits."""
     above, name = os.path.split(path)
-    with places.folder(above, "") as at, access.reading(at, name, os.lstat(name, dir_fd=at).st_mode) as fd:
-        found = os.fstat(fd)
-        is_owner_back = (found.st_uid, found.st_gid) == (node.uid, node.gid)
-        attributes = access.attributes_of(fd, node.mode)
-        if is_owner_back and attributes == node.attributes and not node.mode & SET_ID:
+    with places.folder(above, "") as at:
+        found = os.lstat(name, dir_fd=at)
+        if (found.st_mode, found.st_uid, found.st_gid) == (node.mode, node.uid, node.gid):
             return
-        if found.st_nlink != 1 and is_file(node):
-            return
-        if stat.S_IFMT(found.st_mode) != stat.S_IFMT(node.mode):
-            return
-        if is_file(node) and places.content_hash(fd) != node.digest:  # another sandbox may be at work here
-            return
-        for extra in dict(attributes).keys() - dict(node.attributes).keys():
-            os.removexattr(fd, extra)
-        _set_attributes(fd, node)
-        os.fchown(fd, node.uid, node.gid)
-        os.fchmod(fd, stat.S_IMODE(node.mode))
+        with access.reading(at, name, found.st_mode) as fd:
+            found = os.fstat(fd)
+            if is_file(node):  # another sandbox may be at work here
+                is_ours = stat.S_ISREG(found.st_mode) and places.content_hash(fd) == node.digest
+            else:
+                is_ours = stat.S_ISDIR(found.st_mode)
+            if is_ours:
+                os.fchown(fd, node.uid, node.gid)
+                os.fchmod(fd, stat.S_IMODE(node.mode))

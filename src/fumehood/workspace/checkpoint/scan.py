@@ -186,7 +186,7 @@ class Scan:
                 dirty.unread.append(Unread(name, cost, min(status.st_size, cost * (places.BLOCK // SECTOR))))
             elif stat.S_ISDIR(node.mode):
                 with _tolerating(), access.reading(at, name, node.mode) as fd:
-                    node = replace(node, attributes=access.attributes_of(fd, node.mode))
+                    node = replace(node, attributes=access.attributes_of(fd))
             elif stat.S_ISLNK(node.mode):
                 try:
                     node = replace(node, target=os.fsencode(os.readlink(name, dir_fd=at)))
@@ -217,7 +217,7 @@ class Scan:
                 if not is_file(node):
                     return
                 digest = self.blobs.add_file(fd, node.size)
-                attributes = access.attributes_of(fd, seen.mode)
+                attributes = access.attributes_of(fd)
                 if exactly and Node.of(os.fstat(fd)).identity != node.identity:
                     return
             if access.is_closed(seen.mode):  # opening it up has changed its ctime
