@@ -5,10 +5,10 @@ import shutil
 import pytest
 from stages import sh, tree
 
-from fumehood import ConflictError, FumehoodError, staged
+from fumehood import ConflictError, FumehoodError, Policy, Sandbox, staged
 from fumehood.workspace import apply, finishing
 
-PROJECT = """for f in a b c; do echo $f >$f; done; git add .; git commit -qm Files
+PROJECT = """for f in a b c; do echo $f >$f; done; git add .; git commit -qm Files; git repack -dq
 git branch other; git branch old/one; git tag -am v1 v1
 git clone -q --bare . ../origin; git remote add origin $PWD/../origin; git fetch -q
 git -C ../origin -c user.name=U -c user.email=u@example.test commit-tree -p main -m Up main^{tree} >../up
@@ -160,8 +160,8 @@ def test_the_runs_pruning_holds_only_where_the_host_has_been_idle(host, stage, s
 @pytest.mark.parametrize("large", [False, True])
 def test_objects_that_the_host_pruned_come_back_or_conflict(large, run, state, repo, request):
     large and request.getfixturevalue("all_is_large")
-    sh("git switch -qc side; echo s >s; git add s; git commit -qm Side; git switch -q main", repo)
-    id = run("git merge -q --no-ff -m Merged side", repo)
+    sh("git switch -qc side; echo s >s; git add s; git commit -qm Side; git switch -q main; git gc", repo)
+    id = run("git update-ref refs/heads/main side", repo)
     sh("git branch -qD side; git reflog expire --expire=now --all; git gc -q --prune=now", repo)
     if large:
         with pytest.raises(ConflictError, match="objects"):
@@ -219,3 +219,19 @@ def test_an_index_that_the_host_rewrites_during_the_apply_is_merged_again(stage,
     monkeypatch.setattr(apply, "_prepare", lambda *a: (prepare(*a), scripts and sh(scripts.pop(), repo)))
     staged.apply(state, id)
     assert sh("git show :a :b", repo) == "run\nhost\n"
+
+
+@pytest.mark.parametrize("large", [False])
+def test_git_works_inside_while_the_hosts_git_is_at_work(large, state, repo, request):
+    large and request.getfixturevalue("all_is_large")
+    sh(f"{PROJECT}; for n in $(seq 300); do echo $n | git hash-object -w --stdin; done", repo)
+    with Sandbox(Policy.from_dict({"filesystem": {"mode": "staged"}}), repo) as box:
+        for script in (
+            "touch .git/index.lock; git rev-parse v1^0 >.git/MERGE_HEAD",
+            f"rm .git/*.lock .git/MERGE_HEAD; {HOST['branch']} --prune=now",
+        ):
+            sh(script, repo)
+            result = box.run("set -e; date +%N >a; git commit -qm Run a; git fsck --no-dangling")
+            assert result.exit_code == 0, result.stderr
+    staged.apply(state, box.id)
+    assert sh("git fsck --no-dangling; git status -s; git log -2 --format=%s", repo) == "Run\nRun\n"

@@ -15,15 +15,15 @@ from fumehood.workspace.recovery import recover_workspace
 BEFORE = "mkdir sub; echo old | tee a b sub/c"
 EDITS = "echo new | tee a b sub/c"
 # The helper kills the command and itself: between two renames, or once the journal says that all are in.
-MOMENTS = {"halfway": ("rename", "b"), "done": ("unlink", ".old")}
+MOMENTS = {"halfway": ("rename", "^b$"), "done": ("unlink", "old$")}
 KILLED = """
 import sys
 from fumehood import staged
 from fumehood.workspace import apply
 state, id, call, ending, *paths = sys.argv[1:]
-apply.FINISHER = f'''import os; real = os.{call}
+apply.FINISHER = f'''import os, re; real = os.{call}
 def fatal(*names, **more):
-    if names[-1].endswith("{ending}"):
+    if re.search("{ending}", names[-1]):
         os.kill(os.getppid(), 9), os.kill(os.getpid(), 9)
     return real(*names, **more)
 os.{call} = fatal
@@ -94,3 +94,15 @@ def test_with_nothing_to_recover_nothing_heavy_is_imported(stage, state, workspa
     program += "assert recover(*sys.argv[1:]) == []; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program, state, os.fspath(workspace)], text=True)
     assert not {"fumehood.workspace.apply", "fumehood.workspace.stage", "subprocess"} & set(loaded.split())
+
+
+@pytest.mark.parametrize("moment", ["halfway", "done"])
+def test_recovery_takes_away_gits_locks_and_sets_what_was_left_to_set(moment, stage, state, repo):
+    edits = f"{EDITS}; git add .; git commit -qm Run; touch -d @5 README.md; chmod 750 sub"
+    id = stage(BEFORE, edits, top=repo)
+    kill_apply(state, id, moment)
+    assert bool(sh("find .git -name '*.lock'", repo)) == (moment == "halfway")
+    assert recover_workspace(state, str(repo))
+    subject = sh("git fsck --no-dangling; find . -name '*.lock'; git log -1 --format=%s", repo)
+    assert subject == {"halfway": "Start\n", "done": "Run\n"}[moment]
+    assert ((repo / "README.md").stat().st_mtime == 5) == (moment == "done")

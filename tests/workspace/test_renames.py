@@ -13,7 +13,7 @@ from fumehood.workspace import stage as stages
 
 PROJECT = """mkdir -p pkg/a/deep pkg/a/node_modules/x node_modules/y untracked/in
 for d in pkg/a pkg/a/deep pkg/a/node_modules/x node_modules/y untracked/in; do echo $d >$d/f; done
-echo node_modules/ >.gitignore; git add .gitignore pkg; git commit -qm Project"""
+echo node_modules/ >.gitignore; git add .gitignore pkg; git commit -qm Project; git repack -dq"""
 RENAMES = [
     "git mv pkg/a pkg/c",
     "git mv pkg lib; git commit -qm Moved",
@@ -60,7 +60,7 @@ def test_what_is_large_and_ignored_is_seen_and_changed_but_not_copied(
     assert run.result.stdout == "node_modules/y\nProject\n"
     stored = fumehood_home / "staged" / id / "files"
     assert (stored / "pkg/a/f").exists()
-    assert not (stored / "node_modules/y").exists() and not (stored / ".git/objects").exists()
+    assert not (stored / "node_modules/y").exists() and not (stored / ".git/objects/pack").exists()
     sh("touch node_modules/g", repo)
     assert staged.apply(state, id)["applied"] == ["node_modules/g", "node_modules/h"]
 

@@ -3,7 +3,11 @@
 import pytest
 from stages import rule, sh, tree
 
-from fumehood import ConflictError, DeniedError, FumehoodError, staged
+import fumehood
+from fumehood import ConflictError, DeniedError, FumehoodError, Policy, staged
+from fumehood.workspace.changes import Change
+from fumehood.workspace.places import entry
+from fumehood.workspace.stage import assemble, files_folder
 
 BEFORE = "mkdir -p sub gone/in; for f in a ab sub/b gone/in/f gone/g tofolder; do echo old >$f; done"
 EDITS = """for f in a ab sub/b; do echo new >$f; done; rm -r gone tofolder
@@ -66,3 +70,20 @@ def test_the_command_line_applies_paths_of_the_last_run(fh, cli, workspace):
     assert sh("cat a sub/b", workspace) == "old\nnew\n"
     assert cli("apply", "last", "a").returncode == 0
     assert "already applied" in cli("apply", "last").stderr
+
+
+def test_last_finds_held_changes_whose_top_is_above_the_workspace(run, state, workspace):
+    (workspace / "sub").mkdir()
+    earlier, live = run("echo >staged"), fumehood.run("true", None, workspace / "sub").sandbox_id
+    files = files_folder(state, live)
+    sh("echo held >f; echo held >g", files)
+    changes = [Change(name, None, entry(files, name)) for name in "fg"]
+    assemble(state, live, str(workspace), Policy(), changes, "held")
+    assemble(state, "sb_undo", str(workspace), Policy(), [], "undo")
+    assert staged.diff(state, "last")["id"] == live
+    assert staged.apply(state, "last", paths=[workspace / "f"])["remaining"] == ["g"]
+    assert staged.discard(state, "last")["id"] == live
+    assert sh("ls", workspace).split() == ["f", "sub"]
+    with pytest.raises(FumehoodError, match="already applied"):
+        staged.discard(state, "last")
+    assert staged.diff(state, earlier)["changes"]

@@ -15,6 +15,7 @@ from fumehood.workspace.attributes import ACCESS_ACL
 from fumehood.workspace.originals import Detail, Original, inode_of
 from fumehood.workspace.tree import FOLDER, Entry, Found, closing, entry_of, open_beneath, walk
 
+MAX_TIME = (1 << 63) - 1  # nanoseconds, as a stored integer can hold
 MAX_NAMESAKES = 1000  # removed files of one name that are compared with each new one
 MAX_ATTRIBUTES = 256 << 20  # bytes, of all the changes' extended attributes
 
@@ -130,7 +131,8 @@ class _Comparison:
                 return
             if digest == original.digest:
                 if old.identity[3] != new.identity[3] and not gitfolder.is_inside(path):
-                    self.retimed[path] = old.identity[3], found.status.st_mtime_ns % (1 << 63)
+                    time = max(-MAX_TIME, min(found.status.st_mtime_ns, MAX_TIME))
+                    self.retimed[path] = old.identity[3], time
                 return
         self.room -= sum(len(name) + len(value) for name, value in detail.after.items())
         if self.room < 0:

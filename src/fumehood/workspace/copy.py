@@ -44,7 +44,8 @@ class Copy:
         self.originals: dict[str, Original] = {}
         self.left_out: list[str] = []
         self.git_folders: list[str] = []
-        self._lower = set(lower or ())
+        self.uncopied = set(lower or ())  # without what is beneath each
+        self._lower = set(self.uncopied)
         self._merged = {"", *(above for path in self._lower for above in ancestors(path))}
         self._folders: dict[str, os.stat_result] = {}
         self._skip: set[str] = set()
@@ -87,6 +88,7 @@ class Copy:
         elif self.overlay:  # it stays as it is, so the folders above it must let the lower layer show
             self.manifest[path] = found.entry
             self._lower.add(path)
+            self.uncopied.add(path)
             self._merged.update(ancestors(path))
         else:
             self._skip.add(path)
@@ -174,7 +176,7 @@ class Copy:
             if folder in self._folders:
                 self._copy_again(folder, "packed-refs")
             for _ in range(ATTEMPTS):
-                if f"{folder}/objects" in self._lower or not self._walk(f"{folder}/objects"):
+                if not self._walk(f"{folder}/objects"):
                     break
 
     def _copy_again(self, folder: str, name: str) -> None:

@@ -88,7 +88,8 @@ def without_noise(changes: list[Change], files: int, workspace: str, folders: Gi
     for change in changes:
         folder, name = gitfolder.holding(change.path, standing)
         worktree = "/".join(name.split("/")[:2])
-        if worktree.startswith("worktrees/") and outside_worktree(workspace, folder, worktree):
+        is_worktree = worktree.startswith("worktrees/") and f"{worktree}/HEAD" in standing[folder]
+        if is_worktree and outside_worktree(workspace, folder, worktree):
             spared.add(f"{folder}/worktrees")
         elif not (folder and _is_noise(change, files, standing[folder], name)):
             kept.append(change)

@@ -4,7 +4,7 @@ stage      the version, the workspace and the policy; written last and removed f
 manifest   the host's entries when the run began
 originals  the hashes, attributes and owners of those that were copied
 git        the refs, reflogs, indexes and settings of the workspace's git folders when the run began
-files/     the overlay's upper layer (with work/), or the copy
+files/     the overlay's upper layer (with work/, and shield/ beneath it), or the copy
 changes    the list, once the run has ended in good order and its files are on disk
 details    with the list: attributes, earlier hashes, and the files that have only a new time
 flushed    for a run that did not end in good order: its files are on disk
@@ -240,6 +240,8 @@ def begin(
                 lower = layers.choose(host, workspace, set(hidden), Git((workspace, state)))
             copy = Copy(host, files, lower and lower.paths)
             copy.fill(hidden)
+            if overlay:
+                layers.shield(f"{folder}/shield", copy.git_folders, copy.uncopied)
             git_files = gitstart.record(copy)
             gitstart.refresh_indexes(copy, git_files)
         entries = {os.fsencode(path): records.stored(entry) for path, entry in copy.manifest.items()}
