@@ -146,7 +146,7 @@ def test_a_conflict_exits_1_and_an_undo_is_logged(workspace, fh, cli):
     assert (logged["mode"], logged["labels"], logged["reason"]) == ("undo", {"undoes": ran}, "undone")
 
 
-@pytest.mark.parametrize("id", ["last", "sb_0", "../x", "", "ex_0"])
+@pytest.mark.parametrize("id", ["last", "sb_none", "../x", "", "ex_none"])
 def test_an_id_with_no_checkpoint_is_a_plain_error(fh, cli, id):
     for _ in range(2):
         done = cli("undo", id)
