@@ -16,18 +16,18 @@ def patched(state, id, **options):
     return re.findall(r"^diff --git a/(\S+)", staged.diff(state, id, **options)["patch"].decode(), re.M)
 
 
-def test_ignored_files_are_one_line_and_are_still_hashed_and_applied(stage, state, repo):
+def test_ignored_files_are_one_line_and_are_still_hashed_and_applied(stage, state, repo, cli):
     id = stage(
         PROJECT, f"sed -i s/old/new/ src/m.py; {CACHES}; echo >src/a.log; echo >'src/:(x).log'", top=repo
     )
     found = staged.diff(state, id)
     assert patched(state, id) == ["src/m.py"]
     assert found["summary"].splitlines()[:2] == [
-        "ignored  6 paths that git ignores (__pycache__, :(x).log, a.log); `diff --json` lists them",
+        "ignored  6 paths that git ignores (__pycache__, :(x).log, a.log); `diff --ignored` shows them",
         "modified src/m.py",
     ]
     assert sum(row["ignored"] for row in found["changes"]) == 6
-    assert "src/__pycache__/1.pyc" in patched(state, id, ignored=True)
+    assert "b/src/__pycache__/1.pyc" in cli("diff", id, "--ignored").stdout
     sh("echo x >src/a.log", stage.files)
     assert staged.diff(state, id)["hash"] != found["hash"]
     staged.apply(state, id)

@@ -151,7 +151,7 @@ class Diff:
         )
         names = [name[:60] for name, _ in tops.most_common(MAX_NAMED)] + ["..."] * (len(tops) > MAX_NAMED)
         count = f"{len(self.folded)} path{'s' * (len(self.folded) != 1)}"
-        return [f"ignored  {count} that git ignores ({', '.join(names)}); `diff --json` lists them"]
+        return [f"ignored  {count} that git ignores ({', '.join(names)}); `diff --ignored` shows them"]
 
     def _sides(self, change: Change, stack: ExitStack) -> tuple[Side | None, Side | None]:
         def side(mode: int, target: str | None, opener: Callable[[], int]) -> Side:
