@@ -6,6 +6,7 @@ diff-tree. What those could still start, a file system monitor or a lazy fetch, 
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from fumehood.errors import SetupError
 from fumehood.policy.outside import Outside
@@ -28,18 +29,18 @@ class Git:
     """`untrusted` is where a workload can write: no program from there is run."""
 
     def __init__(self, untrusted: Sequence[str], environ: Mapping[str, str] = os.environ) -> None:
-        outside = Outside(environ, tuple(untrusted))
-        folders = [*environ.get("PATH", "").split(":"), *os.defpath.split(":")]
-        programs = (f"{folder}/git" for folder in folders if folder.startswith("/"))
-        self.program = next(
-            (
-                p
-                for p in programs
-                if os.path.isfile(p) and os.access(p, os.X_OK) and not outside.is_writable(p)
-            ),
-            None,
-        )
+        self._untrusted, self._search = tuple(untrusted), environ.get("PATH", "")
         self.env = {name: environ[name] for name in PASSED if name in environ} | FIXED | {"PATH": os.defpath}
+
+    @cached_property
+    def program(self) -> str | None:
+        outside = Outside({}, self._untrusted)
+        for folder in (*self._search.split(":"), *os.defpath.split(":")):
+            path = f"{folder}/git"
+            is_program = path.startswith("/") and folder and os.path.isfile(path) and os.access(path, os.X_OK)
+            if is_program and not outside.is_writable(path):
+                return path
+        return None
 
     def command(self, git_dir: str, top: str | None, *arguments: str) -> list[str]:
         """The git folder is named, so that git does not look for one."""

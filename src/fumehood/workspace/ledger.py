@@ -1,0 +1,34 @@
+"""What earlier runs have taught about the user's files, as one empty file for each fact.
+
+approved    a version of a file that the host had in place, or that a person applied
+unreviewed  a git object that a run committed as a file that the host runs
+secret      a file that was hidden for its secrets, and so must not show because a run has put it in git
+planted     a file outside a workspace that a run put in git without seeing it
+"""
+
+import os
+from typing import Literal
+
+from fumehood.evidence.state import create
+
+VERSION = 1
+Kind = Literal["approved", "unreviewed", "secret", "planted"]
+
+
+def folder(state: str, kind: Kind) -> str:
+    return f"{state}/ledger/{VERSION}/{kind}"
+
+
+def entry(state: str, kind: Kind, *fact: str) -> str:
+    from hashlib import sha256
+
+    return f"{folder(state, kind)}/{sha256(ascii(fact).encode()).hexdigest()}"
+
+
+def has(state: str, kind: Kind, *fact: str) -> bool:
+    return os.path.exists(entry(state, kind, *fact))
+
+
+def add(state: str, kind: Kind, *fact: str) -> None:
+    if not has(state, kind, *fact):
+        os.close(create(entry(state, kind, *fact)))
