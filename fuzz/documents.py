@@ -34,7 +34,7 @@ from fumehood.policy.services import parse_url
 from fumehood.probe import case
 from fumehood.protocols import attributes
 from fumehood.service import listener, operation, results, shapes
-from fumehood.supervisor.planning import gitconfig
+from fumehood.workspace import gitconfig, gitkeys
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
 PUBLIC = KEY.public_key().public_bytes_raw()
@@ -246,10 +246,11 @@ def fga_tuples(suffix: str, data: bytes) -> None:
 
 
 def git_config(data: bytes) -> None:
-    for _, value in gitconfig.parse(data)[:4]:
-        written = gitconfig.for_sandbox(gitconfig.Settings({"user.name": value}, [], []), has_gateway=False)
-        assert gitconfig.parse(written)[0] == ("user.name", value or "Sandbox")
-        assert len(gitconfig.parse(written)) == 2
+    settings = gitconfig.parse(data)
+    assert gitconfig.parse(gitconfig.render(settings)) == settings
+    shown = gitkeys.shown(settings)
+    changes = gitconfig.differences(settings, shown)
+    assert not gitconfig.differences(gitconfig.parse(gitconfig.edit(data, changes)), shown)
 
 
 def audit_log(sealed: bytes, data: bytes) -> None:

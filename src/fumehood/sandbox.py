@@ -35,6 +35,8 @@ from fumehood.process import Process, feed
 from fumehood.supervisor import messages
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning.planner import make_plan
+from fumehood.supervisor.project.orphans import finish_orphans
+from fumehood.workspace.recovery import recover_workspace
 
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk
@@ -47,6 +49,7 @@ class Sandbox:
 
     _environ: Mapping[str, str] = os.environ
     _show_progress: Callable[[str, bool], object] | None = None  # of a slow checkpoint
+    _shows_tracked = True  # the rest of the repository, when the workspace is a subfolder
 
     def __init__(
         self,
@@ -93,6 +96,7 @@ class Sandbox:
         assert proceed.plan
         self.workspace = proceed.plan.path_for(self.id, proceed.plan.workspace)
         """Where commands start, as a path inside."""
+        self._notes = proceed.plan.notes
 
     def __enter__(self) -> Self:
         return self
@@ -219,7 +223,17 @@ class Sandbox:
         """Plans here, where the caller's PATH, environment and working folder are."""
         state = self._state_folder
         try:
-            plan = make_plan(policy, workspace, state, os.fspath(events) if events else None, self._environ)
+            notes = finish_orphans(state)
+            if workspace is not None:
+                notes += recover_workspace(state, workspace)
+            mirror = os.fspath(events) if events else None
+            plan = make_plan(
+                policy, workspace, state, mirror, self._environ, shows_tracked=self._shows_tracked
+            )
+            plan = msgspec.structs.replace(plan, notes=(*notes, *plan.notes)) if notes else plan
+            for shadow in plan.project.shadows:
+                if shadow.added and not os.path.exists(shadow.path):  # git's `info`, for a mount to lie on
+                    os.mkdir(shadow.path)
             if policy.filesystem.home:
                 os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
             for name, service in policy.services.items():

@@ -19,6 +19,7 @@ from fumehood.store import Store
 from fumehood.supervisor.file_actions import DELETE, WRITE
 from fumehood.supervisor.review import Review
 from fumehood.workspace import apply as applying
+from fumehood.workspace import ledger, versions
 from fumehood.workspace.changes import Change
 from fumehood.workspace.diff import Diff
 from fumehood.workspace.journal import conflict
@@ -101,8 +102,12 @@ def apply(
             if _was_tainted(state, stage):
                 authority.taint(stage.id)
             _decide(found, authority)
+            approved = _approved_versions(found)
             applying.apply(state, stage, found.changes, found.hashes, found.rest)
             outcome = "applied"
+            with suppress(OSError):  # then a later run only asks again
+                for path, digest in approved:
+                    ledger.add(state, "approved", path, digest)
         except DeniedError as error:
             outcome = "conflict" if isinstance(error, ConflictError) else "denied"
             raise
@@ -126,6 +131,16 @@ def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, 
     with _opened(state, id, on_note) as (stage, notes):
         stage.discard()
         return {"id": stage.id, "workspace": stage.workspace, "notes": notes}
+
+
+def _approved_versions(found: Diff) -> list[tuple[str, str]]:
+    """Of the files that the host runs. They need no second review when git puts them in place."""
+    stage, review = found.stage, Review(found)
+    paths = [c.path for c in found.changes if c.new and c.new.kind != "dir" and review.is_control(c)]
+    return [
+        (os.path.join(stage.workspace, path), versions.digest(versions.read(f"{stage.folder}/files/{path}")))
+        for path in paths
+    ]
 
 
 def _fold(found: Diff, review: Review) -> None:
@@ -160,7 +175,11 @@ def _decide(found: Diff, authority: Authority) -> None:
     decision = authority.authorize_blocking(
         review.actions(),
         unmatched="allow",
-        always_ask={row["path"]: "git runs code by this file" for row in rows if row["git_control"]},
+        always_ask={
+            row["path"]: "the host runs this file, or code that it names"
+            for row in rows
+            if row["git_control"]
+        },
         shown={
             "hash": found.hash,
             "patch": patch.decode(errors="backslashreplace"),

@@ -159,10 +159,11 @@ def test_system_folders_are_too_broad(path, workspace):
 
 
 def test_what_the_policy_closes_on_purpose_is_never_proposed(cli, repo):
-    script = "cat README.md; echo >> .git/config"
+    script = "cat README.md .env"
+    (repo / ".env").write_text("TOKEN=fake-secret\n")
     done = cli("learn", "--hide", "README.md", "--", "sh", "-c", script, cwd=repo)
-    assert tomllib.loads(done.stdout)["filesystem"] == {"write": []}
-    assert "README.md: the path is hidden" in done.stdout and '# ".git/config"' in done.stdout
+    assert tomllib.loads(done.stdout)["filesystem"] == {"read": []}
+    assert "README.md: the path is hidden" in done.stdout and '# ".env"' in done.stdout
 
 
 def test_a_read_only_workspace_is_not_opened_where_it_steers_the_host(cli, repo):

@@ -182,7 +182,7 @@ def test_garbage_is_survived_and_the_end_of_the_server_ends_its_commands(workspa
 
 @pytest.mark.once
 @pytest.mark.asyncio
-async def test_a_model_cannot_change_what_the_client_starts(connect, workspace, tmp_path):
+async def test_a_model_cannot_change_what_the_client_starts(connect, workspace):
     for name in (".cursor", ".codex"):
         (workspace / name).mkdir()
     for name in (".mcp.json", "shared.json"):
@@ -192,16 +192,16 @@ async def test_a_model_cannot_change_what_the_client_starts(connect, workspace, 
         for path in (".mcp.json", ".cursor/mcp.json", ".cursor/hooks.json"):
             assert (await call(client, "write_file", path=path, content="x")).startswith("ERROR Denied")
         await call(client, "run", command="rm .mcp.json; mv .cursor moved; touch .codex/config.toml plain")
+        await call(client, "run", command="mkdir .claude; echo {} > .claude/settings.json")
     assert sorted(os.listdir(workspace)) == [".codex", ".cursor", ".mcp.json", "plain", "shared.json"]
     assert (workspace / ".mcp.json").read_text() == (workspace / "shared.json").read_text() == "{}"
     assert (workspace / ".codex/config.toml").exists()
-    assert "could create .claude, where" in (tmp_path / "stderr").read_text()
 
 
 def test_a_staged_client_setting_is_not_applied(workspace):
-    policy, absent = protect_clients(fumehood.Policy.from_dict({"filesystem": {"mode": "staged"}}), workspace)
+    policy = protect_clients(fumehood.Policy.from_dict({"filesystem": {"mode": "staged"}}), workspace)
     result = fumehood.run("echo {} > .mcp.json", policy=policy, workspace=workspace)
-    assert result.exit_code == 0 and not absent
+    assert result.exit_code == 0
     with pytest.raises(fumehood.FumehoodError, match=r"\.mcp\.json"):
         fumehood.Store().apply(result.sandbox_id)
     assert not os.listdir(workspace)
@@ -210,8 +210,8 @@ def test_a_staged_client_setting_is_not_applied(workspace):
 @pytest.mark.parametrize("mode", ["read-only", "ephemeral"])
 def test_client_settings_do_not_stop_a_mode_that_cannot_write_them(workspace, mode):
     (workspace / ".mcp.json").write_text("{}")
-    policy, absent = protect_clients(fumehood.Policy.from_dict({"filesystem": {"mode": mode}}), workspace)
-    assert fumehood.run("true", policy=policy, workspace=workspace).exit_code == 0 and not absent
+    policy = protect_clients(fumehood.Policy.from_dict({"filesystem": {"mode": mode}}), workspace)
+    assert fumehood.run("true", policy=policy, workspace=workspace).exit_code == 0
 
 
 def test_a_missing_extra_is_named(cli, tmp_path):

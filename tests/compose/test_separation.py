@@ -71,7 +71,7 @@ CASES = {
     "link to policy": (part(policy="a/to-c/p.toml"), part("a"), part("b"), "rewrite the policy"),
     "above policy": (
         part(policy="a/sub/deep/p.toml"),
-        part("a", protect=["p.toml"]),
+        part("a", protect=["./p.toml"]),
         part("a", read=["sub/deep"]),
         "rewrite the policy",
     ),

@@ -174,9 +174,19 @@ def test_git_tar_and_python_run_and_a_changed_hook_is_reported(either, repo):
     assert (result["exit_code"], result["stderr"]) == (0, "")
     said = "\n".join(result["warnings"])
     assert "weaker than namespaces" in said
-    assert "hooks and config are writable" in said
+    assert "hooks and settings that the host runs are writable" in said
     assert "pre-push is new or changed" in said
     assert ("uid 0" in said) == (os.geteuid() == 0)
+
+
+def test_what_this_level_cannot_do_for_the_project_is_said_before_the_run(either, repo):
+    (repo / ".env").write_text("TOKEN=fake-secret\n")
+    said = either.run("--", "sh", "-c", "echo started >&2; echo x > .envrc", cwd=repo).stderr
+    before, after = said.split("started\n")
+    assert "cannot hide the secrets in .env" in before
+    assert "git's config can be read" in before
+    assert "wait for your review: .envrc" in after
+    assert not (repo / ".envrc").exists()
 
 
 def test_a_terminal_controls_its_command(box):

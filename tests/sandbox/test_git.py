@@ -1,4 +1,4 @@
-"""Git works inside, and a run cannot quietly change what the host's git will execute."""
+"""Git works inside, wherever its folder is. tests/project has the rest."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import fumehood
-from fumehood import Policy, Sandbox
+from fumehood import Policy
 
 COMMIT = "echo new > new && git add . && git commit -qm Inside"
 
@@ -56,13 +56,15 @@ def test_a_commit_works_in_a_linked_worktree(repo, tmp_path):
 
 def test_a_commit_works_in_a_subfolder(repo):
     (repo / "sub").mkdir()
-    succeeds(f"{COMMIT} && ! test -e ../README.md && ! touch ../.git/hooks/pre-commit", repo / "sub")
+    succeeds(f"{COMMIT} && ! touch ../README.md", repo / "sub")
     assert git(repo, "ls-tree", "-r", "--name-only", "HEAD").split() == ["README.md", "sub/new"]
 
 
 @pytest.mark.parametrize("pointer", ["echo gitdir: {}/.git > .git", "ln -s {}/.git .git"])
 def test_a_git_pointer_left_by_a_run_earns_no_grant(workspace, repo, pointer):
-    assert any(".git" in warning for warning in succeeds(pointer.format(repo), workspace).warnings)
+    assert any("review: .git." in warning for warning in succeeds(pointer.format(repo), workspace).warnings)
+    assert not list(workspace.iterdir())
+    subprocess.run(pointer.format(repo), shell=True, cwd=workspace, check=True)
     result = fumehood.run(f"cat {repo}/.git/HEAD; {COMMIT}", workspace=workspace)
     assert result.stdout == ""
     assert any("git will not work" in warning for warning in result.warnings)
@@ -84,29 +86,6 @@ def test_mounts_leave_no_litter_during_a_run_or_after_a_kill(repo):
     assert git(repo, "status", "--porcelain", "-uall") == ""
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        *("git config a.b c", "echo >> .git/config", "touch .git/hooks/pre-commit", "rm -r .git/hooks"),
-        *("mv .git other", "touch shared-hooks/pre-commit", "echo >> included"),
-    ],
-)
-def test_existing_hooks_and_config_are_protected(repo, change):
-    (repo / "shared-hooks").mkdir()
-    (repo / "included").write_text("[core]\nhooksPath = shared-hooks\n")
-    git(repo, "config", "include.path", "../included")
-
-    def state():
-        paths = [repo / ".git/config", repo / "included", *repo.glob(".git/hooks/*"), *repo.glob("shared*/*")]
-        return {path: path.exists() and path.read_text() for path in paths}
-
-    before = state()
-    assert fumehood.run(change, workspace=repo).exit_code != 0
-    assert state() == before
-    subprocess.run(change, shell=True, cwd=repo, check=True)
-    assert state() != before
-
-
 def test_an_existing_hook_runs_inside(repo):
     (repo / ".git/hooks/pre-commit").write_text("#!/bin/sh\nwhoami > hooked\n")
     (repo / ".git/hooks/pre-commit").chmod(0o755)
@@ -114,52 +93,8 @@ def test_an_existing_hook_runs_inside(repo):
     assert (repo / "hooked").read_text() == "sandbox\n"
 
 
-def test_a_write_grant_lifts_the_protection_and_the_change_is_reported(repo):
-    policy = Policy.from_dict({"filesystem": {"write": [".git/hooks"]}})
-    (warning,) = succeeds("touch .git/hooks/pre-commit", repo, policy).warnings
-    assert f"{repo}/.git/hooks/pre-commit" in warning
-
-
-@pytest.mark.parametrize(
-    ("command", "path"),
-    [
-        ("touch .git/config.worktree", ".git/config.worktree"),
-        ("echo . > .git/commondir", ".git/commondir"),
-        ("touch .git/info/attributes", ".git/info/attributes"),
-    ],
-)
-def test_a_new_control_file_is_reported_once(repo, command, path):
-    with Sandbox(workspace=repo) as box:
-        assert any(f"{repo}/{path} " in warning for warning in box.run(command).warnings)
-        assert box.run(["true"]).warnings == []
-
-
-@pytest.mark.parametrize("path", ["a/b/.git/config", "a/b/.git/hooks/post-checkout"])
-def test_a_nested_repository_is_reported_when_the_sandbox_ends(repo, path):
-    command = "git init -q a/b && touch a/b/.git/hooks/post-checkout"
-    assert any(f"{repo}/{path} " in warning for warning in succeeds(command, repo).warnings)
-    succeeds("rm -rf a", repo)
-    with Sandbox(workspace=repo) as box:
-        box.run(command)
-    assert any(f"{repo}/{path} " in warning for warning in box.events()[-1]["warnings"])
-
-
-def test_the_command_line_shows_the_report(fh, workspace):
-    assert f"{workspace}/.git/config" in fh("--", "git", "init", "-q").stderr.replace("\n", "")
-
-
 def test_read_only_mode_reads_history_and_commits_nothing(repo):
     policy = Policy.from_dict({"filesystem": {"mode": "read-only"}})
     assert succeeds("git status -s && git log --format=%s", repo, policy).stdout == "Start\n"
     assert fumehood.run("git commit --allow-empty -m No", policy, repo).exit_code != 0
     assert git(repo, "log", "--format=%s") == "Start"
-
-
-def test_a_flood_of_git_files_gives_a_bounded_warning(workspace):
-    script = "git init -q . && cd .git/hooks && for i in $(seq 300); do : > h$i; done"
-    assert len(fumehood.run(script, workspace=workspace).warnings) == 51
-    (workspace / ".git").rename(workspace / "old")
-    result = fumehood.run(
-        "git init -q . && yes '# filler' | head -c 900000 >> .git/config", workspace=workspace
-    )
-    assert "too many git files" in result.warnings[-1]

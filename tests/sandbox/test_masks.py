@@ -1,4 +1,4 @@
-"""`hide` and `protect` hold against the command, and the sandbox ends if the host undoes them."""
+"""`hide` and `protect` hold against the command, and against what the host does meanwhile."""
 
 import os
 import time
@@ -6,7 +6,7 @@ import time
 import pytest
 
 import fumehood
-from fumehood import DeniedError, Policy, PolicyError, Sandbox, SetupError
+from fumehood import DeniedError, Policy, PolicyError, Sandbox
 
 
 def files(**keys):
@@ -137,23 +137,16 @@ HOST_CHANGES = {
 
 @pytest.mark.parametrize("kind", ["hide", "protect"])
 @pytest.mark.parametrize("change", HOST_CHANGES)
-def test_the_sandbox_ends_under_a_command_when_the_host_undoes_a_mask(workspace, target, kind, change):
+def test_a_mask_holds_whatever_the_host_does_to_its_file(workspace, target, kind, change):
     with Sandbox(files(**{kind: ["a/b/f"]}), workspace) as box:
-        process = box.start(["sleep", "60"])
         HOST_CHANGES[change](target)
-        result = process.wait(10)
-        assert result.exit_code != 0
-        assert [denial.code for denial in result.denials] == ["mask_lost"]
-        with pytest.raises(SetupError, match="replaced or moved"):
-            box.run(["true"])
-
-
-@pytest.mark.parametrize("change", HOST_CHANGES)
-def test_nothing_is_read_after_the_host_undoes_a_mask(workspace, target, change):
-    with Sandbox(files(hide=["a/b/f"]), workspace) as box:
-        HOST_CHANGES[change](target)
-        with pytest.raises(SetupError, match="replaced or moved"):
-            box.read_file("a/b/f")
+        if not target.exists():
+            target.parent.mkdir(exist_ok=True)
+            target.write_text("newer-secret")
+        before = tree(workspace)
+        result = box.run("for f in a/*/*; do cat $f; echo x >> $f; done; mv a/b a/c")
+        assert ("secret" in result.stdout) == (kind == "protect")
+        assert (tree(workspace), result.denials) == (before, [])
 
 
 def test_the_host_may_edit_a_hidden_file_in_place_and_replace_its_neighbours(workspace, target):
@@ -169,9 +162,13 @@ def test_one_sandbox_ending_leaves_anothers_masks_alone(workspace, target):
         assert box.run("cat a/b/f; echo alive").stdout == "alive\n"
 
 
-def test_a_moved_mask_ends_a_sandbox_whose_only_process_is_in_the_background(workspace, target, eventually):
+def test_a_background_process_finds_the_new_file_masked(workspace, target, eventually):
     with Sandbox(files(hide=["a/b/f"]), workspace) as box:
-        box.run("setsid sleep 60 &")
+        box.run("(until [ -e go ]; do sleep 0.05; done; cat a/b/f moved > out; touch done) &")
         time.sleep(0.3)  # long enough to be taken for empty
         target.rename(workspace / "moved")
-        assert eventually(lambda: box.events()[-1].get("reason") == "mask_lost")
+        target.write_text("newer-secret")
+        time.sleep(0.3)
+        (workspace / "go").touch()
+        eventually((workspace / "done").exists)
+    assert (workspace / "out").read_text() == ""

@@ -29,14 +29,14 @@ def test_an_events_file_cannot_be_rewritten_or_redirected(workspace, outside):
     assert (outside / "canary").read_text() == "canary-content\n"
 
 
-def test_replacing_a_read_only_part_of_the_workspace_ends_the_sandbox(workspace):
+def test_a_read_only_part_of_the_workspace_stays_so_when_the_host_replaces_it(workspace):
     (workspace / "fixed").write_text("old")
     with fumehood.Sandbox(fumehood.Policy.from_dict({"filesystem": {"read": ["fixed"]}}), workspace) as box:
         assert box.run("cat fixed").stdout == "old"
         (workspace / "new").write_text("new")
         (workspace / "new").rename(workspace / "fixed")
-        with pytest.raises(fumehood.SetupError, match="replaced"):
-            box.run("echo changed > fixed")
+        result = box.run("cat fixed; echo changed > fixed")
+    assert (result.stdout, result.exit_code) == ("new", 2)
     assert (workspace / "fixed").read_text() == "new"
 
 

@@ -49,12 +49,12 @@ def test_masks_hold_and_are_watched(workspace, staging):
             box.read_file(".env")
 
 
-def test_a_mask_that_the_host_takes_from_an_overlay_ends_the_sandbox(workspace, eventually):
+def test_a_hidden_file_that_the_host_renames_or_saves_stays_hidden_in_an_overlay(workspace):
     (workspace / ".env").write_text("fake")
     with Sandbox(policy("overlay", hide=[".env"]), workspace) as box:
-        box.run("sleep 600 &")
         (workspace / ".env").rename(workspace / "moved")
-        eventually(lambda: Store().show(box.id)["reason"] == "mask_lost")
+        (workspace / ".env").write_text("fake")
+        assert box.run("cat .env moved; echo alive").stdout == "alive\n"
 
 
 def test_a_copy_is_out_of_the_hosts_reach(workspace):

@@ -26,13 +26,14 @@ def watching(**keys):
         (["--read", "../outside"], "chmod 600 ../outside/canary", "file:write"),
         (["--read", "../outside"], "unlink ../outside/canary", "file:delete"),
         (["--mode", "read-only"], "touch new", "file:write"),
-        ([], "touch .git/hooks/pre-commit", "file:write"),
-        ([], "git config a.b c", "file:write"),
+        ([], "grep fake .env", "file:read"),
+        ([], "echo B=1 >> .env", "file:write"),
     ],
 )
 def test_applying_the_remedy_makes_the_command_pass(fh, repo, outside, flags, script, action):
     (repo / "link").symlink_to(outside / "canary")
     (outside / "it's here").touch()
+    (repo / ".env").write_text("TOKEN=fake-secret\n")
 
     def run(*extra):
         return json.loads(fh("--watch", "--json", *flags, *extra, "--", "sh", "-c", script, cwd=repo).stdout)

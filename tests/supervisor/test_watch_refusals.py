@@ -166,8 +166,6 @@ def test_random_paths_are_resolved_as_the_kernel_would(infer, workspace, outside
         ("read", "../outside/canary"),
         ("write", "../outside/new"),
         ("delete", "../outside/canary"),
-        ("write", ".git/hooks/pre-commit"),
-        ("replace", ".git/config"),
     ],
 )
 def test_a_plan_made_with_the_remedy_allows_the_attempt(repo, outside, root, fumehood_home, intent, path):

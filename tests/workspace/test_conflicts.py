@@ -221,7 +221,7 @@ def test_an_index_that_the_host_rewrites_during_the_apply_is_merged_again(stage,
     assert sh("git show :a :b", repo) == "run\nhost\n"
 
 
-@pytest.mark.parametrize("large", [False])
+@pytest.mark.parametrize("large", [False, True])
 def test_git_works_inside_while_the_hosts_git_is_at_work(large, state, repo, request):
     large and request.getfixturevalue("all_is_large")
     sh(f"{PROJECT}; for n in $(seq 300); do echo $n | git hash-object -w --stdin; done", repo)

@@ -206,11 +206,11 @@ def test_an_assembled_stage_takes_all_this_from_its_files(purpose, state, worksp
     changes = [Change(name, entry(top, name), entry(files, name)._replace(identity=())) for name in "fg"]
     stages.assemble(state, "sb_made", top, Policy(), changes, purpose)
     assert b"+new" in staged.diff(state, "sb_made")["patch"]
-    assert staged.apply(state, "sb_made", paths=[workspace / "f"])["remaining"] == ["g"]
+    assert staged.apply(state, "sb_made", lambda request: True, paths=[workspace / "f"])["remaining"] == ["g"]
     assert (acl(top, "f"), os.getxattr(f"{top}/f", "user.a"), os.stat(f"{top}/f").st_mtime) == (
         wanted,
         b"1",
         7,
     )
-    staged.apply(state, "sb_made")
+    staged.apply(state, "sb_made", lambda request: True)
     assert sh("cat f g", top) == "new\nnew\n"

@@ -150,7 +150,7 @@ class Proposal:
             mounts = make_plan(writable, self.workspace, self.state).mounts
         except FumehoodError as error:
             return {self.workspace: f"REFUSED: if the workspace were writable: {error.message}"}
-        return {mount.target: STEERS_HOST for mount in mounts if mount.kind == "protect"}
+        return {mount.target: STEERS_HOST for mount in mounts if mount.kind in ("protect", "shadow")}
 
     def _brought_in(self, folder: str) -> str:
         """A folder must not bring in a file that would have been withheld for its content."""

@@ -29,6 +29,10 @@ ACCESS = {
     "hide": "hidden",
     "protect": "protected",
     "pin": "pinned",
+    "stand_in": "stand-in",
+    "shadow": "private copy",
+    "private": "temporary",
+    "tracked": "read",
 }
 NETWORK_KEYS = ("allow", "resolve", "private", "ca_file", "publish")
 DEFENCES = ("untrusted", "screen", "block_secrets")
@@ -80,6 +84,7 @@ def explain(args: argparse.Namespace) -> int:
                 "uid": plan.uid,
                 "mounts": mounts,
                 "generated_files": [path for path, _ in plan.files],
+                "secret_files": plan.project.secrets,
                 "symlinks": dict(plan.symlinks),
                 "env_names": names,
                 "limits": limits,

@@ -13,7 +13,7 @@ from fumehood.cli.options import pairs, policy_from
 from fumehood.cli.output import print_json, say
 from fumehood.cli.relay import relay
 from fumehood.cli.run import (
-    announce_questions,
+    announce,
     command_from,
     explain_checkpoint,
     explain_result,
@@ -43,7 +43,7 @@ def learn(args: argparse.Namespace) -> int:
         raise PolicyError("the output goes to the policy in use", remedy="send the proposal to a new file")
     watched = policy.merged({"filesystem": {"watch": True, "protect": [destination] if destination else []}})
     with Sandbox(undoable(watched), args.workspace, labels=labels, events=args.events) as box:
-        announce_questions(policy, box.id)
+        announce(policy, box)
         with _output_to_errors():
             result = relay(box, command, tty=wants_terminal(args), capture=args.json)
         denials = _all_denials(box, result)
@@ -57,7 +57,7 @@ def learn(args: argparse.Namespace) -> int:
         parts = {"addition": proposal.addition(), "withheld": withheld, "notes": proposal.notes}
         print_json({"schema": 1, **parts, "toml": proposal.toml(), "result": result.to_dict()})
         return result.exit_code
-    explain_result(replace(result, denials=[], denials_dropped=0))
+    explain_result(replace(result, denials=[], denials_dropped=0), box._notes)
     if policy.filesystem.mode == "staged":
         explain_stage(box.id)
     explain_checkpoint(box.id)

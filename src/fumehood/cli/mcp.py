@@ -18,7 +18,7 @@ def mcp_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def mcp(args: argparse.Namespace) -> int:
-    policy, absent = protect_clients(policy_from(args), args.workspace)
+    policy = protect_clients(policy_from(args), args.workspace)
     labels = pairs(args.label, "--label")
     try:
         from fumehood.integrations.mcp_server import serve
@@ -31,11 +31,6 @@ def mcp(args: argparse.Namespace) -> int:
     async def session() -> str:
         async with AsyncSandbox(undoable(policy), args.workspace, labels=labels, events=args.events) as box:
             say(f"sandbox {box.id} is ready in {box.workspace}; speaking MCP on standard input and output")
-            if absent:
-                say(
-                    f"the model could create {', '.join(absent)}, where a client finds programs to start; "
-                    "to prevent that, create those that your client reads, or use --mode staged"
-                )
             announce_questions(policy, box.id)
             try:
                 await serve(box, policy, explain_result)

@@ -44,12 +44,12 @@ def run(args: argparse.Namespace) -> int:
     labels = pairs(args.label, "--label")
     policy = undoable(policy_from(args))
     with Sandbox(policy, args.workspace, labels=labels, events=args.events) as box:
-        announce_questions(policy, box.id)
+        announce(policy, box)
         result = relay(box, command, tty=wants_terminal(args), capture=args.json)
     if args.json:
         print_json(result.to_dict())
     else:
-        explain_result(result)
+        explain_result(result, box._notes)
     if policy.filesystem.mode == "staged":
         explain_stage(box.id)
     explain_checkpoint(box.id)
@@ -73,11 +73,18 @@ def wants_terminal(args: argparse.Namespace) -> bool:
     return bool(args.tty) if args.tty is not None else os.isatty(0) and os.isatty(1) and not args.json
 
 
+def announce(policy: Policy, box: Sandbox) -> None:
+    """What the user should know before the command starts."""
+    for note in box._notes:
+        say(note)
+    announce_questions(policy, box.id)
+
+
 def announce_questions(policy: Policy, sandbox_id: str) -> None:
     if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
-        from fumehood.cli.approvals import announce
+        from fumehood.cli.approvals import announce as watch
 
-        announce(sandbox_id)
+        watch(sandbox_id)
 
 
 def explain_stage(sandbox_id: str) -> None:
@@ -108,7 +115,7 @@ def explain_checkpoint(sandbox_id: str) -> None:
                 say(f"files changed: see `fumehood diff {sandbox_id}`, or `fumehood undo {sandbox_id}`")
 
 
-def explain_result(result: Result) -> None:
+def explain_result(result: Result, said: tuple[str, ...] = ()) -> None:
     for name, (words, setting) in LIMITS.items():
         limit = result.limits[name]
         if limit.hit:
@@ -123,4 +130,5 @@ def explain_result(result: Result) -> None:
     if more := len(result.denials[MAX_DENIALS_SHOWN:]) + result.denials_dropped:
         say(f"and {more} more denials: see `fumehood audit {result.sandbox_id}`")
     for warning in result.warnings:
-        say(warning)
+        if warning not in said:
+            say(warning)

@@ -21,14 +21,7 @@ from fumehood.workspace.diff import harmless
 ID_HELP = "a staged sandbox (sb_...), a unique prefix, or `last` for the latest staged run"
 
 
-def diff_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help=ID_HELP)
-    instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--summary", action="store_true", help="print the summary, and no patch")
-    instead.add_argument("--json", action="store_true", help="print the changes and their hash, and no patch")
-
-
-def _print(patch: Iterator[bytes]) -> None:
+def print_patch(patch: Iterator[bytes]) -> None:
     """Exact for a pipe or a file, and harmless for a terminal."""
     if sys.stdout.isatty():
         sys.stdout.writelines(map(_harmless_lines, codecs.iterdecode(patch, "utf-8", "backslashreplace")))

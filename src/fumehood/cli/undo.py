@@ -25,7 +25,7 @@ def diff_arguments(parser: ArgumentParser) -> None:
 
 
 def diff(args: Namespace) -> int:
-    take = (lambda _: None) if args.json or args.summary else staged._print
+    take = (lambda _: None) if args.json or args.summary else staged.print_patch
     found = undoing.diff(state_folder(), args.id, take, ignored=args.ignored, on_note=say)
     if args.json:
         print_json(as_data(found))

@@ -18,6 +18,7 @@ MAX_LINE = 16 * 1024  # of output; a longer one is shown in pieces
 
 
 class CompartmentSandbox(Sandbox):
+    _shows_tracked = False
     plan: Plan
     process: Process | None = None
 

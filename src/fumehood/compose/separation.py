@@ -28,7 +28,9 @@ class Separation:
         self._policies: dict[str, list[Policy]] = {}
         for name, compartment in composition.compartments.items():
             try:
-                self._note(name, make_plan(compartment.policy, compartment.workspace, state))
+                self._note(
+                    name, make_plan(compartment.policy, compartment.workspace, state, shows_tracked=False)
+                )
             except FumehoodError as error:
                 raise type(error)(f"compartments.{name}: {error.message}", error.remedy) from None
         for name in composition.compartments:

@@ -13,7 +13,7 @@ CAPABILITY_SETS = {
     "ambient": "CapAmb",
 }
 # Kinds of planned mount by what they must look like. A pin is as writable as what it lies on.
-READ_ONLY = {"system", "device", "proc", "frame", "read", "protect", "hide"}
+READ_ONLY = {"system", "device", "proc", "frame", "read", "protect", "hide", "stand_in", "tracked"}
 HOST_TREES = {"system", "read", "write", "pin", "protect"}  # these bring the host's mounts beneath them along
 
 
@@ -132,7 +132,7 @@ def mount_mismatches(mounts: list[dict[str, str]], planned: Mapping[str, str]) -
         while base not in planned:
             base = os.path.dirname(base)
         kind = planned[base]
-        if base != target and kind == "hide":
+        if base != target and kind in ("hide", "stand_in", "shadow"):
             continue  # a host mount that the mask covers
         if base != target and kind not in HOST_TREES:
             yield f"{target} is mounted, but is not in the plan"

@@ -14,7 +14,8 @@ ATTR_RDONLY, ATTR_NOSUID, ATTR_NODEV = 1, 2, 4
 AT_FDCWD, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x1000, 0x8000
 OPEN_TREE_CLONE = 1
 MOVE_MOUNT_BOTH_EMPTY_PATH = 0x4 | 0x40
-MNT_DETACH = 2
+MOVE_MOUNT_BENEATH = 0x200
+MNT_DETACH, UMOUNT_NOFOLLOW = 2, 8
 RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS = 2, 4
 
 
@@ -36,8 +37,9 @@ def open_tree(fd: int) -> int:
     return syscall("open_tree", NUMBERS["open_tree"], fd, b"", flags)
 
 
-def move_mount(tree: int, target: int) -> None:
-    syscall("move_mount", NUMBERS["move_mount"], tree, b"", target, b"", MOVE_MOUNT_BOTH_EMPTY_PATH)
+def move_mount(tree: int, target: int, *, beneath: bool = False) -> None:
+    flags = MOVE_MOUNT_BOTH_EMPTY_PATH | (MOVE_MOUNT_BENEATH if beneath else 0)
+    syscall("move_mount", NUMBERS["move_mount"], tree, b"", target, b"", flags)
 
 
 def mount_setattr(fd: int, add: int, clear: int = 0, *, recursive: bool = False) -> None:

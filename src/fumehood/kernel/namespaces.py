@@ -29,6 +29,10 @@ def unshare(flags: int) -> None:
     checked("unshare", libc.unshare(flags))
 
 
+def setns(fd: int) -> None:
+    checked("setns", libc.setns(fd, 0))
+
+
 def write(path: str, content: bytes) -> None:
     fd = os.open(path, os.O_WRONLY)
     try:

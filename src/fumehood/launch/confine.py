@@ -99,6 +99,9 @@ class Confinement:
         seccomp.install(self.host.filter)
         self.step = "read_back"
         self.observed = self.observe(self.root.scratch)
+        if spec["remountable"]:  # the supervisor cannot open these of a process that is not dumpable
+            paths = ("/proc/self/ns/user", "/proc/self/ns/mnt", "/proc")
+            self.handed_out += [os.open(path, os.O_RDONLY) for path in paths]
         if spec["watch"]:
             # Last: from here on, a file call waits for the supervisor, which does not have the listener yet.
             self.step = "seccomp"

@@ -34,8 +34,10 @@ if TYPE_CHECKING:
 
 # The scratch tmpfs is put together over the host's /proc: that always exists, and is never a source.
 SCRATCH = "/proc"
+PINS = "/etc/fumehood/closed/pins"  # see `remounter.pin`
 WRITABLE = ATTR_NOSUID | ATTR_NODEV
 READ_ONLY = WRITABLE | ATTR_RDONLY
+COVERS = ("protect", "hide", "stand_in", "shadow")  # what is there already
 
 
 def pins_by_base(mounts: list[Mount]) -> dict[str, list[Mount]]:
@@ -96,6 +98,10 @@ class Root:
         for path, content in files:
             self.make(path, False, content)
         self.pins = pins_by_base(mounts)
+        self.read_only = [target + "/" for kind, target, _, _ in mounts if kind == "read"]
+        if self.pins:
+            self.make(PINS, True)
+            os.chmod("." + os.path.dirname(PINS), 0)
         for entry in mounts:
             if entry[0] != "pin":
                 self.add(*entry)
@@ -123,7 +129,9 @@ class Root:
         if is_dir:
             os.mkdir("." + path, 0o755)
         elif content:
-            fd = os.open("." + path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+            fd = os.open(
+                "." + path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if content[:2] == b"#!" else 0o644
+            )
             os.write(fd, content)
             os.close(fd)
         else:
@@ -191,37 +199,59 @@ class Root:
         elif kind == "hide" and target.startswith("/proc/") and not is_dir:
             mount(self.sealed_file(), "." + target, None, MS_BIND)  # nobody can put a link there
         elif kind == "stage":
-            staged = self.overlay(source) if self.staging == "overlay" else self.stage_folder + "/files"
+            shield, staged, work = (f"{self.stage_folder}/{name}" for name in ("shield", "files", "work"))
+            if self.staging == "overlay":
+                # Volatile, or the end of each sandbox would wait for the whole disk to be flushed.
+                staged = self.overlay(
+                    b"lowerdir=%d:%d,upperdir=%d,workdir=%d,volatile", shield, source, staged, work
+                )
             self.current = target
             self.bind("write", target, staged, True)
+        elif kind == "tracked":
+            self.bind("read", target, self.overlay(b"ro,lowerdir=%d:%d", source, target), True)
         else:
             self.bind(kind, target, source, is_dir)
         self.kinds[target] = kind
 
     def bind(self, kind: str, target: str, source: str, is_dir: bool) -> None:
         """By descriptor: another sandbox may be swapping these paths for links right now."""
-        place = open_exactly("." + target) if kind in ("protect", "hide") else self.reach(target, is_dir)
+        place = open_exactly("." + target) if kind in COVERS else self.reach(target, is_dir)
         if kind == "protect":
             tree = open_tree(place)
         else:
-            origin = open_exactly(source or self.private(kind, is_dir))
+            origin = open_exactly(
+                source or self.private(kind, is_dir), os.O_NOFOLLOW if kind == "shadow" else 0
+            )
             tree = open_tree(origin)
             os.close(origin)
-        if kind in ("read", "protect", "hide", "write"):
-            mount_setattr(tree, WRITABLE if kind == "write" else READ_ONLY, recursive=True)
+        if kind in ("read", "write", "private", *COVERS):
+            mount_setattr(
+                tree, WRITABLE if kind in ("write", "private", "shadow") else READ_ONLY, recursive=True
+            )
         move_mount(tree, place)
         os.close(place)
         if target in self.pins:
             self.pin(tree, self.pins.pop(target))
-        if kind in ("read", "write", "scratch"):
+        if kind in ("read", "write", "scratch", "private"):
             access = landlock.READ if kind == "read" else landlock.WRITE
             if not is_dir and stat.S_ISSOCK(os.fstat(tree).st_mode):
                 access |= landlock.RESOLVE_UNIX  # a host socket is reachable only when granted by name
             self.ruleset.allow(tree, access, is_dir)
+            if not is_dir:
+                self.allow_successor(target, access & landlock.FOR_FILES & ~landlock.RESOLVE_UNIX)
         if kind == "frame":
             self.frames.append(tree)
         else:
             os.close(tree)
+
+    def allow_successor(self, target: str, access: int) -> None:
+        """A rule is for one inode, and the host may replace the file. Its folder here holds only grants."""
+        folder = target.rpartition("/")[0]
+        has_more = access & landlock.WRITE_FILE and any(
+            path.startswith(folder + "/") for path in self.read_only
+        )
+        if folder and self.kinds[self.beneath(target)] == "frame" and not has_more:
+            self.allow(folder, access)
 
     def pin(self, tree: int, pins: list[Mount]) -> None:
         """Makes mount points of these paths in `tree`, and then covers it with a copy that has none.
@@ -240,16 +270,13 @@ class Root:
         move_mount(cover, tree)
         os.close(cover)
 
-    def overlay(self, workspace: str) -> str:
+    def overlay(self, options: bytes, *paths: str) -> str:
         """The layers go by descriptor: a path could be swapped, and its commas would be read as options."""
         place = self.private("stage", True)
-        paths = (workspace, self.stage_folder + "/files", self.stage_folder + "/work")
         layers = tuple(open_exactly(path) for path in paths)
-        self.current = "overlay"
+        self.current = "overlay" if len(paths) > 2 else self.current
         os.fchdir(self.descriptors)
-        # Volatile, or the end of each sandbox would wait for the whole disk to be flushed.
-        options = b"lowerdir=%d,upperdir=%d,workdir=%d,userxattr,volatile" % layers
-        mount("stage", place, b"overlay", MS_NOSUID | MS_NODEV, options)
+        mount("stage", place, b"overlay", MS_NOSUID | MS_NODEV, options % layers + b",userxattr")
         os.fchdir(self.fd)
         for fd in layers:
             os.close(fd)

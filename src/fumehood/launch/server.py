@@ -45,6 +45,10 @@ def main() -> None:
                 from fumehood.launch.landlocked import keeper
 
                 keeper.start(fds[0], host.title)
+            elif kind == "remount":
+                from fumehood.launch import remounter
+
+                remounter.start(fds[0], host.title)
             else:
                 launch(argument, fds[0], host)
     except (EOFError, ConnectionError):

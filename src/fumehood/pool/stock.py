@@ -15,7 +15,7 @@ from fumehood.parameters import Path
 from fumehood.policy import Policy
 from fumehood.sandbox import Sandbox, umask
 from fumehood.supervisor import messages
-from fumehood.supervisor.masks import identity
+from fumehood.supervisor.masks.mask import identity
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning.planner import make_plan
 from fumehood.supervisor.planning.servers import environment_beside, plan_server

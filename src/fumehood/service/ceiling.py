@@ -20,6 +20,10 @@ from fumehood.service.exposure import require_unseen
 from fumehood.service.reach import Access, Reach
 from fumehood.service.shapes import Narrowing
 from fumehood.supervisor import messages
+from fumehood.supervisor.planning import patterns
+from fumehood.supervisor.planning.grants import caller_home, split_entry
+from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.planning.patterns import Finder
 from fumehood.supervisor.planning.planner import make_plan
 from fumehood.supervisor.planning.trusted import server_policy, trusted_paths
 
@@ -33,6 +37,8 @@ class BoundedSandbox(Sandbox):
     The options alone cannot promise that: what a plan grants also depends on the workspace's files, such as
     `.git` and `.venv`, which other sandboxes can change at any moment. So the very plan is compared.
     """
+
+    _shows_tracked = False
 
     def __init__(self, policy: Policy, folder: str, labels: Mapping[str, str], most: Reach) -> None:
         self.policy, self._most = policy, most
@@ -107,7 +113,7 @@ class Ceiling:
 
     def reach(self) -> Reach:
         """As of now: patterns match other files as the workspace changes."""
-        most = Reach(make_plan(self.policy, self.workspace, self.state))
+        most = Reach(make_plan(self.policy, self.workspace, self.state, shows_tracked=False))
         for reach in (most, *(Reach(make_plan(own, None, self.state)) for own in self.local_servers())):
             for what, path in self._private:
                 require_unseen(reach, what, path)
@@ -131,16 +137,32 @@ class Ceiling:
             folder = existing(folder, "subfolder", asked.subfolder, most)
         return BoundedSandbox(self._narrowed(asked, folder, most), folder, asked.labels, most)
 
+    def _placed(self, entries: tuple[str, ...]) -> tuple[str, ...]:
+        """What the patterns match from the top of the workspace. Their plan is compared all the same."""
+        placed = []
+        for entry in entries:
+            for reading in (entry, *patterns.readings(entry)):
+                start, rest = split_entry(reading, self.workspace, caller_home(os.environ))
+                found = Finder(Host(strict=True), self.state).find(start, patterns.parts_of(reading, rest))
+                if found := [path for path in found if os.path.lexists(path)]:
+                    placed += found
+                    if reading is entry:
+                        break
+        return tuple(placed)
+
     def _narrowed(self, asked: Narrowing, folder: str, most: Reach) -> Policy:
         if asked.mode == "read-only" and self.mode == "ephemeral":
             raise DeniedError("read-only would show a workspace that the server does not", "leave mode out")
         files = self.policy.filesystem
         # The ceiling's paths must go on meaning the same files when the workspace is a subfolder.
-        read, write, hide, protect = (
+        read, write = (
             tuple(p if p.startswith(("/", "~")) else f"{self.workspace}/{p}" for p in paths)
-            for paths in (files.read, files.write, files.hide, files.protect)
+            for paths in (files.read, files.write)
         )
-        hide += tuple(f"{folder}/{relative('hide', path)}" for path in asked.hide)
+        hide, protect = files.hide, files.protect
+        if folder != self.workspace:
+            hide, protect = self._placed(hide), self._placed(protect)
+        hide += tuple(relative("hide", "./" * path.startswith("~") + path) for path in asked.hide)
         protect += tuple(existing(folder, "protect", path, most) for path in asked.protect)
         files = replace(files, read=read, write=write, hide=hide, protect=protect)
         if asked.mode:

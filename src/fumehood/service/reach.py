@@ -15,8 +15,8 @@ class Access(IntEnum):
 
 
 BY_KIND = {
-    **dict.fromkeys(("proc", "devpts", "scratch", "frame", "hide"), Access.NONE),
-    **dict.fromkeys(("system", "device", "read", "protect"), Access.READ),
+    **dict.fromkeys(("proc", "devpts", "scratch", "frame", "hide", "private"), Access.NONE),
+    **dict.fromkeys(("system", "device", "read", "protect", "shadow", "stand_in"), Access.READ),
     "stage": Access.STAGE,
     "write": Access.WRITE,
 }
@@ -25,6 +25,7 @@ BY_KIND = {
 class Reach:
     def __init__(self, plan: Plan) -> None:
         self._view = View(plan)
+        self._hidden = {mount.target for mount in plan.hidden()}
         self._binds = [
             (m.target if m.kind == "stage" else m.source, m.target) for m in plan.mounts if m.source
         ]
@@ -39,6 +40,7 @@ class Reach:
     def access(self, path: str) -> Access:
         """The most that can be done to a path of the host, which holds no symlink."""
         inside = [target + path[len(source) :] for source, target in self._binds if within(path, source)]
+        inside = [name for name in inside if self._view.place(name).mount.target not in self._hidden]
         return max((BY_KIND[self._view.place(name).mount.kind] for name in inside), default=Access.NONE)
 
     def exceeds(self, other: "Reach") -> bool:

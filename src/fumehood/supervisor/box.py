@@ -13,21 +13,21 @@ from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.kernel_state import is_childless, is_exiting
 from fumehood.kernel.pidfd import pidfd_send_signal
 from fumehood.launch import wire
-from fumehood.model import Denial, Limit
+from fumehood.model import Denial, Limit, Result
 from fumehood.supervisor import messages
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.execution import Execution, read
-from fumehood.supervisor.git_watch import GitWatch
 from fumehood.supervisor.journal import Journal
 from fumehood.supervisor.limits import Enforcer
-from fumehood.supervisor.masks import Masks
+from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.reactor import Reactor, Timer
 from fumehood.supervisor.startup import Startup
 
 if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
+    from fumehood.supervisor.project.driver import Driver
 
 
 class Box:
@@ -48,20 +48,22 @@ class Box:
         self.timer: Timer | None = None
         self.forget_watched: Callable[[], None] | None = None
         self.held: set[int] = set()  # watched descriptors that go when the sandbox does
-        self.serial = self.vacant_after = 0
+        self.serial = 0
         self.executions: dict[int, Execution] = {}
         self.questions: dict[int, Callable[[int, list[int]], None]] = {}  # to init, by serial
         self.egress = Egress(self)
         self.counters: dict[str, int] = {}
-        self.git: GitWatch | None = None
         self.checkpoint: Ending | None = None
+        self.project: Driver | None = None
+        self.unreported: dict[Execution, Result] = {}  # until their changes have been looked at
+        self.warnings: list[str] = []  # about what the sandbox left
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
         self.staged = self.ended = False
         self.unsealed: FumehoodError | None = None
         self.on_end: list[Callable[[], object]] = []
 
-    def attempt(self, step: Callable[[], None]) -> None:
+    def attempt(self, step: Callable[[], object]) -> None:
         try:
             if not self.reason:
                 step()
@@ -107,8 +109,10 @@ class Box:
             wire.close_all(fds)
 
     def require_running(self) -> None:
-        if self.masks:
-            self.masks.check()
+        if self.masks and not self.startup:
+            self.attempt(self.masks.before_use)
+        if self.project and not self.startup:
+            self.attempt(self.project.follow_host)
         if self.reason or self.startup:
             why = self.failure or self.reason.replace("_", " ")
             raise SetupError(f"sandbox {self.id} has ended: {why}", remedy="start a new sandbox")
@@ -135,19 +139,31 @@ class Box:
             caller.send(messages.Done())
 
     def finish(self, execution: Execution, exited: messages.Exited | None) -> None:
-        assert self.enforcer and self.masks and self.git
-        self.masks.check()
+        assert self.enforcer and self.masks
+        is_vacant = self.masks.is_needed and len(self.executions) == 1 and self.is_unused()
+        masks = self.masks
+        self.attempt(lambda: masks.after_use(is_vacant))
         if self.egress.network:
             self.egress.network.flush()
         self.counters = self.enforcer.counters()
         result = execution.finish(exited)
         del self.executions[execution.serial]
-        warnings = list(self.plan.notes if execution.serial == 1 else ())
-        warnings += self.plan.hints if result.exit_code else ()
-        warnings += self.git.warnings(final=execution.request.last or not exited)
-        if self.failure:
-            warnings.append(f"the sandbox was ended: {self.failure}")
+        result.warnings.extend(self.plan.notes if execution.serial == 1 else ())
+        result.warnings.extend(self.plan.hints if result.exit_code else ())
+        self.unreported[execution] = result
+        if not self.project:
+            self.report(execution, [])
+        elif not (execution.request.last or self.reason):
+            self.project.after_command(lambda warnings: self.report(execution, warnings))
+        if execution.request.last:
+            self.end("closed")
+
+    def report(self, execution: Execution, warnings: list[str]) -> None:
+        if (result := self.unreported.pop(execution, None)) is None:
+            return
         result.warnings.extend(warnings)
+        if self.failure:
+            result.warnings.append(f"the sandbox was ended: {self.failure}")
         try:
             self.journal.command_finished(result)
         except FumehoodError as error:
@@ -156,8 +172,6 @@ class Box:
         execution.caller.send(
             messages.Finished(msgspec.structs.replace(result, audit_log=self.journal.path()))
         )
-        if execution.request.last:
-            self.end("closed")
 
     def ask_init(self, answer: Callable[[int, list[int]], None], kind: str, *arguments: object) -> None:
         """For a descriptor that only a process inside can make. The answer is an errno and the descriptor."""
@@ -177,20 +191,27 @@ class Box:
         except FumehoodError as error:
             self.fail(error)
 
-    def check_masks(self) -> None:
+    def tick(self) -> None:
         """With no process but init, nothing could use a lost mask before `require_running` sees it."""
-        if self.masks and self.vacant_after != self.serial:
-            self.masks.check()
-            if not self.executions and is_childless(self.pid):
-                self.vacant_after = self.serial
+        if self.startup or not self.masks:
+            return
+        if self.masks.is_vacant:
+            return self.masks.remounter.stop()
+        self.masks.tick(is_vacant=not self.executions and self.is_unused())
+        if self.project:
+            self.project.tick()
 
-    def on_mask_lost(self, path: str) -> None:
-        if not self.reason:
-            reason = f"the host replaced or moved {path}, so it is no longer hidden or protected"
-            remedy = "run again, and leave that path alone while the sandbox runs"
-            self.failure = SetupError(reason, remedy)
+    def is_unused(self) -> bool:
+        return not self.questions and is_childless(self.pid)
+
+    def on_mask_lost(self, what_happened: str) -> None:
+        if self.reason in ("", "closed", "init_died") and not self.failure:
+            self.failure = SetupError(
+                what_happened, "run again, and save that file while the sandbox is idle"
+            )
+            self.warnings.append(what_happened)
+            self.reason = self.reason and "mask_lost"
             self.end("mask_lost")
-            self.deny(Denial("file:read", path, "mask_lost", None, reason, remedy))
 
     def hold(self, fd: int, on_readable: Callable[[], object]) -> None:
         self.held.add(fd)
@@ -234,19 +255,29 @@ class Box:
         self.clean_up()
 
     def clean_up(self) -> None:
+        if self.masks:
+            self.masks.end()
         for execution in list(self.executions.values()):
             try:
                 self.finish(execution, None)
             except Exception as error:  # the rest must go all the same
                 self.executions.pop(execution.serial, None)
                 execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))
-        for part in (self.init or (self.startup and self.startup.ordered), self.masks):
-            if part:
-                part.close()
+        if channel := self.init or (self.startup and self.startup.ordered):
+            channel.close()
         if self.timer:
             self.timer.cancel()
         for fd in list(self.held):
             self.release(fd)
+        if self.project:
+            self.project.finish(self.masks.suspects if self.masks else {}, not self.startup, self.on_swept)
+        else:
+            self.on_swept([])
+
+    def on_swept(self, warnings: list[str]) -> None:
+        self.warnings += warnings
+        for execution in list(self.unreported):
+            self.report(execution, warnings)
         self.egress.drain(lambda: self.remove_cgroups(tries=200))
 
     def remove_cgroups(self, tries: int) -> None:
@@ -269,10 +300,13 @@ class Box:
             f"sandbox {self.id} has ended: {self.reason.replace('_', ' ')}",
             remedy="check that the limits leave room for a process, or run `fumehood doctor`",
         )
-        warnings = self.git.warnings(final=True) if self.git else []
         try:
             self.journal.seal(
-                self.reason, error if self.startup else None, warnings, budgets=self.egress.spent(), **facts
+                self.reason,
+                error if self.startup else None,
+                self.warnings,
+                budgets=self.egress.spent(),
+                **facts,
             )
         except FumehoodError as unsealed:
             self.unsealed = unsealed

@@ -64,13 +64,14 @@ def placed(plan: Plan, sandbox_id: str) -> Plan:
     def own(path: str) -> str:
         return plan.path_for(sandbox_id, path)
 
+    folders = os.fsencode(plan.private), os.fsencode(own(plan.private))
     return replace(
         plan,
         private=own(plan.private),
         workspace=own(plan.workspace),
         mounts=tuple(replace(mount, target=own(mount.target)) for mount in plan.mounts),
         symlinks=tuple((own(path), to) for path, to in plan.symlinks),
-        files=tuple((own(path), content) for path, content in plan.files),
+        files=tuple((own(path), content.replace(*folders)) for path, content in plan.files),
         env={name: os.fsencode(own(os.fsdecode(value))) for name, value in plan.env.items()},
     )
 

@@ -8,6 +8,8 @@ from fumehood.launch import HOSTNAME as HOSTNAME
 
 HOME = "/home/sandbox"
 EPHEMERAL_WORKSPACE = "/workspace"
+OWN = "/etc/fumehood"  # what Fumehood puts inside for its own purposes
+CONFIGS = f"{OWN}/config"  # the private git config files
 ANY_SANDBOX = "SANDBOX-ID"  # in the name of a private folder: one plan serves many sandboxes
 
 MountKind = Literal[
@@ -23,7 +25,12 @@ MountKind = Literal[
     "pin",  # a folder or symlink bound onto itself as it is, so that it cannot be renamed or replaced
     "protect",  # a file or folder bound onto itself read-only
     "hide",  # an empty, unreadable file or folder over what is there
+    "stand_in",  # a read-only file or folder of Fumehood's making over what is there
+    "shadow",  # a private, writable copy over a file or folder that the host runs
+    "private",  # a writable folder of the sandbox's own, which the supervisor reads
+    "tracked",  # the rest of a repository, read-only, with only the files that git tracks
 ]
+MASKS = ("hide", "protect", "pin", "stand_in", "shadow")
 
 
 class Mount(msgspec.Struct, frozen=True, array_like=True):
@@ -32,6 +39,48 @@ class Mount(msgspec.Struct, frozen=True, array_like=True):
     source: str = ""  # on the host, with no symlink in it; for system, device, read, write and stage
     is_dir: bool = True
     why: str = ""  # a few words for `explain`
+
+
+class StandIn(msgspec.Struct, frozen=True, array_like=True):
+    path: str
+    content: bytes
+    size: int  # git takes a tracked file of another size for a changed one, without reading it
+    mode: int = 0o100644  # as git has it
+
+
+class Shadow(msgspec.Struct, frozen=True, array_like=True):
+    """A copy of a host path, which follows the host's changes."""
+
+    kind: Literal["file", "folder", "config"]
+    path: str
+    is_writable: bool
+    harmless: str = ""  # a regular expression for the names in a folder that the host does not run
+    left_out: str = ""  # and one for those whose changes are of no account
+    has_samples: bool = False  # those are copied all the same
+    added: dict[str, bytes] = {}  # lines that a file of the folder has only inside, by its name
+    rewrites: dict[str, tuple[str, str]] = {}  # of a config's settings that name a file
+
+
+class Repository(msgspec.Struct, frozen=True, array_like=True):
+    top: str
+    git_dir: str
+    common_dir: str
+
+
+class Project(msgspec.Struct, frozen=True, array_like=True):
+    """What keeps a run from leaking the project's secrets, or leaving code for the host to run."""
+
+    roots: tuple[str, ...] = ()  # the live, writable trees, to be searched again when the sandbox ends
+    stand_ins: tuple[StandIn, ...] = ()
+    shadows: tuple[Shadow, ...] = ()
+    secrets: tuple[str, ...] = ()  # the files that are hidden by default
+    named: tuple[str, ...] = ()  # what git's settings, or a symlink, have the host run; present or not
+    links: tuple[str, ...] = ()  # the symlinks on the way to what the host runs
+    unguarded: tuple[str, ...] = ()  # what the host runs and a run may change, which is reported
+    git_dirs: tuple[str, ...] = ()  # all that there are, at any depth
+    repositories: tuple[Repository, ...] = ()  # those that a run can commit to
+    around: Repository | None = None  # the one whose tracked files show around the workspace
+    ways: tuple[str, ...] = ()  # the symlinks among its other files that lead to a grant
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,10 +94,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     symlinks: tuple[tuple[str, str], ...]  # (path, what it points to), on the bare root, in a frame or HOME
     files: tuple[tuple[str, bytes], ...]  # (path, content), generated on the bare root
     env: dict[bytes, bytes]  # the whole environment of a command
-    git_dirs: tuple[str, ...] = ()  # writable git folders, on the host, to look over after each command
+    git_dirs: tuple[str, ...] = ()  # writable git folders, on the host, of the workspace and the grants
+    project: Project = Project()
     staging: str = ""  # "overlay" or "copy", if there is a stage
     state: str = ""  # the state folder, once the stage has been made in it
-    git_controls: tuple[bytes, ...] = ()  # staged paths that steer the host's git, for `apply` to ask about
+    git_controls: tuple[bytes, ...] = ()  # staged paths that the host runs, for `apply` to ask about
     notes: tuple[str, ...] = ()  # what the user should know before the run
     hints: tuple[str, ...] = ()  # what may explain a command that failed
     isolation: str = "namespaces"  # with "landlock" nothing is mounted: `mounts` are grants, at host paths
@@ -58,6 +108,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         if not (self.private and path.startswith(self.private)):
             return path
         return self.private.removesuffix(ANY_SANDBOX) + sandbox_id + path[len(self.private) :]
+
+    def hidden(self) -> list[Mount]:
+        """The masks behind which nothing of the host's can be read."""
+        copies = {shadow.path for shadow in self.project.shadows}
+        return [
+            m for m in self.mounts if m.kind == "hide" or (m.kind == "stand_in" and m.target not in copies)
+        ]
 
     def untrusted(self) -> tuple[str, ...]:
         """Where a workload can leave files on the host: now, or in the workspace in an earlier run."""

@@ -6,10 +6,11 @@ import shlex
 from fumehood.errors import PolicyError
 from fumehood.model import Denial
 from fumehood.supervisor.attempts import Attempt, Intent
-from fumehood.supervisor.plan import Mount, Plan
+from fumehood.supervisor.plan import MASKS, Mount, Plan
 from fumehood.supervisor.planning import grants
 from fumehood.supervisor.planning.host import Host, within
 from fumehood.supervisor.view import Place, View, ancestry
+from fumehood.workspace import host_run
 
 READING = ("look", "read", "list")
 MAKING = ("write", "create", "replace")
@@ -30,7 +31,7 @@ PROBED = (
     *("/etc/nsswitch.conf", "/etc/host.conf", "/etc/gai.conf", "/etc/resolv.conf", "/etc/machine-id"),
     *("/etc/profile", "/etc/bash", "/etc/zsh/", "/etc/inputrc", "/etc/terminfo/", "/etc/python"),
     *("/etc/gitconfig", "/etc/gitattributes", "/etc/ssl/openssl.cnf", "/etc/gnutls/", "/etc/gdb/"),
-    "/etc/gss/",
+    *("/etc/gss/", "/etc/fumehood/"),
 )
 # Tools look for these in every folder above the one that they start in.
 PROJECT_MARKERS = {
@@ -47,6 +48,7 @@ class Refusals:
         self.plan = plan
         self.state = os.path.realpath(state or os.devnull)
         self.view = View(plan)
+        self.hidden = {mount.target for mount in plan.hidden()}
         self.pins = {mount.target for mount in plan.mounts if mount.kind == "pin"}
         # Folders that exist only as the way to a grant, and so lack the rest of what the host has in them.
         granted = (mount.target for mount in plan.mounts if mount.why in GRANTS)
@@ -63,11 +65,11 @@ class Refusals:
         return self._writing(attempt.intent, place, root)
 
     def _reading(self, intent: Intent, place: Place, root: str) -> Denial | None:
-        if place.mount.kind == "hide":
+        if place.mount.target in self.hidden:
             # The mask itself can be looked at, as every listing of its folder does.
             harmless = intent == "look" and place.path == place.mount.target
             return None if harmless or not _on_host(place) else self._masked("file:read", place, place.mount)
-        if place.mount.kind == "stage":  # the workload may have removed what the host still has
+        if place.mount.kind in ("stage", "shadow"):  # the workload may have removed what the host still has
             return None
         if intent == "list" and place.path in self.ways and place.mount.kind in ("frame", "scratch"):
             return self._ungranted("file:read", place, place.path) if _on_host(place) else None
@@ -79,10 +81,12 @@ class Refusals:
         action = "file:delete" if intent == "delete" else "file:write"
         kind = place.mount.kind
         if intent in UNLINKING and place.path in self.pins:
-            masks = (mount for mount in self.plan.mounts if mount.kind in ("hide", "protect", "read"))
+            masks = (
+                mount for mount in self.plan.mounts if mount.kind in (*MASKS, "read") and mount.kind != "pin"
+            )
             if beneath := next((mount for mount in masks if within(mount.target, place.path)), None):
                 return self._masked(action, place, beneath)
-        if kind in ("write", "stage"):
+        if kind in ("write", "stage", "shadow", "private"):
             return None
         folder = self.view.place(os.path.dirname(place.path))
         inside = self.view.is_inside(place, root)
@@ -92,7 +96,7 @@ class Refusals:
         exists = _on_host(place)
         if not (inside or exists or can_be_made or (intent in MAKING and _on_host(folder))):
             return None
-        if kind in ("hide", "protect") or place.mount.why == "filesystem.protect":
+        if kind == "protect" or place.mount.target in self.hidden or place.mount.why == "filesystem.protect":
             return self._masked(action, place, place.mount)
         if "__pycache__" in place.path.split("/"):  # Python tries at each import, and does without
             return None
@@ -109,7 +113,7 @@ class Refusals:
         )
 
     def _masked(self, action: str, place: Place, mask: Mount) -> Denial:
-        code = "hidden" if mask.kind == "hide" else "protected"
+        code = "hidden" if mask.target in self.hidden else "protected"
         state = code if mask.why.startswith("filesystem.") else f"{code} ({mask.why})"
         reason = (
             f"the path is {state}"
@@ -121,14 +125,16 @@ class Refusals:
         if mask.why in ("filesystem.hide", "filesystem.protect"):
             rule = mask.why
             remedy = f"remove the entry that covers {entry} from --{rule.partition('.')[2]} or {rule}"
-        elif mask.why == "steers git on the host" and within(place.path, mask.target):
+        elif mask.target in self.plan.project.secrets:
+            remedy = f"add --{'read' if action == 'file:read' else 'write'} {shlex.quote(mask.target)}"
+        elif mask.why == host_run.GIT and within(place.path, mask.target):
             remedy = f"add --write {shlex.quote(mask.target)}"
         else:
             remedy = "do this outside the sandbox"
         return Denial(action, _text(place.path), code, rule, reason, _text(remedy))
 
     def _ungranted(self, action: str, place: Place, grant: str) -> Denial:
-        if place.mount.kind in ("read", "system"):
+        if place.mount.kind in ("read", "system", "stand_in", "tracked"):
             code, reason = "read_only", "the path is read-only in the sandbox"
         else:
             code, reason = "not_granted", "the path is not granted to the sandbox"

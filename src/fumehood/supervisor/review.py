@@ -4,21 +4,19 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from functools import cached_property
 
 from fumehood.model import Action
 from fumehood.supervisor.file_actions import DELETE, WRITE, FileActions
-from fumehood.supervisor.planning import git, gitconfig
+from fumehood.supervisor.planning import controls, git, git_settings, patterns
 from fumehood.supervisor.planning.grants import caller_home, split_entry
 from fumehood.supervisor.planning.host import MAX_FILE, MAX_LINKS, Host, parent, within
-from fumehood.supervisor.planning.layout import Layout
-from fumehood.supervisor.planning.masks import Masks
+from fumehood.supervisor.planning.patterns import Finder
 from fumehood.supervisor.planning.trusted import trusted_paths
+from fumehood.workspace import gitconfig, host_run
 from fumehood.workspace.changes import Change
 from fumehood.workspace.diff import Diff
 
-MAX_SEARCHED = 5000  # folders, for repositories that are not above a change; the nearest first
 MAKE_A_REPOSITORY = ("HEAD", "refs", "objects", "commondir")
 # Within a git folder. A submodule's name may have slashes in it, so any depth counts.
 STEERS = re.compile(
@@ -74,29 +72,36 @@ class Review:
 
     def refusals(self) -> Iterator[tuple[Action, str, str]]:
         """What no approval can let through, with a code and the reason."""
-        files, masks = self.policy.filesystem, Masks(self.host, Layout(), self.top)
-        entries = [split_entry(entry, self.top, self.home) for entry in (*files.protect, *files.hide)]
+        files, is_own = self.policy.filesystem, self.diff.stage.purpose == "staged"
+        entries = [*files.protect, *files.hide] if is_own else []
+        entries += [reading for entry in entries for reading in patterns.readings(entry)]
         own = [os.path.join(t.folder, t.path) for t in trusted_paths(self.policy) if t.kind != "argument"]
-        literal = [*self.policy.sources, *own]
-        patterns = []
-        for start, pattern in entries:
-            masks.add_entry("hide", start, pattern)  # what matches today, through symlinks too
-            parts = [part for part in pattern.split("/") if part not in ("", ".")]
-            fixed = next((n for n, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
-            head = "/".join([start, *parts[:fixed]])
-            patterns.append((head, parts[fixed:]))
-        places = [
-            (*self.route(head, staged), rest)
-            for head, rest in (*patterns, *((path, list[str]()) for path in literal if path.startswith("/")))
-            for staged in (False, True)
+        literal = [*self.policy.sources, *own] if is_own else []
+        finder, heads = Finder(self.host, self.diff.stage.state), []
+        for entry in entries:
+            start, pattern = split_entry(entry, self.top, self.home)
+            parts = patterns.parts_of(entry, pattern)
+            literal += finder.find(start, parts)  # what matches today, through symlinks too
+            is_open = [patterns.is_wild(part) or part == patterns.ANY_DEPTH for part in parts]
+            fixed = is_open.index(True) if any(is_open) else len(parts)
+            heads.append(("/".join([start, *parts[:fixed]]), parts[fixed:]))
+        routes = [
+            self.route(path, staged) for path in literal if path.startswith("/") for staged in (False, True)
         ]
+        places = [(*self.route(head, staged), rest) for head, rest in heads for staged in (False, True)]
+        reals = {real for real, _ in routes}
+        ways = {link for _, links, *_ in (*routes, *places) for link in links} | finder.links
         for path, change in self.changes.items():
             action = Action(WRITE if change.new else DELETE, change.path)
             if change.new and change.new.kind == "other":
                 yield action, "special_file", f"{change.path} is a socket, a pipe or a device"
-            elif masks.holds(path) or any(
-                path in links or (within(path, real) and _matches(rest, path[len(real) :].split("/")[1:]))
-                for real, links, rest in places
+            elif (
+                path in ways
+                or reals.intersection(lineage(path))
+                or any(
+                    within(path, real) and patterns.matches(rest, path[len(real) :].split("/")[1:])
+                    for real, _, rest in places
+                )
             ):
                 yield action, "protected", f"{change.path} is protected, hidden or part of the policy"
 
@@ -110,7 +115,12 @@ class Review:
         return {above for path in self.changes for above in lineage(path.rpartition("/")[0])}
 
     def is_control(self, change: Change) -> bool:
-        """Whether the change could make the host's git run code."""
+        """Whether the change could make the host's git, shell, editor or agent run code."""
+        is_file = any(entry and entry.kind != "dir" for entry in (change.old, change.new))
+        if is_file and (self.diff.stage.purpose == "held" or host_run.reason(f"/{change.path}")):
+            return True
+        if self.diff.stage.purpose == "held":
+            return False
         path = f"{self.top}/{change.path}"
         folder, _, name = path.rpartition("/")
         if change.new and not change.old and name in MAKE_A_REPOSITORY and folder in self._git_folders:
@@ -126,26 +136,24 @@ class Review:
         return False
 
     @cached_property
+    def _found(self) -> controls.Controls:
+        return controls.by_name(self.host, [self.top], self.diff.stage.state)
+
+    @cached_property
     def _git_folders(self) -> set[str]:
         """By name, by their contents (a bare repository), or because a `.git` leads there."""
 
         def has(folder: str, name: str) -> bool:
             return f"{folder}/{name}" in self.changes or bool(self.host.lstat(f"{folder}/{name}"))
 
-        found, tops = set(), [self.top]
+        found = set(
+            self._found.git_dirs
+        )  # an untouched repository can keep its hooks among the changed paths
         for folder in self._holders:
             is_bare = has(folder, "HEAD") and (has(folder, "objects") or has(folder, "commondir"))
             if is_bare or _is_dot_git(folder):
                 found.add(folder)
-        for top in tops:  # an untouched repository can keep its hooks among the changed paths
-            if len(tops) < MAX_SEARCHED:
-                entries = self.host.entries(top, git.MAX_ENTRIES)
-                tops += [
-                    e.path
-                    for e in entries
-                    if e.name not in git.NOT_SEARCHED and e.is_dir(follow_symlinks=False)
-                ]
-        for top in {*tops, *self._holders}:
+        for top in self._holders:
             if self.host.lstat(f"{top}/.git"):
                 found.update(git.folders_of(self.host, top))
         return found
@@ -153,20 +161,24 @@ class Review:
     @cached_property
     def _controls(self) -> set[str]:
         """What git's settings name as hooks or as more settings, today or once applied."""
-        user = gitconfig.load(self.host, self.home, *gitconfig.global_files(self.home, os.environ))
-        named = {*user.files, *git.controls(self.host, sorted(self._git_folders), self.home, user)}
-        named = {path for path in named if not (_is_dot_git(path) and self.host.trace(path).is_dir)}
+        user = git_settings.load(self.host, self.home, *git_settings.user_files(self.home, os.environ))
+        named = {*user.files, *self._found.paths}
+        for folder in self._git_folders:
+            named |= {f"{folder}/{name}" for name in (*host_run.IN_A_GIT_FOLDER, *host_run.CONFIGS)}
+            named.update(controls.by_setting(self.host, folder, self.home, user))
+        folders = [found.real for path in named if (found := self.host.trace(path)).is_dir]
+        named.update(link for folder in folders for link in controls.linked_from(self.host, folder))
         named |= {os.path.join(self.top, path) for path in self.diff.stage.git_controls}
         for folder in self._git_folders:
             base = parent(folder) if _is_dot_git(folder) else folder
-            todo, hooks = [f"{folder}/config", f"{folder}/config.worktree"], list(user.hook_folders)
+            todo, hooks = [f"{folder}/config", f"{folder}/config.worktree"], user.values("core.hookspath")
             for file in todo:
-                for key, value in gitconfig.parse(self._staged_text(file)):
+                for key, value, _ in gitconfig.parse(self._staged_text(file)):
                     if key == "core.hookspath" and value:
                         hooks.append(value)
-                    elif re.fullmatch(r"include(if\..*)?\.path", key) and len(todo) < gitconfig.MAX_FILES:
-                        todo.append(gitconfig.locate(value, parent(file), self.home))
-            named |= {*todo, *(gitconfig.locate(value, base, self.home) for value in hooks)}
+                    elif git_settings.INCLUDE.fullmatch(key) and len(todo) < git_settings.MAX_FILES:
+                        todo.append(git_settings.locate(value, parent(file), self.home))
+            named |= {*todo, *(git_settings.locate(value, base, self.home) for value in hooks)}
         named |= {parent(path) for path in named if path.rstrip("/").endswith("/_")}  # husky's real hooks
         routes = [self.route(path, staged) for path in named for staged in (False, True)]
         return {place for real, links in routes for place in (real, *links)}
@@ -180,18 +192,3 @@ class Review:
 
 def _is_dot_git(path: str) -> bool:
     return path.rpartition("/")[2].lower().rstrip(". ") in (".git", "git~1")
-
-
-def _matches(pattern: list[str], parts: list[str]) -> bool:
-    """Whether the pattern matches the path, or a folder above it."""
-    reached = {0}
-    for piece in pattern:
-        if piece == "**":
-            reached = set(range(min(reached), len(parts) + 1)) if reached else reached
-        else:
-            reached = {
-                at + 1
-                for at in reached
-                if at < len(parts) and (parts[at] == piece or fnmatchcase(parts[at], piece))
-            }
-    return bool(reached)

@@ -163,7 +163,7 @@ class Supervisor:
             if has_mail(state):
                 self.take_mail(state, {box.id: box for box in live if box.request.state == state})
         for box in live:
-            box.check_masks()
+            box.attempt(box.tick)
         self.ticking = bool(live)
         if live:
             self.reactor.later(TICK_SECONDS, self.tick)

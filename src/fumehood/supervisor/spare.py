@@ -4,15 +4,17 @@ import _socket
 import marshal
 import os
 import select
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fumehood.launch import wire
 from fumehood.supervisor.launcher import Launcher
-from fumehood.supervisor.masks import identity
+from fumehood.supervisor.masks.mask import identity
 from fumehood.supervisor.plan import HOME, Plan
 from fumehood.supervisor.reactor import Reactor
 
 Mounts = list[tuple[str, str, str, bool]]
+OWN_KINDS = ("stand_in", "shadow", "private", "tracked")
 PRIVATE = {("proc", "/proc"), ("devpts", "/dev/pts"), *(("scratch", t) for t in ("/tmp", "/dev/shm", HOME))}
 
 
@@ -30,8 +32,8 @@ class Base(NamedTuple):
         return [identity(source) for _, _, source, _ in self.mounts if source]
 
 
-def split(plan: Plan, scratch: int) -> tuple[Base, Mounts]:
-    """The base, and the mounts that go on top of it."""
+def split(plan: Plan, scratch: int, own: Callable[[str], str]) -> tuple[Base, Mounts]:
+    """The base, and the mounts that go on top of it. `own` gives the source of one of the sandbox's own."""
     base: Mounts = []
     rest: Mounts = []
     covered: tuple[str, ...] = ()
@@ -40,7 +42,7 @@ def split(plan: Plan, scratch: int) -> tuple[Base, Mounts]:
         if m.kind in ("system", "device") or (ours and not m.target.startswith(covered)):
             base.append((m.kind, m.target, m.source, m.is_dir))
         else:
-            rest.append((m.kind, m.target, m.source, m.is_dir))
+            rest.append((m.kind, m.target, own(m.target) if m.kind in OWN_KINDS else m.source, m.is_dir))
             covered += (m.target + "/",) if m.target in ("/dev", os.path.dirname(HOME)) else ()
     return Base(scratch, plan.files, base), rest
 

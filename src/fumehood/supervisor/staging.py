@@ -38,7 +38,7 @@ def _begin(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
         plan.workspace,
         replace(policy, filesystem=replace(policy.filesystem, protect=protect)),
         overlay=plan.staging == "overlay",
-        hidden={mount.target.removeprefix(top): mount.is_dir for mount in inner if mount.kind == "hide"},
+        hidden={m.target.removeprefix(top): m.is_dir for m in plan.hidden() if m.target.startswith(top)},
         git_controls=[os.fsdecode(path).removeprefix(top) for path in plan.git_controls],
     )
     notes = [

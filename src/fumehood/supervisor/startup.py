@@ -13,9 +13,8 @@ from fumehood.evidence import keys
 from fumehood.evidence.state import stage_path
 from fumehood.supervisor import delegation, messages
 from fumehood.supervisor.channel import Channel, encode
-from fumehood.supervisor.git_watch import GitWatch
 from fumehood.supervisor.limits import Enforcer, resolve_limits
-from fumehood.supervisor.masks import Masks
+from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.read_back import read_back
 from fumehood.supervisor.spare import Inits, split
 
@@ -42,6 +41,8 @@ class Startup:
     def begin(self) -> None:
         delegation.acquire(self.box.request.cgroup_root, [os.getpid(), self.inits.launcher.pid])
         self.ordered = self.order()
+        if self.box.request.workspace is not None:  # while the caller plans
+            import fumehood.supervisor.project.driver  # noqa: F401
 
     def order(self) -> _socket.socket | None:
         return self.inits.order(private_network=self.box.request.policy.network.mode != "unmanaged")
@@ -53,7 +54,16 @@ class Startup:
         box.plan, box.staged = request.plan, bool(request.plan.staging)
         box.timer = box.reactor.later(SETUP_SECONDS, lambda: box.fail(hung()))
         self.settle()
-        box.masks = Masks(box.plan, box.reactor, box.on_mask_lost)
+        if (
+            box.plan.project.roots
+            or box.plan.project.shadows
+            or box.plan.project.stand_ins
+            or box.plan.project.around
+        ):
+            from fumehood.supervisor.project.driver import Driver
+
+            box.project = Driver(box)
+        box.masks = Masks(box.plan, box.reactor, self.inits.launcher, box.project, box.on_mask_lost)
         layout = {
             "staging": (box.plan.staging, stage_path(box.request.state, box.id)),
             "files": (),
@@ -61,14 +71,20 @@ class Startup:
             "env": box.plan.env,
             "umask": request.umask,
             "watch": box.plan.watch,
+            "remountable": box.masks.is_needed,
         }
-        box.egress.prepare(layout, self.build)
+        if box.project:
+            box.project.begin(lambda: box.egress.prepare(layout, self.build))
+        else:
+            box.egress.prepare(layout, self.build)
 
     def settle(self) -> None:
         self.box.limits = resolve_limits(self.box.request.policy.limits, self.box.request.cgroup_root)
 
     def build(self, layout: dict[str, Any]) -> None:
-        base, layout["mounts"] = split(self.box.plan, int(self.box.limits["scratch"].value or 0))
+        box = self.box
+        own = box.project.run.source if box.project else str
+        base, layout["mounts"] = split(box.plan, int(box.limits["scratch"].value or 0), own)
         sock, has_base = (self.ordered, False) if self.ordered else self.inits.take(base)
         self.instruct(sock, *([] if has_base else [base.message()]), marshal.dumps(layout))
         self.inits.get_ahead(base)
@@ -87,7 +103,6 @@ class Startup:
 
     def get_ready(self) -> None:
         keys.preload(self.box.request.state)
-        self.box.git = GitWatch(self.box.plan)
 
     def on_failed(self, report: messages.Failed) -> None:
         from fumehood.supervisor.diagnosis import diagnose
@@ -110,7 +125,7 @@ class Startup:
             )
             box.forget_watched = watcher.forget
             box.hold(fds.pop(0), watcher.on_readable)
-        box.masks.watch(box.pid)
+        box.masks.watch(box.pid, fds)
         state = read_back(box.pid, ready, box.plan, box.enforcer, box.id)
         box.egress.open(fds, lambda: self.answer(state))
 

@@ -8,6 +8,7 @@ from fumehood.supervisor.planning.host import within_any
 
 MAX_LINKS = 40  # the kernel's own limit
 MAX_STEPS = 512  # bounds the time that one path can take from the supervisor's loop
+OWN_FILES = ("scratch", "stage", "devpts", "shadow", "private", "tracked")
 BARE_ROOT = Mount("frame", "/")
 
 
@@ -42,7 +43,7 @@ class View:
 
     def place(self, path: str) -> Place:
         top = next((self.mounts[above] for above in ancestry(path) if above in self.mounts), None)
-        if top is None or top.mount.kind in ("frame", "scratch"):
+        if top is None or top.mount.kind in ("frame", "scratch", "private"):
             return Place(
                 path, top.mount if top else BARE_ROOT, None if within_any(path, self.private) else path
             )
@@ -85,7 +86,7 @@ class View:
         """Where the supervisor finds what the workload finds at this place."""
         if place.mount.kind in ("frame", "hide"):
             return None
-        return root + place.path if place.mount.kind in ("scratch", "stage", "devpts") else place.host
+        return root + place.path if place.mount.kind in OWN_FILES else place.host
 
     def _link(self, place: Place, root: str) -> str | None:
         if place.path in self.made:

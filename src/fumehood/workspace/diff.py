@@ -14,6 +14,7 @@ from typing import Any
 from fumehood.errors import FumehoodError
 from fumehood.workspace import attributes, folding, patch, places
 from fumehood.workspace.changes import Change
+from fumehood.workspace.config_changes import ConfigChanges
 from fumehood.workspace.originals import Detail
 from fumehood.workspace.patch import Side
 from fumehood.workspace.reconcile import Reconciliation
@@ -24,7 +25,7 @@ from fumehood.workspace.updates import final_mode
 
 MAX_NAMED = 5  # places, in the line on ignored files
 MAX_DEPTH = 200  # folders, one within another
-MAX_CONTROLS = 1024 * 1024  # of git control files shown, in all
+MAX_CONTROLS = 1024 * 1024  # of the files that the host runs, shown, in all
 
 
 def harmless(text: str) -> str:
@@ -58,7 +59,7 @@ class Diff:
                         message = f"the staged copy of {change.path} is damaged, perhaps by a crash"
                         raise FumehoodError(message, "discard these changes, and run again")
                     self.hashes[change.path] = places.content_hash(fd)
-            row: list[object] = [change.path, _described(change.old), _described(change.new)]
+            row: list[object] = [change.path, described(change.old), described(change.new)]
             row.append(self.hashes.get(change.path))
             row += [[name.hex(), value.hex()] for name, value in sorted(self._detail(change).after.items())]
             digest.update(json.dumps(row).encode() + b"\n")
@@ -99,15 +100,17 @@ class Diff:
             row: dict[str, Any] = {
                 "path": change.path,
                 "status": "added" if not old else "deleted" if not new else "modified",
-                "old": _described(old),
-                "new": _described(new),
+                "old": described(old),
+                "new": described(new),
                 "note": left_out(change) or _remark(change, change.path in holders),
                 "host_changed": change.path in changed,
                 "git_control": control,
                 "ignored": change.path in self.folded,
                 "attributes": attributes.differences(detail.before, detail.after) if new else [],
             }
-            if control and new and new.kind == "file":
+            if keys := ConfigChanges.of(self.stage, change, self.hashes.get(change.path, "")):
+                row["content"], row["content_cut"] = keys.lines(), False
+            elif control and new and new.kind == "file":
                 content = self.read(change, room)
                 room -= len(content)
                 row["content"] = content.decode(errors="backslashreplace")
@@ -116,7 +119,7 @@ class Diff:
         return rows
 
     def summary(self, rows: list[dict[str, Any]]) -> str:
-        """Safe for a terminal. Git control files come last and in full, where they cannot scroll away."""
+        """Safe for a terminal. What the host runs comes last and in full, where it cannot scroll away."""
         lines = self._folded_line()
         if count := len(self.listing.retimed) * (not self.rest):
             lines.append(f"retimed  {count} file{'s' * (count != 1)} with the same content and a new time")
@@ -124,7 +127,7 @@ class Diff:
             old, new = row["old"], row["new"]
             entry = new or old
             name = row["path"] + {"dir": "/", "link": f" -> {entry['target']}"}.get(entry["kind"], "")
-            notes = ["git control file"] * row["git_control"] + [row["note"]] * bool(row["note"])
+            notes = ["the host runs it"] * row["git_control"] + [row["note"]] * bool(row["note"])
             if old and new and old["kind"] != new["kind"]:
                 notes.append(f"was a {old['kind']}")
             elif old and new and old["mode"] != new["mode"]:
@@ -134,7 +137,7 @@ class Diff:
             if row.get("content"):
                 lines += [f"    | {line}" for line in row["content"].removesuffix("\n").split("\n")]
             if row.get("content_cut"):
-                lines.append(f"    NOT SHOWN IN FULL: git control files exceed {MAX_CONTROLS} bytes")
+                lines.append(f"    NOT SHOWN IN FULL: files that the host runs exceed {MAX_CONTROLS} bytes")
         lines += [f"conflict {path} has changed on the host since the run began" for path in self.conflicts]
         counts = ", ".join(
             f"{n} {status}" for status, n in sorted(Counter(r["status"] for r in rows).items())
@@ -195,7 +198,7 @@ def _remark(change: Change, holds_changes: bool) -> str:
     return ""
 
 
-def _described(entry: Entry | None) -> dict[str, Any] | None:
+def described(entry: Entry | None) -> dict[str, Any] | None:
     if entry is None:
         return None
     size = entry.size if entry.kind == "file" else None

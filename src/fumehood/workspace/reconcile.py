@@ -8,6 +8,7 @@ from functools import cached_property
 from fumehood.workspace import attributes, gitfolder, gitmerge, journal, places
 from fumehood.workspace.attributes import ACCESS_ACL, Attributes
 from fumehood.workspace.changes import Change, Listing
+from fumehood.workspace.config_changes import ConfigChanges
 from fumehood.workspace.originals import Detail
 from fumehood.workspace.stage import Stage
 from fumehood.workspace.tree import Entry, closing, is_folder
@@ -76,6 +77,12 @@ class Reconciliation:
                 raise _Clash
             return update
         theirs = attributes.read_beneath(self.top, path)
+        if now.kind == "file" and (keys := ConfigChanges.of(self.stage, change, update.digest)):
+            with open(places.open_file(self.top, path), "rb") as file:
+                content = keys.merged(file.read(gitfolder.MAX_FILE))
+            if content is None:
+                raise _Clash
+            return Update(path, now, now._replace(size=len(content), identity=()), theirs, None, content)
         if not (old and self._is_as_it_was(path, old, now, detail.digest)):
             if new and self._holds(path, now, new, update.digest) and self._agrees(update, theirs):
                 return None

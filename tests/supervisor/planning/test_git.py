@@ -1,12 +1,6 @@
-import os
 import subprocess
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
-from fumehood.supervisor.planning import gitconfig
-from fumehood.supervisor.planning.git import control_files
 
 
 def git(folder, *args):
@@ -19,21 +13,13 @@ def _hooks_folder(repo):
     (repo / ".git/hooks").mkdir(exist_ok=True)
 
 
-def test_hooks_and_config_are_protected_unless_granted(plan, repo, touch):
+def test_hooks_and_config_are_copied_unless_granted(plan, repo, touch):
     touch(repo, ".git/hooks/pre-commit")
     planned = plan(repo)
-    assert planned.of_kind("protect") == {repo / ".git/hooks", repo / ".git/config"}
+    assert planned.of_kind("shadow") == {repo / ".git/hooks", repo / ".git/config"}
     assert planned.of_kind("pin") == {repo / ".git"}
     assert planned.plan.git_dirs == (str(repo / ".git"),)
-    assert plan(repo, write=[".git/hooks"]).of_kind("protect") == {repo / ".git/config"}
-
-
-def test_what_the_config_and_hooks_point_to_is_protected(plan, repo, touch):
-    touch(repo, "githooks/pre-commit", "shared.config", "scripts/check")
-    (repo / ".git/hooks/pre-push").symlink_to("../../scripts/check")
-    git(repo, "config", "core.hooksPath", "githooks")
-    git(repo, "config", "include.path", "../shared.config")
-    assert plan(repo).of_kind("protect") >= {repo / n for n in ("githooks", "shared.config", "scripts/check")}
+    assert plan(repo, write=[".git/hooks"]).of_kind("shadow") == {repo / ".git/config"}
 
 
 def test_a_linked_worktree_gets_its_git_folder(plan, repo, tmp_path):
@@ -41,7 +27,8 @@ def test_a_linked_worktree_gets_its_git_folder(plan, repo, tmp_path):
     git(repo, "worktree", "add", tree)
     planned = plan(tree)
     assert (planned.access(repo / ".git/objects"), planned.access(repo / "README.md")) == ("write", None)
-    for path in (tree / ".git", repo / ".git/config", repo / ".git/worktrees/tree/commondir"):
+    assert repo / ".git/config" in planned.of_kind("shadow")
+    for path in (tree / ".git", repo / ".git/worktrees/tree/commondir"):
         assert planned.access(path) == "read"
     assert plan(tree, mode="read-only").access(repo / ".git/objects") == "read"
 
@@ -66,19 +53,16 @@ def test_a_submodule_works_alone_and_is_protected_in_its_parent(plan, repo, work
     git(workspace, "submodule", "add", repo, "libs/one")
     folder = workspace / ".git/modules/libs/one"
     alone = plan(workspace / "libs/one")
-    assert [alone.access(p) for p in (folder, folder / "config", workspace / ".git")] == [
-        "write",
-        "read",
-        None,
-    ]
-    assert plan().of_kind("protect") >= {folder / "config", workspace / "libs/one/.git"}
+    assert (alone.access(folder), alone.access(workspace / ".git")) == ("write", None)
+    assert folder / "config" in alone.of_kind("shadow") & plan().of_kind("shadow")
+    assert workspace / "libs/one/.git" in plan().of_kind("protect")
 
 
-def test_a_subfolder_gets_the_git_folder_but_no_siblings(plan, repo):
+def test_a_subfolder_gets_the_git_folder_and_the_tracked_files(plan, repo):
     (repo / "sub").mkdir()
     planned = plan(repo / "sub")
-    assert [planned.access(repo / n) for n in (".git", ".git/config", "README.md")] == ["write", "read", None]
-    assert "deleted" in planned.plan.notes[0]
+    assert (planned.access(repo / ".git"), planned.of_kind("tracked")) == ("write", {repo})
+    assert "the state folder is in it" in plan(repo / "sub", state=repo / "state").plan.notes[0]
 
 
 def test_a_repository_at_the_home_folder_is_not_granted(plan, home):
@@ -87,7 +71,7 @@ def test_a_repository_at_the_home_folder_is_not_granted(plan, home):
     assert plan(home / "project").access(home / ".git") is None
 
 
-def test_only_the_identity_of_the_global_config_gets_in(plan, home, tmp_path):
+def test_the_identity_gets_in_and_no_credential(plan, home, tmp_path):
     assert b"Sandbox" in plan().files["/etc/gitconfig"]
     name = 'Zoë "Z" \\ #1'
     git(home, "config", "--global", "user.name", name)
@@ -95,26 +79,3 @@ def test_only_the_identity_of_the_global_config_gets_in(plan, home, tmp_path):
     (tmp_path / "inside").write_bytes(content := plan().files["/etc/gitconfig"])
     assert git(home, "config", "--file", tmp_path / "inside", "user.name") == name + "\n"
     assert b"fake-token" not in content
-
-
-def test_the_parser_agrees_with_git(tmp_path):
-    text = b'\xef\xbb\xbf[A] k = " x " y ; c\r\n# c\n[b "S\\"]"]\n flag\n v = one\\\ntwo\\t#\n[c.d]\nE=\n'
-    (tmp_path / "config").write_bytes(text)
-    listed = git(tmp_path, "config", "--file", "config", "--list", "-z").split("\0")[:-1]
-    assert list(gitconfig.parse(text)) == [(*item.split("\n"), "true")[:2] for item in listed]
-
-
-@given(st.text('[]"\\\n\r #;=ab\t').map(str.encode) | st.binary())
-def test_the_parser_takes_any_bytes(content):
-    assert all(isinstance(value, str) for _, value in gitconfig.parse(content))
-
-
-def test_new_control_files_show_in_a_snapshot_and_commits_do_not(repo, touch):
-    (repo / ".git/hooks/pre-push").symlink_to("../../later")
-    os.mkfifo(repo / ".git/config.worktree")
-    before = control_files([str(repo / ".git")], str(repo))
-    git(repo, "commit", "--allow-empty", "-m", "Nothing")
-    assert control_files([str(repo / ".git")], str(repo)) == before
-    made = (".git/hooks/post-commit", ".git/info/attributes", "later", "a/b/.git/config")
-    touch(repo, *made)
-    assert set(control_files([str(repo / ".git")], str(repo))) - set(before) == {str(repo / n) for n in made}

@@ -7,12 +7,12 @@ import pytest
 
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy
-from fumehood.supervisor.planning import masks
+from fumehood.supervisor.planning import masks, patterns
 
 
 def test_a_whole_folder_is_hidden_without_listing_it(plan, workspace, touch, monkeypatch):
     touch(workspace, "data/a", "data/b/c")
-    monkeypatch.setattr(masks, "MAX_SEARCHED", 0)
+    monkeypatch.setattr(patterns, "MAX_SEARCHED", 0)
     planned = plan(hide=["data/**", "absent"])
     assert {path for path in planned.of_kind("hide") if path.is_relative_to(workspace)} == {
         workspace / "data"
@@ -72,7 +72,8 @@ def test_hard_links_get_the_same_mask(plan, workspace, touch):
     )
 
 
-def test_too_many_masks_are_refused(plan, workspace, touch):
+def test_too_many_masks_are_refused(plan, workspace, touch, monkeypatch):
+    monkeypatch.setattr(masks, "MAX_MASKS", 100)
     touch(workspace, *(f"{n}.key" for n in range(masks.MAX_MASKS + 1)))
     with pytest.raises(PolicyError, match="more than"):
         plan(hide=["*.key"])

@@ -9,7 +9,7 @@ import msgspec
 import fumehood
 from fumehood.errors import PolicyError
 from fumehood.supervisor.plan import EPHEMERAL_WORKSPACE, HOME, Mount, MountKind
-from fumehood.supervisor.planning import git, gitconfig, grants, toolchains
+from fumehood.supervisor.planning import git, grants, toolchains
 from fumehood.supervisor.planning.host import Host, Trace, parent, within, within_any
 from fumehood.supervisor.planning.layout import Layout, check_text
 from fumehood.supervisor.planning.masks import Masks
@@ -35,7 +35,6 @@ class Draft:
         found = self.host.trace(self._absolute(state))
         self.state = Trace(found.real if found.mode else os.path.realpath(state), found.links, stat.S_IFDIR)
         self.staged = mode == "staged"
-        self.staged_controls: list[str] = []
         self.kind: MountKind = "write" if mode == "workspace-write" or self.staged else "read"
         self.given = workspace
         self.workspace: Trace | None = None
@@ -43,6 +42,7 @@ class Draft:
         self.named: dict[str, Trace] = {}  # the policy's grants, by their spelling
         self.opened: set[str] = set()  # write entries with no symlink on the way
         self.hints: list[str] = []
+        self.top = ""  # of the repository that the workspace is in
         self.tops: list[str] = []  # folders that may be the top of a repository
         self.inside = EPHEMERAL_WORKSPACE
         if mode != "ephemeral":
@@ -101,10 +101,11 @@ class Draft:
                 self.tops.append(found.real)
 
     def add_git(self) -> list[str]:
-        """Grant the workspace's git folder. Returns the git folders that are writable."""
+        """Grant the workspace's git folder. Returns the git folders of the workspace and the write grants."""
         host, layout = self.host, self.layout
         kind: MountKind = "read" if self.staged else self.kind  # of a git folder outside the workspace
         if self.workspace and (top := git.add_repository(host, layout, self.inside, self.homes, kind)):
+            self.top = top
             self.tops.append(top)
             if self.staged and not all(map(layout.writable, git.folders_of(host, top))):
                 layout.notes.append(
@@ -113,7 +114,7 @@ class Draft:
         self.tops = list(dict.fromkeys(self.tops))
         folders = [folder for top in self.tops for folder in git.folders_of(host, top)]
         folders += [top for top in self.tops if top.endswith(".git") and host.exists(f"{top}/HEAD")]
-        return [folder for folder in dict.fromkeys(folders) if layout.writable(folder)]
+        return [folder for folder in dict.fromkeys(folders) if layout.visible(folder)]
 
     def add_toolchains(self) -> toolchains.Toolchains:
         env, home = self.env, self.homes[0]
@@ -150,27 +151,6 @@ class Draft:
                     f"{found.real} is read-only, because Fumehood itself runs from it; "
                     f"install Fumehood elsewhere, or add --write {found.real}"
                 )
-
-    def add_git_masks(self, masks: Masks, git_dirs: list[str], user: gitconfig.Settings) -> None:
-        host = self.host
-        if not self.tops:
-            return
-        lifted: list[str] = []  # a write entry that names a control file or folder lifts the default
-        pointers = [f"{top}/.git" for top in self.tops]
-        for path in dict.fromkeys([*pointers, *user.files, *git.controls(host, git_dirs, self.home, user)]):
-            found = host.trace(path)
-            if self.staged:
-                whole = path.endswith("/.git") and found.is_dir
-                places = found.links if whole else (*found.links, os.path.realpath(path))
-                self.staged_controls += filter(self.is_staged, places)
-                if self.is_staged(found.real) and all(map(self.is_staged, found.links)):
-                    continue
-            if path.endswith("/.git") and found.is_dir:  # git writes there; only the way to it is fixed
-                found = Trace(found.real, found.links, 0)
-            if found.mode and found.real in self.opened:
-                lifted.append(found.real)
-            if not within_any(found.real, lifted) and (found.links or self.layout.writable(found.real)):
-                masks.add("protect", found, "steers git on the host")
 
     def add_var_tmp(self) -> None:
         """It is a symlink to /tmp, unless a grant lies in it."""

@@ -15,7 +15,7 @@ PLACES = ("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT")  # passed on if 
 # The only variables of the caller that planning reads, and so part of what a cached plan depends on.
 CONSULTED = (
     *(*HARMLESS, *VERSIONS.values(), *PLACES, "PATH", "HOME", "RUSTUP_HOME", "UV_PYTHON_INSTALL_DIR"),
-    *("XDG_DATA_HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"),
+    *("XDG_DATA_HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"),
 )
 
 

@@ -16,7 +16,8 @@ SETTLE_NS = 20_000_000  # file times are coarse: a second change within one tick
 
 T = TypeVar("T")
 Witness = tuple[bytes, int, int, int, int]  # path, inode, mode, owner, and the change time where it matters
-_cache: dict[Hashable, tuple[Any, list[Witness]]] = {}
+Probes = dict[tuple[Callable[..., Any], tuple[Hashable, ...]], Any]  # what each call returned
+_cache: dict[Hashable, tuple[Any, list[Witness], Probes]] = {}
 
 
 def within(path: str, folder: str) -> bool:
@@ -51,20 +52,29 @@ class Host:
         self.seen: dict[str, os.stat_result | None] = {}
         self.opened: set[str] = set()  # the paths whose content mattered
         self._borrowed: list[Witness] = []  # what the cached answers that it used depend on
+        self._probes: Probes = {}
 
     def cached(self, look: Callable[..., T], *arguments: Hashable, strict: bool = False) -> T:
         """`look(Host(), *arguments)`, or its last answer if every path that it depended on is unchanged."""
         key = (look, arguments)
-        known: tuple[T, list[Witness]] | None = _cache.get(key)
-        if known is None or not _unchanged(known[1]):
+        known: tuple[T, list[Witness], Probes] | None = _cache.get(key)
+        if known is None or not _unchanged(known[1]) or any(f(*a) != was for (f, a), was in known[2].items()):
             host, settled = Host(strict=strict), time.time_ns() - SETTLE_NS
-            known = (look(host, *arguments), host._witnesses())
+            known = (look(host, *arguments), host._witnesses(), host._probes)
             if len(known[1]) <= MAX_WITNESSES and all(witness[4] < settled for witness in known[1]):
                 if len(_cache) >= MAX_CACHED:
                     _cache.clear()
                 _cache[key] = known
         self._borrowed += known[1]
+        self._probes |= known[2]
         return known[0]
+
+    def probe(self, ask: Callable[..., T], *arguments: Hashable) -> T:
+        """`ask(*arguments)`, which has a cache of its own, and is asked again to check a cached answer."""
+        if (ask, arguments) not in self._probes:
+            self._probes[ask, arguments] = ask(*arguments)
+        answer: T = self._probes[ask, arguments]
+        return answer
 
     def _witnesses(self) -> list[Witness]:
         # A folder's change time stands for all the names that were missing from it.

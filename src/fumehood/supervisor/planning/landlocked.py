@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from fumehood.errors import UnsupportedError
 from fumehood.policy.schema import Policy
 from fumehood.supervisor.plan import ANY_SANDBOX, EPHEMERAL_WORKSPACE, HOME, Mount, Plan
+from fumehood.supervisor.planning.git_settings import COPIES
 from fumehood.supervisor.planning.host import Host, within, within_any
+from fumehood.supervisor.planning.secrets import listed
 from fumehood.supervisor.planning.system import MAX_ENTRIES, ROOT_ONLY
 
 OR_NAMESPACES = 'or use isolation = "namespaces"'
@@ -19,7 +21,16 @@ WEAKER = (
 )
 AS_ROOT = "The command runs as uid 0, with no capabilities: it owns root's files under the granted paths."
 GIT_IS_OPEN = (
-    "Git's hooks and config are writable at this level. A change to them is reported after the command."
+    "At this level, git's config can be read with any credential in it, and `git worktree prune` removes the "
+    "worktrees that it cannot see."
+)
+HOST_RUN_IS_OPEN = (
+    "At this level, the hooks and settings that the host runs are writable. A change to one is reported "
+    "after the command, and a new one waits for `apply`."
+)
+PART_OF_A_REPOSITORY = (
+    "At this level, git cannot read or write the repository's files outside the workspace, and may go on "
+    "without them. Change branches outside the sandbox."
 )
 # The rest of /proc stays closed: it shows the command lines of the host's processes.
 PROC = ("cpuinfo", "meminfo", "stat", "loadavg", "uptime", "version", "filesystems")
@@ -49,8 +60,8 @@ def refuse_what_needs_namespaces(policy: Policy, has_workspace: bool) -> None:
         )
 
 
-def without_mounts(host: Host, plan: Plan, state: str, uid: int, gid: int) -> Plan:
-    """Takes a plan that has no masks for git. Refuses if it rests on any other mount."""
+def without_mounts(host: Host, plan: Plan, secrets: list[str], state: str, uid: int, gid: int) -> Plan:
+    """Takes a plan that has none of the project's default masks. Refuses if it rests on any other mount."""
     _refuse_masks(plan.mounts)
     private = f"{state}/scratch/{ANY_SANDBOX}"
     places = {HOME: f"{private}/home", "/tmp": f"{private}/tmp", EPHEMERAL_WORKSPACE: f"{private}/workspace"}
@@ -64,7 +75,8 @@ def without_mounts(host: Host, plan: Plan, state: str, uid: int, gid: int) -> Pl
             grants += _around(host, replace(mount, target=mount.source), closed)
             if mount.target == HOME:
                 places[HOME], links = mount.source, []
-    facts = [path for path, _ in plan.files if path not in GENERATED] + [f"/proc/{name}" for name in PROC]
+    facts = [path for path, _ in plan.files if path not in GENERATED and not path.startswith(COPIES)]
+    facts += [f"/proc/{name}" for name in PROC]
     # Debian's Pythons complain if they cannot read this.
     pythons = [e.path for e in host.entries("/etc", MAX_ENTRIES) if e.name.startswith("python3")]
     for path in facts + [f"{folder}/sitecustomize.py" for folder in pythons]:
@@ -72,7 +84,20 @@ def without_mounts(host: Host, plan: Plan, state: str, uid: int, gid: int) -> Pl
         if stat.S_ISREG(found.mode) and found.mode & stat.S_IROTH:
             grants.append(Mount("system", found.real, found.real, False, "system facts"))
     gitconfig = f"{private}/gitconfig"
-    grants.append(Mount("read", gitconfig, "", False, "generated"))
+    files = tuple(
+        (f"{private}/{path.rpartition('/')[2]}", text.replace(COPIES.encode(), f"{private}/git-".encode()))
+        for path, text in plan.files
+        if path == "/etc/gitconfig" or path.startswith(COPIES)
+    )
+    grants += [Mount("read", path, "", False, "generated") for path, _ in files]
+    notes = [WEAKER, *[AS_ROOT] * (uid == 0), *[GIT_IS_OPEN] * bool(plan.project.git_dirs)]
+    notes += [HOST_RUN_IS_OPEN] * bool(plan.project.unguarded)
+    if secrets:
+        notes.append(
+            f"This level cannot hide the secrets in {listed(secrets, plan.workspace)}: they can be read."
+        )
+    if plan.git_dirs and not any(within_any(r.top, [plan.workspace]) for r in plan.project.repositories):
+        notes.append(PART_OF_A_REPOSITORY)
     env = {"HOME": places[HOME], "TMPDIR": places["/tmp"], "GIT_CONFIG_SYSTEM": gitconfig}
     return replace(
         plan,
@@ -83,9 +108,9 @@ def without_mounts(host: Host, plan: Plan, state: str, uid: int, gid: int) -> Pl
         gid=gid,
         mounts=tuple(sorted(grants, key=lambda mount: mount.target)),
         symlinks=tuple(links),
-        files=((gitconfig, dict(plan.files)["/etc/gitconfig"]),),
+        files=files,
         env=plan.env | {name.encode(): os.fsencode(value) for name, value in env.items()},
-        notes=(WEAKER, *[AS_ROOT] * (uid == 0), *[GIT_IS_OPEN] * bool(plan.git_dirs), *plan.notes),
+        notes=(*notes, *plan.notes),
     )
 
 

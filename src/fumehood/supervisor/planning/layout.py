@@ -12,7 +12,7 @@ class Layout:
 
     def __init__(self) -> None:
         self.mounts: dict[str, Mount] = {}
-        self.masks: dict[str, Mount] = {}  # pin, protect and hide
+        self.masks: dict[str, Mount] = {}  # of the kinds in MASKS
         self.links: dict[str, str] = {}
         self.files: dict[str, bytes] = {}
         self.notes: list[str] = []
@@ -26,6 +26,11 @@ class Layout:
     def visible(self, path: str) -> bool:
         mount = self.under(path)
         return mount is not None and mount.kind in FROM_HOST
+
+    def shows(self, path: str) -> bool:
+        """Also true among a repository's tracked files, where the path may be one of them."""
+        mount = self.under(path)
+        return mount is not None and mount.kind in (*FROM_HOST, "tracked")
 
     def writable(self, path: str) -> bool:
         mount = self.under(path)
@@ -73,7 +78,7 @@ class Layout:
         todo = sorted(self.links.items(), reverse=True)
         while todo:
             path, target = todo.pop()
-            if self.visible(path) or path in self.files or _lies_in(path, links):
+            if self.shows(path) or path in self.files or _lies_in(path, links):
                 continue
             if f"\0{path}/" not in places:
                 links[path] = target

@@ -10,11 +10,13 @@ from fumehood.errors import UnsupportedError
 from fumehood.launch import ID_FOR_ROOT
 from fumehood.policy.schema import Filesystem, Policy
 from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning import gitconfig
+from fumehood.supervisor.planning import git_guard, git_settings
+from fumehood.supervisor.planning.around import add_tracked_files
 from fumehood.supervisor.planning.draft import Draft
 from fumehood.supervisor.planning.environment import CONSULTED, base_env
 from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.masks import Masks
+from fumehood.supervisor.planning.project import ProjectDraft
 from fumehood.supervisor.planning.system import ordinary_unix
 from fumehood.supervisor.planning.trusted import Trusted, guard, trusted_paths
 
@@ -25,8 +27,13 @@ def make_plan(
     state: str,
     events: str | None = None,
     environ: Mapping[str, str] = os.environ,
+    *,
+    shows_tracked: bool = True,
 ) -> Plan:
-    """The plan for one sandbox. The state folder must exist by the time that the plan is applied."""
+    """The plan for one sandbox. The state folder must exist by the time that the plan is applied.
+
+    Without `shows_tracked`, a workspace in a repository's subfolder gets none of its other working files.
+    """
     policy.require_runnable()
     if policy.isolation == "landlock":
         from fumehood.supervisor.planning.landlocked import refuse_what_needs_namespaces
@@ -50,6 +57,7 @@ def make_plan(
         os.geteuid(),
         os.getegid(),
         policy.isolation,
+        shows_tracked,
     )
     plan = Host().cached(_plan, request, strict=True)
     if plan.mode == "staged":  # after the cache, which does not watch the host's mounts
@@ -57,6 +65,8 @@ def make_plan(
     # Added last, so that the policy's values are never kept in the cache.
     named = {name: environ[name] for name in policy.env.passed if name in environ} | policy.env.set
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
+    if any(path == git_guard.SCRIPT for path, _ in plan.files):
+        env[b"PATH"] = b"%s:%s" % (git_guard.FOLDER.encode(), env[b"PATH"])
     return msgspec.structs.replace(plan, env=env, notes=plan.notes + policy.notes)
 
 
@@ -86,6 +96,7 @@ class _Request(NamedTuple):
     uid: int
     gid: int
     isolation: str
+    shows_tracked: bool
 
 
 def _plan(host: Host, request: _Request) -> Plan:
@@ -98,10 +109,8 @@ def _plan(host: Host, request: _Request) -> Plan:
     layout = draft.layout
 
     draft.add_grants(files.read, files.write)
-    user = host.cached(gitconfig.load, draft.home, *gitconfig.global_files(draft.home, draft.env))
     git_dirs = draft.add_git()
     layout.offer(host.cached(ordinary_unix, uid, gid, request.uid == 0, network == "unmanaged"))
-    layout.files["/etc/gitconfig"] = gitconfig.for_sandbox(user, network == "proxy")
     for path, text in request.generated:
         # Landlock lets generated files be read only under /etc.
         kept = path if path.startswith("/etc/") else f"/etc/fumehood{path}"
@@ -110,17 +119,26 @@ def _plan(host: Host, request: _Request) -> Plan:
             layout.links[path] = kept
     tools = draft.add_toolchains()
 
-    masks = Masks(host, layout, draft.inside, staged=draft.staged)
-    for entry in files.hide:
-        masks.add_entry("hide", *draft.split(entry))
-    for entry in files.protect:
-        masks.add_entry("protect", *draft.split(entry))
+    state, has_masks = draft.state.real, request.isolation != "landlock"
+
+    carrier = git_settings.Carrier(host, layout, draft.home, draft.untrusted, state)
+    carrier.search_path = [entry for entry, real in tools.path if layout.visible(real)]
+    carrier.add_user_settings(draft.env, network == "proxy")
+    user = host.cached(git_settings.load, draft.home, *git_settings.user_files(draft.home, draft.env))
+    project = ProjectDraft(draft, git_dirs, user, carrier)
+    project.add_settings()
+    around = add_tracked_files(host, layout, draft.top, state, request.shows_tracked) if has_masks else None
+
+    masks = Masks(host, layout, draft.inside, state, staged=draft.staged)
+    masks.add_entries(files.hide, files.protect, draft.split)
     draft.add_default_masks(masks, request.sources, request.events)
-    if request.isolation != "landlock":  # which cannot, and says so
-        draft.add_git_masks(masks, git_dirs, user)
     guard(host, layout, masks, request.trusted, draft.env.get("PATH", os.defpath))
+    if has_masks:
+        project.hide_secrets(masks)
+    project.guard_controls(masks if has_masks else None)
     draft.add_var_tmp()  # first, so that the pipes beneath it are hidden too
     masks.apply()
+    defaults = project.finish(around, has_masks)
 
     env = base_env(host, layout, tools, draft.env)
     if any(draft.inside.startswith(top + "/") for top in draft.tops):
@@ -139,13 +157,16 @@ def _plan(host: Host, request: _Request) -> Plan:
         symlinks=symlinks,
         files=generated,
         env=env,
-        git_dirs=tuple(folder for folder in git_dirs if not draft.is_staged(folder)),
-        git_controls=tuple(map(os.fsencode, draft.staged_controls)),
+        git_dirs=tuple(
+            folder for folder in git_dirs if layout.writable(folder) and not draft.is_staged(folder)
+        ),
+        project=defaults,
+        git_controls=tuple(map(os.fsencode, filter(draft.is_staged, (*project.named, *project.links)))),
         hints=tuple(draft.hints),
         notes=tuple(layout.notes),
     )
     if request.isolation == "landlock":
         from fumehood.supervisor.planning.landlocked import without_mounts
 
-        return without_mounts(host, plan, draft.state.real, request.uid, request.gid)
+        return without_mounts(host, plan, list(project.find_secrets()), state, request.uid, request.gid)
     return plan

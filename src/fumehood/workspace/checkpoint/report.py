@@ -15,8 +15,7 @@ from fumehood.workspace.checkpoint.git_refs import Refs
 from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Node, Tree, entry_for, is_folder, lineage, same
-from fumehood.workspace.diff import _described as described
-from fumehood.workspace.diff import left_out
+from fumehood.workspace.diff import described, left_out
 
 Row = dict[str, Any]
 

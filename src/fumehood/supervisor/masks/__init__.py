@@ -1,0 +1,1 @@
+"""Keeps the masks in place while the host goes on working."""

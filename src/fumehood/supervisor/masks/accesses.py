@@ -1,0 +1,142 @@
+"""Tells whether any process but the one that replaced a masked file got at it before it was masked again.
+
+A masked file cannot be removed or renamed over from inside. So the first process that does so is the host's,
+and so is each that used the name before. Any later one may be the sandbox's.
+"""
+
+import _thread
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from fumehood.kernel import fanotify
+from fumehood.kernel.fanotify import ATTRIB, CLOSE_WRITE, CREATE, DELETE, MODIFY, MOVED_FROM, MOVED_TO, OPEN
+from fumehood.kernel.mount import open_exactly
+
+MADE, GONE = CREATE | MOVED_TO, DELETE | MOVED_FROM
+WRITES = MADE | GONE | MODIFY | CLOSE_WRITE
+JUDGED = CREATE | 1 << 40
+SAVE_SECONDS = 5  # for how long a new file is remembered, in case it is about to be renamed over a mask
+MAX_RECORDS = 64  # of one name
+
+
+class Doubt(NamedTuple):
+    is_read: bool = False  # or may have been
+    is_written: bool = False
+    is_anyones: bool = False  # the name was free for a while, and there is no telling who took it
+    is_held: bool = False  # it can still be written, through a descriptor or another name
+
+
+UNKNOWN = Doubt(is_read=True, is_anyones=True)
+
+
+def close_later(group: int) -> None:
+    """To close a fanotify group, the kernel may wait for a grace period."""
+    _thread.start_new_thread(os.close, (group,))
+
+
+class Accesses:
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = set(paths)
+        self._folders: dict[bytes, str] = {}
+        self._inodes: dict[str, int] = {}  # of the folders that are watched
+        self._records: dict[str, list[int]] = {}  # by path, each with the events of one process
+        self._since: dict[str, float] = {}
+        self._sources: dict[str, set[str]] = {}  # what was renamed to each path
+        self._is_incomplete = False
+        self._group = -1
+        with suppress(OSError):  # then nothing can be ruled out
+            self._group = fanotify.fanotify_init() if self._paths else -1
+        for folder in {os.path.dirname(path) for path in self._paths}:
+            self.watch(folder)
+
+    def watch(self, folder: str) -> None:
+        with suppress(OSError):
+            fd = open_exactly(folder, os.O_DIRECTORY)
+            try:
+                fanotify.mark_folder(self._group, fd)
+                self._folders[fanotify.folder_id(fd)] = folder
+                self._inodes[folder] = os.fstat(fd).st_ino
+            finally:
+                os.close(fd)
+
+    def collect(self) -> None:
+        now, own = time.monotonic(), os.getpid()
+        for record in fanotify.read_records(self._group) if self._group >= 0 else ():
+            self._is_incomplete |= bool(record.mask & fanotify.Q_OVERFLOW)
+            path = self._path(record.folder, record.name)
+            if record.mask & fanotify.RENAME:
+                if record.source and path in self._paths and (source := self._path(*record.source)):
+                    self._sources.setdefault(path, set()).add(source)
+            elif path and record.pid != own:
+                records = self._records.setdefault(path, [])
+                self._since.setdefault(path, now)
+                records.append(record.mask | (records.pop() if len(records) >= MAX_RECORDS else 0))
+
+    def forget(self, missing: set[str]) -> None:
+        """All that has been collected is from before the next loss of a mask, but for these paths."""
+        oldest = time.monotonic() - SAVE_SECONDS
+        for path, records in list(self._records.items()):
+            is_new = (
+                path not in self._paths and self._since[path] > oldest and any(r & CREATE for r in records)
+            )
+            if path not in missing and not (is_new and os.path.lexists(path)):
+                del self._records[path], self._since[path]
+            elif any(path in sources for sources in self._sources.values()):
+                self._records[path] = [JUDGED]  # the same process is at its next save already
+        self._sources = {path: sources for path, sources in self._sources.items() if path in missing}
+        self._is_incomplete &= bool(missing)
+
+    def clear(self, path: str) -> None:
+        """After a verdict, if a mask has been lost again, whether before the last `collect` or after."""
+        self._records[path], self._since[path] = [DELETE], time.monotonic()
+        for source in self._sources.get(path, ()):
+            self._records[source], self._since[source] = [JUDGED], time.monotonic()
+
+    def doubt(self, path: str, is_readable: bool) -> Doubt:
+        """`is_readable`: the sandbox could open the old file too, so an earlier process may be its own."""
+        records = self._records.get(path, [])
+        first = next((index for index, record in enumerate(records) if record & (MADE | GONE)), None)
+        if first is None or self._is_incomplete or not self._is_watched(path):
+            return UNKNOWN
+        others, is_anyones = records[first + 1 :], False
+        if not records[first] & MADE and (maker := next((r for r in others if r & MADE), 0)):
+            others.remove(maker)
+            is_anyones = True
+        others += [record for record in records[:first] if is_readable]
+        is_read = any(record & (OPEN | MOVED_FROM) for record in others)
+        is_written = any(record & (WRITES | ATTRIB) for record in others)
+        for source in self._sources.get(path, ()):
+            uses = self._records.get(source, [])
+            if not any(record & CREATE for record in uses):
+                continue  # an older file, which was never masked
+            # The new content lay there unmasked. One process made it, and the same or another renamed it.
+            fresh = [record for record in uses if record != JUDGED]
+            renamer = next((record for record in fresh if record & MOVED_FROM), 0)
+            rest = list(fresh)
+            if renamer:
+                rest.remove(renamer)
+            makers = 0 if renamer & CREATE or JUDGED in uses else 1
+            is_read |= sum(bool(record & (OPEN | MADE)) for record in rest) > makers
+            is_written |= sum(bool(record & WRITES) for record in rest) > makers
+        return Doubt(is_read, is_written, is_anyones)
+
+    def was_opened(self, path: str) -> bool:
+        opened = any(record & OPEN for record in self._records.get(path, ()))
+        return opened or self._is_incomplete or not self._is_watched(path)
+
+    def close(self) -> None:
+        group, self._group = self._group, -1
+        if group >= 0:
+            close_later(group)
+
+    def _is_watched(self, path: str) -> bool:
+        try:
+            return os.lstat(folder := os.path.dirname(path)).st_ino == self._inodes.get(folder)
+        except OSError:
+            return False
+
+    def _path(self, folder: bytes, name: bytes) -> str:
+        return f"{self._folders[folder]}/{os.fsdecode(name)}" if folder in self._folders else ""

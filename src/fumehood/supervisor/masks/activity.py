@@ -1,0 +1,100 @@
+"""What a sandbox's own /proc says of it: whether anything in it has run, and who holds a file."""
+
+import os
+import re
+import stat
+from contextlib import suppress
+from typing import Literal
+
+MAX_TASKS = 256  # with more, the sandbox is taken to be busy
+Handle = Literal["", "read", "write"]
+Sample = dict[str, bytes]  # each thread's time on a CPU, and its number of turns
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.proc = -1
+        self._last: Sample | None = None
+        self._resting: Sample | None = {}  # how it has stood since before any mask was lost
+
+    def sample(self) -> Sample | None:
+        found = {}
+        try:
+            for pid in self._processes():
+                for task in self._list(f"{pid}/task"):
+                    found[task] = self._read(f"{pid}/task/{task}/schedstat")
+                    if len(found) > MAX_TASKS or found[task].endswith(
+                        b" 0\n"
+                    ):  # or the kernel does not count
+                        return None
+        except OSError:
+            return None
+        return found
+
+    def settle(self, sample: Sample | None, is_vacant: bool) -> None:
+        """For a sample from before every mask was seen in place. A running thread's time moves by ticks."""
+        self._resting = sample if sample == self._last or is_vacant else None
+        self._last = sample
+
+    def wake(self) -> None:
+        """Init is about to act for the caller."""
+        self._last = self._resting = None
+
+    def is_idle(self) -> bool:
+        return self._resting is not None and self.sample() == self._resting
+
+    def handle_to(self, file: os.stat_result) -> Handle:
+        """The strongest that any process may have."""
+        found: set[Handle] = set()
+        for pid in self._processes():
+            try:
+                found.update(self._handle(pid, fd, file) for fd in self._list(f"{pid}/fd"))
+            except PermissionError:  # it has made itself untraceable, or is ending
+                with suppress(OSError):
+                    if self._read(f"{pid}/cmdline") and not self._has_rested(pid):
+                        return "write"
+            except OSError:
+                continue
+        return "write" if "write" in found else "read" if "read" in found else ""
+
+    def _handle(self, pid: str, fd: str, file: os.stat_result) -> Handle:
+        try:
+            found = os.stat(f"{pid}/fd/{fd}", dir_fd=self.proc)
+            if not (stat.S_ISSOCK(found.st_mode) or os.path.samestat(found, file)):
+                return ""
+            facts = self._read(f"{pid}/fdinfo/{fd}")
+        except (FileNotFoundError, ProcessLookupError):
+            return ""
+        if stat.S_ISSOCK(found.st_mode):  # a descriptor on its way through a socket is in no table
+            return "write" if re.search(rb"scm_fds:\s*[1-9]", facts) else ""
+        # An O_PATH descriptor is opened without an event, and can be turned into any other later.
+        flags = int(facts.partition(b"flags:")[2].split()[0], 8)
+        return "write" if flags & (os.O_PATH | os.O_WRONLY | os.O_RDWR) else "read"
+
+    def _has_rested(self, pid: str) -> bool:
+        tasks = self._list(f"{pid}/task")
+        return all(
+            (self._last or {}).get(task) == self._read(f"{pid}/task/{task}/schedstat") for task in tasks
+        )
+
+    def close(self) -> None:
+        if self.proc >= 0:
+            os.close(self.proc)
+        self.proc = -1
+
+    def _processes(self) -> list[str]:
+        return [name for name in self._list(".") if name.isdigit() and name != "1"]
+
+    def _list(self, path: str) -> list[str]:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.proc)
+        try:
+            return os.listdir(fd)
+        finally:
+            os.close(fd)
+
+    def _read(self, path: str) -> bytes:
+        fd = os.open(path, os.O_RDONLY, dir_fd=self.proc)
+        try:
+            return os.read(fd, 4096)
+        finally:
+            os.close(fd)

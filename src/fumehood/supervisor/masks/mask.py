@@ -1,0 +1,123 @@
+"""The masks of a plan, each with what it keeps from a sandbox and the host's file that it lies on."""
+
+import os
+from contextlib import suppress
+from typing import Literal
+
+from fumehood.kernel.mount import open_exactly
+from fumehood.supervisor.plan import HOME, MASKS, Mount, Plan
+from fumehood.supervisor.planning.host import parent
+from fumehood.workspace import host_run, versions
+from fumehood.workspace.versions import Version
+
+MAX_KEPT_OPEN = 256  # files whose earlier content can be put back
+Role = Literal[
+    "secret",  # may be neither read nor written
+    "config",  # git's: it may have a secret, and some keys may not be written
+    "control",  # the host runs it
+    "fixed",  # may not be written
+    "pin",
+    "grant",  # a single file, whose mount would go on showing the old one
+]
+
+
+def identity(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+def wait_for_rename(path: str) -> None:
+    """A rename takes the mask away first, and sends its events last. A listing waits for it to end."""
+    with suppress(OSError), os.scandir(parent(path)) as listing:
+        next(listing, None)
+
+
+class Mask:
+    """With `keep`, the file beneath it is kept open, and so can be put back when it has been replaced."""
+
+    def __init__(self, mount: Mount, path: str, role: Role, base: str, *, keep: bool) -> None:
+        self.mount, self.path, self.role, self.is_kept = mount, path, role, keep
+        self.base = base  # the kind of mount that it lies on
+        self.is_guarded_file = role not in ("pin", "grant") and not mount.is_dir
+        self.fd = self._latest = -1
+        self.look()
+        self.settle()
+
+    def look(self) -> None:
+        """Notes which file is there now. While it is open, no other can have its inode number."""
+        self._latest = _closed(self._latest)
+        if self.is_kept:
+            with suppress(OSError):
+                self._latest = open_exactly(self.path, os.O_NOFOLLOW)
+        found = os.fstat(self._latest) if self._latest >= 0 else None
+        self.identity = (found.st_dev, found.st_ino) if found else identity(self.path)
+
+    def settle(self) -> None:
+        """Takes the file of the last look for the host's own."""
+        _closed(self.fd)
+        self.fd, self._latest = self._latest, -1
+        self.folder = identity(parent(self.path)) if self.role == "config" else None
+
+    def is_lost(self) -> bool:
+        try:
+            found = os.lstat(self.path)
+        except OSError:
+            return self.identity is not None
+        if not found.st_nlink:
+            wait_for_rename(self.path)
+            return identity(self.path) != self.identity
+        return (found.st_dev, found.st_ino) != self.identity
+
+    def earlier_version(self) -> Version | None:
+        try:
+            version = versions.read_open(self.fd)
+        except OSError:
+            return None
+        return version if version and version.is_whole else None
+
+    def close(self) -> None:
+        self.fd, self._latest = _closed(self.fd), _closed(self._latest)
+
+
+def _closed(fd: int) -> int:
+    if fd >= 0:
+        os.close(fd)
+    return -1
+
+
+def masks_of(plan: Plan) -> list[Mask]:
+    home = next((m.source for m in plan.mounts if m.target == HOME and m.source), HOME)
+    kinds = {m.target: m.kind for m in plan.mounts if m.kind != "pin"} | {"/": "frame"}
+    shadows = {shadow.path: shadow.kind for shadow in plan.project.shadows}
+    masks: list[Mask] = []
+    room = MAX_KEPT_OPEN
+    for mount in (
+        sorted(plan.mounts, key=lambda m: m.target.count("/")) if plan.isolation == "namespaces" else ()
+    ):
+        if mount.kind not in (*MASKS, "read", "write") or mount.target.startswith("/proc/"):
+            continue
+        above = parent(mount.target)
+        while above not in kinds:
+            above = parent(above)
+        role, base = _role(mount, kinds[above], shadows.get(mount.target)), kinds[above]
+        # What the host does to its own files cannot reach a copy of them.
+        if role and not (mount.target.startswith(plan.workspace + "/") and plan.staging == "copy"):
+            path = home + mount.target[len(HOME) :] if mount.target.startswith(HOME + "/") else mount.target
+            base = "stage" if plan.staging and mount.target.startswith(plan.workspace + "/") else base
+            keep = room > 0 and role != "pin"
+            room -= keep
+            masks.append(Mask(mount, mount.source if role == "grant" else path, role, base, keep=keep))
+    return masks
+
+
+def _role(mount: Mount, base: str, shadow: str | None) -> Role | None:
+    if shadow or (mount.kind == "protect" and mount.why == host_run.GIT):
+        return "config" if shadow == "config" else "control"
+    if mount.kind in ("hide", "stand_in"):
+        return "secret"
+    if mount.kind == "protect" or (mount.kind == "read" and base == "write"):
+        return "fixed"
+    return "pin" if mount.kind == "pin" else None if mount.is_dir else "grant"

@@ -1,0 +1,270 @@
+"""Masks a path again when the host has replaced it, and ends the sandbox if it may have got there first."""
+
+import errno
+import os
+import select
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from fumehood.evidence.kernel_state import read_mounts
+from fumehood.kernel import fanotify
+from fumehood.supervisor.launcher import Launcher
+from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, Doubt, close_later
+from fumehood.supervisor.masks.activity import Activity
+from fumehood.supervisor.masks.mask import Mask, identity, masks_of, wait_for_rename
+from fumehood.supervisor.masks.remount import Remounter
+from fumehood.supervisor.masks.verdict import WORDS, verdict
+from fumehood.supervisor.plan import Mount, Plan
+from fumehood.supervisor.planning.host import parent, within
+from fumehood.supervisor.reactor import Reactor
+from fumehood.workspace.versions import Version
+
+if TYPE_CHECKING:
+    from fumehood.supervisor.project.driver import Driver
+
+SAVE_SECONDS = 0.2  # between an editor's moving a file aside and its making the new one
+POLL_SECONDS = 0.001  # meanwhile
+MAX_ROUNDS = 100  # of one path being replaced again while it is being masked
+PAUSE = 50  # times as long as a look took, before the next
+
+
+class Masks:
+    """Made before the mounts are, so that no change falls between the two."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        reactor: Reactor,
+        launcher: Launcher,
+        project: "Driver | None",
+        on_loss: Callable[[str], None],
+    ) -> None:
+        self.reactor, self.project, self.on_loss, self.workspace = reactor, project, on_loss, plan.workspace
+        self.masks = masks_of(plan)
+        self.is_needed = bool(self.masks) or any(mount.kind == "tracked" for mount in plan.mounts)
+        self.accesses = Accesses(mask.path for mask in self.masks if mask.is_guarded_file)
+        self.activity, self.remounter = Activity(), Remounter(launcher)
+        self.suspects: dict[str, Version | None] = {}  # files that it may have written, and what they were
+        self.mountinfo = self.moves = self.pid = -1
+        self.is_vacant = True  # there is no process but init, so nothing is lost by waiting for its next use
+        self.is_over = self.have_mounts_changed = False
+        self.next_look = self.saving_until = 0.0
+
+    def watch(self, pid: int, fds: list[int]) -> None:
+        """Takes the last three descriptors: the user and mount namespaces, and the sandbox's /proc."""
+        if self.is_needed:
+            self.pid, self.activity.proc = pid, fds.pop()
+            self.remounter.namespaces = [fds.pop(-2), fds.pop()]
+            self.mountinfo = os.open(f"/proc/{pid}/mountinfo", os.O_RDONLY)
+            # Always readable, so each edge is a change. EPOLLPRI would be used up by an outer event loop.
+            self.reactor.watch(self.mountinfo, self._on_mounts_changed, select.EPOLLIN | select.EPOLLET)
+
+    def before_use(self) -> None:
+        self._check_mounts()
+        self.check()
+        if self.is_vacant:
+            self.accesses.collect()
+            self._forget()
+        self.is_vacant = False
+        self.activity.wake()
+
+    def after_use(self, is_vacant: bool) -> None:
+        if not self.check() and not self.saving_until:
+            self.is_vacant = is_vacant
+
+    def tick(self, is_vacant: bool) -> None:
+        began = time.monotonic()
+        if not self.masks:
+            self.is_vacant = is_vacant
+        if not self.masks or (began < self.next_look and not is_vacant):
+            return
+        sample = self.activity.sample()
+        self.check()
+        if not self.saving_until:  # what is read from the queue no longer merges with what follows
+            self.accesses.collect()
+            if not self.check():
+                self._forget()
+                self.activity.settle(sample, is_vacant)
+                self.is_vacant = is_vacant
+        self.next_look = (now := time.monotonic()) + min(PAUSE * (now - began), 2) - 0.1
+        if self.is_vacant:
+            self.remounter.stop()
+        elif not self.is_over and not self.remounter.reader:
+            self.remounter.start()
+            self._watch_moves(self.masks)
+
+    def check(self) -> bool:
+        """True if the host had replaced or removed anything."""
+        return self._mend([mask for mask in self.masks if mask.is_lost()])
+
+    def end(self) -> None:
+        """Every process is gone. The last of them may have used a path whose mask had just been lost."""
+        self.is_over = True
+        if self.mountinfo >= 0:
+            self.reactor.unwatch(self.mountinfo)
+            os.close(self.mountinfo)
+            self.mountinfo = -1
+            self.check()
+            self._judge_missing()
+        if self.moves >= 0:
+            self.reactor.unwatch(self.moves)
+            close_later(self.moves)
+        for mask in self.masks:
+            mask.close()
+        for part in (self.accesses, self.activity, self.remounter):
+            part.close()
+        self.masks, self.moves = [], -1
+
+    def _watch_moves(self, masks: list[Mask]) -> None:
+        """A mask moves with its file, and then the mount table says nothing. Without this, `tick` notices."""
+        with suppress(OSError):
+            if self.moves < 0:
+                self.moves = fanotify.fanotify_init()
+                self.reactor.watch(self.moves, lambda: (fanotify.read_records(self.moves), self.check()))
+            for mask in masks:
+                if mask.fd >= 0:
+                    fanotify.mark_moves(self.moves, f"/proc/self/fd/{mask.fd}")
+
+    def _on_mounts_changed(self) -> None:
+        self.have_mounts_changed = True
+        if not self.is_vacant:
+            self.check()
+            self._check_mounts()
+
+    def _check_mounts(self) -> None:
+        """For a new file that has the inode number of the old, which one that is kept open cannot."""
+        unsure = [m for m in self.masks if m.fd < 0 and m.identity] if self.have_mounts_changed else []
+        self.have_mounts_changed = False
+        if unsure := [mask for mask in unsure if mask.role != "pin"]:
+            try:
+                mounted = {mount["target"] for mount in read_mounts(self.pid)}
+            except (FileNotFoundError, ProcessLookupError):
+                return  # init has ended
+            except OSError:
+                mounted = set()
+            self._mend([mask for mask in unsure if mask.mount.target not in mounted])
+
+    def _forget(self) -> None:
+        self.accesses.forget({mask.path for mask in self.masks if mask.identity is None})
+
+    def _mend(self, lost: list[Mask]) -> bool:
+        if removed := [mask for mask in lost if self.project and self.project.is_removed(mask.path)]:
+            self.masks, lost = ([m for m in masks if m not in removed] for masks in (self.masks, lost))
+            for mask in removed:
+                mask.close()
+        if not lost:
+            return False
+        errors = {mask: self._mask_again(mask) for mask in sorted(lost, key=lambda mask: mask.role == "pin")}
+        if present := {m: error for m, error in errors.items() if m.identity or m.base == "stage"}:
+            self._judge(present)
+        if len(present) < len(errors):
+            if not self.saving_until:
+                self.reactor.later(POLL_SECONDS, self._look_again)
+            self.saving_until = time.monotonic() + SAVE_SECONDS
+        return True
+
+    def _look_again(self) -> None:
+        """A file that has gone is either about to be saved, or removed, or taken by the sandbox."""
+        missing = [mask for mask in self.masks if mask.identity is None]
+        self._mend([mask for mask in missing if identity(mask.path)])
+        if time.monotonic() < self.saving_until and any(mask.identity is None for mask in missing):
+            self.reactor.later(POLL_SECONDS, self._look_again)
+        else:
+            self.saving_until = 0
+            self._judge_missing()
+
+    def _judge_missing(self) -> None:
+        if missing := {mask: 0 for mask in self.masks if mask.identity is None}:
+            self._judge(missing)
+
+    def _mask_again(self, mask: Mask) -> int:
+        """Returns an errno."""
+        mount = mask.mount
+        source = mount.source if mask.role == "grant" else ""
+        if self.project and mount.kind in ("stand_in", "shadow"):
+            source = self.project.run.source(mount.target)
+        for _ in range(MAX_ROUNDS):
+            mask.look()
+            if mask.identity is None or mask.base == "stage" or self.is_over:  # an overlay keeps its masks
+                return 0
+            if mask.role == "grant" and (os.path.islink(mask.path) or os.path.isdir(mask.path)):
+                return 0  # which was not granted
+            is_dir = os.path.isdir(mask.path) and not os.path.islink(mask.path)
+            error = self.remounter.mount(mount.kind, mount.target, source, is_dir)
+            if not mask.is_lost():
+                return error
+        return errno.EAGAIN
+
+    def _judge(self, errors: dict[Mask, int]) -> None:
+        for mask in errors:
+            wait_for_rename(mask.path)
+        self.accesses.collect()
+        is_idle = self.is_vacant or self.activity.is_idle()
+        for mask, error in errors.items():
+            failure = f"it could not be mounted again: {os.strerror(error)}" if error else ""
+            if harm := self._harm(mask, is_idle) or failure:
+                self.on_loss(f"the host replaced or moved {mask.path}, and {harm}")
+            elif mask.identity:
+                mask.settle()
+                self._watch_moves([mask] * (self.moves >= 0))
+                self.accesses.watch(parent(mask.path)) if mask.is_guarded_file else None
+        if not any(mask.is_lost() for mask in self.masks):
+            self._forget()
+        else:
+            for mask in errors:
+                if mask.identity:
+                    self.accesses.clear(mask.path)
+
+    def _harm(self, mask: Mask, is_idle: bool) -> str:
+        """What the sandbox may have done meanwhile, in words. Empty if that can be ruled out."""
+        if mask.role in ("pin", "grant"):
+            return ""
+        if (
+            mask.base == "stage"
+            and mask.role in ("secret", "config")
+            and (harm := self._moved(mask, is_idle))
+        ):
+            return harm
+        doubt = Doubt() if is_idle else self._doubt(mask)
+        found = verdict(mask, Doubt() if doubt == UNKNOWN and mask.identity is None else doubt)
+        if found == "new" and self.project:
+            self.project.note_unmasked(mask.path)
+        if found == "written":
+            self.suspects.setdefault(mask.path, mask.earlier_version())
+        return WORDS.get(found, "")
+
+    def _doubt(self, mask: Mask) -> Doubt:
+        if mask.mount.is_dir:
+            return UNKNOWN
+        doubt = self.accesses.doubt(mask.path, is_readable=mask.mount.kind in ("protect", "read"))
+        if mask.identity is None or mask.base == "stage":
+            return doubt
+        try:
+            file = os.lstat(mask.path)
+        except OSError:
+            return doubt  # it has been replaced once more, and is judged again
+        handle = "write" if file.st_nlink > 1 else "" if self.is_over else self.activity.handle_to(file)
+        if handle == "write":
+            return doubt._replace(is_read=True, is_written=True, is_held=True)
+        return doubt._replace(is_read=True) if handle else doubt
+
+    def _moved(self, mask: Mask, is_idle: bool) -> str:
+        """An overlay's mask stays at the old name, so a file that was renamed shows under its new one."""
+        if mask.fd < 0:
+            return "" if mask.is_kept else "it may show under another name"
+        path = os.readlink(f"/proc/self/fd/{mask.fd}")
+        if not os.fstat(mask.fd).st_nlink or path == mask.path or not within(path, self.workspace):
+            return ""
+        mask.settle()  # so that it is looked at once
+        mask.look()
+        error = 0 if self.is_over else self.remounter.mount("hide", path, "", mask.mount.is_dir)
+        self.accesses.collect()
+        is_seen = not is_idle and (mask.mount.is_dir or self.accesses.was_opened(path))
+        if is_seen or error not in (0, errno.ENOENT):
+            return f"the sandbox may have read it as {path}"
+        self.masks.append(
+            Mask(Mount("hide", path, "", mask.mount.is_dir), path, "secret", "stage", keep=True)
+        )
+        return ""

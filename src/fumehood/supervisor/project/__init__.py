@@ -1,0 +1,1 @@
+"""The project's files during and after a run: private copies, and what waits for review."""

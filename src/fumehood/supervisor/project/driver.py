@@ -1,0 +1,214 @@
+"""Runs a sandbox's `ProjectRun` from the supervisor's loop, with whatever may take long in a thread."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.evidence.state import ELSEWHERE, cause
+from fumehood.supervisor.background import in_background
+from fumehood.supervisor.project import records
+from fumehood.supervisor.project.change import Held
+from fumehood.supervisor.project.copies import FileCopy
+from fumehood.supervisor.project.run import ProjectRun, record_of
+from fumehood.supervisor.project.whiteouts import Whiteouts
+from fumehood.workspace import versions
+from fumehood.workspace.tree import remove_tree
+from fumehood.workspace.versions import Stamp, Version
+
+if TYPE_CHECKING:
+    from fumehood.supervisor.box import Box
+
+FEW = 32  # copies; more are made in a thread
+MAX_LOOKED_AT = 2000  # entries of one copy, on the loop
+MAX_WARNINGS = 50
+WAIT_SECONDS = 1
+PAUSE = 20  # times as long as a look took, before the next
+
+
+class Driver:
+    def __init__(self, box: "Box") -> None:
+        self.box, self.state = box, box.request.state
+        folder = records.claim_folder(self.state, box.id)
+        self.run = ProjectRun(self.state, folder, record_of(box.plan, box.request.policy, box.id))
+        self.whiteouts: Whiteouts | None = None
+        self.lock = threading.Lock()  # held by whoever works on `run`
+        self.stamps: list[dict[str, Stamp]] | None = None  # of the copies, when they were last carried back
+        self.unguarded: dict[str, Stamp] = {}
+        self.next_look = 0.0
+        self.is_finished = self.is_view_stale = False
+
+    def begin(self, then: Callable[[], None]) -> None:
+        project, failure = self.run.project, list[Exception]()
+
+        def work() -> None:
+            with self.lock:
+                try:
+                    self._begin()
+                except (OSError, OverflowError) as error:
+                    failure.append(
+                        SetupError(f"cannot copy the files that the host runs: {error}", ELSEWHERE)
+                    )
+                except Exception as error:
+                    failure.append(error)
+
+        def done() -> None:
+            self.box.fail(failure[0]) if failure else self.box.attempt(then)
+
+        if project.around or len(project.shadows) + len(project.repositories) > FEW:
+            return in_background(self.box.reactor, work, done)
+        work()
+        return done()
+
+    def _begin(self) -> None:
+        run, around = self.run, self.run.project.around
+        run.begin()
+        self.stamps, self.unguarded = run.stamps(), self._unguarded()
+        if around and run.tracked and run.record.mounts.get(around.top) == "tracked":
+            self.whiteouts = Whiteouts(
+                run.source(around.top), around.top, run.record.mounts, run.project.ways
+            )
+            self.whiteouts.show(run.tracked.paths or set())
+            self.whiteouts.update()
+
+    def is_removed(self, path: str) -> bool:
+        return any(
+            isinstance(c, FileCopy) and c.is_removed and c.shadow.path == path for c in self.run.record.copies
+        )
+
+    def note_unmasked(self, path: str) -> None:
+        """The run may have made what is at the path now, so it is judged as a new file is."""
+        if path not in self.run.record.unmasked:
+            self.run.record.unmasked.append(path)
+            self.run.save()
+
+    def follow_host(self) -> None:
+        """Before a command. A thread that is still at work after the wait does the same."""
+        if self.lock.acquire(timeout=WAIT_SECONDS):
+            try:
+                self.run.follow_host()
+                self._follow_repository()
+            finally:
+                self.lock.release()
+        self._refresh_view()
+
+    def tick(self) -> None:
+        is_due = (began := time.monotonic()) >= self.next_look
+        is_urgent = self.whiteouts and self.run.tracked and not self.run.tracked.is_current()
+        if self.next_look == float("inf") or self.lock.locked() or not (is_due or is_urgent):
+            return
+
+        def done() -> None:
+            self.next_look = (now := time.monotonic()) + min(PAUSE * (now - began), 5)
+
+        self.next_look = float("inf")
+        if not self.whiteouts:
+            self.follow_host()
+            return self._when_carried_back(done)
+        has_followed = False
+
+        def work() -> None:
+            nonlocal has_followed
+            self._carry_back()
+            self._follow_repository()
+            has_followed = True
+
+        def refresh() -> None:
+            if not (has_followed or self.box.reason):
+                self.box.fail(SetupError("cannot keep the repository's untracked files out", ELSEWHERE))
+            self.box.attempt(self._refresh_view)
+            done()
+
+        return self._locked(work, refresh)
+
+    def after_command(self, then: Callable[[list[str]], None]) -> None:
+        self._when_carried_back(lambda: then(self._changed_unguarded()))
+
+    def finish(
+        self, suspects: dict[str, Version | None], has_run: bool, then: Callable[[list[str]], None]
+    ) -> None:
+        warnings = self._changed_unguarded() if has_run else []
+
+        is_done = not has_run
+
+        def work() -> None:
+            nonlocal is_done
+            self.is_finished = True
+            try:
+                if has_run:
+                    warnings.extend(self.run.finish([Held(path, path, it) for path, it in suspects.items()]))
+                is_done = True
+            except Exception as error:
+                warnings.append(
+                    f"The search for files that the host runs failed: {cause(error)}. A later run tries "
+                    "again; until then, do not use git, an editor or an agent in this workspace."
+                )
+
+        def clear_away() -> None:
+            with suppress(OSError):
+                remove_tree(self.run.folder) if is_done else None
+            records.release_folder(self.state)
+
+        def done() -> None:
+            threading.Thread(target=clear_away).start()  # nothing need wait for it
+            then(warnings)
+
+        self._locked(work, done)
+
+    def _when_carried_back(self, then: Callable[[], object]) -> None:
+        with suppress(OverflowError):
+            if not self.lock.locked() and self.run.stamps(MAX_LOOKED_AT) == self.stamps:
+                then()
+                return
+        self._locked(self._carry_back, then)
+
+    def _carry_back(self) -> None:
+        with suppress(OverflowError):
+            if (stamps := self.run.stamps()) == self.stamps:
+                return self.run.follow_host()
+            self.stamps = stamps if self.run.carry_back() else None
+            self.run.save()
+        return None
+
+    def _locked(self, work: Callable[[], object], then: Callable[[], object]) -> None:
+        def locked() -> None:
+            with self.lock:
+                if not self.is_finished:
+                    work()
+
+        in_background(self.box.reactor, locked, then)
+
+    def _follow_repository(self) -> None:
+        if self.whiteouts and self.run.tracked:
+            with suppress(FumehoodError):  # what showed before still does
+                if self.run.tracked.update():
+                    self.whiteouts.show(self.run.tracked.paths or set())
+            self.is_view_stale |= self.whiteouts.update()
+
+    def _refresh_view(self) -> None:
+        if self.is_view_stale and self.box.masks and (around := self.run.project.around):
+            self.is_view_stale = False
+            if error := self.box.masks.remounter.mount("tracked", around.top, "", True):
+                raise OSError(error, f"cannot refresh {around.top}: {os.strerror(error)}")
+
+    def _unguarded(self) -> dict[str, Stamp]:
+        found: dict[str, Stamp] = {}
+        for path in self.run.project.unguarded:
+            try:
+                found |= versions.stamps_beneath(path, MAX_LOOKED_AT) or {path: versions.stamp(path)}
+            except OverflowError:
+                found[path] = (time.time_ns(),)
+        return {path: stamp for path, stamp in found.items() if not path.endswith(".sample")}
+
+    def _changed_unguarded(self) -> list[str]:
+        before, self.unguarded = self.unguarded, self._unguarded()
+        paths = sorted(path for path, stamp in self.unguarded.items() if stamp and before.get(path) != stamp)
+        found = [
+            f"{path} is new or changed, and the host runs it: read it first" for path in paths[:MAX_WARNINGS]
+        ]
+        return found + [f"and {len(paths) - MAX_WARNINGS} more files that the host runs"] * (
+            len(paths) > MAX_WARNINGS
+        )

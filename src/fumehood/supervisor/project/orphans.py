@@ -1,0 +1,39 @@
+"""Finishes for sandboxes whose supervisor was killed, before anything takes their files for the user's."""
+
+import fcntl
+import os
+from contextlib import suppress
+
+
+def finish_orphans(state: str) -> list[str]:
+    """Returns what to tell the user. Every launch calls this, so it imports nothing until it has work."""
+    words: list[str] = []
+    with suppress(FileNotFoundError):
+        for name in os.listdir(f"{state}/running"):
+            with suppress(FileNotFoundError, BlockingIOError):
+                if not name.startswith("."):
+                    words += _finish(state, f"{state}/running/{name}")
+    return words
+
+
+def _finish(state: str, folder: str) -> list[str]:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)  # fails while its supervisor lives
+        from fumehood.supervisor.project import records
+        from fumehood.supervisor.project.run import ProjectRun
+        from fumehood.workspace.tree import FOLDER, closing, remove_tree
+
+        words = []
+        for id in os.listdir(folder):
+            with suppress(FileNotFoundError), closing(os.open(place := f"{folder}/{id}", FOLDER)) as own:
+                fcntl.flock(own, fcntl.LOCK_EX)  # another command may be at it, and must be waited for
+                if record := records.load(place):
+                    warnings = ProjectRun(state, place, record).finish([])
+                    words += [f"{id} was cut short in {record.workspace}. {warning}" for warning in warnings]
+                remove_tree(place)
+        with suppress(OSError):
+            os.rmdir(folder)
+        return words
+    finally:
+        os.close(fd)

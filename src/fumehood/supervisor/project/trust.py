@@ -1,0 +1,97 @@
+"""Which versions of a file that the host runs need no review: those that it had in place, or approved."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from fumehood.errors import FumehoodError
+from fumehood.supervisor.plan import Project, Repository
+from fumehood.supervisor.planning.git import repository_at
+from fumehood.supervisor.planning.host import Host, parent, within_any
+from fumehood.workspace import history, host_run, ledger
+from fumehood.workspace.history import Blob, History
+from fumehood.workspace.plumbing import Git
+from fumehood.workspace.tracked import object_id, tracked
+from fumehood.workspace.versions import Version, digest
+
+
+class Trust:
+    """`tips` has each repository's branches as the run found them. `catch_up` notes other runs' commits."""
+
+    def __init__(
+        self,
+        state: str,
+        git: Git,
+        project: Project,
+        tips: Mapping[str, list[str]],
+        catch_up: Callable[[], object],
+    ) -> None:
+        self._state, self._git, self._project, self._tips, self._catch_up = (
+            state,
+            git,
+            project,
+            tips,
+            catch_up,
+        )
+        self._histories: dict[str, History | None] = {}
+
+    def allows(self, path: str, version: Version | None) -> bool:
+        """For None, whether the file may go: it is one that a branch lacks, and git has dropped it."""
+        if version and ledger.has(self._state, "approved", path, digest(version)):
+            return True
+        top = parent(path)
+        while top != "/" and not os.path.lexists(f"{top}/.git"):
+            top = parent(top)
+        repository = repository_at(Host(), top)  # which may be a worktree that the run has added
+        if repository is None or "/.git/" in path[len(top) :] + "/":
+            return False
+        try:
+            if not (past := self._history(repository)):
+                return False
+            name = path[len(repository.top) + 1 :]
+            if version:
+                return self._has(
+                    past, name, (version.git_mode, object_id("blob", version.content, len(past.tips[0])))
+                )
+            found = past.versions(name, past.tips)
+            return (
+                None in found
+                and len(found) > 1
+                and not tracked(self._git, repository.git_dir, repository.top, [path])
+            )
+        except FumehoodError:
+            return False
+
+    def note_commits(self) -> None:
+        """What the run has committed must not pass for the user's own in a later run."""
+        for repository in {found.common_dir: found for found in self._project.repositories}.values():
+            old, new = self._tips.get(repository.common_dir, []), list[str]()
+            try:
+                new = sorted(set(history.branch_tips(self._git, repository.common_dir)).difference(old))
+                for name, blob in (
+                    history.committed(self._git, repository.common_dir, new, old) if new else ()
+                ):
+                    if host_run.reason(f"/{name}") or within_any(
+                        f"{repository.top}/{name}", self._project.named
+                    ):
+                        past = self._history(repository)
+                        if not (past and self._has(past, name, blob)):
+                            ledger.add(self._state, "unreviewed", name, blob[1])
+            except (FumehoodError, OSError, OverflowError):
+                for tip in new:  # it may be readable again later
+                    ledger.add(self._state, "unreviewed", tip)
+
+    def _has(self, past: History, name: str, blob: Blob) -> bool:
+        if ledger.has(self._state, "unreviewed", name, blob[1]):
+            return False
+        return blob in past.versions(name, past.tips) or blob in past.versions(name, past.commits)
+
+    def _history(self, repository: Repository) -> History | None:
+        folder = repository.common_dir
+        if folder not in self._histories:
+            self._catch_up()
+            past = History(self._git, folder, self._tips[folder]) if self._tips.get(folder) else None
+            is_doubtful = past and any(
+                ledger.has(self._state, "unreviewed", commit) for commit in past.commits
+            )
+            self._histories[folder] = None if is_doubtful else past
+        return self._histories[folder]

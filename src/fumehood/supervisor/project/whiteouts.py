@@ -1,0 +1,133 @@
+"""The overlay's layer that takes every untracked file out of the repository around a workspace."""
+
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+
+from fumehood.supervisor.plan import Repository
+from fumehood.supervisor.planning.host import parent, within
+from fumehood.workspace import ledger, versions
+from fumehood.workspace.plumbing import Git
+from fumehood.workspace.tracked import is_as_tracked, tracked
+from fumehood.workspace.tree import remove_tree
+from fumehood.workspace.versions import Stamp
+
+
+class TrackedNames:
+    """The files that may show. A run can put any name in the index, for itself or a later run to see."""
+
+    def __init__(self, state: str, git: Git, repository: Repository, workspace: str) -> None:
+        self._state, self._git, self._repository, self._inside = state, git, repository, workspace + "/"
+        self._index: Stamp | None = None
+        self.paths: set[str] | None = None
+
+    def is_current(self) -> bool:
+        return versions.stamp(f"{self._repository.git_dir}/index") == self._index
+
+    def update(self) -> bool:
+        top, git_dir = self._repository.top, self._repository.git_dir
+        if (index := versions.stamp(f"{git_dir}/index")) == self._index:
+            return False
+        paths = {path for path in tracked(self._git, git_dir, top) if not path.startswith(self._inside)}
+        doubtful = self._planted(paths) if self.paths is None else paths - self.paths
+        for path, entry in tracked(self._git, git_dir, top, sorted(doubtful)).items() if doubtful else ():
+            if path in doubtful and os.path.lexists(path) and not os.path.isdir(path):
+                if is_as_tracked(path, entry):
+                    with suppress(FileNotFoundError):
+                        os.unlink(ledger.entry(self._state, "planted", path))
+                else:
+                    ledger.add(self._state, "planted", path)
+                    paths.discard(path)
+        paths |= self.paths or set()  # git may be about to put back what it has just dropped
+        self._index, is_changed, self.paths = index, paths != self.paths, paths
+        return is_changed
+
+    def _planted(self, paths: set[str]) -> set[str]:
+        try:
+            marks = {entry.path for entry in os.scandir(ledger.folder(self._state, "planted"))}
+        except FileNotFoundError:
+            return set()
+        return (
+            {path for path in paths if ledger.entry(self._state, "planted", path) in marks}
+            if marks
+            else set()
+        )
+
+
+class Whiteouts:
+    """`mounted` are the places in the repository that other mounts cover, and `ways` the links to them."""
+
+    def __init__(self, layer: str, top: str, mounted: Iterable[str], ways: Iterable[str]) -> None:
+        self._layer, self._top = layer, top
+        self._mounted = {path for path in mounted if within(parent(path), top)}
+        self._kept = self._mounted | set(ways)
+        self._names: dict[str, set[str]] = {}  # that may show, by folder
+        self._seen: dict[str, Stamp] = {}
+        self._inner: dict[str, list[str]] = {}
+        self._made: dict[str, set[str]] = {}
+        os.mkdir(layer)
+        # The overlay holds on to these folders, and would not notice that its layer has gained one.
+        for path in self._mounted:
+            if not any(within(parent(path), other) for other in self._mounted):
+                os.makedirs(layer + parent(path)[len(top) :], exist_ok=True)
+
+    def show(self, paths: set[str]) -> None:
+        self._names, self._seen = {self._top: set()}, {}
+        for path in paths | self._kept:
+            while path != self._top:
+                path, _, name = path.rpartition("/")
+                is_known = path in self._names
+                self._names.setdefault(path, set()).add(name)
+                if is_known:
+                    break
+
+    def update(self) -> bool:
+        """Follows the host's folders. True if any has changed, so that the overlay's cache is out of date."""
+        is_changed, todo = False, [self._top]
+        for folder in todo:
+            if (stamp := versions.stamp(folder)) != self._seen.get(folder):
+                is_changed, self._seen[folder] = True, stamp
+                self._inner[folder] = self._white_out(folder)
+            todo += self._inner[folder]
+        return is_changed
+
+    def _white_out(self, folder: str) -> list[str]:
+        """Returns the subfolders that show."""
+        names, inner, hidden = self._names.get(folder, set()), [], set()
+        place = self._layer + folder[len(self._top) :]
+        try:
+            with os.scandir(folder) as listing:
+                entries = [(entry.name, entry.path, entry.is_dir(follow_symlinks=False)) for entry in listing]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except PermissionError:  # what is in it could still be opened by name
+            self._make(os.path.dirname(place), os.path.basename(place))
+            return []
+        for name, path, is_dir in entries:
+            if name not in names or (not is_dir and path in self._names):
+                hidden.add(name)
+            elif is_dir and path not in self._mounted:  # a submodule shows as an empty folder
+                inner.append(path)
+        made = self._made.setdefault(folder, set())
+        for name in (made & names) - hidden:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(f"{place}/{name}")
+            made.remove(name)
+        for name in hidden - made:
+            self._make(place, name)
+            made.add(name)
+        return inner
+
+    def _make(self, place: str, name: str) -> None:
+        try:
+            os.mknod(f"{place}/{name}", stat.S_IFCHR, 0)
+        except FileNotFoundError:
+            os.makedirs(place)
+            os.mknod(f"{place}/{name}", stat.S_IFCHR, 0)
+        except FileExistsError:
+            if os.path.isdir(f"{place}/{name}"):
+                remove_tree(f"{place}/{name}")
+                gone = self._top + f"{place}/{name}"[len(self._layer) :]
+                self._made = {folder: made for folder, made in self._made.items() if not within(folder, gone)}
+                self._make(place, name)
