@@ -81,7 +81,7 @@ def test_last_finds_held_changes_whose_top_is_above_the_workspace(run, state, wo
     assemble(state, live, str(workspace), Policy(), changes, "held")
     assemble(state, "sb_undo", str(workspace), Policy(), [], "undo")
     assert staged.diff(state, "last")["id"] == live
-    assert staged.apply(state, "last", paths=[workspace / "f"])["remaining"] == ["g"]
+    assert staged.apply(state, "last", lambda _: True, paths=[workspace / "f"])["remaining"] == ["g"]
     assert staged.discard(state, "last")["id"] == live
     assert sh("ls", workspace).split() == ["f", "sub"]
     with pytest.raises(FumehoodError, match="already applied"):
