@@ -1,14 +1,19 @@
 """What a checkpoint asks git, in a repository that a workload may have broken."""
 
+import itertools
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 from fumehood.errors import SetupError
+from fumehood.workspace.checkpoint import pipes
 from fumehood.workspace.checkpoint.record import Scope
 from fumehood.workspace.checkpoint.snapshot import Tree, same
 
-TIMEOUT_SECONDS = 20  # a named pipe in the place of a .gitignore holds git up for good
+TIMEOUT_SECONDS = 20  # a named pipe that a config file includes holds git up for good
+SLOW_SECONDS = 0.25
+SEARCH_STEP = 500  # entries, between two looks at whether git has ended
 
 
 class GitQuery:
@@ -23,6 +28,8 @@ class GitQuery:
 
         git = Git([os.fsdecode(path) for path in (scope.workspace, *scope.roots, *scope.uncovered)])
         self._process = None
+        if pipes.would_stall_git(git_folder, top):
+            return
         with suppress(OSError, SetupError):
             self._process = subprocess.Popen(
                 git.command(git_folder, top, *arguments),
@@ -32,16 +39,28 @@ class GitQuery:
                 env=git.env | ({"GIT_INDEX_FILE": index} if index else {}),
             )
 
-    def output(self) -> bytes | None:
-        """None if git is not installed, or fails."""
+    def output(self, searching: str | None = None) -> bytes | None:
+        """None if git is not installed, or fails. `searching` is the tree that git looks through.
+
+        Finding a named pipe deep in it takes a walk, so that is made only while git is slow.
+        """
         import subprocess
 
         if not self._process:
             return None
-        with self._process as process, suppress(subprocess.TimeoutExpired):
+        deadline, wait, found = time.monotonic() + TIMEOUT_SECONDS, SLOW_SECONDS, list[str]()
+        search = pipes.search(searching) if searching else iter(())
+        with self._process as process:
             try:
-                output = process.communicate(timeout=TIMEOUT_SECONDS)[0]
-                return None if process.returncode else output
+                while time.monotonic() < deadline:
+                    with suppress(subprocess.TimeoutExpired):
+                        output = process.communicate(timeout=wait)[0]
+                        return None if process.returncode else output
+                    entries = list(itertools.islice(search, SEARCH_STEP))
+                    found += filter(None, entries)
+                    for pipe in found:
+                        pipes.release(searching or "", pipe)
+                    wait = 0.001 if entries else 0.02
             finally:
                 process.kill()
         return None

@@ -37,7 +37,7 @@ class Ignores:
 
     @cached_property
     def found(self) -> Ignored:
-        output = self.ask().output()
+        output = self.ask().output(searching=self.within or self.top)
         listed = [f"{self.top}/{name}" for name in os.fsdecode(output or b"").split("\0") if name]
         paths = {path.removesuffix("/") for path in listed}
         # Git also lists a folder for holding only ignored files, but then it lists those too.
