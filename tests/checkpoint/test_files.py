@@ -177,7 +177,7 @@ def test_a_gitignore_counts_with_no_repository_and_in_a_nested_one(folder, run, 
         folder,
         "echo build > .gitignore; git init -q in; echo out > in/.gitignore; mkdir build in/out in/build",
     )
-    shell(folder, "touch build/x in/out/x in/build/x")
+    shell(folder, "truncate -s 11M build/x in/out/x in/build/x")
     assert [row["path"] for row in store.diff(run(folder, "true"))["left_out"]] == ["build/", "in/out/"]
 
 
@@ -281,7 +281,7 @@ def test_the_patch_is_the_runs_whatever_the_host_did_since(project, run, store, 
 
 def test_each_checkpoint_follows_the_ignore_rules_of_its_time(project, run, store):
     run(project, "true")
-    (project / ".gitignore").write_text("empty/\n")
+    shell(project, "echo empty/ > .gitignore; touch empty/CACHEDIR.TAG")
     outcome = store.undo(run(project, "rm -r node_modules empty"))
     assert (project / "node_modules/left/pad.js").exists()
     assert [row["path"] for row in outcome["left_out"]] == ["empty/"]

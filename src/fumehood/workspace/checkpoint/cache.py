@@ -23,7 +23,7 @@ class Cached(msgspec.Struct, array_like=True, gc=False):
 class Cache(msgspec.Struct):
     boot: str = ""
     folders: dict[bytes, Cached] = {}
-    ignored: list[bytes] = []  # what was left out for that reason
+    ignored: list[bytes] = []  # the folders and large files that git ignored
 
     def files(self, blobs: Blobs, folder: bytes) -> Listing:
         """The stored files whose identity, if it is unchanged, proves that their content is too."""

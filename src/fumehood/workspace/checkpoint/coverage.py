@@ -11,6 +11,7 @@ from fumehood.errors import SetupError
 from fumehood.workspace.checkpoint.blobs import Blobs
 from fumehood.workspace.checkpoint.ignore import Ignores
 from fumehood.workspace.checkpoint.record import Record, Scope
+from fumehood.workspace.checkpoint.small_folders import folders_if_small
 from fumehood.workspace.checkpoint.snapshot import Node, Snapshot, Tree, is_folder, lineage, load_listing
 
 MAX_ENTRIES = 1_000_000  # bounds the memory and the time of a scan
@@ -33,7 +34,8 @@ class Coverage:
         self.git_folders = set(map(os.fsdecode, scope.git_folders))
         self.roots = set(map(os.fsdecode, scope.roots))
         self.trees: list[Ignores] = []
-        self.expected: dict[str, bool] = {}  # whether the last scan left each of these out
+        self.small: set[str] = set()  # ignored folders that are covered, and the folders in them
+        self.expected: dict[str, bool] = {}  # whether git ignored each of these at the last scan
         self._guesses: list[tuple[str, bool]] = []  # each path, and whether it is a folder
 
     def rules_in(self, folder: str, at: int, names: list[str], above: Rules | None) -> Rules | None:
@@ -52,8 +54,17 @@ class Coverage:
 
     def leaves_out(self, path: str, status: os.stat_result, rules: Rules | None) -> bool:
         """Asked of folders, and of large files."""
-        if rules is None or path.endswith("/.git"):
+        if rules is None or path.endswith("/.git") or not self._is_ignored(path, status, rules):
             return False
+        if not stat.S_ISDIR(status.st_mode):
+            return True
+        if path not in self.small:
+            self.small |= folders_if_small(path)
+        return path not in self.small
+
+    def _is_ignored(self, path: str, status: os.stat_result, rules: Rules) -> bool:
+        if path.rpartition("/")[0] in self.small:  # git names only the outermost
+            return True
         if path in self.expected and rules.ignores is self.trees[0]:  # so that the walk need not wait for git
             rules.ignores.ask()
             self._guesses.append((path, stat.S_ISDIR(status.st_mode)))
@@ -66,6 +77,7 @@ class Coverage:
         if all(self.trees[0].found.has(path, is_dir) == expected[path] for path, is_dir in guesses):
             return True
         self.trees.clear()
+        self.small.clear()
         return False
 
     def has_room(self, folder: str, entries: int) -> bool:
@@ -97,6 +109,7 @@ class LaterCoverage(Coverage):
     def __init__(self, blobs: Blobs, record: Record, *earlier: Snapshot) -> None:
         super().__init__(blobs, record.scope)
         self.started, self.earlier = record.started, earlier
+        self.small = {os.fsdecode(path) for snapshot in earlier for path in snapshot.small}
 
     def leaves_out(self, path: str, status: os.stat_result, rules: Rules | None) -> bool:
         key = os.fsencode(path)

@@ -106,7 +106,8 @@ class Scan:
                 if not dirty.listing[file.name].digest:
                     left_out.setdefault(f"{folder}/{file.name}", "changing")
         reasons = {os.fsencode(path): reason for path, reason in left_out.items()}
-        return Snapshot(folders, reasons, list(map(os.fsencode, self.coverage.ignored())))
+        small = [key for key in map(os.fsencode, self.coverage.small) if key in folders]
+        return Snapshot(folders, reasons, list(map(os.fsencode, self.coverage.ignored())), small)
 
     def save(self) -> Snapshot:
         snapshot, folders = self.snapshot(), dict(self.clean)
@@ -116,7 +117,8 @@ class Scan:
             )
             key = os.fsencode(folder)
             folders[key] = cache.Cached(signature * proven, snapshot.folders[key], self.began)
-        ignored = sorted(path for path, reason in snapshot.left_out.items() if reason == "ignored")
+        left_out = [path for path, reason in snapshot.left_out.items() if reason == "ignored"]
+        ignored = sorted(left_out + snapshot.small)
         if (latest := cache.Cache(self.cache.boot, folders, ignored)) != self.cache:
             cache.save(self.blobs, self.cache_name, latest)
         return snapshot

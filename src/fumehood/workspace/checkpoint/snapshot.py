@@ -80,6 +80,7 @@ class Snapshot(msgspec.Struct):
     folders: dict[bytes, str] = {}  # each listing's digest; the folder above a root lists only its roots
     left_out: dict[bytes, Reason] = {}  # folders that are not listed, and files that are not stored
     ignored: list[bytes] = []  # what git ignores, where it was asked
+    small: list[bytes] = []  # folders that git ignores, and that are listed all the same
 
     @classmethod
     def load(cls, blobs: Blobs, digest: str) -> "Snapshot":
@@ -88,7 +89,8 @@ class Snapshot(msgspec.Struct):
     def save(self, blobs: Blobs) -> str:
         """In order, so that equal snapshots are one blob."""
         folders, left_out = dict(sorted(self.folders.items())), dict(sorted(self.left_out.items()))
-        return blobs.add(msgspec.msgpack.encode(Snapshot(folders, left_out, sorted(self.ignored))))
+        ordered = Snapshot(folders, left_out, sorted(self.ignored), sorted(self.small))
+        return blobs.add(msgspec.msgpack.encode(ordered))
 
     def edited(self, blobs: Blobs, targets: Mapping[str, Node | None]) -> "Snapshot":
         """As it will be once each path has its target."""
@@ -107,7 +109,7 @@ class Snapshot(msgspec.Struct):
             elif key not in folders:
                 listings[key] = {}
         folders |= {folder: save_listing(blobs, listing) for folder, listing in listings.items()}
-        return Snapshot(folders, self.left_out, self.ignored)
+        return Snapshot(folders, self.left_out, self.ignored, self.small)
 
     def differing(self, other: "Snapshot") -> set[bytes]:
         return {folder for folder, _ in self.folders.items() ^ other.folders.items()}
