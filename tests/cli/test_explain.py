@@ -65,3 +65,11 @@ def test_a_notifier_that_the_workload_could_write_is_refused(cli, workspace):
     (workspace / "tell").touch(0o755)
     assert "approvals.notify: the program" in cli("explain", "--policy", "p.toml").stderr
     assert cli("explain", "--policy", "p.toml", "--protect", "tell").returncode == 0
+
+
+def test_explain_says_whether_run_takes_a_checkpoint(cli, fh):
+    for flags, is_taken in (([], True), (["--no-checkpoint"], False), (["--mode", "read-only"], False)):
+        assert f"Checkpoint   {'yes' if is_taken else 'no'}" in cli("explain", *flags).stdout
+        fh(*flags, "--", "true")
+        planned = json.loads(cli("explain", *flags, "--json").stdout)["checkpoint"]
+        assert planned == Store().show("last")["checkpoint"] == is_taken

@@ -17,7 +17,9 @@ from fumehood.policy.protocols import AWS_KEYS
 from fumehood.policy.rules import rule_name
 from fumehood.policy.services import Secret, Service
 from fumehood.policy.units import format_duration, format_limit
+from fumehood.supervisor.checkpoints import scope_of
 from fumehood.supervisor.limits import resolve_limits
+from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning.planner import make_plan
 
 ACCESS = {
@@ -56,6 +58,7 @@ def explain(args: argparse.Namespace) -> int:
 
         limits = held(limits, policy.limits)
     names = sorted(name.decode(errors="replace") for name in plan.env)
+    no_checkpoint = _why_no_checkpoint(policy, plan)
     if args.json:
         mounts = [
             {"kind": m.kind, "target": m.target, "source": m.source or None, "why": m.why}
@@ -68,6 +71,7 @@ def explain(args: argparse.Namespace) -> int:
                 "isolation": plan.isolation,
                 "workspace": plan.workspace,
                 "mode": plan.mode,
+                "checkpoint": not no_checkpoint,
                 "network": plan.network,
                 **{key: getattr(policy.network, key) for key in NETWORK_KEYS},
                 "services": {name: _service(service) for name, service in policy.services.items()},
@@ -93,6 +97,7 @@ def explain(args: argparse.Namespace) -> int:
         )
         return 0
     print(f"Workspace    {plain(plan.workspace)} ({plan.mode})")
+    print(f"Checkpoint   {f'no: {no_checkpoint}' if no_checkpoint else 'yes, for `fumehood undo`'}")
     print(f"Isolation    {plan.isolation}")
     print(f"Network      {plan.network}")
     print(f"User         uid {plan.uid}, no capabilities, no new privileges, Landlock, seccomp")
@@ -110,6 +115,14 @@ def explain(args: argparse.Namespace) -> int:
     for note in plan.notes:
         print(f"\nNote: {plain(note)}")
     return 0
+
+
+def _why_no_checkpoint(policy: Policy, plan: Plan) -> str | None:
+    if not scope_of(plan, state_folder()):
+        return "the run cannot change the workspace"
+    return (
+        "it is switched off, so the run cannot be undone" if policy.filesystem.checkpoint is False else None
+    )
 
 
 def _source(secret: Secret | None) -> str | None:
