@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,10 @@ from fumehood.workspace.updates import final_mode
 MAX_NAMED = 5  # places, in the line on ignored files
 MAX_DEPTH = 200  # folders, one within another
 MAX_CONTROLS = 1024 * 1024  # of the files that the host runs, shown, in all
+GIT_OBJECT = re.compile(  # loose, packed or LFS, or a folder that holds some
+    r"((?:.*/)?\.git/(?:modules/.+/)?(?:lfs/)?objects)/"
+    r"(?:[0-9a-f]{2}(?:/[0-9a-f]{2})?(?:/[0-9a-f]{38,64})?|pack/pack-[0-9a-f]+\.[a-z]+)"
+)
 
 
 def harmless(text: str) -> str:
@@ -123,7 +128,9 @@ class Diff:
         lines = self._folded_line()
         if count := len(self.listing.retimed) * (not self.rest):
             lines.append(f"retimed  {count} file{'s' * (count != 1)} with the same content and a new time")
-        for row in sorted((row for row in rows if not row["ignored"]), key=lambda row: row["git_control"]):
+        listed, objects = _without_objects([row for row in rows if not row["ignored"]])
+        lines += objects
+        for row in sorted(listed, key=lambda row: row["git_control"]):
             old, new = row["old"], row["new"]
             entry = new or old
             name = row["path"] + {"dir": "/", "link": f" -> {entry['target']}"}.get(entry["kind"], "")
@@ -173,6 +180,21 @@ class Diff:
         if change.new and change.new.kind in ("file", "link"):
             new = side(change.new.mode, change.new.target, lambda: self.stage.open_new(change))
         return old, new
+
+
+def _without_objects(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[str]]:
+    """The other rows, and lines that count git's objects. Git never rewrites one, so that stays in view."""
+    others, counts = [], Counter[tuple[str, str]]()
+    for row in rows:
+        kind, found = (row["new"] or row["old"])["kind"], GIT_OBJECT.fullmatch(row["path"])
+        if not found or row["git_control"] or row["status"] == "modified" or kind not in ("file", "dir"):
+            others.append(row)
+        elif kind == "file":
+            counts[found[1], row["status"]] += 1
+    return others, [
+        f"{status:<9}{folder}/  ({count:,} file{'s' * (count != 1)})"
+        for (folder, status), count in sorted(counts.items())
+    ]
 
 
 def left_out(change: Change) -> str:
