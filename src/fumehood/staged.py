@@ -12,6 +12,7 @@ from fumehood.errors import ConflictError, DeniedError, FumehoodError
 from fumehood.evidence.reader import lines
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import cause, has_stage, log_path
+from fumehood.evidence.summary import Summary
 from fumehood.model import Action, Decision, new_id
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.outside import Outside
@@ -23,9 +24,11 @@ from fumehood.workspace import ledger, versions
 from fumehood.workspace.changes import Change
 from fumehood.workspace.diff import Diff
 from fumehood.workspace.journal import conflict
+from fumehood.workspace.nearby import is_near
 from fumehood.workspace.recovery import recover_workspace
 from fumehood.workspace.selection import Paths
 from fumehood.workspace.stage import Stage
+from fumehood.workspace.tree import is_folder
 
 MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
 OnNote = Callable[[str], object]  # hears what was done about an interrupted apply
@@ -127,10 +130,37 @@ def apply(
 
 
 def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, Any]:
-    """Removes the staged changes. The workspace is left as it is."""
+    """Removes the staged changes. The workspace is left as it is.
+
+    Held files may be the user's own, made while the run went on. They are moved to the folder `moved_to`.
+    """
     with _opened(state, id, on_note) as (stage, notes):
+        held: list[str] = []
+        moved_to = None
+        if stage.purpose == "held":
+            with suppress(FumehoodError):  # a damaged stage can be discarded too
+                held = [c.path for c in stage.changes() if not is_folder(c.new or c.old)]
+            moved_to = stage.move_files_out()
         stage.discard()
-        return {"id": stage.id, "workspace": stage.workspace, "notes": notes}
+        return {
+            "id": stage.id,
+            "workspace": stage.workspace,
+            "notes": notes,
+            "held": held,
+            "moved_to": moved_to,
+        }
+
+
+def prefer_near(state: str, id: str, here: str | None) -> str:
+    """For `last`, the latest run that staged or held changes in the project at `here`, if there is one."""
+    if id != "last" or here is None:
+        return id
+    staged, unlogged = _candidates(state, Store(state).list(), _kept(state))
+    for name in unlogged:
+        with suppress(FumehoodError):
+            if is_near(Stage(state, name).workspace, here):
+                return id  # which is refused, as nothing tells which came last
+    return next((str(row["id"]) for row in staged if is_near(row["workspace"], here)), id)
 
 
 def _approved_versions(found: Diff) -> list[tuple[str, str]]:
@@ -235,24 +265,17 @@ def _opened(state: str, id: str, on_note: OnNote | None) -> Iterator[tuple[Stage
 
 def _resolve(state: str, id: str) -> str:
     """`last` is the latest run that staged or held changes, even after an apply has logged a refusal."""
-    kept = os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else []  # some have no log
-    kept = [name for name in kept if name.startswith("sb_") and has_stage(state, name)]
+    kept = _kept(state)
     if id.startswith("sb_") and len(named := [name for name in kept if name.startswith(id)]) == 1:
         return named[0]
     store = Store(state)
     runs = store.list()
-    attempts = [row for row in runs if row["mode"] == "apply" and "staged" in (row["labels"] or ())]
-    of_runs = {name for name in kept if not _is_undo(state, name)}
-    known = of_runs | {row["labels"]["staged"] for row in attempts}
-    staged = [
-        row["id"]
-        for row in runs
-        if row["mode"] == "staged" or (row["id"] in known and row["mode"] not in ("apply", "undo"))
-    ]
-    if id == "last" and (unlogged := sorted(of_runs.difference(staged))):
+    attempts = _attempts(runs)
+    staged, unlogged = _candidates(state, runs, kept)
+    if id == "last" and unlogged:
         raise FumehoodError(f"`last` is not known: no log tells when {unlogged[0]} ran", "give the run's ID")
     if id == "last" and staged:
-        id = staged[0]
+        id = staged[0]["id"]
     elif all(row["labels"]["staged"] != id for row in attempts):
         found = store.show(id)
         id = str(found.get("sandbox_id", found["id"]))
@@ -262,6 +285,28 @@ def _resolve(state: str, id: str) -> str:
                 return str(row["labels"]["staged"])
             raise _already_applied(row["labels"]["staged"])
     return id
+
+
+def _kept(state: str) -> list[str]:
+    """The stages that wait. Some have no log."""
+    names = os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else []
+    return [name for name in names if name.startswith("sb_") and has_stage(state, name)]
+
+
+def _attempts(runs: list[Summary]) -> list[Summary]:
+    return [row for row in runs if row["mode"] == "apply" and "staged" in (row["labels"] or ())]
+
+
+def _candidates(state: str, runs: list[Summary], kept: list[str]) -> tuple[list[Summary], list[str]]:
+    """What `last` could be: the runs that staged or held changes, and the stages that have no log."""
+    of_runs = {name for name in kept if not _is_undo(state, name)}
+    known = of_runs | {row["labels"]["staged"] for row in _attempts(runs)}
+    staged = [
+        row
+        for row in runs
+        if row["mode"] == "staged" or (row["id"] in known and row["mode"] not in ("apply", "undo"))
+    ]
+    return staged, sorted(of_runs.difference(row["id"] for row in staged))
 
 
 def _is_undo(state: str, id: str) -> bool:

@@ -146,7 +146,7 @@ class Store:
         return staged.apply(self.home, id, on_ask, paths=paths)
 
     def discard(self, id: str) -> dict[str, Any]:
-        """Removes the staged changes."""
+        """Removes the staged changes. Files that were `held` are named, and `moved_to` a folder."""
         from fumehood import staged
 
         return staged.discard(self.home, id)

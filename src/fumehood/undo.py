@@ -13,6 +13,7 @@ from fumehood.errors import ConflictError, FumehoodError
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import cause, has_stage
+from fumehood.evidence.summary import Summary
 from fumehood.model import new_id
 from fumehood.parameters import Path, encode
 from fumehood.policy import Policy
@@ -26,6 +27,7 @@ from fumehood.workspace.checkpoint.report import Report
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Snapshot
 from fumehood.workspace.diff import harmless
+from fumehood.workspace.nearby import is_near
 from fumehood.workspace.recovery import JOURNAL, recover_workspace
 from fumehood.workspace.selection import locate
 from fumehood.workspace.stage import Stage
@@ -35,18 +37,31 @@ Confirm = Callable[[dict[str, Any]], object]  # gets what undo will do, and says
 OnNote = Callable[[str], object]
 Take = Callable[[Iterator[bytes]], object]
 RETRIES = 3
+BY_HAND = "change those files back yourself, for example with `git restore`"
 UNKNOWN_END = "the run's end was not recorded, as Fumehood was killed, so this may include later changes"
 
 
 def diff(
-    state: str, id: str, take: Take | None = None, *, ignored: bool = False, on_note: OnNote | None = None
+    state: str,
+    id: str,
+    take: Take | None = None,
+    *,
+    ignored: bool = False,
+    on_note: OnNote | None = None,
+    here: str | None = None,
 ) -> dict[str, Any]:
-    """What the run changed, and what it has waiting for `apply`. With `take`, the patch goes there."""
+    """What the run changed, and what it has waiting for `apply`. With `take`, the patch goes there.
+
+    `last` prefers the runs of the project at `here`.
+    """
     from fumehood import staged
 
     with _reporting(id):
-        id = _latest_for_diff(state) if id == "last" else id
-        if not (found := _find(state, id, on_note)):
+        if id == "last":
+            if not (_lookup(state, id, here) or staged.prefer_near(state, id, here) != id):
+                here = None
+            id = _latest_for_diff(state, here)
+        if not (found := _find(state, id, on_note, here)):
             return staged.diff(state, id, take, ignored=ignored, on_note=on_note)
         record, notes = found
         with opened(state) as blobs:
@@ -54,7 +69,7 @@ def diff(
             rows, refs, left_out = report.changes(not ignored), report.ref_changes(), report.left_out()
             lines = [*summary.change_lines(rows, refs, summary.AS_DONE), *summary.left_out_lines(left_out)]
             lines += [UNKNOWN_END] * (not record.after)
-            lines.append(f"{summary.totals(rows, summary.AS_DONE)} in {record.workspace}")
+            lines.append(f"{summary.totals(rows, summary.AS_DONE, left_out)} in {record.workspace}")
             lines += [f"`fumehood undo {record.id}` takes this back"] * bool(rows)
             result: dict[str, Any] = {"schema": 1, "id": record.id, "workspace": record.workspace}
             result |= {"notes": notes, "refs": refs, "left_out": left_out, "hash": None, "conflicts": []}
@@ -81,12 +96,18 @@ def undo(
     confirm: Confirm | None = None,
     *,
     on_note: OnNote | None = None,
+    here: str | None = None,
 ) -> dict[str, Any]:
-    """Takes back the run's changes, or those at `paths`, or raises and changes nothing."""
+    """Takes back the run's changes, or those at `paths`, or raises and changes nothing.
+
+    With `here`, `last` is only ever a run of the project there.
+    """
     if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Sequence):
         paths = [paths]
     with _reporting(id):
-        record, notes = _find(state, id, on_note) or _explain_absence(state, id)
+        record, notes = _find(state, id, on_note, here) or _explain_absence(state, id, here)
+        if id == "last":
+            _refuse_after_apply(state, record)
         if not os.path.isdir(record.workspace) or os.path.realpath(record.workspace) != record.workspace:
             raise FumehoodError(
                 f"the workspace {record.workspace} is gone", "move it back, or make an empty folder there"
@@ -112,7 +133,10 @@ def _described(state: str, report: Report) -> dict[str, Any]:
     lines += [*summary.left_out_lines(left_out), *[UNKNOWN_END] * (not record.after)]
     if has_stage(state, record.id):
         lines.append(f"the changes that were held back still wait: `fumehood discard {record.id}` drops them")
-    lines += [f"{summary.totals(rows, summary.AS_UNDO)} in {record.workspace}"] * bool(rows)
+    if any(row["labels"]["staged"] == record.id for row in _applies(state)):
+        lines.append("what `fumehood apply` put in place stays: undo does not take back an apply")
+    if rows or summary.lost_rows(left_out):
+        lines.append(f"{summary.totals(rows, summary.AS_UNDO, left_out)} in {record.workspace}")
     return {
         "schema": 1,
         "status": "unchanged",
@@ -189,10 +213,10 @@ def _absolute(record: Record, given: Path) -> str:
     return os.path.normpath(os.path.join(workspace, locate(workspace, path)))
 
 
-def _find(state: str, id: str, on_note: OnNote | None) -> tuple[Record, list[str]] | None:
+def _find(state: str, id: str, on_note: OnNote | None, here: str | None) -> tuple[Record, list[str]] | None:
     """The checkpoint, once interrupted applies and undos in its workspace are dealt with."""
     notes: list[str] = []
-    while record := _lookup(state, id):
+    while record := _lookup(state, id, here):
         recovered, dropped = recover_workspace(state, record.workspace), _drop_failed_undos(state)
         for note in recovered:
             if any(name in note for name in dropped):
@@ -222,12 +246,12 @@ def _drop_failed_undos(state: str) -> list[str]:
     return dropped
 
 
-def _lookup(state: str, id: str) -> Record | None:
+def _lookup(state: str, id: str, here: str | None) -> Record | None:
     if not (names := records.recorded_ids(state)):
         return None
     with opened(state):  # which refuses a newer format
         if id == "last":
-            return next(iter(records.all_records(state)), None)
+            return next((one for one in records.all_records(state) if is_near(one.workspace, here)), None)
         if id in names:
             return records.load(state, id)
         try:
@@ -238,22 +262,68 @@ def _lookup(state: str, id: str) -> Record | None:
         return records.load(state, str(found.get("sandbox_id", found["id"])))
 
 
-def _latest_for_diff(state: str) -> str:
+def _latest_for_diff(state: str, here: str | None) -> str:
     """The latest run that could change the workspace. One that changed nothing yields to a waiting stage."""
-    if not (record := _lookup(state, "last")):
-        return "last"
-    runs = Store(state).list()
-    staged = next((row for row in runs if row["mode"] == "staged" or row["staged"]), None)
+    from fumehood.staged import prefer_near
+
+    if not (record := _lookup(state, "last", here)):
+        return prefer_near(state, "last", here)
+    staged = next((row for row in _runs(state, here) if row["mode"] == "staged" or row["staged"]), None)
     if staged is None or staged["mode"] == "undo":
         return "last"
+    return (
+        str(staged["id"])
+        if _is_later(staged, record) or (staged["staged"] and not record.changed)
+        else "last"
+    )
+
+
+def _runs(state: str, here: str | None) -> list[Summary]:
+    return [row for row in Store(state).list() if is_near(row["workspace"], here)]
+
+
+def _applies(state: str, here: str | None = None) -> list[Summary]:
+    """Those that went through, the latest first."""
+    done = (row for row in _runs(state, here) if row["mode"] == "apply" and row["reason"] == "applied")
+    return [row for row in done if "staged" in (row["labels"] or ())]
+
+
+def _is_later(run: Summary, record: Record) -> bool:
     began = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.started // 10**9))
-    is_later = (staged["started"] or "") > f"{began}.{record.started // 1000 % 10**6:06}"
-    return str(staged["id"]) if is_later or (staged["staged"] and not record.changed) else "last"
+    return (run["started"] or "") > f"{began}.{record.started // 1000 % 10**6:06}"
 
 
-def _explain_absence(state: str, id: str) -> NoReturn:
+def _refuse_after_apply(state: str, record: Record) -> None:
+    """The user means the apply, and would get the run before it."""
+    applies = _applies(state, record.workspace)
+    if applies and _is_later(applies[0], record):
+        raise _not_for_apply(applies[0], f"; `fumehood undo {record.id}` takes back the run before it")
+
+
+def _not_for_apply(apply: Summary, otherwise: str = "") -> FumehoodError:
+    return FumehoodError(
+        f"nothing was undone: the changes of {apply['labels']['staged']} were applied to "
+        f"{apply['workspace']}, and undo does not take back an apply",
+        BY_HAND + otherwise,
+    )
+
+
+def _explain_absence(state: str, id: str, here: str | None) -> NoReturn:
+    if id == "last" and here:
+        near = next(iter(_runs(state, here)), None)
+        is_staged = near and near["mode"] in ("staged", "apply")
+        if not is_staged and (other := _lookup(state, id, None)):
+            raise FumehoodError(
+                f"nothing was undone: no run in {here} has a checkpoint; "
+                f"the latest that has is {other.id}, in {other.workspace}",
+                f"if you mean that one, run `fumehood undo {other.id}`",
+            )
+        id = near["id"] if near else id
     found = Store(state).show(id)
     name = str(found.get("sandbox_id", found["id"]))
+    for row in _applies(state):
+        if name in (row["id"], row["labels"]["staged"]):
+            raise _not_for_apply(row)
     if has_stage(state, name):
         raise FumehoodError(
             f"{name} has changed nothing yet: its changes are staged", f"`fumehood discard {name}` drops them"

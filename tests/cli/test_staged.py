@@ -5,9 +5,13 @@ import os
 import pty
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
+
+import fumehood
 
 FUMEHOOD = [sys.executable, "-P", "-m", "fumehood"]
 ASK = '[[rules]]\nname = "infra"\neffect = "ask"\naction = "file:*"\nresource = "infra/**"\n'
@@ -114,3 +118,52 @@ def test_a_repository_cannot_be_assembled_unasked_over_two_applies(run, cli, wor
     run("mkdir s/refs s/objects; echo 'ref: refs/heads/main' >s/HEAD", quick)
     assert cli("apply", "last").returncode == 1
     assert not (workspace / "s/HEAD").exists()
+
+
+def test_last_prefers_this_projects_changes_and_otherwise_takes_any(run, fh, cli, workspace, repo, outside):
+    run("echo >first")
+    fh("--mode", "staged", "--", "touch", "theirs", cwd=repo)
+    assert "b/first" in cli("diff", "last").stdout
+    assert cli("apply", "last").returncode == 0 and os.listdir(workspace) == ["first"]
+    run("echo >second")
+    fh("--mode", "staged", "--", "touch", "latest", cwd=repo)
+    assert str(workspace) in cli("discard", "last").stderr
+    assert "b/latest" in cli("diff", "last", cwd=outside).stdout
+    assert cli("apply", "last", cwd=outside).returncode == 0 and (repo / "latest").exists()
+
+
+def test_apply_with_no_terminal_says_how_long_it_waits(run, cli):
+    run("mkdir infra; echo >infra/a", ASK + '[approvals]\ntimeout = "2s"\n')
+    assert "waiting up to 2s" in cli("apply", "last").stderr
+
+
+def test_gits_objects_take_one_line_of_the_summary(fh, cli, repo):
+    fh("--mode", "staged", "--", "sh", "-ec", "echo x >new; git add new; git commit -qm New", cwd=repo)
+    report = json.loads(cli("diff", "last", "--json").stdout)
+    lines = [line for line in report["summary"].splitlines() if ".git/objects" in line]
+    assert lines == ["added    .git/objects/  (3 files)"]
+    files = [row["path"] for row in report["changes"] if row["new"]["kind"] == "file"]
+    assert sum(path.startswith(".git/objects/") for path in files) == 3
+
+
+def test_discard_names_held_files_and_keeps_them(cli, workspace):
+    with fumehood.Sandbox(None, workspace) as box:
+        box.run("true")
+        (workspace / "app").mkdir()
+        (workspace / "app/.envrc").write_text("mine\n")
+    assert not (workspace / "app/.envrc").exists()
+    said = cli("discard", "last").stderr
+    assert "dropped  app/.envrc" in said
+    assert Path(said.split()[-1], "app/.envrc").read_text() == "mine\n"
+
+
+@pytest.mark.parametrize(
+    ("days", "has_log", "stays"), [(29, False, True), (31, True, True), (31, False, False)]
+)
+def test_discarded_files_go_with_their_log_but_not_within_30_days(workspace, days, has_log, stays):
+    store = fumehood.Store()
+    outcome = store.discard(fumehood.run("echo x >.envrc", None, workspace).sandbox_id)
+    assert outcome["held"] == [".envrc"]
+    os.utime(outcome["moved_to"], (then := time.time() - days * 86400, then))
+    store.prune(None if has_log else 0)
+    assert Path(outcome["moved_to"], ".envrc").exists() == stays

@@ -46,7 +46,7 @@ def test_with_no_flags_a_run_that_removes_everything_is_undone(repo, fh, cli, le
     assert not (repo / "README.md").exists() and not (repo / ".git/objects").exists()
     shown = cli("diff", "last")
     assert "-A project.\n" in shown.stdout and "deleted  .git/refs/heads/main" in shown.stderr
-    undone = cli("undo", "last")
+    undone = cli("undo", "last", cwd=repo)
     assert undone.returncode == 0 and "restore  README.md" in undone.stderr
     assert (picture(repo), history(repo)) == before
 
@@ -261,9 +261,54 @@ def test_undo_is_all_or_nothing_when_it_is_killed(workspace, fh, cli, both):
     fh("--", "sh", "-c", "rm a b; echo x >> c; echo x > e")
     after, ran = picture(workspace), Store().list()[0]["id"]
     command = patched(KILL_AT_A_RENAME.format(finisher="os._exit(1)" if both else "pass"))
-    assert subprocess.run([*command, "undo", "last"], capture_output=True).returncode == -signal.SIGKILL
+    assert (
+        subprocess.run([*command, "undo", "last"], cwd=workspace, capture_output=True).returncode
+        == -signal.SIGKILL
+    )
     latest = json.loads(cli("diff", "last", "--json").stdout)["id"]
     assert (picture(workspace), latest == ran) == ((after, True) if both else (before, False))
     assert cli("undo", "last").returncode == 0
     assert picture(workspace) == (before if both else after)
     assert not any(row["staged"] for row in Store().list())
+
+
+def test_undo_last_never_takes_back_another_projects_run(workspace, repo, fh, cli):
+    fh("--", "touch", "theirs", cwd=repo)
+    theirs = Store().list()[0]["id"]
+    refused = cli("undo", "last", "--yes")
+    assert refused.returncode == 125 and f"{theirs}, in {repo}" in refused.stderr
+    assert "b/theirs" in cli("diff", "last").stdout
+    (workspace / "sub").mkdir()
+    fh("--", "touch", "ours")
+    fh("--", "touch", "more", cwd=repo)
+    assert "b/ours" in cli("diff", "last").stdout
+    assert cli("undo", "last", "--yes", cwd=workspace / "sub").returncode == 0
+    assert os.listdir(workspace) == ["sub"] and (repo / "theirs").exists() and (repo / "more").exists()
+
+
+def test_undo_last_works_from_a_folder_that_the_run_removed(workspace):
+    (workspace / "sub").mkdir()
+    command = " ".join(FUMEHOOD)
+    shell(workspace, f"cd sub; (cd ..; {command} run -- rmdir sub); {command} undo last --yes")
+    assert (workspace / "sub").is_dir()
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_undo_says_that_it_does_not_take_back_an_apply(workspace, fh, cli, earlier):
+    if earlier:
+        fh("--", "touch", "live")
+    fh("--mode", "staged", "--", "touch", "staged")
+    ran = json.loads(cli("apply", "last", "--json").stdout)["id"]
+    before = picture(workspace)
+    for id in ("last", ran):
+        refused = cli("undo", id)
+        assert refused.returncode == 125 and "does not take back an apply" in refused.stderr
+    assert picture(workspace) == before
+
+
+@pytest.mark.parametrize("script", ["rm -r node_modules", "rm node_modules/a"])
+def test_a_loss_that_was_left_out_is_the_last_word(workspace, fh, cli, script):
+    shell(workspace, "echo node_modules > .gitignore; mkdir node_modules; touch node_modules/a")
+    fh("--", "sh", "-c", script)
+    assert "1 that cannot be brought back" in cli("diff", "last").stderr.splitlines()[-1]
+    assert "left out what was lost" in cli("undo", "last").stderr.splitlines()[-1]

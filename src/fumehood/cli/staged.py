@@ -9,6 +9,7 @@ import threading
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime
 
 from fumehood import staged
 from fumehood.authority import pending
@@ -16,9 +17,11 @@ from fumehood.authority.approvals import as_data
 from fumehood.cli.output import print_json, say
 from fumehood.errors import DeniedError, FumehoodError
 from fumehood.evidence.state import state_folder
+from fumehood.policy.units import format_duration
 from fumehood.workspace.diff import harmless
+from fumehood.workspace.nearby import current_folder
 
-ID_HELP = "a staged sandbox (sb_...), a unique prefix, or `last` for the latest staged run"
+ID_HELP = "a staged sandbox (sb_...), a unique prefix, or `last` for the latest, this project's first"
 
 
 def print_patch(patch: Iterator[bytes]) -> None:
@@ -49,7 +52,7 @@ def apply(args: Namespace) -> int:
     try:
         outcome = staged.apply(
             state,
-            args.id,
+            staged.prefer_near(state, args.id, current_folder()),
             paths=args.paths or None,
             on_wait=lambda request: _wait(state, request, over),
             on_note=say,
@@ -81,7 +84,11 @@ def _wait(state: str, request: pending.Request, over: threading.Event) -> None:
         shown = f"{request.shown['patch']}\n{request.shown['summary']}"
         print(_harmless_lines(shown), file=sys.stderr)
     say(f"{request.action} {request.resource} needs approval; `fumehood approvals` shows the changes")
-    say(f"waiting: from another terminal, `fumehood approve {request.id}` or `fumehood deny {request.id}`")
+    patience = datetime.fromisoformat(request.expires) - datetime.fromisoformat(request.created)
+    say(
+        f"waiting up to {format_duration(round(patience.total_seconds(), 1))}: "
+        f"from another terminal, `fumehood approve {request.id}` or `fumehood deny {request.id}`"
+    )
     if not prompting:
         return
     termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer to it
@@ -95,9 +102,14 @@ def _wait(state: str, request: pending.Request, over: threading.Event) -> None:
 
 
 def discard(args: Namespace) -> int:
-    outcome = staged.discard(state_folder(), args.id, on_note=say)
+    state = state_folder()
+    outcome = staged.discard(state, staged.prefer_near(state, args.id, current_folder()), on_note=say)
     if args.json:
         print_json(as_data(outcome))
     else:
-        say(f"discarded the changes of {outcome['id']}")
+        for path in outcome["held"]:
+            print(f"dropped  {harmless(path)}", file=sys.stderr)
+        say(f"discarded the changes of {outcome['id']} to {outcome['workspace']}")
+        if outcome["moved_to"]:
+            say(f"in case you made any of these files, they are kept for 30 days in {outcome['moved_to']}")
     return 0

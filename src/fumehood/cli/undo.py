@@ -12,8 +12,10 @@ from fumehood.cli import staged
 from fumehood.cli.output import print_json, say
 from fumehood.errors import ConflictError
 from fumehood.evidence.state import state_folder
+from fumehood.workspace.checkpoint.summary import lost_rows
+from fumehood.workspace.nearby import current_folder
 
-ID_HELP = "a sandbox (sb_...), a unique prefix, or `last` for the latest run with a checkpoint"
+ID_HELP = "a sandbox (sb_...), a unique prefix, or `last` for this project's latest run with a checkpoint"
 
 
 def diff_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +28,9 @@ def diff_arguments(parser: ArgumentParser) -> None:
 
 def diff(args: Namespace) -> int:
     take = (lambda _: None) if args.json or args.summary else staged.print_patch
-    found = undoing.diff(state_folder(), args.id, take, ignored=args.ignored, on_note=say)
+    found = undoing.diff(
+        state_folder(), args.id, take, ignored=args.ignored, on_note=say, here=current_folder()
+    )
     if args.json:
         print_json(as_data(found))
     else:
@@ -49,7 +53,9 @@ def undo(args: Namespace) -> int:
         return not asks or _agrees()
 
     try:
-        outcome = undoing.undo(state_folder(), args.id, args.paths, confirm, on_note=say)
+        outcome = undoing.undo(
+            state_folder(), args.id, args.paths, confirm, on_note=say, here=current_folder()
+        )
     except ConflictError as error:
         say(error.message)
         say(f"remedy: {error.remedy}")
@@ -66,7 +72,10 @@ def undo(args: Namespace) -> int:
     else:
         if outcome["summary"]:
             print(outcome["summary"], file=sys.stderr)
-        say(f"there is nothing of {outcome['id']} to take back in {outcome['workspace']}")
+        if lost_rows(outcome["left_out"]):
+            say(f"nothing was undone: the checkpoint of {outcome['id']} left out what was lost")
+        else:
+            say(f"there is nothing of {outcome['id']} to take back in {outcome['workspace']}")
     return int(outcome["status"] == "declined")
 
 

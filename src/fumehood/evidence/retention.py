@@ -1,7 +1,7 @@
 """Removes the logs whose time is up. A log's age counts from its last write.
 
 A log with unapplied changes stays, whatever its `keep` says. Checkpoints and the service's results
-go with their logs.
+go with their logs. So do discarded files, but never within 30 days.
 """
 
 import fcntl
@@ -26,6 +26,7 @@ from fumehood.evidence.state import (
     checkpoint_path,
     checkpoints_folder,
     create,
+    discarded_folder,
     has_stage,
     log_path,
     remove,
@@ -35,6 +36,7 @@ from fumehood.evidence.state import (
 INTERVAL_S = 3600
 STALE_S = 3600  # an empty log or a cancellation request this old has no owner any more
 LOGLESS_S = 86400  # how long a run can be undone if its log was not to be kept
+DISCARDED_S = 30 * 86400  # the least that discarded files are kept: some may be the user's own
 STEP = 32  # logs that the shortest pass looks at: more than a run adds, and too few to feel
 DONE = "\n"  # in the file `pruned`, which otherwise holds the ID that an unfinished pass has reached
 
@@ -68,6 +70,7 @@ def _prune_after(state: str, reached: str, leaving: Callable[[], bool]) -> str:
     with suppress(OSError):
         _prune_results(state, removed, time.time() - STALE_S)
         _prune_checkpoints(state, time.time() - LOGLESS_S)
+        _prune_discarded(state)
     _prune_mail(state)
     return DONE
 
@@ -86,6 +89,7 @@ def prune(state: str, older_than: float | None = None) -> list[str]:
     try:
         _prune_results(state, set(removed), now - (STALE_S if older_than is None else older_than))
         _prune_checkpoints(state, now - (LOGLESS_S if older_than is None else older_than))
+        _prune_discarded(state)
     except OSError as error:
         problems.append(f"{error.filename}: {cause(error)}")
     _prune_mail(state)
@@ -115,6 +119,17 @@ def _prune_checkpoints(state: str, cutoff: float) -> None:
             with suppress(FileNotFoundError, SetupError):  # gone already, or not named for a sandbox
                 if not os.path.exists(log_path(state, record.name)) and record.stat().st_mtime <= cutoff:
                     remove_checkpoint(state, record.name)
+
+
+def _prune_discarded(state: str) -> None:
+    with suppress(FileNotFoundError), os.scandir(discarded_folder(state)) as folders:
+        for folder in folders:
+            with suppress(FileNotFoundError, SetupError):  # gone already, or not named for a sandbox
+                logless = not os.path.exists(log_path(state, folder.name.partition(".")[0]))
+                if logless and time.time() - folder.stat().st_mtime >= DISCARDED_S:
+                    import shutil
+
+                    shutil.rmtree(folder.path)
 
 
 def remove_checkpoint(state: str, sandbox_id: str) -> None:

@@ -94,6 +94,10 @@ def has_stage(state: str, sandbox_id: str) -> bool:
     return os.path.exists(f"{stage_path(state, sandbox_id)}/stage")
 
 
+def discarded_folder(state: str) -> str:
+    return f"{state}/discarded"
+
+
 def checkpoints_folder(state: str) -> str:
     return f"{state}/checkpoints"
 

@@ -15,6 +15,7 @@ modes      the true modes of what had to be opened up to be read
 
 import errno
 import fcntl
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +28,7 @@ from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.reader import is_running
-from fumehood.evidence.state import cause, has_stage, log_path, remove, stage_path
+from fumehood.evidence.state import cause, discarded_folder, has_stage, log_path, remove, stage_path
 from fumehood.kernel.mount import open_exactly
 from fumehood.policy import Policy
 from fumehood.workspace import attributes, durable, gitstart, layers, records
@@ -193,6 +194,22 @@ class Stage:
             save(f"{self.folder}/rest", records.rows(rest))
         else:
             durable.remove(f"{self.folder}/rest")
+
+    def move_files_out(self) -> str | None:
+        """Moves the files, if there are any, to a plain folder that outlasts the stage. Returns that."""
+        files, first = f"{self.folder}/files", f"{discarded_folder(self.state)}/{self.id}"
+        if not os.path.exists(files):  # an earlier discard was interrupted
+            return first if os.path.exists(first) else None
+        if not os.listdir(files):
+            return None
+        os.makedirs(discarded_folder(self.state), 0o700, exist_ok=True)
+        names = itertools.chain([first], (f"{first}.{number}" for number in itertools.count(2)))
+        target = next(name for name in names if not os.path.lexists(name))
+        os.utime(files)  # its age counts from now
+        os.rename(files, target)
+        durable.flush_folder(discarded_folder(self.state))
+        durable.flush_folder(self.state)
+        return target
 
     def discard(self) -> None:
         remove_stage(self.state, self.id)

@@ -14,6 +14,7 @@ from fumehood.workspace.checkpoint.git_queries import same_index
 from fumehood.workspace.checkpoint.git_refs import Refs
 from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.reversal import Reversal
+from fumehood.workspace.checkpoint.small_folders import CACHES
 from fumehood.workspace.checkpoint.snapshot import Node, Tree, entry_for, is_folder, lineage, same
 from fumehood.workspace.diff import described, left_out
 
@@ -80,7 +81,7 @@ class Report:
         for path, reason in sorted((self.after.left_out | self.before.left_out).items()):
             old, new = (tree.unlisted.get(path) or tree.nodes.get(path) for tree in (self.before, self.after))
             status = "added" if not old else "deleted" if not new else None
-            if old and new and not is_folder(old) and not same(old, new):
+            if old and new and _was_modified(path, old, new):
                 status = "modified"
             name = self.name(path) + "/" * is_folder(old or new)
             rows.append({"path": name, "reason": reason, "status": status})
@@ -116,6 +117,13 @@ class Report:
     def _ref(self, path: str, old: str | None, new: str | None) -> Row:
         note = self.reversal.kept.get(path, "")
         return {"path": self.name(path), "status": _status(old, new), "old": old, "new": new, "note": note}
+
+
+def _was_modified(path: str, old: Node, new: Node) -> bool:
+    """Of a folder that was left out, only its own time is known. A cache changes in most runs."""
+    if not is_folder(old):
+        return not same(old, new)
+    return (old.inode, old.mtime) != (new.inode, new.mtime) and os.path.basename(path) not in CACHES
 
 
 def _status(old: object, new: object) -> str:

@@ -44,15 +44,24 @@ def change_lines(rows: Sequence[Row], refs: Sequence[Row], verbs: Mapping[str, s
         yield f"{verb:<9}{len(ignored):,} that git ignores: {some(outermost)}"
 
 
-def totals(rows: Sequence[Row], verbs: Mapping[str, str]) -> str:
+def totals(rows: Sequence[Row], verbs: Mapping[str, str], left_out: Sequence[Row]) -> str:
     counts = Counter(verbs[row["status"]] for row in rows if not row["git"])
     words = [f"{count:,} {'to ' * (verbs is AS_UNDO)}{verb}" for verb, count in sorted(counts.items())]
-    return ", ".join(words + ["changes in git's own files"] * any(row["git"] for row in rows)) or "no changes"
+    words += ["changes in git's own files"] * any(row["git"] for row in rows)
+    if count := len(lost_rows(left_out)):
+        words.append(f"{count:,} that cannot be brought back")
+    return ", ".join(words) or (
+        "nothing that the checkpoint covers was changed" if left_out else "no changes"
+    )
+
+
+def lost_rows(left_out: Sequence[Row]) -> list[Row]:
+    return [row for row in left_out if row["status"] in ("deleted", "modified")]
 
 
 def left_out_lines(rows: Sequence[Row]) -> Iterator[str]:
     """What is known to be lost comes last, and in full."""
-    lost = [row for row in rows if row["status"] in ("deleted", "modified")]
+    lost = lost_rows(rows)
     for reason in dict.fromkeys(row["reason"] for row in rows if row not in lost):
         paths = [row["path"] for row in rows if row["reason"] == reason and row not in lost]
         paths.sort(key=lambda path: (path.endswith("__pycache__/"), path.count("/")))
