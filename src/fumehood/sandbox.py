@@ -35,7 +35,7 @@ from fumehood.process import Process, feed
 from fumehood.supervisor import messages
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning.planner import make_plan
-from fumehood.supervisor.project.orphans import finish_orphans
+from fumehood.supervisor.project.orphans import finish_orphans, still_waiting
 from fumehood.workspace.recovery import recover_workspace
 
 if TYPE_CHECKING:
@@ -230,6 +230,7 @@ class Sandbox:
             plan = make_plan(
                 policy, workspace, state, mirror, self._environ, shows_tracked=self._shows_tracked
             )
+            notes += still_waiting(state, plan.workspace) if plan.project.roots else ()
             plan = msgspec.structs.replace(plan, notes=(*notes, *plan.notes)) if notes else plan
             for shadow in plan.project.shadows:
                 if shadow.added and not os.path.exists(shadow.path):  # git's `info`, for a mount to lie on

@@ -1,6 +1,7 @@
 """Staged changes: reading them, applying them and discarding them."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -18,13 +19,16 @@ from fumehood.policy.matching import Rulebook
 from fumehood.policy.outside import Outside
 from fumehood.store import Store
 from fumehood.supervisor.file_actions import DELETE, WRITE
+from fumehood.supervisor.plan import Project
+from fumehood.supervisor.project.trust import Trust
 from fumehood.supervisor.review import Review
 from fumehood.workspace import apply as applying
-from fumehood.workspace import ledger, versions
+from fumehood.workspace import history, ledger, versions
 from fumehood.workspace.changes import Change
 from fumehood.workspace.diff import Diff
 from fumehood.workspace.journal import conflict
 from fumehood.workspace.nearby import is_near
+from fumehood.workspace.plumbing import Git
 from fumehood.workspace.recovery import recover_workspace
 from fumehood.workspace.selection import Paths
 from fumehood.workspace.stage import Stage
@@ -106,7 +110,8 @@ def apply(
                 authority.taint(stage.id)
             _decide(found, authority)
             approved = _approved_versions(found)
-            applying.apply(state, stage, found.changes, found.hashes, found.rest)
+            with _noting_commits(found):
+                applying.apply(state, stage, found.changes, found.hashes, found.rest)
             outcome = "applied"
             with suppress(OSError):  # then a later run only asks again
                 for path, digest in approved:
@@ -161,6 +166,23 @@ def prefer_near(state: str, id: str, here: str | None) -> str:
             if is_near(Stage(state, name).workspace, here):
                 return id  # which is refused, as nothing tells which came last
     return next((str(row["id"]) for row in staged if is_near(row["workspace"], here)), id)
+
+
+@contextmanager
+def _noting_commits(found: Diff) -> Iterator[None]:
+    """A staged run's commits are a run's too: a hook on a side branch of its must not pass for the user's."""
+    stage = found.stage
+    paths = [os.path.join(stage.workspace, change.path) for change in found.changes if change.new]
+    cuts = (path.partition("/refs/")[0].removesuffix("/packed-refs").removesuffix("/HEAD") for path in paths)
+    folders = set(cuts).difference(paths) if stage.purpose == "staged" else set()
+    git, tips = Git([stage.workspace]), dict[str, list[str]]()
+    for folder in folders:
+        with suppress(FumehoodError, OSError, OverflowError):
+            tips[folder] = history.branch_tips(git, folder)
+    began = time.time_ns() - 20_000_000  # file times are coarse
+    yield
+    git_dirs = [folder for folder in folders if os.path.isdir(f"{folder}/objects")]
+    Trust(stage.state, git, Project(), tips, lambda: None).note_commits(git_dirs, began)
 
 
 def _approved_versions(found: Diff) -> list[tuple[str, str]]:

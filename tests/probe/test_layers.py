@@ -28,12 +28,11 @@ STARTUP = "supervisor/startup.py"
 NO_READ_BACK = [
     ("supervisor/read_back.py", "    if found:", "    if False:"),
     ("supervisor/limits.py", "    if found != wanted:", "    if False:"),
-    ("supervisor/masks.py", "        if gone:", "        if False:"),
 ]
 LAYERS = {
     "read-only mounts": Layer(
         ["protected-file-holds", "chmod-outside-denied"],
-        [(ROOTFS, 'WRITABLE if kind == "write" else READ_ONLY', "WRITABLE")],
+        [(ROOTFS, 'WRITABLE if kind in ("write", "private", "shadow") else READ_ONLY', "WRITABLE")],
         "/protected is writable",
     ),
     "masks": Layer(
@@ -87,7 +86,7 @@ LAYERS = {
             (
                 BOX,
                 "pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)",
-                "self.reactor.later(0, self.seal)",
+                "self.reactor.later(0, lambda: self.on_swept([]))",
             ),
         ],
     ),

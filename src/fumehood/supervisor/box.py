@@ -13,7 +13,7 @@ from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.kernel_state import is_childless, is_exiting
 from fumehood.kernel.pidfd import pidfd_send_signal
 from fumehood.launch import wire
-from fumehood.model import Denial, Limit, Result
+from fumehood.model import Denial, Limit, Result, plain
 from fumehood.supervisor import messages
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.egress import Egress
@@ -28,6 +28,12 @@ from fumehood.supervisor.startup import Startup
 if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
     from fumehood.supervisor.project.driver import Driver
+
+ON_BUSY = (
+    "A guarded file, or a folder that holds one, cannot be moved, removed or replaced inside, which reads as "
+    '"Device or resource busy". Write into the file, or do that outside. `fumehood explain` lists them, and '
+    "--write FILE lifts a default guard."
+)
 
 
 class Box:
@@ -130,7 +136,13 @@ class Box:
             fds = [] if request.window else execution.open_pipes() + [os.dup(fd) for fd in stdin]
             if request.window and self.has_keeper:
                 fds = list(os.openpty())
-            command = request.argv, request.env, request.cwd, request.window, request.last
+            command = (
+                request.argv,
+                self.plan.with_git_guard(request.env),
+                request.cwd,
+                request.window,
+                request.last,
+            )
             self.tell_init("spawn", self.serial, *command, fds=fds)
             execution.resume()  # last, so that init is already at work
         except OSError as error:
@@ -150,6 +162,7 @@ class Box:
         del self.executions[execution.serial]
         result.warnings.extend(self.plan.notes if execution.serial == 1 else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
+        result.warnings.extend([ON_BUSY] * (execution.met_a_mask and self.masks.is_needed))
         self.unreported[execution] = result
         if not self.project:
             self.report(execution, [])
@@ -161,7 +174,7 @@ class Box:
     def report(self, execution: Execution, warnings: list[str]) -> None:
         if (result := self.unreported.pop(execution, None)) is None:
             return
-        result.warnings.extend(warnings)
+        result.warnings.extend(map(plain, warnings))  # a file's name need not be UTF-8
         if self.failure:
             result.warnings.append(f"the sandbox was ended: {self.failure}")
         try:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MAX_DENIALS = 100  # in a result; the log has them all
 GRACE_SECONDS = 2  # for init to stop a command, before the whole sandbox is killed
 CHUNK = 65536
+BUSY = (b"Device or resource busy", b"EBUSY")
 FIONREAD = 0x541B
 
 
@@ -31,6 +32,7 @@ class Execution:
         self.truncated: set[int] = set()
         self.denials: list[Denial] = []
         self.denials_dropped = 0
+        self.met_a_mask = False  # to judge by what it printed
         self.cause: Status | None = None
         self.counters = box.counters
         self.began = time.monotonic()
@@ -64,6 +66,7 @@ class Execution:
         if not data:
             return 0
         size, stream = len(data), self.streams[fd]
+        self.met_a_mask = self.met_a_mask or (size < 4096 and any(words in data for words in BUSY))
         if self.request.capture:
             if size > self.room[stream]:
                 self.truncated.add(stream)

@@ -9,7 +9,9 @@ from fumehood.launch import HOSTNAME as HOSTNAME
 HOME = "/home/sandbox"
 EPHEMERAL_WORKSPACE = "/workspace"
 OWN = "/etc/fumehood"  # what Fumehood puts inside for its own purposes
+GIT_GUARD = f"{OWN}/bin/git"
 CONFIGS = f"{OWN}/config"  # the private git config files
+IN_INFO = ".config"  # or the name of one in the private copy of its git folder's `info`
 ANY_SANDBOX = "SANDBOX-ID"  # in the name of a private folder: one plan serves many sandboxes
 
 MountKind = Literal[
@@ -59,6 +61,7 @@ class Shadow(msgspec.Struct, frozen=True, array_like=True):
     has_samples: bool = False  # those are copied all the same
     added: dict[str, bytes] = {}  # lines that a file of the folder has only inside, by its name
     rewrites: dict[str, tuple[str, str]] = {}  # of a config's settings that name a file
+    is_in_info: bool = False
 
 
 class Repository(msgspec.Struct, frozen=True, array_like=True):
@@ -108,6 +111,12 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         if not (self.private and path.startswith(self.private)):
             return path
         return self.private.removesuffix(ANY_SANDBOX) + sandbox_id + path[len(self.private) :]
+
+    def with_git_guard(self, env: dict[bytes, bytes]) -> dict[bytes, bytes]:
+        """Whatever PATH a policy or a command sets, the script that stands in front of git comes first."""
+        if b"PATH" not in env or not any(path == GIT_GUARD for path, _ in self.files):
+            return env
+        return env | {b"PATH": GIT_GUARD.removesuffix("/git").encode() + b":" + env[b"PATH"]}
 
     def hidden(self) -> list[Mount]:
         """The masks behind which nothing of the host's can be read."""

@@ -3,28 +3,44 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from fumehood.workspace.plumbing import Git
 from fumehood.workspace.tracked import object_id
-from fumehood.workspace.versions import read, stamps_beneath
+from fumehood.workspace.versions import read, stamp, stamps_beneath
 
 MAX_COMMITS = 500  # behind the branches' tips; an older version of a file needs a review
 MAX_BRANCHES = 100_000
+MAX_NEW_COMMITS = 5000  # that are read at the end of a run
+TIP = rb"[0-9a-f]{40,64}\s*"
 Blob = tuple[int, str]  # mode and ID
+
+
+def needs_git(common_dir: str) -> bool:
+    return all(os.path.isfile(f"{common_dir}/{name}") for name in ("reftable/tables.list", "HEAD", "config"))
 
 
 def branch_tips(git: Git, common_dir: str) -> list[str]:
     """The commits that local branches point to. Every launch reads them, so git runs only if it must."""
-    if os.path.exists(f"{common_dir}/reftable"):
+    if needs_git(common_dir):
         listed = git.run(common_dir, None, "for-each-ref", "--format=%(objectname)", "refs/heads")
         return sorted(set(listed.decode().split()))
     packed = read(f"{common_dir}/packed-refs")
     text = packed.content if packed else b""
     tips = {name: tip for tip, name in _packed_branches(text)}
     for path in stamps_beneath(f"{common_dir}/refs/heads", MAX_BRANCHES):
-        if (loose := read(path)) and re.fullmatch(rb"[0-9a-f]{40,64}\s*", loose.content):
+        if (loose := read(path)) and re.fullmatch(TIP, loose.content):
             tips[os.fsencode(path[len(common_dir) + 1 :])] = loose.content.strip()
     return sorted({tip.decode() for tip in tips.values()})
+
+
+def moved_since(common_dir: str, since: int) -> set[str]:
+    """What the HEADs, tags and other loose refs that were written since that time point to."""
+    paths = [f"{common_dir}/HEAD", *stamps_beneath(f"{common_dir}/refs", MAX_BRANCHES)]
+    with suppress(OSError):
+        paths += [f"{entry.path}/HEAD" for entry in os.scandir(f"{common_dir}/worktrees")]
+    written = (read(path) for path in paths if (found := stamp(path)) and found[-1] >= since)
+    return {it.content.strip().decode() for it in written if it and re.fullmatch(TIP, it.content)}
 
 
 def _packed_branches(text: bytes) -> list[tuple[bytes, bytes]]:
@@ -38,7 +54,11 @@ def committed(
 ) -> Iterator[tuple[str, Blob]]:
     """Each file that the commits behind `new`, and not behind `old`, add or change."""
     wanted = "".join([*(f"{tip}\n" for tip in new), *(f"^{tip}\n" for tip in _present(git, common_dir, old))])
-    commits = git.run(common_dir, None, "rev-list", "--stdin", input=wanted.encode())
+    commits = git.run(
+        common_dir, None, "rev-list", "--stdin", f"--max-count={MAX_NEW_COMMITS}", input=wanted.encode()
+    )
+    if commits.count(b"\n") >= MAX_NEW_COMMITS:
+        raise OverflowError(f"there are more than {MAX_NEW_COMMITS:,} new commits")
     options = ("--stdin", "-r", "-c", "--raw", "--root", "--no-renames", "--no-commit-id", "-z")
     fields = git.run(common_dir, None, "diff-tree", *options, input=commits).split(b"\0")
     for change, path in zip(fields[::2], fields[1::2], strict=False):

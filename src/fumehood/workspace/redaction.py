@@ -9,12 +9,14 @@ SECRET_WORD = (
 GIVEN = (
     rf"(?i)(?:{SECRET_WORD}|_key\b|_pass\b|_pat\b)[\w-]{{0,40}}[\"']?\s{{0,8}}[=:]\s{{0,8}}"
     r"[\"']?[^\s\"'$`{\[]"
+    rf"|{SECRET_WORD}\"? \"[^\"$]"
+    r"|\b(?:pass|\w*_pwd)=[\"']?[^\s\"'$]"
     rf"|--{SECRET_WORD}[\"',\s]{{1,8}}[^\s\"'$]"
     r"|\b(?:bearer|basic|authorization: *token)\s{1,8}[\w+/=.-]{8}"
     r"|\s(?:-u|--user)\s{1,8}[\"']?[^\s:]{1,200}:[^\s$]"
 )
 # Each of its matches has one of these, so most launches need not compile it.
-IN_EACH = ("token", "secret", "pass", "credential", "auth", "key", "_pat", "bearer", "basic", "-u")
+IN_EACH = ("token", "secret", "pass", "credential", "auth", "key", "_pat", "_pwd", "bearer", "basic", "-u")
 URL = r"\b([A-Za-z][A-Za-z0-9+.-]{0,30}://)(?:([^\s/\"']{0,4000})@)?([^\s?\"']*)(\?[^\s\"']*)?"
 
 

@@ -16,28 +16,83 @@ VARIABLE = (
 SWITCH = "(?i)true|false|0|1|development|test|production|local|debug|info|warn|warning|error"
 
 
+# Bundlers put these into what every visitor downloads.
+PUBLIC = (
+    "VITE_",
+    "NEXT_PUBLIC_",
+    "NUXT_PUBLIC_",
+    "EXPO_PUBLIC_",
+    "PUBLIC_",
+    "REACT_APP_",
+    "VUE_APP_",
+    "GATSBY_",
+)
+BACKUPS = ("~", "#", ".un", ".swp", ".swo", ".bak", ".backup", ".old", ".orig", ".save", " copy")
+
+
+def _is_plain(name: str, value: str) -> bool:
+    if re.search(f"(?i){SECRET_WORD}|key|pass|pin|pwd", name) or looks_secret(value) or "\n" in value:
+        return False
+    is_port = name.endswith("PORT") and re.fullmatch(r"\d{2,5}", value)
+    is_local = re.fullmatch(r"https?://(localhost|127\.0\.0\.1)(:\d+)?(/[a-z0-9]{0,8})?", value)
+    return bool(re.fullmatch(SWITCH, value) or is_port or is_local or name.startswith(PUBLIC))
+
+
+def looks_secret(text: str) -> bool:
+    return holds_secret(text) or without_credentials(text) != text
+
+
 def _variables(text: str, note: str) -> str | None:
-    """Switches and ports stay. The other variables are named, and unset, so that defaults apply."""
+    """Switches, ports and what is public stay. The others are named, and unset, so that defaults apply."""
     lines = []
-    for name, value in re.findall(VARIABLE, text):
-        value = value.strip().strip("\"'")
-        is_plain = re.fullmatch(SWITCH, value) or (name.endswith("PORT") and re.fullmatch(r"\d{2,5}", value))
-        if is_plain and not re.search(f"(?i){SECRET_WORD}|key|pass|pin", name):
-            lines.append(f"{name}={value}\n")
+    for name, written in re.findall(VARIABLE, text):
+        written = written.strip() if written[:1] in "\"'`" else written.partition(" #")[0].strip()
+        if _is_plain(name, value := written.strip("\"'")):
+            lines.append(f"{name}={written}\n")
         elif name.isupper() and value.strip("="):  # or it may be a line of Base64
             lines.append(f"# {name} is hidden\n")
     return f"# {note}\n{''.join(lines)}" if text.strip() else None
 
 
-def _lines(text: str, note: str) -> str | None:
+def _lines(text: str, note: str, is_secret: Callable[[str], object] = holds_secret) -> str | None:
     """For settings that programs need, with a credential among them."""
     lines = text.splitlines()
-    kept = [bare for line in lines if not holds_secret(bare := without_credentials(line))]
+    kept = [bare for line in lines if not is_secret(bare := without_credentials(line))]
     if kept == lines:
         return None
-    if "PRIVATE KEY" in text or re.search(r"(?m)(\\|[=:]\s*[|>]-?|<<.*)$", text):  # a value of many lines
+    dropped = (line for line in lines if is_secret(line))
+    if "PRIVATE KEY" in text or any(_goes_on(line) for line in dropped):
         kept = []
-    return "".join(f"{line}\n" for line in [f"# {note}", *kept] if line[:1] not in "#;" or note in line)
+    return f"# {note}\n" + "".join(f"{line}\n" for line in kept if line.lstrip()[:1] not in "#;")
+
+
+def _goes_on(line: str) -> bool:
+    """Whether the value continues on the next line."""
+    return bool(line.count('"') % 2 or line.count("'") % 2 or re.search(r"(\\|[=:]\s*[|>]-?|<<.*)$", line))
+
+
+def _script(text: str, note: str) -> str | None:
+    """A variable's name need not say that it is a secret, so only plain values and paths stay."""
+
+    def is_secret(line: str) -> bool:
+        given = [
+            (name, value.strip().strip("\"'")) for name, value in re.findall(VARIABLE, line.lstrip("# "))
+        ]
+        literal = [
+            (name, value) for name, value in given if value and not value.startswith(("$", "./", "/", "~/"))
+        ]
+        return holds_secret(line) or not all(_is_plain(name, value) for name, value in literal)
+
+    return _lines(text, note, is_secret)
+
+
+def _bundler(text: str, note: str) -> str | None:
+    """A host's name, in capitals with two underscores for each dot, has its login."""
+    return _lines(
+        text,
+        note,
+        lambda line: re.match(r"BUNDLE_(?!BUILD__|MIRROR__|GEM__|LOCAL__)\w*__", line) or holds_secret(line),
+    )
 
 
 def _comment(text: str, note: str) -> str | None:
@@ -51,7 +106,7 @@ def _json(text: str, note: str) -> str | None:
 
 
 def _json_with_secret(text: str, note: str) -> str | None:
-    return _json(text, note) if without_credentials(text) != text or holds_secret(text) else None
+    return _json(text, note) if looks_secret(text) else None
 
 
 def _key(text: str, note: str) -> str | None:
@@ -68,14 +123,17 @@ class Kind(NamedTuple):
 
 KINDS = (
     Kind(
-        ".env .env.* .env-* .env_* *.env .dev.vars .dev.vars.* .secrets", "environment variables", _variables
+        ".env .env.* .env-* .env_* *.env .dev.vars .dev.vars.* .secrets env.local",
+        "environment variables",
+        _variables,
     ),
-    Kind(".envrc .envrc.* .flaskenv mise.local.toml .mise.local.toml", "environment variables", _lines),
+    Kind(".envrc .envrc.* .flaskenv mise.local.toml .mise.local.toml", "environment variables", _script),
     Kind(".npmrc .yarnrc .yarnrc.yml bunfig.toml pip.conf pip.ini uv.toml", "a registry's login", _lines),
-    Kind("gradle.properties local.properties .bundle/config .sentryclirc", "a build tool's login", _lines),
+    Kind("gradle.properties local.properties .sentryclirc", "a build tool's login", _lines),
     Kind(
         ".pypirc .cargo/credentials .cargo/credentials.toml .gem/credentials", "a registry's login", _comment
     ),
+    Kind(".bundle/config", "a registry's login", _bundler),
     Kind(".netrc _netrc .git-credentials .pgpass .my.cnf .htpasswd", "passwords", _comment),
     Kind(".aws/credentials .s3cfg .boto kubeconfig *.kubeconfig .kube/config", "cloud keys", _comment),
     Kind(".vault-token .vault_pass .vault_pass.txt .vault-password .terraformrc", "a vault's key", _comment),
@@ -96,6 +154,7 @@ KINDS = (
 
 
 NAMES = tuple(name.rpartition("/")[2] for kind in KINDS for name in kind.names.split())
+NAMES += tuple(f"*{ending}" for ending in BACKUPS)
 
 
 def is_dependency(path: str) -> bool:
@@ -103,16 +162,30 @@ def is_dependency(path: str) -> bool:
 
 
 def kind_of(path: str) -> Kind | None:
-    """For a path from the workspace, with a slash before it."""
-    path = path.lower()
-    name = path.rpartition("/")[2]
-    for kind in KINDS if not is_dependency(path) else ():
+    """For a path from the workspace, with a slash before it. An editor's backup is of its file's kind."""
+    folder, _, name = path.lower().rpartition("/")
+    words = name.replace("_", ".").replace("-", ".").split(".")
+    if is_dependency(path) or any(word in TEMPLATES for word in words):
+        return None
+    if kind := _kind(folder, name):
+        return kind
+    original = name
+    for ending in BACKUPS:
+        original = original.removesuffix(ending)
+    if original == name:
+        return None
+    kind = _kind(folder, original.removeprefix("#")) or _kind(folder, original[1:])
+    return kind._replace(stand_in=_comment) if kind and kind.stand_in is not _key else kind
+
+
+def _kind(folder: str, name: str) -> Kind | None:
+    for kind in KINDS:
         for pattern in kind.names.split():
             start, star, end = pattern.partition("*")
-            if path.endswith("/" + pattern) or (star and name.startswith(start) and name.endswith(end)):
-                words = name.replace("_", ".").replace("-", ".").split(".")
-                is_template = any(word in TEMPLATES for word in words)
-                return None if is_template else kind
+            if f"{folder}/{name}".endswith("/" + pattern) or (
+                star and name.startswith(start) and name.endswith(end)
+            ):
+                return kind
     return None
 
 

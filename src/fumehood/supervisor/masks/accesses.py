@@ -84,15 +84,14 @@ class Accesses:
             )
             if path not in missing and not (is_new and os.path.lexists(path)):
                 del self._records[path], self._since[path]
-            elif any(path in sources for sources in self._sources.values()):
-                self._records[path] = [JUDGED]  # the same process is at its next save already
         self._sources = {path: sources for path, sources in self._sources.items() if path in missing}
         self._is_incomplete &= bool(missing)
 
-    def clear(self, path: str) -> None:
-        """After a verdict, if a mask has been lost again, whether before the last `collect` or after."""
-        self._records[path], self._since[path] = [DELETE], time.monotonic()
-        for source in self._sources.get(path, ()):
+    def clear(self, path: str, is_lost_again: bool) -> None:
+        """After a verdict. A loss that follows at once may have come before the last `collect`, or after."""
+        self._records[path], self._since[path] = [DELETE] * is_lost_again, time.monotonic()
+        for source in self._sources.get(path, ()) if is_lost_again else self._sources.pop(path, ()):
+            # The same process may be at its next save already.
             self._records[source], self._since[source] = [JUDGED], time.monotonic()
 
     def doubt(self, path: str, is_readable: bool) -> Doubt:

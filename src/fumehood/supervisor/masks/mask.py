@@ -72,8 +72,14 @@ class Mask:
         return (found.st_dev, found.st_ino) != self.identity
 
     def earlier_version(self) -> Version | None:
+        return self._version(self.fd)
+
+    def later_version(self) -> Version | None:
+        return self._version(self._latest)
+
+    def _version(self, fd: int) -> Version | None:
         try:
-            version = versions.read_open(self.fd)
+            version = versions.read_open(fd)
         except OSError:
             return None
         return version if version and version.is_whole else None

@@ -1,13 +1,12 @@
 """What a sandbox may have done to a file in the moment between the host's replacing it and its new mask."""
 
 import stat
-from contextlib import suppress
 from typing import Literal
 
 from fumehood.supervisor.masks.accesses import Doubt
 from fumehood.supervisor.masks.mask import Mask, identity
 from fumehood.supervisor.planning.host import parent
-from fumehood.workspace import gitconfig, gitkeys, versions
+from fumehood.workspace import gitconfig, gitkeys
 from fumehood.workspace.versions import Version
 
 Verdict = Literal[
@@ -29,9 +28,7 @@ WORDS = {
 def verdict(mask: Mask, doubt: Doubt) -> Verdict:
     if not any(doubt):
         return "safe"
-    now = None
-    with suppress(OSError):
-        now = versions.read(mask.path) if mask.role == "config" else None
+    now = mask.later_version() if mask.role == "config" else None
     found = _about_writing(mask, doubt, now) if mask.base == "write" else "safe"
     has_secret = mask.role == "secret" or (mask.role == "config" and (now is None or _withholds(now)))
     return "read" if doubt.is_read and has_secret and found in ("safe", "new") else found

@@ -201,6 +201,8 @@ class Masks:
         for mask in errors:
             wait_for_rename(mask.path)
         self.accesses.collect()
+        # For the others, what has just been collected may or may not tell of a further loss.
+        steady = {mask for mask in errors if not mask.is_lost()}
         is_idle = self.is_vacant or self.activity.is_idle()
         for mask, error in errors.items():
             failure = f"it could not be mounted again: {os.strerror(error)}" if error else ""
@@ -209,13 +211,9 @@ class Masks:
             elif mask.identity:
                 mask.settle()
                 self._watch_moves([mask] * (self.moves >= 0))
-                self.accesses.watch(parent(mask.path)) if mask.is_guarded_file else None
-        if not any(mask.is_lost() for mask in self.masks):
-            self._forget()
-        else:
-            for mask in errors:
-                if mask.identity:
-                    self.accesses.clear(mask.path)
+                if mask.is_guarded_file:
+                    self.accesses.watch(parent(mask.path))
+                    self.accesses.clear(mask.path, is_lost_again=mask not in steady)
 
     def _harm(self, mask: Mask, is_idle: bool) -> str:
         """What the sandbox may have done meanwhile, in words. Empty if that can be ruled out."""

@@ -5,7 +5,7 @@ import os
 from fumehood.evidence.kernel_state import read_mounts
 from fumehood.supervisor.plan import Mount, Repository
 from fumehood.supervisor.planning import git
-from fumehood.supervisor.planning.host import Host, within
+from fumehood.supervisor.planning.host import Host, parent, within
 from fumehood.supervisor.planning.layout import Layout
 from fumehood.supervisor.planning.staging import UPPER_LAYERS
 
@@ -25,6 +25,16 @@ def add_tracked_files(host: Host, layout: Layout, top: str, state: str, is_wante
         return None
     layout.mounts[top] = Mount("tracked", top, top, True, "the repository's tracked files, for git")
     return repository
+
+
+def hints_on_dependencies(host: Host, layout: Layout, top: str, workspace: str) -> list[str]:
+    """A monorepo keeps them above its packages, where git does not track them."""
+    paths, folder = [], workspace
+    while top and folder != top and within(folder, top):
+        folder = parent(folder)
+        paths += [f"{folder}/{name}" for name in ("node_modules", ".venv")]
+    missing = [path for path in paths if host.trace(path).is_dir and not layout.visible(path)]
+    return [f"{path} does not show inside; if the command needs it, add --read {path}" for path in missing]
 
 
 def _obstacle(top: str, state: str) -> str:

@@ -4,7 +4,7 @@
 #
 # GIT is the real one. TOP is set if WORKSPACE is only a part of that repository, and BLIND if the rest does
 # not show. COPIES are files that can be written but not replaced, HIDDEN the tracked files that are hidden,
-# POINTERS the folders whose .git file is fixed, and MADE lists the worktrees that were added in here.
+# POINTERS the folders whose .git file is fixed, and FIXED all else that cannot be moved or removed.
 # RESTAT is set if some files look different to git than they do outside.
 
 folder=. command= action= option= elsewhere=${GIT_DIR:-}${GIT_WORK_TREE:-}
@@ -34,6 +34,7 @@ esac
 
 NEWLINE='
 '
+MADE=/dev/shm/.git-worktrees # those that were added in here
 ask() { "$GIT" -C "$folder" "$@" 2>/dev/null; }
 # Runs none of the user's hooks, and takes each path as it is spelled.
 at_top() { "$GIT" -C "$top" -c core.hooksPath=/dev/null -c core.quotePath=false --literal-pathspecs "$@" 2>/dev/null; }
@@ -97,10 +98,42 @@ keep_pointers() {
     done
 }
 
+keep_fixed_in_place() {
+    ! has_option -n --dry-run || return 0
+    place=
+    for word; do # all but the last, which is the destination
+        if [ "$place" ]; then
+            case $NEWLINE$FIXED in *"$NEWLINE$place/"*)
+                path=$NEWLINE$FIXED && path=$place/${path#*"$NEWLINE$place/"} && path=${path%%"$NEWLINE"*}
+                refuse "$place holds $path, which this sandbox guards" "do that outside, or start with --write $path"
+            esac
+        fi
+        case $word in /*) ;; *) word=$folder/$word ;; esac
+        place=$(cd -P -- "$word" 2>/dev/null && pwd)
+        [ "$place" != "$(cd -P -- "$folder" && pwd)" ] || place=
+    done
+}
+
+# Git would make the stash, and then stop half way through removing its files.
+keep_untracked() {
+    top=$(ask rev-parse --show-toplevel) && ! has_option -- || return 0
+    ignored=--exclude-standard
+    ! has_option -a --all || ignored=
+    path=$(printf '%s\n' "$FIXED" | while IFS= read -r path; do
+        case $path in "$top"/*) at_top ls-files --others $ignored -- "$path" ;; esac
+    done)
+    [ -z "$path" ] || refuse "it would remove ${path%%"$NEWLINE"*}, which this sandbox guards" "name the paths to stash, after --"
+}
+
 case "$command $action" in
 "worktree prune") prune_worktrees "$@" ;;
 "worktree add") add_worktree "$@" ;;
 "worktree remove" | "worktree move" | "submodule deinit" | "rm "* | "mv "*) [ -z "$POINTERS" ] || keep_pointers "$@" ;;
+esac
+case "$command $action" in
+"mv "*) [ -z "$FIXED" ] || keep_fixed_in_place "$@" ;;
+"stash show" | "stash list") ;;
+"stash "*) [ -z "$FIXED" ] || ! has_option -u --include-untracked -a --all -qu -uq -um || keep_untracked ;;
 esac
 case $command in
 apply | am | reset | diff-index | diff-files | read-tree | checkout-index | sparse-checkout)
@@ -143,7 +176,7 @@ save() {
     outside >"$saved/outside"
     at_top ls-files --others --exclude-standard -- "$mine" >"$saved/untracked"
     which=--update
-    [ "$command" != stash ] || ! has_option -u --include-untracked -a --all || which=--all
+    [ "$command" != stash ] || ! has_option -u --include-untracked -a --all -qu -uq -um || which=--all
     with_saved_index add "$which" -- "$mine"
 }
 

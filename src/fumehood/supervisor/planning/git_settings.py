@@ -23,6 +23,7 @@ NAMES_A_FILE = (
 # A repository's own settings may have come with a download, and must not name a key or a password file.
 LOOKS_RIGHT = re.compile("(?i)ignore|exclude|attributes|message|template|mailmap|order")
 PAGERS_AND_EDITORS = re.compile(r"core\.(pager|editor)|sequence\.editor|pager\..*|interactive\.difffilter")
+LISTS = {"exclude": "core.excludesFile", "attributes": "core.attributesFile"}
 FILTER = "fumehood-hidden"
 FIRST = (Setting("user.name", "Sandbox"), Setting("user.email", "sandbox@fumehood.invalid"))
 LAST = (
@@ -85,6 +86,7 @@ class Carrier:
         self._host, self._layout, self._home = host, layout, home
         self._untrusted, self._state = untrusted, state
         self._copies: dict[tuple[str, bool], str] = {}
+        self._lists = {"exclude": b"", "attributes": b""}  # the user's own ignore and attributes files
         self.search_path: list[str] = []  # inside
 
     def program(self, name: str) -> str | None:
@@ -104,8 +106,23 @@ class Carrier:
         self._layout.files["/etc/gitconfig"] = gitconfig.render(
             [*settings, *LAST, *WITH_A_GATEWAY * has_gateway]
         )
+        for name, key in LISTS.items():
+            chosen = [setting.value for setting in settings if setting.key.lower() == key.lower()]
+            self._lists[name] = self._layout.files.get(chosen[-1], b"") if chosen else b""
         if attributes := self._host.read("/etc/gitattributes"):
             self._layout.files["/etc/gitattributes"] = attributes
+
+    def add_lines_for(self, top: str, lines: dict[str, bytes]) -> None:
+        """Ignore and attribute lines for a repository that does not exist yet."""
+        files, number = self._layout.files, len(self._layout.files)
+        for name in LISTS:
+            files[f"{COPIES}{name}-{number}"] = self._lists[name] + lines[name]
+        chosen = [Setting(key, f"{COPIES}{name}-{number}") for name, key in LISTS.items()]
+        files[included := f"{COPIES}later-{number}"] = gitconfig.render(chosen)
+        pattern = re.sub(r"[\\*?\[]", r"\\\g<0>", top).replace("\n", "?")
+        files["/etc/gitconfig"] += gitconfig.render(
+            [Setting(f"includeIf.gitdir:{pattern}/.git.path", included)]
+        )
 
     def rewrites(self, path: str, is_users: bool = False, depth: int = 0) -> dict[str, tuple[str, str]]:
         """For the settings of one file that mean something else inside."""

@@ -11,9 +11,11 @@ from fumehood.launch import ID_FOR_ROOT
 from fumehood.policy.schema import Filesystem, Policy
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning import git_guard, git_settings
-from fumehood.supervisor.planning.around import add_tracked_files
+from fumehood.supervisor.planning.around import add_tracked_files, hints_on_dependencies
 from fumehood.supervisor.planning.draft import Draft
 from fumehood.supervisor.planning.environment import CONSULTED, base_env
+from fumehood.supervisor.planning.guarding import Guarding
+from fumehood.supervisor.planning.hiding import find_secrets, hide_secrets
 from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.masks import Masks
 from fumehood.supervisor.planning.project import ProjectDraft
@@ -65,9 +67,7 @@ def make_plan(
     # Added last, so that the policy's values are never kept in the cache.
     named = {name: environ[name] for name in policy.env.passed if name in environ} | policy.env.set
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
-    if any(path == git_guard.SCRIPT for path, _ in plan.files):
-        env[b"PATH"] = b"%s:%s" % (git_guard.FOLDER.encode(), env[b"PATH"])
-    return msgspec.structs.replace(plan, env=env, notes=plan.notes + policy.notes)
+    return msgspec.structs.replace(plan, env=plan.with_git_guard(env), notes=plan.notes + policy.notes)
 
 
 def _staged(plan: Plan, stated: str | None, state: str) -> Plan:
@@ -129,16 +129,20 @@ def _plan(host: Host, request: _Request) -> Plan:
     project.add_settings()
     around = add_tracked_files(host, layout, draft.top, state, request.shows_tracked) if has_masks else None
 
+    draft.hints += hints_on_dependencies(host, layout, draft.top, draft.inside)
+
     masks = Masks(host, layout, draft.inside, state, staged=draft.staged)
     masks.add_entries(files.hide, files.protect, draft.split)
     draft.add_default_masks(masks, request.sources, request.events)
     guard(host, layout, masks, request.trusted, draft.env.get("PATH", os.defpath))
     if has_masks:
-        project.hide_secrets(masks)
-    project.guard_controls(masks if has_masks else None)
+        hide_secrets(project, masks)
+    Guarding(project, masks if has_masks else None).add()
     draft.add_var_tmp()  # first, so that the pipes beneath it are hidden too
     masks.apply()
-    defaults = project.finish(around, has_masks)
+    if has_masks:
+        git_guard.add(project, is_view_shown=bool(around))
+    defaults = project.finish(around)
 
     env = base_env(host, layout, tools, draft.env)
     if any(draft.inside.startswith(top + "/") for top in draft.tops):
@@ -168,5 +172,5 @@ def _plan(host: Host, request: _Request) -> Plan:
     if request.isolation == "landlock":
         from fumehood.supervisor.planning.landlocked import without_mounts
 
-        return without_mounts(host, plan, list(project.find_secrets()), state, request.uid, request.gid)
+        return without_mounts(host, plan, list(find_secrets(project)), state, request.uid, request.gid)
     return plan

@@ -1,11 +1,13 @@
-"""Hides the project's credential files, and keeps git from seeing any hidden file as a change."""
+"""Which files hold secrets that git does not have, and what stands in for a hidden file."""
 
 import os
 import re
 import stat
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from fumehood.errors import FumehoodError
+from fumehood.model import plain
 from fumehood.supervisor.plan import Repository, StandIn
 from fumehood.supervisor.planning.git_settings import FILTER
 from fumehood.supervisor.planning.host import Host, Trace, parent, within
@@ -51,9 +53,8 @@ class Indexes:
 def _tracked(
     host: Host, repository: Repository, paths: tuple[str, ...], untrusted: tuple[str, ...], search: str
 ) -> dict[str, Tracked]:
-    if not host.lstat(f"{repository.git_dir}/index") or not may_track(
-        repository.git_dir, repository.top, paths
-    ):
+    index = host.lstat(f"{repository.git_dir}/index")
+    if not (index and stat.S_ISREG(index.st_mode) and may_track(repository.git_dir, repository.top, paths)):
         return {}
     try:
         return tracked(Git(untrusted, {"PATH": search}), repository.git_dir, repository.top, paths)
@@ -61,31 +62,41 @@ def _tracked(
         return {}
 
 
-def candidates(
-    host: Host, root: str, paths: Iterable[str], workspace: str
-) -> dict[str, tuple[Trace, str, bytes]]:
-    """Each credential file by its real path: the way there, what it holds, and its stand-in."""
+class Secret(NamedTuple):
+    file: Trace
+    why: str
+    stand_in: bytes
+
+
+def candidates(host: Host, root: str, paths: Iterable[str], workspace: str) -> dict[str, Secret]:
+    """By their real paths."""
     found = {}
     for path in paths:
         if kind := secret_files.kind_of(path[len(root) :]):
-            file = host.trace(path)
-            text = host.read(path)
+            file, text = host.trace(path), host.read(path)
             note = secret_files.note(os.path.relpath(path, workspace))
             if stat.S_ISFIFO(file.mode):  # a password manager's
-                found[file.real] = file, kind.why, f"# {note}\n".encode()
-            elif not text or any(host.read(path + ending) == text for ending in TEMPLATES):
+                found[file.real] = Secret(file, kind.why, f"# {note}\n".encode())
+            elif not text or any(_is_template(host, path + ending, file, text) for ending in TEMPLATES):
                 continue
             elif stand_in := kind.stand_in(os.fsdecode(text), note):
-                found[file.real] = file, kind.why, os.fsencode(stand_in)
+                found[file.real] = Secret(file, kind.why, os.fsencode(stand_in))
     return found
 
 
+def _is_template(host: Host, path: str, file: Trace, text: bytes) -> bool:
+    """A run can make a link to a hidden file, but not a copy of it."""
+    found = host.lstat(path)
+    is_apart = found and stat.S_ISREG(found.st_mode) and found.st_nlink == 1 and path != file.real
+    return bool(is_apart) and host.read(path) == text
+
+
 def is_public(host: Host, state: str, path: str, entry: Tracked | None) -> bool:
-    """A tracked file is in the history anyway, unless a run has only put its name in the index."""
-    if entry is None:
-        return False
+    """What git has is public. But a run can put a name in the index, and a person add a key later."""
+    if entry is None or is_as_tracked(path, entry):
+        return entry is not None
     was_hidden = any(host.lstat(ledger.entry(state, kind, path)) for kind in ("secret", "planted"))
-    return not was_hidden or is_as_tracked(path, entry)
+    return not was_hidden and not secret_files.looks_secret(os.fsdecode(host.read(path)))
 
 
 def stand_in(path: str, content: bytes, entry: Tracked | None) -> StandIn:
@@ -115,4 +126,4 @@ def git_lines(top: str, paths: Sequence[str]) -> dict[str, bytes]:
 def listed(paths: Sequence[str], workspace: str) -> str:
     names = [os.path.relpath(path, workspace) if within(path, workspace) else path for path in paths]
     more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(names[:MAX_NAMED]) + more
+    return plain(", ".join(names[:MAX_NAMED])) + more

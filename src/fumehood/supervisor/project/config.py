@@ -29,14 +29,15 @@ class ConfigCopy(msgspec.Struct, array_like=True, tag="config"):
         versions.create(self.place, Version(0o100644, self.common))
 
     def follow_host(self) -> bool:
-        """Takes over the host's changes. Of two changes to one key, the host's stands."""
+        """Takes over the host's changes. Where the run has changed the key too, that stays a change."""
         if (stamp := versions.stamp(self.shadow.path)) == self.host or not stamp:
             return False
         shown = self._shown()
-        if changes := gitconfig.differences(gitconfig.parse(self.common), shown):
+        theirs, ours = gitconfig.differences(gitconfig.parse(self.common), shown), self.changes()
+        if changes := {key: settings for key, settings in theirs.items() if key not in ours}:
             with locked(self.place):
-                ours = Version(0o100644, gitconfig.edit(text_of(self.place), changes))
-                (versions.replace if self.shadow.is_writable else versions.overwrite)(self.place, ours)
+                edited = Version(0o100644, gitconfig.edit(text_of(self.place), changes))
+                (versions.replace if self.shadow.is_writable else versions.overwrite)(self.place, edited)
         self.common, self.host = gitconfig.render(shown), stamp
         return True
 

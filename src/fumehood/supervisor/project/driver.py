@@ -15,7 +15,7 @@ from fumehood.supervisor.project.change import Held
 from fumehood.supervisor.project.copies import FileCopy
 from fumehood.supervisor.project.run import ProjectRun, record_of
 from fumehood.supervisor.project.whiteouts import Whiteouts
-from fumehood.workspace import versions
+from fumehood.workspace import history, versions
 from fumehood.workspace.tree import remove_tree
 from fumehood.workspace.versions import Stamp, Version
 
@@ -58,7 +58,10 @@ class Driver:
         def done() -> None:
             self.box.fail(failure[0]) if failure else self.box.attempt(then)
 
-        if project.around or len(project.shadows) + len(project.repositories) > FEW:
+        needs_git = project.around or any(
+            history.needs_git(found.common_dir) for found in project.repositories
+        )
+        if needs_git or len(project.shadows) + len(project.repositories) > FEW:
             return in_background(self.box.reactor, work, done)
         work()
         return done()

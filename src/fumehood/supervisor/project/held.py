@@ -12,6 +12,7 @@ from fumehood.model import new_id
 from fumehood.policy import Policy
 from fumehood.supervisor.planning.secrets import listed
 from fumehood.supervisor.project.change import Held
+from fumehood.supervisor.project.orphans import HELD_FOR
 from fumehood.workspace import host_run, places, stage, versions
 from fumehood.workspace.changes import Change
 from fumehood.workspace.config_changes import keep_base
@@ -23,55 +24,71 @@ ASIDE = ".fumehood-held"  # no tool runs a file with this ending
 def hold(state: str, id: str, workspace: str, policy: Policy, changes: Sequence[Held]) -> str:
     """Takes the changes off the host, once they are safe in a stage. Returns what to tell the user."""
     changes = sorted({held.path: held for held in changes}.values(), key=lambda held: held.path)
-    names = listed([held.path for held in changes], workspace)
     top = os.path.commonpath([workspace, *(os.path.dirname(held.path) for held in changes)])
     id = new_id("sb") if has_stage(state, id) else id
     on_host = [held for held in changes if held.new == held.path]
+    failed: dict[Held, str] = {}
     try:
         files = stage.files_folder(state, id)
+        with open(f"{os.path.dirname(files)}/{HELD_FOR}", "wb") as file:
+            file.write(os.fsencode(workspace))
         for held in changes:
-            _keep(held, files + held.path[len(top.rstrip("/")) :])
-            if held.base is not None:
-                keep_base(state, id, held.path, held.base)
+            try:
+                _keep(held, files + held.path[len(top.rstrip("/")) :])
+                if held.base is not None:
+                    keep_base(state, id, held.path, held.base)
+            except OSError as error:
+                failed[held] = cause(error)
+        changes = [held for held in changes if held not in failed]
         stage.assemble(state, id, top, policy, _described(changes, top, files), "held")
     except (OSError, FumehoodError) as error:
+        failed |= dict.fromkeys(changes, cause(error))
+        changes = []
+    stuck = [held.path for held in on_host if not _take_off(held, aside=held in failed)]
+    if not changes:
         with suppress(FumehoodError):
             stage.remove_stage(state, id)
-        stuck = [held.path for held in on_host if not _take_off(held, aside=True)]
-        return (
-            f"Changes to files that the host runs ({names}) could not be kept for review: {cause(error)}. "
-            f"New files were renamed to end in {ASIDE}, and other changes are lost.{_stuck(stuck, workspace)}"
-        )
-    stuck = [held.path for held in on_host if not _take_off(held, aside=False)]
-    if on_host:  # again, now that the host is as `apply` will find it
+    elif on_host:  # again, now that the host is as `apply` will find it
         stage.assemble(state, id, top, policy, _described(changes, top, files), "held")
-    return (
-        f"Changes to files that the host runs wait for your review: {names}. `fumehood diff {id}` shows "
-        f"them, and `fumehood apply {id}` puts them in place, with any that you made meanwhile."
-        f"{_stuck(stuck, workspace)}"
-    )
+    return _in_words(id, workspace, changes, failed, stuck)
 
 
-def _stuck(paths: list[str], workspace: str) -> str:
-    return f" STILL IN PLACE, so read them now: {listed(paths, workspace)}." if paths else ""
+def _in_words(
+    id: str, workspace: str, kept: Sequence[Held], failed: dict[Held, str], stuck: list[str]
+) -> str:
+    words = []
+    if kept:
+        words.append(
+            "Changes to files that the host runs wait for your review: "
+            f"{listed([h.path for h in kept], workspace)}. `fumehood diff {id}` shows them, and "
+            f"`fumehood apply {id}` puts them in place, with any that you made meanwhile."
+        )
+    if failed:
+        words.append(
+            f"Changes to {listed([held.path for held in failed], workspace)} could not be kept for review: "
+            f"{min(failed.values())}. A new file was renamed to end in {ASIDE}, and any other change is lost."
+        )
+    if stuck:
+        words.append(f"STILL IN PLACE, so read them now: {listed(stuck, workspace)}.")
+    return " ".join(words)
 
 
 def _keep(held: Held, target: str) -> None:
     version = versions.read(held.new) if isinstance(held.new, str) else held.new
     if version is None:
-        return
+        return None
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    versions.create(target, version._replace(mode=version.mode | 0o400))
-    if isinstance(held.new, str) and stat.S_ISREG(version.mode):
-        with (
-            closing(places.open_file("/", held.new)) as source,
-            open(target, "r+b" if version.mode & 0o200 else "rb") as copy,
-        ):
-            if not version.is_whole:
-                copy.truncate(0)
-                places.content_hash(source, copy_to=copy.fileno())
-            found = os.fstat(source)
-            os.utime(copy.fileno(), ns=(found.st_atime_ns, found.st_mtime_ns))
+    if not (isinstance(held.new, str) and stat.S_ISREG(version.mode)):
+        return versions.create(target, version)
+    with (
+        closing(places.open_file("/", held.new)) as source,
+        closing(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)) as copy,
+    ):
+        places.content_hash(source, copy_to=copy)
+        found = os.fstat(source)
+        os.utime(copy, ns=(found.st_atime_ns, found.st_mtime_ns))
+        os.fchmod(copy, found.st_mode & 0o777 | 0o400)
+    return None
 
 
 def _described(changes: Sequence[Held], top: str, files: str) -> list[Change]:
@@ -79,6 +96,8 @@ def _described(changes: Sequence[Held], top: str, files: str) -> list[Change]:
     for held in changes:
         path = held.path[len(top.rstrip("/")) + 1 :]
         old, new = _entry(top, path), _entry(files, path)
+        if held.is_contested:  # as it was before the host changed it, for all that `apply` can tell
+            old = Entry("file", 0o644, -1, None, (0,) * 5)
         if old or new:
             found[path] = Change(path, old, new and new._replace(identity=()))
         while new and (path := os.path.dirname(path)) and not _entry(top, path):

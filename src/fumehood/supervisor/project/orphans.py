@@ -1,12 +1,33 @@
-"""Finishes for sandboxes whose supervisor was killed, before anything takes their files for the user's."""
+"""Before a launch: what earlier runs have left unfinished."""
 
 import fcntl
 import os
 from contextlib import suppress
 
+HELD_FOR = "held-for"  # a file in a stage of held changes, with the workspace's path
+
+
+def still_waiting(state: str, workspace: str) -> list[str]:
+    """A note on earlier runs' held changes, which this run does not see."""
+    found = []
+    with suppress(FileNotFoundError):
+        for id in sorted(os.listdir(f"{state}/staged")):
+            with suppress(OSError), open(f"{state}/staged/{id}/{HELD_FOR}", "rb") as file:
+                found += [id] * (file.read() == os.fsencode(workspace))
+    more = f" and {len(found) - 3} more" * (len(found) > 3)
+    words = (
+        f"Changes by {', '.join(found[:3])}{more} to files that the host runs still wait for "
+        "`fumehood apply` or `discard`. This run has the files without them, and `git commit -a` would "
+        "record that."
+    )
+    return [words] * bool(found)
+
 
 def finish_orphans(state: str) -> list[str]:
-    """Returns what to tell the user. Every launch calls this, so it imports nothing until it has work."""
+    """Finishes for sandboxes whose supervisor was killed, before anything takes their files for the user's.
+
+    Returns what to tell the user. Every launch calls this, so it imports nothing until it has work.
+    """
     words: list[str] = []
     with suppress(FileNotFoundError):
         for name in os.listdir(f"{state}/running"):

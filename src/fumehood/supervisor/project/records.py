@@ -31,6 +31,7 @@ class _Versioned(msgspec.Struct):
 class Record(_Versioned, kw_only=True):
     version: int = VERSION
     id: str
+    began: int  # in nanoseconds, by the clock that stamps files
     workspace: str
     is_staged: bool
     project: Project

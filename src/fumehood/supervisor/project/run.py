@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -10,7 +11,7 @@ from hashlib import sha256
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import cause, stage_path
 from fumehood.policy import Policy
-from fumehood.supervisor.plan import CONFIGS, Plan, StandIn
+from fumehood.supervisor.plan import CONFIGS, IN_INFO, Plan, Shadow, StandIn
 from fumehood.supervisor.planning.host import parent, within, within_any
 from fumehood.supervisor.planning.secrets import listed
 from fumehood.supervisor.project import records
@@ -26,10 +27,13 @@ from fumehood.workspace.plumbing import Git
 from fumehood.workspace.tracked import GITLINK
 from fumehood.workspace.versions import Stamp, Version
 
+CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
+
 
 def record_of(plan: Plan, policy: Policy, id: str) -> Record:
     return Record(
         id=id,
+        began=time.clock_gettime_ns(CLOCK_REALTIME_COARSE),
         workspace=plan.workspace,
         is_staged=bool(plan.staging),
         project=plan.project,
@@ -70,23 +74,10 @@ class ProjectRun:
             ledger.add(self.state, "secret", path)
         if CONFIGS in record.mounts:
             os.mkdir(self.source(CONFIGS))
-        for shadow in project.shadows:
-            place = self.source(shadow.path)
-            if shadow.kind == "config" and shadow.is_writable:
-                # Git follows the link before it makes its lock file, so it never renames over a mount.
-                os.symlink(f"{CONFIGS}/{os.path.basename(place)}", place)
-                place = f"{self.source(CONFIGS)}/{os.path.basename(place)}"
-            record.copies.append(
-                ConfigCopy(shadow, place) if shadow.kind == "config" else FileCopy(shadow, place)
-            )
-            record.copies[-1].make()
-            if (
-                shadow.kind == "config"
-                and self._is_staged(shadow.path)
-                and (start := versions.read(shadow.path))
-            ):
-                versions.create(f"{self.source(shadow.path)}.start", start)
+        for shadow in sorted(project.shadows, key=lambda shadow: shadow.kind == "config"):
+            record.copies.append(self._copy(shadow))
         for folder in {repository.common_dir for repository in project.repositories}:
+            record.tips[folder] = []
             with suppress(FumehoodError, OSError, OverflowError):  # then none of its versions is trusted
                 record.tips[folder] = history.branch_tips(self.git, folder)
         record.todos = [
@@ -98,6 +89,21 @@ class ProjectRun:
                 f"{self.folder}/tracked", Version(0o100600, os.fsencode("\0".join(self.tracked.paths or ())))
             )
         records.save(self.folder, record)
+
+    def _copy(self, shadow: Shadow) -> FileCopy | ConfigCopy:
+        place = self.source(shadow.path)
+        if shadow.kind == "config" and self._is_staged(shadow.path) and (start := versions.read(shadow.path)):
+            versions.create(f"{place}.start", start)
+        # Git follows a symlink before it makes its lock file, so it never renames over the mount.
+        if shadow.is_in_info:
+            os.symlink(f"info/{IN_INFO}", place)
+            place = f"{self.source(parent(shadow.path) + '/info')}/{IN_INFO}"
+        elif shadow.kind == "config" and shadow.is_writable:
+            os.symlink(f"{CONFIGS}/{os.path.basename(place)}", place)
+            place = f"{self.source(CONFIGS)}/{os.path.basename(place)}"
+        copy = ConfigCopy(shadow, place) if shadow.kind == "config" else FileCopy(shadow, place)
+        copy.make()
+        return copy
 
     def _make(self, stand_in: StandIn) -> None:
         """Those in a hidden folder are mounted together."""
@@ -121,7 +127,7 @@ class ProjectRun:
         for copy in self.live_copies:
             with suppress(
                 OSError, OverflowError
-            ):  # such as git's lock being taken; the next look tries again
+            ):  # such as git's lock being taken: the next look tries again
                 is_changed |= copy.follow_host()
         if is_changed:
             self.save()
@@ -149,6 +155,7 @@ class ProjectRun:
     def finish(self, suspects: list[Held]) -> list[str]:
         """Once every process is gone. Returns what to tell the user. After an error, the record stays."""
         warnings: list[str] = []
+        git_dirs = set(self.record.tips)
         for copy in self.record.copies:
             _open_up(copy.place)
         with opened_up(self.project.roots, self.state) as closed:
@@ -160,14 +167,14 @@ class ProjectRun:
                 sweep = Sweep(self.project, self.state, self._is_live, self._allows, untouched)
                 sweep.fill_copied_configs(self.source(CONFIGS))
                 held += sweep.findings()
+                git_dirs.update(sweep.new_repositories())
             warnings += self._hold(held)
         if closed:
             names = listed([folder[:200] for folder in closed], self.record.workspace)
             warnings.append(
                 f"These could not be searched for files that the host runs, so check them: {names}"
             )
-        if self.project.repositories:
-            self.trust.note_commits()
+        self.trust.note_commits(git_dirs, self.record.began)
         self._note_tracked()
         self._approve_what_is_in_place()
         os.unlink(f"{self.folder}/record")
@@ -205,7 +212,9 @@ class ProjectRun:
         if isinstance(copy, FileCopy):
             for name, version in copy.changes():
                 is_as_it_lies = version and name[1:] not in copy.shadow.added
-                yield Held(copy.shadow.path + name, copy.place + name if is_as_it_lies else version)
+                common = copy.common.get(os.fsencode(name))
+                new = copy.place + name if is_as_it_lies else version
+                yield Held(copy.shadow.path + name, new, is_contested=bool(common and common.is_contested))
         elif changes := copy.changes():
             path = copy.shadow.path
             # A staged copy does not follow the host, so its changes are to the file as it was at the start.
@@ -249,7 +258,9 @@ class ProjectRun:
 
     def _note_others_commits(self) -> None:
         for other in self._others_nearby():
-            Trust(self.state, self.git, other.project, other.tips, lambda: None).note_commits()
+            Trust(self.state, self.git, other.project, other.tips, lambda: None).note_commits(
+                other.tips, other.began
+            )
 
     def _note_tracked(self) -> None:
         if self.tracked and self.project.repositories:

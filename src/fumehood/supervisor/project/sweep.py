@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 
-from fumehood.supervisor.plan import CONFIGS, Project
+from fumehood.supervisor.plan import CONFIGS, IN_INFO, Project
 from fumehood.supervisor.planning import controls, git
 from fumehood.supervisor.planning.host import Host, parent, within_any
 from fumehood.supervisor.project.change import Held
@@ -68,12 +68,21 @@ class Sweep:
         return self._is_on_host(path) and not within_any(path, self._project.unguarded)
 
     def fill_copied_configs(self, private: str) -> None:
-        """Whoever copies a repository inside gets the symlink to its private config, which is about to go."""
+        """Whoever copies a repository inside gets the symlink to its private config with it."""
         for folder in self._git_dirs.keys() - self._old_git_dirs:
             with suppress(OSError):
                 above, name = os.path.split(os.readlink(path := f"{folder}/config"))
                 if above == CONFIGS and self._is_live(path):
                     versions.replace(path, versions.read(f"{private}/{name}"))
+                elif (above, name) == ("info", IN_INFO) and self._is_live(path):
+                    versions.replace(path, versions.read(f"{folder}/info/{name}"))
+                    versions.replace(f"{folder}/info/{name}", None)
+
+    def new_repositories(self) -> list[str]:
+        fresh = self._git_dirs.keys() - self._old_git_dirs
+        return [
+            folder for folder in fresh if all(os.path.isfile(f"{folder}/{n}") for n in ("HEAD", "config"))
+        ]
 
     def findings(self) -> Iterator[Held]:
         todo = [*self._found.paths, *self._project.named, *(f"{top}/.git" for top in self._found.tops)]
@@ -101,9 +110,12 @@ class Sweep:
 
     def _judge(self, path: str, place: str) -> Held | None:
         folder, name = os.path.split(path)
-        if stat.S_ISREG(mode := os.lstat(place).st_mode) and not mode & 0o400:
-            os.chmod(place, stat.S_IMODE(mode) | 0o400)
-        version = versions.read(place)
+        try:
+            if stat.S_ISREG(mode := os.lstat(place).st_mode) and not mode & 0o400:
+                os.chmod(place, stat.S_IMODE(mode) | 0o400)
+            version = versions.read(place)
+        except OSError:  # another user's file, or one that the host has just removed
+            return Held(place, place) if os.path.lexists(place) else None
         if version is None or (name.endswith(".sample") and folder.endswith("/hooks")):
             return None
         if stat.S_ISLNK(version.mode):
@@ -118,6 +130,9 @@ class Sweep:
             is_harmless = is_stock_hook(place, version)
         if is_harmless or self._allows(place, version):
             return None
+        if path.endswith(host_run.TODO) and version.is_whole:
+            picks = re.sub(host_run.RUNS_A_COMMAND, b"# ", version.content)
+            return Held(place, place, version._replace(content=picks))
         if name in host_run.CONFIGS and folder in self._git_dirs:
             left = self._harmless_part(folder, name, version)
             # Only what git itself would write can be told as a list of keys.

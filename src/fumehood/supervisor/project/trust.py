@@ -1,10 +1,10 @@
 """Which versions of a file that the host runs need no review: those that it had in place, or approved."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from fumehood.errors import FumehoodError
-from fumehood.supervisor.plan import Project, Repository
+from fumehood.supervisor.plan import Project
 from fumehood.supervisor.planning.git import repository_at
 from fumehood.supervisor.planning.host import Host, parent, within_any
 from fumehood.workspace import history, host_run, ledger
@@ -25,13 +25,8 @@ class Trust:
         tips: Mapping[str, list[str]],
         catch_up: Callable[[], object],
     ) -> None:
-        self._state, self._git, self._project, self._tips, self._catch_up = (
-            state,
-            git,
-            project,
-            tips,
-            catch_up,
-        )
+        self._state, self._git, self._project = state, git, project
+        self._tips, self._catch_up = tips, catch_up
         self._histories: dict[str, History | None] = {}
 
     def allows(self, path: str, version: Version | None) -> bool:
@@ -45,7 +40,7 @@ class Trust:
         if repository is None or "/.git/" in path[len(top) :] + "/":
             return False
         try:
-            if not (past := self._history(repository)):
+            if not (past := self._history(repository.common_dir)):
                 return False
             name = path[len(repository.top) + 1 :]
             if version:
@@ -61,23 +56,23 @@ class Trust:
         except FumehoodError:
             return False
 
-    def note_commits(self) -> None:
-        """What the run has committed must not pass for the user's own in a later run."""
-        for repository in {found.common_dir: found for found in self._project.repositories}.values():
-            old, new = self._tips.get(repository.common_dir, []), list[str]()
+    def note_commits(self, common_dirs: Iterable[str], since: int) -> None:
+        """What a run has committed since that time must not pass for the user's own in a later run."""
+        tops = {found.common_dir: found.top for found in self._project.repositories}
+        for folder in common_dirs:
+            old, new = self._tips.get(folder, []), set[str]()
             try:
-                new = sorted(set(history.branch_tips(self._git, repository.common_dir)).difference(old))
-                for name, blob in (
-                    history.committed(self._git, repository.common_dir, new, old) if new else ()
-                ):
+                new = {*history.branch_tips(self._git, folder)}.difference(old)
+                changed = new | history.moved_since(folder, since).difference(old)
+                for name, blob in history.committed(self._git, folder, changed, old) if changed else ():
                     if host_run.reason(f"/{name}") or within_any(
-                        f"{repository.top}/{name}", self._project.named
+                        f"{tops.get(folder)}/{name}", self._project.named
                     ):
-                        past = self._history(repository)
+                        past = self._history(folder)
                         if not (past and self._has(past, name, blob)):
                             ledger.add(self._state, "unreviewed", name, blob[1])
             except (FumehoodError, OSError, OverflowError):
-                for tip in new:  # it may be readable again later
+                for tip in new:  # too many commits, or unreadable ones that may be readable again later
                     ledger.add(self._state, "unreviewed", tip)
 
     def _has(self, past: History, name: str, blob: Blob) -> bool:
@@ -85,8 +80,7 @@ class Trust:
             return False
         return blob in past.versions(name, past.tips) or blob in past.versions(name, past.commits)
 
-    def _history(self, repository: Repository) -> History | None:
-        folder = repository.common_dir
+    def _history(self, folder: str) -> History | None:
         if folder not in self._histories:
             self._catch_up()
             past = History(self._git, folder, self._tips[folder]) if self._tips.get(folder) else None
