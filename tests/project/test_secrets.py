@@ -29,6 +29,12 @@ SECRETS = {
     "infra/prod.tfvars": f'password = "{TOKEN}"\n',
     "service-account.json": json.dumps({"private_key": KEY}),
     ".devcontainer/.env": f"X={TOKEN}\n",
+    **dict.fromkeys((".env~", "#.env#", "..env.swp", ".env.bak", "env.local"), f"API_TOKEN={TOKEN}\n"),
+    "certs/server.key.orig": KEY,
+    ".bundle/config": f'---\nBUNDLE_GEMS__EXAMPLE__TEST: "me:{TOKEN}"\n',
+    ".yarnrc": f'"//registry.example.test/:_authToken" "{TOKEN}"\n',
+    "db/.envrc": f"export MYSQL_PWD={TOKEN}\n",
+    "web/.envrc": f"export ANY_NAME={TOKEN}\n",
 }
 
 
@@ -37,7 +43,7 @@ def test_untracked_credentials_cannot_be_read_at_any_depth(repo, mode):
     put(repo, SECRETS)
     git(repo, "remote", "add", "origin", f"https://me:{TOKEN}@example.test/app.git")
     git(repo, "config", "http.extraheader", f"Authorization: Bearer {TOKEN}")
-    command = f"grep -Rl {TOKEN} . /etc/fumehood/config /etc/gitconfig; git config -l | grep {TOKEN}"
+    command = f"grep -Rl {TOKEN} . /etc/fumehood /etc/gitconfig; git config -l | grep {TOKEN}"
     assert fumehood.run(command, files(mode=mode), repo).stdout == ""
     revealed = fumehood.run(command, files(mode=mode, read=[*SECRETS, ".git/config"]), repo).stdout
     assert {f"./{name}" for name in (*SECRETS, ".git/config")} <= set(revealed.splitlines())
@@ -200,3 +206,51 @@ def test_the_file_api_gets_the_stand_in(workspace):
         assert b"API_TOKEN is hidden" in box.read_file(".env")
         with pytest.raises(fumehood.DeniedError):
             box.write_file(".env", "x")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "git init -q --bare .",
+        "ln -s .env .env.example",
+        "printf '[core]\\nrepositoryformatversion = 0\\n' > config",
+    ],
+)
+def test_one_run_cannot_reveal_a_secret_to_the_next(repo, script):
+    put(repo, {".env": SECRETS[".env"]})
+    succeeds(script, repo)
+    assert TOKEN not in succeeds("cat .env", repo).stdout
+    assert TOKEN in succeeds("cat .env", repo, files(read=[".env"])).stdout
+
+
+def test_a_key_that_a_person_adds_to_a_tracked_file_is_hidden(repo):
+    succeeds("echo API_TOKEN= > .env; git add -A", repo)
+    commit(repo, {".npmrc": "save-exact=true\n"})
+    put(repo, {".env": SECRETS[".env"], ".npmrc": SECRETS[".npmrc"]})
+    shown = succeeds("cat .env .npmrc; git diff; git commit -qam x --allow-empty; git log -p", repo).stdout
+    assert "PORT=3000" in shown
+    assert TOKEN not in shown + git(repo, "log", "-p")
+
+
+def test_what_a_bundler_publishes_anyway_stays(repo):
+    public = "VITE_TITLE=Shop\nNEXT_PUBLIC_SITE=shop\nAPI_URL=http://localhost:8000\n"
+    put(repo, {".env": f"{public}API_TOKEN={TOKEN}\n"})
+    shown = succeeds("cat .env", repo).stdout
+    assert public in shown
+    assert TOKEN not in shown
+
+
+def test_a_repository_that_the_run_makes_leaves_hidden_files_out(workspace):
+    put(workspace, {".env": SECRETS[".env"], "notes.txt": TOKEN, "main.py": ""})
+    script = "git init -q && git add -A && git commit -qm First && git ls-files"
+    assert succeeds(script, workspace, files(hide=["notes.txt"])).stdout == "main.py\n"
+
+
+@pytest.mark.parametrize("command", ["git mv pkg moved", "git stash -u", "git stash -a"])
+def test_git_refuses_whole_what_a_guarded_file_would_stop_half_way(repo, command):
+    commit(repo, {"pkg/a.py": "a\n"})
+    put(repo, {"pkg/.env": SECRETS[".env"], "pkg/.envrc": "use nix\n", "new.py": "new\n"})
+    before = git(repo, "status", "--short")
+    result = fumehood.run(command, workspace=repo)
+    assert (result.exit_code, "remedy" in result.stderr) == (128, True)
+    assert (git(repo, "status", "--short"), git(repo, "stash", "list")) == (before, "")

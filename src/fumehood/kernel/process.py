@@ -50,3 +50,14 @@ class Title:
     def set(self, title: bytes) -> None:
         ctypes.memmove(self.start, title[: self.size - 1].ljust(self.size, b"\0"), self.size)
         libc.prctl(15, title, None, None, None)  # PR_SET_NAME
+
+
+def ask_for_short_turns() -> None:
+    """This thread then gets a busy CPU as soon as it wakes, on Linux 6.12 and later. Its children do not."""
+    if os.sched_getscheduler(0) == os.SCHED_OTHER:
+        nice, reset_on_fork, turn_ns = os.getpriority(os.PRIO_PROCESS, 0), 1, 100_000
+        request = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, reset_on_fork, nice, 0, turn_ns, 0, 0)
+        try:  # noqa: SIM105
+            syscall("sched_setattr", NUMBERS["sched_setattr"], 0, request, 0)
+        except OSError:
+            pass

@@ -16,10 +16,10 @@ def _hooks_folder(repo):
 def test_hooks_and_config_are_copied_unless_granted(plan, repo, touch):
     touch(repo, ".git/hooks/pre-commit")
     planned = plan(repo)
-    assert planned.of_kind("shadow") == {repo / ".git/hooks", repo / ".git/config"}
+    assert planned.of_kind("shadow") == {repo / ".git" / name for name in ("hooks", "config", "info")}
     assert planned.of_kind("pin") == {repo / ".git"}
     assert planned.plan.git_dirs == (str(repo / ".git"),)
-    assert plan(repo, write=[".git/hooks"]).of_kind("shadow") == {repo / ".git/config"}
+    assert plan(repo, write=[".git/hooks"]).of_kind("shadow") == {repo / ".git/config", repo / ".git/info"}
 
 
 def test_a_linked_worktree_gets_its_git_folder(plan, repo, tmp_path):
@@ -28,8 +28,8 @@ def test_a_linked_worktree_gets_its_git_folder(plan, repo, tmp_path):
     planned = plan(tree)
     assert (planned.access(repo / ".git/objects"), planned.access(repo / "README.md")) == ("write", None)
     assert repo / ".git/config" in planned.of_kind("shadow")
-    for path in (tree / ".git", repo / ".git/worktrees/tree/commondir"):
-        assert planned.access(path) == "read"
+    assert tree / ".git" in planned.of_kind("shadow")
+    assert planned.access(repo / ".git/worktrees/tree/commondir") == "read"
     assert plan(tree, mode="read-only").access(repo / ".git/objects") == "read"
 
 
@@ -55,7 +55,7 @@ def test_a_submodule_works_alone_and_is_protected_in_its_parent(plan, repo, work
     alone = plan(workspace / "libs/one")
     assert (alone.access(folder), alone.access(workspace / ".git")) == ("write", None)
     assert folder / "config" in alone.of_kind("shadow") & plan().of_kind("shadow")
-    assert workspace / "libs/one/.git" in plan().of_kind("protect")
+    assert workspace / "libs/one/.git" in plan().of_kind("shadow")
 
 
 def test_a_subfolder_gets_the_git_folder_and_the_tracked_files(plan, repo):

@@ -1,7 +1,8 @@
 """Tells whether any process but the one that replaced a masked file got at it before it was masked again.
 
 A masked file cannot be removed or renamed over from inside. So the first process that does so is the host's,
-and so is each that used the name before. Any later one may be the sandbox's.
+and so is each that used the name before the save began. Any later one may be the sandbox's. The kernel merges
+a process's events into its first, so records stand in the order in which the processes came.
 """
 
 import _thread
@@ -45,6 +46,8 @@ class Accesses:
         self._records: dict[str, list[int]] = {}  # by path, each with the events of one process
         self._since: dict[str, float] = {}
         self._sources: dict[str, set[str]] = {}  # what was renamed to each path
+        self._turns: dict[str, list[int]] = {}  # by path, each collected record's place in the queue
+        self._turn = 0
         self._is_incomplete = False
         self._group = -1
         with suppress(OSError):  # then nothing can be ruled out
@@ -68,11 +71,14 @@ class Accesses:
             self._is_incomplete |= bool(record.mask & fanotify.Q_OVERFLOW)
             path = self._path(record.folder, record.name)
             if record.mask & fanotify.RENAME:
-                if record.source and path in self._paths and (source := self._path(*record.source)):
+                if path in self._paths:  # "" stands for a file from a folder that is not watched
+                    source = self._path(*record.source) if record.source else ""
                     self._sources.setdefault(path, set()).add(source)
             elif path and record.pid != own:
                 records = self._records.setdefault(path, [])
                 self._since.setdefault(path, now)
+                self._turn += 1
+                self._turns.setdefault(path, []).extend([self._turn] * (len(records) < MAX_RECORDS))
                 records.append(record.mask | (records.pop() if len(records) >= MAX_RECORDS else 0))
 
     def forget(self, missing: set[str]) -> None:
@@ -84,15 +90,18 @@ class Accesses:
             )
             if path not in missing and not (is_new and os.path.lexists(path)):
                 del self._records[path], self._since[path]
+                self._turns.pop(path, None)
         self._sources = {path: sources for path, sources in self._sources.items() if path in missing}
         self._is_incomplete &= bool(missing)
 
     def clear(self, path: str, is_lost_again: bool) -> None:
         """After a verdict. A loss that follows at once may have come before the last `collect`, or after."""
         self._records[path], self._since[path] = [DELETE] * is_lost_again, time.monotonic()
+        self._turns[path] = [0] * is_lost_again
         for source in self._sources.get(path, ()) if is_lost_again else self._sources.pop(path, ()):
             # The same process may be at its next save already.
             self._records[source], self._since[source] = [JUDGED], time.monotonic()
+            self._turns[source] = []
 
     def doubt(self, path: str, is_readable: bool) -> Doubt:
         """`is_readable`: the sandbox could open the old file too, so an earlier process may be its own."""
@@ -100,7 +109,9 @@ class Accesses:
         first = next((index for index, record in enumerate(records) if record & (MADE | GONE)), None)
         if first is None or self._is_incomplete or not self._is_watched(path):
             return UNKNOWN
-        others, is_anyones = records[first + 1 :], False
+        earlier = 0 if is_readable else self._count_earlier(path)
+        later = enumerate(records[first + 1 :], first + 1)
+        others, is_anyones = [record for index, record in later if index >= earlier or record & WRITES], False
         if not records[first] & MADE and (maker := next((r for r in others if r & MADE), 0)):
             others.remove(maker)
             is_anyones = True
@@ -117,10 +128,21 @@ class Accesses:
             rest = list(fresh)
             if renamer:
                 rest.remove(renamer)
-            makers = 0 if renamer & CREATE or JUDGED in uses else 1
+            makers = not renamer & CREATE and any(record & CREATE for record in rest)
             is_read |= sum(bool(record & (OPEN | MADE)) for record in rest) > makers
             is_written |= sum(bool(record & WRITES) for record in rest) > makers
         return Doubt(is_read, is_written, is_anyones)
+
+    def _count_earlier(self, path: str) -> int:
+        """The records from before the file that was renamed over it was made, such as git's children."""
+        sources = self._sources.get(path)
+        if not sources or any(record & GONE for record in self._records[path]):
+            return 0
+        for source in sources:
+            if not next((use for use in self._records.get(source, ()) if use != JUDGED), 0) & CREATE:
+                return 0
+        began = min(self._turns[source][0] for source in sources)
+        return sum(turn < began for turn in self._turns[path][: MAX_RECORDS - 1])
 
     def was_opened(self, path: str) -> bool:
         opened = any(record & OPEN for record in self._records.get(path, ()))

@@ -23,17 +23,25 @@ class Activity:
             for pid in self._processes():
                 for task in self._list(f"{pid}/task"):
                     found[task] = self._read(f"{pid}/task/{task}/schedstat")
-                    if len(found) > MAX_TASKS or found[task].endswith(
-                        b" 0\n"
-                    ):  # or the kernel does not count
+                    is_counted = not found[task].endswith(b" 0\n")
+                    if len(found) > MAX_TASKS or not is_counted:
                         return None
         except OSError:
             return None
         return found
 
-    def settle(self, sample: Sample | None, is_vacant: bool) -> None:
+    def sample_at_rest(self) -> Sample | None:
+        """None unless every thread sleeps, in which case its next turn changes the sample."""
+        sample = self.sample()
+        try:
+            states = {self._read(f"{task}/stat").rpartition(b") ")[2][:1] for task in sample or ()}
+        except OSError:
+            return None
+        return sample if states <= {b"S", b"T", b"Z"} else None
+
+    def settle(self, sample: Sample | None, is_at_rest: bool) -> None:
         """For a sample from before every mask was seen in place. A running thread's time moves by ticks."""
-        self._resting = sample if sample == self._last or is_vacant else None
+        self._resting = sample if sample == self._last or is_at_rest else None
         self._last = sample
 
     def wake(self) -> None:

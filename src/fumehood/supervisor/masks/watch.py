@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from fumehood.evidence.kernel_state import read_mounts
 from fumehood.kernel import fanotify
+from fumehood.kernel.process import ask_for_short_turns
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, Doubt, close_later
 from fumehood.supervisor.masks.activity import Activity
@@ -47,6 +48,7 @@ class Masks:
         self.accesses = Accesses(mask.path for mask in self.masks if mask.is_guarded_file)
         self.activity, self.remounter = Activity(), Remounter(launcher)
         self.suspects: dict[str, Version | None] = {}  # files that it may have written, and what they were
+        self.locks: set[tuple[int, int]] = set()
         self.mountinfo = self.moves = self.pid = -1
         self.is_vacant = True  # there is no process but init, so nothing is lost by waiting for its next use
         self.is_over = self.have_mounts_changed = False
@@ -71,8 +73,11 @@ class Masks:
         self.activity.wake()
 
     def after_use(self, is_vacant: bool) -> None:
+        sample = None if is_vacant or not self.masks else self.activity.sample_at_rest()
         if not self.check() and not self.saving_until:
             self.is_vacant = is_vacant
+            if sample:
+                self.activity.settle(sample, True)
 
     def tick(self, is_vacant: bool) -> None:
         began = time.monotonic()
@@ -82,7 +87,8 @@ class Masks:
             return
         sample = self.activity.sample()
         self.check()
-        if not self.saving_until:  # what is read from the queue no longer merges with what follows
+        # What is read from the queue no longer merges with what follows, so a save is not cut in two.
+        if not self.saving_until and (is_vacant or not self._is_git_saving()):
             self.accesses.collect()
             if not self.check():
                 self._forget()
@@ -92,6 +98,7 @@ class Masks:
         if self.is_vacant:
             self.remounter.stop()
         elif not self.is_over and not self.remounter.reader:
+            ask_for_short_turns()
             self.remounter.start()
             self._watch_moves(self.masks)
 
@@ -116,6 +123,11 @@ class Masks:
         for part in (self.accesses, self.activity, self.remounter):
             part.close()
         self.masks, self.moves = [], -1
+
+    def _is_git_saving(self) -> bool:
+        locks = (identity(mask.path + ".lock") for mask in self.masks if mask.role == "config")
+        earlier, self.locks = self.locks, set(filter(None, locks))
+        return bool(self.locks - earlier)  # one that stays is stale
 
     def _watch_moves(self, masks: list[Mask]) -> None:
         """A mask moves with its file, and then the mount table says nothing. Without this, `tick` notices."""
@@ -193,6 +205,7 @@ class Masks:
                 return 0  # which was not granted
             is_dir = os.path.isdir(mask.path) and not os.path.islink(mask.path)
             error = self.remounter.mount(mount.kind, mount.target, source, is_dir)
+            wait_for_rename(mask.path)  # git saves twice, and a verdict in between would see two processes
             if not mask.is_lost():
                 return error
         return errno.EAGAIN
