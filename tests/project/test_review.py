@@ -44,7 +44,7 @@ def test_a_key_that_both_sides_set_keeps_both(repo):
         git(repo, "config", "core.editor", "outside")
         box.run("true")
     assert git(repo, "config", "core.editor") == "outside"
-    assert b"inside" in Store().diff(box.id)["patch"]
+    assert "inside" in Store().diff(box.id)["summary"]
 
 
 def test_a_name_that_is_not_utf_8_is_held_and_reported(repo):

@@ -228,7 +228,7 @@ def test_a_key_that_a_person_adds_to_a_tracked_file_is_hidden(repo):
     commit(repo, {".npmrc": "save-exact=true\n"})
     put(repo, {".env": SECRETS[".env"], ".npmrc": SECRETS[".npmrc"]})
     shown = succeeds("cat .env .npmrc; git diff; git commit -qam x --allow-empty; git log -p", repo).stdout
-    assert "PORT=3000" in shown
+    assert shown.startswith("API_TOKEN=\nsave-exact=true\n")
     assert TOKEN not in shown + git(repo, "log", "-p")
 
 

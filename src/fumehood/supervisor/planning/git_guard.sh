@@ -140,6 +140,12 @@ apply | am | reset | diff-index | diff-files | read-tree | checkout-index | spar
     # These go by a file's inode and owner, which are not the host's if it is a copy or the caller is root.
     [ -z "$RESTAT" ] || ask -c core.hooksPath=/dev/null update-index -q --refresh >/dev/null ;;
 esac
+case $command in
+checkout | switch | restore | reset | pull)
+    if [ "$RESTAT" ] && [ "$POINTERS" ] && { has_option --recurse-submodules || [ "$(ask config --type=bool submodule.recurse)" = true ]; }; then
+        ask submodule foreach -q --recursive 'git -c core.hooksPath=/dev/null update-index -q --refresh || :' >/dev/null
+    fi ;;
+esac
 case "$command $action" in
 "stash list" | "stash show" | "stash drop" | "stash clear" | "stash create") exec "$GIT" "$@" ;;
 esac

@@ -91,6 +91,8 @@ def _stand_in_for_tracked(project: ProjectDraft, masks: Masks, hidden: dict[str,
         for path, entry in entries.items():
             known = project.stand_ins.get(path)
             content = known.content if known else b"# Hidden by Fumehood.\n"
+            if path in project.secrets:  # only what was added to it is secret
+                content = project.indexes.indexed(path, entry) or content
             project.stand_ins[path] = secrets.stand_in(path, content, entry)
             project.hidden_tracked.append(path)
 

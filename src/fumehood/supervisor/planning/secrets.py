@@ -49,6 +49,17 @@ class Indexes:
             found |= self._host.cached(_tracked, repository, tuple(group), *self._asking)
         return found
 
+    def indexed(self, path: str, entry: Tracked) -> bytes | None:
+        """The version that git has, if it can stand in for the working file."""
+        if not (repository := self.repository_of(path)) or not 0 < entry.size <= MAX_PADDING:
+            return None
+        git = Git(self._asking[0], {"PATH": self._asking[1]})
+        try:
+            content = git.run(repository.git_dir, repository.top, "cat-file", "blob", entry.blob)
+        except (FumehoodError, OverflowError):
+            return None
+        return content if len(content) == entry.size else None
+
 
 def _tracked(
     host: Host, repository: Repository, paths: tuple[str, ...], untrusted: tuple[str, ...], search: str
