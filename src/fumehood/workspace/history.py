@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from fumehood.workspace.plumbing import Git
@@ -50,21 +50,23 @@ def _packed_branches(text: bytes) -> list[tuple[bytes, bytes]]:
 
 
 def committed(
-    git: Git, common_dir: str, new: Iterable[str], old: Iterable[str]
+    git: Git, common_dir: str, new: Iterable[str], old: Sequence[str], counts: Callable[[str], object]
 ) -> Iterator[tuple[str, Blob]]:
-    """Each file that the commits behind `new`, and not behind `old`, add or change."""
-    wanted = "".join([*(f"{tip}\n" for tip in new), *(f"^{tip}\n" for tip in _present(git, common_dir, old))])
+    """Each file that `counts`, of those that the commits behind `new`, and not `old`, add or change."""
+    old = _present(git, common_dir, old) if old else ()
+    wanted = "".join([*(f"{tip}\n" for tip in new), *(f"^{tip}\n" for tip in old)])
     commits = git.run(
         common_dir, None, "rev-list", "--stdin", f"--max-count={MAX_NEW_COMMITS}", input=wanted.encode()
     )
     if commits.count(b"\n") >= MAX_NEW_COMMITS:
         raise OverflowError(f"there are more than {MAX_NEW_COMMITS:,} new commits")
     options = ("--stdin", "-r", "-c", "--raw", "--root", "--no-renames", "--no-commit-id", "-z")
-    fields = git.run(common_dir, None, "diff-tree", *options, input=commits).split(b"\0")
+    fields = os.fsdecode(git.run(common_dir, None, "diff-tree", *options, input=commits)).split("\0")
     for change, path in zip(fields[::2], fields[1::2], strict=False):
-        words = change.decode().split()  # the modes, the IDs and a status; the result's are the last
-        if mode := int(words[len(words) // 2 - 1], 8):
-            yield os.fsdecode(path), (mode, words[-2])
+        if counts(path):
+            words = change.split()  # the modes, the IDs and a status; the result's are the last
+            if mode := int(words[len(words) // 2 - 1], 8):
+                yield path, (mode, words[-2])
 
 
 def _present(git: Git, common_dir: str, ids: Iterable[str]) -> list[str]:

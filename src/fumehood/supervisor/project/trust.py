@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from fumehood.errors import FumehoodError
 from fumehood.supervisor.plan import Project
@@ -64,16 +65,20 @@ class Trust:
             try:
                 new = {*history.branch_tips(self._git, folder)}.difference(old)
                 changed = new | history.moved_since(folder, since).difference(old)
-                for name, blob in history.committed(self._git, folder, changed, old) if changed else ():
-                    if host_run.reason(f"/{name}") or within_any(
-                        f"{tops.get(folder)}/{name}", self._project.named
-                    ):
-                        past = self._history(folder)
-                        if not (past and self._has(past, name, blob)):
-                            ledger.add(self._state, "unreviewed", name, blob[1])
+                counts = partial(self._is_run_by_host, tops.get(folder, ""))
+                for name, blob in (
+                    history.committed(self._git, folder, changed, old, counts) if changed else ()
+                ):
+                    past = self._history(folder)
+                    if not (past and self._has(past, name, blob)):
+                        ledger.add(self._state, "unreviewed", name, blob[1])
             except (FumehoodError, OSError, OverflowError):
                 for tip in new:  # too many commits, or unreadable ones that may be readable again later
                     ledger.add(self._state, "unreviewed", tip)
+
+    def _is_run_by_host(self, top: str, name: str) -> bool:
+        named = self._project.named
+        return bool(host_run.reason(f"/{name}") or (named and within_any(f"{top}/{name}", named)))
 
     def _has(self, past: History, name: str, blob: Blob) -> bool:
         if ledger.has(self._state, "unreviewed", name, blob[1]):
