@@ -11,6 +11,8 @@ from projects import picture
 from fumehood.workspace.checkpoint import capture
 from fumehood.workspace.checkpoint.record import Scope
 
+pytestmark = pytest.mark.unprivileged_only  # too slow to run twice
+
 
 def change(folder, chance):
     """One random step. Many make no sense, and fail."""

@@ -209,9 +209,9 @@ def test_a_tree_too_deep_to_cover_does_not_stop_undo(folder, run, store):
 
 
 def test_a_file_that_was_closed_to_its_owner_is_covered_and_stays_closed(folder, run, store):
-    shell(folder, "chmod 0 a.txt sub")
+    shell(folder, "chmod 0 a.txt; chmod 500 sub")
     store.undo(run(folder, "chmod 700 sub; rm -rf a.txt sub"))
-    assert shell(folder, "stat -c %a a.txt sub; chmod 700 a.txt sub; cat a.txt sub/b.txt") == "0\n0\na\nb\n"
+    assert shell(folder, "stat -c %a a.txt sub; chmod 700 a.txt sub; cat a.txt sub/b.txt") == "0\n500\na\nb\n"
 
 
 def test_acls_attributes_and_set_id_bits_come_back(folder, run, store):

@@ -5,6 +5,8 @@ from projects import history, picture, shell
 
 from fumehood import ConflictError
 
+pytestmark = pytest.mark.unprivileged_only  # too slow to run twice
+
 COMMIT = "echo x >> README.md; git commit -qam Run"
 SCRIPTS = {
     "commits": COMMIT,

@@ -17,6 +17,8 @@ from fumehood.workspace import stage
 from fumehood.workspace.changes import Change
 from fumehood.workspace.tree import Entry
 
+pytestmark = pytest.mark.unprivileged_only  # too slow to run twice
+
 FUMEHOOD = [sys.executable, "-P", "-m", "fumehood"]
 
 

@@ -75,7 +75,8 @@ def test_an_abort_stays_an_abort(path, query):
 
 def test_an_upload_that_is_cut_short_does_not_look_whole(path, eventually):
     server, box, curl = path
-    process = box.start(f"(echo part; sleep 60) | {curl} -H Expect: -T . {server.url}/upload")
+    endless = "mkfifo /tmp/body; exec <>/tmp/body; echo part >&0"  # curl itself keeps it open for writing
+    process = box.start(f"{endless}; {curl} -H Expect: -T . {server.url}/upload")
     eventually(lambda: server.requests and server.requests[0].size)
     process.cancel()
     box.close()

@@ -230,6 +230,7 @@ def test_a_recipe_gives_the_same_result(projects, monkeypatch, place, name):
     assert inside.stderr_bytes.decode() == outside.stderr.decode()
     assert (inside.exit_code, inside.stdout) == (0, outside.stdout.decode())
     waits = name in ("config that waits", "a hook", "clone", "submodule") or name.startswith("remote ")
+    waits |= (place, name) == ("submodule", "sparse-checkout")  # git moves core.worktree to another file
     assert bool(waiting(inside.sandbox_id)) == waits
     if waits:
         assert approve(inside.sandbox_id) == 1

@@ -8,6 +8,8 @@ from repositories import commit, files, git, put, shell, succeeds
 import fumehood
 from fumehood import Sandbox
 
+pytestmark = pytest.mark.unprivileged_only  # too slow to run twice
+
 STATE = """git status -sb; git for-each-ref; git ls-files -s; git stash list; ls .git | grep -v _HEAD
     find . -name .git -prune -o -type f -exec cksum {} + | sort"""
 

@@ -8,6 +8,8 @@ from stages import sh, tree
 from fumehood import ConflictError, FumehoodError, Policy, Sandbox, staged
 from fumehood.workspace import apply, finishing
 
+pytestmark = pytest.mark.unprivileged_only  # too slow to run twice
+
 PROJECT = """for f in a b c; do echo $f >$f; done; git add .; git commit -qm Files; git repack -dq
 git branch other; git branch old/one; git tag -am v1 v1
 git clone -q --bare . ../origin; git remote add origin $PWD/../origin; git fetch -q
