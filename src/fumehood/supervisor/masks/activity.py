@@ -3,7 +3,6 @@
 import os
 import re
 import stat
-from contextlib import suppress
 from typing import Literal
 
 MAX_TASKS = 256  # with more, the sandbox is taken to be busy
@@ -57,12 +56,11 @@ class Activity:
         for pid in self._processes():
             try:
                 found.update(self._handle(pid, fd, file) for fd in self._list(f"{pid}/fd"))
-            except PermissionError:  # it has made itself untraceable, or is ending
-                with suppress(OSError):
-                    if self._read(f"{pid}/cmdline") and not self._has_rested(pid):
-                        return "write"
-            except OSError:
+            except (FileNotFoundError, ProcessLookupError):
                 continue
+            except OSError:  # it has made itself untraceable, or is ending, or cannot be looked at
+                if self._may_be_at_work(pid):
+                    return "write"
         return "write" if "write" in found else "read" if "read" in found else ""
 
     def _handle(self, pid: str, fd: str, file: os.stat_result) -> Handle:
@@ -78,6 +76,12 @@ class Activity:
         # An O_PATH descriptor is opened without an event, and can be turned into any other later.
         flags = int(facts.partition(b"flags:")[2].split()[0], 8)
         return "write" if flags & (os.O_PATH | os.O_WRONLY | os.O_RDWR) else "read"
+
+    def _may_be_at_work(self, pid: str) -> bool:
+        try:
+            return bool(self._read(f"{pid}/cmdline")) and not self._has_rested(pid)
+        except OSError as error:
+            return not isinstance(error, (FileNotFoundError, ProcessLookupError))
 
     def _has_rested(self, pid: str) -> bool:
         tasks = self._list(f"{pid}/task")
