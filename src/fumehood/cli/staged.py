@@ -58,11 +58,7 @@ def apply(args: Namespace) -> int:
             on_note=say,
         )
     except DeniedError as error:
-        say(error.message)
-        say(f"remedy: {error.remedy}")
-        if args.json:
-            print_json(as_data({"status": "refused", "error": error.message, "remedy": error.remedy}))
-        return 1
+        return report_refusal(error, args.json)
     finally:
         over.set()
     if args.json:
@@ -113,3 +109,12 @@ def discard(args: Namespace) -> int:
         if outcome["moved_to"]:
             say(f"in case you made any of these files, they are kept for 30 days in {outcome['moved_to']}")
     return 0
+
+
+def report_refusal(error: FumehoodError, as_json: bool) -> int:
+    """Returns the exit status."""
+    say(error.message)
+    say(f"remedy: {error.remedy}")
+    if as_json:
+        print_json(as_data({"status": "refused", "error": error.message, "remedy": error.remedy}))
+    return 1

@@ -57,11 +57,7 @@ def undo(args: Namespace) -> int:
             state_folder(), args.id, args.paths, confirm, on_note=say, here=current_folder()
         )
     except ConflictError as error:
-        say(error.message)
-        say(f"remedy: {error.remedy}")
-        if args.json:
-            print_json(as_data({"status": "refused", "error": error.message, "remedy": error.remedy}))
-        return 1
+        return staged.report_refusal(error, args.json)
     if args.json:
         print_json(as_data(outcome))
     elif outcome["status"] == "undone":
