@@ -115,6 +115,8 @@ class Execution:
             return
         if len(self.denials) < MAX_DENIALS:
             self.denials.append(denial)
+            if self.request.report_denials:
+                self.caller.send(messages.Denied(denial))
         else:
             self.denials_dropped += 1
 

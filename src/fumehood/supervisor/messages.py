@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from fumehood import errors
-from fumehood.model import Result
+from fumehood.model import Denial, Result
 from fumehood.policy import Policy
 from fumehood.supervisor.plan import Plan
 
@@ -45,6 +45,12 @@ class Started(Message):
 class Output(Message):
     stream: int
     data: bytes
+
+
+class Denied(Message):
+    """Each new denial of a running command, for a caller that asked."""
+
+    denial: Denial
 
 
 class Finished(Message):
@@ -99,6 +105,7 @@ class Execute(Message, kw_only=True):
     merge_stderr: bool = False
     last: bool = False
     confirm: bool = False  # answer Done once it is under way
+    report_denials: bool = False  # send Denied for those that the result will have
 
 
 class Control(Message):
@@ -178,5 +185,5 @@ Decoder = msgspec.msgpack.Decoder
 REQUESTS: "Decoder[Any]" = Decoder(
     Connect | Start | Proceed | Execute | Control | OpenFile | UpdateRules | Close
 )
-ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Finished)
+ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Denied | Finished)
 REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | Exited | Opened)
