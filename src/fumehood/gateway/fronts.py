@@ -129,6 +129,15 @@ class Front:
                 except BlockingIOError:
                     await asyncio.sleep(0.002)
 
+    def tell(self, order: messages.Message) -> None:
+        """An order with no sockets, which may overtake those that wait."""
+        try:
+            self.orders.send(encode(order), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            asyncio.get_event_loop().call_later(0.002, self.tell, order)
+        except OSError:
+            pass  # it has died, and its connections with it
+
     def kill(self) -> None:
         if self.dead:
             return

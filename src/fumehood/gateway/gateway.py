@@ -75,7 +75,7 @@ class Gateway:
         self.ongoing = Ongoing(authority, self.spawn)
         self.held = 0  # bytes of the requests that wait for a decision
         self.stand_ins: list[bytes] = []
-        self.closed = False
+        self.command_ended = self.closed = False
 
     async def prepare(self) -> tuple[dict[str, bytes], dict[str, str]]:
         """Before the sandbox is built: the files and variables for it. Raises if a secret is missing."""
@@ -136,8 +136,18 @@ class Gateway:
         """Ends what new rules deny."""
         self.ongoing.recheck()
 
+    def refuse_new(self) -> None:
+        """What has connected by now is taken first. The front tells which requests came too late."""
+        self.ports.flush()
+        self.command_ended = True
+        if self.front:
+            self.front.tell(messages.CommandEnded())
+
     def accept(self, sock: socket.socket, host: str, port: int) -> None:
         """Takes over a connection from the workload. The host is in canonical form."""
+        if self.command_ended:
+            self.refuse(host, port, *messages.COMMAND_ENDED)
+            return reset(sock)
         sock.setblocking(False)
         # A connection takes up to four descriptors. When those run short, the greediest go without.
         short = 4 * Gateway.accepted_by_all > 0.75 * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -183,6 +193,8 @@ class Gateway:
                 front = Front(self.on_stream, self.on_front_lost)
                 await front.start(self.forker, self.protocols)
                 self.front = front
+                if self.command_ended:
+                    front.tell(messages.CommandEnded())
         front, order = self.front, order_for(next(self.numbers))
         connection = self.connections[order.connection] = Connection(order)
         try:
@@ -207,6 +219,8 @@ class Gateway:
             remedy = "send well-formed requests, for the host that the connection was made to"
             if first.code == "certificate_rejected":
                 remedy = "make the client trust the file that SSL_CERT_FILE names, or allow the host instead"
+            elif first.code == messages.COMMAND_ENDED[0]:
+                remedy = messages.COMMAND_ENDED[2]
             self.refuse(order.host, order.port, first.code[:40], first.reason[:300], remedy)
         elif isinstance(order, messages.Serve):
             task = self.spawn(self.service_at(order.host, order.port).answer(stream, first))

@@ -6,13 +6,18 @@ import msgspec
 
 Headers = list[tuple[bytes, bytes]]  # names as they were sent
 MAX_INLINE_BODY = 64 * 1024
+COMMAND_ENDED = (  # the code, reason and remedy of a denial
+    "command_ended",
+    "the command has ended, so what it left running can start no new connection or call",
+    "have the command wait for that process, as a shell does with `wait`",
+)
 
 
 class Message(msgspec.Struct, array_like=True, tag=str.lower):
     pass
 
 
-# Orders, from the supervisor. Each brings descriptors, so they have a socket of their own.
+# Orders, from the supervisor. Some bring descriptors, so they have a socket of their own.
 
 
 class Serve(Message):
@@ -31,6 +36,10 @@ class Screen(Message):
     connection: int
     host: str
     port: int
+
+
+class CommandEnded(Message):
+    """Requests that clients send from now on are late."""
 
 
 # Reports on a connection, from the front. Each is a whole stream.
@@ -67,6 +76,7 @@ class Request(Message):
     body: bytes | None  # all of it, if it is small and has come; otherwise it waits for Continue
     http2: bool = False
     upgrade: str | None = None  # "websocket"; after a 101, data flows both ways until End
+    late: bool = False  # it was sent after CommandEnded
 
 
 class Inspect(Message):
@@ -124,7 +134,7 @@ class SearchPath(Message):
 
 
 Decoder = msgspec.msgpack.Decoder
-ORDERS: "Decoder[Any]" = Decoder(Serve | Screen)
+ORDERS: "Decoder[Any]" = Decoder(Serve | Screen | CommandEnded)
 FROM_FRONT: "Decoder[Any]" = Decoder(
     Cleared | Refused | Closed | Request | Inspected | Login | LoginCancel | End
 )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.gateway.connection import ready, reset
 from fumehood.gateway.dial import CONNECT_SECONDS, LOOPBACK, cause, connect_socket, family_of
+from fumehood.gateway.messages import COMMAND_ENDED
 from fumehood.gateway.relay import Relay
 
 if TYPE_CHECKING:
@@ -44,7 +45,6 @@ class Ports:
 
     async def listen(self, port: int, published: bool) -> None:
         make: Callable[[int], Awaitable[socket.socket]] = outside if published else self.gateway.inside
-        take = self.visit if published else lambda sock, port: self.gateway.accept(sock, "localhost", port)
         listeners = self.listeners[port, published] = {}
         for address in LOOPBACK:
             try:
@@ -62,10 +62,24 @@ class Ports:
                 what = f"publish port {port}" if published else f"grant localhost:{port} inside the sandbox"
                 remedy = "stop what listens there, or use " if error.errno == errno.EADDRINUSE else "use "
                 raise SetupError(f"cannot {what}: {cause(error)}", f"{remedy}another port") from None
-            listeners[sock] = self.gateway.spawn(accept(sock, functools.partial(take, port=port)))
+            listeners[sock] = self.gateway.spawn(accept(sock, functools.partial(self.take, port, published)))
             listeners[sock].add_done_callback(lambda _, sock=sock: sock.close())  # type: ignore[misc]
 
+    def take(self, port: int, published: bool, sock: socket.socket) -> None:
+        self.visit(sock, port) if published else self.gateway.accept(sock, "localhost", port)
+
+    def flush(self) -> None:
+        """Takes the connections that the workload has made by now."""
+        for (port, published), listeners in self.listeners.items():
+            for listener in () if published else listeners:
+                with contextlib.suppress(OSError):
+                    for _ in range(BACKLOG + 1):
+                        self.take(port, published, listener.accept()[0])
+
     def visit(self, sock: socket.socket, port: int) -> None:
+        if self.gateway.command_ended:
+            self.gateway.refuse("localhost", port, *COMMAND_ENDED)
+            return reset(sock)
         if self.visitors >= MAX_VISITORS:
             reason = f"the published ports have {MAX_VISITORS} connections open"
             self.gateway.refuse(

@@ -19,7 +19,7 @@ from fumehood.gateway.failures import NO_SECRET, NoSecret, explain
 from fumehood.gateway.forward import Forwarding
 from fumehood.gateway.held import MAX_SHOWN, Held
 from fumehood.gateway.link import Stream, StreamClosed
-from fumehood.gateway.messages import Inspect, Inspected, Request, Response
+from fumehood.gateway.messages import COMMAND_ENDED, Inspect, Inspected, Request, Response
 from fumehood.gateway.pool import Pool
 from fumehood.gateway.secrets import Credential
 from fumehood.model import Action, Decision
@@ -133,6 +133,9 @@ class HttpService:
         """The request that would go upstream."""
         request = call.request
         http.check_method(request.method)
+        if request.late:
+            code, reason, remedy = COMMAND_ENDED
+            raise http.Unacceptable(code, reason, remedy=remedy)
         if request.authority != self.host_header and not self.is_named_by(request.authority):
             raise http.Unacceptable("host_mismatch", "the request names another host than its connection")
         headers, length, body = http.request_headers(request.headers), request.length, request.body

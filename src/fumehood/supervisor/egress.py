@@ -159,6 +159,18 @@ class Egress:
             self.gateway.policy = self.gateway.dialer.policy = policy
             self.gateway.recheck()
 
+    def refuse_new(self) -> None:
+        """The command has ended: new look-ups, connections and calls are denied from now on, for good.
+
+        What the workload has sent by now goes through, even if nothing has accepted or read it yet.
+        """
+        if self.network and self.gateway and not self.gateway.closed:
+            from fumehood.gateway.messages import COMMAND_ENDED
+
+            self.network.flush()
+            self.network.late = COMMAND_ENDED
+            self.gateway.refuse_new()
+
     def drain(self, then: Callable[[], None]) -> None:
         """Lets what the workload sent just before it ended reach its server, as it would with no sandbox."""
         gateway, deadline = self.gateway, time.monotonic() + DRAIN_SECONDS

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fumehood.supervisor.strays import Strays
 
 BATCH = 32  # from one socket in one turn, so that a flood leaves time for the other sandboxes
-FLUSH_BATCHES = 32  # more than a socket's buffer holds
+FLUSH_BATCHES = 129  # more than a socket's buffer or a listener's queue holds
 MAX_PACKET = 512
 MAX_NAMES = 16_384  # an address is never given to a second name, and a wildcard allows endless names
 FIRST_ADDRESS = int.from_bytes(_socket.inet_aton(OWN_IPV4)) + 1
@@ -42,6 +42,7 @@ class Network:
         self.recorded: Strays | None = None
         self.pauses: dict[int, Timer] = {}
         self.readers: dict[_socket.socket, Callable[[], bool]] = {}
+        self.late: tuple[str, str, str] | None = None  # the code, reason and remedy, once no name resolves
         self.redirected = False  # by nftables
         self.ports: list[int] = []  # or else
         for fd in fds:
@@ -147,6 +148,8 @@ class Network:
             self.strays().odd_name(name)
         elif not self.authority().may_resolve(name):
             self.strays().name(name)
+        elif self.late:
+            self.strays().record(name, *self.late)
         elif name in self.addresses:
             return self.addresses[name]
         elif len(self.addresses) >= MAX_NAMES:

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable
 from typing import cast
 
+from fumehood.gateway.front.cutoff import Cutoff
 from fumehood.gateway.link import Link, wake
 from fumehood.gateway.messages import Refused, Serve
 from fumehood.protocols.http1 import BadRequest
@@ -66,6 +67,8 @@ class Client(asyncio.BufferedProtocol):
         self.order = order
         self.sock = sock
         self.buffer = bytearray()  # plain text that has come
+        self.cutoff = Cutoff(sock)
+        self.late_bytes = 0  # of plain text, sent after the command ended
         self.unsent: list[bytes] = []
         self.tls: ssl.SSLObject | None = None
         self.ended = False  # nothing more will come
@@ -86,12 +89,21 @@ class Client(asyncio.BufferedProtocol):
     def get_buffer(self, sizehint: int) -> memoryview:
         return SCRATCH
 
+    @property
+    def late(self) -> bool:
+        """Whether the buffer starts with what was sent after the command ended."""
+        return 0 < len(self.buffer) <= self.late_bytes
+
     def buffer_updated(self, nbytes: int) -> None:
+        before = len(self.buffer)
         if self.tls:
             self.incoming.write(SCRATCH[:nbytes])
             self.decrypt(self.tls)
         else:
             self.buffer += SCRATCH[:nbytes]
+        if self.cutoff.late:
+            self.late_bytes += len(self.buffer) - before
+        self.cutoff.look()
         if len(self.buffer) > READ_SIZE and not self.paused and not self.transport.is_closing():
             self.paused = True
             self.transport.pause_reading()

@@ -65,6 +65,7 @@ class Http1Exchange(Exchange):
     def __init__(self, client: Client, parser: RequestParser) -> None:
         self.client = client
         self.parser = parser
+        self.late = client.late
 
     def request_for(self, head: Head) -> Request:
         client = self.client
@@ -85,6 +86,7 @@ class Http1Exchange(Exchange):
             head.length,
             body,
             upgrade="websocket" if websocket else None,
+            late=self.late,
         )
 
     def rest_of_body(self) -> bytes | None:

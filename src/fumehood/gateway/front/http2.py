@@ -40,7 +40,7 @@ class Session:
         self.h2.decoder.max_header_list_size = http1.MAX_HEAD
         self.exchanges: dict[int, Http2Exchange] = {}
         self.window_opened = asyncio.Event()
-        self.flushing = self.over = False
+        self.flushing = self.over = self.late = False
         self.resets, self.resets_since = 0, self.loop.time()
 
     async def serve(self) -> None:
@@ -74,6 +74,7 @@ class Session:
             async with asyncio.timeout_at(deadline):
                 if not client.buffer and not await client.fill():
                     return
+            self.late = client.late
             happened = self.h2.receive_data(client.take())
             for event in happened:
                 if isinstance(event, events.ConnectionTerminated) and (
@@ -128,6 +129,7 @@ class Http2Exchange(Exchange):
     def __init__(self, session: Session, id: int, fields: Headers) -> None:
         super().__init__(session.client)
         self.session, self.h2, self.id = session, session.h2, id
+        self.late = session.late
         self.data = bytearray()
         self.trailers: Headers = []
         self.received = self.owed = 0
@@ -215,7 +217,9 @@ class Http2Exchange(Exchange):
             self.check_length()
             body, length = bytes(self.data), len(self.data)
         connection = self.client.order.connection
-        return Request(connection, method.decode(), authority, target, headers, length, body, http2=True)
+        return Request(
+            connection, method.decode(), authority, target, headers, length, body, http2=True, late=self.late
+        )
 
     def check_length(self) -> None:
         if self.length not in (None, self.received):

@@ -93,10 +93,16 @@ async def converse(client: Client, stream: Stream) -> None:
 async def pass_steps(client: Client, stream: Stream, path: tuple[str, ...]) -> None:
     read = functools.partial(read_sql, path)
     client.on_lost = stream.close
+    late = False
     try:
         while True:
-            batch = []
-            while step := wire.take_step(client.buffer, read):
+            batch: list[steps.Step] = []
+            while True:
+                if client.late and not late:
+                    late = True
+                    batch.append(steps.Late())
+                if not (step := wire.take_step(client.buffer, read)):
+                    break
                 batch.append(step)
             if batch:
                 data = encode(batch)

@@ -4,10 +4,13 @@ One address often serves many names, so without this a grant of one would reach 
 """
 
 import asyncio
+import contextlib
 import socket
 
+from fumehood.gateway.connection import ready
+from fumehood.gateway.front.cutoff import Cutoff
 from fumehood.gateway.link import Link
-from fumehood.gateway.messages import Cleared, Refused, Screen
+from fumehood.gateway.messages import COMMAND_ENDED, Cleared, Refused, Screen
 from fumehood.policy.hosts import canonical_host, grant_host, is_ip, split_host_port
 from fumehood.protocols.h2c import FrameReader
 from fumehood.protocols.http1 import BadRequest, End, Head, RequestParser
@@ -43,6 +46,8 @@ class Screening:
         self.host, self.client, self.onward = host, client, onward
         self.ahead = 0  # bytes that went on before it was known what they begin
         self.known = b""  # the last name that passed
+        self.cutoff = Cutoff(client)
+        self.late = False  # the last read was sent after the command ended
 
     async def run(self) -> None:
         """Returns when the rest needs no reading."""
@@ -55,7 +60,12 @@ class Screening:
                 return await {"tls": self.tls, "http2": self.http2, "other": self.send}[kind](data)
 
     async def receive(self) -> bytes:
-        return await self.loop.sock_recv(self.client, READ_SIZE)
+        while True:
+            await ready(self.client)
+            with contextlib.suppress(BlockingIOError):
+                data, self.late = self.client.recv(READ_SIZE), self.cutoff.late
+                self.cutoff.look()
+                return data
 
     async def send(self, data: bytes) -> None:
         skipped = min(self.ahead, len(data))
@@ -109,7 +119,7 @@ class Screening:
             events = parser.feed(data)
             for event in events:
                 if type(event) is Head:  # the parser holds an absolute target to the same name
-                    self.check(event.authority.encode(), "host_mismatch", "the request's Host")
+                    self.check_request(event.authority.encode(), "the request's Host")
             await self.send(b"".join(event.raw for event in events))
             if parser.upgrading and events and type(events[-1]) is End:
                 return parser.rest()
@@ -122,10 +132,15 @@ class Screening:
             pieces = []
             for hosts, raw in frames.feed(data):
                 for host in hosts:
-                    self.check(host, "host_mismatch", "the request's :authority")
+                    self.check_request(host, "the request's :authority")
                 pieces.append(raw)
             await self.send(b"".join(pieces))
             data = await self.receive()
+
+    def check_request(self, name: bytes, what: str) -> None:
+        self.check(name, "host_mismatch", what)
+        if self.late:
+            raise BadRequest(403, *COMMAND_ENDED[:2])
 
     def check(self, name: bytes, code: str, what: str) -> None:
         if name and name == self.known:

@@ -19,6 +19,7 @@ import uvloop
 
 from fumehood.gateway import messages
 from fumehood.gateway.front import confine, screen
+from fumehood.gateway.front.cutoff import Cutoff
 from fumehood.gateway.link import Link
 from fumehood.kernel import seccomp
 from fumehood.kernel.libc import prctl
@@ -100,6 +101,8 @@ async def serve(orders: socket.socket, link_socket: socket.socket) -> None:
         if not data:
             os._exit(0)
         order = messages.ORDERS.decode(data)
+        if isinstance(order, messages.CommandEnded):
+            return Cutoff.begin()
         socks = [socket.socket(fileno=fd) for fd in fds]
         for sock in socks:
             sock.setblocking(False)

@@ -21,6 +21,7 @@ class Channel:
         self.steps: deque[Any] = deque()
         self.buffer = bytearray()
         self.held = 0
+        self.late = False  # the steps from here on were sent after the command ended
         self.own = unguessable()  # the latest name of the gateway's own statement and portal
 
     def on_setting(self, name: str, value: str) -> None:
@@ -88,6 +89,8 @@ class Channel:
                 wire.message(b"c") if step.failure is None else wire.message(b"f", wire.string(step.failure))
             )
             backend.unsent += (end, wire.FLUSH)
+        elif type(step) is steps.Late:
+            self.late = True
         elif type(step) not in (steps.Flush, steps.Sync):  # which a server ignores here too
             raise wire.Violation("a message other than data came during COPY")
 

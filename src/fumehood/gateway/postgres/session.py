@@ -11,6 +11,7 @@ from typing import Any
 
 from fumehood.authority.pipeline import UNSEEN
 from fumehood.gateway.link import Stream
+from fumehood.gateway.messages import COMMAND_ENDED
 from fumehood.gateway.postgres.backend import Sent
 from fumehood.gateway.postgres.channel import Channel
 from fumehood.gateway.postgres.login import Upstream
@@ -68,7 +69,10 @@ class Session(Channel):
                 self.running.clear()
             if self.read_only != self.judge.read_only() and self.between and backend.status == b"I":
                 await self.follow_rules()
-            step, self.between = self.steps.popleft(), False
+            if type(step := self.steps.popleft()) is steps.Late:
+                self.late = True
+                continue
+            self.between = False
             if type(step) is steps.Terminate:
                 await self.settle()
                 return self.upstream.wire.write(wire.message(b"X"))
@@ -112,6 +116,8 @@ class Session(Channel):
         """Raises unless all may run, or the server is skipping them anyway."""
         judge, authority = self.judge, self.authority
         actions = [action for statement in statements for action in statement.actions]
+        if self.late and actions:
+            raise judge.refusal(*COMMAND_ENDED, about=actions[0])
         asks = any(map(authority.may_ask, actions))
         if actions and (asks or authority.budgets):
             await self.settle()  # nothing is asked or spent for what the server would skip

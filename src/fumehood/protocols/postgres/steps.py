@@ -90,7 +90,11 @@ class Terminate(Step):
     pass
 
 
+class Late(Step):
+    """No message of the client's: it sent the steps that follow after the sandbox's command had ended."""
+
+
 Extended = Parse | Bind | Describe | Close | Execute | Flush | Sync
 STEPS: "msgspec.msgpack.Decoder[list[Any]]" = msgspec.msgpack.Decoder(
-    list[Query | Extended | CopyData | CopyEnd | FastPath | Terminate]
+    list[Query | Extended | CopyData | CopyEnd | FastPath | Terminate | Late]
 )
