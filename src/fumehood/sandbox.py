@@ -49,6 +49,7 @@ class Sandbox:
 
     _environ: Mapping[str, str] = os.environ
     _show_progress: Callable[[str, bool], object] | None = None  # of a slow checkpoint
+    _is_abandoned = False  # so that nothing is waited for
     _shows_tracked = True  # the rest of the repository, when the workspace is a subfolder
 
     def __init__(
@@ -96,12 +97,14 @@ class Sandbox:
         assert proceed.plan
         self.workspace = proceed.plan.path_for(self.id, proceed.plan.workspace)
         """Where commands start, as a path inside."""
+        self._home = os.fsencode(proceed.plan.path_for(self.id, os.fsdecode(proceed.plan.env[b"HOME"])))
         self._notes = proceed.plan.notes
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object = None, *_: object) -> None:
+        self._is_abandoned = error is not None
         self.close()
 
     def close(self) -> None:
@@ -115,7 +118,7 @@ class Sandbox:
             try:
                 with self._link.borrow() as connection:  # first: with no descriptor, a later close may ask
                     self._closer.detach()
-                    connection.send(messages.Close(self.id))
+                    connection.send(messages.Close(self.id, self._is_abandoned))
                     connection.receive()
             except SetupError:
                 if self._link.alive():
@@ -181,7 +184,7 @@ class Sandbox:
     def read_file(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
         """Reads a file as a command would see it: from `offset` to its end, or at most `size` bytes.
 
-        A relative path starts at the workspace.
+        A relative path starts at the workspace, and `~/` at the sandbox's home.
         """
         check_span(offset, size)
         fd = self._open(path, writing=False)
@@ -271,7 +274,10 @@ class Sandbox:
             self._servers.popitem()[1].close()
 
     def _inside(self, path: Path) -> bytes:
-        return os.path.join(os.fsencode(self.workspace), encode(path, "a path"))
+        name = encode(path, "a path")
+        if name.partition(b"/")[0] == b"~":
+            name = self._home + name[1:]
+        return os.path.join(os.fsencode(self.workspace), name)
 
     def _open(self, path: Path, writing: bool) -> int:
         answer, fds = self._link.ask(messages.OpenFile(self.id, self._inside(path), writing))

@@ -6,38 +6,43 @@ import _socket
 import ctypes
 import errno
 import os
-import resource
 import struct
 import time
 
 from fumehood.kernel.libc import libc
 from fumehood.kernel.session import posix_spawn
-from fumehood.launch import wire
+from fumehood.launch import discarded, wire
+from fumehood.launch.marks import SIGKILL, WALL, Marks, has_children, kill
 
-SIGKILL = 9
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ, which a command must not inherit as ignored
 TIOCSWINSZ = 0x5414
-# The kernel has ignored this limit since Linux 2.4, yet every descendant inherits it, through setsid and
-# double forks, and none can raise it. So it serves as the mark of one command's processes.
-RLIMIT_LOCKS = 10
+FEW_PROCESSES = 128  # with more, they are counted ten times a second and not at each command's end
 
 
 class Commands:
     def __init__(
-        self, sock: _socket.socket, env: dict[bytes, bytes], oom_score: int, most_tasks: int
+        self, sock: _socket.socket, spec: dict[str, Any], oom_score: int, most_tasks: int, marks: Marks
     ) -> None:
         self.most_tasks = most_tasks  # if an rlimit holds that, since the kernel does not count its refusals
         self.sock = sock
-        self.env = env
+        self.env: dict[bytes, bytes] = spec["env"]
+        self.temporary_home: bytes = spec["temporary_home"]
         self.oom_score = oom_score
         self.own_score = os.read(oom_score, 16)
-        hard = resource.getrlimit(RLIMIT_LOCKS)[1]
-        self.first_mark = hard if 0 < hard < 2**62 else 2**62
-        self.newest = 0  # serial
+        self.marks = marks
         self.last = -1  # the serial of the command that the sandbox ends with
+        self.last_argv: list[bytes] = []
+        self.is_waiting = False  # for what the last command left
+        self.is_ending = False
+        self.pids: dict[int, int] = {}  # of the running commands, by serial
         self.running: dict[int, int] = {}  # serial by pid
         self.ended: dict[int, list[int]] = {}  # wait status, CPU microseconds and peak bytes, by serial
-        self.orphan_cpu = 0
+        self.orphan_cpu: dict[int, int] = {}  # by serial, of the commands that are stopped or last
+        self.next_count = 0.0
         self.crowded = False  # the process limit was seen to be reached
 
     def spawn(
@@ -51,9 +56,8 @@ class Commands:
         last: bool,
     ) -> None:
         """`fds` is standard output, error, then any input and channels. With a window, it is a terminal."""
-        self.newest = serial
         if last:
-            self.last = serial
+            self.last, self.last_argv, self.orphan_cpu[serial] = serial, argv, 0
         subject = cwd
         try:
             if window:
@@ -66,8 +70,10 @@ class Commands:
                 actions += renumber(fds[3:])
             os.chdir(cwd)
             subject = argv[0]
-            resource.setrlimit(RLIMIT_LOCKS, (self.first_mark - serial,) * 2)
-            self.running[self.execute(argv, self.env | env if env else self.env, actions)] = serial
+            self.marks.give(serial)
+            pid = self.execute(argv, self.env | env if env else self.env, actions)
+            self.running[pid], self.pids[serial] = serial, pid
+            self.marks.add(pid, serial)
         except OSError as error:
             missing = error.errno == errno.ENOENT and subject is not cwd
             why = "command not found" if missing else os.strerror(error.errno or 0)
@@ -110,73 +116,54 @@ class Commands:
         os.close(master)
 
     def signal(self, serial: int, number: int) -> None:
-        for pid, running in self.running.items():
-            if running == serial:
-                kill(-pid, number)
+        if serial in self.pids:
+            kill(-self.pids[serial], number)
 
     def stop(self, serial: int) -> None:
-        """Kills a command and all that it started, and leaves the sandbox's other commands alone."""
-        if serial in self.running.values():
-            self.count_tasks()
-            self.sweep(serial)
-            self.reap()
+        """Kills a command and all that it started, and no other command. `reap` does the rest."""
+        self.count_tasks()
+        self.is_ending |= serial == self.last
+        if serial in self.pids:
+            self.orphan_cpu.setdefault(serial, 0)
+            kill(-self.pids[serial], SIGKILL)
+        self.marks.stop(serial)
 
-    def sweep(self, serial: int) -> None:
-        before = self.orphan_cpu
-        self.kill_processes_of(serial)
-        self.ended[serial][1] += self.orphan_cpu - before
-
-    def kill_processes_of(self, serial: int) -> None:
+    def kill_all(self) -> None:
         if os.getpid() != 1:
             raise RuntimeError("only a PID 1 may take every process for its own")
-        if serial == self.last:
-            kill(-1, SIGKILL)
-            self.collect(0)
-        else:
-            while marked := self.marked(serial):
-                for pid in marked:
-                    kill(pid, SIGKILL)
-                time.sleep(0.001)
-                self.collect(os.WNOHANG)
-
-    def marked(self, serial: int) -> list[int]:
-        others = (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
-        return [pid for pid in others if self.is_marked(pid, serial)]
-
-    def is_marked(self, pid: int, serial: int) -> bool:
-        try:
-            owner = self.first_mark - resource.prlimit(pid, RLIMIT_LOCKS)[1]
-        except ProcessLookupError:
-            return False
-        # A mark that was never given out is a process trying to hide.
-        return owner == serial or owner > self.newest or self.running.get(pid) == serial
+        kill(-1, SIGKILL)
+        self.collect(0)
 
     def collect(self, options: int) -> None:
         while True:
             try:
-                pid, status, usage = os.wait4(-1, options | 0x40000000)  # __WALL
+                child = os.waitid(os.P_ALL, 0, options | os.WEXITED | os.WNOWAIT | WALL)
             except ChildProcessError:
                 return
-            if not pid:
+            if not child:
                 return
-            if os.WIFSTOPPED(status):  # only a child that made init its tracer
-                kill(pid, SIGKILL)
+            if child.si_code == os.CLD_TRAPPED:  # only a child that made init its tracer
+                kill(child.si_pid, SIGKILL)
                 continue
+            serial = self.marks.remove(child.si_pid)
+            pid, status, usage = os.wait4(child.si_pid, WALL)
             cpu = int((usage.ru_utime + usage.ru_stime) * 1e6)
-            if pid in self.running:
-                self.ended[self.running.pop(pid)] = [status, cpu, usage.ru_maxrss * 1024]
-            else:
-                self.orphan_cpu += cpu
+            if self.running.pop(pid, None):
+                del self.pids[serial]
+                self.ended[serial] = [status, cpu, usage.ru_maxrss * 1024]
+            elif serial in self.orphan_cpu:
+                self.orphan_cpu[serial] += cpu
 
     def count_tasks(self) -> None:
-        if self.most_tasks and not self.crowded:
+        if self.most_tasks and not self.crowded and time.monotonic() >= self.next_count:
             tasks = 0
-            for name in filter(str.isdigit, os.listdir("/proc")):
+            for pid in (pids := [1, *every_process()]):
                 try:  # noqa: SIM105
-                    tasks += os.stat(f"/proc/{name}/task").st_nlink - 2
+                    tasks += os.stat(f"/proc/{pid}/task").st_nlink - 2
                 except OSError:
                     pass  # it has just ended
             self.crowded = tasks >= self.most_tasks
+            self.next_count = time.monotonic() + 0.1 if len(pids) > FEW_PROCESSES else 0
 
     def scratch_is_full(self) -> bool:
         scratch = os.statvfs("/dev/shm")
@@ -185,17 +172,41 @@ class Commands:
     def reap(self) -> None:
         self.count_tasks()
         self.collect(os.WNOHANG)
-        finished = self.last in self.ended
-        if finished:
-            self.sweep(self.last)
-            self.ended = {self.last: self.ended[self.last]}  # the others were cut short, not ended
-        for serial, outcome in self.ended.items():
-            full = self.scratch_is_full()
-            wire.send(self.sock, wire.pack("exited", serial, *outcome, full, self.crowded))
-            self.crowded = False
-        self.ended.clear()
-        if finished:
-            os._exit(0)
+        if self.marks.stopping:
+            self.marks.sweep()
+        if last := self.ended.get(self.last):
+            self.is_ending |= not (os.WIFEXITED(last[0]) and has_children())
+        if self.is_ending:
+            return self.end()
+        for serial in self.ended.keys() - {self.last}:
+            if serial not in self.marks.stopping:
+                self.report(serial)
+                del self.ended[serial]
+                self.orphan_cpu.pop(serial, None)
+        if last and not self.is_waiting:
+            self.is_waiting = True
+            self.report(self.last, has_leftovers=True)
+
+    def end(self) -> None:
+        """Other commands are cut short, and so get no report."""
+        self.kill_all()
+        names, more = discarded.find(self.temporary_home, self.last_argv)
+        if names:
+            wire.send(self.sock, wire.pack("discarded", self.last, os.fsdecode(b"\0".join(names)), more))
+        self.report(self.last)
+        os._exit(0)
+
+    def report(self, serial: int, has_leftovers: bool = False) -> None:
+        status, cpu, peak = self.ended[serial]
+        usage = (cpu + self.orphan_cpu.get(serial, 0), peak)
+        hits = (self.scratch_is_full(), self.crowded)
+        wire.send(self.sock, wire.pack("exited", serial, status, *usage, *hits, has_leftovers))
+        self.crowded &= has_leftovers
+
+
+def every_process() -> list[int]:
+    """In a PID namespace of the sandbox's own."""
+    return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
 
 def renumber(fds: list[int]) -> list:  # type: ignore[type-arg]
@@ -205,13 +216,6 @@ def renumber(fds: list[int]) -> list:  # type: ignore[type-arg]
     for n in range(len(fds)):
         actions += [(os.POSIX_SPAWN_DUP2, spare + n, 3 + n), (os.POSIX_SPAWN_CLOSE, spare + n)]
     return actions
-
-
-def kill(pid: int, number: int) -> None:
-    try:  # noqa: SIM105
-        os.kill(pid, number)
-    except ProcessLookupError:
-        pass
 
 
 def find_program(name: bytes, search_path: bytes) -> bytes:

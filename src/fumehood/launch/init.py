@@ -11,9 +11,10 @@ from fumehood.kernel.libc import prctl
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import child_signals, close_all_but
 from fumehood.launch import wire
-from fumehood.launch.commands import SIGKILL, Commands
+from fumehood.launch.commands import Commands, every_process
 from fumehood.launch.confine import Confinement, Host
 from fumehood.launch.files import open_file
+from fumehood.launch.marks import SIGKILL, Marks, open_children
 from fumehood.launch.network import Loopback
 
 TYPE_CHECKING = False
@@ -49,7 +50,8 @@ def main(sock: _socket.socket, host: Host, private_network: bool) -> None:
     wire.close_all(confinement.handed_out)
     # The launcher has one thread. This comes after the changes of identity, which clear it.
     prctl(PR_SET_PDEATHSIG, SIGKILL)
-    commands = Commands(sock, confinement.spec["env"], confinement.oom_score, confinement.most_tasks)
+    marks = Marks(open_children(), every_process)
+    commands = Commands(sock, confinement.spec, confinement.oom_score, confinement.most_tasks, marks)
     serve(reader, commands, host.loopback)
 
 
@@ -70,13 +72,13 @@ def serve(reader: wire.Reader, commands: Commands, loopback: Loopback | None, ke
     if keeper >= 0:
         poll.register(keeper, select.POLLIN)
     while True:
-        ready = poll.poll(100 if commands.most_tasks and commands.running else None)
-        if not ready:
-            commands.count_tasks()
+        is_polling = commands.marks.stopping or (commands.most_tasks and commands.running)
+        ready = poll.poll(100 if is_polling else None)
+        must_reap = not ready
         for fd, _ in ready:
             if fd == children:
                 os.read(children, 4096)
-                commands.reap()
+                must_reap = True
                 continue
             if fd == keeper:
                 return
@@ -89,7 +91,10 @@ def serve(reader: wire.Reader, commands: Commands, loopback: Loopback | None, ke
                     commands.signal(*arguments)
                 elif kind == "stop":
                     commands.stop(*arguments)
+                    must_reap = True
                 elif kind == "socket" and loopback:
                     hand_out(lambda family: loopback.tcp_socket(family).detach(), *arguments)
                 else:
                     hand_out(open_file, *arguments)
+        if must_reap:
+            commands.reap()

@@ -19,6 +19,7 @@ from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.execution import Execution, read
 from fumehood.supervisor.journal import Journal
+from fumehood.supervisor.leftovers import Left, Leftovers
 from fumehood.supervisor.limits import Enforcer
 from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.plan import Plan
@@ -56,6 +57,10 @@ class Box:
         self.held: set[int] = set()  # watched descriptors that go when the sandbox does
         self.serial = 0
         self.executions: dict[int, Execution] = {}
+        self.serials: dict[str, int] = {}  # of the executions, by their ID
+        self.stopped_at = 0.0  # when init last reported a command that it was told to stop
+        self.leftovers = Leftovers(self)
+        self.is_winding_down = False
         self.questions: dict[int, Callable[[int, list[int]], None]] = {}  # to init, by serial
         self.egress = Egress(self)
         self.counters: dict[str, int] = {}
@@ -93,7 +98,9 @@ class Box:
         try:
             match report:
                 case messages.Exited() if report.serial in self.executions:
-                    self.finish(self.executions[report.serial], report)
+                    self.executions[report.serial].on_exit(report)
+                case messages.Discarded() if report.serial in self.executions:
+                    self.executions[report.serial].on_discarded(report)
                 case messages.Born() if self.pidfd < 0:
                     self.pid, self.pidfd = report.pid, fds.pop()
                     self.reactor.watch(self.pidfd, self.on_death)
@@ -119,8 +126,8 @@ class Box:
             self.attempt(self.masks.before_use)
         if self.project and not self.startup:
             self.attempt(self.project.follow_host)
-        if self.reason or self.startup:
-            why = self.failure or self.reason.replace("_", " ")
+        if self.reason or self.startup or self.is_winding_down:
+            why = self.failure or self.reason.replace("_", " ") or "closed"
             raise SetupError(f"sandbox {self.id} has ended: {why}", remedy="start a new sandbox")
 
     def execute(self, request: messages.Execute, caller: Channel, stdin: list[int]) -> None:
@@ -132,7 +139,9 @@ class Box:
             self.forget_watched()
         self.serial += 1
         execution = self.executions[self.serial] = Execution(self, self.serial, request, caller)
+        self.serials[request.id] = self.serial
         try:
+            execution.stdin = os.fstat(stdin[0]).st_ino if stdin else 0
             fds = [] if request.window else execution.open_pipes() + [os.dup(fd) for fd in stdin]
             if request.window and self.has_keeper:
                 fds = list(os.openpty())
@@ -150,7 +159,11 @@ class Box:
         if request.confirm and not request.window:
             caller.send(messages.Done())
 
-    def finish(self, execution: Execution, exited: messages.Exited | None) -> None:
+    def control(self, request: messages.Control) -> None:
+        if request.id in self.serials:
+            self.executions[self.serials[request.id]].control(request.verb, request.number)
+
+    def finish(self, execution: Execution) -> None:
         assert self.enforcer and self.masks
         is_vacant = self.masks.is_needed and len(self.executions) == 1 and self.is_unused()
         masks = self.masks
@@ -158,8 +171,8 @@ class Box:
         if self.egress.network:
             self.egress.network.flush()
         self.counters = self.enforcer.counters()
-        result = execution.finish(exited)
-        del self.executions[execution.serial]
+        result = execution.finish()
+        del self.executions[execution.serial], self.serials[execution.request.id]
         result.warnings.extend(self.plan.notes if execution.serial == 1 else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
         result.warnings.extend([ON_BUSY] * (execution.met_a_mask and self.masks.is_needed))
@@ -241,6 +254,30 @@ class Box:
 
     # Ending
 
+    def close(self) -> None:
+        """What a command has lately left at work may finish first."""
+        if self.is_winding_down:
+            return None
+        if self.reason or self.startup or not self.leftovers.may_exist():
+            return self.end("closed")
+
+        def end(left: Left) -> None:
+            self.warnings += [] if self.reason else map(plain, left.as_cut())
+            self.end("closed")
+
+        self.wind_down()
+        for execution in list(self.executions.values()):
+            if not (execution.exited or execution.request.last):
+                execution.stop("cancelled")
+        self.leftovers.wait_for_all(end)
+
+    def wind_down(self) -> None:
+        self.is_winding_down = True
+
+    def is_relaying(self) -> bool:
+        """Whether a process that sleeps may be waiting for Fumehood."""
+        return any(execution.caller.backlog for execution in self.executions.values() if execution.exited)
+
     def end(self, reason: str) -> None:
         """Killing PID 1 kills every process in the sandbox. A keeper is asked to. The rest follows."""
         if self.reason:
@@ -259,9 +296,12 @@ class Box:
     def on_hangup(self) -> None:
         self.end("init_died")
 
-    def on_death(self) -> None:
+    def read_reports(self) -> None:
         while self.init and not self.init.closed and self.init.receive():
-            pass  # its last reports
+            pass
+
+    def on_death(self) -> None:
+        self.read_reports()
         self.reason = self.reason or "init_died"
         self.reactor.unwatch(self.pidfd)
         os.close(self.pidfd)
@@ -272,7 +312,7 @@ class Box:
             self.masks.end()
         for execution in list(self.executions.values()):
             try:
-                self.finish(execution, None)
+                self.finish(execution)
             except Exception as error:  # the rest must go all the same
                 self.executions.pop(execution.serial, None)
                 execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))

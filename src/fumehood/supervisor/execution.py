@@ -2,23 +2,26 @@
 
 import fcntl
 import os
+import select
 import signal
 import struct
 import time
 from typing import TYPE_CHECKING
 
-from fumehood.model import Denial, Limit, Result, Status, Usage
+from fumehood.model import Denial, Limit, Result, Status, Usage, plain
 from fumehood.supervisor import messages
 from fumehood.supervisor.channel import Channel
+from fumehood.supervisor.leftovers import Left, Wait
 
 if TYPE_CHECKING:
     from fumehood.supervisor.box import Box
 
 MAX_DENIALS = 100  # in a result; the log has them all
-GRACE_SECONDS = 2  # for init to stop a command, before the whole sandbox is killed
+GRACE_SECONDS = 2  # in which init stops no command, before the whole sandbox is killed
 CHUNK = 65536
 BUSY = (b"Device or resource busy", b"EBUSY")
 FIONREAD = 0x541B
+IMPATIENT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
 
 class Execution:
@@ -34,6 +37,10 @@ class Execution:
         self.denials_dropped = 0
         self.met_a_mask = False  # to judge by what it printed
         self.cause: Status | None = None
+        self.stdin = 0  # its inode
+        self.exited: messages.Exited | None = None
+        self.wait: Wait | None = None  # for the processes that it left
+        self.warnings: list[str] = []
         self.counters = box.counters
         self.began = time.monotonic()
         self.timeout = request.timeout or box.limits["timeout"].value
@@ -94,6 +101,8 @@ class Execution:
     def control(self, verb: str, number: int) -> None:
         if verb == "cancel":
             self.stop("cancelled")
+        elif verb == "signal" and self.wait and number in IMPATIENT:
+            self.wait.end()
         elif verb == "signal":
             self.box.tell_init("signal", self.serial, number)
         else:
@@ -107,8 +116,60 @@ class Execution:
         if self.timer:
             self.timer.cancel()
         self.box.tell_init("stop", self.serial)
-        # Init shares the sandbox's limits, so the workload can starve it. The deadline does not rest on it.
-        self.timer = self.box.reactor.later(GRACE_SECONDS, lambda: self.box.end("unresponsive"))
+        self.timer = self.box.reactor.later(GRACE_SECONDS, self.check_stopped)
+        if self.wait:
+            self.wait.end()
+
+    def check_stopped(self) -> None:
+        """The workload can starve init, which shares its limits. So the deadline does not rest on init."""
+        box = self.box
+        box.read_reports()
+        if self.serial in box.executions:
+            if (left := box.stopped_at + GRACE_SECONDS - time.monotonic()) > 0:
+                self.timer = box.reactor.later(left, self.check_stopped)
+            else:
+                box.end("unresponsive")
+
+    def on_exit(self, report: messages.Exited) -> None:
+        box, is_first, self.exited = self.box, self.exited is None, report
+        if self.cause:
+            box.stopped_at = time.monotonic()
+        elif is_first and os.WIFEXITED(report.status):
+            box.leftovers.note_exit(self.serial, self.stdin)
+            if report.has_leftovers:
+                box.wind_down()
+                self.wait = box.leftovers.wait_for_all(self.cut)
+            elif not self.request.last and self.is_output_open():
+                if self.timer:  # what it left may live on
+                    self.timer.cancel()
+                self.wait = box.leftovers.wait_for_output(self.serial, self.stop_listening)
+                return
+        if not report.has_leftovers:
+            box.finish(self)
+
+    def is_output_open(self) -> bool:
+        poll = select.poll()
+        for fd in self.streams:
+            poll.register(fd, 0)
+        return len(poll.poll(0)) < len(self.streams)
+
+    def cut(self, left: Left) -> None:
+        self.wait = None
+        self.warnings += left.as_cut()
+        self.stop("cancelled")
+
+    def stop_listening(self, left: Left) -> None:
+        self.wait = None
+        self.warnings += left.as_unheard() if self.is_output_open() and not self.cause else ()
+        self.box.attempt(lambda: self.box.finish(self))
+
+    def on_discarded(self, report: messages.Discarded) -> None:
+        names = report.names.split("\0")
+        listed = ", ".join(names) + f" and {report.more} more" * bool(report.more)
+        how = ", or keep the home with --home NAME (filesystem.home)" * any(n[:1] == "~" for n in names)
+        self.warnings.append(
+            f"discarded with the sandbox: {listed}. To keep a file, write it to the workspace{how}"
+        )
 
     def note(self, denial: Denial) -> None:
         if denial in self.denials:
@@ -132,11 +193,15 @@ class Execution:
             if self.streams.pop(fd, None):
                 self.box.discard(fd)
 
-    def finish(self, exited: messages.Exited | None) -> Result:
+    def finish(self) -> Result:
         """With no report from init, the command went down with its sandbox."""
         elapsed = time.monotonic() - self.began
-        if self.timer:
-            self.timer.cancel()
+        exited = self.exited
+        for pending in (self.timer, self.wait):
+            if pending:
+                pending.cancel()
+        if exited and exited.has_leftovers and self.wait:
+            self.warnings += Left([], is_working=True).as_cut()
         self.caller.on_drain = self.caller.on_close = None
         self.drain()
         box = self.box
@@ -182,6 +247,7 @@ class Execution:
             denials=self.denials,
             denials_dropped=self.denials_dropped,
             files_watched=box.plan.watch,
+            warnings=list(map(plain, self.warnings)),
         )
 
 

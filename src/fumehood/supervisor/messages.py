@@ -130,6 +130,7 @@ class UpdateRules(Message):
 
 class Close(Message):
     sandbox: str
+    at_once: bool = False  # what commands have left gets no time to finish
 
 
 # From an init, which is trusted no further than the workload once a command has run.
@@ -174,6 +175,13 @@ class Exited(Message):
     peak_bytes: int
     scratch_full: int
     crowded: int
+    has_leftovers: int  # of the last command; another report follows when they have ended, or been stopped
+
+
+class Discarded(Message):
+    serial: int
+    names: str  # with a NUL between them
+    more: int
 
 
 class Opened(Message):
@@ -186,4 +194,4 @@ REQUESTS: "Decoder[Any]" = Decoder(
     Connect | Start | Proceed | Execute | Control | OpenFile | UpdateRules | Close
 )
 ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Denied | Finished)
-REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | Exited | Opened)
+REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | Exited | Discarded | Opened)

@@ -1,5 +1,6 @@
 """A sandbox as pure data. `explain` prints the very plan that `run` applies and reads back."""
 
+import os
 from typing import Literal
 
 import msgspec
@@ -117,6 +118,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         if b"PATH" not in env or not any(path == GIT_GUARD for path, _ in self.files):
             return env
         return env | {b"PATH": GIT_GUARD.removesuffix("/git").encode() + b":" + env[b"PATH"]}
+
+    def temporary_home(self) -> bytes:
+        """Empty if the home outlasts the sandbox."""
+        home = self.env.get(b"HOME", b"")
+        return (
+            home if any(m.kind == "scratch" and os.fsencode(m.target) == home for m in self.mounts) else b""
+        )
 
     def hidden(self) -> list[Mount]:
         """The masks behind which nothing of the host's can be read."""

@@ -61,15 +61,13 @@ class Supervisor:
 
                     conclude(self.reactor, request.plan.state, request.sandbox, False, lambda _: None)
                 case messages.Close():
-                    self.close(request.sandbox, caller)
+                    self.close(request, caller)
                 case messages.OpenFile():
                     open_file(self.find(request.sandbox), request, caller)
                 case messages.UpdateRules():
                     self.update_rules(self.find(request.sandbox), request, caller)
                 case messages.Control() if request.sandbox in self.boxes:
-                    for execution in list(self.boxes[request.sandbox].executions.values()):
-                        if execution.request.id == request.id:
-                            execution.control(request.verb, request.number)
+                    self.boxes[request.sandbox].control(request)
                 case messages.Connect():
                     Channel(
                         self.reactor, _socket.socket(fileno=fds.pop()), messages.REQUESTS, self.on_request
@@ -123,17 +121,17 @@ class Supervisor:
         box.require_running()
         box.egress.update(request.policy, answer)
 
-    def close(self, sandbox: str, caller: Channel) -> None:
+    def close(self, request: messages.Close, caller: Channel) -> None:
         def answer() -> None:
-            self.boxes.pop(sandbox, None)
+            self.boxes.pop(request.sandbox, None)
             caller.send(messages.Failure.of(box.unsealed) if box and box.unsealed else messages.Done())
 
-        box = self.boxes.get(sandbox)
+        box = self.boxes.get(request.sandbox)
         if box is None or box.ended:
             answer()
         else:
             box.on_end.append(answer)
-            box.end("closed")
+            box.end("closed") if request.at_once else box.close()
 
     def tidy(self, request: messages.Start) -> None:
         """Clears up after earlier runs, now and then, and off the path of any launch."""

@@ -69,6 +69,7 @@ class Startup:
             "files": (),
             "symlinks": box.plan.symlinks,
             "env": box.plan.env,
+            "temporary_home": box.plan.temporary_home(),
             "umask": request.umask,
             "watch": box.plan.watch,
             "remountable": box.masks.is_needed,

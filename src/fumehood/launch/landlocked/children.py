@@ -10,14 +10,13 @@ import os
 import time
 
 from fumehood.kernel.libc import prctl
+from fumehood.launch.marks import SIGKILL, WALL, has_children, is_child
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
 PR_SET_CHILD_SUBREAPER = 36
-SIGKILL = 9
-WALL = 0x40000000
 NEWEST = 64  # how many of the latest PIDs are tried besides the listing
 
 
@@ -42,35 +41,14 @@ class Children:
             last = int(os.pread(self.loadavg, 128, 0).split()[-1])
             yield from filter(is_child, range(last, max(last - NEWEST, 1), -1))
 
-    def kill(self, reap: Callable[[], object], chosen: Callable[[int], bool] = lambda _: True) -> None:
-        """Returns when no chosen child is left, alive or dead. `reap` must not block."""
-        while has_children():
-            found = False
-            for pid in filter(chosen, self):
-                found = True
-                os.kill(pid, SIGKILL)
-            if not found:
-                return
-            time.sleep(0.0005)
-            reap()
-
     def kill_all(self, reap: Callable[[], object]) -> None:
-        """Ends on the kernel's word that there is no child, and not on what /proc has shown."""
+        """Ends on the kernel's word that there is no child, and not on /proc. `reap` must not block."""
         reap()
         while has_children():
-            self.kill(reap)
-
-
-def is_child(pid: int, kind: int = os.P_PID) -> bool:
-    try:
-        os.waitid(kind, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT | WALL)
-    except ChildProcessError:
-        return False
-    return True
-
-
-def has_children() -> bool:
-    return is_child(0, os.P_ALL)
+            for pid in self:
+                os.kill(pid, SIGKILL)
+            time.sleep(0.0005)
+            reap()
 
 
 def reap_all() -> None:

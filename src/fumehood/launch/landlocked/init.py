@@ -17,6 +17,7 @@ from fumehood.launch.init import report_failure, serve
 from fumehood.launch.landlocked import SCOPED_ABI
 from fumehood.launch.landlocked.children import Children, reap_all
 from fumehood.launch.landlocked.filter import program
+from fumehood.launch.marks import Marks, open_children
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def main(
     step = "keeper"
     try:
         children = Children()
+        marks = Marks(open_children(), children.__iter__)
         oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         descriptors = os.open("/proc/self/fd", os.O_RDONLY)
         null = os.open("/dev/null", os.O_RDWR)
@@ -61,19 +63,20 @@ def main(
         os.close(listener)
         up.close()
         step = "read_back"
-        observed = observe(spec["private"], descriptors)
+        observed = observe(spec["private"], descriptors, marks)
     except Exception as error:
         return report_failure(sock, step, error)
     wire.send(sock, wire.pack("ready", ruleset.abi, *observed))
     try:
-        serve(reader, Commands(sock, spec["env"], oom_score, children), None, keeper)
+        serve(reader, Commands(sock, spec, oom_score, children, marks), None, keeper)
     finally:
         children.kill_all(reap_all)
 
 
-def observe(private: str, descriptors: int) -> list[int]:
+def observe(private: str, descriptors: int, marks: Marks) -> list[int]:
     """As `Confinement.observe`. The private folder is ours by its mode, but under no rule."""
     count = len(os.listdir(descriptors)) - 2  # less this one, and the copy that lists it
+    count -= marks.children >= 0
     os.close(descriptors)
     return [
         is_refused(lambda: os.listdir(private)),
@@ -99,20 +102,14 @@ class Commands(commands.Commands):
     """Replaces every method that takes all of /proc, or all that can be signalled, for the sandbox's own."""
 
     def __init__(
-        self, sock: _socket.socket, env: dict[bytes, bytes], oom_score: int, children: Children
+        self, sock: _socket.socket, spec: dict[str, Any], oom_score: int, children: Children, marks: Marks
     ) -> None:
-        super().__init__(sock, env, oom_score, most_tasks=0)
+        super().__init__(sock, spec, oom_score, 0, marks)
         self.children = children
         self.terminal: list[int] = []  # master and slave, which the supervisor opens: /dev/pts is the host's
 
-    def kill_processes_of(self, serial: int) -> None:
-        def reap() -> None:
-            self.collect(os.WNOHANG)
-
-        if serial == self.last:
-            self.children.kill_all(reap)
-        else:
-            self.children.kill(reap, lambda pid: self.is_marked(pid, serial))
+    def kill_all(self) -> None:
+        self.children.kill_all(lambda: self.collect(os.WNOHANG))
 
     def scratch_is_full(self) -> bool:
         return False

@@ -1,0 +1,73 @@
+"""Finds the files that a command made and that will go with its sandbox."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+MAX_NAMED = 10
+MAX_ENTRIES = 10_000  # looked at, so that the end of a run stays quick
+# What tools keep for themselves and make again: caches, histories, logs and first-run marks.
+CACHES = frozenset(
+    b"""
+    .cache .ccache .npm .node-gyp .yarn .pnpm-store .local/share/pnpm/store .bun/install/cache
+    .cargo/registry .cargo/git .cargo/.global-cache .cargo/.package-cache .cargo/.package-cache-mutate
+    go/pkg .config/go/telemetry .config/configstore .m2/repository .m2/wrapper .gradle .ivy2 .sbt
+    .java .nuget .dotnet .gem/specs .bundle/cache .conda .mamba .cpan .cpanm .local/share/uv/python
+    .local/share/virtualenv .local/state .pki .local/share/pki .config/chromium .config/google-chrome
+    .mozilla .dbus .fontconfig .ipython .matplotlib .config/matplotlib .emacs.d/auto-save-list
+    .emacs.d/eln-cache .viminfo .lesshst .wget-hsts .rnd .sudo_as_admin_successful
+    """.split()
+)
+
+
+def find(home: bytes, argv: list[bytes]) -> tuple[list[bytes], int]:
+    """The first few names, and how many more there are. `home` is empty if it is kept."""
+    found = [*named_in_tmp(argv), *(in_home(home) if home else ())]
+    return [name[:200] for name in found[:MAX_NAMED]], max(len(found) - MAX_NAMED, 0)
+
+
+def named_in_tmp(argv: list[bytes]) -> list[bytes]:
+    """Most files there are temporary. One that is an argument, as in `-o /tmp/out`, is a result."""
+    found: dict[bytes, None] = {}
+    for argument in argv[1:]:
+        before, tmp, rest = argument.partition(b"/tmp/")
+        if tmp and b" " not in before and (not before or before[:1] == b"-" or before[-1:] == b"="):
+            try:
+                file = os.lstat(path := tmp + rest)
+                is_made = stat.S_ISREG(file.st_mode) or os.access(path, os.W_OK)
+                if is_made and rest and file.st_dev == os.stat("/dev/shm").st_dev:
+                    found[path] = None
+            except OSError:
+                pass
+    return list(found)
+
+
+def in_home(home: bytes) -> list[bytes]:
+    """Those nearest the top come first. What is mounted there is the host's, and stays."""
+    found: list[bytes] = []
+    folders, room = [b""], MAX_ENTRIES
+    for folder in folders:
+        try:
+            device = os.stat(home).st_dev
+            with os.scandir(home + b"/" + folder) as listing:
+                entries = sorted(zip(range(room), listing, strict=False), key=lambda pair: pair[1].name)
+            room -= len(entries)
+            if any(entry.name == b"CACHEDIR.TAG" for _, entry in entries) and folder:
+                continue
+            for _, entry in entries:
+                path, file = folder + entry.name, entry.stat(follow_symlinks=False)
+                if file.st_dev != device or is_cache(path):
+                    continue
+                if stat.S_ISDIR(file.st_mode):
+                    folders.append(path + b"/")
+                elif stat.S_ISREG(file.st_mode):
+                    found.append(b"~/" + path)
+        except OSError:
+            found += [b"~/" + folder] * bool(folder)
+    return found
+
+
+def is_cache(path: bytes) -> bool:
+    is_history = path.startswith(b".") and path.endswith(b"_history")
+    return is_history or path in CACHES or path.endswith(b"/__pycache__") or path.startswith(b".zcompdump")

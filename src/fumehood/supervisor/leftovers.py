@@ -1,0 +1,176 @@
+"""Waits for the processes that a command left behind, for as long as they are at work."""
+
+import fcntl
+import os
+import stat
+import termios
+import time
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from fumehood.evidence.kernel_state import read_text
+from fumehood.launch.marks import serial_of
+from fumehood.supervisor.reactor import Timer
+
+if TYPE_CHECKING:
+    from fumehood.supervisor.box import Box
+
+FINISH_SECONDS = 10  # from a command's exit, before the sandbox's end cuts what it left
+OUTPUT_SECONDS = 1  # before its result is given, in a sandbox that lives on
+QUIET_SECONDS = 0.03  # in which no thread runs; short enough to fall between an idle server's timers
+MAX_NAMED = 5
+ENDED = (FileNotFoundError, ProcessLookupError)
+
+
+class Left(NamedTuple):
+    """What was still there when the wait ended."""
+
+    names: list[str]
+    is_working: bool
+
+    def listed(self) -> str:
+        counts = Counter(self.names).most_common()
+        names = [name + f" ({count})" * (count > 1) for name, count in counts[:MAX_NAMED]]
+        return ", ".join(names + ["others"] * (len(counts) > MAX_NAMED)) or "processes"
+
+    def as_cut(self) -> list[str]:
+        if self.is_working:
+            return [
+                f"cut off what a command left running, while it was still at work: {self.listed()}. "
+                f"That gets {FINISH_SECONDS} seconds at most; make the command `wait` for it"
+            ]
+        return [f"ended what a command left running, as it was idle: {self.listed()}"] * bool(self.names)
+
+    def as_unheard(self) -> list[str]:
+        words = f"still at work in the background: {self.listed()}. What it prints from now on is discarded"
+        return [words] * self.is_working
+
+
+class Leftovers:
+    """Of one sandbox: the commands that have lately exited by themselves."""
+
+    def __init__(self, box: "Box") -> None:
+        self.box = box
+        self.deadlines: dict[int, float] = {}  # by serial, the earliest first
+        self.inputs: dict[int, int] = {}  # the inode of each one's standard input
+
+    def note_exit(self, serial: int, stdin: int) -> None:
+        self.forget_old()
+        self.deadlines[serial], self.inputs[serial] = time.monotonic() + FINISH_SECONDS, stdin
+
+    def forget_old(self) -> None:
+        while self.deadlines and self.deadlines[oldest := next(iter(self.deadlines))] < time.monotonic():
+            del self.deadlines[oldest], self.inputs[oldest]
+
+    def may_exist(self) -> bool:
+        self.forget_old()
+        try:
+            return bool(self.deadlines) and any(processes(self.box.pid, self.deadlines))
+        except OSError:
+            return False
+
+    def wait_for_output(self, serial: int, then: Callable[[Left], None]) -> "Wait":
+        return Wait(self.box, {serial: self.inputs[serial]}, time.monotonic() + OUTPUT_SECONDS, then)
+
+    def wait_for_all(self, then: Callable[[Left], None]) -> "Wait":
+        return Wait(self.box, dict(self.inputs), max(self.deadlines.values()), then)
+
+
+class Wait:
+    def __init__(
+        self, box: "Box", inputs: dict[int, int], deadline: float, then: Callable[[Left], None]
+    ) -> None:
+        self.box, self.inputs, self.deadline, self.then = box, inputs, deadline, then
+        self.turns: dict[str, str] | None = None  # each thread's, at the last look, if all were asleep
+        self.consumers: set[int] = set()
+        self.timer: Timer = box.reactor.later(0, self.look)
+
+    def look(self) -> None:
+        began = time.monotonic()
+        try:
+            pids = list(processes(self.box.pid, self.inputs))
+            earlier, self.turns = self.turns, turns_at_rest(pids)
+            is_working = bool(pids) and (
+                self.turns is None or self.turns != earlier or self.box.is_relaying()
+            )
+            is_working = is_working or self.has_input(pids)
+        except OSError:  # what cannot be seen may be at work
+            is_working = True
+        if is_working and began < self.deadline and not self.box.reason:
+            self.timer = self.box.reactor.later(max(QUIET_SECONDS, 5 * (time.monotonic() - began)), self.look)
+        else:
+            self.end(is_working)
+
+    def end(self, is_working: bool = True) -> None:
+        self.cancel()
+        names = []
+        with suppress(OSError):
+            for pid in processes(self.box.pid, self.inputs):
+                with suppress(*ENDED):
+                    name, _, rest = read_text(f"/proc/{pid}/stat").partition("(")[2].rpartition(") ")
+                    names += [name] * (rest[0] != "Z")
+            is_working = is_working and bool(names)
+        self.then(Left(names, is_working))
+
+    def cancel(self) -> None:
+        self.timer.cancel()
+
+    def has_input(self, pids: list[int]) -> bool:
+        """One that has been piped something is at work until it ends, even if it sleeps between lines."""
+        self.consumers &= set(pids)
+        if not self.consumers:
+            self.consumers = {pid for pid in pids if unread_input(pid, self.inputs.values())}
+        return bool(self.consumers)
+
+
+def processes(init: int, serials: Container[int]) -> Iterator[int]:
+    pending = []
+    for pid in map(int, read_text(f"/proc/{init}/task/{init}/children").split()):
+        with suppress(*ENDED):
+            pending += [pid] * (serial_of(pid) in serials)
+    while pending:
+        yield (pid := pending.pop())
+        for task in tasks(pid):
+            with suppress(*ENDED):
+                pending += map(int, read_text(f"{task}/children").split())
+
+
+def tasks(pid: int) -> list[str]:
+    try:
+        return [f"/proc/{pid}/task/{task}" for task in os.listdir(f"/proc/{pid}/task")]
+    except ENDED:
+        return []
+
+
+def turns_at_rest(pids: list[int]) -> dict[str, str] | None:
+    """None unless every thread sleeps, in which case its next turn on a CPU changes the answer."""
+    turns = {}
+    for pid in pids:
+        for task in tasks(pid) or [f"/proc/{pid}"]:
+            try:
+                status = read_text(f"{task}/status")
+            except ENDED:
+                return None
+            if status.partition("\nState:\t")[2][:1] in ("R", "D"):
+                return None
+            turns[task] = status.partition("\nvoluntary_ctxt_switches:")[2]
+    return turns
+
+
+def unread_input(pid: int, but: Container[int]) -> bool:
+    try:
+        handle = os.open(f"/proc/{pid}/fd/0", os.O_PATH)  # which opens no device
+    except OSError:
+        return False
+    try:
+        file = os.fstat(handle)
+        if not stat.S_ISFIFO(file.st_mode) or file.st_ino in but:
+            return False
+        with open(os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as pipe:
+            return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
+    finally:
+        os.close(handle)
