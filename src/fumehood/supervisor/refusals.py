@@ -44,10 +44,12 @@ WRITABLE_MODE = "use --mode workspace-write"
 
 
 class Refusals:
-    def __init__(self, plan: Plan, state: str | None = None) -> None:
+    """If `blind`, no answer depends on what the host has beyond the grants, so the workload may be told."""
+
+    def __init__(self, plan: Plan, state: str | None = None, *, blind: bool = False) -> None:
         self.plan = plan
         self.state = os.path.realpath(state or os.devnull)
-        self.view = View(plan)
+        self.view = View(plan, blind=blind)
         self.hidden = {mount.target for mount in plan.hidden()}
         self.pins = {mount.target for mount in plan.mounts if mount.kind == "pin"}
         # Folders that exist only as the way to a grant, and so lack the rest of what the host has in them.
@@ -68,12 +70,13 @@ class Refusals:
         if place.mount.target in self.hidden:
             # The mask itself can be looked at, as every listing of its folder does.
             harmless = intent == "look" and place.path == place.mount.target
-            return None if harmless or not _on_host(place) else self._masked("file:read", place, place.mount)
+            exists = place.path == place.mount.target or self.view.is_on_host(place)
+            return None if harmless or not exists else self._masked("file:read", place, place.mount)
         if place.mount.kind in ("stage", "shadow"):  # the workload may have removed what the host still has
             return None
         if intent == "list" and place.path in self.ways and place.mount.kind in ("frame", "scratch"):
-            return self._ungranted("file:read", place, place.path) if _on_host(place) else None
-        if self.view.is_inside(place, root) or not _on_host(place) or self._is_probe(place.path):
+            return self._ungranted("file:read", place, place.path) if self.view.is_on_host(place) else None
+        if self.view.is_inside(place, root) or not self.view.is_on_host(place) or self._is_probe(place.path):
             return None
         return self._ungranted("file:read", place, place.path)
 
@@ -93,8 +96,8 @@ class Refusals:
         can_be_made = intent in MAKING and self.view.is_inside(folder, root)
         if (inside and intent == "create") or (kind == "scratch" and (inside or can_be_made)):
             return None
-        exists = _on_host(place)
-        if not (inside or exists or can_be_made or (intent in MAKING and _on_host(folder))):
+        exists = self.view.is_on_host(place)
+        if not (inside or exists or can_be_made or (intent in MAKING and self.view.is_on_host(folder))):
             return None
         if kind == "protect" or place.mount.target in self.hidden or place.mount.why == "filesystem.protect":
             return self._masked(action, place, place.mount)
@@ -145,6 +148,8 @@ class Refusals:
         kind = "write" if writing else "read"
         if writing and self.plan.mode == "read-only" and within(place.path, self.plan.workspace):
             return WRITABLE_MODE
+        if self.view.blind:
+            return f"if the command should have it, grant it in filesystem.{kind}"
         try:
             real = grants.resolve(Host(), f"filesystem.{kind}", grant, self.state).real
         except PolicyError as refusal:
@@ -165,10 +170,6 @@ def grant_in(remedy: str) -> str | None:
     if len(words) == 3 and words[0] == "add" and words[1] in ("--read", "--write"):
         return words[2]
     return words[0] if words[1:4] == ["is", "too", "wide"] else None
-
-
-def _on_host(place: Place) -> bool:
-    return place.host is not None and os.path.lexists(place.host)
 
 
 def _text(path: str) -> str:

@@ -28,9 +28,13 @@ def ancestry(path: str) -> list[str]:
 
 
 class View:
-    """`root` is always a /proc/PID/root. Only scratch folders and the stage are looked at through it."""
+    """`root` is a /proc/PID/root. Only scratch folders and the stage are looked at through it.
 
-    def __init__(self, plan: Plan) -> None:
+    A view that is `blind` knows no more of the host than the workload can find out for itself.
+    """
+
+    def __init__(self, plan: Plan, *, blind: bool = False) -> None:
+        self.blind = blind
         self.private = (HOME, EPHEMERAL_WORKSPACE) if plan.mode == "ephemeral" else (HOME,)
         self.links = dict(plan.symlinks)
         self.mounts: dict[str, Place] = {}
@@ -55,6 +59,9 @@ class View:
         seen_at = self._seen_at(place, root)
         return seen_at is not None and os.path.lexists(seen_at)
 
+    def is_on_host(self, place: Place) -> bool:
+        return not self.blind and place.host is not None and os.path.lexists(place.host)
+
     def resolve(self, path: str, follow: bool, root: str) -> Place | None:
         """None for a path that leads nowhere, or through /proc, whose links differ for each reader."""
         pending = path.split("/")[::-1]
@@ -65,7 +72,8 @@ class View:
                 return here
             name = pending.pop()
             if name == "..":
-                if not (self.is_inside(here, root) or (here.host and os.path.isdir(here.host))):
+                is_host_folder = not self.blind and here.host and os.path.isdir(here.host)
+                if not (self.is_inside(here, root) or is_host_folder):
                     return None
                 here = self.place(os.path.dirname(here.path))
             elif name not in ("", "."):
@@ -84,7 +92,7 @@ class View:
 
     def _seen_at(self, place: Place, root: str) -> str | None:
         """Where the supervisor finds what the workload finds at this place."""
-        if place.mount.kind in ("frame", "hide"):
+        if place.mount.kind in ("frame", "hide") or (self.blind and place.mount.kind == "stand_in"):
             return None
         return root + place.path if place.mount.kind in OWN_FILES else place.host
 

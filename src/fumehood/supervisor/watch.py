@@ -18,7 +18,8 @@ MAX_REMEMBERED = 4096  # at most 16 MiB of paths; beyond it the oldest may be re
 class Watcher:
     """Answers the calls that `watch_filter` pauses. The caller owns the listener.
 
-    `state` is Fumehood's state folder, which no remedy may offer to grant.
+    `state` is Fumehood's state folder, which no remedy may offer to grant. `tell_workload` gets only the
+    refusals that reveal nothing of the host.
     """
 
     def __init__(
@@ -29,9 +30,12 @@ class Watcher:
         report: Callable[[Denial], None],
         *,
         state: str | None = None,
+        tell_workload: Callable[[Denial], None] = lambda _: None,
     ) -> None:
         self._listener = listener
         self._refusals = Refusals(plan, state)
+        self._evident = Refusals(plan, state, blind=True)
+        self._tell_workload = tell_workload
         self._init_pid = init_pid
         self._report = report
         self._reported: dict[tuple[str, str], None] = {}
@@ -55,9 +59,14 @@ class Watcher:
     def _observe(self, call: notify.Call) -> None:
         if call.pid == self._init_pid:
             return
+        root = f"/proc/{call.pid}/root"
         for attempt in attempts(call):
-            denial = self._refusals.infer(attempt, root=f"/proc/{call.pid}/root")
-            if denial is None or (key := (denial.action, denial.resource)) in self._reported:
+            if (denial := self._refusals.infer(attempt, root)) is None:
+                continue
+            # Before repeats are dropped, as the first of them may be one that the workload was not told.
+            if evident := self._evident.infer(attempt, root):
+                self._tell_workload(evident)
+            if (key := (denial.action, denial.resource)) in self._reported:
                 continue
             if not notify.is_paused(self._listener, call):
                 return

@@ -23,6 +23,7 @@ class Folder:
         for path in folders:
             os.mkdir(path, 0o700)
         for path, content in files:
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
             with open(path, "xb") as file:
                 file.write(content)
         for path, points_to in links:
