@@ -149,6 +149,8 @@ def _private_environment(tmp_path_factory):
 def fumehood_home(tmp_path_factory):
     """This test's own FUMEHOOD_HOME, outside `tmp_path`."""
     home = tmp_path_factory.mktemp("state")
+    (shared := tmp_path_factory.getbasetemp() / "etc-copies").mkdir(exist_ok=True)
+    (home / "etc").symlink_to(shared)  # or each test would copy the packages' part of /etc anew
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUMEHOOD_HOME", str(home))
         yield home

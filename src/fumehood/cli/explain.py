@@ -35,6 +35,7 @@ ACCESS = {
     "shadow": "private copy",
     "private": "temporary",
     "tracked": "read",
+    "packaged": "read",
 }
 NETWORK_KEYS = ("allow", "resolve", "private", "ca_file", "publish")
 DEFENCES = ("untrusted", "screen", "block_secrets")
@@ -103,7 +104,7 @@ def explain(args: argparse.Namespace) -> int:
     print(f"User         uid {plan.uid}, no capabilities, no new privileges, Landlock, seccomp")
     print(f"Environment  {plain(' '.join(names))}\n")
     rows = [(m.target, ACCESS.get(m.kind, m.kind), m.why) for m in plan.mounts]
-    rows += [(path, "read", "generated") for path, _ in plan.files if not plan.private]
+    rows += [(path, "read", "generated") for path, _ in plan.files if not (plan.private or path[-1] == "/")]
     table(("PATH", "ACCESS", "WHY"), sorted(rows, key=lambda row: row[0]))
     print()
     table(

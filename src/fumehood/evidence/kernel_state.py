@@ -13,7 +13,18 @@ CAPABILITY_SETS = {
     "ambient": "CapAmb",
 }
 # Kinds of planned mount by what they must look like. A pin is as writable as what it lies on.
-READ_ONLY = {"system", "device", "proc", "frame", "read", "protect", "hide", "stand_in", "tracked"}
+READ_ONLY = {
+    "system",
+    "device",
+    "proc",
+    "frame",
+    "read",
+    "protect",
+    "hide",
+    "stand_in",
+    "tracked",
+    "packaged",
+}
 HOST_TREES = {"system", "read", "write", "pin", "protect"}  # these bring the host's mounts beneath them along
 
 

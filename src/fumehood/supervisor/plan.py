@@ -32,6 +32,7 @@ MountKind = Literal[
     "shadow",  # a private, writable copy over a file or folder that the host runs
     "private",  # a writable folder of the sandbox's own, which the supervisor reads
     "tracked",  # the rest of a repository, read-only, with only the files that git tracks
+    "packaged",  # /etc, read-only: the generated files, over a copy of what the host's packages put there
 ]
 MASKS = ("hide", "protect", "pin", "stand_in", "shadow")
 
@@ -96,8 +97,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     gid: int
     mounts: tuple[Mount, ...]  # applied in order: a mount comes after those that it lies on
     symlinks: tuple[tuple[str, str], ...]  # (path, what it points to), on the bare root, in a frame or HOME
-    files: tuple[tuple[str, bytes], ...]  # (path, content), generated on the bare root
+    files: tuple[tuple[str, bytes], ...]  # (path, content), on the bare root; a folder's path ends in /
     env: dict[bytes, bytes]  # the whole environment of a command
+    etc: str = ""  # the host folder with the copy for the "packaged" mount
     git_dirs: tuple[str, ...] = ()  # writable git folders, on the host, of the workspace and the grants
     project: Project = Project()
     staging: str = ""  # "overlay" or "copy", if there is a stage

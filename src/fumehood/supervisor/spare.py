@@ -15,7 +15,11 @@ from fumehood.supervisor.reactor import Reactor
 
 Mounts = list[tuple[str, str, str, bool]]
 OWN_KINDS = ("stand_in", "shadow", "private", "tracked")
-PRIVATE = {("proc", "/proc"), ("devpts", "/dev/pts"), *(("scratch", t) for t in ("/tmp", "/dev/shm", HOME))}
+PRIVATE = {
+    ("proc", "/proc"),
+    ("devpts", "/dev/pts"),
+    *(("scratch", t) for t in ("/tmp", "/dev/shm", "/run", HOME)),
+}
 
 
 class Base(NamedTuple):
@@ -41,6 +45,8 @@ def split(plan: Plan, scratch: int, own: Callable[[str], str]) -> tuple[Base, Mo
         ours = (m.kind, m.target) in PRIVATE or (m.kind == "hide" and m.target.startswith("/proc/"))
         if m.kind in ("system", "device") or (ours and not m.target.startswith(covered)):
             base.append((m.kind, m.target, m.source, m.is_dir))
+        elif m.kind == "packaged":
+            rest.append((m.kind, m.target, plan.etc, m.is_dir))
         else:
             rest.append((m.kind, m.target, own(m.target) if m.kind in OWN_KINDS else m.source, m.is_dir))
             covered += (m.target + "/",) if m.target in ("/dev", os.path.dirname(HOME)) else ()

@@ -8,7 +8,7 @@ from fumehood.supervisor.planning.host import within_any
 
 MAX_LINKS = 40  # the kernel's own limit
 MAX_STEPS = 512  # bounds the time that one path can take from the supervisor's loop
-OWN_FILES = ("scratch", "stage", "devpts", "shadow", "private", "tracked")
+OWN_FILES = ("scratch", "stage", "devpts", "shadow", "private", "tracked", "packaged")
 BARE_ROOT = Mount("frame", "/")
 
 
