@@ -58,7 +58,6 @@ class Box:
         self.serial = 0
         self.executions: dict[int, Execution] = {}
         self.serials: dict[str, int] = {}  # of the executions, by their ID
-        self.stopped_at = 0.0  # when init last reported a command that it was told to stop
         self.leftovers = Leftovers(self)
         self.is_winding_down = False
         self.questions: dict[int, Callable[[int, list[int]], None]] = {}  # to init, by serial
@@ -273,6 +272,7 @@ class Box:
 
     def wind_down(self) -> None:
         self.is_winding_down = True
+        self.egress.refuse_new()
 
     def is_relaying(self) -> bool:
         """Whether a process that sleeps may be waiting for Fumehood."""

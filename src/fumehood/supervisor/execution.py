@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from fumehood.supervisor.box import Box
 
 MAX_DENIALS = 100  # in a result; the log has them all
-GRACE_SECONDS = 2  # in which init stops no command, before the whole sandbox is killed
+GRACE_SECONDS = 2  # for init to stop a command, before the whole sandbox is killed
+GRACE_EACH = 0.05  # more for each other command, with which init must share the CPUs
 CHUNK = 65536
 BUSY = (b"Device or resource busy", b"EBUSY")
 FIONREAD = 0x541B
@@ -116,25 +117,20 @@ class Execution:
         if self.timer:
             self.timer.cancel()
         self.box.tell_init("stop", self.serial)
-        self.timer = self.box.reactor.later(GRACE_SECONDS, self.check_stopped)
+        grace = GRACE_SECONDS + GRACE_EACH * (len(self.box.executions) - 1)
+        self.timer = self.box.reactor.later(grace, self.check_stopped)
         if self.wait:
             self.wait.end()
 
     def check_stopped(self) -> None:
         """The workload can starve init, which shares its limits. So the deadline does not rest on init."""
-        box = self.box
-        box.read_reports()
-        if self.serial in box.executions:
-            if (left := box.stopped_at + GRACE_SECONDS - time.monotonic()) > 0:
-                self.timer = box.reactor.later(left, self.check_stopped)
-            else:
-                box.end("unresponsive")
+        self.box.read_reports()
+        if self.serial in self.box.executions:
+            self.box.end("unresponsive")
 
     def on_exit(self, report: messages.Exited) -> None:
         box, is_first, self.exited = self.box, self.exited is None, report
-        if self.cause:
-            box.stopped_at = time.monotonic()
-        elif is_first and os.WIFEXITED(report.status):
+        if is_first and not self.cause and os.WIFEXITED(report.status):
             box.leftovers.note_exit(self.serial, self.stdin)
             if report.has_leftovers:
                 box.wind_down()
