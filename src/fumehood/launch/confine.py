@@ -61,6 +61,7 @@ class Confinement:
         os.umask(0o022)
         self.root = Root(self.ruleset, scratch, home)
         self.root.lay_base(mounts, files)
+        self.handed_out.insert(0, self.root.open_status_folder())
 
         self.spec: dict[str, Any] = marshal.loads(reader.receive()[0])
         spec = self.spec

@@ -17,7 +17,7 @@ from fumehood.kernel import namespaces, netlink, nftables
 OWN_IPV4 = "198.18.0.1"  # in a range kept for benchmarks, which no real host has
 OWN_IPV6 = "fd66:756d:6568::1"
 REDIRECT_PORT = 4  # never assigned, and far from what servers and the kernel pick
-MAX_PORTS = 10  # without nftables each takes a descriptor, and one frame carries 16
+MAX_PORTS = 10  # without nftables each takes a descriptor, and one frame carries them all
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)  # which say nothing of the kernel
 
 SO_ATTACH_FILTER, SOL_RAW, ICMP_FILTER = 26, 255, 1

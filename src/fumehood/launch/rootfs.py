@@ -27,6 +27,7 @@ from fumehood.kernel.mount import (
     pivot_root,
     umount2,
 )
+from fumehood.launch import STATUS_FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,6 +87,13 @@ class Root:
         self.allow("", landlock.READ_DIR)
         self.allow("/etc", landlock.READ)
         self.allow("/dev", landlock.DEVICE)
+
+    def open_status_folder(self) -> int:
+        """For the supervisor to write in, through a second mount that is left behind with the host's tree."""
+        self.make(STATUS_FOLDER, True)
+        os.mkdir(SCRATCH + "/status")
+        mount("." + STATUS_FOLDER, SCRATCH + "/status", None, MS_BIND)
+        return open_exactly(SCRATCH + "/status")
 
     def build(
         self,

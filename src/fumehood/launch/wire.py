@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 HEADER = struct.Struct("<IB")  # payload size, number of descriptors
 MAX_PAYLOAD = 16 * 1024 * 1024  # room for the largest argv and plan
-MAX_DESCRIPTORS = 16
+MAX_DESCRIPTORS = 24  # a Ready brings up to 20
 ANCILLARY_SIZE = _socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
 
 

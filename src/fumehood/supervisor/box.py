@@ -25,6 +25,7 @@ from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.reactor import Reactor, Timer
 from fumehood.supervisor.startup import Startup
+from fumehood.supervisor.status import StatusFile
 
 if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
@@ -52,6 +53,7 @@ class Box:
         self.pid = self.pidfd = -1
         self.enforcer: Enforcer | None = None
         self.masks: Masks | None = None
+        self.status: StatusFile | None = None
         self.timer: Timer | None = None
         self.forget_watched: Callable[[], None] | None = None
         self.held: set[int] = set()  # watched descriptors that go when the sandbox does
@@ -204,13 +206,15 @@ class Box:
         self.questions[serial] = answer
         self.tell_init(kind, serial, *arguments)
 
-    def note(self, denial: Denial) -> None:
+    def note(self, denial: Denial, inferred: bool = False) -> None:
         self.journal.failed = True
+        if self.status and not inferred:  # that one was inferred says that the host has the path
+            self.status.note(denial)
         for execution in self.executions.values():
             execution.note(denial)
 
     def deny(self, denial: Denial, inferred: bool = False) -> None:
-        self.note(denial)
+        self.note(denial, inferred)
         try:
             self.journal.denied(denial, inferred)
         except FumehoodError as error:
@@ -320,6 +324,8 @@ class Box:
             channel.close()
         if self.timer:
             self.timer.cancel()
+        if self.status:
+            self.status.close()
         for fd in list(self.held):
             self.release(fd)
         if self.project:

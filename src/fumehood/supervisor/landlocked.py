@@ -20,6 +20,7 @@ from fumehood.supervisor.limits import NO_LIMIT, Enforcer, Stated
 from fumehood.supervisor.messages import Ready
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.startup import Startup
+from fumehood.supervisor.status import StatusFile
 
 # /dev/null three times, the socket to the supervisor, the keeper's pidfd, its OOM score, /proc and loadavg
 INIT_DESCRIPTORS = 8
@@ -42,6 +43,7 @@ class KeeperStartup(Startup):
     def on_ready(self, ready: Ready, fds: list[int]) -> None:
         box = self.box
         assert box.enforcer
+        box.status = StatusFile(os.open(f"{box.plan.private}/status", os.O_PATH), box.plan, box.limits)
         self.answer(read_back(box.pid, ready, box.plan, box.enforcer, box.journal.scrub))
 
 

@@ -116,6 +116,8 @@ class Supervisor:
         def answer(error: BaseException | None) -> None:
             if error and not isinstance(error, FumehoodError):
                 error = SetupError(f"cannot update the rules: {error!r}", remedy="the old rules are in force")
+            if box.status:
+                box.status.follow(box.egress.policy)
             caller.send(messages.Failure.of(error) if isinstance(error, FumehoodError) else messages.Done())
 
         box.require_running()

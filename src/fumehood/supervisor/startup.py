@@ -17,6 +17,7 @@ from fumehood.supervisor.limits import Enforcer, resolve_limits
 from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.read_back import read_back
 from fumehood.supervisor.spare import Inits, split
+from fumehood.supervisor.status import StatusFile
 
 if TYPE_CHECKING:
     from fumehood.supervisor.box import Box
@@ -114,6 +115,7 @@ class Startup:
     def on_ready(self, ready: messages.Ready, fds: list[int]) -> None:
         box = self.box
         assert box.enforcer and box.masks
+        box.status = StatusFile(fds.pop(int(box.plan.watch)), box.plan, box.limits)  # after any listener
         if box.plan.watch:
             from fumehood.supervisor.watch import Watcher
 
@@ -123,6 +125,7 @@ class Startup:
                 box.pid,
                 lambda found: box.deny(found, inferred=True),
                 state=box.request.state,
+                tell_workload=box.status.note,
             )
             box.forget_watched = watcher.forget
             box.hold(fds.pop(0), watcher.on_readable)
@@ -132,7 +135,8 @@ class Startup:
 
     def answer(self, state: dict[str, Any]) -> None:
         box = self.box
-        assert box.timer
+        assert box.timer and box.status
+        box.status.start(box.request.policy)
         state["egress"] = box.egress.network.state() if box.egress.network else None
         box.journal.started(box.plan, box.limits, state)
         box.timer.cancel()

@@ -2,6 +2,7 @@
 
 import os
 
+from fumehood.launch import STATUS_FOLDER, STATUS_NAME
 from fumehood.supervisor.plan import HOME
 from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.layout import Layout
@@ -9,6 +10,7 @@ from fumehood.supervisor.planning.system import USER
 from fumehood.supervisor.planning.toolchains import Toolchains
 
 FIXED = {"HOME": HOME, "TMPDIR": "/tmp", "USER": USER, "LOGNAME": USER, "LANG": "C.UTF-8"}
+FIXED["FUMEHOOD_STATUS"] = f"{STATUS_FOLDER}/{STATUS_NAME}"
 HARMLESS = ("LANG", "LC_ALL", "TERM", "TZ", "COLORTERM")
 VERSIONS = {"PYENV_ROOT": "PYENV_VERSION", "RBENV_ROOT": "RBENV_VERSION", "RUSTUP_HOME": "RUSTUP_TOOLCHAIN"}
 PLACES = ("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT")  # passed on if they exist inside

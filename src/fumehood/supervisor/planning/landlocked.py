@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from fumehood.errors import UnsupportedError
+from fumehood.launch import STATUS_NAME
 from fumehood.policy.schema import Policy
 from fumehood.supervisor.plan import ANY_SANDBOX, EPHEMERAL_WORKSPACE, HOME, Mount, Plan
 from fumehood.supervisor.planning.git_settings import COPIES
@@ -90,6 +91,9 @@ def without_mounts(host: Host, plan: Plan, secrets: list[str], state: str, uid: 
         if path == "/etc/gitconfig" or path.startswith(COPIES)
     )
     grants += [Mount("read", path, "", False, "generated") for path, _ in files]
+    status = f"{private}/status/{STATUS_NAME}"  # the supervisor replaces it, so the rule is for its folder
+    files += ((status, b""),)
+    grants.append(Mount("read", os.path.dirname(status), why="the status file"))
     notes = [WEAKER, *[AS_ROOT] * (uid == 0), *[GIT_IS_OPEN] * bool(plan.project.git_dirs)]
     notes += [HOST_RUN_IS_OPEN] * bool(plan.project.unguarded)
     if secrets:
@@ -99,6 +103,7 @@ def without_mounts(host: Host, plan: Plan, secrets: list[str], state: str, uid: 
     if plan.git_dirs and not any(within_any(r.top, [plan.workspace]) for r in plan.project.repositories):
         notes.append(PART_OF_A_REPOSITORY)
     env = {"HOME": places[HOME], "TMPDIR": places["/tmp"], "GIT_CONFIG_SYSTEM": gitconfig}
+    env["FUMEHOOD_STATUS"] = status
     return replace(
         plan,
         isolation="landlock",
