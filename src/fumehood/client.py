@@ -3,24 +3,38 @@
 import _socket
 import _thread
 import contextlib
+import errno
 import os
+import select
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 
-from fumehood.errors import PolicyError, SetupError, UnsupportedError
+from fumehood.errors import DescriptorError, PolicyError, SetupError, UnsupportedError
 from fumehood.launch import wire
 from fumehood.launch.spawn import spawn_python
 from fumehood.supervisor import boot, messages
 
 MAX_IDLE_CONNECTIONS = 4
+GONE = "the supervisor has ended, and its sandboxes with it"
+DYING_SECONDS = 5  # between a killed supervisor's closing one socket and its closing all
 encode = msgspec.msgpack.encode
 
 
 def gone() -> SetupError:
-    return SetupError("the supervisor has ended, and its sandboxes with it", remedy="start a new sandbox")
+    return SetupError(GONE, remedy="start a new sandbox")
+
+
+@contextlib.contextmanager
+def opening(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise DescriptorError.refusing(what) from None
+        raise
 
 
 class Connection:
@@ -42,13 +56,17 @@ class Connection:
             )
         try:
             wire.send(self.sock, payload, fds)
-        except OSError:
+        except OSError as error:
+            if isinstance(error, ConnectionError) and not isinstance(request, messages.Control):
+                self.receive()  # raises: why the supervisor refused this connection, or that it has ended
             raise gone() from None
 
     def fill(self) -> None:
         try:
             self.reader.fill()
-        except (EOFError, OSError):
+        except (EOFError, OSError) as error:
+            if getattr(error, "errno", 0) == errno.EMFILE:
+                raise DescriptorError.refusing("another open file") from None
             raise gone() from None
 
     def pop(self) -> tuple[Any, list[int]] | None:
@@ -86,7 +104,8 @@ class Link:
         try:
             return self.idle.pop()
         except IndexError:
-            ours, theirs = _socket.socketpair()
+            with opening("another request"):
+                ours, theirs = _socket.socketpair()
         connection = Connection(ours)
         try:
             self.lifeline.send(messages.Connect(), [theirs.fileno()])  # one small write, so it is atomic
@@ -114,6 +133,14 @@ class Link:
         with self.borrow() as connection:
             connection.send(request)
             return connection.receive()
+
+    def has_ended(self, error: SetupError) -> bool:
+        """Whether that is why a request failed."""
+        if error.message == GONE:
+            poll = select.poll()
+            poll.register(self.lifeline.sock, select.POLLIN)
+            poll.poll(DYING_SECONDS * 1000)
+        return not self.alive()
 
     def alive(self) -> bool:
         try:

@@ -27,6 +27,22 @@ class SetupError(FumehoodError):
     """The sandbox could not be started, or is no longer there."""
 
 
+class DescriptorError(SetupError, OSError):
+    """The limit on open files leaves no room. What runs already is not affected."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message, remedy)
+        self.errno = 24  # EMFILE
+
+    @classmethod
+    def refusing(cls, what: str) -> "DescriptorError":
+        return cls(
+            f"Too many open files: there is no room for {what}",
+            "close a sandbox or let commands end first; or raise the limit before this program starts, "
+            "with `ulimit -n` (its hard limit too), or LimitNOFILE= under systemd",
+        )
+
+
 class DeniedError(FumehoodError):
     """The policy refuses the action."""
 

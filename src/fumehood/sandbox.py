@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from fumehood import client
-from fumehood.errors import FileError, FumehoodError, MissingFileError, PolicyError, SetupError
+from fumehood.errors import (
+    DescriptorError,
+    FileError,
+    FumehoodError,
+    MissingFileError,
+    PolicyError,
+    SetupError,
+)
 from fumehood.evidence.kernel_state import read_text
 from fumehood.evidence.state import state_folder
 from fumehood.model import Event, Result, new_id
@@ -61,8 +68,24 @@ class Sandbox:
         events: Path | None = None,
         on_ask: "OnAsk | None" = None,
     ) -> None:
-        self.id = new_id("sb")
         self._link = client.link()
+        try:
+            self._launch(policy, workspace, labels, events, on_ask)
+        except SetupError as error:
+            if not self._link.has_ended(error):
+                raise
+            self._link = client.link()  # it was killed just before, and nothing has run
+            self._launch(policy, workspace, labels, events, on_ask)
+
+    def _launch(
+        self,
+        policy: Policy | Path | None,
+        workspace: Path | None,
+        labels: Mapping[str, str] | None,
+        events: Path | None,
+        on_ask: "OnAsk | None",
+    ) -> None:
+        self.id = new_id("sb")
         self._servers: dict[str, ServerSandbox] = {}
         self._has_checkpoint = False
         self._closing = threading.RLock()  # a signal handler may close too
@@ -116,12 +139,13 @@ class Sandbox:
             if not self._closer.alive:
                 return
             try:
-                with self._link.borrow() as connection:  # first: with no descriptor, a later close may ask
-                    self._closer.detach()
-                    connection.send(messages.Close(self.id, self._is_abandoned))
-                    connection.receive()
-            except SetupError:
-                if self._link.alive():
+                self._link.ask(messages.Close(self.id, self._is_abandoned))
+                self._closer.detach()
+            except DescriptorError:
+                raise  # a later close asks again
+            except SetupError as error:
+                self._closer.detach()
+                if not self._link.has_ended(error):
                     raise
                 self._conclude_checkpoint(ran=True)
             finally:
@@ -169,7 +193,8 @@ class Sandbox:
         }
         if not stdin or terminal:
             return self._execute(command, timeout, input, env, cwd, confirm=True, **options)
-        theirs, ours = os.pipe()
+        with client.opening("another command"):
+            theirs, ours = os.pipe()
         writer = open(ours, "wb", buffering=0)  # noqa: SIM115
         try:
             process = self._execute(command, timeout, None, env, cwd, theirs, confirm=True, **options)
@@ -259,6 +284,8 @@ class Sandbox:
             refusal = error
         except OSError as error:
             refusal = SetupError(f"cannot plan the sandbox: {error}", "check that path and its permissions")
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                refusal = DescriptorError.refusing("another sandbox")
         return messages.Proceed(self.id, None, messages.Failure.of(refusal), 0)
 
     def _conclude_checkpoint(self, ran: bool) -> None:
@@ -308,7 +335,8 @@ class Sandbox:
         )
         if input is None:
             return Process(self, self._link, request, stdin, pipes)
-        pipe = feed(input)
+        with client.opening("another command"):
+            pipe = feed(input)
         try:
             return Process(self, self._link, request, pipe, pipes)
         finally:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from fumehood.authority import Authority
-from fumehood.errors import FumehoodError, PolicyError
+from fumehood.errors import DescriptorError, FumehoodError, PolicyError
 from fumehood.gateway import messages
 from fumehood.gateway.connection import Connection, reset
 from fumehood.gateway.dial import Dialer
@@ -20,12 +20,14 @@ from fumehood.gateway.passthrough import pass_through
 from fumehood.gateway.ports import Ports
 from fumehood.gateway.service import HttpService
 from fumehood.gateway.trust import Trust
+from fumehood.kernel.descriptors import free_descriptors
 from fumehood.model import Action
 from fumehood.policy import Policy
 from fumehood.policy.hosts import join_host_port
 from fumehood.policy.services import Service
 
 MAX_CONNECTIONS = 2048  # of one sandbox, so that it cannot use up the supervisor's descriptors
+SPARE_DESCRIPTORS = 48  # for what the supervisor must do for sandboxes that run
 FEW_CONNECTIONS = 16
 
 
@@ -151,6 +153,10 @@ class Gateway:
         sock.setblocking(False)
         # A connection takes up to four descriptors. When those run short, the greediest go without.
         short = 4 * Gateway.accepted_by_all > 0.75 * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if free_descriptors() < SPARE_DESCRIPTORS:
+            error = DescriptorError.refusing("another connection")
+            self.refuse(host, port, "too_many_connections", error.message, error.remedy)
+            return reset(sock)
         if self.accepted >= (FEW_CONNECTIONS if short else MAX_CONNECTIONS):
             reason = f"the sandbox has {self.accepted} connections open"
             self.refuse(host, port, "too_many_connections", reason, "close some, or reuse them")

@@ -16,11 +16,13 @@ from fumehood.evidence.state import has_mail, take_cancellations, unswept_path
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import close_all_but
 from fumehood.launch import wire
-from fumehood.supervisor import limits, messages
+from fumehood.supervisor import admission, limits, messages
 from fumehood.supervisor.box import Box
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.files import open_file
 from fumehood.supervisor.launcher import Launcher
+from fumehood.supervisor.masks.mask import MAX_KEPT_OPEN
+from fumehood.supervisor.plan import MASKS
 from fumehood.supervisor.reactor import Reactor
 from fumehood.supervisor.spare import Inits
 from fumehood.supervisor.startup import Startup
@@ -36,10 +38,11 @@ class Supervisor:
         self.reactor = Reactor()
         self.inits = Inits(launcher, self.reactor)
         self.boxes: dict[str, Box] = {}
+        self.launching: list[Box] = []
         self.ticking = self.leaving = False
         self.launches = self.shrunk_at = 0
         self.pruned: dict[str, float] = {}  # when, by state folder
-        Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.leave)
+        self.lifeline = Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.leave)
         # The socket alone would not do: a child that the caller forked may hold it open.
         self.reactor.watch(pidfd_open(os.getppid()), self.leave)
         woken, waker = os.pipe()
@@ -51,6 +54,7 @@ class Supervisor:
         try:
             match request:
                 case messages.Execute():
+                    admission.admit("another command", admission.COMMAND + self.promised())
                     self.find(request.sandbox).execute(request, caller, fds)
                 case messages.Start():
                     self.start(request, caller, fds)
@@ -63,19 +67,31 @@ class Supervisor:
                 case messages.Close():
                     self.close(request, caller)
                 case messages.OpenFile():
+                    admission.admit("another open file", admission.COMMAND)
                     open_file(self.find(request.sandbox), request, caller)
                 case messages.UpdateRules():
                     self.update_rules(self.find(request.sandbox), request, caller)
                 case messages.Control() if request.sandbox in self.boxes:
                     self.boxes[request.sandbox].control(request)
                 case messages.Connect():
-                    Channel(
-                        self.reactor, _socket.socket(fileno=fds.pop()), messages.REQUESTS, self.on_request
-                    )
+                    self.connect(_socket.socket(fileno=fds.pop()))
         except FumehoodError as error:
             caller.send(messages.Failure.of(error))
         finally:
             wire.close_all(fds)
+
+    def connect(self, sock: _socket.socket) -> None:
+        caller = Channel(self.reactor, sock, messages.REQUESTS, self.on_request)
+        try:
+            admission.admit("another request", admission.CONNECTION)
+        except FumehoodError as error:
+            caller.send(messages.Failure.of(error))
+            caller.close()
+
+    def promised(self) -> int:
+        """The descriptors that launches under way will take."""
+        self.launching = [box for box in self.launching if box.startup and not box.reason]
+        return admission.LAUNCHING * len(self.launching)
 
     def find(self, sandbox: str) -> Box:
         if sandbox not in self.boxes:
@@ -85,6 +101,7 @@ class Supervisor:
     def start(self, request: messages.Start, caller: Channel, fds: list[int]) -> None:
         if self.leaving:  # nothing would end this one
             raise SetupError("the supervisor is ending", remedy="start a new sandbox")
+        admission.admit("another sandbox", admission.SANDBOX + self.promised())
         kind = Startup
         if request.policy.isolation == "landlock":
             from fumehood.supervisor.landlocked import KeeperStartup
@@ -92,6 +109,7 @@ class Supervisor:
             kind = KeeperStartup
         box = self.boxes[request.id] = Box(self.reactor, request, fds.pop() if fds else None)
         box.startup = kind(box, caller, self.inits)
+        self.launching.append(box)
         box.on_end.append(lambda: box.startup and self.boxes.pop(box.id, None))
         box.attempt(box.startup.begin)
         self.launches += 1
@@ -101,6 +119,8 @@ class Supervisor:
         self.tidy(request)
 
     def proceed(self, box: Box, request: messages.Proceed) -> None:
+        masks = sum(mount.kind in MASKS for mount in request.plan.mounts) if request.plan else 0
+        admission.admit("another sandbox", admission.COMMAND + self.promised() + min(masks, MAX_KEPT_OPEN))
         for name, (sandbox, argv) in request.servers.items():
             from fumehood.supervisor.local_servers import ServerBox
 
@@ -195,6 +215,7 @@ class Supervisor:
             self.reactor.run()
         finally:
             self.leaving = True
+            self.lifeline.close()  # so that a caller which lives on knows to start another supervisor
             for fd, callbacks in list(self.reactor.watched.items()):
                 if self.leave in callbacks.values():
                     self.reactor.unwatch(fd)

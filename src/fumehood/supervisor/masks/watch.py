@@ -99,7 +99,8 @@ class Masks:
             self.remounter.stop()
         elif not self.is_over and not self.remounter.reader:
             ask_for_short_turns()
-            self.remounter.start()
+            with suppress(OSError):  # only to be quick later: a lost mask starts it too, or ends the sandbox
+                self.remounter.start()
             self._watch_moves(self.masks)
 
     def check(self) -> bool:
