@@ -11,9 +11,6 @@ import pytest
 
 import fumehood
 from fumehood.kernel.syscalls import NUMBERS
-from fumehood.supervisor.plan import Mount
-from fumehood.supervisor.planning.host import Host
-from fumehood.supervisor.planning.landlocked import _around
 
 LANDLOCK = fumehood.Policy.from_dict({"isolation": "landlock"})
 # Prints how each expression in its arguments ends: "ok", or the error's name.
@@ -222,13 +219,3 @@ def test_a_cgroup_holds_the_memory_limit():
     hog = ["python3", "-c", "b'x' * (256 << 20)"]
     assert fumehood.run(hog, LANDLOCK).exit_code == 0
     assert fumehood.run(hog, limited).status == "out_of_memory"
-
-
-def test_a_system_folder_is_granted_around_what_only_root_may_read(tmp_path):
-    for name in ("open/file", "mixed/file", "mixed/key"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    (tmp_path / "link").symlink_to("mixed/key")
-    whole = Mount("system", str(tmp_path), str(tmp_path))
-    parts = {part.target for part in _around(Host(), whole, [f"{tmp_path}/mixed/key"])}
-    assert parts == {f"{tmp_path}/open", f"{tmp_path}/mixed/file"}

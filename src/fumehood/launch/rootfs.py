@@ -27,7 +27,7 @@ from fumehood.kernel.mount import (
     pivot_root,
     umount2,
 )
-from fumehood.launch import STATUS_FOLDER
+from fumehood.launch import STATUS_FOLDER, packaged
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ class Root:
         self.made = {""}
         self.kinds = {"": "frame"}  # by target
         self.frames: list[int] = []
+        self.folders: list[str] = []  # empty ones, made once all is mounted
         self.pins: dict[str, list[Mount]] = {}
         self.descriptors = os.open("/proc/self/fd", os.O_PATH)  # before the scratch tmpfs covers it
         mount("", "/", None, MS_REC | MS_PRIVATE)
@@ -78,8 +79,10 @@ class Root:
 
     def lay_base(self, mounts: list[Mount], files: list[tuple[str, bytes]]) -> None:
         """The system's part, which needs nothing of the user's."""
+        self.folders = [path[:-1] for path, _ in files if path[-1] == "/"]
         for path, content in files:
-            self.make(path, False, content)
+            if path[-1] != "/":
+                self.make(path, False, content)
         self.bind_system(mounts)
         for entry in mounts:
             if entry[0] not in ("system", "device"):
@@ -104,21 +107,49 @@ class Root:
     ) -> None:
         self.staging, self.stage_folder = staging
         for path, content in files:
+            if path in self.made:  # the gateway's trust stores take the place of the system's
+                self.made.remove(path)
+                os.unlink("." + path)
             self.make(path, False, content)
         self.pins = pins_by_base(mounts)
         self.read_only = [target + "/" for kind, target, _, _ in mounts if kind == "read"]
         if self.pins:
             self.make(PINS, True)
             os.chmod("." + os.path.dirname(PINS), 0)
+        self.prepare_etc(mounts, symlinks)
         for entry in mounts:
             if entry[0] != "pin":
                 self.add(*entry)
+        for path in self.folders:
+            os.close(self.reach(path, True))
         for path, points_to in symlinks:
-            self.link(path, points_to)
+            if path not in self.made:
+                self.link(path, points_to)
         os.close(self.descriptors)
         for fd in (self.fd, *self.frames):
             mount_setattr(fd, READ_ONLY)
             os.close(fd)
+
+    def prepare_etc(self, mounts: list[Mount], symlinks: list[tuple[str, str]]) -> None:
+        """Makes all that lies on the bare /etc, which must not change once it is an overlay's layer."""
+        tops: tuple[str, ...] = ()
+        for kind, target, _, is_dir in mounts:
+            if target.startswith("/etc/") and kind != "pin" and not target.startswith(tops):
+                self.make(target, is_dir)
+                tops += (target + "/",)
+        for path, points_to in symlinks:
+            if path.startswith("/etc/") and not path.startswith(tops) and path not in self.made:
+                self.link(path, points_to)
+                self.made.add(path)
+
+    def add_packaged(self, target: str, source: str) -> None:
+        """One mount, however many files the packages have. What was generated lies on top."""
+        packaged.hold(source)
+        try:
+            merged = self.overlay(b"ro,lowerdir=%d:%d", "." + target, source)
+        except OSError:  # the host has no overlays for this user, or none on the state folder's file system
+            packaged.copy_missing(source, merged := "." + target)
+        self.bind("read", target, merged, True)
 
     def enter(self) -> None:
         pivot_root(b".", b".")
@@ -215,6 +246,8 @@ class Root:
                 )
             self.current = target
             self.bind("write", target, staged, True)
+        elif kind == "packaged":
+            self.add_packaged(target, source)
         elif kind == "tracked":
             self.bind("read", target, self.overlay(b"ro,lowerdir=%d:%d", source, target), True)
         else:
@@ -284,10 +317,12 @@ class Root:
         layers = tuple(open_exactly(path) for path in paths)
         self.current = "overlay" if len(paths) > 2 else self.current
         os.fchdir(self.descriptors)
-        mount("stage", place, b"overlay", MS_NOSUID | MS_NODEV, options % layers + b",userxattr")
-        os.fchdir(self.fd)
-        for fd in layers:
-            os.close(fd)
+        try:
+            mount("stage", place, b"overlay", MS_NOSUID | MS_NODEV, options % layers + b",userxattr")
+        finally:
+            os.fchdir(self.fd)
+            for fd in layers:
+                os.close(fd)
         return place
 
     def private(self, kind: str, is_dir: bool) -> str:

@@ -7,8 +7,6 @@ import pytest
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy
 from fumehood.supervisor.plan import HOME, Mount
-from fumehood.supervisor.planning import system
-from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.layout import Layout
 
 
@@ -29,15 +27,6 @@ def test_the_system_is_there_without_the_secrets_of_etc(plan):
         assert planned.access(f"/etc/{name}") is None
     assert planned.plan.uid != 0
     assert planned.files["/etc/passwd"].startswith(f"sandbox:x:{planned.plan.uid}:".encode())
-
-
-def test_owner_only_files_in_a_system_folder_are_hidden_from_root(outside, touch):
-    touch(outside, "deep/password")
-    (outside / "deep/password").chmod(0o600)
-    outside.chmod(0o755)
-    layout = Layout()
-    system._add_public(Host(), layout, str(outside), "", root_caller=True)
-    assert list(layout.masks) == [str(outside / "deep/password")]
 
 
 def test_only_named_variables_get_in(plan, monkeypatch):

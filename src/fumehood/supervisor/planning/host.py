@@ -16,6 +16,7 @@ SETTLE_NS = 20_000_000  # file times are coarse: a second change within one tick
 
 T = TypeVar("T")
 Witness = tuple[bytes, int, int, int, int]  # path, inode, mode, owner, and the change time where it matters
+Stamp = tuple[int, int] | None
 Probes = dict[tuple[Callable[..., Any], tuple[Hashable, ...]], Any]  # what each call returned
 _cache: dict[Hashable, tuple[Any, list[Witness], Probes]] = {}
 
@@ -30,6 +31,15 @@ def within_any(path: str, folders: Iterable[str]) -> bool:
 
 def parent(path: str) -> str:
     return path.rpartition("/")[0] or "/"
+
+
+def stamp(path: str | bytes) -> Stamp:
+    """Differs once the file or folder has been changed or replaced."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_ctime_ns
 
 
 class Trace(NamedTuple):

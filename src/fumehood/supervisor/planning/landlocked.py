@@ -2,7 +2,6 @@
 
 import os
 import stat
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -10,10 +9,11 @@ from fumehood.errors import UnsupportedError
 from fumehood.launch import STATUS_NAME
 from fumehood.policy.schema import Policy
 from fumehood.supervisor.plan import ANY_SANDBOX, EPHEMERAL_WORKSPACE, HOME, Mount, Plan
+from fumehood.supervisor.planning.etc_copy import PACKAGED
 from fumehood.supervisor.planning.git_settings import COPIES
 from fumehood.supervisor.planning.host import Host, within, within_any
 from fumehood.supervisor.planning.secrets import listed
-from fumehood.supervisor.planning.system import MAX_ENTRIES, ROOT_ONLY
+from fumehood.supervisor.planning.system import ROOT_ONLY
 
 OR_NAMESPACES = 'or use isolation = "namespaces"'
 WEAKER = (
@@ -61,29 +61,30 @@ def refuse_what_needs_namespaces(policy: Policy, has_workspace: bool) -> None:
         )
 
 
-def without_mounts(host: Host, plan: Plan, secrets: list[str], state: str, uid: int, gid: int) -> Plan:
+def without_mounts(
+    host: Host, plan: Plan, secrets: list[str], etc: tuple[bytes, ...], state: str, uid: int, gid: int
+) -> Plan:
     """Takes a plan that has none of the project's default masks. Refuses if it rests on any other mount."""
     _refuse_masks(plan.mounts)
     private = f"{state}/scratch/{ANY_SANDBOX}"
     places = {HOME: f"{private}/home", "/tmp": f"{private}/tmp", EPHEMERAL_WORKSPACE: f"{private}/workspace"}
-    closed = [m.target for m in plan.mounts if m.why == ROOT_ONLY]
     grants = [Mount("scratch", places["/tmp"], why="temporary files")]
     links = [(places[HOME] + path[len(HOME) :], to) for path, to in plan.symlinks if within(path, HOME)]
     for mount in plan.mounts:
         if mount.kind == "scratch" and mount.target in (HOME, EPHEMERAL_WORKSPACE):
             grants.append(replace(mount, target=places[mount.target]))
         elif mount.kind in ("system", "device", "read", "write"):
-            grants += _around(host, replace(mount, target=mount.source), closed)
+            grants.append(replace(mount, target=mount.source))
             if mount.target == HOME:
                 places[HOME], links = mount.source, []
     facts = [path for path, _ in plan.files if path not in GENERATED and not path.startswith(COPIES)]
     facts += [f"/proc/{name}" for name in PROC]
-    # Debian's Pythons complain if they cannot read this.
-    pythons = [e.path for e in host.entries("/etc", MAX_ENTRIES) if e.name.startswith("python3")]
-    for path in facts + [f"{folder}/sitecustomize.py" for folder in pythons]:
+    for path in facts:
         found = (Host() if path.startswith("/proc/") else host).trace(path)
         if stat.S_ISREG(found.mode) and found.mode & stat.S_IROTH:
             grants.append(Mount("system", found.real, found.real, False, "system facts"))
+    # A rule is for one inode, so a file that an editor or a package replaces is closed from then on.
+    grants += [Mount("system", path, path, False, PACKAGED) for path in map(os.fsdecode, etc)]
     gitconfig = f"{private}/gitconfig"
     files = tuple(
         (f"{private}/{path.rpartition('/')[2]}", text.replace(COPIES.encode(), f"{private}/git-".encode()))
@@ -134,16 +135,3 @@ def _refuse_masks(mounts: tuple[Mount, ...]) -> None:
                 f'isolation = "landlock" cannot {verb} {mount.target!r} ({mount.why}) inside a {grant} path',
                 f"{remedy}, {'use --mode read-only, ' * (verb == 'protect')}{OR_NAMESPACES}",
             )
-
-
-def _around(host: Host, grant: Mount, closed: list[str]) -> Iterator[Mount]:
-    """The grant, or, if it holds a file that only root may read, all else that is in it."""
-    if grant.target in closed:
-        return
-    if not any(within(path, grant.target) for path in closed):
-        yield grant
-        return
-    for entry in host.entries(grant.target, MAX_ENTRIES):
-        if not entry.is_symlink():
-            part = replace(grant, target=entry.path, source=entry.path, is_dir=entry.is_dir())
-            yield from _around(host, part, closed)

@@ -1,4 +1,4 @@
-"""Turns a policy into a plan. Reads the host, changes nothing, and is safe to call from any thread."""
+"""Turns a policy into a plan. Reads the host, writes only caches, and is safe to call from any thread."""
 
 import os
 from collections.abc import Mapping
@@ -10,15 +10,16 @@ from fumehood.errors import UnsupportedError
 from fumehood.launch import ID_FOR_ROOT
 from fumehood.policy.schema import Filesystem, Policy
 from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning import git_guard, git_settings
+from fumehood.supervisor.planning import etc_copy, git_guard, git_settings
 from fumehood.supervisor.planning.around import add_tracked_files, hints_on_dependencies
 from fumehood.supervisor.planning.draft import Draft
 from fumehood.supervisor.planning.environment import CONSULTED, base_env
 from fumehood.supervisor.planning.guarding import Guarding
 from fumehood.supervisor.planning.hiding import find_secrets, hide_secrets
-from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.planning.host import Host, within
 from fumehood.supervisor.planning.masks import Masks
 from fumehood.supervisor.planning.project import ProjectDraft
+from fumehood.supervisor.planning.runtime import add_run
 from fumehood.supervisor.planning.system import ordinary_unix
 from fumehood.supervisor.planning.trusted import Trusted, guard, trusted_paths
 
@@ -149,6 +150,11 @@ def _plan(host: Host, request: _Request) -> Plan:
         # Inside, a repository's subfolder is a mount of its own, where git would stop looking upwards.
         env[b"GIT_DISCOVERY_ACROSS_FILESYSTEM"] = b"1"
     draft.add_home(files.home)
+    hidden = tuple(sorted(m.target for m in masks.wanted() if m.kind == "hide" and within(m.target, "/etc")))
+    etc = host.probe(etc_copy.current, state, hidden, not has_masks)
+    if has_masks:
+        etc.add_to(layout)
+        add_run(host, layout, uid)
     mounts, symlinks, generated = layout.finish()
     plan = Plan(
         mode=mode,
@@ -161,6 +167,7 @@ def _plan(host: Host, request: _Request) -> Plan:
         symlinks=symlinks,
         files=generated,
         env=env,
+        etc=etc.folder if has_masks else "",
         git_dirs=tuple(
             folder for folder in git_dirs if layout.writable(folder) and not draft.is_staged(folder)
         ),
@@ -172,5 +179,6 @@ def _plan(host: Host, request: _Request) -> Plan:
     if request.isolation == "landlock":
         from fumehood.supervisor.planning.landlocked import without_mounts
 
-        return without_mounts(host, plan, list(find_secrets(project)), state, request.uid, request.gid)
+        secrets = list(find_secrets(project))
+        return without_mounts(host, plan, secrets, etc.originals, state, request.uid, request.gid)
     return plan

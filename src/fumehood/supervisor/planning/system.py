@@ -1,6 +1,4 @@
-"""Ordinary Unix: the programs, devices and few parts of /etc that real work needs."""
-
-import stat
+"""Ordinary Unix: the programs, devices and accounts that real work needs."""
 
 from fumehood.supervisor.plan import HOME, HOSTNAME, Mount
 from fumehood.supervisor.planning.host import Host
@@ -8,26 +6,9 @@ from fumehood.supervisor.planning.layout import Layout
 
 USER = "sandbox"
 ROOT_ONLY = "only root may read it"
-MAX_COPY = 16 * 1024  # up to here, a copy is cheaper than a mount
-MAX_ENTRIES = 100_000
 
 FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-# Nothing here may hold a credential: no pip.conf, npmrc, Maven settings, ssh or ssl/private.
-ETC = {
-    "shared libraries": ("ld.so.cache",),
-    "default programs": ("alternatives",),
-    "trusted certificates": (
-        *("ssl/certs", "ssl/cert.pem", "ssl/ca-bundle.pem", "ca-certificates/extracted"),
-        *("pki/tls/certs", "pki/tls/cert.pem", "pki/ca-trust/extracted", "pki/java"),
-    ),
-    "TLS settings": ("ssl/openssl.cnf", "pki/tls/openssl.cnf", "crypto-policies"),
-    "system facts": ("localtime", "timezone", "os-release", "debian_version"),
-    "well-known names": ("services", "protocols", "mime.types"),
-    "fonts and terminals": ("fonts", "terminfo/s", "terminfo/t", "terminfo/x"),
-    "language settings": ("maven/m2.conf", "maven/logging", "R", "texmf"),
-}
-ETC_PREFIXES = ("java", "ld-musl-")
 LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
@@ -36,6 +17,9 @@ LINKS = {
     "/dev/ptmx": "pts/ptmx",
     "/etc/mtab": "/proc/self/mounts",
     "/var/tmp": "/tmp",
+    "/var/run": "/run",
+    "/var/lock": "/run/lock",
+    "/run/shm": "/dev/shm",
 }
 
 
@@ -47,12 +31,6 @@ def ordinary_unix(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: 
             layout.spell(host, found)
         elif found.is_dir:
             layout.grant(host, "system", found, "the system" if path in FOLDERS else "processor facts")
-    for why, names in ETC.items():
-        for name in names:
-            _add_public(host, layout, f"/etc/{name}", why, root_caller)
-    for entry in host.entries("/etc", MAX_ENTRIES):
-        if entry.name.startswith(ETC_PREFIXES):
-            _add_public(host, layout, entry.path, "language settings", root_caller)
 
     private = [
         Mount("proc", "/proc", why="the sandbox's own processes"),
@@ -73,35 +51,6 @@ def ordinary_unix(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: 
             if entry.is_file(follow_symlinks=False) and entry.stat().st_mode & 0o404 == 0o400:
                 layout.masks[entry.path] = Mount("hide", entry.path, "", False, ROOT_ONLY)
     return layout
-
-
-def _is_public(mode: int) -> bool:
-    return mode & 0o005 == 0o005 if stat.S_ISDIR(mode) else stat.S_ISREG(mode) and mode & 0o004 != 0
-
-
-def _add_public(host: Host, layout: Layout, path: str, why: str, root_caller: bool) -> None:
-    found = host.trace(path)
-    status = host.lstat(found.real) if _is_public(found.mode) else None
-    if status is None:
-        return
-    layout.spell(host, found)
-    if layout.visible(found.real):
-        return
-    if not found.is_dir and status.st_size <= MAX_COPY:
-        layout.files[found.real] = host.read(found.real)
-        return
-    layout.grant(host, "system", found, why)
-    # The workload of a root caller owns root's files, so their modes do not keep it out.
-    folders = [found.real] if root_caller and found.is_dir else []
-    while folders:
-        for entry in host.entries(folders.pop(), MAX_ENTRIES):
-            if entry.is_symlink() or (status := host.lstat(entry.path)) is None:
-                continue
-            is_dir = stat.S_ISDIR(status.st_mode)
-            if not _is_public(status.st_mode):
-                layout.masks[entry.path] = Mount("hide", entry.path, "", is_dir, ROOT_ONLY)
-            elif is_dir:
-                folders.append(entry.path)
 
 
 def _generated(host: Host, uid: int, gid: int, unmanaged: bool) -> dict[str, bytes]:
