@@ -106,7 +106,8 @@ class Keeper:
             fd = open_exactly(self.path)  # another sandbox may be swapping these paths for links right now
             if stat.S_ISDIR(os.fstat(fd).st_mode) != is_dir:
                 raise OSError(116, "it has changed since it was planned")
-            ruleset.allow(fd, ACCESS.get(kind, landlock.READ), is_dir)
+            is_listed = kind == "packaged" and is_dir  # of its files, only the packages' own are granted
+            ruleset.allow(fd, landlock.READ_DIR if is_listed else ACCESS.get(kind, landlock.READ), is_dir)
             if not self.path.startswith(("/proc/", "/sys/")):  # there, a rule lasts while the file is held
                 os.close(fd)
         return ruleset

@@ -78,7 +78,7 @@ class Selection:
         self.files: dict[str, tuple[bytes, bool]] = {}  # the content, and whether it is a program
         self.links: dict[str, str] = {}
         self.folders: set[str] = set()
-        self.originals: list[str] = []  # the host's files that may be read as they are now
+        self.originals: list[str] = []  # on the host: files that may be read, and folders/ that may be listed
         whole = (*GENERATED, *(() if self._packages.has_dpkg else WITHOUT_DPKG))
         self._is_never, self._is_whole = _matcher(*NEVER).match, _matcher(*whole).match
         self._is_trust, self._is_essential = _matcher(*TRUST_STORES).match, _matcher(*ESSENTIAL).match
@@ -87,6 +87,8 @@ class Selection:
         self._add_parents()
         self._add_links()
         self._add_parents()
+        tops = [root + path for path in self.folders if parent(path) == "/etc"]
+        self.originals += [f"{path}/" for path in tops if not os.path.islink(path)]
 
     def _is_listed(self, path: str) -> bool:
         return bool(self._is_whole(path) or self._is_trust(path) or self._is_essential(path))

@@ -84,7 +84,9 @@ def without_mounts(
         if stat.S_ISREG(found.mode) and found.mode & stat.S_IROTH:
             grants.append(Mount("system", found.real, found.real, False, "system facts"))
     # A rule is for one inode, so a file that an editor or a package replaces is closed from then on.
-    grants += [Mount("system", path, path, False, PACKAGED) for path in map(os.fsdecode, etc)]
+    grants += [
+        Mount("packaged", path.rstrip("/"), "", path[-1] == "/", PACKAGED) for path in map(os.fsdecode, etc)
+    ]
     gitconfig = f"{private}/gitconfig"
     files = tuple(
         (f"{private}/{path.rpartition('/')[2]}", text.replace(COPIES.encode(), f"{private}/git-".encode()))
