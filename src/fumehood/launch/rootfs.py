@@ -246,6 +246,8 @@ class Root:
                 )
             self.current = target
             self.bind("write", target, staged, True)
+        elif kind == "packaged" and target == STATUS_FOLDER:  # an overlay would not show that it changes
+            self.bind("read", target, SCRATCH + "/status", True)
         elif kind == "packaged":
             self.add_packaged(target, source)
         elif kind == "tracked":

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
+from fumehood.launch import STATUS_FOLDER
 from fumehood.supervisor.plan import Mount
 from fumehood.supervisor.planning.host import SETTLE_NS, Stamp, stamp
 from fumehood.supervisor.planning.layout import Layout
@@ -47,6 +48,7 @@ class Etc(NamedTuple):
     def add_to(self, layout: Layout) -> None:
         if not (chosen := self.selection):
             layout.mounts["/etc"] = Mount("packaged", "/etc", why=PACKAGED)
+            layout.mounts[STATUS_FOLDER] = Mount("packaged", STATUS_FOLDER, why="the status file")
             return
         folders = {f"{path}/": b"" for path in sorted(chosen.folders) if not layout.visible(path)}
         layout.files = folders | {path: content for path, (content, _) in chosen.files.items()} | layout.files
