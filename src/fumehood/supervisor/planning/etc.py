@@ -140,11 +140,13 @@ class Selection:
         self._room -= len(content)
 
     def _shown(self, path: str, content: bytes) -> bytes | None:
+        if b"PRIVATE KEY" in content:  # even a package's: a company's own packages deliver keys
+            return None
         if self._packages.shipped(path, content) or self._is_whole(path):
             return content
         if self._is_trust(path):  # servers' keys get left there too
             is_store = b"CERTIFICATE-----" in content or path.endswith(("/cacerts", "/cacerts.bin"))
-            return content if is_store and b"PRIVATE KEY" not in content else None
+            return content if is_store else None
         if self._packages.generated.get(path) == checksum(content):
             # A script can write the answer to its question there, and that can be a password.
             settings = re.findall(rb"(?m)^[ \t]*[^#;\s].*", content)
