@@ -180,7 +180,25 @@ def _noting_commits(found: Diff) -> Iterator[None]:
         with suppress(FumehoodError, OSError, OverflowError):
             tips[folder] = history.branch_tips(git, folder)
     began = time.time_ns() - 20_000_000  # file times are coarse
-    yield
+    # In doubt until they have been searched, in case this process is killed and another finishes the apply.
+    refs = (
+        f"{stage.folder}/files/{os.path.relpath(path, stage.workspace)}" for path in paths if "/refs/" in path
+    )
+    new = history.tips_in(refs).difference(*tips.values()) if folders else set()
+    doubtful = [tip for tip in new if not ledger.has(stage.state, "unreviewed", tip)]
+    for tip in doubtful:
+        ledger.add(stage.state, "unreviewed", tip)
+
+    def clear() -> None:
+        for tip in doubtful:
+            ledger.remove(stage.state, "unreviewed", tip)
+
+    try:
+        yield
+    except DeniedError:  # nothing was applied
+        clear()
+        raise
+    clear()
     git_dirs = [folder for folder in folders if os.path.isdir(f"{folder}/objects")]
     Trust(stage.state, git, Project(), tips, lambda: None).note_commits(git_dirs, began)
 

@@ -233,9 +233,11 @@ def test_a_granted_file_that_the_host_saves_by_rename_does_not_go_stale(
     with Sandbox(files(**{grant: [str(path)]}), workspace) as box:
         by_rename(path, "two")
         assert box.run(f"cat {path} {outside}/canary").stdout == "two"
-        process = box.start(f"until grep -q three {path}; do sleep 0.05; done; echo x >> {path}")
+        process = box.start(f"until grep -q three {path}; do sleep 0.05; done")
         by_rename(path, "three")
-        assert (process.wait(20).exit_code == 0) == (grant == "write")
+        assert process.wait(20).exit_code == 0
+        # In a command of its own: a write that comes before the new mask is the test above.
+        assert (box.run(f"echo x >> {path}").exit_code == 0) == (grant == "write")
     assert path.read_text() == "three" + "x\n" * (grant == "write")
 
 

@@ -6,6 +6,11 @@ import pytest
 from repositories import approve, commit, files, git, put, shell, succeeds, waiting
 
 from fumehood import FumehoodError, Sandbox, Store
+from fumehood.supervisor.plan import Project
+from fumehood.supervisor.project.trust import Trust
+from fumehood.workspace import apply as applying
+from fumehood.workspace import history
+from fumehood.workspace.plumbing import Git
 
 PLANT = "echo planted > .envrc; git add .envrc; git commit -qm Plant"
 
@@ -15,6 +20,39 @@ def test_a_version_that_a_staged_run_committed_needs_review(repo):
     assert approve(staged.sandbox_id) == 0
     assert waiting(succeeds("git switch side", repo).sandbox_id) == {".envrc"}
     assert not (repo / ".envrc").exists()
+
+
+def test_it_needs_review_even_if_the_apply_was_cut_short(repo, monkeypatch):
+    def apply_and_die(*arguments, apply=applying.apply):
+        apply(*arguments)
+        raise SystemExit
+
+    staged = succeeds(f"git switch -qc side; {PLANT}; git switch -q main", repo, files(mode="staged"))
+    monkeypatch.setattr(applying, "apply", apply_and_die)
+    with pytest.raises(SystemExit):
+        approve(staged.sandbox_id)
+    assert waiting(succeeds("git switch side", repo).sandbox_id) == {".envrc"}
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_no_commit_is_trusted_in_a_repository_whose_branches_could_not_be_listed(
+    repo, fumehood_home, monkeypatch, is_listed
+):
+    shell(repo, f"git switch -qc side; {PLANT}; git switch -q main")
+    monkeypatch.setattr(history, "MAX_BRANCHES", 100 if is_listed else 0)
+    folder, plumbing = str(repo / ".git"), Git([str(repo)])
+    tips = {folder: git(repo, "rev-parse", "main", "side").split()}
+    Trust(str(fumehood_home), plumbing, Project(), tips, lambda: None).note_commits([folder], 0)
+    monkeypatch.setattr(history, "MAX_BRANCHES", 100)
+    result = succeeds("git switch side", repo)
+    assert (repo / ".envrc").exists() == is_listed, result.warnings
+
+
+def test_a_killed_runs_damaged_record_is_reported(repo, fumehood_home):
+    succeeds("true", repo)
+    put(fumehood_home, {"running/killed/sb_0123456789abcdef/record": "\x00\x00"})
+    assert "sb_0123456789abcdef was cut short and its record is damaged" in succeeds("true", repo).warnings[0]
+    assert succeeds("true", repo).warnings == []
 
 
 def test_a_version_committed_in_a_repository_that_the_run_made_needs_review(repo):

@@ -39,8 +39,11 @@ def moved_since(common_dir: str, since: int) -> set[str]:
     paths = [f"{common_dir}/HEAD", *stamps_beneath(f"{common_dir}/refs", MAX_BRANCHES)]
     with suppress(OSError):
         paths += [f"{entry.path}/HEAD" for entry in os.scandir(f"{common_dir}/worktrees")]
-    written = (read(path) for path in paths if (found := stamp(path)) and found[-1] >= since)
-    return {it.content.strip().decode() for it in written if it and re.fullmatch(TIP, it.content)}
+    return tips_in(path for path in paths if (found := stamp(path)) and found[-1] >= since)
+
+
+def tips_in(refs: Iterable[str]) -> set[str]:
+    return {it.content.strip().decode() for it in map(read, refs) if it and re.fullmatch(TIP, it.content)}
 
 
 def _packed_branches(text: bytes) -> list[tuple[bytes, bytes]]:

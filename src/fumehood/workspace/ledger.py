@@ -1,12 +1,14 @@
 """What earlier runs have taught about the user's files, as one empty file for each fact.
 
 approved    a version of a file that the host had in place, or that a person applied
-unreviewed  a git object that a run committed as a file that the host runs
+unreviewed  a git object that a run committed as a file that the host runs; or a commit, or a whole
+            repository, that could not be searched for those
 secret      a file that was hidden for its secrets, and so must not show because a run has put it in git
 planted     a file outside a workspace that a run put in git without seeing it
 """
 
 import os
+from contextlib import suppress
 from typing import Literal
 
 from fumehood.evidence.state import create
@@ -32,3 +34,8 @@ def has(state: str, kind: Kind, *fact: str) -> bool:
 def add(state: str, kind: Kind, *fact: str) -> None:
     if not has(state, kind, *fact):
         os.close(create(entry(state, kind, *fact)))
+
+
+def remove(state: str, kind: Kind, *fact: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(entry(state, kind, *fact))

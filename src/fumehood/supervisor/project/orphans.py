@@ -5,6 +5,10 @@ import os
 from contextlib import suppress
 
 HELD_FOR = "held-for"  # a file in a stage of held changes, with the workspace's path
+DAMAGED = (
+    "{id} was cut short and its record is damaged, so what it left could not be held for review. Check its "
+    "workspace for new files that the host runs, such as git hooks: see `fumehood diff {id}`."
+)
 
 
 def still_waiting(state: str, workspace: str) -> list[str]:
@@ -41,6 +45,8 @@ def _finish(state: str, folder: str) -> list[str]:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)  # fails while its supervisor lives
+        from msgspec import DecodeError
+
         from fumehood.supervisor.project import records
         from fumehood.supervisor.project.run import ProjectRun
         from fumehood.workspace.tree import FOLDER, closing, remove_tree
@@ -49,7 +55,12 @@ def _finish(state: str, folder: str) -> list[str]:
         for id in os.listdir(folder):
             with suppress(FileNotFoundError), closing(os.open(place := f"{folder}/{id}", FOLDER)) as own:
                 fcntl.flock(own, fcntl.LOCK_EX)  # another command may be at it, and must be waited for
-                if record := records.load(place):
+                try:
+                    record = records.load(place)
+                except DecodeError:
+                    record = None
+                    words.append(DAMAGED.format(id=id))
+                if record:
                     warnings = ProjectRun(state, place, record).finish([])
                     words += [f"{id} was cut short in {record.workspace}. {warning}" for warning in warnings]
                 remove_tree(place)

@@ -52,14 +52,14 @@ def save(folder: str, record: Record) -> None:
 
 
 def load(folder: str) -> Record | None:
-    """None if the sandbox never started, or has finished."""
+    """None if the sandbox never started, or has finished. DecodeError if the record is damaged."""
     try:
         with open(f"{folder}/record", "rb") as file:
             data = file.read()
         if msgspec.msgpack.decode(data, type=_Versioned).version > VERSION:
             raise FumehoodError(f"{folder} is from a newer Fumehood", "upgrade Fumehood")
         return msgspec.msgpack.decode(data, type=Record)
-    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+    except (FileNotFoundError, NotADirectoryError):
         return None
 
 
@@ -67,8 +67,9 @@ def others(state: str, id: str) -> Iterator[Record]:
     """Those of the other sandboxes that have yet to finish."""
     for supervisor in _names(f"{state}/running"):
         for name in _names(f"{state}/running/{supervisor}"):
-            if name != id and (record := load(f"{state}/running/{supervisor}/{name}")):
-                yield record
+            with suppress(msgspec.DecodeError):  # an orphan's, which the next launch reports
+                if name != id and (record := load(f"{state}/running/{supervisor}/{name}")):
+                    yield record
 
 
 def _names(folder: str) -> list[str]:

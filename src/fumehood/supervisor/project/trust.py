@@ -61,10 +61,15 @@ class Trust:
         """What a run has committed since that time must not pass for the user's own in a later run."""
         tops = {found.common_dir: found.top for found in self._project.repositories}
         for folder in common_dirs:
-            old, new = self._tips.get(folder, []), set[str]()
+            old = self._tips.get(folder, [])
             try:
-                new = {*history.branch_tips(self._git, folder)}.difference(old)
-                changed = new | history.moved_since(folder, since).difference(old)
+                changed = {*history.branch_tips(self._git, folder), *history.moved_since(folder, since)}
+            except (FumehoodError, OSError, OverflowError):  # then any commit there may be the run's
+                if os.path.lexists(folder):
+                    ledger.add(self._state, "unreviewed", folder)
+                continue
+            changed.difference_update(old)
+            try:
                 counts = partial(self._is_run_by_host, tops.get(folder, ""))
                 for name, blob in (
                     history.committed(self._git, folder, changed, old, counts) if changed else ()
@@ -73,7 +78,7 @@ class Trust:
                     if not (past and self._has(past, name, blob)):
                         ledger.add(self._state, "unreviewed", name, blob[1])
             except (FumehoodError, OSError, OverflowError):
-                for tip in new:  # too many commits, or unreadable ones that may be readable again later
+                for tip in changed:  # too many commits, or unreadable ones that may be readable later
                     ledger.add(self._state, "unreviewed", tip)
 
     def _is_run_by_host(self, top: str, name: str) -> bool:
@@ -90,7 +95,7 @@ class Trust:
             self._catch_up()
             past = History(self._git, folder, self._tips[folder]) if self._tips.get(folder) else None
             is_doubtful = past and any(
-                ledger.has(self._state, "unreviewed", commit) for commit in past.commits
+                ledger.has(self._state, "unreviewed", name) for name in (folder, *past.commits)
             )
             self._histories[folder] = None if is_doubtful else past
         return self._histories[folder]
