@@ -31,6 +31,19 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 IN_CI = os.environ.get("CI") == "true"
 # Multiplies how long tests wait for something that should happen. For slow hosts, such as an emulator.
 PATIENCE = float(os.environ.get("TEST_PATIENCE", "1"))
+# Where root's sandbox is built in another way, or root's rights change what Fumehood does.
+DIFFERENT_FOR_ROOT = (
+    *("sandbox", "kernel", "launch", "landlocked", "supervisor", "hosts", "workspace", "evidence"),
+    *(
+        "cli/test_run",
+        "cli/test_doctor",
+        "checkpoint/test_files",
+        "project/test_secrets",
+        "project/test_host_run",
+    ),
+    *("gateway/test_front_confinement", "gateway/test_no_secret_inside", "gateway/test_service_sandbox"),
+    "integrations",  # which the ordinary user's pass leaves out
+)
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 
 
@@ -60,6 +73,16 @@ def markers_left_out():
     return [marker for marker in present if not present[marker]]
 
 
+def pytest_addoption(parser):
+    words = "leave out what the ordinary user's pass covers and is the same for root"
+    parser.addoption("--root-part", action="store_true", help=words)
+
+
+def is_for_root(item):
+    is_marked = any(map(item.get_closest_marker, ("root_only", "once", "cgroups", "systemd")))
+    return is_marked or item.nodeid.removeprefix("tests/").startswith(DIFFERENT_FOR_ROOT)
+
+
 @pytest.hookimpl(tryfirst=True)  # before pytest-timeout reads its option
 def pytest_configure(config):
     config.addinivalue_line("markers", "systemd: needs systemd on cgroup v2; deselected without it")
@@ -75,6 +98,8 @@ def pytest_collection_modifyitems(config, items):
     """A test for another kind of user is deselected, so that a skip always means something is missing."""
     markers = markers_left_out()
     left_out = {item for item in items if any(map(item.get_closest_marker, markers))}
+    if config.getoption("root_part"):
+        left_out.update(item for item in items if not is_for_root(item))
     if left_out:
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
