@@ -82,6 +82,7 @@ class Limits(msgspec.Struct, frozen=True):
 
 class Audit(msgspec.Struct, frozen=True):
     keep: float | Keep = 30 * 86400.0
+    max_size: int = 1 << 30  # of one sandbox's log: some three million calls
 
 
 class Approvals(msgspec.Struct, frozen=True):
@@ -373,7 +374,13 @@ FORMAT = Table(
                 "output": parse_size,
             },
         ),
-        "audit": Table(Audit, {"keep": or_word(parse_duration, *get_args(Keep))}),
+        "audit": Table(
+            Audit,
+            {
+                "keep": or_word(parse_duration, *get_args(Keep)),
+                "max_size": partial(parse_size, least=1024 * 1024),
+            },
+        ),
         "network": NETWORK,
         "services": services_of(*PROTOCOLS),
         "rules": ListOf(RULE),
