@@ -12,6 +12,7 @@ import time
 from fumehood.kernel.libc import libc
 from fumehood.kernel.session import posix_spawn
 from fumehood.launch import discarded, wire
+from fumehood.launch.job import Job
 from fumehood.launch.marks import SIGKILL, WALL, Marks, has_children, kill
 
 TYPE_CHECKING = False
@@ -36,6 +37,7 @@ class Commands:
         self.marks = marks
         self.last = -1  # the serial of the command that the sandbox ends with
         self.last_argv: list[bytes] = []
+        self.job: Job | None = None
         self.is_waiting = False  # for what the last command left
         self.is_ending = False
         self.pids: dict[int, int] = {}  # of the running commands, by serial
@@ -54,19 +56,24 @@ class Commands:
         cwd: bytes,
         window: tuple[int, int] | None,
         last: bool,
+        job: tuple[list[int], bytes] | None,
     ) -> None:
         """`fds` is standard output, error, then any input and channels. With a window, it is a terminal."""
         if last:
             self.last, self.last_argv, self.orphan_cpu[serial] = serial, argv, 0
         subject = cwd
         try:
-            if window:
+            actions: list[Any] = []
+            if window and job:
+                self.job = Job(self.sock, serial, *job)
+                self.job.open_terminal(fds, window)
+            elif window:
                 fds = [self.open_terminal(serial, window)]
                 # Opened after setsid, which makes it the controlling terminal.
                 name = os.ttyname(fds[0])
                 actions = [(os.POSIX_SPAWN_OPEN, fd, name, os.O_RDWR, 0) for fd in range(3)]
             else:
-                actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(fds, (1, 2, 0), strict=False)]  # type: ignore[misc]
+                actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(fds, (1, 2, 0), strict=False)]
                 actions += renumber(fds[3:])
             os.chdir(cwd)
             subject = argv[0]
@@ -80,7 +87,7 @@ class Commands:
             if fds:
                 words = b"fumehood: %a: %s\n" % (os.fsdecode(subject[:200]), why.encode())
                 try:  # noqa: SIM105
-                    os.write(fds[0 if window else 1], words)
+                    os.write(self.job.errors if self.job else fds[0 if window else 1], words)
                 except OSError:
                     pass  # the caller has already closed that stream
             self.ended[serial] = [(127 if missing else 126) << 8, 0, 0]
@@ -89,6 +96,8 @@ class Commands:
             self.reap()
 
     def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
+        if self.job:
+            return self.job.start(path, argv, env, IGNORED_BY_PYTHON)
         return posix_spawn(path, argv, env, actions, IGNORED_BY_PYTHON)
 
     def execute(self, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
@@ -171,6 +180,8 @@ class Commands:
 
     def reap(self) -> None:
         self.count_tasks()
+        if self.job:
+            self.job.report_stop()
         self.collect(os.WNOHANG)
         if self.marks.stopping:
             self.marks.sweep()

@@ -112,7 +112,10 @@ class Box:
                 case messages.Terminal() if report.serial in self.executions:
                     execution = self.executions[report.serial]
                     execution.caller.send(messages.Done(), [os.dup(fds[0])])
-                    execution.read_from(fds.pop(), 1)
+                    is_apart = execution.request.job and not execution.request.capture
+                    execution.read_from(fds.pop(), messages.TERMINAL if is_apart else 1)
+                case messages.JobStopped() if report.serial in self.executions:
+                    self.executions[report.serial].on_suspended(report.signal)
                 case messages.Opened() if report.serial in self.questions:
                     self.questions.pop(report.serial)(report.errno, fds)
                 case _:
@@ -143,15 +146,16 @@ class Box:
         self.serials[request.id] = self.serial
         try:
             execution.stdin = os.fstat(stdin[0]).st_ino if stdin else 0
-            fds = [] if request.window else execution.open_pipes() + [os.dup(fd) for fd in stdin]
-            if request.window and self.has_keeper:
-                fds = list(os.openpty())
+            fds = list(os.openpty()) if request.window and self.has_keeper else []
+            if request.job or not request.window:
+                fds += execution.open_pipes() + [os.dup(fd) for fd in stdin]
             command = (
                 request.argv,
                 self.plan.with_git_guard(request.env),
                 request.cwd,
                 request.window,
                 request.last,
+                request.job and (request.job.redirected, request.job.modes),
             )
             self.tell_init("spawn", self.serial, *command, fds=fds)
             execution.resume()  # last, so that init is already at work

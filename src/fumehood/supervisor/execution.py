@@ -36,6 +36,7 @@ class Execution:
         self.truncated: set[int] = set()
         self.denials: list[Denial] = []
         self.denials_dropped = 0
+        self.is_suspended = False  # and the caller has yet to answer
         self.met_a_mask = False  # to judge by what it printed
         self.cause: Status | None = None
         self.stdin = 0  # its inode
@@ -105,6 +106,7 @@ class Execution:
         elif verb == "signal" and self.wait and number in IMPATIENT:
             self.wait.end()
         elif verb == "signal":
+            self.is_suspended = False
             self.box.tell_init("signal", self.serial, number)
         else:
             for fd in [fd for fd, stream in self.streams.items() if stream == number]:
@@ -179,15 +181,22 @@ class Execution:
 
     def drain(self) -> None:
         """Takes what was written up to now. Processes left in the background may write on, unheard."""
+        self.catch_up()
+        while self.streams:
+            self.box.discard(self.streams.popitem()[0])
+
+    def catch_up(self) -> None:
         for fd in list(self.streams):
             # A terminal counts only part of what it holds, and holds less than this.
-            left = (
-                1 << 18 if self.request.window else struct.unpack("i", fcntl.ioctl(fd, FIONREAD, bytes(4)))[0]
-            )
+            left = 1 << 18 if os.isatty(fd) else struct.unpack("i", fcntl.ioctl(fd, FIONREAD, bytes(4)))[0]
             while left > 0 and (size := self.relay(fd)):
                 left -= size
-            if self.streams.pop(fd, None):
-                self.box.discard(fd)
+
+    def on_suspended(self, number: int) -> None:
+        if not self.is_suspended:
+            self.is_suspended = True
+            self.catch_up()  # what it printed to leave the screen tidy
+            self.caller.send(messages.Stopped(number))
 
     def finish(self) -> Result:
         """With no report from init, the command went down with its sandbox."""

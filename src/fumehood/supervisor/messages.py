@@ -9,6 +9,8 @@ from fumehood.model import Denial, Result
 from fumehood.policy import Policy
 from fumehood.supervisor.plan import Plan
 
+TERMINAL = 3  # the stream of a job's terminal, beside 1 and 2
+
 
 class Message(msgspec.Struct, array_like=True, tag=str.lower):
     pass
@@ -53,6 +55,12 @@ class Denied(Message):
     denial: Denial
 
 
+class Stopped(Message):
+    """A job was suspended. No other stop is reported until the caller has sent it a signal, if only 0."""
+
+    signal: int
+
+
 class Finished(Message):
     result: Result
 
@@ -91,6 +99,13 @@ class Proceed(Message):
     checkpoint: bool = False  # the caller has taken one
 
 
+class Job(msgspec.Struct, array_like=True):
+    """For a sandbox's only command, with a window: see launch/job.py."""
+
+    redirected: list[int]  # the standard descriptors that are not on its terminal
+    modes: bytes  # that terminal's struct termios; empty for the default
+
+
 class Execute(Message, kw_only=True):
     """May bring standard input and, after it, pipes that become descriptors 3 and up."""
 
@@ -101,6 +116,7 @@ class Execute(Message, kw_only=True):
     cwd: bytes
     timeout: float | None
     window: tuple[int, int] | None = None
+    job: Job | None = None
     capture: bool = True
     merge_stderr: bool = False
     last: bool = False
@@ -168,6 +184,11 @@ class Terminal(Message):
     serial: int
 
 
+class JobStopped(Message):
+    serial: int
+    signal: int
+
+
 class Exited(Message):
     serial: int
     status: int
@@ -193,5 +214,5 @@ Decoder = msgspec.msgpack.Decoder
 REQUESTS: "Decoder[Any]" = Decoder(
     Connect | Start | Proceed | Execute | Control | OpenFile | UpdateRules | Close
 )
-ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Denied | Finished)
-REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | Exited | Discarded | Opened)
+ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Denied | Stopped | Finished)
+REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | JobStopped | Exited | Discarded | Opened)

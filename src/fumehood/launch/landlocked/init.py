@@ -126,7 +126,7 @@ class Commands(commands.Commands):
 
     def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
         """posix_spawn can only take a terminal by its name, which Landlock refuses."""
-        if not self.terminal:
+        if self.job or not self.terminal:
             return super().start(path, argv, env, actions)
         failure, failed = os.pipe()
         try:
