@@ -16,7 +16,7 @@ from policies import document
 from servers import HttpServer
 
 from fumehood import Policy
-from fumehood.adopt.caution import concern
+from fumehood.hints.caution import concern
 from fumehood.adopt.learn import Proposal
 from fumehood.authority.wording import grant
 from fumehood.model import Action, Denial

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from fumehood.adopt.caution import STEERS_HOST, concern
+from fumehood.hints.caution import STEERS_HOST, concern
 from fumehood.adopt.writing import array, comment, spelled, table
 from fumehood.authority.wording import quoted
 from fumehood.errors import FumehoodError

@@ -39,6 +39,7 @@ class BoundedSandbox(Sandbox):
     """
 
     _shows_tracked = False
+    _has_blind_hints = True  # a client must not learn which files and variables the server has
 
     def __init__(self, policy: Policy, folder: str, labels: Mapping[str, str], most: Reach) -> None:
         self.policy, self._most = policy, most

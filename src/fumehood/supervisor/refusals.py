@@ -41,12 +41,17 @@ PROJECT_MARKERS = {
 }
 TOO_WIDE = ("/tmp", *grants.SYSTEM_FOLDERS)  # the planner would grant these, but no remedy should ask for it
 WRITABLE_MODE = "use --mode workspace-write"
+NO_GRANT = "use a path in the workspace instead"
 
 
 class Refusals:
-    """If `blind`, no answer depends on what the host has beyond the grants, so the workload may be told."""
+    """If `blind`, no answer depends on what the host has beyond the grants, so the workload may be told.
 
-    def __init__(self, plan: Plan, state: str | None = None, *, blind: bool = False) -> None:
+    `with_probes` counts the paths that libraries look for on their own too.
+    """
+
+    def __init__(self, plan: Plan, state: str | None = None, *, blind: bool = False, with_probes: bool = False) -> None:
+        self.with_probes = with_probes
         self.plan = plan
         self.state = os.path.realpath(state or os.devnull)
         self.view = View(plan, blind=blind)
@@ -108,6 +113,8 @@ class Refusals:
         )
 
     def _is_probe(self, path: str) -> bool:
+        if self.with_probes:
+            return False
         if (path + "/").startswith(PROBED) or path == "/run":  # on the way to systemd's user records
             return True
         return any(
@@ -141,19 +148,21 @@ class Refusals:
             code, reason = "read_only", "the path is read-only in the sandbox"
         else:
             code, reason = "not_granted", "the path is not granted to the sandbox"
-        remedy = self._remedy(action != "file:read", place, grant)
+        writing = action != "file:read"
+        if writing and self.plan.mode == "read-only" and within(place.path, self.plan.workspace):
+            remedy = WRITABLE_MODE
+        else:
+            remedy = self.remedy_for(grant, writing=writing)
         return Denial(action, _text(place.path), code, None, reason, _text(remedy))
 
-    def _remedy(self, writing: bool, place: Place, grant: str) -> str:
+    def remedy_for(self, grant: str, *, writing: bool) -> str:
         kind = "write" if writing else "read"
-        if writing and self.plan.mode == "read-only" and within(place.path, self.plan.workspace):
-            return WRITABLE_MODE
         if self.view.blind:
             return f"if the command should have it, grant it in filesystem.{kind}"
         try:
             real = grants.resolve(Host(), f"filesystem.{kind}", grant, self.state).real
         except PolicyError as refusal:
-            return f"use a path in the workspace instead: {refusal.message}"
+            return f"{NO_GRANT}: {refusal.message}"
         if not os.access(grant, os.W_OK if writing else os.R_OK):
             return "no grant would help: your user cannot do this outside the sandbox either"
         if real in TOO_WIDE or within(grants.caller_home(os.environ), real):

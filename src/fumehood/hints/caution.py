@@ -1,10 +1,10 @@
-"""Which paths a person should think about before granting them. A help to review, and no boundary."""
+"""Which paths and variables a person should think about before granting them. A help to review, and no boundary."""
 
 import os
 import re
 from fnmatch import fnmatchcase
 
-from fumehood.adopt.clients import CLIENT_SETTINGS
+from fumehood.workspace.client_settings import CLIENT_SETTINGS
 from fumehood.supervisor.planning import grants
 from fumehood.supervisor.planning.host import Host, within, within_any
 from fumehood.supervisor.refusals import TOO_WIDE
@@ -30,6 +30,7 @@ CREDENTIAL_TEXT = re.compile(
     rb"PRIVATE KEY-----|\b(AKIA[A-Z0-9]{16}|gh[pousr]_\w{30}|github_pat_\w{20}|sk-[\w-]{20}|xox[abp]-\d)"
     rb"|://[^\s/:@]{1,64}:[^\s/@]{1,128}@"
 )
+CREDENTIAL_VARIABLES = re.compile(r"KEY|TOKEN|SECRET|PASS|PWD|CRED|AUTH|COOKIE|SESSION|DSN|WEBHOOK|(^|_)PAT($|_)")
 STEERING_NAMES = {".git", *CLIENT_SETTINGS}
 STEERS_HOST = "RUNS ON THE HOST: programs outside the sandbox load what is written here"
 HOME_FOLDERS = (".config", ".local", ".local/share", ".local/state", ".cache")
@@ -57,6 +58,15 @@ def concern(path: str, *, writing: bool, workspace: str) -> str:
     if not os.path.isfile(real):
         return "NOT A FILE: a socket or pipe leads to a program outside the sandbox"
     return "CREDENTIALS: it seems to hold one" if _holds_key(real) else ""
+
+
+def variable_concern(name: str, value: bytes) -> str:
+    """The same for passing a variable."""
+    runs = re.findall(rb"[\w+=-]{16,}", value)
+    is_random = any(re.search(rb"\d", run) and re.search(rb"[A-Za-z]", run) for run in runs)
+    if CREDENTIAL_VARIABLES.search(name.upper()) or CREDENTIAL_TEXT.search(value) or is_random:
+        return "CREDENTIALS: it seems to hold one, which a service would keep outside"
+    return ""
 
 
 def _holds_key(path: str) -> bool:

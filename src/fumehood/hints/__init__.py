@@ -1,0 +1,51 @@
+"""Says which of the things that Fumehood withheld a failed command seems to have needed.
+
+This runs in the caller, and only after a failure. The evidence is the command's arguments and output, which the
+workload chooses. So hints are warnings, which are for the user: they reach no log, status file or model.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from fumehood.model import Result
+from fumehood.policy import Policy
+from fumehood.supervisor.messages import Execute
+from fumehood.supervisor.plan import Plan
+
+MAX_END = 16 << 10  # bytes that are read of each end of each stream
+
+
+class Excerpt:
+    """The start and the end of a command's output, which is where a failure is told."""
+
+    def __init__(self) -> None:
+        self._heads, self._tails = {1: b"", 2: b""}, {1: b"", 2: b""}
+
+    def add(self, stream: int, data: bytes) -> None:
+        if room := MAX_END - len(self._heads[stream]):
+            self._heads[stream] += data[:room]
+        # One byte more than is read, which shows that there is a gap.
+        self._tails[stream] = (self._tails[stream] + data[max(room, len(data) - MAX_END - 1) :])[-MAX_END - 1 :]
+
+    def of(self, stream: int) -> bytes:
+        """Whole lines, as part of a path may be another path."""
+        head, tail = self._heads[stream], self._tails[stream]
+        if len(tail) <= MAX_END:
+            return head + tail
+        return head[: head.rfind(b"\n") + 1] + tail.partition(b"\n")[2]
+
+
+class Hints:
+    """For one sandbox. If `blind`, they say nothing of the host, and so suit a client that is not trusted."""
+
+    def __init__(
+        self, plan: Plan, policy: Policy, state: str, environ: Mapping[str, str], *, blind: bool = False
+    ) -> None:
+        self.plan, self.policy, self.state, self.environ, self.blind = plan, policy, state, environ, blind
+
+    def add_to(self, result: Result, request: Execute, output: Excerpt) -> None:
+        if result.exit_code and result.status in ("exited", "signaled"):
+            with suppress(Exception):  # whatever goes wrong in looking, only a hint is lost
+                from fumehood.hints.search import search
+
+                result.warnings.extend(search(self, result, request, output))

@@ -1,0 +1,62 @@
+"""The words of a command that may be paths. A shell's script is split as far as its quoting shows."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+MAX_WORDS = 256
+MAX_SCRIPT = 8192  # characters
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+OPEN_NOTHING = ("echo", "printf", "true", "false", ":", "exit", "basename", "dirname", "export")
+MAKE_FILES = ("touch", "mkdir", "tee")
+TAKE_A_PATTERN = ("grep", "egrep", "fgrep", "rg", "sed", "awk")
+KEYWORDS = ("if", "then", "else", "elif", "while", "until", "do", "!", "{", "exec")
+
+
+class Arguments(NamedTuple):
+    read: list[str]
+    written: list[str]
+
+
+def arguments_of(argv: list[bytes]) -> Arguments:
+    words, found = [os.fsdecode(word) for word in argv[:MAX_WORDS]], Arguments([], [])
+    commands = [words]
+    if os.path.basename(words[0]) in SHELLS:
+        flags = [index for index, word in enumerate(words) if re.fullmatch(r"-[a-z]{0,8}c", word)]
+        if flags and (script := [word for word in words[flags[0] + 1 :] if word != "--"]):
+            commands = list(_commands(script[0], found.written))
+    for command in commands:
+        while command and command[0] in KEYWORDS:
+            command = command[1:]
+        program = os.path.basename(command[0]) if command else ":"
+        operands = [word.partition("=")[2] if word.startswith("-") else word for word in command[1:]]
+        operands = [word for word in operands if word][program in TAKE_A_PATTERN :]
+        if program not in OPEN_NOTHING:
+            found.read.extend(word for word in command[:1] if "/" in word)
+            (found.written if program in MAKE_FILES else found.read).extend(operands)
+    return Arguments([word for word in dict.fromkeys(found.read) if word not in found.written], found.written)
+
+
+def _commands(script: str, written: list[str]) -> Iterator[list[str]]:
+    """Adds the targets of redirections to `written`."""
+    lexer = shlex.shlex(script[:MAX_SCRIPT], posix=True, punctuation_chars="();<>|&\n")
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
+    command: list[str] = []
+    operator = ""
+    with suppress(ValueError):  # an open quote
+        for _, word in zip(range(MAX_WORDS), lexer, strict=False):
+            if word.startswith("<<"):
+                break  # what follows is data
+            if word and not word.strip("();<>|&\n"):
+                operator = word
+                if not word.endswith((">", "<", ">&")):
+                    yield command
+                    command = []
+                continue
+            word = re.sub(r"^\$(HOME|\{HOME\})/", "~/", word)
+            (written if ">" in operator else command).append(word)
+            operator = ""
+    yield command

@@ -1,0 +1,29 @@
+"""What no sandbox may do, by the words in which well-known programs report it."""
+
+import re
+from collections.abc import Iterator
+
+from fumehood.hints.failure import Hint
+
+KNOWN = {
+    r'^sudo: .*(?:"no new privileges"|must be owned by uid 0|is owned by uid|effective uid is not 0)': Hint(
+        "nothing in a sandbox can become root", "do that step outside the sandbox"
+    ),
+    r"^unshare: unshare failed: Operation not permitted|^bwrap: .*new namespace|cannot clone: Operation not": Hint(
+        "a sandbox cannot make namespaces, so containers and other sandboxes do not start in it",
+        "switch the program's own sandbox off, or run it outside",
+    ),
+    r"Failed to move to new namespace|No usable sandbox!|SUID sandbox helper binary was found, but": Hint(
+        "the browser's own sandbox needs namespaces, which a sandbox cannot make",
+        "start the browser with --no-sandbox",
+    ),
+    r"^ping6?: .*socket.*(?:Operation not permitted|Permission denied)": Hint(
+        "a sandbox has no raw sockets", "try a TCP connection instead, as with curl"
+    ),
+}
+
+
+def missing_privileges(lines: list[str]) -> Iterator[Hint]:
+    for words, hint in KNOWN.items():
+        if any(map(re.compile(words).search, lines)):
+            yield hint

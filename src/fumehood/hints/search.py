@@ -1,0 +1,46 @@
+"""Goes through the kinds of thing that can be withheld, and words what it finds."""
+
+from collections.abc import Iterator
+
+from fumehood.hints import Excerpt, Hints, paths
+from fumehood.hints.arguments import arguments_of
+from fumehood.hints.clues import clues_in, lines_of
+from fumehood.hints.failure import Failure, Hint
+from fumehood.hints.privileges import missing_privileges
+from fumehood.hints.programs import missing_libraries, missing_programs
+from fumehood.hints.variables import missing_variables
+from fumehood.model import Result, plain
+from fumehood.supervisor.messages import Execute
+
+MAX_HINTS = 5
+
+
+def search(hints: Hints, result: Result, request: Execute, output: Excerpt) -> Iterator[str]:
+    failure = Failure(hints, request, result.sandbox_id, result.exit_code)
+    denied = {denial.resource for denial in result.denials}
+    said: set[str] = set()
+    for hint in _found(failure, request, output):
+        # With --watch a denial has said it already, but with no caution.
+        if hint.remedy and hint.fact not in said and (hint.caution or hint.path not in denied):
+            said.add(hint.fact)
+            caution = f"; caution: {hint.caution}" if hint.caution else ""
+            yield plain(f"{hint.fact}{caution}; remedy: {hint.remedy}")
+            if len(said) == MAX_HINTS:
+                return
+
+
+def _found(failure: Failure, request: Execute, output: Excerpt) -> Iterator[Hint]:
+    printed, errors = lines_of(output.of(1)), lines_of(output.of(2))
+    if request.window or request.merge_stderr:
+        printed, errors = [], printed
+    clues, arguments = clues_in(errors, printed), arguments_of(request.argv)
+    yield from missing_privileges(errors)
+    if not failure.blind:
+        yield from missing_programs(failure, errors)
+    yield from paths.from_clues(failure, clues, arguments)
+    is_vague = any(clue.error == "missing" and not clue.names for clue in clues)
+    yield from paths.from_arguments(failure, arguments, "\n".join(errors or printed), is_vague)
+    if not failure.blind:
+        yield from missing_libraries(failure, errors + printed)
+        # Test runners report on standard output.
+        yield from missing_variables(failure, errors + [line for line in printed if "Error" in line])
