@@ -50,6 +50,7 @@ async def test_the_tools_share_one_sandbox_that_ends_with_the_client(connect, wo
         tools = (await client.list_tools()).tools
         assert [tool.name for tool in tools] == ["run", "read_file", "write_file"]
         assert str(workspace) in client.instructions
+        assert "$FUMEHOOD_STATUS" in client.instructions
         assert await call(client, "write_file", path="a/b", content="é\n") == "Wrote 3 bytes to a/b."
         await call(client, "run", command="cat b - > /tmp/kept; sleep 99 & echo $! >pid", cwd="a", input="x")
         assert await call(client, "read_file", path="/tmp/kept") == "é\nx"

@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from fumehood.hints.caution import STEERS_HOST, concern
 from fumehood.adopt.writing import array, comment, spelled, table
 from fumehood.authority.wording import quoted
 from fumehood.errors import FumehoodError
+from fumehood.hints.caution import STEERS_HOST, concern
 from fumehood.model import Denial
 from fumehood.policy import Policy
 from fumehood.policy.hosts import is_ip, split_host_port

@@ -1,7 +1,7 @@
 """Says which of the things that Fumehood withheld a failed command seems to have needed.
 
-This runs in the caller, and only after a failure. The evidence is the command's arguments and output, which the
-workload chooses. So hints are warnings, which are for the user: they reach no log, status file or model.
+This runs in the caller, and only after a failure. The evidence is the command's arguments and output, which
+the workload chooses. So hints are warnings, for the user alone: they reach no log, status file or model.
 """
 
 from collections.abc import Mapping
@@ -25,7 +25,9 @@ class Excerpt:
         if room := MAX_END - len(self._heads[stream]):
             self._heads[stream] += data[:room]
         # One byte more than is read, which shows that there is a gap.
-        self._tails[stream] = (self._tails[stream] + data[max(room, len(data) - MAX_END - 1) :])[-MAX_END - 1 :]
+        self._tails[stream] = (self._tails[stream] + data[max(room, len(data) - MAX_END - 1) :])[
+            -MAX_END - 1 :
+        ]
 
     def of(self, stream: int) -> bytes:
         """Whole lines, as part of a path may be another path."""

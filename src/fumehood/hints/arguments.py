@@ -27,7 +27,7 @@ def arguments_of(argv: list[bytes]) -> Arguments:
     if os.path.basename(words[0]) in SHELLS:
         flags = [index for index, word in enumerate(words) if re.fullmatch(r"-[a-z]{0,8}c", word)]
         if flags and (script := [word for word in words[flags[0] + 1 :] if word != "--"]):
-            commands = list(_commands(script[0], found.written))
+            commands = [*_commands(script[0], found.written), ["sh", *script[1:]]]
     for command in commands:
         while command and command[0] in KEYWORDS:
             command = command[1:]

@@ -1,13 +1,13 @@
-"""Which paths and variables a person should think about before granting them. A help to review, and no boundary."""
+"""What a person should think about before granting it. A help to review, and no boundary."""
 
 import os
 import re
 from fnmatch import fnmatchcase
 
-from fumehood.workspace.client_settings import CLIENT_SETTINGS
 from fumehood.supervisor.planning import grants
 from fumehood.supervisor.planning.host import Host, within, within_any
 from fumehood.supervisor.refusals import TOO_WIDE
+from fumehood.workspace.client_settings import CLIENT_SETTINGS
 
 MAX_SEARCHED = 20_000  # names beneath one folder; a larger one is not vouched for
 
@@ -30,7 +30,9 @@ CREDENTIAL_TEXT = re.compile(
     rb"PRIVATE KEY-----|\b(AKIA[A-Z0-9]{16}|gh[pousr]_\w{30}|github_pat_\w{20}|sk-[\w-]{20}|xox[abp]-\d)"
     rb"|://[^\s/:@]{1,64}:[^\s/@]{1,128}@"
 )
-CREDENTIAL_VARIABLES = re.compile(r"KEY|TOKEN|SECRET|PASS|PWD|CRED|AUTH|COOKIE|SESSION|DSN|WEBHOOK|(^|_)PAT($|_)")
+CREDENTIAL_VARIABLES = re.compile(
+    r"KEY|TOKEN|SECRET|PASS|PWD|CRED|AUTH|COOKIE|SESSION|DSN|WEBHOOK|(^|_)PAT($|_)"
+)
 STEERING_NAMES = {".git", *CLIENT_SETTINGS}
 STEERS_HOST = "RUNS ON THE HOST: programs outside the sandbox load what is written here"
 HOME_FOLDERS = (".config", ".local", ".local/share", ".local/state", ".cache")

@@ -19,11 +19,14 @@ EXACT: dict[Error, str] = {
 }
 MISSING = (
     r"not found|not exist|n't exist|no such|not a (?:valid )?(?:file|directory)|bad interpreter"
-    r"|(?:can ?not|can't|could ?not|couldn't|unable to|failed to) (?:open|find|read|load|access|stat|cd|connect)"
+    r"|(?:can ?not|can't|could ?not|couldn't|unable to|failed to) "
+    r"(?:open|find|read|load|access|stat|cd|connect)"
 )
 ERRORS = [(error, re.compile(words, re.IGNORECASE)) for error, words in EXACT.items()]
 LOOSELY = [*ERRORS, ("missing", re.compile(MISSING, re.IGNORECASE))]
-WRITING = re.compile(r"(?<![/\w.-])(?:creat(?:e|ing)|touch|mkdir|writ(?:e|ing)|sav(?:e|ing)|output)[ :,]", re.I)
+WRITING = re.compile(
+    r"(?<![/\w.-])(?:creat(?:e|ing)|touch|mkdir|writ(?:e|ing)|sav(?:e|ing)|output)[ :,]", re.I
+)
 REMOVING = re.compile(r"(?<![/\w.-])(?:remove|unlink|delete|rename|move|rmdir)[ :,]", re.IGNORECASE)
 ESCAPES = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,512}\x07?)")
 QUOTED = re.compile(r"(?<!\w)['\"`\u2018\u201c]([^'\"`\u2018\u2019\u201c\u201d]+)['\"`\u2019\u201d]")
@@ -43,7 +46,7 @@ def lines_of(output: bytes) -> list[str]:
 
 
 def clues_in(errors: list[str], output: list[str]) -> list[Clue]:
-    found = [*_clues(errors, LOOSELY), *_clues(output, ERRORS)]  # type: ignore[arg-type]
+    found = [*_clues(errors, LOOSELY), *_clues(output, ERRORS)]
     return found if len(found) <= MAX_CLUES else found[: MAX_CLUES // 2] + found[-MAX_CLUES // 2 :]
 
 

@@ -19,7 +19,8 @@ from fumehood.supervisor.view import Place, ancestry
 ON_BUSY = Hint(
     "a guarded file, or a folder that holds one, cannot be moved, removed or replaced inside, which reads as "
     '"Device or resource busy"',
-    "write into the file, or do that outside. `fumehood explain` lists them, and --write FILE lifts a default guard",
+    "write into the file, or do that outside. `fumehood explain` lists them, "
+    "and --write FILE lifts a default guard",
 )
 READ_ONLY_MODE = Hint("the workspace is read-only in the sandbox", WRITABLE_MODE)
 
@@ -81,7 +82,7 @@ def _unwritable(failure: Failure, intent: Intent, place: Place, arguments: Argum
     if not failure.blind and not failure.refusals.view.is_inside(place, GONE):
         # `mkdir -p` names the first folder that is missing inside, which is seldom the one to grant.
         for wanted in map(failure.absolute, (*arguments.written, *arguments.read)):
-            if within(wanted, path) and (whole := failure.place(wanted)):
+            if wanted.startswith(path + "/") and (whole := failure.place(wanted)):
                 path = next((above for above in ancestry(whole.path) if os.path.lexists(above)), path)
                 break
     return _refused(failure, intent, path)

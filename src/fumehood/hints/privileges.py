@@ -9,7 +9,7 @@ KNOWN = {
     r'^sudo: .*(?:"no new privileges"|must be owned by uid 0|is owned by uid|effective uid is not 0)': Hint(
         "nothing in a sandbox can become root", "do that step outside the sandbox"
     ),
-    r"^unshare: unshare failed: Operation not permitted|^bwrap: .*new namespace|cannot clone: Operation not": Hint(
+    r"^unshare: unshare failed: Operation not|^bwrap: .*new namespace|cannot clone: Operation not": Hint(
         "a sandbox cannot make namespaces, so containers and other sandboxes do not start in it",
         "switch the program's own sandbox off, or run it outside",
     ),

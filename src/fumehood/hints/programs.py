@@ -34,7 +34,11 @@ SEARCHES = (
     (r"No module named '?(\w{1,200})'?$", ("PYTHONPATH",), ("{}", "{}.py")),
     (rf"Cannot find module '{NAME}'", ("NODE_PATH",), ("{}", "{}.js")),
     (rf"Package {NAME} was not found in the pkg-config", ("PKG_CONFIG_PATH",), ("{}.pc",)),
-    (rf"fatal error: '?{NAME}(?:: No such|' file not)", ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"), ("{}",)),
+    (
+        rf"fatal error: '?{NAME}(?:: No such|' file not)",
+        ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"),
+        ("{}",),
+    ),
     (rf"cannot find -l{NAME}", ("LIBRARY_PATH",), ("lib{}.so", "lib{}.a")),
 )
 
@@ -48,7 +52,9 @@ def missing_programs(failure: Failure, lines: list[str]) -> Iterator[Hint]:
             folder, real = os.path.dirname(found), os.path.realpath(found)
             grants = [folder, *[os.path.dirname(real)] * (not within(real, os.path.realpath(folder)))]
             fact = f"{name} is on your PATH, as {found}, but not in the sandbox"
-            yield _granting(failure, fact, grants, [], otherwise=f"add {folder} to the PATH that you set inside")
+            yield _granting(
+                failure, fact, grants, [], otherwise=f"add {folder} to the PATH that you set inside"
+            )
 
 
 def missing_libraries(failure: Failure, lines: list[str]) -> Iterator[Hint]:
@@ -58,19 +64,25 @@ def missing_libraries(failure: Failure, lines: list[str]) -> Iterator[Hint]:
                 yield from _missing_library(failure, name, variables, [form.format(name) for form in forms])
 
 
-def _missing_library(failure: Failure, name: str, variables: tuple[str, ...], files: list[str]) -> Iterator[Hint]:
+def _missing_library(
+    failure: Failure, name: str, variables: tuple[str, ...], files: list[str]
+) -> Iterator[Hint]:
     for variable in variables:
         for folder in _outside(failure, variable, ""):
             if any(os.path.exists(folder + file) for file in files):
                 passed = [variable] * (variable not in failure.inside)
                 if passed or not failure.has(folder):
-                    fact = f"{name} is in {folder[:-1]}, which your {variable} names, but the sandbox lacks that"
+                    fact = (
+                        f"{name} is in {folder[:-1]}, which your {variable} names, but the sandbox lacks that"
+                    )
                     yield _granting(failure, fact, [folder[:-1]], passed)
                 return
     if "PYTHONPATH" in variables and "VIRTUAL_ENV" not in failure.inside:
         for folder in glob(f"{escape(failure.caller_home)}/.local/lib/python3*/site-packages"):
             if any(os.path.exists(f"{folder}/{file}") for file in files) and not failure.has(folder):
-                yield _granting(failure, f"{name} is installed in your home, which is not inside", [folder], [])
+                yield _granting(
+                    failure, f"{name} is installed in your home, which is not inside", [folder], []
+                )
 
 
 def _missing_interpreter(failure: Failure, script: str) -> Iterator[Hint]:

@@ -9,11 +9,14 @@ from fumehood.hints.failure import SERVICE_SECRET, Failure, Hint
 
 NAME = r"([A-Za-z_]\w{0,127})"
 # In these the name may have any case.
-EXACT = re.compile(rf"(?:^|: ){NAME}: (?:unbound variable|parameter (?:null or )?not set)|KeyError: '{NAME}'$")
+EXACT = re.compile(
+    rf"(?:^|: ){NAME}: (?:unbound variable|parameter (?:null or )?not set)|KeyError: '{NAME}'$"
+)
 LACKING = re.compile(
     r"\b(?:not (?:been )?(?:set|defined|found|provided|specified|present|configured)|unset|undefined|missing"
-    r"|required|requires|empty|(?:must|needs? to|should) (?:be )?(?:set|defined?|provided?)|please (?:set|export)"
-    r"|sett?(?:ing)? (?:the|your)|environment variable|env var)|n't (?:set|defined)|^set ",
+    r"|required|requires|empty|(?:must|needs? to|should) (?:be )?(?:set|defined?|provided?)"
+    r"|please (?:set|export)|sett?(?:ing)? (?:the|your)|environment variable|env var)"
+    r"|n't (?:set|defined)|^set ",
     re.IGNORECASE,
 )
 CAPITALS = re.compile(r"(?<![\w/.-])[A-Z][A-Z0-9_]{1,127}(?![\w/=-])")

@@ -95,7 +95,7 @@ class Tools:
             time = f"A command is killed after {format_duration(DEFAULT_TIMEOUT)}, unless you set `timeout`."
         return (
             f"These tools share one Linux sandbox, whose workspace is {self.box.workspace}. Only the files "
-            f"and hosts that the user granted exist there, and you cannot change that. {time}"
+            f"and hosts that the user granted exist there, and you cannot change that. {words.STATUS} {time}"
         )
 
     async def list(self, _context: object, _params: object) -> types.ListToolsResult:

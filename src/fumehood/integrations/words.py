@@ -20,7 +20,10 @@ LIMITS = {
     "scratch": "The scratch space of {} is full. Delete temporary files.",
 }
 UNCUT = "Send it to a file, and read the part that you need."
+STATUS = "`cat $FUMEHOOD_STATUS` shows what the sandbox allows, and what it has just refused."
 FINAL = "The sandbox's policy refused this, so retrying will not help. If you need it, ask the user."
+# Programs seldom meet these outside a sandbox. The test is on the output alone, so it tells nothing new.
+SANDBOX_ERRORS = (b"Read-only file system", b"Device or resource busy")
 UNANSWERED = "No person answered. Ask the user to watch for the approval, then try again."
 UNANSWERED_CODES = ("approval_timeout", "too_many_questions")
 
@@ -43,6 +46,8 @@ def explain(result: Result) -> str:
     lines += denials[:MAX_DENIALS]
     if more := len(denials[MAX_DENIALS:]) + result.denials_dropped:
         lines.append(f"And {more} more denials.")
+    may_be_policy = any(words in result.stderr_bytes[-4096:] for words in SANDBOX_ERRORS)
+    lines += [STATUS] * bool(denials or (result.exit_code and may_be_policy))
     advice = (UNANSWERED if denial.code in UNANSWERED_CODES else FINAL for denial in result.denials)
     lines += dict.fromkeys(advice)
     return "\n".join(lines)

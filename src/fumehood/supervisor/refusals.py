@@ -50,7 +50,9 @@ class Refusals:
     `with_probes` counts the paths that libraries look for on their own too.
     """
 
-    def __init__(self, plan: Plan, state: str | None = None, *, blind: bool = False, with_probes: bool = False) -> None:
+    def __init__(
+        self, plan: Plan, state: str | None = None, *, blind: bool = False, with_probes: bool = False
+    ) -> None:
         self.with_probes = with_probes
         self.plan = plan
         self.state = os.path.realpath(state or os.devnull)
