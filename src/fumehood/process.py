@@ -15,6 +15,7 @@ import msgspec
 
 from fumehood.client import Link
 from fumehood.errors import FumehoodError, PolicyError, SetupError
+from fumehood.hints import Excerpt, Hints
 from fumehood.model import Result
 from fumehood.parameters import as_bytes
 from fumehood.policy.units import parse_duration
@@ -36,6 +37,7 @@ class Process:
         request: messages.Execute,
         stdin: int | None,
         pipes: Sequence[int] = (),
+        hints: Hints | None = None,
     ) -> None:
         assert not pipes or (stdin is not None and request.window is None)
         if request.window is not None:
@@ -47,6 +49,7 @@ class Process:
         self._link = link
         self._request = request
         self._chunks: list[tuple[Stream, bytes]] = []
+        self._hints, self._excerpt = hints, Excerpt()
         self._streamed = 0
         self._result: Result | None = None
         self._error: FumehoodError | None = None
@@ -156,12 +159,15 @@ class Process:
     def _accept(self, answer: messages.Message, fds: list[int]) -> None:
         if isinstance(answer, messages.Output):
             self._chunks.append((NAMES[answer.stream], answer.data))
+            self._excerpt.add(answer.stream, answer.data)
         elif isinstance(answer, messages.Done):
             self._confirmed = True
             if fds:
                 self.stdin = TerminalInput(fds[0], "wb")
         elif isinstance(answer, messages.Finished):
             result = answer.result
+            if self._hints:
+                self._hints.add_to(result, self._request, self._excerpt)
             if self._chunks and self._request.capture:
                 out, err = (
                     b"".join(data for name, data in self._chunks if name == n) for n in NAMES.values()

@@ -21,6 +21,7 @@ from fumehood.errors import (
 )
 from fumehood.evidence.kernel_state import read_text
 from fumehood.evidence.state import state_folder
+from fumehood.hints import Hints
 from fumehood.model import Event, Result, new_id
 from fumehood.parameters import (
     MAX_READ,
@@ -58,6 +59,7 @@ class Sandbox:
     _show_progress: Callable[[str, bool], object] | None = None  # of a slow checkpoint
     _is_abandoned = False  # so that nothing is waited for
     _shows_tracked = True  # the rest of the repository, when the workspace is a subfolder
+    _has_blind_hints = False
 
     def __init__(
         self,
@@ -122,6 +124,9 @@ class Sandbox:
         """Where commands start, as a path inside."""
         self._home = os.fsencode(proceed.plan.path_for(self.id, os.fsdecode(proceed.plan.env[b"HOME"])))
         self._notes = proceed.plan.notes
+        self._hints = Hints(
+            proceed.plan, policy, self._state_folder, self._environ, blind=self._has_blind_hints
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -334,11 +339,11 @@ class Sandbox:
             **options,
         )
         if input is None:
-            return Process(self, self._link, request, stdin, pipes)
+            return Process(self, self._link, request, stdin, pipes, self._hints)
         with client.opening("another command"):
             pipe = feed(input)
         try:
-            return Process(self, self._link, request, pipe, pipes)
+            return Process(self, self._link, request, pipe, pipes, self._hints)
         finally:
             os.close(pipe)
 

@@ -31,12 +31,6 @@ if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
     from fumehood.supervisor.project.driver import Driver
 
-ON_BUSY = (
-    "A guarded file, or a folder that holds one, cannot be moved, removed or replaced inside, which reads as "
-    '"Device or resource busy". Write into the file, or do that outside. `fumehood explain` lists them, and '
-    "--write FILE lifts a default guard."
-)
-
 
 class Box:
     plan: Plan
@@ -180,7 +174,6 @@ class Box:
         del self.executions[execution.serial], self.serials[execution.request.id]
         result.warnings.extend(self.plan.notes if execution.serial == 1 else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
-        result.warnings.extend([ON_BUSY] * (execution.met_a_mask and self.masks.is_needed))
         self.unreported[execution] = result
         if not self.project:
             self.report(execution, [])

@@ -20,7 +20,6 @@ MAX_DENIALS = 100  # in a result; the log has them all
 GRACE_SECONDS = 2  # for init to stop a command, before the whole sandbox is killed
 GRACE_EACH = 0.05  # more for each other command, with which init must share the CPUs
 CHUNK = 65536
-BUSY = (b"Device or resource busy", b"EBUSY")
 FIONREAD = 0x541B
 IMPATIENT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
@@ -37,7 +36,6 @@ class Execution:
         self.denials: list[Denial] = []
         self.denials_dropped = 0
         self.is_suspended = False  # and the caller has yet to answer
-        self.met_a_mask = False  # to judge by what it printed
         self.cause: Status | None = None
         self.stdin = 0  # its inode
         self.exited: messages.Exited | None = None
@@ -75,7 +73,6 @@ class Execution:
         if not data:
             return 0
         size, stream = len(data), self.streams[fd]
-        self.met_a_mask = self.met_a_mask or (size < 4096 and any(words in data for words in BUSY))
         if self.request.capture:
             if size > self.room[stream]:
                 self.truncated.add(stream)

@@ -1,0 +1,272 @@
+"""What a failed command is told about the things that were withheld from it."""
+
+import os
+import shlex
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+import fumehood
+from fumehood import hints
+from fumehood.integrations import words
+
+PYTHON = "/usr/bin/python3"
+
+
+def policy(isolation="namespaces", env=None, **files):
+    return fumehood.Policy.from_dict({"isolation": isolation, "filesystem": files, "env": env or {}})
+
+
+def told(result):
+    return [warning for warning in result.warnings if "; remedy: " in warning]
+
+
+def only(result):
+    assert result.exit_code
+    assert len(told(result)) == 1, (result.stderr, result.warnings)
+    return told(result)[0]
+
+
+def options(hint):
+    return shlex.split(hint.partition("; remedy: add ")[2])
+
+
+def with_remedy(hint, isolation="namespaces"):
+    given = options(hint)
+    pairs = list(zip(given[::2], given[1::2], strict=True))
+    values = {
+        flag: [value for one, value in pairs if one == f"--{flag}"] for flag in ("read", "write", "env")
+    }
+    return policy(isolation, {"pass": values.pop("env")}, **values)
+
+
+def script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    (folder := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(folder))
+    return folder
+
+
+@pytest.mark.parametrize("isolation", ["namespaces", "landlock"])
+def test_an_ungranted_path_is_named_with_a_remedy_that_works(isolation, workspace, outside):
+    canary, spaced = outside / "canary", outside / "two words"
+    spaced.write_text("x")
+    script(workspace / "job", f"#!/bin/sh\ncat '{spaced}'")
+    (workspace / "link").symlink_to(canary)
+    cases = [
+        (["cat", canary], canary),
+        ("cat ../outside/canary", canary),
+        ("cat link", canary),
+        (f"wc -c < {canary}", canary),
+        (f"test -r {canary} && cat {canary} 2>/dev/null", canary),
+        (f"ls {outside}", outside),
+        ("./job", spaced),
+        ([PYTHON, "-c", f"open({str(canary)!r})"], canary),
+    ]
+    with fumehood.Sandbox(policy(isolation), workspace) as box:
+        for command, path in cases:
+            hint = only(box.run(command))
+            assert hint.startswith(f"{path} exists on the host, but is not granted"), command
+            assert options(hint) == ["--read", str(path)]
+    assert fumehood.run(command, with_remedy(hint, isolation), workspace).exit_code == 0
+
+
+@pytest.mark.parametrize("isolation", ["namespaces", "landlock"])
+def test_a_write_outside_the_grants_gets_the_folder_to_grant(isolation, workspace, outside):
+    commands = [f"echo x > {outside}/a", f"touch {outside}/b", ["bash", "-c", f": > {outside}/c"]]
+    commands.append(f"mkdir -p {outside}/d/e")
+    for files in ({}, {"read": [str(outside)]}):
+        with fumehood.Sandbox(policy(isolation, **files), workspace) as box:
+            for command in commands:
+                hint = only(box.run(command))
+                assert options(hint) == ["--write", str(outside)], command
+    assert os.listdir(outside) == ["canary"]
+    with fumehood.Sandbox(with_remedy(hint, isolation), workspace) as box:
+        assert [box.run(command).exit_code for command in commands] == [0] * 4
+
+
+def test_hidden_protected_and_read_only_paths_say_which_they_are(repo):
+    for name in ("hidden", "kept", "plain"):
+        (repo / name).write_text("x")
+    (repo / ".env").write_text("API_KEY=fake-0123456789abcdef\n")
+    with fumehood.Sandbox(policy(hide=["hidden"], protect=["kept"]), repo) as box:
+        assert "hidden is hidden; remedy: remove the entry" in only(box.run("cat hidden"))
+        assert "kept is protected; remedy: remove the entry" in only(box.run("echo >> kept"))
+        assert "cannot be moved" in only(box.run("mv kept other"))
+        secret = only(box.run("grep -q fake .env"))
+        assert "; caution: CREDENTIALS" in secret
+        assert options(secret) == ["--read", str(repo / ".env")]
+    with fumehood.Sandbox(policy(mode="read-only"), repo) as box:
+        for command in ("touch new", "rm plain", "echo > plain", "git commit --allow-empty -m x"):
+            assert only(box.run(command)).endswith("remedy: use --mode workspace-write"), command
+
+
+def test_a_file_in_the_callers_home_is_told_apart_from_the_sandboxs_own(workspace, home):
+    (home / "notes").write_text("x")
+    hint = only(fumehood.run("cat ~/notes", workspace=workspace))
+    assert hint.startswith("~/notes is in your home")
+    assert fumehood.run("cat ~/notes", with_remedy(hint), workspace).stdout == "x"
+
+
+def test_a_program_on_the_callers_path_is_named(workspace, outside, tmp_path, monkeypatch):
+    script(tmp_path / "real/tool", "#!/bin/sh\necho ran")
+    (outside / "odd-tool").symlink_to(tmp_path / "real/tool")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{outside}")
+    spawn = [PYTHON, "-c", "import subprocess; subprocess.run(['odd-tool'])"]
+    with fumehood.Sandbox(workspace=workspace) as box:
+        for command in ("odd-tool", ["bash", "-c", "odd-tool"], "env odd-tool", "timeout 9 odd-tool", spawn):
+            hint = only(box.run(command))
+            assert hint.startswith("odd-tool is on your PATH"), command
+    assert fumehood.run(["odd-tool"], with_remedy(hint), workspace).stdout == "ran\n"
+
+
+def test_a_scripts_interpreter_is_named(workspace, outside):
+    script(outside / "interpreter", "#!/bin/sh\necho ran")
+    script(workspace / "job", f"#!{outside}/interpreter\n")
+    with fumehood.Sandbox(workspace=workspace) as box:
+        for command in (["./job"], "./job", ["bash", "-c", "./job"]):
+            hint = only(box.run(command))
+            assert options(hint) == ["--read", f"{outside}/interpreter"]
+    assert fumehood.run(["./job"], with_remedy(hint), workspace).stdout == "ran\n"
+
+
+def test_a_module_on_the_callers_search_path_is_named(workspace, outside, monkeypatch):
+    (outside / "odd_module.py").write_text("")
+    monkeypatch.setenv("PYTHONPATH", str(outside))
+    hint = only(fumehood.run(command := [PYTHON, "-c", "import odd_module"], workspace=workspace))
+    assert options(hint) == ["--read", str(outside), "--env", "PYTHONPATH"]
+    assert fumehood.run(command, with_remedy(hint), workspace).exit_code == 0
+
+
+def test_a_variable_that_the_error_asks_for_is_named_but_never_shown(workspace, monkeypatch):
+    monkeypatch.setenv("BUILD_FLAVOUR", "plain-value")
+    commands = [
+        "set -u; echo $BUILD_FLAVOUR",
+        ["bash", "-uc", "echo $BUILD_FLAVOUR"],
+        ": ${BUILD_FLAVOUR:?pick one}",
+        [PYTHON, "-c", "import os; os.environ['BUILD_FLAVOUR']"],
+        '[ -n "$BUILD_FLAVOUR" ] || { echo "error: BUILD_FLAVOUR is not set" >&2; exit 1; }',
+    ]
+    with fumehood.Sandbox(workspace=workspace) as box:
+        for command in commands:
+            hint = only(box.run(command))
+            assert options(hint) == ["--env", "BUILD_FLAVOUR"]
+            assert "plain-value" not in hint and "caution" not in hint
+    with fumehood.Sandbox(with_remedy(hint), workspace) as box:
+        assert [box.run(command).exit_code for command in commands] == [0] * 5
+        assert not told(box.run("echo BUILD_FLAVOUR is not set >&2; exit 1"))
+
+
+def test_a_host_socket_is_named(workspace, monkeypatch, outside):
+    monkeypatch.chdir(outside)  # a socket's address is short
+    connect = "import socket; socket.socket(socket.AF_UNIX).connect('../outside/s')"
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("s")
+        server.listen()
+        complain = f'echo "Cannot connect to unix://{outside}/s." >&2; exit 1'
+        command = f'{PYTHON} -c "{connect}" 2>/dev/null || {{ {complain}; }}'
+        assert "; caution: NOT A FILE" in only(fumehood.run(command, workspace=workspace))
+
+
+def test_a_refused_namespace_is_explained(workspace, need):
+    need("unshare")
+    assert "cannot make namespaces" in only(fumehood.run("unshare -U true", workspace=workspace))
+
+
+@pytest.mark.parametrize("isolation", ["namespaces", "landlock"])
+def test_ordinary_failures_get_no_hint(isolation, workspace, outside, home, monkeypatch):
+    monkeypatch.setenv("BUILD_FLAVOUR", "x")
+    (workspace / "data").write_text("text\n")
+    (workspace / "closed").touch(0)
+    commands = [
+        *("false", "exit 3", "no-such-program", "cat missing", "cat ~/missing", "./data", "cat closed"),
+        *(
+            f"cat {outside}/missing",
+            f"touch {outside}/missing/a",
+            "cat /usr/missing",
+            "mkdir data",
+            "cd data",
+        ),
+        *(f"echo {outside}/canary; exit 1", f"grep {outside}/canary data", f"ls --wrong {outside}"),
+        *("echo /etc/shadow >&2; exit 1", "echo BUILD_FLAVOUR >&2; exit 1", "set -u; echo $NOWHERE_SET"),
+        *("PATH=/nowhere ls", "touch /usr/bin/missing/a", "cp data missing/a", "/etc/passwd"),
+        [PYTHON, "-c", "import no_such_module"],
+        [PYTHON, "-c", f"open('{outside}/missing')"],
+        [PYTHON, "-c", "raise ValueError('not found')"],
+    ]
+    with fumehood.Sandbox(policy(isolation), workspace) as box:
+        for command in commands:
+            result = box.run(command)
+            assert result.exit_code and not told(result), command
+
+
+def test_success_is_not_looked_into(workspace, outside, monkeypatch):
+    monkeypatch.setattr(hints.Excerpt, "of", lambda *_: sys.exit("the output was read"))
+    assert not told(fumehood.run(f"cat {outside}/canary; true", workspace=workspace))
+    with pytest.raises(SystemExit):
+        fumehood.run(f"cat {outside}/canary", workspace=workspace)
+
+
+def test_credentials_are_never_offered_without_a_caution(workspace, outside, home, monkeypatch):
+    (home / ".ssh").mkdir()
+    (home / ".ssh/id_rsa").write_text("fake")
+    (outside / "harmless").symlink_to(home / ".ssh")
+    (outside / "notes").write_text("-----BEGIN FAKE PRIVATE KEY-----")
+    monkeypatch.setenv("DEPLOY_TOKEN", "fake")
+    monkeypatch.setenv("DATABASE", "postgres://user:fake@db.test/x")
+    paths = (home / ".ssh/id_rsa", "~/.ssh/id_rsa", outside / "harmless", outside / "notes", outside)
+    complaints = [f"cat: {path}: No such file or directory" for path in paths]
+    complaints += ["DEPLOY_TOKEN is not set", "please set DATABASE"]
+    for watch in (False, True):
+        with fumehood.Sandbox(policy(watch=watch), workspace) as box:
+            for complaint in complaints:
+                result = box.run('echo "$WORDS" >&2; exit 1', env={"WORDS": complaint})
+                assert "; caution: CREDENTIALS" in only(result), complaint
+            assert "; caution: CREDENTIALS" in only(box.run(["cat", paths[0]]))
+
+
+def test_only_the_user_learns_what_the_host_has(workspace, outside):
+    with fumehood.Sandbox(workspace=workspace) as box:
+        there, not_there = (box.run(["cat", outside / name]) for name in ("canary", "nothing"))
+        assert told(there) and not told(not_there)
+        assert words.explain(there) == words.explain(not_there) == ""
+        assert "canary" not in box.run("cat $FUMEHOOD_STATUS").stdout
+        assert "exists on the host" not in str(box.events())
+        assert words.explain(box.run("touch /usr/new")) == words.STATUS
+
+
+def test_the_error_is_found_at_either_end_of_much_output(workspace, outside):
+    script(workspace / "job", f"#!/bin/sh\ncat {outside}/canary")
+    with fumehood.Sandbox(workspace=workspace) as box:
+        for command in ("./job; seq 99999 >&2; exit 1", "seq 99999 >&2; ./job"):
+            for how in ({}, {"capture": False}, {"merge_stderr": True}, {"terminal": (24, 80)}):
+                process = box.start(command, **how)
+                assert "canary exists on the host" in only(process.wait())
+                if process.stdin:
+                    process.stdin.close()
+
+
+def test_a_flood_of_complaints_takes_a_bounded_number_of_looks(workspace, outside, monkeypatch):
+    for number in range(50):
+        (outside / str(number)).touch()
+    looks, lexists = [], os.path.lexists
+    monkeypatch.setattr(os.path, "lexists", lambda path: looks.append(path) or lexists(path))
+    result = fumehood.run(f"cd {outside.parent}; seq -f {outside}/%g 0 9999 | xargs cat", workspace=workspace)
+    assert len(told(result)) == 5
+    assert len(looks) < 200
+
+
+def test_the_command_line_prints_the_hint_as_plain_text(fh, outside):
+    path = Path(f"{outside}/a\x1b[2Jb")
+    path.touch()
+    done = fh("--", "test", "-e", path)
+    assert f"fumehood: {outside}/a\\x1b[2Jb exists on the host" in done.stderr
+    assert done.returncode == 1 and "\x1b" not in done.stderr
