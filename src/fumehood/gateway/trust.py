@@ -2,15 +2,14 @@
 
 import base64
 import functools
-import hashlib
 import os
 import re
-import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from fumehood.errors import PolicyError
 from fumehood.gateway.sources import read_file
+from fumehood.gateway.stores import SYSTEM_BUNDLES, java_store, pem, system_stores
 from fumehood.policy import Policy
 from fumehood.policy.services import AWS_DOMAINS
 
@@ -19,17 +18,11 @@ if TYPE_CHECKING:
 
 BUNDLE, JAVA_STORE = "/etc/fumehood/ca-bundle.pem", "/etc/fumehood/ca-bundle.jks"
 MAX_BUNDLE = 4 << 20  # twenty times the usual system bundle
-SYSTEM_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Arch, Alpine, NixOS
-    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  # Fedora, RHEL
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",  # SUSE
-    "/etc/ssl/cert.pem",
-)
 BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",  # OpenSSL, and so Python and Ruby; httpx, uv, Go
     *("REQUESTS_CA_BUNDLE", "PIP_CERT", "HTTPLIB2_CA_CERTS", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
     *("CARGO_HTTP_CAINFO", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "AWS_CA_BUNDLE", "NIX_SSL_CERT_FILE"),
+    "DENO_CERT",
     "NPM_CONFIG_CAFILE",  # a cafile in the system's npmrc makes npm ignore NODE_EXTRA_CA_CERTS
 )
 ENV = dict.fromkeys(BUNDLE_VARIABLES, BUNDLE) | {
@@ -56,6 +49,7 @@ class Trust:
         if own:
             system, system_pem = system_roots(environ)
             self.files = {BUNDLE: pem(own) + system_pem, JAVA_STORE: java_store([*own, *system])}
+            self.files |= system_stores(own, self.files[BUNDLE], self.files[JAVA_STORE])
             self.env = dict(ENV)
 
     def certificate(self, host: str) -> bytes:
@@ -102,22 +96,3 @@ def system_roots(environ: Mapping[str, str]) -> tuple[list[bytes], bytes]:
 def read_roots(path: str, _changed: int) -> tuple[list[bytes], bytes]:
     roots = [base64.b64decode(text) for text in CERTIFICATE.findall(read_file(path, MAX_BUNDLE))]
     return roots, pem(roots)
-
-
-def pem(roots: list[bytes]) -> bytes:
-    lines = []
-    for text in map(base64.b64encode, roots):
-        body = (text[at : at + 64] for at in range(0, len(text), 64))
-        lines += [b"-----BEGIN CERTIFICATE-----", *body, b"-----END CERTIFICATE-----"]
-    return b"".join(line + b"\n" for line in lines)
-
-
-def java_store(roots: list[bytes]) -> bytes:
-    """A JKS file: unlike PKCS #12, every Java reads its certificates without being told a password."""
-    parts = [struct.pack(">III", 0xFEEDFEED, 2, len(roots))]
-    for number, root in enumerate(roots):
-        # A trusted certificate: its alias, date, type and bytes.
-        parts += [struct.pack(">IH8sQH5sI", 2, 8, b"%08d" % number, 0, 5, b"X.509", len(root)), root]
-    store = b"".join(parts)
-    salt = "changeit".encode("utf-16-be") + b"Mighty Aphrodite"  # the customary password; the format's words
-    return store + hashlib.sha1(salt + store, usedforsecurity=False).digest()

@@ -27,7 +27,7 @@ from fumehood.kernel.mount import (
     pivot_root,
     umount2,
 )
-from fumehood.launch import STATUS_FOLDER, packaged
+from fumehood.launch import STATUS_FOLDER, nss, packaged
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -106,11 +106,7 @@ class Root:
         staging: tuple[str, str],
     ) -> None:
         self.staging, self.stage_folder = staging
-        for path, content in files:
-            if path in self.made:  # the gateway's trust stores take the place of the system's
-                self.made.remove(path)
-                os.unlink("." + path)
-            self.make(path, False, content)
+        self.replace(files)
         self.pins = pins_by_base(mounts)
         self.read_only = [target + "/" for kind, target, _, _ in mounts if kind == "read"]
         if self.pins:
@@ -125,10 +121,35 @@ class Root:
         for path, points_to in symlinks:
             if path not in self.made:
                 self.link(path, points_to)
+        if nss.DATABASE in self.made:
+            self.register_roots()
         os.close(self.descriptors)
         for fd in (self.fd, *self.frames):
             mount_setattr(fd, READ_ONLY)
             os.close(fd)
+
+    def replace(self, files: list[tuple[str, bytes]]) -> None:
+        """The gateway's trust stores, which take the place of the system's. Equal ones share their memory."""
+        first: dict[bytes, str] = {}
+        for path, content in files:
+            self.current = path
+            if path in self.made:
+                self.made.remove(path)
+                os.unlink("." + path)
+            if first.setdefault(content, path) == path:
+                self.make(path, False, content)
+            else:
+                self.make(path.rpartition("/")[0], True)
+                os.link("." + first[content], "." + path)
+                self.made.add(path)
+
+    def register_roots(self) -> None:
+        home = open_exactly("." + self.home)
+        try:  # noqa: SIM105
+            nss.register(home)
+        except OSError:
+            pass  # it is not ours to change; a program that reads only that database refuses the gateway
+        os.close(home)
 
     def prepare_etc(self, mounts: list[Mount], symlinks: list[tuple[str, str]]) -> None:
         """Makes all that lies on the bare /etc, which must not change once it is an overlay's layer."""
