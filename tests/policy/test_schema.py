@@ -51,7 +51,7 @@ def test_values_are_normalised():
         (".env",),
         ("CI",),
     )
-    assert msgspec.structs.astuple(policy.limits) == (90.0, None, 2**31, 2.0, "none", None, 10)
+    assert msgspec.structs.astuple(policy.limits) == (90.0, None, 2**31, 2.0, "none", None, 10, None)
 
 
 def test_merging_adds_to_lists_and_replaces_single_values():
@@ -116,6 +116,7 @@ def test_a_slip_gets_the_nearest_valid_spelling(key, value, hint):
         "env.pass": [["AWS_*"], ["$CI"], [""]],
         "limits.timeout": ["none", 0],
         "limits.memory": [512],
+        "limits.disk": [512, "lots", "-1GiB", True],
         "limits.scratch": ["none", 1],
         "limits.cpus": [0, 0.001, 1e9, True, float("nan"), "1,5"],
         "limits.processes": [0, 1.5, 10**400, True],

@@ -214,7 +214,7 @@ def test_when_systemd_fails_stated_limits_are_refused_and_defaults_say_so(host, 
     monkeypatch.setattr(delegation, "SCOPE_TIMEOUT", 0.5)
     host.serve(lambda _: reply)
     delegation.acquire(None, [7, 8])
-    assert resolve_limits(Limits(), None)["memory"].mechanism == "rlimit"
+    assert resolve_limits(Limits(), None)["memory"].mechanism == "polled"
     with pytest.raises(UnsupportedError, match=cause):
         resolve_limits(Limits(memory=64 * MIB), None)
 

@@ -187,17 +187,11 @@ def test_without_a_cgroup_a_stated_limit_is_refused(no_cgroups, stated):
     assert "get one" in refusal.value.remedy
 
 
-def test_without_a_cgroup_default_memory_is_held_for_each_process(no_cgroups, enforce, monkeypatch):
-    assert run(enforce(), HOG)[0] == 0
+def test_without_a_cgroup_default_memory_is_left_to_the_poll(no_cgroups, enforce, monkeypatch):
     monkeypatch.setattr(limits, "available", lambda: (128 * MIB, 1))
     resolved = resolve_limits(Limits(), ROOT)
-    assert (resolved["memory"], resolved["cpus"]) == (Limit(64 * MIB, "rlimit"), Limit(None, "none"))
-    enforcer = enforce()
-    assert run(enforcer, f"try: {HOG}\nexcept MemoryError: print('held')") == (0, "held")
-    with start(enforcer, "import sys; sys.stdin.read()") as process:
-        assert enforcer.verify(process.pid)["rlimits"]["memory"] == 64 * MIB
-    with pytest.raises(SetupError, match="memory rlimit"):
-        enforcer.verify(os.getpid())
+    assert (resolved["memory"], resolved["cpus"]) == (Limit(64 * MIB, "polled"), Limit(None, "none"))
+    assert resource.RLIMIT_DATA not in dict(enforce().rlimits)
 
 
 @pytest.mark.unprivileged_only

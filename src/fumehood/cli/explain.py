@@ -18,7 +18,7 @@ from fumehood.policy.rules import rule_name
 from fumehood.policy.services import Secret, Service
 from fumehood.policy.units import format_duration, format_limit
 from fumehood.supervisor.checkpoints import scope_of
-from fumehood.supervisor.limits import resolve_limits
+from fumehood.supervisor.limits import disk_limit, resolve_limits
 from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning.planner import make_plan
 
@@ -54,6 +54,7 @@ def explain(args: argparse.Namespace) -> int:
     policy = policy_from(args)
     plan = make_plan(policy, args.workspace, state_folder())
     limits = resolve_limits(policy.limits, os.environ.get("FUMEHOOD_CGROUP") or None)
+    limits["disk"] = disk_limit(policy.limits.disk, plan, state_folder(), limits["memory"])
     if plan.isolation == "landlock":
         from fumehood.supervisor.landlocked import held
 

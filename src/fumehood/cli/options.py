@@ -22,6 +22,7 @@ VALUES = {
     "network": ("network", "mode", "MODE", "disabled (default), proxy or unmanaged"),
     "timeout": ("limits", "timeout", "TIME", "stop the command after, say, 30s"),
     "memory": ("limits", "memory", "SIZE", "such as 2GiB"),
+    "disk": ("limits", "disk", "SIZE", "the most that it may add to the host's disks"),
     "cpus": ("limits", "cpus", "N", "such as 1.5"),
     "processes": ("limits", "processes", "N", "processes and threads"),
 }

@@ -13,3 +13,8 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
     syscall("pidfd_send_signal", NUMBERS["pidfd_send_signal"], pidfd, int(number), None, 0)
+
+
+def pidfd_getfd(pidfd: int, fd: int) -> int:
+    """A close-on-exec copy of one of the process's descriptors."""
+    return syscall("pidfd_getfd", NUMBERS["pidfd_getfd"], pidfd, fd, 0)

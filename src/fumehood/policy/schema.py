@@ -78,6 +78,7 @@ class Limits(msgspec.Struct, frozen=True):
     processes: int | Literal["none"] | None = None
     scratch: int | None = None
     output: int | None = None
+    disk: int | Literal["none"] | None = None
 
 
 class Audit(msgspec.Struct, frozen=True):
@@ -365,8 +366,9 @@ FORMAT = Table(
             {
                 "timeout": parse_duration,
                 "lifetime": parse_duration,
-                # The floors of these two catch a forgotten unit: memory = 512.
+                # The floors of these three catch a forgotten unit: memory = 512.
                 "memory": or_word(partial(parse_size, least=1024 * 1024), "none"),
+                "disk": or_word(partial(parse_size, least=1024 * 1024), "none"),
                 "scratch": partial(parse_size, least=4096),
                 # The kernel's smallest CPU quota, and its largest process ID.
                 "cpus": or_word(partial(parse_number, least=0.01, most=8192), "none"),

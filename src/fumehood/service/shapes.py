@@ -34,6 +34,7 @@ class Limits(Strict, frozen=True):
     processes: Annotated[float, Meta(ge=1, multiple_of=1)] | None = None
     scratch: Size | None = None
     output: Size | None = None
+    disk: Size | None = None
 
 
 class Deny(Strict, frozen=True):

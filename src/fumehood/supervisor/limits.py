@@ -12,6 +12,8 @@ from fumehood.kernel import cgroup
 from fumehood.kernel.cgroup import UNIFIED, Cgroup
 from fumehood.model import Limit
 from fumehood.supervisor import delegation
+from fumehood.supervisor.plan import Plan
+from fumehood.supervisor.polling import places
 
 MIB = 1 << 20
 PAGE = resource.getpagesize()
@@ -20,10 +22,8 @@ CONTROLLER = {"memory": "memory", "cpus": "cpu", "processes": "pids"}
 # Below these, init has no room or the kernel takes no quota. Above them, the kernel's counters end.
 LEAST = {"memory": (4 * MIB, "4MiB"), "cpus": (0.01, "0.01"), "processes": (1, "1")}
 MOST = {"memory": 1 << 62, "cpus": 1 << 20, "processes": (1 << 22) - 1}
-RLIMITS = {
-    "memory": (resource.RLIMIT_DATA, "Max data size"),
-    "processes": (resource.RLIMIT_NPROC, "Max processes"),
-}
+RLIMITS = {"processes": (resource.RLIMIT_NPROC, "Max processes")}
+POLLED = "polled"  # by `supervisor.polling`, so it can be overshot
 SWAP_FILE = {1: "memory.memsw.limit_in_bytes", 2: "memory.swap.max"}
 NO_LIMIT = Limit(None, "none")
 
@@ -63,6 +63,13 @@ def resolve_limits(stated: Stated, cgroup_root: str | None) -> dict[str, Limit]:
     }
 
 
+def disk_limit(stated: int | str | None, plan: Plan, state: str, memory: Limit) -> Limit:
+    """The default is for each disk that the sandbox can write. The value is that of its workspace's."""
+    if isinstance(stated, str):  # "none"
+        return NO_LIMIT
+    return Limit(stated or places.default_room(places.main_place(plan, state), memory.value), POLLED)
+
+
 def _resolve(name: str, stated: float | str | None, default: float, found: delegation.Delegation) -> Limit:
     if isinstance(stated, str):  # "none"
         return NO_LIMIT
@@ -76,10 +83,12 @@ def _resolve(name: str, stated: float | str | None, default: float, found: deleg
                 "boot with swap accounting on (swapaccount=1), turn swap off, or leave the limit out",
             )
         return Limit(value, f"cgroup-v{parent.version}")
-    # RLIMIT_DATA bounds each process and not their sum: better than nothing, but not what a policy means.
-    if (name == "memory" and stated is None) or (name == "processes" and _nproc_binds()):
+    # A poll can be overshot: good enough to protect the host, but not the cap that a policy means.
+    if name == "memory" and stated is None:
+        return Limit(value, POLLED)
+    if name == "processes" and _nproc_binds():
         hard = resource.getrlimit(RLIMITS[name][0])[1]
-        return Limit(value if hard < 0 else min(value, hard - (name == "processes")), "rlimit")
+        return Limit(value if hard < 0 else min(value, hard - 1), "rlimit")
     if stated is None:
         return NO_LIMIT
     raise UnsupportedError(
@@ -138,7 +147,7 @@ class Enforcer:
         parents = delegation.find(cgroup_root).parents
         try:
             for name, controller in CONTROLLER.items():
-                if (value := limits[name].value) is None:
+                if (value := limits[name].value) is None or limits[name].mechanism == POLLED:
                     continue
                 value += name == "processes"  # init is not the workload's
                 if limits[name].mechanism == "rlimit":
