@@ -77,6 +77,7 @@ def test_a_strict_run_is_a_no_only_for_what_it_lacks(strict):
         ("outbound", {"kernel.namespaces.net.private": False}, "No"),
         ("private addresses", {"network.mode": "proxy"}, "Partly"),
         ("memory", {"limits.memory.mechanism": "rlimit"}, "Partly"),
+        ("memory", {"limits.memory.mechanism": "polled"}, "Partly"),
         ("CPU", {"limits.cpus.mechanism": "none"}, "No"),
         ("number of processes", {"limits.processes.value": None}, "No"),
         ("run time", {"limits.timeout.value": None}, "No"),
@@ -96,13 +97,15 @@ def test_no_answer_is_given_without_its_facts():
 
 
 def test_a_lax_policy_shows_in_the_answers(workspace):
-    statement = attested({"network": {"mode": "unmanaged"}, "limits": {"memory": "none"}}, workspace)
+    statement = attested(
+        {"network": {"mode": "unmanaged"}, "limits": {"memory": "none", "disk": "none"}}, workspace
+    )
     for words in ("outbound", "private addresses", "memory", "run time", "disk", "its writes"):
         assert ask(words, statement)[0] == "No", words
     assert str(workspace) in ask("its writes", statement)[1]
 
 
-@pytest.mark.parametrize(("mode", "disk"), [("read-only", "Yes"), ("staged", "No")])
+@pytest.mark.parametrize(("mode", "disk"), [("read-only", "Yes"), ("staged", "Partly")])
 def test_a_write_grant_is_named_whatever_the_mode(workspace, outside, mode, disk):
     statement = attested({"filesystem": {"mode": mode}}, workspace)
     assert (ask("its writes", statement)[0], ask("disk", statement)[0]) == ("Yes", disk)
@@ -118,7 +121,7 @@ def test_the_host_s_own_scratch_folder_does_not_pass_for_a_private_one(strict):
     (mount,) = (m for m in granted["predicate"]["kernel"]["mounts"] if m["target"] == "/dev/shm")
     mount["kind"] = "write"
     assert (ask("its writes", strict)[0], "/dev/shm" in ask("see only", strict)[1]) == ("Yes", False)
-    assert (ask("its writes", granted)[0], ask("disk", granted)[0]) == ("No", "No")
+    assert (ask("its writes", granted)[0], ask("disk", granted)[0]) == ("No", "Partly")
     assert "/dev/shm" in ask("see only", granted)[1]
 
 

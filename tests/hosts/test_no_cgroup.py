@@ -19,8 +19,8 @@ KINDS = pytest.mark.parametrize(
 def test_default_limits_name_what_holds_them(without, lacks):
     result = without(lacks).run("--", "bash", "-c", "ulimit -Hd")
     mechanisms = [result["limits"][name]["mechanism"] for name in ("memory", "cpus", "processes")]
-    assert mechanisms == ["rlimit", "none", "none" if ROOT else "rlimit"]
-    assert int(result["stdout"]) * 1024 == result["limits"]["memory"]["value"]
+    assert mechanisms == ["polled", "none", "none" if ROOT else "rlimit"]
+    assert (result["stdout"], result["limits"]["disk"]["mechanism"]) == ("unlimited\n", "polled")
 
 
 @KINDS
@@ -54,7 +54,7 @@ def test_a_process_limit_holds_for_an_ordinary_user_and_is_refused_for_root(with
 def test_doctor_passes_and_says_what_is_missing(without, lacks):
     ok, checks = without(lacks).doctor()
     assert ok
-    assert "memory by rlimit, cpus by none" in checks["launch"]["reason"]
+    assert "memory by polled, cpus by none" in checks["launch"]["reason"]
     for name in ("limits.memory", "limits.cpus"):
         assert checks[name]["status"] == "missing"
         assert "cgroup" in checks[name]["remedy"]

@@ -140,7 +140,8 @@ def test_the_evidence_claims_no_namespace(box, fumehood_home, cli, tmp_path):
         for question, judge in questionnaire.QUESTIONS.items()
     }
     assert "Unknown" not in verdicts.values()
-    assert {verdicts[name] for name in ("namespaces", "second_layer", "host_writes", "disk")} == {"No"}
+    assert {verdicts[name] for name in ("namespaces", "second_layer", "host_writes")} == {"No"}
+    assert verdicts["disk"] == "Partly"
     assert (verdicts["host_files"], verdicts["clean_up"], verdicts["egress"]) == ("Partly", "Partly", "Yes")
     assert cli("report", box.id, "--output", tmp_path / "report.html").returncode == 0
     assert "landlock: weaker" in (tmp_path / "report.html").read_text()

@@ -20,8 +20,17 @@ def hits(result):
 
 def test_default_limits_are_on_and_name_their_mechanism():
     result = fumehood.run(["true"])
-    assert set(result.limits) == {"memory", "cpus", "processes", "scratch", "output", "timeout", "lifetime"}
-    assert all(result.limits[name].value for name in ("memory", "scratch", "output"))
+    assert set(result.limits) == {
+        "memory",
+        "cpus",
+        "processes",
+        "scratch",
+        "output",
+        "timeout",
+        "lifetime",
+        "disk",
+    }
+    assert all(result.limits[name].value for name in ("memory", "scratch", "output", "disk"))
     assert all((limit.value is None) == (limit.mechanism == "none") for limit in result.limits.values())
     assert not hits(result)
 

@@ -32,6 +32,8 @@ def start(workspace):
         ({"limits": {"output": "17MiB"}}, 403),  # a default is a ceiling too
         ({"limits": {"scratch": "1TiB"}}, 403),
         ({"limits": {"memory": "none"}}, 403),
+        ({"limits": {"disk": "1PiB"}}, 403),
+        ({"limits": {"disk": "none"}}, 403),
         ({"limits": {"processes": 5000}}, 403),
         ({"subfolder": ".."}, 403),
         ({"subfolder": "/tmp"}, 403),

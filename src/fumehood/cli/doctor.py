@@ -73,11 +73,11 @@ def _launch(isolation: str = "namespaces") -> list[dict[str, str]]:
     except FumehoodError as error:
         return [_check("launch", "failed", error.message, error.remedy)]
     # What the launch really got: a systemd scope, for one, is only a forecast until then.
-    limits = {name: result.limits[name].mechanism for name in ("memory", "cpus", "processes")}
+    limits = {name: result.limits[name].mechanism for name in ("memory", "cpus", "processes", "disk")}
     held = ", ".join(f"{name} by {mechanism}" for name, mechanism in limits.items())
     checks = [_check("launch", "ok", f"ran `true` and read the kernel's state back; default limits: {held}")]
-    if limits["memory"] == "rlimit":
-        reason = "the default memory limit bounds each process, not their sum"
+    if limits["memory"] == "polled":
+        reason = "the default memory limit is polled, so a fast allocator can overshoot it"
         remedy = "`fumehood run --memory 1GiB -- true` says what keeps a cgroup away"
         checks.append(_check("launch.memory", "missing", reason, remedy))
     return checks

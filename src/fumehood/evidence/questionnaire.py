@@ -12,6 +12,7 @@ Answer = tuple[str, str]  # Yes, Partly, No or Unknown; and why
 
 MAX_LISTED = 20  # of paths or hosts in one answer; the attestation has them all
 # Kinds of mount. A path or a type would not do: the host's own /dev/shm can be granted.
+OVERSHOOT = "That is polled from outside, so it can be overshot."
 OWN = ("scratch", "devpts", "stage", "shadow", "private")
 NOT_HOST_FILES = ("frame", "scratch", "devpts", "device", "proc", "hide", "pin", "stand_in", "private")
 NAMESPACES = ("user", "mnt", "pid", "ipc", "uts", "cgroup")
@@ -226,6 +227,8 @@ def limit(name: str, show: Callable[[float], str], weakness_of_rlimit: str = "")
         said = f"The limit is {show(found['value'])}, held by {code(found['mechanism'])}."
         if found["mechanism"] == "rlimit" and weakness_of_rlimit:
             return "Partly", f"{said} {weakness_of_rlimit}"
+        if found["mechanism"] == "polled":
+            return "Partly", f"{said} {OVERSHOOT}"
         return "Yes", said
 
     return answer
@@ -242,10 +245,21 @@ def run_time(fact: Facts) -> Answer:
 
 
 def disk(fact: Facts) -> Answer:
+    is_polled = (fact("limits", dict).get("disk") or {}).get(
+        "mechanism"
+    ) == "polled"  # older logs have no row
+    polled = (
+        f"It may add {size(fact('limits.disk.value', int))} to the host's disk. {OVERSHOOT}"
+        if is_polled
+        else ""
+    )
     if grants(fact) is not None:
-        return "No", "What it writes is not limited, in its scratch folders either."
+        unlimited = "What it writes is not limited, in its scratch folders either."
+        return ("Partly", polled) if polled else ("No", unlimited)
     scratch = f"Scratch space is limited to {size(fact('limits.scratch', dict)['value'])}."
     if fact("mode", str) == "staged" or host_writes(fact)[0] != "Yes":
+        if polled:
+            return "Partly", f"{polled} {scratch}"
         return "No", f"What it writes to the host's disk is not limited. {scratch}"
     return "Yes", f"{scratch} It can write nowhere else."
 

@@ -17,6 +17,7 @@ LIMITS = {
     "lifetime": "The sandbox reached its lifetime of {} and has ended. Tell the user.",
     "memory": "A process ran out of memory at the limit of {} and was killed. Use less at once.",
     "processes": "The limit of {} processes and threads was reached. Run fewer at once.",
+    "disk": "The command wrote too much to disk (the limit is {}) and was stopped. Delete what it left.",
     "scratch": "The scratch space of {} is full. Delete temporary files.",
 }
 UNCUT = "Send it to a file, and read the part that you need."

@@ -23,6 +23,7 @@ from fumehood.supervisor.leftovers import Left, Leftovers
 from fumehood.supervisor.limits import Enforcer
 from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.plan import Plan
+from fumehood.supervisor.polling.polls import Polls
 from fumehood.supervisor.reactor import Reactor, Timer
 from fumehood.supervisor.startup import Startup
 from fumehood.supervisor.status import StatusFile
@@ -58,6 +59,7 @@ class Box:
         self.is_winding_down = False
         self.questions: dict[int, Callable[[int, list[int]], None]] = {}  # to init, by serial
         self.egress = Egress(self)
+        self.polls = Polls(self)
         self.counters: dict[str, int] = {}
         self.checkpoint: Ending | None = None
         self.project: Driver | None = None
@@ -131,6 +133,7 @@ class Box:
     def execute(self, request: messages.Execute, caller: Channel, stdin: list[int]) -> None:
         self.require_running()
         self.journal.command_started(request)
+        self.attempt(lambda: self.polls.before_command(request.id))
         if self.egress.network:
             self.egress.network.forget()
         if self.forget_watched:
@@ -175,6 +178,7 @@ class Box:
         result.warnings.extend(self.plan.notes if execution.serial == 1 else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
         self.unreported[execution] = result
+        self.polls.after_command()
         if not self.project:
             self.report(execution, [])
         elif not (execution.request.last or self.reason):
@@ -183,8 +187,9 @@ class Box:
             self.end("closed")
 
     def report(self, execution: Execution, warnings: list[str]) -> None:
-        if (result := self.unreported.pop(execution, None)) is None:
+        if execution not in self.unreported or self.polls.defer(lambda: self.report(execution, warnings)):
             return
+        result = self.polls.amend(self.unreported.pop(execution))
         result.warnings.extend(map(plain, warnings))  # a file's name need not be UTF-8
         if self.failure:
             result.warnings.append(f"the sandbox was ended: {self.failure}")
@@ -331,7 +336,9 @@ class Box:
             self.on_swept([])
 
     def on_swept(self, warnings: list[str]) -> None:
-        self.warnings += warnings
+        if self.polls.defer(lambda: self.on_swept(warnings)):
+            return
+        self.warnings += warnings + self.polls.end()
         for execution in list(self.unreported):
             self.report(execution, warnings)
         self.egress.drain(lambda: self.remove_cgroups(tries=200))

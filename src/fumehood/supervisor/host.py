@@ -133,6 +133,7 @@ def capabilities(facts: Facts | None = None, outcomes: dict[str, int] | None = N
     rows += [
         _limit_row("processes", _Stated(processes=64)),
         _row("limits.scratch", "tmpfs", layers["mounts"]),
+        _row("limits.disk", "polled"),
     ]
     rows += [_row(f"limits.{name}", "supervisor") for name in ("output", "timeout", "lifetime")]
     for feature, does in {

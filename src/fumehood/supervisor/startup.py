@@ -13,7 +13,7 @@ from fumehood.evidence import keys
 from fumehood.evidence.state import stage_path
 from fumehood.supervisor import delegation, messages
 from fumehood.supervisor.channel import Channel, encode
-from fumehood.supervisor.limits import Enforcer, resolve_limits
+from fumehood.supervisor.limits import Enforcer, disk_limit, resolve_limits
 from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.read_back import read_back
 from fumehood.supervisor.spare import Inits, split
@@ -81,7 +81,9 @@ class Startup:
             box.egress.prepare(layout, self.build)
 
     def settle(self) -> None:
-        self.box.limits = resolve_limits(self.box.request.policy.limits, self.box.request.cgroup_root)
+        box, stated = self.box, self.box.request.policy.limits
+        box.limits = resolve_limits(stated, box.request.cgroup_root)
+        box.limits["disk"] = disk_limit(stated.disk, box.plan, box.request.state, box.limits["memory"])
 
     def build(self, layout: dict[str, Any]) -> None:
         box = self.box
@@ -136,6 +138,7 @@ class Startup:
     def answer(self, state: dict[str, Any]) -> None:
         box = self.box
         assert box.timer and box.status
+        box.polls.begin()
         box.status.start(box.request.policy)
         state["egress"] = box.egress.network.state() if box.egress.network else None
         box.journal.started(box.plan, box.limits, state)
