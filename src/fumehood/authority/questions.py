@@ -72,7 +72,7 @@ class Questions:
                     self._log(question.id, status, **who)
                     self.pending.pop(question.id)[0].close()
                     break
-            await waiting.sleep(POLL)
+            await waiting.for_answer(POLL)
         if answer.approved:
             return Decision("allow", rule, "approved", "approved")
         if late:

@@ -15,7 +15,7 @@ MAX_THREADS = 8  # each sandbox has its own, so that its slow decider holds up n
 class Inline:
     """Never suspends, so `finish` can run a coroutine that waits only through this."""
 
-    async def sleep(self, seconds: float) -> None:
+    async def for_answer(self, seconds: float) -> None:
         time.sleep(seconds)
 
     async def call(self, work: Callable[[], T]) -> T:
@@ -29,11 +29,16 @@ class Inline:
 class OnLoop(Inline):
     def __init__(self) -> None:
         self.threads: ThreadPoolExecutor | None = None
+        self.asking: set[object] = set()  # the tasks that wait for a person
 
-    async def sleep(self, seconds: float) -> None:
+    async def for_answer(self, seconds: float) -> None:
         import asyncio
 
-        await asyncio.sleep(seconds)
+        self.asking.add(task := asyncio.current_task())
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            self.asking.remove(task)
 
     async def call(self, work: Callable[[], T]) -> T:
         import asyncio

@@ -2,14 +2,20 @@
 
 import asyncio
 import contextlib
+import fcntl
 import select
 import socket
 import struct
+import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fumehood.gateway.messages import Screen, Serve
 
 WATCH_SECONDS = 0.25
+STALLED_SECONDS = 10  # how long a peer may take nothing of what a sender that has gone left for it
+SIOCOUTQ = 0x5411
+TCP_INFO = struct.Struct("44x I 4x I 64x Q Q")  # the fields of Traffic, in struct tcp_info
 
 
 class Connection:
@@ -18,6 +24,44 @@ class Connection:
         self.closed = asyncio.Event()  # the front is done with it, or dead; the two below are then final
         self.cleared = False
         self.refused = False
+
+
+class Traffic(NamedTuple):
+    since_sent_ms: int
+    since_received_ms: int
+    acknowledged: int
+    received: int
+
+
+class Progress:
+    """Notes when something last changed."""
+
+    def __init__(self) -> None:
+        self.state: object = None
+        self.since = time.monotonic()
+
+    def stalled_for(self, state: object) -> float:
+        if state != self.state:
+            self.state, self.since = state, time.monotonic()
+        return time.monotonic() - self.since
+
+
+def traffic(sock: socket.socket) -> Traffic:
+    """All zeros once the socket is closed."""
+    try:
+        return Traffic(*TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)))
+    except OSError:
+        return Traffic(0, 0, 0, 0)
+
+
+def acknowledged(sock: socket.socket) -> int:
+    """How many bytes the peer has taken."""
+    return traffic(sock).acknowledged
+
+
+def unacknowledged(sock: socket.socket) -> int:
+    """How many bytes the kernel still holds for the peer. The end of the data counts as one."""
+    return int(struct.unpack("i", fcntl.ioctl(sock, SIOCOUTQ, bytes(4)))[0]) if sock.fileno() >= 0 else 0
 
 
 def reset(sock: socket.socket) -> None:

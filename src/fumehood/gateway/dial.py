@@ -10,6 +10,7 @@ import ssl
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 from fumehood.errors import DeniedError
 from fumehood.gateway.corporate import Proxies, Proxy
@@ -82,12 +83,23 @@ class Dialer:
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
         self.roots = environ.get("SSL_CERT_FILE") or None, environ.get("SSL_CERT_DIR") or None
         self.contexts: dict[tuple[str, ...], ssl.SSLContext] = {}
+        self.sockets: WeakSet[socket.socket] = WeakSet()
+        self.dialing = 0
 
     async def dial(self, host: str, port: int, trusted: bool = False) -> socket.socket:
         """A connected, non-blocking socket. Raises DeniedError for a refused address, or DialError.
 
         A `trusted` host is one that a secret names, never the workload: any address of it will do.
         """
+        self.dialing += 1
+        try:
+            sock = await self.reach(host, port, trusted)
+        finally:
+            self.dialing -= 1
+        self.sockets.add(sock)
+        return sock
+
+    async def reach(self, host: str, port: int, trusted: bool) -> socket.socket:
         proxy = self.proxies.choose(host, port)
         addresses = await self.addresses(host, port, behind_proxy=proxy is not None, trusted=trusted)
         if proxy and not (addresses and all(ipaddress.ip_address(a).is_loopback for a in addresses)):

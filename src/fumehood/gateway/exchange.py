@@ -65,6 +65,14 @@ class Exchange:
     async def flushed(self) -> None:
         """Waits until `close` would drop nothing that was written."""
 
+    def delivered(self) -> bool:
+        """Whether the server has all that was written."""
+        return True
+
+    def progress(self) -> int:
+        """Grows as the server takes more."""
+        return 0
+
     def consumed(self, size: int) -> None:
         raise NotImplementedError
 

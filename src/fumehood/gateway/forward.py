@@ -44,6 +44,7 @@ class Forwarding:
     screening: "Screening | None" = None
     before_response: Callable[[], Awaitable[None]] | None = None
     open = False  # whether the workload can still send the server more
+    exchange: Exchange | None = None
     muted = False
     once = False  # it was approved or paid for once, so a server that may have seen it gets no repeat
 
@@ -66,6 +67,7 @@ class Forwarding:
         self.open = request.websocket or not (request.body is not None or (self.held and self.held.end))
         for attempt in range(1, MAX_ATTEMPTS + 1):
             exchange = (attempt == 1 and pool.reuse(request, repeatable)) or await pool.open(request)
+            self.exchange = exchange
             try:
                 if request.body is None:
                     if not (self.held and self.held.invited):
@@ -90,6 +92,13 @@ class Forwarding:
                 if self.uploading:
                     self.uploading.cancel()
                 exchange.close()
+
+    def delivered(self) -> bool:
+        uploaded = self.muted or not self.uploading or self.uploading.done()
+        return uploaded and self.exchange is not None and self.exchange.delivered()
+
+    def progress(self) -> object:
+        return self.exchange and self.exchange.progress()
 
     def mute(self) -> None:
         """Nothing more goes to the server, but its response still comes."""

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import resource
 import socket
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from fumehood.authority import Authority
 from fumehood.errors import DescriptorError, FumehoodError, PolicyError
 from fumehood.gateway import messages
 from fumehood.gateway.connection import Connection, reset
+from fumehood.gateway.delivery import Delivery
 from fumehood.gateway.dial import Dialer
 from fumehood.gateway.fronts import Forker, Front
 from fumehood.gateway.link import Stream
@@ -68,11 +70,14 @@ class Gateway:
         self.services: dict[tuple[str, int], Any] = {}  # by host and port, once loaded
         self.places: dict[str, tuple[str, int]] = {}  # by name
         self.ports = Ports(self)
+        self.delivery = Delivery(self)
+        self.notices: list[messages.Message] = []  # that every front must have
         self.front: Front | None = None
         self.starting = asyncio.Lock()
         self.numbers = itertools.count(1)
         self.connections: dict[int, Connection] = {}
         self.accepted = 0
+        self.connected_at = 0.0
         self.tasks: set[asyncio.Task[Any]] = set()
         self.ongoing = Ongoing(authority, self.spawn)
         self.held = 0  # bytes of the requests that wait for a decision
@@ -142,8 +147,13 @@ class Gateway:
         """What has connected by now is taken first. The front tells which requests came too late."""
         self.ports.flush()
         self.command_ended = True
+        self.tell_fronts(messages.CommandEnded())
+
+    def tell_fronts(self, notice: messages.Message) -> None:
+        """The one that is running, and any that starts later."""
+        self.notices.append(notice)
         if self.front:
-            self.front.tell(messages.CommandEnded())
+            self.front.tell(notice)
 
     def accept(self, sock: socket.socket, host: str, port: int) -> None:
         """Takes over a connection from the workload. The host is in canonical form."""
@@ -167,9 +177,12 @@ class Gateway:
             Gateway.accepted_by_all -= 1
             sock.close()
 
+        self.connected_at = time.monotonic()
         self.accepted += 1
         Gateway.accepted_by_all += 1
-        self.spawn(self.route(sock, host, port)).add_done_callback(done)
+        task = self.spawn(self.route(sock, host, port))
+        task.add_done_callback(done)
+        self.delivery.track(task, join_host_port(host, port))
 
     def refuse(self, host: str, port: int, code: str, reason: str, remedy: str) -> None:
         self.authority.refuse(Action("net:connect", join_host_port(host, port)), code, reason, remedy)
@@ -199,10 +212,11 @@ class Gateway:
                 front = Front(self.on_stream, self.on_front_lost)
                 await front.start(self.forker, self.protocols)
                 self.front = front
-                if self.command_ended:
-                    front.tell(messages.CommandEnded())
+                for notice in self.notices:
+                    front.tell(notice)
         front, order = self.front, order_for(next(self.numbers))
         connection = self.connections[order.connection] = Connection(order)
+        self.connected_at = time.monotonic()
         try:
             await front.order(order, *socks)
         except BaseException:
@@ -230,7 +244,10 @@ class Gateway:
             self.refuse(order.host, order.port, first.code[:40], first.reason[:300], remedy)
         elif isinstance(order, messages.Serve):
             task = self.spawn(self.service_at(order.host, order.port).answer(stream, first))
+            peer = join_host_port(order.host, order.port)
+            stream.is_session = not isinstance(first, messages.Request) or bool(first.upgrade)
             stream.on_close = task.cancel
+            stream.on_abandon = lambda: self.spawn(self.delivery.abandoned(stream, task, peer))
             return task.add_done_callback(lambda _: stream.close())
         stream.close()
 

@@ -7,14 +7,14 @@ import asyncio
 import struct
 from collections import deque
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import msgspec
 
 from fumehood.gateway.messages import Inspect, Message
 
 HEADER = struct.Struct("<IQB")  # size, stream, kind
-OPEN, MESSAGE, DATA, CREDIT, CLOSE = range(5)
+OPEN, MESSAGE, DATA, CREDIT, CLOSE, ABANDON = range(6)
 WINDOW = 256 * 1024
 BATCH = 4  # frames; with more in one write, each side would idle while the other works through them
 MAX_FRAME = 16 * 1024 * 1024  # room for the attributes of the largest body that is inspected
@@ -30,6 +30,15 @@ class StreamClosed(ConnectionError):
     """The other side closed the stream, or died."""
 
 
+class Upload(Protocol):
+    """A request on its way to the server."""
+
+    def delivered(self) -> bool: ...
+
+    def progress(self) -> object:
+        """Changes whenever the server takes more."""
+
+
 class Stream:
     """One task may read while another writes."""
 
@@ -39,10 +48,13 @@ class Stream:
         "id",
         "inbox",
         "inspecting",
+        "is_session",
         "link",
+        "on_abandon",
         "on_close",
         "owed",
         "readable",
+        "upload",
         "writable",
     )
 
@@ -53,10 +65,13 @@ class Stream:
         self.credit = WINDOW
         self.owed = 0
         self.inspecting = False
+        self.is_session = False  # it stays open while idle, as a WebSocket does
         self.closed = False
         self.readable: asyncio.Future[None] | None = None
         self.writable: asyncio.Future[None] | None = None
         self.on_close: Callable[[], object] | None = None  # when the other side closes; the inbox stays
+        self.on_abandon: Callable[[], object] | None = None
+        self.upload: Upload | None = None
 
     def send(self, message: Message) -> None:
         self.inspecting |= type(message) is Inspect
@@ -97,8 +112,14 @@ class Stream:
             self.link.put(self.id, CLOSE, b"")
             self.detach()
 
+    def abandon(self) -> None:
+        """Its client has gone. The other side closes it, once it has no use for the rest of the request."""
+        if not self.closed:
+            self.link.put(self.id, ABANDON, b"")
+
     def detach(self) -> None:
         self.closed = True
+        self.on_abandon = self.upload = None  # both refer back to the stream
         del self.link.streams[self.id]
         self.link.unread -= sum(size for _, size in self.inbox)
         wake(self.readable)
@@ -199,7 +220,12 @@ class Link(asyncio.Protocol):
         elif kind == CREDIT:
             stream.credit = min(stream.credit + int.from_bytes(payload[:4]), WINDOW)
             wake(stream.writable)
+        elif kind == ABANDON and stream.on_abandon:
+            stream.on_abandon()
+            stream.on_abandon = None
         else:
+            if kind == ABANDON:
+                self.put(id, CLOSE, b"")
             self.end(stream)
 
     def end(self, stream: Stream) -> None:

@@ -42,6 +42,10 @@ class CommandEnded(Message):
     """Requests that clients send from now on are late."""
 
 
+class SandboxEnded(Message):
+    """No client is left to read a response."""
+
+
 # Reports on a connection, from the front. Each is a whole stream.
 
 
@@ -134,7 +138,7 @@ class SearchPath(Message):
 
 
 Decoder = msgspec.msgpack.Decoder
-ORDERS: "Decoder[Any]" = Decoder(Serve | Screen | CommandEnded)
+ORDERS: "Decoder[Any]" = Decoder(Serve | Screen | CommandEnded | SandboxEnded)
 FROM_FRONT: "Decoder[Any]" = Decoder(
     Cleared | Refused | Closed | Request | Inspected | Login | LoginCancel | End
 )

@@ -52,6 +52,6 @@ async def screen_and_relay(
                 await held.closed.wait()
                 return held.cleared and not held.refused
 
-            await Relay(client, server).run((screened, cleared))
+            await gateway.delivery.relay(Relay(client, server), client, (screened, cleared))
     finally:
         reset(server)

@@ -93,7 +93,9 @@ class Ports:
 
         self.visitors += 1
         sock.setblocking(False)
-        self.gateway.spawn(self.lead_inside(sock, port)).add_done_callback(done)
+        task = self.gateway.spawn(self.lead_inside(sock, port))
+        task.add_done_callback(done)
+        self.gateway.delivery.track(task, f"a client of the published port {port}")
 
     async def lead_inside(self, visitor: socket.socket, port: int) -> None:
         for address in LOOPBACK:
@@ -102,7 +104,7 @@ class Ports:
                 await connect_socket(sock, address, port, CONNECT_SECONDS)
             except (OSError, FumehoodError):
                 continue
-            return await Relay(visitor, sock).run()
+            return await self.gateway.delivery.relay(Relay(visitor, sock), sock)
 
     def stop(self, key: tuple[int, bool]) -> None:
         for sock, task in self.listeners.pop(key).items():

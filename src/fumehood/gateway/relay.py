@@ -9,14 +9,12 @@ import select
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 
-from fumehood.gateway.connection import reset
+from fumehood.gateway.connection import STALLED_SECONDS, Progress, acknowledged, reset, unacknowledged
 
 PIPE_SIZE = 1 << 20
 MAX_PIPES = 8  # the kernel counts them against all of the user's programs; without one, a flow copies
 COPY_SIZE = 64 * 1024
 ROUNDS = 4  # of one flow, before the others get a turn
-STALLED_SECONDS = 3  # after one side has aborted, how long the other may take nothing of what is left
-SIOCOUTQNSD = 0x894B
 
 Screened = tuple[socket.socket, Callable[[], Awaitable[bool]]]
 
@@ -99,7 +97,7 @@ class Flow:
             return
         try:
             for _ in range(ROUNDS):
-                if not (self.splice() or self.copy()):
+                if not (self.drop() if self.sink is self.relay.inner else self.splice() or self.copy()):
                     return self.end()
             self.queued = True
             self.board.loop.call_soon(self.resume)
@@ -141,6 +139,10 @@ class Flow:
             self.source.recv(self.sink.send(data))
         return bool(data)
 
+    def drop(self) -> bool:
+        self.using = self.source
+        return bool(self.source.recv(COPY_SIZE))
+
     def end(self) -> None:
         """A socket that was reset reads as ended too. EPIPE means that its peer had finished first."""
         direct = self.source in (self.relay.client, self.relay.server)
@@ -165,6 +167,22 @@ class Relay:
         self.flows: list[Flow] = []
         self.broken: dict[socket.socket, int | None] = {}  # with the first errno of each
         self.changed = asyncio.Event()
+        self.inner: socket.socket | None = None  # once no process is left behind it
+        self.outer: socket.socket | None = None
+        self.gave_up_on: list[socket.socket] = []  # they did not take what was sent before an abort
+
+    def orphan(self, inner: socket.socket) -> None:
+        """No process is left behind this socket. Data would make its kernel drop what it has yet to send."""
+        self.inner, self.outer = inner, self.server if inner is self.client else self.client
+        for flow in self.flows:
+            flow.pump()
+
+    def handed_over(self) -> bool:
+        """Whether an orphan's data and its end are all with the host's kernel, which needs us no more."""
+        return not self.broken and any(flow.over and flow.source is self.inner for flow in self.flows)
+
+    def delivered(self) -> bool:
+        return bool(self.outer and self.handed_over() and unacknowledged(self.outer) <= 1)
 
     def on_ready(self, sock: socket.socket, events: int) -> None:
         if events & select.EPOLLERR:
@@ -175,7 +193,8 @@ class Relay:
                 flow.pump()
 
     async def run(self, screened: Screened | None = None) -> None:
-        """Until both directions have ended. Anything else, cancellation too, resets both sockets.
+        """Until both directions have ended. Anything else resets both sockets: cancellation too, unless
+        all has been handed over.
 
         With `screened`, the client's bytes come from its socket, until that ends. Then its function
         says whether the client may be read directly.
@@ -188,6 +207,7 @@ class Relay:
                 try:
                     ended = await self.carry(board, screened)
                 finally:
+                    ended = ended or self.handed_over()
                     for flow in self.flows:
                         flow.stop()
                     self.flows.clear()
@@ -200,18 +220,23 @@ class Relay:
 
     async def carry(self, board: Switchboard, screened: Screened | None) -> bool:
         self.flows.append(Flow(self, board, self.server, self.client))
+        direct = True
         if screened:
             source, cleared = screened
             with source, watching(source, self):
-                await self.until_over(self.start(board, source))
+                await self.until_over(flow := self.start(board, source))
+                if self.broken:
+                    await self.last_words(flow)
+                direct = flow.over and self.server not in self.broken
                 self.flows.pop().stop()
-            if not self.broken and not await cleared():
+            if direct and not await cleared():
+                await self.last_words(flow)
                 return False
-        if not (screened and self.broken):
+        if direct:
             self.start(board, self.client)
             await self.until_over(*self.flows)
-        if self.broken:
-            await self.last_words()
+        for flow in self.flows if self.broken else ():
+            await self.last_words(flow)
         return not self.broken
 
     def start(self, board: Switchboard, source: socket.socket) -> Flow:
@@ -224,13 +249,12 @@ class Relay:
             self.changed.clear()
             await self.changed.wait()
 
-    async def last_words(self) -> None:
+    async def last_words(self, flow: Flow) -> None:
         """A reset discards what is unsent, such as the error page of a server that then hung up."""
-        for flow in self.flows:
-            before, waited = None, 0.0
-            while flow.sink not in self.broken and waited < STALLED_SECONDS:
-                unsent = fcntl.ioctl(flow.sink, SIOCOUTQNSD, bytes(4))
-                if flow.over and not any(unsent):
-                    break
-                before, waited = unsent, waited + 0.01 if unsent == before else 0
-                await asyncio.sleep(0.01)
+        progress, sink = Progress(), flow.sink
+        while sink not in self.broken and sink is not self.inner and sink not in self.gave_up_on:
+            if flow.over and not unacknowledged(sink):
+                return
+            if progress.stalled_for(acknowledged(sink)) > STALLED_SECONDS:
+                self.gave_up_on.append(sink)
+            await asyncio.sleep(0.01)

@@ -266,6 +266,7 @@ class HttpService:
 
             resource = call.actions[0].resource if call.actions else route.name
             distrust(self.gateway, forwarding, route.name, route.settings, resource)
+        call.stream.upload = forwarding
         await forwarding.run(self.pool, request)
 
     def fail(self, call: Call, error: Exception) -> None:

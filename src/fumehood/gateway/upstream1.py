@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import httptools
 
+from fumehood.gateway.connection import acknowledged
 from fumehood.gateway.exchange import MAX_BUFFERED, Exchange, Outgoing, Unanswered, Unprocessed, UpstreamError
 from fumehood.gateway.link import wake
 from fumehood.gateway.messages import Headers, Response
@@ -87,6 +88,12 @@ class Exchange1(Exchange):
     async def flushed(self) -> None:
         while self.connection.wire.unsent and not self.error:
             await self.until_writable()
+
+    def delivered(self) -> bool:
+        return self.connection.wire.delivered()
+
+    def progress(self) -> int:
+        return acknowledged(self.connection.wire.sock)
 
     def consumed(self, size: int) -> None:
         self.connection.wire.resume_reading()

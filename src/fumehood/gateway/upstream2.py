@@ -11,6 +11,7 @@ from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
+from fumehood.gateway.connection import acknowledged
 from fumehood.gateway.exchange import MAX_BUFFERED, Exchange, Outgoing, Unanswered, Unprocessed, UpstreamError
 from fumehood.gateway.link import wake
 from fumehood.gateway.messages import Headers, Response
@@ -74,6 +75,12 @@ class Exchange2(Exchange):
             else:
                 self.connection.session.end_stream(self.id)
             self.connection.flush()
+
+    def delivered(self) -> bool:
+        return not self.unsent and self.connection.wire.delivered()
+
+    def progress(self) -> int:
+        return acknowledged(self.connection.wire.sock)
 
     def consumed(self, size: int) -> None:
         if size and not self.connection.wire.closed:

@@ -9,6 +9,8 @@ import contextlib
 import socket
 import ssl
 
+from fumehood.gateway.connection import unacknowledged
+
 READ_SIZE = 64 * 1024
 READS_A_TURN = 16  # then other connections get theirs
 HIGH_WATER = 64 * 1024
@@ -127,6 +129,9 @@ class Wire:
             self.protocol.resume_writing()
             if self.ending:
                 self.write_eof()
+
+    def delivered(self) -> bool:
+        return not self.unsent and unacknowledged(self.sock) <= self.ending
 
     def write_eof(self) -> None:
         self.ending = True

@@ -13,6 +13,7 @@ from fumehood.policy.outside import Outside
 from fumehood.supervisor.network import Network
 
 if TYPE_CHECKING:
+    import asyncio
     import socket
 
     from fumehood.authority import Authority
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from fumehood.supervisor.box import Box
     from fumehood.supervisor.local_servers import ServerBox
 
-DRAIN_SECONDS = 2  # the front may have yet to start
+DRAIN_SECONDS = 30  # in all, for servers that keep reading
+HURRIED_SECONDS = 2  # the front may have yet to start
 UPDATED = ("rules", "network", "allow", "sources", "mode_is_stated")
 forker: "Forker | None" = None
 
@@ -36,6 +38,9 @@ class Egress:
         self.gateway: Gateway | None = None
         self.servers: dict[str, ServerBox] = {}
         self._authority: Authority | None = None
+        self.awaited: set[asyncio.Future[socket.socket]] = set()  # from init
+        self.warnings: list[str] = []
+        self.patience = DRAIN_SECONDS
 
     def authority(self) -> "Authority":
         if self._authority is None:
@@ -120,6 +125,8 @@ class Egress:
                 made.set_result(socket.socket(fileno=fds.pop()))
 
         self.box.ask_init(answer, "socket", int(family))
+        self.awaited.add(made)
+        made.add_done_callback(self.awaited.discard)
         sock = await made
         sock.setblocking(False)
         return sock
@@ -171,22 +178,47 @@ class Egress:
             self.network.late = COMMAND_ENDED
             self.gateway.refuse_new()
 
-    def drain(self, then: Callable[[], None]) -> None:
-        """Lets what the workload sent just before it ended reach its server, as it would with no sandbox."""
-        gateway, deadline = self.gateway, time.monotonic() + DRAIN_SECONDS
-        if not gateway or gateway.closed or not self.network:
-            return then()
+    def is_busy(self) -> bool:
+        """Whether a process that sleeps may be waiting for the gateway."""
+        if not self.gateway or self.gateway.closed:
+            return False
+        from fumehood.gateway.activity import is_busy
+
+        return is_busy(self.gateway)
+
+    def drain(self, then: Callable[[], object]) -> None:
+        """Once no process is left: lets what they sent reach its servers, as it would with no sandbox.
+
+        Then it closes, and `warnings` tells of what did not arrive.
+        """
+        gateway, loop, began = self.gateway, self.box.reactor.asyncio, time.monotonic()
+        if not gateway or not loop:
+            return self.on_drained(then, [])
+        if gateway.closed or not self.network:
+            return self.on_drained(then, gateway.delivery.warnings)
+        self.network.flush()
+        gateway.delivery.begin()
 
         def wait() -> None:
-            if gateway.accepted and not gateway.closed and time.monotonic() < deadline:
-                self.box.reactor.later(0.002, wait)
+            for made in self.awaited:
+                made.cancel()
+            now = time.monotonic()
+            # The gateway's loop has stopped if the supervisor is leaving.
+            if gateway.delivery.is_over() or now > began + self.patience or not loop.is_running():
+                self.on_drained(then, gateway.delivery.give_up())
             else:
-                then()
+                self.box.reactor.later(min(0.001 + (now - began) / 10, 0.05), wait)
 
-        self.network.flush()
-        self.box.reactor.later(
-            0.001, wait
-        )  # after a turn of the loop, in which the localhost listeners accept
+        wait()
+
+    def on_drained(self, then: Callable[[], object], warnings: list[str]) -> None:
+        self.warnings = warnings
+        self.close()
+        then()
+
+    def hurry(self) -> None:
+        """For a command that was stopped: whoever stopped it does not want to wait for slow servers."""
+        self.patience = HURRIED_SECONDS
 
     def spent(self) -> list[dict[str, Any]]:
         """The budgets' totals, for the seal."""

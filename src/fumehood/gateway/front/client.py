@@ -62,6 +62,8 @@ def handshake_failure(error: ssl.SSLError) -> BadRequest:
 
 
 class Client(asyncio.BufferedProtocol):
+    all_gone = False  # a write would now earn a reset, which drops what a client's socket has yet to send
+
     def __init__(self, link: Link, order: Serve, sock: socket.socket) -> None:
         self.link = link
         self.order = order
@@ -142,6 +144,9 @@ class Client(asyncio.BufferedProtocol):
             return
         if self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             return self.transport.abort()
+        if self.paused and len(self.buffer) <= READ_SIZE:  # a body has ended, and the client's end may follow
+            self.paused = False
+            self.transport.resume_reading()
         if self.ended and self.on_half_closed:
             self.on_half_closed()
         self.watch()
@@ -182,7 +187,7 @@ class Client(asyncio.BufferedProtocol):
     def flush(self) -> None:
         data = b"".join(self.unsent)
         self.unsent.clear()
-        if not data or self.transport.is_closing():
+        if not data or self.all_gone or self.transport.is_closing():
             return
         if not self.tls:
             return self.transport.write(data)
@@ -223,7 +228,7 @@ class Client(asyncio.BufferedProtocol):
         self.flush()
         if self.transport.is_closing():
             return
-        if self.tls:
+        if self.tls and not self.all_gone:
             # With no input to read, this only writes close_notify, and reading can go on.
             with contextlib.suppress(ssl.SSLError):
                 self.tls.unwrap()

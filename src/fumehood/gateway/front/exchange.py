@@ -33,6 +33,7 @@ class Exchange(abc.ABC):
     end: End | None = None  # once the whole body has been read
     expects_continue = False
     responded = False
+    opened = abandoned = False
 
     def __init__(self, client: Client) -> None:
         self.client = client
@@ -61,7 +62,9 @@ class Exchange(abc.ABC):
             stream = self.stream = self.client.link.open(request)
         except StreamClosed as error:
             raise BadRequest(503, "too_many_requests", str(error)) from None
-        uploads = False
+        uploads, self.opened = False, True
+        if self.abandoned:
+            stream.abandon()
         try:
             while type(order := await stream.receive()) is not Response:
                 if type(order) is Inspect:
@@ -81,6 +84,12 @@ class Exchange(abc.ABC):
                 self.task.cancel()
             self.release()
             stream.close()
+
+    def abandon(self) -> None:
+        """The client has gone. What it sent of the request still goes to the server."""
+        if self.opened and not self.abandoned:
+            self.stream.abandon()
+        self.abandoned = True
 
     async def relay(self, response: Response) -> None:
         stream = self.stream

@@ -100,15 +100,15 @@ class Http1Exchange(Exchange):
         self.end = End()
         return data
 
-    def abandon(self) -> None:
-        self.stream.close()
-
     def probe(self) -> None:
         """Has a client that sent FIN gone, or is it waiting? Only if it has gone does a byte earn a reset.
 
         So send one that is due anyway: the H of a status line, or a zero in front of a chunk's size.
         """
-        if not self.probed and (self.chunked or not self.responded):
+        if self.client.all_gone:
+            if self.end is None or not self.client.buffer:  # or else another request waits for its turn
+                self.abandon()
+        elif not self.probed and (self.chunked or not self.responded):
             self.probed = True
             self.sent_early = 0 if self.responded else 1
             self.client.unsent.append(b"0" if self.responded else b"H")

@@ -62,7 +62,9 @@ class Session:
             self.flush()
             self.over = True
             for exchange in self.exchanges.values():
-                if not (exchange.complete and exchange.ended):  # or else only its body is still on the way
+                if exchange.ended and (exchange.complete or not exchange.responded):
+                    exchange.abandon()  # its request may still be on the way
+                else:
                     exchange.running.cancel()
         self.client.end_writing()
         if self.exchanges:
@@ -268,7 +270,7 @@ class Http2Exchange(Exchange):
             self.send_headers(self.head)
             self.head = None
         rest, session = memoryview(data), self.session
-        while rest:
+        while rest and not session.over:
             await self.client.writable.wait()
             room = min(self.h2.local_flow_control_window(self.id), self.h2.max_outbound_frame_size)
             if room > 0:

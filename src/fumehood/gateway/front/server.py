@@ -19,6 +19,7 @@ import uvloop
 
 from fumehood.gateway import messages
 from fumehood.gateway.front import confine, screen
+from fumehood.gateway.front.client import Client
 from fumehood.gateway.front.cutoff import Cutoff
 from fumehood.gateway.link import Link
 from fumehood.kernel import seccomp
@@ -103,6 +104,9 @@ async def serve(orders: socket.socket, link_socket: socket.socket) -> None:
         order = messages.ORDERS.decode(data)
         if isinstance(order, messages.CommandEnded):
             return Cutoff.begin()
+        if isinstance(order, messages.SandboxEnded):
+            Client.all_gone = True
+            return
         socks = [socket.socket(fileno=fd) for fd in fds]
         for sock in socks:
             sock.setblocking(False)
