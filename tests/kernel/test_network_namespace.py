@@ -165,13 +165,12 @@ def test_addresses_are_stable_and_bounded_in_number(namespace, monkeypatch):
     assert inside.denials == [("c.allowed.test", "too_many_names")]
 
 
-def test_records_stop_at_the_cap_and_say_so(namespace, monkeypatch):
-    monkeypatch.setattr(strays, "MAX_RECORDS", 3)
+def test_a_flood_of_names_is_not_remembered(namespace, monkeypatch):
+    monkeypatch.setattr(strays, "MAX_SEEN", 3)
     inside = namespace()
     for number in range(8):
         assert inside.ask(f"n{number}.test") is None
-        inside.network.forget()
-    assert [code for _, code in inside.denials] == ["no_rule"] * 3 + ["too_many_denials"]
+    assert (len(inside.denials), len(inside.network.recorded.seen)) == (8, 2)
     assert inside.ask("a.allowed.test")
 
 

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import astuple
+
 from fumehood.authority.pipeline import Request
 from fumehood.authority.questions import Questions
 from fumehood.authority.waiting import INLINE, OnLoop, finish
-from fumehood.authority.wording import MAKE_ROOM, WITH_REQUEST, cut, decision_for, undecidable
+from fumehood.authority.wording import WITH_REQUEST, cut, decision_for, not_logged, undecidable
 from fumehood.model import Action, Decision, Denial
 from fumehood.policy import Policy
 from fumehood.policy.hosts import canonical_host, grant_host
@@ -129,10 +131,10 @@ class Authority:
         if first and self.on_taint:
             self.on_taint()
 
-    def refuse(self, action: Action, code: str, reason: str, remedy: str) -> Decision:
-        """Records a denial that the caller decided."""
+    def refuse(self, action: Action, code: str, reason: str, remedy: str, again: bool = False) -> Decision:
+        """Records a denial that the caller decided. With `again`, the user has been told of it already."""
         with self.lock:
-            return self.record(action, Decision("deny", None, reason, code, remedy))
+            return self.record(action, Decision("deny", None, reason, code, remedy), again=again)
 
     def still_allows(self, actions: Sequence[Action]) -> bool:
         """Whether the very actions that were authorized may go on. Only a denial is logged."""
@@ -272,7 +274,9 @@ class Authority:
             if len(self.approved) > MAX_APPROVED:
                 del self.approved[next(iter(self.approved))]
 
-    def record(self, action: Action, decision: Decision, extra: Mapping[str, Any] = {}) -> Decision:
+    def record(
+        self, action: Action, decision: Decision, extra: Mapping[str, Any] = {}, again: bool = False
+    ) -> Decision:
         """Logs one decision, with the lock held. An allow that cannot be logged becomes a denial."""
         effect, rule, reason = decision.effect, decision.rule, cut(decision.reason)
         code, remedy, event = decision.code, cut(decision.remedy), None
@@ -289,11 +293,10 @@ class Authority:
                 remedy=remedy,
                 **extra,
             )
-        except Exception:
+        except Exception as error:
             if effect != "deny":
-                effect, rule, code, reason = "deny", None, "audit_failed", "the decision could not be logged"
-                remedy = MAKE_ROOM
-        if effect == "deny" and decision is not WITH_REQUEST:
+                effect, rule, reason, code, remedy, _ = astuple(not_logged(error))
+        if effect == "deny" and decision is not WITH_REQUEST and not again:
             with suppress(Exception):  # the answer is no, whether or not the user can be told
                 self.on_denial(Denial(name, resource, code, rule, reason, remedy))
         return Decision(effect, rule, reason, code, remedy, event)

@@ -4,13 +4,14 @@ import re
 from typing import Any
 
 from fumehood.errors import FumehoodError
+from fumehood.evidence.audit import LogFull
 from fumehood.model import Action, Decision
 from fumehood.policy.hosts import join_host_port
 from fumehood.policy.matching import Verdict, place_of
 from fumehood.policy.rules import ACTIONS, MAX_PATTERN
 
 MAX_TEXT = 2048  # bytes of each text in a record
-MAKE_ROOM = "make room for the audit log in FUMEHOOD_HOME, and start a new sandbox"
+MAKE_ROOM = "make room for the audit log in FUMEHOOD_HOME (`fumehood prune --older-than 7d`), and try again"
 NO_ACTION = Decision("deny", None, "the request makes no known action", "no_action", "send another")
 WITH_REQUEST = Decision("deny", None, "another action of the same request was denied", "with_request")
 UNSETTLED = Decision(
@@ -29,7 +30,15 @@ def cut(text: str) -> str:
     return f"{start}... ({len(whole)} bytes, sha256:{sha256(whole).hexdigest()})"
 
 
+def not_logged(error: Exception) -> Decision:
+    if isinstance(error, LogFull):
+        return Decision("deny", None, error.message, "log_full", error.remedy)
+    return Decision("deny", None, "the decision could not be logged", "audit_failed", MAKE_ROOM)
+
+
 def undecidable(error: Exception) -> Decision:
+    if isinstance(error, LogFull):
+        return not_logged(error)
     reason = f"the request could not be decided ({type(error).__name__})"  # its text could hold a value
     return Decision("deny", None, reason, "undecidable", "send a well-formed host, path and body")
 

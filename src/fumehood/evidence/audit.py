@@ -1,8 +1,8 @@
 """Writes one sandbox's log: JSON Lines, each holding the hash of the one before, and a signed last line."""
 
+import errno
 import fcntl
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,8 @@ import msgspec
 
 from fumehood.errors import SetupError
 from fumehood.evidence.keys import signing_key
-from fumehood.evidence.state import ELSEWHERE, cause, create, has_stage, log_path, remove
+from fumehood.evidence.state import ELSEWHERE, FREE_SPACE, cause, create, has_stage, log_path, remove
+from fumehood.kernel.fallocate import fallocate
 from fumehood.model import timestamp
 
 if TYPE_CHECKING:
@@ -20,13 +21,17 @@ if TYPE_CHECKING:
 SCHEMA = 1
 NO_PREVIOUS = "0" * 64
 MAX_LINE = 16 * 1024 * 1024  # room for the largest argv that Linux accepts (6 MiB), with some escapes
-MIN_REDACTED = 6  # shorter values (1, true, en_US) occur all over ordinary commands and paths
+STEP = 16 * 1024  # by which the space that is set aside grows
 SEAL = "sandbox.end"
 SEAL_CONTEXT = b"fumehood audit seal 1\n"  # so that nothing else this key signs can pass for a seal
 SIGNATURE_FIELD = b',"signature":"'
 RESERVED = frozenset({"schema", "seq", "time", "type", "prev", "signature"})
 
 _encode = msgspec.json.Encoder().encode
+
+
+class LogFull(SetupError):
+    """The log has reached its bound. The message names no path, so a workload may be told it."""
 
 
 class AuditLog:
@@ -39,24 +44,24 @@ class AuditLog:
         *,
         keep: float | str,
         mirror: int | None = None,
-        redact: Iterable[str] = (),
+        max_size: int | None = None,
     ) -> None:
         self.path = log_path(state, sandbox_id)
         self.head = NO_PREVIOUS
         self._state = state
         self._sandbox_id = sandbox_id
         self._keep = keep
-        self._redact: set[str] = set()
-        self.redact(redact)
+        self._max_size = max_size
+        self._allocated: float = 0  # without end where the file system cannot set space aside
         self._count = 0
         self._size = 0
         self._fd = -1
-        self._mirror: Mirror | None = None
+        self.mirror: Mirror | None = None
         try:
             if mirror is not None:
                 from fumehood.evidence import mirror as live
 
-                self._mirror = live.Mirror(mirror)
+                self.mirror = live.Mirror(mirror)
             self._fd = create(self.path, os.O_EXCL)
             # Readers leave an empty log alone, so nobody can hold this lock yet.
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -64,11 +69,20 @@ class AuditLog:
             self._close()
             raise SetupError(f"cannot start the audit log {self.path}: {cause(error)}", ELSEWHERE) from None
 
-    def append(self, type: str, /, **fields: Any) -> int:
-        """Writes one event and returns its number. After a SetupError the log is as it was."""
+    def append(self, type: str, leaving: int = 0, /, **fields: Any) -> int:
+        """Writes one event and returns its number. After a SetupError the log is as it was.
+
+        `leaving` is the room that must remain after it, both within the bound and on the disk.
+        """
         if type == SEAL:
             raise ValueError(f"only seal() writes {SEAL}")
-        self._write(self._encode(type, fields) + b"\n")
+        line = self._encode(type, fields) + b"\n"
+        if self._max_size and self._size + len(line) + leaving > self._max_size:
+            raise LogFull(
+                f"the sandbox's audit log has reached its bound of {self._max_size / 2**20:,.6g} MiB",
+                "start a new sandbox, or raise audit.max_size in the policy",
+            )
+        self._write(line, leaving)
         return self._count
 
     def kept(self, failed: bool) -> bool:
@@ -90,34 +104,12 @@ class AuditLog:
             self._write(signed + SIGNATURE_FIELD + signature + b'"}\n')
         finally:
             try:
-                if not self.kept(failed):
+                if not (self._count and self.kept(failed)):
                     remove(self.path)
             except OSError as error:
                 raise SetupError(f"cannot remove {self.path}: {cause(error)}", "remove it yourself") from None
             finally:
                 self._close()
-
-    def redact(self, values: Iterable[str]) -> None:
-        self._redact.update(value for value in values if len(value) >= MIN_REDACTED)
-
-    @property
-    def redacting(self) -> bool:
-        return bool(self._redact)
-
-    def scrub(self, text: str) -> str:
-        """Replaces the `redact` values. Spans are merged, so that overlapping values leave no remnant."""
-        spans = []
-        for value in self._redact:
-            start = text.find(value)
-            while start >= 0:
-                spans.append((start, start + len(value)))
-                start = text.find(value, start + len(value))
-        pieces, done = [], 0
-        for start, end in sorted(spans):
-            if start >= done:
-                pieces += [text[done:start], "[redacted]"]
-            done = max(done, end)
-        return "".join(pieces) + text[done:]
 
     def _encode(self, type: str, fields: dict[str, Any]) -> bytes:
         if not RESERVED.isdisjoint(fields):
@@ -137,7 +129,7 @@ class AuditLog:
         except UnicodeEncodeError:
             return _encode(_escape_surrogates(event))
 
-    def _write(self, line: bytes) -> None:
+    def _write(self, line: bytes, leaving: int = 0) -> None:
         if self._fd < 0:
             raise SetupError(f"the audit log {self.path} is closed", "start a new sandbox")
         if len(line) > MAX_LINE:
@@ -145,32 +137,53 @@ class AuditLog:
                 f"cannot log an event of {len(line)} bytes: the limit is {MAX_LINE}",
                 "pass large input in a file or on standard input",
             )
+        written = 0
         try:
+            if leaving and self._size + len(line) + leaving > self._allocated:
+                self._set_aside(len(line) + leaving + STEP)
             written = os.pwrite(self._fd, line, self._size)
             while written < len(line):  # the next attempt tells why
                 written += os.pwrite(self._fd, line[written:], self._size + written)
         except OSError as error:
             try:
-                os.ftruncate(self._fd, self._size)
+                if written:
+                    os.ftruncate(self._fd, self._size)
+                    self._allocated = 0
+                    with suppress(OSError):  # the truncation gave it back
+                        self._set_aside(max(leaving, STEP))
             except OSError:
                 self._close()  # nothing may follow a torn line
             raise SetupError(
-                f"cannot write the audit log {self.path}: {cause(error)}",
-                f"free some space (`fumehood prune --older-than 7d`), or {ELSEWHERE}",
+                f"cannot write the audit log {self.path}: {os.strerror(error.errno or 0)}",
+                FREE_SPACE,
             ) from None
         self._size += written
         self._count += 1
         self.head = sha256(line).hexdigest()
-        if self._mirror:
-            self._mirror.write(line)
+        if self.mirror:
+            self.mirror.write(line)
+
+    def _set_aside(self, size: int) -> None:
+        """So that a disk which fills up still takes the results and the seal."""
+        try:
+            fallocate(self._fd, self._size, size)
+            self._allocated = self._size + size
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            if error.errno != errno.EINTR:
+                self._allocated = float("inf")
 
     def _close(self) -> None:
-        fd, mirror, self._fd, self._mirror = self._fd, self._mirror, -1, None
+        fd, self._fd = self._fd, -1
         try:
-            if mirror:
-                mirror.close()
+            if self.mirror:
+                self.mirror.close()
         finally:
             if fd >= 0:
+                with suppress(OSError):
+                    if self._allocated:
+                        os.ftruncate(fd, self._size)  # gives back what was set aside
                 with suppress(OSError):
                     fcntl.flock(fd, fcntl.LOCK_UN)  # or a child that was forked meanwhile would keep it
                 os.close(fd)

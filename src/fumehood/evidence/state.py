@@ -7,6 +7,8 @@ from collections.abc import Container
 from fumehood.errors import SetupError
 
 ELSEWHERE = "set FUMEHOOD_HOME to a folder of your own that you can write"
+FREE_SPACE = f"free some space (`fumehood prune --older-than 7d`), or {ELSEWHERE}"
+NO_ROOM = 64 * 1024
 
 
 def state_folder(home: str | os.PathLike[str] | None = None) -> str:
@@ -40,6 +42,16 @@ def _default_folder() -> str:
     if not os.path.isabs(base):
         raise SetupError("cannot choose a state folder: this user has no home folder", ELSEWHERE)
     return f"{base}/fumehood"
+
+
+def is_full(state: str) -> bool:
+    """Whether its disk has no room to speak of, or no inodes."""
+    try:
+        disk = os.statvfs(state)
+    except OSError:
+        return False
+    blocks, files = (disk.f_bavail, disk.f_favail) if os.geteuid() else (disk.f_bfree, disk.f_ffree)
+    return bool((disk.f_blocks and blocks * disk.f_frsize < NO_ROOM) or (disk.f_files and not files))
 
 
 def cause(error: Exception) -> str:

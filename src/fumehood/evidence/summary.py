@@ -41,7 +41,8 @@ def glance(file: BinaryIO) -> Summary:
     last = parse(next(lines_backwards(file), b"")) or {}
     seal = last if last.get("type") == SEAL else {}
     if seal:
-        status = "refused" if first["type"] == "setup.failed" else "finished"
+        refused = first["type"] == "setup.failed" or seal.get("reason") == "setup_failed"
+        status = "refused" if refused else "finished"
     else:
         status = "running" if running else "lost" if last else "damaged"
     return {

@@ -176,6 +176,7 @@ class Live:
                     input=asked.input,
                     env=asked.env,
                     cwd=asked.cwd,
+                    last=last,
                 )
         except BaseException:
             self.command_slots.give_back()

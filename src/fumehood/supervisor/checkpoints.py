@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.retention import remove_checkpoint
-from fumehood.evidence.state import checkpoint_path
+from fumehood.evidence.state import cause, checkpoint_path
 from fumehood.policy import Policy
 from fumehood.supervisor.background import in_background
 from fumehood.supervisor.plan import HOME, Plan
@@ -75,6 +75,7 @@ class Ending:
     def __init__(self, reactor: Reactor, state: str, sandbox_id: str) -> None:
         self.reactor, self.state, self.id = reactor, state, sandbox_id
         self.timer = reactor.later(HEARTBEAT_SECONDS, self._beat)
+        self.warnings: list[str] = []
 
     def _beat(self) -> None:
         with suppress(OSError):
@@ -87,17 +88,23 @@ class Ending:
 
         def work() -> None:
             nonlocal count
-            count = conclude(self.state, self.id, ran)
+            count = conclude(self.state, self.id, ran, self.warnings.append)
 
         self.timer.cancel()
         in_background(self.reactor, work, lambda: then(count))
 
 
-def conclude(state: str, sandbox_id: str, ran: bool) -> int | None:
+def conclude(state: str, sandbox_id: str, ran: bool, warn: Callable[[str], object] = str) -> int | None:
     """If this fails, undo treats the run as one whose supervisor was killed."""
-    with suppress(OSError, ValueError, FumehoodError):
+    try:
         if ran:
             os.utime(checkpoint_path(state, sandbox_id))
             return capture.conclude(state, sandbox_id)
         remove_checkpoint(state, sandbox_id)
+    except (OSError, ValueError, FumehoodError) as error:
+        if ran:
+            warn(
+                f"cannot record how the run left the workspace: {cause(error)}. Once the state folder has "
+                f"room, `fumehood undo {sandbox_id}` can still go back to how it was before"
+            )
     return None

@@ -1,41 +1,82 @@
-"""What the supervisor writes about one sandbox. All free text passes through the log's redaction here."""
+"""What the supervisor writes about one sandbox. All free text passes through redaction here."""
 
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import accumulate, takewhile
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 import fumehood
-from fumehood.errors import FumehoodError
-from fumehood.evidence.audit import AuditLog
-from fumehood.model import Denial, Limit, Result
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.evidence.audit import AuditLog, LogFull
+from fumehood.evidence.redaction import Redactor
+from fumehood.evidence.state import FREE_SPACE, is_full
+from fumehood.model import Denial, Limit, Result, plain
 from fumehood.policy import Policy
 from fumehood.supervisor import messages
 from fumehood.supervisor.plan import Plan
 
-# Of records that only observe. Past this a workload could fill the disk, and so stop other sandboxes.
-MAX_INFERRED = 10_000
+if TYPE_CHECKING:
+    from fumehood.evidence.repeats import Repeats
+
+T = TypeVar("T")
 FREE_TEXT = ("resource", "reason", "remedy")
+# Other events leave room, within the log's bound and on the disk, for those that end what has begun.
+SEAL_ROOM = 16 * 1024
+END_ROOM = 2 * SEAL_ROOM
+RESULT_ROOM = 2048  # more, for each running command
+MAX_DENIALS = 64 * 1024  # bytes of them in an `exec.finish`: each has its own event already
+BRIEF_WARNINGS = 1024  # bytes of them in an event for which room is short
 
 
 def text(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
 
+def first_bytes(items: Iterable[T], most: int) -> list[T]:
+    """As many of the items as fit."""
+    items = list(items)
+    sizes = accumulate(len(ascii(item)) for item in items)
+    return items[: len(list(takewhile(lambda size: size <= most, sizes)))]
+
+
 class Journal:
     def __init__(self, request: messages.Start, mirror: int | None) -> None:
-        keep = request.policy.audit.keep
-        self.log = AuditLog(request.state, request.id, keep=keep, mirror=mirror, redact=request.redact)
-        self.scrub = self.log.scrub
+        audit = request.policy.audit
+        self.log = AuditLog(
+            request.state, request.id, keep=audit.keep, mirror=mirror, max_size=audit.max_size
+        )
+        self.redactor = Redactor()
+        self.redactor.add(request.redact)
+        self.scrub = self.redactor.scrub
         self.policy_hash = request.policy.digest()
         self.workspace = self.scrub(request.workspace or "") or None
         self.labels = {name: self.scrub(value) for name, value in request.labels.items()}
-        self.policy = request.policy
+        self.policy, self.state = request.policy, request.state
         self.failed = False
-        self.inferred = 0
+        self.running = 0
+        self.repeats: Repeats | None = None
+        self.full: LogFull | None = None  # for good, so that short calls do not pass where long ones failed
+        self.shortage: SetupError | None = None  # why the latest event that was not written was not
+        self.unlogged = self.unlogged_told = 0  # denials
+
+    def append(self, type: str, /, **fields: Any) -> int:
+        try:
+            if self.full:
+                raise LogFull(*self.full.args)
+            return self.log.append(type, END_ROOM + RESULT_ROOM * self.running, **fields)
+        except SetupError as error:
+            self.shortage = error
+            if isinstance(error, LogFull) and not self.full and type != "exec.start":  # that may be megabytes
+                self.full = error
+                with suppress(SetupError):
+                    self.log.append("log.full", SEAL_ROOM, max_size=self.policy.audit.max_size)
+            raise
 
     def started(self, plan: Plan, limits: dict[str, Limit], kernel: dict[str, Any]) -> None:
         """Holds all that an attestation says, so that a later release need assume nothing about this run."""
-        if self.log.redacting:
+        if self.redactor:
             mounts = [mount | {"target": self.scrub(mount["target"])} for mount in kernel["mounts"]]
             kernel = kernel | {"mounts": mounts}
         services = {
@@ -47,7 +88,7 @@ class Journal:
             }
             for name, service in self.policy.services.items()
         }
-        self.log.append(
+        self.append(
             "sandbox.start",
             version=fumehood.__version__,
             workspace=self.scrub(plan.workspace),
@@ -61,48 +102,89 @@ class Journal:
             limits=limits,
             kernel=kernel,
         )
+        if error := self.copy_error():
+            raise error
 
     def command_started(self, request: messages.Execute) -> None:
-        self.log.redact(map(text, request.env.values()))
-        self.log.append(
-            "exec.start",
-            id=request.id,
-            argv=[self.scrub(text(word)) for word in request.argv],
-            cwd=self.scrub(text(request.cwd)),
-            env_names=list(map(text, request.env)),
+        self.redactor.add(map(text, request.env.values()))
+        self.running += 1
+        try:
+            self.append(
+                "exec.start",
+                id=request.id,
+                argv=[self.scrub(text(word)) for word in request.argv],
+                cwd=self.scrub(text(request.cwd)),
+                env_names=list(map(text, request.env)),
+            )
+        except SetupError as error:
+            self.running -= 1
+            raise SetupError(f"the command was not started: {error}", error.remedy) from None
+
+    def disk_warnings(self) -> list[str]:
+        """For a command that has just ended, before clearing up after it makes room."""
+        words = (
+            f"the disk of the state folder {plain(self.state)} is full, so writes to a staged workspace, a "
+            f"named home or a guarded file may have failed, and undo may lack files; remedy: {FREE_SPACE}"
         )
+        return [words] if is_full(self.state) else []
 
     def command_finished(self, result: Result) -> None:
+        """First adds a warning to the result, if the log has missed denials since the last one."""
         self.failed |= bool(result.exit_code)
-        self.log.append(
-            "exec.finish",
-            id=result.id,
-            status=result.status,
-            exit_code=result.exit_code,
-            signal=result.signal,
-            elapsed_s=result.elapsed_s,
-            usage=result.usage,
-            limits=result.limits,
-            denials=list(map(self.scrubbed, result.denials)),
-            denials_dropped=result.denials_dropped,
-            warnings=list(map(self.scrub, result.warnings)),
-        )
+        self.running -= 1
+        if self.repeats:
+            self.repeats.flush()
+        if missed := self.unlogged - self.unlogged_told:
+            assert self.shortage
+            self.unlogged_told = self.unlogged
+            why = f"{self.shortage}; remedy: {self.shortage.remedy}"
+            result.warnings.append(f"denied calls that the audit log has only counted: {missed}, as {why}")
+        names = ("id", "status", "exit_code", "signal", "elapsed_s", "usage", "limits")
+        fields = {name: result[name] for name in names}
+        denials = first_bytes(map(self.scrubbed, result.denials), MAX_DENIALS)
+        dropped = result.denials_dropped + len(result.denials)
+        warnings = list(map(self.scrub, result.warnings))
+        try:
+            whole = {"denials": denials, "denials_dropped": dropped - len(denials), "warnings": warnings}
+            self.append("exec.finish", **fields, **whole)
+        except SetupError:
+            brief = {"denials": [], "denials_dropped": dropped}
+            warnings = first_bytes(warnings, BRIEF_WARNINGS)
+            self.log.append("exec.finish", SEAL_ROOM, **fields, **brief, warnings=warnings)
 
     def denied(self, denial: Denial, inferred: bool) -> None:
+        """It has been refused, whether or not the log can say so."""
         self.failed = True
-        self.inferred += inferred
-        if not inferred or self.inferred <= MAX_INFERRED:
-            details = {"inferred": True} if inferred else {}
-            self.log.append("decision", effect="deny", **self.scrubbed(denial), **details)
+        details = {"inferred": True} if inferred else {}
+        with suppress(SetupError):
+            self.record("decision", effect="deny", **msgspec.structs.asdict(denial), **details)
 
     def record(self, type: str, /, **fields: Any) -> int:
-        """For the authority's events."""
-        if self.log.redacting:
+        """For the authority's events. For a denial that is only counted, gives the event that it repeats."""
+        if self.redactor:
             fields |= {name: self.scrub(fields[name]) for name in FREE_TEXT if fields.get(name)}
-        return self.log.append(type, **fields)
+        if type != "decision":
+            return self.append(type, **fields)
+        if not self.repeats:
+            from fumehood.evidence.repeats import Repeats
+
+            self.repeats = Repeats(self.append)
+        try:
+            if fields["effect"] == "deny":
+                return self.repeats.denied(fields)
+            self.repeats.allowed(fields["action"], fields["resource"])
+            return self.append(type, **fields)
+        except SetupError:
+            self.unlogged += 1  # an allow that is not logged becomes a denial
+            raise
 
     def rules_updated(self, policy: Policy) -> None:
-        self.log.append("rules.update", policy_hash=policy.digest())
+        if self.repeats:
+            self.repeats.restart()
+        try:
+            self.append("rules.update", policy_hash=policy.digest())
+        except LogFull as error:
+            raise SetupError(*error.args) from None
         self.policy_hash = policy.digest()
 
     def scrubbed(self, denial: Denial) -> dict[str, Any]:
@@ -112,10 +194,25 @@ class Journal:
     def path(self) -> str | None:
         return self.log.path if self.log.kept(self.failed) else None
 
+    def is_copying(self) -> bool:
+        """Whether the reader of `--events` has yet to catch up. After the seal it has a bounded time."""
+        return bool(self.log.mirror and self.log.mirror.is_behind)
+
+    def copy_error(self) -> SetupError | None:
+        if not (self.log.mirror and self.log.mirror.failure):
+            return None
+        remedy = "give --events a file with room, or a reader that keeps reading to the end"
+        return SetupError(f"cannot write the events: {self.log.mirror.failure}", remedy)
+
     def seal(self, reason: str, refusal: FumehoodError | None, warnings: list[str], **facts: Any) -> None:
-        details: dict[str, Any] = {"reason": reason, "warnings": list(map(self.scrub, warnings))}
-        if self.inferred > MAX_INFERRED:
-            details["inferred_dropped"] = self.inferred - MAX_INFERRED
+        unlogged = self.unlogged + (self.repeats.flush() if self.repeats else 0)
+        warnings = list(map(self.scrub, warnings))
+        details: dict[str, Any] = {
+            "reason": reason,
+            "warnings": first_bytes(warnings, SEAL_ROOM // 2) if self.shortage else warnings,
+        }
+        if unlogged:
+            details["denials_unlogged"] = unlogged
         try:
             if refusal:
                 words = {"error": self.scrub(refusal.message), "remedy": self.scrub(refusal.remedy)}

@@ -12,7 +12,7 @@ from fumehood.policy.hosts import join_host_port
 if TYPE_CHECKING:
     from fumehood.authority import Authority
 
-MAX_RECORDS = 10_000  # for one sandbox, so that a flood cannot fill the disk
+MAX_SEEN = 10_000
 LISTENERS_SECONDS = 1.0  # reading the host's socket tables can take milliseconds
 LISTENING = "0A"
 
@@ -21,7 +21,6 @@ class Strays:
     def __init__(self, authority: Callable[[], "Authority"]) -> None:
         self.authority = authority
         self.seen: set[tuple[str, str]] = set()  # since the latest command started
-        self.records = 0
         self.host_ports: set[int] = set()
         self.stale_at = 0.0
 
@@ -43,7 +42,7 @@ class Strays:
 
     def connection(self, host: str, port: int) -> None:
         place = join_host_port(host, port)
-        if self.records > MAX_RECORDS or not port:
+        if not port:
             return
         decision = self.decide(place)
         if decision.effect == "deny":
@@ -61,7 +60,7 @@ class Strays:
 
     def loopback(self, address: str, port: int) -> None:
         """Programs probe their own ports all the time. It is news only if the host would have answered."""
-        if self.records > MAX_RECORDS or address not in ("127.0.0.1", "::1"):
+        if address not in ("127.0.0.1", "::1"):
             return
         if time.monotonic() >= self.stale_at:
             self.host_ports = host_listeners()
@@ -77,14 +76,12 @@ class Strays:
         return self.authority().check(Action("net:connect", place))
 
     def record(self, resource: str, code: str, reason: str, remedy: str) -> None:
-        if self.records > MAX_RECORDS or (resource, code) in self.seen:
-            return
+        """The log counts each packet. A command is told of each place once."""
+        again = (resource, code) in self.seen
+        if len(self.seen) >= MAX_SEEN:
+            self.seen.clear()
         self.seen.add((resource, code))
-        self.records += 1
-        if self.records > MAX_RECORDS:
-            code, remedy = "too_many_denials", "start a new sandbox to have them recorded again"
-            reason = f"after {MAX_RECORDS} stray look-ups and packets, the rest are refused without a record"
-        self.authority().refuse(Action("net:connect", resource), code, reason, remedy)
+        self.authority().refuse(Action("net:connect", resource), code, reason, remedy, again)
 
 
 def host_listeners() -> set[int]:

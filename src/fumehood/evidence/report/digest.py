@@ -8,12 +8,14 @@ import msgspec
 
 from fumehood.evidence.audit import SEAL
 from fumehood.evidence.reader import lines, parse
+from fumehood.evidence.repeats import REPEATED
 from fumehood.evidence.report.markup import clip
 from fumehood.evidence.summary import own_fields
 from fumehood.model import Event
 
 MAX_STEPS = 200  # at each end of the timeline
 MAX_ROWS = 200  # of any other table
+MAX_LISTED = 20_000  # events whose repeats can still be added to their row
 MAX_EXAMPLES = 3  # resources named in a group of decisions
 DENIAL = ("action", "resource", "rule", "code", "reason", "remedy")
 APPROVAL = ("status", "action", "resource", "rule", "actions", "by", "reason")
@@ -40,6 +42,10 @@ def sequence(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def number(value: object) -> int:
+    return value if type(value) is int and 0 <= value < 2**63 else 0
+
+
 class Digest:
     def __init__(self, file: BinaryIO, running: bool) -> None:
         self.start: Event = {}
@@ -53,6 +59,7 @@ class Digest:
         self.denials: Counter[tuple[str, ...]] = Counter()
         self.approvals: dict[str, dict[str, str]] = {}
         self.budgets: dict[str, dict[str, str]] = {}
+        self._listed: dict[str, tuple[str, ...]] = {}  # the rows of `denials`, by their events' numbers
         self._running: dict[str, str] = {}
         file.seek(0)
         for line in lines(file):
@@ -81,6 +88,10 @@ class Digest:
         match event["type"]:
             case "decision":
                 return self._decision(event, time)
+            case kind if kind == REPEATED:
+                return self._repeated(event, time)
+            case "log.full":
+                return Step(time, "log full", "bad", detail="every later call and command was refused")
             case "approval":
                 return self._approval(event, time)
             case "exec.start":
@@ -100,6 +111,9 @@ class Digest:
                 return Step(time, "apply", "own", subjects=[field("staged")])
             case kind if kind == SEAL:
                 self.seal = event
+                unlogged = number(event.get("denials_unlogged"))
+                self.totals["denied"] += unlogged
+                self.unlisted["denials"] += unlogged
                 detail = "; ".join([field("reason"), *map(clip, sequence(event.get("warnings")))])
                 return Step(time, "ended", detail=clip(detail))
             case kind:
@@ -117,11 +131,25 @@ class Digest:
         if word == "denied":
             if key in self.denials or len(self.denials) < MAX_ROWS:
                 self.denials[key] += 1
+                self._listed[clip(event.get("seq"))] = key
+                if len(self._listed) > MAX_LISTED:
+                    del self._listed[next(iter(self._listed))]
             else:
                 self.unlisted["denials"] += 1
         why = [rule and f"rule {rule}", "" if word == "allowed" and rule else code]
         detail = ", ".join(filter(None, [*why, "inferred by --watch" if event.get("inferred") else ""]))
         return Step(time, word, tone, action, [resource], detail)
+
+    def _repeated(self, event: Event, time: str) -> Step:
+        same, others = number(event.get("count")), number(event.get("others"))
+        key = self._listed.get(of := clip(event.get("of")))
+        self.totals["denied"] += same + others
+        self.unlisted["denials"] += others if key else same + others
+        if key:
+            self.denials[key] += same
+        subject, detail = key[1] if key else f"as event {of}", f"{clip(event.get('code'))}, only counted"
+        action = clip(event.get("action"))
+        return Step(time, "denied", "bad", action, [subject], detail, same + others, others > 0)
 
     def _approval(self, event: Event, time: str) -> Step:
         row, id = {name: clip(event.get(name)) for name in APPROVAL}, clip(event.get("id"))
@@ -159,7 +187,8 @@ class Digest:
             and step.word in ("allowed", "denied")
             and (last.word, last.action, last.detail) == (step.word, step.action, step.detail)
         ):
-            last.count += 1
+            last.count += step.count
+            last.others |= step.others
             if step.subjects[0] not in last.subjects:
                 if len(last.subjects) < MAX_EXAMPLES:
                     last.subjects += step.subjects

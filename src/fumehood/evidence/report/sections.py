@@ -12,11 +12,11 @@ from fumehood.policy.units import format_duration
 TONES = {"approved": "good", "asked": "warn", "added": "good", "modified": "warn"}
 
 
-def _unlisted(number: int, noun: str, command: str = "audit") -> Html:
+def _unlisted(number: int, noun: str, command: str = "audit", has: str = "has") -> Html:
     if not number:
         return Html()
     words = f"Left out: {counted(number, f'more {noun}')}. "
-    return tag("p", words, code(f"fumehood {command}"), " has them all.", kind="gap")
+    return tag("p", words, code(f"fumehood {command}"), f" {has} them all.", kind="gap")
 
 
 def _times(count: int) -> Html:
@@ -48,7 +48,7 @@ def denials(log: Digest) -> Html:
     if not rows:
         return Html()
     listed = table(("Call", "Why", "Remedy"), rows, "calls")
-    return section("Denials", listed, _unlisted(log.unlisted["denials"], "denial"))
+    return section("Denials", listed, _unlisted(log.unlisted["denials"], "denial", has="lists or counts"))
 
 
 def approvals(log: Digest, running: bool) -> Html:
