@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from fumehood.errors import FumehoodError
+
 Event = dict[str, Any]
 """One line of an audit log."""
 
@@ -97,6 +99,7 @@ class Result(Record, frozen=True, kw_only=True):
     files_watched: bool = False
     warnings: list[str] = []
     audit_log: str | None = None
+    error: str | None = None  # the command ran, but its log or the copy of that is not whole
 
     @property
     def stdout(self) -> str:
@@ -105,6 +108,12 @@ class Result(Record, frozen=True, kw_only=True):
     @property
     def stderr(self) -> str:
         return self.stderr_bytes.decode(errors="replace")
+
+    def with_error(self, error: FumehoodError | None) -> "Result":
+        """The error is among the warnings too, for whoever shows only those."""
+        if error is None or (words := plain(f"{error}; remedy: {error.remedy}")) in self.warnings:
+            return self
+        return msgspec.structs.replace(self, error=self.error or words, warnings=[*self.warnings, words])
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `fumehood run --json` prints."""

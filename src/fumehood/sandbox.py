@@ -58,6 +58,7 @@ class Sandbox:
     _environ: Mapping[str, str] = os.environ
     _show_progress: Callable[[str, bool], object] | None = None  # of a slow checkpoint
     _is_abandoned = False  # so that nothing is waited for
+    _any_has_run = False  # in this process: after that, the command line calls no failure a refusal
     _shows_tracked = True  # the rest of the repository, when the workspace is a subfolder
     _has_blind_hints = False
 
@@ -339,13 +340,16 @@ class Sandbox:
             **options,
         )
         if input is None:
-            return Process(self, self._link, request, stdin, pipes, self._hints)
-        with client.opening("another command"):
-            pipe = feed(input)
-        try:
-            return Process(self, self._link, request, pipe, pipes, self._hints)
-        finally:
-            os.close(pipe)
+            process = Process(self, self._link, request, stdin, pipes, self._hints)
+        else:
+            with client.opening("another command"):
+                pipe = feed(input)
+            try:
+                process = Process(self, self._link, request, pipe, pipes, self._hints)
+            finally:
+                os.close(pipe)
+        Sandbox._any_has_run = True
+        return process
 
 
 class ServerSandbox(Sandbox):
@@ -376,7 +380,12 @@ def run(
 ) -> Result:
     """Runs one command in a fresh sandbox, which is gone when this returns."""
     with Sandbox(policy, workspace, on_ask=on_ask) as box:
-        return box._execute(command, timeout, input, env, cwd, last=True).wait()
+        result = box._execute(command, timeout, input, env, cwd, last=True).wait()
+        try:
+            box.close()
+        except SetupError as error:
+            return result.with_error(error)
+        return result
 
 
 def wait_or_cancel(process: Process) -> Result:

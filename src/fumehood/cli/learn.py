@@ -15,6 +15,7 @@ from fumehood.cli.relay import relay
 from fumehood.cli.run import (
     announce,
     command_from,
+    exit_status,
     explain_checkpoint,
     explain_result,
     explain_stage,
@@ -56,7 +57,7 @@ def learn(args: argparse.Namespace) -> int:
     if args.json:
         parts = {"addition": proposal.addition(), "withheld": withheld, "notes": proposal.notes}
         print_json({"schema": 1, **parts, "toml": proposal.toml(), "result": result.to_dict()})
-        return result.exit_code
+        return exit_status(result)
     explain_result(replace(result, denials=[], denials_dropped=0), box._notes)
     if policy.filesystem.mode == "staged":
         explain_stage(box.id)
@@ -68,7 +69,7 @@ def learn(args: argparse.Namespace) -> int:
     say(f"the command exited with {result.exit_code}; {counts if denials else 'no denial was seen'}")
     if offered:
         say("review the proposal, save it, and name it with --policy to run or to learn further")
-    return result.exit_code
+    return exit_status(result)
 
 
 def _output_file() -> str | None:

@@ -5,13 +5,14 @@ import functools
 import importlib
 import os
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 import fumehood
 from fumehood.cli.output import encodable, print_json, say
 from fumehood.errors import FumehoodError
 
-REFUSED = 125
+FAILED = 125
 FORMATTER = functools.partial(argparse.HelpFormatter, width=100)  # to ask the terminal would import shutil
 
 # name: (module, summary). The module has `NAME_arguments(parser)` and `NAME(args)`; only it is imported.
@@ -92,15 +93,21 @@ def dispatch(argv: list[str]) -> int:
     return status
 
 
-def refuse(argv: list[str], error: FumehoodError) -> int:
+def fail(argv: list[str], error: FumehoodError) -> int:
     options = argv[: argv.index("--")] if "--" in argv else argv
-    say(error.message)
-    if error.remedy:
-        say(f"remedy: {error.remedy}")
+    with suppress(OSError):  # the disk that is full may be this one, and the status must still be ours
+        say(error.message)
+        if error.remedy:
+            say(f"remedy: {error.remedy}")
     if argv[:1] == ["run"] and "--json" in options:
+        from fumehood.sandbox import Sandbox
+
+        # Whoever is told "refused" may well try again, and so do the work twice.
+        status = "lost" if Sandbox._any_has_run else "refused"
         words = encodable({"error": error.message, "remedy": error.remedy})
-        print_json({"schema": 1, "status": "refused", "exit_code": REFUSED, **words})
-    return REFUSED
+        with suppress(OSError):
+            print_json({"schema": 1, "status": status, "exit_code": FAILED, **words})
+    return FAILED
 
 
 def main() -> NoReturn:
@@ -108,11 +115,11 @@ def main() -> NoReturn:
     try:
         status = dispatch(argv)
     except FumehoodError as error:
-        status = refuse(argv, error)
+        status = fail(argv, error)
     except BrokenPipeError:
         os._exit(141)
     except OSError as error:
-        status = refuse(argv, FumehoodError(str(error), remedy="check that path, or run `fumehood doctor`"))
+        status = fail(argv, FumehoodError(str(error), remedy="check that path, or run `fumehood doctor`"))
     except KeyboardInterrupt:
         status = 130
     if argv[:1] == ["run"]:  # all is written and closed, and an orderly exit would take a tenth of the run

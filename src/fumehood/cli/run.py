@@ -53,7 +53,12 @@ def run(args: argparse.Namespace) -> int:
     if policy.filesystem.mode == "staged":
         explain_stage(box.id)
     explain_checkpoint(box.id)
-    return result.exit_code
+    return exit_status(result)
+
+
+def exit_status(result: Result) -> int:
+    """The command's own, but no success if its record is not whole."""
+    return result.exit_code or (125 if result.error else 0)
 
 
 def undoable(policy: Policy) -> Policy:

@@ -4,7 +4,7 @@ import errno
 import marshal
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -17,8 +17,9 @@ from fumehood.model import Denial, Limit, Result, plain
 from fumehood.supervisor import messages
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.egress import Egress
-from fumehood.supervisor.execution import Execution, read
+from fumehood.supervisor.execution import IMPATIENT, Execution, read
 from fumehood.supervisor.journal import Journal
+from fumehood.supervisor.last_result import LastResults
 from fumehood.supervisor.leftovers import Left, Leftovers
 from fumehood.supervisor.limits import Enforcer
 from fumehood.supervisor.masks.watch import Masks
@@ -64,6 +65,7 @@ class Box:
         self.checkpoint: Ending | None = None
         self.project: Driver | None = None
         self.unreported: dict[Execution, Result] = {}  # until their changes have been looked at
+        self.last = LastResults()
         self.warnings: list[str] = []  # about what the sandbox left
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
@@ -164,6 +166,10 @@ class Box:
     def control(self, request: messages.Control) -> None:
         if request.id in self.serials:
             self.executions[self.serials[request.id]].control(request.verb, request.number)
+        elif self.reason and (
+            request.verb == "cancel" or (request.verb == "signal" and request.number in IMPATIENT)
+        ):
+            self.egress.hurry()
 
     def finish(self, execution: Execution) -> None:
         assert self.enforcer and self.masks
@@ -177,11 +183,15 @@ class Box:
         del self.executions[execution.serial], self.serials[execution.request.id]
         result.warnings.extend(self.plan.notes if execution.serial == 1 else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
+        result.warnings.extend(self.journal.disk_warnings())
         self.unreported[execution] = result
         self.polls.after_command()
-        if not self.project:
+        is_ending = execution.request.last or self.reason
+        if execution.request.last and result.status != "exited":
+            self.egress.hurry()
+        if not (self.project or (is_ending and self.egress.gateway)):
             self.report(execution, [])
-        elif not (execution.request.last or self.reason):
+        elif self.project and not is_ending:
             self.project.after_command(lambda warnings: self.report(execution, warnings))
         if execution.request.last:
             self.end("closed")
@@ -193,14 +203,22 @@ class Box:
         result.warnings.extend(map(plain, warnings))  # a file's name need not be UTF-8
         if self.failure:
             result.warnings.append(f"the sandbox was ended: {self.failure}")
+        unlogged = None
         try:
             self.journal.command_finished(result)
         except FumehoodError as error:
-            result.warnings.append(f"this result is not in the audit log: {error}")
+            unlogged = SetupError(f"this result is not in the audit log: {error}", error.remedy)
+        result = msgspec.structs.replace(result, audit_log=self.journal.path())
+        result = result.with_error(unlogged).with_error(self.journal.copy_error())
+        # With none of these, all that is left is the seal, for which there is room. A pool need not wait.
+        if execution.request.last and (
+            self.project or self.checkpoint or self.staged or self.journal.log.mirror
+        ):
+            self.last.waiting.append((execution.caller, result))
+        else:
+            execution.caller.send(messages.Finished(result))
+        if unlogged:
             self.end("log_failed")
-        execution.caller.send(
-            messages.Finished(msgspec.structs.replace(result, audit_log=self.journal.path()))
-        )
 
     def ask_init(self, answer: Callable[[int, list[int]], None], kind: str, *arguments: object) -> None:
         """For a descriptor that only a process inside can make. The answer is an errno and the descriptor."""
@@ -212,15 +230,12 @@ class Box:
         self.journal.failed = True
         if self.status and not inferred:  # that one was inferred says that the host has the path
             self.status.note(denial)
-        for execution in self.executions.values():
+        for execution in (*self.executions.values(), *(self.unreported if self.reason else ())):
             execution.note(denial)
 
     def deny(self, denial: Denial, inferred: bool = False) -> None:
         self.note(denial, inferred)
-        try:
-            self.journal.denied(denial, inferred)
-        except FumehoodError as error:
-            self.fail(error)
+        self.journal.denied(denial, inferred)
 
     def tick(self) -> None:
         """With no process but init, nothing could use a lost mask before `require_running` sees it."""
@@ -282,7 +297,8 @@ class Box:
 
     def is_relaying(self) -> bool:
         """Whether a process that sleeps may be waiting for Fumehood."""
-        return any(execution.caller.backlog for execution in self.executions.values() if execution.exited)
+        exited = (execution for execution in self.executions.values() if execution.exited)
+        return any(execution.caller.backlog for execution in exited) or self.egress.is_busy()
 
     def end(self, reason: str) -> None:
         """Killing PID 1 kills every process in the sandbox. A keeper is asked to. The rest follows."""
@@ -338,13 +354,15 @@ class Box:
     def on_swept(self, warnings: list[str]) -> None:
         if self.polls.defer(lambda: self.on_swept(warnings)):
             return
+        self.egress.drain(lambda: self.on_drained(warnings + self.egress.warnings))
+
+    def on_drained(self, warnings: list[str]) -> None:
         self.warnings += warnings + self.polls.end()
         for execution in list(self.unreported):
             self.report(execution, warnings)
-        self.egress.drain(lambda: self.remove_cgroups(tries=200))
+        self.remove_cgroups(tries=200)
 
     def remove_cgroups(self, tries: int) -> None:
-        self.egress.close()
         if self.enforcer and not self.enforcer.remove() and tries:
             self.reactor.later(0.01, lambda: self.remove_cgroups(tries - 1))
         elif self.staged:
@@ -355,10 +373,13 @@ class Box:
         else:
             self.seal()
 
-    def seal(self, **facts: Any) -> None:
+    def seal(self, late: Sequence[str] = (), **facts: Any) -> None:
         if checkpoint := self.checkpoint:  # last, when nothing more will change in the workspace
             self.checkpoint = None
-            return checkpoint.conclude(not self.startup, lambda count: self.seal(changed=count, **facts))
+            return checkpoint.conclude(
+                not self.startup, lambda count: self.seal(checkpoint.warnings, changed=count, **facts)
+            )
+        self.warnings += late
         error = self.failure or SetupError(
             f"sandbox {self.id} has ended: {self.reason.replace('_', ' ')}",
             remedy="check that the limits leave room for a process, or run `fumehood doctor`",
@@ -372,7 +393,14 @@ class Box:
                 **facts,
             )
         except FumehoodError as unsealed:
-            self.unsealed = unsealed
+            self.unsealed = SetupError(f"the audit log has no seal: {unsealed}", unsealed.remedy)
+        self.on_sealed(late, error)
+
+    def on_sealed(self, late: Sequence[str], error: FumehoodError) -> None:
+        if self.journal.is_copying():
+            self.reactor.later(0.005, lambda: self.on_sealed(late, error))
+            return
+        self.unsealed = self.last.send(late, self.unsealed or self.journal.copy_error())
         self.ended = True
         if self.startup:
             self.startup.caller.send(messages.Failure.of(error))
