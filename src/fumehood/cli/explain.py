@@ -64,7 +64,7 @@ def explain(args: argparse.Namespace) -> int:
     if args.json:
         mounts = [
             {"kind": m.kind, "target": m.target, "source": m.source or None, "why": m.why}
-            for m in plan.mounts
+            for m in plan.listed_mounts()
         ]
         print_json(
             {
@@ -104,7 +104,7 @@ def explain(args: argparse.Namespace) -> int:
     print(f"Network      {plan.network}")
     print(f"User         uid {plan.uid}, no capabilities, no new privileges, Landlock, seccomp")
     print(f"Environment  {plain(' '.join(names))}\n")
-    rows = [(m.target, ACCESS.get(m.kind, m.kind), m.why) for m in plan.mounts]
+    rows = [(m.target, ACCESS.get(m.kind, m.kind), m.why) for m in plan.listed_mounts()]
     rows += [(path, "read", "generated") for path, _ in plan.files if not (plan.private or path[-1] == "/")]
     table(("PATH", "ACCESS", "WHY"), sorted(rows, key=lambda row: row[0]))
     print()

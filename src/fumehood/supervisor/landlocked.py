@@ -74,7 +74,7 @@ def placed(plan: Plan, sandbox_id: str) -> Plan:
         mounts=tuple(replace(mount, target=own(mount.target)) for mount in plan.mounts),
         symlinks=tuple((own(path), to) for path, to in plan.symlinks),
         files=tuple((own(path), content.replace(*folders)) for path, content in plan.files),
-        env={name: os.fsencode(own(os.fsdecode(value))) for name, value in plan.env.items()},
+        env={name: value.replace(*folders) for name, value in plan.env.items()},
     )
 
 
@@ -100,7 +100,7 @@ def read_back(
         "uid": min(uids),
         "host_uid": min(uids),
         "mounts": [],
-        "grants": [{"kind": mount.kind, "target": scrub(mount.target)} for mount in plan.mounts],
+        "grants": [{"kind": mount.kind, "target": scrub(mount.target)} for mount in plan.listed_mounts()],
         "seccomp_program": seccomp_program(ready.landlock_abi),
         "stray_descriptors": ready.descriptors - INIT_DESCRIPTORS,
     }

@@ -128,6 +128,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             home if any(m.kind == "scratch" and os.fsencode(m.target) == home for m in self.mounts) else b""
         )
 
+    def listed_mounts(self) -> list[Mount]:
+        """For people and logs. The Landlock level's grants of hundreds of packages' files make one entry."""
+        if self.isolation != "landlock":
+            return list(self.mounts)
+        etc = [Mount("packaged", "/etc", why=m.why) for m in self.mounts if m.kind == "packaged"][:1]
+        return sorted([m for m in self.mounts if m.kind != "packaged"] + etc, key=lambda m: m.target)
+
     def hidden(self) -> list[Mount]:
         """The masks behind which nothing of the host's can be read."""
         copies = {shadow.path for shadow in self.project.shadows}
