@@ -26,6 +26,8 @@ class Folder:
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
             with open(path, "xb") as file:
                 file.write(content)
+                if content[:2] == b"#!":
+                    os.fchmod(file.fileno(), 0o700)
         for path, points_to in links:
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
             os.symlink(points_to, path)
