@@ -51,6 +51,32 @@ def take_cgroups(*unmounted):
             mount.mount_setattr(os.open(point, os.O_PATH), MOUNT_ATTR_RDONLY)
 
 
+def cover_proc(read_only=(), masked=()):
+    """As a container's runtime does. A path that this kernel lacks is left out, as there."""
+    enter("mnt")
+    mount.mount("none", "/", None, mount.MS_REC | mount.MS_PRIVATE)
+    for path in filter(os.path.exists, (f"/proc/{name}" for name in read_only)):
+        mount.mount(path, path, None, mount.MS_BIND | mount.MS_REC)
+        mount.mount_setattr(os.open(path, os.O_PATH), MOUNT_ATTR_RDONLY)
+    for path in filter(os.path.exists, (f"/proc/{name}" for name in masked)):
+        if os.path.isdir(path):
+            mount.mount("tmpfs", path, b"tmpfs", mount.MS_RDONLY)
+        else:
+            mount.mount("/dev/null", path, None, mount.MS_BIND)
+
+
+def show_only_processes():
+    """As systemd's ProcSubset=pid. Only the owner of a PID namespace can mount its /proc."""
+    enter("mnt")
+    namespaces.unshare(namespaces.FLAGS["pid"])
+    if child := os.fork():
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    mount.mount("none", "/", None, mount.MS_REC | mount.MS_PRIVATE)
+    mount.mount("proc", "/proc", b"proc", 0, b"subset=pid")
+
+
+DOCKER_READ_ONLY = ("bus", "fs", "irq", "sys", "sysrq-trigger")
+DOCKER_MASKED = ("acpi", "asound", "interrupts", "kcore", "keys", "latency_stats", "scsi", "timer_list")
 FACILITIES = {
     "nothing": lambda: None,
     "landlock": partial(fail, errno.ENOSYS, LANDLOCK),  # not built
@@ -59,6 +85,11 @@ FACILITIES = {
     "memory-for-nftables": partial(fail, errno.ENOMEM, "socket", *NETFILTER),
     "ipv6": partial(fail, errno.EAFNOSUPPORT, "socket", If(0, EQUALS, socket.AF_INET6)),
     "ipv6-addresses": switch_ipv6_off,
+    "writable-proc-sys": partial(cover_proc, ["sys"]),
+    "writable-proc": partial(cover_proc, [""]),
+    "unmasked-proc": partial(cover_proc, (), DOCKER_MASKED),
+    "whole-proc": partial(cover_proc, DOCKER_READ_ONLY, DOCKER_MASKED),  # Docker's defaults
+    "more-than-pids": show_only_processes,
     "writable-cgroups": take_cgroups,  # as in a container
     "delegation": partial(take_cgroups, "cgroup"),  # cgroup v2 alone
     "cgroup-mounts": partial(take_cgroups, "cgroup", "cgroup2"),

@@ -35,6 +35,7 @@ def features(outcomes=ALL_WORK, **changes):
         ("clone", ENOSPC, {}, "no more namespaces", "end some sandboxes"),
         ("clone", EPERM, {"sysctls": {USERNS_CLONE: "0"}}, "userns_clone is 0", "userns_clone=1"),
         ("clone", EPERM, DOCKER, "Docker's default", "seccomp=FILE"),
+        ("clone", EPERM, DOCKER, "Docker's default", "systempaths=unconfined"),
         ("mount", EACCES, DOCKER, "forbid mounts", "AppArmor"),
         ("mount_proc", EPERM, DOCKER, "masked", "systempaths=unconfined"),
         ("clone", EINVAL, {}, "lacks a kind of namespace", "CONFIG_USER_NS"),

@@ -20,6 +20,13 @@ COUNTS = tuple(
 APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
 USERNS_CLONE = "kernel.unprivileged_userns_clone"
 UPGRADE = "use Linux 5.19 or later"
+UNMASK = (
+    "run the container with `--security-opt systempaths=unconfined` (Podman: `unmask=/proc/*`; "
+    "Kubernetes: `procMount: Unmasked`; a systemd unit: no ProtectKernelTunables, "
+    "ProtectKernelLogs or ProcSubset)"
+)
+# The steps that use /proc and no other file, and the part of it that each needs.
+PROC_STEPS = {"map_ids": "/proc", "namespaces": "/proc/sys", "keeper": "/proc"}
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):
@@ -57,7 +64,8 @@ def gather() -> Facts:
         ),
         under_seccomp="\nSeccomp:\t2" in _read("/proc/self/status"),
         # binfmt_misc lies on a folder that is always empty, so it covers nothing.
-        proc_is_masked=any(p.startswith("/proc/") and not p.endswith("/binfmt_misc") for p in points),
+        proc_is_masked=any(p.startswith("/proc/") and not p.endswith("/binfmt_misc") for p in points)
+        or not os.path.exists("/proc/sys"),
     )
 
 
@@ -75,6 +83,7 @@ def diagnose(step: str, errno: int, detail: str, facts: Facts | None = None) -> 
     failure = f"{step}: {detail or os.strerror(errno)}"
     message = f"cannot start a sandbox: {f'{cause} ({failure})' if cause else failure}"
     forbidden = step in NAMESPACE_STEPS and cause and errno in (*DENIED, errors.ENOSPC)
+    forbidden = forbidden or (step, errno) == ("namespaces", errors.EROFS)
     if forbidden and facts.landlock_abi >= landlocked.MINIMUM_ABI:
         message += "; if the host cannot be changed, the weaker `--isolation landlock` needs no namespaces"
     return SetupError(message, remedy)
@@ -99,6 +108,10 @@ def cause_of(step: str, errno: int, facts: Facts) -> tuple[str, str]:
         )
     if step in NAMESPACE_STEPS and errno in DENIED and (found := _denied(step, facts)):
         return found
+    if step in PROC_STEPS and errno == errors.EROFS:
+        return f"{PROC_STEPS[step]} is read-only", UNMASK
+    if step in PROC_STEPS and errno == errors.ENOENT and facts.proc_is_masked:
+        return f"parts of {PROC_STEPS[step]} are masked", UNMASK
     if step == "clone" and errno == errors.EINVAL:
         return "the kernel lacks a kind of namespace", "use a kernel built with CONFIG_USER_NS and the others"
     if step == "pivot_root" and errno == errors.EINVAL:
@@ -136,16 +149,14 @@ def _denied(step: str, facts: Facts) -> tuple[str, str] | None:
     if step == "clone" and facts.sysctls.get(USERNS_CLONE) == "0" and not facts.is_root:
         return f"{USERNS_CLONE} is 0", f"run `sudo sysctl {USERNS_CLONE}=1`"
     if step == "mount_proc" and facts.proc_is_masked:
-        return (
-            "parts of /proc are masked, so the kernel mounts no new one",
-            "run the container with `--security-opt systempaths=unconfined` (Podman: `unmask=/proc/*`; "
-            "Kubernetes: `procMount: Unmasked`)",
-        )
+        return "parts of /proc are masked, so the kernel mounts no new one", UNMASK
     if step == "clone" and facts.under_seccomp:
         return (
             "a seccomp profile around Fumehood, such as Docker's default, refuses new namespaces",
             "pass `--security-opt seccomp=FILE`, a copy of that profile which also allows clone, unshare, "
-            "sethostname, mount, umount2, pivot_root, open_tree, move_mount and mount_setattr",
+            "sethostname, mount, umount2, pivot_root, open_tree, move_mount and mount_setattr"
+            + f"; and, as parts of /proc are masked too, {UNMASK}"
+            * facts.proc_is_masked,
         )
     if facts.in_container and step in ("mount", "mount_proc", "pivot_root"):
         return (

@@ -51,7 +51,8 @@ def name_for(scope: Scope) -> str:
 
 def load(blobs: Blobs, name: str) -> Cache:
     """After a reboot no folder is taken on trust, as a power cut may have lost blobs."""
-    with open("/proc/sys/kernel/random/boot_id") as boot_id:
+    boot = os.urandom(16).hex()  # where /proc/sys is masked, any run may be the first since a reboot
+    with suppress(FileNotFoundError), open("/proc/sys/kernel/random/boot_id") as boot_id:
         boot = boot_id.read()
     cache = Cache(boot)
     with suppress(FileNotFoundError, msgspec.DecodeError), open(f"{blobs.folder}/cache/{name}", "rb") as file:
