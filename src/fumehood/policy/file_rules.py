@@ -5,7 +5,7 @@ A pattern is read name by name, and no step backtracks, because the workload cho
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 
 from fumehood.errors import PolicyError
@@ -30,6 +30,7 @@ MEMBER = r"\[:([a-z]+):\]|(\\.|[^\\])(?:-(\\.|[^\\\]]))?"
 TOKEN = re.compile(
     r"\*+|\\.|\[[!^]?+(?:\[:[a-z]+:\]|\\.|[^\\])(?:\[:[a-z]+:\]|\\.|[^\\\]]|(?!))*+\]|.", re.DOTALL
 )
+IN_A_NAME = re.compile(r"([^/*]\*)\*.*|\*\*[^/*].*")  # from a `**` that is not a whole name, to the end
 
 
 def _one_character(token: str) -> str:
@@ -149,10 +150,32 @@ class FilePattern:
         return any(g.matches(folded) for g in self.folded) or any(g.matches(exact) for g in self.exact)
 
     @cached_property
-    def _leads(self) -> list[Glob]:
-        """Also for a rule's own reading, in which brackets are plain and `**` in a name crosses folders."""
+    def _own_line(self) -> str:
+        """Covers a rule's own reading, in which brackets are plain and `**` in a name crosses folders."""
         plain = re.sub(r"[?[\\]", r"\\\g<0>", self.lines[0].casefold())
-        return [*self.folded, Glob(re.sub(r"([^/*]\*)\*.*|\*\*[^/*].*", r"\1/**", plain))]
+        return IN_A_NAME.sub(r"\1/**", plain)
+
+    @cached_property
+    def _leads(self) -> list[Glob]:
+        return [*self.folded, Glob(self._own_line)]
+
+    @cached_property
+    def _own(self) -> Glob | None:
+        """That reading, which starts at the top; None if the others cover it."""
+        return None if self._own_line == self.lines[0].casefold() else Glob("./" + self._own_line)
+
+    def state(self, folder: str) -> tuple[Hashable, ...]:
+        """Equal for two folders only if the same paths beneath them match. Empty if none can."""
+        folded, exact = folder.casefold(), _as_bytes(folder)
+        walks = [*((glob, folded) for glob in self.folded), *((glob, exact) for glob in self.exact)]
+        reached = [frozenset(glob.positions(path)) for glob, path in walks]
+        if any(len(glob.tests) in at for (glob, _), at in zip(walks, reached, strict=True)):
+            return ("all",)
+        if self._own:
+            reached.append(frozenset(self._own.positions(folded)))
+            if len(self._own.tests) in reached[-1]:  # from here on the glob matches more than the rule does
+                return ("at", folder)
+        return tuple(reached) if any(reached) else ()
 
     def may_hold(self, folder: str) -> bool:
         """Whether anything at or beneath the path could match."""

@@ -1,7 +1,9 @@
 """The `file:` actions of staged changes: for each path, and each other name that a symlink gives it."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from fumehood.errors import FumehoodError
 from fumehood.model import Action
@@ -39,6 +41,9 @@ class FileActions:
         sources = sorted(named_resources(policy))
         self.patterns = [FilePattern(source) for source in sources]
         self.plain = [resource_pattern(source, wide=True) for source in sources]
+        self.is_decided_by_pattern = not policy.deciders  # a decider may tell any two names apart
+        self.written = sorted(path for path, change in changes.items() if change.new)
+        self.covered: dict[Hashable, list[str]] = {}
         self.looked_at = 0
 
     def all(self) -> list[Action]:
@@ -56,11 +61,27 @@ class FileActions:
             found |= dict.fromkeys((verb, name) for verb in verbs for name in names)
             for verb, entry in ((DELETE, old), (WRITE, new)):
                 if self.patterns and entry and entry.kind == "link":
-                    beneath = [f"{change.path}/{name}" for name in self._beneath(path, verb == WRITE)]
-                    # What a rule names beneath a symlink may appear there later, so that counts as well.
-                    beneath += [name for one in self.patterns for name in one.examples_beneath(change.path)]
-                    found |= dict.fromkeys((verb, name) for name in self._further(change.path, beneath))
+                    found |= dict.fromkeys((verb, name) for name in self._through(change.path, verb == WRITE))
         return [Action(*key) for key in found]
+
+    def _through(self, link: str, staged: bool) -> list[str]:
+        """The names that a changed symlink makes or removes, and that a pattern covers besides it."""
+        own, states = self._covering(link), self._states(link)
+        # What a rule names beneath a symlink may appear there later, so that counts as well.
+        later = self._further(link, [name for one in self.patterns for name in one.examples_beneath(link)])
+        if not any(state for n, state in enumerate(states) if n not in own):
+            return later
+        real, _ = self.route(f"{self.top}/{link}", staged)
+        # Package managers link to one folder from many places. It is listed once for all that are alike.
+        if (key := (real, staged, states, frozenset(own))) in self.covered:
+            self._count(f"the symlink {link}", len(self.covered[key]))
+        else:
+            names = self._further(link, [f"{link}/{name}" for name in self._beneath(link, real, staged)])
+            self.covered[key] = [name[len(link) :] for name in names]
+        return [link + rest for rest in self.covered[key]] + later
+
+    def _states(self, folder: str) -> tuple[Hashable, ...]:
+        return tuple(one.state(folder) for one in self.patterns)
 
     def _further(self, path: str, names: list[str]) -> list[str]:
         """The names that some pattern covers which does not cover the path itself."""
@@ -75,9 +96,10 @@ class FileActions:
         """A symlink at a name that a pattern reaches gives its target, now or once applied, that name."""
         found: dict[str, list[str]] = {}
         # A folder's name, where it really is, and the targets of the links that led there.
-        todo: list[tuple[str, str, tuple[str, ...]]] = [("", self.top, ())]
+        todo: deque[tuple[str, str, tuple[str, ...]]] = deque([("", self.top, ())])
+        followed: set[Hashable] = set()
         while todo:
-            above, real, through = todo.pop()
+            above, real, through = todo.popleft()  # the shortest names first
             self._count(f"the search for symlinks in {above or self.top}")
             for name, is_link in self._folders_and_links(real):
                 path, place = f"{above}/{name}".lstrip("/"), f"{real}/{name}"
@@ -87,10 +109,20 @@ class FileActions:
                         todo.append((path, place, through))
                 elif any(one.depends_on(path) for one in self.patterns):
                     for target in {self.route(place, staged)[0] for staged in (False, True)}:
-                        if is_within(target, self.top) and target not in through:
+                        if is_within(target, self.top) and self._is_new_way(path, target, through, followed):
                             found.setdefault(target, []).append(path)
                             todo.append((path, target, (*through, target)))
         return found
+
+    def _is_new_way(self, link: str, target: str, through: tuple[str, ...], followed: set[Hashable]) -> bool:
+        """Linked packages give one folder countless names. The first stands for all that are alike."""
+        states = self._states(link)
+        if not self.is_decided_by_pattern or ("at", link) in states:
+            return target not in through
+        if (target, states) in followed:
+            return False
+        followed.add((target, states))
+        return True
 
     def _folders_and_links(self, folder: str) -> list[tuple[str, bool]]:
         try:
@@ -99,9 +131,8 @@ class FileActions:
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return []
 
-    def _beneath(self, link: str, staged: bool) -> Iterator[str]:
+    def _beneath(self, link: str, real: str, staged: bool) -> Iterator[str]:
         """The names under a symlink to a folder of the workspace. Nothing outside it is listed."""
-        real, _ = self.route(link, staged)
         if not is_within(real, self.top):
             return
         for above, folders, files in os.walk(real) if os.path.realpath(real) == real else ():
@@ -110,13 +141,13 @@ class FileActions:
                 yield f"{above}/{name}"[len(real) + 1 :]
         there = self.changes.get(real)
         if staged and not (there and there.new and there.new.kind != "dir"):
-            for path, change in self.changes.items():
-                if change.new and path.startswith(f"{real}/"):
-                    self._count(f"the symlink {link}")
-                    yield path[len(real) + 1 :]
+            first, end = (bisect_left(self.written, real + after) for after in "/0")  # "0" follows "/"
+            for path in self.written[first:end]:
+                self._count(f"the symlink {link}")
+                yield path[len(real) + 1 :]
 
-    def _count(self, what: str) -> None:
-        self.looked_at += 1
+    def _count(self, what: str, paths: int = 1) -> None:
+        self.looked_at += paths
         if self.looked_at > MAX_PATHS + 2 * len(self.changes):
             raise FumehoodError(
                 f"the file rules cannot be checked: {what} leads past {MAX_PATHS} paths",
