@@ -154,6 +154,7 @@ TARGETS = {
     "scrub-grpc": Target(partial(t.scrubbed, scrub.GrpcMessages), (scrub.Unreadable,), [b"\0\0\0\0\6s3cr3t"]),
     "scrub-websocket": Target(partial(t.scrubbed, scrub.WebSocketFrames), (scrub.Unreadable,), [
         b"\1\3s3c\x89\6s3cr3t\x80\x7e\0\3r3t"]),
+    "terminal": Target(t.displayed, (), [b"\x1b[?1049h\x1b[1mb\x1b[>1u\x1b]0;t\a\x1b]52;c;YQ==\x1b\\\x1b(0"]),
     "screen-text": Target(partial(t.screened, "text"), (), [HIDDEN.encode()]),
     "screen-json": Target(partial(t.screened, "json"), (), [json.dumps([HIDDEN, "\\\n"]).encode()]),
     "leaks": Target(t.leak_scan, (), [b"GET /%2541\\u0041\\/ghp_\nAuthorization: Basic YTpi"]),

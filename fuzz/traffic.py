@@ -22,6 +22,7 @@ from fumehood.launch import wire as frames
 from fumehood.protocols import (
     attributes,
     aws,
+    display,
     dns,
     git,
     graphql,
@@ -276,6 +277,16 @@ def screened(syntax: str, data: bytes) -> None:
         except (ValueError, RecursionError):
             return
         json.loads(out.decode())
+
+
+def displayed(data: bytes) -> None:
+    def read(pieces: list[bytes]) -> bytes:
+        terminal = display.Display()
+        return b"".join(map(terminal.filter, pieces)) + terminal.filter(b"", final=True) + terminal.reset()
+
+    out = at_any_split(read, data)
+    assert not re.search(r"\x1b(\]52|[PX^_k])|[\x05\x18\x80-\x9f]", out.decode(errors="replace"))
+    assert display.Display().filter(out, final=True) == out
 
 
 def leak_scan(data: bytes) -> None:

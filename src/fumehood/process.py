@@ -8,6 +8,7 @@ import select
 import struct
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, Literal
 
@@ -51,6 +52,7 @@ class Process:
         self._chunks: list[tuple[Stream, bytes]] = []
         self._hints, self._excerpt = hints, Excerpt()
         self._streamed = 0
+        self._events: deque[messages.Message] = deque()  # with `report_denials`, in place of the chunks
         self._result: Result | None = None
         self._error: FumehoodError | None = None
         self._reading = threading.Lock()
@@ -122,6 +124,14 @@ class Process:
             if self._result is None and self._error is None:
                 self._connection.send(messages.Control(self._request.sandbox, self.id, verb, number))
 
+    def _next_event(self, timeout: float | None) -> messages.Message | None:
+        """Output, a denial, a stop, or the end. None if nothing came in time."""
+        if not self._events and not self._result:
+            self._advance(timeout)
+        if self._events:
+            return self._events.popleft()
+        return messages.Finished(self._result) if self._result else None
+
     def _take_chunks(self) -> Iterator[tuple[Stream, bytes]]:
         while self._streamed < len(self._chunks):
             if self._request.capture:
@@ -158,8 +168,13 @@ class Process:
 
     def _accept(self, answer: messages.Message, fds: list[int]) -> None:
         if isinstance(answer, messages.Output):
-            self._chunks.append((NAMES[answer.stream], answer.data))
-            self._excerpt.add(answer.stream, answer.data)
+            self._excerpt.add(1 if self._request.window else answer.stream, answer.data)
+            if self._request.report_denials:
+                self._events.append(answer)
+            else:
+                self._chunks.append((NAMES[answer.stream], answer.data))
+        elif isinstance(answer, messages.Denied | messages.Stopped):
+            self._events.append(answer)
         elif isinstance(answer, messages.Done):
             self._confirmed = True
             if fds:

@@ -1,44 +1,11 @@
 """The command line on a real terminal, typed into an interactive shell."""
 
-import os
-import shlex
 import subprocess
 import sys
 import termios
 
 import pytest
-from terminal import Terminal
-
-RUN = shlex.join([sys.executable, "-P", "-m", "fumehood", "run", "--timeout", "30"])
-# Split by quotes, so that the echo of what was typed does not match.
-READY = "echo rea''dy"
-
-
-class Shell(Terminal):
-    def status(self):
-        print(self.expect("outer> ").string)  # shown if the test fails
-        self.type("echo status=$?\n")
-        return int(self.expect(r"status=(\d+)\s+outer> ")[1])
-
-    def modes(self):
-        return termios.tcgetattr(self.master)
-
-
-@pytest.fixture
-def terminal(workspace):
-    master, slave = os.openpty()
-    termios.tcsetwinsize(master, (30, 100))
-    # Not bash, which would put the terminal's modes right by itself.
-    argv = ["env", "--default-signal", "PS1=outer> ", "setsid", "--ctty", "sh", "-i"]
-    with subprocess.Popen(argv, cwd=workspace, stdin=slave, stdout=slave, stderr=slave) as shell:
-        os.close(slave)
-        try:
-            terminal = Shell(master)
-            terminal.expect("outer> ")
-            yield terminal
-        finally:
-            os.close(master)
-            shell.kill()
+from terminal import READY, RUN
 
 
 @pytest.mark.parametrize("flag", ["", "--no-tty"])
@@ -122,7 +89,7 @@ def test_ctrl_z_suspends_a_run_without_a_private_terminal(terminal):
 
 def test_a_background_job_runs_and_takes_the_keyboard_only_in_the_foreground(terminal, eventually):
     before = terminal.modes()
-    terminal.type(f'{RUN} -- sh -c "{READY}; exec sleep 60" &\n')
+    terminal.type(f'{RUN} -- sh -c "stty -icanon; {READY}; exec sleep 60" &\n')
     terminal.expect("ready")
     assert terminal.modes() == before
     terminal.type("fg\n")
@@ -133,6 +100,6 @@ def test_a_background_job_runs_and_takes_the_keyboard_only_in_the_foreground(ter
 
 
 def test_a_pipe_gets_no_terminal_unless_asked(terminal, fh):
-    terminal.type(f"{RUN} -- tty | cat\n")
+    terminal.type(f"true | {RUN} -- tty\n")
     terminal.expect("not a tty")
     assert "/dev/pts/0" in fh("--tty", "--", "sh", "-c", "tty; cat", input="no newline").stdout

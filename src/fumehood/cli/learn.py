@@ -21,7 +21,6 @@ from fumehood.cli.run import (
     explain_stage,
     run_arguments,
     undoable,
-    wants_terminal,
 )
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.evidence.state import state_folder
@@ -46,7 +45,7 @@ def learn(args: argparse.Namespace) -> int:
     with Sandbox(undoable(watched), args.workspace, labels=labels, events=args.events) as box:
         announce(policy, box)
         with _output_to_errors():
-            result = relay(box, command, tty=wants_terminal(args), capture=args.json)
+            result = relay(box, command, tty=args.tty, capture=args.json)
         denials = _all_denials(box, result)
     proposal = Proposal(policy, args.workspace, state_folder(), denials)
     withheld = [

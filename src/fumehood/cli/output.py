@@ -6,12 +6,18 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from fumehood.model import plain
+from fumehood.model import Denial, plain
 
 
 def say(text: str) -> None:
     """Fumehood's own words, which go to standard error."""
     print(f"fumehood: {plain(text)}", file=sys.stderr, flush=True)
+
+
+def denial_lines(denial: Denial) -> list[str]:
+    remedy, *rule = denial.remedy.split("\n")
+    words = f"fumehood: denied {denial.action} {denial.resource}: {denial.reason}; remedy: {remedy}"
+    return [plain(words), *("    " + plain(line) for line in rule)]  # bare, so that a rule can be pasted
 
 
 class ProgressLine:

@@ -6,59 +6,202 @@ user's terminal, or reopen a file or pipe the other way.
 
 import contextlib
 import os
-import select
 import signal
-import termios
 import threading
-import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+from fumehood.cli.streams.feeds import Feed, feed_from
+from fumehood.cli.streams.notices import Notices
+from fumehood.cli.streams.sinks import Sink, sink_for
 from fumehood.errors import FumehoodError
-from fumehood.model import Result
-from fumehood.process import Process
+from fumehood.model import Denial, Result
+from fumehood.process import NAMES, Process
 from fumehood.sandbox import Sandbox
+from fumehood.supervisor import messages
+
+if TYPE_CHECKING:
+    from fumehood.cli.streams.console import Console
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-END_OF_INPUT = b"\x04"
+NOTICE_SECONDS = 0.1  # between tries to show a refusal that had to wait
 
 
-def relay(box: Sandbox, command: list[str], *, tty: bool, capture: bool) -> Result:
-    # Held back until there is a command to pass them to.
-    wanted = (*FORWARDED, signal.SIGWINCH if tty else signal.SIGTSTP)
-    signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
-    process = box.start(
-        command,
-        stdin=True,
-        terminal=window() if tty else None,
-        capture=capture,
-        merge_stderr=not capture and os.path.sameopenfile(1, 2),  # which keeps the two in order
-        last=True,
-    )
-    lost: OSError | None = None
-    with contextlib.closing(Keyboard(raw=tty)) as keyboard:
-        keyboard.claim()
-        threading.Thread(target=forward_signals, args=(process, catch(wanted)), daemon=True).start()
-        if process.stdin:
-            threading.Thread(target=copy_input, args=(process, keyboard, tty), daemon=True).start()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, wanted)
-        if not capture:
-            for name, data in process.stream():
-                try:
-                    write_all(1 if name == "stdout" else 2, data)
-                except OSError as error:
-                    if not isinstance(error, BrokenPipeError):
-                        lost = error
-                    process.close_stream(name)
-                    if tty:
-                        process.send_signal(signal.SIGHUP)
-        result = process.wait()
-    if lost and not result.exit_code:  # the command's own write went through, so it cannot know
-        raise FumehoodError(f"cannot write the command's output: {lost.strerror}", "check where it is sent")
-    return result
+def relay(
+    box: Sandbox, command: list[str], *, tty: bool | None, capture: bool, shown: list[Denial] | None = None
+) -> Result:
+    """With `tty` None, the command has a terminal where this process has one.
+
+    With `shown`, refusals are shown as they happen, and added to it.
+    """
+    console = None
+    if tty or (tty is None and not capture and any(map(os.isatty, range(3)))):
+        from fumehood.cli.streams.console import Console
+
+        console = Console(is_forced=bool(tty))
+    return Relay(box, console, capture, None if capture else shown).run(command)
+
+
+class Relay:
+    process: Process
+
+    def __init__(
+        self, box: Sandbox, console: "Console | None", capture: bool, shown: list[Denial] | None
+    ) -> None:
+        self.box, self.console, self.capture = box, console, capture
+        on_terminal = console.streams if console else set()
+        # One pipe for both keeps them in order.
+        self.is_merged = not (capture or on_terminal & {1, 2}) and os.path.sameopenfile(1, 2)
+        self.sinks: dict[int, Sink] = {}
+        for fd in () if capture else (1, 2):
+            if console and fd in on_terminal:
+                self.sinks[fd] = console.sink
+            else:
+                self.sinks[fd] = self.sinks[1] if fd == 2 and self.is_merged else sink_for(fd)
+        self.notices = None if shown is None else Notices(self.sinks[2], shown)
+        self.feed = Feed() if 0 in on_terminal else self.open_input()
+        self.was_told_to_stop = False
+        self.lost: OSError | None = None
+
+    def open_input(self) -> Feed:
+        if not os.isatty(0):
+            return feed_from(0)
+        from fumehood.cli.streams.keyboard import Typed
+        from fumehood.cli.streams.terminals import UserTerminal
+
+        return Typed(UserTerminal(0), self.box.attest()["pid"])
+
+    def run(self, command: list[str]) -> Result:
+        console = self.console
+        # Held back until there is a command to pass them to. Other threads keep them blocked.
+        wanted = (*FORWARDED, signal.SIGTSTP, *([signal.SIGWINCH] if console else []))
+        signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+        self.process = self.box._execute(
+            command,
+            timeout=None,
+            input=None,
+            env=None,
+            cwd=None,
+            stdin=self.feed.fd,
+            window=window() if console else None,
+            job=console.job if console else None,
+            capture=self.capture,
+            merge_stderr=self.is_merged,
+            report_denials=not self.capture,
+            last=True,
+            confirm=True,
+        )
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.release)
+            stack.callback(self.feed.close)
+            if self.feed.fd is not None:
+                start(self.feed.run)
+            if console and self.process.stdin:
+                typist = console.attach(self.process.stdin.fileno(), self.box.attest()["pid"])
+                if isinstance(typist, Feed):
+                    stack.callback(typist.close)
+                start(typist.run)
+            caught = catch(wanted)
+            start(lambda: self.forward_signals(caught))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, wanted)
+            result = self.follow()
+        if self.lost and not result.exit_code:  # the command's own write went through, so it cannot know
+            problem = f"cannot write the command's output: {self.lost.strerror}"
+            raise FumehoodError(problem, "check where it is sent")
+        return result
+
+    def follow(self) -> Result:
+        notices = self.notices
+        while True:
+            match self.process._next_event(NOTICE_SECONDS if notices and notices.held else None):
+                case messages.Output(stream, data):
+                    self.write(stream, data)
+                case messages.Denied(denial) if notices:
+                    notices.add(denial)
+                case messages.Stopped(number):
+                    self.on_stopped(number)
+                case messages.Finished():
+                    return self.process.wait()
+            if notices and notices.held:
+                if self.console:
+                    self.console.follow_modes()
+                notices.show()
+
+    def write(self, stream: int, data: bytes) -> None:
+        try:
+            if self.console and stream == messages.TERMINAL:
+                self.console.write(data)
+            else:
+                self.sinks[stream].write(data)
+        except OSError as error:
+            if not isinstance(error, BrokenPipeError):
+                self.lost = error
+            self.process._control("close", stream)
+            if stream not in NAMES:
+                self.process.send_signal(signal.SIGHUP)
+
+    def others(self) -> set[Sink]:
+        return set(self.sinks.values()) - ({self.console.sink} if self.console else set())
+
+    def release(self) -> None:
+        for sink in self.others():
+            sink.release()
+        if self.console:
+            self.console.release()
+
+    def reclaim(self) -> None:
+        if self.console:
+            self.console.reclaim()
+        for sink in self.others():
+            sink.reclaim()
+
+    def forward_signals(self, caught: int) -> None:
+        with contextlib.suppress(OSError, FumehoodError):  # the main thread learns of that too
+            while number := os.read(caught, 1)[0]:
+                self.was_told_to_stop |= number == signal.SIGTSTP
+                if number == signal.SIGWINCH:
+                    self.process.resize(*window())
+                elif self.console and self.console.deliver(number):
+                    pass
+                elif number == signal.SIGTSTP and not self.console:
+                    self.process.send_signal(
+                        signal.SIGSTOP
+                    )  # it leads a session, so SIGTSTP would do nothing
+                    self.release()
+                    signal.raise_signal(
+                        signal.SIGSTOP
+                    )  # at this thread, so that it stops before the next line
+                    self.reclaim()
+                    self.process.send_signal(signal.SIGCONT)
+                elif number in (*FORWARDED, signal.SIGTSTP):
+                    self.process.send_signal(number)
+
+    def on_stopped(self, number: int) -> None:
+        """Stops too, so that the user's shell gives its prompt. Unasked, a workload stops nobody else."""
+        assert self.console
+        was_told, self.was_told_to_stop = self.was_told_to_stop, False
+        is_for_group = not was_told and self.console.was_just_typed_at()
+        if not (was_told or is_for_group or (self.console.user and os.getpgrp() == os.getpid())):
+            return self.process.send_signal(0 if number == signal.SIGSTOP else signal.SIGCONT)
+        self.release()
+        if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
+            handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            # Without a shell to resume us, the kernel discards this. Only the main thread takes it.
+            os.kill(0 if is_for_group else os.getpid(), signal.SIGTSTP)
+            signal.signal(signal.SIGTSTP, handler)
+        self.reclaim()
+        self.process.resize(*window())
+        self.process.send_signal(signal.SIGCONT)
+        if self.console.is_full_screen():  # it has not left that screen by itself, so it must draw it anew
+            self.process.send_signal(signal.SIGWINCH)
+
+
+def start(work: Callable[[], object]) -> None:
+    threading.Thread(target=work, daemon=True).start()
 
 
 def window() -> tuple[int, int]:
-    for fd in range(3):
+    for fd in (1, 2, 0):
         with contextlib.suppress(OSError):
             columns, rows = os.get_terminal_size(fd)
             return rows or 24, columns or 80
@@ -74,84 +217,6 @@ def catch(numbers: tuple[int, ...]) -> int:
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in numbers:
-        if number not in FORWARDED or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if number == signal.SIGWINCH or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda *_: None)
     return caught
-
-
-def forward_signals(process: Process, caught: int) -> None:
-    with contextlib.suppress(OSError, FumehoodError):  # the main thread learns of that too
-        while byte := os.read(caught, 1):
-            if byte[0] == signal.SIGWINCH:
-                process.resize(*window())
-            elif byte[0] == signal.SIGTSTP:
-                process.send_signal(signal.SIGSTOP)
-                signal.raise_signal(signal.SIGSTOP)  # at this thread, so that it stops before the next line
-                process.send_signal(signal.SIGCONT)
-            elif byte[0] in FORWARDED:
-                process.send_signal(byte[0])
-
-
-class Keyboard:
-    """In raw mode every key goes to the private terminal, whose own line discipline makes signals of them."""
-
-    def __init__(self, raw: bool) -> None:
-        self.wanted = raw and os.isatty(0)
-        self.saved: list[Any] | None = None
-        self.lock = threading.Lock()
-
-    def claim(self) -> bool:
-        """False in the background, where to read the terminal or set its modes would stop this process."""
-        if in_background():
-            return False
-        with self.lock:
-            if self.wanted and self.saved is None:
-                import tty
-
-                self.saved = termios.tcgetattr(0)
-                tty.setraw(0, termios.TCSADRAIN)
-        return True
-
-    def close(self) -> None:
-        with self.lock, contextlib.suppress(termios.error):
-            self.wanted = False
-            if self.saved and not in_background():
-                # Flushed: unread input may be the terminal's answers to queries that the command printed.
-                termios.tcsetattr(0, termios.TCSAFLUSH, self.saved)
-
-
-def write_all(fd: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(fd, rest) :]
-        except BlockingIOError:
-            select.select([], [fd], [])
-
-
-def in_background() -> bool:
-    try:
-        return os.tcgetpgrp(0) != os.getpgrp()
-    except OSError:
-        return False
-
-
-def copy_input(process: Process, keyboard: Keyboard, tty: bool) -> None:
-    assert process.stdin
-    fd = process.stdin.fileno()
-    with contextlib.suppress(OSError, termios.error):
-        data = b"\n"
-        while True:
-            while not keyboard.claim():
-                time.sleep(0.1)
-            select.select([0], [], [])
-            if in_background():
-                continue
-            previous, data = data, os.read(0, 65536)
-            if not data:
-                break
-            write_all(fd, data)
-        if tty:
-            write_all(fd, END_OF_INPUT * (1 if previous.endswith(b"\n") else 2))
-    if not tty:
-        process.stdin.close()

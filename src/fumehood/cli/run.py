@@ -3,15 +3,16 @@
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
-from fumehood.cli.output import ProgressLine, print_json, say
+from fumehood.cli.output import ProgressLine, denial_lines, print_json, say
 from fumehood.cli.relay import relay
 from fumehood.errors import FumehoodError, PolicyError
-from fumehood.model import Result, plain
+from fumehood.model import Denial, Result
 from fumehood.policy import Policy
 from fumehood.policy.units import format_limit
 from fumehood.sandbox import Sandbox
@@ -25,6 +26,7 @@ LIMITS = {
     "processes": ("the limit of {} processes was reached", "--processes"),
     "cpus": ("the command was held to {} CPUs", "--cpus"),
     "scratch": ("the scratch space of {} is full", "limits.scratch"),
+    "disk": ("the sandbox was stopped at its disk limit of {}", "limits.disk"),
     "output": ("the captured output was cut at {}", "limits.output"),
 }
 
@@ -33,7 +35,7 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] -- COMMAND [ARG...]"
     add_policy_options(parser)
     add = parser.add_argument
-    add("--tty", action=argparse.BooleanOptionalAction, help="default: when input and output are terminals")
+    add("--tty", action=argparse.BooleanOptionalAction, help="default: for the streams that are terminals")
     add("--json", action="store_true", help="capture the output and print one result object")
     add_log_options(parser)
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -43,13 +45,14 @@ def run(args: argparse.Namespace) -> int:
     command = command_from(args, PolicyError("there is no command to run", "try `fumehood run -- ls`"))
     labels = pairs(args.label, "--label")
     policy = undoable(policy_from(args))
+    shown: list[Denial] = []
     with Sandbox(policy, args.workspace, labels=labels, events=args.events) as box:
         announce(policy, box)
-        result = relay(box, command, tty=wants_terminal(args), capture=args.json)
+        result = relay(box, command, tty=args.tty, capture=args.json, shown=shown)
     if args.json:
         print_json(result.to_dict())
     else:
-        explain_result(result, box._notes)
+        explain_result(result, box._notes, shown)
     if policy.filesystem.mode == "staged":
         explain_stage(box.id)
     explain_checkpoint(box.id)
@@ -72,10 +75,6 @@ def command_from(args: argparse.Namespace, missing: PolicyError) -> list[str]:
     if not command or not command[0]:
         raise missing
     return command
-
-
-def wants_terminal(args: argparse.Namespace) -> bool:
-    return bool(args.tty) if args.tty is not None else os.isatty(0) and os.isatty(1) and not args.json
 
 
 def announce(policy: Policy, box: Sandbox) -> None:
@@ -120,19 +119,17 @@ def explain_checkpoint(sandbox_id: str) -> None:
                 say(f"files changed: see `fumehood diff {sandbox_id}`, or `fumehood undo {sandbox_id}`")
 
 
-def explain_result(result: Result, said: tuple[str, ...] = ()) -> None:
+def explain_result(result: Result, said: tuple[str, ...] = (), shown: Sequence[Denial] = ()) -> None:
     for name, (words, setting) in LIMITS.items():
-        limit = result.limits[name]
-        if limit.hit:
+        if (limit := result.limits[name]).hit:
             say(f"{words.format(format_limit(name, limit.value))} (set by {setting})")
     if result.status == "cancelled":
         say("the command was cancelled")
-    for denial in result.denials[:MAX_DENIALS_SHOWN]:
-        remedy, *rule = denial.remedy.split("\n")
-        say(f"denied {denial.action} {denial.resource}: {denial.reason}; remedy: {remedy}")
-        for line in rule:  # bare, so that it can be pasted
-            print("    " + plain(line), file=sys.stderr)
-    if more := len(result.denials[MAX_DENIALS_SHOWN:]) + result.denials_dropped:
+    unseen = [denial for denial in result.denials if denial not in shown]
+    room = max(MAX_DENIALS_SHOWN - len(shown), 0)
+    for denial in unseen[:room]:
+        print(*denial_lines(denial), sep="\n", file=sys.stderr, flush=True)
+    if more := len(unseen[room:]) + result.denials_dropped:
         say(f"and {more} more denials: see `fumehood audit {result.sandbox_id}`")
     for warning in result.warnings:
         if warning not in said:

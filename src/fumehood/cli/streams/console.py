@@ -1,0 +1,100 @@
+"""A command's private terminal, joined to the user's: which streams are on it, and what passes each way."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import termios
+import time
+
+from fumehood.cli.streams.feeds import Feed
+from fumehood.cli.streams.keyboard import Keyboard, Scripted
+from fumehood.cli.streams.screen import Screen
+from fumehood.cli.streams.sinks import Sink
+from fumehood.cli.streams.sources import source_of
+from fumehood.cli.streams.terminals import Modes, PrivateTerminal, UserTerminal
+from fumehood.supervisor.messages import Job
+
+TIOCGDEV = 0x80045432
+KEY_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
+ASKED_SECONDS = 2  # from a key, in which a command that stops is taken to have been asked to
+
+
+class Console:
+    private: PrivateTerminal
+
+    def __init__(self, is_forced: bool) -> None:
+        terminals = [fd for fd in (1, 2, 0) if os.isatty(fd)]
+        shown = 1 if is_forced else terminals[0]
+        self.streams = {fd for fd in terminals if fd == 0 or is_same_terminal(fd, shown)}
+        if is_forced:
+            self.streams |= {0, 1} if 1 in terminals else {0, 1, 2}
+        self.is_scripted = 0 in self.streams and 0 not in terminals
+        readable = [fd for fd in sorted(terminals) if fd in self.streams and not self.is_scripted]
+        self.user = UserTerminal(readable[0]) if readable else None
+        modes = self.user.modes_to_copy() if self.user else b""
+        self.first = Modes.of(self.user.fd) if self.user and modes else None
+        self.job = Job([fd for fd in range(3) if fd not in self.streams], modes)
+        self.keyboard: Keyboard | None = None
+        if shown == 0 and self.user:  # open for writing, as the input need not be
+            shown = self.user.fd
+        self.sink = Screen(shown, True, can_ask=bool(self.user)) if os.isatty(shown) else Sink(shown)
+
+    def attach(self, master: int, init: int) -> Keyboard | Feed:
+        """Returns what types into it."""
+        self.private = PrivateTerminal(master, init)
+        if not self.user:
+            return Scripted(source_of(0), self.private)
+        self.keyboard = Keyboard(self.user, self.private, self.first)
+        return self.keyboard
+
+    def follow_modes(self) -> None:
+        if self.keyboard:
+            self.keyboard.follow_modes()
+        if isinstance(self.sink, Screen):
+            with contextlib.suppress(termios.error):
+                self.sink.set_raw(not self.private.modes().is_canonical)
+
+    def write(self, data: bytes) -> None:
+        self.follow_modes()  # first: a prompt for a password shows only once the echo is off
+        data = self.private.without_echo(data)
+        if not (self.keyboard and isinstance(self.sink, Screen)):
+            return self.sink.write(data)
+        with self.keyboard.lock if b"\x1b" in data else contextlib.nullcontext():  # counted before any answer
+            before = self.sink.display.questions
+            self.sink.write(data)
+            self.keyboard.note_questions(self.sink.display.questions - before)
+
+    def deliver(self, number: int) -> bool:
+        """Gives a signal that the user's terminal has made of a key to a job of a shell inside."""
+        if number not in KEY_SIGNALS or not self.keyboard or self.keyboard.is_raw:
+            return False
+        with contextlib.suppress(OSError):
+            if self.private.has_inner_job():  # begun since the last look at its modes
+                self.private.signal(number)
+                return True
+        return False
+
+    def is_full_screen(self) -> bool:
+        return isinstance(self.sink, Screen) and self.sink.display.is_alternate
+
+    def was_just_typed_at(self) -> bool:
+        return bool(self.keyboard and time.monotonic() < self.keyboard.typed_at + ASKED_SECONDS)
+
+    def release(self) -> None:
+        self.sink.release()
+        if self.keyboard:
+            self.keyboard.release()
+
+    def reclaim(self) -> None:
+        if self.keyboard:
+            self.keyboard.reclaim()
+        self.sink.reclaim()
+
+
+def is_same_terminal(one: int, other: int) -> bool:
+    """By the device behind each, as /dev/tty is another name for one."""
+    try:
+        return fcntl.ioctl(one, TIOCGDEV, bytes(4)) == fcntl.ioctl(other, TIOCGDEV, bytes(4))
+    except OSError:
+        return os.path.sameopenfile(one, other)

@@ -1,0 +1,246 @@
+"""Passes the user's keys to a command when it wants them, and leaves the rest for the next prompt.
+
+While the command's terminal is in its ordinary, canonical mode, the user's is left as it is: it edits lines,
+echoes them and makes signals, and a line is read only when the command waits for one. When the command
+leaves that mode, or a shell inside runs a job, the user's terminal goes raw and keys are passed as they come.
+"""
+
+import contextlib
+import os
+import select
+import termios
+import threading
+import time
+from collections.abc import Callable
+
+from fumehood.cli.streams.feeds import Feed
+from fumehood.cli.streams.readers import Readers
+from fumehood.cli.streams.sinks import write_all
+from fumehood.cli.streams.sources import Source
+from fumehood.cli.streams.terminals import EDITING_KEYS, SIGNAL_KEYS, Modes, PrivateTerminal, UserTerminal
+from fumehood.kernel.pipes import unread
+
+TICK = 0.05  # seconds between looks at the command's modes, which also follow each piece of its output
+SETTLE_SECONDS = 0.25  # for a busy command to show whether it wants the keys that follow
+ANSWER_SECONDS = 0.3  # for a terminal to answer a question
+LINE = 4096  # the most that a terminal holds
+PASTE = b"\x1b[200~"
+ECHOES = termios.ECHO | termios.ECHONL
+RAW_INPUT = termios.BRKINT | termios.ICRNL | termios.IGNCR | termios.INLCR | termios.ISTRIP | termios.IXON
+RAW_LOCAL = ECHOES | termios.ICANON | termios.IEXTEN | termios.ISIG
+STOPPED = (OSError, EOFError, termios.error)
+
+
+class Demand:
+    """Whether the next line of a canonical terminal is wanted. `check` waits a little when it is not."""
+
+    def __init__(self, readers: Readers, is_drained: Callable[[], bool]) -> None:
+        self.readers, self.is_drained = readers, is_drained
+        self.forget()
+
+    def forget(self) -> None:
+        self.readers.forget()
+        self.delay = 0.0005
+        self.waiting = 0  # bytes, at the last look
+        self.is_forced = False
+
+    def check(self, waiting: int = 0) -> bool:
+        # An empty line after lines that nobody took: the command looks for input in a way that is not seen.
+        self.is_forced |= waiting == self.waiting + 1 > 1
+        self.waiting = waiting
+        began = time.thread_time()
+        if self.is_forced or (self.is_drained() and self.readers.survey().is_waiting):
+            self.delay, self.waiting = 0.0005, 0
+            return True
+        time.sleep(max(self.delay, 10 * (time.thread_time() - began)))
+        self.delay = min(2 * self.delay, TICK)
+        return False
+
+
+class Keyboard:
+    def __init__(self, user: UserTerminal, private: PrivateTerminal, first: Modes | None) -> None:
+        """`first` is the user's modes, if the private terminal began with them."""
+        self.user, self.private, self.first = user, private, first
+        self.lock = threading.RLock()
+        self.saved: Modes | None = None  # the user's, while they are changed
+        self.applied: Modes | None = None
+        self.is_raw = self.is_released = False
+        self.is_pacing = self.is_first_key = True
+        self.typed_at = self.asked_at = float("-inf")
+        self.unanswered = 0
+
+    def follow_modes(self) -> None:
+        with self.lock, contextlib.suppress(*STOPPED):
+            if self.is_released or not self.user.is_ours():
+                return
+            inner = self.private.modes()
+            self.is_raw = not self.is_ordinary(inner) or self.private.has_inner_job()
+            echo = inner.local & ECHOES
+            if not self.is_raw and echo == (self.first.local & ECHOES if self.first else termios.ECHO):
+                return self.restore()
+            saved = self.saved = self.saved or Modes.of(self.user.fd)
+            wanted = raw(saved, inner) if self.is_raw else saved._replace(local=saved.local & ~ECHOES | echo)
+            if wanted != self.applied:
+                wanted.apply(self.user.fd)
+                self.applied = wanted
+
+    def is_ordinary(self, inner: Modes) -> bool:
+        same_keys = not self.first or all(
+            inner.key(n) == self.first.key(n) for n in SIGNAL_KEYS + EDITING_KEYS
+        )
+        return inner.is_canonical and bool(inner.local & termios.ISIG) and same_keys
+
+    def restore(self) -> None:
+        saved, self.saved, self.applied = self.saved, None, None
+        if saved:
+            saved.apply(self.user.fd)
+
+    def note_questions(self, count: int) -> None:
+        if count:
+            with self.lock:
+                self.unanswered += count
+                self.asked_at = time.monotonic()
+
+    def release(self) -> None:
+        """Gives the terminal back, with what was typed ahead."""
+        with self.lock, contextlib.suppress(*STOPPED):
+            self.is_released, self.is_raw = True, False
+            if not self.user.is_ours():
+                return
+            if self.unanswered:  # the terminal would type its answers at the user's shell
+                time.sleep(max(self.asked_at + ANSWER_SECONDS - time.monotonic(), 0))
+                termios.tcflush(self.user.fd, termios.TCIFLUSH)
+                self.unanswered = 0
+            self.restore()
+
+    def reclaim(self) -> None:
+        self.is_released = False
+        self.follow_modes()
+
+    def run(self) -> None:
+        demand = Demand(self.private.readers, self.private.is_drained)
+        with contextlib.suppress(*STOPPED):
+            while True:
+                has_input = self.user.has_input(TICK)
+                self.follow_modes()
+                if not has_input:
+                    demand.forget()
+                    self.rest()
+                elif self.is_released or not self.user.is_ours():
+                    time.sleep(TICK)
+                elif self.is_raw:
+                    self.pass_keys()
+                elif demand.check(unread(self.user.fd)):
+                    self.pass_line()
+        with contextlib.suppress(*STOPPED):
+            self.private.type(self.private.modes().key(termios.VEOF))
+
+    def rest(self) -> None:
+        self.is_pacing = self.is_first_key = True
+        with self.lock:
+            if self.is_raw and time.monotonic() > self.asked_at + ANSWER_SECONDS:
+                self.unanswered = 0  # terminals ignore the questions that they do not know
+
+    def pass_line(self) -> None:
+        with self.lock:
+            self.follow_modes()
+            if self.is_released or self.is_raw or (line := self.user.read(LINE)) is None:
+                return
+            is_edited = Modes.of(self.user.fd).is_canonical
+        self.private.type_line(line) if is_edited else self.private.type(line)
+
+    def pass_keys(self) -> None:
+        """A first key alone, and then a line at a time: either may be the last that the command reads."""
+        keys, must_settle = b"", False
+        with self.lock:
+            while self.is_raw and len(keys) < LINE and not must_settle:
+                if not (key := self.user.read(1 if self.is_pacing else LINE)):
+                    break
+                keys += key
+                self.is_pacing &= not keys.endswith(PASTE)
+                is_alone = self.is_first_key and b" " <= key <= b"~" and self.user.has_input()
+                must_settle = self.is_pacing and (is_alone or key in b"\r\n\x04")
+                self.is_first_key = False
+            self.unanswered = max(self.unanswered - keys.count(b"\x1b"), 0)
+            self.typed_at = time.monotonic()
+        self.private.type(keys)
+        if must_settle:
+            self.is_pacing = self.settle()
+
+    def settle(self) -> bool:
+        """Waits until the command has dealt with the keys that it was given. False if it takes too long."""
+        deadline, delay = time.monotonic() + SETTLE_SECONDS, 0.0005
+        while time.monotonic() < deadline:
+            time.sleep(delay)
+            delay = min(2 * delay, 0.01)
+            if self.private.is_drained():
+                survey = self.private.readers.survey()
+                if survey.is_waiting or (survey.is_alive and not survey.is_running):
+                    return True
+                if not survey.is_alive:
+                    deadline = time.monotonic() + SETTLE_SECONDS  # the run is ending
+        return False
+
+
+def raw(user: Modes, inner: Modes) -> Modes:
+    """Line ends are treated as the command asks, since that stays with keys that it leaves unread."""
+    keys = list(user.keys)
+    keys[termios.VMIN], keys[termios.VTIME] = 1, 0
+    return user._replace(
+        input=user.input & ~RAW_INPUT | inner.input & termios.ICRNL,
+        output=user.output if inner.adds_returns else user.output & ~termios.OPOST,
+        local=user.local & ~RAW_LOCAL,
+        keys=keys,
+    )
+
+
+class Typed(Feed):
+    """Lines from the user's terminal, for a command that has a pipe instead of a private terminal."""
+
+    fd: int
+
+    def __init__(self, user: UserTerminal, init: int) -> None:
+        super().__init__()
+        self.user = user
+        self.fd, self.writer = os.pipe()
+        self.demand = Demand(Readers(init, self.fd), lambda: not unread(self.fd))
+
+    def run(self) -> None:
+        with contextlib.suppress(*STOPPED):
+            while True:
+                if not self.user.has_input():
+                    self.demand.forget()
+                    self.user.has_input(3600)
+                elif not self.user.is_ours():
+                    time.sleep(TICK)
+                elif self.demand.check(unread(self.user.fd)):
+                    with self.lock:
+                        line = b"" if self.is_closed else self.user.read(LINE)
+                    if line == b"":
+                        break
+                    write_all(self.writer, line or b"")
+        os.close(self.writer)
+
+
+class Scripted(Feed):
+    """Input that is no terminal, typed into a private terminal that --tty has forced."""
+
+    def __init__(self, source: Source, private: PrivateTerminal) -> None:
+        super().__init__()
+        self.source, self.private = source, private
+
+    def run(self) -> None:
+        demand, keys = Demand(self.private.readers, self.private.is_drained), b"\n"
+        with contextlib.suppress(*STOPPED):
+            while (data := self.source.peek()) is not None and not self.is_closed:
+                modes = self.private.modes()
+                is_urgent = any(key in data for key in map(modes.key, SIGNAL_KEYS) if key)
+                if not data:
+                    demand.forget()
+                    select.select([self.source.fd], [], [])
+                elif is_urgent or not modes.is_canonical or demand.check():
+                    keys = data[: data.find(b"\n") + 1 or None]
+                    with self.lock:
+                        self.source.consume(0 if self.is_closed else len(keys))
+                    self.private.type(keys)
+            self.private.type(b"\x04" * (1 if keys.endswith(b"\n") else 2))

@@ -1,0 +1,34 @@
+"""Shows refusals while the command runs: between its lines, never over its screen, and not too many."""
+
+import contextlib
+import time
+
+from fumehood.cli.output import denial_lines
+from fumehood.cli.streams.sinks import Sink
+from fumehood.model import Denial
+
+BURST = 10  # denials that are shown at once
+REFILL_SECONDS = 5  # for each further one
+
+
+class Notices:
+    def __init__(self, sink: Sink, shown: list[Denial]) -> None:
+        """What is never added to `shown` is left for the end of the run."""
+        self.sink, self.shown = sink, shown
+        self.held: list[Denial] = []
+        self.allowance, self.counted_at = float(BURST), time.monotonic()
+
+    def add(self, denial: Denial) -> None:
+        now = time.monotonic()
+        self.allowance = min(self.allowance + (now - self.counted_at) / REFILL_SECONDS, BURST)
+        self.counted_at = now
+        if self.allowance >= 1 and len(self.held) < BURST:
+            self.allowance -= 1
+            self.held.append(denial)
+
+    def show(self) -> None:
+        if self.held and self.sink.has_room():
+            held, self.held = self.held, []
+            with contextlib.suppress(OSError):
+                self.sink.interject([line for denial in held for line in denial_lines(denial)])
+                self.shown += held

@@ -1,0 +1,45 @@
+"""Where a command's output goes: a file or pipe, which gets every byte, or a terminal."""
+
+import os
+import select
+
+
+def write_all(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+
+
+class Sink:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.is_mid_line = False
+
+    def write(self, data: bytes) -> None:
+        write_all(self.fd, data)
+        if data:
+            self.is_mid_line = not data.endswith(b"\n")
+
+    def has_room(self) -> bool:
+        """For a line of Fumehood's own, among the command's."""
+        return not self.is_mid_line
+
+    def interject(self, lines: list[str]) -> None:
+        write_all(self.fd, "".join(line + "\n" for line in lines).encode(errors="backslashreplace"))
+
+    def release(self) -> None:
+        """When the command has ended, or is suspended."""
+
+    def reclaim(self) -> None:
+        """When it goes on."""
+
+
+def sink_for(fd: int) -> Sink:
+    if not os.isatty(fd):
+        return Sink(fd)
+    from fumehood.cli.streams.screen import Screen
+
+    return Screen(fd)
