@@ -378,5 +378,9 @@ class Root:
             os.symlink(points_to, "." + path)
             return
         parent = self.reach(folder, True)
-        os.symlink(points_to, name, dir_fd=parent)
+        try:
+            os.symlink(points_to, name, dir_fd=parent)
+        except FileExistsError:
+            if self.kinds[base] != "write":  # a named home keeps what it has
+                raise
         os.close(parent)

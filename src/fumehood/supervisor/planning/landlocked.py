@@ -12,6 +12,7 @@ from fumehood.supervisor.plan import ANY_SANDBOX, EPHEMERAL_WORKSPACE, HOME, Mou
 from fumehood.supervisor.planning.etc_copy import PACKAGED
 from fumehood.supervisor.planning.git_settings import COPIES
 from fumehood.supervisor.planning.host import Host, within, within_any
+from fumehood.supervisor.planning.search_path import TOOLS
 from fumehood.supervisor.planning.secrets import listed
 from fumehood.supervisor.planning.system import ROOT_ONLY
 
@@ -77,7 +78,11 @@ def without_mounts(
             grants.append(replace(mount, target=mount.source))
             if mount.target == HOME:
                 places[HOME], links = mount.source, []
-    facts = [path for path, _ in plan.files if path not in GENERATED and not path.startswith(COPIES)]
+    facts = [
+        path
+        for path, _ in plan.files
+        if path not in GENERATED and not path.startswith((COPIES, TOOLS, "/etc/mise/"))
+    ]
     facts += [f"/proc/{name}" for name in PROC]
     for path in facts:
         found = (Host() if path.startswith("/proc/") else host).trace(path)
@@ -94,6 +99,11 @@ def without_mounts(
         if path == "/etc/gitconfig" or path.startswith(COPIES)
     )
     grants += [Mount("read", path, "", False, "generated") for path, _ in files]
+    tools = f"{private}/tools"
+    if generated := [(tools + path[len(TOOLS) :], text) for path, text in plan.files if within(path, TOOLS)]:
+        files += tuple(generated)
+        links += [(tools + path[len(TOOLS) :], to) for path, to in plan.symlinks if within(path, TOOLS)]
+        grants.append(Mount("read", tools, why="generated"))
     status = f"{private}/status/{STATUS_NAME}"  # the supervisor replaces it, so the rule is for its folder
     files += ((status, b""),)
     grants.append(Mount("read", os.path.dirname(status), why="the status file"))
@@ -107,6 +117,9 @@ def without_mounts(
         notes.append(PART_OF_A_REPOSITORY)
     env = {"HOME": places[HOME], "TMPDIR": places["/tmp"], "GIT_CONFIG_SYSTEM": gitconfig}
     env["FUMEHOOD_STATUS"] = status
+    for name in ("PATH", "ASDF_CONFIG_FILE", "MISE_CONFIG_DIR"):
+        if value := os.fsdecode(plan.env.get(name.encode(), b"")):
+            env[name] = value.replace(f"{HOME}/.local/", f"{places[HOME]}/.local/").replace(TOOLS, tools)
     return replace(
         plan,
         isolation="landlock",

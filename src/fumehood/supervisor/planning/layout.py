@@ -14,6 +14,7 @@ class Layout:
         self.mounts: dict[str, Mount] = {}
         self.masks: dict[str, Mount] = {}  # of the kinds in MASKS
         self.links: dict[str, str] = {}
+        self.home_links: dict[str, str] = {}  # made in a named home too, where nothing has the name
         self.files: dict[str, bytes] = {}
         self.notes: list[str] = []
 
@@ -68,6 +69,7 @@ class Layout:
         mounts.sort(key=lambda mount: mount.target)  # a folder sorts before all that is in it
         files = tuple(item for item in self.files.items() if not self.visible(item[0]))
         links = self._free_links([*self.mounts, *self.files])
+        links += tuple(item for item in self.home_links.items() if item[0] not in dict(links))
         check_text("".join([mount.target + "\0" for mount in mounts] + [f"{a}\0{b}\0" for a, b in links]))
         return tuple(mounts), links, files
 

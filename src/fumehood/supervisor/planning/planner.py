@@ -13,15 +13,17 @@ from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.planning import etc_copy, git_guard, git_settings
 from fumehood.supervisor.planning.around import add_tracked_files, hints_on_dependencies
 from fumehood.supervisor.planning.draft import Draft
-from fumehood.supervisor.planning.environment import CONSULTED, base_env
+from fumehood.supervisor.planning.environment import base_env, consulted
 from fumehood.supervisor.planning.guarding import Guarding
 from fumehood.supervisor.planning.hiding import find_secrets, hide_secrets
 from fumehood.supervisor.planning.host import Host, within
 from fumehood.supervisor.planning.masks import Masks
 from fumehood.supervisor.planning.project import ProjectDraft
 from fumehood.supervisor.planning.runtime import add_run
+from fumehood.supervisor.planning.search_path import SearchPath
 from fumehood.supervisor.planning.system import ordinary_unix
 from fumehood.supervisor.planning.trusted import Trusted, guard, trusted_paths
+from fumehood.supervisor.planning.versions import add_version_files
 
 
 def make_plan(
@@ -56,7 +58,7 @@ def make_plan(
         workspace,
         state,
         cwd,
-        tuple([(name, value) for name in CONSULTED if (value := environ.get(name))]),
+        consulted(environ),
         os.geteuid(),
         os.getegid(),
         policy.isolation,
@@ -66,7 +68,9 @@ def make_plan(
     if plan.mode == "staged":  # after the cache, which does not watch the host's mounts
         plan = _staged(plan, policy.filesystem.staging, state)
     # Added last, so that the policy's values are never kept in the cache.
-    named = {name: environ[name] for name in policy.env.passed if name in environ} | policy.env.set
+    # The planned PATH is the caller's already, with what keeps a search from passing over a withheld program.
+    named = {name: environ[name] for name in policy.env.passed if name in environ and name != "PATH"}
+    named |= policy.env.set
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
     return msgspec.structs.replace(plan, env=plan.with_git_guard(env), notes=plan.notes + policy.notes)
 
@@ -119,11 +123,17 @@ def _plan(host: Host, request: _Request) -> Plan:
         if kept != path:
             layout.links[path] = kept
     tools = draft.add_toolchains()
+    start = draft.inside if draft.workspace else ""
+    tools_env = tools.env | add_version_files(
+        host, layout, tools.env, draft.env, start, draft.homes[0], draft.untrusted
+    )
 
     state, has_masks = draft.state.real, request.isolation != "landlock"
 
     carrier = git_settings.Carrier(host, layout, draft.home, draft.untrusted, state)
-    carrier.search_path = [entry for entry, real in tools.path if layout.visible(real)]
+    carrier.search_path = [
+        entry for entry, real in tools.path if layout.visible(real) or real in tools.in_part
+    ]
     carrier.add_user_settings(draft.env, network == "proxy")
     user = host.cached(git_settings.load, draft.home, *git_settings.user_files(draft.home, draft.env))
     project = ProjectDraft(draft, git_dirs, user, carrier)
@@ -141,11 +151,14 @@ def _plan(host: Host, request: _Request) -> Plan:
     Guarding(project, masks if has_masks else None).add()
     draft.add_var_tmp()  # first, so that the pipes beneath it are hidden too
     masks.apply()
+    search = SearchPath(host, layout, tools, draft.homes[0], files.home is not None)
+    if "git" in search.withheld:  # or the guard, which comes first, would run the next git on PATH
+        carrier.search_path = []
     if has_masks:
         git_guard.add(project, is_view_shown=bool(around))
     defaults = project.finish(around)
 
-    env = base_env(host, layout, tools, draft.env)
+    env = base_env(host, layout, tools_env | {"PATH": search.text}, draft.env)
     if any(draft.inside.startswith(top + "/") for top in draft.tops):
         # Inside, a repository's subfolder is a mount of its own, where git would stop looking upwards.
         env[b"GIT_DISCOVERY_ACROSS_FILESYSTEM"] = b"1"

@@ -1,6 +1,7 @@
 """Finds the installations behind the caller's PATH, and grants them read-only."""
 
 import os
+import re
 import stat
 
 from fumehood.supervisor.planning.host import Host, Trace, parent, within, within_any
@@ -18,6 +19,11 @@ SIGNS = {
     "Ruby": ("bin/ruby", "lib/ruby"),
     "Rust": ("bin/rustc", "lib/rustlib"),
     "Homebrew": ("bin/brew", "Cellar"),
+    "asdf": ("bin/asdf", "lib/utils.bash"),
+    "Julia": ("bin/julia", "share/julia"),
+    "LLVM": ("bin/clang", "lib/clang"),
+    "GCC": ("libexec/gcc",),
+    "opam": (".opam-switch",),
 }
 # Of an installation that holds one of these, only the PARTS are granted.
 CREDENTIALS = (
@@ -27,9 +33,73 @@ CREDENTIALS = (
 PARTS = (
     *("bin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg", "conda-meta", "pkg", "src"),
     *("shims", "versions", "version", "plugins", "pyenv.d", "toolchains", "settings.toml", "Cellar", "opt"),
+    *("installs", "version.txt"),
 )
 SHARED_IN_HOME = (".local", ".local/share", ".local/state", ".config", ".cache", ".cargo", ".ssh")
-VERSION_MANAGERS = ("pyenv", "rbenv", "nodenv")
+# Those made like rbenv, with the language that names their version file.
+ENV_MANAGERS = {
+    "pyenv": "python",
+    "rbenv": "ruby",
+    "nodenv": "node",
+    "goenv": "go",
+    "jenv": "java",
+    "plenv": "perl",
+    "phpenv": "php",
+    "luaenv": "lua",
+}
+# Where installers put programs in the home, and what those need beside that folder.
+COLLECTIONS = {
+    **dict.fromkeys((".local/bin", ".cargo/bin", "go/bin", ".bun/bin", ".deno/bin", ".yarn/bin"), ()),
+    **dict.fromkeys((".local/share/pnpm", ".dotnet/tools", ".cabal/bin", ".juliaup/bin", ".krew/bin"), ()),
+    ".local/share/pnpm/bin": ("global", "store", ".tools"),
+    ".volta/bin": ("tools", "layout.v3", "layout.v4"),
+    ".ghcup/bin": ("ghc", "hls"),
+    ".pixi/bin": ("envs",),
+    ".config/composer/vendor/bin": (".",),
+    ".composer/vendor/bin": (".",),
+}
+# One version of one tool, as asdf, mise and SDKMAN keep it.
+MANAGED = re.compile(r"(.*/\.?(?:asdf|mise|sdkman))/(?:installs|candidates)/[^/]+/[^/]+")
+DOTNET = ("dotnet", "host", "shared", "sdk", "sdk-manifests", "packs", "templates")
+IN_A_VERSION = ("etc/npmrc", "pip.conf", ".condarc")  # the credentials that tools write into an installation
+MAX_SINGLES = 32  # programs granted one by one from a folder, as each is a mount
+
+
+def is_system(folder: str) -> bool:
+    """Whether it is the distribution's."""
+    return within_any(folder, FOLDERS) and not within(folder, "/usr/local")
+
+
+def _is_shared(folder: str, home: str) -> bool:
+    """Whether a folder holds much besides one installation."""
+    return folder.count("/") == 1 or within(home, folder) or folder.removeprefix(home + "/") in SHARED_IN_HOME
+
+
+def installation_around(host: Host, folder: str, home: str) -> str:
+    """The folder that the programs in this one seem to need, as it holds their libraries. Or ""."""
+    prefix = parent(folder) if folder.endswith("/bin") else folder
+    has_parts = any(host.exists(f"{prefix}/{part}") for part in ("lib", "lib64", "libexec", "share"))
+    return prefix if has_parts and not _is_shared(prefix, home) else ""
+
+
+def _start_of(path: str) -> bytes:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY) if os.path.isfile(path) else -1
+        try:
+            return os.read(fd, 256)  # all that the kernel reads
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""
+
+
+def interpreter(path: str) -> str:
+    found = re.match(rb"#![ \t]*(/[^\s\0]+)", _start_of(path))
+    return os.fsdecode(found[1]) if found else ""
+
+
+def _is_compiled(path: str) -> bool:
+    return _start_of(path).startswith(b"\x7fELF") and os.access(path, os.X_OK)
 
 
 class Toolchains:
@@ -39,14 +109,14 @@ class Toolchains:
         self._host, self._home, self._untrusted = host, home, untrusted
         self.layout = Layout()
         self.env: dict[str, str] = {}
-        self.path: list[tuple[str, str]] = []  # each folder of PATH as written, and where it leads
+        self.path: list[tuple[str, str]] = []  # each entry as written, and where it leads, if anywhere
+        self.collections: set[str] = set()  # folders of programs from many sources
+        self.in_part: set[str] = set()  # folders of which only some programs are granted
 
     def add_path_entry(self, entry: str, rustup_home: str, uv_pythons: str) -> None:
         host, found = self._host, self._host.trace(entry)
-        if not found.is_dir:
-            return
-        self.path.append((entry, found.real))
-        if self._redirected(found):
+        self.path.append((entry, found.real if found.is_dir else ""))
+        if not found.is_dir or self._redirected(found):
             return
         self.layout.spell(host, found)
         folder = found.real
@@ -62,11 +132,61 @@ class Toolchains:
             if host.exists(uv_pythons):
                 self._install(uv_pythons, "uv's Pythons")
                 self.env["UV_PYTHON_INSTALL_DIR"] = uv_pythons
-        if folder in (f"{self._home}/.local/bin", f"{self._home}/.cargo/bin", "/usr/local/bin"):
-            self._grant(folder, "installed programs")
-            for program in host.entries(folder, MAX_ENTRIES):
-                if program.is_symlink() and (target := host.trace(program.path)).mode & 0o111:
-                    self._add_linked_program(program.path, target)
+        spellings = os.path.normpath(entry), folder
+        known = next((name for name in COLLECTIONS for path in spellings if path.endswith(f"/{name}")), "")
+        is_known = known and host.trace(f"{self._home}/{known}").real == folder
+        if is_known or folder in ("/usr/local/bin", "/usr/local/sbin"):
+            self._add_collection(folder, COLLECTIONS.get(known, ()))
+        elif not (within_any(folder, FOLDERS) or self.layout.visible(folder)):
+            self._add_compiled_programs(folder)
+
+    def _add_collection(self, folder: str, beside: tuple[str, ...]) -> None:
+        self._grant(folder, "installed programs")
+        for name in beside:
+            self._grant(f"{parent(folder)}/{name}", "what installed programs need")
+        if folder.endswith("/.volta/bin"):
+            self.env["VOLTA_HOME"] = parent(folder)
+        self._add_needs(folder)
+
+    def _add_needs(self, folder: str) -> None:
+        """What a folder's programs are links to, or are run by."""
+        self.collections.add(folder)
+        leads = set()
+        for program in self._host.entries(folder, MAX_ENTRIES):
+            if not program.is_symlink():
+                leads.add(interpreter(program.path))
+            elif (target := self._host.trace(program.path)).mode & 0o111:
+                self._add_linked_program(program.path, target)
+        for lead in sorted(leads - {""}):
+            if not self._redirected(found := self._host.trace(parent(lead))) and found.is_dir:
+                self.layout.spell(self._host, found)
+                self._recognise(found.real)
+
+    def _add_compiled_programs(self, folder: str) -> None:
+        """Of a folder that nothing vouches for. A script there is the user's own, and may hold a password."""
+        entries = self._host.entries(folder, MAX_ENTRIES)
+        if len(entries) == MAX_ENTRIES:
+            return
+        # Without its libraries a program would fail and not say why, so such a one is withheld.
+        compiled = [
+            entry.path
+            for entry in entries
+            if _is_compiled(entry.path)
+            and not installation_around(self._host, parent(self._host.trace(entry.path).real), self._home)
+        ]
+        if entries and len(compiled) == len(entries) and parent(folder) not in ("/", parent(self._home)):
+            self._grant(folder, "compiled programs on PATH")
+        singles = 0
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            target = self._host.trace(entry.path) if entry.is_symlink() or entry.path in compiled else None
+            if not (target and stat.S_ISREG(target.mode) and target.mode & 0o111) or self._redirected(target):
+                continue
+            if target.links:
+                self._recognise(parent(target.real))
+            is_there = within_any(target.real, FOLDERS) or self.layout.visible(target.real)
+            if is_there or (entry.path in compiled and (singles := singles + 1) <= MAX_SINGLES):
+                self._grant(entry.path, "a compiled program on PATH")
+                self.in_part.add(folder)
 
     def add_interpreter(self, venv: str) -> None:
         """A venv can say anything, so what it points to earns a grant only by being a Python."""
@@ -92,15 +212,24 @@ class Toolchains:
             # npm links to lib/node_modules/npm/bin, and the installation is the folder above all that.
             prefix, is_package, _ = target.real.partition("/lib/node_modules/")
             self._recognise(f"{prefix}/bin" if is_package else parent(target.real))
+            packages, is_package, _ = target.real.partition("/node_modules/")
+            if is_package:  # those of bun, yarn and pnpm have no installation around them
+                self._grant(f"{packages}/node_modules", "global packages")
             self._grant(link, "an installed program")
 
     def _recognise(self, folder: str) -> None:
         host, prefix, name = self._host, parent(folder), folder.rpartition("/")[2]
         if name == "shims" and host.exists(f"{prefix}/versions"):
-            for manager in VERSION_MANAGERS:
+            for manager in ENV_MANAGERS:
                 if manager in prefix.rpartition("/")[2] or host.exists(f"{prefix}/libexec/{manager}"):
                     self._install(prefix, manager, is_clone=True)
                     self.env[f"{manager.upper()}_ROOT"] = prefix
+        elif name == "shims" and host.trace(f"{prefix}/installs").is_dir:
+            self._add_manager(prefix)
+        elif (managed := MANAGED.match(folder)) and not within_any(folder, self._untrusted):
+            if not managed[1].endswith("sdkman"):
+                self._add_manager(managed[1])
+            self._install(managed[0], "an installed version")
         elif name == "bin" and prefix != "/usr" and host.exists(f"{prefix}/pyvenv.cfg"):
             self._install(prefix, "a Python venv")
             self.add_interpreter(prefix)
@@ -108,10 +237,54 @@ class Toolchains:
             pass
         elif name in ("bin", "condabin") and (kind := self._kind(prefix)):
             self._install(prefix, kind)
+        elif host.exists(f"{folder}/dotnet") and host.exists(f"{folder}/host/fxr"):
+            for part in DOTNET:  # not all of ~/.dotnet, which has the user's private keys too
+                self._grant(f"{folder}/{part}", ".NET")
+            self.in_part.add(folder)
         elif folder.startswith("/opt/"):
             self._install(prefix if name in ("bin", "sbin") and prefix != "/opt" else folder, "on PATH")
         elif name == "bin" and (npm := host.trace(f"{prefix}/lib/node_modules")).is_dir and not npm.links:
             self._add_npm_prefix(folder, npm.real)
+
+    def _add_manager(self, root: str) -> None:
+        """asdf or mise. The shims of mise are links to itself, and those of asdf are scripts."""
+        host, shims = self._host, self._host.entries(f"{root}/shims", MAX_ENTRIES)
+        is_mise = any(shim.is_symlink() for shim in shims) or root.endswith("mise")
+        manager = "mise" if is_mise else "asdf"
+        if self.env.get(f"{manager.upper()}_DATA_DIR") == root or within_any(root, self._untrusted):
+            return
+        self.env[f"{manager.upper()}_DATA_DIR"] = root
+        closed = [
+            f"{version.path}/{name}"
+            for tool in host.entries(f"{root}/installs", MAX_ENTRIES)
+            for version in host.entries(tool.path, MAX_ENTRIES)
+            for name in IN_A_VERSION
+            if version.is_dir(follow_symlinks=False) and host.exists(f"{version.path}/{name}")
+        ]
+        for part in (
+            "shims",
+            "installs",
+            "plugins",
+            *(() if is_mise else ("bin", "lib", "libexec", "version.txt")),
+        ):
+            if within(host.trace(f"{root}/{part}").real, root) or part == "installs":
+                self._grant_around(f"{root}/{part}", closed, manager)
+        for shim in shims[:1]:
+            # An old asdf names itself in each shim, and need not be on PATH.
+            named = re.search(rb'exec "?(/[^"\s]+/bin/asdf)"? exec', _start_of(shim.path))
+            program = os.fsdecode(named[1]) if named else shim.path
+            if (target := host.trace(program)).real.rpartition("/")[2] == manager:
+                self._add_linked_program(program, target)
+
+    def _grant_around(self, path: str, closed: list[str], why: str) -> None:
+        if not any(within(inner, path) for inner in closed):
+            self._grant(path, why)
+        elif path not in closed:
+            for entry in self._host.entries(path, MAX_ENTRIES):
+                if entry.is_symlink():
+                    self.layout.links[entry.path] = self._host.trace(entry.path).real
+                else:
+                    self._grant_around(entry.path, closed, why)
 
     def _add_npm_prefix(self, folder: str, packages: str) -> None:
         """`npm install --global` with a prefix of the user's own, whose other contents could be anything."""
@@ -142,9 +315,7 @@ class Toolchains:
         return ""
 
     def _is_shared(self, folder: str) -> bool:
-        """Whether a folder holds much besides one installation."""
-        in_home = folder.removeprefix(self._home + "/")
-        return folder.count("/") == 1 or within(self._home, folder) or in_home in SHARED_IN_HOME
+        return _is_shared(folder, self._home)
 
     def _install(self, prefix: str, why: str, *, is_clone: bool = False) -> None:
         host, found = self._host, self._host.trace(prefix)
@@ -190,9 +361,13 @@ def on_path(
     host: Host, path: str, home: str, untrusted: tuple[str, ...], rustup_home: str, uv_pythons: str
 ) -> Toolchains:
     found = Toolchains(host, home, untrusted)
-    for entry in dict.fromkeys([*path.split(":")[:MAX_ENTRIES], "/usr/local/bin", "/usr/bin", "/bin"]):
+    entries = path.split(":")[:MAX_ENTRIES] if path else []
+    end = max((index + 1 for index, entry in enumerate(entries) if entry.startswith("/")), default=0)
+    for entry in dict.fromkeys([*entries[:end], "/usr/local/bin", "/usr/bin", "/bin", *entries[end:]]):
         if entry.startswith("/"):
             found.add_path_entry(entry, rustup_home, uv_pythons)
+        else:
+            found.path.append((entry or ".", ""))
     return _outermost(found)
 
 
