@@ -67,7 +67,7 @@ def asdf(home, first):
     for version in ("16", "18", "22"):
         script(root / f"installs/nodejs/{version}/bin/node", f"echo v{version}")
     (home / ".tool-versions").write_text("nodejs 22\n")
-    first(root / "shims")
+    first(root / "shims", root / "bin")
     return root
 
 

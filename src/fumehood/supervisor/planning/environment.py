@@ -18,7 +18,6 @@ VERSIONS = {
     **{f"{name.upper()}_ROOT": f"{name.upper()}_VERSION" for name in ENV_MANAGERS},
     "RUSTUP_HOME": "RUSTUP_TOOLCHAIN",
     "MISE_DATA_DIR": "MISE_ENV",
-    "ASDF_DATA_DIR": "ASDF_DIR",
 }
 MANAGERS = ("ASDF_", "MISE_")  # these have a variable for each tool, such as ASDF_NODEJS_VERSION
 PLACES = (

@@ -33,7 +33,6 @@ CREDENTIALS = (
 PARTS = (
     *("bin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg", "conda-meta", "pkg", "src"),
     *("shims", "versions", "version", "plugins", "pyenv.d", "toolchains", "settings.toml", "Cellar", "opt"),
-    *("installs", "version.txt"),
 )
 SHARED_IN_HOME = (".local", ".local/share", ".local/state", ".config", ".cache", ".cargo", ".ssh")
 # Those made like rbenv, with the language that names their version file.
@@ -224,7 +223,9 @@ class Toolchains:
                 if manager in prefix.rpartition("/")[2] or host.exists(f"{prefix}/libexec/{manager}"):
                     self._install(prefix, manager, is_clone=True)
                     self.env[f"{manager.upper()}_ROOT"] = prefix
-        elif name == "shims" and host.trace(f"{prefix}/installs").is_dir:
+        elif name in ("shims", "bin") and all(
+            host.trace(f"{prefix}/{it}").is_dir for it in ("shims", "installs")
+        ):
             self._add_manager(prefix)
         elif (managed := MANAGED.match(folder)) and not within_any(folder, self._untrusted):
             if not managed[1].endswith("sdkman"):
