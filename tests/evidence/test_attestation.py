@@ -258,7 +258,10 @@ def test_the_kernel_refuses_what_the_statement_says_it_does():
 def test_calls_that_depend_on_their_arguments_are_told_apart(machine):
     calls = syscall_list.describe(filters.workload_filter(False, machine), machine)
     assert calls["conditional"] == {
+        **({"chown": [1, 2], "lchown": [1, 2]} if machine == "x86_64" else {}),
         "clone": [0],
+        "fchown": [1, 2],
+        "fchownat": [2, 3],
         "ioctl": [1],
         "prlimit64": [0, 2],
         "socket": [0, 2],

@@ -57,8 +57,8 @@ def test_the_compiled_filters_say_what_the_rules_say_for_every_number(machine):
     choose = random.Random(1).choices
     values = [0, 1, 2, 16, 0o100, 0o4755, 0x1000, 0x5412, 0x10000000, HIGH, HIGH | 1, 2**64 - 1]
     for program, rules, default in [
-        (filters.workload_filter(False, machine), filters.RULES, ENOSYS),
-        (filters.workload_filter(True, machine), filters.ROOT_RULES + filters.RULES, ENOSYS),
+        (filters.workload_filter(False, machine), filters.workload_rules(False), ENOSYS),
+        (filters.workload_filter(True, machine), filters.workload_rules(True), ENOSYS),
         (filters.watch_filter(machine), filters.WATCH_RULES, ALLOW),
     ]:
         assert len(program) // 8 < 300
@@ -89,7 +89,7 @@ def test_random_rules_compile_to_what_they_say():
 
 
 def test_every_rule_names_real_calls_and_a_reason():
-    for rule in filters.RULES + filters.ROOT_RULES + filters.WATCH_RULES:
+    for rule in filters.workload_rules(True) + filters.WATCH_RULES:
         assert rule.why
         assert set(rule.calls) <= set(numbers("x86_64"))
 
@@ -131,10 +131,10 @@ def test_clone_makes_threads_and_processes_but_no_namespace(machine):
 
 @each_machine
 @pytest.mark.parametrize("call", ["socket", "socketpair"])
-def test_only_unix_ip_and_route_netlink_sockets_are_allowed(machine, call):
+def test_only_unix_ip_and_listing_netlink_sockets_are_allowed(machine, call):
     verdict = verdicts(machine)
     assert [f for f in range(64) if verdict(call, f, 1, 0) == ALLOW] == [1, 2, 10, 16]
-    assert [p for p in range(32) if verdict(call, 16, 3, p) == ALLOW] == [0]
+    assert [p for p in range(32) if verdict(call, 16, 3, p) == ALLOW] == [0, 4]
     assert verdict(call, HIGH | 40) == NO_FAMILY
 
 

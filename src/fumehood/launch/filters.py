@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import errno
+import os
 
 from fumehood.kernel.libc import MACHINE
 from fumehood.kernel.seccomp import ALLOW, ENOSYS, EPERM, EQUALS, ERRNO, HAS_ANY_BIT, NOTIFY, If, Rule, build
 from fumehood.kernel.syscalls import NUMBERS
+from fumehood.launch import ID_FOR_ROOT
 
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
-NETLINK_ROUTE = 0
+NETLINK_ROUTE, NETLINK_SOCK_DIAG = 0, 4
 CLONE_NEW_ANY = 0x7E020000  # mount, cgroup, UTS, IPC, user, PID, network; clone cannot ask for time
 TIOCSTI, TIOCLINUX = 0x5412, 0x541C
 O_CREAT_OR_TMPFILE = 0o100 | 0o20000000
 SET_ID = 0o6000
 ANY = 0xFFFFFFFF
+UNCHANGED = 0xFFFFFFFF  # -1, as a user or group ID
 
 _FILES = """
     access cachestat chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat
@@ -95,8 +98,8 @@ RULES = [
         ALLOW,
         "socket socketpair",
         If(0, EQUALS, AF_NETLINK),
-        If(2, EQUALS, NETLINK_ROUTE),
-        why="getaddrinfo and getifaddrs list the interfaces",
+        If(2, EQUALS, NETLINK_ROUTE, NETLINK_SOCK_DIAG),
+        why="lists this network's interfaces and sockets, as /proc/net does; changes take a capability",
     ),
     Rule(
         ERRNO | errno.EAFNOSUPPORT,
@@ -144,8 +147,29 @@ WATCH_RULES = [
 ]
 
 
+def owner_rules(uid: int, gid: int) -> list[Rule]:
+    """Guards nothing: the kernel refuses every other ID anyway, as the user namespace maps only these two.
+
+    But it says EINVAL, where an ordinary user gets EPERM, and programs such as fakeroot forgive only that.
+    """
+    rules = []
+    for calls, first in (("chown fchown lchown", 1), ("fchownat", 2)):
+        own = If(first, EQUALS, uid, UNCHANGED), If(first + 1, EQUALS, gid, UNCHANGED)
+        rules += [
+            Rule(ALLOW, calls, *own, why="the sandbox's own user and group"),
+            Rule(EPERM, calls, why="the error that giving a file away gets outside"),
+        ]
+    return rules
+
+
+def workload_rules(root_caller: bool) -> list[Rule]:
+    if root_caller:
+        return ROOT_RULES + owner_rules(ID_FOR_ROOT, ID_FOR_ROOT) + RULES
+    return owner_rules(os.geteuid(), os.getegid()) + RULES
+
+
 def workload_filter(root_caller: bool, machine: str = MACHINE) -> bytes:
-    return build(ROOT_RULES + RULES if root_caller else RULES, ENOSYS, machine)
+    return build(workload_rules(root_caller), ENOSYS, machine)
 
 
 def watch_filter(machine: str = MACHINE) -> bytes:
