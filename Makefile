@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PYTHON
 BIN := .venv/bin
 
-.PHONY: help demo test test-unprivileged test-cgroups lint format test-vm test-pythons soak fuzz bench matrix agentdojo venv
+.PHONY: help demo test test-unprivileged test-cgroups lint format test-vm test-pythons soak fuzz parity bench matrix agentdojo venv
 
 help:
 	@echo "make demo                             a misled agent tries three disasters, with and without the gateway"
@@ -13,6 +13,7 @@ help:
 	@echo "make test-vm                          as root: the kernel-facing tests on Linux 6.1 with systemd, under QEMU"
 	@echo "make test-pythons                     the tests on Python 3.12 and 3.13"
 	@echo "make soak, make fuzz                  10,000 sandboxes under faults; every parser under atheris"
+	@echo "make parity [ARGS=...]                real programs outside and inside, compared in build/parity.md"
 	@echo "make lint, make format                ruff, mypy and import-linter; ruff's fixes"
 	@echo "make bench [ONLY=group]               side by side with other sandboxes and proxies"
 	@echo "make matrix [ARGS=...]                the probe against six runtimes, written to build/matrix.{md,html}"
@@ -32,7 +33,7 @@ test:
 test-unprivileged test-cgroups:
 	@scripts/test $(@:test-%=%) $(ARGS)
 
-test-vm test-pythons soak fuzz:
+test-vm test-pythons soak fuzz parity:
 	@scripts/$@ $(ARGS)
 
 lint: venv
