@@ -82,7 +82,7 @@ def test_an_ungranted_path_is_named_with_a_remedy_that_works(isolation, workspac
 @pytest.mark.parametrize("isolation", ["namespaces", "landlock"])
 def test_a_write_outside_the_grants_gets_the_folder_to_grant(isolation, workspace, outside):
     commands = [f"echo x > {outside}/a", f"touch {outside}/b", ["bash", "-c", f": > {outside}/c"]]
-    commands.append(f"mkdir -p {outside}/d/e")
+    commands += [f"mkdir -p {outside}/d/e", f"tar cf {outside}/f .", f"sort -o {outside}/g /dev/null"]
     for files in ({}, {"read": [str(outside)]}):
         with fumehood.Sandbox(policy(isolation, **files), workspace) as box:
             for command in commands:
@@ -90,7 +90,7 @@ def test_a_write_outside_the_grants_gets_the_folder_to_grant(isolation, workspac
                 assert options(hint) == ["--write", str(outside)], command
     assert os.listdir(outside) == ["canary"]
     with fumehood.Sandbox(with_remedy(hint, isolation), workspace) as box:
-        assert [box.run(command).exit_code for command in commands] == [0] * 4
+        assert [box.run(command).exit_code for command in commands] == [0] * 6
 
 
 def test_hidden_protected_and_read_only_paths_say_which_they_are(repo):
@@ -107,6 +107,23 @@ def test_hidden_protected_and_read_only_paths_say_which_they_are(repo):
     with fumehood.Sandbox(policy(mode="read-only"), repo) as box:
         for command in ("touch new", "rm plain", "echo > plain", "git commit --allow-empty -m x"):
             assert only(box.run(command)).endswith("remedy: use --mode workspace-write"), command
+
+
+@pytest.mark.parametrize("isolation", ["namespaces", "landlock"])
+def test_what_an_administrator_wrote_in_etc_is_told_apart_from_a_packages_file(isolation, workspace):
+    with fumehood.Sandbox(policy(isolation), workspace) as box:
+        assert not told(box.run("grep -q no-such-words /etc/services /etc/debian_version"))
+        hint = only(box.run("cat /etc/subuid"))
+    assert hint.startswith("/etc/subuid exists on the host, but is not granted")
+    assert fumehood.run("cat /etc/subuid", with_remedy(hint, isolation), workspace).exit_code == 0
+
+
+def test_a_folder_of_headers_is_named_only_if_one_of_them_was_missed(workspace, outside, need):
+    need("cc")
+    with fumehood.Sandbox(workspace=workspace) as box:
+        hint = only(box.run(f"echo '#include <canary>' | cc -E -I{outside} -"))
+        assert options(hint) == ["--read", str(outside)]
+        assert not told(box.run(f"echo '#include <nothing>' | cc -E -I{outside} -"))
 
 
 def test_a_file_in_the_callers_home_is_told_apart_from_the_sandboxs_own(workspace, home):

@@ -13,6 +13,7 @@ SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 OPEN_NOTHING = ("echo", "printf", "true", "false", ":", "exit", "basename", "dirname", "export")
 MAKE_FILES = ("touch", "mkdir", "tee")
 TAKE_A_PATTERN = ("grep", "egrep", "fgrep", "rg", "sed", "awk")
+OUTPUT_OPTIONS = ("-o", "--out", "--output")
 KEYWORDS = ("if", "then", "else", "elif", "while", "until", "do", "!", "{", "exec")
 
 
@@ -32,12 +33,29 @@ def arguments_of(argv: list[bytes]) -> Arguments:
         while command and command[0] in KEYWORDS:
             command = command[1:]
         program = os.path.basename(command[0]) if command else ":"
-        operands = [word.partition("=")[2] if word.startswith("-") else word for word in command[1:]]
-        operands = [word for word in operands if word][program in TAKE_A_PATTERN :]
+        operands = [word for word in map(_operand, command[1:]) if word][program in TAKE_A_PATTERN :]
         if program not in OPEN_NOTHING:
+            found.written.extend(_outputs(program, command[1:]))
             found.read.extend(word for word in command[:1] if "/" in word)
             (found.written if program in MAKE_FILES else found.read).extend(operands)
     return Arguments([word for word in dict.fromkeys(found.read) if word not in found.written], found.written)
+
+
+def _operand(word: str) -> str:
+    """Also the value in --name=VALUE and -I/folder."""
+    if not word.startswith("-"):
+        return word
+    return word[2:] if word[2:3] == "/" else word.partition("=")[2]
+
+
+def _outputs(program: str, words: list[str]) -> Iterator[str]:
+    """The error for a file that cannot be made is often that for one that is missing."""
+    for before, word in zip(["", *words], words, strict=False):
+        is_archive = program == "tar" and re.fullmatch(r"-?[a-z]{0,4}c[a-z]{0,4}f", before)
+        if is_archive or (before in OUTPUT_OPTIONS and program not in (*TAKE_A_PATTERN, "test", "[")):
+            yield word
+        elif "=" in word and word.partition("=")[0] in (*OUTPUT_OPTIONS, "of"):
+            yield word.partition("=")[2]
 
 
 def _commands(script: str, written: list[str]) -> Iterator[list[str]]:

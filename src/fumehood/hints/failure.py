@@ -9,12 +9,11 @@ from fumehood.hints.caution import concern
 from fumehood.supervisor.messages import Execute
 from fumehood.supervisor.planning.grants import caller_home
 from fumehood.supervisor.refusals import Refusals
-from fumehood.supervisor.view import Place
+from fumehood.supervisor.view import GONE, Place
 
 MAX_PATH = 1024  # characters
 MAX_DEPTH = 48
 MAX_LOOKUPS = 256  # of paths, for one command
-GONE = os.devnull  # as a root: the sandbox may have ended, so nothing is looked up in its own folders
 SERVICE_SECRET = "CREDENTIALS: a service's secret comes from it"
 
 

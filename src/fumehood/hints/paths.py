@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from fumehood.hints.arguments import Arguments
 from fumehood.hints.caution import STEERS_HOST
 from fumehood.hints.clues import Clue
-from fumehood.hints.failure import GONE, Failure, Hint
+from fumehood.hints.failure import Failure, Hint
 from fumehood.model import Denial
 from fumehood.supervisor.attempts import Attempt, Intent
 from fumehood.supervisor.plan import MASKS
 from fumehood.supervisor.planning.host import within
 from fumehood.supervisor.refusals import NO_GRANT, WRITABLE_MODE, grant_in
-from fumehood.supervisor.view import Place, ancestry
+from fumehood.supervisor.view import GONE, Place, ancestry
 
+MAX_SOUGHT = 4
 ON_BUSY = Hint(
     "a guarded file, or a folder that holds one, cannot be moved, removed or replaced inside, which reads as "
     '"Device or resource busy"',
@@ -39,12 +40,17 @@ def from_clues(failure: Failure, clues: list[Clue], arguments: Arguments) -> Ite
                 yield hint
 
 
-def from_arguments(failure: Failure, arguments: Arguments, said: str, is_vague: bool) -> Iterator[Hint]:
-    """An argument counts if the command names it, says nothing, or complains of a file without naming one."""
+def from_arguments(failure: Failure, clues: list[Clue], arguments: Arguments, said: str) -> Iterator[Hint]:
+    """An argument counts if the command names it, says nothing, or misses a file that is unnamed or in it."""
+    missing = [clue.names for clue in clues if clue.error == "missing"]
+    is_vague = not all(missing)
+    sought = [names[0] for names in missing if names and not names[0].startswith(("/", "."))][-MAX_SOUGHT:]
     for word in arguments.read:
         if not (place := failure.place(word)):
             continue
         is_suspect = not said or is_vague or word in said
+        if not (is_suspect or failure.blind) and place.host and word.startswith("/"):  # as in cc -I/folder
+            is_suspect = any(os.path.lexists(f"{place.host}/{name}") for name in sought)
         # A stand-in gives no error of its own. A tracked file may well be there.
         if place.mount.kind == "stand_in" or (is_suspect and place.mount.kind != "tracked"):
             yield from filter(None, [unreadable(failure, place)])
@@ -66,7 +72,9 @@ def _for_name(failure: Failure, clue: Clue, name: str, arguments: Arguments) -> 
     if clue.error == "missing":
         hint = _unwritable(failure, intent, place, arguments) if is_written or clue.verb else None
         # A read-only place would have given another error.
-        is_absent = place.mount.kind in ("frame", "scratch") and failure.plan.isolation == "namespaces"
+        is_absent = (
+            place.mount.kind in ("frame", "scratch", "packaged") and failure.plan.isolation == "namespaces"
+        )
         return hint if hint and is_absent else unreadable(failure, place)
     if failure.plan.isolation == "namespaces":  # where only a mask or a socket gives "Permission denied"
         is_hidden = place.mount.target in failure.refusals.hidden

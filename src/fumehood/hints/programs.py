@@ -30,7 +30,7 @@ NOT_FOUND = re.compile(
 )
 # The complaint, the variables that say where to look, and the names that would have been found.
 SEARCHES = (
-    (rf"{NAME}: cannot open shared object file", ("LD_LIBRARY_PATH",), ("{}",)),
+    (rf"(?<!\S){NAME}: cannot open shared object file", ("LD_LIBRARY_PATH",), ("{}",)),
     (r"No module named '?(\w{1,200})'?$", ("PYTHONPATH",), ("{}", "{}.py")),
     (rf"Cannot find module '{NAME}'", ("NODE_PATH",), ("{}", "{}.js")),
     (rf"Package {NAME} was not found in the pkg-config", ("PKG_CONFIG_PATH",), ("{}.pc",)),

@@ -21,8 +21,8 @@ def search(hints: Hints, result: Result, request: Execute, output: Excerpt) -> I
     said: set[str] = set()
     for hint in _found(failure, request, output):
         # With --watch a denial has said it already, but with no caution.
-        if hint.remedy and hint.fact not in said and (hint.caution or hint.path not in denied):
-            said.add(hint.fact)
+        if (hint.path or hint.fact) not in said and (hint.caution or hint.path not in denied):
+            said.add(hint.path or hint.fact)
             caution = f"; caution: {hint.caution}" if hint.caution else ""
             yield plain(f"{hint.fact}{caution}; remedy: {hint.remedy}")
             if len(said) == MAX_HINTS:
@@ -38,8 +38,7 @@ def _found(failure: Failure, request: Execute, output: Excerpt) -> Iterator[Hint
     if not failure.blind:
         yield from missing_programs(failure, errors)
     yield from paths.from_clues(failure, clues, arguments)
-    is_vague = any(clue.error == "missing" and not clue.names for clue in clues)
-    yield from paths.from_arguments(failure, arguments, "\n".join(errors or printed), is_vague)
+    yield from paths.from_arguments(failure, clues, arguments, "\n".join(errors or printed))
     if not failure.blind:
         yield from missing_libraries(failure, errors + printed)
         # Test runners report on standard output.

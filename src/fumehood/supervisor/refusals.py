@@ -146,11 +146,11 @@ class Refusals:
         return Denial(action, _text(place.path), code, rule, reason, _text(remedy))
 
     def _ungranted(self, action: str, place: Place, grant: str) -> Denial:
-        if place.mount.kind in ("read", "system", "stand_in", "tracked", "packaged"):
+        writing = action != "file:read"
+        if writing and place.mount.kind in ("read", "system", "stand_in", "tracked", "packaged"):
             code, reason = "read_only", "the path is read-only in the sandbox"
         else:
             code, reason = "not_granted", "the path is not granted to the sandbox"
-        writing = action != "file:read"
         if writing and self.plan.mode == "read-only" and within(place.path, self.plan.workspace):
             remedy = WRITABLE_MODE
         else:

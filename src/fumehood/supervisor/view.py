@@ -9,6 +9,7 @@ from fumehood.supervisor.planning.host import within_any
 MAX_LINKS = 40  # the kernel's own limit
 MAX_STEPS = 512  # bounds the time that one path can take from the supervisor's loop
 OWN_FILES = ("scratch", "stage", "devpts", "shadow", "private", "tracked", "packaged")
+GONE = os.devnull  # as a root: the sandbox may have ended, so nothing is found in its own folders
 BARE_ROOT = Mount("frame", "/")
 
 
@@ -35,6 +36,7 @@ class View:
 
     def __init__(self, plan: Plan, *, blind: bool = False) -> None:
         self.blind = blind
+        self.etc = plan.etc if plan.isolation == "namespaces" else ""
         self.private = (HOME, EPHEMERAL_WORKSPACE) if plan.mode == "ephemeral" else (HOME,)
         self.links = dict(plan.symlinks)
         self.mounts: dict[str, Place] = {}
@@ -94,6 +96,8 @@ class View:
         """Where the supervisor finds what the workload finds at this place."""
         if place.mount.kind in ("frame", "hide") or (self.blind and place.mount.kind == "stand_in"):
             return None
+        if root == GONE and place.mount.kind == "packaged" and self.etc:
+            return self.etc + place.path.removeprefix("/etc")
         return root + place.path if place.mount.kind in OWN_FILES else place.host
 
     def _link(self, place: Place, root: str) -> str | None:
