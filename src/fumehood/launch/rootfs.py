@@ -64,7 +64,6 @@ class Root:
         self.made = {""}
         self.kinds = {"": "frame"}  # by target
         self.frames: list[int] = []
-        self.folders: list[str] = []  # empty ones, made once all is mounted
         self.pins: dict[str, list[Mount]] = {}
         self.descriptors = os.open("/proc/self/fd", os.O_PATH)  # before the scratch tmpfs covers it
         mount("", "/", None, MS_REC | MS_PRIVATE)
@@ -79,7 +78,6 @@ class Root:
 
     def lay_base(self, mounts: list[Mount], files: list[tuple[str, bytes]]) -> None:
         """The system's part, which needs nothing of the user's."""
-        self.folders = [path[:-1] for path, _ in files if path[-1] == "/"]
         for path, content in files:
             if path[-1] != "/":
                 self.make(path, False, content)
@@ -87,6 +85,9 @@ class Root:
         for entry in mounts:
             if entry[0] not in ("system", "device"):
                 self.add(*entry)
+        for path, _ in files:
+            if path[-1] == "/":  # only now, as most lie in /run
+                self.make(path[:-1], True)
         self.allow("", landlock.READ_DIR)
         self.allow("/etc", landlock.READ)
         self.allow("/dev", landlock.DEVICE)
@@ -116,8 +117,6 @@ class Root:
         for entry in mounts:
             if entry[0] != "pin":
                 self.add(*entry)
-        for path in self.folders:
-            os.close(self.reach(path, True))
         for path, points_to in symlinks:
             if path not in self.made:
                 self.link(path, points_to)

@@ -11,8 +11,11 @@ import subprocess
 import pytest
 
 import fumehood
-from fumehood.supervisor.planning import etc, etc_copy, etc_store, packages
+from fumehood.supervisor.plan import Mount
+from fumehood.supervisor.planning import etc, etc_copy, etc_store, packages, runtime, search_path
 from fumehood.supervisor.planning.etc import Selection
+from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.planning.layout import Layout
 
 CANARY = "canary-4f1d"
 STOCK = "colour = blue\n"
@@ -269,3 +272,30 @@ def test_a_damaged_database_vouches_for_no_other_content(system):
                 content[:at] + dice.randbytes(dice.randrange(4)) + content[at + dice.randrange(9) :]
             )
         assert not packages.Packages(str(system.root)).shipped("/etc/tool/main.conf", CANARY.encode())
+
+
+def test_a_system_program_that_leads_elsewhere_runs_or_says_why_not(system, outside, monkeypatch, plan):
+    for name in ("jdk/bin/java", "jdk/release", "browser/browse", "browser/lib/x"):
+        System(outside).write(name, "#!/bin/sh\n", 0o755)
+    programs = system.write("/usr/bin/true", "").parent
+    (programs / "java").symlink_to(outside / "jdk/bin/java")
+    (programs / "browse").symlink_to(outside / "browser/browse")
+    monkeypatch.setattr(search_path, "is_system", lambda folder: folder == str(programs))
+    planned = plan(read=[str(programs)])
+    assert [planned.access(outside / name) for name in ("jdk/release", "browser/browse")] == ["read", None]
+    monkeypatch.setenv("PATH", f"{programs}:/usr/bin")
+    policy = fumehood.Policy.from_dict({"filesystem": {"read": [str(programs)]}})
+    assert fumehood.run("java && browse", policy).stderr.endswith(f"add --read {outside}/browser\n")
+
+
+def test_the_package_database_answers_as_outside(need):
+    query = [need("dpkg-query"), "--show", "dpkg"]
+    assert shown(query) == subprocess.check_output(query, text=True)
+
+
+def test_a_grant_in_run_lies_in_no_writable_folder():
+    layout = Layout()
+    layout.mounts["/run/user/7/pipes"] = Mount("read", "/run/user/7/pipes", "/run/user/7/pipes")
+    runtime.add_run(Host(), layout, 7)
+    assert layout.under("/run/user/7") is None
+    assert layout.under("/run/lock").kind == "scratch"

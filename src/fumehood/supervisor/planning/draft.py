@@ -116,13 +116,13 @@ class Draft:
         folders += [top for top in self.tops if top.endswith(".git") and host.exists(f"{top}/HEAD")]
         return [folder for folder in dict.fromkeys(folders) if layout.visible(folder)]
 
-    def add_toolchains(self) -> toolchains.Toolchains:
+    def add_toolchains(self, system_links: tuple[str, ...]) -> toolchains.Toolchains:
         env, home = self.env, self.homes[0]
         rustup = self._absolute(env.get("RUSTUP_HOME") or f"{home}/.rustup")
         data = env.get("XDG_DATA_HOME") or f"{home}/.local/share"
         pythons = self._absolute(env.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python")
         tools = self.host.cached(
-            toolchains.on_path, env.get("PATH", ""), home, self.untrusted, rustup, pythons
+            toolchains.on_path, env.get("PATH", ""), home, self.untrusted, rustup, pythons, system_links
         )
         self.layout.offer(tools.layout)
         if self.workspace and self.host.lstat(venv := f"{self.inside}/.venv"):

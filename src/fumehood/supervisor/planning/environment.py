@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from fumehood.launch import STATUS_FOLDER, STATUS_NAME
 from fumehood.supervisor.plan import HOME
 from fumehood.supervisor.planning.host import Host
+from fumehood.supervisor.planning.installations import ENV_MANAGERS
 from fumehood.supervisor.planning.layout import Layout
 from fumehood.supervisor.planning.system import USER
-from fumehood.supervisor.planning.toolchains import ENV_MANAGERS
 
 FIXED = {"HOME": HOME, "TMPDIR": "/tmp", "USER": USER, "LOGNAME": USER, "LANG": "C.UTF-8"}
 FIXED["FUMEHOOD_STATUS"] = f"{STATUS_FOLDER}/{STATUS_NAME}"

@@ -83,6 +83,7 @@ class Selection:
         self._is_never, self._is_whole = _matcher(*NEVER).match, _matcher(*whole).match
         self._is_trust, self._is_essential = _matcher(*TRUST_STORES).match, _matcher(*ESSENTIAL).match
         self._found_links: dict[str, str] = {}
+        self.system_links = self._system_links()
         self._walk()
         self._add_parents()
         self._add_links()
@@ -92,6 +93,17 @@ class Selection:
 
     def _is_listed(self, path: str) -> bool:
         return bool(self._is_whole(path) or self._is_trust(path) or self._is_essential(path))
+
+    def _system_links(self) -> tuple[str, ...]:
+        """The programs that lead out of the system's folders, often by way of /etc/alternatives."""
+        host, found = Host(), []
+        for folder in (self._root + "/usr/bin", self._root + "/usr/sbin"):
+            self.stamps[folder] = stamp(folder)
+            for entry in host.entries(folder, MAX_ENTRIES):
+                target = host.trace(entry.path) if entry.is_symlink() and entry.name.isprintable() else None
+                if target and target.mode and not within_any(target.real, (*FOLDERS, "/etc")):
+                    found.append(entry.path)
+        return tuple(sorted(found))
 
     def _walk(self) -> None:
         todo, left = [("/etc", self._root + "/etc")], MAX_ENTRIES

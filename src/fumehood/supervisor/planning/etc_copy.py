@@ -20,7 +20,7 @@ from fumehood.supervisor.planning.layout import Layout
 if TYPE_CHECKING:
     from fumehood.supervisor.planning.etc import Selection
 
-VERSION = 1  # of the index, and of the rules in etc.py
+VERSION = 2  # of the index, and of the rules in etc.py
 ROOT = ""  # stands before each path of the host; tests point it to a system of their own
 PACKAGED = "what packages put there"
 RECHECK_SECONDS = (
@@ -35,6 +35,7 @@ class Index(msgspec.Struct, array_like=True):
     stamps: dict[bytes, Stamp]  # the package databases come first
     databases: int
     originals: tuple[bytes, ...]
+    system_links: tuple[str, ...]
 
     def holds(self, count: int | None = None) -> bool:
         return all(stamp(path) == was for path, was in islice(self.stamps.items(), count))
@@ -43,6 +44,7 @@ class Index(msgspec.Struct, array_like=True):
 class Etc(NamedTuple):
     folder: str  # empty if no copy could be stored; then the plan itself carries the content
     originals: tuple[bytes, ...]  # for the Landlock level, which can only grant the host's own files
+    system_links: tuple[str, ...]  # the programs in /usr/bin that lead elsewhere, which take too long to find
     selection: "Selection | None" = None
 
     def add_to(self, layout: Layout) -> None:
@@ -101,7 +103,7 @@ def _load_or_make(store: str, key: bytes, hidden: tuple[str, ...], is_live: bool
             index = msgspec.msgpack.decode(file.read(), type=Index)
         folder = index.name and f"{store}/{index.name}"
         if index.key == key and (is_live or index.name.isalnum()) and index.holds() and _mark_used(folder):
-            return Etc(folder, index.originals), index
+            return Etc(folder, index.originals, index.system_links), index
     except (OSError, ValueError, msgspec.MsgspecError):
         pass
     from fumehood.supervisor.planning import etc_store
@@ -113,11 +115,11 @@ def _load_or_make(store: str, key: bytes, hidden: tuple[str, ...], is_live: bool
     # File times are coarse. What changed a moment ago gets a stamp that fails, and is looked at again.
     stamps = {os.fsencode(p): (0, 0) if it and it[1] > settled else it for p, it in chosen.stamps.items()}
     originals = tuple(map(os.fsencode, sorted(chosen.originals))) if is_live else ()
-    index = Index(key, "", stamps, len(DATABASES), originals)
+    index = Index(key, "", stamps, len(DATABASES), originals, chosen.system_links)
     try:
         etc_store.prepare(store)
         index.name = "" if is_live else etc_store.add(store, chosen, key)
         etc_store.write_index(index_path, msgspec.msgpack.encode(index))
     except OSError:
-        return Etc("", originals, chosen), index
-    return Etc(index.name and f"{store}/{index.name}", originals), index
+        return Etc("", originals, index.system_links, chosen), index
+    return Etc(index.name and f"{store}/{index.name}", originals, index.system_links), index

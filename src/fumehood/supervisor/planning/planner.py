@@ -122,13 +122,12 @@ def _plan(host: Host, request: _Request) -> Plan:
         layout.files[kept] = text.encode()
         if kept != path:
             layout.links[path] = kept
-    tools = draft.add_toolchains()
+    state, has_masks = draft.state.real, request.isolation != "landlock"
+    tools = draft.add_toolchains(host.probe(etc_copy.current, state, (), not has_masks).system_links)
     start = draft.inside if draft.workspace else ""
     tools_env = tools.env | add_version_files(
         host, layout, tools.env, draft.env, start, draft.homes[0], draft.untrusted
     )
-
-    state, has_masks = draft.state.real, request.isolation != "landlock"
 
     carrier = git_settings.Carrier(host, layout, draft.home, draft.untrusted, state)
     carrier.search_path = [

@@ -30,10 +30,9 @@ def add_run(host: Host, layout: Layout, uid: int) -> None:
     free = [path for path in folders if not within_any(path, taken)]
     if not granted:
         layout.mounts["/run"] = Mount("scratch", "/run", why=WHY)
-    else:
-        # Landlock's rule for a scratch folder would reach the host's pipes and sockets in a grant beneath it.
-        free = [path for path in free if not any(within(place, path) for place in taken)]
-        for path in free:
-            if not layout.under(path):
-                layout.mounts[path] = Mount("scratch", path, why=WHY)
-    layout.files.update({f"{path}/": b"" for path in free})
+        layout.files.update({f"{path}/": b"" for path in free})
+        return
+    # Landlock's rule for a scratch folder would reach the host's pipes and sockets in a grant beneath it.
+    for path in free:
+        if not any(within(place, path) for place in taken):
+            layout.mounts[path] = Mount("scratch", path, why=WHY)

@@ -12,14 +12,10 @@ from typing import NamedTuple
 
 from fumehood.supervisor.plan import HOME, OWN
 from fumehood.supervisor.planning.host import MAX_LINKS, Host, parent, within, within_any
+from fumehood.supervisor.planning.installations import MAX_ENTRIES, installation_around
 from fumehood.supervisor.planning.layout import Layout
-from fumehood.supervisor.planning.toolchains import (
-    MAX_ENTRIES,
-    Toolchains,
-    installation_around,
-    interpreter,
-    is_system,
-)
+from fumehood.supervisor.planning.programs import interpreter
+from fumehood.supervisor.planning.toolchains import Toolchains, is_system
 
 TOOLS = f"{OWN}/tools"  # what is generated for toolchains
 MAX_NAMES = 100_000  # in one folder
@@ -76,6 +72,7 @@ class SearchPath:
         self._room = MAX_UNIQUE
         self.withheld: set[str] = set()
         entries, last = [f"{HOME}/.local/bin"] * has_named_home, list[str]()
+        done = set[str]()
         for index, (entry, real) in enumerate(tools.path):
             if not real:  # relative, or not there yet: inside, it means what it means outside
                 if not entry.startswith("/") or layout.writable(host.trace(entry).real):
@@ -84,7 +81,8 @@ class SearchPath:
             if real == f"{home}/.local/bin":
                 entries.append(f"{HOME}/.local/bin")
             is_kept = self._shows(real) or real in tools.in_part
-            reasons = self._reasons(real)
+            reasons = {} if real in done else self._reasons(real)
+            done.add(real)
             if reasons:
                 (entries if self._keep_needed(reasons, index) or is_kept else last).append(
                     self._add_stand_ins(index, entry, real, reasons)
@@ -101,16 +99,17 @@ class SearchPath:
         reasons = {path.rpartition("/")[2]: HIDDEN for path in self._hidden if parent(path) == folder}
         if within_any(folder, self._hidden):
             return dict.fromkeys(host.cached(names_in, folder), HIDDEN)
-        if is_system(folder):
-            return reasons
         is_shown, base = layout.visible(folder), layout.under(folder)
         # Most links stay within their installation, and there can be thousands.
         whole = [base.target] if base and base.kind == "read" and not self._hidden else []
+        if is_system(folder):
+            links = (link for link in self._tools.system_links if parent(link) == folder)
+            programs = [Program(link.rpartition("/")[2], link, False) for link in links]
+        else:
+            programs = host.cached(dependent_programs, folder, folder in self._tools.collections)
         needs = {
             name: list(self._missing(path))
-            for name, path, is_direct in host.cached(
-                dependent_programs, folder, folder in self._tools.collections
-            )
+            for name, path, is_direct in programs
             if not (is_direct and within_any(os.path.normpath(path), whole))
         }
         for name in needs if is_shown else host.cached(names_in, folder):

@@ -8,6 +8,14 @@ USER = "sandbox"
 ROOT_ONLY = "only root may read it"
 
 FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
+PROCESSOR = ("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage")
+# What packages install, or make from what is installed, outside /usr. Services keep their data beside these.
+PACKAGE_DATA = (
+    *(f"/var/lib/{name}" for name in ("dpkg", "rpm", "pacman/local", "gems", "ghc", "texmf", "ghostscript")),
+    *(f"/var/lib/{name}" for name in ("aspell", "ispell", "dictionaries-common", "sgml-base")),
+    "/var/cache/fontconfig",
+)
+PARTS = {"the system": FOLDERS, "processor facts": PROCESSOR, "the packages' data": PACKAGE_DATA}
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -25,12 +33,12 @@ LINKS = {
 
 def ordinary_unix(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: bool) -> Layout:
     layout = Layout()
-    for path in (*FOLDERS, "/sys/devices/system/cpu"):
+    for why, path in ((why, path) for why, paths in PARTS.items() for path in paths):
         found = host.trace(path)
         if found.is_dir and layout.visible(found.real):
             layout.spell(host, found)
         elif found.is_dir:
-            layout.grant(host, "system", found, "the system" if path in FOLDERS else "processor facts")
+            layout.grant(host, "system", found, why)
 
     private = [
         Mount("proc", "/proc", why="the sandbox's own processes"),

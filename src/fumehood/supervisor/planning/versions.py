@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from fumehood.supervisor.plan import HOME
 from fumehood.supervisor.planning.host import Host, parent, within_any
+from fumehood.supervisor.planning.installations import ENV_MANAGERS
 from fumehood.supervisor.planning.layout import Layout
 from fumehood.supervisor.planning.search_path import TOOLS
-from fumehood.supervisor.planning.toolchains import ENV_MANAGERS
 
 # Those that asdf and mise can be told to read as well.
 COMMON = (".tool-versions", ".nvmrc", *(f".{language}-version" for language in ENV_MANAGERS.values()))
