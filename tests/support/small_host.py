@@ -117,3 +117,19 @@ def run_on(files, command, policy):
         for name, size in files.items():
             (top / "workspace" / name).write_bytes(bytes(size))
         return fumehood.run(command, fumehood.Policy.from_dict(policy), top / "workspace", timeout=60)
+
+
+def run_unmeasurable(command, policy):
+    """With nonsense in place of what /proc says of the sandbox's processes."""
+    with (
+        disk(256 * MIB) as top,
+        fumehood.Sandbox(fumehood.Policy.from_dict(policy), top / "workspace") as box,
+    ):
+        (top / "tasks/nonsense").mkdir(parents=True)
+        tasks = f"/proc/{box.attest()['pid']}/task"
+        mount.mount(str(top / "tasks"), tasks, None, mount.MS_BIND)
+        try:
+            return box.run(command, timeout=60)
+        finally:
+            with suppress(OSError):  # it goes with init
+                mount.umount2(tasks.encode(), mount.MNT_DETACH)

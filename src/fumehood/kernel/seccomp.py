@@ -18,7 +18,7 @@ ENOSYS = ERRNO | errno.ENOSYS
 # How a condition compares. The values are the BPF jump instructions.
 EQUALS = 0x15
 HAS_ANY_BIT = 0x45
-_AT_LEAST = 0x35
+AT_LEAST = 0x35
 _LOAD = 0x20
 _RETURN = 0x06
 
@@ -80,6 +80,13 @@ def build(rules: list[Rule], default: int, machine: str = MACHINE) -> bytes:
     return head + _search(ranges)
 
 
+def prefix(rule: Rule) -> bytes:
+    """Code for a rule that refuses one call, to go before a built program without compiling that again."""
+    (call,) = rule.calls
+    code = _compile(rule)
+    return _load(_NUMBER) + _instruction(EQUALS, 0, len(code) // 8, NUMBERS[call]) + code
+
+
 def _load(offset: int) -> bytes:
     return _instruction(_LOAD, 0, 0, offset)
 
@@ -105,7 +112,7 @@ def _search(ranges: list[tuple[int, bytes]]) -> bytes:
     middle = len(ranges) // 2
     below = _search(ranges[:middle])
     # A jump reaches 255 instructions; packing a longer one raises.
-    return _instruction(_AT_LEAST, len(below) // 8, 0, ranges[middle][0]) + below + _search(ranges[middle:])
+    return _instruction(AT_LEAST, len(below) // 8, 0, ranges[middle][0]) + below + _search(ranges[middle:])
 
 
 class _Program(ctypes.Structure):

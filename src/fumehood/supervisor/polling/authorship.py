@@ -1,6 +1,7 @@
 """How much of a disk's growth can be a sandbox's own doing. Others may write in its workspace too."""
 
 import resource
+from collections.abc import Callable
 
 from fumehood.supervisor.polling import processes
 from fumehood.supervisor.polling.processes import GONE, Family
@@ -23,8 +24,11 @@ class Authorship:
         self.totals: tuple[int, int] | None = (0, 0)
         self.loses_counts = False  # a child's counts reach its parent only if the parent waits for it
 
-    def update(self, family: Family, growth: int) -> bool:
-        """`growth` is the disk's since the last call. Returns whether the sandbox has run since."""
+    def update(self, family: Family, growth: int, growth_by_now: Callable[[], int]) -> bool:
+        """Returns whether the sandbox has run since the last call.
+
+        The disk's growth since then is read before and after the processes are, as they may write meanwhile.
+        """
         is_known = not family.is_changing
         cpu, counts, ended = {}, {}, set()
         for process in family.members:
@@ -45,13 +49,13 @@ class Authorship:
         has_lost_some = reaped != self.reaped or not ended <= self.ended
         has_run = has_lost_some or family.is_changing or cpu != self.cpu
         totals = sum(count[0] for count in counts.values()), sum(count[1] for count in counts.values())
-        written = growth if has_run else 0
+        written = suspected = growth_by_now() if has_run else 0
         if has_run and is_known and self.totals and not has_lost_some:
             wrote, faults = totals[0] - self.totals[0], totals[1] - self.totals[1]
             self.loses_counts |= wrote < 0 or faults < 0
             if not self.loses_counts:
                 written = wrote + faults * PAGE * self.is_in_memory
-        self.suspected += growth if has_run else 0
+        self.suspected += suspected
         self.written += written
         self.excused += max(growth - written, 0)
         self.cpu, self.reaped, self.ended, self.counts = cpu, reaped, ended, counts
@@ -60,5 +64,5 @@ class Authorship:
 
     def share(self, growth: int, unwritten: float, missed: int) -> int:
         """Of the growth of its folders. `missed` is the disk's growth while the sandbox had no process."""
-        possible = min(self.written + unwritten, self.suspected)
+        possible = self.written + min(unwritten, self.suspected)
         return int(min(growth, max(possible, growth - self.excused - missed)))

@@ -50,6 +50,10 @@ class Footprint:
     def total(self) -> int:
         return self.parts.total()
 
+    def is_confirmed_by(self, later: "Footprint") -> bool:
+        is_same = [process.pid for process in self.status] == [process.pid for process in later.status]
+        return is_same and self.most_unseen < math.inf
+
     def count_largest(self) -> int:
         self.parts[PRIVATE] = self.largest
         return self.largest

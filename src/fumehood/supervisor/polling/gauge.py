@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-FASTEST = 4 << 30  # bytes a second. It sets how soon the gauge is read again
-SHORTEST, LONGEST = 0.005, 0.1  # seconds between two readings
+FASTEST = 4 << 30  # bytes a second. Unless it was seen to rise faster, this sets when the gauge is read again
+SHORTEST, LONGEST = 0.005, 0.05  # seconds between two readings
 # What one program frees can hide what another takes, so every sandbox is also measured now and then.
 ROUTINE_SECONDS = 1.0
 ROUTINES_A_SECOND = 50  # for all sandboxes together
 ROUTINE_PAUSE = 50  # times as long as the last look took
-TRIES = 3
+TRIES, RETRY_SECONDS = 3, 0.1
 
 
 class Source(Protocol):
@@ -37,6 +37,7 @@ class Meter:
     """One sandbox's use of what a gauge shows."""
 
     limit_name: str
+    first_look = math.inf  # in seconds, if it should come before the routine one
 
     def __init__(self, gauge: "Gauge", owner: Owner, headroom: int) -> None:
         self.gauge, self.owner = gauge, owner
@@ -71,6 +72,7 @@ class Gauge:
         self.lock = threading.RLock()
         self.level = 0
         self.growth = 0  # the sum of all rises
+        self.rate: float = FASTEST
         self.read_at = time.monotonic()
         self.users = 0
         self.watched: set[Meter] = set()
@@ -107,7 +109,8 @@ class Gauge:
                 meter.missed += self.growth - meter.vacated_at
                 meter.is_vacant = False
             if meter not in self.watched:
-                meter.due_time = time.monotonic() + self.routine_seconds()
+                meter.due_time = time.monotonic() + min(self.routine_seconds(), meter.first_look)
+                meter.first_look = math.inf
                 self.watched.add(meter)
             self.expect(meter)
             self.start()
@@ -147,7 +150,9 @@ class Gauge:
                 level = self.source.read()
             except (OSError, ValueError, LookupError):  # so assume the worst
                 level = self.level + int(FASTEST * (now - self.read_at))
-            self.growth += max(level - self.level, 0)
+            rise = max(level - self.level, 0)
+            self.growth += rise
+            self.rate = max(4 * rise / max(now - self.read_at, SHORTEST), self.rate * 0.9, FASTEST)
             self.level, self.read_at = level, now
 
     def expect(self, meter: Meter) -> None:
@@ -156,7 +161,7 @@ class Gauge:
         self.due_time = min(self.due_time, meter.due_time)
 
     def pause(self) -> float:
-        return min(max((self.due_growth - self.growth) / FASTEST, SHORTEST), LONGEST)
+        return min(max((self.due_growth - self.growth) / self.rate, SHORTEST), LONGEST)
 
     def routine_seconds(self) -> float:
         return max(ROUTINE_SECONDS, len(self.watched) / ROUTINES_A_SECOND)
@@ -212,7 +217,7 @@ class Gauge:
                 meter.owner.on_failure(meter.limit_name, error)
         spent += time.thread_time() - began
         now = time.monotonic()
-        meter.not_before = now + (LONGEST if meter.failures else min(spent, LONGEST))
+        meter.not_before = now + (RETRY_SECONDS if meter.failures else min(spent, LONGEST))
         meter.due_time = now + max(self.routine_seconds(), ROUTINE_PAUSE * spent)
         with self.lock:
             if meter.is_wanted and meter.wanted_at <= began_at:

@@ -64,8 +64,9 @@ class MemoryMeter(Meter):
                 used = self.kill(found, found.count_largest())
             elif used >= self.limit * 3 // 4:
                 yield from self.measure(found)
-                if found.total > self.limit:  # pages count twice if a process forks or ends meanwhile
-                    yield from self.measure(found := self.glance())
+                # Pages count twice if a process forks or ends meanwhile, and one that starts is unreadable.
+                if found.total > self.limit and not found.is_confirmed_by(again := self.glance()):
+                    yield from self.measure(found := again)
                 used = self.kill(found, found.total)
         self.due_exposure = exposure + max(self.limit - used, LEAST_STEP)
 

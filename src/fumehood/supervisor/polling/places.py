@@ -78,6 +78,11 @@ def room_in(free: int) -> int:
     return room >> spare_digits << spare_digits
 
 
+def short_of_room(free: int) -> int:
+    """With less than this left, a disk that had `free` is short of room."""
+    return min(max(free - room_in(free), 0) // 2, RESERVE)
+
+
 def main_place(plan: Plan, state: str) -> str:
     """The place whose disk the default's value is given for."""
     grants = [mount.source for mount in plan.mounts if mount.kind == "write"]

@@ -1,5 +1,6 @@
 """One sandbox's polled limits, as the supervisor's loop sees them. Gauges' threads do the measuring."""
 
+import binascii
 import os
 import time
 from collections import Counter, deque
@@ -15,10 +16,11 @@ from fumehood.evidence.kernel_state import is_childless, read_text
 from fumehood.evidence.state import stage_path
 from fumehood.model import Result, plain
 from fumehood.supervisor.limits import POLLED
-from fumehood.supervisor.polling import places
-from fumehood.supervisor.polling.disk import DiskMeter, HostDisk
+from fumehood.supervisor.polling import fallocate, places
+from fumehood.supervisor.polling.disk import DiskMeter
 from fumehood.supervisor.polling.gauge import Gauge, Meter, Source
 from fumehood.supervisor.polling.memory import HostMemory, MemoryMeter
+from fumehood.supervisor.polling.quota import HostDisk
 from fumehood.supervisor.reactor import Reactor
 
 if TYPE_CHECKING:
@@ -56,6 +58,7 @@ shared_by = cache(Shared)
 class Polls:
     def __init__(self, box: "Box") -> None:
         self.box = box
+        self.filter_prefix = b""
         self.gauges: list[Gauge] = []
         self.meters: list[Meter] = []
         self.disks: list[DiskMeter] = []
@@ -64,6 +67,16 @@ class Polls:
         self.reported = Counter[str]()
         self.before: dict[str, Counter[str]] = {}  # the stops that each running command is not told of
         self.waiting: list[Callable[[], object]] = []
+
+    def prepare(self) -> bytes:
+        """Returns what init puts before its seccomp program."""
+        if self.box.limits["disk"].mechanism == POLLED:
+            self.filter_prefix = fallocate.filter_prefix(self.box.plan, self.box.request.state)
+        return self.filter_prefix
+
+    def installed(self, program: str) -> str:
+        """The seccomp program with that prefix, in base64 as the log has it."""
+        return binascii.b2a_base64(self.filter_prefix + binascii.a2b_base64(program), newline=False).decode()
 
     def begin(self) -> None:
         """Once init is ready."""
@@ -188,7 +201,7 @@ class Polls:
         return places.host_mounts().points | places.read_only(self.box.plan)
 
     def files_in_memory(self) -> int:
-        return sum(meter.used for meter in self.disks if meter.disk.is_in_memory)
+        return sum(meter.quota.use.size for meter in self.disks if meter.disk.is_in_memory)
 
     def open_ipc_tables(self) -> dict[str, BinaryIO | OSError | None]:
         """Only a process inside can open them. Each is None until init has answered."""

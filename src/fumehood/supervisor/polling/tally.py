@@ -12,8 +12,8 @@ from contextlib import suppress
 from fumehood.kernel.statx import birth_time_ns
 from fumehood.supervisor.polling import processes
 from fumehood.supervisor.polling.processes import GONE, Process
+from fumehood.supervisor.polling.quota import ENTRY_BYTES
 
-ENTRY_BYTES = 4096  # the least that a file counts for: an empty one takes an inode and a name
 MAX_DEPTH = 128  # each level holds two descriptors. What lies deeper counts as unreadable
 SLICE = 200  # entries between two yields
 MOVED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)

@@ -1,0 +1,39 @@
+"""One call of fallocate can fill a disk between two looks, so the filter refuses one that would."""
+
+import errno
+import os
+from contextlib import suppress
+
+from fumehood.kernel import seccomp
+from fumehood.kernel.seccomp import AT_LEAST, EQUALS, ERRNO, If, Rule
+from fumehood.supervisor.plan import Plan
+from fumehood.supervisor.polling import places
+
+MODE, LENGTH = 1, 3  # arguments
+# Plain, ZERO_RANGE, UNSHARE_RANGE and WRITE_ZEROES, each with and without KEEP_SIZE. The rest free space.
+ALLOCATING = [mode | keep_size for mode in (0, 0x10, 0x40, 0x80) for keep_size in (0, 1)]
+LEAST = 16 * places.MIB  # a filter cannot tell a file on the disk from one in memory
+WHY = "no disk that the sandbox can write has that much to spare"
+
+
+def filter_prefix(plan: Plan, state: str) -> bytes:
+    """Code to go before the sandbox's seccomp program."""
+    spare = []
+    is_on_state_disk = places.main_place(plan, state) == state and (plan.staging or plan.private)
+    for disk in places.disks(plan, [state] if is_on_state_disk else [], places.host_mounts().refreshed()):
+        with suppress(FileNotFoundError):
+            found = os.statvfs(disk.places[0].path)
+            free = found.f_bavail * found.f_frsize if found.f_blocks else places.BOUNDLESS
+            spare.append(free - places.short_of_room(free))
+    if not spare:
+        return b""
+    high, low = divmod(max(*spare, LEAST), 1 << 32)
+    lengths = (
+        [If(LENGTH, AT_LEAST, high + 1, high=True)],
+        [If(LENGTH, EQUALS, high, high=True), If(LENGTH, AT_LEAST, low)],
+    )
+    allocates = If(MODE, EQUALS, *ALLOCATING)
+    return b"".join(
+        seccomp.prefix(Rule(ERRNO | errno.ENOSPC, "fallocate", allocates, *length, why=WHY))
+        for length in lengths
+    )
