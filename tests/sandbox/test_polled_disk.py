@@ -173,3 +173,12 @@ def test_a_sandbox_that_cannot_be_measured_is_ended_once_it_may_be_past_its_limi
     result = host(run_unmeasurable, "head -c 24M /dev/zero > f; sleep 50", LIMITED)
     assert result.status == "cancelled"
     assert any("cannot hold the disk limit" in said for said in result.warnings), result.warnings
+
+
+@LEVELS
+def test_one_fallocate_cannot_fill_the_disk(host, level):
+    commands = "fallocate -l 20M f && fallocate -p -l 1T f", "fallocate -l 63M g", "fallocate -n -l 4G f"
+    fits, *refused, disk = host(run, *commands, policy={"isolation": level}, size=64 * MIB)
+    assert (fits.exit_code, hits(fits)) == (0, set())
+    assert all(result.exit_code == 1 and "No space left" in result.stderr for result in refused)
+    assert disk.f_bavail == disk.f_blocks

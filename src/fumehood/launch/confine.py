@@ -97,7 +97,7 @@ class Confinement:
         self.step = "landlock"
         self.ruleset.restrict_self()
         self.step = "seccomp"
-        seccomp.install(self.host.filter)
+        seccomp.install(spec["filter_prefix"] + self.host.filter)
         self.step = "read_back"
         self.observed = self.observe(self.root.scratch)
         if spec["remountable"]:  # the supervisor cannot open these of a process that is not dumpable

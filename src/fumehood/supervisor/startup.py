@@ -73,6 +73,7 @@ class Startup:
             "temporary_home": box.plan.temporary_home(),
             "umask": request.umask,
             "watch": box.plan.watch,
+            "filter_prefix": box.polls.prepare(),
             "remountable": box.masks.is_needed,
         }
         if box.project:
@@ -139,6 +140,7 @@ class Startup:
         box = self.box
         assert box.timer and box.status
         box.polls.begin()
+        state["seccomp_program"] = box.polls.installed(state["seccomp_program"])
         box.status.start(box.request.policy)
         state["egress"] = box.egress.network.state() if box.egress.network else None
         box.journal.started(box.plan, box.limits, state)

@@ -58,7 +58,8 @@ def main(
         step = "landlock"
         ruleset.restrict_self()
         step = "seccomp"
-        listener = seccomp.install(program(os.geteuid() == 0, ruleset.abi >= SCOPED_ABI), listener=True)
+        rules = program(os.geteuid() == 0, ruleset.abi >= SCOPED_ABI)
+        listener = seccomp.install(spec["filter_prefix"] + rules, listener=True)
         wire.send(up, b"", [listener])
         os.close(listener)
         up.close()
