@@ -376,10 +376,12 @@ class Root:
             self.make(folder, True)
             os.symlink(points_to, "." + path)
             return
-        parent = self.reach(folder, True)
         try:
-            os.symlink(points_to, name, dir_fd=parent)
-        except FileExistsError:
-            if self.kinds[base] != "write":  # a named home keeps what it has
+            parent = self.reach(folder, True)
+            try:
+                os.symlink(points_to, name, dir_fd=parent)
+            finally:
+                os.close(parent)
+        except OSError:
+            if self.kinds[base] != "write":  # a named home keeps what it has in that place
                 raise
-        os.close(parent)

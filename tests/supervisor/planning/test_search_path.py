@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -224,3 +225,32 @@ def test_a_named_homes_local_bin_is_on_path(run, isolation):
     made = "mkdir -p ~/.local/bin; echo 'echo kept' >~/.local/bin/mine; chmod +x ~/.local/bin/mine"
     run(made, isolation, home="tools")
     assert run(["mine"], isolation, home="tools").stdout == "kept\n"
+
+
+@LEVELS
+def test_a_program_from_pip_install_user_finds_its_package(home, first, same, need, isolation):
+    python = need("/usr/bin/python3")
+    packages = subprocess.check_output([python, "-m", "site", "--user-site"], text=True).strip()
+    script(Path(packages, "mine.py"), "print('imported')")
+    first(script(home / ".local/bin/tool", "import mine", python).parent)
+    assert same("tool", isolation=isolation) == "imported"
+
+
+def test_a_version_file_above_a_repositorys_subfolder_counts_though_untracked(asdf, same, repo):
+    (repo / ".tool-versions").write_text("nodejs 18\n")
+    (repo / "part").mkdir()
+    assert same("node", at=repo / "part") == "v18"
+
+
+def test_any_name_in_a_folder_on_path_stays_text(home, first, run):
+    folder, names = home / "it's $(odd)", ["esac", "a b", "*", "$(echo)", "it's", "-n"]
+    for name in names:
+        script(folder / name, "echo mine")
+    shutil.copy("/bin/true", os.fsencode(folder) + b"/\xff")
+    os.mkfifo(folder / "pipe")
+    link(folder / "loop", "loop")
+    link(folder / "far", script(home / "\x1b[2J/far", ""))
+    first(folder)
+    said = run(["sh", "-c", 'for name; do "$name"; done; far', "sh", *names]).stderr.splitlines()
+    assert [line.partition(" was not run")[0] for line in said] == [f"fumehood: {n}" for n in (*names, "far")]
+    assert all(line.isprintable() for line in said)

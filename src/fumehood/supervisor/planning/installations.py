@@ -231,6 +231,8 @@ class Installations:
         found = self._host.trace(path)
         if not (found.is_dir or stat.S_ISREG(found.mode)) or self._redirected(found):
             return
+        if not "".join([found.real, *found.links]).isprintable():  # a plan's paths are UTF-8
+            return
         self.layout.spell(self._host, found)
         if not (
             self._is_shared(found.real) or within_any(found.real, FOLDERS) or self.layout.visible(found.real)

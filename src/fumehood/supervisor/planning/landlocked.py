@@ -11,10 +11,10 @@ from fumehood.policy.schema import Policy
 from fumehood.supervisor.plan import ANY_SANDBOX, EPHEMERAL_WORKSPACE, HOME, Mount, Plan
 from fumehood.supervisor.planning.etc_copy import PACKAGED
 from fumehood.supervisor.planning.git_settings import COPIES
-from fumehood.supervisor.planning.host import Host, within, within_any
-from fumehood.supervisor.planning.search_path import TOOLS
+from fumehood.supervisor.planning.host import Host, parent, within, within_any
 from fumehood.supervisor.planning.secrets import listed
 from fumehood.supervisor.planning.system import ROOT_ONLY
+from fumehood.supervisor.planning.toolchains import TOOLS
 
 OR_NAMESPACES = 'or use isolation = "namespaces"'
 WEAKER = (
@@ -103,6 +103,11 @@ def without_mounts(
     if generated := [(tools + path[len(TOOLS) :], text) for path, text in plan.files if within(path, TOOLS)]:
         files += tuple(generated)
         links += [(tools + path[len(TOOLS) :], to) for path, to in plan.symlinks if within(path, TOOLS)]
+        # Relative, as the private folder has no name yet.
+        links = [
+            (path, os.path.relpath(tools + to[len(TOOLS) :], parent(path)) if within(to, TOOLS) else to)
+            for path, to in links
+        ]
         grants.append(Mount("read", tools, why="generated"))
     status = f"{private}/status/{STATUS_NAME}"  # the supervisor replaces it, so the rule is for its folder
     files += ((status, b""),)

@@ -53,6 +53,7 @@ class Layout:
                 self.mounts[target] = mount
         self.masks.update(part.masks)
         self.links = part.links | self.links
+        self.home_links.update(part.home_links)
         self.files.update(part.files)
 
     def finish(self) -> tuple[tuple[Mount, ...], tuple[tuple[str, str], ...], tuple[tuple[str, bytes], ...]]:
@@ -69,7 +70,8 @@ class Layout:
         mounts.sort(key=lambda mount: mount.target)  # a folder sorts before all that is in it
         files = tuple(item for item in self.files.items() if not self.visible(item[0]))
         links = self._free_links([*self.mounts, *self.files])
-        links += tuple(item for item in self.home_links.items() if item[0] not in dict(links))
+        taken = dict(links)
+        links += tuple(item for item in self.home_links.items() if not _lies_in(item[0], taken))
         check_text("".join([mount.target + "\0" for mount in mounts] + [f"{a}\0{b}\0" for a, b in links]))
         return tuple(mounts), links, files
 

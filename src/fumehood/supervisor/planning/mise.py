@@ -9,7 +9,7 @@ from typing import Any
 
 from fumehood.supervisor.planning.host import Host, within
 from fumehood.supervisor.planning.layout import Layout
-from fumehood.supervisor.planning.search_path import TOOLS
+from fumehood.supervisor.planning.toolchains import TOOLS
 
 CONFIG = f"{TOOLS}/mise"
 MAX_FILES = 256  # in one folder
@@ -31,9 +31,12 @@ LOGIN = re.compile(r"://[^/\s]*@|://\S*\?")
 
 
 def add_settings(
-    host: Host, layout: Layout, caller: Mapping[str, str], above: list[str], home: str
+    host: Host, layout: Layout, caller: Mapping[str, str], above: list[str], top: str, home: str
 ) -> dict[str, str]:
-    """`above` are the folders above the workspace. Returns the variables that lead mise to the copies."""
+    """`above` are the folders above the workspace. Returns the variables that lead mise to the copies.
+
+    Up to the repository's `top`, only tracked files show, and they do as they are.
+    """
     base = os.path.join(home, caller.get("XDG_CONFIG_HOME", ".config"))
     own = os.path.join(home, caller.get("MISE_CONFIG_DIR", f"{base}/mise"))
     copies = {f"{CONFIG}/{name}": f"{own}/{name}" for name in _in_settings_folder(host, own)}
@@ -44,6 +47,10 @@ def add_settings(
         if not (layout.visible(path) or within(path, own) or within(path, "/etc/mise")):
             copies[copy := f"{TOOLS}/mise-above/{len(copies)}"] = path
             layout.links[path] = copy
+            if top and within(path, top) and ".local." in path.rpartition("/")[2]:
+                layout.notes.append(
+                    f"mise may choose other versions, as {path!r} does not show. `--read` shows it."
+                )
     for copy, path in copies.items():
         try:
             layout.files[copy] = versions_only(host.read(path))

@@ -124,10 +124,7 @@ def _plan(host: Host, request: _Request) -> Plan:
             layout.links[path] = kept
     state, has_masks = draft.state.real, request.isolation != "landlock"
     tools = draft.add_toolchains(host.probe(etc_copy.current, state, (), not has_masks).system_links)
-    start = draft.inside if draft.workspace else ""
-    tools_env = tools.env | add_version_files(
-        host, layout, tools.env, draft.env, start, draft.homes[0], draft.untrusted
-    )
+    tools_env = tools.env | add_version_files(draft, tools.env)
 
     carrier = git_settings.Carrier(host, layout, draft.home, draft.untrusted, state)
     carrier.search_path = [

@@ -8,16 +8,16 @@ import contextlib
 import os
 import shlex
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
-from fumehood.supervisor.plan import HOME, OWN
+from fumehood.supervisor.plan import HOME
 from fumehood.supervisor.planning.host import MAX_LINKS, Host, parent, within, within_any
 from fumehood.supervisor.planning.installations import MAX_ENTRIES, installation_around
 from fumehood.supervisor.planning.layout import Layout
 from fumehood.supervisor.planning.programs import interpreter
-from fumehood.supervisor.planning.toolchains import Toolchains, is_system
+from fumehood.supervisor.planning.toolchains import TOOLS, Toolchains, is_system, is_windows
 
-TOOLS = f"{OWN}/tools"  # what is generated for toolchains
 MAX_NAMES = 100_000  # in one folder
 MAX_UNIQUE = 128  # of the names that no other program has; beyond that, they are just not found
 HIDDEN = "which the policy hides"
@@ -72,7 +72,10 @@ class SearchPath:
         self._room = MAX_UNIQUE
         self.withheld: set[str] = set()
         entries, last = [f"{HOME}/.local/bin"] * has_named_home, list[str]()
-        done = set[str]()
+        # Windows' folders come last, where they can hide nothing.
+        done = {
+            real for _, real in takewhile(lambda it: is_windows(it[1]) or not it[1], reversed(tools.path))
+        }
         for index, (entry, real) in enumerate(tools.path):
             if not real:  # relative, or not there yet: inside, it means what it means outside
                 if not entry.startswith("/") or layout.writable(host.trace(entry).real):
@@ -165,7 +168,7 @@ class SearchPath:
         for name, why in reasons.items():
             by_reason.setdefault(why, []).append(shlex.quote(name))
             self._layout.links[f"{TOOLS}/withheld/{index}/{name}"] = f"../{index}.sh"
-        cases = "".join(f"{'|'.join(names)}) why={_quoted(why)} ;;\n" for why, names in by_reason.items())
+        cases = "".join(f"({'|'.join(names)}) why={_quoted(why)} ;;\n" for why, names in by_reason.items())
         script = SCRIPT.format(folder=_quoted(entry), again=AGAIN * self._layout.writable(real), cases=cases)
         self._layout.files[f"{TOOLS}/withheld/{index}.sh"] = script.encode()
         return f"{TOOLS}/withheld/{index}"

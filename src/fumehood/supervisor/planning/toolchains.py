@@ -1,13 +1,16 @@
 """Goes through the caller's PATH, and grants what is installed there."""
 
 import os
+import re
 import stat
 
+from fumehood.supervisor.plan import HOME, OWN
 from fumehood.supervisor.planning.host import Host, parent, within, within_any
 from fumehood.supervisor.planning.installations import MAX_ENTRIES, Installations, installation_around
 from fumehood.supervisor.planning.programs import interpreter, is_compiled
 from fumehood.supervisor.planning.system import FOLDERS
 
+TOOLS = f"{OWN}/tools"  # what is generated for toolchains
 # Where installers put programs in the home, and what those need beside that folder.
 COLLECTIONS = {
     **dict.fromkeys((".local/bin", ".cargo/bin", "go/bin", ".bun/bin", ".deno/bin", ".yarn/bin"), ()),
@@ -25,6 +28,11 @@ MAX_SINGLES = 32  # programs granted one by one from a folder, as each is a moun
 def is_system(folder: str) -> bool:
     """Whether it is the distribution's."""
     return within_any(folder, FOLDERS) and not within(folder, "/usr/local")
+
+
+def is_windows(folder: str) -> bool:
+    """WSL puts dozens of Windows' folders on PATH, which take seconds to look through."""
+    return bool(re.match(r"/mnt/[a-z]/", folder)) and "microsoft" in os.uname().release.lower()
 
 
 class Toolchains(Installations):
@@ -62,7 +70,7 @@ class Toolchains(Installations):
         is_known = known and host.trace(f"{self._home}/{known}").real == folder
         if is_known or folder in ("/usr/local/bin", "/usr/local/sbin"):
             self._add_collection(folder, COLLECTIONS.get(known, ()))
-        elif not (within_any(folder, FOLDERS) or self.layout.visible(folder)):
+        elif not (within_any(folder, FOLDERS) or self.layout.visible(folder) or is_windows(folder)):
             self._add_compiled_programs(folder)
 
     def add_system_links(self, links: tuple[str, ...]) -> None:
@@ -79,7 +87,19 @@ class Toolchains(Installations):
             self._grant(f"{parent(folder)}/{name}", "what installed programs need")
         if folder.endswith("/.volta/bin"):
             self.env["VOLTA_HOME"] = parent(folder)
+        if folder == self._host.trace(f"{self._home}/.local/bin").real:
+            self._add_user_packages()
         self._add_needs(folder)
+
+    def _add_user_packages(self) -> None:
+        """Those of `pip install --user`. Python looks for them in the home, where a .pth file leads on."""
+        for entry in self._host.entries(self._host.trace(f"{self._home}/.local/lib").real, MAX_ENTRIES):
+            packages = f"{self._home}/.local/lib/{entry.name}/site-packages"
+            if re.fullmatch(r"python3\.\d+t?", entry.name) and self._host.trace(packages).is_dir:
+                self._grant(packages, "Python's user packages")
+                pointer = f"{TOOLS}/{entry.name}.pth"
+                self.layout.files[pointer] = f"import site; site.addsitedir({packages!a})\n".encode()
+                self.layout.home_links[f"{HOME}/.local/lib/{entry.name}/site-packages/outside.pth"] = pointer
 
     def _add_needs(self, folder: str) -> None:
         """What a folder's programs are links to, or are run by."""
@@ -140,6 +160,11 @@ def on_path(
         else:
             found.path.append((entry or ".", ""))
     found.add_system_links(system_links)
+    # A manager finds the system's version by taking its shims off PATH, so both must spell them alike.
+    spelled = {parent(real): parent(entry) for entry, real in found.path if entry.endswith("/shims")}
+    for name, root in found.env.items():
+        if root in spelled and host.trace(spelled[root]).real == root:
+            found.env[name] = spelled[root]
     return _outermost(found)
 
 

@@ -6,10 +6,10 @@ import stat
 from collections.abc import Mapping
 
 from fumehood.supervisor.plan import HOME
-from fumehood.supervisor.planning.host import Host, parent, within_any
+from fumehood.supervisor.planning.draft import Draft
+from fumehood.supervisor.planning.host import parent, within_any
 from fumehood.supervisor.planning.installations import ENV_MANAGERS
-from fumehood.supervisor.planning.layout import Layout
-from fumehood.supervisor.planning.search_path import TOOLS
+from fumehood.supervisor.planning.toolchains import TOOLS
 
 # Those that asdf and mise can be told to read as well.
 COMMON = (".tool-versions", ".nvmrc", *(f".{language}-version" for language in ENV_MANAGERS.values()))
@@ -32,24 +32,17 @@ def folders_above(path: str) -> list[str]:
     return folders
 
 
-def add_version_files(
-    host: Host,
-    layout: Layout,
-    found: Mapping[str, str],
-    caller: Mapping[str, str],
-    start: str,
-    home: str,
-    untrusted: tuple[str, ...],
-) -> dict[str, str]:
-    """`found` has the managers' variables, and `start` is the workspace. Returns more variables."""
+def add_version_files(draft: Draft, found: Mapping[str, str]) -> dict[str, str]:
+    """`found` has the managers' variables. Returns more of them."""
+    host, layout, caller, home = draft.host, draft.layout, draft.env, draft.homes[0]
     names = dict.fromkeys(name for variable, names in FILES.items() if variable in found for name in names)
-    above = folders_above(start) if start else []
+    above = folders_above(draft.inside) if draft.workspace else []
     for folder in dict.fromkeys([*above, home]):
         for name in names:
             file = host.trace(f"{folder.rstrip('/')}/{name}")
             # Dotfiles are often links. Elsewhere a link could be from a run that had that folder.
             is_own = not file.links or (
-                folder == home and not any(within_any(at, untrusted) for at in file.links)
+                folder == home and not any(within_any(at, draft.untrusted) for at in file.links)
             )
             if not (stat.S_ISREG(file.mode) and is_own):
                 continue
@@ -71,5 +64,5 @@ def add_version_files(
     if "MISE_DATA_DIR" in found:
         from fumehood.supervisor.planning import mise
 
-        env |= mise.add_settings(host, layout, caller, above, home)
+        env |= mise.add_settings(host, layout, caller, above, draft.top, home)
     return env
