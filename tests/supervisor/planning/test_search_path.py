@@ -1,5 +1,6 @@
 """A name on PATH runs the program that it runs outside, or says why it cannot."""
 
+import os
 import random
 import shlex
 import shutil
