@@ -169,10 +169,13 @@ class Process:
     def _accept(self, answer: messages.Message, fds: list[int]) -> None:
         if isinstance(answer, messages.Output):
             self._excerpt.add(1 if self._request.window else answer.stream, answer.data)
-            if self._request.report_denials:
-                self._events.append(answer)
-            else:
+            last = self._events[-1] if self._events else None
+            if not self._request.report_denials:
                 self._chunks.append((NAMES[answer.stream], answer.data))
+            elif isinstance(last, messages.Output) and last.stream == answer.stream:
+                last.data += answer.data  # a terminal gives its output in small pieces
+            else:
+                self._events.append(answer)
         elif isinstance(answer, messages.Denied | messages.Stopped):
             self._events.append(answer)
         elif isinstance(answer, messages.Done):

@@ -98,3 +98,11 @@ def test_input_in_pieces_of_any_size_arrives_whole_and_the_rest_stays(workspace)
         os.close(writer)
         assert run.wait() == 0
         assert (workspace / "got").read_bytes() + rest.read() == data
+
+
+@pytest.mark.parametrize("form", ["cat lines | { %s; }", "{ %s; } <lines"])
+def test_the_landlock_level_consumes_as_little(workspace, form):
+    (workspace / "lines").write_text("1\n2\n3\n")
+    run = shlex.join([*RUN[:-1], "--isolation", "landlock", "--"])
+    line = form % f"{run} sh -c 'read a </dev/stdin; echo got $a'; tail -n 1"
+    assert subprocess.run(line, shell=True, cwd=workspace, capture_output=True).stdout == b"got 1\n3\n"

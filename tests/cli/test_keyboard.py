@@ -35,7 +35,7 @@ def test_a_program_that_takes_single_keys_leaves_what_follows_them(terminal, com
 
 
 POLLERS = """
-import os, select, selectors, time
+import ctypes, os, select, selectors
 for name in ("Select", "Poll", "Epoll"):
     with getattr(selectors, name + "Selector")() as selector:
         selector.register(0, selectors.EVENT_READ)
@@ -45,6 +45,10 @@ print("tty", open("/dev/tty").readline())
 while not select.select([0], [], [], 0)[0]:
     pass
 print("busy", os.read(0, 99))
+ctypes.CDLL(None).prctl(4, 0)  # PR_SET_DUMPABLE, as programs do that ask for a passphrase
+while input() != "f":
+    pass
+print("hidden")
 """
 
 
@@ -53,6 +57,8 @@ def test_programs_that_poll_before_they_read_get_their_lines(terminal, workspace
     terminal.type(f"{RUN} -- /usr/bin/python3 pollers.py\na\nb\nc\nd\ne\n")
     terminal.expect(r"Select b'a\\n'\s+Poll b'b\\n'\s+Epoll b'c\\n'\s+tty d")
     terminal.type_until("\n", r"busy b'e\\n'")  # it never sleeps, so nothing shows that it waits
+    terminal.type("f\n")
+    terminal.expect("hidden")
 
 
 @pytest.mark.once
@@ -138,11 +144,21 @@ def test_a_program_that_suspends_itself_gives_the_prompt_back(terminal, workspac
     assert terminal.modes() == before
 
 
+def test_a_full_screen_program_does_not_draw_from_the_background(terminal, need):
+    need("less")
+    terminal.type(f"seq 700 777 | {RUN} -- less &\n")
+    assert "717" not in terminal.type_until("jobs\n", "Stopped").string
+    terminal.type("fg\n")
+    terminal.expect("717")
+    terminal.type("q")
+    assert terminal.status() == 0
+
+
 def test_ctrl_c_ends_the_wait_for_what_the_command_left(terminal):
     script = f"(while kill -0 $$ 2>/dev/null; do :; done; sleep 0.01; {READY}; while :; do :; done) &"
     terminal.type(f"{RUN} -- sh -c '{script}'\n")
     terminal.expect("ready")
-    terminal.type_until("\x03", "cut off")
+    terminal.type_until("\x03", "cut off", tries=25)  # fewer than would outlast the wait
 
 
 def test_a_command_cannot_stop_its_caller_unasked(terminal):

@@ -45,6 +45,10 @@ def test_each_mix_of_terminal_and_redirection_is_as_outside(terminal, workspace,
     assert seen[1][1] == seen[0][1]
 
 
+def test_long_output_has_the_same_line_ends_as_outside(terminal):
+    assert terminal.run(f"{RUN} -- seq 30000") == terminal.run("seq 30000")
+
+
 def test_work_that_the_command_left_is_not_hung_up_on(terminal, workspace):
     terminal.run(f"{RUN} -- bash -c 'exec > >(sort > log); seq 100000'")
     assert (workspace / "log").read_text().count("\n") == 100_000

@@ -87,13 +87,14 @@ def test_ctrl_z_suspends_a_run_without_a_private_terminal(terminal):
     assert terminal.status() == 0
 
 
-def test_a_background_job_runs_and_takes_the_keyboard_only_in_the_foreground(terminal, eventually):
+def test_a_background_job_runs_and_takes_the_keyboard_only_in_the_foreground(terminal):
     before = terminal.modes()
-    terminal.type(f'{RUN} -- sh -c "stty -icanon; {READY}; exec sleep 60" &\n')
+    terminal.type(f'{RUN} -- sh -c "{READY}; exec cat -n" &\n')
     terminal.expect("ready")
-    assert terminal.modes() == before
-    terminal.type("fg\n")
-    eventually(lambda: terminal.modes() != before)
+    terminal.type("echo for the sh''ell\n")
+    terminal.expect("for the shell")
+    terminal.type("fg\nfor the job\n")
+    terminal.expect(r"1\sfor the job")
     terminal.type("\x03")
     assert terminal.status() == 130
     assert terminal.modes() == before

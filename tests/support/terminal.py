@@ -32,16 +32,16 @@ class Terminal:
         self.unread = self.unread[match.end() :]
         return match
 
-    def type_until(self, keys, pattern):
+    def type_until(self, keys, pattern, tries=60):
         """Again and again, as a person does who sees nothing happen."""
-        for _ in range(60):
+        for _ in range(tries):
             self.type(keys)
             time.sleep(0.3)
             while select.select([self.master], [], [], 0)[0]:
                 self.unread += os.read(self.master, 65536).decode(errors="replace")
             if re.search(pattern, self.unread):
-                break
-        return self.expect(pattern)
+                return self.expect(pattern)
+        raise AssertionError(f"no {pattern!r} in {self.unread!r}")
 
     def read_until(self, text):
         """What was shown before this literal text."""

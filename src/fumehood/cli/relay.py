@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fumehood.cli.streams.console import Console
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+HOLD_SECONDS = 0.01  # for the rest of a line's end
 NOTICE_SECONDS = 0.1  # between tries to show a refusal that had to wait
 
 
@@ -113,7 +114,11 @@ class Relay:
     def follow(self) -> Result:
         notices = self.notices
         while True:
-            match self.process._next_event(NOTICE_SECONDS if notices and notices.held else None):
+            is_holding = bool(self.console and self.console.sink.held)
+            wait = HOLD_SECONDS if is_holding else NOTICE_SECONDS if notices and notices.held else None
+            match self.process._next_event(wait):
+                case None if is_holding:
+                    self.write(messages.TERMINAL, b"")
                 case messages.Output(stream, data):
                     self.write(stream, data)
                 case messages.Denied(denial) if notices:
@@ -159,6 +164,8 @@ class Relay:
         with contextlib.suppress(OSError, FumehoodError):  # the main thread learns of that too
             while number := os.read(caught, 1)[0]:
                 self.was_told_to_stop |= number == signal.SIGTSTP
+                if self.console and number in (signal.SIGTERM, signal.SIGHUP):
+                    self.console.is_ending = True
                 if number == signal.SIGWINCH:
                     self.process.resize(*window())
                 elif self.console and self.console.deliver(number):

@@ -26,7 +26,7 @@ LIMITS = {
     "processes": ("the limit of {} processes was reached", "--processes"),
     "cpus": ("the command was held to {} CPUs", "--cpus"),
     "scratch": ("the scratch space of {} is full", "limits.scratch"),
-    "disk": ("the sandbox was stopped at its disk limit of {}", "limits.disk"),
+    "disk": ("the disk limit of {} was reached", "limits.disk"),
     "output": ("the captured output was cut at {}", "limits.output"),
 }
 

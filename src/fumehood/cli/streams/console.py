@@ -36,6 +36,7 @@ class Console:
         self.first = Modes.of(self.user.fd) if self.user and modes else None
         self.job = Job([fd for fd in range(3) if fd not in self.streams], modes)
         self.keyboard: Keyboard | None = None
+        self.is_ending = False  # the run has been told to end, and must not stop before it has
         if shown == 0 and self.user:  # open for writing, as the input need not be
             shown = self.user.fd
         self.sink = Screen(shown, True, can_ask=bool(self.user)) if os.isatty(shown) else Sink(shown)
@@ -46,6 +47,8 @@ class Console:
         if not self.user:
             return Scripted(source_of(0), self.private)
         self.keyboard = Keyboard(self.user, self.private, self.first)
+        if isinstance(self.sink, Screen):
+            self.sink.on_questions = self.keyboard.note_questions
         return self.keyboard
 
     def follow_modes(self) -> None:
@@ -57,13 +60,14 @@ class Console:
 
     def write(self, data: bytes) -> None:
         self.follow_modes()  # first: a prompt for a password shows only once the echo is off
-        data = self.private.without_echo(data)
-        if not (self.keyboard and isinstance(self.sink, Screen)):
-            return self.sink.write(data)
-        with self.keyboard.lock if b"\x1b" in data else contextlib.nullcontext():  # counted before any answer
-            before = self.sink.display.questions
-            self.sink.write(data)
-            self.keyboard.note_questions(self.sink.display.questions - before)
+        if self.is_drawing_in_background():
+            signal.raise_signal(signal.SIGTTOU)  # as the kernel would have stopped the command itself
+            self.follow_modes()
+        self.sink.write(self.private.without_echo(data))
+
+    def is_drawing_in_background(self) -> bool:
+        is_raw = isinstance(self.sink, Screen) and self.sink.is_raw
+        return bool(is_raw and not self.is_ending and self.user and not self.user.is_ours())
 
     def deliver(self, number: int) -> bool:
         """Gives a signal that the user's terminal has made of a key to a job of a shell inside."""

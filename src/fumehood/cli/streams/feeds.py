@@ -14,9 +14,10 @@ from fumehood.cli.streams.sources import CHUNK, source_of
 from fumehood.kernel.pipes import unread
 from fumehood.kernel.process import signals
 
-MAX_COPY = 256 << 20  # bytes of a file that are copied into memory; a larger one goes through a pipe
+MAX_COPY = 64 << 20  # bytes of a file that are copied into memory; a larger one goes through a pipe
 GROWTH_SECONDS = 0.25  # how often a file is looked at, for `tail -f`
 SMALL_READ = 512
+PLENTY = CHUNK // 4  # bytes in the pipe; to add to them takes a copy, which an empty pipe does not
 F_SETOWN_EX, F_OWNER_TID = 15, 0
 
 
@@ -73,10 +74,10 @@ class Piped(Feed):
                 if self.is_closed:
                     return
                 taken = self.consume()
-                if (data := self.source.peek()) is None:
-                    return os.close(self.writer)
-                with contextlib.suppress(BlockingIOError):
-                    self.offered += os.write(self.writer, memoryview(data)[self.offered :])
+                if self.offered < PLENTY:
+                    if (size := self.source.offer(self.writer, self.offered)) is None:
+                        return os.close(self.writer)
+                    self.offered += size
             if 0 < taken < SMALL_READ < self.offered:  # a shell reads byte by byte
                 time.sleep(0.002)
             events.poll()

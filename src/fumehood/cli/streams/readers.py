@@ -7,6 +7,7 @@ The answer decides only when keys are passed on: a workload that fakes it gets w
 import contextlib
 import os
 import select
+import stat
 import struct
 import time
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ MAX_THREADS = 4096  # that are looked at; with more, the input is passed on
 MAX_DESCRIPTORS = 1024  # of one call to poll or select
 PATIENCE = 2.0  # seconds for which input waits while a loop naps
 NAPS = 4
+BLIND_SECONDS = 0.5
 CALLS = {
     NUMBERS[name]: kind
     for kind, names in {
@@ -48,6 +50,7 @@ class Readers:
         """`fd` is the command's side of its terminal, or of its pipe."""
         self.init = init
         self.file = os.fstat(fd)
+        self.blind_since = 0.0
         self.forget()
 
     def forget(self) -> None:
@@ -57,17 +60,29 @@ class Readers:
 
     def survey(self) -> Survey:
         self.since = self.since or time.monotonic()
-        is_running = is_alive = False
+        is_running = is_alive = is_blind = False
         try:
             for count, (parent, pid, thread) in enumerate(self.threads()):
+                if count > MAX_THREADS:
+                    is_blind = True
+                    break
                 with contextlib.suppress(*GONE):
-                    state = read(f"{thread}/stat").rpartition(b") ")[2][:1]
+                    state, _, group, _, _, foreground = (
+                        read(f"{thread}/stat").rpartition(b") ")[2].split()[:6]
+                    )
                     is_alive |= state != b"Z"
                     is_running |= state in (b"R", b"D")
-                    if count > MAX_THREADS or (state == b"S" and self.waits(parent, pid, thread)):
-                        return Survey(True, is_running, True)
-        except OSError:  # what cannot be seen may be waiting, and must not wait for ever
-            return Survey(True, is_running, True)
+                    try:
+                        if state == b"S" and self.waits(parent, pid, thread):
+                            return Survey(True, is_running, True)
+                    except PermissionError:  # it is not dumpable, or the host forbids all tracing
+                        is_blind |= group == foreground or not stat.S_ISCHR(self.file.st_mode)
+        except OSError:
+            is_blind = True
+        # What cannot be seen may be waiting. Any process is hidden for a moment as it starts and as it ends.
+        self.blind_since = (self.blind_since or time.monotonic()) * is_blind
+        if is_blind:
+            return Survey(time.monotonic() - self.blind_since > BLIND_SECONDS, is_running, True)
         # A poll with no time-out is over too soon to be seen. The naps between such polls are not.
         is_looping = any(len(naps) >= NAPS for naps in self.naps.values())
         return Survey(is_looping and time.monotonic() - self.since > PATIENCE, is_running, is_alive)

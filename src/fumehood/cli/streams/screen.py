@@ -5,6 +5,7 @@ import contextlib
 import locale
 import termios
 import time
+from collections.abc import Callable
 
 from fumehood.cli.streams.sinks import Sink, write_all
 from fumehood.protocols.display import Display
@@ -18,6 +19,7 @@ class Screen(Sink):
         self.is_private_terminals = is_private_terminals  # which has added its own carriage returns
         self.encoding = encoding()
         self.display = Display(self.encoding, can_ask=can_ask)
+        self.on_questions: Callable[[int], None] = lambda _: None  # before any answer can come
         self.drawn_at = float("-inf")
         self.is_raw = False
         self.is_drawn_raw = False  # a program that takes single keys has moved the cursor about
@@ -35,12 +37,16 @@ class Screen(Sink):
         self.is_raw = is_raw
 
     def write(self, data: bytes, final: bool = False) -> None:
-        moves, homes = self.display.moves, self.display.homes
-        data = self.display.filter(data, final)
+        moves, homes, may_hold = self.display.moves, self.display.homes, bool(data)
+        questions = self.display.questions
+        data, self.held = self.held + self.display.filter(data, final), b""
+        self.on_questions(self.display.questions - questions)
         if self.display.moves > moves or (self.is_raw and self.display.homes > homes):
             self.is_drawn_raw, self.drawn_at = self.is_raw, time.monotonic()
         if self.is_private_terminals and self.adds_returns():
             data = data.replace(b"\r\n", b"\n")
+            if may_hold and data.endswith(b"\r"):  # perhaps half a line's end
+                data, self.held = data[:-1], b"\r"
         write_all(self.fd, data)
 
     def has_room(self) -> bool:
@@ -48,6 +54,7 @@ class Screen(Sink):
         return not (self.display.is_alternate or is_drawing)
 
     def interject(self, lines: list[str]) -> None:
+        self.write(b"")
         end = "\n" if self.adds_returns() else "\r\n"
         text = end * self.display.is_mid_line + "".join(line + end for line in lines)
         self.display.is_mid_line = False

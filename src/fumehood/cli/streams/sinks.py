@@ -14,6 +14,8 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 class Sink:
+    held = b""  # until more follows, or an empty write
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.is_mid_line = False

@@ -33,6 +33,15 @@ class Source:
             with contextlib.suppress(OSError):
                 self.skip(size)
 
+    def offer(self, pipe: int, start: int) -> int | None:
+        """Writes the next bytes, from `start` on, to a pipe that does not block. None at the end."""
+        if (data := self.peek()) is None:
+            return None
+        try:
+            return os.write(pipe, memoryview(data)[start:])
+        except BlockingIOError:
+            return 0
+
     def look(self) -> bytes:
         if not self.held:
             if not select.select([self.fd], [], [], 0)[0]:
@@ -48,14 +57,21 @@ class Pipe(Source):
     def __init__(self, fd: int) -> None:
         super().__init__(fd)
         self.copy, self.into = os.pipe()
+        self.null = os.open(os.devnull, os.O_WRONLY)
+
+    def offer(self, pipe: int, start: int) -> int | None:
+        if not start:
+            with contextlib.suppress(OSError):
+                return tee(self.fd, pipe, CHUNK) or None
+        return super().offer(pipe, start)
 
     def look(self) -> bytes:
         size = tee(self.fd, self.into, CHUNK)
         return os.read(self.copy, size) if size else b""
 
     def skip(self, size: int) -> None:
-        while size and (moved := os.splice(self.fd, self.into, size, flags=os.SPLICE_F_NONBLOCK)):
-            size -= len(os.read(self.copy, moved))
+        while size and (moved := os.splice(self.fd, self.null, size, flags=os.SPLICE_F_NONBLOCK)):
+            size -= moved
 
 
 class File(Source):
