@@ -252,6 +252,7 @@ def test_a_model_is_told_how_a_command_ended(result, expected):
 def test_a_chosen_resource_stays_on_its_line_and_brings_no_rule_or_remedy(resources):
     denials = [Denial("net:connect", name, "no_rule", "RULE-NAME", "no", "/HOST/PATH") for name in resources]
     said = words.explain(ended(denials=denials))
-    assert all(line.isprintable() and line.startswith(("Denied: ", "And ")) for line in said.split("\n")[:-1])
-    assert len(said.splitlines()) <= words.MAX_DENIALS + 2
+    assert all(line.isprintable() and line.startswith(("Denied: ", "And ")) for line in said.split("\n")[:-2])
+    assert said.endswith(f"{words.STATUS}\n{words.FINAL}")
+    assert len(said.splitlines()) <= words.MAX_DENIALS + 3
     assert not re.search("RULE-NAME|/HOST/PATH", said)

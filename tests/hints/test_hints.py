@@ -137,12 +137,20 @@ def test_a_program_on_the_callers_path_is_named(workspace, outside, tmp_path, mo
     script(tmp_path / "real/tool", "#!/bin/sh\necho ran")
     (outside / "odd-tool").symlink_to(tmp_path / "real/tool")
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{outside}")
-    spawn = [PYTHON, "-c", "import subprocess; subprocess.run(['odd-tool'])"]
+    spawn = [PYTHON, "-c", "import subprocess; subprocess.check_call(['odd-tool'])"]
     with fumehood.Sandbox(workspace=workspace) as box:
         for command in ("odd-tool", ["bash", "-c", "odd-tool"], "env odd-tool", "timeout 9 odd-tool", spawn):
             hint = only(box.run(command))
             assert hint.startswith("odd-tool is on your PATH"), command
+        overridden = box.run("odd-tool", env={"PATH": "/usr/bin"})
+        assert options(only(overridden)) == options(hint)
     assert fumehood.run(["odd-tool"], with_remedy(hint), workspace).stdout == "ran\n"
+
+
+def test_a_descriptor_that_stayed_outside_is_named(workspace):
+    with open(os.devnull) as file:
+        assert "only standard input" in only(fumehood.run(["cat", f"/dev/fd/{file.fileno()}"]))
+    assert not told(fumehood.run(["cat", "/dev/fd/99999"]))
 
 
 def test_a_scripts_interpreter_is_named(workspace, outside):

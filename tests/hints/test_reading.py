@@ -48,7 +48,7 @@ def test_any_output_and_any_script_give_bounded_answers(text):
     found = clues.clues_in(lines, lines)
     assert len(found) <= clues.MAX_CLUES
     assert all(len(clue.names) <= clues.MAX_NAMES and all(clue.names) for clue in found)
-    assert sum(map(len, arguments_of([b"sh", b"-c", text]))) <= MAX_WORDS
+    assert max(map(len, arguments_of([b"sh", b"-c", text]))) <= MAX_WORDS
 
 
 @settings(max_examples=40)

@@ -20,10 +20,11 @@ KEYWORDS = ("if", "then", "else", "elif", "while", "until", "do", "!", "{", "exe
 class Arguments(NamedTuple):
     read: list[str]
     written: list[str]
+    programs: list[str]
 
 
 def arguments_of(argv: list[bytes]) -> Arguments:
-    words, found = [os.fsdecode(word) for word in argv[:MAX_WORDS]], Arguments([], [])
+    words, found = [os.fsdecode(word) for word in argv[:MAX_WORDS]], Arguments([], [], [])
     commands = [words]
     if os.path.basename(words[0]) in SHELLS:
         flags = [index for index, word in enumerate(words) if re.fullmatch(r"-[a-z]{0,8}c", word)]
@@ -35,10 +36,11 @@ def arguments_of(argv: list[bytes]) -> Arguments:
         program = os.path.basename(command[0]) if command else ":"
         operands = [word for word in map(_operand, command[1:]) if word][program in TAKE_A_PATTERN :]
         if program not in OPEN_NOTHING:
+            found.programs.append(command[0])
             found.written.extend(_outputs(program, command[1:]))
             found.read.extend(word for word in command[:1] if "/" in word)
             (found.written if program in MAKE_FILES else found.read).extend(operands)
-    return Arguments([word for word in dict.fromkeys(found.read) if word not in found.written], found.written)
+    return found._replace(read=[word for word in dict.fromkeys(found.read) if word not in found.written])
 
 
 def _operand(word: str) -> str:

@@ -1,11 +1,12 @@
 """Paths that a command failed on: ungranted, hidden, protected, read-only, or in the caller's home."""
 
 import os
+import re
 import shlex
 import stat
 from collections.abc import Iterator
 
-from fumehood.hints.arguments import Arguments
+from fumehood.hints.arguments import MAX_WORDS, Arguments
 from fumehood.hints.caution import STEERS_HOST
 from fumehood.hints.clues import Clue
 from fumehood.hints.failure import Failure, Hint
@@ -54,6 +55,16 @@ def from_arguments(failure: Failure, clues: list[Clue], arguments: Arguments, sa
         # A stand-in gives no error of its own. A tracked file may well be there.
         if place.mount.kind == "stand_in" or (is_suspect and place.mount.kind != "tracked"):
             yield from filter(None, [unreadable(failure, place)])
+
+
+def closed_descriptors(argv: list[bytes]) -> Iterator[Hint]:
+    """As the caller's shell makes for <(command)."""
+    for word in argv[:MAX_WORDS]:
+        found = re.fullmatch(rb"(?:-[\w-]{1,64}=)?(/(?:dev|proc/self)/fd/([3-9]|\d{2,6}))", word)
+        if found and os.path.lexists(found[1]):
+            fact = f"{found[1].decode()} is not inside: only standard input, output and error enter a sandbox"
+            yield Hint(fact, "pipe it in, or have a shell inside open it: bash -c '...'")
+            return
 
 
 def unreadable(failure: Failure, place: Place) -> Hint | None:

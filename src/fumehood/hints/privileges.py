@@ -17,6 +17,12 @@ KNOWN = {
         "the browser's own sandbox needs namespaces, which a sandbox cannot make",
         "start the browser with --no-sandbox",
     ),
+    r"No permission to enable \S{1,80} event|Access to performance monitoring and observability": Hint(
+        "a sandbox refuses perf_event_open", "use a profiler that samples with a timer, or run it outside"
+    ),
+    r"io_uring_(?:setup|queue_init).{0,40}(?:Operation not permitted|EPERM)": Hint(
+        "a sandbox refuses io_uring", "have the program use ordinary I/O, or run it outside"
+    ),
     r"^ping6?: .*socket.*(?:Operation not permitted|Permission denied)": Hint(
         "a sandbox has no raw sockets", "try a TCP connection instead, as with curl"
     ),

@@ -3,11 +3,14 @@
 import os
 import re
 import shlex
+import signal
 from collections.abc import Iterator
 from glob import escape, glob
 
 from fumehood.hints.failure import Failure, Hint
+from fumehood.hints.paths import unreadable
 from fumehood.supervisor.planning.host import Host, within
+from fumehood.supervisor.planning.installations import installation_around
 
 MAX_NAMES = 4  # of each kind
 MAX_FOLDERS = 64  # of one search path
@@ -28,6 +31,8 @@ NOT_FOUND = re.compile(
         )
     )
 )
+NOT_RUN = re.compile(rf"^fumehood: {NAME} was not run: ")
+ELF_32 = b"\x7fELF\x01"
 # The complaint, the variables that say where to look, and the names that would have been found.
 SEARCHES = (
     (rf"(?<!\S){NAME}: cannot open shared object file", ("LD_LIBRARY_PATH",), ("{}",)),
@@ -43,18 +48,48 @@ SEARCHES = (
 )
 
 
-def missing_programs(failure: Failure, lines: list[str]) -> Iterator[Hint]:
+def missing_programs(failure: Failure, lines: list[str], is_shown: bool) -> Iterator[Hint]:
+    """`is_shown` if the user has seen the output, where a stand-in on PATH has given its own remedy."""
     for name in _names(NOT_FOUND, lines):
-        places = [name] if "/" in name else _along(failure.inside.get("PATH", ""), name)
-        if inside := next((path for path in places if failure.has(path)), None):
+        if inside := _inside(failure, name):
             yield from _missing_interpreter(failure, inside)
-        elif "/" not in name and (found := next(filter(_is_program, _outside(failure, "PATH", name)), None)):
-            folder, real = os.path.dirname(found), os.path.realpath(found)
-            grants = [folder, *[os.path.dirname(real)] * (not within(real, os.path.realpath(folder)))]
-            fact = f"{name} is on your PATH, as {found}, but not in the sandbox"
-            yield _granting(
-                failure, fact, grants, [], otherwise=f"add {folder} to the PATH that you set inside"
-            )
+        else:
+            yield from _on_callers_path(failure, name)
+    for name in _names(NOT_RUN, lines):
+        yield from (hint for hint in _on_callers_path(failure, name) if hint.caution or not is_shown)
+
+
+def foreign_programs(failure: Failure, commands: list[str]) -> Iterator[Hint]:
+    """The filter fails each of its system calls, which few programs live to report."""
+    for name in commands[:MAX_NAMES] if failure.exit_code == 128 + signal.SIGSEGV else ():
+        if _start_of(failure, _inside(failure, name)).startswith(ELF_32):
+            fact = f"{name} is a 32-bit program, and a sandbox allows only 64-bit system calls"
+            yield Hint(fact, "use a 64-bit build, or run it outside")
+
+
+def _inside(failure: Failure, name: str) -> str:
+    places = [name] if "/" in name else _along(failure.inside.get("PATH", ""), name)
+    return next(filter(failure.has, places), "")
+
+
+def _start_of(failure: Failure, path: str) -> bytes:
+    place = failure.place(path) if path else None
+    return Host().read(place.host) if place and place.host else b""
+
+
+def _on_callers_path(failure: Failure, name: str) -> Iterator[Hint]:
+    if "/" in name or not (found := next(filter(_is_program, _outside(failure, "PATH", name)), None)):
+        return
+    if (place := failure.place(found)) and place.mount.target in failure.refusals.hidden:
+        yield from filter(None, [unreadable(failure, place)])
+    elif failure.has(found) and (hints := list(_missing_interpreter(failure, found))):
+        yield from hints
+    elif not (failure.has(found) and _inside(failure, name)):
+        folders = [os.path.dirname(path) for path in (found, os.path.realpath(found))]
+        first, real = (installation_around(Host(), one, failure.caller_home) or one for one in folders)
+        grants = [first, *[real] * (not within(real, os.path.realpath(first)))]
+        fact = f"{name} is on your PATH, as {found}, but not in the sandbox"
+        yield _granting(failure, fact, grants, [], f"add {folders[0]} to the PATH that you set inside")
 
 
 def missing_libraries(failure: Failure, lines: list[str]) -> Iterator[Hint]:
@@ -87,8 +122,7 @@ def _missing_library(
 
 def _missing_interpreter(failure: Failure, script: str) -> Iterator[Hint]:
     """The kernel reports it as if the script itself were missing."""
-    place = failure.place(script)
-    found = re.match(rb"#![ \t]*(/[^\s\0]{1,255})", Host().read(place.host)) if place and place.host else None
+    found = re.match(rb"#![ \t]*(/[^\s\0]{1,255})", _start_of(failure, script))
     if found and _is_program(path := os.fsdecode(found[1])) and not failure.has(path):
         top = os.path.dirname(os.path.dirname(path))
         fact = f"{script} is run by {path}, which exists on the host, but is not granted to the sandbox"

@@ -7,7 +7,7 @@ from fumehood.hints.arguments import arguments_of
 from fumehood.hints.clues import clues_in, lines_of
 from fumehood.hints.failure import Failure, Hint
 from fumehood.hints.privileges import missing_privileges
-from fumehood.hints.programs import missing_libraries, missing_programs
+from fumehood.hints.programs import foreign_programs, missing_libraries, missing_programs
 from fumehood.hints.variables import missing_variables
 from fumehood.model import Result, plain
 from fumehood.supervisor.messages import Execute
@@ -36,7 +36,9 @@ def _found(failure: Failure, request: Execute, output: Excerpt) -> Iterator[Hint
     clues, arguments = clues_in(errors, printed), arguments_of(request.argv)
     yield from missing_privileges(errors)
     if not failure.blind:
-        yield from missing_programs(failure, errors)
+        yield from missing_programs(failure, errors, is_shown=not request.capture)
+        yield from foreign_programs(failure, arguments.programs)
+        yield from paths.closed_descriptors(request.argv)
     yield from paths.from_clues(failure, clues, arguments)
     yield from paths.from_arguments(failure, clues, arguments, "\n".join(errors or printed))
     if not failure.blind:
