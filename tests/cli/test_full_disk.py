@@ -30,7 +30,8 @@ def filling(run):
     result = run()
     for path in (f"{state}/fill", "sync/ready", "sync/go"):
         os.unlink(path)
-    verified = subprocess.run([*cli, "verify", result["audit_log"]], capture_output=True).returncode == 0
+    log = f"{state}/logs/{result['sandbox_id']}.jsonl"
+    verified = subprocess.run([*cli, "verify", log], capture_output=True).returncode == 0
     return result | {"verified": verified}
 
 def command_line(work, *options):
@@ -42,6 +43,12 @@ def pooled():
     with fumehood.Pool(workspace=".", size=0) as pool:
         return pool.run(script("true")).to_dict()
 
+def served():
+    import serving
+
+    with serving.Service(".") as service:
+        return service.run(script("true"))
+
 names = "for n in $(seq 150); do getent hosts $n.$(printf %060d 0).nope.test; done"
 cases = {
     "log": lambda: command_line(names, "--no-checkpoint"),
@@ -49,6 +56,7 @@ cases = {
     "copies": lambda: command_line("git config user.name x; echo x >.git/hooks/pre-commit"),
     "python": lambda: fumehood.run(script("true"), workspace=".").to_dict(),
     "pool": pooled,
+    "service": served,
 }
 found = {name: filling(run) for name, run in cases.items()}
 stage = "cat /dev/zero >big; echo out; exit 3"
@@ -62,7 +70,8 @@ def test_a_state_disk_that_fills_costs_neither_the_result_nor_the_seal(repo, tmp
     (repo / "sync").mkdir()
     (state := tmp_path / "small").mkdir()
     command = [sys.executable, small_disk.__file__, state, "80m", sys.executable, "-c", DRIVER]
-    done = subprocess.run(command, cwd=repo, capture_output=True, text=True, timeout=300)
+    env = os.environ | {"PYTHONPATH": os.path.dirname(small_disk.__file__)}
+    done = subprocess.run(command, cwd=repo, env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     found, staged = json.loads(done.stdout)
     for name, result in found.items():
@@ -75,7 +84,7 @@ def test_a_state_disk_that_fills_costs_neither_the_result_nor_the_seal(repo, tmp
     assert staged["warnings"] or staged["limits"]["disk"]["hit"]
 
 
-BREAK_SEAL = "touch ready; until [ -e go ]; do sleep 0.02; done; echo out"
+WHEN_TOLD = "touch ready; until [ -e go ]; do sleep 0.02; done; echo out"
 
 
 @pytest.fixture
@@ -97,7 +106,7 @@ def start_cli(workspace, *arguments):
 
 
 def test_a_seal_that_fails_is_an_error_in_the_commands_own_result(workspace, damage_key):
-    with start_cli(workspace, "--", "sh", "-c", BREAK_SEAL) as process:
+    with start_cli(workspace, "--", "sh", "-c", WHEN_TOLD) as process:
         damage_key()
         result = json.load(process.stdout)
     assert (result["status"], result["exit_code"], result["stdout"]) == ("exited", 0, "out\n")
@@ -125,7 +134,7 @@ def test_events_that_cannot_be_written_at_all_refuse_the_run(fh, workspace):
 @pytest.mark.parametrize(("code", "status"), [(0, 125), (3, 3)])
 def test_events_that_fail_later_are_an_error_beside_the_result(workspace, tmp_path, eventually, code, status):
     os.mkfifo(fifo := tmp_path / "events")
-    with start_cli(workspace, "--events", fifo, "--", "sh", "-c", f"{BREAK_SEAL}; exit {code}") as process:
+    with start_cli(workspace, "--events", fifo, "--", "sh", "-c", f"{WHEN_TOLD}; exit {code}") as process:
         with open(fifo):
             eventually((workspace / "ready").exists)
         (workspace / "go").touch()

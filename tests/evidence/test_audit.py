@@ -215,3 +215,11 @@ def test_a_sealed_log_is_not_running_though_a_child_still_has_its_descriptor(sta
         assert reader.is_running(file)
         seal(log)
         assert not reader.is_running(file)
+
+
+def test_space_that_was_set_aside_is_given_back_with_the_seal(state):
+    log = start(state)
+    log.reserve(1 << 20)
+    assert os.stat(log.path).st_blocks * 512 > 1 << 20
+    assert check(state, seal(log)).valid
+    assert os.stat(log.path).st_blocks * 512 < 1 << 16

@@ -204,3 +204,59 @@ def test_a_leftover_with_a_silent_connection_is_idle(tcp_server, policy_for):
     script = f"exec 3<>/dev/tcp/{server.host}/{server.port}; (sleep 600 >/dev/null 2>&1 &)"
     (warning,) = fumehood.run(["bash", "-c", script], policy_for(allow=[server])).warnings
     assert "as it was idle" in warning
+
+
+def test_pipelined_requests_that_were_dropped_are_reported(serve, policy_for):
+    server = serve(tls=False)
+    script = SEND.replace("head.encode() + data", "(head.encode() + data) * 3").replace(
+        "sock.close()", "sock.recv(1); sock.close()"
+    )
+    command = [
+        "python3",
+        "-c",
+        script.replace("POST /", "POST /pause?seconds=0.3"),
+        "api.test",
+        str(server.port),
+        "http",
+    ]
+    result = fumehood.run(command, policy_for(server), input=b"x")
+    assert (len(server.requests), [denial.code for denial in result.denials]) == (1, ["not_sent"])
+
+
+def test_a_look_up_of_an_allowed_hosts_srv_record_is_no_denial(serve, sandbox):
+    box = sandbox(allow=[serve()])
+    assert box.run(["getent", "hosts", "_http._tcp.api.test", "_http._tcp.localhost"]).denials == []
+    assert [one.resource for one in box.run(["getent", "hosts", "_http._tcp.no.test"]).denials] == ["no.test"]
+
+
+SQL = """
+import os, socket, time
+def connect():
+    sock = socket.create_connection(("db.fumehood.internal", 5432))
+    sock.sendall(bytes([0, 0, 0, 18, 0, 3, 0, 0]) + b"user\\0app\\0\\0")
+    answer(sock)
+    return sock
+def answer(sock, got=b""):
+    while not got.endswith(b"Z\\0\\0\\0\\5I"):
+        got += sock.recv(9999)
+    return got
+def insert(sock, text):
+    query = f"INSERT INTO t VALUES ('{text}')\\0".encode()
+    sock.sendall(b"Q" + (len(query) + 4).to_bytes(4, "big") + query)
+kept, closed = connect(), connect()
+insert(closed, "x" * 300_000)
+closed.close()
+if not os.fork():
+    while insert(kept, "meanwhile") or b"has ended" not in answer(kept):
+        pass
+    insert(kept, "after")
+    print(b"has ended" in answer(kept))
+"""
+
+
+@pytest.mark.once
+def test_a_statement_sent_in_time_runs_and_a_later_one_does_not(database):
+    database.sql("CREATE TABLE t (v text)")
+    result = fumehood.run(["python3", "-c", SQL], database.policy())
+    assert result.stdout == "True\n", result
+    assert database.sql("SELECT length(v) FROM t WHERE v <> 'meanwhile'") == [(300_000,)], result.denials

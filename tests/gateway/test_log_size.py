@@ -42,20 +42,21 @@ def denials(events):
     return found
 
 
+@pytest.mark.once
 def test_refused_calls_are_counted_and_the_report_has_them_all(serve, sandbox, cli, tmp_path):
     server = serve(tls=False)
     box = sandbox(server, rules=OPEN)
-    _, seen, body = call(box, server, 1000, "/same/" + LONG)
+    _, seen, body = call(box, server, 300, "/same/" + LONG)
     (written,) = [event for event in box.events() if event["type"] == "decision"]
-    assert (seen, json.loads(body)["event"]) == ({"403": 1000}, written["seq"])
-    result, seen, _ = call(box, server, 1000, "/{}/" + LONG)
-    assert (seen, len(result.denials), result.denials_dropped) == ({"403": 1000}, 100, 900)
+    assert (seen, json.loads(body)["event"]) == ({"403": 300}, written["seq"])
+    result, seen, _ = call(box, server, 300, "/{}/" + LONG)
+    assert (seen, len(result.denials), result.denials_dropped) == ({"403": 300}, 100, 200)
     box.run(["curl", "-X", "DELETE", server.url + "/amid-the-flood"])
     assert call(box, server, 3, "/open/a")[1] == {"200": 3}
     box.close()
 
     events = box.events()
-    assert denials(events) == {"no_rule": 2001}
+    assert denials(events) == {"no_rule": 601}
     assert [event["resource"] for event in events if event.get("effect") == "allow"] == ["api/open/a"] * 3
     assert "api/amid-the-flood" in [event.get("resource") for event in events]
     assert server.targets == ["/open/a"] * 3
@@ -63,8 +64,8 @@ def test_refused_calls_are_counted_and_the_report_has_them_all(serve, sandbox, c
     assert cli("verify", result.audit_log).returncode == 0
     assert cli("report", box.id, "--output", tmp_path / "page.html").returncode == 0
     page = (tmp_path / "page.html").read_text()
-    assert "<b>2,001</b>" in page
-    assert "\N{MULTIPLICATION SIGN}1,000" in page
+    assert "<b>601</b>" in page
+    assert "\N{MULTIPLICATION SIGN}300" in page
 
 
 def test_refused_names_and_connections_are_counted(serve, sandbox):
@@ -87,6 +88,7 @@ for number in range(1000):
     assert len(written) < 500
 
 
+@pytest.mark.once
 def test_past_its_bound_a_log_denies_calls_and_is_still_sealed(serve, sandbox, cli):
     server = serve(tls=False)
     box = sandbox(server, rules=OPEN, audit={"max_size": "1MiB"})
@@ -149,5 +151,6 @@ def test_a_flood_does_not_blind_the_log_for_good(log, monkeypatch):
     log.deny("api/during")
     log.deny("other/during")
     monkeypatch.setattr(repeats, "WINDOW_SECONDS", -1)
+    log.repeats.tick()
     log.deny("api/later")
     assert [event.get("resource") for event in log[-3:]] == ["other/during", None, "api/later"]

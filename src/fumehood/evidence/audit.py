@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 SCHEMA = 1
 NO_PREVIOUS = "0" * 64
 MAX_LINE = 16 * 1024 * 1024  # room for the largest argv that Linux accepts (6 MiB), with some escapes
+AMPLE = 2 << 30  # of free space: more than a disk takes in the moment before `reserve` is called
 STEP = 16 * 1024  # by which the space that is set aside grows
 SEAL = "sandbox.end"
 SEAL_CONTEXT = b"fumehood audit seal 1\n"  # so that nothing else this key signs can pass for a seal
@@ -53,6 +54,7 @@ class AuditLog:
         self._keep = keep
         self._max_size = max_size
         self._allocated: float = 0  # without end where the file system cannot set space aside
+        self._reserving: bool | None = None
         self._count = 0
         self._size = 0
         self._fd = -1
@@ -84,6 +86,13 @@ class AuditLog:
             )
         self._write(line, leaving)
         return self._count
+
+    def reserve(self, room: int) -> None:
+        """Sets disk space aside from now on, however much is free. An append says so if there is none."""
+        if not self._reserving and self._fd >= 0:
+            self._reserving = True
+            with suppress(OSError):
+                self._set_aside(room + STEP)
 
     def kept(self, failed: bool) -> bool:
         wanted = self._keep != "never" and (failed or self._keep != "failures")
@@ -139,7 +148,7 @@ class AuditLog:
             )
         written = 0
         try:
-            if leaving and self._size + len(line) + leaving > self._allocated:
+            if leaving and self._size + len(line) + leaving > self._allocated and self._needs_reserve():
                 self._set_aside(len(line) + leaving + STEP)
             written = os.pwrite(self._fd, line, self._size)
             while written < len(line):  # the next attempt tells why
@@ -148,9 +157,8 @@ class AuditLog:
             try:
                 if written:
                     os.ftruncate(self._fd, self._size)
-                    self._allocated = 0
-                    with suppress(OSError):  # the truncation gave it back
-                        self._set_aside(max(leaving, STEP))
+                    self._allocated, self._reserving = 0, False  # the truncation gave it all back
+                    self.reserve(leaving)
             except OSError:
                 self._close()  # nothing may follow a torn line
             raise SetupError(
@@ -162,6 +170,13 @@ class AuditLog:
         self.head = sha256(line).hexdigest()
         if self.mirror:
             self.mirror.write(line)
+
+    def _needs_reserve(self) -> bool:
+        """To give space back costs a millisecond, which a run too short to fill the disk is spared."""
+        if self._reserving is None:
+            disk = os.fstatvfs(self._fd)
+            self._reserving = disk.f_bavail * disk.f_frsize < AMPLE
+        return self._reserving
 
     def _set_aside(self, size: int) -> None:
         """So that a disk which fills up still takes the results and the seal."""

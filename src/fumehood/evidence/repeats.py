@@ -43,12 +43,9 @@ class Repeats:
         self._allowed[call] = min(self._allowed.pop(call, 0) + 1, MAX_UNDER_WAY)
         if len(self._allowed) > 2 * MAX_ALLOWED:
             self._allowed = dict(list(self._allowed.items())[MAX_ALLOWED:])
-        if self._counted:
-            self._tick()
 
     def denied(self, fields: dict[str, Any]) -> int:
         """Writes or counts it. Returns the number of the event that stands for it."""
-        self._tick()
         texts = action, resource, code, rule, *_ = tuple(fields.get(name) or "" for name in TEXTS)
         same, call = hash(texts), hash((action, resource))
         # The workload chooses methods and paths, so there is no end to the kinds.
@@ -89,7 +86,8 @@ class Repeats:
         self._kinds.clear()
         self._bytes, self._began = 0, time.monotonic()
 
-    def _tick(self) -> None:
+    def tick(self) -> None:
+        """Call it often."""
         now = time.monotonic()
         if now - self._began > WINDOW_SECONDS:
             self.restart()

@@ -20,8 +20,8 @@ DIAL_SECONDS = 3  # a host that drops packets must not hold up the end of every 
 POLL_SECONDS = 0.02
 MAX_REPORTED = 10
 CUT = (
-    "not all that was sent to {} has arrived: the gateway stopped waiting for it to be read, and dropped the "
-    "rest. Have the command wait for an answer before it closes the connection"
+    "not all that was sent to {} had arrived when the gateway stopped waiting, and the rest may be lost. "
+    "Have the command wait for an answer before it closes the connection"
 )
 QUEUED = (
     "not all that was sent to {} had arrived when the gateway stopped waiting: the host's kernel goes on "

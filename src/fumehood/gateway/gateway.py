@@ -239,8 +239,8 @@ class Gateway:
             remedy = "send well-formed requests, for the host that the connection was made to"
             if first.code == "certificate_rejected":
                 remedy = "make the client trust the file that SSL_CERT_FILE names, or allow the host instead"
-            elif first.code == messages.COMMAND_ENDED[0]:
-                remedy = messages.COMMAND_ENDED[2]
+            for code, _, words in (messages.COMMAND_ENDED, messages.NOT_SENT):
+                remedy = words if first.code == code else remedy
             self.refuse(order.host, order.port, first.code[:40], first.reason[:300], remedy)
         elif isinstance(order, messages.Serve):
             task = self.spawn(self.service_at(order.host, order.port).answer(stream, first))

@@ -11,6 +11,11 @@ COMMAND_ENDED = (  # the code, reason and remedy of a denial
     "the command has ended, so what it left running can start no new connection or call",
     "have the command wait for that process, as a shell does with `wait`",
 )
+NOT_SENT = (
+    "not_sent",
+    "the client broke off while requests that it had pipelined still waited for their turn",
+    "read each response before closing the connection",
+)
 
 
 class Message(msgspec.Struct, array_like=True, tag=str.lower):

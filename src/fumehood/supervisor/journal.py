@@ -1,5 +1,6 @@
 """What the supervisor writes about one sandbox. All free text passes through redaction here."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import accumulate, takewhile
@@ -26,6 +27,7 @@ FREE_TEXT = ("resource", "reason", "remedy")
 SEAL_ROOM = 16 * 1024
 END_ROOM = 2 * SEAL_ROOM
 RESULT_ROOM = 2048  # more, for each running command
+BRIEF_SECONDS = 0.1  # a sandbox that ends sooner, on a disk with ample space, sets none aside
 MAX_DENIALS = 64 * 1024  # bytes of them in an `exec.finish`: each has its own event already
 BRIEF_WARNINGS = 1024  # bytes of them in an event for which room is short
 
@@ -55,6 +57,7 @@ class Journal:
         self.labels = {name: self.scrub(value) for name, value in request.labels.items()}
         self.policy, self.state = request.policy, request.state
         self.failed = False
+        self.began = time.monotonic()
         self.running = 0
         self.repeats: Repeats | None = None
         self.full: LogFull | None = None  # for good, so that short calls do not pass where long ones failed
@@ -73,6 +76,13 @@ class Journal:
                 with suppress(SetupError):
                     self.log.append("log.full", SEAL_ROOM, max_size=self.policy.audit.max_size)
             raise
+
+    def tick(self) -> None:
+        """Now and then, once the sandbox runs."""
+        if time.monotonic() - self.began > BRIEF_SECONDS:
+            self.log.reserve(END_ROOM + RESULT_ROOM * self.running)
+        if self.repeats:
+            self.repeats.tick()
 
     def started(self, plan: Plan, limits: dict[str, Limit], kernel: dict[str, Any]) -> None:
         """Holds all that an attestation says, so that a later release need assume nothing about this run."""

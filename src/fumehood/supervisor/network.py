@@ -140,6 +140,10 @@ class Network:
             return _socket.inet_aton("127.0.0.1" if name == "localhost" else "127.0.1.1")
         if not name or name.endswith((".in-addr.arpa", ".ip6.arpa")):
             return None
+        service, _, rest = name.partition(".")
+        if service.startswith("_") and rest.startswith(("_tcp.", "_udp.")):
+            self.address_of(rest[5:])  # for the denial, if the host itself is not allowed
+            return None  # an SRV query, as apt makes. A client that finds none asks for the host
         try:
             valid = not is_ip(canonical_host(name))
         except ValueError:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fumehood.authority import Authority
 
 MAX_SEEN = 10_000
+ATTEMPT_SECONDS = 2
 LISTENERS_SECONDS = 1.0  # reading the host's socket tables can take milliseconds
 LISTENING = "0A"
 
@@ -20,7 +21,9 @@ LISTENING = "0A"
 class Strays:
     def __init__(self, authority: Callable[[], "Authority"]) -> None:
         self.authority = authority
-        self.seen: set[tuple[str, str]] = set()  # since the latest command started
+        self.seen: dict[
+            tuple[str, str], float
+        ] = {}  # when each was last told, since the latest command began
         self.host_ports: set[int] = set()
         self.stale_at = 0.0
 
@@ -76,11 +79,13 @@ class Strays:
         return self.authority().check(Action("net:connect", place))
 
     def record(self, resource: str, code: str, reason: str, remedy: str) -> None:
-        """The log counts each packet. A command is told of each place once."""
-        again = (resource, code) in self.seen
+        """The log counts each packet. One attempt may send several, and the user is told of it once."""
+        now = time.monotonic()
+        again = now < self.seen.get((resource, code), -ATTEMPT_SECONDS) + ATTEMPT_SECONDS
         if len(self.seen) >= MAX_SEEN:
             self.seen.clear()
-        self.seen.add((resource, code))
+        if not again:
+            self.seen[resource, code] = now
         self.authority().refuse(Action("net:connect", resource), code, reason, remedy, again)
 
 

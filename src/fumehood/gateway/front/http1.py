@@ -5,7 +5,7 @@ import asyncio
 from fumehood.gateway.front import client as limits
 from fumehood.gateway.front.client import Client
 from fumehood.gateway.front.exchange import Exchange, error_response
-from fumehood.gateway.messages import MAX_INLINE_BODY, End, Headers, Request, Response
+from fumehood.gateway.messages import MAX_INLINE_BODY, NOT_SENT, End, Headers, Request, Response
 from fumehood.protocols import http1
 from fumehood.protocols.http import lines
 from fumehood.protocols.http1 import BadRequest, Head, RequestParser
@@ -15,6 +15,14 @@ async def serve(client: Client) -> None:
     """Returns after `end_writing`, or raises ConnectionError for an abort."""
     parser = RequestParser()
     parser.buffer = client.buffer
+    try:
+        await serve_in_turn(client, parser)
+    finally:
+        if client.transport.is_closing() and client.buffer.strip() and parser.state == http1.HEAD:
+            client.report(BadRequest(400, *NOT_SENT[:2]))
+
+
+async def serve_in_turn(client: Client, parser: RequestParser) -> None:
     while (client.buffer or await client.fill()) and not client.transport.is_closing():
         exchange = Http1Exchange(client, parser)
         try:

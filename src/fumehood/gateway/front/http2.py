@@ -62,9 +62,9 @@ class Session:
             self.flush()
             self.over = True
             for exchange in self.exchanges.values():
-                if exchange.ended and (exchange.complete or not exchange.responded):
-                    exchange.abandon()  # its request may still be on the way
-                else:
+                if exchange.ended and not exchange.responded:
+                    exchange.abandon()
+                elif not (exchange.complete and exchange.ended):  # or else only its body is still on the way
                     exchange.running.cancel()
         self.client.end_writing()
         if self.exchanges:

@@ -16,6 +16,7 @@ from fumehood.protocols.postgres.sql import analyse
 from fumehood.protocols.postgres.tree import SqlError
 
 MAX_HELD = 256 * 1024 * 1024  # of the unfinished messages of all one front's connections
+LAST_SECONDS = 2  # for the statement of a client that has closed. Then it is cancelled, as if it was killed
 HELD: dict[Client, int] = {}
 
 
@@ -115,6 +116,10 @@ async def pass_steps(client: Client, stream: Stream, path: tuple[str, ...]) -> N
             if len(client.buffer) > READ_SIZE and sum(HELD.values()) > MAX_HELD:
                 raise wire.Violation("too many large messages are being sent at once", "53200")
             if not await client.fill():
+                if not client.transport.is_closing():  # what it sent before it closed is still run
+                    data = encode([steps.Terminate()])
+                    await stream.write(len(data).to_bytes(4) + data)
+                    await asyncio.sleep(LAST_SECONDS)
                 return stream.close()
     except StreamClosed:
         pass

@@ -89,6 +89,8 @@ class Channel:
                 wire.message(b"c") if step.failure is None else wire.message(b"f", wire.string(step.failure))
             )
             backend.unsent += (end, wire.FLUSH)
+        elif type(step) is steps.Terminate:
+            raise StreamClosed
         elif type(step) is steps.Late:
             self.late = True
         elif type(step) not in (steps.Flush, steps.Sync):  # which a server ignores here too
