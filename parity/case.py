@@ -36,8 +36,9 @@ class Gap(Strict):
     """A difference with neither a fix nor a remedy. It is counted as such, and all else must still match."""
 
     why: str
-    where: str
-    pattern: str  # the text that differs
+    where: str | None = None  # as for a mask. Without it the job cannot run inside, and must fail there
+    pattern: str | None = None  # the text that differs
+    prints: str = ""  # how the run explains it
 
 
 class Case(Strict, kw_only=True):
@@ -51,7 +52,9 @@ class Case(Strict, kw_only=True):
     setup: str = ""  # bash; runs once, outside, and adds to the starting files
     serve: Literal["http", "https"] | None = None  # $SERVED, which setup fills, is at @URL@
     allow: bool = True  # whether the sandbox is given that server's address
+    options: list[str] = []  # of `fumehood run`, for a case that is about one
     env: dict[str, str] = {}  # the caller's
+    caller: str = ""  # bash that starts the job as "$@", to redirect it or to set what it inherits
     input: str | None = None
     keys: list[tuple[str, str]] | None = None  # on a terminal: a pattern to wait for, and then what to type
     masks: list[Mask] = []

@@ -21,6 +21,7 @@ from parity.outcome import Outcome, differences, masked, read_tree
 HERE = Path(__file__).parent
 FUMEHOOD = [sys.executable, "-m", "fumehood"]
 BASH = ["bash", "-euo", "pipefail", "-c"]
+DEFAULT_SIGNALS = ["env", "--default-signal"]  # a harness in the background ignores some
 SYSTEM_PATH = ["/usr/bin", "/bin", "/usr/sbin", "/sbin"]
 NOTE = re.compile(rb"^((?:\x1b\[[\d;]*m)*)(fumehood: .*)\n", re.M)  # on a screen, after any change of colour
 PASSING = ("same", "refused", "gap")
@@ -49,7 +50,7 @@ class Trial:
         for folder in (self._work, self._home, self._live / "tmp", self._live / "other", self._served):
             folder.mkdir(parents=True)
         values = {"PORT": str(free_port()), "OTHER": str(self._live / "other"), "TOOLS": str(settings.tools)}
-        self._options = list(settings.options)
+        self._options = [*settings.options, *case.options]
         if case.serve:
             tls = server.certify(self._work / "ca.crt", self._top / "key") if case.serve == "https" else None
             host = f"localhost:{stack.enter_context(server.serving(self._served, tls))}"
@@ -91,7 +92,8 @@ class Trial:
         subprocess.run(["cp", "-a", self._start, self._live], check=True)
         outcome = Outcome()
         for step in case.steps:
-            command = ["env", "--default-signal", *prefix, *BASH, step]  # however the harness was started
+            caller = [*BASH, case.caller, "caller"] if case.caller else []
+            command = [*DEFAULT_SIGNALS, *caller, *prefix, *BASH, step]
             if case.keys is None:
                 status, stdout, stderr = self._execute(command, self._env, case.input)
                 shown = {"stdout": stdout, "stderr": stderr}
@@ -183,6 +185,10 @@ def grade(case: Case, outside: Outcome, inside: Outcome) -> tuple[str, list[str]
         return "differs" if found else "same", found
     if not found:
         return "broken", ["the gap has closed: take it off the case"]
+    if gap.prints not in "\n".join(inside.notes):
+        return "differs", [f"the reason is not printed: {gap.prints}", *found]
+    if gap.where is None:
+        return ("gap", [gap.why]) if inside.statuses[-1] not in (0, case.status) else ("differs", found)
     masks = [*case.masks, Mask(gap.where, gap.why, gap.pattern, sometimes=True)]
     rest = compare(msgspec.structs.replace(case, masks=masks), outside, inside)
     return ("differs", rest) if rest else ("gap", [gap.why])
