@@ -18,7 +18,7 @@ OWN_KINDS = ("stand_in", "shadow", "private", "tracked")
 PRIVATE = {
     ("proc", "/proc"),
     ("devpts", "/dev/pts"),
-    *(("scratch", t) for t in ("/tmp", "/dev/shm", "/run", HOME)),
+    *(("scratch", t) for t in ("/tmp", "/var/tmp", "/dev/shm", "/run", HOME)),
 }
 
 
