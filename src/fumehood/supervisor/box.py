@@ -241,6 +241,7 @@ class Box:
         """With no process but init, nothing could use a lost mask before `require_running` sees it."""
         if self.startup or not self.masks:
             return
+        self.journal.tick()
         if self.masks.is_vacant:
             return self.masks.remounter.stop()
         self.masks.tick(is_vacant=not self.executions and self.is_unused())
