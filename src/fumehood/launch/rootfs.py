@@ -38,6 +38,7 @@ SCRATCH = "/proc"
 PINS = "/etc/fumehood/closed/pins"  # see `remounter.pin`
 WRITABLE = ATTR_NOSUID | ATTR_NODEV
 READ_ONLY = WRITABLE | ATTR_RDONLY
+SHARED = ("/tmp", "/var/tmp", "/dev/shm")  # with the mode that they have everywhere
 COVERS = ("protect", "hide", "stand_in", "shadow")  # what is there already
 
 
@@ -91,6 +92,18 @@ class Root:
         self.allow("", landlock.READ_DIR)
         self.allow("/etc", landlock.READ)
         self.allow("/dev", landlock.DEVICE)
+        self.allow_message_queues()
+
+    def allow_message_queues(self) -> None:
+        """They are files of the sandbox's own IPC namespace, which Landlock governs even with no mount."""
+        os.mkdir(place := SCRATCH + "/queues")
+        try:
+            mount("queues", place, b"mqueue", MS_NOSUID | MS_NODEV | MS_NOEXEC)
+        except OSError:
+            return  # this kernel has none
+        fd = open_exactly(place)
+        self.ruleset.allow(fd, landlock.WRITE, True)
+        os.close(fd)
 
     def open_status_folder(self) -> int:
         """For the supervisor to write in, through a second mount that is left behind with the host's tree."""
@@ -285,6 +298,8 @@ class Root:
             origin = open_exactly(
                 source or self.private(kind, is_dir), os.O_NOFOLLOW if kind == "shadow" else 0
             )
+            if kind == "scratch" and target in SHARED:
+                os.chmod(str(origin), 0o1777, dir_fd=self.descriptors)
             tree = open_tree(origin)
             os.close(origin)
         if kind in ("read", "write", "private", *COVERS):

@@ -299,3 +299,19 @@ def test_a_grant_in_run_lies_in_no_writable_folder():
     runtime.add_run(Host(), layout, 7)
     assert layout.under("/run/user/7") is None
     assert layout.under("/run/lock").kind == "scratch"
+
+
+def test_the_shared_folders_are_apart_and_have_their_usual_mode():
+    command = "touch /tmp/a && cp /tmp/a /var/tmp && stat -c %a /tmp /var/tmp /dev/shm"
+    assert shown(command) == "1777\n" * 3
+
+
+def test_a_message_queue_opens_and_is_the_sandboxs_own():
+    code = "import ctypes, os; print(ctypes.CDLL('librt.so.1').mq_open(b'/q', os.O_CREAT | os.O_EXCL, 384, None))"
+    assert [int(shown(["python3", "-c", code])) > 0 for _ in range(2)] == [True, True]
+
+
+def test_each_part_of_the_locale_comes_along(monkeypatch):
+    monkeypatch.setenv("LANG", "C")
+    monkeypatch.setenv("LC_CTYPE", "C.UTF-8")
+    assert shown("printf é | wc -m") == "1\n"

@@ -153,9 +153,8 @@ class Draft:
                 )
 
     def add_var_tmp(self) -> None:
-        """It is a symlink to /tmp, unless a grant lies in it."""
         layout = self.layout
-        if any(target.startswith("/var/tmp/") for target in layout.mounts) and not layout.visible("/var/tmp"):
+        if not layout.visible("/var/tmp"):
             layout.mounts["/var/tmp"] = Mount("scratch", "/var/tmp", why="temporary files")
 
     def add_home(self, name: str | None) -> None:

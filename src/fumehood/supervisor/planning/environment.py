@@ -12,7 +12,13 @@ from fumehood.supervisor.planning.system import USER
 
 FIXED = {"HOME": HOME, "TMPDIR": "/tmp", "USER": USER, "LOGNAME": USER, "LANG": "C.UTF-8"}
 FIXED["FUMEHOOD_STATUS"] = f"{STATUS_FOLDER}/{STATUS_NAME}"
-HARMLESS = ("LANG", "LC_ALL", "TERM", "TZ", "COLORTERM")
+LOCALE = (
+    "ALL ADDRESS COLLATE CTYPE IDENTIFICATION MEASUREMENT MESSAGES MONETARY NAME NUMERIC PAPER TELEPHONE TIME"
+)
+HARMLESS = (
+    *("LANG", "LANGUAGE", *(f"LC_{name}" for name in LOCALE.split()), "TZ"),
+    *("TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR", "CLICOLOR", "CLICOLOR_FORCE"),
+)
 # The variables that choose a version, by the one that says that their manager is in use.
 VERSIONS = {
     **{f"{name.upper()}_ROOT": f"{name.upper()}_VERSION" for name in ENV_MANAGERS},

@@ -24,7 +24,6 @@ LINKS = {
     "/dev/stderr": "/proc/self/fd/2",
     "/dev/ptmx": "pts/ptmx",
     "/etc/mtab": "/proc/self/mounts",
-    "/var/tmp": "/tmp",
     "/var/run": "/run",
     "/var/lock": "/run/lock",
     "/run/shm": "/dev/shm",
