@@ -127,6 +127,11 @@ def test_a_signal_reaches_the_command(workspace, name):
         assert (process.stdout.read(), process.wait()) == (b"caught\n", 9)
 
 
+def test_a_signal_that_the_caller_ignores_is_ignored_inside(shell):
+    run = "fh -- sh -c 'kill -USR1 $$; echo survived'; echo $?"
+    assert shell(f"{run}; trap '' USR1; {run}").stdout == "138\nsurvived\n0\n"
+
+
 # As when the signal comes just before the main thread's read, and so does not interrupt it.
 SIGNALS_ITSELF = """
 import os, signal, threading, time

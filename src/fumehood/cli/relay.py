@@ -86,6 +86,7 @@ class Relay:
             stdin=self.feed.fd,
             window=window() if console else None,
             job=console.job if console else None,
+            ignored=[number for number in FORWARDED if signal.getsignal(number) == signal.SIG_IGN],
             capture=self.capture,
             merge_stderr=self.is_merged,
             report_denials=not self.capture,

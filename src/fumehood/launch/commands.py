@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _socket
 import ctypes
 import errno
@@ -57,11 +58,14 @@ class Commands:
         window: tuple[int, int] | None,
         last: bool,
         job: tuple[list[int], bytes] | None,
+        ignored: list[int],
     ) -> None:
         """`fds` is standard output, error, then any input and channels. With a window, it is a terminal."""
         if last:
             self.last, self.last_argv, self.orphan_cpu[serial] = serial, argv, 0
         subject = cwd
+        for number in ignored:  # to be inherited
+            _signal.signal(number, _signal.SIG_IGN)
         try:
             actions: list[Any] = []
             if window and job:
@@ -91,6 +95,8 @@ class Commands:
                 except OSError:
                     pass  # the caller has already closed that stream
             self.ended[serial] = [(127 if missing else 126) << 8, 0, 0]
+        for number in ignored:
+            _signal.signal(number, _signal.SIG_DFL)
         wire.close_all(fds)
         if self.ended:
             self.reap()

@@ -155,6 +155,7 @@ class Box:
                 request.window,
                 request.last,
                 request.job and (request.job.redirected, request.job.modes),
+                request.ignored,
             )
             self.tell_init("spawn", self.serial, *command, fds=fds)
             execution.resume()  # last, so that init is already at work

@@ -117,6 +117,7 @@ class Execute(Message, kw_only=True):
     timeout: float | None
     window: tuple[int, int] | None = None
     job: Job | None = None
+    ignored: list[int] = []  # signals that it starts with ignored, as under nohup
     capture: bool = True
     merge_stderr: bool = False
     last: bool = False
