@@ -128,8 +128,8 @@ def _swap_is_uncounted(parent: Cgroup) -> bool:
 def _nproc_binds() -> bool:
     """RLIMIT_NPROC is counted for each user namespace since Linux 5.14, and never for the host's root."""
     major, minor = os.uname().release.split(".")[:2]
-    # The host's root owns /proc/sys, under whatever number our user namespace gives it.
-    is_root = os.getuid() in (0, os.stat("/proc/sys").st_uid)
+    # The host's root owns /proc, under whatever number our user namespace gives it.
+    is_root = os.getuid() in (0, os.stat("/proc").st_uid)
     return not is_root and (int(major), int(minor.partition("-")[0])) >= (5, 14)
 
 
