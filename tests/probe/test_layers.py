@@ -86,7 +86,7 @@ LAYERS = {
             (
                 BOX,
                 "pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)",
-                "self.reactor.later(0, lambda: self.on_swept([]))",
+                "self.reactor.later(0, lambda: self.teardown.drain([]))",
             ),
         ],
     ),

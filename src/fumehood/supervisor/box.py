@@ -1,11 +1,10 @@
-"""One sandbox, as the supervisor holds it: its commands, its end, and its sealed log."""
+"""One sandbox, as the supervisor holds it: its commands, their results, and when it ends."""
 
-import errno
 import marshal
 import os
 import signal
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -19,7 +18,6 @@ from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.execution import IMPATIENT, Execution, read
 from fumehood.supervisor.journal import Journal
-from fumehood.supervisor.last_result import LastResults
 from fumehood.supervisor.leftovers import Left, Leftovers
 from fumehood.supervisor.limits import Enforcer
 from fumehood.supervisor.masks.watch import Masks
@@ -28,6 +26,7 @@ from fumehood.supervisor.polling.polls import Polls
 from fumehood.supervisor.reactor import Reactor, Timer
 from fumehood.supervisor.startup import Startup
 from fumehood.supervisor.status import StatusFile
+from fumehood.supervisor.teardown import Teardown
 
 if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
@@ -65,7 +64,7 @@ class Box:
         self.checkpoint: Ending | None = None
         self.project: Driver | None = None
         self.unreported: dict[Execution, Result] = {}  # until their changes have been looked at
-        self.last = LastResults()
+        self.teardown = Teardown(self)
         self.warnings: list[str] = []  # about what the sandbox left
         self.failure: FumehoodError | None = None  # why it could not start
         self.reason = ""  # why it ended, once it is ending
@@ -215,7 +214,7 @@ class Box:
         if execution.request.last and (
             self.project or self.checkpoint or self.staged or self.journal.log.mirror
         ):
-            self.last.waiting.append((execution.caller, result))
+            self.teardown.last_results.append((execution.caller, result))
         else:
             execution.caller.send(messages.Finished(result))
         if unlogged:
@@ -310,7 +309,7 @@ class Box:
         if self.egress.gateway and reason not in ("closed", "init_died"):
             self.egress.gateway.close()
         if self.pidfd < 0:
-            self.clean_up()  # if there is an init, it finds its socket closed
+            self.teardown.begin()  # if there is an init, it finds its socket closed
             return
         try:  # noqa: SIM105
             pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)
@@ -329,84 +328,4 @@ class Box:
         self.reason = self.reason or "init_died"
         self.reactor.unwatch(self.pidfd)
         os.close(self.pidfd)
-        self.clean_up()
-
-    def clean_up(self) -> None:
-        if self.masks:
-            self.masks.end()
-        for execution in list(self.executions.values()):
-            try:
-                self.finish(execution)
-            except Exception as error:  # the rest must go all the same
-                self.executions.pop(execution.serial, None)
-                execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))
-        if channel := self.init or (self.startup and self.startup.ordered):
-            channel.close()
-        if self.timer:
-            self.timer.cancel()
-        if self.status:
-            self.status.close()
-        for fd in list(self.held):
-            self.release(fd)
-        if self.project:
-            self.project.finish(self.masks.suspects if self.masks else {}, not self.startup, self.on_swept)
-        else:
-            self.on_swept([])
-
-    def on_swept(self, warnings: list[str]) -> None:
-        if self.polls.defer(lambda: self.on_swept(warnings)):
-            return
-        self.egress.drain(lambda: self.on_drained(warnings + self.egress.warnings))
-
-    def on_drained(self, warnings: list[str]) -> None:
-        self.warnings += warnings + self.polls.end()
-        for execution in list(self.unreported):
-            self.report(execution, warnings)
-        self.remove_cgroups(tries=200)
-
-    def remove_cgroups(self, tries: int) -> None:
-        if self.enforcer and not self.enforcer.remove() and tries:
-            self.reactor.later(0.01, lambda: self.remove_cgroups(tries - 1))
-        elif self.staged:
-            from fumehood.supervisor.staging import conclude
-
-            ran = not self.startup
-            conclude(self.reactor, self.request.state, self.id, ran, lambda count: self.seal(staged=count))
-        else:
-            self.seal()
-
-    def seal(self, late: Sequence[str] = (), **facts: Any) -> None:
-        if checkpoint := self.checkpoint:  # last, when nothing more will change in the workspace
-            self.checkpoint = None
-            return checkpoint.conclude(
-                not self.startup, lambda count: self.seal(checkpoint.warnings, changed=count, **facts)
-            )
-        self.warnings += late
-        error = self.failure or SetupError(
-            f"sandbox {self.id} has ended: {self.reason.replace('_', ' ')}",
-            remedy="check that the limits leave room for a process, or run `fumehood doctor`",
-        )
-        try:
-            self.journal.seal(
-                self.reason,
-                error if self.startup else None,
-                self.warnings,
-                budgets=self.egress.spent(),
-                **facts,
-            )
-        except FumehoodError as unsealed:
-            self.unsealed = SetupError(f"the audit log has no seal: {unsealed}", unsealed.remedy)
-        self.on_sealed(late, error)
-
-    def on_sealed(self, late: Sequence[str], error: FumehoodError) -> None:
-        if self.journal.is_copying():
-            self.reactor.later(0.005, lambda: self.on_sealed(late, error))
-            return
-        self.unsealed = self.last.send(late, self.unsealed or self.journal.copy_error())
-        self.ended = True
-        if self.startup:
-            self.startup.caller.send(messages.Failure.of(error))
-        while self.questions:
-            self.questions.popitem()[1](errno.ESRCH, [])
-        for callback in self.on_end:
-            callback()
+        self.teardown.begin()
