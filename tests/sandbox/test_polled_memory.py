@@ -98,6 +98,18 @@ def test_detached_system_v_segments_count(host):
     assert_killed(host(run, segments)[0], "System V")
 
 
+def test_a_workspace_in_memory_counts_together_with_the_processes(host):
+    written, killed, _ = host(run, "head -c 44M /dev/zero > f", python("x = b'x' * (36 * M)", HOLD))
+    assert (written.exit_code, hits(written)) == (0, set())
+    assert_killed(killed, "files in memory")
+
+
+def test_files_that_were_deleted_from_it_do_not_count(host):
+    commands = "head -c 44M /dev/zero > f", "rm f", python("x = b'x' * (36 * M)", "time.sleep(0.2)")
+    *results, _ = host(run, *commands)
+    assert [(result.exit_code, hits(result)) for result in results] == [(0, set())] * 3
+
+
 def test_scratch_files_count(host):
     command = "head -c 96M /dev/zero > /tmp/f; sleep 50"
     assert_killed(host(run, command, policy={"limits": {"scratch": "128MiB"}})[0], "files in memory")

@@ -39,6 +39,7 @@ class DiskMeter(Meter):
         self.walked = self.written = 0  # `suspected`, and what they had written, at the last walk
         self.has_run = False  # since then
         self.walk_ended = self.walk_seconds = 0.0
+        self.freed = gauge.freed()  # as the last walk began
         self.cause = ""  # for a stop
 
     @cached_property
@@ -49,6 +50,10 @@ class DiskMeter(Meter):
 
     def elsewhere(self) -> int:
         return sum(meter.quota.use.size for meter in self.owner.disks if meter is not self)
+
+    def still_held(self) -> int:
+        """What the last walk found, less what may have been deleted since."""
+        return max(self.quota.use.size - (self.gauge.freed() - self.freed), 0)
 
     def headroom(self) -> int:
         return self.quota.headroom(self.elsewhere(), len(self.owner.disks) or 1)
@@ -80,13 +85,14 @@ class DiskMeter(Meter):
         if self.is_in_doubt():
             return self.is_wanted or has_written or since >= QUIET_PAUSE * self.walk_seconds
         is_routine = since >= max(ROUTINE_SECONDS, ROUTINE_PAUSE * self.walk_seconds)
-        return is_routine and self.has_run and (self.quota.is_stated or has_written)
+        is_outdated = self.disk.is_in_memory and self.quota.use.size - self.still_held() > self.quota.step
+        return is_routine and self.has_run and (self.quota.is_stated or has_written or is_outdated)
 
     def measure(self, is_stopped: bool) -> Iterator[None]:
         from fumehood.supervisor.polling.tally import Tally
 
         began, suspected, written = time.monotonic(), self.suspected, self.authorship.written
-        free, free_inodes = self.host.free, self.host.free_inodes
+        freed, free, free_inodes = self.gauge.freed(), self.host.free, self.host.free_inodes
         tally = Tally(self.owner.began_ns, self.disk.device, self.owner.left_out(), self.is_shared)
         self.has_run, self.cause = False, ""
 
@@ -106,6 +112,7 @@ class DiskMeter(Meter):
             yield
         self.sample()
         self.quota.record(use := self.total(tally))
+        self.freed = freed
         self.cause = self.quota.breach(use, self.elsewhere())
         self.walked, self.written, self.walk_ended = suspected, written, time.monotonic()
         self.walk_seconds = self.walk_ended - began

@@ -155,6 +155,12 @@ class Gauge:
             self.rate = max(4 * rise / max(now - self.read_at, SHORTEST), self.rate * 0.9, FASTEST)
             self.level, self.read_at = level, now
 
+    def freed(self) -> int:
+        """Rises by as much as the level falls."""
+        with self.lock:
+            self.update()
+            return self.growth - self.level
+
     def expect(self, meter: Meter) -> None:
         due_growth = math.inf if meter.is_vacant else meter.due_exposure + meter.missed
         self.due_growth = min(self.due_growth, due_growth)

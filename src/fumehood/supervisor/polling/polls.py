@@ -201,7 +201,7 @@ class Polls:
         return places.host_mounts().points | places.read_only(self.box.plan)
 
     def files_in_memory(self) -> int:
-        return sum(meter.quota.use.size for meter in self.disks if meter.disk.is_in_memory)
+        return sum(meter.still_held() for meter in self.disks if meter.disk.is_in_memory)
 
     def open_ipc_tables(self) -> dict[str, BinaryIO | OSError | None]:
         """Only a process inside can open them. Each is None until init has answered."""

@@ -10,6 +10,7 @@ from fumehood.supervisor.polling.places import BOUNDLESS, MIB, room_in, short_of
 ENTRY_BYTES = 4096  # the least that a file counts for: an empty one takes an inode and a name
 RESERVE_INODES = 100_000
 LEAST_STEP = MIB // 8  # of the disk's growth between two looks
+MEMORY_STEPS = 16  # files in memory count against the memory limit too, so they are measured on the way
 LITTLE, FEW = 16 * MIB, 64  # bytes and files that a sandbox may add however short of room the disk is
 SLACK = MIB // 4  # that a command may add after a stop, so that it can clean up
 OVER = "Delete what is not needed, or set limits.disk (--disk) to a larger size or to none."
@@ -51,6 +52,7 @@ class Quota:
         self.short = short_of_room(host.free)
         self.short_inodes = min(host.free_inodes // 2, RESERVE_INODES)
         self.little = min(max(self.short // 8, 2 * LEAST_STEP), LITTLE)
+        self.step = most / MEMORY_STEPS
         self.use = Use()
         self.size_when_short = self.entries_when_short = math.inf
         self.tolerated = 0  # what the last stop left
@@ -66,7 +68,7 @@ class Quota:
         inodes: float = host.free_inodes - self.short_inodes
         if self.entries_when_short < math.inf:
             inodes = self.entries_when_short + self.inode_allowance() - use.entries
-        return int(max(min(to_limit, to_short, inodes * ENTRY_BYTES), LEAST_STEP))
+        return int(max(min(to_limit, to_short, inodes * ENTRY_BYTES, self.step), LEAST_STEP))
 
     def allowance(self) -> int:
         """A share of what is left, so that no number of sandboxes uses it all."""
