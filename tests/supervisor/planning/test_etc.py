@@ -307,7 +307,8 @@ def test_the_shared_folders_are_apart_and_have_their_usual_mode():
 
 
 def test_a_message_queue_opens_and_is_the_sandboxs_own():
-    code = "import ctypes, os; print(ctypes.CDLL('librt.so.1').mq_open(b'/q', os.O_CREAT | os.O_EXCL, 384, None))"
+    code = "from os import *; import ctypes\n"
+    code += "print(ctypes.CDLL('librt.so.1').mq_open(b'/q', O_CREAT | O_EXCL, 384, None))"
     assert [int(shown(["python3", "-c", code])) > 0 for _ in range(2)] == [True, True]
 
 
@@ -315,3 +316,33 @@ def test_each_part_of_the_locale_comes_along(monkeypatch):
     monkeypatch.setenv("LANG", "C")
     monkeypatch.setenv("LC_CTYPE", "C.UTF-8")
     assert shown("printf é | wc -m") == "1\n"
+
+
+@pytest.mark.parametrize("line", ["$dbpass='%s';", "bindpw %s", "password %s", "access_key: %s"])
+def test_an_answer_that_a_packages_script_stored_does_not_show(system, line):
+    system.write("/etc/app.conf", text := line % CANARY)
+    system.write("/var/lib/ucf/hashfile", f"{md5(text)}  /etc/app.conf\n")
+    assert "/etc/app.conf" not in system.chosen().files
+
+
+def test_an_edited_essential_file_gives_away_no_secret_at_either_level(system):
+    system.write("/etc/R/Renviron", f"R_PAPERSIZE=a4\nGITHUB_PAT={CANARY}\nWAREHOUSE={CANARY}\n")
+    system.write("/etc/ssl/openssl.cnf", f"db_pass = {CANARY}\n")
+    services = system.write("/etc/services", "# edited\nkpasswd 464/tcp\n")
+    chosen = system.chosen()
+    assert chosen.files["/etc/R/Renviron"][0] == b"R_PAPERSIZE=a4\n"
+    assert chosen.files["/etc/ssl/openssl.cnf"][0] == b""
+    assert [path for path in chosen.originals if "/etc/tool/" not in path and path[-1] != "/"] == [
+        str(services)
+    ]
+
+
+def test_without_dpkg_an_edit_to_a_languages_settings_does_not_show(system):
+    shutil.rmtree(system.root / "var/lib/dpkg")
+    digest = base64.b64encode(hashlib.sha1(STOCK.encode()).digest()).decode()
+    system.write("/lib/apk/db/installed", f"P:r\nF:etc/R\nR:Rprofile.site\nZ:Q1{digest}\n")
+    system.write("/etc/R/Rprofile.site", CANARY)
+    system.write("/etc/R/Renviron.site", f"WAREHOUSE={CANARY}")
+    system.write("/etc/java/management.properties", f"keyStorePassword={CANARY}")
+    system.write("/etc/java/made.cfg", STOCK)
+    assert set(system.chosen().files) == {"/etc/java/made.cfg"}

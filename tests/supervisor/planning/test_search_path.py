@@ -255,3 +255,65 @@ def test_any_name_in_a_folder_on_path_stays_text(home, first, run):
     said = run(["sh", "-c", 'for name; do "$name"; done; far', "sh", *names]).stderr.splitlines()
     assert [line.partition(" was not run")[0] for line in said] == [f"fumehood: {n}" for n in (*names, "far")]
     assert all(line.isprintable() for line in said)
+
+
+PASSWORD = f"<server><password>{CANARY}</password></server>"
+
+
+@pytest.mark.parametrize(
+    ("on_path", "file", "content"),
+    [
+        (".asdf/shims", ".asdf/installs/maven/3/conf/settings.xml", PASSWORD),
+        (".asdf/shims", ".asdf/installs/maven/3/apache-maven-3/conf/settings.xml", PASSWORD),
+        (".asdf/shims", ".asdf/installs/python/conda/condarc", CANARY),
+        (".asdf/shims", ".asdf/plugins/own/.git/config", f"url = https://{CANARY}@git.test/own"),
+        (".sdkman/candidates/maven/3/bin", ".sdkman/candidates/maven/3/conf/settings.xml", PASSWORD),
+        (".pixi/bin", ".pixi/envs/tool/.condarc", CANARY),
+        (".volta/bin", ".volta/tools/image/node/22/etc/npmrc", CANARY),
+        (".local/share/pnpm", ".local/share/pnpm/global/5/.npmrc", CANARY),
+        (".local/share/pnpm", ".local/share/pnpm/store/v3/files/00/another-projects", CANARY),
+    ],
+)
+def test_a_managers_programs_come_without_its_credentials(home, first, same, run, on_path, file, content):
+    (home / ".asdf/installs").mkdir(parents=True)
+    first(script(home / on_path / "tool", "echo runs").parent)
+    script(home / file, content)
+    assert same("tool") == "runs"
+    assert run(f"grep -rs {CANARY} {home}").stdout == ""
+
+
+def test_mavens_own_settings_come_with_it(home, first, same):
+    maven = home / ".sdkman/candidates/maven/3"
+    script(maven / "conf/settings.xml", "<!-- <server>\n<password>example</password> -->")
+    first(script(maven / "bin/mvn", f"cat {maven}/conf/settings.xml").parent)
+    assert "example" in same("mvn")
+
+
+@pytest.mark.parametrize("planted", ["bin", "bin/tool"])
+def test_a_link_that_a_run_left_elsewhere_in_a_project_earns_no_grant(home, first, run, same, repo, planted):
+    script(home / "kit/conda-meta/notes", f"echo {CANARY}")
+    script(home / "kit/bin/tool", "echo runs")
+    (repo / "part").mkdir()
+    link(repo / planted, home / "kit" / planted)
+    first(repo / "bin")
+    assert run(f"cat {home}/kit/conda-meta/notes", at=repo / "part").stdout == ""
+    link(home / "own" / planted, home / "kit" / planted)
+    first(home / "own/bin")
+    assert same("tool", at=repo / "part") == "runs"
+
+
+def test_a_planted_link_on_path_does_not_list_the_folder_that_it_leads_to(home, workspace, first, run):
+    script(home / "jobs" / CANARY, "")
+    link(workspace / "bin", script(home / "jobs/sort", "").parent)
+    first(workspace / "bin")
+    result = run(f"grep -rs {CANARY} /etc/fumehood/tools; sort")
+    assert (result.stdout, "sort was not run" in result.stderr) == ("", True)
+
+
+def test_a_planted_link_is_not_taken_for_mises_settings(home, tmp_path, first, run):
+    for name in ("shims", "installs"):
+        (home / ".local/share/mise" / name).mkdir(parents=True)
+    first(home / ".local/share/mise/shims")
+    (tmp_path / ".mise.toml").write_text('[alias]\nnode = "own"\n')
+    link(tmp_path / "mise.toml", script(home / "other.toml", f'[alias]\nlogin = "{CANARY}"'))
+    assert run("cat /etc/fumehood/tools/mise-above/*").stdout == '[alias]\n"node" = "own"\n'

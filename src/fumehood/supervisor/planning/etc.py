@@ -45,13 +45,16 @@ ESSENTIAL = (
     *("services", "protocols", "mime.types", "fonts/fonts.conf", "R/Renviron", "R/ldpaths", "R/Makeconf"),
     "maven/m2.conf",
 )
-# Only dpkg also records what its packages' scripts write. Elsewhere these are taken as they are.
-WITHOUT_DPKG = ("fonts", "terminfo", "java*", "maven/logging", "R", "texmf")
-SECRET = re.compile(
-    rb"""(?ix) :// [^/\s:@]* : [^/\s@]+ @
-    | (?: (?<!challenge)passw | secret | token | credential | api.?key | [\W_]pw\b | (?<![a-z])pin(?![a-z]) )
-      [\w.-]{0,64} ["']? [ \t]* [=:] [ \t]* ["']? [^\s"']"""
-)
+# Only dpkg records what its packages' scripts write. Elsewhere, that is what no package owns in these.
+WITHOUT_DPKG = ("fonts", "terminfo", "java*", "maven/logging", "texmf")
+_SECRET = rb"""(?ix) :// [^/\s:@]* : [^/\s@]+ @
+    | (?: (?<!challenge)passw | passphrase | (?<!by)pass\b | secret | token | credential | pw\b | _pat\b
+        | (?:api|access|auth|licen[cs]e).?key | (?<![a-z])pin(?![a-z]) )
+      [\w.-]{0,64} ["']? (?: [ \t]* [=:] [ \t]* %s ) ["']? [^\s"'=]"""
+SECRET = re.compile(_SECRET % b"")
+MAYBE_SECRET = re.compile(_SECRET % rb"| [ \t]+")  # in a file of any format, as in `bindpw WORD`
+# R's users are told to keep tokens in this file, under any name.
+NOT_RS_OWN = re.compile(rb"(?m)^(?!#|$|(R_\w+|EDITOR|PAGER|LN_S|MAKE|SED|TAR)=).*\n?")
 # A login shell resets PATH, and counts on the user's own profile to add the toolchains again.
 KEEP_PATH = b"fumehood_path=$PATH\n%s\nPATH=$fumehood_path\nunset fumehood_path\n"
 
@@ -60,8 +63,12 @@ def _matcher(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(fnmatch.translate(f"/etc/{p}{rest}") for p in patterns for rest in ("", "/*")))
 
 
+def without_comments(content: bytes) -> bytes:
+    return re.sub(rb"(?m)^[ \t]*#.*\n?", b"", content)
+
+
 def without_secrets(content: bytes) -> bytes:
-    lines = re.split(rb"(?<=\n)(?<!\\\n)", re.sub(rb"(?m)^[ \t]*#.*\n?", b"", content))
+    lines = re.split(rb"(?<=\n)(?<!\\\n)", without_comments(content))
     return b"".join(line for line in lines if not SECRET.search(line))
 
 
@@ -79,8 +86,8 @@ class Selection:
         self.links: dict[str, str] = {}
         self.folders: set[str] = set()
         self.originals: list[str] = []  # on the host: files that may be read, and folders/ that may be listed
-        whole = (*GENERATED, *(() if self._packages.has_dpkg else WITHOUT_DPKG))
-        self._is_never, self._is_whole = _matcher(*NEVER).match, _matcher(*whole).match
+        self._is_never, self._is_whole = _matcher(*NEVER).match, _matcher(*GENERATED).match
+        self._may_be_scripts = _matcher(*WITHOUT_DPKG).match
         self._is_trust, self._is_essential = _matcher(*TRUST_STORES).match, _matcher(*ESSENTIAL).match
         self._found_links: dict[str, str] = {}
         self.system_links = self._system_links()
@@ -92,7 +99,12 @@ class Selection:
         self.originals += [f"{path}/" for path in tops if not os.path.islink(path)]
 
     def _is_listed(self, path: str) -> bool:
-        return bool(self._is_whole(path) or self._is_trust(path) or self._is_essential(path))
+        kinds = self._is_whole, self._is_trust, self._is_essential, self._is_from_script
+        return any(is_kind(path) for is_kind in kinds)
+
+    def _is_from_script(self, path: str) -> bool:
+        packages = self._packages
+        return not packages.has_dpkg and path not in packages.checksums and bool(self._may_be_scripts(path))
 
     def _system_links(self) -> tuple[str, ...]:
         """The programs that lead out of the system's folders, often by way of /etc/alternatives."""
@@ -146,7 +158,7 @@ class Selection:
             return
         if path == "/etc/profile":
             content = KEEP_PATH % content
-        elif content == original or self._is_essential(path):
+        elif content in (original, without_comments(original)):
             self.originals.append(source)
         self.files[path] = content, bool(found.st_mode & 0o001)
         self._room -= len(content)
@@ -159,11 +171,13 @@ class Selection:
         if self._is_trust(path):  # servers' keys get left there too
             is_store = b"CERTIFICATE-----" in content or path.endswith(("/cacerts", "/cacerts.bin"))
             return content if is_store else None
-        if self._packages.generated.get(path) == checksum(content):
+        if self._packages.generated.get(path) == checksum(content) or self._is_from_script(path):
             # A script can write the answer to its question there, and that can be a password.
             settings = re.findall(rb"(?m)^[ \t]*[^#;\s].*", content)
-            if not any(map(SECRET.search, settings)):
+            if not any(map(MAYBE_SECRET.search, settings)):
                 return content
+        if path == "/etc/R/Renviron":
+            content = NOT_RS_OWN.sub(b"", content)
         return without_secrets(content) if self._is_essential(path) else None
 
     def _add_links(self) -> None:
@@ -179,7 +193,7 @@ class Selection:
                 continue
             real = found.real.removeprefix(self._root)
             is_system = within_any(real, FOLDERS) or real == "/dev/null"
-            if self._is_whole(path) or path in self._packages.paths:
+            if self._is_whole(path) or self._is_from_script(path) or path in self._packages.paths:
                 self.links[path] = text  # even to a toolchain elsewhere, which a plan may grant
             elif is_system and not (self._packages.paths or self._is_listed(path)):
                 continue  # with no packages, as on NixOS, that is where the administrator's settings are

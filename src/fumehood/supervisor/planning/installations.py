@@ -51,7 +51,10 @@ ENV_MANAGERS = {
 MANAGED = re.compile(r"(.*/\.?(?:asdf|mise|sdkman))/(?:installs|candidates)/[^/]+/[^/]+")
 ASDF_ITSELF = ("bin", "lib", "libexec", "version.txt")  # until 0.16, it was a clone beside its data
 DOTNET = ("dotnet", "host", "shared", "sdk", "sdk-manifests", "packs", "templates")
-IN_A_VERSION = ("etc/npmrc", "pip.conf", ".condarc")  # the credentials that tools write into an installation
+# Every installation of their kind has these, so they count as credentials only if they hold a login.
+MAY_HOLD_A_LOGIN = ("conf/settings.xml", ".git/config")
+LOGIN = re.compile(rb"(?i)https?://[^/\s]+@|<(password|passphrase|httpHeaders)>|extraheader")
+XML_COMMENT = re.compile(rb"(?s)<!--.*?(-->|\Z)")
 
 
 def _is_shared(folder: str, home: str) -> bool:
@@ -144,13 +147,7 @@ class Installations:
         if self.env.get(f"{manager.upper()}_DATA_DIR") == root or within_any(root, self._untrusted):
             return
         self.env[f"{manager.upper()}_DATA_DIR"] = root
-        closed = [
-            f"{version.path}/{name}"
-            for tool in host.entries(f"{root}/installs", MAX_ENTRIES)
-            for version in host.entries(tool.path, MAX_ENTRIES)
-            for name in IN_A_VERSION
-            if version.is_dir(follow_symlinks=False) and host.exists(f"{version.path}/{name}")
-        ]
+        closed = self._credentials_in(root, "installs/*/*", "installs/maven/*/*", "plugins/*")
         for part in ("shims", "installs", "plugins", *(() if is_mise else ASDF_ITSELF)):
             # Elsewhere than in a manager's usual folder, a link could be from a run that had that folder.
             if within(host.trace(f"{root}/{part}").real, root) or MANAGED.match(
@@ -163,6 +160,28 @@ class Installations:
             program = os.fsdecode(named[1]) if named else shim.path
             if (target := host.trace(program)).real.rpartition("/")[2] == manager:
                 self._add_linked_program(program, target)
+
+    def _folders(self, top: str, pattern: str) -> list[str]:
+        """Those beneath `top` that match, where `*` stands for one name."""
+        folders = [top]
+        for name in pattern.split("/"):
+            entries = (entry for folder in folders for entry in self._host.entries(folder, MAX_ENTRIES))
+            folders = [
+                it.path for it in entries if name in ("*", it.name) and it.is_dir(follow_symlinks=False)
+            ]
+        return folders
+
+    def _credentials_in(self, top: str, *patterns: str) -> list[str]:
+        """Those of each installation that matches."""
+        found = []
+        for folder in (folder for pattern in patterns for folder in self._folders(top, pattern)):
+            found += [path for name in CREDENTIALS if self._host.exists(path := f"{folder}/{name}")]
+            found += self._logins_in(folder)
+        return found
+
+    def _logins_in(self, prefix: str) -> list[str]:
+        paths = (f"{prefix}/{name}" for name in MAY_HOLD_A_LOGIN)
+        return [path for path in paths if LOGIN.search(XML_COMMENT.sub(b"", self._host.read(path)))]
 
     def _grant_around(self, path: str, closed: list[str], why: str) -> None:
         if not any(within(inner, path) for inner in closed):
@@ -221,7 +240,7 @@ class Installations:
         elif any(host.exists(f"{prefix}/{name}") for name in signs):
             parts = PARTS if is_clone else tuple(part for part in PARTS if part != "src" or why == "Go")
         else:
-            self._grant(prefix, why)
+            self._grant_around(prefix, self._logins_in(prefix), why)
             return
         for part in parts:
             if within(host.trace(f"{prefix}/{part}").real, prefix):
@@ -238,6 +257,16 @@ class Installations:
             self._is_shared(found.real) or within_any(found.real, FOLDERS) or self.layout.visible(found.real)
         ):
             self.layout.grant(self._host, "read", found, why)
+
+    def _leaves_a_project(self, found: Trace) -> bool:
+        """Any repository may have been a workspace, in which a run left that link."""
+        for link in found.links:
+            top = parent(link)
+            while not (within(self._home, top) or self._host.exists(f"{top}/.git")):
+                top = parent(top)
+            if not (within(self._home, top) or within(found.real, top) or top == "/etc"):  # etckeeper's
+                return True
+        return False
 
     def _redirected(self, found: Trace) -> bool:
         return any(

@@ -43,8 +43,12 @@ def add_settings(
     if named := caller.get("MISE_GLOBAL_CONFIG_FILE"):
         copies[f"{CONFIG}/config.toml"] = os.path.join(home, named)
     copies |= {f"/etc/mise/{name}": f"/etc/mise/{name}" for name in _in_settings_folder(host, "/etc/mise")}
-    for path in (path for folder in above for path in _in_project(host, folder.rstrip("/"))):
-        if not (layout.visible(path) or within(path, own) or within(path, "/etc/mise")):
+    for folder, path in [(at, path) for at in above for path in _in_project(host, at.rstrip("/"))]:
+        if layout.visible(path) or within(path, own) or within(path, "/etc/mise"):
+            continue
+        if folder != home and host.trace(path).links:  # it could be from a run that had that folder
+            layout.notes.append(f"mise may choose other versions, as {path!r} is a link, and is left out.")
+        else:
             copies[copy := f"{TOOLS}/mise-above/{len(copies)}"] = path
             layout.links[path] = copy
             if top and within(path, top) and ".local." in path.rpartition("/")[2]:

@@ -148,7 +148,8 @@ class SearchPath:
         later = {real for _, real in path[index + 1 :] if real} - earlier - {folder}
         contested = {name for real in later for name in host.cached(names_in, real) & reasons.keys()}
         for name in sorted(reasons):
-            is_wanted = name in contested or self._room > 0
+            # The workload can read the names, so it must not choose a folder to have them listed.
+            is_wanted = name in contested or (self._room > 0 and folder not in self._tools.planted)
             if not (is_wanted and name.isprintable() and self._is_program(f"{folder}/{name}")):
                 del reasons[name]
             elif name not in contested:

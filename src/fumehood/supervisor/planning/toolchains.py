@@ -22,6 +22,9 @@ COLLECTIONS = {
     ".config/composer/vendor/bin": (".",),
     ".composer/vendor/bin": (".",),
 }
+# Beneath a manager's folder: its installations, and its copies of what the user's other projects depend on.
+INSTALLED = ("global/*", "envs/*", "tools/image/*/*")
+STORED = ("store/*/files", "store/*/index")
 MAX_SINGLES = 32  # programs granted one by one from a folder, as each is a mount
 
 
@@ -43,14 +46,19 @@ class Toolchains(Installations):
         self.path: list[tuple[str, str]] = []  # each entry as written, and where it leads, if anywhere
         self.collections: set[str] = set()  # folders of programs from many sources
         self.system_links: tuple[str, ...] = ()
+        self.planted: set[str] = set()  # folders that only a link from an earlier run may have put on PATH
 
     def add_path_entry(self, entry: str, rustup_home: str, uv_pythons: str) -> None:
         host, found = self._host, self._host.trace(entry)
         self.path.append((entry, found.real if found.is_dir else ""))
-        if not found.is_dir or self._redirected(found):
+        if not found.is_dir:
             return
-        self.layout.spell(host, found)
         folder = found.real
+        if not self._redirected(found):
+            self.layout.spell(host, found)
+        if self._redirected(found) or self._leaves_a_project(found):
+            self.planted.add(folder)
+            return
         self._recognise(folder)
         if host.exists(f"{folder}/uv"):  # its cache is never on the workspace's mount, and it would warn
             self.env["UV_LINK_MODE"] = "copy"
@@ -82,9 +90,15 @@ class Toolchains(Installations):
                 self._add_linked_program(link, target)
 
     def _add_collection(self, folder: str, beside: tuple[str, ...]) -> None:
-        self._grant(folder, "installed programs")
+        top = folder if folder.endswith("/pnpm") else parent(folder)
+        closed = self._credentials_in(top, *INSTALLED) if beside or top == folder else []
+        if top.endswith("/pnpm"):
+            closed += [path for pattern in STORED for path in self._folders(top, pattern)]
+        self._grant_around(folder, closed, "installed programs")
+        if any(within(path, folder) for path in closed):
+            self.in_part.add(folder)
         for name in beside:
-            self._grant(f"{parent(folder)}/{name}", "what installed programs need")
+            self._grant_around(f"{top}/{name}", closed, "what installed programs need")
         if folder.endswith("/.volta/bin"):
             self.env["VOLTA_HOME"] = parent(folder)
         if folder == self._host.trace(f"{self._home}/.local/bin").real:
@@ -111,7 +125,8 @@ class Toolchains(Installations):
             elif (target := self._host.trace(program.path)).mode & 0o111:
                 self._add_linked_program(program.path, target)
         for lead in sorted(leads - {""}):
-            if not self._redirected(found := self._host.trace(parent(lead))) and found.is_dir:
+            found = self._host.trace(parent(lead))
+            if found.is_dir and not (self._redirected(found) or self._leaves_a_project(found)):
                 self.layout.spell(self._host, found)
                 self._recognise(found.real)
 
@@ -134,10 +149,11 @@ class Toolchains(Installations):
             target = self._host.trace(entry.path) if entry.is_symlink() or entry.path in compiled else None
             if not (target and stat.S_ISREG(target.mode) and target.mode & 0o111) or self._redirected(target):
                 continue
-            if target.links:
+            may_earn = not self._leaves_a_project(target)
+            if target.links and may_earn:
                 self._recognise(parent(target.real))
             is_there = within_any(target.real, FOLDERS) or self.layout.visible(target.real)
-            if is_there or (entry.path in compiled and (singles := singles + 1) <= MAX_SINGLES):
+            if is_there or (may_earn and entry.path in compiled and (singles := singles + 1) <= MAX_SINGLES):
                 self._grant(entry.path, "a compiled program on PATH")
                 self.in_part.add(folder)
 
