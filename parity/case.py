@@ -29,16 +29,8 @@ class Refusal(Strict):
     prints: str
     options: list[str] = []  # the remedy, as options of `fumehood run`
     then: list[str] = []  # or as a Fumehood command after each step, whose question is answered with yes
-    run: str | None = None  # or as another job, which then runs on both sides
-
-
-class Gap(Strict):
-    """A difference with neither a fix nor a remedy. It is counted as such, and all else must still match."""
-
-    why: str
-    where: str | None = None  # as for a mask. Without it the job cannot run inside, and must fail there
-    pattern: str | None = None  # the text that differs
-    prints: str = ""  # how the run explains it
+    run: str | list[str] | None = None  # or as another job, which then runs on both sides
+    caller: str | None = None  # and another way to start it
 
 
 class Case(Strict, kw_only=True):
@@ -59,7 +51,6 @@ class Case(Strict, kw_only=True):
     keys: list[tuple[str, str]] | None = None  # on a terminal: a pattern to wait for, and then what to type
     masks: list[Mask] = []
     refusal: Refusal | None = None
-    gap: Gap | None = None
 
     @property
     def steps(self) -> list[str]:

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from parity import server, terminal
-from parity.case import Case, Mask, Refusal
+from parity.case import Case, Refusal
 from parity.outcome import Outcome, differences, masked, read_tree
 
 HERE = Path(__file__).parent
@@ -24,7 +24,7 @@ BASH = ["bash", "-euo", "pipefail", "-c"]
 DEFAULT_SIGNALS = ["env", "--default-signal"]  # a harness in the background ignores some
 SYSTEM_PATH = ["/usr/bin", "/bin", "/usr/sbin", "/sbin"]
 NOTE = re.compile(rb"^((?:\x1b\[[\d;]*m)*)(fumehood: .*)\n", re.M)  # on a screen, after any change of colour
-PASSING = ("same", "refused", "gap")
+PASSING = ("same", "refused")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Verdict:
-    kind: str  # same, refused, gap, differs, broken or missing
+    kind: str  # same, refused, differs, broken or missing
     details: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -50,6 +50,7 @@ class Trial:
         for folder in (self._work, self._home, self._live / "tmp", self._live / "other", self._served):
             folder.mkdir(parents=True)
         values = {"PORT": str(free_port()), "OTHER": str(self._live / "other"), "TOOLS": str(settings.tools)}
+        values |= {"HOME": str(self._home), "HOSTNAME": socket.gethostname()}
         self._options = [*settings.options, *case.options]
         if case.serve:
             tls = server.certify(self._work / "ca.crt", self._top / "key") if case.serve == "https" else None
@@ -173,25 +174,10 @@ def judge(case: Case, settings: Settings) -> Verdict:
         inside = trial.inside(case)
         if case.refusal:
             return judge_refusal(trial, case.refusal, outside, inside)
-        kind, found = grade(case, outside, inside)
-        if kind == "differs" and (unstable := compare(case, outside, trial.outside(case))):
+        found = compare(case, outside, inside)
+        if found and (unstable := compare(case, outside, trial.outside(case))):
             return Verdict("broken", ["two runs outside differ; the second is called inside here", *unstable])
-        return Verdict(kind, found, inside.notes)
-
-
-def grade(case: Case, outside: Outcome, inside: Outcome) -> tuple[str, list[str]]:
-    found = compare(case, outside, inside)
-    if not (gap := case.gap):
-        return "differs" if found else "same", found
-    if not found:
-        return "broken", ["the gap has closed: take it off the case"]
-    if gap.prints not in "\n".join(inside.notes):
-        return "differs", [f"the reason is not printed: {gap.prints}", *found]
-    if gap.where is None:
-        return ("gap", [gap.why]) if inside.statuses[-1] not in (0, case.status) else ("differs", found)
-    masks = [*case.masks, Mask(gap.where, gap.why, gap.pattern, sometimes=True)]
-    rest = compare(msgspec.structs.replace(case, masks=masks), outside, inside)
-    return ("differs", rest) if rest else ("gap", [gap.why])
+        return Verdict("differs" if found else "same", found, inside.notes)
 
 
 def judge_refusal(trial: Trial, refusal: Refusal, outside: Outcome, inside: Outcome) -> Verdict:
@@ -201,9 +187,9 @@ def judge_refusal(trial: Trial, refusal: Refusal, outside: Outcome, inside: Outc
     if refusal.prints not in "\n".join([*inside.notes, inside.text]):
         return Verdict("differs", [f"the remedy is not printed: {refusal.prints}", *found], inside.notes)
     if refusal.run:
-        case = msgspec.structs.replace(case, run=refusal.run)
+        case = msgspec.structs.replace(case, run=refusal.run, caller=refusal.caller or case.caller)
         if fault := fault_outside(case, outside := trial.outside(case)):
             return Verdict("broken", [fault])
-    kind, found = grade(case, outside, trial.inside(case, refusal))
+    found = compare(case, outside, trial.inside(case, refusal))
     details = [f"with the remedy, {change}" for change in found]
-    return Verdict("refused" if kind == "same" else kind, details, inside.notes)
+    return Verdict("differs" if found else "refused", details, inside.notes)

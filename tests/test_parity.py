@@ -104,15 +104,6 @@ def test_a_case_that_proves_nothing_is_broken(judge, harness):
     assert judge("true", needs=["no-such-program"]).kind == "missing"
 
 
-def test_a_gap_is_counted_apart_and_excuses_nothing_else(judge, harness):
-    gap = harness.case.Gap("a warning", "stdout", "warning")
-    assert judge("pick '' warning", gap=gap).kind == "gap"
-    assert judge("pick '' warning; pick a b", gap=gap).kind == "differs"
-    assert judge("true", gap=gap).kind == "broken"
-    cannot_run = harness.case.Gap("a refused call")
-    assert [judge(run, gap=cannot_run).kind for run in ("exit $(pick 0 1)", "pick a b")] == ["gap", "differs"]
-
-
 def test_a_refusal_needs_a_printed_remedy_that_works(judge, harness):
     def refused(hint, *options):
         refusal = harness.case.Refusal("variables are withheld", "try --env", list(options))

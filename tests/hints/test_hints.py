@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import fumehood
-from fumehood import hints
 from fumehood.integrations import words
 
 PYTHON = "/usr/bin/python3"
@@ -233,8 +232,8 @@ def test_ordinary_failures_get_no_hint(isolation, workspace, outside, home, monk
             assert result.exit_code and not told(result), command
 
 
-def test_success_is_not_looked_into(workspace, outside, monkeypatch):
-    monkeypatch.setattr(hints.Excerpt, "of", lambda *_: sys.exit("the output was read"))
+def test_success_with_no_sign_is_not_searched(workspace, outside, monkeypatch):
+    monkeypatch.setattr("fumehood.hints.search.search", lambda *_: sys.exit("it was searched"))
     assert not told(fumehood.run(f"cat {outside}/canary; true", workspace=workspace))
     with pytest.raises(SystemExit):
         fumehood.run(f"cat {outside}/canary", workspace=workspace)

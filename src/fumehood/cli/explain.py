@@ -24,6 +24,7 @@ from fumehood.supervisor.planning.planner import make_plan
 
 ACCESS = {
     "system": "read",
+    "processes": "private",
     "proc": "read",
     "frame": "empty",
     "devpts": "device",

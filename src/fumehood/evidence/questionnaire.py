@@ -13,8 +13,19 @@ Answer = tuple[str, str]  # Yes, Partly, No or Unknown; and why
 MAX_LISTED = 20  # of paths or hosts in one answer; the attestation has them all
 # Kinds of mount. A path or a type would not do: the host's own /dev/shm can be granted.
 OVERSHOOT = "That is polled from outside, so it can be overshot."
-OWN = ("scratch", "devpts", "stage", "shadow", "private")
-NOT_HOST_FILES = ("frame", "scratch", "devpts", "device", "proc", "hide", "pin", "stand_in", "private")
+OWN = ("processes", "scratch", "devpts", "stage", "shadow", "private")
+NOT_HOST_FILES = (
+    "frame",
+    "scratch",
+    "devpts",
+    "device",
+    "processes",
+    "proc",
+    "hide",
+    "pin",
+    "stand_in",
+    "private",
+)
 NAMESPACES = ("user", "mnt", "pid", "ipc", "uts", "cgroup")
 NO_SOCKETS = (
     "It shares the host's network namespace, but seccomp refuses every socket except a connected pair."

@@ -1,12 +1,14 @@
-"""Says which of the things that Fumehood withheld a failed command seems to have needed.
+"""Says which of the things that Fumehood withheld a command seems to have needed.
 
-This runs in the caller, and only after a failure. The evidence is the command's arguments and output, which
-the workload chooses. So hints are warnings, for the user alone: they reach no log, status file or model.
+This runs in the caller, after a failure or a sign of a different result. The evidence is the command's
+arguments and output, which the workload chooses. So hints are warnings, for the user alone: they reach no
+log, status file or model.
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
 
+from fumehood.hints.signs import has_signs
 from fumehood.model import Result
 from fumehood.policy import Policy
 from fumehood.supervisor.messages import Execute
@@ -44,9 +46,12 @@ class Hints:
         self, plan: Plan, policy: Policy, state: str, environ: Mapping[str, str], *, blind: bool = False
     ) -> None:
         self.plan, self.policy, self.state, self.environ, self.blind = plan, policy, state, environ, blind
+        self.told: set[str] = set()  # a command that succeeds is not told of a difference again
 
     def add_to(self, result: Result, request: Execute, output: Excerpt) -> None:
-        if result.exit_code and result.status in ("exited", "signaled"):
+        if result.status not in ("exited", "signaled"):
+            return
+        if result.exit_code or has_signs(request.argv, output.of(1) + output.of(2)):
             with suppress(Exception):  # whatever goes wrong in looking, only a hint is lost
                 from fumehood.hints.search import search
 

@@ -23,7 +23,7 @@ KNOWN = {
     r"io_uring_(?:setup|queue_init).{0,40}(?:Operation not permitted|EPERM)": Hint(
         "a sandbox refuses io_uring", "have the program use ordinary I/O, or run it outside"
     ),
-    r"^ping6?: .*socket.*(?:Operation not permitted|Permission denied)": Hint(
+    r"^ping6?: (?:prctl|.*socket).*(?:Operation not permitted|Permission denied)": Hint(
         "a sandbox has no raw sockets", "try a TCP connection instead, as with curl"
     ),
 }

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from fumehood.hints import Excerpt, Hints, paths
-from fumehood.hints.arguments import arguments_of
+from fumehood.hints.arguments import Arguments, arguments_of
 from fumehood.hints.clues import clues_in, lines_of
+from fumehood.hints.differences import differences
 from fumehood.hints.failure import Failure, Hint
 from fumehood.hints.privileges import missing_privileges
 from fumehood.hints.programs import foreign_programs, missing_libraries, missing_programs
@@ -20,6 +21,10 @@ def search(hints: Hints, result: Result, request: Execute, output: Excerpt) -> I
     denied = {denial.resource for denial in result.denials}
     said: set[str] = set()
     for hint in _found(failure, request, output):
+        if not result.exit_code:
+            if hint.fact in hints.told:
+                continue
+            hints.told.add(hint.fact)
         # With --watch a denial has said it already, but with no caution.
         if (hint.path or hint.fact) not in said and (hint.caution or hint.path not in denied):
             said.add(hint.path or hint.fact)
@@ -33,7 +38,16 @@ def _found(failure: Failure, request: Execute, output: Excerpt) -> Iterator[Hint
     printed, errors = lines_of(output.of(1)), lines_of(output.of(2))
     if request.window or request.merge_stderr:
         printed, errors = [], printed
-    clues, arguments = clues_in(errors, printed), arguments_of(request.argv)
+    arguments = arguments_of(request.argv)
+    if failure.exit_code:
+        yield from _causes(failure, request, arguments, printed, errors)
+    yield from differences(failure, arguments, errors + printed)
+
+
+def _causes(
+    failure: Failure, request: Execute, arguments: Arguments, printed: list[str], errors: list[str]
+) -> Iterator[Hint]:
+    clues = clues_in(errors, printed)
     yield from missing_privileges(errors)
     if not failure.blind:
         yield from missing_programs(failure, errors, is_shown=not request.capture)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import os
 import struct
 
 from fumehood.kernel.libc import checked, libc, prctl, syscall
@@ -17,6 +18,11 @@ CAPABILITY_VERSION_3 = 0x20080522
 
 # noroot, no_setuid_fixup and no_cap_ambient_raise set, keep_caps clear, and all four locked.
 LOCKED_SECUREBITS = 0b1110_1111
+
+
+def is_root() -> bool:
+    """The host's root owns /proc, under whatever number our user namespace gives it."""
+    return os.geteuid() in (0, os.stat("/proc").st_uid)
 
 
 def drop_capabilities() -> None:

@@ -10,7 +10,7 @@ import resource
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
 from fumehood.kernel.process import Title
-from fumehood.launch import HOSTNAME, ID_FOR_ROOT, filters, wire
+from fumehood.launch import ID_FOR_ROOT, filters, wire
 from fumehood.launch.network import Loopback
 from fumehood.launch.rootfs import Root
 
@@ -48,7 +48,6 @@ class Confinement:
         self.step = "namespaces"
         namespaces.forbid_user_namespaces()
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
-        _socket.sethostname(HOSTNAME)
         if private_network:
             self.step = "network"
             self.handed_out += host.loopback.furnish()
@@ -66,6 +65,7 @@ class Confinement:
         self.spec: dict[str, Any] = marshal.loads(reader.receive()[0])
         spec = self.spec
         host.title.set(b"fumehood-init")
+        _socket.sethostname(spec["hostname"])
         self.root.build(spec["mounts"], spec["files"], spec["symlinks"], spec["staging"])
         if private_network and spec["redirect"] is not None:
             self.step = "network"

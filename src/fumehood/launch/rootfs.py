@@ -259,15 +259,11 @@ class Root:
 
     def add(self, kind: str, target: str, source: str, is_dir: bool) -> None:
         self.current = target
-        if kind in ("proc", "devpts"):
+        if kind == "devpts":
             self.make(target, True)
-            # Before pivot_root: the kernel mounts a new /proc only while the namespace has a whole one.
-            # Read-only, because a root caller owns its writable files even with no capability.
-            flags = MS_NOSUID | MS_NOEXEC | (MS_RDONLY | MS_NODEV if kind == "proc" else 0)
-            options = None if kind == "proc" else b"ptmxmode=666,mode=620,max=256"
-            mount(kind, "." + target, kind.encode(), flags, options)
-            if kind == "proc":
-                self.allow(target, landlock.READ)
+            mount(kind, "." + target, b"devpts", MS_NOSUID | MS_NOEXEC, b"ptmxmode=666,mode=620,max=256")
+        elif kind in ("processes", "proc"):
+            self.add_proc(target, is_writable=kind == "processes")
         elif kind == "hide" and target.startswith("/proc/") and not is_dir:
             mount(self.sealed_file(), "." + target, None, MS_BIND)  # nobody can put a link there
         elif kind == "stage":
@@ -288,6 +284,18 @@ class Root:
         else:
             self.bind(kind, target, source, is_dir)
         self.kinds[target] = kind
+
+    def add_proc(self, target: str, is_writable: bool) -> None:
+        flags = MS_NOSUID | MS_NOEXEC | MS_NODEV | (0 if is_writable else MS_RDONLY)
+        if target != "/proc":  # by name, as nobody can put a link there
+            mount("." + target, "." + target, None, MS_BIND)
+            mount("", "." + target, None, MS_BIND | MS_REMOUNT | flags)
+            return
+        self.make(target, True)
+        # Before pivot_root: the kernel mounts a new /proc only while the namespace has a whole one.
+        mount("proc", "." + target, b"proc", flags)
+        # A link such as /proc/self/fd/0 gains nothing by this: Landlock judges the place that it leads to.
+        self.allow(target, landlock.READ | (landlock.WRITE_FILE | landlock.TRUNCATE if is_writable else 0))
 
     def bind(self, kind: str, target: str, source: str, is_dir: bool) -> None:
         """By descriptor: another sandbox may be swapping these paths for links right now."""

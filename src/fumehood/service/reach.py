@@ -15,7 +15,7 @@ class Access(IntEnum):
 
 
 BY_KIND = {
-    **dict.fromkeys(("proc", "devpts", "scratch", "frame", "hide", "private"), Access.NONE),
+    **dict.fromkeys(("processes", "proc", "devpts", "scratch", "frame", "hide", "private"), Access.NONE),
     **dict.fromkeys(("system", "device", "read", "protect", "shadow", "stand_in"), Access.READ),
     "stage": Access.STAGE,
     "write": Access.WRITE,

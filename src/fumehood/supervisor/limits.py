@@ -8,7 +8,7 @@ import resource
 from typing import Any, Protocol
 
 from fumehood.errors import SetupError, UnsupportedError
-from fumehood.kernel import cgroup
+from fumehood.kernel import cgroup, privileges
 from fumehood.kernel.cgroup import UNIFIED, Cgroup
 from fumehood.model import Limit
 from fumehood.supervisor import delegation
@@ -128,9 +128,7 @@ def _swap_is_uncounted(parent: Cgroup) -> bool:
 def _nproc_binds() -> bool:
     """RLIMIT_NPROC is counted for each user namespace since Linux 5.14, and never for the host's root."""
     major, minor = os.uname().release.split(".")[:2]
-    # The host's root owns /proc, under whatever number our user namespace gives it.
-    is_root = os.getuid() in (0, os.stat("/proc").st_uid)
-    return not is_root and (int(major), int(minor.partition("-")[0])) >= (5, 14)
+    return not privileges.is_root() and (int(major), int(minor.partition("-")[0])) >= (5, 14)
 
 
 class Enforcer:

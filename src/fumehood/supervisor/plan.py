@@ -18,7 +18,8 @@ ANY_SANDBOX = "SANDBOX-ID"  # in the name of a private folder: one plan serves m
 MountKind = Literal[
     "system",  # read-only bind of a host path that only the administrator can change; lies on the bare root
     "device",  # one host device node
-    "proc",  # a fresh, read-only /proc
+    "processes",  # a fresh /proc, where the folders of the sandbox's processes are writable
+    "proc",  # a read-only part of that; or, for a root caller, a fresh /proc that is all read-only
     "devpts",  # a private set of terminals
     "scratch",  # a private, empty, writable folder; all of them share one size-limited tmpfs
     "frame",  # an empty read-only folder inside a scratch one, which only holds the way to deeper mounts
@@ -109,6 +110,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     hints: tuple[str, ...] = ()  # what may explain a command that failed
     isolation: str = "namespaces"  # with "landlock" nothing is mounted: `mounts` are grants, at host paths
     private: str = ""  # with "landlock", the host folder that holds what is scratch or generated
+    hostname: str = HOSTNAME
 
     def path_for(self, sandbox_id: str, path: str) -> str:
         if not (self.private and path.startswith(self.private)):

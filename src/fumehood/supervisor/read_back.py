@@ -72,6 +72,8 @@ def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer, sandbox_id
         found += kernel_state.stage_mismatches(pid, plan.workspace, plan.staging == "overlay", sandbox_id)
     if state["uid"] != plan.uid:
         found.append("the caller has changed its user since the supervisor started")
+    if "processes" in planned.values() and privileges.is_root():
+        found.append("/proc is writable, and the caller owns its files")
     refuse_if(found)
     planned.setdefault("/", "frame")
     for mount in state["mounts"]:

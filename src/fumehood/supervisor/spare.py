@@ -16,7 +16,7 @@ from fumehood.supervisor.reactor import Reactor
 Mounts = list[tuple[str, str, str, bool]]
 OWN_KINDS = ("stand_in", "shadow", "private", "tracked")
 PRIVATE = {
-    ("proc", "/proc"),
+    ("processes", "/proc"),
     ("devpts", "/dev/pts"),
     *(("scratch", t) for t in ("/tmp", "/var/tmp", "/dev/shm", "/run", HOME)),
 }
@@ -42,7 +42,9 @@ def split(plan: Plan, scratch: int, own: Callable[[str], str]) -> tuple[Base, Mo
     rest: Mounts = []
     covered: tuple[str, ...] = ()
     for m in plan.mounts:
-        ours = (m.kind, m.target) in PRIVATE or (m.kind == "hide" and m.target.startswith("/proc/"))
+        ours = (m.kind, m.target) in PRIVATE or (
+            m.kind in ("proc", "hide") and f"{m.target}/".startswith("/proc/")
+        )
         if m.kind in ("system", "device") or (ours and not m.target.startswith(covered)):
             base.append((m.kind, m.target, m.source, m.is_dir))
         elif m.kind == "packaged":

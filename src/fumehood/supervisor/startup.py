@@ -71,6 +71,7 @@ class Startup:
             "symlinks": box.plan.symlinks,
             "env": box.plan.env,
             "temporary_home": box.plan.temporary_home(),
+            "hostname": box.plan.hostname,
             "umask": request.umask,
             "watch": box.plan.watch,
             "filter_prefix": box.polls.prepare(),

@@ -81,7 +81,7 @@ class View:
             elif name not in ("", "."):
                 entry = self.place(os.path.join(here.path, name))
                 points_to = self._link(entry, root) if pending or follow else None
-                if entry.mount.kind == "proc" or links > MAX_LINKS:
+                if entry.mount.kind in ("processes", "proc") or links > MAX_LINKS:
                     return None
                 if points_to is None:
                     here = entry

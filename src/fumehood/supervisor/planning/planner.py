@@ -71,6 +71,10 @@ def make_plan(
     # The planned PATH is the caller's already, with what keeps a search from passing over a withheld program.
     named = {name: environ[name] for name in policy.env.passed if name in environ and name != "PATH"}
     named |= policy.env.set
+    if "USER" in named or "HOSTNAME" in named:
+        from fumehood.supervisor.planning.names import with_names
+
+        plan = with_names(plan, named, environ)
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
     return msgspec.structs.replace(plan, env=plan.with_git_guard(env), notes=plan.notes + policy.notes)
 

@@ -1,11 +1,16 @@
 """Ordinary Unix: the programs, devices and accounts that real work needs."""
 
+import os
+from itertools import islice, takewhile
+
+from fumehood.kernel.privileges import is_root
 from fumehood.supervisor.plan import HOME, HOSTNAME, Mount
 from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.layout import Layout
 
 USER = "sandbox"
 ROOT_ONLY = "only root may read it"
+MAX_SEARCHED = 32  # names in a folder of /proc; to look at more takes longer than to mount it
 
 FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
 PROCESSOR = ("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/kernel/mm/transparent_hugepage")
@@ -40,7 +45,7 @@ def ordinary_unix(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: 
             layout.grant(host, "system", found, why)
 
     private = [
-        Mount("proc", "/proc", why="the sandbox's own processes"),
+        *_proc(),
         Mount("devpts", "/dev/pts", why="private terminals"),
         Mount("scratch", "/tmp", why="temporary files"),
         Mount("scratch", "/dev/shm", why="shared memory"),
@@ -53,11 +58,62 @@ def ordinary_unix(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: 
     if root_caller and unmanaged:
         layout.masks["/proc/sys/net"] = Mount("hide", "/proc/sys/net", why="holds the host's network keys")
     if root_caller:
-        # Looked at apart from the cache's witnesses: the kernel fixes these modes, and /proc's times drift.
-        for entry in Host().entries("/proc", 1024):  # the kernel lists its own files before the processes
+        for entry in _kernel_entries():
             if entry.is_file(follow_symlinks=False) and entry.stat().st_mode & 0o404 == 0o400:
                 layout.masks[entry.path] = Mount("hide", entry.path, "", False, ROOT_ONLY)
     return layout
+
+
+def _proc() -> list[Mount]:
+    """Debuggers and thread libraries write in /proc/PID. Nothing else there is the sandbox's to change."""
+    why = "the sandbox's own processes"
+    # Root owns the kernel's settings, and could write them with no capability. What is unseen gets no cover.
+    if is_root() or "sys" not in (entries := {entry.name: entry for entry in _kernel_entries()}):
+        return [Mount("proc", "/proc", why=why)]
+    return [Mount("processes", "/proc", why=why)] + [
+        Mount("proc", entry.path, "", entry.is_dir(), "the kernel's settings")
+        for name, entry in entries.items()
+        if name == "sys" or _has_settings(entry)
+    ]
+
+
+def _kernel_entries() -> list[os.DirEntry[str]]:
+    """Looked at apart from the cache's witnesses: the kernel fixes these modes, and /proc's times drift."""
+    try:
+        with os.scandir("/proc") as listing:  # the kernel lists its own files before the processes
+            return list(takewhile(lambda entry: not entry.name.isdigit(), listing))
+    except OSError:
+        return []
+
+
+def _has_settings(top: os.DirEntry[str]) -> bool:
+    """Whether anybody may write a file here. Each mount slows a launch, so the rest get none."""
+    entries = [top]
+    for count, entry in enumerate(entries):
+        if count == MAX_SEARCHED:
+            return True
+        try:
+            if entry.is_dir(follow_symlinks=False):
+                with os.scandir(entry.path) as listing:
+                    entries += islice(listing, MAX_SEARCHED)
+            elif not entry.is_symlink() and entry.stat().st_mode & 0o222:
+                return True
+        except OSError:
+            if os.access(entry.path, os.X_OK):  # otherwise the workload cannot enter it either
+                return True
+    return False
+
+
+def accounts(user: str, group: str, uid: int, gid: int) -> dict[str, bytes]:
+    """The sandbox's user comes first, so that it is found even when the caller is nobody."""
+    return {
+        "/etc/passwd": (
+            f"{user}:x:{uid}:{gid}:Sandbox:{HOME}:/bin/sh\n"
+            "root:x:0:0:root:/root:/usr/sbin/nologin\n"
+            "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
+        ).encode(),
+        "/etc/group": f"{group}:x:{gid}:\nroot:x:0:\nnobody:x:65534:\n".encode(),
+    }
 
 
 def _generated(host: Host, uid: int, gid: int, unmanaged: bool) -> dict[str, bytes]:
@@ -68,13 +124,7 @@ def _generated(host: Host, uid: int, gid: int, unmanaged: bool) -> dict[str, byt
         hosts = (host.read("/etc/hosts") or hosts).rstrip(b"\n") + b"\n"
         resolver = host.read("/etc/resolv.conf")
     return {
-        # The sandbox's user comes first, so that it is found even when the caller is nobody.
-        "/etc/passwd": (
-            f"{USER}:x:{uid}:{gid}:Sandbox:{HOME}:/bin/sh\n"
-            "root:x:0:0:root:/root:/usr/sbin/nologin\n"
-            "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
-        ).encode(),
-        "/etc/group": f"{USER}:x:{gid}:\nroot:x:0:\nnobody:x:65534:\n".encode(),
+        **accounts(USER, USER, uid, gid),
         "/etc/hosts": hosts + own_name,
         "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
         "/etc/resolv.conf": resolver,

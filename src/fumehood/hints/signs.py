@@ -1,0 +1,31 @@
+"""Whether a command that succeeded is worth a search. Every command pays for this look, so it is cheap."""
+
+# What each program reads in the home folder, and goes on without.
+SETTINGS = {
+    **dict.fromkeys(("npm", "npx", "pnpm"), (".npmrc",)),
+    "yarn": (".npmrc", ".yarnrc", ".yarnrc.yml"),
+    **dict.fromkeys(("pip", "pip3"), (".config/pip/pip.conf", ".pip/pip.conf")),
+    **dict.fromkeys(("uv", "uvx"), (".config/uv/uv.toml",)),
+    **dict.fromkeys(CONDAS := ("conda", "mamba", "micromamba"), (".condarc",)),
+    "cargo": (".cargo/config.toml",),
+    "go": (".config/go/env",),
+    "mvn": (".m2/settings.xml",),
+    "gradle": (".gradle/gradle.properties",),
+    "gem": (".gemrc",),
+    "bundle": (".bundle/config",),
+    "curl": (".curlrc",),
+    "wget": (".wgetrc",),
+}
+PROGRAMS = frozenset(name.encode() for name in (*SETTINGS, "uname", "hostname"))
+# Part of each thing that `differences` looks for in the output.
+WORDS = (
+    *(b"sandbox/sandbox", b'"sandbox"', b"'sandbox'", b"sandbox@", b"@fumehood", b"nobody"),
+    *(b"uid 65534", b"Read-only file", b"CanCreateUserNamespace"),
+)
+SEPARATORS = bytes.maketrans(b"/;&|()", b"      ")
+MAX_WORDS, MAX_BYTES = 16, 8192  # of the command
+
+
+def has_signs(argv: list[bytes], output: bytes) -> bool:
+    command = b" ".join(argv[:MAX_WORDS])[:MAX_BYTES].translate(SEPARATORS)
+    return not PROGRAMS.isdisjoint(command.split()) or any(word in output for word in WORDS)
