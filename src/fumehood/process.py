@@ -39,6 +39,7 @@ class Process:
         stdin: int | None,
         pipes: Sequence[int] = (),
         hints: Hints | None = None,
+        output: int | None = None,
     ) -> None:
         assert not pipes or (stdin is not None and request.window is None)
         if request.window is not None:
@@ -51,6 +52,7 @@ class Process:
         self._request = request
         self._chunks: list[tuple[Stream, bytes]] = []
         self._hints, self._excerpt = hints, Excerpt()
+        self._output = None if output is None else (output, os.fstat(output).st_size)
         self._streamed = 0
         self._events: deque[messages.Message] = deque()  # with `report_denials`, in place of the chunks
         self._result: Result | None = None
@@ -59,7 +61,7 @@ class Process:
         self._sending = threading.RLock()  # a signal handler may send too
         self._confirmed = not request.confirm
         self._connection = link.take()
-        self._connection.send(request, () if stdin is None else (stdin, *pipes))
+        self._connection.send(request, [fd for fd in (stdin, *pipes, output) if fd is not None])
         while not self._confirmed and not self._result:
             self._advance(None)
 
@@ -184,6 +186,8 @@ class Process:
                 self.stdin = TerminalInput(fds[0], "wb")
         elif isinstance(answer, messages.Finished):
             result = answer.result
+            if self._output and result.exit_code:
+                self._excerpt.add_file(1, *self._output)
             if self._hints:
                 self._hints.add_to(result, self._request, self._excerpt)
             if self._chunks and self._request.capture:

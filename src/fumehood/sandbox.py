@@ -327,6 +327,7 @@ class Sandbox:
         cwd: Path | None,
         stdin: int | None = None,
         pipes: Sequence[int] = (),
+        output: int | None = None,
         **options: Any,
     ) -> Process:
         """`pipes` become descriptors 3 and up. They travel behind the input, so there must be one."""
@@ -337,15 +338,16 @@ class Sandbox:
             env=as_environment(env) if env else {},
             cwd=self._inside(cwd) if cwd else self.workspace.encode(),
             timeout=None if timeout is None else parse_duration(timeout),
+            has_output_file=output is not None,
             **options,
         )
         if input is None:
-            process = Process(self, self._link, request, stdin, pipes, self._hints)
+            process = Process(self, self._link, request, stdin, pipes, self._hints, output)
         else:
             with client.opening("another command"):
                 pipe = feed(input)
             try:
-                process = Process(self, self._link, request, pipe, pipes, self._hints)
+                process = Process(self, self._link, request, pipe, pipes, self._hints, output)
             finally:
                 os.close(pipe)
         Sandbox._any_has_run = True
@@ -428,6 +430,9 @@ def open_events(path: Path, policy: Policy, workspace: str | None, state: str) -
     if os.path.realpath(path) != os.path.abspath(path):
         make_plan(policy, workspace, state, os.fspath(path))  # refuses a link that an earlier run planted
     try:
+        # Opened anew, a file behind these would have two offsets, and output would overwrite events.
+        if (stream := {"/dev/stdout": 1, "/dev/stderr": 2}.get(os.fspath(path))) and os.path.isfile(path):
+            return os.dup(stream)
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY, 0o600)
     except OSError as error:
         raise SetupError(

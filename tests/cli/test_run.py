@@ -157,3 +157,63 @@ def test_help_and_slips_lead_somewhere(cli):
     assert "--timeout" in cli("help", "run").stdout
     assert "fumehood run" in cli("rnu").stderr
     assert "no command" in cli("run").stderr
+
+
+@pytest.mark.parametrize(
+    "job", ["cat *.txt", "grep -r line .", "tar cf - --mtime=@0 --numeric-owner --owner=0 --group=0 ."]
+)
+def test_a_command_knows_its_own_output_file_as_outside(shell, workspace, job):
+    (workspace / "a.txt").write_text("line\n" * 100_000)
+    outside = shell(f"sh -c '{job}' > z.txt; echo $?; cksum z.txt")
+    inside = shell(f"fh --timeout 20s -- sh -c '{job}' > z.txt; echo $?; cksum z.txt")
+    assert (inside.stdout, inside.stderr) == (outside.stdout, outside.stderr)
+    assert "z.txt" in inside.stderr
+
+
+def test_an_output_file_is_handed_in_only_if_the_sandbox_may_write_it(shell, workspace, tmp_path):
+    kind = "-- stat -L -c %F /dev/stdout"
+    (workspace / "kept").touch()
+    for flags, file, is_handed_in in [
+        ("", "out", True),
+        ("--protect kept", "kept", False),
+        ("--mode read-only", "out", False),
+        ("", tmp_path / "elsewhere", False),
+    ]:
+        done = shell(f"fh {flags} {kind} > {file}; cat {file}")
+        assert done.stdout == ("regular empty file\n" if is_handed_in else "fifo\n"), flags
+
+
+def test_a_log_file_keeps_its_past_and_order_and_gets_its_hint(shell, tmp_path):
+    (tmp_path / "data").touch()
+    job = f"sh -c 'echo 1; echo 2 >&2; echo 3; cat < {tmp_path}/da$()ta'"
+    lines = shell(f"echo 0 > log; fh -- {job} >> log 2>&1; cat log").stdout.splitlines()
+    assert lines[:4] == ["0", "1", "2", "3"]
+    assert f"--read {tmp_path}/data" in lines[-1]
+
+
+def test_events_on_standard_error_share_its_file_with_the_output(shell, tmp_path):
+    lines = shell(
+        f"fh --events /dev/stderr -- echo hi > {tmp_path}/o 2>&1; cat {tmp_path}/o"
+    ).stdout.splitlines()
+    lines.remove("hi")
+    assert [json.loads(line)["seq"] for line in lines] == list(range(1, len(lines) + 1))
+
+
+def test_variables_that_steer_a_build_come_along_but_no_secret_does(shell, tmp_path):
+    given = f"CC=clang DRY_RUN=1 PYTHONPATH=src:$PWD CPATH={tmp_path} LDFLAGS='-X main.apiKey=abc' OTHER=1"
+    done = shell(f"{given} fh -- sh -c 'env | grep -E \"^(CC|DRY_RUN|PYTHONPATH|CPATH|LDFLAGS|OTHER)=\"'")
+    assert sorted(line.partition("=")[0] for line in done.stdout.split()) == ["CC", "DRY_RUN", "PYTHONPATH"]
+    assert "--env LDFLAGS" in done.stderr
+
+
+def test_a_check_in_a_hook_sees_what_is_being_committed(shell, workspace):
+    git = "git -c user.name=t -c user.email=t@example.test"
+    shell(f"git init -q && echo a > f && git add f && {git} commit -qm first")
+    (hook := workspace / ".git/hooks/pre-commit").write_text(
+        f"#!/bin/sh\nexec {shlex.join(RUN)} -- git diff --cached --check\n"
+    )
+    hook.chmod(0o755)
+    assert shell(f"echo good >> f; {git} commit -qam second").returncode == 0
+    done = shell(f"echo 'bad ' >> f; {git} commit -qam third")
+    assert done.returncode == 1
+    assert "trailing whitespace" in done.stderr

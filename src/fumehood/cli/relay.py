@@ -1,7 +1,7 @@
 """Joins this process's input, output, signals and terminal to a command's.
 
 The bytes are copied. The descriptors themselves never go in, as they would let the command type into the
-user's terminal, or reopen a file or pipe the other way.
+user's terminal, or reopen a file or pipe the other way. `output_file` has the one exception.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from fumehood.cli.streams.feeds import Feed, feed_from
 from fumehood.cli.streams.notices import Notices
+from fumehood.cli.streams.output_file import output_file
 from fumehood.cli.streams.sinks import Sink, sink_for
 from fumehood.errors import FumehoodError
 from fumehood.model import Denial, Result
@@ -54,9 +55,12 @@ class Relay:
         # One pipe for both keeps them in order.
         self.is_merged = not (capture or on_terminal & {1, 2}) and os.path.sameopenfile(1, 2)
         self.sinks: dict[int, Sink] = {}
+        self.file = None if capture or 1 in on_terminal else output_file(1, box._hints.plan)
         for fd in () if capture else (1, 2):
             if console and fd in on_terminal:
                 self.sinks[fd] = console.sink
+            elif self.file and fd == 1:
+                self.sinks[fd] = self.file
             else:
                 self.sinks[fd] = self.sinks[1] if fd == 2 and self.is_merged else sink_for(fd)
         self.notices = None if shown is None else Notices(self.sinks[2], shown)
@@ -84,6 +88,7 @@ class Relay:
             env=None,
             cwd=None,
             stdin=self.feed.fd,
+            output=self.file.fd if self.file else None,
             window=window() if console else None,
             job=console.job if console else None,
             ignored=[number for number in FORWARDED if signal.getsignal(number) == signal.SIG_IGN],

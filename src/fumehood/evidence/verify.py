@@ -68,7 +68,8 @@ def checked_events(source: Iterator[bytes], public_key: bytes) -> Iterator[tuple
             if reason := _seal_fault(event, line, public_key):
                 raise LogError(number, reason)
             if next(source, None):
-                raise LogError(number + 1, "something was added after the seal")
+                why = "something was added after the seal. If it is another log, give each run its own file"
+                raise LogError(number + 1, why)
         yield line, event
         head = sha256(line).hexdigest()
 

@@ -5,6 +5,7 @@ arguments and output, which the workload chooses. So hints are warnings, for the
 log, status file or model.
 """
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -30,6 +31,13 @@ class Excerpt:
         self._tails[stream] = (self._tails[stream] + data[max(room, len(data) - MAX_END - 1) :])[
             -MAX_END - 1 :
         ]
+
+    def add_file(self, stream: int, fd: int, start: int) -> None:
+        """Output that went straight to a file, which had `start` bytes before."""
+        with suppress(OSError), open(f"/proc/self/fd/{fd}", "rb") as file:
+            self.add(stream, os.pread(file.fileno(), MAX_END, start))
+            rest = max(os.fstat(fd).st_size - MAX_END - 1, start + MAX_END)
+            self.add(stream, os.pread(file.fileno(), MAX_END + 1, rest))
 
     def of(self, stream: int) -> bytes:
         """Whole lines, as part of a path may be another path."""

@@ -142,11 +142,12 @@ class Box:
         self.serial += 1
         execution = self.executions[self.serial] = Execution(self, self.serial, request, caller)
         self.serials[request.id] = self.serial
+        output, stdin = (stdin[-1], stdin[:-1]) if request.has_output_file else (None, stdin)
         try:
             execution.stdin = os.fstat(stdin[0]).st_ino if stdin else 0
             fds = list(os.openpty()) if request.window and self.has_keeper else []
             if request.job or not request.window:
-                fds += execution.open_pipes() + [os.dup(fd) for fd in stdin]
+                fds += execution.open_pipes(output) + [os.dup(fd) for fd in stdin]
             command = (
                 request.argv,
                 self.plan.with_git_guard(request.env),

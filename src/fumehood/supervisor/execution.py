@@ -49,13 +49,10 @@ class Execution:
         # What `start` began runs on when its handle is dropped. What `run` began has no other owner.
         caller.on_close = self.resume if request.confirm else self.abandon
 
-    def open_pipes(self) -> list[int]:
-        """The command's ends of standard output and error. No descriptor of the caller's own goes in.
-
-        `resume` starts to read ours.
-        """
-        ends: list[int] = []
-        for stream in (1,) if self.request.merge_stderr else (1, 2):
+    def open_pipes(self, output_file: int | None) -> list[int]:
+        """The command's ends of standard output and error. `resume` starts to read ours."""
+        ends = [] if output_file is None else [os.dup(output_file)]
+        for stream in range(len(ends) + 1, 2 if self.request.merge_stderr else 3):
             ours, theirs = os.pipe()
             self.streams[ours] = stream
             ends.append(theirs)

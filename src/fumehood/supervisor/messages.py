@@ -107,7 +107,7 @@ class Job(msgspec.Struct, array_like=True):
 
 
 class Execute(Message, kw_only=True):
-    """May bring standard input and, after it, pipes that become descriptors 3 and up."""
+    """May bring standard input, then pipes that become descriptors 3 and up, then an output file."""
 
     sandbox: str
     id: str
@@ -120,6 +120,7 @@ class Execute(Message, kw_only=True):
     ignored: list[int] = []  # signals that it starts with ignored, as under nohup
     capture: bool = True
     merge_stderr: bool = False
+    has_output_file: bool = False
     last: bool = False
     confirm: bool = False  # answer Done once it is under way
     report_denials: bool = False  # send Denied for those that the result will have

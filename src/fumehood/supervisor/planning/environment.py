@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fumehood.launch import STATUS_FOLDER, STATUS_NAME
 from fumehood.supervisor.plan import HOME
+from fumehood.supervisor.planning import build_variables
 from fumehood.supervisor.planning.host import Host
 from fumehood.supervisor.planning.installations import ENV_MANAGERS
 from fumehood.supervisor.planning.layout import Layout
@@ -37,7 +38,7 @@ PLACES = (
 CONSULTED = (
     *(*HARMLESS, *VERSIONS.values(), *PLACES, "PATH", "HOME", "RUSTUP_HOME", "UV_PYTHON_INSTALL_DIR"),
     *("XDG_DATA_HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"),
-    *("ASDF_CONFIG_FILE", "MISE_CONFIG_DIR", "MISE_GLOBAL_CONFIG_FILE"),
+    *("ASDF_CONFIG_FILE", "MISE_CONFIG_DIR", "MISE_GLOBAL_CONFIG_FILE", *build_variables.NAMES),
 )
 
 
@@ -51,7 +52,7 @@ def consulted(environ: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
 
 def base_env(host: Host, layout: Layout, tools: dict[str, str], caller: dict[str, str]) -> dict[bytes, bytes]:
     """`tools` are the variables that toolchains need, PATH among them."""
-    env = FIXED | tools
+    env = FIXED | build_variables.passed(host, layout, caller) | tools
     for_a_tool = [name for name in caller if name.endswith("_VERSION") and f"{name[:5]}DATA_DIR" in tools]
     for name in (*HARMLESS, *for_a_tool, *(VERSIONS[root] for root in tools if root in VERSIONS)):
         if value := caller.get(name):

@@ -22,7 +22,7 @@ def still_waiting(state: str, workspace: str) -> list[str]:
     words = (
         f"Changes by {', '.join(found[:3])}{more} to files that the host runs still wait for "
         "`fumehood apply` or `discard`. This run has the files without them, and `git commit -a` would "
-        "record that."
+        "record that of those that git tracks."
     )
     return [words] * bool(found)
 
