@@ -155,3 +155,9 @@ def test_a_real_terminal_is_as_it_was_after_a_reset(tmp_path, need, eventually):
         tmux("kill-server")
     assert all(before != after for before, after in zip(fresh, messy, strict=True))
     assert (reset, resumed) == (fresh, messy)
+
+
+def test_resuming_leaves_the_cursor_where_the_shell_put_it():
+    display = Display()
+    display.filter(b"\x1b[1;40r")  # vim leaves this set, and to set it moves the cursor to the top
+    assert display.resume() == b"\x1b7\x1b[1;40r\x1b8"

@@ -143,7 +143,7 @@ class Display:
             case "mode":
                 return self._set_modes(body, end)
             case "region":  # setting it moves the cursor
-                self._note("region", bool(body.strip(";")), sequence, f"{ESC}7{CSI}r{ESC}8")
+                self._note("region", bool(body.strip(";")), f"{ESC}7{sequence}{ESC}8", f"{ESC}7{CSI}r{ESC}8")
             case "shape":
                 self._note("shape", body not in (" ", "0 "), sequence, CSI + "0 q")
             case "other_keys":
