@@ -16,6 +16,14 @@ def test_ctrl_c_interrupts_the_command(terminal, flag):
     assert terminal.status() == 130
 
 
+def test_ctrl_c_ends_a_scripts_loop(terminal, workspace):
+    (workspace / "loop").write_text(f'for n in 60 0; do {RUN} -- sh -c "{READY}; exec sleep $n"; done')
+    terminal.type("bash loop\n")
+    terminal.expect("ready")
+    terminal.type("\x03")
+    assert terminal.status() == 130
+
+
 def test_a_resize_reaches_the_command(terminal):
     terminal.type(
         f"{RUN} -- sh -c 'trap \"stty size; exit\" WINCH; stty size; while sleep 0.1; do :; done'\n"

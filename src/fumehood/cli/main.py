@@ -110,6 +110,18 @@ def fail(argv: list[str], error: FumehoodError) -> int:
     return FAILED
 
 
+def interrupted() -> int:
+    """After Ctrl-C a shell leaves its loop or script only if the program died of the signal."""
+    if any(map(os.isatty, range(3))):
+        import signal
+
+        with suppress(OSError):
+            sys.stdout.flush()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return 130
+
+
 def main() -> NoReturn:
     argv = sys.argv[1:]
     try:
@@ -121,7 +133,7 @@ def main() -> NoReturn:
     except OSError as error:
         status = fail(argv, FumehoodError(str(error), remedy="check that path, or run `fumehood doctor`"))
     except KeyboardInterrupt:
-        status = 130
+        status = interrupted() if argv[:1] in (["run"], ["learn"]) else 130
     if argv[:1] == ["run"]:  # all is written and closed, and an orderly exit would take a tenth of the run
         os._exit(status)
     sys.exit(status)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -61,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
 
 def exit_status(result: Result) -> int:
     """The command's own, but no success if its record is not whole."""
+    if result.signal == signal.SIGINT:
+        raise KeyboardInterrupt
     return result.exit_code or (125 if result.error else 0)
 
 
