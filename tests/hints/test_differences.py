@@ -40,8 +40,8 @@ def test_the_account_follows_a_passed_user():
 
 @pytest.mark.parametrize("name", ["a:x:0:0", "a\nb", "two words", "+", "-x", "a" * 200])
 def test_a_user_that_is_no_name_stays_out_of_the_accounts(name):
-    result = fumehood.run("id -un; cat /etc/passwd /etc/group | wc -l", policy=env(set={"USER": name}))
-    assert result.stdout.split() == ["sandbox", "6"]
+    result = fumehood.run("cat /etc/passwd /etc/group", policy=env(set={"USER": name}))
+    assert result.stdout == fumehood.run("cat /etc/passwd /etc/group").stdout != ""
     assert any("USER is not a valid name" in warning for warning in result.warnings)
 
 

@@ -129,7 +129,9 @@ def test_a_host_process_is_neither_seen_nor_signalled(box):
 
 def test_accounts_are_generated_and_the_hosts_etc_is_absent(box):
     names = [line.split(":")[0] for line in box.read_file("/etc/passwd").decode().splitlines()]
-    assert names == ["sandbox", "root", "nobody"]
+    master = Path("/usr/share/base-passwd/passwd.master")
+    packaged = [line.split(":")[0] for line in master.read_text().splitlines()] if master.exists() else []
+    assert names == list(dict.fromkeys(["sandbox", "root", "nobody", *packaged]))
     assert not {"shadow", "gshadow", "sudoers", "ssh"} & set(box.run("ls /etc").stdout.split())
 
 

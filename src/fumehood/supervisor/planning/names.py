@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning.system import accounts
+from fumehood.supervisor.planning.system import USER
 
 ACCOUNT = r"\w[\w.@$\\-]{0,127}"  # with the forms that directory services use
 
@@ -29,7 +29,12 @@ def _with_user(plan: Plan, user: str, is_caller: bool) -> Plan:
     if not re.fullmatch(ACCOUNT, user):
         return replace(plan, notes=(*plan.notes, "USER is not a valid name, so the account keeps its own."))
     group = _callers_group() if is_caller else ""
-    files = accounts(user, group if re.fullmatch(ACCOUNT, group) else user, plan.uid, plan.gid)
+    names = {"/etc/passwd": user, "/etc/group": group if re.fullmatch(ACCOUNT, group) else user}
+    files = {
+        path: names[path].encode() + old.removeprefix(USER.encode())
+        for path, old in plan.files
+        if path in names
+    }
     return replace(_with_files(plan, files), env=plan.env | {b"LOGNAME": os.fsencode(user)})
 
 

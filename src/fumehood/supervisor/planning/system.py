@@ -104,19 +104,19 @@ def _has_settings(top: os.DirEntry[str]) -> bool:
     return False
 
 
-def accounts(user: str, group: str, uid: int, gid: int) -> dict[str, bytes]:
-    """The sandbox's user comes first, so that it is found even when the caller is nobody."""
-    return {
-        "/etc/passwd": (
-            f"{user}:x:{uid}:{gid}:Sandbox:{HOME}:/bin/sh\n"
-            "root:x:0:0:root:/root:/usr/sbin/nologin\n"
-            "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
-        ).encode(),
-        "/etc/group": f"{group}:x:{gid}:\nroot:x:0:\nnobody:x:65534:\n".encode(),
-    }
+def _system_accounts(host: Host, name: str) -> bytes:
+    """Those that every Debian has, from its package, which says nothing of this host. Archives name them."""
+    lines = host.read(f"/usr/share/base-passwd/{name}.master").splitlines(keepends=True)
+    return b"".join(line for line in lines if not line.startswith((b"root:", b"nobody:")))
 
 
 def _generated(host: Host, uid: int, gid: int, unmanaged: bool) -> dict[str, bytes]:
+    users = (
+        f"{USER}:x:{uid}:{gid}:Sandbox:{HOME}:/bin/sh\n"
+        "root:x:0:0:root:/root:/usr/sbin/nologin\n"
+        "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
+    )
+    groups = f"{USER}:x:{gid}:\nroot:x:0:\nnobody:x:65534:\n"
     own_name = f"127.0.1.1 {HOSTNAME}\n".encode()
     hosts = b"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n"
     resolver = b"nameserver 127.0.0.1\noptions timeout:1 attempts:1\n"
@@ -124,7 +124,9 @@ def _generated(host: Host, uid: int, gid: int, unmanaged: bool) -> dict[str, byt
         hosts = (host.read("/etc/hosts") or hosts).rstrip(b"\n") + b"\n"
         resolver = host.read("/etc/resolv.conf")
     return {
-        **accounts(USER, USER, uid, gid),
+        # The sandbox's user comes first, so that it is found even when the caller is nobody.
+        "/etc/passwd": users.encode() + _system_accounts(host, "passwd"),
+        "/etc/group": groups.encode() + _system_accounts(host, "group"),
         "/etc/hosts": hosts + own_name,
         "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
         "/etc/resolv.conf": resolver,
