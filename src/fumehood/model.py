@@ -58,6 +58,9 @@ class Decision(Record, frozen=True):
     event: int | None = None  # its number in the audit log
 
 
+NO_SECRET = "the service's credential is not available"  # the whole reason may name a host's file or command
+
+
 class Denial(Record, frozen=True):
     action: str
     resource: str
@@ -65,6 +68,10 @@ class Denial(Record, frozen=True):
     rule: str | None
     reason: str
     remedy: str
+
+    def reason_for_workload(self) -> str:
+        """And for a model, which is trusted no more."""
+        return NO_SECRET if self.code == "secret_unavailable" else self.reason
 
 
 class Usage(Record, frozen=True):

@@ -1,12 +1,15 @@
 """The file in $FUMEHOOD_STATUS: what it says, when, and what it never says."""
 
+import http.server
 import os
 import socket
+import threading
 
 import pytest
 
 import fumehood
 from fumehood import Policy
+from fumehood.integrations import words
 from fumehood.supervisor import status
 
 SHOW = 'cat "$FUMEHOOD_STATUS"'
@@ -167,3 +170,32 @@ def test_a_full_scratch_space_does_not_stop_it():
     policy = Policy.from_dict({"limits": {"scratch": "1MiB"}})
     result = fumehood.run(f"head -c 2M /dev/zero > /tmp/fill; getent hosts nope.test; {SHOW}", policy)
     assert "No space left" in result.stderr and "nope.test" in refused(result.stdout)
+
+
+class OneToken(http.server.BaseHTTPRequestHandler):
+    """Gives a token that lasts a second, and then no other."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        body, self.server.answer = self.server.answer, b'{"error": "invalid_client"}'
+        self.send_response(200 if b"access_token" in body else 400)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def test_a_secret_that_fails_does_not_tell_where_it_comes_from(workspace, monkeypatch):
+    monkeypatch.setenv("CLIENT", "fake-secret-value")
+    with http.server.HTTPServer(("127.0.0.1", 0), OneToken) as server:
+        server.answer = b'{"access_token": "fake-token-value", "token_type": "bearer", "expires_in": 1}'
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://localhost:{server.server_port}"
+        oauth = {"token_url": f"{url}/token", "client_id": "id", "client_secret": {"env": "CLIENT"}}
+        service = {"url": url, "secret": {"oauth": oauth}, "headers": {"X-Key": "{secret}"}}
+        rules = [{"effect": "allow", "action": "http:*", "resource": ["api/**"]}]
+        policy = Policy.from_dict({"services": {"api": service}, "rules": rules})
+        result = fumehood.run(f"sleep 1; curl -sm 10 {url}/x; {SHOW}", policy, workspace=workspace)
+        server.shutdown()
+    assert "token endpoint" in result.denials[0].reason
+    assert "secret_unavailable" in refused(result.stdout)
+    assert "token endpoint" not in result.stdout + words.explain(result)

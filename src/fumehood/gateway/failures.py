@@ -8,8 +8,6 @@ from fumehood.gateway.exchange import UpstreamError
 from fumehood.policy.patterns import UnreadableError
 from fumehood.protocols import http, scrub
 
-NO_SECRET = "the service's credential is not available"  # the whole reason may name a host's file or command
-
 
 class NoSecret(FumehoodError):
     pass

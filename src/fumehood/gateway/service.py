@@ -15,14 +15,14 @@ from fumehood.authority.pipeline import UNSEEN
 from fumehood.errors import FumehoodError
 from fumehood.gateway.dial import Dialer
 from fumehood.gateway.exchange import Outgoing
-from fumehood.gateway.failures import NO_SECRET, NoSecret, explain
+from fumehood.gateway.failures import NoSecret, explain
 from fumehood.gateway.forward import Forwarding
 from fumehood.gateway.held import MAX_SHOWN, Held
 from fumehood.gateway.link import Stream, StreamClosed
 from fumehood.gateway.messages import COMMAND_ENDED, Inspect, Inspected, Request, Response
 from fumehood.gateway.pool import Pool
 from fumehood.gateway.secrets import Credential
-from fumehood.model import Action, Decision
+from fumehood.model import NO_SECRET, Action, Decision
 from fumehood.policy.hosts import canonical_host, grant_host, join_host_port, split_host_port
 from fumehood.policy.matching import readings
 from fumehood.policy.patterns import Budget

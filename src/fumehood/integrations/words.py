@@ -60,7 +60,8 @@ def with_note(output: str, note: str) -> str:
 
 
 def denied(denial: Denial) -> str:
-    return f"Denied: {one_line(denial.action)} {one_line(denial.resource)}: {one_line(denial.reason)}"
+    reason = denial.reason_for_workload()
+    return f"Denied: {one_line(denial.action)} {one_line(denial.resource)}: {one_line(reason)}"
 
 
 def one_line(text: str) -> str:

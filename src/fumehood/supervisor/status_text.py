@@ -57,9 +57,8 @@ def section(title: str, lines: list[str]) -> str:
 
 
 def refusal(denial: Denial) -> str:
-    return (
-        f"{_field(denial.action)} {_field(denial.resource)}: {_field(denial.reason)} [{_field(denial.code)}]"
-    )
+    reason = denial.reason_for_workload()
+    return f"{_field(denial.action)} {_field(denial.resource)}: {_field(reason)} [{_field(denial.code)}]"
 
 
 def _files(plan: Plan) -> list[str]:

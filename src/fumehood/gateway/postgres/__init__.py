@@ -6,14 +6,13 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from fumehood.gateway.failures import NO_SECRET
 from fumehood.gateway.link import DATA, Stream, StreamClosed
 from fumehood.gateway.messages import Login, LoginCancel, SearchPath
 from fumehood.gateway.postgres.credential import PostgresCredential
 from fumehood.gateway.postgres.login import LoginError, Upstream
 from fumehood.gateway.postgres.session import Session
 from fumehood.gateway.postgres.statements import Judge, denial
-from fumehood.model import Action
+from fumehood.model import NO_SECRET, Action
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols.postgres import wire
 
