@@ -94,11 +94,12 @@ class DiskMeter(Meter):
         began, suspected, written = time.monotonic(), self.suspected, self.authorship.written
         freed, free, free_inodes = self.gauge.freed(), self.host.free, self.host.free_inodes
         tally = Tally(self.owner.began_ns, self.disk.device, self.owner.left_out(), self.is_shared)
-        self.has_run, self.cause = False, ""
+        self.has_run, self.cause, mapped = False, "", self.authorship.mapped
 
         def early_cause() -> str:
             use, last = self.own(tally.new, tally), self.quota.use
-            size = min(free - self.host.free, max(self.authorship.written - written, use.size - last.size))
+            wrote = self.authorship.written - written - (self.authorship.mapped - mapped)
+            size = min(free - self.host.free, max(wrote, use.size - last.size))
             entries = min(free_inodes - self.host.free_inodes, use.entries - last.entries)
             return self.quota.breach(use, self.elsewhere()) or self.quota.flood(size, entries)
 
