@@ -34,6 +34,11 @@ def test_a_process_substitution_finishes(fh, workspace):
     assert (run.returncode, run.stderr, lines(workspace / "log")) == (0, "", 100_000)
 
 
+def test_it_does_so_whatever_limits_the_command_has_lowered(workspace):
+    result = fumehood.run(["bash", "-c", "ulimit -x 100; " + SORTED[2]], workspace=workspace)
+    assert (result.warnings, lines(workspace / "log")) == ([], 100_000)
+
+
 def test_its_output_and_the_commands_own_status_are_in_the_result(policy):
     command = ["bash", "-c", "exec > >(sort -rn); seq 100000; exit 3"]
     outside = subprocess.run(command, capture_output=True, text=True)
@@ -51,6 +56,13 @@ def test_a_reader_that_sleeps_between_lines_is_at_work(workspace):
     script = "exec > >(while read n; do sleep 0.15; echo $n; done > log); seq 3; sleep 0.05"
     assert fumehood.run(["bash", "-c", script], workspace=workspace).warnings == []
     assert lines(workspace / "log") == 3
+
+
+def test_so_is_one_that_reads_all_of_its_input_and_then_sleeps(workspace):
+    busy = "until [ -e /tmp/$$ ] && ! kill -0 $$ 2>/dev/null; do :; done; for _ in {1..100000}; do :; done"
+    script = f"echo 1 > >({busy}; read n; sleep 0.15; echo $n > log); : > /tmp/$$"
+    assert fumehood.run(["bash", "-c", script], workspace=workspace).warnings == []
+    assert lines(workspace / "log") == 1
 
 
 def test_closing_lets_recent_work_finish_and_cancels_running_commands(policy, workspace):

@@ -67,7 +67,7 @@ class Leftovers:
     def may_exist(self) -> bool:
         self.forget_old()
         try:
-            return bool(self.deadlines) and any(processes(self.box.pid, self.deadlines))
+            return bool(self.deadlines) and any(processes(self.box, self.deadlines))
         except OSError:
             return False
 
@@ -90,12 +90,12 @@ class Wait:
     def look(self) -> None:
         began = time.monotonic()
         try:
-            pids = list(processes(self.box.pid, self.inputs))
+            pids = list(processes(self.box, self.inputs))
             earlier, self.turns = self.turns, turns_at_rest(pids)
             is_working = bool(pids) and (
                 self.turns is None or self.turns != earlier or self.box.is_relaying()
             )
-            is_working = is_working or self.has_input(pids)
+            is_working |= self.has_input(pids)  # also of a busy one, which may read it all and then sleep
         except OSError:  # what cannot be seen may be at work
             is_working = True
         if is_working and began < self.deadline and not self.box.reason:
@@ -107,7 +107,7 @@ class Wait:
         self.cancel()
         names = []
         with suppress(OSError):
-            for pid in processes(self.box.pid, self.inputs):
+            for pid in processes(self.box, self.inputs):
                 with suppress(*ENDED):
                     name, _, rest = read_text(f"/proc/{pid}/stat").partition("(")[2].rpartition(") ")
                     names += [name] * (rest[0] != "Z")
@@ -125,11 +125,12 @@ class Wait:
         return bool(self.consumers)
 
 
-def processes(init: int, serials: Container[int]) -> Iterator[int]:
+def processes(box: "Box", serials: Container[int]) -> Iterator[int]:
+    """With those that have changed their mark, as `ulimit -x` does, and so could be any command's."""
     pending = []
-    for pid in map(int, read_text(f"/proc/{init}/task/{init}/children").split()):
+    for pid in map(int, read_text(f"/proc/{box.pid}/task/{box.pid}/children").split()):
         with suppress(*ENDED):
-            pending += [pid] * (serial_of(pid) in serials)
+            pending += [pid] * ((serial := serial_of(pid)) in serials or serial > box.serial)
     while pending:
         yield (pid := pending.pop())
         for task in tasks(pid):
