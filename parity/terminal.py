@@ -9,6 +9,7 @@ from pathlib import Path
 STILL_SECONDS = 0.3  # a screen that has not changed for this long is taken as drawn
 POLL_SECONDS = 0.05
 WAIT_SECONDS = 45  # for one screen
+BACKGROUND = re.compile(r"\x1b\[(?:[\d;]*;)?(?:[47]|4[0-8]|10[0-7])[;m]")  # or reversed, or underlined
 ENDED = r"\[ended with (\d+)\]"
 
 
@@ -23,6 +24,8 @@ class Terminal:
     def screen(self) -> str:
         """With colours, and with what has scrolled off."""
         text = self.tmux("capture-pane", "-p", "-e", "-J", "-S", "-")
+        # An editor that redraws between two keys wipes a cell with a space, which looks like an empty one.
+        text = "\n".join(line if BACKGROUND.search(line) else line.rstrip(" ") for line in text.split("\n"))
         modes = self.tmux("display-message", "-p", "alternate=#{alternate_on} cursor=#{cursor_flag}")
         return f"{text.rstrip()}\n--- {modes}"
 

@@ -64,7 +64,7 @@ def _names(failure: Failure, programs: list[str], said: str) -> Iterator[Hint]:
 def _unread_settings(failure: Failure, programs: list[str]) -> Iterator[Hint]:
     for program in dict.fromkeys(programs):
         for name in SETTINGS.get(program, ()):
-            if (place := failure.place(f"~/{name}")) and (hint := unreadable(failure, place)):
+            if (place := failure.place(os.path.join("~", name))) and (hint := unreadable(failure, place)):
                 yield hint._replace(fact=f"{program} ran without your settings: {hint.fact}")
 
 

@@ -1,6 +1,6 @@
 """Whether a command that succeeded is worth a search. Every command pays for this look, so it is cheap."""
 
-# What each program reads in the home folder, and goes on without.
+# What each program reads, in the home folder unless the path is whole, and goes on without.
 SETTINGS = {
     **dict.fromkeys(("npm", "npx", "pnpm"), (".npmrc",)),
     "yarn": (".npmrc", ".yarnrc", ".yarnrc.yml"),
@@ -15,6 +15,7 @@ SETTINGS = {
     "bundle": (".bundle/config",),
     "curl": (".curlrc",),
     "wget": (".wgetrc",),
+    "ssh": (".ssh/config", "/etc/ssh/ssh_config"),
 }
 PROGRAMS = frozenset(name.encode() for name in (*SETTINGS, "uname", "hostname"))
 # Part of each thing that `differences` looks for in the output.
