@@ -5,6 +5,7 @@ import re
 from fnmatch import fnmatchcase
 
 from fumehood.supervisor.planning import grants
+from fumehood.supervisor.planning.etc import SECRET, without_comments
 from fumehood.supervisor.planning.host import Host, within, within_any
 from fumehood.supervisor.refusals import TOO_WIDE
 from fumehood.workspace.client_settings import CLIENT_SETTINGS
@@ -33,8 +34,11 @@ CREDENTIAL_TEXT = re.compile(
 CREDENTIAL_VARIABLES = re.compile(
     r"KEY|TOKEN|SECRET|PASS|PWD|CRED|AUTH|COOKIE|SESSION|DSN|WEBHOOK|(^|_)PAT($|_)"
 )
+# Only in these is `token = WORD` taken for a credential, as source code is full of such lines.
+SETTINGS = re.compile(r"^/etc/|/\.config/|/\.[^/]+$|\.(ini|conf|cfg|cnf|toml|ya?ml|json|properties)$")
 STEERING_NAMES = {".git", *CLIENT_SETTINGS}
 STEERS_HOST = "RUNS ON THE HOST: programs outside the sandbox load what is written here"
+TOO_BROAD = "TOO BROAD: name what is needed inside it"
 HOME_FOLDERS = (".config", ".local", ".local/share", ".local/state", ".cache")
 
 
@@ -46,7 +50,7 @@ def concern(path: str, *, writing: bool, workspace: str) -> str:
     above = [*homes, os.path.dirname(workspace)]
     top_level = real.count("/") == 1 and os.path.isdir(real)
     if top_level or real in shared or any(within(one, real) for one in above):
-        return "TOO BROAD: name what is needed inside it"
+        return TOO_BROAD
     places = [place.replace("~", home, 1) for place in CREDENTIAL_PLACES for home in homes or {"/root"}]
     # The folders that the workspace itself lies in say nothing about this path.
     own = [os.path.relpath(one, os.path.commonpath([one, workspace])) for one in (path, real)]
@@ -72,7 +76,10 @@ def variable_concern(name: str, value: bytes) -> str:
 
 
 def _holds_key(path: str) -> bool:
-    return bool(CREDENTIAL_TEXT.search(Host().read(path)))
+    text = Host().read(path)
+    return bool(
+        CREDENTIAL_TEXT.search(text) or (SETTINGS.search(path) and SECRET.search(without_comments(text)))
+    )
 
 
 def _is_credential(name: str) -> bool:

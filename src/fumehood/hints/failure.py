@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fumehood.hints import Hints
-from fumehood.hints.caution import concern
+from fumehood.hints.caution import TOO_BROAD, concern
 from fumehood.supervisor.messages import Execute
 from fumehood.supervisor.planning.grants import caller_home
 from fumehood.supervisor.refusals import Refusals
@@ -22,6 +22,16 @@ class Hint(NamedTuple):
     remedy: str
     caution: str = ""
     path: str = ""  # that it is about, inside
+
+    def guarded(self) -> "Hint":
+        """For what only the workload named. It must not get the user a line to paste that opens a secret."""
+        if not (self.remedy.startswith("add --") and self.caution.startswith(("CREDENTIALS", TOO_BROAD))):
+            return self
+        option = self.remedy.split()[1]
+        remedy = (
+            f"do that step outside, or through a service; use {option} only for what the command may have"
+        )
+        return self._replace(remedy=remedy)
 
 
 class Failure:

@@ -36,9 +36,13 @@ def from_clues(failure: Failure, clues: list[Clue], arguments: Arguments) -> Ite
         elif clue.error == "read_only" and not clue.names and failure.plan.mode == "read-only":
             yield READ_ONLY_MODE
         else:
-            found = (_for_name(failure, clue, name, arguments) for name in clue.names)
-            if hint := next(filter(None, found), None):
-                yield hint
+            for name in clue.names:
+                if hint := _for_name(failure, clue, name, arguments):
+                    is_typed = failure.absolute(name) in map(
+                        failure.absolute, arguments.read + arguments.written
+                    )
+                    yield hint if is_typed else hint.guarded()
+                    break
 
 
 def from_arguments(failure: Failure, clues: list[Clue], arguments: Arguments, said: str) -> Iterator[Hint]:

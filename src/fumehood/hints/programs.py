@@ -126,7 +126,7 @@ def _missing_interpreter(failure: Failure, script: str) -> Iterator[Hint]:
     if found and _is_program(path := os.fsdecode(found[1])) and not failure.has(path):
         top = os.path.dirname(os.path.dirname(path))
         fact = f"{script} is run by {path}, which exists on the host, but is not granted to the sandbox"
-        yield _granting(failure, fact, [top if os.path.exists(f"{top}/pyvenv.cfg") else path], [])
+        yield _granting(failure, fact, [top if os.path.exists(f"{top}/pyvenv.cfg") else path], []).guarded()
 
 
 def _granting(failure: Failure, fact: str, grants: list[str], passed: list[str], otherwise: str = "") -> Hint:

@@ -31,7 +31,7 @@ def missing_variables(failure: Failure, lines: list[str]) -> Iterator[Hint]:
         if any(secret.env == name for secret in failure.secrets):
             yield Hint(fact, "have the command call the service, where the gateway adds it", SERVICE_SECRET)
         else:
-            yield Hint(fact, f"add --env {name}", variable_concern(name, os.fsencode(value)))
+            yield Hint(fact, f"add --env {name}", variable_concern(name, os.fsencode(value))).guarded()
 
 
 def _asked_for(line: str) -> list[str]:
