@@ -114,6 +114,17 @@ def test_a_seal_that_fails_is_an_error_in_the_commands_own_result(workspace, dam
     assert process.returncode == 125
 
 
+def test_so_is_one_that_fails_after_the_result_has_come(workspace, fumehood_home, eventually):
+    waits = "until [ -e go ]; do sleep 0.02; done; echo out; exit 3"
+    with start_cli(workspace, "--mode", "read-only", "--", "sh", "-c", waits) as process:
+        eventually(lambda: any(b"exec.start" in log.read_bytes() for log in fumehood_home.glob("logs/*")))
+        (fumehood_home / "signing.key").write_text("damaged")
+        (workspace / "go").touch()
+        result = json.load(process.stdout)
+    assert (result["status"], result["stdout"], process.returncode) == ("exited", "out\n", 3)
+    assert "has no seal" in result["error"]
+
+
 def test_a_run_whose_supervisor_is_killed_is_lost_and_not_refused(workspace, eventually):
     with start_cli(workspace, "--", "sh", "-c", "echo; touch ready; sleep 60") as process:
         eventually((workspace / "ready").exists)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
 from fumehood.cli.output import ProgressLine, denial_lines, print_json, say
 from fumehood.cli.relay import relay
-from fumehood.errors import FumehoodError, PolicyError
+from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.model import Denial, Result
 from fumehood.policy import Policy
 from fumehood.policy.units import format_limit
@@ -50,6 +50,10 @@ def run(args: argparse.Namespace) -> int:
     with Sandbox(policy, args.workspace, labels=labels, events=args.events) as box:
         announce(policy, box)
         result = relay(box, command, tty=args.tty, capture=args.json, shown=shown)
+        try:
+            box.close()
+        except SetupError as error:
+            result = result.with_error(error)
     if args.json:
         print_json(result.to_dict())
     else:
