@@ -85,6 +85,8 @@ def test_the_same_words_in_other_uses_bring_no_hint():
     assert not told(fumehood.run(["echo", text]))
 
 
-def test_most_commands_are_not_searched():
-    assert not has_signs([b"sh", b"-c", b"make test"], b"3 passed in /home/sandbox\n")
-    assert has_signs([b"sh", b"-c", b"cd web&&/usr/bin/npm test"], b"")
+def test_most_commands_are_not_searched(home):
+    npm = [b"sh", b"-c", b"cd web&&/usr/bin/npm test"]
+    assert not has_signs(npm, b"3 passed in /home/sandbox\n", os.environ)
+    (home / ".npmrc").touch()
+    assert has_signs(npm, b"", os.environ) and not has_signs([b"make"], b"", os.environ)

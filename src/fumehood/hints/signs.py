@@ -1,5 +1,10 @@
 """Whether a command that succeeded is worth a search. Every command pays for this look, so it is cheap."""
 
+import os
+from collections.abc import Mapping
+
+from fumehood.supervisor.planning.grants import caller_home
+
 # What each program reads, in the home folder unless the path is whole, and goes on without.
 SETTINGS = {
     **dict.fromkeys(("npm", "npx", "pnpm"), (".npmrc",)),
@@ -17,7 +22,7 @@ SETTINGS = {
     "wget": (".wgetrc",),
     "ssh": (".ssh/config", "/etc/ssh/ssh_config"),
 }
-PROGRAMS = frozenset(name.encode() for name in (*SETTINGS, "uname", "hostname"))
+ALWAYS = frozenset(("uname", "hostname", "pnpm", *CONDAS))
 # Part of each thing that `differences` looks for in the output.
 WORDS = (
     *(b"sandbox/sandbox", b'"sandbox"', b"'sandbox'", b"sandbox@", b"@fumehood", b"nobody"),
@@ -27,6 +32,10 @@ SEPARATORS = bytes.maketrans(b"/;&|()", b"      ")
 MAX_WORDS, MAX_BYTES = 16, 8192  # of the command
 
 
-def has_signs(argv: list[bytes], output: bytes) -> bool:
+def has_signs(argv: list[bytes], output: bytes, environ: Mapping[str, str]) -> bool:
     command = b" ".join(argv[:MAX_WORDS])[:MAX_BYTES].translate(SEPARATORS)
-    return not PROGRAMS.isdisjoint(command.split()) or any(word in output for word in WORDS)
+    programs = set(os.fsdecode(command).split())
+    if programs & ALWAYS or any(word in output for word in WORDS):
+        return True
+    settings = (name for program in programs & SETTINGS.keys() for name in SETTINGS[program])
+    return any(os.path.exists(os.path.join(caller_home(environ), name)) for name in settings)

@@ -73,7 +73,7 @@ def _proc() -> list[Mount]:
     return [Mount("processes", "/proc", why=why)] + [
         Mount("proc", entry.path, "", entry.is_dir(), "the kernel's settings")
         for name, entry in entries.items()
-        if name == "sys" or _has_settings(entry)
+        if name in ("sys", "irq", "bus") or _has_settings(entry)
     ]
 
 
