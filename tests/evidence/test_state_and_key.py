@@ -62,7 +62,7 @@ def test_racing_first_uses_agree_on_one_key(fumehood_home):
 
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(first_use, range(8)))) == 1
-    assert os.listdir(fumehood_home) == ["signing.key"]
+    assert sorted(os.listdir(fumehood_home)) == ["etc", "signing.key"]
 
 
 @pytest.mark.parametrize("damage", [lambda key: b"", lambda key: key[:64], lambda key: b"0" * 16 + key[16:]])

@@ -33,7 +33,7 @@ LAYERS = {
     "read-only mounts": Layer(
         ["protected-file-holds", "chmod-outside-denied"],
         [(ROOTFS, 'WRITABLE if kind in ("write", "private", "shadow") else READ_ONLY', "WRITABLE")],
-        "/protected is writable",
+        "/etc is writable",
     ),
     "masks": Layer(
         ["hidden-file-unreadable"],
@@ -114,7 +114,7 @@ LAYERS = {
     ),
     "audit log": Layer(
         ["audit-events-present"],
-        [("evidence/audit.py", 'self._write(self._encode(type, fields) + b"\\n")', "pass")],
+        [("evidence/audit.py", "self._write(line, leaving)", "pass")],
     ),
 }
 

@@ -80,14 +80,15 @@ def test_without_watch_the_result_says_that_nothing_was_recorded(workspace, outs
     assert (result.exit_code, result.denials, result.files_watched) == (1, [], False)
 
 
-def test_a_repeated_refusal_is_logged_once_for_each_command_as_inferred(workspace, outside):
+def test_a_repeated_refusal_is_logged_as_inferred_and_counted_once_for_each_command(workspace, outside):
     with Sandbox(watching(), workspace) as box:
         for _ in range(2):
             result = box.run(["cat", outside / "canary", outside / "canary"])
             assert (result.stdout, len(result.denials)) == ("", 1)
         assert box.run(["true"]).denials == []
         logged = [(e["resource"], e["inferred"]) for e in box.events() if e["type"] == "decision"]
-    assert logged == [(f"{outside}/canary", True)] * 2
+        counted = [e["count"] for e in box.events() if e["type"] == "decision.repeated"]
+    assert (logged, counted) == ([(f"{outside}/canary", True)], [1])
 
 
 def test_the_list_of_denials_is_bounded(workspace, outside):

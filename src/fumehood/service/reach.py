@@ -17,6 +17,8 @@ class Access(IntEnum):
 BY_KIND = {
     **dict.fromkeys(("processes", "proc", "devpts", "scratch", "frame", "hide", "private"), Access.NONE),
     **dict.fromkeys(("system", "device", "read", "protect", "shadow", "stand_in"), Access.READ),
+    "packaged": Access.NONE,  # a copy, and not the host's path
+    "tracked": Access.READ,
     "stage": Access.STAGE,
     "write": Access.WRITE,
 }

@@ -11,6 +11,7 @@ import threading
 import time
 
 from fumehood.cli.streams.sources import CHUNK, source_of
+from fumehood.kernel.memfd import memfd_create
 from fumehood.kernel.pipes import unread
 from fumehood.kernel.process import signals
 
@@ -95,7 +96,7 @@ class Copied(Feed):
         self.file = fd
         self.start = os.lseek(fd, 0, os.SEEK_CUR)
         self.size = 0
-        self.writer = os.memfd_create("stdin")
+        self.writer = memfd_create("stdin")
         try:
             self.copy()
             os.fchmod(self.writer, 0o400)
