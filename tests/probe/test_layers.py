@@ -82,7 +82,7 @@ LAYERS = {
     "clean-up of the PID namespace": Layer(
         ["orphans-do-not-outlive-the-run"],
         [
-            ("launch/commands.py", "if last := self.ended.get(self.last):", "if last := None:"),
+            ("launch/commands.py", "        if last:\n", "        if False:\n"),
             (
                 BOX,
                 "pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)",
