@@ -346,3 +346,8 @@ def test_without_dpkg_an_edit_to_a_languages_settings_does_not_show(system):
     system.write("/etc/java/management.properties", f"keyStorePassword={CANARY}")
     system.write("/etc/java/made.cfg", STOCK)
     assert set(system.chosen().files) == {"/etc/java/made.cfg"}
+
+
+def test_openssls_own_examples_do_not_close_its_settings_at_the_landlock_level(system):
+    text = "MinProtocol = TLSv1.3\nsecret = pass:insta # for both sides\nsecret = # disable PBM\n"
+    assert str(system.write("/etc/ssl/openssl.cnf", text)) in system.chosen().originals

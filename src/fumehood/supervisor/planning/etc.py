@@ -53,6 +53,7 @@ _SECRET = rb"""(?ix) :// [^/\s:@]* : [^/\s@]+ @
       [\w.-]{0,64} ["']? (?: [ \t]* [=:] [ \t]* %s ) ["']? [^\s"'=]"""
 SECRET = re.compile(_SECRET % b"")
 MAYBE_SECRET = re.compile(_SECRET % rb"| [ \t]+")  # in a file of any format, as in `bindpw WORD`
+OPENSSLS_EXAMPLES = re.compile(rb"(?m)^secret = (pass:insta |\$insta::secret |)#.*\n")  # in the stock file
 # R's users are told to keep tokens in this file, under any name.
 NOT_RS_OWN = re.compile(rb"(?m)^(?!#|$|(R_\w+|EDITOR|PAGER|LN_S|MAKE|SED|TAR)=).*\n?")
 # A login shell resets PATH, and counts on the user's own profile to add the toolchains again.
@@ -158,7 +159,7 @@ class Selection:
             return
         if path == "/etc/profile":
             content = KEEP_PATH % content
-        elif content in (original, without_comments(original)):
+        elif content in (original, without_comments(OPENSSLS_EXAMPLES.sub(b"", original))):
             self.originals.append(source)
         self.files[path] = content, bool(found.st_mode & 0o001)
         self._room -= len(content)

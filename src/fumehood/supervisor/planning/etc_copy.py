@@ -20,7 +20,7 @@ from fumehood.supervisor.planning.layout import Layout
 if TYPE_CHECKING:
     from fumehood.supervisor.planning.etc import Selection
 
-VERSION = 3  # of the index, and of the rules in etc.py
+VERSION = 4  # of the index, and of the rules in etc.py
 ROOT = ""  # stands before each path of the host; tests point it to a system of their own
 PACKAGED = "what packages put there"
 RECHECK_SECONDS = (
