@@ -294,3 +294,32 @@ def test_the_command_line_prints_the_hint_as_plain_text(fh, outside):
     done = fh("--", "test", "-e", path)
     assert f"fumehood: {outside}/a\\x1b[2Jb exists on the host" in done.stderr
     assert done.returncode == 1 and "\x1b" not in done.stderr
+
+
+def test_a_variable_that_a_script_finds_empty_is_named_though_it_succeeds(monkeypatch):
+    monkeypatch.setenv("TARGET", "build")
+    result = fumehood.run("echo $TARGET/ $HOME $UNSET_ANYWHERE")
+    (hint,) = told(result)
+    assert fumehood.run("echo ${TARGET}/", with_remedy(hint)).stdout == "build/\n"
+    assert not told(fumehood.run("TARGET=own; echo $TARGET"))
+
+
+def test_a_new_file_in_a_broad_folder_gets_a_remedy_that_works(home, workspace):
+    command = ["sh", "-c", f"echo x > {home}/new"]
+    hint = only(fumehood.run(command, workspace=workspace))
+    assert hint.endswith(f"make it outside first, then add --write {home}/new")
+    (home / "new").touch()
+    fumehood.run(command, policy(write=[f"{home}/new"]), workspace)
+    assert (home / "new").read_text() == "x\n"
+
+
+def test_a_socket_that_only_an_argument_names_gets_its_remedy(workspace, monkeypatch):
+    monkeypatch.chdir(workspace)
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("w.sock")
+        server.listen()
+        code = "import socket, sys; sys.exit(socket.socket(socket.AF_UNIX).connect_ex(sys.argv[1]))"
+        command = [PYTHON, "-c", code, "w.sock"]
+        if not (result := fumehood.run(command, workspace=workspace)).exit_code:
+            pytest.skip("before Landlock ABI 9, sockets in a grant are open")
+        assert fumehood.run(command, with_remedy(only(result)), workspace).exit_code == 0

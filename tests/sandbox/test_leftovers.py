@@ -144,10 +144,25 @@ def test_caches_and_histories_are_not_named(policy):
     assert "~/notes/a\\x1bb" in warning
 
 
-def test_a_result_in_tmp_is_named_but_a_temporary_file_is_not():
-    assert fumehood.run("echo 1 > /tmp/scratch").warnings == []
-    (warning,) = fumehood.run(["sort", "--output=/tmp/sorted"], input="b\na\n").warnings
-    assert "/tmp/sorted" in warning
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        (["sort", "--output=/tmp/sorted", "a"], "/tmp/sorted"),
+        (["mv", "a", "/tmp/"], "/tmp/a"),
+        (["cp", "a", "/var/tmp/two words"], "/var/tmp/two words"),
+        ("tar czf /tmp/backup.tgz a && rm a", "/tmp/backup.tgz"),
+        ("mkdir /tmp/site; cp a '/tmp/site'", "/tmp/site"),
+        ("cp a $(mktemp)", None),
+        ("sort a >/tmp/x; mv /tmp/x b", None),
+        ("ls /tmp $(dirname $PWD)", None),
+    ],
+)
+def test_a_result_in_tmp_is_named_but_a_temporary_file_is_not(workspace, command, named):
+    (workspace / "a").write_text("b\na\n")
+    result = fumehood.run(command, workspace=workspace)
+    assert result.exit_code == 0
+    said = [warning.partition(". To keep")[0] for warning in result.warnings]
+    assert said == ([f"discarded with the sandbox: {named}"] if named else [])
 
 
 def test_a_tilde_is_the_sandboxs_home(policy, workspace):

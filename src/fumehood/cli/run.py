@@ -27,7 +27,6 @@ LIMITS = {
     "processes": ("the limit of {} processes was reached", "--processes"),
     "cpus": ("the command was held to {} CPUs", "--cpus"),
     "scratch": ("the scratch space of {} is full", "limits.scratch"),
-    "disk": ("the disk limit of {} was reached", "limits.disk"),
     "output": ("the captured output was cut at {}", "limits.output"),
 }
 
@@ -128,7 +127,7 @@ def explain_checkpoint(sandbox_id: str) -> None:
 
 def explain_result(result: Result, said: tuple[str, ...] = (), shown: Sequence[Denial] = ()) -> None:
     for name, (words, setting) in LIMITS.items():
-        if (limit := result.limits[name]).hit:
+        if (limit := result.limits[name]).hit and limit.mechanism != "polled":  # that has a warning
             say(f"{words.format(format_limit(name, limit.value))} (set by {setting})")
     if result.status == "cancelled":
         say("the command was cancelled")

@@ -59,7 +59,9 @@ class Hints:
     def add_to(self, result: Result, request: Execute, output: Excerpt) -> None:
         if result.status not in ("exited", "signaled"):
             return
-        if result.exit_code or has_signs(request.argv, output.of(1) + output.of(2), self.environ):
+        if result.exit_code or has_signs(
+            request.argv, output.of(1) + output.of(2), self.environ, self.plan.env
+        ):
             with suppress(Exception):  # whatever goes wrong in looking, only a hint is lost
                 from fumehood.hints.search import search
 

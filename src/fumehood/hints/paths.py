@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 
 from fumehood.hints.arguments import MAX_WORDS, Arguments
-from fumehood.hints.caution import STEERS_HOST
+from fumehood.hints.caution import STEERS_HOST, TOO_BROAD
 from fumehood.hints.clues import Clue
 from fumehood.hints.failure import Failure, Hint
 from fumehood.model import Denial
@@ -59,10 +59,13 @@ def from_arguments(failure: Failure, clues: list[Clue], arguments: Arguments, sa
         # A stand-in gives no error of its own. A tracked file may well be there.
         if place.mount.kind == "stand_in" or (is_suspect and place.mount.kind != "tracked"):
             yield from filter(None, [unreadable(failure, place)])
+        yield from filter(None, [_closed_socket(failure, place)])  # few clients name it in their error
 
 
-def closed_descriptors(argv: list[bytes]) -> Iterator[Hint]:
-    """As the caller's shell makes for <(command)."""
+def closed_descriptors(argv: list[bytes], errors: list[str]) -> Iterator[Hint]:
+    """As the caller's shell makes for <(command), or for 3>file."""
+    numbers = re.findall(r": (\d{1,6}): Bad file descriptor", "\n".join(errors))
+    argv = [*argv[: MAX_WORDS - 1], *(f"/dev/fd/{number}".encode() for number in numbers[:1])]
     for word in argv[:MAX_WORDS]:
         found = re.fullmatch(rb"(?:-[\w-]{1,64}=)?(/(?:dev|proc/self)/fd/([3-9]|\d{2,6}))", word)
         if found and os.path.lexists(found[1]):
@@ -121,7 +124,12 @@ def _refused(failure: Failure, intent: Intent, path: str) -> Hint | None:
     else:
         fact = f"{denial.resource} is outside the paths that the sandbox may write"
     remedy = denial.remedy.replace(NO_GRANT, "no grant can give it")
-    return Hint(fact, remedy, _caution(failure, denial, writing=intent != "read"), denial.resource)
+    caution = _caution(failure, denial, writing=intent != "read")
+    is_too_wide = caution == TOO_BROAD or "is too wide to grant" in remedy
+    if is_too_wide and intent == "write" and not os.path.lexists(denial.resource):
+        remedy = f"make it outside first, then add --write {shlex.quote(denial.resource)}"
+        caution = failure.caution(denial.resource, writing=True)
+    return Hint(fact, remedy, caution, denial.resource)
 
 
 def _caution(failure: Failure, denial: Denial, writing: bool) -> str:

@@ -23,6 +23,10 @@ KNOWN = {
     r"io_uring_(?:setup|queue_init).{0,40}(?:Operation not permitted|EPERM)": Hint(
         "a sandbox refuses io_uring", "have the program use ordinary I/O, or run it outside"
     ),
+    r"Illegal seek|not seekable": Hint(
+        "standard output is a pipe inside, unless it is a file that the sandbox may write",
+        "if the command seeks in its output, send that to a file in the workspace",
+    ),
     r"^ping6?: (?:prctl|.*socket).*(?:Operation not permitted|Permission denied)": Hint(
         "a sandbox has no raw sockets", "try a TCP connection instead, as with curl"
     ),

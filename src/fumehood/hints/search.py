@@ -9,7 +9,7 @@ from fumehood.hints.differences import differences
 from fumehood.hints.failure import Failure, Hint
 from fumehood.hints.privileges import missing_privileges
 from fumehood.hints.programs import foreign_programs, missing_libraries, missing_programs
-from fumehood.hints.variables import missing_variables
+from fumehood.hints.variables import missing_variables, named_variables
 from fumehood.model import Result, plain
 from fumehood.supervisor.messages import Execute
 
@@ -41,6 +41,8 @@ def _found(failure: Failure, request: Execute, output: Excerpt) -> Iterator[Hint
     arguments = arguments_of(request.argv)
     if failure.exit_code:
         yield from _causes(failure, request, arguments, printed, errors)
+    if not failure.blind:
+        yield from named_variables(failure, request.argv)
     yield from differences(failure, arguments, errors + printed)
 
 
@@ -52,7 +54,7 @@ def _causes(
     if not failure.blind:
         yield from missing_programs(failure, errors, is_shown=not request.capture)
         yield from foreign_programs(failure, arguments.programs)
-        yield from paths.closed_descriptors(request.argv)
+        yield from paths.closed_descriptors(request.argv, errors)
     yield from paths.from_clues(failure, clues, arguments)
     yield from paths.from_arguments(failure, clues, arguments, "\n".join(errors or printed))
     if not failure.blind:

@@ -1,7 +1,8 @@
 """Whether a command that succeeded is worth a search. Every command pays for this look, so it is cheap."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Mapping
 
 from fumehood.supervisor.planning.grants import caller_home
 
@@ -32,7 +33,18 @@ SEPARATORS = bytes.maketrans(b"/;&|()", b"      ")
 MAX_WORDS, MAX_BYTES = 16, 8192  # of the command
 
 
-def has_signs(argv: list[bytes], output: bytes, environ: Mapping[str, str]) -> bool:
+def expanded(argv: list[bytes]) -> list[str]:
+    """The variables that a shell's script uses, and does not set."""
+    script = b" ".join(argv[1:MAX_WORDS])[:MAX_BYTES]
+    if b"$" not in script or not argv[0].endswith(b"sh"):
+        return []
+    names = re.findall(rb"(?<!\\)\$\{?([A-Z][A-Z0-9_]{1,127})\b", script)
+    return [name.decode() for name in names if name + b"=" not in script]
+
+
+def has_signs(argv: list[bytes], output: bytes, environ: Mapping[str, str], inside: Container[bytes]) -> bool:
+    if any(name in environ and name.encode() not in inside for name in expanded(argv)):
+        return True
     command = b" ".join(argv[:MAX_WORDS])[:MAX_BYTES].translate(SEPARATORS)
     programs = set(os.fsdecode(command).split())
     if programs & ALWAYS or any(word in output for word in WORDS):

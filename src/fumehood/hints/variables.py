@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fumehood.hints.caution import variable_concern
 from fumehood.hints.failure import SERVICE_SECRET, Failure, Hint
+from fumehood.hints.signs import expanded
 
 NAME = r"([A-Za-z_]\w{0,127})"
 # In these the name may have any case.
@@ -24,7 +25,16 @@ SHELLS_OWN = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
 def missing_variables(failure: Failure, lines: list[str]) -> Iterator[Hint]:
-    for name in dict.fromkeys(name for line in lines for name in _asked_for(line)):
+    return _withheld(failure, (name for line in lines for name in _asked_for(line)))
+
+
+def named_variables(failure: Failure, argv: list[bytes]) -> Iterator[Hint]:
+    """A shell takes an unset variable for an empty one, with no error."""
+    return _withheld(failure, expanded(argv))
+
+
+def _withheld(failure: Failure, names: Iterable[str]) -> Iterator[Hint]:
+    for name in dict.fromkeys(names):
         if name in failure.inside or name in SHELLS_OWN or not (value := failure.outside.get(name)):
             continue
         fact = f"{name} is set in your environment, but was not passed to the sandbox"

@@ -7,6 +7,9 @@ import stat
 
 MAX_NAMED = 10
 MAX_ENTRIES = 10_000  # looked at, so that the end of a run stays quick
+MAX_COMMAND = 16 * 1024  # bytes of a script that are searched for paths
+TEMPORARY = (b"/tmp", b"/var/tmp")
+SEPARATORS = bytes.maketrans(b"<>;&|()'\"=,", b" " * 11)
 # What tools keep for themselves and make again: caches, histories, logs and first-run marks.
 CACHES = frozenset(
     b"""
@@ -29,19 +32,33 @@ def find(home: bytes, argv: list[bytes]) -> tuple[list[bytes], int]:
 
 
 def named_in_tmp(argv: list[bytes]) -> list[bytes]:
-    """Most files there are temporary. One that is an argument, as in `-o /tmp/out`, is a result."""
+    """Most files there are temporary. One that the command names, as in `-o /tmp/out`, is a result."""
+    if b"/tmp" not in (text := b" ".join(argv[1:])[:MAX_COMMAND]):
+        return []
+    words = dict.fromkeys([*argv[1:], *text.translate(SEPARATORS).split()])
     found: dict[bytes, None] = {}
-    for argument in argv[1:]:
-        before, tmp, rest = argument.partition(b"/tmp/")
-        if tmp and b" " not in before and (not before or before[:1] == b"-" or before[-1:] == b"="):
-            try:
-                file = os.lstat(path := tmp + rest)
-                is_made = stat.S_ISREG(file.st_mode) or os.access(path, os.W_OK)
-                if is_made and rest and file.st_dev == os.stat("/dev/shm").st_dev:
-                    found[path] = None
-            except OSError:
-                pass
+    for word in words:
+        # An option may have it attached, as in -o/tmp/out and --output=/tmp/out.
+        path = os.path.normpath(word[max(word.find(b"/"), 0) :] if word[:1] == b"-" else word)
+        if path in TEMPORARY:  # as in `mv report /tmp/`
+            names = (os.path.basename(other.rstrip(b"/")) for other in words)
+            paths = [path + b"/" + name for name in names if name not in (b"", b".", b"..")]
+        else:
+            paths = [path] * path.startswith(tuple(folder + b"/" for folder in TEMPORARY))
+        found |= dict.fromkeys(filter(is_discarded, paths[:MAX_ENTRIES]))
     return list(found)
+
+
+def is_discarded(path: bytes) -> bool:
+    try:
+        file = os.lstat(path)
+        if file.st_dev != os.stat("/dev/shm").st_dev:
+            return False
+        if stat.S_ISDIR(file.st_mode):  # but not one that is only on the way to a grant
+            return os.access(path, os.W_OK) and bool(in_home(path))
+        return stat.S_ISREG(file.st_mode)
+    except OSError:
+        return False
 
 
 def in_home(home: bytes) -> list[bytes]:

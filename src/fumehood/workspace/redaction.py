@@ -17,6 +17,11 @@ GIVEN = (
 )
 # Each of its matches has one of these, so most launches need not compile it.
 IN_EACH = ("token", "secret", "pass", "credential", "auth", "key", "_pat", "_pwd", "bearer", "basic", "-u")
+IN_CODE = (
+    rf"(?i)(?:{SECRET_WORD}\w{{0,40}}(?:=|[\"']?\s{{0,8}}[=:]\s{{0,8}}[\"'])|bearer )"
+    r"(?=[\w+/-]{0,63}\d)[\w+/-]{7,}(?![\w.(])"
+    r"|://[\w.-]{1,64}:(?!pass(?:word|wd)?@)[^\s/@$%{<\[]{1,128}@"
+)
 URL = r"\b([A-Za-z][A-Za-z0-9+.-]{0,30}://)(?:([^\s/\"']{0,4000})@)?([^\s?\"']*)(\?[^\s\"']*)?"
 
 
@@ -35,6 +40,12 @@ def holds_secret(text: str) -> bool:
     lowered = text.lower()
     may_be_given = any(part in lowered for part in IN_EACH)
     return bool(may_be_given and re.search(GIVEN, text)) or (len(text) >= 20 and _has_known_format(text))
+
+
+def code_holds_secret(text: str) -> bool:
+    """Code has many names such as `token`, so there the value must look like a credential too."""
+    may_be_given = "://" in text or any(part in text.lower() for part in IN_EACH)
+    return bool(may_be_given and re.search(IN_CODE, text)) or _has_known_format(text)
 
 
 def _has_known_format(text: str) -> bool:

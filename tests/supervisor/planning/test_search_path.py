@@ -317,3 +317,16 @@ def test_a_planted_link_is_not_taken_for_mises_settings(home, tmp_path, first, r
     (tmp_path / ".mise.toml").write_text('[alias]\nnode = "own"\n')
     link(tmp_path / "mise.toml", script(home / "other.toml", f'[alias]\nlogin = "{CANARY}"'))
     assert run("cat /etc/fumehood/tools/mise-above/*").stdout == '[alias]\n"node" = "own"\n'
+
+
+@pytest.mark.parametrize("line", [f"API_TOKEN={CANARY}", f"curl https://me:{CANARY}@x.test"])
+def test_a_script_with_a_credential_is_withheld_among_installed_programs(home, first, same, run, line):
+    own, linked = script(home / ".local/bin/deploy", line), script(home / "dotfiles/release", line)
+    link(home / ".local/bin/release", linked)
+    script(home / ".local/bin/tool", 'token=$(date); secret="$1"; echo installed')
+    first(own.parent)
+    assert same("tool") == "installed"
+    assert CANARY not in run(f"cat {own} {linked} {own.parent}/release").stdout
+    for name in ("deploy", "release"):
+        assert "add --read" in run(name).stderr
+    assert CANARY in run(f"cat {own}", read=[str(own)]).stdout

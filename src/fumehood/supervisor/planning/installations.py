@@ -6,7 +6,7 @@ import stat
 
 from fumehood.supervisor.planning.host import Host, Trace, parent, within, within_any
 from fumehood.supervisor.planning.layout import Layout
-from fumehood.supervisor.planning.programs import start_of
+from fumehood.supervisor.planning.programs import is_script_with_secret, start_of
 from fumehood.supervisor.planning.system import FOLDERS
 
 MAX_ENTRIES = 512  # of PATH, and of one folder of programs
@@ -105,7 +105,9 @@ class Installations:
             packages, is_package, _ = target.real.partition("/node_modules/")
             if is_package:  # those of bun, yarn and pnpm have no installation around them
                 self._grant(f"{packages}/node_modules", "global packages")
-            self._grant(link, "an installed program")
+            is_there = within_any(target.real, FOLDERS) or self.layout.visible(target.real)
+            if is_there or not is_script_with_secret(self._host, target.real):
+                self._grant(link, "an installed program")
 
     def _recognise(self, folder: str) -> None:
         host, prefix, name = self._host, parent(folder), folder.rpartition("/")[2]

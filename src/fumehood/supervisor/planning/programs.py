@@ -3,6 +3,11 @@
 import os
 import re
 
+from fumehood.supervisor.planning.host import Host
+from fumehood.workspace.redaction import code_holds_secret
+
+MAX_SCRIPT = 32 * 1024  # bytes that are searched; a longer script is a program that somebody published
+
 
 def start_of(path: str) -> bytes:
     try:
@@ -20,6 +25,13 @@ def start_of(path: str) -> bytes:
 def interpreter(path: str) -> str:
     found = re.match(rb"#![ \t]*(/[^\s\0]+)", start_of(path))
     return os.fsdecode(found[1]) if found else ""
+
+
+def is_script_with_secret(host: Host, path: str) -> bool:
+    """Users keep their own scripts among installed programs, and `deno install` writes its arguments in."""
+    return bool(interpreter(path)) and code_holds_secret(
+        host.read(path)[:MAX_SCRIPT].decode(errors="replace")
+    )
 
 
 def is_compiled(path: str) -> bool:

@@ -7,7 +7,7 @@ import stat
 from fumehood.supervisor.plan import HOME, OWN
 from fumehood.supervisor.planning.host import Host, parent, within, within_any
 from fumehood.supervisor.planning.installations import MAX_ENTRIES, Installations, installation_around
-from fumehood.supervisor.planning.programs import interpreter, is_compiled
+from fumehood.supervisor.planning.programs import interpreter, is_compiled, is_script_with_secret
 from fumehood.supervisor.planning.system import FOLDERS
 
 TOOLS = f"{OWN}/tools"  # what is generated for toolchains
@@ -94,6 +94,9 @@ class Toolchains(Installations):
         closed = self._credentials_in(top, *INSTALLED) if beside or top == folder else []
         if top.endswith("/pnpm"):
             closed += [path for pattern in STORED for path in self._folders(top, pattern)]
+        if not within_any(folder, FOLDERS):
+            files = [it.path for it in self._host.entries(folder, MAX_ENTRIES) if not it.is_symlink()]
+            closed += [path for path in files if is_script_with_secret(self._host, path)]
         self._grant_around(folder, closed, "installed programs")
         if any(within(path, folder) for path in closed):
             self.in_part.add(folder)
