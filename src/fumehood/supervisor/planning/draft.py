@@ -91,8 +91,9 @@ class Draft:
         for kind, what, path, found in sorted(wanted, key=lambda item: (item[3].real, item[0] == "read")):
             grants.check_not_redirected(what, path, found, self.untrusted)
             below = layout.under(found.real)
-            # A staged workspace is a mount of its own, even inside a write grant.
-            apart = self.staged and found.real == self.inside
+            # A staged workspace is a mount of its own, even inside a write grant. So is a socket, which
+            # only a grant by name opens.
+            apart = (self.staged and found.real == self.inside) or stat.S_ISSOCK(found.mode)
             if below and ((below.kind == kind and not apart) or below.target == found.real):
                 layout.spell(host, found)
             else:
