@@ -49,7 +49,7 @@ def test_check_decides_with_no_secret_and_no_record(check, fumehood_home, args, 
     answer = json.loads(done.stdout)
     assert (done.returncode, answer["rule"], answer["code"]) == (status, rule, code)
     assert answer["effect"] == ("deny" if status else "allow")
-    assert not list(fumehood_home.iterdir())
+    assert [path.name for path in fumehood_home.iterdir()] == ["etc"]  # which the fixture made
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_check_knows_hours_budgets_tools_and_files(cli, tmp_path, fumehood_home,
     (tmp_path / "p.toml").write_text(BUSINESS)
     done = cli("check", "--policy", tmp_path / "p.toml", *args.split(), env={"TZ": "Asia/Tokyo"})
     assert (done.returncode, json.loads(done.stdout)["rule"]) == (status, rule)
-    assert not list(fumehood_home.iterdir())
+    assert [path.name for path in fumehood_home.iterdir()] == ["etc"]  # which the fixture made
 
 
 def test_check_consults_deciders(cli, tmp_path):

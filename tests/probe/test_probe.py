@@ -63,7 +63,7 @@ def test_json_has_the_promised_shape_and_the_users_state_is_untouched(cli, fumeh
     report = json.loads(done.stdout)
     assert (done.returncode, done.stderr, report["runtime"]) == (0, "", "fumehood")
     assert [(c["id"], c["outcome"], bool(c["evidence"])) for c in report["cases"]] == [(CASE, "pass", True)]
-    assert list(fumehood_home.iterdir()) == []
+    assert [path.name for path in fumehood_home.iterdir()] == ["etc"]  # which the fixture made
 
 
 def test_a_failure_exits_1_and_reaches_every_file(cli, workspace):
