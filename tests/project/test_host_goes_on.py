@@ -233,8 +233,12 @@ def test_a_granted_file_that_the_host_saves_by_rename_does_not_go_stale(
     with Sandbox(files(**{grant: [str(path)]}), workspace) as box:
         by_rename(path, "two")
         assert box.run(f"cat {path} {outside}/canary").stdout == "two"
-        process = box.start(f"until grep -q three {path}; do sleep 0.05; done")
+        # A process cannot be inspected while it starts, and would be taken for a writer. So this one waits.
+        process = box.start(f"echo ready; read _; grep -q three {path}", stdin=True)
+        next(process.stream())
         by_rename(path, "three")
+        assert box.read_file(path) == b"three"
+        process.stdin.close()
         assert process.wait(20).exit_code == 0
         # In a command of its own: a write that comes before the new mask is the test above.
         assert (box.run(f"echo x >> {path}").exit_code == 0) == (grant == "write")

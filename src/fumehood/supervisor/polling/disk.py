@@ -34,6 +34,8 @@ class DiskMeter(Meter):
         self.first_level = gauge.level
         self.unseen = Unseen(gauge.level)
         self.old: int | None = None  # the size that the files had which were there before
+        self.large: set[tuple[int, int]] = set()  # the large ones among them that a walk has met
+        self.early = 0  # the most that they had grown by the first walk
         self.sampled = 0  # the exposure, when the processes were last looked at
         self.suspected = 0  # the part of that during which they ran
         self.walked = self.written = 0  # `suspected`, and what they had written, at the last walk
@@ -134,10 +136,18 @@ class DiskMeter(Meter):
         return Use(size, min(tally.new_entries, size // ENTRY_BYTES))
 
     def total(self, tally: "Tally") -> Use:
-        if self.old is None:  # the files that have changed cannot have grown by more than the disk has
-            taken = self.gauge.level - self.first_level - tally.new - tally.new_entries * ENTRY_BYTES
-            self.old = tally.old - max(min(tally.changed, taken), 0)
-        seen = tally.new + max(min(tally.old - self.old, tally.changed), 0)
+        # An old file that is seen for the first time cannot have grown by more than the disk has.
+        taken = max(self.gauge.level - self.first_level - tally.new - tally.new_entries * ENTRY_BYTES, 0)
+        if self.old is None:
+            self.old, self.early = tally.old, min(tally.changed, taken)
+        else:
+            self.old += max(
+                sum(size for key, size in tally.large.items() if key not in self.large) - taken, 0
+            )
+        self.large.update(tally.large)
+        # What the first walk could not place may have been a new file that was still being written.
+        self.early = min(self.early, max(taken - (tally.old - self.old), 0))
+        seen = tally.new + max(min(tally.old - self.old + self.early, tally.changed), 0)
         level = self.gauge.level - tally.new_entries * ENTRY_BYTES
         unseen = min(self.unseen.estimate(level, seen, tally.most_unseen), self.suspected)
         use = self.own(seen, tally)

@@ -15,6 +15,7 @@ from fumehood.supervisor.polling.processes import GONE, Process
 from fumehood.supervisor.polling.quota import ENTRY_BYTES
 
 MAX_DEPTH = 128  # each level holds two descriptors. What lies deeper counts as unreadable
+LARGE = 256 * 1024  # such a file is known by its inode, as a walk can miss one that moves, or meet it twice
 SLICE = 200  # entries between two yields
 MOVED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -27,6 +28,7 @@ class Tally:
         self.new = self.new_entries = 0  # made since the sandbox began
         self.old = 0
         self.changed = 0  # the part of `old` that has been touched since
+        self.large: dict[tuple[int, int], int] = {}  # the sizes of those old files, by inode
         self.unwritten = 0  # what was taken without a write: by fallocate, or by being a file at all
         self.most_unseen = 0.0
         self.counted: set[tuple[int, int]] = set()  # what can be reached in two ways
@@ -98,21 +100,21 @@ class Tally:
     def _add(self, found: os.stat_result, name: str, folder: int | None, follow: bool = False) -> bool:
         """False if it has been counted already."""
         self.entries += 1
-        if found.st_nlink != 1 or folder is None or stat.S_ISDIR(found.st_mode):
-            if (key := (found.st_dev, found.st_ino)) in self.counted:
+        key, size = (found.st_dev, found.st_ino), max(found.st_blocks * 512, ENTRY_BYTES)
+        if found.st_nlink != 1 or folder is None or stat.S_ISDIR(found.st_mode) or size >= LARGE:
+            if key in self.counted:
                 return False
             self.counted.add(key)
-        size = max(found.st_blocks * 512, ENTRY_BYTES)
-        if found.st_ctime_ns < self.began_ns:
-            self.old += size
-            return True
-        if self._birth(name, folder, follow) >= self.began_ns:
+        is_changed = found.st_ctime_ns >= self.began_ns
+        if is_changed and self._birth(name, folder, follow) >= self.began_ns:
             self.new += size
             self.new_entries += 1
         else:
             self.old += size
-            self.changed += size
-        if self.is_shared:
+            self.changed += size * is_changed
+            if size >= LARGE:
+                self.large[key] = size
+        if is_changed and self.is_shared:
             self.unwritten += size - min(_written(found, name, folder, follow), size)
         return True
 
