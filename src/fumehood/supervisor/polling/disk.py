@@ -36,6 +36,7 @@ class DiskMeter(Meter):
         self.old: int | None = None  # the size that the files had which were there before
         self.large: set[tuple[int, int]] = set()  # the large ones among them that a walk has met
         self.early = 0  # the most that they had grown by the first walk
+        self.free_inodes = self.host.free_inodes  # when the last walk began
         self.sampled = 0  # the exposure, when the processes were last looked at
         self.suspected = 0  # the part of that during which they ran
         self.walked = self.written = 0  # `suspected`, and what they had written, at the last walk
@@ -85,6 +86,8 @@ class DiskMeter(Meter):
         since = time.monotonic() - self.walk_ended
         has_written = self.authorship.written - self.written >= self.headroom()
         if self.is_in_doubt():
+            # Making a file is in no process's count of what it wrote.
+            has_written |= (self.free_inodes - self.host.free_inodes) * ENTRY_BYTES >= self.headroom()
             return self.is_wanted or has_written or since >= QUIET_PAUSE * self.walk_seconds
         is_routine = since >= max(ROUTINE_SECONDS, ROUTINE_PAUSE * self.walk_seconds)
         is_outdated = self.disk.is_in_memory and self.quota.use.size - self.still_held() > self.quota.step
@@ -115,7 +118,7 @@ class DiskMeter(Meter):
             yield
         self.sample()
         self.quota.record(use := self.total(tally))
-        self.freed = freed
+        self.freed, self.free_inodes = freed, free_inodes
         self.cause = self.quota.breach(use, self.elsewhere())
         self.walked, self.written, self.walk_ended = suspected, written, time.monotonic()
         self.walk_seconds = self.walk_ended - began
