@@ -112,16 +112,19 @@ class Request:
             return undecidable(error)
 
     async def spend(self, attribute: str) -> Decision:
-        """The budgets that were deferred. Whoever had to be asked has been."""
+        """The budgets that were deferred. Whoever had to be asked has been.
+
+        An action that no rule covers is a side effect of one that was allowed, and is paid for too.
+        """
         if not self.given:
             return NO_ACTION
         for _ in range(MAX_ROUNDS):
-            rules, ruled = self.authority.rules, self.by_rules("deny", {})
+            rules, ruled = self.authority.rules, self.by_rules("allow", {})
             if any(decision.effect == "deny" for decision in ruled):
                 return self.record(ruled)
 
             def holds(rules: Any = rules, ruled: Any = ruled) -> bool:
-                return rules is self.authority.rules and self.by_rules("deny", {}) == ruled
+                return rules is self.authority.rules and self.by_rules("allow", {}) == ruled
 
             within = [
                 Decision("allow", one.rule, f"its {attribute} fit the budgets", "spent") for one in ruled
