@@ -61,13 +61,36 @@ class Decision(Record, frozen=True):
 NO_SECRET = "the service's credential is not available"  # the whole reason may name a host's file or command
 
 
+NO_CONNECTION = ("unresolved", "unreachable", "proxy_failed", "upstream_certificate", "secret_unavailable")
+
+
+def outcome_of(action: str, code: str) -> str:
+    """What became of a call that did not go through, as far as its code tells."""
+    if code in ("upstream_failed", "unreadable_response", "gateway_error"):
+        return "not_sent" if action.endswith(":connect") else "failed"
+    return "not_sent" if code in NO_CONNECTION else "timed_out" if code == "approval_timeout" else "refused"
+
+
 class Denial(Record, frozen=True):
+    """A call that was refused, or that was allowed and did not go through."""
+
     action: str
     resource: str
     code: str
     rule: str | None
     reason: str
     remedy: str
+    outcome: str = ""  # refused, timed_out, withdrawn, not_sent, or failed: that one may have taken effect
+
+    def __post_init__(self) -> None:
+        if not self.outcome:  # as in what earlier releases stored
+            msgspec.structs.force_setattr(self, "outcome", outcome_of(self.action, self.code))
+
+    def headline(self, call: str) -> str:
+        """The outcome in words, around the caller's own spelling of the call."""
+        if self.outcome == "failed":
+            return f"failed {call}, which may have taken effect"
+        return f"{'could not send' if self.outcome == 'not_sent' else 'denied'} {call}"
 
     def reason_for_workload(self) -> str:
         """And for a model, which is trusted no more."""

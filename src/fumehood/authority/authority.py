@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import astuple
 
 from fumehood.authority.pipeline import Request
-from fumehood.authority.questions import Questions
+from fumehood.authority.questions import SANDBOX_ENDED, Questions
 from fumehood.authority.waiting import INLINE, OnLoop, finish
 from fumehood.authority.wording import WITH_REQUEST, cut, decision_for, not_logged, undecidable
-from fumehood.model import Action, Decision, Denial
+from fumehood.model import Action, Decision, Denial, outcome_of
 from fumehood.policy import Policy
 from fumehood.policy.hosts import canonical_host, grant_host
 from fumehood.policy.matching import Rulebook
@@ -135,6 +135,21 @@ class Authority:
         """Records a denial that the caller decided. With `again`, the user has been told of it already."""
         with self.lock:
             return self.record(action, Decision("deny", None, reason, code, remedy), again=again)
+
+    def fail(self, allowed: Decision | None, action: Action, outcome: str, *why: str) -> Decision:
+        """Records that a call did not go through. `why` is the code, the reason and the remedy."""
+        code, reason, remedy = why
+        extra = {"outcome": outcome} | ({"of": allowed.event} if allowed and allowed.event else {})
+        with self.lock:
+            return self.record(action, Decision("deny", None, reason, code, remedy), extra)
+
+    def conclude(self, allowed: Decision, action: Action, outcome: str, reason: str) -> None:
+        """Logs how an allowed call ended. Unless a person approved it, its allow stands for `sent`."""
+        if outcome == "sent" and allowed.code != "approved":
+            return
+        call = {"action": cut(action.name), "resource": cut(action.resource)}
+        with self.lock, suppress(Exception):  # it has happened, whether or not the log can say so
+            self.log("outcome", of=allowed.event, **call, outcome=outcome, reason=reason)
 
     def still_allows(self, actions: Sequence[Action]) -> bool:
         """Whether the very actions that were authorized may go on. Only a denial is logged."""
@@ -281,6 +296,8 @@ class Authority:
         effect, rule, reason = decision.effect, decision.rule, cut(decision.reason)
         code, remedy, event = decision.code, cut(decision.remedy), None
         name, resource = cut(action.name), cut(action.resource)
+        if effect == "deny":
+            extra = {"outcome": "withdrawn" if reason == SANDBOX_ENDED else outcome_of(name, code), **extra}
         try:
             event = self.log(
                 "decision",
@@ -298,5 +315,5 @@ class Authority:
                 effect, rule, reason, code, remedy, _ = astuple(not_logged(error))
         if effect == "deny" and decision is not WITH_REQUEST and not again:
             with suppress(Exception):  # the answer is no, whether or not the user can be told
-                self.on_denial(Denial(name, resource, code, rule, reason, remedy))
+                self.on_denial(Denial(name, resource, code, rule, reason, remedy, extra.get("outcome", "")))
         return Decision(effect, rule, reason, code, remedy, event)

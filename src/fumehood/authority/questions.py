@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MAX_PENDING = 32  # more than a person will read, and each one starts `notify`
 POLL = 0.025
+SANDBOX_ENDED = "the sandbox has ended"
 
 
 class Questions:
@@ -29,7 +30,7 @@ class Questions:
         """The answer, and the approval's ID. The first action is one that asks."""
         with self.authority.lock:
             if self.closed:
-                return Decision("deny", rule, "the sandbox has ended", "not_approved", "start another"), None
+                return Decision("deny", rule, SANDBOX_ENDED, "not_approved", "start another"), None
             if len(self.pending) >= MAX_PENDING:
                 reason = f"{MAX_PENDING} requests are waiting for approval already"
                 return Decision("deny", rule, reason, "too_many_questions", "see `fumehood approvals`"), None
@@ -64,7 +65,7 @@ class Questions:
         while True:
             with self.authority.lock:
                 if question.id not in self.pending:
-                    return Decision("deny", rule, "the sandbox has ended", "not_approved", "start another")
+                    return Decision("deny", rule, SANDBOX_ENDED, "not_approved", "start another")
                 if answer := question.poll():
                     late = not answer.approved and answer.by == "timeout"
                     status = "approved" if answer.approved else "timeout" if late else "denied"

@@ -7,6 +7,8 @@ import signal
 import sys
 import termios
 import time
+from contextlib import ExitStack, suppress
+from typing import BinaryIO
 
 from fumehood.authority import pending
 from fumehood.authority.pending import Request
@@ -14,10 +16,13 @@ from fumehood.authority.responder import Watcher
 from fumehood.cli.output import print_json, say
 from fumehood.cli.request import describe, visible
 from fumehood.errors import FumehoodError
+from fumehood.evidence.outcomes import Outcome, Outcomes
+from fumehood.evidence.state import log_path
 from fumehood.store import Store
 
 INTERVAL = 0.1
 PAUSE = 0.5  # seconds before each prompt: a key meant for the call before must not land on this one
+OUTCOME_SECONDS = 5  # less than a `notify` command has left once it has answered
 MAX_NOTICE = 200  # characters of a resource in the notice of `run`
 
 
@@ -52,20 +57,44 @@ def approvals(args: argparse.Namespace) -> int:
 
 
 def approve(args: argparse.Namespace) -> int:
-    return report(Store().approve(args.id, reason=args.reason), True, args.json)
+    return answer(Store(), args.id, True, args.reason, args.json)
 
 
 def deny(args: argparse.Namespace) -> int:
-    return report(Store().deny(args.id, reason=args.reason), False, args.json)
+    return answer(Store(), args.id, False, args.reason, args.json)
 
 
-def report(request: Request, approved: bool, as_json: bool = False) -> int:
+def answer(store: Store, id: str, approved: bool, reason: str, as_json: bool = False) -> int:
+    """A yes is not the end: the budgets are checked again, and the server may fail."""
+    with ExitStack() as stack:
+        log = None
+        with suppress(OSError):  # before the answer, after which a log that is not kept may go at once
+            owner = pending.find(store.home, id).partition(".")[2]
+            log = stack.enter_context(open(log_path(store.home, owner), "rb"))
+        request = (store.approve if approved else store.deny)(id, reason=reason)
+        call = await_outcome(log, request.id) if log and approved else None
     if as_json:
         names = ("id", "sandbox_id", "action", "resource")
-        print_json({name: request[name] for name in names} | {"approved": approved})
+        outcome = (call.outcome if call else "approved") if approved else "refused"
+        about = {"approved": approved, "outcome": outcome, "detail": call.detail if call else ""}
+        print_json({name: request[name] for name in names} | about)
+    elif not approved:
+        say(f"denied {request.id}")
+    elif call and call.final:
+        say(f"approved {request.id}; outcome: {call.in_words()}")
     else:
-        say(f"{'approved' if approved else 'denied'} {request.id}")
+        say(f"approved {request.id}; it has no outcome yet: see `fumehood audit {request.sandbox_id}`")
     return 0
+
+
+def await_outcome(log: BinaryIO, id: str) -> Outcome | None:
+    outcomes, deadline = Outcomes(), time.monotonic() + OUTCOME_SECONDS
+    while True:
+        outcomes.read(log)
+        call = outcomes.calls.get(id)
+        if (call and call.final) or outcomes.ended or time.monotonic() > deadline:
+            return call if call and call.outcome != "waiting" else None
+        time.sleep(INTERVAL / 4)
 
 
 def show(request: Request) -> None:
@@ -113,7 +142,7 @@ def ask(store: Store, request: Request) -> None:
     if not approved and word.lower() not in ("n", "no"):
         reason = typed
     try:
-        report((store.approve if approved else store.deny)(request.id, reason=reason.strip()), approved)
+        answer(store, request.id, approved, reason.strip())
     except FumehoodError as error:
         say(error.message)
 

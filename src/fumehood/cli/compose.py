@@ -112,7 +112,7 @@ def explain_run(tell: Callable[[str], None], composition: Composition, name: str
                 f"{name}: {words.format(format_limit(limit_name, limit.value))} (set by limits.{limit_name})"
             )
     for denial in result.denials[:MAX_DENIALS_SHOWN]:
-        tell(f"{name}: denied {denial.action} {denial.resource}: {denial.reason}")
+        tell(f"{name}: {denial.headline(f'{denial.action} {denial.resource}')}: {denial.reason}")
     for warning in result.warnings:
         tell(f"{name}: {warning}")
     if composition.compartments[name].policy.filesystem.mode == "staged":

@@ -96,5 +96,5 @@ def _all_denials(box: Sandbox, result: Result) -> list[Denial]:
     except FumehoodError:
         say(f"{result.denials_dropped} more denials are left for the next round, as no log is kept")
         return result.denials
-    logged = [Denial(*(event[name] for name in Denial.__struct_fields__)) for event in events]
+    logged = [Denial(*(event.get(name, "") for name in Denial.__struct_fields__)) for event in events]
     return result.denials + [denial for denial in logged if denial.code != "with_request"]

@@ -16,7 +16,8 @@ def say(text: str) -> None:
 
 def denial_lines(denial: Denial) -> list[str]:
     remedy, *rule = denial.remedy.split("\n")
-    words = f"fumehood: denied {denial.action} {denial.resource}: {denial.reason}; remedy: {remedy}"
+    headline = denial.headline(f"{denial.action} {denial.resource}")
+    words = f"fumehood: {headline}: {denial.reason}; remedy: {remedy}"
     return [plain(words), *("    " + plain(line) for line in rule)]  # bare, so that a rule can be pasted
 
 

@@ -18,6 +18,7 @@ from fumehood.model import plain
 WORD = re.compile(r"[A-Za-z0-9_-]+")
 BLOCK = "      | "  # before each line of a text that has several
 WRAPPED = "      : "  # before the rest of a line that was too long
+OTHER_KIND = ("the request has no GraphQL query", "the body is not a URL-encoded form")
 
 
 def visible(text: str) -> str:
@@ -44,6 +45,16 @@ def fields(name: str, value: Any) -> Iterator[str]:
         yield f"    {name}: {quoted(value)}"
 
 
+def worth_saying(unreadable: dict[str, str]) -> dict[str, str]:
+    """That a body is not also a form or GraphQL is no news."""
+    plain_body = (*OTHER_KIND, unreadable.get("json"))
+    return {
+        root: why
+        for root, why in unreadable.items()
+        if root not in ("form", "graphql") or why not in plain_body
+    }
+
+
 def lines(request: Request) -> Iterator[str]:
     yield f"{request.id} waits until {request.expires[:19]}Z"
     yield f"  sandbox    {request.sandbox_id}"
@@ -54,7 +65,7 @@ def lines(request: Request) -> Iterator[str]:
     for action in request.actions:
         yield f"  action     {action.name} {action.resource}"
         yield from fields("", {key: value for key, value in action.attributes.items() if key != "tainted"})
-        yield from fields("unreadable", action.unreadable) if action.unreadable else ()
+        yield from fields("unreadable", doubts) if (doubts := worth_saying(action.unreadable)) else ()
     if request.shown:
         yield "  details"
         yield from fields("", request.shown)

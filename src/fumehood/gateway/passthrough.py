@@ -1,5 +1,6 @@
 """A connection to an allowed host that is no service: decided once, screened by the front, then relayed."""
 
+import asyncio
 import contextlib
 import socket
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from fumehood.gateway.connection import reset, until_abandoned
 from fumehood.gateway.dial import DialError
 from fumehood.gateway.messages import Screen
 from fumehood.gateway.relay import Relay
-from fumehood.model import Action
+from fumehood.model import Action, Decision
 from fumehood.policy.hosts import join_host_port
 
 if TYPE_CHECKING:
@@ -23,19 +24,28 @@ async def pass_through(gateway: "Gateway", sock: socket.socket, host: str, port:
             decision = await gateway.authority.authorize(actions)
         if decision.effect == "allow":
             with gateway.ongoing.using(actions):
-                if server := await reach(gateway, host, port):
+                if server := await reach(gateway, decision, actions[0], host, port):
                     await screen_and_relay(gateway, sock, server, host, port)
     finally:
         reset(sock)  # nothing, once the relay has closed it
 
 
-async def reach(gateway: "Gateway", host: str, port: int) -> socket.socket | None:
+async def reach(
+    gateway: "Gateway", allowed: Decision, action: Action, host: str, port: int
+) -> socket.socket | None:
+    authority = gateway.authority
     try:
-        return await gateway.dialer.dial(host, port)
+        server = await gateway.dialer.dial(host, port)
     except DeniedError as error:
-        gateway.refuse(host, port, "private_address", error.message, error.remedy)
+        authority.fail(allowed, action, "refused", "private_address", error.message, error.remedy)
     except DialError as error:
-        gateway.refuse(host, port, error.code, str(error), error.remedy)
+        authority.fail(allowed, action, "not_sent", error.code, str(error), error.remedy)
+    except asyncio.CancelledError:
+        authority.conclude(allowed, action, "withdrawn", "the call ended before it was connected")
+        raise
+    else:
+        authority.conclude(allowed, action, "sent", "the connection was made")
+        return server
     return None
 
 

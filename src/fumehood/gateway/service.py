@@ -51,7 +51,20 @@ class Route(msgspec.Struct):
 class Call:
     """What is known of one exchange so far."""
 
-    __slots__ = ("actions", "answered", "held", "host", "request", "route", "state", "stream", "turn")
+    __slots__ = (
+        "actions",
+        "allowed",
+        "answered",
+        "held",
+        "host",
+        "reached",
+        "request",
+        "route",
+        "state",
+        "status",
+        "stream",
+        "turn",
+    )
 
     def __init__(self, stream: Stream, request: Request, route: Route, host: str) -> None:
         self.stream = stream
@@ -59,7 +72,10 @@ class Call:
         self.request = request
         self.route = route
         self.actions: list[Action] = []
+        self.allowed: Decision | None = None
+        self.reached = False  # whether any of it may have got to the server
         self.answered = False
+        self.status = 0  # of the response
         self.state: Any = None  # a dialect's own
         self.held: Held | None = None
         self.turn: asyncio.Semaphore | None = None  # held while a large body is inspected and decided
@@ -70,7 +86,7 @@ class Call:
             self.turn = None
 
     def respond(self, response: Response) -> None:
-        self.answered = True
+        self.answered, self.status = True, response.status
         self.stream.send(response)
 
 
@@ -118,6 +134,7 @@ class HttpService:
                 call.end_turn()
             if decision.effect != "allow":
                 return self.refuse(call, 403, decision)
+            call.allowed = decision
             with self.gateway.ongoing.using(call.actions):
                 await self.authenticate(call, request)
                 await self.forward(call, request)
@@ -126,6 +143,7 @@ class HttpService:
         except Exception as error:
             self.fail(call, error)
         finally:
+            self.conclude(call)
             if call.held:
                 call.held.release()
 
@@ -267,7 +285,22 @@ class HttpService:
             resource = call.actions[0].resource if call.actions else route.name
             distrust(self.gateway, forwarding, route.name, route.settings, resource)
         call.stream.upload = forwarding
-        await forwarding.run(self.pool, request)
+        try:
+            await forwarding.run(self.pool, request)
+        finally:
+            call.reached = forwarding.exchange is not None
+
+    def conclude(self, call: Call) -> None:
+        """For an allowed call that did not fail: it was answered, or else cancelled."""
+        if not (call.allowed and call.actions):
+            return
+        if call.answered:
+            outcome, reason = "sent", f"the server answered {call.status}"
+        elif call.reached:
+            outcome, reason = "failed", "the call ended before the server answered"
+        else:
+            outcome, reason = "withdrawn", "the call ended before it was sent"
+        self.gateway.authority.conclude(call.allowed, call.actions[0], outcome, reason)
 
     def fail(self, call: Call, error: Exception) -> None:
         """Records why a call that no rule denied did not go through."""
@@ -281,8 +314,16 @@ class HttpService:
                 unread = Action(unread.name, call.route.name + "/(withheld)")
         status, code, reason, remedy = explain(error)
         action = call.actions[0] if call.actions else unread
-        decision = self.gateway.authority.refuse(action, code, reason, remedy)
-        if isinstance(error, NoSecret):
+        outcome = "failed" if call.reached else "not_sent" if status == 502 else "refused"
+        if call.reached and code == "upstream_failed":
+            remedy = "check at the server whether it took effect, before you send it again"
+        allowed, call.allowed = call.allowed, None  # this is its outcome
+        decision = self.gateway.authority.fail(allowed, action, outcome, code, reason, remedy)
+        if call.reached:  # or an agent would simply try again
+            decision = msgspec.structs.replace(
+                decision, reason=f"{decision.reason}; it may have taken effect"
+            )
+        elif isinstance(error, NoSecret):
             decision = msgspec.structs.replace(decision, reason=NO_SECRET)
         self.refuse(call, status, decision)
 

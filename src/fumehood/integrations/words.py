@@ -27,6 +27,10 @@ FINAL = "The sandbox's policy refused this, so retrying will not help. If you ne
 SANDBOX_ERRORS = (b"Read-only file system", b"Device or resource busy")
 UNANSWERED = "No person answered. Ask the user to watch for the approval, then try again."
 UNANSWERED_CODES = ("approval_timeout", "too_many_questions")
+FAILURES = {
+    "failed": "Find out whether the failed call took effect before you send it again.",
+    "not_sent": "The policy allows the call, but it did not reach its server. If that lasts, tell the user.",
+}
 
 
 def explain(result: Result) -> str:
@@ -49,7 +53,10 @@ def explain(result: Result) -> str:
         lines.append(f"And {more} more denials.")
     may_be_policy = any(words in result.stderr_bytes[-4096:] for words in SANDBOX_ERRORS)
     lines += [STATUS] * bool(denials or (result.exit_code and may_be_policy))
-    advice = (UNANSWERED if denial.code in UNANSWERED_CODES else FINAL for denial in result.denials)
+    advice = (
+        UNANSWERED if denial.code in UNANSWERED_CODES else FAILURES.get(denial.outcome, FINAL)
+        for denial in result.denials
+    )
     lines += dict.fromkeys(advice)
     return "\n".join(lines)
 
@@ -61,7 +68,10 @@ def with_note(output: str, note: str) -> str:
 
 def denied(denial: Denial) -> str:
     reason = denial.reason_for_workload()
-    return f"Denied: {one_line(denial.action)} {one_line(denial.resource)}: {one_line(reason)}"
+    lead = {"failed": "Failed, and may have taken effect", "not_sent": "Not sent"}.get(
+        denial.outcome, "Denied"
+    )
+    return f"{lead}: {one_line(denial.action)} {one_line(denial.resource)}: {one_line(reason)}"
 
 
 def one_line(text: str) -> str:

@@ -57,7 +57,7 @@ def section(title: str, lines: list[str]) -> str:
 
 
 def refusal(denial: Denial) -> str:
-    reason = denial.reason_for_workload()
+    reason = "it may have taken effect: " * (denial.outcome == "failed") + denial.reason_for_workload()
     return f"{_field(denial.action)} {_field(denial.resource)}: {_field(reason)} [{_field(denial.code)}]"
 
 

@@ -38,6 +38,7 @@ class Session(Channel):
         self.began_read_only = read_only  # which is what RESET goes back to
         self.between = True  # nothing has been sent since the server was last ready
         self.asking: asyncio.Task[Decision] | None = None
+        self.unanswered: list[tuple[Decision, Action]] = []  # the approved statements, and the latest
 
     def on_setting(self, name: str, value: str) -> None:
         emptied = name == "search_path" and value in ("", '""')  # by pg_dump: unqualified names only fail
@@ -46,7 +47,20 @@ class Session(Channel):
         if name == "default_transaction_read_only" and value != "on":
             self.read_only = False
 
+    def allowed(self, decision: Decision, action: Action) -> None:
+        self.judge.expect(decision)
+        self.unanswered = [one for one in self.unanswered if one[0].code == "approved"] + [(decision, action)]
+
+    def conclude(self, outcome: str, reason: str) -> None:
+        while self.unanswered:
+            self.authority.conclude(*self.unanswered.pop(0), outcome, reason)
+
+    def end(self, farewell: bytes) -> None:
+        self.conclude("failed", "the session ended before the server answered")
+        super().end(farewell)
+
     def on_ready(self) -> None:
+        self.conclude("sent", "the server answered")
         self.running.clear()
         self.between = True
         if self.backend.status == b"I":
@@ -133,7 +147,7 @@ class Session(Channel):
             await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN)
             self.recheck(actions)  # new rules may have come between that task's end and now
         elif actions:
-            judge.expect(await authority.authorize(actions, shown=UNSEEN, deferred=("rows",)))
+            self.allowed(await authority.authorize(actions, shown=UNSEEN, deferred=("rows",)), actions[0])
             self.running += actions
 
     async def ask(self, actions: list[Action], request: dict[str, Any]) -> None:
@@ -147,7 +161,7 @@ class Session(Channel):
             self.asking = None
         if asking.cancelled():
             raise Failure(wire.error("57014", "canceling statement due to user request"))
-        self.judge.expect(asking.result())
+        self.allowed(asking.result(), actions[0])
 
     def withdraw(self) -> bool:
         """Whether there was a question to withdraw."""
@@ -207,7 +221,13 @@ class Session(Channel):
         sent.withheld = withheld
         await self.settle()
         if not self.backend.skipping:
-            await self.judge.pay(counted, withheld[-1])
+            try:
+                await self.judge.pay(counted, withheld[-1])
+            except Failure:
+                if self.unanswered and self.unanswered[-1][0].code == "approved":
+                    why = "its rows were refused, so it was rolled back"
+                    self.authority.conclude(*self.unanswered.pop(), "refused", why)
+                raise
         await self.taint([statement])
         return withheld
 
