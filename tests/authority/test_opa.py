@@ -26,6 +26,7 @@ def opa(tool, eventually, tmp_path):
         port = spare.getsockname()[1]
     (tmp_path / "echo.rego").write_text(
         'package echo\nall := {"allow": false, "reason": json.marshal(input)}\n'
+        "over if to_number(input.attributes.json.amount) > 100\ncapped if not over\n"
     )
     argv = ["opa", "run", "--server", "--skip-version-check", "--log-level=error", f"--addr=127.0.0.1:{port}"]
 
@@ -73,6 +74,12 @@ def test_opa_tightens_the_rules_and_its_absence_denies(opa):
         opa.kill()
         opa.wait()
         assert effect(READ) == "deny"
+
+
+def test_an_error_in_a_built_in_denies(opa):
+    with authority_for(f"{opa.url}/echo/capped") as authority:
+        effects = [authority.check_fully(refund(amount)).effect for amount in ("50", "5000", "5,000")]
+    assert effects == ["allow", "deny", "deny"]
 
 
 def test_an_undefined_rule_denies_all_that_the_decider_covers(opa):

@@ -12,6 +12,8 @@ from fumehood.policy.patterns import Budget
 from fumehood.policy.rules import Effect
 
 MAX_REASON = 500
+# Otherwise a built-in that fails is undefined, and the deny rule that called it silently does not hold.
+STRICT = "?strict-builtin-errors=true"
 
 
 class Opa:
@@ -33,7 +35,7 @@ class Opa:
             **{key: context[key] for key in ("principal", "tainted", "sandbox_id", "time")},
         }
         try:
-            answer = self.remote.post("", {"input": question}, time.monotonic() + self.decider.timeout)
+            answer = self.remote.post(STRICT, {"input": question}, time.monotonic() + self.decider.timeout)
         except NoAnswerError as error:
             return "deny", f"OPA gave no decision: {error}"
         return read_result(answer["result"]) if "result" in answer else ("deny", "OPA's rule is undefined")
