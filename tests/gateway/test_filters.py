@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 
 import pytest
 
@@ -32,12 +33,23 @@ def test_responses_are_stripped_marked_and_logged_and_a_finding_taints(serve, sa
     server = serve(routes=routes)
     box = sandbox(server, settings={"screen": True, **settings})
     assert fetch(box, f"{server.url}/fine") == (["passed"], json.dumps({"a": 'x"\U0001f469'}).encode())
-    assert fetch(box, f"{server.url}/image") == (["skipped"], b"\0\1")
+    assert fetch(box, f"{server.url}/image") == (["passed"], b"\0\1")
     assert not events(box, "taint")
     assert fetch(box, f"{server.url}/order") == (["flagged"], json.dumps({"a": ORDER}).encode())
-    assert [event["findings"] for event in events(box, "screen")] == [[], ["override"]]
+    assert [event["findings"] for event in events(box, "screen")] == [[], [], ["override"]]
     assert len(events(box, "taint")) == 1
     assert "previous" not in json.dumps(box.events())
+
+
+def test_a_body_is_screened_whatever_its_label_and_binary_keeps_its_bytes(serve, sandbox):
+    noise, label = random.Random(1).randbytes(100_000), [("Content-Type", "application/octet-stream")]
+    order = b"\0\xff " + "\u200b".join(ORDER).encode()
+    server = serve(routes={"/noise": lambda _: (200, label, noise), "/order": lambda _: (200, label, order)})
+    box = sandbox(server, settings={"screen": True})
+    assert fetch(box, f"{server.url}/noise") == (["passed"], noise)
+    assert not events(box, "taint")
+    assert fetch(box, f"{server.url}/order") == (["flagged"], order)
+    assert events(box, "taint")
 
 
 def test_a_large_response_is_screened_to_its_end(serve, sandbox):

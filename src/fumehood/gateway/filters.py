@@ -22,7 +22,7 @@ STEP = 16 * 1024  # of a response, screened between two turns of the event loop
 HEADER = b"Fumehood-Screen"
 STALE = (b"content-md5", b"content-digest", b"repr-digest", b"digest")  # once characters are stripped
 JSON_TYPE = re.compile(rb"[/+-](?:nd)?json")
-TEXT_TYPE = re.compile(rb"^text/|[/+-](?:xml|yaml|javascript)$|^$")
+TEXT_TYPE = re.compile(rb"^text/|[/+-](?:xml|yaml|javascript)$")
 WIDE = re.compile(rb'charset="?(?:utf-?(?:16|32|7)|ucs|unicode|(?:cs)?iso-2022)')
 
 
@@ -100,7 +100,7 @@ class Screening:
         response.headers = http.without(response.headers, HEADER.lower())
         stated = http.value_of(response.headers, b"content-type").lower()
         kind = stated.partition(b";")[0].strip()
-        if empty or response.status == 101 or not (JSON_TYPE.search(kind) or TEXT_TYPE.search(kind)):
+        if empty or response.status == 101:
             response.headers.append((HEADER, b"skipped"))
             return False
         if WIDE.search(stated):  # text that a model will read, and this cannot
@@ -112,7 +112,8 @@ class Screening:
             self.screener = Screener("events")
         elif JSON_TYPE.search(kind):
             self.screener = Screener("json")
-        self.alters = bool(kind) and response.status != 206  # it may be binary; a range must keep its size
+        # A label proves nothing, so all is read. What may be binary, or is a range, keeps its bytes.
+        self.alters = bool(JSON_TYPE.search(kind) or TEXT_TYPE.search(kind)) and response.status != 206
         return True
 
     async def feed(self, data: bytes, final: bool = False) -> bytes:
