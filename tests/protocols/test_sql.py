@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from fumehood.protocols.postgres import sql
-from fumehood.protocols.postgres.sql import MAX_SQL, SqlError, analyse
+from fumehood.protocols.postgres import parser, pg_dump, sql
+from fumehood.protocols.postgres.sql import SqlError, analyse
 
 pytestmark = pytest.mark.once
 
@@ -71,8 +71,6 @@ NEEDS = {
     "TRUNCATE a, b CASCADE": "truncate a, truncate b, admin pg_catalog.cascade",
     "LOCK a IN ACCESS SHARE MODE": "select a",
     "LOCK a": "ddl a",
-    "LISTEN x": "call pg_catalog.listen",
-    "NOTIFY x": "call pg_catalog.pg_notify",
     "CALL lower(f())": "call lower, call f",
     "DROP TABLE a, s.b": "ddl a, ddl s.b",
     "DROP SCHEMA s CASCADE": "ddl s.*, admin pg_catalog.cascade",
@@ -100,7 +98,6 @@ NEEDS = {
     "CREATE SCHEMA s CREATE TABLE a ()": "admin pg_catalog.create_schema, ddl a",
     "PREPARE TRANSACTION 'x'": "admin pg_catalog.prepared_transaction",
     "COMMIT PREPARED 'x'": "admin pg_catalog.prepared_transaction",
-    "SET session_replication_role = replica": "admin pg_catalog.set_session_replication_role",
     # Functions, however they are written.
     "SELECT lower('A'), pg_catalog.now(), count(*), 'a' LIKE 'b' ESCAPE 'c', 1::text": "",
     "SELECT public.lower('A')": "call lower",
@@ -114,8 +111,7 @@ NEEDS = {
     "SELECT x.a, e.key FROM unnest('{1}'::int[]) x(a), json_each('{}') e": "",
     "SELECT query_to_xml('', true, true, '')": "admin pg_catalog.query_to_xml",
     "SELECT public.dblink_exec(''), lo_unlink(1)": "admin dblink_exec, admin pg_catalog.lo_unlink",
-    "SELECT set_config('work_mem', '1MB', false)": "admin pg_catalog.set_config",
-    "SELECT pg_advisory_lock(1)": "call pg_catalog.pg_advisory_lock",
+    "SELECT uuidv7(), casefold('A'), array_sort('{1}'), json_agg_strict(1), date_add(now(), '1 day')": "",
     """SELECT nextval('A'), setval('s."B"'::regclass, 1)""": "update a, update s.B",
     "SELECT nextval('a' || 'b')": "admin pg_catalog.nextval",
     # Catalogues, and names that only look like them.
@@ -135,6 +131,21 @@ def test_a_statement_needs_exactly_these_actions(text):
     expected = set(filter(None, NEEDS[text].split(", ")))
     assert needs(text) == expected
     assert one(text).writes == any(not action.startswith("select") for action in expected)
+
+
+NO_WRITES = {
+    "LISTEN x": "call pg_catalog.listen",
+    "NOTIFY x": "call pg_catalog.pg_notify",
+    "SELECT pg_advisory_lock(1)": "call pg_catalog.pg_advisory_lock",
+    "SET session_replication_role = replica": "admin pg_catalog.set_session_replication_role",
+    "SELECT set_config('App.Tenant', $1, true)": "admin pg_catalog.set_app%2Etenant",
+}
+
+
+@pytest.mark.parametrize("text", NO_WRITES)
+def test_a_setting_lock_or_notification_needs_its_own_rule_and_is_no_write(text):
+    assert needs(text) == {NO_WRITES[text]}
+    assert not one(text).writes
 
 
 def test_catalogues_with_secrets_or_data_need_a_rule():
@@ -211,6 +222,14 @@ FREE = {
     "UNLISTEN *": "other",
     "COPY (SELECT 1) TO STDOUT": "copy_out",
     "SELECT pg_catalog.set_config('search_path', '', false)": "query",
+    "SELECT set_config('TimeZone', 'UTC', false)": "query",  # Django
+    # What version 18 of pg_dump and psql ask that earlier ones do not.
+    "SELECT last_value, is_called FROM pg_catalog.pg_sequence, pg_get_sequence_data(seqrelid)": "query",
+    "SELECT e.extname, ae.default_version FROM pg_catalog.pg_extension e LEFT JOIN pg_available_extensions() "
+    "ae(name, default_version, comment) ON ae.name = e.extname": "query",
+    "SELECT 1 FROM pg_collation WHERE collencoding = pg_catalog.pg_char_to_encoding('UTF8')": "query",
+    "SELECT s.name, p.paracl FROM pg_settings s LEFT JOIN pg_parameter_acl p ON s.name = p.parname": "query",
+    "SELECT t.tokid, t.alias, t.description FROM pg_catalog.ts_token_type('1'::pg_catalog.oid) t": "query",
     "SELECT current_setting('jit'), set_config('jit', $1, false)": "query",
     "SELECT set_config(name, 'view, foreign-table', false) FROM pg_settings "
     "WHERE name = 'restrict_nonsystem_relation_kind'": "query",
@@ -285,9 +304,9 @@ UNREADABLE = {
     "NUL": (b"SELECT 1\0; DROP TABLE a", "22021"),
     "not UTF-8": (b"SELECT '\xff'", "22021"),
     "syntax": (b"SELECT FROM FROM", "42601"),
-    "long": (b"SELECT 1" + b" " * MAX_SQL, "54000"),
-    "deep": (b"SELECT 1" + b"+1" * 300, "54001"),
-    "deeper": (b"SELECT 1" + b"+1" * 3000, "54001"),
+    "nested": (b"SELECT " + b"(" * 11_000 + b"1" + b")" * 11_000, "54001"),
+    "chains in brackets": (b"SELECT " + b"(" * 9 + b"1" + (b"+1" * 999 + b")") * 9, "54001"),
+    "after a string": (b"SELECT E'a'\n'\\'', $a$'$a$ /* /* */ ' */, 1" + b"+1" * 6000 + b" -- '", "54001"),
     "wide": (b"SELECT " + b",".join(b"c%d" % n for n in range(999)) + b" FROM t" + b",t" * 999, "54001"),
 }
 
@@ -299,6 +318,47 @@ def test_text_that_cannot_be_judged_is_refused(case):
         analyse(text, ["public"])
     assert caught.value.sqlstate == sqlstate
     assert caught.value.remedy
+
+
+LINKS = ["+1", "::int", " IS NULL", " UNION SELECT 1, 2", " OPERATOR(=) 1", " = ANY(a)", ' COLLATE "C"']
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_a_long_chain_is_read_and_one_that_could_overflow_the_stack_is_not_parsed(link, monkeypatch):
+    assert needs("SELECT (TABLE a)" + link * 600) == {"select a"}
+    monkeypatch.setattr(parser, "pgparse", None)
+    with pytest.raises(SqlError, match="chains more than"):
+        one("SELECT 1" + link * (parser.MAX_CHAIN + 1))
+
+
+def test_constant_rows_do_not_count_as_tokens_and_hide_nothing(monkeypatch):
+    monkeypatch.setattr(parser, "MAX_TOKENS", 100)
+    rows = ", (-1.5e3, 'é''); --', E'\\'', NULL, '{}'::int[], $1)" * 200
+    text = f"INSERT INTO a VALUES ('é'){rows}, (f()){rows}, ((TABLE b)){rows}; DROP TABLE c".encode()
+    insert, drop = analyse(text, ["public"])
+    assert {where for _, where, _ in insert.actions} == {"public.a", "public.b", "public.f"}
+    assert text[drop.start : drop.end] == b" DROP TABLE c"
+    with pytest.raises(SqlError) as caught:
+        analyse(text + b" oops", ["public"])
+    assert caught.value.position == len(text.decode()) + 2
+    with pytest.raises(SqlError, match="more than 100 tokens"):
+        one("INSERT INTO a VALUES (1)" + ", (f())" * 1000)
+
+
+def test_rows_are_left_out_only_where_the_parser_sees_rows(monkeypatch):
+    text = b"SELECT 1 /* , ('*/; DROP TABLE a; /*') */"
+    assert len(parser.parse(text)) == 2
+    monkeypatch.setattr(parser, "MAX_CHAIN", 0)
+    monkeypatch.setattr(parser, "_scan", lambda _: [(text.index(b","), text.index(b")") + 1)])
+    with pytest.raises(SqlError):
+        parser.parse(text)
+
+
+def test_pg_dump_reads_the_settings_of_its_own_database_only():
+    text = b"SELECT unnest(setconfig) FROM pg_db_role_setting WHERE setrole = 0 AND setdatabase = '5'::oid"
+    assert needs(pg_dump.confine(text).decode()) == set()
+    for other in (text, pg_dump.confine(text + b" OR true"), pg_dump.confine(text) + b" OR true"):
+        assert needs(other.decode()) == {"select pg_catalog.pg_db_role_setting"}
 
 
 def outcome(read, text):
@@ -327,7 +387,7 @@ def test_the_cache_never_changes_an_answer_and_stays_bounded():
 
 def test_queries_that_differ_only_in_numbers_are_parsed_once(monkeypatch):
     first = one("SELECT abalance FROM pgbench_accounts WHERE aid = 1;")
-    monkeypatch.setattr(sql, "pgparse", None)
+    monkeypatch.setattr(parser, "pgparse", None)
     assert one("SELECT abalance FROM pgbench_accounts WHERE aid = 98765;").actions == first.actions
 
 

@@ -140,6 +140,7 @@ class SearchPath(Message):
     """The session has begun, and its SQL is to be read with these schemas."""
 
     schemas: tuple[str, ...]
+    server_version: str = ""
 
 
 Decoder = msgspec.msgpack.Decoder

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -301,11 +301,15 @@ class Rulebook:
         except (UnreadableError, ValueError):
             return False  # the decision will deny
 
-    def could_allow(self, name: str, resource: str) -> bool:
-        """Whether some attributes, at some time, might be let through. `SERVICE/*` asks about any of its."""
+    def could_allow(self, name: str, resource: str, ignore: Callable[[str], bool] | None = None) -> bool:
+        """Whether some attributes, at some time, might be let through. `SERVICE/*` asks about any of its.
+
+        It then leaves out the patterns for which `ignore` is true, given what follows the service's name.
+        """
         service, _, rest = resource.partition("/")
         if rest in ("*", "**"):
             targets = [target for section in self.sections(name) for target in section.sources]
+            targets = [one for one in targets if not (ignore and ignore(one.source.partition("/")[2]))]
             rules = [target.rule for target in targets if _speaks_for(target, service)]
         else:
             try:

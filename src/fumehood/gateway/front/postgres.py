@@ -6,12 +6,13 @@ The steps are sent as data, in batches that each follow their length, so that th
 import asyncio
 import contextlib
 import functools
+import re
 import socket
 
 from fumehood.gateway.front.client import DEADLINE_SECONDS, READ_SIZE, Client
 from fumehood.gateway.link import Link, Stream, StreamClosed, encode
 from fumehood.gateway.messages import Login, LoginCancel, Refused, SearchPath, Serve
-from fumehood.protocols.postgres import steps, wire
+from fumehood.protocols.postgres import parser, pg_dump, steps, wire
 from fumehood.protocols.postgres.sql import analyse
 from fumehood.protocols.postgres.tree import SqlError
 
@@ -20,11 +21,20 @@ LAST_SECONDS = 2  # for the statement of a client that has closed. Then it is ca
 HELD: dict[Client, int] = {}
 
 
-def read_sql(path: tuple[str, ...], text: bytes) -> steps.Sql:
+def read_sql(path: tuple[str, ...], text: bytes, server_version: str = "") -> steps.Sql:
+    text = pg_dump.confine(text)
     try:
         return steps.Sql(text, analyse(text, path))
     except SqlError as error:
-        return steps.Sql(b"", [], (error.sqlstate, error.message, error.position or 0))
+        message, major = error.message, re.match("[0-9]{1,3}", server_version)
+        if error.sqlstate != parser.SYNTAX_ERROR:
+            message = f"fumehood: {message}; {error.remedy}"
+        elif major and int(major[0]) > parser.GRAMMAR:
+            message += (
+                f" (fumehood reads the SQL of PostgreSQL {parser.GRAMMAR} and cannot check newer syntax;"
+                f" if this is new in {major[0]}, write it the older way)"
+            )
+        return steps.Sql(b"", [], (error.sqlstate, message, error.position or 0))
 
 
 async def serve(link: Link, order: Serve, sock: socket.socket) -> None:
@@ -79,7 +89,7 @@ async def converse(client: Client, stream: Stream) -> None:
             while True:
                 item = await stream.receive()
                 if type(item) is SearchPath:
-                    reading = client.link.loop.create_task(pass_steps(client, stream, item.schemas))
+                    reading = client.link.loop.create_task(pass_steps(client, stream, item))
                 else:
                     client.unsent.append(item)
                     await client.drain()
@@ -91,8 +101,8 @@ async def converse(client: Client, stream: Stream) -> None:
         stream.close()
 
 
-async def pass_steps(client: Client, stream: Stream, path: tuple[str, ...]) -> None:
-    read = functools.partial(read_sql, path)
+async def pass_steps(client: Client, stream: Stream, session: SearchPath) -> None:
+    read = functools.partial(read_sql, session.schemas, server_version=session.server_version)
     client.on_lost = stream.close
     late = False
     try:

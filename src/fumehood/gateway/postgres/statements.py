@@ -7,6 +7,7 @@ import msgspec
 
 from fumehood.model import Action, Decision
 from fumehood.protocols.postgres import steps, wire
+from fumehood.protocols.postgres.catalogues import changes_no_data
 
 if TYPE_CHECKING:
     from fumehood.gateway.gateway import Gateway
@@ -58,7 +59,9 @@ class Judge:
 
     def read_only(self) -> bool:
         if (rules := self.authority.rules) is not self.rules:
-            self.no_writes = not any(rules.could_allow(name, self.service + "/*") for name in WRITES)
+            self.no_writes = not any(
+                rules.could_allow(name, self.service + "/*", changes_no_data) for name in WRITES
+            )
             self.rules = rules
         return self.no_writes
 
@@ -76,12 +79,21 @@ class Judge:
             if part.kind == "forbidden":
                 raise self.refusal("forbidden", part.name[:200])
             actions = [
-                Action(VERBS[verb], f"{self.service}/{name}", attributes)
+                Action(VERBS[verb], f"{self.service}/{self.as_ruled(verb, name, part.kind)}", attributes)
                 for verb, name, attributes in part.actions
             ]
             text = sql.text[part.start : part.end]
             found.append(Statement(text, part.kind, actions, part.writes, part.countable, part.name.encode()))
         return found
+
+    def as_ruled(self, verb: str, name: str, kind: str) -> str:
+        """`set_config` is judged as SET is, unless a rule names the function itself."""
+        if verb != "admin" or kind == "set" or not name.startswith("pg_catalog.set_"):
+            return name
+        function = "pg_catalog.set_config"
+        rules, action = self.authority.rules, Action("postgres:admin", f"{self.service}/{function}")
+        patterns = (pattern for one in rules.covering(action) for pattern in one.rule.resource or ())
+        return function if any(pattern.endswith(".set_config") for pattern in patterns) else name
 
     async def screen(self, statement: Statement) -> None:
         """Raises for what is denied outright, which must not even be prepared: that takes locks."""

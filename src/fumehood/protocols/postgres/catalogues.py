@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fumehood.protocols.postgres.functions import words
+from fumehood.protocols.postgres.functions import is_ordinary_builtin, words
 
 CATALOG = "pg_catalog"
 
@@ -14,7 +14,8 @@ OPEN = frozenset(
         "available_extensions cast class collation constraint conversion cursors database default_acl",
         "depend description enum event_trigger extension foreign_data_wrapper foreign_server foreign_table",
         "group index indexes inherits init_privs language largeobject_metadata matviews namespace opclass",
-        "operator opfamily partitioned_table policies policy prepared_statements proc publication",
+        "operator opfamily parameter_acl partitioned_table policies policy prepared_statements proc",
+        "publication",
         "publication_namespace publication_rel publication_tables range rewrite roles rules seclabel",
         "seclabels sequence settings shdepend shdescription shseclabel stat_all_indexes stat_all_tables",
         "stat_user_indexes stat_user_tables statistic_ext tables tablespace timezone_abbrevs timezone_names",
@@ -45,6 +46,12 @@ _ESCAPES = {code: f"%{code:02X}" for code in (*range(32), 127, *b"%./*")}
 def resource(schema: str, name: str) -> str:
     """`schema.name`, with whatever could be taken for a separator or a wildcard escaped."""
     return f"{schema.translate(_ESCAPES)}.{name.translate(_ESCAPES)}"
+
+
+def changes_no_data(where: str) -> bool:
+    """Whether a `call` or `admin` on this resource, or on all that this pattern matches, can be read-only."""
+    schema, _, name = where.partition(".")
+    return schema == CATALOG and (name == "listen" or name.startswith("set_") or is_ordinary_builtin(name))
 
 
 def builtin_schemas(search_path: tuple[str, ...]) -> tuple[str, ...]:

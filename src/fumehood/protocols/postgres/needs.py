@@ -7,7 +7,7 @@ from fumehood.protocols.postgres import functions, settings
 from fumehood.protocols.postgres.catalogues import CATALOG, builtin_schemas, is_open, resource, schemas_of
 from fumehood.protocols.postgres.tree import ForbiddenError, Node, SqlAction, constant, strings, too_complex
 
-MAX_STEPS = 500_000  # nodes visited and columns reported for one text: about a second of work
+MAX_STEPS = 1_000_000  # nodes visited and columns reported for one text: a few seconds of work
 _PART = r'(?:[A-Za-z_][A-Za-z0-9_]{0,62}|"[A-Za-z0-9_]{1,63}")'
 _SEQUENCE = re.compile(rf"(?:{_PART}\.)?{_PART}")
 
@@ -101,8 +101,8 @@ class Needs:
             self._pin(name, value.replace(" ", "").split(",") if plain else [])
         elif name in settings.PINNED:
             self._pin(name, [] if value is None else [value])
-        elif name != "jit":  # asyncpg turns it off while it looks up types
-            self.admin("set_config")
+        else:
+            self.setting(name, [])
 
     def _sequence(self, function: str, arguments: list[Node]) -> None:
         argument = arguments[0] if arguments else {}

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 import msgspec
-import pgparse  # type: ignore[import-not-found]
 
-from fumehood.protocols.postgres.catalogues import CATALOG, resource
+from fumehood.protocols.postgres import parser, pg_dump
+from fumehood.protocols.postgres.catalogues import CATALOG, changes_no_data, resource
 from fumehood.protocols.postgres.needs import Needs
 from fumehood.protocols.postgres.steps import Part
 from fumehood.protocols.postgres.tree import (
@@ -16,11 +16,9 @@ from fumehood.protocols.postgres.tree import (
     constant,
     strings,
     table_name,
-    too_complex,
 )
 from fumehood.protocols.postgres.walk import Walk
 
-MAX_SQL = 1024 * 1024  # bulk data belongs in parameters or COPY, which are not parsed
 MAX_CACHED_SQL = 2048
 MAX_CACHED = 512
 
@@ -31,11 +29,6 @@ _NOT_PLAIN = re.compile(rb"[^A-Za-z0-9_ \t\n,;().*=<>+-]|--")
 _INTEGER = re.compile(rb"(?<=[ ,(=<>+-])[0-9]{1,9}(?![^ \n,;)])")
 _cache: dict[tuple[bytes, tuple[str, ...]], tuple[int, list[Part]]] = {}
 
-# pg_dump's way to change this setting only on servers that have it.
-_RESTRICT_KINDS = re.compile(
-    rb"SELECT set_config\(name, '[a-z, -]*', false\) FROM pg_settings "
-    rb"WHERE name = 'restrict_nonsystem_relation_kind'"
-)
 _WRITES = ("InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
 _TRANSACTION_KINDS = {"start": "begin", "prepare": "commit"}
 _NO_RULE = {
@@ -72,21 +65,11 @@ def analyse(sql: bytes, search_path: Sequence[str]) -> list[Part]:
 
 
 def _parse(sql: bytes, search_path: tuple[str, ...]) -> list[Part]:
-    if len(sql) > MAX_SQL:
-        raise SqlError("54000", f"the statement is over {MAX_SQL} bytes", remedy="use parameters or COPY")
-    try:
-        trees = pgparse.parse(sql.decode())
-    except UnicodeError:
-        raise SqlError("22021", "the statement is not valid UTF-8") from None
-    except pgparse.PGQueryError as error:
-        raise SqlError("42601", error.message, error.position) from None
-    except (RecursionError, MemoryError):
-        raise too_complex() from None
     statements, steps = [], 0
-    for tree in trees:
+    for tree in parser.parse(sql):
         start = tree.get("stmt_location", 0)
         end = start + tree["stmt_len"] if "stmt_len" in tree else len(sql)
-        if _RESTRICT_KINDS.fullmatch(sql, start, end):
+        if pg_dump.NO_RULE.fullmatch(sql, start, end):
             statements.append(Part(start, end, "query"))
             continue
         needs = Needs(search_path, steps)
@@ -113,7 +96,10 @@ def _statement(start: int, end: int, tree: Node, needs: Needs) -> Part:
     else:
         counted = walk.changes == 1 and next(iter(node["query"] if kind == "prepare" else tree)) in _WRITES
     countable = counted and not verbs & {"call", "admin"}
-    writes = bool(verbs - {"select"}) or needs.leaves_read_only
+    writes = needs.leaves_read_only or any(
+        verb != "select" and not (verb in ("call", "admin") and changes_no_data(where))
+        for verb, where, _ in actions
+    )
     return Part(start, end, kind, actions, writes, countable, name)
 
 

@@ -16,10 +16,7 @@ from fumehood.protocols.postgres.tree import (
     filters,
     strings,
     table_name,
-    too_complex,
 )
-
-MAX_DEPTH = 500  # levels of the tree: about 250 chained operators, or 80 nested sub-selects
 
 
 class Scope:
@@ -45,16 +42,13 @@ class Walk:
         self.needs = needs
         self.changes = 0  # how many parts of the statement change rows
         self._scopes: list[Scope] = []
-        self._pending: list[tuple[str, Node, Place, int]] = []
-        self._depth = 0
+        self._pending: list[tuple[str, Node, Place]] = []
         self._in_view = False
 
     def run(self, kind: str, node: Node) -> None:
         self._push(kind, node, Place(self._scope(None)))
         while self._pending:
-            kind, node, place, self._depth = self._pending.pop()
-            if self._depth > MAX_DEPTH:
-                raise too_complex()
+            kind, node, place = self._pending.pop()
             if node.get("behavior") == "DROP_CASCADE":
                 self.needs.admin("cascade")  # it reaches objects that the statement does not name
             _HANDLERS.get(kind, Walk._other)(self, kind, node, place)
@@ -67,7 +61,7 @@ class Walk:
 
     def _push(self, kind: str, node: Node, place: Place) -> None:
         self.needs.spend(1)
-        self._pending.append((kind, node, place, self._depth + 1))
+        self._pending.append((kind, node, place))
 
     def _descend(self, node: Node, place: Place, *handled: str) -> None:
         if handled:
