@@ -41,6 +41,7 @@ a WebSocket upgrade      "welcome" in the same packet as the 101, then echoes; "
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -113,3 +114,28 @@ def database(postgres, monkeypatch):
         monkeypatch.setenv("TEST_DATABASE_URL", database.url)
         monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
         yield database
+
+
+@pytest.fixture
+def enter(database, tmp_path_factory, own_python, eventually):
+    """Starts a sandbox with `database.policy(...)`, and gives ways into its service."""
+    from postgres_sessions import RELAY, TABLES, Way
+
+    database.sql(TABLES)
+    with ExitStack() as stack:
+
+        def start(*args, **options):
+            folder = tmp_path_factory.mktemp("way")
+            box = stack.enter_context(fumehood.Sandbox(database.policy(*args, **options), workspace=folder))
+            box.start(["python", "-ISc", RELAY])
+            eventually((folder / ".s.PGSQL.5432").exists)
+            return Way(stack, box, folder, database.name)
+
+        yield start
+
+
+@pytest.fixture
+def later():
+    pool = ThreadPoolExecutor()
+    yield pool.submit
+    pool.shutdown(wait=False)
