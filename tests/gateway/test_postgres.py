@@ -481,15 +481,12 @@ def test_reading_an_untrusted_database_taints(enter, database):
     assert not changed(database)
 
 
-def test_a_crash_of_the_parser_costs_only_that_sandboxs_open_connections(enter):
-    way, other = enter(READ), enter(READ)
-    db, neighbour, stranger = way.connect(), way.connect(), other.connect()
-    with pytest.raises(psycopg.OperationalError):
+def test_a_chain_that_would_crash_the_parser_costs_no_connection(enter):
+    way = enter(READ)
+    db, neighbour = way.connect(), way.connect()
+    with pytest.raises(errors.StatementTooComplex, match="chains more than"):
         db.execute("SELECT 1" + "+1" * 400_000)
-    assert db.closed
-    with pytest.raises(psycopg.OperationalError):
-        neighbour.execute("SELECT 1")
-    for connection in (stranger, way.connect()):
+    for connection in (db, neighbour):
         assert connection.execute("SELECT count(*) FROM t").fetchone() == (10,)
 
 

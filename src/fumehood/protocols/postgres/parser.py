@@ -118,6 +118,8 @@ def _scan(sql: bytes) -> list[tuple[int, int]]:
             at = len(sql) if end < 0 else end + len(token)
         elif kind == "comment":
             at = _end_of_comment(sql, at)
+        if level.operators > MAX_CHAIN:
+            level.end_item()  # which refuses, without reading the rest
         if tokens > MAX_TOKENS:
             remedy = "send the data in several statements, as parameters, or with COPY"
             raise SqlError("54000", f"the text has more than {MAX_TOKENS} tokens", remedy=remedy)
