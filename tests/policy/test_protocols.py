@@ -172,10 +172,10 @@ def test_s3_keys_and_sql_names_stay_literal():
 
 
 def test_parameters_are_typed_and_nested_through_lists():
-    rules = book(rule("aws:ec2:*", when={"params.Disks.Size": {"max": 8}}))
+    rules = book(rule("aws:ec2:*", when={"params.BlockDeviceMappings.Ebs.VolumeSize": {"max": 8}}))
 
     def code(*sizes):
-        params = {"Disks": [{"Size": size} for size in sizes]}
+        params = {"BlockDeviceMappings": [{"Ebs": {"VolumeSize": size}} for size in sizes]}
         return rules.decide(Action("aws:ec2:RunInstances", "cloud/r", {"params": params}), True).code
 
     assert [code(1, 8), code(1, 9), code("1")] == ["allowed", "no_rule", "unreadable"]

@@ -1,6 +1,7 @@
 """Decides each action by the policy, and logs the decision before anything acts on it."""
 
 import os
+import time
 from _thread import RLock
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from fumehood.policy.hosts import canonical_host, grant_host
 from fumehood.policy.matching import Rulebook
 
 if TYPE_CHECKING:
+    from fumehood.authority.aws import AwsRules
     from fumehood.authority.budgets import Budgets
     from fumehood.authority.deciders import Narrowed
 
@@ -65,6 +67,7 @@ class Authority:
         with self.lock:
             self.policy, self.rules, self.budgets, self.deciders = policy, rules, budgets, deciders
             self.asking: list[tuple[str, Rulebook]] | None = None
+            self.aws: AwsRules | None = None
 
     def check(self, action: Action, at: float | None = None) -> Decision:
         """The rules alone, with no record. Attributes that are left out count as absent."""
@@ -192,6 +195,12 @@ class Authority:
 
     def may_ask(self, action: Action) -> bool:
         """Whether a person might be shown this action. Of the deciders, only OPA can ask."""
+        if (
+            self.rules.asks
+            and action.name.startswith("aws:")
+            and self._aws_rules().may_ask(self.as_known(action))
+        ):
+            return True
         return self.rules.may_ask(action) or any(one.engine == "opa" for one in self.policy.deciders)
 
     def could_ask(self, actions: Sequence[Action]) -> bool:
@@ -243,6 +252,13 @@ class Authority:
             or (not service.url and service.claims(host, service.endpoint.port))
         }
 
+    def _aws_rules(self) -> "AwsRules":
+        from fumehood.authority.aws import AwsRules
+
+        with self.lock:
+            self.aws = self.aws or AwsRules(self.policy.rules)
+            return self.aws
+
     def _allowed_outright(self, actions: Sequence[Action]) -> Decision | None:
         """The commonest request, one action that only the rules speak of, skips the pipeline."""
         with self.lock:
@@ -265,11 +281,15 @@ class Authority:
 
     def by_rules(self, action: Action, inspected: bool, at: float | None = None) -> Decision:
         try:
+            at = time.time() if at is None else at
             verdict = self.rules.decide(action, inspected, at)
             if verdict.code == "unreadable" and verdict.rule is None:
                 remedy = "send a shorter path with fewer escapes, or use fewer * in the rules' resources"
                 return Decision("deny", None, verdict.detail, verdict.code, remedy)
-            return decision_for(action, verdict)
+            decision = decision_for(action, verdict)
+            if decision.effect != "deny" and action.name.startswith("aws:"):
+                return self._aws_rules().tighten(action, decision, inspected, at)
+            return decision
         except Exception as error:
             return undecidable(error)
 

@@ -3,13 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping
 from decimal import Context, Decimal, Inexact
+from functools import cached_property, reduce
+from typing import TYPE_CHECKING
 
 from fumehood.model import Action
 from fumehood.policy import budgets
 from fumehood.policy.conditions import ABSENT, NUMBER, Attributes, keys_for
-from fumehood.policy.matching import Rulebook, attributes_of
+from fumehood.policy.matching import Rulebook, Verdict, attributes_of
 from fumehood.policy.patterns import Budget, UnreadableError
 from fumehood.policy.rules import TEXT_ROOTS
+
+if TYPE_CHECKING:
+    from fumehood.policy.aws_effects import Effect
+    from fumehood.policy.aws_restrictions import Restrictions
 
 MAX_AMOUNT = 10**30  # more than any `max`
 EXACT = Context(prec=100, Emin=-400, traps=[Inexact])
@@ -19,16 +25,49 @@ class Meter:
     """One budget, ready to match. What cannot be judged raises UnreadableError."""
 
     def __init__(self, budget: budgets.Budget) -> None:
-        self.sum, self.rules = budget.sum, Rulebook((budget.as_rule(),))
+        self.sum, self.rule = budget.sum, budget.as_rule()
+        self.rules = Rulebook((self.rule,))
+
+    @cached_property
+    def aws(self) -> "Restrictions":
+        from fumehood.policy.aws_restrictions import Restrictions
+
+        return Restrictions((self.rule,), summing=True)
 
     def covers(self, action: Action, inspected: bool = False) -> bool:
-        verdict = self.rules.decide(action, inspected)
-        if verdict.code == "unreadable":
-            raise UnreadableError(verdict.detail)
-        return verdict.code == "denied_by_rule"
+        return _holds(self.rules.decide(action, inspected)) or bool(self._effects(action))
 
     def amount(self, action: Action, inspected: bool = False) -> Decimal:
+        if not (effects := self._effects(action)):
+            return self._own(action, inspected)
+        items: dict[int, Decimal] = {}
+        for effect in effects:
+            items[effect.item] = max(items.get(effect.item, Decimal(0)), self._share(action, effect))
+        total = reduce(EXACT.add, items.values())
+        return (
+            max(total, self._own(action, inspected))
+            if _holds(self.rules.decide(action, inspected))
+            else total
+        )
+
+    def _own(self, action: Action, inspected: bool) -> Decimal:
         return _total(self.sum, attributes_of(action, inspected, Budget())) if self.sum else Decimal(1)
+
+    def _effects(self, action: Action) -> "list[Effect]":
+        """The covered operations whose effect a call to AWS has."""
+        matches = self.aws.matches(action) if action.name.startswith("aws:") else ()
+        return [effect for effect, verdict in matches if _holds(verdict)]
+
+    def _share(self, action: Action, effect: "Effect") -> Decimal:
+        """An upload in parts counts once, at its start, and its bytes as they are sent."""
+        by_size = self.sum == ("params.ContentLength",)
+        if effect.role in (("start", "end") if by_size else ("part", "end")):
+            return Decimal(0)
+        for name in self.sum:
+            if name.partition(".")[2].partition(".")[0].lower() in effect.unknown:
+                other = effect.action.name
+                raise UnreadableError(f"{action.name} can have the effect of {other}, and states no {name}")
+        return self._own(effect.action, True)
 
     def needs(self, action: Action) -> set[str]:
         try:
@@ -37,6 +76,12 @@ class Meter:
             return set()  # `covers` will raise, whatever is read
         summed = {name.partition(".")[0] for name in self.sum}
         return {root for rule in rules for root in rule.reads | (summed & rule.kind.roots)}
+
+
+def _holds(verdict: Verdict) -> bool:
+    if verdict.code == "unreadable":
+        raise UnreadableError(verdict.detail)
+    return verdict.code == "denied_by_rule"
 
 
 def _total(names: tuple[str, ...], attributes: Attributes) -> Decimal:

@@ -3,13 +3,11 @@
 import os
 import re
 from collections.abc import Collection
-from functools import cache
 from importlib.util import find_spec
 
-import msgspec
-
 from fumehood.errors import PolicyError
-from fumehood.policy.aws_hosts import data_folder, read_data
+from fumehood.policy.aws_hosts import data_folder
+from fumehood.policy.aws_models import model_of
 from fumehood.policy.reader import nearest, shown
 
 SHAPE = r"aws:(?:[a-z0-9-]{0,64}\*|[a-z0-9-]{1,64}:(?:\*|[A-Za-z0-9]{1,128}\*?))"
@@ -20,10 +18,22 @@ ALIASES = {"docdb": "rds", "neptune": "rds", "wisdom": "qconnect", "sms-voice": 
 LEFT_OUT = re.compile(
     r"s3:((Get|Put)Bucket(Lifecycle|Notification)|ListDirectoryBuckets|WriteGetObjectResponse)"
 )
-
-
-class _Model(msgspec.Struct):
-    operations: dict[str, msgspec.Raw]
+# Requests that two services' models both describe, and the name that they are decided under.
+TAGGING = ("TagResource", "UntagResource")
+SHARED = {
+    **{f"lambda-microvms:{name}": f"lambda:{name}" for name in (*TAGGING, "ListTags")},
+    **{
+        f"greengrass:{name}": f"greengrassv2:{name}"
+        for name in (
+            *(*TAGGING, "ListTagsForResource", "GetConnectivityInfo", "UpdateConnectivityInfo"),
+            *(
+                "AssociateServiceRoleToAccount",
+                "DisassociateServiceRoleFromAccount",
+                "GetServiceRoleForAccount",
+            ),
+        )
+    },
+}
 
 
 def check_pattern(pattern: str) -> None:
@@ -42,7 +52,7 @@ def check_pattern(pattern: str) -> None:
     if find_spec("botocore"):
         folder = data_folder()
         _check_name(service, os.listdir(folder), "AWS service", "aws:{}:" + (operation or "*"))
-        if operation.strip("*") and (operations := _operations(os.path.join(folder, service))):
+        if operation.strip("*") and (operations := model_of(service).operations):
             _check_name(operation, operations, f"operation of {service}", f"aws:{service}:{{}}")
     elif service != service.lower():
         raise PolicyError(f"{shown(pattern)} matches no known action", LIKE)
@@ -57,10 +67,13 @@ def _check_name(name: str, known: Collection[str], what: str, whole: str) -> Non
         raise PolicyError(f"{shown(name)} is no {what}{hint}", f"{LIKE}; if it is new, upgrade botocore")
 
 
-@cache
-def _operations(folder: str) -> frozenset[str]:
-    """Read as a file, since importing botocore takes a fifth of a second."""
-    if not os.path.isdir(folder):
-        return frozenset()
-    model = read_data(os.path.join(folder, max(os.listdir(folder)), "service-2.json"))
-    return frozenset(msgspec.json.decode(model, type=_Model).operations)
+def check_allowed(pattern: str) -> None:
+    """A deny rule on such a name holds, since the call has that effect."""
+    if (other := SHARED.get(pattern.removeprefix("aws:"))) and _is_known(other):
+        message = f"{shown(pattern)} would never match: the same request is decided as 'aws:{other}'"
+        raise PolicyError(message, f"write 'aws:{other}'")
+
+
+def _is_known(call: str) -> bool:
+    service, _, operation = call.partition(":")
+    return bool(find_spec("botocore")) and operation in model_of(service).operations

@@ -83,6 +83,10 @@ def _check_sum(budget: Budget) -> None:
     amounts = [name for kind in kinds for name in kind.amounts]
     for name in budget.sum:
         check_attribute(name, [root for kind in kinds for root in kind.fields], amounts)
+        if name.startswith("params."):
+            from fumehood.policy.aws_parameters import check_parameter
+
+            check_parameter(name, budget.action)
     for kind in kinds if budget.sum else ():
         if not any(name.partition(".")[0] in (*kind.fields, *kind.amounts) for name in budget.sum):
             example = kind.amounts[0] if kind.amounts else f"{kind.fields[-1]}.NAME"

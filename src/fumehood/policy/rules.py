@@ -7,7 +7,7 @@ import msgspec
 
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy.hours import DURING, During
-from fumehood.policy.kinds import FILE, NET, TOOL, Kind
+from fumehood.policy.kinds import AWS, FILE, NET, TOOL, Kind
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import (
     ListOf,
@@ -202,6 +202,10 @@ def check_rule(rule: Rule, policy: "Policy") -> None:
     fixed = ["tainted", *(name for kind in kinds for name in kind.attributes)]
     for name in (*rule.when, *(rule.only or ())):
         check_attribute(name, roots, fixed, within=name not in rule.when)
+    if AWS in kinds:
+        from fumehood.policy.aws_parameters import check_names
+
+        check_names(rule)
     if rule.only is None:
         return
     if not roots:

@@ -1,0 +1,56 @@
+"""What the rules make of a call to AWS beyond its own name. It can only tighten their decision."""
+
+from fumehood.authority.wording import decision_for
+from fumehood.errors import UnsupportedError
+from fumehood.model import Action, Decision
+from fumehood.policy.aws_credentials import returns_credentials
+from fumehood.policy.aws_restrictions import Restrictions
+from fumehood.policy.matching import Rulebook
+from fumehood.policy.patterns import UnreadableError
+from fumehood.policy.rules import Rule
+
+
+class AwsRules:
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self.rules, self.restrictions = rules, Restrictions(rules)
+        self.naming: dict[str, Rulebook] = {}
+
+    def tighten(self, action: Action, decision: Decision, inspected: bool, at: float) -> Decision:
+        try:
+            if returns_credentials(action) and not self._named(action, inspected, at):
+                reason = f"{action.name} hands out credentials, so a wildcard does not allow it"
+                remedy = (
+                    f'add a rule with action = "{action.name}"; what it returns works without the gateway'
+                )
+                return Decision("deny", None, reason, "mints_credentials", remedy)
+            for effect, verdict in self.restrictions.matches(action, at):
+                if verdict.effect == "ask":
+                    decision = decision if decision.effect == "ask" else decision_for(action, verdict)
+                elif verdict.code == "unreadable":
+                    return decision_for(action, verdict)
+                else:
+                    other = f"{effect.action.name} {action.resource[:300]}"
+                    reason = f"{action.name} can have the effect of a call that a rule denies: {other}"
+                    remedy = (
+                        f"call {effect.action.name} with the parameters that rule {verdict.rule!r} tests, "
+                        "or remove or narrow that rule"
+                    )
+                    return Decision("deny", verdict.rule, reason, verdict.code, remedy)
+        except UnreadableError as error:
+            return Decision("deny", None, str(error), "unreadable", "correct the request")
+        except UnsupportedError as error:
+            return Decision("deny", None, error.message, "undecidable", error.remedy)
+        return decision
+
+    def _named(self, action: Action, inspected: bool, at: float) -> bool:
+        """Whether an allow or ask rule that matches the action spells its name with no wildcard."""
+        if action.name not in self.naming:
+            rules = (rule for rule in self.rules if rule.effect != "deny" and action.name in rule.action)
+            self.naming[action.name] = Rulebook(tuple(rules))
+        return self.naming[action.name].decide(action, inspected, at).effect != "deny"
+
+    def may_ask(self, action: Action) -> bool:
+        try:
+            return any(verdict.effect == "ask" for _, verdict in self.restrictions.matches(action))
+        except Exception:
+            return False  # the decision will deny
