@@ -20,6 +20,7 @@ from fumehood.gateway.forward import Forwarding
 from fumehood.gateway.held import MAX_SHOWN, Held
 from fumehood.gateway.link import Stream, StreamClosed
 from fumehood.gateway.messages import COMMAND_ENDED, Inspect, Inspected, Request, Response
+from fumehood.gateway.overrides import Watched, with_method
 from fumehood.gateway.pool import Pool
 from fumehood.gateway.secrets import Credential
 from fumehood.model import NO_SECRET, Action, Decision
@@ -28,6 +29,8 @@ from fumehood.policy.matching import readings
 from fumehood.policy.patterns import Budget
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import http, scrub
+from fumehood.protocols.overrides import Search
+from fumehood.protocols.pages import links_by_name
 
 if TYPE_CHECKING:
     from fumehood.gateway.gateway import Gateway
@@ -87,6 +90,8 @@ class Call:
 
     def respond(self, response: Response) -> None:
         self.answered, self.status = True, response.status
+        if self.request.method in ("GET", "HEAD"):
+            response.headers = links_by_name(self.request.target, response.headers)
         self.stream.send(response)
 
 
@@ -243,7 +248,9 @@ class HttpService:
             filters.scan_head(request, gateway.stand_ins)  # before the path can get into the log
         call.actions = await self.describe(call, path)
         asks = gateway.authority.could_ask(call.actions)
-        if not (asks or scanned):
+        search = method_search(call, request)
+        may_override = search is not None and search.is_worth_holding(request.body, request.length)
+        if not (asks or scanned or may_override):
             return await gateway.authority.authorize(call.actions, shown=UNSEEN)
         if asks:
             call.actions = await self.describe(call, path, everything=True)
@@ -252,8 +259,10 @@ class HttpService:
         call.end_turn()  # the wait may be long, and what it keeps is now counted
         if scanned:
             await filters.scan_body(held, gateway.stand_ins)
-        elif asks:
+        elif asks or may_override:
             await held.take(MAX_SHOWN)
+        if search and held.end:
+            call.actions = with_method(gateway.authority, call.actions, search.method_in(bytes(held.data)))
         asks = asks or gateway.authority.could_ask(
             call.actions
         )  # the sandbox may have been tainted meanwhile
@@ -277,6 +286,10 @@ class HttpService:
     async def forward(self, call: Call, request: Outgoing) -> None:
         forwarding, route = self.forwarding(call), call.route
         forwarding.held = call.held
+        whole = request.body is not None or (call.held and call.held.end)
+        if not whole and (search := method_search(call, request)):
+            held = call.held or Held(self.gateway, call.stream, request)
+            forwarding.held = Watched(held, search, call.actions)
         if call.held and request.body is not None:
             call.held.release()  # the rest are released once they are sent
         if route.settings.untrusted or route.settings.screen:
@@ -347,6 +360,13 @@ class HttpService:
         call.respond(
             Response(status, phrase, headers, len(body), b"" if call.request.method == "HEAD" else body)
         )
+
+
+def method_search(call: Call, request: Outgoing) -> Search | None:
+    """For a request whose body a server could take its method from."""
+    if request.method != "POST" or request.length == 0 or call.route.settings.protocol != "http":
+        return None
+    return search if (search := Search(request.headers)).tails else None
 
 
 def is_under(path: str, base: str) -> bool:

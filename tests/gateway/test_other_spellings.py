@@ -1,0 +1,66 @@
+"""Requests that reach a method or a repository by another name, through a real sandbox."""
+
+import pytest
+
+from fumehood.protocols.overrides import Search
+
+ALL = {"name": "all", "effect": "allow", "action": "http:*"}
+CURL = "curl -s -o /dev/null -w %{http_code}"
+JSON = "-H content-type:application/json"
+FORM, PARTS = b"application/x-www-form-urlencoded", b"multipart/form-data; boundary=x"
+
+
+def test_a_method_in_the_body_is_decided_too(serve, sandbox):
+    server = serve()
+    box = sandbox(server, rules=[ALL, {"effect": "deny", "action": "http:DELETE", "resource": "api/a/*"}])
+    box.write_file("big", "a=" + "b" * 300_000)
+    box.write_file("late", "a=" + "b" * 300_000 + "&_method=DELETE")
+    for arguments, code in [
+        ("-d _method=delete", "denied_by_rule"),
+        ("-H expect:100-continue -d _method=DELETE", "denied_by_rule"),
+        ("-F _method=DELETE", "denied_by_rule"),
+        (f"""{JSON} -d '{{"_method": "DELETE"}}'""", "denied_by_rule"),
+        ("-d '_method=PUT&%5Fmethod=DELETE'", "method_override"),
+    ]:
+        assert [d.code for d in box.run(f"{CURL} {arguments} {server.url}/a/upload").denials] == [code]
+    assert not server.requests
+    assert [d.code for d in box.run(f"{CURL} -d @late {server.url}/a/upload").denials] == ["method_override"]
+    assert not any(request.complete for request in server.requests)
+    for arguments in ("-d _method=patch", "-F _method=PUT", "-d @big", "-d payment_method=delete"):
+        assert box.run(f"{CURL} {arguments} {server.url}/a/upload").stdout == "200", arguments
+    for arguments in ("-d _method=DELETE", "-d @late"):
+        assert box.run(f"{CURL} {arguments} {server.url}/b/upload").stdout == "200", arguments
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "found"),
+    [
+        *((FORM, body, True) for body in (b"_method=X", b"a=1;+%20.METHOD[]=X", b"a&%5B%5f%6dethod%5D=X")),
+        *((FORM, body, False) for body in (b"pay_method=X", b"a[_method]=X", b"a=b%26_method%3DX")),
+        (b"", b"_method=X", True),
+        (PARTS, b"--x\r\nContent-Disposition: form-data;" + b" " * 300 + b"name=_method\r\n\r\nX", True),
+        (PARTS, b"--x\r\nContent-Disposition: form-data; name*=utf-8''%5Fmethod\r\n\r\nX", True),
+        (PARTS, b'--x\r\nContent-Disposition: form-data; name="payment_method"\r\n\r\nX', False),
+        (PARTS, b'--x\r\nContent-Disposition: form-data; name="a"\r\n\r\n<input name="_method">', False),
+        (b"application/json", b'{"\\u005fmethod"' + b" " * 300 + b': "X"}', True),
+        (b"application/json", b'{"text": "{\\"_method\\": 1}"}', False),
+        (b"text/plain", b"_method=X", False),
+    ],
+)
+def test_the_field_is_found_wherever_the_body_is_split(kind, body, found):
+    for size in (1, 2, 7, len(body)):
+        search = Search([(b"Content-Type", kind)])
+        assert any(search.feed(body[at : at + size]) for at in range(0, len(body), size)) == found
+
+
+def test_githubs_pages_can_be_followed_and_a_number_gets_round_no_rule(serve, sandbox):
+    def page(request):
+        link = f'<{server.url.rstrip("/")}/repositories/12/issues?page=2>; rel="next"'
+        return 200, [] if "page=2" in request.target else [("Link", link)], b"[]"
+
+    server = serve(routes={"*": page})
+    box = sandbox(server, rules=[{**ALL, "resource": "api/repos/acme/app/**"}])
+    link = f"curl -si {server.url}/repos/acme/app/issues | sed -n 's/^[Ll]ink: <\\(.*\\)>.*/\\1/p'"
+    assert box.run(f'{CURL} "$({link})"').stdout == "200"
+    assert box.run(f"{CURL} {server.url}/repositories/13/issues").stdout == "403"
+    assert server.targets == ["/repos/acme/app/issues", "/repos/acme/app/issues?page=2"]
