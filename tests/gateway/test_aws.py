@@ -163,7 +163,8 @@ s3.upload_fileobj(io.BytesIO(data), "large", "parts")
 s3.put_object(Bucket="large", Key="whole", Body=data)
 s3.put_object(Bucket="large", Key="zipped", Body=gzip.compress(b"text"), ContentEncoding="gzip")
 print(s3.get_object(Bucket="large", Key="parts")["Body"].read() == data)
-print(s3.get_object(Bucket="large", Key="zipped")["Body"].read())
+s3.download_fileobj("large", "zipped", zipped := io.BytesIO())
+print(gzip.decompress(zipped.getvalue()))
 """
     assert agent(script, allow("aws:s3:*")) == ["True", "b'text'"]
     s3 = moto.client("s3")

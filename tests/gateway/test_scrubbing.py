@@ -11,14 +11,16 @@ from fumehood.gateway.exchange import Exchange, Outgoing, UpstreamError
 from fumehood.gateway.messages import Response
 
 SECRET, OTHER = b"fake-token-one", b"fake-other-token"
-GUESSES = pytest.mark.parametrize("guess", [SECRET[:6], b"wrong!"])
+GUESSES = pytest.mark.parametrize("guess", [SECRET[:6], b"wrong1"])
 
 
 class Download(Exchange):
     def __init__(self, *secrets):
         super().__init__(Outgoing("GET", b"api.test", b"/", [], 0, b""))
         self.pieces = asyncio.Queue()
-        shared = [SimpleNamespace(needles=(secret,) if secret else ()) for secret in secrets]
+        shared = [
+            SimpleNamespace(needles=(secret,) if secret else (), hidden_fields=()) for secret in secrets
+        ]
         stream = SimpleNamespace(write=self.record, send=lambda _: None)
         forwarding = forward.Forwarding(stream, lambda _: None, shared[0], shared)
         self.task = asyncio.create_task(forwarding.download(self, Response(200, b"OK", [], None, None)))
@@ -35,30 +37,28 @@ class Download(Exchange):
         return await asyncio.wait_for(self.pieces.get(), 10)
 
 
-@pytest.fixture
-def no_pause(monkeypatch):
-    monkeypatch.setattr(forward, "PAUSE", 3600)
-
-
 @GUESSES
 def test_a_stream_without_a_newline_does_not_stall(guess):
     async def run():
-        return await Download(SECRET).reply_to(guess)
+        return await Download(SECRET).reply_to(b'{"a": "%b"}' % guess)
 
-    assert uvloop.run(run()) == guess
+    assert uvloop.run(run()) == b'{"a": "%b"}' % guess
 
 
-def test_the_rest_of_a_secret_is_filled_after_a_pause():
+@GUESSES
+def test_a_pause_releases_nothing_that_could_be_part_of_a_secret(guess):
     async def run():
         download = Download(SECRET)
-        return [await download.reply_to(part) for part in (SECRET[:4], SECRET[4:] + b"\n")]
+        assert await download.reply_to(b"Bearer " + guess) == b"Bearer "
+        await asyncio.sleep(0.3)
+        return await download.reply_to(SECRET[6:] + b"\n")
 
-    assert uvloop.run(run()) == [b"fake", b"**********\n"]
+    assert uvloop.run(run()) == (guess + SECRET[6:]).replace(SECRET, b"*" * len(SECRET)) + b"\n"
 
 
 @GUESSES
 @pytest.mark.parametrize("abort", [False, True])
-def test_an_end_delivers_what_is_held_and_an_abort_drops_it(guess, abort, no_pause):
+def test_an_end_delivers_what_is_held_and_an_abort_drops_it(guess, abort):
     async def run():
         download = Download(SECRET)
         assert await download.reply_to(b"data: 1\n\n" + guess) == b"data: 1\n\n"

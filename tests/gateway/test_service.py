@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import gzip
 import json
 import os
 import socket
@@ -209,10 +208,9 @@ async def test_a_streamed_body_must_have_its_stated_length(serve, policy_for, da
         b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\n" + OK,
         b"HTTP/1.0 200 OK\r\n\r\nok",
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\no\r\n1\r\nk\r\n0\r\nA: b\r\n\r\n",
-        b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + gzip.compress(b"ok", mtime=0),
         OK + b"HTTP/1.1 500 Unasked\r\nContent-Length: 0\r\n\r\n",
     ],
-    ids=["informational", "until-close", "chunked", "gzip", "extra"],
+    ids=["informational", "until-close", "chunked", "extra"],
 )
 @on_a_loop
 async def test_every_framing_of_a_response_is_read(raw, policy_for, wire):
@@ -230,10 +228,10 @@ async def test_every_framing_of_a_response_is_read(raw, policy_for, wire):
         b"HTTP/1.1 200 OK\r\nA: " + b"x" * 200_000 + b"\r\n\r\n",
         b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
-        b"HTTP/1.1 200 OK\r\nContent-Encoding: br\r\nContent-Length: 2\r\n\r\nok",
+        b"HTTP/1.1 200 OK\r\nContent-Encoding: compress\r\nContent-Length: 2\r\n\r\nok",
         b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
     ],
-    ids=["silent", "nonsense", "huge", "ambiguous", "coded-transfer", "brotli", "unasked-upgrade"],
+    ids=["silent", "nonsense", "huge", "ambiguous", "coded-transfer", "unknown-coding", "unasked-upgrade"],
 )
 @on_a_loop
 async def test_a_response_that_cannot_be_read_is_a_recorded_502(raw, policy_for, wire):

@@ -2,9 +2,10 @@ import gzip
 import random
 import zlib
 
+import brotli
 import pytest
 
-from fumehood.protocols import scrub
+from fumehood.protocols import codings, scrub
 
 SECRET = b"s3cret-token"
 HIDDEN = b"*" * len(SECRET)
@@ -64,28 +65,42 @@ def test_the_pieces_are_as_long_for_a_right_guess_as_for_a_wrong_one(headers, st
             size = rng.randint(1, 12)
             found.append([len(part) for part in body.feed(wire[:size])])
             wire = wire[size:]
-            if rng.random() < 0.2:
-                found.append(len(body.release()))
         return [*found, len(body.finish())]
 
     rng = random.Random(4)
     for seed in range(500):
         before, after = (bytes(rng.choices(b"abc \n", k=rng.randint(0, 20))) for _ in range(2))
         right = SECRET[: rng.randint(1, len(SECRET))]
-        wrong = right[: rng.randrange(len(right))].ljust(len(right), b"#")
+        wrong = right[: rng.randrange(len(right))].ljust(len(right), b"Z")
         assert lengths(before + right + after, seed) == lengths(before + wrong + after, seed)
 
 
-@pytest.mark.parametrize("at", range(1, len(SECRET)))
-def test_the_rest_of_a_secret_is_filled_after_a_release(at):
-    body = reader()
-    assert [*body.feed(SECRET[:at]), body.release(), body.release()] == [b"", SECRET[:at], b""]
-    assert through(body, *(bytes([byte]) for byte in SECRET[at:] + b"!")) == HIDDEN[at:] + b"!"
+@pytest.mark.parametrize(
+    "secret", [b"a/b+c=", b"p@ss:w0rd!", b'two "words"', "pässword".encode(), b"a\nb\xff"]
+)
+def test_no_part_of_a_secret_goes_out_whatever_it_consists_of(secret):
+    scrubber = scrub.Scrubber([secret])
+    assert [scrubber.feed(bytes([byte])) for byte in secret[:-1]] == [b""] * (len(secret) - 1)
 
 
-def test_a_release_reaches_through_compression_and_frames():
-    body, start = reader(GRPC + GZIP), message(b"abcdef")[:-2]
-    assert b"".join(body.feed(gzip.compress(start))) + body.release() == start
+@pytest.mark.parametrize(
+    ("kind", "wrap"),
+    [
+        (b"application/vnd.amazon.eventstream", lambda text: (len(text) + 4).to_bytes(4) + text),
+        (b"application/connect+proto", message),
+    ],
+)
+def test_a_message_of_stated_size_goes_out_when_it_ends(kind, wrap):
+    headers = [(b"content-type", kind)]
+    assert list(reader(headers).feed(wrap(b"yes") + wrap(SECRET)[:-1])) == [wrap(b"yes") + wrap(SECRET)[:-12]]
+    assert at_every_split(wrap(b"") + wrap(SECRET), headers) == wrap(b"") + wrap(HIDDEN)
+
+
+def test_hidden_fields_are_emptied_at_every_split():
+    wire = rb'{"t" : "a\"b\\", "u": [{"t":""}, {"t":null}, {"t":"x"}], "at": "\"t\":\"kept\""}'
+    clean = rb'{"t" : ""      , "u": [{"t":""}, {"t":null}, {"t":"" }], "at": "\"t\":\"kept\""}'
+    for chunks in [(wire[:n], wire[n:]) for n in range(len(wire))] + [[bytes([byte]) for byte in wire]]:
+        assert through(scrub.WithoutFields([SECRET], ["t"]), *chunks) == clean
 
 
 def test_overlapping_needles_are_filled_alike_however_the_stream_is_cut():
@@ -118,8 +133,9 @@ def test_headers_are_scrubbed():
         (b"GZIP", gzip.compress(b"a " + SECRET[:4], mtime=0) + gzip.compress(SECRET[4:], mtime=0)),
         (b"deflate", zlib.compress(b"a " + SECRET)),
         (b"identity, deflate", zlib.compress(b"a " + SECRET, wbits=-15)),
+        (b"br", brotli.compress(b"a " + SECRET)),
     ],
-    ids=["gzip", "members", "zlib", "raw"],
+    ids=["gzip", "members", "zlib", "raw", "brotli"],
 )
 def test_a_compressed_body_is_decoded_and_scrubbed(coding, wire):
     assert at_every_split(wire, [(b"Content-Encoding", coding)]) == b"a " + HIDDEN
@@ -129,13 +145,13 @@ def test_a_compressed_body_is_decoded_and_scrubbed(coding, wire):
 def test_decompression_goes_in_bounded_steps(wbits):
     body = reader(GZIP)
     sizes = [len(part) for part in body.feed(zlib.compress(bytes(2**23 + 1), wbits=wbits))]
-    assert (max(sizes), sum(sizes), body.finish()) == (scrub.STEP, 2**23 + 1, b"")
+    assert (max(sizes), sum(sizes), body.finish()) == (codings.STEP, 2**23 + 1, b"")
 
 
 @pytest.mark.parametrize(
     ("headers", "status", "wire"),
     [
-        ([(b"Content-Encoding", b"br")], 200, b""),
+        ([(b"Content-Encoding", b"compress")], 200, b""),
         (GZIP + GZIP, 200, b""),
         (GZIP, 206, b""),
         (GZIP, 200, gzip.compress(SECRET, mtime=0)[:-3]),
@@ -153,7 +169,8 @@ def test_what_cannot_be_read_is_never_passed_on(headers, status, wire):
 
 
 def test_a_response_without_a_body_needs_no_decoder():
-    assert scrub.reader_for(304, [(b"Content-Encoding", b"br")], True, [SECRET])[0] == []
+    headers = [(b"Content-Encoding", b"compress")]
+    assert scrub.reader_for(304, headers, True, [SECRET])[0] == headers
 
 
 def test_websocket_fragments_are_scrubbed_as_one_message():

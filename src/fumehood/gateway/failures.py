@@ -29,7 +29,7 @@ def explain(error: Exception) -> tuple[int, str, str, str]:
         return 502, error.code, str(error), error.remedy
     if isinstance(error, scrub.Unreadable):
         reason = f"the response cannot be checked for the secret: {error}"
-        return 502, "unreadable_response", reason, "have the server send it uncompressed, or as plain gzip"
+        return 502, "unreadable_response", reason, "have the server send it whole and uncompressed"
     if isinstance(error, ssl.SSLCertVerificationError):
         reason = f"the server's certificate is not trusted: {error.verify_message}"
         remedy = "check the service's url, or set network.ca_file to its CA"

@@ -1,6 +1,7 @@
 """Carries an allowed request to its server and the response back, at the pace of the slower side."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,14 +13,18 @@ from fumehood.gateway.pool import Pool
 from fumehood.gateway.secrets import Credential
 from fumehood.gateway.upstream1 import WantsHttp2
 from fumehood.protocols import http, scrub
+from fumehood.protocols.verbatim import Verbatim
 
 if TYPE_CHECKING:
     from fumehood.gateway.filters import Screening
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 MAX_ATTEMPTS = 3
-PAUSE = 0.2  # seconds of silence after which the bytes that scrubbing holds back go out
+PAUSE = 0.2  # seconds of silence after which a screened response counts as a live stream
 MAX_GATHERED = 1024 * 1024  # of a response that is screened before its head goes out
+# A compressed body is checked before its head goes out, so that one with a secret can still be scrubbed.
+MAX_CHECKED, MAX_CHECKED_BY_ALL = 32 * 1024 * 1024, 128 * 1024 * 1024
+CHECK_SECONDS, UNSIZED_CHECK_SECONDS = 5, 1
 
 
 async def pauses(exchange: Exchange) -> bool:
@@ -40,6 +45,7 @@ async def rest_of_upload(exchange: Exchange, uploading: "asyncio.Task[None]") ->
 
 
 class Forwarding:
+    checked_by_all = 0
     held: Held | None = None  # the body, or its start, if it was taken before the decision
     screening: "Screening | None" = None
     before_response: Callable[[], Awaitable[None]] | None = None
@@ -136,9 +142,20 @@ class Forwarding:
         sized, bodiless = response.length is not None, response.status in (204, 304)
         if screening and not await screening.begin(response, empty or bodiless):
             screening = None
-        if needles or screening:
+        fields, data = self.credential.hidden_fields, b""
+        if fields and not scrub.has_fields(response.headers):
+            fields = ()
+        if needles or screening or fields:
             response.reason = scrub.scrub(response.reason, needles)
-            response.headers, body = scrub.reader_for(response.status, response.headers, empty, needles)
+            empty = empty or bodiless or exchange.request.method == "HEAD"
+            live = response.status == 101 or (not sized and scrub.is_live(response.headers))
+            if scrub.codings_of(response.headers) and not (empty or live or screening or fields):
+                data = await self.verbatim(exchange, response, needles)
+                if not data:
+                    return self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
+            response.headers, body = scrub.reader_for(
+                response.status, response.headers, empty, needles, fields
+            )
             if not body.same_length:
                 response.length = None
         if screening and body:
@@ -146,19 +163,60 @@ class Forwarding:
             return self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
         if response.status == 101:
             self.uploading = asyncio.create_task(self.upload(exchange, None))
-        elif exchange.ended and not exchange.trailers and self.inline(exchange, response, body):
+        elif exchange.ended and not (data or exchange.trailers) and self.inline(exchange, response, body):
             return self.respond(response)
         self.respond(response)
         # An abort drops what is held back, since it may have cut a secret short.
-        while data := await exchange.read():
+        while data := data or await exchange.read():
             for part in body.feed(data) if body else (data,):
                 await self.stream.write(part)
-            # A body of known length is no live stream, so there the held bytes wait for the rest.
-            if body and body.scrubber.held and response.length is None and await pauses(exchange):
-                await self.stream.write(body.release())
+            data = b""
         if body:
             await self.stream.write(body.finish())
         self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
+
+    async def verbatim(self, exchange: Exchange, response: Response, needles: Sequence[bytes]) -> bytes:
+        """Sends a compressed body as it came. If it finds a secret in time, returns what it has read."""
+        check, unsent = Verbatim(response.status, response.headers, needles), bytearray()
+
+        async def take(data: bytes) -> None:
+            unsent.extend(data)
+            for step, _ in enumerate(check.feed(data)):
+                if check.found:
+                    break
+                if step % 4 == 3:
+                    await asyncio.sleep(0)
+
+        seconds = UNSIZED_CHECK_SECONDS if response.length is None else CHECK_SECONDS
+        deadline, charged = asyncio.get_running_loop().time() + seconds, 0
+        try:
+            with contextlib.suppress(TimeoutError):
+                while not check.found and charged < MAX_CHECKED:
+                    if charged > MAX_GATHERED and Forwarding.checked_by_all > MAX_CHECKED_BY_ALL:
+                        break
+                    async with asyncio.timeout_at(deadline):
+                        if not (data := await exchange.read()):
+                            break
+                    charged += len(data)
+                    Forwarding.checked_by_all += len(data)
+                    await take(data)
+            if check.found:
+                return bytes(unsent)
+            response.headers = scrub.scrub_headers(response.headers, needles)
+            self.respond(response)
+            while not check.found:
+                while (size := min(len(unsent) - check.waiting(), MAX_INLINE_BODY)) > 0:
+                    await self.stream.write(bytes(unsent[:size]))
+                    del unsent[:size]
+                Forwarding.checked_by_all -= charged
+                charged = 0
+                if not (data := await exchange.read()):
+                    await self.stream.write(bytes(unsent))
+                    return b""
+                await take(data)
+        finally:
+            Forwarding.checked_by_all -= charged
+        raise scrub.Unreadable("it is compressed, and had begun to go out when a secret turned up in it")
 
     async def screen(
         self, exchange: Exchange, response: Response, body: scrub.Body, screening: "Screening", sized: bool
@@ -169,7 +227,7 @@ class Forwarding:
         # Taking characters out can join the halves of a secret, so scrubbing comes after it too.
         again = scrub.Scrubber(body.scrubber.needles)
         async for part in self.parts(exchange, body, sized):
-            gathered += again.feed(await screening.feed(part)) if part else b"" if sized else again.flush()
+            gathered += again.feed(await screening.feed(part)) if part else b""
             if not started and (len(gathered) > MAX_GATHERED or not (sized or (part and clock() < deadline))):
                 await screening.account(due=True)
                 screening.mark(response, whole=False)
@@ -189,8 +247,6 @@ class Forwarding:
         """The decoded and scrubbed body, with an empty part wherever a live stream pauses."""
         while True:
             if not sized and await pauses(exchange):
-                if rest := body.release():
-                    yield rest
                 yield b""
             if not (data := await exchange.read()):
                 break

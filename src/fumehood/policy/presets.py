@@ -4,6 +4,7 @@ from typing import Any
 
 from fumehood.policy.includes import Part
 from fumehood.policy.reader import one_of
+from fumehood.policy.services import GITHUB_FIELDS
 
 INDEXES = ("pip", "npm", "cargo")
 SERVICES: dict[str, dict[str, Any]] = {
@@ -11,6 +12,7 @@ SERVICES: dict[str, dict[str, Any]] = {
         "url": "https://api.github.com",
         "secret": {"env": "GITHUB_TOKEN"},
         "expose": ["GITHUB_TOKEN", "GH_TOKEN"],
+        "hide_fields": list(GITHUB_FIELDS),
     },
     "anthropic": {
         "url": "https://api.anthropic.com",

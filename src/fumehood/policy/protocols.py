@@ -87,7 +87,7 @@ def _mcp(service: Service) -> Service:
 
 
 PROTOCOLS = {
-    "http": Protocol(HTTP, (*WEB, *FILTERS), _http, "http"),
+    "http": Protocol(HTTP, (*WEB, *FILTERS, "hide_fields"), _http, "http"),
     "git": Protocol(GIT, WEB, _git, "http"),
     "postgres": Protocol(POSTGRES, ("search_path",), _postgres, "postgres"),
     "aws": Protocol(AWS, ("url", "region"), _aws, "aws"),

@@ -27,6 +27,7 @@ from fumehood.policy.reader import (
 PLACEHOLDER = "{secret}"
 INTERNAL = ".fumehood.internal"  # a service with no URL is reached by its name, then this
 AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
+GITHUB_FIELDS = ("temp_clone_token", "tempCloneToken")  # a credential that comes with a plain read
 MAX_URL = MAX_TEMPLATE = 4096
 # The gateway writes these itself: they say where a request goes and where it ends.
 FRAMING = (
@@ -50,6 +51,8 @@ class OAuth(msgspec.Struct, frozen=True):
     client_secret: "Secret | None" = None
     refresh_token: "Secret | None" = None
     scope: str | None = None
+    resource: tuple[str, ...] = ()  # RFC 8707
+    audience: str | None = None
 
 
 class Secret(msgspec.Struct, frozen=True):
@@ -81,6 +84,7 @@ class Service(msgspec.Struct, frozen=True):
     sandbox: str | None = None  # the policy file of its sandbox
     folder: str = ""  # where the paths in its command start
     name: str = ""  # set where there is no URL
+    hide_fields: tuple[str, ...] = ()  # of JSON responses
 
     @property
     def endpoint(self) -> Endpoint:
@@ -202,6 +206,12 @@ def _parameter(value: object) -> str:
     return name
 
 
+def _field(value: object) -> str:
+    if not re.fullmatch(r"[\w$@-]{1,128}", name := text(value), re.ASCII):
+        raise PolicyError(f"{shown(name)} is not a field's name", 'write one such as "token", with no path')
+    return name
+
+
 def _template(value: object) -> str:
     template = text(value)
     if not (template.isascii() and template.isprintable() and 0 < len(template.strip()) <= MAX_TEMPLATE):
@@ -274,6 +284,8 @@ _OAUTH = Table(
         "client_secret": _STORED,
         "refresh_token": _STORED,
         "scope": text,
+        "resource": ListOf(text),
+        "audience": text,
     },
     whole=_some_grant,
 )
@@ -287,6 +299,7 @@ _KEYS: dict[str, Shape] = {
     "untrusted": boolean,
     "screen": boolean,
     "block_secrets": boolean,
+    "hide_fields": ListOf(_field),
     "region": _region,
     "search_path": _search_path,
     "command": command,

@@ -3,16 +3,32 @@
 The filler is as long as what it hides, so lengths, ranges and frames stay valid.
 """
 
-import zlib
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from fumehood.protocols import codings
 from fumehood.protocols.http import Headers, is_grpc, value_of, without, words
+from fumehood.protocols.json_fields import Blanker
 
 FILLER = b"*"
-CONTROL = bytes([*range(32), 127])
-STEP = 64 * 1024  # the most that one step of decompression yields, whatever the ratio
-CODINGS = (b"gzip", b"x-gzip", b"deflate")
+PRINTABLE = bytes(range(32, 127))
+# What a secret could consist of, narrowest first. Which one serves says next to nothing about its value.
+ALPHABETS = (
+    re.sub(rb"[^\w%+./=\\~-]", b"", PRINTABLE),
+    PRINTABLE.translate(None, b' "<>[]{}'),
+    PRINTABLE + bytes(range(0x80, 0xF5)),  # UTF-8
+)
+MAX_FRAMES = 64 * 1024
+# Binary streams in which each message states its size: where its four bytes are, and what they leave out.
+SIZE_PREFIXES = {
+    b"application/vnd.amazon.eventstream": (0, 0),
+    b"application/vnd.kubernetes.protobuf;stream=watch": (0, 4),
+    b"application/connect+": (1, 5),
+    b"application/grpc-web+": (1, 5),
+    b"application/vnd.docker.multiplexed-stream": (4, 8),
+}
+LIVE_TYPE = re.compile(rb"event-?stream|ndjson|jsonl|json-seq|stream=watch|grpc|connect\+")
 OF_THE_CODED_BYTES = (b"content-encoding", b"content-md5", b"content-digest", b"repr-digest", b"digest")
 NEGOTIATION = (b"accept-encoding", b"grpc-accept-encoding", b"sec-websocket-extensions")
 
@@ -41,7 +57,7 @@ def scrub_headers(headers: Headers, needles: Sequence[bytes]) -> Headers:
 
 
 class Scrubber:
-    """For a stream. It holds back what follows the last control byte, up to one byte less than a needle.
+    """For a stream. It holds back a last run of bytes that could be part of a secret, however long it waits.
 
     Whether that looks like a needle must play no part: where a server reflects the workload's text,
     the size and timing of the pieces would tell a right guess at the secret's start from a wrong one.
@@ -50,7 +66,10 @@ class Scrubber:
     def __init__(self, needles: Sequence[bytes]) -> None:
         self.needles = needles
         self.reach = max(map(len, needles), default=1) - 1
-        self.stops = CONTROL.translate(None, b"".join(needles))  # no needle continues past one of these
+        used = b"".join(needles)
+        fitting = (alphabet for alphabet in ALPHABETS if not used.translate(None, alphabet))
+        self.alphabet = next(fitting, None) or ALPHABETS[-1] + bytes(set(used))
+        self.found = False
         self.context = b""  # the last bytes as they came, in which a needle may have begun
         self.held = b""  # the end of the context that has not gone out, with its fills
 
@@ -59,7 +78,8 @@ class Scrubber:
         onto = None if self.context.endswith(self.held) else self.context[:sent] + self.held + data
         filled = scrub(raw, self.needles, onto)
         start = max(0, len(raw) - self.reach)
-        start = max([start, *(raw.rfind(stop, start) + 1 for stop in self.stops)])
+        start += len(raw[start:].rstrip(self.alphabet))
+        self.found |= filled is not raw
         cut = max(start, sent)
         self.context, self.held = raw[start:], filled[cut:]
         return filled[sent:cut]
@@ -81,12 +101,8 @@ class Body:
     def feed(self, data: bytes) -> Iterator[bytes]:
         yield self.scrubber.feed(data)
 
-    def release(self) -> bytes:
-        """What is held back, for when the server pauses."""
-        return self.scrubber.flush()
-
     def finish(self) -> bytes:
-        return self.release()
+        return self.scrubber.flush()
 
     def whole(self, data: bytes) -> bytes:
         """For a body that has come in one piece, and keeps its length."""
@@ -94,44 +110,67 @@ class Body:
 
 
 class Compressed(Body):
-    """Decodes gzip or deflate, of any number of members, for another body."""
+    """Decodes for another body."""
 
     same_length = False
 
-    def __init__(self, inner: Body) -> None:
+    def __init__(self, inner: Body, decoder: codings.Decoder | None = None) -> None:
         self.inner = inner
         self.scrubber = inner.scrubber
-        self.member: zlib._Decompress | None = None
-        self.start = b""
+        self.decoder = decoder or codings.Deflate()
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        data, self.start, full = self.start + data, b"", False
-        while data or full:
-            if self.member is None:
-                if len(data) < 2:
-                    self.start = data
-                    return
-                # Some servers send deflate without its zlib wrapper.
-                wrapped = data[:2] == b"\x1f\x8b" or (
-                    data[0] & 15 == 8 and int.from_bytes(data[:2]) % 31 == 0
-                )
-                self.member = zlib.decompressobj(32 + zlib.MAX_WBITS if wrapped else -zlib.MAX_WBITS)
-            try:
-                plain = self.member.decompress(data, STEP)
-            except zlib.error:
-                raise Unreadable("its compressed body is damaged") from None
-            data, full = self.member.unconsumed_tail, len(plain) == STEP
-            if self.member.eof:
-                data, full, self.member = self.member.unused_data, False, None
-            yield from self.inner.feed(plain)
-
-    def release(self) -> bytes:
-        return self.inner.release()
+        try:
+            for plain in self.decoder.feed(data):
+                yield from self.inner.feed(plain)
+        except codings.Damaged:
+            raise Unreadable("its compressed body is damaged") from None
 
     def finish(self) -> bytes:
-        if self.member or self.start:
+        if self.decoder.is_cut_short():
             raise Unreadable("its compressed body is cut short")
         return self.inner.finish()
+
+
+class WithoutFields(Body):
+    """JSON, in which the server hands out credentials under known names."""
+
+    def __init__(self, needles: Sequence[bytes], fields: Sequence[str]) -> None:
+        super().__init__(needles)
+        self.blanker = Blanker(fields)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        yield self.scrubber.feed(self.blanker.feed(data))
+
+    def whole(self, data: bytes) -> bytes:
+        return super().whole(self.blanker.feed(data))
+
+
+class SizedMessages(Body):
+    """The end of a message is never held back, though it may look like a part of a secret."""
+
+    def __init__(self, needles: Sequence[bytes], offset: int, uncounted: int) -> None:
+        super().__init__(needles)
+        self.prefix_size, self.uncounted = offset + 4, uncounted
+        self.prefix = b""
+        self.left = 0
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        at = end = 0
+        while at < len(data):
+            part = data[at : at + (self.left or self.prefix_size - len(self.prefix))]
+            at += len(part)
+            if self.left:
+                self.left -= len(part)
+            else:
+                self.prefix += part
+                if len(self.prefix) < self.prefix_size:
+                    break
+                self.left = max(0, int.from_bytes(self.prefix[-4:]) + self.uncounted - self.prefix_size)
+                self.prefix = b""
+            end = end if self.left else at
+        ended = self.scrubber.feed(data[:end]) + self.scrubber.flush() if end else b""
+        yield ended + self.scrubber.feed(data[end:])
 
 
 class Framed(Body):
@@ -166,15 +205,11 @@ class Framed(Body):
                 self.clean += self.scrubber.flush()
         self.unparsed = data[at:]
         yield self.pour()
-        if len(self.layout) > STEP:
+        if len(self.layout) > MAX_FRAMES:
             raise Unreadable("it has too many frames without data")
 
     def whole(self, data: bytes) -> bytes:
         return b"".join(self.feed(data)) + self.finish()
-
-    def release(self) -> bytes:
-        self.clean += self.scrubber.flush()
-        return self.pour()
 
     def pour(self) -> bytes:
         out = bytearray()
@@ -240,20 +275,53 @@ def ask_for_readable(method: str, headers: Headers) -> Headers:
     return kept
 
 
-def reader_for(status: int, headers: Headers, empty: bool, needles: Sequence[bytes]) -> tuple[Headers, Body]:
-    """A response's headers as the workload gets them, and what its body must go through."""
-    body = Body(needles)
+def codings_of(headers: Headers) -> list[bytes]:
+    return [
+        name for name in words(value_of(headers, b"content-encoding")) if name not in codings.UNCOMPRESSED
+    ]
+
+
+def decoder_for(headers: Headers) -> codings.Decoder:
+    name, *more = codings_of(headers)
+    if more or name not in codings.DECODERS:
+        raise Unreadable("its Content-Encoding is not one of gzip, deflate, br and zstd")
+    return codings.DECODERS[name]()
+
+
+def type_of(headers: Headers) -> bytes:
+    return value_of(headers, b"content-type").lower().replace(b" ", b"")
+
+
+def is_live(headers: Headers) -> bool:
+    return bool(LIVE_TYPE.search(type_of(headers)))
+
+
+def has_fields(headers: Headers) -> bool:
+    """JSON or JSONP of the server's own making. GitHub labels a stored file's content `raw+json`."""
+    kind = type_of(headers)
+    return (b"json" in kind or b"javascript" in kind) and b".raw" not in kind
+
+
+def reader_for(
+    status: int, headers: Headers, empty: bool, needles: Sequence[bytes], fields: Sequence[str] = ()
+) -> tuple[Headers, Body]:
+    """A response's headers as the workload gets them, and what its body must go through to be decoded."""
+    body, kind = Body(needles), type_of(headers)
     if status == 101:
         if value_of(headers, b"sec-websocket-extensions"):
             raise Unreadable("it uses a WebSocket extension")
         return scrub_headers(headers, needles), WebSocketFrames(needles)
     if is_grpc(headers):
         body = GrpcMessages(needles)
-    coded = value_of(headers, b"content-encoding")
-    if coded and (codings := [coding for coding in words(coded) if coding != b"identity"]):
-        if not empty and (len(codings) > 1 or codings[0] not in CODINGS):
-            raise Unreadable("its Content-Encoding is not gzip or deflate")
-        if not empty and status == 206:
+    elif fields and not empty:
+        if status == 206:
+            raise Unreadable("it is a range of JSON that may hold a hidden field")
+        body = WithoutFields(needles, fields)
+    for start, layout in SIZE_PREFIXES.items():
+        if kind.startswith(start):
+            body = SizedMessages(needles, *layout)
+    if not empty and codings_of(headers):
+        if status == 206:
             raise Unreadable("it is a range of a compressed body")
-        headers, body = without(headers, *OF_THE_CODED_BYTES), Compressed(body)
+        headers, body = without(headers, *OF_THE_CODED_BYTES), Compressed(body, decoder_for(headers))
     return scrub_headers(headers, needles), body

@@ -1,0 +1,136 @@
+"""What a client gets of compressed bodies and hidden fields, and what a server gets after an early answer."""
+
+import gzip
+import hashlib
+import importlib
+import json
+import random
+import sys
+import zlib
+
+import brotli
+import pytest
+from routes import wait
+
+from fumehood.protocols import scrub
+from fumehood.protocols.verbatim import Verbatim
+
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+ENCODERS = {"gzip": gzip.compress, "deflate": zlib.compress, "zstd": zstd.compress}
+ENCODERS["br"] = lambda data: brotli.compress(data, quality=1)
+TEXT = random.Random(0).randbytes(300_000).hex().encode()
+VERSIONS = pytest.mark.parametrize("version", ["--http1.1", "--http2"])
+
+
+def coded(name, body, status=200, more=()):
+    return lambda _: (status, [("Content-Encoding", name), *more], body)
+
+
+@VERSIONS
+def test_a_compressed_body_without_a_secret_arrives_byte_for_byte(serve, sandbox, version):
+    zipped = gzip.compress(TEXT, 1)
+    bodies = {name: (name, encode(TEXT)) for name, encode in ENCODERS.items()}
+    bodies |= {"padded": ("gzip", zipped + bytes(512)), "mislabelled": ("gzip", b"plain text")}
+    bodies |= {"label": ("utf-8", b"text"), "start": ("gzip", zipped[:9999]), "rest": ("gzip", zipped[9999:])}
+    routes = {f"/{path}": coded(*body) for path, body in bodies.items()}
+    routes["/start"] = coded(*bodies["start"], 206, [("Content-Range", f"bytes 0-9998/{len(zipped)}")])
+    routes["/rest"] = coded(*bodies["rest"], 206, [("Content-Range", f"bytes 9999-{len(zipped) - 1}/*")])
+    routes["/chunked"], bodies["chunked"] = coded("gzip", [zipped[:99], zipped[99:]]), ("gzip", zipped)
+    server = serve(routes=routes)
+    box = sandbox(server)
+    report = "-w '%header{content-encoding} %header{content-length}\\n'"
+    result = box.run(f"curl -sS {version} {report} -o '#1' '{server.url}/{{{','.join(bodies)}}}'")
+    for (path, (name, body)), line in zip(bodies.items(), result.stdout.splitlines(), strict=True):
+        assert hashlib.sha256(box.read_file(path)).digest() == hashlib.sha256(body).digest(), path
+        assert line == f"{name} {'' if path == 'chunked' else len(body)}"
+    assert box.run(f"curl -sSI {version} {report} -o /dev/null {server.url}/padded").stdout == (
+        f"gzip {len(zipped) + 512}\n"
+    )
+
+
+def flushed(*parts):
+    packer = zlib.compressobj(wbits=31)
+    return [packer.compress(part) + packer.flush(zlib.Z_SYNC_FLUSH) for part in parts] + [packer.flush()]
+
+
+def test_a_compressed_body_with_a_secret_is_scrubbed(serve, sandbox, secret):
+    body = TEXT + b" " + secret.encode()
+    routes = {f"/{name}": coded(name, encode(body)) for name, encode in ENCODERS.items()}
+    first, *rest = flushed(body[:-3], body[-3:])
+
+    def paused():
+        yield first
+        yield from wait(0.3)
+        yield from rest
+
+    routes["/paused"] = coded("gzip", paused())
+    server = serve(routes=routes)
+    box = sandbox(server)
+    for path in routes:
+        assert box.run(f"curl -sS --compressed {server.url}{path} | tail -c 40").stdout == (
+            body[-40:].decode().replace(secret, "*" * len(secret))
+        )
+
+
+def test_a_secret_that_comes_after_the_head_has_gone_out_aborts_the_body(serve, sandbox, secret):
+    def late(request):
+        def body():
+            first, *rest = flushed(b"first\n", secret[:-3].encode(), secret[-3:].encode())
+            yield first
+            yield rest.pop(0)
+            while not request.server.gate.acquire(blocking=False):
+                yield None
+            yield from rest
+
+        return 200, [("Content-Encoding", "gzip")], body()
+
+    server = serve(routes={"*": late})
+    process = sandbox(server).start(f"curl -sSN --compressed {server.url}", timeout=20)
+    for _ in process.stream():
+        server.gate.release()
+    result = process.wait()
+    assert result.exit_code != 0 and "first\n".startswith(result.stdout)
+    assert [denial.code for denial in result.denials] == ["unreadable_response"]
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_what_is_cleared_of_a_compressed_body_decodes_to_no_part_of_the_secret(name):
+    wire, headers = ENCODERS[name](TEXT[:200] + b" s3cret-token!"), [(b"content-encoding", name.encode())]
+    check = Verbatim(200, headers, [b"s3cret-token"])
+    while not check.found:
+        cleared = wire[: check.received - check.waiting()]
+        assert b" s" not in b"".join(scrub.decoder_for(headers).feed(cleared))
+        assert check.received < len(wire)
+        list(check.feed(wire[check.received :][:1]))
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_every_coding_is_decoded_in_bounded_steps(name):
+    decoder = scrub.decoder_for([(b"content-encoding", name.encode())])
+    sizes = [len(part) for part in decoder.feed(ENCODERS[name](bytes(1 << 23)))]
+    assert sum(sizes) == 1 << 23 and max(sizes) <= 1 << 18 and not decoder.is_cut_short()
+
+
+def test_the_github_preset_hides_the_clone_token(serve, sandbox, monkeypatch):
+    repo = json.dumps(
+        {"id": 1, "temp_clone_token": "FAKE1", "parent": {"temp_clone_token": "FAKE2"}}
+    ).encode()
+    kind = [("Content-Type", "application/json; charset=utf-8")]
+    routes = {
+        "/plain": lambda _: (200, kind, repo),
+        "/zipped": coded("gzip", gzip.compress(repo), more=kind),
+        "/trickled": lambda _: (200, kind, (bytes([byte]) for byte in repo)),
+        "/file": lambda _: (200, [("Content-Type", "application/vnd.github.raw+json")], repo),
+    }
+    server = serve(routes=routes)
+    monkeypatch.setenv("GITHUB_TOKEN", "fake-github-token")
+    box = sandbox(
+        include=["preset:github"],
+        services={"github": {"url": server.url}},
+        rules=[{"name": "all", "effect": "allow", "action": "http:GET"}],
+        network={"resolve": {server.host: server.address}},
+    )
+    got = {path: box.run(f"curl -sS --compressed {server.url}{path}").stdout for path in routes}
+    assert got.pop("/file") == repo.decode()
+    for text in got.values():
+        assert json.loads(text) == {"id": 1, "temp_clone_token": "", "parent": {"temp_clone_token": ""}}
