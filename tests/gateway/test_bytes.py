@@ -19,14 +19,13 @@ zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14)
 ENCODERS = {"gzip": gzip.compress, "deflate": zlib.compress, "zstd": zstd.compress}
 ENCODERS["br"] = lambda data: brotli.compress(data, quality=1)
 TEXT = random.Random(0).randbytes(300_000).hex().encode()
-VERSIONS = pytest.mark.parametrize("version", ["--http1.1", "--http2"])
 
 
 def coded(name, body, status=200, more=()):
     return lambda _: (status, [("Content-Encoding", name), *more], body)
 
 
-@VERSIONS
+@pytest.mark.parametrize("version", ["--http1.1", "--http2"])
 def test_a_compressed_body_without_a_secret_arrives_byte_for_byte(serve, sandbox, version):
     zipped = gzip.compress(TEXT, 1)
     bodies = {name: (name, encode(TEXT)) for name, encode in ENCODERS.items()}
@@ -134,3 +133,30 @@ def test_the_github_preset_hides_the_clone_token(serve, sandbox, monkeypatch):
     assert got.pop("/file") == repo.decode()
     for text in got.values():
         assert json.loads(text) == {"id": 1, "temp_clone_token": "", "parent": {"temp_clone_token": ""}}
+
+
+@pytest.mark.parametrize(
+    "rest", [b"Content-Length: 2\r\n\r\nok", b"Content-Length: 0\r\n\r\n"], ids=["ok", "empty"]
+)
+def test_curl_uploads_everything_after_an_early_success(tcp_server, sandbox, ca, eventually, rest):
+    size, bodies = 30_000_000, []
+
+    def accept(plain):
+        with (
+            ca.server_context("api.test").wrap_socket(plain, server_side=True) as sock,
+            sock.makefile("rb") as reader,
+        ):
+            while reader.readline().strip():
+                pass
+            sock.sendall(b"HTTP/1.1 200 OK\r\n" + rest)
+            bodies.append(len(reader.read(size)))
+
+    server = tcp_server(accept)
+    server.url = f"https://{server.authority}"
+    box = sandbox(server)
+    for version in ("--http1.1", "--http2"):
+        result = box.run(
+            f"truncate -s {size} /tmp/big; curl -sS {version} -T /tmp/big {server.url}/", timeout=30
+        )
+        assert (result.exit_code, result.stdout.encode()) == (0, rest.partition(b"\r\n\r\n")[2])
+        assert eventually(lambda: bodies).pop() == size

@@ -395,7 +395,7 @@ def test_an_http2_upload_that_was_accepted_early_outlasts_its_connection(front):
     id = peer.request(end=False)
     stream, _ = front.next()
     front.send(stream, Continue(), OK)
-    peer.wait("StreamEnded")
+    assert peer.wait("DataReceived").data == b"ok"
     peer.send(id, b"rest", end=True)
     peer.sock.shutdown(socket.SHUT_WR)
     until(peer.sock)

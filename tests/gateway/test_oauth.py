@@ -174,3 +174,98 @@ def test_a_sandbox_calls_with_a_token_that_it_cannot_get_itself(serve, policy_fo
     assert "Bearer" in echo
     assert "fake-access" not in echo
     assert len(login.requests) == 2
+
+
+class Rotating:
+    """Takes each refresh token once, and revokes the login if one comes again."""
+
+    def __init__(self, lasts):
+        self.valid, self.lasts = ENVIRON["REFRESH"], lasts
+
+    def __call__(self, request):
+        if form(request)["refresh_token"] != self.valid:
+            self.valid = None
+            return 400, [], b'{"error": "invalid_grant"}'
+        answer = grant(request, expires_in=self.lasts)
+        self.valid = json.loads(answer[2])["refresh_token"]
+        return answer
+
+
+def another(credential, **environ):
+    return Credential("api", credential.service, ENVIRON | environ, credential.source.dialer)
+
+
+@pytest.mark.parametrize(("lasts", "exchanges"), [(30, 6), (3600, 1)])
+def test_runs_share_a_login_whose_refresh_token_rotates(endpoint, fumehood_home, lasts, exchanges):
+    server, credential = endpoint(Rotating(lasts), REFRESH)
+
+    async def at_once():
+        return await asyncio.gather(*(token(another(credential)) for _ in range(5)))
+
+    assert len({*uvloop.run(at_once()), uvloop.run(token(credential))}) == exchanges
+    assert [form(r)["refresh_token"] for r in server.requests] == [
+        f"fake-refresh-{n}" for n in range(exchanges)
+    ]
+    (stored,) = fumehood_home.glob("oauth/*/refresh.json")
+    assert json.loads(stored.read_text()) == {
+        "schema": 1,
+        "token": f"fake-refresh-{exchanges}",
+        "expires": None,
+    }
+    assert stored.stat().st_mode & 0o077 == 0
+
+
+def test_a_rejected_access_token_is_not_shared_and_a_new_login_starts_afresh(endpoint):
+    server, credential = endpoint(keys=REFRESH)
+    uvloop.run(credential.load())
+    credential.rejected()
+    assert uvloop.run(token(another(credential))) == "fake-access-2"
+    assert uvloop.run(token(another(credential, REFRESH="fake-new"))) == "fake-access-3"
+    assert [form(r)["refresh_token"] for r in server.requests] == [
+        "fake-refresh-0",
+        "fake-refresh-1",
+        "fake-new",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("refresh.json", '{"schema": 2}', "newer"),
+        ("refresh.json", "fake", "damaged"),
+        ("next", None, "directory"),
+    ],
+)
+def test_no_refresh_token_is_spent_if_the_next_could_not_be_kept(
+    endpoint, fumehood_home, name, content, cause
+):
+    server, credential = endpoint(Rotating(30), REFRESH)
+    uvloop.run(credential.load())
+    (login,) = fumehood_home.glob("oauth/*")
+    (login / name).write_text(content) if content else (login / name).mkdir()
+    with pytest.raises(SetupError, match=cause):
+        uvloop.run(another(credential).load())
+    assert len(server.requests) == 1
+
+
+def test_resource_and_audience_are_sent(endpoint):
+    server, credential = endpoint(
+        keys={**CLIENT, "resource": ["https://a.test", "urn:b"], "audience": "mail"}
+    )
+    uvloop.run(credential.load())
+    assert parse_qsl(server.requests[0].body.decode())[1:] == [
+        ("audience", "mail"),
+        ("resource", "https://a.test"),
+        ("resource", "urn:b"),
+    ]
+
+
+def test_a_rotated_refresh_token_outlives_its_run(serve, policy_for, monkeypatch):
+    login = serve(host="login.test", routes={"/token": Rotating(30)})
+    monkeypatch.setenv("REFRESH", ENVIRON["REFRESH"])
+    secret = {"oauth": {"token_url": f"{login.url}/token", "client_id": "app", **REFRESH}}
+    policy = policy_for(
+        serve(), settings={"secret": secret}, network={"resolve": {"login.test": "127.0.0.1"}}
+    )
+    assert [fumehood.run(["true"], policy=policy).exit_code for _ in range(2)] == [0, 0]
+    assert [form(r)["refresh_token"] for r in login.requests] == ["fake-refresh-0", "fake-refresh-1"]

@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
+from fumehood.evidence.redaction import Redactor
 from fumehood.protocols import leaks
 
 FAKES = {
@@ -35,6 +36,7 @@ def test_each_format_is_found_plain_and_escaped_but_not_cut_short(kind):
     for form in (fake, percent, quote(percent), "".join(f"\\u{ord(c):04x}" for c in fake)):
         assert leaks.find(f"a={form}&b".encode()) == kind
     assert leaks.find(fake[:12].encode()) is None
+    assert Redactor().scrub(f"a log with {fake}") == "a log with [redacted]"
 
 
 def test_a_token_is_found_wherever_a_step_ends():

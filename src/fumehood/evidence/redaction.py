@@ -1,6 +1,8 @@
-"""Takes the values of environment variables out of a log's text."""
+"""Takes secrets, and the values of environment variables, out of a log's text."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from fumehood.errors import SetupError
 
@@ -8,6 +10,34 @@ MIN_LENGTH = 6  # shorter values (1, true, en_US) occur all over ordinary comman
 MAX_KEPT = 16  # values that are searched for one by one, which is fastest while they are few
 MAX_VALUES = 200_000  # of about 200 bytes each, however long the value
 GROWTH = 8  # from the length of one hashed prefix to the next
+FREE_TEXT = ("resource", "reason", "remedy", "source", "by", "error")  # the fields of events that hold some
+# Each well-known format has one of these, so most launches need not compile the formats.
+MARKS = (
+    *("AKIA", "ASIA", "AIza", "ya29.", "AccountKey=", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_"),
+    *("glpat-", "xox", "k_live_", "sk-", "npm_", "pypi-", "hf_", "SG.", "-----BEGIN", "eyJ"),
+)
+JWT = r"(?<![\w-])eyJ[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*"
+# Up to the last @, since people leave that unescaped. A port followed by a path is no password.
+URL_PASSWORD = (
+    r"""://[^\s/:?#\[]{0,256}:(?!\d{1,5}[/?#])(?!\$\{?\w+\}?@)([^\s/"]{1,4096}(?=@)|[^\s"@]{1,256}(?=@))"""
+)
+QUERY_PASSWORD = r"""(?i)[?&;](?:password|passwd|pwd|client_secret|access_token)=([^\s&#"']+)"""
+
+
+def recognized(text: str) -> Iterator[tuple[int, int]]:
+    """Where the text has a URL's password, or a token of a well-known format."""
+    if "://" in text:
+        for pattern in (URL_PASSWORD, QUERY_PASSWORD):
+            yield from (found.span(1) for found in re.finditer(pattern, text))
+    if len(text) < 20 or not any(mark in text for mark in MARKS):
+        return
+    from fumehood.protocols.leaks import FORMATS
+
+    for start in FORMATS.values():  # which match only enough of a token to tell it
+        rest = r"(?s:.*?)(?:-----END[^-]{0,40}-----|\Z)" if start.startswith(b"-----") else r"[\w-]*"
+        before = "[rs]" if start.startswith(b"k_live_") else ""
+        yield from (found.span() for found in re.finditer(f"(?a){before}{start.decode()}{rest}", text))
+    yield from (found.span() for found in re.finditer(JWT, text))
 
 
 class Redactor:
@@ -18,12 +48,10 @@ class Redactor:
     """
 
     def __init__(self) -> None:
+        self.secrets: Callable[[], Iterable[bytes]] = tuple  # the services', which change as they are renewed
         self._kept: set[str] = set()
         self._whole: set[int] = set()
         self._next: dict[int, int | set[int]] = {}  # a set only where there are several: it is large
-
-    def __bool__(self) -> bool:
-        return bool(self._kept)
 
     def add(self, values: Iterable[str]) -> None:
         for value in values:
@@ -43,7 +71,9 @@ class Redactor:
     def scrub(self, text: str) -> str:
         """Spans are merged, so that overlapping values leave no remnant."""
         spans = list(self._indexed_spans(text)) if self._whole else []
-        for value in self._kept:
+        spans += recognized(text)
+        secrets = (value.decode(errors="replace") for value in self.secrets() if len(value) >= MIN_LENGTH)
+        for value in (*self._kept, *secrets):
             start = text.find(value)
             while start >= 0:
                 spans.append((start, start + len(value)))
@@ -54,6 +84,12 @@ class Redactor:
                 pieces += [text[done:start], "[redacted]"]
             done = max(done, end)
         return "".join(pieces) + text[done:]
+
+    def scrub_event(self, fields: dict[str, Any]) -> dict[str, Any]:
+        clean = {name: self.scrub(fields[name]) for name in FREE_TEXT if isinstance(fields.get(name), str)}
+        if labels := fields.get("labels"):
+            return fields | clean | {"labels": {name: self.scrub(value) for name, value in labels.items()}}
+        return fields | clean
 
     def _index(self, value: str) -> None:
         self._whole.add(hash(value))

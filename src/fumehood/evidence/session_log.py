@@ -5,6 +5,7 @@ from typing import Any
 
 from fumehood.errors import SetupError
 from fumehood.evidence.audit import AuditLog
+from fumehood.evidence.redaction import Redactor
 
 
 class SessionLog:
@@ -13,7 +14,8 @@ class SessionLog:
     def __init__(self, state: str, id: str, policy_hash: str, *, keep: float | str, **start: Any) -> None:
         self.id = id
         self.failed = False
-        self._state, self._policy_hash, self._keep, self._start = state, policy_hash, keep, start
+        self._scrub = Redactor().scrub_event
+        self._state, self._policy_hash, self._keep, self._start = state, policy_hash, keep, self._scrub(start)
         self._lock = threading.RLock()
         self._log: AuditLog | None = None
         self._started = self._sealed = False
@@ -31,7 +33,7 @@ class SessionLog:
                 self._log.append("sandbox.start", policy_hash=self._policy_hash, **self._start)
                 self._started = True
             self.failed |= fields.get("effect") == "deny"
-            return self._log.append(type, **fields)
+            return self._log.append(type, **self._scrub(fields))
 
     def seal(self, **fields: Any) -> None:
         """Does nothing the second time, or if nothing was logged."""

@@ -17,6 +17,7 @@ from fumehood.gateway.delivery import Delivery
 from fumehood.gateway.dial import Dialer
 from fumehood.gateway.fronts import Forker, Front
 from fumehood.gateway.link import Stream
+from fumehood.gateway.oauth import AccessToken
 from fumehood.gateway.ongoing import Ongoing
 from fumehood.gateway.passthrough import pass_through
 from fumehood.gateway.ports import Ports
@@ -100,6 +101,8 @@ class Gateway:
         # Plain HTTP comes last, so that a host which it shares with a dialect is the dialect's to answer.
         for name, service in sorted(self.policy.services.items(), key=lambda x: x[1].protocol == "http"):
             kind, credential = service_class(service), self.credentials[name]
+            if isinstance(credential.source, AccessToken):
+                credential.source.state = self.authority.state
             await credential.load()
             self.stand_ins.append(credential.stand_in.encode())
             endpoint = kind.endpoint_for(name, service, credential)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import ssl
+import time
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, urlencode, urlsplit
@@ -11,8 +12,10 @@ from urllib.parse import quote, quote_plus, urlencode, urlsplit
 import httptools
 import msgspec
 
-from fumehood.errors import DeniedError
+from fumehood.errors import DeniedError, SetupError
+from fumehood.evidence.state import cause, state_folder
 from fumehood.gateway.dial import Dialer, DialError
+from fumehood.gateway.logins import Login
 from fumehood.gateway.sources import Source, remember, source_of
 from fumehood.policy.hosts import canonical_host, join_host_port
 from fumehood.policy.services import OAuth
@@ -22,8 +25,9 @@ EXCHANGE_SECONDS = 30
 # An error's text may echo what was sent, so only these words are ever repeated.
 ERRORS = (
     *("invalid_request", "invalid_client", "invalid_grant", "invalid_scope"),
-    *("unauthorized_client", "unsupported_grant_type"),
+    *("unauthorized_client", "unsupported_grant_type", "invalid_target"),
 )
+Form = dict[str, str | bytes | tuple[str, ...]]
 
 
 class Grant(msgspec.Struct):
@@ -52,6 +56,8 @@ class Answer:
 
 
 class AccessToken(Source):
+    state: str | None = None  # the state folder, if it is not the usual one
+
     def __init__(self, key: str, oauth: OAuth, environ: Mapping[str, str], dialer: Dialer) -> None:
         super().__init__(f"{key}: the token endpoint's answer")
         self.key, self.oauth, self.dialer = key, oauth, dialer
@@ -63,13 +69,19 @@ class AccessToken(Source):
             )
         )
         self.rotated: tuple[bytes, ...] = ()  # refresh tokens that the endpoint issued, newest first
-        self.rotated_from = b""
+        self.login: Login | None = None
+        self.unsaved: dict[str, str] = {}  # a refresh token that could not be stored, by its login's folder
         self.in_body = False  # where this endpoint takes the client's secret
         self.pending: asyncio.Task[tuple[bytes, float]] | None = None
 
     def known(self) -> tuple[bytes, ...]:
         inputs = [value for s in (self.client_secret, self.refresh_token) if s for value in s.known()]
         return (*self.recent, *self.rotated, *inputs)
+
+    def expire(self) -> None:
+        super().expire()
+        if self.login:
+            self.login.forget(self.value)
 
     async def read(self) -> tuple[bytes, float]:
         client_secret = await self.client_secret.get() if self.client_secret else None
@@ -81,17 +93,62 @@ class AccessToken(Source):
         return await asyncio.shield(self.pending)
 
     async def obtain(self, client_secret: bytes | None, refresh_token: bytes | None) -> tuple[bytes, float]:
-        form: dict[str, str | bytes] = {"grant_type": "client_credentials"}
-        if refresh_token:
-            newest = self.rotated[0] if refresh_token == self.rotated_from else refresh_token
-            form = {"grant_type": "refresh_token", "refresh_token": newest}
-        if self.oauth.scope:
-            form["scope"] = self.oauth.scope
+        if not refresh_token:
+            return self.access_in(*await self.exchange({"grant_type": "client_credentials"}, client_secret))
+        oauth = self.oauth
+        login = self.login = Login(
+            self.state or state_folder(),
+            (oauth.token_url, oauth.client_id, refresh_token),
+            (oauth.scope, oauth.resource, oauth.audience, client_secret),
+        )
+        try:
+            async with login.locked():
+                return await self.refresh(login, client_secret, refresh_token)
+        except OSError as error:
+            remedy = "make room in the state folder; if a login in its oauth folder is damaged, remove that"
+            message = f"{self.key}: cannot keep the login in the state folder: {cause(error)}"
+            raise SetupError(message, remedy) from None
+
+    async def refresh(self, login: Login, client_secret: bytes | None, first: bytes) -> tuple[bytes, float]:
+        """`first` is the configured refresh token."""
+        if login.folder in self.unsaved:
+            await asyncio.to_thread(login.write, "refresh", self.unsaved[login.folder])
+            del self.unsaved[login.folder]
+        newest = login.refresh_token() or first
+        self.rotated = remember(self.rotated, newest)
+        if (shared := login.access_token()) and shared[0] != self.value:
+            return shared
+        login.reserve()
+        began = time.time()
+        for token in dict.fromkeys((newest, first)):  # the first may outlive those that descend from it
+            form: Form = {"grant_type": "refresh_token", "refresh_token": token}
+            status, grant = await self.exchange(form, client_secret)
+            if grant.error != "invalid_grant":
+                break
+        issued = grant.refresh_token or token.decode(errors="replace")
+        if status != 200 or issued == newest.decode(errors="replace"):
+            return self.access_in(status, grant)
+        self.rotated = remember(self.rotated, issued.encode())
+        self.unsaved[login.folder] = issued
+        await asyncio.to_thread(login.write, "refresh", issued)
+        del self.unsaved[login.folder]
+        access, lasts = self.access_in(status, grant)
+        expires = began + lasts if lasts < float("inf") else None
+        await asyncio.to_thread(login.write, login.access_name, self.checked(access).decode(), expires)
+        return access, lasts
+
+    async def exchange(self, form: Form, client_secret: bytes | None) -> tuple[int, Grant]:
+        wanted = {"scope": self.oauth.scope, "audience": self.oauth.audience}
+        form = form | {name: value for name, value in wanted.items() if value}
+        form["resource"] = self.oauth.resource
         status, grant = await self.ask(form, client_secret, self.in_body)
         if client_secret and not self.value and status in (400, 401) and grant.error != "invalid_grant":
             # The standard requires Basic, but some endpoints read only the form.
             status, grant = await self.ask(form, client_secret, in_body=True)
             self.in_body = status == 200
+        return status, grant
+
+    def access_in(self, status: int, grant: Grant) -> tuple[bytes, float]:
         if status != 200 or not grant.access_token:
             for source in (self.client_secret, self.refresh_token):
                 if source:
@@ -99,15 +156,10 @@ class AccessToken(Source):
             word = f", {grant.error}" if grant.error in ERRORS else ""
             remedy = "check token_url, client_id, scope and the secrets; a refresh token may have run out"
             raise self.error(f"has no access token (status {status}{word})", remedy)
-        if refresh_token and grant.refresh_token:
-            self.rotated = remember(self.rotated, grant.refresh_token.encode())
-            self.rotated_from = refresh_token
         lasts = grant.expires_in or 0
         return grant.access_token.encode(), lasts if lasts > 0 else float("inf")
 
-    async def ask(
-        self, form: dict[str, str | bytes], client_secret: bytes | None, in_body: bool
-    ) -> tuple[int, Grant]:
+    async def ask(self, form: Form, client_secret: bytes | None, in_body: bool) -> tuple[int, Grant]:
         header = ""
         if client_secret and not in_body:
             pair = f"{quote_plus(self.oauth.client_id)}:{quote_plus(client_secret)}"
@@ -119,7 +171,7 @@ class AccessToken(Source):
         remedy = "check token_url and the network; for a private CA, set network.ca_file"
         try:
             async with asyncio.timeout(EXCHANGE_SECONDS):
-                status, body = await self.post(header, urlencode(form))
+                status, body = await self.post(header, urlencode(form, doseq=True))
         except DialError as error:
             raise self.error(f"did not come: {error}", error.remedy) from None
         except DeniedError as error:  # its remedy names the address, which the workload may not know

@@ -88,6 +88,8 @@ class Egress:
         forker = forker or Forker()
         self.gateway = Gateway(self.policy, self.authority(), self.outside(), forker, self.inside)
         self.gateway.server_boxes = self.servers
+        credentials = self.gateway.credentials.values()
+        self.box.journal.redactor.secrets = lambda: (form for each in credentials for form in each.needles)
 
         def add(prepared: tuple[dict[str, bytes], dict[str, str]]) -> None:
             files, env = prepared

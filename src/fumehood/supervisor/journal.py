@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from fumehood.evidence.repeats import Repeats
 
 T = TypeVar("T")
-FREE_TEXT = ("resource", "reason", "remedy")
 # Other events leave room, within the log's bound and on the disk, for those that end what has begun.
 SEAL_ROOM = 16 * 1024
 END_ROOM = 2 * SEAL_ROOM
@@ -51,10 +50,12 @@ class Journal:
         )
         self.redactor = Redactor()
         self.redactor.add(request.redact)
+        # Now, since a launch can fail before the gateway has read them.
+        names = (secret.env for service in request.policy.services.values() for secret in service.secrets())
+        self.redactor.add(text(request.environ.get(name.encode(), b"")).strip() for name in names if name)
         self.scrub = self.redactor.scrub
         self.policy_hash = request.policy.digest()
-        self.workspace = self.scrub(request.workspace or "") or None
-        self.labels = {name: self.scrub(value) for name, value in request.labels.items()}
+        self.workspace, self.labels = request.workspace, request.labels
         self.policy, self.state = request.policy, request.state
         self.failed = False
         self.began = time.monotonic()
@@ -86,7 +87,8 @@ class Journal:
 
     def started(self, plan: Plan, limits: dict[str, Limit], kernel: dict[str, Any]) -> None:
         """Holds all that an attestation says, so that a later release need assume nothing about this run."""
-        if self.redactor:
+        targets = "\n".join(mount["target"] for mount in kernel["mounts"])
+        if self.scrub(targets) != targets:
             mounts = [mount | {"target": self.scrub(mount["target"])} for mount in kernel["mounts"]]
             kernel = kernel | {"mounts": mounts}
         services = {
@@ -108,7 +110,7 @@ class Journal:
             publish=self.policy.network.publish,
             services=services,
             policy_hash=self.policy_hash,
-            labels=self.labels,
+            labels=self.scrubbed_labels(),
             limits=limits,
             kernel=kernel,
         )
@@ -171,8 +173,7 @@ class Journal:
 
     def record(self, type: str, /, **fields: Any) -> int:
         """For the authority's events. For a denial that is only counted, gives the event that it repeats."""
-        if self.redactor:
-            fields |= {name: self.scrub(fields[name]) for name in FREE_TEXT if fields.get(name)}
+        fields = self.redactor.scrub_event(fields)
         if type != "decision":
             return self.append(type, **fields)
         if not self.repeats:
@@ -198,8 +199,10 @@ class Journal:
         self.policy_hash = policy.digest()
 
     def scrubbed(self, denial: Denial) -> dict[str, Any]:
-        texts = {name: self.scrub(denial[name]) for name in FREE_TEXT}
-        return msgspec.structs.asdict(denial) | texts
+        return self.redactor.scrub_event(msgspec.structs.asdict(denial))
+
+    def scrubbed_labels(self) -> dict[str, str]:
+        return {name: self.scrub(value) for name, value in self.labels.items()}
 
     def path(self) -> str | None:
         return self.log.path if self.log.kept(self.failed) else None
@@ -226,6 +229,7 @@ class Journal:
         try:
             if refusal:
                 words = {"error": self.scrub(refusal.message), "remedy": self.scrub(refusal.remedy)}
-                self.log.append("setup.failed", **words, workspace=self.workspace, labels=self.labels)
+                workspace = self.scrub(self.workspace or "") or None
+                self.log.append("setup.failed", **words, workspace=workspace, labels=self.scrubbed_labels())
         finally:
             self.log.seal(self.policy_hash, failed=self.failed or reason != "closed", **details, **facts)

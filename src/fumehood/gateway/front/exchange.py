@@ -33,7 +33,7 @@ class Exchange(abc.ABC):
     end: End | None = None  # once the whole body has been read
     expects_continue = False
     responded = False
-    opened = abandoned = False
+    opened = abandoned = uploads = False
 
     def __init__(self, client: Client) -> None:
         self.client = client
@@ -62,7 +62,7 @@ class Exchange(abc.ABC):
             stream = self.stream = self.client.link.open(request)
         except StreamClosed as error:
             raise BadRequest(503, "too_many_requests", str(error)) from None
-        uploads, self.opened = False, True
+        self.opened = True
         if self.abandoned:
             stream.abandon()
         try:
@@ -70,10 +70,12 @@ class Exchange(abc.ABC):
                 if type(order) is Inspect:
                     self.begin(lambda order=order: self.inspect(order))  # type: ignore[misc]
                 elif type(order) is Continue and request.body is None:
-                    uploads = True
+                    self.uploads = True
                     self.begin(self.upload)
+            if accepted := self.uploads and 200 <= order.status < 300:
+                self.invite_once()
             await self.relay(order)
-            if uploads and 200 <= order.status < 300:
+            if accepted:
                 self.client.flush()
                 with contextlib.suppress(StreamClosed):
                     await stream.receive()  # it closes once the server has the body, or takes no more
@@ -127,11 +129,14 @@ class Exchange(abc.ABC):
 
         self.task = self.client.link.loop.create_task(in_turn())
 
-    async def next_piece(self) -> bytes:
-        """Empty at the end."""
+    def invite_once(self) -> None:
         if self.expects_continue and not self.responded:
             self.expects_continue = False
             self.invite()
+
+    async def next_piece(self) -> bytes:
+        """Empty at the end."""
+        self.invite_once()
         if self.end is None:
             piece = await self.read()
             if not isinstance(piece, End):

@@ -42,7 +42,7 @@ async def serve_in_turn(client: Client, parser: RequestParser) -> None:
             client.on_lost = client.on_half_closed = None
         if exchange.tunnel:
             return
-        if not exchange.keep_alive:
+        if not exchange.keep_alive or exchange.end is None:
             break
         await client.drain()
     client.end_writing()
@@ -162,7 +162,8 @@ class Http1Exchange(Exchange):
         else:
             if self.end is None and not self.task:
                 self.rest_of_body()
-            if self.end is None:
+            # After success the upload goes on, and a client that is told of a close would cut it short.
+            if self.end is None and not (self.uploads and 200 <= status < 300):
                 self.keep_alive = False  # the rest of the body may never come
             if not bodiless:
                 self.left = length = length if response.body is None else len(response.body)

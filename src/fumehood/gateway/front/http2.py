@@ -16,6 +16,7 @@ from fumehood.gateway.front.exchange import Exchange, error_response
 from fumehood.gateway.link import StreamClosed
 from fumehood.gateway.messages import MAX_INLINE_BODY, End, Headers, Request, Response
 from fumehood.protocols import http1
+from fumehood.protocols.http import value_of
 from fumehood.protocols.http1 import BadRequest
 from fumehood.protocols.http2 import Machine
 
@@ -24,6 +25,8 @@ STREAM_WINDOW = 65535  # the protocol's default, and the most that waits here of
 CONNECTION_WINDOW = MAX_STREAMS * STREAM_WINDOW  # so that waiting streams hold up no other
 MAX_RESETS, RESET_SECONDS = 1000, 10
 LINGER_SECONDS = 1  # of silence on a stream that has had its response
+DUPLEX = (b"application/grpc", b"application/connect+")  # whose calls end with the response
+UPLOAD_SECONDS = 5  # of silence, after which an upload of no stated length may be waiting for its response
 MAX_UNSENT = 1024 * 1024  # beyond this, a client that does not read is not read either
 SETTINGS = {
     SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
@@ -64,7 +67,8 @@ class Session:
             for exchange in self.exchanges.values():
                 if exchange.ended and not exchange.responded:
                     exchange.abandon()
-                elif not (exchange.complete and exchange.ended):  # or else only its body is still on the way
+                elif not (exchange.ended and exchange.answered):
+                    # Otherwise only its body is still on the way.
                     exchange.running.cancel()
         self.client.end_writing()
         if self.exchanges:
@@ -137,6 +141,8 @@ class Http2Exchange(Exchange):
         self.received = self.owed = 0
         self.ended = self.complete = False  # the request; the response
         self.declined = False  # the response's status tells the client to stop uploading
+        self.early = False  # the response reports success while the upload goes on
+        self.answered = False  # all but the end of the response has been sent
         self.arrived = asyncio.Event()
         self.head: Headers | None = None  # of a response that may turn out to be all there is
         # It starts after the frames that came with the head, which may hold the body, or a reset.
@@ -251,6 +257,9 @@ class Http2Exchange(Exchange):
 
     def respond(self, response: Response, bodiless: bool) -> None:
         self.declined = response.status >= 300 and not self.ended
+        unsent = self.uploads and not self.ended and self.received != self.length
+        duplex = value_of(self.request.headers, b"content-type").startswith(DUPLEX) if unsent else False
+        self.early = unsent and response.status < 300 and not duplex
         if stream := self.h2.streams.get(self.id):
             # curl may now end its body short, for which h2 would end the connection. It has no public switch.
             stream._expected_content_length = None
@@ -258,7 +267,7 @@ class Http2Exchange(Exchange):
         fields += [(name.lower(), value) for name, value in response.headers]
         trailers_only = any(name == b"grpc-status" for name, _ in fields)  # gRPC wants that in one frame
         length = response.length if bodiless or response.body is None else len(response.body)
-        if length is not None and response.status != 204 and not trailers_only:
+        if length is not None and response.status != 204 and not (trailers_only or self.early):
             fields.append((b"content-length", b"%d" % length))
         if trailers_only or bodiless or response.body == b"":
             self.head = fields
@@ -281,7 +290,19 @@ class Http2Exchange(Exchange):
                 session.window_opened.clear()
                 await session.window_opened.wait()
 
+    async def rest_of_upload(self, task: "asyncio.Task[None]") -> None:
+        """Clients such as curl and Go's stop uploading once a response is complete, so its end waits."""
+        self.stream.on_close, before = task.cancel, -1
+        while not (task.done() or self.stream.closed or self.ended):
+            if self.length is None and self.received == before and not self.data:
+                return
+            before = self.received
+            await asyncio.wait([task], timeout=UPLOAD_SECONDS)
+
     async def finish(self, trailers: Headers) -> None:
+        self.answered = True
+        if self.early and self.task:
+            await self.rest_of_upload(self.task)
         if self.head:
             self.send_headers(self.head, last=not trailers)
         if trailers:
