@@ -303,6 +303,8 @@ class Http2Exchange(Exchange):
         self.answered = True
         if self.early and self.task:
             await self.rest_of_upload(self.task)
+            if self.session.over:
+                return
         if self.head:
             self.send_headers(self.head, last=not trailers)
         if trailers:
