@@ -162,6 +162,30 @@ def test_what_could_be_read_in_two_ways_never_reaches_the_server(mcp, server):
     assert server.ran == [("search", {"region": "eu"})]
 
 
+def test_a_fault_of_the_protocol_gets_the_status_and_code_of_the_specification(mcp, server):
+    box, good = mcp(server), message("tools/call", name="search", arguments={})
+
+    def in_revision(revision, command):
+        return [part.replace("2026-07-28", revision) for part in command]
+
+    for command, status, code in [
+        (curl(server, "{"), 400, -32700),
+        (curl(server, [good]), 400, -32600),
+        (curl(server, message("tools/run")), 404, -32601),
+        (in_revision("2025-11-25", curl(server, message("tools/run"))), 200, -32601),
+        (curl(server, message("tools/call", name=1)), 400, -32602),
+        (curl(server, good, "Mcp-Name: wipe"), 400, -32020),
+        (call(server, "search", "Mcp-Param-Region: us", region="eu"), 400, -32020),
+        (curl(server, message("prompts/get", name="admin")), 200, 403),
+        (in_revision("2099-01-01", call(server, "search")), 400, -32022),
+    ]:
+        body, _, answered = box.run([*command, "-w", "\n%{http_code}"]).stdout.rpartition("\n")
+        error = json.loads(body)["error"]
+        assert (int(answered), error["code"]) == (status, code)
+    assert "2026-07-28" in error["data"]["supported"]
+    assert server.ran == []
+
+
 def test_budgets_count_arguments_and_not_listings(mcp, server):
     box = mcp(server, budgets=[{"name": "mail", "action": "mcp:*", "sum": "args.to", "max": 3}])
     assert "Finds mail." in listing(box, server)

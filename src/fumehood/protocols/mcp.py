@@ -19,6 +19,9 @@ MAX_NAME = 4096  # of a tool, a prompt, a URI or an ID
 MAX_SUBSCRIPTIONS = 100  # in one request
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+STATELESS = b"2026-07-28"  # the first revision with no sessions
+PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS = -32700, -32600, -32601, -32602
+HEADER_MISMATCH, UNSUPPORTED_VERSION = -32020, -32022
 NEED_NO_RULE = frozenset(
     [
         "initialize",
@@ -62,6 +65,11 @@ class Message(msgspec.Struct):
     encoded: list[str] = []  # the arguments that are JSON inside a string
     version: str | None = None  # this and the next come with every request since 2026-07-28
     capabilities: dict[str, Any] = {}
+    error: int = 0  # JSON-RPC's code, if the message is refused
+
+
+class UnknownMethod(Unreadable):
+    pass
 
 
 def read(request: Any, body: bytes, complete: bool, settings: Any) -> tuple[dict[str, Any], dict[str, str]]:
@@ -76,9 +84,26 @@ def read(request: Any, body: bytes, complete: bool, settings: Any) -> tuple[dict
             raise Unreadable("it is a batch; send one message at a time")
         understand(attributes.read_json_body(b"application/json", body), message)
     except (Unreadable, UnicodeError) as why:
-        message = Message(message.method, message.id)
+        message = Message(message.method, message.id, error=error_code(why, message))
         unreadable["message"] = str(why) if isinstance(why, Unreadable) else "it is not valid UTF-8"
     return msgspec.structs.asdict(message), unreadable
+
+
+def error_code(why: Exception, so_far: Message) -> int:
+    if isinstance(why, UnknownMethod):
+        return METHOD_NOT_FOUND
+    if isinstance(why, UnicodeError) or isinstance(why.__context__, json.JSONDecodeError):
+        return PARSE_ERROR
+    return INVALID_PARAMS if so_far.method else INVALID_REQUEST
+
+
+def error_status(message: Message, headers: http.Headers) -> int:
+    """For a message that is refused. In a session, 404 would say that the session has ended."""
+    if message.id is None or message.error not in (METHOD_NOT_FOUND, INVALID_PARAMS):
+        return 400
+    if (http.value_of(headers, b"mcp-protocol-version") or b"") < STATELESS:
+        return 200
+    return 404 if message.error == METHOD_NOT_FOUND else 400
 
 
 def understand(sent: dict[str, Any], message: Message) -> None:
@@ -96,7 +121,7 @@ def understand(sent: dict[str, Any], message: Message) -> None:
     method, params = field(sent, "method", str), field(sent, "params", dict)
     known = (*NEED_NO_RULE, *NAMED, "subscriptions/listen", "completion/complete")
     if method not in (known if "id" in sent else NOTIFICATIONS):
-        raise Unreadable("its method is not a known " + ("request" if "id" in sent else "notification"))
+        raise UnknownMethod("its method is not a known " + ("request" if "id" in sent else "notification"))
     message.method = method
     meta = field(params, "_meta", dict)
     message.version = field(meta, VERSION_KEY, str) or None

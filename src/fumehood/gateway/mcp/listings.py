@@ -5,6 +5,7 @@ A listing is known by its shape and not by the request: a resumed stream answers
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from fumehood.protocols import http, mcp, scrub
 if TYPE_CHECKING:
     from fumehood.gateway.gateway import Gateway
 
+REVISION = re.compile(r"20[0-9]{2}-[0-9]{2}-[0-9]{2}")
 MAX_MESSAGE = 32 * 1024 * 1024
 MAX_LISTING = 8 * 1024 * 1024  # one page, which unlike other messages is parsed in full
 EVENTS = b"text/event-stream"
@@ -150,10 +152,15 @@ class Asking(Forwarding):
 
     gateway: "Gateway"
     result: dict[str, msgspec.Raw]
+    error = 0  # the code of a refusal that the client can put right, since its headers were used
+    supported: tuple[str, ...] = ()  # the revisions that such a refusal names
 
     async def download(self, exchange: Exchange, response: Response) -> None:
         if response.status == 401:
             self.credential.rejected()
+        if response.status == 400:
+            with contextlib.suppress(UpstreamError, http.Unacceptable, msgspec.DecodeError):
+                await self.read_refusal(exchange, response)
         if response.status != 200:
             reason = f"the server answered {response.status} when it was asked for its tools"
             status = 404 if response.status == 404 else 502  # which tells a client to start a new session
@@ -170,3 +177,15 @@ class Asking(Forwarding):
         with contextlib.suppress(TimeoutError, UpstreamError):  # a finished exchange keeps its connection
             async with asyncio.timeout(0.05):
                 await exchange.read()
+
+    async def read_refusal(self, exchange: Exchange, response: Response) -> None:
+        """Keeps only a known code and dates, so nothing in it needs scrubbing."""
+        body = scrub.reader_for(response.status, response.headers, False, ())[1]
+        async with contextlib.aclosing(messages(self.gateway, exchange, body, False)) as source:
+            async for _, data in source:
+                match msgspec.json.decode(data or b""):
+                    case {"error": {"code": mcp.HEADER_MISMATCH}}:
+                        self.error = mcp.HEADER_MISMATCH
+                    case {"error": {"code": mcp.UNSUPPORTED_VERSION, "data": {"supported": [*named]}}}:
+                        self.error = mcp.UNSUPPORTED_VERSION
+                        self.supported = tuple(one for one in named[:100] if REVISION.fullmatch(str(one)))

@@ -32,6 +32,7 @@ UNLISTED = "the server does not list this tool, so its description cannot be che
 class McpCall(Call):
     message = mcp.Message()  # once it is read: the method and id, which a refusal answers by
     outline = Outline()  # for a local server
+    details: dict[str, Any] | None = None  # for the error's data
 
 
 class McpService(HttpService):
@@ -52,7 +53,7 @@ class McpService(HttpService):
             return mcp.Message(WITHOUT_BODY[request.method])
         found = await self.ask_front(call, Inspect(reader="mcp"))
         message = msgspec.convert(found.attributes, mcp.Message)
-        call.message = mcp.Message(message.method, message.id)
+        call.message = mcp.Message(message.method, message.id, error=message.error)
         for why in found.unreadable.values():
             remedy = "no rule can allow this: send one well-formed MCP message"
             raise http.Unacceptable("unreadable", f"the message is refused: {why[:200]}", 400, remedy)
@@ -103,7 +104,9 @@ class McpService(HttpService):
         await held.take(MAX_SHOWN)
         return await authority.authorize(call.actions, shown=held.shown())
 
-    async def decide_call(self, call: Call, request: Outgoing, message: mcp.Message, held: Held) -> Decision:
+    async def decide_call(
+        self, call: McpCall, request: Outgoing, message: mcp.Message, held: Held
+    ) -> Decision:
         authority, action, pins = self.gateway.authority, call.actions[0], self.pins(call.route)
         ruled = authority.by_rules(authority.as_known(action), True)
         if ruled.effect == "deny":  # the server hears nothing of it
@@ -129,7 +132,7 @@ class McpService(HttpService):
             return msgspec.structs.replace(decision, reason=reason)
         return decision
 
-    async def look_up(self, call: Call, request: Outgoing, message: mcp.Message) -> Tool | None:
+    async def look_up(self, call: McpCall, request: Outgoing, message: mcp.Message) -> Tool | None:
         """The tool as the server describes it now, in the caller's session. A workload need never list it."""
         headers = [
             (b"Content-Type", b"application/json"),
@@ -153,6 +156,10 @@ class McpService(HttpService):
                     await asking.run(self.pool, page)
             except TimeoutError:
                 raise UpstreamError("it did not list its tools in time") from None
+            finally:
+                call.message.error = asking.error
+                if asking.error == mcp.UNSUPPORTED_VERSION:
+                    call.details = {"supported": asking.supported, "requested": message.version}
             for tool in entries(asking.result.get("tools", msgspec.Raw(b"[]")), self.needles()):
                 if tool["name"] == message.names[0]:
                     return tool
@@ -194,11 +201,17 @@ class McpService(HttpService):
         message, denied = call.message, status not in (404, 502)
         text = f"Fumehood{' denied this' if denied else ''}: {decision.reason} (event {decision.event})"
         answer: dict[str, Any] = {"jsonrpc": "2.0", "id": message.id}
-        if denied and message.method == "tools/call":
+        if decision.code == "header_mismatch":
+            message = mcp.Message(message.method, message.id, error=mcp.HEADER_MISMATCH)
+        if denied and message.method == "tools/call" and not message.error:
             content = [{"type": "text", "text": text}]
             answer["result"] = {"content": content, "isError": True, "resultType": "complete"}
         else:
-            answer["error"] = {"code": status, "message": text, "data": {"event": decision.event}}
+            data = {"event": decision.event, **(call.details or {})}
+            answer["error"] = {"code": message.error or status, "message": text, "data": data}
+        if message.error:
+            status = mcp.error_status(message, call.request.headers)
+        elif denied and message.id is not None:
+            status = 200
         body, headers = msgspec.json.encode(answer), [(b"Content-Type", b"application/json")]
-        status, phrase = (200, b"OK") if denied and message.id is not None else (status, b"Refused")
-        call.respond(Response(status, phrase, headers, len(body), body))
+        call.respond(Response(status, b"OK" if status == 200 else b"Refused", headers, len(body), body))

@@ -98,7 +98,7 @@ class PostgresService:
         session = self.sessions[key] = Session(self.judge, stream, upstream, self.pinned, read_only)
         try:
             with self.gateway.ongoing.using(session.running):
-                stream.send(SearchPath(self.schemas))
+                stream.send(SearchPath(self.schemas, upstream.status.get("server_version", "")))
                 await session.run(key)
         except asyncio.CancelledError:
             reason = "fumehood: the running statement is no longer allowed"
