@@ -85,6 +85,7 @@ rules = [
     [
         ("tool:call a --at 2030-01-31T02:00", 1, "night"),
         ("tool:call a --at 2030-01-31T02:00+01:00", 0, "rules[0]"),
+        ("tool:call a --at 2030-01-31T03:00+09:00", 1, "night"),  # by the machine's clock
         ('tool:call pay --at 2030-01-31 --attributes {"args.n":5}', 0, "rules[0]"),
         ('tool:call pay --at 2030-01-31 --attributes {"args.n":6}', 1, "money"),
         ("file:delete infra/main.tf", 3, "infra"),

@@ -54,7 +54,7 @@ def test_explain_shows_the_business_rules_and_no_argument_of_notify(cli, tmp_pat
         deciders = [{ engine = "opa", url = "https://opa.test/v1/data/agent/allow" }]
     """)
     text, data = (cli("explain", "--policy", tmp_path / "p.toml", *flag).stdout for flag in ([], ["--json"]))
-    for words in ("user:anne", "1m30s", "02:00-06:00 UTC", "9.5 args.amount in 1h", "opa.test", "/bin/echo"):
+    for words in ("user:anne", "1m30s", "02:00-06:00 by", "9.5 args.amount in 1h", "opa.test", "/bin/echo"):
         assert words in text
     assert json.loads(data)["rules"][0]["during"]["from"] == "02:00"
     assert "hook-secret" not in text + data

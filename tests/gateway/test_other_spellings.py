@@ -63,4 +63,6 @@ def test_githubs_pages_can_be_followed_and_a_number_gets_round_no_rule(serve, sa
     link = f"curl -si {server.url}/repos/acme/app/issues | sed -n 's/^[Ll]ink: <\\(.*\\)>.*/\\1/p'"
     assert box.run(f'{CURL} "$({link})"').stdout == "200"
     assert box.run(f"{CURL} {server.url}/repositories/13/issues").stdout == "403"
+    box = sandbox(server, rules=[ALL, {"effect": "deny", "action": "*", "resource": "api/repos/a/b/**"}])
+    assert box.run(f"{CURL} {server.url}/repositories/13/issues").stdout == "403"
     assert server.targets == ["/repos/acme/app/issues", "/repos/acme/app/issues?page=2"]

@@ -80,7 +80,7 @@ def test_doubtful_labels_are_unreadable():
 
 
 def test_graphql_is_read_from_json_text_or_the_query():
-    text, expected = "mutation M { x: drop }", {"operation": "mutation", "fields": ["drop"]}
+    text, expected = "mutation M { x: drop }", {"operation": "mutation", "fields": ["drop"], "nested": []}
     persisted = {"persistedQuery": {"version": 1, "sha256Hash": hashlib.sha256(text.encode()).hexdigest()}}
     for more in ({}, {"operationName": "M"}, {"operationName": None}, {"extensions": persisted}):
         assert read("graphql", json.dumps({"query": text, **more}).encode()) == expected

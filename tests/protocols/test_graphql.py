@@ -17,11 +17,11 @@ fragment B on M { e { ...A deep } ...A }
 @pytest.mark.parametrize(
     ("text", "name", "expected"),
     [
-        ("{ a, b { c } a }", None, ("query", ["a", "b"])),
-        ('subscription { on(s: "", t: """""") }', None, ("subscription", ["on"])),
-        ("query mutation { query }", None, ("query", ["query"])),
-        (RICH, "Read", ("query", ["viewer"])),
-        (RICH, "Write", ("mutation", ["drop", "d", "e", "b", "c"])),
+        ("{ a, b { c } a }", None, ("query", ["a", "b"], ["c"])),
+        ('subscription { on(s: "", t: """""") }', None, ("subscription", ["on"], [])),
+        ("query mutation { query }", None, ("query", ["query"], [])),
+        (RICH, "Read", ("query", ["viewer"], ["login"])),
+        (RICH, "Write", ("mutation", ["drop", "d", "e", "b", "c"], ["id", "d", "e", "deep"])),
     ],
 )
 def test_fields_are_found_through_aliases_and_fragments(text, name, expected):
@@ -52,7 +52,7 @@ def test_a_name_that_picks_no_operation_is_refused():
 
 def test_fragments_that_multiply_are_read_once():
     fragments = "".join(f"fragment F{n} on Q {{ ...F{n + 1} ...F{n + 1} }}" for n in range(2000))
-    assert summarize("{ ...F0 }" + fragments + "fragment F2000 on Q { a }") == ("query", ["a"])
+    assert summarize("{ ...F0 }" + fragments + "fragment F2000 on Q { a }") == ("query", ["a"], [])
 
 
 def test_cut_or_damaged_documents_give_an_answer_or_doubt():
@@ -60,7 +60,7 @@ def test_cut_or_damaged_documents_give_an_answer_or_doubt():
     for at in list(range(len(RICH))) * 4:
         for text in (RICH[:at], RICH[:at] + chance.choice('{}()[]"\\#.:$@ a') + RICH[at + 1 :]):
             with contextlib.suppress(Doubt):
-                kind, fields = summarize(text, "Write")
+                kind, fields, _ = summarize(text, "Write")
                 assert kind == "mutation" and all(field.isidentifier() for field in fields)
                 answers += 1
     assert answers > 100

@@ -4,12 +4,15 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from fumehood.model import Action
 from fumehood.policy.patterns import Budget, Regex, UnreadableError, value_pattern
 from fumehood.policy.rules import TEXT_ROOTS, Condition
 
 ABSENT = object()
 EMPTY = object()  # a list with no items
+OPERATIONS = ("query", "mutation", "subscription")
 # No more digits than are held exactly, and none of the spellings on which servers disagree: 010, +1, 1e3.
 NUMBER = r"-?(0|[1-9][0-9]{0,29})|-?(?=.{3,16}\Z)(0|[1-9][0-9]*)\.[0-9]+"
 
@@ -104,19 +107,30 @@ def keys_for(
 
 
 class Check:
-    """One entry of `when`. It is `wide` in a deny or ask rule."""
+    """One entry of `when`. It is `wide` in a deny or ask rule, and `deep` takes in nested GraphQL fields."""
 
-    def __init__(self, name: str, condition: Condition, wide: bool) -> None:
+    def __init__(self, name: str, condition: Condition, wide: bool, deep: bool = False) -> None:
+        self.deep = deep and name == "graphql.fields"
+        if self.deep:  # types are unknown here, so User.ssn stands for every ssn
+            names = [v.rpartition(".")[2] if isinstance(v, str) else v for v in condition.values]
+            condition = replace(condition, values=tuple(names))
         self.name, self.condition, self.wide = name, condition, wide
         self.flat = name.partition(".")[0] in TEXT_ROOTS
         self.patterns = [value_pattern(value, wide) for value in condition.values if isinstance(value, str)]
         self.booleans = [value for value in condition.values if isinstance(value, bool)]
         self.numbers = [value for value in condition.values if not isinstance(value, str | bool)]
         self.regex = None if condition.regex is None else Regex(condition.regex, ignore_case=wide)
+        self.misspelt = False
+        if wide and name == "graphql.operation" and self.patterns:
+            self.misspelt = not any(one.matches(kind) for one in self.patterns for kind in OPERATIONS)
 
     def holds(self, attributes: Attributes) -> bool:
         # Every item is judged, so that a wrong type denies wherever in the list it stands.
         items = attributes.values(self.name)
+        if self.misspelt and items != [ABSENT]:
+            raise UnreadableError("a rule's graphql.operation is not query, mutation or subscription")
+        if self.deep:
+            items = items + [one for one in attributes.values("graphql.nested") if isinstance(one, str)]
         attributes.budget.spend(len(items) * (6 + len(self.patterns) + len(self.numbers) // 16))
         results = [self._meets(item, attributes.budget) for item in items]
         return any(results) if self.wide else all(results)

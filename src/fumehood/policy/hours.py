@@ -20,14 +20,16 @@ class During(msgspec.Struct, frozen=True):
 
     start: int | None = msgspec.field(default=None, name="from")
     end: int | None = msgspec.field(default=None, name="to")
-    zone: str = "UTC"  # not the machine's own: a policy means the same everywhere
+    zone: str | None = None
     days: tuple[str, ...] = DAYS
 
-    def holds(self, at: float) -> bool:
+    def holds(self, at: float, local: bool = False) -> bool:
+        """With no zone, by UTC or else by the machine's `local` clock."""
         from datetime import UTC, datetime
         from zoneinfo import ZoneInfo
 
-        now = datetime.fromtimestamp(at // 1, UTC if self.zone == "UTC" else ZoneInfo(self.zone))
+        name = self.zone or (None if local else "UTC")
+        now = datetime.fromtimestamp(at // 1, UTC if name == "UTC" else ZoneInfo(name) if name else None)
         second, day = now.hour * 3600 + now.minute * 60 + now.second, now.weekday()
         start, end = self.start or 0, DAY if self.end is None else self.end
         if end < start:  # it wraps, and belongs to the day on which it starts
@@ -39,11 +41,12 @@ class During(msgspec.Struct, frozen=True):
     def spelled(self) -> dict[str, object]:
         """As a policy would write it."""
         start, end = _clock(self.start or 0), _clock(DAY if self.end is None else self.end)
-        return {"from": start, "to": end, "zone": self.zone, "days": self.days}
+        return {"from": start, "to": end, **({"zone": self.zone} if self.zone else {}), "days": self.days}
 
     def __str__(self) -> str:
         hours = [] if self.start is None or self.end is None else [f"{_clock(self.start)}-{_clock(self.end)}"]
-        return " ".join([*([] if self.days == DAYS else [",".join(self.days)]), *hours, self.zone])
+        days = [] if self.days == DAYS else [",".join(self.days)]
+        return " ".join([*days, *hours, self.zone or "by UTC and this machine's clock"])
 
 
 def _clock(second: int) -> str:

@@ -14,6 +14,7 @@ from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pa
 from fumehood.policy.kinds import FILE, GIT, HTTP, POSTGRES, Kind
 from fumehood.policy.patterns import Budget, Pattern, UnreadableError, resource_pattern
 from fumehood.policy.rules import KINDS, Effect, Rule, covers, rule_name
+from fumehood.policy.spellings import BY_NUMBER, by_name, meant_by
 
 if TYPE_CHECKING:
     from fumehood.policy.file_rules import FilePattern
@@ -26,20 +27,38 @@ class Verdict(msgspec.Struct, frozen=True):
     code: Literal["allowed", "ask", "denied_by_rule", "unreadable", "no_rule"]
     rule: str | None = None
     detail: str = ""  # why it is unreadable; or, with no rule, which one came near
+    would_ask: str | None = None  # with no rule, the one that would ask if another allowed it
 
 
 class Compiled:
-    """A rule for one kind of action. Its conditions are compiled when they are first needed."""
+    """A rule for one kind of action. Its conditions are compiled when they are first needed.
 
-    def __init__(self, name: str, rule: Rule, kind: Kind) -> None:
-        self.name, self.rule, self.kind = name, rule, kind
+    An ask rule also permits, so it has a twin for what it is only `presumed` to mean. That one holds back
+    what other rules allow, and permits nothing.
+    """
+
+    def __init__(self, name: str, rule: Rule, kind: Kind, presumed: bool = False) -> None:
+        self.name, self.rule, self.kind, self.presumed = name, rule, kind, presumed
         self.wide = rule.effect != "allow"
+        self.widest = presumed or rule.effect == "deny"
+
+    @cached_property
+    def twin(self) -> "Compiled":
+        return self if self.widest else Compiled(self.name, self.rule, self.kind, presumed=True)
+
+    def in_hours(self, at: float) -> bool:
+        """Hours with no zone have two readings. An allow rule needs both, and a deny rule one."""
+        if not (hours := self.rule.during):
+            return True
+        stated, local = hours.holds(at), hours.holds(at, local=True)
+        return stated or local if self.widest else stated and (local or self.wide)
 
     @cached_property
     def checks(self) -> dict[str, Check | Only]:
         rule = self.rule
         checks: dict[str, Check | Only] = {
-            f"its condition on {name}": Check(name, test, self.wide) for name, test in rule.when.items()
+            f"its condition on {name}": Check(name, test, self.wide, self.widest)
+            for name, test in rule.when.items()
         }
         if rule.only is not None:
             checks["its `only`"] = Only(rule.only, self.kind.fields)
@@ -164,7 +183,8 @@ class Section:
     """The rules that share one action pattern, for one kind."""
 
     def __init__(self, kind: Kind, rules: list[tuple[str, Rule]]) -> None:
-        self.narrow, self.wide = Index(), Index()
+        self.narrow, self.wide, self.presumed = Index(), Index(), Index()
+        self.held_back: list[Target] = []  # all that the last two hold
         self.kind = kind
         self.hosts: list[Target] = []
         self.sources: list[Target] = []
@@ -175,11 +195,17 @@ class Section:
                 if kind.resource == "host":
                     self._add_host(compiled, source)
                 elif compiled.wide:
-                    for reading in {source.casefold()} if kind.literal else _decodings(source):
-                        self.wide.add(reading.split("/"), Target(compiled, reading))
+                    self._add_wide(self.wide, compiled, source)
+                    for meant in meant_by(source, kind):
+                        self._add_wide(self.presumed, compiled.twin, meant)
                 else:
                     for spelling in {source, as_sent(source) if kind in (HTTP, GIT) else source}:
                         self.narrow.add(spelling.split("/"), Target(compiled, spelling))
+
+    def _add_wide(self, index: Index, rule: Compiled, source: str) -> None:
+        for reading in {source.casefold()} if self.kind.literal else _decodings(source):
+            self.held_back.append(Target(rule, reading))
+            index.add(reading.split("/"), self.held_back[-1])
 
     def _add_host(self, rule: Compiled, source: str) -> None:
         try:
@@ -195,14 +221,25 @@ class Section:
         for spelling in (host, "127.0.0.1", "::1") if host == "localhost" else (host,):
             yield from (t for t in self.narrow.near(spelling[::-1].split(".")) if t.has_host(spelling))
 
-    def for_path(self, path: str, budget: Budget) -> list[Target]:
-        found = [t for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, budget)]
-        if self.wide.below or self.wide.targets:
+    def for_path(self, path: str, budget: Budget, presume: bool) -> list[Compiled]:
+        found = [t.rule for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, budget)]
+        if self.held_back:
             for reading in self._as_named(path) if self.kind.literal else readings(path, budget):
-                near = self.wide.near(reading.split("/"))
+                segments = reading.split("/")
+                near = self.wide.near(segments) + (self.presumed.near(segments) if presume else [])
                 budget.spend(len(near) + len(reading) // 16)
-                found += [t for t in near if t.pattern.matches(reading, budget)]
+                found += [t.rule for t in near if t.pattern.matches(reading, budget)]
+                if presume and self.kind is HTTP and BY_NUMBER.match(reading):
+                    found += self._by_number(reading, budget)
         return found
+
+    def _by_number(self, path: str, budget: Budget) -> Iterator[Compiled]:
+        for target in self.held_back:
+            for named in by_name(path, target.source):
+                budget.spend(1 + len(named) // 256)
+                if target.pattern.matches(named, budget):
+                    yield target.rule.twin
+                    break
 
     def as_gitignore(self, path: str) -> list[Target]:
         """The deny and ask patterns that reach this file as they would in .gitignore."""
@@ -220,6 +257,11 @@ def attributes_of(action: Action, inspected: bool, budget: Budget) -> Attributes
     kind = KINDS[action.name.partition(":")[0]]
     partial = inspected and kind.resource == "service" and kind.fields
     return Attributes(action, kind.roots if partial else (), budget)
+
+
+def _in_doubt(rule: Rule) -> bool:
+    """Whether its hours or conditions have a wider reading."""
+    return bool(rule.during and not rule.during.zone) or "graphql.fields" in rule.when
 
 
 def _speaks_for(target: Target, service: str) -> bool:
@@ -268,23 +310,25 @@ class Rulebook:
 
     def covering(self, action: Action, budget: Budget | None = None) -> list[Compiled]:
         """The rules whose action and resource match. Raises ValueError for a malformed host."""
-        rules = self.naming(action, budget)
+        rules = self.naming(action, budget, presume=True)
         if action.name.startswith("file:"):
             sections = self.sections(action.name)
             rules += [t.rule for section in sections for t in section.as_gitignore(action.resource)]
+        if self.asks:
+            rules += [rule.twin for rule in rules if rule.rule.effect == "ask" and _in_doubt(rule.rule)]
         return rules
 
-    def naming(self, action: Action, budget: Budget | None = None) -> list[Compiled]:
-        """As `covering`, without the further reach of file patterns: for a match that grants something."""
+    def naming(self, action: Action, budget: Budget | None = None, presume: bool = False) -> list[Compiled]:
+        """As `covering`, without what patterns are presumed to reach: for a match that grants something."""
         name, path, budget = action.name, action.resource, budget or Budget()
         if name == "net:connect":
             host, port = place_of(path)
             return [t.rule for t in self.for_host(host) if t.ports is None or port in t.ports]
-        rules = [t.rule for section in self.sections(name) for t in section.for_path(path, budget)]
+        rules = [rule for section in self.sections(name) for rule in section.for_path(path, budget, presume)]
         if name not in self.by_action and name.startswith("http:"):  # some servers take `delete` for DELETE
             word, _, verb = name.partition(":")
             usual = self.sections(f"{word}:{verb.upper()}")
-            rules += [t.rule for section in usual for t in section.for_path(path, budget) if t.rule.wide]
+            rules += [rule for one in usual for rule in one.for_path(path, budget, presume) if rule.wide]
         return rules
 
     def needs(self, action: Action) -> set[str]:
@@ -313,7 +357,7 @@ class Rulebook:
             rules = [target.rule for target in targets if _speaks_for(target, service)]
         else:
             try:
-                rules = self.covering(Action(name, resource))
+                rules = [rule for rule in self.covering(Action(name, resource)) if not rule.presumed]
             except (UnreadableError, ValueError):
                 return False
         denials = [rule for rule in rules if rule.rule.effect == "deny"]
@@ -336,11 +380,11 @@ class Rulebook:
         except UnreadableError:
             return Verdict("deny", "unreadable", None, "the path takes too long to judge")
         matched: dict[Effect, str] = {}
-        attributes, unreadable, near = None, None, ""
+        attributes, unreadable, near, presumed = None, None, "", None
         for rule in sorted(set(rules), key=lambda rule: rule.name):
-            if (hours := rule.rule.during) and not hours.holds(at):
+            if not rule.in_hours(at):
                 if not rule.wide:
-                    near = near or f"rule {rule.name!r} covers it, but only during {hours}"
+                    near = near or f"rule {rule.name!r} covers it, but only during {rule.rule.during}"
                 continue
             if rule.checks:
                 attributes = attributes or attributes_of(action, inspected, budget)
@@ -353,7 +397,12 @@ class Rulebook:
                     if not rule.wide:
                         near = near or f"rule {rule.name!r} covers it, but {failed[0]} does not hold"
                     continue
-            matched.setdefault(rule.rule.effect, rule.name)
+            if rule.presumed:
+                presumed = presumed or rule.name
+            else:
+                matched.setdefault(rule.rule.effect, rule.name)
+        if presumed and "allow" in matched:
+            matched.setdefault("ask", presumed)
         if "deny" in matched:
             return Verdict("deny", "denied_by_rule", matched["deny"])
         if unreadable:
@@ -362,4 +411,4 @@ class Rulebook:
             return Verdict("ask", "ask", matched["ask"])
         if "allow" in matched:
             return Verdict("allow", "allowed", matched["allow"])
-        return Verdict("deny", "no_rule", None, near)
+        return Verdict("deny", "no_rule", None, near, presumed)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from fumehood.errors import PolicyError
 from fumehood.policy.budgets import BUDGET, Budget, settled_budgets
 from fumehood.policy.deciders import DECIDER, Decider, check_deciders, decider_name
+from fumehood.policy.hours import During
 from fumehood.policy.includes import Part, file_part, parts
 from fumehood.policy.network import NETWORK, Network
 from fumehood.policy.protocols import PROTOCOLS, check_together, settled
@@ -124,7 +125,7 @@ class Policy(msgspec.Struct, frozen=True):
     sources: tuple[str, ...] = ()  # the policy's files, the outermost first
     consulted: tuple[str, ...] = ()  # the files that presets took hosts from
     generated: tuple[tuple[str, str], ...] = ()  # the settings files that presets put inside
-    notes: tuple[str, ...] = ()  # what presets have to tell the user
+    notes: tuple[str, ...] = ()  # what presets and doubtful entries have to tell the user
     checkpoint_by_default: bool = False  # as on the command line; no part of what the policy says
 
     @classmethod
@@ -163,7 +164,16 @@ class Policy(msgspec.Struct, frozen=True):
         return self.checkpoint_by_default if stated is None else stated
 
     def require_runnable(self) -> None:
-        """Refuses what only the staged mode enforces. Not done at load, since a flag may yet set the mode."""
+        """Refuses what this mode does not enforce. Not done at load, since a flag may yet set the mode."""
+        if self.network.mode == "unmanaged":
+            named = [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
+            named += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
+            for what, action in named:
+                if any(covers(pattern, "net:connect") for pattern in action if pattern != "*"):
+                    raise PolicyError(
+                        f"{what}: connections are decided only in the proxy mode, and this one is unmanaged",
+                        "list the hosts in network.allow, and leave the mode out; or remove it",
+                    )
         if self.filesystem.mode == "staged":
             return
         remedy = 'add --mode staged, or mode = "staged" under [filesystem]; or '
@@ -208,6 +218,8 @@ def _stated(value: object, default: object) -> object:
         return {name: _stated(item, None) for name, item in value.items()}
     if not isinstance(value, msgspec.Struct):
         return value
+    if isinstance(value, During) and value.zone == "UTC":
+        value = replace(value, zone=None)  # stored digests leave it out
     names = value.__struct_fields__
     # A table in a list has no default of its own, only those of its fields.
     defaults = dict(zip(reversed(names), reversed(value.__struct_defaults__), strict=False))
@@ -312,7 +324,12 @@ def _settled(policy: Policy) -> Policy:
     if policy.rules:
         check_rules(policy)
     check_deciders(policy)
-    return replace(policy, budgets=settled_budgets(policy))
+    policy = replace(policy, budgets=settled_budgets(policy))
+    if not (policy.rules or policy.budgets):
+        return policy
+    from fumehood.policy.doubts import doubts
+
+    return replace(policy, notes=tuple(dict.fromkeys((*policy.notes, *doubts(policy)))))
 
 
 def _home(value: object) -> str:

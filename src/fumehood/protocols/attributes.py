@@ -200,8 +200,8 @@ def read_graphql(roots: Roots, kind: bytes, body: bytes) -> dict[str, Any]:
     text, name = given["query"], given.get("operationName")
     if not isinstance(text, str) or not isinstance(name, str | None):
         raise Unreadable("query or operationName is not a string")
-    operation, fields = graphql.summarize(text, name or None)
-    return {"operation": operation, "fields": fields}
+    operation, fields, nested = graphql.summarize(text, name or None)
+    return {"operation": operation, "fields": fields, "nested": nested}
 
 
 def check_hash(text: object, extensions: object) -> None:

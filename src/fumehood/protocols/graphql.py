@@ -1,4 +1,4 @@
-"""Finds the operation that a GraphQL document runs, and its top-level fields. No I/O."""
+"""Finds the operation that a GraphQL document runs, and its fields. No I/O."""
 
 import re
 
@@ -20,31 +20,33 @@ TOKEN = re.compile(
 )
 OPERATIONS = ("query", "mutation", "subscription")
 
-Selection = list[str]  # names of fields, and "...name" for each fragment that is spread
+Selection = list[tuple[str, bool]]  # each field, or "...name" for a fragment; and whether it is nested
 
 
 class Doubt(ValueError):
     """The text says why, and quotes nothing of the document."""
 
 
-def summarize(text: str, operation_name: str | None = None) -> tuple[str, list[str]]:
-    """The operation's type, and the fields that it may run: a directive that could skip one is ignored."""
+def summarize(text: str, operation_name: str | None = None) -> tuple[str, list[str], list[str]]:
+    """The operation's type, and its top-level and nested fields. A directive that may skip one is ignored."""
     document = Document(text)
     if operation_name is None and len(document.operations) == 1:
         operation_name = next(iter(document.operations))
     if operation_name is None or operation_name not in document.operations:
         raise Doubt("operationName does not pick one operation of the GraphQL document")
     kind, selection = document.operations[operation_name]
-    seen: dict[str, None] = {}
+    seen: dict[tuple[str, bool], None] = {}
     pending = selection[::-1]
     while pending:
-        if (name := pending.pop()) not in seen:
-            seen[name] = None
+        name, nested = entry = pending.pop()
+        if entry not in seen:
+            seen[entry] = None
             if name.startswith("..."):
                 if name not in document.fragments:
                     raise Doubt("a GraphQL fragment is not defined")
-                pending += document.fragments[name][::-1]
-    return kind, [name for name in seen if not name.startswith("...")]
+                pending += [(inner, nested or below) for inner, below in document.fragments[name][::-1]]
+    fields = [(name, nested) for name, nested in seen if not name.startswith("...")]
+    return kind, [name for name, nested in fields if not nested], [name for name, nested in fields if nested]
 
 
 def tokenize(text: str) -> list[str]:
@@ -130,18 +132,18 @@ class Document:
         while not (names and self.skip("}")):
             if not self.skip("..."):
                 name = self.name()
-                names.append(self.name() if self.skip(":") else name)
+                names.append((self.name() if self.skip(":") else name, False))
                 self.arguments()
                 self.directives()
                 if self.tokens[-1] == "{":
-                    self.selection(depth + 1)
+                    names += dict.fromkeys((inner, True) for inner, _ in self.selection(depth + 1))
             elif self.tokens[-1] in ("on", "@", "{"):
                 if self.skip("on"):
                     self.name()
                 self.directives()
                 names += self.selection(depth + 1)
             else:
-                names.append("..." + self.name())
+                names.append(("..." + self.name(), False))
                 self.directives()
         return names
 
