@@ -149,8 +149,9 @@ class Forwarding:
             response.reason = scrub.scrub(response.reason, needles)
             empty = empty or bodiless or exchange.request.method == "HEAD"
             live = response.status == 101 or (not sized and scrub.is_live(response.headers))
-            if scrub.codings_of(response.headers) and not (empty or live or screening or fields):
-                data = await self.verbatim(exchange, response, needles)
+            rewritten = fields or (screening and (screening.alters or response.status == 206))
+            if scrub.codings_of(response.headers) and not (empty or live or rewritten):
+                data = await self.verbatim(exchange, response, needles, screening)
                 if not data:
                     return self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
             response.headers, body = scrub.reader_for(
@@ -159,7 +160,7 @@ class Forwarding:
             if not body.same_length:
                 response.length = None
         if screening and body:
-            await self.screen(exchange, response, body, screening, sized)
+            await self.screen(exchange, response, body, screening, sized, data)
             return self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
         if response.status == 101:
             self.uploading = asyncio.create_task(self.upload(exchange, None))
@@ -175,15 +176,19 @@ class Forwarding:
             await self.stream.write(body.finish())
         self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
 
-    async def verbatim(self, exchange: Exchange, response: Response, needles: Sequence[bytes]) -> bytes:
+    async def verbatim(
+        self, exchange: Exchange, response: Response, needles: Sequence[bytes], screening: "Screening | None"
+    ) -> bytes:
         """Sends a compressed body as it came. If it finds a secret in time, returns what it has read."""
         check, unsent = Verbatim(response.status, response.headers, needles), bytearray()
 
         async def take(data: bytes) -> None:
             unsent.extend(data)
-            for step, _ in enumerate(check.feed(data)):
+            for step, part in enumerate(check.feed(data)):
                 if check.found:
                     break
+                if screening:
+                    await screening.feed(part)
                 if step % 4 == 3:
                     await asyncio.sleep(0)
 
@@ -202,6 +207,11 @@ class Forwarding:
                     await take(data)
             if check.found:
                 return bytes(unsent)
+            if screening:
+                whole = exchange.ended and not exchange.buffered
+                await (screening.feed(b"", final=True) if whole else screening.account(due=True))
+                screening.mark(response, whole)
+                screening = None if whole else screening
             response.headers = scrub.scrub_headers(response.headers, needles)
             self.respond(response)
             while not check.found:
@@ -211,6 +221,8 @@ class Forwarding:
                 Forwarding.checked_by_all -= charged
                 charged = 0
                 if not (data := await exchange.read()):
+                    if screening:
+                        await screening.feed(b"", final=True)
                     await self.stream.write(bytes(unsent))
                     return b""
                 await take(data)
@@ -219,14 +231,20 @@ class Forwarding:
         raise scrub.Unreadable("it is compressed, and had begun to go out when a secret turned up in it")
 
     async def screen(
-        self, exchange: Exchange, response: Response, body: scrub.Body, screening: "Screening", sized: bool
+        self,
+        exchange: Exchange,
+        response: Response,
+        body: scrub.Body,
+        screening: "Screening",
+        sized: bool,
+        start: bytes,
     ) -> None:
         """Gathers a body that is small and prompt, so that the head can carry the verdict."""
         clock, gathered = asyncio.get_running_loop().time, bytearray()
         deadline, started = clock() + PAUSE, False
         # Taking characters out can join the halves of a secret, so scrubbing comes after it too.
         again = scrub.Scrubber(body.scrubber.needles)
-        async for part in self.parts(exchange, body, sized):
+        async for part in self.parts(exchange, body, sized, start):
             gathered += again.feed(await screening.feed(part)) if part else b""
             if not started and (len(gathered) > MAX_GATHERED or not (sized or (part and clock() < deadline))):
                 await screening.account(due=True)
@@ -243,8 +261,12 @@ class Forwarding:
             self.respond(response)
         await self.stream.write(bytes(gathered))
 
-    async def parts(self, exchange: Exchange, body: scrub.Body, sized: bool) -> AsyncIterator[bytes]:
+    async def parts(
+        self, exchange: Exchange, body: scrub.Body, sized: bool, start: bytes
+    ) -> AsyncIterator[bytes]:
         """The decoded and scrubbed body, with an empty part wherever a live stream pauses."""
+        for part in filter(None, body.feed(start)):
+            yield part
         while True:
             if not sized and await pauses(exchange):
                 yield b""

@@ -26,13 +26,13 @@ class Verbatim:
     def found(self) -> bool:
         return self.coded.found or self.plain.found
 
-    def feed(self, data: bytes) -> Iterator[None]:
-        """Yields after each step of the work. What a server has flushed need not wait for what follows."""
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        """Yields what each step decodes. What a server has flushed need not wait for what follows."""
         *flushed, rest = data.split(FLUSH)
         for piece in filter(None, [*(part + FLUSH for part in flushed), rest]):
             yield from self.feed_piece(piece)
 
-    def feed_piece(self, data: bytes) -> Iterator[None]:
+    def feed_piece(self, data: bytes) -> Iterator[bytes]:
         self.coded.feed(data)
         self.received += len(data)
         before = self.decoded
@@ -40,14 +40,14 @@ class Verbatim:
             for part in self.decoder.feed(data) if self.decoder else ():
                 self.plain.feed(part)
                 self.decoded += len(part)
-                yield
+                yield part
         except codings.Damaged:
             if self.decoder and self.decoder.recognized:
                 raise scrub.Unreadable("its compressed body is damaged") from None
             self.decoder = None  # a wrong label, or padding after the end
             self.plain.flush()
-        if self.decoded == before:
-            yield
+        if not self.decoder:
+            yield data
         waits = bool(self.decoder and not self.decoder.prompt and self.decoder.is_cut_short())
         self.pieces.append((self.received, self.decoded + waits))
         while self.pieces and self.pieces[0][1] <= self.decoded - len(self.plain.held):
