@@ -61,6 +61,7 @@ def test_check_decides_with_no_secret_and_no_record(check, fumehood_home, args, 
         "http:GET api/v1?a=1",
         "http:GET api/v1 --at soon",
         "http:GET api/v1 --attributes []",
+        'http:POST api/v1 --attributes {"jsn":{"n":9}}',
         pytest.param("http:GET api/v1 --attributes " + "[" * 9999, id="nested"),
     ],
 )
@@ -97,6 +98,40 @@ def test_check_knows_hours_budgets_tools_and_files(cli, tmp_path, fumehood_home,
     done = cli("check", "--policy", tmp_path / "p.toml", *args.split(), env={"TZ": "Asia/Tokyo"})
     assert (done.returncode, json.loads(done.stdout)["rule"]) == (status, rule)
     assert [path.name for path in fumehood_home.iterdir()] == ["etc"]  # which the fixture made
+
+
+ALIKE = """
+services.db = { protocol = "postgres", secret = { env = "UNSET" } }
+services.cloud = { protocol = "aws" }
+services.api = { url = "https://api.test" }
+budgets = [{ action = "postgres:update", sum = "rows", max = 5, scope = "call" }]
+rules = [
+    { effect = "allow", action = ["postgres:*", "aws:*", "http:POST"] },
+    { effect = "deny", action = "http:*", resource = "api/q", when = { "graphql.fields" = "ssn" } },
+]
+"""
+
+
+@pytest.mark.parametrize(
+    ("action", "resource", "attributes", "answer"),
+    [
+        ("postgres:update", "db/public.a", {}, "allowed"),
+        ("postgres:update", "db/public.a", {"rows": 6}, "over_budget"),
+        ("postgres:update", "db/public.a", {"row": 6}, "no attribute 'row'"),
+        ("aws:sts:AssumeRole", "cloud/eu-west-1", {}, "mints_credentials"),
+        ("aws:sts:AssumeRole", "cloud/eu-west-1", {"params": {"RoleAr": "a"}}, "params.RoleArn"),
+        ("http:POST", "api/a", {"form._method": "delete"}, "no rule allows http:DELETE"),
+        ("http:POST", "api/a", {"query._method": "delete"}, "method_override"),
+        ("http:POST", "api/q", {"json.query": "{ me { ssn } }"}, "denied_by_rule"),
+        ("http:POST", "api/q", {"json.query": "{ me { name } }"}, "allowed"),
+    ],
+)
+def test_check_answers_as_the_gateway_would(cli, tmp_path, action, resource, attributes, answer):
+    (tmp_path / "p.toml").write_text(ALIKE)
+    done = cli(
+        "check", "--policy", tmp_path / "p.toml", action, resource, "--attributes", json.dumps(attributes)
+    )
+    assert answer in done.stdout + done.stderr and (done.returncode == 0) == (answer == "allowed")
 
 
 def test_check_consults_deciders(cli, tmp_path):

@@ -299,7 +299,8 @@ class Authority:
             if self.asking is None:
                 rules = [rule for rule in self.policy.rules if rule.effect == "ask"]
                 self.asking = [(repr(rule), Rulebook((rule,))) for rule in rules]
-            return [text for text, alone in self.asking if alone.decide(action, True).code != "no_rule"]
+            verdicts = ((text, alone.decide(action, True)) for text, alone in self.asking)
+            return [text for text, verdict in verdicts if verdict.code != "no_rule" or verdict.would_ask]
 
     def remember(self, action: Action, approved: bool) -> None:
         """By identity, so as to keep no body alive. A reused id is set right when it is allowed."""

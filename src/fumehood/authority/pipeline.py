@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fumehood.authority.waiting import Inline
 from fumehood.authority.wording import NO_ACTION, UNSETTLED, WITH_REQUEST, decision_of, undecidable
 from fumehood.model import Action, Decision
+from fumehood.policy.rules import KINDS
 
 if TYPE_CHECKING:
     from fumehood.authority.authority import Authority
@@ -106,7 +107,10 @@ class Request:
                 await self.consult(decisions, self.actions[0].attributes.get("tainted") is True, at)
             if decisions[0].effect == "deny":
                 return decisions[0]
-            bill = self.bill(lambda _: True, inspected=False)
+            # As in a real call, an amount that is known only afterwards is charged once it is there.
+            action = self.actions[0]
+            later = set(KINDS[action.name.partition(":")[0]].amounts) - action.attributes.keys()
+            bill = self.bill(later.isdisjoint, inspected=False)
             return (await self.settle(bill, take=False)).get(0, decisions[0])
         except Exception as error:
             return undecidable(error)

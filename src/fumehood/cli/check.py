@@ -3,9 +3,11 @@
 import argparse
 import json
 import os
+from collections.abc import Iterator
 from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import urlencode
 
 from msgspec.structs import replace
 
@@ -15,10 +17,13 @@ from fumehood.errors import PolicyError
 from fumehood.evidence.state import state_folder
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
+from fumehood.policy.conditions import Attributes
 from fumehood.policy.matching import place_of
+from fumehood.policy.patterns import Budget
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import shown, text
-from fumehood.policy.rules import Rule, action_pattern
+from fumehood.policy.rules import KINDS, Rule, action_pattern, check_attribute
+from fumehood.protocols import attributes as body
 from fumehood.protocols import http
 
 STATUS = {"allow": 0, "deny": 1, "ask": 3}
@@ -44,6 +49,7 @@ def check(args: argparse.Namespace) -> int:
         raise PolicyError("check takes one action, not a pattern", "write one such as http:GET")
     at = None if args.at is None else read_time(args.at)
     action = Action(action_pattern(args.action), text(args.resource), *read_attributes(args.attributes))
+    check_attributes(action)
     ways = {"net": decide_connection, "http": decide_request, "file": decide_change}
     way = ways.get(action.name.partition(":")[0], ask_rules)
     decision = no_such_service(policy, action) or way(policy, at, action)
@@ -52,7 +58,7 @@ def check(args: argparse.Namespace) -> int:
 
 
 def read_time(source: str) -> float:
-    """With no offset it is UTC, as in `during`."""
+    """With no offset it is UTC."""
     try:
         time = datetime.fromisoformat(source)
         if not 1970 <= time.year < 9999:
@@ -93,6 +99,34 @@ def read_attributes(source: str) -> tuple[dict[str, Any], dict[str, str]]:
     return attributes, unreadable
 
 
+def names_in(value: object, name: str = "") -> Iterator[str]:
+    """The dotted name of each value."""
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from names_in(item, f"{name}.{key}" if name else key)
+    elif isinstance(value, list) and value:
+        for item in value:
+            yield from names_in(item, name)
+    elif name:
+        yield name
+
+
+def check_attributes(action: Action) -> None:
+    """A misspelt attribute would count as absent, and give an answer about another request."""
+    kind = KINDS[action.name.partition(":")[0]]
+    fixed = ["tainted", *kind.attributes, *kind.amounts]
+    try:
+        for name in dict.fromkeys(names_in(action.attributes)):
+            if name.partition(".")[0] not in kind.fields:
+                check_attribute(name, list(kind.fields), fixed)
+            elif name.startswith("params."):
+                from fumehood.policy.aws_parameters import check_parameter
+
+                check_parameter(name, [action.name])
+    except PolicyError as error:
+        raise PolicyError(f"--attributes for {action.name}: {error.message}", error.remedy) from None
+
+
 def no_such_service(policy: Policy, action: Action) -> Decision | None:
     protocol, name = action.name.partition(":")[0], action.resource.partition("/")[0]
     names = [name for name, service in policy.services.items() if service.protocol == protocol]
@@ -103,9 +137,12 @@ def no_such_service(policy: Policy, action: Action) -> Decision | None:
     return Decision("deny", None, f"there is no {what} {shown(name)}", "no_service", remedy)
 
 
+def authority_of(policy: Policy) -> "closing[Authority]":
+    return closing(Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None, state=state_folder()))
+
+
 def ask_rules(policy: Policy, at: float | None, *actions: Action) -> Decision:
-    authority = Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None, state=state_folder())
-    with closing(authority):
+    with authority_of(policy) as authority:
         decisions = [authority.check_fully(action, at) for action in actions]
     return min(decisions, key=lambda one: ("deny", "ask", "allow").index(one.effect))
 
@@ -138,16 +175,42 @@ def decide_request(policy: Policy, at: float | None, action: Action) -> Decision
     name, _, rest = action.resource.partition("/")
     if "?" in rest:
         raise PolicyError("a resource has no query", """give it as --attributes '{"query": {"a": "1"}}'""")
+    roots = Attributes(action, (), Budget()).roots
     try:
         http.check_method(action.name.partition(":")[2])
-        path = http.path_of(b"/" + rest.replace(" ", "%20").encode())
+        query = urlencode(dict.fromkeys(roots["query"], "")) if isinstance(roots.get("query"), dict) else ""
+        path = http.path_of(f"/{rest.replace(' ', '%20')}?{query}".encode())
         base = http.normal_path(policy.services[name].endpoint.path.encode())
         if not f"{path}/".startswith(f"{base}/"):
             raise http.Unacceptable("outside_service", "the path is outside the service's URL")
+        action = with_graphql(action, roots)
+        actions = [replace(action, resource=name + reading) for reading in http.readings(path)]
+        actions = with_override(policy, actions, roots)
     except http.Unacceptable as error:
         remedy = "no rule can allow this: send a plain request, to a path under the service's url"
         return Decision("deny", None, error.reason, error.code, remedy)
-    resources = [name + reading for reading in http.readings(path)]
-    return ask_rules(
-        policy, at, *(Action(action.name, r, action.attributes, action.unreadable) for r in resources)
-    )
+    return ask_rules(policy, at, *actions)
+
+
+def with_graphql(action: Action, roots: dict[str, Any]) -> Action:
+    """With what the gateway would read from `json.query`."""
+    if "graphql" in roots or not isinstance(given := roots.get("json"), dict) or "query" not in given:
+        return action
+    found = body.attempt(body.read_graphql, {"query": {}, "json": given}, b"application/json", b"{}")
+    if isinstance(found, body.Unreadable):
+        return replace(action, unreadable=action.unreadable | {"graphql": str(found)})
+    return replace(action, attributes=action.attributes | {"graphql": found})
+
+
+def with_override(policy: Policy, actions: list[Action], roots: dict[str, Any]) -> list[Action]:
+    bodies = [fields for root in ("form", "json") if isinstance(fields := roots.get(root), dict)]
+    if not (methods := [fields["_method"] for fields in bodies if "_method" in fields]):
+        return actions
+    from fumehood.gateway.overrides import with_method
+
+    with authority_of(policy) as authority:
+        if any(authority.needs(action) - {"query"} for action in actions):
+            raise http.Unacceptable("method_override", "the body overrides the method")
+        if actions[0].name != "http:POST":
+            return actions
+        return with_method(authority, actions, methods[0].upper() if isinstance(methods[0], str) else None)

@@ -33,6 +33,8 @@ class Restrictions:
             verdict = self._book(effect).decide(effect.action, True, at)
             if verdict.code != "no_rule":
                 yield effect, verdict
+            elif verdict.would_ask:
+                yield effect, Verdict("ask", "ask", verdict.would_ask)
 
     def _book(self, effect: Effect) -> Rulebook:
         key = effect.unknown, effect.role
