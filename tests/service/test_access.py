@@ -120,7 +120,7 @@ def test_a_second_server_leaves_the_first_its_socket(shared, cli):
         lambda port: {"network": {"allow": [f"localhost:{port}"]}},
         lambda port: {"network": {"allow": [f"a.test:{port}"], "resolve": {"a.test": "127.0.0.1"}}},
         lambda port: {"services": {"api": {"protocol": "http", "url": f"http://localhost:{port}"}}},
-        lambda port: {"rules": [{"effect": "ask", "action": "net:connect", "resource": f"*:{port}"}]},
+        lambda port: {"rules": [{"effect": "ask", "action": "net:connect", "resource": f"localhost:{port}"}]},
     ],
 )
 def test_a_policy_that_leads_to_the_servers_port_is_refused(policy):
@@ -129,6 +129,18 @@ def test_a_policy_that_leads_to_the_servers_port_is_refused(policy):
         require_undialled(Policy.from_dict(policy(port - 1)), ["localhost"], port)
         with pytest.raises(PolicyError, match="could reach the server's port"):
             require_undialled(Policy.from_dict(policy(port)), ["localhost"], port)
+
+
+def test_a_rule_that_asks_about_every_host_does_not_lead_to_a_server_on_loopback(service):
+    policy = {"rules": [{"effect": "ask", "action": "net:connect"}]}
+    server = service(tcp=True, policy=policy)
+    id = server.start(["curl", "-sS", "--noproxy", "", f"{server.url}/v1/ready"])
+    while not server.client.get(f"/v1/commands/{id}", params={"wait": 0.1}).json()["result"]:
+        for request in Store().approvals():
+            Store().approve(request.id)
+    assert server.result(id)["exit_code"] and "ready" not in server.result(id)["stdout"]
+    with pytest.raises(PolicyError, match="could reach the server's port"):
+        require_undialled(Policy.from_dict(policy), ["public.test"], 8400, on_loopback=False)
 
 
 def test_a_token_file_must_be_private_and_hold_one_long_token(tmp_path):

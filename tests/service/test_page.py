@@ -22,7 +22,7 @@ def chromium(need, tmp_path_factory):
 @pytest.fixture
 def visit(chromium):
     with ExitStack() as stack:
-        yield lambda url: stack.enter_context(closing(Tab(chromium, url)))
+        yield lambda url, **size: stack.enter_context(closing(Tab(chromium, url, **size)))
 
 
 @pytest.fixture
@@ -80,11 +80,11 @@ def test_a_click_lets_a_held_call_through_and_another_refuses_one(asking, hold, 
     assert tab.js("document.title") == "(2) Fumehood"
     tab.type(".answer input", "not today")
     tab.click(".deny")
-    eventually(lambda: tab.text(".outcome") == "Denied.")
+    eventually(lambda: tab.text(".outcome") == "Denied, and not sent.")
     read(tab, wanted)
     assert origin.seen == []
     tab.click(".approve")
-    eventually(lambda: tab.text(".outcome") == "Approved." and origin.seen)
+    eventually(lambda: tab.text(".outcome") == "Approved, and sent.")
     assert origin.seen == [("POST", "/issues")]
     assert "not today" in [event.get("reason") for event in fumehood.Store().events(unwanted.sandbox_id)]
 
@@ -183,6 +183,79 @@ def test_an_answer_never_lands_on_a_request_that_took_the_place_of_another(
     assert eventually(lambda: origin.seen) == [("POST", "/other")]
 
 
+PHONE = (390, 800)
+
+
+def test_refunds_can_be_told_apart_and_each_ends_in_its_true_outcome(
+    service, origin, visit, read, eventually
+):
+    budget = {"name": "refunds", "action": "http:POST", "resource": "api/refunds", "sum": "json.amount"}
+    server = service(tcp=True, policy=origin.policy | {"budgets": [budget | {"max": 250}]})
+    box = server.sandbox(labels={"task": "returns"})
+
+    def post(path, body):
+        before = waiting()
+        (server.workspace / "body").write_text(json.dumps(body))
+        server.start(["curl", "-sS", "--json", "@body", origin.url + path], box)
+        return eventually(lambda: [r for r in fumehood.Store().approvals() if r.id not in before])[0]
+
+    same = {"amount": 200, "currency": "eur", "reason": "late", "notify": True, "by": "agent"}
+    first, second = (post("/refunds", same | {"order": order}) for order in (17, 18))
+    upload = post("/files", {"text": "line\n" * 40_000})
+    tab = visit(signed_in(server))
+    read(tab, first)
+    for words in ("json.order: 18", "json.amount: 200", "task=returns", " s left"):
+        assert words in tab.text(f"[data-id={second.id}]")
+    assert "unreadable" not in tab.text("#reading")
+
+    # The first answer is lost on its way there, and the reply to the next on its way back.
+    tab.js("""{
+        const real = fetch, losses = [() => {}, real];
+        window.fetch = async (url, options) => {
+            if (options.method !== "POST" || !losses.length) return real(url, options);
+            await losses.shift()(url, options);
+            throw new TypeError("Failed to fetch");
+        };
+    } 0""")
+    tab.click(".approve")
+    eventually(lambda: "has not arrived" in tab.text(".outcome") and usable(tab, ".approve"))
+    assert origin.seen == []
+    tab.click(".approve")
+    eventually(lambda: tab.text(".outcome") == "Approved, and sent.")
+    read(tab, second)
+    tab.click(".approve")
+    eventually(lambda: tab.text(".outcome") == "Approved, but then refused.")
+    assert "over a budget" in tab.text(".detail") and "json.order: 18" in tab.text("#recent .entry")
+    assert origin.seen == [("POST", "/refunds")]
+
+    phone = visit(signed_in(server), size=PHONE)
+    read(phone, upload)
+    assert (
+        phone.js("document.querySelector('.deny').getBoundingClientRect().bottom + scrollY") < 1.5 * PHONE[1]
+    )
+    assert phone.js("document.documentElement.scrollWidth <= innerWidth")
+    assert tab.events("Runtime.exceptionThrown") == phone.events("Runtime.exceptionThrown") == []
+
+
+def test_after_a_restart_the_page_says_what_was_dropped(asking, service, hold, visit, read, eventually):
+    server, origin = asking
+    request = hold("/refunds", labels={"task": "<b>returns"})
+    tab = visit(signed_in(server))
+    read(tab, request)
+    assert tab.text("#restart") == ""
+    server.process.kill()
+    eventually(lambda: fumehood.Store().show(request.sandbox_id)["status"] != "running")
+    policy = origin.policy | {"approvals": {"timeout": "1s"}}
+    again = service("--listen", server.url.removeprefix("http://"), tcp=True, policy=policy)
+    eventually(lambda: tab.text(".outcome") == "Withdrawn, and not sent.")
+    again.start(["curl", "-d", "{}", f"{origin.url}/late"])
+    for one in (tab, visit(signed_in(again), size=PHONE)):
+        eventually(lambda: "Timed out, and not sent.\nhttp:POST api/late" in one.text("#recent"))  # noqa: B023
+        for words in ("1 sandbox was dropped", f"{request.sandbox_id} task=<b>returns", "To go on"):
+            assert words in one.text("#restart")
+    assert origin.seen == []
+
+
 @pytest.fixture
 def site():
     """Another origin on loopback. `/guarded` has the page's headers, and `/plain` has none."""
@@ -215,6 +288,11 @@ def test_another_origin_cannot_answer_or_frame_even_knowing_the_token(asking, ho
             Object.assign(document.createElement("iframe"), {{src: "{source}", onload}}))).then(() => 0)""")
         (child,) = foreign.send("Page.getFrameTree")["frameTree"]["childFrames"]
         return "unreachableUrl" not in child["frame"]
+
+    linked = visit(site)
+    linked.js(f"location.href = '{server.url}/'")
+    eventually(lambda: linked.events("Page.frameNavigated")[-1]["frame"]["url"] == f"{server.url}/")
+    eventually(lambda: "Approver token" in linked.text())
 
     assert frames(f"{site}/plain")
     assert not frames(signed_in(server))

@@ -55,10 +55,11 @@ def serve(args: argparse.Namespace) -> int:
             sock = stack.enter_context(listener.on_port(*address))
             bound, port = sock.getsockname()[:2]
             names |= {address[0], bound}
+            on_loopback = bound.startswith("127.") or bound == "::1"
             for policy in (ceiling.policy, *ceiling.local_servers()):
-                exposure.require_undialled(policy, names, port)
+                exposure.require_undialled(policy, names, port, on_loopback)
             where = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
-            if not bound.startswith(("127.", "::1")):
+            if not on_loopback:
                 say("tokens cross the network unencrypted: put a TLS proxy in front")
         else:
             where = args.socket or f"{ceiling.state}/serve.sock"

@@ -51,8 +51,11 @@ def application(live: Live, tokens: Tokens, names: Collection[str]) -> ASGIApp:
     inner.router.redirect_slashes = False
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
         try:
-            require_own_site(Headers(scope=scope), {*names, (scope.get("server") or [""])[0]})
+            require_own_host(headers, {*names, (scope.get("server") or [""])[0]})
+            if not opens_the_page(scope, headers):
+                require_own_site(headers)
         except Refusal as error:
             live.metrics.count("requests_total", operation="foreign", code=error.status)
             await failure(error)(scope, receive, send)
@@ -62,12 +65,22 @@ def application(live: Live, tokens: Tokens, names: Collection[str]) -> ASGIApp:
     return app
 
 
-def require_own_site(headers: Headers, names: Collection[str]) -> None:
+def require_own_host(headers: Headers, names: Collection[str]) -> None:
     """Another site's page can make a browser send requests here, even under that site's own name."""
     host = ",".join(headers.getlist("host")).lower()
     found = HOST.fullmatch(host)
     if not found or (found[1] or found[2]) not in names:
         raise Refusal(403, "the Host header does not name this server", "use localhost, or add --server-name")
+
+
+def opens_the_page(scope: Scope, headers: Headers) -> bool:
+    """A link from any site may: the page holds no data, and asks for the token. A frame may not."""
+    how = headers.get("sec-fetch-mode"), headers.get("sec-fetch-dest")
+    return (scope.get("method"), scope.get("path"), *how) == ("GET", "/", "navigate", "document")
+
+
+def require_own_site(headers: Headers) -> None:
+    host = headers["host"].lower()
     foreign = any(o.lower() not in (f"http://{host}", f"https://{host}") for o in headers.getlist("origin"))
     if foreign or any(site not in ("same-origin", "none") for site in headers.getlist("sec-fetch-site")):
         raise Refusal(403, "requests from other sites are refused", "open the server's address directly")

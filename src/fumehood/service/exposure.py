@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
+from fumehood.gateway.dial import is_public, names_outright
 from fumehood.guard import Guard
+from fumehood.policy.hosts import canonical_host, is_ip
 from fumehood.policy.schema import Audit, Policy
 from fumehood.service.reach import Access, Reach
 from fumehood.supervisor.planning.host import Host
@@ -31,7 +33,17 @@ def require_not_passed(policy: Policy, tokens: Iterable[str]) -> None:
                 raise PolicyError(f"the variable {name} would carry a token into sandboxes", "do not pass it")
 
 
-def require_undialled(policy: Policy, names: Iterable[str], port: int) -> None:
+def could_dial(policy: Policy, host: str, port: int, on_loopback: bool) -> bool:
+    """Whatever a rule or a person allows, the gateway dials a private address only if the policy names it."""
+    network = policy.network
+    if host in network.resolve or host in network.private or names_outright(policy, host, port):
+        return True
+    if host == "localhost" or (is_ip(host) and not is_public(host)):
+        return False
+    return not on_loopback
+
+
+def require_undialled(policy: Policy, names: Iterable[str], port: int, on_loopback: bool = False) -> None:
     """By the policy alone; nothing is looked up or dialled."""
     remedy = "serve on a Unix socket or another port, or narrow the policy's network"
     network = policy.network
@@ -56,5 +68,7 @@ def require_undialled(policy: Policy, names: Iterable[str], port: int) -> None:
     with Guard(replace(policy, rules=rules, budgets=(), deciders=(), audit=Audit("never"))) as guard:
         for host in sorted(filter(None, hosts)):
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            if guard.check("net:connect", address).effect != "deny":
+            allowed = guard.check("net:connect", address).effect != "deny"
+            if allowed and could_dial(policy, canonical_host(host), port, on_loopback):
+                remedy += f", as with a deny rule for net:connect on {address}"
                 raise PolicyError(f"a sandbox could reach the server's port as {address}", remedy)

@@ -18,6 +18,7 @@ from fumehood.model import Result, timestamp
 from fumehood.service import shapes
 from fumehood.service.ceiling import BoundedSandbox, Ceiling, timeout_within
 from fumehood.service.metrics import Metrics
+from fumehood.service.recent import Recent
 from fumehood.service.refusal import Refusal
 from fumehood.service.results import Results
 
@@ -111,7 +112,9 @@ class Live:
         self, ceiling: Ceiling, bounds: Bounds, features: list[dict[str, str]], token: str | None
     ) -> None:
         self.ceiling, self.bounds, self.features = ceiling, bounds, features
-        self.results = Results(ceiling.state, bounds.keep_results_s, f"{token} {ceiling.workspace}")
+        tenant = f"{token} {ceiling.workspace}"
+        self.results = Results(ceiling.state, bounds.keep_results_s, tenant)
+        self.recent, self.started = Recent(ceiling.state, tenant), timestamp()
         self.metrics = Metrics()
         self.boxes: dict[str, Box] = {}
         self.jobs: dict[str, Job] = {}
@@ -146,18 +149,29 @@ class Live:
         self.require_open()
         self.sandbox_slots.take()
         try:
-            box = Box(await asyncio.to_thread(self.ceiling.start, asked), asked.labels)
+            box = Box(await asyncio.to_thread(self._start, asked), asked.labels)
         except BaseException:
             self.sandbox_slots.give_back()
             raise
         self.boxes[box.sandbox.id] = box
         return box
 
+    def _start(self, asked: shapes.Narrowing) -> BoundedSandbox:
+        sandbox = self.ceiling.start(asked)
+        self.recent.follow(sandbox.id, asked.labels)
+        return sandbox
+
+    def _close(self, sandbox: BoundedSandbox, reason: str) -> None:
+        try:
+            with suppress(SetupError):  # it has ended already
+                sandbox.close()
+        finally:
+            self.recent.finish(sandbox.id, dropped=reason == "shutdown")
+
     async def close(self, box: Box, reason: str) -> None:
         if self.boxes.pop(box.sandbox.id, None):
             try:
-                with suppress(SetupError):  # it has ended already
-                    await asyncio.to_thread(box.sandbox.close)
+                await asyncio.to_thread(self._close, box.sandbox, reason)
             finally:
                 self.sandbox_slots.give_back()
                 self.metrics.count("sandboxes_ended_total", reason=reason)

@@ -11,7 +11,7 @@ import fumehood
 from fumehood.authority import pending
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import log_path
-from fumehood.model import Result
+from fumehood.model import Result, timestamp
 from fumehood.service import metrics, openapi, shapes, streams
 from fumehood.service.live import Job, Live
 from fumehood.service.operation import BYTES, EVENTS, Call, Operation, read_body
@@ -189,12 +189,15 @@ async def waiting(live: Live) -> list[pending.Request]:
 
 
 async def list_approvals(call: Call) -> shapes.Approvals:
-    """The calls of this server's sandboxes that wait for a person, the oldest first."""
-    return shapes.Approvals(await waiting(call.live))
+    """The calls of this server's sandboxes that wait for a person, the oldest first; and recent outcomes."""
+    live = call.live
+    requests = await waiting(live)  # first, so that a call that stops waiting meanwhile is in one list
+    recent = await asyncio.to_thread(live.recent.calls)
+    return shapes.Approvals(requests, recent, live.recent.dropped, live.started, timestamp())
 
 
 async def answer_approval(call: Call) -> shapes.Answered:
-    """Lets one waiting call go ahead, or refuses it."""
+    """Answers one waiting call. Whether it is then sent shows in `recent`, in the list of approvals."""
     if not any(request.id == call.id for request in await waiting(call.live)):
         raise Refusal(
             404, "no such call waits: it may be answered, expired or ended", "see GET /v1/approvals"

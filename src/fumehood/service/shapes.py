@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from fumehood.authority.pending import MAX_REASON, Request
+from fumehood.evidence.outcomes import Outcome
 from fumehood.model import Result
 
 MAX_JSON = 1 << 20  # nesting needs no limit of its own: no type here recurses, and unknown keys are refused
@@ -127,8 +128,27 @@ class Sandboxes(msgspec.Struct):
     sandboxes: list[Sandbox]
 
 
+class Call(Outcome, kw_only=True):
+    """A call that no longer waits. `answer` is the person's, and `outcome` can change until it is `final`."""
+
+    labels: dict[str, str]
+
+
+class Dropped(msgspec.Struct):
+    """A sandbox that ended because the server stopped."""
+
+    id: str
+    labels: dict[str, str]
+
+
 class Approvals(msgspec.Struct):
+    """`started` and `now` are by the server's clock. `dropped` is what the stop before that start ended."""
+
     approvals: list[Request]
+    recent: list[Call]
+    dropped: list[Dropped]
+    started: str
+    now: str
 
 
 class Answered(msgspec.Struct):

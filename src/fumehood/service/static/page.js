@@ -7,11 +7,28 @@ const PAUSE = 700; // ms before the buttons work: a click meant for what was the
 const MAX_CHARACTERS = 1_000_000; // in one request; more would stall the tab
 const MAX_FIELDS = 5000;
 const MAX_SUMMARY = 120; // characters in a line of the lists
+const MAX_KEY_FIELDS = 4; // of a call in the lists
+const MAX_KEY_FIELD = 56; // characters of one
+const MAX_COMPARED = 100; // fields of a call, to choose those from
+const LONG = 1000; // characters of a value, past which it scrolls in a box of its own
+// Each outcome in words: of a call that was not approved, and of one that was.
+const OUTCOMES = {
+  approved: [null, "Approved. Checking the rules and budgets again…"],
+  allowed: [null, "Approved, and under way…"],
+  sent: [null, "Approved, and sent."],
+  not_sent: [null, "Approved, but it could not be sent."],
+  refused: ["Denied, and not sent.", "Approved, but then refused."],
+  timed_out: ["Timed out, and not sent."],
+  withdrawn: ["Withdrawn, and not sent.", "Approved, but withdrawn before it was sent."],
+  failed: [null, "Approved, but it failed, and may have taken effect."],
+};
+const OTHER_KIND = ["the request has no GraphQL query", "the body is not a URL-encoded form"];
 // Controls, direction marks, every space but the plain one, and whatever else is drawn as nothing.
 const UNSEEN = /(?! )[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]/gu;
 
 const $ = (selector) => document.querySelector(selector);
-let session = null; // { token }; an answer from the server counts only for the session that asked
+let session = null; // an answer from the server counts only for the session that asked
+let polls = 0; // how many updates have been asked for
 let reading = null; // the open request
 
 // Text
@@ -24,8 +41,25 @@ function element(tag, className, text = "") {
 }
 
 const visible = (text) => text.replace(UNSEEN, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
-const summary = (text) => visible(text.slice(0, MAX_SUMMARY)) + (text.length > MAX_SUMMARY ? "…" : "");
+const summary = (text, most = MAX_SUMMARY) => visible(text.slice(0, most)) + (text.length > most ? "…" : "");
 const when = (time) => new Date(time).toLocaleString("sv"); // 2030-01-31 23:59:00, in local time
+
+function timeLeft(expires, now) {
+  const seconds = Math.max(0, Math.floor((new Date(expires) - new Date(now)) / 1000));
+  if (seconds >= 3600) return `${Math.floor(seconds / 3600)} h ${Math.floor(seconds / 60) % 60} min left`;
+  return `${seconds >= 60 ? `${Math.floor(seconds / 60)} min ` : ""}${seconds % 60} s left`;
+}
+
+function write(node, text) {
+  if (node.textContent !== text) node.textContent = text; // or a screen reader repeats it
+}
+
+const labelsOf = (labels) => Object.entries(labels ?? {}).map((label) => label.join("=")).join(" ");
+
+function verdict({ answer, outcome, final }) {
+  if (final && outcome === "allowed") return "Approved, and allowed.";
+  return OUTCOMES[outcome]?.[Number(answer === "approved")] ?? visible(outcome);
+}
 
 // A number as it was sent: a double would show 9007199254740993 as its neighbour.
 class Exact {
@@ -52,15 +86,39 @@ function* fields(name, value) {
   }
 }
 
+// That a body is not also a form or GraphQL is no news.
+function doubts(unreadable) {
+  const noise = (root, why) => ["form", "graphql"].includes(root) && [...OTHER_KIND, unreadable.json].includes(why);
+  const left = Object.entries(unreadable).filter(([root, why]) => !noise(root, why));
+  return left.length ? fields("unreadable", Object.fromEntries(left)) : [];
+}
+
+// The first fields of a request, each as a line for the lists.
+function firstFields({ attributes: { tainted, ...attributes }, shown: { sql, parameters } }) {
+  const lines = [];
+  for (const [name, text] of fields("", { ...attributes, ...(sql && { sql }), ...(parameters && { parameters }) })) {
+    const line = `${name}: ${text.slice(0, MAX_KEY_FIELD).replaceAll("\n", "\\n")}`;
+    if (text !== "{}" && lines.push(summary(line, MAX_KEY_FIELD)) >= MAX_COMPARED) break;
+  }
+  return lines;
+}
+
+// Those that tell a call from the others that wait come first.
+function keyFields(lines, others) {
+  const common = (line) => others.every((other) => other.includes(line));
+  const chosen = lines.toSorted((a, b) => common(a) - common(b)).slice(0, MAX_KEY_FIELDS);
+  return [...chosen, ...(lines.length > chosen.length ? ["…"] : [])].join("\n");
+}
+
 // Every action that the answer covers. Null if that is too much to draw, as a part could mislead.
 function describe(request) {
   const parts = request.actions.map(({ name, resource, attributes: { tainted, ...attributes }, unreadable }) => [
     "Action",
     `${name} ${resource}`,
-    [fields("", attributes), Object.keys(unreadable).length ? fields("unreadable", unreadable) : []],
+    [fields("", attributes), doubts(unreadable)],
   ]);
   if (Object.keys(request.shown).length) parts.push(["Details", "", [fields("", request.shown)]]);
-  const body = element("div", "");
+  const body = Object.assign(element("div", "request"), { tabIndex: 0 });
   let [characters, count] = [0, 0];
   const fits = (text) => (characters += text.length) <= MAX_CHARACTERS && ++count <= MAX_FIELDS;
   for (const [heading, target, groups] of parts) {
@@ -70,7 +128,13 @@ function describe(request) {
     for (const group of groups) {
       for (const [name, text, kind = ""] of group) {
         if (!fits(name + text)) return null;
-        list.append(element("dt", "text", visible(name)), element("dd", `text ${kind}`, text));
+        let value = element("dd", `text ${kind}`, text);
+        if (text.length > LONG || text.split("\n").length > 20) {
+          value = element("dd", "long");
+          const size = `${text.length.toLocaleString("en")} characters, which scroll:`;
+          value.append(element("div", "quiet", size), element("div", "text block", text));
+        }
+        list.append(element("dt", "text", visible(name)), value);
       }
     }
   }
@@ -82,14 +146,17 @@ function describe(request) {
 class Reading {
   constructor(request) {
     this.id = request.id; // these buttons answer this ID for as long as they exist
-    this.state = "waiting"; // then "sending", then "over"
+    this.state = "waiting"; // then "sending", "unsure" if the reply is lost, and "over"
+    [this.expires, this.started] = [request.expires, session.started];
     const body = describe(request);
     this.whole = body !== null;
     const facts = element("dl", "");
-    const known = { Sandbox: request.sandbox_id, Rule: request.rule ?? "(built in)", Principal: request.principal };
-    for (const [name, text] of Object.entries({ ...known, "Waits until": when(request.expires) })) {
+    const known = { Sandbox: request.sandbox_id, Labels: summary(session.labels.get(request.sandbox_id) ?? "") };
+    for (const [name, text] of Object.entries({ ...known, Rule: request.rule ?? "(built in)", Principal: request.principal })) {
       if (text) facts.append(element("dt", "", name), element("dd", "text", visible(text)));
     }
+    this.left = element("dd", "text", timeLeft(request.expires, session.now));
+    facts.append(element("dt", "", "Waits"), this.left);
     const warnings = [
       request.shown.not_seen && visible(String(request.shown.not_seen)),
       request.tainted && "This sandbox has read untrusted content.",
@@ -101,10 +168,14 @@ class Reading {
     this.deny = Object.assign(element("button", "deny", "Deny"), { onclick: () => this.answer(false) });
     this.approve = Object.assign(element("button", "approve", "Approve"), { onclick: () => this.answer(true) });
     this.outcome = Object.assign(element("p", "outcome"), { role: "status" });
+    this.detail = element("p", "text detail");
     const controls = element("div", "answer");
     controls.append(this.reason, this.deny, this.approve);
     const notes = warnings.map((text) => element("p", "warning", text));
-    $("#reading").replaceChildren(element("h2", "", this.id), facts, ...notes, body ?? "", controls, this.outcome);
+    $("#reading").replaceChildren(element("h2", "", this.id), facts, ...notes, body ?? "", controls, this.outcome, this.detail);
+    if (body && body.scrollHeight > body.clientHeight + 1) {
+      body.after(element("p", "warning more", "There is more than fits: scroll the request to its end."));
+    }
     if ($("#reading").getBoundingClientRect().top < 0) scrollTo(0, 0); // it is read from its start
     this.pause();
   }
@@ -120,21 +191,47 @@ class Reading {
     }, PAUSE);
   }
 
-  become(state, words) {
+  become(state, words, detail = "") {
+    const changed = state !== this.state;
     this.state = state;
     this.reason.disabled = state !== "waiting";
-    this.outcome.textContent = words;
-    this.pause();
+    write(this.outcome, words);
+    write(this.detail, detail);
+    if (state === "over") write(this.left, "no longer");
+    if (changed) this.pause();
   }
 
+  // The reply says only that the answer counted. What became of the call comes with the updates.
   async answer(approve) {
-    this.become("sending", "Sending…");
+    this.become("sending", "Answering…");
     try {
       await api(session, `approvals/${encodeURIComponent(this.id)}`, { approve, reason: this.reason.value });
-      this.become("over", approve ? "Approved." : "Denied.");
+      if (!this.told) this.become("over", approve ? "Approved. Waiting for the outcome…" : "Denied, and not sent.");
     } catch (error) {
-      const late = error.status === 404 || error.status === 409;
-      this.become(late ? "over" : "waiting", `${error.status ? "Not taken" : "Not confirmed"}: ${error.message}`);
+      if (this.told) return;
+      this.since = polls;
+      if (error.status === 404 || error.status === 409) this.become("over", "Not taken.", error.message);
+      else if (error.status < 500) this.become("waiting", "Not taken.", error.message);
+      else this.become("unsure", "The reply was lost. Finding out what happened…");
+    }
+    session?.wake();
+  }
+
+  // `poll` is the update's number: one that was asked for before the answer says nothing of it.
+  update(waits, call, poll) {
+    if (call) {
+      this.told = true;
+      const by = call.by ? `\nanswered by ${visible(call.by)}` : "";
+      this.become("over", verdict(call), (visible(call.detail) + by).trim());
+    } else if (waits) {
+      if (this.state !== "over") write(this.left, timeLeft(this.expires, session.now));
+      if (this.state === "unsure" && poll > this.since) {
+        this.become("waiting", "Your answer has not arrived, and the call still waits. Answer again.");
+      }
+    } else if (!this.told && this.state !== "sending" && this.started !== session.started) {
+      this.become("over", "The server restarted, and has no record of this call.", "It may have taken effect if it was approved.");
+    } else if (this.state === "waiting") {
+      this.become("over", "This call no longer waits. Finding out what happened…");
     }
   }
 }
@@ -152,14 +249,52 @@ function waitingEntry(request) {
   const entry = element("button", "entry");
   const more = request.actions.length > 1 ? `, and ${request.actions.length - 1} more` : "";
   entry.append(
-    element("span", "text", summary(`${request.action} ${request.resource}`)),
-    element("span", "quiet", request.sandbox_id + more),
+    element("span", "text target", summary(`${request.action} ${request.resource}`) + more),
+    element("span", "text fields"),
+    element("span", "text quiet", summary(session.labels.get(request.sandbox_id) || request.sandbox_id)),
+    element("span", "quiet left"),
   );
   entry.onclick = () => {
     for (const other of $("#waiting").children) other.ariaCurrent = String(other === entry);
     reading = new Reading(request);
   };
   return entry;
+}
+
+function showWaiting(approvals) {
+  reconcile($("#waiting"), approvals, waitingEntry);
+  const lines = approvals.map(firstFields);
+  for (const entry of $("#waiting").children) {
+    const index = approvals.findIndex(({ id }) => id === entry.dataset.id);
+    const request = approvals[index];
+    const alike = lines.filter((_, other) => approvals[other].resource === request.resource);
+    // The last of several keeps the fields that told it apart.
+    if (alike.length > 1 || !session.keyFields.has(request.id)) session.keyFields.set(request.id, keyFields(lines[index], alike));
+    write(entry.querySelector(".fields"), session.keyFields.get(request.id));
+    write(entry.querySelector(".left"), timeLeft(request.expires, session.now));
+  }
+}
+
+// The log has no bodies, so only a tab that saw the call wait knows its fields.
+function recentEntry(call) {
+  const entry = element("div", "entry");
+  if (["sent", "failed"].includes(call.outcome)) entry.classList.add(call.outcome);
+  entry.append(
+    element("span", "verdict", verdict(call)),
+    element("span", "text", summary(`${call.action} ${call.resource}`)),
+    element("span", "text", session.keyFields.get(call.id)),
+    element("span", "text quiet", visible(call.detail)),
+    element("span", "text quiet", summary(labelsOf(call.labels) || call.sandbox_id)),
+    element("span", "quiet", when(call.time)),
+  );
+  return entry;
+}
+
+function showRecent(recent) {
+  const drawn = JSON.stringify(recent);
+  if (session.drawn !== drawn) $("#recent").replaceChildren(...recent.map(recentEntry));
+  session.drawn = drawn;
+  for (const id of session.keyFields.keys()) if (session.keyFields.size > 2000) session.keyFields.delete(id);
 }
 
 function sandboxEntry(sandbox) {
@@ -169,13 +304,33 @@ function sandboxEntry(sandbox) {
   return entry;
 }
 
-function show(approvals, sandboxes) {
-  reconcile($("#waiting"), approvals, waitingEntry);
-  reconcile($("#sandboxes"), sandboxes.filter(({ status }) => status === "running"), sandboxEntry);
+// `seen` are the sandboxes that this tab last knew, which a server with another run token does not.
+function showRestart(started, dropped, seen) {
+  const ended = new Map([...seen, ...dropped.map(({ id, labels }) => [id, labelsOf(labels)])]);
+  const list = element("div", "text", [...ended].map((names) => summary(names.join(" "))).join("\n"));
+  const dismiss = Object.assign(element("button", "", "Dismiss"), { onclick: () => ($("#restart").hidden = true) });
+  const count = ended.size === 1 ? "1 sandbox was" : `${ended.size} sandboxes were`;
+  const what = ended.size ? `${count} dropped, with any running commands and waiting calls:` : "No sandbox was dropped.";
+  const next =
+    "To go on, have their clients make new sandboxes and run the commands again: the calls will ask again. " +
+    "First look under Recent outcomes for calls that were sent, or may have taken effect.";
+  $("#restart").replaceChildren(
+    element("p", "", `The server restarted at ${when(started)}. ${what}`),
+    ...(ended.size ? [list, element("p", "", next)] : []),
+    dismiss,
+  );
+  $("#restart").hidden = false;
+}
+
+function show({ approvals, recent, dropped, started, now }, sandboxes, poll) {
+  if (started !== session.started && (session.started || dropped.length)) showRestart(started, dropped, session.labels);
+  Object.assign(session, { started, now, labels: new Map(sandboxes.map(({ id, labels }) => [id, labelsOf(labels)])) });
+  showWaiting(approvals);
+  showRecent(recent);
+  reconcile($("#sandboxes"), sandboxes, sandboxEntry);
   document.title = approvals.length ? `(${approvals.length}) Fumehood` : "Fumehood";
-  if (reading?.state === "waiting" && !approvals.some(({ id }) => id === reading.id)) {
-    reading.become("over", "This call no longer waits: it ended, timed out or was answered elsewhere.");
-  }
+  const open = ({ id }) => id === reading.id;
+  reading?.update(approvals.some(open), recent.find(open), poll);
 }
 
 // The server
@@ -195,15 +350,13 @@ async function api({ token }, path, body) {
   throw Object.assign(new Error(visible(error)), { status: response.status });
 }
 
-function say(words) {
-  if ($("#status").textContent !== words) $("#status").textContent = words; // or a screen reader repeats it
-}
+const say = (words) => write($("#status"), words);
 
 function leave(words = "") {
   session = reading = null;
-  show([], []);
-  $("#reading").replaceChildren();
-  $("main").hidden = $("#leave").hidden = true;
+  for (const id of ["reading", "waiting", "recent", "sandboxes", "restart"]) $(`#${id}`).replaceChildren();
+  document.title = "Fumehood";
+  $("main").hidden = $("#restart").hidden = $("#leave").hidden = true;
   $("#login").hidden = false;
   say(words);
 }
@@ -211,21 +364,22 @@ function leave(words = "") {
 async function connect(token) {
   if (!/^[!-~]+$/.test(token)) return leave("That is not a token: it has spaces or characters outside ASCII.");
   leave("Connecting…");
-  const mine = (session = { token });
+  const mine = (session = { token, labels: new Map(), keyFields: new Map(), wake() {} });
   while (session === mine) {
     try {
-      const [{ approvals }, { sandboxes }] = [await api(mine, "approvals"), await api(mine, "sandboxes")];
+      const poll = ++polls;
+      const [calls, { sandboxes }] = [await api(mine, "approvals"), await api(mine, "sandboxes")];
       if (session !== mine) return;
       $("main").hidden = $("#leave").hidden = false;
       $("#login").hidden = true;
-      show(approvals, sandboxes);
+      show(calls, sandboxes, poll);
       say("Live");
     } catch (error) {
       if (session !== mine) return;
       if (error.status === 401 || error.status === 403) return leave(`The token was refused: ${error.message}`);
       say(`Out of date, and trying again: ${error.message}`);
     }
-    await new Promise((done) => setTimeout(done, INTERVAL));
+    await new Promise((done) => setTimeout((mine.wake = done), INTERVAL));
   }
 }
 
