@@ -35,6 +35,7 @@ from fumehood.workspace.stage import Stage
 from fumehood.workspace.tree import is_folder
 
 MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
+MAX_CONFLICTS = 1000  # paths in an apply's log
 OnNote = Callable[[str], object]  # hears what was done about an interrupted apply
 
 
@@ -82,6 +83,7 @@ def apply(
     """
     with _opened(state, id, on_note) as (stage, notes), ExitStack() as stack:
         found, outcome = Diff(stage, paths), "failed"
+        ending: dict[str, Any] = {}
         log = SessionLog(
             state,
             new_id("sb"),
@@ -112,16 +114,19 @@ def apply(
             approved = _approved_versions(found)
             with _noting_commits(found):
                 applying.apply(state, stage, found.changes, found.hashes, found.rest)
-            outcome = "applied"
+            outcome, ending = "applied", {"remaining": len(found.rest)}
             with suppress(OSError):  # then a later run only asks again
                 for path, digest in approved:
                     ledger.add(state, "approved", path, digest)
         except DeniedError as error:
             outcome = "conflict" if isinstance(error, ConflictError) else "denied"
+            ending["error"] = error.message
+            if outcome == "conflict":
+                ending["conflicts"] = found.conflicts[:MAX_CONFLICTS]
             raise
         finally:
             log.failed |= outcome != "applied"
-            log.seal(reason=outcome, hash=found.hash)
+            log.seal(reason=outcome, hash=found.hash, **ending)
         kept = log.path if log.path and os.path.exists(log.path) else None
         return {
             "id": stage.id,

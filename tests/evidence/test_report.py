@@ -4,6 +4,7 @@ import html
 import json
 import random
 import re
+import tomllib
 from pathlib import Path
 
 import browser
@@ -111,9 +112,65 @@ def test_staged_changes_are_listed_until_they_are_applied(report, fh):
     text = report(id)
     assert "addednew.txt" in text and "etavirp" not in text
     fumehood.Store().apply(id)
-    assert "since been applied or discarded" in report(id)
+    assert "They were applied" in report(id)
     text = report()
     assert "The changes were applied" in text and "new.txt" in text
+
+
+def test_a_conflict_has_its_paths_and_a_discard_is_told_from_an_apply(report, workspace):
+    policy = fumehood.Policy.from_dict({"filesystem": {"mode": "staged"}})
+    id = fumehood.run("echo ours | tee one.txt two.txt", policy=policy, workspace=workspace).sandbox_id
+    (workspace / "one.txt").write_text("theirs")
+    store = fumehood.Store()
+    with pytest.raises(fumehood.ConflictError):
+        store.apply(id)
+    assert "since the run began:one.txt" in report()
+    store.apply(id, paths=["two.txt"])
+    store.discard(id)
+    text = report(id)
+    assert "Applied: 1. The rest were discarded" in text and "since the run began:one.txt" in text
+
+
+def test_a_rule_to_paste_is_valid_toml_whatever_comes_before_it(cli):
+    rules = [{"effect": "deny", "action": "tool:call"}]
+    name = 'a"\n[[rules]]<b>' + "x" * 700
+    with fumehood.Guard(fumehood.Policy.from_dict({"rules": rules})) as guard, pytest.raises(DeniedError):
+        guard.authorize("tool:call", name)
+    block = re.search('<div class="rule">(.*?)</div>', cli("report", "last").stdout)[1]
+    pasted = "\n".join(map(html.unescape, re.findall("<code>(.*?)</code>", block)))
+    assert tomllib.loads(pasted) == {
+        "rules": [{"effect": "allow", "action": "tool:call", "resource": [name]}]
+    }
+
+
+def test_a_shared_budget_that_another_run_spent_is_shown_to_have_refused_this_one(report):
+    budget = {"name": "team", "action": "tool:call", "max": 1, "scope": "shared"}
+    policy = fumehood.Policy.from_dict(
+        {"rules": [{"effect": "allow", "action": "tool:call"}], "budgets": [budget]}
+    )
+    with fumehood.Guard(policy) as guard:
+        guard.authorize("tool:call", "pay")
+    with fumehood.Guard(policy) as guard, pytest.raises(DeniedError):
+        guard.authorize("tool:call", "pay")
+    assert "teamrefused 1 call It allows 1 and has spent 1." in report(guard.id)
+
+
+def test_an_approved_call_has_its_outcome_and_a_failed_one_is_no_denial(report, fumehood_home):
+    log = AuditLog(str(fumehood_home), "sb_0123456789abcdef", keep="always")
+    log.append("sandbox.start", mode="read-write")
+    call = {"action": "http:POST", "resource": "api/refunds"}
+    for id in ("ap_1", "ap_2"):
+        for status in ("asked", "approved"):
+            log.append("approval", id=id, status=status, **call)
+    allow = log.append("decision", effect="allow", approval="ap_1", **call)
+    log.append("decision", effect="deny", outcome="failed", of=allow, reason="it broke off", **call)
+    log.append("decision", effect="deny", approval="ap_2", reason="over a budget", **call)
+    log.append("decision", effect="deny", code="upstream_failed", **call)  # as earlier releases wrote it
+    log.seal("sha256:0", failed=True, reason="closed")
+    text = report()
+    assert "Finished with 1 denial; 2 calls failed and may have taken effect" in text
+    assert "approvedfailed, and may have taken effectit broke off" in text
+    assert "approvedrefusedover a budget" in text
 
 
 def test_a_bad_output_path_is_refused_and_harms_nothing(cli, workspace):

@@ -126,7 +126,7 @@ def test_a_request_is_shown_in_full_as_text_or_cannot_be_approved(asking, hold, 
     ):
         assert expected in shown
     assert r"note=<i>\u{202e}" in tab.text("#sandboxes")
-    assert tab.text("main").isascii()
+    assert tab.text("main").replace("…", "").isascii()
     assert tab.js("document.querySelector('img, b, i')") is None
     assert tab.js("document.documentElement.scrollWidth <= innerWidth")
     assert tab.js("try { document.body.innerHTML = 'x' } catch (error) { error.name }") == "TypeError"
@@ -143,7 +143,7 @@ def test_a_request_is_shown_in_full_as_text_or_cannot_be_approved(asking, hold, 
         assert "too long to show in full" in tab.text("#reading")
         tab.click(".approve")
         assert tab.text(".outcome") == ""
-    assert "The rest was not seen" in tab.text(".warning")
+    assert "The rest was not seen" in tab.text("#reading .warning")
     assert (len(waiting()), origin.seen) == (3, [])
 
 

@@ -9,6 +9,7 @@ from fumehood import staged
 from fumehood.cli.runs import ID_HELP
 from fumehood.errors import FumehoodError
 from fumehood.evidence import keys, summary
+from fumehood.evidence.report.applies import attempts
 from fumehood.evidence.report.digest import Digest
 from fumehood.evidence.report.page import page
 from fumehood.evidence.state import cause, has_stage
@@ -69,7 +70,7 @@ def _page(store: Store, id: str, path: str) -> str:
             changes = staged.diff(store.home, id, take=lambda patch: None)
         except FumehoodError as error:
             changes = error
-    return page(id, status, log, verdict, envelope, changes)
+    return page(id, status, log, verdict, envelope, changes, attempts(store.list(), id))
 
 
 def _verdict(state: str, id: str, file: BinaryIO, running: bool) -> Verdict:

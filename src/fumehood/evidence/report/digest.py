@@ -1,5 +1,6 @@
 """Boils a log down, in one pass and bounded memory. It may be forged, so no field's type is trusted."""
 
+import re
 import shlex
 from collections import Counter, deque
 from typing import Any, BinaryIO
@@ -7,6 +8,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from fumehood.evidence.audit import SEAL
+from fumehood.evidence.outcomes import WORDS, Outcomes, denial_outcome
 from fumehood.evidence.reader import lines, parse
 from fumehood.evidence.repeats import REPEATED
 from fumehood.evidence.report.markup import clip
@@ -19,6 +21,14 @@ MAX_LISTED = 20_000  # events whose repeats can still be added to their row
 MAX_EXAMPLES = 3  # resources named in a group of decisions
 DENIAL = ("action", "resource", "rule", "code", "reason", "remedy")
 APPROVAL = ("status", "action", "resource", "rule", "actions", "by", "reason")
+# The outcomes of calls that were allowed, and did not go through: the timeline's word, and its tone.
+FAILURES = {
+    "failed": ("may have taken effect", "bad"),
+    "not_sent": ("not sent", "warn"),
+    "withdrawn": ("withdrawn", "warn"),
+}
+# The end of a remedy. Its strings hold no line break, so the workload cannot add a line to it.
+RULE = re.compile(r"(?<=add this to the policy:)\n(\[\[rules\]\](?:\n[\w.]+ = [ -~]{1,4096}){1,8})\Z")
 
 
 class Step(msgspec.Struct):
@@ -46,6 +56,18 @@ def number(value: object) -> int:
     return value if type(value) is int and 0 <= value < 2**63 else 0
 
 
+def denial_row(event: Event) -> tuple[str, ...]:
+    """The fields of DENIAL, and last the rule to paste, which would be of no use clipped."""
+    remedy, rule = event.get("remedy"), ""
+    if (
+        isinstance(remedy, str)
+        and event.get("code") in ("no_rule", "denied_by_rule")
+        and (found := RULE.search(remedy))
+    ):
+        event, rule = event | {"remedy": remedy[: found.start()]}, found[1]
+    return *(clip(event.get(name)) for name in DENIAL), rule
+
+
 class Digest:
     def __init__(self, file: BinaryIO, running: bool) -> None:
         self.start: Event = {}
@@ -57,6 +79,9 @@ class Digest:
         self.left_out: Counter[str] = Counter()  # of the timeline, by word
         self.unlisted: Counter[str] = Counter()  # of the other tables
         self.denials: Counter[tuple[str, ...]] = Counter()
+        self.failures: Counter[tuple[str, ...]] = Counter()  # apart, so that no flood of denials hides one
+        self.over_budget: dict[str, tuple[int, str]] = {}  # by budget: the calls refused, and the last remedy
+        self.outcomes = Outcomes(most=MAX_ROWS)
         self.approvals: dict[str, dict[str, str]] = {}
         self.budgets: dict[str, dict[str, str]] = {}
         self._listed: dict[str, tuple[str, ...]] = {}  # the rows of `denials`, by their events' numbers
@@ -69,6 +94,8 @@ class Digest:
                 break  # being written just now
             else:
                 self.totals["unreadable"] += 1
+        if not running:
+            self.outcomes.end(None)
 
     def _add(self, event: Event) -> None:
         self.totals["events"] += 1
@@ -80,6 +107,8 @@ class Digest:
             else:
                 self.unlisted["budgets"] += 1
         self._place(self._step(event, clip(event["time"])))
+        if event["type"] != "approval" or clip(event.get("id")) in self.approvals:
+            self.outcomes.add(event)
 
     def _step(self, event: Event, time: str) -> Step:
         def field(name: str) -> str:
@@ -88,6 +117,12 @@ class Digest:
         match event["type"]:
             case "decision":
                 return self._decision(event, time)
+            case "outcome" if field("outcome") in FAILURES:
+                return self._failure(event, time, field("outcome"))
+            case "outcome":
+                word = WORDS.get(field("outcome"), "other")
+                tone = "good" if word == "sent" else "bad"
+                return Step(time, word, tone, field("action"), [field("resource")], field("reason"))
             case kind if kind == REPEATED:
                 return self._repeated(event, time)
             case "log.full":
@@ -123,30 +158,57 @@ class Digest:
                 return Step(time, "other", action=clip(kind), detail=said)
 
     def _decision(self, event: Event, time: str) -> Step:
-        key = tuple(clip(event.get(name)) for name in DENIAL)
-        action, resource, rule, code = key[:4]
         effect = event.get("effect")
+        if effect != "allow" and (outcome := denial_outcome(event)) in ("failed", "not_sent"):
+            return self._failure(event, time, outcome)
+        key = denial_row(event)
+        action, resource, rule, code = key[:4]
         word, tone = ("allowed", "good") if effect == "allow" else ("denied", "bad")
         self.totals[word] += 1
         if word == "denied":
+            self._refused_by_budget(key, 1)
             if key in self.denials or len(self.denials) < MAX_ROWS:
                 self.denials[key] += 1
-                self._listed[clip(event.get("seq"))] = key
-                if len(self._listed) > MAX_LISTED:
-                    del self._listed[next(iter(self._listed))]
+                self._list(event, key)
             else:
                 self.unlisted["denials"] += 1
         why = [rule and f"rule {rule}", "" if word == "allowed" and rule else code]
         detail = ", ".join(filter(None, [*why, "inferred by --watch" if event.get("inferred") else ""]))
         return Step(time, word, tone, action, [resource], detail)
 
+    def _list(self, event: Event, key: tuple[str, ...]) -> None:
+        self._listed[clip(event.get("seq"))] = key
+        if len(self._listed) > MAX_LISTED:
+            del self._listed[next(iter(self._listed))]
+
+    def _refused_by_budget(self, key: tuple[str, ...], count: int) -> None:
+        _, _, name, code, _, remedy, *_ = key
+        if code == "over_budget" and (name in self.over_budget or len(self.over_budget) < MAX_ROWS):
+            self.over_budget[name] = self.over_budget.get(name, (0, ""))[0] + count, remedy
+
+    def _failure(self, event: Event, time: str, outcome: str) -> Step:
+        key = (outcome, *(clip(event.get(name)) for name in ("action", "resource", "reason", "remedy")))
+        self.totals[f"calls {outcome}"] += 1
+        if key in self.failures or len(self.failures) < MAX_ROWS:
+            self.failures[key] += 1
+            self._list(event, key)
+        else:
+            self.unlisted["failures"] += 1
+        return Step(time, *FAILURES[outcome], key[1], [key[2]], clip(event.get("code")))
+
     def _repeated(self, event: Event, time: str) -> Step:
         same, others = number(event.get("count")), number(event.get("others"))
         key = self._listed.get(of := clip(event.get("of")))
+        if key and key in self.failures:
+            self.totals[f"calls {key[0]}"] += same + others
+            self.failures[key] += same
+            self.unlisted["failures"] += others
+            return Step(time, *FAILURES[key[0]], key[1], [key[2]], "only counted", same + others, others > 0)
         self.totals["denied"] += same + others
         self.unlisted["denials"] += others if key else same + others
         if key:
             self.denials[key] += same
+            self._refused_by_budget(key, same + others)
         subject, detail = key[1] if key else f"as event {of}", f"{clip(event.get('code'))}, only counted"
         action = clip(event.get("action"))
         return Step(time, "denied", "bad", action, [subject], detail, same + others, others > 0)

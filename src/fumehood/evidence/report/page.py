@@ -1,14 +1,15 @@
 """The whole page, and the verdict at its top."""
 
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.report import sections
+from fumehood.evidence.report.applies import Attempt
 from fumehood.evidence.report.confinement import attestation
-from fumehood.evidence.report.digest import MAX_ROWS, Digest, mapping
+from fumehood.evidence.report.digest import FAILURES, MAX_ROWS, Digest, mapping
 from fumehood.evidence.report.markup import Html, code, counted, facts, join, note, tag
 from fumehood.evidence.report.style import STYLE
 from fumehood.evidence.verify import Verdict
@@ -32,6 +33,7 @@ def page(
     verdict: Verdict,
     envelope: Mapping[str, Any] | FumehoodError,
     changes: Mapping[str, Any] | FumehoodError | None,
+    tried: Sequence[Attempt] = (),
 ) -> str:
     """An error in place of the `envelope` or the staged `changes` is shown as why they are missing."""
     caveat = "This page is not signed. The evidence is the log and the attestation: check them with "
@@ -44,9 +46,10 @@ def page(
         note("Refused file access is counted only with ", code("--watch"), ".")
         if "kernel" in log.start
         else "",
+        sections.failures(log),
         sections.denials(log),
         sections.approvals(log, status == "running"),
-        tag("div", sections.budgets(log), sections.staged(log, changes), kind="pair"),
+        tag("div", sections.budgets(log), sections.staged(log, id, changes, list(tried)), kind="pair"),
         sections.timeline(log),
         attestation(log, envelope),
         tag("footer", note(caveat, code("fumehood verify"), ".")),
@@ -69,7 +72,9 @@ def _headline(status: str, log: Digest, verdict: Verdict) -> str:
     totals = (("failed", "failed command"), ("denied", "denial"))
     trouble = " and ".join(counted(log.totals[name], noun) for name, noun in totals if log.totals[name])
     ending = "Finished" if reason == "closed" else f"Ended ({reason})"
-    return f"{ending} with {trouble or 'no denials'}"
+    unsure = log.totals["calls failed"]
+    doubt = f"; {counted(unsure, 'call')} failed and may have taken effect" if unsure else ""
+    return f"{ending} with {trouble or 'no denials'}{doubt}"
 
 
 def _integrity(status: str, log: Digest, verdict: Verdict) -> Html:
@@ -126,6 +131,11 @@ def _totals(log: Digest) -> Html:
         ("allowed", "Allowed", "good"),
         ("denied", "Denied", "bad"),
         ("asked", "Asked", "warn"),
+        *(
+            (f"calls {outcome}", word.capitalize(), tone)
+            for outcome, (word, tone) in FAILURES.items()
+            if log.totals[f"calls {outcome}"]
+        ),
     )
     drawn = (
         tag("li", tag("b", f"{log.totals[name]:,}"), " ", title, kind=tone if log.totals[name] else "")

@@ -1,15 +1,18 @@
 """What happened, as tables: denials, approvals, budgets, staged changes and the timeline."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from fumehood.errors import FumehoodError
-from fumehood.evidence.report.digest import MAX_ROWS, Digest, Step
+from fumehood.evidence.outcomes import WORDS
+from fumehood.evidence.report.applies import Attempt, attempt, fate
+from fumehood.evidence.report.digest import FAILURES, MAX_ROWS, Digest, Step
 from fumehood.evidence.report.markup import Html, badge, code, counted, facts, join, note, section, table, tag
 from fumehood.policy.units import format_duration
 
 TONES = {"approved": "good", "asked": "warn", "added": "good", "modified": "warn"}
+OUTCOME_TONES = {"sent": "good", "allowed": "good", "waiting": "warn", "approved": "warn"}
 
 
 def _unlisted(number: int, noun: str, command: str = "audit", has: str = "has") -> Html:
@@ -28,12 +31,21 @@ def _call(action: str, *resources: str) -> Html:
     return tag("span", tag("code", action, kind="action") if action else "", listed, kind="call")
 
 
-def _remedy(remedy: str) -> Html:
+def _remedy(remedy: str, rule: str) -> Html:
     """A rule to paste keeps its lines. Any other line break may be the workload's, and is shown as one."""
-    lead, found, rule = remedy.partition("\n")
-    if not found or lead != "add this to the policy:":
-        return join(remedy)
-    return join(lead, tag("div", *map(code, rule.split("\n")), kind="rule"))
+    lines = (code(join(*line)) for line in rule.split("\n"))  # by the character, so that none is clipped
+    return join(remedy, tag("div", *lines, kind="rule") if rule else "")
+
+
+def failures(log: Digest) -> Html:
+    rows = [
+        (join(_call(action, resource), _times(count)), join(badge(*FAILURES[outcome]), note(reason)), remedy)
+        for (outcome, action, resource, reason, remedy), count in log.failures.items()
+    ]
+    if not rows:
+        return Html()
+    listed = table(("Call", "Outcome", "Remedy"), rows, "calls")
+    return section("Allowed, but not completed", listed, _unlisted(log.unlisted["failures"], "call"))
 
 
 def denials(log: Digest) -> Html:
@@ -41,9 +53,9 @@ def denials(log: Digest) -> Html:
         (
             join(_call(action, resource), _times(count)),
             join(reason, note(why, rule and f", rule {rule}")),
-            _remedy(remedy),
+            _remedy(remedy, paste),
         )
-        for (action, resource, rule, why, reason, remedy), count in log.denials.items()
+        for (action, resource, rule, why, reason, remedy, paste), count in log.denials.items()
     ]
     if not rows:
         return Html()
@@ -53,19 +65,33 @@ def denials(log: Digest) -> Html:
 
 def approvals(log: Digest, running: bool) -> Html:
     rows = []
-    for row in log.approvals.values():
+    for id, row in log.approvals.items():
         word = {"asked": "waiting" if running else "unanswered"}.get(row["status"], row["status"])
         covers = note(f"one answer for {row['actions']} actions") if row["actions"] not in ("", "1") else ""
         answer = join(badge(word, TONES.get(row["status"], "bad")), row["by"] and f" by {row['by']}")
-        rows.append((join(_call(row["action"], row["resource"]), covers), answer, row["reason"]))
+        outcome = Html()
+        if call := log.outcomes.calls.get(id):
+            detail = note(call.detail) if call.detail != row["reason"] else ""
+            outcome = join(badge(WORDS[call.outcome], OUTCOME_TONES.get(call.outcome, "bad")), detail)
+        rows.append(
+            (join(_call(row["action"], row["resource"]), covers), join(answer, note(row["reason"])), outcome)
+        )
     if not rows:
         return Html()
-    listed = table(("Call", "Answer", "Reason given"), rows, "calls")
+    listed = table(("Call", "Answer", "Outcome"), rows, "calls")
     return section("Approvals", listed, _unlisted(log.unlisted["approvals"], "question"))
 
 
 def budgets(log: Digest) -> Html:
-    rows = []
+    def refused(name: str) -> Html:
+        count, remedy = log.over_budget.get(name, (0, ""))
+        if not count:
+            return Html()
+        standing = "" if name in log.budgets else remedy.rpartition(", which ")[2].partition(", or wait")[0]
+        return tag("p", badge(f"refused {counted(count, 'call')}", "bad"), standing and f" It {standing}.")
+
+    # One that took nothing from this run has no total in its log.
+    rows = [(code(name), refused(name)) for name in log.over_budget if name not in log.budgets]
     for name, row in log.budgets.items():
         bar, scope = Html(), row["scope"]
         with suppress(ValueError, ArithmeticError):
@@ -76,7 +102,7 @@ def budgets(log: Digest) -> Html:
         rows.append(
             (
                 join(code(name), " ", tag("span", scope, kind="note")),
-                join(bar, f"{row['spent']} of {row['max']}"),
+                join(bar, f"{row['spent']} of {row['max']}", refused(name)),
             )
         )
     if not rows:
@@ -84,19 +110,43 @@ def budgets(log: Digest) -> Html:
     return section("Budgets", table(("Budget", "Spent"), rows), _unlisted(log.unlisted["budgets"], "total"))
 
 
-def staged(log: Digest, changes: Mapping[str, Any] | FumehoodError | None) -> Html:
-    title = "Staged changes"
+def _conflicts(paths: Sequence[str]) -> Html:
+    if not paths:
+        return Html()
+    listed = tag("div", *map(code, paths[:MAX_ROWS]), kind="rule")
+    return join(
+        note("In conflict, as the host has changed them since the run began:"),
+        listed,
+        _unlisted(len(paths[MAX_ROWS:]), "path", "diff"),
+    )
+
+
+def _attempt(one: Attempt) -> Html:
+    word = {"applied": f"applied {counted(one.paths, 'path')}", "": "unfinished"}.get(one.reason, one.reason)
+    lead = tag(
+        "p", badge(word, "good" if one.reason == "applied" else "bad"), f" {one.time} UTC, ", code(one.id)
+    )
+    return join(lead, _conflicts(one.conflicts) or note(one.error))
+
+
+def staged(
+    log: Digest, id: str, changes: Mapping[str, Any] | FumehoodError | None, tried: list[Attempt]
+) -> Html:
+    title, history = "Staged changes", join(*map(_attempt, tried[-MAX_ROWS:]))
     if log.apply:
         about = [("Run", "staged"), ("Paths", "changes"), ("Hash", "hash")]
-        return section(title, facts((name, code(log.apply.get(key))) for name, key in about))
-    if log.start.get("mode") != "staged":
+        listed = facts((name, code(log.apply.get(key))) for name, key in about)
+        return section(title, listed, _attempt(attempt(id, log)))
+    if log.start.get("mode") != "staged" and not (tried or isinstance(changes, Mapping)):
         return Html()
     if isinstance(changes, FumehoodError):
-        return section(title, tag("p", "Not listed: ", changes.message), note(changes.remedy))
+        return section(title, tag("p", "Not listed: ", changes.message), note(changes.remedy), history)
     if changes is None:
         if number := log.seal.get("staged"):
-            return section(title, note(f"Paths staged: {number}. They have since been applied or discarded."))
-        return section(title, note("None are kept."))
+            return section(
+                title, tag("p", f"Paths staged: {number}. ", tag("strong", fate(log, tried))), history
+            )
+        return section(title, note("None are kept."), history)
     rows = []
     for row in sorted(changes["changes"], key=lambda row: not row["git_control"])[:MAX_ROWS]:
         remarks = (
@@ -110,7 +160,9 @@ def staged(log: Digest, changes: Mapping[str, Any] | FumehoodError | None) -> Ht
         title,
         table(("Change", "Path"), rows, "changes"),
         _unlisted(len(changes["changes"]) - len(rows), "path", "diff"),
+        _conflicts(changes["conflicts"]),
         note("Not applied yet. Read them: ", code(f"fumehood diff {changes['id']}")),
+        history,
     )
 
 

@@ -57,6 +57,8 @@ summary { padding: 4px 0; color: var(--own); cursor: pointer }
 footer { margin-top: 26px; border-top: 1px solid var(--line) }
 @media (max-width: 640px) {
   main { padding: 16px } .call { display: inline } .action { margin-right: 6px }
+  .calls thead { display: none } .calls, .calls tbody, .calls tr, .calls td { display: block }
+  .calls tr { padding: 5px 0; border-bottom: 1px solid var(--line) } .calls td { padding: 2px 0; border: 0 }
   .timeline th:nth-child(2) { width: 100px } }
 @media print {
   main { max-width: none; padding: 0 } body { font-size: 12px } details:has(pre) { display: none }
