@@ -1,13 +1,11 @@
 """boto3 in a sandbox, against moto with its signature checks on. Tests look at what moto ends up with."""
 
-import asyncio
 import gzip
 import json
 import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 from types import SimpleNamespace
 
@@ -15,7 +13,6 @@ import boto3
 import pytest
 
 import fumehood
-from fumehood.model import Action, Decision
 from fumehood.policy import aws_hosts
 
 pytestmark = pytest.mark.usefixtures("own_python")
@@ -222,38 +219,48 @@ print(*[key["AccessKeyId"] for key in iam.list_access_keys(UserName="owner")["Ac
     assert len(moto.client("iam").list_access_keys(UserName="owner")["AccessKeyMetadata"]) == 1
 
 
-def test_a_denial_that_lapses_midway_does_not_leave_minting_to_a_wildcard(monkeypatch):
-    from fumehood.gateway.aws import catalogue, service
+def test_denied_uploads_and_instances_cannot_be_had_another_way(moto, agent):
+    keys = bucket(moto, "ways")
+    script = """
+s3, ec2 = boto3.client("s3"), boto3.client("ec2", "eu-west-3")
+for key in "open/a", "shut/a":
+    attempt(s3.create_multipart_upload, Bucket="ways", Key=key)
+for kind in "t3.micro", "p4d.24xlarge":
+    attempt(ec2.request_spot_instances, LaunchSpecification={"ImageId": "ami-12345678", "InstanceType": kind})
+attempt(ec2.create_key_pair, KeyName="mine")
+"""
+    lines = agent(
+        script,
+        allow("aws:*"),
+        allow("aws:s3:PutObject", "aws/*/ways/shut/**", effect="deny"),
+        allow("aws:ec2:RunInstances", effect="deny", when={"params.InstanceType": "p*"}),
+    )
+    assert codes(lines) == ["ok", "AccessDenied", "ok", *["UnauthorizedOperation"] * 2]
+    uploads = moto.client("s3").list_multipart_uploads(Bucket="ways")["Uploads"]
+    assert [each["Key"] for each in uploads] == ["open/a"] and not keys()
+    ec2 = moto.client("ec2", "eu-west-3")
+    spot = ec2.describe_spot_instance_requests()["SpotInstanceRequests"]
+    assert [each["LaunchSpecification"]["InstanceType"] for each in spot] == ["t3.micro"]
+    assert not ec2.describe_key_pairs()["KeyPairs"]
 
-    action = Action("aws:sts:GetSessionToken", "aws/us-east-1")
-    verdicts = {effect: Decision(effect, None, "") for effect in ("allow", "deny")}
-    recorded = []
 
-    def record(action, decision):
-        recorded.append((action, decision.effect))
-        return decision
-
-    async def read(call, request):
-        return [action]
-
-    async def decided_again(*_):
-        return verdicts["allow"]
-
-    monkeypatch.setitem(service.APIS, "sts", catalogue.load("sts"))
-    monkeypatch.setattr(service.HttpService, "decide", decided_again)
-    aws, call = object.__new__(service.AwsService), object.__new__(service.AwsCall)
-    aws.read = read
-    for first, named, effect in ("deny", False, "deny"), ("allow", True, "allow"):
-        authority = SimpleNamespace(
-            check=lambda action, first=first: verdicts[first],
-            rules=SimpleNamespace(names_outright=lambda *_, named=named: named),
-            as_known=lambda action: action,
-            record=record,
-            lock=threading.Lock(),
-        )
-        aws.gateway = SimpleNamespace(authority=authority)
-        assert asyncio.run(aws.decide(call, None, "")).effect == effect
-    assert recorded == [(action, "deny")]
+def test_shared_hosts_shared_requests_and_hosts_from_rule_sets_are_decided(workspace):
+    """No rule allows anything, so nothing is dialled; the names are pinned to loopback all the same."""
+    hosts = [f"{name}.us-east-1.amazonaws.com" for name in ("bedrock-runtime", "lambda", "sync-states")]
+    hosts += ["dsql.us-east-1.api.aws", "123456789012.s3-control.us-east-1.amazonaws.com"]
+    script = """
+attempt(boto3.client("bedrock-runtime").converse, modelId="m", messages=[])
+attempt(boto3.client("lambda").list_tags, Resource="arn:aws:lambda:us-east-1:123456789012:function:f")
+attempt(boto3.client("stepfunctions").start_sync_execution, stateMachineArn="arn")
+attempt(boto3.client("dsql").list_clusters)
+attempt(boto3.client("s3control").list_jobs, AccountId="123456789012")
+"""
+    lines = run(
+        workspace, script, [], {"region": "us-east-1"}, {"resolve": dict.fromkeys(hosts, "127.0.0.1")}
+    )
+    calls = "bedrock-runtime:Converse lambda:ListTags stepfunctions:StartSyncExecution dsql:ListClusters"
+    for call, line in zip([*calls.split(), "s3control:ListJobs"], lines, strict=True):
+        assert f"no rule allows aws:{call} aws/us-east-1" in line
 
 
 @pytest.mark.parametrize("order", [list, reversed])
@@ -344,7 +351,7 @@ def test_only_aws_own_names_are_claimed():
         "x.ec2.us-east-1",
     ]
     assert not any(service.claims(f"{name}.amazonaws.com", 443) for name in customers)
-    assert aws_hosts.place_of("iam.amazonaws.com") == aws_hosts.Place("iam", "us-east-1")
+    assert aws_hosts.places_of("iam.amazonaws.com") == {aws_hosts.Place("iam", "us-east-1")}
 
 
 def test_missing_botocore_says_how_to_install_it(monkeypatch):

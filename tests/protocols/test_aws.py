@@ -17,6 +17,7 @@ import pytest
 from fumehood.gateway.aws import catalogue, s3, signing
 from fumehood.gateway.aws.denials import denial
 from fumehood.gateway.exchange import Outgoing
+from fumehood.policy.aws_credentials import credential_operations
 from fumehood.protocols import aws
 from fumehood.protocols.attributes import Unreadable
 from fumehood.protocols.aws.head import Head
@@ -200,10 +201,17 @@ def test_a_doubtful_copy_source_is_unreadable(source):
 
 
 def test_operations_that_hand_out_keys_are_known_by_name_or_by_their_output():
-    assert {"AssumeRole", "AssumeRoleWithSAML", "GetSessionToken", "GetFederationToken"} <= api("sts").minting
-    assert {"CreateAccessKey", "CreateLoginProfile", "UpdateLoginProfile"} <= api("iam").minting
-    assert api("s3").minting == {"CreateSession"} and "GetCallerIdentity" not in api("sts").minting
-    assert api("cognito-identity").minting == {"GetCredentialsForIdentity"}
+    assert {
+        "AssumeRole",
+        "AssumeRoleWithSAML",
+        "GetSessionToken",
+        "GetFederationToken",
+    } <= credential_operations("sts")
+    assert {"CreateAccessKey", "CreateLoginProfile", "UpdateLoginProfile"} <= credential_operations("iam")
+    assert credential_operations("s3") == {
+        "CreateSession"
+    } and "GetCallerIdentity" not in credential_operations("sts")
+    assert "GetCredentialsForIdentity" in credential_operations("cognito-identity")
 
 
 @pytest.mark.parametrize(
@@ -217,8 +225,8 @@ def test_operations_that_hand_out_keys_are_known_by_name_or_by_their_output():
     ],
 )
 def test_sign_in_links_certificates_and_uploaded_keys_count_as_credentials(service, minting, plain):
-    assert set(minting.split()) <= api(service).minting
-    assert plain in api(service).operations - api(service).minting
+    assert set(minting.split()) <= credential_operations(service)
+    assert plain in api(service).operations - credential_operations(service)
 
 
 def test_a_form_that_names_no_action_is_only_a_body():

@@ -21,6 +21,7 @@ LEFT_OUT = re.compile(
 # Requests that two services' models both describe, and the name that they are decided under.
 TAGGING = ("TagResource", "UntagResource")
 SHARED = {
+    "signer-data:GetRevocationStatus": "signer:GetRevocationStatus",
     **{f"lambda-microvms:{name}": f"lambda:{name}" for name in (*TAGGING, "ListTags")},
     **{
         f"greengrass:{name}": f"greengrassv2:{name}"

@@ -125,6 +125,12 @@ def settled(name: str, service: Service, resolve: Mapping[str, str]) -> Service:
     return replace(service, name="" if service.url else name, expose=tuple(dict.fromkeys(service.expose)))
 
 
+def _is_listed(host: str) -> bool:
+    from fumehood.policy.aws_hosts import listed_places
+
+    return bool(listed_places(host))
+
+
 def check_together(
     services: Mapping[str, Service], passed: tuple[str, ...], given: Mapping[str, str]
 ) -> None:
@@ -151,6 +157,7 @@ def check_together(
                 and claimant.protocol == "aws"
                 and not claimant.url
                 and claimant.claims(to.host, to.port)
+                and _is_listed(to.host)  # on a host that only a rule set names, the other service wins
             ):
                 raise PolicyError(f"{here}: services.{rival} already decides this host", "keep one of them")
         first, other = servers.setdefault((to.host, to.port), (service, here))

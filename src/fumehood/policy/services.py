@@ -101,9 +101,9 @@ class Service(msgspec.Struct, frozen=True):
         """Whether a connection to this canonical host is the service's. With no port, whether any is."""
         to = self.endpoint
         if self.protocol == "aws" and not self.url:
-            from fumehood.policy.aws_hosts import place_of
+            from fumehood.policy.aws_hosts import places_of
 
-            return port in (None, to.port) and host.endswith(AWS_DOMAINS) and place_of(host) is not None
+            return port in (None, to.port) and host.endswith(AWS_DOMAINS) and bool(places_of(host))
         return host == to.host and port in (None, to.port)
 
     def anchored(self, folder: str) -> "Service":

@@ -75,7 +75,7 @@ class AwsCredential(Credential):
         await self.keys()
         await asyncio.to_thread(by_signing_name)
         if not self.service.url:
-            await asyncio.to_thread(aws_hosts.places)
+            await asyncio.to_thread(aws_hosts.preload)
 
     async def keys(self) -> Keys:
         value = await self.source.get()

@@ -19,7 +19,7 @@ from fumehood.gateway.link import Stream
 from fumehood.gateway.messages import MAX_INLINE_BODY, Inspect, Request, Response
 from fumehood.gateway.service import Call, HttpService
 from fumehood.model import Action, Decision
-from fumehood.policy.aws_hosts import Place, place_of
+from fumehood.policy.aws_hosts import Place, places_of
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import attributes, http, scrub
 from fumehood.protocols.attributes import Unreadable
@@ -54,9 +54,11 @@ class AwsService(HttpService):
 
     call_class = AwsCall
 
-    def __init__(self, gateway: "Gateway", endpoint: Endpoint, place: Place | None = None) -> None:
+    def __init__(
+        self, gateway: "Gateway", endpoint: Endpoint, places: frozenset[Place] = frozenset()
+    ) -> None:
         super().__init__(gateway, endpoint)
-        self.place = place
+        self.places = places
         self.hosts: dict[str, AwsService] = {}
 
     @classmethod
@@ -69,14 +71,14 @@ class AwsService(HttpService):
             service.close()
 
     async def answer(self, stream: Stream, first: Any) -> None:
-        if self.place or self.routes[0].settings.url:
+        if self.places or self.routes[0].settings.url:
             return await super().answer(stream, first)
         host = self.gateway.host_of(first.connection)
-        if place := place_of(host):
+        if places := places_of(host):
             if host not in self.hosts:
                 if len(self.hosts) >= MAX_HOSTS:
                     self.hosts.pop(next(iter(self.hosts))).close()
-                self.hosts[host] = AwsService(self.gateway, Endpoint(host, 443, True, "", host), place)
+                self.hosts[host] = AwsService(self.gateway, Endpoint(host, 443, True, "", host), places)
                 self.hosts[host].routes = self.routes
             await self.hosts[host].answer(stream, first)
 
@@ -91,17 +93,6 @@ class AwsService(HttpService):
         except Unreadable as why:
             remedy = "no rule can allow this: send the plain, signed request that boto3 would"
             raise http.Unacceptable("unreadable", f"the request is refused: {why}", remedy=remedy) from None
-        authority, action = self.gateway.authority, call.actions[0]
-        _, service, operation = action.name.split(":")
-        minting = operation in APIS[service].minting
-        if minting and (first := authority.check(action)).effect == "deny":
-            # Recorded as it stands: decided again, a denial that had just lapsed would leave a wildcard.
-            with authority.lock:
-                return authority.record(action, first)
-        if minting and not authority.rules.names_outright(authority.as_known(action), True):
-            reason = f"{action.name} hands out credentials, so a wildcard does not allow it"
-            remedy = f'add a rule with action = "{action.name}"; what it returns works without the gateway'
-            return authority.refuse(action, "mints_credentials", reason, remedy)
         return await super().decide(call, request, path)
 
     async def describe(self, call: Call, path: str, everything: bool = False) -> list[Action]:
@@ -109,27 +100,29 @@ class AwsService(HttpService):
 
     async def read(self, call: AwsCall, request: Outgoing) -> list[Action]:
         """Also spells the target in the one way that every server reads as it was decided."""
-        bucket = self.place.bucket if self.place else ""
+        bucket = max((place.bucket for place in self.places), default="")
         head = call.head = Head(request.method, request.target, request.headers, bucket)
         call.scope, services = self.scope_of(call)
-        is_s3 = call.scope.name == "s3"
         if request.websocket:
             raise Unreadable("it opens a WebSocket")
-        inner = "/".join(head.path).split("/")
-        if not is_s3 and ("" in head.path[:-1] or "." in inner or ".." in inner):
-            raise Unreadable("its path has an empty or a dot segment")
         found = await self.look(call, {"services": services, "bucket": bucket})
         service, operation, params = found.get("service"), str(found.get("operation")), found.get("params")
         if service not in services or operation not in APIS[service].operations or type(params) is not dict:
             raise Unreadable("it could not be inspected")
+        is_s3, inner = service == "s3", "/".join(head.path).split("/")
+        if not is_s3 and ("" in head.path[:-1] or "." in inner or ".." in inner):
+            raise Unreadable("its path has an empty or a dot segment")
+        account = max((place.account for place in self.places), default="")
+        if account and service == "s3control" and params.get("AccountId", account) != account:
+            raise Unreadable("it names another account than its host's")
         call.digest = self.digest_of(call, request, found.get("digest"), operation in APIS[service].uploads)
-        if "x-amz-content-sha256" in head.headers or is_s3:
+        if "x-amz-content-sha256" in head.headers or call.scope.name == "s3":
             request.headers = http.without(request.headers, b"x-amz-content-sha256")
             request.headers.append((b"X-Amz-Content-SHA256", call.digest.encode()))
         target = "/" + "/".join(quote(segment, "/" if is_s3 else "") for segment in head.path)
         request.target = (f"{target}?{signing.query_of(head.query)}" if head.query else target).encode()
         place = f"{call.route.name}/{call.scope.region}"
-        if service == "s3":
+        if is_s3:
             return s3.actions(place, operation, params, head)
         return [Action(f"aws:{service}:{operation}", place, {"params": params})]
 
@@ -138,10 +131,9 @@ class AwsService(HttpService):
         signed = signing.CREDENTIAL.match(call.head.headers.get("authorization", ""))
         if not signed or signed[1] != call.route.credential.stand_in:
             raise Unreadable("it is not signed with Signature Version 4 and the sandbox's keys")
-        scope, place = signing.Scope(signed[2], signed[3]), self.place
-        known = catalogue.by_signing_name().get(scope.name, {})
-        services = [name for name, it in known.items() if not place or it.endpoint_prefix == place.prefix]
-        if place and (not services or place.region != scope.region):
+        scope = signing.Scope(signed[2], signed[3])
+        services = catalogue.services_for(scope.name, scope.region, self.places)
+        if self.places and not services:
             raise Unreadable("it is signed for another service or region than its host's")
         if not services:
             raise Unreadable("it is signed for a service that the gateway's botocore does not know")

@@ -40,7 +40,6 @@ class Http(Part):
 class Operation(Part):
     http: Http
     input: Member | None = None
-    output: Member | None = None
 
 
 class Metadata(Part):
