@@ -203,13 +203,6 @@ def test_could_allow_ignores_conditions_but_not_a_plain_deny():
     assert not rules.could_allow("postgres:update", "other/*")
 
 
-def test_only_a_matching_rule_with_no_wildcard_names_an_action_outright():
-    rules = book(rule("aws:sts:*"), rule("aws:sts:AssumeRole", when={"params.RoleArn": "mine"}))
-    mine, other = (Action("aws:sts:AssumeRole", "cloud/r", {"params": {"RoleArn": r}}) for r in ("mine", "x"))
-    assert rules.names_outright(mine) and not rules.names_outright(other)
-    assert not rules.names_outright(Action("aws:sts:GetSessionToken", "cloud/r"))
-
-
 @pytest.mark.parametrize(("name", "resource"), CALLS)
 def test_the_remedy_allows_the_call_in_guard_and_in_check(cli, tmp_path, name, resource):
     (added,) = tomllib.loads(grant(Action(name, resource)).partition("\n")[2])["rules"]

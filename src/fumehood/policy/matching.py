@@ -288,7 +288,6 @@ class Rulebook:
         self.asks = any(rule.effect == "ask" for rule in rules)
         self.built: dict[tuple[str, str], Section] = {}
         self.by_action: dict[str, list[Section]] = {}
-        self.outright: dict[str, Rulebook] = {}
 
     def sections(self, action: str) -> list[Section]:
         if action in self.by_action:
@@ -362,15 +361,6 @@ class Rulebook:
                 return False
         denials = [rule for rule in rules if rule.rule.effect == "deny"]
         return len(denials) < len(rules) and not any(rule.always for rule in denials)
-
-    def names_outright(self, action: Action, inspected: bool = False) -> bool:
-        """Whether an allow or ask rule that matches the action spells its name with no wildcard."""
-        if action.name not in self.by_pattern:
-            return False
-        if action.name not in self.outright:
-            rules = (rule for _, rule in self.by_pattern[action.name] if rule.effect != "deny")
-            self.outright[action.name] = Rulebook(tuple(rules))
-        return self.outright[action.name].decide(action, inspected).effect != "deny"
 
     def decide(self, action: Action, inspected: bool = False, at: float | None = None) -> Verdict:
         """Deny beats ask, ask beats allow, and no match is deny. Among equals, the first name is given."""
