@@ -24,6 +24,19 @@ STALE = (b"content-md5", b"content-digest", b"repr-digest", b"digest")  # once c
 JSON_TYPE = re.compile(rb"[/+-](?:nd)?json")
 TEXT_TYPE = re.compile(rb"^text/|[/+-](?:xml|yaml|javascript)$")
 WIDE = re.compile(rb'charset="?(?:utf-?(?:16|32|7)|ucs|unicode|(?:cs)?iso-2022)')
+CONTROL = bytes(set(range(32)) - set(b"\t\n\r\x1b"))
+LETTER = rb"(?:[\x00-\x7f]|[\xc2-\xf4][\x80-\xbf]{1,3})"
+TEXT_RUN = re.compile(rb"\A[\x80-\xbf]{0,3}%b*|%b{16,}" % (LETTER, LETTER))
+TEXT_END = re.compile(rb"%b*[\xc2-\xf4]?\Z" % LETTER)
+
+
+def text_in(piece: bytes) -> bytes:
+    """The runs of text, as strings(1) finds them, and both ends. Screening noise would be very slow."""
+    piece = piece.translate(None, CONTROL)
+    runs = list(TEXT_RUN.finditer(piece))
+    end = TEXT_END.search(piece, max(runs[-1].end(), len(piece) - 64))
+    joint = b"\n" if end and end.start() > runs[-1].end() else b""
+    return b"\n".join(run[0] for run in runs) + joint + (end[0] if end else b"")
 
 
 def refuse_leak(kind: str | None, place: str) -> None:
@@ -93,7 +106,7 @@ class Screening:
         self.taint = taint
         self.reported: tuple[bool, bool] | None = None
         self.screener = Screener("text")
-        self.alters = True
+        self.alters, self.binary = True, False
 
     async def begin(self, response: Response, empty: bool) -> bool:
         """Whether the body is to be screened. If not, the response is marked already."""
@@ -113,13 +126,15 @@ class Screening:
         elif JSON_TYPE.search(kind):
             self.screener = Screener("json")
         # A label proves nothing, so all is read. What may be binary, or is a range, keeps its bytes.
-        self.alters = bool(JSON_TYPE.search(kind) or TEXT_TYPE.search(kind)) and response.status != 206
+        labelled = bool(JSON_TYPE.search(kind) or TEXT_TYPE.search(kind))
+        self.alters, self.binary = labelled and response.status != 206, bool(kind) and not labelled
         return True
 
     async def feed(self, data: bytes, final: bool = False) -> bytes:
         kept = []
         for start in range(0, len(data), STEP):
-            kept.append(self.screener.feed(data[start : start + STEP]))
+            piece = data[start : start + STEP]
+            kept.append(self.screener.feed(text_in(piece) if self.binary else piece))
             await asyncio.sleep(0)
         if final:
             kept.append(self.screener.feed(b"", final=True))
