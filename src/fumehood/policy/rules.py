@@ -206,6 +206,11 @@ def check_rule(rule: Rule, policy: "Policy") -> None:
         from fumehood.policy.aws_parameters import check_names
 
         check_names(rule)
+    if set(rule.action) <= {"postgres:ddl", "postgres:call", "postgres:admin"} and set(rule.when) - {
+        "tainted"
+    }:
+        remedy = "remove the condition, or name postgres:select, insert, update, delete or truncate"
+        raise PolicyError("its actions have no `columns` or `has_where`", remedy)
     if rule.only is None:
         return
     if not roots:

@@ -4,6 +4,7 @@ Only the framing of answers is read, with command tags and settings. Rows pass t
 """
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ Undo = list[tuple[dict[bytes, Any], bytes, Any]]  # a table, a name, and what th
 class Sent:
     """A message that the server has yet to finish answering."""
 
-    __slots__ = ("error", "hidden", "kind", "size", "undo", "withheld")
+    __slots__ = ("error", "hidden", "kind", "last", "size", "undo", "unwarned", "withheld")
 
     def __init__(self, kind: bytes, hidden: bytes = b"", error: bytes = b"") -> None:
         self.kind = kind
@@ -31,6 +32,8 @@ class Sent:
         self.undo: list[Undo] = []  # for each statement that is yet to succeed
         self.withheld: list[bytes] | None = None
         self.size = 0
+        self.last = b""  # an Execute's final answer; for a Sync, a tag to deliver if the commit succeeds
+        self.unwarned = False  # warnings about the state of the transaction are not for the client
 
 
 class Backend(asyncio.Protocol):
@@ -51,6 +54,7 @@ class Backend(asyncio.Protocol):
         self.copying = False  # the server waits for COPY data
         self.waited_for = False  # the session is woken by answers only while it needs them
         self.ended: Exception | None = None
+        self.offset = 0  # characters of the client's text that come before the statement being run
 
     def send(self, data: bytes, hidden: bytes = b"", error: bytes = b"") -> Sent:
         sent = Sent(data[:1], hidden, error)
@@ -129,10 +133,15 @@ class Backend(asyncio.Protocol):
                 raise wire.Violation("the server's answers are out of step")
             self.sent.popleft()
             self.status, self.skipping, self.copying = message[5:], False, False
+            if kind in sent.hidden:
+                return b""
             self.on_ready()
-            return b"" if kind in sent.hidden else message
+            return sent.last + message
         if kind == b"E":
             self.failed()
+            if self.offset:
+                body = re.sub(rb"(?<=\0P)\d+", lambda at: b"%d" % (int(at[0]) + self.offset), message[5:])
+                message = wire.message(kind, body)
             if sent.withheld is not None:
                 sent.withheld[:] = [message]
                 return b""
@@ -143,8 +152,8 @@ class Backend(asyncio.Protocol):
         if kind == b"C" and sent.kind == b"Q" and sent.undo:
             del sent.undo[0]
         if kind in LAST[sent.kind]:
-            self.sent.popleft()
-        if kind in sent.hidden:
+            self.sent.popleft().last = message
+        if kind in sent.hidden or (kind == b"N" and sent.unwarned and b"\0C25" in message):
             return b""
         if sent.withheld is None or kind == b"N":
             return message
@@ -162,6 +171,8 @@ class Backend(asyncio.Protocol):
             self.skipping, undone = True, []
             while self.sent and self.sent[0].kind != b"S":
                 undone.append(self.sent.popleft())
+        if self.sent:
+            self.sent[0].last = b""
         for sent in reversed(undone):
             while sent.undo:
                 for table, name, before in reversed(sent.undo.pop()):

@@ -2,12 +2,13 @@
 
 import os
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from fumehood.gateway.link import Stream, StreamClosed
 from fumehood.gateway.postgres.backend import Backend, Sent
 from fumehood.gateway.postgres.login import Upstream
-from fumehood.gateway.postgres.statements import Judge
+from fumehood.gateway.postgres.statements import Failure, Judge
 from fumehood.protocols.postgres import steps, wire
 
 MAX_HELD = 512 * 1024 * 1024  # of messages, statements and portals, by one sandbox for one service
@@ -103,7 +104,7 @@ class Channel:
         elif not self.backend.skipping:
             self.backend.send(wire.parse(self.own, BAD_SQL), error=response)
 
-    def run_alone(self, text: bytes, hidden: bytes = b"") -> Sent:
+    def run_alone(self, text: bytes, hidden: bytes = b"", values: Sequence[bytes] = ()) -> Sent:
         """Runs one statement without ending the implicit transaction, or touching the client's names."""
         send = self.backend.send
         send(wire.about(b"C", True, self.own), b"3")
@@ -111,10 +112,31 @@ class Channel:
         # New each time: the client can see it in pg_cursors, and must not have given it a meaning.
         own = self.own = unguessable()
         send(wire.parse(own, text), b"1")
-        send(wire.bind(steps.Bind(own, own, [], [], [])), b"2")
+        send(wire.bind(steps.Bind(own, own, [], list(values), [])), b"2")
         send(wire.about(b"C", False, own), b"3")  # the portal outlives it
-        send(wire.about(b"D", True, own), b"n")
+        send(wire.about(b"D", True, own), b"n" + hidden)
         return send(wire.execute(own), hidden)
+
+    async def rows(self, text: bytes, *values: str) -> list[list[str]]:
+        """Runs a query of the gateway's own. If it fails, so does the client's statement. NULL is empty."""
+        await self.settle()
+        answers: list[bytes] = []
+        if not self.backend.skipping:
+            self.run_alone(text, b"TCN", [value.encode() for value in values]).withheld = answers
+            self.backend.send(wire.about(b"C", True, self.own), b"3")
+            await self.settle()
+        if self.backend.skipping:
+            self.backend.deliver(b"".join(answers))
+            raise Failure(b"")
+        rows = (wire.Fields(answer[5:]).values() for answer in answers)
+        return [[(value or b"").decode() for value in row] for row in rows]
+
+    async def sync_quietly(self) -> None:
+        """Ends an implicit transaction in which nothing of the client's is pending."""
+        await self.settle()
+        if not self.backend.skipping:
+            self.backend.send(wire.SYNC, b"Z")
+            await self.settle()
 
     def end(self, farewell: bytes) -> None:
         if not self.backend.passing:

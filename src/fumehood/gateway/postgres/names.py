@@ -1,5 +1,6 @@
 """What each name in a session means. SQL's PREPARE and cursors share their names with the protocol's."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,12 @@ class Names:
         self.kept += size
         self.hold(size)
 
+    def end_transaction(self) -> None:
+        """The rows of a cursor WITH HOLD can still be fetched, and so still count."""
+        self.portals.clear()
+        for name in [name for name, cursor in self.cursors.items() if not cursor.held]:
+            del self.cursors[name]
+
     def statement(self, name: bytes) -> Statement:
         if name not in self.statements:
             raise unknown("26000", "prepared statement", name)
@@ -86,6 +93,9 @@ class Names:
             return self.note(self.statements, name, body)
         if kind == "cursor" and statement.actions:
             return self.note(self.cursors, name, statement)
+        if kind == "cursor" and re.match(rb"\s*close\b", text, re.IGNORECASE):
+            closed = [name] if name else list(self.cursors)
+            return [change for name in closed for change in self.note(self.cursors, name, None)]
         if kind == "deallocate" and name:
             return self.note(self.statements, name, None)
         if kind == "deallocate" or (kind, name) == ("discard", b"all"):
@@ -101,5 +111,5 @@ def unknown(sqlstate: str, what: str, name: bytes) -> Failure:
 def weight(meaning: Statement | Portal) -> int:
     if isinstance(meaning, Statement):
         return len(meaning.text) + 256 * (1 + len(meaning.actions))
-    values = meaning.bind.values if meaning.bind else meaning.rest or ()
+    values = meaning.bind.values if meaning.bind else ()
     return weight(meaning.statement) + sum(len(value or b"") + 64 for value in values)

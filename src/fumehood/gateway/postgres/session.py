@@ -6,7 +6,9 @@ the server has answered. So a name never means one text here and another there.
 """
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fumehood.authority.pipeline import UNSEEN
@@ -14,9 +16,11 @@ from fumehood.gateway.link import Stream
 from fumehood.gateway.messages import COMMAND_ENDED
 from fumehood.gateway.postgres.backend import Sent
 from fumehood.gateway.postgres.channel import Channel
+from fumehood.gateway.postgres.effects import Effects
 from fumehood.gateway.postgres.login import Upstream
-from fumehood.gateway.postgres.names import Names, weight
+from fumehood.gateway.postgres.names import Names
 from fumehood.gateway.postgres.statements import Failure, Judge, Portal, Statement, shown
+from fumehood.gateway.postgres.transaction import Transaction
 from fumehood.model import Action, Decision
 from fumehood.protocols.postgres import steps, wire
 
@@ -33,10 +37,13 @@ class Session(Channel):
         self.authority = judge.authority
         self.pinned = pinned | {"session_authorization": upstream.status.get("session_authorization", "")}
         self.names = Names(judge, self.hold)
+        self.effects = Effects(self, self.ask_about)
+        self.transaction = Transaction(self, self.effects, self.on_refusal)
         self.running: list[Action] = []  # new rules that deny one of these end the session
         self.read_only = read_only  # we have made that the server's default
         self.began_read_only = read_only  # which is what RESET goes back to
         self.between = True  # nothing has been sent since the server was last ready
+        self.bound: steps.Bind | None = None  # the parameters of the statement in hand
         self.asking: asyncio.Task[Decision] | None = None
         self.unanswered: list[tuple[Decision, Action]] = []  # the approved statements, and the latest
 
@@ -55,6 +62,20 @@ class Session(Channel):
         while self.unanswered:
             self.authority.conclude(*self.unanswered.pop(0), outcome, reason)
 
+    def on_refusal(self, failure: Failure) -> None:
+        """The person who approved the statement must not be told that it went through."""
+        if failure.response and self.unanswered and self.unanswered[-1][0].code == "approved":
+            why = "what it read or changed was refused, so it was rolled back"
+            self.authority.conclude(*self.unanswered.pop(), "refused", why)
+
+    @contextlib.contextmanager
+    def refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            self.on_refusal(failure)
+            raise
+
     def end(self, farewell: bytes) -> None:
         self.conclude("failed", "the session ended before the server answered")
         super().end(farewell)
@@ -64,8 +85,9 @@ class Session(Channel):
         self.running.clear()
         self.between = True
         if self.backend.status == b"I":
-            self.names.portals.clear()
-            self.names.cursors.clear()  # one WITH HOLD has read all its rows by now
+            self.names.end_transaction()
+        self.transaction.on_ready()
+        self.effects.in_call.clear()
 
     async def run(self, key: bytes) -> None:
         backend, greeting = self.backend, wire.message(b"R", bytes(4))
@@ -74,6 +96,8 @@ class Session(Channel):
             greeting += wire.message(b"S", f"{name}\0{value}\0".encode())
         backend.deliver(greeting + wire.message(b"K", key) + wire.message(b"Z", b"I"))
         self.upstream.serve(backend)
+        if not self.read_only:
+            self.stop_if_orphaned()
         while True:
             while not (self.steps or await self.has_step()):
                 await self.pause(for_server=False)
@@ -86,18 +110,27 @@ class Session(Channel):
             if type(step := self.steps.popleft()) is steps.Late:
                 self.late = True
                 continue
-            self.between = False
+            self.between, self.bound = False, None
             if type(step) is steps.Terminate:
                 await self.settle()
                 return self.upstream.wire.write(wire.message(b"X"))
             if type(step) is steps.Sync:
-                backend.send(wire.SYNC)
+                await self.transaction.finish()
             elif not backend.skipping and (handler := HANDLERS.get(type(step))):
                 try:
                     await handler(self, step)
                 except Failure as failure:
-                    self.fail(failure.response, simple=type(step) in (steps.Query, steps.FastPath))
+                    simple, ours = type(step) in (steps.Query, steps.FastPath), self.transaction.ours
+                    ends = simple and ours and not backend.skipping
+                    self.fail(failure.response, simple and not ours)
                     await self.settle()
+                    if ends:
+                        await self.transaction.finish()
+
+    def stop_if_orphaned(self) -> None:
+        """If the gateway dies, the server stops work and frees its locks. Before version 14 this fails."""
+        self.run_alone(b"SET client_connection_check_interval = 1000").withheld = []
+        self.backend.send(wire.SYNC, b"Z")
 
     async def follow_rules(self) -> None:
         """New rules have taken away the last write, or brought the first."""
@@ -140,9 +173,10 @@ class Session(Channel):
         for statement in statements:
             if (statement.writes and judge.read_only()) or authority.budgets:
                 await judge.screen(statement)
-                judge.counted(statement)
+                judge.refuse_uncountable(statement)
             if statement.resumes:
                 self.recheck(statement.resumes)
+        self.effects.fit_call(actions, lambda summed: "rows" not in summed)
         if actions and (asks or authority.deciders or (authority.budgets and authority.budgets.ledger)):
             await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN)
             self.recheck(actions)  # new rules may have come between that task's end and now
@@ -162,6 +196,10 @@ class Session(Channel):
         if asking.cancelled():
             raise Failure(wire.error("57014", "canceling statement due to user request"))
         self.allowed(asking.result(), actions[0])
+
+    async def ask_about(self, hidden: list[Action], statement: Statement) -> None:
+        await self.ask(hidden, shown(statement.text, [statement], self.bound))
+        self.recheck(hidden)
 
     def withdraw(self) -> bool:
         """Whether there was a question to withdraw."""
@@ -189,47 +227,78 @@ class Session(Channel):
         await self.decide(step.sql.text, resolved, None)
         if len(written) > 1:
             self.expect_reset(written)
-        if any(map(judge.counted, resolved)) or (judge.read_only() and not self.read_only and written):
-            return await self.one_by_one(written, resolved)
+        transaction = self.transaction
+        commits = not transaction.in_block or any(one.kind in ("commit", "rollback") for one in written)
+        writes = transaction.wrote or any(one.writes for one in resolved)
+        if transaction.watched or (writes and commits) or (judge.read_only() and not self.read_only):
+            empty = [Statement(b"", "show")]
+            return await self.one_by_one(step.sql.text, written or empty, resolved or empty)
         await self.taint(resolved)
         backend.send(wire.query(step.sql.text)).undo = [self.names.apply(one) for one in written]
         if any(statement.kind == "copy_in" for statement in written):
             await self.settle()
 
-    async def one_by_one(self, written: Sequence[Statement], resolved: Sequence[Statement]) -> None:
+    async def one_by_one(
+        self, text: bytes, written: Sequence[Statement], resolved: Sequence[Statement]
+    ) -> None:
         """A Query that we must come between. With no Sync in it, it still is one transaction."""
-        backend = self.backend
+        backend, tag, at, offset = self.backend, b"", 0, 0
+
+        def start(statement: Statement) -> Sent:
+            backend.offset = offset
+            sent = self.run_alone(statement.text)
+            sent.undo = [self.names.apply(statement)]
+            sent.unwarned = statement.kind == "begin" and self.transaction.ours
+            return sent
+
         try:
             for statement, real in zip(written, resolved, strict=True):
-                if not (counted := self.judge.counted(real)):
-                    await self.taint([real])
+                backend.deliver(tag)
+                tag, found = b"", text.index(statement.text, at)
+                at, offset = found, offset + len(text[at:found].decode())
+                if len(written) > 1 and real.kind in ("other", "cursor", "set"):
+                    self.transaction.begin()  # LOCK and SET LOCAL work in a string of several statements
                 self.restrain([real])
-                sent = self.run_alone(statement.text)
-                sent.undo = [self.names.apply(statement)]
-                if counted:
-                    backend.deliver(b"".join(await self.paid(sent, real, counted)))
-                await self.settle()
+                tag = await self.perform(real, functools.partial(start, statement), wait=True)
                 if backend.skipping:
                     break
         except Failure as failure:
             self.fail(failure.response)
-        backend.send(wire.SYNC)
+            await self.settle()
+        await self.transaction.finish(tag)
 
-    async def paid(self, sent: Sent, statement: Statement, counted: list[Action]) -> list[bytes]:
-        """The rows and tag once they are paid for, or the error. Till then nothing is sent that commits."""
-        withheld: list[bytes] = []
-        sent.withheld = withheld
-        await self.settle()
-        if not self.backend.skipping:
-            try:
-                await self.judge.pay(counted, withheld[-1])
-            except Failure:
-                if self.unanswered and self.unanswered[-1][0].code == "approved":
-                    why = "its rows were refused, so it was rolled back"
-                    self.authority.conclude(*self.unanswered.pop(), "refused", why)
-                raise
+    async def perform(
+        self,
+        statement: Statement,
+        start: Callable[[], Sent],
+        first: bool = True,
+        asks: bool = True,
+        wait: bool = False,
+    ) -> bytes:
+        """Runs an allowed statement and checks its effects. Gives its last answer if that was held."""
+        backend, transaction, effects = self.backend, self.transaction, self.effects
+        with self.refusals():
+            reads = await transaction.prepare(statement, asks and first and not statement.resumes)
+            await transaction.starting(statement)
+        paid = self.authority.budgets or self.judge.untrusted
+        if not (withhold := reads or (transaction.counting and statement.writes and paid)):
+            await self.taint([statement])
+        if backend.skipping:
+            return b""
+        sent = start()
+        answers: list[bytes] = []
+        if wait or reads or transaction.counting:
+            sent.hidden, sent.withheld = b"CsI", answers if withhold else None
+            await self.settle()
+            backend.offset = 0
+        await transaction.sent(statement)
+        if not backend.skipping and (reads or transaction.counting) and statement.kind not in NO_CONTENT:
+            returned = sum(answer[:1] == b"D" for answer in answers)
+            with self.refusals():
+                await effects.pay(statement, sent.last if first else b"", reads, returned)
         await self.taint([statement])
-        return withheld
+        backend.deliver(b"".join(answers))
+        return sent.last if sent.hidden else b""
 
     def send(self, message: bytes, table: dict[bytes, Any], name: bytes, meaning: Any) -> None:
         if not self.backend.skipping:
@@ -255,6 +324,11 @@ class Session(Channel):
         else:
             await self.judge.screen(statement)
         self.restrain([statement])
+        self.bound = step
+        if statement.kind == "execute":
+            statement = self.names.resolve(statement)
+        with self.refusals():
+            await self.transaction.prepare(statement, asks=not portal.bind)
         self.send(wire.bind(step), self.names.portals, step.portal, portal)
 
     async def execute(self, step: steps.Execute) -> None:
@@ -267,29 +341,18 @@ class Session(Channel):
             await self.decide(written.text, [statement], portal.bind)
         else:
             self.recheck(statement.actions + statement.resumes)
-        if not (counted := [] if portal.started else self.judge.counted(statement)):
-            await self.taint([statement])
-        if portal.rest:
-            await self.settle()
-        if backend.skipping:
-            return
-        if not portal.rest or backend.status == b"E":
-            # The server's tag counts only the rows of one Execute, so under a budget it gets just one.
-            sent = backend.send(wire.execute(step.portal, 0 if counted else step.most))
-            if portal.started:
-                return
-            # Taken back if this fails: ROLLBACK TO can bring back a portal that never ran.
-            portal = Portal(statement, None, started=True)
-            sent.undo.append(names.note(names.portals, step.portal, portal) + names.apply(written))
-            if counted:
-                portal.rest = await self.paid(sent, statement, counted)
-                names.keep(weight(portal))
-            elif statement.kind == "copy_in":
-                await self.settle()
-        if rest := portal.rest:
-            count = step.most if 0 < step.most < len(rest) else len(rest)
-            backend.deliver(b"".join(rest[:count]) + (wire.message(b"s") if count < len(rest) else b""))
-            del rest[:count]
+
+        def start() -> Sent:
+            sent = backend.send(wire.execute(step.portal, step.most))
+            if not portal.started:
+                # Taken back if this fails: ROLLBACK TO can bring back a portal that never ran.
+                started = Portal(statement, None, started=True)
+                sent.undo.append(names.note(names.portals, step.portal, started) + names.apply(written))
+            return sent
+
+        self.bound, copies = portal.bind, statement.kind == "copy_in"
+        if tag := await self.perform(statement, start, not portal.started, bool(portal.bind), wait=copies):
+            backend.deliver(tag)
 
     async def describe(self, step: steps.Describe) -> None:
         if not step.portal and (statement := self.names.statements.get(step.name)):

@@ -1,10 +1,12 @@
 """Statements as the supervisor knows them, and what the policy says of them. No SQL gets into the log."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from fumehood.gateway.postgres.guards import ADMIN, CALL, CHANGES, DDL, SELECT, TRUNCATE, WRITES, Guards
 from fumehood.model import Action, Decision
 from fumehood.protocols.postgres import steps, wire
 from fumehood.protocols.postgres.catalogues import changes_no_data
@@ -12,9 +14,7 @@ from fumehood.protocols.postgres.catalogues import changes_no_data
 if TYPE_CHECKING:
     from fumehood.gateway.gateway import Gateway
 
-CHANGES = ("postgres:insert", "postgres:update", "postgres:delete")  # what a command tag counts
-WRITES = (*CHANGES, "postgres:truncate", "postgres:ddl", "postgres:call", "postgres:admin")
-VERBS = {name.partition(":")[2]: name for name in ("postgres:select", *WRITES)}
+VERBS = {name.partition(":")[2]: name for name in (SELECT, *WRITES)}
 NO_RULE = "no rule can allow this: do without it"
 
 
@@ -35,12 +35,34 @@ class Statement(msgspec.Struct):
     source: bytes = b""  # of the prepared statement that an EXECUTE runs
     resumes: list[Action] = []  # those of the cursor that a FETCH reads
 
+    @property
+    def changes_rows(self) -> bool:
+        return any(action.name in (*CHANGES, TRUNCATE) for action in self.actions)
+
+    @property
+    def runs_code(self) -> list[Action]:
+        """The functions, procedures and DO blocks, which may change rows of any table."""
+        admin = [action for action in self.actions if action.name == ADMIN]
+        if self.kind in ("other", "set", "commit"):
+            admin = [action for action in admin if action.resource.endswith("/pg_catalog.do")]
+        return [action for action in self.actions if action.name == CALL] + admin
+
+    @property
+    def redefines(self) -> bool:
+        """It is a change to the schema, and no more."""
+        defines = any(action.name in (DDL, ADMIN) for action in self.actions)
+        return defines and not (self.changes_rows or self.runs_code)
+
+    @property
+    def held(self) -> bool:
+        """It may declare a cursor WITH HOLD."""
+        return self.kind == "cursor" and bool(re.search(rb"(?i)(?<!without )\bhold\b", self.text))
+
 
 class Portal(msgspec.Struct):
     statement: Statement
     bind: steps.Bind | None  # kept until it is decided, for the person who may be asked
     started: bool = False
-    rest: list[bytes] | None = None  # under a budget it runs to its end at once, and is then served from here
 
 
 def denial(decision: Decision, sqlstate: str = "42501", severity: str = "ERROR", told: str = "") -> bytes:
@@ -56,6 +78,17 @@ class Judge:
         self.held = 0  # bytes that the sessions keep
         self.rules: object = None
         self.no_writes = True
+        self.guarded: tuple[object, Guards] | None = None
+
+    def guards(self) -> Guards:
+        policy = self.authority.policy
+        if not self.guarded or self.guarded[0] is not policy:
+            self.guarded = policy, Guards(policy, self.service)
+        return self.guarded[1]
+
+    def ruling(self, action: Action) -> Decision:
+        """By the rules alone, and not logged."""
+        return self.authority.by_rules(self.authority.as_known(action), True)
 
     def read_only(self) -> bool:
         if (rules := self.authority.rules) is not self.rules:
@@ -99,7 +132,7 @@ class Judge:
         """Raises for what is denied outright, which must not even be prepared: that takes locks."""
         authority = self.authority
         for action in statement.actions:
-            if authority.by_rules(authority.as_known(action), True).effect == "deny":
+            if self.ruling(action).effect == "deny":
                 return self.expect(await authority.authorize(statement.actions, deferred=("rows",)))
         if statement.writes and self.read_only():  # what is left is a request for READ WRITE
             reason = "no rule allows a write, so transactions are read-only"
@@ -109,29 +142,14 @@ class Judge:
         if decision.effect != "allow":
             raise Failure(denial(decision))
 
-    def counted(self, statement: Statement) -> list[Action]:
-        """The actions whose rows a budget wants. Raises if they cannot be counted."""
-        if not self.authority.budgets:
-            return []
-        changing = (action for action in statement.actions if action.name != "postgres:select")
-        counted = [action for action in changing if self.authority.counts(action, "rows")]
-        if counted and not statement.countable:
-            reason = "a budget counts rows, and those that this statement changes cannot be counted"
-            remedy = "make each change a plain INSERT, UPDATE or DELETE, or narrow the budget"
-            raise self.refusal("uncountable", reason, remedy, counted[0])
-        return counted
-
-    async def pay(self, counted: Sequence[Action], completion: bytes) -> None:
-        """An upsert is two actions with one count, which a budget that covers both is charged once."""
-        rows, charged, actions = int(completion[5:-1].rpartition(b" ")[2]), set[str](), []
-        budgets = self.authority.budgets.compiled if self.authority.budgets else []
-        for action in counted:
-            known = self.authority.as_known(action)
-            names = {one.name for one, compiled in budgets if "rows" in one.sum and compiled.covers(known)}
-            amount = rows if action.name in CHANGES and not names <= charged else 0
-            charged |= names if amount else set()
-            actions.append(msgspec.structs.replace(action, attributes=action.attributes | {"rows": amount}))
-        self.expect(await self.authority.spend(actions, "rows"))
+    def refuse_uncountable(self, statement: Statement) -> None:
+        """Raises if a budget wants the rows of an action that has none to count."""
+        for action in statement.actions:
+            uncountable = action.name in (TRUNCATE, DDL, ADMIN) and action not in statement.runs_code
+            if uncountable and self.authority.counts(action, "rows"):
+                reason = f"a budget counts the rows of {action.name}, and they cannot be counted"
+                remedy = "narrow the budget to postgres:insert, postgres:update and postgres:delete"
+                raise self.refusal("uncountable", reason, remedy, action)
 
 
 def shown(text: bytes, statements: Sequence[Statement], bind: steps.Bind | None) -> dict[str, Any]:

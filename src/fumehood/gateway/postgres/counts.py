@@ -1,0 +1,74 @@
+"""What a transaction has changed, by the server's own counters and locks."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# The counters include earlier transactions and savepoints that were rolled back, so only a difference
+# between two readings means anything. A table that was changed for good is still locked.
+READING = b"""
+WITH locks AS (
+  SELECT relation AS oid, pg_catalog.bool_or(mode = 'AccessExclusiveLock') AS exclusive
+  FROM pg_catalog.pg_locks WHERE pid = pg_catalog.pg_backend_pid() AND locktype = 'relation'
+    AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock') GROUP BY relation
+), tables AS (
+  SELECT oid, relnamespace, relname, relkind, exclusive IS NOT NULL AS locked,
+    CASE WHEN exclusive AND c.xmin IS NULL THEN 0
+         WHEN exclusive AND pg_catalog.age(c.xmin) <= 0 THEN relfilenode END AS rewritten,
+    pg_catalog.pg_stat_get_xact_tuples_inserted(oid) AS i,
+    pg_catalog.pg_stat_get_xact_tuples_updated(oid) AS u,
+    pg_catalog.pg_stat_get_xact_tuples_deleted(oid) AS d
+  FROM pg_catalog.pg_class c FULL JOIN locks USING (oid)
+  WHERE oid >= 16384 AND (relkind IS NULL OR relkind IN ('r', 'f'))
+)
+SELECT t.oid, nspname, relname, relkind, locked, rewritten, i, u, d
+FROM tables t LEFT JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE locked OR i + u + d > 0
+UNION ALL SELECT pg_catalog.max(oid), NULL, NULL, '-', pg_catalog.current_setting('track_counts') = 'on',
+  NULL, 0, 0, 0 FROM pg_catalog.pg_class
+"""
+
+
+class Table(NamedTuple):
+    schema: str
+    name: str  # empty if it was dropped, or is newer than the transaction's snapshot
+    foreign: bool
+    locked: bool
+    rewritten: str  # its file, if this transaction has truncated, altered or dropped it
+    rows: tuple[int, ...]  # inserted, updated, deleted
+
+
+class Change(NamedTuple):
+    table: Table
+    rows: tuple[int, ...] = ()
+    truncated: bool = False
+    uncountable: str = ""  # why
+
+
+class Counts:
+    def __init__(self, rows: list[list[str]]) -> None:
+        self.tables: dict[int, Table] = {}
+        for oid, schema, name, kind, flag, rewritten, *counts in rows:
+            if kind == "-":
+                self.newest, self.tracking = int(oid), flag == "t"
+            else:
+                table = Table(schema, name, kind == "f", flag == "t", rewritten, tuple(map(int, counts)))
+                self.tables[int(oid)] = table
+
+    def any_locked(self) -> bool:
+        return any(table.locked for table in self.tables.values())
+
+    def since(self, earlier: "Counts", redefines: bool) -> Iterator[Change]:
+        """With `redefines`, the statement was allowed to alter and drop tables."""
+        for oid, table in self.tables.items():
+            before = earlier.tables.get(oid, table._replace(rewritten="", rows=(0, 0, 0)))
+            rows = tuple(now - then for now, then in zip(table.rows, before.rows, strict=True))
+            emptied = min(rows) < 0 or table.rewritten not in ("", before.rewritten)
+            if not table.locked or (table.rewritten == "0" and (redefines or oid > earlier.newest)):
+                continue  # the second is a scratch table: made and dropped since the earlier reading
+            if emptied and not redefines and oid <= earlier.newest:
+                yield Change(table, truncated=True, uncountable="was truncated, altered or dropped")
+            elif table.foreign and not redefines:
+                yield Change(table, uncountable="is a foreign table")
+            elif not (self.tracking and earlier.tracking):
+                yield Change(table, uncountable="is on a server that has track_counts off")
+            elif max(rows) > 0:
+                yield Change(table, rows)

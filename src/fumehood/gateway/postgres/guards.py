@@ -1,0 +1,42 @@
+"""What a policy holds back in one database, which is how closely its sessions must be watched."""
+
+from fumehood.model import Action
+from fumehood.policy import Policy
+from fumehood.policy.matching import Rulebook
+from fumehood.policy.rules import Rule, covers
+
+CHANGES = ("postgres:insert", "postgres:update", "postgres:delete")
+SELECT, TRUNCATE, DDL = "postgres:select", "postgres:truncate", "postgres:ddl"
+CALL, ADMIN = "postgres:call", "postgres:admin"
+WRITES = (*CHANGES, TRUNCATE, DDL, CALL, ADMIN)
+
+
+class Guards:
+    def __init__(self, policy: Policy, service: str) -> None:
+        rules = [rule for rule in policy.rules if rule.effect != "allow" and is_about(rule, service)]
+        budgets = [budget.as_rule() for budget in policy.budgets if "rows" in budget.sum]
+        budgets = [rule for rule in budgets if is_about(rule, service)]
+        self.reads = any_covers(rules + budgets, SELECT) or any_covers(rules, CALL)
+        self.writes = any_covers(rules, *CHANGES, TRUNCATE) or any_covers(budgets, *WRITES)
+        self.any = self.reads or self.writes or any_covers(rules, DDL)
+        self.windows = Rulebook(
+            tuple(
+                Rule(effect="allow", action=rule.action, resource=exact, when=rule.when, during=rule.during)
+                for rule in policy.rules
+                if rule.effect == "allow"
+                and (exact := tuple(name for name in rule.resource or () if "*" not in name))
+            )
+        )
+
+    def is_window(self, action: Action) -> bool:
+        """Whether an allow rule names it with no wildcard, and so means to show what it reads."""
+        return self.windows.decide(action, True).effect == "allow"
+
+
+def is_about(rule: Rule, service: str) -> bool:
+    starts = [pattern.partition("/")[0].casefold() for pattern in rule.resource or ("*",)]
+    return any("*" in start or start == service.casefold() for start in starts)
+
+
+def any_covers(rules: list[Rule], *names: str) -> bool:
+    return any(covers(pattern, name) for rule in rules for pattern in rule.action for name in names)
