@@ -70,7 +70,7 @@ def test_the_approver_alone_answers_and_only_for_this_server(asking, service, ou
         (request,) = eventually(lambda: server.approver.get("/v1/approvals").json()["approvals"])
         path, answer = f"/v1/approvals/{request['id']}", {"approve": approve, "reason": "looked"}
         assert server.client.post(path, json={"approve": True}).status_code == 403
-        assert other.approver.get("/v1/approvals").json() == {"approvals": []}
+        assert other.approver.get("/v1/approvals").json()["approvals"] == []
         assert other.approver.post(path, json={"approve": True}).status_code == 404
         assert server.approver.post(path, json=answer).status_code == 200
         assert server.result(command)["id"] == command
