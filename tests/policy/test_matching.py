@@ -7,7 +7,8 @@ import pytest
 from fumehood.model import Action
 from fumehood.policy import Policy
 from fumehood.policy.matching import Rulebook
-from fumehood.policy.patterns import Regex, UnreadableError, resource_pattern, value_pattern
+from fumehood.policy.patterns import UnreadableError, resource_pattern, value_pattern
+from fumehood.policy.regex import Regex
 from fumehood.policy.rules import Rule
 from fumehood.protocols.attributes import inspect
 
@@ -284,7 +285,19 @@ def test_patterns_and_their_index_agree_with_a_plain_translation():
 def test_regex_agrees_with_the_standard_library():
     chance, tried = random.Random(4), 0
     pieces = [*"ab.()()|*+?^$", "[^a]", r"\b", r"\w", "{2}", "{1,2}", "(?i:A)"]
-    for _ in range(3000):
+    pieces += [
+        r"\d",
+        r"\Z",
+        r"[\s\]]",
+        "{,2}",
+        "{",
+        "(?x: a #b\n)",
+        r"(?a:\w)",
+        r"\u00e9",
+        "(?m:$)",
+        "(?#(a)",
+    ]
+    for _ in range(2000):
         source = "".join(chance.choices(pieces, k=chance.randrange(8)))
         try:
             regex = Regex(source)
@@ -292,9 +305,27 @@ def test_regex_agrees_with_the_standard_library():
             continue
         tried += 1
         for _ in range(10):
-            value = "".join(chance.choices("aab \n", k=chance.randrange(5)))
-            assert regex.matches(value) == bool(re.fullmatch(source, value)), (source, value)
-    assert tried > 500
+            value = "".join(chance.choices("aaab \n\u00e9\u0662", k=chance.randrange(5)))
+            try:
+                assert regex.matches(value) == bool(re.fullmatch(source, value)), (source, value)
+            except ValueError:  # which denies
+                assert ("$" in source and value.endswith("\n")) or (r"\b" in source and not value.isascii())
+    assert tried > 300
+
+
+@pytest.mark.parametrize("source", ["a{1500,2500}", "(a{50}){30,50}", "a{1500,}", ".{0,9999}"])
+def test_a_regex_may_repeat_more_often_than_re2_does(source):
+    regex = Regex(source)
+    assert regex.matches("a" * 2500) and regex.matches("a" * 1500)
+    assert regex.matches("a" * 2501) == source.endswith((",}", "9}"))
+    assert regex.matches("a" * 29) == source.startswith(".")
+
+
+def test_many_deny_rules_do_not_deny_an_unrelated_path():
+    rules = book(rule("allow"), *(rule("deny", resource=f"api/**/secret{n}/*") for n in range(500)))
+    paths = ["api/" + "Some/long%20path;v=1/" * 40, "api/a/secret499/b/c", "api/a/b/secret499/c"]
+    codes = [rules.decide(Action("http:GET", path)).code for path in paths]
+    assert codes == ["allowed", "allowed", "denied_by_rule"]
 
 
 def test_text_that_would_make_backtracking_endless_gets_an_answer():

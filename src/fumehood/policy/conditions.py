@@ -7,7 +7,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from fumehood.model import Action
-from fumehood.policy.patterns import Budget, Regex, UnreadableError, value_pattern
+from fumehood.policy.patterns import Budget, UnreadableError, value_pattern
+from fumehood.policy.regex import Regex
 from fumehood.policy.rules import TEXT_ROOTS, Condition
 
 ABSENT = object()

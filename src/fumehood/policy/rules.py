@@ -127,7 +127,7 @@ def _value(value: object) -> Value:
 
 
 def _regex(value: object) -> str:
-    from fumehood.policy.patterns import Regex
+    from fumehood.policy.regex import Regex
 
     try:
         return Regex(_pattern(value)).source
