@@ -192,7 +192,7 @@ def _seal(log: SessionLog, authority: Authority, state: str) -> None:
 
 
 def _action(name: str, resource: str, attributes: Attributes, *also: str) -> Action:
-    if name not in ACTIONS and "*" in action_pattern(name):
+    if name not in ACTIONS and "*" in (name := action_pattern(name)):
         raise PolicyError(f"{name!r} is a pattern, not an action", 'name one, such as "tool:call"')
     if not isinstance(resource, str):
         raise PolicyError("the resource must be text", "for tool:call, pass the tool's name")

@@ -60,6 +60,7 @@ def test_names_are_unique_but_may_be_left_out():
         ("args.a args.b", {"a": 10**29, "b": Decimal("0.01")}, "1" + "0" * 29 + ".01"),
         ("args.to args.cc args.bcc", {"to": ["a", "b"], "cc": None}, "2"),
         ("args.to", {"to": []}, "0"),
+        ("args.to args.cc", {"to": "anne@a.test", "cc": ["b"]}, "2"),
         ("args.items.price", {"items": [{"price": 1.1}, {"price": 2.2}]}, "3.3"),
     ],
 )
@@ -69,7 +70,7 @@ def test_lists_count_and_numbers_add_exactly(names, args, total):
 
 
 @pytest.mark.parametrize(
-    "value", [None, -1, float("nan"), float("inf"), Decimal("sNaN"), True, "5", {}, [[1]]]
+    "value", [None, -1, float("nan"), float("inf"), Decimal("sNaN"), True, "5", {}, [[1]], "5@a", "a@b,c@d"]
 )
 def test_an_amount_in_doubt_is_unreadable(value):
     with pytest.raises(UnreadableError):

@@ -15,7 +15,7 @@ def load(**keys):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"action": "http:get"}, "did you mean 'http:GET'"),
+        ({"action": "http:gett"}, "did you mean 'http:GET'"),
         ({"action": "*:GET"}, "no known action"),
         ({"action": "htp:*"}, "no known action"),
         ({"action": []}, "empty"),
@@ -27,7 +27,7 @@ def load(**keys):
         ({"resource": "/v1/**"}, "no service"),
         ({"resource": "api/a?b=1"}, "no request"),
         ({"resource": "api/../a"}, "no request"),
-        ({"action": "net:connect", "resource": "https://a.test"}, "not a host"),
+        ({"action": "net:connect", "resource": "https://a.test/b"}, "not a host"),
         ({"action": "net:connect", "resource": "localhost:*"}, "one by one"),
         ({"action": "net:connect", "when": {"json.a": 1}}, "no attribute"),
         ({"action": "net:connect", "only": []}, "no fields"),
@@ -52,10 +52,7 @@ def load(**keys):
         ({"action": "file:read"}, "do not decide"),
         ({"action": "tool:call", "resource": ""}, "no tool"),
         ({"action": "tool:call", "when": {"json.a": 1}}, "no attribute"),
-        *(
-            ({"action": "file:*", "resource": path}, "no file")
-            for path in ("/a", "./a", "a/", "a/../b", "~/a")
-        ),
+        *(({"action": "file:*", "resource": path}, "no file") for path in ("/a", "/", "a/../b", "~/a")),
     ],
 )
 def test_a_rule_that_is_wrong_or_could_never_match_is_refused(keys, words):
@@ -68,6 +65,40 @@ def test_a_rule_that_is_wrong_or_could_never_match_is_refused(keys, words):
 def test_a_rule_needs_a_service_that_speaks_its_protocol(keys):
     with pytest.raises(PolicyError, match="matches no service"):
         load(**keys)
+
+
+@pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        ({"effect": "ALLOW", "action": "http:delete"}, {"action": "http:DELETE"}),
+        ({"action": ["HTTP:p*", "Tool:Call"]}, {"action": ["http:P*", "tool:call"]}),
+        (
+            {"action": "net:connect", "resource": ["https://a.test/", "http://[::2]", "https://b.test:8"]},
+            {"action": "net:connect", "resource": ["a.test:443", "[::2]:80", "b.test:8"]},
+        ),
+        (
+            {"effect": "deny", "action": "net:connect", "resource": "https://a.test"},
+            {"effect": "deny", "action": "net:connect", "resource": "a.test"},
+        ),
+        (
+            {"action": "file:*", "resource": ["./infra/**", "docs/"]},
+            {"action": "file:*", "resource": ["infra/**", "docs/**"]},
+        ),
+    ],
+)
+def test_a_rule_may_be_typed_in_the_usual_other_ways(typed, plain):
+    assert load(**typed) == load(**plain)
+
+
+def test_a_url_is_its_host_and_one_port_is_a_list():
+    network = Policy.from_dict({"network": {"allow": "https://A.test", "publish": 8080}}).network
+    assert (network.allow, network.publish) == (("a.test:443",), (8080,))
+
+
+def test_an_included_file_cannot_choose_the_weaker_level_in_capitals(tmp_path):
+    (tmp_path / "a.toml").write_text('isolation = "Landlock"')
+    with pytest.raises(PolicyError, match="weaker"):
+        Policy.from_dict({"include": [str(tmp_path / "a.toml")]})
 
 
 def test_names_are_unique_but_may_be_left_out():

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from fumehood.policy.aws_restrictions import Restrictions
 
 MAX_AMOUNT = 10**30  # more than any `max`
+# It starts with a letter, since a lenient server would read 5000@a.test as an amount.
+ADDRESS = r"(?ai)(?!infinity)[a-z][\w.+'=-]*@[\w.-]+"
 EXACT = Context(prec=100, Emin=-400, traps=[Inexact])
 
 
@@ -133,6 +135,8 @@ def _number(value: object, name: str, flat: bool) -> Decimal:
         if any(isinstance(item, list | tuple) for item in value):
             raise UnreadableError(f"{name} holds a list within a list")
         return Decimal(len(value))
+    if isinstance(value, str) and len(value) < 255 and re.fullmatch(ADDRESS, value):
+        return Decimal(1)  # in place of a list of one
     if isinstance(value, float):
         value = Decimal(float.__repr__(value))  # the digits as they were written: 0.1 is a tenth
     elif flat and isinstance(value, str) and re.fullmatch(NUMBER, value):

@@ -101,12 +101,19 @@ def host_pattern(pattern: str) -> tuple[str, int | str | None]:
     return host, port if port in (None, "*") else _port(port or "")
 
 
+def without_scheme(entry: str, usual_port: bool = True) -> str:
+    """The host and port of a URL that says no more than those. Anything else is left as it is."""
+    if not (url := re.fullmatch(r"(?i)http(s?)://([^/?#@]+?)(:[0-9]+)?/?", entry)):
+        return entry
+    return url[2] + (url[3] or ((":443" if url[1] else ":80") if usual_port else ""))
+
+
 def allow_entry(value: object) -> str:
     """Checks one entry of network.allow, and gives its canonical text."""
     entry = text(value)
     remedy = 'write a host with an optional port: "example.com", "*.example.com:443", "[2001:db8::1]:22"'
     if "/" in entry or "@" in entry:  # not shown, since a URL may hold a password
-        raise PolicyError("expected a host, found a URL, a path or an address range", remedy)
+        raise PolicyError("expected a host, found a URL with a path or a user, or an address range", remedy)
     try:
         host, port = host_pattern(entry)
         name = host.removeprefix("*.")

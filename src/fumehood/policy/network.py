@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import msgspec
 
 from fumehood.errors import PolicyError
-from fumehood.policy.hosts import allow_entry, canonical_host, is_ip
+from fumehood.policy.hosts import allow_entry, canonical_host, is_ip, without_scheme
 from fumehood.policy.reader import ListOf, MapOf, Table, one_of, path, shown, text
 
 NetworkMode = Literal["disabled", "proxy", "unmanaged"]
@@ -62,7 +62,7 @@ NETWORK = Table(
     Network,
     {
         "mode": one_of(*get_args(NetworkMode)),
-        "allow": ListOf(allow_entry),
+        "allow": ListOf(lambda value: allow_entry(without_scheme(text(value)))),
         "resolve": MapOf(_name, _address),
         "private": ListOf(_name),
         "ca_file": path,

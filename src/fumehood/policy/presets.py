@@ -34,7 +34,7 @@ INFERENCE = {
 
 
 def preset(name: str) -> Part:
-    one_of(*INDEXES, *SERVICES)(name)
+    name = one_of(*INDEXES, *SERVICES)(name)
     if name in INDEXES:
         from fumehood.policy.indexes import index_preset
 

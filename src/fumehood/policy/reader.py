@@ -40,7 +40,7 @@ class Table:
 
 
 class ListOf:
-    """A list of values or tables. One string stands for a list of one."""
+    """A list of values or tables. One string or number stands for a list of one."""
 
     def __init__(self, item: Shape) -> None:
         self.item = item
@@ -109,8 +109,8 @@ class Reader:
         return result
 
     def _list(self, shape: ListOf, value: object, earlier: tuple[Any, ...]) -> tuple[Any, ...]:
-        if isinstance(value, str) and not isinstance(shape.item, Table):
-            if "," in value:
+        if (isinstance(value, str) or type(value) is int) and not isinstance(shape.item, Table):
+            if "," in str(value):
                 raise PolicyError("is this one item or several?", 'write a list: ["a", "b"], or ["a,b"]')
             return (*earlier, self._read(shape.item, value, None))
         if not isinstance(value, list | tuple):
@@ -255,9 +255,9 @@ def one_of(*choices: str) -> Check:
     def check(value: object) -> str:
         if not isinstance(value, str):
             raise expected("a string", value, remedy)
-        if value not in choices:
+        if (word := value.strip().lower()) not in choices:
             raise PolicyError(f"unknown value {shown(value)}{_suggestion(value, choices)}", remedy)
-        return choices[choices.index(value)]
+        return choices[choices.index(word)]
 
     return check
 
@@ -266,8 +266,8 @@ def or_word(amount: Check, *words: str) -> Check:
     """An amount, or one of a few words in its place."""
 
     def check(value: object) -> Any:
-        if isinstance(value, str) and value in words:
-            return value
+        if isinstance(value, str) and value.strip().lower() in words:
+            return value.strip().lower()
         try:
             return amount(value)
         except PolicyError as error:

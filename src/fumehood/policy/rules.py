@@ -72,8 +72,10 @@ def kinds_of(patterns: Iterable[str]) -> list[Kind]:
 
 def action_pattern(value: object) -> str:
     pattern = text(value)
-    if pattern in ACTIONS or any(covers(pattern, action) for action in ACTIONS):
-        return pattern
+    word, colon, verb = pattern.strip().lower().partition(":")
+    usual = word + colon + (verb.upper() if word == "http" else verb)
+    if usual in ACTIONS or any(covers(usual, action) for action in ACTIONS):
+        return usual
     if pattern.startswith("aws:") or (pattern.endswith("*") and covers(pattern, "aws:")):
         from fumehood.policy.aws import check_pattern
 
@@ -81,11 +83,10 @@ def action_pattern(value: object) -> str:
         return pattern
     if pattern == "file:read":
         raise PolicyError("rules do not decide 'file:read'", "use read and hide, under [filesystem]")
-    word = pattern.partition(":")[0]
     if word in KINDS and word not in ("http", "aws"):
         choices = ", ".join(f"{word}:{verb}" for verb in KINDS[word].verbs)
     else:
-        choices = "net:connect, http: and a method in capitals, tool:call, file:write or file:delete, "
+        choices = "net:connect, http: and a method, tool:call, file:write or file:delete, "
         choices += "or an action of git:, postgres:, aws: or mcp:"
     remedy = f"write {choices}; a final * matches the rest"
     spellings = {action.lower(): action for action in ACTIONS}

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from fumehood.errors import PolicyError
 from fumehood.policy.budgets import BUDGET, Budget, settled_budgets
 from fumehood.policy.deciders import DECIDER, Decider, check_deciders, decider_name
+from fumehood.policy.hosts import without_scheme
 from fumehood.policy.hours import During
 from fumehood.policy.includes import Part, file_part, parts
 from fumehood.policy.network import NETWORK, Network
@@ -239,7 +240,8 @@ def _read(top: Part, policy: Policy) -> Policy:
             # First, because a newer version explains any unknown key.
             data = {"version": data["version"], **data}
         policy = Reader(FORMAT, part.locate).read(data, policy)
-        if data.get("isolation") == "landlock" and "isolation" not in top.data:  # type: ignore[operator]
+        weaker = "isolation" in data and policy.isolation == "landlock"
+        if weaker and "isolation" not in top.data:  # type: ignore[operator]
             raise PolicyError(
                 f"{part.locate(('isolation',))}isolation: an included file cannot choose the weaker level",
                 "state isolation in the outermost policy too, or remove it here",
@@ -299,8 +301,26 @@ def _local(entries: tuple[Entry, ...]) -> Iterator[Entry]:
             yield replace(entry, action=tuple(kept))
 
 
+def _respelt(entry: Entry, allows: bool = False) -> Entry:
+    """With a URL turned into its host, and an allowed ./folder/ into folder/**."""
+    if not (sources := entry.resource):
+        return entry
+    if all(pattern.startswith("net:") for pattern in entry.action):
+        permits = allows or getattr(entry, "effect", "") == "ask"
+        sources = tuple(without_scheme(source, usual_port=permits) for source in sources)
+    elif allows and all(pattern.startswith("file:") for pattern in entry.action):
+        sources = tuple(re.sub(r"(?<=[^/])/$", "/**", source).removeprefix("./") for source in sources)
+    return entry if sources == entry.resource else replace(entry, resource=sources)
+
+
 def _settled(policy: Policy) -> Policy:
     """The checks that span keys, which can be made only once every part is read."""
+    policy = replace(
+        policy,
+        rules=tuple(_respelt(rule, rule.effect == "allow") for rule in policy.rules),
+        budgets=tuple(map(_respelt, policy.budgets)),
+        deciders=tuple(map(_respelt, policy.deciders)),
+    )
     network, needs = policy.network, _needs_proxy(policy)
     if needs and network.mode_is_stated and network.mode != "proxy":
         raise PolicyError(
