@@ -47,6 +47,15 @@ def test_a_rule_for_a_setting_or_a_lock_grants_that_and_leaves_the_reader_read_o
         assert result.stdout == f"a\nt\n{other}on\n"
 
 
+def test_a_rule_for_dropping_columns_lets_no_other_statement_cascade(enter, database):
+    database.sql("CREATE TABLE u (a int, b int)")
+    for column, resource, left in (("a", "cascade_alter_table", "u"), ("b", "cascade", None)):
+        box = enter(allow("ddl", "public.*"), allow("admin", f"pg_catalog.{resource}"))
+        result = psql(box, f"ALTER TABLE u DROP {column} CASCADE", "DROP TABLE u CASCADE")
+        assert result.stdout.startswith("ALTER TABLE")
+        assert database.value("SELECT to_regclass('u')::text") == left
+
+
 def test_an_archive_has_the_settings_of_its_database_and_no_others(enter, database, workspace):
     database.sql(f"INSERT INTO t VALUES (1, 'ada'); ALTER DATABASE {database.name} SET work_mem = '7MB'")
     database.sql(f"ALTER ROLE app IN DATABASE {database.name} SET work_mem = '8MB'")

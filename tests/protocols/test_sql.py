@@ -74,7 +74,7 @@ NEEDS = {
     "CALL lower(f())": "call lower, call f",
     "DROP TABLE a, s.b": "ddl a, ddl s.b",
     "DROP SCHEMA s CASCADE": "ddl s.*, admin pg_catalog.cascade",
-    "ALTER TABLE a DROP x CASCADE": "ddl a, admin pg_catalog.cascade",
+    "ALTER TABLE a DROP x CASCADE": "ddl a, admin pg_catalog.cascade_alter_table",
     "ALTER TABLE s.a RENAME TO b": "ddl s.a, ddl s.b",
     "ALTER TABLE a RENAME x TO y": "ddl a",
     "ALTER TYPE a SET SCHEMA s": "ddl a, ddl s.a",
@@ -113,6 +113,8 @@ NEEDS = {
     "SELECT public.dblink_exec(''), lo_unlink(1)": "admin dblink_exec, admin pg_catalog.lo_unlink",
     "SELECT uuidv7(), casefold('A'), array_sort('{1}'), json_agg_strict(1), date_add(now(), '1 day')": "",
     """SELECT nextval('A'), setval('s."B"'::regclass, 1)""": "update a, update s.B",
+    """SELECT setval(pg_get_serial_sequence('"a"', 'id'), 1)""": "update a, update a_id_seq",
+    "SELECT setval(pg_get_serial_sequence('a', $1), 1)": "admin pg_catalog.setval",
     "SELECT nextval('a' || 'b')": "admin pg_catalog.nextval",
     # Catalogues, and names that only look like them.
     "SELECT * FROM pg_class, pg_catalog.pg_type, information_schema.tables": "",

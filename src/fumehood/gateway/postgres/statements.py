@@ -120,13 +120,16 @@ class Judge:
         return found
 
     def as_ruled(self, verb: str, name: str, kind: str) -> str:
-        """`set_config` is judged as SET is, unless a rule names the function itself."""
-        if verb != "admin" or kind == "set" or not name.startswith("pg_catalog.set_"):
+        """The narrow name, unless a rule names the wider one that includes it."""
+        if verb == "admin" and kind != "set" and name.startswith("pg_catalog.set_"):
+            wider = "pg_catalog.set_config"
+        elif verb == "admin" and name == "pg_catalog.cascade_alter_table":
+            wider = "pg_catalog.cascade"
+        else:
             return name
-        function = "pg_catalog.set_config"
-        rules, action = self.authority.rules, Action("postgres:admin", f"{self.service}/{function}")
-        patterns = (pattern for one in rules.covering(action) for pattern in one.rule.resource or ())
-        return function if any(pattern.endswith(".set_config") for pattern in patterns) else name
+        rules = self.authority.rules.covering(Action("postgres:admin", f"{self.service}/{wider}"))
+        patterns = (pattern for one in rules for pattern in one.rule.resource or ())
+        return wider if any(one.endswith(wider.removeprefix("pg_catalog")) for one in patterns) else name
 
     async def screen(self, statement: Statement) -> None:
         """Raises for what is denied outright, which must not even be prepared: that takes locks."""

@@ -8,6 +8,7 @@ from fumehood.protocols.postgres.catalogues import CATALOG, builtin_schemas, is_
 from fumehood.protocols.postgres.tree import ForbiddenError, Node, SqlAction, constant, strings, too_complex
 
 MAX_STEPS = 1_000_000  # nodes visited and columns reported for one text: a few seconds of work
+_SERIAL = "pg_get_serial_sequence"
 _PART = r'(?:[A-Za-z_][A-Za-z0-9_]{0,62}|"[A-Za-z0-9_]{1,63}")'
 _SEQUENCE = re.compile(rf"(?:{_PART}\.)?{_PART}")
 
@@ -109,9 +110,14 @@ class Needs:
         cast = argument.get("TypeCast")
         if cast and strings(cast["typeName"]["names"]) in (["regclass"], [CATALOG, "regclass"]):
             argument = cast["arg"]
-        text = constant(argument) or ""
-        if _SEQUENCE.fullmatch(text):
+        call = argument.get("FuncCall", {})
+        owned = strings(call.get("funcname", [])) in ([_SERIAL], [CATALOG, _SERIAL])
+        text, column = (*map(constant, call.get("args", []) if owned else [argument]), None, None)[:2]
+        if text and _SEQUENCE.fullmatch(text) and (column or not owned):
             name = [part[1:-1] if part[0] == '"' else part.lower() for part in text.split(".")]
+            if column:  # its sequence may have been renamed, so the column must be allowed too
+                self.table("update", name, [column], has_where=True)
+                name[-1] += f"_{column}_seq"
             self.table("update", name, ["last_value"], has_where=True)
         else:
             self.admin(function)  # it could be any sequence

@@ -50,7 +50,8 @@ class Walk:
         while self._pending:
             kind, node, place = self._pending.pop()
             if node.get("behavior") == "DROP_CASCADE":
-                self.needs.admin("cascade")  # it reaches objects that the statement does not name
+                # It reaches objects that the statement does not name. From a column, those are no tables.
+                self.needs.admin("cascade_alter_table" if kind == "AlterTableCmd" else "cascade")
             _HANDLERS.get(kind, Walk._other)(self, kind, node, place)
         for scope in self._scopes:
             self._report(scope)
