@@ -137,13 +137,18 @@ def test_the_github_preset_hides_the_clone_token(serve, sandbox, monkeypatch):
     box = sandbox(
         include=["preset:github"],
         services={"github": {"url": server.url}},
-        rules=[{"name": "all", "effect": "allow", "action": "http:GET"}],
+        rules=[{"name": "all", "effect": "allow", "action": "http:*"}],
         network={"resolve": {server.host: server.address}},
     )
     got = {path: box.run(f"curl -sS --compressed {server.url}{path}").stdout for path in routes}
     assert got.pop("/file") == repo.decode()
     for text in got.values():
         assert json.loads(text) == {"id": 1, "temp_clone_token": "", "parent": {"temp_clone_token": ""}}
+    for field in ("name", "tempCloneToken"):
+        query = json.dumps({"query": f"{{ repository {{ alias: {field} }} }}"})
+        result = box.run(["curl", "--json", query, f"{server.url}/graphql"])
+        assert [denial.rule for denial in result.denials] == ["preset:github"] * (field != "name")
+    assert server.targets.count("/graphql") == 1
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,14 @@ INFERENCE = {
     "anthropic": ("messages", "messages/count_tokens"),
     "openai": ("responses", "chat/completions", "completions", "embeddings"),
 }
+# GraphQL can return a field under another name, which `hide_fields` would miss.
+CLONE_TOKEN = {
+    "name": "preset:github",
+    "effect": "deny",
+    "action": "http:POST",
+    "resource": ["github/graphql", "github/api/graphql"],
+    "when": {"graphql.fields": ["tempCloneToken"]},
+}
 
 
 def preset(name: str) -> Part:
@@ -44,4 +52,6 @@ def preset(name: str) -> Part:
         data["rules"] = [
             {"name": f"preset:{name}", "effect": "allow", "action": "http:POST", "resource": paths}
         ]
+    if name == "github":
+        data["rules"] = [CLONE_TOKEN]
     return Part(data, lambda key: f"preset:{name}: ", "/")
