@@ -14,8 +14,8 @@ TAIL = 128  # kept between pieces: more than the longest spelling of the field's
 def _spelt(escape: bytes) -> bytes:
     """The field's name, with each letter in either case, plain or escaped."""
     return b"".join(
-        b"(?:[%b]|%b(?:%02x|%02x))" % (pair.encode(), escape, *pair.encode())
-        for pair in ("_.", "mM", "eE", "tT", "hH", "oO", "dD")
+        b"(?:[%b]|%b(?:%02x|%02x))" % (pair, escape, pair[0], pair[1])
+        for pair in (b"_.", b"mM", b"eE", b"tT", b"hH", b"oO", b"dD")
     )
 
 
