@@ -60,7 +60,7 @@ class Transaction:
         locks = re.match(rb"\s*lock\b", statement.text, re.IGNORECASE)  # a query would take the snapshot
         if guards.any and not locks:
             reads = await effects.follow(statement, asks)
-        runs = statement.kind in READS_OR_WRITES_ROWS or statement.changes_rows or statement.runs_code
+        runs = statement.kind in READS_OR_WRITES_ROWS or statement.changes_rows or bool(statement.runs_code)
         runs = runs and not CONCURRENT_INDEX.match(statement.text)
         if self.counting or (runs and guards.writes and not self.judge.read_only()):
             await self.refuse_late_code(statement)
