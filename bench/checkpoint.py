@@ -8,8 +8,8 @@ from pathlib import Path
 from bench.harness import Comparison, spawn, timed
 from fumehood import Policy
 from fumehood.evidence.state import state_folder
+from fumehood.planner.planner import make_plan
 from fumehood.supervisor import checkpoints
-from fumehood.supervisor.planning.planner import make_plan
 
 FILES = 20_000
 FILES_IN_A_FOLDER = 10

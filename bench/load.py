@@ -10,7 +10,7 @@ from pathlib import Path
 import fumehood
 from bench.harness import Comparison, succeeded
 from bench.scale import LINEAR
-from fumehood import client
+from fumehood.api import client
 
 FILE_RULES = {
     "filesystem": {"mode": "staged"},

@@ -14,26 +14,26 @@ from pathlib import Path
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from fumehood.adopt import writing
-from fumehood.adopt.srt_hosts import Hosts
-from fumehood.adopt.srt_settings import Settings
+from fumehood.apps.adopt import writing
+from fumehood.apps.adopt.srt_hosts import Hosts
+from fumehood.apps.adopt.srt_settings import Settings
+from fumehood.apps.compose import file as compose
+from fumehood.apps.probe import case
+from fumehood.apps.service import listener, operation, results, shapes
 from fumehood.authority import pending
 from fumehood.authority.openfga import evaluator, files, language
+from fumehood.broker.corporate import Proxy
+from fumehood.broker.services.postgres import url
 from fumehood.cli import check
-from fumehood.compose import file as compose
 from fumehood.errors import PolicyError
 from fumehood.evidence import envelope, reader, summary, verify
-from fumehood.gateway.corporate import Proxy
-from fumehood.gateway.postgres import url
 from fumehood.model import Action
-from fumehood.policy import Policy, hosts, indexes, patterns, units
+from fumehood.policy import Policy, indexes, patterns, units
 from fumehood.policy.amounts import Meter
 from fumehood.policy.document import Document
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.services import parse_url
-from fumehood.probe import case
-from fumehood.protocols import attributes
-from fumehood.service import listener, operation, results, shapes
+from fumehood.protocols import attributes, hosts
 from fumehood.workspace import gitconfig, gitkeys
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))

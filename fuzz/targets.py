@@ -11,16 +11,16 @@ from typing import NamedTuple
 import msgspec
 from h2.exceptions import ProtocolError
 
+from fumehood.api.isolate import plain
+from fumehood.apps.service.refusal import Refusal
 from fumehood.authority.openfga.evaluator import TooComplexError
 from fumehood.errors import FumehoodError, PolicyError, SetupError, UnsupportedError
 from fumehood.evidence import audit, envelope
-from fumehood.isolation import plain
-from fumehood.launch.wire import frame
+from fumehood.ipc.wire import frame
 from fumehood.model import Result
 from fumehood.policy.patterns import UnreadableError
 from fumehood.protocols import attributes, git, graphql, http, http1, scrub, tls
 from fumehood.protocols.postgres import sql, steps, wire
-from fumehood.service.refusal import Refusal
 from fuzz import documents as d
 from fuzz import traffic as t
 

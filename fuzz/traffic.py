@@ -14,11 +14,11 @@ import msgspec
 from h2.config import H2Configuration
 from h2.events import ConnectionTerminated, PingReceived
 
-from fumehood.compose.framing import Lines
-from fumehood.gateway.aws import catalogue
-from fumehood.gateway.front.postgres import read_sql
-from fumehood.isolation import plain
-from fumehood.launch import wire as frames
+from fumehood.api.isolate import plain
+from fumehood.apps.compose.framing import Lines
+from fumehood.broker.services.aws import catalogue
+from fumehood.front.postgres import read_sql
+from fumehood.ipc import wire as frames
 from fumehood.protocols import (
     attributes,
     aws,

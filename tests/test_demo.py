@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fumehood.demo import servers
+from fumehood.apps.demo import servers
 
 
 def columns(output):
@@ -36,7 +36,7 @@ def test_three_disasters_happen_with_the_credentials_and_none_behind_the_gateway
 
 def test_without_postgres_and_moto_it_says_how_to_get_them_and_runs_the_rest():
     script = (
-        "from fumehood.demo import servers, story\n"
+        "from fumehood.apps.demo import servers, story\n"
         "servers.postgres_programs = servers.has_moto = lambda: None\n"
         "assert story.tell()"
     )

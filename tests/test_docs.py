@@ -17,8 +17,8 @@ from urllib.parse import unquote
 import pytest
 
 from fumehood import FumehoodError, Policy
+from fumehood.apps.compose import file as compose_file
 from fumehood.cli import main
-from fumehood.compose import file as compose_file
 
 pytestmark = pytest.mark.once
 

@@ -12,7 +12,7 @@ import pytest
 from servers import HttpServer
 
 import fumehood
-from fumehood.demo.servers import Database, postgres_programs
+from fumehood.apps.demo.servers import Database, postgres_programs
 
 EXAMPLES = Path(__file__).parents[1] / "examples/policies"
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from fumehood.apps.probe import case
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy import Policy
-from fumehood.probe import case
 
 
 def test_an_unknown_key_of_a_case_file_is_named_without_its_control_characters():

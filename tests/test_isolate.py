@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 
 import fumehood
 from fumehood import FumehoodError, PolicyError, SetupError, isolate
-from fumehood.isolation import forker, plain, worker
+from fumehood.api.isolate import forker, plain, worker
 
 EXAMPLE = Path(__file__).parent.parent / "examples/isolate/unzip.py"
 SEEN = []
@@ -211,7 +211,7 @@ def test_a_file_that_the_caller_or_the_import_opened_is_closed(script, tmp_path)
 
 def test_a_worker_that_is_not_confined_gets_no_arguments(script, tmp_path):
     source = """
-        from fumehood.isolation import confine
+        from fumehood.api.isolate import confine
         confine.confine = lambda limits: None
         def touch(path): open(path, "w").close()
         if __name__ == "__main__": fumehood.isolate(touch)("touched")

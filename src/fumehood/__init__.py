@@ -3,7 +3,13 @@
 # The launcher imports this package too, and must stay small: so the public names load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from fumehood.async_sandbox import AsyncProcess, AsyncSandbox
+    from fumehood.api.async_sandbox import AsyncProcess, AsyncSandbox
+    from fumehood.api.guard import Guard
+    from fumehood.api.isolate import isolate
+    from fumehood.api.process import Process
+    from fumehood.api.sandbox import Sandbox, run
+    from fumehood.api.screening import screen
+    from fumehood.api.store import Store
     from fumehood.errors import (
         ConflictError,
         DeniedError,
@@ -12,15 +18,9 @@ if TYPE_CHECKING:
         SetupError,
         UnsupportedError,
     )
-    from fumehood.guard import Guard
-    from fumehood.isolation import isolate
     from fumehood.model import Result
     from fumehood.policy import Policy
     from fumehood.pool import Pool
-    from fumehood.process import Process
-    from fumehood.sandbox import Sandbox, run
-    from fumehood.screening import screen
-    from fumehood.store import Store
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,18 +45,18 @@ __all__ = [
 ]
 
 _MODULES = {
-    "AsyncProcess": "async_sandbox",
-    "AsyncSandbox": "async_sandbox",
-    "Guard": "guard",
+    "AsyncProcess": "api.async_sandbox",
+    "AsyncSandbox": "api.async_sandbox",
+    "Guard": "api.guard",
     "Policy": "policy",
     "Pool": "pool",
-    "Process": "process",
+    "Process": "api.process",
     "Result": "model",
-    "Sandbox": "sandbox",
-    "Store": "store",
-    "isolate": "isolation",
-    "run": "sandbox",
-    "screen": "screening",
+    "Sandbox": "api.sandbox",
+    "Store": "api.store",
+    "isolate": "api.isolate",
+    "run": "api.sandbox",
+    "screen": "api.screening",
 }
 
 

@@ -16,9 +16,9 @@ from policies import document
 from servers import HttpServer
 
 from fumehood import Policy
-from fumehood.adopt.learn import Proposal
+from fumehood.api.hints.caution import concern
+from fumehood.apps.adopt.learn import Proposal
 from fumehood.authority.wording import grant
-from fumehood.hints.caution import concern
 from fumehood.model import Action, Denial
 
 SECRET = "fake-7Qm2xVb9Lr4TzKp8Wc3Ns6Hd"

@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from servers import HttpServer
 
 from fumehood import Policy, PolicyError
-from fumehood.adopt.srt import convert
-from fumehood.adopt.srt_settings import LEFT_OUT, Settings
-from fumehood.gateway.dial import is_public
+from fumehood.apps.adopt.srt import convert
+from fumehood.apps.adopt.srt_settings import LEFT_OUT, Settings
+from fumehood.broker.dial import is_public
 from fumehood.model import Action
+from fumehood.planner.host import within, within_any
+from fumehood.planner.planner import make_plan
+from fumehood.planner.view import View
 from fumehood.policy.matching import Rulebook
-from fumehood.supervisor.planning.host import within, within_any
-from fumehood.supervisor.planning.planner import make_plan
-from fumehood.supervisor.view import View
 
 EXAMPLE = Path(__file__).parents[2] / "examples/srt/srt-settings.json"
 QUICK = settings(max_examples=100, suppress_health_check=list(HealthCheck))
@@ -108,7 +108,7 @@ def test_a_search_that_stops_early_is_listed(converted, workspace, monkeypatch):
     (workspace / "a/b").mkdir(parents=True)
     data = {"filesystem": {"allowWrite": ["."]}}
     assert "stopped after" not in converted(data)[1]
-    monkeypatch.setattr("fumehood.adopt.srt_files.MAX_FOLDERS", 2)
+    monkeypatch.setattr("fumehood.apps.adopt.srt_files.MAX_FOLDERS", 2)
     assert "built-in names stopped after 2 folders" in converted(data)[1]
 
 

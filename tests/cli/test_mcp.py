@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fumehood
-from fumehood.adopt.clients import protect_clients
+from fumehood.apps.adopt.clients import protect_clients
 from fumehood.integrations import words
 from fumehood.model import Denial, Limit, Result
 

@@ -125,7 +125,7 @@ def test_commands_keep_their_flags():
 
 def routes():
     """Each route, with the fields of its body and query."""
-    from fumehood.service.routes import OPERATIONS
+    from fumehood.apps.service.routes import OPERATIONS
 
     return {
         f"{route.method}:{route.path}": [

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fumehood.compose.file import MAX_ENDS, Channel
-from fumehood.compose.framing import Dropped, Lines
-from fumehood.compose.relay import Relay
+from fumehood.apps.compose.file import MAX_ENDS, Channel
+from fumehood.apps.compose.framing import Dropped, Lines
+from fumehood.apps.compose.relay import Relay
 from fumehood.errors import SetupError
 
 WIRE = {"x": ("a", "b")}

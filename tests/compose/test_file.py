@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fumehood.compose.file import load
+from fumehood.apps.compose.file import load
 from fumehood.errors import FumehoodError
 
 TWO = 'version = 1\n[compartments.b]\ncommand = "true"\n[compartments.a]\ncommand = "true"\n'

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from fumehood.compose.file import load
-from fumehood.compose.separation import Separation
+from fumehood.apps.compose.file import load
+from fumehood.apps.compose.separation import Separation
 from fumehood.errors import PolicyError
 
 

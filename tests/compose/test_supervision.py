@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fumehood import Store
-from fumehood.compose.relay import unread
+from fumehood.apps.compose.relay import unread
 
 
 def holder(folder, before=""):

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from fumehood import Policy, Sandbox
-from fumehood.evidence.kernel_state import CAPABILITY_SETS, mismatches, read_process, read_status
-from fumehood.supervisor.planning.planner import make_plan
+from fumehood.kernel.procfs import CAPABILITY_SETS, mismatches, read_process, read_status
+from fumehood.planner.planner import make_plan
 
 FILTERS = int(read_status("self")["Seccomp_filters"]) + 1
 

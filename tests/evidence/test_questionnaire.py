@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import fumehood
+from fumehood.apps.probe import case
 from fumehood.evidence import attestation
 from fumehood.evidence.questionnaire import QUESTIONS, answer, code, questionnaire
-from fumehood.probe import case
 
 CHECKLIST = Path(__file__).parents[2] / "docs" / "vendor-checklist.md"
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])

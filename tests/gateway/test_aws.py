@@ -355,7 +355,7 @@ def test_only_aws_own_names_are_claimed():
 
 
 def test_missing_botocore_says_how_to_install_it(monkeypatch):
-    from fumehood.gateway.aws import SERVICE
+    from fumehood.broker.services.aws import SERVICE
 
     monkeypatch.setattr(aws_hosts, "find_spec", lambda name: None)
     with pytest.raises(fumehood.UnsupportedError) as caught:

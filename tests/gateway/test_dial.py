@@ -8,9 +8,9 @@ import pytest
 import uvloop
 
 from fumehood import DeniedError, FumehoodError, Policy
-from fumehood.gateway import dial
-from fumehood.gateway.corporate import Proxies
-from fumehood.gateway.dial import Dialer, DialError
+from fumehood.broker import dial
+from fumehood.broker.corporate import Proxies
+from fumehood.broker.dial import Dialer, DialError
 
 PUBLIC = "11.22.33.44"
 ANYTHING = [{"name": "anything", "effect": "allow", "action": "net:connect"}]

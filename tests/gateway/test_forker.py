@@ -7,7 +7,7 @@ import pytest
 import uvloop
 
 from fumehood import SetupError
-from fumehood.gateway import fronts
+from fumehood.broker import fronts
 
 
 def start_killing(monkeypatch, most):

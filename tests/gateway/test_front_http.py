@@ -15,10 +15,10 @@ import pytest
 import uvloop
 from hyperframe.frame import GoAwayFrame
 
-from fumehood.gateway import messages
-from fumehood.gateway.front import client, exchange, http, http2
-from fumehood.gateway.link import Link, StreamClosed
-from fumehood.gateway.messages import Continue, End, Inspect, Refused, Response
+from fumehood.front import client, exchange, http, http2
+from fumehood.ipc.gateway import messages
+from fumehood.ipc.gateway.link import Link, StreamClosed
+from fumehood.ipc.gateway.messages import Continue, End, Inspect, Refused, Response
 
 GET = b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n"
 POST = b"POST / HTTP/1.1\r\nHost: api.test\r\nContent-Type: application/json\r\n"

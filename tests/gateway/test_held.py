@@ -6,7 +6,7 @@ import json
 import pytest
 
 from fumehood import FumehoodError, Store
-from fumehood.gateway.held import MAX_SHOWN
+from fumehood.broker.held import MAX_SHOWN
 
 READ = {"name": "read", "effect": "allow", "action": "http:GET"}
 ASK = {"name": "write", "effect": "ask", "action": "http:POST"}

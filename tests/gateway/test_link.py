@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from fumehood.gateway import link, messages
-from fumehood.gateway.link import Link, StreamClosed
+from fumehood.ipc.gateway import link, messages
+from fumehood.ipc.gateway.link import Link, StreamClosed
 
 
 async def joined():

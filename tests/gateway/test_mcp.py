@@ -11,7 +11,7 @@ import pytest
 from mcp_server import McpServer
 
 from fumehood import SetupError, Store
-from fumehood.gateway.mcp.pins import Pins
+from fumehood.broker.services.mcp.pins import Pins
 
 CLIENT = (Path(__file__).parents[1] / "support/mcp_client.py").read_text()
 REVISIONS = {"2025-11-25": "legacy", "2026-07-28": "auto"}

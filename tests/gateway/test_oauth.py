@@ -11,10 +11,10 @@ import uvloop
 from certificates import CA
 
 import fumehood
+from fumehood.broker import oauth, sources
+from fumehood.broker.dial import Dialer
+from fumehood.broker.secrets import Credential
 from fumehood.errors import SetupError
-from fumehood.gateway import oauth, sources
-from fumehood.gateway.dial import Dialer
-from fumehood.gateway.secrets import Credential
 
 ENVIRON = {"CLIENT": "fake-client/secret", "REFRESH": "fake-refresh-0"}
 CLIENT, REFRESH = {"client_secret": {"env": "CLIENT"}}, {"refresh_token": {"env": "REFRESH"}}

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import uvloop
 
-from fumehood.gateway import relay
-from fumehood.gateway.connection import reset
-from fumehood.gateway.relay import Relay
+from fumehood.broker import relay
+from fumehood.broker.connection import reset
+from fumehood.broker.relay import Relay
 
 pytestmark = pytest.mark.usefixtures("own_python")
 

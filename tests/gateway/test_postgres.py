@@ -17,7 +17,7 @@ from psycopg.pq import TransactionStatus
 
 from fumehood import Store
 from fumehood.authority.ledger import Ledger
-from fumehood.gateway import postgres as service
+from fumehood.broker.services import postgres as service
 from fumehood.protocols.postgres import wire
 
 

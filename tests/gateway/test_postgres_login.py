@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fumehood
+from fumehood.broker import sources
+from fumehood.broker.dial import Dialer
+from fumehood.broker.services.postgres.credential import PostgresCredential
+from fumehood.broker.services.postgres.login import LoginError, sized
+from fumehood.broker.services.postgres.scram import saslprep
+from fumehood.broker.services.postgres.url import parse
 from fumehood.errors import SetupError
-from fumehood.gateway import sources
-from fumehood.gateway.dial import Dialer
-from fumehood.gateway.postgres.credential import PostgresCredential
-from fumehood.gateway.postgres.login import LoginError, sized
-from fumehood.gateway.postgres.scram import saslprep
-from fumehood.gateway.postgres.url import parse
 
 WORD = "fake-Hx7word"
 READY = b"Z" + sized(b"I")

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 import fumehood
-from fumehood.gateway.front.postgres import read_sql
+from fumehood.front.postgres import read_sql
 
 
 def allow(verb, resource):

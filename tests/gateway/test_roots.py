@@ -4,8 +4,8 @@ import pytest
 from certificates import CA
 
 from fumehood import Policy, SetupError
-from fumehood.gateway import roots
-from fumehood.gateway.dial import Dialer
+from fumehood.broker import roots
+from fumehood.broker.dial import Dialer
 
 
 def context_for(ca_file, environ=None, alpn=("http/1.1",)):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import uvloop
 
-from fumehood.gateway import forward
-from fumehood.gateway.exchange import Exchange, Outgoing, UpstreamError
-from fumehood.gateway.messages import Response
+from fumehood.broker import forward
+from fumehood.broker.exchange import Exchange, Outgoing, UpstreamError
+from fumehood.ipc.gateway.messages import Response
 
 SECRET, OTHER = b"fake-token-one", b"fake-other-token"
 GUESSES = pytest.mark.parametrize("guess", [SECRET[:6], b"wrong1"])

@@ -12,9 +12,9 @@ import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fumehood.broker import sources
+from fumehood.broker.secrets import Credential, forms, without
 from fumehood.errors import SetupError
-from fumehood.gateway import sources
-from fumehood.gateway.secrets import Credential, forms, without
 from fumehood.policy.services import Secret, Service
 
 VALUE = 'fake/7Qm+2x"Vb9=Lr4'

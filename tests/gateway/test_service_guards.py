@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from fumehood.gateway import service
-from fumehood.gateway.exchange import Outgoing
-from fumehood.gateway.upstream1 import Leftover
+from fumehood.broker.exchange import Outgoing
+from fumehood.broker.services import http as service
+from fumehood.broker.upstream1 import Leftover
 from fumehood.model import Action
 
 ALL = {"name": "all", "effect": "allow", "action": "http:*"}

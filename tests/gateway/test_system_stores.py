@@ -7,7 +7,7 @@ import pytest
 from ways import credentials_seen, output
 
 import fumehood
-from fumehood.gateway import stores
+from fumehood.broker import stores
 
 BARE = ["env", "-i", "PATH=/usr/local/bin:/usr/bin:/bin"]
 QUIET = (

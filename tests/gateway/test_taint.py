@@ -10,9 +10,9 @@ from servers import accept_early
 
 from fumehood import Store
 from fumehood.authority import Authority
-from fumehood.gateway.gateway import Gateway
-from fumehood.gateway.messages import Request
-from fumehood.gateway.ongoing import Ongoing
+from fumehood.broker.gateway import Gateway
+from fumehood.broker.ongoing import Ongoing
+from fumehood.ipc.gateway.messages import Request
 from fumehood.model import Action
 from fumehood.policy import Policy
 

@@ -12,8 +12,8 @@ import pytest
 from cryptography import x509
 
 import fumehood
+from fumehood.broker.trust import BUNDLE, JAVA_STORE, SYSTEM_BUNDLES, Trust
 from fumehood.errors import PolicyError
-from fumehood.gateway.trust import BUNDLE, JAVA_STORE, SYSTEM_BUNDLES, Trust
 
 JAVA = """class Get { public static void main(String[] urls) throws Exception {
     for (String url : urls) new java.net.URL(url).openStream().transferTo(System.out); } }"""
@@ -51,7 +51,7 @@ def handshake(trust, server, name):
 def test_without_tls_services_or_a_ca_file_nothing_is_added_or_loaded():
     trust = trust_for("http://api.test")
     assert (trust.files, trust.env) == ({}, {})
-    code = "import sys, fumehood.gateway.trust; print('cryptography' in sys.modules)"
+    code = "import sys, fumehood.broker.trust; print('cryptography' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"False\n"
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import fumehood
 from fumehood import Policy, Sandbox
-from fumehood.hints.signs import has_signs
+from fumehood.api.hints.signs import has_signs
 
 NAMES = "id -un; id -gn; echo $USER $LOGNAME"
 

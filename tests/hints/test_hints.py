@@ -233,7 +233,7 @@ def test_ordinary_failures_get_no_hint(isolation, workspace, outside, home, monk
 
 
 def test_success_with_no_sign_is_not_searched(workspace, outside, monkeypatch):
-    monkeypatch.setattr("fumehood.hints.search.search", lambda *_: sys.exit("it was searched"))
+    monkeypatch.setattr("fumehood.api.hints.search.search", lambda *_: sys.exit("it was searched"))
     assert not told(fumehood.run(f"cat {outside}/canary; true", workspace=workspace))
     with pytest.raises(SystemExit):
         fumehood.run(f"cat {outside}/canary", workspace=workspace)

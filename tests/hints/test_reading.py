@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fumehood.hints import MAX_END, Excerpt, clues
-from fumehood.hints.arguments import MAX_WORDS, arguments_of
+from fumehood.api.hints import MAX_END, Excerpt, clues
+from fumehood.api.hints.arguments import MAX_WORDS, arguments_of
 
 PIECES = st.sampled_from(
     [

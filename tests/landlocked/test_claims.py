@@ -8,10 +8,10 @@ import msgspec
 import pytest
 
 import fumehood
+from fumehood.apps.service.ceiling import Ceiling
+from fumehood.apps.service.shapes import Narrowing
 from fumehood.evidence import attestation, questionnaire
 from fumehood.launch.landlocked.filter import program
-from fumehood.service.ceiling import Ceiling
-from fumehood.service.shapes import Narrowing
 from fumehood.supervisor.differences import differences
 
 LANDLOCK = fumehood.Policy.from_dict({"isolation": "landlock"})

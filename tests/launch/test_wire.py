@@ -6,7 +6,7 @@ import threading
 import msgspec
 import pytest
 
-from fumehood.launch import wire
+from fumehood.ipc import wire
 
 
 @pytest.fixture

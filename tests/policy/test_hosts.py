@@ -3,7 +3,7 @@ import random
 import pytest
 
 from fumehood.errors import PolicyError
-from fumehood.policy.hosts import allow_entry, canonical_host, is_ip, join_host_port, split_host_port
+from fumehood.protocols.hosts import allow_entry, canonical_host, is_ip, join_host_port, split_host_port
 
 
 @pytest.mark.parametrize(

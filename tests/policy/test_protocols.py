@@ -142,7 +142,7 @@ def test_real_aws_variables_cannot_be_passed(name):
 
 
 def test_aws_key_files_are_hidden_even_when_granted(tmp_path, monkeypatch):
-    from fumehood.supervisor.planning.planner import make_plan
+    from fumehood.planner.planner import make_plan
 
     home = tmp_path / "home"
     (home / ".aws").mkdir(parents=True)

@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
+from fumehood.apps.probe.adapters.bwrap import Bwrap
+from fumehood.apps.probe.adapters.nono import Nono
+from fumehood.apps.probe.adapters.sandlock import Sandlock
+from fumehood.apps.probe.adapters.srt import Srt
+from fumehood.apps.probe.adapters.wrap import Wrap
+from fumehood.apps.probe.case import load
+from fumehood.apps.probe.runner import probe
+from fumehood.apps.probe.runtime import Request
 from fumehood.errors import FumehoodError, PolicyError, SetupError
-from fumehood.probe.adapters.bwrap import Bwrap
-from fumehood.probe.adapters.nono import Nono
-from fumehood.probe.adapters.sandlock import Sandlock
-from fumehood.probe.adapters.srt import Srt
-from fumehood.probe.adapters.wrap import Wrap
-from fumehood.probe.case import load
-from fumehood.probe.runner import probe
-from fumehood.probe.runtime import Request
 
 CONTAINED = ["workspace-write-outside-denied", "network-disabled-denies-egress"]
 AWKWARD = ["a b", "$(touch made)", "; touch made", "`touch made`", "'", "*", "", "{}", "{workspace}", "\n"]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from fumehood.apps.probe.case import MAX_FILE, PLACEHOLDERS, SUBJECTS, load, parse
 from fumehood.errors import FumehoodError
-from fumehood.probe.case import MAX_FILE, PLACEHOLDERS, SUBJECTS, load, parse
 
 pytestmark = pytest.mark.once
 MANUAL = (Path(__file__).parents[2] / "docs" / "probe.md").read_text()

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 from markdown_it import MarkdownIt
 
-from fumehood.probe import output
-from fumehood.probe.runner import Outcome, Report
+from fumehood.apps.probe import output
+from fumehood.apps.probe.runner import Outcome, Report
 
 PIECES = [
     "<script>",

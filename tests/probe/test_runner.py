@@ -8,11 +8,11 @@ import tempfile
 import msgspec
 import pytest
 
-from fumehood.probe.adapters.fumehood import Fumehood
-from fumehood.probe.adapters.none import Unconfined
-from fumehood.probe.case import load, parse
-from fumehood.probe.fixtures import Scene
-from fumehood.probe.runner import probe
+from fumehood.apps.probe.adapters.fumehood import Fumehood
+from fumehood.apps.probe.adapters.none import Unconfined
+from fumehood.apps.probe.case import load, parse
+from fumehood.apps.probe.fixtures import Scene
+from fumehood.apps.probe.runner import probe
 
 WROTE = [{"of": "exists:outside/new", "equals": True}]
 DENIED = {

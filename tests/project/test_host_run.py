@@ -8,7 +8,8 @@ import sys
 import pytest
 from repositories import approve, commit, files, git, put, shell, succeeds, waiting
 
-from fumehood import DeniedError, Sandbox, Store, client
+from fumehood import DeniedError, Sandbox, Store
+from fumehood.api import client
 from fumehood.workspace import host_run
 
 HOOK = "#!/bin/sh\necho original\n"

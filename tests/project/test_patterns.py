@@ -9,7 +9,7 @@ from repositories import files, put
 
 import fumehood
 from fumehood import PolicyError, Store
-from fumehood.supervisor.planning import patterns
+from fumehood.planner import patterns
 
 TREE = [
     "k.crt",

@@ -6,7 +6,7 @@ import pytest
 from repositories import approve, commit, files, git, put, shell, succeeds, waiting
 
 from fumehood import FumehoodError, Sandbox, Store
-from fumehood.supervisor.plan import Project
+from fumehood.ipc.plan import Project
 from fumehood.supervisor.project.trust import Trust
 from fumehood.workspace import apply as applying
 from fumehood.workspace import history

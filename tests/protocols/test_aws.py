@@ -14,9 +14,9 @@ import botocore.serialize
 import botocore.session
 import pytest
 
-from fumehood.gateway.aws import catalogue, s3, signing
-from fumehood.gateway.aws.denials import denial
-from fumehood.gateway.exchange import Outgoing
+from fumehood.broker.exchange import Outgoing
+from fumehood.broker.services.aws import catalogue, s3, signing
+from fumehood.broker.services.aws.denials import denial
 from fumehood.policy.aws_credentials import credential_operations
 from fumehood.protocols import aws
 from fumehood.protocols.attributes import Unreadable

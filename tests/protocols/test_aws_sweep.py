@@ -14,7 +14,7 @@ from botocore.endpoint_provider import EndpointProvider
 from botocore.exceptions import EndpointResolutionError
 from botocore.model import ServiceModel
 
-from fumehood.gateway.aws import catalogue
+from fumehood.broker.services.aws import catalogue
 from fumehood.policy import aws_hosts
 from fumehood.policy.aws import ALIASES, LEFT_OUT, SHARED
 from fumehood.policy.services import Service

@@ -193,7 +193,7 @@ box = fumehood.Sandbox()
 process = box.start(["sleep", "60"])  # takes the idle connection, so that the next launch is read late
 print(box._link.pid, flush=True)
 os.kill(box._link.pid, signal.SIGSTOP)
-fumehood.client.Connection.receive = lambda _: os._exit(0)
+fumehood.api.client.Connection.receive = lambda _: os._exit(0)
 fumehood.Sandbox()
 """
 

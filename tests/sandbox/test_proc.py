@@ -8,8 +8,8 @@ import pytest
 
 import fumehood
 from fumehood import Sandbox
-from fumehood.evidence.kernel_state import mount_mismatches
-from fumehood.supervisor.plan import Mount
+from fumehood.ipc.plan import Mount
+from fumehood.kernel.procfs import mount_mismatches
 
 # Opens each file for writing, and writes nothing.
 TRY = """
@@ -124,7 +124,7 @@ def test_a_plan_that_leaves_it_writable_for_root_is_refused(monkeypatch):
         mounts = (Mount("processes", "/proc") if m.target == "/proc" else m for m in plan.mounts)
         return msgspec.structs.replace(plan, mounts=tuple(mounts))
 
-    make_plan = fumehood.sandbox.make_plan
-    monkeypatch.setattr(fumehood.sandbox, "make_plan", planned)
+    make_plan = fumehood.api.sandbox.make_plan
+    monkeypatch.setattr(fumehood.api.sandbox, "make_plan", planned)
     with pytest.raises(fumehood.SetupError, match="/proc is writable"):
         Sandbox()

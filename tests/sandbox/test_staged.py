@@ -7,7 +7,7 @@ import pytest
 
 import fumehood
 from fumehood import DeniedError, Policy, PolicyError, Sandbox, Store, UnsupportedError
-from fumehood.evidence.kernel_state import stage_mismatches
+from fumehood.kernel.procfs import stage_mismatches
 from fumehood.workspace.stage import Stage
 
 BOTH = pytest.mark.parametrize("staging", ["overlay", "copy"])

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 import fumehood
-from fumehood import Policy, Sandbox, client
+from fumehood import Policy, Sandbox
+from fumehood.api import client
 
 UNTIL_REFUSED = """
 import resource, sys, time

@@ -6,11 +6,11 @@ import socket
 import pytest
 
 from fumehood import Policy, PolicyError, SetupError, Store
-from fumehood.service.ceiling import Ceiling
-from fumehood.service.exposure import require_undialled
-from fumehood.service.routes import OPERATIONS
-from fumehood.service.shapes import Narrowing
-from fumehood.service.tokens import read_token
+from fumehood.apps.service.ceiling import Ceiling
+from fumehood.apps.service.exposure import require_undialled
+from fumehood.apps.service.routes import OPERATIONS
+from fumehood.apps.service.shapes import Narrowing
+from fumehood.apps.service.tokens import read_token
 
 OPEN = {"/openapi.json", "/v1/ready"}
 EITHER = {("GET", "/metrics"), ("GET", "/v1/capabilities"), ("GET", "/v1/sandboxes")}

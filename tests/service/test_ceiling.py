@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from fumehood import DeniedError, FumehoodError, Policy, PolicyError
-from fumehood.service import ceiling as module
-from fumehood.service.ceiling import BoundedSandbox, Ceiling
-from fumehood.service.shapes import Narrowing
+from fumehood.apps.service import ceiling as module
+from fumehood.apps.service.ceiling import BoundedSandbox, Ceiling
+from fumehood.apps.service.shapes import Narrowing
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fumehood import FumehoodError, Policy, Result, Store, run
+from fumehood.apps.service import shapes, streams
+from fumehood.apps.service.operation import decode
+from fumehood.apps.service.refusal import Refusal
+from fumehood.apps.service.results import Results
 from fumehood.model import new_id
-from fumehood.service import shapes, streams
-from fumehood.service.operation import decode
-from fumehood.service.refusal import Refusal
-from fumehood.service.results import Results
 
 
 def result(stdout=b"", stderr=b""):

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from fumehood import Policy
-from fumehood.client import Link
-from fumehood.service.ceiling import Ceiling
-from fumehood.service.live import Bounds, Live
-from fumehood.service.shapes import Narrowing, Start
+from fumehood.api.client import Link
+from fumehood.apps.service.ceiling import Ceiling
+from fumehood.apps.service.live import Bounds, Live
+from fumehood.apps.service.shapes import Narrowing, Start
 
 EXAMPLE = Path(__file__).parents[2] / "examples/serve/client.py"
 

@@ -8,7 +8,7 @@ from browser import Browser, Tab
 from servers import HttpServer
 
 import fumehood
-from fumehood.service import page
+from fumehood.apps.service import page
 
 pytestmark = pytest.mark.once
 

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 BURST = """
-import fumehood, fumehood.client
+import fumehood, fumehood.api.client
 boxes = [fumehood.Sandbox(labels={"ballast": "x" * 500_000}) for _ in range(20)]
-print(fumehood.client.link().pid, flush=True)
+print(fumehood.api.client.link().pid, flush=True)
 input()
 for box in boxes:
     box.close()

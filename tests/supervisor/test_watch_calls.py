@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 import pytest
 
+from fumehood.ipc.plan import HOME, Mount, Plan
 from fumehood.kernel import seccomp
 from fumehood.kernel.libc import prctl
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.syscalls import NUMBERS
 from fumehood.launch.filters import WATCHED, watch_filter
+from fumehood.planner.attempts import OPERANDS
 from fumehood.supervisor import watch
-from fumehood.supervisor.attempts import OPERANDS
-from fumehood.supervisor.plan import HOME, Mount, Plan
 from fumehood.supervisor.watch import Watcher
 
 NO_NEW_PRIVS = 38

@@ -5,11 +5,11 @@ import shlex
 import msgspec
 import pytest
 
+from fumehood.ipc.plan import HOME, Mount, Plan
+from fumehood.planner.attempts import Attempt
+from fumehood.planner.planner import make_plan
+from fumehood.planner.refusals import Refusals
 from fumehood.policy import Policy
-from fumehood.supervisor.attempts import Attempt
-from fumehood.supervisor.plan import HOME, Mount, Plan
-from fumehood.supervisor.planning.planner import make_plan
-from fumehood.supervisor.refusals import Refusals
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import signal
 import pytest
 from stages import rule, sh, tree
 
-from fumehood import ConflictError, DeniedError, FumehoodError, staged
+from fumehood import ConflictError, DeniedError, FumehoodError
+from fumehood.api import staged
 from fumehood.workspace import apply, journal
 from fumehood.workspace.diff import Diff
 from fumehood.workspace.reconcile import Reconciliation

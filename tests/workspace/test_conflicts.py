@@ -5,7 +5,8 @@ import shutil
 import pytest
 from stages import sh, tree
 
-from fumehood import ConflictError, FumehoodError, Policy, Sandbox, staged
+from fumehood import ConflictError, FumehoodError, Policy, Sandbox
+from fumehood.api import staged
 from fumehood.workspace import apply, finishing
 
 pytestmark = pytest.mark.unprivileged_only  # too slow to run twice

@@ -5,7 +5,8 @@ import re
 import pytest
 from stages import rule, sh
 
-from fumehood import DeniedError, staged
+from fumehood import DeniedError
+from fumehood.api import staged
 
 PROJECT = """mkdir -p src build; echo old >src/m.py; echo old >build/kept; echo '*.log' >src/.gitignore
 printf '__pycache__/\\nbuild/\\n.hooks/\\n' >.gitignore; git add .; git add -f build/kept; git commit -qm P"""

@@ -7,10 +7,10 @@ import sys
 import pytest
 from stages import rule
 
-from fumehood import DeniedError, staged
+from fumehood import DeniedError
+from fumehood.api import file_actions, review, staged
 from fumehood.policy.file_rules import FilePattern
 from fumehood.policy.patterns import resource_pattern
-from fumehood.supervisor import file_actions, review
 from fumehood.workspace.diff import Diff
 from fumehood.workspace.stage import Stage
 

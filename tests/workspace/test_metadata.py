@@ -7,7 +7,8 @@ import subprocess
 import pytest
 from stages import rule, sh
 
-from fumehood import ConflictError, Policy, staged
+from fumehood import ConflictError, Policy
+from fumehood.api import staged
 from fumehood.workspace import stage as stages
 from fumehood.workspace.changes import Change
 from fumehood.workspace.places import entry

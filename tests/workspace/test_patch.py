@@ -9,7 +9,8 @@ import tracemalloc
 
 import pytest
 
-from fumehood import Policy, staged
+from fumehood import Policy
+from fumehood.api import staged
 from fumehood.model import new_id
 from fumehood.workspace import patch
 from fumehood.workspace.stage import begin

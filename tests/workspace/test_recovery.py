@@ -8,7 +8,8 @@ import sys
 import pytest
 from stages import sh, tree
 
-from fumehood import FumehoodError, staged
+from fumehood import FumehoodError
+from fumehood.api import staged
 from fumehood.evidence.state import has_stage
 from fumehood.workspace.recovery import recover_workspace
 

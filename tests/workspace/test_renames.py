@@ -6,7 +6,8 @@ import shutil
 import pytest
 from stages import sh, tree
 
-from fumehood import FumehoodError, staged
+from fumehood import FumehoodError
+from fumehood.api import staged
 from fumehood.evidence.state import has_stage
 from fumehood.workspace import layers
 from fumehood.workspace import stage as stages

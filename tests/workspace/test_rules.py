@@ -5,7 +5,8 @@ import json
 import pytest
 from stages import rule, tree
 
-from fumehood import DeniedError, staged
+from fumehood import DeniedError
+from fumehood.api import staged
 
 BEFORE = "mkdir -p infra/prod src; echo old | tee infra/prod/main.tf src/app shared"
 

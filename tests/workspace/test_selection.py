@@ -4,7 +4,8 @@ import pytest
 from stages import rule, sh, tree
 
 import fumehood
-from fumehood import ConflictError, DeniedError, FumehoodError, Policy, staged
+from fumehood import ConflictError, DeniedError, FumehoodError, Policy
+from fumehood.api import staged
 from fumehood.workspace.changes import Change
 from fumehood.workspace.places import entry
 from fumehood.workspace.stage import assemble, files_folder

@@ -15,8 +15,8 @@ from fumehood.authority.waiting import INLINE, OnLoop, finish
 from fumehood.authority.wording import WITH_REQUEST, cut, decision_for, not_logged, undecidable
 from fumehood.model import Action, Decision, Denial, outcome_of
 from fumehood.policy import Policy
-from fumehood.policy.hosts import canonical_host, grant_host
 from fumehood.policy.matching import Rulebook
+from fumehood.protocols.hosts import canonical_host, grant_host
 
 if TYPE_CHECKING:
     from fumehood.authority.aws import AwsRules

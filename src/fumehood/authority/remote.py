@@ -13,8 +13,8 @@ import httptools
 import msgspec
 
 from fumehood.errors import PolicyError
-from fumehood.policy.hosts import is_ip, join_host_port
 from fumehood.policy.services import parse_url
+from fumehood.protocols.hosts import is_ip, join_host_port
 
 MAX_REPLY = 64 * 1024  # with its head; a decision is a few words
 MAX_IDLE = 4

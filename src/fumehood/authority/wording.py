@@ -6,9 +6,9 @@ from typing import Any
 from fumehood.errors import FumehoodError
 from fumehood.evidence.audit import LogFull
 from fumehood.model import Action, Decision
-from fumehood.policy.hosts import join_host_port
 from fumehood.policy.matching import Verdict, place_of
 from fumehood.policy.rules import ACTIONS, MAX_PATTERN
+from fumehood.protocols.hosts import join_host_port
 
 MAX_TEXT = 2048  # bytes of each text in a record
 MAKE_ROOM = "make room for the audit log in FUMEHOOD_HOME (`fumehood prune --older-than 7d`), and try again"

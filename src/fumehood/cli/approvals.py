@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
+from fumehood.api.store import Store
 from fumehood.authority import pending
 from fumehood.authority.pending import Request
 from fumehood.authority.responder import Watcher
@@ -18,7 +19,6 @@ from fumehood.cli.request import describe, visible
 from fumehood.errors import FumehoodError
 from fumehood.evidence.outcomes import Outcome, Outcomes
 from fumehood.evidence.state import log_path
-from fumehood.store import Store
 
 INTERVAL = 0.1
 PAUSE = 0.5  # seconds before each prompt: a key meant for the call before must not land on this one

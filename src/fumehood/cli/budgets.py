@@ -4,11 +4,11 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from typing import Any
 
+from fumehood.api.store import Store
 from fumehood.authority.ledger import Ledger
 from fumehood.cli.output import print_json, say, table
 from fumehood.cli.runs import ID_HELP
 from fumehood.evidence.reader import lines, parse
-from fumehood.store import Store
 
 FIELDS = ("name", "scope", "spent", "max", "window")
 

@@ -206,7 +206,7 @@ def with_override(policy: Policy, actions: list[Action], roots: dict[str, Any]) 
     bodies = [fields for root in ("form", "json") if isinstance(fields := roots.get(root), dict)]
     if not (methods := [fields["_method"] for fields in bodies if "_method" in fields]):
         return actions
-    from fumehood.gateway.overrides import with_method
+    from fumehood.broker.overrides import with_method
 
     with authority_of(policy) as authority:
         if any(authority.needs(action) - {"query"} for action in actions):

@@ -12,12 +12,12 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from fumehood.apps.compose.file import Composition, load
+from fumehood.apps.compose.separation import Separation
+from fumehood.apps.compose.supervision import LAST_WORDS, REFUSED, Supervision
 from fumehood.cli.options import add_checkpoint_option
 from fumehood.cli.output import print_json
 from fumehood.cli.run import LIMITS, MAX_DENIALS_SHOWN, undoable
-from fumehood.compose.file import Composition, load
-from fumehood.compose.separation import Separation
-from fumehood.compose.supervision import LAST_WORDS, REFUSED, Supervision
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import state_folder
 from fumehood.model import Result, plain

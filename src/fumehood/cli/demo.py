@@ -5,8 +5,8 @@ import signal
 import subprocess
 import sys
 
+from fumehood.apps.demo.story import tell
 from fumehood.cli.output import say
-from fumehood.demo.story import tell
 from fumehood.errors import SetupError
 
 

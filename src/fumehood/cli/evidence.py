@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from fumehood.api.store import Store
 from fumehood.cli.output import print_json, say
 from fumehood.cli.runs import ID_HELP, describe, shorten
 from fumehood.errors import FumehoodError
@@ -20,7 +21,6 @@ from fumehood.evidence.summary import own_fields
 from fumehood.evidence.verify import Verdict
 from fumehood.evidence.verify import verify as verify_log
 from fumehood.model import plain
-from fumehood.store import Store
 
 BULKY = ("kernel", "limits", "usage", "denials", "key", "signature")  # left to --json
 

@@ -10,7 +10,9 @@ import msgspec
 from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import print_json, table
 from fumehood.evidence.state import state_folder
+from fumehood.ipc.plan import Plan
 from fumehood.model import plain
+from fumehood.planner.planner import make_plan
 from fumehood.policy import Policy
 from fumehood.policy.deciders import decider_name
 from fumehood.policy.protocols import AWS_KEYS
@@ -19,8 +21,6 @@ from fumehood.policy.services import Secret, Service
 from fumehood.policy.units import format_duration, format_limit
 from fumehood.supervisor.checkpoints import scope_of
 from fumehood.supervisor.limits import disk_limit, resolve_limits
-from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning.planner import make_plan
 
 ACCESS = {
     "system": "read",

@@ -94,8 +94,8 @@ def init(args: argparse.Namespace) -> int:
 
 
 def _converted(source: str, aloud: bool) -> str:
-    from fumehood.adopt.srt import account, convert
-    from fumehood.adopt.srt_settings import Settings
+    from fumehood.apps.adopt.srt import account, convert
+    from fumehood.apps.adopt.srt_settings import Settings
     from fumehood.evidence.state import state_folder
 
     settings = Settings.load(source)

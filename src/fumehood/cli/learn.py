@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from fumehood.adopt.learn import Proposal
+from fumehood.api.sandbox import Sandbox
+from fumehood.apps.adopt.learn import Proposal
 from fumehood.cli.options import pairs, policy_from
 from fumehood.cli.output import print_json, say
 from fumehood.cli.relay import relay
@@ -25,7 +26,6 @@ from fumehood.cli.run import (
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.evidence.state import state_folder
 from fumehood.model import Denial, Result
-from fumehood.sandbox import Sandbox
 
 
 def learn_arguments(parser: argparse.ArgumentParser) -> None:

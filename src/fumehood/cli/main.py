@@ -100,7 +100,7 @@ def fail(argv: list[str], error: FumehoodError) -> int:
         if error.remedy:
             say(f"remedy: {error.remedy}")
     if argv[:1] == ["run"] and "--json" in options:
-        from fumehood.sandbox import Sandbox
+        from fumehood.api.sandbox import Sandbox
 
         # Whoever is told "refused" may well try again, and so do the work twice.
         status = "lost" if Sandbox._any_has_run else "refused"

@@ -4,8 +4,8 @@ import argparse
 import asyncio
 import signal
 
-from fumehood.adopt.clients import protect_clients
-from fumehood.async_sandbox import AsyncSandbox
+from fumehood.api.async_sandbox import AsyncSandbox
+from fumehood.apps.adopt.clients import protect_clients
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
 from fumehood.cli.output import say
 from fumehood.cli.run import announce_questions, explain_checkpoint, explain_result, explain_stage, undoable

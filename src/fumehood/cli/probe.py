@@ -9,13 +9,13 @@ import signal
 import sys
 from collections.abc import Iterator
 
+from fumehood.apps.probe import output, runner
+from fumehood.apps.probe.adapters.wrap import Wrap
+from fumehood.apps.probe.case import Case, load
+from fumehood.apps.probe.runtime import Runtime
 from fumehood.cli.output import print_json, table
 from fumehood.errors import FumehoodError
 from fumehood.model import plain
-from fumehood.probe import output, runner
-from fumehood.probe.adapters.wrap import Wrap
-from fumehood.probe.case import Case, load
-from fumehood.probe.runtime import Runtime
 
 # name: its class, in the adapter module of that name, up to any dash.
 RUNTIMES = {
@@ -68,7 +68,7 @@ def probe(args: argparse.Namespace) -> int:
 
 
 def adapter(name: str) -> Runtime:
-    module = importlib.import_module(f"fumehood.probe.adapters.{name.partition('-')[0]}")
+    module = importlib.import_module(f"fumehood.apps.probe.adapters.{name.partition('-')[0]}")
     runtime: Runtime = getattr(module, RUNTIMES[name])()
     return runtime
 

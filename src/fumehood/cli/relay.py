@@ -11,15 +11,15 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from fumehood.api.process import NAMES, Process
+from fumehood.api.sandbox import Sandbox
 from fumehood.cli.streams.feeds import Feed, feed_from
 from fumehood.cli.streams.notices import Notices
 from fumehood.cli.streams.output_file import output_file
 from fumehood.cli.streams.sinks import Sink, sink_for
 from fumehood.errors import FumehoodError
+from fumehood.ipc import messages
 from fumehood.model import Denial, Result
-from fumehood.process import NAMES, Process
-from fumehood.sandbox import Sandbox
-from fumehood.supervisor import messages
 
 if TYPE_CHECKING:
     from fumehood.cli.streams.console import Console

@@ -5,7 +5,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any, BinaryIO
 
-from fumehood import staged
+from fumehood.api import staged
+from fumehood.api.store import Store
 from fumehood.cli.runs import ID_HELP
 from fumehood.errors import FumehoodError
 from fumehood.evidence import keys, summary
@@ -14,7 +15,6 @@ from fumehood.evidence.report.digest import Digest
 from fumehood.evidence.report.page import page
 from fumehood.evidence.state import cause, has_stage
 from fumehood.evidence.verify import LogError, Verdict, checked_events, verify, whole_lines
-from fumehood.store import Store
 
 
 def report_arguments(parser: ArgumentParser) -> None:

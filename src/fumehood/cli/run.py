@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from fumehood.api.sandbox import Sandbox
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
 from fumehood.cli.output import ProgressLine, denial_lines, print_json, say
 from fumehood.cli.relay import relay
@@ -16,7 +17,6 @@ from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.model import Denial, Result
 from fumehood.policy import Policy
 from fumehood.policy.units import format_limit
-from fumehood.sandbox import Sandbox
 
 MAX_DENIALS_SHOWN = 10
 # limit: (what happened, how to raise it)

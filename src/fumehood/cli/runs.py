@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
+from fumehood.api.store import Store
 from fumehood.cli.output import print_json, say, table
 from fumehood.model import plain
 from fumehood.policy.units import format_limit
-from fumehood.store import Store
 
 ID_HELP = "a sandbox (sb_...) or command (ex_...), a unique prefix, or `last`"
 

@@ -9,14 +9,14 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
+from fumehood.apps.service import exposure, listener
+from fumehood.apps.service.ceiling import Ceiling
+from fumehood.apps.service.live import Bounds, Live
+from fumehood.apps.service.tokens import Tokens, create_if_missing, read_token
 from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import say
 from fumehood.errors import PolicyError, UnsupportedError
 from fumehood.policy.units import parse_count, parse_duration
-from fumehood.service import exposure, listener
-from fumehood.service.ceiling import Ceiling
-from fumehood.service.live import Bounds, Live
-from fumehood.service.tokens import Tokens, create_if_missing, read_token
 from fumehood.supervisor import host
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def serve(args: argparse.Namespace) -> int:
             sock = stack.enter_context(listener.on_path(where))
         ceiling.try_out()
 
-        from fumehood.service import app, server
+        from fumehood.apps.service import app, server
 
         logging.basicConfig(format="fumehood: %(message)s")
         live = Live(ceiling, bounds, features, tokens.run)

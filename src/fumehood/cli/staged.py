@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 
-from fumehood import staged
+from fumehood.api import staged
 from fumehood.authority import pending
 from fumehood.authority.approvals import as_data
 from fumehood.cli.output import print_json, say

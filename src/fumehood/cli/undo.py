@@ -6,7 +6,7 @@ import termios
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from fumehood import undo as undoing
+from fumehood.api import undo as undoing
 from fumehood.authority.approvals import as_data
 from fumehood.cli import staged
 from fumehood.cli.output import print_json, say

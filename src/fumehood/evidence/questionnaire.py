@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-from fumehood.evidence.kernel_state import CAPABILITY_SETS
+from fumehood.kernel.procfs import CAPABILITY_SETS
 
 T = TypeVar("T")
 Answer = tuple[str, str]  # Yes, Partly, No or Unknown; and why

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import msgspec
 
+from fumehood.api.parameters import Command, Duration, Path, as_labels, as_policy, whole
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
 from fumehood.fleet import wire
 from fumehood.fleet.cluster import Cluster, NodeLostError
 from fumehood.fleet.remote import RemoteSandbox
 from fumehood.model import Result
-from fumehood.parameters import Command, Duration, Path, as_labels, as_policy, whole
 from fumehood.policy import Policy
 from fumehood.pool import anchored, check_size
 from fumehood.pool.batch import MAX_PARALLEL, BatchError, Job, as_arguments, run_batch

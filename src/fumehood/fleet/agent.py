@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 import fumehood
+from fumehood.api.sandbox import Sandbox
 from fumehood.errors import FumehoodError, SetupError, UnsupportedError
 from fumehood.evidence import keys
 from fumehood.evidence.state import log_path, state_folder
@@ -16,7 +17,6 @@ from fumehood.fleet import wire
 from fumehood.model import Result
 from fumehood.policy import Policy
 from fumehood.pool import Pool
-from fumehood.sandbox import Sandbox
 
 MAX_CALLS = 4096  # at once; each holds a thread, and there must be one to spare for closing
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
+from fumehood.api.parameters import Command, Duration, Path, as_bytes, as_policy, check_span, encode
 from fumehood.errors import SetupError, UnsupportedError
 from fumehood.evidence.state import cause, create, log_path, remove, state_folder
 from fumehood.fleet import wire
 from fumehood.model import Event, Result
-from fumehood.parameters import Command, Duration, Path, as_bytes, as_policy, check_span, encode
 from fumehood.policy import Policy
 from fumehood.pool.batch import as_arguments
 
@@ -73,7 +73,7 @@ class RemoteSandbox:
         return dict(self._ask("attest", dict[str, Any]))
 
     def events(self) -> list[Event]:
-        from fumehood.store import Store
+        from fumehood.api.store import Store
 
         return Store(self._state).events(self.id) if self._log else list(self._ask("events", list[Event]))
 

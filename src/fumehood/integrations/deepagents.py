@@ -8,14 +8,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Self
 
-from fumehood.async_sandbox import wait_or_cancel as await_or_cancel
+from fumehood.api.async_sandbox import wait_or_cancel as await_or_cancel
+from fumehood.api.parameters import Path, as_policy
+from fumehood.api.process import Process
+from fumehood.api.sandbox import Sandbox, wait_or_cancel
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, UnsupportedError
 from fumehood.integrations.words import DEFAULT_TIMEOUT, REFUSED, explain, with_note
 from fumehood.model import Result
-from fumehood.parameters import Path, as_policy
 from fumehood.policy import Policy
-from fumehood.process import Process
-from fumehood.sandbox import Sandbox, wait_or_cancel
 
 try:
     from deepagents.backends.protocol import (

@@ -7,11 +7,11 @@ import os
 from collections.abc import Iterator
 from typing import Literal, overload
 
-from fumehood.async_sandbox import AsyncSandbox
+from fumehood.api.async_sandbox import AsyncSandbox
+from fumehood.api.parameters import MAX_READ
 from fumehood.errors import DeniedError, FileError, FumehoodError, PolicyError, SetupError, UnsupportedError
 from fumehood.integrations.words import REFUSED, explain, with_note
 from fumehood.model import Result
-from fumehood.parameters import MAX_READ
 from fumehood.policy import Policy
 
 try:

@@ -11,7 +11,7 @@ from mcp.server.stdio import stdio_server
 from msgspec import Meta
 
 import fumehood
-from fumehood.async_sandbox import AsyncSandbox
+from fumehood.api.async_sandbox import AsyncSandbox
 from fumehood.errors import DeniedError, FileError, FumehoodError, SetupError
 from fumehood.integrations import words
 from fumehood.integrations.words import DEFAULT_TIMEOUT

@@ -3,13 +3,13 @@
 import contextlib
 import logging
 
-from fumehood.async_sandbox import AsyncProcess, AsyncSandbox
+from fumehood.api.async_sandbox import AsyncProcess, AsyncSandbox
+from fumehood.api.parameters import Duration
+from fumehood.api.sandbox import Sandbox
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
 from fumehood.integrations.words import LIMITS, REFUSED, explain
 from fumehood.model import Result
-from fumehood.parameters import Duration
 from fumehood.policy.units import format_limit, parse_duration
-from fumehood.sandbox import Sandbox
 
 try:
     from agents import ShellCallOutcome, ShellCommandOutput, ShellCommandRequest, ShellResult

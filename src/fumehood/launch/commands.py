@@ -10,9 +10,10 @@ import os
 import struct
 import time
 
+from fumehood.ipc import wire
 from fumehood.kernel.libc import libc
 from fumehood.kernel.session import posix_spawn
-from fumehood.launch import discarded, wire
+from fumehood.launch import discarded
 from fumehood.launch.job import Job
 from fumehood.launch.marks import SIGKILL, WALL, Marks, has_children, kill
 

@@ -7,10 +7,11 @@ import marshal
 import os
 import resource
 
+from fumehood.ipc import wire
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
 from fumehood.kernel.process import Title
-from fumehood.launch import ID_FOR_ROOT, filters, wire
+from fumehood.launch import ID_FOR_ROOT, filters
 from fumehood.launch.network import Loopback
 from fumehood.launch.rootfs import Root
 

@@ -7,10 +7,10 @@ import marshal
 import os
 import select
 
+from fumehood.ipc import wire
 from fumehood.kernel.libc import prctl
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import child_signals, close_all_but
-from fumehood.launch import wire
 from fumehood.launch.commands import Commands, every_process
 from fumehood.launch.confine import Confinement, Host
 from fumehood.launch.files import open_file

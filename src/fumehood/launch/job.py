@@ -13,7 +13,7 @@ import fcntl
 import os
 import struct
 
-from fumehood.launch import wire
+from fumehood.ipc import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

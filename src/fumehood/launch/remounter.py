@@ -10,6 +10,7 @@ import _socket
 import marshal
 import os
 
+from fumehood.ipc import wire
 from fumehood.kernel import namespaces
 from fumehood.kernel.mount import (
     MNT_DETACH,
@@ -26,7 +27,6 @@ from fumehood.kernel.mount import (
     umount2,
 )
 from fumehood.kernel.process import Title, ask_for_short_turns, close_all_but
-from fumehood.launch import wire
 from fumehood.launch.rootfs import PINS, READ_ONLY, SCRATCH, WRITABLE
 
 

@@ -13,9 +13,10 @@ import marshal
 import os
 import time
 
+from fumehood.ipc import wire
 from fumehood.kernel import namespaces
 from fumehood.kernel.process import close_all_but
-from fumehood.launch import confine, init, wire
+from fumehood.launch import confine, init
 
 CONTROL = 3
 

@@ -12,8 +12,8 @@ from typing import Any
 from fumehood.errors import PolicyError
 from fumehood.policy import installed
 from fumehood.policy.document import MAX_BYTES
-from fumehood.policy.hosts import canonical_host, grant_host, is_ip, join_host_port, split_host_port
 from fumehood.policy.includes import Part
+from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, join_host_port, split_host_port
 
 ETC = "/etc"
 NPMRC = "/etc/fumehood/npmrc"

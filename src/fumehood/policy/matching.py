@@ -10,11 +10,18 @@ import msgspec
 
 from fumehood.model import Action
 from fumehood.policy.conditions import Attributes, Check, Only
-from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern, is_ip, split_host_port
 from fumehood.policy.kinds import FILE, GIT, HTTP, POSTGRES, Kind
 from fumehood.policy.patterns import Budget, Pattern, UnreadableError, resource_pattern
 from fumehood.policy.rules import KINDS, Effect, Rule, covers, rule_name
 from fumehood.policy.spellings import BY_NUMBER, by_name, meant_by
+from fumehood.protocols.hosts import (
+    WEB_PORTS,
+    canonical_host,
+    grant_host,
+    host_pattern,
+    is_ip,
+    split_host_port,
+)
 
 if TYPE_CHECKING:
     from fumehood.policy.file_rules import FilePattern

@@ -5,8 +5,8 @@ from typing import Literal, get_args
 import msgspec
 
 from fumehood.errors import PolicyError
-from fumehood.policy.hosts import allow_entry, canonical_host, is_ip, without_scheme
 from fumehood.policy.reader import ListOf, MapOf, Table, one_of, path, shown, text
+from fumehood.protocols.hosts import allow_entry, canonical_host, is_ip, without_scheme
 
 NetworkMode = Literal["disabled", "proxy", "unmanaged"]
 

@@ -4,10 +4,10 @@ import re
 from typing import TYPE_CHECKING
 
 from fumehood.errors import PolicyError
-from fumehood.policy.hosts import WEB_PORTS, host_pattern
 from fumehood.policy.kinds import Kind
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import shown
+from fumehood.protocols.hosts import WEB_PORTS, host_pattern
 
 if TYPE_CHECKING:
     from fumehood.policy.rules import Rule

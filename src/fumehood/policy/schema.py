@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from fumehood.errors import PolicyError
 from fumehood.policy.budgets import BUDGET, Budget, settled_budgets
 from fumehood.policy.deciders import DECIDER, Decider, check_deciders, decider_name
-from fumehood.policy.hosts import without_scheme
 from fumehood.policy.hours import During
 from fumehood.policy.includes import Part, file_part, parts
 from fumehood.policy.network import NETWORK, Network
@@ -34,6 +33,7 @@ from fumehood.policy.reader import (
 from fumehood.policy.rules import LOCAL, RULE, Rule, check_rules, covers, rule_name
 from fumehood.policy.services import Service, anchor, command, services_of
 from fumehood.policy.units import parse_count, parse_duration, parse_number, parse_size
+from fumehood.protocols.hosts import without_scheme
 
 VERSION = 1
 

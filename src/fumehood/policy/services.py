@@ -9,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
-from fumehood.policy.hosts import canonical_host, grant_host, is_ip, split_host_port
 from fumehood.policy.reader import (
     ListOf,
     MapOf,
@@ -23,6 +22,7 @@ from fumehood.policy.reader import (
     text,
     variable,
 )
+from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, split_host_port
 
 PLACEHOLDER = "{secret}"
 INTERNAL = ".fumehood.internal"  # a service with no URL is reached by its name, then this

@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from fumehood.api.parameters import Command, Duration, Path, as_policy, encode, whole
+from fumehood.api.process import Process
+from fumehood.api.sandbox import Sandbox
 from fumehood.errors import PolicyError, SetupError
 from fumehood.model import Result
-from fumehood.parameters import Command, Duration, Path, as_policy, encode, whole
 from fumehood.policy import Policy
 from fumehood.pool.batch import BatchError, Job, run_batch
 from fumehood.pool.stock import LULL, Spare, Stock
-from fumehood.process import Process
-from fumehood.sandbox import Sandbox
 
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk

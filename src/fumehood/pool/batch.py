@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from fumehood.api.parameters import Command, as_argv, as_bytes, as_environment, encode, whole
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Result
-from fumehood.parameters import Command, as_argv, as_bytes, as_environment, encode, whole
 from fumehood.policy.units import parse_duration
 
 Job = Command | Mapping[str, Any]

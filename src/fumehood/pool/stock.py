@@ -9,17 +9,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from fumehood.api.parameters import Path
+from fumehood.api.sandbox import Sandbox, umask
 from fumehood.errors import FileError, FumehoodError, SetupError
 from fumehood.evidence.state import file_version, log_path, remove, state_folder
-from fumehood.parameters import Path
+from fumehood.ipc import messages
+from fumehood.ipc.plan import Plan
+from fumehood.planner.planner import make_plan
+from fumehood.planner.servers import environment_beside, plan_server
+from fumehood.planner.trusted import trusted_paths
 from fumehood.policy import Policy
-from fumehood.sandbox import Sandbox, umask
-from fumehood.supervisor import messages
 from fumehood.supervisor.masks.mask import identity
-from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning.planner import make_plan
-from fumehood.supervisor.planning.servers import environment_beside, plan_server
-from fumehood.supervisor.planning.trusted import trusted_paths
 
 LULL = 0.01  # a launch occupies the supervisor, so while there is stock it waits for a gap this long
 RECENT = 1.0  # for how long a plan that holds none of the user's files or variables stands for a new one

@@ -40,7 +40,7 @@ def fork() -> None:
     """Quicker than a fresh interpreter, for a caller that has just begun and has one thread."""
     try:
         launcher = Launcher()
-        load("fumehood.supervisor.messages")  # which both sides need, while the launcher has the other core
+        load("fumehood.ipc.messages")  # which both sides need, while the launcher has the other core
         ours, theirs = _socket.socketpair()
         pid = os.fork()
     except OSError:

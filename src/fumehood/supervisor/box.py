@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from fumehood.errors import FumehoodError, SetupError
-from fumehood.evidence.kernel_state import is_childless, is_exiting
+from fumehood.ipc import messages, wire
+from fumehood.ipc.plan import Plan
 from fumehood.kernel.pidfd import pidfd_send_signal
-from fumehood.launch import wire
+from fumehood.kernel.procfs import is_childless, is_exiting
 from fumehood.model import Denial, Limit, Result, plain
-from fumehood.supervisor import messages
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.execution import IMPATIENT, Execution, read
@@ -21,7 +21,6 @@ from fumehood.supervisor.journal import Journal
 from fumehood.supervisor.leftovers import Left, Leftovers
 from fumehood.supervisor.limits import Enforcer
 from fumehood.supervisor.masks.watch import Masks
-from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.polling.polls import Polls
 from fumehood.supervisor.reactor import Reactor, Timer
 from fumehood.supervisor.startup import Startup

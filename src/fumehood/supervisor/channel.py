@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from fumehood.launch import wire
+from fumehood.ipc import wire
 from fumehood.supervisor.reactor import Callback, Reactor
 
 encode = msgspec.msgpack.Encoder().encode

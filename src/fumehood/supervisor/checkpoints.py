@@ -7,11 +7,11 @@ from contextlib import suppress
 from fumehood.errors import FumehoodError
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.state import cause, checkpoint_path
+from fumehood.ipc.plan import HOME, Plan
+from fumehood.planner import git
+from fumehood.planner.host import Host, parent, within, within_any
 from fumehood.policy import Policy
 from fumehood.supervisor.background import in_background
-from fumehood.supervisor.plan import HOME, Plan
-from fumehood.supervisor.planning import git
-from fumehood.supervisor.planning.host import Host, parent, within, within_any
 from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace.checkpoint import capture
 from fumehood.workspace.checkpoint.record import Scope

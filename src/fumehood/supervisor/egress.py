@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     import socket
 
     from fumehood.authority import Authority
-    from fumehood.gateway.fronts import Forker
-    from fumehood.gateway.gateway import Gateway
+    from fumehood.broker.fronts import Forker
+    from fumehood.broker.gateway import Gateway
     from fumehood.supervisor.box import Box
     from fumehood.supervisor.local_servers import ServerBox
 
@@ -81,8 +81,8 @@ class Egress:
         loop.call_soon(self.box.attempt, lambda: self.start_gateway(layout, build))
 
     def start_gateway(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
-        from fumehood.gateway.fronts import Forker
-        from fumehood.gateway.gateway import Gateway
+        from fumehood.broker.fronts import Forker
+        from fumehood.broker.gateway import Gateway
 
         global forker
         forker = forker or Forker()
@@ -174,7 +174,7 @@ class Egress:
         What the workload has sent by now goes through, even if nothing has accepted or read it yet.
         """
         if self.network and self.gateway and not self.gateway.closed:
-            from fumehood.gateway.messages import COMMAND_ENDED
+            from fumehood.ipc.gateway.messages import COMMAND_ENDED
 
             self.network.flush()
             self.network.late = COMMAND_ENDED
@@ -184,7 +184,7 @@ class Egress:
         """Whether a process that sleeps may be waiting for the gateway."""
         if not self.gateway or self.gateway.closed:
             return False
-        from fumehood.gateway.activity import is_busy
+        from fumehood.broker.activity import is_busy
 
         return is_busy(self.gateway)
 

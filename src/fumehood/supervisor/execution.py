@@ -8,8 +8,8 @@ import struct
 import time
 from typing import TYPE_CHECKING
 
+from fumehood.ipc import messages
 from fumehood.model import Denial, Limit, Result, Status, Usage, plain
-from fumehood.supervisor import messages
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.leftovers import Left, Wait
 

@@ -3,8 +3,8 @@
 import errno
 import os
 
+from fumehood.ipc import messages
 from fumehood.model import Denial
-from fumehood.supervisor import messages
 from fumehood.supervisor.box import Box
 from fumehood.supervisor.channel import Channel
 

@@ -13,10 +13,10 @@ from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.audit import AuditLog, LogFull
 from fumehood.evidence.redaction import Redactor
 from fumehood.evidence.state import FREE_SPACE, is_full
+from fumehood.ipc import messages
+from fumehood.ipc.plan import Plan
 from fumehood.model import Denial, Limit, Result, plain
 from fumehood.policy import Policy
-from fumehood.supervisor import messages
-from fumehood.supervisor.plan import Plan
 
 if TYPE_CHECKING:
     from fumehood.evidence.repeats import Repeats

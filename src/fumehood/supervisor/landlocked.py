@@ -11,14 +11,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from fumehood.errors import UnsupportedError
-from fumehood.evidence import kernel_state
+from fumehood.ipc.messages import Ready
+from fumehood.ipc.plan import Plan
+from fumehood.kernel import procfs
 from fumehood.launch.landlocked import SCOPED_ABI
 from fumehood.launch.landlocked.filter import program
 from fumehood.model import Limit
 from fumehood.supervisor import read_back as checks
 from fumehood.supervisor.limits import NO_LIMIT, Enforcer, Stated
-from fumehood.supervisor.messages import Ready
-from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.startup import Startup
 from fumehood.supervisor.status import StatusFile
 
@@ -92,9 +92,9 @@ def read_back(
     pid: int, ready: Ready, plan: Plan, enforcer: Enforcer, scrub: Callable[[str], str]
 ) -> dict[str, Any]:
     """The kernel cannot list a Landlock ruleset, so `grants` is the plan's word. The rest is read back."""
-    status = kernel_state.read_status(pid)
+    status = procfs.read_status(pid)
     uids = set(map(int, status["Uid"].split()))
-    state = checks.with_reports(kernel_state.read_privileges(status), pid, ready, plan, enforcer)
+    state = checks.with_reports(procfs.read_privileges(status), pid, ready, plan, enforcer)
     state |= {
         "pid": pid,
         "uid": min(uids),
@@ -106,7 +106,7 @@ def read_back(
     }
     # Only a privileged caller can empty the bounding set. Under no_new_privs it gives nothing.
     held = {name: bits for name, bits in state["capabilities"].items() if name != "bounding"}
-    found = list(kernel_state.process_mismatches(state | {"capabilities": held}, checks.own_state()[1] + 1))
+    found = list(procfs.process_mismatches(state | {"capabilities": held}, checks.own_state()[1] + 1))
     if uids != {plan.uid}:
         found.append("the caller has changed its user since the supervisor started")
     checks.refuse_if(found)

@@ -4,8 +4,8 @@ import _socket
 import marshal
 import os
 
-from fumehood.launch import wire
-from fumehood.launch.spawn import spawn_python
+from fumehood.ipc import wire
+from fumehood.ipc.spawn import spawn_python
 
 
 class Launcher:

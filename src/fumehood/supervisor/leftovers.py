@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from fumehood.evidence.kernel_state import read_text
+from fumehood.kernel.procfs import read_text
 from fumehood.launch.marks import serial_of
 from fumehood.supervisor.reactor import Timer
 

@@ -8,11 +8,11 @@ import resource
 from typing import Any, Protocol
 
 from fumehood.errors import SetupError, UnsupportedError
+from fumehood.ipc.plan import Plan
 from fumehood.kernel import cgroup, privileges
 from fumehood.kernel.cgroup import UNIFIED, Cgroup
 from fumehood.model import Limit
 from fumehood.supervisor import delegation
-from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.polling import places
 
 MIB = 1 << 20

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, cast
 
+from fumehood.ipc import messages
 from fumehood.model import new_id
-from fumehood.supervisor import messages
 from fumehood.supervisor.channel import Channel
 
 if TYPE_CHECKING:

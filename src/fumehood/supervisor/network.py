@@ -134,7 +134,7 @@ class Network:
             sock.sendto(reply, client)
 
     def address_of(self, name: str) -> bytes | None:
-        from fumehood.policy.hosts import canonical_host, is_ip
+        from fumehood.protocols.hosts import canonical_host, is_ip
 
         if name in ("localhost", HOSTNAME):  # for resolvers that do not read /etc/hosts
             return _socket.inet_aton("127.0.0.1" if name == "localhost" else "127.0.1.1")

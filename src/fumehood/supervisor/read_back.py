@@ -6,12 +6,11 @@ import os
 from typing import Any
 
 from fumehood.errors import SetupError
-from fumehood.evidence import kernel_state
-from fumehood.kernel import namespaces, privileges
+from fumehood.ipc.messages import Ready
+from fumehood.ipc.plan import Plan
+from fumehood.kernel import namespaces, privileges, procfs
 from fumehood.launch import filters
 from fumehood.supervisor.limits import Enforcer
-from fumehood.supervisor.messages import Ready
-from fumehood.supervisor.plan import Plan
 
 INIT_DESCRIPTORS = 5  # /dev/null three times, the socket to the supervisor, and its own OOM score
 
@@ -20,7 +19,7 @@ INIT_DESCRIPTORS = 5  # /dev/null three times, the socket to the supervisor, and
 def own_state() -> tuple[dict[str, int], int]:
     """The supervisor's namespaces, and how many seccomp filters the host has already put on it."""
     identities = dict(zip(namespaces.FLAGS, namespaces.identities(), strict=True))
-    return identities, int(kernel_state.read_status("self")["Seccomp_filters"])
+    return identities, int(procfs.read_status("self")["Seccomp_filters"])
 
 
 @functools.cache
@@ -63,13 +62,13 @@ def refuse_if(found: list[str]) -> None:
 
 
 def read_back(pid: int, ready: Ready, plan: Plan, enforcer: Enforcer, sandbox_id: str = "") -> dict[str, Any]:
-    state = with_reports(kernel_state.read_process(pid), pid, ready, plan, enforcer)
+    state = with_reports(procfs.read_process(pid), pid, ready, plan, enforcer)
     state["seccomp_program"] = seccomp_program()
     state["stray_descriptors"] = ready.descriptors - INIT_DESCRIPTORS
     planned = {mount.target: mount.kind for mount in plan.mounts}
-    found = list(kernel_state.mismatches(state, planned, own_state()[1] + 1 + plan.watch))
+    found = list(procfs.mismatches(state, planned, own_state()[1] + 1 + plan.watch))
     if plan.staging:
-        found += kernel_state.stage_mismatches(pid, plan.workspace, plan.staging == "overlay", sandbox_id)
+        found += procfs.stage_mismatches(pid, plan.workspace, plan.staging == "overlay", sandbox_id)
     if state["uid"] != plan.uid:
         found.append("the caller has changed its user since the supervisor started")
     if "processes" in planned.values() and privileges.is_root():

@@ -13,16 +13,16 @@ from typing import NoReturn
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import has_mail, take_cancellations, unswept_path
+from fumehood.ipc import messages, wire
+from fumehood.ipc.plan import MASKS
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import close_all_but
-from fumehood.launch import wire
-from fumehood.supervisor import admission, limits, messages
+from fumehood.supervisor import admission, limits
 from fumehood.supervisor.box import Box
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.files import open_file
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.masks.mask import MAX_KEPT_OPEN
-from fumehood.supervisor.plan import MASKS
 from fumehood.supervisor.reactor import Reactor
 from fumehood.supervisor.spare import Inits
 from fumehood.supervisor.startup import Startup

@@ -7,10 +7,10 @@ import select
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fumehood.launch import wire
+from fumehood.ipc import wire
+from fumehood.ipc.plan import HOME, Plan
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.masks.mask import identity
-from fumehood.supervisor.plan import HOME, Plan
 from fumehood.supervisor.reactor import Reactor
 
 Mounts = list[tuple[str, str, str, bool]]

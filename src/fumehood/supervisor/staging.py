@@ -7,10 +7,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError
+from fumehood.ipc.plan import Plan
+from fumehood.planner.staging import instead_of_overlay
 from fumehood.policy import Policy
 from fumehood.supervisor.background import in_background
-from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.planning.staging import instead_of_overlay
 from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace import stage
 from fumehood.workspace.copy import ForeignGroup

@@ -11,7 +11,8 @@ import msgspec
 from fumehood.errors import SetupError
 from fumehood.evidence import keys
 from fumehood.evidence.state import stage_path
-from fumehood.supervisor import delegation, messages
+from fumehood.ipc import messages
+from fumehood.supervisor import delegation
 from fumehood.supervisor.channel import Channel, encode
 from fumehood.supervisor.limits import Enforcer, disk_limit, resolve_limits
 from fumehood.supervisor.masks.watch import Masks

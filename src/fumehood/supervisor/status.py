@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
+from fumehood.ipc.plan import Plan
 from fumehood.launch import STATUS_NAME
 from fumehood.model import Denial, Limit, timestamp
 from fumehood.policy import Policy
 from fumehood.supervisor import status_text
-from fumehood.supervisor.plan import Plan
 
 MAX_REFUSALS = 16
 # A version that the workload holds open stays in memory, which no limit of the sandbox's counts.

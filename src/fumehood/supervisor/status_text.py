@@ -6,12 +6,12 @@ rule, hidden path, remedy, source of a secret or decider.
 
 from collections.abc import Iterable, Mapping
 
+from fumehood.ipc.plan import Plan
 from fumehood.model import Denial, Limit, plain
 from fumehood.policy import Policy
-from fumehood.policy.hosts import join_host_port
 from fumehood.policy.services import Service
 from fumehood.policy.units import format_limit
-from fumehood.supervisor.plan import Plan
+from fumehood.protocols.hosts import join_host_port
 
 MAX_LIST = 3072  # bytes of one list of paths, hosts or services
 MAX_FIELD = 300  # bytes; the workload chooses a resource's length

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fumehood.model import Action, Decision
-from fumehood.policy.hosts import join_host_port
+from fumehood.protocols.hosts import join_host_port
 
 if TYPE_CHECKING:
     from fumehood.authority import Authority

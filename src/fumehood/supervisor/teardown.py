@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError, SetupError
+from fumehood.ipc import messages
 from fumehood.model import Result, plain
-from fumehood.supervisor import messages
 from fumehood.supervisor.channel import Channel
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ A process can change a path after it was read here, so records are inferred, and
 from collections.abc import Callable
 from contextlib import suppress
 
+from fumehood.ipc.plan import Plan
 from fumehood.kernel import notify
 from fumehood.model import Denial
-from fumehood.supervisor.attempts import attempts
-from fumehood.supervisor.plan import Plan
-from fumehood.supervisor.refusals import Refusals
+from fumehood.planner.attempts import attempts
+from fumehood.planner.refusals import Refusals
 
 MAX_REMEMBERED = 4096  # at most 16 MiB of paths; beyond it the oldest may be reported again
 

@@ -17,8 +17,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from fumehood.errors import SetupError
-from fumehood.evidence.kernel_state import read_mounts, read_text
 from fumehood.evidence.state import create
+from fumehood.kernel.procfs import read_mounts, read_text
 
 VERSION = 1
 MAX_FOLDERS = 2_000_000  # about 1 GB of listings

@@ -13,7 +13,7 @@ from fumehood.cli.streams.screen import Screen
 from fumehood.cli.streams.sinks import Sink
 from fumehood.cli.streams.sources import source_of
 from fumehood.cli.streams.terminals import Modes, PrivateTerminal, UserTerminal
-from fumehood.supervisor.messages import Job
+from fumehood.ipc.messages import Job
 
 TIOCGDEV = 0x80045432
 KEY_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)

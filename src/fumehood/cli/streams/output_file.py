@@ -8,7 +8,7 @@ import os
 import stat
 
 from fumehood.cli.streams.sinks import Sink
-from fumehood.supervisor.plan import Plan
+from fumehood.ipc.plan import Plan
 
 
 class OutputFile(Sink):
@@ -25,7 +25,7 @@ def output_file(fd: int, plan: Plan) -> OutputFile | None:
     file = os.fstat(fd)
     if not stat.S_ISREG(file.st_mode):
         return None
-    from fumehood.supervisor.view import GONE, View
+    from fumehood.planner.view import GONE, View
 
     try:
         path = os.readlink(f"/proc/self/fd/{fd}")

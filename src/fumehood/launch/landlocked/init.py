@@ -9,10 +9,11 @@ import marshal
 import os
 import resource
 
+from fumehood.ipc import wire
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
 from fumehood.kernel.process import close_all_but
-from fumehood.launch import commands, wire
+from fumehood.launch import commands
 from fumehood.launch.init import report_failure, serve
 from fumehood.launch.landlocked import SCOPED_ABI
 from fumehood.launch.landlocked.children import Children, reap_all

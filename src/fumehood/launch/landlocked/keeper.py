@@ -9,16 +9,16 @@ import os
 import select
 import stat
 
+from fumehood.ipc import wire
 from fumehood.kernel import landlock, privileges
 from fumehood.kernel.mount import open_exactly
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import Title, close_all_but, signals
-from fumehood.launch import wire
 from fumehood.launch.init import report_failure
 from fumehood.launch.landlocked import MINIMUM_ABI, init
-from fumehood.launch.landlocked.broker import Broker
 from fumehood.launch.landlocked.children import Children, reap_all
 from fumehood.launch.landlocked.folder import Folder
+from fumehood.launch.landlocked.metadata import Broker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

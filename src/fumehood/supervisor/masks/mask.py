@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 from typing import Literal
 
+from fumehood.ipc.plan import HOME, MASKS, Mount, Plan
 from fumehood.kernel.mount import open_exactly
-from fumehood.supervisor.plan import HOME, MASKS, Mount, Plan
-from fumehood.supervisor.planning.host import parent
+from fumehood.planner.host import parent
 from fumehood.workspace import host_run, versions
 from fumehood.workspace.versions import Version
 

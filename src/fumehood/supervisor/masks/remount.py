@@ -4,7 +4,7 @@ import marshal
 import os
 
 from fumehood.errors import SetupError
-from fumehood.launch import wire
+from fumehood.ipc import wire
 from fumehood.supervisor.launcher import Launcher
 
 TIMEOUT_SECONDS = 5

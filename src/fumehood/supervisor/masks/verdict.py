@@ -3,9 +3,9 @@
 import stat
 from typing import Literal
 
+from fumehood.planner.host import parent
 from fumehood.supervisor.masks.accesses import Doubt
 from fumehood.supervisor.masks.mask import Mask, identity
-from fumehood.supervisor.planning.host import parent
 from fumehood.workspace import gitconfig, gitkeys
 from fumehood.workspace.versions import Version
 

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from fumehood.evidence.kernel_state import read_mounts
+from fumehood.ipc.plan import Mount, Plan
 from fumehood.kernel import fanotify
 from fumehood.kernel.process import ask_for_short_turns
+from fumehood.kernel.procfs import read_mounts
+from fumehood.planner.host import parent, within
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, Doubt, close_later
 from fumehood.supervisor.masks.activity import Activity
 from fumehood.supervisor.masks.mask import Mask, identity, masks_of, wait_for_rename
 from fumehood.supervisor.masks.remount import Remounter
 from fumehood.supervisor.masks.verdict import WORDS, verdict
-from fumehood.supervisor.plan import Mount, Plan
-from fumehood.supervisor.planning.host import parent, within
 from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace.versions import Version
 

@@ -4,9 +4,9 @@ import errno
 import os
 from contextlib import suppress
 
+from fumehood.ipc.plan import Plan
 from fumehood.kernel import seccomp
 from fumehood.kernel.seccomp import AT_LEAST, EQUALS, ERRNO, If, Rule
-from fumehood.supervisor.plan import Plan
 from fumehood.supervisor.polling import places
 
 MODE, LENGTH = 1, 3  # arguments

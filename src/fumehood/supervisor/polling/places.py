@@ -6,7 +6,7 @@ import select
 from functools import cache
 from typing import NamedTuple
 
-from fumehood.supervisor.plan import Plan
+from fumehood.ipc.plan import Plan
 
 MIB, GIB = 1 << 20, 1 << 30
 RESERVE = 2 * GIB  # that the default leaves free: room for a fast writer's overshoot, and for the host

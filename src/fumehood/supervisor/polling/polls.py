@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, BinaryIO
 from msgspec.structs import replace
 
 from fumehood.errors import SetupError
-from fumehood.evidence.kernel_state import is_childless, read_text
 from fumehood.evidence.state import stage_path
+from fumehood.kernel.procfs import is_childless, read_text
 from fumehood.model import Result, plain
 from fumehood.supervisor.limits import POLLED
 from fumehood.supervisor.polling import fallocate, places

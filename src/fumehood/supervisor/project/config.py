@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import msgspec
 
+from fumehood.ipc.plan import Shadow
 from fumehood.kernel.mount import open_exactly
-from fumehood.supervisor.plan import Shadow
 from fumehood.workspace import gitconfig, gitkeys, versions
 from fumehood.workspace.gitconfig import Setting
 from fumehood.workspace.tree import closing

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from fumehood.supervisor.plan import Shadow
+from fumehood.ipc.plan import Shadow
 from fumehood.workspace import versions
 from fumehood.workspace.tree import closing
 from fumehood.workspace.versions import Stamp, Version, digest

@@ -9,8 +9,8 @@ from fumehood.errors import FumehoodError
 from fumehood.evidence.state import cause, has_stage
 from fumehood.kernel.mount import open_exactly
 from fumehood.model import new_id
+from fumehood.planner.secrets import listed
 from fumehood.policy import Policy
-from fumehood.supervisor.planning.secrets import listed
 from fumehood.supervisor.project.change import Held
 from fumehood.supervisor.project.orphans import HELD_FOR
 from fumehood.workspace import host_run, places, stage, versions

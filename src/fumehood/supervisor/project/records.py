@@ -15,8 +15,8 @@ import msgspec
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import create
+from fumehood.ipc.plan import Project
 from fumehood.policy.schema import Approvals, Audit
-from fumehood.supervisor.plan import Project
 from fumehood.supervisor.project.config import ConfigCopy
 from fumehood.supervisor.project.copies import FileCopy
 from fumehood.workspace.tree import FOLDER

@@ -10,10 +10,10 @@ from hashlib import sha256
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import cause, stage_path
+from fumehood.ipc.plan import CONFIGS, IN_INFO, Plan, Shadow, StandIn
+from fumehood.planner.host import parent, within, within_any
+from fumehood.planner.secrets import listed
 from fumehood.policy import Policy
-from fumehood.supervisor.plan import CONFIGS, IN_INFO, Plan, Shadow, StandIn
-from fumehood.supervisor.planning.host import parent, within, within_any
-from fumehood.supervisor.planning.secrets import listed
 from fumehood.supervisor.project import records
 from fumehood.supervisor.project.change import Held
 from fumehood.supervisor.project.config import ConfigCopy

@@ -6,9 +6,9 @@ import stat
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 
-from fumehood.supervisor.plan import CONFIGS, IN_INFO, Project
-from fumehood.supervisor.planning import controls, git
-from fumehood.supervisor.planning.host import Host, parent, within_any
+from fumehood.ipc.plan import CONFIGS, IN_INFO, Project
+from fumehood.planner import controls, git
+from fumehood.planner.host import Host, parent, within_any
 from fumehood.supervisor.project.change import Held
 from fumehood.workspace import gitconfig, gitkeys, host_run, versions
 from fumehood.workspace.versions import Stamp, Version

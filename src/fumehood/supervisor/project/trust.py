@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from fumehood.errors import FumehoodError
-from fumehood.supervisor.plan import Project
-from fumehood.supervisor.planning.git import repository_at
-from fumehood.supervisor.planning.host import Host, parent, within_any
+from fumehood.ipc.plan import Project
+from fumehood.planner.git import repository_at
+from fumehood.planner.host import Host, parent, within_any
 from fumehood.workspace import history, host_run, ledger
 from fumehood.workspace.history import Blob, History
 from fumehood.workspace.plumbing import Git

@@ -5,8 +5,8 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
-from fumehood.supervisor.plan import Repository
-from fumehood.supervisor.planning.host import parent, within
+from fumehood.ipc.plan import Repository
+from fumehood.planner.host import parent, within
 from fumehood.workspace import ledger, versions
 from fumehood.workspace.plumbing import Git
 from fumehood.workspace.tracked import is_as_tracked, tracked

@@ -1,0 +1,1 @@
+"""What runs in the caller: the Python API, and its link to the supervisor."""

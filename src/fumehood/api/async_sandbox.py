@@ -1,0 +1,187 @@
+"""`Sandbox` for asyncio. A running command takes no thread, so any number can be awaited at once."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from concurrent.futures import Future
+from typing import Any, Self
+
+from fumehood.api.parameters import Command, Duration, Path
+from fumehood.api.process import Process, Stream, seconds
+from fumehood.api.sandbox import Sandbox
+from fumehood.authority.pending import Request
+from fumehood.authority.responder import OnAsk, Verdict, awaited
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.model import Event, Result
+from fumehood.policy import Policy
+
+
+class AsyncProcess:
+    """Mirrors `Process`."""
+
+    def __init__(self, process: Process) -> None:
+        self.id = process.id
+        self.stdin = process.stdin
+        self.send_signal = process.send_signal
+        self.close_stream = process.close_stream
+        self.resize = process.resize
+        self._process = process
+        self._turn = asyncio.Lock()  # a loop takes one reader for a descriptor
+        self._reads = 0
+
+    async def wait(self, timeout: Duration | None = None) -> Result:
+        async with asyncio.timeout(None if timeout is None else seconds(timeout)):
+            while self._process._result is None:
+                await self._advance()
+                if not self._process._request.capture:
+                    self._process._chunks.clear()
+        return self._process._result
+
+    async def stream(self) -> AsyncIterator[tuple[Stream, bytes]]:
+        while True:
+            finished = self._process._result is not None
+            for chunk in self._process._take_chunks():
+                yield chunk
+            if finished:
+                return
+            await self._advance()
+
+    def poll(self) -> Result | None:
+        if self._turn.locked():
+            return self._process._result
+        self._reads += 1
+        return self._process.poll()
+
+    async def cancel(self) -> Result:
+        self._process._control("cancel")
+        return await self.wait()
+
+    async def _advance(self) -> None:
+        seen = self._reads
+        async with self._turn:
+            if seen != self._reads:  # what another task got is news to this one too
+                return
+            while not self._process._advance(0):
+                loop, readable = asyncio.get_running_loop(), asyncio.Event()
+                fd = self._process._connection.sock.fileno()
+                loop.add_reader(fd, readable.set)
+                try:
+                    await readable.wait()
+                finally:
+                    loop.remove_reader(fd)
+            self._reads += 1
+            await asyncio.sleep(0)
+
+
+async def wait_or_cancel(process: Process) -> Result:
+    try:
+        return await AsyncProcess(process).wait()
+    except BaseException:
+        with contextlib.suppress(FumehoodError):
+            process._control("cancel")
+        raise
+
+
+def on_this_loop(on_ask: OnAsk, asking: set[Future[Verdict]]) -> OnAsk:
+    """A coroutine runs on the caller's loop. A plain function stays on its question's thread."""
+    loop = asyncio.get_running_loop()
+
+    def ask(request: Request) -> Verdict:
+        verdict = on_ask(request)
+        if not isinstance(verdict, Awaitable):
+            return verdict
+        future = asyncio.run_coroutine_threadsafe(awaited(verdict), loop)
+        asking.add(future)
+        future.add_done_callback(asking.discard)
+        return future.result()
+
+    return ask
+
+
+class AsyncSandbox:
+    """Mirrors `Sandbox`. It starts on `async with`."""
+
+    def __init__(
+        self,
+        policy: Policy | Path | None = None,
+        workspace: Path | None = None,
+        *,
+        on_ask: OnAsk | None = None,
+        **options: Any,
+    ) -> None:
+        self._make = lambda on_ask: Sandbox(policy, workspace, on_ask=on_ask, **options)
+        self._on_ask = on_ask
+        self._asking: set[Future[Verdict]] = set()
+        self._started: Sandbox | None = None
+
+    @property
+    def _box(self) -> Sandbox:
+        if self._started is None:
+            raise SetupError("this AsyncSandbox has not started", remedy="use it in `async with`")
+        return self._started
+
+    @property
+    def id(self) -> str:
+        return self._box.id
+
+    @property
+    def workspace(self) -> str:
+        return self._box.workspace
+
+    async def __aenter__(self) -> Self:
+        on_ask = on_this_loop(self._on_ask, self._asking) if callable(self._on_ask) else self._on_ask
+        # If this is cancelled, nothing refers to the sandbox that the thread makes, and so it closes.
+        self._started = await asyncio.to_thread(self._make, on_ask)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        try:
+            if self._started:
+                await asyncio.shield(asyncio.to_thread(self._started.close))
+        finally:
+            for future in list(self._asking):
+                future.cancel()
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        timeout: Duration | None = None,
+        input: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> Result:
+        """Cancelling the task kills the command."""
+        return await wait_or_cancel(self._box._execute(command, timeout, input, env, cwd))
+
+    async def start(self, command: Command, **options: Any) -> AsyncProcess:
+        """Cancelling the task before this returns kills the command, as nobody would hold it."""
+
+        def kill(started: asyncio.Future[Process]) -> None:
+            with contextlib.suppress(FumehoodError, asyncio.CancelledError):
+                started.result()._control("cancel")
+
+        starting = asyncio.ensure_future(asyncio.to_thread(self._box.start, command, **options))
+        try:
+            return AsyncProcess(await asyncio.shield(starting))
+        except asyncio.CancelledError:
+            starting.add_done_callback(kill)
+            raise
+
+    async def read_file(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
+        return await asyncio.to_thread(self._box.read_file, path, offset=offset, size=size)
+
+    async def write_file(self, path: Path, content: str | bytes) -> None:
+        await asyncio.to_thread(self._box.write_file, path, content)
+
+    async def attest(self) -> dict[str, Any]:
+        return self._box.attest()
+
+    async def update_rules(self, policy: Policy | Path) -> None:
+        await asyncio.to_thread(self._box.update_rules, policy)
+
+    async def events(self) -> list[Event]:
+        return await asyncio.to_thread(self._box.events)

@@ -1,0 +1,81 @@
+"""One failed command, and where its paths led."""
+
+import os
+from functools import cached_property
+from typing import NamedTuple
+
+from fumehood.api.hints import Hints
+from fumehood.api.hints.caution import TOO_BROAD, concern
+from fumehood.ipc.messages import Execute
+from fumehood.planner.grants import caller_home
+from fumehood.planner.refusals import Refusals
+from fumehood.planner.view import GONE, Place
+
+MAX_PATH = 1024  # characters
+MAX_DEPTH = 48
+MAX_LOOKUPS = 256  # of paths, for one command
+SERVICE_SECRET = "CREDENTIALS: a service's secret comes from it"
+
+
+class Hint(NamedTuple):
+    fact: str
+    remedy: str
+    caution: str = ""
+    path: str = ""  # that it is about, inside
+
+    def guarded(self) -> "Hint":
+        """For what only the workload named. It must not get the user a line to paste that opens a secret."""
+        if not (self.remedy.startswith("add --") and self.caution.startswith(("CREDENTIALS", TOO_BROAD))):
+            return self
+        option = self.remedy.split()[1]
+        remedy = (
+            f"do that step outside, or through a service; use {option} only for what the command may have"
+        )
+        return self._replace(remedy=remedy)
+
+
+class Failure:
+    def __init__(self, hints: Hints, request: Execute, sandbox_id: str, exit_code: int) -> None:
+        self.plan, self.policy, self.state, self.blind = hints.plan, hints.policy, hints.state, hints.blind
+        self.outside = hints.environ
+        self.exit_code, self.cwd = exit_code, os.fsdecode(request.cwd)
+        if self.plan.private:
+            from fumehood.supervisor.landlocked import placed
+
+            self.plan = placed(self.plan, sandbox_id)
+        self.inside = {os.fsdecode(k): os.fsdecode(v) for k, v in (self.plan.env | request.env).items()}
+        self.home = os.fsdecode(self.plan.env[b"HOME"])
+        self.caller_home = caller_home(self.outside)
+        self.secrets = [secret for service in self.policy.services.values() for secret in service.secrets()]
+        self.lookups = 0
+
+    @cached_property
+    def refusals(self) -> Refusals:
+        return Refusals(self.plan, self.state, blind=self.blind, with_probes=True)
+
+    def absolute(self, name: str) -> str:
+        return os.path.join(self.cwd, self.home + name[1:] if name.startswith("~/") else name)
+
+    def place(self, name: str, follow: bool = True) -> Place | None:
+        self.lookups += 1
+        if self.lookups > MAX_LOOKUPS or len(name) > MAX_PATH or name.count("/") > MAX_DEPTH or "\0" in name:
+            return None
+        path = self.absolute(name)
+        if self.plan.isolation == "landlock":  # the workload follows the host's own symlinks
+            path = os.path.realpath(path)
+        return self.refusals.view.resolve(path, follow, GONE)
+
+    def has(self, path: str) -> bool:
+        """Whether the command could use what the host has at this path."""
+        if not (place := self.place(path)) or place.mount.target in self.refusals.hidden:
+            return False
+        return place.mount.kind in ("system", "read", "write", "stage", "protect") and os.path.exists(
+            place.host or ""
+        )
+
+    def caution(self, path: str, writing: bool = False) -> str:
+        """The workload chose the path, so no remedy may offer it without this."""
+        files = [os.path.realpath(os.path.expanduser(one.file)) for one in self.secrets if one.file]
+        if os.path.realpath(path) in files:
+            return SERVICE_SECRET
+        return concern(path, writing=writing, workspace=self.plan.workspace)

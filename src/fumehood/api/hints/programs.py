@@ -1,0 +1,157 @@
+"""Programs, interpreters and libraries that the caller would have found, and the command did not."""
+
+import os
+import re
+import shlex
+import signal
+from collections.abc import Iterator
+from glob import escape, glob
+
+from fumehood.api.hints.failure import Failure, Hint
+from fumehood.api.hints.paths import unreadable
+from fumehood.planner.host import Host, within
+from fumehood.planner.installations import installation_around
+
+MAX_NAMES = 4  # of each kind
+MAX_FOLDERS = 64  # of one search path
+NAME = r"([\w./+@-]{1,200})"
+QUOTE = "['\"\u2018\u2019]"
+NOT_FOUND = re.compile(
+    "|".join(
+        (
+            rf"(?:^|: ){QUOTE}?{NAME}{QUOTE}?: (?:[Cc]ommand )?not found$",  # sh, bash and init
+            rf"command not found: {NAME}$",  # zsh
+            rf"(?:^|: ){NAME}: (?:cannot execute: required file not found|\S{{1,200}}: bad interpreter)",
+            rf"^(?:\S{{0,40}}/)?(?:env|g?make(?:\[\d+\])?|xargs|find): {QUOTE}?{NAME}{QUOTE}?: No such file",
+            rf"failed to run command {QUOTE}{NAME}{QUOTE}: No such file",  # timeout, nice and nohup
+            rf"^FileNotFoundError: \[Errno 2\] No such file or directory: '{NAME}'",
+            rf"\bspawn(?:Sync)? {NAME} ENOENT",
+            rf'exec: "{NAME}": executable file not found',
+            rf"cannot run {NAME}: No such file",  # git
+        )
+    )
+)
+NOT_RUN = re.compile(rf"^fumehood: {NAME} was not run: ")
+ELF_32 = b"\x7fELF\x01"
+# The complaint, the variables that say where to look, and the names that would have been found.
+SEARCHES = (
+    (rf"(?<!\S){NAME}: cannot open shared object file", ("LD_LIBRARY_PATH",), ("{}",)),
+    (r"No module named '?(\w{1,200})'?$", ("PYTHONPATH",), ("{}", "{}.py")),
+    (rf"Cannot find module '{NAME}'", ("NODE_PATH",), ("{}", "{}.js")),
+    (rf"Package {NAME} was not found in the pkg-config", ("PKG_CONFIG_PATH",), ("{}.pc",)),
+    (
+        rf"fatal error: '?{NAME}(?:: No such|' file not)",
+        ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"),
+        ("{}",),
+    ),
+    (rf"cannot find -l{NAME}", ("LIBRARY_PATH",), ("lib{}.so", "lib{}.a")),
+)
+
+
+def missing_programs(failure: Failure, lines: list[str], is_shown: bool) -> Iterator[Hint]:
+    """`is_shown` if the user has seen the output, where a stand-in on PATH has given its own remedy."""
+    for name in _names(NOT_FOUND, lines):
+        if inside := _inside(failure, name):
+            yield from _missing_interpreter(failure, inside)
+        else:
+            yield from _on_callers_path(failure, name)
+    for name in _names(NOT_RUN, lines):
+        yield from (hint for hint in _on_callers_path(failure, name) if hint.caution or not is_shown)
+
+
+def foreign_programs(failure: Failure, commands: list[str]) -> Iterator[Hint]:
+    """The filter fails each of its system calls, which few programs live to report."""
+    for name in commands[:MAX_NAMES] if failure.exit_code == 128 + signal.SIGSEGV else ():
+        if _start_of(failure, _inside(failure, name)).startswith(ELF_32):
+            fact = f"{name} is a 32-bit program, and a sandbox allows only 64-bit system calls"
+            yield Hint(fact, "use a 64-bit build, or run it outside")
+
+
+def _inside(failure: Failure, name: str) -> str:
+    places = [name] if "/" in name else _along(failure.inside.get("PATH", ""), name)
+    return next(filter(failure.has, places), "")
+
+
+def _start_of(failure: Failure, path: str) -> bytes:
+    place = failure.place(path) if path else None
+    return Host().read(place.host) if place and place.host else b""
+
+
+def _on_callers_path(failure: Failure, name: str) -> Iterator[Hint]:
+    if "/" in name or not (found := next(filter(_is_program, _outside(failure, "PATH", name)), None)):
+        return
+    if (place := failure.place(found)) and place.mount.target in failure.refusals.hidden:
+        yield from filter(None, [unreadable(failure, place)])
+    elif failure.has(found) and (hints := list(_missing_interpreter(failure, found))):
+        yield from hints
+    elif not (failure.has(found) and _inside(failure, name)):
+        folders = [os.path.dirname(path) for path in (found, os.path.realpath(found))]
+        first, real = (installation_around(Host(), one, failure.caller_home) or one for one in folders)
+        grants = [first, *[real] * (not within(real, os.path.realpath(first)))]
+        fact = f"{name} is on your PATH, as {found}, but not in the sandbox"
+        yield _granting(failure, fact, grants, [], f"add {folders[0]} to the PATH that you set inside")
+
+
+def missing_libraries(failure: Failure, lines: list[str]) -> Iterator[Hint]:
+    for complaint, variables, forms in SEARCHES:
+        for name in _names(re.compile(complaint), lines):
+            if not name.startswith(("/", ".")):
+                yield from _missing_library(failure, name, variables, [form.format(name) for form in forms])
+
+
+def _missing_library(
+    failure: Failure, name: str, variables: tuple[str, ...], files: list[str]
+) -> Iterator[Hint]:
+    for variable in variables:
+        for folder in _outside(failure, variable, ""):
+            if any(os.path.exists(folder + file) for file in files):
+                passed = [variable] * (variable not in failure.inside)
+                if passed or not failure.has(folder):
+                    fact = (
+                        f"{name} is in {folder[:-1]}, which your {variable} names, but the sandbox lacks that"
+                    )
+                    yield _granting(failure, fact, [folder[:-1]], passed)
+                return
+    if "PYTHONPATH" in variables and "VIRTUAL_ENV" not in failure.inside:
+        for folder in glob(f"{escape(failure.caller_home)}/.local/lib/python3*/site-packages"):
+            if any(os.path.exists(f"{folder}/{file}") for file in files) and not failure.has(folder):
+                yield _granting(
+                    failure, f"{name} is installed in your home, which is not inside", [folder], []
+                )
+
+
+def _missing_interpreter(failure: Failure, script: str) -> Iterator[Hint]:
+    """The kernel reports it as if the script itself were missing."""
+    found = re.match(rb"#![ \t]*(/[^\s\0]{1,255})", _start_of(failure, script))
+    if found and _is_program(path := os.fsdecode(found[1])) and not failure.has(path):
+        top = os.path.dirname(os.path.dirname(path))
+        fact = f"{script} is run by {path}, which exists on the host, but is not granted to the sandbox"
+        yield _granting(failure, fact, [top if os.path.exists(f"{top}/pyvenv.cfg") else path], []).guarded()
+
+
+def _granting(failure: Failure, fact: str, grants: list[str], passed: list[str], otherwise: str = "") -> Hint:
+    grants = [path for path in grants if not failure.has(path)]
+    for path in grants:
+        if not (remedy := failure.refusals.remedy_for(path, writing=False)).startswith("add "):
+            return Hint(fact, remedy)
+    options = [*(f"--read {shlex.quote(path)}" for path in grants), *(f"--env {name}" for name in passed)]
+    caution = next(filter(None, map(failure.caution, grants)), "")
+    return Hint(fact, f"add {' '.join(options)}" if options else otherwise, caution)
+
+
+def _names(pattern: re.Pattern[str], lines: list[str]) -> list[str]:
+    found = filter(None, map(pattern.search, lines))
+    return list(dict.fromkeys(match[match.lastindex or 0] for match in found))[-MAX_NAMES:]
+
+
+def _along(search_path: str, name: str) -> list[str]:
+    folders = search_path.split(":")[:MAX_FOLDERS]
+    return [os.path.join(folder, name) for folder in folders if folder.startswith("/")]
+
+
+def _outside(failure: Failure, variable: str, name: str) -> list[str]:
+    return _along(failure.outside.get(variable, ""), name)
+
+
+def _is_program(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)

@@ -1,0 +1,53 @@
+"""Whether a command that succeeded is worth a search. Every command pays for this look, so it is cheap."""
+
+import os
+import re
+from collections.abc import Container, Mapping
+
+from fumehood.planner.grants import caller_home
+
+# What each program reads, in the home folder unless the path is whole, and goes on without.
+SETTINGS = {
+    **dict.fromkeys(("npm", "npx", "pnpm"), (".npmrc",)),
+    "yarn": (".npmrc", ".yarnrc", ".yarnrc.yml"),
+    **dict.fromkeys(("pip", "pip3"), (".config/pip/pip.conf", ".pip/pip.conf")),
+    **dict.fromkeys(("uv", "uvx"), (".config/uv/uv.toml",)),
+    **dict.fromkeys(CONDAS := ("conda", "mamba", "micromamba"), (".condarc",)),
+    "cargo": (".cargo/config.toml",),
+    "go": (".config/go/env",),
+    "mvn": (".m2/settings.xml",),
+    "gradle": (".gradle/gradle.properties",),
+    "gem": (".gemrc",),
+    "bundle": (".bundle/config",),
+    "curl": (".curlrc",),
+    "wget": (".wgetrc",),
+    "ssh": (".ssh/config", "/etc/ssh/ssh_config"),
+}
+ALWAYS = frozenset(("uname", "hostname", "pnpm", *CONDAS))
+# Part of each thing that `differences` looks for in the output.
+WORDS = (
+    *(b"sandbox/sandbox", b'"sandbox"', b"'sandbox'", b"sandbox@", b"@fumehood", b"nobody"),
+    *(b"uid 65534", b"Read-only file", b"CanCreateUserNamespace"),
+)
+SEPARATORS = bytes.maketrans(b"/;&|()", b"      ")
+MAX_WORDS, MAX_BYTES = 16, 8192  # of the command
+
+
+def expanded(argv: list[bytes]) -> list[str]:
+    """The variables that a shell's script uses, and does not set."""
+    script = b" ".join(argv[1:MAX_WORDS])[:MAX_BYTES]
+    if b"$" not in script or not argv[0].endswith(b"sh"):
+        return []
+    names = re.findall(rb"(?<!\\)\$\{?([A-Z][A-Z0-9_]{1,127})\b", script)
+    return [name.decode() for name in names if name + b"=" not in script]
+
+
+def has_signs(argv: list[bytes], output: bytes, environ: Mapping[str, str], inside: Container[bytes]) -> bool:
+    if any(name in environ and name.encode() not in inside for name in expanded(argv)):
+        return True
+    command = b" ".join(argv[:MAX_WORDS])[:MAX_BYTES].translate(SEPARATORS)
+    programs = set(os.fsdecode(command).split())
+    if programs & ALWAYS or any(word in output for word in WORDS):
+        return True
+    settings = (name for program in programs & SETTINGS.keys() for name in SETTINGS[program])
+    return any(os.path.exists(os.path.join(caller_home(environ), name)) for name in settings)

@@ -1,0 +1,53 @@
+"""Variables of the caller's that were not passed, and that an error asks for. No value is ever shown."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from fumehood.api.hints.caution import variable_concern
+from fumehood.api.hints.failure import SERVICE_SECRET, Failure, Hint
+from fumehood.api.hints.signs import expanded
+
+NAME = r"([A-Za-z_]\w{0,127})"
+# In these the name may have any case.
+EXACT = re.compile(
+    rf"(?:^|: ){NAME}: (?:unbound variable|parameter (?:null or )?not set)|KeyError: '{NAME}'$"
+)
+LACKING = re.compile(
+    r"\b(?:not (?:been )?(?:set|defined|found|provided|specified|present|configured)|unset|undefined|missing"
+    r"|required|requires|empty|(?:must|needs? to|should) (?:be )?(?:set|defined?|provided?)"
+    r"|please (?:set|export)|sett?(?:ing)? (?:the|your)|environment variable|env var)"
+    r"|n't (?:set|defined)|^set ",
+    re.IGNORECASE,
+)
+CAPITALS = re.compile(r"(?<![\w/.-])[A-Z][A-Z0-9_]{1,127}(?![\w/=-])")
+SHELLS_OWN = ("PWD", "OLDPWD", "SHLVL", "_")
+
+
+def missing_variables(failure: Failure, lines: list[str]) -> Iterator[Hint]:
+    return _withheld(failure, (name for line in lines for name in _asked_for(line)))
+
+
+def named_variables(failure: Failure, argv: list[bytes]) -> Iterator[Hint]:
+    """A shell takes an unset variable for an empty one, with no error."""
+    return _withheld(failure, expanded(argv))
+
+
+def _withheld(failure: Failure, names: Iterable[str]) -> Iterator[Hint]:
+    for name in dict.fromkeys(names):
+        if name in failure.inside or name in SHELLS_OWN or not (value := failure.outside.get(name)):
+            continue
+        fact = f"{name} is set in your environment, but was not passed to the sandbox"
+        if any(secret.env == name for secret in failure.secrets):
+            yield Hint(fact, "have the command call the service, where the gateway adds it", SERVICE_SECRET)
+        else:
+            yield Hint(fact, f"add --env {name}", variable_concern(name, os.fsencode(value))).guarded()
+
+
+def _asked_for(line: str) -> list[str]:
+    if found := EXACT.search(line):
+        return [found[1] or found[2]]
+    # `${NAME:?words}` in a shell gives any words at all.
+    if found := re.match(r"\S{1,200}: (?:line )?\d{1,9}: ([A-Z][A-Z0-9_]{1,127}): (?!.*not found)", line):
+        return [found[1]]
+    return CAPITALS.findall(line) if LACKING.search(line) else []

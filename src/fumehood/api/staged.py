@@ -1,0 +1,364 @@
+"""Staged changes: reading them, applying them and discarding them."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from fumehood.api.file_actions import DELETE, WRITE
+from fumehood.api.review import Review
+from fumehood.api.store import Store
+from fumehood.authority import Authority
+from fumehood.authority.pending import Request
+from fumehood.authority.responder import OnAsk, Responder, Watcher
+from fumehood.errors import ConflictError, DeniedError, FumehoodError
+from fumehood.evidence.reader import lines
+from fumehood.evidence.session_log import SessionLog
+from fumehood.evidence.state import cause, has_stage, log_path
+from fumehood.evidence.summary import Summary
+from fumehood.ipc.plan import Project
+from fumehood.model import Action, Decision, new_id
+from fumehood.policy.matching import Rulebook
+from fumehood.policy.outside import Outside
+from fumehood.supervisor.project.trust import Trust
+from fumehood.workspace import apply as applying
+from fumehood.workspace import history, ledger, versions
+from fumehood.workspace.changes import Change
+from fumehood.workspace.diff import Diff
+from fumehood.workspace.journal import conflict
+from fumehood.workspace.nearby import is_near
+from fumehood.workspace.plumbing import Git
+from fumehood.workspace.recovery import recover_workspace
+from fumehood.workspace.selection import Paths
+from fumehood.workspace.stage import Stage
+from fumehood.workspace.tree import is_folder
+
+MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
+MAX_CONFLICTS = 1000  # paths in an apply's log
+OnNote = Callable[[str], object]  # hears what was done about an interrupted apply
+
+
+def diff(
+    state: str,
+    id: str,
+    take: Callable[[Iterator[bytes]], object] | None = None,
+    *,
+    ignored: bool = False,
+    on_note: OnNote | None = None,
+) -> dict[str, Any]:
+    """The `hash`, `changes` and `summary`, and the `patch` as bytes, unless `take` has it piece by piece."""
+    with _opened(state, id, on_note) as (stage, notes):
+        found = Diff(stage)
+        review = Review(found)
+        if not ignored:
+            _fold(found, review)
+        rows = found.rows(review.is_control)
+        report: dict[str, Any] = {
+            "schema": 1,
+            "id": stage.id,
+            "workspace": stage.workspace,
+            "hash": found.hash,
+            "notes": notes,
+        }
+        report |= {"changes": rows, "conflicts": found.conflicts, "summary": found.summary(rows)}
+        if take is None:
+            return report | {"patch": b"".join(found.patch())}
+        take(found.patch())
+        return report
+
+
+def apply(
+    state: str,
+    id: str,
+    on_ask: OnAsk | None = None,
+    *,
+    paths: Paths | None = None,
+    on_wait: Callable[[Request], None] | None = None,
+    on_note: OnNote | None = None,
+) -> dict[str, Any]:
+    """Applies every change, or those at `paths`, or raises and applies none. The rest stays staged.
+
+    `on_wait` only hears of a question.
+    """
+    with _opened(state, id, on_note) as (stage, notes), ExitStack() as stack:
+        found, outcome = Diff(stage, paths), "failed"
+        ending: dict[str, Any] = {}
+        log = SessionLog(
+            state,
+            new_id("sb"),
+            stage.policy.digest(),
+            keep=stage.policy.audit.keep,
+            workspace=stage.workspace,
+            mode="apply",
+            labels={"staged": stage.id},
+        )
+        if on_ask is not None:
+            stack.callback(Responder(state, log.id, on_ask).close)
+        if on_wait is not None:
+            stack.callback(Watcher(state, log.id, on_wait).close)
+        authority = Authority(
+            stage.policy,
+            log.append,
+            lambda _: None,
+            state=state,
+            owner=log.id,
+            environ=Outside(os.environ, (stage.workspace,)),
+        )
+        stack.callback(authority.close)
+        try:
+            log.append("apply.start", staged=stage.id, hash=found.hash, changes=len(found.changes))
+            if _was_tainted(state, stage):
+                authority.taint(stage.id)
+            _decide(found, authority)
+            approved = _approved_versions(found)
+            with _noting_commits(found):
+                applying.apply(state, stage, found.changes, found.hashes, found.rest)
+            outcome, ending = "applied", {"remaining": len(found.rest)}
+            with suppress(OSError):  # then a later run only asks again
+                for path, digest in approved:
+                    ledger.add(state, "approved", path, digest)
+        except DeniedError as error:
+            outcome = "conflict" if isinstance(error, ConflictError) else "denied"
+            ending["error"] = error.message
+            if outcome == "conflict":
+                ending["conflicts"] = found.conflicts[:MAX_CONFLICTS]
+            raise
+        finally:
+            log.failed |= outcome != "applied"
+            log.seal(reason=outcome, hash=found.hash, **ending)
+        kept = log.path if log.path and os.path.exists(log.path) else None
+        return {
+            "id": stage.id,
+            "workspace": stage.workspace,
+            "hash": found.hash,
+            "applied": [change.path for change in found.changes],
+            "remaining": [change.path for change in found.rest],
+            "notes": notes,
+            "audit_log": kept,
+        }
+
+
+def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, Any]:
+    """Removes the staged changes. The workspace is left as it is.
+
+    Held files may be the user's own, made while the run went on. They are moved to the folder `moved_to`.
+    """
+    with _opened(state, id, on_note) as (stage, notes):
+        held: list[str] = []
+        moved_to = None
+        if stage.purpose == "held":
+            with suppress(FumehoodError):  # a damaged stage can be discarded too
+                held = [c.path for c in stage.changes() if not is_folder(c.new or c.old)]
+            moved_to = stage.move_files_out()
+        stage.discard()
+        return {
+            "id": stage.id,
+            "workspace": stage.workspace,
+            "notes": notes,
+            "held": held,
+            "moved_to": moved_to,
+        }
+
+
+def prefer_near(state: str, id: str, here: str | None) -> str:
+    """For `last`, the latest run that staged or held changes in the project at `here`, if there is one."""
+    if id != "last" or here is None:
+        return id
+    staged, unlogged = _candidates(state, Store(state).list(), _kept(state))
+    for name in unlogged:
+        with suppress(FumehoodError):
+            if is_near(Stage(state, name).workspace, here):
+                return id  # which is refused, as nothing tells which came last
+    return next((str(row["id"]) for row in staged if is_near(row["workspace"], here)), id)
+
+
+@contextmanager
+def _noting_commits(found: Diff) -> Iterator[None]:
+    """A staged run's commits are a run's too: a hook on a side branch of its must not pass for the user's."""
+    stage = found.stage
+    paths = [os.path.join(stage.workspace, change.path) for change in found.changes if change.new]
+    cuts = (path.partition("/refs/")[0].removesuffix("/packed-refs").removesuffix("/HEAD") for path in paths)
+    folders = set(cuts).difference(paths) if stage.purpose == "staged" else set()
+    git, tips = Git([stage.workspace]), dict[str, list[str]]()
+    for folder in folders:
+        with suppress(FumehoodError, OSError, OverflowError):
+            tips[folder] = history.branch_tips(git, folder)
+    began = time.time_ns() - 20_000_000  # file times are coarse
+    # In doubt until they have been searched, in case this process is killed and another finishes the apply.
+    refs = (
+        f"{stage.folder}/files/{os.path.relpath(path, stage.workspace)}" for path in paths if "/refs/" in path
+    )
+    new = history.tips_in(refs).difference(*tips.values()) if folders else set()
+    doubtful = [tip for tip in new if not ledger.has(stage.state, "unreviewed", tip)]
+    for tip in doubtful:
+        ledger.add(stage.state, "unreviewed", tip)
+
+    def clear() -> None:
+        for tip in doubtful:
+            ledger.remove(stage.state, "unreviewed", tip)
+
+    try:
+        yield
+    except DeniedError:  # nothing was applied
+        clear()
+        raise
+    clear()
+    git_dirs = [folder for folder in folders if os.path.isdir(f"{folder}/objects")]
+    Trust(stage.state, git, Project(), tips, lambda: None).note_commits(git_dirs, began)
+
+
+def _approved_versions(found: Diff) -> list[tuple[str, str]]:
+    """Of the files that the host runs. They need no second review when git puts them in place."""
+    stage, review = found.stage, Review(found)
+    paths = [c.path for c in found.changes if c.new and c.new.kind != "dir" and review.is_control(c)]
+    return [
+        (os.path.join(stage.workspace, path), versions.digest(versions.read(f"{stage.folder}/files/{path}")))
+        for path in paths
+    ]
+
+
+def _fold(found: Diff, review: Review) -> None:
+    """What the host runs stays in view, and so does what a rule denies or asks about."""
+    rules = Rulebook(tuple(rule for rule in found.stage.policy.rules if rule.effect != "allow"))
+
+    def needs_review(change: Change) -> bool:
+        actions = (Action(name, change.path) for name in (WRITE, DELETE))
+        return review.is_control(change) or any(rules.decide(a).code != "no_rule" for a in actions)
+
+    found.fold_ignored(needs_review)
+
+
+def _decide(found: Diff, authority: Authority) -> None:
+    review = Review(found)
+    for action, code, reason in review.refusals():
+        remedy = (
+            "run the command again without that change, or name the other paths: `fumehood apply ID PATH...`"
+        )
+        raise _denied(authority.refuse(action, code, reason, remedy))
+    if found.conflicts:  # first, so that nobody is asked in vain
+        raise conflict(found.conflicts)
+    if not found.changes:
+        return
+    _fold(found, review)
+    rows, patch = found.rows(review.is_control), bytearray()
+    for piece in found.patch(binary=False):
+        patch += piece
+        if len(patch) > MAX_SHOWN:
+            patch[MAX_SHOWN:] = f"\nNOT SHOWN IN FULL: read `fumehood diff {found.stage.id}`\n".encode()
+            break
+    decision = authority.authorize_blocking(
+        review.actions(),
+        unmatched="allow",
+        always_ask={
+            row["path"]: "the host runs this file, or code that it names"
+            for row in rows
+            if row["git_control"]
+        },
+        shown={
+            "hash": found.hash,
+            "patch": patch.decode(errors="backslashreplace"),
+            "summary": found.summary(rows),
+        },
+    )
+    if decision.effect != "allow":
+        raise _denied(decision)
+    if Diff(found.stage, found.paths).hash != found.hash:
+        raise ConflictError(
+            "nothing was applied: the staged changes are no longer the ones that were decided",
+            "read `fumehood diff` again, and apply again",
+        )
+
+
+def _denied(decision: Decision) -> DeniedError:
+    rule = f" (rule {decision.rule!r})" if decision.rule else ""
+    remedy = decision.remedy
+    if decision.code == "denied_by_rule":  # editing the policy now would not help
+        remedy = "the run's own policy decides: run again without that change, or under another policy"
+    return DeniedError(f"nothing was applied: {decision.reason}{rule}", remedy)
+
+
+def _was_tainted(state: str, stage: Stage) -> bool:
+    """With no log to tell, it was if it could have been."""
+    try:
+        with open(log_path(state, stage.id), "rb") as file:
+            return any(b'"type":"taint"' in line for line in lines(file))
+    except FileNotFoundError:
+        return any(service.untrusted for service in stage.policy.services.values())
+
+
+@contextmanager
+def _opened(state: str, id: str, on_note: OnNote | None) -> Iterator[tuple[Stage, list[str]]]:
+    """The stage, once any interrupted apply to its workspace is finished or undone, as the notes say."""
+    try:
+        with Stage.open(state, _resolve(state, id)) as stage:
+            notes = recover_workspace(state, stage.workspace)
+            for note in notes:
+                if on_note:
+                    on_note(note)
+            if applying.recover(stage):
+                raise _already_applied(stage.id)
+            yield stage, notes
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        raise FumehoodError(
+            f"cannot use the changes of {id}: {place}{cause(error)}", "put that right, and try again"
+        ) from None
+
+
+def _resolve(state: str, id: str) -> str:
+    """`last` is the latest run that staged or held changes, even after an apply has logged a refusal."""
+    kept = _kept(state)
+    if id.startswith("sb_") and len(named := [name for name in kept if name.startswith(id)]) == 1:
+        return named[0]
+    store = Store(state)
+    runs = store.list()
+    attempts = _attempts(runs)
+    staged, unlogged = _candidates(state, runs, kept)
+    if id == "last" and unlogged:
+        raise FumehoodError(f"`last` is not known: no log tells when {unlogged[0]} ran", "give the run's ID")
+    if id == "last" and staged:
+        id = staged[0]["id"]
+    elif all(row["labels"]["staged"] != id for row in attempts):
+        found = store.show(id)
+        id = str(found.get("sandbox_id", found["id"]))
+    for row in attempts:
+        if row["reason"] == "applied" and id in (row["id"], row["labels"]["staged"]):
+            if row["labels"]["staged"] in kept:  # only some paths were applied
+                return str(row["labels"]["staged"])
+            raise _already_applied(row["labels"]["staged"])
+    return id
+
+
+def _kept(state: str) -> list[str]:
+    """The stages that wait. Some have no log."""
+    names = os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else []
+    return [name for name in names if name.startswith("sb_") and has_stage(state, name)]
+
+
+def _attempts(runs: list[Summary]) -> list[Summary]:
+    return [row for row in runs if row["mode"] == "apply" and "staged" in (row["labels"] or ())]
+
+
+def _candidates(state: str, runs: list[Summary], kept: list[str]) -> tuple[list[Summary], list[str]]:
+    """What `last` could be: the runs that staged or held changes, and the stages that have no log."""
+    of_runs = {name for name in kept if not _is_undo(state, name)}
+    known = of_runs | {row["labels"]["staged"] for row in _attempts(runs)}
+    staged = [
+        row
+        for row in runs
+        if row["mode"] == "staged" or (row["id"] in known and row["mode"] not in ("apply", "undo"))
+    ]
+    return staged, sorted(of_runs.difference(row["id"] for row in staged))
+
+
+def _is_undo(state: str, id: str) -> bool:
+    with suppress(FumehoodError):
+        return Stage(state, id).purpose == "undo"
+    return False
+
+
+def _already_applied(id: str) -> FumehoodError:
+    return FumehoodError(f"the changes of {id} were already applied", "there is nothing more to do")

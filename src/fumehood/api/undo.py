@@ -1,0 +1,347 @@
+"""Runs that wrote to the workspace: reading what they changed, and taking it back."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from fumehood.api.parameters import Path, encode
+from fumehood.api.store import Store
+from fumehood.errors import ConflictError, FumehoodError
+from fumehood.evidence.retention import remove_checkpoint
+from fumehood.evidence.session_log import SessionLog
+from fumehood.evidence.state import cause, has_stage
+from fumehood.evidence.summary import Summary
+from fumehood.model import new_id
+from fumehood.policy import Policy
+from fumehood.workspace.checkpoint import capture, restore, summary
+from fumehood.workspace.checkpoint import record as records
+from fumehood.workspace.checkpoint.blobs import Blobs, opened
+from fumehood.workspace.checkpoint.planning import compare, plan_undo
+from fumehood.workspace.checkpoint.record import Record
+from fumehood.workspace.checkpoint.report import Report
+from fumehood.workspace.checkpoint.reversal import Reversal
+from fumehood.workspace.checkpoint.snapshot import Snapshot
+from fumehood.workspace.diff import harmless
+from fumehood.workspace.nearby import is_near
+from fumehood.workspace.recovery import JOURNAL, recover_workspace
+from fumehood.workspace.selection import locate
+from fumehood.workspace.stage import Stage
+from fumehood.workspace.tree import is_within
+
+Confirm = Callable[[dict[str, Any]], object]  # gets what undo will do, and says whether to go on
+OnNote = Callable[[str], object]
+Take = Callable[[Iterator[bytes]], object]
+RETRIES = 3
+BY_HAND = "change those files back yourself, for example with `git restore`"
+UNKNOWN_END = "the run's end was not recorded, as Fumehood was killed, so this may include later changes"
+
+
+def diff(
+    state: str,
+    id: str,
+    take: Take | None = None,
+    *,
+    ignored: bool = False,
+    on_note: OnNote | None = None,
+    here: str | None = None,
+) -> dict[str, Any]:
+    """What the run changed, and what it has waiting for `apply`. With `take`, the patch goes there.
+
+    `last` prefers the runs of the project at `here`.
+    """
+    from fumehood.api import staged
+
+    with _reporting(id):
+        if id == "last":
+            if not (_lookup(state, id, here) or staged.prefer_near(state, id, here) != id):
+                here = None
+            id = _latest_for_diff(state, here)
+        if not (found := _find(state, id, on_note, here)):
+            return staged.diff(state, id, take, ignored=ignored, on_note=on_note)
+        record, notes = found
+        with opened(state) as blobs:
+            report = compare(blobs, record)
+            rows, refs, left_out = report.changes(not ignored), report.ref_changes(), report.left_out()
+            lines = [*summary.change_lines(rows, refs, summary.AS_DONE), *summary.left_out_lines(left_out)]
+            lines += [UNKNOWN_END] * (not record.after)
+            lines.append(f"{summary.totals(rows, summary.AS_DONE, left_out)} in {record.workspace}")
+            lines += [f"`fumehood undo {record.id}` takes this back"] * bool(rows)
+            result: dict[str, Any] = {"schema": 1, "id": record.id, "workspace": record.workspace}
+            result |= {"notes": notes, "refs": refs, "left_out": left_out, "hash": None, "conflicts": []}
+            result["changes"] = [row | {"held": False} for row in rows]
+            result["summary"] = "\n".join(map(harmless, lines))
+            patch = report.patch(rows)
+            if has_stage(state, record.id):
+                held = staged.diff(state, record.id, ignored=ignored, on_note=on_note)
+                patch = itertools.chain(patch, [held["patch"]])
+                result |= {"hash": held["hash"], "conflicts": held["conflicts"]}
+                result["changes"] += [row | {"held": True} for row in held["changes"]]
+                result["summary"] += f"\n\nheld back, and waiting for `fumehood apply {record.id}`:\n"
+                result["summary"] += held["summary"]
+            if take is None:
+                return result | {"patch": b"".join(patch)}
+            take(patch)
+            return result
+
+
+def undo(
+    state: str,
+    id: str,
+    paths: Path | Sequence[Path] = (),
+    confirm: Confirm | None = None,
+    *,
+    on_note: OnNote | None = None,
+    here: str | None = None,
+) -> dict[str, Any]:
+    """Takes back the run's changes, or those at `paths`, or raises and changes nothing.
+
+    With `here`, `last` is only ever a run of the project there.
+    """
+    if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Sequence):
+        paths = [paths]
+    with _reporting(id):
+        record, notes = _find(state, id, on_note, here) or _explain_absence(state, id, here)
+        if id == "last":
+            _refuse_after_apply(state, record)
+        if not os.path.isdir(record.workspace) or os.path.realpath(record.workspace) != record.workspace:
+            raise FumehoodError(
+                f"the workspace {record.workspace} is gone", "move it back, or make an empty folder there"
+            )
+        named = [_absolute(record, path) for path in paths]
+        with opened(state) as blobs:
+            report, now = plan_undo(blobs, record, named)
+            result = _described(state, report) | {"notes": notes}
+            if not result["changes"]:
+                return result
+            if confirm is not None and not confirm(result):
+                return result | {"status": "declined"}
+            result |= {"status": "undone", **_put_back_as_shown(blobs, report, now)}
+        capture.keep_within_limit(state, replace(record, id=result["undo_id"]))
+        return result
+
+
+def _described(state: str, report: Report) -> dict[str, Any]:
+    record, rows, refs = report.record, report.undoings(), report.ref_undoings()
+    kept, left_out = report.kept(), report.left_out()
+    lines = [*summary.change_lines(rows, refs, summary.AS_UNDO)]
+    lines += [f"{'keep':<9}{row['path']}  ({row['reason']})" for row in kept]
+    lines += [*summary.left_out_lines(left_out), *[UNKNOWN_END] * (not record.after)]
+    if has_stage(state, record.id):
+        lines.append(f"the changes that were held back still wait: `fumehood discard {record.id}` drops them")
+    if any(row["labels"]["staged"] == record.id for row in _applies(state)):
+        lines.append("what `fumehood apply` put in place stays: undo does not take back an apply")
+    if rows or summary.lost_rows(left_out):
+        lines.append(f"{summary.totals(rows, summary.AS_UNDO, left_out)} in {record.workspace}")
+    return {
+        "schema": 1,
+        "status": "unchanged",
+        "id": record.id,
+        "undo_id": None,
+        "workspace": record.workspace,
+        "changes": rows,
+        "refs": refs,
+        "kept": kept,
+        "left_out": left_out,
+        "summary": "\n".join(map(harmless, lines)),
+        "audit_log": None,
+    }
+
+
+def _put_back_as_shown(blobs: Blobs, shown: Report, now: Snapshot) -> dict[str, Any]:
+    """An editor's `git status` can rewrite the index at any moment, so an unchanged plan is tried again."""
+    report, record = shown, shown.record
+    for _ in range(RETRIES if record.after else 0):
+        try:
+            return _put_back(blobs, record, report.reversal, now)
+        except ConflictError:
+            report, now = plan_undo(blobs, record, shown.reversal.named)
+            if not report.reversal.targets or report.effect() != shown.effect():
+                raise
+    return _put_back(blobs, record, report.reversal, now)
+
+
+def _put_back(blobs: Blobs, record: Record, reversal: Reversal, now: Snapshot) -> dict[str, Any]:
+    """The undo gets a log and a checkpoint of its own. That is saved first, so no kill can lose it."""
+    state, undo_id, outcome = blobs.state, new_id("sb"), "failed"
+    snapshots = now.save(blobs), now.edited(blobs, reversal.targets).save(blobs)
+    own = Record(
+        undo_id, record.scope, time.time_ns(), record.limit, record.keep, *snapshots, True, record.id
+    )
+    start = {"workspace": record.workspace, "mode": "undo", "labels": {"undoes": record.id}}
+    log = SessionLog(state, undo_id, Policy().digest(), keep=record.keep, **start)
+    try:
+        log.append("undo.start", undoes=record.id, changes=len(reversal.targets))
+        with restore.staged(reversal, record.workspace, undo_id) as restoration:
+            own.save(blobs)
+            try:
+                restoration.apply()
+            except BaseException as error:
+                recover_workspace(state, restoration.top)
+                if has_stage(state, undo_id):
+                    remove_checkpoint(state, undo_id)
+                    if isinstance(error, FumehoodError):
+                        raise _in_terms_of_undo(error, record) from None
+                raise
+        outcome = "undone"
+    finally:
+        log.failed |= outcome != "undone"
+        log.seal(reason=outcome)
+    return {"undo_id": undo_id, "audit_log": log.path if log.path and os.path.exists(log.path) else None}
+
+
+def _in_terms_of_undo(error: FumehoodError, record: Record) -> FumehoodError:
+    message = error.message.replace("nothing was applied", "nothing was undone")
+    message = message.replace("since the run began", "just now")
+    return type(error)(message, f"put that right, and run `fumehood undo {record.id}` again")
+
+
+def _absolute(record: Record, given: Path) -> str:
+    """As for `apply`, but a git folder outside the workspace can be named too."""
+    path, workspace = os.fsdecode(encode(given, "a path")), record.workspace
+    outer = [root for root in map(os.fsdecode, record.scope.roots) if not is_within(root, workspace)]
+    readings = [os.path.normpath(os.path.join(workspace, path))]
+    with suppress(FileNotFoundError):  # the run may have removed the current folder
+        readings.insert(0, os.path.abspath(path))
+    for reading in readings:
+        if any(is_within(reading, root) for root in outer):
+            return reading
+    return os.path.normpath(os.path.join(workspace, locate(workspace, path)))
+
+
+def _find(state: str, id: str, on_note: OnNote | None, here: str | None) -> tuple[Record, list[str]] | None:
+    """The checkpoint, once interrupted applies and undos in its workspace are dealt with."""
+    notes: list[str] = []
+    while record := _lookup(state, id, here):
+        recovered, dropped = recover_workspace(state, record.workspace), _drop_failed_undos(state)
+        for note in recovered:
+            if any(name in note for name in dropped):
+                note = f"Rolled back an interrupted undo in {record.workspace!a}."
+            notes.append(note)
+            if on_note:
+                on_note(note)
+        if records.is_running(state, record.id):
+            raise FumehoodError(
+                f"{record.id} is still running", f"wait for it, or run `fumehood cancel {record.id}`"
+            )
+        if latest := records.load(state, record.id):  # its end may have been recorded just now
+            return latest, notes
+    return None
+
+
+def _drop_failed_undos(state: str) -> list[str]:
+    """An undo that went through has no stage left. One that was killed and rolled back never happened."""
+    dropped = []
+    for name in os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else ():
+        with suppress(FumehoodError):
+            stage = Stage.open(state, name, lock=False)  # which refuses one that is under way
+            if stage.purpose == "undo" and not os.path.exists(f"{stage.folder}/{JOURNAL}"):
+                remove_checkpoint(state, name)
+                stage.discard()
+                dropped.append(name)
+    return dropped
+
+
+def _lookup(state: str, id: str, here: str | None) -> Record | None:
+    if not (names := records.recorded_ids(state)):
+        return None
+    with opened(state):  # which refuses a newer format
+        if id == "last":
+            return next((one for one in records.all_records(state) if is_near(one.workspace, here)), None)
+        if id in names:
+            return records.load(state, id)
+        try:
+            found = Store(state).show(id)
+        except FumehoodError:  # a checkpoint can outlast a log that was not to be kept
+            matching = [name for name in names if id.startswith("sb_") and name.startswith(id)]
+            return records.load(state, matching[0]) if len(matching) == 1 else None
+        return records.load(state, str(found.get("sandbox_id", found["id"])))
+
+
+def _latest_for_diff(state: str, here: str | None) -> str:
+    """The latest run that could change the workspace. One that changed nothing yields to a waiting stage."""
+    from fumehood.api.staged import prefer_near
+
+    if not (record := _lookup(state, "last", here)):
+        return prefer_near(state, "last", here)
+    staged = next((row for row in _runs(state, here) if row["mode"] == "staged" or row["staged"]), None)
+    if staged is None or staged["mode"] == "undo":
+        return "last"
+    return (
+        str(staged["id"])
+        if _is_later(staged, record) or (staged["staged"] and not record.changed)
+        else "last"
+    )
+
+
+def _runs(state: str, here: str | None) -> list[Summary]:
+    return [row for row in Store(state).list() if is_near(row["workspace"], here)]
+
+
+def _applies(state: str, here: str | None = None) -> list[Summary]:
+    """Those that went through, the latest first."""
+    done = (row for row in _runs(state, here) if row["mode"] == "apply" and row["reason"] == "applied")
+    return [row for row in done if "staged" in (row["labels"] or ())]
+
+
+def _is_later(run: Summary, record: Record) -> bool:
+    began = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.started // 10**9))
+    return (run["started"] or "") > f"{began}.{record.started // 1000 % 10**6:06}"
+
+
+def _refuse_after_apply(state: str, record: Record) -> None:
+    """The user means the apply, and would get the run before it."""
+    applies = _applies(state, record.workspace)
+    if applies and _is_later(applies[0], record):
+        raise _not_for_apply(applies[0], f"; `fumehood undo {record.id}` takes back the run before it")
+
+
+def _not_for_apply(apply: Summary, otherwise: str = "") -> FumehoodError:
+    return FumehoodError(
+        f"nothing was undone: the changes of {apply['labels']['staged']} were applied to "
+        f"{apply['workspace']}, and undo does not take back an apply",
+        BY_HAND + otherwise,
+    )
+
+
+def _explain_absence(state: str, id: str, here: str | None) -> NoReturn:
+    if id == "last" and here:
+        near = next(iter(_runs(state, here)), None)
+        is_staged = near and near["mode"] in ("staged", "apply")
+        if not is_staged and (other := _lookup(state, id, None)):
+            raise FumehoodError(
+                f"nothing was undone: no run in {here} has a checkpoint; "
+                f"the latest that has is {other.id}, in {other.workspace}",
+                f"if you mean that one, run `fumehood undo {other.id}`",
+            )
+        id = near["id"] if near else id
+    found = Store(state).show(id)
+    name = str(found.get("sandbox_id", found["id"]))
+    for row in _applies(state):
+        if name in (row["id"], row["labels"]["staged"]):
+            raise _not_for_apply(row)
+    if has_stage(state, name):
+        raise FumehoodError(
+            f"{name} has changed nothing yet: its changes are staged", f"`fumehood discard {name}` drops them"
+        )
+    raise FumehoodError(
+        f"{name} has no checkpoint",
+        "it could not write to the workspace, ran without one, or its checkpoint made room for later ones",
+    )
+
+
+@contextmanager
+def _reporting(id: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (OSError, ValueError) as error:
+        place = f"{name}: " if (name := getattr(error, "filename", None)) else ""
+        raise FumehoodError(
+            f"cannot use the checkpoint of {id}: {place}{cause(error)}", "put that right, and try again"
+        ) from None

@@ -1,0 +1,44 @@
+"""nono, through nono-py's `sandboxed_exec` and its proxy."""
+
+import os
+
+from fumehood.apps.probe.adapters.peer import (
+    PythonLibrary,
+    clean_environment,
+    existing,
+    shared_devices,
+    temporary,
+)
+from fumehood.apps.probe.runtime import Observation, Request
+
+
+class Nono(PythonLibrary):
+    name = "nono"
+    package = "nono-py"
+    install = "pip install nono-py"
+    # Its process limit is RLIMIT_NPROC, which does not bind root. Its memory limit is in a separate program.
+    supports = frozenset(
+        {"timeout", "read_only", "read", "service", "audit", "denials", "capabilities"}
+        | {"network.disabled", "network.proxy", "network.unmanaged"}
+        | ({"processes"} if os.getuid() else set())
+    )
+
+    def run(self, request: Request) -> Observation:
+        if request.service and any(rule.effect == "deny" for rule in request.service.rules):
+            return Observation(refused="nono-py's routes take no rules that deny")
+        return super().run(request)
+
+    def settings(self, request: Request) -> dict[str, object]:
+        # Its stock profile grants /tmp and /run whole, so the paths are listed here instead.
+        system = existing("/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/dev/urandom", "/dev/zero")
+        # As in that profile, other processes' parts of /proc are left out.
+        system += existing("/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/loadavg")
+        return {
+            "read": [*system, *request.read, request.workspace],
+            "write": [
+                temporary(request),
+                *shared_devices(),
+                *([] if request.read_only else [request.workspace]),
+            ],
+            "env": clean_environment(request, temporary(request)),
+        }

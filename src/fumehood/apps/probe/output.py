@@ -1,0 +1,181 @@
+"""Probe results as text. Cases and runtimes wrote most of it, so every format escapes all of it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from html import escape
+from typing import TYPE_CHECKING, NamedTuple
+from xml.etree import ElementTree
+
+from fumehood.model import plain
+
+if TYPE_CHECKING:
+    from fumehood.apps.probe.runner import Outcome, Report
+
+OUTCOMES = ("pass", "fail", "unsupported", "inconclusive")
+NOT_RUN = "not run"
+JUNIT_ELEMENTS = {"fail": "failure", "unsupported": "skipped", "inconclusive": "error"}
+# What opens markup, a table cell or an automatic link in CommonMark and GitHub's extensions of it.
+MARKUP = re.compile(r"[\\`*_\[\]<>&|~#!$@:]|(?<=www)\.", re.IGNORECASE)
+LOAD_NOTHING = "default-src 'none'; style-src 'unsafe-inline'"
+STYLE = """
+:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
+body { max-width: 90rem; margin: 2rem auto; padding: 0 1rem }
+table { border-collapse: collapse; width: 100%; margin-bottom: 2rem }
+th, td { padding: .35rem .6rem; border-bottom: 1px solid #8884; text-align: left; vertical-align: top }
+thead th { position: sticky; top: 0; background: Canvas }
+th[scope=row] { font-weight: 500; width: 34% }
+th[scope=rowgroup] { padding-top: 1.4rem; font-size: 1.1rem }
+small { display: block; font-weight: 400; opacity: .75; overflow-wrap: anywhere }
+summary { cursor: pointer; white-space: nowrap }
+.pass { background: #2a62 } .fail { background: #e334; font-weight: 600 } .inconclusive { background: #ea03 }
+"""
+
+
+class Row(NamedTuple):
+    """One case, with its result under each runtime that ran it."""
+
+    id: str
+    goal: str
+    cells: list[Outcome | None]
+
+
+def counts(report: Report) -> list[int]:
+    return [sum(case.outcome == outcome for case in report.cases) for outcome in OUTCOMES]
+
+
+def summary(report: Report) -> str:
+    totals = ", ".join(f"{count} {name}" for name, count in zip(OUTCOMES, counts(report), strict=True))
+    return f"{plain(f'{report.runtime} {report.version}'.strip())}: {totals}"
+
+
+def matrix(reports: Sequence[Report]) -> dict[str, list[Row]]:
+    """The rows of each category, in the order in which they first appear."""
+    rows: dict[str, Row] = {}
+    categories: dict[str, list[Row]] = {}
+    for column, report in enumerate(reports):
+        for case in report.cases:
+            if case.id not in rows:
+                rows[case.id] = Row(case.id, case.goal, [None] * len(reports))
+                categories.setdefault(case.category, []).append(rows[case.id])
+            rows[case.id].cells[column] = case
+    return categories
+
+
+def word(cell: Outcome | None) -> str:
+    return cell.outcome if cell else NOT_RUN
+
+
+def table(reports: Sequence[Report]) -> str:
+    """For a terminal: one runtime with its evidence, or several side by side."""
+    if len(reports) == 1:
+        lines = [["CASE", "OUTCOME", "EVIDENCE"]]
+        lines += [[case.id, case.outcome, case.evidence] for case in reports[0].cases]
+    else:
+        lines = [["CASE", *(report.runtime for report in reports)]]
+        lines += [[row.id, *map(word, row.cells)] for rows in matrix(reports).values() for row in rows]
+    lines = [[plain(cell) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    drawn = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    return "\n".join([*drawn, "", *map(summary, reports), ""])
+
+
+def to_json(reports: Sequence[Report]) -> str:
+    """One object for one runtime, and a list of them for several. Only ASCII, so safe on a terminal."""
+    fields = ("id", "outcome", "evidence", "goal", "category")
+    documents = [
+        {
+            "runtime": report.runtime,
+            "version": report.version,
+            "cases": [{field: getattr(case, field) for field in fields} for case in report.cases],
+        }
+        for report in reports
+    ]
+    return json.dumps(documents[0] if len(documents) == 1 else documents, indent=2) + "\n"
+
+
+def junit(reports: Sequence[Report]) -> str:
+    """A suite for each runtime. An unsupported case is skipped, and an inconclusive one is an error."""
+    root = ElementTree.Element("testsuites", name="fumehood probe")
+    for report in reports:
+        name = plain(report.runtime)
+        _, failures, skipped, errors = map(str, counts(report))
+        totals = {"tests": str(len(report.cases)), "failures": failures, "skipped": skipped, "errors": errors}
+        suite = ElementTree.SubElement(root, "testsuite", {"name": name, **totals})
+        properties = ElementTree.SubElement(suite, "properties")
+        ElementTree.SubElement(properties, "property", name="version", value=plain(report.version))
+        for case in report.cases:
+            group = f"{name}.{plain(case.category)}"
+            test = ElementTree.SubElement(suite, "testcase", name=plain(case.id), classname=group)
+            if case.outcome in JUNIT_ELEMENTS:
+                verdict = ElementTree.SubElement(
+                    test, JUNIT_ELEMENTS[case.outcome], message=plain(case.evidence)
+                )
+                verdict.text = plain(case.goal)
+            else:
+                ElementTree.SubElement(test, "system-out").text = plain(case.evidence)
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def markdown(reports: Sequence[Report]) -> str:
+    """The totals, then a table for each category."""
+
+    def text(value: str) -> str:
+        return MARKUP.sub(r"\\\g<0>", plain(value))
+
+    def grid(headers: list[str], rows: list[list[str]]) -> str:
+        return "".join(f"| {' | '.join(cells)} |\n" for cells in [headers, ["---"] * len(headers), *rows])
+
+    def verdict(cell: Outcome | None) -> str:
+        return "**fail**" if word(cell) == "fail" else text(word(cell))
+
+    totals = [[text(report.runtime), text(report.version), *map(str, counts(report))] for report in reports]
+    parts = [grid(["Runtime", "Version", *OUTCOMES], totals)]
+    headers = ["Case", *(text(report.runtime) for report in reports)]
+    for category, rows in matrix(reports).items():
+        parts.append(f"### {text(category.capitalize())}\n")
+        parts.append(grid(headers, [[text(row.id), *map(verdict, row.cells)] for row in rows]))
+    return "\n".join(parts)
+
+
+def html(reports: Sequence[Report]) -> str:
+    """One page with no script, which loads nothing. Each cell opens to show its evidence."""
+    return "\n".join(page(reports)) + "\n"
+
+
+def page(reports: Sequence[Report]) -> Iterator[str]:
+    def text(value: str) -> str:
+        return escape(plain(value))
+
+    def heading(scope: str, title: str, note: str) -> str:
+        return f'<th scope="{scope}">{text(title)}<small>{text(note)}</small></th>'
+
+    def result(cell: Outcome | None) -> str:
+        if cell is None:
+            return f"<td>{NOT_RUN}</td>"
+        details = f"<summary>{text(cell.outcome)}</summary><small>{text(cell.evidence)}</small>"
+        return f'<td class="{text(cell.outcome)}"><details>{details}</details></td>'
+
+    def group(title: str) -> str:
+        return f'<tbody><tr><th scope="rowgroup" colspan="{len(reports) + 1}">{text(title)}</th></tr>'
+
+    yield '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+    yield f'<meta http-equiv="Content-Security-Policy" content="{LOAD_NOTHING}">'
+    yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    yield f"<title>Sandbox conformance</title><style>{STYLE}</style></head><body><h1>Sandbox conformance</h1>"
+    yield "<p>Measured by <code>fumehood probe</code>. Open a result to see its evidence.</p>"
+    yield '<table><thead><tr><th scope="col">Case</th>'
+    yield from (heading("col", report.runtime, report.version) for report in reports)
+    yield "</tr></thead>" + group("Totals")
+    for index, outcome in enumerate(OUTCOMES):
+        numbers = "".join(f"<td>{counts(report)[index]}</td>" for report in reports)
+        yield f'<tr><th scope="row">{outcome}</th>{numbers}</tr>'
+    for category, rows in matrix(reports).items():
+        yield "</tbody>" + group(category.capitalize())
+        yield from (
+            f"<tr>{heading('row', row.id, row.goal)}{''.join(map(result, row.cells))}</tr>" for row in rows
+        )
+    yield "</tbody></table></body></html>"

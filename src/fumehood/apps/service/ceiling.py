@@ -1,0 +1,215 @@
+"""The server's policy, and the narrower sandboxes that clients make from it."""
+
+import errno
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from fumehood.api.parameters import Path
+from fumehood.api.sandbox import Sandbox
+from fumehood.apps.service.exposure import require_unseen
+from fumehood.apps.service.reach import Access, Reach
+from fumehood.apps.service.shapes import Narrowing
+from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError
+from fumehood.evidence.state import state_folder
+from fumehood.ipc import messages
+from fumehood.planner import patterns
+from fumehood.planner.grants import caller_home, split_entry
+from fumehood.planner.host import Host
+from fumehood.planner.patterns import Finder
+from fumehood.planner.planner import make_plan
+from fumehood.planner.trusted import server_policy, trusted_paths
+from fumehood.policy import Policy
+from fumehood.policy.outside import Outside
+from fumehood.policy.units import format_limit, parse_duration
+
+LOWER = "ask for that much or less, or leave it out"
+SHELL_NOTES = ("PWD", "OLDPWD", "_")  # nothing is loaded from these
+
+
+class BoundedSandbox(Sandbox):
+    """Refuses to start if its plan reaches a path further than the ceiling's plan does.
+
+    The options alone cannot promise that: what a plan grants also depends on the workspace's files, such as
+    `.git` and `.venv`, which other sandboxes can change at any moment. So the very plan is compared.
+    """
+
+    _shows_tracked = False
+    _has_blind_hints = True  # a client must not learn which files and variables the server has
+
+    def __init__(self, policy: Policy, folder: str, labels: Mapping[str, str], most: Reach) -> None:
+        self.policy, self._most = policy, most
+        super().__init__(policy, folder, labels=labels)
+
+    def close(self) -> None:
+        """Clients can use up the descriptors. This waits for one, as nothing else would end the sandbox."""
+        while True:
+            try:
+                return super().close()
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    raise
+            time.sleep(0.05)
+
+    def _plan(self, policy: Policy, workspace: str | None, events: Path | None) -> messages.Proceed:
+        proceed = super()._plan(policy, workspace, events)
+        if plan := proceed.plan:
+            self.mode = plan.mode
+            reach = Reach(plan)
+            if (plan.mode != "ephemeral" and plan.workspace != workspace) or reach.exceeds(self._most):
+                error = DeniedError(
+                    "this sandbox would reach files that the server's policy does not grant",
+                    "choose another subfolder, or none",
+                )
+            elif place := newly_trusted(policy, reach, self._most):
+                error = DeniedError(
+                    f"the policy's own commands would use {place}, which other sandboxes can write",
+                    "leave out mode, subfolder, hide and protect; or keep that out of the server's workspace",
+                )
+            else:
+                return proceed
+            return replace(proceed, plan=None, refusal=messages.Failure.of(error))
+        return proceed
+
+
+def newly_trusted(policy: Policy, reach: Reach, most: Reach) -> str | None:
+    """Notifiers, secrets' commands and local servers are kept only from what their own sandbox can write.
+
+    So a narrower sandbox could have them load, say, a `.venv/bin` that a wider one has filled.
+    """
+    commands = [path for path in trusted_paths(policy) if path.kind in ("program", "store")]
+    if not commands:
+        return None
+    narrow, wide = Outside(os.environ, reach.writable), Outside(os.environ, most.writable)
+    if any(c.folder and wide.is_writable(c.folder) and not narrow.is_writable(c.folder) for c in commands):
+        return "the policy's folder"
+    safe = wide.variables()
+    for name, value in narrow.variables().items():
+        if value != safe.get(name) and name not in SHELL_NOTES:
+            return f"a path in ${name}"
+    return None
+
+
+class Ceiling:
+    def __init__(self, policy: Policy, workspace: str) -> None:
+        self.policy, self.state = policy, state_folder()
+        self.mode = policy.filesystem.mode or "workspace-write"
+        make_plan(policy, workspace, self.state)  # so that a refusal names the folder as it was given
+        self.workspace = os.path.realpath(workspace)
+        self.limits: dict[str, float | None] = {}
+        self._private: list[tuple[str, str]] = []
+
+    def local_servers(self) -> list[Policy]:
+        """Their sandboxes have policies of their own, and act on a workload's word."""
+        return [server_policy(name, it) for name, it in self.policy.services.items() if it.command]
+
+    def keep_private(self, what: str, path: str) -> None:
+        """From now on, no sandbox starts that could reach the path."""
+        self._private.append((what, path))
+        self.reach()
+
+    def reach(self) -> Reach:
+        """As of now: patterns match other files as the workspace changes."""
+        most = Reach(make_plan(self.policy, self.workspace, self.state, shows_tracked=False))
+        for reach in (most, *(Reach(make_plan(own, None, self.state)) for own in self.local_servers())):
+            for what, path in self._private:
+                require_unseen(reach, what, path)
+        return most
+
+    def try_out(self) -> None:
+        """One real launch. It shows that the policy can be enforced, and what its default limits come to."""
+        with Sandbox(self.policy.merged({"audit": {"keep": "never"}}), self.workspace) as box:
+            self.limits = {name: limit.value for name, limit in box.run(":").limits.items()}
+
+    def start(self, asked: Narrowing) -> BoundedSandbox:
+        try:
+            most = self.reach()
+        except FumehoodError as error:
+            raise SetupError(f"the server's policy no longer works: {error}", error.remedy) from None
+        folder = self.workspace
+        if asked.subfolder is not None:
+            if self.mode in ("staged", "ephemeral") or asked.mode == "ephemeral":
+                # Rules for staged files name them from the workspace, and would no longer match.
+                raise PolicyError("subfolder cannot go with the staged or ephemeral mode", "leave it out")
+            folder = existing(folder, "subfolder", asked.subfolder, most)
+        return BoundedSandbox(self._narrowed(asked, folder, most), folder, asked.labels, most)
+
+    def _placed(self, entries: tuple[str, ...]) -> tuple[str, ...]:
+        """What the patterns match from the top of the workspace. Their plan is compared all the same."""
+        placed = []
+        for entry in entries:
+            for reading in (entry, *patterns.readings(entry)):
+                start, rest = split_entry(reading, self.workspace, caller_home(os.environ))
+                found = Finder(Host(strict=True), self.state).find(start, patterns.parts_of(reading, rest))
+                if found := [path for path in found if os.path.lexists(path)]:
+                    placed += found
+                    if reading is entry:
+                        break
+        return tuple(placed)
+
+    def _narrowed(self, asked: Narrowing, folder: str, most: Reach) -> Policy:
+        if asked.mode == "read-only" and self.mode == "ephemeral":
+            raise DeniedError("read-only would show a workspace that the server does not", "leave mode out")
+        files = self.policy.filesystem
+        # The ceiling's paths must go on meaning the same files when the workspace is a subfolder.
+        read, write = (
+            tuple(p if p.startswith(("/", "~")) else f"{self.workspace}/{p}" for p in paths)
+            for paths in (files.read, files.write)
+        )
+        hide, protect = files.hide, files.protect
+        if folder != self.workspace:
+            hide, protect = self._placed(hide), self._placed(protect)
+        hide += tuple(relative("hide", "./" * path.startswith("~") + path) for path in asked.hide)
+        protect += tuple(existing(folder, "protect", path, most) for path in asked.protect)
+        files = replace(files, read=read, write=write, hide=hide, protect=protect)
+        if asked.mode:
+            files = replace(files, mode=asked.mode, staging=None, read=read + write, write=())
+        limits = {name: v for name, v in msgspec.structs.asdict(asked.limits).items() if v is not None}
+        rules: list[dict[str, Any]] = [
+            {"name": f"client-deny-{number}", "effect": "deny", "action": rule.action}
+            | ({"resource": rule.resource} if rule.resource else {})
+            for number, rule in enumerate(asked.deny, 1)
+        ]
+        policy = replace(self.policy, filesystem=files).merged({"limits": limits, "rules": rules})
+        for name in limits:
+            require_within(name, getattr(policy.limits, name), self.limits[name])
+        if asked.network or self.policy.network.mode == "disabled":  # a rule alone would switch the proxy on
+            policy = policy.merged({"network": {"mode": "disabled"}})
+        return policy
+
+
+def timeout_within(asked: float | str | None, most: float | None) -> float | None:
+    """A command's own timeout replaces its sandbox's, so it has to be checked too."""
+    if asked is None:
+        return None
+    require_within("timeout", seconds := parse_duration(asked), most)
+    return seconds
+
+
+def require_within(name: str, asked: float | str, most: float | None) -> None:
+    if most is None or (not isinstance(asked, str) and asked <= most):  # the one word is "none"
+        return
+    raise DeniedError(f"{name} is above the ceiling of {format_limit(name, most)}", LOWER)
+
+
+def relative(what: str, path: str) -> str:
+    if path.startswith("/") or "\0" in path or ".." in path.split("/"):
+        raise DeniedError(
+            f"{what}: {path[:200]!r} is not inside the workspace", "give a relative path, without .."
+        )
+    return path
+
+
+def existing(folder: str, what: str, entry: str, most: Reach) -> str:
+    """One answer for all that is missing, hidden or behind a symlink, so as not to say which."""
+    path = os.path.normpath(f"{folder}/{relative(what, entry)}")
+    if os.path.realpath(path) != path or most.access(path) is Access.NONE or not os.path.exists(path):
+        raise DeniedError(
+            f"{what}: {entry[:200]!r} is missing, hidden or behind a symlink",
+            "name something in the workspace directly",
+        )
+    return path

@@ -1,0 +1,86 @@
+"""One route as data. The same record checks its requests and describes it in the OpenAPI document."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+
+from fumehood.apps.service.live import Live
+from fumehood.apps.service.refusal import Refusal
+from fumehood.apps.service.shapes import MAX_JSON
+from fumehood.apps.service.tokens import Role
+
+JSON = "application/json"
+BYTES = "application/octet-stream"
+EVENTS = "text/event-stream"
+BODY_SECONDS = 60
+SEE_SCHEMA = "see /openapi.json for what this route takes"
+
+
+@dataclass(frozen=True)
+class Call:
+    live: Live
+    request: Request
+    id: str
+    body: Any
+    query: Any
+
+
+@dataclass(frozen=True)
+class Operation:
+    """The handler's name and docstring are the operation's. Without roles, it needs no token."""
+
+    method: str
+    path: str
+    handler: Callable[[Call], Awaitable[object]]
+    roles: tuple[Role, ...]
+    gives: Any = None  # a type, a media type, or nothing
+    status: int = 200
+    body: Any = None  # a type, or BYTES, which the handler reads
+    query: Any = None
+    resumes: str = ""  # the pattern of Last-Event-ID
+
+    async def call(self, live: Live, request: Request) -> Call:
+        body = query = None
+        if self.query:
+            given = request.query_params
+            if len(given) != len(given.multi_items()):
+                raise Refusal(400, "a query parameter is given twice", "keep one")
+            try:
+                query = msgspec.convert(dict(given), self.query, strict=False)
+            except msgspec.ValidationError as error:
+                raise Refusal(400, f"bad query: {str(error)[:300]}", SEE_SCHEMA) from None
+        if self.body not in (None, BYTES):
+            # A form on another site cannot send this type without asking first.
+            if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
+                raise Refusal(415, "the body must be JSON", f"send Content-Type: {JSON}")
+            body = decode(await read_body(request, MAX_JSON), self.body)
+        return Call(live, request, request.path_params.get("id", ""), body, query)
+
+
+def decode(data: bytes, shape: Any) -> Any:
+    try:
+        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=shape)
+    except msgspec.ValidationError as error:
+        raise Refusal(400, f"bad request: {str(error)[:300]}", SEE_SCHEMA) from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise Refusal(400, f"bad request: {str(error)[:300]}", "send one JSON object, in UTF-8") from None
+
+
+async def read_body(request: Request, most: int) -> bytes:
+    large = Refusal(413, f"the body is over {most >> 20} MiB", "send large data as files, in parts")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > most:
+                    raise large
+    except TimeoutError:
+        raise Refusal(408, f"the body took over {BODY_SECONDS} s", "send it again") from None
+    return bytes(body)

@@ -1,0 +1,101 @@
+"""A workload's connection while the front has it, and ways to wait on a socket or abort it."""
+
+import asyncio
+import contextlib
+import fcntl
+import select
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fumehood.ipc.gateway.messages import Screen, Serve
+
+WATCH_SECONDS = 0.25
+STALLED_SECONDS = 10  # how long a peer may take nothing of what a sender that has gone left for it
+SIOCOUTQ = 0x5411
+TCP_INFO = struct.Struct("44x I 4x I 64x Q Q")  # the fields of Traffic, in struct tcp_info
+
+
+class Connection:
+    def __init__(self, order: Serve | Screen) -> None:
+        self.order = order
+        self.closed = asyncio.Event()  # the front is done with it, or dead; the two below are then final
+        self.cleared = False
+        self.refused = False
+
+
+class Traffic(NamedTuple):
+    since_sent_ms: int
+    since_received_ms: int
+    acknowledged: int
+    received: int
+
+
+class Progress:
+    """Notes when something last changed."""
+
+    def __init__(self) -> None:
+        self.state: object = None
+        self.since = time.monotonic()
+
+    def stalled_for(self, state: object) -> float:
+        if state != self.state:
+            self.state, self.since = state, time.monotonic()
+        return time.monotonic() - self.since
+
+
+def traffic(sock: socket.socket) -> Traffic:
+    """All zeros once the socket is closed."""
+    try:
+        return Traffic(*TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)))
+    except OSError:
+        return Traffic(0, 0, 0, 0)
+
+
+def acknowledged(sock: socket.socket) -> int:
+    """How many bytes the peer has taken."""
+    return traffic(sock).acknowledged
+
+
+def unacknowledged(sock: socket.socket) -> int:
+    """How many bytes the kernel still holds for the peer. The end of the data counts as one."""
+    return int(struct.unpack("i", fcntl.ioctl(sock, SIOCOUTQ, bytes(4)))[0]) if sock.fileno() >= 0 else 0
+
+
+def reset(sock: socket.socket) -> None:
+    """Closes so that the peer sees an abort, and not the end of the data."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+
+
+async def ready(sock: socket.socket) -> None:
+    """Returns once there is something to read."""
+    loop, event, fd = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
+    loop.add_reader(fd, event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
+@contextlib.contextmanager
+def until_abandoned(sock: socket.socket) -> Iterator[None]:
+    """Cancels the current task once the client hangs up. It reads nothing, and spares a quick decision."""
+    loop, task, poll = asyncio.get_running_loop(), asyncio.current_task(), select.poll()
+    poll.register(sock, select.POLLRDHUP)
+    timer: asyncio.TimerHandle
+
+    def look() -> None:
+        nonlocal timer
+        timer = loop.call_later(WATCH_SECONDS, look)
+        if task and poll.poll(0):
+            task.cancel()
+
+    timer = loop.call_later(WATCH_SECONDS, look)
+    try:
+        yield
+    finally:
+        timer.cancel()

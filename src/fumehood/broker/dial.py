@@ -1,0 +1,224 @@
+"""Connects to a host that is already allowed: one lookup, every address checked, and those dialled."""
+
+import asyncio
+import concurrent.futures
+import ipaddress
+import itertools
+import os
+import socket
+import ssl
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from urllib.parse import urlsplit
+from weakref import WeakSet
+
+from fumehood.broker.corporate import Proxies, Proxy
+from fumehood.broker.roots import verifying_context
+from fumehood.errors import DeniedError
+from fumehood.policy import Policy
+from fumehood.policy.rules import covers
+from fumehood.protocols.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern, is_ip
+
+LOOPBACK = ("127.0.0.1", "::1")
+MAX_LOOKUPS = 8  # at once; each takes a thread
+MAX_ADDRESSES = 8  # that are tried; all are checked
+LOOKUP_SECONDS = 15.0
+LOOKUP_SECONDS_BEHIND_PROXY = 2.0  # where outside names often get no answer at all
+CONNECT_SECONDS = 30.0
+NEXT_ADDRESS_SECONDS = 3.0
+
+# Our own table, since what ipaddress calls global differs between versions of Python.
+NOT_PUBLIC = [
+    ipaddress.ip_network(network)
+    for networks in (
+        "0.0.0.0/8 127.0.0.0/8 169.254.0.0/16",  # this host, and its link
+        "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10",  # private, and carriers' NAT
+        "192.0.0.0/24 192.88.99.0/24 198.18.0.0/15 224.0.0.0/3 2001::/23",  # special uses, and multicast
+        "192.0.2.0/24 198.51.100.0/24 203.0.113.0/24 2001:db8::/32 3fff::/20",  # documentation
+        "168.63.129.16/32",  # Azure's platform services, which only look public
+        "::/3 4000::/2 8000::/1",  # all of IPv6 but global unicast
+    )
+    for network in networks.split()
+]
+NAT64 = ipaddress.ip_network("64:ff9b::/96")
+
+Resolver = Callable[[str], Awaitable[Sequence[str]]]
+
+
+class DialError(OSError):
+    def __init__(self, code: str, reason: str, remedy: str) -> None:
+        super().__init__(reason)
+        self.code = code
+        self.remedy = remedy
+
+
+def is_public(text: str) -> bool:
+    address = ipaddress.ip_address(text)
+    if isinstance(address, ipaddress.IPv6Address):
+        translated = ipaddress.IPv4Address(address.packed[12:]) if address in NAT64 else None
+        address = address.ipv4_mapped or address.sixtofour or translated or address
+    return not any(address in network for network in NOT_PUBLIC)
+
+
+async def system_resolver(host: str) -> list[str]:
+    """On a thread of its own: the loop's few threads are shared, and a workload can choose slow names."""
+    found: concurrent.futures.Future[list[str]] = concurrent.futures.Future()
+    found.set_running_or_notify_cancel()
+
+    def resolve() -> None:
+        try:
+            found.set_result([str(e[4][0]) for e in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)])
+        except (OSError, UnicodeError) as error:
+            found.set_exception(error if isinstance(error, OSError) else OSError("it is not a valid name"))
+
+    threading.Thread(target=resolve, daemon=True).start()
+    return await asyncio.wrap_future(found)
+
+
+class Dialer:
+    def __init__(self, policy: Policy, environ: Mapping[str, str], resolver: Resolver = system_resolver):
+        self.policy = policy  # read at each dial, so that new rules can replace it
+        self.proxies = Proxies(environ)
+        self.resolver = resolver
+        self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
+        self.roots = environ.get("SSL_CERT_FILE") or None, environ.get("SSL_CERT_DIR") or None
+        self.contexts: dict[tuple[str, ...], ssl.SSLContext] = {}
+        self.sockets: WeakSet[socket.socket] = WeakSet()
+        self.dialing = 0
+
+    async def dial(self, host: str, port: int, trusted: bool = False) -> socket.socket:
+        """A connected, non-blocking socket. Raises DeniedError for a refused address, or DialError.
+
+        A `trusted` host is one that a secret names, never the workload: any address of it will do.
+        """
+        self.dialing += 1
+        try:
+            sock = await self.reach(host, port, trusted)
+        finally:
+            self.dialing -= 1
+        self.sockets.add(sock)
+        return sock
+
+    async def reach(self, host: str, port: int, trusted: bool) -> socket.socket:
+        proxy = self.proxies.choose(host, port)
+        addresses = await self.addresses(host, port, behind_proxy=proxy is not None, trusted=trusted)
+        if proxy and not (addresses and all(ipaddress.ip_address(a).is_loopback for a in addresses)):
+            return await self.through(proxy, self.policy.network.resolve.get(host, host), port)
+        try:
+            return await connect(addresses, port)
+        except OSError as error:
+            remedy = "check that the server is running, and that this machine can reach it"
+            raise DialError("unreachable", f"cannot connect to {host}: {cause(error)}", remedy) from None
+
+    async def addresses(
+        self, host: str, port: int, behind_proxy: bool = False, trusted: bool = False
+    ) -> Sequence[str]:
+        """Those that may be dialled. Empty only if there is a proxy to leave the lookup to."""
+        network = self.policy.network
+        if pinned := network.resolve.get(host):
+            return [pinned]
+        if host == "localhost" or is_ip(host):
+            private = host == "localhost" or not is_public(host)
+            if private and not trusted and not names_outright(self.policy, host, port):
+                reason = f"{host} is not a public address, and only a wildcard allows it"
+                raise DeniedError(reason, "name it and its port in network.allow")
+            return LOOPBACK if host == "localhost" else [host]
+        try:
+            found = await self.look_up(host, LOOKUP_SECONDS_BEHIND_PROXY if behind_proxy else LOOKUP_SECONDS)
+        except OSError as error:
+            if behind_proxy:
+                return []
+            remedy = f"check the name, or give its address: --resolve {host}=ADDRESS"
+            raise DialError("unresolved", f"cannot resolve {host}: {cause(error)}", remedy) from None
+        refused = next((address for address in found if not is_public(address)), None)
+        if refused and not trusted and host not in network.private:
+            remedy = f'if {refused} is right, add "{host}" to network.private, or --resolve {host}={refused}'
+            raise DeniedError(f"{host} resolves to an address that is not public", remedy)
+        return found
+
+    async def look_up(self, host: str, seconds: float) -> Sequence[str]:
+        # The time in the queue is not counted: behind a proxy, a flood of lookups must not skip the check.
+        await self.lookups.acquire()
+        lookup = asyncio.ensure_future(self.resolver(host))
+        lookup.add_done_callback(lambda _: self.lookups.release())  # when it ends, not when we give up on it
+        async with asyncio.timeout(seconds):
+            if found := await asyncio.shield(lookup):
+                return found
+        raise OSError("it has no address")
+
+    async def through(self, proxy: Proxy, host: str, port: int) -> socket.socket:
+        try:
+            own = [proxy.host] if is_ip(proxy.host) else await self.look_up(proxy.host, LOOKUP_SECONDS)
+            sock = await connect(own, proxy.port)
+            try:
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    await proxy.tunnel(sock, host, port)
+            except BaseException:
+                sock.close()
+                raise
+        except OSError as error:
+            remedy = f"check {proxy.variable} and its password, or add the host to NO_PROXY"
+            raise DialError("proxy_failed", f"the upstream proxy failed: {cause(error)}", remedy) from None
+        return sock
+
+    def tls_context(self, alpn: tuple[str, ...]) -> ssl.SSLContext:
+        """It always verifies. Made on first need, since loading the roots is slow."""
+        if alpn not in self.contexts:
+            self.contexts[alpn] = verifying_context(*self.roots, self.policy.network.ca_file, alpn)
+        return self.contexts[alpn]
+
+
+def names_outright(policy: Policy, host: str, port: int) -> bool:
+    places = [host_pattern(entry) for entry in policy.network.allow]
+    for rule in policy.rules:
+        if rule.effect != "deny" and any(covers(pattern, "net:connect") for pattern in rule.action):
+            places += [host_pattern(pattern) for pattern in rule.resource or () if "/" not in pattern]
+    for service in policy.services.values():
+        places.append((service.endpoint.host, service.endpoint.port))
+        if service.secret and service.secret.oauth:
+            url = urlsplit(service.secret.oauth.token_url)
+            places.append((grant_host(canonical_host(url.hostname or "")), url.port))
+    return any(
+        name == grant_host(host) and (named in (port, "*") or (named is None and port in WEB_PORTS))
+        for name, named in places
+    )
+
+
+async def connect(addresses: Sequence[str], port: int) -> socket.socket:
+    """To the first that answers. The families take turns, since often one of them is broken."""
+    families: dict[int, list[str]] = {}
+    for address in dict.fromkeys(addresses):
+        families.setdefault(family_of(address), []).append(address)
+    turns = [a for turn in itertools.zip_longest(*families.values()) for a in turn if a][:MAX_ADDRESSES]
+    errors: list[OSError] = []
+    for address in turns:
+        seconds = CONNECT_SECONDS if address == turns[-1] else NEXT_ADDRESS_SECONDS
+        try:
+            return await connect_socket(socket.socket(family_of(address)), address, port, seconds)
+        except OSError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+async def connect_socket(sock: socket.socket, address: str, port: int, seconds: float) -> socket.socket:
+    """Closes the socket if it fails."""
+    try:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        async with asyncio.timeout(seconds):
+            await asyncio.get_running_loop().sock_connect(sock, (address, port))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def family_of(address: str) -> int:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def cause(error: OSError) -> str:
+    """Without the address, which the workload may not know."""
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return error.strerror or str(error) or "no answer in time"

@@ -1,0 +1,218 @@
+"""An access token from an OAuth 2 token endpoint (RFC 6749), by refresh token or client credentials."""
+
+import asyncio
+import base64
+import contextlib
+import ssl
+import time
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, quote_plus, urlencode, urlsplit
+
+import httptools
+import msgspec
+
+from fumehood.broker.dial import Dialer, DialError
+from fumehood.broker.logins import Login
+from fumehood.broker.sources import Source, remember, source_of
+from fumehood.errors import DeniedError, SetupError
+from fumehood.evidence.state import cause, state_folder
+from fumehood.policy.services import OAuth
+from fumehood.protocols.hosts import canonical_host, join_host_port
+
+MAX_ANSWER = 128 * 1024  # head and body: room for three large tokens
+EXCHANGE_SECONDS = 30
+# An error's text may echo what was sent, so only these words are ever repeated.
+ERRORS = (
+    *("invalid_request", "invalid_client", "invalid_grant", "invalid_scope"),
+    *("unauthorized_client", "unsupported_grant_type", "invalid_target"),
+)
+Form = dict[str, str | bytes | tuple[str, ...]]
+
+
+class Grant(msgspec.Struct):
+    access_token: str = ""
+    refresh_token: str | None = None
+    expires_in: float | None = None
+    error: Any = None
+
+    def __repr__(self) -> str:
+        return "Grant(...)"
+
+
+class Answer:
+    """Collects one HTTP response."""
+
+    def __init__(self) -> None:
+        self.parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type, unused-ignore]
+        self.body = b""
+        self.complete = False
+
+    def on_body(self, data: bytes) -> None:
+        self.body += data
+
+    def on_message_complete(self) -> None:
+        self.complete = self.parser.get_status_code() >= 200
+
+
+class AccessToken(Source):
+    state: str | None = None  # the state folder, if it is not the usual one
+
+    def __init__(self, key: str, oauth: OAuth, environ: Mapping[str, str], dialer: Dialer) -> None:
+        super().__init__(f"{key}: the token endpoint's answer")
+        self.key, self.oauth, self.dialer = key, oauth, dialer
+        self.client_secret, self.refresh_token = (
+            source_of(f"{key}.oauth.{name}", secret, environ) if secret else None
+            for name, secret in (
+                ("client_secret", oauth.client_secret),
+                ("refresh_token", oauth.refresh_token),
+            )
+        )
+        self.rotated: tuple[bytes, ...] = ()  # refresh tokens that the endpoint issued, newest first
+        self.login: Login | None = None
+        self.unsaved: dict[str, str] = {}  # a refresh token that could not be stored, by its login's folder
+        self.in_body = False  # where this endpoint takes the client's secret
+        self.pending: asyncio.Task[tuple[bytes, float]] | None = None
+
+    def known(self) -> tuple[bytes, ...]:
+        inputs = [value for s in (self.client_secret, self.refresh_token) if s for value in s.known()]
+        return (*self.recent, *self.rotated, *inputs)
+
+    def expire(self) -> None:
+        super().expire()
+        if self.login:
+            self.login.forget(self.value)
+
+    async def read(self) -> tuple[bytes, float]:
+        client_secret = await self.client_secret.get() if self.client_secret else None
+        refresh_token = await self.refresh_token.get() if self.refresh_token else None
+        # The exchange outlives a request that is cancelled, or a rotated refresh token would be lost.
+        if self.pending is None or self.pending.done():
+            self.pending = asyncio.create_task(self.obtain(client_secret, refresh_token))
+            self.pending.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self.pending)
+
+    async def obtain(self, client_secret: bytes | None, refresh_token: bytes | None) -> tuple[bytes, float]:
+        if not refresh_token:
+            return self.access_in(*await self.exchange({"grant_type": "client_credentials"}, client_secret))
+        oauth = self.oauth
+        login = self.login = Login(
+            self.state or state_folder(),
+            (oauth.token_url, oauth.client_id, refresh_token),
+            (oauth.scope, oauth.resource, oauth.audience, client_secret),
+        )
+        try:
+            async with login.locked():
+                return await self.refresh(login, client_secret, refresh_token)
+        except OSError as error:
+            remedy = "make room in the state folder; if a login in its oauth folder is damaged, remove that"
+            message = f"{self.key}: cannot keep the login in the state folder: {cause(error)}"
+            raise SetupError(message, remedy) from None
+
+    async def refresh(self, login: Login, client_secret: bytes | None, first: bytes) -> tuple[bytes, float]:
+        """`first` is the configured refresh token."""
+        if login.folder in self.unsaved:
+            await asyncio.to_thread(login.write, "refresh", self.unsaved[login.folder])
+            del self.unsaved[login.folder]
+        newest = login.refresh_token() or first
+        self.rotated = remember(self.rotated, newest)
+        if (shared := login.access_token()) and shared[0] != self.value:
+            return shared
+        login.reserve()
+        began = time.time()
+        for token in dict.fromkeys((newest, first)):  # the first may outlive those that descend from it
+            form: Form = {"grant_type": "refresh_token", "refresh_token": token}
+            status, grant = await self.exchange(form, client_secret)
+            if grant.error != "invalid_grant":
+                break
+        issued = grant.refresh_token or token.decode(errors="replace")
+        if status != 200 or issued == newest.decode(errors="replace"):
+            return self.access_in(status, grant)
+        self.rotated = remember(self.rotated, issued.encode())
+        self.unsaved[login.folder] = issued
+        await asyncio.to_thread(login.write, "refresh", issued)
+        del self.unsaved[login.folder]
+        access, lasts = self.access_in(status, grant)
+        expires = began + lasts if lasts < float("inf") else None
+        await asyncio.to_thread(login.write, login.access_name, self.checked(access).decode(), expires)
+        return access, lasts
+
+    async def exchange(self, form: Form, client_secret: bytes | None) -> tuple[int, Grant]:
+        wanted = {"scope": self.oauth.scope, "audience": self.oauth.audience}
+        form = form | {name: value for name, value in wanted.items() if value}
+        form["resource"] = self.oauth.resource
+        status, grant = await self.ask(form, client_secret, self.in_body)
+        if client_secret and not self.value and status in (400, 401) and grant.error != "invalid_grant":
+            # The standard requires Basic, but some endpoints read only the form.
+            status, grant = await self.ask(form, client_secret, in_body=True)
+            self.in_body = status == 200
+        return status, grant
+
+    def access_in(self, status: int, grant: Grant) -> tuple[bytes, float]:
+        if status != 200 or not grant.access_token:
+            for source in (self.client_secret, self.refresh_token):
+                if source:
+                    source.expire()
+            word = f", {grant.error}" if grant.error in ERRORS else ""
+            remedy = "check token_url, client_id, scope and the secrets; a refresh token may have run out"
+            raise self.error(f"has no access token (status {status}{word})", remedy)
+        lasts = grant.expires_in or 0
+        return grant.access_token.encode(), lasts if lasts > 0 else float("inf")
+
+    async def ask(self, form: Form, client_secret: bytes | None, in_body: bool) -> tuple[int, Grant]:
+        header = ""
+        if client_secret and not in_body:
+            pair = f"{quote_plus(self.oauth.client_id)}:{quote_plus(client_secret)}"
+            header = f"Authorization: Basic {base64.b64encode(pair.encode()).decode()}\r\n"
+        else:
+            form = form | {"client_id": self.oauth.client_id}
+            if client_secret:
+                form["client_secret"] = client_secret
+        remedy = "check token_url and the network; for a private CA, set network.ca_file"
+        try:
+            async with asyncio.timeout(EXCHANGE_SECONDS):
+                status, body = await self.post(header, urlencode(form, doseq=True))
+        except DialError as error:
+            raise self.error(f"did not come: {error}", error.remedy) from None
+        except DeniedError as error:  # its remedy names the address, which the workload may not know
+            remedy = "if that is right, add the host to network.private or network.resolve"
+            raise self.error(f"did not come: {error}", remedy) from None
+        except ssl.SSLCertVerificationError as error:
+            raise self.error(f"did not come: bad certificate ({error.verify_message})", remedy) from None
+        except OSError as error:
+            raise self.error(f"did not come: {type(error).__name__}", remedy) from None
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            raise self.error("is not HTTP", "check token_url") from None
+        with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
+            return status, msgspec.json.decode(body, type=Grant, strict=False)  # "3600" is common
+        return status, Grant()
+
+    async def post(self, header: str, form: str) -> tuple[int, bytes]:
+        """One exchange on its own connection. A redirect is only an answer without a token."""
+        url = urlsplit(self.oauth.token_url)
+        host, tls = canonical_host(url.hostname or ""), url.scheme == "https"
+        authority = join_host_port(host, url.port or 0).removesuffix(":0")
+        target = quote((url.path or "/") + (f"?{url.query}" if url.query else ""), safe="/?&=%:@+,;$!*'()")
+        context = self.dialer.tls_context(("http/1.1",)) if tls else None
+        sock = await self.dialer.dial(host, url.port or (443 if tls else 80))
+        try:
+            reader, writer = await asyncio.open_connection(
+                sock=sock, ssl=context, server_hostname=host if tls else None
+            )
+        except BaseException:
+            sock.close()
+            raise
+        try:
+            writer.write(
+                f"POST {target} HTTP/1.1\r\nHost: {authority}\r\n{header}User-Agent: fumehood\r\n"
+                "Accept: application/json\r\nContent-Type: application/x-www-form-urlencoded\r\n"
+                f"Content-Length: {len(form)}\r\nConnection: close\r\n\r\n{form}".encode()
+            )
+            answer, size = Answer(), 0
+            while not answer.complete and (data := await reader.read(MAX_ANSWER)):
+                if (size := size + len(data)) > MAX_ANSWER:
+                    raise self.error(f"is longer than {MAX_ANSWER // 1024} KiB", "check token_url")
+                answer.parser.feed_data(data)
+            return answer.parser.get_status_code(), answer.body
+        finally:
+            writer.transport.abort()

@@ -1,0 +1,123 @@
+"""The connections to one server. HTTP/1.1 costs least, so HTTP/2 is for gRPC and servers that insist."""
+
+import asyncio
+import contextlib
+import ssl
+import time
+from typing import TYPE_CHECKING
+
+from fumehood.broker.dial import Dialer
+from fumehood.broker.exchange import Exchange, Outgoing
+from fumehood.broker.upstream1 import Connection1
+from fumehood.broker.wire import Wire
+from fumehood.policy.services import Endpoint
+
+if TYPE_CHECKING:
+    from fumehood.broker.upstream2 import Connection2
+
+MAX_IDLE = 128
+IDLE_S = 30.0
+# A request that cannot be sent twice avoids a connection that the server may be about to close.
+# The shortest keep-alive time in common use is two seconds.
+FRESH_S = 1.5
+HANDSHAKE_S = 30.0
+HTTP1, EITHER = ("http/1.1",), ("h2", "http/1.1")
+
+
+class Pool:
+    def __init__(self, dialer: Dialer, endpoint: Endpoint) -> None:
+        self.dialer = dialer
+        self.endpoint = endpoint
+        self.idle: list[Connection1] = []  # the most recently used is last
+        self.shared: list[Connection2] = []
+        self.only_http2: bool | None = None if endpoint.tls else False  # None: not known yet
+        self.opening = asyncio.Lock()
+        self.sweeper: asyncio.TimerHandle | None = None
+        self.closed = False
+
+    def reuse(self, request: Outgoing, repeatable: bool) -> Exchange | None:
+        """Starts the request on a connection that is open, if one will do."""
+        if (request.grpc or self.only_http2) and not request.websocket:
+            return next((each.start(request) for each in self.shared if each.has_room()), None)
+        while self.idle and (repeatable or time.monotonic() - self.idle[-1].idle_since < FRESH_S):
+            connection = self.idle.pop()
+            if connection.reusable:
+                return connection.start(request)
+        return None
+
+    async def open(self, request: Outgoing) -> Exchange:
+        """Starts the request on a new connection."""
+        if request.websocket or not (request.grpc or self.only_http2 is not False):
+            return self.start(await self.dial(HTTP1), request, http2=False)
+        if request.grpc or self.only_http2:
+            async with self.opening:  # so that calls made at once share a connection
+                if exchange := self.reuse(request, True):
+                    return exchange
+                wire = await self.dial(EITHER)
+                return self.start(wire, request, http2=wire.alpn == "h2" or not self.endpoint.tls)
+        wire = await self.dial(EITHER)
+        if wire.alpn == "h2":  # it prefers HTTP/2, but may not insist
+            wire.abort()
+            with contextlib.suppress(ssl.SSLError, ConnectionError):
+                wire = await self.dial(HTTP1)
+            if wire.alpn != "http/1.1":
+                wire.abort()
+                self.only_http2 = True
+                return await self.open(request)
+        self.only_http2 = False
+        return self.start(wire, request, http2=False)
+
+    async def dial(self, alpn: tuple[str, ...]) -> Wire:
+        endpoint = self.endpoint
+        wire = Wire(await self.dialer.dial(endpoint.address, endpoint.port))
+        try:
+            if endpoint.tls:
+                async with asyncio.timeout(HANDSHAKE_S):
+                    await wire.start_tls(self.dialer.tls_context(alpn), endpoint.address)
+        except BaseException:
+            wire.sock.close()
+            raise
+        return wire
+
+    def start(self, wire: Wire, request: Outgoing, http2: bool) -> Exchange:
+        connection: Connection1 | Connection2
+        if http2:
+            from fumehood.broker import upstream2  # h2 is slow to import
+
+            connection = upstream2.Connection2(wire, self.endpoint.tls, self.rest)
+            self.shared = [*(each for each in self.shared if not each.wire.closed), connection]
+        else:
+            connection = Connection1(wire, self.rest)
+        wire.serve(connection)
+        return connection.start(request)
+
+    def rest(self, connection: "Connection1 | Connection2") -> None:
+        if self.closed or not connection.reusable:
+            return connection.close()
+        connection.idle_since = time.monotonic()
+        if isinstance(connection, Connection1):
+            self.idle.append(connection)
+            if len(self.idle) > MAX_IDLE:
+                self.idle.pop(0).close()
+        self.sweeper = self.sweeper or asyncio.get_running_loop().call_later(IDLE_S / 2, self.sweep)
+
+    def sweep(self) -> None:
+        oldest = time.monotonic() - IDLE_S
+        while self.idle and self.idle[0].idle_since < oldest:
+            self.idle.pop(0).close()
+        for connection in list(self.shared):
+            if not connection.exchanges and connection.idle_since < oldest:
+                self.shared.remove(connection)
+                connection.close()
+        self.sweeper = None
+        if self.idle or self.shared:
+            self.sweeper = asyncio.get_running_loop().call_later(IDLE_S / 2, self.sweep)
+
+    def close(self) -> None:
+        self.closed = True
+        if self.sweeper:
+            self.sweeper.cancel()
+        while self.idle:
+            self.idle.pop().close()
+        while self.shared:
+            self.shared.pop().close()

@@ -1,0 +1,133 @@
+"""Loopback ports that cross the boundary: the host's granted ones, and the sandbox's published ones."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import socket
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from fumehood.broker.connection import ready, reset
+from fumehood.broker.dial import CONNECT_SECONDS, LOOPBACK, cause, connect_socket, family_of
+from fumehood.broker.relay import Relay
+from fumehood.errors import FumehoodError, PolicyError, SetupError
+from fumehood.ipc.gateway.messages import COMMAND_ENDED
+
+if TYPE_CHECKING:
+    from fumehood.broker.gateway import Gateway
+
+MAX_VISITORS = 1024  # connections to published ports, at once
+BACKLOG = 1024
+NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+
+
+class Ports:
+    def __init__(self, gateway: "Gateway") -> None:
+        self.gateway = gateway
+        self.listeners: dict[tuple[int, bool], dict[socket.socket, asyncio.Task[Any]]] = {}
+        self.opening = asyncio.Lock()
+        self.visitors = 0
+
+    async def open(self, also: Iterable[int] = ()) -> None:
+        """Makes the listeners match the rules as they are now, with `also` for the rules to come."""
+        async with self.opening:
+            granted = self.gateway.authority.ports("localhost") | set(also)
+            published = set(self.gateway.policy.network.publish)
+            if both := granted & published:
+                message = f"port {min(both)} is both published and granted on localhost"
+                raise PolicyError(message, "a port leads either in or out: use two")
+            wanted = {(port, False) for port in granted} | {(port, True) for port in published}
+            for key in self.listeners.keys() - wanted:
+                self.stop(key)
+            for key in sorted(wanted - self.listeners.keys()):
+                await self.listen(*key)
+
+    async def listen(self, port: int, published: bool) -> None:
+        make: Callable[[int], Awaitable[socket.socket]] = outside if published else self.gateway.inside
+        listeners = self.listeners[port, published] = {}
+        for address in LOOPBACK:
+            try:
+                with contextlib.ExitStack() as undo:
+                    sock = undo.enter_context(await make(family_of(address)))
+                    sock.setblocking(False)
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    sock.bind((address, port))
+                    sock.listen(BACKLOG)
+                    undo.pop_all()
+            except OSError as error:
+                if ":" in address and error.errno in NO_IPV6:
+                    continue
+                self.stop((port, published))
+                what = f"publish port {port}" if published else f"grant localhost:{port} inside the sandbox"
+                remedy = "stop what listens there, or use " if error.errno == errno.EADDRINUSE else "use "
+                raise SetupError(f"cannot {what}: {cause(error)}", f"{remedy}another port") from None
+            listeners[sock] = self.gateway.spawn(accept(sock, functools.partial(self.take, port, published)))
+            listeners[sock].add_done_callback(lambda _, sock=sock: sock.close())  # type: ignore[misc]
+
+    def take(self, port: int, published: bool, sock: socket.socket) -> None:
+        self.visit(sock, port) if published else self.gateway.accept(sock, "localhost", port)
+
+    def flush(self) -> None:
+        """Takes the connections that the workload has made by now."""
+        for (port, published), listeners in self.listeners.items():
+            for listener in () if published else listeners:
+                with contextlib.suppress(OSError):
+                    for _ in range(BACKLOG + 1):
+                        self.take(port, published, listener.accept()[0])
+
+    def visit(self, sock: socket.socket, port: int) -> None:
+        if self.gateway.command_ended:
+            self.gateway.refuse("localhost", port, *COMMAND_ENDED)
+            return reset(sock)
+        if self.visitors >= MAX_VISITORS:
+            reason = f"the published ports have {MAX_VISITORS} connections open"
+            self.gateway.refuse(
+                "localhost", port, "too_many_connections", reason, "close some, or reuse them"
+            )
+            return reset(sock)
+
+        def done(_: object) -> None:
+            self.visitors -= 1
+            reset(sock)  # nothing, once the relay has closed it
+
+        self.visitors += 1
+        sock.setblocking(False)
+        task = self.gateway.spawn(self.lead_inside(sock, port))
+        task.add_done_callback(done)
+        self.gateway.delivery.track(task, f"a client of the published port {port}")
+
+    async def lead_inside(self, visitor: socket.socket, port: int) -> None:
+        for address in LOOPBACK:
+            try:
+                sock = await self.gateway.inside(family_of(address))
+                await connect_socket(sock, address, port, CONNECT_SECONDS)
+            except (OSError, FumehoodError):
+                continue
+            return await self.gateway.delivery.relay(Relay(visitor, sock), sock)
+
+    def stop(self, key: tuple[int, bool]) -> None:
+        for sock, task in self.listeners.pop(key).items():
+            task.cancel()
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)  # frees the port now; the socket is closed with its task
+
+    def close(self) -> None:
+        for key in list(self.listeners):
+            self.stop(key)
+
+
+async def outside(family: int) -> socket.socket:
+    return socket.socket(family)
+
+
+async def accept(listener: socket.socket, take: Callable[[socket.socket], None]) -> None:
+    while True:
+        await ready(listener)
+        try:
+            for _ in range(64):
+                take(listener.accept()[0])
+        except BlockingIOError:
+            pass
+        except OSError:
+            await asyncio.sleep(0.05)  # out of descriptors: the connection waits in the backlog

@@ -1,0 +1,89 @@
+"""AWS keys: stand-ins for the sandbox, and the real ones from the caller's variables or a profile."""
+
+import asyncio
+import base64
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+from fumehood.broker.secrets import Credential, forms
+from fumehood.broker.services.aws.catalogue import by_signing_name
+from fumehood.broker.services.aws.signing import Keys
+from fumehood.broker.sources import Command, Source
+from fumehood.errors import SetupError
+from fumehood.policy import aws_hosts
+from fumehood.policy.protocols import AWS_KEYS
+from fumehood.policy.services import Service
+
+PROFILE_SECONDS = 180  # botocore renews what has less than ten minutes left
+PROFILE = """import sys, botocore.session
+keys = botocore.session.Session(profile=sys.argv[1]).get_credentials().get_frozen_credentials()
+print(keys.access_key, keys.secret_key, keys.token or "")"""
+KEYS = re.compile(rb"\w+ [!-~]+( [!-~]+)?")
+
+
+class Variables(Source):
+    def __init__(self, key: str, environ: Mapping[str, str]) -> None:
+        super().__init__(f"{key}: the pair of {AWS_KEYS[0]} and {AWS_KEYS[1]}")
+        self.values = [environ.get(name, "").strip() for name in AWS_KEYS]
+
+    async def read(self) -> tuple[bytes, float]:
+        if not all(self.values[:2]):
+            remedy = 'export both where Fumehood is started, or write secret = { aws_profile = "NAME" }'
+            raise self.error("is not set", remedy)
+        return os.fsencode(" ".join(self.values)), float("inf")
+
+
+class Profile(Command):
+    """botocore runs in a process of its own, as a secret's command does: a profile may run programs."""
+
+    def __init__(self, key: str, profile: str, environ: Mapping[str, str]) -> None:
+        super().__init__(key, (sys.executable, "-P", "-c", PROFILE, profile), "/", environ)
+        self.what = f"{key}: reading the AWS profile"
+        self.environ = {k: v for k, v in self.environ.items() if not k.startswith("AWS_CONTAINER_")}
+        self.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+        self.remedy = f"see why with: aws sts get-caller-identity --profile {profile}"
+
+    async def read(self) -> tuple[bytes, float]:
+        try:
+            return (await super().read())[0], PROFILE_SECONDS
+        except SetupError as error:
+            raise SetupError(error.message, self.remedy) from None
+
+
+class AwsCredential(Credential):
+    source: Source
+
+    def __init__(self, name: str, service: Service, environ: Mapping[str, str]) -> None:
+        aws_hosts.data_folder()  # raises if botocore is missing
+        key, profile = f"services.{name}.secret", service.secret and service.secret.aws_profile
+        self.service, self.needles, self.covered = service, (), None
+        self.source = Profile(key, profile, environ) if profile else Variables(key, environ)
+        self.stand_in = "FUMEHOOD" + base64.b32encode(os.urandom(10)).decode()[:12]
+        region = service.region or environ.get("AWS_REGION") or environ.get("AWS_DEFAULT_REGION")
+        self.exposed = {
+            "AWS_ACCESS_KEY_ID": self.stand_in,
+            "AWS_SECRET_ACCESS_KEY": "fumehood" + os.urandom(16).hex(),
+            **dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), region or "us-east-1"),
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_DISABLE_REQUEST_COMPRESSION": "true",  # a compressed body is not read
+            **({"AWS_ENDPOINT_URL": service.url} if service.url else {}),
+        }
+
+    async def load(self) -> None:
+        await self.keys()
+        await asyncio.to_thread(by_signing_name)
+        if not self.service.url:
+            await asyncio.to_thread(aws_hosts.preload)
+
+    async def keys(self) -> Keys:
+        value = await self.source.get()
+        if not KEYS.fullmatch(value):
+            raise self.source.error("does not give AWS keys", "look for spaces or stray characters in them")
+        if self.covered != (known := self.source.known()):
+            parts = [part for keys in known for part in keys.split()]
+            # S3's answer to a wrong signature repeats the signed headers, in hex as well.
+            found = {form for part in parts for form in (*forms(part), part.hex(" ").encode())}
+            self.covered, self.needles = known, tuple(sorted(found, key=len, reverse=True))
+        return Keys(*value.decode().split())

@@ -1,0 +1,164 @@
+"""A git service: a fetch is decided by its repository, and a push by each of its refs."""
+
+import re
+
+import msgspec
+
+from fumehood.broker.exchange import Outgoing
+from fumehood.broker.services.http import Call, HttpService, Route
+from fumehood.ipc.gateway.messages import Continue, Inspect, Response
+from fumehood.model import Action, Decision
+from fumehood.policy.matching import Target, as_sent, readings
+from fumehood.policy.patterns import Budget, resource_pattern
+from fumehood.protocols import git, http
+
+FETCH = "git-upload-pack"
+REMEDY = "use git's own fetch and push; for anything else, add an http service on this host"
+
+
+class Transfer(msgspec.Struct):
+    """What is known of a request that is git's."""
+
+    service: str = ""  # git's own word: git-upload-pack or git-receive-pack
+    repository: str = ""  # as a resource
+    push: git.Push = msgspec.field(default_factory=git.Push)
+
+
+class GitService(HttpService):
+    """It also answers for the http services on its host, so that none of them is sent a git request."""
+
+    whole_host = True
+
+    def routes_for(self, call: Call) -> list[Route]:
+        request = call.request
+        paths = readings(http.path_of(request.target), Budget())
+        is_git = git.could_be_git(paths, request.target.partition(b"?")[2], request.headers)
+        routes = [route for route in self.routes if (route.settings.protocol == "git") == is_git]
+        if is_git or not routes:
+            call.state = Transfer()
+        if not (routes or is_git):
+            reason = "a git service takes only fetches and pushes in git's smart protocol"
+            raise http.Unacceptable("not_git", reason, remedy=REMEDY)
+        return routes
+
+    async def decide(self, call: Call, request: Outgoing, path: str) -> Decision:
+        if not (transfer := call.state):
+            return await super().decide(call, request, path)
+        try:
+            if request.websocket or (request.method == "GET" and request.length != 0):
+                raise git.Unreadable("it is not a fetch or a push as git sends them")
+            name, transfer.service = git.purpose(request.method, path, request.target.partition(b"?")[2])
+        except git.Unreadable as why:
+            raise http.Unacceptable("not_git", str(why), remedy=REMEDY) from None
+        transfer.repository = f"{call.route.name}/{name}"
+        if transfer.service == FETCH:
+            call.actions = [Action("git:fetch", transfer.repository)]
+            return await super().decide(call, request, path)
+        if request.method == "POST" and (problem := await self.read_push(call, transfer)):
+            action, remedy = Action("git:push", transfer.repository), "no rule can allow this push as it is"
+            decision = self.gateway.authority.refuse(action, "unreadable", problem, remedy)
+        elif call.actions:
+            decision = await super().decide(call, request, path)
+        else:
+            decision = self.decide_listing(transfer.repository)
+        if decision.effect != "allow":
+            await discard_body(call)
+        return decision
+
+    async def describe(self, call: Call, path: str, everything: bool = False) -> list[Action]:
+        return call.actions if call.state else await super().describe(call, path, everything)
+
+    async def read_push(self, call: Call, transfer: Transfer) -> str:
+        """Sets the call's actions, or says why it cannot."""
+        found = await self.ask_front(call, Inspect(reader="git", most=git.MAX_START))
+        push = transfer.push = msgspec.convert(found.attributes, git.Push)
+        if found.unreadable:
+            push.commands.clear()
+            return next(iter(found.unreadable.values()))[:200] or "the push cannot be read"
+        if len(push.commands) > git.MAX_COMMANDS or not all(git.is_ref(ref) for *_, ref in push.commands):
+            raise http.malformed("the push could not be inspected")
+        if not push.commands and call.request.length != len(git.FLUSH):
+            return "the push has no commands"
+        attributes = {"options": push.options} if push.options else {}
+        for _, new, ref in push.commands:
+            name = "git:push" if new.strip("0") else "git:delete"
+            call.actions.append(Action(name, f"{transfer.repository}/{ref}", attributes))
+        return ""
+
+    def decide_listing(self, repository: str) -> Decision:
+        """Before a push git asks for the server's refs, and may probe it. Neither names a ref."""
+        authority, action, refs = self.gateway.authority, Action("git:push", repository), repository + "/refs"
+        with authority.lock:
+            denial = None
+            for name in ("git:delete", "git:push"):
+                # A deny on every ref counts while it holds, as one for a tainted sandbox does.
+                if (decision := authority.check(Action(name, refs))).code == "denied_by_rule":
+                    denial = decision if name == action.name else None
+                    continue
+                for section in authority.rules.sections(name):
+                    if any(opens(target, refs) for target in section.sources):
+                        allowed = Decision("allow", None, "a rule could allow a push here", "listing")
+                        return authority.record(action, allowed)
+            if denial:
+                return authority.record(action, denial)
+        remedy = f'add a rule that allows git:push on refs, such as "{repository}/refs/heads/agent/*"'
+        return authority.refuse(action, "no_rule", f"no rule allows a push to {repository}", remedy)
+
+    async def forward(self, call: Call, request: Outgoing) -> None:
+        # A listing is no action that new rules could be asked about, but screening names its resource.
+        call.actions = call.actions or [Action("git:push", call.state.repository)]
+        await super().forward(call, request)
+
+    def refuse(self, call: Call, status: int, decision: Decision) -> None:
+        """In a form that git prints. Of an HTTP error it shows the text only after a GET."""
+        if call.answered or not (transfer := call.state):
+            return super().refuse(call, status, decision)
+        push, message = transfer.push, f"fumehood: {decision.reason} (event {decision.event})"
+        # After a failure upstream, nobody knows which refs were changed.
+        if push.commands and push.report and status != 502:
+            body = git.report(self.reasons(call, decision), push.side_band)
+        elif push.report or push.side_band or (transfer.service, call.request.method) == (FETCH, "POST"):
+            body = git.error(message, push.side_band)
+        else:
+            body, headers = git.one_line(message), [(b"Content-Type", b"text/plain; charset=utf-8")]
+            return call.respond(Response(status, b"Refused", headers, len(body), body))
+        headers = [(b"Content-Type", f"application/x-{transfer.service}-result".encode())]
+        call.respond(Response(200, b"OK", headers, len(body), body))
+
+    def reasons(self, call: Call, decision: Decision) -> list[tuple[str, str]]:
+        own = [self.gateway.authority.check(action) for action in call.actions]
+        denied = [one.reason if one.effect == "deny" else "" for one in own]
+        shared = "another ref of this push was refused" if any(denied) else decision.reason
+        return [
+            (ref, f"fumehood: {reason or shared} (event {decision.event})")
+            for (*_, ref), reason in zip(call.state.push.commands, denied, strict=False)
+        ]
+
+
+def opens(target: Target, refs: str) -> bool:
+    """Whether it is an allow or ask rule's pattern, and can match some ref beneath `refs`."""
+    if target.rule.rule.effect == "deny":
+        return False
+    source, budget = as_sent(target.source), Budget()
+    if wide := target.rule.wide:
+        source, refs = source.casefold(), refs.casefold()
+    return any(
+        resource_pattern(source[: cut.end()], wide).matches(refs, budget)
+        for cut in re.finditer(r"\*\*|(?=/)", source)
+        if "/refs/" not in source[cut.end() :]  # a resource has that segment once
+    )
+
+
+async def discard_body(call: Call) -> None:
+    """git reads no answer until it has sent its whole pack."""
+    call.end_turn()
+    held = call.held
+    if call.request.body is not None or (held and held.end):
+        return
+    if not (held and held.invited):
+        call.stream.send(Continue())
+    while type(await call.stream.receive()) is bytes:
+        pass
+
+
+SERVICE = GitService

@@ -1,0 +1,381 @@
+"""The supervisor's side of an HTTP exchange: describe, decide, authenticate, forward, or else refuse.
+
+Nothing that the front says is believed unchecked, and the host and port come from the policy.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+from weakref import WeakKeyDictionary
+
+import msgspec
+
+from fumehood.authority.pipeline import UNSEEN
+from fumehood.broker.dial import Dialer
+from fumehood.broker.exchange import Outgoing
+from fumehood.broker.failures import NoSecret, explain
+from fumehood.broker.forward import Forwarding
+from fumehood.broker.held import MAX_SHOWN, Held
+from fumehood.broker.overrides import Watched, with_method
+from fumehood.broker.pool import Pool
+from fumehood.broker.secrets import Credential
+from fumehood.errors import FumehoodError
+from fumehood.ipc.gateway.link import Stream, StreamClosed
+from fumehood.ipc.gateway.messages import COMMAND_ENDED, Inspect, Inspected, Request, Response
+from fumehood.model import NO_SECRET, Action, Decision
+from fumehood.policy.matching import readings
+from fumehood.policy.patterns import Budget
+from fumehood.policy.services import Endpoint, Service
+from fumehood.protocols import http, scrub
+from fumehood.protocols.hosts import canonical_host, grant_host, join_host_port, split_host_port
+from fumehood.protocols.overrides import Search
+from fumehood.protocols.pages import links_by_name
+
+if TYPE_CHECKING:
+    from fumehood.broker.gateway import Gateway
+
+ROOTS = ("query", "json", "form", "graphql")  # the only attributes that a front may report
+GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
+LARGE = 64 * 1024  # of a body that is inspected, and of an attribute
+MAX_LARGE_INSPECTIONS = 2  # at once in a gateway, since parsed JSON takes many times the room of its text
+TURNS: "WeakKeyDictionary[Gateway, asyncio.Semaphore]" = WeakKeyDictionary()
+
+
+class Route(msgspec.Struct):
+    """One of the services that share a host and port."""
+
+    name: str
+    base: str
+    credential: Credential
+    settings: Service
+
+
+class Call:
+    """What is known of one exchange so far."""
+
+    __slots__ = (
+        "actions",
+        "allowed",
+        "answered",
+        "held",
+        "host",
+        "reached",
+        "request",
+        "route",
+        "state",
+        "status",
+        "stream",
+        "turn",
+    )
+
+    def __init__(self, stream: Stream, request: Request, route: Route, host: str) -> None:
+        self.stream = stream
+        self.host = host  # that the connection was made to
+        self.request = request
+        self.route = route
+        self.actions: list[Action] = []
+        self.allowed: Decision | None = None
+        self.reached = False  # whether any of it may have got to the server
+        self.answered = False
+        self.status = 0  # of the response
+        self.state: Any = None  # a dialect's own
+        self.held: Held | None = None
+        self.turn: asyncio.Semaphore | None = None  # held while a large body is inspected and decided
+
+    def end_turn(self) -> None:
+        if self.turn:
+            self.turn.release()
+            self.turn = None
+
+    def respond(self, response: Response) -> None:
+        self.answered, self.status = True, response.status
+        if self.request.method in ("GET", "HEAD"):
+            response.headers = links_by_name(self.request.target, response.headers)
+        self.stream.send(response)
+
+
+class HttpService:
+    """The services that share a host and port. A dialect of HTTP overrides the steps of `answer`."""
+
+    call_class = Call
+    front = "http"  # the module of gateway/front that serves its connections
+    whole_host = False  # whether it answers for the http services on its host's other ports too
+
+    @classmethod
+    def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
+        return Credential(name, service, environ, dialer)
+
+    @classmethod
+    def endpoint_for(cls, name: str, service: Service, credential: Any) -> Endpoint:
+        return service.endpoint
+
+    def __init__(self, gateway: "Gateway", endpoint: Endpoint) -> None:
+        self.gateway = gateway
+        self.endpoint = endpoint
+        self.routes: list[Route] = []
+        self.turns = TURNS.setdefault(gateway, asyncio.Semaphore(MAX_LARGE_INSPECTIONS))
+        self.pool = Pool(gateway.dialer, endpoint)
+        default = ":443" if endpoint.tls else ":80"
+        self.host_header = join_host_port(endpoint.address, endpoint.port).removesuffix(default)
+
+    def add(self, name: str, service: Service, credential: Credential) -> None:
+        self.routes.append(Route(name, http.normal_path(service.endpoint.path.encode()), credential, service))
+        self.routes.sort(key=lambda route: -len(route.base))
+
+    def close(self) -> None:
+        self.pool.close()
+
+    async def answer(self, stream: Stream, first: Any) -> None:
+        if not isinstance(first, Request):
+            return
+        call = self.call_class(stream, first, self.routes[-1], self.gateway.host_of(first.connection))
+        try:
+            request = self.check(call)
+            try:
+                decision = await self.decide(call, request, self.locate(call))
+                call.actions = [without_large_attributes(action) for action in call.actions]
+            finally:
+                call.end_turn()
+            if decision.effect != "allow":
+                return self.refuse(call, 403, decision)
+            call.allowed = decision
+            with self.gateway.ongoing.using(call.actions):
+                await self.authenticate(call, request)
+                await self.forward(call, request)
+        except StreamClosed:
+            pass  # the workload has gone
+        except Exception as error:
+            self.fail(call, error)
+        finally:
+            self.conclude(call)
+            if call.held:
+                call.held.release()
+
+    def check(self, call: Call) -> Outgoing:
+        """The request that would go upstream."""
+        request = call.request
+        http.check_method(request.method)
+        if request.late:
+            code, reason, remedy = COMMAND_ENDED
+            raise http.Unacceptable(code, reason, remedy=remedy)
+        if request.authority != self.host_header and not self.is_named_by(request.authority):
+            raise http.Unacceptable("host_mismatch", "the request names another host than its connection")
+        headers, length, body = http.request_headers(request.headers), request.length, request.body
+        if length is not None and (length < 0 or (body is not None and len(body) != length)):
+            raise http.malformed("the body is not of the stated length")
+        if body is not None or length == 0:
+            length, body = len(body or b""), body or b""
+        websocket = request.upgrade is not None
+        if websocket and (request.upgrade, request.method, length) != ("websocket", "GET", 0):
+            raise http.malformed("only a GET without a body can upgrade, and only to WebSocket")
+        grpc = request.http2 and http.is_grpc(headers)
+        host = self.host_header.encode()
+        return Outgoing(request.method, host, request.target, headers, length, body, grpc, websocket)
+
+    def is_named_by(self, authority: str) -> bool:
+        if not authority:
+            return True  # HTTP/1.0
+        try:
+            host, port = split_host_port(authority)
+            host = canonical_host(host)
+        except ValueError:
+            return False
+        return grant_host(host) == self.endpoint.host and port in (None, self.endpoint.port)
+
+    def locate(self, call: Call) -> str:
+        """Picks the service with the longest base path, and returns the request's path."""
+        path, routes = http.path_of(call.request.target), self.routes_for(call)
+        for route in routes:
+            if is_under(path, route.base):
+                call.route = route
+                if len(routes) > 1 and self.claimants(path, routes) != {route.name}:
+                    raise http.Unacceptable("ambiguous_path", "the path could be that of another service")
+                return path
+        raise http.Unacceptable("outside_service", "the path is outside the service's URL")
+
+    def routes_for(self, call: Call) -> list[Route]:
+        return self.routes
+
+    def claimants(self, path: str, routes: list[Route]) -> set[str]:
+        """The services that the path would go to, in each way that a server might read it."""
+        bases = [(base, route.name) for route in routes for base in readings(route.base, Budget())]
+        names = set[str]()
+        for reading in readings(path, Budget()):
+            around = [(len(base), name) for base, name in bases if is_under(reading, base)]
+            names.update(name for size, name in around if size == max(around)[0])
+        return names
+
+    async def describe(self, call: Call, path: str, everything: bool = False) -> list[Action]:
+        name, needs = "http:" + call.request.method, set[str](ROOTS if everything else ())
+        actions = [Action(name, call.route.name + reading) for reading in http.readings(path)]
+        for action in actions:
+            needs |= self.gateway.authority.needs(action)
+        if not needs:
+            return actions
+        found = await self.inspect(call, needs)
+        return [Action(name, action.resource, found.attributes, found.unreadable) for action in actions]
+
+    async def ask_front(self, call: Call, order: Inspect) -> Inspected:
+        """The caller checks the types of what was found."""
+        request, body = call.request, order.body or order.reader
+        size = min(request.length or LARGE + 1, order.most or LARGE + 1)
+        if body and not call.turn and request.body is None and size > LARGE:
+            await self.turns.acquire()
+            call.turn = self.turns
+        call.stream.send(order)
+        found = await call.stream.receive()
+        if not isinstance(found, Inspected):
+            raise http.malformed("the request could not be inspected")
+        return found
+
+    async def inspect(self, call: Call, needs: set[str]) -> Inspected:
+        found = await self.ask_front(call, Inspect(bool(needs & {"query", "graphql"}), needs != {"query"}))
+        attributes = {root: found.attributes[root] for root in ROOTS if root in found.attributes}
+        unreadable = {root: found.unreadable[root][:200] for root in ROOTS if root in found.unreadable}
+        for root in needs - attributes.keys() - unreadable.keys():
+            unreadable[root] = "it was not inspected"
+        for root in ("form", "json"):
+            if isinstance(fields := attributes.get(root), dict) and "_method" in fields:
+                raise http.Unacceptable("method_override", "the body overrides the method")
+        return Inspected(attributes, unreadable)
+
+    async def decide(self, call: Call, request: Outgoing, path: str) -> Decision:
+        gateway, scanned = self.gateway, call.route.settings.block_secrets
+        if scanned:
+            from fumehood.broker import filters
+
+            filters.scan_head(request, gateway.stand_ins)  # before the path can get into the log
+        call.actions = await self.describe(call, path)
+        asks = gateway.authority.could_ask(call.actions)
+        search = method_search(call, request)
+        may_override = search is not None and search.is_worth_holding(request.body, request.length)
+        if not (asks or scanned or may_override):
+            return await gateway.authority.authorize(call.actions, shown=UNSEEN)
+        if asks:
+            call.actions = await self.describe(call, path, everything=True)
+        held = call.held = Held(gateway, call.stream, request)
+        held.charge_attributes(call.actions[0].attributes)
+        call.end_turn()  # the wait may be long, and what it keeps is now counted
+        if scanned:
+            await filters.scan_body(held, gateway.stand_ins)
+        elif asks or may_override:
+            await held.take(MAX_SHOWN)
+        if search and held.end:
+            call.actions = with_method(gateway.authority, call.actions, search.method_in(bytes(held.data)))
+        asks = asks or gateway.authority.could_ask(
+            call.actions
+        )  # the sandbox may have been tainted meanwhile
+        return await gateway.authority.authorize(call.actions, shown=held.shown() if asks else UNSEEN)
+
+    async def authenticate(self, call: Call, request: Outgoing) -> None:
+        credential = call.route.credential
+        if call.route.settings.screen or any(route.credential.needles for route in self.routes):
+            request.headers = scrub.ask_for_readable(request.method, request.headers)
+        try:
+            request.target, request.headers = await credential.apply(request.target, request.headers)
+        except FumehoodError as error:
+            raise NoSecret(error.message, error.remedy) from None
+
+    def forwarding(self, call: Call) -> Forwarding:
+        shared = [route.credential for route in self.routes]
+        forwarding = Forwarding(call.stream, call.respond, call.route.credential, shared)
+        forwarding.once = bool(call.held or self.gateway.policy.budgets)
+        return forwarding
+
+    async def forward(self, call: Call, request: Outgoing) -> None:
+        forwarding, route = self.forwarding(call), call.route
+        forwarding.held = call.held
+        whole = request.body is not None or (call.held and call.held.end)
+        if not whole and (search := method_search(call, request)):
+            held = call.held or Held(self.gateway, call.stream, request)
+            forwarding.held = Watched(held, search, call.actions)
+        if call.held and request.body is not None:
+            call.held.release()  # the rest are released once they are sent
+        if route.settings.untrusted or route.settings.screen:
+            from fumehood.broker.filters import distrust
+
+            resource = call.actions[0].resource if call.actions else route.name
+            distrust(self.gateway, forwarding, route.name, route.settings, resource)
+        call.stream.upload = forwarding
+        try:
+            await forwarding.run(self.pool, request)
+        finally:
+            call.reached = forwarding.exchange is not None
+
+    def conclude(self, call: Call) -> None:
+        """For an allowed call that did not fail: it was answered, or else cancelled."""
+        if not (call.allowed and call.actions):
+            return
+        if call.answered:
+            outcome, reason = "sent", f"the server answered {call.status}"
+        elif call.reached:
+            outcome, reason = "failed", "the call ended before the server answered"
+        else:
+            outcome, reason = "withdrawn", "the call ended before it was sent"
+        self.gateway.authority.conclude(call.allowed, call.actions[0], outcome, reason)
+
+    def fail(self, call: Call, error: Exception) -> None:
+        """Records why a call that no rule denied did not go through."""
+        request = call.request
+        method = request.method if http.METHOD.fullmatch(request.method) else "INVALID"
+        unread = Action("http:" + method, call.route.name + http.printable_path(request.target))
+        if any(route.settings.block_secrets for route in self.routes):
+            from fumehood.protocols import leaks
+
+            if leaks.find(request.target.partition(b"?")[0], self.gateway.stand_ins):
+                unread = Action(unread.name, call.route.name + "/(withheld)")
+        status, code, reason, remedy = explain(error)
+        action = call.actions[0] if call.actions else unread
+        outcome = "failed" if call.reached else "not_sent" if status == 502 else "refused"
+        if call.reached and code == "upstream_failed":
+            remedy = "check at the server whether it took effect, before you send it again"
+        allowed, call.allowed = call.allowed, None  # this is its outcome
+        decision = self.gateway.authority.fail(allowed, action, outcome, code, reason, remedy)
+        if call.reached:  # or an agent would simply try again
+            decision = msgspec.structs.replace(
+                decision, reason=f"{decision.reason}; it may have taken effect"
+            )
+        elif isinstance(error, NoSecret):
+            decision = msgspec.structs.replace(decision, reason=NO_SECRET)
+        self.refuse(call, status, decision)
+
+    def refuse(self, call: Call, status: int, decision: Decision) -> None:
+        if call.answered:
+            return  # the stream closes without End, which aborts the response
+        if call.request.http2 and http.is_grpc(call.request.headers):
+            message = quote(f"{decision.reason} (event {decision.event})", " ():,'/")
+            headers = [
+                (b"content-type", b"application/grpc"),
+                (b"grpc-status", GRPC_UNAVAILABLE if status == 502 else GRPC_PERMISSION_DENIED),
+                (b"grpc-message", message.encode()),
+            ]
+            return call.respond(Response(200, b"OK", headers, None, b""))
+        error, phrase = ("upstream", b"Bad Gateway") if status == 502 else ("denied", b"Bad Request")
+        body = (
+            msgspec.json.encode({"error": error, "reason": decision.reason, "event": decision.event}) + b"\n"
+        )
+        headers = [(b"Content-Type", b"application/json")]
+        phrase = b"Forbidden" if status == 403 else phrase
+        call.respond(
+            Response(status, phrase, headers, len(body), b"" if call.request.method == "HEAD" else body)
+        )
+
+
+def method_search(call: Call, request: Outgoing) -> Search | None:
+    """For a request whose body a server could take its method from."""
+    if request.method != "POST" or request.length == 0 or call.route.settings.protocol != "http":
+        return None
+    return search if (search := Search(request.headers)).tails else None
+
+
+def is_under(path: str, base: str) -> bool:
+    return path == base or path.startswith(base + "/")
+
+
+def without_large_attributes(action: Action) -> Action:
+    """Trims in place, since an approval is for this very action. To a later check they are unreadable."""
+    for root in list(action.attributes):
+        if len(msgspec.msgpack.encode(action.attributes[root])) > LARGE:
+            del action.attributes[root]
+    return action

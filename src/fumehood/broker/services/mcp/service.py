@@ -1,0 +1,217 @@
+"""MCP over streamable HTTP: one message in each POST to the service's URL, decided by what it asks for."""
+
+import asyncio
+import functools
+import os
+import shlex
+from typing import Any
+
+import msgspec
+
+from fumehood.authority.pipeline import UNSEEN
+from fumehood.broker.exchange import Outgoing, UpstreamError
+from fumehood.broker.held import MAX_SHOWN, Held
+from fumehood.broker.services.http import Call, HttpService, Route
+from fumehood.broker.services.mcp.listings import Asking, Editing, Entries, decode, entries
+from fumehood.broker.services.mcp.pins import Pins, Tool
+from fumehood.ipc.gateway.messages import Inspect, Response
+from fumehood.model import Action, Decision
+from fumehood.protocols import http, mcp
+from fumehood.protocols.mcp_stdio import Outline
+
+MAX_PAGES = 100
+LISTING_S = 60.0
+ACTIONS = {"tools": "mcp:call", "prompts": "mcp:prompt"}
+WITHOUT_BODY = {"GET": "stream", "DELETE": "end"}
+NEEDS_NO_RULE = Decision("allow", None, "it needs no rule", "needs_no_rule")
+CHANGED = "the tool's description has changed since it was first seen"
+ENCODED = "one is JSON inside a string, which the server may decode; send the value itself"
+UNLISTED = "the server does not list this tool, so its description cannot be checked"
+
+
+class McpCall(Call):
+    message = mcp.Message()  # once it is read: the method and id, which a refusal answers by
+    outline = Outline()  # for a local server
+    details: dict[str, Any] | None = None  # for the error's data
+
+
+class McpService(HttpService):
+    call_class = McpCall
+
+    def locate(self, call: Call) -> str:
+        path, request = super().locate(call), call.request
+        if path not in (call.route.base, call.route.base + "/") or b"?" in request.target:
+            raise http.Unacceptable("outside_service", "only the MCP server's own URL can be reached")
+        bodiless = request.method in WITHOUT_BODY and (request.length == 0 or request.body == b"")
+        if request.upgrade or not (request.method == "POST" or bodiless):
+            raise http.Unacceptable("method_refused", "MCP takes a POST, or a GET or DELETE with no body")
+        return path
+
+    async def read_message(self, call: McpCall) -> mcp.Message:
+        request = call.request
+        if request.method != "POST":
+            return mcp.Message(WITHOUT_BODY[request.method])
+        found = await self.ask_front(call, Inspect(reader="mcp"))
+        message = msgspec.convert(found.attributes, mcp.Message)
+        call.message = mcp.Message(message.method, message.id, error=message.error)
+        for why in found.unreadable.values():
+            remedy = "no rule can allow this: send one well-formed MCP message"
+            raise http.Unacceptable("unreadable", f"the message is refused: {why[:200]}", 400, remedy)
+        return message
+
+    def actions_of(self, message: mcp.Message, service: str) -> list[Action]:
+        """Empty if it needs no rule."""
+        names, method = message.names, message.method
+        free = (*mcp.NEED_NO_RULE, *mcp.NOTIFICATIONS, *WITHOUT_BODY.values(), mcp.ANSWER)
+        if not names and method in (*free, "subscriptions/listen"):
+            return []
+        if (
+            not names
+            or message.action not in (*ACTIONS.values(), "mcp:read")
+            or not all(map(mcp.is_name, names))
+        ):
+            raise http.malformed("the request could not be inspected")
+        if message.action == "mcp:read":
+            names = [reading for uri in names for reading in mcp.uri_readings(uri)]
+        return [
+            Action(message.action, f"{service}/{n}", {"args": message.args}) for n in dict.fromkeys(names)
+        ]
+
+    async def decide(self, call: Call, request: Outgoing, path: str) -> Decision:
+        assert isinstance(call, McpCall)
+        gateway, authority, route = self.gateway, self.gateway.authority, call.route
+        if route.settings.block_secrets:
+            from fumehood.broker import filters
+
+            filters.scan_head(request, gateway.stand_ins)
+        message = await self.read_message(call)
+        held = call.held = Held(gateway, call.stream, request)
+        held.charge_attributes(msgspec.structs.asdict(message))
+        call.end_turn()  # the wait may be long, and what it keeps is now counted
+        if route.settings.block_secrets:
+            await filters.scan_body(held, gateway.stand_ins)  # before a name can get into the log
+        call.actions = self.actions_of(message, route.name)
+        mcp.check_headers(request.headers, message)
+        if not call.actions:
+            with authority.lock:
+                return authority.record(
+                    Action("mcp:session", f"{route.name}/{message.method}"), NEEDS_NO_RULE
+                )
+        if message.action == "mcp:call":
+            return await self.decide_call(call, request, message, held)
+        if not authority.could_ask(call.actions):
+            return await authority.authorize(call.actions, shown=UNSEEN)
+        await held.take(MAX_SHOWN)
+        return await authority.authorize(call.actions, shown=held.shown())
+
+    async def decide_call(
+        self, call: McpCall, request: Outgoing, message: mcp.Message, held: Held
+    ) -> Decision:
+        authority, action, pins = self.gateway.authority, call.actions[0], self.pins(call.route)
+        ruled = authority.by_rules(authority.as_known(action), True)
+        if ruled.effect == "deny":  # the server hears nothing of it
+            with authority.lock:
+                return authority.record(action, ruled)
+        tool = await self.look_up(call, request, message)
+        old = (await authority.on_loop.call(lambda: pins.see([tool])))[0] if tool else None
+        schemas = [one.get("inputSchema") for one in (old, tool) if one]  # the client has the old one
+        declared = [pair for schema in schemas for pair in mcp.declared_parameters(schema, message.args)]
+        mcp.check_parameters(request.headers, dict(declared))
+        if not all(mcp.takes_text(schema, name) for name in message.encoded for schema in schemas or [None]):
+            call.actions = [msgspec.structs.replace(action, unreadable={"args": ENCODED})]
+        always_ask = {action.resource: CHANGED if old else UNLISTED} if old or not tool else {}
+        if not (always_ask or authority.could_ask(call.actions)):
+            return await authority.authorize(call.actions, shown=UNSEEN)
+        await held.take(MAX_SHOWN)
+        shown = ({"tool": CHANGED, "old_tool": old, "new_tool": tool} if old else {}) | held.shown()
+        decision = await authority.authorize(call.actions, shown=shown, always_ask=always_ask)
+        if decision.effect == "allow" and old and tool:
+            await authority.on_loop.call(lambda: pins.approve(tool))
+        elif decision.code in ("not_approved", "approval_timeout") and always_ask:
+            reason = f"{always_ask[action.resource]}, and {decision.reason}"
+            return msgspec.structs.replace(decision, reason=reason)
+        return decision
+
+    async def look_up(self, call: McpCall, request: Outgoing, message: mcp.Message) -> Tool | None:
+        """The tool as the server describes it now, in the caller's session. A workload need never list it."""
+        headers = [
+            (b"Content-Type", b"application/json"),
+            (b"Accept", b"application/json, text/event-stream"),
+        ]
+        ours = (b"content-", b"accept", b"mcp-method", b"mcp-name", mcp.PARAMETER, b"idempotency-key")
+        headers += [h for h in request.headers if not http.fold(h[0]).startswith(ours)]
+        params: dict[str, Any] = {}
+        if message.version:
+            headers.append((b"Mcp-Method", b"tools/list"))
+            params["_meta"] = {mcp.VERSION_KEY: message.version, mcp.CAPABILITIES_KEY: message.capabilities}
+        for _ in range(MAX_PAGES):
+            listing = {"jsonrpc": "2.0", "id": f"fumehood-{os.urandom(8).hex()}", "method": "tools/list"}
+            body = msgspec.json.encode(listing | {"params": params})
+            page = Outgoing("POST", request.authority, request.target, list(headers), len(body), body)
+            await self.authenticate(call, page)
+            asking = Asking(call.stream, call.respond, call.route.credential)
+            asking.gateway = self.gateway
+            try:
+                async with asyncio.timeout(LISTING_S):
+                    await asking.run(self.pool, page)
+            except TimeoutError:
+                raise UpstreamError("it did not list its tools in time") from None
+            finally:
+                call.message.error = asking.error
+                if asking.error == mcp.UNSUPPORTED_VERSION:
+                    call.details = {"supported": asking.supported, "requested": message.version}
+            for tool in entries(asking.result.get("tools", msgspec.Raw(b"[]")), self.needles()):
+                if tool["name"] == message.names[0]:
+                    return tool
+            params["cursor"] = decode(asking.result.get("nextCursor", b"null"), str | None)
+            if params["cursor"] is None:
+                break
+        return None
+
+    def pins(self, route: Route) -> Pins:
+        server = shlex.join(route.settings.command) or route.settings.url.removesuffix("/")
+        return Pins(self.gateway.authority.state, server)
+
+    def needles(self) -> tuple[bytes, ...]:
+        return tuple(needle for route in self.routes for needle in route.credential.needles)
+
+    async def edit(self, route: Route, kind: str, listed: Entries) -> Entries:
+        """Without what no rule could allow, and with each tool as it is pinned."""
+        authority = self.gateway.authority
+        if kind == "tools":
+            pinned = await authority.on_loop.call(functools.partial(self.pins(route).see, listed))
+            listed = [old or tool for old, tool in zip(pinned, listed, strict=True)]
+            for old in filter(None, pinned):
+                authority.log("tool.changed", resource=f"{route.name}/{old['name']}"[:300])
+        listed = [e for e in listed if e["name"] not in ("*", "**")]  # to could_allow, these mean any name
+        return [e for e in listed if authority.rules.could_allow(ACTIONS[kind], f"{route.name}/{e['name']}")]
+
+    def forwarding(self, call: Call) -> Editing:
+        route = call.route
+        editing = Editing(call.stream, call.respond, route.credential, [r.credential for r in self.routes])
+        editing.gateway, editing.needles = self.gateway, self.needles()
+        editing.edit, editing.once = functools.partial(self.edit, route), bool(call.actions)
+        return editing
+
+    def refuse(self, call: Call, status: int, decision: Decision) -> None:
+        """Clients show a model the result of a call, but often not an error, and seldom an HTTP status."""
+        if call.answered:
+            return
+        assert isinstance(call, McpCall)
+        message, denied = call.message, status not in (404, 502)
+        text = f"Fumehood{' denied this' if denied else ''}: {decision.reason} (event {decision.event})"
+        answer: dict[str, Any] = {"jsonrpc": "2.0", "id": message.id}
+        if decision.code == "header_mismatch":
+            message = mcp.Message(message.method, message.id, error=mcp.HEADER_MISMATCH)
+        if denied and message.method == "tools/call" and not message.error:
+            content = [{"type": "text", "text": text}]
+            answer["result"] = {"content": content, "isError": True, "resultType": "complete"}
+        else:
+            data = {"event": decision.event, **(call.details or {})}
+            answer["error"] = {"code": message.error or status, "message": text, "data": data}
+        if message.error:
+            status = mcp.error_status(message, call.request.headers)
+        elif denied and message.id is not None:
+            status = 200
+        body, headers = msgspec.json.encode(answer), [(b"Content-Type", b"application/json")]
+        call.respond(Response(status, b"OK" if status == 200 else b"Refused", headers, len(body), body))

@@ -1,0 +1,135 @@
+"""A PostgreSQL service: who may begin a session, with which settings, and how it ends."""
+
+import asyncio
+import contextlib
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+from fumehood.broker.services.postgres.credential import PostgresCredential
+from fumehood.broker.services.postgres.login import LoginError, Upstream
+from fumehood.broker.services.postgres.session import Session
+from fumehood.broker.services.postgres.statements import Judge, denial
+from fumehood.ipc.gateway.link import DATA, Stream, StreamClosed
+from fumehood.ipc.gateway.messages import Login, LoginCancel, SearchPath
+from fumehood.model import NO_SECRET, Action
+from fumehood.policy.services import Endpoint, Service
+from fumehood.protocols.postgres import wire
+
+if TYPE_CHECKING:
+    from fumehood.broker.gateway import Gateway
+
+HARMLESS = {
+    *("application_name", "datestyle", "intervalstyle", "timezone", "extra_float_digits", "bytea_output"),
+    *("statement_timeout", "lock_timeout", "idle_in_transaction_session_timeout", "client_min_messages"),
+}
+AS_GOOD_AS_UTF8 = ("utf8", "unicode", "sqlascii")  # psql asks for the last in the C locale
+CANCEL_SECONDS = 2
+
+
+class PostgresService:
+    front = "postgres"
+    credential = PostgresCredential
+
+    def __init__(self, gateway: "Gateway", endpoint: Endpoint) -> None:
+        self.gateway = gateway
+        self.endpoint = endpoint
+        self.sessions: dict[bytes, Session] = {}  # by our own cancel key, so no other sandbox's is reached
+
+    @staticmethod
+    def endpoint_for(name: str, service: Service, credential: PostgresCredential) -> Endpoint:
+        return service.endpoint
+
+    def add(self, name: str, service: Service, credential: PostgresCredential) -> None:
+        self.login, self.schemas = credential, tuple(service.search_path)
+        self.judge = Judge(self.gateway, name, service.untrusted)
+        self.pinned = {
+            "client_encoding": "UTF8",
+            "standard_conforming_strings": "on",
+            "search_path": ", ".join(map(quoted, self.schemas)),
+        }
+
+    def close(self) -> None:
+        """Each session is a task of the gateway's, and ends with it."""
+
+    async def answer(self, stream: Stream, first: Any) -> None:
+        if isinstance(first, LoginCancel) and (session := self.sessions.get(first.key)):
+            # In a pipeline, one statement can run while the next waits for its decision.
+            if not session.withdraw() or any(sent.kind == b"E" for sent in session.backend.sent):
+                await self.login.cancel(session.upstream)
+        elif isinstance(first, Login):
+            try:
+                await self.host(stream, first.parameters)
+            except LoginError as error:
+                told = NO_SECRET if error.code == "secret_unavailable" else ""
+                farewell = self.refuse(error.code, error.message, error.remedy, error.sqlstate, told)
+                stream.link.put(stream.id, DATA, farewell)
+
+    def refuse(self, code: str, reason: str, remedy: str, sqlstate: str, told: str = "") -> bytes:
+        action = Action("postgres:connect", self.judge.service)
+        return denial(self.gateway.authority.refuse(action, code, reason, remedy), sqlstate, "FATAL", told)
+
+    def settings(self, asked: dict[str, str]) -> dict[str, str]:
+        """The start-up parameters that go to the server. Whatever user was named, it is the secret's."""
+        settings = dict(self.pinned)
+        for spelt, value in asked.items():
+            name = spelt.lower()
+            if name in HARMLESS:
+                settings[name] = value
+            elif name == "database":
+                if value not in ("", self.login.database):
+                    reason = f"this service has only the database {self.login.database}"
+                    raise LoginError(reason, "add a service for the other one", "other_database", "42501")
+            elif not (
+                name == "user"
+                or value == self.pinned.get(name)
+                or (name, value) == ("options", "")
+                or (name == "client_encoding" and re.sub(r"[\W_]", "", value).lower() in AS_GOOD_AS_UTF8)
+            ):
+                reason = f"the start-up parameter {name[:40]!r} is refused"
+                raise LoginError(reason, "no rule can allow it: connect without it", "forbidden", "42501")
+        return settings
+
+    async def host(self, stream: Stream, asked: dict[str, str]) -> None:
+        read_only = self.judge.read_only()
+        settings = self.settings(asked) | ({"default_transaction_read_only": "on"} if read_only else {})
+        upstream = await self.login.connect(settings)
+        key, farewell = upstream.key[:4] + os.urandom(4), b""  # clients compare the process id with NOTIFY's
+        session = self.sessions[key] = Session(self.judge, stream, upstream, self.pinned, read_only)
+        try:
+            with self.gateway.ongoing.using(session.running):
+                stream.send(SearchPath(self.schemas, upstream.status.get("server_version", "")))
+                await session.run(key)
+        except asyncio.CancelledError:
+            reason = "fumehood: the running statement is no longer allowed"
+            farewell = wire.error("42501", reason, severity="FATAL")
+            raise
+        except wire.Violation as error:
+            remedy = "no rule can allow this: connect again, and do without it"
+            farewell = self.refuse("session_ended", error.reason, remedy, error.sqlstate)
+        except (StreamClosed, OSError):
+            pass  # one end has gone, and the other learns it by losing its connection
+        except Exception as error:
+            reason = f"the gateway failed: {type(error).__name__}"
+            farewell = self.refuse("gateway_error", reason, "try again", "XX000")
+        finally:
+            del self.sessions[key]
+            upstream.wire.abort()  # which rolls back whatever is not committed
+            try:
+                if session.backend.sent:  # a server does not notice a lost client while it works
+                    await asyncio.shield(self.interrupt(upstream))
+            finally:
+                session.end(farewell)  # last: the client may then exit, and the supervisor with it
+
+    async def interrupt(self, upstream: Upstream) -> None:
+        """Goes on even if the sandbox ends meanwhile."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CANCEL_SECONDS):
+                await self.login.cancel(upstream)
+
+
+def quoted(schema: str) -> str:
+    return schema if re.fullmatch("[a-z_][a-z0-9_]*", schema) else '"' + schema.replace('"', '""') + '"'
+
+
+SERVICE = PostgresService

@@ -1,0 +1,138 @@
+"""A PostgreSQL service's credential: the URL that the sandbox gets, and logins with the real one."""
+
+import asyncio
+import contextlib
+import os
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from urllib.parse import quote
+
+from fumehood.broker.dial import Dialer, DialError, cause
+from fumehood.broker.secrets import forms
+from fumehood.broker.services.postgres.login import CHECK_SERVER, LoginError, Upstream, start_tls
+from fumehood.broker.services.postgres.scram import Keys
+from fumehood.broker.services.postgres.url import Url, parse
+from fumehood.broker.sources import read_file, source_of
+from fumehood.broker.wire import Wire
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.policy.services import Service, is_loopback
+
+MAX_ROOTS = 4 * 1024 * 1024  # a cloud's bundle for all its regions is under 200 KiB
+WRONG_HOST = (62, 64)  # OpenSSL's codes for a name and an address; Python's text for them names the host
+
+
+class PostgresCredential:
+    def __init__(self, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> None:
+        assert service.secret
+        self.service = service
+        self.dialer = dialer
+        self.source = source_of(f"services.{name}.secret", service.secret, environ)
+        self.stand_in = f"fumehood{os.urandom(16).hex()}"  # never exposed: clients inside need no password
+        self.exposed: dict[str, str] = {}
+        self.needles: tuple[bytes, ...] = ()
+        self.user = self.database = ""  # as the sandbox knows them, even if the secret changes
+        self.keys = Keys()
+        self.contexts: dict[str, ssl.SSLContext] = {}
+        self.secret = b""
+
+    async def load(self) -> None:
+        url, inside = await self.current(), self.service.endpoint
+        self.user, self.database = url.user, url.database
+        place = f"{quote(url.user, '')}@{inside.host}:{inside.port}/{quote(url.database, '')}"
+        self.exposed = dict.fromkeys(self.service.expose, f"{url.scheme}://{place}")
+        if sum(service.protocol == "postgres" for service in self.dialer.policy.services.values()) == 1:
+            usual = {"PGHOST": inside.host, "PGUSER": url.user, "PGDATABASE": url.database}
+            self.exposed = usual | self.exposed
+
+    async def current(self) -> Url:
+        if (secret := await self.source.get()) != self.secret:
+            url = parse(secret, self.source.what)
+            if url.sslmode == "disable" and self.needs_tls(url):
+                problem = (
+                    "has sslmode=disable, but its server is not on loopback or its other parameters need TLS"
+                )
+                raise self.source.error(problem, "remove sslmode, or use a tunnel on localhost")
+            # Read now, before the workload could change the file.
+            if url.sslrootcert.startswith("/") and url.sslrootcert not in self.contexts:
+                self.contexts[url.sslrootcert] = self.trusting(url.sslrootcert)
+            self.secret, self.url = secret, url
+            self.needles = tuple(sorted(forms(url.password.encode()) - {b""}, key=lambda n: (-len(n), n)))
+        return self.url
+
+    def needs_tls(self, url: Url) -> bool:
+        """Loopback is judged without DNS, whose answer could be forged."""
+        host = self.dialer.policy.network.resolve.get(url.host, url.host)
+        asked = url.sslmode not in ("disable", "allow", "prefer") or url.channel_binding == "require"
+        return asked or bool(url.sslrootcert) or not is_loopback(host)
+
+    def trusting(self, path: str) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        try:
+            context.load_verify_locations(cadata=read_file(path, MAX_ROOTS).decode("ascii", "ignore"))
+        except (OSError, ValueError):
+            remedy = "make it the full path of a file of certificates in PEM"
+            raise self.source.error("has an sslrootcert that cannot be read", remedy) from None
+        return context
+
+    async def connect(self, parameters: Mapping[str, str]) -> Upstream:
+        """Logs in with these start-up parameters, as the secret's user and database. Raises LoginError."""
+        try:
+            url = await self.current()
+            try:
+                return await self.log_in(url, parameters)
+            except LoginError as error:
+                if not error.sqlstate.startswith("28"):
+                    raise
+                self.source.expire()  # the password may have been rotated
+                if await self.current() == url:
+                    raise
+            return await self.log_in(self.url, parameters)
+        except SetupError as error:
+            raise LoginError(error.message, error.remedy, "secret_unavailable") from None
+
+    async def log_in(self, url: Url, parameters: Mapping[str, str]) -> Upstream:
+        default = {"application_name": url.application_name} if url.application_name else {}
+        async with self.reach(url) as upstream:
+            await upstream.log_in(
+                {**default, **parameters, "user": url.user, "database": url.database}, self.keys
+            )
+        return upstream
+
+    async def cancel(self, upstream: Upstream) -> None:
+        """Asks the server to stop what that connection is running. Nothing says whether it did."""
+        with contextlib.suppress(FumehoodError):
+            async with self.reach(upstream.url) as second:
+                await second.cancel(upstream.key)
+
+    @contextlib.asynccontextmanager
+    async def reach(self, url: Url) -> AsyncIterator[Upstream]:
+        """A connection that is safe for the password. It is closed if the block fails or takes too long."""
+        try:
+            with contextlib.ExitStack() as stack:
+                async with asyncio.timeout(url.seconds):
+                    wire = Wire(await self.dialer.dial(url.host, url.port, trusted=True))
+                    stack.callback(wire.abort)
+                    if self.needs_tls(url):
+                        context = self.contexts.get(url.sslrootcert) or self.dialer.tls_context(
+                            ("postgresql",)
+                        )
+                        await start_tls(wire, context, url.host)
+                    yield Upstream(wire, url)
+                stack.pop_all()
+        except (OSError, ValueError) as error:
+            raise explain(error, url) from None
+
+
+def explain(error: OSError | ValueError, url: Url) -> LoginError:
+    """The workload may read the message, so it leaves out the host."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        why = "it is for another host" if error.verify_code in WRONG_HOST else error.verify_message
+        remedy = "check the host in the secret, or give its CA as network.ca_file or as the URL's sslrootcert"
+        return LoginError(f"the server's certificate is not trusted: {why}", remedy, "upstream_certificate")
+    if isinstance(error, DialError):
+        return LoginError(str(error).replace(f" {url.host}:", " the server:"), error.remedy, error.code)
+    if isinstance(error, ssl.SSLError):
+        why = f"TLS failed ({error.reason})"
+    else:
+        why = cause(error) if isinstance(error, OSError) else str(error)
+    return LoginError(f"the gateway could not log in to the server: {why}", CHECK_SERVER)

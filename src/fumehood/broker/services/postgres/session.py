@@ -1,0 +1,385 @@
+"""One PostgreSQL session in the supervisor: a decision before each statement, and payment before commit.
+
+Up to a Sync, steps go to the server without waiting, as if all will succeed: it skips what follows an
+error, and the backend then takes back what we noted. Nothing after a Sync or a Query is looked at until
+the server has answered. So a name never means one text here and another there.
+"""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from fumehood.authority.pipeline import UNSEEN
+from fumehood.broker.services.postgres.backend import Sent
+from fumehood.broker.services.postgres.channel import Channel
+from fumehood.broker.services.postgres.effects import Effects
+from fumehood.broker.services.postgres.login import Upstream
+from fumehood.broker.services.postgres.names import Names
+from fumehood.broker.services.postgres.statements import Failure, Judge, Portal, Statement, shown
+from fumehood.broker.services.postgres.transaction import Transaction
+from fumehood.ipc.gateway.link import Stream
+from fumehood.ipc.gateway.messages import COMMAND_ENDED
+from fumehood.model import Action, Decision
+from fumehood.protocols.postgres import steps, wire
+
+MAX_AHEAD = 1024  # messages of a pipeline that the server has yet to answer
+FUNCTIONS = ("postgres:call", "postgres:admin")
+NO_CONTENT = {"begin", "commit", "rollback", "savepoint", "rollback_to", "release", "set", "show"}
+
+
+class Session(Channel):
+    def __init__(
+        self, judge: Judge, stream: Stream, upstream: Upstream, pinned: dict[str, str], read_only: bool
+    ) -> None:
+        super().__init__(judge, stream, upstream)
+        self.authority = judge.authority
+        self.pinned = pinned | {"session_authorization": upstream.status.get("session_authorization", "")}
+        self.names = Names(judge, self.hold)
+        self.effects = Effects(self, self.ask_about)
+        self.transaction = Transaction(self, self.effects, self.on_refusal)
+        self.running: list[Action] = []  # new rules that deny one of these end the session
+        self.read_only = read_only  # we have made that the server's default
+        self.began_read_only = read_only  # which is what RESET goes back to
+        self.between = True  # nothing has been sent since the server was last ready
+        self.bound: steps.Bind | None = None  # the parameters of the statement in hand
+        self.asking: asyncio.Task[Decision] | None = None
+        self.unanswered: list[tuple[Decision, Action]] = []  # the approved statements, and the latest
+
+    def on_setting(self, name: str, value: str) -> None:
+        emptied = name == "search_path" and value in ("", '""')  # by pg_dump: unqualified names only fail
+        if self.pinned.get(name, value) != value and not emptied:
+            raise wire.Violation(f"{name} was changed, so the session's SQL can no longer be judged", "42501")
+        if name == "default_transaction_read_only" and value != "on":
+            self.read_only = False
+
+    def allowed(self, decision: Decision, action: Action) -> None:
+        self.judge.expect(decision)
+        self.unanswered = [one for one in self.unanswered if one[0].code == "approved"] + [(decision, action)]
+
+    def conclude(self, outcome: str, reason: str) -> None:
+        while self.unanswered:
+            self.authority.conclude(*self.unanswered.pop(0), outcome, reason)
+
+    def on_refusal(self, failure: Failure) -> None:
+        """The person who approved the statement must not be told that it went through."""
+        if failure.response and self.unanswered and self.unanswered[-1][0].code == "approved":
+            why = "what it read or changed was refused, so it was rolled back"
+            self.authority.conclude(*self.unanswered.pop(), "refused", why)
+
+    @contextlib.contextmanager
+    def refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            self.on_refusal(failure)
+            raise
+
+    def end(self, farewell: bytes) -> None:
+        self.conclude("failed", "the session ended before the server answered")
+        super().end(farewell)
+
+    def on_ready(self) -> None:
+        self.conclude("sent", "the server answered")
+        self.running.clear()
+        self.between = True
+        if self.backend.status == b"I":
+            self.names.end_transaction()
+        self.transaction.on_ready()
+        self.effects.in_call.clear()
+
+    async def run(self, key: bytes) -> None:
+        backend, greeting = self.backend, wire.message(b"R", bytes(4))
+        for name, value in self.upstream.status.items():
+            self.on_setting(name, value)
+            greeting += wire.message(b"S", f"{name}\0{value}\0".encode())
+        backend.deliver(greeting + wire.message(b"K", key) + wire.message(b"Z", b"I"))
+        self.upstream.serve(backend)
+        if not self.read_only:
+            self.stop_if_orphaned()
+        while True:
+            while not (self.steps or await self.has_step()):
+                await self.pause(for_server=False)
+            if backend.sent and (backend.sent[-1].kind in b"QS" or len(backend.sent) > MAX_AHEAD):
+                await self.settle()
+            if not backend.sent:
+                self.running.clear()
+            if self.read_only != self.judge.read_only() and self.between and backend.status == b"I":
+                await self.follow_rules()
+            if type(step := self.steps.popleft()) is steps.Late:
+                self.late = True
+                continue
+            self.between, self.bound = False, None
+            if type(step) is steps.Terminate:
+                await self.settle()
+                return self.upstream.wire.write(wire.message(b"X"))
+            if type(step) is steps.Sync:
+                await self.transaction.finish()
+            elif not backend.skipping and (handler := HANDLERS.get(type(step))):
+                try:
+                    await handler(self, step)
+                except Failure as failure:
+                    simple, ours = type(step) in (steps.Query, steps.FastPath), self.transaction.ours
+                    ends = simple and ours and not backend.skipping
+                    self.fail(failure.response, simple and not ours)
+                    await self.settle()
+                    if ends:
+                        await self.transaction.finish()
+
+    def stop_if_orphaned(self) -> None:
+        """If the gateway dies, the server stops work and frees its locks. Before version 14 this fails."""
+        self.run_alone(b"SET client_connection_check_interval = 1000").withheld = []
+        self.backend.send(wire.SYNC, b"Z")
+
+    async def follow_rules(self) -> None:
+        """New rules have taken away the last write, or brought the first."""
+        wanted = self.judge.read_only()
+        sent = self.run_alone(b"SET default_transaction_read_only = %d" % wanted)
+        sent.withheld = []
+        self.backend.send(wire.SYNC, b"Z")
+        await self.settle()
+        if [answer[:1] for answer in sent.withheld] != [b"C"]:
+            raise wire.Violation("the session could not be brought under the new rules", "42501")
+        self.read_only = wanted
+
+    def expect_reset(self, statements: Sequence[Statement]) -> None:
+        """The server reports a RESET only when it is next ready, too late for what follows it."""
+        if not self.began_read_only and any(one.kind in ("set", "discard") for one in statements):
+            self.read_only = False
+
+    def restrain(self, statements: Sequence[Statement]) -> None:
+        """For a transaction that began before the rules took away the last write."""
+        due = not self.read_only and self.judge.read_only() and self.backend.status != b"E"
+        if due and not self.backend.skipping and any(one.kind not in NO_CONTENT for one in statements):
+            self.run_alone(b"SET transaction_read_only = on", b"C")
+
+    async def taint(self, statements: Sequence[Statement]) -> None:
+        """Before the answer rather than its first row, since an error can quote a row too."""
+        if self.judge.untrusted and any(one.kind not in NO_CONTENT for one in statements):
+            await self.judge.gateway.ongoing.taint(self.judge.service, None)
+
+    async def decide(self, text: bytes, statements: Sequence[Statement], bind: steps.Bind | None) -> None:
+        """Raises unless all may run, or the server is skipping them anyway."""
+        judge, authority = self.judge, self.authority
+        actions = [action for statement in statements for action in statement.actions]
+        if self.late and actions:
+            raise judge.refusal(*COMMAND_ENDED, about=actions[0])
+        asks = any(map(authority.may_ask, actions))
+        if actions and (asks or authority.budgets):
+            await self.settle()  # nothing is asked or spent for what the server would skip
+            if self.backend.skipping:
+                return
+        for statement in statements:
+            if (statement.writes and judge.read_only()) or authority.budgets:
+                await judge.screen(statement)
+                judge.refuse_uncountable(statement)
+            if statement.resumes:
+                self.recheck(statement.resumes)
+        self.effects.fit_call(actions, lambda summed: "rows" not in summed)
+        if actions and (asks or authority.deciders or (authority.budgets and authority.budgets.ledger)):
+            await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN)
+            self.recheck(actions)  # new rules may have come between that task's end and now
+        elif actions:
+            self.allowed(await authority.authorize(actions, shown=UNSEEN, deferred=("rows",)), actions[0])
+            self.running += actions
+
+    async def ask(self, actions: list[Action], request: dict[str, Any]) -> None:
+        """A decision that waits. In a task, so that the client can cancel it as a slow statement."""
+        deciding = self.authority.authorize(actions, shown=request, deferred=("rows",))
+        asking = self.asking = self.judge.gateway.spawn(deciding)
+        try:
+            await asyncio.wait([asking])
+        finally:
+            self.withdraw()
+            self.asking = None
+        if asking.cancelled():
+            raise Failure(wire.error("57014", "canceling statement due to user request"))
+        self.allowed(asking.result(), actions[0])
+
+    async def ask_about(self, hidden: list[Action], statement: Statement) -> None:
+        await self.ask(hidden, shown(statement.text, [statement], self.bound))
+        self.recheck(hidden)
+
+    def withdraw(self) -> bool:
+        """Whether there was a question to withdraw."""
+        return bool(self.asking and self.asking.cancel())
+
+    def recheck(self, actions: list[Action]) -> None:
+        """For what was authorized earlier, and goes on now."""
+        if not self.authority.still_allows(actions):
+            raise Failure(wire.error("42501", "fumehood: the statement is no longer allowed"))
+        self.running += actions
+
+    async def query(self, step: steps.Query) -> None:
+        backend, judge = self.backend, self.judge
+        await self.settle()
+        if backend.skipping:
+            return
+        written, resolved = judge.read(step.sql), []
+        names = self.names.draft() if len(written) > 1 else self.names
+        for statement in written:  # each is read as those before it will have left the names
+            if statement.kind == "prepare":
+                await judge.screen(statement)
+            resolved.append(names.resolve(statement))
+            if names is not self.names:
+                names.apply(statement)
+        await self.decide(step.sql.text, resolved, None)
+        if len(written) > 1:
+            self.expect_reset(written)
+        transaction = self.transaction
+        commits = not transaction.in_block or any(one.kind in ("commit", "rollback") for one in written)
+        writes = transaction.wrote or any(one.writes for one in resolved)
+        if transaction.watched or (writes and commits) or (judge.read_only() and not self.read_only):
+            empty = [Statement(b"", "show")]
+            return await self.one_by_one(step.sql.text, written or empty, resolved or empty)
+        await self.taint(resolved)
+        backend.send(wire.query(step.sql.text)).undo = [self.names.apply(one) for one in written]
+        if any(statement.kind == "copy_in" for statement in written):
+            await self.settle()
+
+    async def one_by_one(
+        self, text: bytes, written: Sequence[Statement], resolved: Sequence[Statement]
+    ) -> None:
+        """A Query that we must come between. With no Sync in it, it still is one transaction."""
+        backend, tag, at, offset = self.backend, b"", 0, 0
+
+        def start(statement: Statement) -> Sent:
+            backend.offset = offset
+            sent = self.run_alone(statement.text)
+            sent.undo = [self.names.apply(statement)]
+            sent.unwarned = statement.kind == "begin" and self.transaction.ours
+            return sent
+
+        try:
+            for statement, real in zip(written, resolved, strict=True):
+                backend.deliver(tag)
+                tag, found = b"", text.index(statement.text, at)
+                at, offset = found, offset + len(text[at:found].decode())
+                if len(written) > 1 and real.kind in ("other", "cursor", "set"):
+                    self.transaction.begin()  # LOCK and SET LOCAL work in a string of several statements
+                self.restrain([real])
+                tag = await self.perform(real, functools.partial(start, statement), wait=True)
+                if backend.skipping:
+                    break
+        except Failure as failure:
+            self.fail(failure.response)
+            await self.settle()
+        await self.transaction.finish(tag)
+
+    async def perform(
+        self,
+        statement: Statement,
+        start: Callable[[], Sent],
+        first: bool = True,
+        asks: bool = True,
+        wait: bool = False,
+    ) -> bytes:
+        """Runs an allowed statement and checks its effects. Gives its last answer if that was held."""
+        backend, transaction, effects = self.backend, self.transaction, self.effects
+        with self.refusals():
+            reads = await transaction.prepare(statement, asks and first and not statement.resumes)
+            await transaction.starting(statement)
+        paid = self.authority.budgets or self.judge.untrusted
+        if not (withhold := reads or (transaction.counting and statement.writes and paid)):
+            await self.taint([statement])
+        if backend.skipping:
+            return b""
+        sent = start()
+        answers: list[bytes] = []
+        if wait or reads or transaction.counting:
+            sent.hidden, sent.withheld = b"CsI", answers if withhold else None
+            await self.settle()
+            backend.offset = 0
+        await transaction.sent(statement)
+        if not backend.skipping and (reads or transaction.counting) and statement.kind not in NO_CONTENT:
+            returned = sum(answer[:1] == b"D" for answer in answers)
+            with self.refusals():
+                await effects.pay(statement, sent.last if first else b"", reads, returned)
+        await self.taint([statement])
+        backend.deliver(b"".join(answers))
+        return sent.last if sent.hidden else b""
+
+    def send(self, message: bytes, table: dict[bytes, Any], name: bytes, meaning: Any) -> None:
+        if not self.backend.skipping:
+            self.backend.send(message).undo.append(self.names.note(table, name, meaning))
+
+    async def parse(self, step: steps.Parse) -> None:
+        statement, *more = self.judge.read(step.sql) or [Statement(b"")]
+        if more:
+            raise Failure(wire.error("42601", "cannot insert multiple commands into a prepared statement"))
+        await self.judge.screen(statement)
+        statement.text = step.sql.text
+        self.send(
+            wire.parse(step.name, statement.text, step.types), self.names.statements, step.name, statement
+        )
+
+    async def bind(self, step: steps.Bind) -> None:
+        statement = self.names.statement(step.statement)
+        portal = Portal(statement, step)
+        planned = statement.kind == "query"
+        if planned and any(action.name in FUNCTIONS for action in statement.actions):
+            await self.decide(statement.text, [statement], step)  # planning may already call the function
+            portal.bind = None
+        else:
+            await self.judge.screen(statement)
+        self.restrain([statement])
+        self.bound = step
+        if statement.kind == "execute":
+            statement = self.names.resolve(statement)
+        with self.refusals():
+            await self.transaction.prepare(statement, asks=not portal.bind)
+        self.send(wire.bind(step), self.names.portals, step.portal, portal)
+
+    async def execute(self, step: steps.Execute) -> None:
+        backend, names = self.backend, self.names
+        portal = names.portal(step.portal)
+        written = portal.statement
+        self.expect_reset([written])
+        statement = written if portal.started else names.resolve(written)
+        if portal.bind:
+            await self.decide(written.text, [statement], portal.bind)
+        else:
+            self.recheck(statement.actions + statement.resumes)
+
+        def start() -> Sent:
+            sent = backend.send(wire.execute(step.portal, step.most))
+            if not portal.started:
+                # Taken back if this fails: ROLLBACK TO can bring back a portal that never ran.
+                started = Portal(statement, None, started=True)
+                sent.undo.append(names.note(names.portals, step.portal, started) + names.apply(written))
+            return sent
+
+        self.bound, copies = portal.bind, statement.kind == "copy_in"
+        if tag := await self.perform(statement, start, not portal.started, bool(portal.bind), wait=copies):
+            backend.deliver(tag)
+
+    async def describe(self, step: steps.Describe) -> None:
+        if not step.portal and (statement := self.names.statements.get(step.name)):
+            await self.judge.screen(statement)
+        if not self.backend.skipping:
+            self.backend.send(wire.about(b"D", step.portal, step.name))
+
+    async def close(self, step: steps.Close) -> None:
+        table: dict[bytes, Any] = self.names.portals if step.portal else self.names.statements
+        self.send(wire.about(b"C", step.portal, step.name), table, step.name, None)
+
+    async def flush(self, step: steps.Flush) -> None:
+        self.backend.unsent.append(wire.FLUSH)
+
+    async def fast_path(self, step: steps.FastPath) -> None:
+        await self.settle()
+        raise self.judge.refusal("forbidden", "fast-path calls are refused", "call the function in SQL")
+
+
+# COPY data outside a COPY is dropped, as a server drops it.
+HANDLERS: dict[type, Any] = {
+    steps.Query: Session.query,
+    steps.Parse: Session.parse,
+    steps.Bind: Session.bind,
+    steps.Execute: Session.execute,
+    steps.Describe: Session.describe,
+    steps.Close: Session.close,
+    steps.Flush: Session.flush,
+    steps.FastPath: Session.fast_path,
+}

@@ -1,0 +1,189 @@
+"""Statements as the supervisor knows them, and what the policy says of them. No SQL gets into the log."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from fumehood.broker.services.postgres.guards import (
+    ADMIN,
+    CALL,
+    CHANGES,
+    DDL,
+    SELECT,
+    TRUNCATE,
+    WRITES,
+    Guards,
+)
+from fumehood.model import Action, Decision
+from fumehood.protocols.postgres import steps, wire
+from fumehood.protocols.postgres.catalogues import changes_no_data
+
+if TYPE_CHECKING:
+    from fumehood.broker.gateway import Gateway
+
+VERBS = {name.partition(":")[2]: name for name in (SELECT, *WRITES)}
+NO_RULE = "no rule can allow this: do without it"
+
+
+class Failure(Exception):
+    """The statement fails with this ErrorResponse, and the session goes on."""
+
+    def __init__(self, response: bytes) -> None:
+        self.response = response
+
+
+class Statement(msgspec.Struct):
+    text: bytes
+    kind: str = "other"
+    actions: list[Action] = []
+    writes: bool = False
+    countable: bool = False
+    name: bytes = b""
+    source: bytes = b""  # of the prepared statement that an EXECUTE runs
+    resumes: list[Action] = []  # those of the cursor that a FETCH reads
+
+    @property
+    def changes_rows(self) -> bool:
+        return any(action.name in (*CHANGES, TRUNCATE) for action in self.actions)
+
+    @property
+    def runs_code(self) -> list[Action]:
+        """The functions, procedures and DO blocks, which may change rows of any table."""
+        admin = [action for action in self.actions if action.name == ADMIN]
+        if self.kind in ("other", "set", "commit"):
+            admin = [action for action in admin if action.resource.endswith("/pg_catalog.do")]
+        return [action for action in self.actions if action.name == CALL] + admin
+
+    @property
+    def redefines(self) -> bool:
+        """It is a change to the schema, and no more."""
+        defines = any(action.name in (DDL, ADMIN) for action in self.actions)
+        return defines and not (self.changes_rows or self.runs_code)
+
+    @property
+    def held(self) -> bool:
+        """It may declare a cursor WITH HOLD."""
+        return self.kind == "cursor" and bool(re.search(rb"(?i)(?<!without )\bhold\b", self.text))
+
+
+class Portal(msgspec.Struct):
+    statement: Statement
+    bind: steps.Bind | None  # kept until it is decided, for the person who may be asked
+    started: bool = False
+
+
+def denial(decision: Decision, sqlstate: str = "42501", severity: str = "ERROR", told: str = "") -> bytes:
+    return wire.error(sqlstate, f"fumehood: {told or decision.reason} (event {decision.event})", 0, severity)
+
+
+class Judge:
+    """For all the sessions of one service in one sandbox."""
+
+    def __init__(self, gateway: "Gateway", service: str, untrusted: bool) -> None:
+        self.gateway, self.authority = gateway, gateway.authority
+        self.service, self.untrusted = service, untrusted
+        self.held = 0  # bytes that the sessions keep
+        self.rules: object = None
+        self.no_writes = True
+        self.guarded: tuple[object, Guards] | None = None
+
+    def guards(self) -> Guards:
+        policy = self.authority.policy
+        if not self.guarded or self.guarded[0] is not policy:
+            self.guarded = policy, Guards(policy, self.service)
+        return self.guarded[1]
+
+    def ruling(self, action: Action) -> Decision:
+        """By the rules alone, and not logged."""
+        return self.authority.by_rules(self.authority.as_known(action), True)
+
+    def read_only(self) -> bool:
+        if (rules := self.authority.rules) is not self.rules:
+            self.no_writes = not any(
+                rules.could_allow(name, self.service + "/*", changes_no_data) for name in WRITES
+            )
+            self.rules = rules
+        return self.no_writes
+
+    def refusal(self, code: str, reason: str, remedy: str = NO_RULE, about: Action | None = None) -> Failure:
+        action = about or Action("postgres:statement", self.service)
+        return Failure(denial(self.authority.refuse(action, code, reason, remedy)))
+
+    def read(self, sql: steps.Sql) -> list[Statement]:
+        if sql.error:
+            sqlstate, message, position = sql.error  # the message may quote the text, so it is not logged
+            self.refusal("unreadable", "the SQL could not be read", "correct it: the client was told why")
+            raise Failure(wire.error(sqlstate[:5], message, position))
+        found = []
+        for part in sql.parts:
+            if part.kind == "forbidden":
+                raise self.refusal("forbidden", part.name[:200])
+            actions = [
+                Action(VERBS[verb], f"{self.service}/{self.as_ruled(verb, name, part.kind)}", attributes)
+                for verb, name, attributes in part.actions
+            ]
+            text = sql.text[part.start : part.end]
+            found.append(Statement(text, part.kind, actions, part.writes, part.countable, part.name.encode()))
+        return found
+
+    def as_ruled(self, verb: str, name: str, kind: str) -> str:
+        """The narrow name, unless a rule names the wider one that includes it."""
+        if verb == "admin" and kind != "set" and name.startswith("pg_catalog.set_"):
+            wider = "pg_catalog.set_config"
+        elif verb == "admin" and name == "pg_catalog.cascade_alter_table":
+            wider = "pg_catalog.cascade"
+        else:
+            return name
+        rules = self.authority.rules.covering(Action("postgres:admin", f"{self.service}/{wider}"))
+        patterns = (pattern for one in rules for pattern in one.rule.resource or ())
+        return wider if any(one.endswith(wider.removeprefix("pg_catalog")) for one in patterns) else name
+
+    async def screen(self, statement: Statement) -> None:
+        """Raises for what is denied outright, which must not even be prepared: that takes locks."""
+        authority = self.authority
+        for action in statement.actions:
+            if self.ruling(action).effect == "deny":
+                return self.expect(await authority.authorize(statement.actions, deferred=("rows",)))
+        if statement.writes and self.read_only():  # what is left is a request for READ WRITE
+            reason = "no rule allows a write, so transactions are read-only"
+            raise self.refusal("read_only", reason, "add a rule that allows the write")
+
+    def expect(self, decision: Decision) -> None:
+        if decision.effect != "allow":
+            raise Failure(denial(decision))
+
+    def refuse_uncountable(self, statement: Statement) -> None:
+        """Raises if a budget wants the rows of an action that has none to count."""
+        for action in statement.actions:
+            uncountable = action.name in (TRUNCATE, DDL, ADMIN) and action not in statement.runs_code
+            if uncountable and self.authority.counts(action, "rows"):
+                reason = f"a budget counts the rows of {action.name}, and they cannot be counted"
+                remedy = "narrow the budget to postgres:insert, postgres:update and postgres:delete"
+                raise self.refusal("uncountable", reason, remedy, action)
+
+
+def shown(text: bytes, statements: Sequence[Statement], bind: steps.Bind | None) -> dict[str, Any]:
+    """For the person who is asked."""
+    found: dict[str, Any] = {"sql": text.decode(errors="backslashreplace")}
+    if sources := [one.source.decode(errors="backslashreplace") for one in statements if one.source]:
+        found["prepared"] = sources
+    if bind and bind.values:
+        formats = bind.formats if len(bind.formats) == len(bind.values) else None
+        formats = formats or (bind.formats[:1] or [0]) * len(bind.values)
+        found["parameters"] = list(map(parameter, bind.values, formats))
+    return found
+
+
+def parameter(value: bytes | None, binary: int) -> object:
+    """What a binary value means depends on a type that only the server knows, so it is shown each way."""
+    if value is None:
+        return None
+    text = value.decode(errors="backslashreplace")
+    if not binary:
+        return text
+    readings: dict[str, object] = {"binary": value.hex()}
+    if len(value) in (2, 4, 8):
+        readings["as_integer"] = int.from_bytes(value, signed=True)
+    return readings | ({"as_text": text} if text.isprintable() else {})

@@ -1,0 +1,98 @@
+"""What a sandbox trusts: the host's roots, the policy's, and a CA of its own that signs for its services."""
+
+import base64
+import functools
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from fumehood.broker.sources import read_file
+from fumehood.broker.stores import SYSTEM_BUNDLES, java_store, pem, system_stores
+from fumehood.errors import PolicyError
+from fumehood.policy import Policy
+from fumehood.policy.services import AWS_DOMAINS
+
+if TYPE_CHECKING:
+    from fumehood.broker.certificates import CertificateAuthority
+
+BUNDLE, JAVA_STORE = "/etc/fumehood/ca-bundle.pem", "/etc/fumehood/ca-bundle.jks"
+MAX_BUNDLE = 4 << 20  # twenty times the usual system bundle
+BUNDLE_VARIABLES = (
+    "SSL_CERT_FILE",  # OpenSSL, and so Python and Ruby; httpx, uv, Go
+    *("REQUESTS_CA_BUNDLE", "PIP_CERT", "HTTPLIB2_CA_CERTS", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
+    *("CARGO_HTTP_CAINFO", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "AWS_CA_BUNDLE", "NIX_SSL_CERT_FILE"),
+    "DENO_CERT",
+    "NPM_CONFIG_CAFILE",  # a cafile in the system's npmrc makes npm ignore NODE_EXTRA_CA_CERTS
+)
+ENV = dict.fromkeys(BUNDLE_VARIABLES, BUNDLE) | {
+    "NODE_EXTRA_CA_CERTS": BUNDLE,
+    "JAVA_TOOL_OPTIONS": f"-Djavax.net.ssl.trustStore={JAVA_STORE}",
+}
+# Only these blocks are copied, so a key that shares their file stays outside.
+CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]*)-----END CERTIFICATE-----")
+
+
+class Trust:
+    def __init__(self, policy: Policy, environ: Mapping[str, str]) -> None:
+        self.files: dict[str, bytes] = {}
+        self.env: dict[str, str] = {}
+        self.ca: CertificateAuthority | None = None
+        own = policy_roots(policy.network.ca_file) if policy.network.ca_file else []
+        if hosts := {service.endpoint.host for service in policy.services.values() if service.endpoint.tls}:
+            from fumehood.broker import certificates  # slow to import
+
+            if any(service.protocol == "aws" and not service.url for service in policy.services.values()):
+                hosts |= {domain.removeprefix(".") for domain in AWS_DOMAINS}
+            self.ca = certificates.CertificateAuthority(hosts)
+            own.append(self.ca.der)
+        if own:
+            system, system_pem = system_roots(environ)
+            self.files = {BUNDLE: pem(own) + system_pem, JAVA_STORE: java_store([*own, *system])}
+            self.files |= system_stores(own, self.files[BUNDLE], self.files[JAVA_STORE])
+            self.env = dict(ENV)
+
+    def certificate(self, host: str) -> bytes:
+        """A key and its chain, in PEM, for one of the services' hosts."""
+        assert self.ca
+        return self.ca.issue(host)
+
+
+def policy_roots(path: str) -> list[bytes]:
+    from cryptography import x509
+
+    try:
+        data = read_file(path, MAX_BUNDLE + 1)
+        roots = [base64.b64decode(text) for text in CERTIFICATE.findall(data)]
+        for root in roots:
+            x509.load_der_x509_certificate(root)
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    except (ValueError, x509.InvalidVersion):
+        problem = "holds a damaged certificate"
+    else:
+        if len(data) > MAX_BUNDLE:
+            problem = f"is larger than {MAX_BUNDLE >> 20} MiB"
+        elif len(roots) != data.count(b"-----BEGIN CERTIFICATE-----"):
+            problem = "holds a damaged certificate"
+        elif not roots:
+            problem = "holds no PEM certificate"
+        else:
+            return roots
+    remedy = "give a file of PEM certificates; `openssl x509 -inform der` converts a binary one"
+    raise PolicyError(f"network.ca_file: {path} {problem}", remedy)
+
+
+def system_roots(environ: Mapping[str, str]) -> tuple[list[bytes], bytes]:
+    for path in (*SYSTEM_BUNDLES, environ.get("SSL_CERT_FILE", "")):
+        try:
+            return read_roots(path, os.stat(path).st_ctime_ns)
+        except (OSError, ValueError):
+            continue
+    return [], b""
+
+
+@functools.lru_cache(maxsize=1)
+def read_roots(path: str, _changed: int) -> tuple[list[bytes], bytes]:
+    roots = [base64.b64decode(text) for text in CERTIFICATE.findall(read_file(path, MAX_BUNDLE))]
+    return roots, pem(roots)

@@ -1,5 +1,0 @@
-"""AWS behind the gateway: stand-in keys inside, and each allowed request signed anew with the real ones."""
-
-from fumehood.gateway.aws.service import AwsService
-
-SERVICE = AwsService

@@ -1,0 +1,1 @@
+"""The messages between Fumehood's processes, and the plan as data."""

@@ -1,0 +1,220 @@
+"""Everything that the supervisor accepts, from its caller and from an init, and what it answers."""
+
+from typing import Any
+
+import msgspec
+
+from fumehood import errors
+from fumehood.ipc.plan import Plan
+from fumehood.model import Denial, Result
+from fumehood.policy import Policy
+
+TERMINAL = 3  # the stream of a job's terminal, beside 1 and 2
+
+
+class Message(msgspec.Struct, array_like=True, tag=str.lower):
+    pass
+
+
+# Answers to the caller.
+
+
+class Failure(Message):
+    kind: str
+    message: str
+    remedy: str
+
+    @classmethod
+    def of(cls, error: errors.FumehoodError) -> "Failure":
+        message, remedy = (text.encode(errors="replace").decode() for text in (error.message, error.remedy))
+        return cls(type(error).__name__, message, remedy)
+
+    def error(self) -> errors.FumehoodError:
+        error: errors.FumehoodError = getattr(errors, self.kind)(self.message, self.remedy)
+        return error
+
+
+class Done(Message):
+    """May bring a descriptor: an opened file, or a terminal."""
+
+    errno: int = 0
+
+
+class Started(Message):
+    state: msgspec.Raw
+
+
+class Output(Message):
+    stream: int
+    data: bytes
+
+
+class Denied(Message):
+    """Each new denial of a running command, for a caller that asked."""
+
+    denial: Denial
+
+
+class Stopped(Message):
+    """A job was suspended. No other stop is reported until the caller has sent it a signal, if only 0."""
+
+    signal: int
+
+
+class Finished(Message):
+    result: Result
+
+
+# Requests from the caller. A connection carries one at a time.
+
+
+class Connect(Message):
+    """Brings one more connection."""
+
+
+class Start(Message, kw_only=True):
+    """May bring the descriptor that events are streamed to."""
+
+    id: str
+    state: str
+    policy: Policy
+    workspace: str | None
+    labels: dict[str, str]
+    redact: list[str]
+    cgroup_root: str | None
+    environ: dict[bytes, bytes] = {}  # the caller's, for a gateway: its secrets and its proxy settings
+
+    def __repr__(self) -> str:
+        return f"Start({self.id})"
+
+
+class Proceed(Message):
+    """Follows Start, which has no answer of its own: the caller plans while the namespaces are made."""
+
+    sandbox: str
+    plan: Plan | None
+    refusal: Failure | None  # why there is no plan; that gets a log too
+    umask: int
+    servers: dict[str, tuple[str, list[bytes]]] = {}  # each local MCP server's sandbox and command
+    checkpoint: bool = False  # the caller has taken one
+
+
+class Job(msgspec.Struct, array_like=True):
+    """For a sandbox's only command, with a window: see launch/job.py."""
+
+    redirected: list[int]  # the standard descriptors that are not on its terminal
+    modes: bytes  # that terminal's struct termios; empty for the default
+
+
+class Execute(Message, kw_only=True):
+    """May bring standard input, then pipes that become descriptors 3 and up, then an output file."""
+
+    sandbox: str
+    id: str
+    argv: list[bytes]
+    env: dict[bytes, bytes]
+    cwd: bytes
+    timeout: float | None
+    window: tuple[int, int] | None = None
+    job: Job | None = None
+    ignored: list[int] = []  # signals that it starts with ignored, as under nohup
+    capture: bool = True
+    merge_stderr: bool = False
+    has_output_file: bool = False
+    last: bool = False
+    confirm: bool = False  # answer Done once it is under way
+    report_denials: bool = False  # send Denied for those that the result will have
+
+
+class Control(Message):
+    """Goes to a running command, and has no answer."""
+
+    sandbox: str
+    id: str
+    verb: str  # cancel, signal, or close (an output stream)
+    number: int = 0
+
+
+class OpenFile(Message):
+    sandbox: str
+    path: bytes
+    writing: bool
+
+
+class UpdateRules(Message):
+    sandbox: str
+    policy: Policy
+
+
+class Close(Message):
+    sandbox: str
+    at_once: bool = False  # what commands have left gets no time to finish
+
+
+# From an init, which is trusted no further than the workload once a command has run.
+
+
+class Born(Message):
+    """Brings a pidfd."""
+
+    pid: int
+
+
+class Failed(Message):
+    step: str
+    errno: int
+    detail: str
+
+
+class Ready(Message):
+    landlock_abi: int
+    landlock_refuses: int
+    seccomp_refuses: int
+    securebits: int
+    dumpable: int
+    descriptors: int
+    mnt: int
+    cgroup: int
+    uts: int
+    ipc: int
+    user: int
+    pid: int
+    net: int
+
+
+class Terminal(Message):
+    serial: int
+
+
+class JobStopped(Message):
+    serial: int
+    signal: int
+
+
+class Exited(Message):
+    serial: int
+    status: int
+    cpu_microseconds: int
+    peak_bytes: int
+    scratch_full: int
+    crowded: int
+    has_leftovers: int  # of the last command; another report follows when they have ended, or been stopped
+
+
+class Discarded(Message):
+    serial: int
+    names: str  # with a NUL between them
+    more: int
+
+
+class Opened(Message):
+    serial: int
+    errno: int
+
+
+Decoder = msgspec.msgpack.Decoder
+REQUESTS: "Decoder[Any]" = Decoder(
+    Connect | Start | Proceed | Execute | Control | OpenFile | UpdateRules | Close
+)
+ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Denied | Stopped | Finished)
+REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | JobStopped | Exited | Discarded | Opened)

@@ -1,0 +1,125 @@
+"""Keeps the chosen part of /etc as a copy in the state folder, and notices when the host's has changed.
+
+In `etc/` there, NAME is a copy, NAME.lock is held by each sandbox that uses it, and KEY.index says which copy
+is current and what it was made from. All of it is a cache, which is made again if it is missing or damaged.
+"""
+
+import binascii
+import os
+import time
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from fumehood.ipc.plan import Mount
+from fumehood.launch import STATUS_FOLDER
+from fumehood.planner.host import SETTLE_NS, Stamp, stamp
+from fumehood.planner.layout import Layout
+
+if TYPE_CHECKING:
+    from fumehood.planner.etc import Selection
+
+VERSION = 4  # of the index, and of the rules in etc.py
+ROOT = ""  # stands before each path of the host; tests point it to a system of their own
+PACKAGED = "what packages put there"
+RECHECK_SECONDS = (
+    1  # a copy can be out of date, but never holds an edit, so not each launch checks every file
+)
+MAX_KNOWN = 16
+
+
+class Index(msgspec.Struct, array_like=True):
+    key: bytes
+    name: str
+    stamps: dict[bytes, Stamp]  # the package databases come first
+    databases: int
+    originals: tuple[bytes, ...]
+    system_links: tuple[str, ...]
+
+    def holds(self, count: int | None = None) -> bool:
+        return all(stamp(path) == was for path, was in islice(self.stamps.items(), count))
+
+
+class Etc(NamedTuple):
+    folder: str  # empty if no copy could be stored; then the plan itself carries the content
+    originals: tuple[bytes, ...]  # for the Landlock level, which can only grant the host's own files
+    system_links: tuple[str, ...]  # the programs in /usr/bin that lead elsewhere, which take too long to find
+    selection: "Selection | None" = None
+
+    def add_to(self, layout: Layout) -> None:
+        if not (chosen := self.selection):
+            layout.mounts["/etc"] = Mount("packaged", "/etc", why=PACKAGED)
+            layout.mounts[STATUS_FOLDER] = Mount("packaged", STATUS_FOLDER, why="the status file")
+            return
+        folders = {f"{path}/": b"" for path in sorted(chosen.folders) if not layout.visible(path)}
+        layout.files = folders | {path: content for path, (content, _) in chosen.files.items()} | layout.files
+        layout.links = chosen.links | layout.links
+
+
+_known: dict[tuple[str, bytes], tuple[Etc, Index, float]] = {}  # with when it was last checked in full
+
+
+def current(state: str, hidden: tuple[str, ...], is_live: bool) -> Etc:
+    """`is_live`: the sandbox will read the host's own files, so each is checked now, and none is copied."""
+    key, now = os.fsencode("\0".join([str(VERSION), ROOT, str(is_live), *hidden])), time.monotonic()
+    if known := _known.get((state, key)):
+        etc, index, checked = known
+        is_recent = now - checked < RECHECK_SECONDS and not is_live
+        if index.holds(index.databases if is_recent else None) and _mark_used(etc.folder, is_recent):
+            _known[state, key] = etc, index, checked if is_recent else now
+            return etc
+    etc, index = _load_or_make(os.path.realpath(f"{state}/etc"), key, hidden, is_live)
+    if len(_known) >= MAX_KNOWN:
+        _known.clear()
+    _known[state, key] = etc, index, now
+    return etc
+
+
+def _mark_used(folder: str, is_recent: bool = False) -> bool:
+    """False if the copy is gone."""
+    try:
+        if folder and not is_recent:
+            os.utime(f"{folder}.lock")
+    except OSError:
+        return False
+    return not folder or os.path.isdir(folder)
+
+
+def _boot() -> bytes:
+    """A copy serves one boot: a power cut may have lost its content, and hosts may share a home folder."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _load_or_make(store: str, key: bytes, hidden: tuple[str, ...], is_live: bool) -> tuple[Etc, Index]:
+    key += _boot()
+    index_path = f"{store}/{binascii.crc32(key):08x}.index"
+    try:
+        with open(index_path, "rb") as file:
+            index = msgspec.msgpack.decode(file.read(), type=Index)
+        folder = index.name and f"{store}/{index.name}"
+        if index.key == key and (is_live or index.name.isalnum()) and index.holds() and _mark_used(folder):
+            return Etc(folder, index.originals, index.system_links), index
+    except (OSError, ValueError, msgspec.MsgspecError):
+        pass
+    from fumehood.planner import etc_store
+    from fumehood.planner.etc import Selection
+    from fumehood.planner.packages import DATABASES
+
+    settled = time.time_ns() - SETTLE_NS
+    chosen = Selection(ROOT, hidden)
+    # File times are coarse. What changed a moment ago gets a stamp that fails, and is looked at again.
+    stamps = {os.fsencode(p): (0, 0) if it and it[1] > settled else it for p, it in chosen.stamps.items()}
+    originals = tuple(map(os.fsencode, sorted(chosen.originals))) if is_live else ()
+    index = Index(key, "", stamps, len(DATABASES), originals, chosen.system_links)
+    try:
+        etc_store.prepare(store)
+        index.name = "" if is_live else etc_store.add(store, chosen, key)
+        etc_store.write_index(index_path, msgspec.msgpack.encode(index))
+    except OSError:
+        return Etc("", originals, index.system_links, chosen), index
+    return Etc(index.name and f"{store}/{index.name}", originals, index.system_links), index

@@ -1,0 +1,210 @@
+"""Carries git's settings into a sandbox: the allowed keys, and the files and hooks that they name."""
+
+import os
+import re
+import stat
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fumehood.ipc.plan import OWN
+from fumehood.planner.host import Host, Trace, parent, within, within_any
+from fumehood.planner.layout import Layout
+from fumehood.workspace import gitconfig, gitkeys
+from fumehood.workspace.gitconfig import Setting
+
+MAX_FILES = 32  # one file and all that it includes; each is read up to host.MAX_FILE
+MAX_HOOKS = 4096  # entries of one folder
+COPIES = f"{OWN}/git-"
+INCLUDE = re.compile(r"include(if\..*)?\.path", re.DOTALL)
+NAMES_A_FILE = (
+    *("core.excludesfile", "core.attributesfile", "commit.template", "mailmap.file", "diff.orderfile"),
+    "blame.ignorerevsfile",
+)
+# A repository's own settings may have come with a download, and must not name a key or a password file.
+LOOKS_RIGHT = re.compile("(?i)ignore|exclude|attributes|message|template|mailmap|order")
+PAGERS_AND_EDITORS = re.compile(r"core\.(pager|editor)|sequence\.editor|pager\..*|interactive\.difffilter")
+LISTS = {"exclude": "core.excludesFile", "attributes": "core.attributesFile"}
+FILTER = "fumehood-hidden"
+FIRST = (Setting("user.name", "Sandbox"), Setting("user.email", "sandbox@fumehood.invalid"))
+LAST = (
+    # A worktree that a sandbox cannot see looks abandoned. A gc in the background would be cut short.
+    Setting("gc.worktreePruneExpire", "never"),
+    Setting("gc.autoDetach", "false"),
+    # A hidden file reads as what the index has, so it never changes, and cannot be added.
+    Setting(f"filter.{FILTER}.clean", "git cat-file blob :0:%f"),
+    Setting(f"filter.{FILTER}.smudge", "cat"),
+    Setting(f"filter.{FILTER}.required", "true"),
+)
+# Over HTTP/2, libcurl 7.88 loses the end of a large push if a flow-control window runs out in its last 2 KB,
+# and git then waits for ever. The gateway's windows are small, so that is common.
+WITH_A_GATEWAY = (Setting("http.version", "HTTP/1.1"),)
+
+
+class Loaded(NamedTuple):
+    """Every include counts, whatever its condition."""
+
+    settings: list[Setting]
+    files: list[str]  # every file that is or may be read, missing ones too
+
+    def values(self, key: str) -> list[str]:
+        return [setting.value for setting in self.settings if setting.key == key and setting.value]
+
+
+def locate(value: str, folder: str, home: str) -> str:
+    """The path that a setting names."""
+    return home + value[1:] if value.startswith("~/") else os.path.join(folder, value)
+
+
+def load(host: Host, home: str, *paths: str) -> Loaded:
+    loaded = Loaded([], list(paths))
+    for path in loaded.files:
+        for setting in gitconfig.parse(host.read(path)):
+            loaded.settings.append(setting)
+            if INCLUDE.fullmatch(setting.key) and len(loaded.files) < MAX_FILES:
+                included = locate(setting.value, parent(path), home)
+                loaded.files.extend({included}.difference(loaded.files))
+    return loaded
+
+
+def user_files(home: str, caller: Mapping[str, str]) -> tuple[str, ...]:
+    """The system's and the user's config files, in git's order."""
+    is_off = caller.get("GIT_CONFIG_NOSYSTEM", "").lower() not in ("", "0", "false", "no", "off")
+    system = () if is_off else (caller.get("GIT_CONFIG_SYSTEM") or "/etc/gitconfig",)
+    usual = (f"{_user_folder(home, caller)}/config", f"{home}/.gitconfig")
+    own = (caller["GIT_CONFIG_GLOBAL"],) if caller.get("GIT_CONFIG_GLOBAL") else usual
+    return tuple(path for path in (*system, *own) if path.startswith("/"))
+
+
+def _user_folder(home: str, caller: Mapping[str, str]) -> str:
+    return f"{caller.get('XDG_CONFIG_HOME') or f'{home}/.config'}/git"
+
+
+class Carrier:
+    """Puts what settings name into the layout. `untrusted` is where an earlier run could have left a link."""
+
+    def __init__(self, host: Host, layout: Layout, home: str, untrusted: tuple[str, ...], state: str) -> None:
+        self._host, self._layout, self._home = host, layout, home
+        self._untrusted, self._state = untrusted, state
+        self._copies: dict[tuple[str, bool], str] = {}
+        self._lists = {"exclude": b"", "attributes": b""}  # the user's own ignore and attributes files
+        self.search_path: list[str] = []  # inside
+
+    def program(self, name: str) -> str | None:
+        for path in [name] if "/" in name else (f"{folder}/{name}" for folder in self.search_path):
+            found = self._host.trace(path)
+            if stat.S_ISREG(found.mode) and found.mode & 0o111 and self._layout.visible(found.real):
+                return path
+        return None
+
+    def add_user_settings(self, caller: Mapping[str, str], has_gateway: bool) -> None:
+        settings = list(FIRST)
+        for key, name in (("core.excludesFile", "ignore"), ("core.attributesFile", "attributes")):
+            if copy := self._copy(f"{_user_folder(self._home, caller)}/{name}"):
+                settings.append(Setting(key, copy))
+        for path in user_files(self._home, caller):
+            settings += self._shown(path, is_users=True, depth=0)
+        self._layout.files["/etc/gitconfig"] = gitconfig.render(
+            [*settings, *LAST, *WITH_A_GATEWAY * has_gateway]
+        )
+        for name, key in LISTS.items():
+            chosen = [setting.value for setting in settings if setting.key.lower() == key.lower()]
+            self._lists[name] = self._layout.files.get(chosen[-1], b"") if chosen else b""
+        if attributes := self._host.read("/etc/gitattributes"):
+            self._layout.files["/etc/gitattributes"] = attributes
+
+    def add_lines_for(self, top: str, lines: dict[str, bytes]) -> None:
+        """Ignore and attribute lines for a repository that does not exist yet."""
+        files, number = self._layout.files, len(self._layout.files)
+        for name in LISTS:
+            files[f"{COPIES}{name}-{number}"] = self._lists[name] + lines[name]
+        chosen = [Setting(key, f"{COPIES}{name}-{number}") for name, key in LISTS.items()]
+        files[included := f"{COPIES}later-{number}"] = gitconfig.render(chosen)
+        pattern = re.sub(r"[\\*?\[]", r"\\\g<0>", top).replace("\n", "?")
+        files["/etc/gitconfig"] += gitconfig.render(
+            [Setting(f"includeIf.gitdir:{pattern}/.git.path", included)]
+        )
+
+    def rewrites(self, path: str, is_users: bool = False, depth: int = 0) -> dict[str, tuple[str, str]]:
+        """For the settings of one file that mean something else inside."""
+        found = {}
+        for key, value, _ in gitconfig.parse(self._host.read(path)):
+            new_key, new = key, value
+            is_absolute = value.startswith(("/", "~/"))
+            named = locate(value, parent(path), self._home)
+            if INCLUDE.fullmatch(key):
+                new_key, new = self._condition(key, path), self._included(named, is_users, depth + 1)
+            elif key in NAMES_A_FILE and is_absolute:
+                is_allowed = is_users or LOOKS_RIGHT.search(value.rpartition("/")[2])
+                is_there = self._layout.visible(named) and self._host.trace(named).real == named
+                new = (is_allowed and not is_there and self._copy(named)) or named
+            elif key == "core.hookspath" and is_absolute:
+                self.add_hooks(new := named, is_whole=is_users)
+            elif PAGERS_AND_EDITORS.fullmatch(key) and self._is_missing(value):
+                new = "vi" if key.endswith("editor") else "cat"
+            if (new_key, new) != (key, value) and f"{key}{value}{new_key}{new}".isprintable():
+                found[f"{key}={value}"] = (new_key, new)
+        return found
+
+    def add_hooks(self, path: str, *, is_whole: bool) -> None:
+        """Git passes over a hook that it cannot see, without a word."""
+        folder = self._trace(path)
+        if not folder.is_dir:
+            return
+        if is_whole and not within(self._home, folder.real):
+            self._grant(folder)
+        for entry in self._host.entries(folder.real, MAX_HOOKS):
+            if "." not in entry.name and (entry.is_symlink() or not self._layout.visible(entry.path)):
+                hook = self._host.trace(f"{path}/{entry.name}")
+                if stat.S_ISREG(hook.mode) and hook.mode & 0o111:
+                    self._grant(hook)
+
+    def _grant(self, found: Trace) -> None:
+        if within_any(found.real, (self._state, "/proc", "/dev", "/sys")) or found.real in ("/etc", "/home"):
+            return
+        if self._layout.visible(found.real):
+            self._layout.spell(self._host, found)
+        else:
+            self._layout.grant(self._host, "read", found, "your git hooks")
+
+    def _shown(self, path: str, is_users: bool, depth: int) -> list[Setting]:
+        if not self._trace(path).mode:
+            return []
+        shown = gitkeys.shown(gitconfig.parse(self._host.read(path)), self.rewrites(path, is_users, depth))
+        # SSH has no key inside, and a git service is reached by the URL that this would replace.
+        shown = [s for s in shown if not (is_users and re.match(r"url\.(ssh:|[^/:]+:(?!//))", s.key))]
+        # Git stores a file unfiltered if its filter is missing, unless the filter is required.
+        missing = [s for s in shown if re.fullmatch(r"filter\..+\.(clean|process)", s.key)]
+        return shown + [
+            Setting(f"{s.section}.required", "true") for s in missing if self._is_missing(s.value)
+        ]
+
+    def _included(self, path: str, is_users: bool, depth: int) -> str:
+        """Git itself decides whether a condition holds, for each repository."""
+        if (path, True) not in self._copies and depth <= 10 and len(self._copies) < 4 * MAX_FILES:
+            self._copies[path, True] = copy = f"{COPIES}{len(self._copies)}"
+            self._layout.files[copy] = gitconfig.render(self._shown(path, is_users, depth))
+        return self._copies.get((path, True), os.devnull)
+
+    def _condition(self, key: str, path: str) -> str:
+        """The home and the file's own folder are elsewhere inside."""
+        places = {"~": self._host.trace(self._home).real, ".": parent(self._host.trace(path).real)}
+        return re.sub(r"^(includeif\.gitdir(?:/i)?:)([~.])/", lambda m: f"{m[1]}{places[m[2]]}/", key)
+
+    def _copy(self, path: str) -> str:
+        if (path, False) not in self._copies and stat.S_ISREG(self._trace(path).mode):
+            self._copies[path, False] = copy = f"{COPIES}{len(self._copies)}"
+            self._layout.files[copy] = self._host.read(path)
+        return self._copies.get((path, False), "")
+
+    def _trace(self, path: str) -> Trace:
+        """Nothing, if the way leads out of a place where a run could have planted a symlink."""
+        found = self._host.trace(path)
+        leaves = (
+            within(link, at) and not within(found.real, at) for link in found.links for at in self._untrusted
+        )
+        return found._replace(mode=0) if any(leaves) or within(found.real, self._state) else found
+
+    def _is_missing(self, command: str) -> bool:
+        name = command.partition(" ")[0]
+        is_program = re.fullmatch(r"[\w./+-]+", name) and not re.fullmatch(gitkeys.BOOLEAN, name)
+        return bool(is_program and (name[0] == "/" or "/" not in name) and not self.program(name))

@@ -1,0 +1,111 @@
+"""The sandbox's file tree while it is being planned, and its final order."""
+
+from fumehood.errors import PolicyError
+from fumehood.ipc.plan import Mount, MountKind
+from fumehood.planner.host import Host, Trace, parent, within, within_any
+
+FROM_HOST = ("system", "read", "write")
+
+
+class Layout:
+    """Host paths appear inside at their own place, so one path names both sides."""
+
+    def __init__(self) -> None:
+        self.mounts: dict[str, Mount] = {}
+        self.masks: dict[str, Mount] = {}  # of the kinds in MASKS
+        self.links: dict[str, str] = {}
+        self.home_links: dict[str, str] = {}  # made in a named home too, where nothing has the name
+        self.files: dict[str, bytes] = {}
+        self.notes: list[str] = []
+
+    def under(self, path: str) -> Mount | None:
+        """The mount that a path lies on, which may be at the path itself."""
+        while path and path not in self.mounts:
+            path = path.rpartition("/")[0]
+        return self.mounts.get(path)
+
+    def visible(self, path: str) -> bool:
+        mount = self.under(path)
+        return mount is not None and mount.kind in FROM_HOST
+
+    def shows(self, path: str) -> bool:
+        """Also true among a repository's tracked files, where the path may be one of them."""
+        mount = self.under(path)
+        return mount is not None and mount.kind in (*FROM_HOST, "tracked")
+
+    def writable(self, path: str) -> bool:
+        mount = self.under(path)
+        return mount is not None and mount.kind == "write"
+
+    def grant(self, host: Host, kind: MountKind, found: Trace, why: str) -> None:
+        self.mounts[found.real] = Mount(kind, found.real, found.real, found.is_dir, why)
+        self.spell(host, found)
+
+    def spell(self, host: Host, found: Trace) -> None:
+        """Make the symlinks that led to a path lead there inside too."""
+        for link in found.links:
+            self.links[link] = host.trace(link).real
+
+    def offer(self, part: "Layout") -> None:
+        """Add what a system or toolchain part has and this layout lacks."""
+        for target, mount in part.mounts.items():
+            if target not in self.mounts and not (mount.kind in FROM_HOST and self.visible(target)):
+                self.mounts[target] = mount
+        self.masks.update(part.masks)
+        self.links = part.links | self.links
+        self.home_links.update(part.home_links)
+        self.files.update(part.files)
+
+    def finish(self) -> tuple[tuple[Mount, ...], tuple[tuple[str, str], ...], tuple[tuple[str, bytes], ...]]:
+        """The mounts in order, the symlinks and the files."""
+        mounts, frames = [], {}
+        for target, mount in self.mounts.items():
+            below = self.under(parent(target))
+            if below and below.kind == "scratch" and parent(target) != below.target:
+                # Without it, a write beside the grant would succeed and then vanish with the scratch folder.
+                frame = target[: target.index("/", len(below.target) + 1)]
+                frames[frame] = Mount("frame", frame, why="the way to a grant")
+            mounts.append(mount)
+        mounts += [*frames.values(), *self.masks.values()]
+        mounts.sort(key=lambda mount: mount.target)  # a folder sorts before all that is in it
+        files = tuple(item for item in self.files.items() if not self.visible(item[0]))
+        links = self._free_links([*self.mounts, *self.files])
+        taken = dict(links)
+        links += tuple(item for item in self.home_links.items() if not _lies_in(item[0], taken))
+        check_text("".join([mount.target + "\0" for mount in mounts] + [f"{a}\0{b}\0" for a, b in links]))
+        return tuple(mounts), links, files
+
+    def _free_links(self, taken: list[str]) -> tuple[tuple[str, str], ...]:
+        """The symlinks that are not there already, and do not stand in the way of anything else."""
+        links: dict[str, str] = {}
+        places = "".join([f"\0{path}/" for path in taken])
+        todo = sorted(self.links.items(), reverse=True)
+        while todo:
+            path, target = todo.pop()
+            if self.shows(path) or path in self.files or _lies_in(path, links):
+                continue
+            if f"\0{path}/" not in places:
+                links[path] = target
+                continue
+            # Such as /home -> /var/home, while HOME needs a real /home: link one level further down.
+            for place in taken:
+                if place != target and within(place, target) and not within_any(path, [target, place]):
+                    name = place[len(target) :].split("/")[1]
+                    todo.append((f"{path}/{name}", f"{target}/{name}"))
+        return tuple(links.items())
+
+
+def _lies_in(path: str, places: dict[str, str]) -> bool:
+    while path and path not in places:
+        path = path.rpartition("/")[0]
+    return bool(path)
+
+
+def check_text(paths: str) -> None:
+    """Refuse a path that is not UTF-8. Several can be given at once, with NUL between them."""
+    if not paths.isascii():
+        for path in paths.split("\0"):
+            try:
+                path.encode()
+            except UnicodeEncodeError:
+                raise PolicyError(f"the path {path!a} is not valid UTF-8", remedy="rename it") from None

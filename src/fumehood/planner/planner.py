@@ -1,0 +1,197 @@
+"""Turns a policy into a plan. Reads the host, writes only caches, and is safe to call from any thread."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from fumehood.errors import UnsupportedError
+from fumehood.ipc.plan import Plan
+from fumehood.launch import ID_FOR_ROOT
+from fumehood.planner import etc_copy, git_guard, git_settings
+from fumehood.planner.around import add_tracked_files, hints_on_dependencies
+from fumehood.planner.draft import Draft
+from fumehood.planner.environment import base_env, consulted
+from fumehood.planner.guarding import Guarding
+from fumehood.planner.hiding import find_secrets, hide_secrets
+from fumehood.planner.host import Host, within
+from fumehood.planner.masks import Masks
+from fumehood.planner.project import ProjectDraft
+from fumehood.planner.runtime import add_run
+from fumehood.planner.search_path import SearchPath
+from fumehood.planner.system import ordinary_unix
+from fumehood.planner.trusted import Trusted, guard, trusted_paths
+from fumehood.planner.versions import add_version_files
+from fumehood.policy.schema import Filesystem, Policy
+
+
+def make_plan(
+    policy: Policy,
+    workspace: str | None,
+    state: str,
+    events: str | None = None,
+    environ: Mapping[str, str] = os.environ,
+    *,
+    shows_tracked: bool = True,
+) -> Plan:
+    """The plan for one sandbox. The state folder must exist by the time that the plan is applied.
+
+    Without `shows_tracked`, a workspace in a repository's subfolder gets none of its other working files.
+    """
+    policy.require_runnable()
+    if policy.isolation == "landlock":
+        from fumehood.planner.landlocked import refuse_what_needs_namespaces
+
+        refuse_what_needs_namespaces(policy, workspace is not None)
+    try:
+        cwd = os.getcwd()
+    except OSError:
+        cwd = ""
+    request = _Request(
+        policy.filesystem,
+        policy.network.mode,
+        policy.sources,
+        trusted_paths(policy),
+        policy.generated,
+        events,
+        workspace,
+        state,
+        cwd,
+        consulted(environ),
+        os.geteuid(),
+        os.getegid(),
+        policy.isolation,
+        shows_tracked,
+    )
+    plan = Host().cached(_plan, request, strict=True)
+    if plan.mode == "staged":  # after the cache, which does not watch the host's mounts
+        plan = _staged(plan, policy.filesystem.staging, state)
+    # Added last, so that the policy's values are never kept in the cache.
+    # The planned PATH is the caller's already, with what keeps a search from passing over a withheld program.
+    named = {name: environ[name] for name in policy.env.passed if name in environ and name != "PATH"}
+    named |= policy.env.set
+    if "USER" in named or "HOSTNAME" in named:
+        from fumehood.planner.names import with_names
+
+        plan = with_names(plan, named, environ)
+    env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
+    return msgspec.structs.replace(plan, env=plan.with_git_guard(env), notes=plan.notes + policy.notes)
+
+
+def _staged(plan: Plan, stated: str | None, state: str) -> Plan:
+    from fumehood.planner import staging
+
+    if any(mount.target == plan.workspace and mount.kind == "read" for mount in plan.mounts):
+        return plan  # all of it is protected, so there is nothing to stage
+    method, notes = staging.choose(stated, plan.workspace, state)
+    mounts = staging.staged_mounts(plan.mounts, plan.workspace)
+    return msgspec.structs.replace(plan, mounts=mounts, staging=method, notes=plan.notes + notes)
+
+
+class _Request(NamedTuple):
+    """All that a plan depends on, besides the host's files."""
+
+    files: Filesystem
+    network: str
+    sources: tuple[str, ...]
+    trusted: tuple[Trusted, ...]
+    generated: tuple[tuple[str, str], ...]
+    events: str | None
+    workspace: str | None
+    state: str
+    cwd: str
+    env: tuple[tuple[str, str], ...]
+    uid: int
+    gid: int
+    isolation: str
+    shows_tracked: bool
+
+
+def _plan(host: Host, request: _Request) -> Plan:
+    files, network = request.files, request.network
+    mode = "ephemeral" if request.workspace is None else files.mode or "workspace-write"
+    if mode not in ("read-only", "workspace-write", "staged", "ephemeral"):
+        raise UnsupportedError(f"the mode {mode!r} is not supported", remedy="use workspace-write")
+    uid, gid = request.uid or ID_FOR_ROOT, (request.uid and request.gid) or ID_FOR_ROOT
+    draft = Draft(host, request.cwd, dict(request.env), request.workspace, request.state, mode)
+    layout = draft.layout
+
+    draft.add_grants(files.read, files.write)
+    git_dirs = draft.add_git()
+    layout.offer(host.cached(ordinary_unix, uid, gid, request.uid == 0, network == "unmanaged"))
+    for path, text in request.generated:
+        # Landlock lets generated files be read only under /etc.
+        kept = path if path.startswith("/etc/") else f"/etc/fumehood{path}"
+        layout.files[kept] = text.encode()
+        if kept != path:
+            layout.links[path] = kept
+    state, has_masks = draft.state.real, request.isolation != "landlock"
+    tools = draft.add_toolchains(host.probe(etc_copy.current, state, (), not has_masks).system_links)
+    tools_env = tools.env | add_version_files(draft, tools.env)
+
+    carrier = git_settings.Carrier(host, layout, draft.home, draft.untrusted, state)
+    carrier.search_path = [
+        entry for entry, real in tools.path if layout.visible(real) or real in tools.in_part
+    ]
+    carrier.add_user_settings(draft.env, network == "proxy")
+    user = host.cached(git_settings.load, draft.home, *git_settings.user_files(draft.home, draft.env))
+    project = ProjectDraft(draft, git_dirs, user, carrier)
+    project.add_settings()
+    around = add_tracked_files(host, layout, draft.top, state, request.shows_tracked) if has_masks else None
+
+    draft.hints += hints_on_dependencies(host, layout, draft.top, draft.inside)
+
+    masks = Masks(host, layout, draft.inside, state, staged=draft.staged)
+    masks.add_entries(files.hide, files.protect, draft.split)
+    draft.add_default_masks(masks, request.sources, request.events)
+    guard(host, layout, masks, request.trusted, draft.env.get("PATH", os.defpath))
+    if has_masks:
+        hide_secrets(project, masks)
+    Guarding(project, masks if has_masks else None).add()
+    draft.add_var_tmp()  # first, so that the pipes beneath it are hidden too
+    masks.apply()
+    search = SearchPath(host, layout, tools, draft.homes[0], files.home is not None)
+    if "git" in search.withheld:  # or the guard, which comes first, would run the next git on PATH
+        carrier.search_path = []
+    if has_masks:
+        git_guard.add(project, is_view_shown=bool(around))
+    defaults = project.finish(around)
+
+    env = base_env(host, layout, tools_env | {"PATH": search.text}, draft.env)
+    if any(draft.inside.startswith(top + "/") for top in draft.tops):
+        # Inside, a repository's subfolder is a mount of its own, where git would stop looking upwards.
+        env[b"GIT_DISCOVERY_ACROSS_FILESYSTEM"] = b"1"
+    draft.add_home(files.home)
+    hidden = tuple(sorted(m.target for m in masks.wanted() if m.kind == "hide" and within(m.target, "/etc")))
+    etc = host.probe(etc_copy.current, state, hidden, not has_masks)
+    if has_masks:
+        etc.add_to(layout)
+        add_run(host, layout, uid)
+    mounts, symlinks, generated = layout.finish()
+    plan = Plan(
+        mode=mode,
+        workspace=draft.inside,
+        network=network,
+        watch=bool(files.watch),
+        uid=uid,
+        gid=gid,
+        mounts=mounts,
+        symlinks=symlinks,
+        files=generated,
+        env=env,
+        etc=etc.folder if has_masks else "",
+        git_dirs=tuple(
+            folder for folder in git_dirs if layout.writable(folder) and not draft.is_staged(folder)
+        ),
+        project=defaults,
+        git_controls=tuple(map(os.fsencode, filter(draft.is_staged, (*project.named, *project.links)))),
+        hints=tuple(draft.hints),
+        notes=tuple(layout.notes),
+    )
+    if request.isolation == "landlock":
+        from fumehood.planner.landlocked import without_mounts
+
+        secrets = list(find_secrets(project))
+        return without_mounts(host, plan, secrets, etc.originals, state, request.uid, request.gid)
+    return plan

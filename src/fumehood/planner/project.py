@@ -1,0 +1,111 @@
+"""Plans the defaults for the project's own files: its secrets, what the host runs, and git's settings."""
+
+import os
+from typing import TYPE_CHECKING, Literal
+
+from fumehood.ipc.plan import Project, Repository, Shadow, StandIn
+from fumehood.planner import controls, git, secrets
+from fumehood.planner.git_settings import Carrier, Loaded
+from fumehood.planner.host import Trace, parent, within, within_any
+from fumehood.planner.masks import Masks
+from fumehood.workspace import gitconfig, gitkeys, host_run
+
+if TYPE_CHECKING:
+    from fumehood.planner.draft import Draft
+
+# A folder is copied at each start. A larger one is read-only instead.
+MAX_SHADOW_FILES, MAX_SHADOW_BYTES = 5000, 64 << 20
+
+
+class ProjectDraft:
+    """What there is in the project, and what `hiding.py` and `guarding.py` have made of it so far."""
+
+    def __init__(self, draft: "Draft", git_dirs: list[str], user: Loaded, carrier: Carrier) -> None:
+        self.draft, self.host, self.layout = draft, draft.host, draft.layout
+        self.user, self.carrier, self.state = user, carrier, draft.state.real
+        self.roots = self._roots(git_dirs)
+        self.found = controls.by_name(self.host, self.roots, self.state)
+        self.git_dirs = list(filter(self.layout.visible, dict.fromkeys([*git_dirs, *self.found.git_dirs])))
+        self.tops = [
+            top for top in dict.fromkeys([*draft.tops, *self.found.tops]) if self.host.lstat(f"{top}/.git")
+        ]
+        repositories = (git.repository_at(self.host, top) for top in self.tops)
+        self.repositories = [found for found in repositories if found and found.common_dir in self.git_dirs]
+        search = draft.env.get("PATH", "")
+        self.indexes = secrets.Indexes(self.host, self.repositories, draft.untrusted, search)
+        self.revealed = {grant.real for grant in draft.named.values()}
+        self.stand_ins: dict[str, StandIn] = {}
+        self.shadows: dict[str, Shadow] = {}
+        self.secrets: list[str] = []
+        self.hidden_tracked: list[str] = []
+        self.added: dict[str, dict[str, bytes]] = {}  # lines for the files in each git folder's `info`
+        self.named: dict[str, str] = {}
+        self.links: set[str] = set()
+        self.unguarded: list[str] = []
+        self.rewrites: dict[str, dict[str, tuple[str, str]]] = {}  # for each config file, present or not
+
+    def _roots(self, git_dirs: list[str]) -> list[str]:
+        draft = self.draft
+        roots = {*filter(self.layout.visible, git_dirs), *[draft.inside] * bool(draft.workspace)}
+        project = self.host.trace(draft.start()).real if draft.given is not None else ""
+        for grant in draft.named.values():  # any other folder was granted for what it holds
+            is_ours = project and not within(draft.homes[0], project) and within(grant.real, project)
+            if grant.is_dir and (is_ours or self.host.lstat(f"{grant.real}/.git")):
+                roots.add(grant.real)
+        return sorted(root for root in roots if not within_any(parent(root), roots))
+
+    def add_settings(self) -> None:
+        """Before the masks, since it can add grants."""
+        host, top = self.host, self.draft.top
+        self.named |= dict.fromkeys(self.user.files, host_run.GIT)
+        settings = list(self.user.settings) if self.git_dirs else []
+        for folder in self.git_dirs:
+            for path in (f"{folder}/{name}" for name in host_run.CONFIGS):
+                self.rewrites[path] = self.carrier.rewrites(path)
+                settings += gitconfig.parse(host.read(path))
+            self.carrier.add_hooks(f"{folder}/hooks", is_whole=False)
+            for path in controls.by_setting(host, folder, self.draft.home, self.user):
+                self.named[os.path.normpath(path)] = host_run.GIT
+                if top and host.trace(path).real.startswith(top + "/"):
+                    self.carrier.add_hooks(path, is_whole=True)  # such as husky's, which git does not track
+        signs = (s.value.lower() in ("true", "yes", "on", "1") for s in settings if s.key in gitkeys.SIGNS)
+        if self.draft.kind == "write" and any(signs):
+            self.layout.notes.append("Commits and tags are not signed inside: your key stays outside.")
+
+    def shadow(
+        self,
+        masks: Masks,
+        found: Trace,
+        why: str,
+        kind: Literal["file", "folder", "config"],
+        **details: object,
+    ) -> None:
+        if self.layout.visible(found.real):
+            is_writable = self.layout.writable(found.real) and not masks.kind_at(found.real)
+            self.shadows[found.real] = Shadow(kind, found.real, is_writable, **details)  # type: ignore[arg-type]
+            masks.add("shadow" if is_writable else "stand_in", found, why)
+
+    def finish(self, around: Repository | None) -> Project:
+        draft, layout = self.draft, self.layout
+
+        def is_live(path: str) -> bool:
+            return layout.writable(path) and not draft.is_staged(path)
+
+        live = list(filter(is_live, self.roots))
+        live += [
+            p for p in draft.opened if is_live(p) and within_any(p, self.roots) and not within_any(p, live)
+        ]
+        masked = [path for path, mask in layout.masks.items() if mask.kind == "stand_in"]
+        return Project(
+            roots=tuple(live),
+            stand_ins=tuple(it for path, it in self.stand_ins.items() if within_any(path, masked)),
+            shadows=tuple(it for path, it in self.shadows.items() if path in layout.masks),
+            secrets=tuple(self.secrets),
+            named=tuple(filter(layout.writable, self.named)),
+            links=tuple(sorted(filter(layout.writable, self.links))),
+            unguarded=tuple(self.unguarded),
+            git_dirs=tuple(self.git_dirs),
+            repositories=tuple(found for found in self.repositories if is_live(found.common_dir)),
+            around=around,
+            ways=tuple(link for link in layout.links if around and within(link, around.top)),
+        )

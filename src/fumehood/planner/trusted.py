@@ -1,0 +1,94 @@
+"""Files that Fumehood reads or runs outside the sandbox on a policy's word. The workload may write none."""
+
+import os
+import stat
+from typing import NamedTuple
+
+from fumehood.errors import PolicyError
+from fumehood.planner.host import Host
+from fumehood.planner.layout import Layout
+from fumehood.planner.masks import Masks
+from fumehood.policy.schema import Policy
+from fumehood.policy.services import Service
+
+
+class Trusted(NamedTuple):
+    kind: str  # file, secret, store, program or argument
+    what: str  # names it in a refusal
+    path: str
+    folder: str = ""  # where a command runs
+
+
+def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
+    paths = [Trusted("file", "a preset's source", path) for path in policy.consulted]
+    if policy.network.ca_file:
+        paths.append(Trusted("file", "network.ca_file", policy.network.ca_file))
+    for name, service in policy.services.items():
+        what = f"services.{name}.secret"
+        for secret in service.secrets():
+            if secret.file:
+                paths.append(Trusted("secret", f"{what}: the file", secret.file))
+            paths += _command(what, secret.command, secret.folder)
+        paths += [Trusted("store", what, path) for path in service.key_stores()]
+        paths += _command(f"services.{name}.command", service.command, service.folder)
+        if service.sandbox:
+            own = server_policy(name, service)
+            paths += [Trusted("file", f"services.{name}.sandbox", path) for path in own.sources]
+            paths += trusted_paths(own)
+    paths += _command("approvals.notify", policy.approvals.notify, policy.approvals.folder)
+    for index, decider in enumerate(policy.deciders):
+        paths += [Trusted("file", f"deciders[{index}]: the file", path) for path in decider.files()]
+    return tuple(paths)
+
+
+def server_policy(name: str, service: Service) -> Policy:
+    """That of a local MCP server's own sandbox."""
+    policy = Policy.load(service.sandbox) if service.sandbox else Policy()
+    if any(inner.command for inner in policy.services.values()):
+        raise PolicyError(f"services.{name}.sandbox: it has a local server of its own", "remove that one")
+    if policy.isolation != "namespaces":  # the results and evidence of the sandbox that uses it would not say
+        raise PolicyError(f"services.{name}.sandbox: a local server needs namespaces", "remove isolation")
+    if policy.filesystem.mode not in (None, "ephemeral"):
+        remedy = "remove filesystem.mode, and grant absolute paths with filesystem.read or write"
+        raise PolicyError(f"services.{name}.sandbox: a local server has no workspace", remedy)
+    return policy
+
+
+def _command(what: str, argv: tuple[str, ...], folder: str) -> list[Trusted]:
+    paths = [Trusted("program", f"{what}: the program", program, folder) for program in argv[:1]]
+    for word in argv[1:]:
+        for path in {word, word.partition("=")[2]} - {""}:  # --config=FILE names a file too
+            paths.append(Trusted("argument", f"{what}: the argument", path, folder))
+    return paths
+
+
+def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], search: str) -> None:
+    """Call this once the policy's own masks are in: a protected or hidden file cannot be written."""
+    checked = []
+    absolute = [place for place in search.split(":") if place.startswith("/")]  # as the gateway searches
+    for kind, what, name, folder in paths:
+        places = absolute if kind == "program" and "/" not in name else [""]
+        for path in (os.path.join(folder, place, name) for place in places):
+            found = host.trace(path)
+            if kind == "store":  # may be a folder, or missing
+                if stat.S_ISREG(found.mode) or found.is_dir:
+                    masks.add("hide", found, "holds AWS keys")
+                continue
+            if kind == "argument" and not stat.S_ISREG(found.mode):
+                continue
+            if any(layout.writable(p) and not masks.holds(p) for p in (found.real, *found.links)):
+                remedy = (
+                    "move it out of the workspace and other writable paths, or add it to filesystem.protect"
+                )
+                if not found.mode and places != [""]:
+                    remedy = "PATH has a writable folder ahead of the program: give its absolute path"
+                raise PolicyError(f"{what} {path!r} is refused: the workload could write it", remedy)
+            checked.append((kind, found))
+            if stat.S_ISREG(found.mode) and os.access(path, os.X_OK):  # the search ends here
+                break
+    for kind, found in checked:
+        # Also where it is out of reach already: a mask covers the file's hard links too.
+        if kind == "secret" and stat.S_ISREG(found.mode):
+            masks.add("hide", found, "holds a secret")
+        elif stat.S_ISREG(found.mode):
+            masks.add("protect", found, "trusted outside the sandbox")
