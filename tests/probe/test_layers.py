@@ -100,7 +100,7 @@ LAYERS = {
     ),
     "clean environment": Layer(
         ["environment-secret-not-inherited"],
-        [("supervisor/planning/planner.py", "for name in policy.env.passed if", "for name in environ if")],
+        [("planner/planner.py", "for name in policy.env.passed if", "for name in environ if")],
     ),
     "gateway's rules": Layer(
         ["service-method-denied"],

@@ -133,7 +133,7 @@ ROOT_RULES = [
     ),
 ]
 
-# The calls that name a path, which supervisor/attempts.py decodes.
+# The calls that name a path, which planner/attempts.py decodes.
 WATCHED = """
     access chdir chmod chown creat execve execveat faccessat faccessat2 fchmodat fchmodat2 fchownat futimesat
     lchown link linkat lstat mkdir mkdirat mknod mknodat newfstatat open openat rename renameat renameat2
