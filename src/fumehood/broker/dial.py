@@ -9,15 +9,15 @@ import socket
 import ssl
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from urllib.parse import urlsplit
 from weakref import WeakSet
 
 from fumehood.broker.corporate import Proxies, Proxy
 from fumehood.broker.roots import verifying_context
 from fumehood.errors import DeniedError
 from fumehood.policy import Policy
-from fumehood.policy.rules import covers
-from fumehood.protocols.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern, is_ip
+from fumehood.policy.destinations import names_outright
+from fumehood.protocols.addresses import is_public
+from fumehood.protocols.hosts import is_ip
 
 LOOPBACK = ("127.0.0.1", "::1")
 MAX_LOOKUPS = 8  # at once; each takes a thread
@@ -27,21 +27,6 @@ LOOKUP_SECONDS_BEHIND_PROXY = 2.0  # where outside names often get no answer at 
 CONNECT_SECONDS = 30.0
 NEXT_ADDRESS_SECONDS = 3.0
 
-# Our own table, since what ipaddress calls global differs between versions of Python.
-NOT_PUBLIC = [
-    ipaddress.ip_network(network)
-    for networks in (
-        "0.0.0.0/8 127.0.0.0/8 169.254.0.0/16",  # this host, and its link
-        "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10",  # private, and carriers' NAT
-        "192.0.0.0/24 192.88.99.0/24 198.18.0.0/15 224.0.0.0/3 2001::/23",  # special uses, and multicast
-        "192.0.2.0/24 198.51.100.0/24 203.0.113.0/24 2001:db8::/32 3fff::/20",  # documentation
-        "168.63.129.16/32",  # Azure's platform services, which only look public
-        "::/3 4000::/2 8000::/1",  # all of IPv6 but global unicast
-    )
-    for network in networks.split()
-]
-NAT64 = ipaddress.ip_network("64:ff9b::/96")
-
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
 
 
@@ -50,14 +35,6 @@ class DialError(OSError):
         super().__init__(reason)
         self.code = code
         self.remedy = remedy
-
-
-def is_public(text: str) -> bool:
-    address = ipaddress.ip_address(text)
-    if isinstance(address, ipaddress.IPv6Address):
-        translated = ipaddress.IPv4Address(address.packed[12:]) if address in NAT64 else None
-        address = address.ipv4_mapped or address.sixtofour or translated or address
-    return not any(address in network for network in NOT_PUBLIC)
 
 
 async def system_resolver(host: str) -> list[str]:
@@ -166,22 +143,6 @@ class Dialer:
         if alpn not in self.contexts:
             self.contexts[alpn] = verifying_context(*self.roots, self.policy.network.ca_file, alpn)
         return self.contexts[alpn]
-
-
-def names_outright(policy: Policy, host: str, port: int) -> bool:
-    places = [host_pattern(entry) for entry in policy.network.allow]
-    for rule in policy.rules:
-        if rule.effect != "deny" and any(covers(pattern, "net:connect") for pattern in rule.action):
-            places += [host_pattern(pattern) for pattern in rule.resource or () if "/" not in pattern]
-    for service in policy.services.values():
-        places.append((service.endpoint.host, service.endpoint.port))
-        if service.secret and service.secret.oauth:
-            url = urlsplit(service.secret.oauth.token_url)
-            places.append((grant_host(canonical_host(url.hostname or "")), url.port))
-    return any(
-        name == grant_host(host) and (named in (port, "*") or (named is None and port in WEB_PORTS))
-        for name, named in places
-    )
 
 
 async def connect(addresses: Sequence[str], port: int) -> socket.socket:

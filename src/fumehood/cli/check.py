@@ -19,6 +19,7 @@ from fumehood.model import Action, Decision
 from fumehood.policy import Policy
 from fumehood.policy.conditions import Attributes
 from fumehood.policy.matching import place_of
+from fumehood.policy.overrides import with_method
 from fumehood.policy.patterns import Budget
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import shown, text
@@ -206,11 +207,10 @@ def with_override(policy: Policy, actions: list[Action], roots: dict[str, Any]) 
     bodies = [fields for root in ("form", "json") if isinstance(fields := roots.get(root), dict)]
     if not (methods := [fields["_method"] for fields in bodies if "_method" in fields]):
         return actions
-    from fumehood.broker.overrides import with_method
-
     with authority_of(policy) as authority:
         if any(authority.needs(action) - {"query"} for action in actions):
             raise http.Unacceptable("method_override", "the body overrides the method")
         if actions[0].name != "http:POST":
             return actions
-        return with_method(authority, actions, methods[0].upper() if isinstance(methods[0], str) else None)
+        method = methods[0].upper() if isinstance(methods[0], str) else None
+        return with_method(policy, authority.rules, actions, method)

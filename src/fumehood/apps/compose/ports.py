@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from fumehood.policy import Policy
 from fumehood.policy.rules import covers
+from fumehood.protocols.addresses import is_public
 from fumehood.protocols.hosts import WEB_PORTS, host_pattern, is_ip
 
 
@@ -33,8 +34,6 @@ def _destinations(policy: Policy) -> Iterator[tuple[str, int | str | None]]:
 
 
 def _may_be_local(policy: Policy, host: str) -> bool:
-    from fumehood.broker.dial import is_public
-
     if "*" in host or host.rstrip(".").rpartition(".")[2] == "localhost":
         return True
     address = policy.network.resolve.get(host, host)

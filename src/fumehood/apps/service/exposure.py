@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from fumehood.api.guard import Guard
 from fumehood.apps.service.reach import Access, Reach
-from fumehood.broker.dial import is_public, names_outright
 from fumehood.errors import PolicyError
 from fumehood.planner.host import Host
+from fumehood.policy.destinations import names_outright
 from fumehood.policy.schema import Audit, Policy
+from fumehood.protocols.addresses import is_public
 from fumehood.protocols.hosts import canonical_host, is_ip
 
 ELSEWHERE = "move it out of the workspace and of every granted path; the state folder is never visible"

@@ -17,7 +17,7 @@ from fumehood.broker.exchange import Outgoing
 from fumehood.broker.failures import NoSecret, explain
 from fumehood.broker.forward import Forwarding
 from fumehood.broker.held import MAX_SHOWN, Held
-from fumehood.broker.overrides import Watched, with_method
+from fumehood.broker.overrides import Watched
 from fumehood.broker.pool import Pool
 from fumehood.broker.secrets import Credential
 from fumehood.errors import FumehoodError
@@ -25,6 +25,7 @@ from fumehood.ipc.gateway.link import Stream, StreamClosed
 from fumehood.ipc.gateway.messages import COMMAND_ENDED, Inspect, Inspected, Request, Response
 from fumehood.model import NO_SECRET, Action, Decision
 from fumehood.policy.matching import readings
+from fumehood.policy.overrides import with_method
 from fumehood.policy.patterns import Budget
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import http, scrub
@@ -262,7 +263,8 @@ class HttpService:
         elif asks or may_override:
             await held.take(MAX_SHOWN)
         if search and held.end:
-            call.actions = with_method(gateway.authority, call.actions, search.method_in(bytes(held.data)))
+            authority, method = gateway.authority, search.method_in(bytes(held.data))
+            call.actions = with_method(authority.policy, authority.rules, call.actions, method)
         asks = asks or gateway.authority.could_ask(
             call.actions
         )  # the sandbox may have been tainted meanwhile

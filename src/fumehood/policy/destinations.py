@@ -1,0 +1,23 @@
+"""The hosts that a policy names without a wildcard. Only those may have a private address."""
+
+from urllib.parse import urlsplit
+
+from fumehood.policy.rules import covers
+from fumehood.policy.schema import Policy
+from fumehood.protocols.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern
+
+
+def names_outright(policy: Policy, host: str, port: int) -> bool:
+    places = [host_pattern(entry) for entry in policy.network.allow]
+    for rule in policy.rules:
+        if rule.effect != "deny" and any(covers(pattern, "net:connect") for pattern in rule.action):
+            places += [host_pattern(pattern) for pattern in rule.resource or () if "/" not in pattern]
+    for service in policy.services.values():
+        places.append((service.endpoint.host, service.endpoint.port))
+        if service.secret and service.secret.oauth:
+            url = urlsplit(service.secret.oauth.token_url)
+            places.append((grant_host(canonical_host(url.hostname or "")), url.port))
+    return any(
+        name == grant_host(host) and (named in (port, "*") or (named is None and port in WEB_PORTS))
+        for name, named in places
+    )
