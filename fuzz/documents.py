@@ -32,6 +32,7 @@ from fumehood.policy import Policy, indexes, patterns, units
 from fumehood.policy.amounts import Meter
 from fumehood.policy.document import Document
 from fumehood.policy.matching import Rulebook
+from fumehood.policy.network import allow_entry
 from fumehood.policy.services import parse_url
 from fumehood.protocols import attributes, hosts
 from fumehood.workspace import gitconfig, gitkeys
@@ -145,7 +146,7 @@ def srt_settings(data: bytes) -> None:
     settings.finish()
     lines = [*map(writing.comment, settings.dropped), *writing.array("allow", found.allow, {}, found.off)]
     assert tomllib.loads("\n".join(lines)).get("allow", []) == list(found.allow)
-    assert all(hosts.allow_entry(entry) for entry in found.allow)
+    assert all(allow_entry(entry) for entry in found.allow)
 
 
 def quantity(data: bytes) -> None:
@@ -165,8 +166,8 @@ def host_name(data: bytes) -> None:
 
 
 def allowed_host(data: bytes) -> None:
-    entry = hosts.allow_entry(text_of(data))
-    assert hosts.allow_entry(entry) == entry
+    entry = allow_entry(text_of(data))
+    assert allow_entry(entry) == entry
 
 
 def star_pattern(data: bytes) -> None:
@@ -194,7 +195,7 @@ def index_url(data: bytes) -> None:
     found = indexes.Findings("npm")
     plain = found.index(text_of(data))
     assert found.index(plain) == plain
-    assert all(hosts.allow_entry(entry) == entry for entry in found.allow)
+    assert all(allow_entry(entry) == entry for entry in found.allow)
 
 
 def npm_settings(data: bytes) -> None:

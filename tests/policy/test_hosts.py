@@ -3,7 +3,8 @@ import random
 import pytest
 
 from fumehood.errors import PolicyError
-from fumehood.protocols.hosts import allow_entry, canonical_host, is_ip, join_host_port, split_host_port
+from fumehood.policy.network import allow_entry
+from fumehood.protocols.hosts import canonical_host, is_ip, join_host_port, split_host_port
 
 
 @pytest.mark.parametrize(

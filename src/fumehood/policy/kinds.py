@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from fumehood.protocols.http import KNOWN_METHODS
+
 
 class Kind(msgspec.Struct, frozen=True):
     """The actions that share the word before the colon."""
@@ -20,14 +22,8 @@ class Kind(msgspec.Struct, frozen=True):
         return {*self.fields, *self.amounts, *(name.partition(".")[0] for name in self.attributes)}
 
 
-_METHODS = (
-    "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PURGE SEARCH REPORT "
-    "PROPFIND PROPPATCH MKCOL MKCALENDAR COPY MOVE LOCK UNLOCK LINK UNLINK MERGE ACL"
-)
 NET = Kind(("connect",), "host")
-HTTP = Kind(
-    tuple(_METHODS.split()), "service", ("query", "json", "form"), ("graphql.operation", "graphql.fields")
-)
+HTTP = Kind(KNOWN_METHODS, "service", ("query", "json", "form"), ("graphql.operation", "graphql.fields"))
 GIT = Kind(("fetch", "push", "delete"), "service", attributes=("options",))
 POSTGRES = Kind(
     ("select", "insert", "update", "delete", "truncate", "ddl", "call", "admin"),

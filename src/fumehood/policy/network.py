@@ -6,7 +6,7 @@ import msgspec
 
 from fumehood.errors import PolicyError
 from fumehood.policy.reader import ListOf, MapOf, Table, one_of, path, shown, text
-from fumehood.protocols.hosts import allow_entry, canonical_host, is_ip, without_scheme
+from fumehood.protocols.hosts import canonical_host, host_pattern, is_ip, join_host_port, without_scheme
 
 NetworkMode = Literal["disabled", "proxy", "unmanaged"]
 
@@ -19,6 +19,25 @@ class Network(msgspec.Struct, frozen=True):
     ca_file: str | None = None
     publish: tuple[int, ...] = ()
     mode_is_stated: bool = False
+
+
+def allow_entry(value: object) -> str:
+    """Checks one entry of network.allow, and gives its canonical text."""
+    entry = text(value)
+    remedy = 'write a host with an optional port: "example.com", "*.example.com:443", "[2001:db8::1]:22"'
+    if "/" in entry or "@" in entry:  # not shown, since a URL may hold a password
+        raise PolicyError("expected a host, found a URL with a path or a user, or an address range", remedy)
+    try:
+        host, port = host_pattern(entry)
+        name = host.removeprefix("*.")
+        if "*" in name or isinstance(port, str):
+            remedy += '; for a wider pattern, write a rule with action = "net:connect"'
+            raise ValueError("only a leading *. is a wildcard here")
+        if name != host and is_ip(canonical_host(name)):
+            raise ValueError("an address has no subdomains")
+    except ValueError as error:
+        raise PolicyError(f"{shown(entry)} is not a host: {error}", remedy) from None
+    return join_host_port(host, port)
 
 
 def _name(value: object) -> str:

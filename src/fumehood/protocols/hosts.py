@@ -3,9 +3,6 @@
 import _socket
 import re
 
-from fumehood.errors import PolicyError
-from fumehood.policy.reader import shown, text
-
 MAX_NAME = 253  # what DNS can carry
 WEB_PORTS = (80, 443)  # what a grant with no port means
 
@@ -106,22 +103,3 @@ def without_scheme(entry: str, usual_port: bool = True) -> str:
     if not (url := re.fullmatch(r"(?i)http(s?)://([^/?#@]+?)(:[0-9]+)?/?", entry)):
         return entry
     return url[2] + (url[3] or ((":443" if url[1] else ":80") if usual_port else ""))
-
-
-def allow_entry(value: object) -> str:
-    """Checks one entry of network.allow, and gives its canonical text."""
-    entry = text(value)
-    remedy = 'write a host with an optional port: "example.com", "*.example.com:443", "[2001:db8::1]:22"'
-    if "/" in entry or "@" in entry:  # not shown, since a URL may hold a password
-        raise PolicyError("expected a host, found a URL with a path or a user, or an address range", remedy)
-    try:
-        host, port = host_pattern(entry)
-        name = host.removeprefix("*.")
-        if "*" in name or isinstance(port, str):
-            remedy += '; for a wider pattern, write a rule with action = "net:connect"'
-            raise ValueError("only a leading *. is a wildcard here")
-        if name != host and is_ip(canonical_host(name)):
-            raise ValueError("an address has no subdomains")
-    except ValueError as error:
-        raise PolicyError(f"{shown(entry)} is not a host: {error}", remedy) from None
-    return join_host_port(host, port)

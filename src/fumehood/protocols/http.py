@@ -7,6 +7,11 @@ Headers = list[tuple[bytes, bytes]]
 
 MAX_HEAD = 128 * 1024  # more than a front lets through, and more than servers send
 METHOD = re.compile(r"[A-Z][A-Z_-]{0,31}")  # upper case only: some servers take `delete` for DELETE
+KNOWN_METHODS = (
+    *("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY", "PURGE", "SEARCH"),
+    *("REPORT", "PROPFIND", "PROPPATCH", "MKCOL", "MKCALENDAR", "COPY", "MOVE", "LOCK", "UNLOCK", "LINK"),
+    *("UNLINK", "MERGE", "ACL"),
+)
 TARGET = re.compile(rb"/[^\x00-\x20\x7f#]*")
 TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")

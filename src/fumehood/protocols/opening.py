@@ -6,7 +6,7 @@ It errs towards HTTP, as lenient servers do. The strict parser then refuses what
 import re
 from typing import Literal
 
-from fumehood.policy.rules import KINDS
+from fumehood.protocols.http import KNOWN_METHODS
 
 Kind = Literal["tls", "http1", "http2", "other"]
 
@@ -16,7 +16,7 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 _SPACE = rb"[\t\x0b\x0c\r \x1c-\x1f\x85\xa0]"  # all that some server splits a request line at
 START = re.compile(rb"((?:\n|%s|(?!))*+)([!-~]*+)(%s*+)([^\n]*+)(\n?)" % (_SPACE, _SPACE))
-METHODS = {verb.encode() for verb in KINDS["http"].verbs}  # some servers take these without a version
+METHODS = {method.encode() for method in KNOWN_METHODS}  # some servers take these without a version
 TARGET = re.compile(rb"(?i)/|https?://")
 VERSION = re.compile(rb"(?i)%sHTTP/[0-9]" % _SPACE)
 

@@ -4,9 +4,9 @@ import ipaddress
 
 from fumehood.apps.adopt.srt_settings import Settings
 from fumehood.errors import PolicyError
+from fumehood.policy.network import allow_entry
 from fumehood.protocols.hosts import (
     WEB_PORTS,
-    allow_entry,
     canonical_host,
     is_ip,
     join_host_port,
