@@ -11,7 +11,8 @@ import pytest
 
 from fumehood import Policy
 from fumehood.authority import Authority
-from fumehood.launch.network import OWN_IPV4, REDIRECT_PORT
+from fumehood.ipc.inside import OWN_IPV4
+from fumehood.launch.network import REDIRECT_PORT
 from fumehood.supervisor import network, strays
 from fumehood.supervisor.reactor import Reactor
 

@@ -11,7 +11,7 @@ import os
 import struct
 from collections.abc import Iterator
 
-from fumehood.launch.nss import DATABASE
+from fumehood.ipc.inside import NSS_DATABASE
 
 SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",  # Debian, Arch, Alpine, NixOS
@@ -66,7 +66,7 @@ def system_stores(own: list[bytes], bundle: bytes, java: bytes) -> dict[str, byt
     files |= {f"{folder}/policies/managed/fumehood.json": chromium for folder in CHROMIUMS}
     files[FIREFOX] = json.dumps({"policies": {"Certificates": {"Install": list(singles)}}}).encode()
     with contextlib.suppress(ImportError):  # a Python built without SQLite; NSS then refuses the gateway
-        files[DATABASE] = nss_database(own)
+        files[NSS_DATABASE] = nss_database(own)
     return files | singles
 
 

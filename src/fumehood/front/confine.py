@@ -15,8 +15,8 @@ from fumehood.kernel.mount import (
     pivot_root,
     umount2,
 )
+from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel.seccomp import ALLOW, ENOSYS, EPERM, EQUALS, If, Rule
-from fumehood.launch import ID_FOR_ROOT
 
 MAX_MEMORY = 2 << 30  # a hostile workload's connections can cost this much, and then only its front dies
 FIONREAD, FIONBIO, FIOCLEX = 0x541B, 0x5421, 0x5451

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from fumehood.launch import HOSTNAME as HOSTNAME
+from fumehood.ipc.inside import HOSTNAME
 
 HOME = "/home/sandbox"
 EPHEMERAL_WORKSPACE = "/workspace"

@@ -8,10 +8,11 @@ import os
 import resource
 
 from fumehood.ipc import wire
+from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
 from fumehood.kernel.process import Title
-from fumehood.launch import ID_FOR_ROOT, filters
+from fumehood.launch import filters
 from fumehood.launch.network import Loopback
 from fumehood.launch.rootfs import Root
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 import os
 
+from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel.libc import MACHINE
 from fumehood.kernel.seccomp import ALLOW, ENOSYS, EPERM, EQUALS, ERRNO, HAS_ANY_BIT, NOTIFY, If, Rule, build
 from fumehood.kernel.syscalls import NUMBERS
-from fumehood.launch import ID_FOR_ROOT
 
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 NETLINK_ROUTE, NETLINK_SOCK_DIAG = 0, 4

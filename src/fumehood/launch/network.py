@@ -11,11 +11,9 @@ import errno
 import struct
 from _socket import AF_INET, AF_INET6, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM, SOL_SOCKET
 
+from fumehood.ipc.inside import OWN_IPV4, OWN_IPV6
 from fumehood.kernel import namespaces, netlink, nftables
 
-# With only loopback addresses, getaddrinfo's AI_ADDRCONFIG would find no family to ask for.
-OWN_IPV4 = "198.18.0.1"  # in a range kept for benchmarks, which no real host has
-OWN_IPV6 = "fd66:756d:6568::1"
 REDIRECT_PORT = 4  # never assigned, and far from what servers and the kernel pick
 MAX_PORTS = 10  # without nftables each takes a descriptor, and one frame carries them all
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)  # which say nothing of the kernel

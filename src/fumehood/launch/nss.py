@@ -11,7 +11,6 @@ import stat
 
 from fumehood.kernel.mount import open_exactly
 
-DATABASE = "/etc/fumehood/nssdb/cert9.db"
 FOLDERS = (".pki/nssdb", ".local/share/pki/nssdb")  # Chromium takes the first that exists
 MODULE = b"""library=libsoftokn3.so
 name=Fumehood roots

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
+from fumehood.ipc.inside import NSS_DATABASE, STATUS_FOLDER
 from fumehood.kernel import landlock
 from fumehood.kernel.mount import (
     ATTR_NODEV,
@@ -27,7 +28,7 @@ from fumehood.kernel.mount import (
     pivot_root,
     umount2,
 )
-from fumehood.launch import STATUS_FOLDER, nss, packaged
+from fumehood.launch import nss, packaged
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -133,7 +134,7 @@ class Root:
         for path, points_to in symlinks:
             if path not in self.made:
                 self.link(path, points_to)
-        if nss.DATABASE in self.made:
+        if NSS_DATABASE in self.made:
             self.register_roots()
         os.close(self.descriptors)
         for fd in (self.fd, *self.frames):

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 
+from fumehood.ipc.inside import STATUS_FOLDER, STATUS_NAME
 from fumehood.ipc.plan import HOME
-from fumehood.launch import STATUS_FOLDER, STATUS_NAME
 from fumehood.planner import build_variables
 from fumehood.planner.host import Host
 from fumehood.planner.installations import ENV_MANAGERS

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
+from fumehood.ipc.inside import STATUS_FOLDER
 from fumehood.ipc.plan import Mount
-from fumehood.launch import STATUS_FOLDER
 from fumehood.planner.host import SETTLE_NS, Stamp, stamp
 from fumehood.planner.layout import Layout
 

@@ -6,8 +6,8 @@ import stat
 from msgspec.structs import replace
 
 from fumehood.errors import UnsupportedError
+from fumehood.ipc.inside import STATUS_NAME
 from fumehood.ipc.plan import ANY_SANDBOX, EPHEMERAL_WORKSPACE, HOME, Mount, Plan
-from fumehood.launch import STATUS_NAME
 from fumehood.planner.etc_copy import PACKAGED
 from fumehood.planner.git_settings import COPIES
 from fumehood.planner.host import Host, parent, within, within_any

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from fumehood.errors import UnsupportedError
+from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.ipc.plan import Plan
-from fumehood.launch import ID_FOR_ROOT
 from fumehood.planner import etc_copy, git_guard, git_settings
 from fumehood.planner.around import add_tracked_files, hints_on_dependencies
 from fumehood.planner.draft import Draft

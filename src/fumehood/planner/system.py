@@ -3,7 +3,8 @@
 import os
 from itertools import islice, takewhile
 
-from fumehood.ipc.plan import HOME, HOSTNAME, Mount
+from fumehood.ipc.inside import HOSTNAME
+from fumehood.ipc.plan import HOME, Mount
 from fumehood.kernel.privileges import is_root
 from fumehood.planner.host import Host
 from fumehood.planner.layout import Layout

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 class Box:
     plan: Plan
+    egress: Egress
     limits: dict[str, Limit]
 
     def __init__(self, reactor: Reactor, request: messages.Start, mirror: int | None) -> None:
@@ -57,7 +58,6 @@ class Box:
         self.leftovers = Leftovers(self)
         self.is_winding_down = False
         self.questions: dict[int, Callable[[int, list[int]], None]] = {}  # to init, by serial
-        self.egress = Egress(self)
         self.polls = Polls(self)
         self.counters: dict[str, int] = {}
         self.checkpoint: Ending | None = None
@@ -130,18 +130,17 @@ class Box:
             why = self.failure or self.reason.replace("_", " ") or "closed"
             raise SetupError(f"sandbox {self.id} has ended: {why}", remedy="start a new sandbox")
 
-    def execute(self, request: messages.Execute, caller: Channel, stdin: list[int]) -> None:
+    def execute(self, request: messages.Execute, caller: Channel, fds: list[int]) -> Execution:
         self.require_running()
         self.journal.command_started(request)
         self.attempt(lambda: self.polls.before_command(request.id))
-        if self.egress.network:
-            self.egress.network.forget()
+        self.egress.forget()
         if self.forget_watched:
             self.forget_watched()
         self.serial += 1
         execution = self.executions[self.serial] = Execution(self, self.serial, request, caller)
         self.serials[request.id] = self.serial
-        output, stdin = (stdin[-1], stdin[:-1]) if request.has_output_file else (None, stdin)
+        output, stdin = (fds[-1], fds[:-1]) if request.has_output_file else (None, fds)
         try:
             execution.stdin = os.fstat(stdin[0]).st_ino if stdin else 0
             fds = list(os.openpty()) if request.window and self.has_keeper else []
@@ -162,6 +161,7 @@ class Box:
             self.fail(error)
         if request.confirm and not request.window:
             caller.send(messages.Done())
+        return execution
 
     def control(self, request: messages.Control) -> None:
         if request.id in self.serials:
@@ -176,8 +176,7 @@ class Box:
         is_vacant = self.masks.is_needed and len(self.executions) == 1 and self.is_unused()
         masks = self.masks
         self.attempt(lambda: masks.after_use(is_vacant))
-        if self.egress.network:
-            self.egress.network.flush()
+        self.egress.flush()
         self.counters = self.enforcer.counters()
         result = execution.finish()
         del self.executions[execution.serial], self.serials[execution.request.id]
@@ -189,7 +188,7 @@ class Box:
         is_ending = execution.request.last or self.reason
         if execution.request.last and result.status != "exited":
             self.egress.hurry()
-        if not (self.project or (is_ending and self.egress.gateway)):
+        if not (self.project or (is_ending and self.egress.has_gateway)):
             self.report(execution, [])
         elif self.project and not is_ending:
             self.project.after_command(lambda warnings: self.report(execution, warnings))
@@ -306,8 +305,8 @@ class Box:
         if self.reason:
             return
         self.reason = reason
-        if self.egress.gateway and reason not in ("closed", "init_died"):
-            self.egress.gateway.close()
+        if hasattr(self, "egress") and reason not in ("closed", "init_died"):
+            self.egress.cut()
         if self.pidfd < 0:
             self.teardown.begin()  # if there is an init, it finds its socket closed
             return

@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from fumehood.errors import PolicyError, SetupError
+from fumehood.ipc import messages
+from fumehood.ipc.plan import Plan
+from fumehood.model import Denial
 from fumehood.policy import Policy
 from fumehood.policy.outside import Outside
+from fumehood.supervisor.journal import Journal
 from fumehood.supervisor.network import Network
+from fumehood.supervisor.reactor import Reactor
 
 if TYPE_CHECKING:
     import asyncio
@@ -19,7 +24,6 @@ if TYPE_CHECKING:
     from fumehood.authority import Authority
     from fumehood.broker.fronts import Forker
     from fumehood.broker.gateway import Gateway
-    from fumehood.supervisor.box import Box
     from fumehood.supervisor.local_servers import ServerBox
 
 DRAIN_SECONDS = 30  # in all, for servers that keep reading
@@ -31,12 +35,24 @@ forker: "Forker | None" = None
 class Egress:
     """Loads no more than it needs: a sandbox with no network that tries nothing has no rules to consult."""
 
-    def __init__(self, box: "Box") -> None:
-        self.box = box
-        self.policy = box.request.policy
+    def __init__(
+        self,
+        reactor: Reactor,
+        request: messages.Start,
+        plan: Plan,
+        journal: Journal,
+        on_denial: Callable[[Denial], None],
+        on_failure: Callable[[Exception], None],
+        ask_init: Callable[[Callable[[int, list[int]], None], str, int], None],
+        servers: "dict[str, ServerBox]",
+    ) -> None:
+        self.reactor, self.request, self.plan, self.journal = reactor, request, plan, journal
+        self.on_denial, self.on_failure, self.ask_init = on_denial, on_failure, ask_init
+        self.policy = request.policy
+        self.is_cut = False
         self.network: Network | None = None
         self.gateway: Gateway | None = None
-        self.servers: dict[str, ServerBox] = {}
+        self.servers = servers
         self._authority: Authority | None = None
         self.awaited: set[asyncio.Future[socket.socket]] = set()  # from init
         self.warnings: list[str] = []
@@ -46,20 +62,50 @@ class Egress:
         if self._authority is None:
             from fumehood.authority import Authority
 
-            box = self.box
             self._authority = Authority(
                 self.policy,
-                box.journal.record,
-                box.note,
-                state=box.request.state,
-                owner=box.id,
+                self.journal.record,
+                self.on_denial,
+                state=self.request.state,
+                owner=self.request.id,
                 environ=self.outside(),
             )
         return self._authority
 
     def outside(self) -> Outside:
-        environ = {os.fsdecode(name): os.fsdecode(value) for name, value in self.box.request.environ.items()}
-        return Outside(environ, self.box.plan.untrusted())
+        environ = {os.fsdecode(name): os.fsdecode(value) for name, value in self.request.environ.items()}
+        return Outside(environ, self.plan.untrusted())
+
+    @property
+    def has_gateway(self) -> bool:
+        return self.gateway is not None
+
+    def flush(self) -> None:
+        """Records the denials that are pending, so that a result has those of its command."""
+        if self.network:
+            self.network.flush()
+
+    def forget(self) -> None:
+        """Before a command: a denial that an earlier one was told of is reported again."""
+        if self.network:
+            self.network.forget()
+
+    def state(self) -> dict[str, Any] | None:
+        """For the attestation."""
+        return self.network.state() if self.network else None
+
+    def cut(self) -> None:
+        """Closes the gateway at once."""
+        self.is_cut = True
+        if self.gateway:
+            self.gateway.close()
+
+    def attempt(self, step: Callable[[], object]) -> None:
+        try:
+            if not self.is_cut:
+                step()
+        except Exception as error:
+            self.on_failure(error)
 
     def then(self, work: Coroutine[Any, Any, Any], step: Callable[[Any], None]) -> None:
         """A step of the launch that waits for the gateway."""
@@ -67,7 +113,7 @@ class Egress:
 
         def done(task: Any) -> None:
             if not task.cancelled():
-                self.box.attempt(lambda: step(task.result()))
+                self.attempt(lambda: step(task.result()))
 
         self.gateway.spawn(work).add_done_callback(done)
 
@@ -77,8 +123,8 @@ class Egress:
             self.authority()  # now, so that a model or a database that cannot be read refuses the launch
         if self.policy.network.mode != "proxy":
             return build(layout | {"redirect": None})
-        loop = self.box.reactor.start_asyncio()
-        loop.call_soon(self.box.attempt, lambda: self.start_gateway(layout, build))
+        loop = self.reactor.start_asyncio()
+        loop.call_soon(self.attempt, lambda: self.start_gateway(layout, build))
 
     def start_gateway(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
         from fumehood.broker.fronts import Forker
@@ -89,7 +135,7 @@ class Egress:
         self.gateway = Gateway(self.policy, self.authority(), self.outside(), forker, self.inside)
         self.gateway.server_boxes = self.servers
         credentials = self.gateway.credentials.values()
-        self.box.journal.redactor.secrets = lambda: (form for each in credentials for form in each.needles)
+        self.journal.redactor.secrets = lambda: (form for each in credentials for form in each.needles)
 
         def add(prepared: tuple[dict[str, bytes], dict[str, str]]) -> None:
             files, env = prepared
@@ -105,7 +151,7 @@ class Egress:
         """Takes over the descriptors of the sandbox's network."""
         if self.policy.network.mode != "unmanaged":
             accept = self.gateway.accept if self.gateway else None
-            self.network = Network(self.box.reactor, fds[:], self.authority, accept)
+            self.network = Network(self.reactor, fds[:], self.authority, accept)
             fds.clear()
         if self.gateway:
             self.then(self.gateway.ports.open(), lambda _: opened())
@@ -126,7 +172,7 @@ class Egress:
             else:
                 made.set_result(socket.socket(fileno=fds.pop()))
 
-        self.box.ask_init(answer, "socket", int(family))
+        self.ask_init(answer, "socket", int(family))
         self.awaited.add(made)
         made.add_done_callback(self.awaited.discard)
         sock = await made
@@ -146,20 +192,20 @@ class Egress:
                 # The one step that can fail comes first. A listener alone lets nothing through.
                 bare = msgspec.structs.replace(policy, budgets=(), deciders=())
                 await gateway.ports.open(
-                    Authority(bare, self.box.journal.record, self.box.note).ports("localhost")
+                    Authority(bare, self.journal.record, self.on_denial).ports("localhost")
                 )
                 self.swap(policy)
             finally:
                 await gateway.ports.open()
 
-        ended = SetupError(f"sandbox {self.box.id} has ended", remedy="start a new sandbox")
+        ended = SetupError(f"sandbox {self.request.id} has ended", remedy="start a new sandbox")
         gateway.spawn(update()).add_done_callback(lambda t: answer(ended if t.cancelled() else t.exception()))
 
     def swap(self, policy: Policy) -> None:
         """In one step, or not at all. The authority stays, and so do its budgets, taint and questions."""
         self.authority().update(policy)
         try:
-            self.box.journal.rules_updated(policy)
+            self.journal.rules_updated(policy)
         except SetupError:
             self.authority().update(self.policy)
             raise
@@ -193,7 +239,7 @@ class Egress:
 
         Then it closes, and `warnings` tells of what did not arrive.
         """
-        gateway, loop, began = self.gateway, self.box.reactor.asyncio, time.monotonic()
+        gateway, loop, began = self.gateway, self.reactor.asyncio, time.monotonic()
         if not gateway or not loop:
             return self.on_drained(then, [])
         if gateway.closed or not self.network:
@@ -209,7 +255,7 @@ class Egress:
             if gateway.delivery.is_over() or now > began + self.patience or not loop.is_running():
                 self.on_drained(then, gateway.delivery.give_up())
             else:
-                self.box.reactor.later(min(0.001 + (now - began) / 10, 0.05), wait)
+                self.reactor.later(min(0.001 + (now - began) / 10, 0.05), wait)
 
         wait()
 
@@ -227,12 +273,13 @@ class Egress:
         return self._authority.spent() if self._authority else []
 
     def close(self) -> None:
+        self.is_cut = True
         for part in (self.network, self.gateway, self._authority):
             if part:
                 part.close()
         self.network = self.gateway = None
         while self.servers:
-            self.servers.popitem()[1].box.end("closed")
+            self.servers.popitem()[1].close()
 
 
 def with_rules_of(newer: Policy, current: Policy) -> Policy:

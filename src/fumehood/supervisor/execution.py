@@ -106,6 +106,11 @@ class Execution:
             for fd in [fd for fd, stream in self.streams.items() if stream == number]:
                 self.close_stream(fd)
 
+    def cancel(self) -> None:
+        """Does nothing once the command or its sandbox has ended."""
+        if self.serial in self.box.executions and not self.box.reason:
+            self.stop("cancelled")
+
     def stop(self, cause: Status) -> None:
         if self.cause:
             return

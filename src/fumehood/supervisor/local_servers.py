@@ -2,18 +2,27 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
 from fumehood.ipc import messages
+from fumehood.ipc.plan import Plan
 from fumehood.model import new_id
 from fumehood.supervisor.channel import Channel
+from fumehood.supervisor.execution import Execution
 
-if TYPE_CHECKING:
-    from fumehood.supervisor.box import Box
+
+class Runner(Protocol):
+    """The running sandbox of a local server."""
+
+    id: str
+    plan: Plan
+
+    def execute(self, request: messages.Execute, caller: Channel, fds: list[int]) -> Execution: ...
+    def end(self, reason: str) -> None: ...
 
 
 class ServerBox:
-    def __init__(self, box: "Box", argv: list[bytes]) -> None:
+    def __init__(self, box: Runner, argv: list[bytes]) -> None:
         self.box, self.argv, self.sandbox = box, argv, box.id
 
     def start(
@@ -26,19 +35,16 @@ class ServerBox:
         )
         theirs, ours = os.pipe()
         try:
-            box.execute(request, cast(Channel, Listener(on_output, on_exit)), [theirs])
+            execution = box.execute(request, cast(Channel, Listener(on_output, on_exit)), [theirs])
         except BaseException:
             os.close(ours)
             raise
         finally:
             os.close(theirs)
-        serial = box.serial
+        return ours, execution.cancel
 
-        def kill() -> None:
-            if serial in box.executions and not box.reason:
-                box.executions[serial].stop("cancelled")
-
-        return ours, kill
+    def close(self) -> None:
+        self.box.end("closed")
 
 
 class Listener:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fumehood.launch import HOSTNAME
-from fumehood.launch.network import OWN_IPV4, OWN_IPV6, SHORTAGES
+from fumehood.ipc.inside import HOSTNAME, OWN_IPV4, OWN_IPV6
+from fumehood.launch.network import SHORTAGES
 from fumehood.supervisor.reactor import Reactor, Timer
 
 if TYPE_CHECKING:

@@ -121,12 +121,13 @@ class Supervisor:
     def proceed(self, box: Box, request: messages.Proceed) -> None:
         masks = sum(mount.kind in MASKS for mount in request.plan.mounts) if request.plan else 0
         admission.admit("another sandbox", admission.COMMAND + self.promised() + min(masks, MAX_KEPT_OPEN))
+        servers = {}
         for name, (sandbox, argv) in request.servers.items():
             from fumehood.supervisor.local_servers import ServerBox
 
-            box.egress.servers[name] = ServerBox(self.find(sandbox), argv)
+            servers[name] = ServerBox(self.find(sandbox), argv)
         assert box.startup
-        box.startup.proceed(request)
+        box.startup.proceed(request, servers)
         if request.checkpoint:  # now, so that the import overlaps with init's work
             from fumehood.supervisor.checkpoints import Ending
 

@@ -14,6 +14,7 @@ from fumehood.evidence.state import stage_path
 from fumehood.ipc import messages
 from fumehood.supervisor import delegation
 from fumehood.supervisor.channel import Channel, encode
+from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.limits import Enforcer, disk_limit, resolve_limits
 from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.read_back import read_back
@@ -22,6 +23,7 @@ from fumehood.supervisor.status import StatusFile
 
 if TYPE_CHECKING:
     from fumehood.supervisor.box import Box
+    from fumehood.supervisor.local_servers import ServerBox
 
 SETUP_SECONDS = 60  # a hung network file system can hold a mount up for good
 MAX_REPORT = 16 * 1024
@@ -49,13 +51,16 @@ class Startup:
     def order(self) -> _socket.socket | None:
         return self.inits.order(private_network=self.box.request.policy.network.mode != "unmanaged")
 
-    def proceed(self, request: messages.Proceed) -> None:
+    def proceed(self, request: messages.Proceed, servers: "dict[str, ServerBox]") -> None:
         if request.plan is None:
             raise request.refusal.error() if request.refusal else SetupError("there is no plan")
         box = self.box
         box.plan, box.staged = request.plan, bool(request.plan.staging)
         box.timer = box.reactor.later(SETUP_SECONDS, lambda: box.fail(hung()))
         self.settle()
+        box.egress = Egress(
+            box.reactor, box.request, box.plan, box.journal, box.note, box.fail, box.ask_init, servers
+        )
         if (
             box.plan.project.roots
             or box.plan.project.shadows
@@ -78,10 +83,14 @@ class Startup:
             "filter_prefix": box.polls.prepare(),
             "remountable": box.masks.is_needed,
         }
+
+        def build(layout: dict[str, Any]) -> None:
+            box.attempt(lambda: self.build(layout))
+
         if box.project:
-            box.project.begin(lambda: box.egress.prepare(layout, self.build))
+            box.project.begin(lambda: box.egress.prepare(layout, build))
         else:
-            box.egress.prepare(layout, self.build)
+            box.egress.prepare(layout, build)
 
     def settle(self) -> None:
         box, stated = self.box, self.box.request.policy.limits
@@ -136,7 +145,7 @@ class Startup:
             box.hold(fds.pop(0), watcher.on_readable)
         box.masks.watch(box.pid, fds)
         state = read_back(box.pid, ready, box.plan, box.enforcer, box.id)
-        box.egress.open(fds, lambda: self.answer(state))
+        box.egress.open(fds, lambda: box.attempt(lambda: self.answer(state)))
 
     def answer(self, state: dict[str, Any]) -> None:
         box = self.box
@@ -144,7 +153,7 @@ class Startup:
         box.polls.begin()
         state["seccomp_program"] = box.polls.installed(state["seccomp_program"])
         box.status.start(box.request.policy)
-        state["egress"] = box.egress.network.state() if box.egress.network else None
+        state["egress"] = box.egress.state()
         box.journal.started(box.plan, box.limits, state)
         box.timer.cancel()
         if lifetime := box.limits["lifetime"].value:

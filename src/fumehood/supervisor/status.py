@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
+from fumehood.ipc.inside import STATUS_NAME
 from fumehood.ipc.plan import Plan
-from fumehood.launch import STATUS_NAME
 from fumehood.model import Denial, Limit, timestamp
 from fumehood.policy import Policy
 from fumehood.supervisor import status_text

@@ -46,7 +46,9 @@ class Teardown:
 
     def drain(self, warnings: list[str]) -> None:
         box = self.box
-        if not box.polls.defer(lambda: self.drain(warnings)):
+        if not hasattr(box, "egress"):
+            self.report(warnings)
+        elif not box.polls.defer(lambda: self.drain(warnings)):
             box.egress.drain(lambda: self.report(warnings + box.egress.warnings))
 
     def report(self, warnings: list[str]) -> None:
@@ -79,10 +81,9 @@ class Teardown:
             f"sandbox {box.id} has ended: {box.reason.replace('_', ' ')}",
             remedy="check that the limits leave room for a process, or run `fumehood doctor`",
         )
+        spent = box.egress.spent() if hasattr(box, "egress") else []
         try:
-            box.journal.seal(
-                box.reason, error if box.startup else None, box.warnings, budgets=box.egress.spent(), **facts
-            )
+            box.journal.seal(box.reason, error if box.startup else None, box.warnings, budgets=spent, **facts)
         except FumehoodError as unsealed:
             box.unsealed = SetupError(f"the audit log has no seal: {unsealed}", unsealed.remedy)
         self.answer(late, error)

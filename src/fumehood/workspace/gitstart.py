@@ -5,7 +5,7 @@ import stat
 from collections.abc import Mapping
 from contextlib import suppress
 
-from fumehood.launch import ID_FOR_ROOT
+from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.workspace import gitfolder, gitindex
 from fumehood.workspace.changes import Change
 from fumehood.workspace.copy import Copy

@@ -9,7 +9,7 @@ from fumehood.api.hints.arguments import Arguments
 from fumehood.api.hints.failure import Failure, Hint
 from fumehood.api.hints.paths import unreadable
 from fumehood.api.hints.signs import CONDAS, SETTINGS
-from fumehood.ipc.plan import HOSTNAME
+from fumehood.ipc.inside import HOSTNAME
 from fumehood.planner.host import Host
 from fumehood.planner.system import USER
 

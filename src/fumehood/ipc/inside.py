@@ -1,0 +1,9 @@
+"""The fixed names, paths and addresses that a workload finds inside a sandbox. Standard library only."""
+
+HOSTNAME = "fumehood"
+ID_FOR_ROOT = 1000  # a root caller's user and group inside; anyone else keeps their own
+STATUS_FOLDER, STATUS_NAME = "/etc/fumehood/status", "sandbox.txt"  # see supervisor/status.py
+NSS_DATABASE = "/etc/fumehood/nssdb/cert9.db"  # the gateway's root certificates, for Chromium
+# With only loopback addresses, getaddrinfo's AI_ADDRCONFIG would find no family to ask for.
+OWN_IPV4 = "198.18.0.1"  # in a range kept for benchmarks, which no real host has
+OWN_IPV6 = "fd66:756d:6568::1"
