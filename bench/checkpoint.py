@@ -9,7 +9,7 @@ from bench.harness import Comparison, spawn, timed
 from fumehood import Policy
 from fumehood.evidence.state import state_folder
 from fumehood.planner.planner import make_plan
-from fumehood.supervisor import checkpoints
+from fumehood.workspace.checkpoint import lifecycle
 
 FILES = 20_000
 FILES_IN_A_FOLDER = 10
@@ -33,7 +33,7 @@ def comparisons(folder):
     plan = make_plan(policy, os.fspath(folder), state)
     status = partial(spawn, ["git", "status"], cwd=folder)
     contenders = {
-        "fumehood": partial(checkpoints.prepare, plan, policy, state, "sb_bench", None),
+        "fumehood": partial(lifecycle.prepare, plan, policy, state, "sb_bench", None),
         "git status": status,
     }
     yield Comparison("A repeat checkpoint of 20,000 files", contenders, {"git status": 5}, rounds=30)

@@ -35,7 +35,7 @@ from fumehood.policy.matching import Rulebook
 from fumehood.policy.network import allow_entry
 from fumehood.policy.services import parse_url
 from fumehood.protocols import attributes, hosts
-from fumehood.workspace import gitconfig, gitkeys
+from fumehood.workspace.git import gitconfig, gitkeys
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
 PUBLIC = KEY.public_key().public_bytes_raw()

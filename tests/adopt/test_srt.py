@@ -17,11 +17,11 @@ from fumehood import Policy, PolicyError
 from fumehood.apps.adopt.srt import convert
 from fumehood.apps.adopt.srt_settings import LEFT_OUT, Settings
 from fumehood.model import Action
-from fumehood.planner.host import within, within_any
 from fumehood.planner.planner import make_plan
 from fumehood.planner.view import View
 from fumehood.policy.matching import Rulebook
 from fumehood.protocols.addresses import is_public
+from fumehood.workspace.files.host import within, within_any
 
 EXAMPLE = Path(__file__).parents[2] / "examples/srt/srt-settings.json"
 QUICK = settings(max_examples=100, suppress_health_check=list(HealthCheck))

@@ -13,9 +13,9 @@ from projects import history, picture, shell
 from terminal import Terminal
 
 from fumehood import Policy, Store
-from fumehood.workspace import stage
-from fumehood.workspace.changes import Change
-from fumehood.workspace.tree import Entry
+from fumehood.workspace.files.tree import Entry
+from fumehood.workspace.staging import stage
+from fumehood.workspace.staging.changes import Change
 
 pytestmark = pytest.mark.unprivileged_only  # too slow to run twice
 
@@ -241,10 +241,10 @@ def test_if_both_are_killed_undo_takes_only_what_is_surely_the_runs(
 
 
 KILL_AT_A_RENAME = """
-from fumehood.workspace import apply
+from fumehood.workspace.applying import apply
 apply.FINISHER = apply.FINISHER.replace("finish(*", '''
 import os, signal
-from fumehood.workspace import journal
+from fumehood.workspace.applying import journal
 rename, count = journal._rename, []
 def dying(*arguments):
     count.append(rename(*arguments))

@@ -16,7 +16,7 @@ import tomllib
 from pathlib import Path
 
 import fumehood
-from fumehood.workspace import stage
+from fumehood.workspace.staging import stage
 
 STATE, PROJECT, WRITTEN = Path("/srv/state"), Path("/srv/project"), Path("/srv/written")
 ENV = {"PATH": "/usr/bin:/bin", "HOME": "/srv/home", "FUMEHOOD_HOME": str(STATE)}
@@ -34,12 +34,12 @@ fumehood.__main__.main()
 # Both processes of an apply die, just after the first rename.
 INTERRUPTED = """
 import os, fumehood
-from fumehood.workspace import apply
+from fumehood.workspace.applying import apply
 apply.FINISHER = (
-    "import os; from fumehood.workspace import journal; rename = journal._rename; "
+    "import os; from fumehood.workspace.applying import journal; rename = journal._rename; "
     "journal._rename = lambda *names: (rename(*names), os._exit(0)); " + apply.FINISHER
 )
-apply._settle = lambda folder: os._exit(0)
+apply._complete_or_undo = lambda folder: os._exit(0)
 fumehood.Store().apply("last")
 """
 

@@ -11,7 +11,7 @@ import shutil
 import pytest
 from msgspec import msgpack
 
-from fumehood.workspace.stage import Stage
+from fumehood.workspace.staging.stage import Stage
 
 pytestmark = pytest.mark.once
 BEFORE = {"edited": "before\n", "removed": "before\n"}

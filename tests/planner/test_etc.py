@@ -14,8 +14,8 @@ import fumehood
 from fumehood.ipc.plan import Mount
 from fumehood.planner import etc, etc_copy, etc_store, packages, runtime, search_path
 from fumehood.planner.etc import Selection
-from fumehood.planner.host import Host
 from fumehood.planner.layout import Layout
+from fumehood.workspace.files.host import Host
 
 CANARY = "canary-4f1d"
 STOCK = "colour = blue\n"

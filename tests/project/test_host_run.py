@@ -10,7 +10,7 @@ from repositories import approve, commit, files, git, put, shell, succeeds, wait
 
 from fumehood import DeniedError, Sandbox, Store
 from fumehood.api import client
-from fumehood.workspace import host_run
+from fumehood.workspace.sensitive import host_run
 
 HOOK = "#!/bin/sh\necho original\n"
 PATHS = [

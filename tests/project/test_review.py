@@ -7,10 +7,10 @@ from repositories import approve, commit, files, git, put, shell, succeeds, wait
 
 from fumehood import FumehoodError, Sandbox, Store
 from fumehood.ipc.plan import Project
-from fumehood.supervisor.project.trust import Trust
-from fumehood.workspace import apply as applying
-from fumehood.workspace import history
-from fumehood.workspace.plumbing import Git
+from fumehood.workspace.applying import apply as applying
+from fumehood.workspace.git import history
+from fumehood.workspace.git.command import Git
+from fumehood.workspace.project.trust import Trust
 
 PLANT = "echo planted > .envrc; git add .envrc; git commit -qm Plant"
 

@@ -4,8 +4,8 @@ from stages import sh
 import fumehood
 from fumehood import Policy
 from fumehood.model import new_id
-from fumehood.workspace import layers
-from fumehood.workspace.stage import begin
+from fumehood.workspace.staging import layers
+from fumehood.workspace.staging.stage import begin
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from stages import rule, sh, tree
 
 from fumehood import ConflictError, DeniedError, FumehoodError
 from fumehood.api import staged
-from fumehood.workspace import apply, journal
-from fumehood.workspace.diff import Diff
-from fumehood.workspace.reconcile import Reconciliation
-from fumehood.workspace.stage import Stage
+from fumehood.workspace.applying import apply, journal
+from fumehood.workspace.applying.diff import Diff
+from fumehood.workspace.applying.reconcile import Reconciliation
+from fumehood.workspace.staging.stage import Stage
 
 BEFORE = """mkdir -p gone/in ro d; for f in edit drop gone/in/f tofolder ro/f d/f; do echo old >$f; done
 chmod 555 ro"""

@@ -10,8 +10,8 @@ import pytest
 
 from fumehood import Policy, Sandbox
 from fumehood.evidence.state import has_stage
-from fumehood.workspace.stage import Stage
-from fumehood.workspace.tree import entry_of
+from fumehood.workspace.files.tree import entry_of
+from fumehood.workspace.staging.stage import Stage
 
 BOTH = pytest.mark.parametrize("staging", ["overlay", "copy"])
 

@@ -7,7 +7,7 @@ from stages import sh, tree
 
 from fumehood import ConflictError, FumehoodError, Policy, Sandbox
 from fumehood.api import staged
-from fumehood.workspace import apply, finishing
+from fumehood.workspace.applying import apply, finishing
 
 pytestmark = pytest.mark.unprivileged_only  # too slow to run twice
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from stages import sh
 
-from fumehood.workspace import gitfolder, gitindex, gitrefs
+from fumehood.workspace.git import gitfolder, gitindex, gitrefs
 
 KINDS = {
     "plain": "",

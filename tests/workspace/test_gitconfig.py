@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fumehood.workspace import gitconfig, gitkeys, secret_files
-from fumehood.workspace.gitconfig import Setting
+from fumehood.workspace.git import gitconfig, gitkeys
+from fumehood.workspace.git.gitconfig import Setting
+from fumehood.workspace.sensitive import secret_files
 
 ODD = st.text('[]"\\\n\r #;=ab.\t').map(str.encode) | st.binary()
 LINES = ["[a]", '[a "B.c"]', "[b.C] k=1", "k = v", "K", ' j = " x;" # c', "k = a\\", "# c", "", "\tj=2\r\n"]

@@ -11,8 +11,8 @@ from fumehood import DeniedError
 from fumehood.api import file_actions, review, staged
 from fumehood.policy.file_rules import FilePattern
 from fumehood.policy.patterns import resource_pattern
-from fumehood.workspace.diff import Diff
-from fumehood.workspace.stage import Stage
+from fumehood.workspace.applying.diff import Diff
+from fumehood.workspace.staging.stage import Stage
 
 
 def write(path):

@@ -9,9 +9,9 @@ from stages import rule, sh
 
 from fumehood import ConflictError, Policy
 from fumehood.api import staged
-from fumehood.workspace import stage as stages
-from fumehood.workspace.changes import Change
-from fumehood.workspace.places import entry
+from fumehood.workspace.files.nofollow import entry
+from fumehood.workspace.staging import stage as stages
+from fumehood.workspace.staging.changes import Change
 
 BOTH = pytest.mark.parametrize("staging", ["overlay", "copy"])
 MAKE = "printf 'out: src other\\n\\tcat src other | tr -d 0-9 >out\\n' >Makefile; echo a | tee src other"

@@ -11,7 +11,7 @@ from stages import sh, tree
 from fumehood import FumehoodError
 from fumehood.api import staged
 from fumehood.evidence.state import has_stage
-from fumehood.workspace.recovery import recover_workspace
+from fumehood.workspace.applying.recovery import recover_workspace
 
 BEFORE = "mkdir sub; echo old | tee a b sub/c"
 EDITS = "echo new | tee a b sub/c"
@@ -20,7 +20,7 @@ MOMENTS = {"halfway": ("rename", "^b$"), "done": ("unlink", "old$")}
 KILLED = """
 import sys
 from fumehood import staged
-from fumehood.workspace import apply
+from fumehood.workspace.applying import apply
 state, id, call, ending, *paths = sys.argv[1:]
 apply.FINISHER = f'''import os, re; real = os.{call}
 def fatal(*names, **more):
@@ -91,10 +91,11 @@ def test_a_damaged_journal_stops_only_its_own_workspace(stage, state, workspace,
 
 def test_with_nothing_to_recover_nothing_heavy_is_imported(stage, state, workspace):
     stage(BEFORE, EDITS)
-    program = "import sys; from fumehood.workspace.recovery import recover_workspace as recover\n"
+    program = "import sys; from fumehood.workspace.applying.recovery import recover_workspace as recover\n"
     program += "assert recover(*sys.argv[1:]) == []; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program, state, os.fspath(workspace)], text=True)
-    assert not {"fumehood.workspace.apply", "fumehood.workspace.stage", "subprocess"} & set(loaded.split())
+    heavy = {"fumehood.workspace.applying.apply", "fumehood.workspace.staging.stage", "subprocess"}
+    assert not heavy & set(loaded.split())
 
 
 @pytest.mark.parametrize("moment", ["halfway", "done"])

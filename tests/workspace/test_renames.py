@@ -9,8 +9,8 @@ from stages import sh, tree
 from fumehood import FumehoodError
 from fumehood.api import staged
 from fumehood.evidence.state import has_stage
-from fumehood.workspace import layers
-from fumehood.workspace import stage as stages
+from fumehood.workspace.staging import layers
+from fumehood.workspace.staging import stage as stages
 
 PROJECT = """mkdir -p pkg/a/deep pkg/a/node_modules/x node_modules/y untracked/in
 for d in pkg/a pkg/a/deep pkg/a/node_modules/x node_modules/y untracked/in; do echo $d >$d/f; done
@@ -90,7 +90,7 @@ def test_git_takes_no_copy_for_a_change_and_looking_stages_nothing(staging, sett
 
 def test_copies_that_a_power_cut_may_have_emptied_are_not_applied(stage, state, workspace, monkeypatch):
     cut, flushed = stage("echo kept >f", ": >f"), stage("", "echo >g")
-    stages.settle(state, flushed)
+    stages.record_changes(state, flushed)
     monkeypatch.setattr(stages, "_boot_id", lambda: "another")
     with pytest.raises(FumehoodError, match="machine stopped"):
         staged.apply(state, cut)
@@ -103,6 +103,6 @@ def test_a_stage_is_on_disk_before_its_list_is(stage, state, monkeypatch):
     monkeypatch.setattr(
         os, "fsync", lambda fd: (flushed.append(os.readlink(f"/proc/self/fd/{fd}")), fsync(fd))
     )
-    assert stages.settle(state, id) == 2
+    assert stages.record_changes(state, id) == 2
     before = flushed[: flushed.index(f"{stage.files.parent}/changes.part")]
     assert {f"{stage.files}{name}" for name in ("", "/d", "/d/f")} | {f"{state}/staged"} <= set(before)

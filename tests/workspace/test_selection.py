@@ -6,9 +6,9 @@ from stages import rule, sh, tree
 import fumehood
 from fumehood import ConflictError, DeniedError, FumehoodError, Policy
 from fumehood.api import staged
-from fumehood.workspace.changes import Change
-from fumehood.workspace.places import entry
-from fumehood.workspace.stage import assemble, files_folder
+from fumehood.workspace.files.nofollow import entry
+from fumehood.workspace.staging.changes import Change
+from fumehood.workspace.staging.stage import assemble, files_folder
 
 BEFORE = "mkdir -p sub gone/in; for f in a ab sub/b gone/in/f gone/g tofolder; do echo old >$f; done"
 EDITS = """for f in a ab sub/b; do echo new >$f; done; rm -r gone tofolder

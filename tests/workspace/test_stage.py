@@ -10,7 +10,7 @@ import pytest
 import fumehood
 from fumehood import FumehoodError, Policy, Sandbox, Store
 from fumehood.evidence.state import has_stage
-from fumehood.workspace.stage import Stage, sweep
+from fumehood.workspace.staging.stage import Stage, sweep
 
 STAGED = Policy.from_dict({"filesystem": {"mode": "staged"}})
 

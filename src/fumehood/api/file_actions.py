@@ -11,8 +11,8 @@ from fumehood.policy import Policy
 from fumehood.policy.file_rules import FilePattern
 from fumehood.policy.patterns import resource_pattern
 from fumehood.policy.rules import covers
-from fumehood.workspace.changes import Change
-from fumehood.workspace.tree import ancestors, is_within
+from fumehood.workspace.files.tree import ancestors, is_within
+from fumehood.workspace.staging.changes import Change
 
 MAX_PATHS = 200_000  # folders searched for symlinks, and paths reached through the changed ones
 WRITE, DELETE = "file:write", "file:delete"

@@ -8,14 +8,16 @@ from functools import cached_property
 
 from fumehood.api.file_actions import DELETE, WRITE, FileActions
 from fumehood.model import Action
-from fumehood.planner import controls, git, git_settings, patterns
+from fumehood.planner import controls, git_settings, patterns
 from fumehood.planner.grants import caller_home, split_entry
-from fumehood.planner.host import MAX_FILE, MAX_LINKS, Host, parent, within
 from fumehood.planner.patterns import Finder
 from fumehood.planner.trusted import trusted_paths
-from fumehood.workspace import gitconfig, host_run
-from fumehood.workspace.changes import Change
-from fumehood.workspace.diff import Diff
+from fumehood.workspace.applying.diff import Diff
+from fumehood.workspace.files.host import MAX_FILE, MAX_LINKS, Host, parent, within
+from fumehood.workspace.git import discovery, gitconfig
+from fumehood.workspace.project import search
+from fumehood.workspace.sensitive import host_run
+from fumehood.workspace.staging.changes import Change
 
 MAKE_A_REPOSITORY = ("HEAD", "refs", "objects", "commondir")
 # Within a git folder. A submodule's name may have slashes in it, so any depth counts.
@@ -136,8 +138,8 @@ class Review:
         return False
 
     @cached_property
-    def _found(self) -> controls.Controls:
-        return controls.by_name(self.host, [self.top], self.diff.stage.state)
+    def _found(self) -> search.Controls:
+        return search.by_name(self.host, [self.top], self.diff.stage.state)
 
     @cached_property
     def _git_folders(self) -> set[str]:
@@ -155,7 +157,7 @@ class Review:
                 found.add(folder)
         for top in self._holders:
             if self.host.lstat(f"{top}/.git"):
-                found.update(git.folders_of(self.host, top))
+                found.update(discovery.folders_of(self.host, top))
         return found
 
     @cached_property

@@ -43,8 +43,9 @@ from fumehood.planner.planner import make_plan
 from fumehood.policy import Policy
 from fumehood.policy.services import Service
 from fumehood.policy.units import parse_duration
-from fumehood.supervisor.project.orphans import finish_orphans, still_waiting
-from fumehood.workspace.recovery import recover_workspace
+from fumehood.workspace.applying.recovery import recover_workspace
+from fumehood.workspace.project.orphans import finish_orphans
+from fumehood.workspace.project.waiting import still_waiting
 
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk
@@ -275,15 +276,13 @@ class Sandbox:
                 if service.command:
                     self._servers[name] = ServerSandbox(self, plan, name, service)
             if plan.staging:
-                from fumehood.supervisor.staging import prepare
+                from fumehood.api.staging import prepare
 
                 plan = prepare(plan, policy, state, self.id)
             if policy.wants_checkpoint:
-                from fumehood.supervisor import checkpoints
+                from fumehood.workspace.checkpoint import lifecycle
 
-                self._has_checkpoint = checkpoints.prepare(
-                    plan, policy, state, self.id, Sandbox._show_progress
-                )
+                self._has_checkpoint = lifecycle.prepare(plan, policy, state, self.id, Sandbox._show_progress)
             servers = {name: (server.id, server.argv) for name, server in self._servers.items()}
             return messages.Proceed(self.id, plan, None, umask(), servers, self._has_checkpoint)
         except FumehoodError as error:
@@ -297,7 +296,7 @@ class Sandbox:
     def _conclude_checkpoint(self, ran: bool) -> None:
         """For a supervisor that was killed, or that never heard of the checkpoint as the launch failed."""
         if self._has_checkpoint:
-            from fumehood.supervisor.checkpoints import conclude
+            from fumehood.workspace.checkpoint.lifecycle import conclude
 
             conclude(self._state_folder, self.id, ran)
 

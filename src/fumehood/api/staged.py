@@ -21,18 +21,20 @@ from fumehood.ipc.plan import Project
 from fumehood.model import Action, Decision, new_id
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.outside import Outside
-from fumehood.supervisor.project.trust import Trust
-from fumehood.workspace import apply as applying
-from fumehood.workspace import history, ledger, versions
-from fumehood.workspace.changes import Change
-from fumehood.workspace.diff import Diff
-from fumehood.workspace.journal import conflict
-from fumehood.workspace.nearby import is_near
-from fumehood.workspace.plumbing import Git
-from fumehood.workspace.recovery import recover_workspace
-from fumehood.workspace.selection import Paths
-from fumehood.workspace.stage import Stage
-from fumehood.workspace.tree import is_folder
+from fumehood.workspace.applying import apply as applying
+from fumehood.workspace.applying.diff import Diff
+from fumehood.workspace.applying.journal import conflict
+from fumehood.workspace.applying.recovery import recover_workspace
+from fumehood.workspace.files import versions
+from fumehood.workspace.files.nearby import is_near
+from fumehood.workspace.files.tree import is_folder
+from fumehood.workspace.git import history
+from fumehood.workspace.git.command import Git
+from fumehood.workspace.project import ledger
+from fumehood.workspace.project.trust import Trust
+from fumehood.workspace.staging.changes import Change
+from fumehood.workspace.staging.selection import Paths
+from fumehood.workspace.staging.stage import Stage
 
 MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
 MAX_CONFLICTS = 1000  # paths in an apply's log

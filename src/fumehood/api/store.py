@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fumehood.api.parameters import Path
     from fumehood.authority.pending import Request
     from fumehood.authority.responder import OnAsk
-    from fumehood.workspace.selection import Paths
+    from fumehood.workspace.staging.selection import Paths
 
 SEE_LS = "`fumehood ls` lists the sandboxes whose logs are kept"
 

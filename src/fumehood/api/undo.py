@@ -18,6 +18,8 @@ from fumehood.evidence.state import cause, has_stage
 from fumehood.evidence.summary import Summary
 from fumehood.model import new_id
 from fumehood.policy import Policy
+from fumehood.workspace.applying.diff import harmless
+from fumehood.workspace.applying.recovery import recover_workspace
 from fumehood.workspace.checkpoint import capture, restore, summary
 from fumehood.workspace.checkpoint import record as records
 from fumehood.workspace.checkpoint.blobs import Blobs, opened
@@ -26,12 +28,11 @@ from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.report import Report
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Snapshot
-from fumehood.workspace.diff import harmless
-from fumehood.workspace.nearby import is_near
-from fumehood.workspace.recovery import JOURNAL, recover_workspace
-from fumehood.workspace.selection import locate
-from fumehood.workspace.stage import Stage
-from fumehood.workspace.tree import is_within
+from fumehood.workspace.files.nearby import is_near
+from fumehood.workspace.files.tree import is_within
+from fumehood.workspace.staging import JOURNAL
+from fumehood.workspace.staging.selection import locate
+from fumehood.workspace.staging.stage import Stage
 
 Confirm = Callable[[dict[str, Any]], object]  # gets what undo will do, and says whether to go on
 OnNote = Callable[[str], object]

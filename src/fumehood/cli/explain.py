@@ -19,8 +19,8 @@ from fumehood.policy.protocols import AWS_KEYS
 from fumehood.policy.rules import rule_name
 from fumehood.policy.services import Secret, Service
 from fumehood.policy.units import format_duration, format_limit
-from fumehood.supervisor.checkpoints import scope_of
 from fumehood.supervisor.limits import disk_limit, resolve_limits
+from fumehood.workspace.checkpoint.lifecycle import scope_of
 
 ACCESS = {
     "system": "read",

@@ -99,7 +99,7 @@ def announce_questions(policy: Policy, sandbox_id: str) -> None:
 
 def explain_stage(sandbox_id: str) -> None:
     from fumehood.evidence.state import has_stage, state_folder
-    from fumehood.workspace.stage import Stage
+    from fumehood.workspace.staging.stage import Stage
 
     state = state_folder()
     if not has_stage(state, sandbox_id):

@@ -18,8 +18,8 @@ from fumehood.cli.output import print_json, say
 from fumehood.errors import DeniedError, FumehoodError
 from fumehood.evidence.state import state_folder
 from fumehood.policy.units import format_duration
-from fumehood.workspace.diff import harmless
-from fumehood.workspace.nearby import current_folder
+from fumehood.workspace.applying.diff import harmless
+from fumehood.workspace.files.nearby import current_folder
 
 ID_HELP = "a staged sandbox (sb_...), a unique prefix, or `last` for the latest, this project's first"
 

@@ -13,7 +13,7 @@ from fumehood.cli.output import print_json, say
 from fumehood.errors import ConflictError
 from fumehood.evidence.state import state_folder
 from fumehood.workspace.checkpoint.summary import lost_rows
-from fumehood.workspace.nearby import current_folder
+from fumehood.workspace.files.nearby import current_folder
 
 ID_HELP = "a sandbox (sb_...), a unique prefix, or `last` for this project's latest run with a checkpoint"
 

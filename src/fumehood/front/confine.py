@@ -3,6 +3,7 @@
 import os
 import resource
 
+from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.mount import (
     MNT_DETACH,
@@ -15,7 +16,6 @@ from fumehood.kernel.mount import (
     pivot_root,
     umount2,
 )
-from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel.seccomp import ALLOW, ENOSYS, EPERM, EQUALS, If, Rule
 
 MAX_MEMORY = 2 << 30  # a hostile workload's connections can cost this much, and then only its front dies

@@ -4,16 +4,16 @@ import os
 
 from fumehood.ipc.plan import Mount, Repository
 from fumehood.kernel.procfs import read_mounts
-from fumehood.planner import git
-from fumehood.planner.host import Host, parent, within
 from fumehood.planner.layout import Layout
 from fumehood.planner.staging import UPPER_LAYERS
+from fumehood.workspace.files.host import Host, parent, within
+from fumehood.workspace.git import discovery
 
 BLIND = "so git takes them for deleted. A command that would record that is refused: use `git add .`."
 
 
 def add_tracked_files(host: Host, layout: Layout, top: str, state: str, is_wanted: bool) -> Repository | None:
-    repository = git.repository_at(host, top) if top and not layout.visible(top) else None
+    repository = discovery.repository_at(host, top) if top and not layout.visible(top) else None
     if repository is None or not layout.visible(repository.common_dir):
         return None
     if any(within(m.target, top) and m.kind not in ("read", "write") for m in layout.mounts.values()):

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from fumehood.planner.host import Host
 from fumehood.planner.layout import Layout
+from fumehood.workspace.files.host import Host
 
 SETTINGS = """
     CC CXX CPP FC AR AS LD CFLAGS CXXFLAGS CPPFLAGS FFLAGS LDFLAGS LDLIBS ARCH CROSS_COMPILE DESTDIR

@@ -10,9 +10,10 @@ import fumehood
 from fumehood.errors import PolicyError
 from fumehood.ipc.plan import EPHEMERAL_WORKSPACE, HOME, Mount, MountKind
 from fumehood.planner import git, grants, toolchains
-from fumehood.planner.host import Host, Trace, parent, within, within_any
 from fumehood.planner.layout import Layout, check_text
 from fumehood.planner.masks import Masks
+from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
+from fumehood.workspace.git import discovery
 
 # What Fumehood's own processes load, outside any sandbox, and some of it only late in a run.
 INSTALLATION = tuple(
@@ -108,12 +109,12 @@ class Draft:
         if self.workspace and (top := git.add_repository(host, layout, self.inside, self.homes, kind)):
             self.top = top
             self.tops.append(top)
-            if self.staged and not all(map(layout.writable, git.folders_of(host, top))):
+            if self.staged and not all(map(layout.writable, discovery.folders_of(host, top))):
                 layout.notes.append(
                     "The git folder is outside the staged workspace and read-only: commit after `apply`."
                 )
         self.tops = list(dict.fromkeys(self.tops))
-        folders = [folder for top in self.tops for folder in git.folders_of(host, top)]
+        folders = [folder for top in self.tops for folder in discovery.folders_of(host, top)]
         folders += [top for top in self.tops if top.endswith(".git") and host.exists(f"{top}/HEAD")]
         return [folder for folder in dict.fromkeys(folders) if layout.visible(folder)]
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from fumehood.ipc.inside import STATUS_FOLDER, STATUS_NAME
 from fumehood.ipc.plan import HOME
 from fumehood.planner import build_variables
-from fumehood.planner.host import Host
 from fumehood.planner.installations import ENV_MANAGERS
 from fumehood.planner.layout import Layout
 from fumehood.planner.system import USER
+from fumehood.workspace.files.host import Host
 
 FIXED = {"HOME": HOME, "TMPDIR": "/tmp", "USER": USER, "LOGNAME": USER, "LANG": "C.UTF-8"}
 FIXED["FUMEHOOD_STATUS"] = f"{STATUS_FOLDER}/{STATUS_NAME}"

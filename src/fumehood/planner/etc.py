@@ -5,9 +5,9 @@ import os
 import re
 import stat
 
-from fumehood.planner.host import Host, parent, stamp, within_any
 from fumehood.planner.packages import DATABASES, Packages, checksum
 from fumehood.planner.system import FOLDERS
+from fumehood.workspace.files.host import Host, parent, stamp, within_any
 
 MAX_ENTRIES = 100_000
 MAX_FILE = 8 << 20  # the linker's cache and a bundle of certificates have under 1 MiB

@@ -14,8 +14,8 @@ import msgspec
 
 from fumehood.ipc.inside import STATUS_FOLDER
 from fumehood.ipc.plan import Mount
-from fumehood.planner.host import SETTLE_NS, Stamp, stamp
 from fumehood.planner.layout import Layout
+from fumehood.workspace.files.host import SETTLE_NS, Stamp, stamp
 
 if TYPE_CHECKING:
     from fumehood.planner.etc import Selection

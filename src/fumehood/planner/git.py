@@ -1,12 +1,13 @@
 """Finds the repository that the workspace is in, and grants its git folder."""
 
 import os
-import stat
 
-from fumehood.ipc.plan import MountKind, Repository
-from fumehood.planner.host import Host, Trace, parent, within
+from fumehood.ipc.plan import MountKind
 from fumehood.planner.layout import Layout
-from fumehood.workspace import gitconfig, host_run
+from fumehood.workspace.files.host import Host, Trace, parent, within
+from fumehood.workspace.git import gitconfig
+from fumehood.workspace.git.discovery import common_folder, git_folder, line_in, worktree_of
+from fumehood.workspace.sensitive import host_run
 
 
 def add_repository(
@@ -37,22 +38,6 @@ def add_repository(
     return top
 
 
-def git_folder(host: Host, top: str) -> Trace:
-    found = host.trace(f"{top}/.git")
-    if not stat.S_ISREG(found.mode):
-        return found
-    text = line_in(host, found.real)
-    return host.trace(os.path.join(top, text[8:])) if text.startswith("gitdir: ") else Trace(top, (), 0)
-
-
-def line_in(host: Host, path: str) -> str:
-    return os.fsdecode(host.read(path)).rstrip("\r\n")
-
-
-def common_folder(host: Host, folder: str) -> Trace:
-    return host.trace(os.path.join(folder, line_in(host, f"{folder}/commondir")))
-
-
 def _belongs(host: Host, top: str, own: Trace, shared: Trace) -> bool:
     """An earlier run could have written the pointer, but not the way back from the folder that it names."""
     if not (own.is_dir and shared.is_dir and host.owned(own.real) and host.owned(shared.real)):
@@ -71,24 +56,5 @@ def _belongs(host: Host, top: str, own: Trace, shared: Trace) -> bool:
 
 def named_worktree(host: Host, folder: str) -> str:
     """The top of the working tree that a git folder says it has, or ""."""
-    settings = [s for name in host_run.CONFIGS for s in gitconfig.parse(host.read(f"{folder}/{name}"))]
-    if values := [setting.value for setting in settings if setting.key == "core.worktree"]:
-        found = host.trace(os.path.join(folder, values[-1]))
-    elif named := line_in(host, f"{folder}/gitdir"):
-        found = host.trace(parent(os.path.join(folder, named)))
-    else:
-        return parent(folder) if folder.endswith("/.git") else ""
-    return found.real if found.is_dir else ""
-
-
-def folders_of(host: Host, top: str) -> list[str]:
-    """The git folders that a working tree uses: its own, and the one that it shares."""
-    own = git_folder(host, top)
-    return (
-        [found.real for found in (own, common_folder(host, own.real)) if found.is_dir] if own.is_dir else []
-    )
-
-
-def repository_at(host: Host, top: str) -> Repository | None:
-    folders = folders_of(host, top)
-    return Repository(top, folders[0], folders[-1]) if folders else None
+    configs = [host.read(f"{folder}/{name}") for name in host_run.CONFIGS]
+    return worktree_of(host, folder, gitconfig.last_value(configs, "core.worktree"))

@@ -4,8 +4,8 @@ import os
 
 from fumehood.ipc.plan import GIT_GUARD
 from fumehood.planner import git
-from fumehood.planner.host import parent, within
 from fumehood.planner.project import ProjectDraft
+from fumehood.workspace.files.host import parent, within
 
 
 def add(project: ProjectDraft, is_view_shown: bool) -> None:

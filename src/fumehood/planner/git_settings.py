@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fumehood.ipc.plan import OWN
-from fumehood.planner.host import Host, Trace, parent, within, within_any
 from fumehood.planner.layout import Layout
-from fumehood.workspace import gitconfig, gitkeys
-from fumehood.workspace.gitconfig import Setting
+from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
+from fumehood.workspace.git import gitconfig, gitkeys
+from fumehood.workspace.git.gitconfig import Setting
 
 MAX_FILES = 32  # one file and all that it includes; each is read up to host.MAX_FILE
 MAX_HOOKS = 4096  # entries of one folder

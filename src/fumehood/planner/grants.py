@@ -8,8 +8,8 @@ from functools import cache
 
 from fumehood.errors import PolicyError
 from fumehood.ipc.plan import HOME
-from fumehood.planner.host import Host, Trace, within, within_any
 from fumehood.planner.layout import check_text
+from fumehood.workspace.files.host import Host, Trace, within, within_any
 
 MAX_PATH = 4096
 SYSTEM_TREES = (

@@ -6,12 +6,13 @@ import stat
 from msgspec.structs import replace
 
 from fumehood.ipc.plan import CONFIGS, IN_INFO, Mount
-from fumehood.planner import controls, git
-from fumehood.planner.host import Trace, parent, within
+from fumehood.planner import controls
 from fumehood.planner.masks import Masks
 from fumehood.planner.project import MAX_SHADOW_BYTES, MAX_SHADOW_FILES, ProjectDraft
-from fumehood.workspace import host_run
-from fumehood.workspace.tracked import is_as_tracked
+from fumehood.workspace.files.host import Trace, parent, within
+from fumehood.workspace.git import discovery
+from fumehood.workspace.git.tracked import is_as_tracked
+from fumehood.workspace.sensitive import host_run
 
 SAMPLES = r".*\.sample"
 INFO_FILES = "exclude|sparse-checkout|refs"
@@ -93,7 +94,10 @@ class Guarding:
             return {}
         if "/.git/" not in git_dir + "/":  # a bare repository, whose files may be tracked
             return {"harmless": SAMPLES}
-        return {"left_out": SAMPLES, "has_samples": git_dir in git.folders_of(self.host, self.draft.top)}
+        return {
+            "left_out": SAMPLES,
+            "has_samples": git_dir in discovery.folders_of(self.host, self.draft.top),
+        }
 
     def _is_lifted(self, path: str) -> bool:
         """By a write entry that names it, or the tool's folder that it is in."""

@@ -5,13 +5,16 @@ import re
 import stat
 
 from fumehood.ipc.plan import Mount
-from fumehood.planner import controls, git, git_settings, secrets
-from fumehood.planner.host import Trace, parent, within
+from fumehood.planner import git, git_settings, secrets
 from fumehood.planner.masks import Masks
 from fumehood.planner.project import MAX_SHADOW_FILES, ProjectDraft
 from fumehood.planner.secrets import Secret
-from fumehood.workspace import gitconfig, gitkeys, host_run, secret_files
-from fumehood.workspace.tracked import Tracked
+from fumehood.workspace.files.host import Trace, parent, within
+from fumehood.workspace.files.wording import listed
+from fumehood.workspace.git import gitconfig, gitkeys
+from fumehood.workspace.git.tracked import Tracked
+from fumehood.workspace.project import search
+from fumehood.workspace.sensitive import host_run, secret_files
 
 CLOSED = "cannot be searched for secrets"
 MAX_LATER_TOPS = 20  # folders above hidden files, in which a run may start a repository
@@ -22,7 +25,7 @@ def find_secrets(project: ProjectDraft) -> dict[str, Secret]:
     host, workspace = project.host, project.draft.inside
     found: dict[str, Secret] = {}
     for root in project.roots:
-        found |= secrets.candidates(host, root, controls.search(host, root, project.state).paths, workspace)
+        found |= secrets.candidates(host, root, search.matches(host, root, project.state).paths, workspace)
     for file in _named_by_settings(project):
         note = secret_files.note(os.path.relpath(file.real, workspace))
         found[file.real] = Secret(file, "git's credentials", f"# {note}\n".encode())
@@ -56,7 +59,7 @@ def hide_secrets(project: ProjectDraft, masks: Masks) -> None:
     for folder in project.found.closed:  # a run could open it again
         masks.add("hide", project.host.trace(folder), CLOSED)
     if project.found.closed:
-        names = secrets.listed(project.found.closed, workspace)
+        names = listed(project.found.closed, workspace)
         layout.notes.append(f"Hidden, since they {CLOSED}: {names}. `chmod u+rx` lifts that.")
     for path, secret in find_secrets(project).items():
         if masks.kind_at(path) != "hide":
@@ -64,7 +67,7 @@ def hide_secrets(project: ProjectDraft, masks: Masks) -> None:
             project.stand_ins[path] = secrets.stand_in(path, secret.stand_in, None)
             project.secrets.append(path)
     if project.secrets:
-        names = secrets.listed(project.secrets, workspace)
+        names = listed(project.secrets, workspace)
         layout.notes.append(f"Secrets are hidden in {names}. `--read FILE` shows one.")
     masks.cover_hard_links()
     hidden = {

@@ -4,10 +4,10 @@ import os
 import re
 import stat
 
-from fumehood.planner.host import Host, Trace, parent, within, within_any
 from fumehood.planner.layout import Layout
 from fumehood.planner.programs import is_script_with_secret, start_of
 from fumehood.planner.system import FOLDERS
+from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
 
 MAX_ENTRIES = 512  # of PATH, and of one folder of programs
 

@@ -10,11 +10,11 @@ from fumehood.ipc.inside import STATUS_NAME
 from fumehood.ipc.plan import ANY_SANDBOX, EPHEMERAL_WORKSPACE, HOME, Mount, Plan
 from fumehood.planner.etc_copy import PACKAGED
 from fumehood.planner.git_settings import COPIES
-from fumehood.planner.host import Host, parent, within, within_any
-from fumehood.planner.secrets import listed
 from fumehood.planner.system import ROOT_ONLY
 from fumehood.planner.toolchains import TOOLS
 from fumehood.policy.schema import Policy
+from fumehood.workspace.files.host import Host, parent, within, within_any
+from fumehood.workspace.files.wording import listed
 
 OR_NAMESPACES = 'or use isolation = "namespaces"'
 WEAKER = (

@@ -2,7 +2,7 @@
 
 from fumehood.errors import PolicyError
 from fumehood.ipc.plan import Mount, MountKind
-from fumehood.planner.host import Host, Trace, parent, within, within_any
+from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
 
 FROM_HOST = ("system", "read", "write")
 

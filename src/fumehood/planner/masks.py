@@ -9,10 +9,10 @@ from fumehood.errors import PolicyError
 from fumehood.ipc.plan import Mount, MountKind
 from fumehood.planner import patterns
 from fumehood.planner.grants import missing
-from fumehood.planner.host import Host, Trace, parent, within, within_any
 from fumehood.planner.layout import FROM_HOST, Layout
 from fumehood.planner.patterns import FEWER, Finder
-from fumehood.workspace import host_run
+from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
+from fumehood.workspace.sensitive import host_run
 
 MAX_MASKS = 20_000  # each is a mount, and slows the start; a submodule takes about six
 MAX_SEARCHED_FOR_PIPES = 20_000  # in each grant

@@ -7,9 +7,9 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
-from fumehood.planner.host import Host, within
 from fumehood.planner.layout import Layout
 from fumehood.planner.toolchains import TOOLS
+from fumehood.workspace.files.host import Host, within
 
 CONFIG = f"{TOOLS}/mise"
 MAX_FILES = 256  # in one folder

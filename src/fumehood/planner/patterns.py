@@ -7,8 +7,8 @@ from fnmatch import translate
 from itertools import pairwise
 
 from fumehood.errors import PolicyError
-from fumehood.planner.host import Host
-from fumehood.workspace import survey
+from fumehood.workspace.files import name_search
+from fumehood.workspace.files.host import Host
 
 MAX_SEARCHED = 500_000  # folder entries, over all the wildcards and hard links of one plan
 MAX_READINGS = 64  # of one entry with braces or commas
@@ -135,7 +135,7 @@ class Finder:
 
     def _beneath(self, folder: str, part: str, depth: str) -> list[str]:
         names = "|".join(map(expression, sorted(self._names if part in self._names else {part})))
-        found = self._host.probe(survey.find, folder, survey.Names(names), self._state)
+        found = self._host.probe(name_search.find, folder, name_search.Names(names), self._state)
         if found.closed and self._host.strict:  # a run could have closed it, to open it again later
             raise PolicyError(
                 f"cannot look into {found.closed[0]!r} for files to hide or protect",

@@ -15,7 +15,6 @@ from fumehood.planner.draft import Draft
 from fumehood.planner.environment import base_env, consulted
 from fumehood.planner.guarding import Guarding
 from fumehood.planner.hiding import find_secrets, hide_secrets
-from fumehood.planner.host import Host, within
 from fumehood.planner.masks import Masks
 from fumehood.planner.project import ProjectDraft
 from fumehood.planner.runtime import add_run
@@ -24,6 +23,7 @@ from fumehood.planner.system import ordinary_unix
 from fumehood.planner.trusted import Trusted, guard, trusted_paths
 from fumehood.planner.versions import add_version_files
 from fumehood.policy.schema import Filesystem, Policy
+from fumehood.workspace.files.host import Host, within
 
 
 def make_plan(

@@ -3,8 +3,8 @@
 import os
 import re
 
-from fumehood.planner.host import Host
-from fumehood.workspace.redaction import code_holds_secret
+from fumehood.workspace.files.host import Host
+from fumehood.workspace.sensitive.credentials import code_holds_secret
 
 MAX_SCRIPT = 32 * 1024  # bytes that are searched; a longer script is a program that somebody published
 

@@ -4,11 +4,13 @@ import os
 from typing import TYPE_CHECKING, Literal
 
 from fumehood.ipc.plan import Project, Repository, Shadow, StandIn
-from fumehood.planner import controls, git, secrets
+from fumehood.planner import controls, secrets
 from fumehood.planner.git_settings import Carrier, Loaded
-from fumehood.planner.host import Trace, parent, within, within_any
 from fumehood.planner.masks import Masks
-from fumehood.workspace import gitconfig, gitkeys, host_run
+from fumehood.workspace.files.host import Trace, parent, within, within_any
+from fumehood.workspace.git import discovery, gitconfig, gitkeys
+from fumehood.workspace.project import search
+from fumehood.workspace.sensitive import host_run
 
 if TYPE_CHECKING:
     from fumehood.planner.draft import Draft
@@ -24,15 +26,15 @@ class ProjectDraft:
         self.draft, self.host, self.layout = draft, draft.host, draft.layout
         self.user, self.carrier, self.state = user, carrier, draft.state.real
         self.roots = self._roots(git_dirs)
-        self.found = controls.by_name(self.host, self.roots, self.state)
+        self.found = search.by_name(self.host, self.roots, self.state)
         self.git_dirs = list(filter(self.layout.visible, dict.fromkeys([*git_dirs, *self.found.git_dirs])))
         self.tops = [
             top for top in dict.fromkeys([*draft.tops, *self.found.tops]) if self.host.lstat(f"{top}/.git")
         ]
-        repositories = (git.repository_at(self.host, top) for top in self.tops)
+        repositories = (discovery.repository_at(self.host, top) for top in self.tops)
         self.repositories = [found for found in repositories if found and found.common_dir in self.git_dirs]
-        search = draft.env.get("PATH", "")
-        self.indexes = secrets.Indexes(self.host, self.repositories, draft.untrusted, search)
+        path = draft.env.get("PATH", "")
+        self.indexes = secrets.Indexes(self.host, self.repositories, draft.untrusted, path)
         self.revealed = {grant.real for grant in draft.named.values()}
         self.stand_ins: dict[str, StandIn] = {}
         self.shadows: dict[str, Shadow] = {}

@@ -8,9 +8,9 @@ from fumehood.ipc.plan import MASKS, Mount, Plan
 from fumehood.model import Denial
 from fumehood.planner import grants
 from fumehood.planner.attempts import Attempt, Intent
-from fumehood.planner.host import Host, within
 from fumehood.planner.view import Place, View, ancestry
-from fumehood.workspace import host_run
+from fumehood.workspace.files.host import Host, within
+from fumehood.workspace.sensitive import host_run
 
 READING = ("look", "read", "list")
 MAKING = ("write", "create", "replace")

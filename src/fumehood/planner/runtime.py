@@ -3,8 +3,8 @@
 import re
 
 from fumehood.ipc.plan import Mount
-from fumehood.planner.host import Host, within, within_any
 from fumehood.planner.layout import Layout
+from fumehood.workspace.files.host import Host, within, within_any
 
 TMPFILES = "/usr/lib/tmpfiles.d"  # the packages' own; the administrator's are in /etc
 MAX_FOLDERS = 256

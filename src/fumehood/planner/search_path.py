@@ -12,11 +12,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from fumehood.ipc.plan import HOME
-from fumehood.planner.host import MAX_LINKS, Host, parent, within, within_any
 from fumehood.planner.installations import MAX_ENTRIES, installation_around
 from fumehood.planner.layout import Layout
 from fumehood.planner.programs import interpreter
 from fumehood.planner.toolchains import TOOLS, Toolchains, is_system, is_windows
+from fumehood.workspace.files.host import MAX_LINKS, Host, parent, within, within_any
 
 MAX_NAMES = 100_000  # in one folder
 MAX_UNIQUE = 128  # of the names that no other program has; beyond that, they are just not found

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from fumehood.errors import FumehoodError
 from fumehood.ipc.plan import Repository, StandIn
-from fumehood.model import plain
 from fumehood.planner.git_settings import FILTER
-from fumehood.planner.host import Host, Trace, parent, within
-from fumehood.workspace import ledger, secret_files
-from fumehood.workspace.plumbing import Git
-from fumehood.workspace.tracked import Tracked, is_as_tracked, may_track, tracked
+from fumehood.workspace.files.host import Host, Trace, parent
+from fumehood.workspace.git.command import Git
+from fumehood.workspace.git.tracked import Tracked, is_as_tracked, may_track, tracked
+from fumehood.workspace.project import ledger
+from fumehood.workspace.sensitive import secret_files
 
-MAX_NAMED = 8  # files in a note
 MAX_PADDING = 1024  # the rest of a large stand-in is a hole
 TEMPLATES = (".example", ".sample", ".template", ".dist")
 
@@ -132,9 +131,3 @@ def git_lines(top: str, paths: Sequence[str]) -> dict[str, bytes]:
         name: os.fsencode("".join(f"{line}\n" for line in ("", "# Hidden in this sandbox", *lines)))
         for name, lines in (("exclude", patterns), ("attributes", attributes))
     }
-
-
-def listed(paths: Sequence[str], workspace: str) -> str:
-    names = [os.path.relpath(path, workspace) if within(path, workspace) else path for path in paths]
-    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-    return plain(", ".join(names[:MAX_NAMED])) + more

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from fumehood.errors import SetupError
 from fumehood.ipc.plan import Plan
-from fumehood.planner.host import within_any
 from fumehood.planner.planner import make_plan
 from fumehood.planner.trusted import server_policy
 from fumehood.policy.outside import Outside
 from fumehood.policy.schema import Policy
 from fumehood.policy.services import Service
+from fumehood.workspace.files.host import within_any
 
 
 def environment_beside(agent: Plan) -> dict[str, str]:

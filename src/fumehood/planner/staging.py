@@ -6,7 +6,7 @@ import os
 from fumehood.errors import PolicyError, UnsupportedError
 from fumehood.ipc.plan import Mount
 from fumehood.kernel.procfs import read_mounts
-from fumehood.planner.host import within
+from fumehood.workspace.files.host import within
 
 # These have the whiteouts and extended attributes that an overlay's upper layer needs.
 UPPER_LAYERS = ("ext4", "xfs", "btrfs", "f2fs", "bcachefs", "tmpfs")

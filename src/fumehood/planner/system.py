@@ -6,8 +6,8 @@ from itertools import islice, takewhile
 from fumehood.ipc.inside import HOSTNAME
 from fumehood.ipc.plan import HOME, Mount
 from fumehood.kernel.privileges import is_root
-from fumehood.planner.host import Host
 from fumehood.planner.layout import Layout
+from fumehood.workspace.files.host import Host
 
 USER = "sandbox"
 ROOT_ONLY = "only root may read it"

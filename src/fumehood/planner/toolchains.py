@@ -5,10 +5,10 @@ import re
 import stat
 
 from fumehood.ipc.plan import HOME, OWN
-from fumehood.planner.host import Host, parent, within, within_any
 from fumehood.planner.installations import MAX_ENTRIES, Installations, installation_around
 from fumehood.planner.programs import interpreter, is_compiled, is_script_with_secret
 from fumehood.planner.system import FOLDERS
+from fumehood.workspace.files.host import Host, parent, within, within_any
 
 TOOLS = f"{OWN}/tools"  # what is generated for toolchains
 # Where installers put programs in the home, and what those need beside that folder.

@@ -5,11 +5,11 @@ import stat
 from typing import NamedTuple
 
 from fumehood.errors import PolicyError
-from fumehood.planner.host import Host
 from fumehood.planner.layout import Layout
 from fumehood.planner.masks import Masks
 from fumehood.policy.schema import Policy
 from fumehood.policy.services import Service
+from fumehood.workspace.files.host import Host
 
 
 class Trusted(NamedTuple):

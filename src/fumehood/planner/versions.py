@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from fumehood.ipc.plan import HOME
 from fumehood.planner.draft import Draft
-from fumehood.planner.host import parent, within_any
 from fumehood.planner.installations import ENV_MANAGERS
 from fumehood.planner.toolchains import TOOLS
+from fumehood.workspace.files.host import parent, within_any
 
 # Those that asdf and mise can be told to read as well.
 COMMON = (".tool-versions", ".nvmrc", *(f".{language}-version" for language in ENV_MANAGERS.values()))

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from fumehood.ipc.plan import EPHEMERAL_WORKSPACE, HOME, Mount, Plan
-from fumehood.planner.host import within_any
+from fumehood.workspace.files.host import within_any
 
 MAX_LINKS = 40  # the kernel's own limit
 MAX_STEPS = 512  # bounds the time that one path can take from the supervisor's loop

@@ -171,7 +171,7 @@ class Supervisor:
 
                     space.sweep(request.state)
                 if os.listdir(f"{request.state}/staged"):
-                    from fumehood.workspace.stage import sweep
+                    from fumehood.workspace.staging.stage import sweep
 
                     sweep(request.state)
 

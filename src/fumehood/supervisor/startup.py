@@ -69,7 +69,14 @@ class Startup:
         ):
             from fumehood.supervisor.project.driver import Driver
 
-            box.project = Driver(box)
+            def remount(top: str) -> int:
+                assert box.masks
+                return box.masks.remounter.mount("tracked", top, "", True)
+
+            state, policy = box.request.state, box.request.policy
+            box.project = Driver(
+                box.reactor, state, box.id, box.plan, policy, attempt=box.attempt, remount=remount
+            )
         box.masks = Masks(box.plan, box.reactor, self.inits.launcher, box.project, box.on_mask_lost)
         layout = {
             "staging": (box.plan.staging, stage_path(box.request.state, box.id)),

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 from fumehood.planner import grants
 from fumehood.planner.etc import SECRET, without_comments
-from fumehood.planner.host import Host, within, within_any
 from fumehood.planner.refusals import TOO_WIDE
-from fumehood.workspace.client_settings import CLIENT_SETTINGS
+from fumehood.workspace.files.host import Host, within, within_any
+from fumehood.workspace.sensitive.client_settings import CLIENT_SETTINGS
 
 MAX_SEARCHED = 20_000  # names beneath one folder; a larger one is not vouched for
 

@@ -10,8 +10,8 @@ from fumehood.api.hints.failure import Failure, Hint
 from fumehood.api.hints.paths import unreadable
 from fumehood.api.hints.signs import CONDAS, SETTINGS
 from fumehood.ipc.inside import HOSTNAME
-from fumehood.planner.host import Host
 from fumehood.planner.system import USER
+from fumehood.workspace.files.host import Host
 
 MAX_PREFIXES = 16
 PNPM_RECORD = "node_modules/.modules.yaml"

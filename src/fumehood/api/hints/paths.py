@@ -13,9 +13,9 @@ from fumehood.api.hints.failure import Failure, Hint
 from fumehood.ipc.plan import MASKS
 from fumehood.model import Denial
 from fumehood.planner.attempts import Attempt, Intent
-from fumehood.planner.host import within
 from fumehood.planner.refusals import NO_GRANT, WRITABLE_MODE, grant_in
 from fumehood.planner.view import GONE, Place, ancestry
+from fumehood.workspace.files.host import within
 
 MAX_SOUGHT = 4
 ON_BUSY = Hint(

@@ -9,8 +9,8 @@ from glob import escape, glob
 
 from fumehood.api.hints.failure import Failure, Hint
 from fumehood.api.hints.paths import unreadable
-from fumehood.planner.host import Host, within
 from fumehood.planner.installations import installation_around
+from fumehood.workspace.files.host import Host, within
 
 MAX_NAMES = 4  # of each kind
 MAX_FOLDERS = 64  # of one search path

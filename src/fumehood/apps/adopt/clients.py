@@ -3,7 +3,7 @@
 import os
 
 from fumehood.policy import Policy
-from fumehood.workspace.client_settings import CLIENT_SETTINGS
+from fumehood.workspace.sensitive.client_settings import CLIENT_SETTINGS
 
 
 def protect_clients(policy: Policy, workspace: str) -> Policy:

@@ -15,12 +15,12 @@ from fumehood.apps.adopt.writing import array, comment, spelled, table
 from fumehood.authority.wording import quoted
 from fumehood.errors import FumehoodError
 from fumehood.model import Denial
-from fumehood.planner.host import parent, within, within_any
 from fumehood.planner.planner import make_plan
 from fumehood.planner.refusals import WRITABLE_MODE, grant_in
 from fumehood.planner.view import ancestry
 from fumehood.policy import Policy
 from fumehood.protocols.hosts import is_ip, split_host_port
+from fumehood.workspace.files.host import parent, within, within_any
 
 MAX_ENTRIES = 200  # of each kind in one round: more would not be reviewed
 MAX_RESOURCE = 1000  # the log cuts long ones, and what was cut would match nothing

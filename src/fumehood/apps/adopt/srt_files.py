@@ -10,10 +10,10 @@ from fumehood.apps.adopt.writing import spelled
 from fumehood.errors import PolicyError
 from fumehood.ipc.plan import Mount
 from fumehood.planner import grants
-from fumehood.planner.host import within, within_any
 from fumehood.planner.layout import FROM_HOST
 from fumehood.planner.planner import make_plan
 from fumehood.policy import Policy
+from fumehood.workspace.files.host import within, within_any
 
 MAX_FOLDERS = 50_000  # in one search
 # srt keeps these from being written, whatever its settings say.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from fumehood.authority.wording import quoted
-from fumehood.planner.host import within
+from fumehood.workspace.files.host import within
 
 MAX_COMMENT = 600  # characters; a path can be far longer than anyone reads
 

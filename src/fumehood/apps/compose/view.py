@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from fumehood.errors import PolicyError
 from fumehood.ipc.plan import Plan
-from fumehood.planner.host import Host
 from fumehood.planner.view import ancestry
+from fumehood.workspace.files.host import Host
 
 NOTHING, READ, WRITE = range(3)
 # A stage counts as written, since `apply` will write it.

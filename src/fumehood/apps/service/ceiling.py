@@ -19,13 +19,13 @@ from fumehood.evidence.state import state_folder
 from fumehood.ipc import messages
 from fumehood.planner import patterns
 from fumehood.planner.grants import caller_home, split_entry
-from fumehood.planner.host import Host
 from fumehood.planner.patterns import Finder
 from fumehood.planner.planner import make_plan
 from fumehood.planner.trusted import server_policy, trusted_paths
 from fumehood.policy import Policy
 from fumehood.policy.outside import Outside
 from fumehood.policy.units import format_limit, parse_duration
+from fumehood.workspace.files.host import Host
 
 LOWER = "ask for that much or less, or leave it out"
 SHELL_NOTES = ("PWD", "OLDPWD", "_")  # nothing is loaded from these

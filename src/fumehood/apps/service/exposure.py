@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from fumehood.api.guard import Guard
 from fumehood.apps.service.reach import Access, Reach
 from fumehood.errors import PolicyError
-from fumehood.planner.host import Host
 from fumehood.policy.destinations import names_outright
 from fumehood.policy.schema import Audit, Policy
 from fumehood.protocols.addresses import is_public
 from fumehood.protocols.hosts import canonical_host, is_ip
+from fumehood.workspace.files.host import Host
 
 ELSEWHERE = "move it out of the workspace and of every granted path; the state folder is never visible"
 

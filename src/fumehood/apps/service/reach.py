@@ -3,8 +3,8 @@
 from enum import IntEnum
 
 from fumehood.ipc.plan import Plan
-from fumehood.planner.host import within
 from fumehood.planner.view import View
+from fumehood.workspace.files.host import within
 
 
 class Access(IntEnum):

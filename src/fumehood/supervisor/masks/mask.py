@@ -6,9 +6,10 @@ from typing import Literal
 
 from fumehood.ipc.plan import HOME, MASKS, Mount, Plan
 from fumehood.kernel.mount import open_exactly
-from fumehood.planner.host import parent
-from fumehood.workspace import host_run, versions
-from fumehood.workspace.versions import Version
+from fumehood.workspace.files import versions
+from fumehood.workspace.files.host import parent
+from fumehood.workspace.files.versions import Version
+from fumehood.workspace.sensitive import host_run
 
 MAX_KEPT_OPEN = 256  # files whose earlier content can be put back
 Role = Literal[

@@ -3,11 +3,11 @@
 import stat
 from typing import Literal
 
-from fumehood.planner.host import parent
 from fumehood.supervisor.masks.accesses import Doubt
 from fumehood.supervisor.masks.mask import Mask, identity
-from fumehood.workspace import gitconfig, gitkeys
-from fumehood.workspace.versions import Version
+from fumehood.workspace.files.host import parent
+from fumehood.workspace.files.versions import Version
+from fumehood.workspace.git import gitconfig, gitkeys
 
 Verdict = Literal[
     "safe",

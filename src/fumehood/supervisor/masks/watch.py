@@ -12,7 +12,6 @@ from fumehood.ipc.plan import Mount, Plan
 from fumehood.kernel import fanotify
 from fumehood.kernel.process import ask_for_short_turns
 from fumehood.kernel.procfs import read_mounts
-from fumehood.planner.host import parent, within
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, Doubt, close_later
 from fumehood.supervisor.masks.activity import Activity
@@ -20,7 +19,8 @@ from fumehood.supervisor.masks.mask import Mask, identity, masks_of, wait_for_re
 from fumehood.supervisor.masks.remount import Remounter
 from fumehood.supervisor.masks.verdict import WORDS, verdict
 from fumehood.supervisor.reactor import Reactor
-from fumehood.workspace.versions import Version
+from fumehood.workspace.files.host import parent, within
+from fumehood.workspace.files.versions import Version
 
 if TYPE_CHECKING:
     from fumehood.supervisor.project.driver import Driver

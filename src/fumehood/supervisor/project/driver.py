@@ -5,22 +5,22 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import ELSEWHERE, cause
+from fumehood.ipc.plan import Plan
+from fumehood.policy import Policy
 from fumehood.supervisor.background import in_background
-from fumehood.supervisor.project import records
-from fumehood.supervisor.project.change import Held
-from fumehood.supervisor.project.copies import FileCopy
-from fumehood.supervisor.project.run import ProjectRun, record_of
 from fumehood.supervisor.project.whiteouts import Whiteouts
-from fumehood.workspace import history, versions
-from fumehood.workspace.tree import remove_tree
-from fumehood.workspace.versions import Stamp, Version
-
-if TYPE_CHECKING:
-    from fumehood.supervisor.box import Box
+from fumehood.supervisor.reactor import Reactor
+from fumehood.workspace.files import versions
+from fumehood.workspace.files.tree import remove_tree
+from fumehood.workspace.files.versions import Stamp, Version
+from fumehood.workspace.git import history
+from fumehood.workspace.project import records
+from fumehood.workspace.project.change import Held
+from fumehood.workspace.project.copies import FileCopy
+from fumehood.workspace.project.run import ProjectRun, record_of
 
 FEW = 32  # copies; more are made in a thread
 MAX_LOOKED_AT = 2000  # entries of one copy, on the loop
@@ -30,10 +30,25 @@ PAUSE = 20  # times as long as a look took, before the next
 
 
 class Driver:
-    def __init__(self, box: "Box") -> None:
-        self.box, self.state = box, box.request.state
-        folder = records.claim_folder(self.state, box.id)
-        self.run = ProjectRun(self.state, folder, record_of(box.plan, box.request.policy, box.id))
+    """`attempt` runs a step unless the sandbox has ended, and ends the sandbox if the step raises.
+
+    `remount` mounts the tracked files at a path inside again, and returns an errno.
+    """
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        state: str,
+        sandbox_id: str,
+        plan: Plan,
+        policy: Policy,
+        *,
+        attempt: Callable[[Callable[[], object]], object],
+        remount: Callable[[str], int],
+    ) -> None:
+        self.reactor, self.state, self.attempt, self.remount = reactor, state, attempt, remount
+        folder = records.claim_folder(state, sandbox_id)
+        self.run = ProjectRun(state, folder, record_of(plan, policy, sandbox_id))
         self.whiteouts: Whiteouts | None = None
         self.lock = threading.Lock()  # held by whoever works on `run`
         self.stamps: list[dict[str, Stamp]] | None = None  # of the copies, when they were last carried back
@@ -55,14 +70,19 @@ class Driver:
                 except Exception as error:
                     failure.append(error)
 
+        def go_on() -> None:
+            if failure:
+                raise failure[0]
+            then()
+
         def done() -> None:
-            self.box.fail(failure[0]) if failure else self.box.attempt(then)
+            self.attempt(go_on)
 
         needs_git = project.around or any(
             history.needs_git(found.common_dir) for found in project.repositories
         )
         if needs_git or len(project.shadows) + len(project.repositories) > FEW:
-            return in_background(self.box.reactor, work, done)
+            return in_background(self.reactor, work, done)
         work()
         return done()
 
@@ -120,12 +140,11 @@ class Driver:
             has_followed = True
 
         def refresh() -> None:
-            if not (has_followed or self.box.reason):
-                self.box.fail(SetupError("cannot keep the repository's untracked files out", ELSEWHERE))
-            self.box.attempt(self._refresh_view)
-            done()
+            if not has_followed:
+                raise SetupError("cannot keep the repository's untracked files out", ELSEWHERE)
+            self._refresh_view()
 
-        return self._locked(work, refresh)
+        return self._locked(work, lambda: (self.attempt(refresh), done()))
 
     def after_command(self, then: Callable[[list[str]], None]) -> None:
         self._when_carried_back(lambda: then(self._changed_unguarded()))
@@ -182,7 +201,7 @@ class Driver:
                 if not self.is_finished:
                     work()
 
-        in_background(self.box.reactor, locked, then)
+        in_background(self.reactor, locked, then)
 
     def _follow_repository(self) -> None:
         if self.whiteouts and self.run.tracked:
@@ -192,9 +211,9 @@ class Driver:
             self.is_view_stale |= self.whiteouts.update()
 
     def _refresh_view(self) -> None:
-        if self.is_view_stale and self.box.masks and (around := self.run.project.around):
+        if self.is_view_stale and (around := self.run.project.around):
             self.is_view_stale = False
-            if error := self.box.masks.remounter.mount("tracked", around.top, "", True):
+            if error := self.remount(around.top):
                 raise OSError(error, f"cannot refresh {around.top}: {os.strerror(error)}")
 
     def _unguarded(self) -> dict[str, Stamp]:

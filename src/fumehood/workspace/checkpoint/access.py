@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from fumehood.workspace import attributes, places
-from fumehood.workspace.tree import FOLDER, closing
+from fumehood.workspace.files import attributes, nofollow
+from fumehood.workspace.files.tree import FOLDER, closing
 
 FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
@@ -44,13 +44,13 @@ def _opened_up(at: int, name: str, mode: int, flags: int) -> Iterator[int]:
             raise FileNotFoundError(errno.ENOENT, "it has just been replaced", name)
         is_own = found.st_uid == os.geteuid()
         if is_own:
-            places.set_mode(handle, stat.S_IMODE(mode) | 0o500)
+            nofollow.set_mode(handle, stat.S_IMODE(mode) | 0o500)
         try:
             with closing(os.open(f"/proc/self/fd/{handle}", flags & ~os.O_NOFOLLOW)) as fd:
                 yield fd
         finally:
             if is_own:
-                places.set_mode(handle, stat.S_IMODE(mode))
+                nofollow.set_mode(handle, stat.S_IMODE(mode))
 
 
 def attributes_of(fd: int) -> tuple[tuple[bytes, bytes], ...]:

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import checkpoints_folder, create, remove
-from fumehood.workspace.places import BLOCK, content_hash
-from fumehood.workspace.tree import closing
+from fumehood.workspace.files.nofollow import BLOCK, content_hash
+from fumehood.workspace.files.tree import closing
 
 VERSION = 1
 FICLONE = 0x40049409

@@ -24,7 +24,7 @@ class GitQuery:
     ) -> None:
         import subprocess
 
-        from fumehood.workspace.plumbing import Git
+        from fumehood.workspace.git.command import Git
 
         git = Git([os.fsdecode(path) for path in (scope.workspace, *scope.roots, *scope.uncovered)])
         self._process = None

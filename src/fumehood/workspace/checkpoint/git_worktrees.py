@@ -9,7 +9,7 @@ from functools import cached_property
 from fumehood.workspace.checkpoint.git_refs import MAX_REF, VALUE, text_of, value_of
 from fumehood.workspace.checkpoint.record import Scope
 from fumehood.workspace.checkpoint.reversal import Reversal
-from fumehood.workspace.tree import is_within
+from fumehood.workspace.files.tree import is_within
 
 THEIRS = "it may be another worktree's work"
 # What the main worktree keeps to itself, in the folder that all share: see gitrepository-layout(5).

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from fumehood.errors import SetupError
-from fumehood.workspace import places
-from fumehood.workspace.tree import closing, open_beneath, walk
+from fumehood.workspace.files import nofollow
+from fumehood.workspace.files.tree import closing, open_beneath, walk
 
 READ_BY_GIT = ("HEAD", "commondir", "config", "config.worktree", "index", "info/exclude", "packed-refs")
 READ_IN_TREE = (".gitignore", "HEAD", "commondir")  # the last two, to tell if a folder is a repository
@@ -32,7 +32,7 @@ def _pointed_to(path: str) -> str | None:
 
 def search(folder: str) -> Iterator[str | None]:
     """Each pipe that git would open there, and None for every other entry, so that the caller can pause."""
-    with suppress(OSError, SetupError), places.folder(folder, "") as top:
+    with suppress(OSError, SetupError), nofollow.folder(folder, "") as top:
         for found in walk(top, {".git"}, live=True):
             is_pipe = found.name in READ_IN_TREE and stat.S_ISFIFO(found.status.st_mode)
             yield found.path if is_pipe else None
@@ -40,5 +40,5 @@ def search(folder: str) -> Iterator[str | None]:
 
 def release(folder: str, pipe: str) -> None:
     """Git, if it is waiting there, finds an empty file and goes on. Nothing is written."""
-    with suppress(OSError), places.folder(folder, "") as top:
+    with suppress(OSError), nofollow.folder(folder, "") as top:
         os.close(open_beneath(top, pipe, os.O_WRONLY))

@@ -12,7 +12,7 @@ from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.report import Report
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree
-from fumehood.workspace.tree import is_within
+from fumehood.workspace.files.tree import is_within
 
 
 def compare(blobs: Blobs, record: Record) -> Report:

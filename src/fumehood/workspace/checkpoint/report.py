@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from fumehood.workspace import patch
-from fumehood.workspace.changes import Change
+from fumehood.workspace.applying.diff import described, left_out
 from fumehood.workspace.checkpoint import git
 from fumehood.workspace.checkpoint.git_queries import same_index
 from fumehood.workspace.checkpoint.git_refs import Refs
@@ -16,7 +15,8 @@ from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.small_folders import CACHES
 from fumehood.workspace.checkpoint.snapshot import Node, Tree, entry_for, is_folder, lineage, same
-from fumehood.workspace.diff import described, left_out
+from fumehood.workspace.git import patch
+from fumehood.workspace.staging.changes import Change
 
 Row = dict[str, Any]
 

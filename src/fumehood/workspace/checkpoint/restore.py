@@ -11,14 +11,15 @@ from msgspec.structs import replace
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import stage_path
 from fumehood.policy import Policy
-from fumehood.workspace import apply, attributes, places, stage
-from fumehood.workspace.changes import Change
+from fumehood.workspace.applying import apply
 from fumehood.workspace.checkpoint import access
 from fumehood.workspace.checkpoint.blobs import copy_and_hash
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Node, entry_for, is_file, is_folder, lineage
-from fumehood.workspace.recovery import JOURNAL
-from fumehood.workspace.tree import FOLDER, closing
+from fumehood.workspace.files import attributes, nofollow
+from fumehood.workspace.files.tree import FOLDER, closing
+from fumehood.workspace.staging import JOURNAL, stage
+from fumehood.workspace.staging.changes import Change
 
 
 @contextmanager
@@ -100,21 +101,21 @@ class Restoration:
 
 
 def _set_mode(folder: str, mode: int) -> None:
-    with places.folder(folder, "") as at:
-        places.set_mode(at, mode)
+    with nofollow.folder(folder, "") as at:
+        nofollow.set_mode(at, mode)
 
 
 def _restore_privileges(path: str, node: Node) -> None:
     """What `apply` never takes from a workload, but a checkpoint may give back: the owner and set-ID bits."""
     above, name = os.path.split(path)
-    with places.folder(above, "") as at:
+    with nofollow.folder(above, "") as at:
         found = os.lstat(name, dir_fd=at)
         if (found.st_mode, found.st_uid, found.st_gid) == (node.mode, node.uid, node.gid):
             return
         with access.reading(at, name, found.st_mode) as fd:
             found = os.fstat(fd)
             if is_file(node):  # another sandbox may be at work here
-                is_ours = stat.S_ISREG(found.st_mode) and places.content_hash(fd) == node.digest
+                is_ours = stat.S_ISREG(found.st_mode) and nofollow.content_hash(fd) == node.digest
             else:
                 is_ours = stat.S_ISDIR(found.st_mode)
             if is_ours:

@@ -4,7 +4,7 @@ import stat
 from collections.abc import Sequence
 
 from fumehood.workspace.checkpoint.snapshot import Node, Tree, changed_paths, is_folder, lineage, same
-from fumehood.workspace.tree import is_within
+from fumehood.workspace.files.tree import is_within
 
 NOT_STORED = "the checkpoint does not have what was there before"
 ONLY_COPY = "it is not in the checkpoint, so removing it could not be undone"

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from fumehood.workspace import places
 from fumehood.workspace.checkpoint import access, cache
 from fumehood.workspace.checkpoint.blobs import SECTOR, Blobs
 from fumehood.workspace.checkpoint.coverage import Coverage, Rules
 from fumehood.workspace.checkpoint.snapshot import Listing, Node, Reason, Snapshot, is_file, save_listing
-from fumehood.workspace.tree import MAX_FOLDER_PATH
+from fumehood.workspace.files import nofollow
+from fumehood.workspace.files.tree import MAX_FOLDER_PATH
 
 SMALL = 10 << 20  # bytes: a larger ignored file is left out
 MAX_DEPTH = 200  # folders, as for a stage
@@ -78,7 +78,7 @@ class Scan:
             above, _, name = os.fsdecode(root).rpartition("/")
             parents.setdefault(above, []).append(name)
         for above, names in parents.items():
-            with suppress(FileNotFoundError, NotADirectoryError), places.folder(above, "") as at:
+            with suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(above, "") as at:
                 self._visit(at, above, names, None, 0)
         costs = [file.cost for dirty in self.dirty.values() for file in dirty.unread]
         self.files_unread, self.bytes_unread = len(costs), sum(costs)
@@ -185,7 +185,9 @@ class Scan:
                 node = known[name]
             elif is_file(node) and name not in unstored:
                 cost = min(status.st_size, status.st_blocks * SECTOR)
-                dirty.unread.append(Unread(name, cost, min(status.st_size, cost * (places.BLOCK // SECTOR))))
+                dirty.unread.append(
+                    Unread(name, cost, min(status.st_size, cost * (nofollow.BLOCK // SECTOR)))
+                )
             elif stat.S_ISDIR(node.mode):
                 with _tolerating(), access.reading(at, name, node.mode) as fd:
                     node = replace(node, attributes=access.attributes_of(fd))
@@ -201,7 +203,7 @@ class Scan:
     def _reach(self, folder: str) -> Iterator[int]:
         with ExitStack() as stack:
             try:
-                at = stack.enter_context(places.folder(folder, ""))
+                at = stack.enter_context(nofollow.folder(folder, ""))
                 os.stat(".", dir_fd=at)
             except PermissionError:
                 above, _, name = folder.rpartition("/")
@@ -256,5 +258,5 @@ def _statuses(at: int, names: list[str]) -> tuple[list[str], list[os.stat_result
     try:
         return names, [lstat(name, dir_fd=at) for name in names]
     except FileNotFoundError:
-        present = {name: found for name in names if (found := places.status(at, name))}
+        present = {name: found for name in names if (found := nofollow.status(at, name))}
         return list(present), list(present.values())

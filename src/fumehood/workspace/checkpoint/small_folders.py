@@ -2,9 +2,9 @@
 
 import os
 
-from fumehood.workspace import places
-from fumehood.workspace.layers import MARKS
-from fumehood.workspace.tree import walk
+from fumehood.workspace.files import nofollow
+from fumehood.workspace.files.tree import walk
+from fumehood.workspace.staging.layers import MARKS
 
 MAX_ENTRIES = 1000  # at any depth; counting this many takes a few milliseconds
 MAX_BYTES = 10 << 20  # in all, as for one ignored file
@@ -17,7 +17,7 @@ def folders_if_small(path: str) -> set[str]:
     folders, skip, size = {path}, set[str](), 0
     above, name = os.path.split(path)
     try:
-        with places.folder(above, "") as at:
+        with nofollow.folder(above, "") as at:
             if _is_filled_by_tool(at, name):
                 return set()
             for count, found in enumerate(walk(at, skip, live=True, start=name), 1):

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from fumehood.workspace.checkpoint.blobs import Blobs
-from fumehood.workspace.tree import KINDS, Entry
+from fumehood.workspace.files.tree import KINDS, Entry
 
 Reason = Literal["ignored", "unreadable", "too deep", "too large", "changing"]
 

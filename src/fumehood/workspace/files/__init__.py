@@ -1,0 +1,1 @@
+"""File access that is safe in a tree that a workload has written."""

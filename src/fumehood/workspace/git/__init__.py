@@ -1,0 +1,1 @@
+"""Git's formats, and its read-only commands."""

@@ -1,0 +1,114 @@
+"""What a running sandbox has on disk, so that a later command can finish up if its supervisor is killed.
+
+running/SUPERVISOR/      locked for as long as that supervisor has a sandbox here
+    ID/record            the `Record`
+    ID/...               the private copies and stand-ins
+"""
+
+import _thread
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from fumehood.errors import FumehoodError
+from fumehood.evidence.state import create
+from fumehood.ipc.plan import Project
+from fumehood.policy.schema import Approvals, Audit
+from fumehood.workspace.files.tree import FOLDER
+from fumehood.workspace.project.config import ConfigCopy
+from fumehood.workspace.project.copies import FileCopy
+
+VERSION = 1
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class Record(_Versioned, kw_only=True):
+    version: int = VERSION
+    id: str
+    began: int  # in nanoseconds, by the clock that stamps files
+    workspace: str
+    is_staged: bool
+    project: Project
+    mounts: dict[str, str]  # the kind of each, by its target
+    untrusted: tuple[str, ...]
+    approvals: Approvals
+    audit: Audit
+    tips: dict[str, list[str]] = {}  # the branches at the start, by git folder
+    copies: list[FileCopy | ConfigCopy] = []
+    todos: list[tuple[int, ...]] = []  # the stamps of the rebases that were under way
+    unmasked: list[str] = []  # where a mask was lost, and the run may have written
+
+
+def save(folder: str, record: Record) -> None:
+    with open(create(f"{folder}/record.new", os.O_TRUNC), "wb") as file:
+        file.write(msgspec.msgpack.encode(record))
+    os.rename(f"{folder}/record.new", f"{folder}/record")
+
+
+def load(folder: str) -> Record | None:
+    """None if the sandbox never started, or has finished. DecodeError if the record is damaged."""
+    try:
+        with open(f"{folder}/record", "rb") as file:
+            data = file.read()
+        if msgspec.msgpack.decode(data, type=_Versioned).version > VERSION:
+            raise FumehoodError(f"{folder} is from a newer Fumehood", "upgrade Fumehood")
+        return msgspec.msgpack.decode(data, type=Record)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def others(state: str, id: str) -> Iterator[Record]:
+    """Those of the other sandboxes that have yet to finish."""
+    for supervisor in _names(f"{state}/running"):
+        for name in _names(f"{state}/running/{supervisor}"):
+            with suppress(msgspec.DecodeError):  # an orphan's, which the next launch reports
+                if name != id and (record := load(f"{state}/running/{supervisor}/{name}")):
+                    yield record
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(".")]
+    except FileNotFoundError:
+        return []
+
+
+class _Claim:
+    def __init__(self, state: str) -> None:
+        name, self.users = os.urandom(8).hex(), 0
+        self.path = f"{state}/running/{name}"
+        with suppress(FileExistsError):
+            os.mkdir(f"{state}/running", 0o700)
+        os.mkdir(unseen := f"{state}/running/.{name}", 0o700)  # until it is locked
+        self.fd = os.open(unseen, FOLDER)
+        fcntl.flock(self.fd, fcntl.LOCK_EX)
+        os.rename(unseen, self.path)
+
+
+_claims: dict[str, _Claim] = {}  # by state folder
+_claiming = _thread.allocate_lock()
+
+
+def claim_folder(state: str, id: str) -> str:
+    with _claiming:
+        claim = _claims[state] = _claims.get(state) or _Claim(state)
+        os.mkdir(folder := f"{claim.path}/{id}", 0o700)
+        claim.users += 1
+    return folder
+
+
+def release_folder(state: str) -> None:
+    """A folder that is still there is left for a later command to finish."""
+    with _claiming:
+        claim = _claims[state]
+        claim.users -= 1
+        if not claim.users:
+            with suppress(OSError):
+                os.rmdir(claim.path)
+            os.close(_claims.pop(state).fd)

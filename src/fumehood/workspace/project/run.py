@@ -1,0 +1,304 @@
+"""One sandbox's private copies, from its start to what it leaves for review. Nothing here needs the loop."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from hashlib import sha256
+
+from fumehood.errors import FumehoodError
+from fumehood.evidence.state import cause, stage_path
+from fumehood.ipc.plan import CONFIGS, IN_INFO, Plan, Shadow, StandIn
+from fumehood.policy import Policy
+from fumehood.workspace.files import versions
+from fumehood.workspace.files.host import parent, within, within_any
+from fumehood.workspace.files.versions import Stamp, Version
+from fumehood.workspace.files.wording import listed
+from fumehood.workspace.git import gitconfig, history
+from fumehood.workspace.git.command import Git
+from fumehood.workspace.git.tracked import GITLINK
+from fumehood.workspace.project import ledger, records
+from fumehood.workspace.project.change import Held
+from fumehood.workspace.project.config import ConfigCopy
+from fumehood.workspace.project.copies import MAX_ENTRIES, FileCopy
+from fumehood.workspace.project.records import Record
+from fumehood.workspace.project.sweep import Sweep, is_stock_hook, opened_up
+from fumehood.workspace.project.tracked_names import TrackedNames
+from fumehood.workspace.project.trust import Trust
+from fumehood.workspace.sensitive import host_run
+
+CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
+
+
+def record_of(plan: Plan, policy: Policy, id: str) -> Record:
+    return Record(
+        id=id,
+        began=time.clock_gettime_ns(CLOCK_REALTIME_COARSE),
+        workspace=plan.workspace,
+        is_staged=bool(plan.staging),
+        project=plan.project,
+        mounts={mount.target: mount.kind for mount in plan.mounts if mount.kind not in ("pin", "system")},
+        untrusted=plan.untrusted(),
+        approvals=policy.approvals,
+        audit=policy.audit,
+    )
+
+
+class ProjectRun:
+    def __init__(
+        self, state: str, folder: str, record: Record, environ: Mapping[str, str] = os.environ
+    ) -> None:
+        self.state, self.folder, self.record, self.project = state, folder, record, record.project
+        self._environ = environ
+        self.tracked: TrackedNames | None = None
+        if self.project.around:
+            self.tracked = TrackedNames(state, self.git, self.project.around, record.workspace)
+
+    @cached_property
+    def git(self) -> Git:
+        return Git(self.record.untrusted, self._environ)
+
+    @cached_property
+    def trust(self) -> Trust:
+        return Trust(self.state, self.git, self.project, self.record.tips, self._note_others_commits)
+
+    def source(self, path: str) -> str:
+        """What is mounted at the path."""
+        return f"{self.folder}/{'config' if path == CONFIGS else sha256(path.encode()).hexdigest()[:20]}"
+
+    def begin(self) -> None:
+        record, project = self.record, self.project
+        for stand_in in project.stand_ins:
+            self._make(stand_in)
+        for path in project.secrets:
+            ledger.add(self.state, "secret", path)
+        if CONFIGS in record.mounts:
+            os.mkdir(self.source(CONFIGS))
+        for shadow in sorted(project.shadows, key=lambda shadow: shadow.kind == "config"):
+            record.copies.append(self._copy(shadow))
+        for folder in {repository.common_dir for repository in project.repositories}:
+            record.tips[folder] = []
+            with suppress(FumehoodError, OSError, OverflowError):  # then none of its versions is trusted
+                record.tips[folder] = history.branch_tips(self.git, folder)
+        record.todos = [
+            found for folder in project.git_dirs if (found := versions.stamp(f"{folder}/{host_run.TODO}"))
+        ]
+        if self.tracked:
+            self.tracked.update()
+            versions.create(
+                f"{self.folder}/tracked", Version(0o100600, os.fsencode("\0".join(self.tracked.paths or ())))
+            )
+        records.save(self.folder, record)
+
+    def _copy(self, shadow: Shadow) -> FileCopy | ConfigCopy:
+        place = self.source(shadow.path)
+        if shadow.kind == "config" and self._is_staged(shadow.path) and (start := versions.read(shadow.path)):
+            versions.create(f"{place}.start", start)
+        # Git follows a symlink before it makes its lock file, so it never renames over the mount.
+        if shadow.is_in_info:
+            os.symlink(f"info/{IN_INFO}", place)
+            place = f"{self.source(parent(shadow.path) + '/info')}/{IN_INFO}"
+        elif shadow.kind == "config" and shadow.is_writable:
+            os.symlink(f"{CONFIGS}/{os.path.basename(place)}", place)
+            place = f"{self.source(CONFIGS)}/{os.path.basename(place)}"
+        copy = ConfigCopy(shadow, place) if shadow.kind == "config" else FileCopy(shadow, place)
+        copy.make()
+        return copy
+
+    def _make(self, stand_in: StandIn) -> None:
+        """Those in a hidden folder are mounted together."""
+        masked = stand_in.path
+        while masked not in self.record.mounts:
+            masked = parent(masked)
+        place = self.source(masked) + stand_in.path[len(masked) :]
+        if masked != stand_in.path:
+            os.makedirs(parent(place), exist_ok=True)
+        if stand_in.mode == GITLINK:
+            return os.mkdir(place)
+        versions.create(place, Version(stand_in.mode, stand_in.content))
+        return os.truncate(place, stand_in.size) if stand_in.size > len(stand_in.content) else None
+
+    @cached_property
+    def live_copies(self) -> list[FileCopy | ConfigCopy]:
+        return [copy for copy in self.record.copies if not self._is_staged(copy.shadow.path)]
+
+    def follow_host(self) -> None:
+        is_changed = False
+        for copy in self.live_copies:
+            with suppress(
+                OSError, OverflowError
+            ):  # such as git's lock being taken: the next look tries again
+                is_changed |= copy.follow_host()
+        if is_changed:
+            self.save()
+
+    def save(self) -> None:
+        with suppress(OSError):  # only a recovery reads it, and would then ask about too much
+            records.save(self.folder, self.record)
+
+    def stamps(self, most: int = MAX_ENTRIES) -> list[dict[str, Stamp]]:
+        """Differs once the run has changed a copy."""
+        return [copy.stamps(most) for copy in self.live_copies if copy.shadow.is_writable]
+
+    def carry_back(self) -> bool:
+        """False if something has to be tried again."""
+        self.follow_host()
+        is_done = True
+        for copy in self.live_copies:
+            try:
+                if copy.shadow.is_writable:
+                    copy.carry_back() if isinstance(copy, ConfigCopy) else copy.carry_back(self._allows)
+            except (OSError, OverflowError):
+                is_done = False
+        return is_done
+
+    def finish(self, suspects: list[Held]) -> list[str]:
+        """Once every process is gone. Returns what to tell the user. After an error, the record stays."""
+        warnings: list[str] = []
+        git_dirs = set(self.record.tips)
+        for copy in self.record.copies:
+            _open_up(copy.place)
+        with opened_up(self.project.roots, self.state) as closed:
+            warnings += self._hold(suspects)  # first, and apart: a copy may have a change to the same file
+            self.carry_back()
+            held = list(self._waiting(warnings))
+            if self.project.roots:
+                untouched = {*self.record.todos, *self._host_stamps()}
+                sweep = Sweep(self.project, self.state, self._is_live, self._allows, untouched)
+                sweep.fill_copied_configs(self.source(CONFIGS))
+                held += sweep.findings()
+                git_dirs.update(sweep.new_repositories())
+            warnings += self._hold(held)
+        if closed:
+            names = listed([folder[:200] for folder in closed], self.record.workspace)
+            warnings.append(
+                f"These could not be searched for files that the host runs, so check them: {names}"
+            )
+        self.trust.note_commits(git_dirs, self.record.began)
+        self._note_tracked()
+        self._approve_what_is_in_place()
+        os.unlink(f"{self.folder}/record")
+        return warnings
+
+    def _hold(self, changes: list[Held]) -> list[str]:
+        if not changes:
+            return []
+        from fumehood.workspace.project.held import hold
+
+        record = self.record
+        policy = Policy(approvals=record.approvals, audit=record.audit)
+        return [hold(self.state, record.id, record.workspace, policy, changes)]
+
+    def _waiting(self, warnings: list[str]) -> Iterator[Held]:
+        """The changes to the copies. Those in a staged workspace join its stage."""
+        for copy in self.record.copies:
+            try:
+                found = list(self._changes(copy)) if copy.shadow.is_writable else []
+            except (OSError, OverflowError) as error:
+                warnings.append(f"The run's changes to {copy.shadow.path} are lost: {cause(error)}")
+                continue
+            for held in found:
+                if not self._is_staged(held.path):
+                    yield held
+                elif version := versions.read(held.new) if isinstance(held.new, str) else held.new:
+                    name = held.path[len(self.record.workspace) :]
+                    versions.replace(f"{stage_path(self.state, self.record.id)}/files{name}", version)
+                    if held.base is not None:
+                        from fumehood.workspace.staging.config_changes import keep_base
+
+                        keep_base(self.state, self.record.id, held.path, held.base)
+
+    def _changes(self, copy: FileCopy | ConfigCopy) -> Iterator[Held]:
+        if isinstance(copy, FileCopy):
+            for name, version in copy.changes():
+                is_as_it_lies = version and name[1:] not in copy.shadow.added
+                common = copy.common.get(os.fsencode(name))
+                new = copy.place + name if is_as_it_lies else version
+                yield Held(copy.shadow.path + name, new, is_contested=bool(common and common.is_contested))
+        elif changes := copy.changes():
+            path = copy.shadow.path
+            # A staged copy does not follow the host, so its changes are to the file as it was at the start.
+            base = versions.read(f"{self.source(path)}.start" if self._is_staged(path) else path)
+            base = base or Version(0o100644, b"")
+            yield Held(path, base._replace(content=gitconfig.edit(base.content, changes)), None, base.content)
+
+    def _allows(self, path: str, version: Version | None) -> bool:
+        return (is_stock_hook(path, version) and not os.path.lexists(path)) or self.trust.allows(
+            path, version
+        )
+
+    def _is_staged(self, path: str) -> bool:
+        return self.record.is_staged and within(path, self.record.workspace)
+
+    def _is_live(self, path: str) -> bool:
+        removed = [
+            copy.shadow.path for copy in self.record.copies if isinstance(copy, FileCopy) and copy.is_removed
+        ]
+        while path != "/" and (
+            path not in self.record.mounts or path in self.record.unmasked or path in removed
+        ):
+            path = parent(path)
+        return self.record.mounts.get(path) == "write"
+
+    def _host_stamps(self) -> Iterator[Stamp]:
+        for copy in self.live_copies:
+            if copy.shadow.path not in self.record.unmasked:
+                yield from (
+                    [copy.host] if isinstance(copy, ConfigCopy) else (c.host for c in copy.common.values())
+                )
+
+    def _others_nearby(self) -> list[Record]:
+        roots = self.project.roots
+        return [
+            other
+            for other in records.others(self.state, self.record.id)
+            if any(within_any(root, roots) for root in other.project.roots)
+            or any(within_any(root, other.project.roots) for root in roots)
+        ]
+
+    def _note_others_commits(self) -> None:
+        for other in self._others_nearby():
+            Trust(self.state, self.git, other.project, other.tips, lambda: None).note_commits(
+                other.tips, other.began
+            )
+
+    def _note_tracked(self) -> None:
+        if self.tracked and self.project.repositories:
+            if self.tracked.paths is None and (known := versions.read(f"{self.folder}/tracked")):
+                self.tracked.paths = set(os.fsdecode(known.content).split("\0"))
+            with suppress(FumehoodError):  # an index that git cannot read shows nothing
+                self.tracked.update()
+
+    def _approve_what_is_in_place(self) -> None:
+        """Unless a sandbox that is still running may have put it there."""
+        fresh = {it for it in _in_place(self.record) if not ledger.has(self.state, "approved", *it)}
+        for other in self._others_nearby() if fresh else ():
+            fresh &= _in_place(other)
+        for path, digest in fresh:
+            ledger.add(self.state, "approved", path, digest)
+
+
+def _in_place(record: Record) -> set[tuple[str, str]]:
+    return {
+        (path, common.digest)
+        for copy in record.copies
+        if isinstance(copy, FileCopy)
+        and "/.git/" not in copy.shadow.path
+        and copy.shadow.path not in record.unmasked
+        for name, common in copy.common.items()
+        if common.digest and versions.stamp(path := copy.shadow.path + os.fsdecode(name)) == common.host
+    }
+
+
+def _open_up(path: str) -> None:
+    """A run can close its copies to their owner."""
+    todo = [path]
+    for place in todo:
+        with suppress(OSError):
+            mode = os.lstat(place).st_mode
+            needed = 0o700 if stat.S_ISDIR(mode) else 0o400 if stat.S_ISREG(mode) else 0
+            if mode & needed != needed:
+                os.chmod(place, mode & 0o777 | needed)
+            todo += [f"{place}/{name}" for name in os.listdir(place)] if stat.S_ISDIR(mode) else []

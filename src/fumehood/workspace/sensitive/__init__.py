@@ -1,0 +1,1 @@
+"""Which of a project's files hold credentials, and which the host runs."""

@@ -1,0 +1,65 @@
+"""A staged git config file is a set of changed keys, so that the host may go on changing the others."""
+
+import os
+from hashlib import sha256
+
+from fumehood.evidence.state import stage_path
+from fumehood.workspace.files import durable, nofollow, versions
+from fumehood.workspace.git import gitconfig, gitkeys
+from fumehood.workspace.git.gitconfig import Setting
+from fumehood.workspace.sensitive.credentials import without_credentials
+from fumehood.workspace.staging.changes import Change
+from fumehood.workspace.staging.stage import Stage
+
+
+def _base(folder: str, path: str) -> str:
+    return f"{folder}/config-{sha256(os.fsencode(path)).hexdigest()[:32]}"
+
+
+def keep_base(state: str, sandbox_id: str, path: str, content: bytes) -> None:
+    """`content` is what the staged file at the absolute `path` was made from."""
+    durable.write(_base(stage_path(state, sandbox_id), path), content)
+
+
+class ConfigChanges:
+    def __init__(self, base: bytes, new: bytes) -> None:
+        self.base = gitconfig.parse(base)
+        self.keys = gitconfig.differences(self.base, gitconfig.parse(new))
+
+    @classmethod
+    def of(cls, stage: Stage, change: Change, digest: str) -> "ConfigChanges | None":
+        """None unless the change is to such a file. `digest` is what the staged file must have."""
+        if not (change.path.endswith(("config", "config.worktree")) and change.old and change.new):
+            return None
+        base = versions.read(_base(stage.folder, os.path.join(stage.workspace, change.path)))
+        if base is None or change.new.kind != "file" or change.new.size > gitconfig.MAX_FILE:
+            return None
+        with open(stage.open_new(change), "rb") as file:
+            if nofollow.content_hash(file.fileno()) != digest:
+                return None
+            file.seek(0)
+            return cls(base.content, file.read())
+
+    def merged(self, theirs: bytes) -> bytes | None:
+        """None if the host has given one of the keys another value."""
+        now = gitconfig.parse(theirs)
+        clashes = gitconfig.differences(self.base, now).keys() & self.keys.keys()
+        mine = [setting for key in clashes for setting in self.keys[key]]
+        if len(theirs) > gitconfig.MAX_FILE or gitconfig.differences(
+            (s for s in now if s.key in clashes), mine
+        ):
+            return None
+        return gitconfig.edit(theirs, self.keys)
+
+    def lines(self) -> str:
+        """For a reviewer. The old values are shown as a sandbox would see them, and the new ones whole."""
+
+        def line(sign: str, setting: Setting) -> str:
+            return f"{sign} {setting.key} = {setting.value!r}\n"
+
+        old, lines = gitconfig.by_key(self.base), []
+        for key, settings in self.keys.items():
+            hidden = Setting(without_credentials(key), "(hidden)")
+            lines += [line("-", *(gitkeys.shown([setting]) or [hidden])) for setting in old.get(key, ())]
+            lines += [line("+", setting) for setting in settings]
+        return "".join(lines)

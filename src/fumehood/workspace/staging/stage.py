@@ -1,0 +1,393 @@
+"""One run's staged changes, in <state>/staged/<sandbox id>.
+
+stage      the version, the workspace and the policy; written last and removed first
+manifest   the host's entries when the run began
+originals  the hashes, attributes and owners of those that were copied
+git        the refs, reflogs, indexes and settings of the workspace's git folders when the run began
+files/     the overlay's upper layer (with work/, and shield/ beneath it), or the copy
+changes    the list, once the run has ended in good order and its files are on disk
+details    with the list: attributes, earlier hashes, and the files that have only a new time
+flushed    for a run that did not end in good order: its files are on disk
+ignored    the changes that git ignores, once they have been looked at
+rest       during an apply of some paths: the list that will be left
+modes      the true modes of what had to be opened up to be read
+"""
+
+import errno
+import fcntl
+import itertools
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import msgspec
+from msgspec.structs import replace
+
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.evidence.reader import is_running
+from fumehood.evidence.state import cause, discarded_folder, has_stage, log_path, remove, stage_path
+from fumehood.kernel.mount import open_exactly
+from fumehood.policy import Policy
+from fumehood.workspace.files import attributes, durable
+from fumehood.workspace.files.tree import FOLDER, Entry, closing, open_beneath, open_file, remove_tree
+from fumehood.workspace.git.command import Git
+from fumehood.workspace.staging import JOURNAL, git_start, layers, records
+from fumehood.workspace.staging.changes import Change, Listing, Modes, Start, find_changes, read_original
+from fumehood.workspace.staging.copy import Copy
+from fumehood.workspace.staging.originals import Detail
+from fumehood.workspace.staging.records import Header, Purpose, decoded, encoded, load, load_if_there, save
+
+VERSION = 1
+STALE_S = 3600
+
+
+class Stage:
+    """The changes of a run that has ended."""
+
+    def __init__(self, state: str, sandbox_id: str) -> None:
+        self.id, self.folder = sandbox_id, stage_path(state, sandbox_id)
+        self.state, self._lock = state, -1
+        with self._reading():
+            if (
+                load(f"{self.folder}/stage", records.Versioned).version > VERSION
+            ):  # the rest may have any shape
+                raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
+            self._header = load(f"{self.folder}/stage", Header)
+        self.workspace, self.purpose = self._header.workspace, self._header.purpose
+        self.began = self._header.began
+        self.git_controls = tuple(map(os.fsdecode, self._header.git_controls))
+        """Paths in the workspace, present or not, that steered the host's git when the run began."""
+
+    @classmethod
+    def open(cls, state: str, sandbox_id: str, *, lock: bool = True) -> Self:
+        """Without the lock, for a look at changes that someone may be applying."""
+        none = FumehoodError(
+            f"{sandbox_id} has no staged changes",
+            "it changed nothing, was applied or discarded, or did not run with --mode staged",
+        )
+        if not has_stage(state, sandbox_id):
+            raise none
+        if _is_running(state, sandbox_id):
+            raise FumehoodError(
+                f"{sandbox_id} is still running", f"wait for it, or run `fumehood cancel {sandbox_id}`"
+            )
+        stage = cls(state, sandbox_id)
+        if lock:
+            with stage._reading():
+                stage._lock = os.open(stage.folder, FOLDER)
+            try:
+                fcntl.flock(stage._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                stage.close()
+                raise FumehoodError(
+                    f"the changes of {sandbox_id} are in use by another command", "try again when it ends"
+                ) from None
+            if not has_stage(state, sandbox_id):
+                stage.close()
+                raise none
+        return stage
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        lock, self._lock = self._lock, -1
+        if lock >= 0:
+            with closing(lock), suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_UN)  # a child that another thread forked may have a copy
+
+    @property
+    def policy(self) -> Policy:
+        """As at the run, without the values of variables."""
+        with self._reading():
+            return msgspec.msgpack.decode(self._header.policy, type=Policy)
+
+    def changes(self) -> list[Change]:
+        """Sorted by path. A removed folder brings all that was beneath it."""
+        return self.listing().changes
+
+    def listing(self) -> Listing:
+        with self._reading():
+            if (rows := load_if_there(f"{self.folder}/changes", records.Changes)) is None:
+                self._require_intact()
+                return self.compare()
+            changes = records.changes(rows)
+            if more := load_if_there(f"{self.folder}/details", records.Details):
+                return Listing(changes, decoded(more.details), decoded(more.retimed))
+            return Listing(changes, _details(self.folder, self.workspace, changes, self.purpose), {})
+
+    def compare(self) -> Listing:
+        """Works the list out from the files."""
+        with self._reading():
+            originals = load_if_there(f"{self.folder}/originals", records.Originals) or records.Originals()
+            start = Start(self.manifest, self._copies, set(self._header.hidden), decoded(originals.entries))
+            files, modes = f"{self.folder}/files", Modes(f"{self.folder}/modes")
+            found = find_changes(files, self.workspace, start, modes, overlay=self._header.overlay)
+            with closing(os.open(files, FOLDER)) as top:
+                changes = git_start.without_noise(found.changes, top, self.workspace, self.git_files)
+            return found._replace(changes=changes)
+
+    def _require_intact(self) -> None:
+        """After a power cut, a copy that never reached the disk would pass for an emptied file."""
+        if self._header.boot and not os.path.exists(marker := f"{self.folder}/flushed"):
+            if self._header.boot != _boot_id():
+                raise OSError(errno.EIO, "the machine stopped before they were on disk")
+            with closing(os.open(self.folder, FOLDER)) as fd:
+                durable.flush_disk(fd)
+            with suppress(OSError):  # the disk is full, or another command is doing the same
+                durable.write(marker, b"")
+
+    @cached_property
+    def manifest(self) -> dict[str, Entry]:
+        """The host's entries when the run began. An assembled stage has none."""
+        return {os.fsdecode(path): records.entry(row) for path, row in self._start.entries.items()}
+
+    @property
+    def _copies(self) -> dict[str, tuple[int, ...]]:
+        return decoded(self._start.copies)
+
+    @cached_property
+    def _start(self) -> records.Manifest:
+        with self._reading():
+            if self.purpose != "staged":
+                return records.Manifest({}, {})
+            return load(f"{self.folder}/manifest", records.Manifest)
+
+    @cached_property
+    def git_files(self) -> git_start.GitFiles:
+        with self._reading():
+            found = load_if_there(f"{self.folder}/git", records.GitFiles) or {}
+        return {os.fsdecode(folder): decoded(files) for folder, files in found.items()}
+
+    @cached_property
+    def git(self) -> Git:
+        return Git((self.workspace, self.state))
+
+    def time_of(self, change: Change) -> int | None:
+        """The mtime of what is staged. An assembled stage need not hold its folders and symlinks."""
+        above, name = os.path.split(change.path)
+        with (
+            self._reading(),
+            suppress(FileNotFoundError),
+            closing(os.open(f"{self.folder}/files", FOLDER)) as top,
+            closing(open_beneath(top, above, FOLDER)) as at,
+        ):
+            return os.lstat(name, dir_fd=at).st_mtime_ns
+        return None
+
+    def open_new(self, change: Change) -> int:
+        """A descriptor for reading the staged regular file."""
+        with self._reading(), closing(os.open(f"{self.folder}/files", FOLDER)) as top:
+            return open_file(top, change.path)
+
+    def expect_rest(self, rest: Sequence[Change]) -> None:
+        """Before an apply: notes what will still be staged once it has gone through."""
+        if rest:
+            if not os.path.exists(f"{self.folder}/changes"):  # the host's files will soon be no guide
+                _keep(self.folder, self.listing())
+            save(f"{self.folder}/rest", records.rows(rest))
+        else:
+            durable.remove(f"{self.folder}/rest")
+
+    def move_files_out(self) -> str | None:
+        """Moves the files, if there are any, to a plain folder that outlasts the stage. Returns that."""
+        files, first = f"{self.folder}/files", f"{discarded_folder(self.state)}/{self.id}"
+        if not os.path.exists(files):  # an earlier discard was interrupted
+            return first if os.path.exists(first) else None
+        if not os.listdir(files):
+            return None
+        os.makedirs(discarded_folder(self.state), 0o700, exist_ok=True)
+        names = itertools.chain([first], (f"{first}.{number}" for number in itertools.count(2)))
+        target = next(name for name in names if not os.path.lexists(name))
+        os.utime(files)  # its age counts from now
+        os.rename(files, target)
+        durable.flush_folder(discarded_folder(self.state))
+        durable.flush_folder(self.state)
+        return target
+
+    def discard(self) -> None:
+        remove_stage(self.state, self.id)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, msgspec.DecodeError) as error:
+            raise FumehoodError(
+                f"cannot read the changes of {self.id}: {cause(error)}",
+                f"look in {self.folder}/files for what you need, then remove {self.folder}",
+            ) from None
+
+
+class Omissions(NamedTuple):
+    unreadable: list[str]  # paths that a copy lacks
+    vast: list[str]  # folders that an overlay did not copy, and so cannot rename
+
+
+def begin(
+    state: str,
+    sandbox_id: str,
+    workspace: str,
+    policy: Policy,
+    *,
+    overlay: bool,
+    hidden: Mapping[str, bool],
+    git_controls: Sequence[str] = (),
+) -> Omissions:
+    """Makes the stage. It walks the whole workspace, and raises ForeignGroup for what no overlay can do."""
+    folder = stage_path(state, sandbox_id)
+    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    os.mkdir(folder, 0o700)
+    try:
+        os.mkdir(f"{folder}/files")
+        began, lower = os.stat(folder).st_mtime_ns, None
+        with (
+            closing(open_exactly(workspace, os.O_DIRECTORY)) as place,
+            closing(os.open(".", FOLDER, dir_fd=place)) as host,
+            closing(os.open(f"{folder}/files", FOLDER)) as files,
+        ):
+            if overlay:
+                os.mkdir(f"{folder}/work")
+                lower = layers.choose(host, workspace, set(hidden), Git((workspace, state)))
+            copy = Copy(host, files, lower and lower.paths)
+            copy.fill(hidden)
+            if overlay:
+                layers.shield(f"{folder}/shield", copy.git_folders, copy.uncopied)
+            git_files = git_start.record(copy)
+            git_start.refresh_indexes(copy, git_files)
+        entries = {os.fsencode(path): records.stored(entry) for path, entry in copy.manifest.items()}
+        save(f"{folder}/manifest", (entries, encoded(copy.copies)))
+        save(f"{folder}/originals", records.Originals(encoded(copy.originals)))
+        save(f"{folder}/git", {os.fsencode(name): encoded(found) for name, found in git_files.items()})
+        controls = tuple(map(os.fsencode, git_controls))
+        header = Header(VERSION, workspace, overlay, tuple(hidden), controls, _encoded(policy))
+        save(f"{folder}/stage", replace(header, boot=_boot_id(), began=began))
+    except BaseException as error:
+        with suppress(FumehoodError):
+            remove_stage(state, sandbox_id)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise SetupError(
+                f"cannot stage the workspace: there is no room for its copy in {state}",
+                "make room, hide large folders, or set FUMEHOOD_HOME to a folder on a larger disk",
+            ) from None
+        raise
+    return Omissions(copy.left_out, lower.vast if lower else [])
+
+
+def _boot_id() -> str:
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""
+
+
+def files_folder(state: str, sandbox_id: str) -> str:
+    """Makes the folder in which the caller of `assemble` puts new content, each file at its own path."""
+    os.makedirs(f"{state}/staged", 0o700, exist_ok=True)
+    os.makedirs(files := f"{stage_path(state, sandbox_id)}/files", 0o700, exist_ok=True)
+    return files
+
+
+def assemble(
+    state: str, sandbox_id: str, top: str, policy: Policy, changes: Sequence[Change], purpose: Purpose
+) -> None:
+    """Makes a stage of changes that were not found in a workload's own tree. Paths start at `top`."""
+    folder = stage_path(state, sandbox_id)
+    files_folder(state, sandbox_id)
+    listed = sorted(changes, key=lambda change: change.path)
+    _keep(folder, Listing(listed, _details(folder, top, listed, purpose), {}))
+    save(f"{folder}/stage", Header(VERSION, top, policy=_encoded(policy), purpose=purpose))
+
+
+def _details(folder: str, top: str, changes: Sequence[Change], purpose: Purpose) -> dict[str, Detail]:
+    """From the files as they are now, where no record was made when the run began."""
+    found = {}
+    for path, old, new in changes:
+        original = old and read_original(top, path, old, hashed=purpose != "undo")  # which is applied at once
+        before, after = original.attributes if original else {}, {}
+        if new and new.kind in ("file", "dir"):
+            with suppress(PermissionError):
+                after = attributes.read_beneath(f"{folder}/files", path)
+            if old and old.kind == new.kind:
+                if purpose == "staged" or not os.path.lexists(f"{folder}/files/{path}"):
+                    after = attributes.inherit(before, after)
+                elif acl := before.get(attributes.ACCESS_ACL):
+                    opens = new.mode & 0o77 & ~attributes.mode_without(acl, old.mode)
+                    after = {attributes.ACCESS_ACL: acl} | after if opens and old.mode == new.mode else after
+        found[path] = Detail(original.digest if original else "", before, after)
+    return found
+
+
+def _keep(folder: str, listing: Listing) -> None:
+    _flush(f"{folder}/files", listing.changes)
+    save(f"{folder}/details", records.Details(encoded(listing.details), encoded(listing.retimed)))
+    save(f"{folder}/changes", records.rows(listing.changes))
+
+
+def _flush(files: str, changes: Sequence[Change]) -> None:
+    regular = [c.path for c in changes if c.new and c.new.kind == "file"]
+    try:
+        durable.flush_paths(files, regular, [c.path for c in changes if c.new and c.new.kind != "file"])
+    except (PermissionError, FileNotFoundError):  # a file is closed to its owner, or a folder is only listed
+        with closing(os.open(files, FOLDER)) as fd:
+            durable.flush_disk(fd)
+    durable.flush_folder(os.path.dirname(os.path.dirname(files)))
+
+
+def _encoded(policy: Policy) -> msgspec.Raw:
+    policy = replace(policy, env=replace(policy.env, set=dict.fromkeys(policy.env.set, "")))
+    return msgspec.Raw(msgspec.msgpack.encode(policy))
+
+
+def record_changes(state: str, sandbox_id: str) -> int:
+    """For a run that has just ended: fixes its list of changes, and counts them. An empty stage goes."""
+    stage = Stage(state, sandbox_id)
+    listing = stage.compare()
+    if not listing.changes:
+        stage.discard()
+        return 0
+    with suppress(OSError):  # on a full disk, the list is worked out and flushed when it is needed
+        _keep(stage.folder, listing)
+    return len(listing.changes)
+
+
+def drop_applied(state: str, sandbox_id: str) -> None:
+    """After an apply has gone through: keeps the rest, or else removes the stage. Safe to repeat."""
+    folder = stage_path(state, sandbox_id)
+    if not os.path.exists(f"{folder}/rest"):
+        return remove_stage(state, sandbox_id)
+    save(f"{folder}/changes", load(f"{folder}/rest", records.Changes))
+    durable.remove(f"{folder}/{JOURNAL}")  # before the rest goes, or recovery would remove the stage
+    durable.remove(f"{folder}/rest")
+
+
+def remove_stage(state: str, sandbox_id: str) -> None:
+    folder = stage_path(state, sandbox_id)
+    try:
+        remove(f"{folder}/stage")  # first, so that half a stage is never taken for a whole one
+        if os.path.lexists(folder):
+            remove_tree(folder)
+    except OSError as error:
+        raise SetupError(f"cannot remove {folder}: {cause(error)}", "remove it yourself") from None
+
+
+def sweep(state: str) -> None:
+    """Removes what a killed process left half made or half removed."""
+    for name in os.listdir(f"{state}/staged"):
+        with suppress(OSError, FumehoodError):
+            stale = time.time() - os.lstat(stage_path(state, name)).st_mtime > STALE_S
+            if stale and not has_stage(state, name) and not _is_running(state, name):
+                remove_stage(state, name)
+
+
+def _is_running(state: str, sandbox_id: str) -> bool:
+    try:
+        with open(log_path(state, sandbox_id), "rb") as log:
+            return is_running(log)
+    except FileNotFoundError:
+        return False
