@@ -31,6 +31,36 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def format_size(n: int) -> str:
+    """In the largest binary unit, to two decimal places at most: 2GiB, 1.5MiB, 12B."""
+    power = min(max(int(n).bit_length() - 1, 0) // 10, 5)
+    return f"{round(n / 1024**power, 2):g}{('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
+
+
+def format_duration(s: float) -> str:
+    """To the millisecond: 250ms, 1.5s, 1h30m, 7d."""
+    rest = round(s * 1000)
+    if 0 < rest < 1000:
+        return f"{rest}ms"
+    text = ""
+    for unit, length in (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000)):
+        count, rest = divmod(rest, length)
+        if count:
+            text += f"{count}{unit}"
+    return f"{text}{rest / 1000:g}s" if rest or not text else text
+
+
+def format_limit(name: str, value: float | None) -> str:
+    """A value of [limits], in that limit's own unit."""
+    if value is None:
+        return "none"
+    if name in ("timeout", "lifetime"):
+        return format_duration(value)
+    if name == "processes":
+        return str(int(value))
+    return f"{value:g}" if name == "cpus" else format_size(int(value))
+
+
 class Record(msgspec.Struct, frozen=True):
     """Reads like its JSON form too: `denial.remedy` is `denial["remedy"]`."""
 

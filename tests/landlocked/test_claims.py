@@ -12,7 +12,7 @@ from fumehood.apps.service.ceiling import Ceiling
 from fumehood.apps.service.shapes import Narrowing
 from fumehood.evidence import attestation, questionnaire
 from fumehood.launch.landlocked.filter import program
-from fumehood.supervisor.differences import differences
+from fumehood.machine.differences import differences
 
 LANDLOCK = fumehood.Policy.from_dict({"isolation": "landlock"})
 

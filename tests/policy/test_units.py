@@ -4,7 +4,8 @@ import random
 import pytest
 
 from fumehood.errors import PolicyError
-from fumehood.policy.units import format_duration, format_size, parse_duration, parse_size
+from fumehood.model import format_duration, format_size
+from fumehood.policy.units import parse_duration, parse_size
 
 NEVER_VALID = [
     0,

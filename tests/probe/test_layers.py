@@ -27,7 +27,7 @@ CONFINE, ROOTFS, BOX = "launch/confine.py", "launch/rootfs.py", "supervisor/box.
 STARTUP = "supervisor/startup.py"
 NO_READ_BACK = [
     ("supervisor/read_back.py", "    if found:", "    if False:"),
-    ("supervisor/limits.py", "    if found != wanted:", "    if False:"),
+    ("machine/cgroups.py", "    if found != wanted:", "    if False:"),
 ]
 LAYERS = {
     "read-only mounts": Layer(

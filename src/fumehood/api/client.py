@@ -14,8 +14,7 @@ import msgspec
 
 from fumehood.errors import DescriptorError, PolicyError, SetupError, UnsupportedError
 from fumehood.ipc import messages, wire
-from fumehood.ipc.spawn import spawn_python
-from fumehood.supervisor import boot
+from fumehood.ipc.spawn import forked_supervisor, spawn_python
 
 MAX_IDLE_CONNECTIONS = 4
 GONE = "the supervisor has ended, and its sandboxes with it"
@@ -164,7 +163,7 @@ def link() -> Link:
     global current
     with starting:
         if current is None or not current.alive():
-            current = Link(*(boot.forked.pop() if boot.forked else spawn()))
+            current = Link(*(forked_supervisor.pop() if forked_supervisor else spawn()))
         return current
 
 

@@ -16,9 +16,8 @@ from fumehood.authority import pending
 from fumehood.authority.pending import Answer, Request
 from fumehood.errors import SetupError
 from fumehood.evidence.state import cause, remove
-from fumehood.model import Action, new_id, timestamp
+from fumehood.model import Action, format_duration, new_id, timestamp
 from fumehood.policy import Policy
-from fumehood.policy.units import format_duration
 
 MAX_DEPTH = 128
 

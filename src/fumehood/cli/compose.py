@@ -20,8 +20,7 @@ from fumehood.cli.output import print_json
 from fumehood.cli.run import LIMITS, MAX_DENIALS_SHOWN, undoable
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import state_folder
-from fumehood.model import Result, plain
-from fumehood.policy.units import format_limit
+from fumehood.model import Result, format_limit, plain
 
 WRITING = {1: threading.Lock(), 2: threading.Lock()}
 

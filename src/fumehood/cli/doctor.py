@@ -5,8 +5,8 @@ import argparse
 import fumehood
 from fumehood.cli.output import encodable, print_json, table
 from fumehood.errors import FumehoodError, SetupError
+from fumehood.machine.features import host_features
 from fumehood.model import plain
-from fumehood.supervisor import host
 
 HOST_CHECKS = ("architecture", "namespaces", "mounts", "seccomp", "landlock", "limits", "watch")
 NETWORK_CHECKS = ("network.nftables", "network.ipv6")
@@ -18,7 +18,7 @@ def capabilities_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def capabilities(args: argparse.Namespace) -> int:
-    features = host.capabilities()
+    features = host_features()
     if args.json:
         print_json({"schema": 1, "features": [encodable(row) for row in features]})
     else:
@@ -32,7 +32,7 @@ doctor_arguments = capabilities_arguments
 def doctor(args: argparse.Namespace) -> int:
     features = [
         row
-        for row in host.capabilities()
+        for row in host_features()
         if row["feature"].partition(".")[0] in HOST_CHECKS or row["feature"] in NETWORK_CHECKS
     ]
     launch = _launch()

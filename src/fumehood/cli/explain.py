@@ -11,15 +11,14 @@ from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import print_json, table
 from fumehood.evidence.state import state_folder
 from fumehood.ipc.plan import Plan
-from fumehood.model import plain
+from fumehood.machine.limits import limits_for
+from fumehood.model import format_duration, format_limit, plain
 from fumehood.planner.planner import make_plan
 from fumehood.policy import Policy
 from fumehood.policy.deciders import decider_name
 from fumehood.policy.protocols import AWS_KEYS
 from fumehood.policy.rules import rule_name
 from fumehood.policy.services import Secret, Service
-from fumehood.policy.units import format_duration, format_limit
-from fumehood.supervisor.limits import disk_limit, resolve_limits
 from fumehood.workspace.checkpoint.lifecycle import scope_of
 
 ACCESS = {
@@ -54,12 +53,7 @@ def explain_arguments(parser: argparse.ArgumentParser) -> None:
 def explain(args: argparse.Namespace) -> int:
     policy = policy_from(args)
     plan = make_plan(policy, args.workspace, state_folder())
-    limits = resolve_limits(policy.limits, os.environ.get("FUMEHOOD_CGROUP") or None)
-    limits["disk"] = disk_limit(policy.limits.disk, plan, state_folder(), limits["memory"])
-    if plan.isolation == "landlock":
-        from fumehood.supervisor.landlocked import held
-
-        limits = held(limits, policy.limits)
+    limits = limits_for(plan, state_folder(), os.environ.get("FUMEHOOD_CGROUP") or None)
     names = sorted(name.decode(errors="replace") for name in plan.env)
     no_checkpoint = _why_no_checkpoint(policy, plan)
     if args.json:

@@ -14,9 +14,8 @@ from fumehood.cli.options import add_log_options, add_policy_options, pairs, pol
 from fumehood.cli.output import ProgressLine, denial_lines, print_json, say
 from fumehood.cli.relay import relay
 from fumehood.errors import FumehoodError, PolicyError, SetupError
-from fumehood.model import Denial, Result
+from fumehood.model import Denial, Result, format_limit
 from fumehood.policy import Policy
-from fumehood.policy.units import format_limit
 
 MAX_DENIALS_SHOWN = 10
 # limit: (what happened, how to raise it)

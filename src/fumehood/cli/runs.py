@@ -8,8 +8,7 @@ import msgspec
 
 from fumehood.api.store import Store
 from fumehood.cli.output import print_json, say, table
-from fumehood.model import plain
-from fumehood.policy.units import format_limit
+from fumehood.model import format_limit, plain
 
 ID_HELP = "a sandbox (sb_...) or command (ex_...), a unique prefix, or `last`"
 

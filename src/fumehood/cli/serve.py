@@ -16,8 +16,8 @@ from fumehood.apps.service.tokens import Tokens, create_if_missing, read_token
 from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import say
 from fumehood.errors import PolicyError, UnsupportedError
+from fumehood.machine.features import host_features
 from fumehood.policy.units import parse_count, parse_duration
-from fumehood.supervisor import host
 
 T = TypeVar("T")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -46,7 +46,7 @@ def serve(args: argparse.Namespace) -> int:
     if address and args.token_file is None:
         raise PolicyError("--listen needs a token", "add --token-file FILE; a missing file is made for you")
     bounds = bounds_from(args)
-    features = host.capabilities()  # it forks, so it comes before any thread
+    features = host_features()  # it forks, so it comes before any thread
     ceiling = Ceiling(policy_from(args), args.workspace)
     tokens = tokens_from(args, ceiling)
     names = {*LOOPBACK, *(name.lower() for name in args.server_name)}

@@ -17,7 +17,7 @@ from fumehood.authority.approvals import as_data
 from fumehood.cli.output import print_json, say
 from fumehood.errors import DeniedError, FumehoodError
 from fumehood.evidence.state import state_folder
-from fumehood.policy.units import format_duration
+from fumehood.model import format_duration
 from fumehood.workspace.applying.diff import harmless
 from fumehood.workspace.files.nearby import current_folder
 

@@ -15,9 +15,9 @@ from fumehood.api.async_sandbox import AsyncSandbox
 from fumehood.errors import DeniedError, FileError, FumehoodError, SetupError
 from fumehood.integrations import words
 from fumehood.integrations.words import DEFAULT_TIMEOUT
-from fumehood.model import Result
+from fumehood.model import Result, format_duration
 from fumehood.policy import Policy
-from fumehood.policy.units import MAX_DURATION, format_duration
+from fumehood.policy.units import MAX_DURATION
 
 MAX_CALLS = 16  # at once; each may hold `limits.output` twice over
 MAX_OUTPUT = 16 << 10  # bytes of each stream: the answer has to fit a model's context

@@ -8,8 +8,8 @@ from fumehood.api.parameters import Duration
 from fumehood.api.sandbox import Sandbox
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
 from fumehood.integrations.words import LIMITS, REFUSED, explain
-from fumehood.model import Result
-from fumehood.policy.units import format_limit, parse_duration
+from fumehood.model import Result, format_limit
+from fumehood.policy.units import parse_duration
 
 try:
     from agents import ShellCallOutcome, ShellCommandOutput, ShellCommandRequest, ShellResult

@@ -4,8 +4,7 @@ A model is trusted no more than the workload. So it gets a denial's reason, but 
 result's warnings: those are for the user, and name host paths and other rules.
 """
 
-from fumehood.model import Denial, Result, plain
-from fumehood.policy.units import format_limit
+from fumehood.model import Denial, Result, format_limit, plain
 
 REFUSED = 125  # the exit code of a command that was not run, as on the command line
 DEFAULT_TIMEOUT = 120.0  # where the policy has none: a command that hangs would hang the agent

@@ -4,6 +4,7 @@ import os
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from fumehood.ipc.inside import HOSTNAME
 
@@ -89,6 +90,19 @@ class Project(msgspec.Struct, frozen=True, array_like=True):
     ways: tuple[str, ...] = ()  # the symlinks among its other files that lead to a grant
 
 
+class StatedLimits(msgspec.Struct, frozen=True, array_like=True):
+    """Seconds and bytes. None asks for the host's default, and "none" for no limit."""
+
+    timeout: float | None = None
+    lifetime: float | None = None
+    memory: int | Literal["none"] | None = None
+    cpus: float | Literal["none"] | None = None
+    processes: int | Literal["none"] | None = None
+    scratch: int | None = None
+    output: int | None = None
+    disk: int | Literal["none"] | None = None
+
+
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     mode: str
     workspace: str  # inside
@@ -108,14 +122,35 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     git_controls: tuple[bytes, ...] = ()  # staged paths that the host runs, for `apply` to ask about
     notes: tuple[str, ...] = ()  # what the user should know before the run
     hints: tuple[str, ...] = ()  # what may explain a command that failed
-    isolation: str = "namespaces"  # with "landlock" nothing is mounted: `mounts` are grants, at host paths
-    private: str = ""  # with "landlock", the host folder that holds what is scratch or generated
+    limits: StatedLimits = StatedLimits()
+    isolation: str = "namespaces"
+    has_namespaces: bool = True  # otherwise nothing is mounted, and `mounts` are grants at the host's paths
+    private: str = ""  # without namespaces, the host folder that holds what is scratch or generated
     hostname: str = HOSTNAME
 
     def path_for(self, sandbox_id: str, path: str) -> str:
         if not (self.private and path.startswith(self.private)):
             return path
         return self.private.removesuffix(ANY_SANDBOX) + sandbox_id + path[len(self.private) :]
+
+    def for_sandbox(self, sandbox_id: str) -> "Plan":
+        """With the name of that sandbox's private folder filled in, if it has one."""
+        if not self.private:
+            return self
+
+        def own(path: str) -> str:
+            return self.path_for(sandbox_id, path)
+
+        folders = os.fsencode(self.private), os.fsencode(own(self.private))
+        return replace(
+            self,
+            private=own(self.private),
+            workspace=own(self.workspace),
+            mounts=tuple(replace(mount, target=own(mount.target)) for mount in self.mounts),
+            symlinks=tuple((own(path), to) for path, to in self.symlinks),
+            files=tuple((own(path), content.replace(*folders)) for path, content in self.files),
+            env={name: value.replace(*folders) for name, value in self.env.items()},
+        )
 
     def with_git_guard(self, env: dict[bytes, bytes]) -> dict[bytes, bytes]:
         """Whatever PATH a policy or a command sets, the script that stands in front of git comes first."""
@@ -132,7 +167,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def listed_mounts(self) -> list[Mount]:
         """For people and logs. The Landlock level's grants of hundreds of packages' files make one entry."""
-        if self.isolation != "landlock":
+        if self.has_namespaces:
             return list(self.mounts)
         etc = [Mount("packaged", "/etc", why=m.why) for m in self.mounts if m.kind == "packaged"][:1]
         return sorted([m for m in self.mounts if m.kind != "packaged"] + etc, key=lambda m: m.target)

@@ -10,6 +10,8 @@ import fumehood
 from fumehood.kernel.session import posix_spawn
 
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.abspath(fumehood.__file__)))
+# The PID and socket of a supervisor that `fumehood run` has forked, until the client takes them.
+forked_supervisor: list[tuple[int, _socket.socket]] = []
 
 
 def spawn_python(module: str, *, site: bool, env: dict[str, str] | None = None) -> tuple[int, _socket.socket]:

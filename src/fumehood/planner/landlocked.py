@@ -128,6 +128,7 @@ def without_mounts(
     return replace(
         plan,
         isolation="landlock",
+        has_namespaces=False,
         private=private,
         workspace=places[EPHEMERAL_WORKSPACE] if plan.mode == "ephemeral" else plan.workspace,
         uid=uid,

@@ -14,7 +14,7 @@ ACCOUNT = r"\w[\w.@$\\-]{0,127}"  # with the forms that directory services use
 
 def with_names(plan: Plan, named: Mapping[str, str], environ: Mapping[str, str]) -> Plan:
     """`named` are the variables that the policy passes or sets."""
-    if plan.isolation != "namespaces":  # then they are the host's anyway
+    if not plan.has_namespaces:  # then they are the host's anyway
         return plan
     if user := named.get("USER"):
         plan = _with_user(plan, user, is_caller=user == environ.get("USER"))

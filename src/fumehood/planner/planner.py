@@ -8,7 +8,7 @@ import msgspec
 
 from fumehood.errors import UnsupportedError
 from fumehood.ipc.inside import ID_FOR_ROOT
-from fumehood.ipc.plan import Plan
+from fumehood.ipc.plan import Plan, StatedLimits
 from fumehood.planner import etc_copy, git_guard, git_settings
 from fumehood.planner.around import add_tracked_files, hints_on_dependencies
 from fumehood.planner.draft import Draft
@@ -76,7 +76,12 @@ def make_plan(
 
         plan = with_names(plan, named, environ)
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
-    return msgspec.structs.replace(plan, env=plan.with_git_guard(env), notes=plan.notes + policy.notes)
+    return msgspec.structs.replace(
+        plan,
+        env=plan.with_git_guard(env),
+        notes=plan.notes + policy.notes,
+        limits=StatedLimits(**msgspec.structs.asdict(policy.limits)),
+    )
 
 
 def _staged(plan: Plan, stated: str | None, state: str) -> Plan:

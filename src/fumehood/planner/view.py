@@ -36,7 +36,7 @@ class View:
 
     def __init__(self, plan: Plan, *, blind: bool = False) -> None:
         self.blind = blind
-        self.etc = plan.etc if plan.isolation == "namespaces" else ""
+        self.etc = plan.etc if plan.has_namespaces else ""
         self.private = (HOME, EPHEMERAL_WORKSPACE) if plan.mode == "ephemeral" else (HOME,)
         self.links = dict(plan.symlinks)
         self.mounts: dict[str, Place] = {}

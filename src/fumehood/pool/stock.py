@@ -19,7 +19,7 @@ from fumehood.planner.planner import make_plan
 from fumehood.planner.servers import environment_beside, plan_server
 from fumehood.planner.trusted import trusted_paths
 from fumehood.policy import Policy
-from fumehood.supervisor.masks.mask import identity
+from fumehood.workspace.files.host import identity
 
 LULL = 0.01  # a launch occupies the supervisor, so while there is stock it waits for a gap this long
 RECENT = 1.0  # for how long a plan that holds none of the user's files or variables stands for a new one

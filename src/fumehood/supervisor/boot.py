@@ -5,9 +5,8 @@ import gc
 import os
 import sys
 
+from fumehood.ipc import spawn
 from fumehood.supervisor.launcher import Launcher
-
-forked: list[tuple[int, _socket.socket]] = []  # a supervisor that `fork` made, until the client takes it
 
 
 def load(module: str) -> None:
@@ -48,7 +47,7 @@ def fork() -> None:
     if pid:
         theirs.close()
         launcher.sock.close()
-        forked.append((pid, ours))
+        spawn.forked_supervisor.append((pid, ours))
         return
     try:
         os.setsid()

@@ -13,13 +13,13 @@ from fumehood.ipc import messages, wire
 from fumehood.ipc.plan import Plan
 from fumehood.kernel.pidfd import pidfd_send_signal
 from fumehood.kernel.procfs import is_childless, is_exiting
+from fumehood.machine.cgroups import Enforcer
 from fumehood.model import Denial, Limit, Result, plain
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.execution import IMPATIENT, Execution, read
 from fumehood.supervisor.journal import Journal
 from fumehood.supervisor.leftovers import Left, Leftovers
-from fumehood.supervisor.limits import Enforcer
 from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.polling.polls import Polls
 from fumehood.supervisor.reactor import Reactor, Timer

@@ -8,17 +8,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from msgspec.structs import replace
-
-from fumehood.errors import UnsupportedError
 from fumehood.ipc.messages import Ready
 from fumehood.ipc.plan import Plan
 from fumehood.kernel import procfs
 from fumehood.launch.landlocked import SCOPED_ABI
 from fumehood.launch.landlocked.filter import program
-from fumehood.model import Limit
+from fumehood.machine.cgroups import Enforcer
 from fumehood.supervisor import read_back as checks
-from fumehood.supervisor.limits import NO_LIMIT, Enforcer, Stated
 from fumehood.supervisor.startup import Startup
 from fumehood.supervisor.status import StatusFile
 
@@ -30,11 +26,6 @@ class KeeperStartup(Startup):
     def order(self) -> _socket.socket:
         return self.inits.launcher.order("keep", None)
 
-    def settle(self) -> None:
-        super().settle()
-        box = self.box
-        box.plan, box.limits = placed(box.plan, box.id), held(box.limits, box.request.policy.limits)
-
     def build(self, layout: dict[str, Any]) -> None:
         assert self.ordered
         self.instruct(self.ordered, marshal.dumps(layout | spec(self.box.plan)))
@@ -45,37 +36,6 @@ class KeeperStartup(Startup):
         assert box.enforcer
         box.status = StatusFile(os.open(f"{box.plan.private}/status", os.O_PATH), box.plan, box.limits)
         self.answer(read_back(box.pid, ready, box.plan, box.enforcer, box.journal.scrub))
-
-
-def held(limits: dict[str, Limit], stated: Stated) -> dict[str, Limit]:
-    """Without the limits that rest on a namespace."""
-    limits = limits | {"scratch": NO_LIMIT}
-    if limits["processes"].mechanism == "rlimit":  # which would count every process that the user has
-        if stated.processes is not None:
-            raise UnsupportedError(
-                'isolation = "landlock" cannot limit processes without the pids controller',
-                "give Fumehood a cgroup, as `fumehood doctor` describes; or leave the limit out",
-            )
-        limits["processes"] = NO_LIMIT
-    return limits
-
-
-def placed(plan: Plan, sandbox_id: str) -> Plan:
-    """The plan, with the name of this sandbox's private folder filled in."""
-
-    def own(path: str) -> str:
-        return plan.path_for(sandbox_id, path)
-
-    folders = os.fsencode(plan.private), os.fsencode(own(plan.private))
-    return replace(
-        plan,
-        private=own(plan.private),
-        workspace=own(plan.workspace),
-        mounts=tuple(replace(mount, target=own(mount.target)) for mount in plan.mounts),
-        symlinks=tuple((own(path), to) for path, to in plan.symlinks),
-        files=tuple((own(path), content.replace(*folders)) for path, content in plan.files),
-        env={name: value.replace(*folders) for name, value in plan.env.items()},
-    )
 
 
 def spec(plan: Plan) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from fumehood.ipc.messages import Ready
 from fumehood.ipc.plan import Plan
 from fumehood.kernel import namespaces, privileges, procfs
 from fumehood.launch import filters
-from fumehood.supervisor.limits import Enforcer
+from fumehood.machine.cgroups import Enforcer
 
 INIT_DESCRIPTORS = 5  # /dev/null three times, the socket to the supervisor, and its own OOM score
 

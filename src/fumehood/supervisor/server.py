@@ -17,7 +17,8 @@ from fumehood.ipc import messages, wire
 from fumehood.ipc.plan import MASKS
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import close_all_but
-from fumehood.supervisor import admission, limits
+from fumehood.machine import cgroups
+from fumehood.supervisor import admission
 from fumehood.supervisor.box import Box
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.files import open_file
@@ -164,7 +165,7 @@ class Supervisor:
 
         def work() -> None:
             with contextlib.suppress(OSError, FumehoodError):
-                limits.sweep(request.cgroup_root)
+                cgroups.sweep(request.cgroup_root)
                 prune_if_due(request.state, lambda: self.leaving)
                 if os.path.exists(unswept_path(request.state)):
                     from fumehood.workspace.checkpoint import space

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from fumehood.ipc import wire
 from fumehood.ipc.plan import HOME, Plan
 from fumehood.supervisor.launcher import Launcher
-from fumehood.supervisor.masks.mask import identity
 from fumehood.supervisor.reactor import Reactor
+from fumehood.workspace.files.host import identity
 
 Mounts = list[tuple[str, str, str, bool]]
 OWN_KINDS = ("stand_in", "shadow", "private", "tracked")

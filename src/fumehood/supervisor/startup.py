@@ -12,10 +12,11 @@ from fumehood.errors import SetupError
 from fumehood.evidence import keys
 from fumehood.evidence.state import stage_path
 from fumehood.ipc import messages
-from fumehood.supervisor import delegation
+from fumehood.machine import delegation
+from fumehood.machine.cgroups import Enforcer
+from fumehood.machine.limits import limits_for
 from fumehood.supervisor.channel import Channel, encode
 from fumehood.supervisor.egress import Egress
-from fumehood.supervisor.limits import Enforcer, disk_limit, resolve_limits
 from fumehood.supervisor.masks.watch import Masks
 from fumehood.supervisor.read_back import read_back
 from fumehood.supervisor.spare import Inits, split
@@ -55,9 +56,9 @@ class Startup:
         if request.plan is None:
             raise request.refusal.error() if request.refusal else SetupError("there is no plan")
         box = self.box
-        box.plan, box.staged = request.plan, bool(request.plan.staging)
+        box.plan, box.staged = request.plan.for_sandbox(box.id), bool(request.plan.staging)
         box.timer = box.reactor.later(SETUP_SECONDS, lambda: box.fail(hung()))
-        self.settle()
+        box.limits = limits_for(box.plan, box.request.state, box.request.cgroup_root)
         box.egress = Egress(
             box.reactor, box.request, box.plan, box.journal, box.note, box.fail, box.ask_init, servers
         )
@@ -99,11 +100,6 @@ class Startup:
         else:
             box.egress.prepare(layout, build)
 
-    def settle(self) -> None:
-        box, stated = self.box, self.box.request.policy.limits
-        box.limits = resolve_limits(stated, box.request.cgroup_root)
-        box.limits["disk"] = disk_limit(stated.disk, box.plan, box.request.state, box.limits["memory"])
-
     def build(self, layout: dict[str, Any]) -> None:
         box = self.box
         own = box.project.run.source if box.project else str
@@ -128,7 +124,7 @@ class Startup:
         keys.preload(self.box.request.state)
 
     def on_failed(self, report: messages.Failed) -> None:
-        from fumehood.supervisor.diagnosis import diagnose
+        from fumehood.machine.diagnosis import diagnose
 
         self.complained = True
         raise diagnose(report.step, report.errno, report.detail)

@@ -33,7 +33,7 @@ class StatusFile:
 
     def start(self, policy: Policy) -> None:
         """Raises OSError if the file cannot be made."""
-        if self._plan.isolation == "namespaces":  # otherwise it is on a disk that the workload writes to
+        if self._plan.has_namespaces:  # otherwise it is on a disk that the workload writes to
             self._least_free = self._free() - MAX_HELD
         self._granted = status_text.describe(self._plan, policy, self._limits)
         self._write()

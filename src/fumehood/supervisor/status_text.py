@@ -7,10 +7,9 @@ rule, hidden path, remedy, source of a secret or decider.
 from collections.abc import Iterable, Mapping
 
 from fumehood.ipc.plan import Plan
-from fumehood.model import Denial, Limit, plain
+from fumehood.model import Denial, Limit, format_limit, plain
 from fumehood.policy import Policy
 from fumehood.policy.services import Service
-from fumehood.policy.units import format_limit
 from fumehood.protocols.hosts import join_host_port
 
 MAX_LIST = 3072  # bytes of one list of paths, hosts or services
@@ -79,14 +78,14 @@ def _files(plan: Plan) -> list[str]:
         *_listed("writable", paths("write")),
         *_listed("writable, and discarded at the end", paths("scratch")),
         *_listed("read-only", ["the system's programs and libraries", *paths("read", "tracked")]),
-        *[GUARDED] * (plan.isolation == "namespaces"),
+        *[GUARDED] * (plan.has_namespaces),
         OTHER_FILES[plan.isolation],
     ]
 
 
 def _network(plan: Plan, policy: Policy) -> list[str]:
     lines = [NETWORK[plan.network]]
-    if plan.isolation == "landlock":
+    if not plan.has_namespaces:
         lines.append("There is no localhost either.")
     elif plan.network != "unmanaged":
         lines.append(

@@ -40,7 +40,7 @@ def differences(failure: Failure, arguments: Arguments, lines: list[str]) -> Ite
         yield ON_FIREFOX
     if failure.blind:
         return
-    if failure.plan.isolation == "namespaces":
+    if failure.plan.has_namespaces:
         yield from _names(failure, programs, said)
         is_read_only = any((m.kind, m.target) == ("proc", "/proc") for m in failure.plan.mounts)
         if is_read_only and re.search(r"/proc/(?:PID|self|thread-self|\d+)/.{0,200}Read-only file", said):

@@ -39,10 +39,7 @@ class Failure:
         self.plan, self.policy, self.state, self.blind = hints.plan, hints.policy, hints.state, hints.blind
         self.outside = hints.environ
         self.exit_code, self.cwd = exit_code, os.fsdecode(request.cwd)
-        if self.plan.private:
-            from fumehood.supervisor.landlocked import placed
-
-            self.plan = placed(self.plan, sandbox_id)
+        self.plan = self.plan.for_sandbox(sandbox_id)
         self.inside = {os.fsdecode(k): os.fsdecode(v) for k, v in (self.plan.env | request.env).items()}
         self.home = os.fsdecode(self.plan.env[b"HOME"])
         self.caller_home = caller_home(self.outside)
@@ -61,7 +58,7 @@ class Failure:
         if self.lookups > MAX_LOOKUPS or len(name) > MAX_PATH or name.count("/") > MAX_DEPTH or "\0" in name:
             return None
         path = self.absolute(name)
-        if self.plan.isolation == "landlock":  # the workload follows the host's own symlinks
+        if not self.plan.has_namespaces:  # the workload follows the host's own symlinks
             path = os.path.realpath(path)
         return self.refusals.view.resolve(path, follow, GONE)
 

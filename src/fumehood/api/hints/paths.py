@@ -91,10 +91,10 @@ def _for_name(failure: Failure, clue: Clue, name: str, arguments: Arguments) -> 
         hint = _unwritable(failure, intent, place, arguments) if is_written or clue.verb else None
         # A read-only place would have given another error.
         is_absent = (
-            place.mount.kind in ("frame", "scratch", "packaged") and failure.plan.isolation == "namespaces"
+            place.mount.kind in ("frame", "scratch", "packaged") and failure.plan.has_namespaces
         )
         return hint if hint and is_absent else unreadable(failure, place)
-    if failure.plan.isolation == "namespaces":  # where only a mask or a socket gives "Permission denied"
+    if failure.plan.has_namespaces:  # where only a mask or a socket gives "Permission denied"
         is_hidden = place.mount.target in failure.refusals.hidden
         return unreadable(failure, place) if is_hidden else _closed_socket(failure, place)
     if not (is_written or clue.verb) and (hint := unreadable(failure, place)):

@@ -13,7 +13,8 @@ from fumehood.api.isolate import confine, naming, plain, worker
 from fumehood.api.isolate.forker import forker_for, is_readable
 from fumehood.errors import FumehoodError, PolicyError, SetupError, UnsupportedError
 from fumehood.kernel.pidfd import pidfd_send_signal
-from fumehood.policy.units import format_duration, format_size, parse_duration, parse_size
+from fumehood.model import format_duration, format_size
+from fumehood.policy.units import parse_duration, parse_size
 
 START_SECONDS = 30
 PLAIN = "use None, bool, int, float, str, bytes, list, and dict with str keys"

@@ -16,8 +16,7 @@ from fumehood.apps.compose.separation import Separation
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import state_folder, take_cancellations
-from fumehood.model import Result, new_id
-from fumehood.policy.units import format_duration, format_size
+from fumehood.model import Result, format_duration, format_size, new_id
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 MAX_BACKOFF = 60.0  # where the doubling stops

@@ -17,6 +17,7 @@ from fumehood.apps.service.shapes import Narrowing
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError
 from fumehood.evidence.state import state_folder
 from fumehood.ipc import messages
+from fumehood.model import format_limit
 from fumehood.planner import patterns
 from fumehood.planner.grants import caller_home, split_entry
 from fumehood.planner.patterns import Finder
@@ -24,7 +25,7 @@ from fumehood.planner.planner import make_plan
 from fumehood.planner.trusted import server_policy, trusted_paths
 from fumehood.policy import Policy
 from fumehood.policy.outside import Outside
-from fumehood.policy.units import format_limit, parse_duration
+from fumehood.policy.units import parse_duration
 from fumehood.workspace.files.host import Host
 
 LOWER = "ask for that much or less, or leave it out"

@@ -8,7 +8,7 @@ from typing import Any
 from fumehood.errors import FumehoodError
 from fumehood.evidence.report.digest import MAX_ROWS, Digest, mapping, sequence
 from fumehood.evidence.report.markup import Html, badge, code, facts, folded, join, note, section, table, tag
-from fumehood.policy.units import format_limit
+from fumehood.model import format_limit
 
 MAX_ENVELOPE = 512 * 1024  # an ordinary one is a few percent of this
 

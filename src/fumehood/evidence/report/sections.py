@@ -9,7 +9,7 @@ from fumehood.evidence.outcomes import WORDS
 from fumehood.evidence.report.applies import Attempt, attempt, fate
 from fumehood.evidence.report.digest import FAILURES, MAX_ROWS, Digest, Step
 from fumehood.evidence.report.markup import Html, badge, code, counted, facts, join, note, section, table, tag
-from fumehood.policy.units import format_duration
+from fumehood.model import format_duration
 
 TONES = {"approved": "good", "asked": "warn", "added": "good", "modified": "warn"}
 OUTCOME_TONES = {"sent": "good", "allowed": "good", "waiting": "warn", "approved": "warn"}

@@ -7,7 +7,7 @@ from typing import Literal
 from fumehood.ipc.plan import HOME, MASKS, Mount, Plan
 from fumehood.kernel.mount import open_exactly
 from fumehood.workspace.files import versions
-from fumehood.workspace.files.host import parent
+from fumehood.workspace.files.host import identity, parent
 from fumehood.workspace.files.versions import Version
 from fumehood.workspace.sensitive import host_run
 
@@ -20,14 +20,6 @@ Role = Literal[
     "pin",
     "grant",  # a single file, whose mount would go on showing the old one
 ]
-
-
-def identity(path: str) -> tuple[int, int] | None:
-    try:
-        found = os.lstat(path)
-    except OSError:
-        return None
-    return found.st_dev, found.st_ino
 
 
 def wait_for_rename(path: str) -> None:
@@ -102,7 +94,7 @@ def masks_of(plan: Plan) -> list[Mask]:
     masks: list[Mask] = []
     room = MAX_KEPT_OPEN
     for mount in (
-        sorted(plan.mounts, key=lambda m: m.target.count("/")) if plan.isolation == "namespaces" else ()
+        sorted(plan.mounts, key=lambda m: m.target.count("/")) if plan.has_namespaces else ()
     ):
         if mount.kind not in (*MASKS, "read", "write") or mount.target.startswith("/proc/"):
             continue

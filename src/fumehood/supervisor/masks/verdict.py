@@ -4,8 +4,8 @@ import stat
 from typing import Literal
 
 from fumehood.supervisor.masks.accesses import Doubt
-from fumehood.supervisor.masks.mask import Mask, identity
-from fumehood.workspace.files.host import parent
+from fumehood.supervisor.masks.mask import Mask
+from fumehood.workspace.files.host import identity, parent
 from fumehood.workspace.files.versions import Version
 from fumehood.workspace.git import gitconfig, gitkeys
 

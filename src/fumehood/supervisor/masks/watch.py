@@ -15,11 +15,11 @@ from fumehood.kernel.procfs import read_mounts
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, Doubt, close_later
 from fumehood.supervisor.masks.activity import Activity
-from fumehood.supervisor.masks.mask import Mask, identity, masks_of, wait_for_rename
+from fumehood.supervisor.masks.mask import Mask, masks_of, wait_for_rename
 from fumehood.supervisor.masks.remount import Remounter
 from fumehood.supervisor.masks.verdict import WORDS, verdict
 from fumehood.supervisor.reactor import Reactor
-from fumehood.workspace.files.host import parent, within
+from fumehood.workspace.files.host import identity, parent, within
 from fumehood.workspace.files.versions import Version
 
 if TYPE_CHECKING:

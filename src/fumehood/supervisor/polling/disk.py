@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from fumehood.machine.disks import Disk
 from fumehood.supervisor.polling.gauge import ROUTINE_PAUSE, ROUTINE_SECONDS, Gauge, Meter, Unseen
-from fumehood.supervisor.polling.places import Disk
 from fumehood.supervisor.polling.quota import ENTRY_BYTES, LEAST_STEP, HostDisk, Quota, Use
 
 if TYPE_CHECKING:

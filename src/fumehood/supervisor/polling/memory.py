@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fumehood.policy.units import format_size
+from fumehood.model import format_size
 from fumehood.supervisor.polling.gauge import Gauge, Meter, Unseen
 
 if TYPE_CHECKING:

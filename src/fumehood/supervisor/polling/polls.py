@@ -14,9 +14,10 @@ from msgspec.structs import replace
 from fumehood.errors import SetupError
 from fumehood.evidence.state import stage_path
 from fumehood.kernel.procfs import is_childless, read_text
+from fumehood.machine import disks
+from fumehood.machine.limits import POLLED
 from fumehood.model import Result, plain
-from fumehood.supervisor.limits import POLLED
-from fumehood.supervisor.polling import fallocate, places
+from fumehood.supervisor.polling import fallocate
 from fumehood.supervisor.polling.disk import DiskMeter
 from fumehood.supervisor.polling.gauge import Gauge, Meter, Source
 from fumehood.supervisor.polling.memory import HostMemory, MemoryMeter
@@ -90,10 +91,10 @@ class Polls:
         if memory.mechanism == POLLED:
             self.meters.append(MemoryMeter(self.join(None, HostMemory), self, int(memory.value or 0)))
         if disk.mechanism == POLLED:
-            self.begin_disks(memory.value or places.BOUNDLESS)
+            self.begin_disks(memory.value or disks.BOUNDLESS)
 
     def begin_disks(self, memory: float) -> None:
-        box, mounts = self.box, places.host_mounts().refreshed()
+        box, mounts = self.box, disks.host_mounts().refreshed()
         own = [f"{stage_path(box.request.state, box.id)}/files"] if box.plan.staging else []
         own += [box.plan.private] if box.plan.private else []
         if box.project and any(mount.kind in ("shadow", "private") for mount in box.plan.mounts):
@@ -101,9 +102,9 @@ class Polls:
         self.began_ns = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
         self.stage = os.fsencode(f"{box.plan.workspace}/") if box.plan.staging else None
         stated = box.request.policy.limits.disk
-        for disk in places.disks(box.plan, own, mounts):
+        for disk in disks.writable_disks(box.plan, own, mounts):
             gauge = self.join(disk.device, partial(HostDisk, disk.places[0].path))
-            most = memory if disk.is_in_memory else places.BOUNDLESS
+            most = memory if disk.is_in_memory else disks.BOUNDLESS
             self.disks.append(DiskMeter(gauge, self, disk, stated if isinstance(stated, int) else None, most))
         self.meters += self.disks
 
@@ -198,7 +199,7 @@ class Polls:
 
     def left_out(self) -> set[str]:
         """The folders that a walk does not enter. Another mount is a place of its own, if it is writable."""
-        return places.host_mounts().points | places.read_only(self.box.plan)
+        return disks.host_mounts().points | disks.read_only(self.box.plan)
 
     def files_in_memory(self) -> int:
         return sum(meter.still_held() for meter in self.disks if meter.disk.is_in_memory)

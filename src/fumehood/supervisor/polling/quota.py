@@ -4,8 +4,8 @@ import math
 import os
 from typing import NamedTuple
 
-from fumehood.policy.units import format_size
-from fumehood.supervisor.polling.places import BOUNDLESS, MIB, room_in, short_of_room
+from fumehood.machine.disks import BOUNDLESS, MIB, room_in, short_of_room
+from fumehood.model import format_size
 
 ENTRY_BYTES = 4096  # the least that a file counts for: an empty one takes an inode and a name
 RESERVE_INODES = 100_000

@@ -42,6 +42,15 @@ def stamp(path: str | bytes) -> Stamp:
     return found.st_ino, found.st_ctime_ns
 
 
+def identity(path: str) -> tuple[int, int] | None:
+    """Differs once something else has taken the name."""
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
 class Trace(NamedTuple):
     """Where a path leads."""
 

@@ -2,21 +2,15 @@
 
 import functools
 import os
-import struct
 import time
-from typing import TYPE_CHECKING
 
 from fumehood.errors import SetupError
 from fumehood.kernel import cgroup
 from fumehood.kernel.cgroup import UNIFIED, Cgroup
 
-if TYPE_CHECKING:
-    import socket
-
 CONTROLLERS = ("memory", "pids", "cpu")
 RUN = "/run"
 SCOPE_TIMEOUT = 3.0  # seconds, for all of the talk with systemd
-MAX_MESSAGE = 1 << 20  # the replies are some hundred bytes; this leaves room for signals in between
 NAME_A_CGROUP = "set FUMEHOOD_CGROUP to an empty cgroup v2 folder that is delegated to you"
 
 
@@ -139,6 +133,8 @@ def _systemd_sockets() -> list[str]:
 
 
 def _enter_scope(pids: list[int]) -> Cgroup:
+    from fumehood.machine.systemd import start_scope, time_left
+
     unit = f"fumehood-{os.getpid()}-{os.urandom(4).hex()}.scope"
     deadline = time.monotonic() + SCOPE_TIMEOUT
     failure = OSError("its socket is gone")
@@ -152,7 +148,7 @@ def _enter_scope(pids: list[int]) -> Cgroup:
         raise failure
     # The reply only says that a job is queued. The kernel says when it has run.
     while not all(cgroup.membership(pid).get(UNIFIED, "").endswith(f"/{unit}") for pid in pids):
-        time.sleep(min(0.001, _time_left(deadline)))
+        time.sleep(min(0.001, time_left(deadline)))
     scope = cgroup.own().get(UNIFIED)
     if scope is None:
         raise OSError("the scope lies outside the mounted cgroup tree")
@@ -162,109 +158,3 @@ def _enter_scope(pids: list[int]) -> Cgroup:
     for pid in pids:
         leaf.write("cgroup.procs", pid)
     return scope
-
-
-def start_scope(path: str, unit: str, pids: list[int], deadline: float) -> None:
-    """Calls systemd's StartTransientUnit over D-Bus. Any failure is an OSError."""
-    import socket
-
-    with socket.socket(socket.AF_UNIX) as peer:
-        peer.settimeout(_time_left(deadline))
-        peer.connect(path)
-        if not struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]:
-            raise OSError("it runs in another PID namespace, where our process numbers mean other processes")
-        peer.sendall(b"\0AUTH EXTERNAL %b\r\nBEGIN\r\n" % str(os.geteuid()).encode().hex().encode())
-        line = b""
-        while not line.endswith(b"\n") and len(line) < 256:
-            line += _receive(peer, 1, deadline)
-        if not line.startswith(b"OK "):
-            raise OSError("it did not accept our user ID")
-        if not path.endswith("/private"):  # a bus wants a greeting; systemd's own socket has no bus behind it
-            _call(peer, _method(1, "org.freedesktop.DBus", "", "Hello"), deadline)
-        body = _scope_arguments(unit, pids)
-        start = _method(
-            2, "org.freedesktop.systemd1", ".Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", body
-        )
-        _call(peer, start, deadline)
-
-
-def _pad(data: bytes, alignment: int) -> bytes:
-    return data + bytes(-len(data) % alignment)
-
-
-def _string(text: str) -> bytes:
-    return struct.pack("<I", len(text)) + text.encode("ascii") + b"\0"
-
-
-def _signature(text: str) -> bytes:
-    return bytes([len(text)]) + text.encode("ascii") + b"\0"
-
-
-def _structs(items: list[bytes]) -> bytes:
-    """Each starts on a multiple of 8, and the padding after the last is no part of the array."""
-    return b"".join(_pad(item, 8) for item in items[:-1]) + items[-1]
-
-
-def _scope_arguments(unit: str, pids: list[int]) -> bytes:
-    settings = [
-        ("PIDs", "au", struct.pack(f"<I{len(pids)}I", 4 * len(pids), *pids)),
-        ("Delegate", "b", struct.pack("<I", 1)),
-        ("TasksMax", "t", b"\xff" * 8),  # each sandbox has its own limit; systemd's would cap their sum
-        ("CollectMode", "s", _string("inactive-or-failed")),
-    ]
-    array = _structs(
-        [
-            _pad(_string(name) + _signature(kind), 8 if kind == "t" else 4) + value
-            for name, kind, value in settings
-        ]
-    )
-    body = _pad(_pad(_string(unit), 4) + _string("fail"), 4)
-    body = _pad(body + struct.pack("<I", len(array)), 8) + array
-    return _pad(_pad(body, 4) + bytes(4), 8)  # ends with an empty array of further units
-
-
-def _method(serial: int, service: str, suffix: str, member: str, kinds: str = "", body: bytes = b"") -> bytes:
-    fields = [
-        b"\x01\x01o\0" + _string("/" + service.replace(".", "/")),  # object
-        b"\x02\x01s\0" + _string(service + suffix),  # interface
-        b"\x03\x01s\0" + _string(member),
-        b"\x06\x01s\0" + _string(service),  # destination
-        b"\x08\x01g\0" + _signature(kinds),
-    ]
-    array = _structs(fields)
-    # Little-endian, a method call, no flags, protocol 1. Our connection may be what starts a user's bus, and
-    # with NO_AUTO_START that would refuse the call instead of holding it until systemd has joined.
-    return _pad(b"l\x01\x00\x01" + struct.pack("<III", len(body), serial, len(array)) + array, 8) + body
-
-
-def _call(peer: "socket.socket", message: bytes, deadline: float) -> None:
-    """One call is out at a time, so the first return or error is its answer. Signals are skipped."""
-    peer.sendall(message)
-    while True:
-        head = _receive(peer, 16, deadline)
-        order = "<" if head.startswith(b"l") else ">"
-        body_size, _, fields_size = struct.unpack(f"{order}III", head[4:])
-        fields_size += -fields_size % 8
-        if head[:1] not in b"lB" or fields_size + body_size > MAX_MESSAGE:
-            raise OSError("its reply is not a D-Bus message of a sane size")
-        body = _receive(peer, fields_size + body_size, deadline)[fields_size:]
-        if head[1] == 2:
-            return
-        if head[1] == 3:
-            raise OSError(body[4:304].partition(b"\0")[0].decode(errors="replace") or "it refused")
-
-
-def _receive(peer: "socket.socket", size: int, deadline: float) -> bytes:
-    data = b""
-    while len(data) < size:
-        peer.settimeout(_time_left(deadline))
-        if not (chunk := peer.recv(size - len(data))):
-            raise OSError("it closed the connection")
-        data += chunk
-    return data
-
-
-def _time_left(deadline: float) -> float:
-    if (left := deadline - time.monotonic()) <= 0:
-        raise TimeoutError("timed out")
-    return left

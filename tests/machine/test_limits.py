@@ -10,10 +10,11 @@ import pytest
 
 from fumehood.errors import SetupError, UnsupportedError
 from fumehood.kernel import namespaces
+from fumehood.machine import delegation, limits
+from fumehood.machine.cgroups import Enforcer, sweep
+from fumehood.machine.limits import MIB, resolve_limits
 from fumehood.model import Limit, new_id
 from fumehood.policy.schema import Limits
-from fumehood.supervisor import delegation, limits
-from fumehood.supervisor.limits import MIB, Enforcer, resolve_limits, sweep
 
 ROOT = os.environ.get("FUMEHOOD_CGROUP")
 HOG = "data = b'x' * (96 << 20)"
@@ -212,7 +213,7 @@ def test_without_a_cgroup_roots_process_limit_is_refused(no_cgroups):
 def test_root_under_another_number_is_still_exempt_from_the_rlimit(no_cgroups, enforce):
     code = (
         f"import sys; sys.path[:] = {sys.path!r}\n"
-        "import os; from fumehood.supervisor.limits import _nproc_binds\n"
+        "import os; from fumehood.machine.limits import _nproc_binds\n"
         "print(os.getuid(), _nproc_binds())"
     )
     command = f"import os; os.execv({sys.executable!r}, [{sys.executable!r}, '-c', {code!r}])"

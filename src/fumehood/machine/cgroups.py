@@ -1,139 +1,22 @@
-"""Which mechanism holds each limit, and one sandbox's cgroups from making to removal."""
+"""One sandbox's cgroups and rlimits: making them, reading them back, and removing them."""
 
 import errno
 import fcntl
-import functools
 import os
 import resource
-from typing import Any, Protocol
+from typing import Any
 
-from fumehood.errors import SetupError, UnsupportedError
-from fumehood.ipc.plan import Plan
-from fumehood.kernel import cgroup, privileges
+from fumehood.errors import SetupError
+from fumehood.kernel import cgroup
 from fumehood.kernel.cgroup import UNIFIED, Cgroup
+from fumehood.machine import delegation
+from fumehood.machine.limits import CONTROLLER, PAGE, POLLED, SWAP_FILE, available
 from fumehood.model import Limit
-from fumehood.supervisor import delegation
-from fumehood.supervisor.polling import places
 
-MIB = 1 << 20
-PAGE = resource.getpagesize()
 PERIOD = 100_000  # microseconds over which a CPU quota is counted; every new cgroup starts with it
-CONTROLLER = {"memory": "memory", "cpus": "cpu", "processes": "pids"}
-# Below these, init has no room or the kernel takes no quota. Above them, the kernel's counters end.
-LEAST = {"memory": (4 * MIB, "4MiB"), "cpus": (0.01, "0.01"), "processes": (1, "1")}
-MOST = {"memory": 1 << 62, "cpus": 1 << 20, "processes": (1 << 22) - 1}
-RLIMITS = {"processes": (resource.RLIMIT_NPROC, "Max processes")}
-POLLED = "polled"  # by `supervisor.polling`, so it can be overshot
-SWAP_FILE = {1: "memory.memsw.limit_in_bytes", 2: "memory.swap.max"}
-NO_LIMIT = Limit(None, "none")
-
-
-class Stated(Protocol):
-    """A policy's [limits]. None is "not stated"."""
-
-    @property
-    def memory(self) -> int | str | None: ...
-    @property
-    def cpus(self) -> float | str | None: ...
-    @property
-    def processes(self) -> int | str | None: ...
-    @property
-    def scratch(self) -> int | None: ...
-    @property
-    def output(self) -> int | None: ...
-    @property
-    def timeout(self) -> float | None: ...
-    @property
-    def lifetime(self) -> float | None: ...
-
-
-def resolve_limits(stated: Stated, cgroup_root: str | None) -> dict[str, Limit]:
-    """Each limit's value and mechanism. Refuses a stated limit that the kernel would not hold."""
-    found = delegation.find(cgroup_root)
-    memory, cpus = available()
-    return {
-        "memory": _resolve("memory", stated.memory, max(memory // 2 // MIB, 4) * MIB, found),
-        "cpus": _resolve("cpus", stated.cpus, cpus, found),
-        "processes": _resolve("processes", stated.processes, 4096, found),
-        # Scratch files live in memory, so on a small host they get half of the default memory limit.
-        "scratch": Limit(stated.scratch or min(4096, max(memory // 4 // MIB, 1)) * MIB, "tmpfs"),
-        "output": Limit(16 * MIB if stated.output is None else stated.output, "supervisor"),
-        "timeout": NO_LIMIT if stated.timeout is None else Limit(stated.timeout, "supervisor"),
-        "lifetime": NO_LIMIT if stated.lifetime is None else Limit(stated.lifetime, "supervisor"),
-    }
-
-
-def disk_limit(stated: int | str | None, plan: Plan, state: str, memory: Limit) -> Limit:
-    """The default is for each disk that the sandbox can write. The value is that of its workspace's."""
-    if isinstance(stated, str):  # "none"
-        return NO_LIMIT
-    return Limit(stated or places.default_room(places.main_place(plan, state), memory.value), POLLED)
-
-
-def _resolve(name: str, stated: float | str | None, default: float, found: delegation.Delegation) -> Limit:
-    if isinstance(stated, str):  # "none"
-        return NO_LIMIT
-    value = default if stated is None else min(stated, MOST[name])
-    if value < LEAST[name][0]:
-        raise UnsupportedError(f"cannot limit {name} to {value}", f"set it to {LEAST[name][1]} or more")
-    if parent := found.parents.get(CONTROLLER[name]):
-        if name == "memory" and stated is not None and _swap_is_uncounted(parent):
-            raise UnsupportedError(
-                "cannot limit memory: this host swaps, and its cgroups do not count swap",
-                "boot with swap accounting on (swapaccount=1), turn swap off, or leave the limit out",
-            )
-        return Limit(value, f"cgroup-v{parent.version}")
-    # A poll can be overshot: good enough to protect the host, but not the cap that a policy means.
-    if name == "memory" and stated is None:
-        return Limit(value, POLLED)
-    if name == "processes" and _nproc_binds():
-        hard = resource.getrlimit(RLIMITS[name][0])[1]
-        return Limit(value if hard < 0 else min(value, hard - 1), "rlimit")
-    if stated is None:
-        return NO_LIMIT
-    raise UnsupportedError(
-        f"cannot limit {name} without the {CONTROLLER[name]} controller: {found.cause}",
-        f"{found.remedy}; or leave the limit out",
-    )
-
-
-@functools.cache
-def available() -> tuple[int, float]:
-    """The bytes of memory and the CPUs that the host and the caller's own cgroups leave it."""
-    memory = os.sysconf("SC_PHYS_PAGES") * PAGE
-    cpus: float = len(os.sched_getaffinity(0))
-    own = delegation.origin()
-    for folder in {f for key in ("memory", "cpu", UNIFIED) if key in own for f in own[key].lineage()}:
-        memory = min([memory, *_numbers(folder, "memory.max", "memory.limit_in_bytes")])
-        quota = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if len(quota) == 2:  # no quota is "max" or "-1", which leaves the period alone
-            cpus = min(cpus, max(quota[0] * 100 // quota[1], 1) / 100)
-    return memory, cpus
-
-
-def _numbers(folder: str, *files: str) -> list[int]:
-    paths = [path for file in files if os.access(path := f"{folder}/{file}", os.R_OK)]
-    return [int(word) for path in paths for word in cgroup.read(path).split() if word.isdigit()]
-
-
-def _swap_is_uncounted(parent: Cgroup) -> bool:
-    if parent.version == 2 and not parent.has("cgroup.type"):
-        return False  # the root shows no memory files; these kernels count swap whenever they have it
-    if parent.has(SWAP_FILE[parent.version]):
-        return False
-    swaps = f"{cgroup.PROC}/swaps"
-    return os.path.exists(swaps) and "\n" in cgroup.read(swaps)
-
-
-def _nproc_binds() -> bool:
-    """RLIMIT_NPROC is counted for each user namespace since Linux 5.14, and never for the host's root."""
-    major, minor = os.uname().release.split(".")[:2]
-    return not privileges.is_root() and (int(major), int(minor.partition("-")[0])) >= (5, 14)
 
 
 class Enforcer:
-    """One sandbox's cgroups and rlimits."""
-
     def __init__(self, sandbox_id: str, limits: dict[str, Limit], cgroup_root: str | None) -> None:
         self.folders: list[str] = []
         self.rlimits: list[tuple[int, int]] = []
@@ -147,9 +30,9 @@ class Enforcer:
             for name, controller in CONTROLLER.items():
                 if (value := limits[name].value) is None or limits[name].mechanism == POLLED:
                     continue
-                value += name == "processes"  # init is not the workload's
+                value += name == "processes"  # one more, for init
                 if limits[name].mechanism == "rlimit":
-                    self.rlimits.append((RLIMITS[name][0], int(value)))
+                    self.rlimits.append((resource.RLIMIT_NPROC, int(value)))
                 else:
                     group = parents[controller].child(f"fumehood-{os.getpid()}-{sandbox_id}")
                     self._groups[name] = self._make(group)
@@ -220,11 +103,10 @@ class Enforcer:
             table = cgroup.read(f"{cgroup.PROC}/{pid}/limits") if self.rlimits else ""
         except OSError as error:
             raise _failed("read back", error) from None
-        for number, most in self.rlimits:
-            name, label = next((name, row[1]) for name, row in RLIMITS.items() if row[0] == number)
-            soft_and_hard = " ".join(table.partition(label)[2].split()[:2])
-            _same(f"the {name} rlimit (soft, hard)", soft_and_hard, f"{most} {most}")
-            state["rlimits"][name] = most
+        for _, most in self.rlimits:  # only the number of processes is ever held so
+            soft_and_hard = " ".join(table.partition("Max processes")[2].split()[:2])
+            _same("the processes rlimit (soft, hard)", soft_and_hard, f"{most} {most}")
+            state["rlimits"]["processes"] = most
         self._unlock()
         return state
 

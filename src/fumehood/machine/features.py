@@ -1,20 +1,20 @@
-"""What this host can enforce."""
+"""Tries each kernel feature that a sandbox needs, for `fumehood doctor` and `fumehood capabilities`."""
 
 import errno as errors
 import os
 from collections.abc import Callable
 
-import msgspec
-
 from fumehood.errors import FumehoodError, SetupError
+from fumehood.ipc.plan import StatedLimits
 from fumehood.kernel import landlock, mount, namespaces, privileges, seccomp
 from fumehood.kernel.syscalls import AUDIT_ARCH
 from fumehood.launch import filters, landlocked
+from fumehood.machine.cgroups import Enforcer
+from fumehood.machine.diagnosis import Facts, cause_of, gather, no_landlock
+from fumehood.machine.differences import differences
+from fumehood.machine.limits import resolve_limits
+from fumehood.machine.network import network_parts
 from fumehood.model import Limit
-from fumehood.supervisor.diagnosis import Facts, cause_of, gather, no_landlock
-from fumehood.supervisor.differences import differences
-from fumehood.supervisor.limits import Enforcer, resolve_limits
-from fumehood.supervisor.network_parts import network_parts
 
 # Feature: the Landlock ABI that brought it, what it does, and what holds without it.
 LANDLOCK_PARTS = {
@@ -30,16 +30,6 @@ LANDLOCK_PARTS = {
         "Unix sockets under granted paths are reachable",
     ),
 }
-
-
-class _Stated(msgspec.Struct):
-    memory: int | None = None
-    cpus: float | None = None
-    processes: int | None = None
-    scratch: None = None
-    output: None = None
-    timeout: None = None
-    lifetime: None = None
 
 
 def try_layers() -> dict[str, int]:
@@ -94,7 +84,7 @@ def _try_layers(report: int) -> None:
         os._exit(0)
 
 
-def capabilities(facts: Facts | None = None, outcomes: dict[str, int] | None = None) -> list[dict[str, str]]:
+def host_features(facts: Facts | None = None, outcomes: dict[str, int] | None = None) -> list[dict[str, str]]:
     """Each feature's status and the reason, with a remedy where the host is in the way."""
     facts = facts or gather()
     tried = try_layers() if outcomes is None else outcomes
@@ -129,9 +119,10 @@ def capabilities(facts: Facts | None = None, outcomes: dict[str, int] | None = N
     for feature, (needed, does, without) in LANDLOCK_PARTS.items():
         lack = SetupError(f"{without} (needs Landlock ABI {needed})", "use a newer kernel")
         rows.append(_row(feature, does, layers["landlock"] or (lack if abi < needed else None)))
-    rows += [_limit_row("memory", _Stated(memory=1 << 28)), _limit_row("cpus", _Stated(cpus=0.5))]
     rows += [
-        _limit_row("processes", _Stated(processes=64)),
+        _limit_row("memory", StatedLimits(memory=1 << 28)),
+        _limit_row("cpus", StatedLimits(cpus=0.5)),
+        _limit_row("processes", StatedLimits(processes=64)),
         _row("limits.scratch", "tmpfs", layers["mounts"]),
         _row("limits.disk", "polled"),
     ]
@@ -170,7 +161,7 @@ def _row(feature: str, reason: str, problem: FumehoodError | None = None) -> dic
     return {"feature": feature, "status": "unsupported", "reason": problem.message, **remedy}
 
 
-def _limit_row(name: str, stated: _Stated) -> dict[str, str]:
+def _limit_row(name: str, stated: StatedLimits) -> dict[str, str]:
     root = os.environ.get("FUMEHOOD_CGROUP")
     try:
         limits = resolve_limits(stated, root)

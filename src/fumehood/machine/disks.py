@@ -100,7 +100,7 @@ def read_only(plan: Plan) -> set[str]:
     }
 
 
-def disks(plan: Plan, own_folders: list[str], mounts: Mounts) -> list[Disk]:
+def writable_disks(plan: Plan, own_folders: list[str], mounts: Mounts) -> list[Disk]:
     grants = [mount.source for mount in plan.mounts if mount.kind == "write"]
     beneath = tuple(f"{grant.rstrip('/')}/" for grant in grants)
     closed = tuple(f"{folder}/" for folder in read_only(plan))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fumehood.kernel import cgroup
-from fumehood.supervisor import delegation
+from fumehood.machine import delegation
 
 pytestmark = pytest.mark.systemd
 
@@ -76,7 +76,7 @@ def test_stopping_the_scope_ends_the_sandbox(running):
 @pytest.mark.parametrize("socket", ["private", "bus"])
 def test_either_of_systemds_sockets_gives_a_scope(socket):
     code = (
-        "import os; from fumehood.supervisor import delegation as d\n"
+        "import os; from fumehood.machine import delegation as d\n"
         f"sockets = [path for path in d._systemd_sockets() if {socket!r} in path]\n"
         "d._systemd_sockets = lambda: sockets\n"
         "d.acquire(None, [os.getpid()])\n"

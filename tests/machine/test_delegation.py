@@ -14,10 +14,11 @@ import pytest
 
 from fumehood.errors import SetupError, UnsupportedError
 from fumehood.kernel import cgroup
+from fumehood.machine import delegation, limits, systemd
+from fumehood.machine.cgroups import Enforcer
+from fumehood.machine.limits import MIB, resolve_limits
 from fumehood.model import Limit
 from fumehood.policy.schema import Limits
-from fumehood.supervisor import delegation, limits
-from fumehood.supervisor.limits import MIB, Enforcer, resolve_limits
 
 UID = os.geteuid()
 MANAGER = f"user.slice/user-{UID}.slice/user@{UID}.service"
@@ -38,9 +39,13 @@ FILES = {
 
 
 def message(kind, body=b"", order="<"):
-    return (
-        (b"l" if order == "<" else b"B") + struct.pack(f"{order}BBBIII", kind, 0, 1, len(body), 1, 0) + body
-    )
+    """With a body, which is one string, it has the header field that says so."""
+    fields = b"\x08\x01g\0\x01s\0" if body else b""
+    head = struct.pack(f"{order}BBBIII", kind, 0, 1, len(body), 1, len(fields))
+    return (b"l" if order == "<" else b"B") + head + fields + bytes(-len(fields) % 8) + body
+
+
+DENIED = message(3, b"\x06\0\0\0Denied\0")
 
 
 class Host:
@@ -65,7 +70,7 @@ class Host:
         self.scope = self.fs / unit
         os.mkdir(self.scope)
         self.move(f"/{unit}", "self", 7, 8)
-        return message(4, b"a signal", ">") + message(2)
+        return message(4, b"\0\0\0\x08a signal\0", ">") + message(2)
 
     def serve(self, answer):
         """Stands in for systemd on its own socket, for one call."""
@@ -204,7 +209,7 @@ def test_a_systemd_scope_is_forecast_then_acquired_once(host):
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
-        (message(3, b"\x06\0\0\0Denied\0"), "Denied"),
+        (DENIED, "Denied"),
         (message(2), "timed out"),  # the job never runs
         (b"", "closed the connection"),
         (b"l\2\0\1" + b"\xff" * 12, "sane size"),
@@ -224,18 +229,18 @@ def test_a_server_that_never_answers_times_out(host):
         silent.bind(path := f"{host.top}/silent")
         silent.listen()
         with pytest.raises(TimeoutError):
-            delegation.start_scope(path, "a.scope", [7], time.monotonic() + 0.1)
+            systemd.start_scope(path, "a.scope", [7], time.monotonic() + 0.1)
 
 
 def test_a_damaged_error_reply_is_only_ever_an_os_error(host):
     chance = random.Random(2)
     for _ in range(100):
-        reply = bytearray(message(3, b"\x06\0\0\0Denied\0"))
+        reply = bytearray(DENIED)
         reply[chance.choice([0, *range(2, len(reply))])] = chance.randrange(256)
-        del reply[chance.randint(10, 40) :]
+        del reply[chance.randint(10, 48) :]
         host.serve(lambda _, wire=reply: wire)
         with pytest.raises(OSError):
-            delegation.start_scope(str(host.socket), "a.scope", [7], time.monotonic() + 5)
+            systemd.start_scope(str(host.socket), "a.scope", [7], time.monotonic() + 5)
 
 
 @pytest.mark.once  # dbus-daemon turns away a user who has no passwd entry, as in the second pass
@@ -254,7 +259,7 @@ def test_a_real_bus_reads_the_call_as_it_was_meant(host, need, eventually, pids)
             watcher = subprocess.Popen(monitor, stdout=output)
             eventually(lambda: "NameLost" in log.read_text())
             with pytest.raises(OSError, match=r"org\.freedesktop\.systemd1"):  # nobody has that name here
-                delegation.start_scope(path, "a" * len(pids) + ".scope", pids, time.monotonic() + 5)
+                systemd.start_scope(path, "a" * len(pids) + ".scope", pids, time.monotonic() + 5)
             eventually(lambda: "error_name" in log.read_text())
         finally:
             bus.terminate()

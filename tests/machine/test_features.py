@@ -5,9 +5,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from fumehood.supervisor import diagnosis, host
-from fumehood.supervisor.diagnosis import APPARMOR, USERNS_CLONE, Facts, diagnose
-from fumehood.supervisor.host import capabilities
+from fumehood.kernel import namespaces
+from fumehood.machine import diagnosis
+from fumehood.machine.diagnosis import APPARMOR, USERNS_CLONE, Facts, diagnose
+from fumehood.machine.features import host_features, try_layers
 
 HEALTHY = Facts(kernel="6.8.0-31-generic", machine="x86_64", interpreter="/opt/py/python3", landlock_abi=9)
 ALL_WORK = dict.fromkeys(["clone", "map_ids", "namespaces", "mount", "mount_proc", "seccomp", "watch"], 0)
@@ -20,7 +21,7 @@ def facts(**changes):
 
 
 def features(outcomes=ALL_WORK, **changes):
-    return {row["feature"]: row for row in capabilities(facts(**changes), outcomes)}
+    return {row["feature"]: row for row in host_features(facts(**changes), outcomes)}
 
 
 @pytest.mark.parametrize(
@@ -69,14 +70,14 @@ def test_the_apparmor_remedy_quotes_the_interpreter_and_leaves_the_sysctl_alone(
 
 def test_every_layer_works_on_this_host_and_trying_them_changes_no_mount():
     before = Path("/proc/self/mountinfo").read_text()
-    assert host.try_layers() == ALL_WORK
+    assert try_layers() == ALL_WORK
     assert Path("/proc/self/mountinfo").read_text() == before
     assert diagnosis.gather().landlock_abi >= 2
 
 
 def test_a_step_that_really_fails_stops_its_chain_and_no_other(monkeypatch):
-    monkeypatch.setitem(host.namespaces.FLAGS, "files", 0x200)  # CLONE_FS, which no new namespace goes with
-    assert host.try_layers() == {"clone": EINVAL, "seccomp": 0, "watch": 0}
+    monkeypatch.setitem(namespaces.FLAGS, "files", 0x200)  # CLONE_FS, which no new namespace goes with
+    assert try_layers() == {"clone": EINVAL, "seccomp": 0, "watch": 0}
 
 
 @pytest.mark.parametrize("outcomes", [{"clone": 0, "map_ids": EACCES, "seccomp": 0, "watch": 0}, {}])

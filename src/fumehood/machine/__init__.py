@@ -1,0 +1,1 @@
+"""What this machine can enforce, and by which mechanism. Both the caller and the supervisor ask."""
