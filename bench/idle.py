@@ -56,7 +56,7 @@ def beside(workspace, repository):
             boxes.append(stack.enter_context(fumehood.Sandbox(workspace=repository)))
             succeeded(boxes[-1].run(["true"]))
         costs = {
-            "cpu": cpu_percent(boxes[0]._link.pid),
+            "cpu": cpu_percent(boxes[0].handle.link.pid),
             "pss": (pss() - ours) / COUNT,
             "all": (available - megabytes("/proc/meminfo", "MemAvailable")) / COUNT,
         }

@@ -41,7 +41,7 @@ def cancel(_, count):
         running = [box.start(["sleep", "600"]) for _ in range(count)]
         began = cpu_ms(box)
         for process in running:
-            process._control("cancel")  # `cancel` would wait for each
+            process.kill()  # `cancel` would wait for each
         if {process.wait().status for process in running} != {"cancelled"}:
             raise RuntimeError("a command was not cancelled")
         spent = cpu_ms(box) - began

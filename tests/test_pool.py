@@ -155,7 +155,8 @@ def test_a_file_that_appears_while_a_local_server_waits_is_hidden_from_it(tmp_pa
         (data / "a.key").write_text("canary")
         (data / "a.txt").write_text("control")
         with pool.sandbox() as box:
-            assert box._servers["notes"].run(f"cat {data}/a.key {data}/a.txt").stdout == "control"
+            server = fumehood.Sandbox.from_handle(box.handle.servers["notes"])
+            assert server.run(f"cat {data}/a.key {data}/a.txt").stdout == "control"
 
 
 def test_a_ready_sandbox_that_died_is_replaced(filled):
@@ -163,7 +164,7 @@ def test_a_ready_sandbox_that_died_is_replaced(filled):
         Store().cancel(filled(pool, 1).pop())
         assert pool.run("echo ok").stdout == "ok\n"
         filled(pool, 1)
-        Store().cancel(dead := pool._stock.ready[0].id)
+        Store().cancel(dead := pool._stock.ready[0].handle.id)
         with pool.sandbox() as box:
             assert box.id != dead
             assert box.run("echo ok").stdout == "ok\n"
@@ -172,7 +173,7 @@ def test_a_ready_sandbox_that_died_is_replaced(filled):
 def test_the_pool_outlives_its_supervisor(filled, eventually):
     with Pool(size=2) as pool:
         filled(pool, 2)
-        link = pool._stock.ready[0]._link
+        link = pool._stock.ready[0].handle.link
         os.kill(link.pid, signal.SIGKILL)
         eventually(lambda: not link.alive())
         assert pool.run("echo ok").stdout == "ok\n"

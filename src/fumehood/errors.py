@@ -14,6 +14,10 @@ class FumehoodError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    def within(self, place: str) -> "FumehoodError":
+        """The same error, with the place where it arose in front."""
+        return type(self)(f"{place}: {self.message}", self.remedy)
+
 
 class PolicyError(FumehoodError):
     """The policy, or an argument that stands for part of it, is wrong."""

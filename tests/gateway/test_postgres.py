@@ -268,7 +268,7 @@ def test_a_statement_that_waits_for_a_shared_budget_can_be_stopped_and_costs_not
     with closing(sqlite3.connect(ledger, isolation_level=None)) as holder:
         holder.execute("BEGIN IMMEDIATE")
         call = later(db.execute, "UPDATE t SET n = 1")
-        eventually(lambda: has_open(way.box._link.pid, ledger))
+        eventually(lambda: has_open(way.box.handle.link.pid, ledger))
         if event == "cancel":
             db.cancel_safe()
             call.exception(20)  # with the ledger still locked
@@ -277,7 +277,7 @@ def test_a_statement_that_waits_for_a_shared_budget_can_be_stopped_and_costs_not
     error = {"nothing": type(None), "cancel": errors.QueryCanceled, "new rules": Denied}[event]
     assert isinstance(call.exception(20), error)
     assert changed(database) == (10 if event == "nothing" else 0)
-    eventually(lambda: not has_open(way.box._link.pid, ledger))
+    eventually(lambda: not has_open(way.box.handle.link.pid, ledger))
     eventually(lambda: Ledger(str(fumehood_home)).spent()[0]["spent"] == (2 if event == "nothing" else 1))
 
 

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fumehood.api.hints import MAX_END, Excerpt, clues
+from fumehood.api.hints import clues
 from fumehood.api.hints.arguments import MAX_WORDS, arguments_of
+from fumehood.api.hints.context import MAX_END, Excerpt
 
 PIECES = st.sampled_from(
     [

@@ -261,7 +261,7 @@ def test_the_next_run_finishes_for_a_supervisor_that_was_killed(repo, eventually
     with Sandbox(workspace=repo) as box:
         box.run("echo planted > .envrc; echo planted >> .husky/pre-commit")
         os.kill(client.link().pid, signal.SIGKILL)
-        eventually(lambda: not box._link.alive())
+        eventually(lambda: not box.handle.link.alive())
     assert (repo / ".envrc").exists()
     result = succeeds("test ! -e .envrc", repo)
     assert f"{box.id} was cut short" in result.warnings[0]

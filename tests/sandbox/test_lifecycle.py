@@ -128,12 +128,12 @@ def test_a_closed_sandbox_refuses_work_and_closes_again():
 def test_a_second_thread_that_closes_waits_for_the_seal_too():
     box = Sandbox()
     with ThreadPoolExecutor(2) as threads:
-        os.kill(box._link.pid, signal.SIGSTOP)
+        os.kill(box.handle.link.pid, signal.SIGSTOP)
         try:
             closers = [threads.submit(box.close) for _ in range(2)]
             assert not wait(closers, 0.2).done
         finally:
-            os.kill(box._link.pid, signal.SIGCONT)
+            os.kill(box.handle.link.pid, signal.SIGCONT)
     assert [closer.result() for closer in closers] == [None, None]
     assert Store().show(box.id)["status"] == "finished"
 
@@ -191,8 +191,8 @@ DIES_IN_A_LAUNCH = """
 import os, signal, fumehood
 box = fumehood.Sandbox()
 process = box.start(["sleep", "60"])  # takes the idle connection, so that the next launch is read late
-print(box._link.pid, flush=True)
-os.kill(box._link.pid, signal.SIGSTOP)
+print(box.handle.link.pid, flush=True)
+os.kill(box.handle.link.pid, signal.SIGSTOP)
 fumehood.api.client.Connection.receive = lambda _: os._exit(0)
 fumehood.Sandbox()
 """
@@ -274,7 +274,7 @@ def test_a_bad_argument_to_a_process_is_a_clear_error():
 def test_a_close_that_finds_no_descriptor_can_be_repeated():
     box = Sandbox()
     running = []
-    while box._link.idle:  # each command keeps a connection, so closing needs a new one
+    while box.handle.link.idle:  # each command keeps a connection, so closing needs a new one
         running.append(box.start(["sleep", "120"]))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))

@@ -60,7 +60,7 @@ def test_a_sandbox_lives_when_hundreds_of_commands_are_stopped_together(isolatio
         daemon = int(next(running[-1].stream())[1])
         assert box.run(f"kill -0 {daemon}").exit_code == 0
         for process in running:
-            process._control("cancel")
+            process.kill()
         assert {process.wait().status for process in running} == {"cancelled"}
         assert box.run(f"kill -0 {daemon}").exit_code == 1
         spared.stdin.close()

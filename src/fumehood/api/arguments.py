@@ -81,7 +81,7 @@ def _fields(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: Reading(value).data for name, value in attributes.items()}
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
+from fumehood.api.handle import Handle
+from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Duration, Path
 from fumehood.api.process import Process, Stream, seconds
 from fumehood.api.sandbox import Sandbox
@@ -53,13 +55,13 @@ class AsyncProcess:
         return self._process.poll()
 
     async def cancel(self) -> Result:
-        self._process._control("cancel")
+        self._process.kill()
         return await self.wait()
 
     async def _advance(self) -> None:
         seen = self._reads
         async with self._turn:
-            if seen != self._reads:  # what another task got is news to this one too
+            if seen != self._reads:  # another task has read meanwhile, so there is something to look at
                 return
             while not self._process._advance(0):
                 loop, readable = asyncio.get_running_loop(), asyncio.Event()
@@ -73,12 +75,12 @@ class AsyncProcess:
             await asyncio.sleep(0)
 
 
-async def wait_or_cancel(process: Process) -> Result:
+async def await_or_kill(process: Process) -> Result:
     try:
         return await AsyncProcess(process).wait()
     except BaseException:
         with contextlib.suppress(FumehoodError):
-            process._control("cancel")
+            process.kill()
         raise
 
 
@@ -114,6 +116,12 @@ class AsyncSandbox:
         self._asking: set[Future[Verdict]] = set()
         self._started: Sandbox | None = None
 
+    @classmethod
+    def from_handle(cls, handle: Handle) -> Self:
+        box = cls()
+        box._make = lambda on_ask: Sandbox.from_handle(handle)
+        return box
+
     @property
     def _box(self) -> Sandbox:
         if self._started is None:
@@ -145,24 +153,17 @@ class AsyncSandbox:
             for future in list(self._asking):
                 future.cancel()
 
-    async def run(
-        self,
-        command: Command,
-        *,
-        timeout: Duration | None = None,
-        input: str | bytes | None = None,
-        env: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
-    ) -> Result:
+    @takes_run_options
+    async def run(self, command: Command, **options: Unpack[RunOptions]) -> Result:
         """Cancelling the task kills the command."""
-        return await wait_or_cancel(self._box._execute(command, timeout, input, env, cwd))
+        return await await_or_kill(self._box.handle.execute(command, options))
 
     async def start(self, command: Command, **options: Any) -> AsyncProcess:
         """Cancelling the task before this returns kills the command, as nobody would hold it."""
 
         def kill(started: asyncio.Future[Process]) -> None:
             with contextlib.suppress(FumehoodError, asyncio.CancelledError):
-                started.result()._control("cancel")
+                started.result().kill()
 
         starting = asyncio.ensure_future(asyncio.to_thread(self._box.start, command, **options))
         try:

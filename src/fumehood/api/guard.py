@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar, cast, overload
 
-from fumehood.api.arguments import freeze_call, plain
+from fumehood.api.arguments import freeze_call, plain_attributes
+from fumehood.api.logs import Logs
 from fumehood.api.parameters import Path, as_labels, as_policy
-from fumehood.api.store import Store
 from fumehood.authority.authority import Authority
 from fumehood.authority.responder import OnAsk, Responder
 from fumehood.errors import DeniedError, PolicyError, SetupError
@@ -78,7 +78,7 @@ class Guard:
 
     def events(self) -> list[Event]:
         """The audit log so far."""
-        return Store(self._state).events(self.id) if self._log.path else []
+        return Logs(self._state).events(self.id) if self._log.path else []
 
     def check(
         self,
@@ -148,11 +148,11 @@ class Guard:
         return functools.wraps(function)(_of_same_kind(function, start, start_async))
 
     def _authorize(self, action: Action, untrusted: bool = False) -> Decision:
-        self._get_ready()
+        self._start_responder()
         return self._conclude(action, self._authority.authorize_blocking([action]), untrusted)
 
     async def _authorize_async(self, action: Action, untrusted: bool = False) -> Decision:
-        self._get_ready()
+        self._start_responder()
         return self._conclude(action, await self._authority.authorize([action]), untrusted)
 
     def _conclude(self, action: Action, decision: Decision, untrusted: bool) -> Decision:
@@ -163,7 +163,7 @@ class Guard:
             self._authority.taint(f"tool:{action.resource}")
         return decision
 
-    def _get_ready(self) -> None:
+    def _start_responder(self) -> None:
         self._require_open()
         with self._lock:
             if self._on_ask is not None:
@@ -212,7 +212,7 @@ def _action(name: str, resource: str, attributes: Attributes, *also: str) -> Act
                 f"{name} takes no attribute {key[:100]!r}", "call taint()" if key == "tainted" else remedy
             )
     empty: dict[str, Any] = {root: {} for root in known if root not in (*kind.attributes, *kind.amounts)}
-    return Action(name, resource, empty | plain(attributes))
+    return Action(name, resource, empty | plain_attributes(attributes))
 
 
 def _seconds(at: object) -> float | None:

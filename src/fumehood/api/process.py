@@ -1,5 +1,6 @@
 """A command that is running in a sandbox."""
 
+import contextlib
 import errno
 import fcntl
 import io
@@ -15,8 +16,8 @@ from typing import Any, BinaryIO, Literal
 import msgspec
 
 from fumehood.api.client import Link
-from fumehood.api.hints import Excerpt, Hints
-from fumehood.api.parameters import as_bytes
+from fumehood.api.hints.context import Context, Excerpt
+from fumehood.api.hints.trigger import hints_for
 from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.ipc import messages
 from fumehood.model import Result
@@ -25,7 +26,7 @@ from fumehood.policy.units import parse_duration
 Stream = Literal["stdout", "stderr"]
 NAMES: dict[int, Stream] = {1: "stdout", 2: "stderr"}
 TIOCSWINSZ = 0x5414
-PATIENCE = 0.05  # how long a thread waits for the one that is reading, before it looks at what that one got
+READ_LOCK_SECONDS = 0.05  # then a thread that waits for the reading one checks what that one has received
 
 
 class Process:
@@ -36,10 +37,10 @@ class Process:
         owner: object,
         link: Link,
         request: messages.Execute,
+        context: Context,
         stdin: int | None,
-        pipes: Sequence[int] = (),
-        hints: Hints | None = None,
-        output: int | None = None,
+        pipes: Sequence[int],
+        output: int | None,
     ) -> None:
         assert not pipes or (stdin is not None and request.window is None)
         if request.window is not None:
@@ -47,11 +48,11 @@ class Process:
         self.id = request.id
         self.stdin: BinaryIO | None = None
         """With `stdin=True` or a terminal, the command's input."""
-        self._owner = owner  # a sandbox that nobody refers to is closed
+        self._owner = owner  # keeps the sandbox from being closed as garbage
         self._link = link
         self._request = request
         self._chunks: list[tuple[Stream, bytes]] = []
-        self._hints, self._excerpt = hints, Excerpt()
+        self._context, self._excerpt = context, Excerpt()
         self._output = None if output is None else (output, os.fstat(output).st_size)
         self._streamed = 0
         self._events: deque[messages.Message] = deque()  # with `report_denials`, in place of the chunks
@@ -95,8 +96,12 @@ class Process:
 
     def cancel(self) -> Result:
         """Kills the command and all that it started."""
-        self._control("cancel")
+        self.kill()
         return self.wait()
+
+    def kill(self) -> None:
+        """`cancel`, without waiting for the result."""
+        self._control("cancel")
 
     def send_signal(self, number: int) -> None:
         """Signals the command's process group."""
@@ -104,16 +109,25 @@ class Process:
             raise PolicyError(f"{number!r} is not a signal", remedy="use a constant of the signal module")
         self._control("signal", int(number))
 
-    def close_stream(self, name: Stream) -> None:
+    def close_stream(self, name: Stream | Literal["terminal"]) -> None:
         """Stops reading, so that the command's next write there fails as on any closed pipe."""
-        if name not in NAMES.values():
+        numbers = {"stdout": 1, "stderr": 2} | ({"terminal": messages.TERMINAL} if self._request.job else {})
+        if not isinstance(name, str) or name not in numbers:
             raise PolicyError(f"{name!r} is not a stream", remedy='pass "stdout" or "stderr"')
-        self._control("close", 1 if name == "stdout" else 2)
+        self._control("close", numbers[name])
 
     def resize(self, rows: int, columns: int) -> None:
         size = pack_window((rows, columns))
         if self._request.window and self.stdin and not self.stdin.closed:
             fcntl.ioctl(self.stdin, TIOCSWINSZ, size)
+
+    def next_event(self, timeout: float | None) -> messages.Message | None:
+        """For `Handle.execute` with `report_denials`: output, a denial, a stop or the end, if one comes."""
+        if not self._events and not self._result:
+            self._advance(timeout)
+        if self._events:
+            return self._events.popleft()
+        return messages.Finished(self._result) if self._result else None
 
     def _require_owner(self) -> None:
         """A forked child shares the socket, and would take the parent's answers from it."""
@@ -126,14 +140,6 @@ class Process:
             if self._result is None and self._error is None:
                 self._connection.send(messages.Control(self._request.sandbox, self.id, verb, number))
 
-    def _next_event(self, timeout: float | None) -> messages.Message | None:
-        """Output, a denial, a stop, or the end. None if nothing came in time."""
-        if not self._events and not self._result:
-            self._advance(timeout)
-        if self._events:
-            return self._events.popleft()
-        return messages.Finished(self._result) if self._result else None
-
     def _take_chunks(self) -> Iterator[tuple[Stream, bytes]]:
         while self._streamed < len(self._chunks):
             if self._request.capture:
@@ -145,7 +151,9 @@ class Process:
     def _advance(self, timeout: float | None, streaming: bool = False) -> bool:
         """Reads from the supervisor once. False if nothing came in time."""
         self._require_owner()
-        if not self._reading.acquire(timeout=PATIENCE if timeout is None else min(timeout, PATIENCE)):
+        if not self._reading.acquire(
+            timeout=READ_LOCK_SECONDS if timeout is None else min(timeout, READ_LOCK_SECONDS)
+        ):
             return False
         try:
             if self._error:
@@ -188,8 +196,7 @@ class Process:
             result = answer.result
             if self._output and result.exit_code:
                 self._excerpt.add_file(1, *self._output)
-            if self._hints:
-                self._hints.add_to(result, self._request, self._excerpt)
+            result.warnings.extend(hints_for(self._context, result, self._request, self._excerpt))
             if self._chunks and self._request.capture:
                 out, err = (
                     b"".join(data for name, data in self._chunks if name == n) for n in NAMES.values()
@@ -213,6 +220,15 @@ class TerminalInput(io.FileIO):
         return len(whole)
 
 
+def wait_or_kill(process: Process) -> Result:
+    try:
+        return process.wait()
+    except BaseException:  # such as Ctrl-C
+        with contextlib.suppress(FumehoodError):
+            process.kill()
+        raise
+
+
 def seconds(timeout: float | str) -> float:
     """A deadline that has passed is no mistake, so a number may be zero or less."""
     return timeout if isinstance(timeout, int | float) and timeout <= 0 else parse_duration(timeout, least=0)
@@ -225,9 +241,8 @@ def pack_window(size: tuple[int, int]) -> bytes:
         raise PolicyError(f"{size!r} is not a terminal's size", "give rows and columns: (24, 80)") from None
 
 
-def feed(content: str | bytes) -> int:
-    """A pipe that will hold `content` and then end."""
-    data = as_bytes(content, "input")
+def pipe_holding(data: bytes) -> int:
+    """The reading end of a pipe that gives `data`, and then ends."""
     theirs, ours = os.pipe()
 
     def write_rest(rest: memoryview) -> None:

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from fumehood.api.file_actions import DELETE, WRITE
+from fumehood.api.logs import Logs
 from fumehood.api.review import Review
-from fumehood.api.store import Store
 from fumehood.authority import Authority
 from fumehood.authority.pending import Request
 from fumehood.authority.responder import OnAsk, Responder, Watcher
@@ -167,7 +167,7 @@ def prefer_near(state: str, id: str, here: str | None) -> str:
     """For `last`, the latest run that staged or held changes in the project at `here`, if there is one."""
     if id != "last" or here is None:
         return id
-    staged, unlogged = _candidates(state, Store(state).list(), _kept(state))
+    staged, unlogged = _candidates(state, Logs(state).list(), _kept(state))
     for name in unlogged:
         with suppress(FumehoodError):
             if is_near(Stage(state, name).workspace, here):
@@ -315,8 +315,8 @@ def _resolve(state: str, id: str) -> str:
     kept = _kept(state)
     if id.startswith("sb_") and len(named := [name for name in kept if name.startswith(id)]) == 1:
         return named[0]
-    store = Store(state)
-    runs = store.list()
+    logs = Logs(state)
+    runs = logs.list()
     attempts = _attempts(runs)
     staged, unlogged = _candidates(state, runs, kept)
     if id == "last" and unlogged:
@@ -324,7 +324,7 @@ def _resolve(state: str, id: str) -> str:
     if id == "last" and staged:
         id = staged[0]["id"]
     elif all(row["labels"]["staged"] != id for row in attempts):
-        found = store.show(id)
+        found = logs.show(id)
         id = str(found.get("sandbox_id", found["id"]))
     for row in attempts:
         if row["reason"] == "applied" and id in (row["id"], row["labels"]["staged"]):

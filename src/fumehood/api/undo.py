@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from fumehood.api.logs import Logs
 from fumehood.api.parameters import Path, encode
-from fumehood.api.store import Store
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.session_log import SessionLog
@@ -256,7 +256,7 @@ def _lookup(state: str, id: str, here: str | None) -> Record | None:
         if id in names:
             return records.load(state, id)
         try:
-            found = Store(state).show(id)
+            found = Logs(state).show(id)
         except FumehoodError:  # a checkpoint can outlast a log that was not to be kept
             matching = [name for name in names if id.startswith("sb_") and name.startswith(id)]
             return records.load(state, matching[0]) if len(matching) == 1 else None
@@ -280,7 +280,7 @@ def _latest_for_diff(state: str, here: str | None) -> str:
 
 
 def _runs(state: str, here: str | None) -> list[Summary]:
-    return [row for row in Store(state).list() if is_near(row["workspace"], here)]
+    return [row for row in Logs(state).list() if is_near(row["workspace"], here)]
 
 
 def _applies(state: str, here: str | None = None) -> list[Summary]:
@@ -320,7 +320,7 @@ def _explain_absence(state: str, id: str, here: str | None) -> NoReturn:
                 f"if you mean that one, run `fumehood undo {other.id}`",
             )
         id = near["id"] if near else id
-    found = Store(state).show(id)
+    found = Logs(state).show(id)
     name = str(found.get("sandbox_id", found["id"]))
     for row in _applies(state):
         if name in (row["id"], row["labels"]["staged"]):

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from fumehood.apps.compose.file import Composition, load
 from fumehood.apps.compose.separation import Separation
-from fumehood.apps.compose.supervision import LAST_WORDS, REFUSED, Supervision
+from fumehood.apps.compose.supervision import DRAIN_SECONDS, REFUSED, Supervision
 from fumehood.cli.options import add_checkpoint_option
-from fumehood.cli.output import print_json
+from fumehood.cli.output import ProgressLine, print_json
 from fumehood.cli.run import LIMITS, MAX_DENIALS_SHOWN, undoable
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import state_folder
@@ -43,7 +43,8 @@ def compose(args: argparse.Namespace) -> int:
         with Narrator() as narrator:
             show_line = functools.partial(show, max(map(len, composition.compartments)), args.json)
             ended = functools.partial(explain_run, narrator.tell, composition)
-            summary = asyncio.run(Supervision(composition, show_line, ended, narrator.tell).run())
+            supervision = Supervision(composition, show_line, ended, narrator.tell, ProgressLine())
+            summary = asyncio.run(supervision.run())
             if summary.get("remedy"):
                 narrator.tell(f"remedy: {summary['remedy']}")
             if not args.json:
@@ -84,7 +85,7 @@ def write(fd: int, text: str) -> None:
 
 
 class Narrator:
-    """Our own words, from a thread: a compartment can fill standard error, and must still be stoppable."""
+    """Prints our messages from a thread: a compartment can fill standard error, and must still be stoppable."""
 
     def __enter__(self) -> Self:
         self._words: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -94,7 +95,7 @@ class Narrator:
 
     def __exit__(self, *_: object) -> None:
         self._words.put(None)
-        self._thread.join(LAST_WORDS)
+        self._thread.join(DRAIN_SECONDS)
 
     def tell(self, text: str) -> None:
         self._words.put(text)

@@ -8,20 +8,20 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from fumehood.api.sandbox import Sandbox
+from fumehood.api.handle import Handle
+from fumehood.api.launching import launch
 from fumehood.apps.adopt.learn import Proposal
-from fumehood.cli.options import pairs, policy_from
+from fumehood.cli.options import policy_from
 from fumehood.cli.output import print_json, say
 from fumehood.cli.relay import relay
 from fumehood.cli.run import (
     announce,
     command_from,
     exit_status,
-    explain_checkpoint,
+    explain_changes,
     explain_result,
-    explain_stage,
     run_arguments,
-    undoable,
+    spec_from,
 )
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.evidence.state import state_folder
@@ -36,17 +36,17 @@ def learn_arguments(parser: argparse.ArgumentParser) -> None:
 def learn(args: argparse.Namespace) -> int:
     missing = PolicyError("there is no command to learn from", "try `fumehood learn -- make test`")
     command = command_from(args, missing)
-    policy, labels = policy_from(args), pairs(args.label, "--label")
+    policy = policy_from(args)
     # After `> more.toml` in the workspace, the command could otherwise write its own proposal.
     destination = _output_file()
     if destination and any(os.path.samefile(source, destination) for source in policy.sources):
         raise PolicyError("the output goes to the policy in use", remedy="send the proposal to a new file")
     watched = policy.merged({"filesystem": {"watch": True, "protect": [destination] if destination else []}})
-    with Sandbox(undoable(watched), args.workspace, labels=labels, events=args.events) as box:
-        announce(policy, box)
+    with launch(spec_from(args, watched)) as handle:
+        announce(handle)
         with _output_to_errors():
-            result = relay(box, command, tty=args.tty, capture=args.json)
-        denials = _all_denials(box, result)
+            result = relay(handle, command, tty=args.tty, capture=args.json)
+        denials = _all_denials(handle, result)
     proposal = Proposal(policy, args.workspace, state_folder(), denials)
     withheld = [
         {"key": key, "entry": entry, "reason": reason}
@@ -57,10 +57,8 @@ def learn(args: argparse.Namespace) -> int:
         parts = {"addition": proposal.addition(), "withheld": withheld, "notes": proposal.notes}
         print_json({"schema": 1, **parts, "toml": proposal.toml(), "result": result.to_dict()})
         return exit_status(result)
-    explain_result(replace(result, denials=[], denials_dropped=0), box._notes)
-    if policy.filesystem.mode == "staged":
-        explain_stage(box.id)
-    explain_checkpoint(box.id)
+    explain_result(replace(result, denials=[], denials_dropped=0), handle.plan.notes)
+    explain_changes(handle)
     sys.stdout.write(proposal.toml())
     sys.stdout.flush()
     offered = sum(map(len, proposal.offered.values()))
@@ -87,12 +85,12 @@ def _output_to_errors() -> Iterator[None]:
         os.close(saved)
 
 
-def _all_denials(box: Sandbox, result: Result) -> list[Denial]:
+def _all_denials(handle: Handle, result: Result) -> list[Denial]:
     """A result holds the first hundred, and the log the rest."""
     if not result.denials_dropped:
         return result.denials
     try:
-        events = [event for event in box.events() if event.get("effect") == "deny"]
+        events = [event for event in handle.events() if event.get("effect") == "deny"]
     except FumehoodError:
         say(f"{result.denials_dropped} more denials are left for the next round, as no log is kept")
         return result.denials

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 import fumehood
-from fumehood.cli.output import encodable, print_json, say
+from fumehood.cli.output import AfterStartError, as_error, encodable, print_json, say
 from fumehood.errors import FumehoodError
 
 FAILED = 125
@@ -95,15 +95,12 @@ def dispatch(argv: list[str]) -> int:
 
 def fail(argv: list[str], error: FumehoodError) -> int:
     options = argv[: argv.index("--")] if "--" in argv else argv
-    with suppress(OSError):  # the disk that is full may be this one, and the status must still be ours
+    with suppress(OSError):  # standard error may be on the full disk, and the exit status still matters
         say(error.message)
         if error.remedy:
             say(f"remedy: {error.remedy}")
     if argv[:1] == ["run"] and "--json" in options:
-        from fumehood.api.sandbox import Sandbox
-
-        # Whoever is told "refused" may well try again, and so do the work twice.
-        status = "lost" if Sandbox._any_has_run else "refused"
+        status = "lost" if isinstance(error, AfterStartError) else "refused"
         words = encodable({"error": error.message, "remedy": error.remedy})
         with suppress(OSError):
             print_json({"schema": 1, "status": status, "exit_code": FAILED, **words})
@@ -126,12 +123,10 @@ def main() -> NoReturn:
     argv = sys.argv[1:]
     try:
         status = dispatch(argv)
-    except FumehoodError as error:
-        status = fail(argv, error)
     except BrokenPipeError:
         os._exit(141)
-    except OSError as error:
-        status = fail(argv, FumehoodError(str(error), remedy="check that path, or run `fumehood doctor`"))
+    except (FumehoodError, OSError) as error:
+        status = fail(argv, as_error(error))
     except KeyboardInterrupt:
         status = interrupted() if argv[:1] in (["run"], ["learn"]) else 130
     if argv[:1] == ["run"]:  # all is written and closed, and an orderly exit would take a tenth of the run

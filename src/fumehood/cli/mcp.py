@@ -5,10 +5,11 @@ import asyncio
 import signal
 
 from fumehood.api.async_sandbox import AsyncSandbox
+from fumehood.api.launching import launch
 from fumehood.apps.adopt.clients import protect_clients
-from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
+from fumehood.cli.options import add_log_options, add_policy_options, policy_from
 from fumehood.cli.output import say
-from fumehood.cli.run import announce_questions, explain_checkpoint, explain_result, explain_stage, undoable
+from fumehood.cli.run import announce_questions, explain_changes, explain_result, spec_from
 from fumehood.errors import UnsupportedError
 
 
@@ -19,7 +20,6 @@ def mcp_arguments(parser: argparse.ArgumentParser) -> None:
 
 def mcp(args: argparse.Namespace) -> int:
     policy = protect_clients(policy_from(args), args.workspace)
-    labels = pairs(args.label, "--label")
     try:
         from fumehood.integrations.mcp_server import serve
     except ImportError as error:
@@ -28,20 +28,18 @@ def mcp(args: argparse.Namespace) -> int:
             remedy="run `pip install '.[mcp]'` in a clone of Fumehood",
         ) from None
 
-    async def session() -> str:
-        async with AsyncSandbox(undoable(policy), args.workspace, labels=labels, events=args.events) as box:
+    async def session() -> None:
+        async with AsyncSandbox.from_handle(handle) as box:
             say(f"sandbox {box.id} is ready in {box.workspace}; speaking MCP on standard input and output")
-            announce_questions(policy, box.id)
+            announce_questions(handle)
             try:
                 await serve(box, policy, explain_result)
             except* BrokenPipeError:
                 say("the client stopped reading")
-            return box.id
 
     # An exception could not wake the thread that reads our input. The supervisor cleans up, as after SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sandbox_id = asyncio.run(session())
-    if policy.filesystem.mode == "staged":
-        explain_stage(sandbox_id)
-    explain_checkpoint(sandbox_id)
+    handle = launch(spec_from(args, policy))
+    asyncio.run(session())
+    explain_changes(handle)
     return 0

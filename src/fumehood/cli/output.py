@@ -1,4 +1,4 @@
-"""How the command line speaks. Text from a workload or a log never reaches the terminal as control codes."""
+"""The command line's own output. Text from a workload or a log never reaches the terminal as control codes."""
 
 import sys
 import time
@@ -6,11 +6,22 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from fumehood.errors import FumehoodError
 from fumehood.model import Denial, plain
 
 
+class AfterStartError(FumehoodError):
+    """The command had started. A caller who took this for a refusal might run it a second time."""
+
+
+def as_error(error: FumehoodError | OSError) -> FumehoodError:
+    if isinstance(error, FumehoodError):
+        return error
+    return FumehoodError(str(error), remedy="check that path, or run `fumehood doctor`")
+
+
 def say(text: str) -> None:
-    """Fumehood's own words, which go to standard error."""
+    """Prints a message of Fumehood's own, to standard error."""
     print(f"fumehood: {plain(text)}", file=sys.stderr, flush=True)
 
 

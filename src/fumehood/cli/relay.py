@@ -11,12 +11,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from fumehood.api.handle import Handle
 from fumehood.api.process import NAMES, Process
-from fumehood.api.sandbox import Sandbox
 from fumehood.cli.streams.feeds import Feed, feed_from
 from fumehood.cli.streams.notices import Notices
 from fumehood.cli.streams.output_file import output_file
-from fumehood.cli.streams.sinks import Sink, sink_for
+from fumehood.cli.streams.sinks import Sink
 from fumehood.errors import FumehoodError
 from fumehood.ipc import messages
 from fumehood.model import Denial, Result
@@ -30,7 +30,7 @@ NOTICE_SECONDS = 0.1  # between tries to show a refusal that had to wait
 
 
 def relay(
-    box: Sandbox, command: list[str], *, tty: bool | None, capture: bool, shown: list[Denial] | None = None
+    handle: Handle, command: list[str], *, tty: bool | None, capture: bool, shown: list[Denial] | None = None
 ) -> Result:
     """With `tty` None, the command has a terminal where this process has one.
 
@@ -41,21 +41,21 @@ def relay(
         from fumehood.cli.streams.console import Console
 
         console = Console(is_forced=bool(tty))
-    return Relay(box, console, capture, None if capture else shown).run(command)
+    return Relay(handle, console, capture, None if capture else shown).run(command)
 
 
 class Relay:
     process: Process
 
     def __init__(
-        self, box: Sandbox, console: "Console | None", capture: bool, shown: list[Denial] | None
+        self, handle: Handle, console: "Console | None", capture: bool, shown: list[Denial] | None
     ) -> None:
-        self.box, self.console, self.capture = box, console, capture
+        self.handle, self.console, self.capture = handle, console, capture
         on_terminal = console.streams if console else set()
         # One pipe for both keeps them in order.
         self.is_merged = not (capture or on_terminal & {1, 2}) and os.path.sameopenfile(1, 2)
         self.sinks: dict[int, Sink] = {}
-        self.file = None if capture or 1 in on_terminal else output_file(1, box._hints.plan)
+        self.file = None if capture or 1 in on_terminal else output_file(1, handle.plan)
         for fd in () if capture else (1, 2):
             if console and fd in on_terminal:
                 self.sinks[fd] = console.sink
@@ -74,19 +74,16 @@ class Relay:
         from fumehood.cli.streams.keyboard import Typed
         from fumehood.cli.streams.terminals import UserTerminal
 
-        return Typed(UserTerminal(0), self.box.attest()["pid"])
+        return Typed(UserTerminal(0), self.handle.attest()["pid"])
 
     def run(self, command: list[str]) -> Result:
         console = self.console
         # Held back until there is a command to pass them to. Other threads keep them blocked.
         wanted = (*FORWARDED, signal.SIGTSTP, *([signal.SIGWINCH] if console else []))
         signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
-        self.process = self.box._execute(
+        self.process = self.handle.execute(
             command,
-            timeout=None,
-            input=None,
-            env=None,
-            cwd=None,
+            {},
             stdin=self.feed.fd,
             output=self.file.fd if self.file else None,
             window=window() if console else None,
@@ -104,7 +101,7 @@ class Relay:
             if self.feed.fd is not None:
                 start(self.feed.run)
             if console and self.process.stdin:
-                typist = console.attach(self.process.stdin.fileno(), self.box.attest()["pid"])
+                typist = console.attach(self.process.stdin.fileno(), self.handle.attest()["pid"])
                 if isinstance(typist, Feed):
                     stack.callback(typist.close)
                 start(typist.run)
@@ -122,7 +119,7 @@ class Relay:
         while True:
             is_holding = bool(self.console and self.console.sink.held)
             wait = HOLD_SECONDS if is_holding else NOTICE_SECONDS if notices and notices.held else None
-            match self.process._next_event(wait):
+            match self.process.next_event(wait):
                 case None if is_holding:
                     self.write(messages.TERMINAL, b"")
                 case messages.Output(stream, data):
@@ -147,8 +144,10 @@ class Relay:
         except OSError as error:
             if not isinstance(error, BrokenPipeError):
                 self.lost = error
-            self.process._control("close", stream)
-            if stream not in NAMES:
+            if stream in NAMES:
+                self.process.close_stream(NAMES[stream])
+            else:
+                self.process.close_stream("terminal")
                 self.process.send_signal(signal.SIGHUP)
 
     def others(self) -> set[Sink]:
@@ -177,20 +176,17 @@ class Relay:
                 elif self.console and self.console.deliver(number):
                     pass
                 elif number == signal.SIGTSTP and not self.console:
-                    self.process.send_signal(
-                        signal.SIGSTOP
-                    )  # it leads a session, so SIGTSTP would do nothing
+                    # The command leads a session, so SIGTSTP would do nothing.
+                    self.process.send_signal(signal.SIGSTOP)
                     self.release()
-                    signal.raise_signal(
-                        signal.SIGSTOP
-                    )  # at this thread, so that it stops before the next line
+                    signal.raise_signal(signal.SIGSTOP)  # at this thread, which so stops right here
                     self.reclaim()
                     self.process.send_signal(signal.SIGCONT)
                 elif number in (*FORWARDED, signal.SIGTSTP):
                     self.process.send_signal(number)
 
     def on_stopped(self, number: int) -> None:
-        """Stops too, so that the user's shell gives its prompt. Unasked, a workload stops nobody else."""
+        """Stops this process too, so that the shell prompts. Only a key or signal stops the whole job."""
         assert self.console
         was_told, self.was_told_to_stop = self.was_told_to_stop, False
         is_for_group = not was_told and self.console.was_just_typed_at()
@@ -207,6 +203,14 @@ class Relay:
         self.process.send_signal(signal.SIGCONT)
         if self.console.is_full_screen():  # it has not left that screen by itself, so it must draw it anew
             self.process.send_signal(signal.SIGWINCH)
+
+
+def sink_for(fd: int) -> Sink:
+    if not os.isatty(fd):
+        return Sink(fd)
+    from fumehood.cli.streams.screen import Screen
+
+    return Screen(fd)
 
 
 def start(work: Callable[[], object]) -> None:

@@ -9,11 +9,12 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from fumehood.api.sandbox import Sandbox
+from fumehood.api.handle import Handle
+from fumehood.api.launching import LaunchSpec, launch
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
-from fumehood.cli.output import ProgressLine, denial_lines, print_json, say
+from fumehood.cli.output import AfterStartError, ProgressLine, as_error, denial_lines, print_json, say
 from fumehood.cli.relay import relay
-from fumehood.errors import FumehoodError, PolicyError, SetupError
+from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Denial, Result, format_limit
 from fumehood.policy import Policy
 
@@ -42,28 +43,33 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     command = command_from(args, PolicyError("there is no command to run", "try `fumehood run -- ls`"))
-    labels = pairs(args.label, "--label")
-    policy = undoable(policy_from(args))
+    handle = launch(spec_from(args, policy_from(args)))
+    try:
+        return run_in(handle, command, args)
+    except BrokenPipeError:
+        raise
+    except (FumehoodError, OSError) as cause:
+        if not handle.has_run:
+            raise
+        error = as_error(cause)
+        raise AfterStartError(error.message, error.remedy) from None
+
+
+def run_in(handle: Handle, command: list[str], args: argparse.Namespace) -> int:
     shown: list[Denial] = []
-    with Sandbox(policy, args.workspace, labels=labels, events=args.events) as box:
-        announce(policy, box)
-        result = relay(box, command, tty=args.tty, capture=args.json, shown=shown)
-        try:
-            box.close()
-        except SetupError as error:
-            result = result.with_error(error)
+    with handle:
+        announce(handle)
+        result = handle.close_after(relay(handle, command, tty=args.tty, capture=args.json, shown=shown))
     if args.json:
         print_json(result.to_dict())
     else:
-        explain_result(result, box._notes, shown)
-    if policy.filesystem.mode == "staged":
-        explain_stage(box.id)
-    explain_checkpoint(box.id)
+        explain_result(result, handle.plan.notes, shown)
+    explain_changes(handle)
     return exit_status(result)
 
 
 def exit_status(result: Result) -> int:
-    """The command's own, but no success if its record is not whole."""
+    """The command's own, except that an incomplete audit log turns success into 125."""
     if result.signal == signal.SIGINT:
         raise KeyboardInterrupt
     return result.exit_code or (125 if result.error else 0)
@@ -71,8 +77,12 @@ def exit_status(result: Result) -> int:
 
 def undoable(policy: Policy) -> Policy:
     """For the commands that run a workload in the user's own folder. The policy can still say no."""
-    Sandbox._show_progress = ProgressLine()
     return replace(policy, checkpoint_by_default=True)
+
+
+def spec_from(args: argparse.Namespace, policy: Policy) -> LaunchSpec:
+    labels = pairs(args.label, "--label")
+    return LaunchSpec(undoable(policy), args.workspace, labels, args.events, on_progress=ProgressLine())
 
 
 def command_from(args: argparse.Namespace, missing: PolicyError) -> list[str]:
@@ -82,18 +92,25 @@ def command_from(args: argparse.Namespace, missing: PolicyError) -> list[str]:
     return command
 
 
-def announce(policy: Policy, box: Sandbox) -> None:
+def announce(handle: Handle) -> None:
     """What the user should know before the command starts."""
-    for note in box._notes:
+    for note in handle.plan.notes:
         say(note)
-    announce_questions(policy, box.id)
+    announce_questions(handle)
 
 
-def announce_questions(policy: Policy, sandbox_id: str) -> None:
-    if policy.deciders or any(rule.effect == "ask" for rule in policy.rules):
+def announce_questions(handle: Handle) -> None:
+    if handle.policy.deciders or any(rule.effect == "ask" for rule in handle.policy.rules):
         from fumehood.cli.approvals import announce as watch
 
-        watch(sandbox_id)
+        watch(handle.id)
+
+
+def explain_changes(handle: Handle) -> None:
+    """Once the sandbox has closed: how to see, apply or undo what it did to the workspace."""
+    if handle.policy.filesystem.mode == "staged":
+        explain_stage(handle.id)
+    explain_checkpoint(handle.id)
 
 
 def explain_stage(sandbox_id: str) -> None:

@@ -4,10 +4,11 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import msgspec
 
+from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Duration, Path, as_labels, as_policy, whole
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
 from fumehood.fleet import wire
@@ -15,7 +16,7 @@ from fumehood.fleet.cluster import Cluster, NodeLostError
 from fumehood.fleet.remote import RemoteSandbox
 from fumehood.model import Result
 from fumehood.policy import Policy
-from fumehood.pool import anchored, check_size
+from fumehood.pool import absolute_workspace, check_size
 from fumehood.pool.batch import MAX_PARALLEL, BatchError, Job, as_arguments, run_batch
 
 __all__ = ["BatchError", "Fleet", "NodeLostError"]
@@ -39,10 +40,10 @@ class Fleet:
         check_size(size, policy)
         if "node" in labels:
             raise PolicyError('the label "node" is taken: it says where a sandbox ran', "choose another name")
-        self._cluster = Cluster(wire.Order(policy, anchored(workspace), size, labels))
+        self._cluster = Cluster(wire.PoolSettings(policy, absolute_workspace(workspace), size, labels))
         self._lent: set[RemoteSandbox] = set()
         try:
-            self._cluster.survey()
+            self._cluster.refresh_nodes()
             for thread in list(self._cluster.joining):
                 thread.join()
             self._cluster.usable()
@@ -62,26 +63,18 @@ class Fleet:
         for box in list(self._lent):
             with contextlib.suppress(FumehoodError):
                 box.close()
-        self._cluster.dismiss()
+        self._cluster.stop_agents()
 
     def nodes(self) -> list[dict[str, str]]:
         """Each node's `id`, `address`, `status`, the `reason` if it gets no work, and its public `key`."""
-        self._cluster.survey()
+        self._cluster.refresh_nodes()
         fields = ("id", "address", "status", "reason", "key")
         return [{name: getattr(node, name) for name in fields} for node in self._cluster.nodes.values()]
 
-    def run(
-        self,
-        command: Command,
-        *,
-        timeout: Duration | None = None,
-        input: str | bytes | None = None,
-        env: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
-        retries: int = 0,
-    ) -> Result:
+    @takes_run_options
+    def run(self, command: Command, *, retries: int = 0, **options: Unpack[RunOptions]) -> Result:
         """Runs one command in a sandbox of its own, and up to `retries` more times if its node is lost."""
-        job = {"command": command, "timeout": timeout, "input": input, "env": env, "cwd": cwd}
+        job = {"command": command, **options}
         return self._run(whole(retries, "retries", 0, MAX_RETRIES), None, **as_arguments(job))
 
     def sandbox(self) -> contextlib.AbstractContextManager[RemoteSandbox]:
@@ -107,7 +100,7 @@ class Fleet:
                 except NodeLostError:
                     continue  # no command was sent, so to go elsewhere repeats nothing
                 except FumehoodError as error:  # for this call only: the cause may pass
-                    failed[node.id] = type(error)(f"on {node.name}: {error}", error.remedy)
+                    failed[node.id] = error.within(f"on {node.name}")
                     continue
                 self._lent.add(box)
                 try:
@@ -125,7 +118,7 @@ class Fleet:
             result = None
             try:
                 with self._sandbox(stop) as box:
-                    result = box._run(arguments, last=True, stop=stop)
+                    result = box.execute(arguments, last=True, stop=stop)
             except NodeLostError as error:
                 if result:
                     warnings.append(f"{error} after the command had ended, and the audit log with it")
@@ -135,7 +128,9 @@ class Fleet:
                 else:
                     raise
             assert result
-            return msgspec.structs.replace(result, audit_log=box._log, warnings=result.warnings + warnings)
+            return msgspec.structs.replace(
+                result, audit_log=box.audit_log, warnings=result.warnings + warnings
+            )
 
 
 def require_portable(policy: Policy) -> None:

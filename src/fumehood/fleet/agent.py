@@ -35,13 +35,13 @@ class Agent:
         except FumehoodError as error:
             return wire.pack(None, error)
 
-    def join(self, version: str, order: bytes) -> str:
+    def join(self, version: str, settings: bytes) -> str:
         """Makes a real sandbox, which is the proof that this node can enforce the policy. Gives its key."""
         if version != fumehood.__version__:  # another release might pass over a key that it does not know
             raise UnsupportedError(
                 f"it has Fumehood {fumehood.__version__}, not {version}", "install the same"
             )
-        given = msgspec.msgpack.decode(order, type=wire.Order)
+        given = msgspec.msgpack.decode(settings, type=wire.PoolSettings)
         self.pool = Pool(given.policy, given.workspace, size=given.size, labels=given.labels)
         return keys.to_pem(keys.public_key(state_folder()))
 

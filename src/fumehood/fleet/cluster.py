@@ -23,7 +23,7 @@ except ImportError:
     raise UnsupportedError("a fleet needs Ray", "in a clone of Fumehood, run: pip install '.[ray]'") from None
 
 JOIN_SECONDS = 180  # for Ray to start the actor, and for that to make its first sandbox
-SURVEY_SECONDS = 1.0  # between looks for nodes that came or went
+REFRESH_SECONDS = 1.0  # between looks for nodes that came or went
 
 
 class NodeLostError(SetupError):
@@ -76,32 +76,34 @@ class Node:
         return NodeLostError(f"{self.name} was lost", remedy)
 
 
-class Place(NamedTuple):
+class Reservation(NamedTuple):
     group: Any  # the placement group that holds the resources
     node: Node
 
 
 class Cluster:
-    def __init__(self, order: wire.Order) -> None:
+    def __init__(self, settings: wire.PoolSettings) -> None:
         require_connected()
-        self.order = order
-        self.needs = resources(order.policy)
+        self.settings = settings
+        self.needs = resources(settings.policy)
         self.nodes: dict[str, Node] = {}
         self.closed = False
-        self.surveyed = -SURVEY_SECONDS
+        self.refreshed_at = -REFRESH_SECONDS
         self.lock = threading.Lock()
-        self.waiting: dict[SimpleQueue[Place], list[str]] = {}  # with the nodes that would do, oldest first
+        self.waiting: dict[
+            SimpleQueue[Reservation], list[str]
+        ] = {}  # with the nodes that would do, oldest first
         self.handing = threading.Lock()
         self.joining: list[threading.Thread] = []
 
-    def survey(self) -> None:
+    def refresh_nodes(self) -> None:
         """Each new node is tried on a thread of its own, so that a slow one holds up no work."""
         if not self.closed:
             require_connected()
         with self.lock:
-            if self.closed or time.monotonic() - self.surveyed < SURVEY_SECONDS:
+            if self.closed or time.monotonic() - self.refreshed_at < REFRESH_SECONDS:
                 return
-            self.surveyed = time.monotonic()
+            self.refreshed_at = time.monotonic()
             for found in ray.nodes():  # type: ignore[no-untyped-call]
                 node = self.nodes.get(found["NodeID"])
                 if node and not found["Alive"]:
@@ -117,13 +119,13 @@ class Cluster:
         for name, need in self.needs.items():
             if (has := node.resources.get(name, 0)) < need:
                 return node.drop("refused", f"a sandbox needs {need:g} {name}, and it has {has:g}")
-        order = msgspec.structs.replace(self.order, labels=self.order.labels | {"node": node.id})
+        settings = msgspec.structs.replace(self.settings, labels=self.settings.labels | {"node": node.id})
         deadline = time.monotonic() + JOIN_SECONDS
         try:
             here = NodeAffinitySchedulingStrategy(node.id, soft=False)
             options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "max_concurrency": MAX_CALLS}
             node.actor = ray.remote(Agent).options(scheduling_strategy=here, **options).remote()
-            pending = node.send("join", fumehood.__version__, msgspec.msgpack.encode(order))
+            pending = node.send("join", fumehood.__version__, msgspec.msgpack.encode(settings))
             node.key = node.receive(pending, str, lambda: self.closed or time.monotonic() > deadline)
             if node.status == "joining":
                 node.status = "ready"
@@ -134,7 +136,7 @@ class Cluster:
 
     def usable(self) -> list[str]:
         while True:
-            self.survey()
+            self.refresh_nodes()
             if self.closed:
                 raise SetupError("the fleet is closed", "make a new one")
             statuses = {id: node.status for id, node in self.nodes.items()}
@@ -159,16 +161,18 @@ class Cluster:
         try:
             yield place.node
         finally:
-            self.hand_on(place)
+            self.pass_to_waiter(place)
 
-    def find_place(self, stop: threading.Event | None, failed: Mapping[str, FumehoodError]) -> Place | None:
+    def find_place(
+        self, stop: threading.Event | None, failed: Mapping[str, FumehoodError]
+    ) -> Reservation | None:
         """From Ray, or from a sandbox of ours that ends. None when the usable nodes change."""
         usable = self.usable()
         if not (wanted := [id for id in usable if id not in failed]):
             raise failed[usable[0]]
         selector = {"ray.io/node-id": f"in({','.join(wanted)})"}
         group = ray.util.placement_group([self.needs], bundle_label_selector=[selector])
-        inbox: SimpleQueue[Place] = SimpleQueue()
+        inbox: SimpleQueue[Reservation] = SimpleQueue()
         place, pause = None, 0.002
         with self.handing:
             self.waiting[inbox] = wanted
@@ -180,17 +184,17 @@ class Cluster:
                     pause = min(pause * 2, 0.5)
                     table = ray.util.placement_group_table(group)
                     if table["state"] == "CREATED":
-                        place = Place(group, self.nodes[table["bundles_to_node_id"][0]])
+                        place = Reservation(group, self.nodes[table["bundles_to_node_id"][0]])
         finally:
             with self.handing:
                 self.waiting.pop(inbox, None)
             if not place or place.group is not group:
                 release(group)
             if not inbox.empty():
-                self.hand_on(inbox.get())
+                self.pass_to_waiter(inbox.get())
         return place
 
-    def hand_on(self, place: Place) -> None:
+    def pass_to_waiter(self, place: Reservation) -> None:
         """Ray retries a waiting reservation only about once a second, which short jobs would each pay."""
         with self.handing:
             for inbox, wanted in self.waiting.items():
@@ -207,7 +211,7 @@ class Cluster:
         for thread in self.joining:
             thread.join()
 
-    def dismiss(self) -> None:
+    def stop_agents(self) -> None:
         if not ray.is_initialized():
             return  # the actors went with the connection
         leaving = [(node, node.send("leave")) for node in self.nodes.values() if node.status == "ready"]

@@ -4,12 +4,12 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 import msgspec
 
-from fumehood.api.parameters import Command, Duration, Path, as_bytes, as_policy, check_span, encode
+from fumehood.api.options import RunOptions, takes_run_options
+from fumehood.api.parameters import Command, Path, as_bytes, as_policy, check_span, encode
 from fumehood.errors import SetupError, UnsupportedError
 from fumehood.evidence.state import cause, create, log_path, remove, state_folder
 from fumehood.fleet import wire
@@ -35,25 +35,18 @@ class RemoteSandbox:
         self._state = state_folder()
         self._closing = threading.Lock()
         self._closed = False
-        self._log: str | None = None
-        self._warnings: list[list[str]] = []  # of each result so far, since the log's fate comes last
+        self.audit_log: str | None = None  # its path here, once the sandbox has closed
+        self._warnings: list[list[str]] = []  # of each result so far, which `close` may add to
         self.id, self.workspace = self._ask("open", tuple[str, str])
 
-    def run(
-        self,
-        command: Command,
-        *,
-        timeout: Duration | None = None,
-        input: str | bytes | None = None,
-        env: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
-    ) -> Result:
+    @takes_run_options
+    def run(self, command: Command, **options: Unpack[RunOptions]) -> Result:
         """Runs a command to its end. `audit_log` is where the log will be once the sandbox has closed.
 
         If the log then turns out too large to bring, the result gains a warning.
         """
-        job = {"command": command, "timeout": timeout, "input": input, "env": env, "cwd": cwd}
-        result = self._run(as_arguments(job), last=False)
+        job = {"command": command, **options}
+        result = self.execute(as_arguments(job), last=False)
         return msgspec.structs.replace(result, audit_log=result.audit_log and log_path(self._state, self.id))
 
     def start(self, *_: object, **__: object) -> NoReturn:
@@ -73,9 +66,9 @@ class RemoteSandbox:
         return dict(self._ask("attest", dict[str, Any]))
 
     def events(self) -> list[Event]:
-        from fumehood.api.store import Store
+        from fumehood.api.logs import Logs
 
-        return Store(self._state).events(self.id) if self._log else list(self._ask("events", list[Event]))
+        return Logs(self._state).events(self.id) if self.audit_log else list(self._ask("events", list[Event]))
 
     def update_rules(self, policy: Policy | Path) -> None:
         self._ask("update_rules", None, msgspec.msgpack.encode(as_policy(policy)))
@@ -93,19 +86,20 @@ class RemoteSandbox:
                 for warnings in self._warnings:
                     warnings.append(warning)
             if log.content is not None:
-                self._log = keep(log_path(self._state, self.id), log.content)
+                self.audit_log = store_log(log_path(self._state, self.id), log.content)
 
     def _ask(self, verb: str, kind: Any, *arguments: object) -> Any:
         return self._node.ask(verb, kind, self._ticket, *arguments)
 
-    def _run(self, arguments: dict[str, Any], last: bool, stop: threading.Event | None = None) -> Result:
+    def execute(self, arguments: dict[str, Any], last: bool, stop: threading.Event | None = None) -> Result:
+        """`run`, for arguments that are checked already. It stops waiting once `stop` is set."""
         pending = self._node.send("run", self._ticket, arguments, last)
         result: Result = self._node.receive(pending, Result, lambda: bool(stop and stop.is_set()))
         self._warnings.append(result.warnings)
         return result
 
 
-def keep(path: str, content: bytes) -> str:
+def store_log(path: str, content: bytes) -> str:
     """Puts a node's log among this machine's, whole or not at all. It never replaces one."""
     partial = f"{path}.part"
     try:

@@ -10,7 +10,7 @@ from fumehood.policy import Policy
 MAX_LOG = 64 << 20  # a larger one stays on its node
 
 
-class Order(msgspec.Struct):
+class PoolSettings(msgspec.Struct):
     """A policy says where each secret is kept, never its value. Nothing of the caller's environment goes."""
 
     policy: Policy
@@ -24,7 +24,7 @@ class Log(msgspec.Struct):
     warning: str = ""
 
 
-class Failure(msgspec.Struct):
+class RemoteError(msgspec.Struct):
     kind: str
     message: str
     remedy: str
@@ -43,14 +43,14 @@ class Failure(msgspec.Struct):
 
 class Answer(msgspec.Struct):
     value: msgspec.Raw
-    failure: Failure | None = None
+    failure: RemoteError | None = None
 
 
 def pack(value: object, error: errors.FumehoodError | None = None) -> bytes:
     failure = None
     if error:
         message, remedy = (text.encode(errors="replace").decode() for text in (error.message, error.remedy))
-        failure = Failure(type(error).__name__, message, remedy, getattr(error, "errno", None))
+        failure = RemoteError(type(error).__name__, message, remedy, getattr(error, "errno", None))
     return msgspec.msgpack.encode(Answer(msgspec.Raw(msgspec.msgpack.encode(value)), failure))
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Self
 
-from fumehood.api.async_sandbox import wait_or_cancel as await_or_cancel
+from fumehood.api.async_sandbox import await_or_kill
 from fumehood.api.parameters import Path, as_policy
-from fumehood.api.process import Process
-from fumehood.api.sandbox import Sandbox, wait_or_cancel
+from fumehood.api.process import Process, wait_or_kill
+from fumehood.api.sandbox import Sandbox
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, UnsupportedError
 from fumehood.integrations.words import DEFAULT_TIMEOUT, REFUSED, explain, with_note
 from fumehood.model import Result
@@ -107,14 +107,14 @@ class FumehoodBackend(BaseSandbox):
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         try:
-            return respond(wait_or_cancel(self._start(command, timeout)))
+            return respond(wait_or_kill(self._start(command, timeout)))
         except PolicyError as error:
             return refuse(error)
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """Cancelling the task kills the command."""
         try:
-            return respond(await await_or_cancel(self._start(command, timeout)))
+            return respond(await await_or_kill(self._start(command, timeout)))
         except PolicyError as error:
             return refuse(error)
 

@@ -5,8 +5,10 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from fumehood.api.launching import LaunchSpec
+from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Duration, Path, as_policy, encode, whole
 from fumehood.api.process import Process
 from fumehood.api.sandbox import Sandbox
@@ -14,7 +16,7 @@ from fumehood.errors import PolicyError, SetupError
 from fumehood.model import Result
 from fumehood.policy import Policy
 from fumehood.pool.batch import BatchError, Job, run_batch
-from fumehood.pool.stock import LULL, Spare, Stock
+from fumehood.pool.stock import QUIET_SECONDS, Stock
 
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk
@@ -38,9 +40,8 @@ class Pool:
     ) -> None:
         policy = as_policy(policy)
         check_size(size, policy)
-        folder = anchored(workspace)
         labels = dict(labels) if isinstance(labels, Mapping) else labels
-        self._stock = Stock(lambda: Spare(policy, folder, labels=labels, on_ask=on_ask), size)
+        self._stock = Stock(LaunchSpec(policy, absolute_workspace(workspace), labels, on_ask=on_ask), size)
         weakref.finalize(self, self._stock.close)
 
     def __enter__(self) -> Self:
@@ -55,28 +56,21 @@ class Pool:
         if self._stock.errors:
             raise self._stock.errors.popleft()
 
-    def run(
-        self,
-        command: Command,
-        *,
-        timeout: Duration | None = None,
-        input: str | bytes | None = None,
-        env: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
-    ) -> Result:
+    @takes_run_options
+    def run(self, command: Command, **options: Unpack[RunOptions]) -> Result:
         """Runs one command in a sandbox of its own."""
-        return self._run(None, command, timeout=timeout, input=input, env=env, cwd=cwd)
+        return self._run(None, command, **options)
 
     @contextlib.contextmanager
     def sandbox(self) -> Iterator[Sandbox]:
         """A sandbox for the length of the block."""
-        while (box := self._stock.take()).waited and not box.answers():
+        while (box := self._stock.take()).waited and not box.is_alive():
             self._stock.retire(box)
         box.used = True
         self._stock.top_up()
         try:
-            with box:
-                yield box
+            with Sandbox.from_handle(box.handle) as sandbox:
+                yield sandbox
         finally:
             self._stock.retire(box)
 
@@ -87,16 +81,15 @@ class Pool:
         parallel = len(os.sched_getaffinity(0)) if parallel is None else parallel
         return run_batch(self._run, jobs, parallel, progress)
 
-    def _run(self, stop: threading.Event | None, command: Command, **options: Any) -> Result:
-        timeout, input, env, cwd = map(options.get, ("timeout", "input", "env", "cwd"))
+    def _run(self, stop: threading.Event | None, command: Command, **options: Unpack[RunOptions]) -> Result:
         while True:
             box = self._stock.take()
             box.used = True
             try:
-                return self._wait(box._execute(command, timeout, input, env, cwd, last=True), stop)
+                return self._wait(box.handle.execute(command, options, last=True), stop)
             except SetupError as error:
                 # The supervisor says this only in place of starting a command, so nothing runs twice.
-                if not (box.waited and error.message.startswith(f"sandbox {box.id} has ended")):
+                if not (box.waited and error.message.startswith(f"sandbox {box.handle.id} has ended")):
                     raise
                 box.used = False
             finally:
@@ -104,7 +97,7 @@ class Pool:
 
     def _wait(self, process: Process, stop: threading.Event | None) -> Result:
         with contextlib.suppress(TimeoutError):
-            return process.wait(LULL)
+            return process.wait(QUIET_SECONDS)
         self._stock.top_up()  # only now, so that a short command has the supervisor to itself
         while stop and not stop.is_set():
             with contextlib.suppress(TimeoutError):
@@ -112,8 +105,8 @@ class Pool:
         return process.cancel() if stop else process.wait()
 
 
-def anchored(workspace: Path | None) -> str | None:
-    """Absolute, but not tidied: `link/..` is for the kernel to resolve."""
+def absolute_workspace(workspace: Path | None) -> str | None:
+    """Not normalised: `link/..` is for the kernel to resolve."""
     if workspace is None:
         return None
     if not (folder := os.fsdecode(encode(workspace, "the workspace"))):

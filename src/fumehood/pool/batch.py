@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from fumehood.api.parameters import Command, as_argv, as_bytes, as_environment, encode, whole
+from fumehood.api.options import NAMES, as_options
+from fumehood.api.parameters import Command, as_argv, whole
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Result
-from fumehood.policy.units import parse_duration
 
 Job = Command | Mapping[str, Any]
-ARGUMENTS = ("command", "timeout", "input", "env", "cwd")
+ARGUMENTS = ("command", *NAMES)
 MAX_PARALLEL = 1024  # each takes a thread
 
 
@@ -32,7 +32,7 @@ def run_batch(run: Callable[..., Result], jobs: Iterable[Job], parallel: int, pr
         try:
             checked.append(as_arguments(job))
         except PolicyError as error:
-            raise PolicyError(f"job {index}: {error}", error.remedy) from None
+            raise error.within(f"job {index}") from None
     stop = threading.Event()
 
     def attempt(arguments: dict[str, Any]) -> Result | FumehoodError:
@@ -68,14 +68,7 @@ def as_arguments(job: Job) -> dict[str, Any]:
     given: Mapping[str, Any] = job if isinstance(job, Mapping) else {"command": job}
     if unknown := [name for name in given if name not in ARGUMENTS]:
         raise PolicyError(f"unknown argument {unknown[0]!r}", f"use {', '.join(ARGUMENTS)}")
-    command, timeout, input, env, cwd = map(given.get, ARGUMENTS)
-    return {
-        "command": as_argv(command or []),
-        "timeout": None if timeout is None else parse_duration(timeout),
-        "input": None if input is None else as_bytes(input, "input"),
-        "env": as_environment(env) if env else None,
-        "cwd": encode(cwd, "a path") if cwd else None,
-    }
+    return {"command": as_argv(given.get("command") or []), **as_options(given)}
 
 
 @contextlib.contextmanager

@@ -6,14 +6,12 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
 
-from fumehood.api.parameters import Path
-from fumehood.api.sandbox import Sandbox, umask
+from msgspec.structs import replace
+
+from fumehood.api.launching import LaunchSpec, launch, umask
 from fumehood.errors import FileError, FumehoodError, SetupError
 from fumehood.evidence.state import file_version, log_path, remove, state_folder
-from fumehood.ipc import messages
 from fumehood.ipc.plan import Plan
 from fumehood.planner.planner import make_plan
 from fumehood.planner.servers import environment_beside, plan_server
@@ -21,62 +19,59 @@ from fumehood.planner.trusted import trusted_paths
 from fumehood.policy import Policy
 from fumehood.workspace.files.host import identity
 
-LULL = 0.01  # a launch occupies the supervisor, so while there is stock it waits for a gap this long
-RECENT = 1.0  # for how long a plan that holds none of the user's files or variables stands for a new one
+QUIET_SECONDS = 0.01  # a launch occupies the supervisor, so a refill waits until no caller has come this long
+BARE_PLAN_SECONDS = 1.0  # how long a plan with none of the user's files or variables counts as current
 
 
-class Spare(Sandbox):
-    """Remembers what it was made from, so that it can tell when a new one would differ."""
+class Pooled:
+    """A sandbox and what it was made from, to tell when a new one would differ."""
 
-    used = waited = False
+    used = waited = False  # whether a caller got it, and whether it was made ahead
 
-    def __init__(self, policy: Policy, workspace: str | None, **options: Any) -> None:
-        self._surroundings = None
-        with contextlib.suppress(FumehoodError, OSError):  # starting will say what is wrong
-            self._surroundings = surroundings(policy, workspace, state_folder())  # before any of it is read
-        super().__init__(policy, workspace, **options)
+    def __init__(self, spec: LaunchSpec) -> None:
+        policy, workspace = spec.policy, None if spec.workspace is None else os.fspath(spec.workspace)
+        self._inputs, self._surroundings = (policy, workspace, state_folder()), None
+        with contextlib.suppress(FumehoodError, OSError):  # the launch reports the error
+            self._surroundings = surroundings(*self._inputs)  # before the launch reads any of it
+        # Such a plan depends only on the system and the toolchains.
+        self._is_bare = workspace is None and policy == Policy(limits=policy.limits, audit=policy.audit)
+        self.handle = launch(replace(spec, check_plan=self._note_grants))
 
-    def _plan(self, policy: Policy, workspace: str | None, events: Path | None) -> messages.Proceed:
-        proceed = super()._plan(policy, workspace, events)
-        self._inputs, self._planned = (policy, workspace, self._state_folder), proceed.plan
-        # Before the mounts are made, so that no change falls between the two.
-        self._granted = granted(proceed.plan)
-        self.planned_at = time.monotonic()
-        # Then the plan rests on the system and the toolchains alone.
-        self._bare = workspace is None and policy == Policy(limits=policy.limits, audit=policy.audit)
-        return proceed
+    def _note_grants(self, plan: Plan) -> None:
+        """Before the mounts are made, so that no change falls between the two."""
+        self._granted, self._planned_at = granted(plan), time.monotonic()
 
-    def is_current(self, newest: "Spare") -> bool:
+    def is_current(self, newest: "Pooled") -> bool:
         """A file that `hide` now matches changes the plan. A folder that was replaced does not."""
         try:
-            recent = self._bare and time.monotonic() - newest.planned_at < RECENT
+            recent = self._is_bare and time.monotonic() - newest._planned_at < BARE_PLAN_SECONDS
             return (
-                self._link.alive()
-                and self._planned == (newest._planned if recent else make_plan(*self._inputs))
-                and self._granted == granted(self._planned)
+                self.handle.link.alive()
+                and self.handle.plan == (newest.handle.plan if recent else make_plan(*self._inputs))
+                and self._granted == granted(self.handle.plan)
                 and self._surroundings == surroundings(*self._inputs)
             )
         except (FumehoodError, OSError):
-            return False  # making a new one will say what is wrong
+            return False  # the launch of a new one reports the error
 
-    def answers(self) -> bool:
+    def is_alive(self) -> bool:
+        """Asks init to open a folder as a file. Its refusal shows that it is there."""
         try:
-            self.read_file("/")
+            os.close(self.handle.open_file("/", writing=False))
         except FumehoodError as error:
-            return isinstance(error, FileError)  # from init: that is no plain file
+            return isinstance(error, FileError)
         return True
 
     def destroy(self) -> None:
-        """The log of a sandbox that nobody was given tells of nothing, and goes too."""
-        servers = list(self._servers.values())
-        self.close()
-        for box in [] if self.used else [self, *servers]:
+        """Also removes the log, if no caller got the sandbox."""
+        self.handle.close()
+        for handle in [] if self.used else [self.handle, *self.handle.servers.values()]:
             with contextlib.suppress(OSError):
-                remove(log_path(self._state_folder, box.id))
+                remove(log_path(handle.state, handle.id))
 
 
-def granted(plan: Plan | None) -> list[object]:
-    return [identity(m.source) for m in plan.mounts if m.kind in ("read", "write")] if plan else []
+def granted(plan: Plan) -> list[object]:
+    return [identity(m.source) for m in plan.mounts if m.kind in ("read", "write")]
 
 
 def surroundings(policy: Policy, workspace: str | None, state: str) -> list[object]:
@@ -96,22 +91,22 @@ def surroundings(policy: Policy, workspace: str | None, state: str) -> list[obje
 class Stock:
     """The ready sandboxes, and the thread that makes and destroys them. It does not keep the Pool alive."""
 
-    def __init__(self, make: Callable[[], Spare], size: int) -> None:
-        self.make, self.size, self.owner = make, size, os.getpid()
-        self.ready: deque[Spare] = deque()
-        self.lent: set[Spare] = set()
-        self.chores: queue.SimpleQueue[Spare | None] = queue.SimpleQueue()  # one to destroy, or a nudge
+    def __init__(self, spec: LaunchSpec, size: int) -> None:
+        self.spec, self.size, self.owner = spec, size, os.getpid()
+        self.ready: deque[Pooled] = deque()
+        self.lent: set[Pooled] = set()
+        self.chores: queue.SimpleQueue[Pooled | None] = queue.SimpleQueue()  # one to destroy, or None to wake
         self.errors: deque[FumehoodError] = deque(maxlen=1)
         self.closed = False
         self.busy_at = 0.0
         self.making = 0  # callers that found no stock
         self.changed = threading.Condition()
-        first = make()  # here, so that a policy that cannot be enforced raises at once
+        first = Pooled(spec)  # here, so that a policy that cannot be enforced raises at once
         self.ready.append(first) if size else first.destroy()
         self.thread = threading.Thread(target=self.work, name="fumehood-pool", daemon=True)
         self.thread.start()
 
-    def take(self) -> Spare:
+    def take(self) -> Pooled:
         if self.owner != os.getpid():
             raise SetupError("a pool belongs to the process that made it", "make one after the fork")
         self.busy_at = time.monotonic()
@@ -129,7 +124,7 @@ class Stock:
                 return box
             self.retire(box)
         try:
-            self.lent.add(box := self.make())
+            self.lent.add(box := Pooled(self.spec))
             return box
         finally:
             with self.changed:
@@ -139,13 +134,13 @@ class Stock:
     def top_up(self) -> None:
         self.chores.put(None)
 
-    def retire(self, box: Spare) -> None:
+    def retire(self, box: Pooled) -> None:
         if self.size:
             self.chores.put(box)
         else:  # staged changes must be there when the call returns
             self.destroy(box)
 
-    def destroy(self, box: Spare) -> None:
+    def destroy(self, box: Pooled) -> None:
         try:
             box.destroy()
         except FumehoodError as error:
@@ -158,15 +153,15 @@ class Stock:
             wanted = len(self.ready) < self.size and not failing
             if not wanted:
                 self.chores.put(self.chores.get())
-            while len(self.ready) > self.size // 4 and time.monotonic() - self.busy_at < LULL:
-                time.sleep(LULL)
+            while len(self.ready) > self.size // 4 and time.monotonic() - self.busy_at < QUIET_SECONDS:
+                time.sleep(QUIET_SECONDS)
             while not self.chores.empty():
                 failing = False
                 if box := self.chores.get():
                     self.destroy(box)
             if wanted and not self.closed:
                 try:
-                    self.ready.append(self.make())
+                    self.ready.append(Pooled(self.spec))
                 except (FumehoodError, OSError):
                     failing = True
         with self.changed:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from fumehood.api.hints.arguments import Arguments
-from fumehood.api.hints.failure import Failure, Hint
+from fumehood.api.hints.inquiry import Hint, Inquiry
 from fumehood.api.hints.paths import unreadable
 from fumehood.api.hints.signs import CONDAS, SETTINGS
 from fumehood.ipc.inside import HOSTNAME
@@ -34,26 +34,26 @@ ON_FIREFOX = Hint(
 )
 
 
-def differences(failure: Failure, arguments: Arguments, lines: list[str]) -> Iterator[Hint]:
+def differences(inquiry: Inquiry, arguments: Arguments, lines: list[str]) -> Iterator[Hint]:
     programs, said = [os.path.basename(program) for program in arguments.programs], "\n".join(lines)
     if "CanCreateUserNamespace" in said:
         yield ON_FIREFOX
-    if failure.blind:
+    if inquiry.blind:
         return
-    if failure.plan.has_namespaces:
-        yield from _names(failure, programs, said)
-        is_read_only = any((m.kind, m.target) == ("proc", "/proc") for m in failure.plan.mounts)
+    if inquiry.plan.has_namespaces:
+        yield from _names(inquiry, programs, said)
+        is_read_only = any((m.kind, m.target) == ("proc", "/proc") for m in inquiry.plan.mounts)
         if is_read_only and re.search(r"/proc/(?:PID|self|thread-self|\d+)/.{0,200}Read-only file", said):
             yield ON_PROC
-    yield from _unread_settings(failure, programs)
-    yield from _recorded_home(failure, programs, arguments, said)
+    yield from _unread_settings(inquiry, programs)
+    yield from _recorded_home(inquiry, programs, arguments, said)
 
 
-def _names(failure: Failure, programs: list[str], said: str) -> Iterator[Hint]:
-    is_renamed = failure.inside.get("USER") != USER
-    if not is_renamed and failure.outside.get("USER", USER) != USER and AS_USER.search(said):
+def _names(inquiry: Inquiry, programs: list[str], said: str) -> Iterator[Hint]:
+    is_renamed = inquiry.inside.get("USER") != USER
+    if not is_renamed and inquiry.outside.get("USER", USER) != USER and AS_USER.search(said):
         yield Hint(f"the user inside is named {USER}", "add --env USER, and it has your name")
-    if failure.plan.hostname != (name := os.uname().nodename):
+    if inquiry.plan.hostname != (name := os.uname().nodename):
         is_asked = {"uname", "hostname"} & {*programs} and HOSTNAME in said.split()
         if is_asked or AS_HOST.search(said):
             yield Hint(f"the host inside is named {HOSTNAME}", f"add --env HOSTNAME={shlex.quote(name)}")
@@ -61,27 +61,27 @@ def _names(failure: Failure, programs: list[str], said: str) -> Iterator[Hint]:
         yield ON_OWNERS
 
 
-def _unread_settings(failure: Failure, programs: list[str]) -> Iterator[Hint]:
+def _unread_settings(inquiry: Inquiry, programs: list[str]) -> Iterator[Hint]:
     for program in dict.fromkeys(programs):
         for name in SETTINGS.get(program, ()):
-            if (place := failure.place(os.path.join("~", name))) and (hint := unreadable(failure, place)):
+            if (place := inquiry.place(os.path.join("~", name))) and (hint := unreadable(inquiry, place)):
                 yield hint._replace(fact=f"{program} ran without your settings: {hint.fact}")
 
 
-def _recorded_home(failure: Failure, programs: list[str], arguments: Arguments, said: str) -> Iterator[Hint]:
+def _recorded_home(inquiry: Inquiry, programs: list[str], arguments: Arguments, said: str) -> Iterator[Hint]:
     """The same program outside then finds a record that leads nowhere."""
-    if "ERR_PNPM_UNEXPECTED_STORE" in said or ("pnpm" in programs and _names_home(failure, PNPM_RECORD)):
+    if "ERR_PNPM_UNEXPECTED_STORE" in said or ("pnpm" in programs and _names_home(inquiry, PNPM_RECORD)):
         yield ON_PNPM
     for prefix in arguments.read[:MAX_PREFIXES] if {*CONDAS} & {*programs} else ():
-        if (place := failure.place(f"{prefix}/conda-meta")) and place.host and place.mount.kind == "write":
+        if (place := inquiry.place(f"{prefix}/conda-meta")) and place.host and place.mount.kind == "write":
             records = [entry.path for entry in Host().entries(place.host, 4) if entry.name.endswith(".json")]
-            if any(_names_home(failure, record) for record in records):
+            if any(_names_home(inquiry, record) for record in records):
                 fact = f"{os.path.dirname(place.path)} records a package cache in the sandbox's home"
                 yield Hint(fact, "keep the cache in the project, with CONDA_PKGS_DIRS=$PWD/.conda-pkgs")
 
 
-def _names_home(failure: Failure, path: str) -> bool:
-    place = failure.place(path)
+def _names_home(inquiry: Inquiry, path: str) -> bool:
+    place = inquiry.place(path)
     if not (place and place.host and place.mount.kind == "write"):
         return False
-    return os.fsencode(failure.home + "/") in Host().read(place.host)
+    return os.fsencode(inquiry.home + "/") in Host().read(place.host)

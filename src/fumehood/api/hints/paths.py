@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from fumehood.api.hints.arguments import MAX_WORDS, Arguments
 from fumehood.api.hints.caution import STEERS_HOST, TOO_BROAD
 from fumehood.api.hints.clues import Clue
-from fumehood.api.hints.failure import Failure, Hint
+from fumehood.api.hints.inquiry import Hint, Inquiry
 from fumehood.ipc.plan import MASKS
 from fumehood.model import Denial
 from fumehood.planner.attempts import Attempt, Intent
@@ -27,39 +27,39 @@ ON_BUSY = Hint(
 READ_ONLY_MODE = Hint("the workspace is read-only in the sandbox", WRITABLE_MODE)
 
 
-def from_clues(failure: Failure, clues: list[Clue], arguments: Arguments) -> Iterator[Hint]:
+def from_clues(inquiry: Inquiry, clues: list[Clue], arguments: Arguments) -> Iterator[Hint]:
     for clue in clues:
         if clue.error == "busy":
-            guarded = {os.path.basename(m.target) for m in failure.plan.mounts if m.kind in MASKS}
+            guarded = {os.path.basename(m.target) for m in inquiry.plan.mounts if m.kind in MASKS}
             if guarded and (not clue.names or guarded & {os.path.basename(name) for name in clue.names}):
                 yield ON_BUSY
-        elif clue.error == "read_only" and not clue.names and failure.plan.mode == "read-only":
+        elif clue.error == "read_only" and not clue.names and inquiry.plan.mode == "read-only":
             yield READ_ONLY_MODE
         else:
             for name in clue.names:
-                if hint := _for_name(failure, clue, name, arguments):
-                    is_typed = failure.absolute(name) in map(
-                        failure.absolute, arguments.read + arguments.written
+                if hint := _for_name(inquiry, clue, name, arguments):
+                    is_typed = inquiry.absolute(name) in map(
+                        inquiry.absolute, arguments.read + arguments.written
                     )
                     yield hint if is_typed else hint.guarded()
                     break
 
 
-def from_arguments(failure: Failure, clues: list[Clue], arguments: Arguments, said: str) -> Iterator[Hint]:
+def from_arguments(inquiry: Inquiry, clues: list[Clue], arguments: Arguments, said: str) -> Iterator[Hint]:
     """An argument counts if the command names it, says nothing, or misses a file that is unnamed or in it."""
     missing = [clue.names for clue in clues if clue.error == "missing"]
     is_vague = not all(missing)
     sought = [names[0] for names in missing if names and not names[0].startswith(("/", "."))][-MAX_SOUGHT:]
     for word in arguments.read:
-        if not (place := failure.place(word)):
+        if not (place := inquiry.place(word)):
             continue
         is_suspect = not said or is_vague or word in said
-        if not (is_suspect or failure.blind) and place.host and word.startswith("/"):  # as in cc -I/folder
+        if not (is_suspect or inquiry.blind) and place.host and word.startswith("/"):  # as in cc -I/folder
             is_suspect = any(os.path.lexists(f"{place.host}/{name}") for name in sought)
         # A stand-in gives no error of its own. A tracked file may well be there.
         if place.mount.kind == "stand_in" or (is_suspect and place.mount.kind != "tracked"):
-            yield from filter(None, [unreadable(failure, place)])
-        yield from filter(None, [_closed_socket(failure, place)])  # few clients name it in their error
+            yield from filter(None, [unreadable(inquiry, place)])
+        yield from filter(None, [_closed_socket(inquiry, place)])  # few clients name it in their error
 
 
 def closed_descriptors(argv: list[bytes], errors: list[str]) -> Iterator[Hint]:
@@ -74,48 +74,46 @@ def closed_descriptors(argv: list[bytes], errors: list[str]) -> Iterator[Hint]:
             return
 
 
-def unreadable(failure: Failure, place: Place) -> Hint | None:
-    if within(place.path, failure.home) and place.mount.target == failure.home:
-        return _in_callers_home(failure, place)
-    return _refused(failure, "read", place.path)
+def unreadable(inquiry: Inquiry, place: Place) -> Hint | None:
+    if within(place.path, inquiry.home) and place.mount.target == inquiry.home:
+        return _in_callers_home(inquiry, place)
+    return _refused(inquiry, "read", place.path)
 
 
-def _for_name(failure: Failure, clue: Clue, name: str, arguments: Arguments) -> Hint | None:
-    if not (place := failure.place(name, follow=clue.verb != "remove")):
+def _for_name(inquiry: Inquiry, clue: Clue, name: str, arguments: Arguments) -> Hint | None:
+    if not (place := inquiry.place(name, follow=clue.verb != "remove")):
         return None
     is_written = clue.verb == "write" or name in arguments.written
     intent: Intent = "delete" if clue.verb == "remove" else "write"
     if clue.error == "read_only":
-        return _unwritable(failure, intent, place, arguments)
+        return _unwritable(inquiry, intent, place, arguments)
     if clue.error == "missing":
-        hint = _unwritable(failure, intent, place, arguments) if is_written or clue.verb else None
+        hint = _unwritable(inquiry, intent, place, arguments) if is_written or clue.verb else None
         # A read-only place would have given another error.
-        is_absent = (
-            place.mount.kind in ("frame", "scratch", "packaged") and failure.plan.has_namespaces
-        )
-        return hint if hint and is_absent else unreadable(failure, place)
-    if failure.plan.has_namespaces:  # where only a mask or a socket gives "Permission denied"
-        is_hidden = place.mount.target in failure.refusals.hidden
-        return unreadable(failure, place) if is_hidden else _closed_socket(failure, place)
-    if not (is_written or clue.verb) and (hint := unreadable(failure, place)):
+        is_absent = place.mount.kind in ("frame", "scratch", "packaged") and inquiry.plan.has_namespaces
+        return hint if hint and is_absent else unreadable(inquiry, place)
+    if inquiry.plan.has_namespaces:  # where only a mask or a socket gives "Permission denied"
+        is_hidden = place.mount.target in inquiry.refusals.hidden
+        return unreadable(inquiry, place) if is_hidden else _closed_socket(inquiry, place)
+    if not (is_written or clue.verb) and (hint := unreadable(inquiry, place)):
         return hint
-    is_run = failure.exit_code == 126  # a file that is not executable
-    return None if is_run else _unwritable(failure, intent, place, arguments)
+    is_run = inquiry.exit_code == 126  # a file that is not executable
+    return None if is_run else _unwritable(inquiry, intent, place, arguments)
 
 
-def _unwritable(failure: Failure, intent: Intent, place: Place, arguments: Arguments) -> Hint | None:
+def _unwritable(inquiry: Inquiry, intent: Intent, place: Place, arguments: Arguments) -> Hint | None:
     path = place.path
-    if not failure.blind and not failure.refusals.view.is_inside(place, GONE):
+    if not inquiry.blind and not inquiry.refusals.view.is_inside(place, GONE):
         # `mkdir -p` names the first folder that is missing inside, which is seldom the one to grant.
-        for wanted in map(failure.absolute, (*arguments.written, *arguments.read)):
-            if wanted.startswith(path + "/") and (whole := failure.place(wanted)):
+        for wanted in map(inquiry.absolute, (*arguments.written, *arguments.read)):
+            if wanted.startswith(path + "/") and (whole := inquiry.place(wanted)):
                 path = next((above for above in ancestry(whole.path) if os.path.lexists(above)), path)
                 break
-    return _refused(failure, intent, path)
+    return _refused(inquiry, intent, path)
 
 
-def _refused(failure: Failure, intent: Intent, path: str) -> Hint | None:
-    if not (denial := failure.refusals.infer(Attempt(intent, path, intent != "delete"), GONE)):
+def _refused(inquiry: Inquiry, intent: Intent, path: str) -> Hint | None:
+    if not (denial := inquiry.refusals.infer(Attempt(intent, path, intent != "delete"), GONE)):
         return None
     if denial.code != "not_granted":
         fact = f"{denial.resource} {denial.reason.removeprefix('the path ').removeprefix('it ')}"
@@ -124,44 +122,44 @@ def _refused(failure: Failure, intent: Intent, path: str) -> Hint | None:
     else:
         fact = f"{denial.resource} is outside the paths that the sandbox may write"
     remedy = denial.remedy.replace(NO_GRANT, "no grant can give it")
-    caution = _caution(failure, denial, writing=intent != "read")
+    caution = _caution(inquiry, denial, writing=intent != "read")
     is_too_wide = caution == TOO_BROAD or "is too wide to grant" in remedy
     if is_too_wide and intent == "write" and not os.path.lexists(denial.resource):
         remedy = f"make it outside first, then add --write {shlex.quote(denial.resource)}"
-        caution = failure.caution(denial.resource, writing=True)
+        caution = inquiry.caution(denial.resource, writing=True)
     return Hint(fact, remedy, caution, denial.resource)
 
 
-def _caution(failure: Failure, denial: Denial, writing: bool) -> str:
+def _caution(inquiry: Inquiry, denial: Denial, writing: bool) -> str:
     grant = grant_in(denial.remedy) if denial.remedy.startswith("add ") else None
-    if grant in failure.plan.project.secrets:
+    if grant in inquiry.plan.project.secrets:
         return "CREDENTIALS: it seems to hold one"
     if grant and denial.code == "protected":
         return STEERS_HOST
-    if failure.blind or not (grant or denial.rule):
+    if inquiry.blind or not (grant or denial.rule):
         return ""
-    return failure.caution(grant or denial.resource, writing)
+    return inquiry.caution(grant or denial.resource, writing)
 
 
-def _in_callers_home(failure: Failure, place: Place) -> Hint | None:
-    rest = place.path[len(failure.home) :]
-    if failure.blind or not rest or failure.refusals.view.is_inside(place, GONE):
+def _in_callers_home(inquiry: Inquiry, place: Place) -> Hint | None:
+    rest = place.path[len(inquiry.home) :]
+    if inquiry.blind or not rest or inquiry.refusals.view.is_inside(place, GONE):
         return None
-    if not os.path.exists(path := failure.caller_home + rest):
+    if not os.path.exists(path := inquiry.caller_home + rest):
         return None
-    remedy = failure.refusals.remedy_for(path, writing=False).replace(NO_GRANT, "no grant can give it")
+    remedy = inquiry.refusals.remedy_for(path, writing=False).replace(NO_GRANT, "no grant can give it")
     is_grant = remedy.startswith("add ")
-    if is_grant and failure.policy.filesystem.home:  # a named home gets no links to grants
+    if is_grant and inquiry.policy.filesystem.home:  # a named home gets no links to grants
         remedy += ", and use that path"
     fact = f"~{rest} is in your home, but the sandbox has a home of its own"
-    return Hint(fact, remedy, failure.caution(path) if is_grant else "")
+    return Hint(fact, remedy, inquiry.caution(path) if is_grant else "")
 
 
-def _closed_socket(failure: Failure, place: Place) -> Hint | None:
+def _closed_socket(inquiry: Inquiry, place: Place) -> Hint | None:
     path = place.host or ""
-    if failure.blind or place.mount.kind not in ("read", "write") or place.path == place.mount.target:
+    if inquiry.blind or place.mount.kind not in ("read", "write") or place.path == place.mount.target:
         return None
     if not (os.access(path, os.W_OK) and stat.S_ISSOCK(os.stat(path).st_mode)):
         return None
     fact = f"{place.path} is a socket of the host's, which is closed unless it is granted by name"
-    return Hint(fact, f"add --write {shlex.quote(path)}", failure.caution(path), place.path)
+    return Hint(fact, f"add --write {shlex.quote(path)}", inquiry.caution(path), place.path)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from fumehood.api.hints.failure import Hint
+from fumehood.api.hints.inquiry import Hint
 
 KNOWN = {
     r'^sudo: .*(?:"no new privileges"|must be owned by uid 0|is owned by uid|effective uid is not 0)': Hint(

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator
 from glob import escape, glob
 
-from fumehood.api.hints.failure import Failure, Hint
+from fumehood.api.hints.inquiry import Hint, Inquiry
 from fumehood.api.hints.paths import unreadable
 from fumehood.planner.installations import installation_around
 from fumehood.workspace.files.host import Host, within
@@ -48,94 +48,94 @@ SEARCHES = (
 )
 
 
-def missing_programs(failure: Failure, lines: list[str], is_shown: bool) -> Iterator[Hint]:
+def missing_programs(inquiry: Inquiry, lines: list[str], is_shown: bool) -> Iterator[Hint]:
     """`is_shown` if the user has seen the output, where a stand-in on PATH has given its own remedy."""
     for name in _names(NOT_FOUND, lines):
-        if inside := _inside(failure, name):
-            yield from _missing_interpreter(failure, inside)
+        if inside := _inside(inquiry, name):
+            yield from _missing_interpreter(inquiry, inside)
         else:
-            yield from _on_callers_path(failure, name)
+            yield from _on_callers_path(inquiry, name)
     for name in _names(NOT_RUN, lines):
-        yield from (hint for hint in _on_callers_path(failure, name) if hint.caution or not is_shown)
+        yield from (hint for hint in _on_callers_path(inquiry, name) if hint.caution or not is_shown)
 
 
-def foreign_programs(failure: Failure, commands: list[str]) -> Iterator[Hint]:
+def foreign_programs(inquiry: Inquiry, commands: list[str]) -> Iterator[Hint]:
     """The filter fails each of its system calls, which few programs live to report."""
-    for name in commands[:MAX_NAMES] if failure.exit_code == 128 + signal.SIGSEGV else ():
-        if _start_of(failure, _inside(failure, name)).startswith(ELF_32):
+    for name in commands[:MAX_NAMES] if inquiry.exit_code == 128 + signal.SIGSEGV else ():
+        if _start_of(inquiry, _inside(inquiry, name)).startswith(ELF_32):
             fact = f"{name} is a 32-bit program, and a sandbox allows only 64-bit system calls"
             yield Hint(fact, "use a 64-bit build, or run it outside")
 
 
-def _inside(failure: Failure, name: str) -> str:
-    places = [name] if "/" in name else _along(failure.inside.get("PATH", ""), name)
-    return next(filter(failure.has, places), "")
+def _inside(inquiry: Inquiry, name: str) -> str:
+    places = [name] if "/" in name else _along(inquiry.inside.get("PATH", ""), name)
+    return next(filter(inquiry.has, places), "")
 
 
-def _start_of(failure: Failure, path: str) -> bytes:
-    place = failure.place(path) if path else None
+def _start_of(inquiry: Inquiry, path: str) -> bytes:
+    place = inquiry.place(path) if path else None
     return Host().read(place.host) if place and place.host else b""
 
 
-def _on_callers_path(failure: Failure, name: str) -> Iterator[Hint]:
-    if "/" in name or not (found := next(filter(_is_program, _outside(failure, "PATH", name)), None)):
+def _on_callers_path(inquiry: Inquiry, name: str) -> Iterator[Hint]:
+    if "/" in name or not (found := next(filter(_is_program, _outside(inquiry, "PATH", name)), None)):
         return
-    if (place := failure.place(found)) and place.mount.target in failure.refusals.hidden:
-        yield from filter(None, [unreadable(failure, place)])
-    elif failure.has(found) and (hints := list(_missing_interpreter(failure, found))):
+    if (place := inquiry.place(found)) and place.mount.target in inquiry.refusals.hidden:
+        yield from filter(None, [unreadable(inquiry, place)])
+    elif inquiry.has(found) and (hints := list(_missing_interpreter(inquiry, found))):
         yield from hints
-    elif not (failure.has(found) and _inside(failure, name)):
+    elif not (inquiry.has(found) and _inside(inquiry, name)):
         folders = [os.path.dirname(path) for path in (found, os.path.realpath(found))]
-        first, real = (installation_around(Host(), one, failure.caller_home) or one for one in folders)
+        first, real = (installation_around(Host(), one, inquiry.caller_home) or one for one in folders)
         grants = [first, *[real] * (not within(real, os.path.realpath(first)))]
         fact = f"{name} is on your PATH, as {found}, but not in the sandbox"
-        yield _granting(failure, fact, grants, [], f"add {folders[0]} to the PATH that you set inside")
+        yield _granting(inquiry, fact, grants, [], f"add {folders[0]} to the PATH that you set inside")
 
 
-def missing_libraries(failure: Failure, lines: list[str]) -> Iterator[Hint]:
+def missing_libraries(inquiry: Inquiry, lines: list[str]) -> Iterator[Hint]:
     for complaint, variables, forms in SEARCHES:
         for name in _names(re.compile(complaint), lines):
             if not name.startswith(("/", ".")):
-                yield from _missing_library(failure, name, variables, [form.format(name) for form in forms])
+                yield from _missing_library(inquiry, name, variables, [form.format(name) for form in forms])
 
 
 def _missing_library(
-    failure: Failure, name: str, variables: tuple[str, ...], files: list[str]
+    inquiry: Inquiry, name: str, variables: tuple[str, ...], files: list[str]
 ) -> Iterator[Hint]:
     for variable in variables:
-        for folder in _outside(failure, variable, ""):
+        for folder in _outside(inquiry, variable, ""):
             if any(os.path.exists(folder + file) for file in files):
-                passed = [variable] * (variable not in failure.inside)
-                if passed or not failure.has(folder):
+                passed = [variable] * (variable not in inquiry.inside)
+                if passed or not inquiry.has(folder):
                     fact = (
                         f"{name} is in {folder[:-1]}, which your {variable} names, but the sandbox lacks that"
                     )
-                    yield _granting(failure, fact, [folder[:-1]], passed)
+                    yield _granting(inquiry, fact, [folder[:-1]], passed)
                 return
-    if "PYTHONPATH" in variables and "VIRTUAL_ENV" not in failure.inside:
-        for folder in glob(f"{escape(failure.caller_home)}/.local/lib/python3*/site-packages"):
-            if any(os.path.exists(f"{folder}/{file}") for file in files) and not failure.has(folder):
+    if "PYTHONPATH" in variables and "VIRTUAL_ENV" not in inquiry.inside:
+        for folder in glob(f"{escape(inquiry.caller_home)}/.local/lib/python3*/site-packages"):
+            if any(os.path.exists(f"{folder}/{file}") for file in files) and not inquiry.has(folder):
                 yield _granting(
-                    failure, f"{name} is installed in your home, which is not inside", [folder], []
+                    inquiry, f"{name} is installed in your home, which is not inside", [folder], []
                 )
 
 
-def _missing_interpreter(failure: Failure, script: str) -> Iterator[Hint]:
+def _missing_interpreter(inquiry: Inquiry, script: str) -> Iterator[Hint]:
     """The kernel reports it as if the script itself were missing."""
-    found = re.match(rb"#![ \t]*(/[^\s\0]{1,255})", _start_of(failure, script))
-    if found and _is_program(path := os.fsdecode(found[1])) and not failure.has(path):
+    found = re.match(rb"#![ \t]*(/[^\s\0]{1,255})", _start_of(inquiry, script))
+    if found and _is_program(path := os.fsdecode(found[1])) and not inquiry.has(path):
         top = os.path.dirname(os.path.dirname(path))
         fact = f"{script} is run by {path}, which exists on the host, but is not granted to the sandbox"
-        yield _granting(failure, fact, [top if os.path.exists(f"{top}/pyvenv.cfg") else path], []).guarded()
+        yield _granting(inquiry, fact, [top if os.path.exists(f"{top}/pyvenv.cfg") else path], []).guarded()
 
 
-def _granting(failure: Failure, fact: str, grants: list[str], passed: list[str], otherwise: str = "") -> Hint:
-    grants = [path for path in grants if not failure.has(path)]
+def _granting(inquiry: Inquiry, fact: str, grants: list[str], passed: list[str], otherwise: str = "") -> Hint:
+    grants = [path for path in grants if not inquiry.has(path)]
     for path in grants:
-        if not (remedy := failure.refusals.remedy_for(path, writing=False)).startswith("add "):
+        if not (remedy := inquiry.refusals.remedy_for(path, writing=False)).startswith("add "):
             return Hint(fact, remedy)
     options = [*(f"--read {shlex.quote(path)}" for path in grants), *(f"--env {name}" for name in passed)]
-    caution = next(filter(None, map(failure.caution, grants)), "")
+    caution = next(filter(None, map(inquiry.caution, grants)), "")
     return Hint(fact, f"add {' '.join(options)}" if options else otherwise, caution)
 
 
@@ -149,8 +149,8 @@ def _along(search_path: str, name: str) -> list[str]:
     return [os.path.join(folder, name) for folder in folders if folder.startswith("/")]
 
 
-def _outside(failure: Failure, variable: str, name: str) -> list[str]:
-    return _along(failure.outside.get(variable, ""), name)
+def _outside(inquiry: Inquiry, variable: str, name: str) -> list[str]:
+    return _along(inquiry.outside.get(variable, ""), name)
 
 
 def _is_program(path: str) -> bool:

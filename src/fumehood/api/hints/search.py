@@ -1,12 +1,13 @@
-"""Goes through the kinds of thing that can be withheld, and words what it finds."""
+"""Runs each kind of search for a hint, and formats the hints as warnings."""
 
 from collections.abc import Iterator
 
-from fumehood.api.hints import Excerpt, Hints, paths
+from fumehood.api.hints import paths
 from fumehood.api.hints.arguments import Arguments, arguments_of
 from fumehood.api.hints.clues import clues_in, lines_of
+from fumehood.api.hints.context import Context, Excerpt
 from fumehood.api.hints.differences import differences
-from fumehood.api.hints.failure import Failure, Hint
+from fumehood.api.hints.inquiry import Hint, Inquiry
 from fumehood.api.hints.privileges import missing_privileges
 from fumehood.api.hints.programs import foreign_programs, missing_libraries, missing_programs
 from fumehood.api.hints.variables import missing_variables, named_variables
@@ -16,15 +17,15 @@ from fumehood.model import Result, plain
 MAX_HINTS = 5
 
 
-def search(hints: Hints, result: Result, request: Execute, output: Excerpt) -> Iterator[str]:
-    failure = Failure(hints, request, result.sandbox_id, result.exit_code)
+def search(context: Context, result: Result, request: Execute, output: Excerpt) -> Iterator[str]:
+    inquiry = Inquiry(context, request, result.sandbox_id, result.exit_code)
     denied = {denial.resource for denial in result.denials}
     said: set[str] = set()
-    for hint in _found(failure, request, output):
+    for hint in _found(inquiry, request, output):
         if not result.exit_code:
-            if hint.fact in hints.told:
+            if hint.fact in context.reported:
                 continue
-            hints.told.add(hint.fact)
+            context.reported.add(hint.fact)
         # With --watch a denial has said it already, but with no caution.
         if (hint.path or hint.fact) not in said and (hint.caution or hint.path not in denied):
             said.add(hint.path or hint.fact)
@@ -34,30 +35,30 @@ def search(hints: Hints, result: Result, request: Execute, output: Excerpt) -> I
                 return
 
 
-def _found(failure: Failure, request: Execute, output: Excerpt) -> Iterator[Hint]:
+def _found(inquiry: Inquiry, request: Execute, output: Excerpt) -> Iterator[Hint]:
     printed, errors = lines_of(output.of(1)), lines_of(output.of(2))
     if request.window or request.merge_stderr:
         printed, errors = [], printed
     arguments = arguments_of(request.argv)
-    if failure.exit_code:
-        yield from _causes(failure, request, arguments, printed, errors)
-    if not failure.blind:
-        yield from named_variables(failure, request.argv)
-    yield from differences(failure, arguments, errors + printed)
+    if inquiry.exit_code:
+        yield from _causes(inquiry, request, arguments, printed, errors)
+    if not inquiry.blind:
+        yield from named_variables(inquiry, request.argv)
+    yield from differences(inquiry, arguments, errors + printed)
 
 
 def _causes(
-    failure: Failure, request: Execute, arguments: Arguments, printed: list[str], errors: list[str]
+    inquiry: Inquiry, request: Execute, arguments: Arguments, printed: list[str], errors: list[str]
 ) -> Iterator[Hint]:
     clues = clues_in(errors, printed)
     yield from missing_privileges(errors)
-    if not failure.blind:
-        yield from missing_programs(failure, errors, is_shown=not request.capture)
-        yield from foreign_programs(failure, arguments.programs)
+    if not inquiry.blind:
+        yield from missing_programs(inquiry, errors, is_shown=not request.capture)
+        yield from foreign_programs(inquiry, arguments.programs)
         yield from paths.closed_descriptors(request.argv, errors)
-    yield from paths.from_clues(failure, clues, arguments)
-    yield from paths.from_arguments(failure, clues, arguments, "\n".join(errors or printed))
-    if not failure.blind:
-        yield from missing_libraries(failure, errors + printed)
+    yield from paths.from_clues(inquiry, clues, arguments)
+    yield from paths.from_arguments(inquiry, clues, arguments, "\n".join(errors or printed))
+    if not inquiry.blind:
+        yield from missing_libraries(inquiry, errors + printed)
         # Test runners report on standard output.
-        yield from missing_variables(failure, errors + [line for line in printed if "Error" in line])
+        yield from missing_variables(inquiry, errors + [line for line in printed if "Error" in line])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from fumehood.api.hints.caution import variable_concern
-from fumehood.api.hints.failure import SERVICE_SECRET, Failure, Hint
+from fumehood.api.hints.inquiry import SERVICE_SECRET, Hint, Inquiry
 from fumehood.api.hints.signs import expanded
 
 NAME = r"([A-Za-z_]\w{0,127})"
@@ -24,21 +24,21 @@ CAPITALS = re.compile(r"(?<![\w/.-])[A-Z][A-Z0-9_]{1,127}(?![\w/=-])")
 SHELLS_OWN = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
-def missing_variables(failure: Failure, lines: list[str]) -> Iterator[Hint]:
-    return _withheld(failure, (name for line in lines for name in _asked_for(line)))
+def missing_variables(inquiry: Inquiry, lines: list[str]) -> Iterator[Hint]:
+    return _withheld(inquiry, (name for line in lines for name in _asked_for(line)))
 
 
-def named_variables(failure: Failure, argv: list[bytes]) -> Iterator[Hint]:
+def named_variables(inquiry: Inquiry, argv: list[bytes]) -> Iterator[Hint]:
     """A shell takes an unset variable for an empty one, with no error."""
-    return _withheld(failure, expanded(argv))
+    return _withheld(inquiry, expanded(argv))
 
 
-def _withheld(failure: Failure, names: Iterable[str]) -> Iterator[Hint]:
+def _withheld(inquiry: Inquiry, names: Iterable[str]) -> Iterator[Hint]:
     for name in dict.fromkeys(names):
-        if name in failure.inside or name in SHELLS_OWN or not (value := failure.outside.get(name)):
+        if name in inquiry.inside or name in SHELLS_OWN or not (value := inquiry.outside.get(name)):
             continue
         fact = f"{name} is set in your environment, but was not passed to the sandbox"
-        if any(secret.env == name for secret in failure.secrets):
+        if any(secret.env == name for secret in inquiry.secrets):
             yield Hint(fact, "have the command call the service, where the gateway adds it", SERVICE_SECRET)
         else:
             yield Hint(fact, f"add --env {name}", variable_concern(name, os.fsencode(value))).guarded()

@@ -5,32 +5,25 @@ import concurrent.futures
 import threading
 from collections.abc import Callable, Mapping
 
-from fumehood.api.parameters import Path
+from fumehood.api.launching import LaunchSpec, OnProgress, launch
 from fumehood.api.process import Process, Stream
-from fumehood.api.sandbox import Sandbox
 from fumehood.apps.compose.file import Compartment, variable
-from fumehood.ipc import messages
-from fumehood.ipc.plan import Plan
 from fumehood.model import Result
-from fumehood.policy import Policy
 
 MAX_LINE = 16 * 1024  # of output; a longer one is shown in pieces
 
 
-class CompartmentSandbox(Sandbox):
-    _shows_tracked = False
-    plan: Plan
-    process: Process | None = None
+class CompartmentSandbox:
+    def __init__(self, compartment: Compartment, labels: Mapping[str, str], on_progress: OnProgress) -> None:
+        self.compartment = compartment
+        self.process: Process | None = None
+        policy, workspace = compartment.policy, compartment.workspace
+        self.handle = launch(
+            LaunchSpec(policy, workspace, labels, shows_tracked=False, on_progress=on_progress)
+        )
 
-    def _plan(self, policy: Policy, workspace: str | None, events: Path | None) -> messages.Proceed:
-        proceed = super()._plan(policy, workspace, events)
-        if proceed.plan:
-            self.plan = proceed.plan
-        return proceed
-
-    def begin(
+    def start(
         self,
-        compartment: Compartment,
         folder: str,
         pipes: Mapping[str, int],
         show: Callable[[Stream, bytes], None],
@@ -38,8 +31,12 @@ class CompartmentSandbox(Sandbox):
         """Starts the command, with a pipe for each channel. When it ends, so does all that it started."""
         env = {variable(name): f"/dev/fd/{number}" for number, name in enumerate(pipes, 3)}
         env["COMPOSE_DIR"] = folder
-        process = self.process = self._execute(
-            compartment.command, None, b"", env, None, pipes=[*pipes.values()], capture=False, last=True
+        process = self.process = self.handle.execute(
+            self.compartment.command,
+            {"input": b"", "env": env},
+            pipes=[*pipes.values()],
+            capture=False,
+            last=True,
         )
         ended: concurrent.futures.Future[Result] = concurrent.futures.Future()
         ended.set_running_or_notify_cancel()

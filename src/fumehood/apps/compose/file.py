@@ -84,7 +84,9 @@ def load(file: str) -> Composition:
         _check_wiring(written)
     except PolicyError as error:
         raise PolicyError(document.locate(()) + error.message, error.remedy) from None
-    compartments = {name: _settled(name, entry, document) for name, entry in written.compartments.items()}
+    compartments = {
+        name: _with_policy_loaded(name, entry, document) for name, entry in written.compartments.items()
+    }
     # Policies go in by their own digests, which leave out the values of variables.
     said = {name: (c.command, c.policy.digest(), c.workspace, c.restart) for name, c in compartments.items()}
     digest = sha256(msgspec.json.encode((said, written.channels), order="sorted")).hexdigest()
@@ -116,7 +118,7 @@ def _check_wiring(written: Written) -> None:
             raise PolicyError(f"compartments.{name}: it has over {MAX_ENDS} channels", "join some of them")
 
 
-def _settled(name: str, entry: Compartment, document: Document) -> Compartment:
+def _with_policy_loaded(name: str, entry: Compartment, document: Document) -> Compartment:
     folder = os.path.dirname(document.path)
     try:
         if isinstance(entry.policy, str):
@@ -133,7 +135,7 @@ def _settled(name: str, entry: Compartment, document: Document) -> Compartment:
             raise PolicyError(f"the mode {policy.filesystem.mode} needs a workspace", remedy)
     except FumehoodError as error:
         place = f"{document.locate(())}compartments.{name}.policy"
-        raise type(error)(f"{place}: {error.message}", error.remedy) from None
+        raise error.within(place) from None
     policy = replace(policy, filesystem=replace(policy.filesystem, mode="ephemeral"))
     return replace(entry, policy=policy, workspace=folder)
 

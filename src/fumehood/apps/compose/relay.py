@@ -7,8 +7,6 @@ import asyncio
 import collections
 import fcntl
 import os
-import struct
-import termios
 from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
@@ -16,11 +14,12 @@ from typing import Any
 from fumehood.apps.compose.file import Channel
 from fumehood.apps.compose.framing import Dropped, Lines
 from fumehood.errors import SetupError
+from fumehood.kernel.pipes import unread
 
 CHUNK = 65536
 
 
-class Relay:
+class ChannelRelay:
     """`record` logs an event. If it raises, the message is not delivered and `fail` is told."""
 
     def __init__(
@@ -61,7 +60,7 @@ class Relay:
     def detach_receiver(self) -> None:
         """A message that it had not read to the end goes to its next run, from the start."""
         if self._sink >= 0 and not unread(self._sink):
-            self._settle()
+            self._count_if_delivered()
         self._written = 0
         self._close_sink()
         if self._receiving_end >= 0:
@@ -135,14 +134,14 @@ class Relay:
 
     def _deliver(self) -> None:
         assert self._message is not None
-        if self._settle():
+        if self._count_if_delivered():
             return self._pump()
         try:  # noqa: SIM105
             self._written += os.write(self._sink, memoryview(self._message)[self._written :])
         except BlockingIOError:  # the receiver has written into its own pipe
             pass
 
-    def _settle(self) -> bool:
+    def _count_if_delivered(self) -> bool:
         """With the pipe empty: whether that was all of the message."""
         if self._message is None or self._written < len(self._message):
             return False
@@ -157,7 +156,3 @@ class Relay:
             self._loop.remove_writer(self._sink)
             os.close(self._sink)
         self._sink = -1
-
-
-def unread(pipe: int) -> int:
-    return int(struct.unpack("i", fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))[0])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from fumehood.apps.compose.file import Composition
 from fumehood.apps.compose.ports import may_reach
-from fumehood.apps.compose.view import NOTHING, WRITE, View
+from fumehood.apps.compose.view import NOTHING, WRITE, HostAccess
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.ipc.plan import Plan
 from fumehood.planner.planner import make_plan
@@ -24,7 +24,7 @@ class Separation:
 
     def __init__(self, composition: Composition, state: str) -> None:
         self._composition, self._state = composition, state
-        self._views: dict[str, list[View]] = {}
+        self._views: dict[str, list[HostAccess]] = {}
         self._policies: dict[str, list[Policy]] = {}
         for name, compartment in composition.compartments.items():
             try:
@@ -32,7 +32,7 @@ class Separation:
                     name, make_plan(compartment.policy, compartment.workspace, state, shows_tracked=False)
                 )
             except FumehoodError as error:
-                raise type(error)(f"compartments.{name}: {error.message}", error.remedy) from None
+                raise error.within(f"compartments.{name}") from None
         for name in composition.compartments:
             self._check_alone(name)
         for one, other in itertools.permutations(composition.compartments, 2):
@@ -48,12 +48,12 @@ class Separation:
 
     def _note(self, name: str, plan: Plan) -> None:
         policy: Policy = self._composition.compartments[name].policy
-        self._views[name], self._policies[name] = [View(plan)], [policy]
+        self._views[name], self._policies[name] = [HostAccess(plan)], [policy]
         for server, service in policy.services.items():
             if service.command:
                 environ = environment_beside(plan)
                 own, _ = plan_server(server, service, self._state, environ)
-                self._views[name].append(View(make_plan(own, None, self._state, environ=environ)))
+                self._views[name].append(HostAccess(make_plan(own, None, self._state, environ=environ)))
                 self._policies[name].append(own)
 
     def _check_alone(self, name: str) -> None:

@@ -8,10 +8,11 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
+from fumehood.api.launching import OnProgress
 from fumehood.api.process import Stream
 from fumehood.apps.compose.compartment import CompartmentSandbox
 from fumehood.apps.compose.file import Composition
-from fumehood.apps.compose.relay import Relay
+from fumehood.apps.compose.relay import ChannelRelay
 from fumehood.apps.compose.separation import Separation
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.session_log import SessionLog
@@ -21,13 +22,13 @@ from fumehood.model import Result, format_duration, format_size, new_id
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 MAX_BACKOFF = 60.0  # where the doubling stops
 TICK = 0.1  # how often `fumehood cancel` is looked for
-LAST_WORDS = 2.0  # how long the output of a killed compartment may wait for its reader
+DRAIN_SECONDS = 2.0  # how long the output of a killed compartment may wait for its reader
 REFUSED = 125
 RUN_FIELDS = ("sandbox_id", "status", "exit_code", "signal", "elapsed_s", "denials", "audit_log")
 
 
 class Supervision:
-    """`show` gets each line of output, on another thread; `ended` each run's result; `say` our own words."""
+    """`show` gets each line of output, on another thread; `ended` each run's result; `say` our messages."""
 
     def __init__(
         self,
@@ -35,9 +36,10 @@ class Supervision:
         show: Callable[[str, Stream, bytes], None],
         ended: Callable[[str, Result], None],
         say: Callable[[str], None],
+        on_progress: OnProgress,
     ) -> None:
         self.composition, self._show, self._ended, self._say = composition, show, ended, say
-        self._state = state_folder()
+        self._state, self._on_progress = state_folder(), on_progress
         self._separation = Separation(composition, self._state)
         self._log = SessionLog(
             self._state,
@@ -49,7 +51,7 @@ class Supervision:
         )
         self._runs: dict[str, list[dict[str, Any]]] = {name: [] for name in composition.compartments}
         self._live: dict[str, CompartmentSandbox] = {}
-        self._relays: dict[str, Relay] = {}
+        self._relays: dict[str, ChannelRelay] = {}
         self._outcome: dict[str, Any] = {}  # the first reason to stop
         self._stopping, self._killing = asyncio.Event(), asyncio.Event()
 
@@ -63,7 +65,9 @@ class Supervision:
         self._log.append("compose.start", compartments=list(self._runs), channels=channels)
         watcher = asyncio.create_task(self._watch_for_cancel())
         try:
-            self._relays = {name: Relay(name, c, self._record, self._fail) for name, c in channels.items()}
+            self._relays = {
+                name: ChannelRelay(name, c, self._record, self._fail) for name, c in channels.items()
+            }
             # Every sandbox first: if one is refused, no command has run.
             boxes = {name: self._open(name) for name in self._runs}
             await asyncio.gather(*(self._keep_running(name, box) for name, box in boxes.items()))
@@ -81,17 +85,17 @@ class Supervision:
         compartment = self.composition.compartments[name]
         labels = {"compose": self._log.id, "compartment": name}
         try:
-            box = CompartmentSandbox(compartment.policy, compartment.workspace, labels=labels)
+            box = CompartmentSandbox(compartment, labels, self._on_progress)
         except FumehoodError as error:
-            raise type(error)(f"compartments.{name}: {error.message}", error.remedy) from None
+            raise error.within(f"compartments.{name}") from None
         self._live[name] = box
-        self._separation.admit(name, box.plan)
+        self._separation.admit(name, box.handle.plan)
         return box
 
     def _close(self, name: str) -> None:
         try:
             if box := self._live.pop(name, None):
-                box.close()
+                box.handle.close()
         except FumehoodError as error:
             self._fail(error)
 
@@ -130,26 +134,25 @@ class Supervision:
             self._close(name)
 
     async def _run_once(
-        self, name: str, box: CompartmentSandbox, sends: list[Relay], receives: list[Relay]
+        self, name: str, box: CompartmentSandbox, sends: list[ChannelRelay], receives: list[ChannelRelay]
     ) -> Result | None:
         """None if it was killed and its output is stuck."""
-        compartment = self.composition.compartments[name]
-        policy_hash = compartment.policy.digest()
-        self._log.append("compartment.start", compartment=name, sandbox=box.id, policy_hash=policy_hash)
+        sandbox, policy_hash = box.handle.id, box.handle.policy.digest()
+        self._log.append("compartment.start", compartment=name, sandbox=sandbox, policy_hash=policy_hash)
         pipes = {relay.name: relay.attach_receiver() for relay in receives}
         pipes |= {relay.name: relay.open_sender() for relay in sends}
         folder = os.path.dirname(self.composition.path)
-        ended = box.begin(compartment, folder, pipes, functools.partial(self._show, name))
+        ended = box.start(folder, pipes, functools.partial(self._show, name))
         killing: asyncio.Future[Any] = asyncio.create_task(self._killing.wait())
         await asyncio.wait([ended, killing], return_when=asyncio.FIRST_COMPLETED)
         killing.cancel()
         self._close(name)
-        if not (await asyncio.wait([ended], timeout=LAST_WORDS))[0]:
+        if not (await asyncio.wait([ended], timeout=DRAIN_SECONDS))[0]:
             return None
         result = ended.result()
         self._runs[name].append({field: result[field] for field in RUN_FIELDS})
         facts = {"status": result.status, "exit_code": result.exit_code}
-        self._log.append("compartment.end", compartment=name, sandbox=box.id, **facts)
+        self._log.append("compartment.end", compartment=name, sandbox=sandbox, **facts)
         self._ended(name, result)
         return result
 

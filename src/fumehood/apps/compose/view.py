@@ -15,7 +15,7 @@ GRANTS = {"system": READ, "read": READ, "write": WRITE, "stage": WRITE}
 MASKS = {"protect": READ, "hide": NOTHING}
 
 
-class View:
+class HostAccess:
     def __init__(self, plan: Plan) -> None:
         self.places: dict[str, int] = {}  # the access to each, and to all beneath it up to the next one
         self.fixed = {mount.target for mount in plan.mounts}  # a mount point cannot be renamed or replaced

@@ -1,22 +1,20 @@
 """The server's policy, and the narrower sandboxes that clients make from it."""
 
-import errno
 import os
-import time
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from fumehood.api.parameters import Path
+from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.sandbox import Sandbox
 from fumehood.apps.service.exposure import require_unseen
 from fumehood.apps.service.reach import Access, Reach
 from fumehood.apps.service.shapes import Narrowing
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError
 from fumehood.evidence.state import state_folder
-from fumehood.ipc import messages
+from fumehood.ipc.plan import Plan
 from fumehood.model import format_limit
 from fumehood.planner import patterns
 from fumehood.planner.grants import caller_home, split_entry
@@ -32,49 +30,29 @@ LOWER = "ask for that much or less, or leave it out"
 SHELL_NOTES = ("PWD", "OLDPWD", "_")  # nothing is loaded from these
 
 
-class BoundedSandbox(Sandbox):
-    """Refuses to start if its plan reaches a path further than the ceiling's plan does.
+def launch_within(most: Reach, policy: Policy, folder: str, labels: Mapping[str, str]) -> Sandbox:
+    """Refuses a sandbox whose plan reaches a path further than the ceiling's plan does.
 
     The options alone cannot promise that: what a plan grants also depends on the workspace's files, such as
-    `.git` and `.venv`, which other sandboxes can change at any moment. So the very plan is compared.
+    `.git` and `.venv`, which other sandboxes can change at any moment. So the plan itself is compared.
     """
 
-    _shows_tracked = False
-    _has_blind_hints = True  # a client must not learn which files and variables the server has
+    def check(plan: Plan) -> None:
+        reach = Reach(plan)
+        if (plan.mode != "ephemeral" and plan.workspace != folder) or reach.exceeds(most):
+            raise DeniedError(
+                "this sandbox would reach files that the server's policy does not grant",
+                "choose another subfolder, or none",
+            )
+        if place := newly_trusted(policy, reach, most):
+            raise DeniedError(
+                f"the policy's own commands would use {place}, which other sandboxes can write",
+                "leave out mode, subfolder, hide and protect; or keep that out of the server's workspace",
+            )
 
-    def __init__(self, policy: Policy, folder: str, labels: Mapping[str, str], most: Reach) -> None:
-        self.policy, self._most = policy, most
-        super().__init__(policy, folder, labels=labels)
-
-    def close(self) -> None:
-        """Clients can use up the descriptors. This waits for one, as nothing else would end the sandbox."""
-        while True:
-            try:
-                return super().close()
-            except OSError as error:
-                if error.errno not in (errno.EMFILE, errno.ENFILE):
-                    raise
-            time.sleep(0.05)
-
-    def _plan(self, policy: Policy, workspace: str | None, events: Path | None) -> messages.Proceed:
-        proceed = super()._plan(policy, workspace, events)
-        if plan := proceed.plan:
-            self.mode = plan.mode
-            reach = Reach(plan)
-            if (plan.mode != "ephemeral" and plan.workspace != workspace) or reach.exceeds(self._most):
-                error = DeniedError(
-                    "this sandbox would reach files that the server's policy does not grant",
-                    "choose another subfolder, or none",
-                )
-            elif place := newly_trusted(policy, reach, self._most):
-                error = DeniedError(
-                    f"the policy's own commands would use {place}, which other sandboxes can write",
-                    "leave out mode, subfolder, hide and protect; or keep that out of the server's workspace",
-                )
-            else:
-                return proceed
-            return replace(proceed, plan=None, refusal=messages.Failure.of(error))
-        return proceed
+    # Hints are blind, as a client must not learn which files and variables the server has.
+    spec = LaunchSpec(policy, folder, labels, shows_tracked=False, has_blind_hints=True, check_plan=check)
+    return Sandbox.from_handle(launch(spec))
 
 
 def newly_trusted(policy: Policy, reach: Reach, most: Reach) -> str | None:
@@ -126,7 +104,7 @@ class Ceiling:
         with Sandbox(self.policy.merged({"audit": {"keep": "never"}}), self.workspace) as box:
             self.limits = {name: limit.value for name, limit in box.run(":").limits.items()}
 
-    def start(self, asked: Narrowing) -> BoundedSandbox:
+    def start(self, asked: Narrowing) -> Sandbox:
         try:
             most = self.reach()
         except FumehoodError as error:
@@ -137,7 +115,7 @@ class Ceiling:
                 # Rules for staged files name them from the workspace, and would no longer match.
                 raise PolicyError("subfolder cannot go with the staged or ephemeral mode", "leave it out")
             folder = existing(folder, "subfolder", asked.subfolder, most)
-        return BoundedSandbox(self._narrowed(asked, folder, most), folder, asked.labels, most)
+        return launch_within(most, self._narrowed(asked, folder, most), folder, asked.labels)
 
     def _placed(self, entries: tuple[str, ...]) -> tuple[str, ...]:
         """What the patterns match from the top of the workspace. Their plan is compared all the same."""

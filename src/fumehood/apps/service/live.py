@@ -1,6 +1,7 @@
 """The server's sandboxes and commands, from admission to their end. All of it runs on one event loop."""
 
 import asyncio
+import errno
 import logging
 import time
 from collections.abc import Coroutine, Iterator
@@ -11,8 +12,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from fumehood.api.async_sandbox import AsyncProcess
+from fumehood.api.sandbox import Sandbox
 from fumehood.apps.service import shapes
-from fumehood.apps.service.ceiling import BoundedSandbox, Ceiling, timeout_within
+from fumehood.apps.service.ceiling import Ceiling, timeout_within
 from fumehood.apps.service.metrics import Metrics
 from fumehood.apps.service.recent import Recent
 from fumehood.apps.service.refusal import Refusal
@@ -62,14 +64,14 @@ class Slots:
 
 @dataclass
 class Box:
-    sandbox: BoundedSandbox
+    sandbox: Sandbox
     labels: dict[str, str]
     started: str = field(default_factory=timestamp)
     used: float = field(default_factory=time.monotonic)
     busy: int = 0
 
     @contextmanager
-    def in_use(self) -> Iterator[BoundedSandbox]:
+    def in_use(self) -> Iterator[Sandbox]:
         self.busy += 1
         try:
             yield self.sandbox
@@ -107,6 +109,17 @@ class Job:
         await self.done.wait()
 
 
+def close_when_possible(sandbox: Sandbox) -> None:
+    """Clients can use up the descriptors. This waits for one, as nothing else would end the sandbox."""
+    while True:
+        try:
+            return sandbox.close()
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+        time.sleep(0.05)
+
+
 class Live:
     def __init__(
         self, ceiling: Ceiling, bounds: Bounds, features: list[dict[str, str]], token: str | None
@@ -140,10 +153,8 @@ class Live:
     def describe(self, box: Box) -> shapes.Sandbox:
         it = box.sandbox
         running = [job.id for job in self.jobs.values() if job.sandbox_id == it.id]
-        network = it.policy.network.mode
-        return shapes.Sandbox(
-            it.id, "running", box.started, box.labels, it.workspace, it.mode, network, running
-        )
+        mode, network = it.handle.plan.mode, it.handle.policy.network.mode
+        return shapes.Sandbox(it.id, "running", box.started, box.labels, it.workspace, mode, network, running)
 
     async def create(self, asked: shapes.Narrowing) -> Box:
         self.require_open()
@@ -156,15 +167,15 @@ class Live:
         self.boxes[box.sandbox.id] = box
         return box
 
-    def _start(self, asked: shapes.Narrowing) -> BoundedSandbox:
+    def _start(self, asked: shapes.Narrowing) -> Sandbox:
         sandbox = self.ceiling.start(asked)
         self.recent.follow(sandbox.id, asked.labels)
         return sandbox
 
-    def _close(self, sandbox: BoundedSandbox, reason: str) -> None:
+    def _close(self, sandbox: Sandbox, reason: str) -> None:
         try:
             with suppress(SetupError):  # it has ended already
-                sandbox.close()
+                close_when_possible(sandbox)
         finally:
             self.recent.finish(sandbox.id, dropped=reason == "shutdown")
 
@@ -179,7 +190,7 @@ class Live:
     async def start(self, box: Box, asked: shapes.Start, *, last: bool = False) -> Job:
         """With `last`, the sandbox ends when the command does."""
         self.require_open()
-        timeout = timeout_within(asked.timeout, box.sandbox.policy.limits.timeout)
+        timeout = timeout_within(asked.timeout, box.sandbox.handle.policy.limits.timeout)
         self.command_slots.take()
         try:
             with box.in_use() as sandbox:

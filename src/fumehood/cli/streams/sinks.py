@@ -37,11 +37,3 @@ class Sink:
 
     def reclaim(self) -> None:
         """When it goes on."""
-
-
-def sink_for(fd: int) -> Sink:
-    if not os.isatty(fd):
-        return Sink(fd)
-    from fumehood.cli.streams.screen import Screen
-
-    return Screen(fd)

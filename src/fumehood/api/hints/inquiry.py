@@ -1,11 +1,11 @@
-"""One failed command, and where its paths led."""
+"""The inquiry into one command: what its paths led to inside, and what the host has there."""
 
 import os
 from functools import cached_property
 from typing import NamedTuple
 
-from fumehood.api.hints import Hints
 from fumehood.api.hints.caution import TOO_BROAD, concern
+from fumehood.api.hints.context import Context
 from fumehood.ipc.messages import Execute
 from fumehood.planner.grants import caller_home
 from fumehood.planner.refusals import Refusals
@@ -24,7 +24,7 @@ class Hint(NamedTuple):
     path: str = ""  # that it is about, inside
 
     def guarded(self) -> "Hint":
-        """For what only the workload named. It must not get the user a line to paste that opens a secret."""
+        """For a path or variable that only the workload named: never offers a flag that would grant a secret."""
         if not (self.remedy.startswith("add --") and self.caution.startswith(("CREDENTIALS", TOO_BROAD))):
             return self
         option = self.remedy.split()[1]
@@ -34,10 +34,10 @@ class Hint(NamedTuple):
         return self._replace(remedy=remedy)
 
 
-class Failure:
-    def __init__(self, hints: Hints, request: Execute, sandbox_id: str, exit_code: int) -> None:
-        self.plan, self.policy, self.state, self.blind = hints.plan, hints.policy, hints.state, hints.blind
-        self.outside = hints.environ
+class Inquiry:
+    def __init__(self, context: Context, request: Execute, sandbox_id: str, exit_code: int) -> None:
+        self.plan, self.policy, self.state = context.plan, context.policy, context.state
+        self.outside, self.blind = context.environ, context.blind
         self.exit_code, self.cwd = exit_code, os.fsdecode(request.cwd)
         self.plan = self.plan.for_sandbox(sandbox_id)
         self.inside = {os.fsdecode(k): os.fsdecode(v) for k, v in (self.plan.env | request.env).items()}

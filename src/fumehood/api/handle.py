@@ -1,0 +1,173 @@
+"""A running sandbox, as Fumehood's own front ends use it: `Sandbox`, the pool, compose, the command line.
+
+`launching.launch` makes one. Unlike `Sandbox`, it takes and gives descriptors, and it is not a stable API.
+"""
+
+import contextlib
+import errno
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+import msgspec
+
+from fumehood.api import client
+from fumehood.api.hints.context import Context
+from fumehood.api.options import RunOptions, as_options
+from fumehood.api.parameters import Command, Path, as_argv, encode
+from fumehood.api.process import Process, pipe_holding
+from fumehood.errors import DescriptorError, FileError, FumehoodError, MissingFileError, SetupError
+from fumehood.ipc import messages
+from fumehood.model import Event, Result, new_id
+from fumehood.policy import Policy
+
+
+class Wiring(TypedDict, total=False):
+    """How a command is connected to its caller. `messages.Execute` explains each field."""
+
+    window: tuple[int, int] | None
+    job: messages.Job | None
+    ignored: list[int]
+    capture: bool
+    merge_stderr: bool
+    last: bool
+    confirm: bool
+    report_denials: bool
+
+
+class Handle:
+    """Closes the sandbox when nothing refers to it. Any thread may use it."""
+
+    def __init__(
+        self,
+        link: client.Link,
+        id: str,
+        context: Context,
+        kernel_state: msgspec.Raw,
+        *,
+        servers: Mapping[str, "Handle"],
+        stop_answering: Callable[[], object],
+        on_orphaned: Callable[[], object],
+    ) -> None:
+        """`on_orphaned` is called by `close` if the supervisor has died without ending the sandbox."""
+        self.link, self.id = link, id
+        self.plan, self.policy, self.state = context.plan, context.policy, context.state
+        self.workspace = self.plan.path_for(id, self.plan.workspace)  # inside
+        self.servers = servers  # the sandboxes of its local MCP servers, by service name
+        self.has_run = False  # whether a command has been started
+        self._home = os.fsencode(self.plan.path_for(id, os.fsdecode(self.plan.env[b"HOME"])))
+        self._context, self._kernel_state, self._on_orphaned = context, kernel_state, on_orphaned
+        self._closing = threading.RLock()  # a signal handler may close too
+        self._stop_answering = weakref.finalize(self, stop_answering)
+        self._closer = weakref.finalize(self, close_quietly, link, id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object = None, *_: object) -> None:
+        self.close(at_once=error is not None)
+
+    def close(self, at_once: bool = False) -> None:
+        """Returns when the log is sealed. With `at_once`, background processes get no time to finish."""
+        self._stop_answering()
+        if self.link.owner != os.getpid():
+            return
+        with self._closing:  # a second thread waits for the first
+            if not self._closer.alive:
+                return
+            try:
+                self.link.ask(messages.Close(self.id, at_once))
+                self._closer.detach()
+            except DescriptorError:
+                raise  # a later close asks again
+            except SetupError as error:
+                self._closer.detach()
+                if not self.link.has_ended(error):
+                    raise
+                self._on_orphaned()
+            finally:
+                for server in self.servers.values():  # the supervisor ends them; this waits for their logs
+                    server.close()
+
+    def close_after(self, result: Result) -> Result:
+        """Closes the sandbox. The command has run by now, so a failure goes into its result."""
+        try:
+            self.close()
+        except SetupError as error:
+            return result.with_error(error)
+        return result
+
+    def execute(
+        self,
+        command: Command,
+        options: RunOptions,
+        *,
+        stdin: int | None = None,
+        pipes: Sequence[int] = (),
+        output: int | None = None,
+        **wiring: Unpack[Wiring],
+    ) -> Process:
+        """Starts a command. The caller still owns the descriptors.
+
+        `pipes` become descriptors 3 and up, and need `stdin` or an input. `output` is a file for descriptor 1.
+        """
+        argv, checked = as_argv(command), as_options(options)
+        request = messages.Execute(
+            sandbox=self.id,
+            id=new_id("ex"),
+            argv=argv,
+            env=checked["env"],
+            cwd=self._inside(checked["cwd"]) if checked["cwd"] else self.workspace.encode(),
+            timeout=checked["timeout"],
+            has_output_file=output is not None,
+            **wiring,
+        )
+        with contextlib.ExitStack() as stack:
+            if checked["input"] is not None:
+                with client.opening("another command"):
+                    stdin = pipe_holding(checked["input"])
+                stack.callback(os.close, stdin)
+            process = Process(self, self.link, request, self._context, stdin, pipes, output)
+        self.has_run = True
+        return process
+
+    def open_file(self, path: Path, *, writing: bool) -> int:
+        """A descriptor that was opened with a command's rights."""
+        answer, fds = self.link.ask(messages.OpenFile(self.id, self._inside(path), writing))
+        if answer.errno:
+            raise file_error(path, answer.errno)
+        return fds[0]
+
+    def update_rules(self, policy: Policy) -> None:
+        self.link.ask(messages.UpdateRules(self.id, policy))
+
+    def attest(self) -> dict[str, Any]:
+        return msgspec.msgpack.decode(self._kernel_state, type=dict[str, Any])
+
+    def events(self) -> list[Event]:
+        from fumehood.api.logs import Logs
+
+        return Logs(self.state).events(self.id)
+
+    def _inside(self, path: Path) -> bytes:
+        name = encode(path, "a path")
+        if name.partition(b"/")[0] == b"~":
+            name = self._home + name[1:]
+        return os.path.join(os.fsencode(self.workspace), name)
+
+
+def close_quietly(link: client.Link, sandbox: str) -> None:
+    with contextlib.suppress(FumehoodError):
+        link.ask(messages.Close(sandbox))
+
+
+def file_error(path: Path, code: int) -> FileError:
+    reason = "not a plain file" if code in (errno.EINVAL, errno.ENXIO) else os.strerror(code)
+    error = (MissingFileError if code == errno.ENOENT else FileError)(
+        f"{os.fspath(path)}: {reason}",
+        remedy="check the path: only what the policy grants exists in the sandbox",
+    )
+    error.errno = code
+    return error

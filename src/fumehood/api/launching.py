@@ -1,0 +1,210 @@
+"""Starts a sandbox: a `LaunchSpec` goes in, the plan is made and sent, and a `Handle` comes out."""
+
+import errno
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from fumehood.api import client
+from fumehood.api.handle import Handle, close_quietly
+from fumehood.api.hints.context import Context
+from fumehood.api.parameters import Path, as_argv, as_labels, encode
+from fumehood.errors import DescriptorError, FumehoodError, SetupError
+from fumehood.evidence.state import state_folder
+from fumehood.ipc import messages, wire
+from fumehood.ipc.plan import Plan
+from fumehood.kernel.procfs import read_text
+from fumehood.model import new_id
+from fumehood.planner.planner import make_plan
+from fumehood.policy import Policy
+from fumehood.policy.services import Service
+from fumehood.workspace.applying.recovery import recover_workspace
+from fumehood.workspace.project.orphans import finish_orphans
+from fumehood.workspace.project.waiting import still_waiting
+
+if TYPE_CHECKING:
+    from fumehood.authority.responder import OnAsk
+
+OnProgress = Callable[[str, bool], object]  # gets a line of text, and whether it is the last
+
+
+class LaunchSpec(msgspec.Struct, frozen=True):
+    """All that a launch depends on. The first five fields are the arguments of `Sandbox`."""
+
+    policy: Policy
+    workspace: Path | None = None
+    labels: Mapping[str, str] | None = None
+    events: Path | None = None
+    on_ask: "OnAsk | None" = None
+    environ: Mapping[str, str] = os.environ  # where PATH, passed variables and secrets come from
+    shows_tracked: bool = True  # a workspace in a subfolder also sees the repository's other tracked files
+    has_blind_hints: bool = False  # hints reveal none of the host's files and variables
+    on_progress: OnProgress | None = None  # of a slow checkpoint
+    check_plan: Callable[[Plan], object] | None = None  # called before the plan is applied; raises to refuse
+
+
+def launch(spec: LaunchSpec) -> Handle:
+    link = client.link()
+    try:
+        return Launch(spec).run(link)
+    except SetupError as error:
+        if not link.has_ended(error):
+            raise
+    return Launch(spec).run(client.link())  # the supervisor had just been killed, and nothing has run
+
+
+class Launch:
+    """One attempt. The plan is made here, where the caller's PATH, variables and working folder are."""
+
+    def __init__(self, spec: LaunchSpec) -> None:
+        self.spec, self.id, self.state = spec, new_id("sb"), state_folder()
+        self.workspace = None
+        if spec.workspace is not None:
+            self.workspace = os.fsdecode(encode(spec.workspace, "the workspace"))
+        self.servers: dict[str, Handle] = {}
+        self.has_checkpoint = False
+
+    def run(self, link: client.Link) -> Handle:
+        spec, request = self.spec, self.start_request()
+        with ExitStack() as undo, ExitStack() as files:
+            undo.callback(self.clean_up)
+            stop_answering = undo.callback(self.answer_questions())
+            events = [] if spec.events is None else [self.open_events(spec.events)]
+            files.callback(wire.close_all, events)
+            undo.callback(close_quietly, link, self.id)
+            with link.borrow() as connection:
+                connection.send(request, events)  # the supervisor makes the namespaces while we plan
+                connection.send(proceed := self.proceed_request())
+                kernel_state = connection.receive()[0].state.copy()
+            assert proceed.plan
+            handle = Handle(
+                link,
+                self.id,
+                Context(proceed.plan, spec.policy, self.state, spec.environ, blind=spec.has_blind_hints),
+                kernel_state,
+                servers=self.servers,
+                stop_answering=stop_answering,
+                on_orphaned=partial(end_checkpoint, self.has_checkpoint, self.state, self.id, ran=True),
+            )
+            undo.pop_all()
+        return handle
+
+    def clean_up(self) -> None:
+        for server in self.servers.values():
+            server.close()
+        end_checkpoint(self.has_checkpoint, self.state, self.id, ran=False)
+
+    def answer_questions(self) -> Callable[[], object]:
+        """Gives the function that stops it."""
+        if self.spec.on_ask is None:
+            return lambda: None
+        from fumehood.authority.responder import Responder
+
+        return Responder(self.state, self.id, self.spec.on_ask).close
+
+    def open_events(self, path: Path) -> int:
+        if os.path.realpath(path) != os.path.abspath(path):  # refuses a link that an earlier run planted
+            make_plan(self.spec.policy, self.workspace, self.state, os.fspath(path))
+        try:
+            # Opened anew, a file behind these would have two offsets, and output would overwrite events.
+            if (stream := {"/dev/stdout": 1, "/dev/stderr": 2}.get(os.fspath(path))) and os.path.isfile(path):
+                return os.dup(stream)
+            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY, 0o600)
+        except OSError as error:
+            raise SetupError(
+                f"cannot write events to {path}: {error.strerror}", "choose another file"
+            ) from None
+
+    def start_request(self) -> messages.Start:
+        policy, environ = self.spec.policy, self.spec.environ
+        values = [*policy.env.set.values(), *(environ.get(name, "") for name in policy.env.passed)]
+        outside = environ if policy.network.mode == "proxy" else {}
+        return messages.Start(
+            id=self.id,
+            state=self.state,
+            policy=policy,
+            workspace=self.workspace and os.fsencode(self.workspace).decode(errors="replace"),
+            labels=as_labels(self.spec.labels or {}),
+            redact=[os.fsencode(value).decode(errors="replace") for value in values],
+            cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
+            environ={os.fsencode(name): os.fsencode(value) for name, value in outside.items()},
+        )
+
+    def proceed_request(self) -> messages.Proceed:
+        """A refusal is sent too, so that it gets a log. The supervisor answers with the same error."""
+        try:
+            return self.prepare(self.plan())
+        except FumehoodError as error:
+            refusal = error
+        except OSError as error:
+            refusal = SetupError(f"cannot plan the sandbox: {error}", "check that path and its permissions")
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                refusal = DescriptorError.refusing("another sandbox")
+        return messages.Proceed(self.id, None, messages.Failure.of(refusal), 0)
+
+    def plan(self) -> Plan:
+        spec, state = self.spec, self.state
+        notes = finish_orphans(state)
+        if self.workspace is not None:
+            notes += recover_workspace(state, self.workspace)
+        events = os.fspath(spec.events) if spec.events else None
+        plan = make_plan(
+            spec.policy, self.workspace, state, events, spec.environ, shows_tracked=spec.shows_tracked
+        )
+        notes += still_waiting(state, plan.workspace) if plan.project.roots else ()
+        return msgspec.structs.replace(plan, notes=(*notes, *plan.notes)) if notes else plan
+
+    def prepare(self, plan: Plan) -> messages.Proceed:
+        """Makes what the plan needs on the host: folders, local servers, the stage and the checkpoint."""
+        spec, policy, state = self.spec, self.spec.policy, self.state
+        for shadow in plan.project.shadows:
+            if shadow.added and not os.path.exists(shadow.path):  # a mount point for git's `info`
+                os.mkdir(shadow.path)
+        if policy.filesystem.home:
+            os.makedirs(os.path.join(state, "homes", policy.filesystem.home), 0o700, exist_ok=True)
+        if spec.check_plan:
+            spec.check_plan(plan)
+        servers = {
+            name: self.launch_server(plan, name, service)
+            for name, service in policy.services.items()
+            if service.command
+        }
+        if plan.staging:
+            from fumehood.api.staging import prepare
+
+            plan = prepare(plan, policy, state, self.id)
+        if policy.wants_checkpoint:
+            from fumehood.workspace.checkpoint import lifecycle
+
+            self.has_checkpoint = lifecycle.prepare(plan, policy, state, self.id, spec.on_progress)
+        return messages.Proceed(self.id, plan, None, umask(), servers, self.has_checkpoint)
+
+    def launch_server(self, plan: Plan, name: str, service: Service) -> tuple[str, list[bytes]]:
+        """The ID of a sandbox for a local MCP server, and the command that the supervisor starts in it."""
+        from fumehood.planner.servers import environment_beside, plan_server
+
+        environ, labels = environment_beside(plan), {"parent": self.id, "service": name}
+        try:
+            policy, command = plan_server(name, service, self.state, environ)
+            argv = as_argv(command)
+            self.servers[name] = launch(LaunchSpec(policy, labels=labels, environ=environ))
+        except FumehoodError as error:
+            raise error.within(f"services.{name}") from None
+        return self.servers[name].id, argv
+
+
+def end_checkpoint(has_checkpoint: bool, state: str, sandbox: str, ran: bool) -> None:
+    """The supervisor does this, unless it was killed or the launch failed."""
+    if has_checkpoint:
+        from fumehood.workspace.checkpoint.lifecycle import conclude
+
+        conclude(state, sandbox, ran)
+
+
+def umask() -> int:
+    """os.umask cannot read without writing, which would affect other threads."""
+    return int(read_text("/proc/self/status").partition("Umask:")[2][:5], 8)
