@@ -37,7 +37,7 @@ def _fork_servers():
     echo()
     yield
     while forker.FORKERS:
-        forker.FORKERS.popitem()[1].stop()
+        forker.FORKERS.popitem()[1].reap()
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_library_functions_can_be_isolated():
     assert isolate(json.loads)('{"a": 1}') == {"a": 1}
     assert isolate(zlib.decompress)(zlib.compress(b"text")) == b"text"
     for module in [module for module in forker.FORKERS if module[0] != __name__]:
-        forker.FORKERS.pop(module).stop()
+        forker.FORKERS.pop(module).reap()
 
 
 def test_dates_and_common_codecs_need_no_import():
@@ -191,7 +191,7 @@ def test_only_its_own_clocks_can_be_read():
 
 def test_a_module_path_entry_that_python_ignores_is_ignored(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, None])
-    forker.FORKERS.pop(next(module for module in forker.FORKERS if module[0] == __name__)).stop()
+    forker.FORKERS.pop(next(module for module in forker.FORKERS if module[0] == __name__)).reap()
     assert isolate(evaluate)("6 * 7") == 42
 
 

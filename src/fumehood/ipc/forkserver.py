@@ -72,6 +72,7 @@ def begin() -> wire.Reader:
     """The server's first step. The kernel reaps its children, which their owner follows by pidfd."""
     close_all_but(0, 1, 2, CONTROL)
     os.set_inheritable(CONTROL, False)
+    os.set_blocking(CONTROL, True)  # the owner's default socket timeout makes both ends non-blocking
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
     return wire.Reader(_socket.socket(fileno=CONTROL))

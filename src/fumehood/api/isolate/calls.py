@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from fumehood import model
 from fumehood.api.isolate import confine, naming, plain, worker
 from fumehood.api.isolate.forker import forker_for, is_readable
 from fumehood.errors import FumehoodError, PolicyError, SetupError, UnsupportedError
@@ -36,7 +37,7 @@ def parse_limits(timeout: object, memory: object) -> tuple[float, int]:
         option = "memory"
         return seconds, parse_size(memory, least=1 << 20)
     except PolicyError as error:
-        raise PolicyError(f"{option}: {error}", error.remedy) from None
+        raise error.within(option) from None
 
 
 def call(
@@ -74,7 +75,8 @@ def call(
     if kind not in FAILURES or type(value) is not str:
         raise FumehoodError(f"{name} sent a bad answer: it is malformed", BAD_INPUT)
     what, remedy = FAILURES[kind]
-    raise FumehoodError(f"{name} " + what.format(text=harmless(value), memory=format_size(memory)), remedy)
+    text = model.plain(value[: worker.MAX_TEXT])
+    raise FumehoodError(f"{name} " + what.format(text=text, memory=format_size(memory)), remedy)
 
 
 def start_worker(
@@ -86,7 +88,7 @@ def start_worker(
     inode = os.fstat(their_channel.fileno()).st_ino
     with their_channel, their_reports:
         theirs = [their_channel.fileno(), their_reports.fileno()]
-        server, limits = forker_for(module).fork(theirs, math.ceil(seconds) + 1, memory)
+        server, limits = forker_for(module).request_worker(theirs, math.ceil(seconds) + 1, memory)
     reports.settimeout(START_SECONDS)
     pid, fds, _, _ = socket.recv_fds(reports, 32, 1)
     if not fds:
@@ -144,8 +146,3 @@ def ending(reports: socket.socket, deadline: float) -> str:
     if (code := int(report)) < 0:
         return f"was ended by signal {-code} ({signal.strsignal(-code)})"
     return f"exited with status {code} and no answer"
-
-
-def harmless(text: str) -> str:
-    """One short line, with nothing that a terminal or a log would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: worker.MAX_TEXT])

@@ -16,12 +16,10 @@ from types import ModuleType
 
 from fumehood.api.isolate import naming, plain, worker
 from fumehood.errors import FumehoodError, PolicyError
-from fumehood.ipc import wire
+from fumehood.ipc import forkserver, wire
 from fumehood.kernel.pidfd import pidfd_open
-from fumehood.kernel.process import close_all_but
 from fumehood.kernel.procfs import read_text
 
-CONTROL = 3
 # What the standard library imports on first use, in the middle of parsing.
 CODECS = "ascii cp437 cp1252 idna latin_1 unicode_escape utf_8_sig utf_16 utf_16_be utf_16_le utf_32"
 PRELOADED = ["_strptime", *("encodings." + name for name in CODECS.split())]
@@ -30,10 +28,8 @@ PRELOADED = ["_strptime", *("encodings." + name for name in CODECS.split())]
 def main() -> None:
     try:
         os.dup2(0, 2)  # the caller's standard error is one of its descriptors
-        close_all_but(0, 1, 2, CONTROL)
-        os.set_inheritable(CONTROL, False)
-        reader = wire.Reader(socket.socket(fileno=CONTROL))
-        reader.sock.setblocking(True)
+        reader = forkserver.begin()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the module may run programs as it is imported
         payload, (lifeline,) = reader.receive()
         die_with(lifeline)
         path, name, file, package = plain.decode(payload)
@@ -72,7 +68,7 @@ def load(path: list[str], name: str, file: str, package: str) -> ModuleType:
             "it maps shared memory, through which one call could reach a file or the next call",
             "move the function to a module that does not",
         )
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # again, after the module: `serve` needs exit codes
     gc.freeze()  # or the collector would dirty, and so copy, every page in every worker
     return module
 
@@ -81,7 +77,7 @@ def serve(reader: wire.Reader, module: ModuleType) -> None:
     """On each call's `reports` socket go the worker's id with a pidfd, and later its exit code."""
     running: dict[int, tuple[int, socket.socket]] = {}
     poll = select.poll()
-    poll.register(CONTROL, select.POLLIN)
+    poll.register(reader.sock, select.POLLIN)
     while True:
         for fd, _ in poll.poll():
             if fd in running:
