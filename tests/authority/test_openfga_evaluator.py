@@ -93,7 +93,7 @@ def test_a_wrong_model_is_refused_with_its_line(line, cause):
     assert caught.value.remedy
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [

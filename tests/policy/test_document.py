@@ -41,7 +41,7 @@ BROKEN = [
     ("p.toml", TOML + "[limits]\n", "given twice"),
     ("p.toml", "limits:\n  cpus: 2\n", "YAML"),
     ("p.toml", TOML.encode("latin-1"), "p.toml:3: is not valid UTF-8"),
-    ("p.toml", b"a\0=\0", "NUL"),
+    ("p.toml", b"a = 1\0", "NUL"),
     ("p.toml", "[env.set]\nA = canary\n", "p.toml:2: not valid TOML"),
     ("p.json", '{"limits": {"cpus": 1, "cpus": 2}}', "'cpus' is given twice"),
     ("p.json", '{"limits": {"cpus": NaN}}', "limits.cpus"),

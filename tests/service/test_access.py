@@ -145,7 +145,7 @@ def test_a_rule_that_asks_about_every_host_does_not_lead_to_a_server_on_loopback
 
 def test_a_token_file_must_be_private_and_hold_one_long_token(tmp_path):
     (file := tmp_path / "token").touch(0o600)
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
         file.write_text(f"{TOKEN}\r\n", encoding)
         assert read_token(str(file)) == TOKEN
     for text in ("", "short", f"{TOKEN}\n{TOKEN}", "x" * 5000):

@@ -1,6 +1,6 @@
 """A policy file on disk: its bytes, its encoding, and its TOML or JSON syntax."""
 
-import codecs
+import json
 import os
 import re
 import stat
@@ -14,10 +14,6 @@ MAX_DEPTH = 16  # the format itself needs fewer than half as many levels
 MAX_KEY_PARTS = 64  # tomllib takes quadratic time and memory over a.b.c..., so this is checked first
 
 _LONG_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.|(?!))*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}"""
-_MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _SYNTAX_HINTS = (
     (r"^\s*```", "remove the Markdown code fence"),
     ("[\u2018\u2019\u201c-\u201e\u00ab\u00bb]", 'replace the curly (smart) quotes with straight ones: "'),
@@ -87,12 +83,13 @@ class Document:
         return raw
 
     def _decode(self, raw: bytes) -> str:
-        encoding = next((name for marks, name in _MARKS if raw.startswith(marks)), "utf-8")
         try:
-            text = raw.decode(encoding).lstrip("\ufeff")
+            text = raw.decode(json.detect_encoding(raw))
         except UnicodeDecodeError as error:
-            line = raw.count(b"\n", 0, error.start) + 1
-            raise self._error(f"is not valid {encoding.upper()}", "save the file as UTF-8", line) from None
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise self._error(
+                f"is not valid {error.encoding.upper()}", "save the file as UTF-8", line
+            ) from None
         if "\0" in text:
             raise self._error("is not text: it holds NUL bytes", "save the file as UTF-8")
         return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
@@ -101,8 +98,6 @@ class Document:
         too_deep = self._error(f"nests deeper than {MAX_DEPTH} levels", "check that this is the policy file")
         try:
             if as_json:
-                import json
-
                 data = json.loads(self.text, object_pairs_hook=self._without_repeats)
             else:
                 import tomllib

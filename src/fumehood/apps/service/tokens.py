@@ -1,6 +1,7 @@
 """The two credentials: one runs commands, and the other answers approvals."""
 
 import hmac
+import json
 import os
 import re
 import secrets
@@ -75,8 +76,7 @@ def read_token(path: str) -> str:
         raise SetupError(f"other users can read or change the token file {path}", f"chmod 600 {path}")
     if found.st_nlink > 1:
         raise SetupError(f"the token file {path} has a hard link, which a sandbox might see", FRESH)
-    encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    token = raw.decode(encoding, errors="replace").strip()
+    token = raw.decode(json.detect_encoding(raw), errors="replace").strip()
     if not TOKEN.fullmatch(token):
         raise SetupError(f"{path} must hold one token: 16 to 512 letters, digits or ._~+/=-", FRESH)
     return token

@@ -1,5 +1,6 @@
 """Loads the embedded evaluator's two files."""
 
+import json
 import os
 import re
 import stat
@@ -33,7 +34,7 @@ def _read(name: str) -> str:
             data = file.read(MAX_FILE + 1)
         if len(data) > MAX_FILE:
             raise PolicyError("is over 8MiB", "make it smaller, or use an OpenFGA server")
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise PolicyError(f"cannot be read: {error.strerror}", "paths start at the policy's folder") from None
     except UnicodeError:
@@ -83,8 +84,6 @@ def _table(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 def _json(source: str) -> Any:
-    import json
-
     try:
         return json.loads(source, object_pairs_hook=_table)
     except json.JSONDecodeError as error:
