@@ -42,7 +42,7 @@ def test_without_postgres_and_moto_it_says_how_to_get_them_and_runs_the_rest():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "apt install postgresql" in done.stdout and "fumehood[demo]" in done.stdout
+    assert "apt install postgresql" in done.stdout and "moto[ec2]>=" in done.stdout
     assert columns(done.stdout)["mail: to customers"] == ["500", "0"]
 
 

@@ -2,13 +2,18 @@
 
 import ast
 import json
+import os
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+
+from fumehood.errors import install_command
 
 ROOT = Path(__file__).resolve().parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet"]
@@ -59,9 +64,9 @@ def test_wheel_is_pure_python_typed_and_licensed(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
-        [metadata] = (name for name in names if name.endswith(".dist-info/METADATA"))
-        info = metadata.removesuffix("METADATA")
-        assert b"License-Expression: Apache-2.0" in archive.read(metadata)
+        [record] = (name for name in names if name.endswith(".dist-info/METADATA"))
+        info = record.removesuffix("METADATA")
+        assert b"License-Expression: Apache-2.0" in archive.read(record)
         assert b"Apache License" in archive.read(f"{info}licenses/LICENSE")
     sources = {
         str(path.relative_to(ROOT / "src"))
@@ -85,6 +90,50 @@ def test_install_from_a_git_url_runs_a_sandbox(repo, tmp_path, workspace, outsid
     output_of("git", "-c", "commit.gpgsign=false", "commit", "-m", "Add the project", cwd=repo)
     install(f"git+{repo.as_uri()}", tmp_path / "venv")
     assert_runs_a_sandbox(tmp_path / "venv", workspace, outside)
+
+
+# The way: how to install the wheel, without its dependencies for speed, and the environment that this makes.
+INSTALLS = {
+    "pip": ("python -m venv env && env/bin/pip install --no-deps {wheel}", "env"),
+    "outside-pip": ("python -m venv --without-pip env && pip --python env install --no-deps {wheel}", "env"),
+    "editable": ("uv venv env && uv pip install --python env --no-deps --editable {checkout}", "env"),
+    "uv-tool": ("uv tool install --python {python} {wheel}", "tools/fumehood"),
+    "pipx": ("pipx install --pip-args=--no-deps {wheel}", "pipx/venvs/fumehood"),
+}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("way", INSTALLS)
+def test_the_command_for_a_missing_extra_installs_it(way, wheel, tmp_path, monkeypatch):
+    (folder := tmp_path / "with space" if way == "outside-pip" else tmp_path / "plain").mkdir()
+    copy_project(checkout := folder / "checkout")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    for name, place in {"UV_TOOL_DIR": "tools", "PIPX_HOME": "pipx", "PIPX_MAN_DIR": "man"}.items():
+        monkeypatch.setenv(name, str(folder / place))
+    for name in ("UV_TOOL_BIN_DIR", "PIPX_BIN_DIR"):
+        monkeypatch.setenv(name, str(folder / "bin"))
+    script, environment = INSTALLS[way]
+    output_of("sh", "-c", script.format(wheel=wheel, checkout=checkout, python=sys.executable), cwd=folder)
+    python = [folder / environment / "bin/python", "-I", "-c"]
+    present = "from importlib.util import find_spec as f; print(bool(f('starlette')), bool(f('uvicorn')))"
+    assert output_of(*python, present) == "False False\n"
+    command = output_of(*python, "from fumehood.errors import install_command as c; print(c('serve'))")
+    output_of("sh", "-c", command, cwd="/")
+    assert output_of(*python, present) == "True True\n"
+
+
+def test_no_extra_is_installed_by_way_of_fumehoods_own_name():
+    for extra in metadata.metadata("fumehood").get_all("Provides-Extra"):
+        packages = shlex.split(install_command(extra).rpartition(sys.executable)[2])
+        assert any(">=" in word for word in packages), extra
+        assert not any(word.startswith("fumehood") for word in packages), extra
+
+
+def test_a_checkout_that_is_not_installed_is_named_by_its_path():
+    program = "import sys; sys.path.append(sys.argv[1]); from fumehood.errors import install_command\n"
+    program += "print(install_command('mcp'))"
+    command = output_of(sys.executable, "-I", "-S", "-c", program, ROOT / "src")
+    assert shlex.split(command)[-2:] == ["--editable", f"{ROOT}[mcp]"]
 
 
 def test_launcher_loads_only_a_light_part_of_the_standard_library():

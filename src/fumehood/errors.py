@@ -1,5 +1,8 @@
 """Every error that Fumehood raises. Each names a cause and carries a remedy."""
 
+import os
+import sys
+
 
 class FumehoodError(Exception):
     """The base of all Fumehood's errors."""
@@ -61,3 +64,39 @@ class FileError(FumehoodError, OSError):
 
 class MissingFileError(FileError, FileNotFoundError):
     """The sandbox has no such file, whether or not the host has."""
+
+
+def missing_extra(problem: str, extra: str) -> UnsupportedError:
+    return UnsupportedError(problem, f"run: {install_command(extra)}")
+
+
+def install_command(extra: str) -> str:
+    """The shell command that adds an extra's packages to this very environment, however it was installed.
+
+    It names those packages and never Fumehood, as an index has no package of that name, or someone else's.
+    """
+    import re
+    import shlex
+    from importlib import metadata, util
+
+    try:
+        installed = metadata.distribution("fumehood")
+    except metadata.PackageNotFoundError:  # a checkout on PYTHONPATH
+        checkout = os.path.abspath(f"{__file__}/../../..")
+        installer, packages = "", ["--editable", f"{checkout}[{extra}]"]
+    else:
+        installer, packages = (installed.read_text("INSTALLER") or "").strip(), []
+        for requirement in installed.requires or ():
+            package, _, marker = requirement.partition(";")
+            if re.search(rf"extra == ['\"]{extra}['\"]", marker):
+                packages.append(package.strip())
+    folder, name = os.path.split(sys.prefix)
+    if os.path.basename(folder) == "venvs" and os.path.exists(f"{sys.prefix}/pipx_metadata.json"):
+        words = ["pipx", "inject", name]
+    elif installer == "uv":  # also `uv tool`, whose own commands would need the original source again
+        words = ["uv", "pip", "install", "--python", sys.executable]
+    elif util.find_spec("pip"):
+        words = [sys.executable, "-m", "pip", "install"]
+    else:
+        words = ["pip", "--python", sys.executable, "install"]
+    return shlex.join([*words, *packages])

@@ -219,7 +219,7 @@ def test_a_missing_extra_is_named(cli, tmp_path):
     (tmp_path / "mcp.py").write_text("")
     done = cli("mcp", env={"PYTHONPATH": tmp_path})
     assert (done.returncode, done.stdout) == (125, "")
-    assert "pip install '.[mcp]'" in done.stderr
+    assert "'mcp>=" in done.stderr
 
 
 @pytest.mark.once

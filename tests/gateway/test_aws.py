@@ -360,7 +360,7 @@ def test_missing_botocore_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(aws_hosts, "find_spec", lambda name: None)
     with pytest.raises(fumehood.UnsupportedError) as caught:
         SERVICE.credential("aws", None, {}, None)
-    assert "fumehood[aws]" in caught.value.remedy
+    assert "botocore>=" in caught.value.remedy
 
 
 def test_a_listing_cannot_reach_the_folders_beside_an_allowed_one(moto, agent):

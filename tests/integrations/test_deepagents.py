@@ -153,4 +153,4 @@ def test_a_missing_framework_names_its_extra(name, extra):
     said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     error = said.rpartition("fumehood.errors.")[2]
     assert error.startswith("UnsupportedError")
-    assert f"pip install '.[{extra}]'" in error
+    assert f"'{extra}>=" in error

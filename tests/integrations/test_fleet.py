@@ -169,4 +169,4 @@ def test_an_empty_workspace_is_not_taken_for_the_current_folder():
 def test_without_ray_the_error_names_the_extra():
     code = "import sys, fumehood; sys.modules['ray'] = None\n"
     code += "try: import fumehood.fleet\nexcept fumehood.UnsupportedError as error: print(error.remedy)"
-    assert ".[ray]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert "'ray>=" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout

@@ -160,4 +160,4 @@ def test_a_wrong_argument_is_refused_at_once(options):
 def test_a_missing_sdk_names_the_extra():
     code = "import sys; sys.modules['agents'] = None; import fumehood.integrations.openai_agents"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install '.[openai-agents]'" in done.stderr
+    assert "'openai-agents>=" in done.stderr

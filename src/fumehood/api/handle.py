@@ -111,7 +111,7 @@ class Handle:
     ) -> Process:
         """Starts a command. The caller still owns the descriptors.
 
-        `pipes` become descriptors 3 and up, and need `stdin` or an input. `output` is a file for descriptor 1.
+        `pipes` become descriptors 3 and up, and need `stdin` or an input. `output` becomes descriptor 1.
         """
         argv, checked = as_argv(command), as_options(options)
         request = messages.Execute(

@@ -85,7 +85,7 @@ def write(fd: int, text: str) -> None:
 
 
 class Narrator:
-    """Prints our messages from a thread: a compartment can fill standard error, and must still be stoppable."""
+    """Prints our messages from a thread: a compartment that fills standard error must still be stoppable."""
 
     def __enter__(self) -> Self:
         self._words: queue.SimpleQueue[str | None] = queue.SimpleQueue()

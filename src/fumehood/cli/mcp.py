@@ -10,7 +10,7 @@ from fumehood.apps.adopt.clients import protect_clients
 from fumehood.cli.options import add_log_options, add_policy_options, policy_from
 from fumehood.cli.output import say
 from fumehood.cli.run import announce_questions, explain_changes, explain_result, spec_from
-from fumehood.errors import UnsupportedError
+from fumehood.errors import missing_extra
 
 
 def mcp_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +23,7 @@ def mcp(args: argparse.Namespace) -> int:
     try:
         from fumehood.integrations.mcp_server import serve
     except ImportError as error:
-        raise UnsupportedError(
-            f"the MCP server needs the mcp package, 2.4 or later: {error}",
-            remedy="run `pip install '.[mcp]'` in a clone of Fumehood",
-        ) from None
+        raise missing_extra(f"the MCP server needs the mcp package, 2.4 or later: {error}", "mcp") from None
 
     async def session() -> None:
         async with AsyncSandbox.from_handle(handle) as box:

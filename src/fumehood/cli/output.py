@@ -1,4 +1,4 @@
-"""The command line's own output. Text from a workload or a log never reaches the terminal as control codes."""
+"""The command line's output. Text from a workload or a log never reaches the terminal as control codes."""
 
 import sys
 import time

@@ -15,7 +15,7 @@ from fumehood.apps.service.live import Bounds, Live
 from fumehood.apps.service.tokens import Tokens, create_if_missing, read_token
 from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import say
-from fumehood.errors import PolicyError, UnsupportedError
+from fumehood.errors import PolicyError, missing_extra
 from fumehood.machine.features import host_features
 from fumehood.policy.units import parse_count, parse_duration
 
@@ -41,7 +41,7 @@ def serve_arguments(parser: argparse.ArgumentParser) -> None:
 
 def serve(args: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
-        raise UnsupportedError("serve needs Starlette and uvicorn", "in a clone, run: pip install '.[serve]'")
+        raise missing_extra("serve needs Starlette and uvicorn", "serve")
     address = listener.parse_address(args.listen) if args.listen is not None else None
     if address and args.token_file is None:
         raise PolicyError("--listen needs a token", "add --token-file FILE; a missing file is made for you")

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 import msgspec
 
 from fumehood.api.options import RunOptions, takes_run_options
-from fumehood.api.parameters import Command, Duration, Path, as_labels, as_policy, whole
+from fumehood.api.parameters import Command, Path, as_labels, as_policy, whole
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
 from fumehood.fleet import wire
 from fumehood.fleet.cluster import Cluster, NodeLostError

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 import fumehood
-from fumehood.errors import FumehoodError, SetupError, UnsupportedError
+from fumehood.errors import FumehoodError, SetupError, UnsupportedError, missing_extra
 from fumehood.fleet import wire
 from fumehood.fleet.agent import MAX_CALLS, Agent
 from fumehood.policy import Policy
@@ -20,7 +20,7 @@ try:
     from ray.exceptions import GetTimeoutError, RayError, RayTaskError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
-    raise UnsupportedError("a fleet needs Ray", "in a clone of Fumehood, run: pip install '.[ray]'") from None
+    raise missing_extra("a fleet needs Ray", "ray") from None
 
 JOIN_SECONDS = 180  # for Ray to start the actor, and for that to make its first sandbox
 REFRESH_SECONDS = 1.0  # between looks for nodes that came or went

@@ -12,7 +12,7 @@ from fumehood.api.async_sandbox import await_or_kill
 from fumehood.api.parameters import Path, as_policy
 from fumehood.api.process import Process, wait_or_kill
 from fumehood.api.sandbox import Sandbox
-from fumehood.errors import DeniedError, FumehoodError, PolicyError, UnsupportedError
+from fumehood.errors import DeniedError, FumehoodError, PolicyError, missing_extra
 from fumehood.integrations.words import DEFAULT_TIMEOUT, REFUSED, explain, with_note
 from fumehood.model import Result
 from fumehood.policy import Policy
@@ -32,8 +32,7 @@ try:
     )
     from deepagents.backends.sandbox import BaseSandbox
 except ImportError as error:
-    remedy = "run pip install '.[deepagents]' in a clone of Fumehood"
-    raise UnsupportedError(f"cannot load Deep Agents ({error}): {remedy}", remedy) from None
+    raise missing_extra(f"cannot load Deep Agents ({error})", "deepagents") from None
 
 __all__ = ["FumehoodBackend"]
 

@@ -9,7 +9,15 @@ from typing import Literal, overload
 
 from fumehood.api.async_sandbox import AsyncSandbox
 from fumehood.api.parameters import MAX_READ
-from fumehood.errors import DeniedError, FileError, FumehoodError, PolicyError, SetupError, UnsupportedError
+from fumehood.errors import (
+    DeniedError,
+    FileError,
+    FumehoodError,
+    PolicyError,
+    SetupError,
+    UnsupportedError,
+    install_command,
+)
 from fumehood.integrations.words import REFUSED, explain, with_note
 from fumehood.model import Result
 from fumehood.policy import Policy
@@ -28,8 +36,8 @@ try:
         sandboxenv,
     )
 except ImportError as error:
-    remedy = "run pip install '.[inspect-ai]' in a clone of Fumehood"
-    raise UnsupportedError(f"cannot load Inspect AI ({error}): {remedy}", remedy) from None
+    remedy = f"run: {install_command('inspect-ai')}"  # Inspect shows only an error's text
+    raise UnsupportedError(f"cannot load Inspect AI ({error}); {remedy}", remedy) from None
 
 __all__ = ["FumehoodEnvironment"]
 

@@ -6,7 +6,7 @@ import logging
 from fumehood.api.async_sandbox import AsyncProcess, AsyncSandbox
 from fumehood.api.parameters import Duration
 from fumehood.api.sandbox import Sandbox
-from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
+from fumehood.errors import FumehoodError, PolicyError, missing_extra
 from fumehood.integrations.words import LIMITS, REFUSED, explain
 from fumehood.model import Result, format_limit
 from fumehood.policy.units import parse_duration
@@ -14,8 +14,7 @@ from fumehood.policy.units import parse_duration
 try:
     from agents import ShellCallOutcome, ShellCommandOutput, ShellCommandRequest, ShellResult
 except ImportError as error:
-    remedy = "in a clone of Fumehood, run: pip install '.[openai-agents]'"
-    raise UnsupportedError(f"the OpenAI Agents SDK cannot be loaded ({error}); {remedy}", remedy) from None
+    raise missing_extra(f"cannot load the OpenAI Agents SDK ({error})", "openai-agents") from None
 
 __all__ = ["ShellExecutor"]
 

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from fumehood.errors import UnsupportedError
+from fumehood.errors import missing_extra
 
 BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
 CUSTOMERS = ("execute-api",)  # it has a model, but what answers there is a customer's code
@@ -38,8 +38,7 @@ def read_data(path: str, most: int = 0) -> bytes:
 def data_folder() -> str:
     spec = find_spec("botocore")
     if not (spec and spec.origin):
-        remedy = "install it with: pip install 'fumehood[aws]'"
-        raise UnsupportedError("an aws service needs botocore, which is not installed", remedy)
+        raise missing_extra("an aws service needs botocore, which is not installed", "aws")
     return os.path.join(os.path.dirname(spec.origin), "data")
 
 

@@ -5,11 +5,11 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from fumehood.api.launching import LaunchSpec
 from fumehood.api.options import RunOptions, takes_run_options
-from fumehood.api.parameters import Command, Duration, Path, as_policy, encode, whole
+from fumehood.api.parameters import Command, Path, as_policy, encode, whole
 from fumehood.api.process import Process
 from fumehood.api.sandbox import Sandbox
 from fumehood.errors import PolicyError, SetupError

@@ -24,7 +24,7 @@ class Hint(NamedTuple):
     path: str = ""  # that it is about, inside
 
     def guarded(self) -> "Hint":
-        """For a path or variable that only the workload named: never offers a flag that would grant a secret."""
+        """For what only the workload named: offers no flag that would grant a secret."""
         if not (self.remedy.startswith("add --") and self.caution.startswith(("CREDENTIALS", TOO_BROAD))):
             return self
         option = self.remedy.split()[1]

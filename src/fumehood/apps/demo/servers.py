@@ -22,7 +22,7 @@ from typing import Any, Protocol
 from urllib.request import ProxyHandler, Request, build_opener
 
 from fumehood.apps.demo.project import CUSTOMERS
-from fumehood.errors import SetupError
+from fumehood.errors import SetupError, install_command
 
 START_S = 30
 # Ends when its input does, so it cannot outlive the demo.
@@ -206,7 +206,7 @@ class Cloud:
         """It takes seconds to start, in which the others can."""
         assert self.process.stdout
         if not (line := self.process.stdout.readline()):
-            raise SetupError("moto did not start", "pip install --upgrade 'fumehood[demo]'")
+            raise SetupError("moto did not start", f"run: {install_command('demo')}")
         self.port = int(line)
         self.url = f"http://127.0.0.1:{self.port}"
         self.service: dict[str, Any] = {"cloud": {"url": self.url}}

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import fumehood
 from fumehood.apps.demo import servers
 from fumehood.apps.demo.project import Project
+from fumehood.errors import install_command
 from fumehood.evidence import keys
 from fumehood.evidence.verify import verify as verify_log
 
@@ -28,7 +29,7 @@ NO_POSTGRES = """\
     To get it: sudo apt install postgresql, or sudo dnf install postgresql-server"""
 NO_MOTO = """\
   moto is not installed, so EC2 is left out.
-    To get it: pip install 'fumehood[demo]'"""
+    To get it: {}"""
 
 
 class Round(NamedTuple):
@@ -46,7 +47,7 @@ def tell() -> bool:
         raise fumehood.SetupError("the demo needs git", "install it: sudo apt install git")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fumehood-demo-")))
-        keep_apart(folder)
+        isolate_environment(folder)
         print(OPENING)
         started = start_servers(stack)
         credentials = {name: value for server in started for name, value in server.credentials.items()}
@@ -70,7 +71,7 @@ def tell() -> bool:
     return all(first.task + first.harm + second.task) and stopped and verified
 
 
-def keep_apart(folder: Path) -> None:
+def isolate_environment(folder: Path) -> None:
     """The user's own state, keys, proxies and git settings play no part."""
     for name in list(os.environ):
         if name.startswith(("AWS_", "PG", "GIT_", "MOTO_")) or name.lower().endswith("_proxy"):
@@ -97,7 +98,7 @@ def start_servers(stack: contextlib.ExitStack) -> list[servers.Server]:
     if cloud:
         cloud.wait()
         started.append(cloud)
-    print("  EC2, as moto imitates it" if cloud else NO_MOTO)
+    print("  EC2, as moto imitates it" if cloud else NO_MOTO.format(install_command("demo")))
     return started
 
 
