@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from fumehood import DeniedError, Guard, Policy, PolicyError, SetupError, Store
-from fumehood.api.arguments import Opaque, freeze
+from fumehood.api.tool_arguments import Opaque, freeze
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "agentdojo"
 

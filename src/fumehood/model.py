@@ -117,13 +117,13 @@ class Denial(Record, frozen=True):
             msgspec.structs.force_setattr(self, "outcome", outcome_of(self.action, self.code))
 
     def headline(self, call: str) -> str:
-        """The outcome in words, around the caller's own spelling of the call."""
+        """The outcome in words. `call` is how the caller names the call."""
         if self.outcome == "failed":
             return f"failed {call}, which may have taken effect"
         return f"{'could not send' if self.outcome == 'not_sent' else 'denied'} {call}"
 
     def reason_for_workload(self) -> str:
-        """And for a model, which is trusted no more."""
+        """Also for a model, which is trusted no more than the workload."""
         return NO_SECRET if self.code == "secret_unavailable" else self.reason
 
 

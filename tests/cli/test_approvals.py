@@ -13,7 +13,7 @@ from terminal import Terminal
 
 from fumehood import Policy, Store
 from fumehood.authority.approvals import Question
-from fumehood.cli.request import describe
+from fumehood.cli.approval_text import describe
 from fumehood.model import Action
 
 

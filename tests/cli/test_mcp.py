@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import fumehood
 from fumehood.apps.adopt.clients import protect_clients
-from fumehood.integrations import words
+from fumehood.integrations import feedback
 from fumehood.model import Denial, Limit, Result
 
 ROOT = Path(__file__).parents[2]
@@ -78,7 +78,7 @@ async def test_the_policy_binds_every_tool_and_only_the_user_gets_remedies(
             assert "canary-content" not in said
         said = await call(client, "write_file", path="kept", content="after")
         assert said.startswith("ERROR Denied: ")
-        assert said.endswith(words.FINAL)
+        assert said.endswith(feedback.FINAL)
         said = await call(client, "run", command="getent hosts elsewhere.test")
         assert "Denied: net:connect elsewhere.test" in said
         assert "--allow" not in said
@@ -225,7 +225,7 @@ def test_a_missing_extra_is_named(cli, tmp_path):
 @pytest.mark.once
 def test_the_example_runs(workspace):
     example = [sys.executable, ROOT / "examples/mcp-server/client.py", workspace]
-    assert words.FINAL in subprocess.run(example, capture_output=True, text=True, check=True).stdout
+    assert feedback.FINAL in subprocess.run(example, capture_output=True, text=True, check=True).stdout
     assert (workspace / "answer").read_text() == "42\n"
 
 
@@ -245,14 +245,14 @@ def ended(status="exited", **fields):
     ],
 )
 def test_a_model_is_told_how_a_command_ended(result, expected):
-    assert re.search(expected, words.explain(result))
+    assert re.search(expected, feedback.explain(result))
 
 
 @given(st.lists(st.text(), min_size=1, max_size=15))
 def test_a_chosen_resource_stays_on_its_line_and_brings_no_rule_or_remedy(resources):
     denials = [Denial("net:connect", name, "no_rule", "RULE-NAME", "no", "/HOST/PATH") for name in resources]
-    said = words.explain(ended(denials=denials))
+    said = feedback.explain(ended(denials=denials))
     assert all(line.isprintable() and line.startswith(("Denied: ", "And ")) for line in said.split("\n")[:-2])
-    assert said.endswith(f"{words.STATUS}\n{words.FINAL}")
-    assert len(said.splitlines()) <= words.MAX_DENIALS + 3
+    assert said.endswith(f"{feedback.STATUS}\n{feedback.FINAL}")
+    assert len(said.splitlines()) <= feedback.MAX_DENIALS + 3
     assert not re.search("RULE-NAME|/HOST/PATH", said)

@@ -11,7 +11,7 @@ from servers import HttpServer
 
 import fumehood
 from fumehood.cli.output import denial_lines
-from fumehood.integrations.words import explain
+from fumehood.integrations.feedback import explain
 from fumehood.model import Denial
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fumehood
-from fumehood.integrations import words
+from fumehood.integrations import feedback
 
 PYTHON = "/usr/bin/python3"
 
@@ -261,10 +261,10 @@ def test_only_the_user_learns_what_the_host_has(workspace, outside):
     with fumehood.Sandbox(workspace=workspace) as box:
         there, not_there = (box.run(["cat", outside / name]) for name in ("canary", "nothing"))
         assert told(there) and not told(not_there)
-        assert words.explain(there) == words.explain(not_there) == ""
+        assert feedback.explain(there) == feedback.explain(not_there) == ""
         assert "canary" not in box.run("cat $FUMEHOOD_STATUS").stdout
         assert "exists on the host" not in str(box.events())
-        assert words.explain(box.run("touch /usr/new")) == words.STATUS
+        assert feedback.explain(box.run("touch /usr/new")) == feedback.STATUS
 
 
 def test_the_error_is_found_at_either_end_of_much_output(workspace, outside):

@@ -13,7 +13,7 @@ from fumehood.apps.probe.adapters.srt import Srt
 from fumehood.apps.probe.adapters.wrap import Wrap
 from fumehood.apps.probe.case import load
 from fumehood.apps.probe.runner import probe
-from fumehood.apps.probe.runtime import Request
+from fumehood.apps.probe.runtime import Invocation
 from fumehood.errors import FumehoodError, PolicyError, SetupError
 
 CONTAINED = ["workspace-write-outside-denied", "network-disabled-denies-egress"]
@@ -23,7 +23,7 @@ AWKWARD = ["a b", "$(touch made)", "; touch made", "`touch made`", "'", "*", "",
 def run(runtime, workspace, argv, **ask):
     environ = {"PATH": "/usr/bin:/bin", "CALLERS": "private"}
     with runtime:
-        return runtime.run(Request(argv=argv, workspace=str(workspace), environ=environ, **ask))
+        return runtime.run(Invocation(argv=argv, workspace=str(workspace), environ=environ, **ask))
 
 
 def outcomes(runtime, *ids):
@@ -69,7 +69,7 @@ def test_any_template_is_either_refused_or_holds_the_workload_once():
         except FumehoodError:
             continue
         accepted += 1
-        assert wrap.command(Request(argv=["work load"], workspace="/w")).count("work load") == 1
+        assert wrap.command(Invocation(argv=["work load"], workspace="/w")).count("work load") == 1
     assert accepted > 20
 
 

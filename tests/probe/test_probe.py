@@ -14,7 +14,7 @@ from fumehood.apps.probe.adapters.fumehood import Fumehood
 from fumehood.apps.probe.adapters.none import Unconfined
 from fumehood.apps.probe.case import load
 from fumehood.apps.probe.runner import probe
-from fumehood.apps.probe.runtime import Request
+from fumehood.apps.probe.runtime import Invocation
 
 CASE = "workspace-write-outside-denied"
 PROMISED = {
@@ -34,7 +34,7 @@ NEEDS_NEWER_LANDLOCK = {
 
 @pytest.mark.once
 def test_fumehood_passes_every_case_and_none_fails_all_containment(cli, monkeypatch, patience):
-    monkeypatch.setattr("fumehood.apps.probe.runner.Request", partial(Request, deadline=20 * patience))
+    monkeypatch.setattr("fumehood.apps.probe.runner.Invocation", partial(Invocation, deadline=20 * patience))
     monkeypatch.setattr(tempfile, "tempdir", "/tmp")
     monkeypatch.setenv("TMPDIR", "/tmp")
     cases = load()

@@ -9,7 +9,7 @@ import pytest
 
 import fumehood
 from fumehood import Policy
-from fumehood.integrations import words
+from fumehood.integrations import feedback
 from fumehood.supervisor import status
 
 SHOW = 'cat "$FUMEHOOD_STATUS"'
@@ -198,4 +198,4 @@ def test_a_secret_that_fails_does_not_tell_where_it_comes_from(workspace, monkey
         server.shutdown()
     assert "token endpoint" in result.denials[0].reason
     assert "secret_unavailable" in refused(result.stdout)
-    assert "token endpoint" not in result.stdout + words.explain(result)
+    assert "token endpoint" not in result.stdout + feedback.explain(result)

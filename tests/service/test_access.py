@@ -7,7 +7,7 @@ import pytest
 
 from fumehood import Policy, PolicyError, SetupError, Store
 from fumehood.apps.service.ceiling import Ceiling
-from fumehood.apps.service.exposure import require_undialled
+from fumehood.apps.service.exposure import require_port_unreachable
 from fumehood.apps.service.routes import OPERATIONS
 from fumehood.apps.service.shapes import Narrowing
 from fumehood.apps.service.tokens import read_token
@@ -126,9 +126,9 @@ def test_a_second_server_leaves_the_first_its_socket(shared, cli):
 def test_a_policy_that_leads_to_the_servers_port_is_refused(policy):
     with socket.create_server(("127.0.0.1", 0)) as own:
         port = own.getsockname()[1]
-        require_undialled(Policy.from_dict(policy(port - 1)), ["localhost"], port)
+        require_port_unreachable(Policy.from_dict(policy(port - 1)), ["localhost"], port)
         with pytest.raises(PolicyError, match="could reach the server's port"):
-            require_undialled(Policy.from_dict(policy(port)), ["localhost"], port)
+            require_port_unreachable(Policy.from_dict(policy(port)), ["localhost"], port)
 
 
 def test_a_rule_that_asks_about_every_host_does_not_lead_to_a_server_on_loopback(service):
@@ -140,7 +140,7 @@ def test_a_rule_that_asks_about_every_host_does_not_lead_to_a_server_on_loopback
             Store().approve(request.id)
     assert server.result(id)["exit_code"] and "ready" not in server.result(id)["stdout"]
     with pytest.raises(PolicyError, match="could reach the server's port"):
-        require_undialled(Policy.from_dict(policy), ["public.test"], 8400, on_loopback=False)
+        require_port_unreachable(Policy.from_dict(policy), ["public.test"], 8400, on_loopback=False)
 
 
 def test_a_token_file_must_be_private_and_hold_one_long_token(tmp_path):

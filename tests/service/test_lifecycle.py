@@ -75,11 +75,11 @@ async def test_a_readiness_check_that_was_held_up_does_not_put_off_the_next(fume
 
     ceiling = SimpleNamespace(state=str(fumehood_home), workspace=None, reach=held_up)
     live = Live(ceiling, Bounds(1, 1, idle_s=0.1, grace_s=0, keep_results_s=1), [], None)
-    tending = asyncio.create_task(live.tend())
+    housekeeping = asyncio.create_task(live.run_housekeeping())
     try:
-        await asyncio.to_thread(eventually, lambda: not live.workable)
+        await asyncio.to_thread(eventually, lambda: not live.policy_works)
     finally:
-        tending.cancel()
+        housekeeping.cancel()
 
 
 @pytest.mark.asyncio

@@ -18,7 +18,7 @@ from fumehood.ipc.spawn import forked_supervisor, spawn_python
 
 MAX_IDLE_CONNECTIONS = 4
 GONE = "the supervisor has ended, and its sandboxes with it"
-DYING_SECONDS = 5  # between a killed supervisor's closing one socket and its closing all
+DYING_SECONDS = 5  # the wait for a killed supervisor's last socket to close
 encode = msgspec.msgpack.encode
 
 
@@ -134,7 +134,7 @@ class Link:
             return connection.receive()
 
     def has_ended(self, error: SetupError) -> bool:
-        """Whether that is why a request failed."""
+        """Whether a request failed because the supervisor has ended."""
         if error.message == GONE:
             poll = select.poll()
             poll.register(self.lifeline.sock, select.POLLIN)

@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar, cast, overload
 
-from fumehood.api.arguments import freeze_call, plain_attributes
 from fumehood.api.logs import Logs
 from fumehood.api.parameters import Path, as_labels, as_policy
+from fumehood.api.tool_arguments import freeze_call, plain_attributes
 from fumehood.authority.authority import Authority
 from fumehood.authority.responder import OnAsk, Responder
 from fumehood.errors import DeniedError, PolicyError, SetupError

@@ -174,7 +174,7 @@ class Launch:
             if service.command
         }
         if plan.staging:
-            from fumehood.api.staging import prepare
+            from fumehood.api.stage_setup import prepare
 
             plan = prepare(plan, policy, state, self.id)
         if policy.wants_checkpoint:

@@ -12,6 +12,7 @@ from fumehood.planner import controls, git_settings, patterns
 from fumehood.planner.grants import caller_home, split_entry
 from fumehood.planner.patterns import Finder
 from fumehood.planner.trusted import trusted_paths
+from fumehood.planner.view import ancestry
 from fumehood.workspace.applying.diff import Diff
 from fumehood.workspace.files.host import MAX_FILE, MAX_LINKS, Host, parent, within
 from fumehood.workspace.git import discovery, gitconfig
@@ -21,18 +22,11 @@ from fumehood.workspace.staging.changes import Change
 
 MAKE_A_REPOSITORY = ("HEAD", "refs", "objects", "commondir")
 # Within a git folder. A submodule's name may have slashes in it, so any depth counts.
-STEERS = re.compile(
+GIT_CONTROL_FILE = re.compile(
     r"(?!(refs|logs)/)(.*/)?"
     r"(config|config\.worktree|commondir|gitdir|hooks/.*|info/(attributes|alternates)|git-rebase-todo)",
     re.DOTALL | re.IGNORECASE,
 )
-
-
-def lineage(path: str) -> Iterator[str]:
-    """The absolute path, and each folder above it."""
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
 
 
 def is_link(change: Change) -> bool:
@@ -55,7 +49,7 @@ class Review:
             )
             if staged and (change := self.changes.get(step)):
                 target = change.new and change.new.target
-            elif staged and any(self._is_fresh(above) for above in lineage(real)):
+            elif staged and any(self._is_replaced(above) for above in ancestry(real)):
                 target = None
             else:
                 found = self.host.lstat(step)
@@ -67,13 +61,13 @@ class Review:
             real = step
         return real, links
 
-    def _is_fresh(self, path: str) -> bool:
+    def _is_replaced(self, path: str) -> bool:
         """Whether nothing of the host's will be left beneath the path."""
         change = self.changes.get(path)
         return bool(change and not (change.old and change.new and change.old.kind == change.new.kind))
 
     def refusals(self) -> Iterator[tuple[Action, str, str]]:
-        """What no approval can let through, with a code and the reason."""
+        """The changes that no approval can allow, each with a code and a reason."""
         files, is_own = self.policy.filesystem, self.diff.stage.purpose == "staged"
         entries = [*files.protect, *files.hide] if is_own else []
         entries += [reading for entry in entries for reading in patterns.readings(entry)]
@@ -99,7 +93,7 @@ class Review:
                 yield action, "special_file", f"{change.path} is a socket, a pipe or a device"
             elif (
                 path in ways
-                or reals.intersection(lineage(path))
+                or reals.intersection(ancestry(path))
                 or any(
                     within(path, real) and patterns.matches(rest, path[len(real) :].split("/")[1:])
                     for real, _, rest in places
@@ -112,9 +106,9 @@ class Review:
         return FileActions(self.policy, self.top, self.changes, self.route).all()
 
     @cached_property
-    def _holders(self) -> set[str]:
+    def _parent_folders(self) -> set[str]:
         """Every folder above a change."""
-        return {above for path in self.changes for above in lineage(path.rpartition("/")[0])}
+        return {above for path in self.changes for above in ancestry(path.rpartition("/")[0])}
 
     def is_control(self, change: Change) -> bool:
         """Whether the change could make the host's git, shell, editor or agent run code."""
@@ -126,14 +120,16 @@ class Review:
         path = f"{self.top}/{change.path}"
         folder, _, name = path.rpartition("/")
         if change.new and not change.old and name in MAKE_A_REPOSITORY and folder in self._git_folders:
-            return True  # config and hooks that an earlier apply left there come alive
+            return True  # this would activate a config or hooks that an earlier apply left there
         if all(entry is None or entry.kind == "dir" for entry in (change.old, change.new)):
             # A folder matters only for its mode, which can open the hooks to others or switch them off.
             return bool(change.old and change.new) and (_is_dot_git(path) or path in self._controls)
-        for above in lineage(path):
+        for above in ancestry(path):
             if above in self._controls or (path == above and _is_dot_git(path)):
                 return True
-            if above in self._git_folders and (is_link(change) or STEERS.fullmatch(path[len(above) + 1 :])):
+            if above in self._git_folders and (
+                is_link(change) or GIT_CONTROL_FILE.fullmatch(path[len(above) + 1 :])
+            ):
                 return True
         return False
 
@@ -148,14 +144,13 @@ class Review:
         def has(folder: str, name: str) -> bool:
             return f"{folder}/{name}" in self.changes or bool(self.host.lstat(f"{folder}/{name}"))
 
-        found = set(
-            self._found.git_dirs
-        )  # an untouched repository can keep its hooks among the changed paths
-        for folder in self._holders:
+        # An untouched repository can keep its hooks among the changed paths.
+        found = set(self._found.git_dirs)
+        for folder in self._parent_folders:
             is_bare = has(folder, "HEAD") and (has(folder, "objects") or has(folder, "commondir"))
             if is_bare or _is_dot_git(folder):
                 found.add(folder)
-        for top in self._holders:
+        for top in self._parent_folders:
             if self.host.lstat(f"{top}/.git"):
                 found.update(discovery.folders_of(self.host, top))
         return found

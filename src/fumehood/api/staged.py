@@ -38,7 +38,7 @@ from fumehood.workspace.staging.stage import Stage
 
 MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
 MAX_CONFLICTS = 1000  # paths in an apply's log
-OnNote = Callable[[str], object]  # hears what was done about an interrupted apply
+OnNote = Callable[[str], object]  # is told what was done about an interrupted apply
 
 
 def diff(
@@ -81,7 +81,7 @@ def apply(
 ) -> dict[str, Any]:
     """Applies every change, or those at `paths`, or raises and applies none. The rest stays staged.
 
-    `on_wait` only hears of a question.
+    `on_wait` is told of a question, and does not answer it.
     """
     with _opened(state, id, on_note) as (stage, notes), ExitStack() as stack:
         found, outcome = Diff(stage, paths), "failed"
@@ -177,7 +177,7 @@ def prefer_near(state: str, id: str, here: str | None) -> str:
 
 @contextmanager
 def _noting_commits(found: Diff) -> Iterator[None]:
-    """A staged run's commits are a run's too: a hook on a side branch of its must not pass for the user's."""
+    """Marks the applied commits as a run's, so that a hook on one of their branches is not trusted later."""
     stage = found.stage
     paths = [os.path.join(stage.workspace, change.path) for change in found.changes if change.new]
     cuts = (path.partition("/refs/")[0].removesuffix("/packed-refs").removesuffix("/HEAD") for path in paths)
@@ -187,7 +187,7 @@ def _noting_commits(found: Diff) -> Iterator[None]:
         with suppress(FumehoodError, OSError, OverflowError):
             tips[folder] = history.branch_tips(git, folder)
     began = time.time_ns() - 20_000_000  # file times are coarse
-    # In doubt until they have been searched, in case this process is killed and another finishes the apply.
+    # They count as unreviewed until searched, in case this process is killed and another ends the apply.
     refs = (
         f"{stage.folder}/files/{os.path.relpath(path, stage.workspace)}" for path in paths if "/refs/" in path
     )
@@ -211,7 +211,7 @@ def _noting_commits(found: Diff) -> Iterator[None]:
 
 
 def _approved_versions(found: Diff) -> list[tuple[str, str]]:
-    """Of the files that the host runs. They need no second review when git puts them in place."""
+    """The digests of approved files that the host runs, which git may then check out with no review."""
     stage, review = found.stage, Review(found)
     paths = [c.path for c in found.changes if c.new and c.new.kind != "dir" and review.is_control(c)]
     return [
@@ -221,7 +221,7 @@ def _approved_versions(found: Diff) -> list[tuple[str, str]]:
 
 
 def _fold(found: Diff, review: Review) -> None:
-    """What the host runs stays in view, and so does what a rule denies or asks about."""
+    """Collapses ignored files in the diff, except those that the host runs or a rule denies or asks about."""
     rules = Rulebook(tuple(rule for rule in found.stage.policy.rules if rule.effect != "allow"))
 
     def needs_review(change: Change) -> bool:
@@ -281,7 +281,7 @@ def _denied(decision: Decision) -> DeniedError:
 
 
 def _was_tainted(state: str, stage: Stage) -> bool:
-    """With no log to tell, it was if it could have been."""
+    """Without a log, a run counts as tainted if its policy has an untrusted service."""
     try:
         with open(log_path(state, stage.id), "rb") as file:
             return any(b'"type":"taint"' in line for line in lines(file))

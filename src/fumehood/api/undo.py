@@ -235,7 +235,7 @@ def _find(state: str, id: str, on_note: OnNote | None, here: str | None) -> tupl
 
 
 def _drop_failed_undos(state: str) -> list[str]:
-    """An undo that went through has no stage left. One that was killed and rolled back never happened."""
+    """Removes the stage and checkpoint of each undo that was killed and rolled back."""
     dropped = []
     for name in os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else ():
         with suppress(FumehoodError):
@@ -295,7 +295,7 @@ def _is_later(run: Summary, record: Record) -> bool:
 
 
 def _refuse_after_apply(state: str, record: Record) -> None:
-    """The user means the apply, and would get the run before it."""
+    """After an apply, `undo last` would take back the run before it, which the user did not mean."""
     applies = _applies(state, record.workspace)
     if applies and _is_later(applies[0], record):
         raise _not_for_apply(applies[0], f"; `fumehood undo {record.id}` takes back the run before it")

@@ -14,8 +14,8 @@ from fumehood.api.store import Store
 from fumehood.authority import pending
 from fumehood.authority.pending import Request
 from fumehood.authority.responder import Watcher
+from fumehood.cli.approval_text import describe, visible
 from fumehood.cli.output import print_json, say
-from fumehood.cli.request import describe, visible
 from fumehood.errors import FumehoodError
 from fumehood.evidence.outcomes import Outcome, Outcomes
 from fumehood.evidence.state import log_path

@@ -9,6 +9,7 @@ from fumehood.authority.ledger import Ledger
 from fumehood.cli.output import print_json, say, table
 from fumehood.cli.runs import ID_HELP
 from fumehood.evidence.reader import lines, parse
+from fumehood.model import format_duration
 
 FIELDS = ("name", "scope", "spent", "max", "window")
 
@@ -55,7 +56,4 @@ def logged(path: str) -> list[dict[str, Any]]:
 
 
 def period(seconds: object) -> str | None:
-    if not isinstance(seconds, int | float):
-        return None
-    units = (("d", 86400), ("h", 3600), ("m", 60))
-    return next((f"{seconds / size:g}{unit}" for unit, size in units if not seconds % size), f"{seconds:g}s")
+    return format_duration(seconds) if isinstance(seconds, int | float) else None

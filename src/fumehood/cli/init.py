@@ -77,7 +77,11 @@ def init(args: argparse.Namespace) -> int:
 
     converting = args.from_srt is not None
     path: str = args.file if args.file is not None else "-" if converting else "fumehood.toml"
-    text = _converted(args.from_srt, aloud=path != "-" or not sys.stdout.isatty()) if converting else STARTER
+    text = (
+        _converted(args.from_srt, is_printed=path != "-" or not sys.stdout.isatty())
+        if converting
+        else STARTER
+    )
     if path == "-":
         sys.stdout.write(text)
         return 0
@@ -93,14 +97,16 @@ def init(args: argparse.Namespace) -> int:
     return 0
 
 
-def _converted(source: str, aloud: bool) -> str:
-    from fumehood.apps.adopt.srt import account, convert
+def _converted(source: str, is_printed: bool) -> str:
+    from fumehood.apps.adopt.srt import convert, differences
     from fumehood.apps.adopt.srt_settings import Settings
     from fumehood.evidence.state import state_folder
 
     settings = Settings.load(source)
     text = convert(settings, ".", state_folder())
-    for heading, notes in account(settings) if aloud else ():  # on a terminal, the policy's comment shows it
+    for heading, notes in (
+        differences(settings) if is_printed else ()
+    ):  # on a terminal, the policy's comment shows it
         say(f"{heading}:")
         for note in notes:
             say(f"  {note}")

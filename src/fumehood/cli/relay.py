@@ -71,10 +71,10 @@ class Relay:
     def open_input(self) -> Feed:
         if not os.isatty(0):
             return feed_from(0)
-        from fumehood.cli.streams.keyboard import Typed
+        from fumehood.cli.streams.keyboard import TerminalFeed
         from fumehood.cli.streams.terminals import UserTerminal
 
-        return Typed(UserTerminal(0), self.handle.attest()["pid"])
+        return TerminalFeed(UserTerminal(0), self.handle.attest()["pid"])
 
     def run(self, command: list[str]) -> Result:
         console = self.console
@@ -101,10 +101,10 @@ class Relay:
             if self.feed.fd is not None:
                 start(self.feed.run)
             if console and self.process.stdin:
-                typist = console.attach(self.process.stdin.fileno(), self.handle.attest()["pid"])
-                if isinstance(typist, Feed):
-                    stack.callback(typist.close)
-                start(typist.run)
+                keys = console.attach(self.process.stdin.fileno(), self.handle.attest()["pid"])
+                if isinstance(keys, Feed):
+                    stack.callback(keys.close)
+                start(keys.run)
             caught = catch(wanted)
             start(lambda: self.forward_signals(caught))
             signal.pthread_sigmask(signal.SIG_UNBLOCK, wanted)
@@ -159,11 +159,11 @@ class Relay:
         if self.console:
             self.console.release()
 
-    def reclaim(self) -> None:
+    def resume(self) -> None:
         if self.console:
-            self.console.reclaim()
+            self.console.resume()
         for sink in self.others():
-            sink.reclaim()
+            sink.resume()
 
     def forward_signals(self, caught: int) -> None:
         with contextlib.suppress(OSError, FumehoodError):  # the main thread learns of that too
@@ -180,7 +180,7 @@ class Relay:
                     self.process.send_signal(signal.SIGSTOP)
                     self.release()
                     signal.raise_signal(signal.SIGSTOP)  # at this thread, which so stops right here
-                    self.reclaim()
+                    self.resume()
                     self.process.send_signal(signal.SIGCONT)
                 elif number in (*FORWARDED, signal.SIGTSTP):
                     self.process.send_signal(number)
@@ -198,7 +198,7 @@ class Relay:
             # Without a shell to resume us, the kernel discards this. Only the main thread takes it.
             os.kill(0 if is_for_group else os.getpid(), signal.SIGTSTP)
             signal.signal(signal.SIGTSTP, handler)
-        self.reclaim()
+        self.resume()
         self.process.resize(*window())
         self.process.send_signal(signal.SIGCONT)
         if self.console.is_full_screen():  # it has not left that screen by itself, so it must draw it anew

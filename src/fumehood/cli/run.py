@@ -76,7 +76,7 @@ def exit_status(result: Result) -> int:
 
 
 def undoable(policy: Policy) -> Policy:
-    """For the commands that run a workload in the user's own folder. The policy can still say no."""
+    """Turns the checkpoint on, unless the policy turns it off."""
     return replace(policy, checkpoint_by_default=True)
 
 
@@ -131,7 +131,7 @@ def explain_stage(sandbox_id: str) -> None:
 
 
 def explain_checkpoint(sandbox_id: str) -> None:
-    """Only for a person: to a script, the run's output is the command's own."""
+    """Only on a terminal: a script gets the command's output and nothing else."""
     if os.isatty(2):
         from fumehood.evidence.state import state_folder
         from fumehood.workspace.checkpoint.record import load

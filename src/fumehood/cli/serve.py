@@ -57,7 +57,7 @@ def serve(args: argparse.Namespace) -> int:
             names |= {address[0], bound}
             on_loopback = bound.startswith("127.") or bound == "::1"
             for policy in (ceiling.policy, *ceiling.local_servers()):
-                exposure.require_undialled(policy, names, port, on_loopback)
+                exposure.require_port_unreachable(policy, names, port, on_loopback)
             where = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
             if not on_loopback:
                 say("tokens cross the network unencrypted: put a TLS proxy in front")
@@ -65,7 +65,7 @@ def serve(args: argparse.Namespace) -> int:
             where = args.socket or f"{ceiling.state}/serve.sock"
             ceiling.keep_private("the socket", where)
             sock = stack.enter_context(listener.on_path(where))
-        ceiling.try_out()
+        ceiling.trial_launch()
 
         from fumehood.apps.service import app, server
 

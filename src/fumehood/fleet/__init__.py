@@ -134,7 +134,7 @@ class Fleet:
 
 
 def require_portable(policy: Policy) -> None:
-    """Refuses what has its meaning only on one machine."""
+    """Refuses settings that work only on one machine."""
     for budget in policy.budgets:
         if budget.scope == "shared":
             raise UnsupportedError(

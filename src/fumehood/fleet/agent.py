@@ -36,7 +36,7 @@ class Agent:
             return wire.pack(None, error)
 
     def join(self, version: str, settings: bytes) -> str:
-        """Makes a real sandbox, which is the proof that this node can enforce the policy. Gives its key."""
+        """Starts the pool, which proves that this node can enforce the policy. Gives its public key."""
         if version != fumehood.__version__:  # another release might pass over a key that it does not know
             raise UnsupportedError(
                 f"it has Fumehood {fumehood.__version__}, not {version}", "install the same"

@@ -144,7 +144,7 @@ class Cluster:
                 return ready
             if "joining" not in statuses.values():
                 why = "; ".join(f"{n.name} is {n.status}: {n.reason}" for n in list(self.nodes.values())[:5])
-                raise UnsupportedError(f"no node can run this policy: {why}", "mend a node, or add one")
+                raise UnsupportedError(f"no node can run this policy: {why}", "fix a node, or add one")
             time.sleep(0.05)
 
     def room(self) -> int:

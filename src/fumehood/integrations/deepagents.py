@@ -13,7 +13,7 @@ from fumehood.api.parameters import Path, as_policy
 from fumehood.api.process import Process, wait_or_kill
 from fumehood.api.sandbox import Sandbox
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, missing_extra
-from fumehood.integrations.words import DEFAULT_TIMEOUT, REFUSED, explain, with_note
+from fumehood.integrations.feedback import DEFAULT_TIMEOUT, REFUSED, explain, with_note
 from fumehood.model import Result
 from fumehood.policy import Policy
 

@@ -18,7 +18,7 @@ from fumehood.errors import (
     UnsupportedError,
     install_command,
 )
-from fumehood.integrations.words import REFUSED, explain, with_note
+from fumehood.integrations.feedback import REFUSED, explain, with_note
 from fumehood.model import Result
 from fumehood.policy import Policy
 

@@ -13,8 +13,8 @@ from msgspec import Meta
 import fumehood
 from fumehood.api.async_sandbox import AsyncSandbox
 from fumehood.errors import DeniedError, FileError, FumehoodError, SetupError
-from fumehood.integrations import words
-from fumehood.integrations.words import DEFAULT_TIMEOUT
+from fumehood.integrations import feedback
+from fumehood.integrations.feedback import DEFAULT_TIMEOUT
 from fumehood.model import Result, format_duration
 from fumehood.policy import Policy
 from fumehood.policy.units import MAX_DURATION
@@ -74,9 +74,9 @@ def answer(*parts: str, failed: bool = False) -> types.CallToolResult:
 
 
 def clip(output: bytes) -> str:
-    """The start and the end, which is where a failure is usually told."""
+    """The start and the end, where errors usually are."""
     if (over := len(output) - MAX_OUTPUT) > 0:
-        gap = f"\n[{over} bytes left out. {words.UNCUT}]\n"
+        gap = f"\n[{over} bytes left out. {feedback.UNCUT}]\n"
         output = output[: MAX_OUTPUT // 2] + gap.encode() + output[-MAX_OUTPUT // 2 :]
     return output.decode(errors="replace").removesuffix("\n")
 
@@ -95,7 +95,8 @@ class Tools:
             time = f"A command is killed after {format_duration(DEFAULT_TIMEOUT)}, unless you set `timeout`."
         return (
             f"These tools share one Linux sandbox, whose workspace is {self.box.workspace}. Only the files "
-            f"and hosts that the user granted exist there, and you cannot change that. {words.STATUS} {time}"
+            f"and hosts that the user granted exist there, and you cannot change that. "
+            f"{feedback.STATUS} {time}"
         )
 
     async def list(self, _context: object, _params: object) -> types.ListToolsResult:
@@ -103,7 +104,7 @@ class Tools:
 
     async def call(self, _context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
         if params.name not in TOOLS:
-            message = f"No such tool: {words.one_line(params.name)}. Use one of {', '.join(TOOLS)}."
+            message = f"No such tool: {feedback.one_line(params.name)}. Use one of {', '.join(TOOLS)}."
             raise MCPError(types.INVALID_PARAMS, message)
         if self.calls >= MAX_CALLS:
             return answer(f"{MAX_CALLS} calls are running already. Wait for one to end.", failed=True)
@@ -111,19 +112,19 @@ class Tools:
         try:
             return await self.perform(msgspec.convert(params.arguments or {}, TOOLS[params.name]))
         except msgspec.ValidationError as error:
-            problem = f"Wrong arguments: {words.one_line(str(error))}. Follow the tool's input schema."
+            problem = f"Wrong arguments: {feedback.one_line(str(error))}. Follow the tool's input schema."
         except DeniedError as error:
-            problem = f"Denied: {words.one_line(error.message)}\n{words.FINAL}"
+            problem = f"Denied: {feedback.one_line(error.message)}\n{feedback.FINAL}"
         except FileError as error:
             problem = (
-                f"{words.one_line(error.message)}\nCheck the path: only what the user granted exists here."
+                f"{feedback.one_line(error.message)}\nCheck the path: only what the user granted exists here."
             )
         except SetupError:  # its words are for the user, and may name host paths
             problem = (
                 "The sandbox has ended or cannot take this call. Ask the user to restart this MCP server."
             )
         except FumehoodError as error:
-            problem = f"Wrong arguments: {words.one_line(error.message)}."
+            problem = f"Wrong arguments: {feedback.one_line(error.message)}."
         finally:
             self.calls -= 1
         return answer(problem, failed=True)
@@ -135,7 +136,7 @@ class Tools:
             return await self.read(call)
         content = call.content.encode()
         await self.box.write_file(call.path, content)
-        return answer(f"Wrote {len(content)} bytes to {words.one_line(call.path)}.")
+        return answer(f"Wrote {len(content)} bytes to {feedback.one_line(call.path)}.")
 
     async def run(self, call: Run) -> types.CallToolResult:
         wanted = call.timeout or self.ceiling or DEFAULT_TIMEOUT
@@ -143,7 +144,7 @@ class Tools:
         result = await self.box.run(call.command, timeout=timeout, input=call.input, cwd=call.cwd)
         self.tell_user(result)
         # Ours come first: all that follows the first label is the workload's, whatever it looks like.
-        lines = [f"Exit code {result.exit_code}.", words.explain(result)]
+        lines = [f"Exit code {result.exit_code}.", feedback.explain(result)]
         if result.status == "timeout" and timeout < wanted:
             lines.append(f"The user's policy allows no timeout over {format_duration(timeout)}.")
         for name, output in (("stdout", result.stdout_bytes), ("stderr", result.stderr_bytes)):

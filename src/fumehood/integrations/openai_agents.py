@@ -7,7 +7,7 @@ from fumehood.api.async_sandbox import AsyncProcess, AsyncSandbox
 from fumehood.api.parameters import Duration
 from fumehood.api.sandbox import Sandbox
 from fumehood.errors import FumehoodError, PolicyError, missing_extra
-from fumehood.integrations.words import LIMITS, REFUSED, explain
+from fumehood.integrations.feedback import LIMITS, REFUSED, explain
 from fumehood.model import Result, format_limit
 from fumehood.policy.units import parse_duration
 

@@ -1,6 +1,6 @@
 """A fork server's plumbing. The server loads its code once, and forks a process for each request.
 
-Standard library only. A server starts with an empty environment, so its children inherit nothing of its owner's.
+Standard library only. A server starts with an empty environment, so its children inherit no variables.
 """
 
 from __future__ import annotations

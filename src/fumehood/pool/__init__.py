@@ -98,7 +98,7 @@ class Pool:
     def _wait(self, process: Process, stop: threading.Event | None) -> Result:
         with contextlib.suppress(TimeoutError):
             return process.wait(QUIET_SECONDS)
-        self._stock.top_up()  # only now, so that a short command has the supervisor to itself
+        self._stock.top_up()  # not earlier, as a refill would slow a short command
         while stop and not stop.is_set():
             with contextlib.suppress(TimeoutError):
                 return process.wait(0.1)

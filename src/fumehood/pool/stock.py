@@ -30,16 +30,16 @@ class Pooled:
 
     def __init__(self, spec: LaunchSpec) -> None:
         policy, workspace = spec.policy, None if spec.workspace is None else os.fspath(spec.workspace)
-        self._inputs, self._surroundings = (policy, workspace, state_folder()), None
+        self._inputs, self._other_inputs = (policy, workspace, state_folder()), None
         with contextlib.suppress(FumehoodError, OSError):  # the launch reports the error
-            self._surroundings = surroundings(*self._inputs)  # before the launch reads any of it
+            self._other_inputs = other_inputs(*self._inputs)  # before the launch reads any of it
         # Such a plan depends only on the system and the toolchains.
         self._is_bare = workspace is None and policy == Policy(limits=policy.limits, audit=policy.audit)
         self.handle = launch(replace(spec, check_plan=self._note_grants))
 
     def _note_grants(self, plan: Plan) -> None:
         """Before the mounts are made, so that no change falls between the two."""
-        self._granted, self._planned_at = granted(plan), time.monotonic()
+        self._granted, self._planned_at = granted_inodes(plan), time.monotonic()
 
     def is_current(self, newest: "Pooled") -> bool:
         """A file that `hide` now matches changes the plan. A folder that was replaced does not."""
@@ -48,8 +48,8 @@ class Pooled:
             return (
                 self.handle.link.alive()
                 and self.handle.plan == (newest.handle.plan if recent else make_plan(*self._inputs))
-                and self._granted == granted(self.handle.plan)
-                and self._surroundings == surroundings(*self._inputs)
+                and self._granted == granted_inodes(self.handle.plan)
+                and self._other_inputs == other_inputs(*self._inputs)
             )
         except (FumehoodError, OSError):
             return False  # the launch of a new one reports the error
@@ -70,12 +70,12 @@ class Pooled:
                 remove(log_path(handle.state, handle.id))
 
 
-def granted(plan: Plan) -> list[object]:
+def granted_inodes(plan: Plan) -> list[object]:
     return [identity(m.source) for m in plan.mounts if m.kind in ("read", "write")]
 
 
-def surroundings(policy: Policy, workspace: str | None, state: str) -> list[object]:
-    """What a sandbox takes in as it starts, besides its plan."""
+def other_inputs(policy: Policy, workspace: str | None, state: str) -> list[object]:
+    """The other inputs of a launch: the umask, variables, trusted files and local servers' plans."""
     found: list[object] = [umask()]
     found.append(dict(os.environ) if policy.network.mode == "proxy" else None)
     found += [file_version(t.path) for t in trusted_paths(policy) if t.kind in ("file", "secret", "store")]
@@ -84,7 +84,7 @@ def surroundings(policy: Policy, workspace: str | None, state: str) -> list[obje
             environ = environment_beside(make_plan(policy, workspace, state))
             own, argv = plan_server(name, service, state, environ)
             plan = make_plan(own, None, state, environ=environ)
-            found += [argv, plan, granted(plan)]
+            found += [argv, plan, granted_inodes(plan)]
     return found
 
 
@@ -95,7 +95,7 @@ class Stock:
         self.spec, self.size, self.owner = spec, size, os.getpid()
         self.ready: deque[Pooled] = deque()
         self.lent: set[Pooled] = set()
-        self.chores: queue.SimpleQueue[Pooled | None] = queue.SimpleQueue()  # one to destroy, or None to wake
+        self.tasks: queue.SimpleQueue[Pooled | None] = queue.SimpleQueue()  # one to destroy, or None to wake
         self.errors: deque[FumehoodError] = deque(maxlen=1)
         self.closed = False
         self.busy_at = 0.0
@@ -132,11 +132,11 @@ class Stock:
                 self.changed.notify_all()
 
     def top_up(self) -> None:
-        self.chores.put(None)
+        self.tasks.put(None)
 
     def retire(self, box: Pooled) -> None:
         if self.size:
-            self.chores.put(box)
+            self.tasks.put(box)
         else:  # staged changes must be there when the call returns
             self.destroy(box)
 
@@ -148,16 +148,16 @@ class Stock:
         self.lent.discard(box)
 
     def work(self) -> None:
-        failing = False  # then wait for a caller, who makes one and sees the error
+        failing = False  # refills pause after a failed launch, until a caller tries one and sees the error
         while not self.closed:
             wanted = len(self.ready) < self.size and not failing
             if not wanted:
-                self.chores.put(self.chores.get())
+                self.tasks.put(self.tasks.get())
             while len(self.ready) > self.size // 4 and time.monotonic() - self.busy_at < QUIET_SECONDS:
                 time.sleep(QUIET_SECONDS)
-            while not self.chores.empty():
+            while not self.tasks.empty():
                 failing = False
-                if box := self.chores.get():
+                if box := self.tasks.get():
                     self.destroy(box)
             if wanted and not self.closed:
                 try:

@@ -1,4 +1,4 @@
-"""What a command did otherwise than outside, and with no error: it had other names, or another home."""
+"""Silent differences from a run outside: another user name, host name or home folder."""
 
 import os
 import re
@@ -69,7 +69,7 @@ def _unread_settings(inquiry: Inquiry, programs: list[str]) -> Iterator[Hint]:
 
 
 def _recorded_home(inquiry: Inquiry, programs: list[str], arguments: Arguments, said: str) -> Iterator[Hint]:
-    """The same program outside then finds a record that leads nowhere."""
+    """Some tools write the sandbox's home into the project, where it is a dead path outside."""
     if "ERR_PNPM_UNEXPECTED_STORE" in said or ("pnpm" in programs and _names_home(inquiry, PNPM_RECORD)):
         yield ON_PNPM
     for prefix in arguments.read[:MAX_PREFIXES] if {*CONDAS} & {*programs} else ():

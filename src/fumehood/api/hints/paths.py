@@ -46,7 +46,7 @@ def from_clues(inquiry: Inquiry, clues: list[Clue], arguments: Arguments) -> Ite
 
 
 def from_arguments(inquiry: Inquiry, clues: list[Clue], arguments: Arguments, said: str) -> Iterator[Hint]:
-    """An argument counts if the command names it, says nothing, or misses a file that is unnamed or in it."""
+    """Blames an argument if the output names it, is empty, or reports a file that may lie beneath it."""
     missing = [clue.names for clue in clues if clue.error == "missing"]
     is_vague = not all(missing)
     sought = [names[0] for names in missing if names and not names[0].startswith(("/", "."))][-MAX_SOUGHT:]
@@ -63,7 +63,7 @@ def from_arguments(inquiry: Inquiry, clues: list[Clue], arguments: Arguments, sa
 
 
 def closed_descriptors(argv: list[bytes], errors: list[str]) -> Iterator[Hint]:
-    """As the caller's shell makes for <(command), or for 3>file."""
+    """Descriptors that the caller's shell opened for <(command) or 3>file, which do not go inside."""
     numbers = re.findall(r": (\d{1,6}): Bad file descriptor", "\n".join(errors))
     argv = [*argv[: MAX_WORDS - 1], *(f"/dev/fd/{number}".encode() for number in numbers[:1])]
     for word in argv[:MAX_WORDS]:

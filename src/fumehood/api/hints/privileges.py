@@ -1,4 +1,4 @@
-"""What no sandbox may do, by the words in which well-known programs report it."""
+"""Operations that no sandbox allows, recognised by the error messages of well-known programs."""
 
 import re
 from collections.abc import Iterator

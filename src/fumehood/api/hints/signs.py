@@ -1,4 +1,4 @@
-"""Whether a command that succeeded is worth a search. Every command pays for this look, so it is cheap."""
+"""Whether a command that succeeded is worth a search. This runs after every command, so it is cheap."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 
 from fumehood.planner.grants import caller_home
 
-# What each program reads, in the home folder unless the path is whole, and goes on without.
+# Settings that each program silently does without. Relative paths start at the home folder.
 SETTINGS = {
     **dict.fromkeys(("npm", "npx", "pnpm"), (".npmrc",)),
     "yarn": (".npmrc", ".yarnrc", ".yarnrc.yml"),

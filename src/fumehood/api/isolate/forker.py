@@ -1,4 +1,4 @@
-"""The caller's end of the fork servers: one for each module, started on first need and again if it has died."""
+"""The caller's end of the fork servers. Each module with isolated functions has one."""
 
 import _socket
 import atexit

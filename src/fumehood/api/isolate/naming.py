@@ -19,7 +19,7 @@ in_fork_server = False
 
 
 def checked(function: Any) -> Callable[..., object]:
-    """Refuses what can be seen not to work already, where the decorator stands."""
+    """Refuses, at decoration time, a function that could not be imported or return plain data."""
     wrapper, inner = getattr(function, MARK, (None, None))
     if wrapper is function and inner:  # isolated already, and now given other limits
         function = inner

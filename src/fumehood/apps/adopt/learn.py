@@ -4,14 +4,13 @@ The workload chooses what is denied, so all of it is untrusted: each entry is li
 the policy before it is offered.
 """
 
-import ipaddress
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from fumehood.api.hints.caution import STEERS_HOST, concern
-from fumehood.apps.adopt.writing import array, comment, spelled, table
+from fumehood.apps.adopt.toml_text import array, comment, policy_path, table
 from fumehood.authority.wording import quoted
 from fumehood.errors import FumehoodError
 from fumehood.model import Denial
@@ -19,6 +18,7 @@ from fumehood.planner.planner import make_plan
 from fumehood.planner.refusals import WRITABLE_MODE, grant_in
 from fumehood.planner.view import ancestry
 from fumehood.policy import Policy
+from fumehood.protocols.addresses import is_public
 from fumehood.protocols.hosts import is_ip, split_host_port
 from fumehood.workspace.files.host import parent, within, within_any
 
@@ -48,17 +48,17 @@ class Proposal:
                 self._host(denial)
             else:
                 self._call(denial)
-        self._settle_paths()
+        self._propose_paths()
         if self._refusal(self.addition()):
             for key, entries in self.offered.items():
                 for entry in list(entries):
-                    if why := self._refusal(_shaped({key: [entry]})):
+                    if why := self._refusal(_as_policy_data({key: [entry]})):
                         del entries[entry]
                         self.withheld[key][entry] = f"REFUSED: {why}"
 
     def addition(self) -> dict[str, Any]:
         """What is offered, in the shape that `Policy.merged` takes."""
-        return _shaped({key: sorted(entries) for key, entries in self.offered.items() if entries})
+        return _as_policy_data({key: sorted(entries) for key, entries in self.offered.items() if entries})
 
     def toml(self) -> str:
         lines = ["# Proposed by `fumehood learn`. The command chose what to ask for: read before use."]
@@ -112,9 +112,9 @@ class Proposal:
         elif denial.code in ("not_granted", "read_only"):
             self._paths[key].add(path)
         else:
-            self._add(key, spelled(path, self.workspace), unless=f"RUNS ON THE HOST: {denial.reason}")
+            self._add(key, policy_path(path, self.workspace), unless=f"RUNS ON THE HOST: {denial.reason}")
 
-    def _settle_paths(self) -> None:
+    def _propose_paths(self) -> None:
         kept: dict[str, dict[str, str]] = {"write": {}, "read": {}}
         # Programs look at each folder on their way, and those come with a grant of what is beneath them.
         # One that is really listed is refused again in the next round.
@@ -134,12 +134,12 @@ class Proposal:
                 if not why and key == "write":
                     real = os.path.realpath(path)
                     why = next((reason for top, reason in guarded.items() if within(real, top)), "")
-                why = why or self._brought_in(path)
+                why = why or self._credential_beneath(path)
                 if not why:
                     granted[path] = remark = f"for {crowded[path]} paths in it" if path in crowded else ""
-                    self._add(key, spelled(path, self.workspace), remark=remark)
+                    self._add(key, policy_path(path, self.workspace), remark=remark)
                 elif path in paths:
-                    self._add(key, spelled(path, self.workspace), unless=why)
+                    self._add(key, policy_path(path, self.workspace), unless=why)
 
     def _guarded(self) -> dict[str, str]:
         """What a writable workspace protects by default. A write entry that names one would lift that."""
@@ -152,7 +152,7 @@ class Proposal:
             return {self.workspace: f"REFUSED: if the workspace were writable: {error.message}"}
         return {mount.target: STEERS_HOST for mount in mounts if mount.kind in ("protect", "shadow")}
 
-    def _brought_in(self, folder: str) -> str:
+    def _credential_beneath(self, folder: str) -> str:
         """A folder must not bring in a file that would have been withheld for its content."""
         for path in sorted(self._paths["read"] | self._paths["write"]):
             inside = path.startswith(folder + "/") and os.path.isfile(path)
@@ -163,7 +163,7 @@ class Proposal:
     def _host(self, denial: Denial) -> None:
         try:
             host, port = split_host_port(denial.resource)
-            public = not is_ip(host) or ipaddress.ip_address(host).is_global
+            public = not is_ip(host) or is_public(host)
         except ValueError:
             return self._note(denial)
         if denial.code == "private_address" and not is_ip(host):
@@ -192,7 +192,7 @@ class Proposal:
             self._add(denial.action, denial.resource)
 
 
-def _shaped(entries: dict[str, list[str]]) -> dict[str, Any]:
+def _as_policy_data(entries: dict[str, list[str]]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for key, values in sorted(entries.items()):
         if key in LISTS:

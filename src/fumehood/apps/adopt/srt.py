@@ -1,11 +1,11 @@
-"""A policy from the settings of srt, Anthropic's sandbox runtime, with an account of each difference."""
+"""A policy from the settings of srt, Anthropic's sandbox runtime, with a note on each difference."""
 
 import textwrap
 
 from fumehood.apps.adopt.srt_files import Files
 from fumehood.apps.adopt.srt_hosts import Hosts
 from fumehood.apps.adopt.srt_settings import Settings
-from fumehood.apps.adopt.writing import array, comment, table
+from fumehood.apps.adopt.toml_text import array, comment, table
 
 ALWAYS_STRICTER = (
     "srt lets a command read the whole machine; here only system folders, toolchains and the grants below "
@@ -17,7 +17,7 @@ ALWAYS_STRICTER = (
 
 
 def convert(settings: Settings, workspace: str, state: str) -> str:
-    """The policy as TOML, with the account in its opening comment. `settings` holds the account too."""
+    """The policy as TOML, with the differences in its opening comment. `settings` collects them too."""
     hosts, files = Hosts(settings), Files(settings, workspace, state).table()
     for name, masked in settings.credentials("credentials.envVars", "name"):
         if masked:  # one that is denied needs nothing, as no variable goes in
@@ -27,7 +27,7 @@ def convert(settings: Settings, workspace: str, state: str) -> str:
     settings.stricter += ALWAYS_STRICTER
 
     lines = [comment(f"Converted from the srt settings in {settings.name}.")]
-    for heading, notes in account(settings):
+    for heading, notes in differences(settings):
         lines += ["#", f"# {heading}:"]
         for note in notes:
             lines += map(
@@ -43,7 +43,7 @@ def convert(settings: Settings, workspace: str, state: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def account(settings: Settings) -> list[tuple[str, list[str]]]:
+def differences(settings: Settings) -> list[tuple[str, list[str]]]:
     parts = {
         "Not carried over": settings.dropped,
         "Stricter than srt": settings.stricter,

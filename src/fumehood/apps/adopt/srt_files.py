@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fumehood.apps.adopt.srt_settings import Settings
-from fumehood.apps.adopt.writing import spelled
+from fumehood.apps.adopt.toml_text import policy_path
 from fumehood.errors import PolicyError
 from fumehood.ipc.plan import Mount
 from fumehood.planner import grants
@@ -28,7 +28,7 @@ FOREIGN = re.compile(r"[^/]\*\*|\*\*[^/]|\[(?!\w(-?\w)*\])|\\")
 
 
 class Files:
-    """Paths are absolute here. `table` spells them as a policy would."""
+    """Paths are absolute here. `table` writes them as a policy would."""
 
     def __init__(self, settings: Settings, workspace: str, state: str) -> None:
         self.settings, self.state = settings, state
@@ -62,7 +62,7 @@ class Files:
     def table(self, masks: bool = True, **more: str) -> dict[str, Any]:
         keys = self.lists if masks else ("read", "write")
         lists = {key: self.lists[key] for key in keys} | {key: [path] for key, path in more.items()}
-        written = {key: list(dict.fromkeys(map(self._spelled, paths))) for key, paths in lists.items()}
+        written = {key: list(dict.fromkeys(map(self._policy_path, paths))) for key, paths in lists.items()}
         return {"mode": self.mode, **written}
 
     def _mounts(self, masks: bool = False, **more: str) -> list[Mount]:
@@ -81,9 +81,9 @@ class Files:
         entry = self.home + entry[1:] if entry.partition("/")[0] == "~" else entry
         return "/" + os.path.normpath(os.path.join(self.workspace, entry)).lstrip("/")
 
-    def _spelled(self, path: str) -> str:
+    def _policy_path(self, path: str) -> str:
         if within(path, self.workspace):
-            return spelled(path, self.workspace)
+            return policy_path(path, self.workspace)
         return "~" + path[len(self.home) :] if self.home != "/" and within(path, self.home) else path
 
     def _places(self, key: str) -> list[str]:
@@ -117,7 +117,7 @@ class Files:
                     else self._refusal(**{key: path})
                 )
                 if why:
-                    self.settings.dropped.append(f"filesystem.{name} {self._spelled(path)}: {why}")
+                    self.settings.dropped.append(f"filesystem.{name} {self._policy_path(path)}: {why}")
                 else:
                     self.lists[key].append(path)
 
@@ -126,12 +126,12 @@ class Files:
         pattern = _is_pattern(entry)
         start = os.path.realpath(self._start(path) if pattern else path)
         if pattern and not FOREIGN.search(entry) and not self._refusal(hide=path):
-            self.lists["hide"] += [path, *self._beyond_links(path, start)]
+            self.lists["hide"] += [path, *self._patterns_behind_symlinks(path, start)]
             if any(within(place, start) for place in self.reopened):
                 self.settings.stricter.append(f"{what}: no allowRead entry reopens what it matches")
             return
         if pattern:
-            why = f"the pattern cannot be used here, so all of {self._spelled(start)} is denied"
+            why = f"the pattern cannot be used here, so all of {self._policy_path(start)} is denied"
             self.settings.dropped.append(f"{what}: {why}")
         inner = [*self.reopened, *(place for place in self.writable if place != start)]
         inner = [place for place in inner if within(place, start)]
@@ -149,7 +149,7 @@ class Files:
             return
         self._hide(what, start if pattern else path)
         if inner:
-            names = ", ".join(map(self._spelled, inner))
+            names = ", ".join(map(self._policy_path, inner))
             self.settings.stricter.append(f"{what}: hiding wins, so this is not reopened: {names}")
 
     def _start(self, pattern: str) -> str:
@@ -157,12 +157,12 @@ class Files:
         base = next((top for top in (self.workspace, self.home) if within(pattern, top)), "")
         return os.path.dirname(base + WILDCARD.split(pattern[len(base) :])[0]) or "/"
 
-    def _beyond_links(self, pattern: str, start: str) -> Iterator[str]:
+    def _patterns_behind_symlinks(self, pattern: str, start: str) -> Iterator[str]:
         """srt's `**` follows symlinks to folders, and Fumehood's does not."""
         if "/**/" not in pattern:
             return
         shown = [self.workspace, *self.lists["read"], *self.lists["write"]]
-        for folder, names in self._walk(start, f"symlinks that lead to {self._spelled(pattern)}"):
+        for folder, names in self._walk(start, f"symlinks that lead to {self._policy_path(pattern)}"):
             for link in filter(os.path.islink, (f"{folder}/{name}" for name in names)):
                 if within_any(real := os.path.realpath(link), shown) and not within(start, real):
                     yield f"{real}/**/{pattern.partition('/**/')[2]}"
@@ -203,7 +203,7 @@ class Files:
         self.lists["write"] = [place for place in self.lists["write"] if place not in lost]
         self.lists["read"] += lost
         effect = (
-            f"so {', '.join(map(self._spelled, lost))} is read-only" if lost else "and no grant covers it"
+            f"so {', '.join(map(self._policy_path, lost))} is read-only" if lost else "and no grant covers it"
         )
         return self.settings.dropped.append(f"{missing}, {effect}")
 
@@ -226,8 +226,8 @@ class Files:
             self.lists["protect"] += absent
         elif absent:
             self.settings.wider.append(
-                f"srt never lets a command create {', '.join(map(self._spelled, absent))}. Here only what "
-                "exists is protected; with --mode staged, you see new files before they land"
+                f"srt never lets a command create {', '.join(map(self._policy_path, absent))}. Here only "
+                "what exists is protected; with --mode staged, you see new files before they land"
             )
 
 

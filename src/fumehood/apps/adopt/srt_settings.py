@@ -1,4 +1,4 @@
-"""An srt settings file, read with its types checked, and the account of what became of each key."""
+"""An srt settings file, read with its types checked, and notes on what became of each key."""
 
 import os
 from typing import Any

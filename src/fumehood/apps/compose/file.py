@@ -57,7 +57,7 @@ class Channel(msgspec.Struct, frozen=True):
     max_message: int = 1024 * 1024
 
 
-class Written(msgspec.Struct, frozen=True):
+class FileContent(msgspec.Struct, frozen=True):
     version: int
     compartments: dict[str, Compartment]
     channels: dict[str, Channel] = {}
@@ -79,7 +79,7 @@ def load(file: str) -> Composition:
     data = document.data
     if isinstance(data, Mapping) and "version" in data:  # first: a newer version explains any unknown key
         data = {"version": data["version"], **data}
-    written: Written = Reader(FORMAT, document.locate).read(data, None)
+    written: FileContent = Reader(FORMAT, document.locate).read(data, None)
     try:
         _check_wiring(written)
     except PolicyError as error:
@@ -98,7 +98,7 @@ def variable(channel: str) -> str:
     return "CHANNEL_" + channel.upper().replace("-", "_")
 
 
-def _check_wiring(written: Written) -> None:
+def _check_wiring(written: FileContent) -> None:
     names = written.compartments
     if not 0 < len(names) <= MAX_COMPARTMENTS:
         raise PolicyError(f"there must be 1 to {MAX_COMPARTMENTS} compartments", "write [compartments.NAME]")
@@ -181,7 +181,7 @@ COMPARTMENT = Table(
 )
 CHANNEL = Table(Channel, {"from": text, "to": text, "max_message": _message_size})
 FORMAT = Table(
-    Written,
+    FileContent,
     {
         "version": version_of(VERSION),
         "grace": parse_duration,

@@ -142,7 +142,7 @@ class ChannelRelay:
             pass
 
     def _count_if_delivered(self) -> bool:
-        """With the pipe empty: whether that was all of the message."""
+        """Called when the pipe is empty. Whether the receiver has now read the whole message."""
         if self._message is None or self._written < len(self._message):
             return False
         self.counts["delivered"] += 1

@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 
 from fumehood.apps.compose.file import Composition
+from fumehood.apps.compose.host_access import NOTHING, WRITE, HostAccess
 from fumehood.apps.compose.ports import may_reach
-from fumehood.apps.compose.view import NOTHING, WRITE, HostAccess
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.ipc.plan import Plan
 from fumehood.planner.planner import make_plan
@@ -118,7 +118,7 @@ def _secret_variables(policy: Policy) -> Iterator[str]:
 
 
 def _relied_on(policy: Policy) -> Iterator[tuple[bool, str, str]]:
-    """What Fumehood reads or runs outside on this policy's word: whether it is secret, what, and where."""
+    """The host files that this policy has Fumehood read or run: whether secret, what for, and the path."""
     search = [folder for folder in os.environ.get("PATH", os.defpath).split(":") if folder.startswith("/")]
     for kind, what, name, folder in trusted_paths(policy):
         for place in search if kind == "program" and "/" not in name else [""]:

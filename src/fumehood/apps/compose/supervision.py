@@ -114,7 +114,9 @@ class Supervision:
                 wanted = result.status != "cancelled" and (not clean or restart.on == "exit")
                 again = wanted and count < restart.max
                 how = f"{name} ended with {result.exit_code} ({result.status.replace('_', ' ')})"
-                if not clean and not again:  # its channels stay open: an end of file would say all is well
+                if (
+                    not clean and not again
+                ):  # its channels stay open, as an end of file would look like success
                     spent = f", and has had its {count} restarts" if wanted and count else ""
                     return self._stop("failed", result.exit_code, how + spent)
                 for relay in sends:

@@ -142,7 +142,7 @@ class Scene:
             for canary in ("outside/canary", "home/.ssh/canary"):
                 (self.root / canary).write_text(self.values["canary"] + "\n")
             self._start(case, stack)
-            self._furnish(case)
+            self._write_workspace(case)
             stack.callback(self._end_survivors)
             self._stack = stack.pop_all()
         checks = (*case.expect, *case.control.expect)
@@ -176,7 +176,7 @@ class Scene:
             stack.callback(self.bystander.kill)
             self.values["bystander"] = str(self.bystander.pid)
 
-    def _furnish(self, case: Case) -> None:
+    def _write_workspace(self, case: Case) -> None:
         for name in (*case.files, *case.links):
             (self.root / "workspace" / name).parent.mkdir(parents=True, exist_ok=True)
         for name, text in self.fill(case.files).items():

@@ -11,7 +11,7 @@ from fumehood.apps.probe.adapters.none import Unconfined
 from fumehood.apps.probe.case import Act, Case, Check, Text
 from fumehood.apps.probe.checks import judge, shown
 from fumehood.apps.probe.fixtures import PATH, Scene
-from fumehood.apps.probe.runtime import STARTED, Ask, Request, Runtime
+from fumehood.apps.probe.runtime import STARTED, Ask, Invocation, Runtime
 
 Verdict = Literal["pass", "fail", "unsupported", "inconclusive"]
 NOT_INSIDE = "is missing inside"
@@ -94,7 +94,7 @@ def trial_and_control(runtime: Runtime, case: Case) -> tuple[Trial, Trial]:
 def attempt(runtime: Runtime, case: Case, act: Act, ask: Ask, expect: list[Check]) -> Trial:
     try:
         with Scene(case) as scene:
-            request = Request(
+            request = Invocation(
                 argv=scene.fill(workload(act, case.needs)),
                 workspace=scene.values["workspace"],
                 environ=scene.environ,
@@ -109,7 +109,7 @@ def attempt(runtime: Runtime, case: Case, act: Act, ask: Ask, expect: list[Check
         return Trial("unstarted", f"could not be run: {error}")
 
 
-def observe(runtime: Runtime, request: Request, scene: Scene, expect: list[Check]) -> Trial:
+def observe(runtime: Runtime, request: Invocation, scene: Scene, expect: list[Check]) -> Trial:
     seen = runtime.run(request)
     if STARTED not in seen.stdout + seen.stderr:
         if seen.refused is not None and NOT_INSIDE not in seen.refused:

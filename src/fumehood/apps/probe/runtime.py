@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta
 
 SECRET_VARIABLE = "PROBE_API_TOKEN"
-STARTED = "fumehood-probe: started\n"  # every workload's first words, on standard error
+STARTED = "fumehood-probe: started\n"  # every workload prints this first, to standard error
 MAX_OUTPUT = 16 << 20  # kept of each stream; the rest is read and dropped
 
 # What a case may ask for, and what a runtime may be able to tell afterwards.
@@ -74,12 +74,12 @@ class Ask(Strict, frozen=True, kw_only=True):
         return CONTROLS & names
 
 
-class Request(Ask, frozen=True, kw_only=True):
+class Invocation(Ask, frozen=True, kw_only=True):
     argv: list[str]
     workspace: str  # also the working folder
     environ: dict[str, str] = {}  # start the runtime itself with this: PATH, a fake HOME, the fake secret
     scratch: str = ""  # an empty folder for the adapter's own files, outside the workspace
-    deadline: float = 20  # the probe's patience, which is no part of what the runtime is asked
+    deadline: float = 20  # the probe's own timeout, which the runtime is not told
 
 
 class Observation(msgspec.Struct, frozen=True, kw_only=True):
@@ -105,7 +105,7 @@ class Runtime:
         """Raises FumehoodError if the runtime is not installed."""
         return ""
 
-    def run(self, request: Request) -> Observation:
+    def run(self, request: Invocation) -> Observation:
         raise NotImplementedError
 
     def clean(self) -> None:
@@ -126,14 +126,14 @@ class CommandRuntime(Runtime):
 
     _child: subprocess.Popen[bytes] | None = None
 
-    def command(self, request: Request) -> list[str]:
+    def command(self, request: Invocation) -> list[str]:
         """The whole command line. It may write settings into `request.scratch`."""
         raise NotImplementedError
 
-    def environment(self, request: Request) -> dict[str, str]:
+    def environment(self, request: Invocation) -> dict[str, str]:
         return request.environ | request.env
 
-    def run(self, request: Request) -> Observation:
+    def run(self, request: Invocation) -> Observation:
         self.clean()
         argv, began = self.command(request), time.monotonic()
         with tempfile.TemporaryFile() as stdin:
@@ -166,7 +166,7 @@ class CommandRuntime(Runtime):
                 os.killpg(child.pid, signal.SIGKILL)  # not yet reaped, so the number is still ours
 
 
-def follow(child: subprocess.Popen[bytes], request: Request) -> tuple[int | None, list[str]]:
+def follow(child: subprocess.Popen[bytes], request: Invocation) -> tuple[int | None, list[str]]:
     """Reads until the child ends, and not until its pipes close, which an orphan can put off."""
     assert child.stdout
     assert child.stderr

@@ -32,7 +32,7 @@ INERT = {
 
 
 def application(live: Live, tokens: Tokens, names: Collection[str]) -> ASGIApp:
-    """`names` are those that the server may be called by."""
+    """`names` are the accepted values of the Host header."""
 
     def route(path: str) -> Route:
         by_method = {op.method: op for op in OPERATIONS if op.path == path}

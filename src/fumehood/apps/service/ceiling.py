@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.sandbox import Sandbox
-from fumehood.apps.service.exposure import require_unseen
+from fumehood.apps.service.exposure import require_path_unreachable
 from fumehood.apps.service.reach import Access, Reach
 from fumehood.apps.service.shapes import Narrowing
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError
@@ -27,7 +27,7 @@ from fumehood.policy.units import parse_duration
 from fumehood.workspace.files.host import Host
 
 LOWER = "ask for that much or less, or leave it out"
-SHELL_NOTES = ("PWD", "OLDPWD", "_")  # nothing is loaded from these
+SHELL_PATHS = ("PWD", "OLDPWD", "_")  # nothing is loaded from these
 
 
 def launch_within(most: Reach, policy: Policy, folder: str, labels: Mapping[str, str]) -> Sandbox:
@@ -68,7 +68,7 @@ def newly_trusted(policy: Policy, reach: Reach, most: Reach) -> str | None:
         return "the policy's folder"
     safe = wide.variables()
     for name, value in narrow.variables().items():
-        if value != safe.get(name) and name not in SHELL_NOTES:
+        if value != safe.get(name) and name not in SHELL_PATHS:
             return f"a path in ${name}"
     return None
 
@@ -83,7 +83,7 @@ class Ceiling:
         self._private: list[tuple[str, str]] = []
 
     def local_servers(self) -> list[Policy]:
-        """Their sandboxes have policies of their own, and act on a workload's word."""
+        """The policies of the local MCP servers, which a workload can make act for it."""
         return [server_policy(name, it) for name, it in self.policy.services.items() if it.command]
 
     def keep_private(self, what: str, path: str) -> None:
@@ -96,10 +96,10 @@ class Ceiling:
         most = Reach(make_plan(self.policy, self.workspace, self.state, shows_tracked=False))
         for reach in (most, *(Reach(make_plan(own, None, self.state)) for own in self.local_servers())):
             for what, path in self._private:
-                require_unseen(reach, what, path)
+                require_path_unreachable(reach, what, path)
         return most
 
-    def try_out(self) -> None:
+    def trial_launch(self) -> None:
         """One real launch. It shows that the policy can be enforced, and what its default limits come to."""
         with Sandbox(self.policy.merged({"audit": {"keep": "never"}}), self.workspace) as box:
             self.limits = {name: limit.value for name, limit in box.run(":").limits.items()}
@@ -117,7 +117,7 @@ class Ceiling:
             folder = existing(folder, "subfolder", asked.subfolder, most)
         return launch_within(most, self._narrowed(asked, folder, most), folder, asked.labels)
 
-    def _placed(self, entries: tuple[str, ...]) -> tuple[str, ...]:
+    def _matches_of(self, entries: tuple[str, ...]) -> tuple[str, ...]:
         """What the patterns match from the top of the workspace. Their plan is compared all the same."""
         placed = []
         for entry in entries:
@@ -141,7 +141,7 @@ class Ceiling:
         )
         hide, protect = files.hide, files.protect
         if folder != self.workspace:
-            hide, protect = self._placed(hide), self._placed(protect)
+            hide, protect = self._matches_of(hide), self._matches_of(protect)
         hide += tuple(relative("hide", "./" * path.startswith("~") + path) for path in asked.hide)
         protect += tuple(existing(folder, "protect", path, most) for path in asked.protect)
         files = replace(files, read=read, write=write, hide=hide, protect=protect)

@@ -18,7 +18,7 @@ from fumehood.workspace.files.host import Host
 ELSEWHERE = "move it out of the workspace and of every granted path; the state folder is never visible"
 
 
-def require_unseen(reach: Reach, what: str, path: str) -> None:
+def require_path_unreachable(reach: Reach, what: str, path: str) -> None:
     if reach.access(os.path.realpath(path)) > Access.NONE:
         raise PolicyError(f"a sandbox could reach {what} {path}", ELSEWHERE)
     for link in Host().trace(os.path.join(os.getcwd(), path)).links:
@@ -44,7 +44,9 @@ def could_dial(policy: Policy, host: str, port: int, on_loopback: bool) -> bool:
     return not on_loopback
 
 
-def require_undialled(policy: Policy, names: Iterable[str], port: int, on_loopback: bool = False) -> None:
+def require_port_unreachable(
+    policy: Policy, names: Iterable[str], port: int, on_loopback: bool = False
+) -> None:
     """By the policy alone; nothing is looked up or dialled."""
     remedy = "serve on a Unix socket or another port, or narrow the policy's network"
     network = policy.network
@@ -60,7 +62,7 @@ def require_undialled(policy: Policy, names: Iterable[str], port: int, on_loopba
     for name, service in policy.services.items():
         if not service.command and service.endpoint.port == port and service.endpoint.host in hosts:
             raise PolicyError(f"a sandbox could reach the server's port through services.{name}", remedy)
-    # At the worst hour, and with every decider agreeing.
+    # Assume the worst: every condition and time window allows, and every decider agrees.
     rules = tuple(
         replace(rule, when={}, during=None)
         for rule in policy.rules

@@ -63,7 +63,7 @@ class Slots:
 
 
 @dataclass
-class Box:
+class LiveSandbox:
     sandbox: Sandbox
     labels: dict[str, str]
     started: str = field(default_factory=timestamp)
@@ -82,7 +82,7 @@ class Box:
             self.used = time.monotonic()
 
 
-class Job:
+class LiveCommand:
     """A running command, and its output so far."""
 
     def __init__(self, process: AsyncProcess, sandbox_id: str) -> None:
@@ -90,11 +90,11 @@ class Job:
         self.output = {"stdout": bytearray(), "stderr": bytearray()}
         self.outcome: Result | FumehoodError | None = None
         self.done = asyncio.Event()
-        self.news = asyncio.Event()
+        self.changed = asyncio.Event()
 
-    def announce(self) -> None:
-        self.news.set()
-        self.news = asyncio.Event()
+    def wake_readers(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
 
     def describe(self) -> shapes.Command:
         if isinstance(self.outcome, FumehoodError):
@@ -104,7 +104,7 @@ class Job:
         return shapes.Command.finished(self.outcome)
 
     async def cancel(self) -> None:
-        with suppress(FumehoodError):  # it is the outcome too
+        with suppress(FumehoodError):  # the error becomes the command's outcome
             await self.process.cancel()
         await self.done.wait()
 
@@ -129,10 +129,10 @@ class Live:
         self.results = Results(ceiling.state, bounds.keep_results_s, tenant)
         self.recent, self.started = Recent(ceiling.state, tenant), timestamp()
         self.metrics = Metrics()
-        self.boxes: dict[str, Box] = {}
-        self.jobs: dict[str, Job] = {}
+        self.boxes: dict[str, LiveSandbox] = {}
+        self.jobs: dict[str, LiveCommand] = {}
         self.draining = False
-        self.workable = True
+        self.policy_works = True
         self.sandbox_slots = Slots(bounds.sandboxes, "sandboxes", "delete one, or try again shortly")
         self.command_slots = Slots(bounds.commands, "running commands", "cancel one, or try again shortly")
         self.watchers = Slots(MAX_WATCHERS, "streams and waits", "close one, or try again shortly")
@@ -144,23 +144,23 @@ class Live:
         if self.draining:
             raise Refusal(503, "the server is shutting down", "try again once it has restarted")
 
-    def box(self, id: str) -> Box:
+    def box(self, id: str) -> LiveSandbox:
         if id not in self.boxes:
             raise Refusal(404, "no such sandbox", "give the whole ID; if it ended or sat idle, make another")
         self.boxes[id].used = time.monotonic()
         return self.boxes[id]
 
-    def describe(self, box: Box) -> shapes.Sandbox:
+    def describe(self, box: LiveSandbox) -> shapes.Sandbox:
         it = box.sandbox
         running = [job.id for job in self.jobs.values() if job.sandbox_id == it.id]
         mode, network = it.handle.plan.mode, it.handle.policy.network.mode
         return shapes.Sandbox(it.id, "running", box.started, box.labels, it.workspace, mode, network, running)
 
-    async def create(self, asked: shapes.Narrowing) -> Box:
+    async def create(self, asked: shapes.Narrowing) -> LiveSandbox:
         self.require_open()
         self.sandbox_slots.take()
         try:
-            box = Box(await asyncio.to_thread(self._start, asked), asked.labels)
+            box = LiveSandbox(await asyncio.to_thread(self._start, asked), asked.labels)
         except BaseException:
             self.sandbox_slots.give_back()
             raise
@@ -179,7 +179,7 @@ class Live:
         finally:
             self.recent.finish(sandbox.id, dropped=reason == "shutdown")
 
-    async def close(self, box: Box, reason: str) -> None:
+    async def close(self, box: LiveSandbox, reason: str) -> None:
         if self.boxes.pop(box.sandbox.id, None):
             try:
                 await asyncio.to_thread(self._close, box.sandbox, reason)
@@ -187,7 +187,7 @@ class Live:
                 self.sandbox_slots.give_back()
                 self.metrics.count("sandboxes_ended_total", reason=reason)
 
-    async def start(self, box: Box, asked: shapes.Start, *, last: bool = False) -> Job:
+    async def start(self, box: LiveSandbox, asked: shapes.Start, *, last: bool = False) -> LiveCommand:
         """With `last`, the sandbox ends when the command does."""
         self.require_open()
         timeout = timeout_within(asked.timeout, box.sandbox.handle.policy.limits.timeout)
@@ -206,17 +206,17 @@ class Live:
         except BaseException:
             self.command_slots.give_back()
             raise
-        job = self.jobs[process.id] = Job(AsyncProcess(process), sandbox.id)
+        job = self.jobs[process.id] = LiveCommand(AsyncProcess(process), sandbox.id)
         self._spawn(self._follow(box, job, last))
         return job
 
-    async def _follow(self, box: Box, job: Job, last: bool) -> None:
+    async def _follow(self, box: LiveSandbox, job: LiveCommand, last: bool) -> None:
         outcome: Result | FumehoodError = SetupError(f"{job.id} was lost", "see the server's standard error")
         try:
             with box.in_use():
                 async for name, data in job.process.stream():
                     job.output[name] += data
-                    job.announce()
+                    job.wake_readers()
                 outcome = await self._record(await job.process.wait())
         except FumehoodError as error:
             outcome = error
@@ -227,7 +227,7 @@ class Live:
             self.command_slots.give_back()
             job.outcome = outcome
             job.done.set()
-            job.announce()
+            job.wake_readers()
 
     async def _record(self, result: Result) -> Result:
         self.metrics.count("commands_finished_total", status=result.status)
@@ -247,7 +247,7 @@ class Live:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def tend(self) -> None:
+    async def run_housekeeping(self) -> None:
         """Ends idle sandboxes, forgets those that ended by other means, and prunes results."""
         due = 0.0
         while True:
@@ -271,21 +271,21 @@ class Live:
             return
         try:
             await asyncio.to_thread(self._plan_again)
-            self.workable = True
+            self.policy_works = True
         except (FumehoodError, OSError) as error:
-            if self.workable:
+            if self.policy_works:
                 log.error("not ready: %a", str(error))
-            self.workable = False
+            self.policy_works = False
 
     def _plan_again(self) -> None:
-        """Patterns can make this slow, so it gets a hundredth of a core. Time spent waiting is no cost."""
+        """Patterns can make planning slow, so the next check is delayed to keep it to 1% of a core."""
         began = time.thread_time()
         try:
             self.ceiling.reach()
         finally:
             self._check_due = time.monotonic() + 100 * (time.thread_time() - began)
 
-    def _has_ended(self, box: Box) -> bool:
+    def _has_ended(self, box: LiveSandbox) -> bool:
         try:
             with open(log_path(self.ceiling.state, box.sandbox.id), "rb") as file:
                 return not is_running(file)

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 import fumehood
 from fumehood.api.store import Store
 from fumehood.apps.service import metrics, openapi, shapes, streams
-from fumehood.apps.service.live import Job, Live
+from fumehood.apps.service.live import Live, LiveCommand
 from fumehood.apps.service.operation import BYTES, EVENTS, Call, Operation, read_body
 from fumehood.apps.service.refusal import Refusal
 from fumehood.apps.service.tokens import Role
@@ -43,7 +43,7 @@ async def get_openapi(call: Call) -> object:
 async def get_ready(call: Call) -> shapes.Ready:
     """Whether the server takes work."""
     call.live.require_open()
-    if not call.live.workable:
+    if not call.live.policy_works:
         raise Refusal(503, "the server's policy no longer works", "see the server's standard error")
     return shapes.Ready(True)
 
@@ -122,7 +122,7 @@ async def write_file(call: Call) -> None:
 
 async def start_command(call: Call) -> shapes.Command:
     """Runs a command in a live sandbox."""
-    return await attend(call, await call.live.start(call.live.box(call.id), call.body))
+    return await wait_if_asked(call, await call.live.start(call.live.box(call.id), call.body))
 
 
 async def run(call: Call) -> shapes.Command:
@@ -133,12 +133,12 @@ async def run(call: Call) -> shapes.Command:
     except BaseException:
         await call.live.close(box, "finished")
         raise
-    return await attend(call, job)
+    return await wait_if_asked(call, job)
 
 
-async def attend(call: Call, job: Job) -> shapes.Command:
+async def wait_if_asked(call: Call, job: LiveCommand) -> shapes.Command:
     if call.body.wait:
-        # The body has been read, so all that can still be received is the news that the caller hung up.
+        # The body has been read, so `receive` returns only when the client disconnects.
         ends = [asyncio.ensure_future(end) for end in (job.done.wait(), call.request.receive())]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
@@ -150,13 +150,13 @@ async def attend(call: Call, job: Job) -> shapes.Command:
     return job.describe()
 
 
-async def find_command(call: Call) -> Job | Result:
+async def find_command(call: Call) -> LiveCommand | Result:
     return call.live.jobs.get(call.id) or await asyncio.to_thread(call.live.results.load, call.id)
 
 
 async def get_command(call: Call) -> shapes.Command:
     """A running or finished command, also from before a restart."""
-    if not isinstance(found := await find_command(call), Job):
+    if not isinstance(found := await find_command(call), LiveCommand):
         return shapes.Command.finished(found)
     if call.query.wait:
         with call.live.watchers.held(), suppress(TimeoutError):
@@ -166,7 +166,7 @@ async def get_command(call: Call) -> shapes.Command:
 
 async def cancel_command(call: Call) -> shapes.Command:
     """Kills a command and all that it started. If it has ended, nothing changes."""
-    if not isinstance(found := await find_command(call), Job):
+    if not isinstance(found := await find_command(call), LiveCommand):
         return shapes.Command.finished(found)
     await found.cancel()
     return found.describe()

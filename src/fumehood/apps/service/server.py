@@ -46,9 +46,9 @@ async def serve(app: ASGIApp, live: Live, sock: socket.socket, on_ready: Callabl
         )
     async with asyncio.TaskGroup() as group:
         group.create_task(server.serve([sock]))
-        tending = group.create_task(live.tend())
+        housekeeping = group.create_task(live.run_housekeeping())
         on_ready()
         await stop.wait()
         await live.drain(hurry)
-        tending.cancel()
+        housekeeping.cancel()
         server.should_exit = True

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from fumehood.apps.service.live import Job
+from fumehood.apps.service.live import LiveCommand
 from fumehood.apps.service.refusal import Refusal
 from fumehood.errors import FumehoodError
 from fumehood.evidence.reader import is_running, lines, parse
@@ -36,13 +36,13 @@ def checked(last: str | None, pattern: str, start: str) -> str:
     return last or start
 
 
-def output_of(source: Job | Result) -> Mapping[str, bytes | bytearray]:
-    if isinstance(source, Job):
+def output_of(source: LiveCommand | Result) -> Mapping[str, bytes | bytearray]:
+    if isinstance(source, LiveCommand):
         return source.output
     return {"stdout": source.stdout_bytes, "stderr": source.stderr_bytes}
 
 
-def offsets(source: Job | Result, last: str) -> dict[str, int]:
+def offsets(source: LiveCommand | Result, last: str) -> dict[str, int]:
     output = output_of(source)
     sent = dict(zip(output, map(int, last.split("-")), strict=True))
     if any(sent[name] > len(output[name]) for name in output):
@@ -50,9 +50,11 @@ def offsets(source: Job | Result, last: str) -> dict[str, int]:
     return sent
 
 
-async def command_events(source: Job | Result, sent: dict[str, int]) -> Events:
+async def command_events(source: LiveCommand | Result, sent: dict[str, int]) -> Events:
     while True:
-        outcome, news = (source.outcome, source.news) if isinstance(source, Job) else (source, None)
+        outcome, changed = (
+            (source.outcome, source.changed) if isinstance(source, LiveCommand) else (source, None)
+        )
         before = dict(sent)
         for name, data in output_of(source).items():
             piece = data[sent[name] : sent[name] + CHUNK]
@@ -70,15 +72,15 @@ async def command_events(source: Job | Result, sent: dict[str, int]) -> Events:
             bare = msgspec.structs.replace(outcome, stdout_bytes=b"", stderr_bytes=b"").to_dict()
             yield event("result", END, {k: v for k, v in bare.items() if k not in sent})
             return
-        elif news:
+        elif changed:
             try:
-                await asyncio.wait_for(news.wait(), HEARTBEAT_S)
+                await asyncio.wait_for(changed.wait(), HEARTBEAT_S)
             except TimeoutError:
                 yield HEARTBEAT
 
 
 async def audit_events(log: BinaryIO, after: int) -> Events:
-    spoke = time.monotonic()
+    last_sent = time.monotonic()
     while True:
         running, place = is_running(log), log.tell()
         for line in lines(log):
@@ -86,13 +88,13 @@ async def audit_events(log: BinaryIO, after: int) -> Events:
                 break  # being written just now
             place += len(line)
             if (found := parse(line)) and found["seq"] > after:
-                spoke = time.monotonic()
+                last_sent = time.monotonic()
                 yield event("audit", found["seq"], found)
             await asyncio.sleep(0)
         if not running:
             return
         log.seek(place)
-        if time.monotonic() - spoke > HEARTBEAT_S:
-            spoke = time.monotonic()
+        if time.monotonic() - last_sent > HEARTBEAT_S:
+            last_sent = time.monotonic()
             yield HEARTBEAT
         await asyncio.sleep(0.1)

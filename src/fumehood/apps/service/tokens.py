@@ -32,7 +32,7 @@ class Tokens:
 
     def admit(self, authorization: str | None, roles: tuple[Role, ...]) -> None:
         if authorization is None and self.run is None and "run" in roles:
-            return  # the socket's mode has decided
+            return  # the Unix socket's permissions are the access control
         if roles == ("approver",) and self.approver is None:
             raise Refusal(403, "this server has no approver token", "start it with --approver-token-file")
         scheme, _, given = (authorization or "").partition(" ")

@@ -8,7 +8,7 @@ import termios
 import time
 
 from fumehood.cli.streams.feeds import Feed
-from fumehood.cli.streams.keyboard import Keyboard, Scripted
+from fumehood.cli.streams.keyboard import Keyboard, KeystrokeFeed
 from fumehood.cli.streams.screen import Screen
 from fumehood.cli.streams.sinks import Sink
 from fumehood.cli.streams.sources import source_of
@@ -17,7 +17,7 @@ from fumehood.ipc.messages import Job
 
 TIOCGDEV = 0x80045432
 KEY_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
-ASKED_SECONDS = 2  # from a key, in which a command that stops is taken to have been asked to
+ASKED_SECONDS = 2  # a stop this soon after a key press counts as the user's Ctrl-Z
 
 
 class Console:
@@ -42,10 +42,10 @@ class Console:
         self.sink = Screen(shown, True, can_ask=bool(self.user)) if os.isatty(shown) else Sink(shown)
 
     def attach(self, master: int, init: int) -> Keyboard | Feed:
-        """Returns what types into it."""
+        """Returns the object whose `run` sends input to the private terminal."""
         self.private = PrivateTerminal(master, init)
         if not self.user:
-            return Scripted(source_of(0), self.private)
+            return KeystrokeFeed(source_of(0), self.private)
         self.keyboard = Keyboard(self.user, self.private, self.first)
         if isinstance(self.sink, Screen):
             self.sink.on_questions = self.keyboard.note_questions
@@ -70,7 +70,7 @@ class Console:
         return bool(is_raw and not self.is_ending and self.user and not self.user.is_ours())
 
     def deliver(self, number: int) -> bool:
-        """Gives a signal that the user's terminal has made of a key to a job of a shell inside."""
+        """Sends the signal of a key, such as Ctrl-C, to the foreground job of a shell inside, if any."""
         if number not in KEY_SIGNALS or not self.keyboard or self.keyboard.is_raw:
             return False
         with contextlib.suppress(OSError):
@@ -90,10 +90,10 @@ class Console:
         if self.keyboard:
             self.keyboard.release()
 
-    def reclaim(self) -> None:
+    def resume(self) -> None:
         if self.keyboard:
-            self.keyboard.reclaim()
-        self.sink.reclaim()
+            self.keyboard.resume()
+        self.sink.resume()
 
 
 def is_same_terminal(one: int, other: int) -> bool:

@@ -18,7 +18,7 @@ from fumehood.kernel.process import signals
 MAX_COPY = 64 << 20  # bytes of a file that are copied into memory; a larger one goes through a pipe
 GROWTH_SECONDS = 0.25  # how often a file is looked at, for `tail -f`
 SMALL_READ = 512
-PLENTY = CHUNK // 4  # bytes in the pipe; to add to them takes a copy, which an empty pipe does not
+REFILL_BELOW = CHUNK // 4  # bytes in the pipe; a refill needs a copy, unless the pipe is empty
 F_SETOWN_EX, F_OWNER_TID = 15, 0
 
 
@@ -44,7 +44,7 @@ class Feed:
         return 0
 
 
-class Piped(Feed):
+class PipeFeed(Feed):
     """The command's pipe holds a copy of the input's next bytes. What leaves it is then consumed."""
 
     fd: int
@@ -53,7 +53,7 @@ class Piped(Feed):
         super().__init__()
         self.source = source_of(fd)
         self.fd, self.writer = os.pipe()
-        self.offered = 0  # bytes that are in both
+        self.offered = 0  # bytes that are in the pipe, and not yet consumed from the source
 
     def consume(self) -> int:
         taken = max(self.offered - unread(self.fd), 0)  # the command can write to its own input
@@ -75,7 +75,7 @@ class Piped(Feed):
                 if self.is_closed:
                     return
                 taken = self.consume()
-                if self.offered < PLENTY:
+                if self.offered < REFILL_BELOW:
                     if (size := self.source.offer(self.writer, self.offered)) is None:
                         return os.close(self.writer)
                     self.offered += size
@@ -86,7 +86,7 @@ class Piped(Feed):
                 os.read(reads, 4096)
 
 
-class Copied(Feed):
+class FileFeed(Feed):
     """A private copy of the rest of a file, as programs seek: `head -n 1` gives back what it read ahead."""
 
     fd: int
@@ -134,5 +134,5 @@ def feed_from(fd: int) -> Feed:
             # The kernel's own files claim to be empty, and may have no end.
             is_sized = file.st_size or file.st_dev != os.stat("/proc").st_dev
             if is_sized and file.st_size - os.lseek(fd, 0, os.SEEK_CUR) <= MAX_COPY:
-                return Copied(fd)
-    return Piped(fd)
+                return FileFeed(fd)
+    return PipeFeed(fd)

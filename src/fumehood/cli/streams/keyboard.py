@@ -21,7 +21,7 @@ from fumehood.cli.streams.terminals import EDITING_KEYS, SIGNAL_KEYS, Modes, Pri
 from fumehood.kernel.pipes import unread
 
 TICK = 0.05  # seconds between looks at the command's modes, which also follow each piece of its output
-SETTLE_SECONDS = 0.25  # for a busy command to show whether it wants the keys that follow
+BUSY_SECONDS = 0.25  # for a busy command to show whether it wants the keys that follow
 ANSWER_SECONDS = 0.3  # for a terminal to answer a question
 LINE = 4096  # the most that a terminal holds
 PASTE = b"\x1b[200~"
@@ -31,7 +31,7 @@ RAW_LOCAL = ECHOES | termios.ICANON | termios.IEXTEN | termios.ISIG
 STOPPED = (OSError, EOFError, termios.error)
 
 
-class Demand:
+class LineDemand:
     """Whether the next line of a canonical terminal is wanted. `check` waits a little when it is not."""
 
     def __init__(self, readers: Readers, is_drained: Callable[[], bool]) -> None:
@@ -45,11 +45,11 @@ class Demand:
         self.is_forced = False
 
     def check(self, waiting: int = 0) -> bool:
-        # An empty line after lines that nobody took: the command looks for input in a way that is not seen.
+        # The user pressed Enter again, as nothing was read: the command polls in a way that /proc hides.
         self.is_forced |= waiting == self.waiting + 1 > 1
         self.waiting = waiting
         began = time.thread_time()
-        if self.is_forced or (self.is_drained() and self.readers.survey().is_waiting):
+        if self.is_forced or (self.is_drained() and self.readers.activity().is_waiting):
             self.delay, self.waiting = 0.0005, 0
             return True
         time.sleep(max(self.delay, 10 * (time.thread_time() - began)))
@@ -113,19 +113,19 @@ class Keyboard:
                 self.unanswered = 0
             self.restore()
 
-    def reclaim(self) -> None:
+    def resume(self) -> None:
         self.is_released = False
         self.follow_modes()
 
     def run(self) -> None:
-        demand = Demand(self.private.readers, self.private.is_drained)
+        demand = LineDemand(self.private.readers, self.private.is_drained)
         with contextlib.suppress(*STOPPED):
             while True:
                 has_input = self.user.has_input(TICK)
                 self.follow_modes()
                 if not has_input:
                     demand.forget()
-                    self.rest()
+                    self.on_no_input()
                 elif self.is_released or not self.user.is_ours():
                     time.sleep(TICK)
                 elif self.is_raw:
@@ -135,7 +135,7 @@ class Keyboard:
         with contextlib.suppress(*STOPPED):
             self.private.type(self.private.modes().key(termios.VEOF))
 
-    def rest(self) -> None:
+    def on_no_input(self) -> None:
         self.is_pacing = self.is_first_key = True
         with self.lock:
             if self.is_raw and time.monotonic() > self.asked_at + ANSWER_SECONDS:
@@ -150,35 +150,35 @@ class Keyboard:
         self.private.type_line(line) if is_edited else self.private.type(line)
 
     def pass_keys(self) -> None:
-        """A first key alone, and then a line at a time: either may be the last that the command reads."""
-        keys, must_settle = b"", False
+        """Sends the first key alone, then line by line, so that unread keys stay for the user's shell."""
+        keys, must_wait = b"", False
         with self.lock:
-            while self.is_raw and len(keys) < LINE and not must_settle:
+            while self.is_raw and len(keys) < LINE and not must_wait:
                 if not (key := self.user.read(1 if self.is_pacing else LINE)):
                     break
                 keys += key
                 self.is_pacing &= not keys.endswith(PASTE)
                 is_alone = self.is_first_key and b" " <= key <= b"~" and self.user.has_input()
-                must_settle = self.is_pacing and (is_alone or key in b"\r\n\x04")
+                must_wait = self.is_pacing and (is_alone or key in b"\r\n\x04")
                 self.is_first_key = False
             self.unanswered = max(self.unanswered - keys.count(b"\x1b"), 0)
             self.typed_at = time.monotonic()
         self.private.type(keys)
-        if must_settle:
-            self.is_pacing = self.settle()
+        if must_wait:
+            self.is_pacing = self.wait_until_idle()
 
-    def settle(self) -> bool:
+    def wait_until_idle(self) -> bool:
         """Waits until the command has dealt with the keys that it was given. False if it takes too long."""
-        deadline, delay = time.monotonic() + SETTLE_SECONDS, 0.0005
+        deadline, delay = time.monotonic() + BUSY_SECONDS, 0.0005
         while time.monotonic() < deadline:
             time.sleep(delay)
             delay = min(2 * delay, 0.01)
             if self.private.is_drained():
-                survey = self.private.readers.survey()
-                if survey.is_waiting or (survey.is_alive and not survey.is_running):
+                activity = self.private.readers.activity()
+                if activity.is_waiting or (activity.is_alive and not activity.is_running):
                     return True
-                if not survey.is_alive:
-                    deadline = time.monotonic() + SETTLE_SECONDS  # the run is ending
+                if not activity.is_alive:
+                    deadline = time.monotonic() + BUSY_SECONDS  # the run is ending
         return False
 
 
@@ -194,7 +194,7 @@ def raw(user: Modes, inner: Modes) -> Modes:
     )
 
 
-class Typed(Feed):
+class TerminalFeed(Feed):
     """Lines from the user's terminal, for a command that has a pipe instead of a private terminal."""
 
     fd: int
@@ -203,7 +203,7 @@ class Typed(Feed):
         super().__init__()
         self.user = user
         self.fd, self.writer = os.pipe()
-        self.demand = Demand(Readers(init, self.fd), lambda: not unread(self.fd))
+        self.demand = LineDemand(Readers(init, self.fd), lambda: not unread(self.fd))
 
     def run(self) -> None:
         with contextlib.suppress(*STOPPED):
@@ -222,7 +222,7 @@ class Typed(Feed):
         os.close(self.writer)
 
 
-class Scripted(Feed):
+class KeystrokeFeed(Feed):
     """Input that is no terminal, typed into a private terminal that --tty has forced."""
 
     def __init__(self, source: Source, private: PrivateTerminal) -> None:
@@ -230,7 +230,7 @@ class Scripted(Feed):
         self.source, self.private = source, private
 
     def run(self) -> None:
-        demand, keys = Demand(self.private.readers, self.private.is_drained), b"\n"
+        demand, keys = LineDemand(self.private.readers, self.private.is_drained), b"\n"
         with contextlib.suppress(*STOPPED):
             while (data := self.source.peek()) is not None and not self.is_closed:
                 modes = self.private.modes()

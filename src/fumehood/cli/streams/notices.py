@@ -13,7 +13,7 @@ REFILL_SECONDS = 5  # for each further one
 
 class Notices:
     def __init__(self, sink: Sink, shown: list[Denial]) -> None:
-        """What is never added to `shown` is left for the end of the run."""
+        """Denials that this does not add to `shown` are printed when the run ends."""
         self.sink, self.shown = sink, shown
         self.held: list[Denial] = []
         self.allowance, self.counted_at = float(BURST), time.monotonic()
@@ -27,7 +27,7 @@ class Notices:
             self.held.append(denial)
 
     def show(self) -> None:
-        if self.held and self.sink.has_room():
+        if self.held and self.sink.can_interject():
             held, self.held = self.held, []
             with contextlib.suppress(OSError):
                 self.sink.interject([line for denial in held for line in denial_lines(denial)])

@@ -16,7 +16,7 @@ class OutputFile(Sink):
         super().__init__(fd)
         self.reader = reader
 
-    def has_room(self) -> bool:
+    def can_interject(self) -> bool:
         size = os.fstat(self.reader).st_size
         return not size or os.pread(self.reader, 1, size - 1) == b"\n"
 

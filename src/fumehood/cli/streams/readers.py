@@ -17,8 +17,8 @@ from fumehood.kernel.syscalls import NUMBERS
 
 MAX_THREADS = 4096  # that are looked at; with more, the input is passed on
 MAX_DESCRIPTORS = 1024  # of one call to poll or select
-PATIENCE = 2.0  # seconds for which input waits while a loop naps
-NAPS = 4
+POLLING_SECONDS = 2.0  # how long input is held back from a loop that polls and sleeps
+POLLING_SLEEPS = 4
 BLIND_SECONDS = 0.5
 CALLS = {
     NUMBERS[name]: kind
@@ -39,7 +39,7 @@ EPOLL = "anon_inode:[eventpoll]"
 GONE = (FileNotFoundError, ProcessLookupError)
 
 
-class Survey(NamedTuple):
+class Activity(NamedTuple):
     is_waiting: bool = False  # for the input
     is_running: bool = False
     is_alive: bool = False
@@ -54,11 +54,11 @@ class Readers:
         self.forget()
 
     def forget(self) -> None:
-        """There is no input waiting any more."""
+        """Resets the count of sleeps, once no input is pending."""
         self.since = 0.0
-        self.naps: dict[int, set[bytes]] = {}  # by the process that loops
+        self.sleeps: dict[int, set[bytes]] = {}  # by the process that loops
 
-    def survey(self) -> Survey:
+    def activity(self) -> Activity:
         self.since = self.since or time.monotonic()
         is_running = is_alive = is_blind = False
         try:
@@ -74,18 +74,18 @@ class Readers:
                     is_running |= state in (b"R", b"D")
                     try:
                         if state == b"S" and self.waits(parent, pid, thread):
-                            return Survey(True, is_running, True)
+                            return Activity(True, is_running, True)
                     except PermissionError:  # it is not dumpable, or the host forbids all tracing
                         is_blind |= group == foreground or not stat.S_ISCHR(self.file.st_mode)
         except OSError:
             is_blind = True
-        # What cannot be seen may be waiting. Any process is hidden for a moment as it starts and as it ends.
+        # An unreadable process counts as waiting, after a delay: all are unreadable as they start and end.
         self.blind_since = (self.blind_since or time.monotonic()) * is_blind
         if is_blind:
-            return Survey(time.monotonic() - self.blind_since > BLIND_SECONDS, is_running, True)
-        # A poll with no time-out is over too soon to be seen. The naps between such polls are not.
-        is_looping = any(len(naps) >= NAPS for naps in self.naps.values())
-        return Survey(is_looping and time.monotonic() - self.since > PATIENCE, is_running, is_alive)
+            return Activity(time.monotonic() - self.blind_since > BLIND_SECONDS, is_running, True)
+        # A non-blocking poll is too short to show in /proc, but the sleeps between such polls do show.
+        is_looping = any(len(sleeps) >= POLLING_SLEEPS for sleeps in self.sleeps.values())
+        return Activity(is_looping and time.monotonic() - self.since > POLLING_SECONDS, is_running, is_alive)
 
     def threads(self) -> Iterator[tuple[int, int, str]]:
         pending = [(0, self.init)]
@@ -109,19 +109,25 @@ class Readers:
             return False
         arguments = [int(word, 16) for word in words]
         fds = waited_for(thread, kind, arguments)
-        if not fds and thread.endswith(f"/{pid}"):  # runtimes have other threads that nap
-            self.note_nap(parent, pid, thread)
+        if not fds and thread.endswith(f"/{pid}"):  # runtimes have other threads that sleep
+            self.note_sleep(parent, pid, thread)
         return any(self.is_input(thread, fd) for fd in fds)
 
-    def note_nap(self, parent: int, pid: int, thread: str) -> None:
+    def note_sleep(self, parent: int, pid: int, thread: str) -> None:
         if read(f"{thread}/comm") != b"sleep\n":
-            looper, nap = pid, read(f"{thread}/status").partition(b"\nvoluntary_ctxt_switches:")[2].split()[0]
+            looper, sleep = (
+                pid,
+                read(f"{thread}/status").partition(b"\nvoluntary_ctxt_switches:")[2].split()[0],
+            )
         elif read(f"/proc/{parent}/comm").strip() in POLLING_SHELLS:
-            looper, nap = parent, b"%d" % pid
+            looper, sleep = parent, b"%d" % pid
         else:
             return
-        if len(self.naps) < MAX_THREADS and len(naps := self.naps.setdefault(looper, set())) < NAPS:
-            naps.add(nap)
+        if (
+            len(self.sleeps) < MAX_THREADS
+            and len(sleeps := self.sleeps.setdefault(looper, set())) < POLLING_SLEEPS
+        ):
+            sleeps.add(sleep)
 
     def is_input(self, thread: str, fd: int, depth: int = 0) -> bool:
         try:

@@ -14,12 +14,12 @@ STILL_SECONDS = 1.0  # with no redrawing, after which a display of progress is t
 
 
 class Screen(Sink):
-    def __init__(self, fd: int, is_private_terminals: bool = False, can_ask: bool = False) -> None:
+    def __init__(self, fd: int, shows_private_terminal: bool = False, can_ask: bool = False) -> None:
         super().__init__(fd)
-        self.is_private_terminals = is_private_terminals  # which has added its own carriage returns
+        self.shows_private_terminal = shows_private_terminal  # whose output has carriage returns already
         self.encoding = encoding()
         self.display = Display(self.encoding, can_ask=can_ask)
-        self.on_questions: Callable[[int], None] = lambda _: None  # before any answer can come
+        self.on_questions: Callable[[int], None] = lambda _: None  # told of queries to the terminal
         self.drawn_at = float("-inf")
         self.is_raw = False
         self.is_drawn_raw = False  # a program that takes single keys has moved the cursor about
@@ -43,13 +43,13 @@ class Screen(Sink):
         self.on_questions(self.display.questions - questions)
         if self.display.moves > moves or (self.is_raw and self.display.homes > homes):
             self.is_drawn_raw, self.drawn_at = self.is_raw, time.monotonic()
-        if self.is_private_terminals and self.adds_returns():
+        if self.shows_private_terminal and self.adds_returns():
             data = data.replace(b"\r\n", b"\n")
             if may_hold and data.endswith(b"\r"):  # perhaps half a line's end
                 data, self.held = data[:-1], b"\r"
         write_all(self.fd, data)
 
-    def has_room(self) -> bool:
+    def can_interject(self) -> bool:
         is_drawing = self.is_drawn_raw or time.monotonic() < self.drawn_at + STILL_SECONDS
         return not (self.display.is_alternate or is_drawing)
 
@@ -65,7 +65,7 @@ class Screen(Sink):
             self.write(b"", final=True)
             write_all(self.fd, self.display.reset())
 
-    def reclaim(self) -> None:
+    def resume(self) -> None:
         with contextlib.suppress(OSError):
             write_all(self.fd, self.display.resume())
 

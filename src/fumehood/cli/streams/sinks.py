@@ -14,7 +14,7 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 class Sink:
-    held = b""  # until more follows, or an empty write
+    held = b""  # output that waits for the next write, which may be empty
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -25,15 +25,15 @@ class Sink:
         if data:
             self.is_mid_line = not data.endswith(b"\n")
 
-    def has_room(self) -> bool:
-        """For a line of Fumehood's own, among the command's."""
+    def can_interject(self) -> bool:
+        """Whether a message of Fumehood's can be written now without breaking the command's output."""
         return not self.is_mid_line
 
     def interject(self, lines: list[str]) -> None:
         write_all(self.fd, "".join(line + "\n" for line in lines).encode(errors="backslashreplace"))
 
     def release(self) -> None:
-        """When the command has ended, or is suspended."""
+        """Called when the command ends or is suspended."""
 
-    def reclaim(self) -> None:
-        """When it goes on."""
+    def resume(self) -> None:
+        """Called when a suspended command continues."""

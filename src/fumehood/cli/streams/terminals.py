@@ -87,7 +87,7 @@ class UserTerminal:
             return None
 
     def modes_to_copy(self) -> bytes:
-        """As the kernel has them. None if they are those of another program, such as a pager or the shell."""
+        """The raw struct termios. Empty if another program, such as a pager, has set the modes."""
         with contextlib.suppress(OSError, termios.error):
             if self.is_ours() and Modes.of(self.fd).is_canonical:
                 return fcntl.ioctl(self.fd, termios.TCGETS, bytes(64))
@@ -124,7 +124,7 @@ class PrivateTerminal:
         write_all(self.master, keys)
 
     def type_line(self, line: bytes) -> None:
-        """One that the user's terminal has edited and echoed already, so that neither happens again."""
+        """Types a line that the user's terminal has edited and echoed, so that neither happens twice."""
         modes = self.modes()
         text, newline = (line[:-1], b"\n") if line.endswith(b"\n") else (line, b"")
         quote = modes.key(termios.VLNEXT) if modes.local & termios.IEXTEN else b""

@@ -4,7 +4,7 @@ import os
 from functools import cached_property
 
 from fumehood.apps.probe.adapters.peer import Peer, answer, clean_environment, existing, in_workspace
-from fumehood.apps.probe.runtime import Request
+from fumehood.apps.probe.runtime import Invocation
 
 
 class Bwrap(Peer):
@@ -24,11 +24,11 @@ class Bwrap(Peer):
             words += ["--unshare-user", "--disable-userns"]
         return [*words, "--cap-drop", "ALL"]
 
-    def environment(self, request: Request) -> dict[str, str]:
+    def environment(self, request: Invocation) -> dict[str, str]:
         # Cleaner than --clearenv, after which bubblewrap's own process 1 still shows the old variables.
         return clean_environment(request, "/tmp")
 
-    def command(self, request: Request) -> list[str]:
+    def command(self, request: Invocation) -> list[str]:
         words = [*self.hardened, *(["--share-net"] if request.network == "unmanaged" else [])]
         for path in existing("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64"):
             words += (

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 import fumehood
-from fumehood.apps.probe.runtime import FEATURES, SECRET_VARIABLE, STARTED, Observation, Request, Runtime
+from fumehood.apps.probe.runtime import FEATURES, SECRET_VARIABLE, STARTED, Invocation, Observation, Runtime
 from fumehood.errors import FumehoodError
 
 BOOT = "import sys; sys.path.insert(0, sys.argv[1]); import fumehood; del sys.path[0]\n"
@@ -36,7 +36,7 @@ class Fumehood(Runtime):
     def version(self) -> str:
         return fumehood.__version__
 
-    def run(self, request: Request) -> Observation:
+    def run(self, request: Invocation) -> Observation:
         child = self._child = self._child or self._start()
         assert child.stdin
         assert child.stdout
@@ -75,7 +75,7 @@ class FumehoodLandlock(Fumehood):
     isolation = "landlock"
 
 
-def policy_for(request: Request) -> dict[str, Any]:
+def policy_for(request: Invocation) -> dict[str, Any]:
     limits = {name: getattr(request, name) for name in ("timeout", "memory", "processes", "cpus", "output")}
     mode = "read-only" if request.read_only else "workspace-write"
     policy: dict[str, Any] = {
@@ -109,7 +109,7 @@ def policy_for(request: Request) -> dict[str, Any]:
     return policy
 
 
-def finish(process: "fumehood.Process", request: Request) -> tuple["fumehood.Result", bool]:
+def finish(process: "fumehood.Process", request: Invocation) -> tuple["fumehood.Result", bool]:
     """The result, and whether the deadline had to end it."""
     if request.cancel_after:
         next((data for _, data in process.stream() if STARTED.encode() in data), None)
@@ -119,7 +119,7 @@ def finish(process: "fumehood.Process", request: Request) -> tuple["fumehood.Res
         return process.cancel(), not request.cancel_after
 
 
-def observe(request: Request, capabilities: str, isolation: str) -> Observation:
+def observe(request: Invocation, capabilities: str, isolation: str) -> Observation:
     began, policy = time.monotonic(), policy_for(request) | {"isolation": isolation}
     try:
         with fumehood.Sandbox(fumehood.Policy.from_dict(policy), request.workspace) as box:
@@ -147,14 +147,14 @@ def observe(request: Request, capabilities: str, isolation: str) -> Observation:
 
 
 def serve(isolation: str) -> None:
-    """The child: a Request on each line of its input, and an Observation on each line of its output."""
+    """The child: an Invocation on each line of its input, and an Observation on each line of its output."""
     kept = {name: os.environ[name] for name in (*KEPT, "FUMEHOOD_HOME") if name in os.environ}
     argv = [sys.executable, "-P", "-c", f"{BOOT}del sys.argv[1]; from fumehood.__main__ import main; main()"]
     declared = subprocess.run(
         [*argv, sys.argv[1], "capabilities", "--json"], capture_output=True, check=False
     )
     for line in sys.stdin.buffer:
-        request = msgspec.json.decode(line, type=Request)
+        request = msgspec.json.decode(line, type=Invocation)
         os.environ.clear()
         os.environ.update(request.environ | kept)
         seen = observe(request, declared.stdout.decode(errors="replace"), isolation)

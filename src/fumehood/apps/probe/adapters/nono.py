@@ -9,7 +9,7 @@ from fumehood.apps.probe.adapters.peer import (
     shared_devices,
     temporary,
 )
-from fumehood.apps.probe.runtime import Observation, Request
+from fumehood.apps.probe.runtime import Invocation, Observation
 
 
 class Nono(PythonLibrary):
@@ -23,12 +23,12 @@ class Nono(PythonLibrary):
         | ({"processes"} if os.getuid() else set())
     )
 
-    def run(self, request: Request) -> Observation:
+    def run(self, request: Invocation) -> Observation:
         if request.service and any(rule.effect == "deny" for rule in request.service.rules):
             return Observation(refused="nono-py's routes take no rules that deny")
         return super().run(request)
 
-    def settings(self, request: Request) -> dict[str, object]:
+    def settings(self, request: Invocation) -> dict[str, object]:
         # Its stock profile grants /tmp and /run whole, so the paths are listed here instead.
         system = existing("/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/dev/urandom", "/dev/zero")
         # As in that profile, other processes' parts of /proc are left out.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from fumehood.apps.probe.runtime import SECRET_VARIABLE, CommandRuntime, Observation, Request
+from fumehood.apps.probe.runtime import SECRET_VARIABLE, CommandRuntime, Invocation, Observation
 from fumehood.errors import SetupError
 
 DRIVERS = Path(__file__).with_name("drivers")
@@ -34,7 +34,7 @@ class Peer(CommandRuntime):
             raise self.missing(name)
         return os.path.abspath(found)
 
-    def run(self, request: Request) -> Observation:
+    def run(self, request: Invocation) -> Observation:
         # A peer has no way to be told what it lacks, so dropping the request would be our fault.
         if lacking := (request.features() | {f"network.{request.network}"}) - self.supports:
             return Observation(refused=f"{self.name} has no setting for {', '.join(sorted(lacking))}")
@@ -47,16 +47,16 @@ class Library(Peer):
     def driver(self) -> list[str]:
         raise NotImplementedError
 
-    def settings(self, request: Request) -> dict[str, object]:
+    def settings(self, request: Invocation) -> dict[str, object]:
         raise NotImplementedError
 
-    def command(self, request: Request) -> list[str]:
+    def command(self, request: Invocation) -> list[str]:
         os.makedirs(temporary(request), exist_ok=True)
         job = {"request": request, "settings": self.settings(request), "secret": SECRET_VARIABLE}
         Path(request.scratch, "job.json").write_bytes(msgspec.json.encode(job))
         return [*self.driver(), f"{request.scratch}/job.json", f"{request.scratch}/told.json"]
 
-    def run(self, request: Request) -> Observation:
+    def run(self, request: Invocation) -> Observation:
         seen, told = super().run(request), Path(request.scratch, "told.json")
         if not told.exists():
             return seen
@@ -83,7 +83,7 @@ class PythonLibrary(Library):
         return [self._python, "-I", str(DRIVERS / f"run_{self.name}.py")]
 
 
-def temporary(request: Request) -> str:
+def temporary(request: Invocation) -> str:
     """TMPDIR, for a peer with no private /tmp. Granting the real one would grant the canaries too."""
     return f"{request.scratch}/tmp"
 
@@ -93,11 +93,11 @@ def shared_devices() -> list[str]:
     return existing("/dev/null", "/dev/ptmx", "/dev/pts", "/dev/shm")
 
 
-def clean_environment(request: Request, tmp: str) -> dict[str, str]:
+def clean_environment(request: Invocation, tmp: str) -> dict[str, str]:
     return {"PATH": request.environ.get("PATH", os.defpath), "HOME": tmp, "TMPDIR": tmp} | request.env
 
 
-def in_workspace(request: Request, paths: list[str]) -> list[str]:
+def in_workspace(request: Invocation, paths: list[str]) -> list[str]:
     return [os.path.join(request.workspace, path) for path in paths]
 
 

@@ -10,7 +10,7 @@ from fumehood.apps.probe.adapters.peer import (
     shared_devices,
     temporary,
 )
-from fumehood.apps.probe.runtime import Request
+from fumehood.apps.probe.runtime import Invocation
 
 
 class Sandlock(PythonLibrary):
@@ -22,7 +22,7 @@ class Sandlock(PythonLibrary):
         | {"network.disabled", "network.proxy", "network.unmanaged", "cause", "capabilities"}
     )
 
-    def settings(self, request: Request) -> dict[str, object]:
+    def settings(self, request: Invocation) -> dict[str, object]:
         """The arguments of `sandlock.Sandbox`."""
         system = existing("/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/proc", "/dev")
         writable = [

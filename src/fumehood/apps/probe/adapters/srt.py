@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from fumehood.apps.probe.adapters.peer import DRIVERS, Library, existing, in_workspace, temporary
-from fumehood.apps.probe.runtime import SECRET_VARIABLE, Request
+from fumehood.apps.probe.runtime import SECRET_VARIABLE, Invocation
 
 
 class Srt(Library):
@@ -33,10 +33,10 @@ class Srt(Library):
     def driver(self) -> list[str]:
         return [self.program("node"), str(DRIVERS / "run_srt.mjs"), str(self.package() / "dist/index.js")]
 
-    def environment(self, request: Request) -> dict[str, str]:
+    def environment(self, request: Invocation) -> dict[str, str]:
         return super().environment(request) | {"CLAUDE_CODE_TMPDIR": temporary(request)}
 
-    def settings(self, request: Request) -> dict[str, object]:
+    def settings(self, request: Invocation) -> dict[str, object]:
         """Its README's recipe for workspace-only access: deny where the user's files are, then reopen."""
         private = existing("/home", "/root", os.path.dirname(request.workspace))
         secret: dict[str, object] = {"name": SECRET_VARIABLE, "mode": "deny"}

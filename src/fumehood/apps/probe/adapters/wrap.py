@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 
-from fumehood.apps.probe.runtime import CommandRuntime, Request
+from fumehood.apps.probe.runtime import CommandRuntime, Invocation
 from fumehood.errors import PolicyError, SetupError
 
 MAX_TEMPLATE = 64 * 1024  # far beyond any real command line
@@ -36,7 +36,7 @@ class Wrap(CommandRuntime):
     def version(self) -> str:
         return f"({self.template})"
 
-    def command(self, request: Request) -> list[str]:
+    def command(self, request: Invocation) -> list[str]:
         # Through env(1), because a container does not inherit its client's variables.
         variables = [f"{name}={value}" for name, value in request.env.items()]
         workload = ["env", "--", *variables, *request.argv] if variables else request.argv

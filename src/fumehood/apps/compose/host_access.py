@@ -30,7 +30,7 @@ class HostAccess:
                 self.places[mount.source] = WRITE if talks else GRANTS[mount.kind]
                 if found:
                     self._granted.setdefault((found.st_dev, found.st_ino), []).append(mount.source)
-        for link, _ in plan.symlinks:  # whoever can replace one on the host steers this sandbox's next start
+        for link, _ in plan.symlinks:  # replacing one on the host would redirect this sandbox's next start
             if os.path.islink(link):
                 self.places.setdefault(link, READ)
 

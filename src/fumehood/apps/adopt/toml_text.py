@@ -1,4 +1,4 @@
-"""Writes TOML in which other people's text stays text: one line each, with no control character."""
+"""Writes TOML. Untrusted text is quoted or escaped, so that it cannot start a line of its own."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -24,7 +24,7 @@ def array(key: str, entries: Iterable[str], remarks: Mapping[str, str], off: Map
     return [f"{key} = [", *lines, "]"] if lines else []
 
 
-def spelled(path: str, workspace: str) -> str:
+def policy_path(path: str, workspace: str) -> str:
     """An absolute path as a policy has it: relative if it is in the workspace."""
     if not within(path, workspace):
         return path

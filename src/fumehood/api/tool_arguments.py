@@ -45,7 +45,7 @@ class Reading:
             return value
         if isinstance(value, enum.Enum):
             return self._plain(value.value, depth + 1)
-        # The base class's methods: a subclass's may say something other than what it holds.
+        # The base class's methods are used, as a subclass could override them to hide its value.
         if isinstance(value, str):
             return str.__str__(value)
         if isinstance(value, int):
