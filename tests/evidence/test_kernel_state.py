@@ -6,8 +6,9 @@ import os
 import pytest
 
 from fumehood import Policy, Sandbox
-from fumehood.kernel.procfs import CAPABILITY_SETS, mismatches, read_process, read_status
+from fumehood.kernel.procfs import CAPABILITY_SETS, read_process, read_status
 from fumehood.planner.planner import make_plan
+from fumehood.supervisor.levels.namespaces import mismatches
 
 FILTERS = int(read_status("self")["Seccomp_filters"]) + 1
 

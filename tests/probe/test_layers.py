@@ -23,10 +23,9 @@ class Layer(NamedTuple):
     complaint: str = ""  # from the read-back check, if the layer is kernel state
 
 
-CONFINE, ROOTFS, BOX = "launch/confine.py", "launch/rootfs.py", "supervisor/box.py"
-STARTUP = "supervisor/startup.py"
+CONFINE, ROOTFS, LEVEL = "launch/confine.py", "launch/rootfs.py", "supervisor/levels/namespaces.py"
 NO_READ_BACK = [
-    ("supervisor/read_back.py", "    if found:", "    if False:"),
+    ("supervisor/levels/read_back.py", "    if found:", "    if False:"),
     ("machine/cgroups.py", "    if found != wanted:", "    if False:"),
 ]
 LAYERS = {
@@ -67,14 +66,7 @@ LAYERS = {
     ),
     "network namespace": Layer(
         ["network-disabled-denies-egress", "network-disabled-denies-udp"],
-        [
-            (
-                STARTUP,
-                'private_network=self.box.request.policy.network.mode != "unmanaged"',
-                "private_network=False",
-            ),
-            ("supervisor/egress.py", 'if self.policy.network.mode != "unmanaged":', "if False:"),
-        ],
+        [(LEVEL, "request.has_private_network", "False")],
         "the net namespace is the host's",
     ),
     # Never patch out the PID namespace itself: init signals "every process", and is itself killed as PID 1.
@@ -83,11 +75,7 @@ LAYERS = {
         ["orphans-do-not-outlive-the-run"],
         [
             ("launch/commands.py", "        if last:\n", "        if False:\n"),
-            (
-                BOX,
-                "pidfd_send_signal(self.pidfd, signal.SIGTERM if self.has_keeper else signal.SIGKILL)",
-                "self.reactor.later(0, lambda: self.teardown.drain([]))",
-            ),
+            (LEVEL, "self.init.send_signal(signal.SIGKILL)", "self.init.reactor.later(0, self.ended.done)"),
         ],
     ),
     "limits": Layer(

@@ -9,7 +9,7 @@ import pytest
 import fumehood
 from fumehood import Sandbox
 from fumehood.ipc.plan import Mount
-from fumehood.kernel.procfs import mount_mismatches
+from fumehood.supervisor.levels.namespaces import mount_mismatches
 
 # Opens each file for writing, and writes nothing.
 TRY = """

@@ -6,8 +6,8 @@ import sys
 from contextlib import closing
 
 import fumehood
+from fumehood.supervisor.levels.spare import Base, Spare
 from fumehood.supervisor.reactor import Reactor
-from fumehood.supervisor.spare import Base, Spare
 
 MOUNT_BETWEEN_RUNS = """
 import ctypes, pathlib, sys, fumehood

@@ -7,7 +7,7 @@ import pytest
 
 import fumehood
 from fumehood import DeniedError, Policy, PolicyError, Sandbox, Store, UnsupportedError
-from fumehood.kernel.procfs import stage_mismatches
+from fumehood.supervisor.levels.namespaces import stage_mismatches
 from fumehood.workspace.staging.stage import Stage
 
 BOTH = pytest.mark.parametrize("staging", ["overlay", "copy"])

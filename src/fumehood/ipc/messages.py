@@ -84,6 +84,15 @@ class Start(Message, kw_only=True):
     cgroup_root: str | None
     environ: dict[bytes, bytes] = {}  # the caller's, for a gateway: its secrets and its proxy settings
 
+    @property
+    def isolation(self) -> str:
+        """This and the next are all that a launch needs before there is a plan."""
+        return self.policy.isolation
+
+    @property
+    def has_private_network(self) -> bool:
+        return self.policy.network.mode != "unmanaged"
+
     def __repr__(self) -> str:
         return f"Start({self.id})"
 

@@ -122,6 +122,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     git_controls: tuple[bytes, ...] = ()  # staged paths that the host runs, for `apply` to ask about
     notes: tuple[str, ...] = ()  # what the user should know before the run
     hints: tuple[str, ...] = ()  # what may explain a command that failed
+    # For the status file: the allowed hosts at the start, the published ports, and a line on each service.
+    allow: tuple[str, ...] = ()
+    publish: tuple[int, ...] = ()
+    services: tuple[str, ...] = ()
     limits: StatedLimits = StatedLimits()
     isolation: str = "namespaces"
     has_namespaces: bool = True  # otherwise nothing is mounted, and `mounts` are grants at the host's paths

@@ -13,18 +13,14 @@ import marshal
 import os
 import time
 
-from fumehood.ipc import wire
+from fumehood.ipc import forkserver
 from fumehood.kernel import namespaces
 from fumehood.kernel.process import close_all_but
 from fumehood.launch import confine, init
 
-CONTROL = 3
-
 
 def main() -> None:
-    close_all_but(0, 1, 2, CONTROL)
-    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel reaps; the supervisor has a pidfd
+    reader = forkserver.begin()
     os.environ.clear()
     if os.geteuid() == 0:
         try:  # noqa: SIM105
@@ -33,32 +29,28 @@ def main() -> None:
             pass  # root of a user namespace that pins its groups, like any unprivileged caller
     host = confine.Host()
     host.title.set(b"fumehood-launcher")
-    reader = wire.Reader(_socket.socket(fileno=CONTROL))
     cgroup_prefixes: list[str] = []
     gc.freeze()  # or the collector would dirty, and so copy, every page in every init
-    try:
-        while True:
-            payload, fds = reader.receive()
-            kind, argument = marshal.loads(payload)
-            if kind == "cgroups":
-                cgroup_prefixes = argument
-            elif kind == "keep":
-                from fumehood.launch.landlocked import keeper
+    for payload, fds in forkserver.requests(reader):
+        kind, argument = marshal.loads(payload)
+        if kind == "init":
+            clone_init(argument, fds[0], host)
+        elif kind == "keeper":
+            from fumehood.launch.landlocked import keeper
 
-                keeper.start(fds[0], host.title)
-            elif kind == "remount":
-                from fumehood.launch import remounter
+            keeper.start(fds[0], host.title)
+        elif kind == "remounter":
+            from fumehood.launch import remounter
 
-                remounter.start(fds[0], host.title)
-            else:
-                launch(argument, fds[0], host)
-    except (EOFError, ConnectionError):
-        remove_cgroups(cgroup_prefixes)
+            remounter.start(fds[0], host.title)
+        elif kind == "cgroups":
+            cgroup_prefixes = argument
+    remove_cgroups(cgroup_prefixes)
     close_all_but()  # whoever reads the caller's standard error need not wait for our memory to be freed
     os._exit(0)
 
 
-def launch(private_network: bool, fd: int, host: confine.Host) -> None:
+def clone_init(private_network: bool, fd: int, host: confine.Host) -> None:
     # Init makes the mount and cgroup namespaces itself, when it has a plan and a cgroup.
     names = ("user", "pid", "ipc", "uts", "net") if private_network else ("user", "pid", "ipc", "uts")
     sock = _socket.socket(fileno=fd)

@@ -5,29 +5,24 @@ import gc
 import os
 import sys
 
-from fumehood.ipc import spawn
+from fumehood.ipc.spawn import forked_supervisor
+from fumehood.kernel.process import close_all_but
 from fumehood.supervisor.launcher import Launcher
 
 
 def load(module: str) -> None:
-    """A quicker import, for a process of our own that has just begun."""
-    gc.disable()  # all that an import makes is there to stay
-    # msgspec loads this if it is installed, and `inspect` with it, for kinds of type that we do not use.
-    spared = sys.modules.setdefault("typing_extensions", None) is None  # type: ignore[arg-type]
+    """Imported modules are never freed, so the collector skips them. For a process that has just begun."""
+    gc.disable()
     try:
         __import__(module)
     finally:
-        if spared:
-            del sys.modules["typing_extensions"]
         gc.freeze()
         gc.enable()
 
 
 def main(fd: int = 3, launcher: Launcher | None = None) -> None:
     launcher = launcher or Launcher()
-    from fumehood.kernel.process import close_all_but
-
-    close_all_but(0, 1, 2, fd, launcher.sock.fileno())
+    close_all_but(0, 1, 2, fd, (launcher.sock or launcher.start()).fileno())
     os.set_inheritable(fd, False)
     load("fumehood.supervisor.server")
     from fumehood.supervisor.server import serve
@@ -37,17 +32,19 @@ def main(fd: int = 3, launcher: Launcher | None = None) -> None:
 
 def fork() -> None:
     """Quicker than a fresh interpreter, for a caller that has just begun and has one thread."""
+    launcher = Launcher()
     try:
-        launcher = Launcher()
+        launcher.start()
         load("fumehood.ipc.messages")  # which both sides need, while the launcher has the other core
         ours, theirs = _socket.socketpair()
         pid = os.fork()
     except OSError:
+        launcher.detach()
         return  # the client then starts a supervisor in its usual way, or says why it cannot
     if pid:
         theirs.close()
-        launcher.sock.close()
-        spawn.forked_supervisor.append((pid, ours))
+        launcher.detach()
+        forked_supervisor.append((pid, ours))
         return
     try:
         os.setsid()

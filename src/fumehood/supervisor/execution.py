@@ -1,37 +1,45 @@
 """One command in a sandbox: its output, its time-out, and the result that names how it ended."""
 
-import fcntl
 import os
 import select
 import signal
-import struct
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Sized
+from functools import partial
 
 from fumehood.ipc import messages
+from fumehood.kernel.pipes import unread
 from fumehood.model import Denial, Limit, Result, Status, Usage, plain
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.leftovers import Left, Wait
-
-if TYPE_CHECKING:
-    from fumehood.supervisor.box import Box
+from fumehood.supervisor.levels.init import OnReport
+from fumehood.supervisor.levels.isolation import Isolation
+from fumehood.supervisor.reactor import Readers
 
 MAX_DENIALS = 100  # in a result; the log has them all
 GRACE_SECONDS = 2  # for init to stop a command, before the whole sandbox is killed
 GRACE_EACH = 0.05  # more for each other command, with which init must share the CPUs
 CHUNK = 65536
-FIONREAD = 0x541B
 IMPATIENT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
 
 class Execution:
-    def __init__(self, box: "Box", serial: int, request: messages.Execute, caller: Channel) -> None:
-        self.box = box
-        self.serial = serial
-        self.request = request
-        self.caller = caller
+    def __init__(
+        self,
+        isolation: Isolation,
+        serial: int,
+        request: messages.Execute,
+        caller: Channel,
+        counters: dict[str, int],
+        running: Sized,
+    ) -> None:
+        """`counters` says how often each limit was hit before. `running` has the sandbox's commands."""
+        self.isolation, self.serial, self.request, self.caller = isolation, serial, request, caller
+        self.counters, self.running = counters, running
+        setup = isolation.setup
+        self.reactor, self.lifecycle, self.limits = setup.reactor, setup.lifecycle, setup.limits
         self.streams: dict[int, int] = {}  # 1 or 2, by descriptor
-        self.room = dict.fromkeys((1, 2), int(box.limits["output"].value or 0))
+        self.room = dict.fromkeys((1, 2), int(self.limits["output"].value or 0))
         self.truncated: set[int] = set()
         self.denials: list[Denial] = []
         self.denials_dropped = 0
@@ -41,13 +49,23 @@ class Execution:
         self.exited: messages.Exited | None = None
         self.wait: Wait | None = None  # for the processes that it left
         self.warnings: list[str] = []
-        self.counters = box.counters
+        self.is_finished = False
         self.began = time.monotonic()
-        self.timeout = request.timeout or box.limits["timeout"].value
-        self.timer = box.reactor.later(self.timeout, lambda: self.stop("timeout")) if self.timeout else None
+        self.timeout = request.timeout or self.limits["timeout"].value
+        self.timer = self.reactor.later(self.timeout, lambda: self.stop("timeout")) if self.timeout else None
         caller.on_drain = self.resume
         # What `start` began runs on when its handle is dropped. What `run` began has no other owner.
         caller.on_close = self.resume if request.confirm else self.abandon
+
+    def start(self, fds: list[int], on_report: OnReport) -> None:
+        """`fds` came with the request, and stay the caller's to close."""
+        request = self.request
+        output, inputs = (fds[-1], fds[:-1]) if request.has_output_file else (None, fds)
+        self.stdin = os.fstat(inputs[0]).st_ino if inputs else 0
+        has_pipes = request.job or not request.window
+        ends = self.open_pipes(output) + [os.dup(fd) for fd in inputs] if has_pipes else []
+        self.isolation.exec(self.serial, request, ends, on_report)
+        self.resume()  # last, so that init is already at work
 
     def open_pipes(self, output_file: int | None) -> list[int]:
         """The command's ends of standard output and error. `resume` starts to read ours."""
@@ -61,7 +79,7 @@ class Execution:
     def read_from(self, fd: int, stream: int) -> None:
         os.set_blocking(fd, False)
         self.streams[fd] = stream
-        self.box.reactor.watch(fd, lambda: self.relay(fd))
+        self.reactor.watch(fd, lambda: self.relay(fd))
 
     def relay(self, fd: int) -> int:
         data = read(fd)
@@ -78,7 +96,7 @@ class Execution:
         if data:
             self.caller.send(messages.Output(stream, data))
         if self.caller.backlog and not self.request.capture:  # the command waits for a slow reader
-            self.box.reactor.unwatch(fd)
+            self.reactor.unwatch(fd)
         return size
 
     def resume(self) -> None:
@@ -87,7 +105,7 @@ class Execution:
 
     def close_stream(self, fd: int) -> None:
         del self.streams[fd]
-        self.box.reactor.unwatch(fd)
+        self.reactor.unwatch(fd)
         os.close(fd)
 
     def abandon(self) -> None:
@@ -101,48 +119,50 @@ class Execution:
             self.wait.end()
         elif verb == "signal":
             self.is_suspended = False
-            self.box.tell_init("signal", self.serial, number)
+            self.isolation.signal(self.serial, number)
         else:
             for fd in [fd for fd, stream in self.streams.items() if stream == number]:
                 self.close_stream(fd)
 
     def cancel(self) -> None:
         """Does nothing once the command or its sandbox has ended."""
-        if self.serial in self.box.executions and not self.box.reason:
+        if not (self.is_finished or self.lifecycle.reason):
             self.stop("cancelled")
 
     def stop(self, cause: Status) -> None:
         if self.cause:
             return
         self.cause = cause
-        if self.timer:
-            self.timer.cancel()
-        self.box.tell_init("stop", self.serial)
-        grace = GRACE_SECONDS + GRACE_EACH * (len(self.box.executions) - 1)
-        self.timer = self.box.reactor.later(grace, self.check_stopped)
+        self.cancel_timeout()
+        self.isolation.stop(self.serial)
+        grace = GRACE_SECONDS + GRACE_EACH * (len(self.running) - 1)
+        self.timer = self.reactor.later(grace, self.check_stopped)
         if self.wait:
             self.wait.end()
 
+    def cancel_timeout(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+
     def check_stopped(self) -> None:
         """The workload can starve init, which shares its limits. So the deadline does not rest on init."""
-        self.box.read_reports()
-        if self.serial in self.box.executions:
-            self.box.end("unresponsive")
+        self.isolation.init.read_reports()
+        if not self.is_finished:
+            self.lifecycle.end("unresponsive")
 
-    def on_exit(self, report: messages.Exited) -> None:
-        box, is_first, self.exited = self.box, self.exited is None, report
-        if is_first and not self.cause and os.WIFEXITED(report.status):
-            box.leftovers.note_exit(self.serial, self.stdin)
-            if report.has_leftovers:
-                box.wind_down()
-                self.wait = box.leftovers.wait_for_all(self.cut)
-            elif not self.request.last and self.is_output_open():
-                if self.timer:  # what it left may live on
-                    self.timer.cancel()
-                self.wait = box.leftovers.wait_for_output(self.serial, self.stop_listening)
-                return
-        if not report.has_leftovers:
-            box.finish(self)
+    def on_report(self, report: messages.Message, fds: list[int]) -> None:
+        """All but its exit, which is the sandbox's to handle."""
+        match report:
+            case messages.Terminal():
+                self.caller.send(messages.Done(), [os.dup(fds[0])])
+                is_apart = self.request.job and not self.request.capture
+                self.read_from(fds.pop(), messages.TERMINAL if is_apart else 1)
+            case messages.JobStopped() if not self.is_suspended:
+                self.is_suspended = True
+                self.catch_up()  # what it printed to leave the screen tidy
+                self.caller.send(messages.Stopped(report.signal))
+            case messages.Discarded():
+                self.on_discarded(report)
 
     def is_output_open(self) -> bool:
         poll = select.poll()
@@ -150,15 +170,10 @@ class Execution:
             poll.register(fd, 0)
         return len(poll.poll(0)) < len(self.streams)
 
-    def cut(self, left: Left) -> None:
+    def cut_leftovers(self, left: Left) -> None:
         self.wait = None
         self.warnings += left.as_cut()
         self.stop("cancelled")
-
-    def stop_listening(self, left: Left) -> None:
-        self.wait = None
-        self.warnings += left.as_unheard() if self.is_output_open() and not self.cause else ()
-        self.box.attempt(lambda: self.box.finish(self))
 
     def on_discarded(self, report: messages.Discarded) -> None:
         names = report.names.split("\0")
@@ -178,38 +193,29 @@ class Execution:
         else:
             self.denials_dropped += 1
 
-    def drain(self) -> None:
-        """Takes what was written up to now. Processes left in the background may write on, unheard."""
-        self.catch_up()
-        while self.streams:
-            self.box.discard(self.streams.popitem()[0])
-
     def catch_up(self) -> None:
+        """Relays what has been written up to now."""
         for fd in list(self.streams):
             # A terminal counts only part of what it holds, and holds less than this.
-            left = 1 << 18 if os.isatty(fd) else struct.unpack("i", fcntl.ioctl(fd, FIONREAD, bytes(4)))[0]
+            left = 1 << 18 if os.isatty(fd) else unread(fd)
             while left > 0 and (size := self.relay(fd)):
                 left -= size
 
-    def on_suspended(self, number: int) -> None:
-        if not self.is_suspended:
-            self.is_suspended = True
-            self.catch_up()  # what it printed to leave the screen tidy
-            self.caller.send(messages.Stopped(number))
-
-    def finish(self) -> Result:
+    def finish(self, counters: dict[str, int], readers: Readers) -> Result:
         """With no report from init, the command went down with its sandbox."""
         elapsed = time.monotonic() - self.began
-        exited = self.exited
+        exited, self.is_finished = self.exited, True
         for pending in (self.timer, self.wait):
             if pending:
                 pending.cancel()
         if exited and exited.has_leftovers and self.wait:
             self.warnings += Left([], is_working=True).as_cut()
         self.caller.on_drain = self.caller.on_close = None
-        self.drain()
-        box = self.box
-        hit = {name for name, count in box.counters.items() if count > self.counters.get(name, 0)}
+        self.catch_up()
+        while self.streams:  # kept empty, so that what it left running neither blocks nor dies
+            fd = self.streams.popitem()[0]
+            readers.add(fd, partial(discard, readers, fd))
+        hit = {name for name, count in counters.items() if count > self.counters.get(name, 0)}
         wait_status = exited.status if exited else signal.SIGKILL
         killed_by = wait_status & 0x7F or None
         code = 128 + killed_by if killed_by else (wait_status >> 8) & 0xFF
@@ -218,12 +224,12 @@ class Execution:
             status = self.cause
             if status == "timeout":
                 hit.add("timeout")
-        elif not exited and box.reason == "lifetime":
+        elif not exited and self.lifecycle.reason == "lifetime":
             status = "timeout"
             hit.add("lifetime")
         elif code == 128 + signal.SIGKILL and "memory" in hit:  # a shell passes its child's death on so
             status = "out_of_memory"
-        elif not exited and box.reason != "init_died":
+        elif not exited and self.lifecycle.reason != "init_died":
             status = "cancelled"
         if self.truncated:
             hit.add("output")
@@ -231,13 +237,13 @@ class Execution:
             hit.add("scratch")
         if exited and exited.crowded:
             hit.add("processes")
-        limits = box.limits | ({"timeout": Limit(self.timeout, "supervisor")} if self.timeout else {})
+        limits = self.limits | ({"timeout": Limit(self.timeout, "supervisor")} if self.timeout else {})
         limits |= {name: Limit(limits[name].value, limits[name].mechanism, True) for name in hit}
         # The cgroup's peak is the whole sandbox's, so it speaks for the first command alone.
-        peak = box.enforcer.peak_memory() if self.serial == 1 and box.enforcer else None
+        peak = self.isolation.enforcer.peak_memory() if self.serial == 1 else None
         return Result(
             id=self.request.id,
-            sandbox_id=box.id,
+            sandbox_id=self.lifecycle.id,
             status=status,
             exit_code=124 if status == "timeout" else code,
             signal=killed_by,
@@ -250,9 +256,14 @@ class Execution:
             limits=limits,
             denials=self.denials,
             denials_dropped=self.denials_dropped,
-            files_watched=box.plan.watch,
+            files_watched=self.isolation.plan.watch,
             warnings=list(map(plain, self.warnings)),
         )
+
+
+def discard(readers: Readers, fd: int) -> None:
+    if read(fd) is None:
+        readers.remove(fd)
 
 
 def read(fd: int) -> bytes | None:

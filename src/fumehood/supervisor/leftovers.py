@@ -1,21 +1,18 @@
 """Waits for the processes that a command left behind, for as long as they are at work."""
 
-import fcntl
 import os
 import stat
-import termios
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from fumehood.kernel.pipes import unread
 from fumehood.kernel.procfs import read_text
 from fumehood.launch.marks import serial_of
-from fumehood.supervisor.reactor import Timer
-
-if TYPE_CHECKING:
-    from fumehood.supervisor.box import Box
+from fumehood.supervisor.lifecycle import Lifecycle
+from fumehood.supervisor.reactor import Reactor, Timer
 
 FINISH_SECONDS = 10  # from a command's exit, before the sandbox's end cuts what it left
 OUTPUT_SECONDS = 1  # before its result is given, in a sandbox that lives on
@@ -51,8 +48,13 @@ class Left(NamedTuple):
 class Leftovers:
     """Of one sandbox: the commands that have lately exited by themselves."""
 
-    def __init__(self, box: "Box") -> None:
-        self.box = box
+    def __init__(
+        self, reactor: Reactor, lifecycle: Lifecycle, init_pid: int, is_relaying: Callable[[], bool]
+    ) -> None:
+        """`is_relaying` says whether a process that sleeps may be waiting for Fumehood."""
+        self.reactor, self.lifecycle = reactor, lifecycle
+        self.init_pid, self.is_relaying = init_pid, is_relaying
+        self.newest = 0  # the serial of the latest command
         self.deadlines: dict[int, float] = {}  # by serial, the earliest first
         self.inputs: dict[int, int] = {}  # the inode of each one's standard input
 
@@ -67,39 +69,54 @@ class Leftovers:
     def may_exist(self) -> bool:
         self.forget_old()
         try:
-            return bool(self.deadlines) and any(processes(self.box, self.deadlines))
+            return bool(self.deadlines) and any(self.processes(self.deadlines))
         except OSError:
             return False
 
+    def processes(self, serials: Container[int]) -> Iterator[int]:
+        """With those that have changed their mark, as `ulimit -x` does, and so could be any command's."""
+        pending = []
+        for pid in map(int, read_text(f"/proc/{self.init_pid}/task/{self.init_pid}/children").split()):
+            with suppress(*ENDED):
+                pending += [pid] * ((serial := serial_of(pid)) in serials or serial > self.newest)
+        while pending:
+            yield (pid := pending.pop())
+            for task in tasks(pid):
+                with suppress(*ENDED):
+                    pending += map(int, read_text(f"{task}/children").split())
+
     def wait_for_output(self, serial: int, then: Callable[[Left], None]) -> "Wait":
-        return Wait(self.box, {serial: self.inputs[serial]}, time.monotonic() + OUTPUT_SECONDS, then)
+        return Wait(self, {serial: self.inputs[serial]}, time.monotonic() + OUTPUT_SECONDS, then)
 
     def wait_for_all(self, then: Callable[[Left], None]) -> "Wait":
-        return Wait(self.box, dict(self.inputs), max(self.deadlines.values()), then)
+        return Wait(self, dict(self.inputs), max(self.deadlines.values()), then)
 
 
 class Wait:
+    """Calls `then` once the processes of these commands have ended or are idle, or at the deadline."""
+
     def __init__(
-        self, box: "Box", inputs: dict[int, int], deadline: float, then: Callable[[Left], None]
+        self, leftovers: Leftovers, inputs: dict[int, int], deadline: float, then: Callable[[Left], None]
     ) -> None:
-        self.box, self.inputs, self.deadline, self.then = box, inputs, deadline, then
-        self.turns: dict[str, str] | None = None  # each thread's, at the last look, if all were asleep
+        self.leftovers, self.inputs, self.deadline, self.then = leftovers, inputs, deadline, then
+        self.switches: dict[str, str] | None = None  # each thread's context switches, if all were asleep
         self.consumers: set[int] = set()
-        self.timer: Timer = box.reactor.later(0, self.look)
+        self.timer: Timer = leftovers.reactor.later(0, self.look)
 
     def look(self) -> None:
         began = time.monotonic()
         try:
-            pids = list(processes(self.box, self.inputs))
-            earlier, self.turns = self.turns, turns_at_rest(pids)
+            pids = list(self.leftovers.processes(self.inputs))
+            earlier, self.switches = self.switches, switches_if_asleep(pids)
             is_working = bool(pids) and (
-                self.turns is None or self.turns != earlier or self.box.is_relaying()
+                self.switches is None or self.switches != earlier or self.leftovers.is_relaying()
             )
             is_working |= self.has_input(pids)  # also of a busy one, which may read it all and then sleep
         except OSError:  # what cannot be seen may be at work
             is_working = True
-        if is_working and began < self.deadline and not self.box.reason:
-            self.timer = self.box.reactor.later(max(QUIET_SECONDS, 5 * (time.monotonic() - began)), self.look)
+        if is_working and began < self.deadline and not self.leftovers.lifecycle.reason:
+            pause = max(QUIET_SECONDS, 5 * (time.monotonic() - began))
+            self.timer = self.leftovers.reactor.later(pause, self.look)
         else:
             self.end(is_working)
 
@@ -107,7 +124,7 @@ class Wait:
         self.cancel()
         names = []
         with suppress(OSError):
-            for pid in processes(self.box, self.inputs):
+            for pid in self.leftovers.processes(self.inputs):
                 with suppress(*ENDED):
                     name, _, rest = read_text(f"/proc/{pid}/stat").partition("(")[2].rpartition(") ")
                     names += [name] * (rest[0] != "Z")
@@ -125,19 +142,6 @@ class Wait:
         return bool(self.consumers)
 
 
-def processes(box: "Box", serials: Container[int]) -> Iterator[int]:
-    """With those that have changed their mark, as `ulimit -x` does, and so could be any command's."""
-    pending = []
-    for pid in map(int, read_text(f"/proc/{box.pid}/task/{box.pid}/children").split()):
-        with suppress(*ENDED):
-            pending += [pid] * ((serial := serial_of(pid)) in serials or serial > box.serial)
-    while pending:
-        yield (pid := pending.pop())
-        for task in tasks(pid):
-            with suppress(*ENDED):
-                pending += map(int, read_text(f"{task}/children").split())
-
-
 def tasks(pid: int) -> list[str]:
     try:
         return [f"/proc/{pid}/task/{task}" for task in os.listdir(f"/proc/{pid}/task")]
@@ -145,9 +149,9 @@ def tasks(pid: int) -> list[str]:
         return []
 
 
-def turns_at_rest(pids: list[int]) -> dict[str, str] | None:
+def switches_if_asleep(pids: list[int]) -> dict[str, str] | None:
     """None unless every thread sleeps, in which case its next turn on a CPU changes the answer."""
-    turns = {}
+    switches = {}
     for pid in pids:
         for task in tasks(pid) or [f"/proc/{pid}"]:
             try:
@@ -156,8 +160,8 @@ def turns_at_rest(pids: list[int]) -> dict[str, str] | None:
                 return None
             if status.partition("\nState:\t")[2][:1] in ("R", "D"):
                 return None
-            turns[task] = status.partition("\nvoluntary_ctxt_switches:")[2]
-    return turns
+            switches[task] = status.partition("\nvoluntary_ctxt_switches:")[2]
+    return switches
 
 
 def unread_input(pid: int, but: Container[int]) -> bool:
@@ -170,7 +174,7 @@ def unread_input(pid: int, but: Container[int]) -> bool:
         if not stat.S_ISFIFO(file.st_mode) or file.st_ino in but:
             return False
         with open(os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as pipe:
-            return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
+            return unread(pipe.fileno()) > 0
     except OSError:
         return False
     finally:

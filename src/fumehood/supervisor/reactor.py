@@ -5,11 +5,14 @@ A gateway does need asyncio. From the first one on, this loop runs inside that o
 
 import heapq
 import itertools
+import os
 import select
 import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from fumehood.supervisor.futures import Future
 
 if TYPE_CHECKING:
     import asyncio
@@ -63,6 +66,11 @@ class Reactor:
             self.set_alarm()
         return timer
 
+    def sleep(self, seconds: float) -> Future[None]:
+        passed: Future[None] = Future()
+        self.later(seconds, passed.done)
+        return passed
+
     def delay(self) -> float:
         return min(max(self.timers[0][0] - time.monotonic(), 0), 3600) if self.timers else 3600
 
@@ -108,3 +116,24 @@ class Reactor:
         if self.alarm:
             self.alarm.cancel()
         self.alarm = self.asyncio.call_later(self.delay() + 0.001, self.step_inside, True)
+
+
+class Readers:
+    """Descriptors that are read until they end or until `close`, whichever is first."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self.reactor = reactor
+        self.fds: set[int] = set()
+
+    def add(self, fd: int, on_readable: Callback) -> None:
+        self.fds.add(fd)
+        self.reactor.watch(fd, on_readable)
+
+    def remove(self, fd: int) -> None:
+        self.fds.remove(fd)
+        self.reactor.unwatch(fd)
+        os.close(fd)
+
+    def close(self) -> None:
+        for fd in list(self.fds):
+            self.remove(fd)

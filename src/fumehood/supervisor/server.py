@@ -18,15 +18,16 @@ from fumehood.ipc.plan import MASKS
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import close_all_but
 from fumehood.machine import cgroups
-from fumehood.supervisor import admission
-from fumehood.supervisor.box import Box
+from fumehood.supervisor import admission, futures
 from fumehood.supervisor.channel import Channel
-from fumehood.supervisor.files import open_file
+from fumehood.supervisor.journal import Journal
 from fumehood.supervisor.launcher import Launcher
+from fumehood.supervisor.lifecycle import Lifecycle
 from fumehood.supervisor.masks.mask import MAX_KEPT_OPEN
 from fumehood.supervisor.reactor import Reactor
-from fumehood.supervisor.spare import Inits
-from fumehood.supervisor.startup import Startup
+from fumehood.supervisor.sandbox import RunningSandbox
+from fumehood.supervisor.startup import Launch
+from fumehood.supervisor.teardown import tear_down
 
 TICK_SECONDS = 0.1  # how often masks and `fumehood cancel` are looked at
 PRUNE_SECONDS = 60
@@ -37,9 +38,9 @@ WORTH_SHRINKING = 16  # launches
 class Supervisor:
     def __init__(self, sock: _socket.socket, launcher: Launcher) -> None:
         self.reactor = Reactor()
-        self.inits = Inits(launcher, self.reactor)
-        self.boxes: dict[str, Box] = {}
-        self.launching: list[Box] = []
+        self.launcher = launcher
+        self.launching: dict[str, Launch] = {}
+        self.running: dict[str, RunningSandbox] = {}
         self.ticking = self.leaving = False
         self.launches = self.shrunk_at = 0
         self.pruned: dict[str, float] = {}  # when, by state folder
@@ -59,21 +60,17 @@ class Supervisor:
                     self.find(request.sandbox).execute(request, caller, fds)
                 case messages.Start():
                     self.start(request, caller, fds)
-                case messages.Proceed() if (box := self.boxes.get(request.sandbox)) and not box.reason:
-                    box.attempt(lambda: self.proceed(box, request))
-                case messages.Proceed() if request.plan and request.plan.staging:  # made for a failed launch
-                    from fumehood.supervisor.staging import conclude
-
-                    conclude(self.reactor, request.plan.state, request.sandbox, False, lambda _: None)
+                case messages.Proceed():
+                    self.proceed(request)
                 case messages.Close():
                     self.close(request, caller)
                 case messages.OpenFile():
                     admission.admit("another open file", admission.COMMAND)
-                    open_file(self.find(request.sandbox), request, caller)
+                    self.find(request.sandbox).open_file(request, caller)
                 case messages.UpdateRules():
-                    self.update_rules(self.find(request.sandbox), request, caller)
-                case messages.Control() if request.sandbox in self.boxes:
-                    self.boxes[request.sandbox].control(request)
+                    self.find(request.sandbox).update_rules(request, caller)
+                case messages.Control() if request.sandbox in self.running:
+                    self.running[request.sandbox].control(request)
                 case messages.Connect():
                     self.connect(_socket.socket(fileno=fds.pop()))
         except FumehoodError as error:
@@ -91,71 +88,75 @@ class Supervisor:
 
     def promised(self) -> int:
         """The descriptors that launches under way will take."""
-        self.launching = [box for box in self.launching if box.startup and not box.reason]
-        return admission.LAUNCHING * len(self.launching)
+        return admission.LAUNCHING * sum(not launch.lifecycle.reason for launch in self.launching.values())
 
-    def find(self, sandbox: str) -> Box:
-        if sandbox not in self.boxes:
+    def find(self, sandbox: str) -> RunningSandbox:
+        if sandbox not in self.running:
             raise SetupError(f"sandbox {sandbox} is closed", remedy="start a new sandbox")
-        return self.boxes[sandbox]
+        return self.running[sandbox]
+
+    def lifecycles(self) -> dict[str, Lifecycle]:
+        return {id: part.lifecycle for parts in (self.launching, self.running) for id, part in parts.items()}
 
     def start(self, request: messages.Start, caller: Channel, fds: list[int]) -> None:
         if self.leaving:  # nothing would end this one
             raise SetupError("the supervisor is ending", remedy="start a new sandbox")
         admission.admit("another sandbox", admission.SANDBOX + self.promised())
-        kind = Startup
-        if request.policy.isolation == "landlock":
-            from fumehood.supervisor.landlocked import KeeperStartup
-
-            kind = KeeperStartup
-        box = self.boxes[request.id] = Box(self.reactor, request, fds.pop() if fds else None)
-        box.startup = kind(box, caller, self.inits)
-        self.launching.append(box)
-        box.on_end.append(lambda: box.startup and self.boxes.pop(box.id, None))
-        box.attempt(box.startup.begin)
+        journal = Journal(request, fds.pop() if fds else None)
+        futures.run(self.supervise(Launch(self.reactor, self.launcher, request, journal, caller)))
         self.launches += 1
         if not self.ticking:
             self.ticking = True
             self.reactor.later(TICK_SECONDS, self.tick)
         self.tidy(request)
 
-    def proceed(self, box: Box, request: messages.Proceed) -> None:
-        masks = sum(mount.kind in MASKS for mount in request.plan.mounts) if request.plan else 0
-        admission.admit("another sandbox", admission.COMMAND + self.promised() + min(masks, MAX_KEPT_OPEN))
-        servers = {}
-        for name, (sandbox, argv) in request.servers.items():
-            from fumehood.supervisor.local_servers import ServerBox
+    async def supervise(self, launch: Launch) -> None:
+        """One sandbox's whole life. It stays in `running` until the caller closes it."""
+        self.launching[launch.request.id] = launch
+        sandbox = await launch.run()
+        del self.launching[launch.request.id]
+        if sandbox:
+            self.running[sandbox.id] = sandbox
+            await sandbox.isolation.ended
+            await tear_down(sandbox)
 
-            servers[name] = ServerBox(self.find(sandbox), argv)
-        assert box.startup
-        box.startup.proceed(request, servers)
-        if request.checkpoint:  # now, so that the import overlaps with init's work
-            from fumehood.supervisor.checkpoints import Ending
+    def proceed(self, request: messages.Proceed) -> None:
+        """Hands the caller's plan to its launch."""
+        launch, plan = self.launching.get(request.sandbox), request.plan
+        if launch and not launch.lifecycle.reason:
+            masks = min(sum(mount.kind in MASKS for mount in plan.mounts) if plan else 0, MAX_KEPT_OPEN)
+            servers = {}
+            try:
+                admission.admit("another sandbox", admission.COMMAND + self.promised() + masks)
+                for name, (sandbox, argv) in request.servers.items():
+                    from fumehood.supervisor.local_servers import ServerBox
 
-            box.checkpoint = Ending(self.reactor, box.request.state, box.id)
+                    servers[name] = ServerBox(self.find(sandbox), argv)
+            except Exception as error:
+                launch.lifecycle.fail(error)
+            else:
+                return launch.planned.set((request, servers))
+        if plan and plan.staging:  # the caller made it for a launch that has failed
+            from fumehood.supervisor.staging import conclude
 
-    def update_rules(self, box: Box, request: messages.UpdateRules, caller: Channel) -> None:
-        def answer(error: BaseException | None) -> None:
-            if error and not isinstance(error, FumehoodError):
-                error = SetupError(f"cannot update the rules: {error!r}", remedy="the old rules are in force")
-            if box.status:
-                box.status.follow(box.egress.policy)
-            caller.send(messages.Failure.of(error) if isinstance(error, FumehoodError) else messages.Done())
-
-        box.require_running()
-        box.egress.update(request.policy, answer)
+            conclude(self.reactor, plan.state, request.sandbox, False, lambda _: None)
 
     def close(self, request: messages.Close, caller: Channel) -> None:
-        def answer() -> None:
-            self.boxes.pop(request.sandbox, None)
-            caller.send(messages.Failure.of(box.unsealed) if box and box.unsealed else messages.Done())
+        sandbox = self.running.get(request.sandbox)
+        if not (found := sandbox or self.launching.get(request.sandbox)):
+            return caller.send(messages.Done())
+        lifecycle = found.lifecycle
 
-        box = self.boxes.get(request.sandbox)
-        if box is None or box.ended:
-            answer()
+        def answer() -> None:
+            self.running.pop(request.sandbox, None)
+            error = lifecycle.sealed.value
+            caller.send(messages.Failure.of(error) if error else messages.Done())
+
+        lifecycle.sealed.then(answer)
+        if sandbox and not request.at_once:
+            sandbox.close()
         else:
-            box.on_end.append(answer)
-            box.end("closed") if request.at_once else box.close()
+            lifecycle.end("closed")
 
     def tidy(self, request: messages.Start) -> None:
         """Clears up after earlier runs, now and then, and off the path of any launch."""
@@ -180,22 +181,24 @@ class Supervisor:
         threading.Thread(target=work).start()
 
     def tick(self) -> None:
-        live = [box for box in self.boxes.values() if not box.reason]
-        for state in {box.request.state for box in live}:
+        live = {id: lifecycle for id, lifecycle in self.lifecycles().items() if not lifecycle.reason}
+        for state in {lifecycle.state for lifecycle in live.values()}:
             if has_mail(state):
-                self.take_mail(state, {box.id: box for box in live if box.request.state == state})
-        for box in live:
-            box.attempt(box.tick)
+                self.read_cancellations(state, {id: it for id, it in live.items() if it.state == state})
+        for sandbox in list(self.running.values()):
+            sandbox.lifecycle.attempt(sandbox.tick)
         self.ticking = bool(live)
         if live:
             self.reactor.later(TICK_SECONDS, self.tick)
         elif (launches := self.launches) >= self.shrunk_at + WORTH_SHRINKING:
             self.reactor.later(IDLE_SECONDS, lambda: self.shrink(launches))
 
-    def take_mail(self, state: str, boxes: dict[str, Box]) -> None:
-        commands = {e.request.id: e for box in boxes.values() for e in box.executions.values()}
-        for wanted in take_cancellations(state, boxes.keys() | commands.keys()):
-            boxes[wanted].end("cancelled") if wanted in boxes else commands[wanted].stop("cancelled")
+    def read_cancellations(self, state: str, sandboxes: dict[str, Lifecycle]) -> None:
+        """Acts on what `fumehood cancel` has left in the state folder."""
+        running = (self.running[id] for id in sandboxes.keys() & self.running.keys())
+        commands = {id: execution for sandbox in running for id, execution in sandbox.executions.items()}
+        for id in take_cancellations(state, sandboxes.keys() | commands.keys()):
+            sandboxes[id].end("cancelled") if id in sandboxes else commands[id].cancel()
 
     def shrink(self, launches: int) -> None:
         """Ended sandboxes are cycles, which wait for a full collection; malloc then keeps what they held."""
@@ -221,10 +224,13 @@ class Supervisor:
             for fd, callbacks in list(self.reactor.watched.items()):
                 if self.leave in callbacks.values():
                     self.reactor.unwatch(fd)
-            for box in list(self.boxes.values()):
-                box.end("caller_gone")
+            lifecycles = self.lifecycles().values()
+            for lifecycle in lifecycles:
+                lifecycle.end("caller_gone")
             deadline = time.monotonic() + 10
-            while not all(box.ended for box in self.boxes.values()) and time.monotonic() < deadline:
+            while (
+                not all(lifecycle.sealed.is_set for lifecycle in lifecycles) and time.monotonic() < deadline
+            ):
                 with contextlib.suppress(SystemExit):
                     self.reactor.step(min(self.reactor.delay(), 0.1))
             for thread in threading.enumerate()[1:]:  # pruning, and the tail of --events

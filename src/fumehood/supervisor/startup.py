@@ -1,168 +1,232 @@
-"""A sandbox's launch, step by step: get an init, send it the plan, read its state back, and answer."""
+"""A launch, from the plan to a running sandbox. If a step fails, those before it are undone."""
 
-import _socket
-import marshal
 import os
-import resource
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from fumehood.errors import SetupError
 from fumehood.evidence import keys
-from fumehood.evidence.state import stage_path
 from fumehood.ipc import messages
+from fumehood.ipc.plan import Plan
 from fumehood.machine import delegation
-from fumehood.machine.cgroups import Enforcer
-from fumehood.machine.limits import limits_for
+from fumehood.machine.limits import POLLED, limits_for
+from fumehood.supervisor import teardown
 from fumehood.supervisor.channel import Channel, encode
+from fumehood.supervisor.denials import Denials
 from fumehood.supervisor.egress import Egress
+from fumehood.supervisor.futures import Future
+from fumehood.supervisor.journal import Journal
+from fumehood.supervisor.launcher import Launcher
+from fumehood.supervisor.levels import LEVELS
+from fumehood.supervisor.levels.isolation import Isolation, Setup
+from fumehood.supervisor.lifecycle import Lifecycle
+from fumehood.supervisor.masks.remount import Remounter
 from fumehood.supervisor.masks.watch import Masks
-from fumehood.supervisor.read_back import read_back
-from fumehood.supervisor.spare import Inits, split
+from fumehood.supervisor.polling import fallocate
+from fumehood.supervisor.polling.polls import Polls
+from fumehood.supervisor.reactor import Reactor, Readers
+from fumehood.supervisor.sandbox import RunningSandbox
 from fumehood.supervisor.status import StatusFile
 
 if TYPE_CHECKING:
-    from fumehood.supervisor.box import Box
+    from fumehood.supervisor.checkpoints import Ending
     from fumehood.supervisor.local_servers import ServerBox
+    from fumehood.supervisor.project.driver import Driver
+    from fumehood.supervisor.watch import Watcher
 
 SETUP_SECONDS = 60  # a hung network file system can hold a mount up for good
-MAX_REPORT = 16 * 1024
-# As they were when the supervisor started. A core limit of 1 also keeps the host's dump handler from running.
-RLIMITS = [
-    (resource.RLIMIT_NOFILE, *resource.getrlimit(resource.RLIMIT_NOFILE)),
-    (resource.RLIMIT_CORE, *[int(resource.getrlimit(resource.RLIMIT_CORE)[1] != 0)] * 2),
-]
 
 
-class Startup:
-    """With namespaces. `landlocked.KeeperStartup` is the same for the other level of isolation."""
+class Launch:
+    def __init__(
+        self, reactor: Reactor, launcher: Launcher, request: messages.Start, journal: Journal, caller: Channel
+    ) -> None:
+        self.reactor, self.launcher, self.request = reactor, launcher, request
+        self.journal, self.caller = journal, caller
+        self.lifecycle = Lifecycle(request.id, request.state)
+        self.denials = Denials(journal)
+        self.planned: Future[tuple[messages.Proceed, dict[str, ServerBox]]] = Future()
+        self.undo = AsyncExitStack()
+        self.facts: dict[str, Any] = {"budgets": []}  # for the seal, if the launch fails
 
-    def __init__(self, box: "Box", caller: Channel, inits: Inits) -> None:
-        self.box, self.caller, self.inits = box, caller, inits
-        self.ordered: _socket.socket | None = None  # a clone that awaits its plan
-        self.complained = False  # init has said why it failed
-
-    def begin(self) -> None:
-        delegation.acquire(self.box.request.cgroup_root, [os.getpid(), self.inits.launcher.pid])
-        self.ordered = self.order()
-        if self.box.request.workspace is not None:  # while the caller plans
-            import fumehood.supervisor.project.driver  # noqa: F401
-
-    def order(self) -> _socket.socket | None:
-        return self.inits.order(private_network=self.box.request.policy.network.mode != "unmanaged")
-
-    def proceed(self, request: messages.Proceed, servers: "dict[str, ServerBox]") -> None:
-        if request.plan is None:
-            raise request.refusal.error() if request.refusal else SetupError("there is no plan")
-        box = self.box
-        box.plan, box.staged = request.plan.for_sandbox(box.id), bool(request.plan.staging)
-        box.timer = box.reactor.later(SETUP_SECONDS, lambda: box.fail(hung()))
-        box.limits = limits_for(box.plan, box.request.state, box.request.cgroup_root)
-        box.egress = Egress(
-            box.reactor, box.request, box.plan, box.journal, box.note, box.fail, box.ask_init, servers
-        )
-        if (
-            box.plan.project.roots
-            or box.plan.project.shadows
-            or box.plan.project.stand_ins
-            or box.plan.project.around
-        ):
-            from fumehood.supervisor.project.driver import Driver
-
-            def remount(top: str) -> int:
-                assert box.masks
-                return box.masks.remounter.mount("tracked", top, "", True)
-
-            state, policy = box.request.state, box.request.policy
-            box.project = Driver(
-                box.reactor, state, box.id, box.plan, policy, attempt=box.attempt, remount=remount
-            )
-        box.masks = Masks(box.plan, box.reactor, self.inits.launcher, box.project, box.on_mask_lost)
-        layout = {
-            "staging": (box.plan.staging, stage_path(box.request.state, box.id)),
-            "files": (),
-            "symlinks": box.plan.symlinks,
-            "env": box.plan.env,
-            "temporary_home": box.plan.temporary_home(),
-            "hostname": box.plan.hostname,
-            "umask": request.umask,
-            "watch": box.plan.watch,
-            "filter_prefix": box.polls.prepare(),
-            "remountable": box.masks.is_needed,
-        }
-
-        def build(layout: dict[str, Any]) -> None:
-            box.attempt(lambda: self.build(layout))
-
-        if box.project:
-            box.project.begin(lambda: box.egress.prepare(layout, build))
+    async def run(self) -> RunningSandbox | None:
+        """Answers the caller. After a failure nothing is left, and the log is sealed."""
+        lifecycle = self.lifecycle
+        try:
+            sandbox = await self.steps()
+        except Exception as error:
+            if not lifecycle.reason:
+                lifecycle.fail(error)
         else:
-            box.egress.prepare(layout, build)
+            self.undo.pop_all()
+            return sandbox
+        await self.undo.aclose()
+        unsealed = await teardown.seal(self.reactor, lifecycle, self.journal, self.facts)
+        self.caller.send(messages.Failure.of(lifecycle.error()))
+        lifecycle.sealed.set(unsealed)
+        return None
 
-    def build(self, layout: dict[str, Any]) -> None:
-        box = self.box
-        own = box.project.run.source if box.project else str
-        base, layout["mounts"] = split(box.plan, int(box.limits["scratch"].value or 0), own)
-        sock, has_base = (self.ordered, False) if self.ordered else self.inits.take(base)
-        self.instruct(sock, *([] if has_base else [base.message()]), marshal.dumps(layout))
-        self.inits.get_ahead(base)
-        self.get_ready()
+    async def steps(self) -> RunningSandbox:
+        reactor, request, lifecycle, undo = self.reactor, self.request, self.lifecycle, self.undo
 
-    def instruct(self, sock: _socket.socket, *orders: bytes) -> None:
-        box = self.box
-        box.init = Channel(box.reactor, sock, messages.REPORTS, box.on_report, box.on_hangup, MAX_REPORT)
-        for order in orders:
-            box.init.send_bytes(order)
-        # All the rest happens while init mounts.
-        box.enforcer = Enforcer(box.id, box.limits, box.request.cgroup_root)
-        self.inits.launcher.answer_for(box.enforcer.folders)
-        rlimits = RLIMITS + [(kind, value, value) for kind, value in box.enforcer.rlimits]
-        box.init.send_bytes(marshal.dumps(rlimits), box.enforcer.open_joins())
+        # While the caller plans.
+        level = LEVELS[request.isolation]
+        delegation.acquire(request.cgroup_root, [os.getpid(), self.launcher.pid])
+        if preforked := level.prefork(reactor, self.launcher, request):
+            undo.callback(preforked.close)
+        if request.workspace is not None:
+            import fumehood.supervisor.project.driver  # noqa: F401
+        proceed, servers = await lifecycle.wait_for(self.planned)
+        if proceed.plan is None:
+            raise proceed.refusal.error() if proceed.refusal else SetupError("there is no plan")
 
-    def get_ready(self) -> None:
-        keys.preload(self.box.request.state)
+        # What the sandbox's root is made from.
+        plan = proceed.plan.for_sandbox(request.id)
+        if plan.staging:
+            undo.push_async_callback(teardown.conclude_stage, reactor, lifecycle, self.facts)
+        deadline = reactor.later(SETUP_SECONDS, lambda: lifecycle.fail(hung()))
+        lifecycle.ending.then(deadline.cancel)
+        limits = limits_for(plan, request.state, request.cgroup_root)
+        # Egress asks for sockets only once it is open, and by then there is an `isolation`.
+        egress = self.make_egress(plan, servers, lambda *question: isolation.init.ask(*question))
+        remounter = Remounter(self.launcher)
+        project = self.make_project(plan, remounter)
+        masks = Masks(plan, reactor, remounter, project, lifecycle.on_mask_lost)
+        undo.callback(masks.end)
+        is_disk_polled = limits["disk"].mechanism == POLLED
+        filter_prefix = fallocate.filter_prefix(plan, request.state) if is_disk_polled else b""
+        if project:
+            copied: Future[None] = Future()
+            project.begin(copied.done)
+            await lifecycle.wait_for(copied)
+        prepared: Future[dict[str, Any]] = Future()
+        egress.prepare({"files": (), "env": plan.env}, prepared.set)
+        gateway = await lifecycle.wait_for(prepared)
 
-    def on_failed(self, report: messages.Failed) -> None:
-        from fumehood.machine.diagnosis import diagnose
+        # Init confines itself, and meanwhile the supervisor loads what it needs later.
+        setup = Setup(
+            reactor=reactor,
+            launcher=self.launcher,
+            lifecycle=lifecycle,
+            plan=plan,
+            limits=limits,
+            cgroup_root=request.cgroup_root,
+            umask=proceed.umask,
+            filter_prefix=filter_prefix,
+            is_remountable=masks.is_needed,
+            source_of=project.run.source if project else str,
+            gateway=gateway,
+        )
+        isolation: Isolation = level.start(setup, preforked)
+        undo.push_async_callback(teardown.remove_processes, reactor, isolation)
+        keys.preload(request.state)
+        checkpoint = self.follow_checkpoint() if proceed.checkpoint else None
 
-        self.complained = True
-        raise diagnose(report.step, report.errno, report.detail)
-
-    def on_ready(self, ready: messages.Ready, fds: list[int]) -> None:
-        box = self.box
-        assert box.enforcer and box.masks
-        box.status = StatusFile(fds.pop(int(box.plan.watch)), box.plan, box.limits)  # after any listener
-        if box.plan.watch:
-            from fumehood.supervisor.watch import Watcher
-
-            watcher = Watcher(
-                fds[0],
-                box.plan,
-                box.pid,
-                lambda found: box.deny(found, inferred=True),
-                state=box.request.state,
-                tell_workload=box.status.note,
-            )
-            box.forget_watched = watcher.forget
-            box.hold(fds.pop(0), watcher.on_readable)
-        box.masks.watch(box.pid, fds)
-        state = read_back(box.pid, ready, box.plan, box.enforcer, box.id)
-        box.egress.open(fds, lambda: box.attempt(lambda: self.answer(state)))
-
-    def answer(self, state: dict[str, Any]) -> None:
-        box = self.box
-        assert box.timer and box.status
-        box.polls.begin()
-        state["seccomp_program"] = box.polls.installed(state["seccomp_program"])
-        box.status.start(box.request.policy)
-        state["egress"] = box.egress.state()
-        box.journal.started(box.plan, box.limits, state)
-        box.timer.cancel()
-        if lifetime := box.limits["lifetime"].value:
-            box.timer = box.reactor.later(lifetime, lambda: box.end("lifetime"))
-        box.startup = None
+        # The kernel's state is checked, and the parts that serve the sandbox take their descriptors.
+        try:
+            await isolation.ready()
+            status = StatusFile(isolation.take("status")[0], plan, limits)
+            undo.callback(status.close)
+            readers = Readers(reactor)
+            undo.callback(readers.close)
+            watcher = self.watch_files(plan, isolation, readers, status) if plan.watch else None
+            masks.watch(isolation.pid, isolation.take("remount"))
+            state = isolation.attest(self.journal.scrub)
+            if connections := isolation.connections():
+                opened: Future[None] = Future()
+                egress.open(connections, opened.done)
+                await lifecycle.wait_for(opened)
+            polls = Polls(reactor, lifecycle, isolation)
+            undo.callback(polls.end)
+            polls.begin(limits, project.run.folder if project else "")
+            status.start()
+            state["egress"] = egress.state()
+            self.journal.started(plan, limits, state)
+        except Exception:
+            if isolation.init.is_exiting():  # whatever was read back of it then means nothing
+                lifecycle.end("init_died")
+            raise
+        deadline.cancel()
         self.caller.send(messages.Started(msgspec.Raw(encode(state))))
+        lifecycle.has_started = True
+        return RunningSandbox(
+            reactor=reactor,
+            lifecycle=lifecycle,
+            journal=self.journal,
+            denials=self.denials,
+            limits=limits,
+            isolation=isolation,
+            egress=egress,
+            masks=masks,
+            polls=polls,
+            status=status,
+            readers=readers,
+            watcher=watcher,
+            project=project,
+            checkpoint=checkpoint,
+        )
+
+    def make_egress(
+        self, plan: Plan, servers: "dict[str, ServerBox]", ask_init: Callable[..., None]
+    ) -> Egress:
+        lifecycle, on_denial = self.lifecycle, self.denials.announce
+        egress = Egress(
+            self.reactor, self.request, plan, self.journal, on_denial, lifecycle.fail, ask_init, servers
+        )
+
+        def cut_unless_orderly() -> None:
+            """After an orderly end, what the workload has sent may still reach its servers."""
+            if lifecycle.reason not in ("closed", "init_died"):
+                egress.cut()
+
+        lifecycle.ending.then(cut_unless_orderly)
+        self.undo.push_async_callback(teardown.drain, egress, self.facts)
+        return egress
+
+    def make_project(self, plan: Plan, remounter: Remounter) -> "Driver | None":
+        if not (plan.project.roots or plan.project.shadows or plan.project.stand_ins or plan.project.around):
+            return None
+        from fumehood.supervisor.project.driver import Driver
+
+        project = Driver(
+            self.reactor,
+            self.request.state,
+            self.request.id,
+            plan,
+            self.request.policy,
+            attempt=self.lifecycle.attempt,
+            remount=lambda top: remounter.mount("tracked", top, "", True),
+        )
+        self.undo.push_async_callback(teardown.finish_project, project, self.lifecycle, {})
+        return project
+
+    def follow_checkpoint(self) -> "Ending":
+        from fumehood.supervisor.checkpoints import Ending
+
+        checkpoint = Ending(self.reactor, self.request.state, self.request.id)
+        self.undo.push_async_callback(teardown.conclude_checkpoint, checkpoint, self.lifecycle, self.facts)
+        return checkpoint
+
+    def watch_files(
+        self, plan: Plan, isolation: Isolation, readers: Readers, status: StatusFile
+    ) -> "Watcher":
+        from fumehood.supervisor.watch import Watcher
+
+        denials = self.denials
+        (listener,) = isolation.take("watch")
+        readers.add(listener, lambda: watcher.on_readable())
+        watcher = Watcher(
+            listener,
+            plan,
+            isolation.pid,
+            lambda denial: denials.record(denial, inferred=True),
+            state=self.request.state,
+            tell_workload=status.note,
+        )
+        return watcher
 
 
 def hung() -> SetupError:

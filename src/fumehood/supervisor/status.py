@@ -1,13 +1,12 @@
 """A sandbox's status file, which tells the workload what it may do and what was just refused."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from fumehood.ipc.inside import STATUS_NAME
 from fumehood.ipc.plan import Plan
 from fumehood.model import Denial, Limit, timestamp
-from fumehood.policy import Policy
 from fumehood.supervisor import status_text
 
 MAX_REFUSALS = 16
@@ -31,15 +30,16 @@ class StatusFile:
         self._total = 0
         self._least_free = 0
 
-    def start(self, policy: Policy) -> None:
+    def start(self) -> None:
         """Raises OSError if the file cannot be made."""
         if self._plan.has_namespaces:  # otherwise it is on a disk that the workload writes to
             self._least_free = self._free() - MAX_HELD
-        self._granted = status_text.describe(self._plan, policy, self._limits)
+        self._granted = status_text.describe(self._plan, self._plan.allow, self._limits)
         self._write()
 
-    def follow(self, policy: Policy) -> None:
-        self._granted = status_text.describe(self._plan, policy, self._limits)
+    def follow(self, allow: Iterable[str]) -> None:
+        """After the allowed hosts have changed."""
+        self._granted = status_text.describe(self._plan, allow, self._limits)
         self._update()
 
     def note(self, denial: Denial) -> None:

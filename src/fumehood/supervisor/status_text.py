@@ -8,9 +8,6 @@ from collections.abc import Iterable, Mapping
 
 from fumehood.ipc.plan import Plan
 from fumehood.model import Denial, Limit, format_limit, plain
-from fumehood.policy import Policy
-from fumehood.policy.services import Service
-from fumehood.protocols.hosts import join_host_port
 
 MAX_LIST = 3072  # bytes of one list of paths, hosts or services
 MAX_FIELD = 300  # bytes; the workload chooses a resource's length
@@ -24,10 +21,8 @@ WORKSPACE = {
     "staged": "writable; changes wait for the user's review",
     "ephemeral": "writable; discarded at the end",
 }
-OTHER_FILES = {
-    "namespaces": "No other path exists here, whether or not it does outside.",
-    "landlock": 'Any other path gives "Permission denied". For temporary files use $TMPDIR.',
-}
+NO_OTHER_PATH = "No other path exists here, whether or not it does outside."
+OTHERS_DENIED = 'Any other path gives "Permission denied". For temporary files use $TMPDIR.'
 GUARDED = (
     "Within those, secrets may be hidden, and files that the host runs may be read-only or private copies."
 )
@@ -39,13 +34,13 @@ NETWORK = {
 RULES = "Rules, which are not shown, may allow more, refuse a call, or hold it for a person's approval."
 
 
-def describe(plan: Plan, policy: Policy, limits: Mapping[str, Limit]) -> str:
+def describe(plan: Plan, allow: Iterable[str], limits: Mapping[str, Limit]) -> str:
     """All that comes before the refusals."""
     held = (f"{name}: {format_limit(name, one.value)}" for name, one in limits.items() if one.value)
     sections = {
         "Files": _files(plan),
-        "Network": _network(plan, policy),
-        "Services": _services(policy),
+        "Network": _network(plan, allow),
+        "Services": _services(plan),
         "Limits": list(held),
     }
     return HEAD + "".join(section(title, lines) for title, lines in sections.items())
@@ -78,12 +73,11 @@ def _files(plan: Plan) -> list[str]:
         *_listed("writable", paths("write")),
         *_listed("writable, and discarded at the end", paths("scratch")),
         *_listed("read-only", ["the system's programs and libraries", *paths("read", "tracked")]),
-        *[GUARDED] * (plan.has_namespaces),
-        OTHER_FILES[plan.isolation],
+        *([GUARDED, NO_OTHER_PATH] if plan.has_namespaces else [OTHERS_DENIED]),
     ]
 
 
-def _network(plan: Plan, policy: Policy) -> list[str]:
+def _network(plan: Plan, allow: Iterable[str]) -> list[str]:
     lines = [NETWORK[plan.network]]
     if not plan.has_namespaces:
         lines.append("There is no localhost either.")
@@ -91,23 +85,15 @@ def _network(plan: Plan, policy: Policy) -> list[str]:
         lines.append(
             "localhost is the sandbox's own: the host's ports are not on it, unless they are allowed."
         )
-    lines += _listed("allowed", policy.network.allow)
-    lines += _listed("published on the host", (f"port {port}" for port in policy.network.publish))
+    lines += _listed("allowed", allow)
+    lines += _listed("published on the host", (f"port {port}" for port in plan.publish))
     # Whether or not there are any, which is the policy's own business.
     return lines + [RULES] * (plan.network == "proxy")
 
 
-def _services(policy: Policy) -> list[str]:
-    lines = _listed("service", (f"{name} ({_service(one)})" for name, one in policy.services.items()))
+def _services(plan: Plan) -> list[str]:
+    lines = _listed("service", plan.services)
     return lines and [*lines, "Each call needs a rule that allows it. Credentials are added outside."]
-
-
-def _service(service: Service) -> str:
-    to = service.endpoint
-    place = join_host_port(to.host, to.port)
-    if service.protocol != "postgres":
-        place = f"{'https' if to.tls else 'http'}://{place}{to.path}"
-    return f"{service.protocol}, at {place}"
 
 
 def _listed(label: str, entries: Iterable[str]) -> list[str]:

@@ -1,111 +1,110 @@
-"""What follows the death of init, in order. Each step may wait on the loop, and then calls the next."""
+"""What follows the end of a sandbox's processes, in order. A failed launch is undone by the same steps.
 
-import errno
-from collections.abc import Sequence
+A step adds what the log's seal should say of it to `facts`.
+"""
+
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.ipc import messages
-from fumehood.model import Result, plain
-from fumehood.supervisor.channel import Channel
+from fumehood.model import plain
+from fumehood.supervisor.egress import Egress
+from fumehood.supervisor.futures import Future
+from fumehood.supervisor.journal import Journal
+from fumehood.supervisor.levels.isolation import Isolation
+from fumehood.supervisor.lifecycle import Lifecycle
+from fumehood.supervisor.reactor import Reactor
+from fumehood.supervisor.sandbox import RunningSandbox
 
 if TYPE_CHECKING:
-    from fumehood.supervisor.box import Box
+    from fumehood.supervisor.checkpoints import Ending
+    from fumehood.supervisor.project.driver import Driver
+    from fumehood.workspace.files.versions import Version
+
+CGROUP_TRIES = 200  # 10 ms apart: the kernel may take a moment to see that a cgroup is empty
 
 
-class Teardown:
-    def __init__(self, box: "Box") -> None:
-        self.box = box
-        # The last command's result waits for the seal, so that it can say if anything failed.
-        self.last_results: list[tuple[Channel, Result]] = []
+async def tear_down(sandbox: RunningSandbox) -> None:
+    reactor, lifecycle, facts = sandbox.reactor, sandbox.lifecycle, dict[str, Any]()
+    sandbox.masks.end()
+    sandbox.finish_commands()
+    sandbox.status.close()
+    sandbox.readers.close()
+    warnings = []
+    if sandbox.project:
+        warnings += await finish_project(sandbox.project, lifecycle, sandbox.masks.suspects)
+    await sandbox.polls.measured()
+    await drain(sandbox.egress, facts)
+    warnings += sandbox.egress.warnings
+    unheard = sandbox.polls.end()
+    lifecycle.warnings += warnings + ([] if sandbox.unreported else unheard)
+    for execution in list(sandbox.unreported):
+        sandbox.report(execution, warnings)
+    await remove_processes(reactor, sandbox.isolation)
+    if sandbox.plan.staging:
+        await conclude_stage(reactor, lifecycle, facts)
+    late = []
+    if sandbox.checkpoint:  # last, when nothing more will change in the workspace
+        late = await conclude_checkpoint(sandbox.checkpoint, lifecycle, facts)
+    error = await seal(reactor, lifecycle, sandbox.journal, facts)
+    for caller, result in sandbox.last_results:
+        more = [warning for warning in map(plain, late) if warning not in result.warnings]
+        caller.send(messages.Finished(replace(result, warnings=result.warnings + more).with_error(error)))
+    lifecycle.sealed.set(None if sandbox.last_results else error)
 
-    def begin(self) -> None:
-        box = self.box
-        if box.masks:
-            box.masks.end()
-        for execution in list(box.executions.values()):
-            try:
-                box.finish(execution)
-            except Exception as error:  # the rest must go all the same
-                box.executions.pop(execution.serial, None)
-                execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))
-        if channel := box.init or (box.startup and box.startup.ordered):
-            channel.close()
-        if box.timer:
-            box.timer.cancel()
-        if box.status:
-            box.status.close()
-        for fd in list(box.held):
-            box.release(fd)
-        if box.project:
-            box.project.finish(box.masks.suspects if box.masks else {}, not box.startup, self.drain)
-        else:
-            self.drain([])
 
-    def drain(self, warnings: list[str]) -> None:
-        box = self.box
-        if not hasattr(box, "egress"):
-            self.report(warnings)
-        elif not box.polls.defer(lambda: self.drain(warnings)):
-            box.egress.drain(lambda: self.report(warnings + box.egress.warnings))
+async def finish_project(
+    project: "Driver", lifecycle: Lifecycle, suspects: "dict[str, Version | None]"
+) -> list[str]:
+    warnings: Future[list[str]] = Future()
+    project.finish(suspects, lifecycle.has_started, warnings.set)
+    return await warnings
 
-    def report(self, warnings: list[str]) -> None:
-        box = self.box
-        box.warnings += warnings + box.polls.end()
-        for execution in list(box.unreported):
-            box.report(execution, warnings)
-        self.remove_cgroups(tries=200)
 
-    def remove_cgroups(self, tries: int) -> None:
-        box = self.box
-        if box.enforcer and not box.enforcer.remove() and tries:
-            box.reactor.later(0.01, lambda: self.remove_cgroups(tries - 1))
-        elif box.staged:
-            from fumehood.supervisor.staging import conclude
+async def drain(egress: Egress, facts: dict[str, Any]) -> None:
+    drained: Future[None] = Future()
+    egress.drain(drained.done)
+    await drained
+    facts["budgets"] = egress.spent()
 
-            conclude(box.reactor, box.request.state, box.id, not box.startup, lambda n: self.seal(staged=n))
-        else:
-            self.seal()
 
-    def seal(self, late: Sequence[str] = (), **facts: Any) -> None:
-        box = self.box
-        if checkpoint := box.checkpoint:  # last, when nothing more will change in the workspace
-            box.checkpoint = None
-            return checkpoint.conclude(
-                not box.startup, lambda count: self.seal(checkpoint.warnings, changed=count, **facts)
-            )
-        box.warnings += late
-        error = box.failure or SetupError(
-            f"sandbox {box.id} has ended: {box.reason.replace('_', ' ')}",
-            remedy="check that the limits leave room for a process, or run `fumehood doctor`",
-        )
-        spent = box.egress.spent() if hasattr(box, "egress") else []
-        try:
-            box.journal.seal(box.reason, error if box.startup else None, box.warnings, budgets=spent, **facts)
-        except FumehoodError as unsealed:
-            box.unsealed = SetupError(f"the audit log has no seal: {unsealed}", unsealed.remedy)
-        self.answer(late, error)
-
-    def answer(self, late: Sequence[str], error: FumehoodError) -> None:
-        box = self.box
-        if box.journal.is_copying():
-            box.reactor.later(0.005, lambda: self.answer(late, error))
+async def remove_processes(reactor: Reactor, isolation: Isolation) -> None:
+    await isolation.ended
+    isolation.close()
+    for _ in range(CGROUP_TRIES):
+        if isolation.enforcer.remove():
             return
-        box.unsealed = self.send_last_results(late, box.unsealed or box.journal.copy_error())
-        box.ended = True
-        if box.startup:
-            box.startup.caller.send(messages.Failure.of(error))
-        while box.questions:
-            box.questions.popitem()[1](errno.ESRCH, [])
-        for callback in box.on_end:
-            callback()
+        await reactor.sleep(0.01)
 
-    def send_last_results(self, warnings: Sequence[str], error: FumehoodError | None) -> FumehoodError | None:
-        """Returns the error if nobody was there to be told."""
-        told, self.last_results = self.last_results, []
-        for caller, result in told:
-            more = [warning for warning in map(plain, warnings) if warning not in result.warnings]
-            caller.send(messages.Finished(replace(result, warnings=result.warnings + more).with_error(error)))
-        return None if told else error
+
+async def conclude_stage(reactor: Reactor, lifecycle: Lifecycle, facts: dict[str, Any]) -> None:
+    from fumehood.supervisor.staging import conclude
+
+    count: Future[int | None] = Future()
+    conclude(reactor, lifecycle.state, lifecycle.id, lifecycle.has_started, count.set)
+    facts["staged"] = await count
+
+
+async def conclude_checkpoint(checkpoint: "Ending", lifecycle: Lifecycle, facts: dict[str, Any]) -> list[str]:
+    count: Future[int | None] = Future()
+    checkpoint.conclude(lifecycle.has_started, count.set)
+    facts["changed"] = await count
+    lifecycle.warnings += checkpoint.warnings
+    return checkpoint.warnings
+
+
+async def seal(
+    reactor: Reactor, lifecycle: Lifecycle, journal: Journal, facts: dict[str, Any]
+) -> FumehoodError | None:
+    """Returns what went wrong with the log, or with its copy for `--events`."""
+    error = None
+    try:
+        refusal = None if lifecycle.has_started else lifecycle.error()
+        journal.seal(lifecycle.reason, refusal, lifecycle.warnings, **facts)
+    except FumehoodError as unsealed:
+        error = SetupError(f"the audit log has no seal: {unsealed}", unsealed.remedy)
+    while journal.is_copying():
+        await reactor.sleep(0.005)
+    return error or journal.copy_error()

@@ -93,9 +93,7 @@ def masks_of(plan: Plan) -> list[Mask]:
     shadows = {shadow.path: shadow.kind for shadow in plan.project.shadows}
     masks: list[Mask] = []
     room = MAX_KEPT_OPEN
-    for mount in (
-        sorted(plan.mounts, key=lambda m: m.target.count("/")) if plan.has_namespaces else ()
-    ):
+    for mount in sorted(plan.mounts, key=lambda m: m.target.count("/")) if plan.has_namespaces else ():
         if mount.kind not in (*MASKS, "read", "write") or mount.target.startswith("/proc/"):
             continue
         above = parent(mount.target)

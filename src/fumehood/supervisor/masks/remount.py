@@ -20,7 +20,7 @@ class Remounter:
 
     def start(self) -> wire.Reader:
         if not self.reader:
-            self.reader = wire.Reader(self.launcher.order("remount", None))
+            self.reader = wire.Reader(self.launcher.fork_child("remounter"))
             self.reader.sock.settimeout(TIMEOUT_SECONDS)
             wire.send(self.reader.sock, b"", self.namespaces)
         return self.reader

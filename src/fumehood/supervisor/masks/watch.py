@@ -12,7 +12,6 @@ from fumehood.ipc.plan import Mount, Plan
 from fumehood.kernel import fanotify
 from fumehood.kernel.process import ask_for_short_turns
 from fumehood.kernel.procfs import read_mounts
-from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, Doubt, close_later
 from fumehood.supervisor.masks.activity import Activity
 from fumehood.supervisor.masks.mask import Mask, masks_of, wait_for_rename
@@ -38,7 +37,7 @@ class Masks:
         self,
         plan: Plan,
         reactor: Reactor,
-        launcher: Launcher,
+        remounter: Remounter,
         project: "Driver | None",
         on_loss: Callable[[str], None],
     ) -> None:
@@ -46,7 +45,7 @@ class Masks:
         self.masks = masks_of(plan)
         self.is_needed = bool(self.masks) or any(mount.kind == "tracked" for mount in plan.mounts)
         self.accesses = Accesses(mask.path for mask in self.masks if mask.is_guarded_file)
-        self.activity, self.remounter = Activity(), Remounter(launcher)
+        self.activity, self.remounter = Activity(), remounter
         self.suspects: dict[str, Version | None] = {}  # files that it may have written, and what they were
         self.locks: set[tuple[int, int]] = set()
         self.mountinfo = self.moves = self.pid = -1
@@ -55,10 +54,10 @@ class Masks:
         self.next_look = self.saving_until = 0.0
 
     def watch(self, pid: int, fds: list[int]) -> None:
-        """Takes the last three descriptors: the user and mount namespaces, and the sandbox's /proc."""
+        """Takes over the sandbox's user namespace, mount namespace and /proc, if it `is_needed`."""
         if self.is_needed:
-            self.pid, self.activity.proc = pid, fds.pop()
-            self.remounter.namespaces = [fds.pop(-2), fds.pop()]
+            *self.remounter.namespaces, self.activity.proc = fds
+            self.pid = pid
             self.mountinfo = os.open(f"/proc/{pid}/mountinfo", os.O_RDONLY)
             # Always readable, so each edge is a change. EPOLLPRI would be used up by an outer event loop.
             self.reactor.watch(self.mountinfo, self._on_mounts_changed, select.EPOLLIN | select.EPOLLET)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from fumehood.machine.disks import Disk
 from fumehood.supervisor.polling.gauge import ROUTINE_PAUSE, ROUTINE_SECONDS, Gauge, Meter, Unseen
 from fumehood.supervisor.polling.quota import ENTRY_BYTES, LEAST_STEP, HostDisk, Quota, Use
+from fumehood.supervisor.polling.target import Target
 
 if TYPE_CHECKING:
     from fumehood.supervisor.polling.authorship import Authorship
-    from fumehood.supervisor.polling.polls import Polls
     from fumehood.supervisor.polling.tally import Tally
 
 DYING_SECONDS = 1
@@ -22,11 +22,20 @@ QUIET_PAUSE = 10  # times as long as a walk took, before the next, if the sandbo
 
 class DiskMeter(Meter):
     limit_name = "disk"
-    owner: "Polls"
+    owner: Target
 
-    def __init__(self, gauge: Gauge, owner: "Polls", disk: Disk, stated: int | None, most: float) -> None:
+    def __init__(
+        self,
+        gauge: Gauge,
+        owner: Target,
+        disk: Disk,
+        stated: int | None,
+        most: float,
+        peers: "list[DiskMeter]",
+    ) -> None:
+        """`peers` are the meters of all the sandbox's disks, this one among them."""
         assert isinstance(gauge.source, HostDisk)
-        self.host, self.disk = gauge.source, disk
+        self.host, self.disk, self.peers = gauge.source, disk, peers
         self.quota = Quota(self.host, disk.places[0].path, stated, most)
         super().__init__(gauge, owner, self.quota.headroom(0, 1) // 2)
         self.first_look = FIRST_WALK_SECONDS if stated else math.inf
@@ -52,14 +61,14 @@ class DiskMeter(Meter):
         return Authorship(self.disk.is_in_memory)
 
     def elsewhere(self) -> int:
-        return sum(meter.quota.use.size for meter in self.owner.disks if meter is not self)
+        return sum(meter.quota.use.size for meter in self.peers if meter is not self)
 
     def still_held(self) -> int:
         """What the last walk found, less what may have been deleted since."""
         return max(self.quota.use.size - (self.gauge.freed() - self.freed), 0)
 
     def headroom(self) -> int:
-        return self.quota.headroom(self.elsewhere(), len(self.owner.disks) or 1)
+        return self.quota.headroom(self.elsewhere(), len(self.peers) or 1)
 
     def is_in_doubt(self) -> bool:
         return self.suspected - self.walked + self.exposure() - self.sampled >= self.headroom()
@@ -159,7 +168,7 @@ class DiskMeter(Meter):
     def stop(self) -> Iterator[None]:
         """Kills every process but init. The sandbox lives on."""
         self.is_wanted = True  # holds the result back, or the next command could be killed too
-        self.owner.note("disk", f"The sandbox was stopped because it {self.cause}")
+        self.owner.note_stop("disk", f"The sandbox was stopped because it {self.cause}")
         killed = self.owner.kill_all()
         deadline = time.monotonic() + DYING_SECONDS
         while killed & {process.pid for process in self.owner.family().alive} and time.monotonic() < deadline:

@@ -20,7 +20,9 @@ def filter_prefix(plan: Plan, state: str) -> bytes:
     """Code to go before the sandbox's seccomp program."""
     spare = []
     is_on_state_disk = disks.main_place(plan, state) == state and (plan.staging or plan.private)
-    for disk in disks.writable_disks(plan, [state] if is_on_state_disk else [], disks.host_mounts().refreshed()):
+    for disk in disks.writable_disks(
+        plan, [state] if is_on_state_disk else [], disks.host_mounts().refreshed()
+    ):
         with suppress(FileNotFoundError):
             found = os.statvfs(disk.places[0].path)
             free = found.f_bavail * found.f_frsize if found.f_blocks else disks.BOUNDLESS

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fumehood.model import format_size
+from fumehood.supervisor.polling.disk import DiskMeter
 from fumehood.supervisor.polling.gauge import Gauge, Meter, Unseen
+from fumehood.supervisor.polling.target import Target
 
 if TYPE_CHECKING:
     from fumehood.supervisor.polling.footprint import Footprint
-    from fumehood.supervisor.polling.polls import Polls
 
 LEAST_STEP = 1 << 20  # of the host's growth between two looks
 IPC_SECONDS = 0.25  # for init to open the System V tables
@@ -44,12 +45,12 @@ class HostMemory:
 
 class MemoryMeter(Meter):
     limit_name = "memory"
-    owner: "Polls"
+    owner: Target
 
-    def __init__(self, gauge: Gauge, owner: "Polls", limit: int) -> None:
+    def __init__(self, gauge: Gauge, owner: Target, limit: int, disks: list[DiskMeter]) -> None:
         assert isinstance(gauge.source, HostMemory)
         super().__init__(gauge, owner, limit)
-        self.host, self.limit = gauge.source, limit
+        self.host, self.limit, self.disks = gauge.source, limit, disks
         self.unseen = Unseen(self.host.shared)
         self.killed: set[tuple[int, int]] = set()
 
@@ -59,7 +60,7 @@ class MemoryMeter(Meter):
         used = self.gauge.level  # each figure is closer than the one before, and costs more
         if used >= self.limit * 3 // 4 and not self.is_vacant:
             found = self.glance()
-            used = found.resident + self.host.unmapped + self.owner.files_in_memory()
+            used = found.resident + self.host.unmapped + self.files_in_memory()
             if found.largest > self.limit:
                 used = self.kill(found, found.count_largest())
             elif used >= self.limit * 3 // 4:
@@ -70,6 +71,9 @@ class MemoryMeter(Meter):
                 used = self.kill(found, found.total)
         self.due_exposure = exposure + max(self.limit - used, LEAST_STEP)
 
+    def files_in_memory(self) -> int:
+        return sum(meter.still_held() for meter in self.disks if meter.disk.is_in_memory)
+
     def glance(self) -> "Footprint":
         from fumehood.supervisor.polling.footprint import Footprint
 
@@ -79,13 +83,13 @@ class MemoryMeter(Meter):
 
     def measure(self, found: "Footprint") -> Iterator[None]:
         tables = self.owner.open_ipc_tables()
-        yield from found.count_processes(self.owner.has_namespaces)
+        yield from found.count_processes(self.owner.plan.has_namespaces)
         deadline = time.monotonic() + IPC_SECONDS
         while None in tables.values() and time.monotonic() < deadline:
             time.sleep(0.001)
             yield
         found.count_ipc(tables)
-        found.parts["files in memory"] += self.owner.files_in_memory()
+        found.parts["files in memory"] += self.files_in_memory()
         self.gauge.update()
         found.parts["shared memory that could not be measured"] = self.unseen.estimate(
             self.host.shared, found.shared, found.most_unseen
@@ -102,7 +106,7 @@ class MemoryMeter(Meter):
             f"{format_size(size)} of {what}" for what, size in found.parts.items() if size >> 20
         )
         said = f"The sandbox held {format_size(used)} of memory, over its limit of {format_size(self.limit)}"
-        self.owner.note("memory", f"{said}: {parts}. Its largest process was killed. {REMEDY}")
+        self.owner.note_stop("memory", f"{said}: {parts}. Its largest process was killed. {REMEDY}")
         while used > self.limit and victims:
             kill(victim := victims.pop())
             self.killed.add((victim.pid, victim.started))

@@ -61,15 +61,15 @@ class Spare:
     def __init__(self, sock: _socket.socket, base: Base | None, reactor: Reactor) -> None:
         self.sock, self.base, self.reactor = sock, base, reactor
         self.tables: list[int] = []
-        self.spoiled = select.poll()
-        self.spoiled.register(sock, 0)
+        self.invalidated = select.poll()
+        self.invalidated.register(sock, 0)
         if base is None:
             return
         # All before init copies anything. The kernel tells each descriptor of a change once.
         self.sources = base.sources()
         try:
             self.tables += (os.open("/proc/self/mountinfo", os.O_RDONLY) for _ in range(2))
-            self.spoiled.register(self.tables[0], select.POLLPRI)
+            self.invalidated.register(self.tables[0], select.POLLPRI)
             reactor.watch(self.tables[1], self.check, select.EPOLLIN | select.EPOLLET)
             frame = wire.frame(base.message())
             if sock.send(frame, _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL) < len(frame):
@@ -79,7 +79,7 @@ class Spare:
 
     def check(self) -> None:
         """At once, or the copy would keep a disk busy that the host has unmounted."""
-        if self.sock.fileno() >= 0 and self.spoiled.poll(0):
+        if self.sock.fileno() >= 0 and self.invalidated.poll(0):
             self.close()
 
     def serves(self, base: Base) -> bool:
@@ -106,9 +106,8 @@ class Inits:
         self.spare: Spare | None = None
         self.last: Base | None = None
 
-    def order(self, private_network: bool) -> _socket.socket | None:
-        """Starts a clone while the caller plans, unless there is a spare."""
-        return None if private_network and self.spare else self.launcher.clone(private_network)
+    def fork_unless_spare(self, private_network: bool) -> _socket.socket | None:
+        return None if private_network and self.spare else self.launcher.fork_child("init", private_network)
 
     def take(self, base: Base) -> tuple[_socket.socket, bool]:
         """An init with a private network, and whether it has been sent the base."""
@@ -117,10 +116,11 @@ class Inits:
             return spare.release(), spare.base is not None
         if spare:
             spare.close()
-        return self.launcher.clone(private_network=True), False
+        return self.launcher.fork_child("init", True), False
 
-    def get_ahead(self, base: Base) -> None:
+    def prefork_spare(self, base: Base) -> None:
+        """It gets the base only if the last two launches had the same one."""
         if self.last and not self.spare:
-            sock = self.launcher.clone(private_network=True)
+            sock = self.launcher.fork_child("init", True)
             self.spare = Spare(sock, base if base == self.last else None, self.reactor)
         self.last = base

@@ -1,0 +1,104 @@
+"""The supervisor's link to one sandbox's init: requests go down, reports come up, and its death is seen."""
+
+import _socket
+import errno
+import marshal
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from fumehood.errors import SetupError
+from fumehood.ipc import messages, wire
+from fumehood.kernel.pidfd import pidfd_send_signal
+from fumehood.kernel.procfs import is_exiting
+from fumehood.supervisor.channel import Channel
+from fumehood.supervisor.futures import Future
+from fumehood.supervisor.lifecycle import Lifecycle
+from fumehood.supervisor.reactor import Reactor
+
+MAX_REPORT = 16 * 1024
+# Both take descriptors out of the list to keep them. The rest are closed when they return.
+OnAnswer = Callable[[int, list[int]], None]  # with an errno
+OnReport = Callable[[messages.Message, list[int]], None]
+
+
+class Init:
+    def __init__(self, reactor: Reactor, lifecycle: Lifecycle, sock: _socket.socket) -> None:
+        self.reactor, self.lifecycle = reactor, lifecycle
+        self.channel = Channel(
+            reactor, sock, messages.REPORTS, self.on_report, lambda: lifecycle.end("init_died"), MAX_REPORT
+        )
+        self.pid = self.pidfd = -1  # until its first report
+        self.ready: Future[messages.Ready] = Future()
+        self.fds: list[int] = []  # that came with that report
+        self.ended: Future[None] = Future()  # no process of the sandbox is left
+        self.commands: dict[int, OnReport] = {}  # by serial
+        self.questions: dict[int, OnAnswer] = {}  # by a serial of their own
+
+    def tell(self, *request: object, fds: Sequence[int] = ()) -> None:
+        """Takes the descriptors over."""
+        self.channel.send_bytes(marshal.dumps(request), fds)  # type: ignore[arg-type]
+
+    def ask(self, on_answer: OnAnswer, kind: str, *arguments: object) -> None:
+        """For a descriptor that only a process inside can make."""
+        serial = max(self.questions, default=0) + 1
+        self.questions[serial] = on_answer
+        self.tell(kind, serial, *arguments)
+
+    def on_report(self, _: Channel, report: messages.Message, fds: list[int]) -> None:
+        try:
+            match report:
+                case messages.Exited() if report.serial in self.commands and not report.has_leftovers:
+                    self.commands.pop(report.serial)(report, fds)
+                case (
+                    messages.Exited() | messages.Discarded() | messages.Terminal() | messages.JobStopped()
+                ) if report.serial in self.commands:
+                    self.commands[report.serial](report, fds)
+                case messages.Opened() if report.serial in self.questions:
+                    self.questions.pop(report.serial)(report.errno, fds)
+                case messages.Born() if self.pidfd < 0:
+                    self.pid, self.pidfd = report.pid, fds.pop()
+                    self.reactor.watch(self.pidfd, self.on_death)
+                case messages.Ready() if self.pidfd >= 0 and not self.ready.is_set:
+                    self.fds, fds = fds, []
+                    self.ready.set(report)
+                case messages.Failed() if not self.lifecycle.has_started:
+                    from fumehood.machine.diagnosis import diagnose
+
+                    raise diagnose(report.step, report.errno, report.detail)
+                case _:
+                    raise SetupError("init sent a report that was not asked for")
+        except Exception as error:
+            self.lifecycle.fail(error)
+        finally:
+            wire.close_all(fds)
+
+    def read_reports(self) -> None:
+        while not self.channel.closed and self.channel.receive():
+            pass
+
+    def is_exiting(self) -> bool:
+        return self.pidfd >= 0 and is_exiting(self.pid)
+
+    def send_signal(self, number: int) -> None:
+        if self.pidfd < 0:  # if there is an init, it exits when it finds its socket closed
+            self.channel.close()
+            self.ended.done()
+        elif not self.ended.is_set:
+            with suppress(ProcessLookupError):
+                pidfd_send_signal(self.pidfd, number)
+
+    def on_death(self) -> None:
+        self.read_reports()
+        self.lifecycle.end("init_died")
+        self.channel.close()
+        self.reactor.unwatch(self.pidfd)
+        os.close(self.pidfd)
+        self.ended.done()
+
+    def close(self) -> None:
+        """Once it has ended."""
+        while self.fds:
+            os.close(self.fds.pop())
+        while self.questions:
+            self.questions.popitem()[1](errno.ESRCH, [])

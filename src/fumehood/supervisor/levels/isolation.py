@@ -1,0 +1,149 @@
+"""What the supervisor asks of a level of isolation: start, exec, open, kill, attest and connections."""
+
+import _socket
+import marshal
+import resource
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+from fumehood.ipc import messages, wire
+from fumehood.ipc.plan import Plan
+from fumehood.kernel.procfs import is_childless
+from fumehood.machine.cgroups import Enforcer
+from fumehood.model import Limit
+from fumehood.supervisor.launcher import Launcher
+from fumehood.supervisor.levels.init import Init, OnAnswer, OnReport
+from fumehood.supervisor.lifecycle import Lifecycle
+from fumehood.supervisor.reactor import Reactor
+
+# As they were when the supervisor started. A core limit of 1 also keeps the host's dump handler from running.
+RLIMITS = [
+    (resource.RLIMIT_NOFILE, *resource.getrlimit(resource.RLIMIT_NOFILE)),
+    (resource.RLIMIT_CORE, *[int(resource.getrlimit(resource.RLIMIT_CORE)[1] != 0)] * 2),
+]
+
+
+class Setup(NamedTuple):
+    """All that a level needs to start one sandbox."""
+
+    reactor: Reactor
+    launcher: Launcher
+    lifecycle: Lifecycle
+    plan: Plan
+    limits: dict[str, Limit]
+    cgroup_root: str | None
+    umask: int
+    filter_prefix: bytes  # seccomp code that goes before the level's own program
+    is_remountable: bool  # masks may have to be mounted again
+    source_of: Callable[[str], str]  # by its target, the host path of a mount of the sandbox's own copy
+    gateway: dict[str, Any]  # more `files`, the whole `env`, and the ports to `redirect` or None
+
+    def spec(self) -> dict[str, Any]:
+        """The part of init's instructions that is the same at every level."""
+        return self.gateway | {
+            "symlinks": self.plan.symlinks,
+            "temporary_home": self.plan.temporary_home(),
+            "umask": self.umask,
+            "filter_prefix": self.filter_prefix,
+        }
+
+
+class Isolation(ABC):
+    """The confined processes of one sandbox. They are killed when its lifecycle ends.
+
+    At every level an init runs the commands and opens the files, so those methods are shared.
+    """
+
+    # Starting
+
+    @classmethod
+    @abstractmethod
+    def prefork(cls, reactor: Reactor, launcher: Launcher, request: messages.Start) -> _socket.socket | None:
+        """Forks what needs no plan, while the caller makes one. `start` gets the socket to it."""
+
+    @classmethod
+    @abstractmethod
+    def start(cls, setup: Setup, preforked: _socket.socket | None) -> Self:
+        """Returns while init is still confining itself. Await `ready` next."""
+
+    def __init__(self, setup: Setup, sock: _socket.socket, instructions: list[bytes]) -> None:
+        self.setup, self.plan = setup, setup.plan
+        self.init = Init(setup.reactor, setup.lifecycle, sock)
+        self.ended = self.init.ended
+        self.descriptors: dict[str, list[int]] = {}
+        setup.lifecycle.ending.then(self.kill)
+        for instruction in instructions:
+            self.init.channel.send_bytes(instruction)
+        # The cgroups are made while init mounts.
+        self.enforcer = Enforcer(setup.lifecycle.id, setup.limits, setup.cgroup_root)
+        try:
+            setup.launcher.register_cleanup(self.enforcer.folders)
+            rlimits = RLIMITS + [(kind, value, value) for kind, value in self.enforcer.rlimits]
+            self.init.channel.send_bytes(marshal.dumps(rlimits), self.enforcer.open_joins())
+        except BaseException:
+            self.enforcer.remove()
+            raise
+
+    async def ready(self) -> None:
+        await self.setup.lifecycle.wait_for(self.init.ready)
+        self.descriptors = self.sort_descriptors(self.init.fds)
+        self.init.fds = []
+
+    @abstractmethod
+    def sort_descriptors(self, fds: list[int]) -> dict[str, list[int]]:
+        """What init has handed over, under the names that `take` knows."""
+
+    @abstractmethod
+    def attest(self, scrub: Callable[[str], str]) -> dict[str, Any]:
+        """The state that the kernel shows, before the first command. Raises unless it is what was planned."""
+
+    def take(self, name: str) -> list[int]:
+        """Hands over descriptors, if the sandbox has them: "status", "watch" or "remount"."""
+        return self.descriptors.pop(name, [])
+
+    def connections(self) -> list[int]:
+        """Hands over the sockets at which the workload's look-ups and connections arrive."""
+        return self.take("network")
+
+    # Running
+
+    @property
+    def pid(self) -> int:
+        """Of init, on the host. Every process of the sandbox descends from it."""
+        return self.init.pid
+
+    def exec(self, serial: int, request: messages.Execute, fds: list[int], on_report: OnReport) -> None:
+        """Takes over `fds`: the command's output and error, then any input and further pipes."""
+        self.init.commands[serial] = on_report
+        env = self.plan.with_git_guard(request.env)
+        job = request.job and (request.job.redirected, request.job.modes)
+        command = request.argv, env, request.cwd, request.window, request.last, job, request.ignored
+        self.init.tell("spawn", serial, *command, fds=fds)
+
+    def signal(self, serial: int, number: int) -> None:
+        self.init.tell("signal", serial, number)
+
+    def stop(self, serial: int) -> None:
+        """Kills one command and all that it started."""
+        self.init.tell("stop", serial)
+
+    def open(self, path: bytes, writing: bool, on_answer: OnAnswer) -> None:
+        """Opens a file with a command's rights. The errno is ESRCH if the sandbox ends first."""
+        self.init.ask(on_answer, "open", path, writing)
+
+    def is_idle(self) -> bool:
+        """Whether init is the only process, and has no request to answer."""
+        return not self.init.questions and is_childless(self.pid)
+
+    # Ending
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Has every process killed. `ended` is set once they are gone."""
+
+    def close(self) -> None:
+        """Once they are gone."""
+        while self.descriptors:
+            wire.close_all(self.descriptors.popitem()[1])
+        self.init.close()

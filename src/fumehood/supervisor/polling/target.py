@@ -1,0 +1,87 @@
+"""One sandbox as its meters see it. A gauge's thread calls these methods, and not the supervisor's loop."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO
+
+from fumehood.errors import SetupError
+from fumehood.kernel.procfs import read_text
+from fumehood.machine import disks
+from fumehood.model import plain
+from fumehood.supervisor.levels.isolation import Isolation
+from fumehood.supervisor.lifecycle import Lifecycle
+
+if TYPE_CHECKING:
+    from fumehood.supervisor.polling.processes import Family
+
+CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
+Callback = Callable[[], object]
+
+
+class Target:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        isolation: Isolation,
+        call_on_loop: Callable[[Callback], None],
+        on_measured: Callback,
+    ) -> None:
+        self.lifecycle, self.isolation, self.plan = lifecycle, isolation, isolation.plan
+        self.call_on_loop, self.on_measured = call_on_loop, on_measured
+        self.init_started = int(read_text(f"/proc/{isolation.pid}/stat").rpartition(")")[2].split()[19])
+        self.began_ns = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
+        self.stage = os.fsencode(f"{self.plan.workspace}/") if self.plan.staging else None
+        self.stops = Counter[str]()  # how often each limit has made a meter kill
+        self.causes: dict[str, str] = {}  # of the latest, by limit
+
+    def family(self) -> "Family":
+        from fumehood.supervisor.polling.processes import Family
+
+        return Family(self.isolation.pid, self.init_started)
+
+    def kill_all(self) -> set[int]:
+        from fumehood.supervisor.polling.processes import kill_all
+
+        try:
+            return kill_all(self.isolation.pid, self.init_started)
+        except OSError as error:
+            self.on_failure("disk", error)
+            return set()
+
+    def note_stop(self, limit: str, cause: str) -> None:
+        """Before the kill, so that the result of what is killed finds it."""
+        self.causes[limit] = plain(cause)
+        self.stops[limit] += 1
+
+    def left_out(self) -> set[str]:
+        """The folders that a walk does not enter. Another mount is a place of its own, if it is writable."""
+        return disks.host_mounts().points | disks.read_only(self.plan)
+
+    def open_ipc_tables(self) -> dict[str, BinaryIO | OSError | None]:
+        """Only a process inside can open them. Each is None until init has answered."""
+        names = ("shm", "msg", "sem") if self.plan.has_namespaces else ()
+        tables: dict[str, BinaryIO | OSError | None] = dict.fromkeys(names)
+
+        def on_answer(name: str, code: int, fds: list[int]) -> None:
+            tables[name] = open(fds.pop(), "rb") if fds else OSError(code, "not opened")  # noqa: SIM115
+
+        def ask() -> None:
+            for name in names:
+                self.isolation.open(b"/proc/sysvipc/" + name.encode(), False, partial(on_answer, name))
+
+        if names:
+            self.call_on_loop(lambda: self.lifecycle.attempt(ask))
+        return tables
+
+    def on_looked(self) -> None:
+        self.call_on_loop(self.on_measured)
+
+    def on_failure(self, limit: str, error: Exception) -> None:
+        failure = SetupError(
+            f"cannot hold the {limit} limit, which it may have passed: {error}",
+            f'run again, or set limits.{limit} to "none"',
+        )
+        self.call_on_loop(lambda: self.lifecycle.attempt(lambda: self.lifecycle.fail(failure)))

@@ -1,0 +1,265 @@
+"""A running sandbox, as the supervisor holds it: its commands, their results, and the caller's requests."""
+
+import errno
+import os
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.ipc import messages
+from fumehood.model import Denial, Limit, Result, plain
+from fumehood.supervisor.channel import Channel
+from fumehood.supervisor.denials import Denials
+from fumehood.supervisor.egress import Egress
+from fumehood.supervisor.execution import IMPATIENT, Execution
+from fumehood.supervisor.journal import Journal
+from fumehood.supervisor.leftovers import Left, Leftovers
+from fumehood.supervisor.levels.isolation import Isolation
+from fumehood.supervisor.lifecycle import Lifecycle
+from fumehood.supervisor.masks.watch import Masks
+from fumehood.supervisor.polling.polls import Polls
+from fumehood.supervisor.reactor import Reactor, Readers
+from fumehood.supervisor.status import StatusFile
+
+if TYPE_CHECKING:
+    from fumehood.supervisor.checkpoints import Ending
+    from fumehood.supervisor.project.driver import Driver
+    from fumehood.supervisor.watch import Watcher
+
+REFUSALS = {errno.EACCES: "not_granted", errno.EPERM: "not_granted", errno.EROFS: "read_only"}
+
+
+class RunningSandbox:
+    """`startup.Launch` makes the parts. One is None only if the plan has no use for it."""
+
+    def __init__(
+        self,
+        *,
+        reactor: Reactor,
+        lifecycle: Lifecycle,
+        journal: Journal,
+        denials: Denials,
+        limits: dict[str, Limit],
+        isolation: Isolation,
+        egress: Egress,
+        masks: Masks,
+        polls: Polls,
+        status: StatusFile,
+        readers: Readers,
+        watcher: "Watcher | None",
+        project: "Driver | None",
+        checkpoint: "Ending | None",
+    ) -> None:
+        self.id, self.plan, self.limits = lifecycle.id, isolation.plan, limits
+        self.reactor, self.lifecycle, self.journal, self.denials = reactor, lifecycle, journal, denials
+        self.isolation, self.egress, self.masks, self.polls = isolation, egress, masks, polls
+        self.status, self.readers = status, readers
+        self.watcher, self.project, self.checkpoint = watcher, project, checkpoint
+        self.serial = 0  # of the latest command
+        self.executions: dict[str, Execution] = {}  # by ID
+        self.unreported: dict[Execution, Result] = {}  # until their changes have been looked at
+        # The last command's result may wait for the seal, so that it can say if anything failed.
+        self.last_results: list[tuple[Channel, Result]] = []
+        self.counters: dict[str, int] = {}  # how often each limit had been hit when a command last ended
+        self.leftovers = Leftovers(reactor, lifecycle, isolation.pid, self.is_relaying)
+        self.is_winding_down = False
+        denials.listeners.append(self.on_denial)
+        if lifetime := limits["lifetime"].value:
+            lifecycle.ending.then(reactor.later(lifetime, lambda: lifecycle.end("lifetime")).cancel)
+
+    # The caller's requests
+
+    def require_running(self) -> None:
+        lifecycle = self.lifecycle
+        lifecycle.attempt(self.masks.before_use)
+        if self.project:
+            lifecycle.attempt(self.project.follow_host)
+        if lifecycle.reason or self.is_winding_down:
+            why = lifecycle.failure or lifecycle.reason.replace("_", " ") or "closed"
+            raise SetupError(f"sandbox {self.id} has ended: {why}", remedy="start a new sandbox")
+
+    def execute(self, request: messages.Execute, caller: Channel, fds: list[int]) -> Execution:
+        self.require_running()
+        self.journal.command_started(request)
+        self.lifecycle.attempt(lambda: self.polls.before_command(request.id))
+        self.egress.forget()
+        if self.watcher:
+            self.watcher.forget()
+        self.serial = self.leftovers.newest = self.serial + 1
+        execution = Execution(self.isolation, self.serial, request, caller, self.counters, self.executions)
+        self.executions[request.id] = execution
+        try:
+            execution.start(fds, partial(self.on_report, execution))
+        except OSError as error:
+            self.lifecycle.fail(error)
+        if request.confirm and not request.window:
+            caller.send(messages.Done())
+        return execution
+
+    def control(self, request: messages.Control) -> None:
+        if request.id in self.executions:
+            self.executions[request.id].control(request.verb, request.number)
+        elif self.lifecycle.reason and (
+            request.verb == "cancel" or (request.verb == "signal" and request.number in IMPATIENT)
+        ):
+            self.egress.hurry()
+
+    def open_file(self, request: messages.OpenFile, caller: Channel) -> None:
+        """For `read_file` and `write_file`. The caller gets the descriptor."""
+
+        def answer(code: int, fds: list[int]) -> None:
+            if code == errno.ESRCH and self.lifecycle.reason:
+                ended = SetupError(f"sandbox {self.id} has ended", "start a new sandbox")
+                caller.send(messages.Failure.of(ended))
+            elif code in REFUSALS:
+                action, flag = ("file:write", "--write") if request.writing else ("file:read", "--read")
+                path = request.path.decode(errors="replace")
+                remedy = f"use a path that the policy grants and does not hide or protect, or add {flag}"
+                denial = Denial(action, path, REFUSALS[code], None, f"{path}: {os.strerror(code)}", remedy)
+                self.denials.record(denial)
+                caller.send(messages.Failure("DeniedError", denial.reason, remedy))
+            else:
+                caller.send(messages.Done(code), [fds.pop()] if fds else [])
+
+        self.require_running()
+        self.isolation.open(request.path, request.writing, answer)
+
+    def update_rules(self, request: messages.UpdateRules, caller: Channel) -> None:
+        def answer(error: BaseException | None) -> None:
+            if error and not isinstance(error, FumehoodError):
+                error = SetupError(f"cannot update the rules: {error!r}", remedy="the old rules are in force")
+            if not error:
+                self.status.follow(request.policy.network.allow)
+            caller.send(messages.Failure.of(error) if isinstance(error, FumehoodError) else messages.Done())
+
+        self.require_running()
+        self.egress.update(request.policy, answer)
+
+    def close(self) -> None:
+        """Processes that a recent command left at work may finish first."""
+        lifecycle = self.lifecycle
+        if self.is_winding_down:
+            return None
+        if lifecycle.reason or not self.leftovers.may_exist():
+            return lifecycle.end("closed")
+
+        def end(left: Left) -> None:
+            lifecycle.warnings += [] if lifecycle.reason else map(plain, left.as_cut())
+            lifecycle.end("closed")
+
+        self.wind_down()
+        for execution in list(self.executions.values()):
+            if not (execution.exited or execution.request.last):
+                execution.stop("cancelled")
+        self.leftovers.wait_for_all(end)
+
+    def end(self, reason: str) -> None:
+        self.lifecycle.end(reason)
+
+    def wind_down(self) -> None:
+        self.is_winding_down = True
+        self.egress.refuse_new()
+
+    # What happens inside
+
+    def on_denial(self, denial: Denial, inferred: bool) -> None:
+        if not inferred:  # to be told of an inferred one, the workload would learn that the host has the path
+            self.status.note(denial)
+        for execution in (*self.executions.values(), *(self.unreported if self.lifecycle.reason else ())):
+            execution.note(denial)
+
+    def on_report(self, execution: Execution, report: messages.Message, fds: list[int]) -> None:
+        if not isinstance(report, messages.Exited):
+            return execution.on_report(report, fds)
+        is_first, execution.exited = execution.exited is None, report
+        if is_first and not execution.cause and os.WIFEXITED(report.status):
+            self.leftovers.note_exit(execution.serial, execution.stdin)
+            if report.has_leftovers:
+                self.wind_down()
+                execution.wait = self.leftovers.wait_for_all(execution.cut_leftovers)
+            elif not execution.request.last and execution.is_output_open():
+                execution.cancel_timeout()  # what it left may live on
+                then = partial(self.stop_listening, execution)
+                execution.wait = self.leftovers.wait_for_output(execution.serial, then)
+                return None
+        if not report.has_leftovers:
+            self.finish(execution)
+
+    def stop_listening(self, execution: Execution, left: Left) -> None:
+        execution.wait = None
+        execution.warnings += left.as_unheard() if execution.is_output_open() and not execution.cause else ()
+        self.lifecycle.attempt(lambda: self.finish(execution))
+
+    def is_relaying(self) -> bool:
+        """Whether a process that sleeps may be waiting for Fumehood."""
+        exited = (execution for execution in self.executions.values() if execution.exited)
+        return any(execution.caller.backlog for execution in exited) or self.egress.is_busy()
+
+    def tick(self) -> None:
+        self.journal.tick()
+        if self.masks.is_vacant:  # nothing could use a lost mask before `require_running` sees it
+            return self.masks.remounter.stop()
+        self.masks.tick(is_vacant=not self.executions and self.isolation.is_idle())
+        if self.project:
+            self.project.tick()
+
+    # Results
+
+    def finish(self, execution: Execution) -> None:
+        request = execution.request
+        is_vacant = self.masks.is_needed and len(self.executions) == 1 and self.isolation.is_idle()
+        self.lifecycle.attempt(lambda: self.masks.after_use(is_vacant))
+        self.egress.flush()
+        self.counters = self.isolation.enforcer.counters()
+        result = execution.finish(self.counters, self.readers)
+        del self.executions[request.id]
+        result.warnings.extend(self.plan.notes if execution.serial == 1 else ())
+        result.warnings.extend(self.plan.hints if result.exit_code else ())
+        result.warnings.extend(self.journal.disk_warnings())
+        self.unreported[execution] = result
+        self.polls.after_command(are_others_running=bool(self.executions))
+        is_ending = request.last or self.lifecycle.reason
+        if request.last and result.status != "exited":
+            self.egress.hurry()
+        # Otherwise the teardown reports it, once it has searched the project and drained the gateway.
+        if not (self.project or (is_ending and self.egress.has_gateway)):
+            self.report(execution, [])
+        elif self.project and not is_ending:
+            self.project.after_command(partial(self.report, execution))
+        if request.last:
+            self.lifecycle.end("closed")
+
+    def finish_commands(self) -> None:
+        """For those that went down with the sandbox."""
+        for execution in list(self.executions.values()):
+            try:
+                self.finish(execution)
+            except Exception as error:  # the teardown must go on all the same
+                self.executions.pop(execution.request.id, None)
+                execution.caller.send(messages.Failure("SetupError", f"the result was lost: {error!r}", ""))
+
+    def report(self, execution: Execution, warnings: list[str]) -> None:
+        if execution not in self.unreported or self.polls.defer(lambda: self.report(execution, warnings)):
+            return
+        result = self.polls.amend(self.unreported.pop(execution))
+        result.warnings.extend(map(plain, warnings))  # a file's name need not be UTF-8
+        if self.lifecycle.failure:
+            result.warnings.append(f"the sandbox was ended: {self.lifecycle.failure}")
+        unlogged = None
+        try:
+            self.journal.command_finished(result)
+        except FumehoodError as error:
+            unlogged = SetupError(f"this result is not in the audit log: {error}", error.remedy)
+        result = msgspec.structs.replace(result, audit_log=self.journal.path())
+        result = result.with_error(unlogged).with_error(self.journal.copy_error())
+        # With none of these, all that is left is the seal, for which there is room. A pool need not wait.
+        if execution.request.last and (
+            self.project or self.checkpoint or self.plan.staging or self.journal.log.mirror
+        ):
+            self.last_results.append((execution.caller, result))
+        else:
+            execution.caller.send(messages.Finished(result))
+        if unlogged:
+            self.lifecycle.end("log_failed")
