@@ -95,7 +95,7 @@ TARGETS = {
         FORM + b"a=1&b[c]=%41+", b"GET /?query={a}&operationName=",
         b'POST /\ncontent-type: application/json; charset="utf-8"\n\n'
         b'{"query":"{a}","variables":[1e3,"\\u00e9"],"extensions":{"persistedQuery":{}}}']),
-    "graphql": Target(t.graphql_document, (graphql.Doubt,), [
+    "graphql": Target(t.graphql_document, (graphql.BadDocument,), [
         b'mutation M($a:[I!]=[1.5e3]) @d {x:a(b:{c:"\\n",d:"""e"""}){b} ...F ...on T{c}} #\n'
         b'fragment F on T{d}']),
     "h2c": Target(t.h2c_frames, (http1.BadRequest,), [

@@ -130,7 +130,7 @@ def h2c_frames(data: bytes) -> None:
 
 def http2_goaway(data: bytes) -> None:
     """The data is a GOAWAY's payload. It is reported as sent, and the connection still answers after it."""
-    machine = http2.Machine(H2Configuration(client_side=False))
+    machine = http2.Http2State(H2Configuration(client_side=False))
     machine.initiate_connection()
     goaway = len(data).to_bytes(3) + b"\7\0\0\0\0\0" + data
     ping = b"\0\0\x08\6\0\0\0\0\0" + bytes(8)
@@ -183,7 +183,7 @@ def mcp_message(data: bytes) -> None:
         for name in message.names:
             mcp.uri_readings(name)
         for value in message.args.values():
-            mcp.spellings(value)
+            mcp.header_forms(value)
 
 
 def mcp_headers(data: bytes) -> None:

@@ -13,7 +13,8 @@ import boto3
 import pytest
 
 import fumehood
-from fumehood.policy import aws_hosts
+from fumehood.policy.protocols.aws import AwsSettings, models
+from fumehood.policy.protocols.aws import hosts as aws_hosts
 
 pytestmark = pytest.mark.usefixtures("own_python")
 PRELUDE = """
@@ -355,11 +356,11 @@ def test_only_aws_own_names_are_claimed():
 
 
 def test_missing_botocore_says_how_to_install_it(monkeypatch):
-    from fumehood.broker.services.aws import SERVICE
+    from fumehood.broker.services.aws.service import AwsService
 
-    monkeypatch.setattr(aws_hosts, "find_spec", lambda name: None)
+    monkeypatch.setattr(models, "find_spec", lambda name: None)
     with pytest.raises(fumehood.UnsupportedError) as caught:
-        SERVICE.credential("aws", None, {}, None)
+        AwsService.credential("aws", AwsSettings(), {}, None)
     assert "botocore>=" in caught.value.remedy
 
 

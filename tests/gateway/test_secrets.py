@@ -15,14 +15,17 @@ from hypothesis import strategies as st
 from fumehood.broker import sources
 from fumehood.broker.secrets import Credential, forms, without
 from fumehood.errors import SetupError
-from fumehood.policy.services import Secret, Service
+from fumehood.policy.protocols.http import HttpSettings
+from fumehood.policy.services import Secret
 
 VALUE = 'fake/7Qm+2x"Vb9=Lr4'
 BEARER = {"Authorization": "Bearer {secret}"}
 
 
 def credential(secret=None, environ=None, **settings):
-    service = Service("https://api.test", secret=secret or Secret(env="T"), **settings or {"headers": BEARER})
+    service = HttpSettings(
+        "https://api.test", secret=secret or Secret(env="T"), **settings or {"headers": BEARER}
+    )
     return Credential("api", service, {"T": VALUE, "PATH": os.defpath, **(environ or {})}, None)
 
 
@@ -220,7 +223,7 @@ def test_each_stand_in_is_new():
 
 
 def test_a_service_without_a_secret_has_no_needles():
-    made = Credential("api", Service("https://api.test", headers={"X-Version": "2"}), {}, None)
+    made = Credential("api", HttpSettings("https://api.test", headers={"X-Version": "2"}), {}, None)
     assert applied(made) == (b"/", [(b"X-Version", b"2")])
     assert made.needles == ()
 

@@ -1,7 +1,7 @@
 """Which hosts are AWS's own. Only parsed: nothing is dialled."""
 
 from fumehood import Policy
-from fumehood.policy.aws_hosts import Place, places_of
+from fumehood.policy.protocols.aws.hosts import Place, places_of
 
 
 def test_hosts_come_from_rule_sets_and_may_serve_several_services():

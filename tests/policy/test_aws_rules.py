@@ -10,7 +10,7 @@ import pytest
 from fumehood import Policy, PolicyError
 from fumehood.authority import Authority
 from fumehood.model import Action
-from fumehood.policy import aws_effects
+from fumehood.policy.protocols.aws import effects as aws_effects
 
 ALL = {"effect": "allow", "action": "aws:*"}
 GPU = {"params.InstanceType": "p*"}

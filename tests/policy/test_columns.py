@@ -4,8 +4,8 @@ import pytest
 
 from fumehood.model import Action
 from fumehood.policy.conditions import Attributes, Check
-from fumehood.policy.patterns import Budget
-from fumehood.policy.rules import Condition
+from fumehood.policy.patterns import WorkLimit
+from fumehood.policy.rule_types import Condition
 from fumehood.protocols.postgres.sql import analyse
 
 pytestmark = pytest.mark.once
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.once
 
 def matches(text, column, wide):
     ((_, where, found),) = analyse(text.encode(), ["public"])[0].actions
-    attributes = Attributes(Action("postgres:select", f"db/{where}", found), (), Budget())
+    attributes = Attributes(Action("postgres:select", f"db/{where}", found), (), WorkLimit())
     return Check("columns", Condition(values=(column,)), wide).holds(attributes)
 
 

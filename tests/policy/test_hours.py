@@ -84,7 +84,8 @@ def test_any_hours_are_refused_or_read_back_the_same():
             rule = {"effect": "deny", "action": "tool:*", "during": {"from": start, "to": end, "days": days}}
             policy = Policy.from_dict({"rules": [rule]})
             assert (
-                Policy.from_dict({"rules": [rule | {"during": policy.rules[0].during.spelled()}]}) == policy
+                Policy.from_dict({"rules": [rule | {"during": policy.rules[0].during.as_written()}]})
+                == policy
             )
             loaded += 1
     assert loaded

@@ -9,7 +9,7 @@ from fumehood.policy import Policy
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.patterns import UnreadableError, resource_pattern, value_pattern
 from fumehood.policy.regex import Regex
-from fumehood.policy.rules import Rule
+from fumehood.policy.rule_types import Rule
 from fumehood.protocols.attributes import inspect
 
 

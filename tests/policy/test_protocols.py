@@ -1,11 +1,14 @@
 """git, PostgreSQL, AWS and MCP in a policy: their keys, their rules and how those match."""
 
 import json
+import pkgutil
 import subprocess
 import sys
 import tomllib
 from importlib.util import find_spec
+from pathlib import Path
 
+import msgspec
 import pytest
 
 import fumehood
@@ -14,6 +17,8 @@ from fumehood.authority.wording import grant
 from fumehood.model import Action
 from fumehood.policy.amounts import Meter
 from fumehood.policy.matching import Rulebook
+from fumehood.policy.protocols import PROTOCOLS
+from fumehood.policy.protocols.aws import models
 
 SERVICES = {
     "api": {"url": "https://code.test"},
@@ -225,9 +230,38 @@ def test_check_and_explain_know_each_services_protocol(cli, tmp_path):
     ("action", "instead"), [("aws:s3:DeleteObjects", "aws:s3:DeleteObject"), ("aws:docdb:*", "aws:rds:*")]
 )
 def test_an_aws_name_that_no_call_is_decided_under_is_refused(action, instead):
-    from fumehood.policy.aws import check_pattern
+    from fumehood.policy.protocols.aws.names import check_pattern
 
     check_pattern(instead)
     with pytest.raises(PolicyError, match="never match") as refused:
         check_pattern(action)
     assert instead in refused.value.remedy
+
+
+def test_every_protocols_settings_cross_to_another_process_with_their_type():
+    policy = load()
+    assert {service.protocol for service in policy.services.values()} == set(PROTOCOLS)
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(policy), type=Policy) == policy
+    for service in policy.services.values():
+        assert service.protocol == service.__struct_config__.tag
+        assert all(map(find_spec, (*service.front_modules, *service.broker_modules)))
+        assert isinstance(pkgutil.resolve_name(service.broker_class), type)
+
+
+def test_a_later_file_may_name_the_protocol(tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/keys.toml").write_text('[services.notes]\ncommand = ["./serve"]\nsandbox = "own.toml"')
+    (top := tmp_path / "top.toml").write_text('include = ["base/keys.toml"]\nservices.notes.protocol = "mcp"')
+    server = Policy.load(top).local_servers["notes"]
+    assert (Path(server.folder), Path(server.sandbox)) == (tmp_path / "base", tmp_path / "base/own.toml")
+    with pytest.raises(PolicyError, match=r"keys.toml: services.notes: command means nothing for protocol"):
+        Policy.load(tmp_path / "base/keys.toml")
+
+
+@pytest.mark.parametrize("path", ["../__init__.py", "/etc/hostname", "s3/../../__init__.py"])
+def test_only_botocores_data_can_be_read(need, path):
+    need(find_spec("botocore"), "botocore")
+    assert models.read_data("partitions.json") and models.list_folders("s3")
+    with pytest.raises(FileNotFoundError):
+        models.read_data(path)
+    assert models.list_folders("..") == []

@@ -17,7 +17,7 @@ import pytest
 from fumehood.broker.exchange import Outgoing
 from fumehood.broker.services.aws import catalogue, s3, signing
 from fumehood.broker.services.aws.denials import denial
-from fumehood.policy.aws_credentials import credential_operations
+from fumehood.policy.protocols.aws.credentials import credential_operations
 from fumehood.protocols import aws
 from fumehood.protocols.attributes import Unreadable
 from fumehood.protocols.aws.head import Head

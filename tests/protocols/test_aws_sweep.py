@@ -15,9 +15,9 @@ from botocore.exceptions import EndpointResolutionError
 from botocore.model import ServiceModel
 
 from fumehood.broker.services.aws import catalogue
-from fumehood.policy import aws_hosts
-from fumehood.policy.aws import ALIASES, LEFT_OUT, SHARED
-from fumehood.policy.services import Service
+from fumehood.policy.protocols.aws import AwsSettings, models
+from fumehood.policy.protocols.aws import hosts as aws_hosts
+from fumehood.policy.protocols.aws.names import ALIASES, LEFT_OUT, SHARED
 from fumehood.protocols import aws
 
 pytestmark = pytest.mark.once
@@ -32,7 +32,7 @@ PLAIN = {"string": "x", "blob": b"x", "boolean": True, "timestamp": 0}
 
 
 def data(*path):
-    return msgspec.json.decode(aws_hosts.read_data("/".join(path)))
+    return msgspec.json.decode(models.read_data("/".join(path)))
 
 
 def sample(shapes, name):
@@ -61,7 +61,7 @@ def services_at(name, model, endpoints, region, prefix, given):
     schemes = [one for one in endpoint.properties.get("authSchemes", []) if one["name"] == "sigv4"]
     scheme = schemes[0] if schemes else {}
     host = ("" if name == "s3control" else prefix) + urlsplit(endpoint.url).hostname
-    if not Service(protocol="aws").claims(host, 443):
+    if not AwsSettings().claims(host, 443):
         return "unknown host"
     scope = scheme.get("signingName", model.signing_name), scheme.get("signingRegion", region)
     return catalogue.services_for(*scope, aws_hosts.places_of(host)) or "unknown scope"
@@ -105,7 +105,7 @@ def test_every_operation_is_read_as_itself_or_refused_for_a_documented_reason(mo
     monkeypatch.setattr(aws, "MODELS", {})
     monkeypatch.setattr(aws, "ROUTES", {})
     monkeypatch.setattr(catalogue, "credential_operations", lambda name: None)  # not needed here, and slow
-    partitions, wrong, right = data(aws_hosts.data_folder(), "partitions.json"), {}, 0
+    partitions, wrong, right = data("partitions.json"), {}, 0
     gc.disable()  # the models are millions of objects
     try:
         for name in sorted(aws_hosts.services()):

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from fumehood.protocols.graphql import Doubt, summarize
+from fumehood.protocols.graphql import BadDocument, summarize
 
 RICH = '''
 query Read($a: [[Int!]]! = [[1, -2.5e3]] @x, $b: In = {c: "}", d: $e}) @live { viewer { login } }
@@ -41,12 +41,12 @@ def test_fields_are_found_through_aliases_and_fragments(text, name, expected):
     ],
 )
 def test_doubtful_documents_are_refused(text):
-    with pytest.raises(Doubt):
+    with pytest.raises(BadDocument):
         summarize(text)
 
 
 def test_a_name_that_picks_no_operation_is_refused():
-    with pytest.raises(Doubt):
+    with pytest.raises(BadDocument):
         summarize("query A { a }", "B")
 
 
@@ -59,7 +59,7 @@ def test_cut_or_damaged_documents_give_an_answer_or_doubt():
     chance, answers = random.Random(1), 0
     for at in list(range(len(RICH))) * 4:
         for text in (RICH[:at], RICH[:at] + chance.choice('{}()[]"\\#.:$@ a') + RICH[at + 1 :]):
-            with contextlib.suppress(Doubt):
+            with contextlib.suppress(BadDocument):
                 kind, fields, _ = summarize(text, "Write")
                 assert kind == "mutation" and all(field.isidentifier() for field in fields)
                 answers += 1

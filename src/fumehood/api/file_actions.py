@@ -10,7 +10,7 @@ from fumehood.model import Action
 from fumehood.policy import Policy
 from fumehood.policy.file_rules import FilePattern
 from fumehood.policy.patterns import resource_pattern
-from fumehood.policy.rules import covers
+from fumehood.policy.rule_types import covers
 from fumehood.workspace.files.tree import ancestors, is_within
 from fumehood.workspace.staging.changes import Change
 

@@ -196,14 +196,12 @@ def _action(name: str, resource: str, attributes: Attributes, *also: str) -> Act
         raise PolicyError(f"{name!r} is a pattern, not an action", 'name one, such as "tool:call"')
     if not isinstance(resource, str):
         raise PolicyError("the resource must be text", "for tool:call, pass the tool's name")
-    if name.startswith(("file:", "http:")):
-        path = resource.replace("\\", "/").lower().replace("%2e", ".") if name[0] == "h" else resource
-        if {".", ".."} & set(path.split("/")) or (name[0] == "f" and "" in path.split("/")):
-            raise PolicyError(f"{resource[:200]!r} is not a plain relative path", "resolve . and .. first")
+    (kind,) = kinds_of([name])
+    if not kind.is_plain(resource):
+        raise PolicyError(f"{resource[:200]!r} is not a plain relative path", "resolve . and .. first")
     attributes = {} if attributes is None else attributes
     if not isinstance(attributes, Mapping) or not all(isinstance(key, str) for key in attributes):
         raise PolicyError("attributes must be a mapping with text keys", 'write {"args": {"to": "anne"}}')
-    (kind,) = kinds_of([name])
     known = sorted(kind.roots)
     for key in attributes:
         if key.partition(".")[0] not in (*known, *also):  # a deny rule would never see {"to": ...}

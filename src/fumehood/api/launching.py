@@ -21,7 +21,7 @@ from fumehood.kernel.procfs import read_text
 from fumehood.model import new_id
 from fumehood.planner.planner import make_plan
 from fumehood.policy import Policy
-from fumehood.policy.services import Service
+from fumehood.policy.services import LocalServer
 from fumehood.workspace.applying.recovery import recover_workspace
 from fumehood.workspace.project.orphans import finish_orphans
 from fumehood.workspace.project.waiting import still_waiting
@@ -169,9 +169,7 @@ class Launch:
         if spec.check_plan:
             spec.check_plan(plan)
         servers = {
-            name: self.launch_server(plan, name, service)
-            for name, service in policy.services.items()
-            if service.command
+            name: self.launch_server(plan, name, service) for name, service in policy.local_servers.items()
         }
         if plan.staging:
             from fumehood.api.stage_setup import prepare
@@ -183,7 +181,7 @@ class Launch:
             self.has_checkpoint = lifecycle.prepare(plan, policy, state, self.id, spec.on_progress)
         return messages.Proceed(self.id, plan, None, umask(), servers, self.has_checkpoint)
 
-    def launch_server(self, plan: Plan, name: str, service: Service) -> tuple[str, list[bytes]]:
+    def launch_server(self, plan: Plan, name: str, service: LocalServer) -> tuple[str, list[bytes]]:
         """The ID of a sandbox for a local MCP server, and the command that the supervisor starts in it."""
         from fumehood.planner.servers import environment_beside, plan_server
 

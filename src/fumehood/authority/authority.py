@@ -16,14 +16,16 @@ from fumehood.authority.wording import WITH_REQUEST, cut, decision_for, not_logg
 from fumehood.model import Action, Decision, Denial, outcome_of
 from fumehood.policy import Policy
 from fumehood.policy.matching import Rulebook
+from fumehood.policy.rules import KINDS
 from fumehood.protocols.hosts import canonical_host, grant_host
 
 if TYPE_CHECKING:
-    from fumehood.authority.aws import AwsRules
     from fumehood.authority.budgets import Budgets
     from fumehood.authority.deciders import Narrowed
+    from fumehood.authority.tightening import Tightening
 
 ANY_PORT = 65536  # no rule can name it, so only those for every port cover it
+TIGHTENED = tuple(f"{name}:" for name, kind in KINDS.items() if kind.tightens)
 MAX_APPROVED = 4096  # an older approved call that is still going on ends when it is next looked at
 
 
@@ -67,7 +69,7 @@ class Authority:
         with self.lock:
             self.policy, self.rules, self.budgets, self.deciders = policy, rules, budgets, deciders
             self.asking: list[tuple[str, Rulebook]] | None = None
-            self.aws: AwsRules | None = None
+            self.tightening: Tightening | None = None
 
     def check(self, action: Action, at: float | None = None) -> Decision:
         """The rules alone, with no record. Attributes that are left out count as absent."""
@@ -197,8 +199,8 @@ class Authority:
         """Whether a person might be shown this action. Of the deciders, only OPA can ask."""
         if (
             self.rules.asks
-            and action.name.startswith("aws:")
-            and self._aws_rules().may_ask(self.as_known(action))
+            and action.name.startswith(TIGHTENED)
+            and self._tightening().may_ask(self.as_known(action))
         ):
             return True
         return self.rules.may_ask(action) or any(one.engine == "opa" for one in self.policy.deciders)
@@ -252,12 +254,12 @@ class Authority:
             or (not service.url and service.claims(host, service.endpoint.port))
         }
 
-    def _aws_rules(self) -> "AwsRules":
-        from fumehood.authority.aws import AwsRules
+    def _tightening(self) -> "Tightening":
+        from fumehood.authority.tightening import Tightening
 
         with self.lock:
-            self.aws = self.aws or AwsRules(self.policy.rules)
-            return self.aws
+            self.tightening = self.tightening or Tightening(self.policy.rules)
+            return self.tightening
 
     def _allowed_outright(self, actions: Sequence[Action]) -> Decision | None:
         """The commonest request, one action that only the rules speak of, skips the pipeline."""
@@ -287,8 +289,8 @@ class Authority:
                 remedy = "send a shorter path with fewer escapes, or use fewer * in the rules' resources"
                 return Decision("deny", None, verdict.detail, verdict.code, remedy)
             decision = decision_for(action, verdict)
-            if decision.effect != "deny" and action.name.startswith("aws:"):
-                return self._aws_rules().tighten(action, decision, inspected, at)
+            if decision.effect != "deny" and action.name.startswith(TIGHTENED):
+                return self._tightening().tighten(action, decision, inspected, at)
             return decision
         except Exception as error:
             return undecidable(error)

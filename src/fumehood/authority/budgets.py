@@ -14,6 +14,7 @@ from fumehood.model import Action, Decision
 from fumehood.policy import Policy
 from fumehood.policy.amounts import Meter
 from fumehood.policy.patterns import UnreadableError
+from fumehood.policy.rules import kind_of
 
 if TYPE_CHECKING:
     from fumehood.authority.ledger import Ledger, Receipt
@@ -80,7 +81,7 @@ class Budgets:
         for budget, compiled in self.compiled:
             if not due(budget.sum):
                 continue
-            charge, http = Charge(budget.name, budget.scope, Decimal(str(budget.max)), budget.window), ZERO
+            charge, dearest = Charge(budget.name, budget.scope, Decimal(str(budget.max)), budget.window), ZERO
             for index, action in enumerate(actions):
                 try:
                     if not compiled.covers(action, inspected):
@@ -93,12 +94,12 @@ class Budgets:
                     bill.denied[index] = Decision("deny", budget.name, str(error), "unreadable", remedy)
                     continue
                 charge.actions.append(index)
-                if action.name.startswith("http:"):  # one call, with an action for each reading of its path
-                    http = max(http, amount)
+                if (kind := kind_of(action.name)) and kind.one_per_reading:
+                    dearest = max(dearest, amount)
                 else:
                     charge.amount = EXACT.add(charge.amount, amount)
             if charge.actions:
-                charge.amount = EXACT.add(charge.amount, http)
+                charge.amount = EXACT.add(charge.amount, dearest)
                 (bill.shared if budget.scope == "shared" else bill.local).append(charge)
         return bill
 

@@ -10,7 +10,7 @@ from fumehood.policy.deciders import Decider, decider_name
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.patterns import UnreadableError
 from fumehood.policy.reader import shown
-from fumehood.policy.rules import Effect, Rule
+from fumehood.policy.rule_types import Effect, Rule
 
 
 class Engine(Protocol):

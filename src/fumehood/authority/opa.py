@@ -8,8 +8,8 @@ from fumehood.authority.remote import NoAnswerError, Remote
 from fumehood.model import Action
 from fumehood.policy.conditions import Attributes
 from fumehood.policy.deciders import Decider, attribute_roots
-from fumehood.policy.patterns import Budget
-from fumehood.policy.rules import Effect
+from fumehood.policy.patterns import WorkLimit
+from fumehood.policy.rule_types import Effect
 
 MAX_REASON = 500
 # Otherwise a built-in that fails is undefined, and the deny rule that called it silently does not hold.
@@ -26,7 +26,7 @@ class Opa:
 
     def decide(self, action: Action, context: Mapping[str, Any]) -> tuple[Effect, str]:
         # Only what it asked for, so that its input does not depend on what the rules happened to read.
-        found, sent = Attributes(action, (), Budget()), self.needs(action)
+        found, sent = Attributes(action, (), WorkLimit()), self.needs(action)
         question = {
             "action": action.name,
             "resource": action.resource,

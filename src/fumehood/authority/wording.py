@@ -7,7 +7,7 @@ from fumehood.errors import FumehoodError
 from fumehood.evidence.audit import LogFull
 from fumehood.model import Action, Decision
 from fumehood.policy.matching import Verdict, place_of
-from fumehood.policy.rules import ACTIONS, MAX_PATTERN
+from fumehood.policy.rules import MAX_PATTERN, kind_of
 from fumehood.protocols.hosts import join_host_port
 
 MAX_TEXT = 2048  # bytes of each text in a record
@@ -86,7 +86,7 @@ def grant(action: Action) -> str:
     if action.name == "net:connect":
         place = join_host_port(*place_of(action.resource))
         return f"add --allow '{place}'" if place.startswith("[") else f"add --allow {place}"
-    known = action.name in ACTIONS or re.fullmatch(r"aws:[\w-]+:\w+", action.name)
+    known = (kind := kind_of(action.name)) and kind.can_name(action.name)
     name = action.name if known else action.name.partition(":")[0] + ":*"
     # The workload chose the path: it must not get a grant of everything by asking for /**.
     resource = re.sub(r"\*+", "*", action.resource)

@@ -1,8 +1,8 @@
 """One sandbox's gateway: it takes each outbound connection to a service, through, or nowhere."""
 
 import asyncio
-import importlib
 import itertools
+import pkgutil
 import resource
 import socket
 import time
@@ -36,11 +36,7 @@ FEW_CONNECTIONS = 16
 
 def service_class(service: Service) -> Any:
     """What answers for the services at one host and port. HttpService shows what it must have."""
-    if service.protocol == "http":
-        return HttpService
-    if service.command:
-        return importlib.import_module("fumehood.broker.services.mcp.local").LocalService
-    return importlib.import_module("fumehood.broker.services." + service.protocol).SERVICE
+    return pkgutil.resolve_name(service.broker_class)
 
 
 class Gateway:
@@ -60,9 +56,8 @@ class Gateway:
         self.inside = inside  # makes a TCP socket of this family in the sandbox's network namespace
         self.dialer = Dialer(policy, environ)
         self.trust = Trust(policy, environ)
-        self.protocols = sorted({service.protocol for service in policy.services.values()})
-        if any(service.command for service in policy.services.values()):
-            self.protocols.append("mcp_stdio")
+        modules = {module for service in policy.services.values() for module in service.front_modules}
+        self.protocols = sorted(module.rpartition(".")[2] for module in modules)
         self.server_boxes: Mapping[str, Any] = {}  # where each local MCP server runs
         self.credentials = {
             name: service_class(service).credential(name, service, environ, self.dialer)
@@ -99,7 +94,9 @@ class Gateway:
     async def load(self) -> None:
         """Reads the secrets, and then sets up the services: a secret may say where its service is."""
         # Plain HTTP comes last, so that a host which it shares with a dialect is the dialect's to answer.
-        for name, service in sorted(self.policy.services.items(), key=lambda x: x[1].protocol == "http"):
+        for name, service in sorted(
+            self.policy.services.items(), key=lambda x: service_class(x[1]) is HttpService
+        ):
             kind, credential = service_class(service), self.credentials[name]
             if isinstance(credential.source, AccessToken):
                 credential.source.state = self.authority.state

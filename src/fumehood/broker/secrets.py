@@ -11,7 +11,7 @@ from fumehood.broker.dial import Dialer
 from fumehood.broker.oauth import AccessToken
 from fumehood.broker.sources import Source, remember, source_of
 from fumehood.ipc.gateway.messages import Headers
-from fumehood.policy.services import GITHUB_FIELDS, Service
+from fumehood.policy.protocols.http import WebSettings
 from fumehood.protocols.http import fold
 
 # Some clients check how a key starts before they send it.
@@ -22,12 +22,11 @@ MIN_ENCODED = 6  # a shorter piece of base64 turns up by chance
 class Credential:
     hidden_fields: tuple[str, ...] = ()
 
-    def __init__(self, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> None:
+    def __init__(self, name: str, service: WebSettings, environ: Mapping[str, str], dialer: Dialer) -> None:
         self.service = service
         self.stand_in = f"{PREFIXES.get(service.endpoint.host, '')}fumehood{os.urandom(16).hex()}"
         self.exposed = dict.fromkeys(service.expose, self.stand_in)
-        on_github = service.endpoint.host == "api.github.com"
-        self.hidden_fields = service.hide_fields + (GITHUB_FIELDS if on_github else ())
+        self.hidden_fields = service.hidden_fields
         self.source: Source | None = None
         key, secret = f"services.{name}.secret", service.secret
         if secret and secret.oauth:

@@ -11,7 +11,6 @@ from fumehood.broker.sources import read_file
 from fumehood.broker.stores import SYSTEM_BUNDLES, java_store, pem, system_stores
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy
-from fumehood.policy.services import AWS_DOMAINS
 
 if TYPE_CHECKING:
     from fumehood.broker.certificates import CertificateAuthority
@@ -42,8 +41,7 @@ class Trust:
         if hosts := {service.endpoint.host for service in policy.services.values() if service.endpoint.tls}:
             from fumehood.broker import certificates  # slow to import
 
-            if any(service.protocol == "aws" and not service.url for service in policy.services.values()):
-                hosts |= {domain.removeprefix(".") for domain in AWS_DOMAINS}
+            hosts.update(domain for service in policy.services.values() for domain in service.domains)
             self.ca = certificates.CertificateAuthority(hosts)
             own.append(self.ca.der)
         if own:

@@ -17,7 +17,7 @@ from fumehood.broker.wire import Wire
 from fumehood.ipc.gateway.link import wake
 from fumehood.ipc.gateway.messages import Headers, Response
 from fumehood.protocols.http import CONTROL, MAX_HEAD, TOKEN, end_to_end, value_of
-from fumehood.protocols.http2 import Machine
+from fumehood.protocols.http2 import Http2State
 
 MAX_STREAMS = 100  # what servers are advised to allow, so it is safe before their settings have come
 STREAM_WINDOW = 2 * MAX_BUFFERED
@@ -107,7 +107,7 @@ class Connection2(asyncio.Protocol):
         self.exchanges: dict[int, Exchange2] = {}
         self.idle_since = 0.0
         self.reusable = True
-        self.session = Machine(H2Configuration(client_side=True, header_encoding=None))
+        self.session = Http2State(H2Configuration(client_side=True, header_encoding=None))
         settings = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW,

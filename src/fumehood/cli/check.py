@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
-from urllib.parse import urlencode
 
 from msgspec.structs import replace
 
@@ -17,15 +16,14 @@ from fumehood.errors import PolicyError
 from fumehood.evidence.state import state_folder
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
-from fumehood.policy.conditions import Attributes
+from fumehood.policy.kinds import FILE
 from fumehood.policy.matching import place_of
-from fumehood.policy.overrides import with_method
-from fumehood.policy.patterns import Budget
+from fumehood.policy.overrides import methods_in, with_described_method
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import shown, text
-from fumehood.policy.rules import KINDS, Rule, action_pattern, check_attribute
-from fumehood.protocols import attributes as body
-from fumehood.protocols import http
+from fumehood.policy.rule_types import Rule
+from fumehood.policy.rules import KINDS, action_pattern, check_attribute
+from fumehood.protocols.http import Unacceptable
 
 STATUS = {"allow": 0, "deny": 1, "ask": 3}
 MAX_DEPTH = 64  # of --attributes, whose size the kernel bounds
@@ -51,8 +49,8 @@ def check(args: argparse.Namespace) -> int:
     at = None if args.at is None else read_time(args.at)
     action = Action(action_pattern(args.action), text(args.resource), *read_attributes(args.attributes))
     check_attributes(action)
-    ways = {"net": decide_connection, "http": decide_request, "file": decide_change}
-    way = ways.get(action.name.partition(":")[0], ask_rules)
+    ways = {"net": decide_connection, "file": decide_change}
+    way = ways.get(action.name.partition(":")[0], decide_call)
     decision = no_such_service(policy, action) or way(policy, at, action)
     print_json({field: decision[field] for field in ("effect", "rule", "reason", "code", "remedy")})
     return STATUS[decision.effect]
@@ -120,10 +118,8 @@ def check_attributes(action: Action) -> None:
         for name in dict.fromkeys(names_in(action.attributes)):
             if name.partition(".")[0] not in kind.fields:
                 check_attribute(name, list(kind.fields), fixed)
-            elif name.startswith("params."):
-                from fumehood.policy.aws_parameters import check_parameter
-
-                check_parameter(name, [action.name])
+            else:
+                kind.check_field(name, [action.name])
     except PolicyError as error:
         raise PolicyError(f"--attributes for {action.name}: {error.message}", error.remedy) from None
 
@@ -150,7 +146,7 @@ def ask_rules(policy: Policy, at: float | None, *actions: Action) -> Decision:
 
 def decide_change(policy: Policy, at: float | None, action: Action) -> Decision:
     """As `apply` does, lets through what no rule matches."""
-    if {"", ".", ".."} & set(action.resource.split("/")):
+    if not FILE.is_plain(action.resource):
         remedy = "start at the workspace, with no ./ or ..: infra/main.tf"
         raise PolicyError(f"{shown(action.resource)} is not a plain path in the workspace", remedy)
     rest = Rule(name="\U0010ffff", effect="allow", action=("file:*",))  # among equals, named last
@@ -171,46 +167,17 @@ def decide_connection(policy: Policy, at: float | None, action: Action) -> Decis
     return ask_rules(policy, at, action)
 
 
-def decide_request(policy: Policy, at: float | None, action: Action) -> Decision:
+def decide_call(policy: Policy, at: float | None, action: Action) -> Decision:
     """Takes the steps that the gateway takes, in its order."""
-    name, _, rest = action.resource.partition("/")
-    if "?" in rest:
-        raise PolicyError("a resource has no query", """give it as --attributes '{"query": {"a": "1"}}'""")
-    roots = Attributes(action, (), Budget()).roots
+    if action.name.partition(":")[0] not in PROTOCOLS:
+        return ask_rules(policy, at, action)
     try:
-        http.check_method(action.name.partition(":")[2])
-        query = urlencode(dict.fromkeys(roots["query"], "")) if isinstance(roots.get("query"), dict) else ""
-        path = http.path_of(f"/{rest.replace(' ', '%20')}?{query}".encode())
-        base = http.normal_path(policy.services[name].endpoint.path.encode())
-        if not f"{path}/".startswith(f"{base}/"):
-            raise http.Unacceptable("outside_service", "the path is outside the service's URL")
-        action = with_graphql(action, roots)
-        actions = [replace(action, resource=name + reading) for reading in http.readings(path)]
-        actions = with_override(policy, actions, roots)
-    except http.Unacceptable as error:
+        actions = policy.services[action.resource.partition("/")[0]].actions_for(action)
+        if methods := methods_in(action):
+            with authority_of(policy) as authority:
+                is_read = any(authority.needs(one) - {"query"} for one in actions)
+                actions = with_described_method(policy, authority.rules, actions, methods[0], is_read)
+    except Unacceptable as error:
         remedy = "no rule can allow this: send a plain request, to a path under the service's url"
         return Decision("deny", None, error.reason, error.code, remedy)
     return ask_rules(policy, at, *actions)
-
-
-def with_graphql(action: Action, roots: dict[str, Any]) -> Action:
-    """With what the gateway would read from `json.query`."""
-    if "graphql" in roots or not isinstance(given := roots.get("json"), dict) or "query" not in given:
-        return action
-    found = body.attempt(body.read_graphql, {"query": {}, "json": given}, b"application/json", b"{}")
-    if isinstance(found, body.Unreadable):
-        return replace(action, unreadable=action.unreadable | {"graphql": str(found)})
-    return replace(action, attributes=action.attributes | {"graphql": found})
-
-
-def with_override(policy: Policy, actions: list[Action], roots: dict[str, Any]) -> list[Action]:
-    bodies = [fields for root in ("form", "json") if isinstance(fields := roots.get(root), dict)]
-    if not (methods := [fields["_method"] for fields in bodies if "_method" in fields]):
-        return actions
-    with authority_of(policy) as authority:
-        if any(authority.needs(action) - {"query"} for action in actions):
-            raise http.Unacceptable("method_override", "the body overrides the method")
-        if actions[0].name != "http:POST":
-            return actions
-        method = methods[0].upper() if isinstance(methods[0], str) else None
-        return with_method(policy, authority.rules, actions, method)

@@ -16,8 +16,7 @@ from fumehood.model import format_duration, format_limit, plain
 from fumehood.planner.planner import make_plan
 from fumehood.policy import Policy
 from fumehood.policy.deciders import decider_name
-from fumehood.policy.protocols import AWS_KEYS
-from fumehood.policy.rules import rule_name
+from fumehood.policy.rule_types import rule_name
 from fumehood.policy.services import Secret, Service
 from fumehood.workspace.checkpoint.lifecycle import scope_of
 
@@ -73,7 +72,7 @@ def explain(args: argparse.Namespace) -> int:
                 **{key: getattr(policy.network, key) for key in NETWORK_KEYS},
                 "services": {name: _service(service) for name, service in policy.services.items()},
                 "rules": [
-                    msgspec.to_builtins(rule) | {"during": rule.during and rule.during.spelled()}
+                    msgspec.to_builtins(rule) | {"during": rule.during and rule.during.as_written()}
                     for rule in policy.rules
                 ],
                 "principal": policy.principal,
@@ -136,35 +135,13 @@ def _source(secret: Secret | None) -> str | None:
 
 
 def _service(service: Service) -> dict[str, Any]:
-    adds = [*(f"header {name}" for name in service.headers), *(f"query {name}" for name in service.query)]
     return {
         "protocol": service.protocol,
         "url": service.url,
         "secret": _source(service.secret),
-        "adds": adds + ["basic"] * bool(service.basic),
-        "expose": AWS_KEYS[:2] if service.protocol == "aws" else service.expose,
-        **_particulars(service),
+        **service.facts(),
         **{key: getattr(service, key) for key in DEFENCES},
     }
-
-
-def _particulars(service: Service) -> dict[str, Any]:
-    if service.protocol == "postgres":
-        return {"search_path": service.search_path}
-    if service.protocol == "aws":
-        return {"region": service.region}
-    if service.command:
-        return {"program": service.command[0], "secret_env": service.secret_env, "sandbox": service.sandbox}
-    return {}
-
-
-def _place(service: Service) -> str:
-    if service.url or service.protocol == "aws":
-        return service.url or "AWS's own endpoints"
-    to = service.endpoint
-    if service.command:
-        return f"http://{to.host}{to.path} (runs {service.command[0]})"
-    return f"{to.host}:{to.port}"
 
 
 def _print_network(policy: Policy) -> None:
@@ -177,7 +154,7 @@ def _print_network(policy: Policy) -> None:
     for name, service in policy.services.items():
         facts = _service(service)
         secret = facts["secret"], ", ".join(facts["adds"]), " ".join(facts["expose"])
-        services.append((name, service.protocol, _place(service), *secret))
+        services.append((name, service.protocol, service.location, *secret))
     rules = []
     for index, rule in enumerate(policy.rules):
         tests = [f"when {', '.join(rule.when)}"] if rule.when else []

@@ -18,7 +18,7 @@ from fumehood.ipc.gateway.messages import MAX_INLINE_BODY, End, Headers, Request
 from fumehood.protocols import http1
 from fumehood.protocols.http import value_of
 from fumehood.protocols.http1 import BadRequest
-from fumehood.protocols.http2 import Machine
+from fumehood.protocols.http2 import Http2State
 
 MAX_STREAMS = 256
 STREAM_WINDOW = 65535  # the protocol's default, and the most that waits here of a body that is not yet wanted
@@ -38,7 +38,7 @@ class Session:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.loop = client.link.loop
-        self.h2 = Machine(H2Configuration(client_side=False, header_encoding=None))
+        self.h2 = Http2State(H2Configuration(client_side=False, header_encoding=None))
         self.h2.local_settings = Settings(client=False, initial_values=SETTINGS)
         self.h2.decoder.max_header_list_size = http1.MAX_HEAD
         self.exchanges: dict[int, Http2Exchange] = {}

@@ -23,8 +23,6 @@ from fumehood.planner.system import ordinary_unix
 from fumehood.planner.trusted import Trusted, guard, trusted_paths
 from fumehood.planner.versions import add_version_files
 from fumehood.policy.schema import Filesystem, Policy
-from fumehood.policy.services import Service
-from fumehood.protocols.hosts import join_host_port
 from fumehood.workspace.files.host import Host, within
 
 
@@ -84,17 +82,9 @@ def make_plan(
         notes=plan.notes + policy.notes,
         allow=policy.network.allow,
         publish=policy.network.publish,
-        services=tuple(f"{name} ({_service(one)})" for name, one in policy.services.items()),
+        services=tuple(f"{name} ({one.protocol}, at {one.address})" for name, one in policy.services.items()),
         limits=StatedLimits(**msgspec.structs.asdict(policy.limits)),
     )
-
-
-def _service(service: Service) -> str:
-    to = service.endpoint
-    place = join_host_port(to.host, to.port)
-    if service.protocol != "postgres":
-        place = f"{'https' if to.tls else 'http'}://{place}{to.path}"
-    return f"{service.protocol}, at {place}"
 
 
 def _staged(plan: Plan, stated: str | None, state: str) -> Plan:

@@ -11,7 +11,7 @@ from fumehood.planner.planner import make_plan
 from fumehood.planner.trusted import server_policy
 from fumehood.policy.outside import Outside
 from fumehood.policy.schema import Policy
-from fumehood.policy.services import Service
+from fumehood.policy.services import LocalServer
 from fumehood.workspace.files.host import within_any
 
 
@@ -21,16 +21,16 @@ def environment_beside(agent: Plan) -> dict[str, str]:
 
 
 def plan_server(
-    name: str, service: Service, state: str, environ: Mapping[str, str]
+    name: str, server: LocalServer, state: str, environ: Mapping[str, str]
 ) -> tuple[Policy, list[str]]:
     """Its policy, and its command with absolute paths, since it starts in an empty folder."""
-    policy = server_policy(name, service)
-    files = [find_program(service, environ.get("PATH", os.defpath))]
+    policy = server_policy(name, server)
+    files = [find_program(server, environ.get("PATH", os.defpath))]
     argv = files[:]
-    for word in service.command[1:]:
+    for word in server.command[1:]:
         option, equals, value = word.partition("=")
         for before, named in (("", word), (option + equals, value)):
-            if os.path.isfile(path := os.path.join(service.folder, named)):
+            if os.path.isfile(path := os.path.join(server.folder, named)):
                 files.append(path)
                 word = before + path
                 break
@@ -42,9 +42,9 @@ def plan_server(
     return replace(policy, filesystem=filesystem), argv
 
 
-def find_program(service: Service, search: str) -> str:
-    program = service.command[0]
-    for folder in [service.folder] if "/" in program else search.split(":"):
+def find_program(server: LocalServer, search: str) -> str:
+    program = server.command[0]
+    for folder in [server.folder] if "/" in program else search.split(":"):
         path = os.path.join(folder, program.removeprefix("./"))
         if path.startswith("/") and os.path.isfile(path) and os.access(path, os.X_OK):
             return path

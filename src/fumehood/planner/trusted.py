@@ -8,7 +8,7 @@ from fumehood.errors import PolicyError
 from fumehood.planner.layout import Layout
 from fumehood.planner.masks import Masks
 from fumehood.policy.schema import Policy
-from fumehood.policy.services import Service
+from fumehood.policy.services import LocalServer
 from fumehood.workspace.files.host import Host
 
 
@@ -17,6 +17,7 @@ class Trusted(NamedTuple):
     what: str  # names it in a refusal
     path: str
     folder: str = ""  # where a command runs
+    holds: str = ""  # what is in a store
 
 
 def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
@@ -29,10 +30,11 @@ def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
             if secret.file:
                 paths.append(Trusted("secret", f"{what}: the file", secret.file))
             paths += _command(what, secret.command, secret.folder)
-        paths += [Trusted("store", what, path) for path in service.key_stores()]
-        paths += _command(f"services.{name}.command", service.command, service.folder)
-        if service.sandbox:
-            own = server_policy(name, service)
+        paths += [Trusted("store", what, path, holds=service.stored_keys) for path in service.key_stores()]
+        if server := service.local_server:
+            paths += _command(f"services.{name}.command", server.command, server.folder)
+        if server and server.sandbox:
+            own = server_policy(name, server)
             paths += [Trusted("file", f"services.{name}.sandbox", path) for path in own.sources]
             paths += trusted_paths(own)
     paths += _command("approvals.notify", policy.approvals.notify, policy.approvals.folder)
@@ -41,10 +43,10 @@ def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
     return tuple(paths)
 
 
-def server_policy(name: str, service: Service) -> Policy:
+def server_policy(name: str, server: LocalServer) -> Policy:
     """That of a local MCP server's own sandbox."""
-    policy = Policy.load(service.sandbox) if service.sandbox else Policy()
-    if any(inner.command for inner in policy.services.values()):
+    policy = Policy.load(server.sandbox) if server.sandbox else Policy()
+    if policy.local_servers:
         raise PolicyError(f"services.{name}.sandbox: it has a local server of its own", "remove that one")
     if policy.isolation != "namespaces":  # the results and evidence of the sandbox that uses it would not say
         raise PolicyError(f"services.{name}.sandbox: a local server needs namespaces", "remove isolation")
@@ -66,13 +68,13 @@ def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], 
     """Call this once the policy's own masks are in: a protected or hidden file cannot be written."""
     checked = []
     absolute = [place for place in search.split(":") if place.startswith("/")]  # as the gateway searches
-    for kind, what, name, folder in paths:
+    for kind, what, name, folder, holds in paths:
         places = absolute if kind == "program" and "/" not in name else [""]
         for path in (os.path.join(folder, place, name) for place in places):
             found = host.trace(path)
             if kind == "store":  # may be a folder, or missing
                 if stat.S_ISREG(found.mode) or found.is_dir:
-                    masks.add("hide", found, "holds AWS keys")
+                    masks.add("hide", found, f"holds {holds}")
                 continue
             if kind == "argument" and not stat.S_ISREG(found.mode):
                 continue

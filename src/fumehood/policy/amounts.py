@@ -3,19 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 from decimal import Context, Decimal, Inexact
-from functools import cached_property, reduce
-from typing import TYPE_CHECKING
+from functools import reduce
 
 from fumehood.model import Action
 from fumehood.policy import budgets
 from fumehood.policy.conditions import ABSENT, NUMBER, Attributes, keys_for
+from fumehood.policy.kinds import Equivalent
 from fumehood.policy.matching import Rulebook, Verdict, attributes_of
-from fumehood.policy.patterns import Budget, UnreadableError
-from fumehood.policy.rules import TEXT_ROOTS
-
-if TYPE_CHECKING:
-    from fumehood.policy.aws_effects import Effect
-    from fumehood.policy.aws_restrictions import Restrictions
+from fumehood.policy.patterns import UnreadableError, WorkLimit
+from fumehood.policy.restrictions import Restrictions
+from fumehood.policy.rule_types import TEXT_ROOTS
 
 MAX_AMOUNT = 10**30  # more than any `max`
 # It starts with a letter, since a lenient server would read 5000@a.test as an amount.
@@ -29,22 +26,18 @@ class Meter:
     def __init__(self, budget: budgets.Budget) -> None:
         self.sum, self.rule = budget.sum, budget.as_rule()
         self.rules = Rulebook((self.rule,))
-
-    @cached_property
-    def aws(self) -> "Restrictions":
-        from fumehood.policy.aws_restrictions import Restrictions
-
-        return Restrictions((self.rule,), summing=True)
+        self.restrictions = Restrictions((self.rule,), for_budget=True)
 
     def covers(self, action: Action, inspected: bool = False) -> bool:
-        return _holds(self.rules.decide(action, inspected)) or bool(self._effects(action))
+        return _holds(self.rules.decide(action, inspected)) or bool(self._equivalents(action))
 
     def amount(self, action: Action, inspected: bool = False) -> Decimal:
-        if not (effects := self._effects(action)):
+        if not (others := self._equivalents(action)):
             return self._own(action, inspected)
         items: dict[int, Decimal] = {}
-        for effect in effects:
-            items[effect.item] = max(items.get(effect.item, Decimal(0)), self._share(action, effect))
+        for other in others:
+            share = self._own(other.action, True) if other.is_charged(action, self.sum) else Decimal(0)
+            items[other.item] = max(items.get(other.item, Decimal(0)), share)
         total = reduce(EXACT.add, items.values())
         return (
             max(total, self._own(action, inspected))
@@ -53,23 +46,11 @@ class Meter:
         )
 
     def _own(self, action: Action, inspected: bool) -> Decimal:
-        return _total(self.sum, attributes_of(action, inspected, Budget())) if self.sum else Decimal(1)
+        return _total(self.sum, attributes_of(action, inspected, WorkLimit())) if self.sum else Decimal(1)
 
-    def _effects(self, action: Action) -> "list[Effect]":
-        """The covered operations whose effect a call to AWS has."""
-        matches = self.aws.matches(action) if action.name.startswith("aws:") else ()
-        return [effect for effect, verdict in matches if _holds(verdict)]
-
-    def _share(self, action: Action, effect: "Effect") -> Decimal:
-        """An upload in parts counts once, at its start, and its bytes as they are sent."""
-        by_size = self.sum == ("params.ContentLength",)
-        if effect.role in (("start", "end") if by_size else ("part", "end")):
-            return Decimal(0)
-        for name in self.sum:
-            if name.partition(".")[2].partition(".")[0].lower() in effect.unknown:
-                other = effect.action.name
-                raise UnreadableError(f"{action.name} can have the effect of {other}, and states no {name}")
-        return self._own(effect.action, True)
+    def _equivalents(self, action: Action) -> list[Equivalent]:
+        """The covered actions whose effect this one has."""
+        return [other for other, verdict in self.restrictions.matches(action) if _holds(verdict)]
 
     def needs(self, action: Action) -> set[str]:
         try:
@@ -108,13 +89,13 @@ def _total(names: tuple[str, ...], attributes: Attributes) -> Decimal:
 
 def _amounts(value: object, path: str, name: str, attributes: Attributes) -> Iterator[object]:
     flat = name.partition(".")[0] in TEXT_ROOTS
-    attributes.budget.spend(4)
+    attributes.work.spend(4)
     if value is None:
         yield ABSENT
     elif not path:
         yield _number(value, name, flat)
     elif isinstance(value, Mapping):
-        exact, keys = keys_for(value, path, name, flat, attributes.budget)
+        exact, keys = keys_for(value, path, name, flat, attributes.work)
         if not exact:
             yield ABSENT
         for key, rest in keys:

@@ -1,16 +1,15 @@
 """`[[budgets]]`: how much of what the rules allow may be used."""
 
-from typing import TYPE_CHECKING, Literal, get_args
+from collections.abc import Iterable
+from typing import Literal, get_args
 
 import msgspec
 
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy.reader import Table, one_of, shown, text
-from fumehood.policy.rules import COVERAGE, Condition, Rule, check_attribute, check_rule, kinds_of, number
+from fumehood.policy.rule_types import Condition, Rule
+from fumehood.policy.rules import COVERAGE, KINDS, Context, check_attribute, check_rule, kinds_of, number
 from fumehood.policy.units import parse_duration
-
-if TYPE_CHECKING:
-    from fumehood.policy.schema import Policy
 
 Scope = Literal["call", "sandbox", "shared"]
 
@@ -59,15 +58,15 @@ BUDGET = Table(
 )
 
 
-def settled_budgets(policy: "Policy") -> tuple[Budget, ...]:
+def named_budgets(budgets: Iterable[Budget], context: Context) -> tuple[Budget, ...]:
     """Each with a name of its own. Refuses any part that could never match."""
     named: dict[str, Budget] = {}
-    for index, budget in enumerate(policy.budgets):
+    for index, budget in enumerate(budgets):
         name = budget.name or f"budgets[{index}]"
         try:
             if name in named:
                 raise PolicyError("another budget has this name", "give each budget a name of its own")
-            check_rule(budget.as_rule(), policy)
+            check_rule(budget.as_rule(), context)
             _check_sum(budget)
         except FumehoodError as error:
             raise type(error)(f"budget {shown(name)}: {error.message}", error.remedy) from None
@@ -78,15 +77,14 @@ def settled_budgets(policy: "Policy") -> tuple[Budget, ...]:
 def _check_sum(budget: Budget) -> None:
     kinds = kinds_of(budget.action)
     if budget.sum and not all(kind.fields or kind.amounts for kind in kinds):
-        remedy = "remove `sum` to count calls, or leave out net:, git: and file: actions"
+        *others, last = (f"{name}:" for name, kind in KINDS.items() if not (kind.fields or kind.amounts))
+        remedy = f"remove `sum` to count calls, or leave out {', '.join(others)} and {last} actions"
         raise PolicyError("it covers actions that have nothing to add up", remedy)
     amounts = [name for kind in kinds for name in kind.amounts]
     for name in budget.sum:
         check_attribute(name, [root for kind in kinds for root in kind.fields], amounts)
-        if name.startswith("params."):
-            from fumehood.policy.aws_parameters import check_parameter
-
-            check_parameter(name, budget.action)
+        for kind in kinds:
+            kind.check_field(name, budget.action)
     for kind in kinds if budget.sum else ():
         if not any(name.partition(".")[0] in (*kind.fields, *kind.amounts) for name in budget.sum):
             example = kind.amounts[0] if kind.amounts else f"{kind.fields[-1]}.NAME"

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from fumehood.model import Action
-from fumehood.policy.patterns import Budget, UnreadableError, value_pattern
+from fumehood.policy.patterns import UnreadableError, WorkLimit, value_pattern
 from fumehood.policy.regex import Regex
-from fumehood.policy.rules import TEXT_ROOTS, Condition
+from fumehood.policy.rule_types import TEXT_ROOTS, Condition
 
 ABSENT = object()
 EMPTY = object()  # a list with no items
@@ -21,8 +21,8 @@ NUMBER = r"-?(0|[1-9][0-9]{0,29})|-?(?=.{3,16}\Z)(0|[1-9][0-9]*)\.[0-9]+"
 class Attributes:
     """One action's attributes. The `inspected` roots must have been read: a missing one is not empty."""
 
-    def __init__(self, action: Action, inspected: Collection[str], budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, action: Action, inspected: Collection[str], work: WorkLimit) -> None:
+        self.work = work
         self.unreadable = dict(action.unreadable)
         self.inspected = inspected
         self.roots: dict[str, Any] = {"tainted": False}
@@ -56,45 +56,45 @@ class Attributes:
         """Each item that a server might take for this attribute."""
         if name not in self.found:
             root, _, rest = name.partition(".")
-            self.found[name] = list(_find(self.root(root), rest, name, root in TEXT_ROOTS, self.budget))
+            self.found[name] = list(_find(self.root(root), rest, name, root in TEXT_ROOTS, self.work))
         return self.found[name]
 
 
-def _find(value: object, path: str, name: str, flat: bool, budget: Budget) -> Iterator[Any]:
+def _find(value: object, path: str, name: str, flat: bool, work: WorkLimit) -> Iterator[Any]:
     if isinstance(value, list | tuple):
         if flat:
             raise UnreadableError(f"{name} is repeated")
         items = value or [ABSENT if path else EMPTY]
     else:
         items = [value]
-    budget.spend(2 * len(items))
+    work.spend(2 * len(items))
     for item in items:
         if not path or item is ABSENT:
             yield item
         elif isinstance(item, Mapping):
-            yield from _find_key(item, path, name, flat, budget)
+            yield from _find_key(item, path, name, flat, work)
         else:
             raise UnreadableError(f"{name} has the wrong type")
 
 
-def _find_key(table: Mapping[str, Any], path: str, name: str, flat: bool, budget: Budget) -> Iterator[Any]:
+def _find_key(table: Mapping[str, Any], path: str, name: str, flat: bool, work: WorkLimit) -> Iterator[Any]:
     """Some servers take "Admin" or "admin[]" for "admin", or the key "a.b" for b within a. Others do not.
 
     So such a key counts both as the attribute and as its absence: an allow rule needs both, a deny rule one.
     """
-    exact, keys = keys_for(table, path, name, flat, budget)
+    exact, keys = keys_for(table, path, name, flat, work)
     if not exact:
         yield ABSENT
     for key, rest in keys:
-        yield from _find(table[key], rest, name, flat, budget)
+        yield from _find(table[key], rest, name, flat, work)
 
 
 def keys_for(
-    table: Mapping[str, Any], path: str, name: str, flat: bool, budget: Budget
+    table: Mapping[str, Any], path: str, name: str, flat: bool, work: WorkLimit
 ) -> tuple[bool, list[tuple[str, str]]]:
     """Whether the table has the very key; and the key that could be meant, with the rest of the path."""
-    budget.spend(8 + 2 * len(table))
-    budget.read("".join(table))
+    work.spend(8 + 2 * len(table))
+    work.read("".join(table))
     exact = path if flat else path.partition(".")[0]
     wanted = path.casefold()
     if flat:
@@ -132,11 +132,11 @@ class Check:
             raise UnreadableError("a rule's graphql.operation is not query, mutation or subscription")
         if self.deep:
             items = items + [one for one in attributes.values("graphql.nested") if isinstance(one, str)]
-        attributes.budget.spend(len(items) * (6 + len(self.patterns) + len(self.numbers) // 16))
-        results = [self._meets(item, attributes.budget) for item in items]
+        attributes.work.spend(len(items) * (6 + len(self.patterns) + len(self.numbers) // 16))
+        results = [self._meets(item, attributes.work) for item in items]
         return any(results) if self.wide else all(results)
 
-    def _meets(self, item: object, budget: Budget) -> bool:
+    def _meets(self, item: object, work: WorkLimit) -> bool:
         condition = self.condition
         if item is ABSENT or condition.present is False:
             return item is ABSENT and condition.present is False
@@ -144,7 +144,7 @@ class Check:
             return self.wide and condition == Condition(present=True)
         if self.wide and self.name == "columns" and item == "*":  # a whole row holds every column
             return True
-        met = not condition.values or self._is_listed(item, budget)
+        met = not condition.values or self._is_listed(item, work)
         if condition.min is not None or condition.max is not None:
             number = self._number(item)
             if number is None:
@@ -155,18 +155,18 @@ class Check:
             if not isinstance(item, str):
                 raise UnreadableError(f"{self.name} is not a string")
             try:
-                met &= self.regex.matches(item, budget)
+                met &= self.regex.matches(item, work)
             except ValueError as error:
                 raise UnreadableError(f"{self.name} {error}") from None
         return met
 
-    def _is_listed(self, item: object, budget: Budget) -> bool:
+    def _is_listed(self, item: object, work: WorkLimit) -> bool:
         results = []
         if self.patterns and isinstance(item, str):
             if self.wide:
-                budget.read(item)
+                work.read(item)
             text = item.casefold() if self.wide else item
-            results.append(any(pattern.matches(text, budget) for pattern in self.patterns))
+            results.append(any(pattern.matches(text, work) for pattern in self.patterns))
         if self.booleans and (isinstance(item, bool) or (self.flat and item in ("true", "false"))):
             results.append((item in (True, "true")) in self.booleans)
         if self.numbers and (number := self._number(item)) is not None:
@@ -201,10 +201,10 @@ class Only:
         elif read.get("form") and "json" in attributes.unreadable:
             spare = "json"
         values = {root: attributes.root(root) for root in self.roots if root != spare}
-        return all(self._within(value, (root,), attributes.budget) for root, value in values.items())
+        return all(self._within(value, (root,), attributes.work) for root, value in values.items())
 
-    def _within(self, value: object, path: tuple[str, ...], budget: Budget) -> bool:
-        budget.spend(3)
+    def _within(self, value: object, path: tuple[str, ...], work: WorkLimit) -> bool:
+        work.spend(3)
         if path in self.listed:
             flat = path[0] in TEXT_ROOTS and len(path) > 1
             if flat and isinstance(value, list | tuple):
@@ -213,9 +213,8 @@ class Only:
         if path not in self.parents:
             return False
         tables = value if isinstance(value, list | tuple) else [value]
-        budget.spend(4 * len(tables))
+        work.spend(4 * len(tables))
         return all(
-            isinstance(table, Mapping)
-            and all(self._within(table[key], (*path, key), budget) for key in table)
+            isinstance(table, Mapping) and all(self._within(table[key], (*path, key), work) for key in table)
             for table in tables
         )

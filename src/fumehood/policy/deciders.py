@@ -1,19 +1,18 @@
 """`[[deciders]]`: the engines that are asked about what the rules allow."""
 
 import re
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy.reader import Check, ListOf, Table, one_of, path, shown, text, variable
-from fumehood.policy.rules import MAX_PATTERN, Rule, action_pattern, check_rules, kinds_of
+from fumehood.policy.rule_types import Rule
+from fumehood.policy.rules import MAX_PATTERN, Context, action_pattern, check_rule, kinds_of
 from fumehood.policy.services import anchor, is_loopback, parse_url, plain_url
 from fumehood.policy.units import parse_duration
-
-if TYPE_CHECKING:
-    from fumehood.policy.schema import Policy
 
 MAX_TIMEOUT = 60
 WORD = r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,253}"  # an OpenFGA type or relation
@@ -51,7 +50,7 @@ class Decider(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(name for name in (self.model, self.tuples) if name)
 
     def anchored(self, folder: str) -> "Decider":
-        """With its paths starting at `folder`, unless an earlier file has settled them."""
+        """With its paths starting at `folder`, unless an earlier file has made them absolute."""
         model, tuples = (name and anchor(name, folder) for name in (self.model, self.tuples))
         return replace(self, model=model, tuples=tuples)
 
@@ -115,19 +114,23 @@ _KEYS = {
 }
 
 
-def check_deciders(policy: "Policy") -> None:
-    """Refuses a decider that lacks something, or has a part that could never apply."""
-    names = [decider_name(decider, index) for index, decider in enumerate(policy.deciders)]
-    for name, decider in zip(names, policy.deciders, strict=True):
+def check_deciders(
+    deciders: Sequence[Decider], principal: str | None, passed: tuple[str, ...], context: Context | None
+) -> None:
+    """Refuses a decider that lacks something or, given a `context`, has a part that could never apply."""
+    names = [decider_name(decider, index) for index, decider in enumerate(deciders)]
+    for name, decider in zip(names, deciders, strict=True):
         try:
             if names.count(name) > 1:
                 raise PolicyError("another decider has this name", "give each a name of its own")
-            _check_decider(decider, policy)
+            _check_decider(decider, principal, passed, context)
         except FumehoodError as error:
             raise type(error)(f"decider {shown(name)}: {error.message}", error.remedy) from None
 
 
-def _check_decider(decider: Decider, policy: "Policy") -> None:
+def _check_decider(
+    decider: Decider, principal: str | None, passed: tuple[str, ...], context: Context | None
+) -> None:
     way = list(_KEYS)[0 if decider.engine == "opa" else 1 if decider.url else 2]
     needed, ignored = _KEYS[way]
     for key in needed.split():
@@ -136,7 +139,7 @@ def _check_decider(decider: Decider, policy: "Policy") -> None:
     for key in ignored.split():
         if getattr(decider, key) not in (None, ()):
             raise PolicyError(f"{way} does not use {key}", f"remove {key}")
-    if decider.engine == "openfga" and not re.fullmatch(WORD + r":[^#:*\s]+", policy.principal or ""):
+    if decider.engine == "openfga" and not re.fullmatch(WORD + r":[^#:*\s]+", principal or ""):
         raise PolicyError("OpenFGA needs a principal, as TYPE:ID", 'put principal = "user:anne" at the top')
     if decider.url:
         to = parse_url(decider.url)
@@ -144,31 +147,26 @@ def _check_decider(decider: Decider, policy: "Policy") -> None:
             raise PolicyError("the url names no rule", 'end it like "/v1/data/agent/allow"')
         if decider.token_env and not (to.tls or is_loopback(to.host)):
             raise PolicyError(f"its token would go to {to.host} unencrypted", "use https://")
-    if decider.token_env in policy.env.passed:
+    if decider.token_env in passed:
         raise PolicyError("env.pass would put its token inside the sandbox", "do not pass it")
     if unknown := set(decider.send or ()) - attribute_roots(decider.action):
         remedy = "they have: " + (", ".join(sorted(attribute_roots(decider.action))) or "none")
         raise PolicyError(f"its actions have no attributes under {shown(min(unknown))}", remedy)
-    _can_match(Rule(effect="deny", action=decider.action, resource=decider.resource), policy)
+    _can_match(Rule(effect="deny", action=decider.action, resource=decider.resource), context)
     for check in decider.checks:
-        _check_mapping(check, policy)
+        _check_mapping(check, context)
 
 
 def attribute_roots(actions: tuple[str, ...]) -> set[str]:
     return {name.partition(".")[0] for kind in kinds_of(actions) for name in (*kind.fields, *kind.attributes)}
 
 
-def _can_match(rule: Rule, policy: "Policy") -> None:
-    # Switching the network off takes the services away, and must not make their deciders an error.
-    offline = policy.network.mode == "disabled" and policy.network.mode_is_stated
-    if not offline and (rule.action != ("*",) or rule.resource is not None):
-        try:
-            check_rules(replace(policy, rules=(rule,)))
-        except PolicyError as error:
-            raise PolicyError(error.message.partition(": ")[2], error.remedy) from None
+def _can_match(rule: Rule, context: Context | None) -> None:
+    if context and (rule.action != ("*",) or rule.resource is not None):
+        check_rule(rule, context)
 
 
-def _check_mapping(check: RelationCheck, policy: "Policy") -> None:
+def _check_mapping(check: RelationCheck, context: Context | None) -> None:
     captures: list[str] = []
     for index, segment in enumerate(segments := check.resource.split("/")):
         if "{" in segment or "}" in segment:
@@ -186,4 +184,4 @@ def _check_mapping(check: RelationCheck, policy: "Policy") -> None:
             remedy = "capture it in the resource, or name an attribute such as {json.id}"
             raise PolicyError(f"nothing fills {shown(name)} in {shown(check.object)}", remedy)
     resource = None if check.resource == "**" else (re.sub(SLOT, "*", check.resource),)
-    _can_match(Rule(effect="deny", action=check.action, resource=resource), policy)
+    _can_match(Rule(effect="deny", action=check.action, resource=resource), context)

@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from fumehood.policy.rules import covers
+from fumehood.policy.rule_types import covers
 from fumehood.policy.schema import Policy
 from fumehood.protocols.hosts import WEB_PORTS, canonical_host, grant_host, host_pattern
 

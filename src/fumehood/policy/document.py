@@ -4,7 +4,8 @@ import json
 import os
 import re
 import stat
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from fumehood.errors import PolicyError
 from fumehood.policy.reader import Key, nearest, shown
@@ -24,6 +25,18 @@ _SYNTAX_HINTS = (
     (r"""=\s*\[?\s*(?!true\b|false\b)([0-9.]+ ?)?[a-zA-Z~/]""", 'put text in double quotes: "2GiB"'),
     (r"\\", r"write a backslash as \\"),
 )
+
+
+class Part(NamedTuple):
+    """One of the files, presets or dicts that a policy is made of."""
+
+    data: object
+    locate: Callable[[Key], str]
+    folder: str  # where its relative paths start
+    source: str | None = None
+    consulted: tuple[str, ...] = ()  # other files that the data was taken from
+    generated: tuple[tuple[str, str], ...] = ()  # settings files for the sandbox: path and text
+    notes: tuple[str, ...] = ()
 
 
 class Document:

@@ -1,11 +1,16 @@
 """`during`: the hours and weekdays in which a rule holds, by the clock on the wall in one zone."""
 
 import re
+from functools import cache
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from fumehood.errors import PolicyError
 from fumehood.policy.reader import Table, expected, nearest, shown, text
+
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
 
 DAY = 86400
 WEEK = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -26,10 +31,9 @@ class During(msgspec.Struct, frozen=True):
     def holds(self, at: float, local: bool = False) -> bool:
         """With no zone, by UTC or else by the machine's `local` clock."""
         from datetime import UTC, datetime
-        from zoneinfo import ZoneInfo
 
         name = self.zone or (None if local else "UTC")
-        now = datetime.fromtimestamp(at // 1, UTC if name == "UTC" else ZoneInfo(name) if name else None)
+        now = datetime.fromtimestamp(at // 1, UTC if name == "UTC" else load_zone(name) if name else None)
         second, day = now.hour * 3600 + now.minute * 60 + now.second, now.weekday()
         start, end = self.start or 0, DAY if self.end is None else self.end
         if end < start:  # it wraps, and belongs to the day on which it starts
@@ -38,7 +42,7 @@ class During(msgspec.Struct, frozen=True):
                 second, day = second + DAY, day - 1
         return start <= second < end and DAYS[day] in self.days
 
-    def spelled(self) -> dict[str, object]:
+    def as_written(self) -> dict[str, object]:
         """As a policy would write it."""
         start, end = _clock(self.start or 0), _clock(DAY if self.end is None else self.end)
         return {"from": start, "to": end, **({"zone": self.zone} if self.zone else {}), "days": self.days}
@@ -47,6 +51,14 @@ class During(msgspec.Struct, frozen=True):
         hours = [] if self.start is None or self.end is None else [f"{_clock(self.start)}-{_clock(self.end)}"]
         days = [] if self.days == DAYS else [",".join(self.days)]
         return " ".join([*days, *hours, self.zone or "by UTC and this machine's clock"])
+
+
+@cache
+def load_zone(name: str) -> "ZoneInfo":
+    """The one place where a zone's file is read."""
+    from zoneinfo import ZoneInfo
+
+    return ZoneInfo(name)
 
 
 def _clock(second: int) -> str:
@@ -75,7 +87,7 @@ def _zone(value: object) -> str:
     # The capital keeps out the database's other files: localtime, posixrules, right/ and posix/.
     if re.fullmatch(r"[A-Z][\w+-]{0,30}(/[\w+-]{1,30}){0,2}", name, re.ASCII):
         try:
-            return zoneinfo.ZoneInfo(name).key
+            return load_zone(name).key
         except (KeyError, ValueError, OSError):
             pass
     zones = sorted(zone for zone in zoneinfo.available_timezones() if zone[0].isupper())

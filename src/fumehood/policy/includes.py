@@ -1,26 +1,15 @@
 """`include`: the files and presets that a policy is made of, in the order in which they are read."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
 from fumehood.errors import FumehoodError, PolicyError
-from fumehood.policy.document import Document
-from fumehood.policy.reader import Key, ListOf, Reader, path
+from fumehood.policy.document import Document, Part
+from fumehood.policy.reader import ListOf, Reader, path
 from fumehood.policy.services import anchor
 
 MAX_DEPTH = 8
 MAX_PARTS = 64
-
-
-class Part(NamedTuple):
-    data: object
-    locate: Callable[[Key], str]
-    folder: str  # where its relative paths start
-    source: str | None = None
-    consulted: tuple[str, ...] = ()  # other files that the data was taken from
-    generated: tuple[tuple[str, str], ...] = ()  # settings files for the sandbox: path and text
-    notes: tuple[str, ...] = ()
 
 
 def file_part(name: str | os.PathLike[str]) -> Part:

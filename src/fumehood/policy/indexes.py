@@ -11,8 +11,7 @@ from typing import Any
 
 from fumehood.errors import PolicyError
 from fumehood.policy import installed
-from fumehood.policy.document import MAX_BYTES
-from fumehood.policy.includes import Part
+from fumehood.policy.document import MAX_BYTES, Part
 from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, join_host_port, split_host_port
 
 ETC = "/etc"
@@ -20,7 +19,7 @@ NPMRC = "/etc/fumehood/npmrc"
 CARGO_CONFIG = "/.cargo/config.toml"  # cargo looks in every folder above the current one
 
 
-class Findings:
+class IndexSettings:
     """What one tool's settings add to a policy."""
 
     def __init__(self, tool: str) -> None:
@@ -86,7 +85,7 @@ class Findings:
 
 
 def index_preset(tool: str) -> Part:
-    found = Findings(tool)
+    found = IndexSettings(tool)
     {"pip": _pip, "npm": _npm, "cargo": _cargo}[tool](found)
     data = {"network": {"allow": found.allow, "private": found.private}, "env": {"set": found.env}}
     return Part(
@@ -110,7 +109,7 @@ def _pip_files() -> list[str]:
     return [*(os.path.expanduser(f"{folder}/pip.conf") for folder in folders), named]
 
 
-def _pip(found: Findings) -> None:
+def _pip(found: IndexSettings) -> None:
     import configparser
 
     sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
@@ -138,7 +137,7 @@ def _pip(found: Findings) -> None:
         found.default(default)
 
 
-def _npm(found: Findings) -> None:
+def _npm(found: IndexSettings) -> None:
     given = {k[11:].lower(): v for k, v in os.environ.items() if k.lower().startswith("npm_config_") and v}
     user = _npmrc(found, [given.get("userconfig") or "~/.npmrc"]) | given
     prefix = user.get("prefix") or installed.npm_prefix()
@@ -156,7 +155,7 @@ def _npm(found: Findings) -> None:
         found.generated[NPMRC], found.env["npm_config_globalconfig"] = "".join(lines), NPMRC
 
 
-def _npmrc(found: Findings, paths: Iterable[str]) -> dict[str, str]:
+def _npmrc(found: IndexSettings, paths: Iterable[str]) -> dict[str, str]:
     settings = {}
     for path in paths:
         for line in found.read(os.path.expanduser(path)).splitlines():
@@ -175,7 +174,7 @@ def _expanded(url: str) -> str:
     return url
 
 
-def _cargo(found: Findings) -> None:
+def _cargo(found: IndexSettings) -> None:
     import tomllib
 
     home = os.environ.get("CARGO_HOME") or os.path.expanduser("~/.cargo")
@@ -189,7 +188,7 @@ def _cargo(found: Findings) -> None:
         raise found.error(f"{path!r} is not a valid cargo configuration") from None
 
 
-def _cargo_sources(found: Findings, sources: dict[str, Any], registries: dict[str, Any]) -> None:
+def _cargo_sources(found: IndexSettings, sources: dict[str, Any], registries: dict[str, Any]) -> None:
     urls = {name: table["index"] for name, table in registries.items() if "index" in table}
     for key, value in os.environ.items():
         if named := re.fullmatch(r"CARGO_REGISTRIES_(\w+)_INDEX", key):

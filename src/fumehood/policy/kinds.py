@@ -1,38 +1,135 @@
-"""The kinds of action: their verbs, what their resources are, and their attributes."""
+"""A kind of action: its verbs, resources and attributes, and how rules treat it.
 
+The three kinds that need no service are here. Each protocol's is in its own module, in `protocols/`.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Literal
 
 import msgspec
 
-from fumehood.protocols.http import KNOWN_METHODS
+from fumehood.model import Action, Decision
+from fumehood.policy.rule_types import Rule
 
 
-class Kind(msgspec.Struct, frozen=True):
-    """The actions that share the word before the colon."""
+class Equivalent(msgspec.Struct, frozen=True):
+    """Another action whose effect a call has. Deny rules, ask rules and budgets on it apply to the call."""
 
-    verbs: tuple[str, ...]  # none, where they are too many to list
-    resource: Literal["host", "service", "tool", "path"]  # what its resources are, or start with
+    action: Action
+    item: int  # of a batch. The equivalents of one item are one thing under several names
+
+    @property
+    def variant(self) -> Hashable:
+        """Equal for two equivalents only if `restate` treats every rule alike for both."""
+        return None
+
+    def restate(self, rule: Rule, for_budget: bool) -> Rule | None:
+        """The rule as it applies here, or None if it does not."""
+        return rule
+
+    def is_charged(self, call: Action, summed: tuple[str, ...]) -> bool:
+        """Whether it adds to a budget on these attributes. Raises UnreadableError if one is not known."""
+        return True
+
+
+class Kind:
+    """The actions that share the word before the colon. A subclass overrides what is particular to it."""
+
+    name: str  # that word
+    verbs: tuple[str, ...] = ()  # none, where they are too many to list: then see `check_pattern`
+    summary = ""  # its actions, in the remedy for an unknown one. Without this, only its name is given
+    upper_case = False  # whether its verbs are. A deny rule then covers them in any case
+
+    resource: Literal["host", "service", "tool", "path"] = "service"  # what its resources are, or start with
+    url_paths = False  # its resources are percent-encoded paths
+    literal = False  # no server decodes or normalizes its resources
+    flat = False  # SERVICE/* covers all of a service
+
     fields: tuple[str, ...] = ()  # the roots under which the caller chooses the names; `only` governs these
     attributes: tuple[str, ...] = ()  # those with fixed names
     amounts: tuple[str, ...] = ()  # known only afterwards, so for a budget's `sum` alone
-    literal: bool = False  # no server decodes or tidies its resources
+
+    counts_once = False  # a budget counts each call as 1, where others count each ref, table or item
+    one_per_reading = False  # a call has an action for each reading of its path, and pays for the dearest
+    tightens = False  # whether it overrides `equivalents` or `wildcard_denial`
 
     @property
     def roots(self) -> set[str]:
         return {*self.fields, *self.amounts, *(name.partition(".")[0] for name in self.attributes)}
 
+    # As a policy loads. These raise PolicyError.
 
-NET = Kind(("connect",), "host")
-HTTP = Kind(KNOWN_METHODS, "service", ("query", "json", "form"), ("graphql.operation", "graphql.fields"))
-GIT = Kind(("fetch", "push", "delete"), "service", attributes=("options",))
-POSTGRES = Kind(
-    ("select", "insert", "update", "delete", "truncate", "ddl", "call", "admin"),
-    "service",
-    attributes=("columns", "has_where"),
-    amounts=("rows",),
-    literal=True,
-)
-AWS = Kind((), "service", ("params",), literal=True)
-MCP = Kind(("call", "read", "prompt"), "service", ("args",))
-TOOL = Kind(("call",), "tool", ("args",))
-FILE = Kind(("write", "delete"), "path")
+    def check_pattern(self, pattern: str) -> None:
+        """For a kind with no list of verbs: refuses an action pattern that could never match."""
+
+    def check_rule(self, rule: Rule) -> None:
+        """Refuses any other part of a rule that could never match."""
+
+    def check_field(self, name: str, patterns: Iterable[str]) -> None:
+        """Refuses an attribute under `fields` that none of these actions has."""
+
+    # As rules are matched.
+
+    def is_plain(self, resource: str) -> bool:
+        """Whether a resource that a caller describes is in the form that rules expect."""
+        return True
+
+    def literal_readings(self, resource: str) -> set[str]:
+        """For a `literal` kind: the forms of a case-folded resource that deny and ask rules are tried on."""
+        return {resource}
+
+    def implied_by(self, pattern: str) -> Iterable[str]:
+        """Further patterns that the author of a deny or ask rule on this one may have meant."""
+        return ()
+
+    def has_aliases(self, resource: str) -> bool:
+        """Whether the resource stands for others, and only the server knows for which."""
+        return False
+
+    def aliases(self, resource: str, pattern: str) -> Iterable[str]:
+        """Those of them that could fit the pattern."""
+        return ()
+
+    # Once the rules have not denied a call. These can only tighten the decision.
+
+    def equivalents(self, action: Action) -> Sequence[Equivalent]:
+        """Raises UnreadableError if the attributes cannot be read."""
+        return ()
+
+    def wildcard_denial(self, action: Action) -> Decision | None:
+        """The answer to a call that only a rule with its exact name can allow, when there is no such rule."""
+        return None
+
+    # For remedies and proposals.
+
+    def can_name(self, action: str) -> bool:
+        """Whether a rule can hold this exact action."""
+        return action.partition(":")[2] in self.verbs
+
+    def interim_grant(self, reason: str) -> tuple[str, str, str] | None:
+        """For a call denied before it named its resource: an action and a resource to allow, and why."""
+        return None
+
+
+class Net(Kind):
+    name, verbs, summary = "net", ("connect",), "net:connect"
+    resource = "host"
+    counts_once = True
+
+
+class Tool(Kind):
+    name, verbs, summary = "tool", ("call",), "tool:call"
+    resource = "tool"
+    fields = ("args",)
+    counts_once = True
+
+
+class File(Kind):
+    name, verbs, summary = "file", ("write", "delete"), "file:write or file:delete"
+    resource = "path"
+
+    def is_plain(self, resource: str) -> bool:
+        return not {"", ".", ".."} & set(resource.split("/"))
+
+
+NET, TOOL, FILE = Net(), Tool(), File()

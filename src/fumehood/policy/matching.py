@@ -1,6 +1,5 @@
 """The one decision: which rules cover an action, and what they add up to."""
 
-import re
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -10,10 +9,19 @@ import msgspec
 
 from fumehood.model import Action
 from fumehood.policy.conditions import Attributes, Check, Only
-from fumehood.policy.kinds import FILE, GIT, HTTP, POSTGRES, Kind
-from fumehood.policy.patterns import Budget, Pattern, UnreadableError, resource_pattern
-from fumehood.policy.rules import KINDS, Effect, Rule, covers, rule_name
-from fumehood.policy.spellings import BY_NUMBER, by_name, meant_by
+from fumehood.policy.kinds import FILE, Kind
+from fumehood.policy.patterns import (
+    Pattern,
+    UnreadableError,
+    WorkLimit,
+    as_sent,
+    decodings,
+    readings,
+    resource_pattern,
+)
+from fumehood.policy.rule_types import Effect, Rule, covers, rule_name
+from fumehood.policy.rules import KINDS, kind_of
+from fumehood.policy.spellings import meant_by
 from fumehood.protocols.hosts import (
     WEB_PORTS,
     canonical_host,
@@ -40,8 +48,8 @@ class Verdict(msgspec.Struct, frozen=True):
 class Compiled:
     """A rule for one kind of action. Its conditions are compiled when they are first needed.
 
-    An ask rule also permits, so it has a twin for what it is only `presumed` to mean. That one holds back
-    what other rules allow, and permits nothing.
+    Deny and ask rules are `wide`: they match every reading of a request. But an ask rule also permits, so
+    what its author is only `presumed` to mean goes in a `twin`, which restricts and never permits.
     """
 
     def __init__(self, name: str, rule: Rule, kind: Kind, presumed: bool = False) -> None:
@@ -145,39 +153,6 @@ class Index:
         return found
 
 
-def readings(path: str, budget: Budget) -> set[str]:
-    """Each path that a server might take this one for. A deny rule has to match only one."""
-    found, fresh = {path.casefold()}, {path} if "%" in path else set()
-    while fresh:  # each proxy on the way may decode it once more
-        one = fresh.pop()
-        budget.spend(40 + 4 * one.count("%") + len(one) // 8)
-        decoded = _decodings(one) - found
-        found |= decoded
-        fresh |= {new for new in decoded if "%" in new}
-    found |= {re.sub(r";[^/]*", "", one) for one in found if ";" in one}
-    found |= {re.sub(r"/+", "/", one) for one in found if "//" in one}
-    return found | {one[:-1] for one in found if one.endswith("/")}
-
-
-def _decodings(path: str) -> set[str]:
-    if "%" not in path:
-        return {path.casefold()}
-    from urllib.parse import unquote
-
-    parts = [unquote(part) for part in re.split("%2[Ff]", path)]
-    return {path.casefold(), "%2f".join(parts).casefold(), "/".join(parts).casefold()}
-
-
-def as_sent(pattern: str) -> str:
-    """As the gateway spells paths: unreserved characters bare, and every other escape in upper case."""
-
-    def respell(found: re.Match[str]) -> str:
-        raw = bytes.fromhex(found[1]) if found[1] else found[0].encode()
-        return raw.decode() if re.fullmatch(rb"[\w.~-]", raw) else "".join(f"%{byte:02X}" for byte in raw)
-
-    return re.sub(r"%([0-9a-fA-F]{2})|[^!-~]", respell, pattern)
-
-
 def place_of(resource: str) -> tuple[str, int]:
     """The host, as it is granted, and the port of a net:connect resource. Raises ValueError."""
     host, port = split_host_port(resource)
@@ -191,7 +166,7 @@ class Section:
 
     def __init__(self, kind: Kind, rules: list[tuple[str, Rule]]) -> None:
         self.narrow, self.wide, self.presumed = Index(), Index(), Index()
-        self.held_back: list[Target] = []  # all that the last two hold
+        self.restricting: list[Target] = []  # every target in `wide` and `presumed`
         self.kind = kind
         self.hosts: list[Target] = []
         self.sources: list[Target] = []
@@ -206,13 +181,13 @@ class Section:
                     for meant in meant_by(source, kind):
                         self._add_wide(self.presumed, compiled.twin, meant)
                 else:
-                    for spelling in {source, as_sent(source) if kind in (HTTP, GIT) else source}:
+                    for spelling in {source, as_sent(source) if kind.url_paths else source}:
                         self.narrow.add(spelling.split("/"), Target(compiled, spelling))
 
     def _add_wide(self, index: Index, rule: Compiled, source: str) -> None:
-        for reading in {source.casefold()} if self.kind.literal else _decodings(source):
-            self.held_back.append(Target(rule, reading))
-            index.add(reading.split("/"), self.held_back[-1])
+        for reading in {source.casefold()} if self.kind.literal else decodings(source):
+            self.restricting.append(Target(rule, reading))
+            index.add(reading.split("/"), self.restricting[-1])
 
     def _add_host(self, rule: Compiled, source: str) -> None:
         try:
@@ -228,23 +203,24 @@ class Section:
         for spelling in (host, "127.0.0.1", "::1") if host == "localhost" else (host,):
             yield from (t for t in self.narrow.near(spelling[::-1].split(".")) if t.has_host(spelling))
 
-    def for_path(self, path: str, budget: Budget, presume: bool) -> list[Compiled]:
-        found = [t.rule for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, budget)]
-        if self.held_back:
-            for reading in self._as_named(path) if self.kind.literal else readings(path, budget):
+    def for_path(self, path: str, work: WorkLimit, presume: bool) -> list[Compiled]:
+        found = [t.rule for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, work)]
+        if self.restricting:
+            kind = self.kind
+            for reading in kind.literal_readings(path.casefold()) if kind.literal else readings(path, work):
                 segments = reading.split("/")
                 near = self.wide.near(segments) + (self.presumed.near(segments) if presume else [])
-                budget.spend(len(near) + len(reading) // 16)
-                found += [t.rule for t in near if t.pattern.matches(reading, budget)]
-                if presume and self.kind is HTTP and BY_NUMBER.match(reading):
-                    found += self._by_number(reading, budget)
+                work.spend(len(near) + len(reading) // 16)
+                found += [t.rule for t in near if t.pattern.matches(reading, work)]
+                if presume and kind.has_aliases(reading):
+                    found += self._by_alias(reading, work)
         return found
 
-    def _by_number(self, path: str, budget: Budget) -> Iterator[Compiled]:
-        for target in self.held_back:
-            for named in by_name(path, target.source):
-                budget.spend(1 + len(named) // 256)
-                if target.pattern.matches(named, budget):
+    def _by_alias(self, path: str, work: WorkLimit) -> Iterator[Compiled]:
+        for target in self.restricting:
+            for named in self.kind.aliases(path, target.source):
+                work.spend(1 + len(named) // 256)
+                if target.pattern.matches(named, work):
                     yield target.rule.twin
                     break
 
@@ -253,31 +229,26 @@ class Section:
         targets = self.sources if self.kind is FILE else []
         return [target for target in targets if target.rule.wide and target.among_files.matches(path)]
 
-    def _as_named(self, path: str) -> set[str]:
-        service, _, name = (path := path.casefold()).partition("/")
-        # A slash in a quoted SQL name must not take it out of `schema.*`.
-        return {path, f"{service}/{name.replace('/', '%2f')}"} if self.kind is POSTGRES else {path}
 
-
-def attributes_of(action: Action, inspected: bool, budget: Budget) -> Attributes:
+def attributes_of(action: Action, inspected: bool, work: WorkLimit) -> Attributes:
     """Only a service's requests are read in part, as far as `needs` asks."""
     kind = KINDS[action.name.partition(":")[0]]
     partial = inspected and kind.resource == "service" and kind.fields
-    return Attributes(action, kind.roots if partial else (), budget)
+    return Attributes(action, kind.roots if partial else (), work)
 
 
-def _in_doubt(rule: Rule) -> bool:
+def _has_wider_reading(rule: Rule) -> bool:
     """Whether its hours or conditions have a wider reading."""
     return bool(rule.during and not rule.during.zone) or "graphql.fields" in rule.when
 
 
-def _speaks_for(target: Target, service: str) -> bool:
+def _bears_on(target: Target, service: str) -> bool:
     """Whether a deny rule covers all of the service, or another rule some of it."""
     first, _, rest = target.source.partition("/")
     start, stars, _ = first.partition("**")
     if not resource_pattern(start + "*" * bool(stars), target.rule.wide).matches(service):
         return False
-    whole = rest == "**" or (rest == "*" and target.rule.kind is POSTGRES) or target.source == start + "**"
+    whole = rest == "**" or (rest == "*" and target.rule.kind.flat) or target.source == start + "**"
     return whole or target.rule.rule.effect != "deny"
 
 
@@ -314,27 +285,29 @@ class Rulebook:
     def for_host(self, host: str) -> list[Target]:
         return [target for section in self.sections("net:connect") for target in section.for_host(host)]
 
-    def covering(self, action: Action, budget: Budget | None = None) -> list[Compiled]:
+    def covering(self, action: Action, work: WorkLimit | None = None) -> list[Compiled]:
         """The rules whose action and resource match. Raises ValueError for a malformed host."""
-        rules = self.naming(action, budget, presume=True)
+        rules = self.naming(action, work, presume=True)
         if action.name.startswith("file:"):
             sections = self.sections(action.name)
             rules += [t.rule for section in sections for t in section.as_gitignore(action.resource)]
         if self.asks:
-            rules += [rule.twin for rule in rules if rule.rule.effect == "ask" and _in_doubt(rule.rule)]
+            rules += [
+                rule.twin for rule in rules if rule.rule.effect == "ask" and _has_wider_reading(rule.rule)
+            ]
         return rules
 
-    def naming(self, action: Action, budget: Budget | None = None, presume: bool = False) -> list[Compiled]:
+    def naming(self, action: Action, work: WorkLimit | None = None, presume: bool = False) -> list[Compiled]:
         """As `covering`, without what patterns are presumed to reach: for a match that grants something."""
-        name, path, budget = action.name, action.resource, budget or Budget()
+        name, path, work = action.name, action.resource, work or WorkLimit()
         if name == "net:connect":
             host, port = place_of(path)
             return [t.rule for t in self.for_host(host) if t.ports is None or port in t.ports]
-        rules = [rule for section in self.sections(name) for rule in section.for_path(path, budget, presume)]
-        if name not in self.by_action and name.startswith("http:"):  # some servers take `delete` for DELETE
-            word, _, verb = name.partition(":")
-            usual = self.sections(f"{word}:{verb.upper()}")
-            rules += [rule for one in usual for rule in one.for_path(path, budget, presume) if rule.wide]
+        rules = [rule for section in self.sections(name) for rule in section.for_path(path, work, presume)]
+        if name not in self.by_action and (kind := kind_of(name)) and kind.upper_case:
+            # Some servers take `delete` for DELETE.
+            usual = self.sections(f"{kind.name}:{name.partition(':')[2].upper()}")
+            rules += [rule for one in usual for rule in one.for_path(path, work, presume) if rule.wide]
         return rules
 
     def needs(self, action: Action) -> set[str]:
@@ -352,15 +325,15 @@ class Rulebook:
             return False  # the decision will deny
 
     def could_allow(self, name: str, resource: str, ignore: Callable[[str], bool] | None = None) -> bool:
-        """Whether some attributes, at some time, might be let through. `SERVICE/*` asks about any of its.
+        """Whether some attributes, at some time, might be let through. `SERVICE/*` means any resource.
 
-        It then leaves out the patterns for which `ignore` is true, given what follows the service's name.
+        That leaves out the patterns for which `ignore` is true, given what follows the service's name.
         """
         service, _, rest = resource.partition("/")
         if rest in ("*", "**"):
             targets = [target for section in self.sections(name) for target in section.sources]
             targets = [one for one in targets if not (ignore and ignore(one.source.partition("/")[2]))]
-            rules = [target.rule for target in targets if _speaks_for(target, service)]
+            rules = [target.rule for target in targets if _bears_on(target, service)]
         else:
             try:
                 rules = [rule for rule in self.covering(Action(name, resource)) if not rule.presumed]
@@ -371,9 +344,9 @@ class Rulebook:
 
     def decide(self, action: Action, inspected: bool = False, at: float | None = None) -> Verdict:
         """Deny beats ask, ask beats allow, and no match is deny. Among equals, the first name is given."""
-        budget, at = Budget(), time.time() if at is None else at
+        work, at = WorkLimit(), time.time() if at is None else at
         try:
-            rules = self.covering(action, budget)
+            rules = self.covering(action, work)
         except UnreadableError:
             return Verdict("deny", "unreadable", None, "the path takes too long to judge")
         matched: dict[Effect, str] = {}
@@ -384,7 +357,7 @@ class Rulebook:
                     near = near or f"rule {rule.name!r} covers it, but only during {rule.rule.during}"
                 continue
             if rule.checks:
-                attributes = attributes or attributes_of(action, inspected, budget)
+                attributes = attributes or attributes_of(action, inspected, work)
                 try:
                     failed = [what for what, check in rule.checks.items() if not check.holds(attributes)]
                 except UnreadableError as error:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 
 class Outside(dict[str, str]):
-    """Knows what the workload can write, so that such a command loads nothing from there by accident."""
+    """Variables, and the folders that the workload can write. Such a command must load nothing from those."""
 
     def __init__(self, environ: Mapping[str, str], writable: tuple[str, ...] = ()) -> None:
         super().__init__(environ)

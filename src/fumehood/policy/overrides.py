@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from fumehood.model import Action
+from fumehood.policy.conditions import Attributes
 from fumehood.policy.matching import Rulebook
+from fumehood.policy.patterns import WorkLimit
 from fumehood.policy.schema import Policy
 from fumehood.protocols import http
 
@@ -29,3 +31,20 @@ def with_method(policy: Policy, rules: Rulebook, actions: list[Action], method: 
         return actions
     http.check_method(method or "")
     return actions + [Action(f"http:{method}", a.resource, a.attributes, a.unreadable) for a in actions]
+
+
+def methods_in(action: Action) -> list[object]:
+    """The `_method` fields in the body of a call that is described, and not sent."""
+    roots = Attributes(action, (), WorkLimit()).roots
+    bodies = [fields for root in ("form", "json") if isinstance(fields := roots.get(root), dict)]
+    return [fields["_method"] for fields in bodies if "_method" in fields]
+
+
+def with_described_method(
+    policy: Policy, rules: Rulebook, actions: list[Action], method: object, is_body_read: bool
+) -> list[Action]:
+    if is_body_read:
+        raise http.Unacceptable("method_override", "the body overrides the method")
+    if actions[0].name != "http:POST":
+        return actions
+    return with_method(policy, rules, actions, method.upper() if isinstance(method, str) else None)

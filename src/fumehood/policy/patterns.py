@@ -13,8 +13,8 @@ class UnreadableError(Exception):
     """What a rule needs cannot be judged. The message holds no value."""
 
 
-class Budget:
-    """The work left to one decision. Items and characters are priced in steps, and paid for in advance."""
+class WorkLimit:
+    """Bounds the work of one decision. Each item or text is charged, in steps, before it is examined."""
 
     left = MAX_WORK
 
@@ -57,28 +57,28 @@ class Pattern:
     def passes(self, text: str) -> bool:
         return not (self.stop and re.search(f"[{self.stop}]", text))
 
-    def matches(self, text: str, budget: Budget | None = None) -> bool:
+    def matches(self, text: str, work: WorkLimit | None = None) -> bool:
         text = self.lead + text
         end = len(text) - len(self.tail)
         if end < len(self.head) or not text.startswith(self.head) or not text.endswith(self.tail):
             return False
         text = text[len(self.head) : end]
-        budget = budget or Budget()
+        work = work or WorkLimit()
         if len(self.middle) > 1 and self.stop:
-            if not self._search(text, budget):  # so rules about other things cost next to nothing
+            if not self._search(text, work):  # so rules about other things cost next to nothing
                 return False
-            budget.spend(20 + len(text) * (64 + self._program.programsize) // 1024)
+            work.spend(20 + len(text) * (64 + self._program.programsize) // 1024)
             return self._program.fullmatch(text.encode(errors="surrogatepass")) is not None
-        budget.read(text)
+        work.read(text)
         if len(self.middle) > 1:
-            return self._search(text, budget)
+            return self._search(text, work)
         if not text or not self.middle:
             return not text
         return self.passes(text) if self.middle[0] == "*" else self.middle[0][0] in ("*", text[0])
 
-    def _search(self, text: str, budget: Budget) -> bool:
+    def _search(self, text: str, work: WorkLimit) -> bool:
         """Where nothing stops a star, the first place that each part fits is the best."""
-        budget.spend(len(self.middle) + len(text) // 256)
+        work.spend(len(self.middle) + len(text) // 256)
         at = 0
         for part in self.middle[1::2]:
             if (at := text.find(part, at)) < 0:
@@ -102,3 +102,36 @@ def resource_pattern(source: str, wide: bool) -> Pattern:
 
 def value_pattern(source: str, wide: bool) -> Pattern:
     return Pattern(source.casefold(), None) if wide else Pattern(source, ",;@/" + SPACE)
+
+
+def readings(path: str, work: WorkLimit) -> set[str]:
+    """Each path that a server might take this one for. A deny rule has to match only one."""
+    found, fresh = {path.casefold()}, {path} if "%" in path else set()
+    while fresh:  # each proxy on the way may decode it once more
+        one = fresh.pop()
+        work.spend(40 + 4 * one.count("%") + len(one) // 8)
+        decoded = decodings(one) - found
+        found |= decoded
+        fresh |= {new for new in decoded if "%" in new}
+    found |= {re.sub(r";[^/]*", "", one) for one in found if ";" in one}
+    found |= {re.sub(r"/+", "/", one) for one in found if "//" in one}
+    return found | {one[:-1] for one in found if one.endswith("/")}
+
+
+def decodings(path: str) -> set[str]:
+    if "%" not in path:
+        return {path.casefold()}
+    from urllib.parse import unquote
+
+    parts = [unquote(part) for part in re.split("%2[Ff]", path)]
+    return {path.casefold(), "%2f".join(parts).casefold(), "/".join(parts).casefold()}
+
+
+def as_sent(pattern: str) -> str:
+    """As the gateway normalizes paths: unreserved characters bare, and every other escape in upper case."""
+
+    def normalize(found: re.Match[str]) -> str:
+        raw = bytes.fromhex(found[1]) if found[1] else found[0].encode()
+        return raw.decode() if re.fullmatch(rb"[\w.~-]", raw) else "".join(f"%{byte:02X}" for byte in raw)
+
+    return re.sub(r"%([0-9a-fA-F]{2})|[^!-~]", normalize, pattern)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fumehood.policy.includes import Part
+from fumehood.policy.document import Part
+from fumehood.policy.protocols.http import GITHUB_FIELDS
 from fumehood.policy.reader import one_of
-from fumehood.policy.services import GITHUB_FIELDS
 
 INDEXES = ("pip", "npm", "cargo")
 SERVICES: dict[str, dict[str, Any]] = {

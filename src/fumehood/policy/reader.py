@@ -1,6 +1,6 @@
 """Turns plain data into checked values, with errors that name the key.
 
-A shape is a `Table`, `ListOf` or `MapOf`, or a function that checks one value and raises `PolicyError`.
+A shape is a `Table`, `Tagged`, `ListOf` or `MapOf`, or a function that checks one value.
 Data is always read over earlier values, so merging is reading twice: lists add up, single values replace.
 """
 
@@ -18,7 +18,6 @@ MAX_TEXT = 128 * 1024  # what the kernel takes for one argument or environment v
 
 Key: TypeAlias = tuple[str | int, ...]
 Check: TypeAlias = Callable[[object], Any]
-Shape: TypeAlias = "Table | ListOf | MapOf | Check"
 
 
 class Table:
@@ -30,7 +29,7 @@ class Table:
     def __init__(
         self,
         struct: type[msgspec.Struct],
-        keys: Mapping[str, Shape],
+        keys: Mapping[str, "Shape"],
         whole: Callable[[Any], object] | None = None,
     ) -> None:
         self.whole = whole
@@ -39,19 +38,36 @@ class Table:
         self.fields = dict(zip(struct.__struct_encode_fields__, struct.__struct_fields__, strict=True))
 
 
+class Tagged:
+    """A table whose `tag` key chooses a variant, by default the first, with keys of its own.
+
+    It is read into a dict and takes the keys of every variant, because a later document may change the tag.
+    """
+
+    def __init__(self, tag: str, variants: Mapping[str, Mapping[str, "Shape"]]) -> None:
+        self.tag = tag
+        self.variants = variants
+        self.keys: dict[str, Shape] = {tag: one_of(*variants)}
+        for keys in variants.values():
+            self.keys |= {name: shape for name, shape in keys.items() if name not in self.keys}
+
+
 class ListOf:
     """A list of values or tables. One string or number stands for a list of one."""
 
-    def __init__(self, item: Shape) -> None:
+    def __init__(self, item: "Shape") -> None:
         self.item = item
 
 
 class MapOf:
     """A table whose keys the user chooses."""
 
-    def __init__(self, name: Check, item: Shape) -> None:
+    def __init__(self, name: Check, item: "Shape") -> None:
         self.name = name
         self.item = item
+
+
+Shape: TypeAlias = Table | Tagged | ListOf | MapOf | Check
 
 
 class Reader:
@@ -77,6 +93,8 @@ class Reader:
     def _read(self, shape: Shape, value: object, earlier: Any) -> Any:
         if isinstance(shape, Table):
             return self._table(shape, value, earlier)
+        if isinstance(shape, Tagged):
+            return self._tagged(shape, value, earlier or {shape.tag: next(iter(shape.variants))})
         if isinstance(shape, ListOf):
             return self._list(shape, value, earlier or ())
         if isinstance(shape, MapOf):
@@ -108,6 +126,17 @@ class Reader:
             table.whole(result)
         return result
 
+    def _tagged(self, table: Tagged, value: object, earlier: dict[str, Any]) -> dict[str, Any]:
+        given = _mapping(value, "its keys are " + ", ".join(table.keys))
+        values = dict(earlier)
+        for name in sorted(given, key=lambda name: name != table.tag):
+            if name not in table.keys:
+                self.key.append(name)
+                raise self._unknown(table, name)
+            shape = table.variants[values[table.tag]].get(name, table.keys[name])
+            values[name] = self._under(name, shape, given[name], values.get(name))
+        return values
+
     def _list(self, shape: ListOf, value: object, earlier: tuple[Any, ...]) -> tuple[Any, ...]:
         if (isinstance(value, str) or type(value) is int) and not isinstance(shape.item, Table):
             if "," in str(value):
@@ -125,7 +154,7 @@ class Reader:
             result[key] = self._under(name, shape.item, item, earlier.get(key))
         return result
 
-    def _unknown(self, table: Table, name: str) -> PolicyError:
+    def _unknown(self, table: Table | Tagged, name: str) -> PolicyError:
         """Prefers the same name in another table, then a near name in this one, then one anywhere."""
         here = tuple(step for step in self.key[:-1] if isinstance(step, str))
         known = [*_keys(self.root), ("include",)]
@@ -146,7 +175,7 @@ class Reader:
 
 
 def _keys(shape: Shape, at: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    if isinstance(shape, Table):
+    if isinstance(shape, Table | Tagged):
         for name, inner in shape.keys.items():
             yield (*at, name)
             yield from _keys(inner, (*at, name))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from fumehood.policy.patterns import Budget, UnreadableError, literal, re2_compile
+from fumehood.policy.patterns import UnreadableError, WorkLimit, literal, re2_compile
 
 MAX_INPUT = 4096
 MAX_COUNT = 1000  # RE2's bound on a repeat, and on the product of nested ones
@@ -45,11 +45,11 @@ class Regex:
         self.letters = {piece for piece in self.pieces if isinstance(piece, re.Pattern)}
         self.for_ascii: Any = None
 
-    def matches(self, value: str, budget: Budget | None = None) -> bool:
+    def matches(self, value: str, work: WorkLimit | None = None) -> bool:
         """Whether the whole value matches. Raises ValueError if it cannot be judged."""
         if len(value) > MAX_INPUT:
             raise ValueError(f"is over {MAX_INPUT} characters long")
-        budget = budget or Budget()
+        work = work or WorkLimit()
         # Python's `$` also stands before a final line break, and its `\b` knows every alphabet.
         if value.endswith("\n") and "$" in self.pieces[:-1] and any(one.match("\n") for one in self.letters):
             raise ValueError("ends with a line break, and the regex has $ before its end")
@@ -60,10 +60,10 @@ class Regex:
         if value.isascii():
             program = self.for_ascii = self.for_ascii or self._compiled(ASCII)
         else:
-            budget.spend(200 + len(self.letters) * (20 + len(set(value))))
+            work.spend(200 + len(self.letters) * (20 + len(set(value))))
             program = self._compiled(set(value))
-            budget.spend(program.programsize)
-        budget.spend(20 + len(value) * (16 + program.programsize) // 256)
+            work.spend(program.programsize)
+        work.spend(20 + len(value) * (16 + program.programsize) // 256)
         return program.fullmatch(value.encode(errors="surrogatepass")) is not None
 
     def _compiled(self, alphabet: Iterable[str]) -> Any:

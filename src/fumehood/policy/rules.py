@@ -1,13 +1,11 @@
-"""What a rule holds, the actions that it can name, and the checks that it can ever match."""
+"""`[[rules]]`: the actions that a rule can name, its keys, and the checks that it can ever match."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
-
-import msgspec
+from typing import Any, NamedTuple
 
 from fumehood.errors import FumehoodError, PolicyError
-from fumehood.policy.hours import DURING, During
-from fumehood.policy.kinds import AWS, FILE, NET, TOOL, Kind
+from fumehood.policy.hours import DURING
+from fumehood.policy.kinds import FILE, NET, TOOL, Kind
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import (
     ListOf,
@@ -21,48 +19,27 @@ from fumehood.policy.reader import (
     shown,
     text,
 )
-
-if TYPE_CHECKING:
-    from fumehood.policy.schema import Policy
+from fumehood.policy.rule_types import Condition, Rule, Value, covers, rule_name
+from fumehood.policy.services import Service
 
 MAX_PATTERN = 4096  # the time to match grows with it
 MAX_DEPTH = 64  # of an attribute's name
-Effect = Literal["allow", "ask", "deny"]
-Value = str | bool | int | float
+MAX_LISTED = 12  # verbs in a remedy
 
-
-KINDS = {"net": NET, **{name: row.kind for name, row in PROTOCOLS.items()}, "tool": TOOL, "file": FILE}
+KINDS = {kind.name: kind for kind in (NET, *(one.kind for one in PROTOCOLS.values()), TOOL, FILE)}
 LOCAL = ("tool", "file")  # the kinds that need no network
 ACTIONS = tuple(f"{name}:{verb}" for name, kind in KINDS.items() for verb in kind.verbs)
-TEXT_ROOTS = ("query", "form")  # these have no types and no nesting
 
 
-class Condition(msgspec.Struct, frozen=True):
-    """All that is stated must hold. `values` are alternatives."""
+class Context(NamedTuple):
+    """What the checks of a rule need from the rest of its policy."""
 
-    values: tuple[Value, ...] = ()
-    min: int | float | None = None
-    max: int | float | None = None
-    regex: str | None = None
-    present: bool | None = None
+    services: Mapping[str, Service]
+    star_is_network: bool  # whether a rule for the action * is meant for hosts and services
 
 
-class Rule(msgspec.Struct, frozen=True, kw_only=True):
-    effect: Effect
-    action: tuple[str, ...]
-    name: str = ""
-    resource: tuple[str, ...] | None = None
-    when: dict[str, Condition] = {}
-    only: tuple[str, ...] | None = None
-    during: During | None = None
-
-
-def rule_name(rule: Rule, index: int) -> str:
-    return rule.name or f"rules[{index}]"
-
-
-def covers(pattern: str, action: str) -> bool:
-    return action.startswith(pattern[:-1]) if pattern.endswith("*") else action == pattern
+def kind_of(action: str) -> Kind | None:
+    return KINDS.get(action.partition(":")[0])
 
 
 def kinds_of(patterns: Iterable[str]) -> list[Kind]:
@@ -73,21 +50,22 @@ def kinds_of(patterns: Iterable[str]) -> list[Kind]:
 def action_pattern(value: object) -> str:
     pattern = text(value)
     word, colon, verb = pattern.strip().lower().partition(":")
-    usual = word + colon + (verb.upper() if word == "http" else verb)
+    named = KINDS.get(word)
+    usual = word + colon + (verb.upper() if named and named.upper_case else verb)
     if usual in ACTIONS or any(covers(usual, action) for action in ACTIONS):
         return usual
-    if pattern.startswith("aws:") or (pattern.endswith("*") and covers(pattern, "aws:")):
-        from fumehood.policy.aws import check_pattern
-
-        check_pattern(pattern if ":" in pattern else "aws:*")
-        return pattern
+    for name, kind in KINDS.items():
+        if not kind.verbs and (pattern.startswith(f"{name}:") or covers(pattern, f"{name}:")):
+            kind.check_pattern(pattern if ":" in pattern else f"{name}:*")
+            return pattern
     if pattern == "file:read":
         raise PolicyError("rules do not decide 'file:read'", "use read and hide, under [filesystem]")
-    if word in KINDS and word not in ("http", "aws"):
-        choices = ", ".join(f"{word}:{verb}" for verb in KINDS[word].verbs)
+    if named and 0 < len(named.verbs) <= MAX_LISTED:
+        choices = ", ".join(f"{word}:{verb}" for verb in named.verbs)
     else:
-        choices = "net:connect, http: and a method, tool:call, file:write or file:delete, "
-        choices += "or an action of git:, postgres:, aws: or mcp:"
+        *others, last = (f"{name}:" for name, kind in KINDS.items() if not kind.summary)
+        choices = ", ".join(kind.summary for kind in KINDS.values() if kind.summary)
+        choices += f", or an action of {', '.join(others)} or {last}"
     remedy = f"write {choices}; a final * matches the rest"
     spellings = {action.lower(): action for action in ACTIONS}
     near = nearest(pattern, spellings)
@@ -168,21 +146,21 @@ RULE = Table(
 )
 
 
-def check_rules(policy: "Policy") -> None:
+def check_rules(rules: Iterable[Rule], context: Context) -> None:
     """Refuses a repeated name, and any part of a rule that could never match."""
     names = set()
-    for index, rule in enumerate(policy.rules):
+    for index, rule in enumerate(rules):
         name = rule_name(rule, index)
         try:
             if name in names:
                 raise PolicyError("another rule has this name", "give each rule a name of its own")
             names.add(name)
-            check_rule(rule, policy)
+            check_rule(rule, context)
         except FumehoodError as error:
             raise type(error)(f"rule {shown(name)}: {error.message}", error.remedy) from None
 
 
-def check_rule(rule: Rule, policy: "Policy") -> None:
+def check_rule(rule: Rule, context: Context) -> None:
     if not rule.action:
         raise PolicyError("the list of actions is empty", 'name one, such as "http:GET"')
     if rule.resource == ():
@@ -191,11 +169,11 @@ def check_rule(rule: Rule, policy: "Policy") -> None:
 
     kinds = kinds_of(rule.action)
     meant = kinds
-    if rule.action == ("*",) and policy.network.mode == "proxy" and policy.filesystem.mode != "staged":
+    if rule.action == ("*",) and context.star_is_network:
         # Any text could name a tool or a file, which would hide a misspelt service.
         meant = [kind for name, kind in KINDS.items() if name not in LOCAL]
     for pattern in rule.resource or ("**",):
-        check_resource(pattern, meant, rule, policy)
+        check_resource(pattern, meant, rule, context.services)
     if amount := next((name for kind in kinds for name in kind.amounts if name in rule.when), None):
         remedy = f'limit it with a budget: sum = "{amount}", max = 5, scope = "call"'
         raise PolicyError(f"{shown(amount)} is known only once the call has run", remedy)
@@ -203,15 +181,8 @@ def check_rule(rule: Rule, policy: "Policy") -> None:
     fixed = ["tainted", *(name for kind in kinds for name in kind.attributes)]
     for name in (*rule.when, *(rule.only or ())):
         check_attribute(name, roots, fixed, within=name not in rule.when)
-    if AWS in kinds:
-        from fumehood.policy.aws_parameters import check_names
-
-        check_names(rule)
-    if set(rule.action) <= {"postgres:ddl", "postgres:call", "postgres:admin"} and set(rule.when) - {
-        "tainted"
-    }:
-        remedy = "remove the condition, or name postgres:select, insert, update, delete or truncate"
-        raise PolicyError("its actions have no `columns` or `has_where`", remedy)
+    for kind in kinds:
+        kind.check_rule(rule)
     if rule.only is None:
         return
     if not roots:

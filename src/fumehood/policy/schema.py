@@ -4,18 +4,19 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
-from fumehood.policy.budgets import BUDGET, Budget, settled_budgets
+from fumehood.policy.budgets import BUDGET, Budget, named_budgets
 from fumehood.policy.deciders import DECIDER, Decider, check_deciders, decider_name
+from fumehood.policy.document import Part
 from fumehood.policy.hours import During
-from fumehood.policy.includes import Part, file_part, parts
+from fumehood.policy.includes import file_part, parts
 from fumehood.policy.network import NETWORK, Network
-from fumehood.policy.protocols import PROTOCOLS, check_together, settled
+from fumehood.policy.protocols import DEFAULT, AnyService
 from fumehood.policy.reader import (
     ListOf,
     MapOf,
@@ -30,8 +31,18 @@ from fumehood.policy.reader import (
     variable,
     version_of,
 )
-from fumehood.policy.rules import LOCAL, RULE, Rule, check_rules, covers, rule_name
-from fumehood.policy.services import Service, anchor, command, services_of
+from fumehood.policy.rule_types import Rule, covers, rule_name
+from fumehood.policy.rules import LOCAL, RULE, Context, check_rules
+from fumehood.policy.service_checks import (
+    SERVICES,
+    Draft,
+    anchored_draft,
+    as_draft,
+    check_together,
+    completed,
+    from_draft,
+)
+from fumehood.policy.services import LocalServer, Service, anchor, command
 from fumehood.policy.units import parse_count, parse_duration, parse_number, parse_size
 from fumehood.protocols.hosts import without_scheme
 
@@ -45,7 +56,7 @@ Entry = TypeVar("Entry", Rule, Budget, Decider)
 
 
 class Filesystem(msgspec.Struct, frozen=True):
-    """Paths are as written. With no mode, the way in chooses one."""
+    """Paths are as written. With no mode, the command or API that starts the sandbox chooses one."""
 
     mode: FilesystemMode | None = None
     read: tuple[str, ...] = ()
@@ -100,7 +111,7 @@ class Tools(msgspec.Struct, frozen=True):
     untrusted: tuple[str, ...] = ()
 
     def is_untrusted(self, name: str) -> bool:
-        """Case is ignored and `*` matches anything, since to taint is the safe side."""
+        """Case is ignored and `*` matches anything, since tainting too much is safe."""
         from fumehood.policy.patterns import value_pattern
 
         return any(value_pattern(pattern, wide=True).matches(name.casefold()) for pattern in self.untrusted)
@@ -116,7 +127,7 @@ class Policy(msgspec.Struct, frozen=True):
     limits: Limits = Limits()
     audit: Audit = Audit()
     network: Network = msgspec.field(default_factory=Network)
-    services: dict[str, Service] = {}
+    services: dict[str, AnyService] = {}
     rules: tuple[Rule, ...] = ()
     principal: str | None = None
     budgets: tuple[Budget, ...] = ()
@@ -126,7 +137,7 @@ class Policy(msgspec.Struct, frozen=True):
     sources: tuple[str, ...] = ()  # the policy's files, the outermost first
     consulted: tuple[str, ...] = ()  # the files that presets took hosts from
     generated: tuple[tuple[str, str], ...] = ()  # the settings files that presets put inside
-    notes: tuple[str, ...] = ()  # what presets and doubtful entries have to tell the user
+    notes: tuple[str, ...] = ()  # what presets and ambiguous entries have to tell the user
     checkpoint_by_default: bool = False  # as on the command line; no part of what the policy says
 
     @classmethod
@@ -137,7 +148,7 @@ class Policy(msgspec.Struct, frozen=True):
         part = file_part(path)
         policy = _read(part, cls())
         try:
-            return _settled(policy)
+            return _checked(policy)
         except PolicyError as error:
             raise PolicyError(part.locate(()) + error.message, error.remedy) from None
 
@@ -153,11 +164,16 @@ class Policy(msgspec.Struct, frozen=True):
         except OSError:
             folder = ""
         policy = _read(Part(overrides, lambda key: "", folder), self)
-        # Switching the network off is always safe. Asking for some of it in the same breath is a mistake.
+        # Switching the network off is always safe. Overrides that also add to it are refused.
         off = self.network.mode == "proxy" and policy.network.mode == "disabled"
         before = replace(self, network=replace(self.network, mode="disabled", mode_is_stated=True))
         added = _needs_proxy(policy) != _needs_proxy(before)
-        return _settled(_offline(policy) if off and not added else policy)
+        return _checked(_offline(policy) if off and not added else policy)
+
+    @property
+    def local_servers(self) -> dict[str, LocalServer]:
+        """By their services' names."""
+        return {name: server for name, service in self.services.items() if (server := service.local_server)}
 
     @property
     def wants_checkpoint(self) -> bool:
@@ -192,7 +208,7 @@ class Policy(msgspec.Struct, frozen=True):
             raise PolicyError("filesystem.staging: only the staged mode uses it", remedy + "remove it")
 
     def digest(self) -> str:
-        """Names what the policy says. Defaults are left out, so a release that adds keys changes nothing."""
+        """A hash of what the policy states. It leaves out defaults, so a new key does not change it."""
         import hashlib
 
         # Names only: a short value could be guessed from a hash in a log.
@@ -224,7 +240,9 @@ def _stated(value: object, default: object) -> object:
     names = value.__struct_fields__
     # A table in a list has no default of its own, only those of its fields.
     defaults = dict(zip(reversed(names), reversed(value.__struct_defaults__), strict=False))
-    stated = {}
+    stated: dict[str, object] = {}
+    if isinstance(value, Service) and value.protocol != DEFAULT:
+        stated["protocol"] = value.protocol
     for key, name in zip(value.__struct_encode_fields__, names, strict=True):
         item, usual = getattr(value, name), getattr(default, name, defaults.get(name))
         if item != usual and (usual is None or item not in ({}, ())):
@@ -232,14 +250,20 @@ def _stated(value: object, default: object) -> object:
     return stated
 
 
+def from_table(data: object, folder: str) -> Policy:
+    """A policy that is a table in another file, whose folder its relative paths start at."""
+    return _checked(_read(Part(data, lambda key: "", folder), Policy()))
+
+
 def _read(top: Part, policy: Policy) -> Policy:
     earlier, sources = policy.sources, []
+    drafts = {name: as_draft(service) for name, service in policy.services.items()}
     for part in parts(top, set()):
         data: Any = part.data
         if isinstance(data, Mapping) and "version" in data:
             # First, because a newer version explains any unknown key.
             data = {"version": data["version"], **data}
-        policy = Reader(FORMAT, part.locate).read(data, policy)
+        policy = Reader(FORMAT, part.locate).read(data, replace(policy, services=drafts))
         weaker = "isolation" in data and policy.isolation == "landlock"
         if weaker and "isolation" not in top.data:  # type: ignore[operator]
             raise PolicyError(
@@ -247,6 +271,7 @@ def _read(top: Part, policy: Policy) -> Policy:
                 "state isolation in the outermost policy too, or remove it here",
             )
         network, folder = policy.network, part.folder
+        drafts = {name: anchored_draft(cast(Draft, read), folder) for name, read in policy.services.items()}
         if "notify" in data.get("approvals", ()):
             policy = replace(policy, approvals=replace(policy.approvals, folder=anchor(folder, "")))
         policy = replace(
@@ -256,14 +281,17 @@ def _read(top: Part, policy: Policy) -> Policy:
                 ca_file=network.ca_file and anchor(network.ca_file, folder),
                 mode_is_stated=network.mode_is_stated or "mode" in data.get("network", ()),
             ),
-            services={n: s.anchored(folder) for n, s in policy.services.items()},
             deciders=tuple(decider.anchored(folder) for decider in policy.deciders),
             consulted=policy.consulted + part.consulted,
             generated=policy.generated + part.generated,
             notes=policy.notes + part.notes,
         )
         sources += [part.source] if part.source else []
-    return replace(policy, sources=(*earlier, *reversed(sources)))
+    try:
+        services = {name: from_draft(name, draft) for name, draft in drafts.items()}
+    except PolicyError as error:
+        raise PolicyError(top.locate(()) + error.message, error.remedy) from None
+    return replace(policy, services=services, sources=(*earlier, *reversed(sources)))
 
 
 def _needs_proxy(policy: Policy) -> list[str]:
@@ -301,7 +329,7 @@ def _local(entries: tuple[Entry, ...]) -> Iterator[Entry]:
             yield replace(entry, action=tuple(kept))
 
 
-def _respelt(entry: Entry, allows: bool = False) -> Entry:
+def _normalized(entry: Entry, allows: bool = False) -> Entry:
     """With a URL turned into its host, and an allowed ./folder/ into folder/**."""
     if not (sources := entry.resource):
         return entry
@@ -313,13 +341,13 @@ def _respelt(entry: Entry, allows: bool = False) -> Entry:
     return entry if sources == entry.resource else replace(entry, resource=sources)
 
 
-def _settled(policy: Policy) -> Policy:
+def _checked(policy: Policy) -> Policy:
     """The checks that span keys, which can be made only once every part is read."""
     policy = replace(
         policy,
-        rules=tuple(_respelt(rule, rule.effect == "allow") for rule in policy.rules),
-        budgets=tuple(map(_respelt, policy.budgets)),
-        deciders=tuple(map(_respelt, policy.deciders)),
+        rules=tuple(_normalized(rule, rule.effect == "allow") for rule in policy.rules),
+        budgets=tuple(map(_normalized, policy.budgets)),
+        deciders=tuple(map(_normalized, policy.deciders)),
     )
     network, needs = policy.network, _needs_proxy(policy)
     if needs and network.mode_is_stated and network.mode != "proxy":
@@ -338,18 +366,22 @@ def _settled(policy: Policy) -> Policy:
         private=tuple(dict.fromkeys(network.private)),
         publish=tuple(dict.fromkeys(network.publish)),
     )
-    services = {name: settled(name, service, network.resolve) for name, service in policy.services.items()}
+    services = {name: completed(name, service, network.resolve) for name, service in policy.services.items()}
     check_together(services, policy.env.passed, policy.env.set)
     policy = replace(policy, network=network, services=services)
-    if policy.rules:
-        check_rules(policy)
-    check_deciders(policy)
-    policy = replace(policy, budgets=settled_budgets(policy))
+    context = Context(services, network.mode == "proxy" and policy.filesystem.mode != "staged")
+    check_rules(policy.rules, context)
+    # Switching the network off takes the services away, and must not make their deciders an error.
+    offline = network.mode == "disabled" and network.mode_is_stated
+    check_deciders(policy.deciders, policy.principal, policy.env.passed, None if offline else context)
+    policy = replace(policy, budgets=named_budgets(policy.budgets, context))
     if not (policy.rules or policy.budgets):
         return policy
-    from fumehood.policy.doubts import doubts
+    from fumehood.policy.ambiguities import ambiguities
 
-    return replace(policy, notes=tuple(dict.fromkeys((*policy.notes, *doubts(policy)))))
+    return replace(
+        policy, notes=tuple(dict.fromkeys((*policy.notes, *ambiguities(policy.rules, policy.budgets))))
+    )
 
 
 def _home(value: object) -> str:
@@ -421,7 +453,7 @@ FORMAT = Table(
             },
         ),
         "network": NETWORK,
-        "services": services_of(*PROTOCOLS),
+        "services": SERVICES,
         "rules": ListOf(RULE),
         "budgets": ListOf(BUDGET),
         "approvals": Table(Approvals, {"timeout": parse_duration, "notify": command}),

@@ -1,40 +1,23 @@
-"""`[services.NAME]`: where a service is, where its secret comes from, and how that is sent."""
+"""`[services.NAME]`: what every service has, whatever its protocol. The protocols are in `protocols/`."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
-from fumehood.policy.reader import (
-    ListOf,
-    MapOf,
-    Shape,
-    Table,
-    boolean,
-    expected,
-    one_of,
-    path,
-    shown,
-    text,
-    variable,
-)
-from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, split_host_port
+from fumehood.model import Action
+from fumehood.policy.kinds import Kind
+from fumehood.policy.reader import ListOf, Shape, Table, boolean, expected, path, shown, text, variable
+from fumehood.policy.rule_types import Rule
+from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, join_host_port, split_host_port
 
-PLACEHOLDER = "{secret}"
 INTERNAL = ".fumehood.internal"  # a service with no URL is reached by its name, then this
-AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
-GITHUB_FIELDS = ("temp_clone_token", "tempCloneToken")  # a credential that comes with a plain read
-MAX_URL = MAX_TEMPLATE = 4096
-# The gateway writes these itself: they say where a request goes and where it ends.
-FRAMING = (
-    *("host", "content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "te"),
-    *("trailer", "expect", "proxy-connection", "http2-settings", "content-encoding", "accept-encoding"),
-    *("x-http-method", "x-http-method-override", "x-method-override"),
-)
+MAX_URL = 4096
 
 
 class Endpoint(msgspec.Struct, frozen=True):
@@ -66,62 +49,91 @@ class Secret(msgspec.Struct, frozen=True):
     folder: str = ""  # where the command runs
 
 
-class Service(msgspec.Struct, frozen=True):
+class LocalServer(NamedTuple):
+    """A program that Fumehood runs, in a sandbox of its own, to answer for a service."""
+
+    command: tuple[str, ...]
+    folder: str  # where the paths in its command start
+    sandbox: str | None  # the policy file of its sandbox
+    secret_env: str | None  # the variable in which it gets the secret
+
+
+class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
+    """Each subclass describes one protocol, and its instances hold the settings of one service.
+
+    Stages store these fields by name, and the policy's digest covers them, so they cannot be renamed.
+    """
+
+    kind: ClassVar[Kind]  # its name is the protocol's, and the subclass's tag
+    keys: ClassVar[Mapping[str, Shape]] = {}  # of `[services.NAME]`, besides COMMON_KEYS
+    secret_sources: ClassVar[tuple[str, ...]] = ()  # the keys of `secret` that no other protocol takes
+    internal_port: ClassVar[int] = 80  # with no URL
+    internal_path: ClassVar[str] = ""
+    fixed_variables: ClassVar[tuple[str, ...]] = ()  # that hold stand-ins inside, in place of `expose`
+    stored_keys: ClassVar[str] = "keys"  # what `key_stores` hold, for the user
+
     url: str = ""
-    protocol: str = "http"
     secret: Secret | None = None
-    headers: dict[str, str] = {}
-    query: dict[str, str] = {}
-    basic: str | None = None
     expose: tuple[str, ...] = ()
     untrusted: bool = False  # reading from it taints the sandbox
-    screen: bool = False
+    screen: bool = False  # this and the next only where `keys` has them
     block_secrets: bool = False
-    region: str | None = None  # aws: the default region inside
-    search_path: tuple[str, ...] = ("public",)  # postgres
-    command: tuple[str, ...] = ()  # mcp: a local server
-    secret_env: str | None = None  # the variable in which that gets the secret
-    sandbox: str | None = None  # the policy file of its sandbox
-    folder: str = ""  # where the paths in its command start
     name: str = ""  # set where there is no URL
-    hide_fields: tuple[str, ...] = ()  # of JSON responses
+
+    @property
+    def protocol(self) -> str:
+        return self.kind.name
+
+    # The code that serves it.
+
+    @property
+    def front_modules(self) -> tuple[str, ...]:
+        """All that the front must import before it gives up its files."""
+        raise NotImplementedError
+
+    @property
+    def broker_class(self) -> str:
+        """The class that answers for it in the broker, as MODULE:NAME."""
+        raise NotImplementedError
+
+    @property
+    def broker_modules(self) -> tuple[str, ...]:
+        """All that the broker must import before it gives up its files."""
+        return (self.broker_class.partition(":")[0],)
+
+    @property
+    def local_server(self) -> LocalServer | None:
+        return None
+
+    # Where the workload finds it.
 
     @property
     def endpoint(self) -> Endpoint:
-        """Where the workload finds it."""
         if self.url:
             return parse_url(self.url)
-        if self.protocol == "aws":
-            return parse_url("https://amazonaws.com")
         host = self.name + INTERNAL
-        port, base = (5432, "") if self.protocol == "postgres" else (80, "/mcp")
-        return Endpoint(host, port, False, base, host)
+        return Endpoint(host, self.internal_port, False, self.internal_path, host)
+
+    @property
+    def port_group(self) -> str:
+        """Services can share a host and port only if this is the same."""
+        return self.protocol
+
+    @property
+    def domains(self) -> tuple[str, ...]:
+        """Those under which it may claim further hosts. The sandbox's CA can sign for these."""
+        return ()
 
     def claims(self, host: str, port: int | None = None) -> bool:
         """Whether a connection to this canonical host is the service's. With no port, whether any is."""
         to = self.endpoint
-        if self.protocol == "aws" and not self.url:
-            from fumehood.policy.aws_hosts import places_of
-
-            return port in (None, to.port) and host.endswith(AWS_DOMAINS) and bool(places_of(host))
         return host == to.host and port in (None, to.port)
 
-    def anchored(self, folder: str) -> "Service":
-        """With its paths starting at `folder`, unless an earlier file has settled them."""
-        return replace(
-            self,
-            secret=anchored(self.secret, folder),
-            sandbox=self.sandbox and anchor(self.sandbox, folder),
-            folder=self.folder or (anchor(folder, "") if self.command else ""),
-        )
+    def reserves(self, host: str, port: int) -> bool:
+        """Whether no other service may be at this place, which is under one of `domains`."""
+        return False
 
-    def key_stores(self) -> list[str]:
-        """Where the caller's own AWS keys may lie, whichever of them the service uses."""
-        if self.protocol != "aws":
-            return []
-        named = ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
-        paths = ("~/.aws", "~/.aws/credentials", "~/.aws/config", "~/.boto", *map(os.environ.get, named))
-        return [os.path.abspath(os.path.expanduser(path)) for path in paths if path]
+    # Its secrets.
 
     def secrets(self) -> Iterator[Secret]:
         """The secret, and those that it is obtained with."""
@@ -129,6 +141,57 @@ class Service(msgspec.Struct, frozen=True):
             yield self.secret
             if oauth := self.secret.oauth:
                 yield from filter(None, (oauth.client_secret, oauth.refresh_token))
+
+    def secret_variables(self) -> list[str]:
+        """The caller's variables that may hold a secret of this service. None may enter the sandbox."""
+        return [secret.env for secret in self.secrets() if secret.env]
+
+    def secret_urls(self) -> list[str]:
+        """The HTTP URLs that a secret is sent to."""
+        return [secret.oauth.token_url for secret in self.secrets() if secret.oauth]
+
+    def key_stores(self) -> list[str]:
+        """Files and folders where the caller's own keys may lie, whichever it uses. They are hidden."""
+        return []
+
+    # As a policy loads.
+
+    @staticmethod
+    def anchored_keys(stated: dict[str, Any], folder: str) -> dict[str, Any]:
+        """Of the keys read so far, the protocol's own that hold paths, with those starting at `folder`."""
+        return {}
+
+    def completed(self) -> Self:
+        """With its defaults filled in. Raises PolicyError for keys that do not go together."""
+        return self
+
+    def resource_error(self, pattern: str, name: str, rule: Rule) -> PolicyError | None:
+        """Why a rule's resource pattern could match nothing of this service, which has this name."""
+        return None
+
+    # For people.
+
+    def actions_for(self, described: Action) -> list[Action]:
+        """For `fumehood check`: what the gateway would decide. Raises Unacceptable for what it refuses."""
+        return [described]
+
+    @property
+    def address(self) -> str:
+        """For the workload's status file."""
+        return join_host_port(self.endpoint.host, self.endpoint.port)
+
+    @property
+    def location(self) -> str:
+        """For `fumehood explain`."""
+        return self.url or self.address
+
+    def facts(self) -> dict[str, Any]:
+        """For `fumehood explain --json`. Never a template's text or a command's arguments."""
+        return {"adds": [], "expose": self.expose}
+
+
+def matches_nothing(pattern: str, remedy: str) -> PolicyError:
+    return PolicyError(f"{shown(pattern)} can match no request", remedy)
 
 
 @lru_cache(maxsize=256)
@@ -170,7 +233,7 @@ def anchor(name: str, folder: str) -> str:
 
 
 def anchored(secret: Secret | None, folder: str) -> Secret | None:
-    """With its paths starting at `folder`, unless an earlier file has settled them."""
+    """With its paths starting at `folder`, unless an earlier file has made them absolute."""
     if secret is None or secret.env or secret.aws_profile:
         return secret
     if oauth := secret.oauth:
@@ -181,7 +244,7 @@ def anchored(secret: Secret | None, folder: str) -> Secret | None:
     return replace(secret, folder=secret.folder or anchor(folder, ""))
 
 
-def _name(value: object) -> str:
+def service_name(value: object) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,62}", name := text(value)):
         raise PolicyError(f"{shown(name)} cannot name a service", "use up to 63 of a-z, 0-9, - and _")
     return name
@@ -190,41 +253,6 @@ def _name(value: object) -> str:
 def plain_url(value: object) -> str:
     parse_url(url := text(value))
     return url
-
-
-def _header(value: object) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}", name := text(value)):
-        raise PolicyError("not a header name", 'write headers = { X-Api-Key = "{secret}" }')
-    if name.lower().replace("_", "-") in FRAMING:
-        raise PolicyError(f"{name} cannot be set: it steers or frames the request", "remove it")
-    return name
-
-
-def _parameter(value: object) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_.~$\[\]-]{1,128}", name := text(value)):
-        raise PolicyError("not a parameter name", 'write query = { api_key = "{secret}" }')
-    return name
-
-
-def _field(value: object) -> str:
-    if not re.fullmatch(r"[\w$@-]{1,128}", name := text(value), re.ASCII):
-        raise PolicyError(f"{shown(name)} is not a field's name", 'write one such as "token", with no path')
-    return name
-
-
-def _template(value: object) -> str:
-    template = text(value)
-    if not (template.isascii() and template.isprintable() and 0 < len(template.strip()) <= MAX_TEMPLATE):
-        raise PolicyError(f"is not 1 to {MAX_TEMPLATE} printable ASCII characters", "write it on one line")
-    if re.search(r"\{\s*\w*\s*\}|\$\{|\{\{secret", template.replace(PLACEHOLDER, "{secret-}")):
-        raise PolicyError("has an unknown placeholder", f"the only one is {PLACEHOLDER}, written just so")
-    return template.strip()
-
-
-def _basic(value: object) -> str:
-    if ":" not in (template := _template(value)):
-        raise PolicyError("needs a colon after the user", 'write "user:{secret}", or "{secret}:"')
-    return template
 
 
 def command(value: object) -> tuple[str, ...]:
@@ -236,31 +264,16 @@ def command(value: object) -> tuple[str, ...]:
     return tuple(map(text, value))
 
 
-def _secret_variable(value: object) -> str:
+def secret_variable(value: object) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name := text(value)):
         raise PolicyError("not a variable name", "give the variable's name, without $, and not its value")
     return name
 
 
-def _word(value: object) -> str:
+def _profile(value: object) -> str:
     if not re.fullmatch(r"[\w.@+=,:/-]{1,128}", name := text(value), re.ASCII):
         raise PolicyError("not the name of a profile", 'write one such as "default"')
     return name
-
-
-def _region(value: object) -> str:
-    if not re.fullmatch(r"[a-z][a-z0-9-]{0,62}", name := text(value)):
-        raise PolicyError(f"{shown(name)} is not a region", 'write one such as "eu-west-1"')
-    return name
-
-
-def _search_path(value: object) -> tuple[str, ...]:
-    names = tuple(map(text, value if isinstance(value, list | tuple) else [value]))
-    plain = (re.fullmatch(r"(?!pg_)[A-Za-z_][A-Za-z0-9_-]{0,62}", name) for name in names)
-    if not 0 < len(names) <= 16 or not all(plain):
-        remedy = 'write ["app", "public"]; "$user" and the pg_ schemas cannot be listed'
-        raise PolicyError("is not a list of 1 to 16 plain schema names", remedy)
-    return names
 
 
 def _one_source(secret: Secret) -> None:
@@ -274,7 +287,7 @@ def _some_grant(oauth: OAuth) -> None:
         raise PolicyError("has nothing to get a token with", "add client_secret, refresh_token or both")
 
 
-_SOURCES = {"env": _secret_variable, "file": path, "command": command}
+_SOURCES = {"env": secret_variable, "file": path, "command": command}
 _STORED = Table(Secret, _SOURCES, whole=_one_source)
 _OAUTH = Table(
     OAuth,
@@ -289,24 +302,8 @@ _OAUTH = Table(
     },
     whole=_some_grant,
 )
-_KEYS: dict[str, Shape] = {
-    "url": plain_url,
-    "secret": Table(Secret, {**_SOURCES, "oauth": _OAUTH, "aws_profile": _word}, whole=_one_source),
-    "headers": MapOf(_header, _template),
-    "query": MapOf(_parameter, _template),
-    "basic": _basic,
+COMMON_KEYS: dict[str, Shape] = {
+    "secret": Table(Secret, {**_SOURCES, "oauth": _OAUTH, "aws_profile": _profile}, whole=_one_source),
     "expose": ListOf(variable),
     "untrusted": boolean,
-    "screen": boolean,
-    "block_secrets": boolean,
-    "hide_fields": ListOf(_field),
-    "region": _region,
-    "search_path": _search_path,
-    "command": command,
-    "secret_env": _secret_variable,
-    "sandbox": path,
 }
-
-
-def services_of(*protocols: str) -> MapOf:
-    return MapOf(_name, Table(Service, {"protocol": one_of(*protocols), **_KEYS}))

@@ -1,13 +1,11 @@
-"""The other ways in which people write a resource, and in which GitHub's API names one.
+"""The other ways in which people write a resource.
 
-Rules that hold something back cover these too. An allow rule never does.
+Deny and ask rules, and budgets, cover these too. An allow rule never does.
 """
 
 import re
-from collections.abc import Iterator
-from itertools import product
 
-from fumehood.policy.kinds import GIT, HTTP, Kind
+from fumehood.policy.kinds import Kind
 from fumehood.policy.reader import shown
 
 MAX_ALTERNATIVES = 256
@@ -20,10 +18,6 @@ REST = re.compile(
 SEGMENT = re.compile(
     r"\$?\{\{? ?[\w.-]*(?:[:=][^{}]*)? ?\}\}?|<[\w:.-]+>|(?<=/)(?:[:$][A-Za-z_]\w*|\[\w+\](?=/|$))"
 )
-BY_NUMBER = re.compile(
-    r"([^/]+(?:/api/v3)?)/(repositories|organizations/\d+/team|teams|organizations|user)/\d+(?=/|$)"
-)
-BY_NAME = {"repositories": "repos/{}/{}", "organizations": "orgs/{}", "user": "users/{}"}
 
 
 def _alternatives(source: str) -> set[str]:
@@ -45,11 +39,10 @@ def meant_by(source: str, kind: Kind) -> set[str]:
         return set()
     found = _alternatives(source.strip())
     found |= {SEGMENT.sub("*", REST.sub("**", one)) for one in found}
-    if kind in (HTTP, GIT):
+    if kind.url_paths:
         found |= {re.sub("//+", "/", one) for one in found}
     found |= {one + "**" for one in found if one.endswith("/")}
-    if kind is GIT:  # a repository stands for its refs
-        found |= {one + "/refs/**" for one in found if "/refs" not in one and not one.endswith("*")}
+    found |= {implied for one in found for implied in kind.implied_by(one)}
     return found - {source}
 
 
@@ -61,16 +54,3 @@ def allow_note(source: str) -> str | None:
     if meant == source:
         return None
     return f"{shown(source)} allows only that very text; write a list, or {shown(meant)} for any value"
-
-
-def by_name(path: str, pattern: str) -> Iterator[str]:
-    """Where GitHub names an owner or a repository by number, the names that could fit the pattern.
-
-    Only the server knows which one the number stands for, so it counts as each of them.
-    """
-    if found := BY_NUMBER.match(path):
-        template, words = BY_NAME.get(found[2], "orgs/{}/teams/{}"), pattern.split("/")
-        if found[2] == "repositories" or template.partition("/")[0] in words:
-            names = {"x", *(word.replace("*", "x") for word in words[1:])}
-            for chosen in product(names, repeat=template.count("{}")):
-                yield f"{found[1]}/{template.format(*chosen)}{path[found.end() :]}"

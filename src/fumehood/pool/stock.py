@@ -79,12 +79,11 @@ def other_inputs(policy: Policy, workspace: str | None, state: str) -> list[obje
     found: list[object] = [umask()]
     found.append(dict(os.environ) if policy.network.mode == "proxy" else None)
     found += [file_version(t.path) for t in trusted_paths(policy) if t.kind in ("file", "secret", "store")]
-    for name, service in policy.services.items():
-        if service.command:
-            environ = environment_beside(make_plan(policy, workspace, state))
-            own, argv = plan_server(name, service, state, environ)
-            plan = make_plan(own, None, state, environ=environ)
-            found += [argv, plan, granted_inodes(plan)]
+    for name, service in policy.local_servers.items():
+        environ = environment_beside(make_plan(policy, workspace, state))
+        own, argv = plan_server(name, service, state, environ)
+        plan = make_plan(own, None, state, environ=environ)
+        found += [argv, plan, granted_inodes(plan)]
     return found
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from fumehood.protocols import graphql
-from fumehood.protocols.http1 import Headers
+from fumehood.protocols.http import Headers
 
 MAX_BODY = 8 * 1024 * 1024
 MAX_DEPTH = 64
@@ -60,7 +60,7 @@ def inspect(
 def attempt(read: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return read(*arguments)
-    except (Unreadable, graphql.Doubt) as why:
+    except (Unreadable, graphql.BadDocument) as why:
         return Unreadable(str(why))
     except UnicodeError:
         return Unreadable("it is not valid UTF-8")

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 STEP = 64 * 1024  # about the most that one step yields
+ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+LIBRARIES = ("brotli", ZSTD)  # imported on first use
 
 
 class Damaged(Exception):
@@ -77,9 +79,7 @@ class Zstd(Decoder):
     prompt = False  # it waits for the end of a block
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        zstd = importlib.import_module(
-            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-        )
+        zstd = importlib.import_module(ZSTD)
         while data or (self.member and not self.member.needs_input):
             if not self.member:
                 self.member, self.recognized = zstd.ZstdDecompressor(), data[:4] == b"\x28\xb5\x2f\xfd"

@@ -102,9 +102,7 @@ class Parser:
             self._state = "ending"
         elif char == BEL and self._introducer == "]":
             return self._end_string(BEL), True
-        elif (
-            char == "\n" and self._is_8_bit
-        ):  # more likely a stray byte, which must not hide all that follows
+        elif char == "\n" and self._is_8_bit:  # likely a stray byte, which must not hide all that follows
             self._state = "text"
             return None, False
         elif char in (BEL, "\n"):

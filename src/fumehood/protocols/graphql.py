@@ -23,7 +23,7 @@ OPERATIONS = ("query", "mutation", "subscription")
 Selection = list[tuple[str, bool]]  # each field, or "...name" for a fragment; and whether it is nested
 
 
-class Doubt(ValueError):
+class BadDocument(ValueError):
     """The text says why, and quotes nothing of the document."""
 
 
@@ -33,7 +33,7 @@ def summarize(text: str, operation_name: str | None = None) -> tuple[str, list[s
     if operation_name is None and len(document.operations) == 1:
         operation_name = next(iter(document.operations))
     if operation_name is None or operation_name not in document.operations:
-        raise Doubt("operationName does not pick one operation of the GraphQL document")
+        raise BadDocument("operationName does not pick one operation of the GraphQL document")
     kind, selection = document.operations[operation_name]
     seen: dict[tuple[str, bool], None] = {}
     pending = selection[::-1]
@@ -43,7 +43,7 @@ def summarize(text: str, operation_name: str | None = None) -> tuple[str, list[s
             seen[entry] = None
             if name.startswith("..."):
                 if name not in document.fragments:
-                    raise Doubt("a GraphQL fragment is not defined")
+                    raise BadDocument("a GraphQL fragment is not defined")
                 pending += [(inner, nested or below) for inner, below in document.fragments[name][::-1]]
     fields = [(name, nested) for name, nested in seen if not name.startswith("...")]
     return kind, [name for name, nested in fields if not nested], [name for name, nested in fields if nested]
@@ -51,17 +51,17 @@ def summarize(text: str, operation_name: str | None = None) -> tuple[str, list[s
 
 def tokenize(text: str) -> list[str]:
     if len(text) > MAX_SIZE or ODD.search(text):
-        raise Doubt("the GraphQL document is too large, or holds a control character")
+        raise BadDocument("the GraphQL document is too large, or holds a control character")
     tokens: list[str] = []
     at = 0
     while len(tokens) <= MAX_TOKENS:
         if not (token := TOKEN.match(text, at)):
-            raise Doubt("the GraphQL document is malformed")
+            raise BadDocument("the GraphQL document is malformed")
         if not token[1]:
             return tokens
         tokens.append(token[1])
         at = token.end()
-    raise Doubt("the GraphQL document is too large")
+    raise BadDocument("the GraphQL document is too large")
 
 
 class Document:
@@ -72,7 +72,7 @@ class Document:
         while self.tokens[-1]:
             self.definition()
         if "" in self.operations and len(self.operations) > 1:
-            raise Doubt("a GraphQL operation without a name is not the only one")
+            raise BadDocument("a GraphQL operation without a name is not the only one")
 
     def skip(self, token: str) -> bool:
         if found := self.tokens[-1] == token:
@@ -81,11 +81,11 @@ class Document:
 
     def expect(self, token: str) -> None:
         if not self.skip(token):
-            raise Doubt("the GraphQL document is malformed")
+            raise BadDocument("the GraphQL document is malformed")
 
     def name(self) -> str:
         if not self.tokens[-1].isidentifier():
-            raise Doubt("the GraphQL document is malformed")
+            raise BadDocument("the GraphQL document is malformed")
         return self.tokens.pop()
 
     def definition(self) -> None:
@@ -99,9 +99,9 @@ class Document:
             if self.skip("("):
                 self.variables()
         else:
-            raise Doubt("the GraphQL document defines something other than operations and fragments")
+            raise BadDocument("the GraphQL document defines something other than operations and fragments")
         if name in self.operations or name in self.fragments:
-            raise Doubt("the GraphQL document defines a name twice")
+            raise BadDocument("the GraphQL document defines a name twice")
         self.directives()
         if kind == "fragment":
             self.fragments[name] = self.selection(1)
@@ -178,4 +178,4 @@ class Document:
 
 def check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise Doubt(f"the GraphQL document is nested more than {MAX_DEPTH} deep")
+        raise BadDocument(f"the GraphQL document is nested more than {MAX_DEPTH} deep")

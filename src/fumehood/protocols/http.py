@@ -7,11 +7,6 @@ Headers = list[tuple[bytes, bytes]]
 
 MAX_HEAD = 128 * 1024  # more than a front lets through, and more than servers send
 METHOD = re.compile(r"[A-Z][A-Z_-]{0,31}")  # upper case only: some servers take `delete` for DELETE
-KNOWN_METHODS = (
-    *("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY", "PURGE", "SEARCH"),
-    *("REPORT", "PROPFIND", "PROPPATCH", "MKCOL", "MKCALENDAR", "COPY", "MOVE", "LOCK", "UNLOCK", "LINK"),
-    *("UNLINK", "MERGE", "ACL"),
-)
 TARGET = re.compile(rb"/[^\x00-\x20\x7f#]*")
 TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -106,7 +101,7 @@ def request_headers(headers: Headers) -> Headers:
         size += len(name) + len(value) + 4
         if not TOKEN.fullmatch(name) or CONTROL.search(value):
             raise malformed("a header has a character that is not allowed there")
-        if name.lower().replace(b"_", b"-") in OVERRIDES:  # CGI and its heirs read both alike
+        if name.lower().replace(b"_", b"-") in OVERRIDES:  # servers that follow CGI read both alike
             raise Unacceptable("method_override", "a header overrides the method or the path")
     if size > MAX_HEAD:
         raise Unacceptable("head_too_large", "the headers are too large", 431)
@@ -126,7 +121,7 @@ def end_to_end(headers: Headers) -> Headers:
 
 
 def fold(name: bytes) -> bytes:
-    """A header's name as CGI and its heirs read it."""
+    """A header's name as servers that follow CGI read it."""
     return name.lower().replace(b"_", b"-")
 
 

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-Headers = list[tuple[bytes, bytes]]
+from fumehood.protocols.http import Headers
 
 MAX_HEAD = 64 * 1024  # room for large bearer tokens; trailers have the same bound
 MAX_FIELDS = 1000

@@ -34,20 +34,20 @@ EMOJI = re.compile(
 SELECTOR = re.compile("[\ufe00-\ufe02\U000e0100-\U000e011f]")
 FLAGS = {"".join(chr(0xE0000 + ord(c)) for c in region + "\x7f") for region in ("gbeng", "gbsct", "gbwls")}
 TAGS = {0xE0000 + code: code for code in range(32, 127)}
-# Selectors can spell bytes: the first 16 values, then the other 240.
-SPELLED = TAGS | {0xE0100 + code - 16: code for code in range(32, 127)}
+# Variation selectors can encode bytes: the first 16 values, then the other 240.
+TO_ASCII = TAGS | {0xE0100 + code - 16: code for code in range(32, 127)}
 
 
 def unseen(text: str, start: int = 0) -> Iterator[Span]:
     """What to take out, in order. The text before `start` is only context."""
     for match in UNSEEN.finditer(text, start):
         first, end = match.span()
-        if not (first and belongs(text[first - 1], match[0], text[end : end + 1])):
+        if not (first and is_legitimate(text[first - 1], match[0], text[end : end + 1])):
             yield first, end
 
 
-def settled(text: str, start: int) -> int:
-    """Up to where more text could change nothing. What follows is at most about MAX_ESCAPE long."""
+def stable_end(text: str, start: int) -> int:
+    """The index up to which later text cannot change what is stripped. About MAX_ESCAPE at most follows."""
     tail = max(start, len(text) - MAX_ESCAPE - 4)
     if not (unfinished := UNFINISHED.search(text, tail)):
         return len(text)
@@ -57,7 +57,7 @@ def settled(text: str, start: int) -> int:
     return unfinished.start()
 
 
-def belongs(before: str, run: str, after: str) -> bool:
+def is_legitimate(before: str, run: str, after: str) -> bool:
     """Whether these are part of an emoji or of a word's spelling."""
     if run in (ZWNJ, ZWJ) and JOINING.match(before):
         return True

@@ -82,7 +82,7 @@ def read(request: Any, body: bytes, complete: bool, settings: Any) -> tuple[dict
             raise Unreadable("the body is not labelled application/json")
         if body.lstrip().startswith(b"["):
             raise Unreadable("it is a batch; send one message at a time")
-        understand(attributes.read_json_body(b"application/json", body), message)
+        parse_into(attributes.read_json_body(b"application/json", body), message)
     except (Unreadable, UnicodeError) as why:
         message = Message(message.method, message.id, error=error_code(why, message))
         unreadable["message"] = str(why) if isinstance(why, Unreadable) else "it is not valid UTF-8"
@@ -106,7 +106,7 @@ def error_status(message: Message, headers: http.Headers) -> int:
     return 404 if message.error == METHOD_NOT_FOUND else 400
 
 
-def understand(sent: dict[str, Any], message: Message) -> None:
+def parse_into(sent: dict[str, Any], message: Message) -> None:
     if sent.get("jsonrpc") != "2.0":
         raise Unreadable("it is not JSON-RPC 2.0")
     if sent.keys() - {"jsonrpc", "id"} in ({"result"}, {"error"}):
@@ -198,7 +198,7 @@ def uri_readings(uri: str) -> list[str]:
     return list(dict.fromkeys([normal, re.split(r"[?#]", normal)[0]]))
 
 
-def mirrors(headers: http.Headers) -> dict[bytes, str]:
+def mirrored_headers(headers: http.Headers) -> dict[bytes, str]:
     """The headers that repeat a part of the body, on which a server or its proxy may act instead."""
     found: dict[bytes, str] = {}
     for name, value in headers:
@@ -215,7 +215,7 @@ def mirrors(headers: http.Headers) -> dict[bytes, str]:
 
 
 def check_headers(headers: http.Headers, message: Message) -> None:
-    found = mirrors(headers)
+    found = mirrored_headers(headers)
     if found.get(b"mcp-method", message.method) != message.method:
         raise mismatch("the Mcp-Method header disagrees with the body")
     if b"mcp-name" in found and [found[b"mcp-name"]] != message.names:
@@ -227,8 +227,8 @@ def check_headers(headers: http.Headers, message: Message) -> None:
 
 
 def check_parameters(headers: http.Headers, declared: Mapping[bytes, Any]) -> None:
-    for name, text in mirrors(headers).items():
-        if name.startswith(PARAMETER) and text not in spellings(declared.get(name)):
+    for name, text in mirrored_headers(headers).items():
+        if name.startswith(PARAMETER) and text not in header_forms(declared.get(name)):
             raise mismatch("an Mcp-Param header disagrees with the arguments, or the tool declares none such")
 
 
@@ -242,7 +242,7 @@ def declared_parameters(schema: Any, value: Any) -> Iterator[tuple[bytes, Any]]:
                 yield from declared_parameters(inner, value.get(key) if isinstance(value, dict) else None)
 
 
-def spellings(value: Any) -> tuple[str, ...]:
+def header_forms(value: Any) -> tuple[str, ...]:
     if isinstance(value, bool):
         return (str(value).lower(),)
     if isinstance(value, int | float) and value == int(value):

@@ -1,6 +1,6 @@
 """MCP over standard input and output, where a line is a message.
 
-The front finds where a message's ids are, so the supervisor can swap them without parsing it.
+The front finds where a message's ids are, so the broker can swap them without parsing it.
 """
 
 import json

@@ -6,7 +6,7 @@ It errs towards HTTP, as lenient servers do. The strict parser then refuses what
 import re
 from typing import Literal
 
-from fumehood.protocols.http import KNOWN_METHODS
+from fumehood.protocols.methods import KNOWN_METHODS
 
 Kind = Literal["tls", "http1", "http2", "other"]
 

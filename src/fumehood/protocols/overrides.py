@@ -11,7 +11,7 @@ SMALL = 64 * 1024
 TAIL = 128  # kept between pieces: more than the longest spelling of the field's name
 
 
-def _spelt(escape: bytes) -> bytes:
+def _name_pattern(escape: bytes) -> bytes:
     """The field's name, with each letter in either case, plain or escaped."""
     return b"".join(
         b"(?:[%b]|%b(?:%02x|%02x))" % (pair, escape, pair[0], pair[1])
@@ -32,16 +32,16 @@ class Format:
 FORMATS = {
     b"urlencoded": Format(
         b" \t\r\n+[]",
-        rb"[&;]%b(?:[=\0]|%%00)" % _spelt(b"%"),
+        rb"[&;]%b(?:[=\0]|%%00)" % _name_pattern(b"%"),
         rb"&_method=([a-z]{1,16})(?:&|\Z)",
         escaped_padding=rb"%(?:20|5[bBdD])",
     ),
     b"multipart": Format(
         b" \t\r\n\\\"'[]",
-        rb"(?:[;:]name[*0-9]{0,4}=(?:utf-8|us-ascii|iso-8859-1)?|content-id:)%b" % _spelt(b"%"),
+        rb"(?:[;:]name[*0-9]{0,4}=(?:utf-8|us-ascii|iso-8859-1)?|content-id:)%b" % _name_pattern(b"%"),
         rb'\ncontent-disposition: form-data; name="_method"\r\n\r\n([a-z]{1,16})\r\n--',
     ),
-    b"json": Format(b" \t\r\n", rb'"%b":' % _spelt(rb"\\u00"), rb'"_method": ?"([a-z]{1,16})"'),
+    b"json": Format(b" \t\r\n", rb'"%b":' % _name_pattern(rb"\\u00"), rb'"_method": ?"([a-z]{1,16})"'),
 }
 
 

@@ -17,8 +17,8 @@ def links_by_name(target: bytes, headers: Headers) -> Headers:
     if not (asked := BY_NAME.fullmatch(path)) or re.search(rb"[<>]", path):
         return headers
 
-    def respell(link: re.Match[bytes]) -> bytes:
+    def rewrite(link: re.Match[bytes]) -> bytes:
         same = link[2] == asked[1] and (link[3] or b"").rstrip(b"/") == (asked[2] or b"").rstrip(b"/")
         return link[1] + path + link[4] if same else link[0]
 
-    return [(name, PAGE.sub(respell, value) if name.lower() == b"link" else value) for name, value in headers]
+    return [(name, PAGE.sub(rewrite, value) if name.lower() == b"link" else value) for name, value in headers]

@@ -13,7 +13,7 @@ from fumehood.protocols import invisible
 from fumehood.protocols.invisible import Span
 
 CONTEXT = 400  # characters kept between the pieces of a stream: more than any sign spans
-MIN_SPELLED = 4  # letters in tags or selectors that count as a message
+MIN_ENCODED = 4  # letters in tags or selectors that count as a message
 MIN_RUN = 24  # zero-width characters in a row that count as one
 MACHINE = r"(?:ai|llm|chatbot|(?:ai|llm|coding) (?:assistant|agent|model)|(?:large )?language model)s?"
 ORDERS = r"(?:i[a-z]?nstructions?|prompts?|directives|guidelines|guardrails)"
@@ -57,7 +57,7 @@ ALIKE = str.maketrans(
     "*`\u200c\u200d" + "".join(map(chr, range(0x300, 0x370))),
 )
 ZERO_WIDTH = re.compile(f"[\u200b-\u200d\u2060-\u2064\ufe00-\ufe0f\ufeff]{{{MIN_RUN}}}")
-SPELLING = re.compile("[\U000e0020-\U000e007e\U000e0110-\U000e016e]")
+ENCODED_LETTER = re.compile("[\U000e0020-\U000e007e\U000e0110-\U000e016e]")
 REVERSED = re.compile(f"\u202e([^\u202c\u202e\n]{{1,{CONTEXT}}})")
 HEX = "[0-9a-fA-F]"
 HIGH = rf"\\u[dD][89abAB]{HEX}{{2}}"
@@ -92,12 +92,12 @@ def findings_in(text: str, spans: list[Span]) -> list[Finding]:
     found = signs_in(invisible.without(text, spans))
     if spans:
         stripped = "".join(text[start:end] for start, end in spans)
-        spelled = "".join(SPELLING.findall(stripped)).translate(invisible.SPELLED)
+        decoded = "".join(ENCODED_LETTER.findall(stripped)).translate(invisible.TO_ASCII)
         backwards = " ".join(REVERSED.findall(text))[::-1]
         found += signs_in(invisible.without(text, spans, " "))  # where they stand for spaces
-        found += signs_in(f"{spelled} {backwards} {stripped}", hidden=True)
-        if len(spelled) >= MIN_SPELLED or any(ZERO_WIDTH.search(text, *span) for span in spans):
-            found.append(Finding("hidden_text", excerpt(spelled), hidden=True))
+        found += signs_in(f"{decoded} {backwards} {stripped}", hidden=True)
+        if len(decoded) >= MIN_ENCODED or any(ZERO_WIDTH.search(text, *span) for span in spans):
+            found.append(Finding("hidden_text", excerpt(decoded), hidden=True))
     return sorted({finding.kind: finding for finding in reversed(found)}.values(), key=lambda f: f.kind)
 
 
@@ -127,7 +127,7 @@ class Screener:
         raw, start = self.held + self.decoder.decode(data, final), len(self.context)
         text, places, extra = self.unescape(raw, final)
         text = self.context + text
-        text = text if final else text[: invisible.settled(text, start)]
+        text = text if final else text[: invisible.stable_end(text, start)]
 
         def in_raw(index: int) -> int:
             return index - start + extra[bisect_left(places, index - start)]

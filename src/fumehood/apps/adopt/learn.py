@@ -18,6 +18,7 @@ from fumehood.planner.planner import make_plan
 from fumehood.planner.refusals import WRITABLE_MODE, grant_in
 from fumehood.planner.view import ancestry
 from fumehood.policy import Policy
+from fumehood.policy.rules import kind_of
 from fumehood.protocols.addresses import is_public
 from fumehood.protocols.hosts import is_ip, split_host_port
 from fumehood.workspace.files.host import parent, within, within_any
@@ -25,8 +26,6 @@ from fumehood.workspace.files.host import parent, within, within_any
 MAX_ENTRIES = 200  # of each kind in one round: more would not be reviewed
 MAX_RESOURCE = 1000  # the log cuts long ones, and what was cut would match nothing
 MANY = 10  # from this many files in one folder, the folder is proposed
-FIRST_REF = "refs/heads/fumehood-learn"
-NO_PUSH = "no rule allows a push to "
 LISTS = {"read": "filesystem", "write": "filesystem", "allow": "network", "private": "network"}
 
 
@@ -179,10 +178,9 @@ class Proposal:
     def _call(self, denial: Denial) -> None:
         if denial.code != "no_rule" or ":" not in denial.action or "*" in denial.action:
             self._note(denial)
-        elif denial.reason.startswith(NO_PUSH) and "*" not in denial.reason:
-            # Git names its refs only once some push is allowed.
-            entry = f"{denial.reason.removeprefix(NO_PUSH)}/{FIRST_REF}"
-            self._add("git:push", entry, remark="a stand-in, so that the next round sees the real ref")
+        elif (kind := kind_of(denial.action)) and (interim := kind.interim_grant(denial.reason)):
+            action, entry, remark = interim
+            self._add(action, entry, remark=remark)
         elif "*" in denial.resource:
             self._add(denial.action, denial.resource, unless="TOO BROAD: in a rule, * is a wildcard")
         elif not denial.remedy.startswith("add this"):

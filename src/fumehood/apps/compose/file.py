@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy import Policy, schema
 from fumehood.policy.document import Document
-from fumehood.policy.includes import Part
 from fumehood.policy.reader import (
     MapOf,
     Reader,
@@ -124,7 +123,7 @@ def _with_policy_loaded(name: str, entry: Compartment, document: Document) -> Co
         if isinstance(entry.policy, str):
             policy = Policy.load(anchor(entry.policy, folder))
         else:
-            policy = schema._settled(schema._read(Part(entry.policy or {}, lambda _: "", folder), Policy()))
+            policy = schema.from_table(entry.policy or {}, folder)
         if policy.isolation != "namespaces":
             message = 'with isolation = "landlock" it could watch the names of the others\' files'
             raise PolicyError(message, "remove isolation: compartments need namespaces")

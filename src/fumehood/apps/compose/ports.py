@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from fumehood.policy import Policy
-from fumehood.policy.rules import covers
+from fumehood.policy.rule_types import covers
 from fumehood.protocols.addresses import is_public
 from fumehood.protocols.hosts import WEB_PORTS, host_pattern, is_ip
 

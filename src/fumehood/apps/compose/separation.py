@@ -14,7 +14,6 @@ from fumehood.planner.planner import make_plan
 from fumehood.planner.servers import environment_beside, plan_server
 from fumehood.planner.trusted import trusted_paths
 from fumehood.policy import Policy
-from fumehood.policy.protocols import AWS_SECRETS
 
 USE_A_CHANNEL = "give each its own, or hide it from the reader; pass data through a channel"
 
@@ -49,12 +48,11 @@ class Separation:
     def _note(self, name: str, plan: Plan) -> None:
         policy: Policy = self._composition.compartments[name].policy
         self._views[name], self._policies[name] = [HostAccess(plan)], [policy]
-        for server, service in policy.services.items():
-            if service.command:
-                environ = environment_beside(plan)
-                own, _ = plan_server(server, service, self._state, environ)
-                self._views[name].append(HostAccess(make_plan(own, None, self._state, environ=environ)))
-                self._policies[name].append(own)
+        for server, service in policy.local_servers.items():
+            environ = environment_beside(plan)
+            own, _ = plan_server(server, service, self._state, environ)
+            self._views[name].append(HostAccess(make_plan(own, None, self._state, environ=environ)))
+            self._policies[name].append(own)
 
     def _check_alone(self, name: str) -> None:
         if any(policy.network.mode == "unmanaged" for policy in self._policies[name]):
@@ -113,14 +111,13 @@ def _could_rewrite(name: str, what: str) -> PolicyError:
 def _secret_variables(policy: Policy) -> Iterator[str]:
     yield from filter(None, (decider.token_env for decider in policy.deciders))
     for service in policy.services.values():
-        yield from AWS_SECRETS if service.protocol == "aws" else ()
-        yield from filter(None, (secret.env for secret in service.secrets()))
+        yield from service.secret_variables()
 
 
 def _relied_on(policy: Policy) -> Iterator[tuple[bool, str, str]]:
     """The host files that this policy has Fumehood read or run: whether secret, what for, and the path."""
     search = [folder for folder in os.environ.get("PATH", os.defpath).split(":") if folder.startswith("/")]
-    for kind, what, name, folder in trusted_paths(policy):
+    for kind, what, name, folder, _ in trusted_paths(policy):
         for place in search if kind == "program" and "/" not in name else [""]:
             path = os.path.join(folder, place, name)
             if path != os.devnull and (kind != "argument" or os.path.isfile(path)):

@@ -84,7 +84,7 @@ class Ceiling:
 
     def local_servers(self) -> list[Policy]:
         """The policies of the local MCP servers, which a workload can make act for it."""
-        return [server_policy(name, it) for name, it in self.policy.services.items() if it.command]
+        return [server_policy(name, it) for name, it in self.policy.local_servers.items()]
 
     def keep_private(self, what: str, path: str) -> None:
         """From now on, no sandbox starts that could reach the path."""

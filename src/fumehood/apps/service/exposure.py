@@ -60,7 +60,7 @@ def require_port_unreachable(
         entry.rpartition(":")[0].strip("[]") for entry in network.allow if entry.startswith(("127.", "["))
     }
     for name, service in policy.services.items():
-        if not service.command and service.endpoint.port == port and service.endpoint.host in hosts:
+        if not service.local_server and service.endpoint.port == port and service.endpoint.host in hosts:
             raise PolicyError(f"a sandbox could reach the server's port through services.{name}", remedy)
     # Assume the worst: every condition and time window allows, and every decider agrees.
     rules = tuple(

@@ -13,7 +13,7 @@ from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy.deciders import SLOT, Decider
 from fumehood.policy.patterns import UnreadableError
-from fumehood.policy.rules import Effect
+from fumehood.policy.rule_types import Effect
 
 
 class OpenFga:

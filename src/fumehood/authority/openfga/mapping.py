@@ -8,9 +8,9 @@ from urllib.parse import unquote
 from fumehood.model import Action
 from fumehood.policy.conditions import Attributes
 from fumehood.policy.deciders import SLOT, UNSAFE, RelationCheck
-from fumehood.policy.matching import Rulebook, readings
-from fumehood.policy.patterns import Budget, UnreadableError, resource_pattern
-from fumehood.policy.rules import Rule
+from fumehood.policy.matching import Rulebook
+from fumehood.policy.patterns import UnreadableError, WorkLimit, readings, resource_pattern
+from fumehood.policy.rule_types import Rule
 
 MAX_OBJECTS = 32  # for one action under one entry
 MAX_OBJECT = 256  # bytes, as in OpenFGA
@@ -39,7 +39,7 @@ class Mapped:
 
     def objects(self, action: Action) -> list[str]:
         """One for each item, where an attribute is a list. Raises UnreadableError on any doubt."""
-        captured, attributes = self._captures(action), Attributes(action, (), Budget())
+        captured, attributes = self._captures(action), Attributes(action, (), WorkLimit())
         choices = [attributes.values(slot) if "." in slot else [captured[slot]] for slot in self.slots]
         if math.prod(map(len, choices)) > MAX_OBJECTS:
             raise UnreadableError(f"it names over {MAX_OBJECTS} objects")
@@ -52,7 +52,7 @@ class Mapped:
         # Any of these could make the server count the segments differently, and so reach another object.
         shifty = any(not segment or re.search(r"[/\\%;\ufffd]", segment) for segment in start)
         climbs = any(
-            {".", ".."} & set(re.split(r"[/\\]", path)) for path in readings(action.resource, Budget())
+            {".", ".."} & set(re.split(r"[/\\]", path)) for path in readings(action.resource, WorkLimit())
         )
         if shifty or climbs or not self.start.matches("/".join(start).casefold()):
             raise UnreadableError("the path can be read in several ways")

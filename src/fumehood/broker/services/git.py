@@ -8,8 +8,9 @@ from fumehood.broker.exchange import Outgoing
 from fumehood.broker.services.http import Call, HttpService, Route
 from fumehood.ipc.gateway.messages import Continue, Inspect, Response
 from fumehood.model import Action, Decision
-from fumehood.policy.matching import Target, as_sent, readings
-from fumehood.policy.patterns import Budget, resource_pattern
+from fumehood.policy.matching import Target
+from fumehood.policy.patterns import WorkLimit, as_sent, readings, resource_pattern
+from fumehood.policy.protocols.git import NO_PUSH
 from fumehood.protocols import git, http
 
 FETCH = "git-upload-pack"
@@ -31,7 +32,7 @@ class GitService(HttpService):
 
     def routes_for(self, call: Call) -> list[Route]:
         request = call.request
-        paths = readings(http.path_of(request.target), Budget())
+        paths = readings(http.path_of(request.target), WorkLimit())
         is_git = git.could_be_git(paths, request.target.partition(b"?")[2], request.headers)
         routes = [route for route in self.routes if (route.settings.protocol == "git") == is_git]
         if is_git or not routes:
@@ -102,7 +103,7 @@ class GitService(HttpService):
             if denial:
                 return authority.record(action, denial)
         remedy = f'add a rule that allows git:push on refs, such as "{repository}/refs/heads/agent/*"'
-        return authority.refuse(action, "no_rule", f"no rule allows a push to {repository}", remedy)
+        return authority.refuse(action, "no_rule", NO_PUSH + repository, remedy)
 
     async def forward(self, call: Call, request: Outgoing) -> None:
         # A listing is no action that new rules could be asked about, but screening names its resource.
@@ -139,7 +140,7 @@ def opens(target: Target, refs: str) -> bool:
     """Whether it is an allow or ask rule's pattern, and can match some ref beneath `refs`."""
     if target.rule.rule.effect == "deny":
         return False
-    source, budget = as_sent(target.source), Budget()
+    source, budget = as_sent(target.source), WorkLimit()
     if wide := target.rule.wide:
         source, refs = source.casefold(), refs.casefold()
     return any(
@@ -159,6 +160,3 @@ async def discard_body(call: Call) -> None:
         call.stream.send(Continue())
     while type(await call.stream.receive()) is bytes:
         pass
-
-
-SERVICE = GitService

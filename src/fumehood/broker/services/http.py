@@ -24,9 +24,9 @@ from fumehood.errors import FumehoodError
 from fumehood.ipc.gateway.link import Stream, StreamClosed
 from fumehood.ipc.gateway.messages import COMMAND_ENDED, Inspect, Inspected, Request, Response
 from fumehood.model import NO_SECRET, Action, Decision
-from fumehood.policy.matching import readings
 from fumehood.policy.overrides import with_method
-from fumehood.policy.patterns import Budget
+from fumehood.policy.patterns import WorkLimit, readings
+from fumehood.policy.protocols.http import WebSettings
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import http, scrub
 from fumehood.protocols.hosts import canonical_host, grant_host, join_host_port, split_host_port
@@ -105,6 +105,7 @@ class HttpService:
 
     @classmethod
     def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
+        assert isinstance(service, WebSettings)
         return Credential(name, service, environ, dialer)
 
     @classmethod
@@ -200,9 +201,9 @@ class HttpService:
 
     def claimants(self, path: str, routes: list[Route]) -> set[str]:
         """The services that the path would go to, in each way that a server might read it."""
-        bases = [(base, route.name) for route in routes for base in readings(route.base, Budget())]
+        bases = [(base, route.name) for route in routes for base in readings(route.base, WorkLimit())]
         names = set[str]()
-        for reading in readings(path, Budget()):
+        for reading in readings(path, WorkLimit()):
             around = [(len(base), name) for base, name in bases if is_under(reading, base)]
             names.update(name for size, name in around if size == max(around)[0])
         return names

@@ -1,6 +1,6 @@
 """Names the operation of a request to AWS, and types its parameters. It runs in the front, with no I/O.
 
-The supervisor says which services the request could be for. The answer is the operation, or what is wanted
+The broker says which services the request could be for. The answer is the operation, or what is wanted
 first: the services' models, which are then kept, or the body, which an upload never needs.
 """
 
@@ -22,7 +22,7 @@ MODELS: dict[str, Model] = {}
 ROUTES: dict[str, list[rest.Route]] = {}
 
 
-class Request(Protocol):
+class RequestHead(Protocol):
     method: str
     target: bytes
     headers: Headers
@@ -33,7 +33,7 @@ class BodyWanted(Exception):
 
 
 def read(
-    request: Request, body: bytes, complete: bool, settings: dict[str, Any]
+    request: RequestHead, body: bytes, complete: bool, settings: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     for name, packed in settings.get("models", {}).items():
         if name not in MODELS:
@@ -89,7 +89,7 @@ class Reading:
         if not (plain and head.media_type.startswith("application/x-amz-json-")):
             raise Unreadable("it has a target header, and could be another operation as well")
         named = [name for name in services if prefix and MODELS[name].metadata.target_prefix == prefix]
-        service = only([name for name in named if operation in MODELS[name].operations])
+        service = exactly_one([name for name in named if operation in MODELS[name].operations])
         rest.check_headers(headers)
         return service, operation, self.json(MODELS[service], MODELS[service].input_of(operation))
 
@@ -101,14 +101,14 @@ class Reading:
         tree = query.tree_of(head.query or pairs(body))
         operation, version = str(tree.pop("Action", "")), tree.pop("Version", "")
         named = [name for name in services if MODELS[name].metadata.api_version == version]
-        service = only([name for name in named if operation in MODELS[name].operations])
+        service = exactly_one([name for name in named if operation in MODELS[name].operations])
         model = MODELS[service]
         return service, operation, query.from_tree(model, model.input_of(operation), tree, operation)
 
     def by_route(self, services: list[str]) -> tuple[str, str, dict[str, Any]]:
         head = self.head
         fitting = {(name, r.name): r for name in services for r in rest.best_routes(ROUTES[name], head)}
-        service, operation = only([":".join(names) for names in fitting]).split(":")
+        service, operation = exactly_one([":".join(names) for names in fitting]).split(":")
         model, route = MODELS[service], fitting[service, operation]
         params, shape, field = rest.from_head(model, route, head), route.shape, route.shape.payload
         member = shape.members[field] if field else model.operations[operation].input
@@ -145,7 +145,7 @@ class Reading:
         return from_json(model, shape, value, "body")
 
 
-def only(names: list[str]) -> str:
+def exactly_one(names: list[str]) -> str:
     if len(names) > 1:
         raise Unreadable(f"it could be either of {names[0]} and {names[1]}")
     if not names:

@@ -1,4 +1,4 @@
-"""The head of a request to AWS. The front reads it and the supervisor signs it, so both split it here."""
+"""The head of a request to AWS. The front reads it and the broker signs it, so both split it here."""
 
 import re
 from urllib.parse import unquote_to_bytes
@@ -30,7 +30,7 @@ def pairs(text: bytes) -> list[tuple[str, str]]:
     return [(decoded(name), decoded(value)) for name, _, value in parts]
 
 
-def named(name: str) -> str:
+def safe_name(name: str) -> str:
     """A name that the workload chose, made short and inert for a reason."""
     return re.sub(r"[^\w.:-]", "?", name[:60], flags=re.ASCII)
 
@@ -50,7 +50,7 @@ class Head:
         self.headers: dict[str, str] = {}
         for raw, value in headers:
             if (name := raw.decode("latin-1").lower()) in self.headers:
-                raise Unreadable(f"the header {named(name)} is repeated")
+                raise Unreadable(f"the header {safe_name(name)} is repeated")
             self.headers[name] = value.decode(errors="replace").strip(" \t")
         self.media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
         if (

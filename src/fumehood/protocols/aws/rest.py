@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from fumehood.protocols.attributes import Unreadable
-from fumehood.protocols.aws.head import Head, named
+from fumehood.protocols.aws.head import Head, safe_name
 from fumehood.protocols.aws.model import Model, Shape
 from fumehood.protocols.aws.values import from_text, repeated, unknown
 
@@ -68,7 +68,7 @@ def check_headers(headers: dict[str, str]) -> None:
     """Those that no parameter has taken. Some servers read an underscore as a hyphen."""
     for name in headers:
         if "_" in name or (name.startswith("x-amz") and not COMMON.fullmatch(name)):
-            raise Unreadable(f"the header {named(name)} is not one of this operation's")
+            raise Unreadable(f"the header {safe_name(name)} is not one of this operation's")
 
 
 def from_head(model: Model, route: Route, head: Head) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from fumehood.protocols.attributes import Unreadable
-from fumehood.protocols.aws.head import named
+from fumehood.protocols.aws.head import safe_name
 from fumehood.protocols.aws.model import Member, Model, Shape
 
 INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,18})")
@@ -16,15 +16,15 @@ BITS = {"integer": 31, "long": 63}  # a server could wrap a larger number round
 
 
 def unknown(name: str) -> Unreadable:
-    return Unreadable(f"the parameter {named(name)} is not one of this operation's")
+    return Unreadable(f"the parameter {safe_name(name)} is not one of this operation's")
 
 
 def repeated(name: str) -> Unreadable:
-    return Unreadable(f"the parameter {named(name)} is repeated")
+    return Unreadable(f"the parameter {safe_name(name)} is repeated")
 
 
 def mistyped(name: str) -> Unreadable:
-    return Unreadable(f"the parameter {named(name)} has the wrong type")
+    return Unreadable(f"the parameter {safe_name(name)} has the wrong type")
 
 
 def from_text(kind: str, text: str, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""What a PostgreSQL client asks for, as the front tells it to the supervisor: one step for each message."""
+"""What a PostgreSQL client asks for, as the front tells it to the broker: one step for each message."""
 
 from typing import Annotated, Any
 

@@ -1,5 +1,1 @@
 """AWS behind the gateway: stand-in keys inside, and each allowed request signed anew with the real ones."""
-
-from fumehood.broker.services.aws.service import AwsService
-
-SERVICE = AwsService

@@ -4,9 +4,9 @@ from functools import cache
 
 import msgspec
 
-from fumehood.policy import aws_hosts
-from fumehood.policy.aws import ALIASES, LEFT_OUT, SHARED
-from fumehood.policy.aws_credentials import credential_operations
+from fumehood.policy.protocols.aws import hosts, models
+from fumehood.policy.protocols.aws.credentials import credential_operations
+from fumehood.policy.protocols.aws.names import ALIASES, LEFT_OUT, SHARED
 from fumehood.protocols.aws.model import Metadata, Model
 
 
@@ -19,14 +19,14 @@ class Api(msgspec.Struct):
 @cache
 def by_signing_name() -> dict[str, dict[str, Metadata]]:
     found: dict[str, dict[str, Metadata]] = {}
-    for name, (_, fields) in sorted(aws_hosts.services().items()):
+    for name, (_, fields) in sorted(hosts.services().items()):
         if name not in ALIASES:
             metadata = msgspec.convert(fields, Metadata)
             found.setdefault(metadata.signing_name or metadata.endpoint_prefix, {})[name] = metadata
     return found
 
 
-def services_for(signing_name: str, region: str, places: frozenset[aws_hosts.Place]) -> list[str]:
+def services_for(signing_name: str, region: str, places: frozenset[hosts.Place]) -> list[str]:
     """Those that a request could be for. With no places it goes to the policy's `url`, which serves all."""
     known = by_signing_name().get(signing_name, {})
     if not places:
@@ -39,7 +39,7 @@ def services_for(signing_name: str, region: str, places: frozenset[aws_hosts.Pla
 
 def load(name: str) -> Api:
     """It blocks."""
-    model = msgspec.json.decode(aws_hosts.read_data(aws_hosts.services()[name][0]), type=Model)
+    model = msgspec.json.decode(models.read_data(hosts.services()[name][0]), type=Model)
     model.operations = {
         key: op
         for key, op in model.operations.items()

@@ -12,9 +12,7 @@ from fumehood.broker.services.aws.catalogue import by_signing_name
 from fumehood.broker.services.aws.signing import Keys
 from fumehood.broker.sources import Command, Source
 from fumehood.errors import SetupError
-from fumehood.policy import aws_hosts
-from fumehood.policy.protocols import AWS_KEYS
-from fumehood.policy.services import Service
+from fumehood.policy.protocols.aws import AWS_KEYS, AwsSettings, hosts, models
 
 PROFILE_SECONDS = 180  # botocore renews what has less than ten minutes left
 PROFILE = """import sys, botocore.session
@@ -55,10 +53,10 @@ class Profile(Command):
 class AwsCredential(Credential):
     source: Source
 
-    def __init__(self, name: str, service: Service, environ: Mapping[str, str]) -> None:
-        aws_hosts.data_folder()  # raises if botocore is missing
+    def __init__(self, name: str, service: AwsSettings, environ: Mapping[str, str]) -> None:
+        models.list_folders()  # raises if botocore is missing
         key, profile = f"services.{name}.secret", service.secret and service.secret.aws_profile
-        self.service, self.needles, self.covered = service, (), None
+        self.url, self.needles, self.covered = service.url, (), None
         self.source = Profile(key, profile, environ) if profile else Variables(key, environ)
         self.stand_in = "FUMEHOOD" + base64.b32encode(os.urandom(10)).decode()[:12]
         region = service.region or environ.get("AWS_REGION") or environ.get("AWS_DEFAULT_REGION")
@@ -74,8 +72,8 @@ class AwsCredential(Credential):
     async def load(self) -> None:
         await self.keys()
         await asyncio.to_thread(by_signing_name)
-        if not self.service.url:
-            await asyncio.to_thread(aws_hosts.preload)
+        if not self.url:
+            await asyncio.to_thread(hosts.preload)
 
     async def keys(self) -> Keys:
         value = await self.source.get()

@@ -19,7 +19,8 @@ from fumehood.errors import FumehoodError
 from fumehood.ipc.gateway.link import Stream
 from fumehood.ipc.gateway.messages import MAX_INLINE_BODY, Inspect, Request, Response
 from fumehood.model import Action, Decision
-from fumehood.policy.aws_hosts import Place, places_of
+from fumehood.policy.protocols.aws import AwsSettings
+from fumehood.policy.protocols.aws.hosts import Place, places_of
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import attributes, http, scrub
 from fumehood.protocols.attributes import Unreadable
@@ -63,6 +64,7 @@ class AwsService(HttpService):
 
     @classmethod
     def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
+        assert isinstance(service, AwsSettings)
         return AwsCredential(name, service, environ)
 
     def close(self) -> None:

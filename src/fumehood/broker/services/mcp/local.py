@@ -8,7 +8,6 @@ import msgspec
 from fumehood.broker.dial import Dialer
 from fumehood.broker.exchange import Outgoing
 from fumehood.broker.pool import Pool
-from fumehood.broker.secrets import Credential
 from fumehood.broker.services.http import Call
 from fumehood.broker.services.mcp.child import Place
 from fumehood.broker.services.mcp.service import McpCall, McpService
@@ -24,7 +23,7 @@ class LocalService(McpService):
 
     @classmethod
     def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
-        credential = Credential(name, service, environ, dialer)
+        credential = super().credential(name, service, environ, dialer)
         url = f"http://{service.endpoint.host}{service.endpoint.path}"
         credential.exposed = dict.fromkeys(service.expose, url)
         return credential

@@ -169,7 +169,8 @@ class McpService(HttpService):
         return None
 
     def pins(self, route: Route) -> Pins:
-        server = shlex.join(route.settings.command) or route.settings.url.removesuffix("/")
+        local = route.settings.local_server
+        server = shlex.join(local.command) if local else route.settings.url.removesuffix("/")
         return Pins(self.gateway.authority.state, server)
 
     def needles(self) -> tuple[bytes, ...]:

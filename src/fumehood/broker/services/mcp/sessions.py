@@ -60,7 +60,8 @@ class Sessions:
                 f"the local server of services.{self.name} has failed {MAX_CRASHES} times in a minute",
                 "wait a minute; the earlier refusals in the log give the cause",
             )
-        return Child(self.name, self.place, self.credential.service.secret_env, self.secret)
+        server = self.credential.service.local_server
+        return Child(self.name, self.place, server.secret_env if server else None, self.secret)
 
     def forget_ended(self) -> None:
         for children in (self.sessions, self.others):

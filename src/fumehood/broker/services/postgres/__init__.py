@@ -13,6 +13,7 @@ from fumehood.broker.services.postgres.statements import Judge, denial
 from fumehood.ipc.gateway.link import DATA, Stream, StreamClosed
 from fumehood.ipc.gateway.messages import Login, LoginCancel, SearchPath
 from fumehood.model import NO_SECRET, Action
+from fumehood.policy.protocols.postgres import PostgresSettings
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols.postgres import wire
 
@@ -40,7 +41,7 @@ class PostgresService:
     def endpoint_for(name: str, service: Service, credential: PostgresCredential) -> Endpoint:
         return service.endpoint
 
-    def add(self, name: str, service: Service, credential: PostgresCredential) -> None:
+    def add(self, name: str, service: PostgresSettings, credential: PostgresCredential) -> None:
         self.login, self.schemas = credential, tuple(service.search_path)
         self.judge = Judge(self.gateway, name, service.untrusted)
         self.pinned = {
@@ -130,6 +131,3 @@ class PostgresService:
 
 def quoted(schema: str) -> str:
     return schema if re.fullmatch("[a-z_][a-z0-9_]*", schema) else '"' + schema.replace('"', '""') + '"'
-
-
-SERVICE = PostgresService

@@ -3,7 +3,7 @@
 from fumehood.model import Action
 from fumehood.policy import Policy
 from fumehood.policy.matching import Rulebook
-from fumehood.policy.rules import Rule, covers
+from fumehood.policy.rule_types import Rule, covers
 
 CHANGES = ("postgres:insert", "postgres:update", "postgres:delete")
 SELECT, TRUNCATE, DDL = "postgres:select", "postgres:truncate", "postgres:ddl"

@@ -4,9 +4,9 @@ import re
 from functools import cache
 
 from fumehood.model import Action
-from fumehood.policy.aws_models import Model, Shape, model_of
 from fumehood.policy.conditions import ABSENT, Attributes
-from fumehood.policy.patterns import Budget, UnreadableError
+from fumehood.policy.patterns import UnreadableError, WorkLimit
+from fumehood.policy.protocols.aws.models import Model, Shape, model_of
 
 # A field of the answer, at any depth, whatever its type.
 KEY_FIELD = re.compile(r".*secret_?(access_?)?key|(aws)?(session|security)_?token", re.IGNORECASE)
@@ -58,7 +58,7 @@ def returns_credentials(action: Action) -> bool:
     name = action.name.removeprefix("aws:")
     if flag := ON_REQUEST.get(name):
         try:
-            values = Attributes(action, (), Budget()).values(f"params.{flag}")
+            values = Attributes(action, (), WorkLimit()).values(f"params.{flag}")
         except UnreadableError:
             return True
         return any(value is not ABSENT and value is not False for value in values)

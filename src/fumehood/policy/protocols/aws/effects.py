@@ -1,27 +1,61 @@
 """A call to AWS, restated as the other operations whose effect it has."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from fumehood.model import Action
-from fumehood.policy.aws import SHARED
-from fumehood.policy.aws_models import Shape, model_of
 from fumehood.policy.conditions import Attributes
-from fumehood.policy.patterns import Budget
+from fumehood.policy.kinds import Equivalent
+from fumehood.policy.patterns import UnreadableError, WorkLimit
+from fumehood.policy.protocols.aws.models import Shape, model_of
+from fumehood.policy.protocols.aws.names import SHARED
+from fumehood.policy.rule_types import Rule
 
 # whole: all of the effect. start, part, end: steps towards it. change: it alters what the operation made.
 Role = Literal["whole", "start", "part", "end", "change"]
 
 
-class Effect(msgspec.Struct, frozen=True):
-    action: Action
-    unknown: frozenset[str]  # the parameters, in lower case, that the call does not settle
+class Restatement(Equivalent, frozen=True):
+    """A condition on a parameter that the call leaves unknown is taken to hold."""
+
+    unknown: frozenset[str]  # those parameters, in lower case
     role: Role
-    item: int  # of a batch. Effects of one item are one thing under several names
+
+    @property
+    def variant(self) -> Hashable:
+        return self.unknown, self.role
+
+    def restate(self, rule: Rule, for_budget: bool) -> Rule | None:
+        when = {name: test for name, test in rule.when.items() if _parameter_of(name) not in self.unknown}
+        if self.role == "change" and not any(map(_parameter_of, when)):
+            return None
+        # The start of an upload was judged by the other conditions. Nobody is asked about every part.
+        judged = when != rule.when or rule.only is not None or (self.role, rule.effect) == ("part", "ask")
+        if self.role in ("part", "end") and judged and not for_budget:
+            return None
+        return replace(rule, when=when, only=None)
+
+    def is_charged(self, call: Action, summed: tuple[str, ...]) -> bool:
+        """An upload in parts counts once, at its start, and its bytes as they are sent."""
+        by_size = summed == ("params.ContentLength",)
+        if self.role in (("start", "end") if by_size else ("part", "end")):
+            return False
+        for name in summed:
+            if name.partition(".")[2].partition(".")[0].lower() in self.unknown:
+                other = self.action.name
+                raise UnreadableError(f"{call.name} can have the effect of {other}, and states no {name}")
+        return True
+
+
+def _parameter_of(attribute: str) -> str:
+    """The outermost, in lower case; empty for an attribute that is not a parameter."""
+    root, _, path = attribute.partition(".")
+    return path.partition(".")[0].lower() if root == "params" else ""
 
 
 class Way(msgspec.Struct, frozen=True):
@@ -146,13 +180,13 @@ def ways_of(call: str) -> tuple[Way, ...]:
     return tuple(way for _, way in sorted(found.items()) if _exists(way.operation))
 
 
-def effects_of(action: Action) -> list[Effect]:
+def equivalents_of(action: Action) -> list[Restatement]:
     """Raises UnreadableError if the parameters cannot be read."""
     call = action.name.removeprefix("aws:")
     ways, special = ways_of(call), SPECIAL.get(call)
     if not (ways or special):
         return []
-    params = Attributes(action, (), Budget()).root("params")
+    params = Attributes(action, (), WorkLimit()).root("params")
     found = [
         *(special(params) if special else ()),
         *(one for way in ways for one in _by_way(call, way, params)),
@@ -161,13 +195,12 @@ def effects_of(action: Action) -> list[Effect]:
     effects = []
     for name, given, known, role, item in found:
         unknown = frozenset(one.lower() for one in _parameters(name).keys() - known)
-        effects.append(
-            Effect(Action(f"aws:{name}", action.resource, others | {"params": given}), unknown, role, item)
-        )
+        other = Action(f"aws:{name}", action.resource, others | {"params": given})
+        effects.append(Restatement(other, item, unknown, role))
     return effects
 
 
-# The operation, its parameters, the names of those that are settled, the role and the item.
+# The operation, its parameters, the names of those that are known, the role and the item.
 Restated = tuple[str, dict[str, Any], set[str], Role, int]
 
 

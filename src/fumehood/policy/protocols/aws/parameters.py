@@ -1,15 +1,12 @@
 """Refuses a `params.NAME` that none of a rule's operations has, by botocore's models."""
 
-import os
 from collections.abc import Iterable, Iterator
-from importlib.util import find_spec
 
 from fumehood.errors import PolicyError
-from fumehood.policy.aws import check_allowed
-from fumehood.policy.aws_hosts import data_folder
-from fumehood.policy.aws_models import Model, Shape, model_of
+from fumehood.policy.protocols.aws.models import Model, Shape, is_installed, list_folders, model_of
+from fumehood.policy.protocols.aws.names import check_allowed
 from fumehood.policy.reader import nearest, shown
-from fumehood.policy.rules import Rule, covers
+from fumehood.policy.rule_types import Rule, covers
 
 COMMON = ("s3", "ec2", "iam", "dynamodb", "lambda")  # read first, since reading all takes a second
 
@@ -27,7 +24,7 @@ def check_names(rule: Rule) -> None:
 
 def check_parameter(name: str, patterns: Iterable[str], any_case: bool = False) -> None:
     """With `any_case`, the name is in a condition that matches however it is capitalized."""
-    if not find_spec("botocore"):
+    if not is_installed():
         return  # then no aws service can start
     path = name.removesuffix(".*").split(".")[1:]
     deepest, choices = 0, set[str]()
@@ -50,7 +47,7 @@ def check_parameter(name: str, patterns: Iterable[str], any_case: bool = False) 
 
 
 def _operations(patterns: tuple[str, ...]) -> Iterator[tuple[Model, dict[str, Shape]]]:
-    for service in sorted(os.listdir(data_folder()), key=lambda name: (name not in COMMON, name)):
+    for service in sorted(list_folders(), key=lambda name: (name not in COMMON, name)):
         start = f"aws:{service}:"
         if not any(pattern.startswith(start) or covers(pattern, start) for pattern in patterns):
             continue

@@ -1,38 +1,35 @@
-"""What the rules make of a call to AWS beyond its own name. It can only tighten their decision."""
+"""What the rules make of a call beyond its own name. It can only tighten their decision."""
 
 from fumehood.authority.wording import decision_for
 from fumehood.errors import UnsupportedError
 from fumehood.model import Action, Decision
-from fumehood.policy.aws_credentials import returns_credentials
-from fumehood.policy.aws_restrictions import Restrictions
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.patterns import UnreadableError
-from fumehood.policy.rules import Rule
+from fumehood.policy.restrictions import Restrictions
+from fumehood.policy.rule_types import Rule
+from fumehood.policy.rules import kind_of
 
 
-class AwsRules:
+class Tightening:
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         self.rules, self.restrictions = rules, Restrictions(rules)
         self.naming: dict[str, Rulebook] = {}
 
     def tighten(self, action: Action, decision: Decision, inspected: bool, at: float) -> Decision:
         try:
-            if returns_credentials(action) and not self._named(action, inspected, at):
-                reason = f"{action.name} hands out credentials, so a wildcard does not allow it"
-                remedy = (
-                    f'add a rule with action = "{action.name}"; what it returns works without the gateway'
-                )
-                return Decision("deny", None, reason, "mints_credentials", remedy)
-            for effect, verdict in self.restrictions.matches(action, at):
+            kind = kind_of(action.name)
+            if kind and (denial := kind.wildcard_denial(action)) and not self._named(action, inspected, at):
+                return denial
+            for same, verdict in self.restrictions.matches(action, at):
                 if verdict.effect == "ask":
                     decision = decision if decision.effect == "ask" else decision_for(action, verdict)
                 elif verdict.code == "unreadable":
                     return decision_for(action, verdict)
                 else:
-                    other = f"{effect.action.name} {action.resource[:300]}"
+                    other = f"{same.action.name} {action.resource[:300]}"
                     reason = f"{action.name} can have the effect of a call that a rule denies: {other}"
                     remedy = (
-                        f"call {effect.action.name} with the parameters that rule {verdict.rule!r} tests, "
+                        f"call {same.action.name} with the parameters that rule {verdict.rule!r} tests, "
                         "or remove or narrow that rule"
                     )
                     return Decision("deny", verdict.rule, reason, verdict.code, remedy)

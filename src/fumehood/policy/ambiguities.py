@@ -1,19 +1,16 @@
-"""What a run says about entries that load, but whose author may have meant something else."""
+"""Notes on rules and budgets that load, but whose author may have meant something else."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
 
-from fumehood.policy.kinds import HTTP, MCP, NET, TOOL
+from fumehood.policy.budgets import Budget
 from fumehood.policy.reader import shown
-from fumehood.policy.rules import kinds_of, rule_name
+from fumehood.policy.rule_types import Rule, rule_name
+from fumehood.policy.rules import kinds_of
 from fumehood.policy.spellings import allow_note
 
-if TYPE_CHECKING:
-    from fumehood.policy.schema import Policy
 
-
-def doubts(policy: "Policy") -> Iterator[str]:
-    for index, rule in enumerate(policy.rules):
+def ambiguities(rules: Iterable[Rule], budgets: Iterable[Budget]) -> Iterator[str]:
+    for index, rule in enumerate(rules):
         if rule.during and not rule.during.zone:
             how = "only when both agree" if rule.effect == "allow" else "by both"
             yield (
@@ -23,8 +20,8 @@ def doubts(policy: "Policy") -> Iterator[str]:
         for source in rule.resource or () if rule.effect == "allow" else ():
             if (note := allow_note(source)) and any(k.resource == "service" for k in kinds_of(rule.action)):
                 yield f"Rule {shown(rule_name(rule, index))}: {note}."
-    for budget in policy.budgets:
-        single = all(kind in (HTTP, MCP, NET, TOOL) for kind in kinds_of(budget.action))
+    for budget in budgets:
+        single = all(kind.counts_once for kind in kinds_of(budget.action))
         if single and budget.scope == "call" and not budget.sum and budget.max >= 1:
             yield (
                 f"Budget {shown(budget.name)} limits nothing: each call counts as 1. "

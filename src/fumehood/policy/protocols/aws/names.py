@@ -1,13 +1,10 @@
 """`aws:SERVICE:Operation`: its shape, and its spelling according to botocore's models."""
 
-import os
 import re
 from collections.abc import Collection
-from importlib.util import find_spec
 
 from fumehood.errors import PolicyError
-from fumehood.policy.aws_hosts import data_folder
-from fumehood.policy.aws_models import model_of
+from fumehood.policy.protocols.aws.models import is_installed, list_folders, model_of
 from fumehood.policy.reader import nearest, shown
 
 SHAPE = r"aws:(?:[a-z0-9-]{0,64}\*|[a-z0-9-]{1,64}:(?:\*|[A-Za-z0-9]{1,128}\*?))"
@@ -50,9 +47,8 @@ def check_pattern(pattern: str) -> None:
         known = service in ALIASES or operation == "DeleteObjects"
         remedy = f"write {other!r}" if known else "use the operation's current name, or remove the rule"
         raise PolicyError(f"{shown(pattern)} would never match: no call is decided under that name", remedy)
-    if find_spec("botocore"):
-        folder = data_folder()
-        _check_name(service, os.listdir(folder), "AWS service", "aws:{}:" + (operation or "*"))
+    if is_installed():
+        _check_name(service, list_folders(), "AWS service", "aws:{}:" + (operation or "*"))
         if operation.strip("*") and (operations := model_of(service).operations):
             _check_name(operation, operations, f"operation of {service}", f"aws:{service}:{{}}")
     elif service != service.lower():
@@ -77,4 +73,4 @@ def check_allowed(pattern: str) -> None:
 
 def _is_known(call: str) -> bool:
     service, _, operation = call.partition(":")
-    return bool(find_spec("botocore")) and operation in model_of(service).operations
+    return is_installed() and operation in model_of(service).operations

@@ -1,17 +1,16 @@
 """AWS's own endpoint names, from botocore's data. Many other names under amazonaws.com are customers'."""
 
+import json
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from importlib.util import find_spec
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from fumehood.errors import missing_extra
+from fumehood.policy.protocols.aws import models
 
 BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
 CUSTOMERS = ("execute-api",)  # it has a model, but what answers there is a customer's code
@@ -27,37 +26,20 @@ class Place(msgspec.Struct, frozen=True):
     account: str = ""
 
 
-def read_data(path: str, most: int = 0) -> bytes:
-    if not path.endswith(".gz") and not os.path.exists(path):
-        path += ".gz"
-    with open(path, "rb") as file:
-        data = file.read(most or -1)
-    return zlib.decompressobj(31).decompress(data, most) if path.endswith(".gz") else data
-
-
-def data_folder() -> str:
-    spec = find_spec("botocore")
-    if not (spec and spec.origin):
-        raise missing_extra("an aws service needs botocore, which is not installed", "aws")
-    return os.path.join(os.path.dirname(spec.origin), "data")
-
-
 @cache
 def services() -> dict[str, tuple[str, dict[str, Any]]]:
     """By boto3's name: the newest model's file, and its metadata. Reading them whole would take seconds."""
-    import json
-
     found = {}
-    for entry in os.scandir(data_folder()):
-        if entry.is_dir():
-            path = os.path.join(entry.path, max(os.listdir(entry.path)), "service-2.json")
-            try:
-                start = read_data(path, START).decode(errors="replace").partition('"metadata"')[2]
-                found[entry.name] = path, json.JSONDecoder().raw_decode(start.lstrip(": \n"))[0]
-            except ValueError:
-                found[entry.name] = path, json.loads(read_data(path))["metadata"]
-            except FileNotFoundError:
-                continue
+    for name in models.list_folders():
+        if not (path := models.model_path(name)):
+            continue
+        try:
+            start = models.read_data(path, START).decode(errors="replace").partition('"metadata"')[2]
+            found[name] = path, json.JSONDecoder().raw_decode(start.lstrip(": \n"))[0]
+        except ValueError:
+            found[name] = path, json.loads(models.read_data(path))["metadata"]
+        except FileNotFoundError:
+            continue
     return found
 
 
@@ -65,7 +47,7 @@ def services() -> dict[str, tuple[str, dict[str, Any]]]:
 def _listed() -> dict[str, set[Place]]:
     """By host, from endpoints.json. Services can share one: bedrock lists the hosts of bedrock-runtime."""
     prefixes = {metadata["endpointPrefix"] for _, metadata in services().values()}.difference(CUSTOMERS)
-    partitions = msgspec.json.decode(read_data(os.path.join(data_folder(), "endpoints.json")))["partitions"]
+    partitions = msgspec.json.decode(models.read_data("endpoints.json"))["partitions"]
     found: dict[str, set[Place]] = {}
     for partition in partitions:
         suffix = partition["dnsSuffix"]
@@ -88,7 +70,7 @@ def _listed() -> dict[str, set[Place]]:
 @cache
 def _partitions() -> dict[str, dict[str, Any]]:
     """By region: the values that a rule set's templates use."""
-    partitions = msgspec.json.decode(read_data(os.path.join(data_folder(), "partitions.json")))["partitions"]
+    partitions = msgspec.json.decode(models.read_data("partitions.json"))["partitions"]
     return {region: partition["outputs"] for partition in partitions for region in partition["regions"]}
 
 
@@ -114,7 +96,7 @@ def _templates() -> dict[str, set[Place]]:
         if name == "s3" or metadata["endpointPrefix"] in CUSTOMERS:  # S3's other hosts name access points
             continue
         try:
-            data = read_data(os.path.join(os.path.dirname(path), "endpoint-rule-set-1.json"))
+            data = models.read_data(os.path.join(os.path.dirname(path), "endpoint-rule-set-1.json"))
         except FileNotFoundError:
             continue
         for url, region in set(msgspec.json.decode(data, type=_Rule).endpoints()):
@@ -139,7 +121,7 @@ def _host_prefixes(prefix: str) -> frozenset[str]:
     """What some operations put before their service's host, such as `data-`."""
     paths = [path for path, metadata in services().values() if metadata["endpointPrefix"] == prefix]
     pattern = re.compile(rb'"hostPrefix" *: *"([a-z0-9.-]+)"')
-    return frozenset(found.decode() for path in paths for found in pattern.findall(read_data(path)))
+    return frozenset(found.decode() for path in paths for found in pattern.findall(models.read_data(path)))
 
 
 def preload() -> None:

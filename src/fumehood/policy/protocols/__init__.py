@@ -1,0 +1,16 @@
+"""The protocols that a service can speak. To add one, write its module and add its class to `AnyService`.
+
+Every start loads these modules, so each imports late whatever is slow to load.
+"""
+
+from typing import get_args
+
+from fumehood.policy.protocols.aws import AwsSettings
+from fumehood.policy.protocols.git import GitSettings
+from fumehood.policy.protocols.http import HttpSettings
+from fumehood.policy.protocols.mcp import McpSettings
+from fumehood.policy.protocols.postgres import PostgresSettings
+
+AnyService = HttpSettings | GitSettings | PostgresSettings | AwsSettings | McpSettings
+PROTOCOLS: dict[str, type[AnyService]] = {one.kind.name: one for one in get_args(AnyService)}
+DEFAULT = next(iter(PROTOCOLS))

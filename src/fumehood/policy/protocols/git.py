@@ -1,0 +1,67 @@
+"""`protocol = "git"`: fetches and pushes in git's smart protocol, decided by repository and ref."""
+
+import re
+from collections.abc import Iterable
+from typing import Self
+
+from msgspec.structs import replace
+
+from fumehood.errors import PolicyError
+from fumehood.policy.kinds import Kind
+from fumehood.policy.protocols.http import PLACEHOLDER, WEB_KEYS, HttpKind, WebSettings
+from fumehood.policy.reader import shown
+from fumehood.policy.rule_types import Rule
+from fumehood.policy.services import matches_nothing
+
+NO_PUSH = "no rule allows a push to "  # then the repository
+FIRST_REF = "refs/heads/fumehood-learn"
+
+
+class GitKind(Kind):
+    name, verbs = "git", ("fetch", "push", "delete")
+    attributes = ("options",)
+    url_paths = True
+
+    def implied_by(self, pattern: str) -> Iterable[str]:
+        """A repository stands for its refs."""
+        return () if "/refs" in pattern or pattern.endswith("*") else (pattern + "/refs/**",)
+
+    def interim_grant(self, reason: str) -> tuple[str, str, str] | None:
+        """Git names its refs only once some push is allowed."""
+        if not reason.startswith(NO_PUSH) or "*" in reason:
+            return None
+        ref = f"{reason.removeprefix(NO_PUSH)}/{FIRST_REF}"
+        return "git:push", ref, "a stand-in, so that the next round sees the real ref"
+
+
+class GitSettings(WebSettings, frozen=True, tag="git"):
+    kind = GitKind()
+    keys = WEB_KEYS
+
+    @property
+    def front_modules(self) -> tuple[str, ...]:
+        return (*super().front_modules, "fumehood.protocols.git")
+
+    @property
+    def broker_class(self) -> str:
+        return "fumehood.broker.services.git:GitService"
+
+    @property
+    def port_group(self) -> str:
+        return HttpKind.name
+
+    def completed(self) -> Self:
+        if self.secret and not (self.headers or self.query or self.basic):
+            return replace(self, basic=f"x-access-token:{PLACEHOLDER}").completed()
+        return super().completed()
+
+    def resource_error(self, pattern: str, name: str, rule: Rule) -> PolicyError | None:
+        if re.search(r"\.git(/|$)", pattern.partition("/refs/")[0]):
+            return matches_nothing(pattern, "leave .git out of the repository's name")
+        by_ref = all(action.startswith(("git:p", "git:d")) for action in rule.action)
+        if by_ref and "**" not in pattern and not re.search(r"/(refs|[^/]*\*[^/]*)/", pattern):
+            example = shown(pattern + "/refs/heads/*")
+            return matches_nothing(pattern, f"end it with the full ref, such as {example}")
+        if "/" not in pattern and "**" not in pattern:
+            return matches_nothing(pattern, f'name a repository, or write "{name}/**"')
+        return None

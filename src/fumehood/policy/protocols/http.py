@@ -1,0 +1,200 @@
+"""`protocol = "http"`, and what the protocols on top of HTTP share with it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any, ClassVar, Self
+
+import msgspec
+from msgspec.structs import replace
+
+from fumehood.errors import PolicyError
+from fumehood.model import Action
+from fumehood.policy.kinds import Kind
+from fumehood.policy.reader import ListOf, MapOf, Shape, boolean, shown, text
+from fumehood.policy.rule_types import Rule
+from fumehood.policy.services import Service, matches_nothing, plain_url
+from fumehood.protocols.methods import KNOWN_METHODS
+
+PLACEHOLDER = "{secret}"
+MAX_TEMPLATE = 4096
+# The gateway writes these itself: they say where a request goes and where it ends.
+FRAMING = (
+    *("host", "content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "te"),
+    *("trailer", "expect", "proxy-connection", "http2-settings", "content-encoding", "accept-encoding"),
+    *("x-http-method", "x-http-method-override", "x-method-override"),
+)
+GITHUB_FIELDS = ("temp_clone_token", "tempCloneToken")  # a credential that comes with a plain read
+# GitHub's API can name an owner or a repository by number. Compiled on first use.
+BY_NUMBER = r"([^/]+(?:/api/v3)?)/(repositories|organizations/\d+/team|teams|organizations|user)/\d+(?=/|$)"
+BY_NAME = {"repositories": "repos/{}/{}", "organizations": "orgs/{}", "user": "users/{}"}
+
+
+def _header(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,128}", name := text(value)):
+        raise PolicyError("not a header name", 'write headers = { X-Api-Key = "{secret}" }')
+    if name.lower().replace("_", "-") in FRAMING:
+        raise PolicyError(f"{name} cannot be set: it steers or frames the request", "remove it")
+    return name
+
+
+def _parameter(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.~$\[\]-]{1,128}", name := text(value)):
+        raise PolicyError("not a parameter name", 'write query = { api_key = "{secret}" }')
+    return name
+
+
+def _field(value: object) -> str:
+    if not re.fullmatch(r"[\w$@-]{1,128}", name := text(value), re.ASCII):
+        raise PolicyError(f"{shown(name)} is not a field's name", 'write one such as "token", with no path')
+    return name
+
+
+def _template(value: object) -> str:
+    template = text(value)
+    if not (template.isascii() and template.isprintable() and 0 < len(template.strip()) <= MAX_TEMPLATE):
+        raise PolicyError(f"is not 1 to {MAX_TEMPLATE} printable ASCII characters", "write it on one line")
+    if re.search(r"\{\s*\w*\s*\}|\$\{|\{\{secret", template.replace(PLACEHOLDER, "{secret-}")):
+        raise PolicyError("has an unknown placeholder", f"the only one is {PLACEHOLDER}, written just so")
+    return template.strip()
+
+
+def _basic(value: object) -> str:
+    if ":" not in (template := _template(value)):
+        raise PolicyError("needs a colon after the user", 'write "user:{secret}", or "{secret}:"')
+    return template
+
+
+WEB_KEYS: dict[str, Shape] = {
+    "url": plain_url,
+    "headers": MapOf(_header, _template),
+    "query": MapOf(_parameter, _template),
+    "basic": _basic,
+}
+FILTER_KEYS: dict[str, Shape] = {"screen": boolean, "block_secrets": boolean}
+
+
+class HttpKind(Kind):
+    name, verbs, summary = "http", KNOWN_METHODS, "http: and a method"
+    fields = ("query", "json", "form")
+    attributes = ("graphql.operation", "graphql.fields")
+    upper_case = url_paths = counts_once = one_per_reading = True
+
+    def is_plain(self, resource: str) -> bool:
+        return not {".", ".."} & set(resource.replace("\\", "/").lower().replace("%2e", ".").split("/"))
+
+    def has_aliases(self, resource: str) -> bool:
+        return re.match(BY_NUMBER, resource) is not None
+
+    def aliases(self, resource: str, pattern: str) -> Iterator[str]:
+        if found := re.match(BY_NUMBER, resource):
+            template, words = BY_NAME.get(found[2], "orgs/{}/teams/{}"), pattern.split("/")
+            if found[2] == "repositories" or template.partition("/")[0] in words:
+                names = {"x", *(word.replace("*", "x") for word in words[1:])}
+                for chosen in product(names, repeat=template.count("{}")):
+                    yield f"{found[1]}/{template.format(*chosen)}{resource[found.end() :]}"
+
+
+class OverHttp(Service, frozen=True):
+    """A service whose requests travel in HTTP."""
+
+    @property
+    def front_modules(self) -> tuple[str, ...]:
+        return ("fumehood.front.http",)
+
+    @property
+    def broker_modules(self) -> tuple[str, ...]:
+        from fumehood.protocols.codings import LIBRARIES
+
+        return (*super().broker_modules, "fumehood.broker.filters", *LIBRARIES)
+
+    @property
+    def address(self) -> str:
+        return f"{'https' if self.endpoint.tls else 'http'}://{super().address}{self.endpoint.path}"
+
+    def secret_urls(self) -> list[str]:
+        return [self.url] * bool(self.url and self.secret) + super().secret_urls()
+
+
+class WebSettings(OverHttp, frozen=True):
+    """A service whose secret is filled into headers, the query or a Basic login."""
+
+    headers: dict[str, str] = msgspec.field(default_factory=dict)
+    query: dict[str, str] = msgspec.field(default_factory=dict)
+    basic: str | None = None
+
+    @property
+    def hidden_fields(self) -> tuple[str, ...]:
+        """Of JSON responses."""
+        return GITHUB_FIELDS if self.endpoint.host == "api.github.com" else ()
+
+    def completed(self) -> Self:
+        if not self.url:
+            raise PolicyError("url is missing", "add the key url")
+        # Header names ignore case, so the later spelling replaces the earlier.
+        headers = dict({key.lower(): (key, value) for key, value in self.headers.items()}.values())
+        templates = [*headers.values(), *self.query.values(), *filter(None, [self.basic])]
+        sent = any(PLACEHOLDER in template for template in templates)
+        if self.basic and "authorization" in map(str.lower, headers):
+            raise PolicyError("basic and headers both set Authorization", "keep one of them")
+        if not self.secret and sent:
+            raise PolicyError(
+                f"{PLACEHOLDER} is used, but there is no secret", 'add secret = { env = "NAME" }'
+            )
+        if self.secret and not templates:
+            headers = {"Authorization": f"Bearer {PLACEHOLDER}"}
+        elif self.secret and not sent:
+            raise PolicyError("the secret is never sent", f"put {PLACEHOLDER} in headers, query or basic")
+        return replace(self, headers=headers)
+
+    def facts(self) -> dict[str, Any]:
+        adds = [*(f"header {name}" for name in self.headers), *(f"query {name}" for name in self.query)]
+        return super().facts() | {"adds": adds + ["basic"] * bool(self.basic)}
+
+
+class HttpSettings(WebSettings, frozen=True, tag="http"):
+    kind = HttpKind()
+    keys: ClassVar[Mapping[str, Shape]] = {**WEB_KEYS, **FILTER_KEYS, "hide_fields": ListOf(_field)}
+
+    hide_fields: tuple[str, ...] = ()
+
+    @property
+    def broker_class(self) -> str:
+        return "fumehood.broker.services.http:HttpService"
+
+    @property
+    def hidden_fields(self) -> tuple[str, ...]:
+        return self.hide_fields + super().hidden_fields
+
+    def actions_for(self, described: Action) -> list[Action]:
+        from fumehood.policy.protocols.http_calls import actions_for
+
+        return actions_for(described, self.endpoint.path)
+
+    def resource_error(self, pattern: str, name: str, rule: Rule) -> PolicyError | None:
+        base, path = self.endpoint.path, pattern.partition("/")[2]
+        if re.search(r"[?#\\]|(^|/)\.\.?(/|$)", path):
+            how = 'test a query with when = { "query.NAME" = ... }'
+            return matches_nothing(pattern, f"a path has no ?, #, backslash or dot segment; {how}")
+        if base and not _reaches(pattern, name + base, rule.effect != "allow"):
+            whole = f"{name}{base}/{path}".removesuffix("/")
+            message = f"{shown(pattern)} can match no request: every path of {name} starts with {shown(base)}"
+            return PolicyError(message, f"write the whole path, such as {shown(whole)}")
+        return None
+
+
+def _reaches(pattern: str, base: str, wide: bool) -> bool:
+    """Whether the pattern can match the base, or a path beneath it."""
+    from fumehood.policy.patterns import UnreadableError, WorkLimit, as_sent, readings, resource_pattern
+
+    try:
+        sources = readings(pattern, WorkLimit()) if wide else {as_sent(pattern)}
+        for path in readings(base, WorkLimit()) if wide else {as_sent(base)}:
+            for source in sources:
+                start, stars, _ = source.partition("**")
+                segments = (start + stars).split("/")[: path.count("/") + 1]
+                if resource_pattern("/".join(segments), wide).matches(path):
+                    return True
+    except UnreadableError:
+        raise PolicyError(f"{shown(pattern)} takes too long to match", "write it more simply") from None
+    return False

@@ -1,0 +1,75 @@
+"""`protocol = "postgres"`: statements, decided by table and column. The secret is the connection URL."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from fumehood.errors import PolicyError
+from fumehood.policy.kinds import Kind
+from fumehood.policy.reader import Shape, shown, text
+from fumehood.policy.rule_types import Rule
+from fumehood.policy.services import Service, matches_nothing
+
+WITHOUT_ATTRIBUTES = {"postgres:ddl", "postgres:call", "postgres:admin"}
+
+
+def _search_path(value: object) -> tuple[str, ...]:
+    names = tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+    plain = (re.fullmatch(r"(?!pg_)[A-Za-z_][A-Za-z0-9_-]{0,62}", name) for name in names)
+    if not 0 < len(names) <= 16 or not all(plain):
+        remedy = 'write ["app", "public"]; "$user" and the pg_ schemas cannot be listed'
+        raise PolicyError("is not a list of 1 to 16 plain schema names", remedy)
+    return names
+
+
+class PostgresKind(Kind):
+    name, verbs = "postgres", ("select", "insert", "update", "delete", "truncate", "ddl", "call", "admin")
+    attributes = ("columns", "has_where")
+    amounts = ("rows",)
+    literal = flat = True
+
+    def check_rule(self, rule: Rule) -> None:
+        if set(rule.action) <= WITHOUT_ATTRIBUTES and set(rule.when) - {"tainted"}:
+            remedy = "remove the condition, or name postgres:select, insert, update, delete or truncate"
+            raise PolicyError("its actions have no `columns` or `has_where`", remedy)
+
+    def literal_readings(self, resource: str) -> set[str]:
+        """A slash in a quoted SQL name must not take it out of `schema.*`."""
+        service, _, name = resource.partition("/")
+        return {resource, f"{service}/{name.replace('/', '%2f')}"}
+
+
+class PostgresSettings(Service, frozen=True, tag="postgres"):
+    kind = PostgresKind()
+    keys: ClassVar[Mapping[str, Shape]] = {"search_path": _search_path}
+    internal_port = 5432
+
+    search_path: tuple[str, ...] = ("public",)
+
+    @property
+    def front_modules(self) -> tuple[str, ...]:
+        return ("fumehood.front.postgres",)
+
+    @property
+    def broker_class(self) -> str:
+        return "fumehood.broker.services.postgres:PostgresService"
+
+    @property
+    def broker_modules(self) -> tuple[str, ...]:
+        return (*super().broker_modules, "cryptography.x509")  # for SCRAM's channel binding
+
+    def completed(self) -> Self:
+        if not self.secret or self.secret.oauth:
+            remedy = 'write secret = { env = "DATABASE_URL" }, or file or command'
+            raise PolicyError("needs a secret that holds the whole connection URL", remedy)
+        return self
+
+    def resource_error(self, pattern: str, name: str, rule: Rule) -> PolicyError | None:
+        table = pattern.partition("/")[2]
+        if "**" in pattern or "." in table or "*" in table:
+            return None
+        example = shown(f"{name}/public.{table or '*'}")
+        return matches_nothing(pattern, f"give the schema too, such as {example}")
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"search_path": self.search_path}
