@@ -35,7 +35,7 @@ def enter(kind):
 def switch_ipv6_off():
     enter("net")
     namespaces.write("/proc/sys/net/ipv6/conf/all/disable_ipv6", b"1")
-    netlink.request(netlink.connect(netlink.ROUTE), netlink.raise_loopback())
+    netlink.request(netlink.connect(netlink.ROUTE), netlink.set_loopback_up())
 
 
 def take_cgroups(*unmounted):

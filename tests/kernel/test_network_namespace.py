@@ -32,7 +32,7 @@ if lacks == "nat":  # the kernel then refuses the batch as it does without the m
     whole = nftables.redirect_tcp
     nftables.redirect_tcp = lambda *arguments: whole(*arguments).replace(b"redir", b"nodir")
 loopback = Loopback()
-socket.send_fds(link, [b"."], loopback.furnish() + loopback.redirect(ports))
+socket.send_fds(link, [b"."], loopback.configure() + loopback.redirect(ports))
 while request := link.recv(2):
     made = loopback.tcp_socket(request[0]) if request[1] == socket.SOCK_STREAM else socket.socket(*request)
     socket.send_fds(link, [b"."], [made.fileno()])

@@ -16,7 +16,7 @@ def is_charged(script, size, looks=5000):
         try:
             started, found = processes.describe(init.pid).started, authorship.Authorship(is_in_memory=False)
             for _ in range(looks):
-                found.update(processes.Family(init.pid, started), MIB, lambda: MIB)
+                found.update(processes.ProcessTree(init.pid, started), MIB, lambda: MIB)
                 if found.written >= size:
                     return True
                 time.sleep(0.002)

@@ -6,7 +6,7 @@ from fumehood.supervisor.polling import gauge as gauges
 from fumehood.supervisor.polling.gauge import Gauge, Meter, Unseen
 
 
-class Source:
+class GaugeSource:
     level, reads, is_broken = 0, 0, False
 
     def read(self):
@@ -22,8 +22,8 @@ class Source:
 class Counting(Meter):
     looks = 0
 
-    def look(self):
-        self.looks += 1
+    def check(self):
+        self.checks += 1
         self.due_exposure = self.exposure() + 1000
         yield
 
@@ -32,7 +32,7 @@ class Counting(Meter):
 def watch(monkeypatch):
     """`watch(headrooms)` gives a source, and a busy sandbox's meter for each."""
     monkeypatch.setattr(gauges, "ROUTINE_SECONDS", 3600)
-    source, gauge, meters = Source(), Gauge(), []
+    source, gauge, meters = GaugeSource(), Gauge(), []
     gauge.join(lambda: source)
 
     def start(headrooms):
@@ -51,10 +51,10 @@ def watch(monkeypatch):
 def test_of_a_thousand_sandboxes_only_one_that_may_be_past_its_limit_is_measured(watch, eventually):
     source, (tight, *roomy) = watch([100, *[1 << 30] * 999])
     source.level = 100
-    eventually(lambda: tight.looks)
+    eventually(lambda: tight.checks)
     reads = source.reads
     eventually(lambda: source.reads > reads + 3)
-    assert (tight.looks, sum(meter.looks for meter in roomy)) == (1, 0)
+    assert (tight.checks, sum(meter.checks for meter in roomy)) == (1, 0)
 
 
 def test_growth_while_a_sandbox_has_no_process_is_not_its_own(watch):
@@ -62,13 +62,13 @@ def test_growth_while_a_sandbox_has_no_process_is_not_its_own(watch):
     meter.gauge.vacate(meter)
     source.level = 5000
     meter.gauge.occupy(meter)
-    assert (meter.exposure(), meter.is_in_doubt()) == (0, False)
+    assert (meter.exposure(), meter.may_be_over_limit()) == (0, False)
 
 
 def test_a_gauge_that_cannot_be_read_is_taken_to_rise(watch, eventually):
     source, (meter,) = watch([1 << 20])
     source.is_broken = True
-    eventually(lambda: meter.looks)
+    eventually(lambda: meter.checks)
 
 
 def test_only_growth_that_nothing_explains_is_unseen_and_no_more_than_fits():

@@ -132,7 +132,7 @@ def request_cancel(state: str, sandbox_id: str, execution_id: str | None = None)
         raise SetupError(f"cannot cancel {target}: {cause(error)}", f"make room in {state}") from None
 
 
-def has_mail(state: str) -> bool:
+def has_cancellations(state: str) -> bool:
     try:
         return bool(os.listdir(f"{state}/mail"))
     except OSError:

@@ -1,4 +1,4 @@
-"""Everything that the supervisor accepts, from its caller and from an init, and what it answers."""
+"""The messages that the supervisor accepts from its caller and from an init, and its answers."""
 
 from typing import Any
 

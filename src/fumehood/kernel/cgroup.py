@@ -51,7 +51,7 @@ class Cgroup:
         return int(words[words.index(key) + 1])
 
     def open_join(self) -> int:
-        """Whoever writes "0" here joins, on the strength of the opener's credentials and cgroup namespace."""
+        """A process that writes "0" here joins. The kernel checks the opener's credentials."""
         # `tasks` moves just the writing thread, so the kernel skips a host-wide lock that costs milliseconds.
         return os.open(f"{self.folder}/{'tasks' if self.version == 1 else 'cgroup.procs'}", os.O_WRONLY)
 

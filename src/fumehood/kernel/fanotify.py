@@ -26,7 +26,7 @@ _EVENT = struct.Struct("IBBHQii")  # length, version, reserved, header length, m
 _INFO = struct.Struct("BBH8sI")  # type, padding, length, file system, length of the handle
 
 
-class Record:
+class FolderEvent:
     """`folder` is as `folder_id` gives it. A rename's `name` is the new one, and `source` the old."""
 
     def __init__(self, mask: int, pid: int) -> None:
@@ -60,7 +60,7 @@ def folder_id(folder: int) -> bytes:
     return facts.raw[56:64] + handle.raw[4 : 8 + struct.unpack_from("I", handle.raw)[0]]
 
 
-def read_records(group: int) -> list[Record]:
+def read_records(group: int) -> list[FolderEvent]:
     """Empties the queue, in one read unless it is nearly full."""
     records = []
     try:
@@ -69,7 +69,7 @@ def read_records(group: int) -> list[Record]:
         return []
     while at < len(data):
         length, _, _, header, mask, _, pid = _EVENT.unpack_from(data, at)
-        records.append(record := Record(mask, pid))
+        records.append(record := FolderEvent(mask, pid))
         info, at = at + header, at + length
         while info < at:
             kind, _, size, system, handle = _INFO.unpack_from(data, info)

@@ -50,7 +50,7 @@ def request(sock: _socket.socket, messages: bytes) -> None:
         raise OSError(code, f"netlink: {os.strerror(code)}")
 
 
-def raise_loopback() -> bytes:
+def set_loopback_up() -> bytes:
     return message(_NEWLINK, 0, struct.pack("BxHiII", 0, 0, _LOOPBACK, _IFF_UP, _IFF_UP))
 
 

@@ -39,7 +39,7 @@ def signals(number: int) -> int:
 
 
 class Title:
-    """The bytes that /proc/PID/cmdline shows, which anyone may read, and which start with host paths."""
+    """Overwrites this process's /proc/PID/cmdline, which anyone may read and which names host paths."""
 
     def __init__(self) -> None:
         with open("/proc/self/stat", "rb") as file:
@@ -52,8 +52,8 @@ class Title:
         libc.prctl(15, title, None, None, None)  # PR_SET_NAME
 
 
-def ask_for_short_turns() -> None:
-    """This thread then gets a busy CPU as soon as it wakes, on Linux 6.12 and later. Its children do not."""
+def request_short_time_slice() -> None:
+    """From Linux 6.12, this thread then preempts others when it wakes. Its children do not inherit that."""
     if os.sched_getscheduler(0) == os.SCHED_OTHER:
         nice, reset_on_fork, turn_ns = os.getpriority(os.PRIO_PROCESS, 0), 1, 100_000
         request = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, reset_on_fork, nice, 0, turn_ns, 0, 0)

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _socket
-import ctypes
 import errno
+import fcntl
 import os
 import struct
 import time
 
 from fumehood.ipc import wire
-from fumehood.kernel.libc import libc
 from fumehood.kernel.session import posix_spawn
 from fumehood.launch import discarded
-from fumehood.launch.job import Job
+from fumehood.launch.job import IGNORED_BY_PYTHON, TIOCSWINSZ, ForegroundJob
 from fumehood.launch.marks import SIGKILL, WALL, Marks, has_children, kill
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ, which a command must not inherit as ignored
-TIOCSWINSZ = 0x5414
 FEW_PROCESSES = 128  # with more, they are counted ten times a second and not at each command's end
 
 
@@ -39,7 +36,7 @@ class Commands:
         self.marks = marks
         self.last = -1  # the serial of the command that the sandbox ends with
         self.last_argv: list[bytes] = []
-        self.job: Job | None = None
+        self.job: ForegroundJob | None = None
         self.is_waiting = False  # for what the last command left
         self.is_ending = False
         self.pids: dict[int, int] = {}  # of the running commands, by serial
@@ -70,7 +67,7 @@ class Commands:
         try:
             actions: list[Any] = []
             if window and job:
-                self.job = Job(self.sock, serial, *job)
+                self.job = ForegroundJob(self.sock, serial, *job)
                 self.job.open_terminal(fds, window)
             elif window:
                 fds = [self.open_terminal(serial, window)]
@@ -104,7 +101,7 @@ class Commands:
 
     def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
         if self.job:
-            return self.job.start(path, argv, env, IGNORED_BY_PYTHON)
+            return self.job.start(path, argv, env)
         return posix_spawn(path, argv, env, actions, IGNORED_BY_PYTHON)
 
     def execute(self, argv: list[bytes], env: dict[bytes, bytes], actions: list) -> int:  # type: ignore[type-arg]
@@ -127,7 +124,7 @@ class Commands:
         return slave
 
     def hand_over_terminal(self, master: int, serial: int, window: tuple[int, int]) -> None:
-        libc.ioctl(master, TIOCSWINSZ, ctypes.create_string_buffer(struct.pack("4H", *window, 0, 0)))
+        fcntl.ioctl(master, TIOCSWINSZ, struct.pack("4H", *window, 0, 0))
         wire.send(self.sock, wire.pack("terminal", serial), [master])
         os.close(master)
 
@@ -146,7 +143,7 @@ class Commands:
 
     def kill_all(self) -> None:
         if os.getpid() != 1:
-            raise RuntimeError("only a PID 1 may take every process for its own")
+            raise RuntimeError("only a PID 1 may kill every process that it can see")
         kill(-1, SIGKILL)
         self.collect(0)
 
@@ -206,7 +203,7 @@ class Commands:
             self.report(self.last, has_leftovers=True)
 
     def end(self) -> None:
-        """Other commands are cut short, and so get no report."""
+        """Ends the sandbox after its last command. Other commands are killed, and get no report."""
         self.kill_all()
         names, more = discarded.find(self.temporary_home, self.last_argv)
         if names:
@@ -223,12 +220,12 @@ class Commands:
 
 
 def every_process() -> list[int]:
-    """In a PID namespace of the sandbox's own."""
+    """Every process but init. Only for a sandbox with a PID namespace of its own."""
     return [int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
 
 def renumber(fds: list[int]) -> list:  # type: ignore[type-arg]
-    """Spawn actions that make these 3 and up. They go by spare numbers: one may be in another's place."""
+    """Spawn actions that move the descriptors to 3 and up, by way of spare numbers to avoid collisions."""
     spare = max(fds, default=0) + 3 + len(fds)
     actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, fd, spare + n) for n, fd in enumerate(fds)]
     for n in range(len(fds)):

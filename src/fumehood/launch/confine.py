@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-class Host:
+class Precomputed:
     """What is the same for every sandbox, worked out once in the launcher."""
 
     def __init__(self) -> None:
@@ -34,8 +34,8 @@ class Host:
 
 
 class Confinement:
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, common: Precomputed) -> None:
+        self.common = common
         self.step = "map_ids"  # for the error message
         self.most_tasks = 0
         self.root: Root | None = None
@@ -43,16 +43,15 @@ class Confinement:
 
     def apply(self, reader: wire.Reader, private_network: bool) -> None:
         """Each message is read only when it is needed, so that the others can prepare it meanwhile."""
-        host = self.host
-        namespaces.map_ids(
-            host.uid or ID_FOR_ROOT, (host.uid and host.gid) or ID_FOR_ROOT, host.uid, host.gid
-        )
+        common = self.common
+        uid, gid = common.uid, common.gid
+        namespaces.map_ids(uid or ID_FOR_ROOT, (uid and gid) or ID_FOR_ROOT, uid, gid)
         self.step = "namespaces"
         namespaces.forbid_user_namespaces()
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         if private_network:
             self.step = "network"
-            self.handed_out += host.loopback.furnish()
+            self.handed_out += common.loopback.configure()
 
         self.step = "landlock"
         self.ruleset = landlock.Ruleset()
@@ -61,36 +60,26 @@ class Confinement:
         namespaces.unshare(namespaces.FLAGS["mnt"])
         os.umask(0o022)
         self.root = Root(self.ruleset, scratch, home)
-        self.root.lay_base(mounts, files)
+        self.root.build_base(mounts, files)
         self.handed_out.insert(0, self.root.open_status_folder())
 
         self.spec: dict[str, Any] = marshal.loads(reader.receive()[0])
         spec = self.spec
-        host.title.set(b"fumehood-init")
+        common.title.set(b"fumehood-init")
         _socket.sethostname(spec["hostname"])
         self.root.build(spec["mounts"], spec["files"], spec["symlinks"], spec["staging"])
         if private_network and spec["redirect"] is not None:
             self.step = "network"
-            self.handed_out += host.loopback.redirect(spec["redirect"])
+            self.handed_out += common.loopback.redirect(spec["redirect"])
         self.step = "pivot_root"
         self.root.enter()
         os.umask(spec["umask"])
-        null = os.open("/dev/null", os.O_RDWR)
-        for fd in range(3):
-            os.dup2(null, fd)
-        os.close(null)
+        detach_standard_streams()
 
         self.step = "limits"
-        rlimits, cgroups = reader.receive()
-        for fd in cgroups:
-            os.write(fd, b"0")
-        wire.close_all(cgroups)
+        self.most_tasks = apply_limits(reader)
         # After joining, so that the namespace's root is the sandbox's own cgroup.
         namespaces.unshare(namespaces.FLAGS["cgroup"])
-        for kind, soft, hard in marshal.loads(rlimits):
-            resource.setrlimit(kind, (soft, hard))
-            if kind == resource.RLIMIT_NPROC:
-                self.most_tasks = hard
 
         self.step = "privileges"
         privileges.drop_capabilities()
@@ -99,7 +88,7 @@ class Confinement:
         self.step = "landlock"
         self.ruleset.restrict_self()
         self.step = "seccomp"
-        seccomp.install(spec["filter_prefix"] + self.host.filter)
+        seccomp.install(spec["filter_prefix"] + self.common.filter)
         self.step = "read_back"
         self.observed = self.observe(self.root.scratch)
         if spec["remountable"]:  # the supervisor cannot open these of a process that is not dumpable
@@ -108,7 +97,7 @@ class Confinement:
         if spec["watch"]:
             # Last: from here on, a file call waits for the supervisor, which does not have the listener yet.
             self.step = "seccomp"
-            self.handed_out.insert(0, seccomp.install(self.host.watch_filter, listener=True))
+            self.handed_out.insert(0, seccomp.install(self.common.watch_filter, listener=True))
 
     def observe(self, canary: int) -> list[int]:
         """Asks the kernel what /proc does not show from outside. The supervisor judges the answers."""
@@ -135,3 +124,24 @@ class Confinement:
         if self.root.current == "overlay":
             return "mount_overlay", ""
         return "mount_proc" if self.root.current == "/proc" else "mount", self.root.current
+
+
+def detach_standard_streams() -> None:
+    null = os.open("/dev/null", os.O_RDWR)
+    for fd in range(3):
+        os.dup2(null, fd)
+    os.close(null)
+
+
+def apply_limits(reader: wire.Reader) -> int:
+    """Joins the cgroups and sets the rlimits that the supervisor sends. Returns any rlimit on processes."""
+    rlimits, cgroups = reader.receive()
+    for fd in cgroups:
+        os.write(fd, b"0")
+    wire.close_all(cgroups)
+    most_tasks = 0
+    for kind, soft, hard in marshal.loads(rlimits):
+        resource.setrlimit(kind, (soft, hard))
+        if kind == resource.RLIMIT_NPROC:
+            most_tasks = hard
+    return most_tasks

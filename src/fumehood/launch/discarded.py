@@ -62,7 +62,7 @@ def is_discarded(path: bytes) -> bool:
 
 
 def in_home(home: bytes) -> list[bytes]:
-    """Those nearest the top come first. What is mounted there is the host's, and stays."""
+    """The files in a folder, shallowest first. Mounts in it are skipped, as their files are kept."""
     found: list[bytes] = []
     folders, room = [b""], MAX_ENTRIES
     for folder in folders:

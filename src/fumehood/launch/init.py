@@ -12,7 +12,7 @@ from fumehood.kernel.libc import prctl
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import child_signals, close_all_but
 from fumehood.launch.commands import Commands, every_process
-from fumehood.launch.confine import Confinement, Host
+from fumehood.launch.confine import Confinement, Precomputed
 from fumehood.launch.files import open_file
 from fumehood.launch.marks import SIGKILL, Marks, open_children
 from fumehood.launch.network import Loopback
@@ -32,14 +32,14 @@ def report_failure(sock: _socket.socket, step: str, error: Exception, path: str 
         pass  # the supervisor has already given this sandbox up
 
 
-def main(sock: _socket.socket, host: Host, private_network: bool) -> None:
+def main(sock: _socket.socket, common: Precomputed, private_network: bool) -> None:
     close_all_but(0, 1, 2, sock.fileno())
     pidfd = pidfd_open(1)
     wire.send(sock, wire.pack("born", int(os.readlink("/proc/self"))), [pidfd])  # still the host's /proc
     os.close(pidfd)
     os.setsid()
     reader = wire.Reader(sock)
-    confinement = Confinement(host)
+    confinement = Confinement(common)
     try:
         confinement.apply(reader, private_network)
     except Exception as error:
@@ -52,7 +52,7 @@ def main(sock: _socket.socket, host: Host, private_network: bool) -> None:
     prctl(PR_SET_PDEATHSIG, SIGKILL)
     marks = Marks(open_children(), every_process)
     commands = Commands(sock, confinement.spec, confinement.oom_score, confinement.most_tasks, marks)
-    serve(reader, commands, host.loopback)
+    serve(reader, commands, common.loopback)
 
 
 def serve(reader: wire.Reader, commands: Commands, loopback: Loopback | None, keeper: int = -1) -> None:

@@ -17,12 +17,13 @@ from fumehood.ipc import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable
 
 TCSETS, TIOCSCTTY, TIOCSWINSZ = 0x5402, 0x540E, 0x5414
+IGNORED_BY_PYTHON = (13, 25)  # SIGPIPE and SIGXFSZ, which a command must not inherit as ignored
 
 
-class Job:
+class ForegroundJob:
     def __init__(self, sock: _socket.socket, serial: int, redirected: list[int], modes: bytes) -> None:
         self.sock, self.serial, self.redirected, self.modes = sock, serial, redirected, modes
         self.terminal = -1  # stays open, so that the command may close it and open /dev/tty later
@@ -49,44 +50,18 @@ class Job:
         self.streams = [fd if n in self.redirected else self.terminal for n, fd in enumerate(others)]
         self.errors = self.streams[2]
 
-    def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes], reset: Iterable[int]) -> int:
+    def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> int:
         """By fork, since posix_spawn cannot put a process in the foreground."""
-        failure, failed = os.pipe()
-        try:
-            try:
-                if (pid := os.fork()) == 0:
-                    self.become(path, argv, env, reset, failed)
-            finally:
-                os.close(failed)
-            code = os.read(failure, 1)
-        finally:
-            os.close(failure)
-        if code:
-            os.waitpid(pid, 0)
-            raise OSError(code[0], "exec")
-        self.pid = pid
-        return pid
+        self.pid = fork_and_exec(self.take_foreground, path, argv, env)
+        return self.pid
 
-    def become(
-        self, path: bytes, argv: list[bytes], env: dict[bytes, bytes], reset: Iterable[int], failed: int
-    ) -> None:
-        try:
-            _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-            os.setpgid(0, 0)
-            os.tcsetpgrp(self.terminal, os.getpid())
-            for number, fd in enumerate(self.streams):
-                os.dup2(fd, number)
-            for number in reset:
-                _signal.signal(number, _signal.SIG_DFL)
-            _signal.signal(
-                _signal.SIGTSTP, lambda *_: None
-            )  # until exec: stopped here, it would hold init up
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-            os.execve(path, argv, env)
-        except OSError as error:
-            os.write(failed, bytes([error.errno or 1]))
-        finally:
-            os._exit(127)
+    def take_foreground(self) -> None:
+        os.setpgid(0, 0)
+        os.tcsetpgrp(self.terminal, os.getpid())
+        for number, fd in enumerate(self.streams):
+            os.dup2(fd, number)
+        # Until exec resets it: a child that was stopped before then would block init.
+        _signal.signal(_signal.SIGTSTP, lambda *_: None)
 
     def report_stop(self) -> None:
         try:
@@ -96,3 +71,33 @@ class Job:
                 wire.send(self.sock, wire.pack("jobstopped", self.serial, child.si_status))
         except ChildProcessError:
             self.pid = 0
+
+
+def fork_and_exec(
+    prepare: Callable[[], None], path: bytes, argv: list[bytes], env: dict[bytes, bytes]
+) -> int:
+    """`prepare` runs in the child, with every signal blocked. Raises the error of a failed exec."""
+    failure, failed = os.pipe()
+    try:
+        try:
+            if (pid := os.fork()) == 0:
+                try:
+                    _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+                    prepare()
+                    for number in IGNORED_BY_PYTHON:
+                        _signal.signal(number, _signal.SIG_DFL)
+                    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+                    os.execve(path, argv, env)
+                except OSError as error:
+                    os.write(failed, bytes([error.errno or 1]))
+                finally:
+                    os._exit(127)
+        finally:
+            os.close(failed)
+        code = os.read(failure, 1)
+    finally:
+        os.close(failure)
+    if code:
+        os.waitpid(pid, 0)
+        raise OSError(code[0], "exec")
+    return pid

@@ -67,7 +67,7 @@ class Marks:
         self.next_search = 0.0
 
     def give(self, serial: int) -> None:
-        """To what init starts next."""
+        """Marks the processes that init starts from now on."""
         self.newest = serial
         resource.setrlimit(RLIMIT_LOCKS, (FIRST_MARK - serial,) * 2)
 
@@ -99,7 +99,7 @@ class Marks:
                 kill(pid, SIGKILL)
 
     def sweep(self) -> None:
-        """Kills what has been adopted since. A serial leaves `stopping` when nothing is left of it."""
+        """Kills newly adopted processes of stopped commands. A serial leaves `stopping` when it has none."""
         for pid in self.adopted():
             self.add(pid, self.read(pid))
         if FORGED not in self.families:

@@ -1,4 +1,4 @@
-"""Furnishes a sandbox's network namespace, and makes the sockets through which the supervisor serves it.
+"""Configures a sandbox's network namespace, and makes the sockets through which the supervisor serves it.
 
 None of this is what keeps traffic in: the namespace has no interface but lo.
 """
@@ -40,7 +40,7 @@ class Loopback:
     def __init__(self) -> None:
         # Every address is local, so that the kernel answers a stray packet at once, where we can see it.
         self.ipv4 = (
-            netlink.raise_loopback()
+            netlink.set_loopback_up()
             + netlink.add_address(AF_INET, OWN_IPV4, 15)
             + netlink.route_all_to_loopback(AF_INET, OWN_IPV4)
         )
@@ -53,7 +53,7 @@ class Loopback:
         self.families = [AF_INET]
         self.shares_ports = False
 
-    def furnish(self) -> list[int]:
+    def configure(self) -> list[int]:
         """Needs no plan. Returns the resolver's socket, and those that see refused traffic."""
         routing = netlink.connect(netlink.ROUTE)
         try:

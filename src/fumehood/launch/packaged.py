@@ -1,4 +1,4 @@
-"""Init's side of the stored copy of /etc, which `planning/etc_copy.py` makes and prunes."""
+"""Init's side of the stored copy of /etc, which `planner/etc_copy.py` makes and prunes."""
 
 from __future__ import annotations
 

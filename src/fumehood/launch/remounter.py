@@ -26,7 +26,7 @@ from fumehood.kernel.mount import (
     open_tree,
     umount2,
 )
-from fumehood.kernel.process import Title, ask_for_short_turns, close_all_but
+from fumehood.kernel.process import Title, close_all_but, request_short_time_slice
 from fumehood.launch.rootfs import PINS, READ_ONLY, SCRATCH, WRITABLE
 
 
@@ -45,7 +45,7 @@ def start(fd: int, title: Title) -> None:
 
 
 def serve(reader: wire.Reader) -> None:
-    ask_for_short_turns()
+    request_short_time_slice()
     user, inside = reader.receive()[1]
     namespaces.setns(user)
     namespaces.unshare(namespaces.FLAGS["mnt"])

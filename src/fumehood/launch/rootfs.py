@@ -78,8 +78,8 @@ class Root:
         self.scratch = open_exactly(SCRATCH)
         self.fd = open_exactly(".")
 
-    def lay_base(self, mounts: list[Mount], files: list[tuple[str, bytes]]) -> None:
-        """The system's part, which needs nothing of the user's."""
+    def build_base(self, mounts: list[Mount], files: list[tuple[str, bytes]]) -> None:
+        """Builds the part of the root that has none of the user's files, and so can be made ahead."""
         for path, content in files:
             if path[-1] != "/":
                 self.make(path, False, content)
@@ -96,7 +96,7 @@ class Root:
         self.allow_message_queues()
 
     def allow_message_queues(self) -> None:
-        """They are files of the sandbox's own IPC namespace, which Landlock governs even with no mount."""
+        """POSIX message queues are files of the IPC namespace, which Landlock governs even with no mount."""
         os.mkdir(place := SCRATCH + "/queues")
         try:
             mount("queues", place, b"mqueue", MS_NOSUID | MS_NODEV | MS_NOEXEC)
@@ -191,7 +191,7 @@ class Root:
         os.chdir("/")
 
     def make(self, path: str, is_dir: bool, content: bytes = b"") -> None:
-        """On the bare root, where nobody else can have put a link."""
+        """Makes a file or folder on the root's own tmpfs, where nobody else can have put a link."""
         self.current = path
         parent = path.rpartition("/")[0]
         if parent not in self.made:
@@ -238,7 +238,7 @@ class Root:
     def is_ours(self, target: str) -> bool:
         return self.kinds[target] in ("frame", "scratch") or target == self.home
 
-    def reach(self, path: str, is_dir: bool, flags: int = 0) -> int:
+    def open_or_make(self, path: str, is_dir: bool, flags: int = 0) -> int:
         """Opens a place inside, following no link. It is made if need be, but never in a host folder."""
         base = self.beneath(path)
         if not base:
@@ -250,7 +250,7 @@ class Root:
             if not self.is_ours(base):
                 raise
         folder, _, name = path.rpartition("/")
-        parent = self.reach(folder, True)
+        parent = self.open_or_make(folder, True)
         if is_dir:
             os.mkdir(name, 0o755, dir_fd=parent)
         else:
@@ -299,13 +299,13 @@ class Root:
         self.allow(target, landlock.READ | (landlock.WRITE_FILE | landlock.TRUNCATE if is_writable else 0))
 
     def bind(self, kind: str, target: str, source: str, is_dir: bool) -> None:
-        """By descriptor: another sandbox may be swapping these paths for links right now."""
-        place = open_exactly("." + target) if kind in COVERS else self.reach(target, is_dir)
+        """Mounts by descriptor, not by name: another sandbox may be swapping these paths for links."""
+        place = open_exactly("." + target) if kind in COVERS else self.open_or_make(target, is_dir)
         if kind == "protect":
             tree = open_tree(place)
         else:
             origin = open_exactly(
-                source or self.private(kind, is_dir), os.O_NOFOLLOW if kind == "shadow" else 0
+                source or self.empty_source(kind, is_dir), os.O_NOFOLLOW if kind == "shadow" else 0
             )
             if kind == "scratch" and target in SHARED:
                 os.chmod(str(origin), 0o1777, dir_fd=self.descriptors)
@@ -325,14 +325,14 @@ class Root:
                 access |= landlock.RESOLVE_UNIX  # a host socket is reachable only when granted by name
             self.ruleset.allow(tree, access, is_dir)
             if not is_dir:
-                self.allow_successor(target, access & landlock.FOR_FILES & ~landlock.RESOLVE_UNIX)
+                self.allow_replacement(target, access & landlock.FOR_FILES & ~landlock.RESOLVE_UNIX)
         if kind == "frame":
             self.frames.append(tree)
         else:
             os.close(tree)
 
-    def allow_successor(self, target: str, access: int) -> None:
-        """A rule is for one inode, and the host may replace the file. Its folder here holds only grants."""
+    def allow_replacement(self, target: str, access: int) -> None:
+        """Allows the folder, if it holds only grants: a rule is for one inode, which the host may replace."""
         folder = target.rpartition("/")[0]
         has_more = access & landlock.WRITE_FILE and any(
             path.startswith(folder + "/") for path in self.read_only
@@ -358,8 +358,8 @@ class Root:
         os.close(cover)
 
     def overlay(self, options: bytes, *paths: str) -> str:
-        """The layers go by descriptor: a path could be swapped, and its commas would be read as options."""
-        place = self.private("stage", True)
+        """Passes the layers by descriptor: a path could be swapped, and its commas be read as options."""
+        place = self.empty_source("stage", True)
         layers = tuple(open_exactly(path) for path in paths)
         self.current = "overlay" if len(paths) > 2 else self.current
         os.fchdir(self.descriptors)
@@ -371,8 +371,8 @@ class Root:
                 os.close(fd)
         return place
 
-    def private(self, kind: str, is_dir: bool) -> str:
-        """Something empty on the scratch tmpfs."""
+    def empty_source(self, kind: str, is_dir: bool) -> str:
+        """An empty file or folder on the scratch tmpfs, to mount from."""
         path = f"{SCRATCH}/{kind}-{int(is_dir) if kind == 'hide' else len(self.made)}"
         if path not in self.made:
             self.made.add(path)
@@ -401,7 +401,7 @@ class Root:
             os.symlink(points_to, "." + path)
             return
         try:
-            parent = self.reach(folder, True)
+            parent = self.open_or_make(folder, True)
             try:
                 os.symlink(points_to, name, dir_fd=parent)
             finally:

@@ -18,6 +18,10 @@ from fumehood.kernel import namespaces
 from fumehood.kernel.process import close_all_but
 from fumehood.launch import confine, init
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 
 def main() -> None:
     reader = forkserver.begin()
@@ -27,22 +31,20 @@ def main() -> None:
             os.setgroups([])
         except PermissionError:
             pass  # root of a user namespace that pins its groups, like any unprivileged caller
-    host = confine.Host()
-    host.title.set(b"fumehood-launcher")
+    common = confine.Precomputed()
+    common.title.set(b"fumehood-launcher")
     cgroup_prefixes: list[str] = []
     gc.freeze()  # or the collector would dirty, and so copy, every page in every init
     for payload, fds in forkserver.requests(reader):
         kind, argument = marshal.loads(payload)
         if kind == "init":
-            clone_init(argument, fds[0], host)
+            start_init(fds[0], argument, common)
         elif kind == "keeper":
-            from fumehood.launch.landlocked import keeper
-
-            keeper.start(fds[0], host.title)
+            start_keeper(fds[0], common)
         elif kind == "remounter":
             from fumehood.launch import remounter
 
-            remounter.start(fds[0], host.title)
+            remounter.start(fds[0], common.title)
         elif kind == "cgroups":
             cgroup_prefixes = argument
     remove_cgroups(cgroup_prefixes)
@@ -50,26 +52,38 @@ def main() -> None:
     os._exit(0)
 
 
-def clone_init(private_network: bool, fd: int, host: confine.Host) -> None:
+def start_init(fd: int, private_network: bool, common: confine.Precomputed) -> None:
     # Init makes the mount and cgroup namespaces itself, when it has a plan and a cgroup.
     names = ("user", "pid", "ipc", "uts", "net") if private_network else ("user", "pid", "ipc", "uts")
+    flags = sum(namespaces.FLAGS[name] for name in names)
+    start_child(fd, "clone", lambda: namespaces.clone(flags), lambda s: init.main(s, common, private_network))
+
+
+def start_keeper(fd: int, common: confine.Precomputed) -> None:
+    from fumehood.launch.landlocked.keeper import Keeper
+
+    start_child(fd, "fork", os.fork, lambda sock: Keeper(sock, common.title).main())
+
+
+def start_child(fd: int, step: str, fork: Callable[[], int], main: Callable[[_socket.socket], None]) -> None:
     sock = _socket.socket(fileno=fd)
     try:
-        pid = namespaces.clone(sum(map(namespaces.FLAGS.__getitem__, names)))
+        pid = fork()
     except OSError as error:
-        init.report_failure(sock, "clone", error)
+        init.report_failure(sock, step, error)
     else:
         if pid == 0:
             try:
+                # While this is ignored, the kernel frees a child's PID the moment that it ends.
                 _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-                init.main(sock, host, private_network)
+                main(sock)
             finally:
                 os._exit(0)
     sock.close()
 
 
 def remove_cgroups(prefixes: list[str]) -> None:
-    """The supervisor is gone. Each init sees that too and exits; then what it was limited by can go."""
+    """After the supervisor has gone. Each init exits by itself, and then its cgroups can be removed."""
     for _ in range(1000):
         busy = False
         for prefix in prefixes:

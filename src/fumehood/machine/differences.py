@@ -1,4 +1,4 @@
-"""Where `isolation = "landlock"` is weaker than namespaces. docs/isolation.md has the same list."""
+"""Where `isolation = "landlock"` is weaker than namespaces. The manual has the same list."""
 
 from fumehood.launch.landlocked import SCOPED_ABI
 

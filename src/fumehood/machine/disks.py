@@ -14,18 +14,18 @@ BOUNDLESS = 1 << 50  # the room in a file system that has no size
 IN_MEMORY = (b"tmpfs", b"ramfs", b"devtmpfs")
 
 
-class Place(NamedTuple):
+class WritablePath(NamedTuple):
     path: str
     is_private: bool  # nobody else writes there
 
 
 class Disk(NamedTuple):
     device: int
-    places: list[Place]
+    places: list[WritablePath]
     is_in_memory: bool
 
 
-class Mounts:
+class MountTable:
     """The host's mount points, read again only when the kernel says that they have changed."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Mounts:
         self.in_memory: set[int] = set()  # devices
         self.read()
 
-    def refreshed(self) -> "Mounts":
+    def refreshed(self) -> "MountTable":
         if self.changes.poll(0):
             self.read()
         return self
@@ -56,8 +56,8 @@ class Mounts:
 
 
 @cache
-def host_mounts() -> Mounts:
-    return Mounts()
+def host_mounts() -> MountTable:
+    return MountTable()
 
 
 def default_room(path: str, memory: float | None) -> int:
@@ -84,7 +84,7 @@ def short_of_room(free: int) -> int:
 
 
 def main_place(plan: Plan, state: str) -> str:
-    """The place whose disk the default's value is given for."""
+    """The path on whose disk the default limit's value is worked out."""
     grants = [mount.source for mount in plan.mounts if mount.kind == "write"]
     if plan.staging or not grants:
         return state
@@ -100,13 +100,16 @@ def read_only(plan: Plan) -> set[str]:
     }
 
 
-def writable_disks(plan: Plan, own_folders: list[str], mounts: Mounts) -> list[Disk]:
+def writable_disks(plan: Plan, own_folders: list[str], mounts: MountTable) -> list[Disk]:
     grants = [mount.source for mount in plan.mounts if mount.kind == "write"]
     beneath = tuple(f"{grant.rstrip('/')}/" for grant in grants)
     closed = tuple(f"{folder}/" for folder in read_only(plan))
     grants += [p for p in mounts.writable if p.startswith(beneath) and not f"{p}/".startswith(closed)]
     found: dict[int, Disk] = {}
-    for place in [*(Place(path, False) for path in grants), *(Place(path, True) for path in own_folders)]:
+    for place in [
+        *(WritablePath(path, False) for path in grants),
+        *(WritablePath(path, True) for path in own_folders),
+    ]:
         try:
             device = os.stat(place.path).st_dev
         except (FileNotFoundError, NotADirectoryError, PermissionError):  # nor can the sandbox reach it

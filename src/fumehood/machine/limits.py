@@ -57,7 +57,7 @@ def resolve_limits(stated: StatedLimits, cgroup_root: str | None) -> dict[str, L
 
 
 def _disk_limit(plan: Plan, state: str, memory: Limit) -> Limit:
-    """The default is for each disk that the sandbox can write. The value is that of its workspace's."""
+    """The default applies to each writable disk apart. The value shown is for the workspace's disk."""
     if isinstance(stated := plan.limits.disk, str):  # "none"
         return NO_LIMIT
     return Limit(stated or disks.default_room(disks.main_place(plan, state), memory.value), POLLED)

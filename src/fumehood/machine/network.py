@@ -15,7 +15,7 @@ def _has_redirect() -> bool:
 
 def _has_ipv6() -> bool:
     loopback = Loopback()
-    loopback.furnish()
+    loopback.configure()
     return len(loopback.families) > 1
 
 

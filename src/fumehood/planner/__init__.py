@@ -1,1 +1,1 @@
-"""From a policy to a plan. `planner.make_plan` is the way in; the supervisor itself loads only `git`."""
+"""Turns a policy and the host's files into a plan. `planner.make_plan` is the entry point."""

@@ -1,11 +1,8 @@
 """When the workspace is a repository's subfolder, git needs the other tracked files, or they look deleted."""
 
-import os
-
 from fumehood.ipc.plan import Mount, Repository
-from fumehood.kernel.procfs import read_mounts
 from fumehood.planner.layout import Layout
-from fumehood.planner.staging import UPPER_LAYERS
+from fumehood.planner.staging import UPPER_LAYERS, overlay_facts
 from fumehood.workspace.files.host import Host, parent, within
 from fumehood.workspace.git import discovery
 
@@ -28,7 +25,7 @@ def add_tracked_files(host: Host, layout: Layout, top: str, state: str, is_wante
 
 
 def hints_on_dependencies(host: Host, layout: Layout, top: str, workspace: str) -> list[str]:
-    """A monorepo keeps them above its packages, where git does not track them."""
+    """A monorepo keeps its dependencies above its packages, untracked, so they do not show inside."""
     paths, folder = [], workspace
     while top and folder != top and within(folder, top):
         folder = parent(folder)
@@ -38,11 +35,10 @@ def hints_on_dependencies(host: Host, layout: Layout, top: str, workspace: str) 
 
 
 def _obstacle(top: str, state: str) -> str:
-    """They show through an overlay, whose upper layer in the state folder has a whiteout for each other."""
+    """Why the tracked files cannot be shown by an overlay with a whiteout for each untracked one, or ""."""
     if within(state, top):
         return "the state folder is in it"
-    types = {mount["target"]: mount["type"] for mount in read_mounts(os.getpid())}
-    if inner := next((target for target in types if target.startswith(top + "/")), None):
+    inner, kind = overlay_facts(top, state)
+    if inner:
         return f"{inner!r} is a mount"
-    kind = types.get(max((target for target in types if within(state, target)), key=len, default=""))
     return "" if kind in UPPER_LAYERS else f"the state folder is on {kind}, which has no whiteouts"

@@ -1,4 +1,4 @@
-"""The caller's variables that steer a build or a test. Without them it would give another result, unasked."""
+"""The caller's variables that steer a build or a test. They pass, or the result would silently differ."""
 
 import os
 import re
@@ -48,5 +48,5 @@ def passed(host: Host, layout: Layout, caller: Mapping[str, str]) -> dict[str, s
                 env[name] = value
                 for place in places:
                     if place.mode:
-                        layout.spell(host, place)
+                        layout.add_links_to(host, place)
     return env

@@ -24,7 +24,7 @@ INSTALLATION = tuple(
 
 
 class Draft:
-    """One plan in the making."""
+    """One plan while it is being put together."""
 
     def __init__(
         self, host: Host, cwd: str, env: dict[str, str], workspace: str | None, state: str, mode: str
@@ -96,7 +96,7 @@ class Draft:
             # only a grant by name opens.
             apart = (self.staged and found.real == self.inside) or stat.S_ISSOCK(found.mode)
             if below and ((below.kind == kind and not apart) or below.target == found.real):
-                layout.spell(host, found)
+                layout.add_links_to(host, found)
             else:
                 layout.grant(host, kind, found, what)
             if kind == "write" and found.is_dir:
@@ -126,9 +126,11 @@ class Draft:
         tools = self.host.cached(
             toolchains.on_path, env.get("PATH", ""), home, self.untrusted, rustup, pythons, system_links
         )
-        self.layout.offer(tools.layout)
+        self.layout.add_missing(tools.layout)
         if self.workspace and self.host.lstat(venv := f"{self.inside}/.venv"):
-            self.layout.offer(self.host.cached(toolchains.behind_venv, venv, home, self.untrusted).layout)
+            self.layout.add_missing(
+                self.host.cached(toolchains.behind_venv, venv, home, self.untrusted).layout
+            )
         return tools
 
     def add_default_masks(self, masks: Masks, sources: tuple[str, ...], events: str | None) -> None:

@@ -61,6 +61,6 @@ def base_env(host: Host, layout: Layout, tools: dict[str, str], caller: dict[str
         if (value := caller.get(name, "")).startswith("/"):
             found = host.trace(value)
             if found.is_dir and layout.visible(found.real):
-                layout.spell(host, found)
+                layout.add_links_to(host, found)
                 env[name] = value
     return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}

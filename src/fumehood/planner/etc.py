@@ -74,9 +74,9 @@ def without_secrets(content: bytes) -> bytes:
 
 
 class Selection:
-    """A file's content is checked as it is kept, so no later edit can reach it.
+    """The files to copy. The bytes that were checked are the ones copied, so a later edit cannot slip in.
 
-    `root` stands before each path of the host, and is empty but for tests.
+    `root` is a prefix for each host path, and is empty except in tests.
     """
 
     def __init__(self, root: str, hidden: tuple[str, ...]) -> None:
@@ -141,7 +141,7 @@ class Selection:
                 continue  # gone meanwhile, or closed to this user
 
     def _follow(self, path: str, source: str) -> list[tuple[str, str]]:
-        """A listed name that leads out of sight, as SUSE's ssl/certs does, is replaced by what is there."""
+        """A listed symlink whose target is not granted, such as SUSE's ssl/certs, is replaced by it."""
         real = os.path.realpath(source) if self._is_listed(path) and not self._is_listed(parent(path)) else ""
         inside = real.removeprefix(self._root)
         if real and not (within_any(inside, FOLDERS) or self._is_listed(inside) or os.path.islink(real)):
@@ -182,7 +182,7 @@ class Selection:
         return without_secrets(content) if self._is_essential(path) else None
 
     def _add_links(self) -> None:
-        """A symlink says no more than where it leads, so it is kept if that place is in sight."""
+        """A symlink reveals only its target, so it is kept if the sandbox has that target."""
         host, ways = Host(), dict[str, tuple[str, list[str]]]()
         for path, source in self._found_links.items():
             try:
@@ -204,7 +204,7 @@ class Selection:
                 ways[path] = real, [link.removeprefix(self._root) for link in found.links]
         for path, (real, links) in ways.items():
             if any(link not in ways and not within_any(link, FOLDERS) for link in links):
-                self.links[path] = real  # the way there is out of sight
+                self.links[path] = real  # the sandbox lacks a link on the way
 
     def _add_parents(self) -> None:
         for path in (*self.files, *self.links, *self.folders):

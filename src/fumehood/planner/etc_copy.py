@@ -21,15 +21,14 @@ if TYPE_CHECKING:
     from fumehood.planner.etc import Selection
 
 VERSION = 4  # of the index, and of the rules in etc.py
-ROOT = ""  # stands before each path of the host; tests point it to a system of their own
+ROOT = ""  # a prefix for each host path; tests point it to a system of their own
 PACKAGED = "what packages put there"
-RECHECK_SECONDS = (
-    1  # a copy can be out of date, but never holds an edit, so not each launch checks every file
-)
+# A stale copy is harmless, as it never holds an administrator's edit. So not each launch checks every file.
+RECHECK_SECONDS = 1
 MAX_KNOWN = 16
 
 
-class Index(msgspec.Struct, array_like=True):
+class EtcIndex(msgspec.Struct, array_like=True):
     key: bytes
     name: str
     stamps: dict[bytes, Stamp]  # the package databases come first
@@ -37,7 +36,7 @@ class Index(msgspec.Struct, array_like=True):
     originals: tuple[bytes, ...]
     system_links: tuple[str, ...]
 
-    def holds(self, count: int | None = None) -> bool:
+    def is_current(self, count: int | None = None) -> bool:
         return all(stamp(path) == was for path, was in islice(self.stamps.items(), count))
 
 
@@ -57,7 +56,7 @@ class Etc(NamedTuple):
         layout.links = chosen.links | layout.links
 
 
-_known: dict[tuple[str, bytes], tuple[Etc, Index, float]] = {}  # with when it was last checked in full
+_known: dict[tuple[str, bytes], tuple[Etc, EtcIndex, float]] = {}  # with when it was last checked in full
 
 
 def current(state: str, hidden: tuple[str, ...], is_live: bool) -> Etc:
@@ -66,7 +65,7 @@ def current(state: str, hidden: tuple[str, ...], is_live: bool) -> Etc:
     if known := _known.get((state, key)):
         etc, index, checked = known
         is_recent = now - checked < RECHECK_SECONDS and not is_live
-        if index.holds(index.databases if is_recent else None) and _mark_used(etc.folder, is_recent):
+        if index.is_current(index.databases if is_recent else None) and _mark_used(etc.folder, is_recent):
             _known[state, key] = etc, index, checked if is_recent else now
             return etc
     etc, index = _load_or_make(os.path.realpath(f"{state}/etc"), key, hidden, is_live)
@@ -95,14 +94,19 @@ def _boot() -> bytes:
         return b""
 
 
-def _load_or_make(store: str, key: bytes, hidden: tuple[str, ...], is_live: bool) -> tuple[Etc, Index]:
+def _load_or_make(store: str, key: bytes, hidden: tuple[str, ...], is_live: bool) -> tuple[Etc, EtcIndex]:
     key += _boot()
     index_path = f"{store}/{binascii.crc32(key):08x}.index"
     try:
         with open(index_path, "rb") as file:
-            index = msgspec.msgpack.decode(file.read(), type=Index)
+            index = msgspec.msgpack.decode(file.read(), type=EtcIndex)
         folder = index.name and f"{store}/{index.name}"
-        if index.key == key and (is_live or index.name.isalnum()) and index.holds() and _mark_used(folder):
+        if (
+            index.key == key
+            and (is_live or index.name.isalnum())
+            and index.is_current()
+            and _mark_used(folder)
+        ):
             return Etc(folder, index.originals, index.system_links), index
     except (OSError, ValueError, msgspec.MsgspecError):
         pass
@@ -115,7 +119,7 @@ def _load_or_make(store: str, key: bytes, hidden: tuple[str, ...], is_live: bool
     # File times are coarse. What changed a moment ago gets a stamp that fails, and is looked at again.
     stamps = {os.fsencode(p): (0, 0) if it and it[1] > settled else it for p, it in chosen.stamps.items()}
     originals = tuple(map(os.fsencode, sorted(chosen.originals))) if is_live else ()
-    index = Index(key, "", stamps, len(DATABASES), originals, chosen.system_links)
+    index = EtcIndex(key, "", stamps, len(DATABASES), originals, chosen.system_links)
     try:
         etc_store.prepare(store)
         index.name = "" if is_live else etc_store.add(store, chosen, key)

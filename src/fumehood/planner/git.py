@@ -32,14 +32,14 @@ def add_repository(
         return top
     if not (layout.writable if kind == "write" else layout.visible)(shared.real):
         layout.grant(host, kind, shared, "the workspace's git folder")
-    layout.spell(host, own)
+    layout.add_links_to(host, own)
     if own.real != f"{top}/.git" and not layout.visible(top):
         layout.grant(host, "read", host.trace(f"{top}/.git"), "points to the git folder")
     return top
 
 
 def _belongs(host: Host, top: str, own: Trace, shared: Trace) -> bool:
-    """An earlier run could have written the pointer, but not the way back from the folder that it names."""
+    """Whether the git folder points back. An earlier run could have written `.git`, but not that folder."""
     if not (own.is_dir and shared.is_dir and host.owned(own.real) and host.owned(shared.real)):
         return False
     if not all(host.exists(f"{shared.real}/{name}") for name in ("HEAD", "objects", "refs")):

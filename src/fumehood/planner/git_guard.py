@@ -18,7 +18,7 @@ def add(project: ProjectDraft, is_view_shown: bool) -> None:
         tree = git.named_worktree(host, folder) if parent(folder).endswith("/worktrees") else ""
         if tree and not layout.shows(tree) and not within(draft.inside, tree):
             layout.links[f"{tree}/.git"] = "outside the sandbox"  # `git worktree prune` only looks
-    if not (program := project.carrier.program("git")):
+    if not (program := project.copier.program("git")):
         return
     fixed = [path for path, mask in layout.masks.items() if mask.kind != "pin" and "/.git/" not in path + "/"]
     copies = [path for path in fixed if path in project.shadows and project.shadows[path].kind == "file"]

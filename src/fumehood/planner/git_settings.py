@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fumehood.ipc.plan import OWN
-from fumehood.planner.layout import Layout
+from fumehood.planner.layout import Layout, planted_link
 from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
 from fumehood.workspace.git import gitconfig, gitkeys
 from fumehood.workspace.git.gitconfig import Setting
@@ -41,7 +41,7 @@ WITH_A_GATEWAY = (Setting("http.version", "HTTP/1.1"),)
 
 
 class Loaded(NamedTuple):
-    """Every include counts, whatever its condition."""
+    """Config files with all their includes, whatever an include's condition says."""
 
     settings: list[Setting]
     files: list[str]  # every file that is or may be read, missing ones too
@@ -79,7 +79,7 @@ def _user_folder(home: str, caller: Mapping[str, str]) -> str:
     return f"{caller.get('XDG_CONFIG_HOME') or f'{home}/.config'}/git"
 
 
-class Carrier:
+class SettingsCopier:
     """Puts what settings name into the layout. `untrusted` is where an earlier run could have left a link."""
 
     def __init__(self, host: Host, layout: Layout, home: str, untrusted: tuple[str, ...], state: str) -> None:
@@ -125,7 +125,7 @@ class Carrier:
         )
 
     def rewrites(self, path: str, is_users: bool = False, depth: int = 0) -> dict[str, tuple[str, str]]:
-        """For the settings of one file that mean something else inside."""
+        """The new key and value of each setting in one file that must differ inside."""
         found = {}
         for key, value, _ in gitconfig.parse(self._host.read(path)):
             new_key, new = key, value
@@ -146,7 +146,7 @@ class Carrier:
         return found
 
     def add_hooks(self, path: str, *, is_whole: bool) -> None:
-        """Git passes over a hook that it cannot see, without a word."""
+        """Grants the hooks in a folder, since git silently skips a hook that it cannot see."""
         folder = self._trace(path)
         if not folder.is_dir:
             return
@@ -162,7 +162,7 @@ class Carrier:
         if within_any(found.real, (self._state, "/proc", "/dev", "/sys")) or found.real in ("/etc", "/home"):
             return
         if self._layout.visible(found.real):
-            self._layout.spell(self._host, found)
+            self._layout.add_links_to(self._host, found)
         else:
             self._layout.grant(self._host, "read", found, "your git hooks")
 
@@ -179,14 +179,14 @@ class Carrier:
         ]
 
     def _included(self, path: str, is_users: bool, depth: int) -> str:
-        """Git itself decides whether a condition holds, for each repository."""
+        """The path of an included file's copy. Git evaluates the include's condition itself."""
         if (path, True) not in self._copies and depth <= 10 and len(self._copies) < 4 * MAX_FILES:
             self._copies[path, True] = copy = f"{COPIES}{len(self._copies)}"
             self._layout.files[copy] = gitconfig.render(self._shown(path, is_users, depth))
         return self._copies.get((path, True), os.devnull)
 
     def _condition(self, key: str, path: str) -> str:
-        """The home and the file's own folder are elsewhere inside."""
+        """Makes `~/` and `./` in an includeIf absolute, since those folders are elsewhere inside."""
         places = {"~": self._host.trace(self._home).real, ".": parent(self._host.trace(path).real)}
         return re.sub(r"^(includeif\.gitdir(?:/i)?:)([~.])/", lambda m: f"{m[1]}{places[m[2]]}/", key)
 
@@ -197,12 +197,10 @@ class Carrier:
         return self._copies.get((path, False), "")
 
     def _trace(self, path: str) -> Trace:
-        """Nothing, if the way leads out of a place where a run could have planted a symlink."""
+        """Treats a path as missing if it is in the state folder, or behind a link that a run could make."""
         found = self._host.trace(path)
-        leaves = (
-            within(link, at) and not within(found.real, at) for link in found.links for at in self._untrusted
-        )
-        return found._replace(mode=0) if any(leaves) or within(found.real, self._state) else found
+        is_refused = planted_link(found, self._untrusted) or within(found.real, self._state)
+        return found._replace(mode=0) if is_refused else found
 
     def _is_missing(self, command: str) -> bool:
         name = command.partition(" ")[0]

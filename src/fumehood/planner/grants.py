@@ -8,7 +8,7 @@ from functools import cache
 
 from fumehood.errors import PolicyError
 from fumehood.ipc.plan import HOME
-from fumehood.planner.layout import check_text
+from fumehood.planner.layout import check_text, planted_link
 from fumehood.workspace.files.host import Host, Trace, within, within_any
 
 MAX_PATH = 4096
@@ -101,10 +101,9 @@ def resolve_workspace(host: Host, path: str, state: str, homes: tuple[str, ...])
 
 
 def check_not_redirected(what: str, path: str, found: Trace, untrusted: tuple[str, ...]) -> None:
-    for link in found.links:
-        if any(within(link, place) and not within(found.real, place) for place in untrusted):
-            raise PolicyError(
-                f"{what} {path!r} leads to {found.real!r} through the symlink {link!r}, "
-                "which an earlier run could have written",
-                remedy=f"if you mean to grant {found.real!r}, name it directly",
-            )
+    if link := planted_link(found, untrusted):
+        raise PolicyError(
+            f"{what} {path!r} leads to {found.real!r} through the symlink {link!r}, "
+            "which an earlier run could have written",
+            remedy=f"if you mean to grant {found.real!r}, name it directly",
+        )

@@ -18,8 +18,8 @@ SAMPLES = r".*\.sample"
 INFO_FILES = "exclude|sparse-checkout|refs"
 
 
-class Guarding:
-    """Without masks, as at the Landlock level, what is there can only be reported when it changes."""
+class HostRunGuard:
+    """Without `masks`, as at the Landlock level, the files cannot be guarded, and changes are reported."""
 
     def __init__(self, project: ProjectDraft, masks: Masks | None) -> None:
         self.project, self.masks = project, masks
@@ -100,14 +100,14 @@ class Guarding:
         }
 
     def _is_lifted(self, path: str) -> bool:
-        """By a write entry that names it, or the tool's folder that it is in."""
+        """Whether a write entry names the path, or the tool's folder that it is in."""
         return any(
             within(path, entry) and (entry == path or host_run.reason(entry) or entry.endswith("/hooks"))
             for entry in self.lifting
         )
 
     def _holds_a_mount(self, masks: Masks, folder: str) -> bool:
-        """Which a copy of the folder would cover."""
+        """Whether a copy of the folder would cover another mount."""
         inner = () if parent(folder) in self._git_dirs else self.project.git_dirs
         return masks.any_beneath(folder) or any(
             within(p, folder) for p in (*self.lifting, *self.layout.mounts, *inner)
@@ -132,7 +132,7 @@ class Guarding:
             self.layout.mounts[CONFIGS] = Mount("private", CONFIGS, why="git's settings, less credentials")
 
     def _add_info(self, masks: Masks, git_dir: str) -> None:
-        """It takes the lines on hidden files, and the config: a copy of the repository then has its own."""
+        """Shadows `info`, to hold the lines on hidden files and the config. `cp -r` then copies that too."""
         project, path = self.project, f"{git_dir}/info"
         found, lines = self.host.trace(path), project.added.get(git_dir, {})
         config = project.shadows.get(f"{git_dir}/config")

@@ -8,7 +8,7 @@ from fumehood.ipc.plan import Mount
 from fumehood.planner import git, git_settings, secrets
 from fumehood.planner.masks import Masks
 from fumehood.planner.project import MAX_SHADOW_FILES, ProjectDraft
-from fumehood.planner.secrets import Secret
+from fumehood.planner.secrets import SecretFile
 from fumehood.workspace.files.host import Trace, parent, within
 from fumehood.workspace.files.wording import listed
 from fumehood.workspace.git import gitconfig, gitkeys
@@ -20,15 +20,15 @@ CLOSED = "cannot be searched for secrets"
 MAX_LATER_TOPS = 20  # folders above hidden files, in which a run may start a repository
 
 
-def find_secrets(project: ProjectDraft) -> dict[str, Secret]:
-    """By their real paths."""
+def find_secrets(project: ProjectDraft) -> dict[str, SecretFile]:
+    """The project's files with secrets that the sandbox could read, by their real paths."""
     host, workspace = project.host, project.draft.inside
-    found: dict[str, Secret] = {}
+    found: dict[str, SecretFile] = {}
     for root in project.roots:
         found |= secrets.candidates(host, root, search.matches(host, root, project.state).paths, workspace)
     for file in _named_by_settings(project):
         note = secret_files.note(os.path.relpath(file.real, workspace))
-        found[file.real] = Secret(file, "git's credentials", f"# {note}\n".encode())
+        found[file.real] = SecretFile(file, "git's credentials", f"# {note}\n".encode())
     for path in list(found):
         mount = project.layout.under(path)
         if path in project.revealed or not (mount and mount.kind in ("read", "write")):
@@ -112,4 +112,4 @@ def _keep_from_git(project: ProjectDraft, hidden: list[str]) -> None:
             later.setdefault(top, []).append(path)
             top = parent(top)
     for top in sorted(later, key=len)[:MAX_LATER_TOPS]:
-        project.carrier.add_lines_for(top, secrets.git_lines(top, later[top]))
+        project.copier.add_lines_for(top, secrets.git_lines(top, later[top]))

@@ -4,7 +4,7 @@ import os
 import re
 import stat
 
-from fumehood.planner.layout import Layout
+from fumehood.planner.layout import Layout, planted_link
 from fumehood.planner.programs import is_script_with_secret, start_of
 from fumehood.planner.system import FOLDERS
 from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
@@ -36,7 +36,7 @@ PARTS = (
     *("shims", "versions", "version", "plugins", "pyenv.d", "toolchains", "settings.toml", "Cellar", "opt"),
 )
 SHARED_IN_HOME = (".local", ".local/share", ".local/state", ".config", ".cache", ".cargo", ".ssh")
-# Those made like rbenv, with the language that names their version file.
+# Version managers that work like rbenv, with the language that names their version file.
 ENV_MANAGERS = {
     "pyenv": "python",
     "rbenv": "ruby",
@@ -79,7 +79,7 @@ class Installations:
         self.in_part: set[str] = set()  # folders of which only some programs are granted
 
     def add_interpreter(self, venv: str) -> None:
-        """A venv can say anything, so what it points to earns a grant only by being a Python."""
+        """A run may have written the venv, so what it points to is granted only if that is a Python."""
         leads = [f"{venv}/bin/python"]
         for line in os.fsdecode(self._host.read(f"{venv}/pyvenv.cfg")).splitlines()[:MAX_ENTRIES]:
             key, _, value = (part.strip() for part in line.partition("="))
@@ -90,7 +90,7 @@ class Installations:
             folder, _, name = found.real.rpartition("/")
             is_python = stat.S_ISREG(found.mode) and name.startswith(("python", "pypy"))
             if is_python and folder.endswith("/bin") and (library := self._python_library(parent(folder))):
-                self.layout.spell(self._host, found)
+                self.layout.add_links_to(self._host, found)
                 if self._is_shared(parent(folder)):
                     self._grant(found.real, "Python")
                     self._grant(library, "Python")
@@ -174,7 +174,7 @@ class Installations:
         return folders
 
     def _credentials_in(self, top: str, *patterns: str) -> list[str]:
-        """Those of each installation that matches."""
+        """The credential files of each installation that matches a pattern."""
         found = []
         for folder in (folder for pattern in patterns for folder in self._folders(top, pattern)):
             found += [path for name in CREDENTIALS if self._host.exists(path := f"{folder}/{name}")]
@@ -230,7 +230,7 @@ class Installations:
         host, found = self._host, self._host.trace(prefix)
         if not found.is_dir or self._redirected(found):
             return
-        self.layout.spell(host, found)
+        self.layout.add_links_to(host, found)
         prefix = found.real
         if within_any(prefix, FOLDERS) or self.layout.visible(prefix):
             return
@@ -254,14 +254,14 @@ class Installations:
             return
         if not "".join([found.real, *found.links]).isprintable():  # a plan's paths are UTF-8
             return
-        self.layout.spell(self._host, found)
+        self.layout.add_links_to(self._host, found)
         if not (
             self._is_shared(found.real) or within_any(found.real, FOLDERS) or self.layout.visible(found.real)
         ):
             self.layout.grant(self._host, "read", found, why)
 
     def _leaves_a_project(self, found: Trace) -> bool:
-        """Any repository may have been a workspace, in which a run left that link."""
+        """Whether a symlink leads out of a repository. A run there may have made it."""
         for link in found.links:
             top = parent(link)
             while not (within(self._home, top) or self._host.exists(f"{top}/.git")):
@@ -271,8 +271,4 @@ class Installations:
         return False
 
     def _redirected(self, found: Trace) -> bool:
-        return any(
-            within(link, place) and not within(found.real, place)
-            for link in found.links
-            for place in self._untrusted
-        )
+        return bool(planted_link(found, self._untrusted))

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from fumehood.errors import UnsupportedError
 from fumehood.ipc.inside import STATUS_NAME
 from fumehood.ipc.plan import ANY_SANDBOX, EPHEMERAL_WORKSPACE, HOME, Mount, Plan
-from fumehood.planner.etc_copy import PACKAGED
+from fumehood.planner.etc_copy import PACKAGED, Etc
 from fumehood.planner.git_settings import COPIES
+from fumehood.planner.hiding import find_secrets
+from fumehood.planner.project import ProjectDraft
 from fumehood.planner.system import ROOT_ONLY
 from fumehood.planner.toolchains import TOOLS
 from fumehood.policy.schema import Policy
@@ -62,11 +64,10 @@ def refuse_what_needs_namespaces(policy: Policy, has_workspace: bool) -> None:
         )
 
 
-def without_mounts(
-    host: Host, plan: Plan, secrets: list[str], etc: tuple[bytes, ...], state: str, uid: int, gid: int
-) -> Plan:
+def without_mounts(plan: Plan, project: ProjectDraft, etc: Etc) -> Plan:
     """Takes a plan that has none of the project's default masks. Refuses if it rests on any other mount."""
     _refuse_masks(plan.mounts)
+    host, state, uid, gid = project.host, project.state, os.geteuid(), os.getegid()
     private = f"{state}/scratch/{ANY_SANDBOX}"
     places = {HOME: f"{private}/home", "/tmp": f"{private}/tmp", EPHEMERAL_WORKSPACE: f"{private}/workspace"}
     grants = [Mount("scratch", places["/tmp"], why="temporary files")]
@@ -90,7 +91,8 @@ def without_mounts(
             grants.append(Mount("system", found.real, found.real, False, "system facts"))
     # A rule is for one inode, so a file that an editor or a package replaces is closed from then on.
     grants += [
-        Mount("packaged", path.rstrip("/"), "", path[-1] == "/", PACKAGED) for path in map(os.fsdecode, etc)
+        Mount("packaged", path.rstrip("/"), "", path[-1] == "/", PACKAGED)
+        for path in map(os.fsdecode, etc.originals)
     ]
     gitconfig = f"{private}/gitconfig"
     files = tuple(
@@ -114,7 +116,7 @@ def without_mounts(
     grants.append(Mount("read", os.path.dirname(status), why="the status file"))
     notes = [WEAKER, *[AS_ROOT] * (uid == 0), *[GIT_IS_OPEN] * bool(plan.project.git_dirs)]
     notes += [HOST_RUN_IS_OPEN] * bool(plan.project.unguarded)
-    if secrets:
+    if secrets := list(find_secrets(project)):
         notes.append(
             f"This level cannot hide the secrets in {listed(secrets, plan.workspace)}: they can be read."
         )
@@ -127,8 +129,6 @@ def without_mounts(
             env[name] = value.replace(f"{HOME}/.local/", f"{places[HOME]}/.local/").replace(TOOLS, tools)
     return replace(
         plan,
-        isolation="landlock",
-        has_namespaces=False,
         private=private,
         workspace=places[EPHEMERAL_WORKSPACE] if plan.mode == "ephemeral" else plan.workspace,
         uid=uid,

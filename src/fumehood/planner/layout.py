@@ -39,14 +39,14 @@ class Layout:
 
     def grant(self, host: Host, kind: MountKind, found: Trace, why: str) -> None:
         self.mounts[found.real] = Mount(kind, found.real, found.real, found.is_dir, why)
-        self.spell(host, found)
+        self.add_links_to(host, found)
 
-    def spell(self, host: Host, found: Trace) -> None:
-        """Make the symlinks that led to a path lead there inside too."""
+    def add_links_to(self, host: Host, found: Trace) -> None:
+        """Repeats inside the symlinks by which the host reached a path."""
         for link in found.links:
             self.links[link] = host.trace(link).real
 
-    def offer(self, part: "Layout") -> None:
+    def add_missing(self, part: "Layout") -> None:
         """Add what a system or toolchain part has and this layout lacks."""
         for target, mount in part.mounts.items():
             if target not in self.mounts and not (mount.kind in FROM_HOST and self.visible(target)):
@@ -93,6 +93,14 @@ class Layout:
                     name = place[len(target) :].split("/")[1]
                     todo.append((f"{path}/{name}", f"{target}/{name}"))
         return tuple(links.items())
+
+
+def planted_link(found: Trace, untrusted: tuple[str, ...]) -> str:
+    """A symlink on the way that leads out of a place where an earlier run could have made it, or ""."""
+    escaping = (
+        link for link in found.links for at in untrusted if within(link, at) and not within(found.real, at)
+    )
+    return next(escaping, "")
 
 
 def _lies_in(path: str, places: dict[str, str]) -> bool:

@@ -35,7 +35,7 @@ class Masks:
         self._finder = Finder(host, state)
 
     def add_entries(self, hide: Iterable[str], protect: Iterable[str], split: Split) -> None:
-        """The policy's. One that matches nothing as it stands is read as it was probably meant."""
+        """Adds the policy's entries. For one that matches nothing, likely intended spellings are tried."""
         lists: dict[MountKind, Iterable[str]] = {"hide": hide, "protect": protect}
         entries = [(kind, entry) for kind, listed in lists.items() for entry in listed]
         expected = [patterns.parts_of(entry, split(entry)[1]) for _, entry in entries]
@@ -111,7 +111,7 @@ class Masks:
             self._above.add(path)
 
     def wanted(self) -> list[Mount]:
-        """Without those that a hidden folder covers."""
+        """The masks so far, without those that a hidden folder covers."""
         return [mask for path, mask in self._wanted.items() if self.kind_at(parent(path)) != "hide"]
 
     def kind_at(self, path: str) -> str:

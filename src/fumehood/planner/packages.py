@@ -28,7 +28,7 @@ def checksum(content: bytes, algorithm: str = "md5") -> bytes:
 
 
 class Packages:
-    """`root` stands before each path of the host, and is empty but for tests."""
+    """`root` is a prefix for each host path, and is empty except in tests."""
 
     def __init__(self, root: str) -> None:
         self._root = root
@@ -107,7 +107,7 @@ class Packages:
                 self._add(path, binascii.hexlify(binascii.a2b_base64(value[2:])))
 
     def _rpm(self) -> None:
-        """Its database has had three formats, so the system's rpm is asked, without the user's settings."""
+        """RPM's database has had three formats, so the system's rpm is asked, without the user's settings."""
         folders = [self._root + folder for folder in RPM_FOLDERS]
         found = [f for f in folders if any(os.path.exists(f"{f}/{name}") for name in RPM_FILES)]
         if not found:

@@ -13,13 +13,14 @@ from fumehood.planner import etc_copy, git_guard, git_settings
 from fumehood.planner.around import add_tracked_files, hints_on_dependencies
 from fumehood.planner.draft import Draft
 from fumehood.planner.environment import base_env, consulted
-from fumehood.planner.guarding import Guarding
-from fumehood.planner.hiding import find_secrets, hide_secrets
+from fumehood.planner.guarding import HostRunGuard
+from fumehood.planner.hiding import hide_secrets
+from fumehood.planner.levels import PLANNERS
 from fumehood.planner.masks import Masks
 from fumehood.planner.project import ProjectDraft
 from fumehood.planner.runtime import add_run
 from fumehood.planner.search_path import SearchPath
-from fumehood.planner.system import ordinary_unix
+from fumehood.planner.system import system_layout
 from fumehood.planner.trusted import Trusted, guard, trusted_paths
 from fumehood.planner.versions import add_version_files
 from fumehood.policy.schema import Filesystem, Policy
@@ -40,15 +41,12 @@ def make_plan(
     Without `shows_tracked`, a workspace in a repository's subfolder gets none of its other working files.
     """
     policy.require_runnable()
-    if policy.isolation == "landlock":
-        from fumehood.planner.landlocked import refuse_what_needs_namespaces
-
-        refuse_what_needs_namespaces(policy, workspace is not None)
+    PLANNERS[policy.isolation].check(policy, workspace is not None)
     try:
         cwd = os.getcwd()
     except OSError:
         cwd = ""
-    request = _Request(
+    inputs = _Inputs(
         policy.filesystem,
         policy.network.mode,
         policy.sources,
@@ -64,7 +62,7 @@ def make_plan(
         policy.isolation,
         shows_tracked,
     )
-    plan = Host().cached(_plan, request, strict=True)
+    plan = Host().cached(_plan, inputs, strict=True)
     if plan.mode == "staged":  # after the cache, which does not watch the host's mounts
         plan = _staged(plan, policy.filesystem.staging, state)
     # Added last, so that the policy's values are never kept in the cache.
@@ -97,7 +95,7 @@ def _staged(plan: Plan, stated: str | None, state: str) -> Plan:
     return msgspec.structs.replace(plan, mounts=mounts, staging=method, notes=plan.notes + notes)
 
 
-class _Request(NamedTuple):
+class _Inputs(NamedTuple):
     """All that a plan depends on, besides the host's files."""
 
     files: Filesystem
@@ -116,52 +114,53 @@ class _Request(NamedTuple):
     shows_tracked: bool
 
 
-def _plan(host: Host, request: _Request) -> Plan:
-    files, network = request.files, request.network
-    mode = "ephemeral" if request.workspace is None else files.mode or "workspace-write"
+def _plan(host: Host, inputs: _Inputs) -> Plan:
+    files, network = inputs.files, inputs.network
+    mode = "ephemeral" if inputs.workspace is None else files.mode or "workspace-write"
     if mode not in ("read-only", "workspace-write", "staged", "ephemeral"):
         raise UnsupportedError(f"the mode {mode!r} is not supported", remedy="use workspace-write")
-    uid, gid = request.uid or ID_FOR_ROOT, (request.uid and request.gid) or ID_FOR_ROOT
-    draft = Draft(host, request.cwd, dict(request.env), request.workspace, request.state, mode)
+    uid, gid = inputs.uid or ID_FOR_ROOT, (inputs.uid and inputs.gid) or ID_FOR_ROOT
+    draft = Draft(host, inputs.cwd, dict(inputs.env), inputs.workspace, inputs.state, mode)
     layout = draft.layout
 
     draft.add_grants(files.read, files.write)
     git_dirs = draft.add_git()
-    layout.offer(host.cached(ordinary_unix, uid, gid, request.uid == 0, network == "unmanaged"))
-    for path, text in request.generated:
+    layout.add_missing(host.cached(system_layout, uid, gid, inputs.uid == 0, network == "unmanaged"))
+    for path, text in inputs.generated:
         # Landlock lets generated files be read only under /etc.
         kept = path if path.startswith("/etc/") else f"/etc/fumehood{path}"
         layout.files[kept] = text.encode()
         if kept != path:
             layout.links[path] = kept
-    state, has_masks = draft.state.real, request.isolation != "landlock"
+    state, level = draft.state.real, PLANNERS[inputs.isolation]
+    has_masks = level.has_namespaces
     tools = draft.add_toolchains(host.probe(etc_copy.current, state, (), not has_masks).system_links)
     tools_env = tools.env | add_version_files(draft, tools.env)
 
-    carrier = git_settings.Carrier(host, layout, draft.home, draft.untrusted, state)
-    carrier.search_path = [
+    copier = git_settings.SettingsCopier(host, layout, draft.home, draft.untrusted, state)
+    copier.search_path = [
         entry for entry, real in tools.path if layout.visible(real) or real in tools.in_part
     ]
-    carrier.add_user_settings(draft.env, network == "proxy")
+    copier.add_user_settings(draft.env, network == "proxy")
     user = host.cached(git_settings.load, draft.home, *git_settings.user_files(draft.home, draft.env))
-    project = ProjectDraft(draft, git_dirs, user, carrier)
+    project = ProjectDraft(draft, git_dirs, user, copier)
     project.add_settings()
-    around = add_tracked_files(host, layout, draft.top, state, request.shows_tracked) if has_masks else None
+    around = add_tracked_files(host, layout, draft.top, state, inputs.shows_tracked) if has_masks else None
 
     draft.hints += hints_on_dependencies(host, layout, draft.top, draft.inside)
 
     masks = Masks(host, layout, draft.inside, state, staged=draft.staged)
     masks.add_entries(files.hide, files.protect, draft.split)
-    draft.add_default_masks(masks, request.sources, request.events)
-    guard(host, layout, masks, request.trusted, draft.env.get("PATH", os.defpath))
+    draft.add_default_masks(masks, inputs.sources, inputs.events)
+    guard(host, layout, masks, inputs.trusted, draft.env.get("PATH", os.defpath))
     if has_masks:
         hide_secrets(project, masks)
-    Guarding(project, masks if has_masks else None).add()
+    HostRunGuard(project, masks if has_masks else None).add()
     draft.add_var_tmp()  # first, so that the pipes beneath it are hidden too
     masks.apply()
     search = SearchPath(host, layout, tools, draft.homes[0], files.home is not None)
     if "git" in search.withheld:  # or the guard, which comes first, would run the next git on PATH
-        carrier.search_path = []
+        copier.search_path = []
     if has_masks:
         git_guard.add(project, is_view_shown=bool(around))
     defaults = project.finish(around)
@@ -196,10 +195,7 @@ def _plan(host: Host, request: _Request) -> Plan:
         git_controls=tuple(map(os.fsencode, filter(draft.is_staged, (*project.named, *project.links)))),
         hints=tuple(draft.hints),
         notes=tuple(layout.notes),
+        isolation=inputs.isolation,
+        has_namespaces=level.has_namespaces,
     )
-    if request.isolation == "landlock":
-        from fumehood.planner.landlocked import without_mounts
-
-        secrets = list(find_secrets(project))
-        return without_mounts(host, plan, secrets, etc.originals, state, request.uid, request.gid)
-    return plan
+    return level.finish(plan, project, etc)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from fumehood.ipc.plan import Project, Repository, Shadow, StandIn
 from fumehood.planner import controls, secrets
-from fumehood.planner.git_settings import Carrier, Loaded
+from fumehood.planner.git_settings import Loaded, SettingsCopier
 from fumehood.planner.masks import Masks
 from fumehood.workspace.files.host import Trace, parent, within, within_any
 from fumehood.workspace.git import discovery, gitconfig, gitkeys
@@ -22,9 +22,9 @@ MAX_SHADOW_FILES, MAX_SHADOW_BYTES = 5000, 64 << 20
 class ProjectDraft:
     """What there is in the project, and what `hiding.py` and `guarding.py` have made of it so far."""
 
-    def __init__(self, draft: "Draft", git_dirs: list[str], user: Loaded, carrier: Carrier) -> None:
+    def __init__(self, draft: "Draft", git_dirs: list[str], user: Loaded, copier: SettingsCopier) -> None:
         self.draft, self.host, self.layout = draft, draft.host, draft.layout
-        self.user, self.carrier, self.state = user, carrier, draft.state.real
+        self.user, self.copier, self.state = user, copier, draft.state.real
         self.roots = self._roots(git_dirs)
         self.found = search.by_name(self.host, self.roots, self.state)
         self.git_dirs = list(filter(self.layout.visible, dict.fromkeys([*git_dirs, *self.found.git_dirs])))
@@ -57,19 +57,19 @@ class ProjectDraft:
         return sorted(root for root in roots if not within_any(parent(root), roots))
 
     def add_settings(self) -> None:
-        """Before the masks, since it can add grants."""
+        """Reads git's settings. Call it before the masks are made, since it can add grants."""
         host, top = self.host, self.draft.top
         self.named |= dict.fromkeys(self.user.files, host_run.GIT)
         settings = list(self.user.settings) if self.git_dirs else []
         for folder in self.git_dirs:
             for path in (f"{folder}/{name}" for name in host_run.CONFIGS):
-                self.rewrites[path] = self.carrier.rewrites(path)
+                self.rewrites[path] = self.copier.rewrites(path)
                 settings += gitconfig.parse(host.read(path))
-            self.carrier.add_hooks(f"{folder}/hooks", is_whole=False)
+            self.copier.add_hooks(f"{folder}/hooks", is_whole=False)
             for path in controls.by_setting(host, folder, self.draft.home, self.user):
                 self.named[os.path.normpath(path)] = host_run.GIT
                 if top and host.trace(path).real.startswith(top + "/"):
-                    self.carrier.add_hooks(path, is_whole=True)  # such as husky's, which git does not track
+                    self.copier.add_hooks(path, is_whole=True)  # such as husky's, which git does not track
         signs = (s.value.lower() in ("true", "yes", "on", "1") for s in settings if s.key in gitkeys.SIGNS)
         if self.draft.kind == "write" and any(signs):
             self.layout.notes.append("Commits and tags are not signed inside: your key stays outside.")

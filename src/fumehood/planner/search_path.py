@@ -1,7 +1,7 @@
 """The PATH inside: a name leads to the program that it leads to outside, or to a script that says why not.
 
 A search of PATH passes over what is missing, a dangling symlink, and a script whose interpreter is missing.
-It would then run the next program of that name without a word.
+It would then silently run the next program of that name.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ exit 127
 AGAIN = '[ -r "$folder/$name" ] && (: <"$folder/$name") 2>/dev/null && exec "$folder/$name" "$@"\n'
 
 
-class Program(NamedTuple):
+class DependentProgram(NamedTuple):
     name: str
     needs: str  # where it is a symlink to, or its interpreter
     is_direct: bool  # that is no symlink in its turn
@@ -42,8 +42,8 @@ def names_in(host: Host, folder: str) -> frozenset[str]:
     return frozenset(entry.name for entry in host.entries(folder, MAX_NAMES))
 
 
-def dependent_programs(host: Host, folder: str, has_scripts: bool) -> list[Program]:
-    """Those that need something outside their folder."""
+def dependent_programs(host: Host, folder: str, has_scripts: bool) -> list[DependentProgram]:
+    """The programs in a folder that need something outside it."""
     leads = {}
     for entry in host.entries(folder, MAX_NAMES):
         with contextlib.suppress(OSError):
@@ -57,12 +57,12 @@ def dependent_programs(host: Host, folder: str, has_scripts: bool) -> list[Progr
             if lead and "/" not in lead:  # another name in this folder
                 lead = leads.get(lead, "")
         if "/" in lead:
-            found.append(Program(name, path := os.path.join(folder, lead), not os.path.islink(path)))
+            found.append(DependentProgram(name, path := os.path.join(folder, lead), not os.path.islink(path)))
     return found
 
 
 class SearchPath:
-    """To be made once the grants and masks are final."""
+    """Works out the PATH inside. The layout's grants and masks must be final."""
 
     def __init__(
         self, host: Host, layout: Layout, tools: Toolchains, home: str, has_named_home: bool
@@ -107,7 +107,7 @@ class SearchPath:
         whole = [base.target] if base and base.kind == "read" and not self._hidden else []
         if is_system(folder):
             links = (link for link in self._tools.system_links if parent(link) == folder)
-            programs = [Program(link.rpartition("/")[2], link, False) for link in links]
+            programs = [DependentProgram(link.rpartition("/")[2], link, False) for link in links]
         else:
             programs = host.cached(dependent_programs, folder, folder in self._tools.collections)
         needs = {

@@ -72,37 +72,37 @@ def _tracked(
         return {}
 
 
-class Secret(NamedTuple):
+class SecretFile(NamedTuple):
     file: Trace
     why: str
     stand_in: bytes
 
 
-def candidates(host: Host, root: str, paths: Iterable[str], workspace: str) -> dict[str, Secret]:
-    """By their real paths."""
+def candidates(host: Host, root: str, paths: Iterable[str], workspace: str) -> dict[str, SecretFile]:
+    """Those of the paths that hold a secret, by their real paths."""
     found = {}
     for path in paths:
         if kind := secret_files.kind_of(path[len(root) :]):
             file, text = host.trace(path), host.read(path)
             note = secret_files.note(os.path.relpath(path, workspace))
             if stat.S_ISFIFO(file.mode):  # a password manager's
-                found[file.real] = Secret(file, kind.why, f"# {note}\n".encode())
+                found[file.real] = SecretFile(file, kind.why, f"# {note}\n".encode())
             elif not text or any(_is_template(host, path + ending, file, text) for ending in TEMPLATES):
                 continue
             elif stand_in := kind.stand_in(os.fsdecode(text), note):
-                found[file.real] = Secret(file, kind.why, os.fsencode(stand_in))
+                found[file.real] = SecretFile(file, kind.why, os.fsencode(stand_in))
     return found
 
 
 def _is_template(host: Host, path: str, file: Trace, text: bytes) -> bool:
-    """A run can make a link to a hidden file, but not a copy of it."""
+    """Whether `path` is a separate, equal file. A run can link to a hidden file, but cannot copy it."""
     found = host.lstat(path)
     is_apart = found and stat.S_ISREG(found.st_mode) and found.st_nlink == 1 and path != file.real
     return bool(is_apart) and host.read(path) == text
 
 
 def is_public(host: Host, state: str, path: str, entry: Tracked | None) -> bool:
-    """What git has is public. But a run can put a name in the index, and a person add a key later."""
+    """Content that git has is public. A tracked name alone is not enough: the file may have a new key."""
     if entry is None or is_as_tracked(path, entry):
         return entry is not None
     was_hidden = any(host.lstat(ledger.entry(state, kind, path)) for kind in ("secret", "planted"))

@@ -16,14 +16,14 @@ from fumehood.workspace.files.host import within_any
 
 
 def environment_beside(agent: Plan) -> dict[str, str]:
-    """The caller's, less what leads to where the agent can write: code from there would get the secret."""
+    """The caller's variables, less paths that the agent can write: code from there would get the secret."""
     return Outside(os.environ, agent.untrusted()).variables()
 
 
 def plan_server(
     name: str, server: LocalServer, state: str, environ: Mapping[str, str]
 ) -> tuple[Policy, list[str]]:
-    """Its policy, and its command with absolute paths, since it starts in an empty folder."""
+    """The server's policy, and its command with absolute paths, since it starts in an empty folder."""
     policy = server_policy(name, server)
     files = [find_program(server, environ.get("PATH", os.defpath))]
     argv = files[:]

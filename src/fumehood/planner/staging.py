@@ -43,13 +43,19 @@ def instead_of_overlay(stated: str | None, obstacle: str) -> tuple[str, tuple[st
     return "copy", (f"The workspace is staged as a copy, not an overlay, because {obstacle}.",)
 
 
+def overlay_facts(lower: str, state: str) -> tuple[str, str | None]:
+    """A mount beneath `lower`, which an overlay would not show, and the state folder's file system type."""
+    types = {mount["target"]: mount["type"] for mount in read_mounts(os.getpid())}
+    inner = next((target for target in types if target.startswith(lower + "/")), "")
+    return inner, types.get(max((target for target in types if within(state, target)), key=len, default=""))
+
+
 def _obstacle(workspace: str, state: str) -> str:
     if within(state, workspace):
         return "the state folder is inside the workspace"
-    types = {mount["target"]: mount["type"] for mount in read_mounts(os.getpid())}
-    if inner := next((target for target in types if target.startswith(workspace + "/")), None):
+    inner, kind = overlay_facts(workspace, state)
+    if inner:
         return f"{inner!r} is a mount inside the workspace"
-    kind = types.get(max((target for target in types if within(state, target)), key=len, default=""))
     if kind not in UPPER_LAYERS:
         return f"the state folder is on a file system ({kind}) that may not hold one"
     try:

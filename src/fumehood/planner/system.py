@@ -1,4 +1,4 @@
-"""Ordinary Unix: the programs, devices and accounts that real work needs."""
+"""The part of every sandbox that is a plain Unix system: programs, devices and accounts."""
 
 import os
 from itertools import islice, takewhile
@@ -36,12 +36,12 @@ LINKS = {
 }
 
 
-def ordinary_unix(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: bool) -> Layout:
+def system_layout(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: bool) -> Layout:
     layout = Layout()
     for why, path in ((why, path) for why, paths in PARTS.items() for path in paths):
         found = host.trace(path)
         if found.is_dir and layout.visible(found.real):
-            layout.spell(host, found)
+            layout.add_links_to(host, found)
         elif found.is_dir:
             layout.grant(host, "system", found, why)
 
@@ -79,7 +79,7 @@ def _proc() -> list[Mount]:
 
 
 def _kernel_entries() -> list[os.DirEntry[str]]:
-    """Looked at apart from the cache's witnesses: the kernel fixes these modes, and /proc's times drift."""
+    """The kernel's own files in /proc. Read past the cache: their modes are fixed, and their times drift."""
     try:
         with os.scandir("/proc") as listing:  # the kernel lists its own files before the processes
             return list(takewhile(lambda entry: not entry.name.isdigit(), listing))
@@ -106,7 +106,7 @@ def _has_settings(top: os.DirEntry[str]) -> bool:
 
 
 def _system_accounts(host: Host, name: str) -> bytes:
-    """Those that every Debian has, from its package, which says nothing of this host. Archives name them."""
+    """Debian's standard accounts, which archives name. They come from the package, not from this host."""
     lines = host.read(f"/usr/share/base-passwd/{name}.master").splitlines(keepends=True)
     return b"".join(line for line in lines if not line.startswith((b"root:", b"nobody:")))
 

@@ -29,7 +29,7 @@ MAX_SINGLES = 32  # programs granted one by one from a folder, as each is a moun
 
 
 def is_system(folder: str) -> bool:
-    """Whether it is the distribution's."""
+    """Whether the folder belongs to the distribution."""
     return within_any(folder, FOLDERS) and not within(folder, "/usr/local")
 
 
@@ -55,7 +55,7 @@ class Toolchains(Installations):
             return
         folder = found.real
         if not self._redirected(found):
-            self.layout.spell(host, found)
+            self.layout.add_links_to(host, found)
         if self._redirected(found) or self._leaves_a_project(found):
             self.planted.add(folder)
             return
@@ -109,7 +109,7 @@ class Toolchains(Installations):
         self._add_needs(folder)
 
     def _add_user_packages(self) -> None:
-        """Those of `pip install --user`. Python looks for them in the home, where a .pth file leads on."""
+        """Packages from `pip install --user`. A .pth file in the sandbox's home points Python to them."""
         for entry in self._host.entries(self._host.trace(f"{self._home}/.local/lib").real, MAX_ENTRIES):
             packages = f"{self._home}/.local/lib/{entry.name}/site-packages"
             if re.fullmatch(r"python3\.\d+t?", entry.name) and self._host.trace(packages).is_dir:
@@ -130,11 +130,11 @@ class Toolchains(Installations):
         for lead in sorted(leads - {""}):
             found = self._host.trace(parent(lead))
             if found.is_dir and not (self._redirected(found) or self._leaves_a_project(found)):
-                self.layout.spell(self._host, found)
+                self.layout.add_links_to(self._host, found)
                 self._recognise(found.real)
 
     def _add_compiled_programs(self, folder: str) -> None:
-        """Of a folder that nothing vouches for. A script there is the user's own, and may hold a password."""
+        """For an unrecognised folder. Its scripts are left out: they may hold the user's passwords."""
         entries = self._host.entries(folder, MAX_ENTRIES)
         if len(entries) == MAX_ENTRIES:
             return
@@ -194,6 +194,6 @@ def behind_venv(host: Host, venv: str, home: str, untrusted: tuple[str, ...]) ->
 
 
 def _outermost(found: Toolchains) -> Toolchains:
-    """Put folders before what is in them, so that `Layout.offer` leaves the inner ones out."""
+    """Put folders before what is in them, so that `Layout.add_missing` leaves the inner ones out."""
     found.layout.mounts = dict(sorted(found.layout.mounts.items()))
     return found

@@ -1,4 +1,4 @@
-"""Files that Fumehood reads or runs outside the sandbox on a policy's word. The workload may write none."""
+"""Files that Fumehood reads or runs outside the sandbox as a policy asks. The workload may write none."""
 
 import os
 import stat
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fumehood.errors import PolicyError
 from fumehood.planner.layout import Layout
+from fumehood.planner.levels import PLANNERS
 from fumehood.planner.masks import Masks
 from fumehood.policy.schema import Policy
 from fumehood.policy.services import LocalServer
@@ -44,11 +45,12 @@ def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
 
 
 def server_policy(name: str, server: LocalServer) -> Policy:
-    """That of a local MCP server's own sandbox."""
+    """The policy of a local MCP server's own sandbox."""
     policy = Policy.load(server.sandbox) if server.sandbox else Policy()
     if policy.local_servers:
         raise PolicyError(f"services.{name}.sandbox: it has a local server of its own", "remove that one")
-    if policy.isolation != "namespaces":  # the results and evidence of the sandbox that uses it would not say
+    # The results and evidence of the sandbox that uses the server would not show a weaker level.
+    if not PLANNERS[policy.isolation].has_namespaces:
         raise PolicyError(f"services.{name}.sandbox: a local server needs namespaces", "remove isolation")
     if policy.filesystem.mode not in (None, "ephemeral"):
         remedy = "remove filesystem.mode, and grant absolute paths with filesystem.read or write"

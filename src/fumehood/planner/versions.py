@@ -51,7 +51,7 @@ def add_version_files(draft: Draft, found: Mapping[str, str]) -> dict[str, str]:
                     f"{file.real!r} holds more than versions, so it is left out. `--read` shows it."
                 )
                 continue
-            layout.spell(host, file)
+            layout.add_links_to(host, file)
             if not layout.visible(file.real):
                 layout.grant(host, "read", file, "chooses a tool's version")
             if folder == home and names.keys() >= {".tool-versions"}:  # only asdf and mise look in the home

@@ -3,11 +3,11 @@
 from fumehood.errors import DescriptorError
 from fumehood.kernel.descriptors import free_descriptors
 
-# What must be free. Each leaves room for those below it, and the last for the supervisor's own checks.
+# The descriptors that must be free for each kind of request. Each figure leaves room for the next kind.
 SANDBOX = 96
 COMMAND = 40
 CONNECTION = 24  # from the caller, which needs one to close a sandbox
-LAUNCHING = 24  # more for each sandbox that has yet to get its own
+LAUNCHING = 24  # more for each launch that is under way
 
 
 def admit(what: str, needed: int) -> None:

@@ -77,7 +77,7 @@ class Channel:
             except BlockingIOError:
                 return False
             except OSError:
-                # Nothing more can follow a lost frame. `receive` still gets the peer's last words.
+                # Nothing more can follow a lost frame. `receive` can still read what the peer has sent.
                 self.sock.shutdown(_socket.SHUT_RDWR)
                 sent = len(data)
             wire.close_all(fds)

@@ -11,16 +11,16 @@ from fumehood.ipc import messages
 from fumehood.kernel.pipes import unread
 from fumehood.model import Denial, Limit, Result, Status, Usage, plain
 from fumehood.supervisor.channel import Channel
-from fumehood.supervisor.leftovers import Left, Wait
+from fumehood.supervisor.leftovers import Remaining, Wait
 from fumehood.supervisor.levels.init import OnReport
 from fumehood.supervisor.levels.isolation import Isolation
-from fumehood.supervisor.reactor import Readers
+from fumehood.supervisor.reactor import WatchedDescriptors
 
 MAX_DENIALS = 100  # in a result; the log has them all
 GRACE_SECONDS = 2  # for init to stop a command, before the whole sandbox is killed
 GRACE_EACH = 0.05  # more for each other command, with which init must share the CPUs
 CHUNK = 65536
-IMPATIENT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL)
 
 
 class Execution:
@@ -115,7 +115,7 @@ class Execution:
     def control(self, verb: str, number: int) -> None:
         if verb == "cancel":
             self.stop("cancelled")
-        elif verb == "signal" and self.wait and number in IMPATIENT:
+        elif verb == "signal" and self.wait and number in ENDING_SIGNALS:
             self.wait.end()
         elif verb == "signal":
             self.is_suspended = False
@@ -170,9 +170,9 @@ class Execution:
             poll.register(fd, 0)
         return len(poll.poll(0)) < len(self.streams)
 
-    def cut_leftovers(self, left: Left) -> None:
+    def cut_leftovers(self, left: Remaining) -> None:
         self.wait = None
-        self.warnings += left.as_cut()
+        self.warnings += left.killed_warnings()
         self.stop("cancelled")
 
     def on_discarded(self, report: messages.Discarded) -> None:
@@ -201,7 +201,7 @@ class Execution:
             while left > 0 and (size := self.relay(fd)):
                 left -= size
 
-    def finish(self, counters: dict[str, int], readers: Readers) -> Result:
+    def finish(self, counters: dict[str, int], descriptors: WatchedDescriptors) -> Result:
         """With no report from init, the command went down with its sandbox."""
         elapsed = time.monotonic() - self.began
         exited, self.is_finished = self.exited, True
@@ -209,12 +209,12 @@ class Execution:
             if pending:
                 pending.cancel()
         if exited and exited.has_leftovers and self.wait:
-            self.warnings += Left([], is_working=True).as_cut()
+            self.warnings += Remaining([], is_working=True).killed_warnings()
         self.caller.on_drain = self.caller.on_close = None
         self.catch_up()
         while self.streams:  # kept empty, so that what it left running neither blocks nor dies
             fd = self.streams.popitem()[0]
-            readers.add(fd, partial(discard, readers, fd))
+            descriptors.add(fd, partial(discard, descriptors, fd))
         hit = {name for name, count in counters.items() if count > self.counters.get(name, 0)}
         wait_status = exited.status if exited else signal.SIGKILL
         killed_by = wait_status & 0x7F or None
@@ -261,9 +261,9 @@ class Execution:
         )
 
 
-def discard(readers: Readers, fd: int) -> None:
+def discard(descriptors: WatchedDescriptors, fd: int) -> None:
     if read(fd) is None:
-        readers.remove(fd)
+        descriptors.remove(fd)
 
 
 def read(fd: int) -> bytes | None:

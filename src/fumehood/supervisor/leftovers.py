@@ -21,7 +21,7 @@ MAX_NAMED = 5
 ENDED = (FileNotFoundError, ProcessLookupError)
 
 
-class Left(NamedTuple):
+class Remaining(NamedTuple):
     """What was still there when the wait ended."""
 
     names: list[str]
@@ -32,7 +32,7 @@ class Left(NamedTuple):
         names = [name + f" ({count})" * (count > 1) for name, count in counts[:MAX_NAMED]]
         return ", ".join(names + ["others"] * (len(counts) > MAX_NAMED)) or "processes"
 
-    def as_cut(self) -> list[str]:
+    def killed_warnings(self) -> list[str]:
         if self.is_working:
             return [
                 f"cut off what a command left running, while it was still at work: {self.listed()}. "
@@ -40,13 +40,13 @@ class Left(NamedTuple):
             ]
         return [f"ended what a command left running, as it was idle: {self.listed()}"] * bool(self.names)
 
-    def as_unheard(self) -> list[str]:
+    def background_warnings(self) -> list[str]:
         words = f"still at work in the background: {self.listed()}. What it prints from now on is discarded"
         return [words] * self.is_working
 
 
 class Leftovers:
-    """Of one sandbox: the commands that have lately exited by themselves."""
+    """Follows the commands of one sandbox that exited by themselves in the last FINISH_SECONDS."""
 
     def __init__(
         self, reactor: Reactor, lifecycle: Lifecycle, init_pid: int, is_relaying: Callable[[], bool]
@@ -74,7 +74,7 @@ class Leftovers:
             return False
 
     def processes(self, serials: Container[int]) -> Iterator[int]:
-        """With those that have changed their mark, as `ulimit -x` does, and so could be any command's."""
+        """The processes of these commands, and any whose mark has been changed, as by `ulimit -x`."""
         pending = []
         for pid in map(int, read_text(f"/proc/{self.init_pid}/task/{self.init_pid}/children").split()):
             with suppress(*ENDED):
@@ -85,10 +85,10 @@ class Leftovers:
                 with suppress(*ENDED):
                     pending += map(int, read_text(f"{task}/children").split())
 
-    def wait_for_output(self, serial: int, then: Callable[[Left], None]) -> "Wait":
+    def wait_for_output(self, serial: int, then: Callable[[Remaining], None]) -> "Wait":
         return Wait(self, {serial: self.inputs[serial]}, time.monotonic() + OUTPUT_SECONDS, then)
 
-    def wait_for_all(self, then: Callable[[Left], None]) -> "Wait":
+    def wait_for_all(self, then: Callable[[Remaining], None]) -> "Wait":
         return Wait(self, dict(self.inputs), max(self.deadlines.values()), then)
 
 
@@ -96,7 +96,7 @@ class Wait:
     """Calls `then` once the processes of these commands have ended or are idle, or at the deadline."""
 
     def __init__(
-        self, leftovers: Leftovers, inputs: dict[int, int], deadline: float, then: Callable[[Left], None]
+        self, leftovers: Leftovers, inputs: dict[int, int], deadline: float, then: Callable[[Remaining], None]
     ) -> None:
         self.leftovers, self.inputs, self.deadline, self.then = leftovers, inputs, deadline, then
         self.switches: dict[str, str] | None = None  # each thread's context switches, if all were asleep
@@ -111,8 +111,8 @@ class Wait:
             is_working = bool(pids) and (
                 self.switches is None or self.switches != earlier or self.leftovers.is_relaying()
             )
-            is_working |= self.has_input(pids)  # also of a busy one, which may read it all and then sleep
-        except OSError:  # what cannot be seen may be at work
+            is_working |= self.has_input(pids)  # also while busy: it may read it all, then sleep
+        except OSError:  # a process that cannot be read may be busy
             is_working = True
         if is_working and began < self.deadline and not self.leftovers.lifecycle.reason:
             pause = max(QUIET_SECONDS, 5 * (time.monotonic() - began))
@@ -129,13 +129,13 @@ class Wait:
                     name, _, rest = read_text(f"/proc/{pid}/stat").partition("(")[2].rpartition(") ")
                     names += [name] * (rest[0] != "Z")
             is_working = is_working and bool(names)
-        self.then(Left(names, is_working))
+        self.then(Remaining(names, is_working))
 
     def cancel(self) -> None:
         self.timer.cancel()
 
     def has_input(self, pids: list[int]) -> bool:
-        """One that has been piped something is at work until it ends, even if it sleeps between lines."""
+        """A process that has had unread input counts as busy until it ends, even if it sleeps at times."""
         self.consumers &= set(pids)
         if not self.consumers:
             self.consumers = {pid for pid in pids if unread_input(pid, self.inputs.values())}
@@ -150,7 +150,7 @@ def tasks(pid: int) -> list[str]:
 
 
 def switches_if_asleep(pids: list[int]) -> dict[str, str] | None:
-    """None unless every thread sleeps, in which case its next turn on a CPU changes the answer."""
+    """Each thread's count of context switches, or None if any thread is running."""
     switches = {}
     for pid in pids:
         for task in tasks(pid) or [f"/proc/{pid}"]:

@@ -118,7 +118,7 @@ class Reactor:
         self.alarm = self.asyncio.call_later(self.delay() + 0.001, self.step_inside, True)
 
 
-class Readers:
+class WatchedDescriptors:
     """Descriptors that are read until they end or until `close`, whichever is first."""
 
     def __init__(self, reactor: Reactor) -> None:

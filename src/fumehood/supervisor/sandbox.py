@@ -13,14 +13,14 @@ from fumehood.model import Denial, Limit, Result, plain
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.denials import Denials
 from fumehood.supervisor.egress import Egress
-from fumehood.supervisor.execution import IMPATIENT, Execution
+from fumehood.supervisor.execution import ENDING_SIGNALS, Execution
 from fumehood.supervisor.journal import Journal
-from fumehood.supervisor.leftovers import Left, Leftovers
+from fumehood.supervisor.leftovers import Leftovers, Remaining
 from fumehood.supervisor.levels.isolation import Isolation
 from fumehood.supervisor.lifecycle import Lifecycle
-from fumehood.supervisor.masks.watch import Masks
+from fumehood.supervisor.masks.watch import MaskWatch
 from fumehood.supervisor.polling.polls import Polls
-from fumehood.supervisor.reactor import Reactor, Readers
+from fumehood.supervisor.reactor import Reactor, WatchedDescriptors
 from fumehood.supervisor.status import StatusFile
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ REFUSALS = {errno.EACCES: "not_granted", errno.EPERM: "not_granted", errno.EROFS
 
 
 class RunningSandbox:
-    """`startup.Launch` makes the parts. One is None only if the plan has no use for it."""
+    """`startup.Startup` makes the parts. One is None only if the plan has no use for it."""
 
     def __init__(
         self,
@@ -44,10 +44,10 @@ class RunningSandbox:
         limits: dict[str, Limit],
         isolation: Isolation,
         egress: Egress,
-        masks: Masks,
+        masks: MaskWatch,
         polls: Polls,
         status: StatusFile,
-        readers: Readers,
+        descriptors: WatchedDescriptors,
         watcher: "Watcher | None",
         project: "Driver | None",
         checkpoint: "Ending | None",
@@ -55,7 +55,7 @@ class RunningSandbox:
         self.id, self.plan, self.limits = lifecycle.id, isolation.plan, limits
         self.reactor, self.lifecycle, self.journal, self.denials = reactor, lifecycle, journal, denials
         self.isolation, self.egress, self.masks, self.polls = isolation, egress, masks, polls
-        self.status, self.readers = status, readers
+        self.status, self.descriptors = status, descriptors
         self.watcher, self.project, self.checkpoint = watcher, project, checkpoint
         self.serial = 0  # of the latest command
         self.executions: dict[str, Execution] = {}  # by ID
@@ -102,7 +102,7 @@ class RunningSandbox:
         if request.id in self.executions:
             self.executions[request.id].control(request.verb, request.number)
         elif self.lifecycle.reason and (
-            request.verb == "cancel" or (request.verb == "signal" and request.number in IMPATIENT)
+            request.verb == "cancel" or (request.verb == "signal" and request.number in ENDING_SIGNALS)
         ):
             self.egress.hurry()
 
@@ -145,8 +145,8 @@ class RunningSandbox:
         if lifecycle.reason or not self.leftovers.may_exist():
             return lifecycle.end("closed")
 
-        def end(left: Left) -> None:
-            lifecycle.warnings += [] if lifecycle.reason else map(plain, left.as_cut())
+        def end(left: Remaining) -> None:
+            lifecycle.warnings += [] if lifecycle.reason else map(plain, left.killed_warnings())
             lifecycle.end("closed")
 
         self.wind_down()
@@ -187,9 +187,11 @@ class RunningSandbox:
         if not report.has_leftovers:
             self.finish(execution)
 
-    def stop_listening(self, execution: Execution, left: Left) -> None:
+    def stop_listening(self, execution: Execution, left: Remaining) -> None:
         execution.wait = None
-        execution.warnings += left.as_unheard() if execution.is_output_open() and not execution.cause else ()
+        execution.warnings += (
+            left.background_warnings() if execution.is_output_open() and not execution.cause else ()
+        )
         self.lifecycle.attempt(lambda: self.finish(execution))
 
     def is_relaying(self) -> bool:
@@ -213,7 +215,7 @@ class RunningSandbox:
         self.lifecycle.attempt(lambda: self.masks.after_use(is_vacant))
         self.egress.flush()
         self.counters = self.isolation.enforcer.counters()
-        result = execution.finish(self.counters, self.readers)
+        result = execution.finish(self.counters, self.descriptors)
         del self.executions[request.id]
         result.warnings.extend(self.plan.notes if execution.serial == 1 else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())

@@ -12,7 +12,7 @@ import time
 from typing import NoReturn
 
 from fumehood.errors import FumehoodError, SetupError
-from fumehood.evidence.state import has_mail, take_cancellations, unswept_path
+from fumehood.evidence.state import has_cancellations, take_cancellations, unswept_path
 from fumehood.ipc import messages, wire
 from fumehood.ipc.plan import MASKS
 from fumehood.kernel.pidfd import pidfd_open
@@ -26,29 +26,29 @@ from fumehood.supervisor.lifecycle import Lifecycle
 from fumehood.supervisor.masks.mask import MAX_KEPT_OPEN
 from fumehood.supervisor.reactor import Reactor
 from fumehood.supervisor.sandbox import RunningSandbox
-from fumehood.supervisor.startup import Launch
+from fumehood.supervisor.startup import Startup
 from fumehood.supervisor.teardown import tear_down
 
 TICK_SECONDS = 0.1  # how often masks and `fumehood cancel` are looked at
 PRUNE_SECONDS = 60
 IDLE_SECONDS = 0.5  # with no sandbox, before memory is given back
-WORTH_SHRINKING = 16  # launches
+RELEASE_AFTER = 16  # launches
 
 
 class Supervisor:
     def __init__(self, sock: _socket.socket, launcher: Launcher) -> None:
         self.reactor = Reactor()
         self.launcher = launcher
-        self.launching: dict[str, Launch] = {}
+        self.launching: dict[str, Startup] = {}
         self.running: dict[str, RunningSandbox] = {}
-        self.ticking = self.leaving = False
-        self.launches = self.shrunk_at = 0
+        self.ticking = self.is_stopping = False
+        self.launches = self.released_at = 0
         self.pruned: dict[str, float] = {}  # when, by state folder
-        self.lifeline = Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.leave)
+        self.lifeline = Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.stop)
         # The socket alone would not do: a child that the caller forked may hold it open.
-        self.reactor.watch(pidfd_open(os.getppid()), self.leave)
+        self.reactor.watch(pidfd_open(os.getppid()), self.stop)
         woken, waker = os.pipe()
-        self.reactor.watch(woken, self.leave)
+        self.reactor.watch(woken, self.stop)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: os.write(waker, b"."))
 
@@ -56,7 +56,7 @@ class Supervisor:
         try:
             match request:
                 case messages.Execute():
-                    admission.admit("another command", admission.COMMAND + self.promised())
+                    admission.admit("another command", admission.COMMAND + self.reserved_descriptors())
                     self.find(request.sandbox).execute(request, caller, fds)
                 case messages.Start():
                     self.start(request, caller, fds)
@@ -86,7 +86,7 @@ class Supervisor:
             caller.send(messages.Failure.of(error))
             caller.close()
 
-    def promised(self) -> int:
+    def reserved_descriptors(self) -> int:
         """The descriptors that launches under way will take."""
         return admission.LAUNCHING * sum(not launch.lifecycle.reason for launch in self.launching.values())
 
@@ -99,18 +99,18 @@ class Supervisor:
         return {id: part.lifecycle for parts in (self.launching, self.running) for id, part in parts.items()}
 
     def start(self, request: messages.Start, caller: Channel, fds: list[int]) -> None:
-        if self.leaving:  # nothing would end this one
+        if self.is_stopping:  # nothing would end this one
             raise SetupError("the supervisor is ending", remedy="start a new sandbox")
-        admission.admit("another sandbox", admission.SANDBOX + self.promised())
+        admission.admit("another sandbox", admission.SANDBOX + self.reserved_descriptors())
         journal = Journal(request, fds.pop() if fds else None)
-        futures.run(self.supervise(Launch(self.reactor, self.launcher, request, journal, caller)))
+        futures.run(self.supervise(Startup(self.reactor, self.launcher, request, journal, caller)))
         self.launches += 1
         if not self.ticking:
             self.ticking = True
             self.reactor.later(TICK_SECONDS, self.tick)
-        self.tidy(request)
+        self.prune_in_background(request)
 
-    async def supervise(self, launch: Launch) -> None:
+    async def supervise(self, launch: Startup) -> None:
         """One sandbox's whole life. It stays in `running` until the caller closes it."""
         self.launching[launch.request.id] = launch
         sandbox = await launch.run()
@@ -127,7 +127,7 @@ class Supervisor:
             masks = min(sum(mount.kind in MASKS for mount in plan.mounts) if plan else 0, MAX_KEPT_OPEN)
             servers = {}
             try:
-                admission.admit("another sandbox", admission.COMMAND + self.promised() + masks)
+                admission.admit("another sandbox", admission.COMMAND + self.reserved_descriptors() + masks)
                 for name, (sandbox, argv) in request.servers.items():
                     from fumehood.supervisor.local_servers import ServerBox
 
@@ -158,7 +158,7 @@ class Supervisor:
         else:
             lifecycle.end("closed")
 
-    def tidy(self, request: messages.Start) -> None:
+    def prune_in_background(self, request: messages.Start) -> None:
         """Clears up after earlier runs, now and then, and off the path of any launch."""
         if time.monotonic() - self.pruned.get(request.state, -PRUNE_SECONDS) < PRUNE_SECONDS:
             return
@@ -167,7 +167,7 @@ class Supervisor:
         def work() -> None:
             with contextlib.suppress(OSError, FumehoodError):
                 cgroups.sweep(request.cgroup_root)
-                prune_if_due(request.state, lambda: self.leaving)
+                prune_if_due(request.state, lambda: self.is_stopping)
                 if os.path.exists(unswept_path(request.state)):
                     from fumehood.workspace.checkpoint import space
 
@@ -183,15 +183,15 @@ class Supervisor:
     def tick(self) -> None:
         live = {id: lifecycle for id, lifecycle in self.lifecycles().items() if not lifecycle.reason}
         for state in {lifecycle.state for lifecycle in live.values()}:
-            if has_mail(state):
+            if has_cancellations(state):
                 self.read_cancellations(state, {id: it for id, it in live.items() if it.state == state})
         for sandbox in list(self.running.values()):
             sandbox.lifecycle.attempt(sandbox.tick)
         self.ticking = bool(live)
         if live:
             self.reactor.later(TICK_SECONDS, self.tick)
-        elif (launches := self.launches) >= self.shrunk_at + WORTH_SHRINKING:
-            self.reactor.later(IDLE_SECONDS, lambda: self.shrink(launches))
+        elif (launches := self.launches) >= self.released_at + RELEASE_AFTER:
+            self.reactor.later(IDLE_SECONDS, lambda: self.release_memory(launches))
 
     def read_cancellations(self, state: str, sandboxes: dict[str, Lifecycle]) -> None:
         """Acts on what `fumehood cancel` has left in the state folder."""
@@ -200,18 +200,18 @@ class Supervisor:
         for id in take_cancellations(state, sandboxes.keys() | commands.keys()):
             sandboxes[id].end("cancelled") if id in sandboxes else commands[id].cancel()
 
-    def shrink(self, launches: int) -> None:
-        """Ended sandboxes are cycles, which wait for a full collection; malloc then keeps what they held."""
+    def release_memory(self, launches: int) -> None:
+        """Ended sandboxes are reference cycles, which need a full collection. Then malloc must be trimmed."""
         from fumehood.kernel.libc import libc
 
         if launches != self.launches:
             return  # it was not idle after all
-        self.shrunk_at = launches
+        self.released_at = launches
         gc.collect()
         if trim := getattr(libc, "malloc_trim", None):  # glibc's
             trim(0)
 
-    def leave(self) -> NoReturn:
+    def stop(self) -> NoReturn:
         """The caller is gone, so its sandboxes end, each with a sealed log."""
         raise SystemExit
 
@@ -219,10 +219,10 @@ class Supervisor:
         try:
             self.reactor.run()
         finally:
-            self.leaving = True
+            self.is_stopping = True
             self.lifeline.close()  # so that a caller which lives on knows to start another supervisor
             for fd, callbacks in list(self.reactor.watched.items()):
-                if self.leave in callbacks.values():
+                if self.stop in callbacks.values():
                     self.reactor.unwatch(fd)
             lifecycles = self.lifecycles().values()
             for lifecycle in lifecycles:

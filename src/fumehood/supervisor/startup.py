@@ -24,10 +24,10 @@ from fumehood.supervisor.levels import LEVELS
 from fumehood.supervisor.levels.isolation import Isolation, Setup
 from fumehood.supervisor.lifecycle import Lifecycle
 from fumehood.supervisor.masks.remount import Remounter
-from fumehood.supervisor.masks.watch import Masks
+from fumehood.supervisor.masks.watch import MaskWatch
 from fumehood.supervisor.polling import fallocate
 from fumehood.supervisor.polling.polls import Polls
-from fumehood.supervisor.reactor import Reactor, Readers
+from fumehood.supervisor.reactor import Reactor, WatchedDescriptors
 from fumehood.supervisor.sandbox import RunningSandbox
 from fumehood.supervisor.status import StatusFile
 
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 SETUP_SECONDS = 60  # a hung network file system can hold a mount up for good
 
 
-class Launch:
+class Startup:
     def __init__(
         self, reactor: Reactor, launcher: Launcher, request: messages.Start, journal: Journal, caller: Channel
     ) -> None:
@@ -94,7 +94,7 @@ class Launch:
         egress = self.make_egress(plan, servers, lambda *question: isolation.init.ask(*question))
         remounter = Remounter(self.launcher)
         project = self.make_project(plan, remounter)
-        masks = Masks(plan, reactor, remounter, project, lifecycle.on_mask_lost)
+        masks = MaskWatch(plan, reactor, remounter, project, lifecycle.on_mask_lost)
         undo.callback(masks.end)
         is_disk_polled = limits["disk"].mechanism == POLLED
         filter_prefix = fallocate.filter_prefix(plan, request.state) if is_disk_polled else b""
@@ -130,9 +130,9 @@ class Launch:
             await isolation.ready()
             status = StatusFile(isolation.take("status")[0], plan, limits)
             undo.callback(status.close)
-            readers = Readers(reactor)
-            undo.callback(readers.close)
-            watcher = self.watch_files(plan, isolation, readers, status) if plan.watch else None
+            descriptors = WatchedDescriptors(reactor)
+            undo.callback(descriptors.close)
+            watcher = self.watch_files(plan, isolation, descriptors, status) if plan.watch else None
             masks.watch(isolation.pid, isolation.take("remount"))
             state = isolation.attest(self.journal.scrub)
             if connections := isolation.connections():
@@ -163,7 +163,7 @@ class Launch:
             masks=masks,
             polls=polls,
             status=status,
-            readers=readers,
+            descriptors=descriptors,
             watcher=watcher,
             project=project,
             checkpoint=checkpoint,
@@ -211,13 +211,13 @@ class Launch:
         return checkpoint
 
     def watch_files(
-        self, plan: Plan, isolation: Isolation, readers: Readers, status: StatusFile
+        self, plan: Plan, isolation: Isolation, descriptors: WatchedDescriptors, status: StatusFile
     ) -> "Watcher":
         from fumehood.supervisor.watch import Watcher
 
         denials = self.denials
         (listener,) = isolation.take("watch")
-        readers.add(listener, lambda: watcher.on_readable())
+        descriptors.add(listener, lambda: watcher.on_readable())
         watcher = Watcher(
             listener,
             plan,

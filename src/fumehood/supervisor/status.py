@@ -59,7 +59,7 @@ class StatusFile:
             self._folder = -1
 
     def _update(self) -> None:
-        """The refusal holds whether or not it can be told. The next version makes up for a lost one."""
+        """A failed write is ignored: the refusal holds anyway, and the next version lists it."""
         with suppress(OSError):
             if self._folder >= 0 and self._free() >= self._least_free:
                 self._write()

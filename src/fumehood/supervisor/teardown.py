@@ -31,7 +31,7 @@ async def tear_down(sandbox: RunningSandbox) -> None:
     sandbox.masks.end()
     sandbox.finish_commands()
     sandbox.status.close()
-    sandbox.readers.close()
+    sandbox.descriptors.close()
     warnings = []
     if sandbox.project:
         warnings += await finish_project(sandbox.project, lifecycle, sandbox.masks.suspects)

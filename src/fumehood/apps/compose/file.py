@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError, PolicyError
+from fumehood.planner.levels import PLANNERS
 from fumehood.policy import Policy, schema
 from fumehood.policy.document import Document
 from fumehood.policy.reader import (
@@ -124,7 +125,7 @@ def _with_policy_loaded(name: str, entry: Compartment, document: Document) -> Co
             policy = Policy.load(anchor(entry.policy, folder))
         else:
             policy = schema.from_table(entry.policy or {}, folder)
-        if policy.isolation != "namespaces":
+        if not PLANNERS[policy.isolation].has_namespaces:
             message = 'with isolation = "landlock" it could watch the names of the others\' files'
             raise PolicyError(message, "remove isolation: compartments need namespaces")
         if entry.workspace:

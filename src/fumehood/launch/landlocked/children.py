@@ -21,7 +21,7 @@ NEWEST = 64  # how many of the latest PIDs are tried besides the listing
 
 
 class Children:
-    """Made before Landlock closes /proc."""
+    """Makes this process a subreaper. It opens /proc, so it must be made before Landlock applies."""
 
     def __init__(self) -> None:
         prctl(PR_SET_CHILD_SUBREAPER, 1)
@@ -42,7 +42,7 @@ class Children:
             yield from filter(is_child, range(last, max(last - NEWEST, 1), -1))
 
     def kill_all(self, reap: Callable[[], object]) -> None:
-        """Ends on the kernel's word that there is no child, and not on /proc. `reap` must not block."""
+        """Returns when waitid, and not just /proc, finds no child. `reap` must not block."""
         reap()
         while has_children():
             for pid in self:

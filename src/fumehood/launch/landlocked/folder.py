@@ -6,8 +6,8 @@ import fcntl
 import os
 
 
-class Folder:
-    """Locked for as long as its keeper lives, so an unlocked one is a killed keeper's."""
+class PrivateFolder:
+    """Locked for as long as its keeper lives, so an unlocked one was left by a killed keeper."""
 
     def __init__(self, path: str) -> None:
         self.path, self.parent = path, os.path.dirname(path)
@@ -33,7 +33,7 @@ class Folder:
             os.symlink(points_to, path)
 
     def remove(self) -> None:
-        """And those that were left behind. Only once the workload is gone."""
+        """Also removes the folders of killed keepers. Call it only once the workload is gone."""
         remove_tree(self.path)
         guard, left = lock(self.parent, fcntl.LOCK_EX), []
         for name in os.listdir(self.parent):

@@ -5,16 +5,16 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _socket
 import fcntl
-import marshal
 import os
-import resource
 
 from fumehood.ipc import wire
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
 from fumehood.kernel.process import close_all_but
-from fumehood.launch import commands
+from fumehood.launch.commands import Commands
+from fumehood.launch.confine import apply_limits, detach_standard_streams
 from fumehood.launch.init import report_failure, serve
+from fumehood.launch.job import TIOCSCTTY, fork_and_exec
 from fumehood.launch.landlocked import SCOPED_ABI
 from fumehood.launch.landlocked.children import Children, reap_all
 from fumehood.launch.landlocked.filter import program
@@ -24,8 +24,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
-
-TIOCSCTTY = 0x540E
 
 
 def main(
@@ -43,18 +41,10 @@ def main(
         marks = Marks(open_children(), children.__iter__)
         oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         descriptors = os.open("/proc/self/fd", os.O_RDONLY)
-        null = os.open("/dev/null", os.O_RDWR)
-        for fd in range(3):
-            os.dup2(null, fd)
-        os.close(null)
+        detach_standard_streams()
         os.umask(spec["umask"])
         step = "limits"
-        rlimits, cgroups = reader.receive()
-        for fd in cgroups:
-            os.write(fd, b"0")
-        wire.close_all(cgroups)
-        for kind, soft, hard in marshal.loads(rlimits):
-            resource.setrlimit(kind, (soft, hard))
+        apply_limits(reader)
         privileges.forbid_tracing()
         step = "landlock"
         ruleset.restrict_self()
@@ -70,7 +60,7 @@ def main(
         return report_failure(sock, step, error)
     wire.send(sock, wire.pack("ready", ruleset.abi, *observed))
     try:
-        serve(reader, Commands(sock, spec, oom_score, children, marks), None, keeper)
+        serve(reader, HostCommands(sock, spec, oom_score, children, marks), None, keeper)
     finally:
         children.kill_all(reap_all)
 
@@ -100,8 +90,8 @@ def is_refused(act: Callable[[], object]) -> bool:
     return False
 
 
-class Commands(commands.Commands):
-    """Replaces every method that takes all of /proc, or all that can be signalled, for the sandbox's own."""
+class HostCommands(Commands):
+    """For an init among the host's processes, which must not take all of /proc for the sandbox's own."""
 
     def __init__(
         self, sock: _socket.socket, spec: dict[str, Any], oom_score: int, children: Children, marks: Marks
@@ -130,33 +120,10 @@ class Commands(commands.Commands):
         """posix_spawn can only take a terminal by its name, which Landlock refuses."""
         if self.job or not self.terminal:
             return super().start(path, argv, env, actions)
-        failure, failed = os.pipe()
-        try:
-            if (pid := os.fork()) == 0:
-                become(path, argv, env, self.terminal[1], failed)
-        except OSError:
-            os.close(failure)
-            raise
-        finally:
-            os.close(failed)
-        code = os.read(failure, 1)
-        os.close(failure)
-        if code:
-            raise OSError(code[0], "exec")
-        return pid
+        return fork_and_exec(self.take_terminal, path, argv, env)
 
-
-def become(path: bytes, argv: list[bytes], env: dict[bytes, bytes], terminal: int, failed: int) -> None:
-    try:
+    def take_terminal(self) -> None:
         os.setsid()
-        fcntl.ioctl(terminal, TIOCSCTTY, 0)
+        fcntl.ioctl(self.terminal[1], TIOCSCTTY, 0)
         for fd in range(3):
-            os.dup2(terminal, fd)
-        for number in commands.IGNORED_BY_PYTHON:
-            _signal.signal(number, _signal.SIG_DFL)
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-        os.execve(path, argv, env)
-    except OSError as error:
-        os.write(failed, bytes([error.errno or 1]))
-    finally:
-        os._exit(127)
+            os.dup2(self.terminal[1], fd)

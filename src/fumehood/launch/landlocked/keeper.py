@@ -17,8 +17,8 @@ from fumehood.kernel.process import Title, close_all_but, signals
 from fumehood.launch.init import report_failure
 from fumehood.launch.landlocked import MINIMUM_ABI, init
 from fumehood.launch.landlocked.children import Children, reap_all
-from fumehood.launch.landlocked.folder import Folder
-from fumehood.launch.landlocked.metadata import Broker
+from fumehood.launch.landlocked.folder import PrivateFolder
+from fumehood.launch.landlocked.metadata import Mediator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,33 +27,15 @@ if TYPE_CHECKING:
 ACCESS = {"write": landlock.WRITE, "scratch": landlock.WRITE, "device": landlock.DEVICE}
 
 
-def start(fd: int, title: Title) -> None:
-    """In the launcher."""
-    sock = _socket.socket(fileno=fd)
-    try:
-        pid = os.fork()
-    except OSError as error:
-        report_failure(sock, "fork", error)
-    else:
-        if pid == 0:
-            try:
-                Keeper(sock, title).main()
-            finally:
-                os._exit(0)
-    sock.close()
-
-
 class Keeper:
     def __init__(self, sock: _socket.socket, title: Title) -> None:
         self.sock, self.title = sock, title
         self.step, self.path = "keeper", ""  # for the error message
-        self.folder: Folder | None = None
+        self.folder: PrivateFolder | None = None
 
     def main(self) -> None:
         close_all_but(0, 1, 2, self.sock.fileno())
         os.setsid()
-        # The launcher ignores it, and so the kernel would free a child's number the moment that it ends.
-        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         self.title.set(b"fumehood-keeper")
         children = None
         try:
@@ -78,7 +60,7 @@ class Keeper:
         privileges.set_no_new_privs()
         self.step = "folder"
         os.umask(0o077)
-        self.folder = Folder(spec["private"])
+        self.folder = PrivateFolder(spec["private"])
         scratch = [path for kind, path, _ in spec["grants"] if kind == "scratch"]
         self.folder.fill(scratch, spec["files"], spec["symlinks"])
         ruleset = self.ruleset(spec["grants"])
@@ -118,14 +100,14 @@ class Keeper:
         poll.register(self.sock, select.POLLRDHUP)
         for source in (init_ended, self.told_to_end, from_init.sock.fileno()):
             poll.register(source, select.POLLIN)
-        broker = None
+        mediator = None
         while True:
             for fd, events in poll.poll():
-                if broker and fd == broker.listener and events & select.POLLIN:
-                    broker.answer_one()
-                elif not broker and fd == from_init.sock.fileno():
-                    broker = Broker(from_init.receive()[1][0], writable)
+                if mediator and fd == mediator.listener and events & select.POLLIN:
+                    mediator.answer_one()
+                elif not mediator and fd == from_init.sock.fileno():
+                    mediator = Mediator(from_init.receive()[1][0], writable)
                     poll.unregister(fd)
-                    poll.register(broker.listener, select.POLLIN)
+                    poll.register(mediator.listener, select.POLLIN)
                 else:
                     return

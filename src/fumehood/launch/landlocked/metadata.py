@@ -33,7 +33,7 @@ SHAPES: dict[str, tuple[int | None, int | None, int, int | None]] = {
 }
 
 
-class Broker:
+class Mediator:
     def __init__(self, listener: int, writable: list[str]) -> None:
         self.listener = listener
         self.writable = tuple(os.fsencode(path) + b"/" for path in writable)

@@ -41,7 +41,8 @@ class Landlock(Isolation):
         plan, status = self.plan, procfs.read_status(self.pid)
         uids = set(map(int, status["Uid"].split()))
         program = seccomp_program(self.init.ready.value.landlock_abi)
-        state = read_back.complete(self, procfs.read_privileges(status), program, INIT_DESCRIPTORS) | {
+        state = read_back.complete(self, procfs.read_privileges(status), program, INIT_DESCRIPTORS)
+        state |= {
             "pid": self.pid,
             "uid": min(uids),
             "host_uid": min(uids),

@@ -56,7 +56,7 @@ def split(plan: Plan, scratch: int, own: Callable[[str], str]) -> tuple[Base, Mo
 
 
 class Spare:
-    """With a base it has a copy of the host's mounts, so it is good only until those change."""
+    """An init that was forked ahead. With a base it copies the host's mounts, and expires if they change."""
 
     def __init__(self, sock: _socket.socket, base: Base | None, reactor: Reactor) -> None:
         self.sock, self.base, self.reactor = sock, base, reactor
@@ -65,7 +65,7 @@ class Spare:
         self.invalidated.register(sock, 0)
         if base is None:
             return
-        # All before init copies anything. The kernel tells each descriptor of a change once.
+        # Opened before init copies anything. Two, as the kernel reports a change to each descriptor once.
         self.sources = base.sources()
         try:
             self.tables += (os.open("/proc/self/mountinfo", os.O_RDONLY) for _ in range(2))
@@ -78,7 +78,7 @@ class Spare:
             self.close()
 
     def check(self) -> None:
-        """At once, or the copy would keep a disk busy that the host has unmounted."""
+        """Closes an expired spare at once, or its mounts would keep an unmounted disk busy."""
         if self.sock.fileno() >= 0 and self.invalidated.poll(0):
             self.close()
 

@@ -24,6 +24,8 @@ MAX_RECORDS = 64  # of one name
 
 
 class Doubt(NamedTuple):
+    """What a sandbox may have done to a file while it had no mask."""
+
     is_read: bool = False  # or may have been
     is_written: bool = False
     is_anyones: bool = False  # the name was free for a while, and there is no telling who took it
@@ -82,7 +84,7 @@ class Accesses:
                 records.append(record.mask | (records.pop() if len(records) >= MAX_RECORDS else 0))
 
     def forget(self, missing: set[str]) -> None:
-        """All that has been collected is from before the next loss of a mask, but for these paths."""
+        """Drops the records so far, as their masks were in place. Those of `missing` paths are kept."""
         oldest = time.monotonic() - SAVE_SECONDS
         for path, records in list(self._records.items()):
             is_new = (
@@ -95,7 +97,7 @@ class Accesses:
         self._is_incomplete &= bool(missing)
 
     def clear(self, path: str, is_lost_again: bool) -> None:
-        """After a verdict. A loss that follows at once may have come before the last `collect`, or after."""
+        """Resets a path after a verdict. If its mask is already lost again, that loss is recorded."""
         self._records[path], self._since[path] = [DELETE] * is_lost_again, time.monotonic()
         self._turns[path] = [0] * is_lost_again
         for source in self._sources.get(path, ()) if is_lost_again else self._sources.pop(path, ()):

@@ -14,7 +14,7 @@ class Activity:
     def __init__(self) -> None:
         self.proc = -1
         self._last: Sample | None = None
-        self._resting: Sample | None = {}  # how it has stood since before any mask was lost
+        self._baseline: Sample | None = {}  # a sample from a time when every mask was in place
 
     def sample(self) -> Sample | None:
         found = {}
@@ -30,7 +30,7 @@ class Activity:
         return found
 
     def sample_at_rest(self) -> Sample | None:
-        """None unless every thread sleeps, in which case its next turn changes the sample."""
+        """A sample, or None if a thread is running. Any later run of a thread changes the sample."""
         sample = self.sample()
         try:
             states = {self._read(f"{task}/stat").rpartition(b") ")[2][:1] for task in sample or ()}
@@ -38,20 +38,20 @@ class Activity:
             return None
         return sample if states <= {b"S", b"T", b"Z"} else None
 
-    def settle(self, sample: Sample | None, is_at_rest: bool) -> None:
-        """For a sample from before every mask was seen in place. A running thread's time moves by ticks."""
-        self._resting = sample if sample == self._last or is_at_rest else None
+    def set_baseline(self, sample: Sample | None, is_at_rest: bool) -> None:
+        """Call it once every mask was seen in place. Two samples must agree: CPU time moves only by ticks."""
+        self._baseline = sample if sample == self._last or is_at_rest else None
         self._last = sample
 
-    def wake(self) -> None:
+    def clear_baseline(self) -> None:
         """Init is about to act for the caller."""
-        self._last = self._resting = None
+        self._last = self._baseline = None
 
     def is_idle(self) -> bool:
-        return self._resting is not None and self.sample() == self._resting
+        return self._baseline is not None and self.sample() == self._baseline
 
     def handle_to(self, file: os.stat_result) -> Handle:
-        """The strongest that any process may have."""
+        """The strongest access that any process may have to the file, through a descriptor."""
         found: set[Handle] = set()
         for pid in self._processes():
             try:

@@ -36,10 +36,10 @@ class Mask:
         self.base = base  # the kind of mount that it lies on
         self.is_guarded_file = role not in ("pin", "grant") and not mount.is_dir
         self.fd = self._latest = -1
-        self.look()
-        self.settle()
+        self.reopen()
+        self.accept()
 
-    def look(self) -> None:
+    def reopen(self) -> None:
         """Notes which file is there now. While it is open, no other can have its inode number."""
         self._latest = _closed(self._latest)
         if self.is_kept:
@@ -48,8 +48,8 @@ class Mask:
         found = os.fstat(self._latest) if self._latest >= 0 else None
         self.identity = (found.st_dev, found.st_ino) if found else identity(self.path)
 
-    def settle(self) -> None:
-        """Takes the file of the last look for the host's own."""
+    def accept(self) -> None:
+        """Accepts the file that `reopen` last found as the host's own version."""
         _closed(self.fd)
         self.fd, self._latest = self._latest, -1
         self.folder = identity(parent(self.path)) if self.role == "config" else None

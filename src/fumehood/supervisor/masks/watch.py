@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from fumehood.ipc.plan import Mount, Plan
 from fumehood.kernel import fanotify
-from fumehood.kernel.process import ask_for_short_turns
+from fumehood.kernel.process import request_short_time_slice
 from fumehood.kernel.procfs import read_mounts
 from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, Doubt, close_later
 from fumehood.supervisor.masks.activity import Activity
@@ -30,8 +30,8 @@ MAX_ROUNDS = 100  # of one path being replaced again while it is being masked
 PAUSE = 50  # times as long as a look took, before the next
 
 
-class Masks:
-    """Made before the mounts are, so that no change falls between the two."""
+class MaskWatch:
+    """Must be made before the mounts, or a change between the two would be missed."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Masks:
         self.suspects: dict[str, Version | None] = {}  # files that it may have written, and what they were
         self.locks: set[tuple[int, int]] = set()
         self.mountinfo = self.moves = self.pid = -1
-        self.is_vacant = True  # there is no process but init, so nothing is lost by waiting for its next use
+        self.is_vacant = True  # no process but init, so a lost mask can wait for the next request
         self.is_over = self.have_mounts_changed = False
         self.next_look = self.saving_until = 0.0
 
@@ -69,14 +69,14 @@ class Masks:
             self.accesses.collect()
             self._forget()
         self.is_vacant = False
-        self.activity.wake()
+        self.activity.clear_baseline()
 
     def after_use(self, is_vacant: bool) -> None:
         sample = None if is_vacant or not self.masks else self.activity.sample_at_rest()
         if not self.check() and not self.saving_until:
             self.is_vacant = is_vacant
             if sample:
-                self.activity.settle(sample, True)
+                self.activity.set_baseline(sample, True)
 
     def tick(self, is_vacant: bool) -> None:
         began = time.monotonic()
@@ -91,20 +91,20 @@ class Masks:
             self.accesses.collect()
             if not self.check():
                 self._forget()
-                self.activity.settle(sample, is_vacant)
+                self.activity.set_baseline(sample, is_vacant)
                 self.is_vacant = is_vacant
         self.next_look = (now := time.monotonic()) + min(PAUSE * (now - began), 2) - 0.1
         if self.is_vacant:
             self.remounter.stop()
         elif not self.is_over and not self.remounter.reader:
-            ask_for_short_turns()
+            request_short_time_slice()
             with suppress(OSError):  # only to be quick later: a lost mask starts it too, or ends the sandbox
                 self.remounter.start()
             self._watch_moves(self.masks)
 
     def check(self) -> bool:
         """True if the host had replaced or removed anything."""
-        return self._mend([mask for mask in self.masks if mask.is_lost()])
+        return self._restore([mask for mask in self.masks if mask.is_lost()])
 
     def end(self) -> None:
         """Every process is gone. The last of them may have used a path whose mask had just been lost."""
@@ -146,7 +146,7 @@ class Masks:
             self._check_mounts()
 
     def _check_mounts(self) -> None:
-        """For a new file that has the inode number of the old, which one that is kept open cannot."""
+        """Finds replaced files that reuse the old inode number. That happens only to files not kept open."""
         unsure = [m for m in self.masks if m.fd < 0 and m.identity] if self.have_mounts_changed else []
         self.have_mounts_changed = False
         if unsure := [mask for mask in unsure if mask.role != "pin"]:
@@ -156,12 +156,12 @@ class Masks:
                 return  # init has ended
             except OSError:
                 mounted = set()
-            self._mend([mask for mask in unsure if mask.mount.target not in mounted])
+            self._restore([mask for mask in unsure if mask.mount.target not in mounted])
 
     def _forget(self) -> None:
         self.accesses.forget({mask.path for mask in self.masks if mask.identity is None})
 
-    def _mend(self, lost: list[Mask]) -> bool:
+    def _restore(self, lost: list[Mask]) -> bool:
         if removed := [mask for mask in lost if self.project and self.project.is_removed(mask.path)]:
             self.masks, lost = ([m for m in masks if m not in removed] for masks in (self.masks, lost))
             for mask in removed:
@@ -180,7 +180,7 @@ class Masks:
     def _look_again(self) -> None:
         """A file that has gone is either about to be saved, or removed, or taken by the sandbox."""
         missing = [mask for mask in self.masks if mask.identity is None]
-        self._mend([mask for mask in missing if identity(mask.path)])
+        self._restore([mask for mask in missing if identity(mask.path)])
         if time.monotonic() < self.saving_until and any(mask.identity is None for mask in missing):
             self.reactor.later(POLL_SECONDS, self._look_again)
         else:
@@ -198,7 +198,7 @@ class Masks:
         if self.project and mount.kind in ("stand_in", "shadow"):
             source = self.project.run.source(mount.target)
         for _ in range(MAX_ROUNDS):
-            mask.look()
+            mask.reopen()
             if mask.identity is None or mask.base == "stage" or self.is_over:  # an overlay keeps its masks
                 return 0
             if mask.role == "grant" and (os.path.islink(mask.path) or os.path.isdir(mask.path)):
@@ -222,7 +222,7 @@ class Masks:
             if harm := self._harm(mask, is_idle) or failure:
                 self.on_loss(f"the host replaced or moved {mask.path}, and {harm}")
             elif mask.identity:
-                mask.settle()
+                mask.accept()
                 self._watch_moves([mask] * (self.moves >= 0))
                 if mask.is_guarded_file:
                     self.accesses.watch(parent(mask.path))
@@ -268,8 +268,8 @@ class Masks:
         path = os.readlink(f"/proc/self/fd/{mask.fd}")
         if not os.fstat(mask.fd).st_nlink or path == mask.path or not within(path, self.workspace):
             return ""
-        mask.settle()  # so that it is looked at once
-        mask.look()
+        mask.accept()  # so that it is looked at once
+        mask.reopen()
         error = 0 if self.is_over else self.remounter.mount("hide", path, "", mask.mount.is_dir)
         self.accesses.collect()
         is_seen = not is_idle and (mask.mount.is_dir or self.accesses.was_opened(path))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from fumehood.supervisor.polling import processes
-from fumehood.supervisor.polling.processes import GONE, Family
+from fumehood.supervisor.polling.processes import GONE, ProcessTree
 
 PAGE = resource.getpagesize()
 REAP_SECONDS = 0.1  # for a parent to wait for a child that has ended
@@ -31,18 +31,18 @@ class Authorship:
         self.was_behind = False
         self.loses_counts = False  # a child's counts reach its parent only if the parent waits for it
 
-    def update(self, family: Family, growth: int, growth_by_now: Callable[[], int]) -> bool:
+    def update(self, tree: ProcessTree, growth: int, growth_by_now: Callable[[], int]) -> bool:
         """Returns whether the sandbox has run since the last call.
 
         The disk's growth since then is read before and after the processes are, as they may write meanwhile.
         A process that is ending, as one always is in a build, shows in its parent's counts by the next call.
         """
         cpu = self.cpu
-        is_unreadable = self.read(family)
+        is_unreadable = self.read(tree)
         awaited = [since for key, since in self.hidden.items() if key not in self.charged]
-        is_whole = not (family.is_changing or awaited)
+        is_whole = not (tree.is_changing or awaited)
         # Nobody may read init's own count of writes, so what it has waited for is not known.
-        reaped = family.init.reaped_faults if family.init else -1
+        reaped = tree.init.reaped_faults if tree.init else -1
         has_lost_some = reaped != self.reaped or any(time.monotonic() - at > REAP_SECONDS for at in awaited)
         has_run = has_lost_some or not is_whole or cpu != self.cpu
         totals = tuple(sum(count[n] for count in self.counts.values()) for n in (0, 1))
@@ -66,17 +66,17 @@ class Authorship:
         self.excused += max(growth - written, 0)
         return has_run
 
-    def read(self, family: Family) -> bool:
+    def read(self, tree: ProcessTree) -> bool:
         """Returns whether a process that is alive keeps its counts from view."""
         is_unreadable = False
         cpu, counts, hidden = {}, {}, {}
-        for process in family.members:
+        for process in tree.members:
             key = process.pid, process.started
             self.loses_counts |= process.ignores_children
             try:
                 if process.threads:
                     cpu[key] = processes.cpu_time_ns(process)
-                    io = processes.figures(f"/proc/{process.pid}/io")
+                    io = processes.read_counters(f"/proc/{process.pid}/io")
                     counts[key] = io[b"wchar"] + io[b"write_bytes"], process.faults + process.reaped_faults
             except GONE:
                 pass
@@ -91,6 +91,6 @@ class Authorship:
         return is_unreadable
 
     def share(self, growth: int, unwritten: float, missed: int) -> int:
-        """Of the growth of its folders. `missed` is the disk's growth while the sandbox had no process."""
+        """The sandbox's part of its folders' growth. `missed` is the growth while it had no process."""
         possible = self.written + min(unwritten, self.suspected)
         return int(min(growth, max(possible, growth - self.excused - missed)))

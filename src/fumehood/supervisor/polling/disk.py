@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from fumehood.machine.disks import Disk
 from fumehood.supervisor.polling.gauge import ROUTINE_PAUSE, ROUTINE_SECONDS, Gauge, Meter, Unseen
+from fumehood.supervisor.polling.metered import MeteredSandbox
 from fumehood.supervisor.polling.quota import ENTRY_BYTES, LEAST_STEP, HostDisk, Quota, Use
-from fumehood.supervisor.polling.target import Target
 
 if TYPE_CHECKING:
     from fumehood.supervisor.polling.authorship import Authorship
@@ -22,12 +22,12 @@ QUIET_PAUSE = 10  # times as long as a walk took, before the next, if the sandbo
 
 class DiskMeter(Meter):
     limit_name = "disk"
-    owner: Target
+    owner: MeteredSandbox
 
     def __init__(
         self,
         gauge: Gauge,
-        owner: Target,
+        owner: MeteredSandbox,
         disk: Disk,
         stated: int | None,
         most: float,
@@ -38,7 +38,7 @@ class DiskMeter(Meter):
         self.host, self.disk, self.peers = gauge.source, disk, peers
         self.quota = Quota(self.host, disk.places[0].path, stated, most)
         super().__init__(gauge, owner, self.quota.headroom(0, 1) // 2)
-        self.first_look = FIRST_WALK_SECONDS if stated else math.inf
+        self.first_check = FIRST_WALK_SECONDS if stated else math.inf
         self.is_shared = not all(place.is_private for place in disk.places)
         self.first_level = gauge.level
         self.unseen = Unseen(gauge.level)
@@ -70,10 +70,10 @@ class DiskMeter(Meter):
     def headroom(self) -> int:
         return self.quota.headroom(self.elsewhere(), len(self.peers) or 1)
 
-    def is_in_doubt(self) -> bool:
+    def may_be_over_limit(self) -> bool:
         return self.suspected - self.walked + self.exposure() - self.sampled >= self.headroom()
 
-    def look(self) -> Iterator[None]:
+    def check(self) -> Iterator[None]:
         self.sample()
         if self.needs_walk():
             yield from self.measure(is_stopped=False)
@@ -88,16 +88,16 @@ class DiskMeter(Meter):
             return self.exposure() - self.sampled
 
         before = growth()
-        self.has_run |= self.authorship.update(self.owner.family(), before, growth)
+        self.has_run |= self.authorship.update(self.owner.process_tree(), before, growth)
         self.sampled, self.suspected = self.sampled + before, self.authorship.suspected
 
     def needs_walk(self) -> bool:
         since = time.monotonic() - self.walk_ended
         has_written = self.authorship.written - self.written >= self.headroom()
-        if self.is_in_doubt():
+        if self.may_be_over_limit():
             # Making a file is in no process's count of what it wrote.
             has_written |= (self.free_inodes - self.host.free_inodes) * ENTRY_BYTES >= self.headroom()
-            return self.is_wanted or has_written or since >= QUIET_PAUSE * self.walk_seconds
+            return self.is_awaited or has_written or since >= QUIET_PAUSE * self.walk_seconds
         is_routine = since >= max(ROUTINE_SECONDS, ROUTINE_PAUSE * self.walk_seconds)
         is_outdated = self.disk.is_in_memory and self.quota.use.size - self.still_held() > self.quota.step
         return is_routine and self.has_run and (self.quota.is_stated or has_written or is_outdated)
@@ -115,7 +115,7 @@ class DiskMeter(Meter):
             wrote = self.authorship.written - written - (self.authorship.mapped - mapped)
             size = min(free - self.host.free, max(wrote, use.size - last.size))
             entries = min(free_inodes - self.host.free_inodes, use.entries - last.entries)
-            return self.quota.breach(use, self.elsewhere()) or self.quota.flood(size, entries)
+            return self.quota.breach(use, self.elsewhere()) or self.quota.breach_during_walk(size, entries)
 
         for _ in self.count(tally):
             is_stale = self.exposure() - self.sampled > max(self.quota.short // 4, LEAST_STEP)
@@ -140,7 +140,7 @@ class DiskMeter(Meter):
                 if not place.is_private:  # the host has moved it, and the sandbox still has it
                     tally.most_unseen = math.inf
         is_staged = any(place.is_private for place in self.disk.places)
-        yield from tally.count_held(self.owner.family().alive, self.owner.stage if is_staged else None)
+        yield from tally.count_held(self.owner.process_tree().alive, self.owner.stage if is_staged else None)
 
     def own(self, size: int, tally: "Tally") -> Use:
         if self.is_shared:
@@ -167,12 +167,15 @@ class DiskMeter(Meter):
 
     def stop(self) -> Iterator[None]:
         """Kills every process but init. The sandbox lives on."""
-        self.is_wanted = True  # holds the result back, or the next command could be killed too
+        self.is_awaited = True  # holds the result back, or the next command could be killed too
         self.owner.note_stop("disk", f"The sandbox was stopped because it {self.cause}")
         killed = self.owner.kill_all()
         deadline = time.monotonic() + DYING_SECONDS
-        while killed & {process.pid for process in self.owner.family().alive} and time.monotonic() < deadline:
+        while (
+            killed & {process.pid for process in self.owner.process_tree().alive}
+            and time.monotonic() < deadline
+        ):
             time.sleep(0.001)
             yield
         yield from self.measure(is_stopped=True)
-        self.quota.forgive()
+        self.quota.tolerate_current_use()

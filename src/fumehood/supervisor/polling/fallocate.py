@@ -1,4 +1,4 @@
-"""One call of fallocate can fill a disk between two looks, so the filter refuses one that would."""
+"""One call of fallocate can fill a disk between two checks, so the filter refuses one that would."""
 
 import errno
 import os

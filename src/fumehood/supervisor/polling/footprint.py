@@ -11,7 +11,7 @@ from typing import BinaryIO
 from fumehood.kernel import kcmp
 from fumehood.kernel.memfd import memfd_create
 from fumehood.supervisor.polling import processes
-from fumehood.supervisor.polling.processes import GONE, Process
+from fumehood.supervisor.polling.processes import GONE, ProcessInfo
 
 PRIVATE, SHARED, FILES, SYSV = "processes' own", "shared memory", "files in memory", "System V objects"
 INODE_BYTES = 1024  # about what the kernel needs for a file in a tmpfs
@@ -30,12 +30,12 @@ def shared_memory_device() -> int:
 
 
 class Footprint:
-    def __init__(self, alive: list[Process]) -> None:
+    def __init__(self, alive: list[ProcessInfo]) -> None:
         """Reads only the counters that the kernel keeps ready, and shows for any process."""
-        self.status: dict[Process, dict[bytes, int]] = {}
+        self.status: dict[ProcessInfo, dict[bytes, int]] = {}
         for process in alive:
             with suppress(*GONE):
-                self.status[process] = processes.figures(f"{process.folder}/status")
+                self.status[process] = processes.read_counters(f"{process.folder}/status")
         self.weights = {
             process: sum(status.get(name, 0) for name in (b"RssAnon", b"VmSwap", b"VmPTE"))
             for process, status in self.status.items()
@@ -60,7 +60,7 @@ class Footprint:
 
     def count_processes(self, has_scratch: bool) -> Iterator[None]:
         memfds: dict[int, int] = {}  # bytes, by inode
-        mapped: dict[Process, dict[int, int]] = {}  # how far into each inode
+        mapped: dict[ProcessInfo, dict[int, int]] = {}  # how far into each inode
         threads = {process.pid: process.threads[0] for process in self.status}
         for process, status in self.status.items():
             parent = threads.get(process.parent)
@@ -77,16 +77,16 @@ class Footprint:
         if has_scratch and self.status:
             self._count_scratch()
 
-    def _private(self, process: Process, status: dict[bytes, int]) -> int:
+    def _private(self, process: ProcessInfo, status: dict[bytes, int]) -> int:
         try:
-            shares = processes.figures(f"{process.folder}/smaps_rollup")
+            shares = processes.read_counters(f"{process.folder}/smaps_rollup")
             return shares[b"Pss_Anon"] + shares[b"SwapPss"] + status.get(b"VmPTE", 0)
         except GONE:  # or only that thread has ended
             return self.weights[process] if processes.is_alive(f"/proc/{process.pid}") else 0
         except (PermissionError, KeyError):
             return self.weights[process]
 
-    def _open_memfds(self, process: Process, memfds: dict[int, int]) -> int:
+    def _open_memfds(self, process: ProcessInfo, memfds: dict[int, int]) -> int:
         """Returns the bytes of those that no earlier process has."""
         added = 0
         try:
@@ -99,7 +99,7 @@ class Footprint:
             self._on_unreadable(process)
         return added
 
-    def _mapped(self, process: Process) -> dict[int, int]:
+    def _mapped(self, process: ProcessInfo) -> dict[int, int]:
         ends: dict[int, int] = {}
         try:
             for mapping, _ in processes.nameless_mappings(process):
@@ -112,7 +112,7 @@ class Footprint:
         return ends
 
     def _count_mappings(
-        self, mapped: dict[Process, dict[int, int]], memfds: dict[int, int]
+        self, mapped: dict[ProcessInfo, dict[int, int]], memfds: dict[int, int]
     ) -> Iterator[None]:
         """With no descriptor, only the pages that are mapped show. The rest of each is `most_unseen`."""
         ends: dict[int, int] = {}
@@ -162,6 +162,6 @@ class Footprint:
         self.parts[part] += size
         self.shared += size
 
-    def _on_unreadable(self, process: Process) -> None:
+    def _on_unreadable(self, process: ProcessInfo) -> None:
         if processes.is_alive(process.folder):
             self.most_unseen = math.inf

@@ -1,4 +1,4 @@
-"""One cheap figure for the whole host, which says when a sandbox needs a closer look.
+"""One cheap figure for the whole host, which says when a sandbox needs a closer check.
 
 A sandbox cannot have grown by more than its host has. So a thread reads the host's use of memory, or of one
 disk, and measures a sandbox only when that has risen by as much as the sandbox had left.
@@ -15,11 +15,11 @@ SHORTEST, LONGEST = 0.005, 0.05  # seconds between two readings
 # What one program frees can hide what another takes, so every sandbox is also measured now and then.
 ROUTINE_SECONDS = 1.0
 ROUTINES_A_SECOND = 50  # for all sandboxes together
-ROUTINE_PAUSE = 50  # times as long as the last look took
+ROUTINE_PAUSE = 50  # times as long as the last check took
 TRIES, RETRY_SECONDS = 3, 0.1
 
 
-class Source(Protocol):
+class GaugeSource(Protocol):
     def read(self) -> int:
         """The bytes in use."""
 
@@ -30,21 +30,21 @@ class Owner(Protocol):
     """What a meter may ask of its sandbox, from the gauge's thread."""
 
     def on_failure(self, limit: str, error: Exception) -> None: ...
-    def on_looked(self) -> None: ...
+    def on_checked(self) -> None: ...
 
 
 class Meter:
     """One sandbox's use of what a gauge shows."""
 
     limit_name: str
-    first_look = math.inf  # in seconds, if it should come before the routine one
+    first_check = math.inf  # in seconds, if it should come before the routine one
 
     def __init__(self, gauge: "Gauge", owner: Owner, headroom: int) -> None:
         self.gauge, self.owner = gauge, owner
         self.is_vacant = True  # no process but init
         self.is_closed = False
-        self.is_wanted = False  # a result waits for the next look
-        self.wanted_at = 0.0
+        self.is_awaited = False  # a result waits for the next check
+        self.awaited_at = 0.0
         self.first_growth = self.vacated_at = gauge.growth
         self.missed = gauge.growth  # the part of the gauge's growth that came while it had no process
         self.due_exposure = headroom
@@ -56,17 +56,17 @@ class Meter:
         with self.gauge.lock:
             return (self.vacated_at if self.is_vacant else self.gauge.growth) - self.missed
 
-    def look(self) -> Iterator[None]:
+    def check(self) -> Iterator[None]:
         """Measures, acts, and sets `due_exposure`. It yields now and then, to let other meters work."""
         raise NotImplementedError
 
-    def is_in_doubt(self) -> bool:
+    def may_be_over_limit(self) -> bool:
         """Whether the sandbox may have passed its limit since it was last measured."""
         return self.exposure() >= self.due_exposure
 
 
 class Gauge:
-    source: Source  # open while it has users
+    source: GaugeSource  # open while it has users
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -76,14 +76,14 @@ class Gauge:
         self.read_at = time.monotonic()
         self.users = 0
         self.watched: set[Meter] = set()
-        self.looks: dict[Meter, Iterator[None]] = {}  # under way
+        self.checks: dict[Meter, Iterator[None]] = {}  # under way
         self.due_growth = self.due_time = math.inf  # the earliest of any meter
         self.alarm = threading.Event()
         self.thread: threading.Thread | None = None
 
     # From the supervisor's loop
 
-    def join(self, open_source: Callable[[], Source]) -> None:
+    def join(self, open_source: Callable[[], GaugeSource]) -> None:
         with self.lock:
             if not self.users:
                 self.source = open_source()
@@ -109,8 +109,8 @@ class Gauge:
                 meter.missed += self.growth - meter.vacated_at
                 meter.is_vacant = False
             if meter not in self.watched:
-                meter.due_time = time.monotonic() + min(self.routine_seconds(), meter.first_look)
-                meter.first_look = math.inf
+                meter.due_time = time.monotonic() + min(self.routine_seconds(), meter.first_check)
+                meter.first_check = math.inf
                 self.watched.add(meter)
             self.expect(meter)
             self.start()
@@ -127,11 +127,11 @@ class Gauge:
         with self.lock:
             meter.vacated_at, meter.is_vacant = self.growth, True
 
-    def want(self, meter: Meter) -> None:
+    def check_now(self, meter: Meter) -> None:
         with self.lock:
             if meter in self.watched:
-                meter.is_wanted, self.due_time = True, 0
-                meter.wanted_at = time.monotonic()
+                meter.is_awaited, self.due_time = True, 0
+                meter.awaited_at = time.monotonic()
                 self.alarm.set()
 
     def forget(self, meter: Meter) -> None:
@@ -156,7 +156,7 @@ class Gauge:
             self.level, self.read_at = level, now
 
     def freed(self) -> int:
-        """Rises by as much as the level falls."""
+        """A counter of the bytes that have been freed."""
         with self.lock:
             self.update()
             return self.growth - self.level
@@ -176,31 +176,31 @@ class Gauge:
 
     def run(self) -> None:
         while True:
-            if not self.looks:
+            if not self.checks:
                 self.alarm.wait(self.pause())
                 self.alarm.clear()
             with self.lock:
-                if not (self.watched or self.looks):
+                if not (self.watched or self.checks):
                     self.thread = None
                     self.due_growth = self.due_time = math.inf
                     return
                 self.update()
                 if self.growth >= self.due_growth or self.read_at >= self.due_time:
-                    self.begin_looks()
-            for meter, look in list(self.looks.items()):
-                if next(look, True):
-                    self.end_look(meter)
+                    self.begin_checks()
+            for meter, check in list(self.checks.items()):
+                if next(check, True):
+                    self.end_check(meter)
 
-    def begin_looks(self) -> None:
+    def begin_checks(self) -> None:
         self.due_growth = self.due_time = math.inf
-        for meter in self.watched - self.looks.keys():
+        for meter in self.watched - self.checks.keys():
             has_risen = not meter.is_vacant and self.growth - meter.missed >= meter.due_exposure
             if (
-                meter.is_wanted
+                meter.is_awaited
                 or self.read_at >= meter.due_time
                 or (has_risen and self.read_at >= meter.not_before)
             ):
-                self.looks[meter] = self.attempt(meter)
+                self.checks[meter] = self.attempt(meter)
             else:
                 self.expect(meter)
 
@@ -209,7 +209,7 @@ class Gauge:
         began_at, began = time.monotonic(), time.thread_time()
         spent = 0.0
         try:
-            for _ in meter.look():
+            for _ in meter.check():
                 spent += time.thread_time() - began
                 yield
                 began = time.thread_time()
@@ -219,25 +219,25 @@ class Gauge:
         except Exception as error:
             # Such as a lack of descriptors. It matters only once the sandbox could be past its limit.
             meter.failures += 1
-            if meter.failures >= TRIES and meter.is_in_doubt():
+            if meter.failures >= TRIES and meter.may_be_over_limit():
                 meter.owner.on_failure(meter.limit_name, error)
         spent += time.thread_time() - began
         now = time.monotonic()
         meter.not_before = now + (RETRY_SECONDS if meter.failures else min(spent, LONGEST))
         meter.due_time = now + max(self.routine_seconds(), ROUTINE_PAUSE * spent)
         with self.lock:
-            if meter.is_wanted and meter.wanted_at <= began_at:
-                meter.is_wanted = False
-                meter.owner.on_looked()
-            if vacancy == (True, meter.vacated_at, meter.missed) and meter.is_vacant and not meter.is_wanted:
+            if meter.is_awaited and meter.awaited_at <= began_at:
+                meter.is_awaited = False
+                meter.owner.on_checked()
+            if vacancy == (True, meter.vacated_at, meter.missed) and meter.is_vacant and not meter.is_awaited:
                 self.watched.discard(meter)  # nothing can change until the next command
 
-    def end_look(self, meter: Meter) -> None:
+    def end_check(self, meter: Meter) -> None:
         with self.lock:
-            del self.looks[meter]
+            del self.checks[meter]
             if meter in self.watched:
                 self.expect(meter)
-                self.due_time = 0 if meter.is_wanted else self.due_time
+                self.due_time = 0 if meter.is_awaited else self.due_time
 
 
 class Unseen:

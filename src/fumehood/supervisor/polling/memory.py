@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from fumehood.model import format_size
 from fumehood.supervisor.polling.disk import DiskMeter
 from fumehood.supervisor.polling.gauge import Gauge, Meter, Unseen
-from fumehood.supervisor.polling.target import Target
+from fumehood.supervisor.polling.metered import MeteredSandbox
 
 if TYPE_CHECKING:
     from fumehood.supervisor.polling.footprint import Footprint
 
-LEAST_STEP = 1 << 20  # of the host's growth between two looks
+LEAST_STEP = 1 << 20  # of the host's growth between two checks
 IPC_SECONDS = 0.25  # for init to open the System V tables
 REMEDY = (
     "With no cgroup, memory is polled against half of what the host has. To use more, pass --memory none; "
@@ -22,7 +22,7 @@ REMEDY = (
 
 
 class HostMemory:
-    """All that the host cannot simply drop."""
+    """The host's memory in use, without the caches that the kernel can drop."""
 
     def __init__(self) -> None:
         self.fd = os.open("/proc/meminfo", os.O_RDONLY)
@@ -45,28 +45,28 @@ class HostMemory:
 
 class MemoryMeter(Meter):
     limit_name = "memory"
-    owner: Target
+    owner: MeteredSandbox
 
-    def __init__(self, gauge: Gauge, owner: Target, limit: int, disks: list[DiskMeter]) -> None:
+    def __init__(self, gauge: Gauge, owner: MeteredSandbox, limit: int, disks: list[DiskMeter]) -> None:
         assert isinstance(gauge.source, HostMemory)
         super().__init__(gauge, owner, limit)
         self.host, self.limit, self.disks = gauge.source, limit, disks
         self.unseen = Unseen(self.host.shared)
         self.killed: set[tuple[int, int]] = set()
 
-    def look(self) -> Iterator[None]:
+    def check(self) -> Iterator[None]:
         exposure = self.exposure()
         self.unseen.others = min(self.unseen.others, self.host.shared)
         used = self.gauge.level  # each figure is closer than the one before, and costs more
         if used >= self.limit * 3 // 4 and not self.is_vacant:
-            found = self.glance()
+            found = self.quick_footprint()
             used = found.resident + self.host.unmapped + self.files_in_memory()
             if found.largest > self.limit:
                 used = self.kill(found, found.count_largest())
             elif used >= self.limit * 3 // 4:
                 yield from self.measure(found)
                 # Pages count twice if a process forks or ends meanwhile, and one that starts is unreadable.
-                if found.total > self.limit and not found.is_confirmed_by(again := self.glance()):
+                if found.total > self.limit and not found.is_confirmed_by(again := self.quick_footprint()):
                     yield from self.measure(found := again)
                 used = self.kill(found, found.total)
         self.due_exposure = exposure + max(self.limit - used, LEAST_STEP)
@@ -74,10 +74,10 @@ class MemoryMeter(Meter):
     def files_in_memory(self) -> int:
         return sum(meter.still_held() for meter in self.disks if meter.disk.is_in_memory)
 
-    def glance(self) -> "Footprint":
+    def quick_footprint(self) -> "Footprint":
         from fumehood.supervisor.polling.footprint import Footprint
 
-        alive = self.owner.family().alive
+        alive = self.owner.process_tree().alive
         self.killed &= {(process.pid, process.started) for process in alive}
         return Footprint([process for process in alive if (process.pid, process.started) not in self.killed])
 

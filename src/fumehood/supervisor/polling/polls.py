@@ -17,10 +17,10 @@ from fumehood.supervisor.futures import Future
 from fumehood.supervisor.levels.isolation import Isolation
 from fumehood.supervisor.lifecycle import Lifecycle
 from fumehood.supervisor.polling.disk import DiskMeter
-from fumehood.supervisor.polling.gauge import Gauge, Meter, Source
+from fumehood.supervisor.polling.gauge import Gauge, GaugeSource, Meter
 from fumehood.supervisor.polling.memory import HostMemory, MemoryMeter
+from fumehood.supervisor.polling.metered import MeteredSandbox
 from fumehood.supervisor.polling.quota import HostDisk
-from fumehood.supervisor.polling.target import Target
 from fumehood.supervisor.reactor import Reactor
 
 MEASURE_SECONDS = 2  # that a result waits for a measurement
@@ -54,7 +54,7 @@ class Polls:
     def __init__(self, reactor: Reactor, lifecycle: Lifecycle, isolation: Isolation) -> None:
         self.reactor, self.lifecycle, self.pid = reactor, lifecycle, isolation.pid
         self.shared = shared_by(reactor)
-        self.target = Target(lifecycle, isolation, self.shared.call_on_loop, self.resume)
+        self.sandbox = MeteredSandbox(lifecycle, isolation, self.shared.call_on_loop, self.resume)
         self.gauges: list[Gauge] = []
         self.meters: list[Meter] = []
         self.disks: list[DiskMeter] = []
@@ -67,12 +67,12 @@ class Polls:
         memory = limits["memory"]
         if memory.mechanism == POLLED:
             gauge = self.join(None, HostMemory)
-            self.meters.append(MemoryMeter(gauge, self.target, int(memory.value or 0), self.disks))
+            self.meters.append(MemoryMeter(gauge, self.sandbox, int(memory.value or 0), self.disks))
         if limits["disk"].mechanism == POLLED:
             self.begin_disks(memory.value or disks.BOUNDLESS, copies_folder)
 
     def begin_disks(self, memory: float, copies_folder: str) -> None:
-        plan = self.target.plan
+        plan = self.sandbox.plan
         own = [f"{stage_path(self.lifecycle.state, self.lifecycle.id)}/files"] if plan.staging else []
         own += [plan.private] if plan.private else []
         if copies_folder and any(mount.kind in ("shadow", "private") for mount in plan.mounts):
@@ -81,10 +81,10 @@ class Polls:
         for disk in disks.writable_disks(plan, own, disks.host_mounts().refreshed()):
             gauge = self.join(disk.device, partial(HostDisk, disk.places[0].path))
             most = memory if disk.is_in_memory else disks.BOUNDLESS
-            self.disks.append(DiskMeter(gauge, self.target, disk, stated, most, self.disks))
+            self.disks.append(DiskMeter(gauge, self.sandbox, disk, stated, most, self.disks))
         self.meters += self.disks
 
-    def join(self, key: int | None, open_source: Callable[[], Source]) -> Gauge:
+    def join(self, key: int | None, open_source: Callable[[], GaugeSource]) -> Gauge:
         gauge = self.shared.gauges.get(key) or self.shared.gauges.setdefault(key, Gauge())
         gauge.join(open_source)
         self.gauges.append(gauge)
@@ -96,18 +96,18 @@ class Polls:
             meter.gauge.occupy(meter)
 
     def after_command(self, are_others_running: bool) -> None:
-        """A command can pass the disk limit and end between two looks. Its result should say so."""
+        """A command can pass the disk limit and end between two checks. Its result should say so."""
         is_vacant = bool(self.meters) and not are_others_running and is_childless(self.pid)
         for disk in self.disks:
             disk.gauge.update()
-            if disk.is_in_doubt():
-                disk.gauge.want(disk)
+            if disk.may_be_over_limit():
+                disk.gauge.check_now(disk)
         for meter in self.meters if is_vacant else ():
             meter.gauge.vacate(meter)
 
     def defer(self, call: Callable[[], object]) -> bool:
         """True if a measurement is awaited. Then the call is made after it, in the order of asking."""
-        if not (self.waiting or any(meter.is_wanted for meter in self.disks)):
+        if not (self.waiting or any(meter.is_awaited for meter in self.disks)):
             return False
         if not self.waiting:
             self.deadline = self.reactor.later(MEASURE_SECONDS, self.give_up)
@@ -123,11 +123,11 @@ class Polls:
 
     def give_up(self) -> None:
         for meter in self.disks:
-            meter.is_wanted = False
+            meter.is_awaited = False
         self.resume()
 
     def resume(self) -> None:
-        if self.waiting and not any(meter.is_wanted for meter in self.disks):
+        if self.waiting and not any(meter.is_awaited for meter in self.disks):
             self.deadline.cancel()
             waiting, self.waiting = self.waiting, []
             for call in waiting:
@@ -135,7 +135,7 @@ class Polls:
 
     def amend(self, result: Result) -> Result:
         """Names the limits that were hit while the command ran, or since the last result."""
-        stops = self.target.stops.copy()
+        stops = self.sandbox.stops.copy()
         if not (hit := stops - self.before.pop(result.id, self.reported)):
             return result
         self.reported = stops
@@ -144,7 +144,7 @@ class Polls:
             result,
             status="out_of_memory" if is_killed and "memory" in hit else result.status,
             limits=result.limits | {name: replace(result.limits[name], hit=True) for name in hit},
-            warnings=[*result.warnings, *(self.target.causes[name] for name in hit)],
+            warnings=[*result.warnings, *(self.sandbox.causes[name] for name in hit)],
         )
 
     def end(self) -> list[str]:
@@ -155,4 +155,4 @@ class Polls:
             self.gauges.pop().leave()
         self.meters.clear()
         self.disks.clear()
-        return [self.target.causes[name] for name in self.target.stops.copy() - self.reported]
+        return [self.sandbox.causes[name] for name in self.sandbox.stops.copy() - self.reported]

@@ -20,7 +20,7 @@ PF_EXITING = 4
 KILL_ROUNDS = 200
 
 
-class Process(NamedTuple):
+class ProcessInfo(NamedTuple):
     pid: int
     parent: int
     started: int  # in ticks since boot. With the pid, it names one process for good
@@ -59,12 +59,12 @@ def is_alive(folder: str) -> bool:
         return False
 
 
-def describe(pid: int, threads: tuple[int, ...] = ()) -> Process:
+def describe(pid: int, threads: tuple[int, ...] = ()) -> ProcessInfo:
     fields = stat_fields(f"/proc/{pid}")
     if int(fields[6]) & PF_EXITING:
         threads = tuple(thread for thread in threads if is_alive(f"/proc/{pid}/task/{thread}"))
     parent, started, faults, reaped_faults, ignored = (int(fields[n]) for n in (1, 19, 7, 8, 30))
-    return Process(
+    return ProcessInfo(
         pid, parent, started, faults, reaped_faults, bool(ignored >> signal.SIGCHLD - 1 & 1), threads
     )
 
@@ -83,12 +83,12 @@ def children_by_parent() -> dict[int, list[int]]:
     return found
 
 
-class Family:
+class ProcessTree:
     """All that descends from init, parents first. Init adopts orphans, at both levels of isolation."""
 
     def __init__(self, init: int, started: int) -> None:
-        self.init: Process | None = None
-        self.members: list[Process] = []  # with those that have ended, but have not been waited for
+        self.init: ProcessInfo | None = None
+        self.members: list[ProcessInfo] = []  # with those that have ended, but have not been waited for
         self.is_changing = False  # one went while it was being read
         table = None if lists_children() else children_by_parent()
         pending, known = [init], {init}
@@ -118,7 +118,7 @@ class Family:
         return found
 
 
-def kill(process: Process) -> None:
+def kill(process: ProcessInfo) -> None:
     with suppress(*GONE):
         pidfd = pidfd_open(process.pid)
         try:
@@ -132,9 +132,9 @@ def kill_all(init: int, started: int) -> set[int]:
     """Returns when a listing shows none that is new: a process cannot fork once it has been sent SIGKILL."""
     killed: set[tuple[int, int]] = set()
     for _ in range(KILL_ROUNDS):
-        family = Family(init, started)
-        left = [process for process in family.alive if (process.pid, process.started) not in killed]
-        if not (left or (family.is_changing and family.init)):
+        tree = ProcessTree(init, started)
+        left = [process for process in tree.alive if (process.pid, process.started) not in killed]
+        if not (left or (tree.is_changing and tree.init)):
             return {pid for pid, _ in killed}
         for process in left:
             kill(process)
@@ -142,14 +142,14 @@ def kill_all(init: int, started: int) -> set[int]:
     raise OSError("its processes fork faster than they can be killed")
 
 
-def cpu_time_ns(process: Process) -> int:
+def cpu_time_ns(process: ProcessInfo) -> int:
     try:
         return time.clock_gettime_ns(~process.pid << 3 | 2)  # as clock_getcpuclockid makes it
     except OSError:
         raise ProcessLookupError from None
 
 
-def figures(path: str) -> dict[bytes, int]:
+def read_counters(path: str) -> dict[bytes, int]:
     """The lines of the form `Name: 12` or `Name: 12 kB`, the latter in bytes."""
     rows = (line.split() for line in read(path).split(b"\n"))
     return {
@@ -159,7 +159,7 @@ def figures(path: str) -> dict[bytes, int]:
     }
 
 
-def nameless_files(process: Process) -> Iterator[tuple[str, bytes]]:
+def nameless_files(process: ProcessInfo) -> Iterator[tuple[str, bytes]]:
     """For each open memfd or deleted file: a path that leads to it for now, and the name that it had."""
     is_in_flight = False
     for index, thread in enumerate(process.threads):
@@ -171,7 +171,9 @@ def nameless_files(process: Process) -> Iterator[tuple[str, bytes]]:
                     name = os.readlink(os.fsencode(f"{folder}/fd/{fd}"))
                     if name.endswith(b" (deleted)"):
                         yield f"{folder}/fd/{fd}", name
-                    elif name.startswith(b"socket:") and figures(f"{folder}/fdinfo/{fd}").get(b"scm_fds"):
+                    elif name.startswith(b"socket:") and read_counters(f"{folder}/fdinfo/{fd}").get(
+                        b"scm_fds"
+                    ):
                         is_in_flight = True
     if is_in_flight:
         raise PermissionError("a descriptor on its way through a socket is in no table")
@@ -207,7 +209,7 @@ def _descriptors(pid: int, thread: int) -> Iterator[tuple[str, str]]:
         os.close(pidfd)
 
 
-def nameless_mappings(process: Process, table: str = "maps") -> Iterator[tuple[Mapping, int]]:
+def nameless_mappings(process: ProcessInfo, table: str = "maps") -> Iterator[tuple[Mapping, int]]:
     """Each with the process's share of its resident pages, which only "smaps" has."""
     mapping = None
     with open(f"{process.folder}/{table}", "rb") as lines:

@@ -9,7 +9,7 @@ from fumehood.model import format_size
 
 ENTRY_BYTES = 4096  # the least that a file counts for: an empty one takes an inode and a name
 RESERVE_INODES = 100_000
-LEAST_STEP = MIB // 8  # of the disk's growth between two looks
+LEAST_STEP = MIB // 8  # of the disk's growth between two checks
 MEMORY_STEPS = 16  # files in memory count against the memory limit too, so they are measured on the way
 LITTLE, FEW = 16 * MIB, 64  # bytes and files that a sandbox may add however short of room the disk is
 SLACK = MIB // 4  # that a command may add after a stop, so that it can clean up
@@ -71,7 +71,7 @@ class Quota:
         return int(max(min(to_limit, to_short, inodes * ENTRY_BYTES, self.step), LEAST_STEP))
 
     def allowance(self) -> int:
-        """A share of what is left, so that no number of sandboxes uses it all."""
+        """What a sandbox may add to a nearly full disk: a share, so that many together cannot fill it."""
         return max(self.host.free // 4, self.little)
 
     def inode_allowance(self) -> int:
@@ -83,8 +83,8 @@ class Quota:
         self.entries_when_short = min(self.entries_when_short, use.entries) if lacks_inodes else math.inf
         self.use, self.tolerated = use, min(self.tolerated, use.size + SLACK)
 
-    def forgive(self) -> None:
-        """What a stop has left is no reason to stop the command that cleans up."""
+    def tolerate_current_use(self) -> None:
+        """After a stop, so that the files it left do not also stop the command that removes them."""
         self.tolerated = self.use.size + SLACK
         self.size_when_short = self.entries_when_short = math.inf
         self.record(self.use)
@@ -99,21 +99,21 @@ class Quota:
                 said += f" Some of its files cannot be read, so {format_size(use.estimated)} is an estimate."
             return f"{said} {OVER}"
         if self.host.free < self.short and use.size - self.size_when_short > self.allowance():
-            return self.filling(format_size(self.host.free))
+            return self.describe_filling(format_size(self.host.free))
         if (
             self.host.free_inodes < self.short_inodes
             and use.entries - self.entries_when_short > self.inode_allowance()
         ):
-            return self.filling(f"{self.host.free_inodes} inodes")
+            return self.describe_filling(f"{self.host.free_inodes} inodes")
         return ""
 
-    def flood(self, size: int, entries: int) -> str:
-        """The same, for what it has added since a walk began. Waiting for a long one would fill the disk."""
+    def breach_during_walk(self, size: int, entries: int) -> str:
+        """As `breach`, for what was added since a walk began. The disk could fill before a long walk ends."""
         if self.host.free < self.short and size > max(self.host.free, self.little):
-            return self.filling(format_size(self.host.free))
+            return self.describe_filling(format_size(self.host.free))
         if self.host.free_inodes < self.short_inodes and entries > max(self.host.free_inodes, FEW):
-            return self.filling(f"{self.host.free_inodes} inodes")
+            return self.describe_filling(f"{self.host.free_inodes} inodes")
         return ""
 
-    def filling(self, left: str) -> str:
+    def describe_filling(self, left: str) -> str:
         return f"was filling the disk of {self.path}, which had {left} left. {FULL}"

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from fumehood.kernel.statx import birth_time_ns
 from fumehood.supervisor.polling import processes
-from fumehood.supervisor.polling.processes import GONE, Process
+from fumehood.supervisor.polling.processes import GONE, ProcessInfo
 from fumehood.supervisor.polling.quota import ENTRY_BYTES
 
 MAX_DEPTH = 128  # each level holds two descriptors. What lies deeper counts as unreadable
@@ -34,7 +34,7 @@ class Tally:
         self.counted: set[tuple[int, int]] = set()  # what can be reached in two ways
         self.entries = 0
 
-    def count_held(self, alive: list[Process], stage: bytes | None) -> Iterator[None]:
+    def count_held(self, alive: list[ProcessInfo], stage: bytes | None) -> Iterator[None]:
         """Deleted files that are still open. Those of an overlay have its device, so they go by name."""
         ends: dict[tuple[int, int], int] = {}
         for process in alive:

@@ -15,13 +15,13 @@ from fumehood.supervisor.levels.isolation import Isolation
 from fumehood.supervisor.lifecycle import Lifecycle
 
 if TYPE_CHECKING:
-    from fumehood.supervisor.polling.processes import Family
+    from fumehood.supervisor.polling.processes import ProcessTree
 
 CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 Callback = Callable[[], object]
 
 
-class Target:
+class MeteredSandbox:
     def __init__(
         self,
         lifecycle: Lifecycle,
@@ -37,10 +37,10 @@ class Target:
         self.stops = Counter[str]()  # how often each limit has made a meter kill
         self.causes: dict[str, str] = {}  # of the latest, by limit
 
-    def family(self) -> "Family":
-        from fumehood.supervisor.polling.processes import Family
+    def process_tree(self) -> "ProcessTree":
+        from fumehood.supervisor.polling.processes import ProcessTree
 
-        return Family(self.isolation.pid, self.init_started)
+        return ProcessTree(self.isolation.pid, self.init_started)
 
     def kill_all(self) -> set[int]:
         from fumehood.supervisor.polling.processes import kill_all
@@ -76,7 +76,7 @@ class Target:
             self.call_on_loop(lambda: self.lifecycle.attempt(ask))
         return tables
 
-    def on_looked(self) -> None:
+    def on_checked(self) -> None:
         self.call_on_loop(self.on_measured)
 
     def on_failure(self, limit: str, error: Exception) -> None:

@@ -1,0 +1,23 @@
+"""How each level of isolation is planned. A new level is one module, and one entry here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fumehood.ipc.plan import Plan
+from fumehood.planner import landlocked
+from fumehood.planner.etc_copy import Etc
+from fumehood.planner.project import ProjectDraft
+from fumehood.policy.schema import Policy
+
+
+class LevelPlanner(NamedTuple):
+    has_namespaces: bool = True  # so it can mount, mask, and have a network of its own
+    # Refuses what the level cannot enforce. It is also told whether there is a workspace.
+    check: Callable[[Policy, bool], None] = lambda policy, has_workspace: None
+    finish: Callable[[Plan, ProjectDraft, Etc], Plan] = lambda plan, project, etc: plan
+
+
+PLANNERS = {
+    "namespaces": LevelPlanner(),
+    "landlock": LevelPlanner(False, landlocked.refuse_what_needs_namespaces, landlocked.without_mounts),
+}
