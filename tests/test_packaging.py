@@ -92,13 +92,13 @@ def test_install_from_a_git_url_runs_a_sandbox(repo, tmp_path, workspace, outsid
     assert_runs_a_sandbox(tmp_path / "venv", workspace, outside)
 
 
-# The way: how to install the wheel, without its dependencies for speed, and the environment that this makes.
+# Each way to install Fumehood, and the environment that it makes. pip skips the dependencies, for speed.
 INSTALLS = {
-    "pip": ("python -m venv env && env/bin/pip install --no-deps {wheel}", "env"),
+    "pip": ("uv venv --seed env && env/bin/pip install --no-deps {wheel}", "env"),
     "outside-pip": ("python -m venv --without-pip env && pip --python env install --no-deps {wheel}", "env"),
     "editable": ("uv venv env && uv pip install --python env --no-deps --editable {checkout}", "env"),
     "uv-tool": ("uv tool install --python {python} {wheel}", "tools/fumehood"),
-    "pipx": ("pipx install --pip-args=--no-deps {wheel}", "pipx/venvs/fumehood"),
+    "pipx": ("pipx install {wheel}", "pipx/venvs/fumehood"),
 }
 
 
@@ -112,6 +112,7 @@ def test_the_command_for_a_missing_extra_installs_it(way, wheel, tmp_path, monke
         monkeypatch.setenv(name, str(folder / place))
     for name in ("UV_TOOL_BIN_DIR", "PIPX_BIN_DIR"):
         monkeypatch.setenv(name, str(folder / "bin"))
+    monkeypatch.setenv("PIP_COMPILE", "false")
     script, environment = INSTALLS[way]
     output_of("sh", "-c", script.format(wheel=wheel, checkout=checkout, python=sys.executable), cwd=folder)
     python = [folder / environment / "bin/python", "-I", "-c"]

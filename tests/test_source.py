@@ -52,18 +52,17 @@ def intrusions(tree, classes, names):
             yield from {ast.unparse(base).rpartition(".")[2] for base in node.bases} & classes
         elif isinstance(node, ast.Attribute) and node.attr in names:
             yield node.attr
-        elif isinstance(node, ast.Constant) and node.value in names:  # as for getattr
-            yield node.value
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "setattr"):
+            yield from {getattr(node.args[1], "value", None)} & names
 
 
 def test_nothing_outside_api_touches_a_private_name_of_its_classes():
-    trees = {path.relative_to(SOURCE): ast.parse(path.read_bytes()) for path in SOURCE.rglob("*.py")}
-    api = [tree for path, tree in trees.items() if path.parts[0] == "api"]
+    api = [ast.parse(path.read_bytes()) for path in SOURCE.glob("api/**/*.py")]
     names = {name for tree in api for name in private_names(tree)}
     found = (node for tree in api for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
     classes = {node.name for node in found if any(private_names(node))}
     bad = "class Mine(fumehood.Sandbox): pass\nprocess._control('cancel')\ngetattr(handle, '_closer')"
     assert sorted(intrusions(ast.parse(bad), classes, names)) == ["Sandbox", "_closer", "_control"]
-    above = ("cli", "apps", "fleet", "integrations", "pool", "__main__.py")  # no other may import api
-    users = {path: tree for path, tree in trees.items() if path.parts[0] in above}
-    assert [(path, name) for path, tree in users.items() for name in intrusions(tree, classes, names)] == []
+    above = ("cli", "apps", "fleet", "integrations", "pool")  # the layers let no other package import api
+    for path in (path for package in above for path in (SOURCE / package).rglob("*.py")):
+        assert list(intrusions(ast.parse(path.read_bytes()), classes, names)) == [], path

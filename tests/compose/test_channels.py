@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fumehood.apps.compose.file import MAX_ENDS, Channel
 from fumehood.apps.compose.framing import Dropped, Lines
-from fumehood.apps.compose.relay import Relay
+from fumehood.apps.compose.relay import ChannelRelay
 from fumehood.errors import SetupError
 
 WIRE = {"x": ("a", "b")}
@@ -98,7 +98,7 @@ def test_a_message_that_cannot_be_logged_is_not_delivered(log_works):
 
     async def relay_one():
         failures = []
-        relay = Relay("x", Channel("a", "b"), record, failures.append)
+        relay = ChannelRelay("x", Channel("a", "b"), record, failures.append)
         os.write(relay.open_sender(), b"hello\n")
         with Path(f"/dev/fd/{relay.attach_receiver()}").open("rb") as pipe:
             await asyncio.sleep(0.01)
