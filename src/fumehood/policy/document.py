@@ -1,6 +1,5 @@
 """A policy file on disk: its bytes, its encoding, and its TOML or JSON syntax."""
 
-import json
 import os
 import re
 import stat
@@ -96,6 +95,8 @@ class Document:
         return raw
 
     def _decode(self, raw: bytes) -> str:
+        import json  # late: a run with no policy file needs no parser
+
         try:
             text = raw.decode(json.detect_encoding(raw))
         except UnicodeDecodeError as error:
@@ -108,6 +109,8 @@ class Document:
         return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
 
     def _parse(self, as_json: bool) -> object:
+        import json
+
         too_deep = self._error(f"nests deeper than {MAX_DEPTH} levels", "check that this is the policy file")
         try:
             if as_json:
