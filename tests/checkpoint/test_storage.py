@@ -9,10 +9,10 @@ from projects import picture, shell
 
 import fumehood
 from fumehood import FumehoodError, Policy, SetupError
-from fumehood.workspace.checkpoint import cache, capture
+from fumehood.workspace.checkpoint import capture
 from fumehood.workspace.checkpoint.blobs import Blobs
 from fumehood.workspace.checkpoint.record import Scope
-from fumehood.workspace.checkpoint.snapshot import Node
+from fumehood.workspace.files import versions
 
 MIB = 1 << 20
 
@@ -49,10 +49,10 @@ def test_a_repeat_checkpoint_reads_only_what_has_changed(workspace, take, blobs,
 
 def test_a_file_written_in_the_same_tick_as_a_scan_is_read_again(workspace, take, monkeypatch):
     (workspace / "a").write_text("a")
-    monkeypatch.setattr(cache, "TICK", 3600 * 10**9)
+    monkeypatch.setattr(versions, "TICK", 3600 * 10**9)
     assert (take(), take()) == (1, 1)
-    whole_second = Node(0o100644, 1, 1, 0, 5 * 10**9, 0, 0)
-    assert cache.is_racy(whole_second, 6 * 10**9) and not cache.is_racy(whole_second, 8 * 10**9)
+    whole_second = 5 * 10**9
+    assert versions.is_racy(whole_second, 6 * 10**9) and not versions.is_racy(whole_second, 8 * 10**9)
 
 
 def test_content_that_a_power_cut_lost_is_stored_again(workspace, take, blobs, fumehood_home, eventually):

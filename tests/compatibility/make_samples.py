@@ -16,7 +16,7 @@ import tomllib
 from pathlib import Path
 
 import fumehood
-from fumehood.workspace.staging import stage
+from fumehood.workspace.staging import creation
 
 STATE, PROJECT, WRITTEN = Path("/srv/state"), Path("/srv/project"), Path("/srv/written")
 ENV = {"PATH": "/usr/bin:/bin", "HOME": "/srv/home", "FUMEHOOD_HOME": str(STATE)}
@@ -110,7 +110,7 @@ def make(out):
     keep(PROJECT, out / "interrupted-workspace")
 
     every_key = fumehood.Policy.load(WRITTEN / "policy.toml")  # cannot run: it names what does not exist
-    stage.begin(str(STATE), "sb_everykey", str(PROJECT), every_key, overlay=True, hidden={})
+    creation.begin(str(STATE), "sb_everykey", str(PROJECT), every_key, overlay=True, hidden={})
     shutil.copyfile(STATE / "staged/sb_everykey/stage", out / "stage-with-every-key")
 
     socket = STATE / "serve.sock"

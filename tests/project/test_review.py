@@ -1,15 +1,15 @@
 """What waits for `apply`: nothing that a run made escapes it, and nothing is lost in it."""
 
 import os
+from contextlib import closing
 
 import pytest
 from repositories import approve, commit, files, git, put, shell, succeeds, waiting
 
 from fumehood import FumehoodError, Sandbox, Store
-from fumehood.ipc.plan import Project
+from fumehood.ipc.plan import GitAccess, Project
 from fumehood.workspace.applying import apply as applying
-from fumehood.workspace.git import history
-from fumehood.workspace.git.command import Git
+from fumehood.workspace.git import branches
 from fumehood.workspace.project.trust import Trust
 
 PLANT = "echo planted > .envrc; git add .envrc; git commit -qm Plant"
@@ -39,11 +39,14 @@ def test_no_commit_is_trusted_in_a_repository_whose_branches_could_not_be_listed
     repo, fumehood_home, monkeypatch, is_listed
 ):
     shell(repo, f"git switch -qc side; {PLANT}; git switch -q main")
-    monkeypatch.setattr(history, "MAX_BRANCHES", 100 if is_listed else 0)
-    folder, plumbing = str(repo / ".git"), Git([str(repo)])
-    tips = {folder: git(repo, "rev-parse", "main", "side").split()}
-    Trust(str(fumehood_home), plumbing, Project(), tips, lambda: None).note_commits([folder], 0)
-    monkeypatch.setattr(history, "MAX_BRANCHES", 100)
+    monkeypatch.setattr(branches, "MAX_REFS", 100 if is_listed else 0)
+    folder = str(repo / ".git")
+    before = {folder: branches.Branches(tips=git(repo, "rev-parse", "main", "side").split())}
+    with closing(
+        Trust(str(fumehood_home), GitAccess(readable=(folder.encode(),)), Project(), before)
+    ) as trust:
+        trust.note_commits([folder], 0)
+    monkeypatch.setattr(branches, "MAX_REFS", 100)
     result = succeeds("git switch side", repo)
     assert (repo / ".envrc").exists() == is_listed, result.warnings
 

@@ -5,7 +5,7 @@ import fumehood
 from fumehood import Policy
 from fumehood.model import new_id
 from fumehood.workspace.staging import layers
-from fumehood.workspace.staging.stage import begin
+from fumehood.workspace.staging.creation import begin
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from stages import sh
 
-from fumehood.workspace.git import gitfolder, gitindex, gitrefs
+from fumehood.workspace.git import gitindex, gitrefs
 
 KINDS = {
     "plain": "",
@@ -29,7 +29,7 @@ def test_git_reads_what_was_parsed_and_written_as_its_own(kind, repo):
     sh("\n".join((FILES, KINDS[kind], MORE)), repo)
     look = "git ls-files --sparse --stage -v --debug | sed 's/flags.*//'; git status -s; git write-tree"
     before, original = sh(look, repo), (repo / ".git/index").read_bytes()
-    index = gitfolder.read_index(read(repo), "index", b"")
+    index = gitindex.read(read(repo), "index", b"")
     (repo / ".git/index").write_bytes(gitindex.render(index))
     assert sh(look, repo) == before
     assert gitindex.differs_only_in_status(index, original) == (kind != "split")

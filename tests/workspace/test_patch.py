@@ -13,7 +13,7 @@ from fumehood import Policy
 from fumehood.api import staged
 from fumehood.model import new_id
 from fumehood.workspace.git import patch
-from fumehood.workspace.staging.stage import begin
+from fumehood.workspace.staging.creation import begin
 
 NAMES = ["a", "b", "c d", "end ", 'q"\\', "tab\t", "line\nfeed", "é", "\udcff", "-x", "b/a", "a/b", "a/c/d"]
 LINES = [b"x\n", b"\n", b"crlf\r\n", b"\r", b"-- a\n", b"\\ No\n", b"\xff\n", b"@@ -1 +1 @@\n", b"tail"]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fumehood.ipc.plan import Plan
 from fumehood.planner.staging import instead_of_overlay
 from fumehood.policy import Policy
-from fumehood.workspace.staging import stage
+from fumehood.workspace.staging import creation
 from fumehood.workspace.staging.copy import ForeignGroup
 
 
@@ -26,7 +26,7 @@ def _begin(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
     # No mount can lie on the missing target of a protected symlink, so `apply` has to refuse it.
     dangling = [m.target for m in inner if m.kind == "pin" and not os.path.exists(m.target)]
     protect = (*policy.filesystem.protect, *map(os.path.realpath, dangling))
-    unreadable, vast = stage.begin(
+    unreadable, vast = creation.begin(
         state,
         sandbox_id,
         plan.workspace,

@@ -3,8 +3,10 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
+
+from msgspec.structs import replace
 
 from fumehood.api.file_actions import DELETE, WRITE
 from fumehood.api.logs import Logs
@@ -17,8 +19,9 @@ from fumehood.evidence.reader import lines
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import cause, has_stage, log_path
 from fumehood.evidence.summary import Summary
-from fumehood.ipc.plan import Project
+from fumehood.ipc.plan import GitAccess, Project
 from fumehood.model import Action, Decision, new_id
+from fumehood.planner.git_settings import access_for_git
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.outside import Outside
 from fumehood.workspace.applying import apply as applying
@@ -26,10 +29,10 @@ from fumehood.workspace.applying.diff import Diff
 from fumehood.workspace.applying.journal import conflict
 from fumehood.workspace.applying.recovery import recover_workspace
 from fumehood.workspace.files import versions
+from fumehood.workspace.files.host import Host
 from fumehood.workspace.files.nearby import is_near
 from fumehood.workspace.files.tree import is_folder
-from fumehood.workspace.git import history
-from fumehood.workspace.git.command import Git
+from fumehood.workspace.git.branches import Branches, read_refs
 from fumehood.workspace.project import ledger
 from fumehood.workspace.project.trust import Trust
 from fumehood.workspace.staging.changes import Change
@@ -182,16 +185,15 @@ def _noting_commits(found: Diff) -> Iterator[None]:
     paths = [os.path.join(stage.workspace, change.path) for change in found.changes if change.new]
     cuts = (path.partition("/refs/")[0].removesuffix("/packed-refs").removesuffix("/HEAD") for path in paths)
     folders = set(cuts).difference(paths) if stage.purpose == "staged" else set()
-    git, tips = Git([stage.workspace]), dict[str, list[str]]()
-    for folder in folders:
-        with suppress(FumehoodError, OSError, OverflowError):
-            tips[folder] = history.branch_tips(git, folder)
+    trust = Trust(stage.state, _git_access(stage, folders), Project(), {})
     began = time.time_ns() - 20_000_000  # file times are coarse
     # They count as unreviewed until searched, in case this process is killed and another ends the apply.
-    refs = (
-        f"{stage.folder}/files/{os.path.relpath(path, stage.workspace)}" for path in paths if "/refs/" in path
-    )
-    new = history.tips_in(refs).difference(*tips.values()) if folders else set()
+    files = f"{stage.folder}/files"
+    refs = (f"{files}/{os.path.relpath(path, stage.workspace)}" for path in paths if "/refs/" in path)
+    with closing(trust):
+        trust.note_branches(folders)
+        new = set(trust.tips(Branches(loose=read_refs(refs, files)))) if folders else set()
+        new = new.difference(*map(trust.tips, trust.branches.values()))
     doubtful = [tip for tip in new if not ledger.has(stage.state, "unreviewed", tip)]
     for tip in doubtful:
         ledger.add(stage.state, "unreviewed", tip)
@@ -207,7 +209,21 @@ def _noting_commits(found: Diff) -> Iterator[None]:
         raise
     clear()
     git_dirs = [folder for folder in folders if os.path.isdir(f"{folder}/objects")]
-    Trust(stage.state, git, Project(), tips, lambda: None).note_commits(git_dirs, began)
+    with closing(trust):
+        trust.note_commits(git_dirs, began)
+
+
+def _git_access(stage: Stage, folders: set[str]) -> GitAccess:
+    git_dirs = (
+        sorted(folders.union(f"{stage.workspace}/{name}" for name in stage.git_files)) if folders else []
+    )
+    hidden = (stage.state, *(f"{stage.workspace}/{name}" for name in stage.hidden))
+    return replace(
+        access_for_git(Host(), os.path.expanduser("~"), os.environ, stage.state, git_dirs),
+        readable=tuple(map(os.fsencode, git_dirs)),
+        hidden=tuple(map(os.fsencode, hidden)),
+        untrusted=tuple(map(os.fsencode, stage.untrusted)),
+    )
 
 
 def _approved_versions(found: Diff) -> list[tuple[str, str]]:

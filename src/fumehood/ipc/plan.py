@@ -66,12 +66,25 @@ class Shadow(msgspec.Struct, frozen=True, array_like=True):
     added: dict[str, bytes] = {}  # lines that a file of the folder has only inside, by its name
     rewrites: dict[str, tuple[str, str]] = {}  # of a config's settings that name a file
     is_in_info: bool = False
+    shown: bytes = b""  # a config as the sandbox sees it, so that a launch need not parse it again
+    shown_of: tuple[int, ...] = ()  # the inode, size and ctime of the host's file that `shown` was made from
 
 
 class Repository(msgspec.Struct, frozen=True, array_like=True):
     top: str
     git_dir: str
     common_dir: str
+
+
+class GitAccess(msgspec.Struct, frozen=True, array_like=True):
+    """What git may read when a parser process runs it: what the sandbox can, and git's own settings."""
+
+    environ: dict[str, bytes] = {"GIT_CONFIG_NOSYSTEM": b"1"}  # where git and its settings are
+    settings: tuple[bytes, ...] = ()  # config and ignore files
+    listable: tuple[bytes, ...] = ()  # trees whose names it may read
+    readable: tuple[bytes, ...] = ()
+    hidden: tuple[bytes, ...] = ()  # within those
+    untrusted: tuple[bytes, ...] = ()  # no git from there is run
 
 
 class Project(msgspec.Struct, frozen=True, array_like=True):
@@ -88,6 +101,7 @@ class Project(msgspec.Struct, frozen=True, array_like=True):
     repositories: tuple[Repository, ...] = ()  # those that a run can commit to
     around: Repository | None = None  # the one whose tracked files show around the workspace
     ways: tuple[str, ...] = ()  # the symlinks among its other files that lead to a grant
+    git: GitAccess = GitAccess()  # `Plan.git_access` adds the mounts
 
 
 class StatedLimits(msgspec.Struct, frozen=True, array_like=True):
@@ -182,6 +196,15 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return [
             m for m in self.mounts if m.kind == "hide" or (m.kind == "stand_in" and m.target not in copies)
         ]
+
+    def git_access(self, state: str) -> GitAccess:
+        sources = (mount.source for mount in self.mounts if mount.kind in ("read", "write", "stage"))
+        return msgspec.structs.replace(
+            self.project.git,
+            readable=tuple(map(os.fsencode, filter(None, sources))),
+            hidden=tuple(map(os.fsencode, (state, *(mount.target for mount in self.hidden())))),
+            untrusted=tuple(map(os.fsencode, self.untrusted())),
+        )
 
     def untrusted(self) -> tuple[str, ...]:
         """Where a workload can leave files on the host: now, or in the workspace in an earlier run."""

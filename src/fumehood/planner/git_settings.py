@@ -3,14 +3,16 @@
 import os
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from fumehood.ipc.plan import OWN
+from fumehood.ipc.plan import OWN, GitAccess
 from fumehood.planner.layout import Layout, planted_link
 from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
 from fumehood.workspace.git import gitconfig, gitkeys
+from fumehood.workspace.git.command import PASSED
 from fumehood.workspace.git.gitconfig import Setting
+from fumehood.workspace.sensitive import host_run
 
 MAX_FILES = 32  # one file and all that it includes; each is read up to host.MAX_FILE
 MAX_HOOKS = 4096  # entries of one folder
@@ -73,6 +75,28 @@ def user_files(home: str, caller: Mapping[str, str]) -> tuple[str, ...]:
     usual = (f"{_user_folder(home, caller)}/config", f"{home}/.gitconfig")
     own = (caller["GIT_CONFIG_GLOBAL"],) if caller.get("GIT_CONFIG_GLOBAL") else usual
     return tuple(path for path in (*system, *own) if path.startswith("/"))
+
+
+def access_for_git(
+    host: Host,
+    home: str,
+    caller: Mapping[str, str],
+    state: str,
+    git_dirs: Iterable[str],
+    ignores: Iterable[str] = (),
+) -> GitAccess:
+    """The settings that git on the host reads for these git folders. It stops at one that it cannot read."""
+    files = [f"{_user_folder(home, caller)}/ignore", *ignores]
+    own = ([f"{folder}/{name}" for name in host_run.CONFIGS] for folder in git_dirs)
+    for paths in (user_files(home, caller), *own):
+        loaded = load(host, home, *paths)
+        files += [*loaded.files, *(locate(value, "/", home) for value in loaded.values("core.excludesfile"))]
+    real = {found.real if (found := host.trace(path)).mode else os.path.normpath(path) for path in files}
+    environ = {name: caller[name] for name in (*PASSED, "PATH") if name in caller} | {"HOME": home}
+    return GitAccess(
+        {name: os.fsencode(value) for name, value in environ.items()},
+        tuple(os.fsencode(path) for path in sorted(real) if not within(path, state) and "\0" not in path),
+    )
 
 
 def _user_folder(home: str, caller: Mapping[str, str]) -> str:

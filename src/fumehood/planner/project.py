@@ -1,14 +1,18 @@
 """Plans the defaults for the project's own files: its secrets, what the host runs, and git's settings."""
 
 import os
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Literal
+
+from msgspec.structs import replace
 
 from fumehood.ipc.plan import Project, Repository, Shadow, StandIn
 from fumehood.planner import controls, secrets
-from fumehood.planner.git_settings import Loaded, SettingsCopier
+from fumehood.planner.git_settings import Loaded, SettingsCopier, access_for_git
 from fumehood.planner.masks import Masks
 from fumehood.workspace.files.host import Trace, parent, within, within_any
-from fumehood.workspace.git import discovery, gitconfig, gitkeys
+from fumehood.workspace.files.tree import ancestors
+from fumehood.workspace.git import config_copies, discovery, gitconfig, gitkeys
 from fumehood.workspace.project import search
 from fumehood.workspace.sensitive import host_run
 
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
 
 # A folder is copied at each start. A larger one is read-only instead.
 MAX_SHADOW_FILES, MAX_SHADOW_BYTES = 5000, 64 << 20
+MAX_SHOWN = 1 << 20  # bytes of git's config files that travel in a plan
 
 
 class ProjectDraft:
@@ -87,6 +92,18 @@ class ProjectDraft:
             self.shadows[found.real] = Shadow(kind, found.real, is_writable, **details)  # type: ignore[arg-type]
             masks.add("shadow" if is_writable else "stand_in", found, why)
 
+    def _with_shown(self, shadows: Iterable[Shadow]) -> Iterator[Shadow]:
+        """The configs have been parsed here already, which spares most launches a parser process."""
+        room = MAX_SHOWN
+        for shadow in shadows:
+            found = self.host.lstat(shadow.path) if shadow.kind == "config" else None
+            if found and found.st_size <= room and len(text := self.host.read(shadow.path)) == found.st_size:
+                room -= found.st_size
+                shown = config_copies.shown(text, shadow.rewrites)
+                yield replace(shadow, shown=shown, shown_of=(found.st_ino, found.st_size, found.st_ctime_ns))
+            else:
+                yield shadow
+
     def finish(self, around: Repository | None) -> Project:
         draft, layout = self.draft, self.layout
 
@@ -98,10 +115,15 @@ class ProjectDraft:
             p for p in draft.opened if is_live(p) and within_any(p, self.roots) and not within_any(p, live)
         ]
         masked = [path for path, mask in layout.masks.items() if mask.kind == "stand_in"]
+        # Git reads the ignore files between the repository's top and the workspace.
+        above = [folder for folder in ancestors(draft.inside) if draft.top and within(folder, draft.top)]
+        ignores = [path for folder in above if not self.host.trace(path := f"{folder}/.gitignore").links]
+        access = access_for_git(self.host, draft.home, draft.env, self.state, self.git_dirs, ignores)
         return Project(
+            git=replace(access, listable=tuple(map(os.fsencode, above[-1:]))),
             roots=tuple(live),
             stand_ins=tuple(it for path, it in self.stand_ins.items() if within_any(path, masked)),
-            shadows=tuple(it for path, it in self.shadows.items() if path in layout.masks),
+            shadows=tuple(self._with_shown(it for path, it in self.shadows.items() if path in layout.masks)),
             secrets=tuple(self.secrets),
             named=tuple(filter(layout.writable, self.named)),
             links=tuple(sorted(filter(layout.writable, self.links))),

@@ -11,7 +11,8 @@ from fumehood.ipc.plan import Repository, StandIn
 from fumehood.planner.git_settings import FILTER
 from fumehood.workspace.files.host import Host, Trace, parent
 from fumehood.workspace.git.command import Git
-from fumehood.workspace.git.tracked import Tracked, is_as_tracked, may_track, tracked
+from fumehood.workspace.git.ls_files import may_track, tracked
+from fumehood.workspace.git.tracked import Tracked, is_as_tracked
 from fumehood.workspace.project import ledger
 from fumehood.workspace.sensitive import secret_files
 

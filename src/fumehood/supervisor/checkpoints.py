@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fumehood.evidence.state import checkpoint_path
+from fumehood.ipc.plan import Plan
 from fumehood.supervisor.background import in_background
 from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace.checkpoint import lifecycle
@@ -15,8 +16,8 @@ HEARTBEAT_SECONDS = 0.25
 class Ending:
     """Notes that the run is alive, so that undo knows how long it lasted even if the supervisor is killed."""
 
-    def __init__(self, reactor: Reactor, state: str, sandbox_id: str) -> None:
-        self.reactor, self.state, self.id = reactor, state, sandbox_id
+    def __init__(self, reactor: Reactor, state: str, sandbox_id: str, plan: Plan) -> None:
+        self.reactor, self.state, self.id, self.plan = reactor, state, sandbox_id, plan
         self.timer = reactor.later(HEARTBEAT_SECONDS, self._beat)
         self.warnings: list[str] = []
 
@@ -31,7 +32,8 @@ class Ending:
 
         def work() -> None:
             nonlocal count
-            count = lifecycle.conclude(self.state, self.id, ran, self.warnings.append)
+            access = self.plan.git_access(self.state)
+            count = lifecycle.conclude(self.state, self.id, ran, self.warnings.append, access)
 
         self.timer.cancel()
         in_background(self.reactor, work, lambda: then(count))

@@ -123,7 +123,7 @@ class Startup:
         isolation: Isolation = level.start(setup, preforked)
         undo.push_async_callback(teardown.remove_processes, reactor, isolation)
         keys.preload(request.state)
-        checkpoint = self.follow_checkpoint() if proceed.checkpoint else None
+        checkpoint = self.follow_checkpoint(plan) if proceed.checkpoint else None
 
         # The kernel's state is checked, and the parts that serve the sandbox take their descriptors.
         try:
@@ -203,10 +203,10 @@ class Startup:
         self.undo.push_async_callback(teardown.finish_project, project, self.lifecycle, {})
         return project
 
-    def follow_checkpoint(self) -> "Ending":
+    def follow_checkpoint(self, plan: Plan) -> "Ending":
         from fumehood.supervisor.checkpoints import Ending
 
-        checkpoint = Ending(self.reactor, self.request.state, self.request.id)
+        checkpoint = Ending(self.reactor, self.request.state, self.request.id, plan)
         self.undo.push_async_callback(teardown.conclude_checkpoint, checkpoint, self.lifecycle, self.facts)
         return checkpoint
 

@@ -1,13 +1,16 @@
 """What a sandbox may have done to a file in the moment between the host's replacing it and its new mask."""
 
 import stat
+from contextlib import suppress
 from typing import Literal
 
 from fumehood.supervisor.masks.accesses import Doubt
 from fumehood.supervisor.masks.mask import Mask
 from fumehood.workspace.files.host import identity, parent
 from fumehood.workspace.files.versions import Version
-from fumehood.workspace.git import gitconfig, gitkeys
+from fumehood.workspace.git import MAX_CONFIG
+from fumehood.workspace.parser import calls
+from fumehood.workspace.parser.client import ParserError, ask
 
 Verdict = Literal[
     "safe",
@@ -30,8 +33,9 @@ def verdict(mask: Mask, doubt: Doubt) -> Verdict:
         return "safe"
     now = mask.later_version() if mask.role == "config" else None
     found = _about_writing(mask, doubt, now) if mask.base == "write" else "safe"
-    has_secret = mask.role == "secret" or (mask.role == "config" and (now is None or _withholds(now)))
-    return "read" if doubt.is_read and has_secret and found in ("safe", "new") else found
+    if not doubt.is_read or found not in ("safe", "new"):
+        return found
+    return "read" if mask.role == "secret" or (mask.role == "config" and _may_hold_secret(now)) else found
 
 
 def _about_writing(mask: Mask, doubt: Doubt, now: Version | None) -> Verdict:
@@ -49,19 +53,15 @@ def _about_writing(mask: Mask, doubt: Doubt, now: Version | None) -> Verdict:
     return "safe" if before and now and not doubt.is_held and _is_harmless(before, now) else "written"
 
 
-def _withholds(version: Version) -> bool:
-    return gitkeys.withholds(version.content, gitconfig.parse(version.content[: gitconfig.MAX_FILE]))
+def _may_hold_secret(config: Version | None) -> bool:
+    with suppress(ParserError):
+        return config is None or ask(calls.MayHoldSecret(config.content))
+    return True
 
 
 def _is_harmless(before: Version, now: Version) -> bool:
-    """Whether the change is one that a sandbox may make anyway, and leaves nothing else for git to read."""
-    if not stat.S_ISREG(now.mode) or len(now.content) > gitconfig.MAX_FILE or now.mode != before.mode:
-        return False
-    old = gitconfig.parse(before.content)
-    changes = gitconfig.differences(old, gitconfig.parse(now.content))
-    is_allowed = gitkeys.settable(changes, gitkeys.remotes_in(old), is_new=False) == set(changes)
-    rendered = gitconfig.render(setting for settings in changes.values() for setting in settings)
-    return is_allowed and set(now.content.split(b"\n")) <= {
-        *before.content.split(b"\n"),
-        *rendered.split(b"\n"),
-    }
+    """Whether the change is one that a sandbox may make anyway."""
+    if stat.S_ISREG(now.mode) and len(now.content) <= MAX_CONFIG and now.mode == before.mode:
+        with suppress(ParserError):
+            return now == before or ask(calls.IsHarmlessChange(before.content, now.content))
+    return False

@@ -16,7 +16,8 @@ from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace.files import versions
 from fumehood.workspace.files.tree import remove_tree
 from fumehood.workspace.files.versions import Stamp, Version
-from fumehood.workspace.git import history
+from fumehood.workspace.git.branches import uses_reftable
+from fumehood.workspace.parser.client import start_server
 from fumehood.workspace.project import records
 from fumehood.workspace.project.change import Held
 from fumehood.workspace.project.copies import FileCopy
@@ -26,6 +27,7 @@ FEW = 32  # copies; more are made in a thread
 MAX_LOOKED_AT = 2000  # entries of one copy, on the loop
 MAX_WARNINGS = 50
 WAIT_SECONDS = 1
+WARM_UP_SECONDS = 0.5  # a command that runs this long will probably leave something to parse
 PAUSE = 20  # times as long as a look took, before the next
 
 
@@ -48,12 +50,12 @@ class Driver:
     ) -> None:
         self.reactor, self.state, self.attempt, self.remount = reactor, state, attempt, remount
         folder = records.claim_folder(state, sandbox_id)
-        self.run = ProjectRun(state, folder, record_of(plan, policy, sandbox_id))
+        self.run = ProjectRun(state, folder, record_of(plan, policy, state, sandbox_id))
         self.whiteouts: Whiteouts | None = None
         self.lock = threading.Lock()  # held by whoever works on `run`
         self.stamps: list[dict[str, Stamp]] | None = None  # of the copies, when they were last carried back
         self.unguarded: dict[str, Stamp] = {}
-        self.next_look = 0.0
+        self.next_look, self.warm_up_at = 0.0, time.monotonic() + WARM_UP_SECONDS
         self.is_finished = self.is_view_stale = False
 
     def begin(self, then: Callable[[], None]) -> None:
@@ -78,9 +80,7 @@ class Driver:
         def done() -> None:
             self.attempt(go_on)
 
-        needs_git = project.around or any(
-            history.needs_git(found.common_dir) for found in project.repositories
-        )
+        needs_git = project.around or any(uses_reftable(found.common_dir) for found in project.repositories)
         if needs_git or len(project.shadows) + len(project.repositories) > FEW:
             return in_background(self.reactor, work, done)
         work()
@@ -120,6 +120,9 @@ class Driver:
 
     def tick(self) -> None:
         is_due = (began := time.monotonic()) >= self.next_look
+        if began >= self.warm_up_at and self.run.project.git_dirs:
+            self.warm_up_at = float("inf")
+            start_server()
         is_urgent = self.whiteouts and self.run.tracked and not self.run.tracked.is_current()
         if self.next_look == float("inf") or self.lock.locked() or not (is_due or is_urgent):
             return

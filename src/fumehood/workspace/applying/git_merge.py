@@ -123,7 +123,7 @@ class _Repository:
         return [name for name in named if outside_worktree(self.stage.workspace, self.folder, name)]
 
     def _index(self, read: gitfolder.Read, name: str) -> gitindex.Index:
-        return gitfolder.read_index(read, name, self.base.get("config", b""))
+        return gitindex.read(read, name, self.base.get("config", b""))
 
     def _merge_index(self, name: str) -> None:
         """Even if the host has not touched it, since the run's has the status of the copies."""

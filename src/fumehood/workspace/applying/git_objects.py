@@ -9,7 +9,7 @@ from fumehood.errors import SetupError
 from fumehood.workspace.files import nofollow
 from fumehood.workspace.files.tree import FOLDER, Entry, closing, walk
 from fumehood.workspace.git import gitfolder
-from fumehood.workspace.git.command import TIMEOUT_SECONDS
+from fumehood.workspace.git.command import TIMEOUT_SECONDS, Git
 from fumehood.workspace.staging.stage import Stage
 
 # As git checks a push: all that the new tips reach, and the repository's own refs do not.
@@ -18,7 +18,7 @@ CONNECTED = ("rev-list", "--objects", "--quiet", "--missing=allow-promisor", "--
 
 def is_complete(stage: Stage, folder: str, added: Collection[str], needed: Collection[bytes]) -> bool:
     """Whether the host's objects and the `added` staged files hold all that `needed` reaches."""
-    git_dir = f"{stage.workspace}/{folder}"
+    git, git_dir = Git(stage.untrusted), f"{stage.workspace}/{folder}"
     # Not the stage's own folder of objects, where the workload may have left links and alternates.
     with tempfile.TemporaryDirectory(dir=stage.folder) as scratch:
         for path in added:
@@ -31,11 +31,11 @@ def is_complete(stage: Stage, folder: str, added: Collection[str], needed: Colle
             file.write("../host\n")
         try:
             done = subprocess.run(
-                stage.git.command(git_dir, None, *CONNECTED),
+                git.command(git_dir, None, *CONNECTED),
                 input=b"".join(oid + b"\n" for oid in needed),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=stage.git.env | {"GIT_OBJECT_DIRECTORY": f"{scratch}/objects"},
+                env=git.env | {"GIT_OBJECT_DIRECTORY": f"{scratch}/objects"},
                 timeout=TIMEOUT_SECONDS,
             )
         except (SetupError, subprocess.TimeoutExpired):

@@ -11,7 +11,8 @@ from contextlib import suppress
 
 from fumehood.workspace.files import nofollow
 from fumehood.workspace.files.tree import ancestors, is_folder
-from fumehood.workspace.git import gitfolder, ignored
+from fumehood.workspace.git import gitfolder, gitindex, ignored
+from fumehood.workspace.git.command import Git
 from fumehood.workspace.staging import records
 from fumehood.workspace.staging.changes import Change
 from fumehood.workspace.staging.stage import Stage
@@ -28,7 +29,7 @@ def ignored_changes(stage: Stage, changes: Sequence[Change]) -> set[str]:
     # Not a special file, or what changes its kind.
     plain = [c for c in changes if {e.kind for e in (c.old, c.new) if e} in ({"file"}, {"dir"}, {"link"})]
     spelt = {c.path + "/" * is_folder(c.new or c.old): c.path for c in plain}
-    names = ignored.ignored(stage.git, stage.workspace, spelt)
+    names = ignored.ignored(Git(stage.untrusted), stage.workspace, spelt)
     by_path, found = {change.path: change for change in changes}, set[str]()
     for top, given in ignored.by_repository(stage.workspace, names):
         with suppress(ValueError):  # the run's index cannot be read
@@ -57,7 +58,7 @@ def _ignored_in_run(stage: Stage, top: str, names: set[str], changes: Mapping[st
                 os.makedirs(os.path.dirname(f"{scratch}/{name}"), exist_ok=True)
                 with open(f"{scratch}/{name}", "wb") as file:
                     file.write(content)
-        return ignored.matching(stage.git, top, names, rules_from=scratch)
+        return ignored.matching(Git(stage.untrusted), top, names, rules_from=scratch)
 
 
 def _tracked_in_run(stage: Stage, changes: Mapping[str, Change]) -> set[str]:
@@ -75,6 +76,6 @@ def _tracked_in_run(stage: Stage, changes: Mapping[str, Change]) -> set[str]:
                 with open(stage.open_new(staged), "rb") as file:
                     return file.read(gitfolder.MAX_FILE)
 
-            index = gitfolder.read_index(read, name, stage.git_files[folder].get("config", b""))
+            index = gitindex.read(read, name, stage.git_files[folder].get("config", b""))
             found.update(os.fsdecode(item.name) for item in index.items)
     return found

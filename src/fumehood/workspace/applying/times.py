@@ -15,6 +15,7 @@ from fumehood.workspace.applying.reconcile import CACHES, Reconciliation
 from fumehood.workspace.files import nofollow
 from fumehood.workspace.files.tree import FOLDER, closing, walk
 from fumehood.workspace.git import gitfolder, ignored
+from fumehood.workspace.git.command import Git
 from fumehood.workspace.staging.changes import Change
 from fumehood.workspace.staging.stage import Stage
 
@@ -60,7 +61,7 @@ def _shifted(found: Reconciliation, times: Mapping[str, int]) -> dict[str, int]:
     theirs = _written_by_the_host(stage, {*found.listed, *found.listing.details}) if ours else {}
     if not theirs:
         return {}
-    built = ignored.ignored(stage.git, stage.workspace, [*ours, *theirs])
+    built = ignored.ignored(Git(stage.untrusted), stage.workspace, [*ours, *theirs])
     last_build = max((when for path, when in theirs.items() if path in built), default=0)
     first_edit = min((when for path, when in theirs.items() if path not in built), default=1 << 63)
     later, floor = {}, last_build

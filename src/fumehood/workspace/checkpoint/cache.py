@@ -8,10 +8,8 @@ import msgspec
 
 from fumehood.workspace.checkpoint.blobs import Blobs
 from fumehood.workspace.checkpoint.record import Scope
-from fumehood.workspace.checkpoint.snapshot import Listing, Node, load_listing
-
-SECOND = 10**9
-TICK = SECOND // 50  # the clock that stamps files lags by up to one kernel tick
+from fumehood.workspace.checkpoint.snapshot import Listing, load_listing
+from fumehood.workspace.files.versions import is_racy
 
 
 class Cached(msgspec.Struct, array_like=True, gc=False):
@@ -36,13 +34,8 @@ class Cache(msgspec.Struct):
         return {
             name: node
             for name, node in listing.items()
-            if node.digest and not is_racy(node, cached.scanned) and blobs.has(node.digest, node.size)
+            if node.digest and not is_racy(node.ctime, cached.scanned) and blobs.has(node.digest, node.size)
         }
-
-
-def is_racy(node: Node, scanned: int) -> bool:
-    """Whether a write after the scan could get the very same time. Some disks keep whole seconds."""
-    return node.ctime >= scanned - (TICK if node.ctime % SECOND else 2 * SECOND)
 
 
 def name_for(scope: Scope) -> str:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import ELSEWHERE, cause, create, unswept_path
+from fumehood.ipc.plan import GitAccess
 from fumehood.policy.units import parse_size
 from fumehood.workspace.checkpoint import record as records
 from fumehood.workspace.checkpoint.blobs import Blobs, opened
@@ -56,13 +57,13 @@ def begin(
         ) from None
 
 
-def conclude(state: str, sandbox_id: str) -> int | None:
+def conclude(state: str, sandbox_id: str, access: GitAccess | None = None) -> int | None:
     """Records how the run left things. Returns the number of changed paths, if it recorded them."""
     with opened(state) as blobs:
         if not (record := records.load(state, sandbox_id)) or record.after:
             return None
         before = Snapshot.load(blobs, record.before)
-        scan = Scan(blobs, LaterCoverage(blobs, record, before))
+        scan = Scan(blobs, LaterCoverage(blobs, record, before, access=access))
         scan.walk()
         if scan.files_unread > SLOW_FILES or scan.bytes_unread > SLOW_BYTES:
             replace(record, after=scan.snapshot().save(blobs)).save(blobs)
@@ -71,16 +72,20 @@ def conclude(state: str, sandbox_id: str) -> int | None:
         folders = before.differing(after)
         old, new = Tree(blobs, before, folders), Tree(blobs, after, folders)
         changed = changed_paths(old, new) | (old.unlisted.keys() ^ new.unlisted.keys())
-        count = sum(not _is_refreshed_index(record, path, old, new) for path in changed)
+        count = sum(not _is_refreshed_index(record, path, old, new, access) for path in changed)
         replace(record, after=after.save(blobs), changed=bool(count)).save(blobs)
     keep_within_limit(state, record)
     return count
 
 
-def _is_refreshed_index(record: Record, path: str, before: Tree, after: Tree) -> bool:
+def _is_refreshed_index(
+    record: Record, path: str, before: Tree, after: Tree, access: GitAccess | None
+) -> bool:
     folder, _, name = path.rpartition("/")
     return (
-        name == "index" and f"{folder}/HEAD" in after.nodes and same_index(record.scope, path, before, after)
+        name == "index"
+        and f"{folder}/HEAD" in after.nodes
+        and same_index(record.scope, path, before, after, access)
     )
 
 

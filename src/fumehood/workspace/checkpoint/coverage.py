@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fumehood.errors import SetupError
+from fumehood.ipc.plan import GitAccess
 from fumehood.workspace.checkpoint.blobs import Blobs
 from fumehood.workspace.checkpoint.ignore import Ignores
 from fumehood.workspace.checkpoint.record import Record, Scope
@@ -26,10 +27,10 @@ class Rules(NamedTuple):
 
 
 class Coverage:
-    """For the scan before a run."""
+    """For the scan before a run. With `access`, git runs in a parser process."""
 
-    def __init__(self, blobs: Blobs, scope: Scope) -> None:
-        self.blobs, self.scope = blobs, scope
+    def __init__(self, blobs: Blobs, scope: Scope, access: GitAccess | None = None) -> None:
+        self.blobs, self.scope, self.access = blobs, scope, access
         self.workspace, self.top = os.fsdecode(scope.workspace), os.fsdecode(scope.top)
         self.git_folders = set(map(os.fsdecode, scope.git_folders))
         self.roots = set(map(os.fsdecode, scope.roots))
@@ -95,7 +96,7 @@ class Coverage:
         return (path for ignores in self.trees if ignores.asked for path in ignores.found.paths)
 
     def _rules(self, top: str, git_folder: str, within: str) -> Rules:
-        self.trees.append(ignores := Ignores(self.blobs, self.scope, top, git_folder, within))
+        self.trees.append(ignores := Ignores(self.blobs, self.scope, self.access, top, git_folder, within))
         folders = self.git_folders if top == self.top else {git_folder}
         return Rules(ignores, not any(self._is_rewritten(f"{folder}/info/exclude") for folder in folders))
 
@@ -106,8 +107,10 @@ class Coverage:
 class LaterCoverage(Coverage):
     """For the scans after a run began: what the `earlier` snapshots covered, or left out, stays so."""
 
-    def __init__(self, blobs: Blobs, record: Record, *earlier: Snapshot) -> None:
-        super().__init__(blobs, record.scope)
+    def __init__(
+        self, blobs: Blobs, record: Record, *earlier: Snapshot, access: GitAccess | None = None
+    ) -> None:
+        super().__init__(blobs, record.scope, access)
         self.started, self.earlier = record.started, earlier
         self.small = {os.fsdecode(path) for snapshot in earlier for path in snapshot.small}
 

@@ -4,8 +4,9 @@ import os
 from functools import cached_property
 from typing import NamedTuple
 
+from fumehood.ipc.plan import GitAccess
 from fumehood.workspace.checkpoint.blobs import Blobs
-from fumehood.workspace.checkpoint.git_queries import GitQuery
+from fumehood.workspace.checkpoint.git_queries import Listing, list_files
 from fumehood.workspace.checkpoint.record import Scope
 
 
@@ -20,25 +21,31 @@ class Ignored(NamedTuple):
 class Ignores:
     """For one working tree. With no `git_folder`, its .gitignore files count all the same."""
 
-    def __init__(self, blobs: Blobs, scope: Scope, top: str, git_folder: str = "", within: str = "") -> None:
-        self.blobs, self.scope, self.top, self.git_folder, self.within = blobs, scope, top, git_folder, within
+    def __init__(
+        self, blobs: Blobs, scope: Scope, access: GitAccess | None, top: str, git_folder: str, within: str
+    ) -> None:
+        self.blobs, self.scope, self.access = blobs, scope, access
+        self.top, self.git_folder, self.within = top, git_folder, within
         self.asked = False
-        self._query: GitQuery | None = None
+        self._listing: Listing | None = None
 
-    def ask(self) -> GitQuery:
+    def ask(self) -> Listing:
         """Starts git, without waiting for it."""
-        if not self._query:
+        if not self._listing:
             within = self.within[len(self.top) + 1 :]
-            arguments = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
-            arguments += ["--", f":(literal){within}"] if within else []
-            git_folder = self.git_folder or empty_repository(self.blobs)
-            self._query, self.asked = GitQuery(self.scope, git_folder, self.top, arguments), True
-        return self._query
+            options = ["--others", "--ignored", "--exclude-standard", "--directory"]
+            options += ["--", f":(literal){within}"] if within else []
+            own = "" if self.git_folder else empty_repository(self.blobs)
+            self._listing = list_files(
+                self.scope, self.access, self.git_folder or own, self.top, options, own=own
+            )
+            self.asked = True
+        return self._listing
 
     @cached_property
     def found(self) -> Ignored:
-        output = self.ask().output(searching=self.within or self.top)
-        listed = [f"{self.top}/{name}" for name in os.fsdecode(output or b"").split("\0") if name]
+        names = self.ask()(self.within or self.top) or ()
+        listed = [f"{self.top}/{os.fsdecode(name)}" for name in names if name]
         paths = {path.removesuffix("/") for path in listed}
         # Git also lists a folder for holding only ignored files, but then it lists those too.
         holders = {path.rpartition("/")[0] for path in paths}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fumehood.errors import FumehoodError
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.state import cause, checkpoint_path
-from fumehood.ipc.plan import HOME, Plan
+from fumehood.ipc.plan import HOME, GitAccess, Plan
 from fumehood.policy import Policy
 from fumehood.workspace.checkpoint import capture
 from fumehood.workspace.checkpoint.record import Scope
@@ -65,12 +65,18 @@ def scope_of(plan: Plan, state: str) -> Scope | None:
     )
 
 
-def conclude(state: str, sandbox_id: str, ran: bool, warn: Callable[[str], object] = str) -> int | None:
+def conclude(
+    state: str,
+    sandbox_id: str,
+    ran: bool,
+    warn: Callable[[str], object] = str,
+    access: GitAccess | None = None,
+) -> int | None:
     """If this fails, undo treats the run as one whose supervisor was killed."""
     try:
         if ran:
             os.utime(checkpoint_path(state, sandbox_id))
-            return capture.conclude(state, sandbox_id)
+            return capture.conclude(state, sandbox_id, access)
         remove_checkpoint(state, sandbox_id)
     except (OSError, ValueError, FumehoodError) as error:
         if ran:

@@ -13,8 +13,8 @@ from fumehood.workspace.checkpoint.git_queries import same_index
 from fumehood.workspace.checkpoint.git_refs import Refs
 from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.reversal import Reversal
-from fumehood.workspace.checkpoint.small_folders import CACHES
 from fumehood.workspace.checkpoint.snapshot import Node, Tree, entry_for, is_folder, lineage, same
+from fumehood.workspace.files.tool_folders import CACHES
 from fumehood.workspace.git import patch
 from fumehood.workspace.staging.changes import Change
 

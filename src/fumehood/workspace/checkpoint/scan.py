@@ -20,6 +20,7 @@ from fumehood.workspace.checkpoint.coverage import Coverage, Rules
 from fumehood.workspace.checkpoint.snapshot import Listing, Node, Reason, Snapshot, is_file, save_listing
 from fumehood.workspace.files import nofollow
 from fumehood.workspace.files.tree import MAX_FOLDER_PATH
+from fumehood.workspace.files.versions import is_racy
 
 SMALL = 10 << 20  # bytes: a larger ignored file is left out
 MAX_DEPTH = 200  # folders, as for a stage
@@ -113,7 +114,7 @@ class Scan:
         snapshot, folders = self.snapshot(), dict(self.clean)
         for folder, (signature, listing, unread) in self.dirty.items():
             proven = all(
-                (node := listing[file.name]).digest and not cache.is_racy(node, self.began) for file in unread
+                (node := listing[file.name]).digest and not is_racy(node.ctime, self.began) for file in unread
             )
             key = os.fsencode(folder)
             folders[key] = cache.Cached(signature * proven, snapshot.folders[key], self.began)

@@ -3,13 +3,11 @@
 import os
 
 from fumehood.workspace.files import nofollow
+from fumehood.workspace.files.tool_folders import CACHES, DEPENDENCIES, MARKS
 from fumehood.workspace.files.tree import walk
-from fumehood.workspace.staging.layers import MARKS
 
 MAX_ENTRIES = 1000  # at any depth; counting this many takes a few milliseconds
 MAX_BYTES = 10 << 20  # in all, as for one ignored file
-CACHES = {"__pycache__", ".cache", ".gradle", ".mypy_cache", ".parcel-cache", ".pytest_cache", ".ruff_cache"}
-DEPENDENCIES = {"node_modules", "bower_components", ".pnpm-store", "site-packages", ".venv", ".nox", ".tox"}
 
 
 def folders_if_small(path: str) -> set[str]:

@@ -11,6 +11,8 @@ from fumehood.kernel.mount import open_exactly
 from fumehood.workspace.files.tree import closing
 
 MAX_CONTENT = 64 << 20
+SECOND = 10**9
+TICK = SECOND // 50  # the clock that stamps files lags by up to one kernel tick
 Stamp = tuple[int, ...]  # differs once the file has been changed or replaced
 
 
@@ -38,6 +40,11 @@ def stamp(path: str) -> Stamp:
         return stamp_of(os.lstat(path))
     except OSError:
         return ()
+
+
+def is_racy(ctime: int, read_at: int) -> bool:
+    """Whether a write after the reading could get the very same time. Some disks keep whole seconds."""
+    return ctime >= read_at - (TICK if ctime % SECOND else 2 * SECOND)
 
 
 def stamps_beneath(top: str, most: int, left_out: str = "") -> dict[str, Stamp]:

@@ -5,7 +5,7 @@ diff-tree. What those could still start, a file system monitor or a lazy fetch, 
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from fumehood.errors import SetupError
@@ -26,9 +26,18 @@ FIXED = {
 
 
 class Git:
-    """`untrusted` is where a workload can write: no program from there is run."""
+    """`untrusted` is where a workload can write: no program from there is run.
 
-    def __init__(self, untrusted: Sequence[str], environ: Mapping[str, str] = os.environ) -> None:
+    `prepare` runs in git's process, before git does. It is only for an owner that has one thread.
+    """
+
+    def __init__(
+        self,
+        untrusted: Sequence[str],
+        environ: Mapping[str, str] = os.environ,
+        prepare: Callable[[], object] | None = None,
+    ) -> None:
+        self._prepare = prepare
         self._untrusted, self._search = tuple(untrusted), environ.get("PATH", "")
         self.env = {name: environ[name] for name in PASSED if name in environ} | FIXED | {"PATH": os.defpath}
 
@@ -50,7 +59,10 @@ class Git:
         settings = [word for setting in SETTINGS for word in ("-c", setting)]
         return [self.program, "--no-pager", *settings, *place, "--git-dir", git_dir, *arguments]
 
-    def run(self, git_dir: str, top: str | None, *arguments: str, input: bytes = b"") -> bytes:
+    def run(
+        self, git_dir: str, top: str | None, *arguments: str, input: bytes = b"", index: str = ""
+    ) -> bytes:
+        """`index` is a file to use in place of the repository's own."""
         import subprocess
 
         try:
@@ -58,7 +70,8 @@ class Git:
                 self.command(git_dir, top, *arguments),
                 input=input,
                 capture_output=True,
-                env=self.env,
+                env=self.env | ({"GIT_INDEX_FILE": index} if index else {}),
+                preexec_fn=self._prepare,
                 timeout=TIMEOUT_SECONDS,
             )
         except (OSError, subprocess.TimeoutExpired) as error:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-MAX_FILE = 1024 * 1024  # 1,000 submodules take a tenth of it
 ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
 # Most lines, in one step each.
 PLAIN = re.compile(r"[ \t]*([A-Za-z][A-Za-z0-9-]*) = ([^\s\"\\#;]+)\n")

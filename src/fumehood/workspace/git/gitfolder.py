@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Container
 
 from fumehood.workspace.files.tree import ancestors
-from fumehood.workspace.git import gitindex
 
 MAX_FILE = 256 << 20  # bytes of an index, a reflog or packed refs; a larger one is not merged
 Read = Callable[[str], bytes | None]  # gives a file of the git folder, if it is there
@@ -59,11 +58,3 @@ def holding(path: str, folders: Container[str]) -> tuple[str, str]:
             if above in folders:
                 return above, path[len(above) + 1 :]
     return "", ""
-
-
-def read_index(read: Read, name: str, config: bytes) -> gitindex.Index:
-    """Raises ValueError for a malformed index."""
-    algorithm = "sha256" if re.search(rb'(?im)^[ \t]*objectformat[ \t]*=[ \t]*"?sha256', config) else "sha1"
-    if (content := read(name)) is None:
-        return gitindex.Index(2, algorithm, [], {})
-    return gitindex.parse(content, algorithm, lambda shared: read(name.removesuffix("index") + shared))

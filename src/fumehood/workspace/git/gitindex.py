@@ -5,6 +5,7 @@ A workload may have written it. Whatever is malformed, or past a limit, raises V
 
 import hashlib
 import os
+import re
 import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -59,6 +60,14 @@ def parse(content: bytes, algorithm: str, shared: Callable[[str], bytes | None] 
         raise ValueError("the index is cut short") from None
     kept = {name: body for name, body in index.extensions.items() if name in (TREE, RESOLVE_UNDO, SPARSE)}
     return Index(index.version, algorithm, items, kept)
+
+
+def read(file: Callable[[str], bytes | None], name: str, config: bytes) -> Index:
+    """`file` gives a file of the git folder, and `config` tells the repository's hash."""
+    algorithm = "sha256" if re.search(rb'(?im)^[ \t]*objectformat[ \t]*=[ \t]*"?sha256', config) else "sha1"
+    if (content := file(name)) is None:
+        return Index(2, algorithm, [], {})
+    return parse(content, algorithm, lambda shared: file(name.removesuffix("index") + shared))
 
 
 def _parse(content: bytes, algorithm: str) -> Index:

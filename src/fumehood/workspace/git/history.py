@@ -2,48 +2,27 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from fumehood.workspace.files.versions import read, stamp, stamps_beneath
 from fumehood.workspace.git.command import Git
 from fumehood.workspace.git.tracked import object_id
 
 MAX_COMMITS = 500  # behind the branches' tips; an older version of a file needs a review
-MAX_BRANCHES = 100_000
 MAX_NEW_COMMITS = 5000  # that are read at the end of a run
 TIP = rb"[0-9a-f]{40,64}\s*"
 Blob = tuple[int, str]  # mode and ID
 
 
-def needs_git(common_dir: str) -> bool:
-    return all(os.path.isfile(f"{common_dir}/{name}") for name in ("reftable/tables.list", "HEAD", "config"))
+def reftable_tips(git: Git, common_dir: str) -> list[str]:
+    listed = git.run(common_dir, None, "for-each-ref", "--format=%(objectname)", "refs/heads")
+    return sorted(set(listed.decode().split()))
 
 
-def branch_tips(git: Git, common_dir: str) -> list[str]:
-    """The commits that local branches point to. Every launch reads them, so git runs only if it must."""
-    if needs_git(common_dir):
-        listed = git.run(common_dir, None, "for-each-ref", "--format=%(objectname)", "refs/heads")
-        return sorted(set(listed.decode().split()))
-    packed = read(f"{common_dir}/packed-refs")
-    text = packed.content if packed else b""
-    tips = {name: tip for tip, name in _packed_branches(text)}
-    for path in stamps_beneath(f"{common_dir}/refs/heads", MAX_BRANCHES):
-        if (loose := read(path)) and re.fullmatch(TIP, loose.content):
-            tips[os.fsencode(path[len(common_dir) + 1 :])] = loose.content.strip()
-    return sorted({tip.decode() for tip in tips.values()})
-
-
-def moved_since(common_dir: str, since: int) -> set[str]:
-    """What the HEADs, tags and other loose refs that were written since that time point to."""
-    paths = [f"{common_dir}/HEAD", *stamps_beneath(f"{common_dir}/refs", MAX_BRANCHES)]
-    with suppress(OSError):
-        paths += [f"{entry.path}/HEAD" for entry in os.scandir(f"{common_dir}/worktrees")]
-    return tips_in(path for path in paths if (found := stamp(path)) and found[-1] >= since)
-
-
-def tips_in(refs: Iterable[str]) -> set[str]:
-    return {it.content.strip().decode() for it in map(read, refs) if it and re.fullmatch(TIP, it.content)}
+def ref_values(packed: bytes, loose: Mapping[bytes, bytes]) -> list[str]:
+    """What the branches in packed-refs and the loose refs point to. A loose ref overrides a packed one."""
+    values = {name: tip for tip, name in _packed_branches(packed)}
+    values |= {name: content.strip() for name, content in loose.items() if re.fullmatch(TIP, content)}
+    return sorted({value.decode() for value in values.values()})
 
 
 def _packed_branches(text: bytes) -> list[tuple[bytes, bytes]]:

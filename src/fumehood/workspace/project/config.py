@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -12,10 +12,9 @@ from fumehood.kernel.mount import open_exactly
 from fumehood.workspace.files import versions
 from fumehood.workspace.files.tree import closing
 from fumehood.workspace.files.versions import Stamp, Version
-from fumehood.workspace.git import gitconfig, gitkeys
-from fumehood.workspace.git.gitconfig import Setting
-
-Changes = Mapping[str, Sequence[Setting]]
+from fumehood.workspace.git import MAX_CONFIG
+from fumehood.workspace.parser import calls
+from fumehood.workspace.parser.client import ask
 
 
 class ConfigCopy(msgspec.Struct, array_like=True, tag="config"):
@@ -25,54 +24,68 @@ class ConfigCopy(msgspec.Struct, array_like=True, tag="config"):
     host: Stamp = ()
 
     def make(self) -> None:
-        self.host = versions.stamp(self.shadow.path)
-        self.common = gitconfig.render(self._shown())
+        shadow = self.shadow
+        self.host = versions.stamp(shadow.path)
+        if self.host and self.host[::2] == shadow.shown_of:
+            self.common = shadow.shown
+        else:
+            self.common = ask(calls.ShownConfig(text_of(shadow.path), shadow.rewrites))
         versions.create(self.place, Version(0o100644, self.common))
 
     def follow_host(self) -> bool:
         """Takes over the host's changes. Where the run has changed the key too, that stays a change."""
         if (stamp := versions.stamp(self.shadow.path)) == self.host or not stamp:
             return False
-        shown = self._shown()
-        theirs, ours = gitconfig.differences(gitconfig.parse(self.common), shown), self.changes()
-        if changes := {key: settings for key, settings in theirs.items() if key not in ours}:
-            with locked(self.place):
-                edited = Version(0o100644, gitconfig.edit(text_of(self.place), changes))
-                (versions.replace if self.shadow.is_writable else versions.overwrite)(self.place, edited)
-        self.common, self.host = gitconfig.render(shown), stamp
+        host, write = (
+            text_of(self.shadow.path),
+            versions.replace if self.shadow.is_writable else versions.overwrite,
+        )
+        self.common = _edit(
+            self.place,
+            lambda copy: calls.FollowHost(self.common, copy, host, self.shadow.rewrites),
+            lambda text: write(self.place, Version(0o100644, text)),
+        )
+        self.host = stamp
         return True
 
     def stamps(self, most: int = 1) -> dict[str, Stamp]:
         return {"": versions.stamp(self.place)}
 
-    def changes(self) -> Changes:
-        """The run's."""
+    def changed_text(self) -> bytes | None:
+        """The copy, if the run has changed it."""
         ours = versions.read(self.place)
         if ours is None or ours.content == self.common or not stat.S_ISREG(ours.mode):
-            return {}
-        return gitconfig.differences(gitconfig.parse(self.common), gitconfig.parse(text_of(self.place)))
+            return None
+        return text_of(self.place)
 
     def carry_back(self) -> None:
         """Sets on the host the keys that are allowed there."""
-        if not (changes := self.changes()) or not versions.stamp(self.shadow.path):
-            return
-        remotes = gitkeys.remotes_in(gitconfig.parse(text_of(self.shadow.path)))
-        remotes -= {key[7:].rpartition(".")[0] for key in changes if key.endswith((".url", ".pushurl"))}
-        allowed = gitkeys.settable(changes, remotes, is_new=False)
-        if passing := {key: settings for key, settings in changes.items() if key in allowed}:
-            with locked(self.shadow.path):
-                content = gitconfig.edit(text_of(self.shadow.path), passing)
-                versions.overwrite(self.shadow.path, Version(os.lstat(self.shadow.path).st_mode, content))
-            self.common = gitconfig.edit(self.common, passing)
+        if (copy := self.changed_text()) is not None and versions.stamp(path := self.shadow.path):
+            self.common = _edit(
+                path,
+                lambda host: calls.CarryBack(self.common, copy, host),
+                lambda text: versions.overwrite(path, Version(os.lstat(path).st_mode, text)),
+            )
 
-    def _shown(self) -> list[Setting]:
-        return gitkeys.shown(gitconfig.parse(text_of(self.shadow.path)), self.shadow.rewrites)
+
+def _edit(
+    path: str, call_for: Callable[[bytes], calls.Call[calls.Edit]], write: Callable[[bytes], object]
+) -> bytes:
+    """Returns the new `common`. Git's lock is taken only to write, as a git that finds it taken fails."""
+    edit = ask(call_for(text := text_of(path)))
+    if edit.text is not None:
+        with locked(path):
+            if (now := text_of(path)) != text:
+                edit = ask(call_for(now))
+            if edit.text is not None:
+                write(edit.text)
+    return edit.common
 
 
 def text_of(path: str) -> bytes:
     version = versions.read(path)
-    if version and (len(version.content) > gitconfig.MAX_FILE or not version.is_whole):
-        raise OSError(27, f"a git config file may have {gitconfig.MAX_FILE:,} bytes", path)
+    if version and (len(version.content) > MAX_CONFIG or not version.is_whole):
+        raise OSError(27, f"a git config file may have {MAX_CONFIG:,} bytes", path)
     return version.content if version and stat.S_ISREG(version.mode) else b""
 
 

@@ -18,7 +18,7 @@ from fumehood.workspace.project.waiting import HELD_FOR
 from fumehood.workspace.sensitive import host_run
 from fumehood.workspace.staging import stage
 from fumehood.workspace.staging.changes import Change
-from fumehood.workspace.staging.config_changes import keep_base
+from fumehood.workspace.staging.stage import keep_config_base
 
 ASIDE = ".fumehood-held"  # no tool runs a file with this ending
 
@@ -38,7 +38,7 @@ def hold(state: str, id: str, workspace: str, policy: Policy, changes: Sequence[
             try:
                 _keep(held, files + held.path[len(top.rstrip("/")) :])
                 if held.base is not None:
-                    keep_base(state, id, held.path, held.base)
+                    keep_config_base(state, id, held.path, held.base)
             except OSError as error:
                 failed[held] = cause(error)
         changes = [held for held in changes if held not in failed]

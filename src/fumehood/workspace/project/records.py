@@ -2,26 +2,28 @@
 
 running/SUPERVISOR/      locked for as long as that supervisor has a sandbox here
     ID/record            the `Record`
+    ID/branches          each repository's ref files at the start
     ID/...               the private copies and stand-ins
 """
 
 import _thread
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import msgspec
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import create
-from fumehood.ipc.plan import Project
+from fumehood.ipc.plan import GitAccess, Project
 from fumehood.policy.schema import Approvals, Audit
 from fumehood.workspace.files.tree import FOLDER
+from fumehood.workspace.git.branches import Branches
 from fumehood.workspace.project.config import ConfigCopy
 from fumehood.workspace.project.copies import FileCopy
 
-VERSION = 1
+VERSION = 2
 
 
 class _Versioned(msgspec.Struct):
@@ -36,13 +38,16 @@ class Record(_Versioned, kw_only=True):
     is_staged: bool
     project: Project
     mounts: dict[str, str]  # the kind of each, by its target
-    untrusted: tuple[str, ...]
+    access: GitAccess | None = None  # from version 2
     approvals: Approvals
     audit: Audit
-    tips: dict[str, list[str]] = {}  # the branches at the start, by git folder
+    tips: dict[str, list[str]] = {}  # version 1 has these in place of the `branches` file
     copies: list[FileCopy | ConfigCopy] = []
     todos: list[tuple[int, ...]] = []  # the stamps of the rebases that were under way
     unmasked: list[str] = []  # where a mask was lost, and the run may have written
+
+    def git_access(self) -> GitAccess:
+        return self.access or GitAccess(readable=tuple(map(os.fsencode, self.project.git_dirs)))
 
 
 def save(folder: str, record: Record) -> None:
@@ -63,13 +68,27 @@ def load(folder: str) -> Record | None:
         return None
 
 
-def others(state: str, id: str) -> Iterator[Record]:
-    """Those of the other sandboxes that have yet to finish."""
+def save_branches(folder: str, branches: Mapping[str, Branches]) -> None:
+    """Apart from the record, which is saved often: packed-refs can be large."""
+    with open(create(f"{folder}/branches", os.O_TRUNC), "wb") as file:
+        file.write(msgspec.msgpack.encode(branches))
+
+
+def load_branches(folder: str, record: Record) -> dict[str, Branches]:
+    """Where they are lost, nothing is trusted and every commit is searched."""
+    with suppress(FileNotFoundError, msgspec.DecodeError), open(f"{folder}/branches", "rb") as file:
+        return msgspec.msgpack.decode(file.read(), type=dict[str, Branches])
+    common_dirs = (repository.common_dir for repository in record.project.repositories)
+    return {common_dir: Branches(tips=record.tips.get(common_dir, [])) for common_dir in common_dirs}
+
+
+def others(state: str, id: str) -> Iterator[tuple[str, Record]]:
+    """The folders and records of the other sandboxes that have yet to finish."""
     for supervisor in _names(f"{state}/running"):
         for name in _names(f"{state}/running/{supervisor}"):
             with suppress(msgspec.DecodeError):  # an orphan's, which the next launch reports
-                if name != id and (record := load(f"{state}/running/{supervisor}/{name}")):
-                    yield record
+                if name != id and (record := load(folder := f"{state}/running/{supervisor}/{name}")):
+                    yield folder, record
 
 
 def _names(folder: str) -> list[str]:

@@ -3,8 +3,8 @@
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from functools import cached_property
 from hashlib import sha256
 
@@ -16,9 +16,9 @@ from fumehood.workspace.files import versions
 from fumehood.workspace.files.host import parent, within, within_any
 from fumehood.workspace.files.versions import Stamp, Version
 from fumehood.workspace.files.wording import listed
-from fumehood.workspace.git import gitconfig, history
-from fumehood.workspace.git.command import Git
 from fumehood.workspace.git.tracked import GITLINK
+from fumehood.workspace.parser import calls
+from fumehood.workspace.parser.client import ParserError, ask
 from fumehood.workspace.project import ledger, records
 from fumehood.workspace.project.change import Held
 from fumehood.workspace.project.config import ConfigCopy
@@ -26,13 +26,13 @@ from fumehood.workspace.project.copies import MAX_ENTRIES, FileCopy
 from fumehood.workspace.project.records import Record
 from fumehood.workspace.project.sweep import Sweep, is_stock_hook, opened_up
 from fumehood.workspace.project.tracked_names import TrackedNames
-from fumehood.workspace.project.trust import Trust
+from fumehood.workspace.project.trust import UNREADABLE, Trust
 from fumehood.workspace.sensitive import host_run
 
 CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 
 
-def record_of(plan: Plan, policy: Policy, id: str) -> Record:
+def record_of(plan: Plan, policy: Policy, state: str, id: str) -> Record:
     return Record(
         id=id,
         began=time.clock_gettime_ns(CLOCK_REALTIME_COARSE),
@@ -40,29 +40,20 @@ def record_of(plan: Plan, policy: Policy, id: str) -> Record:
         is_staged=bool(plan.staging),
         project=plan.project,
         mounts={mount.target: mount.kind for mount in plan.mounts if mount.kind not in ("pin", "system")},
-        untrusted=plan.untrusted(),
+        access=plan.git_access(state),
         approvals=policy.approvals,
         audit=policy.audit,
     )
 
 
 class ProjectRun:
-    def __init__(
-        self, state: str, folder: str, record: Record, environ: Mapping[str, str] = os.environ
-    ) -> None:
+    def __init__(self, state: str, folder: str, record: Record) -> None:
         self.state, self.folder, self.record, self.project = state, folder, record, record.project
-        self._environ = environ
+        access = record.git_access()
+        self.trust = Trust(state, access, self.project, {}, self._note_others_commits)
         self.tracked: TrackedNames | None = None
         if self.project.around:
-            self.tracked = TrackedNames(state, self.git, self.project.around, record.workspace)
-
-    @cached_property
-    def git(self) -> Git:
-        return Git(self.record.untrusted, self._environ)
-
-    @cached_property
-    def trust(self) -> Trust:
-        return Trust(self.state, self.git, self.project, self.record.tips, self._note_others_commits)
+            self.tracked = TrackedNames(state, access, self.project.around, record.workspace)
 
     def source(self, path: str) -> str:
         """What is mounted at the path."""
@@ -78,10 +69,9 @@ class ProjectRun:
             os.mkdir(self.source(CONFIGS))
         for shadow in sorted(project.shadows, key=lambda shadow: shadow.kind == "config"):
             record.copies.append(self._copy(shadow))
-        for folder in {repository.common_dir for repository in project.repositories}:
-            record.tips[folder] = []
-            with suppress(FumehoodError, OSError, OverflowError):  # then none of its versions is trusted
-                record.tips[folder] = history.branch_tips(self.git, folder)
+        with closing(self.trust):
+            self.trust.note_branches({repository.common_dir for repository in project.repositories})
+        records.save_branches(self.folder, self.trust.branches)
         record.todos = [
             found for folder in project.git_dirs if (found := versions.stamp(f"{folder}/{host_run.TODO}"))
         ]
@@ -127,9 +117,7 @@ class ProjectRun:
     def follow_host(self) -> None:
         is_changed = False
         for copy in self.live_copies:
-            with suppress(
-                OSError, OverflowError
-            ):  # such as git's lock being taken: the next look tries again
+            with suppress(*UNREADABLE):  # such as git's lock being taken: the next look tries again
                 is_changed |= copy.follow_host()
         if is_changed:
             self.save()
@@ -146,18 +134,24 @@ class ProjectRun:
         """False if something has to be tried again."""
         self.follow_host()
         is_done = True
-        for copy in self.live_copies:
-            try:
-                if copy.shadow.is_writable:
-                    copy.carry_back() if isinstance(copy, ConfigCopy) else copy.carry_back(self._allows)
-            except (OSError, OverflowError):
-                is_done = False
+        with closing(self.trust):
+            for copy in self.live_copies:
+                try:
+                    if copy.shadow.is_writable:
+                        copy.carry_back() if isinstance(copy, ConfigCopy) else copy.carry_back(self._allows)
+                except UNREADABLE:
+                    is_done = False
         return is_done
 
     def finish(self, suspects: list[Held]) -> list[str]:
         """Once every process is gone. Returns what to tell the user. After an error, the record stays."""
+        with closing(self.trust):
+            return self._finish(suspects)
+
+    def _finish(self, suspects: list[Held]) -> list[str]:
         warnings: list[str] = []
-        git_dirs = set(self.record.tips)
+        self.trust.branches = self.trust.branches or records.load_branches(self.folder, self.record)
+        git_dirs = set(self.trust.branches)
         for copy in self.record.copies:
             _open_up(copy.place)
         with opened_up(self.project.roots, self.state) as closed:
@@ -206,9 +200,9 @@ class ProjectRun:
                     name = held.path[len(self.record.workspace) :]
                     versions.replace(f"{stage_path(self.state, self.record.id)}/files{name}", version)
                     if held.base is not None:
-                        from fumehood.workspace.staging.config_changes import keep_base
+                        from fumehood.workspace.staging.stage import keep_config_base
 
-                        keep_base(self.state, self.record.id, held.path, held.base)
+                        keep_config_base(self.state, self.record.id, held.path, held.base)
 
     def _changes(self, copy: FileCopy | ConfigCopy) -> Iterator[Held]:
         if isinstance(copy, FileCopy):
@@ -217,15 +211,19 @@ class ProjectRun:
                 common = copy.common.get(os.fsencode(name))
                 new = copy.place + name if is_as_it_lies else version
                 yield Held(copy.shadow.path + name, new, is_contested=bool(common and common.is_contested))
-        elif changes := copy.changes():
+        elif (text := copy.changed_text()) is not None:
             path = copy.shadow.path
             # A staged copy does not follow the host, so its changes are to the file as it was at the start.
             base = versions.read(f"{self.source(path)}.start" if self._is_staged(path) else path)
             base = base or Version(0o100644, b"")
-            yield Held(path, base._replace(content=gitconfig.edit(base.content, changes)), None, base.content)
+            try:
+                if (edited := ask(calls.WithChanges(copy.common, text, base.content))) is not None:
+                    yield Held(path, base._replace(content=edited), None, base.content)
+            except ParserError:  # `apply` then works out which keys differ from `common`
+                yield Held(path, base._replace(content=text), None, copy.common)
 
     def _allows(self, path: str, version: Version | None) -> bool:
-        return (is_stock_hook(path, version) and not os.path.lexists(path)) or self.trust.allows(
+        return (not os.path.lexists(path) and is_stock_hook(path, version)) or self.trust.allows(
             path, version
         )
 
@@ -249,20 +247,21 @@ class ProjectRun:
                     [copy.host] if isinstance(copy, ConfigCopy) else (c.host for c in copy.common.values())
                 )
 
-    def _others_nearby(self) -> list[Record]:
+    def _others_nearby(self) -> list[tuple[str, Record]]:
         roots = self.project.roots
         return [
-            other
-            for other in records.others(self.state, self.record.id)
+            (folder, other)
+            for folder, other in records.others(self.state, self.record.id)
             if any(within_any(root, roots) for root in other.project.roots)
             or any(within_any(root, other.project.roots) for root in roots)
         ]
 
     def _note_others_commits(self) -> None:
-        for other in self._others_nearby():
-            Trust(self.state, self.git, other.project, other.tips, lambda: None).note_commits(
-                other.tips, other.began
-            )
+        for folder, other in self._others_nearby():
+            branches = records.load_branches(folder, other)
+            if os.path.exists(f"{folder}/record"):  # or it has just finished, and noted them itself
+                with closing(Trust(self.state, other.git_access(), other.project, branches)) as trust:
+                    trust.note_commits(branches, other.began)
 
     def _note_tracked(self) -> None:
         if self.tracked and self.project.repositories:
@@ -274,7 +273,7 @@ class ProjectRun:
     def _approve_what_is_in_place(self) -> None:
         """Unless a sandbox that is still running may have put it there."""
         fresh = {it for it in _in_place(self.record) if not ledger.has(self.state, "approved", *it)}
-        for other in self._others_nearby() if fresh else ():
+        for _, other in self._others_nearby() if fresh else ():
             fresh &= _in_place(other)
         for path, digest in fresh:
             ledger.add(self.state, "approved", path, digest)

@@ -1,7 +1,6 @@
 """When a sandbox has ended: finds what it left in the workspace for the host to run."""
 
 import os
-import re
 import stat
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
@@ -10,21 +9,22 @@ from fumehood.ipc.plan import CONFIGS, IN_INFO, Project
 from fumehood.workspace.files import versions
 from fumehood.workspace.files.host import Host, parent, within_any
 from fumehood.workspace.files.versions import Stamp, Version
-from fumehood.workspace.git import discovery, gitconfig, gitkeys
+from fumehood.workspace.git import discovery
+from fumehood.workspace.parser import calls
+from fumehood.workspace.parser.client import Parser, ParserError, ask
 from fumehood.workspace.project import search
 from fumehood.workspace.project.change import Held
 from fumehood.workspace.sensitive import host_run
 
 MAX_FILES = 1_000_000  # in one folder that the host runs
-# What git-lfs installs by itself in any repository that it touches.
-LFS_HOOK = (
-    rb"#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 \|\| \{ (echo >&2|printf >&2 \"\\n%s\\n\\n\") "
-    rb"\"(\\n|[\w '.,/()-])*\"; exit 2; \}\ngit lfs (pre-push|post-checkout|post-commit|post-merge) \"\$@\"\n"
-)
 
 
 def is_stock_hook(path: str, version: Version | None) -> bool:
-    return bool(version and parent(path).endswith("/hooks") and re.fullmatch(LFS_HOOK, version.content))
+    """One that git-lfs installs by itself."""
+    if version and parent(path).endswith("/hooks") and b"git-lfs" in version.content:
+        with suppress(ParserError):
+            return ask(calls.IsLfsHook(version.content))
+    return False
 
 
 @contextmanager
@@ -122,36 +122,43 @@ class Sweep:
             return None
         if stat.S_ISLNK(version.mode):
             return Held(place, place)
+        try:
+            return self._judge_content(path, place, version)
+        except ParserError:
+            return Held(place, place)
+
+    def _judge_content(self, path: str, place: str, version: Version) -> Held | None:
+        folder, name = os.path.split(path)
+        picks = None
         if name == ".git":
             is_harmless = discovery.git_folder(self._host, folder).real in self._git_dirs and version.is_whole
         elif name == "commondir":
             is_harmless = version.content == b"../..\n" and parent(parent(folder)) in self._git_dirs
         elif path.endswith(host_run.TODO):
-            is_harmless = version.is_whole and not re.search(host_run.RUNS_A_COMMAND, version.content)
+            picks = ask(calls.WithoutCommands(version.content)) if version.is_whole else None
+            is_harmless = picks == version.content
         else:
             is_harmless = is_stock_hook(place, version)
         if is_harmless or self._allows(place, version):
             return None
-        if path.endswith(host_run.TODO) and version.is_whole:
-            picks = re.sub(host_run.RUNS_A_COMMAND, b"# ", version.content)
+        if picks is not None:
             return Held(place, place, version._replace(content=picks))
         if name in host_run.CONFIGS and folder in self._git_dirs:
-            left = self._harmless_part(folder, name, version)
-            # Only what git itself would write can be told as a list of keys.
-            is_plain = (
-                gitconfig.render(gitconfig.parse(version.content[: gitconfig.MAX_FILE])) == version.content
-            )
-            return None if left == version else Held(place, place, left, left.content if is_plain else None)
+            return self._judge_config(folder, name, place, version)
         return Held(place, place)
 
-    def _harmless_part(self, folder: str, name: str, version: Version) -> Version:
-        """Written anew, so that git reads just what was judged."""
-        settings = gitconfig.parse(version.content[: gitconfig.MAX_FILE]) if version.is_whole else ()
+    def _judge_config(self, folder: str, name: str, place: str, version: Version) -> Held | None:
+        """The host keeps the settings that need no review."""
         is_new = name == "config" or folder not in self._old_git_dirs
-        allowed = gitkeys.settable(gitconfig.by_key(settings), (), is_new=is_new)
-        configs = [self._host.read(f"{folder}/{name}") for name in host_run.CONFIGS]
-        top = discovery.worktree_of(self._host, folder, gitconfig.last_value(configs, "core.worktree"))
+        with Parser() as parser:
+            judged = parser.ask(calls.JudgeNewConfig(version.content * version.is_whole, is_new))
+            named = parser.ask(
+                calls.CoreWorktree([self._host.read(f"{folder}/{n}") for n in host_run.CONFIGS])
+            )
+        top = discovery.worktree_of(self._host, folder, None if named is None else os.fsdecode(named))
+        # A submodule's git folder and its working tree point to each other.
         is_a_pair = top in self._found.tops and discovery.git_folder(self._host, top).real == folder
-        if is_a_pair and len(gitconfig.by_key(settings).get("core.worktree", ())) == 1:  # as a submodule's is
-            allowed.add("core.worktree")
-        return Version(version.mode, gitconfig.render(s for s in settings if s.key in allowed))
+        left = Version(version.mode, judged.with_worktree if is_a_pair else judged.harmless)
+        # Only what git itself would write can be shown as a list of keys.
+        base = left.content if judged.is_plain and version.is_whole else None
+        return None if left == version else Held(place, place, left, base)

@@ -34,7 +34,7 @@ GIT = "steers git on the host"
 IN_A_GIT_FOLDER = ("hooks", "commondir", "info/attributes")  # besides its config files
 CONFIGS = ("config", "config.worktree")
 # It must stay in place for a rebase to go on, and matters only if it has a line that runs a command.
-TODO, RUNS_A_COMMAND = "rebase-merge/git-rebase-todo", rb"(?m)^\s*(x|exec)\s"
+TODO = "rebase-merge/git-rebase-todo"
 
 # By a path's first name, in lower case: the rest of each path, and why it counts.
 BY_NAME: dict[str, list[tuple[str, str]]] = {}

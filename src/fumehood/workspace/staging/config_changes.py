@@ -1,24 +1,13 @@
 """A staged git config file is a set of changed keys, so that the host may go on changing the others."""
 
 import os
-from hashlib import sha256
 
-from fumehood.evidence.state import stage_path
-from fumehood.workspace.files import durable, nofollow, versions
-from fumehood.workspace.git import gitconfig, gitkeys
+from fumehood.workspace.files import nofollow, versions
+from fumehood.workspace.git import MAX_CONFIG, gitconfig, gitkeys
 from fumehood.workspace.git.gitconfig import Setting
 from fumehood.workspace.sensitive.credentials import without_credentials
 from fumehood.workspace.staging.changes import Change
-from fumehood.workspace.staging.stage import Stage
-
-
-def _base(folder: str, path: str) -> str:
-    return f"{folder}/config-{sha256(os.fsencode(path)).hexdigest()[:32]}"
-
-
-def keep_base(state: str, sandbox_id: str, path: str, content: bytes) -> None:
-    """`content` is what the staged file at the absolute `path` was made from."""
-    durable.write(_base(stage_path(state, sandbox_id), path), content)
+from fumehood.workspace.staging.stage import Stage, config_base_path
 
 
 class ConfigChanges:
@@ -31,8 +20,8 @@ class ConfigChanges:
         """None unless the change is to such a file. `digest` is what the staged file must have."""
         if not (change.path.endswith(("config", "config.worktree")) and change.old and change.new):
             return None
-        base = versions.read(_base(stage.folder, os.path.join(stage.workspace, change.path)))
-        if base is None or change.new.kind != "file" or change.new.size > gitconfig.MAX_FILE:
+        base = versions.read(config_base_path(stage.folder, os.path.join(stage.workspace, change.path)))
+        if base is None or change.new.kind != "file" or change.new.size > MAX_CONFIG:
             return None
         with open(stage.open_new(change), "rb") as file:
             if nofollow.content_hash(file.fileno()) != digest:
@@ -45,9 +34,7 @@ class ConfigChanges:
         now = gitconfig.parse(theirs)
         clashes = gitconfig.differences(self.base, now).keys() & self.keys.keys()
         mine = [setting for key in clashes for setting in self.keys[key]]
-        if len(theirs) > gitconfig.MAX_FILE or gitconfig.differences(
-            (s for s in now if s.key in clashes), mine
-        ):
+        if len(theirs) > MAX_CONFIG or gitconfig.differences((s for s in now if s.key in clashes), mine):
             return None
         return gitconfig.edit(theirs, self.keys)
 

@@ -10,14 +10,13 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from fumehood.workspace.files.tool_folders import MARKS
 from fumehood.workspace.files.tree import ancestors, walk
 from fumehood.workspace.git import ignored
 from fumehood.workspace.git.command import Git
 
 LARGE = (5000, 128 << 20)  # entries or bytes; up to here a copy costs under a second
 VAST = (200_000, 2 << 30)  # of a folder that git does not track, and does not ignore either
-# For a workspace with no git: what marks a folder that a tool fills.
-MARKS = ("CACHEDIR.TAG", "pyvenv.cfg", "conda-meta")
 # Not the loose objects: the host's `git gc` removes their folders, which an overlay can then no longer list.
 STORES = ("objects/pack", "lfs/objects")
 # What git makes at the top of its folder: locks, and the state of a merge, a rebase and the like.

@@ -18,10 +18,11 @@ import fcntl
 import itertools
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import NamedTuple, Self
+from hashlib import sha256
+from typing import Self
 
 import msgspec
 from msgspec.structs import replace
@@ -29,14 +30,11 @@ from msgspec.structs import replace
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.reader import is_running
 from fumehood.evidence.state import cause, discarded_folder, has_stage, log_path, remove, stage_path
-from fumehood.kernel.mount import open_exactly
 from fumehood.policy import Policy
 from fumehood.workspace.files import attributes, durable
 from fumehood.workspace.files.tree import FOLDER, Entry, closing, open_beneath, open_file, remove_tree
-from fumehood.workspace.git.command import Git
-from fumehood.workspace.staging import JOURNAL, git_start, layers, records
+from fumehood.workspace.staging import JOURNAL, git_start, records
 from fumehood.workspace.staging.changes import Change, Listing, Modes, Start, find_changes, read_original
-from fumehood.workspace.staging.copy import Copy
 from fumehood.workspace.staging.originals import Detail
 from fumehood.workspace.staging.records import Header, Purpose, decoded, encoded, load, load_if_there, save
 
@@ -57,7 +55,8 @@ class Stage:
                 raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
             self._header = load(f"{self.folder}/stage", Header)
         self.workspace, self.purpose = self._header.workspace, self._header.purpose
-        self.began = self._header.began
+        self.began, self.hidden = self._header.began, self._header.hidden
+        self.untrusted = self.workspace, state  # where a workload may have left a program
         self.git_controls = tuple(map(os.fsdecode, self._header.git_controls))
         """Paths in the workspace, present or not, that steered the host's git when the run began."""
 
@@ -136,7 +135,7 @@ class Stage:
     def _require_intact(self) -> None:
         """After a power cut, a copy that never reached the disk would pass for an emptied file."""
         if self._header.boot and not os.path.exists(marker := f"{self.folder}/flushed"):
-            if self._header.boot != _boot_id():
+            if self._header.boot != boot_id():
                 raise OSError(errno.EIO, "the machine stopped before they were on disk")
             with closing(os.open(self.folder, FOLDER)) as fd:
                 durable.flush_disk(fd)
@@ -164,10 +163,6 @@ class Stage:
         with self._reading():
             found = load_if_there(f"{self.folder}/git", records.GitFiles) or {}
         return {os.fsdecode(folder): decoded(files) for folder, files in found.items()}
-
-    @cached_property
-    def git(self) -> Git:
-        return Git((self.workspace, self.state))
 
     def time_of(self, change: Change) -> int | None:
         """The mtime of what is staged. An assembled stage need not hold its folders and symlinks."""
@@ -225,62 +220,7 @@ class Stage:
             ) from None
 
 
-class Omissions(NamedTuple):
-    unreadable: list[str]  # paths that a copy lacks
-    vast: list[str]  # folders that an overlay did not copy, and so cannot rename
-
-
-def begin(
-    state: str,
-    sandbox_id: str,
-    workspace: str,
-    policy: Policy,
-    *,
-    overlay: bool,
-    hidden: Mapping[str, bool],
-    git_controls: Sequence[str] = (),
-) -> Omissions:
-    """Makes the stage. It walks the whole workspace, and raises ForeignGroup for what no overlay can do."""
-    folder = stage_path(state, sandbox_id)
-    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-    os.mkdir(folder, 0o700)
-    try:
-        os.mkdir(f"{folder}/files")
-        began, lower = os.stat(folder).st_mtime_ns, None
-        with (
-            closing(open_exactly(workspace, os.O_DIRECTORY)) as place,
-            closing(os.open(".", FOLDER, dir_fd=place)) as host,
-            closing(os.open(f"{folder}/files", FOLDER)) as files,
-        ):
-            if overlay:
-                os.mkdir(f"{folder}/work")
-                lower = layers.choose(host, workspace, set(hidden), Git((workspace, state)))
-            copy = Copy(host, files, lower and lower.paths)
-            copy.fill(hidden)
-            if overlay:
-                layers.shield(f"{folder}/shield", copy.git_folders, copy.uncopied)
-            git_files = git_start.record(copy)
-            git_start.refresh_indexes(copy, git_files)
-        entries = {os.fsencode(path): records.stored(entry) for path, entry in copy.manifest.items()}
-        save(f"{folder}/manifest", (entries, encoded(copy.copies)))
-        save(f"{folder}/originals", records.Originals(encoded(copy.originals)))
-        save(f"{folder}/git", {os.fsencode(name): encoded(found) for name, found in git_files.items()})
-        controls = tuple(map(os.fsencode, git_controls))
-        header = Header(VERSION, workspace, overlay, tuple(hidden), controls, _encoded(policy))
-        save(f"{folder}/stage", replace(header, boot=_boot_id(), began=began))
-    except BaseException as error:
-        with suppress(FumehoodError):
-            remove_stage(state, sandbox_id)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise SetupError(
-                f"cannot stage the workspace: there is no room for its copy in {state}",
-                "make room, hide large folders, or set FUMEHOOD_HOME to a folder on a larger disk",
-            ) from None
-        raise
-    return Omissions(copy.left_out, lower.vast if lower else [])
-
-
-def _boot_id() -> str:
+def boot_id() -> str:
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
     return ""
@@ -293,6 +233,15 @@ def files_folder(state: str, sandbox_id: str) -> str:
     return files
 
 
+def config_base_path(folder: str, path: str) -> str:
+    return f"{folder}/config-{sha256(os.fsencode(path)).hexdigest()[:32]}"
+
+
+def keep_config_base(state: str, sandbox_id: str, path: str, content: bytes) -> None:
+    """`content` is what the staged git config at the absolute `path` was made from."""
+    durable.write(config_base_path(stage_path(state, sandbox_id), path), content)
+
+
 def assemble(
     state: str, sandbox_id: str, top: str, policy: Policy, changes: Sequence[Change], purpose: Purpose
 ) -> None:
@@ -301,7 +250,7 @@ def assemble(
     files_folder(state, sandbox_id)
     listed = sorted(changes, key=lambda change: change.path)
     _keep(folder, Listing(listed, _details(folder, top, listed, purpose), {}))
-    save(f"{folder}/stage", Header(VERSION, top, policy=_encoded(policy), purpose=purpose))
+    save(f"{folder}/stage", Header(VERSION, top, policy=encoded_policy(policy), purpose=purpose))
 
 
 def _details(folder: str, top: str, changes: Sequence[Change], purpose: Purpose) -> dict[str, Detail]:
@@ -339,7 +288,7 @@ def _flush(files: str, changes: Sequence[Change]) -> None:
     durable.flush_folder(os.path.dirname(os.path.dirname(files)))
 
 
-def _encoded(policy: Policy) -> msgspec.Raw:
+def encoded_policy(policy: Policy) -> msgspec.Raw:
     policy = replace(policy, env=replace(policy.env, set=dict.fromkeys(policy.env.set, "")))
     return msgspec.Raw(msgspec.msgpack.encode(policy))
 

@@ -1,0 +1,140 @@
+"""Makes a stage before a run: copies the workspace, and notes how its files and git folders stand."""
+
+import errno
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from fumehood.errors import FumehoodError, SetupError
+from fumehood.evidence.state import stage_path
+from fumehood.ipc.inside import ID_FOR_ROOT
+from fumehood.kernel.mount import open_exactly
+from fumehood.policy import Policy
+from fumehood.workspace.files.tree import (
+    FOLDER,
+    closing,
+    entry_of,
+    open_file,
+)
+from fumehood.workspace.git import gitfolder, gitindex
+from fumehood.workspace.git.command import Git
+from fumehood.workspace.staging import layers, records
+from fumehood.workspace.staging.copy import Copy
+from fumehood.workspace.staging.git_start import GitFiles
+from fumehood.workspace.staging.records import Header, encoded, save
+from fumehood.workspace.staging.stage import VERSION, boot_id, encoded_policy, remove_stage
+
+NANOSECONDS, LOW_BITS = 10**9, 0xFFFFFFFF
+
+
+class Omissions(NamedTuple):
+    unreadable: list[str]  # paths that a copy lacks
+    vast: list[str]  # folders that an overlay did not copy, and so cannot rename
+
+
+def begin(
+    state: str,
+    sandbox_id: str,
+    workspace: str,
+    policy: Policy,
+    *,
+    overlay: bool,
+    hidden: Mapping[str, bool],
+    git_controls: Sequence[str] = (),
+) -> Omissions:
+    """Makes the stage. It walks the whole workspace, and raises ForeignGroup for what no overlay can do."""
+    folder = stage_path(state, sandbox_id)
+    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    os.mkdir(folder, 0o700)
+    try:
+        os.mkdir(f"{folder}/files")
+        began, lower = os.stat(folder).st_mtime_ns, None
+        with (
+            closing(open_exactly(workspace, os.O_DIRECTORY)) as place,
+            closing(os.open(".", FOLDER, dir_fd=place)) as host,
+            closing(os.open(f"{folder}/files", FOLDER)) as files,
+        ):
+            if overlay:
+                os.mkdir(f"{folder}/work")
+                lower = layers.choose(host, workspace, set(hidden), Git((workspace, state)))
+            copy = Copy(host, files, lower and lower.paths)
+            copy.fill(hidden)
+            if overlay:
+                layers.shield(f"{folder}/shield", copy.git_folders, copy.uncopied)
+            git_files = _git_files(copy)
+            _refresh_indexes(copy, git_files)
+        entries = {os.fsencode(path): records.stored(entry) for path, entry in copy.manifest.items()}
+        save(f"{folder}/manifest", (entries, encoded(copy.copies)))
+        save(f"{folder}/originals", records.Originals(encoded(copy.originals)))
+        save(f"{folder}/git", {os.fsencode(name): encoded(found) for name, found in git_files.items()})
+        controls = tuple(map(os.fsencode, git_controls))
+        header = Header(VERSION, workspace, overlay, tuple(hidden), controls, encoded_policy(policy))
+        save(f"{folder}/stage", replace(header, boot=boot_id(), began=began))
+    except BaseException as error:
+        with suppress(FumehoodError):
+            remove_stage(state, sandbox_id)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise SetupError(
+                f"cannot stage the workspace: there is no room for its copy in {state}",
+                "make room, hide large folders, or set FUMEHOOD_HOME to a folder on a larger disk",
+            ) from None
+        raise
+    return Omissions(copy.left_out, lower.vast if lower else [])
+
+
+def _git_files(copy: Copy) -> GitFiles:
+    found: GitFiles = {folder: {} for folder in copy.git_folders}
+    for path, entry in copy.manifest.items():
+        folder, name = gitfolder.holding(path, found)
+        if entry.kind == "dir" or not gitfolder.is_merged(name):
+            continue
+        if entry.kind == "file" and path in copy.copies and entry.size <= gitfolder.MAX_FILE:
+            with open(open_file(copy.target, path), "rb") as file:
+                found[folder][name] = file.read()
+        else:
+            del found[folder]  # it is then compared file by file
+    return found
+
+
+def _refresh_indexes(copy: Copy, folders: GitFiles) -> None:
+    """Points the status that each index has cached at the copies, or git would take all for changed."""
+    indexes = [(f, name) for f, files in folders.items() for name in files if gitfolder.INDEX.fullmatch(name)]
+    listed = copy.copies if indexes else {}
+    copies = {_cached(copy.manifest[path].identity): _cached(same) for path, same in listed.items()}
+    for folder, name in indexes:
+        with suppress(ValueError):  # git inside will say what is wrong with it
+            index = gitindex.read(folders[folder].get, name, folders[folder].get("config", b""))
+            refreshed = index._replace(items=[_refreshed(item, copies) for item in index.items])
+            _rewrite(copy, f"{folder}/{name}", gitindex.render(refreshed))
+
+
+def _cached(identity: tuple[int, ...]) -> tuple[int, ...]:
+    """The inode, size, mtime and ctime, as far as an index holds them."""
+    return (identity[1] & LOW_BITS, identity[2] & LOW_BITS, *identity[3:]) if identity[2:] else ()
+
+
+def _refreshed(item: gitindex.Item, copies: Mapping[tuple[int, ...], tuple[int, ...]]) -> gitindex.Item:
+    ctime, ctime_ns, mtime, mtime_ns, device, inode, mode, _, _, size = gitindex.STATUS.unpack(item.status)
+    copy = copies.get((inode, size, mtime * NANOSECONDS + mtime_ns, ctime * NANOSECONDS + ctime_ns))
+    if not copy:
+        return item
+    fields = (*divmod(copy[3], NANOSECONDS), mtime, mtime_ns, device, copy[0], mode)
+    owner = (
+        os.geteuid() or ID_FOR_ROOT,
+        (os.geteuid() and os.getegid()) or ID_FOR_ROOT,
+    )  # as it shows inside
+    return item._replace(status=gitindex.STATUS.pack(*fields, *owner, size))
+
+
+def _rewrite(copy: Copy, path: str, content: bytes) -> None:
+    before = os.lstat(path, dir_fd=copy.target)
+    if before.st_mode & stat.S_IWUSR:
+        with open(os.open(path, os.O_WRONLY | os.O_TRUNC, dir_fd=copy.target), "wb") as file:
+            file.write(content)
+        # Git trusts no entry that is as new as the index itself, so the time must stay.
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=copy.target)
+        copy.copies[path] = entry_of(os.lstat(path, dir_fd=copy.target)).identity
