@@ -49,7 +49,7 @@ def test_a_repeat_checkpoint_reads_only_what_has_changed(workspace, take, blobs,
 
 def test_a_file_written_in_the_same_tick_as_a_scan_is_read_again(workspace, take, monkeypatch):
     (workspace / "a").write_text("a")
-    monkeypatch.setattr(versions, "TICK", 3600 * 10**9)
+    monkeypatch.setattr(versions, "TICK_NS", 3600 * 10**9)
     assert (take(), take()) == (1, 1)
     whole_second = 5 * 10**9
     assert versions.is_racy(whole_second, 6 * 10**9) and not versions.is_racy(whole_second, 8 * 10**9)

@@ -61,7 +61,7 @@ def system(tmp_path, monkeypatch, fumehood_home):
     made.install({"/etc/tool/main.conf": STOCK, "/etc/tool/other.conf": STOCK}, ["/etc/tool/conf.d"])
     monkeypatch.setattr(etc_copy, "ROOT", str(made.root))
     monkeypatch.setattr(etc_copy, "RECHECK_SECONDS", 0)
-    monkeypatch.setattr(etc_copy, "SETTLE_NS", 0)
+    monkeypatch.setattr(etc_copy, "TICK_NS", 0)
     return made
 
 

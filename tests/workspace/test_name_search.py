@@ -23,7 +23,7 @@ def test_a_look_finds_what_a_walk_does_after_any_change(workspace, fumehood_home
                     [os.makedirs, os.makedirs, os.mknod, shutil.rmtree, lambda p, to=other: p.rename(to)]
                 )(one)
         if way == "stored":
-            name_search._surveys.clear()
+            name_search._searches.clear()
         found = name_search.find(str(workspace), name_search.Names("x"), str(fumehood_home))
         assert list(found.paths) == sorted(map(str, workspace.rglob("x")))
 

@@ -10,7 +10,7 @@ import pytest
 import fumehood
 from fumehood import FumehoodError, Policy, Sandbox, Store
 from fumehood.evidence.state import has_stage
-from fumehood.workspace.staging.stage import Stage, sweep
+from fumehood.workspace.staging.stage import Stage, remove_abandoned
 
 STAGED = Policy.from_dict({"filesystem": {"mode": "staged"}})
 
@@ -101,6 +101,6 @@ def test_only_abandoned_halves_of_stages_are_swept(workspace, fumehood_home, sta
         (staged / name / "files").mkdir(parents=True)
     for name in ("sb_old", run):
         os.utime(staged / name, (0, 0))
-    sweep(state)
+    remove_abandoned(state)
     assert set(os.listdir(staged)) == {run, "sb_fresh"}
     assert has_stage(state, run)

@@ -11,7 +11,8 @@ from fumehood.policy import Policy
 from fumehood.policy.file_rules import FilePattern
 from fumehood.policy.patterns import resource_pattern
 from fumehood.policy.rule_types import covers
-from fumehood.workspace.files.tree import ancestors, is_within
+from fumehood.workspace.files.host import within
+from fumehood.workspace.files.tree import ancestors
 from fumehood.workspace.staging.changes import Change
 
 MAX_PATHS = 200_000  # folders searched for symlinks, and paths reached through the changed ones
@@ -109,7 +110,7 @@ class FileActions:
                         todo.append((path, place, through))
                 elif any(one.depends_on(path) for one in self.patterns):
                     for target in {self.route(place, staged)[0] for staged in (False, True)}:
-                        if is_within(target, self.top) and self._is_new_way(path, target, through, followed):
+                        if within(target, self.top) and self._is_new_way(path, target, through, followed):
                             found.setdefault(target, []).append(path)
                             todo.append((path, target, (*through, target)))
         return found
@@ -133,7 +134,7 @@ class FileActions:
 
     def _beneath(self, link: str, real: str, staged: bool) -> Iterator[str]:
         """The names under a symlink to a folder of the workspace. Nothing outside it is listed."""
-        if not is_within(real, self.top):
+        if not within(real, self.top):
             return
         for above, folders, files in os.walk(real) if os.path.realpath(real) == real else ():
             for name in (*folders, *files):

@@ -28,7 +28,7 @@ from fumehood.workspace.applying import apply as applying
 from fumehood.workspace.applying.diff import Diff
 from fumehood.workspace.applying.journal import conflict
 from fumehood.workspace.applying.recovery import recover_workspace
-from fumehood.workspace.files import versions
+from fumehood.workspace.files import TICK_NS, versions
 from fumehood.workspace.files.host import Host
 from fumehood.workspace.files.nearby import is_near
 from fumehood.workspace.files.tree import is_folder
@@ -186,7 +186,7 @@ def _noting_commits(found: Diff) -> Iterator[None]:
     cuts = (path.partition("/refs/")[0].removesuffix("/packed-refs").removesuffix("/HEAD") for path in paths)
     folders = set(cuts).difference(paths) if stage.purpose == "staged" else set()
     trust = Trust(stage.state, _git_access(stage, folders), Project(), {})
-    began = time.time_ns() - 20_000_000  # file times are coarse
+    began = time.time_ns() - TICK_NS
     # They count as unreviewed until searched, in case this process is killed and another ends the apply.
     files = f"{stage.folder}/files"
     refs = (f"{files}/{os.path.relpath(path, stage.workspace)}" for path in paths if "/refs/" in path)

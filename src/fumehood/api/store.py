@@ -59,7 +59,7 @@ class Store(Logs):
             if os.path.exists(checkpoints_folder(self.home)):
                 from fumehood.workspace.checkpoint import space
 
-                space.sweep(self.home)
+                space.remove_unused(self.home)
 
     def diff(self, id: str, *, ignored: bool = False) -> dict[str, Any]:
         """What a run changed, or has staged: the `patch`, `changes` and `summary`.

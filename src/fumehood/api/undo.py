@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from fumehood.api.logs import Logs
 from fumehood.api.parameters import Path, encode
 from fumehood.errors import ConflictError, FumehoodError
+from fumehood.evidence.reader import is_sandbox_running
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import cause, has_stage
 from fumehood.evidence.summary import Summary
 from fumehood.model import new_id
 from fumehood.policy import Policy
-from fumehood.workspace.applying.diff import harmless
+from fumehood.workspace.applying.diff import printable
 from fumehood.workspace.applying.recovery import recover_workspace
 from fumehood.workspace.checkpoint import capture, restore, summary
 from fumehood.workspace.checkpoint import record as records
@@ -28,8 +29,8 @@ from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.report import Report
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Snapshot
+from fumehood.workspace.files.host import within
 from fumehood.workspace.files.nearby import is_near
-from fumehood.workspace.files.tree import is_within
 from fumehood.workspace.staging import JOURNAL
 from fumehood.workspace.staging.selection import locate
 from fumehood.workspace.staging.stage import Stage
@@ -75,7 +76,7 @@ def diff(
             result: dict[str, Any] = {"schema": 1, "id": record.id, "workspace": record.workspace}
             result |= {"notes": notes, "refs": refs, "left_out": left_out, "hash": None, "conflicts": []}
             result["changes"] = [row | {"held": False} for row in rows]
-            result["summary"] = "\n".join(map(harmless, lines))
+            result["summary"] = "\n".join(map(printable, lines))
             patch = report.patch(rows)
             if has_stage(state, record.id):
                 held = staged.diff(state, record.id, ignored=ignored, on_note=on_note)
@@ -148,7 +149,7 @@ def _described(state: str, report: Report) -> dict[str, Any]:
         "refs": refs,
         "kept": kept,
         "left_out": left_out,
-        "summary": "\n".join(map(harmless, lines)),
+        "summary": "\n".join(map(printable, lines)),
         "audit_log": None,
     }
 
@@ -204,12 +205,12 @@ def _in_terms_of_undo(error: FumehoodError, record: Record) -> FumehoodError:
 def _absolute(record: Record, given: Path) -> str:
     """As for `apply`, but a git folder outside the workspace can be named too."""
     path, workspace = os.fsdecode(encode(given, "a path")), record.workspace
-    outer = [root for root in map(os.fsdecode, record.scope.roots) if not is_within(root, workspace)]
+    outer = [root for root in map(os.fsdecode, record.scope.roots) if not within(root, workspace)]
     readings = [os.path.normpath(os.path.join(workspace, path))]
     with suppress(FileNotFoundError):  # the run may have removed the current folder
         readings.insert(0, os.path.abspath(path))
     for reading in readings:
-        if any(is_within(reading, root) for root in outer):
+        if any(within(reading, root) for root in outer):
             return reading
     return os.path.normpath(os.path.join(workspace, locate(workspace, path)))
 
@@ -225,7 +226,7 @@ def _find(state: str, id: str, on_note: OnNote | None, here: str | None) -> tupl
             notes.append(note)
             if on_note:
                 on_note(note)
-        if records.is_running(state, record.id):
+        if is_sandbox_running(state, record.id):
             raise FumehoodError(
                 f"{record.id} is still running", f"wait for it, or run `fumehood cancel {record.id}`"
             )

@@ -18,7 +18,7 @@ from fumehood.cli.output import print_json, say
 from fumehood.errors import DeniedError, FumehoodError
 from fumehood.evidence.state import state_folder
 from fumehood.model import format_duration
-from fumehood.workspace.applying.diff import harmless
+from fumehood.workspace.applying.diff import printable
 from fumehood.workspace.files.nearby import current_folder
 
 ID_HELP = "a staged sandbox (sb_...), a unique prefix, or `last` for the latest, this project's first"
@@ -34,7 +34,7 @@ def print_patch(patch: Iterator[bytes]) -> None:
 
 
 def _harmless_lines(text: str) -> str:
-    return "\n".join(map(harmless, text.split("\n")))
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def apply_arguments(parser: ArgumentParser) -> None:
@@ -104,7 +104,7 @@ def discard(args: Namespace) -> int:
         print_json(as_data(outcome))
     else:
         for path in outcome["held"]:
-            print(f"dropped  {harmless(path)}", file=sys.stderr)
+            print(f"dropped  {printable(path)}", file=sys.stderr)
         say(f"discarded the changes of {outcome['id']} to {outcome['workspace']}")
         if outcome["moved_to"]:
             say(f"in case you made any of these files, they are kept for 30 days in {outcome['moved_to']}")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 SCHEMA = 1
 NO_PREVIOUS = "0" * 64
 MAX_LINE = 16 * 1024 * 1024  # room for the largest argv that Linux accepts (6 MiB), with some escapes
-AMPLE = 2 << 30  # of free space: more than a disk takes in the moment before `reserve` is called
+AMPLE = 2 << 30  # bytes free: with this much, the disk cannot fill before `reserve` is called
 STEP = 16 * 1024  # by which the space that is set aside grows
 SEAL = "sandbox.end"
 SEAL_CONTEXT = b"fumehood audit seal 1\n"  # so that nothing else this key signs can pass for a seal
@@ -53,7 +53,7 @@ class AuditLog:
         self._sandbox_id = sandbox_id
         self._keep = keep
         self._max_size = max_size
-        self._allocated: float = 0  # without end where the file system cannot set space aside
+        self._allocated: float = 0  # infinite where the file system has no fallocate
         self._reserving: bool | None = None
         self._count = 0
         self._size = 0
@@ -88,7 +88,7 @@ class AuditLog:
         return self._count
 
     def reserve(self, room: int) -> None:
-        """Sets disk space aside from now on, however much is free. An append says so if there is none."""
+        """Preallocates from now on, however much is free. If the disk is full, the next append raises."""
         if not self._reserving and self._fd >= 0:
             self._reserving = True
             with suppress(OSError):
@@ -151,7 +151,7 @@ class AuditLog:
             if leaving and self._size + len(line) + leaving > self._allocated and self._needs_reserve():
                 self._set_aside(len(line) + leaving + STEP)
             written = os.pwrite(self._fd, line, self._size)
-            while written < len(line):  # the next attempt tells why
+            while written < len(line):  # after a short write, the next one raises the cause
                 written += os.pwrite(self._fd, line[written:], self._size + written)
         except OSError as error:
             try:
@@ -172,14 +172,14 @@ class AuditLog:
             self.mirror.write(line)
 
     def _needs_reserve(self) -> bool:
-        """To give space back costs a millisecond, which a run too short to fill the disk is spared."""
+        """Freeing preallocated space costs a millisecond, so a short run on a roomy disk does without."""
         if self._reserving is None:
             disk = os.fstatvfs(self._fd)
             self._reserving = disk.f_bavail * disk.f_frsize < AMPLE
         return self._reserving
 
     def _set_aside(self, size: int) -> None:
-        """So that a disk which fills up still takes the results and the seal."""
+        """Preallocates space, so that the results and the seal still fit if the disk fills up."""
         try:
             fallocate(self._fd, self._size, size)
             self._allocated = self._size + size

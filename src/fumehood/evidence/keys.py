@@ -19,7 +19,7 @@ PUBLIC_KEY_HEADER = bytes.fromhex("302a300506032b6570032100")  # DER SubjectPubl
 
 
 def preload(state: str) -> None:
-    """Pays for the import, and finds a damaged key, before a log needs its seal."""
+    """Imports `cryptography` and checks the key now, so that sealing a log later is quick and safe."""
     signing_key(state)
 
 

@@ -11,8 +11,8 @@ T = TypeVar("T")
 Answer = tuple[str, str]  # Yes, Partly, No or Unknown; and why
 
 MAX_LISTED = 20  # of paths or hosts in one answer; the attestation has them all
-# Kinds of mount. A path or a type would not do: the host's own /dev/shm can be granted.
 OVERSHOOT = "That is polled from outside, so it can be overshot."
+# Kinds of mount. A path or a type would not do: the host's own /dev/shm can be granted.
 OWN = ("processes", "scratch", "devpts", "stage", "shadow", "private")
 NOT_HOST_FILES = (
     "frame",
@@ -256,9 +256,8 @@ def run_time(fact: Facts) -> Answer:
 
 
 def disk(fact: Facts) -> Answer:
-    is_polled = (fact("limits", dict).get("disk") or {}).get(
-        "mechanism"
-    ) == "polled"  # older logs have no row
+    row = fact("limits", dict).get("disk") or {}  # older logs have none
+    is_polled = row.get("mechanism") == "polled"
     polled = (
         f"It may add {size(fact('limits.disk.value', int))} to the host's disk. {OVERSHOOT}"
         if is_polled

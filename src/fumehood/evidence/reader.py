@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from fumehood.evidence.audit import MAX_LINE, SCHEMA
+from fumehood.evidence.state import log_path
 from fumehood.model import Event
 
 MAX_DEPTH = 64  # events nest a few levels; whoever prints them recurses
@@ -77,6 +78,14 @@ def is_running(file: BinaryIO) -> bool:
         return True
     fcntl.flock(file, fcntl.LOCK_UN)
     return False
+
+
+def is_sandbox_running(state: str, sandbox_id: str) -> bool:
+    try:
+        with open(log_path(state, sandbox_id), "rb") as log:
+            return is_running(log)
+    except FileNotFoundError:
+        return False
 
 
 def stored_ids(state: str) -> list[str]:

@@ -53,7 +53,7 @@ class Repeats:
         latest, spent = self._kinds.get(kind, (None, 0))
         if under_way := self._allowed.get(call):
             self._allowed[call] = under_way - 1
-        elif not fields.keys() & {"approval", "of"}:  # those conclude what is in the log too
+        elif not fields.keys() & {"approval", "of"}:  # those complete an earlier event, so they are written
             if written := self._same.get(same):
                 return self._count(written, other=False)
             if latest and (spent >= KIND_BYTES or self._bytes >= ALL_BYTES):

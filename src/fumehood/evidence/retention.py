@@ -37,7 +37,7 @@ INTERVAL_S = 3600
 STALE_S = 3600  # an empty log or a cancellation request this old has no owner any more
 LOGLESS_S = 86400  # how long a run can be undone if its log was not to be kept
 DISCARDED_S = 30 * 86400  # the least that discarded files are kept: some may be the user's own
-STEP = 32  # logs that the shortest pass looks at: more than a run adds, and too few to feel
+STEP = 32  # the fewest logs that a pass checks: more than a run adds, and quick to check
 DONE = "\n"  # in the file `pruned`, which otherwise holds the ID that an unfinished pass has reached
 
 
@@ -71,7 +71,7 @@ def _prune_after(state: str, reached: str, leaving: Callable[[], bool]) -> str:
         _prune_results(state, removed, time.time() - STALE_S)
         _prune_checkpoints(state, time.time() - LOGLESS_S)
         _prune_discarded(state)
-    _prune_mail(state)
+    _prune_cancellations(state)
     return DONE
 
 
@@ -92,7 +92,7 @@ def prune(state: str, older_than: float | None = None) -> list[str]:
         _prune_discarded(state)
     except OSError as error:
         problems.append(f"{error.filename}: {cause(error)}")
-    _prune_mail(state)
+    _prune_cancellations(state)
     if problems:
         raise SetupError(
             f"removed {len(removed)} logs, but could not prune {len(problems)}, such as {problems[0]}",
@@ -102,7 +102,7 @@ def prune(state: str, older_than: float | None = None) -> list[str]:
 
 
 def _prune_results(state: str, removed: set[str], cutoff: float) -> None:
-    """One whose log went with its sandbox stays until `cutoff`, as a client may have yet to fetch it."""
+    """A result whose log was not kept stays until `cutoff`, as a client may have yet to fetch it."""
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(f"{state}/results") as results:
         for result in results:
             sandbox_id = result.name.partition(".")[0]
@@ -113,7 +113,7 @@ def _prune_results(state: str, removed: set[str], cutoff: float) -> None:
 
 
 def _prune_checkpoints(state: str, cutoff: float) -> None:
-    """Those whose log went with its sandbox: the run may have done harm all the same."""
+    """A checkpoint whose log was not kept stays until `cutoff`, so that its run can still be undone."""
     with suppress(FileNotFoundError), os.scandir(f"{checkpoints_folder(state)}/runs") as records:
         for record in records:
             with suppress(FileNotFoundError, SetupError):  # gone already, or not named for a sandbox
@@ -138,7 +138,7 @@ def remove_checkpoint(state: str, sandbox_id: str) -> None:
         os.close(create(unswept_path(state)))
 
 
-def _prune_mail(state: str) -> None:
+def _prune_cancellations(state: str) -> None:
     with suppress(OSError), os.scandir(f"{state}/mail") as requests:
         for request in requests:
             if time.time() - request.stat().st_mtime > STALE_S:

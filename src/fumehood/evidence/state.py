@@ -45,7 +45,7 @@ def _default_folder() -> str:
 
 
 def is_full(state: str) -> bool:
-    """Whether its disk has no room to speak of, or no inodes."""
+    """Whether the state folder's disk has almost no free space, or no inodes."""
     try:
         disk = os.statvfs(state)
     except OSError:

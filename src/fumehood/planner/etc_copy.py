@@ -15,7 +15,8 @@ import msgspec
 from fumehood.ipc.inside import STATUS_FOLDER
 from fumehood.ipc.plan import Mount
 from fumehood.planner.layout import Layout
-from fumehood.workspace.files.host import SETTLE_NS, Stamp, stamp
+from fumehood.workspace.files import TICK_NS
+from fumehood.workspace.files.host import Stamp, stamp
 
 if TYPE_CHECKING:
     from fumehood.planner.etc import Selection
@@ -114,7 +115,7 @@ def _load_or_make(store: str, key: bytes, hidden: tuple[str, ...], is_live: bool
     from fumehood.planner.etc import Selection
     from fumehood.planner.packages import DATABASES
 
-    settled = time.time_ns() - SETTLE_NS
+    settled = time.time_ns() - TICK_NS
     chosen = Selection(ROOT, hidden)
     # File times are coarse. What changed a moment ago gets a stamp that fails, and is looked at again.
     stamps = {os.fsencode(p): (0, 0) if it and it[1] > settled else it for p, it in chosen.stamps.items()}

@@ -171,11 +171,11 @@ class Supervisor:
                 if os.path.exists(unswept_path(request.state)):
                     from fumehood.workspace.checkpoint import space
 
-                    space.sweep(request.state)
+                    space.remove_unused(request.state)
                 if os.listdir(f"{request.state}/staged"):
-                    from fumehood.workspace.staging.stage import sweep
+                    from fumehood.workspace.staging.stage import remove_abandoned
 
-                    sweep(request.state)
+                    remove_abandoned(request.state)
 
         self.pruned[request.state] = time.monotonic()
         threading.Thread(target=work).start()

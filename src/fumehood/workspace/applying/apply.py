@@ -41,7 +41,7 @@ def _locked(folder: str) -> Iterator[int]:
 
 
 def _complete_or_undo(folder: str) -> bool:
-    """Ends an apply one way or the other. True if the changes are in."""
+    """Completes an apply that its journal says is done, and undoes any other. True if it was done."""
     if not (found := journal.load(folder)):
         return False
     try:
@@ -64,7 +64,7 @@ def recover_stage(state: str, sandbox_id: str) -> bool | None:
     if not os.path.exists(f"{folder}/{JOURNAL}"):
         return None
     with _locked(folder):
-        if not os.path.exists(f"{folder}/{JOURNAL}"):  # it was only under way
+        if not os.path.exists(f"{folder}/{JOURNAL}"):  # the apply was still running, and has now ended
             return None
         if applied := _complete_or_undo(folder):
             drop_applied(state, sandbox_id)
@@ -88,7 +88,7 @@ def apply(
             raise journal.conflict(found.conflicts)
         try:
             return _attempt(state, found, rest)
-        except journal.Overtaken:
+        except journal.HostChanged:
             if not attempts_left:
                 raise
 
@@ -122,14 +122,14 @@ def _attempt(state: str, found: Reconciliation, rest: Sequence[Change]) -> None:
             drop_applied(state, stage.id)
             return
     kind, message, remedy = trouble
-    for conflict in (journal.Overtaken, ConflictError):
+    for conflict in (journal.HostChanged, ConflictError):
         if kind == conflict.__name__:
             raise conflict(message, remedy)
     raise FumehoodError(f"nothing was applied: {message}", remedy or "put that right, and apply again")
 
 
 def finish(state: str, sandbox_id: str, folder: str) -> None:
-    """The finisher. Its input ends when the command does, however that ends."""
+    """The detached process that does the renames. Its input ends when the command exits or is killed."""
     if sys.stdin.readline():
         trouble = None
         try:
@@ -159,7 +159,7 @@ def _plan(found: Reconciliation, whole: bool = True) -> tuple[Journal, list[list
     step_of: dict[str, int] = {}
     for path in sorted(found.updates):  # a folder comes before what it holds
         update, (above, name) = found.updates[path]._replace(time=times.get(path)), os.path.split(path)
-        plan.seen[path] = journal.witness(stage.workspace, path)
+        plan.seen[path] = journal.status_of(stage.workspace, path)
         if is_folder(update.new):
             plan.modes[path] = final_mode(update)
         if above in step_of:
@@ -178,11 +178,11 @@ def _plan(found: Reconciliation, whole: bool = True) -> tuple[Journal, list[list
                     plan.opened[above] = stat.S_IMODE(os.fstat(at).st_mode)
                 plan.steps.append(Step(path, nofollow.fingerprint(at, name)))
         except (FileNotFoundError, NotADirectoryError):
-            raise journal.overtaken([path]) from None
+            raise journal.host_changed([path]) from None
         step_of[path] = len(members)
         members.append([update])
-    if changed := found.overtaken():  # after the plan, whose fingerprints then stand for this check
-        raise journal.overtaken(changed)
+    if changed := found.changed_since():  # after the plan, whose fingerprints then stand for this check
+        raise journal.host_changed(changed)
     locks = {lock for step in plan.steps for lock in gitfolder.locks_for(step.path)}
     last.locks = sorted(map(os.fsencode, locks - found.updates.keys()))
     last.save(stage.folder)
@@ -200,7 +200,7 @@ def _prepare(stage: Stage, plan: Journal, members: list[list[Update]]) -> None:
     for index, step in enumerate(plan.steps):
         made = [update for update in members[index] if update.new]
         root = os.path.join(os.path.dirname(step.path), f"{plan.spare(index)}.new")
-        # Folders come round again, the deepest first: filling one changes its time.
+        # Folders get their times last, the deepest first: filling one changes its time.
         folders = [update for update in reversed(made) if is_folder(update.new)]
         for position, update in enumerate((*made, *folders)):
             above, name = os.path.split(root + update.path[len(step.path) :])
@@ -211,7 +211,7 @@ def _prepare(stage: Stage, plan: Journal, members: list[list[Update]]) -> None:
                     else:
                         set_time(update, at, name)
             except (FileNotFoundError, NotADirectoryError):
-                raise journal.overtaken([update.path]) from None
+                raise journal.host_changed([update.path]) from None
             except OSError as error:
                 raise FumehoodError(
                     f"nothing was applied: cannot write {update.path}: {cause(error)}",
@@ -220,4 +220,4 @@ def _prepare(stage: Stage, plan: Journal, members: list[list[Update]]) -> None:
         with suppress(FileNotFoundError, NotADirectoryError), plan.place(index) as (at, _, spare, _):
             step.new = nofollow.fingerprint(at, spare)
         if made and not step.new:
-            raise journal.overtaken([step.path])
+            raise journal.host_changed([step.path])

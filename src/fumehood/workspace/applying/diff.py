@@ -35,7 +35,7 @@ GIT_OBJECT = re.compile(  # loose, packed or LFS, or a folder that holds some
 )
 
 
-def harmless(text: str) -> str:
+def printable(text: str) -> str:
     """On one line, with control and invisible characters written as escapes."""
     if text.isprintable():
         return text
@@ -152,7 +152,7 @@ class Diff:
             f"{n} {status}" for status, n in sorted(Counter(r["status"] for r in rows).items())
         )
         lines += [f"{counts or 'no changes'} in {self.stage.workspace}", f"hash {self.hash}"]
-        return "\n".join(map(harmless, lines))
+        return "\n".join(map(printable, lines))
 
     def _folded_line(self) -> list[str]:
         if not self.folded:

@@ -1,6 +1,6 @@
 """The parts of an apply that are not renames: git's locks, and the times and attributes of what stays.
 
-They are noted beside the journal, so that whoever ends the apply can see to them.
+They are noted beside the journal, so that any process which completes the apply can do them.
 """
 
 import os

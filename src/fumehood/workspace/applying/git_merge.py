@@ -36,7 +36,7 @@ def merge(stage: Stage, changes: Sequence[Change], hashes: Mapping[str, str]) ->
         ):
             continue  # one side has moved or removed the whole repository
         repository = _Repository(stage, folder, group, hashes)
-        with suppress(ValueError):  # what git could not read either
+        with suppress(ValueError):  # malformed git files are compared file by file
             repository.merge()
             whole.updates.update(repository.updates)
             whole.conflicts.update(f"{folder}/{name}" for name in repository.conflicts)
@@ -52,14 +52,14 @@ class _Repository:
     ) -> None:
         self.stage, self.folder, self.changes, self.hashes = stage, folder, changes, hashes
         self.base = stage.git_files[folder]
-        self.host = self._survey()
+        self.host = self._list_host_files()
         self.updates: dict[str, Update] = {}
         self.conflicts: set[str] = set()
         self.handled: set[str] = set()
         self.needed: set[bytes] = set()  # objects that the run's refs, reflogs and index name
         self.lost_objects = False
 
-    def _survey(self) -> dict[str, Entry]:
+    def _list_host_files(self) -> dict[str, Entry]:
         """Before any content is read, so that a later write by the host shows as another identity."""
         with (
             nofollow.folder(self.stage.workspace, self.folder) as at,
@@ -103,7 +103,7 @@ class _Repository:
         self._merge_objects()
 
     def _host_is_idle(self) -> bool:
-        """Then the run's folder is taken as it is, even with the objects that it pruned."""
+        """Whether the host left the history alone. If so, the run's git folder is taken as it is."""
         lead = f"{self.folder}/"
         began = {
             path[len(lead) :]: entry for path, entry in self.stage.manifest.items() if path.startswith(lead)
@@ -156,7 +156,7 @@ class _Repository:
             if host.get(name) == base.get(name) and name not in self._checked_out:
                 taken[name] = value
             elif host.get(name) != value and not name.startswith(("refs/remotes/", "refs/prefetch/")):
-                self.conflicts.add(name)  # of two fetches, the host's stands
+                self.conflicts.add(name)  # but where both fetched, the host's value is kept
         result = {name for name, value in (host | taken).items() if value is not None}
         folders = {above for name in result for above in ancestors(name)}
         deleted = {name for name, value in taken.items() if value is None}

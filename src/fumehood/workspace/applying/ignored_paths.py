@@ -28,13 +28,13 @@ def ignored_changes(stage: Stage, changes: Sequence[Change]) -> set[str]:
         return set(map(os.fsdecode, known))
     # Not a special file, or what changes its kind.
     plain = [c for c in changes if {e.kind for e in (c.old, c.new) if e} in ({"file"}, {"dir"}, {"link"})]
-    spelt = {c.path + "/" * is_folder(c.new or c.old): c.path for c in plain}
-    names = ignored.ignored(Git(stage.untrusted), stage.workspace, spelt)
+    by_git_name = {c.path + "/" * is_folder(c.new or c.old): c.path for c in plain}
+    names = ignored.ignored(Git(stage.untrusted), stage.workspace, by_git_name)
     by_path, found = {change.path: change for change in changes}, set[str]()
     for top, given in ignored.by_repository(stage.workspace, names):
         with suppress(ValueError):  # the run's index cannot be read
             still = _ignored_in_run(stage, top, set(given), by_path) - _tracked_in_run(stage, by_path)
-            found.update(spelt[given[name]] for name in still if name in given)
+            found.update(by_git_name[given[name]] for name in still if name in given)
     with suppress(OSError):
         records.save(f"{stage.folder}/ignored", sorted(map(os.fsencode, found)))
     return found

@@ -22,7 +22,7 @@ VERSION = 1
 RESTORED = "restored.json"
 
 
-class Overtaken(ConflictError):
+class HostChanged(ConflictError):
     """The host changed a path during the apply. That need not be a conflict, so it is tried again."""
 
 
@@ -41,7 +41,7 @@ class Journal(msgspec.Struct):
     steps: list[Step]
     opened: dict[str, int]  # read-only folders that must be written, with their modes
     modes: dict[str, int]  # what folders get at the end
-    seen: dict[str, list[int]]  # each touched entry, as `witness` saw it
+    seen: dict[str, list[int]]  # each touched entry, as `status_of` saw it
     done: bool = False
     version: int = VERSION
 
@@ -69,7 +69,7 @@ class Journal(msgspec.Struct):
                 if step.old:
                     _keep(at, name, old, replaced_by=new if step.new else None)
                 elif nofollow.status(at, name):
-                    raise overtaken([step.path])
+                    raise host_changed([step.path])
                 if step.new:
                     _rename(at, new, name)
         self._check(moved=True)  # a program that had a file open could have written meanwhile
@@ -112,7 +112,7 @@ class Journal(msgspec.Struct):
         self.set_modes(self.opened)
         self._flush()
         # Renames and links change a file's ctime. The next apply must not take that for the host's work.
-        now = {path: witness(self.workspace, path) for path in self.seen}
+        now = {path: status_of(self.workspace, path) for path in self.seen}
         same = {path: found for path, found in now.items() if found[:-1] == self.seen[path][:-1]}
         write_durably(self.folder, RESTORED, restored(self.folder) | same)
         os.unlink(f"{self.folder}/{JOURNAL}")
@@ -127,7 +127,7 @@ class Journal(msgspec.Struct):
             with suppress(FileNotFoundError, NotADirectoryError), self.place(index) as (at, name, _, old):
                 if nofollow.fingerprint(at, old if moved else name) == step.old:
                     continue
-            raise overtaken([step.path])
+            raise host_changed([step.path])
 
     def _flush(self) -> None:
         """Makes the renames durable, and for a large apply the content too."""
@@ -157,7 +157,7 @@ def _keep(at: int, name: str, old: str, replaced_by: str | None) -> None:
     return _rename(at, name, old)
 
 
-def witness(workspace: str, path: str) -> list[int]:
+def status_of(workspace: str, path: str) -> list[int]:
     if not (there := nofollow.look(workspace, path)):
         return []
     found = there[0]
@@ -172,9 +172,9 @@ def conflict(paths: list[str]) -> ConflictError:
     )
 
 
-def overtaken(paths: list[str]) -> Overtaken:
+def host_changed(paths: list[str]) -> HostChanged:
     error = conflict(paths)
-    return Overtaken(error.message, error.remedy)
+    return HostChanged(error.message, error.remedy)
 
 
 def write_durably(folder: str, name: str, data: object) -> None:

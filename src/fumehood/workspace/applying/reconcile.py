@@ -1,4 +1,4 @@
-"""Sets a run's changes against what the host has done since, path by path. Only a real clash conflicts."""
+"""Merges a run's changes with the host's later ones, path by path. Only a real clash is a conflict."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from fumehood.workspace.files import attributes, nofollow
 from fumehood.workspace.files.attributes import ACCESS_ACL, Attributes
 from fumehood.workspace.files.tree import Entry, closing, is_folder
 from fumehood.workspace.git import gitfolder
-from fumehood.workspace.staging.changes import Change, Listing
+from fumehood.workspace.staging.changes import Change, ChangeList
 from fumehood.workspace.staging.config_changes import ConfigChanges
 from fumehood.workspace.staging.originals import Detail
 from fumehood.workspace.staging.stage import Stage
@@ -36,7 +36,7 @@ class Reconciliation:
         stage: Stage,
         changes: Sequence[Change],
         hashes: Mapping[str, str],
-        listing: Listing | None = None,
+        listing: ChangeList | None = None,
     ) -> None:
         self.stage, self.top, self.changes, self.hashes = stage, stage.workspace, changes, hashes
         self.listing = listing or stage.listing()
@@ -51,7 +51,7 @@ class Reconciliation:
             try:
                 if update := self._update(change):
                     self.updates[change.path] = update
-                    clashes.update(self._gained(update))
+                    clashes.update(self._added_by_host(update))
             except _Clash:
                 if not self._is_disposable(change.path):
                     clashes.add(change.path)
@@ -86,7 +86,7 @@ class Reconciliation:
                 raise _Clash
             return Update(path, now, now._replace(size=len(content), identity=()), theirs, None, content)
         if not (old and self._is_as_it_was(path, old, now, detail.digest)):
-            if new and self._holds(path, now, new, update.digest) and self._agrees(update, theirs):
+            if new and self._has_content(path, now, new, update.digest) and self._agrees(update, theirs):
                 return None
             raise _Clash
         if new and new.kind == old.kind:
@@ -98,11 +98,11 @@ class Reconciliation:
 
     def _is_as_it_was(self, path: str, old: Entry, now: Entry, digest: str) -> bool:
         """In kind and content."""
-        if old.identity == now.identity or self._holds(path, now, old, digest):
+        if old.identity == now.identity or self._has_content(path, now, old, digest):
             return True
-        return self.restored.get(path) == journal.witness(self.top, path)
+        return self.restored.get(path) == journal.status_of(self.top, path)
 
-    def _holds(self, path: str, now: Entry, wanted: Entry, digest: str) -> bool:
+    def _has_content(self, path: str, now: Entry, wanted: Entry, digest: str) -> bool:
         if (now.kind, now.size, now.target) != (wanted.kind, wanted.size, wanted.target):
             return False
         if now.kind == "file" and digest:
@@ -111,7 +111,7 @@ class Reconciliation:
         return now.kind in ("dir", "link")
 
     def _agrees(self, update: Update, theirs: Attributes) -> bool:
-        """Both sides made the same thing. Of two umasks, the host's stands; an execute bit is content."""
+        """Both sides made the same thing. The host's mode is kept, but the execute bits must match."""
         assert update.old and update.new
         ours = update.attributes or {}
         same_mode = update.old.kind != "file" or not (update.old.mode ^ final_mode(update)) & 0o100
@@ -121,16 +121,16 @@ class Reconciliation:
         """Whether the run moved a file that the host has removed, so that an apply would bring it back."""
         if not (change.old and change.old.size) or gitfolder.is_inside(change.path):
             return False
-        return not self._arrivals.isdisjoint((os.path.basename(change.path), detail.digest))
+        return not self._added_by_run.isdisjoint((os.path.basename(change.path), detail.digest))
 
     @cached_property
-    def _arrivals(self) -> set[str]:
+    def _added_by_run(self) -> set[str]:
         """The name and the hash of each file that only the run has added."""
         added = [c.path for c in self.changes if c.new and c.new.kind == "file" and not c.old]
         added = [path for path in added if not nofollow.look(self.top, path)]
         return {key for path in added for key in (os.path.basename(path), self.hashes.get(path)) if key}
 
-    def _gained(self, update: Update) -> list[str]:
+    def _added_by_host(self, update: Update) -> list[str]:
         """What the host has put in a folder that is to go."""
         if not is_folder(update.old) or is_folder(update.new):
             return []
@@ -139,7 +139,7 @@ class Reconciliation:
             return [path for path in paths if path not in self.named and not self._is_disposable(path)]
         return [update.path]
 
-    def overtaken(self) -> list[str]:
+    def changed_since(self) -> list[str]:
         """The paths that the host has changed again since they were read here."""
         self.named |= self.updates.keys()
         found = []
@@ -147,7 +147,7 @@ class Reconciliation:
             if nofollow.entry(self.top, path) != update.old:
                 found.append(path)
             else:
-                found += self._gained(update)
+                found += self._added_by_host(update)
         return sorted(found)
 
 

@@ -43,7 +43,7 @@ def final_times(found: Reconciliation, with_retimed: bool) -> tuple[dict[str, in
 
 
 def _retimed(found: Reconciliation) -> dict[str, int]:
-    """Nobody decides these, so a file that a deny or ask rule covers is left alone."""
+    """A change of time is not put to the rules, so a file that a deny or ask rule covers is left alone."""
     rules, times = Rulebook(found.stage.policy.rules) if found.listing.retimed else Rulebook(()), {}
     for path, (before, after) in found.listing.retimed.items():
         now = nofollow.entry(found.top, path)

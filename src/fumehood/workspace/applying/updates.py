@@ -1,4 +1,4 @@
-"""What an apply does to one path, once the run's change has been set against the host's own."""
+"""What an apply does to one path, once the run's change has been merged with the host's own."""
 
 import stat
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Reads entries that a workload has closed to their owner, and leaves their modes as they were."""
+"""Reads entries from which a workload has taken the owner's permissions, and restores their modes."""
 
 import errno
 import os
@@ -20,20 +20,7 @@ def is_closed(mode: int) -> bool:
 def reading(at: int, name: str, mode: int) -> AbstractContextManager[int]:
     """Opens a folder or a file that was seen with this mode."""
     flags = FOLDER if stat.S_ISDIR(mode) else FILE
-    return _opened_up(at, name, mode, flags) if is_closed(mode) else _Open(os.open(name, flags, dir_fd=at))
-
-
-class _Open:
-    """Like `closing`, at a fraction of its cost: a scan opens thousands of folders."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def __enter__(self) -> int:
-        return self.fd
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self.fd)
+    return _opened_up(at, name, mode, flags) if is_closed(mode) else closing(os.open(name, flags, dir_fd=at))
 
 
 @contextmanager

@@ -9,11 +9,10 @@ from contextlib import contextmanager, suppress
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import checkpoints_folder, create, remove
-from fumehood.workspace.files.nofollow import BLOCK, content_hash
+from fumehood.workspace.files.nofollow import BLOCK, content_hash, reflink
 from fumehood.workspace.files.tree import closing
 
 VERSION = 1
-FICLONE = 0x40049409
 SECTOR = 512  # the unit of st_blocks
 
 
@@ -111,11 +110,7 @@ def _move(source: str, target: str) -> None:
 
 def copy_and_hash(source: int, target: int) -> str:
     """By a reflink where the disk has them. The target must be open for reading too."""
-    try:
-        fcntl.ioctl(target, FICLONE, source)
-    except OSError:
-        return content_hash(source, copy_to=target)
-    return content_hash(target)
+    return content_hash(target) if reflink(source, target) else content_hash(source, copy_to=target)
 
 
 @contextmanager

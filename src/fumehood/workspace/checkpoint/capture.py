@@ -24,8 +24,8 @@ LIMIT_VARIABLE = "FUMEHOOD_CHECKPOINT_SPACE"
 DEFAULT_LIMIT = 10 << 30
 RESERVE = 64 << 20  # bytes of the disk that are left for the run and its log
 SLOW_SECONDS = 0.5  # before progress is shown
-SLOW_FILES, SLOW_BYTES = 1000, 64 << 20  # to read, past which a supervisor that is leaving may not finish
-Progress = Callable[[str, bool], object]  # hears how far a slow checkpoint is, and whether it is done
+SLOW_FILES, SLOW_BYTES = 1000, 64 << 20  # past this, the listing is saved before the content is read
+Progress = Callable[[str, bool], object]  # gets a line on a slow checkpoint, and whether it is done
 
 
 def space_limit(environ: Mapping[str, str]) -> int:
@@ -134,7 +134,7 @@ def amount(size: int) -> str:
 
 @contextmanager
 def _showing(scan: Scan, progress: Progress | None) -> Iterator[None]:
-    """From a thread, since one large file or a slow git can take most of the time."""
+    """Reports progress from a thread, since one large file or a slow git can take most of the time."""
     began, over = time.monotonic(), threading.Event()
 
     def words() -> str:

@@ -66,7 +66,7 @@ class Coverage:
     def _is_ignored(self, path: str, status: os.stat_result, rules: Rules) -> bool:
         if path.rpartition("/")[0] in self.small:  # git names only the outermost
             return True
-        if path in self.expected and rules.ignores is self.trees[0]:  # so that the walk need not wait for git
+        if path in self.expected and rules.ignores is self.trees[0]:  # guess, and check with git later
             rules.ignores.ask()
             self._guesses.append((path, stat.S_ISDIR(status.st_mode)))
             return self.expected[path]

@@ -74,7 +74,7 @@ class _Repository:
         self.old, self.new, self.now = (Refs(tree, self.folder) for tree in worktrees.trees)
 
     def remove(self, folders: set[str]) -> None:
-        """For one that the run made. It goes whole, unless someone has worked in it since."""
+        """Removes a repository that the run made, unless someone has worked in it since."""
         reversal, folder = self.reversal, self.folder
         if self.worktrees.others:
             reversal.kept[folder] = "other worktrees use it"
@@ -129,7 +129,7 @@ class _Repository:
         write_refs(reversal, self.folder, self.old, self.now, wanted)
 
     def _is_theirs(self, ref: str) -> bool:
-        """One that is gone or unreadable is restored whoever's it was, as that overwrites nothing."""
+        """Whether another worktree owns the ref. A lost ref is always restored: that overwrites nothing."""
         path = f"{self.folder}/{ref}"
         return (
             bool(self.worktrees.others and VALUE.fullmatch(self.now.values.get(ref, "")))
@@ -177,7 +177,7 @@ class _Repository:
             reversal.conflicts.add(path)
 
     def _reverse_config(self, path: str) -> None:
-        """Keeps the sections of their branches, which `git push -u` writes."""
+        """Keeps the sections of other worktrees' branches, which `git push -u` writes."""
 
         def is_theirs(section: str) -> bool:
             found = BRANCH_SECTION.match(section)

@@ -17,8 +17,8 @@ from fumehood.workspace.parser.client import Parser, ParserError
 TIMEOUT_SECONDS = 20  # a named pipe that a config file includes holds git up for good
 SLOW_SECONDS = 0.25
 SEARCH_STEP = 500  # entries, between two looks at whether git has ended
-# Waits for git's lines, or gives None if it fails. Call it exactly once, with the tree that git looks through.
-Listing = Callable[[str], list[bytes] | None]
+# Waits for git's lines, or gives None if git fails. Call it exactly once, with the tree that git walks.
+PendingLines = Callable[[str], list[bytes] | None]
 
 
 class LocalListing:
@@ -61,7 +61,7 @@ def list_files(
     *,
     index: str = "",
     own: str = "",
-) -> Listing:
+) -> PendingLines:
     """With `access`, git runs in a parser process, where it may also read `index` and `own`."""
 
     def confined(searching: str) -> list[bytes] | None:

@@ -9,7 +9,7 @@ from functools import cached_property
 from fumehood.workspace.checkpoint.git_refs import MAX_REF, VALUE, text_of, value_of
 from fumehood.workspace.checkpoint.record import Scope
 from fumehood.workspace.checkpoint.reversal import Reversal
-from fumehood.workspace.files.tree import is_within
+from fumehood.workspace.files.host import within
 
 THEIRS = "it may be another worktree's work"
 # What the main worktree keeps to itself, in the folder that all share: see gitrepository-layout(5).
@@ -77,7 +77,7 @@ class Worktrees:
         )
 
     def is_wrecked(self, worktree: str) -> bool:
-        """Whether it lacks something that no work in it would remove, though its files are still there."""
+        """Whether the worktree still exists, but has lost a git file that ordinary work never removes."""
         tree = self.tree_of(worktree)
         if worktree != self.folder and not (tree in self.reversal.before.names or os.path.isdir(tree)):
             return False  # `git worktree remove`
@@ -134,13 +134,11 @@ class Worktrees:
         )
 
     def spare_their_files(self, workspace: str) -> None:
-        """For those that lie in the workspace. One that has lost its `.git` was not just worked in."""
+        """Keeps the changes in other worktrees inside the workspace, unless one has lost its `.git`."""
         reversal = self.reversal
         for tree in map(self.tree_of, self.others):
-            if tree != workspace and is_within(tree, workspace) and f"{tree}/.git" in reversal.now.nodes:
-                theirs = {
-                    p for p in reversal.pending if is_within(p, tree) and not reversal.is_named(p, tree)
-                }
+            if tree != workspace and within(tree, workspace) and f"{tree}/.git" in reversal.now.nodes:
+                theirs = {p for p in reversal.pending if within(p, tree) and not reversal.is_named(p, tree)}
                 reversal.pending -= theirs
                 if theirs:
                     reversal.kept[tree] = THEIRS

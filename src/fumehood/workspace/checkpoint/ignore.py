@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fumehood.ipc.plan import GitAccess
 from fumehood.workspace.checkpoint.blobs import Blobs
-from fumehood.workspace.checkpoint.git_queries import Listing, list_files
+from fumehood.workspace.checkpoint.git_queries import PendingLines, list_files
 from fumehood.workspace.checkpoint.record import Scope
 
 
@@ -27,9 +27,9 @@ class Ignores:
         self.blobs, self.scope, self.access = blobs, scope, access
         self.top, self.git_folder, self.within = top, git_folder, within
         self.asked = False
-        self._listing: Listing | None = None
+        self._listing: PendingLines | None = None
 
-    def ask(self) -> Listing:
+    def ask(self) -> PendingLines:
         """Starts git, without waiting for it."""
         if not self._listing:
             within = self.within[len(self.top) + 1 :]

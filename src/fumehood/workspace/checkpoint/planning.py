@@ -12,7 +12,7 @@ from fumehood.workspace.checkpoint.record import Record
 from fumehood.workspace.checkpoint.report import Report
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree
-from fumehood.workspace.files.tree import is_within
+from fumehood.workspace.files.host import within
 
 
 def compare(blobs: Blobs, record: Record) -> Report:
@@ -53,9 +53,9 @@ def _refuse_unmatched(report: Report) -> None:
     reversal = report.reversal
     known = {*reversal.changed, *reversal.refs, *reversal.kept, *reversal.conflicts}
     for name in reversal.named:
-        if not any(is_within(path, name) for path in known):
+        if not any(within(path, name) for path in known):
             is_left_out = any(
-                is_within(name, path) for path in reversal.before.left_out | reversal.after.left_out
+                within(name, path) for path in reversal.before.left_out | reversal.after.left_out
             )
             problem = "is left out of the checkpoint" if is_left_out else "was not changed by the run"
             raise FumehoodError(
@@ -69,11 +69,11 @@ def _refuse_conflicts(state: str, report: Report) -> None:
     naming = f"`fumehood undo {record.id} PATH...`"
     if blocked := [report.name(path) for path in sorted(reversal.conflicts.intersection(reversal.kept))]:
         raise ConflictError(
-            f"nothing was undone: {summary.some(blocked)} could not be saved, and would be lost",
+            f"nothing was undone: {summary.first_few(blocked)} could not be saved, and would be lost",
             "move that out of the way, and undo again",
         )
     if reversal.conflicts:
-        names = summary.some([report.name(path) for path in sorted(reversal.conflicts)])
+        names = summary.first_few([report.name(path) for path in sorted(reversal.conflicts)])
         raise ConflictError(
             f"nothing was undone: the host has changed {names} since the run ended",
             f"name the other paths with {naming}, or first undo the later runs",
@@ -85,7 +85,7 @@ def _refuse_conflicts(state: str, report: Report) -> None:
     if unsure := [report.name(path) for path in sorted(now) if now[path].ctime >= alive]:
         everything = " ".join(report.name(os.fsdecode(root)) for root in record.scope.roots)
         raise ConflictError(
-            f"nothing was undone: {summary.some(unsure)} may have changed after Fumehood was killed",
+            f"nothing was undone: {summary.first_few(unsure)} may have changed after Fumehood was killed",
             f"read `fumehood diff {record.id}`, and name what to take back with {naming}; "
             f"for all of it, the paths are: {everything}",
         )

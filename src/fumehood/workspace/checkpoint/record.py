@@ -6,8 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from fumehood.errors import FumehoodError
-from fumehood.evidence import reader
-from fumehood.evidence.state import checkpoint_path, checkpoints_folder, log_path
+from fumehood.evidence.state import checkpoint_path, checkpoints_folder
 from fumehood.workspace.checkpoint.blobs import Blobs
 
 
@@ -52,12 +51,6 @@ def load(state: str, sandbox_id: str) -> Record | None:
         return None
     except msgspec.DecodeError:
         raise FumehoodError(f"the checkpoint of {sandbox_id} is damaged", f"remove {path}") from None
-
-
-def is_running(state: str, sandbox_id: str) -> bool:
-    with suppress(FileNotFoundError), open(log_path(state, sandbox_id), "rb") as log:
-        return reader.is_running(log)
-    return False
 
 
 def recorded_ids(state: str) -> list[str]:

@@ -4,7 +4,7 @@ import stat
 from collections.abc import Sequence
 
 from fumehood.workspace.checkpoint.snapshot import Node, Tree, changed_paths, is_folder, lineage, same
-from fumehood.workspace.files.tree import is_within
+from fumehood.workspace.files.host import within
 
 NOT_STORED = "the checkpoint does not have what was there before"
 ONLY_COPY = "it is not in the checkpoint, so removing it could not be undone"
@@ -23,11 +23,11 @@ class Reversal:
         self.refs: dict[str, tuple[str | None, str | None]] = {}  # by path: the value now, and the one to be
 
     def is_selected(self, path: str) -> bool:
-        return not self.named or any(is_within(path, name) for name in self.named)
+        return not self.named or any(within(path, name) for name in self.named)
 
     def is_named(self, path: str, beneath: str) -> bool:
         """Whether the user chose it more closely than by a folder above `beneath`."""
-        return any(is_within(path, name) and is_within(name, beneath) for name in self.named)
+        return any(within(path, name) and within(name, beneath) for name in self.named)
 
     def current(self, path: str) -> Node | None:
         return self.now.nodes.get(path) or self.now.unlisted.get(path)

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from fumehood.errors import FumehoodError
+from fumehood.evidence.reader import is_sandbox_running
 from fumehood.evidence.state import checkpoint_path, remove, unswept_path
 from fumehood.workspace.checkpoint import cache
 from fumehood.workspace.checkpoint.blobs import SECTOR, Blobs, opened
-from fumehood.workspace.checkpoint.record import Record, all_records, is_running
+from fumehood.workspace.checkpoint.record import Record, all_records
 from fumehood.workspace.checkpoint.snapshot import Snapshot, load_listing
 
 WAIT_SECONDS = 5  # for other scans to end; if they do not, the next run tries again
@@ -16,7 +17,7 @@ HEADROOM = 0.8  # of the limit, to shrink to, so that the next run need not shri
 DAMAGED = (FileNotFoundError, ValueError)
 
 
-def sweep(state: str) -> None:
+def remove_unused(state: str) -> None:
     """After checkpoints have been pruned. Those of a newer format are left as they are."""
     with suppress(TimeoutError, FumehoodError), opened(state, alone_within=WAIT_SECONDS) as blobs:
         _collect(blobs, None)
@@ -31,7 +32,9 @@ def shrink(state: str, latest: Record) -> None:
 def _collect(blobs: Blobs, latest: Record | None) -> None:
     remove(unswept_path(blobs.state))
     sizes, records = _sizes(blobs), all_records(blobs.state)
-    pinned = {r.id for r in records if latest and (r.id == latest.id or is_running(blobs.state, r.id))}
+    pinned = {
+        r.id for r in records if latest and (r.id == latest.id or is_sandbox_running(blobs.state, r.id))
+    }
     used: set[str] = set()
     caches, total, full = set[str](), 0, False
     # A run that changed nothing has nothing to lose, so its checkpoint goes first.

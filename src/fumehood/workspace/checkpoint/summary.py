@@ -41,7 +41,7 @@ def change_lines(rows: Sequence[Row], refs: Sequence[Row], verbs: Mapping[str, s
         held = set(ignored)
         outermost = [path for path in ignored if os.path.dirname(path) not in held]
         verb = verbs[next(row["status"] for row in rows if row.get("ignored"))]
-        yield f"{verb:<9}{len(ignored):,} that git ignores: {some(outermost)}"
+        yield f"{verb:<9}{len(ignored):,} that git ignores: {first_few(outermost)}"
 
 
 def totals(rows: Sequence[Row], verbs: Mapping[str, str], left_out: Sequence[Row]) -> str:
@@ -65,13 +65,13 @@ def left_out_lines(rows: Sequence[Row]) -> Iterator[str]:
     for reason in dict.fromkeys(row["reason"] for row in rows if row not in lost):
         paths = [row["path"] for row in rows if row["reason"] == reason and row not in lost]
         paths.sort(key=lambda path: (path.endswith("__pycache__/"), path.count("/")))
-        yield f"left out of the checkpoint ({WHY_LEFT_OUT.get(reason, reason)}): {some(paths)}"
+        yield f"left out of the checkpoint ({WHY_LEFT_OUT.get(reason, reason)}): {first_few(paths)}"
     for row in lost:
         why = WHY_LEFT_OUT.get(row["reason"], row["reason"])
         yield f"cannot be brought back: {row['path']} was {row['status']}, and is left out ({why})"
 
 
-def some(paths: Sequence[str]) -> str:
+def first_few(paths: Sequence[str]) -> str:
     more = f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else ""
     return ", ".join(paths[:MAX_NAMED]) + more
 

@@ -73,7 +73,7 @@ def write(fd: int, wanted: Attributes, mode: int) -> None:
             try:
                 os.setxattr(fd, name, with_mode(value, 0o700) if name == ACCESS_ACL else value)
             except OSError as error:
-                # The disk that has no user attributes would have refused them to the command too.
+                # On a disk without user attributes, the command could not have set them either.
                 if error.errno != errno.EOPNOTSUPP or not name.startswith(b"user."):
                     raise
     os.fchmod(fd, mode)
@@ -134,12 +134,12 @@ def differences(before: Attributes, after: Attributes) -> list[str]:
     for name in sorted(before.keys() | after.keys()):
         if before.get(name) != after.get(name):
             what = {ACCESS_ACL: "ACL", DEFAULT_ACL: "default ACL"}.get(name)
-            done = "removed" if name not in after else _spelt(name, after[name]) if what else "set"
+            done = "removed" if name not in after else _acl_text(name, after[name]) if what else "set"
             words.append(f"{what or 'attribute ' + os.fsdecode(name)} {done}")
     return words
 
 
-def _spelt(name: bytes, acl: bytes) -> str:
+def _acl_text(name: bytes, acl: bytes) -> str:
     kinds = {OWNER: "u", USER: "u", OWNING_GROUP: "g", GROUP: "g", MASK: "m", OTHER: "o"}
     return ",".join(
         f"{kinds[tag]}:{who if tag in (USER, GROUP) else ''}:"

@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from fumehood.errors import PolicyError
+from fumehood.workspace.files import TICK_NS
 
 MAX_LINKS = 40  # the kernel's own bound on one path
 MAX_FILE = 1024 * 1024  # only small settings files are read
 MAX_CACHED = 128
 MAX_WITNESSES = 4096
-SETTLE_NS = 20_000_000  # file times are coarse: a second change within one tick would not show
+
 
 T = TypeVar("T")
 Witness = tuple[bytes, int, int, int, int]  # path, inode, mode, owner, and the change time where it matters
@@ -78,9 +79,9 @@ class Host:
         key = (look, arguments)
         known: tuple[T, list[Witness], Probes] | None = _cache.get(key)
         if known is None or not _unchanged(known[1]) or any(f(*a) != was for (f, a), was in known[2].items()):
-            host, settled = Host(strict=strict), time.time_ns() - SETTLE_NS
+            host, stable_before = Host(strict=strict), time.time_ns() - TICK_NS
             known = (look(host, *arguments), host._witnesses(), host._probes)
-            if len(known[1]) <= MAX_WITNESSES and all(witness[4] < settled for witness in known[1]):
+            if len(known[1]) <= MAX_WITNESSES and all(witness[4] < stable_before for witness in known[1]):
                 if len(_cache) >= MAX_CACHED:
                     _cache.clear()
                 _cache[key] = known

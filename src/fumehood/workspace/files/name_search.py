@@ -19,21 +19,21 @@ from typing import NamedTuple
 from fumehood.errors import SetupError
 from fumehood.evidence.state import create
 from fumehood.kernel.procfs import read_mounts, read_text
+from fumehood.workspace.files import TICK_NS
 
 VERSION = 1
 MAX_FOLDERS = 2_000_000  # about 1 GB of listings
 MAX_PATH = 3800  # bytes: with one more name, a path still fits the kernel's 4096
 LARGE = 100  # folders; for fewer, a look costs less than a watch or a stored listing
-MAX_SURVEYS = 6  # in one process: a user has only 128 inotify instances
+MAX_SEARCHES = 6  # in one process: a user has only 128 inotify instances
 SHARE_OF_WATCHES = 8  # one tree takes at most an eighth of the user's, which editors need too
-SETTLE_NS = 20_000_000  # file times are coarse: a second change within one tick would not show
 KEPT_SECONDS = 30 * 86400
-LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "bcachefs", "tmpfs", "zfs")  # inotify hears all
+LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "bcachefs", "tmpfs", "zfs")  # inotify misses nothing
 
-Listing = tuple[tuple[int, int] | None, tuple[str, ...], tuple[str, ...]]  # stamp, subfolders, matches
+Folder = tuple[tuple[int, int] | None, tuple[str, ...], tuple[str, ...]]  # stamp, subfolders, matches
 
 
-class Found(NamedTuple):
+class Matches(NamedTuple):
     paths: tuple[str, ...]  # sorted; no symlink was followed
     closed: tuple[str, ...]  # this user's folders that could not be searched, for their mode or their depth
 
@@ -42,18 +42,18 @@ class Names(NamedTuple):
     """What to look for."""
 
     expression: str = ""  # a regular one, for the whole name
-    lowered: tuple[str, ...] = ()  # or these, in any letter case. What starts as one with a `*` does is found
+    lowered: tuple[str, ...] = ()  # or these, in any case; `a*b` matches the prefix a, `*b` the suffix b
 
 
-class Survey:
+class Search:
     def __init__(self, top: str, names: Names, state: str) -> None:
         self.top, self.state, self.matches = top, state, _matcher(names)
         self.key = ascii((top, names))
         self.file = f"{state}/surveys/{VERSION}-{crc32(self.key.encode()):08x}"
         self.lock = _thread.allocate_lock()
-        self.folders: dict[str, Listing] = {}
+        self.folders: dict[str, Folder] = {}
         self.closed: set[str] = set()
-        self.found: Found | None = None
+        self.found: Matches | None = None
         self.looks = 0
         self.inotify = -1
         self.watches: dict[int, str] = {}
@@ -61,12 +61,12 @@ class Survey:
             key, folders = marshal.loads(file.read())
             self.folders = folders if key == self.key else {}
 
-    def look(self) -> Found:
+    def look(self) -> Matches:
         self.looks += 1
         self.changed = False
-        heard = self._heard()
-        if heard is not None and len(self.watches) < 2 * len(self.folders):
-            dirty = {self.watches[watch] for watch in heard if watch in self.watches}
+        changed_watches = self._changed_watches()
+        if changed_watches is not None and len(self.watches) < 2 * len(self.folders):
+            dirty = {self.watches[watch] for watch in changed_watches if watch in self.watches}
             self._check([*(dirty | self.closed), self.top], everything=False)
         else:
             self.close()
@@ -80,7 +80,7 @@ class Survey:
                 self._store()
         if self.changed or self.found is None:
             paths = (f"{folder}/{name}" for folder, listing in self.folders.items() for name in listing[2])
-            self.found = Found(tuple(sorted(paths)), tuple(sorted(self.closed)))
+            self.found = Matches(tuple(sorted(paths)), tuple(sorted(self.closed)))
         return self.found
 
     def close(self) -> None:
@@ -88,7 +88,7 @@ class Survey:
             os.close(self.inotify)
         self.inotify, self.watches = -1, {}
 
-    def _heard(self) -> set[int] | None:
+    def _changed_watches(self) -> set[int] | None:
         if self.inotify < 0:
             return None
         from fumehood.kernel.inotify import changed_watches
@@ -110,7 +110,7 @@ class Survey:
 
     def _check(self, todo: list[str], *, everything: bool) -> None:
         """Lists the folders that have changed, and goes on to their subfolders, or to all of them."""
-        folders, settled = self.folders, time.time_ns() - SETTLE_NS
+        folders, stable_before = self.folders, time.time_ns() - TICK_NS
         while todo:
             path = todo.pop()
             if everything and self.inotify >= 0:
@@ -133,7 +133,7 @@ class Survey:
             inner, names, is_whole = self._list(path, status)
             for gone in set(known[1]).difference(inner) if known else ():
                 self._forget(gone)
-            folders[path] = (stamp if is_whole and stamp[1] < settled else None, inner, names)
+            folders[path] = (stamp if is_whole and stamp[1] < stable_before else None, inner, names)
             self.changed |= not known or known != folders[path]
             todo += inner
             if len(folders) > MAX_FOLDERS:
@@ -210,34 +210,34 @@ def _matcher(names: Names) -> Callable[[str], object]:
     return matches
 
 
-_surveys: dict[tuple[str, Names, str], Survey] = {}  # the last one used comes last
-_choosing = _thread.allocate_lock()
+_searches: dict[tuple[str, Names, str], Search] = {}  # the last one used comes last
+_searches_lock = _thread.allocate_lock()
 
 
-def find(top: str, names: Names, state: str) -> Found:
+def find(top: str, names: Names, state: str) -> Matches:
     """The entries beneath `top` that have these names, but none in `state`."""
     key = (top, names, state)
-    with _choosing:
-        survey = _surveys[key] = _surveys.pop(key) if key in _surveys else Survey(*key)
-        oldest = _surveys.pop(next(iter(_surveys))) if len(_surveys) > MAX_SURVEYS else None
+    with _searches_lock:
+        search = _searches[key] = _searches.pop(key) if key in _searches else Search(*key)
+        oldest = _searches.pop(next(iter(_searches))) if len(_searches) > MAX_SEARCHES else None
     if oldest:
         with oldest.lock:
             oldest.close()
             oldest.looks = -1 << 30  # another thread may still use it, and must not start a watch
-    with survey.lock:
+    with search.lock:
         try:
-            return survey.look()
+            return search.look()
         except BaseException:  # events were taken from the queue, and not acted on
-            survey.close()
-            survey.folders, survey.found = {}, None
+            search.close()
+            search.folders, search.found = {}, None
             raise
 
 
 def _forget_after_fork() -> None:
-    """A child would take its parent's events."""
-    global _choosing
-    _surveys.clear()
-    _choosing = _thread.allocate_lock()
+    """A forked child would consume its parent's inotify events."""
+    global _searches_lock
+    _searches.clear()
+    _searches_lock = _thread.allocate_lock()
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)

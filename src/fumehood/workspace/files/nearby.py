@@ -2,7 +2,7 @@
 
 import os
 
-from fumehood.workspace.files.tree import is_within
+from fumehood.workspace.files.host import within
 
 
 def current_folder() -> str:
@@ -17,4 +17,4 @@ def is_near(workspace: str | None, here: str | None) -> bool:
     """Whether the workspace is, holds or lies in the folder. With no folder, every workspace counts."""
     if here is None:
         return True
-    return workspace is not None and (is_within(here, workspace) or is_within(workspace, here))
+    return workspace is not None and (within(here, workspace) or within(workspace, here))

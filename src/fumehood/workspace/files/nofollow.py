@@ -1,15 +1,17 @@
 """The host's workspace, reached through descriptors one name at a time, so that no symlink is followed."""
 
 import errno
+import fcntl
 import hashlib
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from fumehood.workspace.files.tree import FOLDER, Entry, closing, entry_of
 
 BLOCK = 1024 * 1024
+FICLONE = 0x40049409
 
 
 @contextmanager
@@ -89,6 +91,14 @@ def remove(at: int, name: str) -> None:
         os.rmdir(name, dir_fd=at)
     elif found:
         os.unlink(name, dir_fd=at)
+
+
+def reflink(source: int, target: int) -> bool:
+    """Makes the target share the source's blocks. False where the disk cannot."""
+    with suppress(OSError):
+        fcntl.ioctl(target, FICLONE, source)
+        return True
+    return False
 
 
 def content_hash(fd: int, copy_to: int | None = None) -> str:

@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from fumehood.errors import SetupError
@@ -48,10 +47,6 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
 
 
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
 class Found(NamedTuple):
     path: str  # from the top of the walk
     folder: int  # open until the walk moves on
@@ -60,12 +55,17 @@ class Found(NamedTuple):
     entry: Entry
 
 
-@contextmanager
-def closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+class closing:
+    """Closes a descriptor. A class, which costs less than a generator: a scan opens thousands of folders."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __enter__(self) -> int:
+        return self.fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
 
 
 def open_beneath(top: int, path: str, flags: int) -> int:

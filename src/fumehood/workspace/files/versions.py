@@ -8,18 +8,18 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from fumehood.kernel.mount import open_exactly
+from fumehood.workspace.files import TICK_NS
 from fumehood.workspace.files.tree import closing
 
 MAX_CONTENT = 64 << 20
 SECOND = 10**9
-TICK = SECOND // 50  # the clock that stamps files lags by up to one kernel tick
 Stamp = tuple[int, ...]  # differs once the file has been changed or replaced
 
 
 class Version(NamedTuple):
     mode: int  # with the type
     content: bytes  # or a symlink's target
-    is_whole: bool = True  # or it is too large to read, and the same as no other
+    is_whole: bool = True  # False if too large to read; `content` is then random, and equals no other
 
     @property
     def git_mode(self) -> int:
@@ -44,7 +44,7 @@ def stamp(path: str) -> Stamp:
 
 def is_racy(ctime: int, read_at: int) -> bool:
     """Whether a write after the reading could get the very same time. Some disks keep whole seconds."""
-    return ctime >= read_at - (TICK if ctime % SECOND else 2 * SECOND)
+    return ctime >= read_at - (TICK_NS if ctime % SECOND else 2 * SECOND)
 
 
 def stamps_beneath(top: str, most: int, left_out: str = "") -> dict[str, Stamp]:

@@ -30,7 +30,7 @@ NUMBER = r"-?\d{1,10}[kmgKMG]?"
 REF = r"refs/[^\s\x00-\x1f~^:?\[\\]{1,1000}"
 LINE = r"[^\x00-\x1f\x7f]{0,1000}"
 
-# These change what git does, and none is a place for a credential. Values are checked all the same.
+# Keys that a sandbox sees: none is meant to hold a credential. Values are checked all the same.
 SHOWN = Keys("""
     add.* advice.* alias.* am.* apply.* author.* blame.* checkout.* clean.* clone.* color.* color.?.* column.*
     commit.* committer.* diff.* diff.?.* difftool.* difftool.?.* extensions.* feature.* fetch.* format.*
@@ -50,7 +50,7 @@ SHOWN = Keys("""
     remote.?.(lfsurl|lfspushurl) http.(postbuffer|lowspeedlimit|lowspeedtime) help.autocorrect
     include.path includeif.?.path
 """)
-# They need a key, a daemon or a server that is not inside, or would undo a guard. None is a secret.
+# Keys that are dropped, though not secret: they need something that is not inside, or would undo a guard.
 LEFT_OUT = Keys("""
     (commit|tag|push).gpgsign tag.forcesignannotated user.signingkey gpg.* gpg.?.* log.showsignature
     merge.verifysignatures core.fsmonitor maintenance.* maintenance.?.* gc.(worktreepruneexpire|autodetach)

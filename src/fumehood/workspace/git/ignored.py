@@ -15,7 +15,7 @@ from fumehood.workspace.git.command import TIMEOUT_SECONDS, Git
 def by_repository(workspace: str, paths: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """Each working tree's top, with the paths in it: from that top, and as they were given.
 
-    A folder's path ends with a slash. Git has no word on what is in a git folder, or behind a symlink.
+    A folder's path ends with a slash. Paths in a git folder or behind a symlink are left out.
     """
 
     @cache

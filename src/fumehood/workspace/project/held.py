@@ -11,7 +11,7 @@ from fumehood.kernel.mount import open_exactly
 from fumehood.model import new_id
 from fumehood.policy import Policy
 from fumehood.workspace.files import nofollow, versions
-from fumehood.workspace.files.tree import Entry, closing, entry_of
+from fumehood.workspace.files.tree import Entry, closing
 from fumehood.workspace.files.wording import listed
 from fumehood.workspace.project.change import Held
 from fumehood.workspace.project.waiting import HELD_FOR
@@ -97,19 +97,14 @@ def _described(changes: Sequence[Held], top: str, files: str) -> list[Change]:
     found: dict[str, Change] = {}
     for held in changes:
         path = held.path[len(top.rstrip("/")) + 1 :]
-        old, new = _entry(top, path), _entry(files, path)
-        if held.is_contested:  # as it was before the host changed it, for all that `apply` can tell
+        old, new = nofollow.entry(top, path), nofollow.entry(files, path)
+        if held.is_contested:  # an entry that matches nothing, so that `apply` reports a conflict
             old = Entry("file", 0o644, -1, None, (0,) * 5)
         if old or new:
             found[path] = Change(path, old, new and new._replace(identity=()))
-        while new and (path := os.path.dirname(path)) and not _entry(top, path):
+        while new and (path := os.path.dirname(path)) and not nofollow.entry(top, path):
             found[path] = Change(path, None, Entry("dir", 0o755, 0, None, ()))
     return list(found.values())
-
-
-def _entry(top: str, path: str) -> Entry | None:
-    there = nofollow.look(top, path)
-    return there and entry_of(*there)
 
 
 def _take_off(held: Held, aside: bool) -> bool:
@@ -120,7 +115,7 @@ def _take_off(held: Held, aside: bool) -> bool:
                 os.rename(name, name + ASIDE, src_dir_fd=at, dst_dir_fd=at)
             try:
                 versions.replace(held.path, held.left)
-            except OSError:  # a full disk still lets it go
+            except OSError:  # on a full disk it can still be removed
                 versions.replace(held.path, None)
     except OSError:
         return False
@@ -133,7 +128,7 @@ def _take_off(held: Held, aside: bool) -> bool:
 
 @contextmanager
 def _writable(folder: str) -> Iterator[int]:
-    """A run can take away the owner's right to write."""
+    """Opens the folder, and makes it writable for a while if a run has taken that away."""
     with closing(open_exactly(folder, os.O_DIRECTORY)) as at:
         mode = stat.S_IMODE(os.fstat(at).st_mode)
         if mode & 0o300 != 0o300:

@@ -14,28 +14,28 @@ from typing import Literal
 from fumehood.evidence.state import create
 
 VERSION = 1
-Kind = Literal["approved", "unreviewed", "secret", "planted"]
+Fact = Literal["approved", "unreviewed", "secret", "planted"]
 
 
-def folder(state: str, kind: Kind) -> str:
+def folder(state: str, kind: Fact) -> str:
     return f"{state}/ledger/{VERSION}/{kind}"
 
 
-def entry(state: str, kind: Kind, *fact: str) -> str:
+def entry(state: str, kind: Fact, *fact: str) -> str:
     from hashlib import sha256
 
     return f"{folder(state, kind)}/{sha256(ascii(fact).encode()).hexdigest()}"
 
 
-def has(state: str, kind: Kind, *fact: str) -> bool:
+def has(state: str, kind: Fact, *fact: str) -> bool:
     return os.path.exists(entry(state, kind, *fact))
 
 
-def add(state: str, kind: Kind, *fact: str) -> None:
+def add(state: str, kind: Fact, *fact: str) -> None:
     if not has(state, kind, *fact):
         os.close(create(entry(state, kind, *fact)))
 
 
-def remove(state: str, kind: Kind, *fact: str) -> None:
+def remove(state: str, kind: Fact, *fact: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(entry(state, kind, *fact))

@@ -1,7 +1,7 @@
 """What a running sandbox has on disk, so that a later command can finish up if its supervisor is killed.
 
 running/SUPERVISOR/      locked for as long as that supervisor has a sandbox here
-    ID/record            the `Record`
+    ID/record            the `RunRecord`
     ID/branches          each repository's ref files at the start
     ID/...               the private copies and stand-ins
 """
@@ -30,7 +30,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class Record(_Versioned, kw_only=True):
+class RunRecord(_Versioned, kw_only=True):
     version: int = VERSION
     id: str
     began: int  # in nanoseconds, by the clock that stamps files
@@ -50,20 +50,20 @@ class Record(_Versioned, kw_only=True):
         return self.access or GitAccess(readable=tuple(map(os.fsencode, self.project.git_dirs)))
 
 
-def save(folder: str, record: Record) -> None:
+def save(folder: str, record: RunRecord) -> None:
     with open(create(f"{folder}/record.new", os.O_TRUNC), "wb") as file:
         file.write(msgspec.msgpack.encode(record))
     os.rename(f"{folder}/record.new", f"{folder}/record")
 
 
-def load(folder: str) -> Record | None:
+def load(folder: str) -> RunRecord | None:
     """None if the sandbox never started, or has finished. DecodeError if the record is damaged."""
     try:
         with open(f"{folder}/record", "rb") as file:
             data = file.read()
         if msgspec.msgpack.decode(data, type=_Versioned).version > VERSION:
             raise FumehoodError(f"{folder} is from a newer Fumehood", "upgrade Fumehood")
-        return msgspec.msgpack.decode(data, type=Record)
+        return msgspec.msgpack.decode(data, type=RunRecord)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -74,7 +74,7 @@ def save_branches(folder: str, branches: Mapping[str, Branches]) -> None:
         file.write(msgspec.msgpack.encode(branches))
 
 
-def load_branches(folder: str, record: Record) -> dict[str, Branches]:
+def load_branches(folder: str, record: RunRecord) -> dict[str, Branches]:
     """Where they are lost, nothing is trusted and every commit is searched."""
     with suppress(FileNotFoundError, msgspec.DecodeError), open(f"{folder}/branches", "rb") as file:
         return msgspec.msgpack.decode(file.read(), type=dict[str, Branches])
@@ -82,7 +82,7 @@ def load_branches(folder: str, record: Record) -> dict[str, Branches]:
     return {common_dir: Branches(tips=record.tips.get(common_dir, [])) for common_dir in common_dirs}
 
 
-def others(state: str, id: str) -> Iterator[tuple[str, Record]]:
+def others(state: str, id: str) -> Iterator[tuple[str, RunRecord]]:
     """The folders and records of the other sandboxes that have yet to finish."""
     for supervisor in _names(f"{state}/running"):
         for name in _names(f"{state}/running/{supervisor}"):
@@ -123,7 +123,7 @@ def claim_folder(state: str, id: str) -> str:
 
 
 def release_folder(state: str) -> None:
-    """A folder that is still there is left for a later command to finish."""
+    """Drops the lock with the last sandbox. A later command finishes any run whose folder remains."""
     with _claiming:
         claim = _claims[state]
         claim.users -= 1

@@ -1,4 +1,4 @@
-"""One sandbox's private copies, from its start to what it leaves for review. Nothing here needs the loop."""
+"""One sandbox's private copies, from its start to what it leaves for review. It uses no event loop."""
 
 import os
 import stat
@@ -23,7 +23,7 @@ from fumehood.workspace.project import ledger, records
 from fumehood.workspace.project.change import Held
 from fumehood.workspace.project.config import ConfigCopy
 from fumehood.workspace.project.copies import MAX_ENTRIES, FileCopy
-from fumehood.workspace.project.records import Record
+from fumehood.workspace.project.records import RunRecord
 from fumehood.workspace.project.sweep import Sweep, is_stock_hook, opened_up
 from fumehood.workspace.project.tracked_names import TrackedNames
 from fumehood.workspace.project.trust import UNREADABLE, Trust
@@ -32,8 +32,8 @@ from fumehood.workspace.sensitive import host_run
 CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 
 
-def record_of(plan: Plan, policy: Policy, state: str, id: str) -> Record:
-    return Record(
+def record_of(plan: Plan, policy: Policy, state: str, id: str) -> RunRecord:
+    return RunRecord(
         id=id,
         began=time.clock_gettime_ns(CLOCK_REALTIME_COARSE),
         workspace=plan.workspace,
@@ -47,7 +47,7 @@ def record_of(plan: Plan, policy: Policy, state: str, id: str) -> Record:
 
 
 class ProjectRun:
-    def __init__(self, state: str, folder: str, record: Record) -> None:
+    def __init__(self, state: str, folder: str, record: RunRecord) -> None:
         self.state, self.folder, self.record, self.project = state, folder, record, record.project
         access = record.git_access()
         self.trust = Trust(state, access, self.project, {}, self._note_others_commits)
@@ -98,7 +98,7 @@ class ProjectRun:
         return copy
 
     def _make(self, stand_in: StandIn) -> None:
-        """Those in a hidden folder are mounted together."""
+        """Writes one stand-in. Those in a hidden folder share that folder's mount."""
         masked = stand_in.path
         while masked not in self.record.mounts:
             masked = parent(masked)
@@ -155,7 +155,7 @@ class ProjectRun:
         for copy in self.record.copies:
             _open_up(copy.place)
         with opened_up(self.project.roots, self.state) as closed:
-            warnings += self._hold(suspects)  # first, and apart: a copy may have a change to the same file
+            warnings += self._hold(suspects)  # in a stage of their own: a copy may change the same file
             self.carry_back()
             held = list(self._waiting(warnings))
             if self.project.roots:
@@ -247,7 +247,7 @@ class ProjectRun:
                     [copy.host] if isinstance(copy, ConfigCopy) else (c.host for c in copy.common.values())
                 )
 
-    def _others_nearby(self) -> list[tuple[str, Record]]:
+    def _others_nearby(self) -> list[tuple[str, RunRecord]]:
         roots = self.project.roots
         return [
             (folder, other)
@@ -271,7 +271,7 @@ class ProjectRun:
                 self.tracked.update()
 
     def _approve_what_is_in_place(self) -> None:
-        """Unless a sandbox that is still running may have put it there."""
+        """Approves the versions that the host had, unless a running sandbox may have put them there."""
         fresh = {it for it in _in_place(self.record) if not ledger.has(self.state, "approved", *it)}
         for _, other in self._others_nearby() if fresh else ():
             fresh &= _in_place(other)
@@ -279,7 +279,7 @@ class ProjectRun:
             ledger.add(self.state, "approved", path, digest)
 
 
-def _in_place(record: Record) -> set[tuple[str, str]]:
+def _in_place(record: RunRecord) -> set[tuple[str, str]]:
     return {
         (path, common.digest)
         for copy in record.copies
@@ -292,7 +292,7 @@ def _in_place(record: Record) -> set[tuple[str, str]]:
 
 
 def _open_up(path: str) -> None:
-    """A run can close its copies to their owner."""
+    """Gives the owner back the permissions that a run may have taken from its copies."""
     todo = [path]
     for place in todo:
         with suppress(OSError):

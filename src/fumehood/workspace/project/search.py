@@ -18,7 +18,7 @@ class Controls(NamedTuple):
     closed: list[str]  # folders that could not be searched
 
 
-def matches(host: Host, root: str, state: str) -> name_search.Found:
+def matches(host: Host, root: str, state: str) -> name_search.Matches:
     return host.probe(name_search.find, root, NAMES, state)
 
 

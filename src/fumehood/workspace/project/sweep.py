@@ -29,7 +29,7 @@ def is_stock_hook(path: str, version: Version | None) -> bool:
 
 @contextmanager
 def opened_up(roots: tuple[str, ...], state: str) -> Iterator[list[str]]:
-    """A run can close a folder to its owner. Gives the folders that still cannot be searched."""
+    """Makes searchable, for a while, the folders that a run made unreadable. Gives those that stay so."""
     modes: dict[str, int] = {}
     try:
         while True:
@@ -48,7 +48,7 @@ def opened_up(roots: tuple[str, ...], state: str) -> Iterator[list[str]]:
 
 
 class Sweep:
-    """`is_live` says where the run wrote to the host's own files. Those `untouched` it had copies of."""
+    """`is_live` says where the run could write the host's files. `untouched` has stamps to pass over."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Sweep:
         return self._is_on_host(path) and not within_any(path, self._project.unguarded)
 
     def fill_copied_configs(self, private: str) -> None:
-        """Whoever copies a repository inside gets the symlink to its private config with it."""
+        """A repository that was copied inside has a symlink to a private config. This puts the file there."""
         for folder in self._git_dirs.keys() - self._old_git_dirs:
             with suppress(OSError):
                 above, name = os.path.split(os.readlink(path := f"{folder}/config"))

@@ -115,41 +115,53 @@ def _key(text: str, note: str) -> str | None:
     return None if is_public else _comment(text, note)
 
 
-class Kind(NamedTuple):
+class SecretFormat(NamedTuple):
     names: str  # patterns; a folder may stand before the name
     why: str
     stand_in: Callable[[str, str], str | None]  # from the text and a note; None if there is no secret
 
 
 KINDS = (
-    Kind(
+    SecretFormat(
         ".env .env.* .env-* .env_* *.env .dev.vars .dev.vars.* .secrets env.local",
         "environment variables",
         _variables,
     ),
-    Kind(".envrc .envrc.* .flaskenv mise.local.toml .mise.local.toml", "environment variables", _script),
-    Kind(".npmrc .yarnrc .yarnrc.yml bunfig.toml pip.conf pip.ini uv.toml", "a registry's login", _lines),
-    Kind("gradle.properties local.properties .sentryclirc", "a build tool's login", _lines),
-    Kind(
+    SecretFormat(
+        ".envrc .envrc.* .flaskenv mise.local.toml .mise.local.toml", "environment variables", _script
+    ),
+    SecretFormat(
+        ".npmrc .yarnrc .yarnrc.yml bunfig.toml pip.conf pip.ini uv.toml", "a registry's login", _lines
+    ),
+    SecretFormat("gradle.properties local.properties .sentryclirc", "a build tool's login", _lines),
+    SecretFormat(
         ".pypirc .cargo/credentials .cargo/credentials.toml .gem/credentials", "a registry's login", _comment
     ),
-    Kind(".bundle/config", "a registry's login", _bundler),
-    Kind(".netrc _netrc .git-credentials .pgpass .my.cnf .htpasswd", "passwords", _comment),
-    Kind(".aws/credentials .s3cfg .boto kubeconfig *.kubeconfig .kube/config", "cloud keys", _comment),
-    Kind(".vault-token .vault_pass .vault_pass.txt .vault-password .terraformrc", "a vault's key", _comment),
-    Kind("secrets.toml .secrets.toml secrets.yaml secrets.yml", "an application's secrets", _comment),
+    SecretFormat(".bundle/config", "a registry's login", _bundler),
+    SecretFormat(".netrc _netrc .git-credentials .pgpass .my.cnf .htpasswd", "passwords", _comment),
+    SecretFormat(
+        ".aws/credentials .s3cfg .boto kubeconfig *.kubeconfig .kube/config", "cloud keys", _comment
+    ),
+    SecretFormat(
+        ".vault-token .vault_pass .vault_pass.txt .vault-password .terraformrc", "a vault's key", _comment
+    ),
+    SecretFormat("secrets.toml .secrets.toml secrets.yaml secrets.yml", "an application's secrets", _comment),
     # A comment is not a valid state, so Terraform stops, where an empty state would have it make all anew.
-    Kind("*.tfvars *.tfstate *.tfstate.backup", "Terraform's secrets", _comment),
-    Kind("id_rsa id_dsa id_ecdsa id_ed25519 *.pem *.key *.p8 *.ppk *.p12 *.pfx *.jks", "a private key", _key),
-    Kind("secrets.json credentials.json .credentials.json *.tfvars.json", "credentials", _json),
-    Kind(
+    SecretFormat("*.tfvars *.tfstate *.tfstate.backup", "Terraform's secrets", _comment),
+    SecretFormat(
+        "id_rsa id_dsa id_ecdsa id_ed25519 *.pem *.key *.p8 *.ppk *.p12 *.pfx *.jks", "a private key", _key
+    ),
+    SecretFormat("secrets.json credentials.json .credentials.json *.tfvars.json", "credentials", _json),
+    SecretFormat(
         "serviceaccount*.json service-account*.json service_account*.json client_secret*.json",
         "cloud keys",
         _json,
     ),
-    Kind("*service-account.json *service_account.json", "cloud keys", _json),
-    Kind(".docker/config.json local.settings.json", "credentials", _json),
-    Kind("auth.json token.json .mcp.json mcp.json .claude/settings.local.json", "a token", _json_with_secret),
+    SecretFormat("*service-account.json *service_account.json", "cloud keys", _json),
+    SecretFormat(".docker/config.json local.settings.json", "credentials", _json),
+    SecretFormat(
+        "auth.json token.json .mcp.json mcp.json .claude/settings.local.json", "a token", _json_with_secret
+    ),
 )
 
 
@@ -161,7 +173,7 @@ def is_dependency(path: str) -> bool:
     return any(folder in path for folder in DEPENDENCIES)
 
 
-def kind_of(path: str) -> Kind | None:
+def kind_of(path: str) -> SecretFormat | None:
     """For a path from the workspace, with a slash before it. An editor's backup is of its file's kind."""
     folder, _, name = path.lower().rpartition("/")
     words = name.replace("_", ".").replace("-", ".").split(".")
@@ -178,7 +190,7 @@ def kind_of(path: str) -> Kind | None:
     return kind._replace(stand_in=_comment) if kind and kind.stand_in is not _key else kind
 
 
-def _kind(folder: str, name: str) -> Kind | None:
+def _kind(folder: str, name: str) -> SecretFormat | None:
     for kind in KINDS:
         for pattern in kind.names.split():
             start, star, end = pattern.partition("*")

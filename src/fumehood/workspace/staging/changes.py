@@ -17,7 +17,7 @@ from fumehood.workspace.git import gitfolder
 from fumehood.workspace.staging.originals import Detail, Original, inode_of
 
 MAX_TIME = (1 << 63) - 1  # nanoseconds, as a stored integer can hold
-MAX_NAMESAKES = 1000  # removed files of one name that are compared with each new one
+MAX_SAME_NAME = 1000  # removed files of one name that are compared with each new one
 MAX_ATTRIBUTES = 256 << 20  # bytes, of all the changes' extended attributes
 
 
@@ -36,7 +36,7 @@ class Start(NamedTuple):
     originals: Mapping[str, Original]  # of what was copied
 
 
-class Listing(NamedTuple):
+class ChangeList(NamedTuple):
     changes: list[Change]  # sorted by path
     details: dict[str, Detail]  # for those that have any
     retimed: dict[str, tuple[int, int]]  # files that have only a new time: the old mtime, and the new
@@ -63,7 +63,7 @@ class Modes:
         return entry._replace(mode=self.true.get(inode, entry.mode))
 
 
-def find_changes(files: str, workspace: str, start: Start, modes: Modes, *, overlay: bool) -> Listing:
+def find_changes(files: str, workspace: str, start: Start, modes: Modes, *, overlay: bool) -> ChangeList:
     """`files` is the overlay's upper layer, or the copy."""
     present = set()
     replaced = set() if overlay else {""}  # nothing of the host's shows at or beneath these
@@ -101,11 +101,13 @@ class _Comparison:
         self.details: dict[str, Detail] = {}
         self.retimed: dict[str, tuple[int, int]] = {}
         self.room = MAX_ATTRIBUTES
-        self.guarded = {p: one for p, one in start.originals.items() if one.inode}
-        self.by_inode = {one.inode: path for path, one in self.guarded.items()}
-        self.by_status = {same[1:4]: path for path, same in start.copies.items() if self.guarded and same[2:]}
+        self.with_acl_or_owner = {p: one for p, one in start.originals.items() if one.inode}
+        self.by_inode = {one.inode: path for path, one in self.with_acl_or_owner.items()}
+        self.by_status = {
+            same[1:4]: path for path, same in start.copies.items() if self.with_acl_or_owner and same[2:]
+        }
         self.moved: set[str] = set()  # where each copy was that has been found elsewhere
-        self.strangers: dict[str, str] = {}  # new files, with their hashes
+        self.new_files: dict[str, str] = {}  # new files, with their hashes
 
     def add(self, found: Found, new: Entry) -> None:
         path, old = found.path, self.start.manifest.get(found.path)
@@ -115,9 +117,11 @@ class _Comparison:
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             with closing(os.open(found.name, flags, dir_fd=found.folder)) as fd:
                 after = attributes.read(fd)
-                source = self.by_inode.get(inode_of(fd)) if self.guarded else None
+                source = self.by_inode.get(inode_of(fd)) if self.with_acl_or_owner else None
                 source = source or self.by_status.get(new.identity[1:4])
-                if new.kind == "file" and (_alike(old, new) or (self.guarded and not (old or source))):
+                if new.kind == "file" and (
+                    _alike(old, new) or (self.with_acl_or_owner and not (old or source))
+                ):
                     digest = nofollow.content_hash(fd)
             if source and source != path:
                 self.moved.add(source)
@@ -125,7 +129,7 @@ class _Comparison:
             elif not source and old and old.kind == new.kind:
                 after = attributes.inherit(original.attributes, after)
             elif not source and digest:
-                self.strangers[path] = digest
+                self.new_files[path] = digest
             detail = replace(detail, after=after)
         if old and _alike(old, new) and detail.after == detail.before:
             if new.kind != "file":
@@ -145,10 +149,10 @@ class _Comparison:
         if original := self.start.originals.get(path):
             self.details[path] = Detail(original.digest, original.attributes)
 
-    def listing(self) -> Listing:
-        self._guard_strangers()
+    def listing(self) -> ChangeList:
+        self._restrict_new_files()
         details = {path: detail for path, detail in self.details.items() if detail != Detail()}
-        return Listing([self.changes[path] for path in sorted(self.changes)], details, self.retimed)
+        return ChangeList([self.changes[path] for path in sorted(self.changes)], details, self.retimed)
 
     def _original(self, path: str, old: Entry | None) -> Original:
         known = self.start.originals.get(path)
@@ -157,18 +161,18 @@ class _Comparison:
             return replace(known, digest=now.digest) if known else now
         return known or Original()
 
-    def _guard_strangers(self) -> None:
+    def _restrict_new_files(self) -> None:
         """A file that was copied, or moved and rewritten, has lost its ACL but has the mask in its mode."""
         removed: dict[tuple[str, int], list[str]] = {}
         acls: dict[tuple[str, int], set[bytes]] = {}  # by the hash, or "" for any, and the mode
-        for path, original in self.start.originals.items() if self.strangers else ():
+        for path, original in self.start.originals.items() if self.new_files else ():
             mode, change = self.start.manifest[path].mode, self.changes.get(path)
             is_gone = bool(change and not change.new) and path not in self.moved
             if original.digest and is_gone:
                 removed.setdefault((os.path.basename(path), mode), []).append(path)
             if original.digest and (acl := original.attributes.get(ACCESS_ACL)):
                 acls.setdefault(("" if is_gone else original.digest, mode), set()).add(acl)
-        for path, digest in self.strangers.items():
+        for path, digest in self.new_files.items():
             new, detail = self.changes[path].new, self.details[path]
             assert new
             if source := _most_alike(path, removed.get((os.path.basename(path), new.mode), [])):
@@ -182,10 +186,10 @@ class _Comparison:
 
 
 def _most_alike(path: str, others: list[str]) -> str | None:
-    """The one whose path ends most like this, if only one does."""
+    """The one of `others` that shares the longest ending with `path`, or None for a tie."""
     names = path.split("/")
     for depth in range(2, len(names) + 1):
-        if 1 < len(others) <= MAX_NAMESAKES:
+        if 1 < len(others) <= MAX_SAME_NAME:
             others = [other for other in others if other.split("/")[-depth:] == names[-depth:]]
     return others[0] if len(others) == 1 else None
 

@@ -1,7 +1,6 @@
 """Fills a stage with copies of the workspace's files. Large ones share blocks where the disk has reflinks."""
 
 import errno
-import fcntl
 import os
 import stat
 from collections.abc import Collection, Mapping
@@ -22,7 +21,6 @@ from fumehood.workspace.files.tree import (
 from fumehood.workspace.git import gitfolder
 from fumehood.workspace.staging.originals import Original, inode_of
 
-FICLONE = 0x40049409
 MIN_CLONED, MAX_HASHED = 1 << 20, 64 << 20  # bytes; reading a larger clone would undo what it saved
 ATTEMPTS = 5  # at what the host is changing right now
 READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -166,7 +164,7 @@ class Copy:
             self.copies[path] = entry_of(os.fstat(fd)).identity
 
     def _catch_up_with_git(self) -> None:
-        """Git writes objects before the refs to them, and packs before it prunes. So these are read last."""
+        """Copies packed-refs and objects again: the host's git may have added to them during the walk."""
         self.git_folders = [
             folder
             for path in self.manifest
@@ -214,15 +212,8 @@ def _copy_content(source: int, target: int) -> tuple[os.stat_result, str]:
     for _ in range(ATTEMPTS - 1):
         status = os.fstat(source)
         with suppress(OSError):
-            if status.st_size >= MIN_CLONED and _clone(source, target):
+            if status.st_size >= MIN_CLONED and nofollow.reflink(source, target):
                 return status, nofollow.content_hash(target) if status.st_size <= MAX_HASHED else ""
             return status, nofollow.content_hash(source, copy_to=target)
         os.ftruncate(target, 0)
     return os.fstat(source), nofollow.content_hash(source, copy_to=target)
-
-
-def _clone(source: int, target: int) -> bool:
-    with suppress(OSError):
-        fcntl.ioctl(target, FICLONE, source)
-        return True
-    return False

@@ -14,6 +14,7 @@ from fumehood.evidence.state import stage_path
 from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel.mount import open_exactly
 from fumehood.policy import Policy
+from fumehood.workspace.files import durable
 from fumehood.workspace.files.tree import (
     FOLDER,
     closing,
@@ -26,7 +27,7 @@ from fumehood.workspace.staging import layers, records
 from fumehood.workspace.staging.copy import Copy
 from fumehood.workspace.staging.git_start import GitFiles
 from fumehood.workspace.staging.records import Header, encoded, save
-from fumehood.workspace.staging.stage import VERSION, boot_id, encoded_policy, remove_stage
+from fumehood.workspace.staging.stage import VERSION, encoded_policy, remove_stage
 
 NANOSECONDS, LOW_BITS = 10**9, 0xFFFFFFFF
 
@@ -64,7 +65,7 @@ def begin(
             copy = Copy(host, files, lower and lower.paths)
             copy.fill(hidden)
             if overlay:
-                layers.shield(f"{folder}/shield", copy.git_folders, copy.uncopied)
+                layers.make_shield_layer(f"{folder}/shield", copy.git_folders, copy.uncopied)
             git_files = _git_files(copy)
             _refresh_indexes(copy, git_files)
         entries = {os.fsencode(path): records.stored(entry) for path, entry in copy.manifest.items()}
@@ -73,7 +74,7 @@ def begin(
         save(f"{folder}/git", {os.fsencode(name): encoded(found) for name, found in git_files.items()})
         controls = tuple(map(os.fsencode, git_controls))
         header = Header(VERSION, workspace, overlay, tuple(hidden), controls, encoded_policy(policy))
-        save(f"{folder}/stage", replace(header, boot=boot_id(), began=began))
+        save(f"{folder}/stage", replace(header, boot=durable.boot_id(), began=began))
     except BaseException as error:
         with suppress(FumehoodError):
             remove_stage(state, sandbox_id)

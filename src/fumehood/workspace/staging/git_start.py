@@ -3,7 +3,8 @@
 import os
 from contextlib import suppress
 
-from fumehood.workspace.files.tree import is_within, open_file
+from fumehood.workspace.files.host import within
+from fumehood.workspace.files.tree import open_file
 from fumehood.workspace.git import gitfolder
 from fumehood.workspace.parser import calls
 from fumehood.workspace.parser.client import ParserError, ask
@@ -19,7 +20,7 @@ def outside_worktree(workspace: str, folder: str, worktree: str) -> bool:
     try:
         with open(os.open(f"{own}/gitdir", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
             named = os.fsdecode(file.read(MAX_POINTER) or b"").rstrip("\r\n")
-        return not is_within(os.path.realpath(os.path.join(own, named)), workspace)
+        return not within(os.path.realpath(os.path.join(own, named)), workspace)
     except (OSError, ValueError):
         return False
 

@@ -20,30 +20,11 @@ VAST = (200_000, 2 << 30)  # of a folder that git does not track, and does not i
 # Not the loose objects: the host's `git gc` removes their folders, which an overlay can then no longer list.
 STORES = ("objects/pack", "lfs/objects")
 # What git makes at the top of its folder: locks, and the state of a merge, a rebase and the like.
-GIT_STATE = (
-    *(
-        "index",
-        "HEAD",
-        "ORIG_HEAD",
-        "FETCH_HEAD",
-        "AUTO_MERGE",
-        "REBASE_HEAD",
-        "REVERT_HEAD",
-        "CHERRY_PICK_HEAD",
-    ),
-    *("MERGE_HEAD", "MERGE_MSG", "MERGE_MODE", "MERGE_RR", "MERGE_AUTOSTASH", "SQUASH_MSG", "COMMIT_EDITMSG"),
-    *(
-        "BISECT_LOG",
-        "BISECT_START",
-        "rebase-merge",
-        "rebase-apply",
-        "sequencer",
-        "logs",
-        "worktrees",
-        "shallow",
-    ),
-    *("config", "packed-refs", "packed-refs.new", "gc.pid", "gc.log"),
-)
+GIT_STATE = """
+    index HEAD ORIG_HEAD FETCH_HEAD AUTO_MERGE REBASE_HEAD REVERT_HEAD CHERRY_PICK_HEAD MERGE_HEAD MERGE_MSG
+    MERGE_MODE MERGE_RR MERGE_AUTOSTASH SQUASH_MSG COMMIT_EDITMSG BISECT_LOG BISECT_START rebase-merge
+    rebase-apply sequencer logs worktrees shallow config packed-refs packed-refs.new gc.pid gc.log
+""".split()  # noqa: SIM905
 LOOSE = tuple(f"objects/{first:02x}" for first in range(256))
 
 
@@ -76,7 +57,7 @@ def choose(host: int, workspace: str, hidden: set[str], git: Git) -> Lower:
     return Lower(lower.union(vast), vast)
 
 
-def shield(folder: str, git_folders: Collection[str], lower: Collection[str]) -> None:
+def make_shield_layer(folder: str, git_folders: Collection[str], lower: Collection[str]) -> None:
     """Makes a layer to lie just above the workspace, which hides what the host's git makes during the run.
 
     An overlay remembers what it has once seen. So a lock that the host held for a moment would stop git

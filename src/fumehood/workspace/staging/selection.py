@@ -4,7 +4,8 @@ import os
 from collections.abc import Container, Sequence
 
 from fumehood.errors import FumehoodError
-from fumehood.workspace.files.tree import ancestors, is_folder, is_within
+from fumehood.workspace.files.host import within
+from fumehood.workspace.files.tree import ancestors, is_folder
 from fumehood.workspace.git import gitfolder
 from fumehood.workspace.staging.changes import Change
 
@@ -26,10 +27,10 @@ def locate(top: str, given: str | os.PathLike[str]) -> str:
     plain = os.path.normpath(os.path.join(here, path))
     above, name = os.path.split(plain)
     readings = [plain, os.path.join(os.path.realpath(above), name), os.path.realpath(plain)]
-    if not is_within(here, top):
+    if not within(here, top):
         readings.append(os.path.normpath(os.path.join(top, path)))
     for reading in readings:
-        if is_within(reading, top):
+        if within(reading, top):
             return reading[len(top) :].lstrip("/")
     raise FumehoodError(f"{path!a} is outside {top!a}", "name a file or folder that `fumehood diff` lists")
 

@@ -28,13 +28,13 @@ import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError, SetupError
-from fumehood.evidence.reader import is_running
-from fumehood.evidence.state import cause, discarded_folder, has_stage, log_path, remove, stage_path
+from fumehood.evidence.reader import is_sandbox_running
+from fumehood.evidence.state import cause, discarded_folder, has_stage, remove, stage_path
 from fumehood.policy import Policy
 from fumehood.workspace.files import attributes, durable
 from fumehood.workspace.files.tree import FOLDER, Entry, closing, open_beneath, open_file, remove_tree
 from fumehood.workspace.staging import JOURNAL, git_start, records
-from fumehood.workspace.staging.changes import Change, Listing, Modes, Start, find_changes, read_original
+from fumehood.workspace.staging.changes import Change, ChangeList, Modes, Start, find_changes, read_original
 from fumehood.workspace.staging.originals import Detail
 from fumehood.workspace.staging.records import Header, Purpose, decoded, encoded, load, load_if_there, save
 
@@ -51,7 +51,7 @@ class Stage:
         with self._reading():
             if (
                 load(f"{self.folder}/stage", records.Versioned).version > VERSION
-            ):  # the rest may have any shape
+            ):  # before the other fields, which may differ
                 raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
             self._header = load(f"{self.folder}/stage", Header)
         self.workspace, self.purpose = self._header.workspace, self._header.purpose
@@ -69,7 +69,7 @@ class Stage:
         )
         if not has_stage(state, sandbox_id):
             raise none
-        if _is_running(state, sandbox_id):
+        if is_sandbox_running(state, sandbox_id):
             raise FumehoodError(
                 f"{sandbox_id} is still running", f"wait for it, or run `fumehood cancel {sandbox_id}`"
             )
@@ -111,17 +111,17 @@ class Stage:
         """Sorted by path. A removed folder brings all that was beneath it."""
         return self.listing().changes
 
-    def listing(self) -> Listing:
+    def listing(self) -> ChangeList:
         with self._reading():
             if (rows := load_if_there(f"{self.folder}/changes", records.Changes)) is None:
                 self._require_intact()
                 return self.compare()
             changes = records.changes(rows)
             if more := load_if_there(f"{self.folder}/details", records.Details):
-                return Listing(changes, decoded(more.details), decoded(more.retimed))
-            return Listing(changes, _details(self.folder, self.workspace, changes, self.purpose), {})
+                return ChangeList(changes, decoded(more.details), decoded(more.retimed))
+            return ChangeList(changes, _details(self.folder, self.workspace, changes, self.purpose), {})
 
-    def compare(self) -> Listing:
+    def compare(self) -> ChangeList:
         """Works the list out from the files."""
         with self._reading():
             originals = load_if_there(f"{self.folder}/originals", records.Originals) or records.Originals()
@@ -135,7 +135,7 @@ class Stage:
     def _require_intact(self) -> None:
         """After a power cut, a copy that never reached the disk would pass for an emptied file."""
         if self._header.boot and not os.path.exists(marker := f"{self.folder}/flushed"):
-            if self._header.boot != boot_id():
+            if self._header.boot != durable.boot_id():
                 raise OSError(errno.EIO, "the machine stopped before they were on disk")
             with closing(os.open(self.folder, FOLDER)) as fd:
                 durable.flush_disk(fd)
@@ -184,7 +184,7 @@ class Stage:
     def expect_rest(self, rest: Sequence[Change]) -> None:
         """Before an apply: notes what will still be staged once it has gone through."""
         if rest:
-            if not os.path.exists(f"{self.folder}/changes"):  # the host's files will soon be no guide
+            if not os.path.exists(f"{self.folder}/changes"):  # it cannot be worked out after the apply
                 _keep(self.folder, self.listing())
             save(f"{self.folder}/rest", records.rows(rest))
         else:
@@ -220,12 +220,6 @@ class Stage:
             ) from None
 
 
-def boot_id() -> str:
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
-    return ""
-
-
 def files_folder(state: str, sandbox_id: str) -> str:
     """Makes the folder in which the caller of `assemble` puts new content, each file at its own path."""
     os.makedirs(f"{state}/staged", 0o700, exist_ok=True)
@@ -249,7 +243,7 @@ def assemble(
     folder = stage_path(state, sandbox_id)
     files_folder(state, sandbox_id)
     listed = sorted(changes, key=lambda change: change.path)
-    _keep(folder, Listing(listed, _details(folder, top, listed, purpose), {}))
+    _keep(folder, ChangeList(listed, _details(folder, top, listed, purpose), {}))
     save(f"{folder}/stage", Header(VERSION, top, policy=encoded_policy(policy), purpose=purpose))
 
 
@@ -272,7 +266,7 @@ def _details(folder: str, top: str, changes: Sequence[Change], purpose: Purpose)
     return found
 
 
-def _keep(folder: str, listing: Listing) -> None:
+def _keep(folder: str, listing: ChangeList) -> None:
     _flush(f"{folder}/files", listing.changes)
     save(f"{folder}/details", records.Details(encoded(listing.details), encoded(listing.retimed)))
     save(f"{folder}/changes", records.rows(listing.changes))
@@ -325,18 +319,10 @@ def remove_stage(state: str, sandbox_id: str) -> None:
         raise SetupError(f"cannot remove {folder}: {cause(error)}", "remove it yourself") from None
 
 
-def sweep(state: str) -> None:
+def remove_abandoned(state: str) -> None:
     """Removes what a killed process left half made or half removed."""
     for name in os.listdir(f"{state}/staged"):
         with suppress(OSError, FumehoodError):
             stale = time.time() - os.lstat(stage_path(state, name)).st_mtime > STALE_S
-            if stale and not has_stage(state, name) and not _is_running(state, name):
+            if stale and not has_stage(state, name) and not is_sandbox_running(state, name):
                 remove_stage(state, name)
-
-
-def _is_running(state: str, sandbox_id: str) -> bool:
-    try:
-        with open(log_path(state, sandbox_id), "rb") as log:
-            return is_running(log)
-    except FileNotFoundError:
-        return False
