@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.repositories import approve, commit, git, put, waiting
 
 from fumehood import Store
 from fumehood.ipc.forkserver import ForkServer
 from fumehood.ipc.plan import GitAccess
 from fumehood.workspace.parser import calls, client
 from fumehood.workspace.parser.client import Parser, ParserError, ask
+from tests.support.repositories import approve, commit, git, put, waiting
 
 PARSERS = ("gitconfig", "gitkeys", "gitindex", "gitrefs", "config_copies", "scripts", "history", "ls_files")
 FORBIDDEN = {f"fumehood.workspace.git.{name}" for name in (*PARSERS, "command", "ignored")}
@@ -49,7 +49,9 @@ IS_SECRET = calls.MayHoldSecret(b"[http]\nextraHeader = fake\n")
 
 def run_patched(change, *args, cwd):
     program = f"{change}\nfrom fumehood.__main__ import main; main()"
-    return subprocess.run([sys.executable, "-c", program, "run", *args], cwd=cwd, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-c", program, "run", *args], cwd=cwd, capture_output=True, text=True
+    )
 
 
 def is_alive(pid):
@@ -141,7 +143,10 @@ def test_git_reads_only_what_it_is_given(repo, outside):
 
 
 def test_git_can_read_the_files_that_its_settings_name(repo, home, fh):
-    put(home, {"ignored": "build/\n", "more": "[core]\nexcludesFile = ~/ignored\n", "work": "[gc]\nauto = 0\n"})
+    put(
+        home,
+        {"ignored": "build/\n", "more": "[core]\nexcludesFile = ~/ignored\n", "work": "[gc]\nauto = 0\n"},
+    )
     git(repo, "config", "--global", "include.path", "more")
     git(repo, "config", "include.path", "~/work")
     assert fh("--", "sh", "-c", "mkdir build; touch build/out kept", cwd=repo).returncode == 0
@@ -190,7 +195,10 @@ def test_a_parser_has_none_of_its_owners_variables(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("confine.landlock.Ruleset.restrict_self = lambda self: os.close(self.fd)", "Landlock is not in force"),
+        (
+            "confine.landlock.Ruleset.restrict_self = lambda self: os.close(self.fd)",
+            "Landlock is not in force",
+        ),
         ("confine.seccomp.install = len", "seccomp is not in force"),
         ("confine.landlock.abi = lambda: 1", "not confined: .*too old"),
         ("server.answer = lambda call, git: 'yes'", "Expected `bool`"),
@@ -228,6 +236,6 @@ client.ask(calls.TrackedFiles(top + b"/.git", top, None), GitAccess(readable=(to
     with subprocess.Popen([sys.executable, "-c", program]) as owner:
         line = [owner.pid]
         for _ in ("server", "parser", "git"):
-            line += eventually(lambda: children(line[-1]))
+            line += eventually(lambda parent=line[-1]: children(parent))
         owner.kill()
     eventually(lambda: not any(map(is_alive, line)))

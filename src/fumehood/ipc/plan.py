@@ -79,7 +79,7 @@ class Repository(msgspec.Struct, frozen=True, array_like=True):
 class GitAccess(msgspec.Struct, frozen=True, array_like=True):
     """What git may read when a parser process runs it: what the sandbox can, and git's own settings."""
 
-    environ: dict[str, bytes] = {"GIT_CONFIG_NOSYSTEM": b"1"}  # where git and its settings are
+    environ: tuple[tuple[str, bytes], ...] = (("GIT_CONFIG_NOSYSTEM", b"1"),)  # PATH, HOME and the like
     settings: tuple[bytes, ...] = ()  # config and ignore files
     listable: tuple[bytes, ...] = ()  # trees whose names it may read
     readable: tuple[bytes, ...] = ()

@@ -94,7 +94,7 @@ def access_for_git(
     real = {found.real if (found := host.trace(path)).mode else os.path.normpath(path) for path in files}
     environ = {name: caller[name] for name in (*PASSED, "PATH") if name in caller} | {"HOME": home}
     return GitAccess(
-        {name: os.fsencode(value) for name, value in environ.items()},
+        tuple((name, os.fsencode(value)) for name, value in environ.items()),
         tuple(os.fsencode(path) for path in sorted(real) if not within(path, state) and "\0" not in path),
     )
 

@@ -146,8 +146,9 @@ class Driver:
             if not has_followed:
                 raise SetupError("cannot keep the repository's untracked files out", ELSEWHERE)
             self._refresh_view()
+            done()
 
-        return self._locked(work, lambda: (self.attempt(refresh), done()))
+        return self._locked(work, lambda: self.attempt(refresh))
 
     def after_command(self, then: Callable[[list[str]], None]) -> None:
         self._when_carried_back(lambda: then(self._changed_unguarded()))

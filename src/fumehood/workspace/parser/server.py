@@ -68,11 +68,11 @@ def _become_parser(fd: int, server: int) -> NoReturn:
         sock, pid = _socket.socket(fileno=fd), os.getpid()
         setup, git = SETUPS.decode(_receive(sock)), Git((), {})
         if access := setup.access:
-            environ = {name: decode(value) for name, value in access.environ.items()}
+            environ = {name: decode(value) for name, value in access.environ}
             git = Git(list(map(decode, access.untrusted)), environ, partial(_die_with, pid))
         try:
             pidfd = pidfd_open(pid)
-            probes = confine.confine(access, setup.extra, access and git.program)
+            probes = confine.confine(access, setup.extra, git.program if access else None)
         except OSError as error:
             _send(sock, error)
             raise
