@@ -110,7 +110,7 @@ def test_a_run_that_changes_nothing_of_gits_needs_no_parser(repo):
 
 def test_without_a_confined_parser_every_change_waits_for_review(repo):
     script = "git config user.name Changed; git init -q inner"
-    done = run_patched(NO_PARSER, "--", "sh", "-ec", script, cwd=repo)
+    done = run_patched(NO_PARSER, "--no-checkpoint", "--", "sh", "-ec", script, cwd=repo)
     assert done.returncode == 0, done.stderr
     (run,) = Store().list()
     assert git(repo, "config", "user.name") == "Test" and not (repo / "inner/.git/config").exists()

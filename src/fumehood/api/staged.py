@@ -219,7 +219,7 @@ def _git_access(stage: Stage, folders: set[str]) -> GitAccess:
     )
     hidden = (stage.state, *(f"{stage.workspace}/{name}" for name in stage.hidden))
     return replace(
-        access_for_git(Host(), os.path.expanduser("~"), os.environ, stage.state, git_dirs),
+        access_for_git(Host(), os.path.expanduser("~"), os.environ, stage.state, stage.untrusted, git_dirs),
         readable=tuple(map(os.fsencode, git_dirs)),
         hidden=tuple(map(os.fsencode, hidden)),
         untrusted=tuple(map(os.fsencode, stage.untrusted)),

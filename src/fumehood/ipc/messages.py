@@ -27,7 +27,8 @@ class Failure(Message):
     @classmethod
     def of(cls, error: errors.FumehoodError) -> "Failure":
         message, remedy = (text.encode(errors="replace").decode() for text in (error.message, error.remedy))
-        return cls(type(error).__name__, message, remedy)
+        public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        return cls(public.__name__, message, remedy)
 
     def error(self) -> errors.FumehoodError:
         error: errors.FumehoodError = getattr(errors, self.kind)(self.message, self.remedy)

@@ -82,6 +82,7 @@ def access_for_git(
     home: str,
     caller: Mapping[str, str],
     state: str,
+    untrusted: tuple[str, ...],
     git_dirs: Iterable[str],
     ignores: Iterable[str] = (),
 ) -> GitAccess:
@@ -91,7 +92,8 @@ def access_for_git(
     for paths in (user_files(home, caller), *own):
         loaded = load(host, home, *paths)
         files += [*loaded.files, *(locate(value, "/", home) for value in loaded.values("core.excludesfile"))]
-    real = {found.real if (found := host.trace(path)).mode else os.path.normpath(path) for path in files}
+    traced = {path: found for path in files if not planted_link(found := host.trace(path), untrusted)}
+    real = {found.real if found.mode else os.path.normpath(path) for path, found in traced.items()}
     environ = {name: caller[name] for name in (*PASSED, "PATH") if name in caller} | {"HOME": home}
     return GitAccess(
         tuple((name, os.fsencode(value)) for name, value in environ.items()),

@@ -118,7 +118,9 @@ class ProjectDraft:
         # Git reads the ignore files between the repository's top and the workspace.
         above = [folder for folder in ancestors(draft.inside) if draft.top and within(folder, draft.top)]
         ignores = [path for folder in above if not self.host.trace(path := f"{folder}/.gitignore").links]
-        access = access_for_git(self.host, draft.home, draft.env, self.state, self.git_dirs, ignores)
+        access = access_for_git(
+            self.host, draft.home, draft.env, self.state, draft.untrusted, self.git_dirs, ignores
+        )
         return Project(
             git=replace(access, listable=tuple(map(os.fsencode, above[-1:]))),
             roots=tuple(live),
