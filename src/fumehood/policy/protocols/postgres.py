@@ -65,7 +65,17 @@ class PostgresSettings(Service, frozen=True, tag="postgres"):
         return self
 
     def resource_error(self, pattern: str, name: str, rule: Rule) -> PolicyError | None:
+        from fumehood.protocols.postgres import catalogues, functions
+
         table = pattern.partition("/")[2]
+        if table.count(".") > 1 or re.search(r'(^|\.)"[^"]*"($|\.)', table):
+            form = "write SERVICE/schema.name, with no quotes and %2E for a dot in a name"
+            return matches_nothing(pattern, f"{form}; a column goes in `when`")
+        schema, _, last = table.partition(".")
+        free = last in functions.SAFE or (last in catalogues.OPEN and rule.action == ("postgres:select",))
+        if free and schema == catalogues.CATALOG and rule.effect != "allow":
+            remedy = "it needs no rule, so none can stop it: revoke it from the database role"
+            return matches_nothing(pattern, remedy)
         if "**" in pattern or "." in table or "*" in table:
             return None
         example = shown(f"{name}/public.{table or '*'}")
