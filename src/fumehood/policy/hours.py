@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from fumehood.errors import PolicyError
-from fumehood.policy.reader import Table, expected, nearest, shown, text
+from fumehood.policy.reader import Table, did_you_mean, expected, nearest, shown, text
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
@@ -105,10 +105,8 @@ def _day(word: str) -> int:
     for number, day in enumerate(WEEK):
         if len(word) >= 3 and day.startswith(word.lower()):
             return number
-    near = nearest(word, (*WEEK, *DAYS)) if not word.lower().startswith("week") else None
-    raise PolicyError(
-        f"{shown(word)} is not a day" + (f"; did you mean {near!r}?" if near else ""), _DAYS_HINT
-    )
+    hint = "" if word.lower().startswith("week") else did_you_mean(word, (*WEEK, *DAYS))
+    raise PolicyError(f"{shown(word)} is not a day{hint}", _DAYS_HINT)
 
 
 def _days(value: object) -> tuple[str, ...]:

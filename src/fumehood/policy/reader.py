@@ -220,6 +220,13 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word[:60].lower(), list(choices), n=1)), None)
 
 
+def did_you_mean(word: str, choices: Iterable[str], before: str = "", after: str = "") -> str:
+    """The end of an error's message, if a choice is near in any case. It is shown between the two texts."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = nearest(word, by_lower)
+    return f"; did you mean {before + by_lower[near] + after!r}?" if near else ""
+
+
 def expected(what: str, value: object, remedy: str) -> PolicyError:
     """Names the type and never the value, which may be a secret."""
     kinds = {str: "a string", bool: "a boolean", int: "a number", float: "a number", dict: "a table"}
@@ -285,7 +292,7 @@ def one_of(*choices: str) -> Check:
         if not isinstance(value, str):
             raise expected("a string", value, remedy)
         if (word := value.strip().lower()) not in choices:
-            raise PolicyError(f"unknown value {shown(value)}{_suggestion(value, choices)}", remedy)
+            raise PolicyError(f"unknown value {shown(value)}{did_you_mean(value, choices)}", remedy)
         return choices[choices.index(word)]
 
     return check
@@ -300,14 +307,9 @@ def or_word(amount: Check, *words: str) -> Check:
         try:
             return amount(value)
         except PolicyError as error:
-            near = _suggestion(value, words) if isinstance(value, str) else ""
+            near = did_you_mean(value, words) if isinstance(value, str) else ""
             raise PolicyError(
                 error.message + near, f"{error.remedy}; or one of: {', '.join(words)}"
             ) from None
 
     return check
-
-
-def _suggestion(word: str, choices: Iterable[str]) -> str:
-    near = nearest(word, choices)
-    return f"; did you mean {near!r}?" if near else ""

@@ -13,8 +13,8 @@ from fumehood.policy.reader import (
     Shape,
     Table,
     boolean,
+    did_you_mean,
     expected,
-    nearest,
     one_of,
     shown,
     text,
@@ -67,9 +67,7 @@ def action_pattern(value: object) -> str:
         choices = ", ".join(kind.summary for kind in KINDS.values() if kind.summary)
         choices += f", or an action of {', '.join(others)} or {last}"
     remedy = f"write {choices}; a final * matches the rest"
-    spellings = {action.lower(): action for action in ACTIONS}
-    near = nearest(pattern, spellings)
-    hint = f"; did you mean {spellings[near]!r}?" if near else ""
+    hint = did_you_mean(pattern, ACTIONS)
     raise PolicyError(f"{shown(pattern)} matches no known action{hint}", remedy)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from fumehood.errors import PolicyError
 from fumehood.policy.protocols.aws.models import is_installed, list_folders, model_of
-from fumehood.policy.reader import nearest, shown
+from fumehood.policy.reader import did_you_mean, shown
 
 SHAPE = r"aws:(?:[a-z0-9-]{0,64}\*|[a-z0-9-]{1,64}:(?:\*|[A-Za-z0-9]{1,128}\*?))"
 LIKE = 'write it like "aws:s3:GetObject" or "aws:ec2:Describe*", with the names that boto3 uses'
@@ -48,19 +48,17 @@ def check_pattern(pattern: str) -> None:
         remedy = f"write {other!r}" if known else "use the operation's current name, or remove the rule"
         raise PolicyError(f"{shown(pattern)} would never match: no call is decided under that name", remedy)
     if is_installed():
-        _check_name(service, list_folders(), "AWS service", "aws:{}:" + (operation or "*"))
+        _check_name(service, list_folders(), "AWS service", "aws:", ":" + (operation or "*"))
         if operation.strip("*") and (operations := model_of(service).operations):
-            _check_name(operation, operations, f"operation of {service}", f"aws:{service}:{{}}")
+            _check_name(operation, operations, f"operation of {service}", f"aws:{service}:")
     elif service != service.lower():
         raise PolicyError(f"{shown(pattern)} matches no known action", LIKE)
 
 
-def _check_name(name: str, known: Collection[str], what: str, whole: str) -> None:
+def _check_name(name: str, known: Collection[str], what: str, before: str, after: str = "") -> None:
     start = name.removesuffix("*")
     if name not in known and (name == start or not any(one.startswith(start) for one in known)):
-        spellings = {one.lower(): one for one in known}
-        near = nearest(start, spellings)
-        hint = f"; did you mean {whole.format(spellings[near])!r}?" if near else ""
+        hint = did_you_mean(start, known, before, after)
         raise PolicyError(f"{shown(name)} is no {what}{hint}", f"{LIKE}; if it is new, upgrade botocore")
 
 

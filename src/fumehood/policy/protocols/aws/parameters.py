@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from fumehood.errors import PolicyError
 from fumehood.policy.protocols.aws.models import Model, Shape, is_installed, list_folders, model_of
 from fumehood.policy.protocols.aws.names import check_allowed
-from fumehood.policy.reader import nearest, shown
+from fumehood.policy.reader import did_you_mean, shown
 from fumehood.policy.rule_types import Rule, covers
 
 COMMON = ("s3", "ec2", "iam", "dynamodb", "lambda")  # read first, since reading all takes a second
@@ -36,10 +36,8 @@ def check_parameter(name: str, patterns: Iterable[str], any_case: bool = False) 
             deepest, choices = depth, set()
         if depth == deepest:
             choices.update(there)
-    spellings = {choice.lower(): choice for choice in sorted(choices)}
-    near = nearest(path[deepest], spellings)
-    meant = ".".join(["params", *path[:deepest], spellings[near], *path[deepest + 1 :]]) if near else ""
-    hint = f"; did you mean {meant!r}?" if near else ""
+    before, after = ".".join(["params", *path[:deepest], ""]), ".".join(["", *path[deepest + 1 :]])
+    hint = did_you_mean(path[deepest], sorted(choices), before, after)
     remedy = "use boto3's name, with no index for a list; an uploaded body is no parameter"
     raise PolicyError(
         f"its operations have no parameter {shown(name)}{hint}", f"{remedy}; if it is new, upgrade botocore"
