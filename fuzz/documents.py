@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from fumehood.apps.adopt import writing
+from fumehood.apps.adopt import toml_text
 from fumehood.apps.adopt.srt_hosts import Hosts
 from fumehood.apps.adopt.srt_settings import Settings
 from fumehood.apps.compose import file as compose
@@ -144,7 +144,7 @@ def srt_settings(data: bytes) -> None:
     settings.credentials("credentials.envVars", "name")
     settings.texts("filesystem.denyRead")
     settings.finish()
-    lines = [*map(writing.comment, settings.dropped), *writing.array("allow", found.allow, {}, found.off)]
+    lines = [*map(toml_text.comment, settings.dropped), *toml_text.array("allow", found.allow, {}, found.off)]
     assert tomllib.loads("\n".join(lines)).get("allow", []) == list(found.allow)
     assert all(allow_entry(entry) for entry in found.allow)
 

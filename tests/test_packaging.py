@@ -113,6 +113,7 @@ def test_the_command_for_a_missing_extra_installs_it(way, wheel, tmp_path, monke
     for name in ("UV_TOOL_BIN_DIR", "PIPX_BIN_DIR"):
         monkeypatch.setenv(name, str(folder / "bin"))
     monkeypatch.setenv("PIP_COMPILE", "false")
+    monkeypatch.setenv("UV_LINK_MODE", "copy")  # pipx checks ctimes, which change with any other hard link
     script, environment = INSTALLS[way]
     output_of("sh", "-c", script.format(wheel=wheel, checkout=checkout, python=sys.executable), cwd=folder)
     python = [folder / environment / "bin/python", "-I", "-c"]
