@@ -50,6 +50,10 @@ class DescriptorError(SetupError, OSError):
         )
 
 
+class LogFull(SetupError):
+    """The log has reached its bound. The message names no path, so a workload may be told it."""
+
+
 class DeniedError(FumehoodError):
     """The policy refuses the action."""
 

@@ -14,8 +14,8 @@ import pytest
 import uvloop
 
 from fumehood.broker import relay
-from fumehood.broker.connection import reset
 from fumehood.broker.relay import Relay
+from fumehood.ipc.gateway.sockets import reset
 
 pytestmark = pytest.mark.usefixtures("own_python")
 

@@ -16,11 +16,11 @@ import uvloop
 from hyperframe.frame import GoAwayFrame
 
 from fumehood.authority import Authority
-from fumehood.broker.connection import Connection
 from fumehood.broker.gateway import Gateway
 from fumehood.ipc.gateway import messages
 from fumehood.ipc.gateway.link import Link, StreamClosed
 from fumehood.ipc.gateway.messages import Continue, End, Inspect, Inspected, Request
+from fumehood.ipc.gateway.sockets import Connection
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 GRPC = {"method": "POST", "headers": [(b"content-type", b"application/grpc")], "http2": True}

@@ -14,7 +14,7 @@ import msgspec
 
 from fumehood.errors import DescriptorError, PolicyError, SetupError, UnsupportedError
 from fumehood.ipc import messages, wire
-from fumehood.ipc.spawn import forked_supervisor, spawn_python
+from fumehood.ipc.spawn import forked_supervisor, spawn_python, supervisor_environment
 
 MAX_IDLE_CONNECTIONS = 4
 GONE = "the supervisor has ended, and its sandboxes with it"
@@ -171,7 +171,7 @@ def spawn() -> tuple[int, _socket.socket]:
     if sys.platform != "linux":
         raise UnsupportedError("Fumehood runs on Linux only", remedy="use a Linux host or virtual machine")
     try:
-        return spawn_python("supervisor.boot", site=True, env=dict(os.environ))
+        return spawn_python("supervisor.boot", site=True, env=supervisor_environment())
     except OSError as error:
         raise SetupError(f"cannot start the supervisor: {error}", remedy="run `fumehood doctor`") from None
 

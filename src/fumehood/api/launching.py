@@ -73,11 +73,14 @@ class Launch:
         with ExitStack() as undo, ExitStack() as files:
             undo.callback(self.clean_up)
             stop_answering = undo.callback(self.answer_questions())
-            events = [] if spec.events is None else [self.open_events(spec.events)]
-            files.callback(wire.close_all, events)
+            files.callback(wire.close_all, fds := list[int]())
+            if spec.policy.network.mode == "proxy":
+                self.add_gateway(request, fds)
+            if spec.events is not None:
+                fds.append(self.open_events(spec.events))
             undo.callback(close_quietly, link, self.id)
             with link.borrow() as connection:
-                connection.send(request, events)  # the supervisor makes the namespaces while we plan
+                connection.send(request, fds)  # the supervisor makes the namespaces while we plan
                 connection.send(proceed := self.proceed_request())
                 kernel_state = connection.receive()[0].state.copy()
             assert proceed.plan
@@ -122,7 +125,6 @@ class Launch:
     def start_request(self) -> messages.Start:
         policy, environ = self.spec.policy, self.spec.environ
         values = [*policy.env.set.values(), *(environ.get(name, "") for name in policy.env.passed)]
-        outside = environ if policy.network.mode == "proxy" else {}
         return messages.Start(
             id=self.id,
             state=self.state,
@@ -131,8 +133,17 @@ class Launch:
             labels=as_labels(self.spec.labels or {}),
             redact=[os.fsencode(value).decode(errors="replace") for value in values],
             cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
-            environ={os.fsencode(name): os.fsencode(value) for name, value in outside.items()},
         )
+
+    def add_gateway(self, request: messages.Start, fds: list[int]) -> None:
+        from fumehood.api import variables
+        from fumehood.ipc.environment import pack_environment
+
+        policy, environ = self.spec.policy, self.spec.environ
+        with client.opening("another sandbox"):
+            fds += map(pack_environment, variables.environments(policy, environ))
+        request.environments, request.secrets = len(fds), variables.secret_fingerprints(policy, environ)
+        request.roots = environ.get("SSL_CERT_FILE") or None, environ.get("SSL_CERT_DIR") or None
 
     def proceed_request(self) -> messages.Proceed:
         """A refusal is sent too, so that it gets a log. The supervisor answers with the same error."""

@@ -1,5 +1,5 @@
 """The one place that decides and records."""
 
-from fumehood.authority.authority import Authority
+from fumehood.authority.authority import Authority, Permit, permits
 
-__all__ = ["Authority"]
+__all__ = ["Authority", "Permit", "permits"]

@@ -10,6 +10,9 @@ FINEST = Decimal("1e-30")  # anything finer is rounded up to this, so that total
 EXACT = Context(prec=800, rounding=ROUND_CEILING)  # the thread's own context keeps only 28 digits
 
 
+Receipt = list[tuple[str, int, Decimal]]  # of shared budgets: each name, time and amount
+
+
 class Charge(msgspec.Struct):
     name: str
     scope: str

@@ -16,8 +16,9 @@ from fumehood.authority import pending
 from fumehood.authority.pending import Answer, Request
 from fumehood.errors import SetupError
 from fumehood.evidence.state import cause, remove
-from fumehood.model import Action, format_duration, new_id, timestamp
+from fumehood.model import Action, format_duration, timestamp
 from fumehood.policy import Policy
+from fumehood.policy.schema import Approvals
 
 MAX_DEPTH = 128
 
@@ -51,43 +52,43 @@ def from_now(seconds: float) -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(whole))}.{int(fraction * 1e6):06d}Z"
 
 
+def request_line(
+    id: str, owner: str, policy: Policy, actions: Sequence[Action], rule: str | None, shown: Mapping[str, Any]
+) -> bytes:
+    """The question as it is stored. The first of `actions` heads it, so that should be one that asks."""
+    listed = [
+        Action(*map(as_data, (action.name, action.resource, action.attributes, action.unreadable)))
+        for action in actions
+    ]
+    request = Request(
+        id=id,
+        sandbox_id=owner,
+        action=listed[0].name,
+        resource=listed[0].resource,
+        attributes=listed[0].attributes,
+        actions=listed,
+        rule=rule,
+        principal=policy.principal,
+        tainted=any(action.attributes.get("tainted") is True for action in listed),
+        shown=as_data(shown),
+        created=timestamp(),
+        expires=from_now(policy.approvals.timeout),
+    )
+    line = msgspec.json.encode(request) + b"\n"
+    if len(line) > pending.MAX_REQUEST:
+        raise SetupError("the request is too large to be shown in full", "split it into smaller ones")
+    return line
+
+
 class Question:
-    """One pending approval. The first of `actions` heads it, so that should be one that asks."""
+    """One pending approval, as a file in the state folder."""
 
     def __init__(
-        self,
-        state: str,
-        owner: str,
-        policy: Policy,
-        actions: Sequence[Action],
-        rule: str | None,
-        shown: Mapping[str, Any] | None = None,
-        environ: Mapping[str, str] | None = None,
+        self, state: str, owner: str, settings: Approvals, id: str, line: bytes, environ: Mapping[str, str]
     ) -> None:
-        self.id = new_id("ap")
-        self._timeout = policy.approvals.timeout
+        self.id = id
+        self._timeout = settings.timeout
         self._deadline = time.monotonic() + self._timeout
-        listed = [
-            Action(*map(as_data, (action.name, action.resource, action.attributes, action.unreadable)))
-            for action in actions
-        ]
-        request = Request(
-            id=self.id,
-            sandbox_id=owner,
-            action=listed[0].name,
-            resource=listed[0].resource,
-            attributes=listed[0].attributes,
-            actions=listed,
-            rule=rule,
-            principal=policy.principal,
-            tainted=any(action.attributes.get("tainted") is True for action in listed),
-            shown=as_data(shown or {}),
-            created=timestamp(),
-            expires=from_now(self._timeout),
-        )
-        line = msgspec.json.encode(request) + b"\n"
-        if len(line) > pending.MAX_REQUEST:
-            raise SetupError("the request is too large to be shown in full", "split it into smaller ones")
         self._size, self._digest = len(line), hashlib.sha256(line).hexdigest()
         self._answer: Answer | None = None
         self._path = f"{state}/approvals/{self.id}.{owner}"
@@ -95,11 +96,10 @@ class Question:
         self._over = threading.Event()
         self._trouble: list[str] = []
         try:
-            if policy.approvals.notify:
+            if settings.notify:
                 from fumehood.authority.notify import notify
 
-                chosen = os.environ if environ is None else environ
-                arguments = (policy.approvals.notify, policy.approvals.folder, chosen, line, self._over)
+                arguments = (settings.notify, settings.folder, environ, line, self._over)
                 threading.Thread(target=lambda: self._trouble.extend(notify(*arguments)), daemon=True).start()
         except BaseException:
             self.close()
@@ -111,7 +111,7 @@ class Question:
             self._answer = pending.first_answer(self._fd, self._size, self._digest)
         if self._answer is None and time.monotonic() >= self._deadline:
             reason = "; ".join([f"no answer in {format_duration(self._timeout)}", *self._trouble])
-            self._settle(Answer(False, "timeout", reason))
+            self._refuse(Answer(False, "timeout", reason))
         return self._answer
 
     def close(self) -> None:
@@ -119,13 +119,13 @@ class Question:
         if self._over.is_set():
             return
         if self._answer is None:
-            self._settle(Answer(False, "withdrawal", "the call ended before it was answered"))
+            self._refuse(Answer(False, "withdrawal", "the call ended before it was answered"))
         with suppress(OSError):  # unlocked, it is not listed, and the next listing clears it
             remove(self._path)
         os.close(self._fd)
         self._over.set()
 
-    def _settle(self, no: Answer) -> None:
+    def _refuse(self, no: Answer) -> None:
         """Takes its turn like any answer, so nobody is told that a yes counted when it did not."""
         self._answer = no
         with suppress(OSError):

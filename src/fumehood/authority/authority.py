@@ -1,37 +1,36 @@
 """Decides each action by the policy, and logs the decision before anything acts on it."""
 
-import os
-import time
-from _thread import RLock
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-from msgspec.structs import astuple
+from msgspec.structs import replace
 
-from fumehood.authority.pipeline import Request
-from fumehood.authority.questions import SANDBOX_ENDED, Questions
+from fumehood.authority.base import TIGHTENED, BaseAuthority
+from fumehood.authority.pipeline import Authorization
+from fumehood.authority.questions import Questions
+from fumehood.authority.resources import Resources
 from fumehood.authority.waiting import INLINE, OnLoop, finish
-from fumehood.authority.wording import WITH_REQUEST, cut, decision_for, not_logged, undecidable
-from fumehood.model import Action, Decision, Denial, outcome_of
+from fumehood.authority.wording import cut, undecidable
+from fumehood.model import Action, Decision, Denial
 from fumehood.policy import Policy
-from fumehood.policy.matching import Rulebook
-from fumehood.policy.rules import KINDS
 from fumehood.protocols.hosts import canonical_host, grant_host
 
-if TYPE_CHECKING:
-    from fumehood.authority.budgets import Budgets
-    from fumehood.authority.deciders import Narrowed
-    from fumehood.authority.tightening import Tightening
-
 ANY_PORT = 65536  # no rule can name it, so only those for every port cover it
-TIGHTENED = tuple(f"{name}:" for name, kind in KINDS.items() if kind.tightens)
-MAX_APPROVED = 4096  # an older approved call that is still going on ends when it is next looked at
 
 
-class Authority:
-    """`log(type, **fields)` gives the event's number, or raises. It is called by one thread at a time."""
+class Permit(NamedTuple):
+    """An action that was allowed, and may be looked at again while it goes on."""
 
+    action: Action
+    approved: bool  # by a person, so that an ask rule need not ask again
+
+
+def permits(actions: Sequence[Action], approved: bool) -> list[Permit]:
+    return [Permit(action, approved) for action in actions]
+
+
+class Authority(BaseAuthority):
     def __init__(
         self,
         policy: Policy,
@@ -41,35 +40,17 @@ class Authority:
         state: str | None = None,
         owner: str = "",
         environ: Mapping[str, str] | None = None,
+        resources: Resources | None = None,
     ) -> None:
-        self.log, self.on_denial, self.state, self.owner = log, on_denial, state, owner
-        self.environ = os.environ if environ is None else environ
-        self.lock = RLock()  # never held across a wait
-        self.tainted = False
+        """`resources` takes the place of the three before it."""
+        super().__init__(policy, log, on_denial, resources or Resources(state, owner, environ))
         self.on_taint: Callable[[], None] | None = None
         self.sources: set[str] = set()
-        self.approved: dict[int, int] = {}
         self.questions, self.on_loop = Questions(self), OnLoop()
-        self.policy = policy
-        self.budgets: Budgets | None = None
-        self.deciders: Sequence[Narrowed] = ()
-        self.update(policy)
 
-    def update(self, policy: Policy) -> None:
-        """Puts other rules in force, all at once or not at all. Taint and what is spent stay."""
-        rules, budgets, deciders = Rulebook(policy.rules, policy.network.allow), self.budgets, self.deciders
-        if policy.budgets or budgets:
-            from fumehood.authority.budgets import Budgets
-
-            budgets = Budgets(policy, self.state, budgets)
-        if policy.deciders != (self.policy.deciders if deciders else ()):
-            from fumehood.authority.deciders import make_deciders
-
-            deciders = make_deciders(policy, self.environ)
-        with self.lock:
-            self.policy, self.rules, self.budgets, self.deciders = policy, rules, budgets, deciders
-            self.asking: list[tuple[str, Rulebook]] | None = None
-            self.tightening: Tightening | None = None
+    def with_only_rules(self, policy: Policy) -> "Authority":
+        """Another, for asking what these rules would say."""
+        return Authority(replace(policy, budgets=(), deciders=()), self.log, self.on_denial)
 
     def check(self, action: Action, at: float | None = None) -> Decision:
         """The rules alone, with no record. Attributes that are left out count as absent."""
@@ -78,7 +59,9 @@ class Authority:
     def check_fully(self, action: Action, at: float | None = None) -> Decision:
         """Rules, deciders and budgets, with nothing spent, asked or logged. It may block."""
         action = self._supposed(action)
-        return finish(Request(self, [action], INLINE).check(self.by_rules(action, False, at), at))
+        return finish(
+            Authorization(self, self.questions, [action], INLINE).check(self.by_rules(action, False, at), at)
+        )
 
     async def authorize(
         self,
@@ -96,7 +79,9 @@ class Authority:
         """
         if not always_ask and (decision := self._allowed_outright(actions)):
             return decision
-        return await Request(self, actions, self.on_loop).authorize(shown, unmatched, always_ask, deferred)
+        return await Authorization(self, self.questions, actions, self.on_loop).authorize(
+            shown, unmatched, always_ask, deferred
+        )
 
     def authorize_blocking(
         self,
@@ -110,11 +95,15 @@ class Authority:
         """`authorize` with no event loop, from any thread."""
         if not always_ask and (decision := self._allowed_outright(actions)):
             return decision
-        return finish(Request(self, actions, INLINE).authorize(shown, unmatched, always_ask, deferred))
+        return finish(
+            Authorization(self, self.questions, actions, INLINE).authorize(
+                shown, unmatched, always_ask, deferred
+            )
+        )
 
     async def spend(self, actions: Sequence[Action], attribute: str) -> Decision:
         """Reserves the budgets on an attribute that `authorize` deferred, and that the actions now have."""
-        return await Request(self, actions, self.on_loop).spend(attribute)
+        return await Authorization(self, self.questions, actions, self.on_loop).spend(attribute)
 
     def counts(self, action: Action, attribute: str) -> bool:
         """Whether some budget sums this attribute of the action."""
@@ -156,13 +145,13 @@ class Authority:
         with self.lock, suppress(Exception):  # it has happened, whether or not the log can say so
             self.log("outcome", of=allowed.event, **call, outcome=outcome, reason=reason)
 
-    def still_allows(self, actions: Sequence[Action]) -> bool:
-        """Whether the very actions that were authorized may go on. Only a denial is logged."""
+    def still_allows(self, granted: Sequence[Permit]) -> bool:
+        """Whether what was authorized may go on. Only a denial is logged."""
         with self.lock:
-            for action in actions:
+            for action, approved in granted:
                 decision = self.by_rules(self.as_known(action), True)
                 if decision.effect == "ask":
-                    if self.approved.get(id(action)) == hash((action.name, action.resource)):
+                    if approved:
                         continue
                     decision = Decision(
                         "deny", decision.rule, decision.reason, "not_approved", "send it again"
@@ -174,7 +163,9 @@ class Authority:
 
     async def deciders_still_allow(self, actions: Sequence[Action]) -> bool:
         """Asks them again, now that the sandbox is tainted. Anything but a plain yes ends the call."""
-        request = Request(self, [self.as_known(action) for action in actions], self.on_loop)
+        request = Authorization(
+            self, self.questions, [self.as_known(action) for action in actions], self.on_loop
+        )
         decisions = [Decision("allow", None, "")] * len(actions)
         try:
             await request.consult(decisions, self.tainted)
@@ -254,89 +245,13 @@ class Authority:
             or (not service.url and service.claims(host, service.endpoint.port))
         }
 
-    def _tightening(self) -> "Tightening":
-        from fumehood.authority.tightening import Tightening
-
-        with self.lock:
-            self.tightening = self.tightening or Tightening(self.policy.rules)
-            return self.tightening
-
     def _allowed_outright(self, actions: Sequence[Action]) -> Decision | None:
         """The commonest request, one action that only the rules speak of, skips the pipeline."""
         with self.lock:
-            if len(actions) != 1 or self.budgets or self.deciders or id(actions[0]) in self.approved:
+            if len(actions) != 1 or self.budgets or self.deciders:
                 return None
             decision = self.by_rules(self.as_known(actions[0]), True)
             return self.record(actions[0], decision) if decision.effect == "allow" else None
 
-    # The rest is for the pipeline.
-
-    def as_known(self, action: Action) -> Action:
-        """With `tainted` as we know it, whatever the caller said. Left out, it reads as false."""
-        if not self.tainted and "tainted" not in action.attributes:
-            return action
-        attributes = {**action.attributes, "tainted": self.tainted}
-        return Action(action.name, action.resource, attributes, action.unreadable)
-
     def _supposed(self, action: Action) -> Action:
         return action if "tainted" in action.attributes and not self.tainted else self.as_known(action)
-
-    def by_rules(self, action: Action, inspected: bool, at: float | None = None) -> Decision:
-        try:
-            at = time.time() if at is None else at
-            verdict = self.rules.decide(action, inspected, at)
-            if verdict.code == "unreadable" and verdict.rule is None:
-                remedy = "send a shorter path with fewer escapes, or use fewer * in the rules' resources"
-                return Decision("deny", None, verdict.detail, verdict.code, remedy)
-            decision = decision_for(action, verdict)
-            if decision.effect != "deny" and action.name.startswith(TIGHTENED):
-                return self._tightening().tighten(action, decision, inspected, at)
-            return decision
-        except Exception as error:
-            return undecidable(error)
-
-    def ask_rules(self, action: Action) -> list[str]:
-        """Every ask rule that matches, spelt out in full: one that was edited is another."""
-        with self.lock:
-            if self.asking is None:
-                rules = [rule for rule in self.policy.rules if rule.effect == "ask"]
-                self.asking = [(repr(rule), Rulebook((rule,))) for rule in rules]
-            verdicts = ((text, alone.decide(action, True)) for text, alone in self.asking)
-            return [text for text, verdict in verdicts if verdict.code != "no_rule" or verdict.would_ask]
-
-    def remember(self, action: Action, approved: bool) -> None:
-        """By identity, so as to keep no body alive. A reused id is set right when it is allowed."""
-        self.approved.pop(id(action), None)
-        if approved:
-            self.approved[id(action)] = hash((action.name, action.resource))
-            if len(self.approved) > MAX_APPROVED:
-                del self.approved[next(iter(self.approved))]
-
-    def record(
-        self, action: Action, decision: Decision, extra: Mapping[str, Any] = {}, again: bool = False
-    ) -> Decision:
-        """Logs one decision, with the lock held. An allow that cannot be logged becomes a denial."""
-        effect, rule, reason = decision.effect, decision.rule, cut(decision.reason)
-        code, remedy, event = decision.code, cut(decision.remedy), None
-        name, resource = cut(action.name), cut(action.resource)
-        if effect == "deny":
-            extra = {"outcome": "withdrawn" if reason == SANDBOX_ENDED else outcome_of(name, code), **extra}
-        try:
-            event = self.log(
-                "decision",
-                action=name,
-                resource=resource,
-                effect=effect,
-                rule=rule,
-                code=code,
-                reason=reason,
-                remedy=remedy,
-                **extra,
-            )
-        except Exception as error:
-            if effect != "deny":
-                effect, rule, reason, code, remedy, _ = astuple(not_logged(error))
-        if effect == "deny" and decision is not WITH_REQUEST and not again:
-            with suppress(Exception):  # the answer is no, whether or not the user can be told
-                self.on_denial(Denial(name, resource, code, rule, reason, remedy, extra.get("outcome", "")))
-        return Decision(effect, rule, reason, code, remedy, event)

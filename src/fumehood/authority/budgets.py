@@ -6,18 +6,25 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fumehood.authority.amounts import EXACT, ZERO, Charge, OverBudgetError, number, rounded, standing
+from fumehood.authority.amounts import (
+    EXACT,
+    ZERO,
+    Charge,
+    OverBudgetError,
+    Receipt,
+    number,
+    rounded,
+    standing,
+)
+from fumehood.authority.resources import Resources, SharedBudgets
 from fumehood.errors import FumehoodError
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
 from fumehood.policy.amounts import Meter
 from fumehood.policy.patterns import UnreadableError
 from fumehood.policy.rules import kind_of
-
-if TYPE_CHECKING:
-    from fumehood.authority.ledger import Ledger, Receipt
 
 MAX_MOMENTS = 100_000  # of one window in memory; past this, neighbours merge into the later one
 
@@ -53,16 +60,13 @@ class Tally:
 class Budgets:
     """One policy's budgets. What is spent goes by name, so it outlasts the `earlier` ones."""
 
-    def __init__(self, policy: Policy, state: str | None, earlier: "Budgets | None") -> None:
+    def __init__(self, policy: Policy, resources: Resources, earlier: "Budgets | None") -> None:
         self.compiled = [(budget, Meter(budget)) for budget in policy.budgets]
         self.tallies: dict[str, Tally] = earlier.tallies if earlier else {}
         self.shared: dict[str, dict[str, Any]] = earlier.shared if earlier else {}  # as last seen
-        self.ledger: Ledger | None = earlier.ledger if earlier else None
+        self.ledger: SharedBudgets | None = earlier.ledger if earlier else None
         if not self.ledger and any(budget.scope == "shared" for budget in policy.budgets):
-            from fumehood.authority import ledger
-            from fumehood.evidence.state import state_folder
-
-            self.ledger = ledger.Ledger(state or state_folder())
+            self.ledger = resources.ledger()
 
     def needs(self, action: Action) -> set[str]:
         return {root for _, compiled in self.compiled for root in compiled.needs(action)}
@@ -132,7 +136,7 @@ class Bill:
         self.void = False
         self.turn = threading.Lock()  # a refund may overtake its reservation, on another thread
 
-    def settle_local(self, take: bool) -> None:
+    def charge_local(self, take: bool) -> None:
         try:
             for charge in self.local:
                 kept = charge.scope == "sandbox"
@@ -147,7 +151,7 @@ class Bill:
                 tally = self.budgets.tallies.setdefault(charge.name, Tally())
                 self.taken.append((tally, charge.amount, tally.add(charge.amount, charge.window)))
 
-    def settle_shared(self, take: bool) -> None:
+    def charge_shared(self, take: bool) -> None:
         assert self.budgets.ledger
         try:
             with self.turn:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from fumehood.authority.resources import Resources
 from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy import Policy
@@ -43,22 +44,24 @@ class Narrowed:
         self.engine.close()
 
 
-def make_deciders(policy: Policy, environ: Mapping[str, str]) -> list[Narrowed]:
+def make_deciders(policy: Policy, resources: Resources) -> list[Narrowed]:
     """Reads models, tuples and tokens. No server is called until there is something to decide."""
     made = []
     for index, decider in enumerate(policy.deciders):
         name = decider_name(decider, index)
         try:
-            made.append(Narrowed(name, decider, _engine(decider, policy, environ)))
+            made.append(Narrowed(name, decider, _engine(decider, policy, resources)))
         except PolicyError as error:
             raise PolicyError(f"decider {shown(name)}: {error.message}", error.remedy) from None
     return made
 
 
-def _engine(decider: Decider, policy: Policy, environ: Mapping[str, str]) -> Engine:
+def _engine(decider: Decider, policy: Policy, resources: Resources) -> Engine:
     from fumehood.authority.remote import Remote
 
-    remote = Remote(decider.url, decider.token_env, environ, policy.network.ca_file) if decider.url else None
+    remote = (
+        Remote(decider.url, decider.token_env, resources, policy.network.ca_file) if decider.url else None
+    )
     if decider.engine == "opa" and remote:
         from fumehood.authority.opa import Opa
 

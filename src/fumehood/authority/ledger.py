@@ -14,7 +14,7 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
 
-from fumehood.authority.amounts import EXACT, ZERO, Charge, standing
+from fumehood.authority.amounts import EXACT, ZERO, Charge, Receipt, standing
 from fumehood.errors import SetupError
 
 VERSION = 1
@@ -32,7 +32,6 @@ THIN = f"""
     DELETE FROM totals WHERE name = ?1 AND time >= ?2 AND time < ?3 AND time NOT IN (
         SELECT max(time) FROM totals WHERE name = ?1 AND time >= ?2 AND time < ?3 GROUP BY time / {HOUR})
 """
-Receipt = list[tuple[str, int, Decimal]]  # name, time, amount
 
 
 def clock() -> int:

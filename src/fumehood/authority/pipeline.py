@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fumehood.authority.base import BaseAuthority
+from fumehood.authority.questions import Questions
 from fumehood.authority.waiting import Inline
 from fumehood.authority.wording import NO_ACTION, UNSETTLED, WITH_REQUEST, decision_of, undecidable
 from fumehood.model import Action, Decision
 from fumehood.policy.rules import KINDS
 
 if TYPE_CHECKING:
-    from fumehood.authority.authority import Authority
     from fumehood.authority.budgets import Bill
 
 MAX_ROUNDS = 8  # a round is repeated after a yes, and when the rules or the taint changed during a wait
@@ -21,14 +22,16 @@ UNSEEN: dict[str, Any] = {}  # in place of `shown`: the request was not held, so
 Ground = tuple[int, str]  # why the action at this place in the request needs a person
 
 
-class Request:
+class Authorization:
     # What most requests never change.
     approval: str | None = None
     approved: frozenset[Ground] = frozenset()
 
-    def __init__(self, authority: "Authority", actions: Sequence[Action], waiting: Inline) -> None:
+    def __init__(
+        self, authority: BaseAuthority, questions: Questions, actions: Sequence[Action], waiting: Inline
+    ) -> None:
         self.authority, self.given, self.waiting = authority, actions, waiting
-        self.actions = actions
+        self.questions, self.actions = questions, actions
 
     async def authorize(
         self,
@@ -80,7 +83,7 @@ class Request:
         bill = self.bill(lambda attributes: not any(name in deferred for name in attributes))
         if grounds <= self.approved:
             return await self.pay(bill, decisions, holds)
-        if denied := await self.settle(bill, take=False):  # nobody is asked in vain
+        if denied := await self.charge(bill, take=False):  # nobody is asked in vain
             return self.record([denied.get(index, one) for index, one in enumerate(decisions)])
         if not holds():
             return None
@@ -92,7 +95,7 @@ class Request:
         order = sorted(range(len(decisions)), key=lambda index: decisions[index].effect != "ask")
         actions, first = [self.actions[index] for index in order], decisions[order[0]]
         shown = {"why": first.reason, **(shown or {})}
-        answer, self.approval = await self.authority.questions.ask(actions, first.rule, shown, self.waiting)
+        answer, self.approval = await self.questions.ask(actions, first.rule, shown, self.waiting)
         if answer.effect == "deny":
             no = answer.reason, answer.code, answer.remedy
             return self.record([Decision("deny", d.rule, *no) if d.effect == "ask" else d for d in decisions])
@@ -111,7 +114,7 @@ class Request:
             action = self.actions[0]
             later = set(KINDS[action.name.partition(":")[0]].amounts) - action.attributes.keys()
             bill = self.bill(later.isdisjoint, inspected=False)
-            return (await self.settle(bill, take=False)).get(0, decisions[0])
+            return (await self.charge(bill, take=False)).get(0, decisions[0])
         except Exception as error:
             return undecidable(error)
 
@@ -164,7 +167,7 @@ class Request:
         authority, actions, grounds = self.authority, self.actions, set[Ground]()
         if not (deciders := authority.deciders):
             return grounds
-        who = {"principal": authority.policy.principal, "sandbox_id": authority.owner}
+        who = {"principal": authority.policy.principal, "sandbox_id": authority.resources.owner}
         context = who | {"tainted": tainted, "time": time.time() if at is None else at}
 
         def work() -> set[Ground]:
@@ -186,15 +189,15 @@ class Request:
         budgets = self.authority.budgets
         return budgets.bill(self.actions, due, inspected) if budgets else None
 
-    async def settle(self, bill: "Bill | None", take: bool) -> dict[int, Decision]:
+    async def charge(self, bill: "Bill | None", take: bool) -> dict[int, Decision]:
         """Looks at the budgets, or takes from them. Gives the denials."""
         if not bill:
             return {}
         if not bill.denied:
             with self.authority.lock:
-                bill.settle_local(take)
+                bill.charge_local(take)
         if bill.shared and not bill.denied:
-            await self.waiting.call(lambda: bill.settle_shared(take))
+            await self.waiting.call(lambda: bill.charge_shared(take))
         return bill.denied
 
     async def pay(
@@ -203,7 +206,7 @@ class Request:
         """Reserves and logs. Unless that ends in an allow, all that was reserved is given back."""
         decision = None
         try:
-            if denied := await self.settle(bill, take=True):
+            if denied := await self.charge(bill, take=True):
                 return self.record([denied.get(index, one) for index, one in enumerate(decisions)])
             with self.authority.lock:  # so that no taint or update comes between the last look and the log
                 if holds():
@@ -230,10 +233,8 @@ class Request:
                     return self.record_denial(decisions, extra)
             totals, logged = bill.standings() if bill else {}, list[Decision]()
             for index, (action, decision) in enumerate(zip(self.given, decisions, strict=True)):
-                if asked := decision.effect == "ask":
+                if decision.effect == "ask":
                     decision = Decision("allow", decision.rule, "approved by a person", "approved")
-                if asked or (authority.approved and decision.code != "spent"):
-                    authority.remember(action, asked)
                 fields = extra | {"budgets": totals[index]} if index in totals else extra
                 logged.append(authority.record(action, decision, fields))
                 if logged[-1].effect == "deny":  # the log failed: take back what it says, if it lets us

@@ -2,26 +2,23 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fumehood.authority.base import BaseAuthority
+from fumehood.authority.resources import OpenQuestion
 from fumehood.authority.waiting import Inline
-from fumehood.authority.wording import cut
+from fumehood.authority.wording import SANDBOX_ENDED, cut
 from fumehood.errors import FumehoodError
-from fumehood.model import Action, Decision
-
-if TYPE_CHECKING:
-    from fumehood.authority.approvals import Question
-    from fumehood.authority.authority import Authority
+from fumehood.model import Action, Decision, new_id
 
 MAX_PENDING = 32  # more than a person will read, and each one starts `notify`
 POLL = 0.025
-SANDBOX_ENDED = "the sandbox has ended"
 
 
 class Questions:
-    def __init__(self, authority: "Authority") -> None:
+    def __init__(self, authority: BaseAuthority) -> None:
         self.authority = authority
-        self.pending: dict[str, tuple[Question, dict[str, Any]]] = {}
+        self.pending: dict[str, tuple[OpenQuestion, dict[str, Any]]] = {}
         self.closed = False
 
     async def ask(
@@ -51,17 +48,23 @@ class Questions:
             for id in list(self.pending):
                 self._withdraw(id)
 
-    def _publish(self, actions: Sequence[Action], rule: str | None, shown: dict[str, Any]) -> "Question":
-        from fumehood.authority.approvals import Question
-        from fumehood.evidence.state import state_folder
+    def _publish(self, actions: Sequence[Action], rule: str | None, shown: dict[str, Any]) -> OpenQuestion:
+        from fumehood.authority.approvals import request_line
 
-        by, first = self.authority, actions[0]
-        question = Question(by.state or state_folder(), by.owner, by.policy, actions, rule, shown, by.environ)
+        resources, policy, first, id = (
+            self.authority.resources,
+            self.authority.policy,
+            actions[0],
+            new_id("ap"),
+        )
+        question = resources.publish(
+            policy, id, request_line(id, resources.owner, policy, actions, rule, shown)
+        )
         about = {"action": cut(first.name), "resource": cut(first.resource), "actions": len(actions)}
         self.pending[question.id] = question, about | {"rule": rule}
         return question
 
-    async def _wait(self, question: "Question", rule: str | None, waiting: Inline) -> Decision:
+    async def _wait(self, question: OpenQuestion, rule: str | None, waiting: Inline) -> Decision:
         while True:
             with self.authority.lock:
                 if question.id not in self.pending:

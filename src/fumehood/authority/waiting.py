@@ -49,6 +49,13 @@ class OnLoop(Inline):
         with suppress(RuntimeError):  # closed
             self._submit(work)
 
+    async def finish(self) -> None:
+        """Waits for what `start` began."""
+        import asyncio
+
+        if self.threads:
+            await asyncio.to_thread(self.threads.shutdown)
+
     def close(self) -> None:
         if self.threads:
             self.threads.shutdown(wait=False)

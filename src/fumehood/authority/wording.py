@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from fumehood.errors import FumehoodError
-from fumehood.evidence.audit import LogFull
+from fumehood.errors import FumehoodError, LogFull
 from fumehood.model import Action, Decision
 from fumehood.policy.matching import Verdict, place_of
 from fumehood.policy.rules import MAX_PATTERN, kind_of
@@ -12,6 +11,7 @@ from fumehood.protocols.hosts import join_host_port
 
 MAX_TEXT = 2048  # bytes of each text in a record
 MAKE_ROOM = "make room for the audit log in FUMEHOOD_HOME (`fumehood prune --older-than 7d`), and try again"
+SANDBOX_ENDED = "the sandbox has ended"
 NO_ACTION = Decision("deny", None, "the request makes no known action", "no_action", "send another")
 WITH_REQUEST = Decision("deny", None, "another action of the same request was denied", "with_request")
 UNSETTLED = Decision(
@@ -23,7 +23,7 @@ def cut(text: str) -> str:
     """The workload chooses how long a path is, but not how much is kept of it."""
     whole = text.encode(errors="backslashreplace")
     if len(whole) <= MAX_TEXT:
-        return text
+        return whole.decode()
     from hashlib import sha256
 
     start = whole[:MAX_TEXT].decode(errors="ignore")

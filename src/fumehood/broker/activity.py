@@ -2,23 +2,21 @@
 
 import socket
 import time
-from typing import TYPE_CHECKING
 
-from fumehood.broker.connection import STALLED_SECONDS, traffic
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
+from fumehood.broker.router import Router
+from fumehood.ipc.gateway.sockets import STALLED_SECONDS, traffic
 
 QUIET_MS = 2000  # after which a connection whose content we cannot read counts as idle
 HANDSHAKE_SECONDS = 0.25  # for a new connection to the front to bring its first request
 
 
-def is_busy(gateway: "Gateway") -> bool:
+def is_busy(router: Router) -> bool:
     """True while a connection is being made, a call is under way, or bytes have lately moved."""
-    delivery, streams = gateway.delivery, gateway.front.link.streams.values() if gateway.front else ()
-    if gateway.starting.locked() or gateway.dialer.dialing:
+    delivery, front, dialer = router.delivery, router.front, router.gateway.dialer
+    streams = front.link.streams.values() if front.link else ()
+    if front.starting.locked() or dialer.dialing:
         return True
-    if delivery.open and time.monotonic() - gateway.connected_at < HANDSHAKE_SECONDS:
+    if delivery.open and time.monotonic() - max(router.accepted_at, front.handed_over_at) < HANDSHAKE_SECONDS:
         return True
     for relay, inner in delivery.relays.values():
         if is_talking(inner, asker="peer" if inner is relay.client else None):
@@ -26,7 +24,7 @@ def is_busy(gateway: "Gateway") -> bool:
     if any(not stream.is_session for stream in streams):
         return True
     relayed = {relay.server for relay, _ in delivery.relays.values()}
-    return bool(streams) and any(is_talking(sock, "we") for sock in {*gateway.dialer.sockets} - relayed)
+    return bool(streams) and any(is_talking(sock, "we") for sock in {*dialer.sockets} - relayed)
 
 
 def is_talking(sock: socket.socket, asker: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""One sandbox's certificate authority. Its key never leaves the supervisor's memory."""
+"""One sandbox's certificate authority. Its key never leaves the broker's memory."""
 
 import datetime
 import ipaddress

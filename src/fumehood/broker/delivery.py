@@ -1,20 +1,17 @@
 """Gets what a client has sent to its server after the client has gone, or says that it could not.
 
 Outside a sandbox the kernel does that for a closed socket. Here the data may be anywhere on its way: in the
-sandbox's own socket, in the front, or in the supervisor.
+sandbox's own socket, in the front, or in the broker.
 """
 
 import asyncio
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fumehood.broker.connection import STALLED_SECONDS, Progress, acknowledged
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.relay import Relay, Screened
 from fumehood.ipc.gateway.link import Stream
-from fumehood.ipc.gateway.messages import SandboxEnded
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
+from fumehood.ipc.gateway.sockets import STALLED_SECONDS, Progress, acknowledged
 
 DIAL_SECONDS = 3  # a host that drops packets must not hold up the end of every run that tries it
 POLL_SECONDS = 0.02
@@ -30,7 +27,7 @@ QUEUED = (
 
 
 class Delivery:
-    def __init__(self, gateway: "Gateway") -> None:
+    def __init__(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.open: dict[asyncio.Task[Any], str] = {}  # each connection's task, and whom it leads to
         self.relays: dict[asyncio.Task[Any], tuple[Relay, socket.socket]] = {}  # with the sandbox's side
@@ -74,12 +71,7 @@ class Delivery:
 
     def begin(self) -> None:
         """The sandbox's last process has gone. What servers still send is dropped: it would earn a reset."""
-        gateway = self.gateway
         self.progress = Progress()
-        gateway.ports.flush()
-        gateway.ports.close()
-        gateway.authority.questions.close()
-        gateway.tell_fronts(SandboxEnded())
         for relay, inner in self.relays.values():
             relay.orphan(inner)
 
@@ -91,14 +83,13 @@ class Delivery:
             if relay.delivered():
                 task.cancel()
         sockets = {*gateway.dialer.sockets, *(relay.outer for relay, _ in self.relays.values())}
-        moved = len(self.open), gateway.front, sum(acknowledged(sock) for sock in sockets if sock)
+        moved = len(self.open), len(gateway.hosts), sum(acknowledged(sock) for sock in sockets if sock)
         patience = DIAL_SECONDS if gateway.dialer.dialing >= len(self.open) else STALLED_SECONDS
         return not self.open or self.progress.stalled_for(moved) > patience
 
-    def give_up(self) -> list[str]:
-        """Before the gateway closes. Returns the warnings about all that was cut in the sandbox's life."""
+    def give_up(self) -> None:
+        """Before the gateway closes: warns of all that has not arrived."""
         for task, peer in self.open.items():
             relay = self.relays[task][0] if task in self.relays else None
             if not (relay and relay.delivered()):
                 self.warn(QUEUED if relay and relay.handed_over() else CUT, peer)
-        return self.warnings

@@ -1,26 +1,26 @@
 """Connects to a host that is already allowed: one lookup, every address checked, and those dialled."""
 
 import asyncio
-import concurrent.futures
+import errno
 import ipaddress
 import itertools
 import os
 import socket
 import ssl
-import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from weakref import WeakSet
 
+from fumehood.authority.roots import verifying_context
 from fumehood.broker.corporate import Proxies, Proxy
-from fumehood.broker.roots import verifying_context
-from fumehood.errors import DeniedError
+from fumehood.errors import DeniedError, SetupError
+from fumehood.ipc.gateway.sockets import ready
 from fumehood.policy import Policy
 from fumehood.policy.destinations import names_outright
 from fumehood.protocols.addresses import is_public
 from fumehood.protocols.hosts import is_ip
 
 LOOPBACK = ("127.0.0.1", "::1")
-MAX_LOOKUPS = 8  # at once; each takes a thread
+MAX_LOOKUPS = 8  # at once; each takes a thread and a process
 MAX_ADDRESSES = 8  # that are tried; all are checked
 LOOKUP_SECONDS = 15.0
 LOOKUP_SECONDS_BEHIND_PROXY = 2.0  # where outside names often get no answer at all
@@ -37,29 +37,18 @@ class DialError(OSError):
         self.remedy = remedy
 
 
-async def system_resolver(host: str) -> list[str]:
-    """On a thread of its own: the loop's few threads are shared, and a workload can choose slow names."""
-    found: concurrent.futures.Future[list[str]] = concurrent.futures.Future()
-    found.set_running_or_notify_cancel()
-
-    def resolve() -> None:
-        try:
-            found.set_result([str(e[4][0]) for e in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)])
-        except (OSError, UnicodeError) as error:
-            found.set_exception(error if isinstance(error, OSError) else OSError("it is not a valid name"))
-
-    threading.Thread(target=resolve, daemon=True).start()
-    return await asyncio.wrap_future(found)
-
-
 class Dialer:
-    def __init__(self, policy: Policy, environ: Mapping[str, str], resolver: Resolver = system_resolver):
+    def __init__(self, policy: Policy, environ: Mapping[str, str], resolver: Resolver) -> None:
         self.policy = policy  # read at each dial, so that new rules can replace it
         self.proxies = Proxies(environ)
         self.resolver = resolver
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
-        self.roots = environ.get("SSL_CERT_FILE") or None, environ.get("SSL_CERT_DIR") or None
-        self.contexts: dict[tuple[str, ...], ssl.SSLContext] = {}
+        roots = environ.get("SSL_CERT_FILE") or None, environ.get("SSL_CERT_DIR") or None
+        self.context: ssl.SSLContext | SetupError | None = None
+        try:  # now, while there are files
+            self.context = verifying_context(*roots, policy.network.ca_file) if policy.services else None
+        except SetupError as error:
+            self.context = error  # which matters only to a service that has TLS
         self.sockets: WeakSet[socket.socket] = WeakSet()
         self.dialing = 0
 
@@ -139,10 +128,12 @@ class Dialer:
         return sock
 
     def tls_context(self, alpn: tuple[str, ...]) -> ssl.SSLContext:
-        """It always verifies. Made on first need, since loading the roots is slow."""
-        if alpn not in self.contexts:
-            self.contexts[alpn] = verifying_context(*self.roots, self.policy.network.ca_file, alpn)
-        return self.contexts[alpn]
+        """It always verifies. There is only one, so use it before the next `await`."""
+        assert self.context
+        if isinstance(self.context, SetupError):
+            raise SetupError(self.context.message, self.context.remedy)
+        self.context.set_alpn_protocols(alpn)
+        return self.context
 
 
 async def connect(addresses: Sequence[str], port: int) -> socket.socket:
@@ -166,8 +157,13 @@ async def connect_socket(sock: socket.socket, address: str, port: int, seconds: 
     try:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        async with asyncio.timeout(seconds):
-            await asyncio.get_running_loop().sock_connect(sock, (address, port))
+        # Not the loop's sock_connect, which passes even an address through the resolver.
+        if (code := sock.connect_ex((address, port))) == errno.EINPROGRESS:
+            async with asyncio.timeout(seconds):
+                await ready(sock, to_write=True)
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
     except BaseException:
         sock.close()
         raise

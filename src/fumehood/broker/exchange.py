@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from typing import Any
 
 import msgspec
 
@@ -22,6 +23,7 @@ class Outgoing(msgspec.Struct):
     body: bytes | None  # None if it is streamed
     grpc: bool = False
     websocket: bool = False
+    outline: Any = None  # of a message for a local MCP server, as the front read it
 
     def stated_length(self) -> int | None:
         return self.length if self.length != 0 or self.method in ("POST", "PUT", "PATCH") else None

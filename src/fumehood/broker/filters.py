@@ -3,19 +3,13 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING
 
-from fumehood.authority.wording import MAKE_ROOM, cut
+from fumehood.authority.wording import MAKE_ROOM
 from fumehood.broker.exchange import Outgoing
-from fumehood.broker.forward import Forwarding
 from fumehood.broker.held import Held
 from fumehood.ipc.gateway.messages import Response
-from fumehood.policy.services import Service
 from fumehood.protocols import http, leaks
 from fumehood.protocols.screen import Screener
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
 
 MAX_SCANNED = 16 * 1024 * 1024  # of a request's body, all of which is held until it has been scanned
 STEP = 16 * 1024  # of a response, screened between two turns of the event loop
@@ -70,25 +64,6 @@ async def scan_body(held: Held, stand_ins: Sequence[bytes]) -> None:
     for kind in leaks.scan(bytes(held.data), stand_ins):
         refuse_leak(kind, "the body")
         await asyncio.sleep(0)
-
-
-def distrust(gateway: "Gateway", forwarding: Forwarding, name: str, service: Service, resource: str) -> None:
-    async def taint() -> None:
-        try:
-            # The call gets its answer, but a WebSocket or an unfinished upload is a way out like any other.
-            await gateway.ongoing.taint(name, forwarding.mute if forwarding.open else None)
-        except Exception:
-            raise unlogged() from None
-
-    def report(findings: list[str], stripped: int) -> None:
-        details = {"flagged": bool(findings), "findings": findings, "stripped": stripped}
-        try:
-            gateway.authority.log("screen", service=name, resource=cut(resource), **details)
-        except Exception:
-            raise unlogged() from None
-
-    forwarding.before_response = taint if service.untrusted else None
-    forwarding.screening = Screening(report, taint) if service.screen else None
 
 
 def unlogged() -> http.Unacceptable:

@@ -3,20 +3,20 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING
 
+from fumehood.authority.wording import cut
 from fumehood.broker.exchange import Exchange, Outgoing, Unanswered, Unprocessed
+from fumehood.broker.filters import Screening, unlogged
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.held import Held
 from fumehood.broker.pool import Pool
 from fumehood.broker.secrets import Credential
 from fumehood.broker.upstream1 import WantsHttp2
 from fumehood.ipc.gateway.link import Stream, wake
 from fumehood.ipc.gateway.messages import MAX_INLINE_BODY, Continue, End, Response
+from fumehood.policy.services import Service
 from fumehood.protocols import http, scrub
 from fumehood.protocols.verbatim import Verbatim
-
-if TYPE_CHECKING:
-    from fumehood.broker.filters import Screening
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 MAX_ATTEMPTS = 3
@@ -47,7 +47,7 @@ async def rest_of_upload(exchange: Exchange, uploading: "asyncio.Task[None]") ->
 class Forwarding:
     checked_by_all = 0
     held: Held | None = None  # the body, or its start, if it was taken before the decision
-    screening: "Screening | None" = None
+    screening: Screening | None = None
     before_response: Callable[[], Awaitable[None]] | None = None
     open = False  # whether the workload can still send the server more
     exchange: Exchange | None = None
@@ -177,7 +177,7 @@ class Forwarding:
         self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
 
     async def verbatim(
-        self, exchange: Exchange, response: Response, needles: Sequence[bytes], screening: "Screening | None"
+        self, exchange: Exchange, response: Response, needles: Sequence[bytes], screening: Screening | None
     ) -> bytes:
         """Sends a compressed body as it came. If it finds a secret in time, returns what it has read."""
         check, unsent = Verbatim(response.status, response.headers, needles), bytearray()
@@ -235,7 +235,7 @@ class Forwarding:
         exchange: Exchange,
         response: Response,
         body: scrub.Body,
-        screening: "Screening",
+        screening: Screening,
         sized: bool,
         start: bytes,
     ) -> None:
@@ -288,3 +288,26 @@ class Forwarding:
         if data or (exchange.request.method != "HEAD" and response.status not in (204, 304)):
             response.length = len(data)
         return True
+
+
+def guard_response(
+    gateway: Gateway, forwarding: Forwarding, name: str, service: Service, resource: str
+) -> None:
+    """For a service that is `untrusted`, or has `screen`."""
+
+    async def taint() -> None:
+        try:
+            # The call gets its answer, but a WebSocket or an unfinished upload is a way out like any other.
+            await gateway.ongoing.taint(name, forwarding.mute if forwarding.open else None)
+        except Exception:
+            raise unlogged() from None
+
+    def report(findings: list[str], stripped: int) -> None:
+        details = {"flagged": bool(findings), "findings": findings, "stripped": stripped}
+        try:
+            gateway.authority.log("screen", service=name, resource=cut(resource), **details)
+        except Exception:
+            raise unlogged() from None
+
+    forwarding.before_response = taint if service.untrusted else None
+    forwarding.screening = Screening(report, taint) if service.screen else None

@@ -1,18 +1,16 @@
-"""A request's body while it waits in the supervisor for a decision, as opaque bytes."""
+"""A request's body while it waits in the broker for a decision, as opaque bytes."""
 
 import asyncio
 import base64
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from fumehood.broker.exchange import Outgoing
+from fumehood.broker.gateway import Gateway
 from fumehood.ipc.gateway.link import Stream
 from fumehood.ipc.gateway.messages import Continue, End, Headers
 from fumehood.protocols import attributes, http
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
 
 MAX_SHOWN = 1024 * 1024  # of one body, for a person
 MAX_HELD = 128 * 1024 * 1024  # of all the bodies and attributes that wait in one gateway
@@ -24,7 +22,7 @@ SILENCE = 1  # seconds after which a gRPC stream is taken to be waiting for its 
 class Held:
     """The start of a request's body, or all of it. What was taken is what the server gets."""
 
-    def __init__(self, gateway: "Gateway", stream: Stream, request: Outgoing) -> None:
+    def __init__(self, gateway: Gateway, stream: Stream, request: Outgoing) -> None:
         self.gateway = gateway
         self.stream = stream
         self.request = request

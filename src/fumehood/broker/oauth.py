@@ -3,25 +3,32 @@
 import asyncio
 import base64
 import contextlib
+import socket
 import ssl
 import time
-from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, urlencode, urlsplit
 
-import httptools
 import msgspec
 
-from fumehood.broker.dial import Dialer, DialError
+from fumehood.authority import http_client
+from fumehood.broker.dial import DialError
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.logins import Login
 from fumehood.broker.sources import Source, remember, source_of
 from fumehood.errors import DeniedError, SetupError
-from fumehood.evidence.state import cause, state_folder
+from fumehood.evidence.state import cause
 from fumehood.policy.services import OAuth
 from fumehood.protocols.hosts import canonical_host, join_host_port
 
 MAX_ANSWER = 128 * 1024  # head and body: room for three large tokens
 EXCHANGE_SECONDS = 30
+HEADERS = {
+    "User-Agent": "fumehood",
+    "Accept": "application/json",
+    "Content-Type": "application/x-www-form-urlencoded",
+    "Connection": "close",
+}
 # An error's text may echo what was sent, so only these words are ever repeated.
 ERRORS = (
     *("invalid_request", "invalid_client", "invalid_grant", "invalid_scope"),
@@ -40,29 +47,13 @@ class Grant(msgspec.Struct):
         return "Grant(...)"
 
 
-class Answer:
-    """Collects one HTTP response."""
-
-    def __init__(self) -> None:
-        self.parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type, unused-ignore]
-        self.body = b""
-        self.complete = False
-
-    def on_body(self, data: bytes) -> None:
-        self.body += data
-
-    def on_message_complete(self) -> None:
-        self.complete = self.parser.get_status_code() >= 200
-
-
 class AccessToken(Source):
-    state: str | None = None  # the state folder, if it is not the usual one
-
-    def __init__(self, key: str, oauth: OAuth, environ: Mapping[str, str], dialer: Dialer) -> None:
+    def __init__(self, key: str, oauth: OAuth, gateway: Gateway) -> None:
         super().__init__(f"{key}: the token endpoint's answer")
-        self.key, self.oauth, self.dialer = key, oauth, dialer
+        self.key, self.oauth, self.dialer = key, oauth, gateway.dialer
+        self.supervisor = gateway.supervisor
         self.client_secret, self.refresh_token = (
-            source_of(f"{key}.oauth.{name}", secret, environ) if secret else None
+            source_of(f"{key}.oauth.{name}", secret, gateway) if secret else None
             for name, secret in (
                 ("client_secret", oauth.client_secret),
                 ("refresh_token", oauth.refresh_token),
@@ -97,7 +88,7 @@ class AccessToken(Source):
             return self.access_in(*await self.exchange({"grant_type": "client_credentials"}, client_secret))
         oauth = self.oauth
         login = self.login = Login(
-            self.state or state_folder(),
+            self.supervisor,
             (oauth.token_url, oauth.client_id, refresh_token),
             (oauth.scope, oauth.resource, oauth.audience, client_secret),
         )
@@ -112,7 +103,7 @@ class AccessToken(Source):
     async def refresh(self, login: Login, client_secret: bytes | None, first: bytes) -> tuple[bytes, float]:
         """`first` is the configured refresh token."""
         if login.folder in self.unsaved:
-            await asyncio.to_thread(login.write, "refresh", self.unsaved[login.folder])
+            await login.write("refresh", self.unsaved[login.folder])
             del self.unsaved[login.folder]
         newest = login.refresh_token() or first
         self.rotated = remember(self.rotated, newest)
@@ -130,11 +121,11 @@ class AccessToken(Source):
             return self.access_in(status, grant)
         self.rotated = remember(self.rotated, issued.encode())
         self.unsaved[login.folder] = issued
-        await asyncio.to_thread(login.write, "refresh", issued)
+        await login.write("refresh", issued)
         del self.unsaved[login.folder]
         access, lasts = self.access_in(status, grant)
         expires = began + lasts if lasts < float("inf") else None
-        await asyncio.to_thread(login.write, login.access_name, self.checked(access).decode(), expires)
+        await login.write(login.access_name, self.checked(access).decode(), expires)
         return access, lasts
 
     async def exchange(self, form: Form, client_secret: bytes | None) -> tuple[int, Grant]:
@@ -160,10 +151,10 @@ class AccessToken(Source):
         return grant.access_token.encode(), lasts if lasts > 0 else float("inf")
 
     async def ask(self, form: Form, client_secret: bytes | None, in_body: bool) -> tuple[int, Grant]:
-        header = ""
+        headers = {}
         if client_secret and not in_body:
             pair = f"{quote_plus(self.oauth.client_id)}:{quote_plus(client_secret)}"
-            header = f"Authorization: Basic {base64.b64encode(pair.encode()).decode()}\r\n"
+            headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
         else:
             form = form | {"client_id": self.oauth.client_id}
             if client_secret:
@@ -171,7 +162,7 @@ class AccessToken(Source):
         remedy = "check token_url and the network; for a private CA, set network.ca_file"
         try:
             async with asyncio.timeout(EXCHANGE_SECONDS):
-                status, body = await self.post(header, urlencode(form, doseq=True))
+                status, body = await self.post(headers, urlencode(form, doseq=True))
         except DialError as error:
             raise self.error(f"did not come: {error}", error.remedy) from None
         except DeniedError as error:  # its remedy names the address, which the workload may not know
@@ -181,38 +172,32 @@ class AccessToken(Source):
             raise self.error(f"did not come: bad certificate ({error.verify_message})", remedy) from None
         except OSError as error:
             raise self.error(f"did not come: {type(error).__name__}", remedy) from None
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            raise self.error("is not HTTP", "check token_url") from None
+        except http_client.BadReply as error:
+            raise self.error(str(error), "check token_url") from None
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
             return status, msgspec.json.decode(body, type=Grant, strict=False)  # "3600" is common
         return status, Grant()
 
-    async def post(self, header: str, form: str) -> tuple[int, bytes]:
+    async def post(self, headers: dict[str, str], form: str) -> tuple[int, bytes]:
         """One exchange on its own connection. A redirect is only an answer without a token."""
         url = urlsplit(self.oauth.token_url)
         host, tls = canonical_host(url.hostname or ""), url.scheme == "https"
         authority = join_host_port(host, url.port or 0).removesuffix(":0")
         target = quote((url.path or "/") + (f"?{url.query}" if url.query else ""), safe="/?&=%:@+,;$!*'()")
-        context = self.dialer.tls_context(("http/1.1",)) if tls else None
-        sock = await self.dialer.dial(host, url.port or (443 if tls else 80))
-        try:
-            reader, writer = await asyncio.open_connection(
-                sock=sock, ssl=context, server_hostname=host if tls else None
-            )
-        except BaseException:
-            sock.close()
-            raise
-        try:
-            writer.write(
-                f"POST {target} HTTP/1.1\r\nHost: {authority}\r\n{header}User-Agent: fumehood\r\n"
-                "Accept: application/json\r\nContent-Type: application/x-www-form-urlencoded\r\n"
-                f"Content-Length: {len(form)}\r\nConnection: close\r\n\r\n{form}".encode()
-            )
-            answer, size = Answer(), 0
-            while not answer.complete and (data := await reader.read(MAX_ANSWER)):
-                if (size := size + len(data)) > MAX_ANSWER:
-                    raise self.error(f"is longer than {MAX_ANSWER // 1024} KiB", "check token_url")
-                answer.parser.feed_data(data)
-            return answer.parser.get_status_code(), answer.body
-        finally:
-            writer.transport.abort()
+        headers = {"Host": authority, **headers, **HEADERS}
+        deadline = time.monotonic() + EXCHANGE_SECONDS
+        with await self.dialer.dial(host, url.port or (443 if tls else 80)) as plain:
+            if tls:
+                context = self.dialer.tls_context(("http/1.1",))
+                sock: socket.socket = context.wrap_socket(
+                    plain, server_hostname=host, do_handshake_on_connect=False
+                )
+            else:
+                sock = plain.dup()
+
+        def exchange() -> http_client.Reply:
+            with sock:
+                return http_client.post(sock, target, headers, form.encode(), deadline, MAX_ANSWER)
+
+        reply = await asyncio.to_thread(exchange)
+        return reply.status, reply.body

@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
-from fumehood.authority import Authority
-from fumehood.model import Action
+from fumehood.authority import Authority, Permit, permits
+from fumehood.model import Action, Decision
 
 
 class Ongoing:
@@ -15,23 +15,26 @@ class Ongoing:
     ) -> None:
         self.authority = authority
         self.spawn = spawn
-        self.in_use: dict[asyncio.Task[Any], Sequence[Action]] = {}
+        self.in_use: dict[asyncio.Task[Any], Sequence[Permit]] = {}
         self.shutting: asyncio.Task[None] | None = None  # of what the taint forbids
 
+    def using(self, actions: Sequence[Action], decision: Decision) -> contextlib.AbstractContextManager[None]:
+        return self.holding(permits(actions, decision.code == "approved"))
+
     @contextlib.contextmanager
-    def using(self, actions: Sequence[Action]) -> Iterator[None]:
+    def holding(self, granted: Sequence[Permit]) -> Iterator[None]:
         """While this lasts, new rules that deny these actions cancel the current task."""
         task = asyncio.current_task()
         assert task
-        self.in_use[task] = actions
+        self.in_use[task] = granted
         try:
             yield
         finally:
             del self.in_use[task]
 
     def recheck(self) -> None:
-        for task, actions in list(self.in_use.items()):
-            if not self.authority.still_allows(actions):
+        for task, granted in list(self.in_use.items()):
+            if not self.authority.still_allows(granted):
                 task.cancel()
 
     async def taint(self, source: str, mute: Callable[[], None] | None) -> None:
@@ -48,15 +51,16 @@ class Ongoing:
 
     async def shut(
         self,
-        calls: Mapping[asyncio.Task[Any], Sequence[Action]],
+        calls: Mapping[asyncio.Task[Any], Sequence[Permit]],
         own: object,
         mute: Callable[[], None] | None,
     ) -> None:
         cut = []
-        for task, actions in calls.items():
+        for task, granted in calls.items():
             if (task is own and not mute) or task not in self.in_use:
                 continue
-            if self.outlasts_taint(actions) and await self.authority.deciders_still_allow(actions):
+            actions = [permit.action for permit in granted]
+            if self.outlasts_taint(granted) and await self.authority.deciders_still_allow(actions):
                 continue
             if task is own and mute:
                 mute()
@@ -72,12 +76,12 @@ class Ongoing:
             if self.in_use and any(rule.during for rule in self.authority.policy.rules):
                 self.recheck()
 
-    def outlasts_taint(self, actions: Sequence[Action]) -> bool:
+    def outlasts_taint(self, granted: Sequence[Permit]) -> bool:
         """An approval from before the taint does not answer a rule that asks because of it."""
         authority = self.authority
-        if not authority.still_allows(actions):
+        if not authority.still_allows(granted):
             return False
-        for action in filter(authority.may_ask, actions):
+        for action in filter(authority.may_ask, (permit.action for permit in granted)):
             if set(authority.ask_rules(authority.as_known(action))) - set(authority.ask_rules(action)):
                 reason = "it was approved before the sandbox was tainted"
                 authority.refuse(action, "not_approved", reason, "send it again")

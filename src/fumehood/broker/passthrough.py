@@ -3,35 +3,36 @@
 import asyncio
 import contextlib
 import socket
-from typing import TYPE_CHECKING
 
-from fumehood.broker.connection import reset, until_abandoned
+from fumehood.broker.delivery import Delivery
 from fumehood.broker.dial import DialError
+from fumehood.broker.front import Front
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.relay import Relay
 from fumehood.errors import DeniedError
 from fumehood.ipc.gateway.messages import Screen
+from fumehood.ipc.gateway.sockets import reset, until_abandoned
 from fumehood.model import Action, Decision
 from fumehood.protocols.hosts import join_host_port
 
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
 
-
-async def pass_through(gateway: "Gateway", sock: socket.socket, host: str, port: int) -> None:
+async def pass_through(
+    gateway: Gateway, front: Front, delivery: Delivery, sock: socket.socket, host: str, port: int
+) -> None:
     actions = [Action("net:connect", join_host_port(host, port))]
     try:
         with until_abandoned(sock) if gateway.authority.could_ask(actions) else contextlib.nullcontext():
             decision = await gateway.authority.authorize(actions)
         if decision.effect == "allow":
-            with gateway.ongoing.using(actions):
+            with gateway.ongoing.using(actions, decision):
                 if server := await reach(gateway, decision, actions[0], host, port):
-                    await screen_and_relay(gateway, sock, server, host, port)
+                    await screen_and_relay(front, delivery, sock, server, host, port)
     finally:
         reset(sock)  # nothing, once the relay has closed it
 
 
 async def reach(
-    gateway: "Gateway", allowed: Decision, action: Action, host: str, port: int
+    gateway: Gateway, allowed: Decision, action: Action, host: str, port: int
 ) -> socket.socket | None:
     authority = gateway.authority
     try:
@@ -50,18 +51,18 @@ async def reach(
 
 
 async def screen_and_relay(
-    gateway: "Gateway", client: socket.socket, server: socket.socket, host: str, port: int
+    front: Front, delivery: Delivery, client: socket.socket, server: socket.socket, host: str, port: int
 ) -> None:
     try:
         screened, onward = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         with screened:
             with onward:
-                held = await gateway.hand_over(lambda number: Screen(number, host, port), client, onward)
+                held = await front.hand_over(lambda number: Screen(number, host, port), client, onward)
 
             async def cleared() -> bool:
                 await held.closed.wait()
                 return held.cleared and not held.refused
 
-            await gateway.delivery.relay(Relay(client, server), client, (screened, cleared))
+            await delivery.relay(Relay(client, server), client, (screened, cleared))
     finally:
         reset(server)

@@ -4,16 +4,13 @@ import asyncio
 import contextlib
 import ssl
 import time
-from typing import TYPE_CHECKING
 
 from fumehood.broker.dial import Dialer
 from fumehood.broker.exchange import Exchange, Outgoing
 from fumehood.broker.upstream1 import Connection1
+from fumehood.broker.upstream2 import Connection2
 from fumehood.broker.wire import Wire
 from fumehood.policy.services import Endpoint
-
-if TYPE_CHECKING:
-    from fumehood.broker.upstream2 import Connection2
 
 MAX_IDLE = 128
 IDLE_S = 30.0
@@ -82,16 +79,15 @@ class Pool:
     def start(self, wire: Wire, request: Outgoing, http2: bool) -> Exchange:
         connection: Connection1 | Connection2
         if http2:
-            from fumehood.broker import upstream2  # h2 is slow to import
-
-            connection = upstream2.Connection2(wire, self.endpoint.tls, self.rest)
+            crowded = any(each.reusable for each in self.shared)
+            connection = Connection2(wire, self.endpoint.tls, crowded, self.rest)
             self.shared = [*(each for each in self.shared if not each.wire.closed), connection]
         else:
             connection = Connection1(wire, self.rest)
         wire.serve(connection)
         return connection.start(request)
 
-    def rest(self, connection: "Connection1 | Connection2") -> None:
+    def rest(self, connection: Connection1 | Connection2) -> None:
         if self.closed or not connection.reusable:
             return connection.close()
         connection.idle_since = time.monotonic()

@@ -5,26 +5,28 @@ import contextlib
 import errno
 import functools
 import socket
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from fumehood.broker.connection import ready, reset
-from fumehood.broker.dial import CONNECT_SECONDS, LOOPBACK, cause, connect_socket, family_of
+from fumehood.broker.delivery import Delivery
+from fumehood.broker.dial import CONNECT_SECONDS, LOOPBACK, cause, connect_socket
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.relay import Relay
 from fumehood.errors import FumehoodError, PolicyError, SetupError
+from fumehood.ipc.gateway import control
 from fumehood.ipc.gateway.messages import COMMAND_ENDED
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
+from fumehood.ipc.gateway.sockets import ready, reset
 
 MAX_VISITORS = 1024  # connections to published ports, at once
-BACKLOG = 1024
+BACKLOG = 1024  # as the supervisor sets it
 NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
 
 class Ports:
-    def __init__(self, gateway: "Gateway") -> None:
-        self.gateway = gateway
+    def __init__(
+        self, gateway: Gateway, delivery: Delivery, accept: Callable[[socket.socket, str, int], None]
+    ) -> None:
+        self.gateway, self.delivery, self.accept = gateway, delivery, accept
         self.listeners: dict[tuple[int, bool], dict[socket.socket, asyncio.Task[Any]]] = {}
         self.opening = asyncio.Lock()
         self.visitors = 0
@@ -44,17 +46,10 @@ class Ports:
                 await self.listen(*key)
 
     async def listen(self, port: int, published: bool) -> None:
-        make: Callable[[int], Awaitable[socket.socket]] = outside if published else self.gateway.inside
         listeners = self.listeners[port, published] = {}
         for address in LOOPBACK:
             try:
-                with contextlib.ExitStack() as undo:
-                    sock = undo.enter_context(await make(family_of(address)))
-                    sock.setblocking(False)
-                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                    sock.bind((address, port))
-                    sock.listen(BACKLOG)
-                    undo.pop_all()
+                sock = await self.make_socket(control.MakeSocket(":" in address, port, published))
             except OSError as error:
                 if ":" in address and error.errno in NO_IPV6:
                     continue
@@ -65,8 +60,13 @@ class Ports:
             listeners[sock] = self.gateway.spawn(accept(sock, functools.partial(self.take, port, published)))
             listeners[sock].add_done_callback(lambda _, sock=sock: sock.close())  # type: ignore[misc]
 
+    async def make_socket(self, request: control.MakeSocket) -> socket.socket:
+        sock = socket.socket(fileno=(await self.gateway.supervisor.ask(request))[1][0])
+        sock.setblocking(False)
+        return sock
+
     def take(self, port: int, published: bool, sock: socket.socket) -> None:
-        self.visit(sock, port) if published else self.gateway.accept(sock, "localhost", port)
+        self.visit(sock, port) if published else self.accept(sock, "localhost", port)
 
     def flush(self) -> None:
         """Takes the connections that the workload has made by now."""
@@ -95,16 +95,16 @@ class Ports:
         sock.setblocking(False)
         task = self.gateway.spawn(self.lead_inside(sock, port))
         task.add_done_callback(done)
-        self.gateway.delivery.track(task, f"a client of the published port {port}")
+        self.delivery.track(task, f"a client of the published port {port}")
 
     async def lead_inside(self, visitor: socket.socket, port: int) -> None:
         for address in LOOPBACK:
             try:
-                sock = await self.gateway.inside(family_of(address))
+                sock = await self.make_socket(control.MakeSocket(":" in address))
                 await connect_socket(sock, address, port, CONNECT_SECONDS)
             except (OSError, FumehoodError):
                 continue
-            return await self.gateway.delivery.relay(Relay(visitor, sock), sock)
+            return await self.delivery.relay(Relay(visitor, sock), sock)
 
     def stop(self, key: tuple[int, bool]) -> None:
         for sock, task in self.listeners.pop(key).items():
@@ -115,10 +115,6 @@ class Ports:
     def close(self) -> None:
         for key in list(self.listeners):
             self.stop(key)
-
-
-async def outside(family: int) -> socket.socket:
-    return socket.socket(family)
 
 
 async def accept(listener: socket.socket, take: Callable[[socket.socket], None]) -> None:

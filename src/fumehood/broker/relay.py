@@ -9,7 +9,7 @@ import select
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 
-from fumehood.broker.connection import STALLED_SECONDS, Progress, acknowledged, reset, unacknowledged
+from fumehood.ipc.gateway.sockets import STALLED_SECONDS, Progress, acknowledged, reset, unacknowledged
 
 PIPE_SIZE = 1 << 20
 MAX_PIPES = 8  # the kernel counts them against all of the user's programs; without one, a flow copies

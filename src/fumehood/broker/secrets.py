@@ -4,10 +4,9 @@ import base64
 import json
 import os
 import re
-from collections.abc import Mapping
 from urllib.parse import quote, quote_plus, unquote_to_bytes
 
-from fumehood.broker.dial import Dialer
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.oauth import AccessToken
 from fumehood.broker.sources import Source, remember, source_of
 from fumehood.ipc.gateway.messages import Headers
@@ -22,7 +21,7 @@ MIN_ENCODED = 6  # a shorter piece of base64 turns up by chance
 class Credential:
     hidden_fields: tuple[str, ...] = ()
 
-    def __init__(self, name: str, service: WebSettings, environ: Mapping[str, str], dialer: Dialer) -> None:
+    def __init__(self, name: str, service: WebSettings, gateway: Gateway) -> None:
         self.service = service
         self.stand_in = f"{PREFIXES.get(service.endpoint.host, '')}fumehood{os.urandom(16).hex()}"
         self.exposed = dict.fromkeys(service.expose, self.stand_in)
@@ -30,9 +29,9 @@ class Credential:
         self.source: Source | None = None
         key, secret = f"services.{name}.secret", service.secret
         if secret and secret.oauth:
-            self.source = AccessToken(key, secret.oauth, environ, dialer)
+            self.source = AccessToken(key, secret.oauth, gateway)
         elif secret:
-            self.source = source_of(key, secret, environ)
+            self.source = source_of(key, secret, gateway)
         self.header_names = {fold(name.encode()) for name in service.headers}
         self.query_names = {name.encode().lower() for name in service.query}
         self.logins: tuple[bytes, ...] = ()  # Basic values, as they were lately sent

@@ -1,21 +1,16 @@
 """Where a secret comes from: a variable, a file or a command. Nothing here knows what it is used for."""
 
 import asyncio
-import contextlib
 import os
-import signal
-import stat
-import subprocess
 import time
 from collections.abc import Mapping
 
+from fumehood.broker.gateway import Gateway
+from fumehood.broker.supervisor import Supervisor
 from fumehood.errors import SetupError
-from fumehood.kernel.pidfd import pidfd_open
-from fumehood.policy.outside import Outside
-from fumehood.policy.services import Secret
+from fumehood.ipc.gateway import control
+from fumehood.policy.services import MAX_SECRET, Secret
 
-MAX_SECRET = 16 * 1024  # more than servers take in one header
-COMMAND_SECONDS = 60  # time to unlock a password manager
 PAUSE_SECONDS = 1.0  # between re-reads, because the workload can provoke them
 REMEMBERED = 8
 
@@ -102,106 +97,28 @@ class Variable(Source):
         return os.fsencode(self.text), float("inf")
 
 
-class File(Source):
-    def __init__(self, key: str, path: str) -> None:
-        super().__init__(f"{key}: the file")
-        self.path = path
+class Fetched(Source):
+    """From a file or a command, which the supervisor opens or runs."""
+
+    def __init__(self, key: str, what: str, supervisor: Supervisor) -> None:
+        super().__init__(f"{key}: {what}")
+        self.key, self.supervisor = key, supervisor
 
     async def read(self) -> tuple[bytes, float]:
         try:
-            return read_file(self.path, MAX_SECRET + 1), float("inf")
+            fd = (await self.supervisor.ask(control.ReadSecret(self.key)))[1][0]
+            os.set_blocking(fd, False)  # the command may have left an agent that holds its output open
+            with open(fd, "rb") as file:
+                return file.read(MAX_SECRET + 1) or b"", float("inf")
+        except SetupError as error:
+            raise self.error(error.message, error.remedy) from None
         except OSError as error:
-            remedy = "put the secret in that file, or correct the path"
-            raise self.error(f"cannot be read: {error.strerror}", remedy) from None
+            raise self.error(f"cannot be read: {error.strerror}", "check its source") from None
 
 
-def read_file(path: str, most: int) -> bytes:
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)  # a pipe must not stall every sandbox
-    try:
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            raise OSError(0, "it is not an ordinary file")
-        with open(fd, "rb", closefd=False) as file:
-            return file.read(most)
-    finally:
-        os.close(fd)
-
-
-class Command(Source):
-    def __init__(self, key: str, argv: tuple[str, ...], folder: str, environ: Mapping[str, str]) -> None:
-        super().__init__(f"{key}: the command {os.path.basename(argv[0])}")
-        outside = Outside(environ)
-        self.argv, self.folder, self.environ = argv, folder, outside.variables()
-        self.arguments, self.cwd = outside.place(argv[1:], folder)
-        self.program: str | None = None  # found once, before the workload can put another in its way
-
-    def find(self) -> str:
-        """The very search that planning.trusted has checked: it must not end anywhere else."""
-        name = self.argv[0]
-        for place in [""] if "/" in name else self.environ.get("PATH", os.defpath).split(":"):
-            with contextlib.suppress(OSError):
-                mode = os.stat(path := os.path.join(self.folder, place, name)).st_mode
-                if stat.S_ISREG(mode) and mode & stat.S_IXUSR:
-                    return path
-        raise self.error("was not found, or is not executable", "install it, or give its full path")
-
-    async def read(self) -> tuple[bytes, float]:
-        self.program = self.program or self.find()
-        remedy = "run it yourself to see why: its output is never shown, since it may hold the secret"
-        try:
-            async with asyncio.timeout(COMMAND_SECONDS):
-                status, output = await self.run(self.program)
-        except TimeoutError:
-            raise self.error(f"did not finish in {COMMAND_SECONDS} s", remedy) from None
-        except OSError as error:
-            raise self.error(f"cannot start: {error.strerror}", "check that it runs in a shell") from None
-        if status and len(output) <= MAX_SECRET:
-            raise self.error(f"failed with status {status if status > 0 else 128 - status}", remedy)
-        return output, float("inf")
-
-    async def run(self, program: str) -> tuple[int, bytes]:
-        """The event loop's own subprocesses would take over SIGCHLD, and there are other children."""
-        loop, stirred, output = asyncio.get_running_loop(), asyncio.Event(), b""
-        with contextlib.ExitStack() as stack:
-            child = subprocess.Popen(
-                [program, *self.arguments],
-                cwd=self.cwd,
-                env=self.environ,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            stack.enter_context(child)  # reaps it
-            stack.callback(stop, child)
-            assert child.stdout
-            pipe, pidfd = child.stdout.fileno(), pidfd_open(child.pid)
-            stack.callback(os.close, pidfd)
-            os.set_blocking(pipe, False)
-            for fd in (pipe, pidfd):
-                loop.add_reader(fd, stirred.set)
-                stack.callback(loop.remove_reader, fd)
-            # Its exit ends the wait, and not the pipe's end: it may have started an agent that stays.
-            while child.returncode is None and len(output) <= MAX_SECRET:
-                await stirred.wait()
-                stirred.clear()
-                child.poll()
-                with contextlib.suppress(BlockingIOError):
-                    output += (data := os.read(pipe, MAX_SECRET + 1))
-                    if not data:
-                        loop.remove_reader(pipe)
-        return child.returncode, output
-
-
-def stop(child: "subprocess.Popen[bytes]") -> None:
-    if child.returncode is None:  # not reaped, so the group's number is still its own
-        os.killpg(child.pid, signal.SIGKILL)
-
-
-def source_of(key: str, secret: Secret, environ: Mapping[str, str]) -> Source:
+def source_of(key: str, secret: Secret, gateway: Gateway) -> Source:
     """`key` is the secret's place in the policy."""
     if secret.env:
-        return Variable(key, secret.env, environ)
-    if secret.file:
-        return File(key, secret.file)
-    assert secret.command
-    return Command(key, secret.command, secret.folder, environ)
+        return Variable(key, secret.env, gateway.environ)
+    what = "the file" if secret.file else f"the command {os.path.basename(secret.command[0])}"
+    return Fetched(key, what, gateway.supervisor)

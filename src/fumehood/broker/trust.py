@@ -3,11 +3,10 @@
 import base64
 import functools
 import os
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from fumehood.broker.sources import read_file
+from fumehood.authority.roots import CERTIFICATE, MAX_BUNDLE, read_file
 from fumehood.broker.stores import SYSTEM_BUNDLES, java_store, pem, system_stores
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     from fumehood.broker.certificates import CertificateAuthority
 
 BUNDLE, JAVA_STORE = "/etc/fumehood/ca-bundle.pem", "/etc/fumehood/ca-bundle.jks"
-MAX_BUNDLE = 4 << 20  # twenty times the usual system bundle
 BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",  # OpenSSL, and so Python and Ruby; httpx, uv, Go
     *("REQUESTS_CA_BUNDLE", "PIP_CERT", "HTTPLIB2_CA_CERTS", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
@@ -28,8 +26,6 @@ ENV = dict.fromkeys(BUNDLE_VARIABLES, BUNDLE) | {
     "NODE_EXTRA_CA_CERTS": BUNDLE,
     "JAVA_TOOL_OPTIONS": f"-Djavax.net.ssl.trustStore={JAVA_STORE}",
 }
-# Only these blocks are copied, so a key that shares their file stays outside.
-CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]*)-----END CERTIFICATE-----")
 
 
 class Trust:
@@ -43,6 +39,7 @@ class Trust:
 
             hosts.update(domain for service in policy.services.values() for domain in service.domains)
             self.ca = certificates.CertificateAuthority(hosts)
+            self.ca.issue(min(hosts))  # `cryptography` imports more as it works, and can do so only now
             own.append(self.ca.der)
         if own:
             system, system_pem = system_roots(environ)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import httptools
 
-from fumehood.broker.connection import acknowledged
-from fumehood.broker.exchange import MAX_BUFFERED, Exchange, Outgoing, Unanswered, Unprocessed, UpstreamError
+from fumehood.broker.exchange import Exchange, Outgoing, Unanswered, Unprocessed, UpstreamError
 from fumehood.broker.wire import Wire
-from fumehood.ipc.gateway.link import wake
+from fumehood.ipc.gateway.link import share, wake
 from fumehood.ipc.gateway.messages import Headers, Response
+from fumehood.ipc.gateway.sockets import acknowledged
 from fumehood.protocols.http import MAX_HEAD, end_to_end, lines, words
 
 HTTP2_SETTINGS = b"\x04\x00\x00\x00\x00\x00"  # from the fourth byte of what an HTTP/2 server says first
@@ -147,7 +147,7 @@ class Connection1(asyncio.Protocol):
             exchange.deliver(data)
         else:
             self.parse(exchange, data)
-        if exchange.buffered > MAX_BUFFERED:
+        if exchange.buffered >= share(Wire.serving):
             self.wire.pause_reading()
 
     def parse(self, exchange: Exchange1, data: bytes) -> None:

@@ -11,16 +11,16 @@ from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
-from fumehood.broker.connection import acknowledged
 from fumehood.broker.exchange import MAX_BUFFERED, Exchange, Outgoing, Unanswered, Unprocessed, UpstreamError
 from fumehood.broker.wire import Wire
 from fumehood.ipc.gateway.link import wake
 from fumehood.ipc.gateway.messages import Headers, Response
+from fumehood.ipc.gateway.sockets import acknowledged
 from fumehood.protocols.http import CONTROL, MAX_HEAD, TOKEN, end_to_end, value_of
 from fumehood.protocols.http2 import Http2State
 
 MAX_STREAMS = 100  # what servers are advised to allow, so it is safe before their settings have come
-STREAM_WINDOW = 2 * MAX_BUFFERED
+STREAM_WINDOW, CROWDED_WINDOW = MAX_BUFFERED, 65535  # the second once one connection is full
 MAX_UNSENT = 16 * 1024 * 1024  # only replies to a server that sends and never reads can pile up so far
 
 
@@ -100,7 +100,9 @@ class Exchange2(Exchange):
 
 
 class Connection2(asyncio.Protocol):
-    def __init__(self, wire: Wire, tls: bool, on_idle: Callable[["Connection2"], None]) -> None:
+    def __init__(
+        self, wire: Wire, tls: bool, crowded: bool, on_idle: Callable[["Connection2"], None]
+    ) -> None:
         self.wire = wire
         self.scheme = b"https" if tls else b"http"
         self.on_idle = on_idle
@@ -110,7 +112,7 @@ class Connection2(asyncio.Protocol):
         self.session = Http2State(H2Configuration(client_side=True, header_encoding=None))
         settings = {
             SettingCodes.ENABLE_PUSH: 0,
-            SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
+            SettingCodes.INITIAL_WINDOW_SIZE: CROWDED_WINDOW if crowded else STREAM_WINDOW,
             SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEAD,
         }
         self.session.local_settings = Settings(client=True, initial_values=settings)

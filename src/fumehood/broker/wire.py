@@ -9,7 +9,8 @@ import contextlib
 import socket
 import ssl
 
-from fumehood.broker.connection import unacknowledged
+from fumehood.ipc.gateway.link import share
+from fumehood.ipc.gateway.sockets import unacknowledged
 
 READ_SIZE = 64 * 1024
 READS_A_TURN = 16  # then other connections get theirs
@@ -19,6 +20,8 @@ HIGH_WATER = 64 * 1024
 class Wire:
     """Calls an asyncio protocol as a transport would, but only the end of reading ends it."""
 
+    serving = 0  # in this process
+
     def __init__(self, sock: socket.socket) -> None:
         self.loop = asyncio.get_running_loop()
         self.sock = sock
@@ -27,7 +30,7 @@ class Wire:
         self.alpn: str | None = None
         self.unsent = bytearray()
         self.write_error: OSError | None = None
-        self.reading = self.blocked = self.closed = self.ending = False
+        self.reading = self.blocked = self.closed = self.ending = self.is_serving = False
 
     async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -42,7 +45,8 @@ class Wire:
                 self.incoming.write(data) if data else self.incoming.write_eof()
 
     def serve(self, protocol: asyncio.Protocol) -> None:
-        self.protocol = protocol
+        self.protocol, self.is_serving = protocol, True
+        Wire.serving += 1
         self.resume_reading()
         if self.tls and self.incoming.pending:  # it came with the end of the handshake
             self.loop.call_soon(self.received, b"")
@@ -63,7 +67,7 @@ class Wire:
             if not self.reading:
                 return
             try:
-                data = self.sock.recv(READ_SIZE)
+                data = self.sock.recv(min(READ_SIZE, share(Wire.serving)))
             except BlockingIOError:
                 return
             except OSError as error:
@@ -142,6 +146,7 @@ class Wire:
     def abort(self, error: Exception | None = None) -> None:
         if not self.closed:
             self.closed = True
+            Wire.serving -= self.is_serving
             self.pause_reading()
             self.loop.remove_writer(self.sock.fileno())
             self.sock.close()

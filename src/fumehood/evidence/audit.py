@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fumehood.errors import SetupError
+from fumehood.errors import LogFull, SetupError
 from fumehood.evidence.keys import signing_key
 from fumehood.evidence.state import ELSEWHERE, FREE_SPACE, cause, create, has_stage, log_path, remove
 from fumehood.kernel.fallocate import fallocate
@@ -29,10 +29,6 @@ SIGNATURE_FIELD = b',"signature":"'
 RESERVED = frozenset({"schema", "seq", "time", "type", "prev", "signature"})
 
 _encode = msgspec.json.Encoder().encode
-
-
-class LogFull(SetupError):
-    """The log has reached its bound. The message names no path, so a workload may be told it."""
 
 
 class AuditLog:

@@ -1,7 +1,9 @@
 """Takes secrets, and the values of environment variables, out of a log's text."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
 from typing import Any
 
 from fumehood.errors import SetupError
@@ -40,6 +42,15 @@ def recognized(text: str) -> Iterator[tuple[int, int]]:
     yield from (found.span() for found in re.finditer(JWT, text))
 
 
+Fingerprint = tuple[int, int, bytes]  # 16 bits of the start's checksum, the length, and a hash of the whole
+
+
+def fingerprints(secrets: Iterable[bytes]) -> list[Fingerprint]:
+    """Enough to find secrets in a text, for the supervisor, which must not hold them."""
+    values = {secret.decode(errors="replace").encode() for secret in secrets if len(secret) >= MIN_LENGTH}
+    return [(zlib.crc32(value[:MIN_LENGTH]) & 0xFFFF, len(value), sha256(value).digest()) for value in values]
+
+
 class Redactor:
     """The cost of a text does not grow with the number of values, and no value is ever forgotten.
 
@@ -47,11 +58,20 @@ class Redactor:
     are worth trying next. A collision, of 64 keyed bits, could only redact too much.
     """
 
-    def __init__(self) -> None:
-        self.secrets: Callable[[], Iterable[bytes]] = tuple  # the services', which change as they are renewed
+    def __init__(self, secrets: Iterable[Fingerprint] = ()) -> None:
+        self._first_secrets = tuple(secrets)
+        self.set_renewed(())
         self._kept: set[str] = set()
         self._whole: set[int] = set()
         self._next: dict[int, int | set[int]] = {}  # a set only where there are several: it is large
+
+    def set_renewed(self, secrets: Iterable[Fingerprint]) -> None:
+        """The services' secrets, which change as they are renewed."""
+        self._secrets: dict[int, set[tuple[int, bytes]]] = {}
+        self._shortest = 1 << 62
+        for start, length, digest in (*self._first_secrets, *secrets):
+            self._secrets.setdefault(start, set()).add((length, digest))
+            self._shortest = min(self._shortest, length)
 
     def add(self, values: Iterable[str]) -> None:
         for value in values:
@@ -72,8 +92,8 @@ class Redactor:
         """Spans are merged, so that overlapping values leave no remnant."""
         spans = list(self._indexed_spans(text)) if self._whole else []
         spans += recognized(text)
-        secrets = (value.decode(errors="replace") for value in self.secrets() if len(value) >= MIN_LENGTH)
-        for value in (*self._kept, *secrets):
+        spans += self._secret_spans(text) if self._secrets else ()
+        for value in self._kept:
             start = text.find(value)
             while start >= 0:
                 spans.append((start, start + len(value)))
@@ -90,6 +110,14 @@ class Redactor:
         if labels := fields.get("labels"):
             return fields | clean | {"labels": {name: self.scrub(value) for name, value in labels.items()}}
         return fields | clean
+
+    def _secret_spans(self, text: str) -> Iterator[tuple[int, int]]:
+        data, secrets, crc32 = text.encode(errors="replace"), self._secrets, zlib.crc32
+        for at in range(len(data) - self._shortest + 1):
+            for length, digest in secrets.get(crc32(data[at : at + MIN_LENGTH]) & 0xFFFF, ()):
+                if sha256(value := data[at : at + length]).digest() == digest:
+                    start = at if len(data) == len(text) else len(data[:at].decode())
+                    yield start, start + len(value.decode())
 
     def _index(self, value: str) -> None:
         self._whole.add(hash(value))

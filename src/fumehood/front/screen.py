@@ -7,10 +7,10 @@ import asyncio
 import contextlib
 import socket
 
-from fumehood.broker.connection import ready
 from fumehood.front.cutoff import Cutoff
 from fumehood.ipc.gateway.link import Link
 from fumehood.ipc.gateway.messages import COMMAND_ENDED, Cleared, Refused, Screen
+from fumehood.ipc.gateway.sockets import ready
 from fumehood.protocols.h2c import FrameReader
 from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, split_host_port
 from fumehood.protocols.http1 import BadRequest, End, Head, RequestParser

@@ -74,7 +74,10 @@ class Connect(Message):
 
 
 class Start(Message, kw_only=True):
-    """May bring the descriptor that events are streamed to."""
+    """For a gateway, brings the broker's variables, then all of the caller's if a command will need them.
+
+    Last comes the descriptor that events are streamed to, if there is one.
+    """
 
     id: str
     state: str
@@ -83,7 +86,11 @@ class Start(Message, kw_only=True):
     labels: dict[str, str]
     redact: list[str]
     cgroup_root: str | None
-    environ: dict[bytes, bytes] = {}  # the caller's, for a gateway: its secrets and its proxy settings
+    environments: int = 0  # how many of those memfds there are
+    secrets: list[
+        tuple[int, int, bytes]
+    ] = []  # fingerprints, since a launch can fail before a broker has any
+    roots: tuple[str | None, str | None] = (None, None)  # SSL_CERT_FILE and SSL_CERT_DIR
 
     @property
     def isolation(self) -> str:

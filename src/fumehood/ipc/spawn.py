@@ -9,9 +9,19 @@ import sys
 import fumehood
 from fumehood.kernel.session import posix_spawn
 
+# As prefixes.
+SUPERVISORS_VARIABLES = (
+    *("PATH", "HOME", "LANG", "LC_", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "FUMEHOOD_", "XDG_", "DBUS_"),
+    *("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"),
+)
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.abspath(fumehood.__file__)))
 # The PID and socket of a supervisor that `fumehood run` has forked, until the client takes them.
 forked_supervisor: list[tuple[int, _socket.socket]] = []
+
+
+def supervisor_environment() -> dict[str, str]:
+    """The few of this process's variables that a supervisor reads. The others may be secrets."""
+    return {name: value for name, value in os.environ.items() if name.startswith(SUPERVISORS_VARIABLES)}
 
 
 def spawn_python(module: str, *, site: bool, env: dict[str, str] | None = None) -> tuple[int, _socket.socket]:

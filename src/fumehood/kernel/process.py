@@ -38,6 +38,19 @@ def signals(number: int) -> int:
     return checked("signalfd", libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK))
 
 
+def erase_environment(kept: dict[str, str]) -> None:
+    """Overwrites the other variables: the kernel's copy, which /proc/PID/environ shows, and Python's."""
+    with open("/proc/self/stat", "rb") as file:
+        start, end = map(int, file.read().rpartition(b")")[2].split()[47:49])
+    values = [value for value in os.environb.values() if len(value) > 1]  # Python shares shorter ones
+    libc.clearenv()
+    os.environ.clear()
+    ctypes.memset(start, 0, end - start)
+    for value in values:
+        ctypes.memset(value, 0, len(value))
+    os.environ.update(kept)
+
+
 class Title:
     """Overwrites this process's /proc/PID/cmdline, which anyone may read and which names host paths."""
 

@@ -1,6 +1,8 @@
 """`during`: the hours and weekdays in which a rule holds, by the clock on the wall in one zone."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -55,10 +57,24 @@ class During(msgspec.Struct, frozen=True):
 
 @cache
 def load_zone(name: str) -> "ZoneInfo":
-    """The one place where a zone's file is read."""
+    from io import BytesIO
     from zoneinfo import ZoneInfo
 
-    return ZoneInfo(name)
+    return ZoneInfo.from_file(BytesIO(read_zone(name)), name)
+
+
+def _read_zone(name: str) -> bytes:
+    """From where zoneinfo looks: the system's database, and then the tzdata package."""
+    import zoneinfo
+    from importlib.resources import files
+
+    for folder in (*zoneinfo.TZPATH, str(files("tzdata") / "zoneinfo")):
+        with suppress(FileNotFoundError), open(f"{folder}/{name}", "rb") as file:
+            return file.read()
+    raise FileNotFoundError(name)
+
+
+read_zone: Callable[[str], bytes] = _read_zone  # a broker, which has no files, puts its own here
 
 
 def _clock(second: int) -> str:

@@ -17,6 +17,7 @@ from fumehood.policy.rule_types import Rule
 from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, join_host_port, split_host_port
 
 INTERNAL = ".fumehood.internal"  # a service with no URL is reached by its name, then this
+MAX_SECRET = 16 * 1024  # more than servers take in one header
 MAX_URL = 4096
 
 
@@ -70,6 +71,7 @@ class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
     internal_port: ClassVar[int] = 80  # with no URL
     internal_path: ClassVar[str] = ""
     fixed_variables: ClassVar[tuple[str, ...]] = ()  # that hold stand-ins inside, in place of `expose`
+    broker_variables: ClassVar[tuple[str, ...]] = ()  # of the caller's that its broker reads, secrets aside
     stored_keys: ClassVar[str] = "keys"  # what `key_stores` hold, for the user
 
     url: str = ""
@@ -98,7 +100,7 @@ class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
 
     @property
     def broker_modules(self) -> tuple[str, ...]:
-        """All that the broker must import before it gives up its files."""
+        """All that the broker must import before it gives up its files. A MODULE:FUNCTION is called too."""
         return (self.broker_class.partition(":")[0],)
 
     @property

@@ -5,8 +5,8 @@ import gc
 import os
 import sys
 
-from fumehood.ipc.spawn import forked_supervisor
-from fumehood.kernel.process import close_all_but
+from fumehood.ipc.spawn import forked_supervisor, supervisor_environment
+from fumehood.kernel.process import close_all_but, erase_environment
 from fumehood.supervisor.launcher import Launcher
 
 
@@ -52,6 +52,7 @@ def fork() -> None:
         os.dup2(null, 0)
         os.dup2(null, 1)
         ours.close()
+        erase_environment(supervisor_environment())
         main(theirs.detach(), launcher)
     except Exception:
         sys.excepthook(*sys.exc_info())  # the caller can say only that the supervisor has ended

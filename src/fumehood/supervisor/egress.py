@@ -1,84 +1,84 @@
-"""One sandbox's ways out: its rules, its stub network, and in proxy mode its gateway."""
+"""One sandbox's ways out. With no gateway that is only a stub network, which records what it refuses."""
 
-import os
-import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fumehood.errors import PolicyError, SetupError
+from fumehood.errors import PolicyError
 from fumehood.ipc import messages
-from fumehood.ipc.plan import Plan
 from fumehood.model import Denial
 from fumehood.policy import Policy
-from fumehood.policy.outside import Outside
 from fumehood.supervisor.journal import Journal
 from fumehood.supervisor.network import Network
 from fumehood.supervisor.reactor import Reactor
 
 if TYPE_CHECKING:
-    import asyncio
-    import socket
-
     from fumehood.authority import Authority
-    from fumehood.broker.fronts import Forker
-    from fumehood.broker.gateway import Gateway
-    from fumehood.supervisor.local_servers import ServerBox
+    from fumehood.supervisor.parts import Parts
 
-DRAIN_SECONDS = 30  # in all, for servers that keep reading
-HURRIED_SECONDS = 2  # the front may have yet to start
 UPDATED = ("rules", "network", "allow", "sources", "mode_is_stated")
-forker: "Forker | None" = None
 
 
 class Egress:
-    """Loads no more than it needs: a sandbox with no network that tries nothing has no rules to consult."""
+    """Of a sandbox with no gateway. Code is loaded late: one that tries nothing consults no rule."""
+
+    has_gateway = False
 
     def __init__(
         self,
         reactor: Reactor,
         request: messages.Start,
-        plan: Plan,
         journal: Journal,
         on_denial: Callable[[Denial], None],
         on_failure: Callable[[Exception], None],
-        ask_init: Callable[[Callable[[int, list[int]], None], str, int], None],
-        servers: "dict[str, ServerBox]",
     ) -> None:
-        self.reactor, self.request, self.plan, self.journal = reactor, request, plan, journal
-        self.on_denial, self.on_failure, self.ask_init = on_denial, on_failure, ask_init
+        self.reactor, self.request, self.journal = reactor, request, journal
+        self.on_denial, self.on_failure = on_denial, on_failure
         self.policy = request.policy
-        self.is_cut = False
         self.network: Network | None = None
-        self.gateway: Gateway | None = None
-        self.servers = servers
+        self.warnings: list[str] = []  # about what did not reach its server
         self._authority: Authority | None = None
-        self.awaited: set[asyncio.Future[socket.socket]] = set()  # from init
-        self.warnings: list[str] = []
-        self.patience = DRAIN_SECONDS
+        self._parts: Parts | None = None
 
     def authority(self) -> "Authority":
+        """It words and records what the kernel has refused. Only a broker's decides calls."""
         if self._authority is None:
             from fumehood.authority import Authority
 
+            policy, request = self.policy_to_check(), self.request
             self._authority = Authority(
-                self.policy,
-                self.journal.record,
-                self.on_denial,
-                state=self.request.state,
-                owner=self.request.id,
-                environ=self.outside(),
+                policy, self.journal.record, self.on_denial, state=request.state, environ={}
             )
         return self._authority
 
-    def outside(self) -> Outside:
-        environ = {os.fsdecode(name): os.fsdecode(value) for name, value in self.request.environ.items()}
-        return Outside(environ, self.plan.untrusted())
+    def policy_to_check(self) -> Policy:
+        return self.policy
 
-    @property
-    def has_gateway(self) -> bool:
-        return self.gateway is not None
+    def parts(self) -> "Parts":
+        if self._parts is None:
+            from fumehood.supervisor.parts import Parts
+
+            self._parts = Parts(self.reactor)
+        return self._parts
+
+    def prepare(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
+        """Adds a gateway's files, variables and ports to the layout, and has it built."""
+        if self.policy.deciders or self.policy.budgets:
+            self.authority()  # now, so that a model or a database that cannot be read refuses the launch
+        build(layout | {"redirect": None})
+
+    def open(self, fds: list[int], opened: Callable[[], None]) -> None:
+        """Takes over the descriptors of the sandbox's network."""
+        if self.policy.network.mode != "unmanaged":
+            self.network = Network(
+                self.reactor, fds[:], self.authority, self.parts, self.on_failure, self.may_resolve
+            )
+            fds.clear()
+        opened()
+
+    def may_resolve(self, names: list[str], then: Callable[[list[bool]], None]) -> None:
+        then([False] * len(names))
 
     def flush(self) -> None:
         """Records the denials that are pending, so that a result has those of its command."""
@@ -94,192 +94,38 @@ class Egress:
         """For the attestation."""
         return self.network.state() if self.network else None
 
-    def cut(self) -> None:
-        """Closes the gateway at once."""
-        self.is_cut = True
-        if self.gateway:
-            self.gateway.close()
-
-    def attempt(self, step: Callable[[], object]) -> None:
-        try:
-            if not self.is_cut:
-                step()
-        except Exception as error:
-            self.on_failure(error)
-
-    def then(self, work: Coroutine[Any, Any, Any], step: Callable[[Any], None]) -> None:
-        """A step of the launch that waits for the gateway."""
-        assert self.gateway
-
-        def done(task: Any) -> None:
-            if not task.cancelled():
-                self.attempt(lambda: step(task.result()))
-
-        self.gateway.spawn(work).add_done_callback(done)
-
-    def prepare(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
-        """Adds the gateway's files and variables to the layout, and has it built."""
-        if self.policy.deciders or self.policy.budgets:
-            self.authority()  # now, so that a model or a database that cannot be read refuses the launch
-        if self.policy.network.mode != "proxy":
-            return build(layout | {"redirect": None})
-        loop = self.reactor.start_asyncio()
-        loop.call_soon(self.attempt, lambda: self.start_gateway(layout, build))
-
-    def start_gateway(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
-        from fumehood.broker.fronts import Forker
-        from fumehood.broker.gateway import Gateway
-
-        global forker
-        forker = forker or Forker()
-        self.gateway = Gateway(self.policy, self.authority(), self.outside(), forker, self.inside)
-        self.gateway.server_boxes = self.servers
-        credentials = self.gateway.credentials.values()
-        self.journal.redactor.secrets = lambda: (form for each in credentials for form in each.needles)
-
-        def add(prepared: tuple[dict[str, bytes], dict[str, str]]) -> None:
-            files, env = prepared
-            layout["files"] = (*layout["files"], *files.items())
-            layout["env"] = {os.fsencode(name): os.fsencode(text) for name, text in env.items()} | layout[
-                "env"
-            ]
-            build(layout | {"redirect": sorted(self.authority().ports())})
-
-        self.then(self.gateway.prepare(), add)
-
-    def open(self, fds: list[int], opened: Callable[[], None]) -> None:
-        """Takes over the descriptors of the sandbox's network."""
-        if self.policy.network.mode != "unmanaged":
-            accept = self.gateway.accept if self.gateway else None
-            self.network = Network(self.reactor, fds[:], self.authority, accept)
-            fds.clear()
-        if self.gateway:
-            self.then(self.gateway.ports.open(), lambda _: opened())
-        else:
-            opened()
-
-    async def inside(self, family: int) -> "socket.socket":
-        import asyncio
-        import socket
-
-        made: asyncio.Future[socket.socket] = asyncio.get_running_loop().create_future()
-
-        def answer(code: int, fds: list[int]) -> None:
-            if made.done():
-                return
-            if code or not fds:
-                made.set_exception(OSError(code, os.strerror(code)))
-            else:
-                made.set_result(socket.socket(fileno=fds.pop()))
-
-        self.ask_init(answer, "socket", int(family))
-        self.awaited.add(made)
-        made.add_done_callback(self.awaited.discard)
-        sock = await made
-        sock.setblocking(False)
-        return sock
-
     def update(self, newer: Policy, answer: Callable[[BaseException | None], None]) -> None:
-        from fumehood.authority import Authority
+        self.put_in_force(with_rules_of(newer, self.policy))
+        answer(None)
 
-        policy = with_rules_of(newer, self.policy)
-        if not (gateway := self.gateway):
-            self.swap(policy)
-            return answer(None)
-
-        async def update() -> None:
-            try:
-                # The one step that can fail comes first. A listener alone lets nothing through.
-                bare = msgspec.structs.replace(policy, budgets=(), deciders=())
-                await gateway.ports.open(
-                    Authority(bare, self.journal.record, self.on_denial).ports("localhost")
-                )
-                self.swap(policy)
-            finally:
-                await gateway.ports.open()
-
-        ended = SetupError(f"sandbox {self.request.id} has ended", remedy="start a new sandbox")
-        gateway.spawn(update()).add_done_callback(lambda t: answer(ended if t.cancelled() else t.exception()))
-
-    def swap(self, policy: Policy) -> None:
-        """In one step, or not at all. The authority stays, and so do its budgets, taint and questions."""
-        self.authority().update(policy)
-        try:
-            self.journal.rules_updated(policy)
-        except SetupError:
-            self.authority().update(self.policy)
-            raise
-        self.policy = policy
-        if self.gateway:
-            self.gateway.policy = self.gateway.dialer.policy = policy
-            self.gateway.recheck()
+    def put_in_force(self, policy: Policy) -> None:
+        """Only once it is in the log."""
+        self.journal.rules_updated(policy)
+        self.policy, self._authority = policy, None
 
     def refuse_new(self) -> None:
-        """The command has ended: new look-ups, connections and calls are denied from now on, for good.
-
-        What the workload has sent by now goes through, even if nothing has accepted or read it yet.
-        """
-        if self.network and self.gateway and not self.gateway.closed:
-            from fumehood.ipc.gateway.messages import COMMAND_ENDED
-
-            self.network.flush()
-            self.network.late = COMMAND_ENDED
-            self.gateway.refuse_new()
+        """The command has ended: new look-ups, connections and calls are denied from now on, for good."""
 
     def is_busy(self) -> bool:
-        """Whether a process that sleeps may be waiting for the gateway."""
-        if not self.gateway or self.gateway.closed:
-            return False
-        from fumehood.broker.activity import is_busy
-
-        return is_busy(self.gateway)
-
-    def drain(self, then: Callable[[], object]) -> None:
-        """Once no process is left: lets what they sent reach its servers, as it would with no sandbox.
-
-        Then it closes, and `warnings` tells of what did not arrive.
-        """
-        gateway, loop, began = self.gateway, self.reactor.asyncio, time.monotonic()
-        if not gateway or not loop:
-            return self.on_drained(then, [])
-        if gateway.closed or not self.network:
-            return self.on_drained(then, gateway.delivery.warnings)
-        self.network.flush()
-        gateway.delivery.begin()
-
-        def wait() -> None:
-            for made in self.awaited:
-                made.cancel()
-            now = time.monotonic()
-            # The gateway's loop has stopped if the supervisor is leaving.
-            if gateway.delivery.is_over() or now > began + self.patience or not loop.is_running():
-                self.on_drained(then, gateway.delivery.give_up())
-            else:
-                self.reactor.later(min(0.001 + (now - began) / 10, 0.05), wait)
-
-        wait()
-
-    def on_drained(self, then: Callable[[], object], warnings: list[str]) -> None:
-        self.warnings = warnings
-        self.close()
-        then()
+        """Whether a process that slept at the previous call may have been waiting for the gateway."""
+        return False
 
     def hurry(self) -> None:
         """For a command that was stopped: whoever stopped it does not want to wait for slow servers."""
-        self.patience = HURRIED_SECONDS
+
+    def cut(self) -> None:
+        """Closes the gateway at once."""
+
+    def drain(self, then: Callable[[], object]) -> None:
+        """Once no process is left. `then` is called when nothing of the network's is left either."""
+        if self.network:
+            self.network.close()
+            self.network = None
+        self._parts.stop(then) if self._parts else then()
 
     def spent(self) -> list[dict[str, Any]]:
         """The budgets' totals, for the seal."""
-        return self._authority.spent() if self._authority else []
-
-    def close(self) -> None:
-        self.is_cut = True
-        for part in (self.network, self.gateway, self._authority):
-            if part:
-                part.close()
-        self.network = self.gateway = None
-        while self.servers:
-            self.servers.popitem()[1].close()
+        return self.authority().spent() if self.policy.budgets and self._authority else []
 
 
 def with_rules_of(newer: Policy, current: Policy) -> Policy:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 import fumehood
-from fumehood.errors import FumehoodError, SetupError
-from fumehood.evidence.audit import AuditLog, LogFull
+from fumehood.errors import FumehoodError, LogFull, SetupError
+from fumehood.evidence.audit import AuditLog
 from fumehood.evidence.redaction import Redactor
 from fumehood.evidence.state import FREE_SPACE, is_full
 from fumehood.ipc import messages
@@ -48,11 +48,8 @@ class Journal:
         self.log = AuditLog(
             request.state, request.id, keep=audit.keep, mirror=mirror, max_size=audit.max_size
         )
-        self.redactor = Redactor()
+        self.redactor = Redactor(request.secrets)
         self.redactor.add(request.redact)
-        # Now, since a launch can fail before the gateway has read them.
-        names = (secret.env for service in request.policy.services.values() for secret in service.secrets())
-        self.redactor.add(text(request.environ.get(name.encode(), b"")).strip() for name in names if name)
         self.scrub = self.redactor.scrub
         self.policy_hash = request.policy.digest()
         self.workspace, self.labels = request.workspace, request.labels

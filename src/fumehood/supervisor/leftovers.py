@@ -108,9 +108,8 @@ class Wait:
         try:
             pids = list(self.leftovers.processes(self.inputs))
             earlier, self.switches = self.switches, switches_if_asleep(pids)
-            is_working = bool(pids) and (
-                self.switches is None or self.switches != earlier or self.leftovers.is_relaying()
-            )
+            is_relaying = self.leftovers.is_relaying()  # at every look, since it answers for the one before
+            is_working = bool(pids) and (self.switches is None or self.switches != earlier or is_relaying)
             is_working |= self.has_input(pids)  # also while busy: it may read it all, then sleep
         except OSError:  # a process that cannot be read may be busy
             is_working = True

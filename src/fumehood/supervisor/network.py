@@ -1,7 +1,6 @@
 """The supervisor's side of a sandbox's network: its resolver, its outbound connections, and its strays."""
 
 import _socket
-import os
 import select
 from collections.abc import Callable
 from functools import partial
@@ -12,9 +11,9 @@ from fumehood.launch.network import SHORTAGES
 from fumehood.supervisor.reactor import Reactor, Timer
 
 if TYPE_CHECKING:
-    import socket
-
     from fumehood.authority import Authority
+    from fumehood.supervisor.parts import Parts
+    from fumehood.supervisor.resolver import Resolver
     from fumehood.supervisor.strays import Strays
 
 BATCH = 32  # from one socket in one turn, so that a flood leaves time for the other sandboxes
@@ -23,6 +22,8 @@ MAX_PACKET = 512
 MAX_NAMES = 16_384  # an address is never given to a second name, and a wildcard allows endless names
 FIRST_ADDRESS = int.from_bytes(_socket.inet_aton(OWN_IPV4)) + 1
 SO_ORIGINAL_DST = 80
+Refusal = tuple[str, str, str]  # a code, a reason and a remedy
+Addresses = Callable[[list[bytes | None]], None]
 
 
 class Network:
@@ -31,25 +32,36 @@ class Network:
         reactor: Reactor,
         fds: list[int],
         authority: Callable[[], "Authority"],
-        on_connection: Callable[["socket.socket", str, int], None] | None,
+        parts: Callable[[], "Parts"],
+        on_failure: Callable[[Exception], None],
+        may_resolve: Callable[[list[str], Callable[[list[bool]], None]], None],
+        on_connection: Callable[[int, str, int], None] | None = None,
+        is_behind: Callable[[], bool] = bool,
     ) -> None:
         """Takes over the descriptors that launch/network.py made. Each says by its type what it is for."""
         self.reactor = reactor
         self.authority = authority
-        self.on_connection = on_connection
+        self.parts, self.on_failure, self.may_resolve = parts, on_failure, may_resolve
+        self.on_connection, self.is_behind = on_connection, is_behind
+        self.resolver: Resolver | None = None  # from the first query
+        self.is_flushing = False
         self.addresses: dict[str, bytes] = {}
         self.names: dict[str, str] = {}  # by synthetic address
         self.recorded: Strays | None = None
         self.pauses: dict[int, Timer] = {}
         self.readers: dict[_socket.socket, Callable[[], bool]] = {}
-        self.late: tuple[str, str, str] | None = None  # the code, reason and remedy, once no name resolves
+        self.late: Refusal | None = None  # once no name resolves
         self.redirected = False  # by nftables
         self.ports: list[int] = []  # or else
         for fd in fds:
             sock = _socket.socket(fileno=fd)
             sock.setblocking(False)
+            if sock.type == _socket.SOCK_DGRAM:
+                self.readers[sock] = partial(self.read_queries, sock)
+                reactor.watch(fd, self.readers[sock])
+                continue
             if sock.type != _socket.SOCK_STREAM:
-                read = self.resolve if sock.type == _socket.SOCK_DGRAM else self.observe
+                read = self.observe
             else:
                 read = self.accept
                 if sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT):
@@ -71,16 +83,22 @@ class Network:
         for sock in self.readers:
             pending.register(sock, select.POLLIN)
         ready = dict(pending.poll(0))
+        self.is_flushing = True
         for read in [read for sock, read in self.readers.items() if sock.fileno() in ready]:
             for _ in range(FLUSH_BATCHES):
                 if not read():
                     break
+        self.is_flushing = False
+        if self.resolver:
+            self.resolver.flush()
 
     def forget(self) -> None:
         if self.recorded:
             self.recorded.seen.clear()
 
     def close(self) -> None:
+        if self.resolver:
+            self.resolver.close()
         for timer in self.pauses.values():
             timer.cancel()
         while self.readers:
@@ -118,42 +136,45 @@ class Network:
             self.pauses[fd].cancel()
         self.pauses[fd] = self.reactor.later(0.05, partial(self.reactor.watch, fd, self.readers[sock]))
 
-    def resolve(self, sock: _socket.socket) -> None:
-        """Answers from the policy alone. No query goes any further, so none can carry data out."""
-        packet, client = sock.recvfrom(MAX_PACKET)
-        from fumehood.protocols import dns
+    def read_queries(self, sock: _socket.socket) -> bool:
+        if not self.resolver:
+            from fumehood.supervisor.resolver import Resolver
 
-        try:
-            query = dns.parse(packet)
-        except ValueError:
-            reply = dns.reject(packet)
-        else:
-            address = self.address_of(query.name)
-            reply = dns.answer(query, dns.NO_ERROR if address else dns.NO_SUCH_NAME, address)
-        if reply:
-            sock.sendto(reply, client)
+            self.resolver = Resolver(self.reactor, sock, self.parts(), self.look_up, self.on_failure)
+        return self.resolver.read()
 
-    def address_of(self, name: str) -> bytes | None:
+    def look_up(self, names: list[str], then: Addresses) -> None:
+        late, hosts = self.late, list(map(host_in, names))
+
+        def answer(allowed: list[bool]) -> None:
+            found = zip(names, hosts, allowed, strict=True)
+            then([self.address_of(name, host, is_allowed, late) for name, host, is_allowed in found])
+
+        self.may_resolve(hosts, answer)
+
+    def address_of(self, name: str, host: str, is_allowed: bool, late: Refusal | None) -> bytes | None:
         from fumehood.protocols.hosts import canonical_host, is_ip
 
-        if name in ("localhost", HOSTNAME):  # for resolvers that do not read /etc/hosts
-            return _socket.inet_aton("127.0.0.1" if name == "localhost" else "127.0.1.1")
-        if not name or name.endswith((".in-addr.arpa", ".ip6.arpa")):
+        if host in ("localhost", HOSTNAME):  # for resolvers that do not read /etc/hosts
+            return (
+                _socket.inet_aton("127.0.0.1" if name == "localhost" else "127.0.1.1")
+                if name == host
+                else None
+            )
+        if not host or host.endswith((".in-addr.arpa", ".ip6.arpa")):
             return None
-        service, _, rest = name.partition(".")
-        if service.startswith("_") and rest.startswith(("_tcp.", "_udp.")):
-            self.address_of(rest[5:])  # for the denial, if the host itself is not allowed
-            return None  # an SRV query, as apt makes. A client that finds none asks for the host
         try:
-            valid = not is_ip(canonical_host(name))
+            valid = not is_ip(canonical_host(host))
         except ValueError:
             valid = False
         if not valid:
-            self.strays().odd_name(name)
-        elif not self.authority().may_resolve(name):
-            self.strays().name(name)
-        elif self.late:
-            self.strays().record(name, *self.late)
+            self.strays().odd_name(host)
+        elif not is_allowed:
+            self.strays().name(host)
+        elif late:
+            self.strays().record(host, *late)
+        elif name != host:
+            return None  # a client that finds no SRV record asks for the host
         elif name in self.addresses:
             return self.addresses[name]
         elif len(self.addresses) >= MAX_NAMES:
@@ -165,24 +186,16 @@ class Network:
         return None
 
     def accept(self, sock: _socket.socket) -> None:
+        if self.is_behind() and not self.is_flushing:
+            raise OSError(SHORTAGES[0], "the broker has yet to take the earlier connections")
         fd, _ = sock._accept()  # type: ignore[attr-defined]
-        try:
-            import socket
-
-            client = socket.socket(sock.family, _socket.SOCK_STREAM, _socket.IPPROTO_TCP, fd)
-        except OSError:
-            os.close(fd)
-            raise
+        client = _socket.socket(sock.family, _socket.SOCK_STREAM, _socket.IPPROTO_TCP, fd)
         try:
             address, port = self.destination(client)
-        except OSError:
+            if self.on_connection and not is_own(address):  # otherwise it dialled the listener itself
+                self.on_connection(client.detach(), self.names.get(address, address), port)
+        finally:
             client.close()
-            raise
-        if is_own(address) or not self.on_connection:
-            client.close()  # it dialled the listener itself
-            return
-        client.setblocking(False)
-        self.on_connection(client, self.names.get(address, address), port)
 
     def destination(self, sock: _socket.socket) -> tuple[str, int]:
         """Where the workload thinks that it has connected to."""
@@ -200,7 +213,7 @@ class Network:
         return address, int.from_bytes(original[2:4])
 
     def observe(self, sock: _socket.socket) -> None:
-        """Notes what the kernel has already refused. Nothing depends on it but the record."""
+        """Notes what the kernel has refused, from the headers of its own reply. Only the log needs it."""
         packet, (sender, *_) = sock.recvfrom(MAX_PACKET)
         strays = self.strays()
         if sock.family == _socket.AF_INET:
@@ -213,6 +226,12 @@ class Network:
                 strays.connection(self.names.get(sender, sender), port)
         elif (udp := quoted_udp(sock.family, packet[8:])) and not is_own(udp[0]):
             strays.datagram(self.names.get(udp[0], udp[0]), udp[1])
+
+
+def host_in(name: str) -> str:
+    """For an SRV query, as apt makes, the host that it is about."""
+    service, _, rest = name.partition(".")
+    return rest[5:] if service.startswith("_") and rest.startswith(("_tcp.", "_udp.")) else name
 
 
 def is_own(address: str) -> bool:

@@ -1,21 +1,13 @@
-"""A small event loop. Importing asyncio would take as long as all the rest of `fumehood run`.
-
-A gateway does need asyncio. From the first one on, this loop runs inside that one, on the same thread.
-"""
+"""A small event loop. Importing asyncio would take as long as all the rest of `fumehood run`."""
 
 import heapq
 import itertools
 import os
 import select
-import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from fumehood.supervisor.futures import Future
-
-if TYPE_CHECKING:
-    import asyncio
 
 Callback = Callable[[], object]
 HANGUP = select.EPOLLHUP | select.EPOLLERR
@@ -35,8 +27,6 @@ class Reactor:
         self.watched: dict[int, dict[int, Callback]] = {}  # by descriptor, then by event
         self.timers: list[tuple[float, int, Timer]] = []
         self.order = itertools.count()
-        self.asyncio: asyncio.AbstractEventLoop | None = None
-        self.alarm: asyncio.TimerHandle | None = None
 
     def watch(self, fd: int, callback: Callback, event: int = select.EPOLLIN) -> None:
         known = fd in self.watched
@@ -62,8 +52,6 @@ class Reactor:
         if order % 1024 == 0:  # or the cancelled time-outs of many short commands would pile up
             self.timers = sorted(entry for entry in self.timers if entry[2].callback)
         heapq.heappush(self.timers, (time.monotonic() + seconds, order, timer))
-        if self.asyncio and self.timers[0][2] is timer:
-            self.set_alarm()
         return timer
 
     def sleep(self, seconds: float) -> Future[None]:
@@ -86,36 +74,8 @@ class Reactor:
                 callback()
 
     def run(self) -> None:
-        while not self.asyncio:
+        while True:
             self.step(self.delay())
-        self.asyncio.add_reader(self.epoll.fileno(), self.step_inside)
-        self.set_alarm()
-        self.asyncio.run_forever()
-
-    def start_asyncio(self) -> "asyncio.AbstractEventLoop":
-        if not self.asyncio:
-            import asyncio
-
-            import uvloop
-
-            self.asyncio = uvloop.new_event_loop()
-            asyncio.set_event_loop(self.asyncio)
-        return self.asyncio
-
-    def step_inside(self, alarm: bool = False) -> None:
-        try:
-            self.step(0)
-        except Exception:  # asyncio would only log it, and go on with a sandbox in an unknown state
-            sys.excepthook(*sys.exc_info())
-            raise SystemExit from None
-        if alarm:
-            self.set_alarm()
-
-    def set_alarm(self) -> None:
-        assert self.asyncio
-        if self.alarm:
-            self.alarm.cancel()
-        self.alarm = self.asyncio.call_later(self.delay() + 0.001, self.step_inside, True)
 
 
 class WatchedDescriptors:

@@ -102,8 +102,10 @@ class Supervisor:
         if self.is_stopping:  # nothing would end this one
             raise SetupError("the supervisor is ending", remedy="start a new sandbox")
         admission.admit("another sandbox", admission.SANDBOX + self.reserved_descriptors())
-        journal = Journal(request, fds.pop() if fds else None)
-        futures.run(self.supervise(Startup(self.reactor, self.launcher, request, journal, caller)))
+        journal = Journal(request, fds.pop() if len(fds) > request.environments else None)
+        launch = Startup(self.reactor, self.launcher, request, journal, caller, fds[:])
+        fds.clear()
+        futures.run(self.supervise(launch))
         self.launches += 1
         if not self.ticking:
             self.ticking = True
@@ -129,9 +131,9 @@ class Supervisor:
             try:
                 admission.admit("another sandbox", admission.COMMAND + self.reserved_descriptors() + masks)
                 for name, (sandbox, argv) in request.servers.items():
-                    from fumehood.supervisor.local_servers import ServerBox
+                    from fumehood.supervisor.gateway.servers import ServerSandbox
 
-                    servers[name] = ServerBox(self.find(sandbox), argv)
+                    servers[name] = ServerSandbox(self.find(sandbox), argv)
             except Exception as error:
                 launch.lifecycle.fail(error)
             else:

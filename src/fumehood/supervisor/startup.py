@@ -9,7 +9,7 @@ import msgspec
 
 from fumehood.errors import SetupError
 from fumehood.evidence import keys
-from fumehood.ipc import messages
+from fumehood.ipc import messages, wire
 from fumehood.ipc.plan import Plan
 from fumehood.machine import delegation
 from fumehood.machine.limits import POLLED, limits_for
@@ -33,7 +33,7 @@ from fumehood.supervisor.status import StatusFile
 
 if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
-    from fumehood.supervisor.local_servers import ServerBox
+    from fumehood.supervisor.gateway.servers import ServerSandbox
     from fumehood.supervisor.project.driver import Driver
     from fumehood.supervisor.watch import Watcher
 
@@ -42,13 +42,21 @@ SETUP_SECONDS = 60  # a hung network file system can hold a mount up for good
 
 class Startup:
     def __init__(
-        self, reactor: Reactor, launcher: Launcher, request: messages.Start, journal: Journal, caller: Channel
+        self,
+        reactor: Reactor,
+        launcher: Launcher,
+        request: messages.Start,
+        journal: Journal,
+        caller: Channel,
+        environments: list[int],
     ) -> None:
         self.reactor, self.launcher, self.request = reactor, launcher, request
         self.journal, self.caller = journal, caller
         self.lifecycle = Lifecycle(request.id, request.state)
+        self.environments = environments  # memfds, for a gateway
+        self.lifecycle.sealed.then(lambda: wire.close_all(environments))
         self.denials = Denials(journal)
-        self.planned: Future[tuple[messages.Proceed, dict[str, ServerBox]]] = Future()
+        self.planned: Future[tuple[messages.Proceed, dict[str, ServerSandbox]]] = Future()
         self.undo = AsyncExitStack()
         self.facts: dict[str, Any] = {"budgets": []}  # for the seal, if the launch fails
 
@@ -77,6 +85,10 @@ class Startup:
         delegation.acquire(request.cgroup_root, [os.getpid(), self.launcher.pid])
         if preforked := level.prefork(reactor, self.launcher, request):
             undo.callback(preforked.close)
+        if self.environments:
+            from fumehood.supervisor.gateway.egress import preload
+
+            preload(request)
         if request.workspace is not None:
             import fumehood.supervisor.project.driver  # noqa: F401
         proceed, servers = await lifecycle.wait_for(self.planned)
@@ -170,12 +182,18 @@ class Startup:
         )
 
     def make_egress(
-        self, plan: Plan, servers: "dict[str, ServerBox]", ask_init: Callable[..., None]
+        self, plan: Plan, servers: "dict[str, ServerSandbox]", ask_init: Callable[..., None]
     ) -> Egress:
-        lifecycle, on_denial = self.lifecycle, self.denials.announce
-        egress = Egress(
-            self.reactor, self.request, plan, self.journal, on_denial, lifecycle.fail, ask_init, servers
-        )
+        lifecycle = self.lifecycle
+        common = self.reactor, self.request, self.journal, self.denials.announce, lifecycle.fail
+        if self.request.policy.network.mode == "proxy":
+            from fumehood.supervisor.gateway.egress import GatewayEgress
+
+            egress: Egress = GatewayEgress(
+                *common, plan=plan, environments=self.environments, ask_init=ask_init, servers=servers
+            )
+        else:
+            egress = Egress(*common)
 
         def cut_unless_orderly() -> None:
             """After an orderly end, what the workload has sent may still reach its servers."""

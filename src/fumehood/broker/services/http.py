@@ -1,21 +1,21 @@
-"""The supervisor's side of an HTTP exchange: describe, decide, authenticate, forward, or else refuse.
+"""The broker's side of an HTTP exchange: describe, decide, authenticate, forward, or else refuse.
 
 Nothing that the front says is believed unchecked, and the host and port come from the policy.
 """
 
 import asyncio
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 from weakref import WeakKeyDictionary
 
 import msgspec
 
 from fumehood.authority.pipeline import UNSEEN
-from fumehood.broker.dial import Dialer
+from fumehood.broker import filters
 from fumehood.broker.exchange import Outgoing
 from fumehood.broker.failures import NoSecret, explain
-from fumehood.broker.forward import Forwarding
+from fumehood.broker.forward import Forwarding, guard_response
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.held import MAX_SHOWN, Held
 from fumehood.broker.overrides import Watched
 from fumehood.broker.pool import Pool
@@ -28,13 +28,10 @@ from fumehood.policy.overrides import with_method
 from fumehood.policy.patterns import WorkLimit, readings
 from fumehood.policy.protocols.http import WebSettings
 from fumehood.policy.services import Endpoint, Service
-from fumehood.protocols import http, scrub
+from fumehood.protocols import http, leaks, scrub
 from fumehood.protocols.hosts import canonical_host, grant_host, join_host_port, split_host_port
 from fumehood.protocols.overrides import Search
 from fumehood.protocols.pages import links_by_name
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
 
 ROOTS = ("query", "json", "form", "graphql")  # the only attributes that a front may report
 GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
@@ -100,19 +97,15 @@ class HttpService:
     """The services that share a host and port. A dialect of HTTP overrides the steps of `answer`."""
 
     call_class = Call
-    front = "http"  # the module of gateway/front that serves its connections
+    front = "http"  # the module of front/ that serves its connections
     whole_host = False  # whether it answers for the http services on its host's other ports too
 
     @classmethod
-    def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
+    def credential(cls, name: str, service: Service, gateway: Gateway) -> Any:
         assert isinstance(service, WebSettings)
-        return Credential(name, service, environ, dialer)
+        return Credential(name, service, gateway)
 
-    @classmethod
-    def endpoint_for(cls, name: str, service: Service, credential: Any) -> Endpoint:
-        return service.endpoint
-
-    def __init__(self, gateway: "Gateway", endpoint: Endpoint) -> None:
+    def __init__(self, gateway: Gateway, endpoint: Endpoint) -> None:
         self.gateway = gateway
         self.endpoint = endpoint
         self.routes: list[Route] = []
@@ -131,7 +124,7 @@ class HttpService:
     async def answer(self, stream: Stream, first: Any) -> None:
         if not isinstance(first, Request):
             return
-        call = self.call_class(stream, first, self.routes[-1], self.gateway.host_of(first.connection))
+        call = self.call_class(stream, first, self.routes[-1], self.gateway.hosts.get(first.connection, ""))
         try:
             request = self.check(call)
             try:
@@ -142,7 +135,7 @@ class HttpService:
             if decision.effect != "allow":
                 return self.refuse(call, 403, decision)
             call.allowed = decision
-            with self.gateway.ongoing.using(call.actions):
+            with self.gateway.ongoing.using(call.actions, decision):
                 await self.authenticate(call, request)
                 await self.forward(call, request)
         except StreamClosed:
@@ -245,8 +238,6 @@ class HttpService:
     async def decide(self, call: Call, request: Outgoing, path: str) -> Decision:
         gateway, scanned = self.gateway, call.route.settings.block_secrets
         if scanned:
-            from fumehood.broker import filters
-
             filters.scan_head(request, gateway.stand_ins)  # before the path can get into the log
         call.actions = await self.describe(call, path)
         asks = gateway.authority.could_ask(call.actions)
@@ -296,10 +287,8 @@ class HttpService:
         if call.held and request.body is not None:
             call.held.release()  # the rest are released once they are sent
         if route.settings.untrusted or route.settings.screen:
-            from fumehood.broker.filters import distrust
-
             resource = call.actions[0].resource if call.actions else route.name
-            distrust(self.gateway, forwarding, route.name, route.settings, resource)
+            guard_response(self.gateway, forwarding, route.name, route.settings, resource)
         call.stream.upload = forwarding
         try:
             await forwarding.run(self.pool, request)
@@ -323,11 +312,9 @@ class HttpService:
         request = call.request
         method = request.method if http.METHOD.fullmatch(request.method) else "INVALID"
         unread = Action("http:" + method, call.route.name + http.printable_path(request.target))
-        if any(route.settings.block_secrets for route in self.routes):
-            from fumehood.protocols import leaks
-
-            if leaks.find(request.target.partition(b"?")[0], self.gateway.stand_ins):
-                unread = Action(unread.name, call.route.name + "/(withheld)")
+        scanned = any(route.settings.block_secrets for route in self.routes)
+        if scanned and leaks.find(request.target.partition(b"?")[0], self.gateway.stand_ins):
+            unread = Action(unread.name, call.route.name + "/(withheld)")
         status, code, reason, remedy = explain(error)
         action = call.actions[0] if call.actions else unread
         outcome = "failed" if call.reached else "not_sent" if status == 502 else "refused"

@@ -1,4 +1,4 @@
-"""Many streams of typed messages and data over the one socket between the supervisor and a front.
+"""Many streams of typed messages and data over the one socket between a broker and its front.
 
 The front opens streams. Each has a window, so a stalled one holds up no other and buffers little.
 """
@@ -15,7 +15,8 @@ from fumehood.ipc.gateway.messages import Inspect, Message
 
 HEADER = struct.Struct("<IQB")  # size, stream, kind
 OPEN, MESSAGE, DATA, CREDIT, CLOSE, ABANDON = range(6)
-WINDOW = 256 * 1024
+WINDOW, MIN_WINDOW = 256 * 1024, 16 * 1024
+SHARED = 4 * 1024 * 1024  # divided among the streams, so that many stalled ones hold little each
 BATCH = 4  # frames; with more in one write, each side would idle while the other works through them
 MAX_FRAME = 16 * 1024 * 1024  # room for the attributes of the largest body that is inspected
 MAX_UNASKED = 512 * 1024  # for any other frame: a window of data, or a head with a small body
@@ -24,6 +25,11 @@ MAX_UNREAD = 512 * 1024 * 1024  # every window full; only a broken peer gets pas
 OVERHEAD = 64  # counted for each queued item, so that empty ones cannot pile up for free
 
 encode = msgspec.msgpack.Encoder().encode
+
+
+def share(count: int) -> int:
+    """How much each of this many streams may have in one buffer."""
+    return max(MIN_WINDOW, min(WINDOW, SHARED // max(count, 1)))
 
 
 class StreamClosed(ConnectionError):
@@ -80,12 +86,12 @@ class Stream:
 
     async def write(self, data: bytes) -> None:
         while data:
-            while self.credit <= 0 and not self.closed:
+            while (room := self.credit - WINDOW + share(len(self.link.streams))) <= 0 and not self.closed:
                 self.writable = self.link.loop.create_future()
                 await self.writable
             if self.closed:
                 raise StreamClosed
-            part, data = data[: self.credit], data[self.credit :]
+            part, data = data[:room], data[room:]
             self.credit -= len(part)
             self.link.put(self.id, DATA, part)
 
@@ -101,7 +107,7 @@ class Stream:
             self.link.unread -= size
             if type(item) is bytes:
                 self.owed += len(item)
-                if self.owed >= WINDOW // 4:
+                if self.owed >= MIN_WINDOW // 2:
                     self.link.put(self.id, CREDIT, self.owed.to_bytes(4))
                     self.owed = 0
         return item

@@ -106,7 +106,7 @@ class OverHttp(Service, frozen=True):
     def broker_modules(self) -> tuple[str, ...]:
         from fumehood.protocols.codings import LIBRARIES
 
-        return (*super().broker_modules, "fumehood.broker.filters", *LIBRARIES)
+        return (*super().broker_modules, *LIBRARIES)
 
     @property
     def address(self) -> str:

@@ -1,23 +1,18 @@
 """AWS keys: stand-ins for the sandbox, and the real ones from the caller's variables or a profile."""
 
-import asyncio
 import base64
 import os
 import re
-import sys
 from collections.abc import Mapping
 
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.secrets import Credential, forms
-from fumehood.broker.services.aws.catalogue import by_signing_name
 from fumehood.broker.services.aws.signing import Keys
-from fumehood.broker.sources import Command, Source
+from fumehood.broker.sources import Fetched, Source
 from fumehood.errors import SetupError
-from fumehood.policy.protocols.aws import AWS_KEYS, AwsSettings, hosts, models
+from fumehood.policy.protocols.aws import AWS_KEYS, AwsSettings, models
 
 PROFILE_SECONDS = 180  # botocore renews what has less than ten minutes left
-PROFILE = """import sys, botocore.session
-keys = botocore.session.Session(profile=sys.argv[1]).get_credentials().get_frozen_credentials()
-print(keys.access_key, keys.secret_key, keys.token or "")"""
 KEYS = re.compile(rb"\w+ [!-~]+( [!-~]+)?")
 
 
@@ -33,14 +28,9 @@ class Variables(Source):
         return os.fsencode(" ".join(self.values)), float("inf")
 
 
-class Profile(Command):
-    """botocore runs in a process of its own, as a secret's command does: a profile may run programs."""
-
-    def __init__(self, key: str, profile: str, environ: Mapping[str, str]) -> None:
-        super().__init__(key, (sys.executable, "-P", "-c", PROFILE, profile), "/", environ)
-        self.what = f"{key}: reading the AWS profile"
-        self.environ = {k: v for k, v in self.environ.items() if not k.startswith("AWS_CONTAINER_")}
-        self.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+class Profile(Fetched):
+    def __init__(self, key: str, profile: str, gateway: Gateway) -> None:
+        super().__init__(key, "reading the AWS profile", gateway.supervisor)
         self.remedy = f"see why with: aws sts get-caller-identity --profile {profile}"
 
     async def read(self) -> tuple[bytes, float]:
@@ -53,11 +43,12 @@ class Profile(Command):
 class AwsCredential(Credential):
     source: Source
 
-    def __init__(self, name: str, service: AwsSettings, environ: Mapping[str, str]) -> None:
+    def __init__(self, name: str, service: AwsSettings, gateway: Gateway) -> None:
+        environ = gateway.environ
         models.list_folders()  # raises if botocore is missing
         key, profile = f"services.{name}.secret", service.secret and service.secret.aws_profile
-        self.url, self.needles, self.covered = service.url, (), None
-        self.source = Profile(key, profile, environ) if profile else Variables(key, environ)
+        self.needles, self.covered = (), None
+        self.source = Profile(key, profile, gateway) if profile else Variables(key, environ)
         self.stand_in = "FUMEHOOD" + base64.b32encode(os.urandom(10)).decode()[:12]
         region = service.region or environ.get("AWS_REGION") or environ.get("AWS_DEFAULT_REGION")
         self.exposed = {
@@ -71,9 +62,6 @@ class AwsCredential(Credential):
 
     async def load(self) -> None:
         await self.keys()
-        await asyncio.to_thread(by_signing_name)
-        if not self.url:
-            await asyncio.to_thread(hosts.preload)
 
     async def keys(self) -> Keys:
         value = await self.source.get()

@@ -4,13 +4,12 @@ import asyncio
 import hashlib
 import re
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
-from fumehood.broker.dial import Dialer
 from fumehood.broker.exchange import Outgoing
 from fumehood.broker.failures import NoSecret
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.services.aws import catalogue, s3, signing
 from fumehood.broker.services.aws.credential import AwsCredential
 from fumehood.broker.services.aws.denials import denial
@@ -25,9 +24,6 @@ from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import attributes, http, scrub
 from fumehood.protocols.attributes import Unreadable
 from fumehood.protocols.aws.head import Head
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
 
 MAX_HOSTS = 256  # whose connections are kept: every bucket is a host
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -55,17 +51,15 @@ class AwsService(HttpService):
 
     call_class = AwsCall
 
-    def __init__(
-        self, gateway: "Gateway", endpoint: Endpoint, places: frozenset[Place] = frozenset()
-    ) -> None:
+    def __init__(self, gateway: Gateway, endpoint: Endpoint, places: frozenset[Place] = frozenset()) -> None:
         super().__init__(gateway, endpoint)
         self.places = places
         self.hosts: dict[str, AwsService] = {}
 
     @classmethod
-    def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
+    def credential(cls, name: str, service: Service, gateway: Gateway) -> Any:
         assert isinstance(service, AwsSettings)
-        return AwsCredential(name, service, environ)
+        return AwsCredential(name, service, gateway)
 
     def close(self) -> None:
         super().close()
@@ -75,7 +69,7 @@ class AwsService(HttpService):
     async def answer(self, stream: Stream, first: Any) -> None:
         if self.places or self.routes[0].settings.url:
             return await super().answer(stream, first)
-        host = self.gateway.host_of(first.connection)
+        host = self.gateway.hosts.get(first.connection, "")
         if places := places_of(host):
             if host not in self.hosts:
                 if len(self.hosts) >= MAX_HOSTS:

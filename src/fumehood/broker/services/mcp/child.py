@@ -6,14 +6,15 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
 
 import msgspec
 from msgspec import Raw
 
 from fumehood.broker.exchange import Exchange, Outgoing, UpstreamError
 from fumehood.broker.secrets import forms
+from fumehood.broker.supervisor import Supervisor
 from fumehood.errors import FumehoodError, SetupError
+from fumehood.ipc.gateway import control
 from fumehood.ipc.gateway.messages import Headers, Response
 from fumehood.protocols import mcp_stdio, scrub
 
@@ -29,15 +30,31 @@ decode = msgspec.json.Decoder(dict[str, Raw]).decode
 encode = msgspec.json.encode
 
 
-class Place(Protocol):
-    """The server's own sandbox."""
+class Place:
+    """The server's own sandbox, in which the supervisor runs its command."""
 
-    sandbox: str
+    def __init__(self, supervisor: Supervisor, service: str, sandbox: str) -> None:
+        self.supervisor, self.service, self.sandbox = supervisor, service, sandbox
+        self.children: dict[int, Child] = {}
 
-    def start(
-        self, env: dict[bytes, bytes], on_output: Callable[[int, bytes], None], on_exit: Callable[[str], None]
-    ) -> tuple[int, Callable[[], None]]:
-        """Runs the command. Gives its standard input, and a way to kill it."""
+    def start(self, child: "Child", secret: bytes) -> tuple[int, int]:
+        """Gives the process's number, and its standard input."""
+        number, (stdin,) = self.supervisor.call_for_descriptors(
+            control.StartServer(self.service, secret), int
+        )
+        self.children[number] = child
+        return number, stdin
+
+    def stop(self, number: int) -> None:
+        del self.children[number]
+        self.supervisor.call(control.StopServer(number))
+
+    def on_event(self, event: control.ServerOutput | control.ServerExit) -> None:
+        if child := self.children.get(event.process):
+            if isinstance(event, control.ServerOutput):
+                child.on_output(event.stream, event.data)
+            else:
+                child.stop(event.how, crashed=True)
 
 
 class Reply(Exchange):
@@ -77,8 +94,8 @@ class Reply(Exchange):
 
 
 class Child:
-    def __init__(self, name: str, place: Place, variable: str | None, secret: bytes) -> None:
-        self.name, self.sandbox = name, place.sandbox
+    def __init__(self, name: str, place: Place, secret: bytes) -> None:
+        self.name, self.place, self.sandbox = name, place, place.sandbox
         self.shared = False  # among clients that have no session
         self.numbers = itertools.count(1)
         self.pending: dict[int, Reply] = {}
@@ -92,8 +109,7 @@ class Child:
         self.needles = tuple(forms(secret)) if secret else ()
         self.scrubber, self.last_words = scrub.Scrubber(self.needles), b""
         self.loop = asyncio.get_running_loop()
-        env = {variable.encode(): secret} if variable and secret else {}
-        self.stdin, self.kill = place.start(env, self.on_output, self.on_exit)
+        self.process, self.stdin = place.start(self, secret)
         os.set_blocking(self.stdin, False)
 
     def send(self, message: bytes) -> None:
@@ -203,9 +219,6 @@ class Child:
         elif not reply.error:
             reply.event(encode(message))
 
-    def on_exit(self, how: str) -> None:
-        self.stop(how, crashed=True)
-
     def stop(self, why: str, crashed: bool = False) -> None:
         if self.failure:
             return
@@ -219,7 +232,7 @@ class Child:
         )
         self.loop.remove_writer(self.stdin)
         os.close(self.stdin)
-        self.kill()
+        self.place.stop(self.process)
         while self.pending:
             reply = self.pending.popitem()[1]
             if reply.response:

@@ -7,19 +7,17 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from fumehood.broker.exchange import MAX_BUFFERED, Exchange, UpstreamError
 from fumehood.broker.forward import Forwarding
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.held import MAX_HELD
 from fumehood.ipc.gateway.link import wake
 from fumehood.ipc.gateway.messages import Response
 from fumehood.protocols import http, mcp, scrub
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
 
 REVISION = re.compile(r"20[0-9]{2}-[0-9]{2}-[0-9]{2}")
 MAX_MESSAGE = 32 * 1024 * 1024
@@ -34,7 +32,7 @@ def is_stream(response: Response) -> bool:
     return http.value_of(response.headers, b"content-type").lower().startswith(EVENTS)
 
 
-async def messages(gateway: "Gateway", exchange: Exchange, body: scrub.Body, stream: bool) -> Messages:
+async def messages(gateway: Gateway, exchange: Exchange, body: scrub.Body, stream: bool) -> Messages:
     """Each event's fields and data, or else the whole body as the data of one."""
     events, whole, charged = mcp.Events(), bytearray(), 0
     try:
@@ -117,7 +115,7 @@ class Edited(Exchange):
 class Editing(Forwarding):
     """Edits before the response is scrubbed and screened, so those see what the workload will."""
 
-    gateway: "Gateway"
+    gateway: Gateway
     edit: Edit
     needles: tuple[bytes, ...]
 
@@ -150,7 +148,7 @@ class Editing(Forwarding):
 class Asking(Forwarding):
     """A request of the gateway's own. Nothing of the answer goes to the workload."""
 
-    gateway: "Gateway"
+    gateway: Gateway
     result: dict[str, msgspec.Raw]
     error = 0  # the code of a refusal that the client can put right, since its headers were used
     supported: tuple[str, ...] = ()  # the revisions that such a refusal names

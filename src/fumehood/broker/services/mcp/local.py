@@ -1,17 +1,17 @@
 """A local MCP server: decided as a remote one is, and then reached over standard input and output."""
 
-from collections.abc import Mapping
 from typing import Any, cast
 
 import msgspec
 
-from fumehood.broker.dial import Dialer
 from fumehood.broker.exchange import Outgoing
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.pool import Pool
 from fumehood.broker.services.http import Call
 from fumehood.broker.services.mcp.child import Place
 from fumehood.broker.services.mcp.service import McpCall, McpService
 from fumehood.broker.services.mcp.sessions import Sessions
+from fumehood.ipc.gateway import control
 from fumehood.ipc.gateway.messages import Inspect
 from fumehood.policy.services import Service
 from fumehood.protocols import http, mcp
@@ -22,16 +22,20 @@ class LocalService(McpService):
     sessions: Sessions
 
     @classmethod
-    def credential(cls, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> Any:
-        credential = super().credential(name, service, environ, dialer)
+    def credential(cls, name: str, service: Service, gateway: Gateway) -> Any:
+        credential = super().credential(name, service, gateway)
         url = f"http://{service.endpoint.host}{service.endpoint.path}"
         credential.exposed = dict.fromkeys(service.expose, url)
         return credential
 
-    async def start(self, place: Place) -> None:
-        self.sessions = Sessions(self.routes[0].name, place, self.routes[0].credential)
+    async def start(self, sandbox: str) -> None:
+        self.place = Place(self.gateway.supervisor, self.routes[0].name, sandbox)
+        self.sessions = Sessions(self.routes[0].name, self.place, self.routes[0].credential)
         self.pool = cast(Pool, self.sessions)
         await self.sessions.start()
+
+    def on_server_event(self, event: control.ServerOutput | control.ServerExit) -> None:
+        self.place.on_event(event)
 
     async def read_message(self, call: McpCall) -> mcp.Message:
         message = await super().read_message(call)
@@ -44,8 +48,5 @@ class LocalService(McpService):
 
     async def forward(self, call: Call, request: Outgoing) -> None:
         assert isinstance(call, McpCall)
-        self.sessions.outlines[id(request)] = call.outline
-        try:
-            await super().forward(call, request)
-        finally:
-            del self.sessions.outlines[id(request)]
+        request.outline = call.outline
+        await super().forward(call, request)

@@ -1,20 +1,15 @@
-"""How each tool was described when it was first seen, or last approved. Every call here blocks.
-
-A pin is one file, which appears whole. Of several sandboxes that see a tool at once, the first one's stays.
-"""
+"""How each tool was described when it was first seen, or last approved. Every call here blocks."""
 
 import hashlib
-import os
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from fumehood.broker.supervisor import Supervisor
 from fumehood.errors import SetupError
-from fumehood.evidence.state import cause, state_folder
+from fumehood.ipc.gateway import control
 
 VERSION = 1
-MAX_PINS = 10_000  # of one server, which could otherwise fill the disk
 MAX_TOOL = 256 * 1024
 UNPINNED = ("_meta", "icons")  # not for the model to read, and apt to vary
 Tool = dict[str, Any]
@@ -37,10 +32,9 @@ def digest(data: bytes) -> str:
 
 
 class Pins:
-    def __init__(self, state: str | None, server: str) -> None:
-        """`server` is its URL or command, so that pins outlast a policy and a service's name."""
-        self.server = server
-        self.folder = f"{state or state_folder()}/pins/{digest(server.encode())[:32]}"
+    def __init__(self, supervisor: Supervisor, service: str, server: str) -> None:
+        """`server` is its URL or command."""
+        self.supervisor, self.service, self.server = supervisor, service, server
 
     def see(self, tools: list[Tool]) -> list[Tool | None]:
         """Pins those that are new. Gives, for each that has changed, what it was."""
@@ -50,53 +44,42 @@ class Pins:
     def approve(self, tool: Tool) -> None:
         self.store(tool, replace=True)
 
-    def path(self, tool: Tool) -> str:
-        return f"{self.folder}/{digest(tool['name'].encode())[:32]}.json"
-
     def load(self, tool: Tool) -> Pin | None:
         try:
-            with open(self.path(tool), "rb") as file:
-                pin = msgspec.json.decode(file.read(), type=Pin)
-        except FileNotFoundError:
-            return None
+            path, data = self.supervisor.call(
+                control.ReadPin(self.service, name_of(tool)), tuple[str, bytes | None]
+            )
         except OSError as error:
-            raise unusable(f"cannot read {self.path(tool)}: {cause(error)}") from None
+            raise unusable(f"cannot read pins/ in the state folder: {error.strerror}") from None
+        try:
+            pin = None if data is None else msgspec.json.decode(data, type=Pin)
         except (ValueError, msgspec.DecodeError):
             pin = Pin(0)
-        if pin.schema > VERSION:
-            raise unusable(f"{self.path(tool)} is from a newer Fumehood: upgrade")
-        if pin.schema != VERSION or pin.sha256 != fingerprint(pin.tool):
-            raise unusable(f"{self.path(tool)} is damaged; removing it pins the tool as it is next seen")
+        if pin and pin.schema > VERSION:
+            raise unusable(f"{path} is from a newer Fumehood: upgrade")
+        if pin and (pin.schema != VERSION or pin.sha256 != fingerprint(pin.tool)):
+            raise unusable(f"{path} is damaged; removing it pins the tool as it is next seen")
         return pin
 
     def first(self, tool: Tool) -> Pin:
         self.store(tool, replace=False)
         if pin := self.load(tool):
             return pin
-        raise unusable(f"{self.path(tool)} was removed while it was in use; try again")
+        raise unusable("a pin was removed while it was in use; try again")
 
     def store(self, tool: Tool, replace: bool) -> None:
         tool = {key: value for key, value in tool.items() if key not in UNPINNED}
         data = msgspec.json.encode(Pin(VERSION, self.server, fingerprint(tool), tool))
         if len(data) > MAX_TOOL:
             raise unusable(f"a tool's definition is over {MAX_TOOL >> 10} KiB; have the server shorten it")
-        draft = f"{self.folder}/.{os.urandom(8).hex()}"
         try:
-            for folder in (os.path.dirname(self.folder), self.folder):
-                os.makedirs(folder, 0o700, exist_ok=True)
-            if not replace and len(os.listdir(self.folder)) >= MAX_PINS:
-                raise unusable(f"the server has listed over {MAX_PINS} tools; see {self.folder}")
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            with suppress(FileExistsError):
-                (os.replace if replace else os.link)(draft, self.path(tool))
+            self.supervisor.call(control.StorePin(self.service, name_of(tool), data, replace))
         except OSError as error:
-            raise unusable(f"cannot write in {self.folder}: {cause(error)}") from None
-        finally:
-            with suppress(OSError):
-                os.unlink(draft)
+            raise unusable(f"cannot write in pins/ in the state folder: {error.strerror}") from None
+
+
+def name_of(tool: Tool) -> str:
+    return digest(tool["name"].encode())[:32]
 
 
 def unusable(remedy: str) -> SetupError:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from fumehood.authority.pipeline import UNSEEN
+from fumehood.broker import filters
 from fumehood.broker.exchange import Outgoing, UpstreamError
 from fumehood.broker.held import MAX_SHOWN, Held
 from fumehood.broker.services.http import Call, HttpService, Route
@@ -81,8 +82,6 @@ class McpService(HttpService):
         assert isinstance(call, McpCall)
         gateway, authority, route = self.gateway, self.gateway.authority, call.route
         if route.settings.block_secrets:
-            from fumehood.broker import filters
-
             filters.scan_head(request, gateway.stand_ins)
         message = await self.read_message(call)
         held = call.held = Held(gateway, call.stream, request)
@@ -171,7 +170,7 @@ class McpService(HttpService):
     def pins(self, route: Route) -> Pins:
         local = route.settings.local_server
         server = shlex.join(local.command) if local else route.settings.url.removesuffix("/")
-        return Pins(self.gateway.authority.state, server)
+        return Pins(self.gateway.supervisor, route.name, server)
 
     def needles(self) -> tuple[bytes, ...]:
         return tuple(needle for route in self.routes for needle in route.credential.needles)

@@ -33,7 +33,6 @@ class Sessions:
         self.others: dict[bytes, Child] = {}
         self.crashes: deque[float] = deque(maxlen=MAX_CRASHES)
         self.secret = b""
-        self.outlines: dict[int, Outline] = {}  # of the workload's requests, by the request's identity
 
     async def start(self) -> None:
         """Returns once the server has answered, and keeps that process for the first session."""
@@ -60,8 +59,7 @@ class Sessions:
                 f"the local server of services.{self.name} has failed {MAX_CRASHES} times in a minute",
                 "wait a minute; the earlier refusals in the log give the cause",
             )
-        server = self.credential.service.local_server
-        return Child(self.name, self.place, server.secret_env if server else None, self.secret)
+        return Child(self.name, self.place, self.secret)
 
     def forget_ended(self) -> None:
         for children in (self.sessions, self.others):
@@ -74,10 +72,10 @@ class Sessions:
 
     async def open(self, request: Outgoing) -> Exchange:
         # Any other request is one that the gateway wrote itself.
-        found = self.outlines.get(id(request)) or mcp_stdio.outline(request.body or b"")
+        found = request.outline or mcp_stdio.outline(request.body or b"")
         await self.refresh()
         upload = Upload(request, self, found)
-        upload.own = id(request) not in self.outlines
+        upload.own = request.outline is None
         if request.body is not None:
             self.handle(upload, request.body, found)
         return upload

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.services.postgres.credential import PostgresCredential
 from fumehood.broker.services.postgres.login import LoginError, Upstream
 from fumehood.broker.services.postgres.session import Session
@@ -14,11 +15,8 @@ from fumehood.ipc.gateway.link import DATA, Stream, StreamClosed
 from fumehood.ipc.gateway.messages import Login, LoginCancel, SearchPath
 from fumehood.model import NO_SECRET, Action
 from fumehood.policy.protocols.postgres import PostgresSettings
-from fumehood.policy.services import Endpoint, Service
+from fumehood.policy.services import Endpoint
 from fumehood.protocols.postgres import wire
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
 
 HARMLESS = {
     *("application_name", "datestyle", "intervalstyle", "timezone", "extra_float_digits", "bytea_output"),
@@ -32,14 +30,10 @@ class PostgresService:
     front = "postgres"
     credential = PostgresCredential
 
-    def __init__(self, gateway: "Gateway", endpoint: Endpoint) -> None:
+    def __init__(self, gateway: Gateway, endpoint: Endpoint) -> None:
         self.gateway = gateway
         self.endpoint = endpoint
         self.sessions: dict[bytes, Session] = {}  # by our own cancel key, so no other sandbox's is reached
-
-    @staticmethod
-    def endpoint_for(name: str, service: Service, credential: PostgresCredential) -> Endpoint:
-        return service.endpoint
 
     def add(self, name: str, service: PostgresSettings, credential: PostgresCredential) -> None:
         self.login, self.schemas = credential, tuple(service.search_path)
@@ -98,7 +92,7 @@ class PostgresService:
         key, farewell = upstream.key[:4] + os.urandom(4), b""  # clients compare the process id with NOTIFY's
         session = self.sessions[key] = Session(self.judge, stream, upstream, self.pinned, read_only)
         try:
-            with self.gateway.ongoing.using(session.running):
+            with self.gateway.ongoing.holding(session.running):
                 stream.send(SearchPath(self.schemas, upstream.status.get("server_version", "")))
                 await session.run(key)
         except asyncio.CancelledError:
@@ -120,7 +114,7 @@ class PostgresService:
                 if session.backend.sent:  # a server does not notice a lost client while it works
                     await asyncio.shield(self.interrupt(upstream))
             finally:
-                session.end(farewell)  # last: the client may then exit, and the supervisor with it
+                session.end(farewell)  # last: the client may then exit, and the broker with it
 
     async def interrupt(self, upstream: Upstream) -> None:
         """Goes on even if the sandbox ends meanwhile."""

@@ -7,26 +7,27 @@ import ssl
 from collections.abc import AsyncIterator, Mapping
 from urllib.parse import quote
 
-from fumehood.broker.dial import Dialer, DialError, cause
+from fumehood.broker.dial import DialError, cause
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.secrets import forms
 from fumehood.broker.services.postgres.login import CHECK_SERVER, LoginError, Upstream, start_tls
 from fumehood.broker.services.postgres.scram import Keys
 from fumehood.broker.services.postgres.url import Url, parse
-from fumehood.broker.sources import read_file, source_of
+from fumehood.broker.sources import source_of
 from fumehood.broker.wire import Wire
 from fumehood.errors import FumehoodError, SetupError
+from fumehood.ipc.gateway import control
 from fumehood.policy.services import Service, is_loopback
 
-MAX_ROOTS = 4 * 1024 * 1024  # a cloud's bundle for all its regions is under 200 KiB
 WRONG_HOST = (62, 64)  # OpenSSL's codes for a name and an address; Python's text for them names the host
 
 
 class PostgresCredential:
-    def __init__(self, name: str, service: Service, environ: Mapping[str, str], dialer: Dialer) -> None:
+    def __init__(self, name: str, service: Service, gateway: Gateway) -> None:
         assert service.secret
         self.service = service
-        self.dialer = dialer
-        self.source = source_of(f"services.{name}.secret", service.secret, environ)
+        self.dialer, self.supervisor = gateway.dialer, gateway.supervisor
+        self.source = source_of(f"services.{name}.secret", service.secret, gateway)
         self.stand_in = f"fumehood{os.urandom(16).hex()}"  # never exposed: clients inside need no password
         self.exposed: dict[str, str] = {}
         self.needles: tuple[bytes, ...] = ()
@@ -54,7 +55,7 @@ class PostgresCredential:
                 raise self.source.error(problem, "remove sslmode, or use a tunnel on localhost")
             # Read now, before the workload could change the file.
             if url.sslrootcert.startswith("/") and url.sslrootcert not in self.contexts:
-                self.contexts[url.sslrootcert] = self.trusting(url.sslrootcert)
+                self.contexts[url.sslrootcert] = await self.trusting(url.sslrootcert)
             self.secret, self.url = secret, url
             self.needles = tuple(sorted(forms(url.password.encode()) - {b""}, key=lambda n: (-len(n), n)))
         return self.url
@@ -65,10 +66,11 @@ class PostgresCredential:
         asked = url.sslmode not in ("disable", "allow", "prefer") or url.channel_binding == "require"
         return asked or bool(url.sslrootcert) or not is_loopback(host)
 
-    def trusting(self, path: str) -> ssl.SSLContext:
+    async def trusting(self, path: str) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
-            context.load_verify_locations(cadata=read_file(path, MAX_ROOTS).decode("ascii", "ignore"))
+            roots, _ = await self.supervisor.ask(control.ReadCertificates(path), bytes)
+            context.load_verify_locations(cadata=roots.decode())
         except (OSError, ValueError):
             remedy = "make it the full path of a file of certificates in PEM"
             raise self.source.error("has an sslrootcert that cannot be read", remedy) from None

@@ -148,7 +148,7 @@ class Effects:
         for charge in bill.local:
             charge.amount += self.in_call.get(charge.name, 0)
         with authority.lock:
-            bill.settle_local(take=False)
+            bill.charge_local(take=False)
             for index, decision in bill.denied.items():
                 raise Failure(denial(authority.record(actions[index], decision)))
         self.in_call |= {charge.name: charge.amount for charge in bill.local}

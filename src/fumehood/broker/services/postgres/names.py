@@ -74,8 +74,14 @@ class Names:
         if kind == "cursor" and name and name in self.portals:  # FETCH would run it, with no Execute
             raise self.judge.refusal("forbidden", "SQL cannot use a portal that the protocol has bound")
         if kind == "cursor" and name in self.cursors:
+            cursor = self.cursors[name]
             return Statement(
-                text, kind, statement.actions, statement.writes, resumes=self.cursors[name].actions
+                text,
+                kind,
+                statement.actions,
+                statement.writes,
+                resumes=cursor.actions,
+                approved=cursor.approved,
             )
         if kind != "execute":
             return statement

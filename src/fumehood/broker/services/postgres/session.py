@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from fumehood.authority import Permit, permits
 from fumehood.authority.pipeline import UNSEEN
 from fumehood.broker.services.postgres.backend import Sent
 from fumehood.broker.services.postgres.channel import Channel
@@ -39,7 +40,7 @@ class Session(Channel):
         self.names = Names(judge, self.hold)
         self.effects = Effects(self, self.ask_about)
         self.transaction = Transaction(self, self.effects, self.on_refusal)
-        self.running: list[Action] = []  # new rules that deny one of these end the session
+        self.running: list[Permit] = []  # new rules that deny one of these end the session
         self.read_only = read_only  # we have made that the server's default
         self.began_read_only = read_only  # which is what RESET goes back to
         self.between = True  # nothing has been sent since the server was last ready
@@ -175,17 +176,20 @@ class Session(Channel):
                 await judge.screen(statement)
                 judge.refuse_uncountable(statement)
             if statement.resumes:
-                self.recheck(statement.resumes)
+                self.recheck(statement.resumes, statement.approved)
         self.effects.fit_call(actions, lambda summed: "rows" not in summed)
+        approved = False
         if actions and (asks or authority.deciders or (authority.budgets and authority.budgets.ledger)):
-            await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN)
-            self.recheck(actions)  # new rules may have come between that task's end and now
+            approved = await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN)
+            self.recheck(actions, approved)  # new rules may have come between that task's end and now
         elif actions:
             self.allowed(await authority.authorize(actions, shown=UNSEEN, deferred=("rows",)), actions[0])
-            self.running += actions
+            self.running += permits(actions, approved)
+        for statement in statements:
+            statement.approved = approved if statement.actions else statement.approved
 
-    async def ask(self, actions: list[Action], request: dict[str, Any]) -> None:
-        """A decision that waits. In a task, so that the client can cancel it as a slow statement."""
+    async def ask(self, actions: list[Action], request: dict[str, Any]) -> bool:
+        """Whether a person approved. In a task, so that the client can cancel it as a slow statement."""
         deciding = self.authority.authorize(actions, shown=request, deferred=("rows",))
         asking = self.asking = self.judge.gateway.spawn(deciding)
         try:
@@ -195,21 +199,21 @@ class Session(Channel):
             self.asking = None
         if asking.cancelled():
             raise Failure(wire.error("57014", "canceling statement due to user request"))
-        self.allowed(asking.result(), actions[0])
+        self.allowed(decision := asking.result(), actions[0])
+        return bool(decision.code == "approved")
 
     async def ask_about(self, hidden: list[Action], statement: Statement) -> None:
-        await self.ask(hidden, shown(statement.text, [statement], self.bound))
-        self.recheck(hidden)
+        self.recheck(hidden, await self.ask(hidden, shown(statement.text, [statement], self.bound)))
 
     def withdraw(self) -> bool:
         """Whether there was a question to withdraw."""
         return bool(self.asking and self.asking.cancel())
 
-    def recheck(self, actions: list[Action]) -> None:
+    def recheck(self, actions: list[Action], approved: bool) -> None:
         """For what was authorized earlier, and goes on now."""
-        if not self.authority.still_allows(actions):
+        if not self.authority.still_allows(granted := permits(actions, approved)):
             raise Failure(wire.error("42501", "fumehood: the statement is no longer allowed"))
-        self.running += actions
+        self.running += granted
 
     async def query(self, step: steps.Query) -> None:
         backend, judge = self.backend, self.judge
@@ -340,7 +344,7 @@ class Session(Channel):
         if portal.bind:
             await self.decide(written.text, [statement], portal.bind)
         else:
-            self.recheck(statement.actions + statement.resumes)
+            self.recheck(statement.actions + statement.resumes, statement.approved)
 
         def start() -> Sent:
             sent = backend.send(wire.execute(step.portal, step.most))

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
+from fumehood.broker.gateway import Gateway
 from fumehood.broker.services.postgres.guards import (
     ADMIN,
     CALL,
@@ -19,9 +20,6 @@ from fumehood.broker.services.postgres.guards import (
 from fumehood.model import Action, Decision
 from fumehood.protocols.postgres import steps, wire
 from fumehood.protocols.postgres.catalogues import changes_no_data
-
-if TYPE_CHECKING:
-    from fumehood.broker.gateway import Gateway
 
 VERBS = {name.partition(":")[2]: name for name in (SELECT, *WRITES)}
 NO_RULE = "no rule can allow this: do without it"
@@ -43,6 +41,7 @@ class Statement(msgspec.Struct):
     name: bytes = b""
     source: bytes = b""  # of the prepared statement that an EXECUTE runs
     resumes: list[Action] = []  # those of the cursor that a FETCH reads
+    approved: bool = False  # by a person, when it or its cursor was last decided
 
     @property
     def changes_rows(self) -> bool:
@@ -81,7 +80,7 @@ def denial(decision: Decision, sqlstate: str = "42501", severity: str = "ERROR",
 class Judge:
     """For all the sessions of one service in one sandbox."""
 
-    def __init__(self, gateway: "Gateway", service: str, untrusted: bool) -> None:
+    def __init__(self, gateway: Gateway, service: str, untrusted: bool) -> None:
         self.gateway, self.authority = gateway, gateway.authority
         self.service, self.untrusted = service, untrusted
         self.held = 0  # bytes that the sessions keep

@@ -76,6 +76,7 @@ class AwsSettings(OverHttp, frozen=True, tag="aws"):
     keys: ClassVar[Mapping[str, Shape]] = {"url": plain_url, "region": _region}
     secret_sources = ("aws_profile",)
     fixed_variables = AWS_KEYS
+    broker_variables = ("AWS_REGION", "AWS_DEFAULT_REGION")
     stored_keys = "AWS keys"
 
     region: str | None = None  # the default region inside
@@ -90,10 +91,9 @@ class AwsSettings(OverHttp, frozen=True, tag="aws"):
 
     @property
     def broker_modules(self) -> tuple[str, ...]:
-        return (
-            *super().broker_modules,
-            *(f"{__name__}.{name}" for name in ("credentials", "effects", "hosts")),
-        )
+        own = ("credentials", "effects", "hosts" if self.url else "hosts:preload")
+        catalogue = "fumehood.broker.services.aws.catalogue:by_signing_name"
+        return (*super().broker_modules, *(f"{__name__}.{name}" for name in own), catalogue)
 
     @property
     def endpoint(self) -> Endpoint:

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from functools import lru_cache
 from importlib.util import find_spec
+from typing import Protocol
 
 import msgspec
 
@@ -17,33 +18,52 @@ from fumehood.errors import missing_extra
 PLAIN_PATH = re.compile(r"(?:\w[\w.-]{0,99}(?:/|\Z)){0,3}", re.ASCII)  # SERVICE/VERSION/FILE at the deepest
 
 
+class Files(Protocol):
+    def is_installed(self) -> bool: ...
+    def list_folders(self, path: str) -> list[str]: ...
+    def read_data(self, path: str, most: int) -> bytes: ...
+
+
+class Installed:
+    def is_installed(self) -> bool:
+        return find_spec("botocore") is not None
+
+    def list_folders(self, path: str) -> list[str]:
+        try:
+            return [entry.name for entry in os.scandir(self.on_disk(path)) if entry.is_dir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def read_data(self, path: str, most: int) -> bytes:
+        is_plain = os.path.exists(path := self.on_disk(path))
+        with open(path if is_plain else f"{path}.gz", "rb") as file:
+            data = file.read(most or -1)
+        return data if is_plain else zlib.decompressobj(31).decompress(data, most)
+
+    def on_disk(self, path: str) -> str:
+        spec = find_spec("botocore")
+        if not (spec and spec.origin):
+            raise missing_extra("an aws service needs botocore, which is not installed", "aws")
+        if not PLAIN_PATH.fullmatch(path):
+            raise FileNotFoundError(path)
+        return os.path.join(os.path.dirname(spec.origin), "data", path)
+
+
+files: Files = Installed()  # a broker, which has no files, puts its own here
+
+
 def list_folders(path: str = "") -> list[str]:
     """At the top, the services; in a service, its versions. Empty if there is no such folder."""
-    try:
-        return [entry.name for entry in os.scandir(_on_disk(path)) if entry.is_dir()]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    return files.list_folders(path)
 
 
 def read_data(path: str, most: int = 0) -> bytes:
     """A file, decompressed if botocore keeps it as .gz. With `most`, only its start."""
-    is_plain = os.path.exists(path := _on_disk(path))
-    with open(path if is_plain else f"{path}.gz", "rb") as file:
-        data = file.read(most or -1)
-    return data if is_plain else zlib.decompressobj(31).decompress(data, most)
-
-
-def _on_disk(path: str) -> str:
-    spec = find_spec("botocore")
-    if not (spec and spec.origin):
-        raise missing_extra("an aws service needs botocore, which is not installed", "aws")
-    if not PLAIN_PATH.fullmatch(path):
-        raise FileNotFoundError(path)
-    return os.path.join(os.path.dirname(spec.origin), "data", path)
+    return files.read_data(path, most)
 
 
 def is_installed() -> bool:
-    return find_spec("botocore") is not None
+    return files.is_installed()
 
 
 def model_path(service: str) -> str:

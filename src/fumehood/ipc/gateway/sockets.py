@@ -1,5 +1,6 @@
-"""A workload's connection while the front has it, and ways to wait on a socket or abort it."""
+"""Ways to wait on a socket, to see how far its data has got, and to abort it."""
 
+import _socket
 import asyncio
 import contextlib
 import fcntl
@@ -10,20 +11,10 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fumehood.ipc.gateway.messages import Screen, Serve
-
 WATCH_SECONDS = 0.25
 STALLED_SECONDS = 10  # how long a peer may take nothing of what a sender that has gone left for it
 SIOCOUTQ = 0x5411
 TCP_INFO = struct.Struct("44x I 4x I 64x Q Q")  # the fields of Traffic, in struct tcp_info
-
-
-class Connection:
-    def __init__(self, order: Serve | Screen) -> None:
-        self.order = order
-        self.closed = asyncio.Event()  # the front is done with it, or dead; the two below are then final
-        self.cleared = False
-        self.refused = False
 
 
 class Traffic(NamedTuple):
@@ -71,14 +62,14 @@ def reset(sock: socket.socket) -> None:
     sock.close()
 
 
-async def ready(sock: socket.socket) -> None:
-    """Returns once there is something to read."""
+async def ready(sock: _socket.socket, to_write: bool = False) -> None:
+    """Returns once there is something to read, or room to write."""
     loop, event, fd = asyncio.get_running_loop(), asyncio.Event(), sock.fileno()
-    loop.add_reader(fd, event.set)
+    (loop.add_writer if to_write else loop.add_reader)(fd, event.set)
     try:
         await event.wait()
     finally:
-        loop.remove_reader(fd)
+        (loop.remove_writer if to_write else loop.remove_reader)(fd)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,128 @@
+"""The rules in force, what they say of one action, and the record of each decision."""
+
+import time
+from _thread import RLock
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import astuple
+
+from fumehood.authority.resources import Resources
+from fumehood.authority.wording import SANDBOX_ENDED, WITH_REQUEST, cut, decision_for, not_logged, undecidable
+from fumehood.model import Action, Decision, Denial, outcome_of
+from fumehood.policy import Policy
+from fumehood.policy.matching import Rulebook
+from fumehood.policy.rules import KINDS
+
+if TYPE_CHECKING:
+    from fumehood.authority.budgets import Budgets
+    from fumehood.authority.deciders import Narrowed
+    from fumehood.authority.tightening import Tightening
+
+TIGHTENED = tuple(f"{name}:" for name, kind in KINDS.items() if kind.tightens)
+
+
+class BaseAuthority:
+    """`log(type, **fields)` gives the event's number, or raises. It is called by one thread at a time."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        log: Callable[..., int],
+        on_denial: Callable[[Denial], None],
+        resources: Resources,
+    ) -> None:
+        self.log, self.on_denial, self.resources = log, on_denial, resources
+        self.lock = RLock()  # never held across a wait
+        self.tainted = False
+        self.policy = policy
+        self.budgets: Budgets | None = None
+        self.deciders: Sequence[Narrowed] = ()
+        self.update(policy)
+
+    def update(self, policy: Policy, record: Callable[[], object] = bool) -> None:
+        """Puts other rules in force, all at once or not at all. Taint and what is spent stay.
+
+        `record` logs the change, which does not happen if it raises.
+        """
+        rules, budgets, deciders = Rulebook(policy.rules, policy.network.allow), self.budgets, self.deciders
+        if policy.budgets or budgets:
+            from fumehood.authority.budgets import Budgets
+
+            budgets = Budgets(policy, self.resources, budgets)
+        if policy.deciders != (self.policy.deciders if deciders else ()):
+            from fumehood.authority.deciders import make_deciders
+
+            deciders = make_deciders(policy, self.resources)
+        with self.lock:
+            record()
+            self.policy, self.rules, self.budgets, self.deciders = policy, rules, budgets, deciders
+            self.asking: list[tuple[str, Rulebook]] | None = None
+            self.tightening: Tightening | None = None
+
+    def as_known(self, action: Action) -> Action:
+        """With `tainted` as we know it, whatever the caller said. Left out, it reads as false."""
+        if not self.tainted and "tainted" not in action.attributes:
+            return action
+        attributes = {**action.attributes, "tainted": self.tainted}
+        return Action(action.name, action.resource, attributes, action.unreadable)
+
+    def by_rules(self, action: Action, inspected: bool, at: float | None = None) -> Decision:
+        try:
+            at = time.time() if at is None else at
+            verdict = self.rules.decide(action, inspected, at)
+            if verdict.code == "unreadable" and verdict.rule is None:
+                remedy = "send a shorter path with fewer escapes, or use fewer * in the rules' resources"
+                return Decision("deny", None, verdict.detail, verdict.code, remedy)
+            decision = decision_for(action, verdict)
+            if decision.effect != "deny" and action.name.startswith(TIGHTENED):
+                return self._tightening().tighten(action, decision, inspected, at)
+            return decision
+        except Exception as error:
+            return undecidable(error)
+
+    def ask_rules(self, action: Action) -> list[str]:
+        """Every ask rule that matches, spelt out in full: one that was edited is another."""
+        with self.lock:
+            if self.asking is None:
+                rules = [rule for rule in self.policy.rules if rule.effect == "ask"]
+                self.asking = [(repr(rule), Rulebook((rule,))) for rule in rules]
+            verdicts = ((text, alone.decide(action, True)) for text, alone in self.asking)
+            return [text for text, verdict in verdicts if verdict.code != "no_rule" or verdict.would_ask]
+
+    def record(
+        self, action: Action, decision: Decision, extra: Mapping[str, Any] = {}, again: bool = False
+    ) -> Decision:
+        """Logs one decision, with the lock held. An allow that cannot be logged becomes a denial."""
+        effect, rule, reason = decision.effect, decision.rule, cut(decision.reason)
+        code, remedy, event = decision.code, cut(decision.remedy), None
+        name, resource = cut(action.name), cut(action.resource)
+        if effect == "deny":
+            extra = {"outcome": "withdrawn" if reason == SANDBOX_ENDED else outcome_of(name, code), **extra}
+        try:
+            event = self.log(
+                "decision",
+                action=name,
+                resource=resource,
+                effect=effect,
+                rule=rule,
+                code=code,
+                reason=reason,
+                remedy=remedy,
+                **extra,
+            )
+        except Exception as error:
+            if effect != "deny":
+                effect, rule, reason, code, remedy, _ = astuple(not_logged(error))
+        if effect == "deny" and decision is not WITH_REQUEST and not again:
+            with suppress(Exception):  # the answer is no, whether or not the user can be told
+                self.on_denial(Denial(name, resource, code, rule, reason, remedy, extra.get("outcome", "")))
+        return Decision(effect, rule, reason, code, remedy, event)
+
+    def _tightening(self) -> "Tightening":
+        from fumehood.authority.tightening import Tightening
+
+        with self.lock:
+            self.tightening = self.tightening or Tightening(self.policy.rules)
+            return self.tightening

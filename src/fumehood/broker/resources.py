@@ -1,0 +1,88 @@
+"""What the authority needs from outside, in a broker: all of it comes through the supervisor."""
+
+import ipaddress
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+
+import msgspec
+
+from fumehood.authority.amounts import Charge, OverBudgetError, Receipt
+from fumehood.authority.pending import Answer
+from fumehood.authority.resources import Resources
+from fumehood.broker.supervisor import Supervisor
+from fumehood.errors import SetupError
+from fumehood.ipc import wire
+from fumehood.ipc.gateway import control
+from fumehood.policy import Policy
+
+PIECE = control.MAX_REQUEST // 2
+MAX_ADDRESSES_TEXT = 16 * 1024
+
+
+class SharedLedger:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor = supervisor
+
+    def look(self, charges: Sequence[Charge]) -> None:
+        self.spend(charges, take=False)
+
+    def reserve(self, charges: Sequence[Charge]) -> tuple[dict[str, Decimal], Receipt]:
+        spent = self.spend(charges, take=True)
+        return spent.totals, spent.receipt
+
+    def spend(self, charges: Sequence[Charge], take: bool) -> control.Spent:
+        request = control.Spend([(charge.name, f"{charge.amount:f}") for charge in charges], take)
+        spent: control.Spent = self.supervisor.call(request, control.Spent)
+        if over := spent.over:
+            raise OverBudgetError(next(charge for charge in charges if charge.name == over[0]), over[1])
+        return spent
+
+    def refund(self, receipt: Receipt) -> None:
+        self.supervisor.call(control.Refund([(name, moment) for name, moment, _ in receipt]))
+
+
+class PublishedQuestion:
+    def __init__(self, supervisor: Supervisor, id: str, line: bytes) -> None:
+        self.supervisor, self.id = supervisor, id
+        for start in range(0, len(line), PIECE):
+            supervisor.call(control.Ask(id, line[start : start + PIECE], start + PIECE >= len(line)))
+
+    def poll(self) -> Answer | None:
+        answer: Answer | None = self.supervisor.call(control.Poll(self.id), Answer | None)
+        return answer
+
+    def close(self) -> None:
+        self.supervisor.call(control.Poll(self.id, close=True))
+
+
+class BrokerResources(Resources):
+    def __init__(self, supervisor: Supervisor, owner: str, environ: Mapping[str, str]) -> None:
+        super().__init__(None, owner, environ)
+        self.supervisor = supervisor
+
+    def ledger(self) -> SharedLedger:
+        return SharedLedger(self.supervisor)
+
+    def publish(self, policy: Policy, id: str, line: bytes) -> PublishedQuestion:
+        return PublishedQuestion(self.supervisor, id, line)
+
+    def resolve(self, host: str, deadline: float) -> list[str]:
+        """Blocks."""
+        try:
+            fds = self.supervisor.call_for_descriptors(control.LookUp())[1]
+        except SetupError as error:
+            raise OSError(0, error.message) from None
+        with socket.socket(fileno=fds[0]) as sock:
+            sock.settimeout(max(deadline - time.monotonic(), 0.001))
+            wire.send(sock, host.encode())
+            try:
+                payload = wire.Reader(sock, MAX_ADDRESSES_TEXT).receive()[0]
+                problem, *addresses = msgspec.msgpack.decode(payload, type=list[str])
+                addresses = [str(ipaddress.ip_address(address)) for address in addresses]
+            except (EOFError, ValueError):
+                problem = "the look-up failed"
+        if problem:
+            raise OSError(0, problem[:100])
+        return addresses

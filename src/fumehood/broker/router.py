@@ -1,0 +1,155 @@
+"""Takes each of a sandbox's outbound connections to a service, through to its host, or nowhere."""
+
+import pkgutil
+import resource
+import socket
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from fumehood.broker.delivery import Delivery
+from fumehood.broker.front import Front
+from fumehood.broker.gateway import Gateway
+from fumehood.broker.passthrough import pass_through
+from fumehood.broker.ports import Ports
+from fumehood.broker.services.http import HttpService
+from fumehood.broker.trust import Trust
+from fumehood.errors import FumehoodError, PolicyError
+from fumehood.ipc.gateway import messages
+from fumehood.ipc.gateway.link import Stream
+from fumehood.ipc.gateway.sockets import reset
+from fumehood.protocols.hosts import join_host_port
+
+MAX_CONNECTIONS = 2048
+DESCRIPTORS_EACH, SPARE_DESCRIPTORS = 4, 64
+
+
+class Router:
+    def __init__(self, gateway: Gateway) -> None:
+        """Reads files, so it comes before the broker confines itself."""
+        self.gateway = gateway
+        services = gateway.policy.services
+        self.trust = Trust(gateway.policy, gateway.environ)
+        # What answers for the services at one host and port. HttpService shows what such a class must have.
+        self.classes = {
+            name: pkgutil.resolve_name(service.broker_class) for name, service in services.items()
+        }
+        self.credentials = {
+            name: self.classes[name].credential(name, service, gateway) for name, service in services.items()
+        }
+        gateway.secrets += self.credentials.values()
+        self.services: dict[tuple[str, int], Any] = {}  # by host and port, once loaded
+        self.places: dict[str, tuple[str, int]] = {}  # by name
+        self.front = Front(gateway, self.on_request)
+        self.delivery = Delivery(gateway)
+        self.ports = Ports(gateway, self.delivery, self.accept)
+        room = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS) // DESCRIPTORS_EACH
+        self.most_connections = max(min(MAX_CONNECTIONS, room), 1)
+        self.accepted = 0
+        self.accepted_at = 0.0
+
+    async def load(self, servers: Mapping[str, str] = {}) -> dict[str, str]:
+        """Reads the secrets, and sets up the services. Gives the variables for the sandbox."""
+        gateway, env = self.gateway, dict[str, str]()
+        # A host that plain HTTP shares with one of its dialects is the dialect's to answer.
+        for name, service in sorted(
+            gateway.policy.services.items(), key=lambda x: self.classes[x[0]] is HttpService
+        ):
+            kind, credential, endpoint = self.classes[name], self.credentials[name], service.endpoint
+            await credential.load()
+            gateway.stand_ins.append(credential.stand_in.encode())
+            place = self.places[name] = endpoint.host, endpoint.port
+            if place not in self.services:
+                for (host, _), other in self.services.items():
+                    if kind is HttpService and host == endpoint.host and getattr(other, "whole_host", False):
+                        kind = type(other)
+                self.services[place] = kind(gateway, endpoint)
+            elif not isinstance(self.services[place], kind):
+                message = f"services.{name}: a service of another protocol is at {join_host_port(*place)}"
+                raise PolicyError(message, "give each its own host or port")
+            self.services[place].add(name, service, credential)
+        gateway.keep_secrets_out_of_log()
+        for name, sandbox in servers.items():
+            await self.services[self.places[name]].start(sandbox)
+        for credential in self.credentials.values():
+            env |= credential.exposed
+        return env
+
+    def service_at(self, host: str, port: int) -> Any:
+        """The one that is named for this place, or else one that claims many hosts, or None."""
+        if found := self.services.get((host, port)):
+            return found
+        for name, service in self.gateway.policy.services.items():
+            if not service.url and service.claims(host, port):
+                return self.services[self.places[name]]
+        return None
+
+    def accept(self, sock: socket.socket, host: str, port: int) -> None:
+        """Takes over a connection from the workload. The host is in canonical form."""
+        gateway = self.gateway
+        if gateway.command_ended:
+            gateway.refuse(host, port, *messages.COMMAND_ENDED)
+            return reset(sock)
+        if self.accepted >= self.most_connections:
+            reason, remedy = f"the sandbox has {self.accepted} connections open", "close some, or reuse them"
+            if self.most_connections < MAX_CONNECTIONS:
+                remedy += "; or raise the limit on open files with `ulimit -n` (its hard limit too)"
+            gateway.refuse(host, port, "too_many_connections", reason, remedy)
+            return reset(sock)
+
+        def done(_: object) -> None:
+            self.accepted -= 1
+            sock.close()
+
+        sock.setblocking(False)
+        self.accepted_at = time.monotonic()
+        self.accepted += 1
+        task = gateway.spawn(self.route(sock, host, port))
+        task.add_done_callback(done)
+        self.delivery.track(task, join_host_port(host, port))
+
+    async def route(self, sock: socket.socket, host: str, port: int) -> None:
+        try:
+            if service := self.service_at(host, port):
+                certificate = self.trust.certificate(host) if service.endpoint.tls else None
+                connection = await self.front.hand_over(
+                    lambda number: messages.Serve(number, service.front, host, port, certificate), sock
+                )
+                sock.close()  # the front's copy is the only one, so the connection goes if the front does
+                await connection.closed.wait()
+            else:
+                await pass_through(self.gateway, self.front, self.delivery, sock, host, port)
+        except Exception as error:
+            reason = error.message if isinstance(error, FumehoodError) else f"the gateway failed: {error!r}"
+            self.gateway.refuse(host, port, "gateway_error", reason, "try again, or run `fumehood doctor`")
+            reset(sock)
+
+    def on_request(self, stream: Stream, first: Any, order: messages.Serve) -> None:
+        task = self.gateway.spawn(self.service_at(order.host, order.port).answer(stream, first))
+        peer = join_host_port(order.host, order.port)
+        stream.is_session = not isinstance(first, messages.Request) or bool(first.upgrade)
+        stream.on_close = task.cancel
+        stream.on_abandon = lambda: self.gateway.spawn(self.delivery.abandoned(stream, task, peer))
+        task.add_done_callback(lambda _: stream.close())
+
+    def end_command(self) -> None:
+        """What has connected by now is taken first. The front tells which requests came too late."""
+        self.ports.flush()
+        self.gateway.command_ended = True
+        self.front.tell(messages.CommandEnded())
+
+    def begin_drain(self) -> None:
+        """The sandbox's last process has gone."""
+        self.ports.flush()
+        self.ports.close()
+        self.gateway.authority.questions.close()
+        self.front.tell(messages.SandboxEnded())
+        self.delivery.begin()
+
+    def close(self) -> None:
+        if not self.gateway.closed:
+            self.gateway.close()
+            self.ports.close()
+            for service in self.services.values():
+                service.close()
+            self.front.close()

@@ -1,0 +1,316 @@
+"""All that passes between the supervisor and a broker. The supervisor believes none of it unchecked.
+
+Orders go down one socket, each with a number that its answer repeats. Requests come up other sockets, one
+at a time on each. `supervisor/gateway/requests.py` has the table that answers them.
+"""
+
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw
+
+from fumehood import errors
+from fumehood.model import Denial
+from fumehood.policy import Policy
+
+MAX_REQUEST = 1024 * 1024  # room for a pin, or a piece of a question
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+TokenName = Annotated[str, Meta(pattern=r"\A(refresh|access-[0-9a-f]{32})\Z")]
+ApprovalId = Annotated[str, Meta(pattern=r"\Aap_[0-9a-f]{16}\Z")]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Amount = Annotated[str, Meta(pattern=r"\A[0-9]{1,80}(\.[0-9]{1,80})?\Z")]
+
+
+class Message(msgspec.Struct, array_like=True, tag=str.lower):
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(...)"
+
+
+class Failure(Message):
+    kind: str  # a class of fumehood.errors, or else an OSError
+    message: str
+    remedy: str = ""
+    errno: int = 0
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, errors.FumehoodError):
+            kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+            texts = (text.encode(errors="replace").decode() for text in (error.message, error.remedy))
+            return cls(kind.__name__, next(texts), next(texts))
+        if isinstance(error, OSError):
+            return cls("", error.strerror or type(error).__name__, errno=error.errno or 0)
+        return cls("SetupError", f"the gateway failed: {type(error).__name__}", "run `fumehood doctor`")
+
+    def error(self) -> Exception:
+        kind = getattr(errors, self.kind, None)
+        if isinstance(kind, type) and issubclass(kind, errors.FumehoodError):
+            return kind(self.message, self.remedy)
+        return OSError(self.errno, self.message)
+
+
+class Answer(Message):
+    """To an order or a request. Whoever asked knows the value's type."""
+
+    number: int
+    value: Raw
+    failure: Failure | None = None
+
+
+class Connect(Message):
+    """From the broker. Brings one more socket for requests."""
+
+
+# Orders, from the supervisor.
+
+
+class Setup(Message):
+    """Comes before the broker confines itself. Brings a memfd of its variables."""
+
+    sandbox: str
+    policy: Policy
+    servers: dict[str, str]  # each local MCP server's sandbox, by service
+
+
+class GetTrust(Message):
+    """Answered by TrustStores, before the broker has heard from any server."""
+
+
+class TrustStores(Message):
+    files: dict[str, bytes]
+    env: dict[str, str]
+
+
+class Load(Message):
+    """Read the secrets. Answered by Loaded."""
+
+
+class Loaded(Message):
+    env: dict[str, str]  # the stand-ins
+    ports: list[Port]
+
+
+class OpenPorts(Message):
+    """The sandbox's network is up."""
+
+
+class Resolve(Message):
+    """Answered by whether each name may be given an address."""
+
+    names: list[str]
+
+
+class Accept(Message):
+    """Brings a connection from the workload."""
+
+    host: str
+    port: int
+
+
+class Update(Message):
+    number: int
+    policy: Policy
+
+
+class EndCommand(Message):
+    """New connections and calls are denied from now on."""
+
+
+class IsBusy(Message):
+    """Answered by whether a process that sleeps may be waiting for the gateway."""
+
+
+class Close(Message):
+    """Answered by Closed. A second one can shorten the wait of the first."""
+
+    drain_seconds: float  # for what the workload sent to reach its servers; with 0, all is cut at once
+
+
+class Closed(Message):
+    warnings: list[str]
+    budgets: list[dict[str, Any]]
+
+
+class ServerOutput(Message):
+    process: int
+    stream: int
+    data: bytes
+
+
+class ServerExit(Message):
+    process: int
+    how: str
+
+
+# Requests, from the broker.
+
+
+class Record(Message):
+    """Answered by the event's number, once it is in the log."""
+
+    kind: Literal["decision", "outcome", "approval", "taint", "screen", "tool.changed"]
+    fields: dict[str, Any]
+
+
+class Report(Message):
+    """A denial, for the result and the status file."""
+
+    denial: Denial
+
+
+class Redact(Message):
+    """Fingerprints of the secrets as they are now."""
+
+    fingerprints: Annotated[list[tuple[int, int, bytes]], Meta(max_length=20_000)]
+
+
+class RulesUpdated(Message):
+    number: int
+
+
+class ReadSecret(Message):
+    """Answered by a descriptor to read it from, so that the supervisor never has the value."""
+
+    key: str  # its place in the policy
+
+
+class ReadCertificates(Message):
+    """Answered by the certificates in a PEM file that a secret names, and nothing else of the file."""
+
+    path: str
+
+
+class ReadZone(Message):
+    name: Annotated[str, Meta(pattern=r"\A[A-Z][\w+-]{0,30}(/[\w+-]{1,30}){0,2}\Z")]
+
+
+class ListModels(Message):
+    """The folders beneath one of botocore's data."""
+
+    path: str
+
+
+class ReadModel(Message):
+    path: str
+    most: int
+
+
+class LockLogin(Message):
+    """Answered by whether this sandbox now holds the lock."""
+
+    login: Digest
+    wanted: bool
+
+
+class ReadToken(Message):
+    login: Digest
+    name: TokenName
+
+
+class ReserveToken(Message):
+    login: Digest
+
+
+class StoreToken(Message):
+    login: Digest
+    name: TokenName
+    data: Annotated[bytes, Meta(max_length=128 * 1024)] | None  # None removes it
+
+
+class ReadPin(Message):
+    service: str
+    tool: Digest
+
+
+class StorePin(Message):
+    service: str
+    tool: Digest
+    data: bytes
+    replace: bool
+
+
+class Spend(Message):
+    """On shared budgets. Answered by Spent."""
+
+    amounts: list[tuple[str, Amount]]
+    take: bool
+
+
+class Spent(Message):
+    over: tuple[str, Decimal] | None = None  # the budget that has no room, and what it has spent
+    totals: dict[str, Decimal] = {}
+    receipt: list[tuple[str, int, Decimal]] = []
+
+
+class Refund(Message):
+    receipt: list[tuple[str, int]]  # each budget, and the moment at which it was charged
+
+
+class Ask(Message):
+    """A piece of a question's text. The last one puts it to a person."""
+
+    id: ApprovalId
+    piece: bytes
+    last: bool
+
+
+class Poll(Message):
+    """Answered by the person's answer, or None. With `close`, the question is withdrawn."""
+
+    id: ApprovalId
+    close: bool = False
+
+
+class StartFront(Message):
+    """Answered by two sockets to a new front. The earlier one is killed."""
+
+
+class LookUp(Message):
+    """Answered by a socket to a confined process, which takes one name and sends its addresses."""
+
+
+class MakeSocket(Message):
+    """Answered by a TCP socket in the sandbox's network, or with `published` on the host."""
+
+    ipv6: bool
+    listen_at: Port | None = None  # on loopback
+    published: bool = False
+
+
+class StartServer(Message):
+    """Answered by the process's number and its standard input."""
+
+    service: str
+    secret: bytes
+
+
+class StopServer(Message):
+    process: int
+
+
+Order = (
+    Setup | GetTrust | Load | OpenPorts | Resolve | Accept | Update | EndCommand | IsBusy | Close
+    | ServerOutput | ServerExit
+)  # fmt: skip
+Request = (
+    Record | Report | Redact | RulesUpdated | ReadSecret | ReadCertificates | ReadZone | ListModels
+    | ReadModel | LockLogin
+    | ReadToken | ReserveToken | StoreToken | ReadPin | StorePin | Spend | Refund | Ask | Poll | StartFront
+    | LookUp | MakeSocket | StartServer | StopServer
+)  # fmt: skip
+encode = msgspec.msgpack.encode
+NOTHING = Raw(encode(None))
+
+
+def answer(number: int, value: object) -> Answer:
+    """The value may be an exception."""
+    if isinstance(value, BaseException):
+        return Answer(number, NOTHING, Failure.of(value))
+    return Answer(number, Raw(encode(value)))
+
+
+def value_of(found: Answer, kind: Any) -> Any:
+    if found.failure:
+        raise found.failure.error()
+    return msgspec.msgpack.decode(found.value, type=kind)

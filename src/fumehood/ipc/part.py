@@ -1,0 +1,169 @@
+"""A confined part, as it sees itself: the fork server that it comes from, its confinement, and its report.
+
+The parts are the broker, the front, and the two that read DNS. `supervisor/parts.py` is the other end.
+Standard library only.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import gc
+import marshal
+import os
+import resource
+import sys
+
+from fumehood.ipc import forkserver, wire
+from fumehood.ipc.inside import ID_FOR_ROOT
+from fumehood.kernel import landlock, mount, namespaces, privileges, seccomp
+from fumehood.kernel.libc import libc, prctl
+from fumehood.kernel.pidfd import pidfd_open
+from fumehood.kernel.process import Title, close_all_but
+from fumehood.kernel.seccomp import ALLOW, EQUALS, If, Rule
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+FIONREAD, FIONBIO, FIOCLEX, SIOCOUTQ = 0x541B, 0x5421, 0x5451, 0x5411
+MAX_MEMORY = 2 << 30  # a backstop: each buffer has a bound of its own, and only this part dies of it
+# Python imports these in the middle of parsing, when a part can no longer import anything.
+CODECS = (
+    "ascii cp1252 idna latin_1 unicode_escape utf_8_sig utf_16 utf_16_be utf_16_le utf_32 utf_32_be utf_32_le"
+)
+
+RULES = [
+    Rule(ALLOW, "read readv write writev close dup fcntl fstat newfstatat statx lseek", why="what it holds"),
+    Rule(ALLOW, "recvfrom recvmsg sendto sendmsg shutdown", why="connected sockets"),
+    Rule(ALLOW, "getpeername getsockname getsockopt setsockopt", why="the event loop tunes each socket"),
+    Rule(ALLOW, "ioctl", If(1, EQUALS, FIONREAD, FIONBIO, FIOCLEX, SIOCOUTQ), why="the same"),
+    Rule(ALLOW, "epoll_ctl epoll_pwait epoll_pwait2 epoll_wait poll ppoll futex", why="waiting"),
+    Rule(ALLOW, "brk madvise mmap mprotect mremap munmap", why="its own memory"),
+    Rule(ALLOW, "clock_gettime gettimeofday time getpid gettid getrandom sysinfo", why="TLS"),
+    Rule(ALLOW, "exit exit_group restart_syscall rt_sigaction rt_sigprocmask rt_sigreturn", why="to end"),
+]
+OPEN = Rule(ALLOW, "open openat", why="Landlock decides")
+
+
+def main() -> None:
+    """The fork server. A request names a module, whose `preload` runs here and whose `main` in a child."""
+    reader, title = forkserver.begin(), Title()
+    prctl(PR_SET_CHILD_SUBREAPER, 1)  # a part's first process exits once it has made the namespaces
+    title.set(b"fumehood-forker")
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    for payload, fds in forkserver.requests(reader):
+        name, arguments = marshal.loads(payload)
+        try:
+            __import__(name)
+            sys.modules[name].preload(*arguments)
+            gc.freeze()  # or the collector would write to, and so copy, every page in every child
+            if fds and os.fork() == 0:
+                run(name, fds[0], title)
+        except Exception as error:
+            for fd in fds:
+                report_failure(fd, error)
+        wire.close_all(fds)
+    os._exit(0)
+
+
+def run(name: str, fd: int, title: Title) -> None:
+    try:
+        os.dup2(0, 2)  # the caller's standard error is a file, and a way out
+        close_all_but(0, 1, 2, fd)
+        sys.modules[name].main(Part(fd, title))
+    except Exception as error:
+        report_failure(fd, error)
+    finally:
+        os._exit(0)
+
+
+def report_failure(fd: int, error: Exception) -> None:
+    try:  # noqa: SIM105
+        os.write(fd, wire.frame(wire.pack("failed", repr(error)[:200])))
+    except OSError:
+        pass
+
+
+def import_all(modules: Iterable[str]) -> None:
+    for name in (*modules, *("encodings." + codec for codec in CODECS.split())):
+        __import__(name)
+
+
+class Part:
+    def __init__(self, fd: int, title: Title) -> None:
+        self.sock = _socket.socket(fileno=fd)
+        self.reader = wire.Reader(self.sock)
+        self.title = title
+        self.landlock_refuses = False
+
+    def confine(
+        self, title: bytes, rules: list[Rule], *, network: bool = False, root_access: int = 0
+    ) -> None:
+        """New namespaces and an empty root. With `network`, it keeps the host's network namespace."""
+        uid, gid = os.geteuid(), os.getegid()
+        namespaces.unshare(sum(namespaces.FLAGS.values()) - network * namespaces.FLAGS["net"])
+        namespaces.map_ids(uid or ID_FOR_ROOT, gid or ID_FOR_ROOT, uid, gid)
+        namespaces.forbid_user_namespaces()
+        self.enter_pid_namespace()
+        mount.mount("", "/", None, mount.MS_REC | mount.MS_PRIVATE)
+        flags = mount.MS_NOSUID | mount.MS_NODEV | mount.MS_NOEXEC | (0 if root_access else mount.MS_RDONLY)
+        mount.mount("part", "/proc", b"tmpfs", flags, b"mode=700,size=64k,nr_inodes=8")
+        os.chdir("/proc")
+        mount.pivot_root(b".", b".")
+        mount.umount2(b".", mount.MNT_DETACH)
+        os.chdir("/")
+        privileges.drop_capabilities()
+        self.restrict(title, rules, {"/": root_access} if root_access else {})
+
+    def confine_in_place(self, title: bytes, rules: list[Rule], grants: dict[str, int]) -> None:
+        """No namespaces, for a part that needs some of the host's files. It dies with its fork server."""
+        self.report_birth(os.getpid())
+        privileges.drop_held_capabilities()
+        prctl(PR_SET_PDEATHSIG, _signal.SIGKILL)
+        self.restrict(title, rules, grants)
+
+    def enter_pid_namespace(self) -> None:
+        """Only a child is in it. The parent says which process that is, since it parses nothing."""
+        waiting, waker = os.pipe()
+        if child := os.fork():
+            self.report_birth(child)
+            os.close(waker)
+            os._exit(0)
+        os.close(waker)
+        os.read(waiting, 1)
+        os.close(waiting)
+
+    def report_birth(self, pid: int) -> None:
+        pidfd = pidfd_open(pid)
+        wire.send(self.sock, wire.pack("born", pid), [pidfd])
+        os.close(pidfd)
+
+    def restrict(self, title: bytes, rules: list[Rule], grants: dict[str, int]) -> None:
+        self.title.set(title)
+        # A core limit of 1 also keeps the host's dump handler from running.
+        for kind, most in ((resource.RLIMIT_DATA, MAX_MEMORY), (resource.RLIMIT_CORE, 1)):
+            hard = resource.getrlimit(kind)[1]
+            resource.setrlimit(kind, (most if hard < 0 else min(most, hard),) * 2)
+        privileges.set_no_new_privs()
+        ruleset = landlock.Ruleset()
+        for path, access in grants.items():
+            try:
+                fd = os.open(path, os.O_PATH)
+            except OSError:
+                continue
+            ruleset.allow(fd, access, os.path.isdir(path))
+            os.close(fd)
+        ruleset.restrict_self()
+        try:
+            os.close(os.open("/", os.O_RDONLY))  # its mode allows this, and no rule does
+        except PermissionError:
+            self.landlock_refuses = True
+        seccomp.install(seccomp.build(rules, seccomp.ENOSYS))
+
+    def report(self) -> None:
+        """What /proc does not show from outside. The supervisor hands over nothing until it has judged it."""
+        seccomp_refuses = libc.unshare(0) < 0  # does nothing, and only the filter refuses it
+        wire.send(self.sock, wire.pack("confined", self.landlock_refuses, seccomp_refuses))

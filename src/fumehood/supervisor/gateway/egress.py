@@ -1,0 +1,197 @@
+"""The ways out of a sandbox that has a gateway."""
+
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from fumehood.ipc import messages
+from fumehood.ipc.gateway import control
+from fumehood.ipc.gateway.messages import COMMAND_ENDED
+from fumehood.ipc.plan import Plan
+from fumehood.model import Denial
+from fumehood.policy import Policy
+from fumehood.supervisor import parts
+from fumehood.supervisor.egress import Egress, with_rules_of
+from fumehood.supervisor.gateway.broker import Broker, ended
+from fumehood.supervisor.gateway.requests import AskInit, Requests, front_modules
+from fumehood.supervisor.gateway.servers import LocalServers, ServerSandbox
+from fumehood.supervisor.journal import Journal
+from fumehood.supervisor.network import Network
+from fumehood.supervisor.reactor import Reactor
+
+DRAIN_SECONDS = 30  # in all, for servers that keep reading
+HURRIED_SECONDS = 2  # the front may have yet to start
+
+
+def broker_arguments(request: messages.Start) -> tuple[list[str], tuple[str | None, ...] | None]:
+    """For `preload` in broker/main.py."""
+    policy = request.policy
+    modules = {name for service in policy.services.values() for name in service.broker_modules}
+    if any(service.endpoint.tls for service in policy.services.values()):
+        modules.add("fumehood.broker.certificates")
+    return sorted(modules), (*request.roots, policy.network.ca_file) if policy.services else None
+
+
+def preload(request: messages.Start) -> None:
+    """The fork servers load while the caller plans."""
+    parts.preload(parts.BROKER, *broker_arguments(request))
+    parts.preload(parts.FRONT, front_modules(request.policy))
+    parts.preload(parts.DNS_PARSER)
+
+
+class GatewayEgress(Egress):
+    has_gateway = True
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        request: messages.Start,
+        journal: Journal,
+        on_denial: Callable[[Denial], None],
+        on_failure: Callable[[Exception], None],
+        *,
+        plan: Plan,
+        environments: list[int],
+        ask_init: AskInit,
+        servers: dict[str, ServerSandbox],
+    ) -> None:
+        """`environments` are the memfds that came with the request, which the caller closes after `drain`."""
+        super().__init__(reactor, request, journal, on_denial, on_failure)
+        self.variables, *whole = environments
+        self.servers = LocalServers(self.policy, servers)
+        self.requests = Requests(
+            reactor,
+            request,
+            journal,
+            self.parts(),
+            self.servers,
+            environment=whole[0] if whole else None,
+            untrusted=plan.untrusted(),
+            ask_init=ask_init,
+            on_denial=on_denial,
+            on_rules=lambda number: self.put_in_force(self.updates[number]),
+            on_failure=on_failure,
+        )
+        self.broker: Broker | None = None
+        self.numbers = itertools.count(1)
+        self.updates: dict[int, Policy] = {}  # that the broker has yet to answer
+        self.patience: float = DRAIN_SECONDS
+        self.is_cut = self.is_draining = False
+
+    def policy_to_check(self) -> Policy:
+        return replace(self.policy, budgets=(), deciders=())
+
+    def step(self, then: Callable[[Any], object]) -> Callable[[Any], None]:
+        """A step of the launch, which follows an answer that may be an exception."""
+
+        def attempt(value: object) -> None:
+            try:
+                if isinstance(value, Exception):
+                    raise value
+                then(value)
+            except Exception as error:
+                if not (self.is_cut or self.is_draining):
+                    self.on_failure(error)
+
+        return attempt
+
+    def prepare(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
+        trusted: list[control.TrustStores] = []
+
+        def started(part: parts.Part) -> None:
+            broker = self.broker = Broker(self.reactor, part.sock, self.requests, self.on_failure)
+            self.servers.attach(broker.channel)
+            if self.is_cut:
+                return broker.close(0)
+            broker.ask(control.GetTrust(), control.TrustStores, self.step(trusted.append))
+            broker.ask(control.Load(), control.Loaded, self.step(loaded))
+
+        def loaded(answer: control.Loaded) -> None:
+            trust = trusted.pop()
+            env = {os.fsencode(name): os.fsencode(text) for name, text in (trust.env | answer.env).items()}
+            files = (*layout["files"], *trust.files.items())
+            build(layout | {"files": files, "env": env | layout["env"], "redirect": answer.ports})
+
+        sandboxes = {name: server.runner.id for name, server in self.servers.sandboxes.items()}
+        setup = control.encode(control.Setup(self.request.id, self.policy, sandboxes))
+        arguments = broker_arguments(self.request)
+        self.parts().start(
+            parts.BROKER,
+            lambda: parts.start(parts.BROKER, arguments, setup, [self.variables]),
+            self.step(started),
+        )
+
+    def open(self, fds: list[int], opened: Callable[[], None]) -> None:
+        broker = self.broker
+        assert broker
+        self.network = Network(
+            self.reactor,
+            fds[:],
+            self.authority,
+            self.parts,
+            self.on_failure,
+            self.may_resolve,
+            on_connection=lambda fd, host, port: broker.tell(control.Accept(host, port), [fd]),
+            is_behind=lambda: bool(broker.channel.backlog),
+        )
+        fds.clear()
+        broker.ask(control.OpenPorts(), None, self.step(lambda _: opened()))
+
+    def may_resolve(self, names: list[str], then: Callable[[list[bool]], None]) -> None:
+        def answered(allowed: list[bool] | Exception) -> None:
+            if not isinstance(allowed, Exception):  # otherwise the sandbox is ending
+                then(allowed)
+
+        if self.broker:
+            self.broker.ask(control.Resolve(names), list[bool], answered)
+
+    def update(self, newer: Policy, answer: Callable[[BaseException | None], None]) -> None:
+        def answered(error: Exception | None) -> None:
+            del self.updates[number]
+            answer(error)
+
+        if not self.broker:
+            raise ended()
+        policy = self.updates[number := next(self.numbers)] = with_rules_of(newer, self.policy)
+        self.broker.ask(control.Update(number, policy), None, answered)
+
+    def refuse_new(self) -> None:
+        """What the workload has sent by now goes through, even if nothing has accepted or read it yet."""
+        if self.network and self.broker:
+            self.network.flush()
+            self.network.late = COMMAND_ENDED
+            self.broker.tell(control.EndCommand())
+
+    def is_busy(self) -> bool:
+        return bool(self.broker and self.broker.was_busy())
+
+    def hurry(self) -> None:
+        self.patience = HURRIED_SECONDS
+        if self.broker and self.is_draining and not self.is_cut:
+            self.broker.close(self.patience)
+
+    def cut(self) -> None:
+        self.is_cut = True
+        if self.broker:
+            self.broker.close(0)
+
+    def drain(self, then: Callable[[], object]) -> None:
+        """First lets what the workload sent reach its servers, as it would with no sandbox."""
+
+        def closed() -> None:
+            self.warnings = self.broker.closed.warnings if self.broker and self.broker.closed else []
+            self.servers.close()
+            Egress.drain(self, then)
+
+        self.is_draining = True
+        self.flush()
+        self.requests.on_init_ended()
+        self.broker.close(
+            self.patience if self.network and not self.is_cut else 0, closed
+        ) if self.broker else closed()
+
+    def spent(self) -> list[dict[str, Any]]:
+        return self.broker.closed.budgets if self.broker and self.broker.closed else []

@@ -1,0 +1,202 @@
+"""Starts a sandbox's confined parts, and reads their confinement back before they are given anything."""
+
+import _socket
+import contextlib
+import marshal
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from fumehood.errors import SetupError
+from fumehood.ipc import wire
+from fumehood.ipc.forkserver import ForkServer
+from fumehood.kernel import namespaces, procfs
+from fumehood.kernel.pidfd import pidfd_send_signal
+from fumehood.supervisor.background import in_background
+from fumehood.supervisor.reactor import Reactor
+
+START_SECONDS = 30
+MAX_REPORT = 1024
+ATTEMPTS = 3  # a fork server that is killed as it loads is replaced, and one that crashes is not
+HARMLESS_DESCRIPTORS = ("socket:", "pipe:", "anon_inode:[event", "/dev/null")
+ALL = tuple(namespaces.FLAGS)
+
+
+class Kind(NamedTuple):
+    name: str
+    module: str
+    server: ForkServer
+    namespaces: tuple[str, ...] = ALL  # those that must be its own
+    filters: int = 1
+
+
+# Each fork server loads only what its own parts need.
+_SMALL, _FRONTS, _BROKERS = (ForkServer("ipc.part", site=site) for site in (False, True, True))
+BROKER = Kind("broker", "fumehood.broker.main", _BROKERS, tuple(name for name in ALL if name != "net"))
+FRONT = Kind("front", "fumehood.front.main", _FRONTS, filters=2)
+DNS_PARSER = Kind("DNS parser", "fumehood.front.dns", _SMALL)
+LOOKUP = Kind("name look-up", "fumehood.broker.lookup", _SMALL, namespaces=())
+_sending = threading.Lock()
+
+
+class Report(msgspec.Struct, array_like=True, tag=str.lower):
+    pass
+
+
+class Born(Report):
+    pid: int
+
+
+class Failed(Report):
+    error: str
+
+
+class Confined(Report):
+    landlock_refuses: int
+    seccomp_refuses: int
+
+
+_decode = msgspec.msgpack.Decoder(Born | Failed | Confined).decode
+
+
+class Part(NamedTuple):
+    pidfd: int
+    sock: _socket.socket
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            pidfd_send_signal(self.pidfd, signal.SIGKILL)
+
+
+def preload(kind: Kind, *arguments: Any) -> None:
+    """Has the fork server load its code now, so that a later start is quick."""
+    with _sending, contextlib.suppress(OSError):
+        kind.server.send(marshal.dumps((kind.module, arguments)))
+
+
+def start(kind: Kind, arguments: Sequence[Any] = (), setup: bytes = b"", fds: Sequence[int] = ()) -> Part:
+    """Blocks. `arguments` are for the module's `preload`, and `setup` is the part's first message."""
+    cause = "its process has ended"
+    for _ in range(ATTEMPTS):
+        try:
+            with _sending:
+                sock = kind.server.fork(marshal.dumps((kind.module, tuple(arguments))))
+            return _greet(kind, sock, setup, fds)
+        except (EOFError, ConnectionError, ProcessLookupError, FileNotFoundError):
+            continue
+        except (OSError, msgspec.DecodeError) as error:
+            cause = str(error)
+            break
+    remedy = "see whether the host is out of memory, processes or descriptors, or run `fumehood doctor`"
+    raise SetupError(f"the gateway's {kind.name} cannot start: {cause}", remedy)
+
+
+def _greet(kind: Kind, sock: _socket.socket, setup: bytes, fds: Sequence[int]) -> Part:
+    reader = wire.Reader(sock, MAX_REPORT)
+    with contextlib.ExitStack() as undo:
+        undo.callback(reader.close)
+        sock.settimeout(START_SECONDS)
+        if setup or fds:
+            with contextlib.suppress(ConnectionError):  # it may have said why
+                wire.send(sock, setup, fds)
+        payload, pidfds = reader.receive()
+        undo.callback(wire.close_all, pidfds)
+        if isinstance(report := _decode(payload), Born):
+            pid, part = report.pid, Part(pidfds[0], sock)
+            undo.callback(part.kill)
+            report = _decode(reader.receive()[0])
+        if not isinstance(report, Confined):
+            raise OSError(report.error if isinstance(report, Failed) else "it broke the protocol")
+        if faults := "; ".join(mismatches(kind, pid, report)):
+            raise SetupError(f"the gateway's {kind.name} is not confined: {faults}", "run `fumehood doctor`")
+        undo.pop_all()
+    return part
+
+
+def mismatches(kind: Kind, pid: int, report: Confined) -> Iterator[str]:
+    state = procfs.read_privileges(procfs.read_status(pid))
+    if not kind.namespaces:  # an ordinary user can empty this one only inside a user namespace
+        del state["capabilities"]["bounding"]
+    filters = int(procfs.read_status("self")["Seccomp_filters"]) + kind.filters
+    opened = (os.readlink(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd"))
+    required = {
+        "it has capabilities": not any(int(bits, 16) for bits in state["capabilities"].values()),
+        "no_new_privs is off": state["no_new_privs"],
+        "Landlock is not in force": report.landlock_refuses,
+        "seccomp is not in force": report.seccomp_refuses
+        and state["seccomp"] == {"mode": 2, "filters": filters},
+        "it holds a stray descriptor": all(name.startswith(HARMLESS_DESCRIPTORS) for name in opened),
+    }
+    if kind.namespaces:
+        required["it has files"] = [mount["type"] for mount in procfs.read_mounts(pid)] == ["tmpfs"]
+    for name in kind.namespaces:
+        own = os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/self/ns/{name}")
+        required[f"it shares the {name} namespace"] = own
+    return (complaint for complaint, holds in required.items() if not holds)
+
+
+class Parts:
+    """One sandbox's. None outlives it."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self.reactor = reactor
+        self.running: dict[Part, Kind] = {}
+        self.starting: list[Kind] = []
+        self.on_ended: Callable[[], object] | None = None  # once they are being stopped
+
+    def count(self, kind: Kind) -> int:
+        return [*self.running.values(), *self.starting].count(kind)
+
+    def start(self, kind: Kind, work: Callable[[], Part], then: Callable[[Part | Exception], object]) -> None:
+        """Runs `work` in a thread. Whoever gets the part owns its socket."""
+        outcome: list[Part | Exception] = []
+
+        def attempt() -> None:
+            try:
+                outcome.append(work())
+            except Exception as error:
+                outcome.append(error)
+
+        def done() -> None:
+            self.starting.remove(kind)
+            if isinstance(found := outcome[0], Part):
+                self.adopt(kind, found)
+                if self.on_ended:
+                    found.sock.close()
+                    found = SetupError("the sandbox has ended")
+            then(found)
+            self.check_ended()
+
+        in_background(self.reactor, attempt, done)
+        self.starting.append(kind)
+
+    def adopt(self, kind: Kind, part: Part) -> None:
+        self.running[part] = kind
+        self.reactor.watch(part.pidfd, lambda: self.on_exit(part))
+        if self.on_ended:
+            part.kill()
+
+    def on_exit(self, part: Part) -> None:
+        del self.running[part]
+        self.reactor.unwatch(part.pidfd)
+        os.close(part.pidfd)
+        self.check_ended()
+
+    def kill(self, kind: Kind | None = None) -> None:
+        for part, its_kind in self.running.items():
+            if kind in (None, its_kind):
+                part.kill()
+
+    def stop(self, then: Callable[[], object]) -> None:
+        self.on_ended = then
+        self.kill()
+        self.check_ended()
+
+    def check_ended(self) -> None:
+        if self.on_ended and not (self.running or self.starting):
+            then, self.on_ended = self.on_ended, lambda: None
+            then()
