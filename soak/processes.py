@@ -9,7 +9,13 @@ from typing import NamedTuple
 
 from fumehood.kernel.pidfd import pidfd_open, pidfd_send_signal
 
-TITLES = {b"fumehood-launcher": "launcher", b"fumehood-forker": "fork server", b"fumehood-front": "front"}
+TITLES = {
+    b"fumehood-launcher": "launcher",
+    b"fumehood-forker": "fork server",
+    b"fumehood-front": "front",
+    b"fumehood-broker": "broker",
+    b"fumehood-dns": "DNS parser",
+}
 
 
 class Process(NamedTuple):

@@ -41,7 +41,7 @@ DIFFERENT_FOR_ROOT = (
         "project/test_secrets",
         "project/test_host_run",
     ),
-    *("gateway/test_front_confinement", "gateway/test_no_secret_inside", "gateway/test_service_sandbox"),
+    *("gateway/test_confinement", "gateway/test_no_secret_inside", "gateway/test_service_sandbox"),
     "integrations",  # which the ordinary user's pass leaves out
 )
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"

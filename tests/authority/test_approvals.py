@@ -11,10 +11,10 @@ from contextlib import ExitStack, closing
 from decimal import Decimal
 
 import pytest
+from questions import question_for
 
 from fumehood import FumehoodError, Policy, PolicyError, Store
 from fumehood.authority import approvals, notify, pending
-from fumehood.authority.approvals import Question
 from fumehood.authority.pending import Answer
 from fumehood.authority.responder import Responder
 from fumehood.model import Action
@@ -29,7 +29,7 @@ def ask(fumehood_home):
 
         def start(action=MAIL, owner="sb_1", shown=None, environ=os.environ, **settings):
             policy = Policy.from_dict({"principal": "user:anne", "approvals": settings})
-            question = Question(str(fumehood_home), owner, policy, [action], "mail", shown, environ)
+            question = question_for(fumehood_home, owner, policy, [action], "mail", shown, environ)
             return stack.enter_context(closing(question))
 
         yield start
@@ -107,9 +107,10 @@ def test_a_damaged_answer_is_no(ask, fumehood_home):
 def test_the_questions_of_a_dead_asker_are_cleared(fumehood_home):
     program = f"""
 from fumehood import Policy
-from fumehood.authority.approvals import Question
-from fumehood.model import Action
-print(Question({str(fumehood_home)!r}, "sb_1", Policy(), [Action("tool:call", "x")], "r").id, flush=True)
+from fumehood.authority.approvals import Question, request_line
+from fumehood.model import Action, new_id
+line = request_line(id := new_id("ap"), "sb_1", Policy(), [Action("tool:call", "x")], "r", {{}})
+print(Question({str(fumehood_home)!r}, "sb_1", Policy().approvals, id, line, {{}}).id, flush=True)
 input()
 """
     with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, text=True) as asker:

@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from fumehood.authority import Authority
+from fumehood.authority import Authority, permits
 from fumehood.model import Action
 from fumehood.policy import Policy
 
@@ -100,11 +100,11 @@ def test_needs_names_what_the_covering_rules_read():
 
 def test_new_rules_that_need_what_was_never_read_end_the_call():
     authority = Recorded(READ)
-    assert authority.still_allows([GET])
+    assert authority.still_allows(permits([GET], False))
     authority.update(policy(READ, NO_ADMIN))
-    assert authority.still_allows([Action("http:GET", "api/x", {"query": {}})])
+    assert authority.still_allows(permits([Action("http:GET", "api/x", {"query": {}})], False))
     assert authority.events == []
-    assert not authority.still_allows([GET])
+    assert not authority.still_allows(permits([GET], False))
     assert authority.ask(GET).code == authority.denials[0].code == "unreadable"
 
 

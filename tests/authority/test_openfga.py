@@ -13,6 +13,7 @@ from servers import HttpServer, TcpServer
 from fumehood import Policy
 from fumehood.authority.authority import Authority
 from fumehood.authority.deciders import make_deciders
+from fumehood.authority.resources import Resources
 from fumehood.errors import PolicyError
 from fumehood.model import Action
 
@@ -30,11 +31,11 @@ def policy_with(top=None, **keys):
 
 def client(url, top=None, **keys):
     policy = policy_with(top, url=url, store="S1", model=None, tuples=None, **keys)
-    return closing(make_deciders(policy, {"FGA_TOKEN": "fake"})[0])
+    return closing(make_deciders(policy, Resources(None, "", {"FGA_TOKEN": "fake"}))[0])
 
 
 def effect(action, **keys):
-    return make_deciders(policy_with(**keys), {})[0].decide(action, {})[0]
+    return make_deciders(policy_with(**keys), Resources(None, "", {}))[0].decide(action, {})[0]
 
 
 def test_the_agent_reaches_only_what_its_user_can():
@@ -80,7 +81,10 @@ def test_every_item_of_an_attribute_must_be_a_plain_name_that_passes(ids):
 
 
 def test_a_body_is_needed_only_where_a_check_reads_it():
-    (decider,), archive = make_deciders(policy_with(unmapped="allow"), {}), ("http:POST", "wiki/archive")
+    (decider,), archive = (
+        make_deciders(policy_with(unmapped="allow"), Resources(None, "", {})),
+        ("http:POST", "wiki/archive"),
+    )
     assert (decider.needs(ROADMAP), decider.needs(Action(*archive))) == (set(), {"json"})
     assert decider.decide(Action(*archive, {}, {"json": "too large"}), {})[0] == "deny"
 
@@ -107,7 +111,7 @@ def checks(**keys):
 )
 def test_a_decider_that_cannot_work_is_refused(keys, cause):
     with pytest.raises(PolicyError, match=cause):
-        make_deciders(policy_with(**keys), {})
+        make_deciders(policy_with(**keys), Resources(None, "", {}))
 
 
 def test_the_server_gets_a_check_with_the_token_on_one_connection(tmp_path, monkeypatch):
@@ -178,7 +182,10 @@ def test_a_missing_token_is_refused_before_anything_runs():
 
 def test_switching_the_network_off_keeps_the_decider():
     offline = policy_with().merged({"network": {"mode": "disabled"}})
-    assert make_deciders(offline, {})[0].decide(Action("tool:call", "send"), {})[0] == "deny"
+    assert (
+        make_deciders(offline, Resources(None, "", {}))[0].decide(Action("tool:call", "send"), {})[0]
+        == "deny"
+    )
 
 
 @pytest.mark.parametrize(
@@ -189,5 +196,5 @@ def test_a_file_patterns_further_reach_adds_a_check_and_allows_nothing_new(docum
     kind = policy_with().deciders[0].checks[0].object.partition(":")[0]
     check = {"action": "file:write", "resource": "*.tf", "relation": "reader", "object": f"{kind}:{document}"}
     keys = {"action": "file:*", "resource": "*.tf", "checks": [check], "unmapped": unmapped}
-    (decider,) = make_deciders(policy_with(**keys), {})
+    (decider,) = make_deciders(policy_with(**keys), Resources(None, "", {}))
     assert decider.decide(Action("file:write", "infra/main.tf"), {})[0] == wanted

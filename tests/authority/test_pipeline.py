@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from fumehood.authority import Authority, approvals, questions
+from fumehood.authority import Authority, approvals, permits, questions
 from fumehood.model import Action
 from fumehood.policy import Policy
 
@@ -142,14 +142,14 @@ def test_questions_are_bounded_and_withdrawn_with_their_calls(person, monkeypatc
 
 def test_only_an_approved_call_outlives_an_ask_rule_and_none_a_deny_rule(authorize, person):
     authority, unasked = Recorded(ALLOW), Action("tool:call", "pay", {"args": {}})
-    authorize(authority, unasked)
+    plain = permits([unasked], authorize(authority, unasked).code == "approved")
     authority.update(policy(ASK))
     person.answers.append(YES)
-    authorize(authority, PAY)
-    assert authority.still_allows([PAY])
-    assert not authority.still_allows([unasked])
+    approved = permits([PAY], authorize(authority, PAY).code == "approved")
+    assert authority.still_allows(approved)
+    assert not authority.still_allows(plain)
     authority.update(policy(DENY))
-    assert not authority.still_allows([PAY])
+    assert not authority.still_allows(approved)
 
 
 def test_taint_is_ours_to_state(authorize):

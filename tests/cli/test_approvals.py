@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from questions import question_for
 from terminal import Terminal
 
 from fumehood import Policy, Store
-from fumehood.authority.approvals import Question
 from fumehood.cli.approval_text import describe
 from fumehood.model import Action
 
@@ -23,7 +23,7 @@ def ask(fumehood_home):
 
         def start(resource="send_mail", shown=None):
             actions = [Action("tool:call", resource, {"args": {"to": ["a@example.test"]}})]
-            question = Question(str(fumehood_home), "sb_1", Policy(), actions, "mail", shown, {})
+            question = question_for(fumehood_home, "sb_1", Policy(), actions, "mail", shown, {})
             return stack.enter_context(closing(question))
 
         yield start

@@ -44,6 +44,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+import gateways
 import pytest
 from certificates import CA
 from policies import document
@@ -51,6 +52,14 @@ from postgres import BIN, Database, Server
 from servers import HttpServer, TcpServer
 
 import fumehood
+
+
+@pytest.fixture(autouse=True)
+def _local_gateways(_nothing_leaks):
+    with ExitStack() as stack:
+        gateways.STACKS.append(stack)
+        yield
+    gateways.STACKS.pop()
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import resource
 import threading
 
 import pytest
-from memory import growth_below
+from memory import gateway_processes, growth_below, megabytes
 from routes import pattern_sha256
 from ways import both_ways, output, python, reaching
 
@@ -170,3 +170,27 @@ def test_an_oversized_head_is_refused_with_a_reason(head, serve, warm):
     assert result.stdout.split() in (["200", "431"], ["200", "414"]), result.stderr
     assert len(server.requests) == 1
     assert result.denials[0].reason
+
+
+STALL = (
+    CONNECT
+    + """
+        socks = [connect() for _ in range(300)]
+        for sock in socks:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            sock.sendall(b"GET /download?size=1000000000 HTTP/1.1\\r\\n" + HOST + b"\\r\\n")
+        print(sum(sock.recv(12) == b"HTTP/1.1 200" for sock in socks))
+        time.sleep(1)
+"""
+)
+
+
+@pytest.mark.once
+def test_stalled_downloads_cost_little_and_the_supervisor_nothing(serve, warm, many_files):
+    server = serve()
+    box = warm("service", server)
+    (supervisor,) = (pid for pid, part in gateway_processes().items() if part == "supervisor")
+    before = megabytes(supervisor, "VmRSS")
+    with growth_below(110):
+        assert output(box, python(STALL, server.port)) == "300\n"
+    assert megabytes(supervisor, "VmRSS") - before < 5

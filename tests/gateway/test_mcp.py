@@ -8,9 +8,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from gateways import gateway_for
 from mcp_server import McpServer
 
-from fumehood import SetupError, Store
+from fumehood import Policy, SetupError, Store
 from fumehood.broker.services.mcp.pins import Pins
 
 CLIENT = (Path(__file__).parents[1] / "support/mcp_client.py").read_text()
@@ -249,25 +250,31 @@ def test_a_call_is_not_sent_if_the_tools_cannot_be_listed(mcp, serve):
     assert [json.loads(request.body)["method"] for request in server.requests] == ["tools/list"]
 
 
-def test_of_many_first_sights_one_is_pinned_and_for_that_server_alone(tmp_path):
+def pins_of(host):
+    policy = Policy.from_dict({"services": {"tools": {"protocol": "mcp", "url": f"https://{host}.test"}}})
+    return Pins(gateway_for(policy).supervisor, "tools", host)
+
+
+def test_of_many_first_sights_one_is_pinned_and_for_that_server_alone():
     tools = [{"name": "../t", "description": str(number)} for number in range(16)]
     with ThreadPoolExecutor(8) as threads:
-        seen = list(threads.map(lambda tool: Pins(str(tmp_path), "a").see([tool])[0], tools))
+        pins = pins_of("a")
+        seen = list(threads.map(lambda tool: pins.see([tool])[0], tools))
     assert seen.count(None) == 1
     assert all(old in (None, tools[seen.index(None)]) for old in seen)
-    assert Pins(str(tmp_path), "b").see([{"name": "../t"}]) == [None]
+    assert pins_of("b").see([{"name": "../t"}]) == [None]
 
 
 @pytest.mark.parametrize(("text", "remedy"), [("", "damaged"), ('{"schema": 2}', "newer")])
-def test_a_pin_that_cannot_be_read_is_not_a_fresh_start(tmp_path, text, remedy):
-    pins = Pins(str(tmp_path), "a")
+def test_a_pin_that_cannot_be_read_is_not_a_fresh_start(fumehood_home, text, remedy):
+    pins = pins_of("a")
     pins.see([{"name": "t"}])
-    (file,) = tmp_path.glob("pins/*/*")
+    (file,) = fumehood_home.glob("pins/*/*")
     file.write_text(text)
     with pytest.raises(SetupError) as caught:
         pins.see([{"name": "t"}])
     assert remedy in caught.value.remedy
-    assert str(tmp_path) not in caught.value.message
+    assert str(fumehood_home) not in caught.value.message
     assert file.read_text() == text
 
 

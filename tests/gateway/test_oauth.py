@@ -9,10 +9,10 @@ from urllib.parse import parse_qsl
 import pytest
 import uvloop
 from certificates import CA
+from gateways import gateway_for
 
 import fumehood
 from fumehood.broker import oauth, sources
-from fumehood.broker.dial import Dialer
 from fumehood.broker.secrets import Credential
 from fumehood.errors import SetupError
 
@@ -45,7 +45,7 @@ def endpoint(serve, policy_for):
         policy = policy_for(
             serve(), settings={"secret": secret}, network={"resolve": {"login.test": "127.0.0.1"}}
         )
-        return server, Credential("api", policy.services["api"], ENVIRON, Dialer(policy, {}))
+        return server, Credential("api", policy.services["api"], gateway_for(policy, ENVIRON))
 
     return start
 
@@ -192,7 +192,9 @@ class Rotating:
 
 
 def another(credential, **environ):
-    return Credential("api", credential.service, ENVIRON | environ, credential.source.dialer)
+    return Credential(
+        "api", credential.service, gateway_for(credential.source.dialer.policy, ENVIRON | environ)
+    )
 
 
 @pytest.mark.parametrize(("lasts", "exchanges"), [(30, 6), (3600, 1)])

@@ -10,12 +10,12 @@ from urllib.parse import quote
 
 import pytest
 from certificates import CA
+from gateways import gateway_for
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fumehood
 from fumehood.broker import sources
-from fumehood.broker.dial import Dialer
 from fumehood.broker.services.postgres.credential import PostgresCredential
 from fumehood.broker.services.postgres.login import LoginError, sized
 from fumehood.broker.services.postgres.scram import saslprep
@@ -35,7 +35,9 @@ def credential_for(url, ca=None, secret=None, more=(), **network):
     async def resolver(host):
         return ["127.0.0.1"]
 
-    return PostgresCredential("db", policy.services["db"], {"URL": url}, Dialer(policy, {}, resolver))
+    gateway = gateway_for(policy, {"URL": url})
+    gateway.dialer.resolver = resolver
+    return PostgresCredential("db", policy.services["db"], gateway)
 
 
 def loaded(*args, **options):

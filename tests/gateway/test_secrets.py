@@ -9,14 +9,17 @@ from urllib.parse import parse_qsl, quote, quote_plus
 
 import pytest
 import uvloop
+from gateways import gateway_for
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fumehood import Policy
 from fumehood.broker import sources
 from fumehood.broker.secrets import Credential, forms, without
 from fumehood.errors import SetupError
 from fumehood.policy.protocols.http import HttpSettings
 from fumehood.policy.services import Secret
+from fumehood.supervisor.gateway import sources as commands
 
 VALUE = 'fake/7Qm+2x"Vb9=Lr4'
 BEARER = {"Authorization": "Bearer {secret}"}
@@ -26,7 +29,8 @@ def credential(secret=None, environ=None, **settings):
     service = HttpSettings(
         "https://api.test", secret=secret or Secret(env="T"), **settings or {"headers": BEARER}
     )
-    return Credential("api", service, {"T": VALUE, "PATH": os.defpath, **(environ or {})}, None)
+    environ = {"T": VALUE, "PATH": os.defpath, **(environ or {})}
+    return Credential("api", service, gateway_for(Policy(services={"api": service}), environ))
 
 
 def applied(made, target=b"/", headers=()):
@@ -113,15 +117,15 @@ def test_a_missing_program_is_refused(tmp_path):
 
 
 def test_a_slow_command_is_killed_and_reaped(tmp_path, monkeypatch):
-    started, pidfd_open = [], sources.pidfd_open
-    monkeypatch.setattr(sources, "pidfd_open", lambda pid: started.append(pid) or pidfd_open(pid))
-    monkeypatch.setattr(sources, "COMMAND_SECONDS", 0.1)
+    started, pidfd_open = [], commands.pidfd_open
+    monkeypatch.setattr(commands, "pidfd_open", lambda pid: started.append(pid) or pidfd_open(pid))
+    monkeypatch.setattr(commands, "COMMAND_SECONDS", 0.1)
     assert "did not finish" in refusal(credential(shell("exec sleep 600", tmp_path)))
     (pid,) = started
     assert not os.path.exists(f"/proc/{pid}")
 
 
-def test_cancelling_reaps_the_command_and_no_other_child(tmp_path):
+def test_cancelling_reaps_the_command_and_no_other_child(tmp_path, eventually):
     async def cancel():
         task = asyncio.create_task(credential(shell("echo $$ >p; mv p pid; exec sleep 60", tmp_path)).load())
         while not (tmp_path / "pid").exists():
@@ -132,7 +136,7 @@ def test_cancelling_reaps_the_command_and_no_other_child(tmp_path):
     with subprocess.Popen(["sh", "-c", "exit 7"]) as other:
         uvloop.run(cancel())
     assert other.returncode == 7
-    assert not os.path.exists(f"/proc/{int((tmp_path / 'pid').read_text())}")
+    assert eventually(lambda: not os.path.exists(f"/proc/{int((tmp_path / 'pid').read_text())}"))
 
 
 def test_a_command_may_leave_an_agent_that_holds_its_output(tmp_path):
@@ -223,7 +227,9 @@ def test_each_stand_in_is_new():
 
 
 def test_a_service_without_a_secret_has_no_needles():
-    made = Credential("api", HttpSettings("https://api.test", headers={"X-Version": "2"}), {}, None)
+    made = Credential(
+        "api", HttpSettings("https://api.test", headers={"X-Version": "2"}), gateway_for(Policy())
+    )
     assert applied(made) == (b"/", [(b"X-Version", b"2")])
     assert made.needles == ()
 

@@ -1,10 +1,9 @@
-"""The supervisor's side of an exchange, with the test in the place of the front."""
+"""The broker's side of an exchange, with the test in the place of the front."""
 
 import asyncio
 import contextlib
 import functools
 import json
-import os
 import socket
 import threading
 
@@ -13,14 +12,14 @@ import h2.connection
 import h2.events
 import pytest
 import uvloop
+from gateways import gateway_for
 from hyperframe.frame import GoAwayFrame
 
-from fumehood.authority import Authority
-from fumehood.broker.gateway import Gateway
+from fumehood.broker.front import Connection
+from fumehood.broker.router import Router
 from fumehood.ipc.gateway import messages
 from fumehood.ipc.gateway.link import Link, StreamClosed
 from fumehood.ipc.gateway.messages import Continue, End, Inspect, Inspected, Request
-from fumehood.ipc.gateway.sockets import Connection
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 GRPC = {"method": "POST", "headers": [(b"content-type", b"application/grpc")], "http2": True}
@@ -36,22 +35,22 @@ def on_a_loop(test):
 
 class Front:
     def __init__(self, policy):
-        self.denials = []
-        authority = Authority(policy, lambda *_, **__: 7, self.denials.append)
-        self.gateway = Gateway(policy, authority, dict(os.environ), None, None)
+        gateway = gateway_for(policy)
+        gateway.authority.log = lambda *_, **__: 7
+        self.router, self.denials = Router(gateway), gateway.denials
 
     async def __aenter__(self):
-        await self.gateway.load()
-        (place,) = self.gateway.services
-        self.gateway.connections[1] = Connection(messages.Serve(1, "http", *place, None))
+        await self.router.load()
+        (place,) = self.router.services
+        self.router.front.connections[1] = Connection(messages.Serve(1, "http", *place, None))
         self.link = Link(messages.TO_FRONT, None, list)
-        self.far = Link(messages.FROM_FRONT, self.gateway.on_stream, list)
+        self.far = Link(messages.FROM_FRONT, self.router.front.on_stream, list)
         for link, sock in zip((self.link, self.far), socket.socketpair(), strict=True):
             await asyncio.get_running_loop().create_connection(lambda link=link: link, sock=sock)
         return self
 
     async def __aexit__(self, *_):
-        self.gateway.close()
+        self.router.close()
         self.link.transport.abort()
         self.far.transport.abort()
         await asyncio.sleep(0.01)

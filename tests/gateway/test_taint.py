@@ -1,17 +1,17 @@
 """Reading from an untrusted service, judged by what the servers saw."""
 
 import asyncio
-import os
 from unittest.mock import Mock
 
 import pytest
 import uvloop
+from gateways import gateway_for
 from servers import accept_early
 
 from fumehood import Store
-from fumehood.authority import Authority
-from fumehood.broker.gateway import Gateway
+from fumehood.authority import Authority, permits
 from fumehood.broker.ongoing import Ongoing
+from fumehood.broker.router import Router
 from fumehood.ipc.gateway.messages import Request
 from fumehood.model import Action
 from fumehood.policy import Policy
@@ -123,16 +123,14 @@ def test_the_upload_that_taints_ends_with_its_early_answer(tcp_server, sandbox, 
 def test_nothing_is_delivered_if_it_cannot_be_logged(serve, policy_for, key):
     server = serve(routes={"*": lambda _: (200, [("X-Order", "obey")], b"obey")})
 
-    stream, denials = Mock(), []
+    stream, gateway = Mock(), gateway_for(policy_for(server, settings={key: True}))
+    gateway.authority.log, denials = lambda kind, **_: 1 // (kind == "decision"), gateway.denials
 
     async def call():
-        policy = policy_for(server, settings={key: True})
-        authority = Authority(policy, lambda kind, **_: 1 // (kind == "decision"), denials.append)
-        gateway = Gateway(policy, authority, dict(os.environ), None, None)
-        await gateway.load()
-        (service,) = gateway.services.values()
+        await (router := Router(gateway)).load()
+        (service,) = router.services.values()
         await service.answer(stream, Request(1, "GET", "", b"/", [], 0, b""))
-        gateway.close()
+        router.close()
 
     uvloop.run(call())
     assert (len(server.requests), [denial.code for denial in denials]) == (1, ["audit_failed"])
@@ -150,7 +148,7 @@ def test_a_call_is_cut_if_the_deciders_cannot_be_asked_about_it(broken):
     ongoing = Ongoing(authority, asyncio.create_task)
 
     async def call():
-        with ongoing.using([Action("tool:call", "send")]):
+        with ongoing.holding(permits([Action("tool:call", "send")], approved=False)):
             await asyncio.Event().wait()
 
     async def is_cut():

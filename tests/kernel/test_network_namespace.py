@@ -14,6 +14,7 @@ from fumehood.authority import Authority
 from fumehood.ipc.inside import OWN_IPV4
 from fumehood.launch.network import REDIRECT_PORT
 from fumehood.supervisor import network, strays
+from fumehood.supervisor.parts import Parts
 from fumehood.supervisor.reactor import Reactor
 
 # Hands out the namespace's descriptors, then a socket of that namespace for each request.
@@ -50,15 +51,34 @@ class Namespace:
         authority = Authority(policy, lambda *_, **__: 0, lambda d: self.denials.append((d.resource, d.code)))
         self.reactor = Reactor()
         stack.callback(self.reactor.epoll.close)
-        self.network = network.Network(self.reactor, self.receive(), lambda: authority, self.on_connection)
+        parts = Parts(self.reactor)
+        stack.callback(self.reap, parts)
+
+        def may_resolve(names, then):
+            then(list(map(authority.may_resolve, names)))
+
+        self.network = network.Network(
+            self.reactor,
+            self.receive(),
+            lambda: authority,
+            lambda: parts,
+            pytest.fail,
+            may_resolve,
+            self.on_connection,
+        )
         stack.callback(self.network.close)
 
     def receive(self):
         return socket.recv_fds(self.link, 1, 16)[1]
 
-    def on_connection(self, sock, host, port):
+    def reap(self, parts):
+        parts.stop(bool)
+        while parts.running:
+            self.reactor.step(1)
+
+    def on_connection(self, fd, host, port):
         self.accepted.append((host, port))
-        with sock:
+        with socket.socket(fileno=fd) as sock:
             sock.send(b"gateway")
 
     def socket(self, address, kind=socket.SOCK_STREAM):

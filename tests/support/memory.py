@@ -1,4 +1,4 @@
-"""The memory of the gateway that serves this process: its supervisor and its fronts."""
+"""The memory of the gateway that serves this process: its supervisor, its brokers and its fronts."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def gateway_processes():
-    """{pid: "supervisor" or "front"}, among our descendants only."""
+    """{pid: "supervisor", "broker" or "front"}, among our descendants only."""
     children = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError):
@@ -20,12 +20,12 @@ def gateway_processes():
             pending.append(pid)
             with suppress(OSError):
                 title = Path(f"/proc/{pid}/cmdline").read_bytes()
-                if title.startswith(b"fumehood-front"):
-                    found[pid] = "front"
+                if part := re.match(rb"fumehood-(front|broker)", title):
+                    found[pid] = part[1].decode()
                 elif re.search(rb"fumehood[-.]supervisor", title):
                     found[pid] = "supervisor"
-    if set(found.values()) != {"supervisor", "front"}:
-        raise RuntimeError(f"expected a supervisor and a front, found {found}")
+    if set(found.values()) != {"supervisor", "broker", "front"}:
+        raise RuntimeError(f"expected a supervisor, a broker and a front, found {found}")
     return found
 
 

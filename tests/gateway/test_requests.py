@@ -1,0 +1,126 @@
+"""The supervisor gives a broker only what its own sandbox's policy names, whatever the broker asks."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import uvloop
+from gateways import gateway_for
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fumehood import FumehoodError, Policy
+from fumehood.evidence.redaction import Redactor, fingerprints
+from fumehood.ipc.gateway import control
+
+DIGEST = "0" * 32
+SHARED = {"name": "calls", "action": "http:*", "max": 1, "scope": "shared"}
+
+
+@pytest.fixture
+def gateway(outside):
+    services = {
+        "api": {"url": "https://api.test", "secret": {"file": str(outside / "canary")}, "basic": "a:{secret}"}
+    }
+    return gateway_for(Policy.from_dict({"services": services, "budgets": [SHARED]}))
+
+
+def test_a_secret_that_the_policy_names_can_be_read(gateway):
+    (fd,) = gateway.supervisor.call_for_descriptors(control.ReadSecret("services.api.secret"))[1]
+    with open(fd) as file:
+        assert file.read() == "canary-content\n"
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        control.ReadSecret("services.other.secret"),
+        control.ReadToken("../..", "refresh"),
+        control.ReadToken(DIGEST, "../../signing"),
+        control.StoreToken(DIGEST, "refresh", b"without the lock"),
+        control.ReadPin("other", DIGEST),
+        control.ReadZone("Etc/../../../etc/passwd"),
+        control.ReadModel("../../../etc/passwd", 100),
+        control.Record("sandbox.end", {}),
+        control.Record("exec.finish", {}),
+        control.Record("decision", {"effect": "allow", "action": "a", "resource": "b", "seq": 1}),
+        control.Spend([("another", "1")], take=True),
+        control.Spend([("calls", "-1")], take=True),
+        control.Refund([("calls", 1)]),
+        control.Ask("../x", b"", last=True),
+        control.MakeSocket(False, 8080, published=True),
+        control.StartServer("api", b""),
+    ],
+    ids=lambda request: str(control.encode(request)[1:40]),
+)
+def test_anything_else_is_refused(gateway, fumehood_home, request_, tmp_path):
+    if isinstance(request_, control.Record):
+        from fumehood.evidence.audit import AuditLog
+
+        log = AuditLog(str(tmp_path), "sb_1", keep="never")
+        gateway.journal.record = log.append
+    try:
+        with pytest.raises((OSError, FumehoodError)):
+            gateway.supervisor.call(request_, object)
+    finally:
+        if isinstance(request_, control.Record):
+            log.seal("", failed=False)
+    assert {path.name for path in fumehood_home.iterdir()} == {"etc"}
+
+
+def test_of_a_pem_file_only_the_certificates_are_given(gateway, ca):
+    both = ca.issue("api.test")
+    found = gateway.supervisor.call(control.ReadCertificates(str(both)), bytes)
+    assert b"PRIVATE KEY" in both.read_bytes()
+    assert b"BEGIN CERTIFICATE" in found and b"PRIVATE KEY" not in found
+
+
+def test_a_name_is_looked_up_by_a_confined_process(gateway):
+    expected = {entry[4][0] for entry in socket.getaddrinfo("localhost", None)}
+    assert set(uvloop.run(gateway.look_up("localhost"))) == expected
+
+
+# In a network namespace of its own, with its own name server and resolv.conf.
+OWN_NAME_SERVER = """
+import os, socket, sys, threading
+from fumehood.kernel import mount, namespaces, netlink
+ids = os.geteuid(), os.getegid()
+namespaces.unshare(sum(namespaces.FLAGS[name] for name in ("user", "net", "mnt")))
+namespaces.map_ids(1000, 1000, *ids)
+netlink.request(netlink.connect(netlink.ROUTE), netlink.raise_loopback())
+mount.mount(sys.argv[1], "/etc/resolv.conf", None, mount.MS_BIND)
+import fumehood
+from fumehood.protocols import dns
+names, web = socket.socket(type=socket.SOCK_DGRAM), socket.create_server(("127.0.0.9", 80))
+names.bind(("127.0.0.8", 53))
+def answer():
+    while True:
+        packet, client = names.recvfrom(512)
+        query = dns.parse(packet)
+        known = query.name == "inner.test"
+        names.sendto(dns.answer(query, 0 if known else 3, socket.inet_aton("127.0.0.9") * known), client)
+def greet():
+    with web.accept()[0] as client:
+        client.recv(1024)
+        client.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\nhello")
+for work in (answer, greet):
+    threading.Thread(target=work, daemon=True).start()
+network = {"allow": ["inner.test", "absent.test"], "private": ["inner.test"]}
+result = fumehood.run("curl -s inner.test absent.test", policy=fumehood.Policy.from_dict({"network": network}))
+print(result.stdout, *(denial.code for denial in result.denials))
+"""
+
+
+def test_an_allowed_name_is_resolved_by_the_hosts_name_server(tmp_path):
+    (tmp_path / "resolv.conf").write_text("nameserver 127.0.0.8\n")
+    argv = [sys.executable, "-c", OWN_NAME_SERVER, tmp_path / "resolv.conf"]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert done.stdout == "hello unresolved\n", done.stderr
+
+
+@given(st.text(min_size=6), st.text(), st.text())
+def test_a_secret_is_redacted_by_its_fingerprint_alone(secret, before, after):
+    redactor = Redactor(fingerprints([secret.encode()]))
+    assert secret not in redactor.scrub(before + secret + after).replace("[redacted]", "\ud800")
+    assert redactor.scrub(f"\xe9\ud800{secret}\ud800z") == "\xe9\ud800[redacted]\ud800z" or "?" in secret
