@@ -15,7 +15,7 @@ from soak.caller import OWN_BUDGET
 from soak.processes import Process, descendants, reap_orphans
 from soak.service import Call
 
-LASTING = ("caller", "supervisor", "launcher", "fork server")
+LASTING = ("caller", "supervisor", "launcher", "fork server", "front fork server", "DNS fork server")
 AT_REST = Counter((*LASTING, "init"))  # the init is the next launch's, made ahead
 SETTLE_SECONDS = 20
 # The caller keeps up to four idle connections to its supervisor, and a spare init may have been dropped.

@@ -8,7 +8,16 @@ from soak.disk import Disk
 from soak.processes import descendants
 
 # Cards in a deck. The rare ones take every running sandbox with them.
-DECK = {"init": 8, "front": 8, "fork server": 3, "full disk": 1, "launcher": 1, "supervisor": 1}
+DECK = {
+    "init": 8,
+    "front": 8,
+    "broker": 4,
+    "front fork server": 2,
+    "fork server": 3,
+    "full disk": 1,
+    "launcher": 1,
+    "supervisor": 1,
+}
 FULL_SECONDS = 2
 
 

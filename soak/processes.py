@@ -11,7 +11,9 @@ from fumehood.kernel.pidfd import pidfd_open, pidfd_send_signal
 
 TITLES = {
     b"fumehood-launcher": "launcher",
-    b"fumehood-forker": "fork server",
+    b"fumehood-forker brokers": "fork server",
+    b"fumehood-forker fronts": "front fork server",
+    b"fumehood-forker names": "DNS fork server",
     b"fumehood-front": "front",
     b"fumehood-broker": "broker",
     b"fumehood-dns": "DNS parser",

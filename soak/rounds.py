@@ -16,7 +16,11 @@ from soak.processes import descendants
 from soak.service import start_service
 
 # Who is spared until which share of the rounds, so that a slow leak has time to show.
-SPARED = ((0.3, ("supervisor", "launcher", "fork server")), (0.6, ("supervisor",)), (1.0, ()))
+SPARED = (
+    (0.3, ("supervisor", "launcher", "fork server", "front fork server")),
+    (0.6, ("supervisor",)),
+    (1.0, ()),
+)
 LOG_BYTES = 32 * 1024  # over twice what one sandbox writes
 LEAST_WORKED = 0.25
 REST_SECONDS = 1.5  # an idle supervisor gives memory back after half a second

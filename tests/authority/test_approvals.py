@@ -14,7 +14,7 @@ import pytest
 from questions import question_for
 
 from fumehood import FumehoodError, Policy, PolicyError, Store
-from fumehood.authority import approvals, notify, pending
+from fumehood.authority import notify, pending
 from fumehood.authority.pending import Answer
 from fumehood.authority.responder import Responder
 from fumehood.model import Action
@@ -129,7 +129,7 @@ def test_a_newer_format_is_refused(ask, fumehood_home):
 
 def test_an_ambiguous_prefix_answers_nothing(ask, monkeypatch):
     ids = iter(["ap_aa1", "ap_aa2"])
-    monkeypatch.setattr(approvals, "new_id", lambda _: next(ids))
+    monkeypatch.setattr("questions.new_id", lambda _: next(ids))
     questions = ask(), ask()
     with pytest.raises(FumehoodError, match="ambiguous"):
         Store().approve("ap_aa")

@@ -1,9 +1,10 @@
 import asyncio
 import threading
 
+import msgspec
 import pytest
 
-from fumehood.authority import Authority, approvals, permits, questions
+from fumehood.authority import Authority, approvals, pending, permits, questions
 from fumehood.model import Action
 from fumehood.policy import Policy
 
@@ -59,8 +60,9 @@ def person(monkeypatch):
     class Question:
         answers, asked, open = [], [], set()
 
-        def __init__(self, state, owner, policy, actions, rule, shown, environ):
-            self.id, self.actions, self.shown = f"ap_{len(self.asked)}", actions, shown
+        def __init__(self, state, owner, settings, id, line, environ):
+            request = msgspec.json.decode(line, type=pending.Request)
+            self.id, self.actions, self.shown = f"ap_{len(self.asked)}", request.actions, request.shown
             self.asked.append(self)
             self.open.add(self)
 

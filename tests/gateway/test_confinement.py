@@ -143,7 +143,7 @@ def test_killing_the_broker_ends_the_sandbox_with_a_sealed_log(front, box, serve
     result = waiting.wait()
     assert result.exit_code != 0 and "the gateway's broker has ended" in result.warnings[-1]
     box.close()
-    assert cli("verify", box.id).returncode == 0
+    assert cli("verify", result.audit_log).returncode == 0
     assert server.targets == ["/headers"]
 
 

@@ -88,7 +88,7 @@ from fumehood.kernel import mount, namespaces, netlink
 ids = os.geteuid(), os.getegid()
 namespaces.unshare(sum(namespaces.FLAGS[name] for name in ("user", "net", "mnt")))
 namespaces.map_ids(1000, 1000, *ids)
-netlink.request(netlink.connect(netlink.ROUTE), netlink.raise_loopback())
+netlink.request(netlink.connect(netlink.ROUTE), netlink.set_loopback_up())
 mount.mount(sys.argv[1], "/etc/resolv.conf", None, mount.MS_BIND)
 import fumehood
 from fumehood.protocols import dns

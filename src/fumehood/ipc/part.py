@@ -51,11 +51,11 @@ def main() -> None:
     """The fork server. A request names a module, whose `preload` runs here and whose `main` in a child."""
     reader, title = forkserver.begin(), Title()
     prctl(PR_SET_CHILD_SUBREAPER, 1)  # a part's first process exits once it has made the namespaces
-    title.set(b"fumehood-forker")
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     for payload, fds in forkserver.requests(reader):
-        name, arguments = marshal.loads(payload)
+        label, name, arguments = marshal.loads(payload)
+        title.set(b"fumehood-forker " + label)
         try:
             __import__(name)
             sys.modules[name].preload(*arguments)

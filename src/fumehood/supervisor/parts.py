@@ -33,6 +33,10 @@ class Kind(NamedTuple):
     namespaces: tuple[str, ...] = ALL  # those that must be its own
     filters: int = 1
 
+    def request(self, arguments: Sequence[Any]) -> bytes:
+        label = "names" if self.server is _SMALL else f"{self.name}s"
+        return marshal.dumps((label.encode(), self.module, tuple(arguments)))
+
 
 # Each fork server loads only what its own parts need.
 _SMALL, _FRONTS, _BROKERS = (ForkServer("ipc.part", site=site) for site in (False, True, True))
@@ -75,7 +79,7 @@ class Part(NamedTuple):
 def preload(kind: Kind, *arguments: Any) -> None:
     """Has the fork server load its code now, so that a later start is quick."""
     with _sending, contextlib.suppress(OSError):
-        kind.server.send(marshal.dumps((kind.module, arguments)))
+        kind.server.send(kind.request(arguments))
 
 
 def start(kind: Kind, arguments: Sequence[Any] = (), setup: bytes = b"", fds: Sequence[int] = ()) -> Part:
@@ -84,7 +88,7 @@ def start(kind: Kind, arguments: Sequence[Any] = (), setup: bytes = b"", fds: Se
     for _ in range(ATTEMPTS):
         try:
             with _sending:
-                sock = kind.server.fork(marshal.dumps((kind.module, tuple(arguments))))
+                sock = kind.server.fork(kind.request(arguments))
             return _greet(kind, sock, setup, fds)
         except (EOFError, ConnectionError, ProcessLookupError, FileNotFoundError):
             continue
