@@ -107,7 +107,8 @@ def greet():
 for work in (answer, greet):
     threading.Thread(target=work, daemon=True).start()
 network = {"allow": ["inner.test", "absent.test"], "private": ["inner.test"]}
-result = fumehood.run("curl -s inner.test absent.test", policy=fumehood.Policy.from_dict({"network": network}))
+policy = fumehood.Policy.from_dict({"network": network})
+result = fumehood.run("curl -s inner.test absent.test", policy=policy)
 print(result.stdout, *(denial.code for denial in result.denials))
 """
 

@@ -1,4 +1,4 @@
-"""A broker's code in the test's own process, unconfined, with the supervisor's real table of requests behind it."""
+"""A broker's code in the test's own process, with the supervisor's real table of requests behind it."""
 
 import os
 import socket
