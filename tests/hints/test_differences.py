@@ -87,6 +87,6 @@ def test_the_same_words_in_other_uses_bring_no_hint():
 
 def test_most_commands_are_not_searched(home):
     npm = [b"sh", b"-c", b"cd web&&/usr/bin/npm test"]
-    assert not has_signs(npm, b"3 passed in /home/sandbox\n", os.environ)
+    assert not has_signs(npm, b"3 passed in /home/sandbox\n", os.environ, ())
     (home / ".npmrc").touch()
-    assert has_signs(npm, b"", os.environ) and not has_signs([b"make"], b"", os.environ)
+    assert has_signs(npm, b"", os.environ, ()) and not has_signs([b"make"], b"", os.environ, ())

@@ -8,7 +8,7 @@ import pytest
 
 CURL = "curl -sS --max-time 30"
 PUBLISHED = """
-{fumehood} run --publish 8000 --timeout 60s -- /usr/bin/python3 -m http.server --bind 127.0.0.1 8000 &
+{fumehood} run --publish 8000 --timeout 60s -- /usr/bin/python3 -m http.server --bind 127.0.0.1 8000 >&2 &
 until curl -sf http://127.0.0.1:8000/page || ! kill -0 $!; do sleep 0.05; done
 kill $!; wait
 """

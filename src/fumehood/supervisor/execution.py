@@ -112,11 +112,11 @@ class Execution:
         self.cause = cause
         if self.timer:
             self.timer.cancel()
+        if self.wait:  # first, while the processes that it names are still there
+            self.wait.end()
         self.box.tell_init("stop", self.serial)
         grace = GRACE_SECONDS + GRACE_EACH * (len(self.box.executions) - 1)
         self.timer = self.box.reactor.later(grace, self.check_stopped)
-        if self.wait:
-            self.wait.end()
 
     def check_stopped(self) -> None:
         """The workload can starve init, which shares its limits. So the deadline does not rest on init."""
