@@ -17,17 +17,17 @@ MAX_TOKENS = 1_000_000  # each can take 700 bytes as a tree
 MIN_ROWS = 1024  # bytes of constant rows that are worth leaving out
 SYNTAX_ERROR = "42601"
 
-_STRING = rb"'(?:[^']++|'')*+'|e'(?:[^'\\]++|''|\\.)*+'"
+_STRING = rb"'(?:[^']++|''|(?!))*+'|e'(?:[^'\\]++|''|\\.|(?!))*+'"
 _CONSTANT = rb"-?\d++(?:\.\d*+)?(?:e[+-]?\d++)?|%s|null|true|false|default|\$\d++" % _STRING
 _VALUE = rb"[ \t\r\n]*+(?:%s)(?:::[a-z_]\w*+(?:\[\])?)?[ \t\r\n]*+" % _CONSTANT
 _TOKEN = re.compile(
-    rb"""(?P<rows>(?:,[ \t\r\n]*+\(%s(?:,%s)*+\)[ \t\r\n]*+)++)
+    rb"""(?P<rows>(?:,[ \t\r\n]*+\(%s(?:,%s|(?!))*+\)[ \t\r\n]*+|(?!))++)
     | (?P<comma>[,;]) | (?P<open>[(\[]) | (?P<close>[)\]])
     | --[^\r\n]*+ | (?P<comment>/\*) | '[^']*+' | "[^"]*+"
-    | e'(?:[^'\\]++|\\.|'(?:\s|--[^\r\n]*+)*+')*+'  # it may go on in the next line
+    | e'(?:[^'\\]++|\\.|'(?:\s|--[^\r\n]*+|(?!))*+'|(?!))*+'  # it may go on in the next line
     | (?P<dollar>\$(?:[a-z_\x80-\xff][\w\x80-\xff]*+)?\$)
     | (?P<word>[a-z_\x80-\xff][\w$\x80-\xff]*+) | \d++
-    | (?P<operator>::|(?:(?!--|/\*)[-+*/<>=~!@\#%%^&|`?])++)"""
+    | (?P<operator>::|(?:(?!--|/\*)[-+*/<>=~!@\#%%^&|`?]|(?!))++)"""
     % (_VALUE, _VALUE),
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
