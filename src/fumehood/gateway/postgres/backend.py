@@ -43,8 +43,10 @@ class Backend(asyncio.Protocol):
         stream: Stream,
         on_setting: Callable[[str, str], None],
         on_ready: Callable[[], None],
+        on_error: Callable[[bytes], bytes],
     ) -> None:
         self.server, self.stream, self.on_setting, self.on_ready = server, stream, on_setting, on_ready
+        self.on_error = on_error  # gives what the client may see of an ErrorResponse
         self.sent: deque[Sent] = deque()
         self.unsent: list[bytes] = []
         self.buffer = bytearray()
@@ -139,6 +141,7 @@ class Backend(asyncio.Protocol):
             return sent.last + message
         if kind == b"E":
             self.failed()
+            message = self.on_error(message)
             if self.offset:
                 body = re.sub(rb"(?<=\0P)\d+", lambda at: b"%d" % (int(at[0]) + self.offset), message[5:])
                 message = wire.message(kind, body)

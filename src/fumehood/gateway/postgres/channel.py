@@ -18,7 +18,7 @@ BAD_SQL = b"denied by fumehood"  # a syntax error: it fails a transaction, and c
 class Channel:
     def __init__(self, judge: Judge, stream: Stream, upstream: Upstream) -> None:
         self.judge, self.stream, self.upstream = judge, stream, upstream
-        self.backend = Backend(upstream.wire, stream, self.on_setting, self.on_ready)
+        self.backend = Backend(upstream.wire, stream, self.on_setting, self.on_ready, self.on_error)
         self.steps: deque[Any] = deque()
         self.buffer = bytearray()
         self.held = 0
@@ -29,6 +29,9 @@ class Channel:
         raise NotImplementedError
 
     def on_ready(self) -> None:
+        raise NotImplementedError
+
+    def on_error(self, message: bytes) -> bytes:
         raise NotImplementedError
 
     def hold(self, size: int) -> None:

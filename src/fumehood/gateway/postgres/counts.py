@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 # The counters include earlier transactions and savepoints that were rolled back, so only a difference
 # between two readings means anything. A table that was changed for good is still locked.
+# As in catalogue.py, no name or operator may be one that the client could have defined.
 READING = b"""
 WITH locks AS (
   SELECT relation AS oid, pg_catalog.bool_or(mode = 'AccessExclusiveLock') AS exclusive
@@ -18,13 +19,16 @@ WITH locks AS (
     pg_catalog.pg_stat_get_xact_tuples_updated(oid) AS u,
     pg_catalog.pg_stat_get_xact_tuples_deleted(oid) AS d
   FROM pg_catalog.pg_class c FULL JOIN locks USING (oid)
-  WHERE oid >= 16384 AND (relkind IS NULL OR relkind IN ('r', 'f'))
+  WHERE oid >= '16384' AND (relkind IS NULL OR relkind IN ('r', 'f'))
 )
-SELECT t.oid, nspname, relname, relkind, locked, rewritten, i, u, d
+SELECT t.oid, nspname::pg_catalog.text, relname::pg_catalog.text, relkind, locked, rewritten, i, u, d
 FROM tables t LEFT JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE locked OR i + u + d > 0
-UNION ALL SELECT pg_catalog.max(oid), NULL, NULL, '-', pg_catalog.current_setting('track_counts') = 'on',
-  NULL, 0, 0, 0 FROM pg_catalog.pg_class
+UNION ALL SELECT pg_catalog.max(oid), pg_catalog.current_setting('search_path')::pg_catalog.text, (
+    SELECT pg_catalog.string_agg(pg_catalog.md5(pg_catalog.concat(name, '/', statement)), ' ')
+    FROM pg_catalog.pg_cursors WHERE is_holdable AND creation_time >= pg_catalog.now()
+  ), '-', pg_catalog.current_setting('track_counts') = 'on', NULL, 0, 0, 0 FROM pg_catalog.pg_class
 """
+TABLES = b"SELECT oid FROM pg_catalog.pg_class WHERE relkind IN ('r', 'p', 'f') AND oid >= '16384'"
 
 
 class Table(NamedTuple):
@@ -49,6 +53,7 @@ class Counts:
         for oid, schema, name, kind, flag, rewritten, *counts in rows:
             if kind == "-":
                 self.newest, self.tracking = int(oid), flag == "t"
+                self.search_path, self.held_cursors = schema, set(name.split())
             else:
                 table = Table(schema, name, kind == "f", flag == "t", rewritten, tuple(map(int, counts)))
                 self.tables[int(oid)] = table
@@ -56,14 +61,19 @@ class Counts:
     def any_locked(self) -> bool:
         return any(table.locked for table in self.tables.values())
 
-    def since(self, earlier: "Counts", redefines: bool) -> Iterator[Change]:
-        """With `redefines`, the statement was allowed to alter and drop tables."""
+    def since(self, earlier: "Counts", redefines: bool, tables: set[int] | None) -> Iterator[Change]:
+        """With `redefines`, the statement was allowed to alter and drop tables.
+
+        Given the `tables` that there were before it, whatever else is gone was an index or the like.
+        """
         for oid, table in self.tables.items():
             before = earlier.tables.get(oid, table._replace(rewritten="", rows=(0, 0, 0)))
             rows = tuple(now - then for now, then in zip(table.rows, before.rows, strict=True))
             emptied = min(rows) < 0 or table.rewritten not in ("", before.rewritten)
             if not table.locked or (table.rewritten == "0" and (redefines or oid > earlier.newest)):
                 continue  # the second is a scratch table: made and dropped since the earlier reading
+            if not table.name and tables is not None and oid not in tables and oid <= earlier.newest:
+                continue
             if emptied and not redefines and oid <= earlier.newest:
                 yield Change(table, truncated=True, uncountable="was truncated, altered or dropped")
             elif table.foreign and not redefines:

@@ -3,17 +3,23 @@
 What it does without naming it needs no allow rule: that is the schema's doing, as with an audit trigger.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 
+from msgspec.structs import replace
+
+from fumehood.authority.wording import grant
+from fumehood.gateway.postgres.catalogue import Catalogue
 from fumehood.gateway.postgres.channel import Channel
-from fumehood.gateway.postgres.counts import READING, Change, Counts
+from fumehood.gateway.postgres.counts import READING, TABLES, Change, Counts
 from fumehood.gateway.postgres.guards import CHANGES, DDL, SELECT, TRUNCATE
-from fumehood.gateway.postgres.reach import Reach, key
+from fumehood.gateway.postgres.reach import Key, Reach, key, reading
 from fumehood.gateway.postgres.statements import Failure, Statement, denial
 from fumehood.model import Action
+from fumehood.protocols.postgres import wire
 
 UNKNOWN = {"columns": ["*"], "has_where": True}  # of a change that the text does not show
+QUOTES_ROW = (b"23", b"44")  # SQLSTATE classes: a violated constraint or check option, in its DETAIL
 Rows = tuple[list[Action], int]  # the same rows under each of their names, and how many they are
 
 
@@ -21,21 +27,48 @@ class Effects:
     def __init__(self, channel: Channel, ask: Callable[[list[Action], Statement], Awaitable[None]]) -> None:
         self.channel, self.judge, self.authority = channel, channel.judge, channel.judge.authority
         self.ask = ask
-        self.reach = Reach(channel)
+        self.catalogue = Catalogue(channel)
+        self.tables: set[int] | None = None  # all that there were before a schema change that runs code
         self.counts: Counts | None = None  # the last reading in this transaction
+        self.unread = False  # since then, a statement was parsed or planned, which can change rows too
+        self.hides_rows = False  # the transaction changes a table that may not be read in full
         self.in_call: dict[str, Decimal] = {}  # by budget, what the request's earlier statements took
 
     async def follow(self, statement: Statement, asks: bool) -> list[Action]:
         """Raises if a rule stops what lies behind the statement's names. Gives all that it reads."""
-        hidden = await self.reach.behind(statement)
-        await self.screen(hidden, statement, asks)
-        return [one for one in (*statement.actions, *statement.resumes, *hidden) if one.name == SELECT]
+        reach = await Reach(self.catalogue, statement).follow()
+        await self.screen(reach.hidden, statement, asks, reach.through)
+        self.guard_errors(reach.changed, named=False)
+        return [one for one in (*statement.actions, *statement.resumes, *reach.hidden) if one.name == SELECT]
 
-    async def screen(self, hidden: Sequence[Action], statement: Statement, asks: bool) -> None:
+    def guard_errors(self, changed: Iterable[str], named: bool) -> None:
+        """A constraint's error quotes the row, which only who may read all of the table should see."""
+        for where in () if self.hides_rows else changed:
+            decision = self.judge.ruling(reading(where, ["*"]))
+            self.hides_rows |= decision.effect != "allow" and (named or decision.code != "no_rule")
+
+    def without_row(self, error: bytes) -> bytes:
+        """The error names its table, which may lie behind a view or a cascade."""
+        fields = {one[:1]: one[1:] for one in error[5:].split(b"\0") if one}
+        if not fields.get(b"C", b"").startswith(QUOTES_ROW):
+            return error
+        where = self.catalogue.place(*(fields.get(key, b"").decode(errors="replace") for key in (b"s", b"t")))
+        if not self.hides_rows and self.judge.ruling(reading(where, ["*"])).effect == "allow":
+            return error
+        fields.pop(b"D", None)
+        return wire.message(b"E", b"".join(key + value + b"\0" for key, value in fields.items()) + b"\0")
+
+    async def screen(
+        self, hidden: Sequence[Action], statement: Statement, asks: bool, through: Mapping[Key, Action] = {}
+    ) -> None:
         authority, asking = self.authority, []
         for action in hidden:
             decision = self.judge.ruling(action)
             if decision.effect == "deny" and decision.code != "no_rule":
+                if window := through.get(key(action)):
+                    reason = f"{decision.reason}, which is reached through {window.resource}"
+                    remedy = f"to trust {window.resource} with what it reads, {grant(window)}"
+                    decision = replace(decision, reason=reason, remedy=remedy)
                 with authority.lock:
                     raise Failure(denial(authority.record(action, decision)))
             if decision.effect == "ask" and asks:
@@ -49,24 +82,35 @@ class Effects:
 
     async def start_counting(self) -> None:
         if self.counts is None:
-            self.counts = Counts(await self.channel.rows(READING))
+            await self.count()
 
-    async def changes(self, statement: Statement) -> list[Rows]:
+    async def count(self) -> Counts:
+        self.counts = Counts(await self.channel.rows(READING))
+        self.channel.on_setting("search_path", self.counts.search_path)
+        return self.counts
+
+    async def list_tables(self) -> None:
+        self.tables = {int(oid) for (oid,) in await self.channel.rows(TABLES)}
+
+    async def changes(self, statement: Statement, tag: bytes) -> list[Rows]:
         """What was changed since the last reading. Raises if a rule stops it, or it cannot be counted."""
         if (earlier := self.counts) is None:
             return []
-        self.counts = Counts(await self.channel.rows(READING))
+        counts, tables, self.tables = await self.count(), self.tables, None
+        self.unread = False
+        if len(counts.held_cursors - earlier.held_cursors) > statement.held:
+            raise self.late_code()
         found: list[Rows] = []
-        for change in self.counts.since(earlier, statement.redefines):
+        for change in counts.since(earlier, statement.redefines and tables is None, tables):
             if not change.table.name:
                 reason = (
                     "a table was dropped, or is newer than the transaction, so its rows cannot be counted"
                 )
                 raise self.judge.refusal("uncountable", reason, "drop it by name, or begin a new transaction")
-            where = self.reach.place(change.table.schema, change.table.name)
-            places = [where, *await self.reach.relatives(where, "parent")]
+            where = self.catalogue.place(change.table.schema, change.table.name)
+            places = [where, *await self.catalogue.relatives(where, "parent")]
             altered = change.truncated and any(
-                (one.name, one.resource) == (DDL, where) for one in statement.actions
+                one.name == DDL and one.resource in places for one in statement.actions
             )
             if change.uncountable and not altered:
                 await self.uncountable(change, places, statement)
@@ -74,13 +118,18 @@ class Effects:
                 named = [one for one in statement.actions if one.name == verb and one.resource in places]
                 # Through a view, a change is as narrow as the statement's own.
                 narrow = all(one.attributes["has_where"] for one in statement.actions if one.name == verb)
-                attributes = named[0].attributes if named else UNKNOWN | {"has_where": narrow}
+                shown = named and count > 0 and accounts_for(statement, tag, count)
+                attributes = named[0].attributes if shown else UNKNOWN | {"has_where": narrow}
                 if count > 0:
                     found.append((named + [Action(verb, place, attributes) for place in places], count))
         named_keys = set(map(key, statement.actions))
         hidden = {key(one): one for names, _ in found for one in names if key(one) not in named_keys}
         await self.screen(list(hidden.values()), statement, asks=True)
         return found
+
+    def late_code(self, about: Action | None = None) -> Failure:
+        reason = "a cursor WITH HOLD calls its functions at commit, where changes cannot be counted"
+        return self.judge.refusal("uncountable", reason, "declare it without HOLD", about)
 
     async def uncountable(self, change: Change, places: list[str], statement: Statement) -> None:
         """Raises if a rule or a budget needs to know what happened to this table."""
@@ -97,11 +146,11 @@ class Effects:
 
     async def pay(
         self, statement: Statement, tag: bytes = b"", reads: Sequence[Action] = (), returned: int = 0
-    ) -> None:
-        """Each budget is charged for each row once, by however many names it covers the row."""
-        changed = await self.changes(statement)
+    ) -> bool:
+        """Charges each budget for each row once, by however many names. Gives whether any changed."""
+        changed = await self.changes(statement, tag)
         if not self.authority.budgets:
-            return
+            return bool(changed)
         charged: dict[str, int] = {}
         actions = []
         for names, count in changed:
@@ -114,13 +163,20 @@ class Effects:
         if statement.countable and tag and (len(named) == 1 or not measured):
             most = max((count for _, count in changed), default=0)  # a suspended portal has no tag yet
             actions += self.share(named, rows_in(tag) if tag[:1] == b"C" else most, charged)
-        targets = {one.resource for one in named if one.name == "postgres:insert"}
-        if statement.kind == "copy_out" or (targets and any(one.resource not in targets for one in reads)):
-            returned = max(returned, rows_in(tag))  # a copy in another table could be read freely
+        if statement.kind == "copy_out":
+            returned = rows_in(tag)
+        # A copy in another table could be read freely. The counters leave out materialized views.
+        written = [(names, count) for names, count in changed if names[0].name != "postgres:delete"]
+        if not changed and [one.name for one in named] == ["postgres:insert"]:
+            written = [(named, rows_in(tag))]
+        for read in reads:
+            copied = sum(count for names, count in written if all(n.resource != read.resource for n in names))
+            returned = max(returned, copied)
         actions += self.share(reads, returned, charged)
         if actions:
             self.fit_call(actions, lambda summed: "rows" in summed)
             self.judge.expect(await self.authority.spend(actions, "rows"))
+        return bool(changed)
 
     def share(self, names: Sequence[Action], count: int, charged: dict[str, int]) -> list[Action]:
         """The actions that bring each budget which covers one of the names up to `count`."""
@@ -152,6 +208,14 @@ class Effects:
             for index, decision in bill.denied.items():
                 raise Failure(denial(authority.record(actions[index], decision)))
         self.in_call |= {charge.name: charge.amount for charge in bill.local}
+
+
+def accounts_for(statement: Statement, tag: bytes, count: int) -> bool:
+    """Whether the statement's own text made all these changes to its table, and no code behind it."""
+    tables = {one.resource.rpartition(".")[2] for one in statement.actions if one.name in CHANGES}
+    if len(tables) == 1 and tag[5:].startswith((b"INSERT", b"UPDATE", b"DELETE", b"MERGE", b"COPY")):
+        return count <= rows_in(tag)
+    return not statement.runs_code
 
 
 def rows_in(tag: bytes) -> int:

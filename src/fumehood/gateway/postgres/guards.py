@@ -18,7 +18,8 @@ class Guards:
         budgets = [rule for rule in budgets if is_about(rule, service)]
         self.reads = any_covers(rules + budgets, SELECT) or any_covers(rules, CALL)
         self.writes = any_covers(rules, *CHANGES, TRUNCATE) or any_covers(budgets, *WRITES)
-        self.any = self.reads or self.writes or any_covers(rules, DDL)
+        self.schema = any_covers(rules, DDL)
+        self.any = self.reads or self.writes or self.schema
         self.windows = Rulebook(
             tuple(
                 Rule(effect="allow", action=rule.action, resource=exact, when=rule.when, during=rule.during)

@@ -1,176 +1,229 @@
-"""What lies behind a name: the tables that a view or a function reads, and a table's parents and children.
-
-The session's own connection is asked, since only it sees what its transaction has defined.
-"""
+"""What lies behind a statement's names: all that its views, functions, triggers and rules can read."""
 
 import re
-from typing import NamedTuple
-from urllib.parse import unquote
+from collections.abc import Iterable
 
-from fumehood.gateway.postgres.channel import Channel
-from fumehood.gateway.postgres.guards import ADMIN, CALL, DDL, SELECT
+from fumehood.gateway.postgres.catalogue import (
+    OF_FUNCTION,
+    OF_READ,
+    OF_SCHEMA,
+    OF_WRITE,
+    Catalogue,
+    Link,
+    mentions,
+)
+from fumehood.gateway.postgres.guards import ADMIN, CALL, CHANGES, DDL, SELECT, TRUNCATE
 from fumehood.gateway.postgres.statements import Statement
 from fumehood.model import Action
-from fumehood.protocols.postgres.catalogues import is_open, resource
+from fumehood.protocols.postgres.catalogues import is_open
 
-# These run SQL given as text, or hold values of every table.
+# These run SQL given as text, hold values of every table, or read the server's files.
 READS_ANY = re.compile(
     r"\b(dblink\w*|crosstab\d?|connectby|xpath_table|ts_stat|ts_rewrite|get_raw_page|bt_page_items"
-    r"|(query|cursor|table|schema|database)_to_xml\w*|pg_stats(_ext\w*)?|pg_statistic(_ext_data)?|pg_toast\w*)\b"
+    r"|(query|cursor|table|schema|database)_to_xml\w*|pg_stats(_ext\w*)?|pg_statistic(_ext_data)?|pg_toast\w*"
+    r"|lo_import|pg_read_\w*file|pg_logical_slot_\w+)\b"
 )
-# These give the server code of the client's own, or reach its files.
+# These give the server code of the client's own, reach its files, or put data or code under another name.
 RUNS_ANY = re.compile(
-    r"pg_catalog\.(do|create_(function|trig|event_trig|policy|foreign_table)|alter_policy|rule|load"
-    r"|import_foreign_schema|copy_(file|program)|lo_import|pg_read_\w*file|pg_logical_slot_\w+)"
+    r"pg_catalog\.(do|define|rule|load|rename|copy_(file|program)|import_foreign_schema"
+    r"|create_(function|trig|event_trig|policy|foreign_table|cast|op_class|range|publication|subscription)"
+    r"|alter_(policy|object_schema|operator|op_family|publication))"
 )
-
-# Every name is qualified, because a temporary table or type could hide it. `to_regclass` also finds
-# a table that is newer than the transaction's snapshot, as the statement itself will.
-NAMED = b"""
-  FROM edges LEFT JOIN pg_catalog.pg_class c ON class = 1259 AND c.oid = target
-  LEFT JOIN pg_catalog.pg_operator o ON class = 2617 AND o.oid = target
-  LEFT JOIN pg_catalog.pg_proc p ON class <> 1259 AND p.oid = coalesce(o.oprcode::pg_catalog.oid, target)
-  LEFT JOIN pg_catalog.pg_namespace n ON n.oid = coalesce(c.relnamespace, p.pronamespace)
-"""
-LINKS = b"SELECT link, n.nspname, coalesce(c.relname, p.proname), p.oid IS NOT NULL, detail" + NAMED
-OF_RELATION = b"""
-WITH own AS (
-  SELECT oid, nspname FROM pg_catalog.pg_namespace
-  WHERE nspname = $1 OR ($1 = 'pg_temp' AND oid = pg_catalog.pg_my_temp_schema())
-), found AS (
-  SELECT CASE WHEN pg_catalog.has_schema_privilege(oid, 'USAGE')
-    THEN pg_catalog.to_regclass(pg_catalog.format('%I.%I', nspname, $2::pg_catalog.name))::pg_catalog.oid
-    ELSE (SELECT c.oid FROM pg_catalog.pg_class c WHERE relnamespace = own.oid AND relname = $2) END AS id
-  FROM own
-), edges (link, class, target, detail) AS (
-  SELECT 'self', 1259::pg_catalog.oid, id, NULL::pg_catalog.text FROM found WHERE id IS NOT NULL
-  UNION SELECT 'parent', 1259, inhparent, NULL FROM found JOIN pg_catalog.pg_inherits ON inhrelid = id
-  UNION SELECT 'child', 1259, inhrelid, NULL FROM found JOIN pg_catalog.pg_inherits ON inhparent = id
-  UNION SELECT 'uses', refclassid, refobjid,
-    CASE WHEN pg_catalog.strpos(ev_action::pg_catalog.text, ':varattno 0 ') > 0 THEN '*' ELSE attname END
-  FROM found JOIN pg_catalog.pg_rewrite r ON ev_class = id AND ev_type = '1'
-  JOIN pg_catalog.pg_depend ON classid = 2618 AND objid = r.oid AND refclassid IN (1259, 1255, 2617)
-  LEFT JOIN pg_catalog.pg_attribute ON attrelid = refobjid AND attnum = refobjsubid
-  WHERE refobjid <> id
+# With CASCADE, these drop no table that they do not name, or only the members of a schema.
+NARROW_CASCADE = re.compile(
+    r"\s*(truncate|(alter|drop)\s+(table|view|materialized|index|sequence|schema|trigger|policy))\b"
 )
-"""
-OF_FUNCTION = b"""
-WITH found AS (
-  SELECT p.oid AS id, lanname,
-    CASE WHEN lanname NOT IN ('c', 'internal') THEN pg_catalog.lower(prosrc) END body
-  FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = prolang
-  JOIN pg_catalog.pg_namespace n ON n.oid = pronamespace WHERE nspname = $1 AND proname = $2
-), edges (link, class, target, detail) AS (
-  SELECT CASE WHEN lanname IN ('sql', 'plpgsql') THEN 'body' ELSE 'opaque' END, 1255::pg_catalog.oid, id, body
-  FROM found WHERE body IS NOT NULL
-  UNION SELECT 'uses', refclassid, refobjid, '*' FROM found
-  JOIN pg_catalog.pg_depend ON classid = 1255 AND objid = id AND refclassid IN (1259, 1255, 2617)
-  UNION SELECT 'mentions', 1259, oid, '*' FROM found, pg_catalog.pg_class
-  WHERE relkind IN ('r', 'p', 'v', 'm', 'f')
-    AND pg_catalog.strpos(body, pg_catalog.lower(relname::pg_catalog.text COLLATE "default")) > 0
-  UNION SELECT 'mentions', 1255, oid, '*' FROM found, pg_catalog.pg_proc
-  WHERE oid >= 16384
-    AND pg_catalog.strpos(body, pg_catalog.lower(proname::pg_catalog.text COLLATE "default")) > 0
-)
-"""
-
-
-class Link(NamedTuple):
-    kind: str
-    schema: str
-    name: str  # empty if the object is newer than the transaction's snapshot
-    function: bool
-    detail: str  # a column, or a function's body
+INSERT, UPDATE, DELETE = CHANGES
+TRIGGER_BITS = {INSERT: 4, DELETE: 8, UPDATE: 16, TRUNCATE: 32}  # of pg_trigger.tgtype
+# In the SQL of a function or a rule, what comes before the name of a table that it changes.
+BEFORE_TARGET = {
+    INSERT: r"(insert|merge)\s+into",
+    UPDATE: r"update|merge\s+into|insert\s+into(?=[^;]*\bconflict\b)",
+    DELETE: r"delete\s+from|merge\s+into",
+}
+Key = tuple[object, ...]
 
 
 class Reach:
-    def __init__(self, channel: Channel) -> None:
-        self.channel, self.judge = channel, channel.judge
-        self.known: dict[tuple[bool, str], list[Link]] = {}  # until the schema may have changed
+    """For one statement. With `everything`, it goes on where the policy has no interest."""
 
-    async def links(self, where: str, function: bool = False) -> list[Link]:
-        if (function, where) not in self.known:
-            schema, _, name = where.partition("/")[2].partition(".")
-            sql = (OF_FUNCTION if function else OF_RELATION) + LINKS
-            rows = await self.channel.rows(sql, unquote(schema), unquote(name))
-            self.known[function, where] = [Link(a, b, c, d == "t", e) for a, b, c, d, e in rows]
-        return self.known[function, where]
+    def __init__(self, catalogue: Catalogue, statement: Statement, everything: bool = False) -> None:
+        self.catalogue, self.statement, self.everything = catalogue, statement, everything
+        self.judge = catalogue.channel.judge
+        self.guards = self.judge.guards()
+        self.text = (statement.text + b" " + statement.source).decode().lower()
+        self.pending = list({key(one): one for one in statement.actions + statement.resumes}.values())
+        self.seen, self.judged = set(map(key, self.pending)), set(map(key, self.pending))
+        self.hidden: list[Action] = []  # what the statement amounts to without naming it
+        self.through: dict[Key, Action] = {}  # for each of those, the first view or function on the way
 
-    async def relatives(self, where: str, kind: str) -> list[str]:
-        """All of a table's ancestors ("parent") or descendants ("child")."""
-        found = [where]
-        for one in found:
-            linked = [
-                self.place(link.schema, link.name) for link in await self.links(one) if link.kind == kind
-            ]
-            found += [other for other in linked if other not in found]
-        return found[1:]
+    @property
+    def changed(self) -> set[str]:
+        """The tables that it may change. What it does change is measured afterwards."""
+        return {action.resource for action in self.pending if action.name in CHANGES}
 
-    def place(self, schema: str, name: str) -> str:
-        return f"{self.judge.service}/{resource(re.sub(r'^pg_temp_[0-9]+$', 'pg_temp', schema), name)}"
+    @property
+    def functions(self) -> list[Action]:
+        return [action for action in self.pending if action.name == CALL]
 
-    async def behind(self, statement: Statement, everything: bool = False) -> list[Action]:
-        """The actions that the statement amounts to without naming them, as far as the policy cares."""
-        guards = self.judge.guards()
-        named = statement.actions + statement.resumes
-        found = {key(action): action for action in named}
-        pending, skip = list(found.values()), len(found)
-        for action in pending:
-            followed = everything or (guards.reads and not guards.is_window(action))
-            for other in await self.next_to(action) if followed else ():
-                if found.setdefault(key(other), other) is other:
-                    pending.append(other)
-        for action in pending:
-            if action.name == DDL or (action.name == SELECT and guards.reads):  # writes are measured
-                family = await self.relatives(action.resource, "parent")
-                if action.name == SELECT:
-                    family += await self.relatives(action.resource, "child")
-                for where in family:
-                    other = Action(action.name, where, action.attributes)
-                    found.setdefault(key(other), other)
-        return list(found.values())[skip:]
+    def add(self, action: Action, through: Action | None, judged: bool = True) -> None:
+        """Unless it is `judged`, only what lies behind it is of interest."""
+        if key(action) not in self.seen:
+            self.seen.add(key(action))
+            self.pending.append(action)
+            if through:
+                self.through[key(action)] = through
+        if judged and key(action) not in self.judged:
+            self.judged.add(key(action))
+            self.hidden.append(action)
 
-    async def next_to(self, action: Action) -> list[Action]:
+    async def follow(self) -> "Reach":
+        await self.cascade()
+        if self.everything or self.guards.reads:
+            if self.statement.evaluates:
+                await self.implicit(self.text, None)
+            for action in self.pending:
+                await self.step(action)
+        for action in list(self.pending):
+            if action.name == DDL or (action.name == SELECT and self.guards.reads):
+                for kind in ("parent", "child"):
+                    for where in await self.catalogue.relatives(action.resource, kind):
+                        self.add(Action(action.name, where, action.attributes), self.through.get(key(action)))
+        return self
+
+    async def cascade(self) -> None:
+        for action in self.statement.actions if self.guards.schema else ():
+            name = action.resource.partition("/")[2] if action.name == ADMIN else ""
+            wide = name == "pg_catalog.cascade" and not NARROW_CASCADE.match(self.text)
+            if (wide or name == "pg_catalog.drop_owned") and not self.guards.is_window(action):
+                self.unseen(action, "changes to the schema", "drops")
+            if name == "pg_catalog.cascade":
+                for schema in (one.resource for one in self.statement.actions if one.resource.endswith(".*")):
+                    for link in await self.catalogue.links(OF_SCHEMA, schema):
+                        self.add(Action(DDL, link.where), None)
+
+    async def step(self, action: Action) -> None:
+        through = self.through.get(key(action))
+        if action.name in TRIGGER_BITS:
+            return await self.write(action, through)
+        if action.name == SELECT:
+            await self.generated(action, through)
+        if not self.everything and self.guards.is_window(action):
+            return
+        through, name = through or action, action.resource.partition("/")[2]
         if action.name == DDL:  # it can rename a table or a column, and its errors quote rows
-            return [Action(SELECT, action.resource, {"columns": ["*"], "has_where": True})]
-        if action.name not in (SELECT, CALL, ADMIN):
-            return []
-        name = action.resource.partition("/")[2]
+            return self.add(reading(action.resource, ["*"]), through)
         if action.name != SELECT or name.startswith("pg_"):
             if RUNS_ANY.fullmatch(name) or READS_ANY.search(name):
-                self.unseen(action)
+                self.unseen_reads(action)
             if name.startswith("pg_") and not name.startswith("pg_temp."):
-                return []
-        links = await self.links(action.resource, action.name != SELECT)
-        body = "\n".join(link.detail for link in links if link.kind == "body")
-        if any(link.kind == "opaque" or not link.name for link in links):
-            self.unseen(action)
-        if re.search(r"\bexecute\b|\bu&\"", body) or READS_ANY.search(body):
-            self.unseen(action)
-        columns: dict[tuple[bool, str], set[str]] = {}
+                return
+        links = await self.catalogue.links(OF_READ if action.name == SELECT else OF_FUNCTION, action.resource)
         for link in links:
-            word = rf"(?<!\w){re.escape(link.name.lower())}(?!\w)"
-            used = link.kind == "uses" or (link.kind == "mentions" and re.search(word, body))
-            if used and not is_open(link.schema, link.name, ["*"]):
-                columns.setdefault((link.function, self.place(link.schema, link.name)), set()).add(
-                    link.detail
-                )
-        has_where = action.attributes.get("has_where", True)
-        return [
-            Action(CALL, where)
-            if function
-            else Action(SELECT, where, {"columns": sorted(names - {""}), "has_where": has_where})
-            for (function, where), names in columns.items()
-        ]
+            builtin = link.kind == "builtin"
+            if READS_ANY.search(link.name) if builtin else link.kind == "opaque" or not link.name:
+                self.unseen_reads(action)
+        await self.code(body_of(links), links, action, through)
+        columns: dict[str, set[str]] = {}
+        for link in links:
+            if link.kind == "uses" and link.function:
+                self.add(Action(CALL, link.where), through)
+            elif link.kind == "uses" and not is_open(link.schema, link.name, ["*"]):
+                columns.setdefault(link.where, set()).add(link.detail)
+        for where, names in columns.items():
+            self.add(reading(where, names - {""}, action.attributes.get("has_where", True)), through)
 
-    def unseen(self, action: Action) -> None:
+    async def generated(self, action: Action, through: Action | None) -> None:
+        """A generated column shows those that it is made from."""
+        if "/pg_catalog." not in action.resource:
+            links = await self.catalogue.links(OF_READ, action.resource)
+            pairs = (link.detail.partition("\1") for link in links if link.kind == "generated")
+            if sources := {source for made, _, source in pairs if made in action.attributes["columns"]}:
+                self.add(reading(action.resource, sources, action.attributes["has_where"]), through)
+
+    async def code(self, body: str, links: list[Link], owner: Action, through: Action | None) -> None:
+        """Whatever the SQL of a function or a rewrite rule mentions, it reads, but for where it inserts."""
+        if not body:
+            return
+        if re.search(r"\bexecute\b|\bu&\"", body) or READS_ANY.search(body):
+            self.unseen_reads(owner)
+        await self.implicit(body, through)
+        for link in links:
+            if link.kind != "mentions" or is_open(link.schema, link.name, ["*"]):
+                continue
+            if link.function:
+                if mentions(body, link.name):
+                    self.add(Action(CALL, link.where), through)
+                continue
+            table = rf'\s+(?:only\s+)?(?:"?\w+"?\.)?"?{re.escape(link.name.lower())}(?!\w)'
+            for verb, words in BEFORE_TARGET.items():
+                if re.search(rf"\b({words}){table}", body):
+                    self.add(Action(verb, link.where), through, judged=False)
+            rest = body if mentions(body, "conflict") else re.sub(rf"\binsert\s+into{table}", "", body)
+            if mentions(rest, link.name):
+                self.add(reading(link.where, ["*"]), through)
+
+    async def implicit(self, text: str, through: Action | None) -> None:
+        for where in await self.catalogue.implicit(text):
+            self.add(Action(CALL, where), through, judged=False)
+
+    async def write(self, action: Action, through: Action | None) -> None:
+        """What a change sets off can copy rows to where they may be read, or quote them in a message."""
+        verb, where, catalogue = action.name, action.resource, self.catalogue
+        for link in await catalogue.links(OF_READ, where):
+            if link.kind == "child" or (link.kind == "uses" and not link.function):
+                self.add(Action(verb, link.where), through, judged=False)
+        for link in (links := await catalogue.links(OF_WRITE, where)):
+            function = Action(CALL, link.where)
+            if link.kind == "trigger" and int(link.detail) & TRIGGER_BITS[verb]:
+                self.add(function, through, judged=False)
+                if not self.guards.is_window(function):
+                    body = body_of(await catalogue.links(OF_FUNCTION, link.where))
+                    self.old_row(action, body, through or function)
+            elif link.kind == "default" and (verb == INSERT or mentions(self.text, "default")):
+                self.add(function, through, judged=False)
+            elif link.kind == "cascade" and verb != INSERT and (does := link.detail[verb == UPDATE]) in "cnd":
+                self.add(Action(verb if does == "c" else UPDATE, link.where), through, judged=False)
+            elif link.kind == "rule":
+                event = re.search(r"\sas\s+on (\w+) to \S+", link.detail)
+                if not event or event[1] in verb:
+                    body = link.detail[event.end() if event else 0 :]
+                    await self.code(body, links, action, through)
+                    self.old_row(action, body, through)
+            elif link.kind == "self" and not link.name:
+                self.unseen_reads(action)
+
+    def old_row(self, action: Action, body: str, through: Action | None) -> None:
+        """A trigger or a rule is handed the stored row, as OLD, and in an update as NEW too."""
+        if action.name in (UPDATE, DELETE):
+            body = re.sub(r"\breturn\s+(old|new|coalesce\s*\([\w\s,]*\))\s*;", "", body)
+            found = re.findall(r"(?<![\w.])(?:old|new)\b(?:\.(\w+))?", body)
+            if columns := {column or "*" for column in found}:
+                self.add(reading(action.resource, columns), through)
+
+    def unseen_reads(self, action: Action) -> None:
+        if self.guards.reads and not (self.everything or self.guards.is_window(action)):
+            self.unseen(action, "reads", "reads")
+
+    def unseen(self, action: Action, restricted: str, does: str) -> None:
         """Raises, unless a person will be asked about this very action."""
-        if self.judge.guards().reads and self.judge.ruling(action).effect != "ask":
-            reason = f"the policy restricts some reads, and what {action.resource} reads cannot be seen"
+        if self.judge.ruling(action).effect != "ask":
+            reason = (
+                f"the policy restricts some {restricted}, and what {action.resource} {does} cannot be seen"
+            )
             remedy = f"to trust it with every table, allow {action.name} in a rule that names it with no *"
             raise self.judge.refusal("unseen", reason, remedy, action)
+        self.add(action, self.through.get(key(action)))
 
 
-def key(action: Action) -> tuple[object, ...]:
+def key(action: Action) -> Key:
     attributes = action.attributes
     return action.name, action.resource, attributes.get("has_where"), *attributes.get("columns", ())
+
+
+def reading(where: str, columns: Iterable[str], has_where: bool = True) -> Action:
+    return Action(SELECT, where, {"columns": sorted(columns), "has_where": has_where})
+
+
+def body_of(links: list[Link]) -> str:
+    return "\n".join(link.detail for link in links if link.kind == "body")

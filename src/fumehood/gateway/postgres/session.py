@@ -8,6 +8,7 @@ the server has answered. So a name never means one text here and another there.
 import asyncio
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from fumehood.gateway.messages import COMMAND_ENDED
 from fumehood.gateway.postgres.backend import Sent
 from fumehood.gateway.postgres.channel import Channel
 from fumehood.gateway.postgres.effects import Effects
+from fumehood.gateway.postgres.guards import CHANGES
 from fumehood.gateway.postgres.login import Upstream
 from fumehood.gateway.postgres.names import Names
 from fumehood.gateway.postgres.statements import Failure, Judge, Portal, Statement, shown
@@ -49,10 +51,14 @@ class Session(Channel):
 
     def on_setting(self, name: str, value: str) -> None:
         emptied = name == "search_path" and value in ("", '""')  # by pg_dump: unqualified names only fail
-        if self.pinned.get(name, value) != value and not emptied:
+        respelt = name == "search_path" and schemas_in(value) == schemas_in(self.pinned[name])
+        if self.pinned.get(name, value) != value and not (emptied or respelt):
             raise wire.Violation(f"{name} was changed, so the session's SQL can no longer be judged", "42501")
         if name == "default_transaction_read_only" and value != "on":
             self.read_only = False
+
+    def on_error(self, message: bytes) -> bytes:
+        return self.effects.without_row(message)
 
     def allowed(self, decision: Decision, action: Action) -> None:
         self.judge.expect(decision)
@@ -176,6 +182,7 @@ class Session(Channel):
                 judge.refuse_uncountable(statement)
             if statement.resumes:
                 self.recheck(statement.resumes)
+        self.effects.guard_errors((one.resource for one in actions if one.name in CHANGES), named=True)
         self.effects.fit_call(actions, lambda summed: "rows" not in summed)
         if actions and (asks or authority.deciders or (authority.budgets and authority.budgets.ledger)):
             await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN)
@@ -310,6 +317,8 @@ class Session(Channel):
             raise Failure(wire.error("42601", "cannot insert multiple commands into a prepared statement"))
         await self.judge.screen(statement)
         statement.text = step.sql.text
+        if statement.kind == "query":  # a constant's domain is checked as it is parsed
+            await self.transaction.prepare(statement, asks=False)
         self.send(
             wire.parse(step.name, statement.text, step.types), self.names.statements, step.name, statement
         )
@@ -370,6 +379,11 @@ class Session(Channel):
     async def fast_path(self, step: steps.FastPath) -> None:
         await self.settle()
         raise self.judge.refusal("forbidden", "fast-path calls are refused", "call the function in SQL")
+
+
+def schemas_in(search_path: str) -> list[str]:
+    names = re.findall(r'"((?:[^"]|"")*)"|([^,\s]+)', search_path)
+    return [quoted or plain.lower() for quoted, plain in names]
 
 
 # COPY data outside a COPY is dropped, as a server drops it.

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fumehood.gateway.gateway import Gateway
 
 VERBS = {name.partition(":")[2]: name for name in (SELECT, *WRITES)}
+ON_ROWS = ("query", "prepare", "execute", "cursor", "copy_in", "copy_out")
 NO_RULE = "no rule can allow this: do without it"
 
 
@@ -34,6 +35,7 @@ class Statement(msgspec.Struct):
     name: bytes = b""
     source: bytes = b""  # of the prepared statement that an EXECUTE runs
     resumes: list[Action] = []  # those of the cursor that a FETCH reads
+    alone: bool = False  # as VACUUM: no query of the gateway's may come before it in its transaction
 
     @property
     def changes_rows(self) -> bool:
@@ -46,6 +48,13 @@ class Statement(msgspec.Struct):
         if self.kind in ("other", "set", "commit"):
             admin = [action for action in admin if action.resource.endswith("/pg_catalog.do")]
         return [action for action in self.actions if action.name == CALL] + admin
+
+    @property
+    def evaluates(self) -> bool:
+        """The server may work out expressions for it, and so run functions that it does not name."""
+        return self.kind in ON_ROWS or (
+            self.kind == "other" and any(one.name != ADMIN for one in self.actions)
+        )
 
     @property
     def redefines(self) -> bool:
@@ -112,11 +121,13 @@ class Judge:
             if part.kind == "forbidden":
                 raise self.refusal("forbidden", part.name[:200])
             actions = [
-                Action(VERBS[verb], f"{self.service}/{self.as_ruled(verb, name, part.kind)}", attributes)
-                for verb, name, attributes in part.actions
+                Action(VERBS[verb], f"{self.service}/{self.as_ruled(verb, where, part.kind)}", attributes)
+                for verb, where, attributes in part.actions
             ]
-            text = sql.text[part.start : part.end]
-            found.append(Statement(text, part.kind, actions, part.writes, part.countable, part.name.encode()))
+            text, name = sql.text[part.start : part.end], part.name.encode()
+            found.append(
+                Statement(text, part.kind, actions, part.writes, part.countable, name, alone=part.alone)
+            )
         return found
 
     def as_ruled(self, verb: str, name: str, kind: str) -> str:

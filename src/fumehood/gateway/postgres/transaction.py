@@ -9,14 +9,14 @@ from collections.abc import Callable
 
 from fumehood.gateway.postgres.channel import Channel
 from fumehood.gateway.postgres.effects import Effects
-from fumehood.gateway.postgres.guards import CALL
+from fumehood.gateway.postgres.guards import DDL
+from fumehood.gateway.postgres.reach import Reach
 from fumehood.gateway.postgres.statements import Failure, Statement
 from fumehood.model import Action
 from fumehood.protocols.postgres import wire
 
-READS_OR_WRITES_ROWS = ("query", "execute", "cursor", "copy_in", "copy_out")
-CONCURRENT_INDEX = re.compile(rb"\s*create\s+(unique\s+)?index\s+concurrently\b", re.IGNORECASE)
-COMMIT = Statement(b"COMMIT", "commit")
+MAX_ROUNDS = 16  # of deferred triggers that defer others
+UNNAMED = Statement(b"COMMIT", "commit")  # stands for changes that no statement has accounted for
 
 
 class Transaction:
@@ -34,12 +34,13 @@ class Transaction:
         status = self.backend.status
         if status == b"I":
             self.ended()
+            self.effects.hides_rows = False
         self.fresh, self.wrote, self.in_block, self.aborted = True, False, status != b"I", status == b"E"
-        self.effects.reach.known.clear()
+        self.effects.catalogue.known.clear()
 
     def ended(self) -> None:
         self.in_block = self.aborted = self.counting = self.ours = False
-        self.effects.counts = None
+        self.effects.counts, self.effects.unread = None, False
 
     @property
     def watched(self) -> bool:
@@ -56,32 +57,37 @@ class Transaction:
         fresh, self.fresh, reads = self.fresh and not self.in_block, False, []
         if self.aborted or not self.watched or statement.kind in ("rollback", "rollback_to"):
             return []
-        guards, effects = self.judge.guards(), self.effects
-        locks = re.match(rb"\s*lock\b", statement.text, re.IGNORECASE)  # a query would take the snapshot
+        guards, effects, counts = self.judge.guards(), self.effects, self.judge.authority.counts
+        locks = statement.alone and statement.name == b"lock"  # a query would take the snapshot
         if guards.any and not locks:
-            reads = await effects.follow(statement, asks)
-        runs = statement.kind in READS_OR_WRITES_ROWS or statement.changes_rows or bool(statement.runs_code)
-        runs = runs and not CONCURRENT_INDEX.match(statement.text)
-        if self.counting or (runs and guards.writes and not self.judge.read_only()):
+            reads = [one for one in await effects.follow(statement, asks) if counts(one, "rows")]
+        runs = (statement.evaluates or bool(statement.runs_code)) and not statement.alone
+        checked = guards.writes or (reads and statement.writes)
+        if self.counting or (runs and checked and not self.judge.read_only()):
             await self.refuse_late_code(statement)
             if statement.kind == "other" and statement.runs_code:
                 self.begin()  # outside a block, a procedure could commit
             await effects.start_counting()
-            self.counting = True
-        elif fresh and statement.kind == "other" and effects.reach.known:
+            self.counting, effects.tables = True, None
+            effects.unread |= runs
+            if runs and any(one.name == DDL for one in statement.actions) and await self.runs_more(statement):
+                await effects.list_tables()
+        elif fresh and statement.kind == "other" and effects.catalogue.known:
             await self.channel.sync_quietly()  # VACUUM and its kin must be first in their transaction
-        return [one for one in reads if self.judge.authority.counts(one, "rows")]
+        return reads
+
+    async def runs_more(self, statement: Statement) -> bool:
+        """Whether a change to the schema may also run code, which could truncate or drop other tables."""
+        if not statement.redefines or re.match(rb"\s*drop\b", statement.text, re.IGNORECASE):
+            return not statement.redefines
+        return bool((await Reach(self.effects.catalogue, statement, everything=True).follow()).functions)
 
     async def refuse_late_code(self, statement: Statement) -> None:
         """A cursor WITH HOLD runs its query during the commit, after the last count."""
-        if not statement.held:
-            return
-        calls = statement.runs_code
-        if calls := calls or [
-            one for one in await self.effects.reach.behind(statement, True) if one.name == CALL
-        ]:
-            reason = "a cursor WITH HOLD calls its functions at commit, where changes cannot be counted"
-            raise self.judge.refusal("uncountable", reason, "declare it without HOLD", calls[0])
+        if statement.held:
+            reach = Reach(self.effects.catalogue, statement, everything=True)
+            if calls := statement.runs_code or (await reach.follow()).functions:
+                raise self.effects.late_code(calls[0])
 
     async def starting(self, statement: Statement) -> None:
         """Just before the statement is sent to run."""
@@ -91,6 +97,9 @@ class Transaction:
             except Failure:
                 self.ours = True  # a COMMIT that fails still ends the transaction
                 raise
+        elif statement.kind == "savepoint" and self.effects.unread and not self.aborted:
+            # Planning can change rows, and a later denial would roll back only as far as here.
+            await self.effects.pay(UNNAMED)
         self.wrote |= statement.writes
 
     async def before_commit(self) -> None:
@@ -98,16 +107,20 @@ class Transaction:
             await self.channel.settle()
         if self.counting and not (self.aborted or self.backend.skipping):
             await self.effects.start_counting()
-            if self.effects.counts and not self.effects.counts.any_locked():
+            if self.effects.counts and not (self.effects.unread or self.effects.counts.any_locked()):
                 return
             # Deferred triggers fire now. Outside a block the server warns, and still does it.
-            self.channel.run_alone(b"SET CONSTRAINTS ALL IMMEDIATE", b"C").unwarned = True
-            await self.effects.pay(COMMIT)
+            for _ in range(MAX_ROUNDS):
+                self.channel.run_alone(b"SET CONSTRAINTS ALL IMMEDIATE", b"C").unwarned = True
+                if not await self.effects.pay(UNNAMED):  # a change may have deferred another trigger
+                    return
+            reason = "deferred triggers keep deferring others, so their changes cannot be counted"
+            raise self.judge.refusal("uncountable", reason, "take SET CONSTRAINTS out of the trigger")
 
     async def sent(self, statement: Statement) -> None:
         """Notes what the statement does if it succeeds. If not, the server's next status corrects that."""
         if statement.kind not in ("query", "execute", "cursor") or statement.runs_code:
-            self.effects.reach.known.clear()
+            self.effects.catalogue.known.clear()
         if self.backend.skipping:
             return
         if statement.kind == "begin":

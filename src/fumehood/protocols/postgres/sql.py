@@ -100,7 +100,18 @@ def _statement(start: int, end: int, tree: Node, needs: Needs) -> Part:
         verb != "select" and not (verb in ("call", "admin") and changes_no_data(where))
         for verb, where, _ in actions
     )
-    return Part(start, end, kind, actions, writes, countable, name)
+    return Part(start, end, kind, actions, writes, countable, name, _runs_alone(tag, node))
+
+
+def _runs_alone(tag: str, node: Node) -> bool:
+    if tag == "AlterTableStmt":  # DETACH PARTITION CONCURRENTLY
+        changes = (each["AlterTableCmd"].get("def", {}) for each in node["cmds"])
+        return any(change.get("PartitionCmd", {}).get("concurrent") for change in changes)
+    if tag in ("IndexStmt", "DropStmt"):
+        return bool(node.get("concurrent"))
+    if tag == "VacuumStmt":
+        return bool(node.get("is_vacuumcmd"))
+    return tag in ("ReindexStmt", "ClusterStmt", "LockStmt", "AlterEnumStmt")
 
 
 def _classify(tag: str, node: Node, walk: Walk) -> tuple[str, str]:
@@ -128,6 +139,7 @@ def _classify(tag: str, node: Node, walk: Walk) -> tuple[str, str]:
                 needs.table(verb, table_name(each["RangeVar"]), columns)
             if node.get("behavior") == "DROP_CASCADE":
                 needs.admin("cascade")
+            return "other", "lock" if tag == "LockStmt" else ""
         case "ListenStmt" | "NotifyStmt":
             needs.add("call", resource(CATALOG, "listen" if tag == "ListenStmt" else "pg_notify"))
         case "PrepareStmt" | "ExecuteStmt" | "DeclareCursorStmt":

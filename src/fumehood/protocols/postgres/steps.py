@@ -20,7 +20,10 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     actions: list[tuple[str, str, dict[str, Any]]] = []
     writes: bool = False  # it needs more than `select`; or, with no actions, it asks for READ WRITE
     countable: bool = False  # the row count in its command tag is exactly what it changes
-    name: str = ""  # of the prepared statement, savepoint or cursor; for "forbidden", the reason
+    name: str = ""  # of the prepared statement, savepoint or cursor; "lock"; or why it is "forbidden"
+    alone: bool = (
+        False  # it may have to be the first statement of its transaction, or to come before any query
+    )
 
 
 class Sql(msgspec.Struct, array_like=True):
