@@ -114,6 +114,52 @@ def test_what_is_cleared_of_a_compressed_body_decodes_to_no_part_of_the_secret(n
         list(check.feed(wire[check.received :][:1]))
 
 
+def test_no_part_of_a_zstd_block_is_cleared_while_its_end_could_start_a_secret():
+    packer, check = zstd.ZstdCompressor(), Verbatim(200, [(b"content-encoding", b"zstd")], [b"s3cret-token"])
+    wire = b"".join(
+        packer.compress(text, packer.FLUSH_BLOCK) for text in (b"one\n", b"two\n" * 50 + b"s3cret-tok")
+    )
+    for byte in wire:
+        list(check.feed(bytes([byte])))
+    cleared = wire[: len(wire) - check.waiting()]
+    assert b"s3" in wire and b"one" in cleared and b"s3" not in cleared
+
+
+def test_a_compressed_body_that_is_nearly_all_padding_is_not_held_without_bound():
+    check, (head, letter, _) = (
+        Verbatim(200, [(b"content-encoding", b"gzip")], [b"x" * 99]),
+        flushed(b"", b"a"),
+    )
+    list(check.feed(head))
+    padding = b"\0\0\0\xff\xff" * 60_000
+    with pytest.raises(scrub.Unreadable, match="too much"):
+        for _ in range(5):
+            list(check.feed(letter + padding))
+
+
+def test_a_screened_stream_of_messages_keeps_its_bytes_and_its_pace(serve, sandbox):
+    text = '"a\u200bb"'.encode()
+    messages = {"proto": b"\0\0\0\0\x05hello", "json": b"\0" + len(text).to_bytes(4) + text}
+
+    def stream(request):
+        def body():
+            yield messages[request.path[1:]]
+            while not request.server.gate.acquire(blocking=False):
+                yield None
+
+        return 200, [("Content-Type", f"application/connect+{request.path[1:]}")], body()
+
+    server = serve(routes={"*": stream})
+    box = sandbox(server, settings={"screen": True})
+    for kind, message in messages.items():
+        process = box.start(
+            f"curl -sSN {server.url}/{kind} | (head -c {len(message)} > got; echo)", timeout=20
+        )
+        for _ in process.stream():
+            server.gate.release()
+        assert process.wait().exit_code == 0 and box.read_file("got") == message
+
+
 @pytest.mark.parametrize("name", ENCODERS)
 def test_every_coding_is_decoded_in_bounded_steps(name):
     decoder = scrub.decoder_for([(b"content-encoding", name.encode())])

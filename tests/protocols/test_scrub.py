@@ -96,6 +96,11 @@ def test_a_message_of_stated_size_goes_out_when_it_ends(kind, wrap):
     assert at_every_split(wrap(b"") + wrap(SECRET), headers) == wrap(b"") + wrap(HIDDEN)
 
 
+def test_a_message_that_seems_to_end_inside_a_secret_gives_none_of_it_away():
+    body = reader([(b"content-type", b"application/connect+proto")])
+    assert b"".join(body.feed(message(SECRET[:-1]) + SECRET[-1:] + b"\n"))[5:] == HIDDEN + b"\n"
+
+
 def test_hidden_fields_are_emptied_at_every_split():
     wire = rb'{"t" : "a\"b\\", "u": [{"t":""}, {"t":null}, {"t":"x"}], "at": "\"t\":\"kept\""}'
     clean = rb'{"t" : ""      , "u": [{"t":""}, {"t":null}, {"t":"" }], "at": "\"t\":\"kept\""}'

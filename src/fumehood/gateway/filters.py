@@ -23,6 +23,7 @@ HEADER = b"Fumehood-Screen"
 STALE = (b"content-md5", b"content-digest", b"repr-digest", b"digest")  # once characters are stripped
 JSON_TYPE = re.compile(rb"[/+-](?:nd)?json")
 TEXT_TYPE = re.compile(rb"^text/|[/+-](?:xml|yaml|javascript)$")
+FRAMED = (b"application/grpc", b"application/connect+")  # each message states its size
 WIDE = re.compile(rb'charset="?(?:utf-?(?:16|32|7)|ucs|unicode|(?:cs)?iso-2022)')
 CONTROL = bytes(set(range(32)) - set(b"\t\n\r\x1b"))
 LETTER = rb"(?:[\x00-\x7f]|[\xc2-\xf4][\x80-\xbf]{1,3})"
@@ -126,7 +127,7 @@ class Screening:
         elif JSON_TYPE.search(kind):
             self.screener = Screener("json")
         # A label proves nothing, so all is read. What may be binary, or is a range, keeps its bytes.
-        labelled = bool(JSON_TYPE.search(kind) or TEXT_TYPE.search(kind))
+        labelled = bool(JSON_TYPE.search(kind) or TEXT_TYPE.search(kind)) and not kind.startswith(FRAMED)
         self.alters, self.binary = labelled and response.status != 206, bool(kind) and not labelled
         return True
 

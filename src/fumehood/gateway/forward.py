@@ -243,7 +243,7 @@ class Forwarding:
         clock, gathered = asyncio.get_running_loop().time, bytearray()
         deadline, started = clock() + PAUSE, False
         # Taking characters out can join the halves of a secret, so scrubbing comes after it too.
-        again = scrub.Scrubber(body.scrubber.needles)
+        again = scrub.Scrubber(body.scrubber.needles if screening.alters else ())
         async for part in self.parts(exchange, body, sized, start):
             gathered += again.feed(await screening.feed(part)) if part else b""
             if not started and (len(gathered) > MAX_GATHERED or not (sized or (part and clock() < deadline))):

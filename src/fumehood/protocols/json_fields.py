@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 CONTEXT = 256  # room for a name, and the white space around its colon
-VALUE = re.compile(rb'(?:[^"\\]+|\\.)*+', re.DOTALL)
+VALUE = re.compile(rb'(?:[^"\\]+|\\.|(?!))*+', re.DOTALL)
 
 
 class Blanker:

@@ -84,9 +84,10 @@ class Scrubber:
         self.context, self.held = raw[start:], filled[cut:]
         return filled[sent:cut]
 
-    def flush(self) -> bytes:
-        """The context stays, so the rest of a needle that continues is still filled."""
-        rest, self.held = self.held, b""
+    def flush(self, keep: int = 0) -> bytes:
+        """All but the last `keep` bytes. The context stays, so the rest of a needle is still filled."""
+        cut = max(0, len(self.held) - keep)
+        rest, self.held = self.held[:cut], self.held[cut:]
         return rest
 
 
@@ -169,8 +170,8 @@ class SizedMessages(Body):
                 self.left = max(0, int.from_bytes(self.prefix[-4:]) + self.uncounted - self.prefix_size)
                 self.prefix = b""
             end = end if self.left else at
-        ended = self.scrubber.feed(data[:end]) + self.scrubber.flush() if end else b""
-        yield ended + self.scrubber.feed(data[end:])
+        # All of it is scrubbed first: a body that is not framed as labelled may "end" inside a secret.
+        yield self.scrubber.feed(data) + (self.scrubber.flush(keep=len(data) - end) if end else b"")
 
 
 class Framed(Body):

@@ -7,7 +7,8 @@ from fumehood.protocols import codings, scrub
 from fumehood.protocols.http import Headers, value_of
 
 FLUSH = b"\0\0\xff\xff"  # the end of deflate's empty block
-MAX_UNCLEARED = 1024 * 1024  # of compressed bytes that decode to nothing, while earlier ones wait for more
+PIECE = 64 * 1024
+MAX_UNCLEARED = 1024 * 1024  # compressed bytes that wait for more: room for several zstd blocks
 
 
 class Verbatim:
@@ -20,7 +21,6 @@ class Verbatim:
         self.coded, self.plain = scrub.Scrubber(needles), scrub.Scrubber(needles)
         self.received = self.decoded = self.cleared = 0
         self.pieces: deque[tuple[int, int]] = deque()  # where each ends, and the decoded bytes that clear it
-        self.barren = 0
 
     @property
     def found(self) -> bool:
@@ -29,8 +29,9 @@ class Verbatim:
     def feed(self, data: bytes) -> Iterator[bytes]:
         """Yields what each step decodes. What a server has flushed need not wait for what follows."""
         *flushed, rest = data.split(FLUSH)
-        for piece in filter(None, [*(part + FLUSH for part in flushed), rest]):
-            yield from self.feed_piece(piece)
+        for part in [*(part + FLUSH for part in flushed), rest]:
+            for start in range(0, len(part), PIECE):
+                yield from self.feed_piece(part[start : start + PIECE])
 
     def feed_piece(self, data: bytes) -> Iterator[bytes]:
         self.coded.feed(data)
@@ -48,12 +49,15 @@ class Verbatim:
             self.plain.flush()
         if not self.decoder:
             yield data
-        waits = bool(self.decoder and not self.decoder.prompt and self.decoder.is_cut_short())
-        self.pieces.append((self.received, self.decoded + waits))
+        if not self.decoder or self.decoder.prompt or not self.decoder.is_cut_short():
+            if self.pieces and self.pieces[-1][1] == self.decoded:
+                self.pieces.pop()
+            self.pieces.append((self.received, self.decoded))
+        elif self.decoded > before:  # a block has ended, but this piece may hold the start of the next
+            self.pieces.append((self.received - len(data), self.decoded))
         while self.pieces and self.pieces[0][1] <= self.decoded - len(self.plain.held):
             self.cleared = self.pieces.popleft()[0]
-        self.barren = self.barren + len(data) if self.pieces and self.decoded == before else 0
-        if self.barren > MAX_UNCLEARED:
+        if self.received - self.cleared > MAX_UNCLEARED:
             raise scrub.Unreadable("its compressed body has too much without data")
 
     def waiting(self) -> int:
