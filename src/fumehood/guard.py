@@ -45,8 +45,16 @@ class Guard:
         self._policy = policy = as_policy(policy)
         self._state, self._pid, self._on_ask = state_folder(), os.getpid(), on_ask
         self._lock = threading.Lock()
+        names = (secret.env for service in policy.services.values() for secret in service.secrets())
+        secrets = [os.environ.get(name, "").strip() for name in names if name]
         self._log = SessionLog(
-            self._state, self.id, policy.digest(), keep=policy.audit.keep, mode="guard", labels=labels
+            self._state,
+            self.id,
+            policy.digest(),
+            keep=policy.audit.keep,
+            secrets=secrets,
+            mode="guard",
+            labels=labels,
         )
         self._authority = Authority(
             policy, self._log.append, lambda _: None, state=self._state, owner=self.id, environ=os.environ

@@ -3,16 +3,22 @@
 import asyncio
 import base64
 import json
+import signal
+import subprocess
+import sys
 import threading
+import time
+from types import SimpleNamespace
 from urllib.parse import parse_qsl
 
 import pytest
 import uvloop
 from certificates import CA
+from policies import document
 
 import fumehood
 from fumehood.errors import SetupError
-from fumehood.gateway import oauth, sources
+from fumehood.gateway import logins, oauth, sources
 from fumehood.gateway.dial import Dialer
 from fumehood.gateway.secrets import Credential
 
@@ -32,9 +38,9 @@ def grant(request, **fields):
 
 @pytest.fixture
 def clock(monkeypatch):
-    time = [1000.0]
-    monkeypatch.setattr(sources, "now", lambda: time[0])
-    return time
+    now = [1000.0]
+    monkeypatch.setattr(sources, "now", lambda: now[0])
+    return now
 
 
 @pytest.fixture
@@ -269,3 +275,41 @@ def test_a_rotated_refresh_token_outlives_its_run(serve, policy_for, monkeypatch
     )
     assert [fumehood.run(["true"], policy=policy).exit_code for _ in range(2)] == [0, 0]
     assert [form(r)["refresh_token"] for r in login.requests] == ["fake-refresh-0", "fake-refresh-1"]
+
+
+def test_a_run_that_is_stopped_during_a_renewal_keeps_the_next_refresh_token(
+    serve, ca, secret, monkeypatch, workspace, tmp_path_factory, fumehood_home, eventually
+):
+    def slow(request):
+        def body():
+            while not request.server.gate.acquire(blocking=False):
+                yield None
+            yield answer
+
+        answer = grant(request)[2]
+        return 200, [], body()
+
+    login = serve(host="login.test", routes={"/token": slow})
+    source = {"oauth": {"token_url": f"{login.url}/token", "client_id": "app", **REFRESH}}
+    network = {"resolve": {"login.test": "127.0.0.1"}}
+    file = tmp_path_factory.mktemp("policy") / "policy.json"
+    file.write_text(json.dumps(document(ca.file, serve(), settings={"secret": source}, network=network)))
+    command = [sys.executable, "-m", "fumehood", "run", "--policy", file, "--", "true"]
+    for count, stop in enumerate((signal.SIGINT, signal.SIGKILL), 1):
+        monkeypatch.setenv("REFRESH", f"fake-login-{count}")
+        with subprocess.Popen(command, cwd=workspace) as run:
+            eventually(lambda count=count: len(login.requests) == count)
+            run.send_signal(stop)
+            time.sleep(0.3)  # time enough to end, for a run that does not wait
+            login.gate.release()
+        eventually(lambda count=count: len(list(fumehood_home.glob("oauth/*/refresh.json"))) == count)
+
+
+@pytest.mark.parametrize("lasts", [None, "", "soon"])
+def test_a_token_of_unknown_lifetime_is_shared_only_for_minutes(endpoint, monkeypatch, lasts):
+    server, credential = endpoint(Rotating(lasts), REFRESH)
+    assert [uvloop.run(token(another(credential))) for _ in range(2)] == ["fake-access-1"] * 2
+    later = time.time() + 3600
+    monkeypatch.setattr(logins, "time", SimpleNamespace(time=lambda: later, monotonic=time.monotonic))
+    assert uvloop.run(token(credential)) == "fake-access-2"
+    assert form(server.requests[1])["refresh_token"] == "fake-refresh-1"

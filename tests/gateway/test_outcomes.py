@@ -75,6 +75,16 @@ def test_a_call_that_its_client_left_at_the_server_may_have_taken_effect(listene
     assert [e["outcome"] for e in fumehood.Store().events(box.id) if e["type"] == "outcome"] == ["failed"]
 
 
+def test_a_call_that_new_rules_stop_at_the_server_may_have_taken_effect(listener, workspace):
+    port = listener.getsockname()[1]
+    with fumehood.Sandbox(policy(port), workspace) as box:
+        command = box.start(post(port))
+        with listener.accept()[0] as connection:
+            assert connection.recv(65536).startswith(b"POST /refunds")
+            box.update_rules(policy(port, "deny"))
+            assert [denial.outcome for denial in command.wait().denials] == ["refused", "failed"]
+
+
 def test_approve_says_which_of_two_refunds_was_sent(cli, workspace, eventually):
     budgets = [{"name": "refunds", "action": "http:POST", "sum": "json.amount", "max": 250}]
     with (

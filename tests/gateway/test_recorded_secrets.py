@@ -19,17 +19,37 @@ def test_no_secret_reaches_the_state_folder(
     policy = policy_for(server, settings={"secret": where}, rules=[])
     with fumehood.Sandbox(policy, workspace=workspace, labels={"a": secret, "b": TOKEN}) as box:
         box.run(["true", secret, TOKEN, "postgres://app:fake-password@db/app", "ordinary"])
-        assert box.run(["curl", f"{server.url}/{secret}/{TOKEN}"]).denials
+        (denial,) = box.run(["curl", f"{server.url}/{secret}/{TOKEN}"]).denials
+    assert denial.resource == "api/[redacted]/[redacted]" and secret not in repr(denial)
     kept = b"".join(path.read_bytes() for path in fumehood_home.rglob("*") if path.is_file())
     assert b'"[redacted]","[redacted]","postgres://app:[redacted]@db/app","ordinary"' in kept
     assert not [each for each in (secret, TOKEN, "fake-password") if each.encode() in kept]
 
 
-def test_a_guards_log_has_no_token(fumehood_home):
-    with fumehood.Guard(fumehood.Policy(), labels={"a": TOKEN}) as guard:
+def test_a_waiting_request_shows_a_token_that_is_leaving_but_no_secret_of_a_service(
+    serve, sandbox, secret, eventually
+):
+    server = serve()
+    box = sandbox(server, rules=[{"effect": "ask", "action": "http:POST"}])
+    command = box.start(["curl", "-d", f"ours={secret}&theirs={TOKEN}", f"{server.url}/{secret}"])
+    (request,) = eventually(fumehood.Store().approvals)
+    assert f"ours=[redacted]&theirs={TOKEN}" in repr(request) and secret not in repr(request)
+    fumehood.Store().approve(request.id)
+    assert command.wait().exit_code == 0 and server.targets == [f"/{secret}"]
+
+
+def test_a_result_confirms_no_guess_at_a_short_password():
+    redactor = redaction.Redactor()
+    redactor.secrets = lambda: [b"letmein"]
+    assert (redactor.scrub("a letmein"), redactor.scrub_secrets("a letmein")) == ("a [redacted]", "a letmein")
+
+
+def test_a_guards_log_has_no_token(fumehood_home, serve, policy_for, secret):
+    with fumehood.Guard(policy_for(serve()), labels={"a": TOKEN, "b": secret}) as guard:
         guard.taint("https://me:fake-password@a.test/")
     (log,) = fumehood_home.glob("logs/*")
     assert "https://me:[redacted]@a.test/" in log.read_text() and TOKEN not in log.read_text()
+    assert secret not in log.read_text()
 
 
 @pytest.mark.parametrize(

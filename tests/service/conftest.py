@@ -38,12 +38,15 @@ def shared(_module_server):
 
 @pytest.fixture
 def origin():
-    """An HTTP server on loopback. `.seen` lists each request's method and path."""
+    """An HTTP server on loopback. `.seen` lists each request's method and path. `/never` gets no answer."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             server.seen.append((self.command, self.path))
+            if self.path == "/never":
+                self.rfile.read()
+                return
             self.send_response(200)
             self.send_header("Content-Length", "2")
             self.end_headers()

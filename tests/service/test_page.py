@@ -239,21 +239,27 @@ def test_refunds_can_be_told_apart_and_each_ends_in_its_true_outcome(
 
 def test_after_a_restart_the_page_says_what_was_dropped(asking, service, hold, visit, read, eventually):
     server, origin = asking
-    request = hold("/refunds", labels={"task": "<b>returns"})
+    token = "gh" + "p_" + "x" * 36
+    request = hold("/refunds", labels={"task": "<b>returns", "token": token})
+    unanswered = hold("/never")
+    fumehood.Store().approve(unanswered.id)
+    eventually(lambda: origin.seen)
     tab = visit(signed_in(server))
     read(tab, request)
     assert tab.text("#restart") == ""
     server.process.kill()
-    eventually(lambda: fumehood.Store().show(request.sandbox_id)["status"] != "running")
+    eventually(lambda: all(run["status"] != "running" for run in fumehood.Store().list()))
     policy = origin.policy | {"approvals": {"timeout": "1s"}}
     again = service("--listen", server.url.removeprefix("http://"), tcp=True, policy=policy)
     eventually(lambda: tab.text(".outcome") == "Withdrawn, and not sent.")
     again.start(["curl", "-d", "{}", f"{origin.url}/late"])
     for one in (tab, visit(signed_in(again), size=PHONE)):
         eventually(lambda: "Timed out, and not sent.\nhttp:POST api/late" in one.text("#recent"))  # noqa: B023
-        for words in ("1 sandbox was dropped", f"{request.sandbox_id} task=<b>returns", "To go on"):
+        for words in ("2 sandboxes were dropped", f"{request.sandbox_id} task=<b>returns", "To go on"):
             assert words in one.text("#restart")
-    assert origin.seen == []
+        assert "and may have taken effect.\nhttp:POST api/never" in one.text("#recent")
+        assert token not in one.text("#restart") + one.text("#recent")
+    assert origin.seen == [("POST", "/never")]
 
 
 @pytest.fixture

@@ -64,6 +64,7 @@ class Question:
         rule: str | None,
         shown: Mapping[str, Any] | None = None,
         environ: Mapping[str, str] | None = None,
+        secrets: Sequence[bytes] = (),
     ) -> None:
         self.id = new_id("ap")
         self._timeout = policy.approvals.timeout
@@ -87,6 +88,8 @@ class Question:
             expires=from_now(self._timeout),
         )
         line = msgspec.json.encode(request) + b"\n"
+        for secret in secrets:  # each is there in its JSON spelling too
+            line = line.replace(secret, b"[redacted]")
         if len(line) > pending.MAX_REQUEST:
             raise SetupError("the request is too large to be shown in full", "split it into smaller ones")
         self._size, self._digest = len(line), hashlib.sha256(line).hexdigest()

@@ -45,6 +45,7 @@ class Authority:
         self.lock = RLock()  # never held across a wait
         self.tainted = False
         self.on_taint: Callable[[], None] | None = None
+        self.secrets: Callable[[], Sequence[bytes]] = tuple  # that no waiting request may show
         self.sources: set[str] = set()
         self.approved: dict[int, int] = {}
         self.questions, self.on_loop = Questions(self), OnLoop()

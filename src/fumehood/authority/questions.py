@@ -56,7 +56,8 @@ class Questions:
         from fumehood.evidence.state import state_folder
 
         by, first = self.authority, actions[0]
-        question = Question(by.state or state_folder(), by.owner, by.policy, actions, rule, shown, by.environ)
+        state = by.state or state_folder()
+        question = Question(state, by.owner, by.policy, actions, rule, shown, by.environ, by.secrets())
         about = {"action": cut(first.name), "resource": cut(first.resource), "actions": len(actions)}
         self.pending[question.id] = question, about | {"rule": rule}
         return question

@@ -7,6 +7,7 @@ from typing import Any
 from fumehood.errors import SetupError
 
 MIN_LENGTH = 6  # shorter values (1, true, en_US) occur all over ordinary commands and paths
+MIN_UNGUESSABLE = 16  # where a workload or its model reads the text, redaction would confirm a guess
 MAX_KEPT = 16  # values that are searched for one by one, which is fastest while they are few
 MAX_VALUES = 200_000  # of about 200 bytes each, however long the value
 GROWTH = 8  # from the length of one hashed prefix to the next
@@ -40,6 +41,24 @@ def recognized(text: str) -> Iterator[tuple[int, int]]:
     yield from (found.span() for found in re.finditer(JWT, text))
 
 
+def occurrences(text: str, values: Iterable[str]) -> Iterator[tuple[int, int]]:
+    for value in values:
+        start = text.find(value)
+        while start >= 0:
+            yield start, start + len(value)
+            start = text.find(value, start + len(value))
+
+
+def redact(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    """Spans are merged, so that overlapping values leave no remnant."""
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], "[redacted]"]
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
+
+
 class Redactor:
     """The cost of a text does not grow with the number of values, and no value is ever forgotten.
 
@@ -69,21 +88,17 @@ class Redactor:
                 )
 
     def scrub(self, text: str) -> str:
-        """Spans are merged, so that overlapping values leave no remnant."""
         spans = list(self._indexed_spans(text)) if self._whole else []
-        spans += recognized(text)
         secrets = (value.decode(errors="replace") for value in self.secrets() if len(value) >= MIN_LENGTH)
-        for value in (*self._kept, *secrets):
-            start = text.find(value)
-            while start >= 0:
-                spans.append((start, start + len(value)))
-                start = text.find(value, start + len(value))
-        pieces, done = [], 0
-        for start, end in sorted(spans):
-            if start >= done:
-                pieces += [text[done:start], "[redacted]"]
-            done = max(done, end)
-        return "".join(pieces) + text[done:]
+        return redact(text, [*spans, *recognized(text), *occurrences(text, (*self._kept, *secrets))])
+
+    def unguessable(self) -> list[bytes]:
+        return [value for value in self.secrets() if len(value) >= MIN_UNGUESSABLE]
+
+    def scrub_secrets(self, text: str) -> str:
+        """For a result, which keeps the values of ordinary variables."""
+        secrets = (value.decode(errors="replace") for value in self.unguessable())
+        return redact(text, [*recognized(text), *occurrences(text, secrets)])
 
     def scrub_event(self, fields: dict[str, Any]) -> dict[str, Any]:
         clean = {name: self.scrub(fields[name]) for name in FREE_TEXT if isinstance(fields.get(name), str)}

@@ -1,6 +1,7 @@
 """The log of decisions made in the caller's own process, with no sandbox: a Guard's, or an apply's."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from fumehood.errors import SetupError
@@ -11,10 +12,21 @@ from fumehood.evidence.redaction import Redactor
 class SessionLog:
     """For any thread. The first event makes the file; `start` is added to its `sandbox.start`."""
 
-    def __init__(self, state: str, id: str, policy_hash: str, *, keep: float | str, **start: Any) -> None:
+    def __init__(
+        self,
+        state: str,
+        id: str,
+        policy_hash: str,
+        *,
+        keep: float | str,
+        secrets: Iterable[str] = (),
+        **start: Any,
+    ) -> None:
         self.id = id
         self.failed = False
-        self._scrub = Redactor().scrub_event
+        redactor = Redactor()
+        redactor.add(secrets)
+        self._scrub = redactor.scrub_event
         self._state, self._policy_hash, self._keep, self._start = state, policy_hash, keep, self._scrub(start)
         self._lock = threading.RLock()
         self._log: AuditLog | None = None
@@ -40,4 +52,6 @@ class SessionLog:
         with self._lock:
             sealed, self._sealed = self._sealed, True
             if self._log and not sealed:
-                self._log.seal(self._policy_hash, failed=self.failed, **{"reason": "closed", **fields})
+                self._log.seal(
+                    self._policy_hash, failed=self.failed, **self._scrub({"reason": "closed", **fields})
+                )

@@ -262,12 +262,17 @@ class Gateway:
                 connection.refused = not connection.cleared
                 connection.closed.set()
 
+    def access_tokens(self) -> list[AccessToken]:
+        return [each.source for each in self.credentials.values() if isinstance(each.source, AccessToken)]
+
     def close(self) -> None:
         if self.closed:
             return
         self.closed = True
         for task in self.tasks:
             task.cancel()
+        for token in self.access_tokens():
+            token.close()
         self.ports.close()
         for service in self.services.values():
             service.close()

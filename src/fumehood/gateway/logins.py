@@ -79,7 +79,7 @@ class Login:
     def access_token(self) -> tuple[bytes, float] | None:
         """With the seconds that it has left."""
         stored = self.read(self.access_name)
-        left = (stored.expires or float("inf")) - time.time() if stored else 0
+        left = (stored.expires or 0) - time.time() if stored else 0
         return (stored.token.encode(), left) if stored and left > MIN_LIFE else None
 
     def forget(self, access_token: bytes) -> None:

@@ -22,6 +22,7 @@ from fumehood.policy.services import OAuth
 
 MAX_ANSWER = 128 * 1024  # head and body: room for three large tokens
 EXCHANGE_SECONDS = 30
+UNSTATED_SECONDS = 600  # for which other runs take an access token whose lifetime is not stated
 # An error's text may echo what was sent, so only these words are ever repeated.
 ERRORS = (
     *("invalid_request", "invalid_client", "invalid_grant", "invalid_scope"),
@@ -31,9 +32,9 @@ Form = dict[str, str | bytes | tuple[str, ...]]
 
 
 class Grant(msgspec.Struct):
-    access_token: str = ""
+    access_token: str | None = None
     refresh_token: str | None = None
-    expires_in: float | None = None
+    expires_in: Any = None  # an odd one must not cost the refresh token beside it
     error: Any = None
 
     def __repr__(self) -> str:
@@ -73,6 +74,12 @@ class AccessToken(Source):
         self.unsaved: dict[str, str] = {}  # a refresh token that could not be stored, by its login's folder
         self.in_body = False  # where this endpoint takes the client's secret
         self.pending: asyncio.Task[tuple[bytes, float]] | None = None
+        self.rotating = False  # the next refresh token may be on its way, and is not stored yet
+
+    def close(self) -> None:
+        """A renewal that has yet to begin never does. The caller waits for one that is `rotating`."""
+        if self.pending and not self.rotating:
+            self.pending.cancel()
 
     def known(self) -> tuple[bytes, ...]:
         inputs = [value for s in (self.client_secret, self.refresh_token) if s for value in s.known()]
@@ -103,11 +110,14 @@ class AccessToken(Source):
         )
         try:
             async with login.locked():
+                self.rotating = True
                 return await self.refresh(login, client_secret, refresh_token)
         except OSError as error:
             remedy = "make room in the state folder; if a login in its oauth folder is damaged, remove that"
             message = f"{self.key}: cannot keep the login in the state folder: {cause(error)}"
             raise SetupError(message, remedy) from None
+        finally:
+            self.rotating = False
 
     async def refresh(self, login: Login, client_secret: bytes | None, first: bytes) -> tuple[bytes, float]:
         """`first` is the configured refresh token."""
@@ -133,7 +143,7 @@ class AccessToken(Source):
         await asyncio.to_thread(login.write, "refresh", issued)
         del self.unsaved[login.folder]
         access, lasts = self.access_in(status, grant)
-        expires = began + lasts if lasts < float("inf") else None
+        expires = began + (lasts if lasts < float("inf") else UNSTATED_SECONDS)
         await asyncio.to_thread(login.write, login.access_name, self.checked(access).decode(), expires)
         return access, lasts
 
@@ -156,7 +166,10 @@ class AccessToken(Source):
             word = f", {grant.error}" if grant.error in ERRORS else ""
             remedy = "check token_url, client_id, scope and the secrets; a refresh token may have run out"
             raise self.error(f"has no access token (status {status}{word})", remedy)
-        lasts = grant.expires_in or 0
+        try:
+            lasts = float(grant.expires_in)  # "3600" is common
+        except (TypeError, ValueError, OverflowError):
+            lasts = 0
         return grant.access_token.encode(), lasts if lasts > 0 else float("inf")
 
     async def ask(self, form: Form, client_secret: bytes | None, in_body: bool) -> tuple[int, Grant]:
@@ -184,7 +197,7 @@ class AccessToken(Source):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise self.error("is not HTTP", "check token_url") from None
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
-            return status, msgspec.json.decode(body, type=Grant, strict=False)  # "3600" is common
+            return status, msgspec.json.decode(body, type=Grant)
         return status, Grant()
 
     async def post(self, header: str, form: str) -> tuple[int, bytes]:

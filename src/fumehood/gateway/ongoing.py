@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from fumehood.authority import Authority
 from fumehood.model import Action
@@ -16,6 +17,7 @@ class Ongoing:
         self.authority = authority
         self.spawn = spawn
         self.in_use: dict[asyncio.Task[Any], Sequence[Action]] = {}
+        self.stopped: WeakSet[asyncio.Task[Any]] = WeakSet()  # because they are no longer allowed
         self.shutting: asyncio.Task[None] | None = None  # of what the taint forbids
 
     @contextlib.contextmanager
@@ -32,6 +34,7 @@ class Ongoing:
     def recheck(self) -> None:
         for task, actions in list(self.in_use.items()):
             if not self.authority.still_allows(actions):
+                self.stopped.add(task)
                 task.cancel()
 
     async def taint(self, source: str, mute: Callable[[], None] | None) -> None:
@@ -61,6 +64,7 @@ class Ongoing:
             if task is own and mute:
                 mute()
             elif task.cancel():
+                self.stopped.add(task)
                 cut.append(task)
         if cut:
             await asyncio.wait(cut)

@@ -39,6 +39,7 @@ ROOTS = ("query", "json", "form", "graphql")  # the only attributes that a front
 GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
 LARGE = 64 * 1024  # of a body that is inspected, and of an attribute
 MAX_LARGE_INSPECTIONS = 2  # at once in a gateway, since parsed JSON takes many times the room of its text
+CHECK_SERVER = "check at the server whether it took effect, before you send it again"
 TURNS: "WeakKeyDictionary[Gateway, asyncio.Semaphore]" = WeakKeyDictionary()
 
 
@@ -309,6 +310,11 @@ class HttpService:
             return
         if call.answered:
             outcome, reason = "sent", f"the server answered {call.status}"
+        elif call.reached and asyncio.current_task() in self.gateway.ongoing.stopped:
+            # Or the result would have only the denial that stopped it.
+            why = "it was stopped before the server answered", CHECK_SERVER
+            self.gateway.authority.fail(call.allowed, call.actions[0], "failed", "stopped", *why)
+            return
         elif call.reached:
             outcome, reason = "failed", "the call ended before the server answered"
         else:
@@ -329,7 +335,7 @@ class HttpService:
         action = call.actions[0] if call.actions else unread
         outcome = "failed" if call.reached else "not_sent" if status == 502 else "refused"
         if call.reached and code == "upstream_failed":
-            remedy = "check at the server whether it took effect, before you send it again"
+            remedy = CHECK_SERVER
         allowed, call.allowed = call.allowed, None  # this is its outcome
         decision = self.gateway.authority.fail(allowed, action, outcome, code, reason, remedy)
         if call.reached:  # or an agent would simply try again

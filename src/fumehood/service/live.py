@@ -158,7 +158,7 @@ class Live:
 
     def _start(self, asked: shapes.Narrowing) -> BoundedSandbox:
         sandbox = self.ceiling.start(asked)
-        self.recent.follow(sandbox.id, asked.labels)
+        self.recent.follow(sandbox.id)
         return sandbox
 
     def _close(self, sandbox: BoundedSandbox, reason: str) -> None:

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from fumehood.evidence.outcomes import Outcomes
-from fumehood.evidence.reader import is_running
+from fumehood.evidence.reader import is_running, parse
 from fumehood.evidence.state import create, log_path, remove
 from fumehood.service.shapes import Call, Dropped
 
@@ -47,7 +47,10 @@ class Recent:
             for id in sorted(os.listdir(self._folder)):
                 self._recover(id)
 
-    def follow(self, id: str, labels: dict[str, str]) -> None:
+    def follow(self, id: str) -> None:
+        labels: dict[str, str] = {}  # from the log, where they are redacted
+        with suppress(OSError), open(log_path(self._state, id), "rb") as log:
+            labels = (parse(log.readline()) or {}).get("labels") or {}
         with suppress(OSError), open(create(f"{self._folder}/{id}"), "wb") as file:
             file.write(msgspec.json.encode(labels))
         with suppress(OSError), self._lock:

@@ -228,7 +228,7 @@ class Box:
         self.tell_init(kind, serial, *arguments)
 
     def note(self, denial: Denial, inferred: bool = False) -> None:
-        self.journal.failed = True
+        self.journal.failed, denial = True, self.journal.without_secrets(denial)
         if self.status and not inferred:  # that one was inferred says that the host has the path
             self.status.note(denial)
         for execution in (*self.executions.values(), *(self.unreported if self.reason else ())):

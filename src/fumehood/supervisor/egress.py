@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 DRAIN_SECONDS = 30  # in all, for servers that keep reading
 HURRIED_SECONDS = 2  # the front may have yet to start
+ROTATION_SECONDS = 8  # for a refresh token on its way: less than a supervisor that is leaving has
+OUTCOME_SECONDS = 0.2  # for calls that were cut to log how they ended
 UPDATED = ("rules", "network", "allow", "sources", "mode_is_stated")
 forker: "Forker | None" = None
 
@@ -90,6 +92,7 @@ class Egress:
         self.gateway.server_boxes = self.servers
         credentials = self.gateway.credentials.values()
         self.box.journal.redactor.secrets = lambda: (form for each in credentials for form in each.needles)
+        self.authority().secrets = self.box.journal.redactor.unguessable
 
         def add(prepared: tuple[dict[str, bytes], dict[str, str]]) -> None:
             files, env = prepared
@@ -205,8 +208,7 @@ class Egress:
             for made in self.awaited:
                 made.cancel()
             now = time.monotonic()
-            # The gateway's loop has stopped if the supervisor is leaving.
-            if gateway.delivery.is_over() or now > began + self.patience or not loop.is_running():
+            if gateway.delivery.is_over() or now > began + self.patience:
                 self.on_drained(then, gateway.delivery.give_up())
             else:
                 self.box.reactor.later(min(0.001 + (now - began) / 10, 0.05), wait)
@@ -215,8 +217,19 @@ class Egress:
 
     def on_drained(self, then: Callable[[], object], warnings: list[str]) -> None:
         self.warnings = warnings
+        gateway, began = self.gateway, time.monotonic()
         self.close()
-        then()
+
+        def wait() -> None:
+            waited = time.monotonic() - began
+            rotating = gateway and any(token.rotating for token in gateway.access_tokens())
+            cut = gateway and gateway.ongoing.in_use
+            if (rotating and waited < ROTATION_SECONDS) or (cut and waited < OUTCOME_SECONDS):
+                self.box.reactor.later(waited / 10, wait)
+            else:
+                then()
+
+        wait()
 
     def hurry(self) -> None:
         """For a command that was stopped: whoever stopped it does not want to wait for slow servers."""

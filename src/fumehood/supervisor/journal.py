@@ -201,6 +201,11 @@ class Journal:
     def scrubbed(self, denial: Denial) -> dict[str, Any]:
         return self.redactor.scrub_event(msgspec.structs.asdict(denial))
 
+    def without_secrets(self, denial: Denial) -> Denial:
+        """As a result has it."""
+        texts = {name: self.redactor.scrub_secrets(denial[name]) for name in ("resource", "reason", "remedy")}
+        return msgspec.structs.replace(denial, **texts)
+
     def scrubbed_labels(self) -> dict[str, str]:
         return {name: self.scrub(value) for name, value in self.labels.items()}
 

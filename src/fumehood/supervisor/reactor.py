@@ -84,6 +84,14 @@ class Reactor:
         self.set_alarm()
         self.asyncio.run_forever()
 
+    def run_briefly(self) -> None:
+        """After `run` has ended."""
+        if not self.asyncio:
+            return self.step(min(self.delay(), 0.1))
+        self.set_alarm()
+        self.asyncio.call_later(0.005, self.asyncio.stop)
+        self.asyncio.run_forever()
+
     def start_asyncio(self) -> "asyncio.AbstractEventLoop":
         if not self.asyncio:
             import asyncio

@@ -220,11 +220,12 @@ class Supervisor:
                 if self.leave in callbacks.values():
                     self.reactor.unwatch(fd)
             for box in list(self.boxes.values()):
+                box.egress.patience = 0
                 box.end("caller_gone")
             deadline = time.monotonic() + 10
             while not all(box.ended for box in self.boxes.values()) and time.monotonic() < deadline:
                 with contextlib.suppress(SystemExit):
-                    self.reactor.step(min(self.reactor.delay(), 0.1))
+                    self.reactor.run_briefly()
             for thread in threading.enumerate()[1:]:  # pruning, and the tail of --events
                 thread.join(5 if not thread.daemon or thread.name == "fumehood-events" else 0)
 
