@@ -208,6 +208,9 @@ class Supervisor:
 
     def leave(self) -> NoReturn:
         """The caller is gone, so its sandboxes end, each with a sealed log."""
+        for box in self.boxes.values():
+            if box.egress.gateway:  # now: the event loop finishes its turn, in which it could send a commit
+                box.egress.gateway.close()
         raise SystemExit
 
     def run(self) -> None:
