@@ -1,10 +1,13 @@
 """Rules and budgets hold for what a statement really reads and changes, on a real server."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 import tomllib
+from contextlib import ExitStack
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -388,6 +391,12 @@ def test_a_condition_that_its_actions_never_have_is_refused(database):
         database.policy([rule("deny", "ddl", when={"columns": "n"})])
 
 
+@pytest.mark.parametrize(("verb", "name"), [("call", "pg_sleep"), ("select", "pg_proc")])
+def test_a_rule_against_what_needs_no_rule_stops_the_start(enter, verb, name):
+    with pytest.raises(PolicyError, match="open to every session"):
+        enter([rule("deny", verb, resource=f"db/pg_catalog.{name}")])
+
+
 @pytest.mark.parametrize("text", ["TABLE v", "DELETE FROM t WHERE id = 2"])
 def test_an_ask_rule_follows_the_data(shop, database, later, eventually, text):
     database.sql("CREATE VIEW v AS TABLE child")
@@ -425,11 +434,17 @@ def test_a_write_does_not_commit_once_fumehood_is_killed(enter, database, worksp
         "UPDATE t SET n = 1",
     ]
     others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query ^@ 'UPDATE'"
-    with psycopg.connect(database.direct_url) as holder:
+    with ExitStack() as stack, psycopg.connect(database.direct_url) as holder:
         holder.execute("SELECT FROM t FOR UPDATE")
         with subprocess.Popen(argv, cwd=workspace, stdin=subprocess.DEVNULL) as process:
             eventually(lambda: database.value(others + " AND wait_event_type = 'Lock'"), timeout=30)
+            # The worst case: the supervisor learns of the kill and of the server's answer at once.
+            for child in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split():
+                stack.callback(os.kill, int(child), signal.SIGCONT)
+                os.kill(int(child), signal.SIGSTOP)
             process.send_signal(signal.SIGKILL)
+        holder.commit()
+        eventually(lambda: not database.value(others + " AND wait_event IS DISTINCT FROM 'ClientRead'"))
     eventually(lambda: not database.value(others))
     assert not changed(database)
     subprocess.run(argv, cwd=workspace, stdin=subprocess.DEVNULL, check=True)

@@ -99,8 +99,6 @@ def test_a_key_that_does_not_suit_the_protocol_is_refused(name, keys, words):
         (rule("postgres:*", "db/orders", "deny"), "can match no request"),
         (rule("postgres:*", "db/public.users.ssn", "deny"), "can match no request"),
         (rule("postgres:*", 'db/public."Users"', "deny"), "can match no request"),
-        (rule("postgres:call", "db/pg_catalog.pg_sleep", "deny"), "can match no request"),
-        (rule("postgres:select", "db/pg_catalog.pg_proc", "ask"), "can match no request"),
         (rule("postgres:selct"), "did you mean 'postgres:select'"),
         (rule("postgres:delete", when={"rows": {"max": 5}}), "only once the call has run"),
         (rule("aws:s3:*", "cloud/bucket/**", "deny"), "can match no request"),

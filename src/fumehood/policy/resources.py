@@ -112,18 +112,12 @@ def _git(pattern: str, name: str, base: str, rule: "Rule") -> PolicyError | None
 
 
 def _postgres(pattern: str, name: str, base: str, rule: "Rule") -> PolicyError | None:
-    from fumehood.protocols.postgres import catalogues, functions
-
     table = pattern.partition("/")[2]
     if table.count(".") > 1 or re.search(r'(^|\.)"[^"]*"($|\.)', table):
         remedy = (
             "write SERVICE/schema.name, with no quotes and %2E for a dot in a name; a column goes in `when`"
         )
         return _never(pattern, remedy)
-    schema, _, last = table.partition(".")
-    free = last in functions.SAFE or (last in catalogues.OPEN and rule.action == ("postgres:select",))
-    if free and schema == catalogues.CATALOG and rule.effect != "allow":
-        return _never(pattern, "it needs no rule, so none can stop it: revoke it from the database role")
     if "**" in pattern or "." in table or "*" in table:
         return None
     return _never(pattern, f"give the schema too, such as {shown(f'{name}/public.' + (table or '*'))}")

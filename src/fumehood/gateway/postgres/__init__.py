@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fumehood.gateway.link import DATA, Stream, StreamClosed
 from fumehood.gateway.messages import Login, LoginCancel, SearchPath
 from fumehood.gateway.postgres.credential import PostgresCredential
+from fumehood.gateway.postgres.guards import refuse_idle_rules
 from fumehood.gateway.postgres.login import LoginError, Upstream
 from fumehood.gateway.postgres.session import Session
 from fumehood.gateway.postgres.statements import Judge, denial
@@ -41,6 +42,7 @@ class PostgresService:
         return service.endpoint
 
     def add(self, name: str, service: Service, credential: PostgresCredential) -> None:
+        refuse_idle_rules(self.gateway.policy, name)
         self.login, self.schemas = credential, tuple(service.search_path)
         self.judge = Judge(self.gateway, name, service.untrusted)
         self.pinned = {

@@ -1,9 +1,11 @@
 """What a policy holds back in one database, which is how closely its sessions must be watched."""
 
+from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy import Policy
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.rules import Rule, covers
+from fumehood.protocols.postgres import catalogues, functions
 
 CHANGES = ("postgres:insert", "postgres:update", "postgres:delete")
 SELECT, TRUNCATE, DDL = "postgres:select", "postgres:truncate", "postgres:ddl"
@@ -32,6 +34,17 @@ class Guards:
     def is_window(self, action: Action) -> bool:
         """Whether an allow rule names it with no wildcard, and so means to show what it reads."""
         return self.windows.decide(action, True).effect == "allow"
+
+
+def refuse_idle_rules(policy: Policy, service: str) -> None:
+    """What needs no rule is never decided, so a rule or a budget that names it would stop nothing."""
+    for rule in (*policy.rules, *(budget.as_rule() for budget in policy.budgets)):
+        for pattern in rule.resource or () if rule.effect != "allow" else ():
+            name = pattern.removeprefix(f"{service}/{catalogues.CATALOG}.")
+            free = name in functions.SAFE or (name in catalogues.OPEN and rule.action == (SELECT,))
+            if free and name != pattern:
+                message = f"{pattern!r} is open to every session, so no rule or budget can limit it"
+                raise PolicyError(message, "remove it from the policy, and revoke it from the database role")
 
 
 def is_about(rule: Rule, service: str) -> bool:
