@@ -309,7 +309,7 @@ def test_regex_agrees_with_the_standard_library():
             try:
                 assert regex.matches(value) == bool(re.fullmatch(source, value)), (source, value)
             except ValueError:  # which denies
-                assert ("$" in source and value.endswith("\n")) or (r"\b" in source and not value.isascii())
+                assert ("$" in source and value.endswith("\n")) or (r"\b" in source and "(?a" in source)
     assert tried > 300
 
 
@@ -319,6 +319,14 @@ def test_a_regex_may_repeat_more_often_than_re2_does(source):
     assert regex.matches("a" * 2500) and regex.matches("a" * 1500)
     assert regex.matches("a" * 2501) == source.endswith((",}", "9}"))
     assert regex.matches("a" * 29) == source.startswith(".")
+
+
+def test_a_regex_judges_long_text_in_any_alphabet():
+    chinese = "".join(chr(0x4E00 + 3 * n) for n in range(280))
+    assert [Regex(".{1,280}").matches(chinese + more) for more in ("", "a")] == [True, False]
+    assert Regex(".{0,4000}").matches("a" * 4000)
+    word = Regex(r".*\bdrop\b.*")
+    assert [word.matches(text) for text in ("caf\u00e9 drop", "caf\u00e9drop")] == [True, False]
 
 
 def test_many_deny_rules_do_not_deny_an_unrelated_path():

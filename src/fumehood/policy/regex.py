@@ -2,10 +2,12 @@
 
 RE2 has a dialect of its own: its \\w and \\d are ASCII, and it has no verbose mode. A deny rule must not
 miss for that, so `re` says which characters each piece stands for, and RE2 is given them outright.
+Characters that the regex cannot tell apart share one stand-in, which keeps RE2's program small.
 """
 
 import re
 from collections.abc import Iterable
+from itertools import chain, count
 from typing import Any
 
 from fumehood.policy.patterns import Budget, UnreadableError, literal, re2_compile
@@ -13,7 +15,8 @@ from fumehood.policy.patterns import Budget, UnreadableError, literal, re2_compi
 MAX_INPUT = 4096
 MAX_COUNT = 1000  # RE2's bound on a repeat, and on the product of nested ones
 MAX_SIZE = 1 << 20  # of the text that RE2 is given
-ASCII = frozenset(map(chr, range(128)))
+ASCII = "".join(map(chr, range(128)))
+WORD = re.compile(r"\w")
 TOKEN = re.compile(
     r"""(?P<comment>\(\?\#(?:\\.|[^\\)])*\))
     | (?P<flags>\(\?(?P<on>[aiLmsux]*)(?:-(?P<off>[imsx]+))?[:)])
@@ -43,31 +46,50 @@ class Regex:
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(str(error)) from None
         self.letters = {piece for piece in self.pieces if isinstance(piece, re.Pattern)}
-        self.for_ascii: Any = None
+        self.has_boundary = bool({r"\b", r"\B"}.intersection(self.pieces))
+        self.for_ascii: tuple[dict[int, str], Any] | None = None
 
     def matches(self, value: str, budget: Budget | None = None) -> bool:
         """Whether the whole value matches. Raises ValueError if it cannot be judged."""
         if len(value) > MAX_INPUT:
             raise ValueError(f"is over {MAX_INPUT} characters long")
         budget = budget or Budget()
-        # Python's `$` also stands before a final line break, and its `\b` knows every alphabet.
+        # Python's `$` also stands before a final line break.
         if value.endswith("\n") and "$" in self.pieces[:-1] and any(one.match("\n") for one in self.letters):
             raise ValueError("ends with a line break, and the regex has $ before its end")
-        if not value.isascii() and {r"\b", r"\B"}.intersection(self.pieces):
-            raise ValueError("is not ASCII, and the regex has \\b")
+        if not value.isascii() and self.has_boundary and re.search(r"\(\?[imsux]*a", self.source):
+            raise ValueError("is not ASCII, and the regex has \\b and the flag a")
         if not value and r"\B" in self.pieces:  # on which Python's own versions disagree
             raise ValueError("is empty, and the regex has \\B")
         if value.isascii():
-            program = self.for_ascii = self.for_ascii or self._compiled(ASCII)
+            stand_ins, program = self.for_ascii = self.for_ascii or self._compiled(ASCII)
         else:
             budget.spend(200 + len(self.letters) * (20 + len(set(value))))
-            program = self._compiled(set(value))
+            stand_ins, program = self._compiled(sorted(set(value)))
             budget.spend(program.programsize)
-        budget.spend(20 + len(value) * (16 + program.programsize) // 256)
-        return program.fullmatch(value.encode(errors="surrogatepass")) is not None
+        budget.spend(20 + len(value) * (16 + program.programsize) // 512)
+        return program.fullmatch(value.translate(stand_ins).encode()) is not None
 
-    def _compiled(self, alphabet: Iterable[str]) -> Any:
-        sets = {one: _one_of(sorted(filter(one.match, alphabet))) for one in self.letters}
+    def _stand_ins(self, alphabet: Iterable[str]) -> dict[str, str]:
+        """RE2's \\b knows only ASCII, so where that matters a letter of any alphabet gets an ASCII one."""
+        words = iter(WORD.findall(ASCII))
+        others = chain(WORD.sub("", ASCII).replace("\n", ""), map(chr, count(128)))
+        found, by_class = {}, dict[tuple[bool, ...], str]()
+        for letter in alphabet:
+            is_word = self.has_boundary and bool(WORD.match(letter))
+            key = (letter == "\n", is_word, *(bool(one.match(letter)) for one in self.letters))
+            if key not in by_class:
+                by_class[key] = letter if letter == "\n" else next(words if is_word else others, "")
+            if not by_class[key]:
+                raise ValueError("has too many different letters for a regex with \\b")
+            found[letter] = by_class[key]
+        return found
+
+    def _compiled(self, alphabet: Iterable[str]) -> tuple[dict[int, str], Any]:
+        """The table that turns a value into stand-ins, and the program that reads those."""
+        stand_ins = self._stand_ins(alphabet)
+        examples = sorted({new: old for old, new in stand_ins.items()}.items())
+        sets = {one: _one_of([new for new, old in examples if one.match(old)]) for one in self.letters}
         groups: list[list[tuple[str, int]]] = [[]]  # each item's text, and the product of its repeats
         for piece in self.pieces:
             if isinstance(piece, tuple):
@@ -80,7 +102,8 @@ class Regex:
                 groups[-1].append((f"(?:{''.join(text for text, _ in items)})", weight))
             else:
                 groups[-1].append((piece if isinstance(piece, str) else sets[piece], 1))
-        return re2_compile("".join(text for text, _ in groups[0]))
+        table = {ord(old): new for old, new in stand_ins.items()}
+        return table, re2_compile("".join(text for text, _ in groups[0]))
 
 
 def _pieces(source: str, flags: set[str]) -> list[Piece]:
@@ -133,11 +156,11 @@ def _repeated(text: str, weight: int, least: int, most: int | None) -> tuple[str
     """In several parts, where one would be over RE2's bound."""
     if most is not None and most >= MAX_INPUT:
         most = None  # no value is long enough to tell the difference
-    step, count = MAX_COUNT // weight, most or least
-    if len(text) * (count // step + 1) > MAX_SIZE:
+    step, times = MAX_COUNT // weight, most or least
+    if len(text) * (times // step + 1) > MAX_SIZE:
         raise UnreadableError("a rule's regex takes too long to judge; give it smaller repeats")
     parts = [
-        f"(?:{text}){{{min(step, max(least - done, 0))},{min(step, count - done)}}}"
-        for done in range(0, count, step)
+        f"(?:{text}){{{min(step, max(least - done, 0))},{min(step, times - done)}}}"
+        for done in range(0, times, step)
     ]
-    return f"(?:{''.join(parts)}{f'(?:{text})*' if most is None else ''})", weight * max(min(step, count), 1)
+    return f"(?:{''.join(parts)}{f'(?:{text})*' if most is None else ''})", weight * max(min(step, times), 1)
