@@ -38,6 +38,27 @@ def test_check_spends_and_logs_nothing():
         assert guard.check("tool:call", "a").effect == "deny"
 
 
+@pytest.mark.parametrize(
+    ("method", "attributes", "code"),
+    [
+        ("POST", {"json": {"query": "{ me { name } }"}}, "allowed"),
+        ("POST", {"json": {"query": "{ me { ssn } }"}}, "denied_by_rule"),
+        ("GET", {"query": {"query": "{ me { ssn } }"}}, "denied_by_rule"),
+        ("POST", {"json": {"id": "persisted"}}, "unreadable"),
+        ("POST", {"form": {"query": "{ me { ssn } }"}}, "unreadable"),
+        ("POST", {"form": {"_method": "DELETE"}}, "method_override"),
+    ],
+)
+def test_a_request_is_read_as_the_gateway_reads_it(method, attributes, code):
+    allow = {"effect": "allow", "action": "http:*"}
+    deny = allow | {"effect": "deny", "when": {"graphql.fields": "ssn"}}
+    with guarded(allow, deny, services={"api": {"url": "https://api.test"}}) as guard:
+        assert guard.check(f"http:{method}", "api/q", attributes).code == code
+        with suppress(DeniedError):
+            guard.authorize(f"http:{method}", "api/q", attributes)
+        assert guard.events()[-1]["code"] == code
+
+
 def test_check_decides_for_the_time_given():
     night = rule("deny") | {"during": {"from": "02:00", "to": "06:00", "zone": "UTC"}}
     with guarded(rule("allow"), night) as guard:

@@ -7,12 +7,13 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar, cast, overload
 
 from fumehood.arguments import freeze_call, plain
 from fumehood.authority.authority import Authority
+from fumehood.authority.described import REMEDY, actions_of, check_described
 from fumehood.authority.responder import OnAsk, Responder
 from fumehood.errors import DeniedError, PolicyError, SetupError
 from fumehood.evidence.retention import prune_if_due
@@ -21,7 +22,8 @@ from fumehood.evidence.state import state_folder
 from fumehood.model import Action, Decision, Event, new_id
 from fumehood.parameters import Path, as_labels, as_policy
 from fumehood.policy import Policy
-from fumehood.policy.rules import ACTIONS, action_pattern, kinds_of
+from fumehood.policy.rules import ACTIONS, action_pattern, check_attribute, kinds_of
+from fumehood.protocols.http import Unacceptable
 from fumehood.store import Store
 
 Tool = TypeVar("Tool", bound=Callable[..., Any])
@@ -98,7 +100,9 @@ class Guard:
     ) -> Decision:
         """The decision alone: nothing is spent, asked or logged."""
         self._require_open()
-        return self._authority.check_fully(_action(action, resource, attributes, "tainted"), _seconds(at))
+        return check_described(
+            self._authority, _action(action, resource, attributes, "tainted"), _seconds(at)
+        )
 
     def authorize(self, action: str, resource: str, attributes: Attributes = None) -> Decision:
         """Spends budgets, asks if a rule says so, and logs. Raises DeniedError unless it is allowed."""
@@ -157,11 +161,18 @@ class Guard:
 
     def _authorize(self, action: Action, untrusted: bool = False) -> Decision:
         self._get_ready()
-        return self._conclude(action, self._authority.authorize_blocking([action]), untrusted)
+        return self._conclude(action, self._authority.authorize_blocking(self._actions(action)), untrusted)
 
     async def _authorize_async(self, action: Action, untrusted: bool = False) -> Decision:
         self._get_ready()
-        return self._conclude(action, await self._authority.authorize([action]), untrusted)
+        return self._conclude(action, await self._authority.authorize(self._actions(action)), untrusted)
+
+    def _actions(self, action: Action) -> Sequence[Action]:
+        try:
+            return actions_of(self._authority, action)
+        except Unacceptable as error:
+            denial = self._authority.refuse(action, error.code, error.reason, REMEDY)
+            raise DeniedError(denial.reason, denial.remedy) from None
 
     def _conclude(self, action: Action, decision: Decision, untrusted: bool) -> Decision:
         if decision.effect != "allow":
@@ -219,8 +230,14 @@ def _action(name: str, resource: str, attributes: Attributes, *also: str) -> Act
             raise PolicyError(
                 f"{name} takes no attribute {key[:100]!r}", "call taint()" if key == "tainted" else remedy
             )
+    given = plain(attributes)
+    if name.startswith("http:"):
+        inner = given.get("graphql")
+        for key in (*given, *(f"graphql.{one}" for one in (inner if isinstance(inner, dict) else ()))):
+            if key.startswith("graphql."):
+                check_attribute(key, list(kind.fields), list(kind.attributes))
     empty: dict[str, Any] = {root: {} for root in known if root not in (*kind.attributes, *kind.amounts)}
-    return Action(name, resource, empty | plain(attributes))
+    return Action(name, resource, empty | given)
 
 
 def _seconds(at: object) -> float | None:

@@ -53,6 +53,22 @@ def test_the_field_is_found_wherever_the_body_is_split(kind, body, found):
         assert any(search.feed(body[at : at + size]) for at in range(0, len(body), size)) == found
 
 
+def test_a_rule_on_graphql_cannot_judge_a_websocket(serve, sandbox):
+    server = serve()
+    deny = {"effect": "deny", "action": "http:*", "resource": "api/q", "when": {"graphql.fields": "ssn"}}
+    box = sandbox(server, rules=[ALL, deny])
+    upgrade = "--http1.1 -m 5 -H connection:upgrade -H upgrade:websocket -H sec-websocket-key:a2V5"
+    assert [d.code for d in box.run(f"{CURL} {upgrade} {server.url}/q").denials] == ["unreadable"]
+    assert not server.requests
+    box.run(f"{CURL} {server.url}/q")
+    assert server.targets == ["/q"]
+
+
+def test_a_run_says_to_add_a_zone(serve, sandbox):
+    box = sandbox(serve(), rules=[ALL | {"during": {"days": "mon"}}])
+    assert any("Add a zone" in warning for warning in box.run("true").warnings)
+
+
 def test_githubs_pages_can_be_followed_and_a_number_gets_round_no_rule(serve, sandbox):
     def page(request):
         link = f'<{server.url.rstrip("/")}/repositories/12/issues?page=2>; rel="next"'

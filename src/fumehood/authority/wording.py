@@ -92,7 +92,9 @@ def grant(action: Action) -> str:
     resource = re.sub(r"\*+", "*", action.resource)
     if len(resource) > MAX_PATTERN:
         resource = resource[: MAX_PATTERN - 2].rstrip("/*.") + "**"
-    lines = ["[[rules]]", 'effect = "allow"', f"action = {quoted(name)}", f"resource = [{quoted(resource)}]"]
+    bare = re.split("[?#]", resource)[0] if name == "mcp:read" else resource  # a URI is decided both ways
+    resources = ", ".join(map(quoted, dict.fromkeys((resource, bare))))
+    lines = ["[[rules]]", 'effect = "allow"', f"action = {quoted(name)}", f"resource = [{resources}]"]
     return "add this to the policy:\n" + "\n".join(lines)
 
 

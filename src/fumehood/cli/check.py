@@ -7,24 +7,21 @@ from collections.abc import Iterator
 from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
-from urllib.parse import urlencode
 
 from msgspec.structs import replace
 
 from fumehood.authority import Authority
-from fumehood.cli.output import print_json
+from fumehood.authority.described import check_described
+from fumehood.cli.output import print_json, say
 from fumehood.errors import PolicyError
 from fumehood.evidence.state import state_folder
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
-from fumehood.policy.conditions import Attributes
+from fumehood.policy.doubts import doubts
 from fumehood.policy.matching import place_of
-from fumehood.policy.patterns import Budget
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import shown, text
 from fumehood.policy.rules import KINDS, Rule, action_pattern, check_attribute
-from fumehood.protocols import attributes as body
-from fumehood.protocols import http
 
 STATUS = {"allow": 0, "deny": 1, "ask": 3}
 MAX_DEPTH = 64  # of --attributes, whose size the kernel bounds
@@ -50,9 +47,11 @@ def check(args: argparse.Namespace) -> int:
     at = None if args.at is None else read_time(args.at)
     action = Action(action_pattern(args.action), text(args.resource), *read_attributes(args.attributes))
     check_attributes(action)
-    ways = {"net": decide_connection, "http": decide_request, "file": decide_change}
+    ways = {"net": decide_connection, "file": decide_change}
     way = ways.get(action.name.partition(":")[0], ask_rules)
     decision = no_such_service(policy, action) or way(policy, at, action)
+    for doubt in doubts(policy):
+        say(doubt)
     print_json({field: decision[field] for field in ("effect", "rule", "reason", "code", "remedy")})
     return STATUS[decision.effect]
 
@@ -137,14 +136,10 @@ def no_such_service(policy: Policy, action: Action) -> Decision | None:
     return Decision("deny", None, f"there is no {what} {shown(name)}", "no_service", remedy)
 
 
-def authority_of(policy: Policy) -> "closing[Authority]":
-    return closing(Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None, state=state_folder()))
-
-
-def ask_rules(policy: Policy, at: float | None, *actions: Action) -> Decision:
-    with authority_of(policy) as authority:
-        decisions = [authority.check_fully(action, at) for action in actions]
-    return min(decisions, key=lambda one: ("deny", "ask", "allow").index(one.effect))
+def ask_rules(policy: Policy, at: float | None, action: Action) -> Decision:
+    authority = Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None, state=state_folder())
+    with closing(authority):
+        return check_described(authority, action, at)
 
 
 def decide_change(policy: Policy, at: float | None, action: Action) -> Decision:
@@ -168,49 +163,3 @@ def decide_connection(policy: Policy, at: float | None, action: Action) -> Decis
     if policy.network.mode == "unmanaged":
         return Decision("allow", None, "the network is unmanaged", "unmanaged")
     return ask_rules(policy, at, action)
-
-
-def decide_request(policy: Policy, at: float | None, action: Action) -> Decision:
-    """Takes the steps that the gateway takes, in its order."""
-    name, _, rest = action.resource.partition("/")
-    if "?" in rest:
-        raise PolicyError("a resource has no query", """give it as --attributes '{"query": {"a": "1"}}'""")
-    roots = Attributes(action, (), Budget()).roots
-    try:
-        http.check_method(action.name.partition(":")[2])
-        query = urlencode(dict.fromkeys(roots["query"], "")) if isinstance(roots.get("query"), dict) else ""
-        path = http.path_of(f"/{rest.replace(' ', '%20')}?{query}".encode())
-        base = http.normal_path(policy.services[name].endpoint.path.encode())
-        if not f"{path}/".startswith(f"{base}/"):
-            raise http.Unacceptable("outside_service", "the path is outside the service's URL")
-        action = with_graphql(action, roots)
-        actions = [replace(action, resource=name + reading) for reading in http.readings(path)]
-        actions = with_override(policy, actions, roots)
-    except http.Unacceptable as error:
-        remedy = "no rule can allow this: send a plain request, to a path under the service's url"
-        return Decision("deny", None, error.reason, error.code, remedy)
-    return ask_rules(policy, at, *actions)
-
-
-def with_graphql(action: Action, roots: dict[str, Any]) -> Action:
-    """With what the gateway would read from `json.query`."""
-    if "graphql" in roots or not isinstance(given := roots.get("json"), dict) or "query" not in given:
-        return action
-    found = body.attempt(body.read_graphql, {"query": {}, "json": given}, b"application/json", b"{}")
-    if isinstance(found, body.Unreadable):
-        return replace(action, unreadable=action.unreadable | {"graphql": str(found)})
-    return replace(action, attributes=action.attributes | {"graphql": found})
-
-
-def with_override(policy: Policy, actions: list[Action], roots: dict[str, Any]) -> list[Action]:
-    bodies = [fields for root in ("form", "json") if isinstance(fields := roots.get(root), dict)]
-    if not (methods := [fields["_method"] for fields in bodies if "_method" in fields]):
-        return actions
-    from fumehood.gateway.overrides import with_method
-
-    with authority_of(policy) as authority:
-        if any(authority.needs(action) - {"query"} for action in actions):
-            raise http.Unacceptable("method_override", "the body overrides the method")
-        if actions[0].name != "http:POST":
-            return actions
-        return with_method(authority, actions, methods[0].upper() if isinstance(methods[0], str) else None)

@@ -1,39 +1,12 @@
-"""A POST whose body names another method is decided as that method too."""
+"""Looks for a `_method` field in a POST's body while it is streamed to the server."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fumehood.authority.overrides import refuse_unless_alike
 from fumehood.gateway.held import Held
 from fumehood.model import Action
-from fumehood.protocols import http
 from fumehood.protocols.overrides import Search
-
-if TYPE_CHECKING:
-    from fumehood.authority import Authority
-
-METHODS = ("POST", "GET", "PUT", "PATCH", "DELETE")
-
-
-def refuse_unless_alike(authority: "Authority", actions: Sequence[Action]) -> None:
-    """A method that is not known can pass only where the policy treats every method alike."""
-    policy = authority.policy
-    named = [pattern for budget in policy.budgets for pattern in budget.action]
-    alike = not policy.deciders and all(one == "http:*" or not one.startswith("http:") for one in named)
-    for action in actions:
-        covering = (authority.rules.covering(Action(f"http:{one}", action.resource)) for one in METHODS)
-        alike &= len({frozenset(rule.name for rule in rules) for rules in covering}) == 1
-    if not alike:
-        remedy = "send the request with its real method; or in a small, uncompressed form with one _method"
-        raise http.Unacceptable("method_override", "the body may override the method", remedy=remedy)
-
-
-def with_method(authority: "Authority", actions: list[Action], method: str | None) -> list[Action]:
-    if method is None:
-        refuse_unless_alike(authority, actions)
-    if method in (None, "POST"):
-        return actions
-    http.check_method(method or "")
-    return actions + [Action(f"http:{method}", a.resource, a.attributes, a.unreadable) for a in actions]
 
 
 class Watched(Held):

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from fumehood.authority.overrides import with_method
 from fumehood.authority.pipeline import UNSEEN
 from fumehood.errors import FumehoodError
 from fumehood.gateway.dial import Dialer
@@ -20,7 +21,7 @@ from fumehood.gateway.forward import Forwarding
 from fumehood.gateway.held import MAX_SHOWN, Held
 from fumehood.gateway.link import Stream, StreamClosed
 from fumehood.gateway.messages import COMMAND_ENDED, Inspect, Inspected, Request, Response
-from fumehood.gateway.overrides import Watched, with_method
+from fumehood.gateway.overrides import Watched
 from fumehood.gateway.pool import Pool
 from fumehood.gateway.secrets import Credential
 from fumehood.model import NO_SECRET, Action, Decision
@@ -236,6 +237,9 @@ class HttpService:
         unreadable = {root: found.unreadable[root][:200] for root in ROOTS if root in found.unreadable}
         for root in needs - attributes.keys() - unreadable.keys():
             unreadable[root] = "it was not inspected"
+        if call.request.upgrade and "graphql" in needs:
+            attributes.pop("graphql", None)
+            unreadable["graphql"] = "it opens a WebSocket, whose messages could hold any operation"
         for root in ("form", "json"):
             if isinstance(fields := attributes.get(root), dict) and "_method" in fields:
                 raise http.Unacceptable("method_override", "the body overrides the method")

@@ -1,0 +1,34 @@
+"""A POST whose body names another method is decided as that method too."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from fumehood.model import Action
+from fumehood.protocols import http
+
+if TYPE_CHECKING:
+    from fumehood.authority.authority import Authority
+
+METHODS = ("POST", "GET", "PUT", "PATCH", "DELETE")
+
+
+def refuse_unless_alike(authority: "Authority", actions: Sequence[Action]) -> None:
+    """A method that is not known can pass only where the policy treats every method alike."""
+    policy = authority.policy
+    named = [pattern for budget in policy.budgets for pattern in budget.action]
+    alike = not policy.deciders and all(one == "http:*" or not one.startswith("http:") for one in named)
+    for action in actions:
+        covering = (authority.rules.covering(Action(f"http:{one}", action.resource)) for one in METHODS)
+        alike &= len({frozenset(rule.name for rule in rules) for rules in covering}) == 1
+    if not alike:
+        remedy = "send the request with its real method; or in a small, uncompressed form with one _method"
+        raise http.Unacceptable("method_override", "the body may override the method", remedy=remedy)
+
+
+def with_method(authority: "Authority", actions: list[Action], method: str | None) -> list[Action]:
+    if method is None:
+        refuse_unless_alike(authority, actions)
+    if method in (None, "POST"):
+        return actions
+    http.check_method(method or "")
+    return actions + [Action(f"http:{method}", a.resource, a.attributes, a.unreadable) for a in actions]
