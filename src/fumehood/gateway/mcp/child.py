@@ -24,7 +24,7 @@ MAX_UNHEARD = 64 * 1024  # of what a session is told while it has no stream open
 LAST_WORDS = 600  # bytes of standard error that explain an exit
 SUBSCRIPTION = "io.modelcontextprotocol/subscriptionId"
 # The errors that have a status of their own from 2026-07-28.
-STATUS = {-32601: 404, -32020: 400, -32021: 400, -32022: 400}
+STATUS = {-32601: 404} | dict.fromkeys((-32700, -32600, -32602, -32020, -32021, -32022), 400)
 decode = msgspec.json.Decoder(dict[str, Raw]).decode
 encode = msgspec.json.encode
 
