@@ -30,6 +30,7 @@ from fumehood.policy import Policy, hosts, indexes, patterns, units
 from fumehood.policy.amounts import Meter
 from fumehood.policy.document import Document
 from fumehood.policy.matching import Rulebook
+from fumehood.policy.regex import Regex
 from fumehood.policy.services import parse_url
 from fumehood.probe import case
 from fumehood.protocols import attributes
@@ -172,7 +173,7 @@ def allowed_host(data: bytes) -> None:
 def star_pattern(data: bytes) -> None:
     source, _, text = text_of(data).partition("\n")
     patterns.resource_pattern(source, wide=False).matches(text)
-    found = patterns.Pattern(source, re.compile("/")).matches(text)
+    found = patterns.Pattern(source, "/").matches(text)
     if source.count("*") <= 5 and len(text) <= 24:  # where backtracking is quick
         parts = re.split(r"(\*+)", source)
         regex = "".join("[^/]*" if p == "*" else ".*" if "*" in p else re.escape(p) for p in parts)
@@ -181,7 +182,7 @@ def star_pattern(data: bytes) -> None:
 
 def regex_pattern(data: bytes) -> None:
     source, _, text = text_of(data).partition("\n")
-    found = patterns.Regex(source).matches(text)
+    found = Regex(source).matches(text)
     if sum(map(source.count, "*+?|")) <= 3 and len(text) <= 8 and not re.search(r"[0-9]{2}", source):
         assert found == bool(re.fullmatch(source, text))
 

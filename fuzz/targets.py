@@ -98,6 +98,10 @@ TARGETS = {
     "graphql": Target(t.graphql_document, (graphql.Doubt,), [
         b'mutation M($a:[I!]=[1.5e3]) @d {x:a(b:{c:"\\n",d:"""e"""}){b} ...F ...on T{c}} #\n'
         b'fragment F on T{d}']),
+    "method-override": Target(t.method_override, (), [
+        b"POST /\ncontent-type: application/x-www-form-urlencoded\n\na=1&_method=DELETE"]),
+    "page-links": Target(t.page_links, (), [
+        b'/repos/a/b/issues\n<https://a.test/repositories/1/issues?page=2>; rel="next"']),
     "h2c": Target(t.h2c_frames, (http1.BadRequest,), [
         b"\0\0\0\4\0\0\0\0\0" b"\0\0\5\1\4\0\0\0\1\x82\x84\x41\1a" b"\0\0\1\0\1\0\0\0\1x",
         b"\0\0\3\1\x08\0\0\0\1\1\x82\0" b"\0\0\4\x09\4\0\0\0\1\x84\x41\1a"]),

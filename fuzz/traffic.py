@@ -34,6 +34,8 @@ from fumehood.protocols import (
     mcp,
     mcp_stdio,
     opening,
+    overrides,
+    pages,
     screen,
     scrub,
     tls,
@@ -117,6 +119,20 @@ def graphql_document(data: bytes) -> None:
     text = data.decode(errors="replace")
     summary = graphql.summarize(text)
     assert graphql.summarize(" ".join(graphql.tokenize(text))) == summary
+
+
+def method_override(data: bytes) -> None:
+    request, body = request_of(data)
+    search = overrides.Search(request.headers)
+    if search.method_in(body) != "POST":
+        search = overrides.Search(request.headers)
+        assert any(search.feed(body[at : at + 7]) for at in range(0, len(body), 7))
+
+
+def page_links(data: bytes) -> None:
+    target, _, link = data.partition(b"\n")
+    ((_, respelt),) = pages.links_by_name(target, [(b"Link", link)])
+    assert respelt.count(b"<") == link.count(b"<")
 
 
 def h2c_frames(data: bytes) -> None:

@@ -59,7 +59,7 @@ def test_one_key_of_a_preset_can_be_overridden(load, tmp_path):
 
 def test_service_presets_allow_inference_and_nothing_else():
     policy = Policy.from_dict({"include": ["preset:github", "preset:anthropic", "preset:openai"]})
-    assert [(rule.name, rule.action) for rule in policy.rules] == [
+    assert [(rule.name, rule.action) for rule in policy.rules if rule.effect != "deny"] == [
         ("preset:anthropic", ("http:POST",)),
         ("preset:openai", ("http:POST",)),
     ]

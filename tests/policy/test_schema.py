@@ -95,7 +95,7 @@ def test_every_setting_changes_the_digest():
         ("mode", "", "'filesystem.mode' or 'network.mode'"),
         ("filesystem.mode", "readonly", "'read-only'"),
         ("audit.keep", "failure", "'failures'"),
-        ("limits.memory", "None", "'none'"),
+        ("limits.memory", "non", "'none'"),
     ],
 )
 def test_a_slip_gets_the_nearest_valid_spelling(key, value, hint):
