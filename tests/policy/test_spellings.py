@@ -13,7 +13,8 @@ from fumehood.policy.matching import Rulebook
 from fumehood.protocols.attributes import inspect
 
 SERVICES = {"api": {"url": "https://api.test"}, "code": {"url": "https://git.test", "protocol": "git"}}
-ALL = {"effect": "allow", "action": ["http:*", "git:*", "tool:*"]}
+SERVICES |= {"aws": {"protocol": "aws"}, "mail": {"url": "https://mail.test", "protocol": "mcp"}}
+ALL = {"effect": "allow", "action": ["http:*", "git:*", "tool:*", "aws:*", "mcp:*"]}
 
 
 def load(*rules, **keys):
@@ -44,6 +45,11 @@ HELD_BACK, UNTOUCHED = ["deny", "ask", "deny", "deny"], ["allow", "allow", "deny
         ("users/{id}.json", "USERS/7.json", "users/7.xml"),
         ("users/{id}/", "users/7/keys", "groups/7/keys"),
         ("admin/", "admin", "administer"),
+        ("users/[0-9]+", "users/7", "users/7/posts"),
+        ("users/([^/]+)/keys$", "users/7/keys", "users/7/posts"),
+        ("admin/...", "admin/a/b", "administer"),
+        ("cafe\u0301", "caf%C3%A9", "cafe"),
+        ("keys", "keys.json", "keys.txt"),
         ("admin ", "admin", "admin/x"),
         ("/admin", "admin", "x/admin"),
         ("{keys, users}/*", "users/7", "posts/7"),
@@ -66,10 +72,42 @@ def test_a_pattern_holds_back_what_it_was_meant_to(pattern, meant, other):
     assert [meter.covers(Action("http:GET", f"api/{path}")) for path in (meant, other)] == [True, False]
 
 
-def test_a_denied_repository_cannot_be_pushed_to():
-    rules = Rulebook(load(ALL, {"effect": "deny", "action": "git:*", "resource": "code/vault"}).rules)
+@pytest.mark.parametrize("pattern", ["code/vault", "code/v*"])
+def test_a_denied_repository_cannot_be_pushed_to(pattern):
+    rules = Rulebook(load(ALL, {"effect": "deny", "action": "git:*", "resource": pattern}).rules)
     pushes = [Action("git:push", f"code/{name}/refs/heads/main") for name in ("vault", "app")]
     assert [rules.decide(push).effect for push in pushes] == ["deny", "allow"]
+
+
+@pytest.mark.parametrize(
+    ("action", "pattern", "meant", "other"),
+    [
+        ("git:fetch", "code/acme/*", "code/acme/group/app", "code/b/app"),
+        ("git:push", "code/a/refs/heads/v/*", "code/a/refs/heads/v/1/rc", "code/a/refs/heads/v"),
+        ("aws:s3:GetObject", "aws/eu-west-1", "aws/eu-west-1/data/a", "aws/eu-west-2/data/a"),
+        ("aws:s3:GetObject", "aws/*/vault", "aws/eu-west-1/vault/a/b", "aws/eu-west-1/data/vault"),
+        ("aws:s3:GetObject", "aws/*/data/*.pem", "aws/eu-west-1/data/a/b.pem", "aws/eu-west-1/data/a/b"),
+        ("mcp:read", "mail/*", "mail/mail://inbox/1", "notes/a"),
+        ("http:GET", "api", "api/a/b", "web/a"),
+    ],
+)
+def test_a_name_holds_back_what_it_holds(action, pattern, meant, other):
+    assert effects(Action(action, meant), resource=pattern) == HELD_BACK
+    assert effects(Action(action, other), resource=pattern) == UNTOUCHED
+
+
+def test_a_url_does_not_pass_for_the_name_of_a_tool():
+    deny = {"effect": "deny", "action": ["net:connect", "tool:call"]}
+    assert load(deny | {"resource": "https://a.test"}).rules[0].resource == ("a.test",)
+    with pytest.raises(PolicyError, match="is a URL"):
+        load(deny | {"resource": "https://a.test/admin"})
+
+
+def test_a_value_is_held_back_however_its_accents_are_encoded():
+    for written, sent in ("Jose\u0301", "Jos\u00e9"), ("Jos\u00e9", "Jose\u0301"):
+        assert (
+            effects(Action("tool:call", "a", {"args": {"to": sent}}), when={"args.to": written}) == HELD_BACK
+        )
 
 
 def graphql(text):

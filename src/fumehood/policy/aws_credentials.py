@@ -34,6 +34,7 @@ BY_NAME = re.compile(
     r"|.*:(Create|Get|Rotate|Refresh)(?!ChangeToken)\w*(Token|ApiKey|Credentials|(Presigned|Login)\w*Url)"
     r"|appsync:(List|Update)ApiKeys?|location:(Create|Describe)Key|apigateway:(Create|Get)UsagePlanKeys?"
     r"|cognito-identity:GetOpenIdToken.*|iot:CreateCertificateFromCsr"
+    r"|workmail:AssumeImpersonationRole|managedblockchain:(Create|Get)Accessor|evs:GetDepotUrl"
 )
 # These return a stored secret only when this parameter is true.
 ON_REQUEST = {

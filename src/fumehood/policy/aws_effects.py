@@ -79,6 +79,25 @@ WAYS = [
         "ec2:DeleteFleets ec2:CancelSpotFleetRequests",
         Way("ec2:TerminateInstances", only=(), given=("TerminateInstances",)),
     ),
+    (
+        "autoscaling:DeleteAutoScalingGroup",
+        Way("ec2:TerminateInstances", only=(), given=("ForceDelete",)),
+    ),
+    ("ec2:CreateSnapshots", Way("ec2:CreateSnapshot")),
+    *[
+        ("ec2:ModifySecurityGroupRules", Way(f"ec2:AuthorizeSecurityGroup{way}", only=("GroupId",)))
+        for way in ("Ingress", "Egress")
+    ],
+    *_all(
+        "rds:CreateDBInstanceReadReplica rds:RestoreDBInstanceFromDBSnapshot rds:RestoreDBInstanceFromS3"
+        " rds:RestoreDBInstanceToPointInTime",
+        Way("rds:CreateDBInstance"),
+    ),
+    *_all(
+        "rds:RestoreDBClusterFromSnapshot rds:RestoreDBClusterFromS3 rds:RestoreDBClusterToPointInTime",
+        Way("rds:CreateDBCluster"),
+    ),
+    ("sqs:PurgeQueue", Way("sqs:DeleteMessage")),
     *_each_other("lambda:Invoke", "lambda:InvokeAsync", "lambda:InvokeWithResponseStream"),
     *_each_other(
         *(

@@ -10,6 +10,7 @@ from fumehood.model import Action
 from fumehood.policy.patterns import Budget, UnreadableError, value_pattern
 from fumehood.policy.regex import Regex
 from fumehood.policy.rules import TEXT_ROOTS, Condition
+from fumehood.policy.spellings import unicode_forms
 
 ABSENT = object()
 EMPTY = object()  # a list with no items
@@ -108,7 +109,7 @@ def keys_for(
 
 
 class Check:
-    """One entry of `when`. It is `wide` in a deny or ask rule, and `deep` takes in nested GraphQL fields."""
+    """One entry of `when`. It is `wide` in a deny or ask rule, and `deep` adds what it may have meant."""
 
     def __init__(self, name: str, condition: Condition, wide: bool, deep: bool = False) -> None:
         self.deep = deep and name == "graphql.fields"
@@ -117,7 +118,10 @@ class Check:
             condition = replace(condition, values=tuple(names))
         self.name, self.condition, self.wide = name, condition, wide
         self.flat = name.partition(".")[0] in TEXT_ROOTS
-        self.patterns = [value_pattern(value, wide) for value in condition.values if isinstance(value, str)]
+        texts = [value for value in condition.values if isinstance(value, str)]
+        if deep:
+            texts = [form for text in texts for form in unicode_forms(text)]
+        self.patterns = [value_pattern(text, wide) for text in texts]
         self.booleans = [value for value in condition.values if isinstance(value, bool)]
         self.numbers = [value for value in condition.values if not isinstance(value, str | bool)]
         self.regex = None if condition.regex is None else Regex(condition.regex, ignore_case=wide)

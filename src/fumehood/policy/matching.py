@@ -14,7 +14,7 @@ from fumehood.policy.hosts import WEB_PORTS, canonical_host, grant_host, host_pa
 from fumehood.policy.kinds import FILE, GIT, HTTP, POSTGRES, Kind
 from fumehood.policy.patterns import Budget, Pattern, UnreadableError, resource_pattern
 from fumehood.policy.rules import KINDS, Effect, Rule, covers, rule_name
-from fumehood.policy.spellings import BY_NUMBER, by_name, meant_by
+from fumehood.policy.spellings import BY_NUMBER, FORMATS, by_name, meant_by
 
 if TYPE_CHECKING:
     from fumehood.policy.file_rules import FilePattern
@@ -225,13 +225,20 @@ class Section:
         found = [t.rule for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, budget)]
         if self.held_back:
             for reading in self._as_named(path) if self.kind.literal else readings(path, budget):
-                segments = reading.split("/")
-                near = self.wide.near(segments) + (self.presumed.near(segments) if presume else [])
-                budget.spend(len(near) + len(reading) // 16)
-                found += [t.rule for t in near if t.pattern.matches(reading, budget)]
-                if presume and self.kind is HTTP and BY_NUMBER.match(reading):
-                    found += self._by_number(reading, budget)
+                found += self._holding_back(reading, budget, presume)
+                if presume and self.kind is HTTP:
+                    if BY_NUMBER.match(reading):
+                        found += self._by_number(reading, budget)
+                    if reading.endswith(FORMATS):
+                        bare = reading.rpartition(".")[0]
+                        found += [rule.twin for rule in self._holding_back(bare, budget, presume)]
         return found
+
+    def _holding_back(self, path: str, budget: Budget, presume: bool) -> list[Compiled]:
+        segments = path.split("/")
+        near = self.wide.near(segments) + (self.presumed.near(segments) if presume else [])
+        budget.spend(len(near) + len(path) // 16)
+        return [target.rule for target in near if target.pattern.matches(path, budget)]
 
     def _by_number(self, path: str, budget: Budget) -> Iterator[Compiled]:
         for target in self.held_back:
@@ -261,7 +268,9 @@ def attributes_of(action: Action, inspected: bool, budget: Budget) -> Attributes
 
 def _in_doubt(rule: Rule) -> bool:
     """Whether its hours or conditions have a wider reading."""
-    return bool(rule.during and not rule.during.zone) or "graphql.fields" in rule.when
+    return bool(rule.during and not rule.during.zone) or any(
+        name == "graphql.fields" or not str(test.values).isascii() for name, test in rule.when.items()
+    )
 
 
 def _speaks_for(target: Target, service: str) -> bool:

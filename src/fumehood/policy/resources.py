@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fumehood.errors import PolicyError
 from fumehood.policy.hosts import WEB_PORTS, host_pattern
-from fumehood.policy.kinds import Kind
+from fumehood.policy.kinds import HTTP, NET, Kind
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import shown
 
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 def check_resource(pattern: str, kinds: list[Kind], rule: "Rule", policy: "Policy") -> None:
     """It is enough that the pattern suits one of the kinds."""
+    # Beside tool:call it would pass for a tool's name, and hold nothing back.
+    if re.match("(?i)https?://", pattern) and (NET in kinds or HTTP in kinds):
+        remedy = "write a host for net:connect; for a path, define a service and write NAME/PATH"
+        raise PolicyError("the resource is a URL, which is not a host and matches no service", remedy)
     errors = [_local_error(kind, pattern, rule, policy) for kind in kinds if kind.resource != "service"]
     if all(errors) and (spoken := [name for name, row in PROTOCOLS.items() if row.kind in kinds]):
         errors.append(_service_error(spoken, pattern, rule, policy))

@@ -305,9 +305,8 @@ def _respelt(entry: Entry, allows: bool = False) -> Entry:
     """With a URL turned into its host, and an allowed ./folder/ into folder/**."""
     if not (sources := entry.resource):
         return entry
-    if all(pattern.startswith("net:") for pattern in entry.action):
-        permits = allows or getattr(entry, "effect", "") == "ask"
-        sources = tuple(without_scheme(source, usual_port=permits) for source in sources)
+    if any(covers(pattern, "net:connect") for pattern in entry.action):
+        sources = tuple(without_scheme(source, usual_port=allows) for source in sources)
     elif allows and all(pattern.startswith("file:") for pattern in entry.action):
         sources = tuple(re.sub(r"(?<=[^/])/$", "/**", source).removeprefix("./") for source in sources)
     return entry if sources == entry.resource else replace(entry, resource=sources)
