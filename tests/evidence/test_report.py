@@ -166,8 +166,10 @@ def test_an_approved_call_has_its_outcome_and_a_failed_one_is_no_denial(report, 
     log.append("decision", effect="deny", outcome="failed", of=allow, reason="it broke off", **call)
     log.append("decision", effect="deny", approval="ap_2", reason="over a budget", **call)
     log.append("decision", effect="deny", code="upstream_failed", **call)  # as earlier releases wrote it
+    log.append("decision", effect="deny", outcome="withdrawn", code="not_approved", **call)
     log.seal("sha256:0", failed=True, reason="closed")
     text = report()
+    assert "1 Withdrawn" in text
     assert "Finished with 1 denial; 2 calls failed and may have taken effect" in text
     assert "approvedfailed, and may have taken effectit broke off" in text
     assert "approvedrefusedover a budget" in text

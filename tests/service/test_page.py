@@ -193,15 +193,15 @@ def test_refunds_can_be_told_apart_and_each_ends_in_its_true_outcome(
     server = service(tcp=True, policy=origin.policy | {"budgets": [budget | {"max": 250}]})
     box = server.sandbox(labels={"task": "returns"})
 
-    def post(path, body):
+    def post(path, body, how="--json"):
         before = waiting()
-        (server.workspace / "body").write_text(json.dumps(body))
-        server.start(["curl", "-sS", "--json", "@body", origin.url + path], box)
+        (server.workspace / "body").write_text(body if isinstance(body, str) else json.dumps(body))
+        server.start(["curl", "-sS", how, "@body", origin.url + path], box)
         return eventually(lambda: [r for r in fumehood.Store().approvals() if r.id not in before])[0]
 
     same = {"amount": 200, "currency": "eur", "reason": "late", "notify": True, "by": "agent"}
     first, second = (post("/refunds", same | {"order": order}) for order in (17, 18))
-    upload = post("/files", {"text": "line\n" * 40_000})
+    upload = post("/files", "line\n" * 40_000, "--data-binary")  # read as a form, with one long name
     tab = visit(signed_in(server))
     read(tab, first)
     for words in ("json.order: 18", "json.amount: 200", "task=returns", " s left"):
@@ -233,6 +233,7 @@ def test_refunds_can_be_told_apart_and_each_ends_in_its_true_outcome(
     assert (
         phone.js("document.querySelector('.deny').getBoundingClientRect().bottom + scrollY") < 1.5 * PHONE[1]
     )
+    assert phone.js("document.querySelector('.request').scrollHeight") < 2 * PHONE[1]
     assert phone.js("document.documentElement.scrollWidth <= innerWidth")
     assert tab.events("Runtime.exceptionThrown") == phone.events("Runtime.exceptionThrown") == []
 

@@ -21,7 +21,7 @@ MAX_LISTED = 20_000  # events whose repeats can still be added to their row
 MAX_EXAMPLES = 3  # resources named in a group of decisions
 DENIAL = ("action", "resource", "rule", "code", "reason", "remedy")
 APPROVAL = ("status", "action", "resource", "rule", "actions", "by", "reason")
-# The outcomes of calls that were allowed, and did not go through: the timeline's word, and its tone.
+# The outcomes of calls that nobody denied, and that did not go through: the timeline's word, and its tone.
 FAILURES = {
     "failed": ("may have taken effect", "bad"),
     "not_sent": ("not sent", "warn"),
@@ -159,7 +159,7 @@ class Digest:
 
     def _decision(self, event: Event, time: str) -> Step:
         effect = event.get("effect")
-        if effect != "allow" and (outcome := denial_outcome(event)) in ("failed", "not_sent"):
+        if effect != "allow" and (outcome := denial_outcome(event)) in FAILURES:
             return self._failure(event, time, outcome)
         key = denial_row(event)
         action, resource, rule, code = key[:4]

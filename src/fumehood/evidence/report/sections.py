@@ -45,7 +45,7 @@ def failures(log: Digest) -> Html:
     if not rows:
         return Html()
     listed = table(("Call", "Outcome", "Remedy"), rows, "calls")
-    return section("Allowed, but not completed", listed, _unlisted(log.unlisted["failures"], "call"))
+    return section("Not completed", listed, _unlisted(log.unlisted["failures"], "call"))
 
 
 def denials(log: Digest) -> Html:

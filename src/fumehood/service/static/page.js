@@ -94,13 +94,13 @@ function doubts(unreadable) {
 }
 
 // The first fields of a request, each as a line for the lists.
-function firstFields({ attributes: { tainted, ...attributes }, shown: { sql, parameters } }) {
+function firstFields({ attributes: { tainted, ...attributes }, shown: { sql, parameters, body_size } }) {
   const lines = [];
   for (const [name, text] of fields("", { ...attributes, ...(sql && { sql }), ...(parameters && { parameters }) })) {
     const line = `${name}: ${text.slice(0, MAX_KEY_FIELD).replaceAll("\n", "\\n")}`;
     if (text !== "{}" && lines.push(summary(line, MAX_KEY_FIELD)) >= MAX_COMPARED) break;
   }
-  return lines;
+  return lines.length || !Number(body_size?.text) ? lines : [`body_size: ${body_size.text}`];
 }
 
 // Those that tell a call from the others that wait come first.
