@@ -97,6 +97,8 @@ def test_a_key_that_does_not_suit_the_protocol_is_refused(name, keys, words):
         (rule("git:push", "code/acme/app"), "can match no request"),
         (rule("git:fetch", "code/acme/app.git"), "can match no request"),
         (rule("postgres:*", "db/orders", "deny"), "can match no request"),
+        (rule("postgres:*", "db/public.users.ssn", "deny"), "can match no request"),
+        (rule("postgres:*", 'db/public."Users"', "deny"), "can match no request"),
         (rule("postgres:selct"), "did you mean 'postgres:select'"),
         (rule("postgres:delete", when={"rows": {"max": 5}}), "only once the call has run"),
         (rule("aws:s3:*", "cloud/bucket/**", "deny"), "can match no request"),

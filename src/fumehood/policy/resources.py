@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 from fumehood.errors import PolicyError
-from fumehood.policy.kinds import Kind
+from fumehood.policy.kinds import HTTP, NET, Kind
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import shown
 from fumehood.protocols.hosts import WEB_PORTS, host_pattern
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 def check_resource(pattern: str, kinds: list[Kind], rule: "Rule", policy: "Policy") -> None:
     """It is enough that the pattern suits one of the kinds."""
+    # Beside tool:call it would pass for a tool's name, and hold nothing back.
+    if re.match("(?i)https?://", pattern) and (NET in kinds or HTTP in kinds):
+        remedy = "write a host for net:connect; for a path, define a service and write NAME/PATH"
+        raise PolicyError("the resource is a URL, which is not a host and matches no service", remedy)
     errors = [_local_error(kind, pattern, rule, policy) for kind in kinds if kind.resource != "service"]
     if all(errors) and (spoken := [name for name, row in PROTOCOLS.items() if row.kind in kinds]):
         errors.append(_service_error(spoken, pattern, rule, policy))
@@ -113,6 +117,11 @@ def _git(pattern: str, name: str, base: str, rule: "Rule") -> PolicyError | None
 
 def _postgres(pattern: str, name: str, base: str, rule: "Rule") -> PolicyError | None:
     table = pattern.partition("/")[2]
+    if table.count(".") > 1 or re.search(r'(^|\.)"[^"]*"($|\.)', table):
+        remedy = (
+            "write SERVICE/schema.name, with no quotes and %2E for a dot in a name; a column goes in `when`"
+        )
+        return _never(pattern, remedy)
     if "**" in pattern or "." in table or "*" in table:
         return None
     return _never(pattern, f"give the schema too, such as {shown(f'{name}/public.' + (table or '*'))}")

@@ -208,6 +208,9 @@ class Supervisor:
 
     def leave(self) -> NoReturn:
         """The caller is gone, so its sandboxes end, each with a sealed log."""
+        for box in self.boxes.values():
+            if box.egress.gateway:  # now: the event loop finishes its turn, in which it could send a commit
+                box.egress.gateway.close()
         raise SystemExit
 
     def run(self) -> None:
@@ -220,11 +223,12 @@ class Supervisor:
                 if self.leave in callbacks.values():
                     self.reactor.unwatch(fd)
             for box in list(self.boxes.values()):
+                box.egress.patience = 0
                 box.end("caller_gone")
             deadline = time.monotonic() + 10
             while not all(box.ended for box in self.boxes.values()) and time.monotonic() < deadline:
                 with contextlib.suppress(SystemExit):
-                    self.reactor.step(min(self.reactor.delay(), 0.1))
+                    self.reactor.run_briefly()
             for thread in threading.enumerate()[1:]:  # pruning, and the tail of --events
                 thread.join(5 if not thread.daemon or thread.name == "fumehood-events" else 0)
 

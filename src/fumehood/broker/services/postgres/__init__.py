@@ -7,6 +7,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from fumehood.broker.services.postgres.credential import PostgresCredential
+from fumehood.broker.services.postgres.guards import refuse_idle_rules
 from fumehood.broker.services.postgres.login import LoginError, Upstream
 from fumehood.broker.services.postgres.session import Session
 from fumehood.broker.services.postgres.statements import Judge, denial
@@ -41,6 +42,7 @@ class PostgresService:
         return service.endpoint
 
     def add(self, name: str, service: Service, credential: PostgresCredential) -> None:
+        refuse_idle_rules(self.gateway.policy, name)
         self.login, self.schemas = credential, tuple(service.search_path)
         self.judge = Judge(self.gateway, name, service.untrusted)
         self.pinned = {
