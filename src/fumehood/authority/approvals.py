@@ -53,7 +53,13 @@ def from_now(seconds: float) -> str:
 
 
 def request_line(
-    id: str, owner: str, policy: Policy, actions: Sequence[Action], rule: str | None, shown: Mapping[str, Any]
+    id: str,
+    owner: str,
+    policy: Policy,
+    actions: Sequence[Action],
+    rule: str | None,
+    shown: Mapping[str, Any],
+    secrets: Sequence[bytes] = (),
 ) -> bytes:
     """The question as it is stored. The first of `actions` heads it, so that should be one that asks."""
     listed = [
@@ -75,6 +81,8 @@ def request_line(
         expires=from_now(policy.approvals.timeout),
     )
     line = msgspec.json.encode(request) + b"\n"
+    for secret in secrets:  # each is there in its JSON spelling too
+        line = line.replace(secret, b"[redacted]")
     if len(line) > pending.MAX_REQUEST:
         raise SetupError("the request is too large to be shown in full", "split it into smaller ones")
     return line

@@ -36,6 +36,7 @@ class BaseAuthority:
         self.log, self.on_denial, self.resources = log, on_denial, resources
         self.lock = RLock()  # never held across a wait
         self.tainted = False
+        self.secrets: Callable[[], Sequence[bytes]] = tuple  # that no waiting request may show
         self.policy = policy
         self.budgets: Budgets | None = None
         self.deciders: Sequence[Narrowed] = ()

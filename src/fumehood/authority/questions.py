@@ -51,15 +51,9 @@ class Questions:
     def _publish(self, actions: Sequence[Action], rule: str | None, shown: dict[str, Any]) -> OpenQuestion:
         from fumehood.authority.approvals import request_line
 
-        resources, policy, first, id = (
-            self.authority.resources,
-            self.authority.policy,
-            actions[0],
-            new_id("ap"),
-        )
-        question = resources.publish(
-            policy, id, request_line(id, resources.owner, policy, actions, rule, shown)
-        )
+        by, first, id = self.authority, actions[0], new_id("ap")
+        line = request_line(id, by.resources.owner, by.policy, actions, rule, shown, by.secrets())
+        question = by.resources.publish(by.policy, id, line)
         about = {"action": cut(first.name), "resource": cut(first.resource), "actions": len(actions)}
         self.pending[question.id] = question, about | {"rule": rule}
         return question

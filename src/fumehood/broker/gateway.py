@@ -10,7 +10,7 @@ from fumehood.broker.dial import LOOKUP_SECONDS, MAX_LOOKUPS, Dialer
 from fumehood.broker.ongoing import Ongoing
 from fumehood.broker.resources import BrokerResources
 from fumehood.broker.supervisor import Supervisor
-from fumehood.evidence.redaction import fingerprints
+from fumehood.evidence.redaction import MIN_UNGUESSABLE, fingerprints
 from fumehood.ipc.gateway import control
 from fumehood.model import Action, Denial
 from fumehood.policy import Policy
@@ -30,6 +30,9 @@ class Gateway:
         self.environ, self.supervisor = environ, supervisor
         self.resources = BrokerResources(supervisor, sandbox, environ)
         self.authority = Authority(policy, self.log, self.report, resources=self.resources)
+        self.authority.secrets = lambda: [
+            form for each in self.secrets for form in each.needles if len(form) >= MIN_UNGUESSABLE
+        ]
         self.dialer = Dialer(policy, environ, self.look_up)
         self.ongoing = Ongoing(self.authority, self.spawn)
         self.tasks: set[asyncio.Task[Any]] = set()

@@ -10,7 +10,7 @@ import os
 import pkgutil
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import msgspec
@@ -108,6 +108,7 @@ class Broker:
                     self.follow(*ORDERS.decode(frame[0]))
             except Exception:  # the supervisor has gone, or cannot be understood
                 loop.remove_reader(reader.sock.fileno())
+                self.router.close()
                 self.orphaned.set()
 
         loop.add_reader(reader.sock.fileno(), take_orders)
@@ -134,7 +135,16 @@ class Broker:
         files, trust.files = trust.files, {}  # 400 KB, of no use once init has them
         return control.TrustStores(files, trust.env)
 
-    async def load(self, _: control.Load) -> control.Loaded:
+    def load(self, _: control.Load) -> Coroutine[Any, Any, control.Loaded]:
+        def on_caller_gone(pidfd: int = self.fds[0]) -> None:
+            """At once, or a commit could be sent before the supervisor's order comes."""
+            asyncio.get_running_loop().remove_reader(pidfd)
+            self.router.close()
+
+        asyncio.get_running_loop().add_reader(self.fds[0], on_caller_gone)
+        return self.read_secrets()
+
+    async def read_secrets(self) -> control.Loaded:
         self.gateway.spawn(self.gateway.ongoing.keep_hours())
         return control.Loaded(
             await self.router.load(self.setup.servers), sorted(self.gateway.authority.ports())

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from fumehood.authority import Authority, Permit, permits
 from fumehood.model import Action, Decision
@@ -16,6 +17,7 @@ class Ongoing:
         self.authority = authority
         self.spawn = spawn
         self.in_use: dict[asyncio.Task[Any], Sequence[Permit]] = {}
+        self.stopped: WeakSet[asyncio.Task[Any]] = WeakSet()  # because they are no longer allowed
         self.shutting: asyncio.Task[None] | None = None  # of what the taint forbids
 
     def using(self, actions: Sequence[Action], decision: Decision) -> contextlib.AbstractContextManager[None]:
@@ -35,6 +37,7 @@ class Ongoing:
     def recheck(self) -> None:
         for task, granted in list(self.in_use.items()):
             if not self.authority.still_allows(granted):
+                self.stopped.add(task)
                 task.cancel()
 
     async def taint(self, source: str, mute: Callable[[], None] | None) -> None:
@@ -65,6 +68,7 @@ class Ongoing:
             if task is own and mute:
                 mute()
             elif task.cancel():
+                self.stopped.add(task)
                 cut.append(task)
         if cut:
             await asyncio.wait(cut)

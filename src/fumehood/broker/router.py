@@ -149,6 +149,9 @@ class Router:
     def close(self) -> None:
         if not self.gateway.closed:
             self.gateway.close()
+            for credential in self.credentials.values():
+                if credential.source:
+                    credential.source.close()
             self.ports.close()
             for service in self.services.values():
                 service.close()

@@ -34,6 +34,9 @@ class Source:
         """Every secret that this has lately handled."""
         return self.recent
 
+    def close(self) -> None:
+        """The sandbox is ending."""
+
     def expire(self) -> None:
         self.renew_at = min(self.renew_at, now())
 

@@ -11,19 +11,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from fumehood.authority import Authority
-from fumehood.cli.output import print_json
+from fumehood.authority.described import check_described
+from fumehood.cli.output import print_json, say
 from fumehood.errors import PolicyError
 from fumehood.evidence.state import state_folder
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
+from fumehood.policy.ambiguities import ambiguities
 from fumehood.policy.kinds import FILE
 from fumehood.policy.matching import place_of
-from fumehood.policy.overrides import methods_in, with_described_method
 from fumehood.policy.protocols import PROTOCOLS
 from fumehood.policy.reader import shown, text
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.rules import KINDS, action_pattern, check_attribute
-from fumehood.protocols.http import Unacceptable
 
 STATUS = {"allow": 0, "deny": 1, "ask": 3}
 MAX_DEPTH = 64  # of --attributes, whose size the kernel bounds
@@ -50,8 +50,10 @@ def check(args: argparse.Namespace) -> int:
     action = Action(action_pattern(args.action), text(args.resource), *read_attributes(args.attributes))
     check_attributes(action)
     ways = {"net": decide_connection, "file": decide_change}
-    way = ways.get(action.name.partition(":")[0], decide_call)
+    way = ways.get(action.name.partition(":")[0], ask_rules)
     decision = no_such_service(policy, action) or way(policy, at, action)
+    for note in ambiguities(policy.rules, policy.budgets):
+        say(note)
     print_json({field: decision[field] for field in ("effect", "rule", "reason", "code", "remedy")})
     return STATUS[decision.effect]
 
@@ -134,14 +136,10 @@ def no_such_service(policy: Policy, action: Action) -> Decision | None:
     return Decision("deny", None, f"there is no {what} {shown(name)}", "no_service", remedy)
 
 
-def authority_of(policy: Policy) -> "closing[Authority]":
-    return closing(Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None, state=state_folder()))
-
-
-def ask_rules(policy: Policy, at: float | None, *actions: Action) -> Decision:
-    with authority_of(policy) as authority:
-        decisions = [authority.check_fully(action, at) for action in actions]
-    return min(decisions, key=lambda one: ("deny", "ask", "allow").index(one.effect))
+def ask_rules(policy: Policy, at: float | None, action: Action) -> Decision:
+    authority = Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None, state=state_folder())
+    with closing(authority):
+        return check_described(authority, action, at)
 
 
 def decide_change(policy: Policy, at: float | None, action: Action) -> Decision:
@@ -165,19 +163,3 @@ def decide_connection(policy: Policy, at: float | None, action: Action) -> Decis
     if policy.network.mode == "unmanaged":
         return Decision("allow", None, "the network is unmanaged", "unmanaged")
     return ask_rules(policy, at, action)
-
-
-def decide_call(policy: Policy, at: float | None, action: Action) -> Decision:
-    """Takes the steps that the gateway takes, in its order."""
-    if action.name.partition(":")[0] not in PROTOCOLS:
-        return ask_rules(policy, at, action)
-    try:
-        actions = policy.services[action.resource.partition("/")[0]].actions_for(action)
-        if methods := methods_in(action):
-            with authority_of(policy) as authority:
-                is_read = any(authority.needs(one) - {"query"} for one in actions)
-                actions = with_described_method(policy, authority.rules, actions, methods[0], is_read)
-    except Unacceptable as error:
-        remedy = "no rule can allow this: send a plain request, to a path under the service's url"
-        return Decision("deny", None, error.reason, error.code, remedy)
-    return ask_rules(policy, at, *actions)

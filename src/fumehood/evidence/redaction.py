@@ -9,6 +9,7 @@ from typing import Any
 from fumehood.errors import SetupError
 
 MIN_LENGTH = 6  # shorter values (1, true, en_US) occur all over ordinary commands and paths
+MIN_UNGUESSABLE = 16  # where a workload or its model reads the text, redaction would confirm a guess
 MAX_KEPT = 16  # values that are searched for one by one, which is fastest while they are few
 MAX_VALUES = 200_000  # of about 200 bytes each, however long the value
 GROWTH = 8  # from the length of one hashed prefix to the next
@@ -40,6 +41,24 @@ def recognized(text: str) -> Iterator[tuple[int, int]]:
         before = "[rs]" if start.startswith(b"k_live_") else ""
         yield from (found.span() for found in re.finditer(f"(?a){before}{start.decode()}{rest}", text))
     yield from (found.span() for found in re.finditer(JWT, text))
+
+
+def occurrences(text: str, values: Iterable[str]) -> Iterator[tuple[int, int]]:
+    for value in values:
+        start = text.find(value)
+        while start >= 0:
+            yield start, start + len(value)
+            start = text.find(value, start + len(value))
+
+
+def redact(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    """Spans are merged, so that overlapping values leave no remnant."""
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], "[redacted]"]
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
 
 
 Fingerprint = tuple[int, int, bytes]  # 16 bits of the start's checksum, the length, and a hash of the whole
@@ -89,21 +108,13 @@ class Redactor:
                 )
 
     def scrub(self, text: str) -> str:
-        """Spans are merged, so that overlapping values leave no remnant."""
         spans = list(self._indexed_spans(text)) if self._whole else []
-        spans += recognized(text)
         spans += self._secret_spans(text) if self._secrets else ()
-        for value in self._kept:
-            start = text.find(value)
-            while start >= 0:
-                spans.append((start, start + len(value)))
-                start = text.find(value, start + len(value))
-        pieces, done = [], 0
-        for start, end in sorted(spans):
-            if start >= done:
-                pieces += [text[done:start], "[redacted]"]
-            done = max(done, end)
-        return "".join(pieces) + text[done:]
+        return redact(text, [*spans, *recognized(text), *occurrences(text, self._kept)])
+
+    def scrub_secrets(self, text: str) -> str:
+        """For a result, which keeps the values of ordinary variables."""
+        return redact(text, [*recognized(text), *self._secret_spans(text, MIN_UNGUESSABLE)])
 
     def scrub_event(self, fields: dict[str, Any]) -> dict[str, Any]:
         clean = {name: self.scrub(fields[name]) for name in FREE_TEXT if isinstance(fields.get(name), str)}
@@ -111,11 +122,11 @@ class Redactor:
             return fields | clean | {"labels": {name: self.scrub(value) for name, value in labels.items()}}
         return fields | clean
 
-    def _secret_spans(self, text: str) -> Iterator[tuple[int, int]]:
+    def _secret_spans(self, text: str, shortest: int = 0) -> Iterator[tuple[int, int]]:
         data, secrets, crc32 = text.encode(errors="replace"), self._secrets, zlib.crc32
         for at in range(len(data) - self._shortest + 1):
             for length, digest in secrets.get(crc32(data[at : at + MIN_LENGTH]) & 0xFFFF, ()):
-                if sha256(value := data[at : at + length]).digest() == digest:
+                if length >= shortest and sha256(value := data[at : at + length]).digest() == digest:
                     start = at if len(data) == len(text) else len(data[:at].decode())
                     yield start, start + len(value.decode())
 

@@ -45,6 +45,8 @@ class Kind:
     literal = False  # no server decodes or normalizes its resources
     flat = False  # SERVICE/* covers all of a service
 
+    format_endings: tuple[str, ...] = ()  # that a server may take off a path before it routes it
+
     fields: tuple[str, ...] = ()  # the roots under which the caller chooses the names; `only` governs these
     attributes: tuple[str, ...] = ()  # those with fixed names
     amounts: tuple[str, ...] = ()  # known only afterwards, so for a budget's `sum` alone
@@ -82,6 +84,10 @@ class Kind:
         """Further patterns that the author of a deny or ask rule on this one may have meant."""
         return ()
 
+    def actions_for(self, described: Action, base_path: str) -> list[Action]:
+        """For `check` and Guard: what the gateway would decide. Raises Unacceptable for what it refuses."""
+        return [described]
+
     def has_aliases(self, resource: str) -> bool:
         """Whether the resource stands for others, and only the server knows for which."""
         return False
@@ -109,6 +115,12 @@ class Kind:
     def interim_grant(self, reason: str) -> tuple[str, str, str] | None:
         """For a call denied before it named its resource: an action and a resource to allow, and why."""
         return None
+
+
+def whole_service(pattern: str) -> list[str]:
+    """NAME and NAME/* stand for all of a service."""
+    name, *rest = pattern.split("/")
+    return [f"{name}/**"] if rest in ([], ["*"]) else []
 
 
 class Net(Kind):

@@ -208,13 +208,19 @@ class Section:
         if self.restricting:
             kind = self.kind
             for reading in kind.literal_readings(path.casefold()) if kind.literal else readings(path, work):
-                segments = reading.split("/")
-                near = self.wide.near(segments) + (self.presumed.near(segments) if presume else [])
-                work.spend(len(near) + len(reading) // 16)
-                found += [t.rule for t in near if t.pattern.matches(reading, work)]
+                found += self._restricting(reading, work, presume)
                 if presume and kind.has_aliases(reading):
                     found += self._by_alias(reading, work)
+                if presume and reading.endswith(kind.format_endings):
+                    bare = reading.rpartition(".")[0]
+                    found += [rule.twin for rule in self._restricting(bare, work, presume)]
         return found
+
+    def _restricting(self, path: str, work: WorkLimit, presume: bool) -> list[Compiled]:
+        segments = path.split("/")
+        near = self.wide.near(segments) + (self.presumed.near(segments) if presume else [])
+        work.spend(len(near) + len(path) // 16)
+        return [target.rule for target in near if target.pattern.matches(path, work)]
 
     def _by_alias(self, path: str, work: WorkLimit) -> Iterator[Compiled]:
         for target in self.restricting:
@@ -239,7 +245,9 @@ def attributes_of(action: Action, inspected: bool, work: WorkLimit) -> Attribute
 
 def _has_wider_reading(rule: Rule) -> bool:
     """Whether its hours or conditions have a wider reading."""
-    return bool(rule.during and not rule.during.zone) or "graphql.fields" in rule.when
+    return bool(rule.during and not rule.during.zone) or any(
+        name == "graphql.fields" or not str(test.values).isascii() for name, test in rule.when.items()
+    )
 
 
 def _bears_on(target: Target, service: str) -> bool:

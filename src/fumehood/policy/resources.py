@@ -1,9 +1,10 @@
 """Refuses a resource pattern that no action of its rule could match."""
 
+import re
 from collections.abc import Mapping
 
 from fumehood.errors import PolicyError
-from fumehood.policy.kinds import Kind
+from fumehood.policy.kinds import NET, Kind
 from fumehood.policy.patterns import resource_pattern
 from fumehood.policy.protocols import DEFAULT, PROTOCOLS
 from fumehood.policy.reader import shown
@@ -16,6 +17,10 @@ Services = Mapping[str, Service]
 
 def check_resource(pattern: str, kinds: list[Kind], rule: Rule, services: Services) -> None:
     """It is enough that the pattern suits one of the kinds."""
+    # Beside tool:call it would pass for a tool's name, and hold nothing back.
+    if re.match("(?i)https?://", pattern) and any(kind is NET or kind.url_paths for kind in kinds):
+        remedy = "write a host for net:connect; for a path, define a service and write NAME/PATH"
+        raise PolicyError("the resource is a URL, which is not a host and matches no service", remedy)
     errors = [_local_error(kind, pattern, rule, services) for kind in kinds if kind.resource != "service"]
     if all(errors) and (spoken := [name for name, one in PROTOCOLS.items() if one.kind in kinds]):
         errors.append(_service_error(spoken, pattern, rule, services))

@@ -10,7 +10,6 @@ import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
-from fumehood.model import Action
 from fumehood.policy.kinds import Kind
 from fumehood.policy.reader import ListOf, Shape, Table, boolean, expected, path, shown, text, variable
 from fumehood.policy.rule_types import Rule
@@ -172,10 +171,6 @@ class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
         return None
 
     # For people.
-
-    def actions_for(self, described: Action) -> list[Action]:
-        """For `fumehood check`: what the gateway would decide. Raises Unacceptable for what it refuses."""
-        return [described]
 
     @property
     def address(self) -> str:

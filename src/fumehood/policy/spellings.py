@@ -13,10 +13,11 @@ ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}|\(([^()]*\|[^()]*)\)")
 # As API references and routers write the rest of a path, and then one segment of it.
 REST = re.compile(
     r"\{(?:[+*]+[\w-]+|[\w-]+(?:[+*]|\.\.\.|:path|=[^{}]*\*\*))\}|<path:\w+>|\[+\.\.\.\w+\]+"
-    r"|(?<=/):\w+[*+]|(?<=/)\.[*+]$"
+    r"|(?<=/):\w+[*+]|\(\.[*+]\)|(?<=/)\.[*+](?=/|$)|(?<=/)\.\.\.$"
 )
 SEGMENT = re.compile(
     r"\$?\{\{? ?[\w.-]*(?:[:=][^{}]*)? ?\}\}?|<[\w:.-]+>|(?<=/)(?:[:$][A-Za-z_]\w*|\[\w+\](?=/|$))"
+    r"|\(?\[[^\[\]]+\][*+]\)?"
 )
 
 
@@ -33,12 +34,21 @@ def _alternatives(source: str) -> set[str]:
     return {ALTERNATIVES.sub("**", source)} if todo else found
 
 
+def unicode_forms(text: str) -> set[str]:
+    """With its accents composed and decomposed. Editors and keyboards differ, and the two look alike."""
+    if text.isascii():
+        return {text}
+    from unicodedata import normalize
+
+    return {text, normalize("NFC", text), normalize("NFD", text)}
+
+
 def meant_by(source: str, kind: Kind) -> set[str]:
     """The patterns, other than itself, that the author of this one may have meant."""
     if kind.resource in ("host", "path"):
         return set()
-    found = _alternatives(source.strip())
-    found |= {SEGMENT.sub("*", REST.sub("**", one)) for one in found}
+    found = {form for one in _alternatives(source.strip()) for form in unicode_forms(one)}
+    found |= {SEGMENT.sub("*", REST.sub("**", one)).removesuffix("$") for one in found}
     if kind.url_paths:
         found |= {re.sub("//+", "/", one) for one in found}
     found |= {one + "**" for one in found if one.endswith("/")}

@@ -13,7 +13,7 @@ class Denials:
 
     def announce(self, denial: Denial, inferred: bool = False) -> None:
         """For one that the authority has logged already."""
-        self.journal.failed = True
+        self.journal.failed, denial = True, self.journal.without_secrets(denial)
         for listener in self.listeners:
             listener(denial, inferred)
 

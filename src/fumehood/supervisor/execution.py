@@ -134,11 +134,11 @@ class Execution:
             return
         self.cause = cause
         self.cancel_timeout()
+        if self.wait:  # first, while the processes that it names are still there
+            self.wait.end()
         self.isolation.stop(self.serial)
         grace = GRACE_SECONDS + GRACE_EACH * (len(self.running) - 1)
         self.timer = self.reactor.later(grace, self.check_stopped)
-        if self.wait:
-            self.wait.end()
 
     def cancel_timeout(self) -> None:
         if self.timer:

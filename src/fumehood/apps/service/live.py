@@ -169,7 +169,7 @@ class Live:
 
     def _start(self, asked: shapes.Narrowing) -> Sandbox:
         sandbox = self.ceiling.start(asked)
-        self.recent.follow(sandbox.id, asked.labels)
+        self.recent.follow(sandbox.id)
         return sandbox
 
     def _close(self, sandbox: Sandbox, reason: str) -> None:

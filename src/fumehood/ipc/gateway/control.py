@@ -83,7 +83,7 @@ class TrustStores(Message):
 
 
 class Load(Message):
-    """Read the secrets. Answered by Loaded."""
+    """Read the secrets. Brings a pidfd of the caller. Answered by Loaded."""
 
 
 class Loaded(Message):

@@ -23,8 +23,10 @@ class GitKind(Kind):
     url_paths = True
 
     def implied_by(self, pattern: str) -> Iterable[str]:
-        """A repository stands for its refs."""
-        return () if "/refs" in pattern or pattern.endswith("*") else (pattern + "/refs/**",)
+        """A repository stands for its refs, and a final star reaches as far as in a refspec."""
+        if pattern.endswith("*"):
+            return [f"{pattern}/**"]
+        return [] if "/refs/" in pattern else [f"{pattern}/refs/**"]
 
     def interim_grant(self, reason: str) -> tuple[str, str, str] | None:
         """Git names its refs only once some push is allowed."""

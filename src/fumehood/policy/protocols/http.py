@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
 from fumehood.model import Action
-from fumehood.policy.kinds import Kind
+from fumehood.policy.kinds import Kind, whole_service
 from fumehood.policy.reader import ListOf, MapOf, Shape, boolean, shown, text
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.services import Service, matches_nothing, plain_url
@@ -79,9 +79,18 @@ class HttpKind(Kind):
     fields = ("query", "json", "form")
     attributes = ("graphql.operation", "graphql.fields")
     upper_case = url_paths = counts_once = one_per_reading = True
+    format_endings = (".json", ".xml")  # Rails and others route /keys.json to /keys
 
     def is_plain(self, resource: str) -> bool:
         return not {".", ".."} & set(resource.replace("\\", "/").lower().replace("%2e", ".").split("/"))
+
+    def implied_by(self, pattern: str) -> list[str]:
+        return whole_service(pattern)
+
+    def actions_for(self, described: Action, base_path: str) -> list[Action]:
+        from fumehood.policy.protocols.http_calls import actions_for
+
+        return actions_for(described, base_path)
 
     def has_aliases(self, resource: str) -> bool:
         return re.match(BY_NUMBER, resource) is not None
@@ -165,11 +174,6 @@ class HttpSettings(WebSettings, frozen=True, tag="http"):
     @property
     def hidden_fields(self) -> tuple[str, ...]:
         return self.hide_fields + super().hidden_fields
-
-    def actions_for(self, described: Action) -> list[Action]:
-        from fumehood.policy.protocols.http_calls import actions_for
-
-        return actions_for(described, self.endpoint.path)
 
     def resource_error(self, pattern: str, name: str, rule: Rule) -> PolicyError | None:
         base, path = self.endpoint.path, pattern.partition("/")[2]

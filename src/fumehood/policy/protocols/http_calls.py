@@ -16,22 +16,33 @@ from fumehood.protocols import http
 def actions_for(action: Action, base_path: str) -> list[Action]:
     name, _, rest = action.resource.partition("/")
     if "?" in rest:
-        raise PolicyError("a resource has no query", """give it as --attributes '{"query": {"a": "1"}}'""")
+        raise PolicyError("a resource has no query", 'give it as the attributes {"query": {"a": "1"}}')
     roots = Attributes(action, (), WorkLimit()).roots
+    query, form = (given if isinstance(given := roots.get(root), dict) else {} for root in ("query", "form"))
     http.check_method(action.name.partition(":")[2])
-    query = urlencode(dict.fromkeys(roots["query"], "")) if isinstance(roots.get("query"), dict) else ""
-    path = http.path_of(f"/{rest.replace(' ', '%20')}?{query}".encode())
+    path = http.path_of(f"/{rest.replace(' ', '%20')}?{_keys(query)}".encode(errors="surrogatepass"))
     if not f"{path}/".startswith(f"{http.normal_path(base_path.encode())}/"):
         raise http.Unacceptable("outside_service", "the path is outside the service's URL")
-    action = with_graphql(action, roots)
+    action = _as_inspected(action, query, form, roots.get("json") or {}, bool(roots.get("graphql")))
     return [replace(action, resource=name + reading) for reading in http.readings(path)]
 
 
-def with_graphql(action: Action, roots: dict[str, Any]) -> Action:
-    """With what the gateway would read from `json.query`."""
-    if "graphql" in roots or not isinstance(given := roots.get("json"), dict) or "query" not in given:
-        return action
-    found = body.attempt(body.read_graphql, {"query": {}, "json": given}, b"application/json", b"{}")
-    if isinstance(found, body.Unreadable):
-        return replace(action, unreadable=action.unreadable | {"graphql": str(found)})
-    return replace(action, attributes=action.attributes | {"graphql": found})
+def _keys(fields: dict[str, Any]) -> str:
+    return urlencode(dict.fromkeys(fields, ""), errors="surrogatepass")
+
+
+def _as_inspected(
+    action: Action, query: dict[str, Any], form: dict[str, Any], sent: Any, has_graphql: bool
+) -> Action:
+    """With the GraphQL that the query or the JSON holds. A form cannot be read as either kind of body."""
+    found: dict[str, Any] = {}
+    if form and not sent:
+        sent = found["json"] = body.Unreadable("the body is not JSON")
+    elif not isinstance(sent, dict):
+        sent = body.Unreadable("the body is not a JSON object")
+    if not has_graphql:
+        roots = {"query": query, "json": sent}
+        found["graphql"] = body.attempt(body.read_graphql, roots, b"application/json", b"{}" if sent else b"")
+    unreadable = {root: str(why) for root, why in found.items() if isinstance(why, body.Unreadable)}
+    attributes = {key: value for key, value in (action.attributes | found).items() if key not in unreadable}
+    return replace(action, attributes=attributes, unreadable=unreadable | action.unreadable)

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
-from fumehood.policy.kinds import Kind
+from fumehood.model import Action
+from fumehood.policy.kinds import Kind, whole_service
 from fumehood.policy.protocols.http import FILTER_KEYS, WEB_KEYS, WebSettings
 from fumehood.policy.reader import Shape, path
 from fumehood.policy.rule_types import Rule
@@ -19,6 +20,16 @@ class McpKind(Kind):
     name, verbs = "mcp", ("call", "read", "prompt")
     fields = ("args",)
     counts_once = True
+
+    def implied_by(self, pattern: str) -> list[str]:
+        return whole_service(pattern)
+
+    def actions_for(self, described: Action, base_path: str) -> list[Action]:
+        from fumehood.protocols.mcp import uri_readings
+
+        name, _, uri = described.resource.partition("/")
+        readings = uri_readings(uri) if described.name == "mcp:read" else ()
+        return [replace(described, resource=f"{name}/{reading}") for reading in readings] or [described]
 
 
 class McpSettings(WebSettings, frozen=True, tag="mcp"):

@@ -41,13 +41,16 @@ class Broker:
         """Takes the descriptors over."""
         self.channel.send_bytes(control.encode((0, order)), fds)
 
-    def ask(self, order: control.Message, kind: Any, then: Callable[[Any], object]) -> None:
+    def ask(
+        self, order: control.Message, kind: Any, then: Callable[[Any], object], fds: Sequence[int] = ()
+    ) -> None:
         """`then` gets the answer, or an exception."""
         if self.channel.closed:
+            wire.close_all(fds)
             then(ended())
         else:
             self.awaited[number := next(self.numbers)] = kind, then
-            self.channel.send_bytes(control.encode((number, order)))
+            self.channel.send_bytes(control.encode((number, order)), fds)
 
     def on_message(self, _: Channel, message: control.Answer | control.Connect, fds: list[int]) -> None:
         try:

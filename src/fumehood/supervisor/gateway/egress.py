@@ -11,6 +11,7 @@ from fumehood.ipc import messages
 from fumehood.ipc.gateway import control
 from fumehood.ipc.gateway.messages import COMMAND_ENDED
 from fumehood.ipc.plan import Plan
+from fumehood.kernel.pidfd import pidfd_open
 from fumehood.model import Denial
 from fumehood.policy import Policy
 from fumehood.supervisor import parts
@@ -107,7 +108,7 @@ class GatewayEgress(Egress):
             if self.is_cut:
                 return broker.close(0)
             broker.ask(control.GetTrust(), control.TrustStores, self.step(trusted.append))
-            broker.ask(control.Load(), control.Loaded, self.step(loaded))
+            broker.ask(control.Load(), control.Loaded, self.step(loaded), [pidfd_open(os.getppid())])
 
         def loaded(answer: control.Loaded) -> None:
             trust = trusted.pop()

@@ -51,6 +51,12 @@ class AwsKind(Kind):
 
             check_parameter(name, patterns)
 
+    def implied_by(self, pattern: str) -> Iterable[str]:
+        """A region or a bucket stands for what it holds, and a star in a key reaches as far as in IAM."""
+        if len(parts := pattern.split("/", 3)) < 4:
+            return [f"{pattern}/**"]
+        return ["/".join([*parts[:3], re.sub(r"(?<!\*)\*(?!\*)", "**", parts[3])])]
+
     def equivalents(self, action: Action) -> Sequence[Equivalent]:
         from fumehood.policy.protocols.aws.effects import equivalents_of
 
