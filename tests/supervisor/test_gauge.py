@@ -20,7 +20,7 @@ class GaugeSource:
 
 
 class Counting(Meter):
-    looks = 0
+    checks = 0
 
     def check(self):
         self.checks += 1
