@@ -208,13 +208,13 @@ class Startup:
         if not (plan.project.roots or plan.project.shadows or plan.project.stand_ins or plan.project.around):
             return None
         from fumehood.supervisor.project.driver import Driver
+        from fumehood.workspace.project.run import record_of
 
+        request = self.request
         project = Driver(
             self.reactor,
-            self.request.state,
-            self.request.id,
-            plan,
-            self.request.policy,
+            request.state,
+            record_of(plan, request.policy, request.state, request.id),
             attempt=self.lifecycle.attempt,
             remount=lambda top: remounter.mount("tracked", top, "", True),
         )

@@ -8,8 +8,6 @@ from contextlib import suppress
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import ELSEWHERE, cause
-from fumehood.ipc.plan import Plan
-from fumehood.policy import Policy
 from fumehood.supervisor.background import in_background
 from fumehood.supervisor.project.whiteouts import Whiteouts
 from fumehood.supervisor.reactor import Reactor
@@ -21,7 +19,7 @@ from fumehood.workspace.parser.client import start_server
 from fumehood.workspace.project import records
 from fumehood.workspace.project.change import Held
 from fumehood.workspace.project.copies import FileCopy
-from fumehood.workspace.project.run import ProjectRun, record_of
+from fumehood.workspace.project.run import ProjectRun
 
 FEW = 32  # copies; more are made in a thread
 MAX_LOOKED_AT = 2000  # entries of one copy, on the loop
@@ -41,16 +39,14 @@ class Driver:
         self,
         reactor: Reactor,
         state: str,
-        sandbox_id: str,
-        plan: Plan,
-        policy: Policy,
+        record: records.RunRecord,
         *,
         attempt: Callable[[Callable[[], object]], object],
         remount: Callable[[str], int],
     ) -> None:
         self.reactor, self.state, self.attempt, self.remount = reactor, state, attempt, remount
-        folder = records.claim_folder(state, sandbox_id)
-        self.run = ProjectRun(state, folder, record_of(plan, policy, state, sandbox_id))
+        folder = records.claim_folder(state, record.id)
+        self.run = ProjectRun(state, folder, record)
         self.whiteouts: Whiteouts | None = None
         self.lock = threading.Lock()  # held by whoever works on `run`
         self.stamps: list[dict[str, Stamp]] | None = None  # of the copies, when they were last carried back
