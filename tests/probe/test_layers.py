@@ -95,7 +95,7 @@ LAYERS = {
         [
             (
                 "policy/matching.py",
-                'Verdict("deny", "no_rule", None, near)',
+                'Verdict("deny", "no_rule", None, near, presumed)',
                 'Verdict("allow", "allowed", "any")',
             )
         ],
