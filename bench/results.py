@@ -7,7 +7,19 @@ ROOT = Path(__file__).resolve().parent.parent
 FILE = ROOT / "build/bench.json"
 SCHEMA = 1
 # Each is a module here, whose `comparisons(folder)` yields what to measure.
-GROUPS = ["launch", "pool", "live", "cli", "job", "requests", "bulk", "memory", "decision", "postgres"]
+GROUPS = [
+    "launch",
+    "pool",
+    "live",
+    "cli",
+    "job",
+    "requests",
+    "neighbour",
+    "bulk",
+    "memory",
+    "decision",
+    "postgres",
+]
 GROUPS += ["scale", "load", "idle", "checkpoint", "project", "overshoot"]
 
 

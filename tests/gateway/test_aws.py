@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import boto3
 import pytest
+from gateways import gateway_for
 
 import fumehood
 from fumehood.policy.protocols.aws import AwsSettings, models
@@ -360,7 +361,7 @@ def test_missing_botocore_says_how_to_install_it(monkeypatch):
 
     monkeypatch.setattr(models, "find_spec", lambda name: None)
     with pytest.raises(fumehood.UnsupportedError) as caught:
-        AwsService.credential("aws", AwsSettings(), {}, None)
+        AwsService.credential("aws", AwsSettings(), gateway_for(fumehood.Policy()))
     assert "botocore>=" in caught.value.remedy
 
 

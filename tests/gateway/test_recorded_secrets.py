@@ -39,8 +39,7 @@ def test_a_waiting_request_shows_a_token_that_is_leaving_but_no_secret_of_a_serv
 
 
 def test_a_result_confirms_no_guess_at_a_short_password():
-    redactor = redaction.Redactor()
-    redactor.secrets = lambda: [b"letmein"]
+    redactor = redaction.Redactor(redaction.fingerprints([b"letmein"]))
     assert (redactor.scrub("a letmein"), redactor.scrub_secrets("a letmein")) == ("a [redacted]", "a letmein")
 
 

@@ -1,8 +1,10 @@
 """The supervisor gives a broker only what its own sandbox's policy names, whatever the broker asks."""
 
+import asyncio
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import uvloop
@@ -10,9 +12,10 @@ from gateways import gateway_for
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fumehood import FumehoodError, Policy
+from fumehood import FumehoodError, Policy, SetupError
 from fumehood.evidence.redaction import Redactor, fingerprints
 from fumehood.ipc.gateway import control
+from fumehood.model import Action
 
 DIGEST = "0" * 32
 SHARED = {"name": "calls", "action": "http:*", "max": 1, "scope": "shared"}
@@ -42,9 +45,9 @@ def test_a_secret_that_the_policy_names_can_be_read(gateway):
         control.ReadPin("other", DIGEST),
         control.ReadZone("Etc/../../../etc/passwd"),
         control.ReadModel("../../../etc/passwd", 100),
-        control.Record("sandbox.end", {}),
-        control.Record("exec.finish", {}),
-        control.Record("decision", {"effect": "allow", "action": "a", "resource": "b", "seq": 1}),
+        control.Record([("sandbox.end", {})]),
+        control.Record([("exec.finish", {})]),
+        control.Record([("decision", {"effect": "allow", "action": "a", "resource": "b", "seq": 1})]),
         control.Spend([("another", "1")], take=True),
         control.Spend([("calls", "-1")], take=True),
         control.Refund([("calls", 1)]),
@@ -125,3 +128,29 @@ def test_a_secret_is_redacted_by_its_fingerprint_alone(secret, before, after):
     redactor = Redactor(fingerprints([secret.encode()]))
     assert secret not in redactor.scrub(before + secret + after).replace("[redacted]", "\ud800")
     assert redactor.scrub(f"\xe9\ud800{secret}\ud800z") == "\xe9\ud800[redacted]\ud800z" or "?" in secret
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "taint", "cancel", "full disk"])
+def test_an_allow_counts_only_once_it_is_logged_and_if_nothing_changed_meanwhile(meanwhile):
+    rules = [{"effect": "allow", "action": "tool:call", "when": {"tainted": False}}]
+    gateway = gateway_for(Policy.from_dict({"rules": rules}))
+    events = gateway.journal.events
+
+    async def decide():
+        call = asyncio.create_task(gateway.authority.authorize([Action("tool:call", "send")]))
+        await asyncio.sleep(0)
+        assert not (call.done() or events)
+        if meanwhile == "full disk":
+            gateway.journal.record = Mock(side_effect=SetupError("no room"))
+        {"taint": lambda: gateway.authority.taint("mail"), "cancel": call.cancel}.get(meanwhile, bool)()
+        await asyncio.wait([call])
+        gateway.log.flush()
+        await asyncio.sleep(0)
+        return call.cancelled() or call.result().code
+
+    assert (uvloop.run(decide()), [fields.get("outcome", kind) for kind, fields in events]) == {
+        "nothing": ("allowed", ["decision"]),
+        "taint": ("no_rule", ["decision", "taint", "withdrawn", "refused"]),
+        "cancel": (True, ["decision", "withdrawn"]),
+        "full disk": ("audit_failed", []),
+    }[meanwhile]

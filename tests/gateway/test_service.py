@@ -36,7 +36,7 @@ def on_a_loop(test):
 class Front:
     def __init__(self, policy):
         gateway = gateway_for(policy)
-        gateway.authority.log = lambda *_, **__: 7
+        gateway.journal.record = lambda *_, **__: 7
         self.router, self.denials = Router(gateway), gateway.denials
 
     async def __aenter__(self):

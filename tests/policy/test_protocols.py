@@ -248,7 +248,9 @@ def test_every_protocols_settings_cross_to_another_process_with_their_type():
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(policy), type=Policy) == policy
     for service in policy.services.values():
         assert service.protocol == service.__struct_config__.tag
-        assert all(map(find_spec, (*service.front_modules, *service.broker_modules)))
+        assert all(
+            find_spec(name.partition(":")[0]) for name in (*service.front_modules, *service.broker_modules)
+        )
         assert isinstance(pkgutil.resolve_name(service.broker_class), type)
 
 

@@ -65,6 +65,7 @@ def local_gateway(policy, environ):
         supervisor = Supervisor(ours)
         stack.callback(lambda: [connection.close() for connection in supervisor.idle])
         gateway = Gateway("sb_1", policy, environ, supervisor)
+        stack.callback(lambda: gateway.log.connection and gateway.log.connection.close())
         stack.callback(gateway.authority.close)
         gateway.denials, gateway.failures, gateway.journal = denials, failures, journal
         yield gateway

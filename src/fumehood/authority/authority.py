@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
-from fumehood.authority.base import TIGHTENED, BaseAuthority
+from fumehood.authority.base import TIGHTENED, BaseAuthority, event_for
 from fumehood.authority.pipeline import Authorization
 from fumehood.authority.questions import Questions
 from fumehood.authority.resources import Resources
 from fumehood.authority.waiting import INLINE, OnLoop, finish
-from fumehood.authority.wording import cut, undecidable
+from fumehood.authority.wording import cut, not_logged, undecidable
 from fumehood.model import Action, Decision, Denial
 from fumehood.policy import Policy
 from fumehood.protocols.hosts import canonical_host, grant_host
 
+if TYPE_CHECKING:
+    from asyncio import Future
+
+LogSoon = Callable[[str, dict[str, Any]], "Future[int]"]
 ANY_PORT = 65536  # no rule can name it, so only those for every port cover it
 
 
@@ -45,6 +49,7 @@ class Authority(BaseAuthority):
         """`resources` takes the place of the three before it."""
         super().__init__(policy, log, on_denial, resources or Resources(state, owner, environ))
         self.on_taint: Callable[[], None] | None = None
+        self.log_soon: LogSoon | None = None  # a cheaper `log`, for an authority that one thread uses
         self.sources: set[str] = set()
         self.questions, self.on_loop = Questions(self), OnLoop()
 
@@ -77,8 +82,14 @@ class Authority(BaseAuthority):
         The attributes in `needs` must be there, but for the `deferred` ones, whose budgets wait for `spend`.
         `shown` is for the person asked. `always_ask` gives, by resource, why an allow is not enough.
         """
-        if not always_ask and (decision := self._allowed_outright(actions)):
-            return decision
+        while not always_ask:
+            with self.lock:
+                if not (allow := self._allowed_outright(actions)):
+                    break
+                if not self.log_soon:
+                    return self.record(actions[0], allow)
+            if decision := await self._record_soon(self.log_soon, actions[0], allow):
+                return decision
         return await Authorization(self, self.questions, actions, self.on_loop).authorize(
             shown, unmatched, always_ask, deferred
         )
@@ -93,8 +104,9 @@ class Authority(BaseAuthority):
         deferred: Sequence[str] = (),
     ) -> Decision:
         """`authorize` with no event loop, from any thread."""
-        if not always_ask and (decision := self._allowed_outright(actions)):
-            return decision
+        with self.lock:
+            if not always_ask and (allow := self._allowed_outright(actions)):
+                return self.record(actions[0], allow)
         return finish(
             Authorization(self, self.questions, actions, INLINE).authorize(
                 shown, unmatched, always_ask, deferred
@@ -247,11 +259,32 @@ class Authority(BaseAuthority):
 
     def _allowed_outright(self, actions: Sequence[Action]) -> Decision | None:
         """The commonest request, one action that only the rules speak of, skips the pipeline."""
-        with self.lock:
-            if len(actions) != 1 or self.budgets or self.deciders:
-                return None
-            decision = self.by_rules(self.as_known(actions[0]), True)
-            return self.record(actions[0], decision) if decision.effect == "allow" else None
+        if len(actions) != 1 or self.budgets or self.deciders:
+            return None
+        decision = self.by_rules(self.as_known(actions[0]), True)
+        return decision if decision.effect == "allow" else None
+
+    async def _record_soon(self, log_soon: LogSoon, action: Action, allow: Decision) -> Decision | None:
+        """None if the rules or the taint changed during the wait, so that it must be decided again."""
+        from asyncio import shield
+
+        basis, written = (self.rules, self.tainted), log_soon("decision", event_for(action, allow))
+
+        def withdraw(reason: str) -> None:
+            if not written.exception():
+                self.conclude(replace(allow, event=written.result()), action, "withdrawn", reason)
+
+        try:
+            event = await shield(written)
+        except Exception as error:
+            return self.record(action, not_logged(error))
+        except BaseException:
+            written.add_done_callback(lambda _: withdraw("the call ended before it was sent"))
+            raise
+        if basis == (self.rules, self.tainted):
+            return replace(allow, event=event)
+        withdraw("the rules or the taint changed before it was sent, so it was decided again")
+        return None
 
     def _supposed(self, action: Action) -> Action:
         return action if "tainted" in action.attributes and not self.tainted else self.as_known(action)

@@ -96,23 +96,12 @@ class BaseAuthority:
         self, action: Action, decision: Decision, extra: Mapping[str, Any] = {}, again: bool = False
     ) -> Decision:
         """Logs one decision, with the lock held. An allow that cannot be logged becomes a denial."""
-        effect, rule, reason = decision.effect, decision.rule, cut(decision.reason)
-        code, remedy, event = decision.code, cut(decision.remedy), None
-        name, resource = cut(action.name), cut(action.resource)
+        fields, event = event_for(action, decision), None
+        name, resource, effect, rule, code, reason, remedy = fields.values()
         if effect == "deny":
             extra = {"outcome": "withdrawn" if reason == SANDBOX_ENDED else outcome_of(name, code), **extra}
         try:
-            event = self.log(
-                "decision",
-                action=name,
-                resource=resource,
-                effect=effect,
-                rule=rule,
-                code=code,
-                reason=reason,
-                remedy=remedy,
-                **extra,
-            )
+            event = self.log("decision", **fields, **extra)
         except Exception as error:
             if effect != "deny":
                 effect, rule, reason, code, remedy, _ = astuple(not_logged(error))
@@ -127,3 +116,15 @@ class BaseAuthority:
         with self.lock:
             self.tightening = self.tightening or Tightening(self.policy.rules)
             return self.tightening
+
+
+def event_for(action: Action, decision: Decision) -> dict[str, Any]:
+    return {
+        "action": cut(action.name),
+        "resource": cut(action.resource),
+        "effect": decision.effect,
+        "rule": decision.rule,
+        "code": decision.code,
+        "reason": cut(decision.reason),
+        "remedy": cut(decision.remedy),
+    }

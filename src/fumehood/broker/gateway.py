@@ -7,15 +7,17 @@ from typing import Any, Protocol
 
 from fumehood.authority import Authority
 from fumehood.broker.dial import LOOKUP_SECONDS, MAX_LOOKUPS, Dialer
+from fumehood.broker.log import Log
 from fumehood.broker.ongoing import Ongoing
 from fumehood.broker.resources import BrokerResources
 from fumehood.broker.supervisor import Supervisor
-from fumehood.evidence.redaction import MIN_UNGUESSABLE, fingerprints
+from fumehood.evidence.redaction import MIN_UNGUESSABLE
 from fumehood.ipc.gateway import control
 from fumehood.model import Action, Denial
 from fumehood.policy import Policy
 from fumehood.protocols.hosts import join_host_port
 
+THREADS = MAX_LOOKUPS + 4  # the others hash passwords, read AWS's models and ask for OAuth tokens
 LOOKUP_REUSE_SECONDS = 2  # a look-up costs a process, and clients open connections in bursts
 
 
@@ -29,7 +31,9 @@ class Gateway:
     ) -> None:
         self.environ, self.supervisor = environ, supervisor
         self.resources = BrokerResources(supervisor, sandbox, environ)
-        self.authority = Authority(policy, self.log, self.report, resources=self.resources)
+        self.log = Log(supervisor, lambda: [each.needles for each in self.secrets])
+        self.authority = Authority(policy, self.log.append, self.report, resources=self.resources)
+        self.authority.log_soon = self.log.append_soon
         self.authority.secrets = lambda: [
             form for each in self.secrets for form in each.needles if len(form) >= MIN_UNGUESSABLE
         ]
@@ -38,7 +42,6 @@ class Gateway:
         self.tasks: set[asyncio.Task[Any]] = set()
         self.lookups: dict[str, asyncio.Future[list[str]]] = {}
         self.secrets: list[Secrets] = []
-        self.redacted: list[tuple[bytes, ...]] = []  # the needles, as the supervisor last heard of them
         self.stand_ins: list[bytes] = []
         self.hosts: dict[int, str] = {}  # that each of the front's connections was made to
         self.held = 0  # bytes of the requests that wait for a decision
@@ -48,19 +51,8 @@ class Gateway:
     def policy(self) -> Policy:
         return self.authority.policy
 
-    def log(self, type: Any, /, **fields: Any) -> int:
-        """Returns once the event is in the log."""
-        self.keep_secrets_out_of_log()
-        event: int = self.supervisor.call(control.Record(type, fields), int)
-        return event
-
     def report(self, denial: Denial) -> None:
         self.supervisor.call(control.Report(denial))
-
-    def keep_secrets_out_of_log(self) -> None:
-        if (needles := [each.needles for each in self.secrets]) != self.redacted:
-            self.supervisor.call(control.Redact(fingerprints(form for each in needles for form in each)))
-            self.redacted = needles
 
     def refuse(self, host: str, port: int, code: str, reason: str, remedy: str) -> None:
         self.authority.refuse(Action("net:connect", join_host_port(host, port)), code, reason, remedy)
@@ -86,6 +78,3 @@ class Gateway:
         self.authority.questions.close()
         for task in self.tasks:
             task.cancel()
-
-
-THREADS = MAX_LOOKUPS + 4  # the others hash passwords, read AWS's models and ask for OAuth tokens

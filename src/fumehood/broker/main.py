@@ -165,6 +165,7 @@ class Broker:
         try:
             # The step that is likeliest to fail comes first. A listener alone lets nothing through.
             await ports.open(gateway.authority.with_only_rules(order.policy).ports("localhost"))
+            gateway.log.flush()  # what the old rules allowed comes before the change
             gateway.authority.update(
                 order.policy, lambda: gateway.supervisor.call(control.RulesUpdated(order.number))
             )

@@ -68,7 +68,7 @@ class Router:
                 message = f"services.{name}: a service of another protocol is at {join_host_port(*place)}"
                 raise PolicyError(message, "give each its own host or port")
             self.services[place].add(name, service, credential)
-        gateway.keep_secrets_out_of_log()
+        gateway.log.redact_secrets()
         for name, sandbox in servers.items():
             await self.services[self.places[name]].start(sandbox)
         for credential in self.credentials.values():

@@ -50,15 +50,18 @@ class Supervisor:
             connection.sock.setblocking(True)  # the event loop has switched that off
             return self.finish(connection, kind)
 
+    def connect(self) -> wire.Reader:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.send(control.Connect(), [theirs.fileno()])
+        return wire.Reader(ours)
+
     def begin(self, request: control.Message) -> wire.Reader:
         payload = control.encode(request)
         try:
             connection = self.idle.pop()
         except IndexError:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                self.send(control.Connect(), [theirs.fileno()])
-            connection = wire.Reader(ours)
+            connection = self.connect()
         with contextlib.suppress(ConnectionError):  # the read says so too
             wire.send(connection.sock, payload)
         return connection

@@ -15,6 +15,8 @@ from fumehood.model import Denial
 from fumehood.policy import Policy
 
 MAX_REQUEST = 1024 * 1024  # room for a pin, or a piece of a question
+MAX_EVENTS = 64  # in one request
+EventType = Literal["decision", "outcome", "approval", "taint", "screen", "tool.changed"]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 TokenName = Annotated[str, Meta(pattern=r"\A(refresh|access-[0-9a-f]{32})\Z")]
 ApprovalId = Annotated[str, Meta(pattern=r"\Aap_[0-9a-f]{16}\Z")]
@@ -147,10 +149,9 @@ class ServerExit(Message):
 
 
 class Record(Message):
-    """Answered by the event's number, once it is in the log."""
+    """Events, each with its type. Answered by a number or a Failure for each, once they are in the log."""
 
-    kind: Literal["decision", "outcome", "approval", "taint", "screen", "tool.changed"]
-    fields: dict[str, Any]
+    events: Annotated[list[tuple[EventType, dict[str, Any]]], Meta(max_length=MAX_EVENTS)]
 
 
 class Report(Message):

@@ -133,7 +133,13 @@ class Requests:
         return SharedBudgets(self.state, self.policy)
 
     def record(self, request: control.Record, reply: Reply) -> None:
-        reply.send(self.journal.record(request.kind, **request.fields))
+        numbers: list[int | control.Failure] = []
+        for kind, fields in request.events:
+            try:
+                numbers.append(self.journal.record(kind, **fields))
+            except FumehoodError as error:
+                numbers.append(control.Failure.of(error))
+        reply.send(numbers)
 
     def report(self, request: control.Report, reply: Reply) -> None:
         self.on_denial(request.denial)
