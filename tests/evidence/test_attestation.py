@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
+from syscalls import allowed_syscalls
 
 import fumehood
 from fumehood import FumehoodError, Guard, Policy, Sandbox, Store
@@ -249,7 +250,7 @@ def test_the_kernel_refuses_what_the_statement_says_it_does():
     seen = dict(zip(harmless, map(int, result.stdout.split()), strict=True))
     assert (seen.pop("getpid"), "getpid" in calls["allowed"]) == (0, True)
     assert seen == {name: getattr(errno, calls["refused"][name]) for name in seen}
-    assert sorted([*calls["allowed"], *calls["conditional"]]) == filters.allowed_syscalls()
+    assert sorted([*calls["allowed"], *calls["conditional"]]) == allowed_syscalls()
     assert ("fchmod" in calls["conditional"]) == (os.geteuid() == 0)
 
 

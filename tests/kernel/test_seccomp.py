@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import pytest
+from syscalls import allowed_syscalls
 
 from fumehood.kernel import seccomp
 from fumehood.kernel.libc import prctl, syscall
@@ -116,9 +117,9 @@ def test_calls_that_could_loosen_the_sandbox_are_refused(machine):
         io_uring_setup io_uring_enter io_uring_register open_by_handle_at"""
     for name in forbidden.split():
         assert verdict(name) == EPERM
-        assert name not in filters.allowed_syscalls()
+        assert name not in allowed_syscalls()
     assert verdict("clone3") == verdict("openat2") == ENOSYS
-    assert {"read", "socket", "seccomp", "landlock_restrict_self"} <= set(filters.allowed_syscalls())
+    assert {"read", "socket", "seccomp", "landlock_restrict_self"} <= set(allowed_syscalls())
 
 
 @each_machine

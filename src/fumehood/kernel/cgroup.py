@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from fumehood.kernel.procfs import read_bytes
+
 PROC = "/proc"
 UNIFIED = ""  # v2's place among the controllers: /proc/PID/cgroup lists it with no name
 
@@ -65,14 +67,7 @@ class Cgroup:
 
 
 def read(path: str) -> str:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        data = b""
-        while chunk := os.read(fd, 16384):
-            data += chunk
-    finally:
-        os.close(fd)
-    return os.fsdecode(data).removesuffix("\n")
+    return os.fsdecode(read_bytes(path)).removesuffix("\n")
 
 
 def membership(pid: int | str = "self") -> dict[str, str]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
+import os
 import select
 import struct
 
 _RECV, _SEND, _ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
 _CONTINUE = 1
+PATH_MAX = 4096
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")  # id, thread, flags, number, architecture, address, arguments
 _RESPONSE = struct.Struct("QqiI")  # id, value, error, flags
 
@@ -42,6 +45,28 @@ def resume(listener: int, call: Call) -> None:
 def answer(listener: int, call: Call, error: int) -> None:
     """The call is not made. It returns 0, or fails with `error`."""
     _ioctl(listener, _SEND, bytearray(_RESPONSE.pack(call.id, 0, -error, 0)))
+
+
+def signed(argument: int) -> int:
+    """An argument as the kernel reads an int."""
+    return ((argument & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
+
+
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+    try:
+        return os.pread(memory, size, address)
+    except (OSError, OverflowError):
+        raise OSError(errno.EFAULT, "a bad address") from None
+    finally:
+        os.close(memory)
+
+
+def read_path(pid: int, address: int) -> bytes:
+    path, end, _ = read_memory(pid, address, PATH_MAX).partition(b"\0")
+    if not end:
+        raise OSError(errno.ENAMETOOLONG, "a path with no end")
+    return path
 
 
 def _ioctl(listener: int, request: int, argument: bytearray) -> bool:

@@ -14,12 +14,21 @@ CAPABILITY_SETS = {
 }
 
 
-def read_text(path: str) -> str:
+def read_bytes(path: str) -> bytes:
     fd = os.open(path, os.O_RDONLY)
     try:
-        return b"".join(iter(lambda: os.read(fd, 65536), b"")).decode(errors="replace")
+        return b"".join(iter(lambda: os.read(fd, 65536), b""))
     finally:
         os.close(fd)
+
+
+def read_text(path: str) -> str:
+    return read_bytes(path).decode(errors="replace")
+
+
+def read_stat(folder: str) -> list[bytes]:
+    """The fields of a process's or thread's `stat` that follow its name."""
+    return read_bytes(f"{folder}/stat").rpartition(b")")[2].split()
 
 
 def read_status(pid: int | str) -> dict[str, str]:
@@ -37,7 +46,7 @@ def is_childless(pid: int) -> bool:
 
 def is_exiting(pid: int) -> bool:
     try:
-        return bool(int(read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[6]) & PF_EXITING)
+        return bool(int(read_stat(f"/proc/{pid}")[6]) & PF_EXITING)
     except OSError as error:
         return isinstance(error, FileNotFoundError | ProcessLookupError)
 

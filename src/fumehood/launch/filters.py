@@ -8,7 +8,6 @@ import os
 from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel.libc import MACHINE
 from fumehood.kernel.seccomp import ALLOW, ENOSYS, EPERM, EQUALS, ERRNO, HAS_ANY_BIT, NOTIFY, If, Rule, build
-from fumehood.kernel.syscalls import NUMBERS
 
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 NETLINK_ROUTE, NETLINK_SOCK_DIAG = 0, 4
@@ -175,8 +174,3 @@ def workload_filter(root_caller: bool, machine: str = MACHINE) -> bytes:
 def watch_filter(machine: str = MACHINE) -> bytes:
     """Goes on top of the workload's filter. The stricter answer wins, so this one grants nothing."""
     return build(WATCH_RULES, ALLOW, machine)
-
-
-def allowed_syscalls() -> list[str]:
-    """The calls of this machine that the workload may make, with at least some arguments."""
-    return sorted({name for rule in RULES if rule.action == ALLOW for name in rule.calls if name in NUMBERS})

@@ -1,15 +1,15 @@
 """What a paused system call is about to do, and to which paths."""
 
+import errno
 import os
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from fumehood.kernel.notify import Call
+from fumehood.kernel.notify import Call, read_path, signed
 from fumehood.kernel.syscalls import NUMBERS
 
 AT_FDCWD = -100
 AT_SYMLINK_NOFOLLOW = 0x100
-PATH_MAX = 4096
 
 Intent = Literal[
     "look",  # stat: needs only the way to the path
@@ -108,21 +108,17 @@ def _path(call: Call, operand: Operand) -> str | None:
     address = call.arguments[operand.path]
     if not 0 < address < 1 << 63:
         return None
-    memory = os.open(f"/proc/{call.pid}/mem", os.O_RDONLY)
     try:
-        text, ended, _ = os.pread(memory, PATH_MAX, address).partition(b"\0")
-    finally:
-        os.close(memory)
-    if not text or not ended:
+        path = os.fsdecode(read_path(call.pid, address))
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
         return None
-    path = os.fsdecode(text)
+    if not path:
+        return None
     if path.startswith("/"):
         return path
-    folder = AT_FDCWD if operand.folder is None else _as_int(call.arguments[operand.folder])
+    folder = AT_FDCWD if operand.folder is None else signed(call.arguments[operand.folder])
     # For a process with a root of its own, these links read as the process would see them.
     start = os.readlink(f"/proc/{call.pid}/cwd" if folder == AT_FDCWD else f"/proc/{call.pid}/fd/{folder}")
     return f"{start}/{path}" if start.startswith("/") else None
-
-
-def _as_int(register: int) -> int:
-    return (register & 0x7FFFFFFF) - (register & 0x80000000)

@@ -27,13 +27,7 @@ VERSIONS = {
     "MISE_DATA_DIR": "MISE_ENV",
 }
 MANAGERS = ("ASDF_", "MISE_")  # these have a variable for each tool, such as ASDF_NODEJS_VERSION
-PLACES = (
-    "VIRTUAL_ENV",
-    "CONDA_PREFIX",
-    "JAVA_HOME",
-    "GOROOT",
-    "DOTNET_ROOT",
-)  # passed on if they exist inside
+PLACES = ("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT", "DOTNET_ROOT")  # passed if they exist inside
 # The only variables of the caller that planning reads, and so part of what a cached plan depends on.
 CONSULTED = (
     *(*HARMLESS, *VERSIONS.values(), *PLACES, "PATH", "HOME", "RUSTUP_HOME", "UV_PYTHON_INSTALL_DIR"),

@@ -15,17 +15,8 @@ MAX_TOTAL = 128 << 20
 
 # Each is a pattern beneath /etc, and covers all that is in a folder.
 NEVER = (
-    *(
-        "passwd*",
-        "group*",
-        "shadow*",
-        "gshadow*",
-        "hosts",
-        "hostname",
-        "resolv.conf",
-        "nsswitch.conf",
-        "mtab",
-    ),
+    *("passwd*", "group*", "shadow*", "gshadow*", "hosts"),
+    *("hostname", "resolv.conf", "nsswitch.conf", "mtab"),
     *("gitconfig", "gitattributes", "fumehood", "ld.so.preload", "ssh", "ssl/private", "sudoers*"),
     *("*.dpkg-*", "*.ucf-*", "*.rpmnew", "*.pacnew", "*.apk-new"),
 )

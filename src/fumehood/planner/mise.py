@@ -18,11 +18,8 @@ SETTINGS_FOLDERS = (".config/mise", ".mise", "mise")
 IN_SETTINGS_FOLDER = re.compile(r"(config|mise)(\.[\w-]+)*\.(toml|lock)")
 IN_ANY_FOLDER = re.compile(r"\.?mise(\.[\w-]+)*\.(toml|lock)")
 SETTINGS = (
-    *(
-        "idiomatic_version_file",
-        "idiomatic_version_file_enable_tools",
-        "idiomatic_version_file_disable_tools",
-    ),
+    *("idiomatic_version_file", "idiomatic_version_file_enable_tools"),
+    "idiomatic_version_file_disable_tools",
     *("legacy_version_file", "legacy_version_file_disable_tools", "disable_tools", "enable_tools"),
     *("experimental", "lockfile", "asdf_compat"),
 )

@@ -112,14 +112,8 @@ class Packages:
         found = [f for f in folders if any(os.path.exists(f"{f}/{name}") for name in RPM_FILES)]
         if not found:
             return
-        query = (
-            "--query",
-            "--all",
-            "--nodigest",
-            "--nosignature",
-            "--qf",
-            r"[%{FILEDIGESTS} %{FILENAMES}\n]",
-        )
+        layout = r"[%{FILEDIGESTS} %{FILENAMES}\n]"
+        query = ("--query", "--all", "--nodigest", "--nosignature", "--qf", layout)
         try:
             listed = subprocess.run(
                 ["/usr/bin/rpm", "--dbpath", found[0], *query],

@@ -20,14 +20,8 @@ GRANTS = ("filesystem.read", "filesystem.write")
 # Libraries and runtimes look for these on their own, and do without them. Each is the start of a path.
 PROBED = (
     *("/sys/", "/proc/", "/run/systemd/", "/var/lib/sss/", "/var/cache/fontconfig/", "/.dockerenv"),
-    *(
-        "/etc/ld.so.",
-        "/etc/selinux/",
-        "/etc/locale",
-        "/etc/default/locale",
-        "/etc/localtime",
-        "/etc/timezone",
-    ),
+    *("/etc/ld.so.", "/etc/selinux/", "/etc/locale"),
+    *("/etc/default/locale", "/etc/localtime", "/etc/timezone"),
     *("/etc/nsswitch.conf", "/etc/host.conf", "/etc/gai.conf", "/etc/resolv.conf", "/etc/machine-id"),
     *("/etc/profile", "/etc/bash", "/etc/zsh/", "/etc/inputrc", "/etc/terminfo/", "/etc/python"),
     *("/etc/gitconfig", "/etc/gitattributes", "/etc/ssl/openssl.cnf", "/etc/gnutls/", "/etc/gdb/"),

@@ -186,7 +186,7 @@ class Startup:
     ) -> Egress:
         lifecycle = self.lifecycle
         common = self.reactor, self.request, self.journal, self.denials.announce, lifecycle.fail
-        if self.request.policy.network.mode == "proxy":
+        if plan.network == "proxy":
             from fumehood.supervisor.gateway.egress import GatewayEgress
 
             egress: Egress = GatewayEgress(

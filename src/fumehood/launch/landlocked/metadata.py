@@ -14,11 +14,11 @@ import struct
 from fumehood.kernel import notify
 from fumehood.kernel.libc import syscall
 from fumehood.kernel.mount import RESOLVE_NO_MAGICLINKS, open_exactly
+from fumehood.kernel.notify import read_memory, read_path, signed
 from fumehood.kernel.syscalls import NUMBERS
 from fumehood.launch.landlocked.filter import SIGNALS
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
-PATH_MAX = 4096
 MAX_DEPTH = 4096  # of the process tree
 # How C libraries change a file by its O_PATH descriptor.
 OWN_DESCRIPTORS = (b"/proc/self/fd/", b"/proc/thread-self/fd/", b"/dev/fd/")
@@ -83,28 +83,6 @@ class Mediator:
                 syscall("utimensat", NUMBERS["utimensat"], AT_FDCWD, itself, times, 0)
         finally:
             os.close(fd)
-
-
-def signed(argument: int) -> int:
-    """As the kernel reads an int."""
-    return ((argument & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
-
-
-def read_memory(pid: int, address: int, size: int) -> bytes:
-    memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
-    try:
-        return os.pread(memory, size, address)
-    except (OSError, OverflowError):
-        raise OSError(errno.EFAULT, "a bad address") from None
-    finally:
-        os.close(memory)
-
-
-def read_path(pid: int, address: int) -> bytes:
-    path, end, _ = read_memory(pid, address, PATH_MAX).partition(b"\0")
-    if not end:
-        raise OSError(errno.ENAMETOOLONG, "a path with no end")
-    return path
 
 
 def read_times(pid: int, name: str, address: int) -> bytes | None:

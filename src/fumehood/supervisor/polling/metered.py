@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, BinaryIO
 
 from fumehood.errors import SetupError
-from fumehood.kernel.procfs import read_text
+from fumehood.kernel.procfs import read_stat
 from fumehood.machine import disks
 from fumehood.model import plain
 from fumehood.supervisor.levels.isolation import Isolation
@@ -31,7 +31,7 @@ class MeteredSandbox:
     ) -> None:
         self.lifecycle, self.isolation, self.plan = lifecycle, isolation, isolation.plan
         self.call_on_loop, self.on_measured = call_on_loop, on_measured
-        self.init_started = int(read_text(f"/proc/{isolation.pid}/stat").rpartition(")")[2].split()[19])
+        self.init_started = int(read_stat(f"/proc/{isolation.pid}")[19])
         self.began_ns = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
         self.stage = os.fsencode(f"{self.plan.workspace}/") if self.plan.staging else None
         self.stops = Counter[str]()  # how often each limit has made a meter kill

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from fumehood.kernel import kcmp
 from fumehood.kernel.pidfd import pidfd_getfd, pidfd_open, pidfd_send_signal
+from fumehood.kernel.procfs import PF_EXITING, read_bytes, read_stat
 
 GONE = (FileNotFoundError, ProcessLookupError)
-PF_EXITING = 4
 KILL_ROUNDS = 200
 
 
@@ -43,24 +43,15 @@ class Mapping(NamedTuple):
     is_sysv: bool
 
 
-def read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
-
-
-def stat_fields(folder: str) -> list[bytes]:
-    return read(f"{folder}/stat").rpartition(b")")[2].split()
-
-
 def is_alive(folder: str) -> bool:
     try:
-        return not int(stat_fields(folder)[6]) & PF_EXITING
+        return not int(read_stat(folder)[6]) & PF_EXITING
     except GONE:
         return False
 
 
 def describe(pid: int, threads: tuple[int, ...] = ()) -> ProcessInfo:
-    fields = stat_fields(f"/proc/{pid}")
+    fields = read_stat(f"/proc/{pid}")
     if int(fields[6]) & PF_EXITING:
         threads = tuple(thread for thread in threads if is_alive(f"/proc/{pid}/task/{thread}"))
     parent, started, faults, reaped_faults, ignored = (int(fields[n]) for n in (1, 19, 7, 8, 30))
@@ -79,7 +70,7 @@ def children_by_parent() -> dict[int, list[int]]:
     found: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(*GONE, PermissionError):
-            found.setdefault(int(stat_fields(f"/proc/{name}")[1]), []).append(int(name))
+            found.setdefault(int(read_stat(f"/proc/{name}")[1]), []).append(int(name))
     return found
 
 
@@ -114,7 +105,7 @@ class ProcessTree:
         found: list[int] = []
         for thread in threads:
             with suppress(*GONE):
-                found += map(int, read(f"/proc/{pid}/task/{thread}/children").split())
+                found += map(int, read_bytes(f"/proc/{pid}/task/{thread}/children").split())
         return found
 
 
@@ -151,7 +142,7 @@ def cpu_time_ns(process: ProcessInfo) -> int:
 
 def read_counters(path: str) -> dict[bytes, int]:
     """The lines of the form `Name: 12` or `Name: 12 kB`, the latter in bytes."""
-    rows = (line.split() for line in read(path).split(b"\n"))
+    rows = (line.split() for line in read_bytes(path).split(b"\n"))
     return {
         row[0][:-1]: int(row[1]) << (10 if row[-1] == b"kB" else 0)
         for row in rows
