@@ -19,7 +19,7 @@ EDITS = "echo new | tee a b sub/c"
 MOMENTS = {"halfway": ("rename", "^b$"), "done": ("unlink", "old$")}
 KILLED = """
 import sys
-from fumehood import staged
+from fumehood.api import staged
 from fumehood.workspace.applying import apply
 state, id, call, ending, *paths = sys.argv[1:]
 apply.FINISHER = f'''import os, re; real = os.{call}
