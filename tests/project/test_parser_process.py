@@ -103,9 +103,12 @@ def test_the_supervisor_loads_no_parser_and_runs_no_git(repo, tmp_path, flags):
         assert "repositoryformatversion" in (repo / "inner/.git/config").read_text()
 
 
-def test_a_run_that_changes_nothing_of_gits_needs_no_parser(repo):
-    done = run_patched(NO_PARSER + "client.Parser.ask = None", "--no-checkpoint", "--", "true", cwd=repo)
-    assert (done.returncode, done.stderr) == (0, "")
+def test_a_run_that_only_edits_a_file_starts_no_parser(repo, tmp_path):
+    started = tmp_path / "started"
+    change = f"{NO_PARSER}client.mismatches = lambda ready: open({str(started)!r}, 'w').close()"
+    for script, is_needed in (("echo edited > README.md", False), ("git config user.name Changed", True)):
+        assert run_patched(change, "--", "sh", "-c", script, cwd=repo).returncode == 0
+        assert started.exists() == is_needed
 
 
 def test_without_a_confined_parser_every_change_waits_for_review(repo):

@@ -89,7 +89,7 @@ class Coverage:
             )
         return True
 
-    def note(self, folder: bytes, listing: str | None, rules: Rules | None) -> None:
+    def note(self, folder: bytes, listing: str | None, names: list[str], rules: Rules | None) -> None:
         """Told of each folder, with its listing if the cache had it."""
 
     def ignored(self) -> Iterator[str]:
@@ -131,9 +131,13 @@ class LaterCoverage(Coverage):
     def has_room(self, folder: str, entries: int) -> bool:
         return entries <= 2 * MAX_ENTRIES or os.fsencode(folder) in self.earlier[0].folders
 
-    def note(self, folder: bytes, listing: str | None, rules: Rules | None) -> None:
+    def note(self, folder: bytes, listing: str | None, names: list[str], rules: Rules | None) -> None:
         """`diff` needs to know which new files are ignored."""
-        if rules and not rules.ignores.asked and listing != self.earlier[0].folders.get(folder):
+        earlier = self.earlier[0].folders.get(folder)
+        if not rules or rules.ignores.asked or (listing and listing == earlier):
+            return
+        # A parser process takes time to start, and a run that only edits files needs none.
+        if not (self.access and earlier and load_listing(self.blobs, earlier).keys() >= set(names)):
             rules.ignores.found  # noqa: B018
 
     def _displaces(self, path: str) -> bool:

@@ -148,11 +148,11 @@ class Scan:
         cached = self.cache.folders.get(key)
         if cached and cached.signature == signature:
             self.clean[key] = cached
-            self.coverage.note(key, cached.listing, rules)
+            self.coverage.note(key, cached.listing, names, rules)
         else:
             statuses = dict(zip(names, found, strict=True))
             self.dirty[folder] = self._list(at, key, statuses, unstored, signature)
-            self.coverage.note(key, None, rules)
+            self.coverage.note(key, None, names, rules)
         for name, status in subfolders:
             path = f"{folder}/{name}"
             if depth >= MAX_DEPTH or len(key) + len(_encode(name)) >= MAX_FOLDER_PATH:

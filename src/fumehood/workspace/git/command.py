@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from fumehood.errors import SetupError
-from fumehood.policy.outside import Outside
+from fumehood.workspace.files.host import within_any
 
 TIMEOUT_SECONDS = 120  # a named pipe in the place of a git file would hold git up for good
 SETTINGS = ("core.fsmonitor=false", "core.hooksPath=/dev/null", "core.commitGraph=false")
@@ -43,11 +43,11 @@ class Git:
 
     @cached_property
     def program(self) -> str | None:
-        outside = Outside({}, self._untrusted)
         for folder in (*self._search.split(":"), *os.defpath.split(":")):
             path = f"{folder}/git"
             is_program = path.startswith("/") and folder and os.path.isfile(path) and os.access(path, os.X_OK)
-            if is_program and not outside.is_writable(path):
+            forms = (os.path.abspath, os.path.realpath)
+            if is_program and not any(within_any(form(path), self._untrusted) for form in forms):
                 return path
         return None
 
