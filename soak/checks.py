@@ -17,6 +17,7 @@ from soak.service import Call
 
 LASTING = ("caller", "supervisor", "launcher", "fork server", "front fork server", "DNS fork server")
 AT_REST = Counter((*LASTING, "init"))  # the init is the next launch's, made ahead
+AT_REST["parser fork server"] = 2  # at most: the supervisor's and the caller's start on first need
 SETTLE_SECONDS = 20
 # The caller keeps up to four idle connections to its supervisor, and a spare init may have been dropped.
 SLACK_DESCRIPTORS = {"caller": 3, "supervisor": 6}

@@ -14,6 +14,8 @@ TITLES = {
     b"fumehood-forker brokers": "fork server",
     b"fumehood-forker fronts": "front fork server",
     b"fumehood-forker names": "DNS fork server",
+    b"fumehood-forker parsers": "parser fork server",
+    b"fumehood-parser": "parser",
     b"fumehood-front": "front",
     b"fumehood-broker": "broker",
     b"fumehood-dns": "DNS parser",
@@ -76,6 +78,8 @@ def part_of(pid: int, parent: str) -> str:
     title = Path(f"/proc/{pid}/cmdline").read_bytes().partition(b"\0")[0]
     if not title:
         return "zombie"
+    if title == b"fumehood-forker parsers":  # the caller may have one too
+        return TITLES[title]
     by_parent = {"caller": "supervisor", "launcher": "init"}
     return by_parent.get(parent) or TITLES.get(title) or f"other ({os.fsdecode(title)})"
 

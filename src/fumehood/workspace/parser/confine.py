@@ -50,7 +50,8 @@ GIT_FILTER = seccomp.build(PARSING + RUNNING_GIT, ENOSYS)
 
 def confine(access: GitAccess | None, extra: Iterable[bytes], git: str | None) -> tuple[bool, bool]:
     """Returns whether Landlock, and then seccomp, refused a harmless probe."""
-    for kind, most in ((resource.RLIMIT_DATA, MAX_MEMORY), (resource.RLIMIT_CORE, 0)):
+    # A core limit of 1 also keeps the host's dump handler from running.
+    for kind, most in ((resource.RLIMIT_DATA, MAX_MEMORY), (resource.RLIMIT_CORE, 1)):
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (most if hard < 0 else min(most, hard),) * 2)
     ruleset = landlock.Ruleset()

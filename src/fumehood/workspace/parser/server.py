@@ -38,7 +38,7 @@ decode, encode = os.fsdecode, os.fsencode
 
 def main() -> None:
     reader, title, server = forkserver.begin(), Title(), os.getpid()
-    title.set(b"fumehood-parsers")
+    title.set(b"fumehood-forker parsers")
     os.chdir("/")
     os.dup2(0, 2)  # the caller's standard error is a file that could be written
     for length in (40, 64):  # OpenSSL opens files at a hash's first use
