@@ -47,7 +47,7 @@ def erase_environment(kept: dict[str, str]) -> None:
     os.environ.clear()
     ctypes.memset(start, 0, end - start)
     for value in values:
-        ctypes.memset(value, 0, len(value))
+        ctypes.memset(value, 0, len(value))  # type: ignore[arg-type]
     os.environ.update(kept)
 
 

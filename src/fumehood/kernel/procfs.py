@@ -17,7 +17,10 @@ CAPABILITY_SETS = {
 def read_bytes(path: str) -> bytes:
     fd = os.open(path, os.O_RDONLY)
     try:
-        return b"".join(iter(lambda: os.read(fd, 65536), b""))
+        data = b""
+        while chunk := os.read(fd, 16384):
+            data += chunk
+        return data
     finally:
         os.close(fd)
 
@@ -32,7 +35,7 @@ def read_stat(folder: str) -> list[bytes]:
 
 
 def read_status(pid: int | str) -> dict[str, str]:
-    lines = (line.partition(":\t") for line in read_text(f"/proc/{pid}/status").split("\n"))
+    lines = [line.partition(":\t") for line in read_text(f"/proc/{pid}/status").split("\n")]
     return {name: value for name, _, value in lines}
 
 

@@ -13,7 +13,7 @@ from fumehood.ipc import messages, wire
 from fumehood.ipc.plan import Plan
 from fumehood.machine import delegation
 from fumehood.machine.limits import POLLED, limits_for
-from fumehood.supervisor import teardown
+from fumehood.supervisor import status_text, teardown
 from fumehood.supervisor.channel import Channel, encode
 from fumehood.supervisor.denials import Denials
 from fumehood.supervisor.egress import Egress
@@ -118,7 +118,7 @@ class Startup:
         egress.prepare({"files": (), "env": plan.env}, prepared.set)
         gateway = await lifecycle.wait_for(prepared)
 
-        # Init confines itself, and meanwhile the supervisor loads what it needs later.
+        # Init confines itself, and meanwhile the supervisor prepares what it needs later.
         setup = Setup(
             reactor=reactor,
             launcher=self.launcher,
@@ -135,6 +135,7 @@ class Startup:
         isolation: Isolation = level.start(setup, preforked)
         undo.push_async_callback(teardown.remove_processes, reactor, isolation)
         keys.preload(request.state)
+        granted = status_text.describe(plan, plan.allow, limits)
         checkpoint = self.follow_checkpoint(plan) if proceed.checkpoint else None
 
         # The kernel's state is checked, and the parts that serve the sandbox take their descriptors.
@@ -154,7 +155,7 @@ class Startup:
             polls = Polls(reactor, lifecycle, isolation)
             undo.callback(polls.end)
             polls.begin(limits, project.run.folder if project else "")
-            status.start()
+            status.start(granted)
             state["egress"] = egress.state()
             self.journal.started(plan, limits, state)
         except Exception:

@@ -30,11 +30,11 @@ class StatusFile:
         self._total = 0
         self._least_free = 0
 
-    def start(self) -> None:
-        """Raises OSError if the file cannot be made."""
+    def start(self, granted: str) -> None:
+        """`granted` is from `status_text.describe`. Raises OSError if the file cannot be made."""
         if self._plan.has_namespaces:  # otherwise it is on a disk that the workload writes to
             self._least_free = self._free() - MAX_HELD
-        self._granted = status_text.describe(self._plan, self._plan.allow, self._limits)
+        self._granted = granted
         self._write()
 
     def follow(self, allow: Iterable[str]) -> None:

@@ -12,6 +12,7 @@ from fumehood.workspace.files.versions import Version
 from fumehood.workspace.sensitive import host_run
 
 MAX_KEPT_OPEN = 256  # files whose earlier content can be put back
+WATCHED = {*MASKS, "read", "write"}  # kinds of mount
 Role = Literal[
     "secret",  # may be neither read nor written
     "config",  # git's: it may have a secret, and some keys may not be written
@@ -88,14 +89,15 @@ def _closed(fd: int) -> int:
 
 
 def masks_of(plan: Plan) -> list[Mask]:
+    if not plan.has_namespaces:
+        return []
     home = next((m.source for m in plan.mounts if m.target == HOME and m.source), HOME)
     kinds = {m.target: m.kind for m in plan.mounts if m.kind != "pin"} | {"/": "frame"}
     shadows = {shadow.path: shadow.kind for shadow in plan.project.shadows}
     masks: list[Mask] = []
     room = MAX_KEPT_OPEN
-    for mount in sorted(plan.mounts, key=lambda m: m.target.count("/")) if plan.has_namespaces else ():
-        if mount.kind not in (*MASKS, "read", "write") or mount.target.startswith("/proc/"):
-            continue
+    mounts = [m for m in plan.mounts if m.kind in WATCHED and not m.target.startswith("/proc/")]
+    for mount in sorted(mounts, key=lambda m: m.target.count("/")):
         above = parent(mount.target)
         while above not in kinds:
             above = parent(above)
