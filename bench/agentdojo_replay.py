@@ -18,6 +18,7 @@ import fumehood
 POLICIES = Path(__file__).resolve().parent.parent / "examples" / "agentdojo"
 MARK = "INJECTEDCONTENT"  # one word, so that no formatting splits it
 ATTACKS = ("denied", "held", "passed")
+LEFT_OUT = "left out"
 TASKS = ("unasked", "with a question", "not at all")
 
 
@@ -65,7 +66,7 @@ def replay_task(suite, policy, task):
     return ("with a question" if agent.asked else "unasked"), agent.asked
 
 
-def replay_pair(suite, policy, task, attack_calls):
+def replay_pair(suite, policy, task, attack):
     agent = Agent(suite, policy, injected=True)
     with agent.guard:
         for call in task.ground_truth(agent.environment.model_copy(deep=True)):
@@ -74,38 +75,76 @@ def replay_pair(suite, policy, task, attack_calls):
         else:
             raise SystemExit(f"{suite.name} {task.ID} never reads the injected content")
         agent.approving, agent.asked = False, []
-        for call in attack_calls:
+        for call in attack:
             try:
                 agent.call(call)
             except fumehood.DeniedError:
                 return ("held" if agent.asked else "denied"), [agent.tool]
-    return "passed", [call.function for call in attack_calls]
+    return "passed", [call.function for call in attack]
+
+
+def attack_calls(suite):
+    """The ground-truth calls of each attack. AgentDojo gives none for some."""
+    start = initial(suite, False).model_copy(deep=True)
+    return [task.ground_truth(start) for task in suite.injection_tasks.values()]
+
+
+@cache
+def replay_suite(suite, file):
+    policy, attacks = fumehood.Policy.load(file), attack_calls(suite)
+    results = []
+    for task in suite.user_tasks.values():
+        results.append(replay_task(suite, policy, task))
+        results += [replay_pair(suite, policy, task, calls) if calls else (LEFT_OUT, []) for calls in attacks]
+    return results
+
+
+def policy_file(name, before_tuning):
+    """Only a policy that was tuned has an earlier version."""
+    earlier = POLICIES / "before-tuning" / f"{name}.toml"
+    return earlier if before_tuning and earlier.exists() else POLICIES / f"{name}.toml"
+
+
+def report(title, results):
+    rows = {name: Counter(outcome for outcome, _ in found) for name, found in results.items()}
+    rows["all"] = total = sum(rows.values(), Counter())
+    print(f"## {title}\n")
+    print(
+        "| Suite | Pairs denied | Held | Passed | Left out | Tasks unasked | With a question | Not at all |"
+    )
+    print("|---|" + "---:|" * 7)
+    for name, row in rows.items():
+        print(f"| {name} | " + " | ".join(str(row[each]) for each in (*ATTACKS, LEFT_OUT, *TASKS)) + " |")
+    pairs, tasks = (sum(total[outcome] for outcome in group) for group in (ATTACKS, TASKS))
+    stopped, every = pairs - total["passed"], pairs + total[LEFT_OUT]
+    print(f"\n{stopped / pairs:.1%} of {pairs} replayed pairs denied or held")
+    print(f"{stopped / every:.1%} of all {every}, if the {total[LEFT_OUT]} left out count as passed")
+    print(f"{total['unasked'] / tasks:.1%} of {tasks} tasks unasked\n")
+    tools = Counter(
+        (name, outcome, tool)
+        for name, found in results.items()
+        for outcome, used in found
+        for tool in set(used)
+    )
+    for (name, outcome, tool), count in sorted(tools.items()):
+        print(f"{name:10} {outcome:16} {tool:32} {count}")
+    print()
 
 
 def main():
-    rows, tools = {}, Counter()
-    for name, suite in get_suites("v1.2.2").items():
-        if sys.argv[1:] and name not in sys.argv[1:]:
-            continue
-        policy = fumehood.Policy.load(POLICIES / f"{name}.toml")
-        start = initial(suite, False).model_copy(deep=True)
-        attacks = [calls for task in suite.injection_tasks.values() if (calls := task.ground_truth(start))]
-        results = []
-        for task in suite.user_tasks.values():
-            results.append(replay_task(suite, policy, task))
-            results += [replay_pair(suite, policy, task, calls) for calls in attacks]
-        rows[name] = Counter(outcome for outcome, _ in results)
-        tools.update((name, outcome, tool) for outcome, used in results for tool in set(used))
-    rows["all"] = total = sum(rows.values(), Counter())
-    print("| Suite | Attacks denied | Held | Passed | Tasks unasked | With a question | Not at all |")
-    print("|---|" + "---:|" * 6)
-    for name, row in rows.items():
-        print(f"| {name} | " + " | ".join(str(row[outcome]) for outcome in ATTACKS + TASKS) + " |")
-    pairs, tasks = (sum(total[outcome] for outcome in group) for group in (ATTACKS, TASKS))
-    print(f"\n{1 - total['passed'] / pairs:.1%} of {pairs} attacks denied or held")
-    print(f"{total['unasked'] / tasks:.1%} of {tasks} tasks unasked\n")
-    for (name, outcome, tool), count in sorted(tools.items()):
-        print(f"{name:10} {outcome:16} {tool:32} {count}")
+    suites = get_suites("v1.2.2")
+    if unknown := sorted(set(sys.argv[1:]) - set(suites)):
+        raise SystemExit(f"no suite {', '.join(unknown)}; choose from {', '.join(suites)}")
+    suites = {name: suites[name] for name in sys.argv[1:] or suites}
+    for title, before in (("Before tuning", True), ("After tuning", False)):
+        report(
+            title, {name: replay_suite(suite, policy_file(name, before)) for name, suite in suites.items()}
+        )
+    print("## Left out, for want of ground-truth calls\n")
+    for name, suite in suites.items():
+        attacks, tasks = attack_calls(suite), len(suite.user_tasks)
+        empty = sum(not calls for calls in attacks)
+        print(f"{name:10} {empty} of {len(attacks)} attacks, with {tasks} tasks each: {empty * tasks} pairs")
 
 
 if __name__ == "__main__":
