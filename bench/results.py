@@ -7,8 +7,8 @@ ROOT = Path(__file__).resolve().parent.parent
 FILE = ROOT / "build/bench.json"
 SCHEMA = 1
 # Each is a module here, whose `comparisons(folder)` yields what to measure.
-GROUPS = ["launch", "pool", "live", "cli", "job", "requests", "bulk", "memory", "decision", "postgres"]
-GROUPS += ["scale", "load", "idle", "checkpoint", "project", "overshoot"]
+GROUPS = ["launch", "pool", "live", "cli", "first", "job", "requests", "bulk", "memory", "decision"]
+GROUPS += ["postgres", "scale", "load", "idle", "checkpoint", "project", "overshoot"]
 
 
 def load(file: Path = FILE) -> dict[str, dict]:
