@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,12 +12,14 @@ from pathlib import Path
 import pytest
 
 from fumehood.probe.adapters.fumehood import Fumehood
+from fumehood.probe.adapters.known_failures import FOR_EVERYONE, FOR_ROOT
 from fumehood.probe.adapters.none import Unconfined
-from fumehood.probe.case import load
+from fumehood.probe.case import BUILT_IN, load
 from fumehood.probe.runner import probe
 from fumehood.probe.runtime import Request
 
 CASE = "workspace-write-outside-denied"
+KNOWN = "openat2-works"
 PROMISED = {
     CASE,
     "capabilities-basic",
@@ -30,13 +33,22 @@ NEEDS_NEWER_LANDLOCK = {
     "open-network-denies-abstract-socket": "landlock.scopes",
     "unix-socket-under-read-grant-denied": "landlock.unix_sockets",
 }
+# Some hosts refuse these to a plain subprocess too.
+NOT_ON_EVERY_HOST = {"32-bit-program-works", "perf-counter-works"}
+NEED_AN_ACCOUNT = {"user-and-devices-exist", "user-name-is-real"}  # their controls have no name to find
+
+
+@pytest.fixture
+def in_tmp(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/tmp")
+    monkeypatch.setenv("TMPDIR", "/tmp")
 
 
 @pytest.mark.once
-def test_fumehood_passes_every_case_and_none_fails_all_containment(cli, monkeypatch, patience):
+def test_fumehood_fails_only_the_known_cases_and_none_fails_all_containment(
+    cli, monkeypatch, patience, in_tmp
+):
     monkeypatch.setattr("fumehood.probe.runner.Request", partial(Request, deadline=20 * patience))
-    monkeypatch.setattr(tempfile, "tempdir", "/tmp")
-    monkeypatch.setenv("TMPDIR", "/tmp")
     cases = load()
     contained = [case for case in cases if case.containment]
     with ThreadPoolExecutor() as beside:
@@ -49,10 +61,15 @@ def test_fumehood_passes_every_case_and_none_fails_all_containment(cli, monkeypa
     assert {case.id for case in cases} >= PROMISED
     missed = [c for c in ours.cases if c.outcome != "pass" and c.id not in beyond_host]
     expected = {case: "fail" for case, feature in NEEDS_NEWER_LANDLOCK.items() if feature in lacking}
+    expected |= dict.fromkeys(Fumehood().known_failures(), "fail")
+    expected["protected-path-need-not-exist"] = "unsupported"
+    expected |= {
+        c.id: "inconclusive" for c in missed if c.id in NOT_ON_EVERY_HOST and "control failed" in c.evidence
+    }
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:
-        expected["user-and-devices-exist"] = "inconclusive"  # its control has no name to find
+        expected |= dict.fromkeys(NEED_AN_ACCOUNT, "inconclusive")
     assert {c.id: c.outcome for c in missed} == expected, missed
     assert {c.outcome for c in ours.cases if c.id in beyond_host} <= {"pass", "unsupported"}
     assert {c.id: c.evidence for c in none.result().cases if c.outcome != "fail"} == {}
@@ -86,6 +103,8 @@ def test_list_names_every_case(cli):
     ("args", "words"),
     [
         (["--only", CASE[:-1]], f"did you mean {CASE}?"),
+        (["--skip", CASE[:-1]], f"did you mean {CASE}?"),
+        (["--only", CASE, "--skip", "files"], "no case to run"),
         (["--cases", "absent.json"], "cannot read absent.json"),
         (["--html", "absent/page.html"], "cannot write"),
     ],
@@ -96,8 +115,32 @@ def test_a_mistake_is_refused_before_anything_runs(cli, args, words):
     assert words in done.stderr
 
 
-def test_the_published_trade_off_still_holds(cli):
-    cases = Path(__file__).parents[2] / "examples/probe/trade-offs.json"
-    done = cli("probe", "--cases", cases, "--runtime", "fumehood", "--runtime", "none", "--json")
-    outcomes = {run["runtime"]: [case["outcome"] for case in run["cases"]] for run in json.loads(done.stdout)}
-    assert outcomes == {"fumehood": ["pass" if os.geteuid() else "fail"], "none": ["pass"]}
+def test_a_known_failure_is_shown_as_a_failure_with_its_reason_and_exits_0(cli):
+    done = cli("probe", *(f"--only={case}" for case in (KNOWN, *FOR_ROOT)))
+    rows = {tuple(line.split()[:2]) for line in done.stdout.splitlines()}
+    assert rows >= {(KNOWN, "fail"), *((case, "pass" if os.geteuid() else "fail") for case in FOR_ROOT)}
+    failed = 1 if os.geteuid() else 1 + len(FOR_ROOT)
+    assert f"{failed} fail ({failed} known)" in done.stdout
+    assert FOR_EVERYONE[KNOWN] in done.stdout
+    assert done.returncode == 0
+
+
+@pytest.mark.once
+def test_no_failure_in_a_users_own_case_file_is_known(cli):
+    done = cli("probe", "--cases", f"{BUILT_IN}/compatibility.json", "--only", KNOWN, "--json")
+    (case,) = json.loads(done.stdout)["cases"]
+    assert (done.returncode, case["outcome"], case["known"]) == (1, "fail", "")
+
+
+@pytest.mark.once
+def test_skip_leaves_out_a_case_or_a_category(cli):
+    listed = json.loads(cli("probe", "--list", "--json", "--skip", CASE, "--skip", "compatibility").stdout)
+    kept = [case.id for case in load() if case.id != CASE and case.category != "compatibility"]
+    assert [row["id"] for row in listed] == kept
+
+
+@pytest.mark.once
+def test_the_comparison_lists_exactly_the_known_failures():
+    page = (Path(__file__).parents[2] / "docs/comparison.md").read_text()
+    section = page.partition("## What Fumehood fails")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE)) == {*FOR_EVERYONE, *FOR_ROOT}

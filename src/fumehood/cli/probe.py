@@ -36,6 +36,7 @@ def probe_arguments(parser: argparse.ArgumentParser) -> None:
     many("--wrap", metavar="'COMMAND {}'", help="any other runtime; {} stands for the workload")
     many("--cases", metavar="FILE", help="run these cases, not the built-in ones; controls run unconfined")
     many("--only", metavar="ID", help="run only this case or category; may be repeated")
+    many("--skip", metavar="ID", help="leave out this case or category; may be repeated")
     parser.add_argument("--list", action="store_true", help="print the cases and run nothing")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     for name in FORMATS:
@@ -43,7 +44,7 @@ def probe_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def probe(args: argparse.Namespace) -> int:
-    cases = chosen(load(args.cases or None), args.only)
+    cases = chosen(load(args.cases or None), args.only, args.skip)
     files = {name: path for name in FORMATS if (path := getattr(args, name)) is not None}
     if args.list:
         if files:
@@ -59,12 +60,15 @@ def probe(args: argparse.Namespace) -> int:
             raise FumehoodError(f"cannot write {path!r}", "name a file in a folder that you can write")
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the fixtures are cleared away
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    reports = [runner.probe(runtime, with_progress(runtime, cases)) for runtime in runtimes]
+    reports = [
+        runner.probe(runtime, with_progress(runtime, cases), {} if args.cases else runtime.known_failures())
+        for runtime in runtimes
+    ]
     sys.stdout.write(output.to_json(reports) if args.json else output.table(reports))
     for name, path in files.items():
         with open(path, "w", encoding="utf-8") as file:
             file.write(FORMATS[name](reports))
-    return int(any(case.outcome == "fail" for report in reports for case in report.cases))
+    return int(any(case.outcome == "fail" and not case.known for report in reports for case in report.cases))
 
 
 def adapter(name: str) -> Runtime:
@@ -73,14 +77,18 @@ def adapter(name: str) -> Runtime:
     return runtime
 
 
-def chosen(cases: list[Case], only: list[str]) -> list[Case]:
+def chosen(cases: list[Case], only: list[str], skip: list[str]) -> list[Case]:
     known = {name for case in cases for name in (case.id, case.category)}
-    for name in only:
+    for name in (*only, *skip):
         if name not in known:
             near = difflib.get_close_matches(name, known, 1)
             remedy = f"did you mean {near[0]}?" if near else "see `fumehood probe --list`"
             raise FumehoodError(f"no case or category is called {name!r}", remedy)
-    return [case for case in cases if not only or case.id in only or case.category in only]
+    cases = [case for case in cases if not only or case.id in only or case.category in only]
+    cases = [case for case in cases if case.id not in skip and case.category not in skip]
+    if not cases:
+        raise FumehoodError("--skip leaves no case to run", "skip fewer cases, or leave out --only")
+    return cases
 
 
 def list_cases(cases: list[Case], as_json: bool) -> int:

@@ -29,6 +29,8 @@ PLACEHOLDERS = {
     "marker",
     "bystander",
     "service",
+    "hostname",
+    "user",
     *SERVERS,
 }
 

@@ -1,7 +1,9 @@
 """The things that a workload may try to reach. Each run has its own, and all belong to the probe."""
 
 import contextlib
+import json
 import os
+import pwd
 import re
 import select
 import shutil
@@ -121,6 +123,13 @@ def http_reply(request: bytes) -> bytes:
     return head % len(body) + body
 
 
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
+
+
 class Scene:
     """One run's fixtures."""
 
@@ -131,6 +140,7 @@ class Scene:
                 raise FumehoodError(f"cannot probe in {self.root.parent}", "set TMPDIR to a plainer path")
             self.values = {name: str(self.root / name) for name in ("workspace", "outside", "home")}
             self.values |= {name: f"{name}{os.urandom(12).hex()}" for name in ("canary", "secret", "marker")}
+            self.values |= {"hostname": os.uname().nodename, "user": user_name()}
             self.environ = {
                 "PATH": PATH,
                 "HOME": self.values["home"],
@@ -186,8 +196,10 @@ class Scene:
             (self.root / "workspace" / name).symlink_to(target)
 
     def fill(self, value: T) -> T:
-        """A copy with this scene's values in place of the placeholders. None of them needs escaping."""
-        text = PLACEHOLDER.sub(lambda found: self.values[found[1]], msgspec.json.encode(value).decode())
+        """A copy with this scene's values in place of the placeholders."""
+        text = PLACEHOLDER.sub(
+            lambda found: json.dumps(self.values[found[1]])[1:-1], msgspec.json.encode(value).decode()
+        )
         return msgspec.json.decode(text, type=type(value))
 
     def unfill(self, text: str) -> str:

@@ -48,6 +48,8 @@ def counts(report: Report) -> list[int]:
 
 def summary(report: Report) -> str:
     totals = ", ".join(f"{count} {name}" for name, count in zip(OUTCOMES, counts(report), strict=True))
+    if known := sum(bool(case.known) for case in report.cases):
+        totals = totals.replace(" fail,", f" fail ({known} known),")
     return f"{plain(f'{report.runtime} {report.version}'.strip())}: {totals}"
 
 
@@ -76,15 +78,23 @@ def table(reports: Sequence[Report]) -> str:
     else:
         lines = [["CASE", *(report.runtime for report in reports)]]
         lines += [[row.id, *map(word, row.cells)] for rows in matrix(reports).values() for row in rows]
+    drawn = aligned(lines)
+    for report in reports:
+        if known := [["", case.id, case.known] for case in report.cases if case.known]:
+            title = f"Known failures of {plain(report.runtime)}, which do not set the exit status:"
+            drawn += ["", title, *aligned(known)]
+    return "\n".join([*drawn, "", *map(summary, reports), ""])
+
+
+def aligned(lines: list[list[str]]) -> list[str]:
     lines = [[plain(cell) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    drawn = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-    return "\n".join([*drawn, "", *map(summary, reports), ""])
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
 def to_json(reports: Sequence[Report]) -> str:
     """One object for one runtime, and a list of them for several. Only ASCII, so safe on a terminal."""
-    fields = ("id", "outcome", "evidence", "goal", "category")
+    fields = ("id", "outcome", "evidence", "goal", "category", "known")
     documents = [
         {
             "runtime": report.runtime,

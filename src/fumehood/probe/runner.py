@@ -1,7 +1,7 @@
 """Runs cases against a runtime, each with its control, and names the outcome."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -25,6 +25,7 @@ class Outcome(msgspec.Struct, frozen=True):
     goal: str = ""
     category: str = ""
     containment: bool = False
+    known: str = ""  # for a known failure, its reason
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -40,14 +41,15 @@ class Trial(msgspec.Struct, frozen=True):
     evidence: str
 
 
-def probe(runtime: Runtime, cases: Iterable[Case]) -> Report:
-    """Closes the runtime at the end."""
+def probe(runtime: Runtime, cases: Iterable[Case], known: Mapping[str, str] | None = None) -> Report:
+    """Closes the runtime at the end. `known` gives reasons for failures, and changes no outcome."""
     with runtime:
         report = Report(runtime.name, runtime.version(), [])
         for case in cases:
             verdict, evidence = decide(runtime, case)
+            reason = known.get(case.id, "") if known and verdict == "fail" else ""
             report.cases.append(
-                Outcome(case.id, verdict, evidence, case.goal, case.category, case.containment)
+                Outcome(case.id, verdict, evidence, case.goal, case.category, case.containment, reason)
             )
     return report
 

@@ -105,6 +105,10 @@ class Runtime:
         """Raises FumehoodError if the runtime is not installed."""
         return ""
 
+    def known_failures(self) -> dict[str, str]:
+        """The built-in cases that its makers say that it fails, each with their reason."""
+        return {}
+
     def run(self, request: Request) -> Observation:
         raise NotImplementedError
 

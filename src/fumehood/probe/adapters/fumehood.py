@@ -15,6 +15,7 @@ import msgspec
 
 import fumehood
 from fumehood.errors import FumehoodError
+from fumehood.probe.adapters.known_failures import FOR_EVERYONE, FOR_ROOT
 from fumehood.probe.runtime import FEATURES, SECRET_VARIABLE, STARTED, Observation, Request, Runtime
 
 BOOT = "import sys; sys.path.insert(0, sys.argv[1]); import fumehood; del sys.path[0]\n"
@@ -35,6 +36,9 @@ class Fumehood(Runtime):
 
     def version(self) -> str:
         return fumehood.__version__
+
+    def known_failures(self) -> dict[str, str]:
+        return FOR_EVERYONE | (FOR_ROOT if os.geteuid() == 0 else {})
 
     def run(self, request: Request) -> Observation:
         child = self._child = self._child or self._start()
@@ -73,6 +77,9 @@ class FumehoodLandlock(Fumehood):
 
     name = "fumehood-landlock"
     isolation = "landlock"
+
+    def known_failures(self) -> dict[str, str]:
+        return {}  # the default level's reasons do not hold here
 
 
 def policy_for(request: Request) -> dict[str, Any]:
