@@ -17,7 +17,7 @@ help:
 	@echo "make lint, make format                ruff, mypy and import-linter; ruff's fixes"
 	@echo "make bench [ONLY=group]               side by side with other sandboxes and proxies"
 	@echo "make matrix [ARGS=...]                the probe against six runtimes, written to build/matrix.{md,html}"
-	@echo "make agentdojo [ONLY=suite]           replay AgentDojo's tasks and attacks through Guard"
+	@echo "make agentdojo [ONLY=suite]           replay AgentDojo through Guard, with the policies before and after tuning"
 
 venv:
 	@scripts/venv "$(PYTHON)" .venv dev
@@ -33,7 +33,7 @@ test:
 test-unprivileged test-cgroups:
 	@scripts/test $(@:test-%=%) $(ARGS)
 
-test-vm test-pythons soak fuzz parity:
+test-vm test-pythons soak fuzz parity matrix:
 	@scripts/$@ $(ARGS)
 
 lint: venv
@@ -47,16 +47,8 @@ format: venv
 	$(BIN)/ruff format .
 
 bench:
-	@scripts/peers
+	@scripts/peers bench
 	@.peers/venv/bin/python -m bench $(ONLY)
-
-# The probe exits 1 when a case fails, as some always do here.
-matrix:
-	@scripts/peers
-	@mkdir -p build
-	@PATH="$(CURDIR)/.peers/srt/node_modules/.bin:$$PATH" .peers/venv/bin/fumehood probe \
-		$(addprefix --runtime ,fumehood none bwrap srt sandlock nono) \
-		--markdown build/matrix.md --html build/matrix.html $(ARGS) || [ $$? -eq 1 ]
 
 agentdojo:
 	@scripts/agentdojo $(ONLY)
