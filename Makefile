@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PYTHON
 BIN := .venv/bin
 
-.PHONY: help demo test test-unprivileged test-cgroups lint format test-vm test-pythons soak fuzz parity bench matrix agentdojo venv
+.PHONY: help demo test test-unprivileged test-cgroups lint format test-vm test-pythons soak fuzz parity bench matrix agentdojo reference venv
 
 help:
 	@echo "make demo                             a misled agent tries three disasters, with and without the gateway"
@@ -15,6 +15,7 @@ help:
 	@echo "make soak, make fuzz                  10,000 sandboxes under faults; every parser under atheris"
 	@echo "make parity [ARGS=...]                real programs outside and inside, compared in build/parity.md"
 	@echo "make lint, make format                ruff, mypy and import-linter; ruff's fixes"
+	@echo "make reference                        write docs/reference.md from the code"
 	@echo "make bench [ONLY=group]               side by side with other sandboxes and proxies"
 	@echo "make matrix [ARGS=...]                the probe against six runtimes, written to build/matrix.{md,html}"
 	@echo "make agentdojo [ONLY=suite]           replay AgentDojo through Guard, with the policies before and after tuning"
@@ -45,6 +46,9 @@ lint: venv
 format: venv
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+reference: venv
+	$(BIN)/python scripts/reference.py
 
 bench:
 	@scripts/peers bench

@@ -6,8 +6,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from examples import FENCE, PAGES, ROOT, Reader, blocks
 
+from examples import FENCE, PAGES, ROOT, Reader, blocks
 from fumehood import FumehoodError
 
 pytestmark = pytest.mark.once

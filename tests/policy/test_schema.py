@@ -1,9 +1,7 @@
 import hashlib
 import random
-import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import msgspec
@@ -183,14 +181,6 @@ def test_any_data_is_refused_cleanly_or_survives_the_trip_to_the_supervisor():
         else:
             copy = msgspec.msgpack.decode(msgspec.msgpack.encode(policy), type=Policy)
             assert (copy, copy.digest()) == (policy, policy.digest())
-
-
-def test_the_manual_names_every_key_and_its_example_loads():
-    manual = (Path(__file__).parents[2] / "docs/policy.md").read_text()
-    for name, table in FORMAT.keys.items():
-        for key in getattr(table, "keys", [name]):
-            assert f"`{key}`" in manual
-    assert Policy.from_dict(tomllib.loads(re.search("```toml(.*?)```", manual, re.S)[1])) != Policy()
 
 
 def test_a_run_with_no_policy_file_loads_no_parser():

@@ -15,14 +15,16 @@ Scope = Literal["call", "sandbox", "shared"]
 
 
 class Budget(msgspec.Struct, frozen=True, kw_only=True):
-    action: tuple[str, ...]
-    max: int | float  # as written: Decimal(str(max)) is exact
-    name: str = ""  # never empty in a loaded policy
-    resource: tuple[str, ...] | None = None
-    when: dict[str, Condition] = {}
-    sum: tuple[str, ...] = ()
-    scope: Scope = "sandbox"
-    window: float | None = None  # seconds
+    """Once loaded, it has a name. `max` is as written, so Decimal(str(max)) is exact."""
+
+    action: tuple[str, ...]  #: as in a deny rule
+    max: int | float  #: the most that may be spent
+    name: str = ""  #: runs share a budget by its name
+    resource: tuple[str, ...] | None = None  #: as in a deny rule
+    when: dict[str, Condition] = {}  #: as in a deny rule
+    sum: tuple[str, ...] = ()  #: attributes to add up; without it, calls count
+    scope: Scope = "sandbox"  #: what one total covers
+    window: float | None = None  #: how long spending counts; default: for good
 
     def as_rule(self) -> Rule:
         """A budget covers what this rule would deny, so no spelling of a request escapes it."""

@@ -23,27 +23,27 @@ UNSAFE = r"[#:*\s]"  # these would turn an object's ID into a userset, another t
 class RelationCheck(msgspec.Struct, frozen=True, kw_only=True):
     """For these actions, the principal must have `relation` to `object`."""
 
-    action: tuple[str, ...]
-    resource: str = "**"
-    relation: str
-    object: str
+    action: tuple[str, ...]  #: as in a deny rule
+    resource: str = "**"  #: `{NAME}` captures a segment
+    relation: str  #: what the principal must have to the object
+    object: str  #: such as `"doc:{id}"` or `"doc:{json.id}"`
 
 
 class Decider(msgspec.Struct, frozen=True, kw_only=True):
-    engine: Literal["opa", "openfga"]
-    name: str = ""
-    url: str | None = None
-    action: tuple[str, ...] = ("*",)
-    resource: tuple[str, ...] | None = None
-    timeout: float = 2.0
-    token_env: str | None = None
-    send: tuple[str, ...] | None = None
-    model: str | None = None
-    tuples: str | None = None
-    store: str | None = None
-    model_id: str | None = None
-    checks: tuple[RelationCheck, ...] = ()
-    unmapped: Literal["allow", "deny"] | None = None
+    engine: Literal["opa", "openfga"]  #: what answers
+    name: str = ""  #: shown in the log
+    url: str | None = None  #: the server; without one, OpenFGA is embedded
+    action: tuple[str, ...] = ("*",)  #: as in a deny rule
+    resource: tuple[str, ...] | None = None  #: as in a deny rule
+    timeout: float = 2.0  #: for the whole answer; at most 60s
+    token_env: str | None = None  #: your variable that holds a bearer token
+    send: tuple[str, ...] | None = None  #: the attributes that OPA gets, such as `query`; default: all
+    model: str | None = None  #: embedded OpenFGA's model
+    tuples: str | None = None  #: its tuples, as JSON, YAML or lines of `USER RELATION OBJECT`
+    store: str | None = None  #: an OpenFGA server's store
+    model_id: str | None = None  #: its model; default: the latest
+    checks: tuple[RelationCheck, ...] = ()  #: all that cover an action must pass
+    unmapped: Literal["allow", "deny"] | None = None  #: for an action that no check covers; default: "deny"
 
     def files(self) -> tuple[str, ...]:
         """What it reads, which no workload may change."""

@@ -25,10 +25,10 @@ _ZONE_HINT = 'write an IANA name such as "Europe/Berlin", or "UTC"'
 class During(msgspec.Struct, frozen=True):
     """Seconds after midnight, from `start` and up to `end`. With neither, the whole day."""
 
-    start: int | None = msgspec.field(default=None, name="from")
-    end: int | None = msgspec.field(default=None, name="to")
-    zone: str | None = None
-    days: tuple[str, ...] = DAYS
+    start: int | None = msgspec.field(default=None, name="from")  #: such as `"22:00"`
+    end: int | None = msgspec.field(default=None, name="to")  #: not included; may be past midnight
+    zone: str | None = None  #: an IANA name; default: UTC or this machine's, whichever is stricter
+    days: tuple[str, ...] = DAYS  #: such as `"mon-fri"`; default: all
 
     def holds(self, at: float, local: bool = False) -> bool:
         """With no zone, by UTC or else by the machine's `local` clock."""

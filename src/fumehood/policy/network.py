@@ -12,12 +12,15 @@ NetworkMode = Literal["disabled", "proxy", "unmanaged"]
 
 
 class Network(msgspec.Struct, frozen=True):
-    mode: NetworkMode = "disabled"  # the one in effect, whether stated or implied
-    allow: tuple[str, ...] = ()
-    resolve: dict[str, str] = {}
-    private: tuple[str, ...] = ()  # names that may resolve to an address that is not public
-    ca_file: str | None = None
-    publish: tuple[int, ...] = ()
+    """`mode` is the one in effect, whether stated or implied."""
+
+    #: `unmanaged` is the host's network; default: "proxy" if another key needs it, else "disabled"
+    mode: NetworkMode = "disabled"
+    allow: tuple[str, ...] = ()  #: hosts to pass through unread, such as `"*.example.com:443"`
+    resolve: dict[str, str] = {}  #: the address to dial for each name; allows nothing
+    private: tuple[str, ...] = ()  #: names that may resolve to a private address; allows nothing
+    ca_file: str | None = None  #: more root certificates for servers, as PEM
+    publish: tuple[int, ...] = ()  #: ports to open on the host's loopback
     mode_is_stated: bool = False
 
 

@@ -157,7 +157,7 @@ class Reader:
     def _unknown(self, table: Table | Tagged, name: str) -> PolicyError:
         """Prefers the same name in another table, then a near name in this one, then one anywhere."""
         here = tuple(step for step in self.key[:-1] if isinstance(step, str))
-        known = [*_keys(self.root), ("include",)]
+        known = [*all_keys(self.root), ("include",)]
         word = name.rpartition(".")[2].strip().lower()
         names = [key[-1] for key in known]
         near = word if word in names else nearest(word, table.keys) or nearest(word, names)
@@ -174,13 +174,13 @@ class Reader:
         )
 
 
-def _keys(shape: Shape, at: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def all_keys(shape: Shape, at: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     if isinstance(shape, Table | Tagged):
         for name, inner in shape.keys.items():
             yield (*at, name)
-            yield from _keys(inner, (*at, name))
+            yield from all_keys(inner, (*at, name))
     elif isinstance(shape, ListOf | MapOf):
-        yield from _keys(shape.item, (*at, "NAME") if isinstance(shape, MapOf) else at)
+        yield from all_keys(shape.item, (*at, "NAME") if isinstance(shape, MapOf) else at)
 
 
 @functools.cache  # msgspec evaluates every annotation each time it is asked

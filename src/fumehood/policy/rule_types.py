@@ -22,13 +22,15 @@ class Condition(msgspec.Struct, frozen=True):
 
 
 class Rule(msgspec.Struct, frozen=True, kw_only=True):
-    effect: Effect
-    action: tuple[str, ...]
-    name: str = ""
+    effect: Effect  #: deny beats ask, and ask beats allow
+    action: tuple[str, ...]  #: a final `*` matches the rest
+    name: str = ""  #: shown in the log
+    #: `*` stays within a segment, and `**` crosses segments; default: all
     resource: tuple[str, ...] | None = None
+    #: by attribute: a value, a list, or a table of `min`, `max`, `regex` and `present`
     when: dict[str, Condition] = {}
-    only: tuple[str, ...] | None = None
-    during: During | None = None
+    only: tuple[str, ...] | None = None  #: the only fields that a request may have
+    during: During | None = None  #: when the rule holds
 
 
 def rule_name(rule: Rule, index: int) -> str:

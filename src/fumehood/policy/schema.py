@@ -58,20 +58,22 @@ Entry = TypeVar("Entry", Rule, Budget, Decider)
 class Filesystem(msgspec.Struct, frozen=True):
     """Paths are as written. With no mode, the command or API that starts the sandbox chooses one."""
 
+    #: what becomes of writes to the workspace; default: "workspace-write", or "ephemeral" with no workspace
     mode: FilesystemMode | None = None
-    read: tuple[str, ...] = ()
-    write: tuple[str, ...] = ()
-    hide: tuple[str, ...] = ()
-    protect: tuple[str, ...] = ()
-    home: str | None = None
-    watch: bool = False
-    staging: Staging | None = None
+    read: tuple[str, ...] = ()  #: more paths to read
+    write: tuple[str, ...] = ()  #: more paths to read and write
+    hide: tuple[str, ...] = ()  #: unreadable inside; may be patterns
+    protect: tuple[str, ...] = ()  #: read-only inside; may be patterns
+    home: str | None = None  #: names a private `HOME` that lasts between runs
+    watch: bool = False  #: record refused file access
+    staging: Staging | None = None  #: how the staged mode keeps changes; default: automatic
+    #: save the workspace first, for `undo`; default: true, but false in Python and `serve`
     checkpoint: bool | None = None
 
 
 class Env(msgspec.Struct, frozen=True):
-    passed: tuple[str, ...] = msgspec.field(default=(), name="pass")
-    set: dict[str, str] = {}
+    passed: tuple[str, ...] = msgspec.field(default=(), name="pass")  #: your variables to copy in
+    set: dict[str, str] = {}  #: variables to set inside
 
     def __repr__(self) -> str:
         return f"Env(passed={self.passed!r}, set={dict.fromkeys(self.set, '...')!r})"
@@ -84,31 +86,33 @@ class Env(msgspec.Struct, frozen=True):
 class Limits(msgspec.Struct, frozen=True):
     """Seconds and bytes. None is not stated, so a default applies; "none" switches that default off."""
 
-    timeout: float | None = None
-    lifetime: float | None = None
-    memory: int | Literal["none"] | None = None
-    cpus: float | Literal["none"] | None = None
-    processes: int | Literal["none"] | None = None
+    timeout: float | None = None  #: for each command
+    lifetime: float | None = None  #: for the sandbox
+    memory: int | Literal["none"] | None = None  #: includes scratch files; default: half of the host's
+    cpus: float | Literal["none"] | None = None  #: in cores; default: all
+    processes: int | Literal["none"] | None = None  #: threads count too; default: 4096
+    #: for `/tmp` and other files in memory; default: 4GiB, or a quarter of memory if less
     scratch: int | None = None
-    output: int | None = None
+    output: int | None = None  #: captured from each stream; default: 16MiB
+    #: added to the host's disks; default: the free space less 2GiB, or half of it if more
     disk: int | Literal["none"] | None = None
 
 
 class Audit(msgspec.Struct, frozen=True):
-    keep: float | Keep = 30 * 86400.0
-    max_size: int = 1 << 30  # of one sandbox's log: some three million calls
+    keep: float | Keep = 30 * 86400.0  #: how long a log stays
+    max_size: int = 1 << 30  #: of one log (some three million calls); beyond it, calls are refused
 
 
 class Approvals(msgspec.Struct, frozen=True):
-    timeout: float = 300.0
-    notify: tuple[str, ...] = ()
+    timeout: float = 300.0  #: after this, the answer is no
+    notify: tuple[str, ...] = ()  #: run for each question, with the request as JSON on its input
     folder: str = ""  # where `notify` runs
 
 
 class Tools(msgspec.Struct, frozen=True):
     """The tools that run in the agent's own process."""
 
-    untrusted: tuple[str, ...] = ()
+    untrusted: tuple[str, ...] = ()  #: patterns for the `Guard` tools whose results taint
 
     def is_untrusted(self, name: str) -> bool:
         """Case is ignored and `*` matches anything, since tainting too much is safe."""
@@ -120,8 +124,8 @@ class Tools(msgspec.Struct, frozen=True):
 class Policy(msgspec.Struct, frozen=True):
     """What a sandbox may do. `Policy()` is all the defaults; `load` and `from_dict` check the rest."""
 
-    version: int = VERSION
-    isolation: Isolation = "namespaces"
+    version: int = VERSION  #: of this format
+    isolation: Isolation = "namespaces"  #: `landlock` is weaker, and experimental
     filesystem: Filesystem = Filesystem()
     env: Env = msgspec.field(default_factory=Env)
     limits: Limits = Limits()
@@ -129,7 +133,7 @@ class Policy(msgspec.Struct, frozen=True):
     network: Network = msgspec.field(default_factory=Network)
     services: dict[str, AnyService] = {}
     rules: tuple[Rule, ...] = ()
-    principal: str | None = None
+    principal: str | None = None  #: on whose behalf the agent acts, such as `"user:anne"`
     budgets: tuple[Budget, ...] = ()
     approvals: Approvals = Approvals()
     tools: Tools = Tools()

@@ -29,23 +29,23 @@ class Endpoint(msgspec.Struct, frozen=True):
 
 
 class OAuth(msgspec.Struct, frozen=True):
-    token_url: str
-    client_id: str
-    client_secret: "Secret | None" = None
-    refresh_token: "Secret | None" = None
-    scope: str | None = None
-    resource: tuple[str, ...] = ()  # RFC 8707
-    audience: str | None = None
+    token_url: str  #: the token endpoint
+    client_id: str  #: the client's ID
+    client_secret: "Secret | None" = None  #: its `env`, `file` or `command`
+    refresh_token: "Secret | None" = None  #: likewise; give either or both
+    scope: str | None = None  #: sent to the token endpoint
+    resource: tuple[str, ...] = ()  #: likewise (RFC 8707)
+    audience: str | None = None  #: likewise
 
 
 class Secret(msgspec.Struct, frozen=True):
     """Where a secret is kept, never its value. Exactly one of the first five is set."""
 
-    env: str | None = None
-    file: str | None = None
-    command: tuple[str, ...] = ()
-    oauth: OAuth | None = None
-    aws_profile: str | None = None
+    env: str | None = None  #: a variable of yours
+    file: str | None = None  #: a file that holds it
+    command: tuple[str, ...] = ()  #: a program that prints it
+    oauth: OAuth | None = None  #: an access token, which is renewed
+    aws_profile: str | None = None  #: a profile's keys, for an `aws` service
     folder: str = ""  # where the command runs
 
 
@@ -73,12 +73,12 @@ class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
     broker_variables: ClassVar[tuple[str, ...]] = ()  # of the caller's that its broker reads, secrets aside
     stored_keys: ClassVar[str] = "keys"  # what `key_stores` hold, for the user
 
-    url: str = ""
-    secret: Secret | None = None
-    expose: tuple[str, ...] = ()
-    untrusted: bool = False  # reading from it taints the sandbox
-    screen: bool = False  # this and the next only where `keys` has them
-    block_secrets: bool = False
+    url: str = ""  #: the server, with an optional base path
+    secret: Secret | None = None  #: exactly one source of the credential
+    expose: tuple[str, ...] = ()  #: variables that hold a stand-in inside
+    untrusted: bool = False  #: reading from it taints the sandbox
+    screen: bool = False  #: screen its responses for injected instructions
+    block_secrets: bool = False  #: deny requests that carry a well-known format of secret
     name: str = ""  # set where there is no URL
 
     @property

@@ -128,9 +128,10 @@ class OverHttp(Service, frozen=True):
 class WebSettings(OverHttp, frozen=True):
     """A service whose secret is filled into headers, the query or a Basic login."""
 
+    #: added to each call, with `{secret}` filled in; default: a bearer token
     headers: dict[str, str] = msgspec.field(default_factory=dict)
-    query: dict[str, str] = msgspec.field(default_factory=dict)
-    basic: str | None = None
+    query: dict[str, str] = msgspec.field(default_factory=dict)  #: likewise, as parameters
+    basic: str | None = None  #: a Basic login, such as `"user:{secret}"`
 
     @property
     def hidden_fields(self) -> tuple[str, ...]:
@@ -165,7 +166,7 @@ class HttpSettings(WebSettings, frozen=True, tag="http"):
     kind = HttpKind()
     keys: ClassVar[Mapping[str, Shape]] = {**WEB_KEYS, **FILTER_KEYS, "hide_fields": ListOf(_field)}
 
-    hide_fields: tuple[str, ...] = ()
+    hide_fields: tuple[str, ...] = ()  #: JSON fields that arrive empty
 
     @property
     def broker_class(self) -> str:

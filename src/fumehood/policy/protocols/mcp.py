@@ -38,10 +38,10 @@ class McpSettings(WebSettings, frozen=True, tag="mcp"):
     internal_path = "/mcp"
 
     # As in LocalServer.
-    command: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()  #: a local server to run, in place of `url`
     folder: str = ""
-    sandbox: str | None = None
-    secret_env: str | None = None
+    sandbox: str | None = None  #: the local server's own policy file
+    secret_env: str | None = None  #: the variable in which it gets the secret; default: `secret.env`
 
     @property
     def front_modules(self) -> tuple[str, ...]:

@@ -44,7 +44,7 @@ class PostgresSettings(Service, frozen=True, tag="postgres"):
     keys: ClassVar[Mapping[str, Shape]] = {"search_path": _search_path}
     internal_port = 5432
 
-    search_path: tuple[str, ...] = ("public",)
+    search_path: tuple[str, ...] = ("public",)  #: the schemas of unqualified names
 
     @property
     def front_modules(self) -> tuple[str, ...]:

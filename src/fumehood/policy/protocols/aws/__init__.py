@@ -85,7 +85,7 @@ class AwsSettings(OverHttp, frozen=True, tag="aws"):
     broker_variables = ("AWS_REGION", "AWS_DEFAULT_REGION")
     stored_keys = "AWS keys"
 
-    region: str | None = None  # the default region inside
+    region: str | None = None  #: the default region inside; default: yours, or "us-east-1"
 
     @property
     def front_modules(self) -> tuple[str, ...]:
