@@ -27,6 +27,7 @@ from fumehood.policy.schema import FORMAT
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference.md"
+SURFACE = ROOT / "tests/compatibility/surface.txt"
 
 HEAD = """\
 # Reference
@@ -36,16 +37,17 @@ HEAD = """\
 ## Policy
 
 A policy is TOML, or JSON of the same shape. Each key is listed with its type and its default, if it has one.
-One value stands for a list of one. Relative paths start at the workspace under `[filesystem]`, and elsewhere at
-the folder of the file that names them.
+One value stands for a list of one. Relative paths start at the workspace under `[filesystem]`, and
+elsewhere at the folder of the file that names them.
 
 - `include` (list): files and [presets](#presets) to read first. Lists add up, and later single values win"""
 
 UNITS = """
 ### Units
 
-A size is bytes, or has a unit: `"2GiB"` and `"2G"` are powers of 1024, and `"2GB"` of 1000. A duration is seconds,
-or has units: `"250ms"`, `"1h30m"`, `"7d"`, `"2w"`. A command is a list of a program and its arguments."""
+A size is bytes, or has a unit: `"2GiB"` and `"2G"` are powers of 1024, and `"2GB"` of 1000.
+A duration is seconds, or has units: `"250ms"`, `"1h30m"`, `"7d"`, `"2w"`.
+A command is a list of a program and its arguments."""
 
 VARIABLES = {
     "FUMEHOOD_POLICY": "the default for `--policy`",
@@ -65,8 +67,8 @@ STATUSES = """
 - 126, 127: the command could not be run, or was not found
 - 128+N: signal N ended it. Running out of memory and `cancel` give 137
 
-`check` exits with 0 for allow, 1 for deny and 3 for ask. `verify`, `probe`, `doctor` and `demo` exit with 1 if a
-check fails, and `undo` and `apply` if they refuse."""
+`check` exits with 0 for allow, 1 for deny and 3 for ask. `verify`, `probe`, `doctor` and `demo` exit with 1
+if a check fails, and `undo` and `apply` if they refuse."""
 
 TYPES = {
     units.parse_size: "size",
@@ -263,9 +265,7 @@ def described(thing):
 
 
 def python_lines():
-    surface = [
-        line.split(" ", 1) for line in (ROOT / "tests/compatibility/surface.txt").read_text().splitlines()
-    ]
+    surface = [line.split(" ", 1) for line in SURFACE.read_text().splitlines()]
     methods, members = {}, {}
     for kind, rest in surface:
         module, _, name = re.split("[ (]", rest)[0].rpartition(":")
