@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+import fumehood
 from fumehood.errors import PolicyError
 from fumehood.planner import masks, patterns
 from fumehood.policy import Policy
@@ -102,6 +103,44 @@ def test_a_pipe_in_a_read_grant_beneath_a_scratch_folder_is_hidden(plan, scratch
         os.mkfifo(pipe := Path(folder).resolve() / "pipe")
         assert plan(write=[folder]).access(pipe) == "write"
         assert pipe in plan(read=[folder]).of_kind("hide")
+
+
+@pytest.mark.parametrize("scratch", ["/tmp", "/var/tmp", "/dev/shm"])
+def test_a_pipe_granted_read_only_by_name_beneath_a_scratch_folder_is_refused(plan, scratch):
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        os.mkfifo(pipe := f"{os.path.realpath(folder)}/pipe")
+        Path(file := f"{folder}/file").touch()
+        assert plan(read=[file]).access(file) == "read"
+        assert plan(read=[pipe], hide=[pipe]).access(pipe) is None
+        for read in ([pipe], [folder, pipe]):
+            with pytest.raises(PolicyError, match=f"named pipe beneath '{scratch}'") as refusal:
+                plan(read=read)
+            assert "--write" in refusal.value.remedy
+
+
+@pytest.mark.parametrize("key", ["read", "protect"])
+def test_a_pipe_in_the_workspace_cannot_be_written_unless_the_policy_allows_it(workspace, key):
+    os.mkfifo(workspace / "pipe")
+    with open(os.open(workspace / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+
+        def written(**files):
+            fumehood.run("echo sent 1<>pipe", Policy.from_dict({"filesystem": files}), workspace=workspace)
+            return reader.read()
+
+        assert written(write=["pipe"]) == b"sent\n"
+        with pytest.raises(PolicyError, match=f"filesystem.{key} .* named pipe"):
+            written(**{key: ["pipe"]})
+        assert not reader.read()
+        assert not written(mode="staged", **{key: ["pipe"]})  # the stage has a pipe of its own
+
+
+def test_a_pipe_granted_read_only_by_name_is_accepted_where_landlock_enforces_it(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+        for key, expected in (("read", b""), ("write", b"sent\n")):
+            policy = Policy.from_dict({"isolation": "landlock", "filesystem": {key: [str(pipe)]}})
+            fumehood.run(f"echo sent > {pipe}", policy)
+            assert reader.read() == expected
 
 
 @pytest.mark.parametrize("mode", ["read-only", "workspace-write", "staged"])

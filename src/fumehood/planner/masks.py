@@ -227,12 +227,29 @@ class Masks:
                     if path not in self._wanted or (twin == "hide" and self.kind_at(path) in STRENGTH[:2]):
                         self.add(twin, Trace(path, (), status.st_mode), "a hard link to a masked file")
 
-    def _cover_pipes(self) -> None:
-        """Hides the named pipes in a read grant that lies in a scratch folder, such as /tmp.
+    def refuse_writable_pipes(self, named: Iterable[str]) -> None:
+        """Refuses a named pipe that the policy makes read-only by name, where that would stop no write.
 
-        A read-only mount does not stop a write to a pipe, and Landlock's rule for the scratch folder reaches
-        all that is mounted in it.
+        A read-only mount does not stop a write to a pipe, so only Landlock can. Its rule for a writable
+        folder reaches all that is mounted in that folder. `named` are the real paths of the policy's grants.
         """
+        layout = self._layout
+        entries = {path: "filesystem.read" for path in named if not layout.writable(path)}
+        entries |= {path: mask.why for path, mask in self._wanted.items() if mask.why == "filesystem.protect"}
+        for path, entry in entries.items():
+            is_pipe = stat.S_ISFIFO(self._host.trace(path).mode) and not self._waits(path)
+            if not is_pipe or not layout.visible(path) or self.kind_at(path) in ("hide", "stand_in"):
+                continue
+            for mount in layout.mounts.values():
+                if mount.kind in ("scratch", "write") and within(parent(path), mount.target):
+                    raise PolicyError(
+                        f"{entry} {path!r} is refused: it is a named pipe beneath {mount.target!r}, which is "
+                        "writable inside, and there the kernel cannot keep a pipe from being written",
+                        f"move the pipe out of {mount.target!r}, or grant it with --write instead",
+                    )
+
+    def _cover_pipes(self) -> None:
+        """Hides the named pipes in a read grant beneath a scratch folder, where they could be written."""
         layout = self._layout
         for mount in list(layout.mounts.values()):
             if mount.kind != "read" or mount.why not in ("filesystem.read", "the workspace"):

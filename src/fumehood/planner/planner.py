@@ -157,6 +157,8 @@ def _plan(host: Host, inputs: _Inputs) -> Plan:
         hide_secrets(project, masks)
     HostRunGuard(project, masks if has_masks else None).add()
     draft.add_var_tmp()  # first, so that the pipes beneath it are hidden too
+    if has_masks:
+        masks.refuse_writable_pipes(project.revealed)
     masks.apply()
     search = SearchPath(host, layout, tools, draft.homes[0], files.home is not None)
     if "git" in search.withheld:  # or the guard, which comes first, would run the next git on PATH
