@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from examples import blocks
 from fumehood import Policy, PolicyError, Store, UnsupportedError
 
 ROOT = Path(__file__).parents[2]
@@ -28,12 +29,9 @@ def seen(need):
         env |= {"AWS_EC2_METADATA_DISABLED": "true", "RAY_enable_worker_prestart": "0"}
         env |= {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "500"}
         apart = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
-        driver = [
-            sys.executable,
-            "-P",
-            ROOT / "tests/support/ray_cluster.py",
-            ROOT / "examples/fleet/grade.py",
-        ]
+        [example] = (block.text for block in blocks(ROOT / "docs/python.md") if "import ray" in block.text)
+        programs = ROOT / "tests/support/ray_cluster.py", ROOT / "examples/fleet/grade.py"
+        driver = [sys.executable, "-P", *programs, example]
         done = subprocess.run(
             [*apart, *driver], env=env, cwd=home, capture_output=True, text=True, timeout=240
         )

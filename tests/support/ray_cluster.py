@@ -169,6 +169,7 @@ if __name__ == "__main__":
     seen["unconnected"] = caught(Fleet)
     nodes = start_nodes()
     seen["too_big"] = caught(lambda: Fleet(fumehood.Policy.from_dict({"limits": {"cpus": 64}})))
+    exec(sys.argv[2].replace('ray.init(address="auto")', ""), {})  # the manual's example; this is connected
     secrets_and_refusal()
     breakdown()
     work_and_loss(nodes["b"])
