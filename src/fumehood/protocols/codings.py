@@ -8,7 +8,12 @@ from typing import Any
 
 STEP = 64 * 1024  # about the most that one step yields
 ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-LIBRARIES = ("brotli", ZSTD)  # imported on first use
+
+
+def load_libraries() -> None:
+    """For the broker, which cannot import once it is confined."""
+    for name in ("brotli", ZSTD):
+        importlib.import_module(name)
 
 
 class Damaged(Exception):

@@ -113,9 +113,7 @@ class OverHttp(Service, frozen=True):
 
     @property
     def broker_modules(self) -> tuple[str, ...]:
-        from fumehood.protocols.codings import LIBRARIES
-
-        return (*super().broker_modules, *LIBRARIES)
+        return (*super().broker_modules, "fumehood.protocols.codings:load_libraries")
 
     @property
     def address(self) -> str:
