@@ -1,4 +1,7 @@
-"""A large download from an allowed host, passed through unread."""
+"""A large download from an allowed host, passed through unread.
+
+It is timed by curl's clock, so no sandbox's start is counted.
+"""
 
 import json
 import os

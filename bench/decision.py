@@ -1,4 +1,8 @@
-"""One decision among 1,000 rules."""
+"""One decision among 1,000 rules.
+
+A round is the mean of 200 calls with new paths, a fifth of which match no rule. OPA's time includes a round
+trip on an open connection. Neither side logs, and every answer is checked.
+"""
 
 import json
 import random

@@ -1,4 +1,8 @@
-"""What a program pays once, and the other groups leave out: starting the supervisor, and the gateway."""
+"""What a program pays once, and the other groups leave out: starting the supervisor, and the gateway.
+
+Each round has a new interpreter, whose own start is not counted. The state folder has been used before. The
+request's figure runs from loading the policy to the result, with the sandbox and curl.
+"""
 
 import json
 import subprocess

@@ -1,4 +1,8 @@
-"""What 1,000 idle sandboxes cost, and a launch beside them."""
+"""What 1,000 idle sandboxes cost, and a launch beside them.
+
+Each idle sandbox has a git repository and no gateway, and has run one command. Pss is the growth of the
+caller and its descendants, and "all memory" the fall in MemAvailable, each over 1,000.
+"""
 
 import os
 import re

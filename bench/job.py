@@ -1,4 +1,7 @@
-"""Real work: compile a C library and test it from Python; unpack many files and commit them."""
+"""Real work: compile a C library and test it from Python; unpack many files and commit them.
+
+The sandbox's start and end are counted. Between turns the unpacked files are removed and the disk is synced.
+"""
 
 import io
 import os

@@ -1,4 +1,8 @@
-"""A fresh sandbox for one trivial command: a writable workspace, no network."""
+"""A fresh sandbox for one trivial command: a writable workspace, no network.
+
+A turn is 11 calls back to back, and the first is dropped. Each launch prepares the next one's namespaces.
+With no pause to hide in, that work is counted, though it may use a second core.
+"""
 
 from functools import partial
 

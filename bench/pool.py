@@ -1,4 +1,7 @@
-"""One trivial command in a sandbox that a pool has ready."""
+"""One trivial command in a sandbox that a pool has ready.
+
+The pool refills between turns, while nothing is timed. A drained pool is no faster than `launch`.
+"""
 
 import time
 from contextlib import ExitStack

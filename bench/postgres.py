@@ -1,4 +1,8 @@
-"""pgbench's select-only script: direct, through PgBouncer and through a service."""
+"""pgbench's select-only script: direct, through PgBouncer and through a service.
+
+A round is 2 s of simple queries on 8 connections, each with a new literal, and the figure is the inverse of
+the rate. PgBouncer is in session mode. No contender uses TLS, and a statement that fails, fails the round.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""Inspected HTTPS requests that each get a credential."""
+"""Inspected HTTPS requests that each get a credential.
+
+wrk fetches 1 KiB from nginx over 16 kept-alive connections, and the figure is the inverse of its rate. Both
+contenders end TLS and verify nginx, which answers 401 without the credential. Any error fails the round.
+"""
 
 import re
 import subprocess

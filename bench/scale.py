@@ -1,4 +1,8 @@
-"""Ten times the rules, audit events or past runs, each against Fumehood itself with a tenth of them."""
+"""Ten times the rules, audit events or past runs, each against Fumehood itself with a tenth of them.
+
+"Linear" is a ratio of 10 and "no slower" is 1; each target allows 5% more, for noise. `verify`, `show` and
+`ls` are timed in Python, so that start-up hides no growth.
+"""
 
 import json
 import os

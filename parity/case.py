@@ -1,4 +1,8 @@
-"""The format of the files in cases/."""
+"""The format of the files in cases/.
+
+In any text, @URL@ and @HOST@ become the case's server, @PORT@ a free port, @OTHER@ a compared folder outside
+the workspace, @HOME@ and @HOSTNAME@ the caller's, and @TOOLS@ the folder .parity/.
+"""
 
 from fnmatch import fnmatchcase
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Fixtures and markers that every test shares. docs/development.md lists them."""
+"""Fixtures and markers that every test shares."""
 
 import gc
 import os

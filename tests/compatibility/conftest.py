@@ -1,4 +1,4 @@
-"""The frozen samples, one folder for each release. Never edit one: docs/compatibility.md says why."""
+"""The frozen samples, a folder for each release. Never edit one: if a test fails, users' files would too."""
 
 import json
 import shutil

@@ -29,4 +29,4 @@ def test_doctor_gives_the_manuals_remedy_for_dockers_proc(without):
     assert all(REMEDY in checks[name]["remedy"] for name in ("namespaces", "mounts", "launch"))
     assert "--isolation landlock" in checks["launch"]["reason"]
     assert checks["launch.landlock"]["status"] == "ok"
-    assert REMEDY in (Path(__file__).parents[2] / "docs/hosts.md").read_text()
+    assert REMEDY in (Path(__file__).parents[2] / "docs/security.md").read_text()

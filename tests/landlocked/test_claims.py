@@ -161,7 +161,7 @@ def test_capabilities_and_the_manual_list_every_difference(blocked):
     }
     assert (rows["isolation.namespaces"], rows["isolation.landlock"]) == ("unsupported", "experimental")
     assert all(rows[f"isolation.landlock.{name}"] == "unsupported" for name in differences(6))
-    manual = (Path(__file__).parents[2] / "docs/isolation.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/security.md").read_text()
     assert [name for name in differences(4) if f"| `{name}` |" not in manual] == []
 
 
