@@ -14,7 +14,7 @@ from fumehood.apps.probe import case
 from fumehood.evidence import attestation
 from fumehood.evidence.questionnaire import QUESTIONS, answer, code, questionnaire
 
-CHECKLIST = Path(__file__).parents[2] / "docs" / "vendor-checklist.md"
+CHECKLIST = Path(__file__).parents[2] / "docs" / "probe.md"
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 
@@ -178,11 +178,11 @@ def test_any_text_is_one_code_span(text):
 
 
 def test_the_checklist_asks_the_same_questions_in_the_same_order():
-    rows = re.findall(r"^\| (\d+) \| (.+?) \| .+ \| .+ \|$", CHECKLIST.read_text(), re.MULTILINE)
+    rows = re.findall(r"^(\d+)\. (.+?\?)", CHECKLIST.read_text(), re.MULTILINE)
     assert rows == [(str(number), question) for number, question in enumerate(QUESTIONS, 1)]
 
 
 def test_the_checklist_names_real_cases():
     named = set(re.findall(r"--only ([a-z-]+)", CHECKLIST.read_text()))
     assert named
-    assert named <= {found.id for found in case.load()}
+    assert named <= {name for found in case.load() for name in (found.id, found.category)}

@@ -1,4 +1,4 @@
-"""The recipes of docs/terminal-agents.md, against a loopback stand-in for the model's API."""
+"""The recipes of docs/integrations.md, against a loopback stand-in for the model's API."""
 
 import json
 import shutil

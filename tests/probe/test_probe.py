@@ -141,6 +141,6 @@ def test_skip_leaves_out_a_case_or_a_category(cli):
 
 @pytest.mark.once
 def test_the_comparison_lists_exactly_the_known_failures():
-    page = (Path(__file__).parents[2] / "docs/comparison.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/probe.md").read_text()
     section = page.partition("## What Fumehood fails")[2].partition("\n## ")[0]
-    assert set(re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE)) == {*FOR_EVERYONE, *FOR_ROOT}
+    assert set(re.findall(r"`([\w-]+)`(?=.* \|$)", section, re.MULTILINE)) == {*FOR_EVERYONE, *FOR_ROOT}

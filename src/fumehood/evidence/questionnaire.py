@@ -1,4 +1,4 @@
-"""The usual vendor security questions, answered from one attestation. docs/vendor-checklist.md lists them."""
+"""The usual vendor security questions, answered from one attestation. docs/probe.md lists them."""
 
 import re
 from collections.abc import Callable

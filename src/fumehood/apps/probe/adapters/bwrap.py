@@ -1,4 +1,8 @@
-"""bubblewrap, with every namespace and the hardening that its manual recommends."""
+"""bubblewrap, with every namespace and the hardening that its manual recommends.
+
+It leaves policy to its caller. A seccomp filter could also refuse io_uring, keyrings and userfaultfd, and
+more binds could protect git's hooks and the folder above a protected file.
+"""
 
 import os
 from functools import cached_property

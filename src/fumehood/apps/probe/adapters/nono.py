@@ -1,4 +1,8 @@
-"""nono, through nono-py's `sandboxed_exec` and its proxy."""
+"""nono, through nono-py's `sandboxed_exec` and its proxy.
+
+That call records only proxy events. The session log of nono's command line is not measured.
+`allow_localhost_port` is left off: it would let plain sockets through, but to that port on any address.
+"""
 
 import os
 

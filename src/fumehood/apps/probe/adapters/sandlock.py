@@ -1,4 +1,4 @@
-"""sandlock, through its Python SDK."""
+"""sandlock, through its Python SDK. It refuses ptrace by default, and with no network gets no port to bind."""
 
 import math
 

@@ -1,4 +1,8 @@
-"""Anthropic's sandbox runtime. Its library is used, as the command has no request filter or violation log."""
+"""Anthropic's sandbox runtime. Its library is used, as the command has no request filter or violation log.
+
+The method and path rules are the driver's own `filterRequest`, which ignores override headers. srt blocks
+Unix sockets on purpose, and serves only clients that use a proxy.
+"""
 
 import os
 from pathlib import Path
