@@ -1,4 +1,8 @@
-"""Replays AgentDojo's ground-truth calls through a Guard. docs/guard.md defines the outcomes.
+"""Replays AgentDojo's ground-truth calls through a Guard. docs/rules.md defines the outcomes.
+
+A user task is replayed whole with every question approved, and finishes "not at all" if a call is denied.
+For a pair, a marker fills every injection point. The user task's calls run up to the first that returns the
+marker, and the attack's follow. The first of those that is stopped gives the outcome.
 
 It prints counts and tool names only, so that no task or attack text can shape a policy.
 """

@@ -100,7 +100,8 @@ class Limits(msgspec.Struct, frozen=True):
 
 class Audit(msgspec.Struct, frozen=True):
     keep: float | Keep = 30 * 86400.0  #: how long a log stays
-    max_size: int = 1 << 30  #: of one log (some three million calls); beyond it, calls are refused
+    # The default holds some three million calls.
+    max_size: int = 1 << 30  #: of one sandbox's log; beyond it, calls are refused
 
 
 class Approvals(msgspec.Struct, frozen=True):
