@@ -193,14 +193,14 @@ def service_url(data: bytes) -> None:
 
 
 def index_url(data: bytes) -> None:
-    found = indexes.Findings("npm")
+    found = indexes.IndexSettings("npm")
     plain = found.index(text_of(data))
     assert found.index(plain) == plain
     assert all(allow_entry(entry) == entry for entry in found.allow)
 
 
 def npm_settings(data: bytes) -> None:
-    assert all(indexes._npmrc(indexes.Findings("npm"), [saved(data)]).values())
+    assert all(indexes._npmrc(indexes.IndexSettings("npm"), [saved(data)]).values())
 
 
 def proxy_url(data: bytes) -> None:

@@ -158,6 +158,14 @@ TARGETS = {
     "scrub-grpc": Target(partial(t.scrubbed, scrub.GrpcMessages), (scrub.Unreadable,), [b"\0\0\0\0\6s3cr3t"]),
     "scrub-websocket": Target(partial(t.scrubbed, scrub.WebSocketFrames), (scrub.Unreadable,), [
         b"\1\3s3c\x89\6s3cr3t\x80\x7e\0\3r3t"]),
+    "verbatim-gzip": Target(partial(t.passed_verbatim, b"gzip"), (scrub.Unreadable,), [
+        gzip.compress(b"a b\n", mtime=0) + gzip.compress(b"as3cr3t" * 3, mtime=0), b"\1\6\0\xf9\xffs3cr3t"]),
+    "verbatim-brotli": Target(partial(t.passed_verbatim, b"br"), (scrub.Unreadable,), [
+        b"\x0b\4\x80a\ns3cr3t\n\3"]),
+    "verbatim-zstd": Target(partial(t.passed_verbatim, b"zstd"), (scrub.Unreadable,), [
+        b"\x28\xb5\x2f\xfd\x20\x09\x49\0\0a\ns3cr3t\n"]),
+    "hidden-fields": Target(t.blanked, (), [
+        b'{"token": "a\\"b\\\\", "a": [{"token": ""}, {"token": 1}, "token"]}'], document=True),
     "terminal": Target(t.displayed, (), [b"\x1b[?1049h\x1b[1mb\x1b[>1u\x1b]0;t\a\x1b]52;c;YQ==\x1b\\\x1b(0"]),
     "screen-text": Target(partial(t.screened, "text"), (), [HIDDEN.encode()]),
     "screen-json": Target(partial(t.screened, "json"), (), [json.dumps([HIDDEN, "\\\n"]).encode()]),

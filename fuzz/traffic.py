@@ -22,6 +22,7 @@ from fumehood.ipc import wire as frames
 from fumehood.protocols import (
     attributes,
     aws,
+    codings,
     display,
     dns,
     git,
@@ -30,6 +31,7 @@ from fumehood.protocols import (
     http,
     http1,
     http2,
+    json_fields,
     leaks,
     mcp,
     mcp_stdio,
@@ -39,6 +41,7 @@ from fumehood.protocols import (
     screen,
     scrub,
     tls,
+    verbatim,
 )
 from fumehood.protocols.postgres import sql, steps, wire
 
@@ -278,6 +281,43 @@ def scrubbed(make: Callable[[list[bytes]], scrub.Body], data: bytes) -> None:
     out, body = at_any_split(read, data, scrub.Unreadable), make([NEEDLE])
     assert len(out) == len(data) or not body.same_length
     assert NEEDLE not in out or isinstance(body, scrub.Framed)  # there it could be a frame's length
+
+
+def passed_verbatim(coding: bytes, data: bytes) -> None:
+    """Whatever is cleared to go out, at any point of the stream, holds no secret: coded or decoded."""
+    headers = [(b"content-encoding", coding)]
+    for step in (len(data) + 1, 1 + len(data) // 48):
+        check, cleared = verbatim.Verbatim(200, headers, [NEEDLE]), 0
+        for at in range(0, len(data), step):
+            list(check.feed(data[at : at + step]))
+            if check.found:
+                break
+            cleared = max(cleared, check.received - check.waiting())
+        decoded = bytearray()
+        with suppress(codings.Damaged):
+            for part in scrub.decoder_for(headers).feed(data[:cleared]):
+                decoded += part
+        assert NEEDLE not in data[:cleared] and NEEDLE not in decoded
+
+
+def blanked(data: bytes) -> None:
+    """The length stays, and JSON loses the named strings and nothing else."""
+
+    def read(pieces: list[bytes]) -> bytes:
+        blanker = json_fields.Blanker(["token"])
+        return b"".join(map(blanker.feed, pieces)) + blanker.held
+
+    def emptied(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        return [(name, "" if name == "token" and type(value) is str else value) for name, value in pairs]
+
+    assert len(read([data])) == len(data)
+    try:
+        plain = json.dumps(json.loads(data)).encode()  # as a server writes it, with no escape in a plain name
+    except (ValueError, RecursionError):
+        return
+    if b'\\"token"' not in plain:  # a name that ends like this is emptied too, which does no harm
+        out = json.loads(at_any_split(read, plain), object_pairs_hook=list, parse_constant=str)
+        assert out == json.loads(plain, object_pairs_hook=emptied, parse_constant=str)
 
 
 def screened(syntax: str, data: bytes) -> None:
