@@ -22,7 +22,7 @@ from fumehood.protocols import aws
 
 pytestmark = pytest.mark.once
 ACCOUNT = "123456789012"
-REFUSED = (  # each is in docs/aws.md
+REFUSED = (  # what the gateway does not support, or this test cannot build
     r".* it is (in CBOR.*|a stream of signed events)"
     r"|(apigatewaymanagementapi|appconfigcloudextension|neptune-graph|signin):\w+ unknown host"
     r"|(codecatalyst|importexport):\w+ unknown scope"  # they do not use Signature Version 4
