@@ -1,5 +1,6 @@
 """What must hold of the parsers that read a workload's or a server's bytes."""
 
+import ipaddress
 import json
 import re
 import zlib
@@ -20,6 +21,7 @@ from fumehood.broker.services.aws import catalogue
 from fumehood.front.postgres import read_sql
 from fumehood.ipc import wire as frames
 from fumehood.protocols import (
+    addresses,
     attributes,
     aws,
     codings,
@@ -271,6 +273,17 @@ def postgres_sql(data: bytes) -> None:
     with suppress(sql.SqlError):  # the server will refuse it too
         other = re.sub(rb"\b[0-9]\b", b"12", data)
         assert sql._parse(other, path) == sql.analyse(other, path)
+
+
+def resolved_address(data: bytes) -> None:
+    """An IPv4 address is judged alike when it is wrapped in IPv6: mapped, by NAT64 or by 6to4."""
+    address = ipaddress.ip_address(data)
+    public = addresses.is_public(str(address))
+    assert not (public and (address.is_loopback or address.is_link_local or address.is_multicast))
+    if address.version == 4:
+        six_to_four = ipaddress.ip_address(b"\x20\2" + data + bytes(10))
+        for wrapped in (f"::ffff:{address}", f"64:ff9b::{address}", str(six_to_four)):
+            assert addresses.is_public(wrapped) == public
 
 
 def scrubbed(make: Callable[[list[bytes]], scrub.Body], data: bytes) -> None:

@@ -3,8 +3,9 @@
 from contextlib import closing
 
 import pytest
-from examples import Reader
 from servers import HttpServer
+
+from examples import Reader
 
 pytestmark = pytest.mark.once
 TOKEN = "fake-7Qm2xVb9Lr4TzKp8Wc3Ns6Hd"

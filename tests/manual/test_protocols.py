@@ -6,9 +6,10 @@ from contextlib import closing
 
 import pytest
 from certificates import CA
-from examples import Reader
 from git_server import GitServer
 from postgres import BIN, Database, Server
+
+from examples import Reader
 
 pytestmark = pytest.mark.once
 TOKEN = "fake-7Qm2xVb9Lr4TzKp8Wc3Ns6Hd"
