@@ -31,8 +31,8 @@ MAY_LOAD = {
     "Git parser": (f"{SHARED} workspace protocols.leaks protocols.http", "msgspec"),
     "Supervisor": (
         f"{SHARED} {WORDS} supervisor machine evidence policy launch.filters launch.marks launch.network "
-        "workspace.files workspace.project workspace.sensitive workspace.parser.calls workspace.parser.client "
-        "workspace.git.branches workspace.git.discovery workspace.git.tracked",
+        "workspace.files workspace.project workspace.sensitive workspace.parser.calls "
+        "workspace.parser.client workspace.git.branches workspace.git.discovery workspace.git.tracked",
         "msgspec cryptography",
     ),
     "Caller": (f"{SHARED} {WORDS} api machine planner workspace evidence policy", "msgspec botocore"),

@@ -56,7 +56,11 @@ class Reader:
     def __init__(self, folder, *, replace=None, env=None, not_run=None, timeout=90):
         self.folder, self.timeout = folder, timeout
         self.replace, self.not_run = replace or {}, not_run or {}
-        self.env = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", **(env or {})}
+        self.env = {
+            **os.environ,
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            **(env or {}),
+        }
 
     def follow(self, page):
         examples = blocks(ROOT / page)

@@ -143,10 +143,7 @@ class Part:
 
     def restrict(self, title: bytes, rules: list[Rule], grants: dict[str, int]) -> None:
         self.title.set(title)
-        # A core limit of 1 also keeps the host's dump handler from running.
-        for kind, most in ((resource.RLIMIT_DATA, MAX_MEMORY), (resource.RLIMIT_CORE, 1)):
-            hard = resource.getrlimit(kind)[1]
-            resource.setrlimit(kind, (most if hard < 0 else min(most, hard),) * 2)
+        privileges.limit_memory(MAX_MEMORY)
         privileges.set_no_new_privs()
         ruleset = landlock.Ruleset()
         for path, access in grants.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import resource
 import struct
 
 from fumehood.kernel.libc import checked, libc, prctl, syscall
@@ -55,3 +56,10 @@ def set_no_new_privs() -> None:
 def forbid_tracing() -> None:
     """From here on, processes of the same user cannot trace this one or read its memory and descriptors."""
     prctl(PR_SET_DUMPABLE, 0)
+
+
+def limit_memory(most_bytes: int) -> None:
+    """And forbids core dumps. A core limit of 1 also keeps the host's dump handler from running."""
+    for kind, most in ((resource.RLIMIT_DATA, most_bytes), (resource.RLIMIT_CORE, 1)):
+        hard = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (most if hard < 0 else min(most, hard),) * 2)

@@ -90,3 +90,22 @@ def read_privileges(status: Mapping[str, str]) -> dict[str, Any]:
         "no_new_privs": status["NoNewPrivs"] == "1",
         "seccomp": {"mode": int(status["Seccomp"]), "filters": int(status["Seccomp_filters"])},
     }
+
+
+def missing_layers(
+    pid: int, landlock_refuses: int, seccomp_refuses: int, filters: int = 1, *, bounding: bool = False
+) -> list[str]:
+    """For a confined process that has reported its two probes, and should have `filters` more than this one.
+
+    An ordinary user can empty the bounding set only in a user namespace. no_new_privs makes it moot.
+    """
+    state = read_privileges(read_status(pid))
+    held = [bits for name, bits in state["capabilities"].items() if bounding or name != "bounding"]
+    filters += int(read_status("self")["Seccomp_filters"])
+    required = {
+        "it has capabilities": not any(int(bits, 16) for bits in held),
+        "no_new_privs is off": state["no_new_privs"],
+        "Landlock is not in force": landlock_refuses,
+        "seccomp is not in force": seccomp_refuses and state["seccomp"] == {"mode": 2, "filters": filters},
+    }
+    return [complaint for complaint, holds in required.items() if not holds]

@@ -1,12 +1,12 @@
 """Keeps a checkpoint's time current while its sandbox runs, and records how the run ended."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 
 from fumehood.evidence.state import checkpoint_path
 from fumehood.ipc.plan import Plan
-from fumehood.supervisor.background import in_background
+from fumehood.supervisor.background import outcome_of
+from fumehood.supervisor.futures import Future
 from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace.checkpoint import lifecycle
 
@@ -26,14 +26,8 @@ class Ending:
             os.utime(checkpoint_path(self.state, self.id))
         self.timer = self.reactor.later(HEARTBEAT_SECONDS, self._beat)
 
-    def conclude(self, ran: bool, then: Callable[[int | None], object]) -> None:
-        """Calls `then` on the loop with the number of changed paths, or None if that is not known."""
-        count: int | None = None
-
-        def work() -> None:
-            nonlocal count
-            access = self.plan.git_access(self.state)
-            count = lifecycle.conclude(self.state, self.id, ran, self.warnings.append, access)
-
+    def conclude(self, ran: bool) -> Future[int | Exception | None]:
+        """Gives the number of changed paths, if that is known."""
         self.timer.cancel()
-        in_background(self.reactor, work, lambda: then(count))
+        state, warn, access = self.state, self.warnings.append, self.plan.git_access
+        return outcome_of(self.reactor, lambda: lifecycle.conclude(state, self.id, ran, warn, access(state)))

@@ -16,7 +16,7 @@ from fumehood.ipc import wire
 from fumehood.ipc.forkserver import ForkServer
 from fumehood.kernel import namespaces, procfs
 from fumehood.kernel.pidfd import pidfd_send_signal
-from fumehood.supervisor.background import in_background
+from fumehood.supervisor.background import outcome_of
 from fumehood.supervisor.reactor import Reactor
 
 START_SECONDS = 30
@@ -122,25 +122,17 @@ def _greet(kind: Kind, sock: _socket.socket, setup: bytes, fds: Sequence[int]) -
 
 
 def mismatches(kind: Kind, pid: int, report: Confined) -> Iterator[str]:
-    state = procfs.read_privileges(procfs.read_status(pid))
-    if not kind.namespaces:  # an ordinary user can empty this one only inside a user namespace
-        del state["capabilities"]["bounding"]
-    filters = int(procfs.read_status("self")["Seccomp_filters"]) + kind.filters
+    yield from procfs.missing_layers(
+        pid, report.landlock_refuses, report.seccomp_refuses, kind.filters, bounding=bool(kind.namespaces)
+    )
     opened = (os.readlink(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd"))
-    required = {
-        "it has capabilities": not any(int(bits, 16) for bits in state["capabilities"].values()),
-        "no_new_privs is off": state["no_new_privs"],
-        "Landlock is not in force": report.landlock_refuses,
-        "seccomp is not in force": report.seccomp_refuses
-        and state["seccomp"] == {"mode": 2, "filters": filters},
-        "it holds a stray descriptor": all(name.startswith(HARMLESS_DESCRIPTORS) for name in opened),
-    }
-    if kind.namespaces:
-        required["it has files"] = [mount["type"] for mount in procfs.read_mounts(pid)] == ["tmpfs"]
+    if not all(name.startswith(HARMLESS_DESCRIPTORS) for name in opened):
+        yield "it holds a stray descriptor"
+    if kind.namespaces and [mount["type"] for mount in procfs.read_mounts(pid)] != ["tmpfs"]:
+        yield "it has files"
     for name in kind.namespaces:
-        own = os.readlink(f"/proc/{pid}/ns/{name}") != os.readlink(f"/proc/self/ns/{name}")
-        required[f"it shares the {name} namespace"] = own
-    return (complaint for complaint, holds in required.items() if not holds)
+        if os.readlink(f"/proc/{pid}/ns/{name}") == os.readlink(f"/proc/self/ns/{name}"):
+            yield f"it shares the {name} namespace"
 
 
 class Parts:
@@ -157,17 +149,11 @@ class Parts:
 
     def start(self, kind: Kind, work: Callable[[], Part], then: Callable[[Part | Exception], object]) -> None:
         """Runs `work` in a thread. Whoever gets the part owns its socket."""
-        outcome: list[Part | Exception] = []
-
-        def attempt() -> None:
-            try:
-                outcome.append(work())
-            except Exception as error:
-                outcome.append(error)
+        outcome = outcome_of(self.reactor, work)
 
         def done() -> None:
             self.starting.remove(kind)
-            if isinstance(found := outcome[0], Part):
+            if isinstance(found := outcome.value, Part):
                 self.adopt(kind, found)
                 if self.on_ended:
                     found.sock.close()
@@ -175,7 +161,7 @@ class Parts:
             then(found)
             self.check_ended()
 
-        in_background(self.reactor, attempt, done)
+        outcome.then(done)
         self.starting.append(kind)
 
     def adopt(self, kind: Kind, part: Part) -> None:

@@ -27,7 +27,7 @@ from fumehood.supervisor.masks.mask import MAX_KEPT_OPEN
 from fumehood.supervisor.reactor import Reactor
 from fumehood.supervisor.sandbox import RunningSandbox
 from fumehood.supervisor.startup import Startup
-from fumehood.supervisor.teardown import tear_down
+from fumehood.supervisor.teardown import record_stage, tear_down
 
 TICK_SECONDS = 0.1  # how often masks and `fumehood cancel` are looked at
 PRUNE_SECONDS = 60
@@ -139,9 +139,7 @@ class Supervisor:
             else:
                 return launch.planned.set((request, servers))
         if plan and plan.staging:  # the caller made it for a launch that has failed
-            from fumehood.supervisor.staging import conclude
-
-            conclude(self.reactor, plan.state, request.sandbox, False, lambda _: None)
+            record_stage(self.reactor, plan.state, request.sandbox, ran=False)
 
     def close(self, request: messages.Close, caller: Channel) -> None:
         sandbox = self.running.get(request.sandbox)

@@ -21,9 +21,7 @@ LISTENING = "0A"
 class Strays:
     def __init__(self, authority: Callable[[], "Authority"]) -> None:
         self.authority = authority
-        self.seen: dict[
-            tuple[str, str], float
-        ] = {}  # when each was last told, since the latest command began
+        self.seen: dict[tuple[str, str], float] = {}  # when each was last reported, during this command
         self.host_ports: set[int] = set()
         self.stale_at = 0.0
 

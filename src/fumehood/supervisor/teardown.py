@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.ipc import messages
 from fumehood.model import plain
+from fumehood.supervisor.background import outcome_of
 from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.futures import Future
 from fumehood.supervisor.journal import Journal
@@ -80,17 +81,22 @@ async def remove_processes(reactor: Reactor, isolation: Isolation) -> None:
 
 
 async def conclude_stage(reactor: Reactor, lifecycle: Lifecycle, facts: dict[str, Any]) -> None:
-    from fumehood.supervisor.staging import conclude
+    """The number of changes is None if they are kept but could not be counted."""
+    count = await record_stage(reactor, lifecycle.state, lifecycle.id, lifecycle.has_started)
+    facts["staged"] = None if isinstance(count, Exception) else count or 0
 
-    count: Future[int | None] = Future()
-    conclude(reactor, lifecycle.state, lifecycle.id, lifecycle.has_started, count.set)
-    facts["staged"] = await count
+
+def record_stage(reactor: Reactor, state: str, sandbox_id: str, ran: bool) -> Future[int | Exception | None]:
+    """Lists its changes, or removes it if nothing ran."""
+    from fumehood.workspace.staging import stage
+
+    work = stage.record_changes if ran else stage.remove_stage
+    return outcome_of(reactor, lambda: work(state, sandbox_id))
 
 
 async def conclude_checkpoint(checkpoint: "Ending", lifecycle: Lifecycle, facts: dict[str, Any]) -> list[str]:
-    count: Future[int | None] = Future()
-    checkpoint.conclude(lifecycle.has_started, count.set)
-    facts["changed"] = await count
+    count = await checkpoint.conclude(lifecycle.has_started)
+    facts["changed"] = None if isinstance(count, Exception) else count
     lifecycle.warnings += checkpoint.warnings
     return checkpoint.warnings
 

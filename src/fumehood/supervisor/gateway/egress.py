@@ -190,9 +190,10 @@ class GatewayEgress(Egress):
         self.is_draining = True
         self.flush()
         self.requests.on_init_ended()
-        self.broker.close(
-            self.patience if self.network and not self.is_cut else 0, closed
-        ) if self.broker else closed()
+        if self.broker:
+            self.broker.close(self.patience if self.network and not self.is_cut else 0, closed)
+        else:
+            closed()
 
     def spent(self) -> list[dict[str, Any]]:
         return self.broker.closed.budgets if self.broker and self.broker.closed else []

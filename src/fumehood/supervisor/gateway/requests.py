@@ -18,7 +18,7 @@ from fumehood.model import Denial
 from fumehood.policy import Policy, hours
 from fumehood.policy.outside import Outside
 from fumehood.supervisor import parts
-from fumehood.supervisor.background import in_background
+from fumehood.supervisor.background import outcome_of
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.gateway import logins, pins, sockets
 from fumehood.supervisor.gateway.servers import LocalServers
@@ -50,18 +50,13 @@ class Reply:
 
     def from_thread(self, work: Callable[[], object], is_descriptor: bool = False) -> None:
         """For work that blocks."""
-        outcome: list[Any] = []
-
-        def attempt() -> None:
-            try:
-                outcome.append(work())
-            except Exception as error:
-                outcome.append(error)
+        outcome = outcome_of(self.reactor, work)
 
         def done() -> None:
-            self.send(None, outcome) if is_descriptor and type(outcome[0]) is int else self.send(outcome[0])
+            value = outcome.value
+            self.send(None, [value]) if is_descriptor and type(value) is int else self.send(value)
 
-        in_background(self.reactor, attempt, done)
+        outcome.then(done)
 
 
 class Requests:

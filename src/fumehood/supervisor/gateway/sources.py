@@ -4,20 +4,19 @@ An error's message completes a sentence about the source. The workload may see i
 """
 
 import contextlib
-import fcntl
 import os
 import select
 import signal
 import stat
 import subprocess
 import sys
-import termios
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 
 from fumehood.errors import SetupError
 from fumehood.kernel.pidfd import pidfd_open
+from fumehood.kernel.pipes import unread
 from fumehood.policy import Policy
 from fumehood.policy.outside import Outside
 from fumehood.policy.services import MAX_SECRET, Secret
@@ -112,10 +111,6 @@ def run(argv: list[str], cwd: str, environ: Mapping[str, str], abandoned: thread
             if abandoned.is_set() or time.monotonic() > deadline:
                 raise SetupError(f"did not finish in {COMMAND_SECONDS} s", RUN_IT_YOURSELF)
         return os.dup(child.stdout.fileno())
-
-
-def unread(pipe: int) -> int:
-    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def stop(child: "subprocess.Popen[bytes]") -> None:

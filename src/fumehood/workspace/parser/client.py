@@ -151,21 +151,11 @@ def start_server() -> None:
 def mismatches(ready: Ready) -> list[str]:
     """Every way in which the kernel's state falls short."""
     try:
-        state = procfs.read_privileges(procfs.read_status(ready.pid))
-        descriptors = os.listdir(f"/proc/{ready.pid}/fd")
+        found = procfs.missing_layers(ready.pid, ready.landlock_refuses, ready.seccomp_refuses)
+        is_stray = len(os.listdir(f"/proc/{ready.pid}/fd")) > DESCRIPTORS
     except (FileNotFoundError, ProcessLookupError):
         raise EOFError("it has ended") from None
-    del state["capabilities"]["bounding"]  # an ordinary user cannot empty it, and no_new_privs makes it moot
-    filters = int(procfs.read_status("self")["Seccomp_filters"]) + 1
-    required = {
-        "it has capabilities": not any(int(bits, 16) for bits in state["capabilities"].values()),
-        "no_new_privs is off": state["no_new_privs"],
-        "Landlock is not in force": ready.landlock_refuses,
-        "seccomp is not in force": ready.seccomp_refuses
-        and state["seccomp"] == {"mode": 2, "filters": filters},
-        "it holds a stray descriptor": len(descriptors) <= DESCRIPTORS,
-    }
-    return [complaint for complaint, holds in required.items() if not holds]
+    return found + ["it holds a stray descriptor"] * is_stray
 
 
 def _is_readable(fd: int, seconds: float) -> bool:

@@ -1,7 +1,6 @@
 """Confines a parser process: no capabilities, no network, no writing, and a short list of calls."""
 
 import os
-import resource
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
@@ -50,10 +49,7 @@ GIT_FILTER = seccomp.build(PARSING + RUNNING_GIT, ENOSYS)
 
 def confine(access: GitAccess | None, extra: Iterable[bytes], git: str | None) -> tuple[bool, bool]:
     """Returns whether Landlock, and then seccomp, refused a harmless probe."""
-    # A core limit of 1 also keeps the host's dump handler from running.
-    for kind, most in ((resource.RLIMIT_DATA, MAX_MEMORY), (resource.RLIMIT_CORE, 1)):
-        hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (most if hard < 0 else min(most, hard),) * 2)
+    privileges.limit_memory(MAX_MEMORY)
     ruleset = landlock.Ruleset()
     if access:
         _allow_git(ruleset, access, extra, git)
