@@ -105,7 +105,17 @@ def test_hidden_fields_are_emptied_at_every_split():
     wire = rb'{"t" : "a\"b\\", "u": [{"t":""}, {"t":null}, {"t":"x"}], "at": "\"t\":\"kept\""}'
     clean = rb'{"t" : ""      , "u": [{"t":""}, {"t":null}, {"t":"" }], "at": "\"t\":\"kept\""}'
     for chunks in [(wire[:n], wire[n:]) for n in range(len(wire))] + [[bytes([byte]) for byte in wire]]:
-        assert through(scrub.WithoutFields([SECRET], ["t"]), *chunks) == clean
+        assert through(scrub.WithoutFields(scrub.Body([SECRET]), ["t"]), *chunks) == clean
+
+
+@pytest.mark.parametrize("kind", [b"connect+json", b"grpc-web+json", b"grpc+json"])
+def test_hidden_fields_are_emptied_in_framed_json(kind):
+    headers, prefix = [(b"content-type", b"application/" + kind)], b"\0\0\0\0\x0b"
+    wire, clean = (prefix + b'{"t":"abc"}') * 2, (prefix + b'{"t":""   }') * 2
+    assert scrub.has_fields(headers)
+    assert scrub.reader_for(200, headers, False, [SECRET], ["t"])[1].whole(wire) == clean
+    for n in range(len(wire)):
+        assert through(scrub.reader_for(200, headers, False, [SECRET], ["t"])[1], wire[:n], wire[n:]) == clean
 
 
 def test_overlapping_needles_are_filled_alike_however_the_stream_is_cut():

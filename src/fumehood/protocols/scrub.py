@@ -134,17 +134,20 @@ class Compressed(Body):
 
 
 class WithoutFields(Body):
-    """JSON, in which the server hands out credentials under known names."""
+    """JSON in which the server hands out credentials under known names. Emptying them keeps frames valid."""
 
-    def __init__(self, needles: Sequence[bytes], fields: Sequence[str]) -> None:
-        super().__init__(needles)
+    def __init__(self, inner: Body, fields: Sequence[str]) -> None:
+        self.inner, self.scrubber = inner, inner.scrubber
         self.blanker = Blanker(fields)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        yield self.scrubber.feed(self.blanker.feed(data))
+        return self.inner.feed(self.blanker.feed(data))
+
+    def finish(self) -> bytes:
+        return self.inner.finish()
 
     def whole(self, data: bytes) -> bytes:
-        return super().whole(self.blanker.feed(data))
+        return self.inner.whole(self.blanker.feed(data))
 
 
 class SizedMessages(Body):
@@ -314,13 +317,13 @@ def reader_for(
         return scrub_headers(headers, needles), WebSocketFrames(needles)
     if is_grpc(headers):
         body = GrpcMessages(needles)
-    elif fields and not empty:
-        if status == 206:
-            raise Unreadable("it is a range of JSON that may hold a hidden field")
-        body = WithoutFields(needles, fields)
     for start, layout in SIZE_PREFIXES.items():
         if kind.startswith(start):
             body = SizedMessages(needles, *layout)
+    if fields and not empty:
+        if status == 206:
+            raise Unreadable("it is a range of JSON that may hold a hidden field")
+        body = WithoutFields(body, fields)
     if not empty and codings_of(headers):
         if status == 206:
             raise Unreadable("it is a range of a compressed body")
