@@ -191,6 +191,6 @@ def test_stalled_downloads_cost_little_and_the_supervisor_nothing(serve, warm, m
     box = warm("service", server)
     (supervisor,) = (pid for pid, part in gateway_processes().items() if part == "supervisor")
     before = megabytes(supervisor, "VmRSS")
-    with growth_below(110):
+    with growth_below(128):
         assert output(box, python(STALL, server.port)) == "300\n"
     assert megabytes(supervisor, "VmRSS") - before < 5

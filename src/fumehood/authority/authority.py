@@ -11,7 +11,7 @@ from fumehood.authority.pipeline import Authorization
 from fumehood.authority.questions import Questions
 from fumehood.authority.resources import Resources
 from fumehood.authority.waiting import INLINE, OnLoop, finish
-from fumehood.authority.wording import cut, not_logged, undecidable
+from fumehood.authority.wording import cut, undecidable
 from fumehood.model import Action, Decision, Denial
 from fumehood.policy import Policy
 from fumehood.protocols.hosts import canonical_host, grant_host
@@ -277,7 +277,7 @@ class Authority(BaseAuthority):
         try:
             event = await shield(written)
         except Exception as error:
-            return self.record(action, not_logged(error))
+            return self.record_failure(action, error)
         except BaseException:
             written.add_done_callback(lambda _: withdraw("the call ended before it was sent"))
             raise

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import astuple
-
 from fumehood.authority.resources import Resources
 from fumehood.authority.wording import SANDBOX_ENDED, WITH_REQUEST, cut, decision_for, not_logged, undecidable
 from fumehood.model import Action, Decision, Denial, outcome_of
@@ -104,11 +102,19 @@ class BaseAuthority:
             event = self.log("decision", **fields, **extra)
         except Exception as error:
             if effect != "deny":
-                effect, rule, reason, code, remedy, _ = astuple(not_logged(error))
+                return self.record_failure(action, error)
         if effect == "deny" and decision is not WITH_REQUEST and not again:
             with suppress(Exception):  # the answer is no, whether or not the user can be told
                 self.on_denial(Denial(name, resource, code, rule, reason, remedy, extra.get("outcome", "")))
         return Decision(effect, rule, reason, code, remedy, event)
+
+    def record_failure(self, action: Action, error: Exception) -> Decision:
+        """The denial of an allow that could not be logged. The log has counted it already."""
+        decision = not_logged(error)
+        name, resource, _, rule, code, reason, remedy = event_for(action, decision).values()
+        with suppress(Exception):
+            self.on_denial(Denial(name, resource, code, rule, reason, remedy))
+        return decision
 
     def _tightening(self) -> "Tightening":
         from fumehood.authority.tightening import Tightening
