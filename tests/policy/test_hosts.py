@@ -3,6 +3,8 @@ import random
 import pytest
 
 from fumehood.errors import PolicyError
+from fumehood.policy import Policy
+from fumehood.policy.destinations import names_outright
 from fumehood.policy.network import allow_entry
 from fumehood.protocols.hosts import canonical_host, is_ip, join_host_port, split_host_port
 
@@ -89,3 +91,14 @@ def test_any_text_is_refused_or_reaches_a_fixed_point():
         accepted += 1
         assert allow_entry(entry) == entry
     assert accepted > 100
+
+
+@pytest.mark.parametrize(
+    ("other", "resource"),
+    [("tool:call", "Send Mail"), ("file:write", "my notes.txt"), ("file:write", "localhost:81/notes")],
+)
+def test_a_rule_on_hosts_and_other_things_still_names_its_hosts_outright(other, resource):
+    rule = {"effect": "allow", "action": ["net:connect", other], "resource": ["localhost:80", resource]}
+    policy = Policy.from_dict({"rules": [rule]})
+    assert names_outright(policy, "localhost", 80)
+    assert not names_outright(policy, "localhost", 81)

@@ -1,5 +1,6 @@
 """The hosts that a policy names without a wildcard. Only those may have a private address."""
 
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from fumehood.policy.rule_types import covers
@@ -11,7 +12,9 @@ def names_outright(policy: Policy, host: str, port: int) -> bool:
     places = [host_pattern(entry) for entry in policy.network.allow]
     for rule in policy.rules:
         if rule.effect != "deny" and any(covers(pattern, "net:connect") for pattern in rule.action):
-            places += [host_pattern(pattern) for pattern in rule.resource or () if "/" not in pattern]
+            for pattern in rule.resource or ():
+                with suppress(ValueError):  # the rule names other actions too, and this is a tool or a path
+                    places.append(host_pattern(pattern))
     for service in policy.services.values():
         places.append((service.endpoint.host, service.endpoint.port))
         if service.secret and service.secret.oauth:
