@@ -1,4 +1,4 @@
-"""The shared words: what a run leaves behind."""
+"""The types that every package shares: actions, decisions and results, and how their values are written."""
 
 import os
 import time
@@ -18,9 +18,9 @@ def new_id(prefix: Literal["sb", "ex", "ap"]) -> str:
     return f"{prefix}_{os.urandom(8).hex()}"
 
 
-def timestamp() -> str:
-    """Now, as RFC 3339 in UTC with microseconds. These sort as text."""
-    seconds, nanoseconds = divmod(time.time_ns(), 1_000_000_000)
+def timestamp(after: float = 0) -> str:
+    """Now, or some seconds later, as RFC 3339 in UTC with microseconds. These sort as text."""
+    seconds, nanoseconds = divmod(time.time_ns() + int(after * 1_000_000_000), 1_000_000_000)
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{nanoseconds // 1000:06d}Z"
 
 
@@ -89,8 +89,6 @@ class Decision(Record, frozen=True):
 
 
 NO_SECRET = "the service's credential is not available"  # the whole reason may name a host's file or command
-
-
 NO_CONNECTION = ("unresolved", "unreachable", "proxy_failed", "upstream_certificate", "secret_unavailable")
 
 

@@ -19,7 +19,8 @@ MODEL = parse_model(SOURCE)
 HEAD = "model\n schema 1.1\ntype user\ntype doc\n relations\n"
 ENTRY = {"user": "user:anne", "relation": "reader", "object": "doc:1"}
 ANNE = Fact(**ENTRY)
-CODES = {evaluator.InvalidCheckError: 2000, TooComplexError: 2002, evaluator.InvalidTupleError: 2027}
+CODES = {evaluator.InvalidCheckError: 2000, TooComplexError: 2002}
+INVALID_TUPLE = 2027
 
 
 @pytest.mark.once
@@ -31,17 +32,20 @@ def test_evaluator_agrees_with_every_check_in_openfgas_suite():
         facts = []  # a store keeps its tuples when its model changes
         for stage in case["stages"]:
             facts += [Fact(**entry) for entry in stage.get("tuples") or ()]
-            graph = Graph(parse_model(stage["model"]), facts)
+            model = parse_model(stage["model"])
             for check in stage.get("checkAssertions") or ():
+                # A decider sends no contextual tuples, so these are checked and added as a file's are.
                 contextual = [Fact(**entry) for entry in check.get("contextualTuples") or ()]
                 try:
-                    got = graph.check(Fact(**check["tuple"]), contextual)
+                    got = Graph(model, facts + contextual).check(Fact(**check["tuple"]))
+                    if any(evaluator.fault(model, fact) for fact in contextual):
+                        got = INVALID_TUPLE
                 except evaluator.CheckError as error:
                     got = CODES[type(error)]
                 outcomes.append((case["name"], got, check.get("errorCode") or check["expectation"]))
     assert [outcome for outcome in outcomes if outcome[1] != outcome[2]] == []
     assert len(outcomes) == 360
-    assert sum(wanted in CODES.values() for *_, wanted in outcomes) == 12
+    assert sum(wanted in (*CODES.values(), INVALID_TUPLE) for *_, wanted in outcomes) == 12
 
 
 @pytest.mark.once

@@ -3,7 +3,7 @@
 import pytest
 
 from fumehood.model import Action
-from fumehood.policy.conditions import Attributes, Check
+from fumehood.policy.conditions import Attributes, WhenTest
 from fumehood.policy.patterns import WorkLimit
 from fumehood.policy.rule_types import Condition
 from fumehood.protocols.postgres.sql import analyse
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.once
 def matches(text, column, wide):
     ((_, where, found),) = analyse(text.encode(), ["public"])[0].actions
     attributes = Attributes(Action("postgres:select", f"db/{where}", found), (), WorkLimit())
-    return Check("columns", Condition(values=(column,)), wide).holds(attributes)
+    return WhenTest("columns", Condition(values=(column,)), wide).holds(attributes)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ from fumehood.policy.rules import ACTIONS, action_pattern, check_attribute, kind
 from fumehood.protocols.http import Unacceptable
 
 Tool = TypeVar("Tool", bound=Callable[..., Any])
-Attributes = Mapping[str, Any] | None
+GivenAttributes = Mapping[str, Any] | None
 
 
 class Guard:
@@ -94,21 +94,22 @@ class Guard:
         self,
         action: str,
         resource: str,
-        attributes: Attributes = None,
+        attributes: GivenAttributes = None,
         *,
         at: datetime.datetime | float | None = None,
     ) -> Decision:
         """The decision alone: nothing is spent, asked or logged."""
         self._require_open()
-        return check_described(
-            self._authority, _action(action, resource, attributes, "tainted"), _seconds(at)
-        )
+        described = _action(action, resource, attributes, "tainted")
+        return check_described(self._authority, described, _seconds(at))
 
-    def authorize(self, action: str, resource: str, attributes: Attributes = None) -> Decision:
+    def authorize(self, action: str, resource: str, attributes: GivenAttributes = None) -> Decision:
         """Spends budgets, asks if a rule says so, and logs. Raises DeniedError unless it is allowed."""
         return self._authorize(_action(action, resource, attributes))
 
-    async def authorize_async(self, action: str, resource: str, attributes: Attributes = None) -> Decision:
+    async def authorize_async(
+        self, action: str, resource: str, attributes: GivenAttributes = None
+    ) -> Decision:
         """`authorize`, leaving the event loop free while a person is asked."""
         return await self._authorize_async(_action(action, resource, attributes))
 
@@ -210,7 +211,7 @@ def _seal(log: SessionLog, authority: Authority, state: str) -> None:
         prune_if_due(state, leaving=lambda: True)
 
 
-def _action(name: str, resource: str, attributes: Attributes, *also: str) -> Action:
+def _action(name: str, resource: str, attributes: GivenAttributes, *also: str) -> Action:
     if name not in ACTIONS and "*" in (name := action_pattern(name)):
         raise PolicyError(f"{name!r} is a pattern, not an action", 'name one, such as "tool:call"')
     if not isinstance(resource, str):

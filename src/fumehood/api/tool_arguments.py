@@ -26,7 +26,7 @@ class Opaque:
         return f"<unreadable {self.kind}>"
 
 
-class Reading:
+class PlainValue:
     """One pass over one value. `unread` has the objects that it did not look into, by id."""
 
     def __init__(self, value: object) -> None:
@@ -82,19 +82,19 @@ def _fields(value: Any) -> dict[str, Any] | None:
 
 
 def plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: Reading(value).data for name, value in attributes.items()}
+    return {name: PlainValue(value).data for name, value in attributes.items()}
 
 
 def freeze(value: Any) -> tuple[Any, Any]:
     """A copy that the caller cannot change, and its plain data. What cannot be read is not copied."""
     if isinstance(value, bytearray):
         value = bytearray(value)
-    first = Reading(value)
+    first = PlainValue(value)
     try:
         private = copy.deepcopy(value, first.unread)
     except Exception:
         return value, Opaque(value)
-    return private, Reading(private).data
+    return private, PlainValue(private).data
 
 
 def freeze_call(call: inspect.BoundArguments, opaque: Collection[str]) -> dict[str, Any]:

@@ -46,12 +46,6 @@ def as_data(value: Any, depth: int = 0) -> Any:
     return as_data(str(value))
 
 
-def from_now(seconds: float) -> str:
-    """Sorts with `timestamp()`."""
-    whole, fraction = divmod(time.time() + seconds, 1)
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(whole))}.{int(fraction * 1e6):06d}Z"
-
-
 def request_line(
     id: str,
     owner: str,
@@ -78,7 +72,7 @@ def request_line(
         tainted=any(action.attributes.get("tainted") is True for action in listed),
         shown=as_data(shown),
         created=timestamp(),
-        expires=from_now(policy.approvals.timeout),
+        expires=timestamp(after=policy.approvals.timeout),
     )
     line = msgspec.json.encode(request) + b"\n"
     for secret in secrets:  # each is there in its JSON spelling too

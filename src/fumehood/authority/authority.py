@@ -10,7 +10,7 @@ from fumehood.authority.base import TIGHTENED, BaseAuthority, event_for
 from fumehood.authority.pipeline import Authorization
 from fumehood.authority.questions import Questions
 from fumehood.authority.resources import Resources
-from fumehood.authority.waiting import INLINE, OnLoop, finish
+from fumehood.authority.waiting import INLINE, Inline, OnLoop, run_blocking
 from fumehood.authority.wording import cut, undecidable
 from fumehood.model import Action, Decision, Denial
 from fumehood.policy import Policy
@@ -46,7 +46,7 @@ class Authority(BaseAuthority):
         environ: Mapping[str, str] | None = None,
         resources: Resources | None = None,
     ) -> None:
-        """`resources` takes the place of the three before it."""
+        """A broker gives `resources`. Others give `state`, `owner` and `environ`, from which it is made."""
         super().__init__(policy, log, on_denial, resources or Resources(state, owner, environ))
         self.on_taint: Callable[[], None] | None = None
         self.log_soon: LogSoon | None = None  # a cheaper `log`, for an authority that one thread uses
@@ -54,7 +54,7 @@ class Authority(BaseAuthority):
         self.questions, self.on_loop = Questions(self), OnLoop()
 
     def with_only_rules(self, policy: Policy) -> "Authority":
-        """Another, for asking what these rules would say."""
+        """An authority with this policy's rules, and no budgets or deciders, to ask what they would say."""
         return Authority(replace(policy, budgets=(), deciders=()), self.log, self.on_denial)
 
     def check(self, action: Action, at: float | None = None) -> Decision:
@@ -64,9 +64,7 @@ class Authority(BaseAuthority):
     def check_fully(self, action: Action, at: float | None = None) -> Decision:
         """Rules, deciders and budgets, with nothing spent, asked or logged. It may block."""
         action = self._supposed(action)
-        return finish(
-            Authorization(self, self.questions, [action], INLINE).check(self.by_rules(action, False, at), at)
-        )
+        return run_blocking(self._pipeline([action], INLINE).check(self.by_rules(action, False, at), at))
 
     async def authorize(
         self,
@@ -90,9 +88,7 @@ class Authority(BaseAuthority):
                     return self.record(actions[0], allow)
             if decision := await self._record_soon(self.log_soon, actions[0], allow):
                 return decision
-        return await Authorization(self, self.questions, actions, self.on_loop).authorize(
-            shown, unmatched, always_ask, deferred
-        )
+        return await self._pipeline(actions, self.on_loop).authorize(shown, unmatched, always_ask, deferred)
 
     def authorize_blocking(
         self,
@@ -107,15 +103,11 @@ class Authority(BaseAuthority):
         with self.lock:
             if not always_ask and (allow := self._allowed_outright(actions)):
                 return self.record(actions[0], allow)
-        return finish(
-            Authorization(self, self.questions, actions, INLINE).authorize(
-                shown, unmatched, always_ask, deferred
-            )
-        )
+        return run_blocking(self._pipeline(actions, INLINE).authorize(shown, unmatched, always_ask, deferred))
 
     async def spend(self, actions: Sequence[Action], attribute: str) -> Decision:
         """Reserves the budgets on an attribute that `authorize` deferred, and that the actions now have."""
-        return await Authorization(self, self.questions, actions, self.on_loop).spend(attribute)
+        return await self._pipeline(actions, self.on_loop).spend(attribute)
 
     def counts(self, action: Action, attribute: str) -> bool:
         """Whether some budget sums this attribute of the action."""
@@ -142,9 +134,10 @@ class Authority(BaseAuthority):
         with self.lock:
             return self.record(action, Decision("deny", None, reason, code, remedy), again=again)
 
-    def fail(self, allowed: Decision | None, action: Action, outcome: str, *why: str) -> Decision:
-        """Records that a call did not go through. `why` is the code, the reason and the remedy."""
-        code, reason, remedy = why
+    def fail(
+        self, allowed: Decision | None, action: Action, outcome: str, code: str, reason: str, remedy: str
+    ) -> Decision:
+        """Records that a call did not go through."""
         extra = {"outcome": outcome} | ({"of": allowed.event} if allowed and allowed.event else {})
         with self.lock:
             return self.record(action, Decision("deny", None, reason, code, remedy), extra)
@@ -162,12 +155,8 @@ class Authority(BaseAuthority):
         with self.lock:
             for action, approved in granted:
                 decision = self.by_rules(self.as_known(action), True)
-                if decision.effect == "ask":
-                    if approved:
-                        continue
-                    decision = Decision(
-                        "deny", decision.rule, decision.reason, "not_approved", "send it again"
-                    )
+                if decision.effect == "ask" and not approved:
+                    decision = replace(decision, effect="deny", code="not_approved", remedy="send it again")
                 if decision.effect == "deny":
                     self.record(action, decision)
                     return False
@@ -175,9 +164,7 @@ class Authority(BaseAuthority):
 
     async def deciders_still_allow(self, actions: Sequence[Action]) -> bool:
         """Asks them again, now that the sandbox is tainted. Anything but a plain yes ends the call."""
-        request = Authorization(
-            self, self.questions, [self.as_known(action) for action in actions], self.on_loop
-        )
+        request = self._pipeline([self.as_known(action) for action in actions], self.on_loop)
         decisions = [Decision("allow", None, "")] * len(actions)
         try:
             await request.consult(decisions, self.tainted)
@@ -200,11 +187,8 @@ class Authority(BaseAuthority):
 
     def may_ask(self, action: Action) -> bool:
         """Whether a person might be shown this action. Of the deciders, only OPA can ask."""
-        if (
-            self.rules.asks
-            and action.name.startswith(TIGHTENED)
-            and self._tightening().may_ask(self.as_known(action))
-        ):
+        tightened = self.rules.asks and action.name.startswith(TIGHTENED)
+        if tightened and self._tightening().may_ask(self.as_known(action)):
             return True
         return self.rules.may_ask(action) or any(one.engine == "opa" for one in self.policy.deciders)
 
@@ -231,9 +215,9 @@ class Authority(BaseAuthority):
         if self.service_ports(host):
             return True
         targets = self.rules.for_host(host)
-        allowed = {port for t in targets if t.rule.rule.effect != "deny" for port in t.ports or (ANY_PORT,)}
+        allowed = {port for t in targets if t.rule.effect != "deny" for port in t.ports or (ANY_PORT,)}
         for target in targets:
-            if target.rule.rule.effect == "deny" and target.rule.always:
+            if target.rule.effect == "deny" and target.rule.always:
                 allowed -= set(target.ports or allowed)
         return bool(allowed)
 
@@ -245,7 +229,7 @@ class Authority(BaseAuthority):
         else:
             # A listener inside takes the port from the workload, so *:8080 does not earn one.
             targets = [t for t in self.rules.for_host(host) if host != "localhost" or t.source == host]
-        granted = {port for t in targets if t.rule.rule.effect != "deny" for port in t.ports or ()}
+        granted = {port for t in targets if t.rule.effect != "deny" for port in t.ports or ()}
         return granted | self.service_ports(host)
 
     def service_ports(self, host: str | None) -> set[int]:
@@ -256,6 +240,9 @@ class Authority(BaseAuthority):
             or host == service.endpoint.host
             or (not service.url and service.claims(host, service.endpoint.port))
         }
+
+    def _pipeline(self, actions: Sequence[Action], waiting: Inline) -> Authorization:
+        return Authorization(self, self.questions, actions, waiting)
 
     def _allowed_outright(self, actions: Sequence[Action]) -> Decision | None:
         """The commonest request, one action that only the rules speak of, skips the pipeline."""
@@ -287,4 +274,5 @@ class Authority(BaseAuthority):
         return None
 
     def _supposed(self, action: Action) -> Action:
+        """A check may suppose taint, but cannot suppose it away."""
         return action if "tainted" in action.attributes and not self.tainted else self.as_known(action)

@@ -15,7 +15,7 @@ from fumehood.policy.rules import KINDS
 
 if TYPE_CHECKING:
     from fumehood.authority.budgets import Budgets
-    from fumehood.authority.deciders import Narrowed
+    from fumehood.authority.deciders import ScopedDecider
     from fumehood.authority.tightening import Tightening
 
 TIGHTENED = tuple(f"{name}:" for name, kind in KINDS.items() if kind.tightens)
@@ -34,10 +34,10 @@ class BaseAuthority:
         self.log, self.on_denial, self.resources = log, on_denial, resources
         self.lock = RLock()  # never held across a wait
         self.tainted = False
-        self.secrets: Callable[[], Sequence[bytes]] = tuple  # that no waiting request may show
+        self.secrets: Callable[[], Sequence[bytes]] = tuple  # gives what to redact from a waiting request
         self.policy = policy
         self.budgets: Budgets | None = None
-        self.deciders: Sequence[Narrowed] = ()
+        self.deciders: Sequence[ScopedDecider] = ()
         self.update(policy)
 
     def update(self, policy: Policy, record: Callable[[], object] = bool) -> None:
@@ -82,7 +82,7 @@ class BaseAuthority:
             return undecidable(error)
 
     def ask_rules(self, action: Action) -> list[str]:
-        """Every ask rule that matches, spelt out in full: one that was edited is another."""
+        """The full text of each ask rule that matches, so that a rule counts as new once it is edited."""
         with self.lock:
             if self.asking is None:
                 rules = [rule for rule in self.policy.rules if rule.effect == "ask"]

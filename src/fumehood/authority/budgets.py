@@ -23,14 +23,19 @@ from fumehood.errors import FumehoodError
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
 from fumehood.policy.amounts import Meter
+from fumehood.policy.budgets import Budget
 from fumehood.policy.patterns import UnreadableError
 from fumehood.policy.rules import kind_of
 
 MAX_MOMENTS = 100_000  # of one window in memory; past this, neighbours merge into the later one
 
 
+def empty_charge(budget: Budget) -> Charge:
+    return Charge(budget.name, budget.scope, Decimal(str(budget.max)), budget.window)
+
+
 class Tally:
-    """One sandbox budget, as running totals like the ledger's. Its clock never steps."""
+    """What one sandbox budget has spent, as running totals like the ledger's, by the monotonic clock."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -58,7 +63,7 @@ class Tally:
 
 
 class Budgets:
-    """One policy's budgets. What is spent goes by name, so it outlasts the `earlier` ones."""
+    """One policy's budgets. After `update_rules`, each takes over what the `earlier` of its name spent."""
 
     def __init__(self, policy: Policy, resources: Resources, earlier: "Budgets | None") -> None:
         self.compiled = [(budget, Meter(budget)) for budget in policy.budgets]
@@ -80,12 +85,12 @@ class Budgets:
     def bill(
         self, actions: Sequence[Action], due: Callable[[Sequence[str]], bool], inspected: bool
     ) -> "Bill":
-        """For the budgets whose `sum` is `due`."""
+        """The charges to those budgets for whose `sum` the function `due` is true."""
         bill = Bill(self)
         for budget, compiled in self.compiled:
             if not due(budget.sum):
                 continue
-            charge, dearest = Charge(budget.name, budget.scope, Decimal(str(budget.max)), budget.window), ZERO
+            charge, largest = empty_charge(budget), ZERO
             for index, action in enumerate(actions):
                 try:
                     if not compiled.covers(action, inspected):
@@ -99,11 +104,11 @@ class Budgets:
                     continue
                 charge.actions.append(index)
                 if (kind := kind_of(action.name)) and kind.one_per_reading:
-                    dearest = max(dearest, amount)
+                    largest = max(largest, amount)
                 else:
                     charge.amount = EXACT.add(charge.amount, amount)
             if charge.actions:
-                charge.amount = EXACT.add(charge.amount, dearest)
+                charge.amount = EXACT.add(charge.amount, largest)
                 (bill.shared if budget.scope == "shared" else bill.local).append(charge)
         return bill
 
@@ -111,11 +116,8 @@ class Budgets:
         return self.tallies[name].spent(window) if name in self.tallies else ZERO
 
     def spent(self) -> list[dict[str, Any]]:
-        own = [
-            standing(Charge(b.name, b.scope, Decimal(str(b.max)), b.window), self.spent_of(b.name, b.window))
-            for b, _ in self.compiled
-            if b.scope == "sandbox"
-        ]
+        budgets = [budget for budget, _ in self.compiled if budget.scope == "sandbox"]
+        own = [standing(empty_charge(one), self.spent_of(one.name, one.window)) for one in budgets]
         return own + list(self.shared.values())
 
 
@@ -133,7 +135,7 @@ class Bill:
         self.totals: dict[str, Decimal] = {}
         self.taken: list[tuple[Tally, Decimal, float]] = []
         self.receipt: Receipt = []
-        self.void = False
+        self.void = False  # refunded, so a reservation that has not begun must not
         self.turn = threading.Lock()  # a refund may overtake its reservation, on another thread
 
     def charge_local(self, take: bool) -> None:

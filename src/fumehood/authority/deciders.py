@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from fumehood.authority.resources import Resources
-from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy import Policy
 from fumehood.policy.deciders import Decider, decider_name
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.patterns import UnreadableError
-from fumehood.policy.reader import shown
+from fumehood.policy.reader import errors_at, shown
 from fumehood.policy.rule_types import Effect, Rule
 
 
@@ -20,7 +19,7 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-class Narrowed:
+class ScopedDecider:
     """An engine, asked only about some actions. They match as in a deny rule, so no spelling escapes."""
 
     def __init__(self, name: str, decider: Decider, engine: Engine) -> None:
@@ -44,24 +43,21 @@ class Narrowed:
         self.engine.close()
 
 
-def make_deciders(policy: Policy, resources: Resources) -> list[Narrowed]:
+def make_deciders(policy: Policy, resources: Resources) -> list[ScopedDecider]:
     """Reads models, tuples and tokens. No server is called until there is something to decide."""
     made = []
     for index, decider in enumerate(policy.deciders):
         name = decider_name(decider, index)
-        try:
-            made.append(Narrowed(name, decider, _engine(decider, policy, resources)))
-        except PolicyError as error:
-            raise PolicyError(f"decider {shown(name)}: {error.message}", error.remedy) from None
+        with errors_at(f"decider {shown(name)}"):
+            made.append(ScopedDecider(name, decider, _engine(decider, policy, resources)))
     return made
 
 
 def _engine(decider: Decider, policy: Policy, resources: Resources) -> Engine:
-    from fumehood.authority.remote import Remote
+    from fumehood.authority.decider_client import DeciderClient
 
-    remote = (
-        Remote(decider.url, decider.token_env, resources, policy.network.ca_file) if decider.url else None
-    )
+    url, ca_file = decider.url, policy.network.ca_file
+    remote = DeciderClient(url, decider.token_env, resources, ca_file) if url else None
     if decider.engine == "opa" and remote:
         from fumehood.authority.opa import Opa
 

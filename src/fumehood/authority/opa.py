@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from fumehood.authority.remote import NoAnswerError, Remote
+from fumehood.authority.decider_client import DeciderClient, NoAnswerError
 from fumehood.model import Action
 from fumehood.policy.conditions import Attributes
 from fumehood.policy.deciders import Decider, attribute_roots
@@ -17,7 +17,7 @@ STRICT = "?strict-builtin-errors=true"
 
 
 class Opa:
-    def __init__(self, decider: Decider, remote: Remote) -> None:
+    def __init__(self, decider: Decider, remote: DeciderClient) -> None:
         self.decider, self.remote = decider, remote
 
     def needs(self, action: Action) -> set[str]:

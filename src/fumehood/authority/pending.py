@@ -50,7 +50,7 @@ class Request(Record, frozen=True, kw_only=True):
         return data
 
 
-class Version(Record, frozen=True):
+class SchemaOnly(Record, frozen=True):
     schema: int
 
 
@@ -60,16 +60,14 @@ class Answer(Record, frozen=True):
     reason: str = ""
 
 
-class Reply(Record, frozen=True):
-    """An answer as it is stored."""
-
+class StoredAnswer(Record, frozen=True):
     request: str  # the SHA-256 of the line that it answers
     answer: Answer
 
 
 def reply_line(digest: str, answer: Answer) -> bytes:
     reason = answer.reason.encode(errors="backslashreplace").decode()[:MAX_REASON]
-    return msgspec.json.encode(Reply(digest, Answer(answer.approved, answer.by, reason))) + b"\n"
+    return msgspec.json.encode(StoredAnswer(digest, Answer(answer.approved, answer.by, reason))) + b"\n"
 
 
 def first_answer(fd: int, offset: int, digest: str) -> Answer | None:
@@ -78,7 +76,7 @@ def first_answer(fd: int, offset: int, digest: str) -> Answer | None:
     if not newline and len(line) < MAX_ANSWER:
         return None
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
-        reply = msgspec.json.decode(line, type=Reply)
+        reply = msgspec.json.decode(line, type=StoredAnswer)
         if reply.request == digest:
             return reply.answer
     return Answer(False, "error", "the answer was damaged, or was for another request")
@@ -107,14 +105,14 @@ def sweep(state: str) -> None:
         path = f"{state}/approvals/{name}"
         with suppress(OSError), open(path, "rb") as file:
             # A draft is not locked yet in the instant after it is made.
-            settled = name.startswith("ap_") or os.fstat(file.fileno()).st_mtime < time.time() - 60
-            if settled and not is_held(file):
+            should_be_held = name.startswith("ap_") or os.fstat(file.fileno()).st_mtime < time.time() - 60
+            if should_be_held and not is_held(file):
                 remove(path)
 
 
 def parse(line: bytes, path: str) -> Request:
     try:
-        if msgspec.json.decode(line, type=Version).schema > SCHEMA:
+        if msgspec.json.decode(line, type=SchemaOnly).schema > SCHEMA:
             raise FumehoodError(f"{path} was written by a newer Fumehood", "answer it with that version")
         return msgspec.json.decode(line, type=Request)
     except (ValueError, RecursionError, msgspec.DecodeError):

@@ -1,16 +1,18 @@
 """One request's way to its answer: rules, deciders, a person, budgets, the log.
 
-It is written once. `waiting` makes it a coroutine on an event loop, or a plain blocking call.
+The same code serves an event loop and a blocking caller: it waits only through `waiting`.
 """
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from fumehood.authority.base import BaseAuthority
 from fumehood.authority.questions import Questions
 from fumehood.authority.waiting import Inline
-from fumehood.authority.wording import NO_ACTION, UNSETTLED, WITH_REQUEST, decision_of, undecidable
+from fumehood.authority.wording import KEPT_CHANGING, NO_ACTION, WITH_REQUEST, decision_of, undecidable
 from fumehood.model import Action, Decision
 from fumehood.policy.rules import KINDS
 
@@ -18,20 +20,20 @@ if TYPE_CHECKING:
     from fumehood.authority.budgets import Bill
 
 MAX_ROUNDS = 8  # a round is repeated after a yes, and when the rules or the taint changed during a wait
-UNSEEN: dict[str, Any] = {}  # in place of `shown`: the request was not held, so nobody can be shown it
-Ground = tuple[int, str]  # why the action at this place in the request needs a person
+UNSEEN: dict[str, Any] = {}  # as `shown`: the request's body was not buffered, so no person can be asked
+Ground = tuple[int, str]  # an action's index in the request, and one reason why it needs approval
 
 
 class Authorization:
-    # What most requests never change.
+    # Class-level defaults, since most requests never set them.
     approval: str | None = None
     approved: frozenset[Ground] = frozenset()
 
     def __init__(
         self, authority: BaseAuthority, questions: Questions, actions: Sequence[Action], waiting: Inline
     ) -> None:
-        self.authority, self.given, self.waiting = authority, actions, waiting
-        self.questions, self.actions = questions, actions
+        self.authority, self.questions, self.waiting = authority, questions, waiting
+        self.given = self.actions = actions  # `by_rules` adds the taint to `actions`
 
     async def authorize(
         self,
@@ -64,7 +66,7 @@ class Authorization:
                 decision = self.record([undecidable(error)] * len(ruled))
             if decision:
                 return decision
-        return self.record([UNSETTLED] * len(self.given))
+        return self.record([KEPT_CHANGING] * len(self.given))
 
     async def round(
         self,
@@ -88,19 +90,19 @@ class Authorization:
         if not holds():
             return None
         if shown is UNSEEN:
-            late = "it came to need approval after it had begun", "not_approved", "send it again"
-            return self.record(
-                [Decision("deny", d.rule, *late) if d.effect == "ask" else d for d in decisions]
-            )
+            reason = "it came to need approval after it had begun"
+            return self.deny_asks(decisions, Decision("deny", None, reason, "not_approved", "send it again"))
         order = sorted(range(len(decisions)), key=lambda index: decisions[index].effect != "ask")
         actions, first = [self.actions[index] for index in order], decisions[order[0]]
         shown = {"why": first.reason, **(shown or {})}
         answer, self.approval = await self.questions.ask(actions, first.rule, shown, self.waiting)
         if answer.effect == "deny":
-            no = answer.reason, answer.code, answer.remedy
-            return self.record([Decision("deny", d.rule, *no) if d.effect == "ask" else d for d in decisions])
+            return self.deny_asks(decisions, answer)
         self.approved = frozenset(grounds)
         return None
+
+    def deny_asks(self, decisions: list[Decision], no: Decision) -> Decision:
+        return self.record([replace(no, rule=one.rule) if one.effect == "ask" else one for one in decisions])
 
     async def check(self, decision: Decision, at: float | None) -> Decision:
         """What deciders and budgets make of the rules' decision on one action. Leaves no trace."""
@@ -142,7 +144,7 @@ class Authorization:
                 decision = self.record([undecidable(error)] * len(ruled))
             if decision:
                 return decision
-        return self.record([UNSETTLED] * len(self.given))
+        return self.record([KEPT_CHANGING] * len(self.given))
 
     def by_rules(self, unmatched: str, always_ask: Mapping[str, str]) -> list[Decision]:
         authority = self.authority

@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
 T = TypeVar("T")
-MAX_THREADS = 8  # each sandbox has its own, so that its slow decider holds up no other
+MAX_THREADS = 8  # for one authority's deciders and shared budgets
 
 
 class Inline:
-    """Never suspends, so `finish` can run a coroutine that waits only through this."""
+    """Never suspends, so `run_blocking` can run a coroutine that waits only through this."""
 
     async def for_answer(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -22,7 +22,7 @@ class Inline:
         return work()
 
     def start(self, work: Callable[[], None]) -> None:
-        """For work whose end nobody can wait for."""
+        """Starts work that nobody waits for, such as a refund after its task was cancelled."""
         work()
 
 
@@ -71,7 +71,7 @@ class OnLoop(Inline):
 INLINE = Inline()
 
 
-def finish(work: Coroutine[Any, Any, T]) -> T:
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     try:
         work.send(None)
     except StopIteration as stop:

@@ -14,13 +14,13 @@ MAKE_ROOM = "make room for the audit log in FUMEHOOD_HOME (`fumehood prune --old
 SANDBOX_ENDED = "the sandbox has ended"
 NO_ACTION = Decision("deny", None, "the request makes no known action", "no_action", "send another")
 WITH_REQUEST = Decision("deny", None, "another action of the same request was denied", "with_request")
-UNSETTLED = Decision(
+KEPT_CHANGING = Decision(
     "deny", None, "the rules kept changing while the request waited", "unsettled", "try again"
 )
 
 
 def cut(text: str) -> str:
-    """The workload chooses how long a path is, but not how much is kept of it."""
+    """Bounds a text that the workload chose. One that is cut ends with the size and hash of the whole."""
     whole = text.encode(errors="backslashreplace")
     if len(whole) <= MAX_TEXT:
         return whole.decode()

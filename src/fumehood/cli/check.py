@@ -21,7 +21,7 @@ from fumehood.policy.ambiguities import ambiguities
 from fumehood.policy.kinds import FILE
 from fumehood.policy.matching import place_of
 from fumehood.policy.protocols import PROTOCOLS
-from fumehood.policy.reader import shown, text
+from fumehood.policy.reader import errors_at, shown, text
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.rules import KINDS, action_pattern, check_attribute
 
@@ -50,7 +50,7 @@ def check(args: argparse.Namespace) -> int:
     action = Action(action_pattern(args.action), text(args.resource), *read_attributes(args.attributes))
     check_attributes(action)
     ways = {"net": decide_connection, "file": decide_change}
-    way = ways.get(action.name.partition(":")[0], ask_rules)
+    way = ways.get(action.name.partition(":")[0], decide_by_policy)
     decision = no_such_service(policy, action) or way(policy, at, action)
     for note in ambiguities(policy.rules, policy.budgets):
         say(note)
@@ -116,14 +116,12 @@ def check_attributes(action: Action) -> None:
     """A misspelt attribute would count as absent, and give an answer about another request."""
     kind = KINDS[action.name.partition(":")[0]]
     fixed = ["tainted", *kind.attributes, *kind.amounts]
-    try:
+    with errors_at(f"--attributes for {action.name}"):
         for name in dict.fromkeys(names_in(action.attributes)):
             if name.partition(".")[0] not in kind.fields:
                 check_attribute(name, list(kind.fields), fixed)
             else:
                 kind.check_field(name, [action.name])
-    except PolicyError as error:
-        raise PolicyError(f"--attributes for {action.name}: {error.message}", error.remedy) from None
 
 
 def no_such_service(policy: Policy, action: Action) -> Decision | None:
@@ -136,7 +134,7 @@ def no_such_service(policy: Policy, action: Action) -> Decision | None:
     return Decision("deny", None, f"there is no {what} {shown(name)}", "no_service", remedy)
 
 
-def ask_rules(policy: Policy, at: float | None, action: Action) -> Decision:
+def decide_by_policy(policy: Policy, at: float | None, action: Action) -> Decision:
     authority = Authority(policy, log=lambda *_, **__: 0, on_denial=lambda _: None, state=state_folder())
     with closing(authority):
         return check_described(authority, action, at)
@@ -148,7 +146,7 @@ def decide_change(policy: Policy, at: float | None, action: Action) -> Decision:
         remedy = "start at the workspace, with no ./ or ..: infra/main.tf"
         raise PolicyError(f"{shown(action.resource)} is not a plain path in the workspace", remedy)
     rest = Rule(name="\U0010ffff", effect="allow", action=("file:*",))  # among equals, named last
-    decision = ask_rules(replace(policy, rules=(*policy.rules, rest)), at, action)
+    decision = decide_by_policy(replace(policy, rules=(*policy.rules, rest)), at, action)
     if decision.rule == rest.name:
         return Decision("allow", None, "no rule holds this path back", "allowed")
     return decision
@@ -162,4 +160,4 @@ def decide_connection(policy: Policy, at: float | None, action: Action) -> Decis
         raise PolicyError(message, "write one such as example.com:443") from None
     if policy.network.mode == "unmanaged":
         return Decision("allow", None, "the network is unmanaged", "unmanaged")
-    return ask_rules(policy, at, action)
+    return decide_by_policy(policy, at, action)

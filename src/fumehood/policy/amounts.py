@@ -39,11 +39,8 @@ class Meter:
             share = self._own(other.action, True) if other.is_charged(action, self.sum) else Decimal(0)
             items[other.item] = max(items.get(other.item, Decimal(0)), share)
         total = reduce(EXACT.add, items.values())
-        return (
-            max(total, self._own(action, inspected))
-            if _holds(self.rules.decide(action, inspected))
-            else total
-        )
+        covered_itself = _holds(self.rules.decide(action, inspected))
+        return max(total, self._own(action, inspected)) if covered_itself else total
 
     def _own(self, action: Action, inspected: bool) -> Decimal:
         return _total(self.sum, attributes_of(action, inspected, WorkLimit())) if self.sum else Decimal(1)

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Literal, get_args
 
 import msgspec
+from msgspec.structs import replace
 
-from fumehood.errors import FumehoodError, PolicyError
-from fumehood.policy.reader import Table, one_of, shown, text
+from fumehood.errors import PolicyError
+from fumehood.policy import rules
+from fumehood.policy.reader import Table, as_list, one_of, text
 from fumehood.policy.rule_types import Condition, Rule
-from fumehood.policy.rules import COVERAGE, KINDS, Context, check_attribute, check_rule, kinds_of, number
 from fumehood.policy.units import parse_duration
 
 Scope = Literal["call", "sandbox", "shared"]
@@ -32,13 +33,13 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _max(value: object) -> int | float:
-    if (most := number(value)) < 0:
+    if (most := rules.number(value)) < 0:
         raise PolicyError("cannot be negative", "write 0 to allow nothing, or remove the budget for no limit")
     return most
 
 
 def _sum(value: object) -> tuple[str, ...]:
-    names = tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+    names = tuple(map(text, as_list(value)))
     if not names:
         raise PolicyError("the list is empty", "name an attribute, or leave the key out to count calls")
     if len(set(names)) < len(names):
@@ -55,36 +56,30 @@ def _check(budget: Budget) -> None:
 
 BUDGET = Table(
     Budget,
-    {**COVERAGE, "sum": _sum, "max": _max, "scope": one_of(*get_args(Scope)), "window": parse_duration},
+    {**rules.COVERAGE, "sum": _sum, "max": _max, "scope": one_of(*get_args(Scope)), "window": parse_duration},
     whole=_check,
 )
 
 
-def named_budgets(budgets: Iterable[Budget], context: Context) -> tuple[Budget, ...]:
+def named_budgets(budgets: Iterable[Budget], context: rules.RuleContext) -> tuple[Budget, ...]:
     """Each with a name of its own. Refuses any part that could never match."""
-    named: dict[str, Budget] = {}
-    for index, budget in enumerate(budgets):
-        name = budget.name or f"budgets[{index}]"
-        try:
-            if name in named:
-                raise PolicyError("another budget has this name", "give each budget a name of its own")
-            check_rule(budget.as_rule(), context)
-            _check_sum(budget)
-        except FumehoodError as error:
-            raise type(error)(f"budget {shown(name)}: {error.message}", error.remedy) from None
-        named[name] = msgspec.structs.replace(budget, name=name)
-    return tuple(named.values())
+    named = tuple(replace(one, name=one.name or f"budgets[{index}]") for index, one in enumerate(budgets))
+    rules.check_each("budget", ((one.name, one) for one in named), lambda one: _check_reach(one, context))
+    return named
 
 
-def _check_sum(budget: Budget) -> None:
-    kinds = kinds_of(budget.action)
+def _check_reach(budget: Budget, context: rules.RuleContext) -> None:
+    rules.check_rule(budget.as_rule(), context)
+    kinds = rules.kinds_of(budget.action)
     if budget.sum and not all(kind.fields or kind.amounts for kind in kinds):
-        *others, last = (f"{name}:" for name, kind in KINDS.items() if not (kind.fields or kind.amounts))
+        *others, last = (
+            f"{name}:" for name, kind in rules.KINDS.items() if not (kind.fields or kind.amounts)
+        )
         remedy = f"remove `sum` to count calls, or leave out {', '.join(others)} and {last} actions"
         raise PolicyError("it covers actions that have nothing to add up", remedy)
     amounts = [name for kind in kinds for name in kind.amounts]
     for name in budget.sum:
-        check_attribute(name, [root for kind in kinds for root in kind.fields], amounts)
+        rules.check_attribute(name, [root for kind in kinds for root in kind.fields], amounts)
         for kind in kinds:
             kind.check_field(name, budget.action)
     for kind in kinds if budget.sum else ():

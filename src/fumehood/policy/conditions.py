@@ -108,7 +108,7 @@ def keys_for(
     return keys == [exact], list(zip(keys, rests, strict=True))
 
 
-class Check:
+class WhenTest:
     """One entry of `when`. It is `wide` in a deny or ask rule, and `deep` adds what it may have meant."""
 
     def __init__(self, name: str, condition: Condition, wide: bool, deep: bool = False) -> None:
@@ -187,7 +187,7 @@ class Check:
         return item if abs(item) < float("inf") else None
 
 
-class Only:
+class OnlyTest:
     """The fields that a request may hold, in all of `roots`. A listed name covers all that is within it."""
 
     def __init__(self, names: tuple[str, ...], roots: tuple[str, ...]) -> None:

@@ -7,10 +7,10 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from fumehood.errors import FumehoodError, PolicyError
+from fumehood.errors import PolicyError
 from fumehood.policy.reader import Check, ListOf, Table, one_of, path, shown, text, variable
 from fumehood.policy.rule_types import Rule
-from fumehood.policy.rules import MAX_PATTERN, Context, action_pattern, check_rule, kinds_of
+from fumehood.policy.rules import MAX_PATTERN, RuleContext, action_pattern, check_each, check_rule, kinds_of
 from fumehood.policy.services import anchor, is_loopback, parse_url, plain_url
 from fumehood.policy.units import parse_duration
 
@@ -115,21 +115,15 @@ _KEYS = {
 
 
 def check_deciders(
-    deciders: Sequence[Decider], principal: str | None, passed: tuple[str, ...], context: Context | None
+    deciders: Sequence[Decider], principal: str | None, passed: tuple[str, ...], context: RuleContext | None
 ) -> None:
     """Refuses a decider that lacks something or, given a `context`, has a part that could never apply."""
-    names = [decider_name(decider, index) for index, decider in enumerate(deciders)]
-    for name, decider in zip(names, deciders, strict=True):
-        try:
-            if names.count(name) > 1:
-                raise PolicyError("another decider has this name", "give each a name of its own")
-            _check_decider(decider, principal, passed, context)
-        except FumehoodError as error:
-            raise type(error)(f"decider {shown(name)}: {error.message}", error.remedy) from None
+    named = ((decider_name(decider, index), decider) for index, decider in enumerate(deciders))
+    check_each("decider", named, lambda decider: _check_decider(decider, principal, passed, context))
 
 
 def _check_decider(
-    decider: Decider, principal: str | None, passed: tuple[str, ...], context: Context | None
+    decider: Decider, principal: str | None, passed: tuple[str, ...], context: RuleContext | None
 ) -> None:
     way = list(_KEYS)[0 if decider.engine == "opa" else 1 if decider.url else 2]
     needed, ignored = _KEYS[way]
@@ -158,15 +152,16 @@ def _check_decider(
 
 
 def attribute_roots(actions: tuple[str, ...]) -> set[str]:
+    """The groups of attributes that a decider can be sent, such as `json`."""
     return {name.partition(".")[0] for kind in kinds_of(actions) for name in (*kind.fields, *kind.attributes)}
 
 
-def _can_match(rule: Rule, context: Context | None) -> None:
+def _can_match(rule: Rule, context: RuleContext | None) -> None:
     if context and (rule.action != ("*",) or rule.resource is not None):
         check_rule(rule, context)
 
 
-def _check_mapping(check: RelationCheck, context: Context | None) -> None:
+def _check_mapping(check: RelationCheck, context: RuleContext | None) -> None:
     captures: list[str] = []
     for index, segment in enumerate(segments := check.resource.split("/")):
         if "{" in segment or "}" in segment:

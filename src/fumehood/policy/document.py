@@ -85,9 +85,8 @@ class Document:
             remedy = "check the path, or write a starter policy with `fumehood init`"
             raise self._error(f"no such policy file{_similar_file(path)}", remedy) from None
         except OSError as error:
-            raise self._error(
-                f"cannot read: {error.strerror}", "check the path and its permissions"
-            ) from None
+            remedy = "check the path and its permissions"
+            raise self._error(f"cannot read: {error.strerror}", remedy) from None
         except ValueError:
             raise self._error("not a usable path", "give a path in UTF-8, with no NUL character") from None
         if len(raw) > MAX_BYTES:
@@ -101,9 +100,8 @@ class Document:
             text = raw.decode(json.detect_encoding(raw))
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
-            raise self._error(
-                f"is not valid {error.encoding.upper()}", "save the file as UTF-8", line
-            ) from None
+            message = f"is not valid {error.encoding.upper()}"
+            raise self._error(message, "save the file as UTF-8", line) from None
         if "\0" in text:
             raise self._error("is not text: it holds NUL bytes", "save the file as UTF-8")
         return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")

@@ -93,7 +93,7 @@ class Glob:
         return len(self.tests) in self.positions(path)
 
 
-def readings(source: str) -> list[str]:
+def expansions(source: str) -> list[str]:
     """The resource as written, and as a shell's braces, a list or a Windows path would have it."""
     found, todo = {source: None}, [source]
     while todo:
@@ -117,7 +117,7 @@ def readings(source: str) -> list[str]:
 
 def check_file_pattern(source: str) -> None:
     """Refuses what cannot be read as it was meant."""
-    for line in readings(source):
+    for line in expansions(source):
         if line.startswith("/"):
             remedy = (
                 f"for the top of the workspace write {shown('.' + line)}; an absolute path is not matched"
@@ -141,7 +141,7 @@ class FilePattern:
     """Matches by bytes, as git does, and also without regard to case."""
 
     def __init__(self, source: str) -> None:
-        self.lines = readings(source)
+        self.lines = expansions(source)
         self.exact = [Glob(_as_bytes(line)) for line in self.lines]
         self.folded = [Glob(line.casefold()) for line in self.lines]
 

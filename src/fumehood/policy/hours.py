@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from fumehood.errors import PolicyError
-from fumehood.policy.reader import Table, did_you_mean, expected, nearest, shown, text
+from fumehood.policy.reader import Table, as_list, did_you_mean, expected, nearest, shown, text
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
@@ -126,8 +126,7 @@ def _day(word: str) -> int:
 
 
 def _days(value: object) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
-    if not items:
+    if not (items := as_list(value)):
         raise PolicyError("the list of days is empty", "name one, or leave the key out for every day")
     chosen: set[int] = set()
     for item in items:

@@ -28,7 +28,7 @@ def parts(part: Part, seen: set[str], above: tuple[str, ...] = ()) -> Iterator[P
         try:
             inner = _open(entry, part.folder, seen, above)
         except FumehoodError as error:
-            raise type(error)(f"{part.locate(('include',))}include: {error.message}", error.remedy) from None
+            raise error.within(part.locate(("include",)) + "include") from None
         if inner:
             yield from parts(inner, seen, above)
     yield part._replace(data={key: value for key, value in part.data.items() if key != "include"})

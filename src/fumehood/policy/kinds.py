@@ -16,7 +16,7 @@ class Equivalent(msgspec.Struct, frozen=True):
     """Another action whose effect a call has. Deny rules, ask rules and budgets on it apply to the call."""
 
     action: Action
-    item: int  # of a batch. The equivalents of one item are one thing under several names
+    item: int  # its index in a batch. A budget charges each item once, however many equivalents it has
 
     @property
     def variant(self) -> Hashable:
@@ -45,14 +45,14 @@ class Kind:
     literal = False  # no server decodes or normalizes its resources
     flat = False  # SERVICE/* covers all of a service
 
-    format_endings: tuple[str, ...] = ()  # that a server may take off a path before it routes it
+    format_endings: tuple[str, ...] = ()  # endings that a server may drop before it routes a path
 
     fields: tuple[str, ...] = ()  # the roots under which the caller chooses the names; `only` governs these
-    attributes: tuple[str, ...] = ()  # those with fixed names
+    attributes: tuple[str, ...] = ()  # the attributes that have fixed names
     amounts: tuple[str, ...] = ()  # known only afterwards, so for a budget's `sum` alone
 
     counts_once = False  # a budget counts each call as 1, where others count each ref, table or item
-    one_per_reading = False  # a call has an action for each reading of its path, and pays for the dearest
+    one_per_reading = False  # a call has an action for each reading of its path; budgets charge the largest
     tightens = False  # whether it overrides `equivalents` or `wildcard_denial`
 
     @property
@@ -93,7 +93,7 @@ class Kind:
         return False
 
     def aliases(self, resource: str, pattern: str) -> Iterable[str]:
-        """Those of them that could fit the pattern."""
+        """The resources that this one may stand for and that could fit the pattern."""
         return ()
 
     # Once the rules have not denied a call. These can only tighten the decision.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from fumehood.model import Action
-from fumehood.policy.conditions import Attributes, Check, Only
+from fumehood.policy.conditions import Attributes, OnlyTest, WhenTest
 from fumehood.policy.kinds import FILE, Kind
 from fumehood.policy.patterns import (
     Pattern,
@@ -45,21 +45,23 @@ class Verdict(msgspec.Struct, frozen=True):
     would_ask: str | None = None  # with no rule, the one that would ask if another allowed it
 
 
-class Compiled:
+class CompiledRule:
     """A rule for one kind of action. Its conditions are compiled when they are first needed.
 
-    Deny and ask rules are `wide`: they match every reading of a request. But an ask rule also permits, so
-    what its author is only `presumed` to mean goes in a `twin`, which restricts and never permits.
+    Deny and ask rules are `wide`: they match every reading of a request. A `widest` rule also matches what
+    its author may have meant, such as users/* for users/{id}. An ask rule must not be widest, because a yes
+    permits the call. So it has a `presumed` twin, which only holds back what another rule allows.
     """
 
     def __init__(self, name: str, rule: Rule, kind: Kind, presumed: bool = False) -> None:
         self.name, self.rule, self.kind, self.presumed = name, rule, kind, presumed
+        self.effect = rule.effect
         self.wide = rule.effect != "allow"
         self.widest = presumed or rule.effect == "deny"
 
     @cached_property
-    def twin(self) -> "Compiled":
-        return self if self.widest else Compiled(self.name, self.rule, self.kind, presumed=True)
+    def twin(self) -> "CompiledRule":
+        return self if self.widest else CompiledRule(self.name, self.rule, self.kind, presumed=True)
 
     def in_hours(self, at: float) -> bool:
         """Hours with no zone have two readings. An allow rule needs both, and a deny rule one."""
@@ -69,14 +71,14 @@ class Compiled:
         return stated or local if self.widest else stated and (local or self.wide)
 
     @cached_property
-    def checks(self) -> dict[str, Check | Only]:
+    def checks(self) -> dict[str, WhenTest | OnlyTest]:
         rule = self.rule
-        checks: dict[str, Check | Only] = {
-            f"its condition on {name}": Check(name, test, self.wide, self.widest)
+        checks: dict[str, WhenTest | OnlyTest] = {
+            f"its condition on {name}": WhenTest(name, test, self.wide, self.widest)
             for name, test in rule.when.items()
         }
         if rule.only is not None:
-            checks["its `only`"] = Only(rule.only, self.kind.fields)
+            checks["its `only`"] = OnlyTest(rule.only, self.kind.fields)
         return checks
 
     @cached_property
@@ -93,7 +95,7 @@ class Compiled:
 class Target:
     """One resource pattern of a rule. For a host, `ports` is None if it covers them all."""
 
-    def __init__(self, rule: Compiled, source: str, ports: tuple[int, ...] | None = None) -> None:
+    def __init__(self, rule: CompiledRule, source: str, ports: tuple[int, ...] | None = None) -> None:
         self.rule, self.source, self.ports = rule, source, ports
 
     @cached_property
@@ -171,7 +173,7 @@ class Section:
         self.hosts: list[Target] = []
         self.sources: list[Target] = []
         for name, rule in rules:
-            compiled = Compiled(name, rule, kind)
+            compiled = CompiledRule(name, rule, kind)
             for source in ("**",) if rule.resource is None else rule.resource:
                 self.sources.append(Target(compiled, source))
                 if kind.resource == "host":
@@ -184,12 +186,12 @@ class Section:
                     for spelling in {source, as_sent(source) if kind.url_paths else source}:
                         self.narrow.add(spelling.split("/"), Target(compiled, spelling))
 
-    def _add_wide(self, index: Index, rule: Compiled, source: str) -> None:
+    def _add_wide(self, index: Index, rule: CompiledRule, source: str) -> None:
         for reading in {source.casefold()} if self.kind.literal else decodings(source):
             self.restricting.append(Target(rule, reading))
             index.add(reading.split("/"), self.restricting[-1])
 
-    def _add_host(self, rule: Compiled, source: str) -> None:
+    def _add_host(self, rule: CompiledRule, source: str) -> None:
         try:
             host, port = host_pattern(source)
         except ValueError:
@@ -203,7 +205,7 @@ class Section:
         for spelling in (host, "127.0.0.1", "::1") if host == "localhost" else (host,):
             yield from (t for t in self.narrow.near(spelling[::-1].split(".")) if t.has_host(spelling))
 
-    def for_path(self, path: str, work: WorkLimit, presume: bool) -> list[Compiled]:
+    def for_path(self, path: str, work: WorkLimit, presume: bool) -> list[CompiledRule]:
         found = [t.rule for t in self.narrow.near(path.split("/")) if t.pattern.matches(path, work)]
         if self.restricting:
             kind = self.kind
@@ -216,13 +218,13 @@ class Section:
                     found += [rule.twin for rule in self._restricting(bare, work, presume)]
         return found
 
-    def _restricting(self, path: str, work: WorkLimit, presume: bool) -> list[Compiled]:
+    def _restricting(self, path: str, work: WorkLimit, presume: bool) -> list[CompiledRule]:
         segments = path.split("/")
         near = self.wide.near(segments) + (self.presumed.near(segments) if presume else [])
         work.spend(len(near) + len(path) // 16)
         return [target.rule for target in near if target.pattern.matches(path, work)]
 
-    def _by_alias(self, path: str, work: WorkLimit) -> Iterator[Compiled]:
+    def _by_alias(self, path: str, work: WorkLimit) -> Iterator[CompiledRule]:
         for target in self.restricting:
             for named in self.kind.aliases(path, target.source):
                 work.spend(1 + len(named) // 256)
@@ -244,7 +246,7 @@ def attributes_of(action: Action, inspected: bool, work: WorkLimit) -> Attribute
 
 
 def _has_wider_reading(rule: Rule) -> bool:
-    """Whether its hours or conditions have a wider reading."""
+    """Whether the rule's presumed twin could match more, by its hours or its conditions."""
     return bool(rule.during and not rule.during.zone) or any(
         name == "graphql.fields" or not str(test.values).isascii() for name, test in rule.when.items()
     )
@@ -257,7 +259,7 @@ def _bears_on(target: Target, service: str) -> bool:
     if not resource_pattern(start + "*" * bool(stars), target.rule.wide).matches(service):
         return False
     whole = rest == "**" or (rest == "*" and target.rule.kind.flat) or target.source == start + "**"
-    return whole or target.rule.rule.effect != "deny"
+    return whole or target.rule.effect != "deny"
 
 
 class Rulebook:
@@ -293,19 +295,19 @@ class Rulebook:
     def for_host(self, host: str) -> list[Target]:
         return [target for section in self.sections("net:connect") for target in section.for_host(host)]
 
-    def covering(self, action: Action, work: WorkLimit | None = None) -> list[Compiled]:
+    def covering(self, action: Action, work: WorkLimit | None = None) -> list[CompiledRule]:
         """The rules whose action and resource match. Raises ValueError for a malformed host."""
         rules = self.naming(action, work, presume=True)
         if action.name.startswith("file:"):
             sections = self.sections(action.name)
             rules += [t.rule for section in sections for t in section.as_gitignore(action.resource)]
         if self.asks:
-            rules += [
-                rule.twin for rule in rules if rule.rule.effect == "ask" and _has_wider_reading(rule.rule)
-            ]
+            rules += [rule.twin for rule in rules if rule.effect == "ask" and _has_wider_reading(rule.rule)]
         return rules
 
-    def naming(self, action: Action, work: WorkLimit | None = None, presume: bool = False) -> list[Compiled]:
+    def naming(
+        self, action: Action, work: WorkLimit | None = None, presume: bool = False
+    ) -> list[CompiledRule]:
         """As `covering`, without what patterns are presumed to reach: for a match that grants something."""
         name, path, work = action.name, action.resource, work or WorkLimit()
         if name == "net:connect":
@@ -328,7 +330,7 @@ class Rulebook:
     def may_ask(self, action: Action) -> bool:
         """Whether some ask rule covers the action's name and resource, whatever its conditions."""
         try:
-            return self.asks and any(rule.rule.effect == "ask" for rule in self.covering(action))
+            return self.asks and any(rule.effect == "ask" for rule in self.covering(action))
         except (UnreadableError, ValueError):
             return False  # the decision will deny
 
@@ -347,7 +349,7 @@ class Rulebook:
                 rules = [rule for rule in self.covering(Action(name, resource)) if not rule.presumed]
             except (UnreadableError, ValueError):
                 return False
-        denials = [rule for rule in rules if rule.rule.effect == "deny"]
+        denials = [rule for rule in rules if rule.effect == "deny"]
         return len(denials) < len(rules) and not any(rule.always for rule in denials)
 
     def decide(self, action: Action, inspected: bool = False, at: float | None = None) -> Verdict:
@@ -378,7 +380,7 @@ class Rulebook:
             if rule.presumed:
                 presumed = presumed or rule.name
             else:
-                matched.setdefault(rule.rule.effect, rule.name)
+                matched.setdefault(rule.effect, rule.name)
         if presumed and "allow" in matched:
             matched.setdefault("ask", presumed)
         if "deny" in matched:

@@ -7,7 +7,8 @@ Data is always read over earlier values, so merging is reading twice: lists add 
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import msgspec
@@ -17,7 +18,7 @@ from fumehood.errors import FumehoodError, PolicyError
 MAX_TEXT = 128 * 1024  # what the kernel takes for one argument or environment variable
 
 Key: TypeAlias = tuple[str | int, ...]
-Check: TypeAlias = Callable[[object], Any]
+Check: TypeAlias = Callable[[Any], Any]
 
 
 class Table:
@@ -27,10 +28,7 @@ class Table:
     """
 
     def __init__(
-        self,
-        struct: type[msgspec.Struct],
-        keys: Mapping[str, "Shape"],
-        whole: Callable[[Any], object] | None = None,
+        self, struct: type[msgspec.Struct], keys: Mapping[str, "Shape"], whole: Check | None = None
     ) -> None:
         self.whole = whole
         self.struct = struct
@@ -52,19 +50,17 @@ class Tagged:
             self.keys |= {name: shape for name, shape in keys.items() if name not in self.keys}
 
 
-class ListOf:
+class ListOf(msgspec.Struct):
     """A list of values or tables. One string or number stands for a list of one."""
 
-    def __init__(self, item: "Shape") -> None:
-        self.item = item
+    item: "Shape"
 
 
-class MapOf:
-    """A table whose keys the user chooses."""
+class MapOf(msgspec.Struct):
+    """A table whose keys the user chooses. `name` checks each key."""
 
-    def __init__(self, name: Check, item: "Shape") -> None:
-        self.name = name
-        self.item = item
+    name: Check
+    item: "Shape"
 
 
 Shape: TypeAlias = Table | Tagged | ListOf | MapOf | Check
@@ -73,12 +69,7 @@ Shape: TypeAlias = Table | Tagged | ListOf | MapOf | Check
 class Reader:
     """Reads one document. `locate` gives the place of a key, to go before it in an error."""
 
-    def __init__(
-        self,
-        root: Shape,
-        locate: Callable[[Key], str],
-        at: Key = (),
-    ) -> None:
+    def __init__(self, root: Shape, locate: Callable[[Key], str], at: Key = ()) -> None:
         self.root = root
         self.locate = locate
         self.key: list[str | int] = [*at]  # where reading has got to, and so where an error arose
@@ -112,7 +103,6 @@ class Reader:
         values, earlier = {}, None if table.whole else earlier
         for name, item in given.items():
             if name not in table.keys:
-                self.key.append(name)
                 raise self._unknown(table, name)
             field = table.fields[name]
             values[field] = self._under(name, table.keys[name], item, getattr(earlier, field, None))
@@ -131,7 +121,6 @@ class Reader:
         values = dict(earlier)
         for name in sorted(given, key=lambda name: name != table.tag):
             if name not in table.keys:
-                self.key.append(name)
                 raise self._unknown(table, name)
             shape = table.variants[values[table.tag]].get(name, table.keys[name])
             values[name] = self._under(name, shape, given[name], values.get(name))
@@ -155,8 +144,9 @@ class Reader:
         return result
 
     def _unknown(self, table: Table | Tagged, name: str) -> PolicyError:
-        """Prefers the same name in another table, then a near name in this one, then one anywhere."""
-        here = tuple(step for step in self.key[:-1] if isinstance(step, str))
+        """Suggests the same name in another table, then a near name in this one, then one anywhere."""
+        here = tuple(step for step in self.key if isinstance(step, str))
+        self.key.append(name)
         known = [*all_keys(self.root), ("include",)]
         word = name.rpartition(".")[2].strip().lower()
         names = [key[-1] for key in known]
@@ -197,11 +187,15 @@ def _mapping(value: object, remedy: str) -> Mapping[str, object]:
     return value
 
 
+def as_list(value: object) -> Sequence[object]:
+    """One value stands for a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def dotted(key: Iterable[str | int]) -> str:
     """A key as errors show it: filesystem.read[0]."""
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{_name(step)}" for step in key).removeprefix(
-        "."
-    )
+    steps = (f"[{step}]" if isinstance(step, int) else f".{_name(step)}" for step in key)
+    return "".join(steps).removeprefix(".")
 
 
 def _name(name: str) -> str:
@@ -225,6 +219,15 @@ def did_you_mean(word: str, choices: Iterable[str], before: str = "", after: str
     by_lower = {choice.lower(): choice for choice in choices}
     near = nearest(word, by_lower)
     return f"; did you mean {before + by_lower[near] + after!r}?" if near else ""
+
+
+@contextmanager
+def errors_at(place: str) -> Iterator[None]:
+    """Puts the place in front of any error that the block raises."""
+    try:
+        yield
+    except FumehoodError as error:
+        raise error.within(place) from None
 
 
 def expected(what: str, value: object, remedy: str) -> PolicyError:
@@ -257,15 +260,22 @@ def path(value: object) -> str:
     return name
 
 
-def variable(value: object) -> str:
-    """The error leaves the text out: a wrong name is often NAME=secret."""
-    name = text(value)
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]{0,254}", name):
-        raise PolicyError(
-            "not a variable name",
-            'write whole names, without $, * or =: pass = ["CI"], or set = { NODE_ENV = "test" }',
-        )
-    return name
+def text_like(pattern: str, message: str, remedy: str) -> Callable[[object], str]:
+    """Text that fits a regex. The error shows the text only where `message` has a {}."""
+
+    def check(value: object) -> str:
+        if not re.fullmatch(pattern, given := text(value), re.ASCII):
+            raise PolicyError(message.format(shown(given)), remedy)
+        return given
+
+    return check
+
+
+variable = text_like(
+    r"[A-Za-z_][A-Za-z0-9_.-]{0,254}",
+    "not a variable name",  # without the text: a wrong name is often NAME=secret
+    'write whole names, without $, * or =: pass = ["CI"], or set = { NODE_ENV = "test" }',
+)
 
 
 def boolean(value: object) -> bool:

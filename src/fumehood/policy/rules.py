@@ -1,9 +1,9 @@
 """`[[rules]]`: the actions that a rule can name, its keys, and the checks that it can ever match."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
-from fumehood.errors import FumehoodError, PolicyError
+from fumehood.errors import PolicyError
 from fumehood.policy.hours import DURING
 from fumehood.policy.kinds import FILE, NET, TOOL, Kind
 from fumehood.policy.protocols import PROTOCOLS
@@ -12,8 +12,10 @@ from fumehood.policy.reader import (
     MapOf,
     Shape,
     Table,
+    as_list,
     boolean,
     did_you_mean,
+    errors_at,
     expected,
     one_of,
     shown,
@@ -22,6 +24,7 @@ from fumehood.policy.reader import (
 from fumehood.policy.rule_types import Condition, Rule, Value, covers, rule_name
 from fumehood.policy.services import Service
 
+T = TypeVar("T")
 MAX_PATTERN = 4096  # the time to match grows with it
 MAX_DEPTH = 64  # of an attribute's name
 MAX_LISTED = 12  # verbs in a remedy
@@ -31,7 +34,7 @@ LOCAL = ("tool", "file")  # the kinds that need no network
 ACTIONS = tuple(f"{name}:{verb}" for name, kind in KINDS.items() for verb in kind.verbs)
 
 
-class Context(NamedTuple):
+class RuleContext(NamedTuple):
     """What the checks of a rule need from the rest of its policy."""
 
     services: Mapping[str, Service]
@@ -119,7 +122,7 @@ def _condition(value: object) -> Condition:
     if isinstance(value, list | tuple | Mapping) and not value:
         raise PolicyError("the condition is empty", "give it a value, or remove it")
     if not isinstance(value, Mapping):
-        return Condition(tuple(map(_value, value if isinstance(value, list | tuple) else [value])))
+        return Condition(tuple(map(_value, as_list(value))))
     for key in value:
         if key not in _TESTS:
             remedy = 'use min, max, regex or present, and quote a dotted name: { "json.title" = ... }'
@@ -144,26 +147,29 @@ RULE = Table(
 )
 
 
-def check_rules(rules: Iterable[Rule], context: Context) -> None:
-    """Refuses a repeated name, and any part of a rule that could never match."""
-    names = set()
-    for index, rule in enumerate(rules):
-        name = rule_name(rule, index)
-        try:
-            if name in names:
-                raise PolicyError("another rule has this name", "give each rule a name of its own")
-            names.add(name)
-            check_rule(rule, context)
-        except FumehoodError as error:
-            raise type(error)(f"rule {shown(name)}: {error.message}", error.remedy) from None
+def check_each(what: str, named: Iterable[tuple[str, T]], check: Callable[[T], None]) -> None:
+    """Checks rules, budgets or deciders, and that no two share a name. An error names the one at fault."""
+    seen = set()
+    for name, entry in named:
+        with errors_at(f"{what} {shown(name)}"):
+            if name in seen:
+                raise PolicyError(f"another {what} has this name", f"give each {what} a name of its own")
+            seen.add(name)
+            check(entry)
 
 
-def check_rule(rule: Rule, context: Context) -> None:
+def check_rules(rules: Iterable[Rule], context: RuleContext) -> None:
+    named = ((rule_name(rule, index), rule) for index, rule in enumerate(rules))
+    check_each("rule", named, lambda rule: check_rule(rule, context))
+
+
+def check_rule(rule: Rule, context: RuleContext) -> None:
+    """Refuses any part of the rule that could never match."""
     if not rule.action:
         raise PolicyError("the list of actions is empty", 'name one, such as "http:GET"')
     if rule.resource == ():
         raise PolicyError("the list of resources is empty", "name one, or leave the key out to cover all")
-    from fumehood.policy.resources import check_resource
+    from fumehood.policy.resource_checks import check_resource
 
     kinds = kinds_of(rule.action)
     meant = kinds

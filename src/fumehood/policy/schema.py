@@ -28,11 +28,12 @@ from fumehood.policy.reader import (
     path,
     shown,
     text,
+    text_like,
     variable,
     version_of,
 )
 from fumehood.policy.rule_types import Rule, covers, rule_name
-from fumehood.policy.rules import LOCAL, RULE, Context, check_rules
+from fumehood.policy.rules import LOCAL, RULE, RuleContext, check_rules
 from fumehood.policy.service_checks import (
     SERVICES,
     Draft,
@@ -187,24 +188,21 @@ class Policy(msgspec.Struct, frozen=True):
 
     def require_runnable(self) -> None:
         """Refuses what this mode does not enforce. Not done at load, since a flag may yet set the mode."""
-        if self.network.mode == "unmanaged":
-            named = [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
-            named += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
-            for what, action in named:
-                if any(covers(pattern, "net:connect") for pattern in action if pattern != "*"):
-                    raise PolicyError(
-                        f"{what}: connections are decided only in the proxy mode, and this one is unmanaged",
-                        "list the hosts in network.allow, and leave the mode out; or remove it",
-                    )
+        limits = [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
+        limits += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
+        for what, action in limits if self.network.mode == "unmanaged" else ():
+            if any(covers(pattern, "net:connect") for pattern in action if pattern != "*"):
+                raise PolicyError(
+                    f"{what}: connections are decided only in the proxy mode, and this one is unmanaged",
+                    "list the hosts in network.allow, and leave the mode out; or remove it",
+                )
         if self.filesystem.mode == "staged":
             return
         remedy = 'add --mode staged, or mode = "staged" under [filesystem]; or '
         patterns = {p for group in (self.rules, self.budgets, self.deciders) for e in group for p in e.action}
         if on_files := {p for p in patterns - {"*"} if covers(p, "file:write") or covers(p, "file:delete")}:
-            named = [(f"rule {shown(rule_name(rule, i))}", rule.action) for i, rule in enumerate(self.rules)]
-            named += [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
-            named += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
-            what = next(what for what, action in named if on_files.intersection(action))
+            rules = [(f"rule {shown(rule_name(rule, i))}", rule.action) for i, rule in enumerate(self.rules)]
+            what = next(what for what, action in rules + limits if on_files.intersection(action))
             raise PolicyError(
                 f"{what}: file: actions are decided at `apply`, so only in the staged mode",
                 remedy + "use filesystem.protect, which guards live files",
@@ -213,7 +211,11 @@ class Policy(msgspec.Struct, frozen=True):
             raise PolicyError("filesystem.staging: only the staged mode uses it", remedy + "remove it")
 
     def digest(self) -> str:
-        """A hash of what the policy states. It leaves out defaults, so a new key does not change it."""
+        """A hash of what the policy states, with all that it includes.
+
+        That is SHA-256 over compact JSON with sorted keys, in bytes and seconds. Defaults are left out, so a
+        new key does not change it. The order of a list does, and so do absolute paths outside [filesystem].
+        """
         import hashlib
 
         # Names only: a short value could be guessed from a hash in a log.
@@ -313,7 +315,7 @@ def _needs_proxy(policy: Policy) -> list[str]:
 
 
 def _offline(policy: Policy) -> Policy:
-    """Without all that reaches the network. Secret files stay hidden."""
+    """The policy without its hosts and services. Secret files stay hidden."""
     files = [secret.file for s in policy.services.values() for secret in s.secrets() if secret.file]
     files += [path for s in policy.services.values() for path in s.key_stores() if path != os.devnull]
     return replace(
@@ -328,7 +330,7 @@ def _offline(policy: Policy) -> Policy:
 
 
 def _local(entries: tuple[Entry, ...]) -> Iterator[Entry]:
-    """What these still say about tools and files."""
+    """The entries that name tools or files, with only those actions."""
     for entry in entries:
         if kept := [p for p in entry.action if any(k.startswith(p.strip("*").split(":")[0]) for k in LOCAL)]:
             yield replace(entry, action=tuple(kept))
@@ -373,7 +375,7 @@ def _checked(policy: Policy) -> Policy:
     services = {name: completed(name, service, network.resolve) for name, service in policy.services.items()}
     check_together(services, policy.env.passed, policy.env.set)
     policy = replace(policy, network=network, services=services)
-    context = Context(services, network.mode == "proxy" and policy.filesystem.mode != "staged")
+    context = RuleContext(services, network.mode == "proxy" and policy.filesystem.mode != "staged")
     check_rules(policy.rules, context)
     # Switching the network off takes the services away, and must not make their deciders an error.
     offline = network.mode == "disabled" and network.mode_is_stated
@@ -383,19 +385,8 @@ def _checked(policy: Policy) -> Policy:
         return policy
     from fumehood.policy.ambiguities import ambiguities
 
-    return replace(
-        policy, notes=tuple(dict.fromkeys((*policy.notes, *ambiguities(policy.rules, policy.budgets))))
-    )
-
-
-def _home(value: object) -> str:
-    name = text(value)
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
-        raise PolicyError(
-            f"{shown(name)} is not a simple name",
-            'write a name such as "my-agent", not a path: a letter or digit, then up to 63 of those or ._-',
-        )
-    return name
+    notes = (*policy.notes, *ambiguities(policy.rules, policy.budgets))
+    return replace(policy, notes=tuple(dict.fromkeys(notes)))
 
 
 def _principal(value: object) -> str:
@@ -413,6 +404,11 @@ def _tool(value: object) -> str:
     return name
 
 
+_home = text_like(
+    r"[A-Za-z0-9][\w.-]{0,63}",
+    "{} is not a simple name",
+    'write a name such as "my-agent", not a path: a letter or digit, then up to 63 of those or ._-',
+)
 FORMAT = Table(
     Policy,
     {

@@ -10,13 +10,14 @@ from msgspec.structs import asdict, replace
 
 from fumehood.errors import PolicyError
 from fumehood.policy.protocols import DEFAULT, PROTOCOLS, AnyService
-from fumehood.policy.reader import MapOf, Tagged
-from fumehood.policy.services import COMMON_KEYS, Service, anchored, is_loopback, parse_url, service_name
+from fumehood.policy.reader import MapOf, Tagged, errors_at, text_like
+from fumehood.policy.services import COMMON_KEYS, Service, anchored, is_loopback, parse_url
 
 Draft = dict[str, Any]
 
 SERVICES = MapOf(
-    service_name, Tagged("protocol", {n: {**COMMON_KEYS, **p.keys} for n, p in PROTOCOLS.items()})
+    text_like(r"[a-z0-9][a-z0-9_-]{0,62}", "{} cannot name a service", "use up to 63 of a-z, 0-9, - and _"),
+    Tagged("protocol", {name: {**COMMON_KEYS, **one.keys} for name, one in PROTOCOLS.items()}),
 )
 
 
@@ -52,15 +53,13 @@ def from_draft(name: str, draft: Draft) -> AnyService:
 
 def completed(name: str, service: AnyService, resolve: Mapping[str, str]) -> AnyService:
     """Checks one service once all of its keys are known, and fills in its defaults."""
-    try:
+    with errors_at(f"services.{name}"):
         service = service.completed()
         if service.expose and not (service.secret or service.local_server):  # a local server exposes its URL
             raise PolicyError("expose is used, but there is no secret", 'add secret = { env = "NAME" }')
         for to in map(parse_url, service.secret_urls()):
             if not (to.tls or is_loopback(resolve.get(to.host, to.host))):
                 raise PolicyError(f"a secret would go to {to.host} unencrypted", "use https://")
-    except PolicyError as error:
-        raise PolicyError(f"services.{name}: {error.message}", error.remedy) from None
     return replace(service, name="" if service.url else name, expose=tuple(dict.fromkeys(service.expose)))
 
 

@@ -11,7 +11,18 @@ from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
 from fumehood.policy.kinds import Kind
-from fumehood.policy.reader import ListOf, Shape, Table, boolean, expected, path, shown, text, variable
+from fumehood.policy.reader import (
+    ListOf,
+    Shape,
+    Table,
+    boolean,
+    expected,
+    path,
+    shown,
+    text,
+    text_like,
+    variable,
+)
 from fumehood.policy.rule_types import Rule
 from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, join_host_port, split_host_port
 
@@ -61,17 +72,18 @@ class LocalServer(NamedTuple):
 class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
     """Each subclass describes one protocol, and its instances hold the settings of one service.
 
+    A field can be set only where COMMON_KEYS or the protocol's `keys` has it.
     Stages store these fields by name, and the policy's digest covers them, so they cannot be renamed.
     """
 
     kind: ClassVar[Kind]  # its name is the protocol's, and the subclass's tag
     keys: ClassVar[Mapping[str, Shape]] = {}  # of `[services.NAME]`, besides COMMON_KEYS
     secret_sources: ClassVar[tuple[str, ...]] = ()  # the keys of `secret` that no other protocol takes
-    internal_port: ClassVar[int] = 80  # with no URL
+    internal_port: ClassVar[int] = 80  # where the workload finds a service that has no URL
     internal_path: ClassVar[str] = ""
-    fixed_variables: ClassVar[tuple[str, ...]] = ()  # that hold stand-ins inside, in place of `expose`
-    broker_variables: ClassVar[tuple[str, ...]] = ()  # of the caller's that its broker reads, secrets aside
-    stored_keys: ClassVar[str] = "keys"  # what `key_stores` hold, for the user
+    fixed_variables: ClassVar[tuple[str, ...]] = ()  # always hold the stand-ins; `expose` does not apply
+    broker_variables: ClassVar[tuple[str, ...]] = ()  # the caller's non-secret variables that it reads
+    stored_keys: ClassVar[str] = "keys"  # what messages call the contents of `key_stores`
 
     url: str = ""  #: the server, with an optional base path
     secret: Secret | None = None  #: exactly one source of the credential
@@ -85,7 +97,7 @@ class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
     def protocol(self) -> str:
         return self.kind.name
 
-    # The code that serves it.
+    # The code that serves it. A subclass may state these as plain class attributes.
 
     @property
     def front_modules(self) -> tuple[str, ...]:
@@ -122,7 +134,7 @@ class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
 
     @property
     def domains(self) -> tuple[str, ...]:
-        """Those under which it may claim further hosts. The sandbox's CA can sign for these."""
+        """The domains in which it may claim further hosts. The sandbox's CA can sign for these."""
         return ()
 
     def claims(self, host: str, port: int | None = None) -> bool:
@@ -241,12 +253,6 @@ def anchored(secret: Secret | None, folder: str) -> Secret | None:
     return replace(secret, folder=secret.folder or anchor(folder, ""))
 
 
-def service_name(value: object) -> str:
-    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,62}", name := text(value)):
-        raise PolicyError(f"{shown(name)} cannot name a service", "use up to 63 of a-z, 0-9, - and _")
-    return name
-
-
 def plain_url(value: object) -> str:
     parse_url(url := text(value))
     return url
@@ -261,18 +267,6 @@ def command(value: object) -> tuple[str, ...]:
     return tuple(map(text, value))
 
 
-def secret_variable(value: object) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name := text(value)):
-        raise PolicyError("not a variable name", "give the variable's name, without $, and not its value")
-    return name
-
-
-def _profile(value: object) -> str:
-    if not re.fullmatch(r"[\w.@+=,:/-]{1,128}", name := text(value), re.ASCII):
-        raise PolicyError("not the name of a profile", 'write one such as "default"')
-    return name
-
-
 def _one_source(secret: Secret) -> None:
     if sum(map(bool, (secret.env, secret.file, secret.command, secret.oauth, secret.aws_profile))) != 1:
         remedy = 'write { env = "NAME" }, or file, command, oauth or aws_profile'
@@ -284,6 +278,10 @@ def _some_grant(oauth: OAuth) -> None:
         raise PolicyError("has nothing to get a token with", "add client_secret, refresh_token or both")
 
 
+secret_variable = text_like(
+    r"[A-Za-z_]\w{0,254}", "not a variable name", "give the variable's name, without $, and not its value"
+)
+_profile = text_like(r"[\w.@+=,:/-]{1,128}", "not the name of a profile", 'write one such as "default"')
 _SOURCES = {"env": secret_variable, "file": path, "command": command}
 _STORED = Table(Secret, _SOURCES, whole=_one_source)
 _OAUTH = Table(

@@ -5,10 +5,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from fumehood.authority.decider_client import DeciderClient, NoAnswerError
 from fumehood.authority.openfga.evaluator import CheckError, Fact, fault
 from fumehood.authority.openfga.files import load_graph
-from fumehood.authority.openfga.mapping import Mapped
-from fumehood.authority.remote import NoAnswerError, Remote
+from fumehood.authority.openfga.mapping import CheckMapping
 from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy.deciders import SLOT, Decider
@@ -19,9 +19,9 @@ from fumehood.policy.rule_types import Effect
 class OpenFga:
     """Asks the server, or with none the embedded evaluator."""
 
-    def __init__(self, decider: Decider, principal: str, remote: Remote | None) -> None:
+    def __init__(self, decider: Decider, principal: str, remote: DeciderClient | None) -> None:
         self.decider, self.principal, self.remote = decider, principal, remote
-        self.mapped = [Mapped(check) for check in decider.checks]
+        self.mapped = [CheckMapping(check) for check in decider.checks]
         if remote is None:
             self.graph = load_graph(*decider.files())
             for index, check in enumerate(decider.checks):
@@ -60,9 +60,8 @@ class OpenFga:
         question: dict[str, object] = {"tuple_key": fact._asdict()}
         if self.decider.model_id:
             question["authorization_model_id"] = self.decider.model_id
-        return (
-            self.remote.post(f"/stores/{self.decider.store}/check", question, deadline).get("allowed") is True
-        )
+        answer = self.remote.post(f"/stores/{self.decider.store}/check", question, deadline)
+        return answer.get("allowed") is True
 
     def close(self) -> None:
         if self.remote:

@@ -34,10 +34,6 @@ class InvalidCheckError(CheckError):
     """It is malformed, or names what the model lacks."""
 
 
-class InvalidTupleError(CheckError):
-    """The model does not permit a contextual tuple."""
-
-
 class TooComplexError(CheckError):
     """The limit on depth or work was reached."""
 
@@ -81,13 +77,10 @@ class Graph:
                 if relation:
                     self.usersets.setdefault(node, []).append((group, relation))
 
-    def check(self, question: Fact, contextual: Iterable[Fact] = ()) -> bool:
+    def check(self, question: Fact) -> bool:
         if why := fault(self.model, question, stored=False):
             raise InvalidCheckError(why)
-        for fact in (contextual := list(contextual)):
-            if why := fault(self.model, fact):
-                raise InvalidTupleError(why)
-        search = Search(self.model, (self, Graph(self.model, contextual)), question.user)
+        search = Traversal(self, question.user)
         try:
             answer = search.visit((question.object, question.relation), 0)
         except RecursionError:
@@ -97,11 +90,11 @@ class Graph:
         return answer is True
 
 
-class Search:
-    """One check."""
+class Traversal:
+    """The state of one check, as it walks the graph."""
 
-    def __init__(self, model: Model, graphs: tuple[Graph, ...], user: str) -> None:
-        self.model, self.graphs, self.user = model, graphs, user
+    def __init__(self, graph: Graph, user: str) -> None:
+        self.model, self.graph, self.user = graph.model, graph, user
         self.names = (user,) if "#" in user else (user, type_of(user) + ":*")
         self.known: dict[Node, bool] = {}
         self.open: dict[Node, bool] = {}  # those being worked out, and whether a cycle has led back to each
@@ -140,29 +133,25 @@ class Search:
         if rewrite.kind == "computed":
             return self.visit((node[0], rewrite.relation), depth)
         if rewrite.kind == "direct":
-            if any(name in graph.users.get(node, ()) for graph in self.graphs for name in self.names):
+            if any(name in self.graph.users.get(node, ()) for name in self.names):
                 return True
-            groups = (group for graph in self.graphs for group in graph.usersets.get(node, ()))
-            return _settle((self.visit(group, depth + 1) for group in groups), True)
+            return _combine((self.visit(one, depth + 1) for one in self.graph.usersets.get(node, ())), True)
         if rewrite.kind == "from":
-            return _settle(
-                (self.visit(parent, depth + 1) for parent in self._parents(node[0], rewrite)), True
-            )
+            return _combine((self.visit(one, depth + 1) for one in self._parents(node[0], rewrite)), True)
         answers = (self._evaluate(part, node, depth) for part in rewrite.parts)
         if rewrite.kind == "but not":
             answers = (not one if index and one is not None else one for index, one in enumerate(answers))
-        return _settle(answers, rewrite.kind == "or")
+        return _combine(answers, rewrite.kind == "or")
 
     def _parents(self, child: str, rewrite: Rewrite) -> Iterator[Node]:
-        for graph in self.graphs:
-            for parent in graph.users.get((child, rewrite.through), ()):
-                self._step()
-                if rewrite.relation in self.model[type_of(parent)]:
-                    yield parent, rewrite.relation
+        for parent in self.graph.users.get((child, rewrite.through), ()):
+            self._step()
+            if rewrite.relation in self.model[type_of(parent)]:
+                yield parent, rewrite.relation
 
 
-def _settle(answers: Iterable[bool | None], decisive: bool) -> bool | None:
-    """One True settles a union, and one False an intersection, whatever is in doubt."""
+def _combine(answers: Iterable[bool | None], decisive: bool) -> bool | None:
+    """One True decides a union, and one False an intersection, whatever is in doubt."""
     result: bool | None = not decisive
     for answer in answers:
         if answer is decisive:

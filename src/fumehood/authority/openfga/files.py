@@ -10,6 +10,7 @@ from typing import Any
 from fumehood.authority.openfga.evaluator import Fact, Graph, fault
 from fumehood.authority.openfga.language import LACKING, Model, parse_model
 from fumehood.errors import PolicyError
+from fumehood.policy.reader import errors_at
 
 MAX_FILE = 8 * 1024 * 1024
 MAX_NESTING = 8
@@ -17,13 +18,10 @@ SHAPE = "write a list of entries, each with just user, relation and object"
 
 
 def load_graph(model_file: str, tuples_file: str) -> Graph:
-    name = model_file
-    try:
-        model = parse_model(_read(name))
-        name = tuples_file
-        return Graph(model, parse_tuples(_read(name), os.path.splitext(name)[1].lower(), model))
-    except PolicyError as error:
-        raise PolicyError(f"{name!r}: {error.message}", error.remedy) from None
+    with errors_at(repr(model_file)):
+        model = parse_model(_read(model_file))
+    with errors_at(repr(tuples_file)):
+        return Graph(model, parse_tuples(_read(tuples_file), os.path.splitext(tuples_file)[1].lower(), model))
 
 
 def _read(name: str) -> str:

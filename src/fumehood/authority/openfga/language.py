@@ -122,7 +122,7 @@ def parse_model(source: str) -> Model:
             number = relation.line
             raise PolicyError("no tuple could ever grant this relation", "give it a way in, such as [user]")
     except PolicyError as error:
-        raise PolicyError(f"line {number}: {error.message}", error.remedy) from None
+        raise error.within(f"line {number}") from None
     return model
 
 

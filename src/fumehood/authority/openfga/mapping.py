@@ -16,8 +16,8 @@ MAX_OBJECTS = 32  # for one action under one entry
 MAX_OBJECT = 256  # bytes, as in OpenFGA
 
 
-class Mapped:
-    """One entry of `checks`. It covers every spelling of an action, and is filled only from a plain one."""
+class CheckMapping:
+    """One entry of `checks`. It covers every spelling of a path, and captures only from a plain one."""
 
     def __init__(self, check: RelationCheck) -> None:
         self.check = check
@@ -50,11 +50,11 @@ class Mapped:
             return {}
         start = [unquote(segment) for segment in action.resource.split("/")[: self.length]]
         # Any of these could make the server count the segments differently, and so reach another object.
-        shifty = any(not segment or re.search(r"[/\\%;\ufffd]", segment) for segment in start)
+        ambiguous = any(not segment or re.search(r"[/\\%;\ufffd]", segment) for segment in start)
         climbs = any(
             {".", ".."} & set(re.split(r"[/\\]", path)) for path in readings(action.resource, WorkLimit())
         )
-        if shifty or climbs or not self.start.matches("/".join(start).casefold()):
+        if ambiguous or climbs or not self.start.matches("/".join(start).casefold()):
             raise UnreadableError("the path can be read in several ways")
         return {name: start[at] for name, at in self.places.items()}
 
@@ -63,13 +63,8 @@ class Mapped:
             if type(value) not in (str, int):
                 raise UnreadableError(f"{slot} is missing, or is neither text nor a whole number")
             text = str(value)
-            # With several slots, a slash in one could pass for the slash between two.
-            if (
-                not text
-                or re.search(UNSAFE, text)
-                or not text.isprintable()
-                or ("/" in text and len(values) > 1)
-            ):
+            ambiguous = "/" in text and len(values) > 1  # it could pass for the slash between two slots
+            if not text or re.search(UNSAFE, text) or not text.isprintable() or ambiguous:
                 raise UnreadableError(f"{slot} cannot be part of an object's name")
         name = re.sub(SLOT, lambda slot: str(values[slot[1]]), self.check.object)
         if len(name.encode()) > MAX_OBJECT:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fumehood.errors import PolicyError
 from fumehood.policy.kinds import Kind
-from fumehood.policy.protocols.http import PLACEHOLDER, WEB_KEYS, HttpKind, WebSettings
+from fumehood.policy.protocols.http import FRONT, PLACEHOLDER, WEB_KEYS, HttpKind, WebSettings
 from fumehood.policy.reader import shown
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.services import matches_nothing
@@ -39,18 +39,9 @@ class GitKind(Kind):
 class GitSettings(WebSettings, frozen=True, tag="git"):
     kind = GitKind()
     keys = WEB_KEYS
-
-    @property
-    def front_modules(self) -> tuple[str, ...]:
-        return (*super().front_modules, "fumehood.protocols.git")
-
-    @property
-    def broker_class(self) -> str:
-        return "fumehood.broker.services.git:GitService"
-
-    @property
-    def port_group(self) -> str:
-        return HttpKind.name
+    front_modules = (FRONT, "fumehood.protocols.git")
+    broker_class = "fumehood.broker.services.git:GitService"
+    port_group = HttpKind.name
 
     def completed(self) -> Self:
         if self.secret and not (self.headers or self.query or self.basic):

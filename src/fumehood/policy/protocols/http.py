@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy.kinds import Kind, whole_service
-from fumehood.policy.reader import ListOf, MapOf, Shape, boolean, shown, text
+from fumehood.policy.reader import ListOf, MapOf, Shape, boolean, shown, text, text_like
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.services import Service, matches_nothing, plain_url
 from fumehood.protocols.methods import KNOWN_METHODS
 
+FRONT = "fumehood.front.http"
 PLACEHOLDER = "{secret}"
 MAX_TEMPLATE = 4096
 # The gateway writes these itself: they say where a request goes and where it ends.
@@ -38,18 +39,6 @@ def _header(value: object) -> str:
     return name
 
 
-def _parameter(value: object) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_.~$\[\]-]{1,128}", name := text(value)):
-        raise PolicyError("not a parameter name", 'write query = { api_key = "{secret}" }')
-    return name
-
-
-def _field(value: object) -> str:
-    if not re.fullmatch(r"[\w$@-]{1,128}", name := text(value), re.ASCII):
-        raise PolicyError(f"{shown(name)} is not a field's name", 'write one such as "token", with no path')
-    return name
-
-
 def _template(value: object) -> str:
     template = text(value)
     if not (template.isascii() and template.isprintable() and 0 < len(template.strip()) <= MAX_TEMPLATE):
@@ -65,6 +54,10 @@ def _basic(value: object) -> str:
     return template
 
 
+_parameter = text_like(
+    r"[\w.~$\[\]-]{1,128}", "not a parameter name", 'write query = { api_key = "{secret}" }'
+)
+_field = text_like(r"[\w$@-]{1,128}", "{} is not a field's name", 'write one such as "token", with no path')
 WEB_KEYS: dict[str, Shape] = {
     "url": plain_url,
     "headers": MapOf(_header, _template),
@@ -109,7 +102,7 @@ class OverHttp(Service, frozen=True):
 
     @property
     def front_modules(self) -> tuple[str, ...]:
-        return ("fumehood.front.http",)
+        return (FRONT,)
 
     @property
     def broker_modules(self) -> tuple[str, ...]:
@@ -133,7 +126,7 @@ class WebSettings(OverHttp, frozen=True):
 
     @property
     def hidden_fields(self) -> tuple[str, ...]:
-        """Of JSON responses."""
+        """The fields of JSON responses that arrive empty."""
         return GITHUB_FIELDS if self.endpoint.host == "api.github.com" else ()
 
     def completed(self) -> Self:
@@ -163,12 +156,9 @@ class WebSettings(OverHttp, frozen=True):
 class HttpSettings(WebSettings, frozen=True, tag="http"):
     kind = HttpKind()
     keys: ClassVar[Mapping[str, Shape]] = {**WEB_KEYS, **FILTER_KEYS, "hide_fields": ListOf(_field)}
+    broker_class = "fumehood.broker.services.http:HttpService"
 
     hide_fields: tuple[str, ...] = ()  #: JSON fields that arrive empty
-
-    @property
-    def broker_class(self) -> str:
-        return "fumehood.broker.services.http:HttpService"
 
     @property
     def hidden_fields(self) -> tuple[str, ...]:

@@ -37,9 +37,8 @@ class McpSettings(WebSettings, frozen=True, tag="mcp"):
     keys: ClassVar[Mapping[str, Shape]] = {**WEB_KEYS, **FILTER_KEYS, **LOCAL_KEYS}
     internal_path = "/mcp"
 
-    # As in LocalServer.
     command: tuple[str, ...] = ()  #: a local server to run, in place of `url`
-    folder: str = ""
+    folder: str = ""  # where the paths in `command` start
     sandbox: str | None = None  #: the local server's own policy file
     secret_env: str | None = None  #: the variable in which it gets the secret; default: `secret.env`
 
@@ -50,9 +49,8 @@ class McpSettings(WebSettings, frozen=True, tag="mcp"):
 
     @property
     def broker_class(self) -> str:
-        return "fumehood.broker.services.mcp." + (
-            "local:LocalService" if self.command else "service:McpService"
-        )
+        name = "local:LocalService" if self.command else "service:McpService"
+        return f"fumehood.broker.services.mcp.{name}"
 
     @property
     def local_server(self) -> LocalServer | None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from fumehood.errors import PolicyError
 from fumehood.policy.kinds import Kind
-from fumehood.policy.reader import Shape, shown, text
+from fumehood.policy.reader import Shape, as_list, shown, text
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.services import Service, matches_nothing
 
@@ -14,7 +14,7 @@ WITHOUT_ATTRIBUTES = {"postgres:ddl", "postgres:call", "postgres:admin"}
 
 
 def _search_path(value: object) -> tuple[str, ...]:
-    names = tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+    names = tuple(map(text, as_list(value)))
     plain = (re.fullmatch(r"(?!pg_)[A-Za-z_][A-Za-z0-9_-]{0,62}", name) for name in names)
     if not 0 < len(names) <= 16 or not all(plain):
         remedy = 'write ["app", "public"]; "$user" and the pg_ schemas cannot be listed'
@@ -43,16 +43,10 @@ class PostgresSettings(Service, frozen=True, tag="postgres"):
     kind = PostgresKind()
     keys: ClassVar[Mapping[str, Shape]] = {"search_path": _search_path}
     internal_port = 5432
+    front_modules = ("fumehood.front.postgres",)
+    broker_class = "fumehood.broker.services.postgres:PostgresService"
 
     search_path: tuple[str, ...] = ("public",)  #: the schemas of unqualified names
-
-    @property
-    def front_modules(self) -> tuple[str, ...]:
-        return ("fumehood.front.postgres",)
-
-    @property
-    def broker_class(self) -> str:
-        return "fumehood.broker.services.postgres:PostgresService"
 
     @property
     def broker_modules(self) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from fumehood.errors import PolicyError
 from fumehood.model import Action, Decision
 from fumehood.policy.kinds import Equivalent, Kind
-from fumehood.policy.protocols.http import OverHttp
-from fumehood.policy.reader import Shape, shown, text
+from fumehood.policy.protocols.http import FRONT, OverHttp
+from fumehood.policy.reader import Shape, text_like
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.services import Endpoint, Secret, matches_nothing, parse_url, plain_url
 
@@ -22,12 +22,7 @@ AWS_SECRETS = (
     *("AWS_CONTAINER_AUTHORIZATION_TOKEN", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
 )
 DOMAINS = ("amazonaws.com", "amazonaws.com.cn", "api.aws")
-
-
-def _region(value: object) -> str:
-    if not re.fullmatch(r"[a-z][a-z0-9-]{0,62}", name := text(value)):
-        raise PolicyError(f"{shown(name)} is not a region", 'write one such as "eu-west-1"')
-    return name
+_region = text_like(r"[a-z][a-z0-9-]{0,62}", "{} is not a region", 'write one such as "eu-west-1"')
 
 
 class AwsKind(Kind):
@@ -84,16 +79,10 @@ class AwsSettings(OverHttp, frozen=True, tag="aws"):
     fixed_variables = AWS_KEYS
     broker_variables = ("AWS_REGION", "AWS_DEFAULT_REGION")
     stored_keys = "AWS keys"
+    front_modules = (FRONT, "fumehood.protocols.aws")
+    broker_class = "fumehood.broker.services.aws.service:AwsService"
 
     region: str | None = None  #: the default region inside; default: yours, or "us-east-1"
-
-    @property
-    def front_modules(self) -> tuple[str, ...]:
-        return (*super().front_modules, "fumehood.protocols.aws")
-
-    @property
-    def broker_class(self) -> str:
-        return "fumehood.broker.services.aws.service:AwsService"
 
     @property
     def broker_modules(self) -> tuple[str, ...]:

@@ -125,7 +125,7 @@ def _host_prefixes(prefix: str) -> frozenset[str]:
 
 
 def preload() -> None:
-    """It blocks."""
+    """Fills the caches before a broker gives up its files. It blocks."""
     _listed()
     _templates()
 

@@ -23,7 +23,7 @@ class NoAnswerError(Exception):
     """The message is logged, so it holds nothing that the server sent."""
 
 
-class Remote:
+class DeciderClient:
     """Safe in several threads: a connection is either idle or held by one of them."""
 
     def __init__(self, url: str, token_env: str | None, resources: Resources, ca_file: str | None) -> None:
