@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the code: `make reference`.
+"""Writes docs/reference.md, or the file that is named, from the code: `make reference`.
 
 A policy key's meaning is the `#:` comment on its field, or on the line above. A final `; default: TEXT`
 states a default that is chosen later than the policy is read. Commands come from the argument parsers.
@@ -11,9 +11,11 @@ import inspect
 import json
 import pkgutil
 import re
+import sys
 import typing
 from functools import partial
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import msgspec
 
@@ -299,4 +301,7 @@ def page():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    # Fleet's signatures do not depend on Ray, which is optional and slow to load.
+    for module in ("ray", "ray.exceptions", "ray.util.scheduling_strategies"):
+        sys.modules[module] = MagicMock()
+    Path(sys.argv[1] if sys.argv[1:] else PAGE).write_text(page(), encoding="utf-8")

@@ -1,8 +1,9 @@
 """docs/reference.md is what the code generates, and leaves nothing out."""
 
-import importlib.util
 import re
 import runpy
+import subprocess
+import sys
 
 import msgspec
 import pytest
@@ -26,9 +27,9 @@ def section(heading):
     return re.search(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", PAGE, re.M | re.S)[1]
 
 
-def test_the_page_is_what_the_code_generates(generator, need):
-    need(importlib.util.find_spec("ray"), "the optional extras are not installed")
-    assert generator["page"]() == PAGE, "docs/reference.md is stale: run `make reference`"
+def test_the_page_is_what_the_code_generates(tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts/reference.py", tmp_path / "page.md"], check=True)
+    assert (tmp_path / "page.md").read_text() == PAGE, "docs/reference.md is stale: run `make reference`"
 
 
 def test_every_policy_key_is_listed_under_its_table():
