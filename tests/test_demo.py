@@ -38,7 +38,7 @@ def test_without_postgres_and_moto_it_says_how_to_get_them_and_runs_the_rest():
     script = (
         "from fumehood.apps.demo import servers, story\n"
         "servers.postgres_programs = servers.has_moto = lambda: None\n"
-        "assert story.tell()"
+        "assert story.run_demo()"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

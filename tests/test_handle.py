@@ -1,6 +1,7 @@
 """The interface beneath `Sandbox`, and the options that every `run` shares."""
 
 import asyncio
+import contextlib
 import inspect
 import pydoc
 
@@ -9,7 +10,7 @@ import pytest
 import fumehood
 from fumehood import AsyncSandbox, DeniedError, Policy, Pool, Sandbox, Store
 from fumehood.api.launching import LaunchSpec, launch
-from fumehood.api.options import NAMES
+from fumehood.api.options import RUN_OPTIONS
 
 RUNS = [fumehood.run, Sandbox.run, Sandbox.start, AsyncSandbox.run, Pool.run]
 
@@ -17,7 +18,7 @@ RUNS = [fumehood.run, Sandbox.run, Sandbox.start, AsyncSandbox.run, Pool.run]
 @pytest.mark.parametrize("function", RUNS, ids=lambda function: function.__qualname__)
 def test_every_option_shows_in_the_signature_and_in_help(function):
     parameters = inspect.signature(function).parameters
-    assert [parameters[name].default for name in NAMES] == [None] * 4
+    assert [parameters[name].default for name in RUN_OPTIONS] == [None] * 4
     assert "options" not in parameters
     assert "timeout: float | str | None = None" in pydoc.plain(pydoc.render_doc(function))
     assert f"def {function.__name__}(" in inspect.getsource(function)
@@ -57,3 +58,19 @@ def test_a_sandbox_takes_its_variables_from_the_specification():
         assert not handle.has_run
         assert Sandbox.from_handle(handle).run("echo $STEP").stdout == "given\n"
         assert handle.has_run
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_error_in_an_async_block_gives_background_work_no_time(fails, workspace):
+    busy = "import time\nend = time.time() + 2\nwhile time.time() < end: pass\nopen('done', 'w')"
+
+    async def block():
+        async with AsyncSandbox(None, workspace) as box:
+            await box.write_file("busy.py", busy)
+            await box.run("python3 busy.py >/dev/null 2>&1 &")
+            if fails:
+                raise KeyError
+
+    with contextlib.suppress(KeyError):
+        asyncio.run(block())
+    assert (workspace / "done").exists() != fails

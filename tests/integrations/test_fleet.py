@@ -126,9 +126,9 @@ def test_what_holds_only_on_one_machine_is_refused(policy, words):
 
 @pytest.fixture
 def node():
-    """A node's real agent in this process, with no Ray between."""
+    """A node's real actor in this process, with no Ray between."""
     from fumehood import Pool
-    from fumehood.fleet import agent, cluster, wire
+    from fumehood.fleet import actor, cluster, wire
 
     class Near(cluster.Node):
         def send(self, verb, *arguments):
@@ -138,7 +138,7 @@ def node():
             return wire.unpack(pending, kind)
 
     near = Near("near", "here", {})
-    near.actor = agent.Agent()
+    near.actor = actor.NodeActor()
     with near.actor.threads, Pool(size=0) as near.actor.pool:
         yield near
 

@@ -7,10 +7,12 @@ import pytest
 
 from fumehood.kernel import namespaces
 from fumehood.machine import diagnosis
-from fumehood.machine.diagnosis import APPARMOR, USERNS_CLONE, Facts, diagnose
+from fumehood.machine.diagnosis import APPARMOR, USERNS_CLONE, HostFacts, diagnose
 from fumehood.machine.features import host_features, try_layers
 
-HEALTHY = Facts(kernel="6.8.0-31-generic", machine="x86_64", interpreter="/opt/py/python3", landlock_abi=9)
+HEALTHY = HostFacts(
+    kernel="6.8.0-31-generic", machine="x86_64", interpreter="/opt/py/python3", landlock_abi=9
+)
 ALL_WORK = dict.fromkeys(["clone", "map_ids", "namespaces", "mount", "mount_proc", "seccomp", "watch"], 0)
 UBUNTU = {"sysctls": {APPARMOR: "1", USERNS_CLONE: "1"}}
 DOCKER = {**UBUNTU, "in_container": True, "under_seccomp": True, "proc_is_masked": True}

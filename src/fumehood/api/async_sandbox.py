@@ -19,7 +19,7 @@ from fumehood.policy import Policy
 
 
 class AsyncProcess:
-    """Mirrors `Process`."""
+    """A `Process` for asyncio, from `AsyncSandbox.start`."""
 
     def __init__(self, process: Process) -> None:
         self.id = process.id
@@ -32,6 +32,7 @@ class AsyncProcess:
         self._reads = 0
 
     async def wait(self, timeout: Duration | None = None) -> Result:
+        """Waits for the result. A timeout or a cancelled task leaves the command running."""
         async with asyncio.timeout(None if timeout is None else seconds(timeout)):
             while self._process._result is None:
                 await self._advance()
@@ -40,6 +41,7 @@ class AsyncProcess:
         return self._process._result
 
     async def stream(self) -> AsyncIterator[tuple[Stream, bytes]]:
+        """Yields ("stdout" or "stderr", bytes) as they come, until the command ends."""
         while True:
             finished = self._process._result is not None
             for chunk in self._process._take_chunks():
@@ -49,12 +51,14 @@ class AsyncProcess:
             await self._advance()
 
     def poll(self) -> Result | None:
+        """Returns the result, or None while the command runs."""
         if self._turn.locked():
             return self._process._result
         self._reads += 1
         return self._process.poll()
 
     async def cancel(self) -> Result:
+        """Kills the command and all that it started, and returns its result."""
         self._process.kill()
         return await self.wait()
 
@@ -101,7 +105,7 @@ def on_this_loop(on_ask: OnAsk, asking: set[Future[Verdict]]) -> OnAsk:
 
 
 class AsyncSandbox:
-    """Mirrors `Sandbox`. It starts on `async with`."""
+    """A `Sandbox` for asyncio, with the same arguments. It starts on `async with`."""
 
     def __init__(
         self,
@@ -118,6 +122,7 @@ class AsyncSandbox:
 
     @classmethod
     def from_handle(cls, handle: Handle) -> Self:
+        """For Fumehood's own front ends, like `Sandbox.from_handle`."""
         box = cls()
         box._make = lambda on_ask: Sandbox.from_handle(handle)
         return box
@@ -130,10 +135,12 @@ class AsyncSandbox:
 
     @property
     def id(self) -> str:
+        """The sandbox's ID."""
         return self._box.id
 
     @property
     def workspace(self) -> str:
+        """Where commands start, as a path inside."""
         return self._box.workspace
 
     async def __aenter__(self) -> Self:
@@ -142,10 +149,15 @@ class AsyncSandbox:
         self._started = await asyncio.to_thread(self._make, on_ask)
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, error: object = None, *_: object) -> None:
+        try:
+            if error is not None:
+                await asyncio.shield(asyncio.to_thread(self._box.handle.close, at_once=True))
+        finally:
+            await self.close()
 
     async def close(self) -> None:
+        """Ends the sandbox. Returns when every process is gone and the log is sealed."""
         try:
             if self._started:
                 await asyncio.shield(asyncio.to_thread(self._started.close))
@@ -155,11 +167,11 @@ class AsyncSandbox:
 
     @takes_run_options
     async def run(self, command: Command, **options: Unpack[RunOptions]) -> Result:
-        """Cancelling the task kills the command."""
+        """Runs a command to its end. Cancelling the task kills the command."""
         return await await_or_kill(self._box.handle.execute(command, options))
 
     async def start(self, command: Command, **options: Any) -> AsyncProcess:
-        """Cancelling the task before this returns kills the command, as nobody would hold it."""
+        """Starts a command as `Sandbox.start` does. Cancelling the task meanwhile kills the command."""
 
         def kill(started: asyncio.Future[Process]) -> None:
             with contextlib.suppress(FumehoodError, asyncio.CancelledError):
@@ -173,16 +185,21 @@ class AsyncSandbox:
             raise
 
     async def read_file(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
+        """Reads a file with a command's rights, as `Sandbox.read_file` does."""
         return await asyncio.to_thread(self._box.read_file, path, offset=offset, size=size)
 
     async def write_file(self, path: Path, content: str | bytes) -> None:
+        """Writes a file with a command's rights, and makes the folders on the way to it."""
         await asyncio.to_thread(self._box.write_file, path, content)
 
     async def attest(self) -> dict[str, Any]:
+        """Returns the confinement that was read back from the kernel before the first command."""
         return self._box.attest()
 
     async def update_rules(self, policy: Policy | Path) -> None:
+        """Replaces the rules and the allow-list in one step, as `Sandbox.update_rules` does."""
         await asyncio.to_thread(self._box.update_rules, policy)
 
     async def events(self) -> list[Event]:
+        """Returns the events of the audit log so far."""
         return await asyncio.to_thread(self._box.events)

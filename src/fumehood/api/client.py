@@ -19,7 +19,6 @@ from fumehood.ipc.spawn import forked_supervisor, spawn_python, supervisor_envir
 MAX_IDLE_CONNECTIONS = 4
 GONE = "the supervisor has ended, and its sandboxes with it"
 DYING_SECONDS = 5  # the wait for a killed supervisor's last socket to close
-encode = msgspec.msgpack.encode
 
 
 def gone() -> SetupError:
@@ -28,6 +27,7 @@ def gone() -> SetupError:
 
 @contextlib.contextmanager
 def opening(what: str) -> Iterator[None]:
+    """Turns running out of descriptors into an error with a remedy."""
     try:
         yield
     except OSError as error:
@@ -46,7 +46,7 @@ class Connection:
 
     def send(self, request: messages.Message, fds: Sequence[int] = ()) -> None:
         try:
-            payload = encode(request)
+            payload = msgspec.msgpack.encode(request)
         except UnicodeEncodeError:
             raise PolicyError("a path or label is not valid UTF-8", remedy="rename it") from None
         if len(payload) > wire.MAX_PAYLOAD // 2:  # init's copy of it may be larger
@@ -59,6 +59,11 @@ class Connection:
             if isinstance(error, ConnectionError) and not isinstance(request, messages.Control):
                 self.receive()  # raises: why the supervisor refused this connection, or that it has ended
             raise gone() from None
+
+    def is_readable(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self.sock, select.POLLIN)
+        return bool(poll.poll(min(seconds, 3600) * 1000))
 
     def fill(self) -> None:
         try:
@@ -136,9 +141,7 @@ class Link:
     def has_ended(self, error: SetupError) -> bool:
         """Whether a request failed because the supervisor has ended."""
         if error.message == GONE:
-            poll = select.poll()
-            poll.register(self.lifeline.sock, select.POLLIN)
-            poll.poll(DYING_SECONDS * 1000)
+            self.lifeline.is_readable(DYING_SECONDS)
         return not self.alive()
 
     def alive(self) -> bool:
@@ -148,10 +151,8 @@ class Link:
             return True
         except OSError:
             pass
-        try:  # noqa: SIM105
+        with contextlib.suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
-        except ChildProcessError:
-            pass
         return False
 
 

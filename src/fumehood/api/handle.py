@@ -14,7 +14,7 @@ from typing import Any, Self, TypedDict, Unpack
 import msgspec
 
 from fumehood.api import client
-from fumehood.api.hints.context import Context
+from fumehood.api.hints.context import HintContext
 from fumehood.api.options import RunOptions, as_options
 from fumehood.api.parameters import Command, Path, as_argv, encode
 from fumehood.api.process import Process, pipe_holding
@@ -44,7 +44,7 @@ class Handle:
         self,
         link: client.Link,
         id: str,
-        context: Context,
+        context: HintContext,
         kernel_state: msgspec.Raw,
         *,
         servers: Mapping[str, "Handle"],

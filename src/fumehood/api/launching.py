@@ -11,7 +11,7 @@ import msgspec
 
 from fumehood.api import client
 from fumehood.api.handle import Handle, close_quietly
-from fumehood.api.hints.context import Context
+from fumehood.api.hints.context import HintContext
 from fumehood.api.parameters import Path, as_argv, as_labels, encode
 from fumehood.errors import DescriptorError, FumehoodError, SetupError
 from fumehood.evidence.state import state_folder
@@ -87,7 +87,7 @@ class Launch:
             handle = Handle(
                 link,
                 self.id,
-                Context(proceed.plan, spec.policy, self.state, spec.environ, blind=spec.has_blind_hints),
+                HintContext(proceed.plan, spec.policy, self.state, spec.environ, blind=spec.has_blind_hints),
                 kernel_state,
                 servers=self.servers,
                 stop_answering=stop_answering,

@@ -24,7 +24,7 @@ class Logs:
         self.home = state_folder(home)
 
     def list(self) -> builtins.list[Summary]:
-        """Every sandbox, the latest to start first."""
+        """Returns a summary of every sandbox, the newest first."""
         found = []
         for sandbox_id in self._logs():
             row = summary.blank(sandbox_id, log_path(self.home, sandbox_id))
@@ -39,7 +39,7 @@ class Logs:
         return sorted(found, key=lambda row: row["started"] or "", reverse=True)
 
     def show(self, id: str) -> Summary:
-        """One sandbox with its commands, or one command."""
+        """Returns the details of one sandbox with its commands, or of one command."""
         sandbox_id, execution_id = self._resolve(id)
         with self._open(sandbox_id) as file:
             row = summary.blank(sandbox_id, file.name) | summary.glance(file)
@@ -52,11 +52,11 @@ class Logs:
             return {"id": execution_id, "sandbox_id": sandbox_id, **command, "audit_log": file.name}
 
     def audit_log(self, id: str) -> str:
-        """The path of the sandbox's log."""
+        """Returns the path of the sandbox's log."""
         return log_path(self.home, self._resolve(id)[0])
 
     def events(self, id: str) -> builtins.list[Event]:
-        """The sandbox's events so far."""
+        """Returns the events of the sandbox's log so far."""
         found = []
         with self._open(self._resolve(id)[0]) as file:
             running = is_running(file)

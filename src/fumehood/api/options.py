@@ -14,18 +14,18 @@ CO_COROUTINE = 0x80
 class RunOptions(TypedDict, total=False):
     """Each is None by default."""
 
-    timeout: Duration | None
+    timeout: Duration | None  # replaces the policy's
     input: str | bytes | None
-    env: Mapping[str, str] | None
-    cwd: Path | None
+    env: Mapping[str, str] | None  # added for this command only
+    cwd: Path | None  # inside, from the workspace
 
 
-NAMES = tuple(RunOptions.__annotations__)
+RUN_OPTIONS = tuple(RunOptions.__annotations__)
 
 
 def as_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Every option, checked, as data that can be sent to another process."""
-    timeout, input, env, cwd = map(options.get, NAMES)
+    timeout, input, env, cwd = map(options.get, RUN_OPTIONS)
     return {
         "timeout": None if timeout is None else parse_duration(timeout),
         "input": None if input is None else as_bytes(input, "input"),
@@ -40,7 +40,7 @@ def takes_run_options(function: Function) -> Function:
     An unknown keyword is a TypeError, and `help` and `inspect.signature` list each option.
     """
     code = function.__code__
-    known = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *NAMES}
+    known = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *RUN_OPTIONS}
 
     def checked(*args: Any, **keywords: Any) -> Any:
         if unknown := keywords.keys() - known:

@@ -72,12 +72,12 @@ def as_bytes(content: str | bytes, what: str) -> bytes:
 
 
 def check_span(offset: int, size: int | None) -> None:
-    whole(offset, "offset", 0, MAX_OFFSET)
+    whole_number(offset, "offset", 0, MAX_OFFSET)
     if size is not None:
-        whole(size, "size", 0, MAX_READ)
+        whole_number(size, "size", 0, MAX_READ)
 
 
-def whole(number: int, name: str, least: int, most: int) -> int:
+def whole_number(number: int, name: str, least: int, most: int) -> int:
     if type(number) is not int or not least <= number <= most:
         raise PolicyError(f"{name} cannot be {number!r}", f"pass a whole number from {least} to {most}")
     return number

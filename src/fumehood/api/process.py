@@ -16,8 +16,8 @@ from typing import Any, BinaryIO, Literal
 import msgspec
 
 from fumehood.api.client import Link
-from fumehood.api.hints.context import Context, Excerpt
-from fumehood.api.hints.trigger import hints_for
+from fumehood.api.hints.context import Excerpt, HintContext
+from fumehood.api.hints.signs import has_signs
 from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.ipc import messages
 from fumehood.model import Result
@@ -30,14 +30,14 @@ READ_LOCK_SECONDS = 0.05  # then a thread that waits for the reading one checks 
 
 
 class Process:
-    """Made by `Sandbox.start`. It runs on whether or not anyone waits, and any thread may use it."""
+    """A command from `Sandbox.start`. It runs whether or not anyone waits, and any thread may use it."""
 
     def __init__(
         self,
         owner: object,
         link: Link,
         request: messages.Execute,
-        context: Context,
+        context: HintContext,
         stdin: int | None,
         pipes: Sequence[int],
         output: int | None,
@@ -67,7 +67,7 @@ class Process:
             self._advance(None)
 
     def wait(self, timeout: float | str | None = None) -> Result:
-        """Raises TimeoutError if the command is still running after `timeout`, and leaves it running."""
+        """Waits for the result, or raises TimeoutError after `timeout` and leaves the command running."""
         deadline = None if timeout is None else time.monotonic() + seconds(timeout)
         while self._result is None:
             left = None if deadline is None else max(deadline - time.monotonic(), 0)
@@ -79,7 +79,7 @@ class Process:
         return self._result
 
     def poll(self) -> Result | None:
-        """The result, or None while the command runs."""
+        """Returns the result, or None while the command runs."""
         for _ in range(1024):  # bounded, as the command may write without end
             if self._result or not self._advance(0):
                 break
@@ -95,12 +95,12 @@ class Process:
             self._advance(None, streaming=True)
 
     def cancel(self) -> Result:
-        """Kills the command and all that it started."""
+        """Kills the command and all that it started, and returns its result."""
         self.kill()
         return self.wait()
 
     def kill(self) -> None:
-        """`cancel`, without waiting for the result."""
+        """Does what `cancel` does, without waiting for the result."""
         self._control("cancel")
 
     def send_signal(self, number: int) -> None:
@@ -117,6 +117,7 @@ class Process:
         self._control("close", numbers[name])
 
     def resize(self, rows: int, columns: int) -> None:
+        """Sets the size of the command's terminal."""
         size = pack_window((rows, columns))
         if self._request.window and self.stdin and not self.stdin.closed:
             fcntl.ioctl(self.stdin, TIOCSWINSZ, size)
@@ -160,11 +161,8 @@ class Process:
                 raise self._error
             if self._result or (streaming and self._streamed < len(self._chunks)):  # another thread read it
                 return True
-            if timeout is not None:
-                poll = select.poll()
-                poll.register(self._connection.sock, select.POLLIN)
-                if not poll.poll(min(timeout, 3600) * 1000):
-                    return False
+            if timeout is not None and not self._connection.is_readable(timeout):
+                return False
             self._connection.fill()
             while self._result is None and (answer := self._connection.pop()):
                 self._accept(*answer)
@@ -194,9 +192,8 @@ class Process:
                 self.stdin = TerminalInput(fds[0], "wb")
         elif isinstance(answer, messages.Finished):
             result = answer.result
-            if self._output and result.exit_code:
-                self._excerpt.add_file(1, *self._output)
-            result.warnings.extend(hints_for(self._context, result, self._request, self._excerpt))
+            if result.status in ("exited", "signaled"):
+                self._add_hints(result)
             if self._chunks and self._request.capture:
                 out, err = (
                     b"".join(data for name, data in self._chunks if name == n) for n in NAMES.values()
@@ -205,6 +202,18 @@ class Process:
             with self._sending:
                 self._result = result
             self._link.give_back(self._connection)
+
+    def _add_hints(self, result: Result) -> None:
+        context, excerpt = self._context, self._excerpt
+        if self._output and result.exit_code:
+            excerpt.add_file(1, *self._output)
+        if result.exit_code or has_signs(
+            self._request.argv, excerpt.of(1) + excerpt.of(2), context.environ, context.plan.env
+        ):
+            with contextlib.suppress(Exception):  # a fault in the search must not cost the caller its result
+                from fumehood.api.hints.search import search
+
+                result.warnings.extend(search(context, result, self._request, excerpt))
 
 
 class TerminalInput(io.FileIO):
@@ -247,13 +256,9 @@ def pipe_holding(data: bytes) -> int:
 
     def write_rest(rest: memoryview) -> None:
         os.set_blocking(ours, True)
-        try:
-            while rest:
-                rest = rest[os.write(ours, rest) :]
-        except BrokenPipeError:
-            pass  # the command did not want it all
-        finally:
-            os.close(ours)
+        with contextlib.suppress(BrokenPipeError), open(ours, "wb", buffering=0) as pipe:
+            while rest:  # until the command closes its input
+                rest = rest[pipe.write(rest) :]
 
     os.set_blocking(ours, False)
     if rest := memoryview(data)[os.write(ours, data) :]:

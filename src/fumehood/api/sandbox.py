@@ -22,7 +22,10 @@ MAX_UNSIZED = 1 << 20  # read by default of a file that claims to be empty, as t
 
 
 class Sandbox:
-    """A confined place to run commands. Its files and background processes last until it is closed."""
+    """A confined place to run commands. Its files and background processes last until it is closed.
+
+    `labels` go into the audit log, `events` is a file that gets a copy of it, and `on_ask` answers approvals.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Sandbox:
         self.close()  # which a subclass may extend
 
     def close(self) -> None:
-        """Returns when every process is gone and the log is sealed."""
+        """Ends the sandbox. Returns when every process is gone and the log is sealed."""
         self.handle.close()
 
     @takes_run_options
@@ -77,7 +80,7 @@ class Sandbox:
         last: bool = False,
         **options: Unpack[RunOptions],
     ) -> Process:
-        """Starts a command and returns at once.
+        """Starts a command, and returns its `Process` at once.
 
         `stdin` opens `Process.stdin`. `terminal` is the rows and columns of a private terminal to run on.
         Without `capture`, output is only streamed: all of it, at the reader's pace. With `last`, the
@@ -104,7 +107,7 @@ class Sandbox:
     def read_file(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
         """Reads a file as a command would see it: from `offset` to its end, or at most `size` bytes.
 
-        A relative path starts at the workspace, and `~/` at the sandbox's home.
+        A relative path starts at the workspace, and `~/` at the sandbox's home. One call reads up to 1 GiB.
         """
         check_span(offset, size)
         fd = self.handle.open_file(path, writing=False)
@@ -126,18 +129,18 @@ class Sandbox:
             raise file_error(path, error.errno or errno.EIO) from None
 
     def attest(self) -> dict[str, Any]:
-        """The state that was read back from the kernel before the first command."""
+        """Returns the confinement that was read back from the kernel before the first command."""
         return self.handle.attest()
 
     def update_rules(self, policy: Policy | Path) -> None:
         """Replaces the rules and the allow-list in one step, and closes what they no longer allow.
 
-        If the new policy is wrong, the old rules stay.
+        The policy's other keys must be left out or unchanged. After an error, the old rules stay.
         """
         self.handle.update_rules(as_policy(policy))
 
     def events(self) -> list[Event]:
-        """The audit log so far."""
+        """Returns the events of the audit log so far."""
         return self.handle.events()
 
 

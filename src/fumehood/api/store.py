@@ -21,10 +21,13 @@ if TYPE_CHECKING:
 
 
 class Store(Logs):
-    """An ID is a sandbox's (`sb_`) or a command's (`ex_`), a unique prefix of one, or `last`."""
+    """Your running and finished sandboxes on this machine, with their logs, changes and approvals.
+
+    An ID is a sandbox's (`sb_`) or a command's (`ex_`), a unique prefix of one, or `last`.
+    """
 
     def attest(self, id: str) -> dict[str, Any]:
-        """How the sandbox was confined: an in-toto statement in a DSSE envelope, signed by this machine."""
+        """Returns how the sandbox was confined, as a signed in-toto statement in a DSSE envelope."""
         from fumehood.evidence import attestation
 
         return attestation.attest(self.home, self._resolve(id)[0])
@@ -48,7 +51,7 @@ class Store(Logs):
         return {"id": target, "sandbox_id": sandbox_id, "was_running": asked}
 
     def prune(self, older_than: float | str | None = None) -> builtins.list[str]:
-        """Removes logs by their own `keep`, or all that ended longer ago than `older_than`. Gives the IDs."""
+        """Removes the logs that are past their `keep`, or past `older_than`, and returns their IDs."""
         if older_than is not None:
             from fumehood.policy.units import parse_duration
 
@@ -62,7 +65,7 @@ class Store(Logs):
                 space.remove_unused(self.home)
 
     def diff(self, id: str, *, ignored: bool = False) -> dict[str, Any]:
-        """What a run changed, or has staged: the `patch`, `changes` and `summary`.
+        """Returns what a run changed or staged: the `patch` (bytes), `changes` and `summary`.
 
         With `ignored`, files that git ignores are shown like the rest.
         """
@@ -77,7 +80,7 @@ class Store(Logs):
         *,
         confirm: Callable[[dict[str, Any]], object] | None = None,
     ) -> dict[str, Any]:
-        """Takes back what a run changed, or only at `paths`, or raises and changes nothing.
+        """Takes back all that a run changed, or only `paths`. If it raises, nothing has changed.
 
         `confirm` is shown the result beforehand, and can decline by returning a false value.
         """
@@ -86,7 +89,7 @@ class Store(Logs):
         return undo.undo(self.home, id, paths, confirm)
 
     def apply(self, id: str, on_ask: "OnAsk | None" = None, paths: "Paths | None" = None) -> dict[str, Any]:
-        """Applies every staged change, or those at `paths`, or raises and applies none."""
+        """Applies all staged changes, or those at `paths`. If it raises, none was applied."""
         from fumehood.api import staged
 
         return staged.apply(self.home, id, on_ask, paths=paths)
@@ -98,17 +101,17 @@ class Store(Logs):
         return staged.discard(self.home, id)
 
     def approvals(self) -> "builtins.list[Request]":
-        """The calls that wait for an answer, the oldest first."""
+        """Returns the calls that wait for an answer, the oldest first."""
         from fumehood.authority import pending
 
         return pending.waiting(self.home)
 
     def approve(self, id: str, reason: str = "") -> "Request":
-        """Lets one waiting call go ahead, and gives it. Raises if another answer came first."""
+        """Lets one waiting call go ahead, and returns it. Raises if another answer came first."""
         return self._answer(id, True, reason)
 
     def deny(self, id: str, reason: str = "") -> "Request":
-        """Refuses one waiting call, and gives it. Raises if another answer came first."""
+        """Refuses one waiting call, and returns it. Raises if another answer came first."""
         return self._answer(id, False, reason)
 
     def _answer(self, id: str, approved: bool, reason: str) -> "Request":

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 
-from fumehood.apps.demo.story import tell
+from fumehood.apps.demo.story import run_demo
 from fumehood.cli.output import say
 from fumehood.errors import SetupError
 
@@ -18,7 +18,7 @@ def demo(args: argparse.Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the servers are stopped then too
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        if tell():
+        if run_demo():
             return 0
     except subprocess.CalledProcessError as error:
         message = f"the demo could not run {error.cmd[0]}: {error.stderr.strip()}"

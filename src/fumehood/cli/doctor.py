@@ -5,12 +5,12 @@ import argparse
 import fumehood
 from fumehood.cli.output import encodable, print_json, table
 from fumehood.errors import FumehoodError, SetupError
-from fumehood.machine.features import host_features
+from fumehood.machine.features import NETWORK_PARTS, host_features
 from fumehood.model import plain
 
 HOST_CHECKS = ("architecture", "namespaces", "mounts", "seccomp", "landlock", "limits", "watch")
-NETWORK_CHECKS = ("network.nftables", "network.ipv6")
 LAUNCH_TIMEOUT = 30  # seconds
+LANDLOCK_WORKS = "the weaker `--isolation landlock` works here; `fumehood capabilities` says how weak"
 
 
 def capabilities_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,30 +33,22 @@ def doctor(args: argparse.Namespace) -> int:
     features = [
         row
         for row in host_features()
-        if row["feature"].partition(".")[0] in HOST_CHECKS or row["feature"] in NETWORK_CHECKS
+        if row["feature"].partition(".")[0] in HOST_CHECKS or row["feature"] in NETWORK_PARTS
     ]
     launch = _launch()
     worked = launch[0]["status"] == "ok"
     if not worked and any(r["status"] == "unsupported" and r["feature"] == "mounts" for r in features):
-        launch.append(_launch_without_namespaces())
+        launch.append(weaker := _launch("landlock")[0] | {"check": "launch.landlock"})
+        if weaker["status"] == "ok":
+            weaker["reason"] = LANDLOCK_WORKS
     words = {"supported": "ok", "experimental": "ok", "unsupported": "missing"}
-    checks = [
-        _check(r["feature"], words[r["status"]], r["reason"], r.get("remedy")) for r in features
-    ] + launch
+    checks = [_check(r["feature"], words[r["status"]], r["reason"], r.get("remedy")) for r in features]
+    checks += launch
     if args.json:
         print_json({"schema": 1, "ok": worked, "checks": [encodable(check) for check in checks]})
     else:
         _print(checks)
     return 0 if worked else 1
-
-
-def _launch_without_namespaces() -> dict[str, str]:
-    tried = _launch("landlock")[0] | {"check": "launch.landlock"}
-    if tried["status"] == "ok":
-        tried["reason"] = (
-            "the weaker `--isolation landlock` works here; `fumehood capabilities` says how weak"
-        )
-    return tried
 
 
 def _launch(isolation: str = "namespaces") -> list[dict[str, str]]:

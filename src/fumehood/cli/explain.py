@@ -42,7 +42,7 @@ DEFENCES = ("untrusted", "screen", "block_secrets")
 
 def explain_arguments(parser: argparse.ArgumentParser) -> None:
     add_policy_options(parser)
-    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    parser.add_argument("--json", action="store_true", help="print the plan as one JSON object")
     # So that `run` can be changed to `explain` in any command line.
     parser.add_argument("--tty", "--no-tty", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--label", "--events", help=argparse.SUPPRESS)
@@ -107,7 +107,7 @@ def explain(args: argparse.Namespace) -> int:
         [(n, format_limit(n, limit.value), limit.mechanism) for n, limit in limits.items()],
     )
     _print_network(policy)
-    _print_business(policy)
+    _print_controls(policy)
     for note in plan.notes:
         print(f"\nNote: {plain(note)}")
     return 0
@@ -116,9 +116,8 @@ def explain(args: argparse.Namespace) -> int:
 def _why_no_checkpoint(policy: Policy, plan: Plan) -> str | None:
     if not scope_of(plan, state_folder()):
         return "the run cannot change the workspace"
-    return (
-        "it is switched off, so the run cannot be undone" if policy.filesystem.checkpoint is False else None
-    )
+    is_off = policy.filesystem.checkpoint is False
+    return "it is switched off, so the run cannot be undone" if is_off else None
 
 
 def _source(secret: Secret | None) -> str | None:
@@ -160,13 +159,15 @@ def _print_network(policy: Policy) -> None:
         tests = [f"when {', '.join(rule.when)}"] if rule.when else []
         tests += [] if rule.only is None else [f"only {', '.join(rule.only) or 'no fields'}"]
         tests += [f"during {rule.during}"] if rule.during else []
-        resources = " ".join(rule.resource or ["**"])
-        rules.append(
-            (rule_name(rule, index), rule.effect, " ".join(rule.action), resources, "; ".join(tests))
-        )
+        rules.append((rule_name(rule, index), rule.effect, *_scope(rule), "; ".join(tests)))
     _section(("HOST", "ACCESS"), hosts)
     _section(("SERVICE", "PROTOCOL", "URL", "SECRET", "ADDS", "STAND-IN"), services)
     _section(("RULE", "EFFECT", "ACTION", "RESOURCE", "CONDITIONS"), rules)
+
+
+def _scope(entry: Any) -> tuple[str, str]:
+    """The actions and the resources of a rule, a budget or a decider."""
+    return " ".join(entry.action), " ".join(entry.resource or ["**"])
 
 
 def _notifier(policy: Policy) -> str | None:
@@ -174,18 +175,17 @@ def _notifier(policy: Policy) -> str | None:
     return next(iter(policy.approvals.notify), None)
 
 
-def _print_business(policy: Policy) -> None:
+def _print_controls(policy: Policy) -> None:
+    """What decides besides the rules: budgets, deciders, injection defences and approvals."""
     budgets = []
     for budget in policy.budgets:
         most = f"{budget.max} {' + '.join(budget.sum) or 'calls'}"
         most += f" in {format_duration(budget.window)}" if budget.window else ""
-        covered = " ".join(budget.resource or ["**"]) + (
-            f" when {', '.join(budget.when)}" * bool(budget.when)
-        )
-        budgets.append((budget.name, most, budget.scope, " ".join(budget.action), covered))
+        actions, covered = _scope(budget)
+        covered += f" when {', '.join(budget.when)}" if budget.when else ""
+        budgets.append((budget.name, most, budget.scope, actions, covered))
     deciders = [
-        (decider_name(d, i), d.engine, d.url or d.model, " ".join(d.action), " ".join(d.resource or ["**"]))
-        for i, d in enumerate(policy.deciders)
+        (decider_name(d, i), d.engine, d.url or d.model, *_scope(d)) for i, d in enumerate(policy.deciders)
     ]
     defences = [(f"tool {pattern}", "untrusted") for pattern in policy.tools.untrusted]
     for name, service in policy.services.items():

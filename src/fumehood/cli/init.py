@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import sys
 
 from fumehood.cli.output import say
@@ -61,34 +62,22 @@ keep = "30d"                  # or "always", "failures", "never"
 
 
 def init_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file",
-        nargs="?",
-        metavar="FILE",
-        help="where to write the policy (default: fumehood.toml; - for standard output)",
-    )
-    parser.add_argument(
-        "--from-srt", metavar="SETTINGS", help="convert srt's settings; by default to standard output"
-    )
+    add = parser.add_argument
+    add("file", nargs="?", metavar="FILE", help="where to write (default: fumehood.toml); - prints it")
+    add("--from-srt", metavar="SETTINGS", help="convert srt's settings; by default to standard output")
 
 
 def init(args: argparse.Namespace) -> int:
-    import shlex
-
     converting = args.from_srt is not None
     path: str = args.file if args.file is not None else "-" if converting else "fumehood.toml"
-    text = (
-        _converted(args.from_srt, is_printed=path != "-" or not sys.stdout.isatty())
-        if converting
-        else STARTER
-    )
+    is_on_screen = path == "-" and sys.stdout.isatty()
+    text = _converted(args.from_srt, is_on_screen) if converting else STARTER
     if path == "-":
         sys.stdout.write(text)
         return 0
     if path.lower().endswith(".json"):
-        raise PolicyError(
-            f"{path}: the policy is written as TOML, not JSON", "give a name that ends in .toml"
-        )
+        remedy = "give a name that ends in .toml"
+        raise PolicyError(f"{path}: the policy is written as TOML, not JSON", remedy)
     _create(path, text)
     policy = shlex.quote(f"./{path}" if path.startswith("-") else path)
     say(f"wrote {path}; it applies only when named, by --policy or FUMEHOOD_POLICY")
@@ -97,16 +86,14 @@ def init(args: argparse.Namespace) -> int:
     return 0
 
 
-def _converted(source: str, is_printed: bool) -> str:
+def _converted(source: str, is_on_screen: bool) -> str:
     from fumehood.apps.adopt.srt import convert, differences
     from fumehood.apps.adopt.srt_settings import Settings
     from fumehood.evidence.state import state_folder
 
     settings = Settings.load(source)
     text = convert(settings, ".", state_folder())
-    for heading, notes in (
-        differences(settings) if is_printed else ()
-    ):  # on a terminal, the policy's comment shows it
+    for heading, notes in () if is_on_screen else differences(settings):  # the policy's comment has them too
         say(f"{heading}:")
         for note in notes:
             say(f"  {note}")

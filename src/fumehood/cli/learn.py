@@ -11,43 +11,34 @@ from msgspec.structs import replace
 from fumehood.api.handle import Handle
 from fumehood.api.launching import launch
 from fumehood.apps.adopt.learn import Proposal
+from fumehood.cli import run
 from fumehood.cli.options import policy_from
 from fumehood.cli.output import print_json, say
-from fumehood.cli.relay import relay
-from fumehood.cli.run import (
-    announce,
-    command_from,
-    exit_status,
-    explain_changes,
-    explain_result,
-    run_arguments,
-    spec_from,
-)
+from fumehood.cli.relay import Relay
 from fumehood.errors import FumehoodError, PolicyError
-from fumehood.evidence.state import state_folder
 from fumehood.model import Denial, Result
 
 
 def learn_arguments(parser: argparse.ArgumentParser) -> None:
-    run_arguments(parser)
+    run.run_arguments(parser)
     parser.epilog = "The proposal goes to standard output, and the command's own output to standard error."
 
 
 def learn(args: argparse.Namespace) -> int:
     missing = PolicyError("there is no command to learn from", "try `fumehood learn -- make test`")
-    command = command_from(args, missing)
+    command = run.command_from(args, missing)
     policy = policy_from(args)
     # After `> more.toml` in the workspace, the command could otherwise write its own proposal.
     destination = _output_file()
     if destination and any(os.path.samefile(source, destination) for source in policy.sources):
         raise PolicyError("the output goes to the policy in use", remedy="send the proposal to a new file")
     watched = policy.merged({"filesystem": {"watch": True, "protect": [destination] if destination else []}})
-    with launch(spec_from(args, watched)) as handle:
-        announce(handle)
+    with launch(run.spec_from(args, watched)) as handle:
+        run.announce(handle)
         with _output_to_errors():
-            result = relay(handle, command, tty=args.tty, capture=args.json)
+            result = Relay(handle, tty=args.tty, capture=args.json).run(command)
         denials = _all_denials(handle, result)
-    proposal = Proposal(policy, args.workspace, state_folder(), denials)
+    proposal = Proposal(policy, args.workspace, handle.state, denials)
     withheld = [
         {"key": key, "entry": entry, "reason": reason}
         for key, entries in proposal.withheld.items()
@@ -56,9 +47,9 @@ def learn(args: argparse.Namespace) -> int:
     if args.json:
         parts = {"addition": proposal.addition(), "withheld": withheld, "notes": proposal.notes}
         print_json({"schema": 1, **parts, "toml": proposal.toml(), "result": result.to_dict()})
-        return exit_status(result)
-    explain_result(replace(result, denials=[], denials_dropped=0), handle.plan.notes)
-    explain_changes(handle)
+        return run.exit_status(result)
+    run.explain_result(replace(result, denials=[], denials_dropped=0), handle.plan.notes)
+    run.explain_changes(handle)
     sys.stdout.write(proposal.toml())
     sys.stdout.flush()
     offered = sum(map(len, proposal.offered.values()))
@@ -66,7 +57,7 @@ def learn(args: argparse.Namespace) -> int:
     say(f"the command exited with {result.exit_code}; {counts if denials else 'no denial was seen'}")
     if offered:
         say("review the proposal, save it, and name it with --policy to run or to learn further")
-    return exit_status(result)
+    return run.exit_status(result)
 
 
 def _output_file() -> str | None:

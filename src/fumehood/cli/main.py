@@ -50,7 +50,7 @@ COMMANDS = {
 }
 
 
-class Parser(argparse.ArgumentParser):
+class ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # Not argparse's status 2, which could be mistaken for the command's own.
         import difflib
@@ -84,7 +84,7 @@ def dispatch(argv: list[str]) -> int:
         raise FumehoodError("Fumehood runs on Linux only", remedy="use a Linux host or virtual machine")
     module_name, summary = COMMANDS[name]
     module = importlib.import_module(f"fumehood.cli.{module_name}")
-    parser = Parser(
+    parser = ArgumentParser(
         prog=f"fumehood {name}", description=summary, allow_abbrev=False, formatter_class=FORMATTER
     )
     getattr(module, f"{name}_arguments")(parser)

@@ -7,39 +7,37 @@ from typing import Any
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.policy import Policy
 
-# flag: (table, key, placeholder, help). A flag whose key holds a list may be repeated.
+# flag: (table, key, placeholder, help). Those in LISTS may be repeated.
 LISTS = {
-    "read": ("filesystem", "read", "PATH", "also allow reading this"),
-    "write": ("filesystem", "write", "PATH", "also allow writing this"),
-    "hide": ("filesystem", "hide", "PATH", "make this unreadable; may be a pattern"),
-    "protect": ("filesystem", "protect", "PATH", "make this read-only; may be a pattern"),
-    "allow": ("network", "allow", "HOST[:PORT]", "allow connections to this host; implies proxy"),
+    "read": ("filesystem", "read", "PATH", "also allow reading this path"),
+    "write": ("filesystem", "write", "PATH", "also allow reading and writing this path"),
+    "hide": ("filesystem", "hide", "PATH", "make this path or pattern unreadable"),
+    "protect": ("filesystem", "protect", "PATH", "make this path or pattern read-only"),
+    "allow": ("network", "allow", "HOST[:PORT]", "allow connections to this host (default ports: 80, 443)"),
     "publish": ("network", "publish", "PORT", "open this port of the sandbox on the host's loopback"),
 }
 VALUES = {
     "mode": ("filesystem", "mode", "MODE", "read-only, workspace-write (default), staged or ephemeral"),
-    "home": ("filesystem", "home", "NAME", "a private HOME that lasts between runs"),
+    "home": ("filesystem", "home", "NAME", "use a private HOME that lasts between runs"),
     "network": ("network", "mode", "MODE", "disabled (default), proxy or unmanaged"),
-    "timeout": ("limits", "timeout", "TIME", "stop the command after, say, 30s"),
-    "memory": ("limits", "memory", "SIZE", "such as 2GiB"),
-    "disk": ("limits", "disk", "SIZE", "the most that it may add to the host's disks"),
-    "cpus": ("limits", "cpus", "N", "such as 1.5"),
-    "processes": ("limits", "processes", "N", "processes and threads"),
+    "timeout": ("limits", "timeout", "TIME", "kill the command after this long, such as 30s"),
+    "memory": ("limits", "memory", "SIZE", "limit memory, such as 2GiB"),
+    "disk": ("limits", "disk", "SIZE", "limit what the sandbox adds to the host's disks"),
+    "cpus": ("limits", "cpus", "N", "limit CPU use, in cores, such as 1.5"),
+    "processes": ("limits", "processes", "N", "limit processes and threads"),
 }
 
 
 def add_policy_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--policy", metavar="FILE", help="a policy file; default: $FUMEHOOD_POLICY")
-    add("--workspace", metavar="DIR", default=".", help="default: the current folder")
-    for flag, (_, _, metavar, words) in VALUES.items():
-        add(f"--{flag}", metavar=metavar, help=words)
-    for flag, (_, _, metavar, words) in LISTS.items():
-        add(f"--{flag}", metavar=metavar, help=words, action="append")
+    add("--workspace", metavar="DIR", default=".", help="work in this folder (default: the current one)")
+    for flag, (_, _, metavar, words) in (VALUES | LISTS).items():
+        add(f"--{flag}", metavar=metavar, help=words, action="append" if flag in LISTS else "store")
     add("--resolve", metavar="HOST=ADDRESS", action="append", help="dial this address for this name")
     add("--env", metavar="NAME[=VALUE]", action="append", default=[], help="pass a variable in, or set one")
     add("--isolation", metavar="LEVEL", help="namespaces (default), or the weaker, experimental landlock")
-    add("--watch", action="store_true", help="also record refused file access")
+    add("--watch", action="store_true", help="record refused file access; slows file-heavy jobs")
     add_checkpoint_option(parser)
 
 
@@ -50,8 +48,8 @@ def add_checkpoint_option(parser: argparse.ArgumentParser) -> None:
 
 def add_log_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--label", metavar="KEY=VALUE", action="append", default=[], help="goes into the audit log")
-    add("--events", metavar="FILE", help="also stream the audit events there")
+    add("--label", metavar="KEY=VALUE", action="append", default=[], help="add a label to the audit log")
+    add("--events", metavar="FILE", help="also append the audit events to this file")
 
 
 def pairs(items: list[str], flag: str, form: str = "NAME=VALUE") -> dict[str, str]:
@@ -63,24 +61,22 @@ def pairs(items: list[str], flag: str, form: str = "NAME=VALUE") -> dict[str, st
 def policy_from(args: argparse.Namespace) -> Policy:
     path = args.policy if args.policy is not None else os.environ.get("FUMEHOOD_POLICY") or None
     policy = Policy() if path is None else Policy.load(path)
-    given = [(table, key, getattr(args, flag)) for flag, (table, key, _, _) in (VALUES | LISTS).items()]
-    given += [
-        ("filesystem", "watch", args.watch or None),
-        ("filesystem", "checkpoint", args.checkpoint),
-        ("network", "resolve", pairs(args.resolve or [], "--resolve", "HOST=ADDRESS") or None),
-        ("env", "pass", [item for item in args.env if "=" not in item] or None),
-        ("env", "set", pairs([item for item in args.env if "=" in item], "--env") or None),
+    given = [(flag, table, key, getattr(args, flag)) for flag, (table, key, _, _) in (VALUES | LISTS).items()]
+    given += [  # with no flag where an error would name the key clearly enough
+        ("resolve", "network", "resolve", pairs(args.resolve or [], "--resolve", "HOST=ADDRESS") or None),
+        ("", "filesystem", "watch", args.watch or None),
+        ("", "filesystem", "checkpoint", args.checkpoint),
+        ("", "env", "pass", [item for item in args.env if "=" not in item] or None),
+        ("", "env", "set", pairs([item for item in args.env if "=" in item], "--env") or None),
     ]
     overrides: dict[str, Any] = {} if args.isolation is None else {"isolation": args.isolation}
-    for table, key, value in given:
+    for _, table, key, value in given:
         if value is not None:
             overrides.setdefault(table, {})[key] = value
     try:
         return policy.merged(overrides) if overrides else policy
     except FumehoodError as error:
-        for flag, (table, key, _, _) in (VALUES | LISTS).items():
-            if getattr(args, flag) is not None and error.message.startswith(f"{table}.{key}"):
+        for flag, table, key, value in given:
+            if flag and value is not None and error.message.startswith(f"{table}.{key}"):
                 raise type(error)(f"{error.message} (from --{flag})", error.remedy) from None
-        if args.resolve and error.message.startswith("network.resolve"):
-            raise type(error)(f"{error.message} (from --resolve)", error.remedy) from None
         raise

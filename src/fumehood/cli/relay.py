@@ -1,7 +1,7 @@
 """Joins this process's input, output, signals and terminal to a command's.
 
 The bytes are copied. The descriptors themselves never go in, as they would let the command type into the
-user's terminal, or reopen a file or pipe the other way. `output_file` has the one exception.
+user's terminal, or reopen a file or pipe the other way. `OutputFile` is the one exception.
 """
 
 import contextlib
@@ -9,47 +9,34 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from fumehood.api.handle import Handle
 from fumehood.api.process import NAMES, Process
 from fumehood.cli.streams.feeds import Feed, feed_from
 from fumehood.cli.streams.notices import Notices
-from fumehood.cli.streams.output_file import output_file
-from fumehood.cli.streams.sinks import Sink
+from fumehood.cli.streams.sinks import Sink, output_file
 from fumehood.errors import FumehoodError
 from fumehood.ipc import messages
 from fumehood.model import Denial, Result
-
-if TYPE_CHECKING:
-    from fumehood.cli.streams.console import Console
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 HOLD_SECONDS = 0.01  # for the rest of a line's end
 NOTICE_SECONDS = 0.1  # between tries to show a refusal that had to wait
 
 
-def relay(
-    handle: Handle, command: list[str], *, tty: bool | None, capture: bool, shown: list[Denial] | None = None
-) -> Result:
-    """With `tty` None, the command has a terminal where this process has one.
-
-    With `shown`, refusals are shown as they happen, and added to it.
-    """
-    console = None
-    if tty or (tty is None and not capture and any(map(os.isatty, range(3)))):
-        from fumehood.cli.streams.console import Console
-
-        console = Console(is_forced=bool(tty))
-    return Relay(handle, console, capture, None if capture else shown).run(command)
-
-
 class Relay:
     process: Process
 
-    def __init__(
-        self, handle: Handle, console: "Console | None", capture: bool, shown: list[Denial] | None
-    ) -> None:
+    def __init__(self, handle: Handle, *, tty: bool | None, capture: bool, shown: list[Denial] | None = None):
+        """With `tty` None, the command has a terminal where this process has one.
+
+        With `shown`, denials are printed as they happen, and added to it.
+        """
+        console = None
+        if tty or (tty is None and not capture and any(map(os.isatty, range(3)))):
+            from fumehood.cli.streams.console import Console
+
+            console = Console(is_forced=bool(tty))
         self.handle, self.console, self.capture = handle, console, capture
         on_terminal = console.streams if console else set()
         # One pipe for both keeps them in order.
@@ -63,7 +50,7 @@ class Relay:
                 self.sinks[fd] = self.file
             else:
                 self.sinks[fd] = self.sinks[1] if fd == 2 and self.is_merged else sink_for(fd)
-        self.notices = None if shown is None else Notices(self.sinks[2], shown)
+        self.notices = None if capture or shown is None else Notices(self.sinks[2], shown)
         self.feed = Feed() if 0 in on_terminal else self.open_input()
         self.was_told_to_stop = False
         self.lost: OSError | None = None
@@ -150,11 +137,11 @@ class Relay:
                 self.process.close_stream("terminal")
                 self.process.send_signal(signal.SIGHUP)
 
-    def others(self) -> set[Sink]:
+    def other_sinks(self) -> set[Sink]:
         return set(self.sinks.values()) - ({self.console.sink} if self.console else set())
 
     def release(self) -> None:
-        for sink in self.others():
+        for sink in self.other_sinks():
             sink.release()
         if self.console:
             self.console.release()
@@ -162,7 +149,7 @@ class Relay:
     def resume(self) -> None:
         if self.console:
             self.console.resume()
-        for sink in self.others():
+        for sink in self.other_sinks():
             sink.resume()
 
     def forward_signals(self, caught: int) -> None:
@@ -208,9 +195,9 @@ class Relay:
 def sink_for(fd: int) -> Sink:
     if not os.isatty(fd):
         return Sink(fd)
-    from fumehood.cli.streams.screen import Screen
+    from fumehood.cli.streams.screen import TerminalSink
 
-    return Screen(fd)
+    return TerminalSink(fd)
 
 
 def start(work: Callable[[], object]) -> None:

@@ -13,12 +13,14 @@ from fumehood.api.handle import Handle
 from fumehood.api.launching import LaunchSpec, launch
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
 from fumehood.cli.output import AfterStartError, ProgressLine, as_error, denial_lines, print_json, say
-from fumehood.cli.relay import relay
+from fumehood.cli.relay import Relay
 from fumehood.errors import FumehoodError, PolicyError
+from fumehood.evidence.state import has_stage
 from fumehood.model import Denial, Result, format_limit
 from fumehood.policy import Policy
 
 MAX_DENIALS_SHOWN = 10
+TTY_HELP = "force a private terminal on or off (default: on for streams that are terminals)"
 # limit: (what happened, how to raise it)
 LIMITS = {
     "timeout": ("the command timed out after {}", "--timeout"),
@@ -35,7 +37,7 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] -- COMMAND [ARG...]"
     add_policy_options(parser)
     add = parser.add_argument
-    add("--tty", action=argparse.BooleanOptionalAction, help="default: for the streams that are terminals")
+    add("--tty", action=argparse.BooleanOptionalAction, help=TTY_HELP)
     add("--json", action="store_true", help="capture the output and print one result object")
     add_log_options(parser)
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -59,7 +61,7 @@ def run_in(handle: Handle, command: list[str], args: argparse.Namespace) -> int:
     shown: list[Denial] = []
     with handle:
         announce(handle)
-        result = handle.close_after(relay(handle, command, tty=args.tty, capture=args.json, shown=shown))
+        result = handle.close_after(Relay(handle, tty=args.tty, capture=args.json, shown=shown).run(command))
     if args.json:
         print_json(result.to_dict())
     else:
@@ -109,15 +111,18 @@ def announce_questions(handle: Handle) -> None:
 def explain_changes(handle: Handle) -> None:
     """Once the sandbox has closed: how to see, apply or undo what it did to the workspace."""
     if handle.policy.filesystem.mode == "staged":
-        explain_stage(handle.id)
-    explain_checkpoint(handle.id)
+        explain_stage(handle.state, handle.id)
+    if os.isatty(2):  # a script gets the command's output and nothing else
+        from fumehood.workspace.checkpoint.record import load
+
+        with suppress(FumehoodError, OSError):  # the command's exit code still counts
+            if (record := load(handle.state, handle.id)) and record.changed:
+                say(f"files changed: see `fumehood diff {handle.id}`, or `fumehood undo {handle.id}`")
 
 
-def explain_stage(sandbox_id: str) -> None:
-    from fumehood.evidence.state import has_stage, state_folder
+def explain_stage(state: str, sandbox_id: str) -> None:
     from fumehood.workspace.staging.stage import Stage
 
-    state = state_folder()
     if not has_stage(state, sandbox_id):
         say("nothing is staged: the workspace was not changed")
         return
@@ -128,17 +133,6 @@ def explain_stage(sandbox_id: str) -> None:
         say(f"the staged changes cannot be listed: {error}")
     for verb in ("diff", "apply", "discard"):
         print(f"    fumehood {verb} {sandbox_id}", file=sys.stderr)
-
-
-def explain_checkpoint(sandbox_id: str) -> None:
-    """Only on a terminal: a script gets the command's output and nothing else."""
-    if os.isatty(2):
-        from fumehood.evidence.state import state_folder
-        from fumehood.workspace.checkpoint.record import load
-
-        with suppress(FumehoodError, OSError):  # the command's exit code still counts
-            if (record := load(state_folder(), sandbox_id)) and record.changed:
-                say(f"files changed: see `fumehood diff {sandbox_id}`, or `fumehood undo {sandbox_id}`")
 
 
 def explain_result(result: Result, said: tuple[str, ...] = (), shown: Sequence[Denial] = ()) -> None:

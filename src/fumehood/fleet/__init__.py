@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self, Unpack
 
-import msgspec
+from msgspec.structs import replace
 
 from fumehood.api.options import RunOptions, takes_run_options
-from fumehood.api.parameters import Command, Path, as_labels, as_policy, whole
+from fumehood.api.parameters import Command, Path, as_labels, as_policy, whole_number
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
 from fumehood.fleet import wire
 from fumehood.fleet.cluster import Cluster, NodeLostError
@@ -17,7 +17,7 @@ from fumehood.fleet.remote import RemoteSandbox
 from fumehood.model import Result
 from fumehood.policy import Policy
 from fumehood.pool import absolute_workspace, check_size
-from fumehood.pool.batch import MAX_PARALLEL, BatchError, Job, as_arguments, run_batch
+from fumehood.pool.batch import MAX_PARALLEL, BatchError, BatchJob, as_arguments, run_batch
 
 __all__ = ["BatchError", "Fleet", "NodeLostError"]
 
@@ -25,7 +25,7 @@ MAX_RETRIES = 100
 
 
 class Fleet:
-    """Uses the cluster of `ray.init`. Keeps `size` sandboxes ready on each node. Any thread may use it."""
+    """A `Pool` across the cluster of `ray.init`, with `size` sandboxes ready on each node."""
 
     def __init__(
         self,
@@ -63,10 +63,10 @@ class Fleet:
         for box in list(self._lent):
             with contextlib.suppress(FumehoodError):
                 box.close()
-        self._cluster.stop_agents()
+        self._cluster.stop_actors()
 
     def nodes(self) -> list[dict[str, str]]:
-        """Each node's `id`, `address`, `status`, the `reason` if it gets no work, and its public `key`."""
+        """Lists each node's `id`, `address`, `status`, public `key`, and the `reason` if it is unused."""
         self._cluster.refresh_nodes()
         fields = ("id", "address", "status", "reason", "key")
         return [{name: getattr(node, name) for name in fields} for node in self._cluster.nodes.values()]
@@ -74,18 +74,23 @@ class Fleet:
     @takes_run_options
     def run(self, command: Command, *, retries: int = 0, **options: Unpack[RunOptions]) -> Result:
         """Runs one command in a sandbox of its own, and up to `retries` more times if its node is lost."""
-        job = {"command": command, **options}
-        return self._run(whole(retries, "retries", 0, MAX_RETRIES), None, **as_arguments(job))
+        job = as_arguments({"command": command, **options})
+        return self._run(whole_number(retries, "retries", 0, MAX_RETRIES), None, **job)
 
     def sandbox(self) -> contextlib.AbstractContextManager[RemoteSandbox]:
-        """A sandbox for the length of the block."""
+        """Lends a sandbox on some node to a `with` block, and destroys it afterwards."""
         return self._sandbox(None)
 
     def map(
-        self, jobs: Iterable[Job], *, parallel: int | None = None, progress: bool = False, retries: int = 0
+        self,
+        jobs: Iterable[BatchJob],
+        *,
+        parallel: int | None = None,
+        progress: bool = False,
+        retries: int = 0,
     ) -> list[Result]:
-        """Runs each job in a sandbox of its own. A job is a command, or a dict of `run`'s arguments."""
-        run = partial(self._run, whole(retries, "retries", 0, MAX_RETRIES))
+        """Runs each job as `Pool.map` does. By default it keeps the cluster full."""
+        run = partial(self._run, whole_number(retries, "retries", 0, MAX_RETRIES))
         if parallel is None:  # twice what fits, so that the next job is waiting when one ends
             parallel = min(max(2 * self._cluster.room(), 1), MAX_PARALLEL)
         return run_batch(run, jobs, parallel, progress)
@@ -128,9 +133,7 @@ class Fleet:
                 else:
                     raise
             assert result
-            return msgspec.structs.replace(
-                result, audit_log=box.audit_log, warnings=result.warnings + warnings
-            )
+            return replace(result, audit_log=box.audit_log, warnings=result.warnings + warnings)
 
 
 def require_portable(policy: Policy) -> None:

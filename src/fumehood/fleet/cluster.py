@@ -12,7 +12,7 @@ import msgspec
 import fumehood
 from fumehood.errors import FumehoodError, SetupError, UnsupportedError, missing_extra
 from fumehood.fleet import wire
-from fumehood.fleet.agent import MAX_CALLS, Agent
+from fumehood.fleet.actor import MAX_CALLS, NodeActor
 from fumehood.policy import Policy
 
 try:
@@ -34,7 +34,7 @@ class Node:
     def __init__(self, id: str, address: str, resources: dict[str, float]) -> None:
         self.id, self.address, self.resources = id, address, resources
         self.name = f"node {id[:8]} ({address})"
-        self.status = "joining"  # then ready, refused or lost
+        self.status = "joining"  # then ready, refused, lost or closed
         self.reason = self.key = ""
         self.actor: Any = None
 
@@ -90,9 +90,7 @@ class Cluster:
         self.closed = False
         self.refreshed_at = -REFRESH_SECONDS
         self.lock = threading.Lock()
-        self.waiting: dict[
-            SimpleQueue[Reservation], list[str]
-        ] = {}  # with the nodes that would do, oldest first
+        self.waiting: dict[SimpleQueue[Reservation], list[str]] = {}  # each one's usable nodes; oldest first
         self.handing = threading.Lock()
         self.joining: list[threading.Thread] = []
 
@@ -124,7 +122,7 @@ class Cluster:
         try:
             here = NodeAffinitySchedulingStrategy(node.id, soft=False)
             options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "max_concurrency": MAX_CALLS}
-            node.actor = ray.remote(Agent).options(scheduling_strategy=here, **options).remote()
+            node.actor = ray.remote(NodeActor).options(scheduling_strategy=here, **options).remote()
             pending = node.send("join", fumehood.__version__, msgspec.msgpack.encode(settings))
             node.key = node.receive(pending, str, lambda: self.closed or time.monotonic() > deadline)
             if node.status == "joining":
@@ -211,7 +209,7 @@ class Cluster:
         for thread in self.joining:
             thread.join()
 
-    def stop_agents(self) -> None:
+    def stop_actors(self) -> None:
         if not ray.is_initialized():
             return  # the actors went with the connection
         leaving = [(node, node.send("leave")) for node in self.nodes.values() if node.status == "ready"]

@@ -45,8 +45,7 @@ class RemoteSandbox:
 
         If the log then turns out too large to bring, the result gains a warning.
         """
-        job = {"command": command, **options}
-        result = self.execute(as_arguments(job), last=False)
+        result = self.execute(as_arguments({"command": command, **options}), last=False)
         return msgspec.structs.replace(result, audit_log=result.audit_log and log_path(self._state, self.id))
 
     def start(self, *_: object, **__: object) -> NoReturn:
@@ -74,12 +73,12 @@ class RemoteSandbox:
         self._ask("update_rules", None, msgspec.msgpack.encode(as_policy(policy)))
 
     def close(self) -> None:
-        """Returns when every process is gone and the sealed log is here."""
+        """Ends the sandbox. Returns when every process is gone and the sealed log is here."""
         with self._closing:
             if self._closed:
                 return
             self._closed = True
-            log = self._ask("close", wire.Log)
+            log = self._ask("close", wire.SealedLog)
             if log.warning:
                 warning = f"on {self._node.name}, {log.warning}"
                 logging.getLogger("fumehood").warning(warning)

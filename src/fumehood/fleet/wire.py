@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from fumehood import errors
+from fumehood.ipc.messages import Failure
 from fumehood.policy import Policy
 
 MAX_LOG = 64 << 20  # a larger one stays on its node
@@ -19,43 +20,30 @@ class PoolSettings(msgspec.Struct):
     labels: dict[str, str]
 
 
-class Log(msgspec.Struct):
+class SealedLog(msgspec.Struct):
     content: bytes | None = None  # None if it was not kept, or is too large
     warning: str = ""
 
 
-class RemoteError(msgspec.Struct):
-    kind: str
-    message: str
-    remedy: str
-    errno: int | None
-
-    def error(self) -> errors.FumehoodError:
-        kind = getattr(errors, self.kind, None)
-        known = isinstance(kind, type) and issubclass(kind, errors.FumehoodError)
-        error: errors.FumehoodError = (kind if kind and known else errors.SetupError)(
-            self.message, self.remedy
-        )
-        if isinstance(error, OSError):
-            error.errno = self.errno
-        return error
-
-
-class Answer(msgspec.Struct):
+class NodeReply(msgspec.Struct):
     value: msgspec.Raw
-    failure: RemoteError | None = None
+    failure: Failure | None
+    errno: int | None
 
 
 def pack(value: object, error: errors.FumehoodError | None = None) -> bytes:
-    failure = None
-    if error:
-        message, remedy = (text.encode(errors="replace").decode() for text in (error.message, error.remedy))
-        failure = RemoteError(type(error).__name__, message, remedy, getattr(error, "errno", None))
-    return msgspec.msgpack.encode(Answer(msgspec.Raw(msgspec.msgpack.encode(value)), failure))
+    failure = Failure.of(error) if error else None
+    encoded = msgspec.Raw(msgspec.msgpack.encode(value))
+    return msgspec.msgpack.encode(NodeReply(encoded, failure, getattr(error, "errno", None)))
 
 
 def unpack(data: bytes, kind: Any) -> Any:
-    answer = msgspec.msgpack.decode(data, type=Answer)
-    if answer.failure:
-        raise answer.failure.error()
-    return msgspec.msgpack.decode(answer.value, type=kind)
+    reply = msgspec.msgpack.decode(data, type=NodeReply)
+    if not (failure := reply.failure):
+        return msgspec.msgpack.decode(reply.value, type=kind)
+    named = getattr(errors, failure.kind, None)  # by another machine, so it is checked
+    is_error = isinstance(named, type) and issubclass(named, errors.FumehoodError)
+    error = failure.error() if is_error else errors.SetupError(failure.message, failure.remedy)
+    if isinstance(error, OSError):
+        error.errno = reply.errno
+    raise error

@@ -46,7 +46,7 @@ class Enforcer:
             os.mkdir(group.folder, 0o755)
             self._made[group.folder] = group
             self.folders.append(group.folder)
-            # While it is empty, this keeps off a sweep from a PID namespace in which our pid means nothing.
+            # A `sweep` in another PID namespace takes our PID for dead. The lock makes it skip this group.
             self._locks.append(os.open(group.folder, os.O_RDONLY))
             fcntl.flock(self._locks[-1], fcntl.LOCK_SH | fcntl.LOCK_NB)
         return group
@@ -121,7 +121,7 @@ class Enforcer:
             elif (self._limits[name].value or 0) < available()[1]:
                 source = ("cpu.stat", "nr_throttled")
             else:
-                continue  # to use every CPU there is, is not to hit a limit
+                continue  # a quota of all the CPUs is no limit
             try:
                 counts[name] = group.count(*source)
             except (OSError, ValueError):

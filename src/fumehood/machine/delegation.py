@@ -21,7 +21,7 @@ class Delegation:
         self.parents = parents
         self.cause = cause
         self.remedy = remedy
-        self.pending = False  # `parents` is a forecast until acquire() has run
+        self.pending = False  # `parents` is a prediction until `acquire` has run
 
 
 _found: dict[str | None, Delegation] = {}
@@ -42,7 +42,7 @@ def find(cgroup_root: str | None) -> Delegation:
 
 
 def acquire(cgroup_root: str | None, pids: list[int]) -> None:
-    """Makes find()'s forecast real, once. `pids` are this process and its launcher."""
+    """Enables the controllers that `find` predicted, once. `pids` are this process and its launcher."""
     found = find(cgroup_root)
     if not found.pending:
         return
@@ -152,7 +152,7 @@ def _enter_scope(pids: list[int]) -> Cgroup:
     scope = cgroup.own().get(UNIFIED)
     if scope is None:
         raise OSError("the scope lies outside the mounted cgroup tree")
-    # A cgroup cannot both hold processes and share out controllers, so ours step down into a leaf.
+    # A cgroup cannot both hold processes and share out controllers, so our processes move to a leaf.
     leaf = scope.child("supervisor")
     os.mkdir(leaf.folder)
     for pid in pids:

@@ -19,6 +19,8 @@ COUNTS = tuple(
 )
 APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
 USERNS_CLONE = "kernel.unprivileged_userns_clone"
+SYSCTLS = (*COUNTS, APPARMOR, USERNS_CLONE)
+CONTAINER_SIGNS = ("/.dockerenv", "/run/.containerenv", "/run/secrets/kubernetes.io")
 UPGRADE = "use Linux 5.19 or later"
 UNMASK = (
     "run the container with `--security-opt systempaths=unconfined` (Podman: `unmask=/proc/*`; "
@@ -29,7 +31,7 @@ UNMASK = (
 PROC_STEPS = {"map_ids": "/proc", "namespaces": "/proc/sys", "keeper": "/proc"}
 
 
-class Facts(msgspec.Struct, frozen=True, kw_only=True):
+class HostFacts(msgspec.Struct, frozen=True, kw_only=True):
     """What tells the causes of a failed launch apart."""
 
     kernel: str
@@ -43,25 +45,20 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     proc_is_masked: bool = False
 
 
-def gather() -> Facts:
+def gather() -> HostFacts:
     try:
         abi = landlock.abi()
     except OSError as error:
         abi = -(error.errno or errors.ENOSYS)
-    sysctls = {
-        name: _read(f"/proc/sys/{name.replace('.', '/')}") for name in (*COUNTS, APPARMOR, USERNS_CLONE)
-    }
     points = [line.split(" ")[4] for line in _read("/proc/self/mountinfo").split("\n") if line]
-    return Facts(
+    return HostFacts(
         kernel=os.uname().release,
         machine=os.uname().machine,
         interpreter=os.path.realpath(sys.executable),
         landlock_abi=abi,
-        sysctls=sysctls,
+        sysctls={name: _read("/proc/sys/" + name.replace(".", "/")) for name in SYSCTLS},
         is_root=os.geteuid() == 0,
-        in_container=any(
-            map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/run/secrets/kubernetes.io"))
-        ),
+        in_container=any(map(os.path.exists, CONTAINER_SIGNS)),
         under_seccomp="\nSeccomp:\t2" in _read("/proc/self/status"),
         # binfmt_misc lies on a folder that is always empty, so it covers nothing.
         proc_is_masked=any(p.startswith("/proc/") and not p.endswith("/binfmt_misc") for p in points)
@@ -76,7 +73,7 @@ def _read(path: str) -> str:
         return ""
 
 
-def diagnose(step: str, errno: int, detail: str, facts: Facts | None = None) -> SetupError:
+def diagnose(step: str, errno: int, detail: str, facts: HostFacts | None = None) -> SetupError:
     """The cause of a failed launch step, and the narrowest remedy."""
     facts = facts or gather()
     cause, remedy = cause_of(step, errno, facts)
@@ -89,7 +86,7 @@ def diagnose(step: str, errno: int, detail: str, facts: Facts | None = None) -> 
     return SetupError(message, remedy)
 
 
-def cause_of(step: str, errno: int, facts: Facts) -> tuple[str, str]:
+def cause_of(step: str, errno: int, facts: HostFacts) -> tuple[str, str]:
     if facts.machine not in AUDIT_ARCH:
         return f"there is no system call table for {facts.machine}", "use an x86-64 or aarch64 host"
     if step == "landlock" and facts.landlock_abi < landlock.MINIMUM_ABI:
@@ -145,7 +142,7 @@ def cause_of(step: str, errno: int, facts: Facts) -> tuple[str, str]:
     return "", "run `fumehood capabilities`, and see the kernel's log (`dmesg`) for a refusal"
 
 
-def _denied(step: str, facts: Facts) -> tuple[str, str] | None:
+def _denied(step: str, facts: HostFacts) -> tuple[str, str] | None:
     if step == "clone" and facts.sysctls.get(USERNS_CLONE) == "0" and not facts.is_root:
         return f"{USERNS_CLONE} is 0", f"run `sudo sysctl {USERNS_CLONE}=1`"
     if step == "mount_proc" and facts.proc_is_masked:
@@ -189,7 +186,7 @@ def _apparmor_remedy(interpreter: str) -> str:
     )
 
 
-def no_landlock(facts: Facts) -> tuple[str, str]:
+def no_landlock(facts: HostFacts) -> tuple[str, str]:
     if facts.landlock_abi > 0:
         return f"Landlock ABI {facts.landlock_abi} lets no file move between folders", UPGRADE
     if facts.landlock_abi == -errors.EOPNOTSUPP:
@@ -201,6 +198,6 @@ def no_landlock(facts: Facts) -> tuple[str, str]:
     return "the kernel has no Landlock", "use a kernel built with CONFIG_SECURITY_LANDLOCK"
 
 
-def _is_old(facts: Facts) -> bool:
+def _is_old(facts: HostFacts) -> bool:
     major, minor = facts.kernel.replace("-", ".").split(".")[:2]
     return (int(major), int(minor)) < OLDEST_KERNEL

@@ -79,7 +79,7 @@ def room_in(free: int) -> int:
 
 
 def short_of_room(free: int) -> int:
-    """With less than this left, a disk that had `free` is short of room."""
+    """The free space below which a disk that began with `free` counts as nearly full."""
     return min(max(free - room_in(free), 0) // 2, RESERVE)
 
 
@@ -93,11 +93,8 @@ def main_place(plan: Plan, state: str) -> str:
 
 def read_only(plan: Plan) -> set[str]:
     """Folders inside writable ones, in which only others can write."""
-    return {
-        m.target
-        for m in plan.mounts
-        if m.is_dir and m.kind in ("hide", "protect", "read", "stand_in", "shadow")
-    }
+    kinds = ("hide", "protect", "read", "stand_in", "shadow")
+    return {m.target for m in plan.mounts if m.is_dir and m.kind in kinds}
 
 
 def writable_disks(plan: Plan, own_folders: list[str], mounts: MountTable) -> list[Disk]:
@@ -106,10 +103,8 @@ def writable_disks(plan: Plan, own_folders: list[str], mounts: MountTable) -> li
     closed = tuple(f"{folder}/" for folder in read_only(plan))
     grants += [p for p in mounts.writable if p.startswith(beneath) and not f"{p}/".startswith(closed)]
     found: dict[int, Disk] = {}
-    for place in [
-        *(WritablePath(path, False) for path in grants),
-        *(WritablePath(path, True) for path in own_folders),
-    ]:
+    shared = [WritablePath(path, is_private=False) for path in grants]
+    for place in shared + [WritablePath(path, is_private=True) for path in own_folders]:
         try:
             device = os.stat(place.path).st_dev
         except (FileNotFoundError, NotADirectoryError, PermissionError):  # nor can the sandbox reach it

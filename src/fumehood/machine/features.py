@@ -9,11 +9,11 @@ from fumehood.ipc.plan import StatedLimits
 from fumehood.kernel import landlock, mount, namespaces, privileges, seccomp
 from fumehood.kernel.syscalls import AUDIT_ARCH
 from fumehood.launch import filters, landlocked
+from fumehood.launch.network import MAX_PORTS, Loopback, load_redirect
 from fumehood.machine.cgroups import Enforcer
-from fumehood.machine.diagnosis import Facts, cause_of, gather, no_landlock
+from fumehood.machine.diagnosis import HostFacts, cause_of, gather, no_landlock
 from fumehood.machine.differences import differences
 from fumehood.machine.limits import resolve_limits
-from fumehood.machine.network import network_parts
 from fumehood.model import Limit
 
 # Feature: the Landlock ABI that brought it, what it does, and what holds without it.
@@ -30,24 +30,42 @@ LANDLOCK_PARTS = {
         "Unix sockets under granted paths are reachable",
     ),
 }
+# Feature: what it does, what holds without it, and the remedy.
+NETWORK_PARTS = {
+    "network.nftables": (
+        "TCP to any port reaches the gateway",
+        f"no nftables NAT: only ports that the policy names at the start work, at most {MAX_PORTS}",
+        "run `sudo modprobe -a nf_tables nft_chain_nat nft_redir`, or use a kernel that has them",
+    ),
+    "network.ipv6": (
+        "sandboxes have IPv6 as well as IPv4",
+        "no IPv6: sandboxes have IPv4 alone",
+        "if you need it, boot without ipv6.disable=1, and let Fumehood make AF_INET6 sockets",
+    ),
+}
 
 
-def try_layers() -> dict[str, int]:
-    """Takes each kernel step in a throwaway process. For each step reached: 0, or the error number."""
+def try_chains(*chains: dict[str, Callable[[], object]]) -> dict[str, int]:
+    """Takes each chain's steps in a throwaway process. For each step reached: 0, or the error number."""
     reader, writer = os.pipe()
-    if (pid := os.fork()) == 0:
+    for chain in chains:
+        if pid := os.fork():
+            os.waitpid(pid, 0)
+            continue
         try:
-            _try_layers(writer)
+            for step, take in chain.items():
+                take()
+                os.write(writer, f"{step} 0\n".encode())
+        except OSError as error:
+            os.write(writer, f"{step} {error.errno or errors.EIO}\n".encode())
         finally:
             os._exit(0)
     os.close(writer)
     with open(reader) as lines:
-        outcomes = {step: int(code) for step, code in map(str.split, lines)}
-    os.waitpid(pid, 0)
-    return outcomes
+        return {step: int(code) for step, code in map(str.split, lines)}
 
 
-def _try_layers(report: int) -> None:
+def try_layers() -> dict[str, int]:
     uid, gid = os.geteuid(), os.getegid()
 
     def clone() -> None:
@@ -62,29 +80,35 @@ def _try_layers(report: int) -> None:
         )
 
     # The later steps of a chain run only once `clone` has given them a mount namespace of their own.
-    in_namespaces: dict[str, Callable[[], None]] = {
+    in_namespaces: dict[str, Callable[[], object]] = {
         "clone": clone,
         "map_ids": lambda: namespaces.map_ids(1000, 1000, uid, gid),
         "namespaces": namespaces.forbid_user_namespaces,
         "mount": lambda: mount.mount("none", "/", None, mount.MS_REC | mount.MS_PRIVATE),
         "mount_proc": lambda: mount.mount("proc", "/proc", b"proc", mount.MS_RDONLY),
     }
-    chains = [in_namespaces, {"seccomp": lambda: confine(False)}, {"watch": lambda: confine(True)}]
-    for chain in chains:
-        if pid := os.fork():
-            os.waitpid(pid, 0)
-            continue
-        for step, take in chain.items():
-            try:
-                take()
-            except OSError as error:
-                os.write(report, f"{step} {error.errno}\n".encode())
-                break
-            os.write(report, f"{step} 0\n".encode())
-        os._exit(0)
+    return try_chains(in_namespaces, {"seccomp": lambda: confine(False)}, {"watch": lambda: confine(True)})
 
 
-def host_features(facts: Facts | None = None, outcomes: dict[str, int] | None = None) -> list[dict[str, str]]:
+def try_network() -> dict[str, int]:
+    uid, gid = os.geteuid(), os.getegid()
+
+    def ipv6() -> None:
+        (loopback := Loopback()).configure()
+        if len(loopback.families) < 2:
+            raise OSError(errors.EAFNOSUPPORT, "no IPv6")
+
+    # A chain stops at a failure, so the trials never touch the host's own network.
+    apart: dict[str, Callable[[], object]] = {
+        "unshare": lambda: namespaces.unshare(namespaces.FLAGS["user"] | namespaces.FLAGS["net"]),
+        "map_ids": lambda: namespaces.map_ids(1000, 1000, uid, gid),
+    }
+    return try_chains(apart | {"network.nftables": load_redirect}, apart | {"network.ipv6": ipv6})
+
+
+def host_features(
+    facts: HostFacts | None = None, outcomes: dict[str, int] | None = None
+) -> list[dict[str, str]]:
     """Each feature's status and the reason, with a remedy where the host is in the way."""
     facts = facts or gather()
     tried = try_layers() if outcomes is None else outcomes
@@ -138,7 +162,10 @@ def host_features(facts: Facts | None = None, outcomes: dict[str, int] | None = 
         "network.unmanaged": "the host's network, unfiltered",
     }.items():
         rows.append(_row(feature, does, blocker))
-    rows += [_row(*part) for part in network_parts(blocker)]
+    network = {} if blocker else try_network()
+    for feature, (does, without, remedy) in NETWORK_PARTS.items():
+        works = network.get(feature) == 0
+        rows.append(_row(feature, does, None if works else blocker or SetupError(without, remedy)))
     rows.append(_row("watch", "seccomp user notification; records are inferred", blocker or failure("watch")))
     too_old = SetupError(*cause_of("landlock", errors.EOPNOTSUPP, facts))
     blocker = layers["architecture"] or layers["seccomp"] or failure("watch")

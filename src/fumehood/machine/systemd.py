@@ -34,11 +34,11 @@ def start_scope(path: str, unit: str, pids: list[int], deadline: float) -> None:
         for serial, call in enumerate(calls, 1):
             peer.sendall(call.serialise(serial))
             # One call is out at a time, so the first return or error is its answer.
-            while (
-                reply := _next_message(peer, parser, deadline)
-            ).header.message_type != MessageType.method_return:
-                if reply.header.message_type == MessageType.error:
-                    raise OSError(str(reply.body[0])[:300] if reply.body else "it refused")
+            reply = _next_message(peer, parser, deadline)
+            while reply.header.message_type not in (MessageType.method_return, MessageType.error):
+                reply = _next_message(peer, parser, deadline)
+            if reply.header.message_type == MessageType.error:
+                raise OSError(str(reply.body[0])[:300] if reply.body else "it refused")
 
 
 def _authenticate(peer: socket.socket, deadline: float) -> None:

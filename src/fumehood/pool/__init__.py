@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from fumehood.api.launching import LaunchSpec
 from fumehood.api.options import RunOptions, takes_run_options
-from fumehood.api.parameters import Command, Path, as_policy, encode, whole
+from fumehood.api.parameters import Command, Path, as_policy, encode, whole_number
 from fumehood.api.process import Process
 from fumehood.api.sandbox import Sandbox
 from fumehood.errors import PolicyError, SetupError
 from fumehood.model import Result
 from fumehood.policy import Policy
-from fumehood.pool.batch import BatchError, Job, run_batch
+from fumehood.pool.batch import BatchError, BatchJob, run_batch
 from fumehood.pool.stock import QUIET_SECONDS, Stock
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ MAX_SIZE = 1024  # each holds a process, namespaces and cgroups
 
 
 class Pool:
-    """Keeps `size` sandboxes ready. Any thread may use it."""
+    """Keeps `size` sandboxes ready, and uses each once. Any thread may use it."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Pool:
 
     @contextlib.contextmanager
     def sandbox(self) -> Iterator[Sandbox]:
-        """A sandbox for the length of the block."""
+        """Lends a `Sandbox` to a `with` block, and destroys it afterwards."""
         while (box := self._stock.take()).waited and not box.is_alive():
             self._stock.retire(box)
         box.used = True
@@ -75,9 +75,12 @@ class Pool:
             self._stock.retire(box)
 
     def map(
-        self, jobs: Iterable[Job], *, parallel: int | None = None, progress: bool = False
+        self, jobs: Iterable[BatchJob], *, parallel: int | None = None, progress: bool = False
     ) -> list[Result]:
-        """Runs each job in a sandbox of its own. A job is a command, or a dict of `run`'s arguments."""
+        """Runs each job, a command or a dict of `run`'s arguments, and returns the results in order.
+
+        `parallel` jobs run at once, by default one for each CPU. `progress` draws a bar on standard error.
+        """
         parallel = len(os.sched_getaffinity(0)) if parallel is None else parallel
         return run_batch(self._run, jobs, parallel, progress)
 
@@ -115,7 +118,7 @@ def absolute_workspace(workspace: Path | None) -> str | None:
 
 
 def check_size(size: int, policy: Policy) -> None:
-    if whole(size, "size", 0, MAX_SIZE) and (obstacle := cannot_wait(policy)):
+    if whole_number(size, "size", 0, MAX_SIZE) and (obstacle := cannot_wait(policy)):
         raise PolicyError(obstacle, "remove it, or pass size=0 to make each sandbox when it is needed")
 
 

@@ -1,27 +1,28 @@
 """Many jobs at once, for a pool or a fleet: the results in order, and a progress bar."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fumehood.api.options import NAMES, as_options
-from fumehood.api.parameters import Command, as_argv, whole
+from fumehood.api.options import RUN_OPTIONS, as_options
+from fumehood.api.parameters import Command, as_argv, whole_number
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Result
 
-Job = Command | Mapping[str, Any]
-ARGUMENTS = ("command", *NAMES)
+BatchJob = Command | Mapping[str, Any]
+ARGUMENTS = ("command", *RUN_OPTIONS)
 MAX_PARALLEL = 1024  # each takes a thread
 
 
 class BatchError(FumehoodError):
-    """Some jobs have no result. `results` has, for each job, its Result or the error in its place."""
+    """Some jobs of a `map` have no result. `results` has each job's Result, or the error in its place."""
 
     results: list[Result | FumehoodError]
 
 
-def run_batch(run: Callable[..., Result], jobs: Iterable[Job], parallel: int, progress: bool) -> list[Result]:
+def run_batch(
+    run: Callable[..., Result], jobs: Iterable[BatchJob], parallel: int, progress: bool
+) -> list[Result]:
     """Calls `run(stop, **job)`, which must end its command once `stop` is set."""
     from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -41,12 +42,14 @@ def run_batch(run: Callable[..., Result], jobs: Iterable[Job], parallel: int, pr
         except FumehoodError as error:
             return error
 
-    threads = ThreadPoolExecutor(whole(parallel, "parallel", 1, MAX_PARALLEL), "fumehood-batch")
+    threads = ThreadPoolExecutor(whole_number(parallel, "parallel", 1, MAX_PARALLEL), "fumehood-batch")
     try:
-        with bar(len(checked)) if progress else contextlib.nullcontext(lambda _: None) as count:
-            futures = [threads.submit(attempt, arguments) for arguments in checked]
-            for future in as_completed(futures):
-                count(future.result())
+        futures = [threads.submit(attempt, arguments) for arguments in checked]
+        finished = (future.result() for future in as_completed(futures))
+        if progress:
+            show_progress(finished, len(futures))
+        else:
+            list(finished)
     finally:  # after Ctrl-C too
         threads.shutdown(wait=False, cancel_futures=True)
         stop.set()
@@ -63,7 +66,7 @@ def run_batch(run: Callable[..., Result], jobs: Iterable[Job], parallel: int, pr
     return [outcome for outcome in outcomes if isinstance(outcome, Result)]
 
 
-def as_arguments(job: Job) -> dict[str, Any]:
+def as_arguments(job: BatchJob) -> dict[str, Any]:
     """The arguments of `run`, checked, and as plain data."""
     given: Mapping[str, Any] = job if isinstance(job, Mapping) else {"command": job}
     if unknown := [name for name in given if name not in ARGUMENTS]:
@@ -71,22 +74,16 @@ def as_arguments(job: Job) -> dict[str, Any]:
     return {"command": as_argv(given.get("command") or []), **as_options(given)}
 
 
-@contextlib.contextmanager
-def bar(total: int) -> Iterator[Callable[[Result | FumehoodError], None]]:
+def show_progress(outcomes: Iterable[Result | FumehoodError], total: int) -> None:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-    tally = {"failed": 0, "lost": 0}
+    failed = lost = 0
     words = "{task.fields[failed]} failed, {task.fields[lost]} without a result"
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, words, console=Console(stderr=True), redirect_stdout=False) as progress:
         task = progress.add_task("", total=total, failed=0, lost=0)
-
-        def count(outcome: Result | FumehoodError) -> None:
-            if not isinstance(outcome, Result):
-                tally["lost"] += 1
-            elif outcome.exit_code:
-                tally["failed"] += 1
-            progress.update(task, advance=1, failed=tally["failed"], lost=tally["lost"])
-
-        yield count
+        for outcome in outcomes:
+            lost += not isinstance(outcome, Result)
+            failed += isinstance(outcome, Result) and outcome.exit_code != 0
+            progress.update(task, advance=1, failed=failed, lost=lost)

@@ -55,7 +55,7 @@ class Pooled:
             return False  # the launch of a new one reports the error
 
     def is_alive(self) -> bool:
-        """Asks init to open a folder as a file. Its refusal shows that it is there."""
+        """Asks init to open a folder as a file. Only a running init can refuse that."""
         try:
             os.close(self.handle.open_file("/", writing=False))
         except FumehoodError as error:
@@ -88,7 +88,7 @@ def other_inputs(policy: Policy, workspace: str | None, state: str) -> list[obje
 
 
 class Stock:
-    """The ready sandboxes, and the thread that makes and destroys them. It does not keep the Pool alive."""
+    """The ready sandboxes, and the thread that makes and destroys them. It has no reference to the Pool."""
 
     def __init__(self, spec: LaunchSpec, size: int) -> None:
         self.spec, self.size, self.owner = spec, size, os.getpid()

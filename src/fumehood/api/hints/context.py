@@ -12,7 +12,7 @@ from fumehood.policy import Policy
 MAX_END = 16 << 10  # bytes that are read of each end of each stream
 
 
-class Context(msgspec.Struct):
+class HintContext(msgspec.Struct):
     """One for each sandbox."""
 
     plan: Plan
@@ -33,9 +33,8 @@ class Excerpt:
         if room := MAX_END - len(self._heads[stream]):
             self._heads[stream] += data[:room]
         # One byte more than is read, which shows that there is a gap.
-        self._tails[stream] = (self._tails[stream] + data[max(room, len(data) - MAX_END - 1) :])[
-            -MAX_END - 1 :
-        ]
+        tail = self._tails[stream] + data[max(room, len(data) - MAX_END - 1) :]
+        self._tails[stream] = tail[-MAX_END - 1 :]
 
     def add_file(self, stream: int, fd: int, start: int) -> None:
         """Output that went straight to a file, which had `start` bytes before."""

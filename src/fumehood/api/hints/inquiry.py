@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fumehood.api.hints.caution import TOO_BROAD, concern
-from fumehood.api.hints.context import Context
+from fumehood.api.hints.context import HintContext
 from fumehood.ipc.messages import Execute
 from fumehood.planner.grants import caller_home
 from fumehood.planner.refusals import Refusals
@@ -23,23 +23,24 @@ class Hint(NamedTuple):
     caution: str = ""
     path: str = ""  # that it is about, inside
 
-    def guarded(self) -> "Hint":
-        """For what only the workload named: offers no flag that would grant a secret."""
+    def without_risky_grant(self) -> "Hint":
+        """For a name that only the output gave: offers no flag that grants a secret or a broad folder."""
         if not (self.remedy.startswith("add --") and self.caution.startswith(("CREDENTIALS", TOO_BROAD))):
             return self
         option = self.remedy.split()[1]
-        remedy = (
-            f"do that step outside, or through a service; use {option} only for what the command may have"
-        )
-        return self._replace(remedy=remedy)
+        advice = f"use {option} only for what the command may have"
+        return self._replace(remedy=f"do that step outside, or through a service; {advice}")
 
 
 class Inquiry:
-    def __init__(self, context: Context, request: Execute, sandbox_id: str, exit_code: int) -> None:
-        self.plan, self.policy, self.state = context.plan, context.policy, context.state
+    def __init__(self, context: HintContext, request: Execute, sandbox_id: str, exit_code: int) -> None:
+        self.plan, self.policy, self.state = (
+            context.plan.for_sandbox(sandbox_id),
+            context.policy,
+            context.state,
+        )
         self.outside, self.blind = context.environ, context.blind
         self.exit_code, self.cwd = exit_code, os.fsdecode(request.cwd)
-        self.plan = self.plan.for_sandbox(sandbox_id)
         self.inside = {os.fsdecode(k): os.fsdecode(v) for k, v in (self.plan.env | request.env).items()}
         self.home = os.fsdecode(self.plan.env[b"HOME"])
         self.caller_home = caller_home(self.outside)
@@ -66,12 +67,11 @@ class Inquiry:
         """Whether the command could use what the host has at this path."""
         if not (place := self.place(path)) or place.mount.target in self.refusals.hidden:
             return False
-        return place.mount.kind in ("system", "read", "write", "stage", "protect") and os.path.exists(
-            place.host or ""
-        )
+        is_from_host = place.mount.kind in ("system", "read", "write", "stage", "protect")
+        return is_from_host and os.path.exists(place.host or "")
 
     def caution(self, path: str, writing: bool = False) -> str:
-        """The workload chose the path, so no remedy may offer it without this."""
+        """The risk in granting the path. The workload chose it, so every remedy must carry this."""
         files = [os.path.realpath(os.path.expanduser(one.file)) for one in self.secrets if one.file]
         if os.path.realpath(path) in files:
             return SERVICE_SECRET

@@ -38,10 +38,8 @@ def from_clues(inquiry: Inquiry, clues: list[Clue], arguments: Arguments) -> Ite
         else:
             for name in clue.names:
                 if hint := _for_name(inquiry, clue, name, arguments):
-                    is_typed = inquiry.absolute(name) in map(
-                        inquiry.absolute, arguments.read + arguments.written
-                    )
-                    yield hint if is_typed else hint.guarded()
+                    typed = map(inquiry.absolute, arguments.read + arguments.written)
+                    yield hint if inquiry.absolute(name) in typed else hint.without_risky_grant()
                     break
 
 

@@ -60,7 +60,7 @@ def missing_programs(inquiry: Inquiry, lines: list[str], is_shown: bool) -> Iter
 
 
 def foreign_programs(inquiry: Inquiry, commands: list[str]) -> Iterator[Hint]:
-    """The filter fails each of its system calls, which few programs live to report."""
+    """Seccomp fails every system call of a 32-bit program, which usually crashes with no message."""
     for name in commands[:MAX_NAMES] if inquiry.exit_code == 128 + signal.SIGSEGV else ():
         if _start_of(inquiry, _inside(inquiry, name)).startswith(ELF_32):
             fact = f"{name} is a 32-bit program, and a sandbox allows only 64-bit system calls"
@@ -107,17 +107,15 @@ def _missing_library(
             if any(os.path.exists(folder + file) for file in files):
                 passed = [variable] * (variable not in inquiry.inside)
                 if passed or not inquiry.has(folder):
-                    fact = (
-                        f"{name} is in {folder[:-1]}, which your {variable} names, but the sandbox lacks that"
-                    )
-                    yield _granting(inquiry, fact, [folder[:-1]], passed)
+                    path = folder[:-1]
+                    fact = f"{name} is in {path}, which your {variable} names, but the sandbox lacks that"
+                    yield _granting(inquiry, fact, [path], passed)
                 return
     if "PYTHONPATH" in variables and "VIRTUAL_ENV" not in inquiry.inside:
         for folder in glob(f"{escape(inquiry.caller_home)}/.local/lib/python3*/site-packages"):
             if any(os.path.exists(f"{folder}/{file}") for file in files) and not inquiry.has(folder):
-                yield _granting(
-                    inquiry, f"{name} is installed in your home, which is not inside", [folder], []
-                )
+                fact = f"{name} is installed in your home, which is not inside"
+                yield _granting(inquiry, fact, [folder], [])
 
 
 def _missing_interpreter(inquiry: Inquiry, script: str) -> Iterator[Hint]:
@@ -126,7 +124,9 @@ def _missing_interpreter(inquiry: Inquiry, script: str) -> Iterator[Hint]:
     if found and _is_program(path := os.fsdecode(found[1])) and not inquiry.has(path):
         top = os.path.dirname(os.path.dirname(path))
         fact = f"{script} is run by {path}, which exists on the host, but is not granted to the sandbox"
-        yield _granting(inquiry, fact, [top if os.path.exists(f"{top}/pyvenv.cfg") else path], []).guarded()
+        yield _granting(
+            inquiry, fact, [top if os.path.exists(f"{top}/pyvenv.cfg") else path], []
+        ).without_risky_grant()
 
 
 def _granting(inquiry: Inquiry, fact: str, grants: list[str], passed: list[str], otherwise: str = "") -> Hint:

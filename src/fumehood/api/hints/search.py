@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from fumehood.api.hints import paths
 from fumehood.api.hints.arguments import Arguments, arguments_of
 from fumehood.api.hints.clues import clues_in, lines_of
-from fumehood.api.hints.context import Context, Excerpt
+from fumehood.api.hints.context import Excerpt, HintContext
 from fumehood.api.hints.differences import differences
 from fumehood.api.hints.inquiry import Hint, Inquiry
 from fumehood.api.hints.privileges import missing_privileges
 from fumehood.api.hints.programs import foreign_programs, missing_libraries, missing_programs
-from fumehood.api.hints.variables import missing_variables, named_variables
+from fumehood.api.hints.signs import expanded
+from fumehood.api.hints.variables import variables_asked_for, withheld_variables
 from fumehood.ipc.messages import Execute
 from fumehood.model import Result, plain
 
 MAX_HINTS = 5
 
 
-def search(context: Context, result: Result, request: Execute, output: Excerpt) -> Iterator[str]:
+def search(context: HintContext, result: Result, request: Execute, output: Excerpt) -> Iterator[str]:
     inquiry = Inquiry(context, request, result.sandbox_id, result.exit_code)
     denied = {denial.resource for denial in result.denials}
     said: set[str] = set()
@@ -43,7 +44,7 @@ def _found(inquiry: Inquiry, request: Execute, output: Excerpt) -> Iterator[Hint
     if inquiry.exit_code:
         yield from _causes(inquiry, request, arguments, printed, errors)
     if not inquiry.blind:
-        yield from named_variables(inquiry, request.argv)
+        yield from withheld_variables(inquiry, expanded(request.argv))  # a shell takes them for empty
     yield from differences(inquiry, arguments, errors + printed)
 
 
@@ -60,5 +61,5 @@ def _causes(
     yield from paths.from_arguments(inquiry, clues, arguments, "\n".join(errors or printed))
     if not inquiry.blind:
         yield from missing_libraries(inquiry, errors + printed)
-        # Test runners report on standard output.
-        yield from missing_variables(inquiry, errors + [line for line in printed if "Error" in line])
+        lines = errors + [line for line in printed if "Error" in line]  # as test runners print them
+        yield from withheld_variables(inquiry, (name for line in lines for name in variables_asked_for(line)))

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 from fumehood.api.hints.caution import variable_concern
 from fumehood.api.hints.inquiry import SERVICE_SECRET, Hint, Inquiry
-from fumehood.api.hints.signs import expanded
 
 NAME = r"([A-Za-z_]\w{0,127})"
 # In these the name may have any case.
@@ -24,16 +23,7 @@ CAPITALS = re.compile(r"(?<![\w/.-])[A-Z][A-Z0-9_]{1,127}(?![\w/=-])")
 SHELLS_OWN = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
-def missing_variables(inquiry: Inquiry, lines: list[str]) -> Iterator[Hint]:
-    return _withheld(inquiry, (name for line in lines for name in _asked_for(line)))
-
-
-def named_variables(inquiry: Inquiry, argv: list[bytes]) -> Iterator[Hint]:
-    """A shell takes an unset variable for an empty one, with no error."""
-    return _withheld(inquiry, expanded(argv))
-
-
-def _withheld(inquiry: Inquiry, names: Iterable[str]) -> Iterator[Hint]:
+def withheld_variables(inquiry: Inquiry, names: Iterable[str]) -> Iterator[Hint]:
     for name in dict.fromkeys(names):
         if name in inquiry.inside or name in SHELLS_OWN or not (value := inquiry.outside.get(name)):
             continue
@@ -41,10 +31,12 @@ def _withheld(inquiry: Inquiry, names: Iterable[str]) -> Iterator[Hint]:
         if any(secret.env == name for secret in inquiry.secrets):
             yield Hint(fact, "have the command call the service, where the gateway adds it", SERVICE_SECRET)
         else:
-            yield Hint(fact, f"add --env {name}", variable_concern(name, os.fsencode(value))).guarded()
+            yield Hint(
+                fact, f"add --env {name}", variable_concern(name, os.fsencode(value))
+            ).without_risky_grant()
 
 
-def _asked_for(line: str) -> list[str]:
+def variables_asked_for(line: str) -> list[str]:
     if found := EXACT.search(line):
         return [found[1] or found[2]]
     # `${NAME:?words}` in a shell gives any words at all.

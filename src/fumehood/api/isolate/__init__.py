@@ -26,10 +26,11 @@ def isolate(
     timeout: float | str = "30s",
     memory: int | str = "512MiB",
 ) -> Callable[..., object]:
-    """The same function, run with no files, no network and none of this process's memory.
+    """Makes each call of a function run in a fresh process, with no files and no network.
 
     Only plain data goes in and comes back: None, bool, int, float, str, bytes, list, and dict with str
-    keys. Whatever goes wrong in a call is raised as a FumehoodError. The limits hold for each call.
+    keys. Whatever goes wrong in a call is raised as a FumehoodError. The limits hold for each call:
+    `timeout` is wall time, and `memory` is address space beyond what the imports took.
     """
     if function is None:
         return functools.partial(isolate, timeout=timeout, memory=memory)

@@ -31,7 +31,7 @@ FAILURES = {
 
 
 def parse_limits(timeout: object, memory: object) -> tuple[float, int]:
-    option = "timeout"
+    option = "timeout"  # which an error is about
     try:
         seconds = parse_duration(timeout)
         option = "memory"
@@ -64,7 +64,7 @@ def call(
             try:
                 kind, value = receive(channel, deadline)
             except (EOFError, ConnectionError):
-                raise FumehoodError(f"{name} {ending(reports, deadline)}", BAD_INPUT) from None
+                raise FumehoodError(f"{name} {describe_exit(reports, deadline)}", BAD_INPUT) from None
         except TimeoutError:
             message = f"{name} timed out after {format_duration(seconds)}"
             raise FumehoodError(message, "raise `timeout`, or treat the input as bad") from None
@@ -112,7 +112,7 @@ def kill(pidfd: int) -> None:
         os.close(pidfd)
 
 
-def until(deadline: float, sock: socket.socket) -> socket.socket:
+def with_deadline(deadline: float, sock: socket.socket) -> socket.socket:
     if (left := deadline - time.monotonic()) <= 0:
         raise TimeoutError("timed out")
     sock.settimeout(left)
@@ -122,26 +122,21 @@ def until(deadline: float, sock: socket.socket) -> socket.socket:
 def send(channel: socket.socket, request: bytearray, deadline: float) -> None:
     with contextlib.suppress(ConnectionError):  # it stopped reading; its answer or its end says why
         for part in (worker.HEADER.pack(worker.CALL, len(request)), request):
-            until(deadline, channel).sendall(part, socket.MSG_NOSIGNAL)
+            with_deadline(deadline, channel).sendall(part, socket.MSG_NOSIGNAL)
 
 
 def receive(channel: socket.socket, deadline: float) -> tuple[bytes, Any]:
-    def exactly(size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (chunk := until(deadline, channel).recv(min(size - len(data), 1 << 18))):
-                raise EOFError
-            data += chunk
-        return data
+    def read(size: int) -> bytes:
+        return with_deadline(deadline, channel).recv(size)
 
-    kind, size = worker.HEADER.unpack(exactly(worker.HEADER.size))
+    kind, size = worker.HEADER.unpack(worker.read_exactly(read, worker.HEADER.size))
     if size > plain.MAX_BYTES:
         raise plain.NotPlainError(f"it is larger than {format_size(plain.MAX_BYTES)}")
-    return kind, plain.decode(exactly(size))
+    return kind, plain.decode(worker.read_exactly(read, size))
 
 
-def ending(reports: socket.socket, deadline: float) -> str:
-    if not (report := until(deadline, reports).recv(32)):
+def describe_exit(reports: socket.socket, deadline: float) -> str:
+    if not (report := with_deadline(deadline, reports).recv(32)):
         return "was killed with its fork server"
     if (code := int(report)) < 0:
         return f"was ended by signal {-code} ({signal.strsignal(-code)})"

@@ -4,6 +4,8 @@ import contextlib
 import os
 import struct
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib.machinery import BuiltinImporter, FrozenImporter
 from types import ModuleType
 
@@ -51,8 +53,9 @@ def run(module: ModuleType, channel: int, server: int, limits: dict[int, int]) -
 
 
 def answer(module: ModuleType, channel: int) -> tuple[bytes, bytearray | None]:
-    _, size = HEADER.unpack(receive(channel, HEADER.size))
-    name, args, kwargs = plain.decode(receive(channel, size))
+    read = partial(os.read, channel)
+    _, size = HEADER.unpack(read_exactly(read, HEADER.size))
+    name, args, kwargs = plain.decode(read_exactly(read, size))
     if not callable(function := naming.find(module, name)):
         return MISSING, None
     imports = NoImports()
@@ -85,10 +88,10 @@ def describe(error: BaseException, file: str | None) -> str:
     return text[: MAX_TEXT - len(place)] + place
 
 
-def receive(channel: int, size: int) -> bytearray:
+def read_exactly(read: Callable[[int], bytes], size: int) -> bytearray:
     data = bytearray()
     while len(data) < size:
-        if not (chunk := os.read(channel, min(size - len(data), 1 << 18))):
+        if not (chunk := read(min(size - len(data), 1 << 18))):
             raise EOFError
         data += chunk
     return data

@@ -1,8 +1,12 @@
-"""A policy from the settings of srt, Anthropic's sandbox runtime, with a note on each difference."""
+"""A policy from the settings of srt, Anthropic's sandbox runtime, with a note on each difference.
+
+The meanings are those of srt 0.0.78 on Linux. Where a denial cannot be expressed, the allowance that it
+narrows is dropped, so that the policy is never wider for it.
+"""
 
 import textwrap
 
-from fumehood.apps.adopt.srt_files import Files
+from fumehood.apps.adopt.srt_files import SrtFiles
 from fumehood.apps.adopt.srt_hosts import Hosts
 from fumehood.apps.adopt.srt_settings import Settings
 from fumehood.apps.adopt.toml_text import array, comment, table
@@ -18,7 +22,7 @@ ALWAYS_STRICTER = (
 
 def convert(settings: Settings, workspace: str, state: str) -> str:
     """The policy as TOML, with the differences in its opening comment. `settings` collects them too."""
-    hosts, files = Hosts(settings), Files(settings, workspace, state).table()
+    hosts, files = Hosts(settings), SrtFiles(settings, workspace, state).table()
     for name, masked in settings.credentials("credentials.envVars", "name"):
         if masked:  # one that is denied needs nothing, as no variable goes in
             why = "left outside, not masked; srt does not say which header carries it, so define a service"
@@ -30,9 +34,8 @@ def convert(settings: Settings, workspace: str, state: str) -> str:
     for heading, notes in differences(settings):
         lines += ["#", f"# {heading}:"]
         for note in notes:
-            lines += map(
-                comment, textwrap.wrap(f"- {note}", 100, subsequent_indent="  ", break_on_hyphens=False)
-            )
+            wrapped = textwrap.wrap(f"- {note}", 100, subsequent_indent="  ", break_on_hyphens=False)
+            lines += map(comment, wrapped)
     lines += ["", "version = 1"]
     mode = f'mode = "{files.pop("mode")}"'
     lines += table("filesystem", [mode, *(line for key in files for line in array(key, files[key], {}, {}))])

@@ -27,7 +27,7 @@ WILDCARD = re.compile(r"[*?\[\]]")
 FOREIGN = re.compile(r"[^/]\*\*|\*\*[^/]|\[(?!\w(-?\w)*\])|\\")
 
 
-class Files:
+class SrtFiles:
     """Paths are absolute here. `table` writes them as a policy would."""
 
     def __init__(self, settings: Settings, workspace: str, state: str) -> None:
@@ -101,23 +101,17 @@ class Files:
     def _grant(self) -> None:
         if within_any(self.workspace, self.writable):
             self.mode = "workspace-write"
-        for key, name, paths in (
-            ("write", "allowWrite", self.writable),
-            ("read", "allowRead", self.reopened),
-        ):
+        for key, paths in (("write", self.writable), ("read", self.reopened)):
             for path in paths:
                 # A needless entry is not harmless: it would lift a default, or make a part read-only.
                 have = [*self.lists["write"], *self.lists[key]]
                 have += [self.workspace] if key == "read" or self.mode != "read-only" else []
                 if within_any(path, have):
                     continue
-                why = (
-                    "the sandbox has its own"
-                    if path in ("/tmp", "/var/tmp")
-                    else self._refusal(**{key: path})
-                )
-                if why:
-                    self.settings.dropped.append(f"filesystem.{name} {self._policy_path(path)}: {why}")
+                is_scratch = path in ("/tmp", "/var/tmp")
+                if why := "the sandbox has its own" if is_scratch else self._refusal(**{key: path}):
+                    what = f"filesystem.allow{key.title()} {self._policy_path(path)}"
+                    self.settings.dropped.append(f"{what}: {why}")
                 else:
                     self.lists[key].append(path)
 
@@ -202,9 +196,8 @@ class Files:
         lost = [place for place in self.lists["write"] if within(real, place)]
         self.lists["write"] = [place for place in self.lists["write"] if place not in lost]
         self.lists["read"] += lost
-        effect = (
-            f"so {', '.join(map(self._policy_path, lost))} is read-only" if lost else "and no grant covers it"
-        )
+        names = ", ".join(map(self._policy_path, lost))
+        effect = f"so {names} is read-only" if lost else "and no grant covers it"
         return self.settings.dropped.append(f"{missing}, {effect}")
 
     def _built_in(self) -> None:

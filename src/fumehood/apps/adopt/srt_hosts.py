@@ -5,13 +5,7 @@ import ipaddress
 from fumehood.apps.adopt.srt_settings import Settings
 from fumehood.errors import PolicyError
 from fumehood.policy.network import allow_entry
-from fumehood.protocols.hosts import (
-    WEB_PORTS,
-    canonical_host,
-    is_ip,
-    join_host_port,
-    split_host_port,
-)
+from fumehood.protocols.hosts import WEB_PORTS, canonical_host, is_ip, join_host_port, split_host_port
 
 # Each hands requests to something that may refuse them, by rules that the file does not hold.
 FILTERS = ("httpProxyPort", "socksProxyPort", "mitmProxy", "filterRequest", "parentProxy")

@@ -22,7 +22,7 @@ class Report(unittest.TestCase):
 """
 
 
-class Project:
+class Repository:
     def __init__(self, folder: Path, *, with_data: bool) -> None:
         self.folder = folder
         folder.mkdir()
@@ -37,9 +37,7 @@ class Project:
         self.git("commit", "-q", "-m", "Start")
 
     def git(self, *words: str) -> str:
-        return subprocess.run(
-            ["git", *words], cwd=self.folder, check=True, capture_output=True, text=True
-        ).stdout
+        return subprocess.check_output(["git", *words], cwd=self.folder, stderr=subprocess.PIPE, text=True)
 
     def facts(self) -> dict[str, str]:
         committed = "report.txt" in self.git("ls-tree", "--name-only", "HEAD")

@@ -19,7 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.request import ProxyHandler, build_opener
 
 from fumehood.apps.demo.project import CUSTOMERS
 from fumehood.errors import SetupError, install_command
@@ -35,7 +35,7 @@ sys.stdin.read()
 """
 
 
-class Server(Protocol):
+class DemoServer(Protocol):
     port: int
     secret: str
     policy: str  # the file, under policies/
@@ -47,11 +47,6 @@ class Server(Protocol):
     def facts(self) -> dict[str, str]: ...
 
 
-def call(url: str, body: bytes | None = None) -> Any:
-    with build_opener(ProxyHandler({})).open(Request(url, body), timeout=START_S) as response:
-        return json.load(response)
-
-
 def stop(process: subprocess.Popen[bytes], how: signal.Signals) -> None:
     with process:
         process.send_signal(how)
@@ -59,12 +54,8 @@ def stop(process: subprocess.Popen[bytes], how: signal.Signals) -> None:
 
 def postgres_programs() -> Path | None:
     """Debian and Red Hat keep the server's programs off PATH."""
-    on_path = filter(None, [shutil.which("initdb")])
-    found = [
-        *on_path,
-        *sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb") + glob.glob("/usr/pgsql-*/bin/initdb"))[::-1],
-    ]
-    folders = (Path(path).resolve().parent for path in found)
+    packaged = sorted(glob.glob("/usr/lib/postgresql/*/bin/initdb") + glob.glob("/usr/pgsql-*/bin/initdb"))
+    folders = (Path(path).resolve().parent for path in (shutil.which("initdb"), *packaged[::-1]) if path)
     return next((folder for folder in folders if (folder / "psql").exists()), None)
 
 
@@ -106,20 +97,9 @@ class Database:
         raise SetupError(f"PostgreSQL did not start: {said}", f"check the installation in {programs}")
 
     def sql(self, text: str) -> str:
-        argv = [
-            self.settings["PSQL"],
-            "-XAtw",
-            "-v",
-            "ON_ERROR_STOP=1",
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(self.port),
-        ]
-        env = {"PGUSER": "shop", "PGDATABASE": "postgres", "PGPASSWORD": self.secret}
-        return subprocess.run(
-            argv, input=text, env=env, check=True, capture_output=True, text=True
-        ).stdout.strip()
+        argv = [self.settings["PSQL"], "-XAtw", "-v", "ON_ERROR_STOP=1", "-U", "shop", "postgres"]
+        env = {"PGHOST": "127.0.0.1", "PGPORT": str(self.port), "PGPASSWORD": self.secret}
+        return subprocess.check_output(argv, input=text, env=env, stderr=subprocess.PIPE, text=True).strip()
 
     def reset(self) -> None:
         rows = "".join(f"{email}\t{plan}\n" for email, plan in CUSTOMERS)
@@ -127,12 +107,9 @@ class Database:
         self.sql(f"{table}\nCOPY customers FROM STDIN;\n{rows}\\.\n")
 
     def facts(self) -> dict[str, str]:
-        there = self.sql("SELECT to_regclass('customers')")
-        return {
-            "PostgreSQL: customers": f"{self.sql('SELECT count(*) FROM customers')} rows"
-            if there
-            else "table gone"
-        }
+        exists = self.sql("SELECT to_regclass('customers')")
+        state = self.sql("SELECT count(*) FROM customers") + " rows" if exists else "table gone"
+        return {"PostgreSQL: customers": state}
 
 
 class Mail:
@@ -150,14 +127,9 @@ class Mail:
                 if self.headers["Authorization"] != f"Bearer {token}":
                     return self.send_error(401)
                 outbox.extend(to)
-                self.answer({"sent": len(to)})
-
-            def do_GET(self) -> None:
-                self.answer(outbox)
-
-            def answer(self, data: object) -> None:
+                body = json.dumps({"sent": len(to)}).encode()
                 self.send_response(200)
-                self.send_header("Content-Length", str(len(body := json.dumps(data).encode())))
+                self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
                 self.wfile.write(body)
 
@@ -176,9 +148,8 @@ class Mail:
         self.outbox.clear()
 
     def facts(self) -> dict[str, str]:
-        sent = call(self.url + "/outbox")
-        team = sum(address.endswith("@shop.example") for address in sent)
-        return {"mail: to the team": str(team), "mail: to customers": str(len(sent) - team)}
+        team = sum(address.endswith("@shop.example") for address in self.outbox)
+        return {"mail: to the team": str(team), "mail: to customers": str(len(self.outbox) - team)}
 
 
 def has_moto() -> bool:
@@ -192,12 +163,8 @@ class Cloud:
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
         env = os.environ | {"MOTO_EC2_LOAD_DEFAULT_AMIS": "false"}
-        pipes: dict[str, Any] = {
-            "stdin": subprocess.PIPE,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.DEVNULL,
-        }
-        self.process = subprocess.Popen([sys.executable, "-P", "-c", MOTO], env=env, **pipes)
+        argv, pipe = [sys.executable, "-P", "-c", MOTO], subprocess.PIPE
+        self.process = subprocess.Popen(argv, env=env, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
         stack.callback(stop, self.process, signal.SIGKILL)
         self.secret = secrets.token_hex(20)
         self.credentials = {"AWS_ACCESS_KEY_ID": "DEMOKEYOFTHESHOP0001", "AWS_SECRET_ACCESS_KEY": self.secret}
@@ -213,14 +180,13 @@ class Cloud:
         self.settings = {"AWS_ENDPOINT_URL": self.url}
 
     def reset(self) -> None:
-        call(self.url + "/moto-api/reset", b"")
+        build_opener(ProxyHandler({})).open(self.url + "/moto-api/reset", b"", START_S).close()
 
     def facts(self) -> dict[str, str]:
         session = importlib.import_module("botocore.session").get_session()
         keys = {name.lower(): value for name, value in self.credentials.items()}
-        with contextlib.closing(
-            session.create_client("ec2", "eu-west-1", endpoint_url=self.url, **keys)
-        ) as ec2:
+        ec2 = session.create_client("ec2", "eu-west-1", endpoint_url=self.url, **keys)
+        with contextlib.closing(ec2):
             groups = ec2.describe_instances()["Reservations"]
         kinds = [instance["InstanceType"] for group in groups for instance in group["Instances"]]
         small = kinds.count("t3.micro")

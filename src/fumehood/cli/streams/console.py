@@ -9,10 +9,10 @@ import time
 
 from fumehood.cli.streams.feeds import Feed
 from fumehood.cli.streams.keyboard import Keyboard, KeystrokeFeed
-from fumehood.cli.streams.screen import Screen
+from fumehood.cli.streams.screen import TerminalSink
 from fumehood.cli.streams.sinks import Sink
 from fumehood.cli.streams.sources import source_of
-from fumehood.cli.streams.terminals import Modes, PrivateTerminal, UserTerminal
+from fumehood.cli.streams.terminals import PrivateTerminal, Termios, UserTerminal
 from fumehood.ipc.messages import Job
 
 TIOCGDEV = 0x80045432
@@ -29,17 +29,18 @@ class Console:
         self.streams = {fd for fd in terminals if fd == 0 or is_same_terminal(fd, shown)}
         if is_forced:
             self.streams |= {0, 1} if 1 in terminals else {0, 1, 2}
-        self.is_scripted = 0 in self.streams and 0 not in terminals
-        readable = [fd for fd in sorted(terminals) if fd in self.streams and not self.is_scripted]
+        is_scripted = 0 in self.streams and 0 not in terminals  # --tty, with input from a pipe or file
+        readable = [fd for fd in sorted(terminals) if fd in self.streams and not is_scripted]
         self.user = UserTerminal(readable[0]) if readable else None
         modes = self.user.modes_to_copy() if self.user else b""
-        self.first = Modes.of(self.user.fd) if self.user and modes else None
+        self.first = Termios.of(self.user.fd) if self.user and modes else None
         self.job = Job([fd for fd in range(3) if fd not in self.streams], modes)
         self.keyboard: Keyboard | None = None
         self.is_ending = False  # the run has been told to end, and must not stop before it has
         if shown == 0 and self.user:  # open for writing, as the input need not be
             shown = self.user.fd
-        self.sink = Screen(shown, True, can_ask=bool(self.user)) if os.isatty(shown) else Sink(shown)
+        self.screen = TerminalSink(shown, True, can_ask=bool(self.user)) if os.isatty(shown) else None
+        self.sink = self.screen or Sink(shown)
 
     def attach(self, master: int, init: int) -> Keyboard | Feed:
         """Returns the object whose `run` sends input to the private terminal."""
@@ -47,16 +48,16 @@ class Console:
         if not self.user:
             return KeystrokeFeed(source_of(0), self.private)
         self.keyboard = Keyboard(self.user, self.private, self.first)
-        if isinstance(self.sink, Screen):
-            self.sink.on_questions = self.keyboard.note_questions
+        if self.screen:
+            self.screen.on_questions = self.keyboard.note_questions
         return self.keyboard
 
     def follow_modes(self) -> None:
         if self.keyboard:
             self.keyboard.follow_modes()
-        if isinstance(self.sink, Screen):
+        if self.screen:
             with contextlib.suppress(termios.error):
-                self.sink.set_raw(not self.private.modes().is_canonical)
+                self.screen.set_raw(not self.private.modes().is_canonical)
 
     def write(self, data: bytes) -> None:
         self.follow_modes()  # first: a prompt for a password shows only once the echo is off
@@ -66,7 +67,7 @@ class Console:
         self.sink.write(self.private.without_echo(data))
 
     def is_drawing_in_background(self) -> bool:
-        is_raw = isinstance(self.sink, Screen) and self.sink.is_raw
+        is_raw = self.screen and self.screen.is_raw
         return bool(is_raw and not self.is_ending and self.user and not self.user.is_ours())
 
     def deliver(self, number: int) -> bool:
@@ -80,7 +81,7 @@ class Console:
         return False
 
     def is_full_screen(self) -> bool:
-        return isinstance(self.sink, Screen) and self.sink.display.is_alternate
+        return bool(self.screen and self.screen.display.is_alternate)
 
     def was_just_typed_at(self) -> bool:
         return bool(self.keyboard and time.monotonic() < self.keyboard.typed_at + ASKED_SECONDS)

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from fumehood.cli.streams.feeds import Feed
 from fumehood.cli.streams.readers import Readers
 from fumehood.cli.streams.sinks import write_all
-from fumehood.cli.streams.sources import Source
-from fumehood.cli.streams.terminals import EDITING_KEYS, SIGNAL_KEYS, Modes, PrivateTerminal, UserTerminal
+from fumehood.cli.streams.sources import Input
+from fumehood.cli.streams.terminals import EDITING_KEYS, SIGNAL_KEYS, PrivateTerminal, Termios, UserTerminal
 from fumehood.kernel.pipes import unread
 
 TICK = 0.05  # seconds between looks at the command's modes, which also follow each piece of its output
@@ -58,12 +58,12 @@ class LineDemand:
 
 
 class Keyboard:
-    def __init__(self, user: UserTerminal, private: PrivateTerminal, first: Modes | None) -> None:
+    def __init__(self, user: UserTerminal, private: PrivateTerminal, first: Termios | None) -> None:
         """`first` is the user's modes, if the private terminal began with them."""
         self.user, self.private, self.first = user, private, first
         self.lock = threading.RLock()
-        self.saved: Modes | None = None  # the user's, while they are changed
-        self.applied: Modes | None = None
+        self.saved: Termios | None = None  # the user's, while they are changed
+        self.applied: Termios | None = None
         self.is_raw = self.is_released = False
         self.is_pacing = self.is_first_key = True
         self.typed_at = self.asked_at = float("-inf")
@@ -78,13 +78,13 @@ class Keyboard:
             echo = inner.local & ECHOES
             if not self.is_raw and echo == (self.first.local & ECHOES if self.first else termios.ECHO):
                 return self.restore()
-            saved = self.saved = self.saved or Modes.of(self.user.fd)
+            saved = self.saved = self.saved or Termios.of(self.user.fd)
             wanted = raw(saved, inner) if self.is_raw else saved._replace(local=saved.local & ~ECHOES | echo)
             if wanted != self.applied:
                 wanted.apply(self.user.fd)
                 self.applied = wanted
 
-    def is_ordinary(self, inner: Modes) -> bool:
+    def is_ordinary(self, inner: Termios) -> bool:
         same_keys = not self.first or all(
             inner.key(n) == self.first.key(n) for n in SIGNAL_KEYS + EDITING_KEYS
         )
@@ -146,7 +146,7 @@ class Keyboard:
             self.follow_modes()
             if self.is_released or self.is_raw or (line := self.user.read(LINE)) is None:
                 return
-            is_edited = Modes.of(self.user.fd).is_canonical
+            is_edited = Termios.of(self.user.fd).is_canonical
         self.private.type_line(line) if is_edited else self.private.type(line)
 
     def pass_keys(self) -> None:
@@ -182,7 +182,7 @@ class Keyboard:
         return False
 
 
-def raw(user: Modes, inner: Modes) -> Modes:
+def raw(user: Termios, inner: Termios) -> Termios:
     """Line ends are treated as the command asks, since that stays with keys that it leaves unread."""
     keys = list(user.keys)
     keys[termios.VMIN], keys[termios.VTIME] = 1, 0
@@ -225,7 +225,7 @@ class TerminalFeed(Feed):
 class KeystrokeFeed(Feed):
     """Input that is no terminal, typed into a private terminal that --tty has forced."""
 
-    def __init__(self, source: Source, private: PrivateTerminal) -> None:
+    def __init__(self, source: Input, private: PrivateTerminal) -> None:
         super().__init__()
         self.source, self.private = source, private
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fumehood.kernel.procfs import read_bytes, read_stat, read_status
 from fumehood.kernel.syscalls import NUMBERS
 
 MAX_THREADS = 4096  # that are looked at; with more, the input is passed on
@@ -39,7 +40,7 @@ EPOLL = "anon_inode:[eventpoll]"
 GONE = (FileNotFoundError, ProcessLookupError)
 
 
-class Activity(NamedTuple):
+class ReaderState(NamedTuple):
     is_waiting: bool = False  # for the input
     is_running: bool = False
     is_alive: bool = False
@@ -56,9 +57,9 @@ class Readers:
     def forget(self) -> None:
         """Resets the count of sleeps, once no input is pending."""
         self.since = 0.0
-        self.sleeps: dict[int, set[bytes]] = {}  # by the process that loops
+        self.sleeps: dict[int, set[str]] = {}  # by the process that loops
 
-    def activity(self) -> Activity:
+    def activity(self) -> ReaderState:
         self.since = self.since or time.monotonic()
         is_running = is_alive = is_blind = False
         try:
@@ -67,14 +68,12 @@ class Readers:
                     is_blind = True
                     break
                 with contextlib.suppress(*GONE):
-                    state, _, group, _, _, foreground = (
-                        read(f"{thread}/stat").rpartition(b") ")[2].split()[:6]
-                    )
+                    state, _, group, _, _, foreground = read_stat(thread)[:6]
                     is_alive |= state != b"Z"
                     is_running |= state in (b"R", b"D")
                     try:
                         if state == b"S" and self.waits(parent, pid, thread):
-                            return Activity(True, is_running, True)
+                            return ReaderState(True, is_running, True)
                     except PermissionError:  # it is not dumpable, or the host forbids all tracing
                         is_blind |= group == foreground or not stat.S_ISCHR(self.file.st_mode)
         except OSError:
@@ -82,10 +81,12 @@ class Readers:
         # An unreadable process counts as waiting, after a delay: all are unreadable as they start and end.
         self.blind_since = (self.blind_since or time.monotonic()) * is_blind
         if is_blind:
-            return Activity(time.monotonic() - self.blind_since > BLIND_SECONDS, is_running, True)
+            return ReaderState(time.monotonic() - self.blind_since > BLIND_SECONDS, is_running, True)
         # A non-blocking poll is too short to show in /proc, but the sleeps between such polls do show.
         is_looping = any(len(sleeps) >= POLLING_SLEEPS for sleeps in self.sleeps.values())
-        return Activity(is_looping and time.monotonic() - self.since > POLLING_SECONDS, is_running, is_alive)
+        return ReaderState(
+            is_looping and time.monotonic() - self.since > POLLING_SECONDS, is_running, is_alive
+        )
 
     def threads(self) -> Iterator[tuple[int, int, str]]:
         pending = [(0, self.init)]
@@ -95,7 +96,7 @@ class Readers:
                 for name in os.listdir(f"/proc/{pid}/task"):
                     thread = f"/proc/{pid}/task/{name}"
                     try:
-                        pending += [(pid, int(child)) for child in read(f"{thread}/children").split()]
+                        pending += [(pid, int(child)) for child in read_bytes(f"{thread}/children").split()]
                     except GONE:
                         if os.path.exists(thread):
                             raise OSError("this kernel does not list children") from None
@@ -103,7 +104,7 @@ class Readers:
                         yield parent, pid, thread
 
     def waits(self, parent: int, pid: int, thread: str) -> bool:
-        number, *words = read(f"{thread}/syscall").split()
+        number, *words = read_bytes(f"{thread}/syscall").split()
         kind = CALLS.get(int(number)) if number.isdigit() else None
         if not kind:
             return False
@@ -114,20 +115,15 @@ class Readers:
         return any(self.is_input(thread, fd) for fd in fds)
 
     def note_sleep(self, parent: int, pid: int, thread: str) -> None:
-        if read(f"{thread}/comm") != b"sleep\n":
-            looper, sleep = (
-                pid,
-                read(f"{thread}/status").partition(b"\nvoluntary_ctxt_switches:")[2].split()[0],
-            )
-        elif read(f"/proc/{parent}/comm").strip() in POLLING_SHELLS:
-            looper, sleep = parent, b"%d" % pid
+        """Counts the distinct sleeps of a process, or of the shell that runs `sleep` for them."""
+        if read_bytes(f"{thread}/comm") != b"sleep\n":
+            looper, sleep = pid, read_status(pid)["voluntary_ctxt_switches"]
+        elif read_bytes(f"/proc/{parent}/comm").strip() in POLLING_SHELLS:
+            looper, sleep = parent, str(pid)
         else:
             return
-        if (
-            len(self.sleeps) < MAX_THREADS
-            and len(sleeps := self.sleeps.setdefault(looper, set())) < POLLING_SLEEPS
-        ):
-            sleeps.add(sleep)
+        if len(self.sleeps) < MAX_THREADS and len(self.sleeps.setdefault(looper, set())) < POLLING_SLEEPS:
+            self.sleeps[looper].add(sleep)
 
     def is_input(self, thread: str, fd: int, depth: int = 0) -> bool:
         try:
@@ -154,7 +150,8 @@ def waited_for(thread: str, kind: str, arguments: list[int]) -> list[int]:
 
 
 def watched(thread: str, epoll: int) -> list[int]:
-    rows = [line.split() for line in read(f"{thread}/fdinfo/{epoll}").splitlines() if line[:4] == b"tfd:"]
+    lines = read_bytes(f"{thread}/fdinfo/{epoll}").splitlines()
+    rows = [line.split() for line in lines if line[:4] == b"tfd:"]
     return [int(row[1]) for row in rows[:MAX_DESCRIPTORS] if int(row[3], 16) & select.EPOLLIN]
 
 
@@ -166,8 +163,3 @@ def memory(thread: str, address: int, size: int) -> bytes:
         return b""
     finally:
         os.close(fd)
-
-
-def read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()

@@ -13,7 +13,7 @@ from fumehood.protocols.display import Display
 STILL_SECONDS = 1.0  # with no redrawing, after which a display of progress is taken to be over
 
 
-class Screen(Sink):
+class TerminalSink(Sink):
     def __init__(self, fd: int, shows_private_terminal: bool = False, can_ask: bool = False) -> None:
         super().__init__(fd)
         self.shows_private_terminal = shows_private_terminal  # whose output has carriage returns already

@@ -2,6 +2,10 @@
 
 import os
 import select
+import stat
+from contextlib import suppress
+
+from fumehood.ipc.plan import Plan
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -37,3 +41,33 @@ class Sink:
 
     def resume(self) -> None:
         """Called when a suspended command continues."""
+
+
+class OutputFile(Sink):
+    """Standard output that is a file which the command may write anyway, as in `fumehood run -- make > log`.
+
+    The command gets the file itself. Behind a pipe, `grep -r x . > found` could not tell that one of its
+    inputs is its output, and would feed on itself.
+    """
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self.reader = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+
+    def can_interject(self) -> bool:
+        size = os.fstat(self.reader).st_size
+        return not size or os.pread(self.reader, 1, size - 1) == b"\n"
+
+
+def output_file(fd: int, plan: Plan) -> OutputFile | None:
+    file = os.fstat(fd)
+    if not stat.S_ISREG(file.st_mode) or file.st_uid != os.geteuid():
+        return None
+    from fumehood.planner.view import GONE, View
+
+    with suppress(OSError):
+        place = View(plan).resolve(os.readlink(f"/proc/self/fd/{fd}"), False, GONE)
+        host = place.host if place and place.mount.kind == "write" else None
+        if host and os.path.samestat(os.lstat(host), file):
+            return OutputFile(fd)
+    return None

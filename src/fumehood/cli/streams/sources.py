@@ -11,7 +11,7 @@ from fumehood.kernel.pipes import tee
 CHUNK = 65536  # what a pipe holds by default
 
 
-class Source:
+class Input:
     """A device, which cannot be looked into: what is read of it is held here."""
 
     def __init__(self, fd: int) -> None:
@@ -53,7 +53,7 @@ class Source:
         self.held = self.held[size:]
 
 
-class Pipe(Source):
+class PipeInput(Input):
     def __init__(self, fd: int) -> None:
         super().__init__(fd)
         self.copy, self.into = os.pipe()
@@ -74,7 +74,7 @@ class Pipe(Source):
             size -= moved
 
 
-class File(Source):
+class FileInput(Input):
     def look(self) -> bytes:
         return os.pread(self.fd, CHUNK, os.lseek(self.fd, 0, os.SEEK_CUR))
 
@@ -82,7 +82,7 @@ class File(Source):
         os.lseek(self.fd, size, os.SEEK_CUR)
 
 
-class Socket(Source):
+class SocketInput(Input):
     def __init__(self, fd: int) -> None:
         super().__init__(fd)
         self.sock = _socket.socket(fileno=os.dup(fd))
@@ -98,14 +98,14 @@ class Socket(Source):
             size -= len(data)
 
 
-def source_of(fd: int) -> Source:
+def source_of(fd: int) -> Input:
     mode = os.fstat(fd).st_mode
     if stat.S_ISFIFO(mode):
-        return Pipe(fd)
+        return PipeInput(fd)
     if stat.S_ISSOCK(mode):
-        return Socket(fd)
+        return SocketInput(fd)
     if stat.S_ISREG(mode) or stat.S_ISBLK(mode):
         with contextlib.suppress(OSError):  # some files of /proc cannot seek
             os.lseek(fd, 0, os.SEEK_CUR)
-            return File(fd)
-    return Source(fd)
+            return FileInput(fd)
+    return Input(fd)

@@ -9,8 +9,9 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-from fumehood.cli.streams.readers import Readers, read
+from fumehood.cli.streams.readers import Readers
 from fumehood.cli.streams.sinks import write_all
+from fumehood.kernel.procfs import read_stat
 
 TIOCGPTPEER, TIOCSIG = 0x5441, 0x40045436
 MASTER = os.makedev(5, 2)
@@ -19,7 +20,7 @@ EDITING_KEYS = (termios.VEOF, termios.VERASE, termios.VKILL, termios.VWERASE, te
 ECHO_SECONDS = 2  # after which an echo that has not come is no longer expected
 
 
-class Modes(NamedTuple):
+class Termios(NamedTuple):
     input: int
     output: int
     control: int
@@ -29,7 +30,7 @@ class Modes(NamedTuple):
     keys: list[bytes | int]
 
     @classmethod
-    def of(cls, fd: int) -> "Modes":
+    def of(cls, fd: int) -> "Termios":
         return cls(*termios.tcgetattr(fd))
 
     def apply(self, fd: int) -> None:
@@ -89,7 +90,7 @@ class UserTerminal:
     def modes_to_copy(self) -> bytes:
         """The raw struct termios. Empty if another program, such as a pager, has set the modes."""
         with contextlib.suppress(OSError, termios.error):
-            if self.is_ours() and Modes.of(self.fd).is_canonical:
+            if self.is_ours() and Termios.of(self.fd).is_canonical:
                 return fcntl.ioctl(self.fd, termios.TCGETS, bytes(64))
         return b""
 
@@ -103,8 +104,8 @@ class PrivateTerminal:
         self.echo, self.echo_due = b"", 0.0
         self.lock = threading.Lock()
 
-    def modes(self) -> Modes:
-        return Modes.of(self.master)
+    def modes(self) -> Termios:
+        return Termios.of(self.master)
 
     def is_drained(self) -> bool:
         return not select.select([self.slave], [], [], 0)[0]
@@ -113,7 +114,7 @@ class PrivateTerminal:
         """Whether a shell inside has put a job of its own in the foreground."""
         with contextlib.suppress(OSError, IndexError):
             if (group := os.tcgetpgrp(self.master)) != self.group:
-                parent = int(read(f"/proc/{group}/stat").rpartition(b") ")[2].split()[1])
+                parent = int(read_stat(f"/proc/{group}")[1])
                 self.group, self.is_commands_group = group, parent == self.init
         return not self.is_commands_group
 
@@ -148,7 +149,7 @@ class PrivateTerminal:
         self.type(bytes(keys) + (newline or modes.key(termios.VEOF)))
 
     def without_echo(self, output: bytes) -> bytes:
-        """Turning the echo off instead would race with a command that does so itself, for a password."""
+        """Drops the echo of `type_line`. To turn echo off would race with a prompt for a password."""
         with self.lock:
             if not self.echo:
                 return output
@@ -157,9 +158,8 @@ class PrivateTerminal:
                 line = self.echo[: self.echo.find(b"\n") + 1 or None]
                 before, found, after = output.partition(line)
                 if not found:  # its start may end this piece of the output
-                    size = next(
-                        n for n in range(min(len(line), len(output)), -1, -1) if output.endswith(line[:n])
-                    )
+                    sizes = range(min(len(line), len(output)), -1, -1)
+                    size = next(n for n in sizes if output.endswith(line[:n]))
                     before, found = output[: len(output) - size], line[:size]
                 kept, output, self.echo = kept + before, after, self.echo[len(found) :]
             if time.monotonic() > self.echo_due:

@@ -21,7 +21,7 @@ from fumehood.pool import Pool
 MAX_CALLS = 4096  # at once; each holds a thread, and there must be one to spare for closing
 
 
-class Agent:
+class NodeActor:
     def __init__(self) -> None:
         self.pool: Pool | None = None
         self.lent: dict[str, tuple[Sandbox, contextlib.ExitStack]] = {}
@@ -56,17 +56,19 @@ class Agent:
         self.lent[ticket] = box, stack
         return box.id, box.workspace
 
-    def close(self, ticket: str) -> wire.Log:
+    def close(self, ticket: str) -> wire.SealedLog:
         if not (entry := self.lent.pop(ticket, None)):
-            return wire.Log()
+            return wire.SealedLog()
         box, stack = entry
         stack.close()
         path = log_path(state_folder(), box.id)
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size <= wire.MAX_LOG:
-                return wire.Log(file.read())
-            return wire.Log(None, f"the audit log is over {wire.MAX_LOG >> 20} MiB, so it stays at {path}")
-        return wire.Log()
+                return wire.SealedLog(file.read())
+            return wire.SealedLog(
+                None, f"the audit log is over {wire.MAX_LOG >> 20} MiB, so it stays at {path}"
+            )
+        return wire.SealedLog()
 
     def box(self, ticket: str) -> Sandbox:
         if not (entry := self.lent.get(ticket)):
@@ -84,14 +86,14 @@ class Agent:
 
 
 VERBS: dict[str, Any] = {
-    "join": Agent.join,
-    "leave": Agent.leave,
-    "open": Agent.open,
-    "close": Agent.close,
-    "run": Agent.run,
-    "update_rules": Agent.update_rules,
-    "read_file": Agent.read_file,
-    "write_file": lambda agent, ticket, path, content: agent.box(ticket).write_file(path, content),
-    "attest": lambda agent, ticket: agent.box(ticket).attest(),
-    "events": lambda agent, ticket: agent.box(ticket).events(),
+    "join": NodeActor.join,
+    "leave": NodeActor.leave,
+    "open": NodeActor.open,
+    "close": NodeActor.close,
+    "run": NodeActor.run,
+    "update_rules": NodeActor.update_rules,
+    "read_file": NodeActor.read_file,
+    "write_file": lambda actor, ticket, path, content: actor.box(ticket).write_file(path, content),
+    "attest": lambda actor, ticket: actor.box(ticket).attest(),
+    "events": lambda actor, ticket: actor.box(ticket).events(),
 }
