@@ -14,16 +14,18 @@ from pathlib import Path
 import pytest
 
 import fumehood
-from fumehood.evidence import inspection
+from fumehood.evidence.inspection import boundaries, finding, limits, privileges, script
+from fumehood.evidence.inspection import process as reading
+from fumehood.evidence.inspection import report as inspection
 
 ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
 AS_ROOT = [] if os.geteuid() == 0 else ["unshare", "-Ur"]
-SOURCE = Path(inspection.__file__).read_text()
+SOURCE = script()
 
 
 @pytest.fixture(autouse=True)
 def _only_our_sockets(monkeypatch):
-    monkeypatch.setattr(inspection, "SOCKETS", [])
+    monkeypatch.setattr(boundaries, "SOCKETS", [])
 
 
 @pytest.fixture
@@ -81,9 +83,9 @@ def test_a_chroot_is_named_as_no_boundary(start, jail):
     assert "confined" not in verdicts(axes, "namespace.mnt", "namespace.net", "mounts")
 
 
-@pytest.mark.parametrize("kernel", [inspection.kernel_version(), (5, 15)])
+@pytest.mark.parametrize("kernel", [reading.kernel_version(), (5, 15)])
 def test_namespaces_do_not_hide_a_shared_network_and_no_limits(start, monkeypatch, kernel):
-    monkeypatch.setattr(inspection, "kernel_version", lambda: kernel)
+    monkeypatch.setattr(reading, "kernel_version", lambda: kernel)
     axes = look(start("unshare", "-Urmiu", "cat"))
     assert verdicts(axes, "namespace.user", "namespace.mnt", "namespace.ipc") == {"confined"}
     assert "confined" not in verdicts(axes, "namespace.net", "limit.memory", "limit.processes", "limit.cpus")
@@ -159,8 +161,15 @@ def test_the_file_is_python_3_8():
     assert ast.parse(SOURCE, feature_version=(3, 8)) and "fumehood" not in SOURCE
 
 
+def test_no_two_parts_of_the_file_define_one_name():
+    body = ast.parse(SOURCE).body
+    names = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    names += [ast.unparse(node.targets[0]) for node in body if isinstance(node, ast.Assign)]
+    assert len(names) == len(set(names))
+
+
 def test_a_socket_is_found_through_the_process_s_own_links_and_never_dialled(start, jail, monkeypatch):
-    monkeypatch.setattr(inspection, "SOCKETS", ["/link/engine.sock", "/loop/engine.sock"])
+    monkeypatch.setattr(boundaries, "SOCKETS", ["/link/engine.sock", "/loop/engine.sock"])
     (jail / "private-run").mkdir()
     (jail / "link").symlink_to("/private-run")
     (jail / "loop").symlink_to("loop")
@@ -174,7 +183,7 @@ def test_a_socket_is_found_through_the_process_s_own_links_and_never_dialled(sta
         assert look(child)["sockets"]["facts"]["reachable"] == ["/link/engine.sock"]
         with pytest.raises(BlockingIOError):
             server.accept()
-    monkeypatch.setattr(inspection, "SOCKETS", [str(jail / "private-run/engine.sock")])
+    monkeypatch.setattr(boundaries, "SOCKETS", [str(jail / "private-run/engine.sock")])
     powerless = start("unshare", "-U", "cat")
     assert look(powerless)["sockets"]["verdict"] == "exposed"
     os.chmod("engine.sock", 0)
@@ -194,7 +203,7 @@ def test_secrets_are_named_without_values_and_text_is_harmless(start, tmp_path):
 
 def test_what_cannot_be_read_is_unknown(start):
     child = start("cat", env={"API_TOKEN": "canary"})
-    command = ["unshare", "-U", sys.executable, "-I", inspection.__file__, "--json", str(child.pid)]
+    command = ["unshare", "-U", sys.executable, "-I", "-c", SOURCE, "--json", str(child.pid)]
     axes = by_axis(json.loads(subprocess.run(command, env=ENV, capture_output=True, check=True).stdout))
     for name in ("secrets", "sockets", "mounts", "root", "executable", "namespace.net"):
         assert axes[name]["verdict"] == "unknown" and "Permission denied" in axes[name]["sentence"]
@@ -207,7 +216,7 @@ def test_a_process_that_ends_midway_gets_no_report(start, monkeypatch, reaped):
     def end(process):
         child.kill()
         child.wait() if reaped else os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        return inspection.seccomp(process)
+        return privileges.seccomp(process)
 
     monkeypatch.setitem(inspection.AXES, "seccomp", end)
     with pytest.raises(inspection.CannotInspect, match="has ended"):
@@ -217,14 +226,14 @@ def test_a_process_that_ends_midway_gets_no_report(start, monkeypatch, reaped):
 def test_a_reused_pid_is_not_taken_for_the_same_process():
     program = """if True:
         import subprocess
-        from fumehood.evidence import inspection
+        from fumehood.evidence.inspection import privileges, report as inspection
         first = subprocess.Popen(["sleep", "60"])
         def reuse(process):
             first.kill(), first.wait()
             with open("/proc/sys/kernel/ns_last_pid", "w") as file:  # of this PID namespace alone
                 file.write(str(first.pid - 1))
             print(subprocess.Popen(["sleep", "60"]).pid == first.pid)
-            return inspection.seccomp(process)
+            return privileges.seccomp(process)
         inspection.AXES = {"reuse": reuse}
         inspection.inspect(first.pid)"""
     command = ["unshare", "-Urpf", "--mount-proc", sys.executable, "-c", program]
@@ -250,10 +259,10 @@ def test_the_tightest_cgroup_limit_on_the_way_up_counts(tmp_path):
     for name, text in {**files, "cgroup.procs": "", "a/cgroup.procs": "", "a/b/cgroup.procs": ""}.items():
         (tmp_path / name).write_text(text)
     lines = [f"1 0 0:1 / {tmp_path} rw - cgroup2 none rw", f"2 0 0:2 / {tmp_path} rw - cgroup none rw,cpu"]
-    seen = inspection.parse_mounts("\n".join(lines))
+    seen = reading.parse_mounts("\n".join(lines))
 
     def judge(name, membership="0::/a/b", whole=True, ours="0::/"):
-        found = inspection.judge_limit(name, membership, seen, whole, ours)
+        found = limits.judge_limit(name, membership, seen, whole, ours)
         return found.verdict, found.facts["value"]
 
     assert judge("memory") == ("confined", 1000)
@@ -262,15 +271,15 @@ def test_the_tightest_cgroup_limit_on_the_way_up_counts(tmp_path):
     assert judge("cpus", "1:cpu,cpuacct:/a/b\n0::/") == ("confined", 2)
     assert judge("processes") == ("exposed", None)
     for hidden in ({"whole": False}, {"membership": "0::/../x"}, {"membership": "0::/gone"}):
-        with pytest.raises((inspection.CannotTell, OSError)):
+        with pytest.raises((finding.CannotTell, OSError)):
             judge("processes", **hidden)
 
 
 def test_only_an_enforced_label_confines():
-    assert inspection.judge_label("docker-default (enforce)").verdict == "confined"
+    assert privileges.judge_label("docker-default (enforce)").verdict == "confined"
     for text in ("", "unconfined", "x (complain)", "unconfined_u:unconfined_r:unconfined_t:s0"):
-        assert inspection.judge_label(text).verdict == "absent"
-    assert inspection.judge_label("other").verdict == "unknown"
+        assert privileges.judge_label(text).verdict == "absent"
+    assert privileges.judge_label("other").verdict == "unknown"
 
 
 def test_any_mount_path_survives_parsing():
@@ -278,16 +287,16 @@ def test_any_mount_path_survives_parsing():
     for _ in range(200):
         path = "/" + "".join(rng.choices("a- \t\n\r\\0\x85", k=8))
         escaped = "".join(f"\\{ord(c):03o}" if c in " \t\n\\" else c for c in path)
-        (mount,) = inspection.parse_mounts(f"2 1 8:1 {escaped} {escaped} rw shared:1 - ext4  ro\n")
+        (mount,) = reading.parse_mounts(f"2 1 8:1 {escaped} {escaped} rw shared:1 - ext4  ro\n")
         assert (mount.path, mount.source, mount.writable) == (path, path, False)
 
 
 @pytest.mark.parametrize(("source", "kind"), [("/@", "btrfs"), ("/", "overlay")])
 def test_a_copy_of_the_host_s_mounts_is_no_root_of_its_own(start, monkeypatch, source, kind):
-    top = inspection.Mount("0:1", source, "/", kind, True, [])
-    monkeypatch.setattr(inspection, "parse_mounts", lambda text: [top])
+    top = reading.MountEntry("0:1", source, "/", kind, True, [])
+    monkeypatch.setattr(reading, "parse_mounts", lambda text: [top])
     assert look(start("unshare", "-Urm", "cat"))["root"]["verdict"] == "partial"
-    monkeypatch.setattr(inspection.Process, "shares", lambda self, kind: False)
+    monkeypatch.setattr(reading.InspectedProcess, "shares", lambda self, kind: False)
     if kind == "btrfs":
         assert by_axis(inspection.inspect())["root"]["verdict"] == "unknown"
 

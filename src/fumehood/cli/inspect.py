@@ -2,10 +2,9 @@
 
 import argparse
 import sys
-from importlib.resources import files
 
 from fumehood.errors import FumehoodError
-from fumehood.evidence import inspection
+from fumehood.evidence.inspection import report, script
 
 
 def inspect_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,12 +19,11 @@ def inspect(args: argparse.Namespace) -> int:
     if args.script:
         if args.json:
             raise FumehoodError("--script prints a program, not JSON", "give --json to that program")
-        sys.stdout.write(files("fumehood.evidence").joinpath("inspection.py").read_text())
+        sys.stdout.write(script())
         return 0
     try:
-        report = inspection.inspect(args.pid)
-    except inspection.CannotInspect as error:
+        report.show(report.inspect(args.pid), args.json)
+    except report.CannotInspect as error:
         remedy = "name a running process that `ps` lists here, as its owner or as root"
         raise FumehoodError(str(error), remedy) from None
-    inspection.show(report, args.json)
     return 0

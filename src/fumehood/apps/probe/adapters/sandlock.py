@@ -1,4 +1,4 @@
-"""sandlock, through its Python SDK. It refuses ptrace by default, and with no network gets no port to bind."""
+"""sandlock, through its Python SDK. It refuses ptrace by default. With no network, no port is granted."""
 
 import math
 
