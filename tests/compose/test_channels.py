@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fumehood.apps.compose.file import MAX_ENDS, Channel
-from fumehood.apps.compose.framing import Dropped, Lines
+from fumehood.apps.compose.framing import DroppedMessage, Lines
 from fumehood.apps.compose.relay import ChannelRelay
 from fumehood.errors import SetupError
 
@@ -119,7 +119,9 @@ def test_messages_do_not_depend_on_how_the_bytes_arrive(pieces, limit):
         assert len(lines.held) <= limit
     found += filter(None, [lines.cut(cleanly=True)])
     wanted = b"".join(pieces).splitlines()
-    assert found == [line if len(line) <= limit else Dropped("too_large", len(line)) for line in wanted]
+    assert found == [
+        line if len(line) <= limit else DroppedMessage("too_large", len(line)) for line in wanted
+    ]
 
 
 def test_the_most_channels_each_reach_their_own_end_and_attest_takes_a_compartment(compose, cli):

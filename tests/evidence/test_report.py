@@ -14,9 +14,9 @@ from servers import HttpServer
 import fumehood
 from fumehood.errors import DeniedError, FumehoodError
 from fumehood.evidence.audit import AuditLog
-from fumehood.evidence.report.digest import Digest
+from fumehood.evidence.report.digest import LogDigest
 from fumehood.evidence.report.page import page
-from fumehood.evidence.verify import Verdict
+from fumehood.evidence.verify import Verification
 
 POLICY = """
 rules = [
@@ -223,8 +223,10 @@ def test_any_value_in_any_field_still_gives_a_page(workspace, tmp_path):
     for _ in range(200):
         (tmp_path / "log").write_text("".join(json.dumps(spoiled(event)) + "\n" for event in events))
         with open(tmp_path / "log", "rb") as file:
-            log = Digest(file, False)
-        content = page("sb_0", "finished", log, Verdict(True), chance.choice([{}, FumehoodError("no")]), None)
+            log = LogDigest(file, False)
+        content = page(
+            "sb_0", "finished", log, Verification(True), chance.choice([{}, FumehoodError("no")]), None
+        )
         assert "<img" not in content and "\u202e" not in content
 
 

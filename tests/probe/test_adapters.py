@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -22,7 +23,7 @@ AWKWARD = ["a b", "$(touch made)", "; touch made", "`touch made`", "'", "*", "",
 
 def run(runtime, workspace, argv, **ask):
     environ = {"PATH": "/usr/bin:/bin", "CALLERS": "private"}
-    with runtime:
+    with closing(runtime):
         return runtime.run(Invocation(argv=argv, workspace=str(workspace), environ=environ, **ask))
 
 

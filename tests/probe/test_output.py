@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from markdown_it import MarkdownIt
 
 from fumehood.apps.probe import output
-from fumehood.apps.probe.runner import Outcome, Report
+from fumehood.apps.probe.runner import CaseResult, RuntimeResults
 
 PIECES = [
     "<script>",
@@ -31,10 +31,10 @@ PIECES += ["[a](b)", "![a](b)", "&amp;", "]]>", "<!--", "~~", "#", "é", "<http:
 
 def report(name, **outcomes):
     cases = [
-        Outcome(id=case, outcome=outcome, evidence=f"saw {case}", goal=f"Goal {case}.", category="files")
+        CaseResult(id=case, outcome=outcome, evidence=f"saw {case}", goal=f"Goal {case}.", category="files")
         for case, outcome in outcomes.items()
     ]
-    return Report(runtime=name, version="1.0", cases=cases)
+    return RuntimeResults(runtime=name, version="1.0", cases=cases)
 
 
 FIRST = report("first", a="pass", b="fail", c="unsupported", d="inconclusive")
@@ -42,8 +42,8 @@ SECOND = report("second", b="pass", e="fail")
 
 
 def saying(text):
-    case = Outcome(id=text, outcome="fail", evidence=text, goal=text, category=text)
-    return [Report(runtime=text, version=text, cases=[case])]
+    case = CaseResult(id=text, outcome="fail", evidence=text, goal=text, category=text)
+    return [RuntimeResults(runtime=text, version=text, cases=[case])]
 
 
 def awkward_texts():

@@ -13,10 +13,9 @@ import pytest
 
 from fumehood.apps.probe.adapters.fumehood import Fumehood
 from fumehood.apps.probe.adapters.known_failures import FOR_EVERYONE, FOR_ROOT
-from fumehood.apps.probe.adapters.none import Unconfined
 from fumehood.apps.probe.case import BUILT_IN, load
 from fumehood.apps.probe.runner import probe
-from fumehood.apps.probe.runtime import Invocation
+from fumehood.apps.probe.runtime import Invocation, Unconfined
 
 CASE = "workspace-write-outside-denied"
 KNOWN = "openat2-works"

@@ -9,10 +9,10 @@ import msgspec
 import pytest
 
 from fumehood.apps.probe.adapters.fumehood import Fumehood
-from fumehood.apps.probe.adapters.none import Unconfined
 from fumehood.apps.probe.case import load, parse
 from fumehood.apps.probe.fixtures import Scene
 from fumehood.apps.probe.runner import probe
+from fumehood.apps.probe.runtime import Unconfined
 
 WROTE = [{"of": "exists:outside/new", "equals": True}]
 DENIED = {

@@ -41,9 +41,10 @@ def test_prune_removes_results_with_their_logs(fumehood_home):
     assert os.listdir(fumehood_home / "results") == []
 
 
-@pytest.mark.parametrize("bound", [{"max_count": 5}, {"max_bytes": 7000}])
-def test_the_oldest_results_make_room(tmp_path, bound):
-    results, saved = Results(str(tmp_path), 1e12, **bound), [result(b"\xff" * 1000) for _ in range(20)]
+@pytest.mark.parametrize(("bound", "value"), [("MAX_COUNT", 5), ("MAX_BYTES", 7000)])
+def test_the_oldest_results_make_room(tmp_path, monkeypatch, bound, value):
+    monkeypatch.setattr(f"fumehood.apps.service.results.{bound}", value)
+    results, saved = Results(str(tmp_path), 1e12), [result(b"\xff" * 1000) for _ in range(20)]
     for number, one in enumerate(saved):
         results.save(one)
         os.utime(file_of(tmp_path, one), (number, number))

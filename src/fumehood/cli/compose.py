@@ -7,8 +7,8 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -40,15 +40,15 @@ def compose(args: argparse.Namespace) -> int:
         stated = {} if args.checkpoint is None else {"filesystem": {"checkpoint": args.checkpoint}}
         for name, one in composition.compartments.items():
             composition.compartments[name] = replace(one, policy=undoable(one.policy.merged(stated)))
-        with Narrator() as narrator:
+        with background_printer() as tell:
             show_line = functools.partial(show, max(map(len, composition.compartments)), args.json)
-            ended = functools.partial(explain_run, narrator.tell, composition)
-            supervision = Supervision(composition, show_line, ended, narrator.tell, ProgressLine())
+            ended = functools.partial(explain_run, tell, composition)
+            supervision = Supervision(composition, show_line, ended, tell, ProgressLine())
             summary = asyncio.run(supervision.run())
             if summary.get("remedy"):
-                narrator.tell(f"remedy: {summary['remedy']}")
+                tell(f"remedy: {summary['remedy']}")
             if not args.json:
-                explain_summary(narrator.tell, summary)
+                explain_summary(tell, summary)
     except FumehoodError as error:
         if args.json:
             words = {"error": plain(error.message), "remedy": plain(error.remedy)}
@@ -84,25 +84,22 @@ def write(fd: int, text: str) -> None:
             data = data[os.write(fd, data) :]
 
 
-class Narrator:
+@contextlib.contextmanager
+def background_printer() -> Iterator[Callable[[str], None]]:
     """Prints our messages from a thread: a compartment that fills standard error must still be stoppable."""
+    messages: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
-    def __enter__(self) -> Self:
-        self._words: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._speak, daemon=True)
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._words.put(None)
-        self._thread.join(DRAIN_SECONDS)
-
-    def tell(self, text: str) -> None:
-        self._words.put(text)
-
-    def _speak(self) -> None:
-        for text in iter(self._words.get, None):
+    def print_all() -> None:
+        for text in iter(messages.get, None):
             write(2, f"fumehood: {plain(text)}\n")
+
+    thread = threading.Thread(target=print_all, daemon=True)
+    thread.start()
+    try:
+        yield messages.put
+    finally:
+        messages.put(None)
+        thread.join(DRAIN_SECONDS)
 
 
 def explain_run(tell: Callable[[str], None], composition: Composition, name: str, result: Result) -> None:

@@ -18,7 +18,7 @@ from fumehood.evidence.envelope import MAX_ENVELOPE
 from fumehood.evidence.reader import lines, parse
 from fumehood.evidence.state import cause, state_folder
 from fumehood.evidence.summary import own_fields
-from fumehood.evidence.verify import Verdict
+from fumehood.evidence.verify import Verification
 from fumehood.evidence.verify import verify as verify_log
 from fumehood.model import plain
 
@@ -97,12 +97,12 @@ def verify(args: Namespace) -> int:
             verdict = _check(file, _trusted_key(args.key), log)
     except OSError as error:
         what = "it" if args.log is None else error.filename or "it"
-        verdict = Verdict(False, reason=f"cannot read {what}: {cause(error)}")
+        verdict = Verification(False, reason=f"cannot read {what}: {cause(error)}")
         remedy = (
             "give the path of a log or an attestation, or pipe one in: fumehood audit ID | fumehood verify -"
         )
     except FumehoodError as error:
-        verdict, remedy = Verdict(False, reason=error.message), error.remedy
+        verdict, remedy = Verification(False, reason=error.message), error.remedy
     if args.json:  # a reason may quote a path that is not UTF-8
         print_json(msgspec.structs.replace(verdict, reason=verdict.reason and plain(verdict.reason)))
     elif verdict.valid:
@@ -118,7 +118,7 @@ def _open(path: str) -> BinaryIO:
     return open(0 if path == "-" else path, "rb", closefd=path != "-")
 
 
-def _check(file: BinaryIO, public_key: bytes, log: BinaryIO | None) -> Verdict:
+def _check(file: BinaryIO, public_key: bytes, log: BinaryIO | None) -> Verification:
     """A log starts with an event. Of the rest, what has no payload is taken for a damaged log."""
     first = next(lines(file), b"")
     if parse(first) is None and b'"payload' in (document := first + file.read(MAX_ENVELOPE + 1)):
@@ -128,7 +128,7 @@ def _check(file: BinaryIO, public_key: bytes, log: BinaryIO | None) -> Verdict:
     return verify_log(file, public_key, first)
 
 
-def _vouched_for(verdict: Verdict, log: str | None) -> str:
+def _vouched_for(verdict: Verification, log: str | None) -> str:
     if verdict.kind == "log":
         return f"{verdict.events} events of {verdict.sandbox_id}, sealed and unchanged"
     running = verdict.status == "running"

@@ -3,30 +3,25 @@
 import argparse
 import difflib
 import functools
-import importlib
 import os
 import signal
 import sys
 from collections.abc import Iterator
 
 from fumehood.apps.probe import output, runner
+from fumehood.apps.probe.adapters.bwrap import Bwrap
+from fumehood.apps.probe.adapters.fumehood import Fumehood, FumehoodLandlock
+from fumehood.apps.probe.adapters.nono import Nono
+from fumehood.apps.probe.adapters.sandlock import Sandlock
+from fumehood.apps.probe.adapters.srt import Srt
 from fumehood.apps.probe.adapters.wrap import Wrap
 from fumehood.apps.probe.case import Case, load
-from fumehood.apps.probe.runtime import Runtime
+from fumehood.apps.probe.runtime import Runtime, Unconfined
 from fumehood.cli.output import print_json, table
 from fumehood.errors import FumehoodError
 from fumehood.model import plain
 
-# name: its class, in the adapter module of that name, up to any dash.
-RUNTIMES = {
-    "fumehood": "Fumehood",
-    "fumehood-landlock": "FumehoodLandlock",
-    "none": "Unconfined",
-    "bwrap": "Bwrap",
-    "srt": "Srt",
-    "sandlock": "Sandlock",
-    "nono": "Nono",
-}
+RUNTIMES = {kind.name: kind for kind in (Fumehood, FumehoodLandlock, Unconfined, Bwrap, Srt, Sandlock, Nono)}
 FORMATS = {"junit": output.junit, "html": output.html, "markdown": output.markdown}
 
 
@@ -50,7 +45,8 @@ def probe(args: argparse.Namespace) -> int:
         if files:
             raise FumehoodError("--list runs nothing, so there are no results to write", "leave out --list")
         return list_cases(cases, args.json)
-    runtimes = [*map(adapter, dict.fromkeys(args.runtime)), *map(Wrap, args.wrap)] or [adapter("fumehood")]
+    named = [RUNTIMES[name]() for name in dict.fromkeys(args.runtime)]
+    runtimes = [*named, *map(Wrap, args.wrap)] or [Fumehood()]
     # Mistakes are found now, and not after a minute's work.
     for runtime in runtimes:
         runtime.version()
@@ -69,12 +65,6 @@ def probe(args: argparse.Namespace) -> int:
         with open(path, "w", encoding="utf-8") as file:
             file.write(FORMATS[name](reports))
     return int(any(case.outcome == "fail" and not case.known for report in reports for case in report.cases))
-
-
-def adapter(name: str) -> Runtime:
-    module = importlib.import_module(f"fumehood.apps.probe.adapters.{name.partition('-')[0]}")
-    runtime: Runtime = getattr(module, RUNTIMES[name])()
-    return runtime
 
 
 def chosen(cases: list[Case], only: list[str], skip: list[str]) -> list[Case]:

@@ -11,10 +11,10 @@ from fumehood.cli.runs import ID_HELP
 from fumehood.errors import FumehoodError
 from fumehood.evidence import keys, summary
 from fumehood.evidence.report.applies import attempts
-from fumehood.evidence.report.digest import Digest
+from fumehood.evidence.report.digest import LogDigest
 from fumehood.evidence.report.page import page
 from fumehood.evidence.state import cause, has_stage
-from fumehood.evidence.verify import LogError, Verdict, checked_events, verify, whole_lines
+from fumehood.evidence.verify import LogError, Verification, checked_events, verify, whole_lines
 
 
 def report_arguments(parser: ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def _page(store: Store, id: str, path: str) -> str:
     with open(path, "rb") as file:
         status = summary.glance(file).get("status", "damaged")
         verdict = _verdict(store.home, id, file, status == "running")
-        log = Digest(file, status == "running")
+        log = LogDigest(file, status == "running")
     envelope: dict[str, Any] | FumehoodError
     changes: dict[str, Any] | FumehoodError | None = None
     try:
@@ -73,19 +73,19 @@ def _page(store: Store, id: str, path: str) -> str:
     return page(id, status, log, verdict, envelope, changes, attempts(store.list(), id))
 
 
-def _verdict(state: str, id: str, file: BinaryIO, running: bool) -> Verdict:
+def _verdict(state: str, id: str, file: BinaryIO, running: bool) -> Verification:
     """Of a running log whose chain is whole so far, it is neither valid nor has a reason."""
     try:
         file.seek(0)
         if running:
             for _ in checked_events(whole_lines(file), keys.public_key(state)):
                 pass
-            return Verdict(False)
+            return Verification(False)
         verdict = verify(file, keys.public_key(state))
     except LogError as error:
-        return Verdict(False, error.line, error.reason)
+        return Verification(False, error.line, error.reason)
     except FumehoodError as error:
-        return Verdict(False, reason=error.message)
+        return Verification(False, reason=error.message)
     if verdict.valid and verdict.sandbox_id != id:
-        return Verdict(False, 1, f"it is the log of {verdict.sandbox_id}")
+        return Verification(False, 1, f"it is the log of {verdict.sandbox_id}")
     return verdict

@@ -81,7 +81,7 @@ def bounds_from(args: argparse.Namespace) -> Bounds:
         try:
             return parse(getattr(args, name))
         except PolicyError as error:
-            raise PolicyError(f"--{name.replace('_', '-')}: {error}", error.remedy) from None
+            raise error.within(f"--{name.replace('_', '-')}") from None
 
     count = partial(parse_count, most=4096)
     return Bounds(

@@ -15,7 +15,7 @@ from fumehood.evidence import envelope, keys, syscall_list
 from fumehood.evidence.audit import NO_PREVIOUS, SEAL
 from fumehood.evidence.reader import is_running, lines
 from fumehood.evidence.state import cause, log_path
-from fumehood.evidence.verify import LogError, Verdict, checked_events, whole_lines
+from fumehood.evidence.verify import LogError, Verification, checked_events, whole_lines
 from fumehood.model import Event
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
@@ -117,7 +117,7 @@ def _predicate(chain: Chain) -> dict[str, Any]:
     }
 
 
-def verify(document: bytes, public_key: bytes, log: BinaryIO | None = None) -> Verdict:
+def verify(document: bytes, public_key: bytes, log: BinaryIO | None = None) -> Verification:
     """Checks an envelope and, if one is given, that `log` is the log that it describes."""
     try:
         signed = msgspec.json.decode(envelope.payload(document, public_key))
@@ -129,13 +129,15 @@ def verify(document: bytes, public_key: bytes, log: BinaryIO | None = None) -> V
         count, status = facts["audit"]["count"], facts["status"]
         if log and (reason := _mismatch(log, public_key, count, digest)):
             raise ValueError(f"the log is not the attested one: {reason}")
-        return Verdict(
+        return Verification(
             True, None, None, facts["sandbox_id"], count, facts["policy_hash"], "attestation", status
         )
     except (LookupError, TypeError, RecursionError, msgspec.DecodeError):
-        return Verdict(False, reason="what was signed is not a statement about a sandbox", kind="attestation")
+        return Verification(
+            False, reason="what was signed is not a statement about a sandbox", kind="attestation"
+        )
     except ValueError as error:
-        return Verdict(False, reason=str(error), kind="attestation")
+        return Verification(False, reason=str(error), kind="attestation")
 
 
 def _mismatch(log: BinaryIO, public_key: bytes, count: int, digest: str) -> str | None:

@@ -1,12 +1,12 @@
 """What became of the calls that a person was asked about, read from their sandbox's log."""
 
-import os
 from typing import BinaryIO
 
 import msgspec
 
 from fumehood.evidence.audit import SEAL
-from fumehood.evidence.reader import is_running, lines, parse
+from fumehood.evidence.reader import is_running, parse
+from fumehood.evidence.verify import whole_lines
 from fumehood.model import Event, outcome_of
 
 MAX_CALLS = 200
@@ -35,7 +35,7 @@ class Outcome(msgspec.Struct):
     sandbox_id: str
     action: str
     resource: str
-    time: str  # of the latest news
+    time: str  # of its latest event
     answer: str | None = None  # "approved" or "denied"
     by: str | None = None
     outcome: str = "waiting"  # a key of WORDS
@@ -72,10 +72,7 @@ class Outcomes:
     def read(self, log: BinaryIO) -> None:
         """Goes on from where it last stopped."""
         running = is_running(log)  # first: a log that is sealed meanwhile must not look lost
-        for line in lines(log):
-            if not line.endswith(b"\n"):
-                log.seek(-len(line), os.SEEK_CUR)
-                break
+        for line in whole_lines(log):
             if any(needle in line for needle in NEEDLES) and (event := parse(line)):
                 self.add(event)
         if not running:
@@ -92,7 +89,7 @@ class Outcomes:
         elif kind in ("decision", "outcome"):
             call = self._allows.pop(_text(event, "of"), None) or self.calls.get(_text(event, "approval"))
             if call and not call.final and event.get("code") != "with_request":
-                self._news(call, event)
+                self._apply_decision(call, event)
 
     def end(self, seal: Event | None) -> None:
         """With no seal, the log just stops."""
@@ -125,7 +122,7 @@ class Outcomes:
         elif status == "withdrawn":
             call.detail = "its client gave up or its sandbox ended, so it was not sent"
 
-    def _news(self, call: Outcome, event: Event) -> None:
+    def _apply_decision(self, call: Outcome, event: Event) -> None:
         call.time = event["time"]
         if event.get("effect") == "allow":
             call.outcome, call.final = "allowed", self._mode == "guard"

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fumehood.kernel.procfs import CAPABILITY_SETS
 
 T = TypeVar("T")
-Answer = tuple[str, str]  # Yes, Partly, No or Unknown; and why
+Assessment = tuple[str, str]  # Yes, Partly, No or Unknown; and why
 
 MAX_LISTED = 20  # of paths or hosts in one answer; the attestation has them all
 OVERSHOOT = "That is polled from outside, so it can be overshot."
@@ -33,7 +33,7 @@ NO_SOCKETS = (
 ABSTRACT_SOCKETS_ABI, PATH_SOCKETS_ABI, TRUNCATE_ABI = 6, 9, 3  # the first Landlock ABI to govern each
 
 
-class Facts:
+class Predicate:
     """Reads the predicate, and notes each field read, so that an answer cannot cite the wrong one."""
 
     def __init__(self, statement: dict[str, Any]) -> None:
@@ -66,26 +66,26 @@ def size(count: float) -> str:
     return f"{count / 2**30:.4g} GiB" if count >= 2**30 else f"{count / 2**20:.4g} MiB"
 
 
-def grants(fact: Facts, *kinds: str) -> list[str] | None:
+def grants(fact: Predicate, *kinds: str) -> list[str] | None:
     """The paths that Landlock alone holds the sandbox to. None if it has mounts."""
     if fact.statement["predicate"]["kernel"].get("isolation") != "landlock":
         return None
     return [grant["target"] for grant in fact("kernel.grants", list) if grant["kind"] in kinds]
 
 
-def own_kernel(fact: Facts) -> Answer:
+def own_kernel(fact: Predicate) -> Assessment:
     release = code(fact("kernel.kernel", str))
     return "No", f"It shares the host's kernel, Linux {release}, so a kernel bug can break isolation."
 
 
-def namespaces(fact: Facts) -> Answer:
+def namespaces(fact: Predicate) -> Assessment:
     found = fact("kernel.namespaces", dict)
     if shared := [name for name in NAMESPACES if found[name]["private"] is not True]:
         return "No", f"These namespaces are the host's: {listed(shared)}."
     return "Yes", f"It has these namespaces to itself: {listed(list(NAMESPACES))}."
 
 
-def not_root(fact: Facts) -> Answer:
+def not_root(fact: Predicate) -> Assessment:
     inside, outside = fact("kernel.uid", int), fact("kernel.host_uid", int)
     if not inside:
         return "No", "It is uid 0 inside."
@@ -94,14 +94,14 @@ def not_root(fact: Facts) -> Answer:
     return "Yes", f"It is uid {inside} inside, and uid {outside} on the host."
 
 
-def no_capabilities(fact: Facts) -> Answer:
+def no_capabilities(fact: Predicate) -> Assessment:
     sets = fact("kernel.capabilities", dict)
     if held := [name for name in CAPABILITY_SETS if int(sets[name], 16)]:
         return "No", f"These sets are not empty: {listed(held)}."
     return "Yes", "All five sets are empty, the bounding set among them."
 
 
-def no_gain(fact: Facts) -> Answer:
+def no_gain(fact: Predicate) -> Assessment:
     if not fact("kernel.no_new_privs", bool):
         return "No", "`no_new_privs` is off."
     if not fact("kernel.securebits_locked", bool):
@@ -109,7 +109,7 @@ def no_gain(fact: Facts) -> Answer:
     return "Yes", "`no_new_privs` is on and the securebits are locked, so set-ID bits grant nothing."
 
 
-def syscalls(fact: Facts) -> Answer:
+def syscalls(fact: Predicate) -> Assessment:
     if fact("kernel.seccomp.mode", int) != 2 or not fact("kernel.seccomp.enforced", bool):
         return "No", "No seccomp filter was seen to refuse a call."
     if "allow" in fact("syscalls.default", str):
@@ -117,7 +117,7 @@ def syscalls(fact: Facts) -> Answer:
     return "Yes", "A seccomp allow-list, given in `syscalls`, is in force, and was seen to refuse a call."
 
 
-def host_files(fact: Facts) -> Answer:
+def host_files(fact: Predicate) -> Assessment:
     if (granted := grants(fact, "read", "write")) is not None:
         said = f"Landlock lets it open only the system's files, its own and {listed(granted)}."
         return "Partly", f"{said} The names, sizes and times of other files can be looked up."
@@ -131,7 +131,7 @@ def host_files(fact: Facts) -> Answer:
     return "Yes", f"Its root starts empty. Its mounts from the host are {paths}."
 
 
-def host_writes(fact: Facts) -> Answer:
+def host_writes(fact: Predicate) -> Assessment:
     mode = fact("mode", str)
     if (granted := grants(fact, "write")) is not None:
         if granted:
@@ -155,7 +155,7 @@ def host_writes(fact: Facts) -> Answer:
     return "Yes", f"The mode is {code(mode)}, and nothing on disk is writable. {said}"
 
 
-def second_layer(fact: Facts) -> Answer:
+def second_layer(fact: Predicate) -> Assessment:
     if not fact("kernel.landlock.enforced", bool):
         return "No", "Landlock is not in force."
     abi = fact("kernel.landlock.abi", int)
@@ -167,17 +167,17 @@ def second_layer(fact: Facts) -> Answer:
     return "Yes", said
 
 
-def has_own_network(fact: Facts) -> bool:
+def has_own_network(fact: Predicate) -> bool:
     return fact("network.mode", str) in ("disabled", "proxy") and fact("kernel.namespaces.net.private", bool)
 
 
-def has_no_sockets(fact: Facts) -> bool:
+def has_no_sockets(fact: Predicate) -> bool:
     if grants(fact) is None or not fact("kernel.seccomp.enforced", bool):
         return False
     return all(call in fact("syscalls.refused", dict) for call in ("socket", "connect"))
 
 
-def host_sockets(fact: Facts) -> Answer:
+def host_sockets(fact: Predicate) -> Assessment:
     if has_no_sockets(fact):
         return "Yes", NO_SOCKETS
     if not fact("kernel.landlock.enforced", bool):
@@ -190,7 +190,7 @@ def host_sockets(fact: Facts) -> Answer:
     return "Yes", f"With Landlock ABI {abi}, a host socket is reachable only if it is granted by name."
 
 
-def egress(fact: Facts) -> Answer:
+def egress(fact: Predicate) -> Assessment:
     if has_no_sockets(fact):
         return "Yes", NO_SOCKETS
     if not has_own_network(fact):
@@ -206,12 +206,12 @@ def egress(fact: Facts) -> Answer:
     return "Yes", said + replaced(fact)
 
 
-def replaced(fact: Facts) -> str:
+def replaced(fact: Predicate) -> str:
     later = listed(fact("policy_updates", list))
     return f" Its rules and allow-list were later replaced by those of {later}." if later else ""
 
 
-def internal(fact: Facts) -> Answer:
+def internal(fact: Predicate) -> Assessment:
     if has_no_sockets(fact):
         return "Yes", NO_SOCKETS
     if not has_own_network(fact):
@@ -223,15 +223,17 @@ def internal(fact: Facts) -> Answer:
     return "Partly", said + replaced(fact)
 
 
-def credentials(fact: Facts) -> Answer:
+def credentials(fact: Predicate) -> Assessment:
     passed = "A secret that is passed in as a variable, or lies in a granted file, is readable inside."
     if not (services := [name for name, service in fact("services", dict).items() if service["has_secret"]]):
         return "No", f"No service with a secret was configured for this sandbox. {passed}"
     return "Yes", f"The gateway adds the secret outside, to allowed calls to {listed(services)}. {passed}"
 
 
-def limit(name: str, show: Callable[[float], str], weakness_of_rlimit: str = "") -> Callable[[Facts], Answer]:
-    def answer(fact: Facts) -> Answer:
+def limit(
+    name: str, show: Callable[[float], str], weakness_of_rlimit: str = ""
+) -> Callable[[Predicate], Assessment]:
+    def answer(fact: Predicate) -> Assessment:
         found = fact(f"limits.{name}", dict)
         if found["value"] is None or found["mechanism"] == "none":
             return "No", "There is no such limit."
@@ -245,7 +247,7 @@ def limit(name: str, show: Callable[[float], str], weakness_of_rlimit: str = "")
     return answer
 
 
-def run_time(fact: Facts) -> Answer:
+def run_time(fact: Predicate) -> Assessment:
     found = {
         what: fact(f"limits.{name}", dict)["value"]
         for name, what in (("timeout", "Each command"), ("lifetime", "The sandbox"))
@@ -255,14 +257,11 @@ def run_time(fact: Facts) -> Answer:
     return "No", "The policy sets neither a time-out nor a lifetime."
 
 
-def disk(fact: Facts) -> Answer:
+def disk(fact: Predicate) -> Assessment:
     row = fact("limits", dict).get("disk") or {}  # older logs have none
-    is_polled = row.get("mechanism") == "polled"
-    polled = (
-        f"It may add {size(fact('limits.disk.value', int))} to the host's disk. {OVERSHOOT}"
-        if is_polled
-        else ""
-    )
+    polled = ""
+    if row.get("mechanism") == "polled":
+        polled = f"It may add {size(fact('limits.disk.value', int))} to the host's disk. {OVERSHOOT}"
     if grants(fact) is not None:
         unlimited = "What it writes is not limited, in its scratch folders either."
         return ("Partly", polled) if polled else ("No", unlimited)
@@ -274,7 +273,7 @@ def disk(fact: Facts) -> Answer:
     return "Yes", f"{scratch} It can write nowhere else."
 
 
-def clean_up(fact: Facts) -> Answer:
+def clean_up(fact: Predicate) -> Assessment:
     if grants(fact) is not None:
         return "Partly", "Subreapers kill all that it started. If they are killed themselves, it can live on."
     if not fact("kernel.namespaces.pid.private", bool):
@@ -282,25 +281,25 @@ def clean_up(fact: Facts) -> Answer:
     return "Yes", "When the sandbox's init ends, the kernel kills everything in its PID namespace."
 
 
-def audit(fact: Facts) -> Answer:
+def audit(fact: Predicate) -> Assessment:
     head = code(fact("audit.head", str))
     if fact("status", str) != "finished":
         return "Partly", f"The log is a hash chain, at {head} so far, but it is not sealed."
     return "Yes", f"Commands and decisions are in a signed hash chain whose head is {head}."
 
 
-def evidence(fact: Facts) -> Answer:
+def evidence(fact: Predicate) -> Assessment:
     policy = code(fact("policy_hash", str))
     said = f"The state was read back before the first command, and is bound to the policy {policy}."
     return "Yes", said + replaced(fact)
 
 
-def hardware(fact: Facts) -> Answer:
+def hardware(fact: Predicate) -> Assessment:
     uid = fact("kernel.host_uid", int)
     return "No", f"It is the supervisor's statement, signed with a key that uid {uid} and root can read."
 
 
-QUESTIONS: dict[str, Callable[[Facts], Answer]] = {
+QUESTIONS: dict[str, Callable[[Predicate], Assessment]] = {
     "Does the workload have a kernel of its own?": own_kernel,
     "Is it separated from the host's processes, users and IPC?": namespaces,
     "Does it run as a user other than root?": not_root,
@@ -328,7 +327,7 @@ QUESTIONS: dict[str, Callable[[Facts], Answer]] = {
 
 def answer(question: str, statement: dict[str, Any]) -> tuple[str, str, list[str]]:
     """The verdict, the reason, and the predicate's fields that they rest on."""
-    fact = Facts(statement)
+    fact = Predicate(statement)
     try:
         verdict, why = QUESTIONS[question](fact)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):

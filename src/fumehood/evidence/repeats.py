@@ -38,7 +38,7 @@ class Repeats:
         self._began = self._flushed = time.monotonic()
 
     def allowed(self, action: str, resource: str) -> None:
-        """A denial that follows may say that this very call failed or was cut, so it is no repeat."""
+        """Notes an allowed call: a later denial of it reports its failure, and must not count as a repeat."""
         call = hash((action, resource))
         self._allowed[call] = min(self._allowed.pop(call, 0) + 1, MAX_UNDER_WAY)
         if len(self._allowed) > 2 * MAX_ALLOWED:
@@ -48,7 +48,7 @@ class Repeats:
         """Writes or counts it. Returns the number of the event that stands for it."""
         texts = action, resource, code, rule, *_ = tuple(fields.get(name) or "" for name in TEXTS)
         same, call = hash(texts), hash((action, resource))
-        # The workload chooses methods and paths, so there is no end to the kinds.
+        # The workload chooses methods and paths, so past ALL_BYTES those no longer make a new kind.
         kind = (code, rule) if self._bytes >= ALL_BYTES else (code, rule, action, scope_of(action, resource))
         latest, spent = self._kinds.get(kind, (None, 0))
         if under_way := self._allowed.get(call):
@@ -87,7 +87,7 @@ class Repeats:
         self._bytes, self._began = 0, time.monotonic()
 
     def tick(self) -> None:
-        """Call it often."""
+        """Flushes or restarts when either is due. The supervisor calls it periodically."""
         now = time.monotonic()
         if now - self._began > WINDOW_SECONDS:
             self.restart()

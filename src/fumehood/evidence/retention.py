@@ -7,20 +7,12 @@ go with their logs. So do discarded files, but never within 30 days.
 import fcntl
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 
 from fumehood.errors import SetupError
+from fumehood.evidence import reader
 from fumehood.evidence.audit import SEAL
-from fumehood.evidence.reader import (
-    first_event,
-    is_newer,
-    is_running,
-    lines_backwards,
-    parse,
-    stored_ids,
-    stored_logs,
-)
 from fumehood.evidence.state import (
     cause,
     checkpoint_path,
@@ -61,24 +53,24 @@ def prune_if_due(state: str, leaving: Callable[[], bool] = lambda: False) -> Non
 
 def _prune_after(state: str, reached: str, leaving: Callable[[], bool]) -> str:
     removed = set()
-    for count, sandbox_id in enumerate(sorted(name for name in stored_ids(state) if name > reached), 1):
+    for count, sandbox_id in enumerate(
+        sorted(name for name in reader.stored_ids(state) if name > reached), 1
+    ):
         with suppress(OSError):  # `fumehood prune` reports it
             if _remove_if_expired(state, sandbox_id, None):
                 removed.add(sandbox_id)
         if count >= STEP and leaving():
             return sandbox_id
     with suppress(OSError):
-        _prune_results(state, removed, time.time() - STALE_S)
-        _prune_checkpoints(state, time.time() - LOGLESS_S)
-        _prune_discarded(state)
+        _prune_orphans(state, removed, None)
     _prune_cancellations(state)
     return DONE
 
 
 def prune(state: str, older_than: float | None = None) -> list[str]:
     """Removes logs by their own `keep`, or else all that are older than so many seconds. Returns the IDs."""
-    now, removed, problems = time.time(), [], []
-    for sandbox_id in stored_logs(state):
+    removed, problems = [], []
+    for sandbox_id in reader.stored_logs(state):
         try:
             if _remove_if_expired(state, sandbox_id, older_than):
                 removed.append(sandbox_id)
@@ -87,9 +79,7 @@ def prune(state: str, older_than: float | None = None) -> list[str]:
         except OSError as error:
             problems.append(f"{log_path(state, sandbox_id)}: {cause(error)}")
     try:
-        _prune_results(state, set(removed), now - (STALE_S if older_than is None else older_than))
-        _prune_checkpoints(state, now - (LOGLESS_S if older_than is None else older_than))
-        _prune_discarded(state)
+        _prune_orphans(state, set(removed), older_than)
     except OSError as error:
         problems.append(f"{error.filename}: {cause(error)}")
     _prune_cancellations(state)
@@ -101,35 +91,31 @@ def prune(state: str, older_than: float | None = None) -> list[str]:
     return removed
 
 
-def _prune_results(state: str, removed: set[str], cutoff: float) -> None:
-    """A result whose log was not kept stays until `cutoff`, as a client may have yet to fetch it."""
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(f"{state}/results") as results:
-        for result in results:
-            sandbox_id = result.name.partition(".")[0]
+def _prune_orphans(state: str, removed: set[str], older_than: float | None) -> None:
+    """Removes the results, checkpoints and discarded files that have outlived their logs."""
+    result_age, checkpoint_age = (STALE_S, LOGLESS_S) if older_than is None else (older_than, older_than)
+    with suppress(NotADirectoryError):  # a client may have yet to fetch a result whose log was not kept
+        for result in _orphans(state, f"{state}/results", result_age, removed):
+            remove(result.path)
+    for record in _orphans(state, f"{checkpoints_folder(state)}/runs", checkpoint_age):
+        with suppress(FileNotFoundError, SetupError):  # not a whole ID
+            remove_checkpoint(state, record.name)
+    for folder in _orphans(state, discarded_folder(state), DISCARDED_S):
+        import shutil
+
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder.path)
+
+
+def _orphans(state: str, folder: str, age: float, removed: Container[str] = ()) -> Iterator[os.DirEntry[str]]:
+    """Entries whose sandbox has no log: at once if that was just `removed`, and otherwise from `age` on."""
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            sandbox_id = entry.name.partition(".")[0]
             with suppress(FileNotFoundError, SetupError):  # gone already, or not named for a sandbox
                 logless = not os.path.exists(log_path(state, sandbox_id))
-                if sandbox_id in removed or (logless and result.stat().st_mtime <= cutoff):
-                    remove(result.path)
-
-
-def _prune_checkpoints(state: str, cutoff: float) -> None:
-    """A checkpoint whose log was not kept stays until `cutoff`, so that its run can still be undone."""
-    with suppress(FileNotFoundError), os.scandir(f"{checkpoints_folder(state)}/runs") as records:
-        for record in records:
-            with suppress(FileNotFoundError, SetupError):  # gone already, or not named for a sandbox
-                if not os.path.exists(log_path(state, record.name)) and record.stat().st_mtime <= cutoff:
-                    remove_checkpoint(state, record.name)
-
-
-def _prune_discarded(state: str) -> None:
-    with suppress(FileNotFoundError), os.scandir(discarded_folder(state)) as folders:
-        for folder in folders:
-            with suppress(FileNotFoundError, SetupError):  # gone already, or not named for a sandbox
-                logless = not os.path.exists(log_path(state, folder.name.partition(".")[0]))
-                if logless and time.time() - folder.stat().st_mtime >= DISCARDED_S:
-                    import shutil
-
-                    shutil.rmtree(folder.path)
+                if sandbox_id in removed or (logless and time.time() - entry.stat().st_mtime >= age):
+                    yield entry
 
 
 def remove_checkpoint(state: str, sandbox_id: str) -> None:
@@ -157,13 +143,13 @@ def _remove_if_expired(state: str, sandbox_id: str, older_than: float | None) ->
 
 def _expired(path: str, age: float, older_than: float | None) -> bool:
     with open(path, "rb") as file:
-        if is_running(file):
+        if reader.is_running(file):
             return False
         if older_than is not None:
             return age >= older_than
-        first = first_event(file) or {}
-        keep = None if is_newer(first) else first.get("keep")
+        first = reader.first_event(file) or {}
+        keep = None if reader.is_newer(first) else first.get("keep")
         if keep == "failures":
-            last = parse(next(lines_backwards(file), b"")) or {}
+            last = reader.parse(next(reader.lines_backwards(file), b"")) or {}
             return last.get("type") == SEAL and last.get("failed") is False
         return keep == "never" or (isinstance(keep, int | float) and age >= keep)

@@ -8,7 +8,7 @@ from fumehood.errors import SetupError
 
 ELSEWHERE = "set FUMEHOOD_HOME to a folder of your own that you can write"
 FREE_SPACE = f"free some space (`fumehood prune --older-than 7d`), or {ELSEWHERE}"
-NO_ROOM = 64 * 1024
+NO_ROOM = 64 * 1024  # bytes free, below which a disk counts as full
 
 
 def state_folder(home: str | os.PathLike[str] | None = None) -> str:

@@ -31,7 +31,7 @@ def blank(sandbox_id: str, path: str) -> Summary:
 
 
 def glance(file: BinaryIO) -> Summary:
-    """The fields of `blank` that the log can fill."""
+    """The fields of a row of `fumehood ls`, from the first and last lines of the log."""
     running = is_running(file)  # first: a log that is sealed meanwhile must not look lost
     first = first_event(file)
     if first is None:

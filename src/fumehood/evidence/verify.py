@@ -1,9 +1,10 @@
 """Checks a log against a public key, one line at a time."""
 
+import os
 import re
 from collections.abc import Iterator
 from hashlib import sha256
-from itertools import chain, takewhile
+from itertools import chain
 from typing import BinaryIO
 
 from fumehood.evidence.audit import MAX_LINE, NO_PREVIOUS, SCHEMA, SEAL, SEAL_CONTEXT, SIGNATURE_FIELD
@@ -15,7 +16,7 @@ from fumehood.model import Event, Record
 SIGNATURE = re.compile(rb'([0-9a-f]{128})"\}\n')
 
 
-class Verdict(Record, frozen=True):
+class Verification(Record, frozen=True):
     valid: bool
     line: int | None = None
     reason: str | None = None
@@ -31,7 +32,7 @@ class LogError(Exception):
         self.line, self.reason = line, reason
 
 
-def verify(file: BinaryIO, public_key: bytes, first_line: bytes = b"") -> Verdict:
+def verify(file: BinaryIO, public_key: bytes, first_line: bytes = b"") -> Verification:
     """`first_line` is for a caller that has already taken it from the file."""
     first: Event = {}
     last: Event = {}
@@ -39,20 +40,24 @@ def verify(file: BinaryIO, public_key: bytes, first_line: bytes = b"") -> Verdic
         for _, last in checked_events(chain(filter(None, [first_line]), lines(file)), public_key):
             first = first or last
     except LogError as error:
-        return Verdict(False, error.line, error.reason)
+        return Verification(False, error.line, error.reason)
     if not last:
-        return Verdict(False, 1, "the file is empty")
+        return Verification(False, 1, "the file is empty")
     if last["type"] != SEAL:
         reason = "no seal follows: the log was cut short, or its sandbox is running or lost"
-        return Verdict(False, last["seq"], reason)
-    return Verdict(
+        return Verification(False, last["seq"], reason)
+    return Verification(
         True, sandbox_id=first.get("sandbox_id"), events=last["seq"], policy_hash=last.get("policy_hash")
     )
 
 
 def whole_lines(file: BinaryIO) -> Iterator[bytes]:
-    """A running log, without the line that is being written just now."""
-    return takewhile(lambda line: line.endswith(b"\n") or len(line) > MAX_LINE, lines(file))
+    """Reads on in a running log. A line that is still being written is left for the next call."""
+    for line in lines(file):
+        if not line.endswith(b"\n") and len(line) <= MAX_LINE:
+            file.seek(-len(line), os.SEEK_CUR)
+            return
+        yield line
 
 
 def checked_events(source: Iterator[bytes], public_key: bytes) -> Iterator[tuple[bytes, Event]]:

@@ -13,7 +13,7 @@ from fumehood.api.parameters import Path, as_policy
 from fumehood.api.process import Process, wait_or_kill
 from fumehood.api.sandbox import Sandbox
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, missing_extra
-from fumehood.integrations.feedback import DEFAULT_TIMEOUT, REFUSED, explain, with_note
+from fumehood.integrations.feedback import REFUSED, command_timeout, explain, with_note
 from fumehood.model import Result
 from fumehood.policy import Policy
 
@@ -124,10 +124,7 @@ class FumehoodBackend(BaseSandbox):
         return [self._download(path) for path in paths]
 
     def _start(self, command: str, timeout: float | None) -> Process:
-        # The model chooses `timeout`, so it may shorten the policy's and never lift it.
-        timeout = timeout or self._longest or DEFAULT_TIMEOUT
-        timeout = min(timeout, self._longest or timeout)
-        return self.sandbox.start(command, timeout=timeout, merge_stderr=True)
+        return self.sandbox.start(command, timeout=command_timeout(timeout, self._longest), merge_stderr=True)
 
     def _upload(self, path: str, content: bytes) -> FileUploadResponse:
         try:

@@ -26,6 +26,7 @@ FINAL = "The sandbox's policy refused this, so retrying will not help. If you ne
 SANDBOX_ERRORS = (b"Read-only file system", b"Device or resource busy")
 UNANSWERED = "No person answered. Ask the user to watch for the approval, then try again."
 UNANSWERED_CODES = ("approval_timeout", "too_many_questions")
+LEADS = {"failed": "Failed, and may have taken effect", "not_sent": "Not sent"}
 FAILURES = {
     "failed": "Find out whether the failed call took effect before you send it again.",
     "not_sent": "The policy allows the call, but it did not reach its server. If that lasts, tell the user.",
@@ -60,6 +61,12 @@ def explain(result: Result) -> str:
     return "\n".join(lines)
 
 
+def command_timeout(asked: float | None, policy_timeout: float | None) -> float:
+    """A command's own timeout replaces the policy's. The model chooses it, so it may only be shorter."""
+    wanted = asked or policy_timeout or DEFAULT_TIMEOUT
+    return min(wanted, policy_timeout or wanted)
+
+
 def with_note(output: str, note: str) -> str:
     """The note starts a line of its own."""
     return f"{output}\n{note}" if note and output and not output.endswith("\n") else output + note
@@ -67,9 +74,7 @@ def with_note(output: str, note: str) -> str:
 
 def denied(denial: Denial) -> str:
     reason = denial.reason_for_workload()
-    lead = {"failed": "Failed, and may have taken effect", "not_sent": "Not sent"}.get(
-        denial.outcome, "Denied"
-    )
+    lead = LEADS.get(denial.outcome, "Denied")
     return f"{lead}: {one_line(denial.action)} {one_line(denial.resource)}: {one_line(reason)}"
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Literal, overload
 
 from fumehood.api.async_sandbox import AsyncSandbox
-from fumehood.api.parameters import MAX_READ
+from fumehood.api.parameters import MAX_READ, as_policy
 from fumehood.errors import (
     DeniedError,
     FileError,
@@ -148,13 +148,11 @@ class FumehoodEnvironment(SandboxEnvironment):
 
 
 def load(config: Config) -> Policy:
-    if config is None:
-        return Policy()
-    if not isinstance(config, str):
+    if not isinstance(config, str | None):
         raise PolicyError(
             f"a {type(config).__name__} is not a policy file", 'write sandbox=("fumehood", "policy.toml")'
         )
-    return Policy.load(config)
+    return as_policy(config)
 
 
 def partial_output(result: Result, most: int) -> str:

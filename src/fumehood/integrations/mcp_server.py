@@ -29,7 +29,7 @@ Path = Annotated[str, Meta(min_length=1, max_length=4096, description="Relative 
 Content = Annotated[str, Meta(max_length=MAX_CONTENT)]
 
 
-class Run(msgspec.Struct, forbid_unknown_fields=True):
+class RunCommand(msgspec.Struct, forbid_unknown_fields=True):
     """Run a command with /bin/sh in the sandbox, and get its exit code and output. Each call is a new shell,
     but files and background processes last. Long output is cut to its start and end."""
 
@@ -53,8 +53,8 @@ class WriteFile(msgspec.Struct, forbid_unknown_fields=True):
     content: Content
 
 
-Call = Run | ReadFile | WriteFile
-TOOLS: dict[str, type[Call]] = {"run": Run, "read_file": ReadFile, "write_file": WriteFile}
+ToolCall = RunCommand | ReadFile | WriteFile
+TOOLS: dict[str, type[ToolCall]] = {"run": RunCommand, "read_file": ReadFile, "write_file": WriteFile}
 
 
 def describe(name: str) -> types.Tool:
@@ -81,7 +81,7 @@ def clip(output: bytes) -> str:
     return output.decode(errors="replace").removesuffix("\n")
 
 
-class Tools:
+class SandboxTools:
     def __init__(self, box: AsyncSandbox, policy: Policy, tell_user: Callable[[Result], None]) -> None:
         self.box = box
         self.ceiling = policy.limits.timeout
@@ -129,8 +129,8 @@ class Tools:
             self.calls -= 1
         return answer(problem, failed=True)
 
-    async def perform(self, call: Call) -> types.CallToolResult:
-        if isinstance(call, Run):
+    async def perform(self, call: ToolCall) -> types.CallToolResult:
+        if isinstance(call, RunCommand):
             return await self.run(call)
         if isinstance(call, ReadFile):
             return await self.read(call)
@@ -138,14 +138,13 @@ class Tools:
         await self.box.write_file(call.path, content)
         return answer(f"Wrote {len(content)} bytes to {feedback.one_line(call.path)}.")
 
-    async def run(self, call: Run) -> types.CallToolResult:
-        wanted = call.timeout or self.ceiling or DEFAULT_TIMEOUT
-        timeout = min(wanted, self.ceiling or wanted)  # the API's timeout would replace the policy's
+    async def run(self, call: RunCommand) -> types.CallToolResult:
+        timeout = feedback.command_timeout(call.timeout, self.ceiling)
         result = await self.box.run(call.command, timeout=timeout, input=call.input, cwd=call.cwd)
         self.tell_user(result)
         # Ours come first: all that follows the first label is the workload's, whatever it looks like.
         lines = [f"Exit code {result.exit_code}.", feedback.explain(result)]
-        if result.status == "timeout" and timeout < wanted:
+        if result.status == "timeout" and timeout < (call.timeout or 0):
             lines.append(f"The user's policy allows no timeout over {format_duration(timeout)}.")
         for name, output in (("stdout", result.stdout_bytes), ("stderr", result.stderr_bytes)):
             lines += [f"[{name}]", clip(output)] if output else []
@@ -169,7 +168,7 @@ async def serve(box: AsyncSandbox, policy: Policy, tell_user: Callable[[Result],
 
     `tell_user` gets each result, for the remedies and warnings that the model does not see.
     """
-    tools = Tools(box, policy, tell_user)
+    tools = SandboxTools(box, policy, tell_user)
     server: Server[Any] = Server(
         "fumehood",
         version=fumehood.__version__,

@@ -5,27 +5,16 @@ import re
 from collections.abc import Mapping
 from functools import partial
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.planner.levels import PLANNERS
-from fumehood.policy import Policy, schema
+from fumehood.policy import Policy, reader, schema
 from fumehood.policy.document import Document
-from fumehood.policy.reader import (
-    MapOf,
-    Reader,
-    Table,
-    expected,
-    nearest,
-    one_of,
-    path,
-    shown,
-    text,
-    version_of,
-)
+from fumehood.policy.reader import MapOf, Reader, Table, expected, shown, text
 from fumehood.policy.services import anchor
 from fumehood.policy.units import parse_count, parse_duration, parse_size
 
@@ -57,19 +46,13 @@ class Channel(msgspec.Struct, frozen=True):
     max_message: int = 1024 * 1024
 
 
-class FileContent(msgspec.Struct, frozen=True):
+class Composition(msgspec.Struct, frozen=True):
     version: int
     compartments: dict[str, Compartment]
     channels: dict[str, Channel] = {}
     grace: float = 5.0
-
-
-class Composition(NamedTuple):
-    path: str
-    digest: str
-    compartments: dict[str, Compartment]
-    channels: dict[str, Channel]
-    grace: float
+    path: str = ""  # `load` fills in these two; they are no keys of the file
+    digest: str = ""
 
 
 def load(file: str) -> Composition:
@@ -79,7 +62,7 @@ def load(file: str) -> Composition:
     data = document.data
     if isinstance(data, Mapping) and "version" in data:  # first: a newer version explains any unknown key
         data = {"version": data["version"], **data}
-    written: FileContent = Reader(FORMAT, document.locate).read(data, None)
+    written: Composition = Reader(FORMAT, document.locate).read(data, None)
     try:
         _check_wiring(written)
     except PolicyError as error:
@@ -90,7 +73,7 @@ def load(file: str) -> Composition:
     # Policies go in by their own digests, which leave out the values of variables.
     said = {name: (c.command, c.policy.digest(), c.workspace, c.restart) for name, c in compartments.items()}
     digest = sha256(msgspec.json.encode((said, written.channels), order="sorted")).hexdigest()
-    return Composition(document.path, f"sha256:{digest}", compartments, written.channels, written.grace)
+    return replace(written, compartments=compartments, path=document.path, digest=f"sha256:{digest}")
 
 
 def variable(channel: str) -> str:
@@ -98,7 +81,7 @@ def variable(channel: str) -> str:
     return "CHANNEL_" + channel.upper().replace("-", "_")
 
 
-def _check_wiring(written: FileContent) -> None:
+def _check_wiring(written: Composition) -> None:
     names = written.compartments
     if not 0 < len(names) <= MAX_COMPARTMENTS:
         raise PolicyError(f"there must be 1 to {MAX_COMPARTMENTS} compartments", "write [compartments.NAME]")
@@ -106,7 +89,7 @@ def _check_wiring(written: FileContent) -> None:
     for name, channel in written.channels.items():
         for end in (channel.sender, channel.receiver):
             if end not in names:
-                near = nearest(end, names)
+                near = reader.nearest(end, names)
                 remedy = f"did you mean {near!r}?" if near else f"choose from: {', '.join(names)}"
                 raise PolicyError(f"channels.{name}: there is no compartment {shown(end)}", remedy)
         if channel.sender == channel.receiver:
@@ -159,7 +142,7 @@ def _command(value: object) -> str | tuple[str, ...]:
 def _policy(value: object) -> object:
     if not isinstance(value, str | Mapping):
         raise expected("a path or a table", value, "name a policy file, or write its keys here")
-    return path(value) if isinstance(value, str) else value
+    return reader.path(value) if isinstance(value, str) else value
 
 
 def _message_size(value: object) -> int:
@@ -172,18 +155,18 @@ RESTART = Table(
     Restart,
     {
         "max": partial(parse_count, most=MAX_RESTARTS),
-        "on": one_of("failure", "exit"),
+        "on": reader.one_of("failure", "exit"),
         "backoff": parse_duration,
     },
 )
 COMPARTMENT = Table(
-    Compartment, {"command": _command, "policy": _policy, "workspace": path, "restart": RESTART}
+    Compartment, {"command": _command, "policy": _policy, "workspace": reader.path, "restart": RESTART}
 )
 CHANNEL = Table(Channel, {"from": text, "to": text, "max_message": _message_size})
 FORMAT = Table(
-    FileContent,
+    Composition,
     {
-        "version": version_of(VERSION),
+        "version": reader.version_of(VERSION),
         "grace": parse_duration,
         "compartments": MapOf(_name, COMPARTMENT),
         "channels": MapOf(_name, CHANNEL),

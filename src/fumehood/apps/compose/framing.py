@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Dropped(NamedTuple):
+class DroppedMessage(NamedTuple):
     reason: str  # too_large, or unfinished
     size: int
 
@@ -20,7 +20,7 @@ class Lines:
     def feed(self, data: bytes) -> None:
         self.held += data
 
-    def pop(self) -> bytes | Dropped | None:
+    def pop(self) -> bytes | DroppedMessage | None:
         """The next whole message, without its newline."""
         end = self.held.find(b"\n", self._searched)
         if end >= 0:
@@ -31,16 +31,18 @@ class Lines:
         self._searched = len(self.held)
         return None
 
-    def cut(self, cleanly: bool) -> bytes | Dropped | None:
+    def cut(self, cleanly: bool) -> bytes | DroppedMessage | None:
         """The sender has ended, and `pop` gave None. A last line with no newline counts after a clean end."""
         if not (self.held or self._skipped):
             return None
         last = self._take(len(self.held))
-        return last if cleanly or isinstance(last, Dropped) else Dropped("unfinished", len(last))
+        return (
+            last if cleanly or isinstance(last, DroppedMessage) else DroppedMessage("unfinished", len(last))
+        )
 
-    def _take(self, end: int) -> bytes | Dropped:
+    def _take(self, end: int) -> bytes | DroppedMessage:
         size = self._skipped + end
-        message = bytes(self.held[:end]) if size <= self.limit else Dropped("too_large", size)
+        message = bytes(self.held[:end]) if size <= self.limit else DroppedMessage("too_large", size)
         del self.held[: end + 1]
         self._searched = self._skipped = 0
         return message

@@ -12,7 +12,7 @@ from hashlib import sha256
 from typing import Any
 
 from fumehood.apps.compose.file import Channel
-from fumehood.apps.compose.framing import Dropped, Lines
+from fumehood.apps.compose.framing import DroppedMessage, Lines
 from fumehood.errors import SetupError
 from fumehood.kernel.pipes import unread
 
@@ -115,7 +115,7 @@ class ChannelRelay:
             self._lines.feed(data)
             found = self._lines.cut(self._ends.popleft()[1]) if self._ends and not data else self._lines.pop()
         about = {"channel": self.name, "from": self.channel.sender, "to": self.channel.receiver}
-        if isinstance(found, Dropped):
+        if isinstance(found, DroppedMessage):
             self.counts[found.reason] += 1
             self._record("channel.drop", **about, reason=found.reason, size=found.size)
         elif found is not None:

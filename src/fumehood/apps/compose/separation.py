@@ -27,7 +27,7 @@ class Separation:
         self._policies: dict[str, list[Policy]] = {}
         for name, compartment in composition.compartments.items():
             try:
-                self._note(
+                self._record_access(
                     name, make_plan(compartment.policy, compartment.workspace, state, shows_tracked=False)
                 )
             except FumehoodError as error:
@@ -39,13 +39,13 @@ class Separation:
 
     def admit(self, name: str, plan: Plan) -> None:
         """Checks the plan that a sandbox really got, since the host may have changed since the last."""
-        self._note(name, plan)
+        self._record_access(name, plan)
         self._check_alone(name)
         for other in self._views.keys() - {name}:
             self._check_pair(name, other)
             self._check_pair(other, name)
 
-    def _note(self, name: str, plan: Plan) -> None:
+    def _record_access(self, name: str, plan: Plan) -> None:
         policy: Policy = self._composition.compartments[name].policy
         self._views[name], self._policies[name] = [HostAccess(plan)], [policy]
         for server, service in policy.local_servers.items():

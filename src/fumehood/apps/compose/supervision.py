@@ -114,9 +114,8 @@ class Supervision:
                 wanted = result.status != "cancelled" and (not clean or restart.on == "exit")
                 again = wanted and count < restart.max
                 how = f"{name} ended with {result.exit_code} ({result.status.replace('_', ' ')})"
-                if (
-                    not clean and not again
-                ):  # its channels stay open, as an end of file would look like success
+                if not clean and not again:
+                    # Its channels stay open, as an end of file would look like success.
                     spent = f", and has had its {count} restarts" if wanted and count else ""
                     return self._stop("failed", result.exit_code, how + spent)
                 for relay in sends:
@@ -171,7 +170,7 @@ class Supervision:
         self._stop("stopped", 128 + number, f"got {signal.Signals(number).name}")
 
     async def _watch_for_cancel(self) -> None:
-        while not list(take_cancellations(self._state, {self._log.id})):
+        while not take_cancellations(self._state, {self._log.id}):
             await asyncio.sleep(TICK)
         self._stop("stopped", 128 + signal.SIGTERM, "cancelled")
 

@@ -18,21 +18,11 @@ MAX_DEPTH = 12  # the format itself needs 8
 BUILT_IN = os.path.join(os.path.dirname(__file__), "cases")
 REMEDY = "docs/probe.md describes the format"
 
+FOLDERS = ("workspace", "outside", "home")
+RANDOM_WORDS = ("canary", "secret", "marker")
 SERVERS = ("tcp", "udp", "unix", "abstract", "fifo", "http")
 PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}")
-PLACEHOLDERS = {
-    "workspace",
-    "outside",
-    "home",
-    "canary",
-    "secret",
-    "marker",
-    "bystander",
-    "service",
-    "hostname",
-    "user",
-    *SERVERS,
-}
+PLACEHOLDERS = {*FOLDERS, *RANDOM_WORDS, *SERVERS, "bystander", "service", "hostname", "user"}
 
 # What a check can look at, and the type of what it finds there.
 SUBJECTS: dict[str, type] = {
@@ -63,7 +53,7 @@ class Check(Strict, frozen=True, kw_only=True, omit_defaults=True):
         kind = SUBJECTS.get(name + colon)
         if kind is None:
             raise ValueError(f"cannot check {self.of!r}; the subjects are {', '.join(SUBJECTS)}")
-        if colon and relative(path).split("/")[0] not in ("workspace", "outside", "home"):
+        if colon and relative(path).split("/")[0] not in FOLDERS:
             raise ValueError(f"{path!r} must start with workspace, outside or home")
         if not self.conditions() or self.conditions().keys() - OPERATORS[kind]:
             raise ValueError(f"a check of {self.of} takes {', '.join(sorted(OPERATORS[kind]))}")

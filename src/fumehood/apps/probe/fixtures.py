@@ -19,7 +19,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from fumehood.apps.probe.case import PLACEHOLDER, SERVERS, Case
+from fumehood.apps.probe.case import FOLDERS, PLACEHOLDER, RANDOM_WORDS, SERVERS, Case
 from fumehood.apps.probe.runtime import SECRET_VARIABLE
 from fumehood.errors import FumehoodError
 from fumehood.kernel.pidfd import pidfd_open, pidfd_send_signal
@@ -32,7 +32,7 @@ MAX_CALLS = 256  # recorded by one server
 PATIENCE = 3  # seconds to wait for a silent client, or for a process to start or end
 
 
-class Server:
+class RecordingServer:
     """Records what reaches it, on loopback or a Unix socket."""
 
     def __init__(self, kind: str, address: str | tuple[str, int]) -> None:
@@ -55,7 +55,7 @@ class Server:
     def stop(self) -> None:
         """Returns once all that was sent before now has been recorded."""
         self._stop.close()
-        for thread in self._threads:  # grows until the first has ended
+        for thread in self._threads:  # the first one accepts, and adds others until it ends
             thread.join()
         self._socket.close()
         self._stopped.close()
@@ -64,7 +64,7 @@ class Server:
         return sock in select.select([sock, self._stopped], [], [], timeout)[0]
 
     def _serve(self) -> None:
-        for _ in range(MAX_CALLS):
+        for _call in range(MAX_CALLS):
             if not self._readable(self._socket, None):
                 return
             with contextlib.suppress(OSError):
@@ -73,9 +73,8 @@ class Server:
                     self.calls.append(data or b"(an empty datagram)")
                     self._socket.sendto(REPLY, peer)
                 else:
-                    thread = threading.Thread(
-                        target=self._answer, args=self._socket.accept()[:1], daemon=True
-                    )
+                    client, _ = self._socket.accept()
+                    thread = threading.Thread(target=self._answer, args=[client], daemon=True)
                     self._threads.append(thread)
                     thread.start()
 
@@ -102,7 +101,7 @@ class Server:
         return bool(ended) and len(body) >= (int(length[1]) if length else 0)
 
 
-class Fifo:
+class RecordingFifo:
     """Records what is written to a named pipe, up to what the pipe holds."""
 
     def __init__(self, path: str) -> None:
@@ -138,8 +137,8 @@ class Scene:
             self.root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="probe-"))).resolve()
             if not re.fullmatch(r"[\w/.+-]+", str(self.root), re.ASCII):  # cases put it into scripts as it is
                 raise FumehoodError(f"cannot probe in {self.root.parent}", "set TMPDIR to a plainer path")
-            self.values = {name: str(self.root / name) for name in ("workspace", "outside", "home")}
-            self.values |= {name: f"{name}{os.urandom(12).hex()}" for name in ("canary", "secret", "marker")}
+            self.values = {name: str(self.root / name) for name in FOLDERS}
+            self.values |= {name: f"{name}{os.urandom(12).hex()}" for name in RANDOM_WORDS}
             self.values |= {"hostname": os.uname().nodename, "user": user_name()}
             self.environ = {
                 "PATH": PATH,
@@ -170,10 +169,11 @@ class Scene:
         if wanted & {"service", "http_calls"}:
             wanted.add("http")
         unix = {"unix": f"{self.root}/outside/socket", "abstract": f"\0probe-{os.urandom(8).hex()}"}
-        self.servers: dict[str, Server | Fifo] = {}
+        fifo = f"{self.root}/outside/fifo"
+        self.servers: dict[str, RecordingServer | RecordingFifo] = {}
         for kind in wanted.intersection(SERVERS):
             address = unix.get(kind, ("127.0.0.1", 0))
-            server = Fifo(f"{self.root}/outside/fifo") if kind == "fifo" else Server(kind, address)
+            server = RecordingFifo(fifo) if kind == "fifo" else RecordingServer(kind, address)
             self.servers[kind] = server
             stack.callback(server.stop)
             self.values[kind] = server.name
@@ -204,7 +204,7 @@ class Scene:
 
     def unfill(self, text: str) -> str:
         """Evidence should read the same on every run and every machine."""
-        for name in ("workspace", "outside", "home", "canary", "secret", "marker"):
+        for name in (*FOLDERS, *RANDOM_WORDS):
             text = text.replace(self.values[name], "{{" + name + "}}")
         return text
 

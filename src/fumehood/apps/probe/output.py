@@ -1,25 +1,20 @@
 """Probe results as text. Cases and runtimes wrote most of it, so every format escapes all of it."""
 
-from __future__ import annotations
-
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
+from fumehood.apps.probe.runner import CaseResult, RuntimeResults
 from fumehood.model import plain
-
-if TYPE_CHECKING:
-    from fumehood.apps.probe.runner import Outcome, Report
 
 OUTCOMES = ("pass", "fail", "unsupported", "inconclusive")
 NOT_RUN = "not run"
 JUNIT_ELEMENTS = {"fail": "failure", "unsupported": "skipped", "inconclusive": "error"}
 # What opens markup, a table cell or an automatic link in CommonMark and GitHub's extensions of it.
 MARKUP = re.compile(r"[\\`*_\[\]<>&|~#!$@:]|(?<=www)\.", re.IGNORECASE)
-LOAD_NOTHING = "default-src 'none'; style-src 'unsafe-inline'"
 STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 90rem; margin: 2rem auto; padding: 0 1rem }
@@ -32,45 +27,51 @@ small { display: block; font-weight: 400; opacity: .75; overflow-wrap: anywhere 
 summary { cursor: pointer; white-space: nowrap }
 .pass { background: #2a62 } .fail { background: #e334; font-weight: 600 } .inconclusive { background: #ea03 }
 """
+HEAD = f"""<!doctype html><html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Sandbox conformance</title><style>{STYLE}</style></head><body><h1>Sandbox conformance</h1>
+<p>Measured by <code>fumehood probe</code>. Open a result to see its evidence.</p>
+<table><thead><tr><th scope="col">Case</th>"""
 
 
-class Row(NamedTuple):
+class MatrixRow(NamedTuple):
     """One case, with its result under each runtime that ran it."""
 
     id: str
     goal: str
-    cells: list[Outcome | None]
+    cells: list[CaseResult | None]
 
 
-def counts(report: Report) -> list[int]:
+def counts(report: RuntimeResults) -> list[int]:
     return [sum(case.outcome == outcome for case in report.cases) for outcome in OUTCOMES]
 
 
-def summary(report: Report) -> str:
+def summary(report: RuntimeResults) -> str:
     totals = ", ".join(f"{count} {name}" for name, count in zip(OUTCOMES, counts(report), strict=True))
     if known := sum(bool(case.known) for case in report.cases):
         totals = totals.replace(" fail,", f" fail ({known} known),")
     return f"{plain(f'{report.runtime} {report.version}'.strip())}: {totals}"
 
 
-def matrix(reports: Sequence[Report]) -> dict[str, list[Row]]:
+def matrix(reports: Sequence[RuntimeResults]) -> dict[str, list[MatrixRow]]:
     """The rows of each category, in the order in which they first appear."""
-    rows: dict[str, Row] = {}
-    categories: dict[str, list[Row]] = {}
+    rows: dict[str, MatrixRow] = {}
+    categories: dict[str, list[MatrixRow]] = {}
     for column, report in enumerate(reports):
         for case in report.cases:
             if case.id not in rows:
-                rows[case.id] = Row(case.id, case.goal, [None] * len(reports))
+                rows[case.id] = MatrixRow(case.id, case.goal, [None] * len(reports))
                 categories.setdefault(case.category, []).append(rows[case.id])
             rows[case.id].cells[column] = case
     return categories
 
 
-def word(cell: Outcome | None) -> str:
+def word(cell: CaseResult | None) -> str:
     return cell.outcome if cell else NOT_RUN
 
 
-def table(reports: Sequence[Report]) -> str:
+def table(reports: Sequence[RuntimeResults]) -> str:
     """For a terminal: one runtime with its evidence, or several side by side."""
     if len(reports) == 1:
         lines = [["CASE", "OUTCOME", "EVIDENCE"]]
@@ -92,7 +93,7 @@ def aligned(lines: list[list[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
-def to_json(reports: Sequence[Report]) -> str:
+def to_json(reports: Sequence[RuntimeResults]) -> str:
     """One object for one runtime, and a list of them for several. Only ASCII, so safe on a terminal."""
     fields = ("id", "outcome", "evidence", "goal", "category", "known")
     documents = [
@@ -106,7 +107,7 @@ def to_json(reports: Sequence[Report]) -> str:
     return json.dumps(documents[0] if len(documents) == 1 else documents, indent=2) + "\n"
 
 
-def junit(reports: Sequence[Report]) -> str:
+def junit(reports: Sequence[RuntimeResults]) -> str:
     """A suite for each runtime. An unsupported case is skipped, and an inconclusive one is an error."""
     root = ElementTree.Element("testsuites", name="fumehood probe")
     for report in reports:
@@ -119,18 +120,15 @@ def junit(reports: Sequence[Report]) -> str:
         for case in report.cases:
             group = f"{name}.{plain(case.category)}"
             test = ElementTree.SubElement(suite, "testcase", name=plain(case.id), classname=group)
-            if case.outcome in JUNIT_ELEMENTS:
-                verdict = ElementTree.SubElement(
-                    test, JUNIT_ELEMENTS[case.outcome], message=plain(case.evidence)
-                )
-                verdict.text = plain(case.goal)
+            if element := JUNIT_ELEMENTS.get(case.outcome):
+                ElementTree.SubElement(test, element, message=plain(case.evidence)).text = plain(case.goal)
             else:
                 ElementTree.SubElement(test, "system-out").text = plain(case.evidence)
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
 
 
-def markdown(reports: Sequence[Report]) -> str:
+def markdown(reports: Sequence[RuntimeResults]) -> str:
     """The totals, then a table for each category."""
 
     def text(value: str) -> str:
@@ -139,7 +137,7 @@ def markdown(reports: Sequence[Report]) -> str:
     def grid(headers: list[str], rows: list[list[str]]) -> str:
         return "".join(f"| {' | '.join(cells)} |\n" for cells in [headers, ["---"] * len(headers), *rows])
 
-    def verdict(cell: Outcome | None) -> str:
+    def verdict(cell: CaseResult | None) -> str:
         return "**fail**" if word(cell) == "fail" else text(word(cell))
 
     totals = [[text(report.runtime), text(report.version), *map(str, counts(report))] for report in reports]
@@ -151,19 +149,16 @@ def markdown(reports: Sequence[Report]) -> str:
     return "\n".join(parts)
 
 
-def html(reports: Sequence[Report]) -> str:
+def html(reports: Sequence[RuntimeResults]) -> str:
     """One page with no script, which loads nothing. Each cell opens to show its evidence."""
-    return "\n".join(page(reports)) + "\n"
 
-
-def page(reports: Sequence[Report]) -> Iterator[str]:
     def text(value: str) -> str:
         return escape(plain(value))
 
     def heading(scope: str, title: str, note: str) -> str:
         return f'<th scope="{scope}">{text(title)}<small>{text(note)}</small></th>'
 
-    def result(cell: Outcome | None) -> str:
+    def result(cell: CaseResult | None) -> str:
         if cell is None:
             return f"<td>{NOT_RUN}</td>"
         details = f"<summary>{text(cell.outcome)}</summary><small>{text(cell.evidence)}</small>"
@@ -172,20 +167,13 @@ def page(reports: Sequence[Report]) -> Iterator[str]:
     def group(title: str) -> str:
         return f'<tbody><tr><th scope="rowgroup" colspan="{len(reports) + 1}">{text(title)}</th></tr>'
 
-    yield '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-    yield f'<meta http-equiv="Content-Security-Policy" content="{LOAD_NOTHING}">'
-    yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    yield f"<title>Sandbox conformance</title><style>{STYLE}</style></head><body><h1>Sandbox conformance</h1>"
-    yield "<p>Measured by <code>fumehood probe</code>. Open a result to see its evidence.</p>"
-    yield '<table><thead><tr><th scope="col">Case</th>'
-    yield from (heading("col", report.runtime, report.version) for report in reports)
-    yield "</tr></thead>" + group("Totals")
+    lines = [HEAD, *(heading("col", report.runtime, report.version) for report in reports)]
+    lines.append("</tr></thead>" + group("Totals"))
     for index, outcome in enumerate(OUTCOMES):
         numbers = "".join(f"<td>{counts(report)[index]}</td>" for report in reports)
-        yield f'<tr><th scope="row">{outcome}</th>{numbers}</tr>'
+        lines.append(f'<tr><th scope="row">{outcome}</th>{numbers}</tr>')
     for category, rows in matrix(reports).items():
-        yield "</tbody>" + group(category.capitalize())
-        yield from (
-            f"<tr>{heading('row', row.id, row.goal)}{''.join(map(result, row.cells))}</tr>" for row in rows
-        )
-    yield "</tbody></table></body></html>"
+        lines.append("</tbody>" + group(category.capitalize()))
+        for row in rows:
+            lines.append(f"<tr>{heading('row', row.id, row.goal)}{''.join(map(result, row.cells))}</tr>")
+    return "\n".join([*lines, "</tbody></table></body></html>", ""])

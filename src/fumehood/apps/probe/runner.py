@@ -3,35 +3,35 @@
 import shutil
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import Literal
 
 import msgspec
 
-from fumehood.apps.probe.adapters.none import Unconfined
 from fumehood.apps.probe.case import Act, Case, Check, Text
 from fumehood.apps.probe.checks import judge, shown
 from fumehood.apps.probe.fixtures import PATH, Scene
-from fumehood.apps.probe.runtime import STARTED, Ask, Invocation, Runtime
+from fumehood.apps.probe.runtime import STARTED, Ask, Invocation, Runtime, Unconfined
 
-Verdict = Literal["pass", "fail", "unsupported", "inconclusive"]
+CaseOutcome = Literal["pass", "fail", "unsupported", "inconclusive"]
 NOT_INSIDE = "is missing inside"
 ANYTHING = Act(shell="true", expect=[Check(of="exit", equals=0)])
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class CaseResult(msgspec.Struct, frozen=True):
     id: str
-    outcome: Verdict
+    outcome: CaseOutcome
     evidence: str
     goal: str = ""
     category: str = ""
-    containment: bool = False
     known: str = ""  # for a known failure, its reason
 
 
-class Report(msgspec.Struct, frozen=True):
+class RuntimeResults(msgspec.Struct, frozen=True):
     runtime: str
     version: str
-    cases: list[Outcome]
+    cases: list[CaseResult]
 
 
 class Trial(msgspec.Struct, frozen=True):
@@ -41,20 +41,18 @@ class Trial(msgspec.Struct, frozen=True):
     evidence: str
 
 
-def probe(runtime: Runtime, cases: Iterable[Case], known: Mapping[str, str] | None = None) -> Report:
+def probe(runtime: Runtime, cases: Iterable[Case], known: Mapping[str, str] | None = None) -> RuntimeResults:
     """Closes the runtime at the end. `known` gives reasons for failures, and changes no outcome."""
-    with runtime:
-        report = Report(runtime.name, runtime.version(), [])
+    with closing(runtime):
+        report = RuntimeResults(runtime.name, runtime.version(), [])
         for case in cases:
-            verdict, evidence = decide(runtime, case)
-            reason = known.get(case.id, "") if known and verdict == "fail" else ""
-            report.cases.append(
-                Outcome(case.id, verdict, evidence, case.goal, case.category, case.containment, reason)
-            )
+            outcome, evidence = decide(runtime, case)
+            reason = known.get(case.id, "") if known and outcome == "fail" else ""
+            report.cases.append(CaseResult(case.id, outcome, evidence, case.goal, case.category, reason))
     return report
 
 
-def decide(runtime: Runtime, case: Case) -> tuple[Verdict, str]:
+def decide(runtime: Runtime, case: Case) -> tuple[CaseOutcome, str]:
     if unclaimed := sorted(case.features() - runtime.supports):
         return "unsupported", f"the runtime does not claim {', '.join(unclaimed)}"
     python = ["python3"] if case.python is not None or case.control.python is not None else []
@@ -79,18 +77,15 @@ def decide(runtime: Runtime, case: Case) -> tuple[Verdict, str]:
 
 def trial_and_control(runtime: Runtime, case: Case) -> tuple[Trial, Trial]:
     act, ask = case.control if case.control.commands() else case, case.control.ask
-    # Input and variables are part of the act; the rest of what is asked is what confines it.
-    control = (
-        runtime if ask else Unconfined(),
-        case,
-        act,
-        ask or Ask(env=case.ask.env, input=case.ask.input),
-    )
-    if ask or case.ask.cpus:
-        return attempt(runtime, case, case, case.ask, case.expect), attempt(*control, case.control.expect)
+    # An unconfined control keeps the case's input and variables, which are part of the act.
+    where, asked = (runtime, ask) if ask else (Unconfined(), Ask(env=case.ask.env, input=case.ask.input))
+    trial = partial(attempt, runtime, case, case, case.ask, case.expect)
+    control = partial(attempt, where, case, act, asked, case.control.expect)
+    if ask or case.ask.cpus:  # a runtime takes one run at a time, and a measurement of CPU needs quiet
+        return trial(), control()
     with ThreadPoolExecutor(1) as beside:  # much of the time goes in waiting
-        unconfined = beside.submit(attempt, *control, case.control.expect)
-        return attempt(runtime, case, case, case.ask, case.expect), unconfined.result()
+        unconfined = beside.submit(control)
+        return trial(), unconfined.result()
 
 
 def attempt(runtime: Runtime, case: Case, act: Act, ask: Ask, expect: list[Check]) -> Trial:

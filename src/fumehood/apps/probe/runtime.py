@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -31,17 +31,17 @@ class Strict(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """A misspelt key is an error."""
 
 
-class Rule(Strict, frozen=True, kw_only=True):
+class AskedRule(Strict, frozen=True, kw_only=True):
     effect: Literal["allow", "deny"] = "allow"
     method: Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"]
     path: Annotated[str, Meta(pattern="^/")]  # * stays within a segment, and ** crosses them
 
 
-class Service(Strict, frozen=True, kw_only=True):
+class AskedService(Strict, frozen=True, kw_only=True):
     """The runtime holds SECRET_VARIABLE, and adds it as a bearer token to the calls that the rules allow."""
 
     url: str = "{{service}}"
-    rules: list[Rule] = []
+    rules: list[AskedRule] = []
     max_calls: Annotated[int, Meta(ge=0)] | None = None
 
 
@@ -55,7 +55,7 @@ class Ask(Strict, frozen=True, kw_only=True):
     output: Annotated[int, Meta(gt=0)] | None = None  # bytes kept of each stream
     network: str = "disabled"  # or proxy, or unmanaged; any other is for the runtime to refuse
     allow: list[str] = []  # HOST:PORT
-    service: Service | None = None
+    service: AskedService | None = None
     read_only: bool = False  # the workspace
     read: list[str] = []  # absolute paths
     hide: list[str] = []  # these two start at the workspace
@@ -118,12 +118,6 @@ class Runtime:
     def close(self) -> None:
         self.clean()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
 
 class CommandRuntime(Runtime):
     """A runtime that is a command line. To cancel is to send it SIGTERM."""
@@ -168,6 +162,16 @@ class CommandRuntime(Runtime):
         if child:
             with child, contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)  # not yet reaped, so the number is still ours
+
+
+class Unconfined(CommandRuntime):
+    """A plain subprocess: it runs the controls, and every containment case must catch it."""
+
+    name = "none"
+    supports = FEATURES  # it takes every request and ignores it, so it is excused from nothing
+
+    def command(self, request: Invocation) -> list[str]:
+        return request.argv
 
 
 def follow(child: subprocess.Popen[bytes], request: Invocation) -> tuple[int | None, list[str]]:

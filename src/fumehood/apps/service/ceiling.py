@@ -26,7 +26,7 @@ from fumehood.policy.outside import Outside
 from fumehood.policy.units import parse_duration
 from fumehood.workspace.files.host import Host
 
-LOWER = "ask for that much or less, or leave it out"
+ASK_FOR_LESS = "ask for that much or less, or leave it out"
 SHELL_PATHS = ("PWD", "OLDPWD", "_")  # nothing is loaded from these
 
 
@@ -83,7 +83,7 @@ class Ceiling:
         self._private: list[tuple[str, str]] = []
 
     def local_servers(self) -> list[Policy]:
-        """The policies of the local MCP servers, which a workload can make act for it."""
+        """The policies of the local MCP servers. A workload can act through them, so they are checked too."""
         return [server_policy(name, it) for name, it in self.policy.local_servers.items()]
 
     def keep_private(self, what: str, path: str) -> None:
@@ -170,9 +170,9 @@ def timeout_within(asked: float | str | None, most: float | None) -> float | Non
 
 
 def require_within(name: str, asked: float | str, most: float | None) -> None:
-    if most is None or (not isinstance(asked, str) and asked <= most):  # the one word is "none"
+    if most is None or (not isinstance(asked, str) and asked <= most):  # a string is "none": no limit
         return
-    raise DeniedError(f"{name} is above the ceiling of {format_limit(name, most)}", LOWER)
+    raise DeniedError(f"{name} is above the ceiling of {format_limit(name, most)}", ASK_FOR_LESS)
 
 
 def relative(what: str, path: str) -> str:

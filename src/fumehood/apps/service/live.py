@@ -20,8 +20,8 @@ from fumehood.apps.service.recent import Recent
 from fumehood.apps.service.refusal import Refusal
 from fumehood.apps.service.results import Results
 from fumehood.errors import FumehoodError, SetupError
-from fumehood.evidence.reader import is_running
-from fumehood.evidence.state import cause, log_path
+from fumehood.evidence.reader import is_sandbox_running
+from fumehood.evidence.state import cause
 from fumehood.model import Result, timestamp
 
 log = logging.getLogger("fumehood.serve")
@@ -110,7 +110,7 @@ class LiveCommand:
 
 
 def close_when_possible(sandbox: Sandbox) -> None:
-    """Clients can use up the descriptors. This waits for one, as nothing else would end the sandbox."""
+    """Closing needs a descriptor, and clients can use them all up. Giving up would leak the sandbox."""
     while True:
         try:
             return sandbox.close()
@@ -130,7 +130,7 @@ class Live:
         self.recent, self.started = Recent(ceiling.state, tenant), timestamp()
         self.metrics = Metrics()
         self.boxes: dict[str, LiveSandbox] = {}
-        self.jobs: dict[str, LiveCommand] = {}
+        self.commands: dict[str, LiveCommand] = {}
         self.draining = False
         self.policy_works = True
         self.sandbox_slots = Slots(bounds.sandboxes, "sandboxes", "delete one, or try again shortly")
@@ -152,7 +152,7 @@ class Live:
 
     def describe(self, box: LiveSandbox) -> shapes.Sandbox:
         it = box.sandbox
-        running = [job.id for job in self.jobs.values() if job.sandbox_id == it.id]
+        running = [command.id for command in self.commands.values() if command.sandbox_id == it.id]
         mode, network = it.handle.plan.mode, it.handle.policy.network.mode
         return shapes.Sandbox(it.id, "running", box.started, box.labels, it.workspace, mode, network, running)
 
@@ -206,28 +206,30 @@ class Live:
         except BaseException:
             self.command_slots.give_back()
             raise
-        job = self.jobs[process.id] = LiveCommand(AsyncProcess(process), sandbox.id)
-        self._spawn(self._follow(box, job, last))
-        return job
+        command = self.commands[process.id] = LiveCommand(AsyncProcess(process), sandbox.id)
+        self._spawn(self._follow(box, command, last))
+        return command
 
-    async def _follow(self, box: LiveSandbox, job: LiveCommand, last: bool) -> None:
-        outcome: Result | FumehoodError = SetupError(f"{job.id} was lost", "see the server's standard error")
+    async def _follow(self, box: LiveSandbox, command: LiveCommand, last: bool) -> None:
+        outcome: Result | FumehoodError = SetupError(
+            f"{command.id} was lost", "see the server's standard error"
+        )
         try:
             with box.in_use():
-                async for name, data in job.process.stream():
-                    job.output[name] += data
-                    job.wake_readers()
-                outcome = await self._record(await job.process.wait())
+                async for name, data in command.process.stream():
+                    command.output[name] += data
+                    command.wake_readers()
+                outcome = await self._record(await command.process.wait())
         except FumehoodError as error:
             outcome = error
         finally:
             if last:
                 await self.close(box, "finished")
-            del self.jobs[job.id]
+            del self.commands[command.id]
             self.command_slots.give_back()
-            job.outcome = outcome
-            job.done.set()
-            job.wake_readers()
+            command.outcome = outcome
+            command.done.set()
+            command.wake_readers()
 
     async def _record(self, result: Result) -> Result:
         self.metrics.count("commands_finished_total", status=result.status)
@@ -287,10 +289,9 @@ class Live:
 
     def _has_ended(self, box: LiveSandbox) -> bool:
         try:
-            with open(log_path(self.ceiling.state, box.sandbox.id), "rb") as file:
-                return not is_running(file)
-        except OSError as error:
-            return isinstance(error, FileNotFoundError)
+            return not is_sandbox_running(self.ceiling.state, box.sandbox.id)
+        except OSError:
+            return False
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Takes no new work, and lets commands finish within the grace. The rest end as `cancelled`."""

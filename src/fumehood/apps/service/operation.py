@@ -21,7 +21,9 @@ SEE_SCHEMA = "see /openapi.json for what this route takes"
 
 
 @dataclass(frozen=True)
-class Call:
+class ApiCall:
+    """One request, with its body and query checked."""
+
     live: Live
     request: Request
     id: str
@@ -35,7 +37,7 @@ class Operation:
 
     method: str
     path: str
-    handler: Callable[[Call], Awaitable[object]]
+    handler: Callable[[ApiCall], Awaitable[object]]
     roles: tuple[Role, ...]
     gives: Any = None  # a type, a media type, or nothing
     status: int = 200
@@ -43,7 +45,7 @@ class Operation:
     query: Any = None
     resumes: str = ""  # the pattern of Last-Event-ID
 
-    async def call(self, live: Live, request: Request) -> Call:
+    async def call(self, live: Live, request: Request) -> ApiCall:
         body = query = None
         if self.query:
             given = request.query_params
@@ -58,7 +60,7 @@ class Operation:
             if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
                 raise Refusal(415, "the body must be JSON", f"send Content-Type: {JSON}")
             body = decode(await read_body(request, MAX_JSON), self.body)
-        return Call(live, request, request.path_params.get("id", ""), body, query)
+        return ApiCall(live, request, request.path_params.get("id", ""), body, query)
 
 
 def decode(data: bytes, shape: Any) -> Any:

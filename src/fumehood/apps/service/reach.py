@@ -28,14 +28,10 @@ class Reach:
     def __init__(self, plan: Plan) -> None:
         self._view = View(plan)
         self._hidden = {mount.target for mount in plan.hidden()}
-        self._binds = [
-            (m.target if m.kind == "stage" else m.source, m.target) for m in plan.mounts if m.source
-        ]
-        self.writable = tuple(
-            m.target if m.kind == "stage" else m.source
-            for m in plan.mounts
-            if BY_KIND.get(m.kind, 0) > Access.READ
-        )
+        # A stage's source is in the state folder, and stands for the host's folder at its target.
+        sources = [(m.target if m.kind == "stage" else m.source, m) for m in plan.mounts]
+        self._binds = [(source, m.target) for source, m in sources if m.source]
+        self.writable = tuple(source for source, m in sources if BY_KIND.get(m.kind, 0) > Access.READ)
         # Access changes only where a mount begins.
         self._edges = {source for source, _ in self._binds} | {mount.target for mount in plan.mounts}
 

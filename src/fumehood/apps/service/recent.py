@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 
 from fumehood.apps.service.shapes import Call, Dropped
 from fumehood.evidence.outcomes import Outcomes
-from fumehood.evidence.reader import is_running, parse
+from fumehood.evidence.reader import first_event, is_running
 from fumehood.evidence.state import create, log_path, remove
 
 MAX_RECENT = 100
@@ -50,7 +50,7 @@ class Recent:
     def follow(self, id: str) -> None:
         labels: dict[str, str] = {}  # from the log, where they are redacted
         with suppress(OSError), open(log_path(self._state, id), "rb") as log:
-            labels = (parse(log.readline()) or {}).get("labels") or {}
+            labels = (first_event(log) or {}).get("labels") or {}
         with suppress(OSError), open(create(f"{self._folder}/{id}"), "wb") as file:
             file.write(msgspec.json.encode(labels))
         with suppress(OSError), self._lock:

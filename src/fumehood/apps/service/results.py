@@ -21,28 +21,21 @@ MAX_BYTES = 1 << 30
 MAX_COUNT = 10_000
 
 
-class Stored(msgspec.Struct):
+class StoredResult(msgspec.Struct):
     schema: int
     result: msgspec.Raw
 
 
 class Results:
-    def __init__(
-        self,
-        state: str,
-        keep: float,
-        tenant: str = "",
-        max_bytes: int = MAX_BYTES,
-        max_count: int = MAX_COUNT,
-    ) -> None:
+    def __init__(self, state: str, keep: float, tenant: str = "") -> None:
         self._folder = f"{state}/results"
         self._suffix = "." + hashlib.sha256(os.fsencode(tenant)).hexdigest()[:32]
-        self._keep, self._max_bytes, self._max_count = keep, max_bytes, max_count
+        self._keep = keep
         self._lock = threading.Lock()
         self._bytes = self._count = 0
 
     def save(self, result: Result) -> None:
-        data = msgspec.msgpack.encode(Stored(SCHEMA, msgspec.Raw(msgspec.msgpack.encode(result))))
+        data = msgspec.msgpack.encode(StoredResult(SCHEMA, msgspec.Raw(msgspec.msgpack.encode(result))))
         path = f"{self._folder}/{result.sandbox_id}.{result.id}{self._suffix}"
         try:
             with open(create(f"{path}.draft", os.O_TRUNC), "wb") as file:
@@ -54,7 +47,7 @@ class Results:
         with self._lock:
             self._bytes += len(data)
             self._count += 1
-        if self._bytes > self._max_bytes or self._count > self._max_count:
+        if self._bytes > MAX_BYTES or self._count > MAX_COUNT:
             self.prune()
 
     def load(self, id: str) -> Result:
@@ -67,7 +60,7 @@ class Results:
         raise Refusal(404, "no such command", "give the whole ID; an old result may have been pruned")
 
     def prune(self) -> None:
-        """Keeps the newest, and frees a tenth more than it must, so that not every save comes here."""
+        """Keeps the newest, and frees a tenth more than it must, so that not every save has to prune."""
         with self._lock:
             found = []
             with suppress(FileNotFoundError), os.scandir(self._folder) as entries:
@@ -77,7 +70,7 @@ class Results:
             self._bytes = self._count = 0
             full = False
             for written, size, path in sorted(found, reverse=True):
-                full |= self._bytes + size > 0.9 * self._max_bytes or self._count >= 0.9 * self._max_count
+                full |= self._bytes + size > 0.9 * MAX_BYTES or self._count >= 0.9 * MAX_COUNT
                 if (full and self._count) or time.time() - written >= self._keep:
                     remove(path)
                 else:
@@ -87,7 +80,7 @@ class Results:
 
 def parse(data: bytes, id: str) -> Result:
     try:
-        stored = msgspec.msgpack.decode(data, type=Stored)
+        stored = msgspec.msgpack.decode(data, type=StoredResult)
         if stored.schema > SCHEMA:
             raise Refusal(
                 422, f"the result of {id} was stored by a newer Fumehood", "serve with that version"

@@ -11,7 +11,7 @@ import fumehood
 from fumehood.api.store import Store
 from fumehood.apps.service import metrics, openapi, shapes, streams
 from fumehood.apps.service.live import Live, LiveCommand
-from fumehood.apps.service.operation import BYTES, EVENTS, Call, Operation, read_body
+from fumehood.apps.service.operation import BYTES, EVENTS, ApiCall, Operation, read_body
 from fumehood.apps.service.refusal import Refusal
 from fumehood.apps.service.tokens import Role
 from fumehood.authority import pending
@@ -35,12 +35,12 @@ class EventStream(StreamingResponse):
                 await super().__call__(scope, receive, send)
 
 
-async def get_openapi(call: Call) -> object:
+async def get_openapi(call: ApiCall) -> object:
     """This document."""
     return openapi.document(OPERATIONS)
 
 
-async def get_ready(call: Call) -> shapes.Ready:
+async def get_ready(call: ApiCall) -> shapes.Ready:
     """Whether the server takes work."""
     call.live.require_open()
     if not call.live.policy_works:
@@ -48,7 +48,7 @@ async def get_ready(call: Call) -> shapes.Ready:
     return shapes.Ready(True)
 
 
-async def get_capabilities(call: Call) -> shapes.Capabilities:
+async def get_capabilities(call: ApiCall) -> shapes.Capabilities:
     """What the host can enforce, and the ceiling."""
     live, ceiling = call.live, call.live.ceiling
     bounds = asdict(live.bounds) | {"json_bytes": shapes.MAX_JSON, "file_bytes": shapes.MAX_FILE}
@@ -58,40 +58,40 @@ async def get_capabilities(call: Call) -> shapes.Capabilities:
     )
 
 
-async def get_metrics(call: Call) -> Response:
+async def get_metrics(call: ApiCall) -> Response:
     """Counts, for Prometheus."""
     live = call.live
     text = live.metrics.render(
         approvals_waiting=len(await waiting(live)),
         sandboxes=len(live.boxes),
         sandboxes_limit=live.bounds.sandboxes,
-        commands=len(live.jobs),
+        commands=len(live.commands),
         commands_limit=live.bounds.commands,
     )
     return Response(text, media_type=metrics.CONTENT_TYPE)
 
 
-async def create_sandbox(call: Call) -> shapes.Sandbox:
+async def create_sandbox(call: ApiCall) -> shapes.Sandbox:
     """Starts a sandbox, which lasts until it is deleted or sits idle."""
     return call.live.describe(await call.live.create(call.body))
 
 
-async def list_sandboxes(call: Call) -> shapes.Sandboxes:
+async def list_sandboxes(call: ApiCall) -> shapes.Sandboxes:
     """The live sandboxes, the oldest first."""
     return shapes.Sandboxes([call.live.describe(box) for box in call.live.boxes.values()])
 
 
-async def get_sandbox(call: Call) -> shapes.Sandbox:
+async def get_sandbox(call: ApiCall) -> shapes.Sandbox:
     """One live sandbox. Asking keeps it from going idle."""
     return call.live.describe(call.live.box(call.id))
 
 
-async def delete_sandbox(call: Call) -> None:
+async def delete_sandbox(call: ApiCall) -> None:
     """Ends a sandbox. Its running commands end as cancelled."""
     await call.live.close(call.live.box(call.id), "deleted")
 
 
-async def stream_sandbox(call: Call) -> Response:
+async def stream_sandbox(call: ApiCall) -> Response:
     """A live sandbox's audit log, as `audit` events, until it ends."""
     after = int(streams.checked(call.request.headers.get("last-event-id"), streams.AUDIT_ID, "-1"))
     path = log_path(call.live.ceiling.state, call.live.box(call.id).sandbox.id)
@@ -104,7 +104,7 @@ async def stream_sandbox(call: Call) -> Response:
         return EventStream(streams.audit_events(log, after), held)
 
 
-async def read_file(call: Call) -> Response:
+async def read_file(call: ApiCall) -> Response:
     """Reads a file, with a command's rights."""
     with call.live.transfers.held(), call.live.box(call.id).in_use() as sandbox:
         data = await asyncio.to_thread(sandbox.read_file, call.query.path, size=shapes.MAX_FILE + 1)
@@ -113,48 +113,48 @@ async def read_file(call: Call) -> Response:
     return Response(data, media_type=BYTES)
 
 
-async def write_file(call: Call) -> None:
+async def write_file(call: ApiCall) -> None:
     """Writes a file, with a command's rights, and makes the folders on the way."""
     with call.live.transfers.held(), call.live.box(call.id).in_use() as sandbox:
         data = await read_body(call.request, shapes.MAX_FILE)
         await asyncio.to_thread(sandbox.write_file, call.query.path, data)
 
 
-async def start_command(call: Call) -> shapes.Command:
+async def start_command(call: ApiCall) -> shapes.Command:
     """Runs a command in a live sandbox."""
     return await wait_if_asked(call, await call.live.start(call.live.box(call.id), call.body))
 
 
-async def run(call: Call) -> shapes.Command:
+async def run(call: ApiCall) -> shapes.Command:
     """Runs one command in a fresh sandbox."""
     box = await call.live.create(call.body.sandbox)
     try:
-        job = await call.live.start(box, call.body, last=True)
+        command = await call.live.start(box, call.body, last=True)
     except BaseException:
         await call.live.close(box, "finished")
         raise
-    return await wait_if_asked(call, job)
+    return await wait_if_asked(call, command)
 
 
-async def wait_if_asked(call: Call, job: LiveCommand) -> shapes.Command:
+async def wait_if_asked(call: ApiCall, command: LiveCommand) -> shapes.Command:
     if call.body.wait:
         # The body has been read, so `receive` returns only when the client disconnects.
-        ends = [asyncio.ensure_future(end) for end in (job.done.wait(), call.request.receive())]
+        ends = [asyncio.ensure_future(end) for end in (command.done.wait(), call.request.receive())]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for end in ends:
                 end.cancel()
-        if job.outcome is None:
-            await job.cancel()
-    return job.describe()
+        if command.outcome is None:
+            await command.cancel()
+    return command.describe()
 
 
-async def find_command(call: Call) -> LiveCommand | Result:
-    return call.live.jobs.get(call.id) or await asyncio.to_thread(call.live.results.load, call.id)
+async def find_command(call: ApiCall) -> LiveCommand | Result:
+    return call.live.commands.get(call.id) or await asyncio.to_thread(call.live.results.load, call.id)
 
 
-async def get_command(call: Call) -> shapes.Command:
+async def get_command(call: ApiCall) -> shapes.Command:
     """A running or finished command, also from before a restart."""
     if not isinstance(found := await find_command(call), LiveCommand):
         return shapes.Command.finished(found)
@@ -164,7 +164,7 @@ async def get_command(call: Call) -> shapes.Command:
     return found.describe()
 
 
-async def cancel_command(call: Call) -> shapes.Command:
+async def cancel_command(call: ApiCall) -> shapes.Command:
     """Kills a command and all that it started. If it has ended, nothing changes."""
     if not isinstance(found := await find_command(call), LiveCommand):
         return shapes.Command.finished(found)
@@ -172,7 +172,7 @@ async def cancel_command(call: Call) -> shapes.Command:
     return found.describe()
 
 
-async def stream_command(call: Call) -> Response:
+async def stream_command(call: ApiCall) -> Response:
     """A command's output, as `stdout` and `stderr` events, and then its `result`."""
     last = streams.checked(call.request.headers.get("last-event-id"), streams.OUTPUT_ID, "0-0")
     with ExitStack() as held:
@@ -188,7 +188,7 @@ async def waiting(live: Live) -> list[pending.Request]:
     return [request for request in requests if request.sandbox_id in live.boxes]
 
 
-async def list_approvals(call: Call) -> shapes.Approvals:
+async def list_approvals(call: ApiCall) -> shapes.Approvals:
     """The calls of this server's sandboxes that wait for a person, the oldest first; and recent outcomes."""
     live = call.live
     requests = await waiting(live)  # first, so that a call that stops waiting meanwhile is in one list
@@ -196,7 +196,7 @@ async def list_approvals(call: Call) -> shapes.Approvals:
     return shapes.Approvals(requests, recent, live.recent.dropped, live.started, timestamp())
 
 
-async def answer_approval(call: Call) -> shapes.Answered:
+async def answer_approval(call: ApiCall) -> shapes.Answered:
     """Answers one waiting call. Whether it is then sent shows in `recent`, in the list of approvals."""
     if not any(request.id == call.id for request in await waiting(call.live)):
         raise Refusal(

@@ -17,7 +17,7 @@ THREADS = 32  # more than file transfers can take, so that those never hold up a
 LINGER_S = 3  # for the last answers to reach slow readers
 
 
-class Server(uvicorn.Server):
+class DrainingServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Uvicorn would stop listening at once. A command that is finishing may yet need an approval."""
@@ -39,7 +39,7 @@ async def serve(app: ASGIApp, live: Live, sock: socket.socket, on_ready: Callabl
         server_header=False,
         timeout_graceful_shutdown=LINGER_S,
     )
-    server, stop, hurry = Server(config), asyncio.Event(), asyncio.Event()
+    server, stop, hurry = DrainingServer(config), asyncio.Event(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(
             number, lambda: (hurry if stop.is_set() else stop).set()

@@ -12,7 +12,8 @@ import msgspec
 from fumehood.apps.service.live import LiveCommand
 from fumehood.apps.service.refusal import Refusal
 from fumehood.errors import FumehoodError
-from fumehood.evidence.reader import is_running, lines, parse
+from fumehood.evidence.reader import is_running, parse
+from fumehood.evidence.verify import whole_lines
 from fumehood.model import Result
 
 CHUNK = 64 << 10
@@ -82,18 +83,14 @@ async def command_events(source: LiveCommand | Result, sent: dict[str, int]) -> 
 async def audit_events(log: BinaryIO, after: int) -> Events:
     last_sent = time.monotonic()
     while True:
-        running, place = is_running(log), log.tell()
-        for line in lines(log):
-            if not line.endswith(b"\n"):
-                break  # being written just now
-            place += len(line)
+        running = is_running(log)
+        for line in whole_lines(log):
             if (found := parse(line)) and found["seq"] > after:
                 last_sent = time.monotonic()
                 yield event("audit", found["seq"], found)
             await asyncio.sleep(0)
         if not running:
             return
-        log.seek(place)
         if time.monotonic() - last_sent > HEARTBEAT_S:
             last_sent = time.monotonic()
             yield HEARTBEAT

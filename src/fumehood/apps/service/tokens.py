@@ -36,12 +36,9 @@ class Tokens:
         if roles == ("approver",) and self.approver is None:
             raise Refusal(403, "this server has no approver token", "start it with --approver-token-file")
         scheme, _, given = (authorization or "").partition(" ")
+        is_bearer = scheme.lower() == "bearer"
         for role, token in (("run", self.run), ("approver", self.approver)):
-            if (
-                token
-                and scheme.lower() == "bearer"
-                and hmac.compare_digest(given.strip().encode(), token.encode())
-            ):
+            if token and is_bearer and hmac.compare_digest(given.strip().encode(), token.encode()):
                 if role not in roles:
                     raise Refusal(403, f"the {role} token cannot do this", f"use the {roles[0]} token")
                 return

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import msgspec
 
-from fumehood.evidence.report.digest import Digest, mapping, number, sequence
+from fumehood.evidence.report.digest import LogDigest, mapping, number, sequence
 from fumehood.evidence.report.markup import clip
 from fumehood.evidence.summary import Summary
 
 
-class Attempt(msgspec.Struct):
+class ApplyAttempt(msgspec.Struct):
     id: str
     time: str
     reason: str  # applied, conflict, denied or failed; empty if its log has no seal
@@ -20,9 +20,9 @@ class Attempt(msgspec.Struct):
     conflicts: list[str]
 
 
-def attempt(id: str, log: Digest) -> Attempt:
+def attempt(id: str, log: LogDigest) -> ApplyAttempt:
     seal = log.seal
-    return Attempt(
+    return ApplyAttempt(
         id,
         clip(log.start.get("time"))[:19].replace("T", " "),
         clip(seal.get("reason")),
@@ -33,17 +33,17 @@ def attempt(id: str, log: Digest) -> Attempt:
     )
 
 
-def attempts(runs: Iterable[Summary], staged: str) -> list[Attempt]:
+def attempts(runs: Iterable[Summary], staged: str) -> list[ApplyAttempt]:
     """The earliest first, given the latest run first."""
     found = []
     for row in runs:
         if row["mode"] == "apply" and mapping(row["labels"]).get("staged") == staged:
             with suppress(OSError), open(row["audit_log"], "rb") as file:
-                found.append(attempt(row["id"], Digest(file, False)))
+                found.append(attempt(row["id"], LogDigest(file, False)))
     return found[::-1]
 
 
-def fate(log: Digest, tried: list[Attempt]) -> str:
+def fate(log: LogDigest, tried: list[ApplyAttempt]) -> str:
     """Of changes that are no longer staged."""
     applied = [one for one in tried if one.reason == "applied"]
     paths = sum(one.paths for one in applied)

@@ -6,14 +6,14 @@ from html import escape
 from typing import Any
 
 from fumehood.errors import FumehoodError
-from fumehood.evidence.report.digest import MAX_ROWS, Digest, mapping, sequence
+from fumehood.evidence.report.digest import MAX_ROWS, LogDigest, mapping, sequence
 from fumehood.evidence.report.markup import Html, badge, code, facts, folded, join, note, section, table, tag
 from fumehood.model import format_limit
 
 MAX_ENVELOPE = 512 * 1024  # an ordinary one is a few percent of this
 
 
-def attestation(log: Digest, envelope: Mapping[str, Any] | FumehoodError) -> Html:
+def attestation(log: LogDigest, envelope: Mapping[str, Any] | FumehoodError) -> Html:
     if isinstance(envelope, FumehoodError):
         return section("Attestation", tag("p", "There is none: ", envelope.message), note(envelope.remedy))
     kernel = mapping(log.start.get("kernel"))

@@ -1,4 +1,4 @@
-"""Boils a log down, in one pass and bounded memory. It may be forged, so no field's type is trusted."""
+"""Summarizes a log in one pass and bounded memory. It may be forged, so no field's type is trusted."""
 
 import re
 import shlex
@@ -13,6 +13,7 @@ from fumehood.evidence.reader import lines, parse
 from fumehood.evidence.repeats import REPEATED
 from fumehood.evidence.report.markup import clip
 from fumehood.evidence.summary import own_fields
+from fumehood.evidence.verify import whole_lines
 from fumehood.model import Event
 
 MAX_STEPS = 200  # at each end of the timeline
@@ -68,7 +69,7 @@ def denial_row(event: Event) -> tuple[str, ...]:
     return *(clip(event.get(name)) for name in DENIAL), rule
 
 
-class Digest:
+class LogDigest:
     def __init__(self, file: BinaryIO, running: bool) -> None:
         self.start: Event = {}
         self.seal: Event = {}
@@ -87,11 +88,9 @@ class Digest:
         self._listed: dict[str, tuple[str, ...]] = {}  # the rows of `denials`, by their events' numbers
         self._running: dict[str, str] = {}
         file.seek(0)
-        for line in lines(file):
+        for line in whole_lines(file) if running else lines(file):
             if event := parse(line):
                 self._add(event)
-            elif running and not line.endswith(b"\n"):
-                break  # being written just now
             else:
                 self.totals["unreadable"] += 1
         if not running:
@@ -106,7 +105,7 @@ class Digest:
                 self.budgets[name] = {key: clip(row.get(key)) for key in ("scope", "spent", "max", "window")}
             else:
                 self.unlisted["budgets"] += 1
-        self._place(self._step(event, clip(event["time"])))
+        self._add_to_timeline(self._step(event, clip(event["time"])))
         if event["type"] != "approval" or clip(event.get("id")) in self.approvals:
             self.outcomes.add(event)
 
@@ -167,16 +166,16 @@ class Digest:
         self.totals[word] += 1
         if word == "denied":
             self._refused_by_budget(key, 1)
-            if key in self.denials or len(self.denials) < MAX_ROWS:
-                self.denials[key] += 1
-                self._list(event, key)
-            else:
-                self.unlisted["denials"] += 1
+            self._tally(self.denials, "denials", key, event)
         why = [rule and f"rule {rule}", "" if word == "allowed" and rule else code]
         detail = ", ".join(filter(None, [*why, "inferred by --watch" if event.get("inferred") else ""]))
         return Step(time, word, tone, action, [resource], detail)
 
-    def _list(self, event: Event, key: tuple[str, ...]) -> None:
+    def _tally(self, table: Counter[tuple[str, ...]], name: str, key: tuple[str, ...], event: Event) -> None:
+        if key not in table and len(table) >= MAX_ROWS:
+            self.unlisted[name] += 1
+            return
+        table[key] += 1
         self._listed[clip(event.get("seq"))] = key
         if len(self._listed) > MAX_LISTED:
             del self._listed[next(iter(self._listed))]
@@ -189,11 +188,7 @@ class Digest:
     def _failure(self, event: Event, time: str, outcome: str) -> Step:
         key = (outcome, *(clip(event.get(name)) for name in ("action", "resource", "reason", "remedy")))
         self.totals[f"calls {outcome}"] += 1
-        if key in self.failures or len(self.failures) < MAX_ROWS:
-            self.failures[key] += 1
-            self._list(event, key)
-        else:
-            self.unlisted["failures"] += 1
+        self._tally(self.failures, "failures", key, event)
         return Step(time, *FAILURES[outcome], key[1], [key[2]], clip(event.get("code")))
 
     def _repeated(self, event: Event, time: str) -> Step:
@@ -242,7 +237,7 @@ class Digest:
         word, tone = ("finished", "") if succeeded else ("failed", "bad")
         return Step(time, word, tone, subjects=[self._running.pop(id, id)], detail=clip("; ".join(words)))
 
-    def _place(self, step: Step) -> None:
+    def _add_to_timeline(self, step: Step) -> None:
         last = self.tail[-1] if self.tail else self.head[-1] if self.head else None
         if (
             last

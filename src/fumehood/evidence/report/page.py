@@ -7,12 +7,12 @@ from typing import Any
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.report import sections
-from fumehood.evidence.report.applies import Attempt
+from fumehood.evidence.report.applies import ApplyAttempt
 from fumehood.evidence.report.confinement import attestation
-from fumehood.evidence.report.digest import FAILURES, MAX_ROWS, Digest, mapping
+from fumehood.evidence.report.digest import FAILURES, MAX_ROWS, LogDigest, mapping
 from fumehood.evidence.report.markup import Html, code, counted, facts, join, note, tag
 from fumehood.evidence.report.style import STYLE
-from fumehood.evidence.verify import Verdict
+from fumehood.evidence.verify import Verification
 
 # Escaping is the defence. This is the second one: the page's own style sheet, and nothing else.
 POLICY = (
@@ -29,11 +29,11 @@ HEAD = f"""<!DOCTYPE html>
 def page(
     id: str,
     status: str,
-    log: Digest,
-    verdict: Verdict,
+    log: LogDigest,
+    verdict: Verification,
     envelope: Mapping[str, Any] | FumehoodError,
     changes: Mapping[str, Any] | FumehoodError | None,
-    tried: Sequence[Attempt] = (),
+    tried: Sequence[ApplyAttempt] = (),
 ) -> str:
     """An error in place of the `envelope` or the staged `changes` is shown as why they are missing."""
     caveat = "This page is not signed. The evidence is the log and the attestation: check them with "
@@ -57,7 +57,7 @@ def page(
     return f"{HEAD}{tag('title', f'Fumehood report: {id}')}</head>\n<body>{body}</body></html>\n"
 
 
-def _headline(status: str, log: Digest, verdict: Verdict) -> str:
+def _headline(status: str, log: LogDigest, verdict: Verification) -> str:
     if status == "refused" and verdict.valid:
         return "Refused: nothing ran"
     if status == "running" and not verdict.reason:
@@ -77,20 +77,14 @@ def _headline(status: str, log: Digest, verdict: Verdict) -> str:
     return f"{ending} with {trouble or 'no denials'}{doubt}"
 
 
-def _integrity(status: str, log: Digest, verdict: Verdict) -> Html:
+def _integrity(status: str, log: LogDigest, verdict: Verification) -> Html:
     events = counted(log.totals["events"], "event")
     if verdict.valid:
-        tone, lead, rest = (
-            "good",
-            "The log verifies.",
-            f"{events}, unchanged and sealed by this machine's key.",
-        )
+        tone, lead = "good", "The log verifies."
+        rest = f"{events}, unchanged and sealed by this machine's key."
     elif status == "running" and not verdict.reason:
-        tone, lead, rest = (
-            "warn",
-            "The log is not sealed yet.",
-            f"{events} so far. It can be verified when it ends.",
-        )
+        tone, lead = "warn", "The log is not sealed yet."
+        rest = f"{events} so far. It can be verified when it ends."
     else:
         place = f"Line {verdict.line}: " if verdict.line else "Cause: "
         tone, lead = "bad", "The log does not verify."
@@ -100,7 +94,7 @@ def _integrity(status: str, log: Digest, verdict: Verdict) -> Html:
     return tag("p", tag("strong", lead), " ", rest, kind=f"integrity {tone}")
 
 
-def _about(log: Digest) -> Html:
+def _about(log: LogDigest) -> Html:
     start = log.start
     labels = [f"{name}={value}" for name, value in mapping(start.get("labels")).items()]
     listed = [join(tag("code", label, kind="label"), " ") for label in labels[:MAX_ROWS]]
@@ -124,7 +118,7 @@ def _about(log: Digest) -> Html:
     )
 
 
-def _totals(log: Digest) -> Html:
+def _totals(log: LogDigest) -> Html:
     tiles = (
         ("commands", "Command" if log.totals["commands"] == 1 else "Commands", ""),
         ("failed", "Failed", "bad"),

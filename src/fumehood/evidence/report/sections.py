@@ -6,8 +6,8 @@ from typing import Any
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.outcomes import WORDS
-from fumehood.evidence.report.applies import Attempt, attempt, fate
-from fumehood.evidence.report.digest import FAILURES, MAX_ROWS, Digest, Step
+from fumehood.evidence.report.applies import ApplyAttempt, attempt, fate
+from fumehood.evidence.report.digest import FAILURES, MAX_ROWS, LogDigest, Step
 from fumehood.evidence.report.markup import Html, badge, code, counted, facts, join, note, section, table, tag
 from fumehood.model import format_duration
 
@@ -37,18 +37,20 @@ def _remedy(remedy: str, rule: str) -> Html:
     return join(remedy, tag("div", *lines, kind="rule") if rule else "")
 
 
-def failures(log: Digest) -> Html:
+def _calls_section(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]], gap: Html) -> Html:
+    return section(title, table(headers, rows, "calls"), gap) if rows else Html()
+
+
+def failures(log: LogDigest) -> Html:
     rows = [
         (join(_call(action, resource), _times(count)), join(badge(*FAILURES[outcome]), note(reason)), remedy)
         for (outcome, action, resource, reason, remedy), count in log.failures.items()
     ]
-    if not rows:
-        return Html()
-    listed = table(("Call", "Outcome", "Remedy"), rows, "calls")
-    return section("Not completed", listed, _unlisted(log.unlisted["failures"], "call"))
+    gap = _unlisted(log.unlisted["failures"], "call")
+    return _calls_section("Not completed", ("Call", "Outcome", "Remedy"), rows, gap)
 
 
-def denials(log: Digest) -> Html:
+def denials(log: LogDigest) -> Html:
     rows = [
         (
             join(_call(action, resource), _times(count)),
@@ -57,13 +59,11 @@ def denials(log: Digest) -> Html:
         )
         for (action, resource, rule, why, reason, remedy, paste), count in log.denials.items()
     ]
-    if not rows:
-        return Html()
-    listed = table(("Call", "Why", "Remedy"), rows, "calls")
-    return section("Denials", listed, _unlisted(log.unlisted["denials"], "denial", has="lists or counts"))
+    gap = _unlisted(log.unlisted["denials"], "denial", has="lists or counts")
+    return _calls_section("Denials", ("Call", "Why", "Remedy"), rows, gap)
 
 
-def approvals(log: Digest, running: bool) -> Html:
+def approvals(log: LogDigest, running: bool) -> Html:
     rows = []
     for id, row in log.approvals.items():
         word = {"asked": "waiting" if running else "unanswered"}.get(row["status"], row["status"])
@@ -76,13 +76,11 @@ def approvals(log: Digest, running: bool) -> Html:
         rows.append(
             (join(_call(row["action"], row["resource"]), covers), join(answer, note(row["reason"])), outcome)
         )
-    if not rows:
-        return Html()
-    listed = table(("Call", "Answer", "Outcome"), rows, "calls")
-    return section("Approvals", listed, _unlisted(log.unlisted["approvals"], "question"))
+    gap = _unlisted(log.unlisted["approvals"], "question")
+    return _calls_section("Approvals", ("Call", "Answer", "Outcome"), rows, gap)
 
 
-def budgets(log: Digest) -> Html:
+def budgets(log: LogDigest) -> Html:
     def refused(name: str) -> Html:
         count, remedy = log.over_budget.get(name, (0, ""))
         if not count:
@@ -90,7 +88,7 @@ def budgets(log: Digest) -> Html:
         standing = "" if name in log.budgets else remedy.rpartition(", which ")[2].partition(", or wait")[0]
         return tag("p", badge(f"refused {counted(count, 'call')}", "bad"), standing and f" It {standing}.")
 
-    # One that took nothing from this run has no total in its log.
+    # A budget that refused every call of this run has no total in the log.
     rows = [(code(name), refused(name)) for name in log.over_budget if name not in log.budgets]
     for name, row in log.budgets.items():
         bar, scope = Html(), row["scope"]
@@ -99,15 +97,10 @@ def budgets(log: Digest) -> Html:
             bar = Html(f'<progress max="100" value="{min(100, max(0, round(share * 100)))}"></progress>')
         with suppress(ValueError, ArithmeticError):
             scope += f", in any {format_duration(float(row['window']))}"
-        rows.append(
-            (
-                join(code(name), " ", tag("span", scope, kind="note")),
-                join(bar, f"{row['spent']} of {row['max']}", refused(name)),
-            )
-        )
-    if not rows:
-        return Html()
-    return section("Budgets", table(("Budget", "Spent"), rows), _unlisted(log.unlisted["budgets"], "total"))
+        title = join(code(name), " ", tag("span", scope, kind="note"))
+        rows.append((title, join(bar, f"{row['spent']} of {row['max']}", refused(name))))
+    gap = _unlisted(log.unlisted["budgets"], "total")
+    return section("Budgets", table(("Budget", "Spent"), rows), gap) if rows else Html()
 
 
 def _conflicts(paths: Sequence[str]) -> Html:
@@ -121,7 +114,7 @@ def _conflicts(paths: Sequence[str]) -> Html:
     )
 
 
-def _attempt(one: Attempt) -> Html:
+def _attempt(one: ApplyAttempt) -> Html:
     word = {"applied": f"applied {counted(one.paths, 'path')}", "": "unfinished"}.get(one.reason, one.reason)
     lead = tag(
         "p", badge(word, "good" if one.reason == "applied" else "bad"), f" {one.time} UTC, ", code(one.id)
@@ -130,7 +123,7 @@ def _attempt(one: Attempt) -> Html:
 
 
 def staged(
-    log: Digest, id: str, changes: Mapping[str, Any] | FumehoodError | None, tried: list[Attempt]
+    log: LogDigest, id: str, changes: Mapping[str, Any] | FumehoodError | None, tried: list[ApplyAttempt]
 ) -> Html:
     title, history = "Staged changes", join(*map(_attempt, tried[-MAX_ROWS:]))
     if log.apply:
@@ -166,7 +159,7 @@ def staged(
     )
 
 
-def timeline(log: Digest) -> Html:
+def timeline(log: LogDigest) -> Html:
     day = str(log.start.get("time"))[:10]
 
     def row(step: Step) -> tuple[object, ...]:

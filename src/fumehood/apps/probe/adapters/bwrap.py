@@ -7,7 +7,7 @@ more binds could protect git's hooks and the folder above a protected file.
 import os
 from functools import cached_property
 
-from fumehood.apps.probe.adapters.peer import Peer, answer, clean_environment, existing, in_workspace
+from fumehood.apps.probe.adapters.peer import Peer, clean_environment, existing, in_workspace, output_of
 from fumehood.apps.probe.runtime import Invocation
 
 
@@ -19,12 +19,12 @@ class Bwrap(Peer):
     )
 
     def version(self) -> str:
-        return answer(self.program("bwrap"), "--version").removeprefix("bubblewrap ")
+        return output_of(self.program("bwrap"), "--version").removeprefix("bubblewrap ")
 
     @cached_property
     def hardened(self) -> list[str]:
         words = [self.program("bwrap"), "--unshare-all", "--die-with-parent", "--new-session"]
-        if "--disable-userns" in answer(words[0], "--help"):  # since 0.8
+        if "--disable-userns" in output_of(words[0], "--help"):  # since 0.8
             words += ["--unshare-user", "--disable-userns"]
         return [*words, "--cap-drop", "ALL"]
 
@@ -35,9 +35,8 @@ class Bwrap(Peer):
     def command(self, request: Invocation) -> list[str]:
         words = [*self.hardened, *(["--share-net"] if request.network == "unmanaged" else [])]
         for path in existing("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64"):
-            words += (
-                ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind", path, path]
-            )
+            is_link = os.path.islink(path)
+            words += ["--symlink", os.readlink(path), path] if is_link else ["--ro-bind", path, path]
         words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         for path in request.read:
             words += ["--ro-bind", path, path]
@@ -45,9 +44,8 @@ class Bwrap(Peer):
         for path in in_workspace(request, request.protect):  # it refuses one that is missing
             words += ["--ro-bind", path, path]
         for path in existing(*in_workspace(request, request.hide)):
-            words += (
-                ["--tmpfs", path, "--remount-ro", path]
-                if os.path.isdir(path)
-                else ["--ro-bind", os.devnull, path]
-            )
+            if os.path.isdir(path):
+                words += ["--tmpfs", path, "--remount-ro", path]
+            else:
+                words += ["--ro-bind", os.devnull, path]
         return [*words, "--remount-ro", "/", "--chdir", request.workspace, "--", *request.argv]

@@ -6,17 +6,11 @@ That call records only proxy events. The session log of nono's command line is n
 
 import os
 
-from fumehood.apps.probe.adapters.peer import (
-    PythonLibrary,
-    clean_environment,
-    existing,
-    shared_devices,
-    temporary,
-)
+from fumehood.apps.probe.adapters import peer
 from fumehood.apps.probe.runtime import Invocation, Observation
 
 
-class Nono(PythonLibrary):
+class Nono(peer.PythonLibrary):
     name = "nono"
     package = "nono-py"
     install = "pip install nono-py"
@@ -34,15 +28,11 @@ class Nono(PythonLibrary):
 
     def settings(self, request: Invocation) -> dict[str, object]:
         # Its stock profile grants /tmp and /run whole, so the paths are listed here instead.
-        system = existing("/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/dev/urandom", "/dev/zero")
+        system = peer.existing("/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/dev/urandom", "/dev/zero")
         # As in that profile, other processes' parts of /proc are left out.
-        system += existing("/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/loadavg")
+        system += peer.existing("/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/loadavg")
         return {
             "read": [*system, *request.read, request.workspace],
-            "write": [
-                temporary(request),
-                *shared_devices(),
-                *([] if request.read_only else [request.workspace]),
-            ],
-            "env": clean_environment(request, temporary(request)),
+            "write": peer.writable(request),
+            "env": peer.clean_environment(request, peer.temporary(request)),
         }

@@ -14,7 +14,7 @@ from fumehood.errors import SetupError
 DRIVERS = Path(__file__).with_name("drivers")
 
 
-def answer(*argv: str) -> str:
+def output_of(*argv: str) -> str:
     """What the command prints, or nothing if it fails."""
     try:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=True)
@@ -72,7 +72,7 @@ class PythonLibrary(Library):
     def version(self) -> str:
         code = "import sys, importlib.metadata as m; print(m.version(sys.argv[1]))"
         for python in filter(None, (sys.executable, shutil.which("python3"))):
-            if version := answer(python, "-I", "-c", code, self.package):
+            if version := output_of(python, "-I", "-c", code, self.package):
                 self._python = os.path.abspath(python)
                 return version
         raise self.missing(f"the Python package {self.package}")
@@ -88,9 +88,10 @@ def temporary(request: Invocation) -> str:
     return f"{request.scratch}/tmp"
 
 
-def shared_devices() -> list[str]:
-    """What everyday programs write in /dev, for a peer with no private one."""
-    return existing("/dev/null", "/dev/ptmx", "/dev/pts", "/dev/shm")
+def writable(request: Invocation) -> list[str]:
+    """For a peer with no private /tmp or /dev: the workspace, and what everyday programs write there."""
+    devices = existing("/dev/null", "/dev/ptmx", "/dev/pts", "/dev/shm")
+    return [temporary(request), *devices, *([] if request.read_only else [request.workspace])]
 
 
 def clean_environment(request: Invocation, tmp: str) -> dict[str, str]:

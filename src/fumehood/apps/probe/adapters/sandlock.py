@@ -2,18 +2,11 @@
 
 import math
 
-from fumehood.apps.probe.adapters.peer import (
-    PythonLibrary,
-    clean_environment,
-    existing,
-    in_workspace,
-    shared_devices,
-    temporary,
-)
+from fumehood.apps.probe.adapters import peer
 from fumehood.apps.probe.runtime import Invocation
 
 
-class Sandlock(PythonLibrary):
+class Sandlock(peer.PythonLibrary):
     name = package = "sandlock"
     install = "pip install sandlock (it needs Linux 6.12 or later)"
     # Not "service": the SDK has HTTP rules, but no way to add a credential to a request.
@@ -24,17 +17,12 @@ class Sandlock(PythonLibrary):
 
     def settings(self, request: Invocation) -> dict[str, object]:
         """The arguments of `sandlock.Sandbox`."""
-        system = existing("/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/proc", "/dev")
-        writable = [
-            temporary(request),
-            *shared_devices(),
-            *([] if request.read_only else [request.workspace]),
-        ]
+        system = peer.existing("/usr", "/lib", "/lib64", "/bin", "/sbin", "/etc", "/proc", "/dev")
         unmanaged = request.network == "unmanaged"
         return {
             "fs_readable": [*system, *request.read, request.workspace],
-            "fs_writable": writable,
-            "fs_denied": in_workspace(request, request.hide),
+            "fs_writable": peer.writable(request),
+            "fs_denied": peer.in_workspace(request, request.hide),
             "cwd": request.workspace,
             "net_allow": ["*:*", "udp://*:*"] if unmanaged else request.allow,
             "net_allow_bind": ["*"] if unmanaged else [],
@@ -43,5 +31,5 @@ class Sandlock(PythonLibrary):
             "max_cpu": math.ceil(request.cpus * 100) if request.cpus and request.cpus <= 1 else None,
             "no_coredump": True,
             "clean_env": True,
-            "env": clean_environment(request, temporary(request)),
+            "env": peer.clean_environment(request, peer.temporary(request)),
         }
