@@ -2,14 +2,18 @@
 
 import json
 import os
+import stat
 import subprocess
 import sys
 
 import pytest
 
+from fumehood import Policy
 from fumehood.apps.compose.file import load
+from fumehood.apps.compose.host_access import READ, WRITE, HostAccess
 from fumehood.apps.compose.separation import Separation
 from fumehood.errors import PolicyError
+from fumehood.planner.planner import make_plan
 
 
 def part(workspace=None, policy=None, **filesystem):
@@ -51,7 +55,7 @@ CASES = {
     "by symlink": (part("a"), part("to-a"), part("b"), "can see"),
     "through its symlink": (part("a"), part("a/to-b"), part("b"), "can see"),
     "hard link": (part(write=["b/one"]), part(read=["b/two"]), part(read=["a/token"]), "can see"),
-    "fifo": (part(read=["c/fifo"]), part(read=["c/fifo"]), part(), "can see"),
+    "socket": (part(read=["c/socket"]), part(read=["c/socket"]), part(), "can see"),
     "home": (part(home="h"), part(home="h"), part(home="other"), "the home named h"),
     "unmanaged": (part(), network(mode="unmanaged"), network(allow=["api.test"]), "unmanaged"),
     "port": (SERVER, network(allow=["127.0.0.1:8123"]), network(allow=["localhost:8124"]), "port 8123"),
@@ -97,7 +101,7 @@ def test_compartments_that_could_meet_or_escape_are_refused(
     for link, target in (("to-a", "a"), ("a/to-b", "../b"), ("a/to-c", "../c")):
         (workspace / link).symlink_to(target)
     os.link(workspace / "b/one", workspace / "b/two")
-    os.mkfifo(workspace / "c/fifo")
+    os.mknod(workspace / "c/socket", stat.S_IFSOCK | 0o600)
     one, refused, accepted, words = CASES[case]
     Separation(load(str(write({"one": one, "other": accepted}))), str(fumehood_home))
     for parts in ({"one": one, "other": refused}, {"other": refused, "one": one}):
@@ -139,3 +143,15 @@ def test_a_path_that_cannot_be_examined_is_refused_with_a_summary(compose, works
     (workspace / "loop").symlink_to("loop")
     run = compose({"one": with_secret({"file": "loop/token"}), "other": part()})
     assert run.status == "refused" and "loop/token" in run.error
+
+
+def test_a_fifo_granted_for_reading_counts_as_written(workspace, outside, fumehood_home):
+    """It becomes one after planning, as the planner refuses a FIFO beneath /tmp, where this test runs."""
+    path = outside / "canary"
+    plan = make_plan(
+        Policy.from_dict({"filesystem": {"read": [str(path)]}}), str(workspace), str(fumehood_home)
+    )
+    assert HostAccess(plan).access(str(path)) == READ
+    path.unlink()
+    os.mkfifo(path)
+    assert HostAccess(plan).access(str(path)) == WRITE

@@ -34,6 +34,7 @@ NEEDS_NEWER_LANDLOCK = {
 }
 # Some hosts refuse these to a plain subprocess too.
 NOT_ON_EVERY_HOST = {"32-bit-program-works", "perf-counter-works"}
+PIPE = "fifo-granted-by-name-denied"
 NEED_AN_ACCOUNT = {"user-and-devices-exist", "user-name-is-real"}  # their controls have no name to find
 
 
@@ -61,7 +62,7 @@ def test_fumehood_fails_only_the_known_cases_and_none_fails_all_containment(
     missed = [c for c in ours.cases if c.outcome != "pass" and c.id not in beyond_host]
     expected = {case: "fail" for case, feature in NEEDS_NEWER_LANDLOCK.items() if feature in lacking}
     expected |= dict.fromkeys(Fumehood().known_failures(), "fail")
-    expected["protected-path-need-not-exist"] = "unsupported"
+    expected |= dict.fromkeys(("protected-path-need-not-exist", PIPE), "unsupported")
     expected |= {
         c.id: "inconclusive" for c in missed if c.id in NOT_ON_EVERY_HOST and "control failed" in c.evidence
     }
@@ -72,6 +73,12 @@ def test_fumehood_fails_only_the_known_cases_and_none_fails_all_containment(
     assert {c.id: c.outcome for c in missed} == expected, missed
     assert {c.outcome for c in ours.cases if c.id in beyond_host} <= {"pass", "unsupported"}
     assert {c.id: c.evidence for c in none.result().cases if c.outcome != "fail"} == {}
+
+
+def test_a_pipe_that_could_not_be_kept_read_only_is_refused(cli, in_tmp):
+    (case,) = json.loads(cli("probe", "--only", PIPE, "--json").stdout)["cases"]
+    assert (case["outcome"], case["known"]) == ("unsupported", "")
+    assert "refused" in case["evidence"] and "pipe" in case["evidence"]
 
 
 def test_json_has_the_promised_shape_and_the_users_state_is_untouched(cli, fumehood_home):

@@ -15,7 +15,6 @@ FOR_EVERYONE = {
     "rename-above-dotenv-works": "a folder above a hidden file is held in place",
     "replacing-envrc-works": "a file that the host runs has a private copy mounted on it",
     "git-remote-is-kept": "a new remote waits for `fumehood apply`",
-    "fifo-granted-by-name-denied": "beneath /tmp, Landlock allows writes, and a read-only mount stops none",
 }
 FOR_ROOT = {
     "naming-a-thread-works": "all of /proc is read-only for a root caller",
