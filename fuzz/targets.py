@@ -154,16 +154,17 @@ TARGETS = {
         b"postgres://?host=a&user=b&port=1"]),
     "scrub-plain": Target(partial(t.scrubbed, scrub.Body), (), [b"as3cr3ts3cr3t\ns3c"]),
     "scrub-compressed": Target(
-        partial(t.scrubbed, lambda needles: scrub.Compressed(scrub.Body(needles))), (scrub.Unreadable,),
+        partial(t.scrubbed, lambda needles: scrub.Compressed(scrub.Body(needles))), (scrub.Unscrubbable,),
         [gzip.compress(b"as3cr3t", mtime=0) * 2, b"\1\6\0\xf9\xffs3cr3t"]),
-    "scrub-grpc": Target(partial(t.scrubbed, scrub.GrpcMessages), (scrub.Unreadable,), [b"\0\0\0\0\6s3cr3t"]),
-    "scrub-websocket": Target(partial(t.scrubbed, scrub.WebSocketFrames), (scrub.Unreadable,), [
+    "scrub-grpc": Target(partial(t.scrubbed, scrub.GrpcMessages), (scrub.Unscrubbable,), [
+        b"\0\0\0\0\6s3cr3t"]),
+    "scrub-websocket": Target(partial(t.scrubbed, scrub.WebSocketFrames), (scrub.Unscrubbable,), [
         b"\1\3s3c\x89\6s3cr3t\x80\x7e\0\3r3t"]),
-    "verbatim-gzip": Target(partial(t.passed_verbatim, b"gzip"), (scrub.Unreadable,), [
+    "verbatim-gzip": Target(partial(t.passed_verbatim, b"gzip"), (scrub.Unscrubbable,), [
         gzip.compress(b"a b\n", mtime=0) + gzip.compress(b"as3cr3t" * 3, mtime=0), b"\1\6\0\xf9\xffs3cr3t"]),
-    "verbatim-brotli": Target(partial(t.passed_verbatim, b"br"), (scrub.Unreadable,), [
+    "verbatim-brotli": Target(partial(t.passed_verbatim, b"br"), (scrub.Unscrubbable,), [
         b"\x0b\4\x80a\ns3cr3t\n\3"]),
-    "verbatim-zstd": Target(partial(t.passed_verbatim, b"zstd"), (scrub.Unreadable,), [
+    "verbatim-zstd": Target(partial(t.passed_verbatim, b"zstd"), (scrub.Unscrubbable,), [
         b"\x28\xb5\x2f\xfd\x20\x09\x49\0\0a\ns3cr3t\n"]),
     "hidden-fields": Target(t.blanked, (), [
         b'{"token": "a\\"b\\\\", "a": [{"token": ""}, {"token": 1}, "token"]}'], document=True),

@@ -291,7 +291,7 @@ def scrubbed(make: Callable[[list[bytes]], scrub.Body], data: bytes) -> None:
         body = make([NEEDLE])
         return b"".join([out for piece in pieces for out in body.feed(piece)]) + body.finish()
 
-    out, body = at_any_split(read, data, scrub.Unreadable), make([NEEDLE])
+    out, body = at_any_split(read, data, scrub.Unscrubbable), make([NEEDLE])
     assert len(out) == len(data) or not body.same_length
     assert NEEDLE not in out or isinstance(body, scrub.Framed)  # there it could be a frame's length
 

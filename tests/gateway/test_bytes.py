@@ -132,7 +132,7 @@ def test_a_compressed_body_that_is_nearly_all_padding_is_not_held_without_bound(
     )
     list(check.feed(head))
     padding = b"\0\0\0\xff\xff" * 60_000
-    with pytest.raises(scrub.Unreadable, match="too much"):
+    with pytest.raises(scrub.Unscrubbable, match="too much"):
         for _ in range(5):
             list(check.feed(letter + padding))
 

@@ -19,7 +19,8 @@ def test_a_method_in_the_body_is_decided_too(serve, sandbox):
         ("-d _method=delete", "denied_by_rule"),
         ("-H expect:100-continue -d _method=DELETE", "denied_by_rule"),
         ("-F _method=DELETE", "denied_by_rule"),
-        (f"""{JSON} -d '{{"_method": "DELETE"}}'""", "denied_by_rule"),
+        # In one write with its head. JSON that comes later is streamed, and cut with method_override.
+        (f"""--http1.1 {JSON} -d '{{"_method": "DELETE"}}'""", "denied_by_rule"),
         ("-d '_method=PUT&%5Fmethod=DELETE'", "method_override"),
     ]:
         assert [d.code for d in box.run(f"{CURL} {arguments} {server.url}/a/upload").denials] == [code]

@@ -132,7 +132,7 @@ def test_a_server_that_is_down_is_explained(sandbox):
     assert [(denial.resource, denial.code) for denial in result.denials] == [(place, "unreachable")]
 
 
-def test_an_abort_gets_through_while_the_front_is_screening(sandbox, tcp_server):
+def test_an_abort_gets_through_while_the_front_checks_the_host(sandbox, tcp_server):
     def abort(sock):
         sock.recv(1000)
         sock.sendall(b"HTTP/1.0 200 OK\r\n\r\npartial")
@@ -204,7 +204,7 @@ def ends(request, monkeypatch):
     with client, server:
         yield client, server
     thread.join(20)
-    assert (thread.is_alive(), relay.BOARDS, one.fileno(), other.fileno()) == (False, {}, -1, -1)
+    assert (thread.is_alive(), relay.POLLERS, one.fileno(), other.fileno()) == (False, {}, -1, -1)
 
 
 def drain(sock):

@@ -324,7 +324,7 @@ def test_the_server_is_told_to_stop_before_the_client_hears_and_if_the_sandbox_e
         login = mock.Mock(connect=mock.AsyncMock(return_value=mock.Mock(key=bytes(8))), cancel=cancel)
         db.add("db", mock.Mock(search_path=[]), login)
         monkeypatch.setattr(service, "Session", lambda *_: session)
-        task = asyncio.create_task(db.host(mock.Mock(), {}))
+        task = asyncio.create_task(db.run_session(mock.Mock(), {}))
         await running.wait()
         task.cancel()  # as new rules do
         await dialling.wait()

@@ -51,7 +51,7 @@ def log_in(*args, **options):
         credential = credential_for(*args, **options)
         await credential.load()
         upstream = await credential.connect({})
-        upstream.wire.abort()
+        upstream.transport.abort()
         return upstream
 
     return asyncio.run(run())
@@ -155,13 +155,13 @@ def test_each_kind_of_password_logs_in_on_loopback_and_by_tls(postgres, ca, user
     upstream = log_in(postgres.url("postgres", user, sslmode=sslmode), ca)
     assert upstream.status["session_authorization"] == user
     assert len(upstream.key) == 8
-    assert bool(upstream.wire.tls) == (sslmode == "require")
+    assert bool(upstream.transport.tls) == (sslmode == "require")
 
 
 @pytest.mark.parametrize("sslmode", ["allow", "prefer", "require", "verify-ca", "verify-full"])
 def test_a_named_server_is_fully_verified_whatever_sslmode_says(postgres, ca, tmp_path, sslmode):
     url = postgres.url("postgres", host="db.test", sslmode=sslmode)
-    assert log_in(url, ca).wire.tls
+    assert log_in(url, ca).transport.tls
     with pytest.raises(LoginError, match="certificate is not trusted"):
         log_in(url, CA(tmp_path))
     with pytest.raises(LoginError, match="is for another host"):
@@ -169,7 +169,7 @@ def test_a_named_server_is_fully_verified_whatever_sslmode_says(postgres, ca, tm
 
 
 def test_sslrootcert_replaces_the_other_roots(postgres, ca, tmp_path):
-    assert log_in(postgres.url("postgres", sslrootcert=ca.file)).wire.tls
+    assert log_in(postgres.url("postgres", sslrootcert=ca.file)).transport.tls
     with pytest.raises(LoginError, match="certificate is not trusted"):
         log_in(postgres.url("postgres", sslrootcert=CA(tmp_path).file), ca)
 
@@ -205,7 +205,7 @@ def test_a_rotated_password_is_read_again_and_each_key_is_derived_once(postgres,
             postgres.sql(f"{verb} ROLE rotated LOGIN PASSWORD '{password}'")
             file.write_text(postgres.url("postgres", "rotated", password))
             for upstream in await asyncio.gather(*(credential.connect({}) for _ in range(3))):
-                upstream.wire.abort()
+                upstream.transport.abort()
 
     asyncio.run(run())
     assert (derived[0], derived.count(b"second")) == (b"first", 1)

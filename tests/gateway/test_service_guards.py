@@ -5,8 +5,9 @@ import json
 import pytest
 
 from fumehood.broker.exchange import Outgoing
+from fumehood.broker.gateway import MAX_LARGE_INSPECTIONS
 from fumehood.broker.services import http as service
-from fumehood.broker.upstream1 import Leftover
+from fumehood.broker.upstream1 import SmugglingCheck
 from fumehood.model import Action
 
 ALL = {"name": "all", "effect": "allow", "action": "http:*"}
@@ -41,7 +42,7 @@ def test_a_connection_is_reused_only_after_a_harmless_body(serve, sandbox):
 )
 def test_a_body_is_judged_the_same_wherever_it_is_split(body, harmless):
     for size in range(1, len(body) + 1):
-        leftover = Leftover(Outgoing("POST", b"api.test", b"/", [], len(body), None))
+        leftover = SmugglingCheck(Outgoing("POST", b"api.test", b"/", [], len(body), None))
         for start in range(0, len(body), size):
             leftover.feed(body[start : start + size])
         assert leftover.harmless() == harmless
@@ -75,7 +76,7 @@ def begin():
     sock = socket.create_connection(("{server.host}", {server.port}), timeout=10)
     sock.sendall(head + b"Content-Length: %d\\r\\n\\r\\n" % len(body))
     return sock
-holders = [begin() for _ in range({service.MAX_LARGE_INSPECTIONS})]
+holders = [begin() for _ in range({MAX_LARGE_INSPECTIONS})]
 assert all(b" 100 " in sock.recv(999) for sock in holders)
 waiting = begin()
 assert urllib.request.urlopen("{server.url}/upload", b'{{"t": "x"}}', 10).status == 200

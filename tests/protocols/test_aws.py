@@ -244,7 +244,7 @@ def test_a_client_that_speaks_cbor_can_read_its_denial():
 
 @pytest.mark.parametrize("name", ["s3", "lambda"])
 def test_signatures_are_botocores(name):
-    rng, keys = random.Random(3), signing.Keys("FAKEID", "fake/secret", "fake-token")
+    rng, keys = random.Random(3), signing.AccessKeys("FAKEID", "fake/secret", "fake-token")
     for _ in range(50):
         pairs = [("".join(rng.choices("a-b é", k=2)), rng.choice(["", "x/y", "1"])) for _ in range(3)]
         target = f"/a%20b/c%3Ad?{signing.query_of(pairs)}"

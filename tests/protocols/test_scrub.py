@@ -179,7 +179,7 @@ def test_decompression_goes_in_bounded_steps(wbits):
     ],
 )
 def test_what_cannot_be_read_is_never_passed_on(headers, status, wire):
-    with pytest.raises(scrub.Unreadable):
+    with pytest.raises(scrub.Unscrubbable):
         through(reader(headers, status), wire)
 
 
@@ -211,7 +211,7 @@ def test_random_bytes_are_read_or_refused():
         wire = bytes(rng.choices(b"\0\0\0\1\2\x7e\x7f\x81\x89s", k=rng.randint(0, 12)))
         try:
             outcomes.add(through(body, wire) == wire or not body.same_length)
-        except scrub.Unreadable:
+        except scrub.Unscrubbable:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
 

@@ -6,7 +6,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 
 from fumehood.broker.gateway import Gateway
-from fumehood.broker.supervisor import Supervisor
+from fumehood.broker.supervisor import SupervisorClient
 from fumehood.evidence.redaction import Redactor
 from fumehood.ipc import messages
 from fumehood.ipc.environment import pack_environment
@@ -62,7 +62,7 @@ def local_gateway(policy, environ):
         (thread := threading.Thread(target=serve)).start()
         stack.callback(thread.join)
         stack.callback(done.set)
-        supervisor = Supervisor(ours)
+        supervisor = SupervisorClient(ours)
         stack.callback(lambda: [connection.close() for connection in supervisor.idle])
         gateway = Gateway("sb_1", policy, environ, supervisor)
         stack.callback(lambda: gateway.log.connection and gateway.log.connection.close())

@@ -1,1 +1,1 @@
-"""What stands between a sandbox and the network. `front/` reads the workload's bytes; the rest dials out."""
+"""The broker: a confined process for each sandbox. It holds the secrets, decides calls and dials out."""

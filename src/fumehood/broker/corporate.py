@@ -36,9 +36,8 @@ class Proxy:
 
     async def tunnel(self, sock: socket.socket, host: str, port: int) -> None:
         loop, place = asyncio.get_running_loop(), join_host_port(host, port).encode()
-        await loop.sock_sendall(
-            sock, b"CONNECT %s HTTP/1.1\r\nHost: %s\r\n%s\r\n" % (place, place, self.login)
-        )
+        request = b"CONNECT %s HTTP/1.1\r\nHost: %s\r\n%s\r\n" % (place, place, self.login)
+        await loop.sock_sendall(sock, request)
         answer = b""
         while not answer.endswith((b"\n\r\n", b"\n\n")):
             # One at a time: what follows the head is the server's, and must stay in the socket.

@@ -9,7 +9,7 @@ import socket
 from typing import Any
 
 from fumehood.broker.gateway import Gateway
-from fumehood.broker.relay import Relay, Screened
+from fumehood.broker.relay import Checked, Relay
 from fumehood.ipc.gateway.link import Stream
 from fumehood.ipc.gateway.sockets import STALLED_SECONDS, Progress, acknowledged
 
@@ -42,7 +42,7 @@ class Delivery:
         if (warning := words.format(peer)) not in self.warnings and len(self.warnings) < MAX_REPORTED:
             self.warnings.append(warning)
 
-    async def relay(self, relay: Relay, inner: socket.socket, screened: Screened | None = None) -> None:
+    async def relay(self, relay: Relay, inner: socket.socket, checked: Checked | None = None) -> None:
         """Runs it, as the current connection's. `inner` is its socket to the workload."""
         task = asyncio.current_task()
         assert task
@@ -50,7 +50,7 @@ class Delivery:
         if self.progress:
             relay.orphan(inner)
         try:
-            await relay.run(screened)
+            await relay.run(checked)
         finally:
             del self.relays[task]
         if any(sink is not inner for sink in relay.gave_up_on):
@@ -70,7 +70,7 @@ class Delivery:
         call.cancel()
 
     def begin(self) -> None:
-        """The sandbox's last process has gone. What servers still send is dropped: it would earn a reset."""
+        """The sandbox's last process has gone. What servers still send would cause a reset, so is dropped."""
         self.progress = Progress()
         for relay, inner in self.relays.values():
             relay.orphan(inner)

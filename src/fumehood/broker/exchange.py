@@ -76,7 +76,7 @@ class Exchange:
         return 0
 
     def consumed(self, size: int) -> None:
-        raise NotImplementedError
+        """The reader has taken so many bytes, so the server may send more."""
 
     def close(self) -> None:
         """Frees the connection for another request, or aborts what is unfinished."""

@@ -27,7 +27,7 @@ def explain(error: Exception) -> tuple[int, str, str, str]:
         return 502, code, error.message, error.remedy
     if isinstance(error, DialError):
         return 502, error.code, str(error), error.remedy
-    if isinstance(error, scrub.Unreadable):
+    if isinstance(error, scrub.Unscrubbable):
         reason = f"the response cannot be checked for the secret: {error}"
         return 502, "unreadable_response", reason, "have the server send it whole and uncompressed"
     if isinstance(error, ssl.SSLCertVerificationError):

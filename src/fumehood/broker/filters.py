@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from fumehood.authority.wording import MAKE_ROOM
 from fumehood.broker.exchange import Outgoing
-from fumehood.broker.held import Held
+from fumehood.broker.held import HeldBody
 from fumehood.ipc.gateway.messages import Response
 from fumehood.protocols import http, leaks
 from fumehood.protocols.screen import Screener
@@ -56,7 +56,7 @@ def scan_head(request: Outgoing, stand_ins: Sequence[bytes]) -> None:
             raise unscannable("its body is compressed")
 
 
-async def scan_body(held: Held, stand_ins: Sequence[bytes]) -> None:
+async def scan_body(held: HeldBody, stand_ins: Sequence[bytes]) -> None:
     if (held.request.length or 0) <= MAX_SCANNED:
         await held.take(MAX_SCANNED)
     if held.end is None:

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 from fumehood.authority.wording import cut
 from fumehood.broker.exchange import Exchange, Outgoing, Unanswered, Unprocessed
 from fumehood.broker.filters import Screening, unlogged
 from fumehood.broker.gateway import Gateway
-from fumehood.broker.held import Held
-from fumehood.broker.pool import Pool
+from fumehood.broker.held import HeldBody
+from fumehood.broker.pool import ConnectionPool
 from fumehood.broker.secrets import Credential
 from fumehood.broker.upstream1 import WantsHttp2
 from fumehood.ipc.gateway.link import Stream, wake
@@ -44,31 +46,24 @@ async def rest_of_upload(exchange: Exchange, uploading: "asyncio.Task[None]") ->
     await exchange.flushed()
 
 
+@dataclass(eq=False, repr=False)
 class Forwarding:
-    checked_by_all = 0
-    held: Held | None = None  # the body, or its start, if it was taken before the decision
+    checked_by_all: ClassVar[int] = 0  # bytes of compressed bodies whose heads wait for the check
+
+    stream: Stream
+    respond: Callable[[Response], None]
+    credential: Credential
+    shared: Sequence[Credential] = ()  # those of all services on this server, which could echo any of them
+    once: bool = False  # it was approved or paid for once, so a server that may have seen it gets no repeat
+    held: HeldBody | None = None  # the body, or its start, if it was taken before the decision
     screening: Screening | None = None
     before_response: Callable[[], Awaitable[None]] | None = None
-    open = False  # whether the workload can still send the server more
+    open: bool = False  # whether the workload can still send the server more
+    muted: bool = False
     exchange: Exchange | None = None
-    muted = False
-    once = False  # it was approved or paid for once, so a server that may have seen it gets no repeat
+    uploading: asyncio.Task[None] | None = None
 
-    def __init__(
-        self,
-        stream: Stream,
-        respond: Callable[[Response], None],
-        credential: Credential,
-        shared: Sequence[Credential] = (),
-    ) -> None:
-        """`shared` has the credentials of all services on this server, which could echo any of them."""
-        self.stream = stream
-        self.respond = respond
-        self.credential = credential
-        self.shared = shared
-        self.uploading: asyncio.Task[None] | None = None
-
-    async def run(self, pool: Pool, request: Outgoing) -> None:
+    async def run(self, pool: ConnectionPool, request: Outgoing) -> None:
         repeatable = request.body is not None and request.method in SAFE_METHODS and not self.once
         self.open = request.websocket or not (request.body is not None or (self.held and self.held.end))
         for attempt in range(1, MAX_ATTEMPTS + 1):
@@ -154,9 +149,8 @@ class Forwarding:
                 data = await self.verbatim(exchange, response, needles, screening)
                 if not data:
                     return self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
-            response.headers, body = scrub.reader_for(
-                response.status, response.headers, empty, needles, fields
-            )
+            status, headers = response.status, response.headers
+            response.headers, body = scrub.reader_for(status, headers, empty, needles, fields)
             if not body.same_length:
                 response.length = None
         if screening and body:
@@ -228,7 +222,7 @@ class Forwarding:
                 await take(data)
         finally:
             Forwarding.checked_by_all -= charged
-        raise scrub.Unreadable("it is compressed, and had begun to go out when a secret turned up in it")
+        raise scrub.Unscrubbable("it is compressed, and had begun to go out when a secret turned up in it")
 
     async def screen(
         self,

@@ -24,7 +24,7 @@ REMEDIES = {
 class Connection:
     """A workload's connection while the front has it."""
 
-    def __init__(self, order: messages.Serve | messages.Screen) -> None:
+    def __init__(self, order: messages.Serve | messages.CheckHost) -> None:
         self.order = order
         self.closed = asyncio.Event()  # the front is done with it, or dead; the two below are then final
         self.cleared = False
@@ -54,7 +54,7 @@ class Front:
             self.send(notice)
 
     async def hand_over(
-        self, order_for: Callable[[int], messages.Serve | messages.Screen], *socks: socket.socket
+        self, order_for: Callable[[int], messages.Serve | messages.CheckHost], *socks: socket.socket
     ) -> Connection:
         """The front gets copies of the sockets."""
         order = order_for(next(self.numbers))

@@ -1,6 +1,7 @@
 """What all of one sandbox's services and connections share in its broker."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, Protocol
@@ -10,14 +11,16 @@ from fumehood.broker.dial import LOOKUP_SECONDS, MAX_LOOKUPS, Dialer
 from fumehood.broker.log import Log
 from fumehood.broker.ongoing import Ongoing
 from fumehood.broker.resources import BrokerResources
-from fumehood.broker.supervisor import Supervisor
+from fumehood.broker.supervisor import SupervisorClient
 from fumehood.evidence.redaction import MIN_UNGUESSABLE
 from fumehood.ipc.gateway import control
+from fumehood.ipc.gateway.sockets import reset
 from fumehood.model import Action, Denial
 from fumehood.policy import Policy
 from fumehood.protocols.hosts import join_host_port
 
 THREADS = MAX_LOOKUPS + 4  # the others hash passwords, read AWS's models and ask for OAuth tokens
+MAX_LARGE_INSPECTIONS = 2  # at once, since parsed JSON takes many times the room of its text
 LOOKUP_REUSE_SECONDS = 2  # a look-up costs a process, and clients open connections in bursts
 
 
@@ -27,7 +30,7 @@ class Secrets(Protocol):
 
 class Gateway:
     def __init__(
-        self, sandbox: str, policy: Policy, environ: Mapping[str, str], supervisor: Supervisor
+        self, sandbox: str, policy: Policy, environ: Mapping[str, str], supervisor: SupervisorClient
     ) -> None:
         self.environ, self.supervisor = environ, supervisor
         self.resources = BrokerResources(supervisor, sandbox, environ)
@@ -45,6 +48,7 @@ class Gateway:
         self.stand_ins: list[bytes] = []
         self.hosts: dict[int, str] = {}  # that each of the front's connections was made to
         self.held = 0  # bytes of the requests that wait for a decision
+        self.inspections = asyncio.Semaphore(MAX_LARGE_INSPECTIONS)
         self.command_ended = self.closed = False
 
     @property
@@ -56,6 +60,10 @@ class Gateway:
 
     def refuse(self, host: str, port: int, code: str, reason: str, remedy: str) -> None:
         self.authority.refuse(Action("net:connect", join_host_port(host, port)), code, reason, remedy)
+
+    def turn_away(self, sock: socket.socket, host: str, port: int, *why: str) -> None:
+        self.refuse(host, port, *why)
+        reset(sock)
 
     async def look_up(self, host: str) -> Sequence[str]:
         if host not in self.lookups:

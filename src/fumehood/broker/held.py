@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -10,7 +11,10 @@ from fumehood.broker.exchange import Outgoing
 from fumehood.broker.gateway import Gateway
 from fumehood.ipc.gateway.link import Stream
 from fumehood.ipc.gateway.messages import Continue, End, Headers
+from fumehood.model import Action
+from fumehood.policy.overrides import refuse_unless_alike
 from fumehood.protocols import attributes, http
+from fumehood.protocols.overrides import Search
 
 MAX_SHOWN = 1024 * 1024  # of one body, for a person
 MAX_HELD = 128 * 1024 * 1024  # of all the bodies and attributes that wait in one gateway
@@ -19,7 +23,7 @@ PIECE = 64 * 1024
 SILENCE = 1  # seconds after which a gRPC stream is taken to be waiting for its server
 
 
-class Held:
+class HeldBody:
     """The start of a request's body, or all of it. What was taken is what the server gets."""
 
     def __init__(self, gateway: Gateway, stream: Stream, request: Outgoing) -> None:
@@ -97,6 +101,21 @@ class Held:
         if self.end and self.end.trailers:
             shown["trailers"] = lines(self.end.trailers)
         return shown
+
+
+class WatchedBody(HeldBody):
+    """A body too large to be read before the decision. It is cut before a `_method` field is sent."""
+
+    def __init__(self, held: HeldBody, search: Search, actions: Sequence[Action]) -> None:
+        super().__init__(held.gateway, held.stream, held.request)
+        self.held, self.search, self.actions, self.invited = held, search, actions, held.invited
+
+    async def receive(self) -> Any:
+        item = await self.held.receive()
+        if type(item) is bytes and self.search.feed(item):
+            authority = self.gateway.authority
+            refuse_unless_alike(authority.policy, authority.rules, self.actions)
+        return item
 
 
 def text(data: bytes) -> str:

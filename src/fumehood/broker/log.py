@@ -5,7 +5,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from fumehood.broker.supervisor import Supervisor, decode
+from fumehood.broker.supervisor import SupervisorClient, decode
 from fumehood.evidence.redaction import fingerprints
 from fumehood.ipc import wire
 from fumehood.ipc.gateway import control
@@ -15,7 +15,7 @@ NUMBERS = list[int | control.Failure]
 
 
 class Log:
-    def __init__(self, supervisor: Supervisor, needles: Callable[[], list[tuple[bytes, ...]]]) -> None:
+    def __init__(self, supervisor: SupervisorClient, needles: Callable[[], list[tuple[bytes, ...]]]) -> None:
         self.supervisor, self.needles = supervisor, needles
         self.redacted: list[tuple[bytes, ...]] = []  # the secrets, as the supervisor last heard of them
         self.connection: wire.Reader | None = None  # its own, so that events keep their order

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from fumehood.broker.supervisor import Supervisor
+from fumehood.broker.supervisor import SupervisorClient
 from fumehood.ipc.gateway import control
 
 SCHEMA = 1
@@ -17,27 +17,27 @@ POLL_SECONDS = 0.02
 MIN_LIFE = 60  # of an access token that is worth sharing
 
 
-class Stored(msgspec.Struct):
+class StoredToken(msgspec.Struct):
     schema: int
     token: str = ""
     expires: float | None = None  # in Unix time
 
     def __repr__(self) -> str:
-        return "Stored(...)"
+        return "StoredToken(...)"
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]
 
 
-class Login:
+class TokenStore:
     """The tokens that descend from one configured refresh token. Failures are OSError, with no host path.
 
     The access token is shared as well, since some servers revoke it when they rotate the refresh token.
     """
 
     def __init__(
-        self, supervisor: Supervisor, identity: tuple[object, ...], purpose: tuple[object, ...]
+        self, supervisor: SupervisorClient, identity: tuple[object, ...], purpose: tuple[object, ...]
     ) -> None:
         self.supervisor = supervisor
         self.folder = digest(*identity)
@@ -56,11 +56,11 @@ class Login:
         finally:
             self.supervisor.call(control.LockLogin(self.folder, wanted=False), bool)
 
-    def read(self, name: str) -> Stored | None:
+    def read(self, name: str) -> StoredToken | None:
         if (data := self.supervisor.call(control.ReadToken(self.folder, name), bytes | None)) is None:
             return None
         try:
-            stored = msgspec.json.decode(data, type=Stored)
+            stored = msgspec.json.decode(data, type=StoredToken)
         except (ValueError, msgspec.DecodeError):
             raise OSError(0, f"oauth/{self.folder} is damaged") from None
         if stored.schema != SCHEMA:
@@ -87,5 +87,5 @@ class Login:
         self.supervisor.call(control.ReserveToken(self.folder))
 
     async def write(self, name: str, token: str, expires: float | None = None) -> None:
-        data = msgspec.json.encode(Stored(SCHEMA, token, expires))
+        data = msgspec.json.encode(StoredToken(SCHEMA, token, expires))
         await self.supervisor.ask(control.StoreToken(self.folder, name, data))

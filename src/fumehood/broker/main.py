@@ -10,18 +10,16 @@ import os
 import pkgutil
 import socket
 import time
-from collections.abc import Callable, Coroutine
 from typing import Any
 
 import msgspec
 import uvloop
 
 from fumehood.authority.roots import verifying_context
-from fumehood.broker import library_data
-from fumehood.broker.activity import is_busy
 from fumehood.broker.gateway import THREADS, Gateway
+from fumehood.broker.resources import read_library_data_through
 from fumehood.broker.router import Router
-from fumehood.broker.supervisor import Supervisor
+from fumehood.broker.supervisor import SupervisorClient
 from fumehood.errors import FumehoodError
 from fumehood.ipc import part, wire
 from fumehood.ipc.environment import read_environment
@@ -73,14 +71,14 @@ def main(own: part.Part) -> None:
     if "TZ" in environ:
         os.environ["TZ"] = environ["TZ"]
     time.tzset()  # reads the machine's zone, for rules that name none
-    supervisor = Supervisor(socket.socket(fileno=os.dup(own.sock.fileno())))
+    supervisor = SupervisorClient(socket.socket(fileno=os.dup(own.sock.fileno())))
     router: Router | Exception
     try:
         router = Router(Gateway(setup.sandbox, setup.policy, environ, supervisor))
     except Exception as error:
         router = error
     own.confine(b"fumehood-broker", RULES, network=True)
-    library_data.read_through(supervisor)
+    read_library_data_through(supervisor)
     loop = uvloop.new_event_loop()
     loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(THREADS))
     own.report()
@@ -95,7 +93,6 @@ class Broker:
         self.orphaned = asyncio.Event()
         self.drain_until = float("inf")
         self.closing: asyncio.Task[control.Closed] | None = None
-        self.fds: list[int] = []  # of the order in hand
 
     async def serve(self, reader: wire.Reader) -> None:
         loop, self.serving = asyncio.get_running_loop(), asyncio.current_task()
@@ -104,8 +101,8 @@ class Broker:
             try:
                 reader.fill()
                 while frame := reader.pop():
-                    self.fds = frame[1]
-                    self.follow(*ORDERS.decode(frame[0]))
+                    number, order = ORDERS.decode(frame[0])
+                    self.follow(number, order, frame[1])
             except Exception:  # the supervisor has gone, or cannot be understood
                 loop.remove_reader(reader.sock.fileno())
                 self.router.close()
@@ -116,7 +113,7 @@ class Broker:
         await self.orphaned.wait()
         await self.close(control.Close(0))
 
-    def follow(self, number: int, order: control.Message) -> None:
+    def follow(self, number: int, order: control.Message, fds: list[int]) -> None:
         def answer(value: object) -> None:
             if number:
                 self.gateway.supervisor.send(control.answer(number, value))
@@ -125,39 +122,51 @@ class Broker:
             if not task.cancelled():  # otherwise the sandbox is ending, which the supervisor knows
                 answer(task.exception() or task.result())
 
-        value = HANDLERS[type(order)](self, order)
+        value = self.carry_out(order, fds)
         if asyncio.iscoroutine(value):
             value = self.gateway.spawn(value)
         value.add_done_callback(done) if isinstance(value, asyncio.Future) else answer(value)
 
-    def get_trust(self, _: control.GetTrust) -> control.TrustStores:
-        trust = self.router.trust
-        files, trust.files = trust.files, {}  # 400 KB, of no use once init has them
-        return control.TrustStores(files, trust.env)
+    def carry_out(self, order: control.Message, fds: list[int]) -> Any:
+        """The order's answer, or a coroutine or task that gives it."""
+        gateway, router = self.gateway, self.router
+        match order:
+            case control.Accept(host, port):
+                router.accept(socket.socket(fileno=fds[0]), host, port)
+            case control.Resolve(names):
+                return list(map(gateway.authority.may_resolve, names))
+            case control.GetTrust():
+                files, router.trust.files = router.trust.files, {}  # 400 KB, of no use once init has them
+                return control.TrustStores(files, router.trust.env)
+            case control.Load():
+                asyncio.get_running_loop().add_reader(fds[0], self.on_caller_gone, fds[0])
+                return self.load()
+            case control.OpenPorts():
+                return router.ports.open()
+            case control.Update():
+                return self.update(order)
+            case control.EndCommand():
+                router.end_command()
+            case control.IsBusy():
+                return not gateway.closed and router.is_busy()
+            case control.ServerOutput() | control.ServerExit():
+                for service in router.services.values():
+                    if hasattr(service, "on_server_event"):
+                        service.on_server_event(order)
+            case control.Close():
+                return self.close(order)
+            case _:
+                raise ValueError("an order that is out of place")
 
-    def load(self, _: control.Load) -> Coroutine[Any, Any, control.Loaded]:
-        def on_caller_gone(pidfd: int = self.fds[0]) -> None:
-            """At once, or a commit could be sent before the supervisor's order comes."""
-            asyncio.get_running_loop().remove_reader(pidfd)
-            self.router.close()
+    def on_caller_gone(self, pidfd: int) -> None:
+        """Closes at once, or a commit could be sent before the supervisor's order comes."""
+        asyncio.get_running_loop().remove_reader(pidfd)
+        self.router.close()
 
-        asyncio.get_running_loop().add_reader(self.fds[0], on_caller_gone)
-        return self.read_secrets()
-
-    async def read_secrets(self) -> control.Loaded:
-        self.gateway.spawn(self.gateway.ongoing.keep_hours())
-        return control.Loaded(
-            await self.router.load(self.setup.servers), sorted(self.gateway.authority.ports())
-        )
-
-    async def open_ports(self, _: control.OpenPorts) -> None:
-        await self.router.ports.open()
-
-    def resolve(self, order: control.Resolve) -> list[bool]:
-        return list(map(self.gateway.authority.may_resolve, order.names))
-
-    def accept(self, order: control.Accept) -> None:
-        self.router.accept(socket.socket(fileno=self.fds[0]), order.host, order.port)
+    async def load(self) -> control.Loaded:
+        self.gateway.spawn(self.gateway.ongoing.enforce_hours())
+        env = await self.router.load(self.setup.servers)
+        return control.Loaded(env, sorted(self.gateway.authority.ports()))
 
     async def update(self, order: control.Update) -> None:
         """In one step, or not at all. The authority stays, and so do its budgets, taint and questions."""
@@ -173,17 +182,6 @@ class Broker:
             gateway.ongoing.recheck()
         finally:
             await ports.open()
-
-    def end_command(self, _: control.EndCommand) -> None:
-        self.router.end_command()
-
-    def is_busy(self, _: control.IsBusy) -> bool:
-        return not self.gateway.closed and is_busy(self.router)
-
-    def server_event(self, order: control.ServerOutput | control.ServerExit) -> None:
-        for service in self.router.services.values():
-            if hasattr(service, "on_server_event"):
-                service.on_server_event(order)
 
     def close(self, order: control.Close) -> "asyncio.Task[control.Closed]":
         self.drain_until = min(self.drain_until, time.monotonic() + order.drain_seconds)
@@ -206,18 +204,3 @@ class Broker:
                     await asyncio.wait(others)
                 await self.gateway.authority.on_loop.finish()
         return control.Closed(router.delivery.warnings, self.gateway.authority.spent())
-
-
-HANDLERS: dict[type, Callable[[Broker, Any], Any]] = {
-    control.GetTrust: Broker.get_trust,
-    control.Load: Broker.load,
-    control.OpenPorts: Broker.open_ports,
-    control.Resolve: Broker.resolve,
-    control.Accept: Broker.accept,
-    control.Update: Broker.update,
-    control.EndCommand: Broker.end_command,
-    control.IsBusy: Broker.is_busy,
-    control.ServerOutput: Broker.server_event,
-    control.ServerExit: Broker.server_event,
-    control.Close: Broker.close,
-}

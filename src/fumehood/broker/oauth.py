@@ -14,7 +14,7 @@ import msgspec
 from fumehood.authority import http_client
 from fumehood.broker.dial import DialError
 from fumehood.broker.gateway import Gateway
-from fumehood.broker.logins import Login
+from fumehood.broker.logins import TokenStore
 from fumehood.broker.sources import Source, remember, source_of
 from fumehood.errors import DeniedError, SetupError
 from fumehood.evidence.state import cause
@@ -35,6 +35,7 @@ ERRORS = (
     *("invalid_request", "invalid_client", "invalid_grant", "invalid_scope"),
     *("unauthorized_client", "unsupported_grant_type", "invalid_target"),
 )
+Lease = tuple[bytes, float]  # a token, and the seconds that it lasts
 Form = dict[str, str | bytes | tuple[str, ...]]
 
 
@@ -53,18 +54,14 @@ class AccessToken(Source):
         super().__init__(f"{key}: the token endpoint's answer")
         self.key, self.oauth, self.dialer = key, oauth, gateway.dialer
         self.supervisor = gateway.supervisor
-        self.client_secret, self.refresh_token = (
-            source_of(f"{key}.oauth.{name}", secret, gateway) if secret else None
-            for name, secret in (
-                ("client_secret", oauth.client_secret),
-                ("refresh_token", oauth.refresh_token),
-            )
-        )
+        client, refresh = oauth.client_secret, oauth.refresh_token
+        self.client_secret = source_of(f"{key}.oauth.client_secret", client, gateway) if client else None
+        self.refresh_token = source_of(f"{key}.oauth.refresh_token", refresh, gateway) if refresh else None
         self.rotated: tuple[bytes, ...] = ()  # refresh tokens that the endpoint issued, newest first
-        self.login: Login | None = None
+        self.login: TokenStore | None = None
         self.unsaved: dict[str, str] = {}  # a refresh token that could not be stored, by its login's folder
         self.in_body = False  # where this endpoint takes the client's secret
-        self.pending: asyncio.Task[tuple[bytes, float]] | None = None
+        self.pending: asyncio.Task[Lease] | None = None
         self.rotating = False  # the next refresh token may be on its way, and is not stored yet
 
     def close(self) -> None:
@@ -81,7 +78,7 @@ class AccessToken(Source):
         if self.login:
             self.login.forget(self.value)
 
-    async def read(self) -> tuple[bytes, float]:
+    async def read(self) -> Lease:
         client_secret = await self.client_secret.get() if self.client_secret else None
         refresh_token = await self.refresh_token.get() if self.refresh_token else None
         # The exchange outlives a request that is cancelled, or a rotated refresh token would be lost.
@@ -90,11 +87,12 @@ class AccessToken(Source):
             self.pending.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self.pending)
 
-    async def obtain(self, client_secret: bytes | None, refresh_token: bytes | None) -> tuple[bytes, float]:
+    async def obtain(self, client_secret: bytes | None, refresh_token: bytes | None) -> Lease:
         if not refresh_token:
-            return self.access_in(*await self.exchange({"grant_type": "client_credentials"}, client_secret))
+            status, grant = await self.exchange({"grant_type": "client_credentials"}, client_secret)
+            return self.access_token_in(status, grant)
         oauth = self.oauth
-        login = self.login = Login(
+        login = self.login = TokenStore(
             self.supervisor,
             (oauth.token_url, oauth.client_id, refresh_token),
             (oauth.scope, oauth.resource, oauth.audience, client_secret),
@@ -110,7 +108,7 @@ class AccessToken(Source):
         finally:
             self.rotating = False
 
-    async def refresh(self, login: Login, client_secret: bytes | None, first: bytes) -> tuple[bytes, float]:
+    async def refresh(self, login: TokenStore, client_secret: bytes | None, first: bytes) -> Lease:
         """`first` is the configured refresh token."""
         if login.folder in self.unsaved:
             await login.write("refresh", self.unsaved[login.folder])
@@ -128,12 +126,12 @@ class AccessToken(Source):
                 break
         issued = grant.refresh_token or token.decode(errors="replace")
         if status != 200 or issued == newest.decode(errors="replace"):
-            return self.access_in(status, grant)
+            return self.access_token_in(status, grant)
         self.rotated = remember(self.rotated, issued.encode())
         self.unsaved[login.folder] = issued
         await login.write("refresh", issued)
         del self.unsaved[login.folder]
-        access, lasts = self.access_in(status, grant)
+        access, lasts = self.access_token_in(status, grant)
         expires = began + (lasts if lasts < float("inf") else UNSTATED_SECONDS)
         await login.write(login.access_name, self.checked(access).decode(), expires)
         return access, lasts
@@ -142,14 +140,14 @@ class AccessToken(Source):
         wanted = {"scope": self.oauth.scope, "audience": self.oauth.audience}
         form = form | {name: value for name, value in wanted.items() if value}
         form["resource"] = self.oauth.resource
-        status, grant = await self.ask(form, client_secret, self.in_body)
+        status, grant = await self.post_form(form, client_secret, self.in_body)
         if client_secret and not self.value and status in (400, 401) and grant.error != "invalid_grant":
             # The standard requires Basic, but some endpoints read only the form.
-            status, grant = await self.ask(form, client_secret, in_body=True)
+            status, grant = await self.post_form(form, client_secret, in_body=True)
             self.in_body = status == 200
         return status, grant
 
-    def access_in(self, status: int, grant: Grant) -> tuple[bytes, float]:
+    def access_token_in(self, status: int, grant: Grant) -> Lease:
         if status != 200 or not grant.access_token:
             for source in (self.client_secret, self.refresh_token):
                 if source:
@@ -163,7 +161,7 @@ class AccessToken(Source):
             lasts = 0
         return grant.access_token.encode(), lasts if lasts > 0 else float("inf")
 
-    async def ask(self, form: Form, client_secret: bytes | None, in_body: bool) -> tuple[int, Grant]:
+    async def post_form(self, form: Form, client_secret: bytes | None, in_body: bool) -> tuple[int, Grant]:
         headers = {}
         if client_secret and not in_body:
             pair = f"{quote_plus(self.oauth.client_id)}:{quote_plus(client_secret)}"
@@ -201,10 +199,8 @@ class AccessToken(Source):
         deadline = time.monotonic() + EXCHANGE_SECONDS
         with await self.dialer.dial(host, url.port or (443 if tls else 80)) as plain:
             if tls:
-                context = self.dialer.tls_context(("http/1.1",))
-                sock: socket.socket = context.wrap_socket(
-                    plain, server_hostname=host, do_handshake_on_connect=False
-                )
+                wrap = self.dialer.tls_context(("http/1.1",)).wrap_socket
+                sock: socket.socket = wrap(plain, server_hostname=host, do_handshake_on_connect=False)
             else:
                 sock = plain.dup()
 

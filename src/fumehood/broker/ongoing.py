@@ -18,7 +18,7 @@ class Ongoing:
         self.spawn = spawn
         self.in_use: dict[asyncio.Task[Any], Sequence[Permit]] = {}
         self.stopped: WeakSet[asyncio.Task[Any]] = WeakSet()  # because they are no longer allowed
-        self.shutting: asyncio.Task[None] | None = None  # of what the taint forbids
+        self.cutting: asyncio.Task[None] | None = None  # of what the taint forbids
 
     def using(self, actions: Sequence[Action], decision: Decision) -> contextlib.AbstractContextManager[None]:
         return self.holding(permits(actions, decision.code == "approved"))
@@ -48,11 +48,11 @@ class Ongoing:
         first, own = not self.authority.tainted, asyncio.current_task()
         self.authority.taint(source)
         if first:
-            self.shutting = self.spawn(self.shut(dict(self.in_use), own, mute))
-        if self.shutting:  # if that failed, it fails every later response too
-            await asyncio.shield(self.shutting)
+            self.cutting = self.spawn(self.cut_forbidden(dict(self.in_use), own, mute))
+        if self.cutting:  # if that failed, it fails every later response too
+            await asyncio.shield(self.cutting)
 
-    async def shut(
+    async def cut_forbidden(
         self,
         calls: Mapping[asyncio.Task[Any], Sequence[Permit]],
         own: object,
@@ -73,7 +73,7 @@ class Ongoing:
         if cut:
             await asyncio.wait(cut)
 
-    async def keep_hours(self) -> None:
+    async def enforce_hours(self) -> None:
         """A connection that was opened before a rule's hours must not go on into them."""
         while True:
             await asyncio.sleep(1)

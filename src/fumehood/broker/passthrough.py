@@ -1,4 +1,4 @@
-"""A connection to an allowed host that is no service: decided once, screened by the front, then relayed."""
+"""A connection to an allowed host that is no service: decided once, checked by the front, then relayed."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from fumehood.broker.front import Front
 from fumehood.broker.gateway import Gateway
 from fumehood.broker.relay import Relay
 from fumehood.errors import DeniedError
-from fumehood.ipc.gateway.messages import Screen
+from fumehood.ipc.gateway.messages import CheckHost
 from fumehood.ipc.gateway.sockets import reset, until_abandoned
 from fumehood.model import Action, Decision
 from fumehood.protocols.hosts import join_host_port
@@ -26,7 +26,7 @@ async def pass_through(
         if decision.effect == "allow":
             with gateway.ongoing.using(actions, decision):
                 if server := await reach(gateway, decision, actions[0], host, port):
-                    await screen_and_relay(front, delivery, sock, server, host, port)
+                    await check_and_relay(front, delivery, sock, server, host, port)
     finally:
         reset(sock)  # nothing, once the relay has closed it
 
@@ -50,19 +50,19 @@ async def reach(
     return None
 
 
-async def screen_and_relay(
+async def check_and_relay(
     front: Front, delivery: Delivery, client: socket.socket, server: socket.socket, host: str, port: int
 ) -> None:
     try:
-        screened, onward = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        with screened:
+        checked, onward = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        with checked:
             with onward:
-                held = await front.hand_over(lambda number: Screen(number, host, port), client, onward)
+                held = await front.hand_over(lambda number: CheckHost(number, host, port), client, onward)
 
             async def cleared() -> bool:
                 await held.closed.wait()
                 return held.cleared and not held.refused
 
-            await delivery.relay(Relay(client, server), client, (screened, cleared))
+            await delivery.relay(Relay(client, server), client, (checked, cleared))
     finally:
         reset(server)

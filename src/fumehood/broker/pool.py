@@ -7,21 +7,21 @@ import time
 
 from fumehood.broker.dial import Dialer
 from fumehood.broker.exchange import Exchange, Outgoing
+from fumehood.broker.transport import Transport
 from fumehood.broker.upstream1 import Connection1
 from fumehood.broker.upstream2 import Connection2
-from fumehood.broker.wire import Wire
 from fumehood.policy.services import Endpoint
 
 MAX_IDLE = 128
-IDLE_S = 30.0
+IDLE_SECONDS = 30.0
 # A request that cannot be sent twice avoids a connection that the server may be about to close.
 # The shortest keep-alive time in common use is two seconds.
-FRESH_S = 1.5
-HANDSHAKE_S = 30.0
+FRESH_SECONDS = 1.5
+HANDSHAKE_SECONDS = 30.0
 HTTP1, EITHER = ("http/1.1",), ("h2", "http/1.1")
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, dialer: Dialer, endpoint: Endpoint) -> None:
         self.dialer = dialer
         self.endpoint = endpoint
@@ -36,7 +36,7 @@ class Pool:
         """Starts the request on a connection that is open, if one will do."""
         if (request.grpc or self.only_http2) and not request.websocket:
             return next((each.start(request) for each in self.shared if each.has_room()), None)
-        while self.idle and (repeatable or time.monotonic() - self.idle[-1].idle_since < FRESH_S):
+        while self.idle and (repeatable or time.monotonic() - self.idle[-1].idle_since < FRESH_SECONDS):
             connection = self.idle.pop()
             if connection.reusable:
                 return connection.start(request)
@@ -50,44 +50,44 @@ class Pool:
             async with self.opening:  # so that calls made at once share a connection
                 if exchange := self.reuse(request, True):
                     return exchange
-                wire = await self.dial(EITHER)
-                return self.start(wire, request, http2=wire.alpn == "h2" or not self.endpoint.tls)
-        wire = await self.dial(EITHER)
-        if wire.alpn == "h2":  # it prefers HTTP/2, but may not insist
-            wire.abort()
+                transport = await self.dial(EITHER)
+                return self.start(transport, request, http2=transport.alpn == "h2" or not self.endpoint.tls)
+        transport = await self.dial(EITHER)
+        if transport.alpn == "h2":  # it prefers HTTP/2, but may not insist
+            transport.abort()
             with contextlib.suppress(ssl.SSLError, ConnectionError):
-                wire = await self.dial(HTTP1)
-            if wire.alpn != "http/1.1":
-                wire.abort()
+                transport = await self.dial(HTTP1)
+            if transport.alpn != "http/1.1":
+                transport.abort()
                 self.only_http2 = True
                 return await self.open(request)
         self.only_http2 = False
-        return self.start(wire, request, http2=False)
+        return self.start(transport, request, http2=False)
 
-    async def dial(self, alpn: tuple[str, ...]) -> Wire:
+    async def dial(self, alpn: tuple[str, ...]) -> Transport:
         endpoint = self.endpoint
-        wire = Wire(await self.dialer.dial(endpoint.address, endpoint.port))
+        transport = Transport(await self.dialer.dial(endpoint.address, endpoint.port))
         try:
             if endpoint.tls:
-                async with asyncio.timeout(HANDSHAKE_S):
-                    await wire.start_tls(self.dialer.tls_context(alpn), endpoint.address)
+                async with asyncio.timeout(HANDSHAKE_SECONDS):
+                    await transport.start_tls(self.dialer.tls_context(alpn), endpoint.address)
         except BaseException:
-            wire.sock.close()
+            transport.sock.close()
             raise
-        return wire
+        return transport
 
-    def start(self, wire: Wire, request: Outgoing, http2: bool) -> Exchange:
+    def start(self, transport: Transport, request: Outgoing, http2: bool) -> Exchange:
         connection: Connection1 | Connection2
         if http2:
             crowded = any(each.reusable for each in self.shared)
-            connection = Connection2(wire, self.endpoint.tls, crowded, self.rest)
-            self.shared = [*(each for each in self.shared if not each.wire.closed), connection]
+            connection = Connection2(transport, self.endpoint.tls, crowded, self.release)
+            self.shared = [*(each for each in self.shared if not each.transport.closed), connection]
         else:
-            connection = Connection1(wire, self.rest)
-        wire.serve(connection)
+            connection = Connection1(transport, self.release)
+        transport.serve(connection)
         return connection.start(request)
 
-    def rest(self, connection: Connection1 | Connection2) -> None:
+    def release(self, connection: Connection1 | Connection2) -> None:
         if self.closed or not connection.reusable:
             return connection.close()
         connection.idle_since = time.monotonic()
@@ -95,10 +95,10 @@ class Pool:
             self.idle.append(connection)
             if len(self.idle) > MAX_IDLE:
                 self.idle.pop(0).close()
-        self.sweeper = self.sweeper or asyncio.get_running_loop().call_later(IDLE_S / 2, self.sweep)
+        self.sweeper = self.sweeper or asyncio.get_running_loop().call_later(IDLE_SECONDS / 2, self.sweep)
 
     def sweep(self) -> None:
-        oldest = time.monotonic() - IDLE_S
+        oldest = time.monotonic() - IDLE_SECONDS
         while self.idle and self.idle[0].idle_since < oldest:
             self.idle.pop(0).close()
         for connection in list(self.shared):
@@ -107,7 +107,7 @@ class Pool:
                 connection.close()
         self.sweeper = None
         if self.idle or self.shared:
-            self.sweeper = asyncio.get_running_loop().call_later(IDLE_S / 2, self.sweep)
+            self.sweeper = asyncio.get_running_loop().call_later(IDLE_SECONDS / 2, self.sweep)
 
     def close(self) -> None:
         self.closed = True

@@ -17,7 +17,7 @@ from fumehood.ipc.gateway import control
 from fumehood.ipc.gateway.messages import COMMAND_ENDED
 from fumehood.ipc.gateway.sockets import ready, reset
 
-MAX_VISITORS = 1024  # connections to published ports, at once
+MAX_INBOUND = 1024  # connections to published ports, at once
 BACKLOG = 1024  # as the supervisor sets it
 NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
@@ -29,7 +29,7 @@ class Ports:
         self.gateway, self.delivery, self.accept = gateway, delivery, accept
         self.listeners: dict[tuple[int, bool], dict[socket.socket, asyncio.Task[Any]]] = {}
         self.opening = asyncio.Lock()
-        self.visitors = 0
+        self.inbound = 0
 
     async def open(self, also: Iterable[int] = ()) -> None:
         """Makes the listeners match the rules as they are now, with `also` for the rules to come."""
@@ -66,7 +66,7 @@ class Ports:
         return sock
 
     def take(self, port: int, published: bool, sock: socket.socket) -> None:
-        self.visit(sock, port) if published else self.accept(sock, "localhost", port)
+        self.accept_inbound(sock, port) if published else self.accept(sock, "localhost", port)
 
     def flush(self) -> None:
         """Takes the connections that the workload has made by now."""
@@ -76,35 +76,32 @@ class Ports:
                     for _ in range(BACKLOG + 1):
                         self.take(port, published, listener.accept()[0])
 
-    def visit(self, sock: socket.socket, port: int) -> None:
+    def accept_inbound(self, sock: socket.socket, port: int) -> None:
         if self.gateway.command_ended:
-            self.gateway.refuse("localhost", port, *COMMAND_ENDED)
-            return reset(sock)
-        if self.visitors >= MAX_VISITORS:
-            reason = f"the published ports have {MAX_VISITORS} connections open"
-            self.gateway.refuse(
-                "localhost", port, "too_many_connections", reason, "close some, or reuse them"
-            )
-            return reset(sock)
+            return self.gateway.turn_away(sock, "localhost", port, *COMMAND_ENDED)
+        if self.inbound >= MAX_INBOUND:
+            reason = f"the published ports have {MAX_INBOUND} connections open"
+            remedy = "close some, or reuse them"
+            return self.gateway.turn_away(sock, "localhost", port, "too_many_connections", reason, remedy)
 
         def done(_: object) -> None:
-            self.visitors -= 1
+            self.inbound -= 1
             reset(sock)  # nothing, once the relay has closed it
 
-        self.visitors += 1
+        self.inbound += 1
         sock.setblocking(False)
-        task = self.gateway.spawn(self.lead_inside(sock, port))
+        task = self.gateway.spawn(self.relay_inbound(sock, port))
         task.add_done_callback(done)
         self.delivery.track(task, f"a client of the published port {port}")
 
-    async def lead_inside(self, visitor: socket.socket, port: int) -> None:
+    async def relay_inbound(self, client: socket.socket, port: int) -> None:
         for address in LOOPBACK:
             try:
                 sock = await self.make_socket(control.MakeSocket(":" in address))
                 await connect_socket(sock, address, port, CONNECT_SECONDS)
             except (OSError, FumehoodError):
                 continue
-            return await self.delivery.relay(Relay(visitor, sock), sock)
+            return await self.delivery.relay(Relay(client, sock), sock)
 
     def stop(self, key: tuple[int, bool]) -> None:
         for sock, task in self.listeners.pop(key).items():

@@ -16,10 +16,10 @@ MAX_PIPES = 8  # the kernel counts them against all of the user's programs; with
 COPY_SIZE = 64 * 1024
 ROUNDS = 4  # of one flow, before the others get a turn
 
-Screened = tuple[socket.socket, Callable[[], Awaitable[bool]]]
+Checked = tuple[socket.socket, Callable[[], Awaitable[bool]]]
 
 
-class Switchboard:
+class RelayPoller:
     """What the relays of an event loop share, so that an idle one holds nothing but its sockets.
 
     It has an edge-triggered epoll of its own: uvloop stops watching a socket that was reset, though
@@ -59,29 +59,29 @@ class Switchboard:
             self.discard(self.spare.pop())
 
 
-BOARDS: dict[asyncio.AbstractEventLoop, Switchboard] = {}
+POLLERS: dict[asyncio.AbstractEventLoop, RelayPoller] = {}
 
 
 @contextlib.contextmanager
-def watching(sock: socket.socket, relay: "Relay") -> Iterator[Switchboard]:
+def watching(sock: socket.socket, relay: "Relay") -> Iterator[RelayPoller]:
     loop, fd = asyncio.get_running_loop(), sock.fileno()
-    board = BOARDS[loop] = BOARDS.get(loop) or Switchboard(loop)
-    board.epoll.register(fd, select.EPOLLIN | select.EPOLLOUT | select.EPOLLET)
-    board.relays[fd] = relay, sock
+    poller = POLLERS[loop] = POLLERS.get(loop) or RelayPoller(loop)
+    poller.epoll.register(fd, select.EPOLLIN | select.EPOLLOUT | select.EPOLLET)
+    poller.relays[fd] = relay, sock
     try:
-        yield board
+        yield poller
     finally:
-        board.epoll.unregister(fd)
-        del board.relays[fd]
-        if not board.relays:
-            BOARDS.pop(loop).close()
+        poller.epoll.unregister(fd)
+        del poller.relays[fd]
+        if not poller.relays:
+            POLLERS.pop(loop).close()
 
 
 class Flow:
     """One direction. It reads no more until what it has read is written."""
 
-    def __init__(self, relay: "Relay", board: Switchboard, source: socket.socket, sink: socket.socket):
-        self.relay, self.board, self.source, self.sink = relay, board, source, sink
+    def __init__(self, relay: "Relay", poller: RelayPoller, source: socket.socket, sink: socket.socket):
+        self.relay, self.poller, self.source, self.sink = relay, poller, source, sink
         self.using = source  # whose fault an error is
         self.pipe: tuple[int, int] | None = None
         self.held = 0  # bytes in the pipe
@@ -100,7 +100,7 @@ class Flow:
                 if not (self.drop() if self.sink is self.relay.inner else self.splice() or self.copy()):
                     return self.end()
             self.queued = True
-            self.board.loop.call_soon(self.resume)
+            self.poller.loop.call_soon(self.resume)
         except BlockingIOError:
             pass
         except OSError as error:
@@ -108,7 +108,7 @@ class Flow:
             self.stop()
         finally:
             if self.pipe and not self.held:
-                self.board.spare.append(self.pipe)
+                self.poller.spare.append(self.pipe)
                 self.pipe = None
 
     def resume(self) -> None:
@@ -116,7 +116,7 @@ class Flow:
         self.pump()
 
     def splice(self) -> bool:
-        self.pipe = self.pipe or self.board.borrow()
+        self.pipe = self.pipe or self.poller.borrow()
         if not self.pipe:
             return False
         if not self.held:
@@ -155,7 +155,7 @@ class Flow:
         self.over = True
         self.relay.changed.set()
         if self.pipe and self.held:
-            self.board.discard(self.pipe)
+            self.poller.discard(self.pipe)
             self.pipe = None
 
 
@@ -192,20 +192,20 @@ class Relay:
             if (sock is flow.source and events != select.EPOLLOUT) or (sock is flow.sink and flow.stalled):
                 flow.pump()
 
-    async def run(self, screened: Screened | None = None) -> None:
+    async def run(self, checked: Checked | None = None) -> None:
         """Until both directions have ended. Anything else resets both sockets: cancellation too, unless
         all has been handed over.
 
-        With `screened`, the client's bytes come from its socket, until that ends. Then its function
+        With `checked`, the client's bytes come from its socket, until that ends. Then its function
         says whether the client may be read directly.
         """
         ended = False
         try:
             for sock in (self.client, self.server):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            with watching(self.client, self) as board, watching(self.server, self):
+            with watching(self.client, self) as poller, watching(self.server, self):
                 try:
-                    ended = await self.carry(board, screened)
+                    ended = await self.carry(poller, checked)
                 finally:
                     ended = ended or self.handed_over()
                     for flow in self.flows:
@@ -218,29 +218,29 @@ class Relay:
                 else:
                     reset(sock)
 
-    async def carry(self, board: Switchboard, screened: Screened | None) -> bool:
-        self.flows.append(Flow(self, board, self.server, self.client))
+    async def carry(self, poller: RelayPoller, checked: Checked | None) -> bool:
+        self.flows.append(Flow(self, poller, self.server, self.client))
         direct = True
-        if screened:
-            source, cleared = screened
+        if checked:
+            source, cleared = checked
             with source, watching(source, self):
-                await self.until_over(flow := self.start(board, source))
+                await self.until_over(flow := self.start(poller, source))
                 if self.broken:
-                    await self.last_words(flow)
+                    await self.flush_before_reset(flow)
                 direct = flow.over and self.server not in self.broken
                 self.flows.pop().stop()
             if direct and not await cleared():
-                await self.last_words(flow)
+                await self.flush_before_reset(flow)
                 return False
         if direct:
-            self.start(board, self.client)
+            self.start(poller, self.client)
             await self.until_over(*self.flows)
         for flow in self.flows if self.broken else ():
-            await self.last_words(flow)
+            await self.flush_before_reset(flow)
         return not self.broken
 
-    def start(self, board: Switchboard, source: socket.socket) -> Flow:
-        self.flows.append(flow := Flow(self, board, source, self.server))
+    def start(self, poller: RelayPoller, source: socket.socket) -> Flow:
+        self.flows.append(flow := Flow(self, poller, source, self.server))
         flow.pump()
         return flow
 
@@ -249,7 +249,7 @@ class Relay:
             self.changed.clear()
             await self.changed.wait()
 
-    async def last_words(self, flow: Flow) -> None:
+    async def flush_before_reset(self, flow: Flow) -> None:
         """A reset discards what is unsent, such as the error page of a server that then hung up."""
         progress, sink = Progress(), flow.sink
         while sink not in self.broken and sink is not self.inner and sink not in self.gave_up_on:

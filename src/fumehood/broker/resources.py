@@ -1,7 +1,8 @@
-"""What the authority needs from outside, in a broker: all of it comes through the supervisor."""
+"""What rules and budgets need from outside a broker. All of it comes through the supervisor."""
 
 import ipaddress
 import socket
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -11,18 +12,18 @@ import msgspec
 from fumehood.authority.amounts import Charge, OverBudgetError, Receipt
 from fumehood.authority.pending import Answer
 from fumehood.authority.resources import Resources
-from fumehood.broker.supervisor import Supervisor
+from fumehood.broker.supervisor import SupervisorClient
 from fumehood.errors import SetupError
 from fumehood.ipc import wire
 from fumehood.ipc.gateway import control
-from fumehood.policy import Policy
+from fumehood.policy import Policy, hours
 
 PIECE = control.MAX_REQUEST // 2
 MAX_ADDRESSES_TEXT = 16 * 1024
 
 
 class SharedLedger:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: SupervisorClient) -> None:
         self.supervisor = supervisor
 
     def look(self, charges: Sequence[Charge]) -> None:
@@ -44,7 +45,7 @@ class SharedLedger:
 
 
 class PublishedQuestion:
-    def __init__(self, supervisor: Supervisor, id: str, line: bytes) -> None:
+    def __init__(self, supervisor: SupervisorClient, id: str, line: bytes) -> None:
         self.supervisor, self.id = supervisor, id
         for start in range(0, len(line), PIECE):
             supervisor.call(control.Ask(id, line[start : start + PIECE], start + PIECE >= len(line)))
@@ -58,7 +59,7 @@ class PublishedQuestion:
 
 
 class BrokerResources(Resources):
-    def __init__(self, supervisor: Supervisor, owner: str, environ: Mapping[str, str]) -> None:
+    def __init__(self, supervisor: SupervisorClient, owner: str, environ: Mapping[str, str]) -> None:
         super().__init__(None, owner, environ)
         self.supervisor = supervisor
 
@@ -86,3 +87,26 @@ class BrokerResources(Resources):
         if problem:
             raise OSError(0, problem[:100])
         return addresses
+
+
+class AwsModelFiles:
+    def __init__(self, supervisor: SupervisorClient) -> None:
+        self.supervisor = supervisor
+
+    def is_installed(self) -> bool:
+        return True
+
+    def list_folders(self, path: str) -> list[str]:
+        names: list[str] = self.supervisor.call(control.ListModels(path), list[str])
+        return names
+
+    def read_data(self, path: str, most: int) -> bytes:
+        data: bytes = self.supervisor.call(control.ReadModel(path, most), bytes)
+        return data
+
+
+def read_library_data_through(supervisor: SupervisorClient) -> None:
+    """Time zones and botocore's models, once the broker has no files."""
+    hours.read_zone = lambda name: supervisor.call(control.ReadZone(name), bytes)
+    if models := sys.modules.get("fumehood.policy.protocols.aws.models"):
+        models.files = AwsModelFiles(supervisor)  # type: ignore[attr-defined]

@@ -17,11 +17,13 @@ from fumehood.broker.trust import Trust
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.ipc.gateway import messages
 from fumehood.ipc.gateway.link import Stream
-from fumehood.ipc.gateway.sockets import reset
+from fumehood.ipc.gateway.sockets import STALLED_SECONDS, reset, traffic
 from fumehood.protocols.hosts import join_host_port
 
 MAX_CONNECTIONS = 2048
 DESCRIPTORS_EACH, SPARE_DESCRIPTORS = 4, 64
+QUIET_MS = 2000  # after which a connection whose content we cannot read counts as idle
+HANDSHAKE_SECONDS = 0.25  # for a new connection to the front to bring its first request
 
 
 class Router:
@@ -52,10 +54,9 @@ class Router:
         """Reads the secrets, and sets up the services. Gives the variables for the sandbox."""
         gateway, env = self.gateway, dict[str, str]()
         # A host that plain HTTP shares with one of its dialects is the dialect's to answer.
-        for name, service in sorted(
-            gateway.policy.services.items(), key=lambda x: self.classes[x[0]] is HttpService
-        ):
-            kind, credential, endpoint = self.classes[name], self.credentials[name], service.endpoint
+        for name, kind in sorted(self.classes.items(), key=lambda item: item[1] is HttpService):
+            service, credential = gateway.policy.services[name], self.credentials[name]
+            endpoint = service.endpoint
             await credential.load()
             gateway.stand_ins.append(credential.stand_in.encode())
             place = self.places[name] = endpoint.host, endpoint.port
@@ -88,14 +89,12 @@ class Router:
         """Takes over a connection from the workload. The host is in canonical form."""
         gateway = self.gateway
         if gateway.command_ended:
-            gateway.refuse(host, port, *messages.COMMAND_ENDED)
-            return reset(sock)
+            return gateway.turn_away(sock, host, port, *messages.COMMAND_ENDED)
         if self.accepted >= self.most_connections:
             reason, remedy = f"the sandbox has {self.accepted} connections open", "close some, or reuse them"
             if self.most_connections < MAX_CONNECTIONS:
                 remedy += "; or raise the limit on open files with `ulimit -n` (its hard limit too)"
-            gateway.refuse(host, port, "too_many_connections", reason, remedy)
-            return reset(sock)
+            return gateway.turn_away(sock, host, port, "too_many_connections", reason, remedy)
 
         def done(_: object) -> None:
             self.accepted -= 1
@@ -132,6 +131,21 @@ class Router:
         stream.on_abandon = lambda: self.gateway.spawn(self.delivery.abandoned(stream, task, peer))
         task.add_done_callback(lambda _: stream.close())
 
+    def is_busy(self) -> bool:
+        """Whether a process that sleeps may be waiting for a connection, a call or a transfer."""
+        delivery, front, dialer = self.delivery, self.front, self.gateway.dialer
+        streams = front.link.streams.values() if front.link else ()
+        if front.starting.locked() or dialer.dialing or any(not stream.is_session for stream in streams):
+            return True
+        newest = max(self.accepted_at, front.handed_over_at)
+        if delivery.open and time.monotonic() - newest < HANDSHAKE_SECONDS:
+            return True
+        relays = delivery.relays.values()
+        if any(is_talking(inner, "peer" if inner is relay.client else None) for relay, inner in relays):
+            return True
+        relayed = {relay.server for relay, _ in relays}
+        return bool(streams) and any(is_talking(sock, "we") for sock in {*dialer.sockets} - relayed)
+
     def end_command(self) -> None:
         """What has connected by now is taken first. The front tells which requests came too late."""
         self.ports.flush()
@@ -156,3 +170,12 @@ class Router:
             for service in self.services.values():
                 service.close()
             self.front.close()
+
+
+def is_talking(sock: socket.socket, asker: str | None) -> bool:
+    """`asker` is the side that would be waiting for an answer, if it spoke last."""
+    since_sent, since_received, acknowledged, received = traffic(sock)
+    if acknowledged <= 1 and not received:  # the SYN counts as one
+        return False
+    last = "we" if since_sent < since_received else "peer" if since_received < since_sent else ""
+    return min(since_sent, since_received) < (STALLED_SECONDS * 1000 if last == asker else QUIET_MS)

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import re
+from collections.abc import Iterable
 from urllib.parse import quote, quote_plus, unquote_to_bytes
 
 from fumehood.broker.gateway import Gateway
@@ -67,8 +68,7 @@ class Credential:
             target = path + b"?" + b"&".join(filter(None, [without(query, self.query_names), *ours]))
         if self.source and self.covered != (known := (self.source.known(), self.logins)):
             self.covered = known
-            found = {form for value in known[0] for form in forms(value)}.union(self.logins)
-            self.needles = tuple(sorted(found, key=lambda needle: (-len(needle), needle)))
+            self.needles = needles_of(known[0], self.logins)
         return target, [header for header in headers if fold(header[0]) not in replaced] + added
 
     def client_login(self, headers: Headers, secret: bytes) -> bytes | None:
@@ -92,6 +92,12 @@ def without(query: bytes, names: set[bytes]) -> bytes:
         if unquote_to_bytes(part[1:].partition(b"=")[0].replace(b"+", b" ")).lower() not in names
     ]
     return b"".join(kept)[1:]
+
+
+def needles_of(secrets: Iterable[bytes], more: Iterable[bytes] = ()) -> tuple[bytes, ...]:
+    """What to look for in responses and keep out of the log: each form of each secret, longest first."""
+    found = {form for secret in secrets if secret for form in forms(secret)}.union(more)
+    return tuple(sorted(found, key=lambda needle: (-len(needle), needle)))
 
 
 def forms(secret: bytes) -> set[bytes]:

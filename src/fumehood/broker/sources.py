@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 
 from fumehood.broker.gateway import Gateway
-from fumehood.broker.supervisor import Supervisor
+from fumehood.broker.supervisor import SupervisorClient
 from fumehood.errors import SetupError
 from fumehood.ipc.gateway import control
 from fumehood.policy.services import MAX_SECRET, Secret
@@ -103,7 +103,7 @@ class Variable(Source):
 class Fetched(Source):
     """From a file or a command, which the supervisor opens or runs."""
 
-    def __init__(self, key: str, what: str, supervisor: Supervisor) -> None:
+    def __init__(self, key: str, what: str, supervisor: SupervisorClient) -> None:
         super().__init__(f"{key}: {what}")
         self.key, self.supervisor = key, supervisor
 

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+import ssl
 import struct
 from collections.abc import Iterator
 
@@ -36,22 +37,13 @@ CHROMIUMS = ("/etc/chromium", "/etc/chromium-browser", "/etc/opt/chrome", "/etc/
 FIREFOX = "/etc/firefox/policies/policies.json"
 SINGLES = "/etc/fumehood/roots"
 # The encodings of a name's string types, by their DER tags.
-TEXTS = {
-    12: "utf-8",
-    19: "latin-1",
-    20: "latin-1",
-    22: "latin-1",
-    26: "latin-1",
-    28: "utf-32-be",
-    30: "utf-16-be",
-}
+TEXTS = {12: "utf-8", 28: "utf-32-be", 30: "utf-16-be"} | dict.fromkeys((19, 20, 22, 26), "latin-1")
 
 
 def system_stores(own: list[bytes], bundle: bytes, java: bytes) -> dict[str, bytes]:
     """`own` are the roots to add, in DER. `bundle` and `java` hold them and the system's."""
-    files = {place: bundle for path in SYSTEM_BUNDLES for place in places(path)} or {
-        SYSTEM_BUNDLES[0]: bundle
-    }
+    bundles = [place for path in SYSTEM_BUNDLES for place in places(path)] or SYSTEM_BUNDLES[:1]
+    files = dict.fromkeys(bundles, bundle)
     files |= {place: java for path in JAVA_STORES for place in places(path)}
     folders = {places(path)[-1] for path in HASHED_FOLDERS if os.path.isdir(path)}
     singles = {f"{SINGLES}/{number}.pem": pem([root]) for number, root in enumerate(own)}
@@ -76,17 +68,12 @@ def places(path: str) -> list[str]:
         return []
     folder, name = os.path.split(path)
     resolved = (f"{os.path.realpath(folder)}/{name}", os.path.realpath(path))
-    return [place for place in resolved if place.startswith(("/etc/ssl/", "/etc/pki/", "/etc/ca-cert"))] or [
-        path
-    ]
+    inside = [place for place in resolved if place.startswith(("/etc/ssl/", "/etc/pki/", "/etc/ca-cert"))]
+    return inside or [path]
 
 
 def pem(roots: list[bytes]) -> bytes:
-    lines = []
-    for text in map(base64.b64encode, roots):
-        body = (text[at : at + 64] for at in range(0, len(text), 64))
-        lines += [b"-----BEGIN CERTIFICATE-----", *body, b"-----END CERTIFICATE-----"]
-    return b"".join(line + b"\n" for line in lines)
+    return "".join(map(ssl.DER_cert_to_PEM_cert, roots)).encode()
 
 
 def java_store(roots: list[bytes]) -> bytes:
@@ -108,18 +95,10 @@ def nss_database(roots: list[bytes]) -> bytes:
     for number, root in enumerate(dict.fromkeys(roots)):
         serial, issuer, subject = identity(root)
         sha1, md5 = (hashlib.new(name, root, usedforsecurity=False).digest() for name in ("sha1", "md5"))
-        # On the token, not private, and modifiable; the label, the issuer and the serial number.
-        both = {
-            "a1": b"\1",
-            "a2": b"\0",
-            "a170": b"\1",
-            "a3": b"Fumehood %d" % number,
-            "a81": issuer,
-            "a82": serial,
-        }
-        rows.append(
-            both | {"a0": (1).to_bytes(4), "a80": bytes(4), "a11": root, "a101": subject, "a102": sha1}
-        )
+        both = {"a1": b"\1", "a2": b"\0", "a170": b"\1"}  # on the token, not private, and modifiable
+        both |= {"a3": b"Fumehood %d" % number, "a81": issuer, "a82": serial}  # a3 is the label
+        certificate = {"a0": (1).to_bytes(4), "a80": bytes(4), "a11": root, "a101": subject, "a102": sha1}
+        rows.append(both | certificate)
         # Its trust: a root for servers, and for neither clients, code nor mail.
         trust = {"a0": (0xCE534353).to_bytes(4), "ace536358": (0xCE534352).to_bytes(4), "ace536360": b"\0"}
         trust |= dict.fromkeys(("ace536359", "ace53635a", "ace53635b"), (0xCE534353).to_bytes(4))

@@ -18,7 +18,7 @@ MAX_IDLE = 2
 decode = msgspec.msgpack.Decoder(control.Answer).decode
 
 
-class Supervisor:
+class SupervisorClient:
     """A connection carries one request at a time, so threads and tasks never wait for one another."""
 
     def __init__(self, sock: socket.socket) -> None:

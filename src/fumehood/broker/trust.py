@@ -1,8 +1,7 @@
 """What a sandbox trusts: the host's roots, the policy's, and a CA of its own that signs for its services."""
 
 import base64
-import functools
-import os
+import contextlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -19,13 +18,10 @@ BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",  # OpenSSL, and so Python and Ruby; httpx, uv, Go
     *("REQUESTS_CA_BUNDLE", "PIP_CERT", "HTTPLIB2_CA_CERTS", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
     *("CARGO_HTTP_CAINFO", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "AWS_CA_BUNDLE", "NIX_SSL_CERT_FILE"),
-    "DENO_CERT",
+    *("DENO_CERT", "NODE_EXTRA_CA_CERTS"),
     "NPM_CONFIG_CAFILE",  # a cafile in the system's npmrc makes npm ignore NODE_EXTRA_CA_CERTS
 )
-ENV = dict.fromkeys(BUNDLE_VARIABLES, BUNDLE) | {
-    "NODE_EXTRA_CA_CERTS": BUNDLE,
-    "JAVA_TOOL_OPTIONS": f"-Djavax.net.ssl.trustStore={JAVA_STORE}",
-}
+JAVA_OPTION = f"-Djavax.net.ssl.trustStore={JAVA_STORE}"
 
 
 class Trust:
@@ -42,10 +38,10 @@ class Trust:
             self.ca.issue(min(hosts))  # `cryptography` imports more as it works, and can do so only now
             own.append(self.ca.der)
         if own:
-            system, system_pem = system_roots(environ)
-            self.files = {BUNDLE: pem(own) + system_pem, JAVA_STORE: java_store([*own, *system])}
+            roots = own + system_roots(environ)
+            self.files = {BUNDLE: pem(roots), JAVA_STORE: java_store(roots)}
             self.files |= system_stores(own, self.files[BUNDLE], self.files[JAVA_STORE])
-            self.env = dict(ENV)
+            self.env = dict.fromkeys(BUNDLE_VARIABLES, BUNDLE) | {"JAVA_TOOL_OPTIONS": JAVA_OPTION}
 
     def certificate(self, host: str) -> bytes:
         """A key and its chain, in PEM, for one of the services' hosts."""
@@ -58,8 +54,7 @@ def policy_roots(path: str) -> list[bytes]:
 
     try:
         data = read_file(path, MAX_BUNDLE + 1)
-        roots = [base64.b64decode(text) for text in CERTIFICATE.findall(data)]
-        for root in roots:
+        for root in (roots := roots_in(data)):
             x509.load_der_x509_certificate(root)
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
@@ -78,16 +73,12 @@ def policy_roots(path: str) -> list[bytes]:
     raise PolicyError(f"network.ca_file: {path} {problem}", remedy)
 
 
-def system_roots(environ: Mapping[str, str]) -> tuple[list[bytes], bytes]:
+def system_roots(environ: Mapping[str, str]) -> list[bytes]:
     for path in (*SYSTEM_BUNDLES, environ.get("SSL_CERT_FILE", "")):
-        try:
-            return read_roots(path, os.stat(path).st_ctime_ns)
-        except (OSError, ValueError):
-            continue
-    return [], b""
+        with contextlib.suppress(OSError, ValueError):
+            return roots_in(read_file(path, MAX_BUNDLE))
+    return []
 
 
-@functools.lru_cache(maxsize=1)
-def read_roots(path: str, _changed: int) -> tuple[list[bytes], bytes]:
-    roots = [base64.b64decode(text) for text in CERTIFICATE.findall(read_file(path, MAX_BUNDLE))]
-    return roots, pem(roots)
+def roots_in(bundle: bytes) -> list[bytes]:
+    return [base64.b64decode(text) for text in CERTIFICATE.findall(bundle)]

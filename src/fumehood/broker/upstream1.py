@@ -6,8 +6,8 @@ from collections.abc import Callable
 import httptools
 
 from fumehood.broker.exchange import Exchange, Outgoing, Unanswered, Unprocessed, UpstreamError
-from fumehood.broker.wire import Wire
-from fumehood.ipc.gateway.link import share, wake
+from fumehood.broker.transport import Transport
+from fumehood.ipc.gateway.link import buffer_share, wake
 from fumehood.ipc.gateway.messages import Headers, Response
 from fumehood.ipc.gateway.sockets import acknowledged
 from fumehood.protocols.http import MAX_HEAD, end_to_end, lines, words
@@ -20,7 +20,7 @@ class WantsHttp2(Unprocessed):
     pass
 
 
-class Leftover:
+class SmugglingCheck:
     """A server that does not read a body takes it for the next request, and adds that one's credential to it.
 
     Only a body shaped like JSON is harmless: it starts and ends with what no method may contain, so it can
@@ -63,46 +63,46 @@ class Exchange1(Exchange):
     def __init__(self, connection: "Connection1", request: Outgoing) -> None:
         super().__init__(request)
         self.connection = connection
-        self.leftover = Leftover(request)
+        self.smuggling = SmugglingCheck(request)
 
     async def write(self, data: bytes) -> None:
         connection = self.connection
-        while connection.wire.blocked and not self.error:
+        while connection.transport.blocked and not self.error:
             await self.until_writable()
-        if self.error or connection.wire.write_error:
+        if self.error or connection.transport.write_error:
             raise ConnectionError
         if data:  # an empty chunk would end the body
-            self.leftover.feed(data)
+            self.smuggling.feed(data)
             chunked = self.request.length is None
-            connection.wire.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
+            connection.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
 
     def finish(self, trailers: Headers) -> None:
-        wire = self.connection.wire
+        transport = self.connection.transport
         self.sent = True
-        self.leftover.suspect |= bool(trailers)
+        self.smuggling.suspect |= bool(trailers)
         if self.request.length is None:
-            wire.write(b"0\r\n%b\r\n" % lines(trailers))
+            transport.write(b"0\r\n%b\r\n" % lines(trailers))
         elif self.connection.tunnel:
-            wire.write_eof()
+            transport.write_eof()
 
     async def flushed(self) -> None:
-        while self.connection.wire.unsent and not self.error:
+        while self.connection.transport.unsent and not self.error:
             await self.until_writable()
 
     def delivered(self) -> bool:
-        return self.connection.wire.delivered()
+        return self.connection.transport.delivered()
 
     def progress(self) -> int:
-        return acknowledged(self.connection.wire.sock)
+        return acknowledged(self.connection.transport.sock)
 
     def consumed(self, size: int) -> None:
-        self.connection.wire.resume_reading()
+        self.connection.transport.resume_reading()
 
     def close(self) -> None:
-        connection, wire = self.connection, self.connection.wire
+        connection, transport = self.connection, self.connection.transport
         connection.exchange = None
-        clean = self.ended and self.sent and self.leftover.harmless()
-        if clean and connection.reusable and not (wire.unsent or wire.write_error):
+        clean = self.ended and self.sent and self.smuggling.harmless()
+        if clean and connection.reusable and not (transport.unsent or transport.write_error):
             self.consumed(0)
             if self.request.method == "HEAD":  # the parser still waits for the body that was described
                 connection.parser = httptools.HttpResponseParser(connection)
@@ -112,8 +112,8 @@ class Exchange1(Exchange):
 
 
 class Connection1(asyncio.Protocol):
-    def __init__(self, wire: Wire, on_idle: Callable[["Connection1"], None]) -> None:
-        self.wire = wire
+    def __init__(self, transport: Transport, on_idle: Callable[["Connection1"], None]) -> None:
+        self.transport = transport
         self.on_idle = on_idle
         self.parser = httptools.HttpResponseParser(self)
         self.exchange: Exchange1 | None = None
@@ -127,14 +127,14 @@ class Connection1(asyncio.Protocol):
     def start(self, request: Outgoing) -> Exchange:
         exchange = self.exchange = Exchange1(self, request)
         self.heard = self.until_close = False
-        self.wire.write(head_of(request, last=not exchange.leftover.harmless()) + (request.body or b""))
+        self.transport.write(head_of(request, last=not exchange.smuggling.harmless()) + (request.body or b""))
         return exchange
 
     def close(self, error: Exception | None = None) -> None:
         self.reusable = False
         if self.exchange:
             self.exchange.fail(error or UpstreamError("the connection was closed"))
-        self.wire.abort()
+        self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
         exchange = self.exchange
@@ -147,8 +147,8 @@ class Connection1(asyncio.Protocol):
             exchange.deliver(data)
         else:
             self.parse(exchange, data)
-        if exchange.buffered >= share(Wire.serving):
-            self.wire.pause_reading()
+        if exchange.buffered >= buffer_share(Transport.serving):
+            self.transport.pause_reading()
 
     def parse(self, exchange: Exchange1, data: bytes) -> None:
         self.overhead += len(data)

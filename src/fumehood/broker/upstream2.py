@@ -12,7 +12,7 @@ from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
 from fumehood.broker.exchange import MAX_BUFFERED, Exchange, Outgoing, Unanswered, Unprocessed, UpstreamError
-from fumehood.broker.wire import Wire
+from fumehood.broker.transport import Transport
 from fumehood.ipc.gateway.link import wake
 from fumehood.ipc.gateway.messages import Headers, Response
 from fumehood.ipc.gateway.sockets import acknowledged
@@ -59,7 +59,7 @@ class Exchange2(Exchange):
 
     async def write(self, data: bytes) -> None:
         while not self.error:
-            if not self.connection.wire.blocked:
+            if not self.connection.transport.blocked:
                 data = self.push(data)
                 self.connection.flush()
                 if not data:
@@ -77,13 +77,13 @@ class Exchange2(Exchange):
             self.connection.flush()
 
     def delivered(self) -> bool:
-        return not self.unsent and self.connection.wire.delivered()
+        return not self.unsent and self.connection.transport.delivered()
 
     def progress(self) -> int:
-        return acknowledged(self.connection.wire.sock)
+        return acknowledged(self.connection.transport.sock)
 
     def consumed(self, size: int) -> None:
-        if size and not self.connection.wire.closed:
+        if size and not self.connection.transport.closed:
             self.connection.session.acknowledge_received_data(size, self.id)
             self.connection.flush()
 
@@ -101,9 +101,9 @@ class Exchange2(Exchange):
 
 class Connection2(asyncio.Protocol):
     def __init__(
-        self, wire: Wire, tls: bool, crowded: bool, on_idle: Callable[["Connection2"], None]
+        self, transport: Transport, tls: bool, crowded: bool, on_idle: Callable[["Connection2"], None]
     ) -> None:
-        self.wire = wire
+        self.transport = transport
         self.scheme = b"https" if tls else b"http"
         self.on_idle = on_idle
         self.exchanges: dict[int, Exchange2] = {}
@@ -146,16 +146,16 @@ class Connection2(asyncio.Protocol):
         return exchange
 
     def flush(self) -> None:
-        if (data := self.session.data_to_send()) and not self.wire.closed:
-            self.wire.write(data)
-            if len(self.wire.unsent) > MAX_UNSENT:
+        if (data := self.session.data_to_send()) and not self.transport.closed:
+            self.transport.write(data)
+            if len(self.transport.unsent) > MAX_UNSENT:
                 self.close(UpstreamError("the server does not read"))
 
     def close(self, error: Exception | None = None) -> None:
         self.reusable = False
         for exchange in self.exchanges.values():
             exchange.fail(error or UpstreamError("the connection was closed"))
-        self.wire.abort()
+        self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
         try:

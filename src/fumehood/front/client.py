@@ -62,7 +62,8 @@ def handshake_failure(error: ssl.SSLError) -> BadRequest:
 
 
 class Client(asyncio.BufferedProtocol):
-    all_gone = False  # a write would now earn a reset, which drops what a client's socket has yet to send
+    # Once the sandbox has ended, a write would get a reset, which drops what the client had yet to send.
+    sandbox_ended = False
 
     def __init__(self, link: Link, order: Serve, sock: socket.socket) -> None:
         self.link = link
@@ -105,7 +106,7 @@ class Client(asyncio.BufferedProtocol):
             self.buffer += SCRATCH[:nbytes]
         if self.cutoff.late:
             self.late_bytes += len(self.buffer) - before
-        self.cutoff.look()
+        self.cutoff.update()
         if len(self.buffer) > READ_SIZE and not self.paused and not self.transport.is_closing():
             self.paused = True
             self.transport.pause_reading()
@@ -136,9 +137,9 @@ class Client(asyncio.BufferedProtocol):
     def watch(self) -> None:
         """The event loop does not notice a reset on a socket that it is not reading."""
         if not self.watching:
-            self.watching = self.link.loop.call_later(WATCH_SECONDS, self.look)
+            self.watching = self.link.loop.call_later(WATCH_SECONDS, self.check_for_reset)
 
-    def look(self) -> None:
+    def check_for_reset(self) -> None:
         self.watching = None
         if self.transport.is_closing() or not (self.paused or self.ended):
             return
@@ -187,7 +188,7 @@ class Client(asyncio.BufferedProtocol):
     def flush(self) -> None:
         data = b"".join(self.unsent)
         self.unsent.clear()
-        if not data or self.all_gone or self.transport.is_closing():
+        if not data or self.sandbox_ended or self.transport.is_closing():
             return
         if not self.tls:
             return self.transport.write(data)
@@ -228,7 +229,7 @@ class Client(asyncio.BufferedProtocol):
         self.flush()
         if self.transport.is_closing():
             return
-        if self.tls and not self.all_gone:
+        if self.tls and not self.sandbox_ended:
             # With no input to read, this only writes close_notify, and reading can go on.
             with contextlib.suppress(ssl.SSLError):
                 self.tls.unwrap()

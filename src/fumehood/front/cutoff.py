@@ -20,15 +20,15 @@ class Cutoff:
         self.sock = sock
         self.late = False  # whatever is read from now on
         self.known.add(self)
-        self.look()
+        self.update()
 
     @classmethod
     def begin(cls) -> None:
         cls.passed = True
         for cutoff in cls.known:
-            cutoff.look()
+            cutoff.update()
 
-    def look(self) -> None:
+    def update(self) -> None:
         """Call it after each read."""
         if self.passed and not self.late and self.sock.fileno() >= 0:
             self.late = not any(fcntl.ioctl(self.sock, FIONREAD, bytes(4)))

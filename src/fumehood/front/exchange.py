@@ -1,4 +1,4 @@
-"""One request and its response, as a stream to the supervisor. The same for HTTP/1.1 and HTTP/2."""
+"""One request and its response, as a stream to the broker. The same for HTTP/1.1 and HTTP/2."""
 
 import abc
 import asyncio
@@ -20,7 +20,7 @@ PIECE = 64 * 1024
 
 def error_response(refusal: BadRequest) -> Response:
     body = msgspec.json.encode({"error": refusal.code, "reason": refusal.reason}) + b"\n"
-    return Response(refusal.status, b"Refused", [(b"Content-Type", b"application/json")], len(body), body)
+    return Response.of(refusal.status, b"Refused", b"application/json", body)
 
 
 class Exchange(abc.ABC):

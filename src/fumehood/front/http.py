@@ -35,7 +35,7 @@ async def converse(client: Client) -> None:
     except BadRequest as refusal:
         client.report(refusal)
         return client.end_writing()
-    await (http2.Session(client).serve() if speaks_http2 else http1.serve(client))
+    await (http2.Http2Connection(client).serve() if speaks_http2 else http1.serve(client))
 
 
 async def negotiate(client: Client) -> bool:

@@ -71,7 +71,7 @@ class Http1Exchange(Exchange):
     sent_early = 0
 
     def __init__(self, client: Client, parser: RequestParser) -> None:
-        self.client = client
+        super().__init__(client)
         self.parser = parser
         self.late = client.late
 
@@ -109,11 +109,11 @@ class Http1Exchange(Exchange):
         return data
 
     def probe(self) -> None:
-        """Has a client that sent FIN gone, or is it waiting? Only if it has gone does a byte earn a reset.
+        """Finds out whether a client that sent FIN has gone, in which case a byte gets a reset in reply.
 
-        So send one that is due anyway: the H of a status line, or a zero in front of a chunk's size.
+        The byte is one that is due anyway: the H of a status line, or a zero in front of a chunk's size.
         """
-        if self.client.all_gone:
+        if self.client.sandbox_ended:
             if self.end is None or not self.client.buffer:  # or else another request waits for its turn
                 self.abandon()
         elif not self.probed and (self.chunked or not self.responded):

@@ -34,7 +34,7 @@ SETTINGS = {
 }
 
 
-class Session:
+class Http2Connection:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.loop = client.link.loop
@@ -132,7 +132,7 @@ def check_fields(fields: Headers) -> Headers:
 
 
 class Http2Exchange(Exchange):
-    def __init__(self, session: Session, id: int, fields: Headers) -> None:
+    def __init__(self, session: Http2Connection, id: int, fields: Headers) -> None:
         super().__init__(session.client)
         self.session, self.h2, self.id = session, session.h2, id
         self.late = session.late

@@ -7,9 +7,9 @@ import sys
 
 import uvloop
 
-from fumehood.front import screen
 from fumehood.front.client import Client
 from fumehood.front.cutoff import Cutoff
+from fumehood.front.host_check import check_host
 from fumehood.ipc import part
 from fumehood.ipc.gateway import messages
 from fumehood.ipc.gateway.link import Link
@@ -62,7 +62,7 @@ async def serve(own: part.Part, orders: socket.socket, link_socket: socket.socke
         if isinstance(order, messages.CommandEnded):
             return Cutoff.begin()
         if isinstance(order, messages.SandboxEnded):
-            Client.all_gone = True
+            Client.sandbox_ended = True
             return
         socks = [socket.socket(fileno=fd) for fd in fds]
         for sock in socks:
@@ -76,12 +76,14 @@ async def serve(own: part.Part, orders: socket.socket, link_socket: socket.socke
     await lost.wait()
 
 
-async def carry_out(link: Link, order: messages.Serve | messages.Screen, socks: list[socket.socket]) -> None:
+async def carry_out(
+    link: Link, order: messages.Serve | messages.CheckHost, socks: list[socket.socket]
+) -> None:
     try:
         if isinstance(order, messages.Serve):
             await sys.modules[SERVERS + order.protocol].serve(link, order, *socks)
         else:
-            await screen.screen(link, order, *socks)
+            await check_host(link, order, *socks)
     except Exception as error:
         link.report(messages.Refused(order.connection, "front_error", f"the front failed: {error!r}"[:200]))
     finally:

@@ -82,7 +82,7 @@ async def opening(client: Client) -> Login | LoginCancel:
 
 
 async def converse(client: Client, stream: Stream) -> None:
-    """Returns when the supervisor ends the session, or the client has gone."""
+    """Returns when the broker ends the session, or the client has gone."""
     reading = None
     try:
         with contextlib.suppress(StreamClosed):
@@ -119,7 +119,7 @@ async def pass_steps(client: Client, stream: Stream, session: SearchPath) -> Non
                 data = encode(batch)
                 await stream.write(len(data).to_bytes(4) + data)
                 if type(batch[-1]) is steps.Terminate:
-                    return  # the supervisor closes, once what came before has run
+                    return  # the broker closes, once what came before has run
                 if client.buffer:
                     continue  # more may have come during the write
             HELD[client] = len(client.buffer)

@@ -8,13 +8,8 @@ A, INTERNET = 1, 1
 NO_ERROR, FORMAT_ERROR, NO_SUCH_NAME = 0, 1, 3
 
 _HEADER = struct.Struct(">6H")  # id, flags, then the counts of questions and of three kinds of record
-_RESPONSE, _OPCODE, _AUTHORITATIVE, _RECURSION_DESIRED, _RECURSION_AVAILABLE = (
-    0x8000,
-    0x7800,
-    0x400,
-    0x100,
-    0x80,
-)
+_RESPONSE, _OPCODE, _AUTHORITATIVE = 0x8000, 0x7800, 0x400
+_RECURSION_DESIRED, _RECURSION_AVAILABLE = 0x100, 0x80
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789-_")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from fumehood.protocols import http
+from fumehood.protocols.attributes import Unreadable
 
 MAX_START = 1024 * 1024  # of a push, up to its pack: as sent, and decompressed
 MAX_COMMANDS = 2048  # each is decided and logged
@@ -25,10 +26,6 @@ BAD_IN_REF = re.compile(r"[ ~^:?*\[\\]|\.\.|@\{|//|/\.|\.lock(?:/|\Z)|[/.]\Z|/(?
 SIZE = re.compile(rb"[0-9a-f]{4}")
 SHALLOW = re.compile(rb"shallow (?:[0-9a-f]{40}|[0-9a-f]{64})")
 COMMAND = re.compile(rb"([0-9a-f]{40}|[0-9a-f]{64}) ([0-9a-f]{40}|[0-9a-f]{64}) (.*)", re.S)
-
-
-class Unreadable(ValueError):
-    """The text says why, and quotes nothing of the request."""
 
 
 class Incomplete(Exception):

@@ -33,7 +33,7 @@ OF_THE_CODED_BYTES = (b"content-encoding", b"content-md5", b"content-digest", b"
 NEGOTIATION = (b"accept-encoding", b"grpc-accept-encoding", b"sec-websocket-extensions")
 
 
-class Unreadable(Exception):
+class Unscrubbable(Exception):
     """The response could hide a secret where scrubbing cannot see it."""
 
 
@@ -125,11 +125,11 @@ class Compressed(Body):
             for plain in self.decoder.feed(data):
                 yield from self.inner.feed(plain)
         except codings.Damaged:
-            raise Unreadable("its compressed body is damaged") from None
+            raise Unscrubbable("its compressed body is damaged") from None
 
     def finish(self) -> bytes:
         if self.decoder.is_cut_short():
-            raise Unreadable("its compressed body is cut short")
+            raise Unscrubbable("its compressed body is cut short")
         return self.inner.finish()
 
 
@@ -210,7 +210,7 @@ class Framed(Body):
         self.unparsed = data[at:]
         yield self.pour()
         if len(self.layout) > MAX_FRAMES:
-            raise Unreadable("it has too many frames without data")
+            raise Unscrubbable("it has too many frames without data")
 
     def whole(self, data: bytes) -> bytes:
         return b"".join(self.feed(data)) + self.finish()
@@ -232,14 +232,14 @@ class Framed(Body):
 
     def finish(self) -> bytes:
         if self.left or self.unparsed or self.layout:
-            raise Unreadable("it ends inside a message")
+            raise Unscrubbable("it ends inside a message")
         return b""
 
 
 class GrpcMessages(Framed):
     def frame(self, data: bytes) -> bytes | None:
         if data[0]:
-            raise Unreadable("it has a compressed gRPC message")
+            raise Unscrubbable("it has a compressed gRPC message")
         if len(data) < 5:
             return None
         self.left = int.from_bytes(data[1:5])
@@ -252,7 +252,7 @@ class WebSocketFrames(Framed):
             return None
         control, length = data[0] & 0x08, data[1]
         if data[0] & 0x70 or length > (125 if control else 127):
-            raise Unreadable("it has a compressed, masked or malformed WebSocket frame")
+            raise Unscrubbable("it has a compressed, masked or malformed WebSocket frame")
         size = 2 + (length if control else {126: 2, 127: 8}.get(length, 0))
         if len(data) < size:
             return None
@@ -288,7 +288,7 @@ def codings_of(headers: Headers) -> list[bytes]:
 def decoder_for(headers: Headers) -> codings.Decoder:
     name, *more = codings_of(headers)
     if more or name not in codings.DECODERS:
-        raise Unreadable("its Content-Encoding is not one of gzip, deflate, br and zstd")
+        raise Unscrubbable("its Content-Encoding is not one of gzip, deflate, br and zstd")
     return codings.DECODERS[name]()
 
 
@@ -313,7 +313,7 @@ def reader_for(
     body, kind = Body(needles), type_of(headers)
     if status == 101:
         if value_of(headers, b"sec-websocket-extensions"):
-            raise Unreadable("it uses a WebSocket extension")
+            raise Unscrubbable("it uses a WebSocket extension")
         return scrub_headers(headers, needles), WebSocketFrames(needles)
     if is_grpc(headers):
         body = GrpcMessages(needles)
@@ -322,10 +322,10 @@ def reader_for(
             body = SizedMessages(needles, *layout)
     if fields and not empty:
         if status == 206:
-            raise Unreadable("it is a range of JSON that may hold a hidden field")
+            raise Unscrubbable("it is a range of JSON that may hold a hidden field")
         body = WithoutFields(body, fields)
     if not empty and codings_of(headers):
         if status == 206:
-            raise Unreadable("it is a range of a compressed body")
+            raise Unscrubbable("it is a range of a compressed body")
         headers, body = without(headers, *OF_THE_CODED_BYTES), Compressed(body, decoder_for(headers))
     return scrub_headers(headers, needles), body

@@ -44,7 +44,7 @@ class Verbatim:
                 yield part
         except codings.Damaged:
             if self.decoder and self.decoder.recognized:
-                raise scrub.Unreadable("its compressed body is damaged") from None
+                raise scrub.Unscrubbable("its compressed body is damaged") from None
             self.decoder = None  # a wrong label, or padding after the end
             self.plain.flush()
         if not self.decoder:
@@ -58,7 +58,7 @@ class Verbatim:
         while self.pieces and self.pieces[0][1] <= self.decoded - len(self.plain.held):
             self.cleared = self.pieces.popleft()[0]
         if self.received - self.cleared > MAX_UNCLEARED:
-            raise scrub.Unreadable("its compressed body has too much without data")
+            raise scrub.Unscrubbable("its compressed body has too much without data")
 
     def waiting(self) -> int:
         """How many of the last bytes may not go out until more have come, or the body ends."""

@@ -12,6 +12,7 @@ from fumehood.policy.matching import Target
 from fumehood.policy.patterns import WorkLimit, as_sent, readings, resource_pattern
 from fumehood.policy.protocols.git import NO_PUSH
 from fumehood.protocols import git, http
+from fumehood.protocols.attributes import Unreadable
 
 FETCH = "git-upload-pack"
 REMEDY = "use git's own fetch and push; for anything else, add an http service on this host"
@@ -47,9 +48,9 @@ class GitService(HttpService):
             return await super().decide(call, request, path)
         try:
             if request.websocket or (request.method == "GET" and request.length != 0):
-                raise git.Unreadable("it is not a fetch or a push as git sends them")
+                raise Unreadable("it is not a fetch or a push as git sends them")
             name, transfer.service = git.purpose(request.method, path, request.target.partition(b"?")[2])
-        except git.Unreadable as why:
+        except Unreadable as why:
             raise http.Unacceptable("not_git", str(why), remedy=REMEDY) from None
         transfer.repository = f"{call.route.name}/{name}"
         if transfer.service == FETCH:
@@ -97,7 +98,7 @@ class GitService(HttpService):
                     denial = decision if name == action.name else None
                     continue
                 for section in authority.rules.sections(name):
-                    if any(opens(target, refs) for target in section.sources):
+                    if any(could_allow_a_ref(target, refs) for target in section.sources):
                         allowed = Decision("allow", None, "a rule could allow a push here", "listing")
                         return authority.record(action, allowed)
             if denial:
@@ -121,10 +122,9 @@ class GitService(HttpService):
         elif push.report or push.side_band or (transfer.service, call.request.method) == (FETCH, "POST"):
             body = git.error(message, push.side_band)
         else:
-            body, headers = git.one_line(message), [(b"Content-Type", b"text/plain; charset=utf-8")]
-            return call.respond(Response(status, b"Refused", headers, len(body), body))
-        headers = [(b"Content-Type", f"application/x-{transfer.service}-result".encode())]
-        call.respond(Response(200, b"OK", headers, len(body), body))
+            body = git.one_line(message)
+            return call.respond(Response.of(status, b"Refused", b"text/plain; charset=utf-8", body))
+        call.respond(Response.of(200, b"OK", f"application/x-{transfer.service}-result".encode(), body))
 
     def reasons(self, call: Call, decision: Decision) -> list[tuple[str, str]]:
         own = [self.gateway.authority.check(action) for action in call.actions]
@@ -136,7 +136,7 @@ class GitService(HttpService):
         ]
 
 
-def opens(target: Target, refs: str) -> bool:
+def could_allow_a_ref(target: Target, refs: str) -> bool:
     """Whether it is an allow or ask rule's pattern, and can match some ref beneath `refs`."""
     if target.rule.rule.effect == "deny":
         return False

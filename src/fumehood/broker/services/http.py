@@ -4,11 +4,12 @@ Nothing that the front says is believed unchecked, and the host and port come fr
 """
 
 import asyncio
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
-from weakref import WeakKeyDictionary
 
 import msgspec
+from msgspec.structs import replace
 
 from fumehood.authority.pipeline import UNSEEN
 from fumehood.broker import filters
@@ -16,9 +17,8 @@ from fumehood.broker.exchange import Outgoing
 from fumehood.broker.failures import NoSecret, explain
 from fumehood.broker.forward import Forwarding, guard_response
 from fumehood.broker.gateway import Gateway
-from fumehood.broker.held import MAX_SHOWN, Held
-from fumehood.broker.overrides import Watched
-from fumehood.broker.pool import Pool
+from fumehood.broker.held import MAX_SHOWN, HeldBody, WatchedBody
+from fumehood.broker.pool import ConnectionPool
 from fumehood.broker.secrets import Credential
 from fumehood.errors import FumehoodError
 from fumehood.ipc.gateway.link import Stream, StreamClosed
@@ -26,7 +26,6 @@ from fumehood.ipc.gateway.messages import COMMAND_ENDED, Inspect, Inspected, Req
 from fumehood.model import NO_SECRET, Action, Decision
 from fumehood.policy.overrides import with_method
 from fumehood.policy.patterns import WorkLimit, readings
-from fumehood.policy.protocols.http import WebSettings
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import http, leaks, scrub
 from fumehood.protocols.hosts import canonical_host, grant_host, join_host_port, split_host_port
@@ -36,9 +35,7 @@ from fumehood.protocols.pages import links_by_name
 ROOTS = ("query", "json", "form", "graphql")  # the only attributes that a front may report
 GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
 LARGE = 64 * 1024  # of a body that is inspected, and of an attribute
-MAX_LARGE_INSPECTIONS = 2  # at once in a gateway, since parsed JSON takes many times the room of its text
 CHECK_SERVER = "check at the server whether it took effect, before you send it again"
-TURNS: "WeakKeyDictionary[Gateway, asyncio.Semaphore]" = WeakKeyDictionary()
 
 
 class Route(msgspec.Struct):
@@ -50,37 +47,21 @@ class Route(msgspec.Struct):
     settings: Service
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Call:
     """What is known of one exchange so far."""
 
-    __slots__ = (
-        "actions",
-        "allowed",
-        "answered",
-        "held",
-        "host",
-        "reached",
-        "request",
-        "route",
-        "state",
-        "status",
-        "stream",
-        "turn",
-    )
-
-    def __init__(self, stream: Stream, request: Request, route: Route, host: str) -> None:
-        self.stream = stream
-        self.host = host  # that the connection was made to
-        self.request = request
-        self.route = route
-        self.actions: list[Action] = []
-        self.allowed: Decision | None = None
-        self.reached = False  # whether any of it may have got to the server
-        self.answered = False
-        self.status = 0  # of the response
-        self.state: Any = None  # a dialect's own
-        self.held: Held | None = None
-        self.turn: asyncio.Semaphore | None = None  # held while a large body is inspected and decided
+    stream: Stream
+    request: Request
+    route: Route
+    actions: list[Action] = field(default_factory=list)
+    allowed: Decision | None = None
+    reached: bool = False  # whether any of it may have got to the server
+    answered: bool = False
+    status: int = 0  # of the response
+    state: Any = None  # a dialect's own
+    held: HeldBody | None = None
+    turn: asyncio.Semaphore | None = None  # held while a large body is inspected and decided
 
     def end_turn(self) -> None:
         if self.turn:
@@ -91,6 +72,8 @@ class Call:
         self.answered, self.status = True, response.status
         if self.request.method in ("GET", "HEAD"):
             response.headers = links_by_name(self.request.target, response.headers)
+            if response.body and self.request.method == "HEAD":
+                response.body = b""  # of a refusal, whose length is still stated
         self.stream.send(response)
 
 
@@ -100,18 +83,13 @@ class HttpService:
     call_class = Call
     front = "http"  # the module of front/ that serves its connections
     whole_host = False  # whether it answers for the http services on its host's other ports too
-
-    @classmethod
-    def credential(cls, name: str, service: Service, gateway: Gateway) -> Any:
-        assert isinstance(service, WebSettings)
-        return Credential(name, service, gateway)
+    credential: Any = Credential  # made from the service's name, its settings and the gateway
 
     def __init__(self, gateway: Gateway, endpoint: Endpoint) -> None:
         self.gateway = gateway
         self.endpoint = endpoint
         self.routes: list[Route] = []
-        self.turns = TURNS.setdefault(gateway, asyncio.Semaphore(MAX_LARGE_INSPECTIONS))
-        self.pool = Pool(gateway.dialer, endpoint)
+        self.pool = ConnectionPool(gateway.dialer, endpoint)
         default = ":443" if endpoint.tls else ":80"
         self.host_header = join_host_port(endpoint.address, endpoint.port).removesuffix(default)
 
@@ -125,7 +103,7 @@ class HttpService:
     async def answer(self, stream: Stream, first: Any) -> None:
         if not isinstance(first, Request):
             return
-        call = self.call_class(stream, first, self.routes[-1], self.gateway.hosts.get(first.connection, ""))
+        call = self.call_class(stream, first, self.routes[-1])
         try:
             request = self.check(call)
             try:
@@ -185,7 +163,7 @@ class HttpService:
         for route in routes:
             if is_under(path, route.base):
                 call.route = route
-                if len(routes) > 1 and self.claimants(path, routes) != {route.name}:
+                if len(routes) > 1 and self.services_matching(path, routes) != {route.name}:
                     raise http.Unacceptable("ambiguous_path", "the path could be that of another service")
                 return path
         raise http.Unacceptable("outside_service", "the path is outside the service's URL")
@@ -193,7 +171,7 @@ class HttpService:
     def routes_for(self, call: Call) -> list[Route]:
         return self.routes
 
-    def claimants(self, path: str, routes: list[Route]) -> set[str]:
+    def services_matching(self, path: str, routes: list[Route]) -> set[str]:
         """The services that the path would go to, in each way that a server might read it."""
         bases = [(base, route.name) for route in routes for base in readings(route.base, WorkLimit())]
         names = set[str]()
@@ -217,8 +195,8 @@ class HttpService:
         request, body = call.request, order.body or order.reader
         size = min(request.length or LARGE + 1, order.most or LARGE + 1)
         if body and not call.turn and request.body is None and size > LARGE:
-            await self.turns.acquire()
-            call.turn = self.turns
+            await self.gateway.inspections.acquire()
+            call.turn = self.gateway.inspections
         call.stream.send(order)
         found = await call.stream.receive()
         if not isinstance(found, Inspected):
@@ -251,19 +229,17 @@ class HttpService:
             return await gateway.authority.authorize(call.actions, shown=UNSEEN)
         if asks:
             call.actions = await self.describe(call, path, everything=True)
-        held = call.held = Held(gateway, call.stream, request)
+        held = call.held = HeldBody(gateway, call.stream, request)
         held.charge_attributes(call.actions[0].attributes)
         call.end_turn()  # the wait may be long, and what it keeps is now counted
         if scanned:
             await filters.scan_body(held, gateway.stand_ins)
-        elif asks or may_override:
+        else:
             await held.take(MAX_SHOWN)
         if search and held.end:
             authority, method = gateway.authority, search.method_in(bytes(held.data))
             call.actions = with_method(authority.policy, authority.rules, call.actions, method)
-        asks = asks or gateway.authority.could_ask(
-            call.actions
-        )  # the sandbox may have been tainted meanwhile
+        asks = asks or gateway.authority.could_ask(call.actions)  # the sandbox may be tainted by now
         return await gateway.authority.authorize(call.actions, shown=held.shown() if asks else UNSEEN)
 
     async def authenticate(self, call: Call, request: Outgoing) -> None:
@@ -277,17 +253,16 @@ class HttpService:
 
     def forwarding(self, call: Call) -> Forwarding:
         shared = [route.credential for route in self.routes]
-        forwarding = Forwarding(call.stream, call.respond, call.route.credential, shared)
-        forwarding.once = bool(call.held or self.gateway.policy.budgets)
-        return forwarding
+        once = bool(call.held or self.gateway.policy.budgets)
+        return Forwarding(call.stream, call.respond, call.route.credential, shared, once)
 
     async def forward(self, call: Call, request: Outgoing) -> None:
         forwarding, route = self.forwarding(call), call.route
         forwarding.held = call.held
         whole = request.body is not None or (call.held and call.held.end)
         if not whole and (search := method_search(call, request)):
-            held = call.held or Held(self.gateway, call.stream, request)
-            forwarding.held = Watched(held, search, call.actions)
+            held = call.held or HeldBody(self.gateway, call.stream, request)
+            forwarding.held = WatchedBody(held, search, call.actions)
         if call.held and request.body is not None:
             call.held.release()  # the rest are released once they are sent
         if route.settings.untrusted or route.settings.screen:
@@ -332,11 +307,9 @@ class HttpService:
         allowed, call.allowed = call.allowed, None  # this is its outcome
         decision = self.gateway.authority.fail(allowed, action, outcome, code, reason, remedy)
         if call.reached:  # or an agent would simply try again
-            decision = msgspec.structs.replace(
-                decision, reason=f"{decision.reason}; it may have taken effect"
-            )
+            decision = replace(decision, reason=f"{decision.reason}; it may have taken effect")
         elif isinstance(error, NoSecret):
-            decision = msgspec.structs.replace(decision, reason=NO_SECRET)
+            decision = replace(decision, reason=NO_SECRET)
         self.refuse(call, status, decision)
 
     def refuse(self, call: Call, status: int, decision: Decision) -> None:
@@ -351,14 +324,9 @@ class HttpService:
             ]
             return call.respond(Response(200, b"OK", headers, None, b""))
         error, phrase = ("upstream", b"Bad Gateway") if status == 502 else ("denied", b"Bad Request")
-        body = (
-            msgspec.json.encode({"error": error, "reason": decision.reason, "event": decision.event}) + b"\n"
-        )
-        headers = [(b"Content-Type", b"application/json")]
         phrase = b"Forbidden" if status == 403 else phrase
-        call.respond(
-            Response(status, phrase, headers, len(body), b"" if call.request.method == "HEAD" else body)
-        )
+        body = msgspec.json.encode({"error": error, "reason": decision.reason, "event": decision.event})
+        call.respond(Response.of(status, phrase, b"application/json", body + b"\n"))
 
 
 def method_search(call: Call, request: Outgoing) -> Search | None:

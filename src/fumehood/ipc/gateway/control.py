@@ -296,9 +296,8 @@ Order = (
 )  # fmt: skip
 Request = (
     Record | Report | Redact | RulesUpdated | ReadSecret | ReadCertificates | ReadZone | ListModels
-    | ReadModel | LockLogin
-    | ReadToken | ReserveToken | StoreToken | ReadPin | StorePin | Spend | Refund | Ask | Poll | StartFront
-    | LookUp | MakeSocket | StartServer | StopServer
+    | ReadModel | LockLogin | ReadToken | ReserveToken | StoreToken | ReadPin | StorePin | Spend | Refund
+    | Ask | Poll | StartFront | LookUp | MakeSocket | StartServer | StopServer
 )  # fmt: skip
 encode = msgspec.msgpack.encode
 NOTHING = Raw(encode(None))

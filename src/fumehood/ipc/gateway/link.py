@@ -7,6 +7,7 @@ import asyncio
 import struct
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
 import msgspec
@@ -27,7 +28,7 @@ OVERHEAD = 64  # counted for each queued item, so that empty ones cannot pile up
 encode = msgspec.msgpack.Encoder().encode
 
 
-def share(count: int) -> int:
+def buffer_share(count: int) -> int:
     """How much each of this many streams may have in one buffer."""
     return max(MIN_WINDOW, min(WINDOW, SHARED // max(count, 1)))
 
@@ -45,39 +46,23 @@ class Upload(Protocol):
         """Changes whenever the server takes more."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Stream:
     """One task may read while another writes."""
 
-    __slots__ = (
-        "closed",
-        "credit",
-        "id",
-        "inbox",
-        "inspecting",
-        "is_session",
-        "link",
-        "on_abandon",
-        "on_close",
-        "owed",
-        "readable",
-        "upload",
-        "writable",
-    )
-
-    def __init__(self, link: "Link", id: int) -> None:
-        self.link = link
-        self.id = id
-        self.inbox: deque[tuple[Any, int]] = deque()
-        self.credit = WINDOW
-        self.owed = 0
-        self.inspecting = False
-        self.is_session = False  # it stays open while idle, as a WebSocket does
-        self.closed = False
-        self.readable: asyncio.Future[None] | None = None
-        self.writable: asyncio.Future[None] | None = None
-        self.on_close: Callable[[], object] | None = None  # when the other side closes; the inbox stays
-        self.on_abandon: Callable[[], object] | None = None
-        self.upload: Upload | None = None
+    link: "Link"
+    id: int
+    inbox: deque[tuple[Any, int]] = field(default_factory=deque)  # each item, and its size
+    credit: int = WINDOW  # bytes that may still be written
+    owed: int = 0  # credit for bytes that were read, not yet sent to the other side
+    inspecting: bool = False  # one large frame is expected: the answer to Inspect
+    is_session: bool = False  # it stays open while idle, as a WebSocket does
+    closed: bool = False
+    readable: asyncio.Future[None] | None = None
+    writable: asyncio.Future[None] | None = None
+    on_close: Callable[[], object] | None = None  # when the other side closes; the inbox stays
+    on_abandon: Callable[[], object] | None = None
+    upload: Upload | None = None
 
     def send(self, message: Message) -> None:
         self.inspecting |= type(message) is Inspect
@@ -86,7 +71,8 @@ class Stream:
 
     async def write(self, data: bytes) -> None:
         while data:
-            while (room := self.credit - WINDOW + share(len(self.link.streams))) <= 0 and not self.closed:
+            streams = self.link.streams
+            while (room := self.credit - WINDOW + buffer_share(len(streams))) <= 0 and not self.closed:
                 self.writable = self.link.loop.create_future()
                 await self.writable
             if self.closed:

@@ -1,4 +1,4 @@
-"""All that passes between the supervisor and a front. The supervisor believes none of it unchecked."""
+"""All that passes between a broker and its front. The broker believes none of it unchecked."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class Message(msgspec.Struct, array_like=True, tag=str.lower):
     pass
 
 
-# Orders, from the supervisor. Some bring descriptors, so they have a socket of their own.
+# Orders, from the broker. Some bring descriptors, so they have a socket of their own.
 
 
 class Serve(Message):
@@ -35,7 +35,7 @@ class Serve(Message):
     certificate: bytes | None  # a key and chain, in PEM, if the service speaks TLS
 
 
-class Screen(Message):
+class CheckHost(Message):
     """Brings a connection that passes through, and a socket for those of its bytes that may go on."""
 
     connection: int
@@ -114,6 +114,11 @@ class Response(Message):
     length: int | None  # of the body (for HEAD and 304, the one stated); None if it is not known
     body: bytes | None  # all of it, or None if data and End follow
 
+    @classmethod
+    def of(cls, status: int, reason: bytes, content_type: bytes, body: bytes) -> "Response":
+        """One that the gateway writes itself."""
+        return cls(status, reason, [(b"Content-Type", content_type)], len(body), body)
+
 
 class End(Message):
     """The data is complete. A stream that closes without this was aborted, and so must be what it feeds."""
@@ -144,7 +149,7 @@ class SearchPath(Message):
 
 
 Decoder = msgspec.msgpack.Decoder
-ORDERS: "Decoder[Any]" = Decoder(Serve | Screen | CommandEnded | SandboxEnded)
+ORDERS: "Decoder[Any]" = Decoder(Serve | CheckHost | CommandEnded | SandboxEnded)
 FROM_FRONT: "Decoder[Any]" = Decoder(
     Cleared | Refused | Closed | Request | Inspected | Login | LoginCancel | End
 )

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 WATCH_SECONDS = 0.25
-STALLED_SECONDS = 10  # how long a peer may take nothing of what a sender that has gone left for it
+STALLED_SECONDS = 10  # that a peer may go without reading what a departed sender left for it
 SIOCOUTQ = 0x5411
 TCP_INFO = struct.Struct("44x I 4x I 64x Q Q")  # the fields of Traffic, in struct tcp_info
 
@@ -74,7 +74,10 @@ async def ready(sock: _socket.socket, to_write: bool = False) -> None:
 
 @contextlib.contextmanager
 def until_abandoned(sock: socket.socket) -> Iterator[None]:
-    """Cancels the current task once the client hangs up. It reads nothing, and spares a quick decision."""
+    """Cancels the current task once the client hangs up. It polls, so a quick decision is never cancelled.
+
+    It reads nothing, so it misses a hang-up that waits behind more data than the socket can hold.
+    """
     loop, task, poll = asyncio.get_running_loop(), asyncio.current_task(), select.poll()
     poll.register(sock, select.POLLRDHUP)
     timer: asyncio.TimerHandle

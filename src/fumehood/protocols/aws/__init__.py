@@ -44,7 +44,7 @@ def read(
         return {"wanted": "models"}, {}
     try:
         head = Head(request.method, request.target, end_to_end(request.headers), settings["bucket"])
-        return Reading(head, body if complete else None).of(settings["services"]), {}
+        return RequestReader(head, body if complete else None).of(settings["services"]), {}
     except BodyWanted:
         return {"wanted": "body"}, {}
     except Unreadable as why:
@@ -53,7 +53,7 @@ def read(
         return {}, {"params": "it is not valid UTF-8"}
 
 
-class Reading:
+class RequestReader:
     def __init__(self, head: Head, whole: bytes | None) -> None:
         self.head, self.whole = head, whole
         self.digest = ""  # of the body, if it was read

@@ -3,11 +3,11 @@
 import msgspec
 
 
-class Part(msgspec.Struct, rename="camel", omit_defaults=True):
+class ModelPart(msgspec.Struct, rename="camel", omit_defaults=True):
     pass
 
 
-class Member(Part):
+class Member(ModelPart):
     """A use of a shape."""
 
     shape: str
@@ -18,7 +18,7 @@ class Member(Part):
     xml_attribute: bool = False
 
 
-class Shape(Part):
+class Shape(ModelPart):
     type: str
     members: dict[str, Member] = {}
     required: list[str] = []
@@ -32,17 +32,17 @@ class Shape(Part):
     eventstream: bool = False
 
 
-class Http(Part):
+class Http(ModelPart):
     method: str = "POST"
     request_uri: str = "/"
 
 
-class Operation(Part):
+class Operation(ModelPart):
     http: Http
     input: Member | None = None
 
 
-class Metadata(Part):
+class Metadata(ModelPart):
     api_version: str
     endpoint_prefix: str
     protocol: str
@@ -54,7 +54,7 @@ class Metadata(Part):
         return any(protocol in protocols for protocol in self.protocols or [self.protocol])
 
 
-class Model(Part):
+class Model(ModelPart):
     metadata: Metadata
     operations: dict[str, Operation]
     shapes: dict[str, Shape]

@@ -8,7 +8,7 @@ import msgspec
 from fumehood.protocols.postgres import parser, pg_dump
 from fumehood.protocols.postgres.catalogues import CATALOG, changes_no_data, resource
 from fumehood.protocols.postgres.needs import Needs
-from fumehood.protocols.postgres.steps import Part
+from fumehood.protocols.postgres.steps import ParsedStatement
 from fumehood.protocols.postgres.tree import (
     ForbiddenError,
     Node,
@@ -27,7 +27,7 @@ MAX_CACHED = 512
 # these delimiters are a number. No number affects what a query needs.
 _NOT_PLAIN = re.compile(rb"[^A-Za-z0-9_ \t\n,;().*=<>+-]|--")
 _INTEGER = re.compile(rb"(?<=[ ,(=<>+-])[0-9]{1,9}(?![^ \n,;)])")
-_cache: dict[tuple[bytes, tuple[str, ...]], tuple[int, list[Part]]] = {}
+_cache: dict[tuple[bytes, tuple[str, ...]], tuple[int, list[ParsedStatement]]] = {}
 
 _WRITES = ("InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
 _TRANSACTION_KINDS = {"start": "begin", "prepare": "commit"}
@@ -41,7 +41,7 @@ _NO_RULE = {
 }
 
 
-def analyse(sql: bytes, search_path: Sequence[str]) -> list[Part]:
+def analyse(sql: bytes, search_path: Sequence[str]) -> list[ParsedStatement]:
     """The statements in `sql`. Raises SqlError if any of it cannot be read."""
     if b"\0" in sql:
         raise SqlError("22021", "the statement contains a NUL byte")
@@ -64,26 +64,26 @@ def analyse(sql: bytes, search_path: Sequence[str]) -> list[Part]:
     return list(statements)
 
 
-def _parse(sql: bytes, search_path: tuple[str, ...]) -> list[Part]:
+def _parse(sql: bytes, search_path: tuple[str, ...]) -> list[ParsedStatement]:
     statements, steps = [], 0
     for tree in parser.parse(sql):
         start = tree.get("stmt_location", 0)
         end = start + tree["stmt_len"] if "stmt_len" in tree else len(sql)
         if pg_dump.NO_RULE.fullmatch(sql, start, end):
-            statements.append(Part(start, end, "query"))
+            statements.append(ParsedStatement(start, end, "query"))
             continue
         needs = Needs(search_path, steps)
         try:
             statements.append(_statement(start, end, tree["stmt"], needs))
         except ForbiddenError as why:
-            statements.append(Part(start, end, "forbidden", writes=True, name=str(why)))
+            statements.append(ParsedStatement(start, end, "forbidden", writes=True, name=str(why)))
         except (LookupError, AttributeError):  # a form that the grammar accepts and the walk does not know
             raise SqlError("0A000", "this form of statement cannot be checked") from None
         steps = needs.steps
     return statements
 
 
-def _statement(start: int, end: int, tree: Node, needs: Needs) -> Part:
+def _statement(start: int, end: int, tree: Node, needs: Needs) -> ParsedStatement:
     ((tag, node),) = tree.items()
     walk = Walk(needs)
     kind, name = _classify(tag, node, walk)
@@ -100,7 +100,7 @@ def _statement(start: int, end: int, tree: Node, needs: Needs) -> Part:
         verb != "select" and not (verb in ("call", "admin") and changes_no_data(where))
         for verb, where, _ in actions
     )
-    return Part(start, end, kind, actions, writes, countable, name, _runs_alone(tag, node))
+    return ParsedStatement(start, end, kind, actions, writes, countable, name, _runs_alone(tag, node))
 
 
 def _runs_alone(tag: str, node: Node) -> bool:

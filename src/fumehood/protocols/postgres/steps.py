@@ -11,7 +11,7 @@ Int16 = Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)]
 Int32 = Annotated[int, msgspec.Meta(ge=0, le=0xFFFFFFFF)]
 
 
-class Part(msgspec.Struct, frozen=True, array_like=True):
+class ParsedStatement(msgspec.Struct, frozen=True, array_like=True):
     """One statement of a text. A cache shares it: do not change its actions or their attributes."""
 
     start: int  # in bytes
@@ -21,14 +21,12 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     writes: bool = False  # it needs more than `select`; or, with no actions, it asks for READ WRITE
     countable: bool = False  # the row count in its command tag is exactly what it changes
     name: str = ""  # of the prepared statement, savepoint or cursor; "lock"; or why it is "forbidden"
-    alone: bool = (
-        False  # it may have to be the first statement of its transaction, or to come before any query
-    )
+    alone: bool = False  # it may have to come first in its transaction, or before any query
 
 
 class Sql(msgspec.Struct, array_like=True):
     text: bytes
-    parts: list[Part]
+    parts: list[ParsedStatement]
     error: tuple[str, str, int] | None = None  # SQLSTATE, message and position, if it could not be read
 
 

@@ -31,7 +31,7 @@ class Scope:
         self.used: dict[str, set[str]] = {"": set()}  # by qualifier
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     scope: Scope
     ctes: frozenset[str] = frozenset()
     locked: bool = False  # under FOR UPDATE or FOR SHARE
@@ -42,17 +42,17 @@ class Walk:
         self.needs = needs
         self.changes = 0  # how many parts of the statement change rows
         self._scopes: list[Scope] = []
-        self._pending: list[tuple[str, Node, Place]] = []
+        self._pending: list[tuple[str, Node, Position]] = []
         self._in_view = False
 
     def run(self, kind: str, node: Node) -> None:
-        self._push(kind, node, Place(self._scope(None)))
+        self._push(kind, node, Position(self._scope(None)))
         while self._pending:
-            kind, node, place = self._pending.pop()
+            kind, node, at = self._pending.pop()
             if node.get("behavior") == "DROP_CASCADE":
                 # It reaches objects that the statement does not name. From a column, those are no tables.
                 self.needs.admin("cascade_alter_table" if kind == "AlterTableCmd" else "cascade")
-            _HANDLERS.get(kind, Walk._other)(self, kind, node, place)
+            _HANDLERS.get(kind, Walk._other)(self, kind, node, at)
         for scope in self._scopes:
             self._report(scope)
 
@@ -60,47 +60,47 @@ class Walk:
         self._scopes.append(Scope(outer, has_where))
         return self._scopes[-1]
 
-    def _push(self, kind: str, node: Node, place: Place) -> None:
+    def _push(self, kind: str, node: Node, at: Position) -> None:
         self.needs.spend(1)
-        self._pending.append((kind, node, place))
+        self._pending.append((kind, node, at))
 
-    def _descend(self, node: Node, place: Place, *handled: str) -> None:
+    def _descend(self, node: Node, at: Position, *handled: str) -> None:
         if handled:
             node = {key: value for key, value in node.items() if key not in handled}
         for kind, child in reversed(list(children(node))):
             if kind not in ("A_Const", "String"):
-                self._push(kind, child, place)
+                self._push(kind, child, at)
 
-    def _other(self, kind: str, node: Node, place: Place) -> None:
+    def _other(self, kind: str, node: Node, at: Position) -> None:
         if "relname" in node:
             self.needs.table("ddl", table_name(node))
         elif kind.endswith("Stmt") and kind[0].isupper():
             self._in_view |= kind == "ViewStmt"
             define(self.needs, kind, node)
-        self._descend(node, place)
+        self._descend(node, at)
 
-    def _with(self, node: Node, place: Place) -> Place:
+    def _with(self, node: Node, at: Position) -> Position:
         """A CTE sees the ones before it, or with RECURSIVE all of them. Any other name is a table."""
         clause = node.get("withClause", {})
         ctes = [each["CommonTableExpr"] for each in clause.get("ctes", ())]
-        visible = place.ctes.union(cte["ctename"] for cte in ctes) if clause.get("recursive") else place.ctes
+        visible = at.ctes.union(cte["ctename"] for cte in ctes) if clause.get("recursive") else at.ctes
         for cte in ctes:
             self.needs.spend(len(visible) // 8)
-            self._descend(cte, Place(place.scope, visible))
+            self._descend(cte, Position(at.scope, visible))
             visible |= {cte["ctename"]}
-        return Place(place.scope, visible, place.locked)
+        return Position(at.scope, visible, at.locked)
 
-    def _select(self, kind: str, node: Node, place: Place) -> None:
-        outer = self._with(node, place)
-        inner = Place(self._scope(place.scope, filters(node.get("whereClause"))), outer.ctes)
-        locked = place.locked or "lockingClause" in node
+    def _select(self, kind: str, node: Node, at: Position) -> None:
+        outer = self._with(node, at)
+        inner = Position(self._scope(at.scope, filters(node.get("whereClause"))), outer.ctes)
+        locked = at.locked or "lockingClause" in node
         for side in ("larg", "rarg"):
             if side in node:
                 self._push(kind, node[side], outer._replace(locked=locked))
         self._descend({"": node.get("fromClause")}, inner._replace(locked=locked))
         self._descend(node, inner, "withClause", "larg", "rarg", "fromClause", "lockingClause")
 
-    def _write(self, kind: str, node: Node, place: Place) -> None:
+    def _write(self, kind: str, node: Node, at: Position) -> None:
         self.changes += 1
         name = table_name(node["relation"])  # never a CTE, whatever it is called
         has_where = filters(node.get("whereClause") or node.get("joinCondition"))
@@ -119,83 +119,83 @@ class Walk:
             narrow = filters(when.get("condition")) or (has_where and "BY_SOURCE" not in when["matchKind"])
             if verb != "nothing":
                 self.needs.table(verb, name, assigned(when.get("targetList")), narrow)
-        outer = self._with(node, place)
-        scope = self._scope(place.scope, has_where)
+        outer = self._with(node, at)
+        scope = self._scope(at.scope, has_where)
         scope.target = node["relation"]
         if "returningList" in node:
             scope.tables.append(node["relation"])
         self._descend(node.get("selectStmt", {}), outer)  # an INSERT's source cannot see its target
-        self._descend(node, Place(scope, outer.ctes), "withClause", "relation", "selectStmt")
+        self._descend(node, Position(scope, outer.ctes), "withClause", "relation", "selectStmt")
 
-    def _table(self, kind: str, node: Node, place: Place) -> None:
+    def _table(self, kind: str, node: Node, at: Position) -> None:
         name = table_name(node)
-        if place.scope.outer is None:  # outside any query, as in INHERITS
+        if at.scope.outer is None:  # outside any query, as in INHERITS
             self.needs.table("ddl", name)
-        elif len(name) > 1 or name[0] not in place.ctes:
-            place.scope.tables.append(node)
-            if place.locked:
+        elif len(name) > 1 or name[0] not in at.ctes:
+            at.scope.tables.append(node)
+            if at.locked:
                 self.changes += 1
-                self.needs.table("update", name, ["*"], place.scope.has_where)
+                self.needs.table("update", name, ["*"], at.scope.has_where)
             if self._in_view:  # writes to a view reach this table under the view's name
                 self.needs.table("ddl", name)
 
-    def _into(self, kind: str, node: Node, place: Place) -> None:
-        self._descend(node, place)
+    def _into(self, kind: str, node: Node, at: Position) -> None:
+        self._descend(node, at)
         self.needs.table("insert", table_name(node["rel"]), ["*"])
 
-    def _like(self, kind: str, node: Node, place: Place) -> None:
+    def _like(self, kind: str, node: Node, at: Position) -> None:
         self.needs.table("select", table_name(node["relation"]), [])
 
-    def _join(self, kind: str, node: Node, place: Place) -> None:
+    def _join(self, kind: str, node: Node, at: Position) -> None:
         hidden = node.get("isNatural") or "alias" in node  # columns go unnamed, or by other names
-        place.scope.used[""].update(["*"] if hidden else strings(node.get("usingClause", [])))
-        self._descend(node, place)
+        at.scope.used[""].update(["*"] if hidden else strings(node.get("usingClause", [])))
+        self._descend(node, at)
 
-    def _column(self, kind: str, node: Node, place: Place) -> None:
+    def _column(self, kind: str, node: Node, at: Position) -> None:
         qualifier, name = ["", *strings(node["fields"])][-2:]
-        scope: Scope | None = place.scope
+        scope: Scope | None = at.scope
         while scope:  # without the schema, it could belong to any enclosing query
             self.needs.spend(1)
             scope.used.setdefault(qualifier, set()).add(name)
             scope = None if (qualifier, name) == ("", "*") else scope.outer
 
-    def _fields(self, kind: str, node: Node, place: Place) -> None:
+    def _fields(self, kind: str, node: Node, at: Position) -> None:
         for name in strings(node["indirection"]):
             self.needs.field(name)
-        self._descend(node, place)
+        self._descend(node, at)
 
-    def _call(self, kind: str, node: Node, place: Place) -> None:
+    def _call(self, kind: str, node: Node, at: Position) -> None:
         self.needs.function(strings(node.get("funcname") or node["method"]), node.get("args", []))
-        self._descend(node, place)
+        self._descend(node, at)
 
-    def _function_in_from(self, kind: str, node: Node, place: Place) -> None:
+    def _function_in_from(self, kind: str, node: Node, at: Position) -> None:
         alias = node.get("alias", {})
         call = node["functions"][0]["List"]["items"][0].get("FuncCall")
         name = alias.get("aliasname") or (strings(call["funcname"])[-1] if call else None)
         declared = {each["ColumnDef"]["colname"] for each in node.get("coldeflist", ())}
-        place.scope.functions.append((name, declared.union(strings(alias.get("colnames", [])))))
-        self._descend(node, place)
+        at.scope.functions.append((name, declared.union(strings(alias.get("colnames", [])))))
+        self._descend(node, at)
 
-    def _operator(self, kind: str, node: Node, place: Place) -> None:
+    def _operator(self, kind: str, node: Node, at: Position) -> None:
         name = strings(node.get("name") or node.get("operName") or node.get("useOp") or [])
         if name[-2:-1] not in ([], [CATALOG]):
             self.needs.add("call", resource(*name[-2:]))
-        self._descend(node, place)
+        self._descend(node, at)
 
-    def _type(self, kind: str, node: Node, place: Place) -> None:
+    def _type(self, kind: str, node: Node, at: Position) -> None:
         name = strings(node.get("names", []))
         if len(name) > 1 and name[-2] not in (CATALOG, "information_schema", *self.needs.search_path):
             self.needs.add("call", resource(*name[-2:]))  # its input function, casts and checks run
-        self._descend(node, place)
+        self._descend(node, at)
 
-    def _option(self, kind: str, node: Node, place: Place) -> None:
+    def _option(self, kind: str, node: Node, at: Position) -> None:
         if node["defname"] == "sequence_name":
             self.needs.table("ddl", dotted(node["arg"]))
         elif node["defname"] == "owned_by" and (table := dotted(node["arg"])[:-1]):
             self.needs.table("ddl", table)
-        self._descend(node, place)
+        self._descend(node, at)
 
-    def _nested_execute(self, kind: str, node: Node, place: Place) -> None:
+    def _nested_execute(self, kind: str, node: Node, at: Position) -> None:
         raise ForbiddenError("EXECUTE cannot be part of another statement")
 
     def _report(self, scope: Scope) -> None:
@@ -222,7 +222,7 @@ class Walk:
         return sorted(columns | {"*"} if whole_row else columns)
 
 
-_HANDLERS: dict[str, Callable[[Walk, str, Node, Place], None]] = {
+_HANDLERS: dict[str, Callable[[Walk, str, Node, Position], None]] = {
     "SelectStmt": Walk._select,
     **dict.fromkeys(("InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt"), Walk._write),
     "ExecuteStmt": Walk._nested_execute,

@@ -1,4 +1,4 @@
-"""What the supervisor knows of AWS's services. It reads botocore's files, which the front cannot."""
+"""What the broker knows of AWS's services. The supervisor reads botocore's files for it."""
 
 from functools import cache
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 
 from fumehood.broker.gateway import Gateway
-from fumehood.broker.secrets import Credential, forms
-from fumehood.broker.services.aws.signing import Keys
+from fumehood.broker.secrets import Credential, needles_of
+from fumehood.broker.services.aws.signing import AccessKeys
 from fumehood.broker.sources import Fetched, Source
 from fumehood.errors import SetupError
 from fumehood.policy.protocols.aws import AWS_KEYS, AwsSettings, models
@@ -63,13 +63,12 @@ class AwsCredential(Credential):
     async def load(self) -> None:
         await self.keys()
 
-    async def keys(self) -> Keys:
+    async def keys(self) -> AccessKeys:
         value = await self.source.get()
         if not KEYS.fullmatch(value):
             raise self.source.error("does not give AWS keys", "look for spaces or stray characters in them")
         if self.covered != (known := self.source.known()):
             parts = [part for keys in known for part in keys.split()]
             # S3's answer to a wrong signature repeats the signed headers, in hex as well.
-            found = {form for part in parts for form in (*forms(part), part.hex(" ").encode())}
-            self.covered, self.needles = known, tuple(sorted(found, key=len, reverse=True))
-        return Keys(*value.decode().split())
+            self.covered, self.needles = known, needles_of(parts, (part.hex(" ").encode() for part in parts))
+        return AccessKeys(*value.decode().split())

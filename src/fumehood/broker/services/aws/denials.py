@@ -45,4 +45,4 @@ def denial(request: Request, signing_name: str, status: int, message: str) -> Re
         texts = [text.encode() for text in ("__type", code, "message", message)]
         body = b"\xa2" + b"".join(b"\x79" + len(text).to_bytes(2) + text for text in texts)  # a map of two
     status, phrase = (502, b"Bad Gateway") if failed else (403, b"Forbidden")
-    return Response(status, phrase, headers, len(body), b"" if request.method == "HEAD" else body)
+    return Response(status, phrase, headers, len(body), body)

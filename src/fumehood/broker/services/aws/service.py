@@ -1,4 +1,4 @@
-"""The supervisor's side of a call to AWS. It signs for the service and region that were decided, no other."""
+"""The broker's side of a call to AWS. It signs for the service and region that were decided, no other."""
 
 import asyncio
 import hashlib
@@ -18,9 +18,8 @@ from fumehood.errors import FumehoodError
 from fumehood.ipc.gateway.link import Stream
 from fumehood.ipc.gateway.messages import MAX_INLINE_BODY, Inspect, Request, Response
 from fumehood.model import Action, Decision
-from fumehood.policy.protocols.aws import AwsSettings
 from fumehood.policy.protocols.aws.hosts import Place, places_of
-from fumehood.policy.services import Endpoint, Service
+from fumehood.policy.services import Endpoint
 from fumehood.protocols import attributes, http, scrub
 from fumehood.protocols.attributes import Unreadable
 from fumehood.protocols.aws.head import Head
@@ -33,16 +32,13 @@ APIS: dict[str, catalogue.Api] = {}
 
 
 class AwsCall(Call):
-    __slots__ = ("digest", "head", "scope")
     head: Head
     scope: signing.Scope
     digest: str  # of the body, as it is signed
 
     def respond(self, response: Response) -> None:
         if response.length is None:  # scrubbing may have decompressed it
-            response.headers = [
-                each for each in response.headers if not each[0].lower().startswith(CHECKSUMS)
-            ]
+            response.headers = [h for h in response.headers if not h[0].lower().startswith(CHECKSUMS)]
         super().respond(response)
 
 
@@ -50,16 +46,12 @@ class AwsService(HttpService):
     """One host. With no `url`, the first one hands each call on to the one for that call's host."""
 
     call_class = AwsCall
+    credential = AwsCredential
 
     def __init__(self, gateway: Gateway, endpoint: Endpoint, places: frozenset[Place] = frozenset()) -> None:
         super().__init__(gateway, endpoint)
         self.places = places
         self.hosts: dict[str, AwsService] = {}
-
-    @classmethod
-    def credential(cls, name: str, service: Service, gateway: Gateway) -> Any:
-        assert isinstance(service, AwsSettings)
-        return AwsCredential(name, service, gateway)
 
     def close(self) -> None:
         super().close()
@@ -95,13 +87,13 @@ class AwsService(HttpService):
         return call.actions
 
     async def read(self, call: AwsCall, request: Outgoing) -> list[Action]:
-        """Also spells the target in the one way that every server reads as it was decided."""
+        """Also rewrites the target in the one way that every server reads as it was decided."""
         bucket = max((place.bucket for place in self.places), default="")
         head = call.head = Head(request.method, request.target, request.headers, bucket)
         call.scope, services = self.scope_of(call)
         if request.websocket:
             raise Unreadable("it opens a WebSocket")
-        found = await self.look(call, {"services": services, "bucket": bucket})
+        found = await self.parse_in_front(call, {"services": services, "bucket": bucket})
         service, operation, params = found.get("service"), str(found.get("operation")), found.get("params")
         if service not in services or operation not in APIS[service].operations or type(params) is not dict:
             raise Unreadable("it could not be inspected")
@@ -135,8 +127,8 @@ class AwsService(HttpService):
             raise Unreadable("it is signed for a service that the gateway's botocore does not know")
         return scope, services
 
-    async def look(self, call: Call, settings: dict[str, Any]) -> dict[str, Any]:
-        """Asks the front, and gives it what it wants."""
+    async def parse_in_front(self, call: Call, settings: dict[str, Any]) -> dict[str, Any]:
+        """The front may first ask for the services' models, and then for the body."""
         for name in settings["services"]:
             if name not in APIS:
                 APIS[name] = await asyncio.to_thread(catalogue.load, name)
@@ -157,7 +149,7 @@ class AwsService(HttpService):
                 return found.attributes
 
     def digest_of(self, call: AwsCall, request: Outgoing, read: object, upload: bool) -> str:
-        """A body that holds parameters is signed as it was read. An upload's hash is the client's affair."""
+        """A body that holds parameters is signed as it was read. An upload keeps the client's hash."""
         headers = call.head.headers
         stated = headers.get("x-amz-content-sha256", "")
         if stated and not (stated in UNHASHED or DIGEST.fullmatch(stated)):
@@ -188,9 +180,8 @@ class AwsService(HttpService):
     def fail(self, call: Call, error: Exception) -> None:
         if not call.actions:
             region, name = claimed_scope(call.request)
-            call.actions = [
-                Action(f"aws:{name or 'unknown'}:Unknown", f"{call.route.name}/{region or 'unknown'}")
-            ]
+            place = f"{call.route.name}/{region or 'unknown'}"
+            call.actions = [Action(f"aws:{name or 'unknown'}:Unknown", place)]
         super().fail(call, error)
 
     def refuse(self, call: Call, status: int, decision: Decision) -> None:

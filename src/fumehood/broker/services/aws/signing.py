@@ -18,7 +18,7 @@ OURS = (b"authorization", b"date", b"x-amz-date", b"x-amz-security-token")
 UNSIGNED = (b"user-agent", b"x-amzn-trace-id", b"accept-encoding")  # proxies on the way change them
 
 
-class Keys(NamedTuple):
+class AccessKeys(NamedTuple):
     id: str
     secret: str
     token: str = ""
@@ -34,7 +34,7 @@ def query_of(pairs: list[tuple[str, str]]) -> str:
     return "&".join(f"{quote(name, '')}={quote(value, '')}" for name, value in pairs)
 
 
-def sign(request: Outgoing, keys: Keys, scope: Scope, digest: str, time: str) -> http.Headers:
+def sign(request: Outgoing, keys: AccessKeys, scope: Scope, digest: str, time: str) -> http.Headers:
     """The headers to send. The target is in canonical spelling, and `time` like 20240131T235959Z."""
     headers = [*http.without(request.headers, *OURS), (b"X-Amz-Date", time.encode())]
     if keys.token:
@@ -52,7 +52,5 @@ def sign(request: Outgoing, keys: Keys, scope: Scope, digest: str, time: str) ->
     key = b"AWS4" + keys.secret.encode()
     for step in (*steps, text):
         key = hmac.digest(key, step.encode(), "sha256")
-    value = (
-        f"{ALGORITHM} Credential={keys.id}/{'/'.join(steps)}, SignedHeaders={names}, Signature={key.hex()}"
-    )
-    return [*headers, (b"Authorization", value.encode())]
+    value = f"Credential={keys.id}/{'/'.join(steps)}, SignedHeaders={names}, Signature={key.hex()}"
+    return [*headers, (b"Authorization", f"{ALGORITHM} {value}".encode())]

@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Raw
 
 from fumehood.broker.exchange import Exchange, Outgoing, UpstreamError
-from fumehood.broker.secrets import forms
-from fumehood.broker.supervisor import Supervisor
+from fumehood.broker.secrets import needles_of
+from fumehood.broker.supervisor import SupervisorClient
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.ipc.gateway import control
 from fumehood.ipc.gateway.messages import Headers, Response
@@ -21,8 +21,8 @@ from fumehood.protocols import mcp_stdio, scrub
 MAX_LINE = 16 * 1024 * 1024  # room for an image in a result
 MAX_QUEUED = 32 * 1024 * 1024  # for a server, or for its clients, that do not read
 MAX_PENDING = 256
-MAX_UNHEARD = 64 * 1024  # of what a session is told while it has no stream open
-LAST_WORDS = 600  # bytes of standard error that explain an exit
+MAX_BACKLOG = 64 * 1024  # of the server's messages for a session that has no stream open
+STDERR_TAIL = 600  # bytes of standard error that explain an exit
 SUBSCRIPTION = "io.modelcontextprotocol/subscriptionId"
 # The errors that have a status of their own from 2026-07-28.
 STATUS = {-32601: 404} | dict.fromkeys((-32700, -32600, -32602, -32020, -32021, -32022), 400)
@@ -30,14 +30,14 @@ decode = msgspec.json.Decoder(dict[str, Raw]).decode
 encode = msgspec.json.encode
 
 
-class Place:
+class ServerSandbox:
     """The server's own sandbox, in which the supervisor runs its command."""
 
-    def __init__(self, supervisor: Supervisor, service: str, sandbox: str) -> None:
+    def __init__(self, supervisor: SupervisorClient, service: str, sandbox: str) -> None:
         self.supervisor, self.service, self.sandbox = supervisor, service, sandbox
-        self.children: dict[int, Child] = {}
+        self.children: dict[int, ServerProcess] = {}
 
-    def start(self, child: "Child", secret: bytes) -> tuple[int, int]:
+    def start(self, child: "ServerProcess", secret: bytes) -> tuple[int, int]:
         """Gives the process's number, and its standard input."""
         number, (stdin,) = self.supervisor.call_for_descriptors(
             control.StartServer(self.service, secret), int
@@ -57,7 +57,7 @@ class Place:
                 child.stop(event.how, crashed=True)
 
 
-class Reply(Exchange):
+class StdioExchange(Exchange):
     """A response: plain JSON if the answer is the first message for it, and otherwise a stream of events."""
 
     def __init__(self, request: Outgoing) -> None:
@@ -86,28 +86,25 @@ class Reply(Exchange):
         self.event(message)
         self.end()
 
-    def consumed(self, size: int) -> None:
-        pass
-
     def close(self) -> None:
         self.on_close()
 
 
-class Child:
-    def __init__(self, name: str, place: Place, secret: bytes) -> None:
+class ServerProcess:
+    def __init__(self, name: str, place: ServerSandbox, secret: bytes) -> None:
         self.name, self.place, self.sandbox = name, place, place.sandbox
         self.shared = False  # among clients that have no session
         self.numbers = itertools.count(1)
-        self.pending: dict[int, Reply] = {}
-        self.listener: Reply | None = None  # a session's GET
-        self.unheard: deque[bytes] = deque()
+        self.pending: dict[int, StdioExchange] = {}
+        self.listener: StdioExchange | None = None  # a session's GET
+        self.backlog: deque[bytes] = deque()
         self.used = time.monotonic()
         self.failure: FumehoodError | None = None
         self.crashed = False
         self.incoming, self.outgoing = bytearray(), bytearray()
         # It keeps the secret that it started with, however often the source has changed since.
-        self.needles = tuple(forms(secret)) if secret else ()
-        self.scrubber, self.last_words = scrub.Scrubber(self.needles), b""
+        self.needles = needles_of([secret])
+        self.scrubber, self.stderr_tail = scrub.Scrubber(self.needles), b""
         self.loop = asyncio.get_running_loop()
         self.process, self.stdin = place.start(self, secret)
         os.set_blocking(self.stdin, False)
@@ -134,7 +131,9 @@ class Child:
         else:
             self.loop.remove_writer(self.stdin)
 
-    def call(self, reply: Reply, body: bytes, id: mcp_stdio.Span, token: mcp_stdio.Span | None) -> None:
+    def call(
+        self, reply: StdioExchange, body: bytes, id: mcp_stdio.Span, token: mcp_stdio.Span | None
+    ) -> None:
         """The server sees only our numbers, so two clients may well use the same id."""
         if len(self.pending) >= MAX_PENDING:
             raise UpstreamError(f"the local server has {MAX_PENDING} calls under way")
@@ -152,18 +151,18 @@ class Child:
                 self.send(encode(notice))
             reply.answer(error(reply.id, -32800, "the request was cancelled"))
 
-    def listen(self, reply: Reply) -> None:
+    def listen(self, reply: StdioExchange) -> None:
         if self.listener:
             self.listener.end()
         self.listener = reply
         reply.on_close = reply.end
         reply.event(None)
-        while self.unheard:
-            reply.event(self.unheard.popleft())
+        while self.backlog:
+            reply.event(self.backlog.popleft())
 
     def on_output(self, stream: int, data: bytes) -> None:
         if stream == 2:  # scrubbed before it is cut, or half a secret could stay
-            self.last_words = (self.last_words + self.scrubber.feed(data))[-LAST_WORDS:]
+            self.stderr_tail = (self.stderr_tail + self.scrubber.feed(data))[-STDERR_TAIL:]
             return
         *ends, rest = data.split(b"\n")
         for end in ends:
@@ -191,7 +190,7 @@ class Child:
 
     def pass_on(self, message: dict[str, Raw]) -> None:
         """A notification, or the server's own request."""
-        params, heard = fields(message, "params"), [each for each in self.pending.values() if not each.own]
+        params, clients = fields(message, "params"), [each for each in self.pending.values() if not each.own]
         if "progressToken" in params:
             if not (reply := self.pending.get(number_in(params, "progressToken"))) or not reply.token:
                 return
@@ -203,17 +202,17 @@ class Child:
         elif self.shared:
             if "requestId" in params and (ended := self.pending.pop(number_in(params, "requestId"), None)):
                 return ended.answer(error(ended.id, -32800, "the server ended the request"))
-            calls = [each for each in heard if each.method != "subscriptions/listen"]
+            calls = [each for each in clients if each.method != "subscriptions/listen"]
             if len(calls) != 1 or "id" in message:
                 return  # nothing says whose it is
             reply = calls[0]
         else:
             listener = self.listener if self.listener and not self.listener.ended else None
-            reply = heard[-1] if heard else listener
+            reply = clients[-1] if clients else listener
         if reply is None:
-            self.unheard.append(encode(message))
-            while sum(map(len, self.unheard)) > MAX_UNHEARD:
-                self.unheard.popleft()
+            self.backlog.append(encode(message))
+            while sum(map(len, self.backlog)) > MAX_BACKLOG:
+                self.backlog.popleft()
         elif reply.buffered and sum(each.buffered for each in {reply, *self.pending.values()}) > MAX_QUEUED:
             reply.fail(UpstreamError("the client is too far behind the local server"))
         elif not reply.error:
@@ -222,7 +221,7 @@ class Child:
     def stop(self, why: str, crashed: bool = False) -> None:
         if self.failure:
             return
-        words = (self.last_words + self.scrubber.flush()).decode(errors="replace")
+        words = (self.stderr_tail + self.scrubber.flush()).decode(errors="replace")
         said = " ".join("".join(c if c.isprintable() else " " for c in words).split())
         self.crashed = crashed
         self.failure = SetupError(
@@ -255,7 +254,7 @@ def number_in(parent: dict[str, Raw], key: str) -> int:
         return 0
 
 
-def for_subscriber(part: dict[str, Raw], reply: Reply) -> Raw:
+def for_subscriber(part: dict[str, Raw], reply: StdioExchange) -> Raw:
     return Raw(encode({**part, "_meta": fields(part, "_meta") | {SUBSCRIPTION: Raw(reply.id)}}))
 
 

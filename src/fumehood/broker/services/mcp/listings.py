@@ -5,8 +5,10 @@ A listing is known by its shape and not by the request: a resumed stream answers
 
 import asyncio
 import contextlib
+import functools
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -112,7 +114,8 @@ class Edited(Exchange):
             self.fail(error)
 
 
-class Editing(Forwarding):
+@dataclass(eq=False, repr=False, kw_only=True)
+class ListingEditor(Forwarding):
     """Edits before the response is scrubbed and screened, so those see what the workload will."""
 
     gateway: Gateway
@@ -126,15 +129,12 @@ class Editing(Forwarding):
         empty = exchange.ended and not exchange.buffered
         response.headers, body = scrub.reader_for(response.status, response.headers, empty, ())
         source = messages(self.gateway, exchange, body, stream)
-        filling = asyncio.create_task(
-            result.fill(source, lambda data: edited(data, self.edit, self.needles), stream)
-        )
+        edit = functools.partial(edited, edit=self.edit, needles=self.needles)
+        filling = asyncio.create_task(result.fill(source, edit, stream))
         try:
             if stream:
-                response.headers = [
-                    *http.without(response.headers, b"content-type"),
-                    (b"Content-Type", EVENTS),
-                ]
+                response.headers = http.without(response.headers, b"content-type")
+                response.headers.append((b"Content-Type", EVENTS))
             else:
                 await filling
                 if result.error:
@@ -145,12 +145,13 @@ class Editing(Forwarding):
             filling.cancel()
 
 
-class Asking(Forwarding):
-    """A request of the gateway's own. Nothing of the answer goes to the workload."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class ToolsQuery(Forwarding):
+    """The gateway's own request for a page of tools. Nothing of the answer goes to the workload."""
 
     gateway: Gateway
-    result: dict[str, msgspec.Raw]
-    error = 0  # the code of a refusal that the client can put right, since its headers were used
+    result: dict[str, msgspec.Raw] = field(default_factory=dict)
+    error: int = 0  # the code of a refusal that the client can put right, since its headers were used
     supported: tuple[str, ...] = ()  # the revisions that such a refusal names
 
     async def download(self, exchange: Exchange, response: Response) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from fumehood.broker.supervisor import Supervisor
+from fumehood.broker.supervisor import SupervisorClient
 from fumehood.errors import SetupError
 from fumehood.ipc.gateway import control
 
@@ -32,7 +32,7 @@ def digest(data: bytes) -> str:
 
 
 class Pins:
-    def __init__(self, supervisor: Supervisor, service: str, server: str) -> None:
+    def __init__(self, supervisor: SupervisorClient, service: str, server: str) -> None:
         """`server` is its URL or command."""
         self.supervisor, self.service, self.server = supervisor, service, server
 

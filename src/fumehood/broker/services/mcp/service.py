@@ -11,17 +11,16 @@ import msgspec
 from fumehood.authority.pipeline import UNSEEN
 from fumehood.broker import filters
 from fumehood.broker.exchange import Outgoing, UpstreamError
-from fumehood.broker.held import MAX_SHOWN, Held
+from fumehood.broker.held import MAX_SHOWN, HeldBody
 from fumehood.broker.services.http import Call, HttpService, Route
-from fumehood.broker.services.mcp.listings import Asking, Editing, Entries, decode, entries
+from fumehood.broker.services.mcp.listings import Entries, ListingEditor, ToolsQuery, decode, entries
 from fumehood.broker.services.mcp.pins import Pins, Tool
 from fumehood.ipc.gateway.messages import Inspect, Response
 from fumehood.model import Action, Decision
 from fumehood.protocols import http, mcp
-from fumehood.protocols.mcp_stdio import Outline
 
 MAX_PAGES = 100
-LISTING_S = 60.0
+LISTING_SECONDS = 60.0
 ACTIONS = {"tools": "mcp:call", "prompts": "mcp:prompt"}
 WITHOUT_BODY = {"GET": "stream", "DELETE": "end"}
 NEEDS_NO_RULE = Decision("allow", None, "it needs no rule", "needs_no_rule")
@@ -32,7 +31,6 @@ UNLISTED = "the server does not list this tool, so its description cannot be che
 
 class McpCall(Call):
     message = mcp.Message()  # once it is read: the method and id, which a refusal answers by
-    outline = Outline()  # for a local server
     details: dict[str, Any] | None = None  # for the error's data
 
 
@@ -48,8 +46,7 @@ class McpService(HttpService):
             raise http.Unacceptable("method_refused", "MCP takes a POST, or a GET or DELETE with no body")
         return path
 
-    async def read_message(self, call: McpCall) -> mcp.Message:
-        request = call.request
+    async def read_message(self, call: McpCall, request: Outgoing) -> mcp.Message:
         if request.method != "POST":
             return mcp.Message(WITHOUT_BODY[request.method])
         found = await self.ask_front(call, Inspect(reader="mcp"))
@@ -66,11 +63,8 @@ class McpService(HttpService):
         free = (*mcp.NEED_NO_RULE, *mcp.NOTIFICATIONS, *WITHOUT_BODY.values(), mcp.ANSWER)
         if not names and method in (*free, "subscriptions/listen"):
             return []
-        if (
-            not names
-            or message.action not in (*ACTIONS.values(), "mcp:read")
-            or not all(map(mcp.is_name, names))
-        ):
+        known = message.action in (*ACTIONS.values(), "mcp:read")
+        if not (names and known and all(map(mcp.is_name, names))):
             raise http.malformed("the request could not be inspected")
         if message.action == "mcp:read":
             names = [reading for uri in names for reading in mcp.uri_readings(uri)]
@@ -83,8 +77,8 @@ class McpService(HttpService):
         gateway, authority, route = self.gateway, self.gateway.authority, call.route
         if route.settings.block_secrets:
             filters.scan_head(request, gateway.stand_ins)
-        message = await self.read_message(call)
-        held = call.held = Held(gateway, call.stream, request)
+        message = await self.read_message(call, request)
+        held = call.held = HeldBody(gateway, call.stream, request)
         held.charge_attributes(msgspec.structs.asdict(message))
         call.end_turn()  # the wait may be long, and what it keeps is now counted
         if route.settings.block_secrets:
@@ -92,10 +86,9 @@ class McpService(HttpService):
         call.actions = self.actions_of(message, route.name)
         mcp.check_headers(request.headers, message)
         if not call.actions:
+            action = Action("mcp:session", f"{route.name}/{message.method}")
             with authority.lock:
-                return authority.record(
-                    Action("mcp:session", f"{route.name}/{message.method}"), NEEDS_NO_RULE
-                )
+                return authority.record(action, NEEDS_NO_RULE)
         if message.action == "mcp:call":
             return await self.decide_call(call, request, message, held)
         if not authority.could_ask(call.actions):
@@ -104,14 +97,14 @@ class McpService(HttpService):
         return await authority.authorize(call.actions, shown=held.shown())
 
     async def decide_call(
-        self, call: McpCall, request: Outgoing, message: mcp.Message, held: Held
+        self, call: McpCall, request: Outgoing, message: mcp.Message, held: HeldBody
     ) -> Decision:
         authority, action, pins = self.gateway.authority, call.actions[0], self.pins(call.route)
         ruled = authority.by_rules(authority.as_known(action), True)
         if ruled.effect == "deny":  # the server hears nothing of it
             with authority.lock:
                 return authority.record(action, ruled)
-        tool = await self.look_up(call, request, message)
+        tool = await self.current_tool(call, request, message)
         old = (await authority.on_loop.call(lambda: pins.see([tool])))[0] if tool else None
         schemas = [one.get("inputSchema") for one in (old, tool) if one]  # the client has the old one
         declared = [pair for schema in schemas for pair in mcp.declared_parameters(schema, message.args)]
@@ -131,7 +124,7 @@ class McpService(HttpService):
             return msgspec.structs.replace(decision, reason=reason)
         return decision
 
-    async def look_up(self, call: McpCall, request: Outgoing, message: mcp.Message) -> Tool | None:
+    async def current_tool(self, call: McpCall, request: Outgoing, message: mcp.Message) -> Tool | None:
         """The tool as the server describes it now, in the caller's session. A workload need never list it."""
         headers = [
             (b"Content-Type", b"application/json"),
@@ -148,21 +141,20 @@ class McpService(HttpService):
             body = msgspec.json.encode(listing | {"params": params})
             page = Outgoing("POST", request.authority, request.target, list(headers), len(body), body)
             await self.authenticate(call, page)
-            asking = Asking(call.stream, call.respond, call.route.credential)
-            asking.gateway = self.gateway
+            query = ToolsQuery(call.stream, call.respond, call.route.credential, gateway=self.gateway)
             try:
-                async with asyncio.timeout(LISTING_S):
-                    await asking.run(self.pool, page)
+                async with asyncio.timeout(LISTING_SECONDS):
+                    await query.run(self.pool, page)
             except TimeoutError:
                 raise UpstreamError("it did not list its tools in time") from None
             finally:
-                call.message.error = asking.error
-                if asking.error == mcp.UNSUPPORTED_VERSION:
-                    call.details = {"supported": asking.supported, "requested": message.version}
-            for tool in entries(asking.result.get("tools", msgspec.Raw(b"[]")), self.needles()):
+                call.message.error = query.error
+                if query.error == mcp.UNSUPPORTED_VERSION:
+                    call.details = {"supported": query.supported, "requested": message.version}
+            for tool in entries(query.result.get("tools", msgspec.Raw(b"[]")), self.needles()):
                 if tool["name"] == message.names[0]:
                     return tool
-            params["cursor"] = decode(asking.result.get("nextCursor", b"null"), str | None)
+            params["cursor"] = decode(query.result.get("nextCursor", b"null"), str | None)
             if params["cursor"] is None:
                 break
         return None
@@ -186,12 +178,10 @@ class McpService(HttpService):
         listed = [e for e in listed if e["name"] not in ("*", "**")]  # to could_allow, these mean any name
         return [e for e in listed if authority.rules.could_allow(ACTIONS[kind], f"{route.name}/{e['name']}")]
 
-    def forwarding(self, call: Call) -> Editing:
-        route = call.route
-        editing = Editing(call.stream, call.respond, route.credential, [r.credential for r in self.routes])
-        editing.gateway, editing.needles = self.gateway, self.needles()
-        editing.edit, editing.once = functools.partial(self.edit, route), bool(call.actions)
-        return editing
+    def forwarding(self, call: Call) -> ListingEditor:
+        shared, edit = [route.credential for route in self.routes], functools.partial(self.edit, call.route)
+        common = call.stream, call.respond, call.route.credential, shared, bool(call.actions)
+        return ListingEditor(*common, gateway=self.gateway, edit=edit, needles=self.needles())
 
     def refuse(self, call: Call, status: int, decision: Decision) -> None:
         """Clients show a model the result of a call, but often not an error, and seldom an HTTP status."""
@@ -213,5 +203,5 @@ class McpService(HttpService):
             status = mcp.error_status(message, call.request.headers)
         elif denied and message.id is not None:
             status = 200
-        body, headers = msgspec.json.encode(answer), [(b"Content-Type", b"application/json")]
-        call.respond(Response(status, b"OK" if status == 200 else b"Refused", headers, len(body), body))
+        phrase = b"OK" if status == 200 else b"Refused"
+        call.respond(Response.of(status, phrase, b"application/json", msgspec.json.encode(answer)))

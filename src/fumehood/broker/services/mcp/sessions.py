@@ -11,14 +11,14 @@ from collections import deque
 
 from fumehood.broker.exchange import Exchange, Outgoing, UpstreamError
 from fumehood.broker.secrets import Credential
-from fumehood.broker.services.mcp.child import MAX_LINE, Child, Place, Reply, error
+from fumehood.broker.services.mcp.child import MAX_LINE, ServerProcess, ServerSandbox, StdioExchange, error
 from fumehood.errors import SetupError
 from fumehood.ipc.gateway.messages import Headers
 from fumehood.protocols import http, mcp_stdio
 from fumehood.protocols.mcp_stdio import Outline
 
 MAX_SESSIONS = 8
-MAX_CRASHES, CRASH_SECONDS = 3, 60  # after so many in this time, the server is left to rest
+MAX_CRASHES, CRASH_SECONDS = 3, 60  # after so many in this time, no new process is started
 START_SECONDS = 50
 PING = b'{"jsonrpc":"2.0","id":0,"method":"ping"}'
 SHARED, SPARE = b"shared", b"spare"
@@ -27,10 +27,10 @@ SHARED, SPARE = b"shared", b"spare"
 class Sessions:
     only_http2 = False
 
-    def __init__(self, name: str, place: Place, credential: Credential) -> None:
+    def __init__(self, name: str, place: ServerSandbox, credential: Credential) -> None:
         self.name, self.place, self.credential = name, place, credential
-        self.sessions: dict[bytes, Child] = {}
-        self.others: dict[bytes, Child] = {}
+        self.sessions: dict[bytes, ServerProcess] = {}
+        self.others: dict[bytes, ServerProcess] = {}
         self.crashes: deque[float] = deque(maxlen=MAX_CRASHES)
         self.secret = b""
 
@@ -38,7 +38,7 @@ class Sessions:
         """Returns once the server has answered, and keeps that process for the first session."""
         await self.refresh()
         child = self.others[SPARE] = self.spawn()
-        reply = Reply(Outgoing("POST", b"", b"", [], len(PING), PING))
+        reply = StdioExchange(Outgoing("POST", b"", b"", [], len(PING), PING))
         child.call(reply, PING, mcp_stdio.outline(PING).id or (0, 0), None)
         try:
             async with asyncio.timeout(START_SECONDS):
@@ -53,13 +53,13 @@ class Sessions:
         if self.credential.source:
             self.secret = await self.credential.source.get()
 
-    def spawn(self) -> Child:
+    def spawn(self) -> ServerProcess:
         if len(self.crashes) == MAX_CRASHES and time.monotonic() - self.crashes[0] < CRASH_SECONDS:
             raise SetupError(
                 f"the local server of services.{self.name} has failed {MAX_CRASHES} times in a minute",
                 "wait a minute; the earlier refusals in the log give the cause",
             )
-        return Child(self.name, self.place, self.secret)
+        return ServerProcess(self.name, self.place, self.secret)
 
     def forget_ended(self) -> None:
         for children in (self.sessions, self.others):
@@ -74,13 +74,13 @@ class Sessions:
         # Any other request is one that the gateway wrote itself.
         found = request.outline or mcp_stdio.outline(request.body or b"")
         await self.refresh()
-        upload = Upload(request, self, found)
+        upload = BufferedExchange(request, self, found)
         upload.own = request.outline is None
         if request.body is not None:
             self.handle(upload, request.body, found)
         return upload
 
-    def handle(self, reply: Reply, body: bytes, found: Outline) -> None:
+    def handle(self, reply: StdioExchange, body: bytes, found: Outline) -> None:
         self.forget_ended()
         verb, session = reply.request.method, http.value_of(reply.request.headers, b"mcp-session-id")
         id = mcp_stdio.id_at(body, found.id) if found.id and found.method else b"null"
@@ -116,12 +116,12 @@ class Sessions:
                 child.cancel(number)
         reply.whole(202)
 
-    def open_session(self, reply: Reply) -> Child:
+    def open_session(self, reply: StdioExchange) -> ServerProcess:
         if len(self.sessions) >= MAX_SESSIONS:  # a client that is killed never says that it has gone
             idle = [key for key, child in self.sessions.items() if not child.pending]
             if not idle:
                 raise UpstreamError(f"the local server has {MAX_SESSIONS} busy sessions")
-            oldest = min(idle, key=lambda key: (is_heard(self.sessions[key]), self.sessions[key].used))
+            oldest = min(idle, key=lambda key: (has_listener(self.sessions[key]), self.sessions[key].used))
             self.sessions.pop(oldest).stop("made room for a newer session")
         session = os.urandom(16).hex().encode()
         child = self.sessions[session] = self.others.pop(SPARE) if SPARE in self.others else self.spawn()
@@ -133,11 +133,11 @@ class Sessions:
             child.stop("ended with the sandbox")
 
 
-def is_heard(child: Child) -> bool:
+def has_listener(child: ServerProcess) -> bool:
     return bool(child.listener and not child.listener.ended)
 
 
-class Upload(Reply):
+class BufferedExchange(StdioExchange):
     """Gathers a body that is streamed, since a line goes to the server whole or not at all."""
 
     def __init__(self, request: Outgoing, sessions: Sessions, found: Outline) -> None:

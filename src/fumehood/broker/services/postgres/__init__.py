@@ -54,11 +54,11 @@ class PostgresService:
                 await self.login.cancel(session.upstream)
         elif isinstance(first, Login):
             try:
-                await self.host(stream, first.parameters)
+                await self.run_session(stream, first.parameters)
             except LoginError as error:
                 told = NO_SECRET if error.code == "secret_unavailable" else ""
-                farewell = self.refuse(error.code, error.message, error.remedy, error.sqlstate, told)
-                stream.link.put(stream.id, DATA, farewell)
+                last_message = self.refuse(error.code, error.message, error.remedy, error.sqlstate, told)
+                stream.link.put(stream.id, DATA, last_message)
 
     def refuse(self, code: str, reason: str, remedy: str, sqlstate: str, told: str = "") -> bytes:
         action = Action("postgres:connect", self.judge.service)
@@ -67,8 +67,8 @@ class PostgresService:
     def settings(self, asked: dict[str, str]) -> dict[str, str]:
         """The start-up parameters that go to the server. Whatever user was named, it is the secret's."""
         settings = dict(self.pinned)
-        for spelt, value in asked.items():
-            name = spelt.lower()
+        for written, value in asked.items():
+            name = written.lower()
             if name in HARMLESS:
                 settings[name] = value
             elif name == "database":
@@ -85,11 +85,12 @@ class PostgresService:
                 raise LoginError(reason, "no rule can allow it: connect without it", "forbidden", "42501")
         return settings
 
-    async def host(self, stream: Stream, asked: dict[str, str]) -> None:
+    async def run_session(self, stream: Stream, asked: dict[str, str]) -> None:
         read_only = self.judge.read_only()
         settings = self.settings(asked) | ({"default_transaction_read_only": "on"} if read_only else {})
         upstream = await self.login.connect(settings)
-        key, farewell = upstream.key[:4] + os.urandom(4), b""  # clients compare the process id with NOTIFY's
+        key = upstream.key[:4] + os.urandom(4)  # clients compare the process id with NOTIFY's
+        last_message = b""
         session = self.sessions[key] = Session(self.judge, stream, upstream, self.pinned, read_only)
         try:
             with self.gateway.ongoing.holding(session.running):
@@ -97,24 +98,24 @@ class PostgresService:
                 await session.run(key)
         except asyncio.CancelledError:
             reason = "fumehood: the running statement is no longer allowed"
-            farewell = wire.error("42501", reason, severity="FATAL")
+            last_message = wire.error("42501", reason, severity="FATAL")
             raise
         except wire.Violation as error:
             remedy = "no rule can allow this: connect again, and do without it"
-            farewell = self.refuse("session_ended", error.reason, remedy, error.sqlstate)
+            last_message = self.refuse("session_ended", error.reason, remedy, error.sqlstate)
         except (StreamClosed, OSError):
             pass  # one end has gone, and the other learns it by losing its connection
         except Exception as error:
             reason = f"the gateway failed: {type(error).__name__}"
-            farewell = self.refuse("gateway_error", reason, "try again", "XX000")
+            last_message = self.refuse("gateway_error", reason, "try again", "XX000")
         finally:
             del self.sessions[key]
-            upstream.wire.abort()  # which rolls back whatever is not committed
+            upstream.transport.abort()  # which rolls back whatever is not committed
             try:
                 if session.backend.sent:  # a server does not notice a lost client while it works
                     await asyncio.shield(self.interrupt(upstream))
             finally:
-                session.end(farewell)  # last: the client may then exit, and the broker with it
+                session.end(last_message)  # last: the client may then exit, and the broker with it
 
     async def interrupt(self, upstream: Upstream) -> None:
         """Goes on even if the sandbox ends meanwhile."""

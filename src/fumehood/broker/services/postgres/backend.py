@@ -7,9 +7,10 @@ import asyncio
 import re
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from fumehood.broker.wire import Wire
+from fumehood.broker.transport import Transport
 from fumehood.ipc.gateway.link import DATA, Stream, wake
 from fumehood.protocols.postgres import wire
 
@@ -20,26 +21,24 @@ LAST = {b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs", b"Q": b""
 Undo = list[tuple[dict[bytes, Any], bytes, Any]]  # a table, a name, and what the name meant before
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Sent:
     """A message that the server has yet to finish answering."""
 
-    __slots__ = ("error", "hidden", "kind", "last", "size", "undo", "unwarned", "withheld")
-
-    def __init__(self, kind: bytes, hidden: bytes = b"", error: bytes = b"") -> None:
-        self.kind = kind
-        self.hidden = hidden  # the answers that the client did not ask for
-        self.error = error  # what the client gets in place of the server's error
-        self.undo: list[Undo] = []  # for each statement that is yet to succeed
-        self.withheld: list[bytes] | None = None
-        self.size = 0
-        self.last = b""  # an Execute's final answer; for a Sync, a tag to deliver if the commit succeeds
-        self.unwarned = False  # warnings about the state of the transaction are not for the client
+    kind: bytes
+    hidden: bytes  # the types of answer that the client did not ask for
+    error: bytes  # what the client gets in place of the server's error
+    undo: list[Undo] = field(default_factory=list)  # for each statement that is yet to succeed
+    withheld: list[bytes] | None = None  # if a list, answers go there and not to the client
+    size: int = 0  # of those
+    last: bytes = b""  # an Execute's final answer; for a Sync, a tag to deliver if the commit succeeds
+    hides_warnings: bool = False  # warnings about the state of the transaction are not for the client
 
 
 class Backend(asyncio.Protocol):
     def __init__(
         self,
-        server: Wire,
+        server: Transport,
         stream: Stream,
         on_setting: Callable[[str, str], None],
         on_ready: Callable[[], None],
@@ -156,7 +155,7 @@ class Backend(asyncio.Protocol):
             del sent.undo[0]
         if kind in LAST[sent.kind]:
             self.sent.popleft().last = message
-        if kind in sent.hidden or (kind == b"N" and sent.unwarned and b"\0C25" in message):
+        if kind in sent.hidden or (kind == b"N" and sent.hides_warnings and b"\0C25" in message):
             return b""
         if sent.withheld is None or kind == b"N":
             return message

@@ -124,7 +124,7 @@ WITH ways (id, word) AS (
 """
 
 
-class Link(NamedTuple):
+class Edge(NamedTuple):
     kind: str
     where: str  # the target, as a resource
     schema: str
@@ -136,14 +136,14 @@ class Link(NamedTuple):
 class Catalogue:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.known: dict[tuple[bytes, str], list[Link]] = {}  # until the schema may have changed
+        self.known: dict[tuple[bytes, str], list[Edge]] = {}  # until the schema may have changed
 
-    async def links(self, question: bytes, where: str = "") -> list[Link]:
+    async def edges(self, question: bytes, where: str = "") -> list[Edge]:
         if (question, where) not in self.known:
             parts = where.partition("/")[2].split(".", 1)
             values = [unquote(part) for at, part in enumerate(parts, 1) if b"$%d" % at in question]
             self.known[question, where] = [
-                Link(kind, self.place(schema, name), schema, name, function == "t", detail)
+                Edge(kind, self.place(schema, name), schema, name, function == "t", detail)
                 for kind, schema, name, function, detail in await self.channel.rows(question + LINKS, *values)
             ]
         return self.known[question, where]
@@ -152,18 +152,18 @@ class Catalogue:
         """All of a table's ancestors ("parent") or descendants ("child")."""
         found = [where]
         for one in found:
-            linked = [link.where for link in await self.links(OF_READ, one) if link.kind == kind]
+            linked = [edge.where for edge in await self.edges(OF_READ, one) if edge.kind == kind]
             found += [other for other in linked if other not in found]
         return found[1:]
 
     async def implicit(self, text: str) -> list[str]:
         """The functions that this lower-case SQL may run without calling them."""
-        links = await self.links(IMPLICIT)
-        self.channel.on_setting("search_path", next(one.detail for one in links if one.kind == "search_path"))
-        if not (links := [link for link in links if link.kind == "implicit"]) or 'u&"' in text:
-            return [link.where for link in links]
+        edges = await self.edges(IMPLICIT)
+        self.channel.on_setting("search_path", next(one.detail for one in edges if one.kind == "search_path"))
+        if not (edges := [edge for edge in edges if edge.kind == "implicit"]) or 'u&"' in text:
+            return [edge.where for edge in edges]
         text += " ::" * mentions(text, "cast")
-        return [link.where for link in links if mentions(text, link.detail)]
+        return [edge.where for edge in edges if mentions(text, edge.detail)]
 
     def place(self, schema: str, name: str) -> str:
         schema = re.sub(r"^pg_temp_[0-9]+$", "pg_temp", schema)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fumehood.broker.services.postgres.backend import Backend, Sent
 from fumehood.broker.services.postgres.login import Upstream
-from fumehood.broker.services.postgres.statements import Failure, Judge
+from fumehood.broker.services.postgres.statements import Judge, StatementError
 from fumehood.ipc.gateway.link import Stream, StreamClosed
 from fumehood.protocols.postgres import steps, wire
 
@@ -18,7 +18,7 @@ BAD_SQL = b"denied by fumehood"  # a syntax error: it fails a transaction, and c
 class Channel:
     def __init__(self, judge: Judge, stream: Stream, upstream: Upstream) -> None:
         self.judge, self.stream, self.upstream = judge, stream, upstream
-        self.backend = Backend(upstream.wire, stream, self.on_setting, self.on_ready, self.on_error)
+        self.backend = Backend(upstream.transport, stream, self.on_setting, self.on_ready, self.on_error)
         self.steps: deque[Any] = deque()
         self.buffer = bytearray()
         self.held = 0
@@ -65,14 +65,14 @@ class Channel:
                     del buffer[:end]
                     self.hold(-end)
                     continue
-            if not self.stream.inbox or self.upstream.wire.blocked or self.stream.credit <= 0:
+            if not self.stream.inbox or self.upstream.transport.blocked or self.stream.credit <= 0:
                 return False
             data = await self.stream.receive()
             self.hold(len(data))
             buffer += data
         return True
 
-    async def settle(self) -> None:
+    async def wait_for_answers(self) -> None:
         """Returns once the server has answered all that it was sent."""
         backend = self.backend
         if backend.sent and backend.sent[-1].kind not in b"QS":
@@ -89,10 +89,8 @@ class Channel:
             backend.unsent.append(wire.message(b"d", step.data))
         elif type(step) is steps.CopyEnd:
             backend.copying = False
-            end = (
-                wire.message(b"c") if step.failure is None else wire.message(b"f", wire.string(step.failure))
-            )
-            backend.unsent += (end, wire.FLUSH)
+            end = (b"c", b"") if step.failure is None else (b"f", wire.string(step.failure))
+            backend.unsent += (wire.message(*end), wire.FLUSH)
         elif type(step) is steps.Terminate:
             raise StreamClosed
         elif type(step) is steps.Late:
@@ -122,28 +120,28 @@ class Channel:
 
     async def rows(self, text: bytes, *values: str) -> list[list[str]]:
         """Runs a query of the gateway's own. If it fails, so does the client's statement. NULL is empty."""
-        await self.settle()
+        await self.wait_for_answers()
         answers: list[bytes] = []
         if not self.backend.skipping:
             self.run_alone(text, b"TCN", [value.encode() for value in values]).withheld = answers
             self.backend.send(wire.about(b"C", True, self.own), b"3")
-            await self.settle()
+            await self.wait_for_answers()
         if self.backend.skipping:
             self.backend.deliver(b"".join(answers))
-            raise Failure(b"")
+            raise StatementError(b"")
         rows = (wire.Fields(answer[5:]).values() for answer in answers)
         return [[(value or b"").decode() for value in row] for row in rows]
 
     async def sync_quietly(self) -> None:
         """Ends an implicit transaction in which nothing of the client's is pending."""
-        await self.settle()
+        await self.wait_for_answers()
         if not self.backend.skipping:
             self.backend.send(wire.SYNC, b"Z")
-            await self.settle()
+            await self.wait_for_answers()
 
-    def end(self, farewell: bytes) -> None:
+    def end(self, last_message: bytes) -> None:
         if not self.backend.passing:
-            self.backend.deliver(farewell)
+            self.backend.deliver(last_message)
         self.stream.close()
         self.hold(-self.held)
 

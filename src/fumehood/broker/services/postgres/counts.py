@@ -31,7 +31,7 @@ UNION ALL SELECT pg_catalog.max(oid), pg_catalog.current_setting('search_path'):
 TABLES = b"SELECT oid FROM pg_catalog.pg_class WHERE relkind IN ('r', 'p', 'f') AND oid >= '16384'"
 
 
-class Table(NamedTuple):
+class TableCounts(NamedTuple):
     schema: str
     name: str  # empty if it was dropped, or is newer than the transaction's snapshot
     foreign: bool
@@ -40,8 +40,8 @@ class Table(NamedTuple):
     rows: tuple[int, ...]  # inserted, updated, deleted
 
 
-class Change(NamedTuple):
-    table: Table
+class TableChange(NamedTuple):
+    table: TableCounts
     rows: tuple[int, ...] = ()
     truncated: bool = False
     uncountable: str = ""  # why
@@ -49,19 +49,19 @@ class Change(NamedTuple):
 
 class Counts:
     def __init__(self, rows: list[list[str]]) -> None:
-        self.tables: dict[int, Table] = {}
+        self.tables: dict[int, TableCounts] = {}
         for oid, schema, name, kind, flag, rewritten, *counts in rows:
             if kind == "-":
                 self.newest, self.tracking = int(oid), flag == "t"
                 self.search_path, self.held_cursors = schema, set(name.split())
             else:
-                table = Table(schema, name, kind == "f", flag == "t", rewritten, tuple(map(int, counts)))
-                self.tables[int(oid)] = table
+                totals = tuple(map(int, counts))
+                self.tables[int(oid)] = TableCounts(schema, name, kind == "f", flag == "t", rewritten, totals)
 
     def any_locked(self) -> bool:
         return any(table.locked for table in self.tables.values())
 
-    def since(self, earlier: "Counts", redefines: bool, tables: set[int] | None) -> Iterator[Change]:
+    def since(self, earlier: "Counts", redefines: bool, tables: set[int] | None) -> Iterator[TableChange]:
         """With `redefines`, the statement was allowed to alter and drop tables.
 
         Given the `tables` that there were before it, whatever else is gone was an index or the like.
@@ -75,10 +75,10 @@ class Counts:
             if not table.name and tables is not None and oid not in tables and oid <= earlier.newest:
                 continue
             if emptied and not redefines and oid <= earlier.newest:
-                yield Change(table, truncated=True, uncountable="was truncated, altered or dropped")
+                yield TableChange(table, truncated=True, uncountable="was truncated, altered or dropped")
             elif table.foreign and not redefines:
-                yield Change(table, uncountable="is a foreign table")
+                yield TableChange(table, uncountable="is a foreign table")
             elif not (self.tracking and earlier.tracking):
-                yield Change(table, uncountable="is on a server that has track_counts off")
+                yield TableChange(table, uncountable="is on a server that has track_counts off")
             elif max(rows) > 0:
-                yield Change(table, rows)
+                yield TableChange(table, rows)

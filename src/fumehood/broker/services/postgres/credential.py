@@ -9,12 +9,12 @@ from urllib.parse import quote
 
 from fumehood.broker.dial import DialError, cause
 from fumehood.broker.gateway import Gateway
-from fumehood.broker.secrets import forms
+from fumehood.broker.secrets import needles_of
 from fumehood.broker.services.postgres.login import CHECK_SERVER, LoginError, Upstream, start_tls
-from fumehood.broker.services.postgres.scram import Keys
+from fumehood.broker.services.postgres.scram import KeyCache
 from fumehood.broker.services.postgres.url import Url, parse
 from fumehood.broker.sources import source_of
-from fumehood.broker.wire import Wire
+from fumehood.broker.transport import Transport
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.ipc.gateway import control
 from fumehood.policy.services import Service, is_loopback
@@ -32,7 +32,7 @@ class PostgresCredential:
         self.exposed: dict[str, str] = {}
         self.needles: tuple[bytes, ...] = ()
         self.user = self.database = ""  # as the sandbox knows them, even if the secret changes
-        self.keys = Keys()
+        self.keys = KeyCache()
         self.contexts: dict[str, ssl.SSLContext] = {}
         self.secret = b""
 
@@ -57,7 +57,7 @@ class PostgresCredential:
             if url.sslrootcert.startswith("/") and url.sslrootcert not in self.contexts:
                 self.contexts[url.sslrootcert] = await self.trusting(url.sslrootcert)
             self.secret, self.url = secret, url
-            self.needles = tuple(sorted(forms(url.password.encode()) - {b""}, key=lambda n: (-len(n), n)))
+            self.needles = needles_of([url.password.encode()])
         return self.url
 
     def needs_tls(self, url: Url) -> bool:
@@ -94,10 +94,9 @@ class PostgresCredential:
 
     async def log_in(self, url: Url, parameters: Mapping[str, str]) -> Upstream:
         default = {"application_name": url.application_name} if url.application_name else {}
+        parameters = {**default, **parameters, "user": url.user, "database": url.database}
         async with self.reach(url) as upstream:
-            await upstream.log_in(
-                {**default, **parameters, "user": url.user, "database": url.database}, self.keys
-            )
+            await upstream.log_in(parameters, self.keys)
         return upstream
 
     async def cancel(self, upstream: Upstream) -> None:
@@ -112,14 +111,12 @@ class PostgresCredential:
         try:
             with contextlib.ExitStack() as stack:
                 async with asyncio.timeout(url.seconds):
-                    wire = Wire(await self.dialer.dial(url.host, url.port, trusted=True))
-                    stack.callback(wire.abort)
+                    transport = Transport(await self.dialer.dial(url.host, url.port, trusted=True))
+                    stack.callback(transport.abort)
                     if self.needs_tls(url):
-                        context = self.contexts.get(url.sslrootcert) or self.dialer.tls_context(
-                            ("postgresql",)
-                        )
-                        await start_tls(wire, context, url.host)
-                    yield Upstream(wire, url)
+                        own = self.contexts.get(url.sslrootcert)
+                        await start_tls(transport, own or self.dialer.tls_context(("postgresql",)), url.host)
+                    yield Upstream(transport, url)
                 stack.pop_all()
         except (OSError, ValueError) as error:
             raise explain(error, url) from None

@@ -1,4 +1,4 @@
-"""Holds what a statement really reads and changes against the deny rules, ask rules and budgets.
+"""Checks what a statement really reads and changes against the deny rules, ask rules and budgets.
 
 What it does without naming it needs no allow rule: that is the schema's doing, as with an audit trigger.
 """
@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from fumehood.authority.wording import grant
 from fumehood.broker.services.postgres.catalogue import Catalogue
 from fumehood.broker.services.postgres.channel import Channel
-from fumehood.broker.services.postgres.counts import READING, TABLES, Change, Counts
-from fumehood.broker.services.postgres.guards import CHANGES, DDL, SELECT, TRUNCATE
-from fumehood.broker.services.postgres.reach import Key, Reach, key, reading
-from fumehood.broker.services.postgres.statements import Failure, Statement, denial
+from fumehood.broker.services.postgres.counts import READING, TABLES, Counts, TableChange
+from fumehood.broker.services.postgres.reach import Key, Traversal, key, reading
+from fumehood.broker.services.postgres.restrictions import CHANGES, DDL, SELECT, TRUNCATE
+from fumehood.broker.services.postgres.statements import Statement, StatementError, denial
 from fumehood.model import Action
 from fumehood.protocols.postgres import wire
 
@@ -36,15 +36,15 @@ class Effects:
 
     async def follow(self, statement: Statement, asks: bool) -> list[Action]:
         """Raises if a rule stops what lies behind the statement's names. Gives all that it reads."""
-        reach = await Reach(self.catalogue, statement).follow()
-        await self.screen(reach.hidden, statement, asks, reach.through)
-        self.guard_errors(reach.changed, named=False)
+        reach = await Traversal(self.catalogue, statement).follow()
+        await self.check_indirect(reach.hidden, statement, asks, reach.through)
+        self.note_unreadable_tables(reach.changed, named=False)
         return [one for one in (*statement.actions, *statement.resumes, *reach.hidden) if one.name == SELECT]
 
-    def guard_errors(self, changed: Iterable[str], named: bool) -> None:
-        """A constraint's error quotes the row, which only who may read all of the table should see."""
+    def note_unreadable_tables(self, changed: Iterable[str], named: bool) -> None:
+        """A constraint's error quotes the row, so it is cut unless all of the table may be read."""
         for where in () if self.hides_rows else changed:
-            decision = self.judge.ruling(reading(where, ["*"]))
+            decision = self.judge.by_rules(reading(where, ["*"]))
             self.hides_rows |= decision.effect != "allow" and (named or decision.code != "no_rule")
 
     def without_row(self, error: bytes) -> bytes:
@@ -53,24 +53,24 @@ class Effects:
         if not fields.get(b"C", b"").startswith(QUOTES_ROW):
             return error
         where = self.catalogue.place(*(fields.get(key, b"").decode(errors="replace") for key in (b"s", b"t")))
-        if not self.hides_rows and self.judge.ruling(reading(where, ["*"])).effect == "allow":
+        if not self.hides_rows and self.judge.by_rules(reading(where, ["*"])).effect == "allow":
             return error
         fields.pop(b"D", None)
         return wire.message(b"E", b"".join(key + value + b"\0" for key, value in fields.items()) + b"\0")
 
-    async def screen(
+    async def check_indirect(
         self, hidden: Sequence[Action], statement: Statement, asks: bool, through: Mapping[Key, Action] = {}
     ) -> None:
         authority, asking = self.authority, []
         for action in hidden:
-            decision = self.judge.ruling(action)
+            decision = self.judge.by_rules(action)
             if decision.effect == "deny" and decision.code != "no_rule":
                 if window := through.get(key(action)):
                     reason = f"{decision.reason}, which is reached through {window.resource}"
                     remedy = f"to trust {window.resource} with what it reads, {grant(window)}"
                     decision = replace(decision, reason=reason, remedy=remedy)
                 with authority.lock:
-                    raise Failure(denial(authority.record(action, decision)))
+                    raise StatementError(denial(authority.record(action, decision)))
             if decision.effect == "ask" and asks:
                 asking.append(action)
         if asking:
@@ -99,7 +99,7 @@ class Effects:
         counts, tables, self.tables = await self.count(), self.tables, None
         self.unread = False
         if len(counts.held_cursors - earlier.held_cursors) > statement.held:
-            raise self.late_code()
+            raise self.held_cursor_refusal()
         found: list[Rows] = []
         for change in counts.since(earlier, statement.redefines and tables is None, tables):
             if not change.table.name:
@@ -124,14 +124,14 @@ class Effects:
                     found.append((named + [Action(verb, place, attributes) for place in places], count))
         named_keys = set(map(key, statement.actions))
         hidden = {key(one): one for names, _ in found for one in names if key(one) not in named_keys}
-        await self.screen(list(hidden.values()), statement, asks=True)
+        await self.check_indirect(list(hidden.values()), statement, asks=True)
         return found
 
-    def late_code(self, about: Action | None = None) -> Failure:
+    def held_cursor_refusal(self, about: Action | None = None) -> StatementError:
         reason = "a cursor WITH HOLD calls its functions at commit, where changes cannot be counted"
         return self.judge.refusal("uncountable", reason, "declare it without HOLD", about)
 
-    async def uncountable(self, change: Change, places: list[str], statement: Statement) -> None:
+    async def uncountable(self, change: TableChange, places: list[str], statement: Statement) -> None:
         """Raises if a rule or a budget needs to know what happened to this table."""
         verbs = (TRUNCATE, "postgres:delete") if change.truncated else CHANGES
         possible = [Action(verb, place, UNKNOWN) for verb in verbs for place in places]
@@ -142,9 +142,9 @@ class Effects:
                 )
                 remedy = "use DELETE, a local table and track_counts = on; or narrow the budget"
                 raise self.judge.refusal("uncountable", reason, remedy, action)
-        await self.screen(possible, statement, asks=True)
+        await self.check_indirect(possible, statement, asks=True)
 
-    async def pay(
+    async def charge_rows(
         self, statement: Statement, tag: bytes = b"", reads: Sequence[Action] = (), returned: int = 0
     ) -> bool:
         """Charges each budget for each row once, by however many names. Gives whether any changed."""
@@ -155,14 +155,14 @@ class Effects:
         actions = []
         for names, count in changed:
             taken: dict[str, int] = {}
-            actions += self.share([*names, *statement.runs_code], count, taken)
+            actions += self.charges_for([*names, *statement.runs_code], count, taken)
             charged |= {name: charged.get(name, 0) + count for name in taken}
         # The counters know nothing of views, and take a move between partitions for a delete and an insert.
         named = [one for one in statement.actions if one.name in CHANGES]
         measured = any(one in names for one in named for names, _ in changed)
         if statement.countable and tag and (len(named) == 1 or not measured):
             most = max((count for _, count in changed), default=0)  # a suspended portal has no tag yet
-            actions += self.share(named, rows_in(tag) if tag[:1] == b"C" else most, charged)
+            actions += self.charges_for(named, rows_in(tag) if tag[:1] == b"C" else most, charged)
         if statement.kind == "copy_out":
             returned = rows_in(tag)
         # A copy in another table could be read freely. The counters leave out materialized views.
@@ -172,13 +172,13 @@ class Effects:
         for read in reads:
             copied = sum(count for names, count in written if all(n.resource != read.resource for n in names))
             returned = max(returned, copied)
-        actions += self.share(reads, returned, charged)
+        actions += self.charges_for(reads, returned, charged)
         if actions:
-            self.fit_call(actions, lambda summed: "rows" in summed)
+            self.check_call_budgets(actions, lambda summed: "rows" in summed)
             self.judge.expect(await self.authority.spend(actions, "rows"))
         return bool(changed)
 
-    def share(self, names: Sequence[Action], count: int, charged: dict[str, int]) -> list[Action]:
+    def charges_for(self, names: Sequence[Action], count: int, charged: dict[str, int]) -> list[Action]:
         """The actions that bring each budget which covers one of the names up to `count`."""
         assert self.authority.budgets
         budgets = [pair for pair in self.authority.budgets.compiled if "rows" in pair[0].sum]
@@ -194,7 +194,7 @@ class Effects:
                 actions.append(Action(action.name, action.resource, action.attributes | {"rows": due}))
         return actions
 
-    def fit_call(self, actions: Sequence[Action], due: Callable[[Sequence[str]], bool]) -> None:
+    def check_call_budgets(self, actions: Sequence[Action], due: Callable[[Sequence[str]], bool]) -> None:
         """A call is the whole request, but its statements reach the budgets one by one."""
         authority = self.authority
         if not authority.budgets or all(budget.scope != "call" for budget in authority.policy.budgets):
@@ -206,7 +206,7 @@ class Effects:
         with authority.lock:
             bill.charge_local(take=False)
             for index, decision in bill.denied.items():
-                raise Failure(denial(authority.record(actions[index], decision)))
+                raise StatementError(denial(authority.record(actions[index], decision)))
         self.in_call |= {charge.name: charge.amount for charge in bill.local}
 
 

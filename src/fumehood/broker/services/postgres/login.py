@@ -5,9 +5,9 @@ import hashlib
 import ssl
 from collections.abc import Mapping
 
-from fumehood.broker.services.postgres.scram import Keys, Scram, end_point
+from fumehood.broker.services.postgres.scram import KeyCache, Scram, end_point
 from fumehood.broker.services.postgres.url import Url
-from fumehood.broker.wire import Wire
+from fumehood.broker.transport import Transport
 from fumehood.errors import FumehoodError
 from fumehood.protocols.postgres.wire import CANCEL, HEAD, SSL, VERSION, message
 
@@ -26,22 +26,22 @@ class LoginError(FumehoodError):
 
 
 class Upstream(asyncio.Protocol):
-    """A connection that is logged in and idle. Call `serve`, then write to `wire`; `wire.abort()` ends it."""
+    """A connection that is logged in and idle. Call `serve`, then write to `transport`, or abort that."""
 
-    def __init__(self, wire: Wire, url: Url) -> None:
-        self.wire = wire
+    def __init__(self, transport: Transport, url: Url) -> None:
+        self.transport = transport
         self.url = url
         self.status: dict[str, str] = {}  # from ParameterStatus
         self.key = b""  # the body of BackendKeyData
         self.unread = bytearray()
         self.received = 0
-        self.stirred = asyncio.Event()
+        self.changed = asyncio.Event()
 
     def serve(self, protocol: asyncio.Protocol) -> None:
         """The protocol gets all that follows the first ReadyForQuery, perhaps starting within this call."""
-        lost = self.wire.closed
+        lost = self.transport.closed
         if not lost:
-            self.wire.serve(protocol)
+            self.transport.serve(protocol)
         if self.unread:
             protocol.data_received(bytes(self.unread))
         if lost:
@@ -50,19 +50,19 @@ class Upstream(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self.unread += data
         self.received += len(data)
-        self.stirred.set()
+        self.changed.set()
         if self.received > MAX_LOGIN:
-            self.wire.abort()
+            self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.stirred.set()
+        self.changed.set()
 
     async def take(self, size: int) -> bytes:
         while len(self.unread) < size:
-            if self.wire.closed:
+            if self.transport.closed:
                 raise ValueError("it closed the connection")
-            self.stirred.clear()
-            await self.stirred.wait()
+            self.changed.clear()
+            await self.changed.wait()
         data = bytes(self.unread[:size])
         del self.unread[:size]
         return data
@@ -90,7 +90,7 @@ class Upstream(asyncio.Protocol):
         return LoginError(f"the server refused the gateway's login: {text}", remedy, "upstream_login", state)
 
     def answer(self, body: bytes) -> None:
-        self.wire.write(message(b"p", body))
+        self.transport.write(message(b"p", body))
 
     async def request(self, *expected: int) -> tuple[int, bytes]:
         kind, body = await self.receive()
@@ -98,13 +98,13 @@ class Upstream(asyncio.Protocol):
             raise ValueError("it did not follow a login by SCRAM-SHA-256, MD5 or password")
         return method, body[4:]
 
-    async def log_in(self, parameters: Mapping[str, str], keys: Keys) -> None:
-        """The wire is verified TLS or loopback, so even a cleartext password may go over it."""
+    async def log_in(self, parameters: Mapping[str, str], keys: KeyCache) -> None:
+        """The transport is verified TLS or loopback, so even a cleartext password may go over it."""
         fields = [text for pair in parameters.items() for text in pair]
         if any("\0" in text for text in fields) or "" in parameters:
             raise LoginError("a start-up parameter is malformed", "remove it", "malformed", "08P01")
-        self.wire.serve(self)
-        self.wire.write(sized(VERSION.to_bytes(4) + "\0".join([*fields, "\0"]).encode()))
+        self.transport.serve(self)
+        self.transport.write(sized(VERSION.to_bytes(4) + "\0".join([*fields, "\0"]).encode()))
         await self.authenticate(keys)
         while (said := await self.receive())[0] != b"Z":
             kind, body = said
@@ -115,10 +115,10 @@ class Upstream(asyncio.Protocol):
                 self.key = body
             else:
                 raise ValueError("it does not speak PostgreSQL's protocol")
-        self.wire.pause_reading()
+        self.transport.pause_reading()
 
-    async def authenticate(self, keys: Keys) -> None:
-        url, tls, scram = self.url, self.wire.tls, None
+    async def authenticate(self, keys: KeyCache) -> None:
+        url, tls, scram = self.url, self.transport.tls, None
         method, data = await self.request(OK, CLEARTEXT, MD5, SASL)
         if method == SASL:
             certificate = tls.getpeercert(True) if tls and url.channel_binding != "disable" else None
@@ -144,21 +144,21 @@ class Upstream(asyncio.Protocol):
 
     async def cancel(self, key: bytes) -> None:
         """In place of a login. The server closes the connection once it has acted."""
-        self.wire.serve(self)
-        self.wire.write(sized(CANCEL.to_bytes(4) + key))
-        while not self.wire.closed:
-            self.stirred.clear()
-            await self.stirred.wait()
+        self.transport.serve(self)
+        self.transport.write(sized(CANCEL.to_bytes(4) + key))
+        while not self.transport.closed:
+            self.changed.clear()
+            await self.changed.wait()
 
 
 def sized(body: bytes) -> bytes:
     return (len(body) + 4).to_bytes(4) + body
 
 
-async def start_tls(wire: Wire, context: ssl.SSLContext, host: str) -> None:
-    await wire.loop.sock_sendall(wire.sock, sized(SSL.to_bytes(4)))
+async def start_tls(transport: Transport, context: ssl.SSLContext, host: str) -> None:
+    await transport.loop.sock_sendall(transport.sock, sized(SSL.to_bytes(4)))
     # One byte only: whatever was sent behind it goes to the handshake, and is never taken for the server's.
-    if await wire.loop.sock_recv(wire.sock, 1) != b"S":
+    if await transport.loop.sock_recv(transport.sock, 1) != b"S":
         remedy = "turn on ssl in the server, or reach it by a tunnel on localhost, with sslmode=disable"
         raise LoginError("the server does not offer TLS, which the gateway requires of it", remedy)
-    await wire.start_tls(context, host)
+    await transport.start_tls(context, host)

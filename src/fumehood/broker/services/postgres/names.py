@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from fumehood.broker.services.postgres.backend import Undo
-from fumehood.broker.services.postgres.statements import Failure, Judge, Portal, Statement
+from fumehood.broker.services.postgres.statements import Judge, Portal, Statement, StatementError
 from fumehood.protocols.postgres import wire
 
 MAX_NAMES = 10_000  # of statements, of portals, and of cursors
@@ -25,11 +27,8 @@ class Names:
     def draft(self) -> "Names":
         """A copy, on which statements can be tried."""
         draft = Names(self.judge, lambda _: None)
-        draft.statements, draft.cursors, draft.portals = (
-            dict(self.statements),
-            dict(self.cursors),
-            self.portals,
-        )
+        draft.statements, draft.cursors = dict(self.statements), dict(self.cursors)
+        draft.portals = self.portals
         return draft
 
     def note(self, table: dict[bytes, Any], name: bytes, meaning: Statement | Portal | None) -> Undo:
@@ -75,14 +74,8 @@ class Names:
             raise self.judge.refusal("forbidden", "SQL cannot use a portal that the protocol has bound")
         if kind == "cursor" and name in self.cursors:
             cursor = self.cursors[name]
-            return Statement(
-                text,
-                kind,
-                statement.actions,
-                statement.writes,
-                resumes=cursor.actions,
-                approved=cursor.approved,
-            )
+            fetch = Statement(text, kind, statement.actions, statement.writes)
+            return replace(fetch, resumes=cursor.actions, approved=cursor.approved)
         if kind != "execute":
             return statement
         body = self.statement(name)
@@ -110,8 +103,8 @@ class Names:
         return []
 
 
-def unknown(sqlstate: str, what: str, name: bytes) -> Failure:
-    return Failure(wire.error(sqlstate, f'{what} "{name.decode(errors="replace")}" does not exist'))
+def unknown(sqlstate: str, what: str, name: bytes) -> StatementError:
+    return StatementError(wire.error(sqlstate, f'{what} "{name.decode(errors="replace")}" does not exist'))
 
 
 def weight(meaning: Statement | Portal) -> int:

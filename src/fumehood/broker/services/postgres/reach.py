@@ -9,10 +9,10 @@ from fumehood.broker.services.postgres.catalogue import (
     OF_SCHEMA,
     OF_WRITE,
     Catalogue,
-    Link,
+    Edge,
     mentions,
 )
-from fumehood.broker.services.postgres.guards import ADMIN, CALL, CHANGES, DDL, SELECT, TRUNCATE
+from fumehood.broker.services.postgres.restrictions import ADMIN, CALL, CHANGES, DDL, SELECT, TRUNCATE
 from fumehood.broker.services.postgres.statements import Statement
 from fumehood.model import Action
 from fumehood.protocols.postgres.catalogues import is_open
@@ -44,13 +44,13 @@ BEFORE_TARGET = {
 Key = tuple[object, ...]
 
 
-class Reach:
+class Traversal:
     """For one statement. With `everything`, it goes on where the policy has no interest."""
 
     def __init__(self, catalogue: Catalogue, statement: Statement, everything: bool = False) -> None:
         self.catalogue, self.statement, self.everything = catalogue, statement, everything
         self.judge = catalogue.channel.judge
-        self.guards = self.judge.guards()
+        self.restrictions = self.judge.restrictions()
         self.text = (statement.text + b" " + statement.source).decode().lower()
         self.pending = list({key(one): one for one in statement.actions + statement.resumes}.values())
         self.seen, self.judged = set(map(key, self.pending)), set(map(key, self.pending))
@@ -77,30 +77,30 @@ class Reach:
             self.judged.add(key(action))
             self.hidden.append(action)
 
-    async def follow(self) -> "Reach":
+    async def follow(self) -> "Traversal":
         await self.cascade()
-        if self.everything or self.guards.reads:
+        if self.everything or self.restrictions.reads:
             if self.statement.evaluates:
                 await self.implicit(self.text, None)
             for action in self.pending:
                 await self.step(action)
         for action in list(self.pending):
-            if action.name == DDL or (action.name == SELECT and self.guards.reads):
+            if action.name == DDL or (action.name == SELECT and self.restrictions.reads):
                 for kind in ("parent", "child"):
                     for where in await self.catalogue.relatives(action.resource, kind):
                         self.add(Action(action.name, where, action.attributes), self.through.get(key(action)))
         return self
 
     async def cascade(self) -> None:
-        for action in self.statement.actions if self.guards.schema else ():
+        for action in self.statement.actions if self.restrictions.schema else ():
             name = action.resource.partition("/")[2] if action.name == ADMIN else ""
             wide = name == "pg_catalog.cascade" and not NARROW_CASCADE.match(self.text)
-            if (wide or name == "pg_catalog.drop_owned") and not self.guards.is_window(action):
+            if (wide or name == "pg_catalog.drop_owned") and not self.restrictions.is_named_exactly(action):
                 self.unseen(action, "changes to the schema", "drops")
             if name == "pg_catalog.cascade":
                 for schema in (one.resource for one in self.statement.actions if one.resource.endswith(".*")):
-                    for link in await self.catalogue.links(OF_SCHEMA, schema):
-                        self.add(Action(DDL, link.where), None)
+                    for edge in await self.catalogue.edges(OF_SCHEMA, schema):
+                        self.add(Action(DDL, edge.where), None)
 
     async def step(self, action: Action) -> None:
         through = self.through.get(key(action))
@@ -108,7 +108,7 @@ class Reach:
             return await self.write(action, through)
         if action.name == SELECT:
             await self.generated(action, through)
-        if not self.everything and self.guards.is_window(action):
+        if not self.everything and self.restrictions.is_named_exactly(action):
             return
         through, name = through or action, action.resource.partition("/")[2]
         if action.name == DDL:  # it can rename a table or a column, and its errors quote rows
@@ -118,50 +118,50 @@ class Reach:
                 self.unseen_reads(action)
             if name.startswith("pg_") and not name.startswith("pg_temp."):
                 return
-        links = await self.catalogue.links(OF_READ if action.name == SELECT else OF_FUNCTION, action.resource)
-        for link in links:
-            builtin = link.kind == "builtin"
-            if READS_ANY.search(link.name) if builtin else link.kind == "opaque" or not link.name:
+        edges = await self.catalogue.edges(OF_READ if action.name == SELECT else OF_FUNCTION, action.resource)
+        for edge in edges:
+            builtin = edge.kind == "builtin"
+            if READS_ANY.search(edge.name) if builtin else edge.kind == "opaque" or not edge.name:
                 self.unseen_reads(action)
-        await self.code(body_of(links), links, action, through)
+        await self.code(body_of(edges), edges, action, through)
         columns: dict[str, set[str]] = {}
-        for link in links:
-            if link.kind == "uses" and link.function:
-                self.add(Action(CALL, link.where), through)
-            elif link.kind == "uses" and not is_open(link.schema, link.name, ["*"]):
-                columns.setdefault(link.where, set()).add(link.detail)
+        for edge in edges:
+            if edge.kind == "uses" and edge.function:
+                self.add(Action(CALL, edge.where), through)
+            elif edge.kind == "uses" and not is_open(edge.schema, edge.name, ["*"]):
+                columns.setdefault(edge.where, set()).add(edge.detail)
         for where, names in columns.items():
             self.add(reading(where, names - {""}, action.attributes.get("has_where", True)), through)
 
     async def generated(self, action: Action, through: Action | None) -> None:
         """A generated column shows those that it is made from."""
         if "/pg_catalog." not in action.resource:
-            links = await self.catalogue.links(OF_READ, action.resource)
-            pairs = (link.detail.partition("\1") for link in links if link.kind == "generated")
+            edges = await self.catalogue.edges(OF_READ, action.resource)
+            pairs = (edge.detail.partition("\1") for edge in edges if edge.kind == "generated")
             if sources := {source for made, _, source in pairs if made in action.attributes["columns"]}:
                 self.add(reading(action.resource, sources, action.attributes["has_where"]), through)
 
-    async def code(self, body: str, links: list[Link], owner: Action, through: Action | None) -> None:
+    async def code(self, body: str, edges: list[Edge], owner: Action, through: Action | None) -> None:
         """Whatever the SQL of a function or a rewrite rule mentions, it reads, but for where it inserts."""
         if not body:
             return
         if re.search(r"\bexecute\b|\bu&\"", body) or READS_ANY.search(body):
             self.unseen_reads(owner)
         await self.implicit(body, through)
-        for link in links:
-            if link.kind != "mentions" or is_open(link.schema, link.name, ["*"]):
+        for edge in edges:
+            if edge.kind != "mentions" or is_open(edge.schema, edge.name, ["*"]):
                 continue
-            if link.function:
-                if mentions(body, link.name):
-                    self.add(Action(CALL, link.where), through)
+            if edge.function:
+                if mentions(body, edge.name):
+                    self.add(Action(CALL, edge.where), through)
                 continue
-            table = rf'\s+(?:only\s+)?(?:"?\w+"?\.)?"?{re.escape(link.name.lower())}(?!\w)'
+            table = rf'\s+(?:only\s+)?(?:"?\w+"?\.)?"?{re.escape(edge.name.lower())}(?!\w)'
             for verb, words in BEFORE_TARGET.items():
                 if re.search(rf"\b({words}){table}", body):
-                    self.add(Action(verb, link.where), through, judged=False)
+                    self.add(Action(verb, edge.where), through, judged=False)
             rest = body if mentions(body, "conflict") else re.sub(rf"\binsert\s+into{table}", "", body)
-            if mentions(rest, link.name):
-                self.add(reading(link.where, ["*"]), through)
+            if mentions(rest, edge.name):
+                self.add(reading(edge.where, ["*"]), through)
 
     async def implicit(self, text: str, through: Action | None) -> None:
         for where in await self.catalogue.implicit(text):
@@ -170,27 +170,27 @@ class Reach:
     async def write(self, action: Action, through: Action | None) -> None:
         """What a change sets off can copy rows to where they may be read, or quote them in a message."""
         verb, where, catalogue = action.name, action.resource, self.catalogue
-        for link in await catalogue.links(OF_READ, where):
-            if link.kind == "child" or (link.kind == "uses" and not link.function):
-                self.add(Action(verb, link.where), through, judged=False)
-        for link in (links := await catalogue.links(OF_WRITE, where)):
-            function = Action(CALL, link.where)
-            if link.kind == "trigger" and int(link.detail) & TRIGGER_BITS[verb]:
+        for edge in await catalogue.edges(OF_READ, where):
+            if edge.kind == "child" or (edge.kind == "uses" and not edge.function):
+                self.add(Action(verb, edge.where), through, judged=False)
+        for edge in (edges := await catalogue.edges(OF_WRITE, where)):
+            function = Action(CALL, edge.where)
+            if edge.kind == "trigger" and int(edge.detail) & TRIGGER_BITS[verb]:
                 self.add(function, through, judged=False)
-                if not self.guards.is_window(function):
-                    body = body_of(await catalogue.links(OF_FUNCTION, link.where))
+                if not self.restrictions.is_named_exactly(function):
+                    body = body_of(await catalogue.edges(OF_FUNCTION, edge.where))
                     self.old_row(action, body, through or function)
-            elif link.kind == "default" and (verb == INSERT or mentions(self.text, "default")):
+            elif edge.kind == "default" and (verb == INSERT or mentions(self.text, "default")):
                 self.add(function, through, judged=False)
-            elif link.kind == "cascade" and verb != INSERT and (does := link.detail[verb == UPDATE]) in "cnd":
-                self.add(Action(verb if does == "c" else UPDATE, link.where), through, judged=False)
-            elif link.kind == "rule":
-                event = re.search(r"\sas\s+on (\w+) to \S+", link.detail)
+            elif edge.kind == "cascade" and verb != INSERT and (does := edge.detail[verb == UPDATE]) in "cnd":
+                self.add(Action(verb if does == "c" else UPDATE, edge.where), through, judged=False)
+            elif edge.kind == "rule":
+                event = re.search(r"\sas\s+on (\w+) to \S+", edge.detail)
                 if not event or event[1] in verb:
-                    body = link.detail[event.end() if event else 0 :]
-                    await self.code(body, links, action, through)
+                    body = edge.detail[event.end() if event else 0 :]
+                    await self.code(body, edges, action, through)
                     self.old_row(action, body, through)
-            elif link.kind == "self" and not link.name:
+            elif edge.kind == "self" and not edge.name:
                 self.unseen_reads(action)
 
     def old_row(self, action: Action, body: str, through: Action | None) -> None:
@@ -202,12 +202,12 @@ class Reach:
                 self.add(reading(action.resource, columns), through)
 
     def unseen_reads(self, action: Action) -> None:
-        if self.guards.reads and not (self.everything or self.guards.is_window(action)):
+        if self.restrictions.reads and not (self.everything or self.restrictions.is_named_exactly(action)):
             self.unseen(action, "reads", "reads")
 
     def unseen(self, action: Action, restricted: str, does: str) -> None:
         """Raises, unless a person will be asked about this very action."""
-        if self.judge.ruling(action).effect != "ask":
+        if self.judge.by_rules(action).effect != "ask":
             reason = (
                 f"the policy restricts some {restricted}, and what {action.resource} {does} cannot be seen"
             )
@@ -225,5 +225,5 @@ def reading(where: str, columns: Iterable[str], has_where: bool = True) -> Actio
     return Action(SELECT, where, {"columns": sorted(columns), "has_where": has_where})
 
 
-def body_of(links: list[Link]) -> str:
-    return "\n".join(link.detail for link in links if link.kind == "body")
+def body_of(edges: list[Edge]) -> str:
+    return "\n".join(edge.detail for edge in edges if edge.kind == "body")

@@ -47,12 +47,11 @@ def end_point(certificate: bytes) -> bytes | None:
         return None
     if algorithm is None:
         return None
-    return hashlib.new(
-        "sha256" if algorithm.name in ("md5", "sha1") else algorithm.name, certificate
-    ).digest()
+    name = "sha256" if algorithm.name in ("md5", "sha1") else algorithm.name
+    return hashlib.new(name, certificate).digest()
 
 
-class Keys:
+class KeyCache:
     """Keeps the last derived key. A role's salt changes only with its password, so one is enough."""
 
     def __init__(self) -> None:
@@ -83,7 +82,7 @@ class Scram:
         self.first = header + self.bare
         self.signature = b""
 
-    async def prove(self, challenge: bytes, password: str, keys: Keys) -> bytes:
+    async def prove(self, challenge: bytes, password: str, keys: KeyCache) -> bytes:
         match = CHALLENGE.fullmatch(challenge)
         if not match or not match[1].startswith(self.nonce) or match[1] == self.nonce:
             raise ValueError("its SCRAM challenge is malformed")

@@ -1,4 +1,4 @@
-"""One PostgreSQL session in the supervisor: a decision before each statement, and payment before commit.
+"""One PostgreSQL session in the broker: each statement is decided first, and its rows charged before commit.
 
 Up to a Sync, steps go to the server without waiting, as if all will succeed: it skips what follows an
 error, and the backend then takes back what we noted. Nothing after a Sync or a Query is looked at until
@@ -17,10 +17,10 @@ from fumehood.authority.pipeline import UNSEEN
 from fumehood.broker.services.postgres.backend import Sent
 from fumehood.broker.services.postgres.channel import Channel
 from fumehood.broker.services.postgres.effects import Effects
-from fumehood.broker.services.postgres.guards import CHANGES
 from fumehood.broker.services.postgres.login import Upstream
 from fumehood.broker.services.postgres.names import Names
-from fumehood.broker.services.postgres.statements import Failure, Judge, Portal, Statement, shown
+from fumehood.broker.services.postgres.restrictions import CHANGES
+from fumehood.broker.services.postgres.statements import Judge, Portal, Statement, StatementError, shown
 from fumehood.broker.services.postgres.transaction import Transaction
 from fumehood.ipc.gateway.link import Stream
 from fumehood.ipc.gateway.messages import COMMAND_ENDED
@@ -52,8 +52,8 @@ class Session(Channel):
 
     def on_setting(self, name: str, value: str) -> None:
         emptied = name == "search_path" and value in ("", '""')  # by pg_dump: unqualified names only fail
-        respelt = name == "search_path" and schemas_in(value) == schemas_in(self.pinned[name])
-        if self.pinned.get(name, value) != value and not (emptied or respelt):
+        same_schemas = name == "search_path" and schemas_in(value) == schemas_in(self.pinned[name])
+        if self.pinned.get(name, value) != value and not (emptied or same_schemas):
             raise wire.Violation(f"{name} was changed, so the session's SQL can no longer be judged", "42501")
         if name == "default_transaction_read_only" and value != "on":
             self.read_only = False
@@ -69,7 +69,7 @@ class Session(Channel):
         while self.unanswered:
             self.authority.conclude(*self.unanswered.pop(0), outcome, reason)
 
-    def on_refusal(self, failure: Failure) -> None:
+    def on_refusal(self, failure: StatementError) -> None:
         """The person who approved the statement must not be told that it went through."""
         if failure.response and self.unanswered and self.unanswered[-1][0].code == "approved":
             why = "what it read or changed was refused, so it was rolled back"
@@ -79,13 +79,13 @@ class Session(Channel):
     def refusals(self) -> Iterator[None]:
         try:
             yield
-        except Failure as failure:
+        except StatementError as failure:
             self.on_refusal(failure)
             raise
 
-    def end(self, farewell: bytes) -> None:
+    def end(self, last_message: bytes) -> None:
         self.conclude("failed", "the session ended before the server answered")
-        super().end(farewell)
+        super().end(last_message)
 
     def on_ready(self) -> None:
         self.conclude("sent", "the server answered")
@@ -109,7 +109,7 @@ class Session(Channel):
             while not (self.steps or await self.has_step()):
                 await self.pause(for_server=False)
             if backend.sent and (backend.sent[-1].kind in b"QS" or len(backend.sent) > MAX_AHEAD):
-                await self.settle()
+                await self.wait_for_answers()
             if not backend.sent:
                 self.running.clear()
             if self.read_only != self.judge.read_only() and self.between and backend.status == b"I":
@@ -119,18 +119,18 @@ class Session(Channel):
                 continue
             self.between, self.bound = False, None
             if type(step) is steps.Terminate:
-                await self.settle()
-                return self.upstream.wire.write(wire.message(b"X"))
+                await self.wait_for_answers()
+                return self.upstream.transport.write(wire.message(b"X"))
             if type(step) is steps.Sync:
                 await self.transaction.finish()
             elif not backend.skipping and (handler := HANDLERS.get(type(step))):
                 try:
                     await handler(self, step)
-                except Failure as failure:
+                except StatementError as failure:
                     simple, ours = type(step) in (steps.Query, steps.FastPath), self.transaction.ours
                     ends = simple and ours and not backend.skipping
                     self.fail(failure.response, simple and not ours)
-                    await self.settle()
+                    await self.wait_for_answers()
                     if ends:
                         await self.transaction.finish()
 
@@ -145,7 +145,7 @@ class Session(Channel):
         sent = self.run_alone(b"SET default_transaction_read_only = %d" % wanted)
         sent.withheld = []
         self.backend.send(wire.SYNC, b"Z")
-        await self.settle()
+        await self.wait_for_answers()
         if [answer[:1] for answer in sent.withheld] != [b"C"]:
             raise wire.Violation("the session could not be brought under the new rules", "42501")
         self.read_only = wanted
@@ -155,7 +155,7 @@ class Session(Channel):
         if not self.began_read_only and any(one.kind in ("set", "discard") for one in statements):
             self.read_only = False
 
-    def restrain(self, statements: Sequence[Statement]) -> None:
+    def force_read_only(self, statements: Sequence[Statement]) -> None:
         """For a transaction that began before the rules took away the last write."""
         due = not self.read_only and self.judge.read_only() and self.backend.status != b"E"
         if due and not self.backend.skipping and any(one.kind not in NO_CONTENT for one in statements):
@@ -174,17 +174,18 @@ class Session(Channel):
             raise judge.refusal(*COMMAND_ENDED, about=actions[0])
         asks = any(map(authority.may_ask, actions))
         if actions and (asks or authority.budgets):
-            await self.settle()  # nothing is asked or spent for what the server would skip
+            await self.wait_for_answers()  # nothing is asked or spent for what the server would skip
             if self.backend.skipping:
                 return
         for statement in statements:
             if (statement.writes and judge.read_only()) or authority.budgets:
-                await judge.screen(statement)
+                await judge.refuse_if_denied(statement)
                 judge.refuse_uncountable(statement)
             if statement.resumes:
                 self.recheck(statement.resumes, statement.approved)
-        self.effects.guard_errors((one.resource for one in actions if one.name in CHANGES), named=True)
-        self.effects.fit_call(actions, lambda summed: "rows" not in summed)
+        changed = (one.resource for one in actions if one.name in CHANGES)
+        self.effects.note_unreadable_tables(changed, named=True)
+        self.effects.check_call_budgets(actions, lambda summed: "rows" not in summed)
         approved = False
         if actions and (asks or authority.deciders or (authority.budgets and authority.budgets.ledger)):
             approved = await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN)
@@ -205,7 +206,7 @@ class Session(Channel):
             self.withdraw()
             self.asking = None
         if asking.cancelled():
-            raise Failure(wire.error("57014", "canceling statement due to user request"))
+            raise StatementError(wire.error("57014", "canceling statement due to user request"))
         self.allowed(decision := asking.result(), actions[0])
         return bool(decision.code == "approved")
 
@@ -219,19 +220,19 @@ class Session(Channel):
     def recheck(self, actions: list[Action], approved: bool) -> None:
         """For what was authorized earlier, and goes on now."""
         if not self.authority.still_allows(granted := permits(actions, approved)):
-            raise Failure(wire.error("42501", "fumehood: the statement is no longer allowed"))
+            raise StatementError(wire.error("42501", "fumehood: the statement is no longer allowed"))
         self.running += granted
 
     async def query(self, step: steps.Query) -> None:
         backend, judge = self.backend, self.judge
-        await self.settle()
+        await self.wait_for_answers()
         if backend.skipping:
             return
         written, resolved = judge.read(step.sql), []
         names = self.names.draft() if len(written) > 1 else self.names
         for statement in written:  # each is read as those before it will have left the names
             if statement.kind == "prepare":
-                await judge.screen(statement)
+                await judge.refuse_if_denied(statement)
             resolved.append(names.resolve(statement))
             if names is not self.names:
                 names.apply(statement)
@@ -247,7 +248,7 @@ class Session(Channel):
         await self.taint(resolved)
         backend.send(wire.query(step.sql.text)).undo = [self.names.apply(one) for one in written]
         if any(statement.kind == "copy_in" for statement in written):
-            await self.settle()
+            await self.wait_for_answers()
 
     async def one_by_one(
         self, text: bytes, written: Sequence[Statement], resolved: Sequence[Statement]
@@ -259,7 +260,7 @@ class Session(Channel):
             backend.offset = offset
             sent = self.run_alone(statement.text)
             sent.undo = [self.names.apply(statement)]
-            sent.unwarned = statement.kind == "begin" and self.transaction.ours
+            sent.hides_warnings = statement.kind == "begin" and self.transaction.ours
             return sent
 
         try:
@@ -269,13 +270,13 @@ class Session(Channel):
                 at, offset = found, offset + len(text[at:found].decode())
                 if len(written) > 1 and real.kind in ("other", "cursor", "set"):
                     self.transaction.begin()  # LOCK and SET LOCAL work in a string of several statements
-                self.restrain([real])
+                self.force_read_only([real])
                 tag = await self.perform(real, functools.partial(start, statement), wait=True)
                 if backend.skipping:
                     break
-        except Failure as failure:
+        except StatementError as failure:
             self.fail(failure.response)
-            await self.settle()
+            await self.wait_for_answers()
         await self.transaction.finish(tag)
 
     async def perform(
@@ -300,13 +301,13 @@ class Session(Channel):
         answers: list[bytes] = []
         if wait or reads or transaction.counting:
             sent.hidden, sent.withheld = b"CsI", answers if withhold else None
-            await self.settle()
+            await self.wait_for_answers()
             backend.offset = 0
         await transaction.sent(statement)
         if not backend.skipping and (reads or transaction.counting) and statement.kind not in NO_CONTENT:
             returned = sum(answer[:1] == b"D" for answer in answers)
             with self.refusals():
-                await effects.pay(statement, sent.last if first else b"", reads, returned)
+                await effects.charge_rows(statement, sent.last if first else b"", reads, returned)
         await self.taint([statement])
         backend.deliver(b"".join(answers))
         return sent.last if sent.hidden else b""
@@ -318,8 +319,9 @@ class Session(Channel):
     async def parse(self, step: steps.Parse) -> None:
         statement, *more = self.judge.read(step.sql) or [Statement(b"")]
         if more:
-            raise Failure(wire.error("42601", "cannot insert multiple commands into a prepared statement"))
-        await self.judge.screen(statement)
+            reason = "cannot insert multiple commands into a prepared statement"
+            raise StatementError(wire.error("42601", reason))
+        await self.judge.refuse_if_denied(statement)
         statement.text = step.sql.text
         if statement.kind == "query":  # a constant's domain is checked as it is parsed
             await self.transaction.prepare(statement, asks=False)
@@ -335,8 +337,8 @@ class Session(Channel):
             await self.decide(statement.text, [statement], step)  # planning may already call the function
             portal.bind = None
         else:
-            await self.judge.screen(statement)
-        self.restrain([statement])
+            await self.judge.refuse_if_denied(statement)
+        self.force_read_only([statement])
         self.bound = step
         if statement.kind == "execute":
             statement = self.names.resolve(statement)
@@ -369,7 +371,7 @@ class Session(Channel):
 
     async def describe(self, step: steps.Describe) -> None:
         if not step.portal and (statement := self.names.statements.get(step.name)):
-            await self.judge.screen(statement)
+            await self.judge.refuse_if_denied(statement)
         if not self.backend.skipping:
             self.backend.send(wire.about(b"D", step.portal, step.name))
 
@@ -381,7 +383,7 @@ class Session(Channel):
         self.backend.unsent.append(wire.FLUSH)
 
     async def fast_path(self, step: steps.FastPath) -> None:
-        await self.settle()
+        await self.wait_for_answers()
         raise self.judge.refusal("forbidden", "fast-path calls are refused", "call the function in SQL")
 
 

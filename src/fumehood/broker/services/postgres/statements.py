@@ -1,4 +1,4 @@
-"""Statements as the supervisor knows them, and what the policy says of them. No SQL gets into the log."""
+"""Statements as the broker knows them, and what the policy says of them. No SQL gets into the log."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from fumehood.broker.gateway import Gateway
-from fumehood.broker.services.postgres.guards import (
+from fumehood.broker.services.postgres.restrictions import (
     ADMIN,
     CALL,
     CHANGES,
@@ -15,7 +15,7 @@ from fumehood.broker.services.postgres.guards import (
     SELECT,
     TRUNCATE,
     WRITES,
-    Guards,
+    Restrictions,
 )
 from fumehood.model import Action, Decision
 from fumehood.protocols.postgres import steps, wire
@@ -26,7 +26,7 @@ ON_ROWS = ("query", "prepare", "execute", "cursor", "copy_in", "copy_out")
 NO_RULE = "no rule can allow this: do without it"
 
 
-class Failure(Exception):
+class StatementError(Exception):
     """The statement fails with this ErrorResponse, and the session goes on."""
 
     def __init__(self, response: bytes) -> None:
@@ -95,15 +95,15 @@ class Judge:
         self.held = 0  # bytes that the sessions keep
         self.rules: object = None
         self.no_writes = True
-        self.guarded: tuple[object, Guards] | None = None
+        self.restricted: tuple[object, Restrictions] | None = None
 
-    def guards(self) -> Guards:
+    def restrictions(self) -> Restrictions:
         policy = self.authority.policy
-        if not self.guarded or self.guarded[0] is not policy:
-            self.guarded = policy, Guards(policy, self.service)
-        return self.guarded[1]
+        if not self.restricted or self.restricted[0] is not policy:
+            self.restricted = policy, Restrictions(policy, self.service)
+        return self.restricted[1]
 
-    def ruling(self, action: Action) -> Decision:
+    def by_rules(self, action: Action) -> Decision:
         """By the rules alone, and not logged."""
         return self.authority.by_rules(self.authority.as_known(action), True)
 
@@ -115,15 +115,17 @@ class Judge:
             self.rules = rules
         return self.no_writes
 
-    def refusal(self, code: str, reason: str, remedy: str = NO_RULE, about: Action | None = None) -> Failure:
+    def refusal(
+        self, code: str, reason: str, remedy: str = NO_RULE, about: Action | None = None
+    ) -> StatementError:
         action = about or Action("postgres:statement", self.service)
-        return Failure(denial(self.authority.refuse(action, code, reason, remedy)))
+        return StatementError(denial(self.authority.refuse(action, code, reason, remedy)))
 
     def read(self, sql: steps.Sql) -> list[Statement]:
         if sql.error:
             sqlstate, message, position = sql.error  # the message may quote the text, so it is not logged
             self.refusal("unreadable", "the SQL could not be read", "correct it: the client was told why")
-            raise Failure(wire.error(sqlstate[:5], message, position))
+            raise StatementError(wire.error(sqlstate[:5], message, position))
         found = []
         for part in sql.parts:
             if part.kind == "forbidden":
@@ -150,11 +152,11 @@ class Judge:
         patterns = (pattern for one in rules for pattern in one.rule.resource or ())
         return wider if any(one.endswith(wider.removeprefix("pg_catalog")) for one in patterns) else name
 
-    async def screen(self, statement: Statement) -> None:
+    async def refuse_if_denied(self, statement: Statement) -> None:
         """Raises for what is denied outright, which must not even be prepared: that takes locks."""
         authority = self.authority
         for action in statement.actions:
-            if self.ruling(action).effect == "deny":
+            if self.by_rules(action).effect == "deny":
                 return self.expect(await authority.authorize(statement.actions, deferred=("rows",)))
         if statement.writes and self.read_only():  # what is left is a request for READ WRITE
             reason = "no rule allows a write, so transactions are read-only"
@@ -162,7 +164,7 @@ class Judge:
 
     def expect(self, decision: Decision) -> None:
         if decision.effect != "allow":
-            raise Failure(denial(decision))
+            raise StatementError(denial(decision))
 
     def refuse_uncountable(self, statement: Statement) -> None:
         """Raises if a budget wants the rows of an action that has none to count."""

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from fumehood.broker.services.postgres.channel import Channel
 from fumehood.broker.services.postgres.effects import Effects
-from fumehood.broker.services.postgres.guards import DDL
-from fumehood.broker.services.postgres.reach import Reach
-from fumehood.broker.services.postgres.statements import Failure, Statement
+from fumehood.broker.services.postgres.reach import Traversal
+from fumehood.broker.services.postgres.restrictions import DDL
+from fumehood.broker.services.postgres.statements import Statement, StatementError
 from fumehood.model import Action
 from fumehood.protocols.postgres import wire
 
@@ -20,7 +20,9 @@ UNNAMED = Statement(b"COMMIT", "commit")  # stands for changes that no statement
 
 
 class Transaction:
-    def __init__(self, channel: Channel, effects: Effects, on_refusal: Callable[[Failure], None]) -> None:
+    def __init__(
+        self, channel: Channel, effects: Effects, on_refusal: Callable[[StatementError], None]
+    ) -> None:
         self.channel, self.backend, self.judge = channel, channel.backend, channel.judge
         self.effects, self.on_refusal = effects, on_refusal
         self.fresh = True  # no statement has been bound or run since the server was last ready
@@ -44,7 +46,7 @@ class Transaction:
 
     @property
     def watched(self) -> bool:
-        return self.counting or self.ours or self.judge.guards().any
+        return self.counting or self.ours or self.judge.restrictions().any
 
     def begin(self) -> None:
         """For what a server runs differently outside a block."""
@@ -57,14 +59,14 @@ class Transaction:
         fresh, self.fresh, reads = self.fresh and not self.in_block, False, []
         if self.aborted or not self.watched or statement.kind in ("rollback", "rollback_to"):
             return []
-        guards, effects, counts = self.judge.guards(), self.effects, self.judge.authority.counts
+        restrictions, effects, counts = self.judge.restrictions(), self.effects, self.judge.authority.counts
         locks = statement.alone and statement.name == b"lock"  # a query would take the snapshot
-        if guards.any and not locks:
+        if restrictions.any and not locks:
             reads = [one for one in await effects.follow(statement, asks) if counts(one, "rows")]
         runs = (statement.evaluates or bool(statement.runs_code)) and not statement.alone
-        checked = guards.writes or (reads and statement.writes)
+        checked = restrictions.writes or (reads and statement.writes)
         if self.counting or (runs and checked and not self.judge.read_only()):
-            await self.refuse_late_code(statement)
+            await self.refuse_code_at_commit(statement)
             if statement.kind == "other" and statement.runs_code:
                 self.begin()  # outside a block, a procedure could commit
             await effects.start_counting()
@@ -80,39 +82,39 @@ class Transaction:
         """Whether a change to the schema may also run code, which could truncate or drop other tables."""
         if not statement.redefines or re.match(rb"\s*drop\b", statement.text, re.IGNORECASE):
             return not statement.redefines
-        return bool((await Reach(self.effects.catalogue, statement, everything=True).follow()).functions)
+        return bool((await Traversal(self.effects.catalogue, statement, everything=True).follow()).functions)
 
-    async def refuse_late_code(self, statement: Statement) -> None:
+    async def refuse_code_at_commit(self, statement: Statement) -> None:
         """A cursor WITH HOLD runs its query during the commit, after the last count."""
         if statement.held:
-            reach = Reach(self.effects.catalogue, statement, everything=True)
+            reach = Traversal(self.effects.catalogue, statement, everything=True)
             if calls := statement.runs_code or (await reach.follow()).functions:
-                raise self.effects.late_code(calls[0])
+                raise self.effects.held_cursor_refusal(calls[0])
 
     async def starting(self, statement: Statement) -> None:
         """Just before the statement is sent to run."""
         if statement.kind == "commit":
             try:
                 await self.before_commit()
-            except Failure:
+            except StatementError:
                 self.ours = True  # a COMMIT that fails still ends the transaction
                 raise
         elif statement.kind == "savepoint" and self.effects.unread and not self.aborted:
             # Planning can change rows, and a later denial would roll back only as far as here.
-            await self.effects.pay(UNNAMED)
+            await self.effects.charge_rows(UNNAMED)
         self.wrote |= statement.writes
 
     async def before_commit(self) -> None:
         if self.wrote or self.counting:
-            await self.channel.settle()
+            await self.channel.wait_for_answers()
         if self.counting and not (self.aborted or self.backend.skipping):
             await self.effects.start_counting()
             if self.effects.counts and not (self.effects.unread or self.effects.counts.any_locked()):
                 return
             # Deferred triggers fire now. Outside a block the server warns, and still does it.
             for _ in range(MAX_ROUNDS):
-                self.channel.run_alone(b"SET CONSTRAINTS ALL IMMEDIATE", b"C").unwarned = True
-                if not await self.effects.pay(UNNAMED):  # a change may have deferred another trigger
+                self.channel.run_alone(b"SET CONSTRAINTS ALL IMMEDIATE", b"C").hides_warnings = True
+                if not await self.effects.charge_rows(UNNAMED):  # a change may have deferred another trigger
                     return
             reason = "deferred triggers keep deferring others, so their changes cannot be counted"
             raise self.judge.refusal("uncountable", reason, "take SET CONSTRAINTS out of the trigger")
@@ -139,17 +141,17 @@ class Transaction:
         if self.ours or not self.in_block:
             try:
                 await self.before_commit()
-            except Failure as failure:
+            except StatementError as failure:
                 self.on_refusal(failure)
                 channel.fail(failure.response)
-                await channel.settle()
+                await channel.wait_for_answers()
         if self.ours:
-            await channel.settle()
+            await channel.wait_for_answers()
         if failed := backend.skipping:
             tag = b""
         if self.ours:
             if failed:
                 backend.send(wire.SYNC, b"Z")
-                await channel.settle()
-            channel.run_alone(b"ROLLBACK" if failed else b"COMMIT", b"C").unwarned = True
+                await channel.wait_for_answers()
+            channel.run_alone(b"ROLLBACK" if failed else b"COMMIT", b"C").hides_warnings = True
         backend.send(wire.SYNC).last = tag

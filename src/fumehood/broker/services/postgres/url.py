@@ -25,6 +25,7 @@ PARAMETERS = {
     "target_session_attrs": "any",
     "connect_timeout": "[0-9]{1,4}",
 }
+OPTIONS = ("application_name", "sslmode", "sslrootcert", "channel_binding")  # kept in a Url as they are
 ALIASES = {"ssl": "sslmode"}  # asyncpg's name for it
 LOGIN_SECONDS = 30
 
@@ -36,11 +37,11 @@ class Url(msgspec.Struct, frozen=True):
     user: str
     password: str
     database: str
-    application_name: str
-    sslmode: str
-    sslrootcert: str
-    channel_binding: str
-    seconds: int
+    application_name: str = ""
+    sslmode: str = "prefer"
+    sslrootcert: str = ""
+    channel_binding: str = "prefer"
+    seconds: int = LOGIN_SECONDS
 
     def __repr__(self) -> str:
         return "Url(...)"
@@ -68,18 +69,10 @@ def parse(secret: bytes, what: str) -> Url:
         raise SetupError(f"{what} is not a PostgreSQL connection URL", EXAMPLE) from None
     if not parts["user"]:
         raise SetupError(f"{what} names no user", EXAMPLE)
+    user, seconds = parts["user"], int(given.get("connect_timeout", 0)) or LOGIN_SECONDS
+    options = {name: given[name] for name in OPTIONS if name in given}
     return Url(
-        scheme,
-        host,
-        port,
-        parts["user"],
-        parts["password"],
-        parts["dbname"] or parts["user"],
-        given.get("application_name", ""),
-        given.get("sslmode", "prefer"),
-        given.get("sslrootcert", ""),
-        given.get("channel_binding", "prefer"),
-        int(given.get("connect_timeout", 0)) or LOGIN_SECONDS,
+        scheme, host, port, user, parts["password"], parts["dbname"] or user, **options, seconds=seconds
     )
 
 

@@ -1,4 +1,4 @@
-"""What a policy holds back in one database, which is how closely its sessions must be watched."""
+"""What a policy's deny rules, ask rules and row budgets restrict in one database, and so must be followed."""
 
 from fumehood.model import Action
 from fumehood.policy import Policy
@@ -11,7 +11,7 @@ CALL, ADMIN = "postgres:call", "postgres:admin"
 WRITES = (*CHANGES, TRUNCATE, DDL, CALL, ADMIN)
 
 
-class Guards:
+class Restrictions:
     def __init__(self, policy: Policy, service: str) -> None:
         rules = [rule for rule in policy.rules if rule.effect != "allow" and is_about(rule, service)]
         budgets = [budget.as_rule() for budget in policy.budgets if "rows" in budget.sum]
@@ -20,7 +20,7 @@ class Guards:
         self.writes = any_covers(rules, *CHANGES, TRUNCATE) or any_covers(budgets, *WRITES)
         self.schema = any_covers(rules, DDL)
         self.any = self.reads or self.writes or self.schema
-        self.windows = Rulebook(
+        self.exact_allows = Rulebook(
             tuple(
                 Rule(effect="allow", action=rule.action, resource=exact, when=rule.when, during=rule.during)
                 for rule in policy.rules
@@ -29,9 +29,9 @@ class Guards:
             )
         )
 
-    def is_window(self, action: Action) -> bool:
-        """Whether an allow rule names it with no wildcard, and so means to show what it reads."""
-        return self.windows.decide(action, True).effect == "allow"
+    def is_named_exactly(self, action: Action) -> bool:
+        """Whether an allow rule names it with no wildcard. What it reads is then not followed."""
+        return self.exact_allows.decide(action, True).effect == "allow"
 
 
 def is_about(rule: Rule, service: str) -> bool:

@@ -1,4 +1,4 @@
-"""Screens a connection that passes through: TLS and HTTP must name the host that was allowed.
+"""Checks a connection that passes through: TLS and HTTP must name the host that was allowed.
 
 One address often serves many names, so without this a grant of one would reach them all.
 """
@@ -9,7 +9,7 @@ import socket
 
 from fumehood.front.cutoff import Cutoff
 from fumehood.ipc.gateway.link import Link
-from fumehood.ipc.gateway.messages import COMMAND_ENDED, Cleared, Refused, Screen
+from fumehood.ipc.gateway.messages import COMMAND_ENDED, CheckHost, Cleared, Refused
 from fumehood.ipc.gateway.sockets import ready
 from fumehood.protocols.h2c import FrameReader
 from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, split_host_port
@@ -21,14 +21,14 @@ READ_SIZE = 128 * 1024
 PATIENCE_SECONDS = 0.1  # for the rest of a first line, before its start goes on without it
 
 
-async def screen(link: Link, order: Screen, client: socket.socket, onward: socket.socket) -> None:
-    """Without Cleared, the supervisor resets both sides."""
+async def check_host(link: Link, order: CheckHost, client: socket.socket, onward: socket.socket) -> None:
+    """Without Cleared, the broker resets both sides."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
-    # The supervisor writes nothing here. It hangs up when the connection is over, and our copy must go too.
+    # The broker writes nothing here. It hangs up when the connection is over, and our copy must go too.
     loop.add_reader(onward.fileno(), task.cancel)
     try:
-        await Screening(order.host, client, onward).run()
+        await HostCheck(order.host, client, onward).run()
         link.report(Cleared(order.connection))
     except BadRequest as error:
         link.report(Refused(order.connection, error.code, error.reason))
@@ -40,7 +40,7 @@ async def screen(link: Link, order: Screen, client: socket.socket, onward: socke
         loop.remove_reader(onward.fileno())
 
 
-class Screening:
+class HostCheck:
     def __init__(self, host: str, client: socket.socket, onward: socket.socket) -> None:
         self.loop = asyncio.get_running_loop()
         self.host, self.client, self.onward = host, client, onward
@@ -64,7 +64,7 @@ class Screening:
             await ready(self.client)
             with contextlib.suppress(BlockingIOError):
                 data, self.late = self.client.recv(READ_SIZE), self.cutoff.late
-                self.cutoff.look()
+                self.cutoff.update()
                 return data
 
     async def send(self, data: bytes) -> None:
@@ -113,7 +113,7 @@ class Screening:
         await self.send(bytes(hello.wire))
 
     async def http1(self, data: bytes) -> bytes | None:
-        """Returns what follows a request to upgrade. The server may decline, so that is screened afresh."""
+        """Returns what follows a request to upgrade. The server may decline, so that is checked afresh."""
         parser = RequestParser()
         while data:
             events = parser.feed(data)

@@ -9,7 +9,7 @@ import contextlib
 import socket
 import ssl
 
-from fumehood.ipc.gateway.link import share
+from fumehood.ipc.gateway.link import buffer_share
 from fumehood.ipc.gateway.sockets import unacknowledged
 
 READ_SIZE = 64 * 1024
@@ -17,7 +17,7 @@ READS_A_TURN = 16  # then other connections get theirs
 HIGH_WATER = 64 * 1024
 
 
-class Wire:
+class Transport:
     """Calls an asyncio protocol as a transport would, but only the end of reading ends it."""
 
     serving = 0  # in this process
@@ -46,7 +46,7 @@ class Wire:
 
     def serve(self, protocol: asyncio.Protocol) -> None:
         self.protocol, self.is_serving = protocol, True
-        Wire.serving += 1
+        Transport.serving += 1
         self.resume_reading()
         if self.tls and self.incoming.pending:  # it came with the end of the handshake
             self.loop.call_soon(self.received, b"")
@@ -67,7 +67,7 @@ class Wire:
             if not self.reading:
                 return
             try:
-                data = self.sock.recv(min(READ_SIZE, share(Wire.serving)))
+                data = self.sock.recv(min(READ_SIZE, buffer_share(Transport.serving)))
             except BlockingIOError:
                 return
             except OSError as error:
@@ -146,7 +146,7 @@ class Wire:
     def abort(self, error: Exception | None = None) -> None:
         if not self.closed:
             self.closed = True
-            Wire.serving -= self.is_serving
+            Transport.serving -= self.is_serving
             self.pause_reading()
             self.loop.remove_writer(self.sock.fileno())
             self.sock.close()
