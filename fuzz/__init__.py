@@ -1,1 +1,1 @@
-"""Every parser under atheris. `targets.py` is the table; see docs/fuzzing.md."""
+"""Every parser under atheris. `targets.py` is the table; see docs/development.md."""
