@@ -61,7 +61,7 @@ def person(monkeypatch):
         answers, asked, open = [], [], set()
 
         def __init__(self, state, owner, settings, id, line, environ):
-            request = msgspec.json.decode(line, type=pending.Request)
+            request = msgspec.json.decode(line, type=pending.WaitingCall)
             self.id, self.actions, self.shown = f"ap_{len(self.asked)}", request.actions, request.shown
             self.asked.append(self)
             self.open.add(self)

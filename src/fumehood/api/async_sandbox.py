@@ -11,8 +11,8 @@ from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Duration, Path
 from fumehood.api.process import Process, Stream, seconds
 from fumehood.api.sandbox import Sandbox
-from fumehood.authority.pending import Request
-from fumehood.authority.responder import OnAsk, Verdict, awaited
+from fumehood.authority.pending import WaitingCall
+from fumehood.authority.responder import OnAsk, OnAskResult, awaited
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.model import Event, Result
 from fumehood.policy import Policy
@@ -88,11 +88,11 @@ async def await_or_kill(process: Process) -> Result:
         raise
 
 
-def on_this_loop(on_ask: OnAsk, asking: set[Future[Verdict]]) -> OnAsk:
+def on_this_loop(on_ask: OnAsk, asking: set[Future[OnAskResult]]) -> OnAsk:
     """A coroutine runs on the caller's loop. A plain function stays on its question's thread."""
     loop = asyncio.get_running_loop()
 
-    def ask(request: Request) -> Verdict:
+    def ask(request: WaitingCall) -> OnAskResult:
         verdict = on_ask(request)
         if not isinstance(verdict, Awaitable):
             return verdict
@@ -117,7 +117,7 @@ class AsyncSandbox:
     ) -> None:
         self._make = lambda on_ask: Sandbox(policy, workspace, on_ask=on_ask, **options)
         self._on_ask = on_ask
-        self._asking: set[Future[Verdict]] = set()
+        self._asking: set[Future[OnAskResult]] = set()
         self._started: Sandbox | None = None
 
     @classmethod

@@ -54,6 +54,7 @@ class Guard:
             self.id,
             policy.digest(),
             keep=policy.audit.keep,
+            max_size=policy.audit.max_size,
             secrets=secrets,
             mode="guard",
             labels=labels,

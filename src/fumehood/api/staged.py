@@ -12,8 +12,8 @@ from fumehood.api.file_actions import DELETE, WRITE
 from fumehood.api.logs import Logs
 from fumehood.api.review import Review
 from fumehood.authority import Authority
-from fumehood.authority.pending import Request
-from fumehood.authority.responder import OnAsk, Responder, Watcher
+from fumehood.authority.pending import WaitingCall
+from fumehood.authority.responder import OnAsk, QuestionWatcher, Responder
 from fumehood.errors import ConflictError, DeniedError, FumehoodError
 from fumehood.evidence.reader import lines
 from fumehood.evidence.session_log import SessionLog
@@ -79,7 +79,7 @@ def apply(
     on_ask: OnAsk | None = None,
     *,
     paths: Paths | None = None,
-    on_wait: Callable[[Request], None] | None = None,
+    on_wait: Callable[[WaitingCall], None] | None = None,
     on_note: OnNote | None = None,
 ) -> dict[str, Any]:
     """Applies every change, or those at `paths`, or raises and applies none. The rest stays staged.
@@ -101,7 +101,7 @@ def apply(
         if on_ask is not None:
             stack.callback(Responder(state, log.id, on_ask).close)
         if on_wait is not None:
-            stack.callback(Watcher(state, log.id, on_wait).close)
+            stack.callback(QuestionWatcher(state, log.id, on_wait).close)
         authority = Authority(
             stage.policy,
             log.append,

@@ -15,7 +15,7 @@ from fumehood.evidence.summary import Summary
 
 if TYPE_CHECKING:
     from fumehood.api.parameters import Path
-    from fumehood.authority.pending import Request
+    from fumehood.authority.pending import WaitingCall
     from fumehood.authority.responder import OnAsk
     from fumehood.workspace.staging.selection import Paths
 
@@ -100,21 +100,21 @@ class Store(Logs):
 
         return staged.discard(self.home, id)
 
-    def approvals(self) -> "builtins.list[Request]":
+    def approvals(self) -> "builtins.list[WaitingCall]":
         """Returns the calls that wait for an answer, the oldest first."""
         from fumehood.authority import pending
 
         return pending.waiting(self.home)
 
-    def approve(self, id: str, reason: str = "") -> "Request":
+    def approve(self, id: str, reason: str = "") -> "WaitingCall":
         """Lets one waiting call go ahead, and returns it. Raises if another answer came first."""
         return self._answer(id, True, reason)
 
-    def deny(self, id: str, reason: str = "") -> "Request":
+    def deny(self, id: str, reason: str = "") -> "WaitingCall":
         """Refuses one waiting call, and returns it. Raises if another answer came first."""
         return self._answer(id, False, reason)
 
-    def _answer(self, id: str, approved: bool, reason: str) -> "Request":
+    def _answer(self, id: str, approved: bool, reason: str) -> "WaitingCall":
         from fumehood.authority import pending
 
         return pending.give(self.home, id, pending.Answer(approved, pending.this_user(), reason))

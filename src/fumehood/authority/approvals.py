@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from fumehood.authority import pending
-from fumehood.authority.pending import Answer, Request
+from fumehood.authority.pending import Answer, WaitingCall
 from fumehood.errors import SetupError
 from fumehood.evidence.state import cause, remove
 from fumehood.model import Action, format_duration, timestamp
@@ -60,7 +60,7 @@ def request_line(
         Action(*map(as_data, (action.name, action.resource, action.attributes, action.unreadable)))
         for action in actions
     ]
-    request = Request(
+    request = WaitingCall(
         id=id,
         sandbox_id=owner,
         action=listed[0].name,

@@ -27,7 +27,7 @@ SEE_APPROVALS = "`fumehood approvals` lists the calls that wait"
 TOO_LATE = "a call that is made again asks again; " + SEE_APPROVALS
 
 
-class Request(Record, frozen=True, kw_only=True):
+class WaitingCall(Record, frozen=True, kw_only=True):
     """A call that waits. `action`, `resource` and `attributes` are those of the first of `actions`."""
 
     schema: int = SCHEMA
@@ -110,16 +110,16 @@ def sweep(state: str) -> None:
                 remove(path)
 
 
-def parse(line: bytes, path: str) -> Request:
+def parse(line: bytes, path: str) -> WaitingCall:
     try:
         if msgspec.json.decode(line, type=SchemaOnly).schema > SCHEMA:
             raise FumehoodError(f"{path} was written by a newer Fumehood", "answer it with that version")
-        return msgspec.json.decode(line, type=Request)
+        return msgspec.json.decode(line, type=WaitingCall)
     except (ValueError, RecursionError, msgspec.DecodeError):
         raise FumehoodError(f"{path} is damaged", "remove it; the call will time out") from None
 
 
-def read(state: str, name: str) -> Request | None:
+def read(state: str, name: str) -> WaitingCall | None:
     """The request, if it still waits."""
     path = f"{state}/approvals/{name}"
     try:
@@ -134,7 +134,7 @@ def read(state: str, name: str) -> Request | None:
         raise FumehoodError(f"cannot read {path}: {cause(error)}", "check its permissions") from None
 
 
-def waiting(state: str) -> list[Request]:
+def waiting(state: str) -> list[WaitingCall]:
     """Every call that waits, the oldest first."""
     sweep(state)
     found = (read(state, name) for name in names(state) if name.startswith("ap_"))
@@ -167,7 +167,7 @@ def find(state: str, id: str) -> str:
     return found[0]
 
 
-def give(state: str, id: str, answer: Answer) -> Request:
+def give(state: str, id: str, answer: Answer) -> WaitingCall:
     """Answers the call whose ID starts with `id`, or raises if this is not the answer that counts."""
     if not isinstance(answer.reason, str) or len(answer.reason) > MAX_REASON:
         raise FumehoodError(f"a reason is text of at most {MAX_REASON} characters", "give a shorter one")

@@ -5,25 +5,25 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from fumehood.authority import pending
-from fumehood.authority.pending import Answer, Request
+from fumehood.authority.pending import Answer, WaitingCall
 from fumehood.errors import FumehoodError, PolicyError
 
-Verdict = bool | tuple[bool, str]
-OnAsk = Callable[[Request], Verdict | Awaitable[Verdict]]
+OnAskResult = bool | tuple[bool, str]
+OnAsk = Callable[[WaitingCall], OnAskResult | Awaitable[OnAskResult]]
 INTERVAL = 0.025
 
 
-class Watcher:
+class QuestionWatcher:
     """A thread that calls `on_request` once for each of the owner's questions."""
 
-    def __init__(self, state: str, owner: str, on_request: Callable[[Request], None]) -> None:
+    def __init__(self, state: str, owner: str, on_request: Callable[[WaitingCall], None]) -> None:
         self._closed = threading.Event()
         threading.Thread(target=self._watch, args=(state, owner, on_request), daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
 
-    def _watch(self, state: str, owner: str, on_request: Callable[[Request], None]) -> None:
+    def _watch(self, state: str, owner: str, on_request: Callable[[WaitingCall], None]) -> None:
         seen: set[str] = set()
         while not self._closed.wait(INTERVAL):
             # Whatever fails here leaves a question unanswered, which is a no.
@@ -36,7 +36,7 @@ class Watcher:
                 seen = ours
 
 
-class Responder(Watcher):
+class Responder(QuestionWatcher):
     """Each question gets a thread of its own, so a slow callback holds up no other."""
 
     def __init__(self, state: str, owner: str, on_ask: OnAsk) -> None:
@@ -46,7 +46,7 @@ class Responder(Watcher):
                 remedy="pass one that takes the request, and returns True or False",
             )
 
-        def respond(request: Request) -> None:
+        def respond(request: WaitingCall) -> None:
             answer = consult(on_ask, request)
             with suppress(FumehoodError):  # a person or the deadline came first
                 pending.give(state, request.id, answer)
@@ -58,11 +58,11 @@ class Responder(Watcher):
         )
 
 
-async def awaited(verdict: Awaitable[Verdict]) -> Verdict:
+async def awaited(verdict: Awaitable[OnAskResult]) -> OnAskResult:
     return await verdict
 
 
-def consult(on_ask: OnAsk, request: Request) -> Answer:
+def consult(on_ask: OnAsk, request: WaitingCall) -> Answer:
     """Only True itself approves: "no", 1 and a forgotten return do not."""
     try:
         verdict: object = on_ask(request)

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from fumehood.authority.pending import Request
+from fumehood.authority.pending import WaitingCall
 from fumehood.evidence.report.markup import BLANK
 from fumehood.model import plain
 
@@ -55,7 +55,7 @@ def worth_saying(unreadable: dict[str, str]) -> dict[str, str]:
     }
 
 
-def lines(request: Request) -> Iterator[str]:
+def lines(request: WaitingCall) -> Iterator[str]:
     yield f"{request.id} waits until {request.expires[:19]}Z"
     yield f"  sandbox    {request.sandbox_id}"
     yield f"  rule       {request.rule or '(built in)'}"
@@ -83,7 +83,7 @@ def wrap(line: str, columns: int) -> Iterator[str]:
     yield gutter + line[start:]
 
 
-def describe(request: Request, columns: int | None = None) -> str:
+def describe(request: WaitingCall, columns: int | None = None) -> str:
     """Without `columns`, for a file or a pipe, lines stay whole."""
     safe = map(visible, lines(request))
     if columns is None:

@@ -12,8 +12,8 @@ from typing import BinaryIO
 
 from fumehood.api.store import Store
 from fumehood.authority import pending
-from fumehood.authority.pending import Request
-from fumehood.authority.responder import Watcher
+from fumehood.authority.pending import WaitingCall
+from fumehood.authority.responder import QuestionWatcher
 from fumehood.cli.approval_text import describe, visible
 from fumehood.cli.output import print_json, say
 from fumehood.errors import FumehoodError
@@ -97,7 +97,7 @@ def await_outcome(log: BinaryIO, id: str) -> Outcome | None:
         time.sleep(INTERVAL / 4)
 
 
-def show(request: Request) -> None:
+def show(request: WaitingCall) -> None:
     columns = (os.get_terminal_size(1).columns or 80) if os.isatty(1) else None
     encoding = sys.stdout.encoding
     print(describe(request, columns).encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -122,7 +122,7 @@ def follow(store: Store) -> int:
             return 0
 
 
-def ask(store: Store, request: Request) -> None:
+def ask(store: Store, request: WaitingCall) -> None:
     print()
     show(request)
     termios.tcdrain(1)
@@ -147,10 +147,10 @@ def ask(store: Store, request: Request) -> None:
         say(error.message)
 
 
-def announce(sandbox_id: str) -> Watcher:
+def announce(sandbox_id: str) -> QuestionWatcher:
     """Tells the user of `run` about each call that waits. Only a summary: the command shares this screen."""
 
-    def tell(request: Request) -> None:
+    def tell(request: WaitingCall) -> None:
         resource = request.resource[:MAX_NOTICE] + ("..." if request.resource[MAX_NOTICE:] else "")
         end = "\r\n" if os.isatty(2) else "\n"  # the terminal may be in raw mode
         notice = (
@@ -163,6 +163,6 @@ def announce(sandbox_id: str) -> Watcher:
     # The thread inherits the mask, and so leaves every signal to the main one, which forwards them.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        return Watcher(Store().home, sandbox_id, tell)
+        return QuestionWatcher(Store().home, sandbox_id, tell)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)

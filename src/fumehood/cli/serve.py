@@ -31,11 +31,11 @@ def serve_arguments(parser: argparse.ArgumentParser) -> None:
     add("--token-file", metavar="FILE", help="the token that runs commands; made if it is missing")
     add("--approver-token-file", metavar="FILE", help="the token that answers approvals; made if missing")
     add("--server-name", metavar="NAME", action="append", default=[], help="also accept this Host header")
-    add("--max-sandboxes", metavar="N", default="32", help="default: 32")
+    add("--max-sandboxes", metavar="N", default="32", help="how many may live at once; default: 32")
     add("--max-commands", metavar="N", default="64", help="running at once; default: 64")
     add("--idle", metavar="TIME", default="15m", help="end a sandbox that is unused this long; default: 15m")
     add("--grace", metavar="TIME", default="10s", help="for commands to finish at shutdown; default: 10s")
-    add("--keep-results", metavar="TIME", default="7d", help="default: 7d")
+    add("--keep-results", metavar="TIME", default="7d", help="how long results are stored; default: 7d")
     add_policy_options(parser)
 
 

@@ -71,7 +71,7 @@ def apply(args: Namespace) -> int:
     return 0
 
 
-def _wait(state: str, request: pending.Request, over: threading.Event) -> None:
+def _wait(state: str, request: pending.WaitingCall, over: threading.Event) -> None:
     """Says how to answer, and on a terminal asks too. The first answer from anywhere counts."""
     prompting = False
     with suppress(OSError):  # a job in the background would be stopped for reading

@@ -19,10 +19,11 @@ class SessionLog:
         policy_hash: str,
         *,
         keep: float | str,
+        max_size: int | None = None,
         secrets: Iterable[str] = (),
         **start: Any,
     ) -> None:
-        self.id = id
+        self.id, self._max_size = id, max_size
         self.failed = False
         redactor = Redactor()
         redactor.add(secrets)
@@ -40,7 +41,7 @@ class SessionLog:
         with self._lock:
             if self._sealed:
                 raise SetupError(f"the log of {self.id} is sealed", "start again")
-            self._log = self._log or AuditLog(self._state, self.id, keep=self._keep)
+            self._log = self._log or AuditLog(self._state, self.id, keep=self._keep, max_size=self._max_size)
             if not self._started:
                 self._log.append("sandbox.start", policy_hash=self._policy_hash, **self._start)
                 self._started = True

@@ -102,7 +102,7 @@ class Limits(msgspec.Struct, frozen=True):
 class Audit(msgspec.Struct, frozen=True):
     keep: float | Keep = 30 * 86400.0  #: how long a log stays
     # The default holds some three million calls.
-    max_size: int = 1 << 30  #: of one sandbox's log; beyond it, calls are refused
+    max_size: int = 1 << 30  #: of a sandbox's or Guard's log; beyond it, calls are refused
 
 
 class Approvals(msgspec.Struct, frozen=True):

@@ -21,7 +21,7 @@ MAX_SOUGHT = 4
 ON_BUSY = Hint(
     "a guarded file, or a folder that holds one, cannot be moved, removed or replaced inside, which reads as "
     '"Device or resource busy"',
-    "write into the file, or do that outside. `fumehood explain` lists them, "
+    "write into the file unless it is protected, or do that outside. `fumehood explain` lists them, "
     "and --write FILE lifts a default guard",
 )
 READ_ONLY_MODE = Hint("the workspace is read-only in the sandbox", WRITABLE_MODE)

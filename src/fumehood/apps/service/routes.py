@@ -183,7 +183,7 @@ async def stream_command(call: ApiCall) -> Response:
         return EventStream(streams.command_events(found, streams.offsets(found, last)), held)
 
 
-async def waiting(live: Live) -> list[pending.Request]:
+async def waiting(live: Live) -> list[pending.WaitingCall]:
     requests = await asyncio.to_thread(Store(live.ceiling.state).approvals)
     return [request for request in requests if request.sandbox_id in live.boxes]
 

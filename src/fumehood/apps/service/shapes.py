@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from fumehood.authority.pending import MAX_REASON, Request
+from fumehood.authority.pending import MAX_REASON, WaitingCall
 from fumehood.evidence.outcomes import Outcome
 from fumehood.model import Result
 
@@ -144,7 +144,7 @@ class Dropped(msgspec.Struct):
 class Approvals(msgspec.Struct):
     """`started` and `now` are by the server's clock. `dropped` is what the stop before that start ended."""
 
-    approvals: list[Request]
+    approvals: list[WaitingCall]
     recent: list[Call]
     dropped: list[Dropped]
     started: str

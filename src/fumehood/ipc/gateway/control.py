@@ -294,7 +294,7 @@ Order = (
     Setup | GetTrust | Load | OpenPorts | Resolve | Accept | Update | EndCommand | IsBusy | Close
     | ServerOutput | ServerExit
 )  # fmt: skip
-Request = (
+AnyRequest = (
     Record | Report | Redact | RulesUpdated | ReadSecret | ReadCertificates | ReadZone | ListModels
     | ReadModel | LockLogin | ReadToken | ReserveToken | StoreToken | ReadPin | StorePin | Spend | Refund
     | Ask | Poll | StartFront | LookUp | MakeSocket | StartServer | StopServer

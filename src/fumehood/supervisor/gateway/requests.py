@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 MAX_CONNECTIONS = 64
 MAX_LOOKUPS = 16
-REQUESTS: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(control.Request)
+REQUESTS: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(control.AnyRequest)
 AskInit = Callable[[Callable[[int, list[int]], None], str, int], None]
 
 
