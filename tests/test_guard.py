@@ -287,6 +287,8 @@ def test_a_path_cannot_be_spelled_past_a_rule(path):
 
 def test_past_the_logs_bound_a_call_is_denied_and_the_log_is_still_sealed():
     with guarded(rule("allow"), audit={"max_size": "1MiB"}) as guard:
-        codes = [guard.authorize("tool:call", "x" * 1000).code for _ in range(1000)]
-    assert (codes[0], codes[-1]) == ("allowed", "log_full")
+        assert guard.authorize("tool:call", "a").effect == "allow"
+        with pytest.raises(DeniedError, match="bound of 1 MiB"):
+            for _ in range(1000):
+                guard.authorize("tool:call", "x" * 1000)
     assert guard.events()[-1]["type"] == "sandbox.end"
