@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from projects import picture, shell
 
-from fumehood.workspace.checkpoint import small_folders
+from fumehood.workspace.checkpoint import coverage
 from fumehood.workspace.checkpoint.scan import Scan
 
 
@@ -49,7 +49,7 @@ def test_a_small_folder_that_the_run_makes_large_is_still_undone(project, data, 
 def test_a_repeat_checkpoint_walks_once_and_stops_at_the_bound(project, data, run, monkeypatch):
     shell(project, "echo big/ >> .git/info/exclude; mkdir big; cd big; seq 3000 | xargs touch")
     run(project, "true")
-    walks, seen, walk_scope, walk_folder = [], [], Scan.walk, small_folders.walk
+    walks, seen, walk_scope, walk_folder = [], [], Scan.walk, coverage.walk
 
     def counting(*arguments, **options):
         for found in walk_folder(*arguments, **options):
@@ -57,10 +57,10 @@ def test_a_repeat_checkpoint_walks_once_and_stops_at_the_bound(project, data, ru
             yield found
 
     monkeypatch.setattr(Scan, "walk", lambda scan: walks.append(walk_scope(scan)))
-    monkeypatch.setattr(small_folders, "walk", counting)
+    monkeypatch.setattr(coverage, "walk", counting)
     run(project, "true")
     assert len(walks) == 1
-    assert sum(path.startswith("big/") for path in seen) == small_folders.MAX_ENTRIES + 1
+    assert sum(path.startswith("big/") for path in seen) == coverage.SMALL_ENTRIES + 1
 
 
 @pytest.mark.parametrize("name", [None, ".git/HEAD", ".git/config", ".gitignore"])

@@ -13,7 +13,7 @@ import pytest
 import fumehood
 from fumehood.ipc.plan import Mount
 from fumehood.planner import etc, etc_copy, etc_store, packages, runtime, search_path
-from fumehood.planner.etc import Selection
+from fumehood.planner.etc import EtcSelection
 from fumehood.planner.layout import Layout
 from fumehood.workspace.files.host import Host
 
@@ -51,7 +51,7 @@ class System:
             self.write(f"{path}/x", "").unlink()
 
     def chosen(self):
-        return Selection(str(self.root), ())
+        return EtcSelection(str(self.root), ())
 
 
 @pytest.fixture

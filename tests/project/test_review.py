@@ -10,7 +10,7 @@ from fumehood import FumehoodError, Sandbox, Store
 from fumehood.ipc.plan import GitAccess, Project
 from fumehood.workspace.applying import apply as applying
 from fumehood.workspace.git import branches
-from fumehood.workspace.project.trust import Trust
+from fumehood.workspace.project.trust import VersionTrust
 
 PLANT = "echo planted > .envrc; git add .envrc; git commit -qm Plant"
 
@@ -43,7 +43,7 @@ def test_no_commit_is_trusted_in_a_repository_whose_branches_could_not_be_listed
     folder = str(repo / ".git")
     before = {folder: branches.Branches(tips=git(repo, "rev-parse", "main", "side").split())}
     with closing(
-        Trust(str(fumehood_home), GitAccess(readable=(folder.encode(),)), Project(), before)
+        VersionTrust(str(fumehood_home), GitAccess(readable=(folder.encode(),)), Project(), before)
     ) as trust:
         trust.note_commits([folder], 0)
     monkeypatch.setattr(branches, "MAX_REFS", 100)

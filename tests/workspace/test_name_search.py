@@ -24,7 +24,7 @@ def test_a_look_finds_what_a_walk_does_after_any_change(workspace, fumehood_home
                 )(one)
         if way == "stored":
             name_search._searches.clear()
-        found = name_search.find(str(workspace), name_search.Names("x"), str(fumehood_home))
+        found = name_search.find(str(workspace), name_search.NameQuery("x"), str(fumehood_home))
         assert list(found.paths) == sorted(map(str, workspace.rglob("x")))
 
 
@@ -32,10 +32,10 @@ def test_lost_events_are_made_up_for(workspace, fumehood_home):
     for number in range(name_search.LARGE + 1):
         (workspace / f"d{number}").mkdir()
     for _ in range(3):
-        assert name_search.find(str(workspace), name_search.Names("x"), str(fumehood_home)).paths == ()
+        assert name_search.find(str(workspace), name_search.NameQuery("x"), str(fumehood_home)).paths == ()
     for number in range(17_000):
         os.mknod(workspace / f"d0/{number}")
     os.mknod(workspace / "d1/x")
-    assert name_search.find(str(workspace), name_search.Names("x"), str(fumehood_home)).paths == (
+    assert name_search.find(str(workspace), name_search.NameQuery("x"), str(fumehood_home)).paths == (
         f"{workspace}/d1/x",
     )

@@ -91,7 +91,7 @@ def test_git_takes_no_copy_for_a_change_and_looking_stages_nothing(staging, sett
 def test_copies_that_a_power_cut_may_have_emptied_are_not_applied(stage, state, workspace, monkeypatch):
     cut, flushed = stage("echo kept >f", ": >f"), stage("", "echo >g")
     stages.record_changes(state, flushed)
-    monkeypatch.setattr(stages.durable, "boot_id", lambda: "another")
+    monkeypatch.setattr(stages, "boot_id", lambda: "another")
     with pytest.raises(FumehoodError, match="machine stopped"):
         staged.apply(state, cut)
     assert staged.apply(state, flushed)["applied"] == ["g"]

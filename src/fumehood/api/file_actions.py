@@ -116,7 +116,7 @@ class FileActions:
         return found
 
     def _is_new_way(self, link: str, target: str, through: tuple[str, ...], followed: set[Hashable]) -> bool:
-        """Linked packages give one folder countless names. The first stands for all that are alike."""
+        """Linked packages give a folder countless names. One of those that rules treat alike is enough."""
         states = self._states(link)
         if not self.is_decided_by_pattern or ("at", link) in states:
             return target not in through

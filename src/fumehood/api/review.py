@@ -12,10 +12,10 @@ from fumehood.planner import controls, git_settings, patterns
 from fumehood.planner.grants import caller_home, split_entry
 from fumehood.planner.patterns import Finder
 from fumehood.planner.trusted import trusted_paths
-from fumehood.planner.view import ancestry
 from fumehood.workspace.applying.diff import Diff
-from fumehood.workspace.files.host import MAX_FILE, MAX_LINKS, Host, parent, within
-from fumehood.workspace.git import discovery, gitconfig
+from fumehood.workspace.files.host import MAX_FILE, MAX_LINKS, Host, lineage, parent, within
+from fumehood.workspace.files.tree import ancestors, is_file
+from fumehood.workspace.git import discovery
 from fumehood.workspace.project import search
 from fumehood.workspace.sensitive import host_run
 from fumehood.workspace.staging.changes import Change
@@ -49,7 +49,7 @@ class Review:
             )
             if staged and (change := self.changes.get(step)):
                 target = change.new and change.new.target
-            elif staged and any(self._is_replaced(above) for above in ancestry(real)):
+            elif staged and any(self._is_replaced(above) for above in lineage(real)):
                 target = None
             else:
                 found = self.host.lstat(step)
@@ -93,7 +93,7 @@ class Review:
                 yield action, "special_file", f"{change.path} is a socket, a pipe or a device"
             elif (
                 path in ways
-                or reals.intersection(ancestry(path))
+                or reals.intersection(lineage(path))
                 or any(
                     within(path, real) and patterns.matches(rest, path[len(real) :].split("/")[1:])
                     for real, _, rest in places
@@ -108,23 +108,23 @@ class Review:
     @cached_property
     def _parent_folders(self) -> set[str]:
         """Every folder above a change."""
-        return {above for path in self.changes for above in ancestry(path.rpartition("/")[0])}
+        return {above for path in self.changes for above in ancestors(path)}
 
     def is_control(self, change: Change) -> bool:
         """Whether the change could make the host's git, shell, editor or agent run code."""
-        is_file = any(entry and entry.kind != "dir" for entry in (change.old, change.new))
-        if is_file and (self.diff.stage.purpose == "held" or host_run.reason(f"/{change.path}")):
-            return True
+        has_content = any(entry and entry.kind != "dir" for entry in (change.old, change.new))
         if self.diff.stage.purpose == "held":
-            return False
+            return has_content
+        if has_content and host_run.reason(f"/{change.path}"):
+            return True
         path = f"{self.top}/{change.path}"
         folder, _, name = path.rpartition("/")
         if change.new and not change.old and name in MAKE_A_REPOSITORY and folder in self._git_folders:
             return True  # this would activate a config or hooks that an earlier apply left there
-        if all(entry is None or entry.kind == "dir" for entry in (change.old, change.new)):
+        if not has_content:
             # A folder matters only for its mode, which can open the hooks to others or switch them off.
             return bool(change.old and change.new) and (_is_dot_git(path) or path in self._controls)
-        for above in ancestry(path):
+        for above in lineage(path):
             if above in self._controls or (path == above and _is_dot_git(path)):
                 return True
             if above in self._git_folders and (
@@ -168,14 +168,9 @@ class Review:
         named |= {os.path.join(self.top, path) for path in self.diff.stage.git_controls}
         for folder in self._git_folders:
             base = parent(folder) if _is_dot_git(folder) else folder
-            todo, hooks = [f"{folder}/config", f"{folder}/config.worktree"], user.values("core.hookspath")
-            for file in todo:
-                for key, value, _ in gitconfig.parse(self._staged_text(file)):
-                    if key == "core.hookspath" and value:
-                        hooks.append(value)
-                    elif git_settings.INCLUDE.fullmatch(key) and len(todo) < git_settings.MAX_FILES:
-                        todo.append(git_settings.locate(value, parent(file), self.home))
-            named |= {*todo, *(git_settings.locate(value, base, self.home) for value in hooks)}
+            staged = git_settings.load_with(self._staged_text, self.home, host_run.configs_of(folder))
+            hooks = (*user.values("core.hookspath"), *staged.values("core.hookspath"))
+            named |= {*staged.files, *(git_settings.locate(value, base, self.home) for value in hooks)}
         named |= {parent(path) for path in named if path.rstrip("/").endswith("/_")}  # husky's real hooks
         routes = [self.route(path, staged) for path in named for staged in (False, True)]
         return {place for real, links in routes for place in (real, *links)}
@@ -183,7 +178,7 @@ class Review:
     def _staged_text(self, path: str) -> bytes:
         real, _ = self.route(path, staged=True)
         if change := self.changes.get(real):
-            return self.diff.read(change, MAX_FILE) if change.new and change.new.kind == "file" else b""
+            return self.diff.stage.read_new(change, MAX_FILE) if is_file(change.new) else b""
         return self.host.read(real)
 
 

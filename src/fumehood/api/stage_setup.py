@@ -14,7 +14,7 @@ from fumehood.workspace.staging.copy import ForeignGroup
 def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
     try:
         return _begin(plan, policy, state, sandbox_id)
-    except ForeignGroup as path:  # only the walk can tell
+    except ForeignGroup as path:  # which is found only while the files are copied
         obstacle = f"{str(path)!a} does not belong to your primary group"
     method, notes = instead_of_overlay(policy.filesystem.staging, obstacle)
     return _begin(replace(plan, staging=method, notes=plan.notes + notes), policy, state, sandbox_id)

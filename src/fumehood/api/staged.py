@@ -29,28 +29,23 @@ from fumehood.workspace.applying.diff import Diff
 from fumehood.workspace.applying.journal import conflict
 from fumehood.workspace.applying.recovery import recover_workspace
 from fumehood.workspace.files import TICK_NS, versions
-from fumehood.workspace.files.host import Host
-from fumehood.workspace.files.nearby import is_near
+from fumehood.workspace.files.host import Host, list_names, within
 from fumehood.workspace.files.tree import is_folder
 from fumehood.workspace.git.branches import Branches, read_refs
 from fumehood.workspace.project import ledger
-from fumehood.workspace.project.trust import Trust
+from fumehood.workspace.project.trust import VersionTrust
 from fumehood.workspace.staging.changes import Change
 from fumehood.workspace.staging.selection import Paths
 from fumehood.workspace.staging.stage import Stage
 
 MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
 MAX_CONFLICTS = 1000  # paths in an apply's log
+Take = Callable[[Iterator[bytes]], object]  # gets the patch, piece by piece
 OnNote = Callable[[str], object]  # is told what was done about an interrupted apply
 
 
 def diff(
-    state: str,
-    id: str,
-    take: Callable[[Iterator[bytes]], object] | None = None,
-    *,
-    ignored: bool = False,
-    on_note: OnNote | None = None,
+    state: str, id: str, take: Take | None = None, *, ignored: bool = False, on_note: OnNote | None = None
 ) -> dict[str, Any]:
     """The `hash`, `changes` and `summary`, and the `patch` as bytes, unless `take` has it piece by piece."""
     with _opened(state, id, on_note) as (stage, notes):
@@ -59,14 +54,9 @@ def diff(
         if not ignored:
             _fold(found, review)
         rows = found.rows(review.is_control)
-        report: dict[str, Any] = {
-            "schema": 1,
-            "id": stage.id,
-            "workspace": stage.workspace,
-            "hash": found.hash,
-            "notes": notes,
-        }
-        report |= {"changes": rows, "conflicts": found.conflicts, "summary": found.summary(rows)}
+        report: dict[str, Any] = {"schema": 1, "id": stage.id, "workspace": stage.workspace}
+        report |= {"hash": found.hash, "notes": notes, "changes": rows}
+        report |= {"conflicts": found.conflicts, "summary": found.summary(rows)}
         if take is None:
             return report | {"patch": b"".join(found.patch())}
         take(found.patch())
@@ -118,7 +108,7 @@ def apply(
             _decide(found, authority)
             approved = _approved_versions(found)
             with _noting_commits(found):
-                applying.apply(state, stage, found.changes, found.hashes, found.rest)
+                applying.apply(stage, found.changes, found.hashes, found.rest)
             outcome, ending = "applied", {"remaining": len(found.rest)}
             with suppress(OSError):  # then a later run only asks again
                 for path, digest in approved:
@@ -166,6 +156,13 @@ def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, 
         }
 
 
+def is_near(workspace: str | None, here: str | None) -> bool:
+    """Whether the workspace is, holds or lies in the folder. With no folder, every workspace counts."""
+    if here is None:
+        return True
+    return workspace is not None and (within(here, workspace) or within(workspace, here))
+
+
 def prefer_near(state: str, id: str, here: str | None) -> str:
     """For `last`, the latest run that staged or held changes in the project at `here`, if there is one."""
     if id != "last" or here is None:
@@ -185,7 +182,7 @@ def _noting_commits(found: Diff) -> Iterator[None]:
     paths = [os.path.join(stage.workspace, change.path) for change in found.changes if change.new]
     cuts = (path.partition("/refs/")[0].removesuffix("/packed-refs").removesuffix("/HEAD") for path in paths)
     folders = set(cuts).difference(paths) if stage.purpose == "staged" else set()
-    trust = Trust(stage.state, _git_access(stage, folders), Project(), {})
+    trust = VersionTrust(stage.state, _git_access(stage, folders), Project(), {})
     began = time.time_ns() - TICK_NS
     # They count as unreviewed until searched, in case this process is killed and another ends the apply.
     files = f"{stage.folder}/files"
@@ -308,22 +305,34 @@ def _was_tainted(state: str, stage: Stage) -> bool:
 @contextmanager
 def _opened(state: str, id: str, on_note: OnNote | None) -> Iterator[tuple[Stage, list[str]]]:
     """The stage, once any interrupted apply to its workspace is finished or undone, as the notes say."""
+    with reporting(f"the changes of {id}"), Stage.open(state, _resolve(state, id)) as stage:
+        notes = recover_workspace(state, stage.workspace)
+        for note in notes:
+            if on_note:
+                on_note(note)
+        if applying.recover(stage):
+            raise _already_applied(stage.id)
+        yield stage, notes
+
+
+@contextmanager
+def reporting(what: str, errors: tuple[type[Exception], ...] = (OSError,)) -> Iterator[None]:
+    """Turns these errors into a message about `what`, with a remedy."""
     try:
-        with Stage.open(state, _resolve(state, id)) as stage:
-            notes = recover_workspace(state, stage.workspace)
-            for note in notes:
-                if on_note:
-                    on_note(note)
-            if applying.recover(stage):
-                raise _already_applied(stage.id)
-            yield stage, notes
+        yield
     except BrokenPipeError:
         raise
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
+    except errors as error:
+        place = f"{name}: " if (name := getattr(error, "filename", None)) else ""
         raise FumehoodError(
-            f"cannot use the changes of {id}: {place}{cause(error)}", "put that right, and try again"
+            f"cannot use {what}: {place}{cause(error)}", "put that right, and try again"
         ) from None
+
+
+def sandbox_of(state: str, id: str) -> str:
+    """The sandbox that an ID, a prefix of one, or `last` names in the logs."""
+    found = Logs(state).show(id)
+    return str(found.get("sandbox_id", found["id"]))
 
 
 def _resolve(state: str, id: str) -> str:
@@ -331,17 +340,15 @@ def _resolve(state: str, id: str) -> str:
     kept = _kept(state)
     if id.startswith("sb_") and len(named := [name for name in kept if name.startswith(id)]) == 1:
         return named[0]
-    logs = Logs(state)
-    runs = logs.list()
-    attempts = _attempts(runs)
+    runs = Logs(state).list()
+    attempts = apply_attempts(runs)
     staged, unlogged = _candidates(state, runs, kept)
     if id == "last" and unlogged:
         raise FumehoodError(f"`last` is not known: no log tells when {unlogged[0]} ran", "give the run's ID")
     if id == "last" and staged:
         id = staged[0]["id"]
     elif all(row["labels"]["staged"] != id for row in attempts):
-        found = logs.show(id)
-        id = str(found.get("sandbox_id", found["id"]))
+        id = sandbox_of(state, id)
     for row in attempts:
         if row["reason"] == "applied" and id in (row["id"], row["labels"]["staged"]):
             if row["labels"]["staged"] in kept:  # only some paths were applied
@@ -352,18 +359,18 @@ def _resolve(state: str, id: str) -> str:
 
 def _kept(state: str) -> list[str]:
     """The stages that wait. Some have no log."""
-    names = os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else []
+    names = list_names(f"{state}/staged")
     return [name for name in names if name.startswith("sb_") and has_stage(state, name)]
 
 
-def _attempts(runs: list[Summary]) -> list[Summary]:
+def apply_attempts(runs: list[Summary]) -> list[Summary]:
     return [row for row in runs if row["mode"] == "apply" and "staged" in (row["labels"] or ())]
 
 
 def _candidates(state: str, runs: list[Summary], kept: list[str]) -> tuple[list[Summary], list[str]]:
     """What `last` could be: the runs that staged or held changes, and the stages that have no log."""
     of_runs = {name for name in kept if not _is_undo(state, name)}
-    known = of_runs | {row["labels"]["staged"] for row in _attempts(runs)}
+    known = of_runs | {row["labels"]["staged"] for row in apply_attempts(runs)}
     staged = [
         row
         for row in runs

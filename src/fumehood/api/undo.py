@@ -3,19 +3,20 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from fumehood.api import staged
 from fumehood.api.logs import Logs
 from fumehood.api.parameters import Path, encode
+from fumehood.api.staged import OnNote, Take, is_near
 from fumehood.errors import ConflictError, FumehoodError
-from fumehood.evidence.reader import is_sandbox_running
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.session_log import SessionLog
-from fumehood.evidence.state import cause, has_stage
+from fumehood.evidence.state import has_stage
 from fumehood.evidence.summary import Summary
 from fumehood.model import new_id
 from fumehood.policy import Policy
@@ -25,19 +26,16 @@ from fumehood.workspace.checkpoint import capture, restore, summary
 from fumehood.workspace.checkpoint import record as records
 from fumehood.workspace.checkpoint.blobs import Blobs, opened
 from fumehood.workspace.checkpoint.planning import compare, plan_undo
-from fumehood.workspace.checkpoint.record import Record
-from fumehood.workspace.checkpoint.report import Report
+from fumehood.workspace.checkpoint.record import Checkpoint
+from fumehood.workspace.checkpoint.report import RunChanges
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Snapshot
-from fumehood.workspace.files.host import within
-from fumehood.workspace.files.nearby import is_near
+from fumehood.workspace.files.host import list_names, within
 from fumehood.workspace.staging import JOURNAL
 from fumehood.workspace.staging.selection import locate
-from fumehood.workspace.staging.stage import Stage
+from fumehood.workspace.staging.stage import Stage, require_ended
 
 Confirm = Callable[[dict[str, Any]], object]  # gets what undo will do, and says whether to go on
-OnNote = Callable[[str], object]
-Take = Callable[[Iterator[bytes]], object]
 RETRIES = 3
 BY_HAND = "change those files back yourself, for example with `git restore`"
 UNKNOWN_END = "the run's end was not recorded, as Fumehood was killed, so this may include later changes"
@@ -56,9 +54,7 @@ def diff(
 
     `last` prefers the runs of the project at `here`.
     """
-    from fumehood.api import staged
-
-    with _reporting(id):
+    with staged.reporting(f"the checkpoint of {id}", (OSError, ValueError)):
         if id == "last":
             if not (_lookup(state, id, here) or staged.prefer_near(state, id, here) != id):
                 here = None
@@ -106,7 +102,7 @@ def undo(
     """
     if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Sequence):
         paths = [paths]
-    with _reporting(id):
+    with staged.reporting(f"the checkpoint of {id}", (OSError, ValueError)):
         record, notes = _find(state, id, on_note, here) or _explain_absence(state, id, here)
         if id == "last":
             _refuse_after_apply(state, record)
@@ -127,7 +123,7 @@ def undo(
         return result
 
 
-def _described(state: str, report: Report) -> dict[str, Any]:
+def _described(state: str, report: RunChanges) -> dict[str, Any]:
     record, rows, refs = report.record, report.undoings(), report.ref_undoings()
     kept, left_out = report.kept(), report.left_out()
     lines = [*summary.change_lines(rows, refs, summary.AS_UNDO)]
@@ -154,7 +150,7 @@ def _described(state: str, report: Report) -> dict[str, Any]:
     }
 
 
-def _put_back_as_shown(blobs: Blobs, shown: Report, now: Snapshot) -> dict[str, Any]:
+def _put_back_as_shown(blobs: Blobs, shown: RunChanges, now: Snapshot) -> dict[str, Any]:
     """An editor's `git status` can rewrite the index at any moment, so an unchanged plan is tried again."""
     report, record = shown, shown.record
     for _ in range(RETRIES if record.after else 0):
@@ -167,11 +163,11 @@ def _put_back_as_shown(blobs: Blobs, shown: Report, now: Snapshot) -> dict[str, 
     return _put_back(blobs, record, report.reversal, now)
 
 
-def _put_back(blobs: Blobs, record: Record, reversal: Reversal, now: Snapshot) -> dict[str, Any]:
+def _put_back(blobs: Blobs, record: Checkpoint, reversal: Reversal, now: Snapshot) -> dict[str, Any]:
     """The undo gets a log and a checkpoint of its own. That is saved first, so no kill can lose it."""
     state, undo_id, outcome = blobs.state, new_id("sb"), "failed"
     snapshots = now.save(blobs), now.edited(blobs, reversal.targets).save(blobs)
-    own = Record(
+    own = Checkpoint(
         undo_id, record.scope, time.time_ns(), record.limit, record.keep, *snapshots, True, record.id
     )
     start = {"workspace": record.workspace, "mode": "undo", "labels": {"undoes": record.id}}
@@ -196,13 +192,13 @@ def _put_back(blobs: Blobs, record: Record, reversal: Reversal, now: Snapshot) -
     return {"undo_id": undo_id, "audit_log": log.path if log.path and os.path.exists(log.path) else None}
 
 
-def _in_terms_of_undo(error: FumehoodError, record: Record) -> FumehoodError:
+def _in_terms_of_undo(error: FumehoodError, record: Checkpoint) -> FumehoodError:
     message = error.message.replace("nothing was applied", "nothing was undone")
     message = message.replace("since the run began", "just now")
     return type(error)(message, f"put that right, and run `fumehood undo {record.id}` again")
 
 
-def _absolute(record: Record, given: Path) -> str:
+def _absolute(record: Checkpoint, given: Path) -> str:
     """As for `apply`, but a git folder outside the workspace can be named too."""
     path, workspace = os.fsdecode(encode(given, "a path")), record.workspace
     outer = [root for root in map(os.fsdecode, record.scope.roots) if not within(root, workspace)]
@@ -215,7 +211,9 @@ def _absolute(record: Record, given: Path) -> str:
     return os.path.normpath(os.path.join(workspace, locate(workspace, path)))
 
 
-def _find(state: str, id: str, on_note: OnNote | None, here: str | None) -> tuple[Record, list[str]] | None:
+def _find(
+    state: str, id: str, on_note: OnNote | None, here: str | None
+) -> tuple[Checkpoint, list[str]] | None:
     """The checkpoint, once interrupted applies and undos in its workspace are dealt with."""
     notes: list[str] = []
     while record := _lookup(state, id, here):
@@ -226,10 +224,7 @@ def _find(state: str, id: str, on_note: OnNote | None, here: str | None) -> tupl
             notes.append(note)
             if on_note:
                 on_note(note)
-        if is_sandbox_running(state, record.id):
-            raise FumehoodError(
-                f"{record.id} is still running", f"wait for it, or run `fumehood cancel {record.id}`"
-            )
+        require_ended(state, record.id)
         if latest := records.load(state, record.id):  # its end may have been recorded just now
             return latest, notes
     return None
@@ -238,7 +233,7 @@ def _find(state: str, id: str, on_note: OnNote | None, here: str | None) -> tupl
 def _drop_failed_undos(state: str) -> list[str]:
     """Removes the stage and checkpoint of each undo that was killed and rolled back."""
     dropped = []
-    for name in os.listdir(f"{state}/staged") if os.path.isdir(f"{state}/staged") else ():
+    for name in list_names(f"{state}/staged"):
         with suppress(FumehoodError):
             stage = Stage.open(state, name, lock=False)  # which refuses one that is under way
             if stage.purpose == "undo" and not os.path.exists(f"{stage.folder}/{JOURNAL}"):
@@ -248,7 +243,7 @@ def _drop_failed_undos(state: str) -> list[str]:
     return dropped
 
 
-def _lookup(state: str, id: str, here: str | None) -> Record | None:
+def _lookup(state: str, id: str, here: str | None) -> Checkpoint | None:
     if not (names := records.recorded_ids(state)):
         return None
     with opened(state):  # which refuses a newer format
@@ -257,27 +252,21 @@ def _lookup(state: str, id: str, here: str | None) -> Record | None:
         if id in names:
             return records.load(state, id)
         try:
-            found = Logs(state).show(id)
+            name = staged.sandbox_of(state, id)
         except FumehoodError:  # a checkpoint can outlast a log that was not to be kept
             matching = [name for name in names if id.startswith("sb_") and name.startswith(id)]
             return records.load(state, matching[0]) if len(matching) == 1 else None
-        return records.load(state, str(found.get("sandbox_id", found["id"])))
+        return records.load(state, name)
 
 
 def _latest_for_diff(state: str, here: str | None) -> str:
     """The latest run that could change the workspace. One that changed nothing yields to a waiting stage."""
-    from fumehood.api.staged import prefer_near
-
     if not (record := _lookup(state, "last", here)):
-        return prefer_near(state, "last", here)
-    staged = next((row for row in _runs(state, here) if row["mode"] == "staged" or row["staged"]), None)
-    if staged is None or staged["mode"] == "undo":
+        return staged.prefer_near(state, "last", here)
+    run = next((row for row in _runs(state, here) if row["mode"] == "staged" or row["staged"]), None)
+    if run is None or run["mode"] == "undo":
         return "last"
-    return (
-        str(staged["id"])
-        if _is_later(staged, record) or (staged["staged"] and not record.changed)
-        else "last"
-    )
+    return str(run["id"]) if _is_later(run, record) or (run["staged"] and not record.changed) else "last"
 
 
 def _runs(state: str, here: str | None) -> list[Summary]:
@@ -286,16 +275,15 @@ def _runs(state: str, here: str | None) -> list[Summary]:
 
 def _applies(state: str, here: str | None = None) -> list[Summary]:
     """Those that went through, the latest first."""
-    done = (row for row in _runs(state, here) if row["mode"] == "apply" and row["reason"] == "applied")
-    return [row for row in done if "staged" in (row["labels"] or ())]
+    return [row for row in staged.apply_attempts(_runs(state, here)) if row["reason"] == "applied"]
 
 
-def _is_later(run: Summary, record: Record) -> bool:
+def _is_later(run: Summary, record: Checkpoint) -> bool:
     began = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.started // 10**9))
     return (run["started"] or "") > f"{began}.{record.started // 1000 % 10**6:06}"
 
 
-def _refuse_after_apply(state: str, record: Record) -> None:
+def _refuse_after_apply(state: str, record: Checkpoint) -> None:
     """After an apply, `undo last` would take back the run before it, which the user did not mean."""
     applies = _applies(state, record.workspace)
     if applies and _is_later(applies[0], record):
@@ -321,8 +309,7 @@ def _explain_absence(state: str, id: str, here: str | None) -> NoReturn:
                 f"if you mean that one, run `fumehood undo {other.id}`",
             )
         id = near["id"] if near else id
-    found = Logs(state).show(id)
-    name = str(found.get("sandbox_id", found["id"]))
+    name = staged.sandbox_of(state, id)
     for row in _applies(state):
         if name in (row["id"], row["labels"]["staged"]):
             raise _not_for_apply(row)
@@ -334,16 +321,3 @@ def _explain_absence(state: str, id: str, here: str | None) -> NoReturn:
         f"{name} has no checkpoint",
         "it could not write to the workspace, ran without one, or its checkpoint made room for later ones",
     )
-
-
-@contextmanager
-def _reporting(id: str) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except (OSError, ValueError) as error:
-        place = f"{name}: " if (name := getattr(error, "filename", None)) else ""
-        raise FumehoodError(
-            f"cannot use the checkpoint of {id}: {place}{cause(error)}", "put that right, and try again"
-        ) from None

@@ -19,9 +19,16 @@ from fumehood.errors import DeniedError, FumehoodError
 from fumehood.evidence.state import state_folder
 from fumehood.model import format_duration
 from fumehood.workspace.applying.diff import printable
-from fumehood.workspace.files.nearby import current_folder
 
 ID_HELP = "a staged sandbox (sb_...), a unique prefix, or `last` for the latest, this project's first"
+
+
+def current_folder() -> str:
+    """Even if a run has removed it."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
 
 
 def print_patch(patch: Iterator[bytes]) -> None:

@@ -13,7 +13,6 @@ from fumehood.cli.output import print_json, say
 from fumehood.errors import ConflictError
 from fumehood.evidence.state import state_folder
 from fumehood.workspace.checkpoint.summary import lost_rows
-from fumehood.workspace.files.nearby import current_folder
 
 ID_HELP = "a sandbox (sb_...), a unique prefix, or `last` for this project's latest run with a checkpoint"
 
@@ -29,7 +28,7 @@ def diff_arguments(parser: ArgumentParser) -> None:
 def diff(args: Namespace) -> int:
     take = (lambda _: None) if args.json or args.summary else staged.print_patch
     found = undoing.diff(
-        state_folder(), args.id, take, ignored=args.ignored, on_note=say, here=current_folder()
+        state_folder(), args.id, take, ignored=args.ignored, on_note=say, here=staged.current_folder()
     )
     if args.json:
         print_json(as_data(found))
@@ -54,7 +53,7 @@ def undo(args: Namespace) -> int:
 
     try:
         outcome = undoing.undo(
-            state_folder(), args.id, args.paths, confirm, on_note=say, here=current_folder()
+            state_folder(), args.id, args.paths, confirm, on_note=say, here=staged.current_folder()
         )
     except ConflictError as error:
         return staged.report_refusal(error, args.json)

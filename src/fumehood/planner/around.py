@@ -6,7 +6,7 @@ from fumehood.planner.staging import UPPER_LAYERS, overlay_facts
 from fumehood.workspace.files.host import Host, parent, within
 from fumehood.workspace.git import discovery
 
-BLIND = "so git takes them for deleted. A command that would record that is refused: use `git add .`."
+EFFECT = "so git takes them for deleted. A command that would record that is refused: use `git add .`."
 
 
 def add_tracked_files(host: Host, layout: Layout, top: str, state: str, is_wanted: bool) -> Repository | None:
@@ -18,7 +18,7 @@ def add_tracked_files(host: Host, layout: Layout, top: str, state: str, is_wante
     else:
         obstacle = host.probe(_obstacle, top, state) if is_wanted else "this sandbox is kept to its folder"
     if obstacle:
-        layout.notes.append(f"The other files of the repository {top!r} do not show ({obstacle}), {BLIND}")
+        layout.notes.append(f"The other files of the repository {top!r} do not show ({obstacle}), {EFFECT}")
         return None
     layout.mounts[top] = Mount("tracked", top, top, True, "the repository's tracked files, for git")
     return repository

@@ -1,22 +1,18 @@
 """Finds the files that the host would run because git's settings, or a symlink, lead to them."""
 
-import stat
 from collections.abc import Iterator
 
 from fumehood.planner import git, git_settings
-from fumehood.planner.git_settings import MAX_HOOKS, Loaded
+from fumehood.planner.git_settings import MAX_HOOKS, LoadedConfig
 from fumehood.workspace.files.host import Host, parent
 from fumehood.workspace.git import discovery
 from fumehood.workspace.sensitive import host_run
 
 
-def by_setting(host: Host, git_dir: str, home: str, user: Loaded) -> Iterator[str]:
+def by_setting(host: Host, git_dir: str, home: str, user: LoadedConfig) -> Iterator[str]:
     """The hooks folders and included files that a git folder's settings name, present or not."""
-    own = [
-        f"{folder}/{name}"
-        for folder in {git_dir, discovery.common_folder(host, git_dir).real}
-        for name in host_run.CONFIGS
-    ]
+    folders = {git_dir, discovery.common_folder(host, git_dir).real}
+    own = [path for folder in folders for path in host_run.configs_of(folder)]
     loaded = git_settings.load(host, home, *own)
     yield from loaded.files[len(own) :]
     for value in (*loaded.values("core.hookspath"), *user.values("core.hookspath")):
@@ -46,10 +42,7 @@ def files_in(host: Host, folder: str, most: int) -> dict[str, int] | None:
                 todo.append(entry.path)
             elif entry.name.endswith(".sample"):
                 sizes[entry.path] = 0
-            elif (found := host.lstat(entry.path)) and stat.S_IFMT(found.st_mode) in (
-                stat.S_IFREG,
-                stat.S_IFLNK,
-            ):
+            elif (entry.is_symlink() or entry.is_file()) and (found := host.lstat(entry.path)):
                 sizes[entry.path] = found.st_size
             if len(sizes) + len(todo) > most:
                 return None

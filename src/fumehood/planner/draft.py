@@ -23,7 +23,7 @@ INSTALLATION = tuple(
 )
 
 
-class Draft:
+class PlanDraft:
     """One plan while it is being put together."""
 
     def __init__(

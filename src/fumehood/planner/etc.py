@@ -7,7 +7,7 @@ import stat
 
 from fumehood.planner.packages import DATABASES, Packages, checksum
 from fumehood.planner.system import FOLDERS
-from fumehood.workspace.files.host import Host, parent, stamp, within_any
+from fumehood.workspace.files.host import Host, ctime_stamp, parent, within_any
 
 MAX_ENTRIES = 100_000
 MAX_FILE = 8 << 20  # the linker's cache and a bundle of certificates have under 1 MiB
@@ -64,7 +64,7 @@ def without_secrets(content: bytes) -> bytes:
     return b"".join(line for line in lines if not SECRET.search(line))
 
 
-class Selection:
+class EtcSelection:
     """The files to copy. The bytes that were checked are the ones copied, so a later edit cannot slip in.
 
     `root` is a prefix for each host path, and is empty except in tests.
@@ -72,7 +72,9 @@ class Selection:
 
     def __init__(self, root: str, hidden: tuple[str, ...]) -> None:
         self._root, self._hidden, self._room = root, hidden, MAX_TOTAL
-        self.stamps = {root + path: stamp(root + path) for path in DATABASES}  # each from before it was read
+        self.stamps = {
+            root + path: ctime_stamp(root + path) for path in DATABASES
+        }  # each from before it was read
         self._packages = Packages(root)
         self.files: dict[str, tuple[bytes, bool]] = {}  # the content, and whether it is a program
         self.links: dict[str, str] = {}
@@ -102,7 +104,7 @@ class Selection:
         """The programs that lead out of the system's folders, often by way of /etc/alternatives."""
         host, found = Host(), []
         for folder in (self._root + "/usr/bin", self._root + "/usr/sbin"):
-            self.stamps[folder] = stamp(folder)
+            self.stamps[folder] = ctime_stamp(folder)
             for entry in host.entries(folder, MAX_ENTRIES):
                 target = host.trace(entry.path) if entry.is_symlink() and entry.name.isprintable() else None
                 if target and target.mode and not within_any(target.real, (*FOLDERS, "/etc")):

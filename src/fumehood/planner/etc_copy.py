@@ -16,10 +16,10 @@ from fumehood.ipc.inside import STATUS_FOLDER
 from fumehood.ipc.plan import Mount
 from fumehood.planner.layout import Layout
 from fumehood.workspace.files import TICK_NS
-from fumehood.workspace.files.host import Stamp, stamp
+from fumehood.workspace.files.host import CtimeStamp, boot_id, ctime_stamp
 
 if TYPE_CHECKING:
-    from fumehood.planner.etc import Selection
+    from fumehood.planner.etc import EtcSelection
 
 VERSION = 4  # of the index, and of the rules in etc.py
 ROOT = ""  # a prefix for each host path; tests point it to a system of their own
@@ -32,20 +32,20 @@ MAX_KNOWN = 16
 class EtcIndex(msgspec.Struct, array_like=True):
     key: bytes
     name: str
-    stamps: dict[bytes, Stamp]  # the package databases come first
+    stamps: dict[bytes, CtimeStamp]  # the package databases come first
     databases: int
     originals: tuple[bytes, ...]
     system_links: tuple[str, ...]
 
     def is_current(self, count: int | None = None) -> bool:
-        return all(stamp(path) == was for path, was in islice(self.stamps.items(), count))
+        return all(ctime_stamp(path) == was for path, was in islice(self.stamps.items(), count))
 
 
 class Etc(NamedTuple):
     folder: str  # empty if no copy could be stored; then the plan itself carries the content
     originals: tuple[bytes, ...]  # for the Landlock level, which can only grant the host's own files
     system_links: tuple[str, ...]  # the programs in /usr/bin that lead elsewhere, which take too long to find
-    selection: "Selection | None" = None
+    selection: "EtcSelection | None" = None
 
     def add_to(self, layout: Layout) -> None:
         if not (chosen := self.selection):
@@ -86,17 +86,9 @@ def _mark_used(folder: str, is_recent: bool = False) -> bool:
     return not folder or os.path.isdir(folder)
 
 
-def _boot() -> bytes:
-    """A copy serves one boot: a power cut may have lost its content, and hosts may share a home folder."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
 def _load_or_make(store: str, key: bytes, hidden: tuple[str, ...], is_live: bool) -> tuple[Etc, EtcIndex]:
-    key += _boot()
+    # A copy serves one boot: a power cut may have lost its content, and hosts may share a home folder.
+    key += boot_id().encode()
     index_path = f"{store}/{binascii.crc32(key):08x}.index"
     try:
         with open(index_path, "rb") as file:
@@ -112,13 +104,15 @@ def _load_or_make(store: str, key: bytes, hidden: tuple[str, ...], is_live: bool
     except (OSError, ValueError, msgspec.MsgspecError):
         pass
     from fumehood.planner import etc_store
-    from fumehood.planner.etc import Selection
+    from fumehood.planner.etc import EtcSelection
     from fumehood.planner.packages import DATABASES
 
-    settled = time.time_ns() - TICK_NS
-    chosen = Selection(ROOT, hidden)
+    stable_before = time.time_ns() - TICK_NS
+    chosen = EtcSelection(ROOT, hidden)
     # File times are coarse. What changed a moment ago gets a stamp that fails, and is looked at again.
-    stamps = {os.fsencode(p): (0, 0) if it and it[1] > settled else it for p, it in chosen.stamps.items()}
+    stamps = {
+        os.fsencode(p): (0, 0) if it and it[1] > stable_before else it for p, it in chosen.stamps.items()
+    }
     originals = tuple(map(os.fsencode, sorted(chosen.originals))) if is_live else ()
     index = EtcIndex(key, "", stamps, len(DATABASES), originals, chosen.system_links)
     try:

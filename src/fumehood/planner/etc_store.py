@@ -9,7 +9,7 @@ import os
 import shutil
 import time
 
-from fumehood.planner.etc import Selection
+from fumehood.planner.etc import EtcSelection
 
 MIN_FREE = 64 << 20  # a cache must not take the room that the logs need
 UNUSED_SECONDS = 3600  # far longer than from a plan to the init that locks its copy
@@ -25,7 +25,7 @@ def prepare(store: str) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def add(store: str, chosen: Selection, key: bytes) -> str:
+def add(store: str, chosen: EtcSelection, key: bytes) -> str:
     """The name of a copy with this content. It appears whole or not at all, and never changes."""
     content = key, sorted(chosen.folders), sorted(chosen.files.items()), sorted(chosen.links.items())
     name = hashlib.sha256(marshal.dumps(content, 2)).hexdigest()[:24]
@@ -54,7 +54,7 @@ def _draft_of(path: str) -> str:
     return f"{path}.{os.urandom(6).hex()}.draft"
 
 
-def _write(top: str, chosen: Selection) -> None:
+def _write(top: str, chosen: EtcSelection) -> None:
     for path in ("/etc", *sorted(chosen.folders)):
         os.mkdir(place := top + path.removeprefix("/etc"))
         os.chmod(place, 0o755)  # whatever the umask

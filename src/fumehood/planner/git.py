@@ -56,5 +56,5 @@ def _belongs(host: Host, top: str, own: Trace, shared: Trace) -> bool:
 
 def named_worktree(host: Host, folder: str) -> str:
     """The top of the working tree that a git folder says it has, or ""."""
-    configs = [host.read(f"{folder}/{name}") for name in host_run.CONFIGS]
+    configs = map(host.read, host_run.configs_of(folder))
     return worktree_of(host, folder, gitconfig.last_value(configs, "core.worktree"))

@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from fumehood.ipc.plan import OWN, GitAccess
@@ -42,7 +42,7 @@ LAST = (
 WITH_A_GATEWAY = (Setting("http.version", "HTTP/1.1"),)
 
 
-class Loaded(NamedTuple):
+class LoadedConfig(NamedTuple):
     """Config files with all their includes, whatever an include's condition says."""
 
     settings: list[Setting]
@@ -57,10 +57,14 @@ def locate(value: str, folder: str, home: str) -> str:
     return home + value[1:] if value.startswith("~/") else os.path.join(folder, value)
 
 
-def load(host: Host, home: str, *paths: str) -> Loaded:
-    loaded = Loaded([], list(paths))
+def load(host: Host, home: str, *paths: str) -> LoadedConfig:
+    return load_with(host.read, home, paths)
+
+
+def load_with(read: Callable[[str], bytes], home: str, paths: Iterable[str]) -> LoadedConfig:
+    loaded = LoadedConfig([], list(paths))
     for path in loaded.files:
-        for setting in gitconfig.parse(host.read(path)):
+        for setting in gitconfig.parse(read(path)):
             loaded.settings.append(setting)
             if INCLUDE.fullmatch(setting.key) and len(loaded.files) < MAX_FILES:
                 included = locate(setting.value, parent(path), home)
@@ -88,7 +92,7 @@ def access_for_git(
 ) -> GitAccess:
     """The settings that git on the host reads for these git folders. It stops at one that it cannot read."""
     files = [f"{_user_folder(home, caller)}/ignore", *ignores]
-    own = ([f"{folder}/{name}" for name in host_run.CONFIGS] for folder in git_dirs)
+    own = (host_run.configs_of(folder) for folder in git_dirs)
     for paths in (user_files(home, caller), *own):
         loaded = load(host, home, *paths)
         files += [*loaded.files, *(locate(value, "/", home) for value in loaded.values("core.excludesfile"))]

@@ -55,7 +55,7 @@ class HostRunGuard:
                 self._guard(found, why)
 
     def _controls(self) -> dict[str, str]:
-        """All that the host runs, present or not, but for git's config files."""
+        """Each path that the host runs, present or not, with the reason. Git's config files are apart."""
         paths = self.project.found.paths | self.project.named
         for folder in self.project.git_dirs:
             names = (*host_run.IN_A_GIT_FOLDER, *["gitdir"] * parent(folder).endswith("/worktrees"))

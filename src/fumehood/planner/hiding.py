@@ -9,7 +9,7 @@ from fumehood.planner import git, git_settings, secrets
 from fumehood.planner.masks import Masks
 from fumehood.planner.project import MAX_SHADOW_FILES, ProjectDraft
 from fumehood.planner.secrets import SecretFile
-from fumehood.workspace.files.host import Trace, parent, within
+from fumehood.workspace.files.host import Trace, nearest, parent, within
 from fumehood.workspace.files.wording import listed
 from fumehood.workspace.git import gitconfig, gitkeys
 from fumehood.workspace.git.tracked import Tracked
@@ -41,7 +41,7 @@ def _named_by_settings(project: ProjectDraft) -> list[Trace]:
     """Included files with a credential, and the files in which git stores or finds one."""
     host, home, paths = project.host, project.draft.home, list[str]()
     for folder in project.git_dirs:
-        own = [f"{folder}/{name}" for name in host_run.CONFIGS]
+        own = host_run.configs_of(folder)
         loaded = git_settings.load(host, home, *own)
         paths += [
             p for p in loaded.files[len(own) :] if gitkeys.withholds(b"", gitconfig.parse(host.read(p)))
@@ -81,10 +81,8 @@ def _stand_in_for_tracked(project: ProjectDraft, masks: Masks, hidden: dict[str,
     """Git has to open each tracked file, so what lies in the place of a hidden one must be readable."""
     groups: dict[str, dict[str, Tracked]] = {}
     for path, entry in project.indexes.tracked(hidden).items():
-        masked = path
-        while masked != "/" and masked not in hidden:
-            masked = parent(masked)
-        if masked in hidden and hidden[masked].is_dir == (masked != path) and path.isprintable():
+        masked = nearest(path, hidden)
+        if masked and hidden[masked].is_dir == (masked != path) and path.isprintable():
             groups.setdefault(masked, {})[path] = entry
     for masked, entries in groups.items():
         if len(entries) > MAX_SHADOW_FILES:

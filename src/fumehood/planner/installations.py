@@ -5,9 +5,9 @@ import re
 import stat
 
 from fumehood.planner.layout import Layout, planted_link
-from fumehood.planner.programs import is_script_with_secret, start_of
+from fumehood.planner.programs import HEADER, is_script_with_secret
 from fumehood.planner.system import FOLDERS
-from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
+from fumehood.workspace.files.host import Host, Trace, parent, read_start, within, within_any
 
 MAX_ENTRIES = 512  # of PATH, and of one folder of programs
 
@@ -91,7 +91,7 @@ class Installations:
             is_python = stat.S_ISREG(found.mode) and name.startswith(("python", "pypy"))
             if is_python and folder.endswith("/bin") and (library := self._python_library(parent(folder))):
                 self.layout.add_links_to(self._host, found)
-                if self._is_shared(parent(folder)):
+                if _is_shared(parent(folder), self._home):
                     self._grant(found.real, "Python")
                     self._grant(library, "Python")
                 else:
@@ -105,8 +105,7 @@ class Installations:
             packages, is_package, _ = target.real.partition("/node_modules/")
             if is_package:  # those of bun, yarn and pnpm have no installation around them
                 self._grant(f"{packages}/node_modules", "global packages")
-            is_there = within_any(target.real, FOLDERS) or self.layout.visible(target.real)
-            if is_there or not is_script_with_secret(self._host, target.real):
+            if self._is_there(target.real) or not is_script_with_secret(self._host, target.real):
                 self._grant(link, "an installed program")
 
     def _recognise(self, folder: str) -> None:
@@ -158,7 +157,7 @@ class Installations:
                 self._grant_around(f"{root}/{part}", closed, manager)
         for shim in shims[:1]:
             # An old asdf names itself in each shim, and need not be on PATH.
-            named = re.search(rb'exec "?(/[^"\s]+/bin/asdf)"? exec', start_of(shim.path))
+            named = re.search(rb'exec "?(/[^"\s]+/bin/asdf)"? exec', read_start(shim.path, HEADER))
             program = os.fsdecode(named[1]) if named else shim.path
             if (target := host.trace(program)).real.rpartition("/")[2] == manager:
                 self._add_linked_program(program, target)
@@ -223,21 +222,18 @@ class Installations:
                         return entry.path
         return ""
 
-    def _is_shared(self, folder: str) -> bool:
-        return _is_shared(folder, self._home)
-
     def _install(self, prefix: str, why: str, *, is_clone: bool = False) -> None:
         host, found = self._host, self._host.trace(prefix)
         if not found.is_dir or self._redirected(found):
             return
         self.layout.add_links_to(host, found)
         prefix = found.real
-        if within_any(prefix, FOLDERS) or self.layout.visible(prefix):
+        if self._is_there(prefix):
             return
         signs = CREDENTIALS if is_clone else (*CREDENTIALS, ".git")  # a venv made at the top of a project
-        if self._is_shared(prefix) and within(self._home, prefix):
+        if within(self._home, prefix):
             parts: tuple[str, ...] = ("bin",)
-        elif self._is_shared(prefix):
+        elif _is_shared(prefix, self._home):
             parts = ("bin", "lib", "lib64", "pyvenv.cfg")
         elif any(host.exists(f"{prefix}/{name}") for name in signs):
             parts = PARTS if is_clone else tuple(part for part in PARTS if part != "src" or why == "Go")
@@ -255,9 +251,7 @@ class Installations:
         if not "".join([found.real, *found.links]).isprintable():  # a plan's paths are UTF-8
             return
         self.layout.add_links_to(self._host, found)
-        if not (
-            self._is_shared(found.real) or within_any(found.real, FOLDERS) or self.layout.visible(found.real)
-        ):
+        if not (_is_shared(found.real, self._home) or self._is_there(found.real)):
             self.layout.grant(self._host, "read", found, why)
 
     def _leaves_a_project(self, found: Trace) -> bool:
@@ -269,6 +263,10 @@ class Installations:
             if not (within(self._home, top) or within(found.real, top) or top == "/etc"):  # etckeeper's
                 return True
         return False
+
+    def _is_there(self, path: str) -> bool:
+        """Whether the sandbox has the path already."""
+        return within_any(path, FOLDERS) or self.layout.visible(path)
 
     def _redirected(self, found: Trace) -> bool:
         return bool(planted_link(found, self._untrusted))

@@ -2,7 +2,7 @@
 
 from fumehood.errors import PolicyError
 from fumehood.ipc.plan import Mount, MountKind
-from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
+from fumehood.workspace.files.host import Host, Trace, nearest, parent, within, within_any
 
 FROM_HOST = ("system", "read", "write")
 
@@ -20,9 +20,7 @@ class Layout:
 
     def under(self, path: str) -> Mount | None:
         """The mount that a path lies on, which may be at the path itself."""
-        while path and path not in self.mounts:
-            path = path.rpartition("/")[0]
-        return self.mounts.get(path)
+        return self.mounts.get(nearest(path, self.mounts))
 
     def visible(self, path: str) -> bool:
         mount = self.under(path)
@@ -48,7 +46,7 @@ class Layout:
 
     def add_missing(self, part: "Layout") -> None:
         """Add what a system or toolchain part has and this layout lacks."""
-        for target, mount in part.mounts.items():
+        for target, mount in sorted(part.mounts.items()):  # a folder first, so that what is in it is left out
             if target not in self.mounts and not (mount.kind in FROM_HOST and self.visible(target)):
                 self.mounts[target] = mount
         self.masks.update(part.masks)
@@ -71,7 +69,7 @@ class Layout:
         files = tuple(item for item in self.files.items() if not self.visible(item[0]))
         links = self._free_links([*self.mounts, *self.files])
         taken = dict(links)
-        links += tuple(item for item in self.home_links.items() if not _lies_in(item[0], taken))
+        links += tuple(item for item in self.home_links.items() if not nearest(item[0], taken))
         check_text("".join([mount.target + "\0" for mount in mounts] + [f"{a}\0{b}\0" for a, b in links]))
         return tuple(mounts), links, files
 
@@ -82,7 +80,7 @@ class Layout:
         todo = sorted(self.links.items(), reverse=True)
         while todo:
             path, target = todo.pop()
-            if self.shows(path) or path in self.files or _lies_in(path, links):
+            if self.shows(path) or path in self.files or nearest(path, links):
                 continue
             if f"\0{path}/" not in places:
                 links[path] = target
@@ -96,17 +94,11 @@ class Layout:
 
 
 def planted_link(found: Trace, untrusted: tuple[str, ...]) -> str:
-    """A symlink on the way that leads out of a place where an earlier run could have made it, or ""."""
+    """The first symlink on the path that lies in an untrusted folder and leads out of it, or ""."""
     escaping = (
         link for link in found.links for at in untrusted if within(link, at) and not within(found.real, at)
     )
     return next(escaping, "")
-
-
-def _lies_in(path: str, places: dict[str, str]) -> bool:
-    while path and path not in places:
-        path = path.rpartition("/")[0]
-    return bool(path)
 
 
 def check_text(paths: str) -> None:

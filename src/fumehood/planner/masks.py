@@ -11,7 +11,8 @@ from fumehood.planner import patterns
 from fumehood.planner.grants import missing
 from fumehood.planner.layout import FROM_HOST, Layout
 from fumehood.planner.patterns import FEWER, Finder
-from fumehood.workspace.files.host import Host, Trace, parent, within, within_any
+from fumehood.workspace.files.host import Host, Trace, lineage, parent, within, within_any
+from fumehood.workspace.files.tree import ancestors
 from fumehood.workspace.sensitive import host_run
 
 MAX_MASKS = 20_000  # each is a mount, and slows the start; a submodule takes about six
@@ -53,8 +54,8 @@ class Masks:
             unmatched = [
                 r for r in readings if r not in meant and f".{r}" not in meant and r[1:] not in meant
             ]
-            for spelled in unmatched if meant else [entry]:
-                self._report_no_match(kind, spelled, split)
+            for reading in unmatched if meant else [entry]:
+                self._report_no_match(kind, reading, split)
         self._links |= self._finder.links
 
     def _add_matches(self, kind: MountKind, entry: str, split: Split) -> bool:
@@ -69,7 +70,7 @@ class Masks:
                 if not found.links:
                     raise PolicyError(f"cannot {kind} {path!r}: the sandbox has its own", "remove the entry")
                 found = Trace(found.real, found.links, 0)
-            elif dangles and kind == "protect" and not self._waits(found.real):
+            elif dangles and kind == "protect" and not self._is_staged(found.real):
                 self._forbid_creation(path, found.real)
             matched = True
             self.add(kind, found, f"filesystem.{kind}")
@@ -82,7 +83,7 @@ class Masks:
                 f"filesystem.{kind} {entry!r}: an entry cannot make an exception to another",
                 remedy="remove it, and write narrower patterns",
             )
-        if kind == "protect" and not self._waits(os.path.realpath(path)):
+        if kind == "protect" and not self._is_staged(os.path.realpath(path)):
             raise missing(self._host, "filesystem.protect", path)
         if kind != "hide":
             return
@@ -95,7 +96,7 @@ class Masks:
                 )
         self._layout.notes.append(f"filesystem.hide {entry!r} matches nothing.")
 
-    def _waits(self, path: str) -> bool:
+    def _is_staged(self, path: str) -> bool:
         """Whether a change to the path waits for `apply`, which can refuse what no mount can."""
         return self._staged and within(path, self._workspace)
 
@@ -116,10 +117,7 @@ class Masks:
 
     def kind_at(self, path: str) -> str:
         """The strongest mask at or above the path, or ""."""
-        kinds = []
-        while path:
-            kinds += [self._wanted[path].kind] if path in self._wanted else []
-            path = path.rpartition("/")[0]
+        kinds = (self._wanted[above].kind for above in lineage(path) if above in self._wanted)
         return max(kinds, key=STRENGTH.index, default="")
 
     def any_beneath(self, folder: str) -> bool:
@@ -141,15 +139,12 @@ class Masks:
             if mask.kind == "hide" or (mask.kind == "stand_in" and mask.why != host_run.GIT):
                 self._withdraw(path)
             elif mask.kind == "protect":
-                for mount in [
-                    m for m in layout.mounts.values() if m.kind == "write" and within(m.target, path)
-                ]:
-                    layout.mounts[mount.target] = Mount(
-                        "read", mount.target, mount.source, mount.is_dir, mask.why
-                    )
+                for target, mount in list(layout.mounts.items()):
+                    if mount.kind == "write" and within(target, path):
+                        layout.mounts[target] = Mount("read", target, mount.source, mount.is_dir, mask.why)
             if layout.shows(path) if mask.kind in ("hide", "stand_in") else layout.writable(path):
                 layout.masks[path] = mask
-        # A mount point cannot be renamed or removed. The folders above it could, and take the mask along.
+        # Renaming a folder would move the masks in it. So it is pinned: a mount point cannot be renamed.
         held = [*layout.masks, *(m.target for m in layout.mounts.values() if m.kind == "read")]
         held += [self._workspace] if self._staged else []
         for link in self._links:
@@ -174,10 +169,9 @@ class Masks:
         layout = self._layout
         if within(self._workspace, path) and layout.visible(self._workspace):
             raise PolicyError(f"hiding {path!r} would hide the whole workspace", "use --mode ephemeral")
-        for mount in [
-            m for m in layout.mounts.values() if m.kind in (*FROM_HOST, "tracked") and within(m.target, path)
-        ]:
-            del layout.mounts[mount.target]
+        for target, mount in list(layout.mounts.items()):
+            if mount.kind in (*FROM_HOST, "tracked") and within(target, path):
+                del layout.mounts[target]
         for table in (layout.masks, layout.files):
             for inner in [inner for inner in table if within(inner, path)]:
                 del table[inner]
@@ -186,23 +180,23 @@ class Masks:
         folder = self._host.trace(parent(path))
         return folder.is_dir and self._host.lstat(f"{folder.real}/{path.rpartition('/')[2]}") is not None
 
-    def _forbid_creation(self, link: str, nearest: str) -> None:
+    def _forbid_creation(self, link: str, existing: str) -> None:
         """A mount needs something to lie on, so a missing target is kept missing by its folder."""
         layout = self._layout
-        if not layout.writable(nearest):
+        if not layout.writable(existing):
             return
         why = "holds the missing target of a protected symlink"
-        if nearest in layout.mounts and layout.mounts[nearest].is_dir:
-            layout.mounts[nearest] = Mount("read", nearest, nearest, True, why)
-            entries = [entry for entry in self._finder.entries(nearest) if not entry.is_symlink()]
+        if existing in layout.mounts and layout.mounts[existing].is_dir:
+            layout.mounts[existing] = Mount("read", existing, existing, True, why)
+            entries = [entry for entry in self._finder.entries(existing) if not entry.is_symlink()]
             _check_count(len(entries))
             for entry in entries:
                 mount = Mount("write", entry.path, entry.path, entry.is_dir(), "stays writable")
                 layout.mounts.setdefault(entry.path, mount)
-            effect = f"nothing can be added to, renamed in or removed from {nearest!r} itself"
+            effect = f"nothing can be added to, renamed in or removed from {existing!r} itself"
         else:
-            self.add("protect", self._host.trace(nearest), why)
-            effect = f"all of {nearest!r} is read-only"
+            self.add("protect", self._host.trace(existing), why)
+            effect = f"all of {existing!r} is read-only"
         layout.notes.append(
             f"The protected symlink {link!r} points to nothing, so {effect}. Create its target to lift this."
         )
@@ -237,7 +231,7 @@ class Masks:
         entries = {path: "filesystem.read" for path in named if not layout.writable(path)}
         entries |= {path: mask.why for path, mask in self._wanted.items() if mask.why == "filesystem.protect"}
         for path, entry in entries.items():
-            is_pipe = stat.S_ISFIFO(self._host.trace(path).mode) and not self._waits(path)
+            is_pipe = stat.S_ISFIFO(self._host.trace(path).mode) and not self._is_staged(path)
             if not is_pipe or not layout.visible(path) or self.kind_at(path) in ("hide", "stand_in"):
                 continue
             for mount in layout.mounts.values():
@@ -284,11 +278,7 @@ class Masks:
 
 
 def _kinds_above(path: str, done: dict[str, str]) -> list[str]:
-    kinds = []
-    while path := path.rpartition("/")[0]:
-        if path in done:
-            kinds.append(done[path])
-    return kinds
+    return [done[above] for above in ancestors(path) if above in done]
 
 
 def _check_count(count: int) -> None:

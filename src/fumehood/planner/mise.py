@@ -59,7 +59,7 @@ def add_settings(
             layout.files[copy] = (
                 b"Outside the sandbox, this file is not valid TOML.\n"  # so mise fails here too
             )
-    # Trust guards the host from a project's hooks. In here there is nothing to guard.
+    # mise's trust check protects the host from a project's hooks, which the sandbox does already.
     return {"MISE_CONFIG_DIR": CONFIG, "MISE_TRUSTED_CONFIG_PATHS": "/", "MISE_IGNORED_CONFIG_PATHS": own}
 
 

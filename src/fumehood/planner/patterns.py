@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from fumehood.errors import PolicyError
 from fumehood.workspace.files import name_search
-from fumehood.workspace.files.host import Host
+from fumehood.workspace.files.host import Host, closed_folder_error
 
 MAX_SEARCHED = 500_000  # folder entries, over all the wildcards and hard links of one plan
 MAX_READINGS = 64  # of one entry with braces or commas
@@ -135,12 +135,9 @@ class Finder:
 
     def _beneath(self, folder: str, part: str, depth: str) -> list[str]:
         names = "|".join(map(expression, sorted(self._names if part in self._names else {part})))
-        found = self._host.probe(name_search.find, folder, name_search.Names(names), self._state)
-        if found.closed and self._host.strict:  # a run could have closed it, to open it again later
-            raise PolicyError(
-                f"cannot look into {found.closed[0]!r} for files to hide or protect",
-                remedy="give its owner access again, with chmod u+rX",
-            )
+        found = self._host.probe(name_search.find, folder, name_search.NameQuery(names), self._state)
+        if found.closed and self._host.strict:
+            raise closed_folder_error(found.closed[0])
         return [path for path in found.paths if depth == "**" or "/.git/" not in path[len(folder) :]]
 
     def entries(self, folder: str) -> list[os.DirEntry[str]]:

@@ -11,7 +11,7 @@ from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.ipc.plan import Plan, StatedLimits
 from fumehood.planner import etc_copy, git_guard, git_settings
 from fumehood.planner.around import add_tracked_files, hints_on_dependencies
-from fumehood.planner.draft import Draft
+from fumehood.planner.draft import PlanDraft
 from fumehood.planner.environment import base_env, consulted
 from fumehood.planner.guarding import HostRunGuard
 from fumehood.planner.hiding import hide_secrets
@@ -120,7 +120,7 @@ def _plan(host: Host, inputs: _Inputs) -> Plan:
     if mode not in ("read-only", "workspace-write", "staged", "ephemeral"):
         raise UnsupportedError(f"the mode {mode!r} is not supported", remedy="use workspace-write")
     uid, gid = inputs.uid or ID_FOR_ROOT, (inputs.uid and inputs.gid) or ID_FOR_ROOT
-    draft = Draft(host, inputs.cwd, dict(inputs.env), inputs.workspace, inputs.state, mode)
+    draft = PlanDraft(host, inputs.cwd, dict(inputs.env), inputs.workspace, inputs.state, mode)
     layout = draft.layout
 
     draft.add_grants(files.read, files.write)

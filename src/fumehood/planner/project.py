@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from msgspec.structs import replace
 
 from fumehood.ipc.plan import Project, Repository, Shadow, StandIn
 from fumehood.planner import controls, secrets
-from fumehood.planner.git_settings import Loaded, SettingsCopier, access_for_git
+from fumehood.planner.draft import PlanDraft
+from fumehood.planner.git_settings import LoadedConfig, SettingsCopier, access_for_git
 from fumehood.planner.masks import Masks
 from fumehood.workspace.files.host import Trace, parent, within, within_any
 from fumehood.workspace.files.tree import ancestors
@@ -16,18 +17,17 @@ from fumehood.workspace.git import config_copies, discovery, gitconfig, gitkeys
 from fumehood.workspace.project import search
 from fumehood.workspace.sensitive import host_run
 
-if TYPE_CHECKING:
-    from fumehood.planner.draft import Draft
-
 # A folder is copied at each start. A larger one is read-only instead.
 MAX_SHADOW_FILES, MAX_SHADOW_BYTES = 5000, 64 << 20
 MAX_SHOWN = 1 << 20  # bytes of git's config files that travel in a plan
 
 
 class ProjectDraft:
-    """What there is in the project, and what `hiding.py` and `guarding.py` have made of it so far."""
+    """The project's repositories and sensitive files. `hiding.py` and `guarding.py` add their masks to it."""
 
-    def __init__(self, draft: "Draft", git_dirs: list[str], user: Loaded, copier: SettingsCopier) -> None:
+    def __init__(
+        self, draft: PlanDraft, git_dirs: list[str], user: LoadedConfig, copier: SettingsCopier
+    ) -> None:
         self.draft, self.host, self.layout = draft, draft.host, draft.layout
         self.user, self.copier, self.state = user, copier, draft.state.real
         self.roots = self._roots(git_dirs)
@@ -46,9 +46,9 @@ class ProjectDraft:
         self.secrets: list[str] = []
         self.hidden_tracked: list[str] = []
         self.added: dict[str, dict[str, bytes]] = {}  # lines for the files in each git folder's `info`
-        self.named: dict[str, str] = {}
-        self.links: set[str] = set()
-        self.unguarded: list[str] = []
+        self.named: dict[str, str] = {}  # what git's settings or a symlink make the host run, and why
+        self.links: set[str] = set()  # the symlinks on the way to what the host runs
+        self.unguarded: list[str] = []  # what the host runs and the sandbox may change
         self.rewrites: dict[str, dict[str, tuple[str, str]]] = {}  # for each config file, present or not
 
     def _roots(self, git_dirs: list[str]) -> list[str]:
@@ -67,7 +67,7 @@ class ProjectDraft:
         self.named |= dict.fromkeys(self.user.files, host_run.GIT)
         settings = list(self.user.settings) if self.git_dirs else []
         for folder in self.git_dirs:
-            for path in (f"{folder}/{name}" for name in host_run.CONFIGS):
+            for path in host_run.configs_of(folder):
                 self.rewrites[path] = self.copier.rewrites(path)
                 settings += gitconfig.parse(host.read(path))
             self.copier.add_hooks(f"{folder}/hooks", is_whole=False)

@@ -18,7 +18,7 @@ def expected_folders(host: Host) -> list[str]:
     folders = {"/run/lock"}
     for entry in host.entries(host.trace(TMPFILES).real, 4 * MAX_FOLDERS):
         if entry.name.endswith(".conf"):
-            # Not a witness each: a package replaces its files, which shows in the folder's time.
+            # The plan cache need not check each file: an upgrade changes the folder's time.
             folders.update(path.decode() for path in FOLDER.findall(Host().read(entry.path)))
     return sorted(path for path in folders if not within_any(path, SIGNS_OF_SERVICES))[:MAX_FOLDERS]
 

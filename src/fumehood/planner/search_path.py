@@ -28,14 +28,14 @@ name=${{0##*/}} folder={folder}
 printf 'fumehood: %s was not run: outside the sandbox it is %s, %s\\n' "$name" "$folder/$name" "$why" >&2
 exit 127
 """
-# A run can repair a program in a writable folder, by making its venv again for one.
+# A run can repair a program in a writable folder, for example by making its venv again.
 AGAIN = '[ -r "$folder/$name" ] && (: <"$folder/$name") 2>/dev/null && exec "$folder/$name" "$@"\n'
 
 
 class DependentProgram(NamedTuple):
     name: str
     needs: str  # where it is a symlink to, or its interpreter
-    is_direct: bool  # that is no symlink in its turn
+    is_direct: bool  # `needs` is not itself a symlink
 
 
 def names_in(host: Host, folder: str) -> frozenset[str]:

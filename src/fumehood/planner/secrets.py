@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fumehood.errors import FumehoodError
 from fumehood.ipc.plan import Repository, StandIn
 from fumehood.planner.git_settings import FILTER
-from fumehood.workspace.files.host import Host, Trace, parent
+from fumehood.workspace.files.host import Host, Trace, nearest, parent
 from fumehood.workspace.git.command import Git
 from fumehood.workspace.git.ls_files import may_track, tracked
 from fumehood.workspace.git.tracked import Tracked, is_as_tracked
@@ -30,10 +30,7 @@ class Indexes:
         self._by_top = {repository.top: repository for repository in repositories}
 
     def repository_of(self, path: str) -> Repository | None:
-        while (path := parent(path)) != "/":
-            if path in self._by_top:
-                return self._by_top[path]
-        return None
+        return self._by_top.get(nearest(parent(path), self._by_top))
 
     def by_repository(self, paths: Iterable[str]) -> dict[Repository, list[str]]:
         groups: dict[Repository, list[str]] = {}

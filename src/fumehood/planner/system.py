@@ -68,7 +68,7 @@ def system_layout(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: 
 def _proc() -> list[Mount]:
     """Debuggers and thread libraries write in /proc/PID. Nothing else there is the sandbox's to change."""
     why = "the sandbox's own processes"
-    # Root owns the kernel's settings, and could write them with no capability. What is unseen gets no cover.
+    # Root could write the kernel's settings with no capability, and what cannot be listed cannot be covered.
     if is_root() or "sys" not in (entries := {entry.name: entry for entry in _kernel_entries()}):
         return [Mount("proc", "/proc", why=why)]
     return [Mount("processes", "/proc", why=why)] + [
@@ -79,7 +79,7 @@ def _proc() -> list[Mount]:
 
 
 def _kernel_entries() -> list[os.DirEntry[str]]:
-    """The kernel's own files in /proc. Read past the cache: their modes are fixed, and their times drift."""
+    """The kernel's own files in /proc. The plan cache skips them, as only their times change."""
     try:
         with os.scandir("/proc") as listing:  # the kernel lists its own files before the processes
             return list(takewhile(lambda entry: not entry.name.isdigit(), listing))

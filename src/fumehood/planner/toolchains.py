@@ -78,7 +78,7 @@ class Toolchains(Installations):
         is_known = known and host.trace(f"{self._home}/{known}").real == folder
         if is_known or folder in ("/usr/local/bin", "/usr/local/sbin"):
             self._add_collection(folder, COLLECTIONS.get(known, ()))
-        elif not (within_any(folder, FOLDERS) or self.layout.visible(folder) or is_windows(folder)):
+        elif not (self._is_there(folder) or is_windows(folder)):
             self._add_compiled_programs(folder)
 
     def add_system_links(self, links: tuple[str, ...]) -> None:
@@ -138,7 +138,7 @@ class Toolchains(Installations):
         entries = self._host.entries(folder, MAX_ENTRIES)
         if len(entries) == MAX_ENTRIES:
             return
-        # Without its libraries a program would fail and not say why, so such a one is withheld.
+        # A program that needs libraries beside it is withheld: alone, it would fail and not say why.
         compiled = [
             entry.path
             for entry in entries
@@ -152,11 +152,11 @@ class Toolchains(Installations):
             target = self._host.trace(entry.path) if entry.is_symlink() or entry.path in compiled else None
             if not (target and stat.S_ISREG(target.mode) and target.mode & 0o111) or self._redirected(target):
                 continue
-            may_earn = not self._leaves_a_project(target)
-            if target.links and may_earn:
+            may_grant = not self._leaves_a_project(target)
+            if target.links and may_grant:
                 self._recognise(parent(target.real))
-            is_there = within_any(target.real, FOLDERS) or self.layout.visible(target.real)
-            if is_there or (may_earn and entry.path in compiled and (singles := singles + 1) <= MAX_SINGLES):
+            is_there = self._is_there(target.real)
+            if is_there or (may_grant and entry.path in compiled and (singles := singles + 1) <= MAX_SINGLES):
                 self._grant(entry.path, "a compiled program on PATH")
                 self.in_part.add(folder)
 
@@ -184,16 +184,10 @@ def on_path(
     for name, root in found.env.items():
         if root in spelled and host.trace(spelled[root]).real == root:
             found.env[name] = spelled[root]
-    return _outermost(found)
+    return found
 
 
 def behind_venv(host: Host, venv: str, home: str, untrusted: tuple[str, ...]) -> Toolchains:
     found = Toolchains(host, home, untrusted)
     found.add_interpreter(venv)
-    return _outermost(found)
-
-
-def _outermost(found: Toolchains) -> Toolchains:
-    """Put folders before what is in them, so that `Layout.add_missing` leaves the inner ones out."""
-    found.layout.mounts = dict(sorted(found.layout.mounts.items()))
     return found

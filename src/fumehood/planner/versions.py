@@ -6,10 +6,11 @@ import stat
 from collections.abc import Mapping
 
 from fumehood.ipc.plan import HOME
-from fumehood.planner.draft import Draft
+from fumehood.planner.draft import PlanDraft
 from fumehood.planner.installations import ENV_MANAGERS
 from fumehood.planner.toolchains import TOOLS
-from fumehood.workspace.files.host import parent, within_any
+from fumehood.workspace.files.host import within_any
+from fumehood.workspace.files.tree import ancestors
 
 # Those that asdf and mise can be told to read as well.
 COMMON = (".tool-versions", ".nvmrc", *(f".{language}-version" for language in ENV_MANAGERS.values()))
@@ -25,18 +26,11 @@ NOT_VERSIONS = re.compile(rb"\0|PRIVATE KEY|://[^/\s]*@")
 ASDF_SETTING = re.compile(rb"(?m)^[ \t]*legacy_version_file[ \t]*=[ \t]*\w+")  # the others can be commands
 
 
-def folders_above(path: str) -> list[str]:
-    folders = []
-    while path != "/":
-        folders.append(path := parent(path))
-    return folders
-
-
-def add_version_files(draft: Draft, found: Mapping[str, str]) -> dict[str, str]:
+def add_version_files(draft: PlanDraft, found: Mapping[str, str]) -> dict[str, str]:
     """`found` has the managers' variables. Returns more of them."""
     host, layout, caller, home = draft.host, draft.layout, draft.env, draft.homes[0]
     names = dict.fromkeys(name for variable, names in FILES.items() if variable in found for name in names)
-    above = folders_above(draft.inside) if draft.workspace else []
+    above = [*ancestors(draft.inside), "/"] if draft.workspace else []
     for folder in dict.fromkeys([*above, home]):
         for name in names:
             file = host.trace(f"{folder.rstrip('/')}/{name}")

@@ -4,9 +4,8 @@ import os
 from typing import NamedTuple
 
 from fumehood.ipc.plan import EPHEMERAL_WORKSPACE, HOME, Mount, Plan
-from fumehood.workspace.files.host import within_any
+from fumehood.workspace.files.host import MAX_LINKS, lineage, nearest, within_any
 
-MAX_LINKS = 40  # the kernel's own limit
 MAX_STEPS = 512  # bounds the time that one path can take from the supervisor's loop
 OWN_FILES = ("scratch", "stage", "devpts", "shadow", "private", "tracked", "packaged")
 GONE = os.devnull  # as a root: the sandbox may have ended, so nothing is found in its own folders
@@ -21,11 +20,7 @@ class Place(NamedTuple):
 
 def ancestry(path: str) -> list[str]:
     """The path, then each folder above it, without the root."""
-    found = []
-    while len(path) > 1:
-        found.append(path)
-        path = path.rpartition("/")[0]
-    return found
+    return list(lineage(path)) if path != "/" else []
 
 
 class View:
@@ -48,7 +43,7 @@ class View:
         self.made = {"/", *(folder for path in made for folder in ancestry(path))}
 
     def place(self, path: str) -> Place:
-        top = next((self.mounts[above] for above in ancestry(path) if above in self.mounts), None)
+        top = self.mounts.get(nearest(path, self.mounts))
         if top is None or top.mount.kind in ("frame", "scratch", "private"):
             return Place(
                 path, top.mount if top else BARE_ROOT, None if within_any(path, self.private) else path

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from fumehood.kernel import fanotify
 from fumehood.kernel.fanotify import ATTRIB, CLOSE_WRITE, CREATE, DELETE, MODIFY, MOVED_FROM, MOVED_TO, OPEN
 from fumehood.kernel.mount import open_exactly
+from fumehood.workspace.files.tree import closing
 
 MADE, GONE = CREATE | MOVED_TO, DELETE | MOVED_FROM
 WRITES = MADE | GONE | MODIFY | CLOSE_WRITE
@@ -23,16 +24,16 @@ SAVE_SECONDS = 5  # for how long a new file is remembered, in case it is about t
 MAX_RECORDS = 64  # of one name
 
 
-class Doubt(NamedTuple):
+class PossibleAccess(NamedTuple):
     """What a sandbox may have done to a file while it had no mask."""
 
     is_read: bool = False  # or may have been
     is_written: bool = False
-    is_anyones: bool = False  # the name was free for a while, and there is no telling who took it
-    is_held: bool = False  # it can still be written, through a descriptor or another name
+    has_unknown_maker: bool = False  # the name was free for a while, and there is no telling who took it
+    is_still_writable: bool = False  # it can still be written, through a descriptor or another name
 
 
-UNKNOWN = Doubt(is_read=True, is_anyones=True)
+UNKNOWN = PossibleAccess(is_read=True, has_unknown_maker=True)
 
 
 def close_later(group: int) -> None:
@@ -58,14 +59,10 @@ class Accesses:
             self.watch(folder)
 
     def watch(self, folder: str) -> None:
-        with suppress(OSError):
-            fd = open_exactly(folder, os.O_DIRECTORY)
-            try:
-                fanotify.mark_folder(self._group, fd)
-                self._folders[fanotify.folder_id(fd)] = folder
-                self._inodes[folder] = os.fstat(fd).st_ino
-            finally:
-                os.close(fd)
+        with suppress(OSError), closing(open_exactly(folder, os.O_DIRECTORY)) as fd:
+            fanotify.mark_folder(self._group, fd)
+            self._folders[fanotify.folder_id(fd)] = folder
+            self._inodes[folder] = os.fstat(fd).st_ino
 
     def collect(self) -> None:
         now, own = time.monotonic(), os.getpid()
@@ -105,7 +102,7 @@ class Accesses:
             self._records[source], self._since[source] = [JUDGED], time.monotonic()
             self._turns[source] = []
 
-    def doubt(self, path: str, is_readable: bool) -> Doubt:
+    def possible_access(self, path: str, is_readable: bool) -> PossibleAccess:
         """`is_readable`: the sandbox could open the old file too, so an earlier process may be its own."""
         records = self._records.get(path, [])
         first = next((index for index, record in enumerate(records) if record & (MADE | GONE)), None)
@@ -113,10 +110,11 @@ class Accesses:
             return UNKNOWN
         earlier = 0 if is_readable else self._count_earlier(path)
         later = enumerate(records[first + 1 :], first + 1)
-        others, is_anyones = [record for index, record in later if index >= earlier or record & WRITES], False
+        others = [record for index, record in later if index >= earlier or record & WRITES]
+        has_unknown_maker = False
         if not records[first] & MADE and (maker := next((r for r in others if r & MADE), 0)):
             others.remove(maker)
-            is_anyones = True
+            has_unknown_maker = True
         others += [record for record in records[:first] if is_readable]
         is_read = any(record & (OPEN | MOVED_FROM) for record in others)
         is_written = any(record & (WRITES | ATTRIB) for record in others)
@@ -133,7 +131,7 @@ class Accesses:
             makers = not renamer & CREATE and any(record & CREATE for record in rest)
             is_read |= sum(bool(record & (OPEN | MADE)) for record in rest) > makers
             is_written |= sum(bool(record & WRITES) for record in rest) > makers
-        return Doubt(is_read, is_written, is_anyones)
+        return PossibleAccess(is_read, is_written, has_unknown_maker)
 
     def _count_earlier(self, path: str) -> int:
         """The records from before the file that was renamed over it was made, such as git's children."""

@@ -5,8 +5,10 @@ import re
 import stat
 from typing import Literal
 
+from fumehood.workspace.files.tree import closing
+
 MAX_TASKS = 256  # with more, the sandbox is taken to be busy
-Handle = Literal["", "read", "write"]
+OpenMode = Literal["", "read", "write"]
 Sample = dict[str, bytes]  # each thread's time on a CPU, and its number of turns
 
 
@@ -44,15 +46,15 @@ class Activity:
         self._last = sample
 
     def clear_baseline(self) -> None:
-        """Init is about to act for the caller."""
+        """Call it before init acts for the caller: from then on, the sandbox cannot be shown to be idle."""
         self._last = self._baseline = None
 
     def is_idle(self) -> bool:
         return self._baseline is not None and self.sample() == self._baseline
 
-    def handle_to(self, file: os.stat_result) -> Handle:
+    def handle_to(self, file: os.stat_result) -> OpenMode:
         """The strongest access that any process may have to the file, through a descriptor."""
-        found: set[Handle] = set()
+        found: set[OpenMode] = set()
         for pid in self._processes():
             try:
                 found.update(self._handle(pid, fd, file) for fd in self._list(f"{pid}/fd"))
@@ -63,7 +65,7 @@ class Activity:
                     return "write"
         return "write" if "write" in found else "read" if "read" in found else ""
 
-    def _handle(self, pid: str, fd: str, file: os.stat_result) -> Handle:
+    def _handle(self, pid: str, fd: str, file: os.stat_result) -> OpenMode:
         try:
             found = os.stat(f"{pid}/fd/{fd}", dir_fd=self.proc)
             if not (stat.S_ISSOCK(found.st_mode) or os.path.samestat(found, file)):
@@ -98,15 +100,9 @@ class Activity:
         return [name for name in self._list(".") if name.isdigit() and name != "1"]
 
     def _list(self, path: str) -> list[str]:
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.proc)
-        try:
+        with closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.proc)) as fd:
             return os.listdir(fd)
-        finally:
-            os.close(fd)
 
     def _read(self, path: str) -> bytes:
-        fd = os.open(path, os.O_RDONLY, dir_fd=self.proc)
-        try:
+        with closing(os.open(path, os.O_RDONLY, dir_fd=self.proc)) as fd:
             return os.read(fd, 4096)
-        finally:
-            os.close(fd)

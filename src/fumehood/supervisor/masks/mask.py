@@ -7,13 +7,13 @@ from typing import Literal
 from fumehood.ipc.plan import HOME, MASKS, Mount, Plan
 from fumehood.kernel.mount import open_exactly
 from fumehood.workspace.files import versions
-from fumehood.workspace.files.host import identity, parent
+from fumehood.workspace.files.host import identity, nearest, parent
 from fumehood.workspace.files.versions import Version
 from fumehood.workspace.sensitive import host_run
 
 MAX_KEPT_OPEN = 256  # files whose earlier content can be put back
 WATCHED = {*MASKS, "read", "write"}  # kinds of mount
-Role = Literal[
+MaskRole = Literal[
     "secret",  # may be neither read nor written
     "config",  # git's: it may have a secret, and some keys may not be written
     "control",  # the host runs it
@@ -32,7 +32,7 @@ def wait_for_rename(path: str) -> None:
 class Mask:
     """With `keep`, the file beneath it is kept open, and so can be put back when it has been replaced."""
 
-    def __init__(self, mount: Mount, path: str, role: Role, base: str, *, keep: bool) -> None:
+    def __init__(self, mount: Mount, path: str, role: MaskRole, base: str, *, keep: bool) -> None:
         self.mount, self.path, self.role, self.is_kept = mount, path, role, keep
         self.base = base  # the kind of mount that it lies on
         self.is_guarded_file = role not in ("pin", "grant") and not mount.is_dir
@@ -98,10 +98,8 @@ def masks_of(plan: Plan) -> list[Mask]:
     room = MAX_KEPT_OPEN
     mounts = [m for m in plan.mounts if m.kind in WATCHED and not m.target.startswith("/proc/")]
     for mount in sorted(mounts, key=lambda m: m.target.count("/")):
-        above = parent(mount.target)
-        while above not in kinds:
-            above = parent(above)
-        role, base = _role(mount, kinds[above], shadows.get(mount.target)), kinds[above]
+        base: str = kinds[nearest(parent(mount.target), kinds) or "/"]
+        role = _role(mount, base, shadows.get(mount.target))
         # What the host does to its own files cannot reach a copy of them.
         if role and not (mount.target.startswith(plan.workspace + "/") and plan.staging == "copy"):
             path = home + mount.target[len(HOME) :] if mount.target.startswith(HOME + "/") else mount.target
@@ -112,7 +110,7 @@ def masks_of(plan: Plan) -> list[Mask]:
     return masks
 
 
-def _role(mount: Mount, base: str, shadow: str | None) -> Role | None:
+def _role(mount: Mount, base: str, shadow: str | None) -> MaskRole | None:
     if shadow or (mount.kind == "protect" and mount.why == host_run.GIT):
         return "config" if shadow == "config" else "control"
     if mount.kind in ("hide", "stand_in"):

@@ -4,7 +4,7 @@ import stat
 from contextlib import suppress
 from typing import Literal
 
-from fumehood.supervisor.masks.accesses import Doubt
+from fumehood.supervisor.masks.accesses import PossibleAccess
 from fumehood.supervisor.masks.mask import Mask
 from fumehood.workspace.files.host import identity, parent
 from fumehood.workspace.files.versions import Version
@@ -12,7 +12,7 @@ from fumehood.workspace.git import MAX_CONFIG
 from fumehood.workspace.parser import calls
 from fumehood.workspace.parser.client import ParserError, ask
 
-Verdict = Literal[
+MaskVerdict = Literal[
     "safe",
     "new",  # it is reviewed when the sandbox ends, as any new file that the host runs
     "read",
@@ -28,29 +28,30 @@ WORDS = {
 }
 
 
-def verdict(mask: Mask, doubt: Doubt) -> Verdict:
-    if not any(doubt):
+def verdict(mask: Mask, access: PossibleAccess) -> MaskVerdict:
+    if not any(access):
         return "safe"
     now = mask.later_version() if mask.role == "config" else None
-    found = _about_writing(mask, doubt, now) if mask.base == "write" else "safe"
-    if not doubt.is_read or found not in ("safe", "new"):
+    found = _about_writing(mask, access, now) if mask.base == "write" else "safe"
+    if not access.is_read or found not in ("safe", "new"):
         return found
     return "read" if mask.role == "secret" or (mask.role == "config" and _may_hold_secret(now)) else found
 
 
-def _about_writing(mask: Mask, doubt: Doubt, now: Version | None) -> Verdict:
+def _about_writing(mask: Mask, access: PossibleAccess, now: Version | None) -> MaskVerdict:
     if mask.role == "secret":  # where the name was free, there was no real file to change
-        return "written" if doubt.is_written else "safe"
+        return "written" if access.is_written else "safe"
     if mask.role == "control":
-        return "written" if doubt.is_written else "new" if doubt.is_anyones else "safe"
-    if not (doubt.is_written or doubt.is_anyones):
+        return "written" if access.is_written else "new" if access.has_unknown_maker else "safe"
+    if not (access.is_written or access.has_unknown_maker):
         return "safe"
     if mask.role == "fixed":
         return "open" if mask.mount.is_dir else "written"
     if identity(parent(mask.path)) != mask.folder:  # another repository has taken the place
         return "new"
     before = mask.earlier_version()
-    return "safe" if before and now and not doubt.is_held and _is_harmless(before, now) else "written"
+    is_safe = before and now and not access.is_still_writable and _is_harmless(before, now)
+    return "safe" if is_safe else "written"
 
 
 def _may_hold_secret(config: Version | None) -> bool:

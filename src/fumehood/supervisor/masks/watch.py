@@ -12,7 +12,7 @@ from fumehood.ipc.plan import Mount, Plan
 from fumehood.kernel import fanotify
 from fumehood.kernel.process import request_short_time_slice
 from fumehood.kernel.procfs import read_mounts
-from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, Doubt, close_later
+from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, PossibleAccess, close_later
 from fumehood.supervisor.masks.activity import Activity
 from fumehood.supervisor.masks.mask import Mask, masks_of, wait_for_rename
 from fumehood.supervisor.masks.remount import Remounter
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 SAVE_SECONDS = 0.2  # between an editor's moving a file aside and its making the new one
 POLL_SECONDS = 0.001  # meanwhile
 MAX_ROUNDS = 100  # of one path being replaced again while it is being masked
-PAUSE = 50  # times as long as a look took, before the next
+PAUSE = 50  # the wait after a check, as a multiple of the time that it took
 
 
 class MaskWatch:
@@ -86,7 +86,7 @@ class MaskWatch:
             return
         sample = self.activity.sample()
         self.check()
-        # What is read from the queue no longer merges with what follows, so a save is not cut in two.
+        # Reading fanotify's queue during a save would split one process's events into two records.
         if not self.saving_until and (is_vacant or not self._is_git_saving()):
             self.accesses.collect()
             if not self.check():
@@ -162,7 +162,7 @@ class MaskWatch:
         self.accesses.forget({mask.path for mask in self.masks if mask.identity is None})
 
     def _restore(self, lost: list[Mask]) -> bool:
-        if removed := [mask for mask in lost if self.project and self.project.is_removed(mask.path)]:
+        if removed := [mask for mask in lost if self.project and self.project.run.is_removed(mask.path)]:
             self.masks, lost = ([m for m in masks if m not in removed] for masks in (self.masks, lost))
             for mask in removed:
                 mask.close()
@@ -238,28 +238,28 @@ class MaskWatch:
             and (harm := self._moved(mask, is_idle))
         ):
             return harm
-        doubt = Doubt() if is_idle else self._doubt(mask)
-        found = verdict(mask, Doubt() if doubt == UNKNOWN and mask.identity is None else doubt)
+        access = PossibleAccess() if is_idle else self._possible_access(mask)
+        found = verdict(mask, PossibleAccess() if access == UNKNOWN and mask.identity is None else access)
         if found == "new" and self.project:
             self.project.note_unmasked(mask.path)
         if found == "written":
             self.suspects.setdefault(mask.path, mask.earlier_version())
         return WORDS.get(found, "")
 
-    def _doubt(self, mask: Mask) -> Doubt:
+    def _possible_access(self, mask: Mask) -> PossibleAccess:
         if mask.mount.is_dir:
             return UNKNOWN
-        doubt = self.accesses.doubt(mask.path, is_readable=mask.mount.kind in ("protect", "read"))
+        access = self.accesses.possible_access(mask.path, is_readable=mask.mount.kind in ("protect", "read"))
         if mask.identity is None or mask.base == "stage":
-            return doubt
+            return access
         try:
             file = os.lstat(mask.path)
         except OSError:
-            return doubt  # it has been replaced once more, and is judged again
+            return access  # it has been replaced once more, and is judged again
         handle = "write" if file.st_nlink > 1 else "" if self.is_over else self.activity.handle_to(file)
         if handle == "write":
-            return doubt._replace(is_read=True, is_written=True, is_held=True)
-        return doubt._replace(is_read=True) if handle else doubt
+            return access._replace(is_read=True, is_written=True, is_still_writable=True)
+        return access._replace(is_read=True) if handle else access
 
     def _moved(self, mask: Mask, is_idle: bool) -> str:
         """An overlay's mask stays at the old name, so a file that was renamed shows under its new one."""

@@ -17,8 +17,6 @@ from fumehood.workspace.files.versions import Stamp, Version
 from fumehood.workspace.git.branches import uses_reftable
 from fumehood.workspace.parser.client import start_server
 from fumehood.workspace.project import records
-from fumehood.workspace.project.change import Held
-from fumehood.workspace.project.copies import FileCopy
 from fumehood.workspace.project.run import ProjectRun
 
 FEW = 32  # copies; more are made in a thread
@@ -26,7 +24,7 @@ MAX_LOOKED_AT = 2000  # entries of one copy, on the loop
 MAX_WARNINGS = 50
 WAIT_SECONDS = 1
 WARM_UP_SECONDS = 0.5  # a command that runs this long will probably leave something to parse
-PAUSE = 20  # times as long as a look took, before the next
+PAUSE = 20  # the wait after a check, as a multiple of the time that it took
 
 
 class Driver:
@@ -73,14 +71,11 @@ class Driver:
                 raise failure[0]
             then()
 
-        def done() -> None:
-            self.attempt(go_on)
-
         needs_git = project.around or any(uses_reftable(found.common_dir) for found in project.repositories)
         if needs_git or len(project.shadows) + len(project.repositories) > FEW:
-            return in_background(self.reactor, work, done)
+            return in_background(self.reactor, work, lambda: self.attempt(go_on))
         work()
-        return done()
+        self.attempt(go_on)
 
     def _begin(self) -> None:
         run, around = self.run, self.run.project.around
@@ -93,11 +88,6 @@ class Driver:
             self.whiteouts.show(run.tracked.paths or set())
             self.whiteouts.update()
 
-    def is_removed(self, path: str) -> bool:
-        return any(
-            isinstance(c, FileCopy) and c.is_removed and c.shadow.path == path for c in self.run.record.copies
-        )
-
     def note_unmasked(self, path: str) -> None:
         """The run may have made what is at the path now, so it is judged as a new file is."""
         if path not in self.run.record.unmasked:
@@ -105,7 +95,7 @@ class Driver:
             self.run.save()
 
     def follow_host(self) -> None:
-        """Before a command. A thread that is still at work after the wait does the same."""
+        """Updates the copies before a command. If a thread holds the lock too long, that thread does it."""
         if self.lock.acquire(timeout=WAIT_SECONDS):
             try:
                 self.run.follow_host()
@@ -153,7 +143,6 @@ class Driver:
         self, suspects: dict[str, Version | None], has_run: bool, then: Callable[[list[str]], None]
     ) -> None:
         warnings = self._changed_unguarded() if has_run else []
-
         is_done = not has_run
 
         def work() -> None:
@@ -161,7 +150,7 @@ class Driver:
             self.is_finished = True
             try:
                 if has_run:
-                    warnings.extend(self.run.finish([Held(path, path, it) for path, it in suspects.items()]))
+                    warnings.extend(self.run.finish(suspects))
                 is_done = True
             except Exception as error:
                 warnings.append(
@@ -231,6 +220,5 @@ class Driver:
         found = [
             f"{path} is new or changed, and the host runs it: read it first" for path in paths[:MAX_WARNINGS]
         ]
-        return found + [f"and {len(paths) - MAX_WARNINGS} more files that the host runs"] * (
-            len(paths) > MAX_WARNINGS
-        )
+        more = len(paths) - MAX_WARNINGS
+        return found + [f"and {more} more files that the host runs"] * (more > 0)

@@ -19,7 +19,7 @@ from fumehood.workspace.applying.reconcile import Reconciliation
 from fumehood.workspace.applying.times import final_times
 from fumehood.workspace.applying.updates import Update, final_mode
 from fumehood.workspace.files import attributes, durable, nofollow
-from fumehood.workspace.files.tree import closing, is_folder
+from fumehood.workspace.files.tree import MISSING, closing, is_folder
 from fumehood.workspace.git import gitfolder
 from fumehood.workspace.staging import JOURNAL, records
 from fumehood.workspace.staging.changes import Change
@@ -72,11 +72,7 @@ def recover_stage(state: str, sandbox_id: str) -> bool | None:
 
 
 def apply(
-    state: str,
-    stage: Stage,
-    changes: Sequence[Change],
-    hashes: Mapping[str, str],
-    rest: Sequence[Change] = (),
+    stage: Stage, changes: Sequence[Change], hashes: Mapping[str, str], rest: Sequence[Change] = ()
 ) -> None:
     """Applies all of `changes`, whose files must still have these `hashes`, or raises and applies none.
 
@@ -87,16 +83,16 @@ def apply(
         if found.conflicts:
             raise journal.conflict(found.conflicts)
         try:
-            return _attempt(state, found, rest)
+            return _attempt(found, rest)
         except journal.HostChanged:
             if not attempts_left:
                 raise
 
 
-def _attempt(state: str, found: Reconciliation, rest: Sequence[Change]) -> None:
+def _attempt(found: Reconciliation, rest: Sequence[Change]) -> None:
     stage = found.stage
     plan, members = _plan(found, whole=not rest)
-    command = [sys.executable, "-I", "-c", FINISHER, state, stage.id, stage.folder]
+    command = [sys.executable, "-I", "-c", FINISHER, stage.state, stage.id, stage.folder]
     with (
         _locked(stage.folder) as lock,
         subprocess.Popen(
@@ -119,7 +115,7 @@ def _attempt(state: str, found: Reconciliation, rest: Sequence[Change]) -> None:
             finisher.stdin.write(b"go\n")
         trouble = json.loads(finisher.stdout.readline() or '["", "its helper process was killed", ""]')
         if not trouble or _complete_or_undo(stage.folder):
-            drop_applied(state, stage.id)
+            drop_applied(stage.state, stage.id)
             return
     kind, message, remedy = trouble
     for conflict in (journal.HostChanged, ConflictError):
@@ -177,12 +173,12 @@ def _plan(found: Reconciliation, whole: bool = True) -> tuple[Journal, list[list
                     _check_owner(at, ".", above or ".")
                     plan.opened[above] = stat.S_IMODE(os.fstat(at).st_mode)
                 plan.steps.append(Step(path, nofollow.fingerprint(at, name)))
-        except (FileNotFoundError, NotADirectoryError):
-            raise journal.host_changed([path]) from None
+        except MISSING:
+            raise journal.conflict([path], journal.HostChanged) from None
         step_of[path] = len(members)
         members.append([update])
     if changed := found.changed_since():  # after the plan, whose fingerprints then stand for this check
-        raise journal.host_changed(changed)
+        raise journal.conflict(changed, journal.HostChanged)
     locks = {lock for step in plan.steps for lock in gitfolder.locks_for(step.path)}
     last.locks = sorted(map(os.fsencode, locks - found.updates.keys()))
     last.save(stage.folder)
@@ -203,21 +199,21 @@ def _prepare(stage: Stage, plan: Journal, members: list[list[Update]]) -> None:
         # Folders get their times last, the deepest first: filling one changes its time.
         folders = [update for update in reversed(made) if is_folder(update.new)]
         for position, update in enumerate((*made, *folders)):
-            above, name = os.path.split(root + update.path[len(step.path) :])
+            place = root + update.path[len(step.path) :]
             try:
-                with nofollow.folder(stage.workspace, above) as at:
+                with nofollow.holder(stage.workspace, place) as (at, name):
                     if position < len(made):
                         make(stage, update, at, name, sync=few)
                     else:
                         set_time(update, at, name)
-            except (FileNotFoundError, NotADirectoryError):
-                raise journal.host_changed([update.path]) from None
+            except MISSING:
+                raise journal.conflict([update.path], journal.HostChanged) from None
             except OSError as error:
                 raise FumehoodError(
                     f"nothing was applied: cannot write {update.path}: {cause(error)}",
                     "put that right, and apply again",
                 ) from None
-        with suppress(FileNotFoundError, NotADirectoryError), plan.place(index) as (at, _, spare, _):
+        with suppress(*MISSING), plan.place(index) as (at, _, spare, _):
             step.new = nofollow.fingerprint(at, spare)
         if made and not step.new:
-            raise journal.host_changed([step.path])
+            raise journal.conflict([step.path], journal.HostChanged)

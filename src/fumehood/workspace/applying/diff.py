@@ -86,15 +86,10 @@ class Diff:
         shown |= {above for path in shown for above in ancestors(path)}
         self.folded = {change.path for change in self.changes} - shown
 
-    def read(self, change: Change, limit: int) -> bytes:
-        """The start of a staged file."""
-        with open(self.stage.open_new(change), "rb") as file:
-            return file.read(limit)
-
     def patch(self, binary: bool = True) -> Iterator[bytes]:
         """From the host's files as they are now."""
         for change in self.changes:
-            if not left_out(change) and change.path not in self.folded:
+            if not why_not_in_patch(change) and change.path not in self.folded:
                 with ExitStack() as stack:
                     yield from patch.file_patch(change.path, *self._sides(change, stack), binary)
 
@@ -109,7 +104,7 @@ class Diff:
                 "status": "added" if not old else "deleted" if not new else "modified",
                 "old": described(old),
                 "new": described(new),
-                "note": left_out(change) or _remark(change, change.path in holders),
+                "note": why_not_in_patch(change) or _remark(change, change.path in holders),
                 "host_changed": change.path in changed,
                 "git_control": control,
                 "ignored": change.path in self.folded,
@@ -118,7 +113,7 @@ class Diff:
             if keys := ConfigChanges.of(self.stage, change, self.hashes.get(change.path, "")):
                 row["content"], row["content_cut"] = keys.lines(), False
             elif control and new and new.kind == "file":
-                content = self.read(change, room)
+                content = self.stage.read_new(change, room)
                 room -= len(content)
                 row["content"] = content.decode(errors="backslashreplace")
                 row["content_cut"] = len(content) < new.size
@@ -199,7 +194,7 @@ def _without_objects(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], 
     ]
 
 
-def left_out(change: Change) -> str:
+def why_not_in_patch(change: Change) -> str:
     """Why the patch has nothing on this path, if it has not."""
     entries = [entry for entry in (change.old, change.new) if entry]
     if change.new and change.new.kind == "other":

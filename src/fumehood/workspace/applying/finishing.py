@@ -12,7 +12,7 @@ import msgspec
 
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.workspace.files import attributes, nofollow
-from fumehood.workspace.files.tree import FOLDER, closing
+from fumehood.workspace.files.tree import MISSING
 from fumehood.workspace.staging import records
 
 NAME = "finishing"
@@ -29,11 +29,10 @@ class Finishing(msgspec.Struct):
         records.save(f"{folder}/{NAME}", self)
 
     def lock(self, workspace: str) -> None:
-        """As git does, by making the file. A symlink is made in one step, and says whose it is."""
+        """Takes git's locks. Each is a symlink, which is made in one step and names its owner."""
         deadline = time.monotonic() + LOCK_WAIT_S
         for path in map(os.fsdecode, self.locks):
-            above, name = os.path.split(path)
-            with suppress(FileNotFoundError), nofollow.folder(workspace, above) as at:
+            with suppress(FileNotFoundError), nofollow.holder(workspace, path) as (at, name):
                 while not self._take(at, name):
                     if time.monotonic() > deadline:
                         raise ConflictError(
@@ -52,29 +51,25 @@ class Finishing(msgspec.Struct):
         return True
 
     def unlock(self, workspace: str) -> None:
-        for path in self.locks:
-            above, name = os.path.split(os.fsdecode(path))
-            with suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(workspace, above) as at:
+        for path in map(os.fsdecode, self.locks):
+            with suppress(*MISSING), nofollow.holder(workspace, path) as (at, name):
                 is_link = stat.S_ISLNK(os.lstat(name, dir_fd=at).st_mode)
                 if is_link and os.readlink(name, dir_fd=at) == f"fumehood-{self.token}":
                     os.unlink(name, dir_fd=at)
 
     def complete(self, workspace: str) -> None:
         """Once every rename is in. Safe to repeat."""
-        gone = (FileNotFoundError, NotADirectoryError)
         for path, (before, after) in records.decoded(self.times).items():
-            above, name = os.path.split(path)
-            with suppress(*gone, PermissionError), nofollow.folder(workspace, above) as at:
+            with suppress(*MISSING, PermissionError), nofollow.holder(workspace, path) as (at, name):
                 if (found := os.lstat(name, dir_fd=at)).st_mtime_ns % (1 << 63) == before:
                     os.utime(name, ns=(found.st_atime_ns, after), dir_fd=at, follow_symlinks=False)
         for path, wanted in records.decoded(self.folders).items():
-            with suppress(*gone), nofollow.folder(workspace, path) as at:
-                mode = stat.S_IMODE(os.fstat(at).st_mode)
-                nofollow.set_mode(
-                    at, mode & 0o7700 | 0o700
-                )  # closed to others until the journal sets its mode
-                with closing(os.open(".", FOLDER, dir_fd=at)) as fd:
-                    attributes.write(fd, wanted, mode & 0o7700 | 0o700)
+            with suppress(*MISSING), nofollow.folder(workspace, path) as at:
+                # Closed to others until the journal sets its mode.
+                mode = os.fstat(at).st_mode & 0o7700 | 0o700
+                nofollow.set_mode(at, mode)
+                with nofollow.reopened(at) as fd:
+                    attributes.write(fd, wanted, mode)
 
 
 def load(folder: str, token: str) -> Finishing:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fumehood.workspace.applying import git_objects
 from fumehood.workspace.applying.updates import Update
 from fumehood.workspace.files import attributes, nofollow
-from fumehood.workspace.files.tree import FOLDER, Entry, ancestors, closing, is_folder, walk
+from fumehood.workspace.files.tree import Entry, ancestors, is_file, is_folder, walk
 from fumehood.workspace.git import gitfolder, gitindex, gitrefs
 from fumehood.workspace.staging.changes import Change
 from fumehood.workspace.staging.git_start import outside_worktree
@@ -31,9 +31,8 @@ def merge(stage: Stage, changes: Sequence[Change], hashes: Mapping[str, str]) ->
             groups.setdefault(folder, {})[name] = change
     whole = Merged({}, set(), set())
     for folder, group in groups.items():
-        if ("HEAD" in group and not group["HEAD"].new) or not nofollow.look(
-            stage.workspace, f"{folder}/HEAD"
-        ):
+        is_gone_in_run = "HEAD" in group and not group["HEAD"].new
+        if is_gone_in_run or not nofollow.look(stage.workspace, f"{folder}/HEAD"):
             continue  # one side has moved or removed the whole repository
         repository = _Repository(stage, folder, group, hashes)
         with suppress(ValueError):  # malformed git files are compared file by file
@@ -61,15 +60,12 @@ class _Repository:
 
     def _list_host_files(self) -> dict[str, Entry]:
         """Before any content is read, so that a later write by the host shows as another identity."""
-        with (
-            nofollow.folder(self.stage.workspace, self.folder) as at,
-            closing(os.open(".", FOLDER, dir_fd=at)) as top,
-        ):
+        with nofollow.folder(self.stage.workspace, self.folder) as at, nofollow.reopened(at) as top:
             found = walk(top, {"modules", "lfs"}, live=True)
             return {one.path: one.entry for one in found if not one.name.endswith(".lock")}
 
     def on_host(self, name: str) -> bytes | None:
-        if not self._is_file(self.host.get(name)):
+        if not self._is_mergeable(self.host.get(name)):
             return None
         path = f"{self.folder}/{name}"
         with suppress(FileNotFoundError), open(nofollow.open_file(self.stage.workspace, path), "rb") as file:
@@ -79,18 +75,14 @@ class _Repository:
     def in_run(self, name: str) -> bytes | None:
         if not (change := self.changes.get(name)):
             return self.base.get(name)
-        if not self._is_file(change.new):
+        if not self._is_mergeable(change.new):
             return None
-        with open(self.stage.open_new(change), "rb") as file:
-            if nofollow.content_hash(file.fileno()) != self.hashes[change.path]:
-                raise ValueError("the staged file has changed")
-            file.seek(0)
-            return file.read(gitfolder.MAX_FILE)
+        return self.stage.read_new(change, gitfolder.MAX_FILE, self.hashes[change.path])
 
-    def _is_file(self, entry: Entry | None) -> bool:
+    def _is_mergeable(self, entry: Entry | None) -> bool:
         if entry and (entry.kind in ("link", "other") or entry.size > gitfolder.MAX_FILE):
             raise ValueError("it is no file of git's")
-        return bool(entry and entry.kind == "file")
+        return is_file(entry)
 
     def merge(self) -> None:
         for name, change in self.changes.items():
@@ -126,7 +118,7 @@ class _Repository:
         return gitindex.read(read, name, self.base.get("config", b""))
 
     def _merge_index(self, name: str) -> None:
-        """Even if the host has not touched it, since the run's has the status of the copies."""
+        """Needed even if the host left the index alone: the run's index has the copies' stat data."""
         base, run, host = (self._index(read, name) for read in (self.base.get, self.in_run, self.on_host))
         self.handled.add(name)
         self.handled.update(filter(gitfolder.SHARED_INDEX.fullmatch, self.changes))  # the result is not split
@@ -136,12 +128,12 @@ class _Repository:
         if merged is None or (changed and name.removesuffix("index") + "HEAD" not in self.host):
             self.conflicts.add(name)
         elif changed:
-            # Git trusts no entry that is as new as the index itself, so it must not get any newer.
+            # Git rereads files that are as new as the index ("racy git"), so the index keeps its time.
             self._put(
                 name, gitindex.render(merged), self.host[name].identity[3] if name in self.host else None
             )
 
-    def _refs(self, read: gitfolder.Read, names: set[str]) -> gitrefs.Refs:
+    def _refs(self, read: gitfolder.Read, names: set[str]) -> gitrefs.RefTable:
         """The loose ones first: git packs a ref before it removes the file."""
         ordered = sorted(filter(gitfolder.REF.fullmatch, names), reverse=True)
         return gitrefs.parse({n: content for n in ordered if (content := read(n)) is not None})
@@ -188,7 +180,7 @@ class _Repository:
                 found.add(os.fsdecode(head.strip().removeprefix(b"ref: ")))
         return found
 
-    def _check_head(self, name: str, result: set[str], base: gitrefs.Refs) -> None:
+    def _check_head(self, name: str, result: set[str], base: gitrefs.RefTable) -> None:
         head = (self.in_run(name) or b"").strip()
         self.needed.add(head)
         branch = os.fsdecode(head.removeprefix(b"ref: "))
@@ -196,7 +188,8 @@ class _Repository:
             self.conflicts.add(name)
 
     def _merge_reflogs(self, moved: dict[str, bool]) -> None:
-        for name in sorted(filter(gitfolder.REFLOG.fullmatch, self.changes), key=self._is_written):
+        reflogs = filter(gitfolder.REFLOG.fullmatch, self.changes)
+        for name in sorted(reflogs, key=lambda name: is_file(self.changes[name].new)):  # removals first
             head = name.partition("logs")[0] + "HEAD"
             if head not in self.host or (head in self.changes and not self.changes[head].new):
                 continue  # it comes or goes with its worktree
@@ -210,10 +203,6 @@ class _Repository:
                 self._remove(name)
             elif lines != (host or b""):
                 self._put(name, lines)
-
-    def _is_written(self, name: str) -> bool:
-        new = self.changes[name].new
-        return bool(new and new.kind == "file")
 
     def _merge_objects(self) -> None:
         """Nothing is removed, as the host may need it now. Summaries of the run's objects are left out."""

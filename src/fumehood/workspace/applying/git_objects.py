@@ -1,7 +1,6 @@
 """Checks that the host's `git gc` has not pruned an object that a run's commits or index need."""
 
 import os
-import subprocess
 import tempfile
 from collections.abc import Collection, Container, Iterator
 
@@ -9,7 +8,7 @@ from fumehood.errors import SetupError
 from fumehood.workspace.files import nofollow
 from fumehood.workspace.files.tree import FOLDER, Entry, closing, walk
 from fumehood.workspace.git import gitfolder
-from fumehood.workspace.git.command import TIMEOUT_SECONDS, Git
+from fumehood.workspace.git.command import Git
 from fumehood.workspace.staging.stage import Stage
 
 # As git checks a push: all that the new tips reach, and the repository's own refs do not.
@@ -29,18 +28,12 @@ def is_complete(stage: Stage, folder: str, added: Collection[str], needed: Colle
         os.symlink(f"{git_dir}/objects", f"{scratch}/host")
         with open(f"{scratch}/objects/info/alternates", "w") as file:
             file.write("../host\n")
+        tips = b"".join(oid + b"\n" for oid in needed)
         try:
-            done = subprocess.run(
-                git.command(git_dir, None, *CONNECTED),
-                input=b"".join(oid + b"\n" for oid in needed),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=git.env | {"GIT_OBJECT_DIRECTORY": f"{scratch}/objects"},
-                timeout=TIMEOUT_SECONDS,
-            )
-        except (SetupError, subprocess.TimeoutExpired):
+            git.run(git_dir, None, *CONNECTED, input=tips, objects=f"{scratch}/objects")
+        except SetupError:
             return False
-    return done.returncode == 0
+    return True
 
 
 def spare_objects(stage: Stage, folder: str, present: Container[str]) -> Iterator[tuple[str, Entry, str]]:

@@ -8,9 +8,10 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from fumehood.workspace.files import nofollow
-from fumehood.workspace.files.tree import ancestors, is_folder
+from fumehood.workspace.files.tree import ancestors, is_file, is_folder
 from fumehood.workspace.git import gitfolder, gitindex, ignored
 from fumehood.workspace.git.command import Git
 from fumehood.workspace.staging import records
@@ -48,7 +49,7 @@ def _ignored_in_run(stage: Stage, top: str, names: set[str], changes: Mapping[st
         return names
     with tempfile.TemporaryDirectory(dir=stage.folder) as scratch:
         for name, change in staged.items():
-            if change and not (change.new and change.new.kind == "file"):
+            if change and not is_file(change.new):
                 continue
             with (
                 suppress(OSError),
@@ -63,19 +64,16 @@ def _ignored_in_run(stage: Stage, top: str, names: set[str], changes: Mapping[st
 
 def _tracked_in_run(stage: Stage, changes: Mapping[str, Change]) -> set[str]:
     """What any index that the run changed lists: `git add -f` brings a file back into view."""
+
+    def read(folder: str, name: str) -> bytes | None:
+        if not (change := changes.get(f"{folder}/{name}")):
+            return stage.git_files[folder].get(name)
+        return stage.read_new(change, gitfolder.MAX_FILE) if is_file(change.new) else None
+
     found = set[str]()
     for path, change in changes.items():
         folder, name = gitfolder.holding(path, stage.git_files)
         if change.new and gitfolder.INDEX.fullmatch(name):
-
-            def read(inner: str, folder: str = folder) -> bytes | None:
-                if not (staged := changes.get(f"{folder}/{inner}")):
-                    return stage.git_files[folder].get(inner)
-                if not staged.new or staged.new.kind != "file":
-                    return None
-                with open(stage.open_new(staged), "rb") as file:
-                    return file.read(gitfolder.MAX_FILE)
-
-            index = gitindex.read(read, name, stage.git_files[folder].get("config", b""))
+            index = gitindex.read(partial(read, folder), name, stage.git_files[folder].get("config", b""))
             found.update(os.fsdecode(item.name) for item in index.items)
     return found

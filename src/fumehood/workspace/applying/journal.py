@@ -15,7 +15,8 @@ import msgspec
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.workspace.applying import finishing
 from fumehood.workspace.files import durable, nofollow
-from fumehood.workspace.files.tree import FOLDER, closing
+from fumehood.workspace.files.tree import MISSING
+from fumehood.workspace.files.wording import first_few
 from fumehood.workspace.staging import JOURNAL
 
 VERSION = 1
@@ -54,9 +55,8 @@ class Journal(msgspec.Struct):
     @contextmanager
     def place(self, index: int) -> Iterator[tuple[int, str, str, str]]:
         """The step's folder, its name there, and the spare names for the new and the old."""
-        above, name = os.path.split(self.steps[index].path)
         spare = self.spare(index)
-        with nofollow.folder(self.workspace, above) as at:
+        with nofollow.holder(self.workspace, self.steps[index].path) as (at, name):
             yield at, name, f"{spare}.new", f"{spare}.old"
 
     def commit(self) -> None:
@@ -69,7 +69,7 @@ class Journal(msgspec.Struct):
                 if step.old:
                     _keep(at, name, old, replaced_by=new if step.new else None)
                 elif nofollow.status(at, name):
-                    raise host_changed([step.path])
+                    raise conflict([step.path], HostChanged)
                 if step.new:
                     _rename(at, new, name)
         self._check(moved=True)  # a program that had a file open could have written meanwhile
@@ -81,7 +81,7 @@ class Journal(msgspec.Struct):
         last = finishing.load(self.folder, self.token)
         last.unlock(self.workspace)
         for index in range(len(self.steps)):
-            with suppress(FileNotFoundError, NotADirectoryError), self.place(index) as (at, _, _, old):
+            with suppress(*MISSING), self.place(index) as (at, _, _, old):
                 nofollow.remove(at, old)
         last.complete(self.workspace)
         self.set_modes(self.opened | self.modes)
@@ -90,7 +90,7 @@ class Journal(msgspec.Struct):
     def undo(self) -> None:
         """Safe to repeat, from any point. Never overwrites what the host has written since."""
         for index, step in reversed(list(enumerate(self.steps))):
-            with suppress(FileNotFoundError, NotADirectoryError), self.place(index) as (at, name, new, old):
+            with suppress(*MISSING), self.place(index) as (at, name, new, old):
                 if step.new and not nofollow.status(at, new) and nofollow.fingerprint(at, name) == step.new:
                     _rename(at, name, new)
                 kept, there = nofollow.status(at, old), nofollow.status(at, name)
@@ -119,24 +119,24 @@ class Journal(msgspec.Struct):
 
     def set_modes(self, modes: dict[str, int]) -> None:
         for path in sorted(modes, reverse=True):  # the deepest first, while it can be reached
-            with suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(self.workspace, path) as at:
+            with suppress(*MISSING), nofollow.folder(self.workspace, path) as at:
                 nofollow.set_mode(at, modes[path])
 
     def _check(self, moved: bool) -> None:
         for index, step in enumerate(self.steps):
-            with suppress(FileNotFoundError, NotADirectoryError), self.place(index) as (at, name, _, old):
+            with suppress(*MISSING), self.place(index) as (at, name, _, old):
                 if nofollow.fingerprint(at, old if moved else name) == step.old:
                     continue
-            raise host_changed([step.path])
+            raise conflict([step.path], HostChanged)
 
     def _flush(self) -> None:
         """Makes the renames durable, and for a large apply the content too."""
         disks = set()
         for path in {os.path.dirname(step.path) for step in self.steps}:
             with (
-                suppress(FileNotFoundError, NotADirectoryError, PermissionError),
+                suppress(*MISSING, PermissionError),
                 nofollow.folder(self.workspace, path) as at,
-                closing(os.open(".", FOLDER, dir_fd=at)) as fd,
+                nofollow.reopened(at) as fd,
             ):
                 if len(self.seen) <= durable.MANY:
                     os.fsync(fd)
@@ -150,7 +150,7 @@ def _rename(at: int, source: str, target: str) -> None:
 
 
 def _keep(at: int, name: str, old: str, replaced_by: str | None) -> None:
-    """By a link where that works, so that the name is never missing."""
+    """Keeps the old entry as `old`: by a hard link where that works, so that the name is never missing."""
     if replaced_by and not stat.S_ISDIR(os.lstat(replaced_by, dir_fd=at).st_mode):
         with suppress(OSError):  # a folder, another user's file, or a disk without links
             return os.link(name, old, src_dir_fd=at, dst_dir_fd=at, follow_symlinks=False)
@@ -164,17 +164,11 @@ def status_of(workspace: str, path: str) -> list[int]:
     return [found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
 
 
-def conflict(paths: list[str]) -> ConflictError:
-    more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
-    return ConflictError(
-        f"nothing was applied: the host has changed {', '.join(paths[:10])}{more} since the run began",
+def conflict(paths: list[str], kind: type[ConflictError] = ConflictError) -> ConflictError:
+    return kind(
+        f"nothing was applied: the host has changed {first_few(paths, 10)} since the run began",
         "run the command again, or name the other paths: `fumehood apply ID PATH...`",
     )
-
-
-def host_changed(paths: list[str]) -> HostChanged:
-    error = conflict(paths)
-    return HostChanged(error.message, error.remedy)
 
 
 def write_durably(folder: str, name: str, data: object) -> None:

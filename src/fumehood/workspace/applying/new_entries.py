@@ -14,7 +14,7 @@ from fumehood.workspace.staging.stage import Stage
 
 
 def make(stage: Stage, update: Update, at: int, name: str, *, sync: bool) -> None:
-    """A folder stays closed to others, and gets its mode from the journal."""
+    """A new folder has mode 0700 until the journal sets its final mode."""
     assert update.new
     if update.new.kind == "dir":
         os.mkdir(name, 0o700, dir_fd=at)
@@ -33,7 +33,7 @@ def make(stage: Stage, update: Update, at: int, name: str, *, sync: bool) -> Non
             if sync:
                 os.fsync(fd)
     if sync:
-        with closing(os.open(".", FOLDER, dir_fd=at)) as fd:
+        with nofollow.reopened(at) as fd:
             os.fsync(fd)
 
 
@@ -58,8 +58,7 @@ def _fill(stage: Stage, update: Update, fd: int) -> None:
 def _give_access(stage: Stage, update: Update, fd: int) -> None:
     mode, owner = final_mode(update), update.owner
     if update.old and update.old.kind == "file" and not owner:
-        above, name = os.path.split(update.path)
-        with nofollow.folder(stage.workspace, above) as at:
+        with nofollow.holder(stage.workspace, update.path) as (at, name):
             there = os.lstat(name, dir_fd=at)
             owner = there.st_uid, there.st_gid
             attributes.copy_labels(at, name, fd)

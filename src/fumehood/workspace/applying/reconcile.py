@@ -9,7 +9,7 @@ from fumehood.workspace.applying import git_merge, journal
 from fumehood.workspace.applying.updates import Update, final_mode
 from fumehood.workspace.files import attributes, nofollow
 from fumehood.workspace.files.attributes import ACCESS_ACL, Attributes
-from fumehood.workspace.files.tree import Entry, closing, is_folder
+from fumehood.workspace.files.tree import MISSING, Entry, closing, is_folder
 from fumehood.workspace.git import gitfolder
 from fumehood.workspace.staging.changes import Change, ChangeList
 from fumehood.workspace.staging.config_changes import ConfigChanges
@@ -18,10 +18,6 @@ from fumehood.workspace.staging.stage import Stage
 
 # Their tools check each entry against its source, and make it again. So either side's version will do.
 CACHES = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"))
-
-
-def is_cache(path: str) -> bool:
-    return not CACHES.isdisjoint(path.split("/"))
 
 
 class _Clash(Exception):
@@ -61,7 +57,8 @@ class Reconciliation:
 
     def _is_disposable(self, path: str) -> bool:
         name = gitfolder.holding(path, self.stage.git_files)[1]
-        return (is_cache(path) and self.stage.purpose == "staged") or bool(gitfolder.SCRATCH.fullmatch(name))
+        is_cache = self.stage.purpose == "staged" and not CACHES.isdisjoint(path.split("/"))
+        return is_cache or bool(gitfolder.SCRATCH.fullmatch(name))
 
     def _update(self, change: Change) -> Update | None:
         """None if there is nothing left to do."""
@@ -134,7 +131,7 @@ class Reconciliation:
         """What the host has put in a folder that is to go."""
         if not is_folder(update.old) or is_folder(update.new):
             return []
-        with suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(self.top, update.path) as at:
+        with suppress(*MISSING), nofollow.folder(self.top, update.path) as at:
             paths = [f"{update.path}/{name}" for name in nofollow.names(at)]
             return [path for path in paths if path not in self.named and not self._is_disposable(path)]
         return [update.path]

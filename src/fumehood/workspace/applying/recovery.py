@@ -4,9 +4,8 @@ import os
 
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import cause
+from fumehood.workspace.git.discovery import pointed_to, repository_top
 from fumehood.workspace.staging import JOURNAL
-
-MAX_POINTER = 8192  # bytes read of a `.git` file, which holds one path
 
 
 def recover_workspace(state: str, workspace: str) -> list[str]:
@@ -68,12 +67,6 @@ def _target(state: str, sandbox_id: str) -> str:
 
 def _places(workspace: str) -> list[str]:
     """The workspace, and the git folder of a linked worktree, which is in another workspace."""
-    places = [above := os.path.realpath(workspace)]
-    while above != "/" and not os.path.lexists(f"{above}/.git"):
-        above = os.path.dirname(above)
-    if os.path.isfile(pointer := f"{above}/.git") and os.access(pointer, os.R_OK):
-        with open(pointer, "rb") as file:
-            text = os.fsdecode(file.read(MAX_POINTER)).rstrip("\r\n")
-        if text.startswith("gitdir: ") and "\0" not in text:
-            places.append(os.path.realpath(os.path.join(above, text.removeprefix("gitdir: "))))
-    return places
+    real = os.path.realpath(workspace)
+    linked = pointed_to(f"{repository_top(real)}/.git")
+    return [real, os.path.realpath(linked)] if linked else [real]

@@ -5,7 +5,6 @@ built since, and what it built older than the sources that the host has edited s
 which: what it ignores is built.
 """
 
-import os
 import time
 from collections.abc import Mapping
 
@@ -13,7 +12,7 @@ from fumehood.model import Action
 from fumehood.policy.matching import Rulebook
 from fumehood.workspace.applying.reconcile import CACHES, Reconciliation
 from fumehood.workspace.files import nofollow
-from fumehood.workspace.files.tree import FOLDER, closing, walk
+from fumehood.workspace.files.tree import walk
 from fumehood.workspace.git import gitfolder, ignored
 from fumehood.workspace.git.command import Git
 from fumehood.workspace.staging.changes import Change
@@ -75,7 +74,7 @@ def _shifted(found: Reconciliation, times: Mapping[str, int]) -> dict[str, int]:
 def _written_by_the_host(stage: Stage, staged: set[str]) -> dict[str, int]:
     """The files that the host has written since the run began, with their times."""
     found, skip, now = {}, set[str](), time.time_ns()
-    with nofollow.folder(stage.workspace, "") as at, closing(os.open(".", FOLDER, dir_fd=at)) as top:
+    with nofollow.folder(stage.workspace) as at, nofollow.reopened(at) as top:
         for one in walk(top, skip, live=True):
             if one.name == ".git" or one.name in CACHES:
                 skip.add(one.path)

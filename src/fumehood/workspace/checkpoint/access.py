@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from fumehood.workspace.files import attributes, nofollow
-from fumehood.workspace.files.tree import FOLDER, closing
-
-FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+from fumehood.workspace.files.tree import FOLDER, READING, closing
 
 
 def is_closed(mode: int) -> bool:
@@ -19,7 +17,7 @@ def is_closed(mode: int) -> bool:
 
 def reading(at: int, name: str, mode: int) -> AbstractContextManager[int]:
     """Opens a folder or a file that was seen with this mode."""
-    flags = FOLDER if stat.S_ISDIR(mode) else FILE
+    flags = FOLDER if stat.S_ISDIR(mode) else READING
     return _opened_up(at, name, mode, flags) if is_closed(mode) else closing(os.open(name, flags, dir_fd=at))
 
 

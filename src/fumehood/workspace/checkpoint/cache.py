@@ -9,6 +9,7 @@ import msgspec
 from fumehood.workspace.checkpoint.blobs import Blobs
 from fumehood.workspace.checkpoint.record import Scope
 from fumehood.workspace.checkpoint.snapshot import Listing, load_listing
+from fumehood.workspace.files.host import boot_id
 from fumehood.workspace.files.versions import is_racy
 
 
@@ -44,9 +45,7 @@ def name_for(scope: Scope) -> str:
 
 def load(blobs: Blobs, name: str) -> Cache:
     """After a reboot no folder is taken on trust, as a power cut may have lost blobs."""
-    boot = os.urandom(16).hex()  # where /proc/sys is masked, any run may be the first since a reboot
-    with suppress(FileNotFoundError), open("/proc/sys/kernel/random/boot_id") as boot_id:
-        boot = boot_id.read()
+    boot = boot_id() or os.urandom(16).hex()  # with no ID, any run may be the first since a reboot
     cache = Cache(boot)
     with suppress(FileNotFoundError, msgspec.DecodeError), open(f"{blobs.folder}/cache/{name}", "rb") as file:
         cache = msgspec.msgpack.decode(file.read(), type=Cache)
@@ -58,8 +57,3 @@ def load(blobs: Blobs, name: str) -> Cache:
 
 def save(blobs: Blobs, name: str, cache: Cache) -> None:
     blobs.replace(f"cache/{name}", msgspec.msgpack.encode(cache))
-
-
-def names(blobs: Blobs) -> list[str]:
-    folder = f"{blobs.folder}/cache"
-    return os.listdir(folder) if os.path.isdir(folder) else []

@@ -16,7 +16,7 @@ from fumehood.workspace.checkpoint import record as records
 from fumehood.workspace.checkpoint.blobs import Blobs, opened
 from fumehood.workspace.checkpoint.coverage import OR_WITHOUT, Coverage, LaterCoverage
 from fumehood.workspace.checkpoint.git_queries import same_index
-from fumehood.workspace.checkpoint.record import Record, Scope
+from fumehood.workspace.checkpoint.record import Checkpoint, Scope
 from fumehood.workspace.checkpoint.scan import Scan
 from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree, changed_paths
 
@@ -47,7 +47,7 @@ def begin(
                 _require_room(blobs, scope, scan.bytes_unread, limit)
                 scan.read()
                 before = scan.save().save(blobs)
-            Record(sandbox_id, scope, time.time_ns(), limit, keep, before).save(blobs)
+            Checkpoint(sandbox_id, scope, time.time_ns(), limit, keep, before).save(blobs)
     except OSError as error:
         with suppress(OSError):
             os.close(create(unswept_path(state)))  # what it has stored so far is of no use
@@ -79,7 +79,7 @@ def conclude(state: str, sandbox_id: str, access: GitAccess | None = None) -> in
 
 
 def _is_refreshed_index(
-    record: Record, path: str, before: Tree, after: Tree, access: GitAccess | None
+    record: Checkpoint, path: str, before: Tree, after: Tree, access: GitAccess | None
 ) -> bool:
     folder, _, name = path.rpartition("/")
     return (
@@ -89,7 +89,7 @@ def _is_refreshed_index(
     )
 
 
-def scan_again(blobs: Blobs, record: Record, *earlier: Snapshot) -> Snapshot:
+def scan_again(blobs: Blobs, record: Checkpoint, *earlier: Snapshot) -> Snapshot:
     """The record's scope as it is now."""
     scan = Scan(blobs, LaterCoverage(blobs, record, *earlier))
     scan.walk()
@@ -97,12 +97,12 @@ def scan_again(blobs: Blobs, record: Record, *earlier: Snapshot) -> Snapshot:
     return scan.save()
 
 
-def room(blobs: Blobs, record: Record) -> int:
+def room(blobs: Blobs, record: Checkpoint) -> int:
     """How much of what a run has written may be stored. The workload chooses the amount."""
     return min(record.limit // 4, _free(blobs) // 2)
 
 
-def keep_within_limit(state: str, record: Record) -> None:
+def keep_within_limit(state: str, record: Checkpoint) -> None:
     if Blobs(state).count() > record.limit:
         from fumehood.workspace.checkpoint.space import shrink
 

@@ -8,7 +8,8 @@ from fumehood.workspace.checkpoint.git_refs import VALUE, Refs, is_ref, text_of,
 from fumehood.workspace.checkpoint.git_worktrees import THEIRS, Worktrees
 from fumehood.workspace.checkpoint.record import Scope
 from fumehood.workspace.checkpoint.reversal import Reversal
-from fumehood.workspace.checkpoint.snapshot import Tree, is_file, is_folder, lineage, same
+from fumehood.workspace.checkpoint.snapshot import Tree, is_file, is_folder, same
+from fumehood.workspace.files.host import lineage, nearest
 
 # These are paths from a git folder, or from a linked worktree's own.
 OBJECTS = re.compile(
@@ -36,7 +37,7 @@ def repositories(*trees: Tree) -> set[str]:
 
 def repository_of(path: str, folders: set[str]) -> str | None:
     """The innermost of the `folders` that holds the path."""
-    return next((above for above in lineage(path.rpartition("/")[0]) if above in folders), None)
+    return nearest(path.rpartition("/")[0], folders) or None
 
 
 def local_name(path: str, folder: str) -> str:
@@ -56,12 +57,12 @@ def reverse_git(reversal: Reversal, scope: Scope) -> None:
         {*shared, *inside, *(f for inner in inside for f in lineage(inner) if f in folders)}
     ):
         outer = found.get(repository_of(folder, folders) or "")
-        is_anothers = outer is not None and outer.owner(folder) in outer.others
-        worktrees = found[folder] = Worktrees(reversal, scope, folder, is_anothers)
+        is_foreign = outer is not None and outer.owner(folder) in outer.others
+        worktrees = found[folder] = Worktrees(reversal, scope, folder, is_foreign)
         worktrees.spare_their_files(os.fsdecode(scope.workspace))
         if paths := inside.get(folder):
             repository = _Repository(reversal, scope, worktrees)
-            if folder not in reversal.before.names and reversal.is_selected(folder) and not is_anothers:
+            if folder not in reversal.before.names and reversal.is_selected(folder) and not is_foreign:
                 repository.remove(folders)
             else:
                 repository.reverse(paths & reversal.pending)

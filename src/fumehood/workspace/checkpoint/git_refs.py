@@ -4,7 +4,8 @@ import re
 import stat
 
 from fumehood.workspace.checkpoint.reversal import Reversal
-from fumehood.workspace.checkpoint.snapshot import Node, Tree, is_file, is_folder, lineage, same
+from fumehood.workspace.checkpoint.snapshot import Node, Tree, is_file, is_folder, same
+from fumehood.workspace.files.tree import ancestors
 
 PACKED = re.compile(r"^([0-9a-f]{40,64}) (refs/[^\n]+)\n(?:\^[0-9a-f]+\n)?", re.MULTILINE)
 VALUE = re.compile(r"[0-9a-f]{40,64}|ref: refs/\S+")
@@ -65,7 +66,7 @@ def write_refs(reversal: Reversal, folder: str, old: Refs, now: Refs, wanted: di
     # Git cannot have both a and a/b, even if one of them is packed.
     restored = wanted.keys() - now.values.keys()
     for name in wanted if restored else ():
-        for above in lineage(name.rpartition("/")[0]):
+        for above in ancestors(name):
             if above in wanted and (name in restored) != (above in restored):
                 reversal.conflicts.add(f"{folder}/{above if name in restored else name}")
 

@@ -28,15 +28,15 @@ STASH = re.compile(r"\t(?:WIP on|On) (\S+):")
 class Worktrees:
     """The worktrees of the repository in `folder`. Each is known by its own git folder."""
 
-    def __init__(self, reversal: Reversal, scope: Scope, folder: str, is_anothers: bool) -> None:
-        """`is_anothers` for a submodule of another worktree."""
+    def __init__(self, reversal: Reversal, scope: Scope, folder: str, is_foreign: bool) -> None:
+        """`is_foreign`: the repository is a submodule of another worktree."""
         self.reversal, self.folder = reversal, folder
         self.trees = reversal.before, reversal.after, reversal.now
         self.ours = [os.fsdecode(path) for path in scope.git_folders]
         names = {name for tree in self.trees for name in tree.names.get(f"{folder}/worktrees", ())}
         self.others = {own for name in names if self._is_other(own := f"{folder}/worktrees/{name}")}
         is_linked = folder in self.ours[1:]
-        if is_anothers or (is_linked and f"{folder}/index" in reversal.before.nodes):  # a bare one has none
+        if is_foreign or (is_linked and f"{folder}/index" in reversal.before.nodes):  # a bare one has none
             self.others.add(folder)
         self.own = self.ours[0] if is_linked else folder
         self.branches, self.commits = set[str](), set[str]()
@@ -65,7 +65,7 @@ class Worktrees:
         return self.folder if MAINS_OWN.fullmatch(name) else None
 
     def is_theirs(self, ref: str, value: str | None) -> bool:
-        """Their branches, what they pushed and stashed, and any new name for a commit that they made."""
+        """Whether the ref is another worktree's: its branch, push or stash, or a name for a commit of its."""
         if ref == "refs/stash":
             stashed_on = STASH.findall(self._logged(f"{self.folder}/logs/refs/stash"))
             return any(f"refs/heads/{name}" in self.branches for name in stashed_on)
@@ -84,7 +84,7 @@ class Worktrees:
         return any(self.is_lost(f"{worktree}/{name}") for name in ("HEAD", "index", "commondir", "gitdir"))
 
     def is_lost(self, path: str) -> bool:
-        """Gone, or not what git would write there."""
+        """Whether a git file is gone, or holds what git would never write there."""
         before, _, now = self.trees
         if path not in before.nodes or path not in now.nodes:
             return path in before.nodes

@@ -26,21 +26,19 @@ class Ignores:
     ) -> None:
         self.blobs, self.scope, self.access = blobs, scope, access
         self.top, self.git_folder, self.within = top, git_folder, within
-        self.asked = False
-        self._listing: PendingLines | None = None
+        self.listing: PendingLines | None = None  # once git has been asked
 
     def ask(self) -> PendingLines:
         """Starts git, without waiting for it."""
-        if not self._listing:
+        if not self.listing:
             within = self.within[len(self.top) + 1 :]
             options = ["--others", "--ignored", "--exclude-standard", "--directory"]
             options += ["--", f":(literal){within}"] if within else []
             own = "" if self.git_folder else empty_repository(self.blobs)
-            self._listing = list_files(
+            self.listing = list_files(
                 self.scope, self.access, self.git_folder or own, self.top, options, own=own
             )
-            self.asked = True
-        return self._listing
+        return self.listing
 
     @cached_property
     def found(self) -> Ignored:

@@ -10,7 +10,7 @@ from fumehood.ipc.plan import HOME, GitAccess, Plan
 from fumehood.policy import Policy
 from fumehood.workspace.checkpoint import capture
 from fumehood.workspace.checkpoint.record import Scope
-from fumehood.workspace.files.host import Host, parent, within, within_any
+from fumehood.workspace.files.host import Host, within, within_any
 from fumehood.workspace.git import discovery
 
 UNWRITABLE = ("hide", "stand_in", "protect", "read")  # kinds of mount
@@ -33,10 +33,8 @@ def scope_of(plan: Plan, state: str) -> Scope | None:
     host, workspace = Host(), plan.workspace
     writable = sorted({m.source for m in plan.mounts if m.kind == "write" and m.target != HOME})
     writable = [path for path in writable if not within(path, state)]
-    top = workspace
-    while top not in ("", "/") and host.lstat(f"{top}/.git") is None:
-        top = parent(top)
-    git_folders = list(dict.fromkeys(discovery.folders_of(host, top))) if top not in ("", "/") else []
+    top = discovery.repository_top(workspace).rstrip("/")
+    git_folders = list(dict.fromkeys(discovery.folders_of(host, top))) if top else []
     granted = [m.source for m in plan.mounts if m.kind in ("read", "write")]
     if not all(within_any(folder, granted) for folder in git_folders):  # such as one for the home's dotfiles
         git_folders = []

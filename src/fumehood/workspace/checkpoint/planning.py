@@ -5,42 +5,47 @@ from collections.abc import Sequence
 
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.evidence.state import checkpoint_path
-from fumehood.workspace.checkpoint import capture, summary
+from fumehood.workspace.checkpoint import capture
 from fumehood.workspace.checkpoint.blobs import Blobs
 from fumehood.workspace.checkpoint.git import reverse_git
-from fumehood.workspace.checkpoint.record import Record
-from fumehood.workspace.checkpoint.report import Report
+from fumehood.workspace.checkpoint.record import Checkpoint
+from fumehood.workspace.checkpoint.report import RunChanges
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree
 from fumehood.workspace.files.host import within
+from fumehood.workspace.files.wording import first_few
 
 
-def compare(blobs: Blobs, record: Record) -> Report:
+def compare(blobs: Blobs, record: Checkpoint) -> RunChanges:
     """What the run changed, whatever has happened since."""
     before, after = _snapshots(blobs, record)
-    return Report(record, _reversal(blobs, record, before, after, after))
+    return RunChanges(record, _reversal(blobs, record, before, after, after))
 
 
-def plan_undo(blobs: Blobs, record: Record, named: Sequence[str]) -> tuple[Report, Snapshot]:
+def plan_undo(blobs: Blobs, record: Checkpoint, named: Sequence[str]) -> tuple[RunChanges, Snapshot]:
     """What undo would do now, and the snapshot that it starts from."""
     before, after = _snapshots(blobs, record)
     now = capture.scan_again(blobs, record, before, after) if record.after else after
-    report = Report(record, _reversal(blobs, record, before, after, now, named))
+    report = RunChanges(record, _reversal(blobs, record, before, after, now, named))
     _refuse_unmatched(report)
     _refuse_conflicts(blobs.state, report)
     return report, now
 
 
-def _snapshots(blobs: Blobs, record: Record) -> tuple[Snapshot, Snapshot]:
+def _snapshots(blobs: Blobs, record: Checkpoint) -> tuple[Snapshot, Snapshot]:
     """If the run's end was not recorded, the present stands in for it."""
     before = Snapshot.load(blobs, record.before)
-    return before, Snapshot.load(blobs, record.after) if record.after else capture.scan_again(
-        blobs, record, before
-    )
+    after = Snapshot.load(blobs, record.after) if record.after else capture.scan_again(blobs, record, before)
+    return before, after
 
 
 def _reversal(
-    blobs: Blobs, record: Record, before: Snapshot, after: Snapshot, now: Snapshot, named: Sequence[str] = ()
+    blobs: Blobs,
+    record: Checkpoint,
+    before: Snapshot,
+    after: Snapshot,
+    now: Snapshot,
+    named: Sequence[str] = (),
 ) -> Reversal:
     later = Tree(blobs, after)
     reversal = Reversal(Tree(blobs, before), later, later if now is after else Tree(blobs, now), named)
@@ -49,7 +54,7 @@ def _reversal(
     return reversal
 
 
-def _refuse_unmatched(report: Report) -> None:
+def _refuse_unmatched(report: RunChanges) -> None:
     reversal = report.reversal
     known = {*reversal.changed, *reversal.refs, *reversal.kept, *reversal.conflicts}
     for name in reversal.named:
@@ -64,16 +69,16 @@ def _refuse_unmatched(report: Report) -> None:
             )
 
 
-def _refuse_conflicts(state: str, report: Report) -> None:
+def _refuse_conflicts(state: str, report: RunChanges) -> None:
     record, reversal = report.record, report.reversal
     naming = f"`fumehood undo {record.id} PATH...`"
     if blocked := [report.name(path) for path in sorted(reversal.conflicts.intersection(reversal.kept))]:
         raise ConflictError(
-            f"nothing was undone: {summary.first_few(blocked)} could not be saved, and would be lost",
+            f"nothing was undone: {first_few(blocked)} could not be saved, and would be lost",
             "move that out of the way, and undo again",
         )
     if reversal.conflicts:
-        names = summary.first_few([report.name(path) for path in sorted(reversal.conflicts)])
+        names = first_few([report.name(path) for path in sorted(reversal.conflicts)])
         raise ConflictError(
             f"nothing was undone: the host has changed {names} since the run ended",
             f"name the other paths with {naming}, or first undo the later runs",
@@ -85,7 +90,7 @@ def _refuse_conflicts(state: str, report: Report) -> None:
     if unsure := [report.name(path) for path in sorted(now) if now[path].ctime >= alive]:
         everything = " ".join(report.name(os.fsdecode(root)) for root in record.scope.roots)
         raise ConflictError(
-            f"nothing was undone: {summary.first_few(unsure)} may have changed after Fumehood was killed",
+            f"nothing was undone: {first_few(unsure)} may have changed after Fumehood was killed",
             f"read `fumehood diff {record.id}`, and name what to take back with {naming}; "
             f"for all of it, the paths are: {everything}",
         )

@@ -8,6 +8,7 @@ import msgspec
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import checkpoint_path, checkpoints_folder
 from fumehood.workspace.checkpoint.blobs import Blobs
+from fumehood.workspace.files.host import list_names
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -21,7 +22,7 @@ class Scope(msgspec.Struct, frozen=True):
     git_folders: tuple[bytes, ...] = ()  # that repository's own, and then the one that its worktrees share
 
 
-class Record(msgspec.Struct, frozen=True):
+class Checkpoint(msgspec.Struct, frozen=True):
     """The file's mtime is the last time that the run was known to be alive."""
 
     id: str
@@ -42,11 +43,11 @@ class Record(msgspec.Struct, frozen=True):
         blobs.replace(f"runs/{self.id}", msgspec.msgpack.encode(self))
 
 
-def load(state: str, sandbox_id: str) -> Record | None:
+def load(state: str, sandbox_id: str) -> Checkpoint | None:
     path = checkpoint_path(state, sandbox_id)
     try:
         with open(path, "rb") as file:
-            return msgspec.msgpack.decode(file.read(), type=Record)
+            return msgspec.msgpack.decode(file.read(), type=Checkpoint)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError:
@@ -54,13 +55,10 @@ def load(state: str, sandbox_id: str) -> Record | None:
 
 
 def recorded_ids(state: str) -> list[str]:
-    try:
-        return os.listdir(f"{checkpoints_folder(state)}/runs")
-    except FileNotFoundError:
-        return []
+    return list_names(f"{checkpoints_folder(state)}/runs")
 
 
-def all_records(state: str) -> list[Record]:
+def all_records(state: str) -> list[Checkpoint]:
     """The latest to start first. Damaged ones, which nothing could use, are left out."""
     found = []
     for name in recorded_ids(state):

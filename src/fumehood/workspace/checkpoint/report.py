@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from fumehood.workspace.applying.diff import described, left_out
+from fumehood.workspace.applying.diff import described, why_not_in_patch
 from fumehood.workspace.checkpoint import git
 from fumehood.workspace.checkpoint.git_queries import same_index
 from fumehood.workspace.checkpoint.git_refs import Refs
-from fumehood.workspace.checkpoint.record import Record
+from fumehood.workspace.checkpoint.record import Checkpoint
 from fumehood.workspace.checkpoint.reversal import Reversal
-from fumehood.workspace.checkpoint.snapshot import Node, Tree, entry_for, is_folder, lineage, same
+from fumehood.workspace.checkpoint.snapshot import Node, Tree, entry_for, is_folder, same
+from fumehood.workspace.files.host import lineage
 from fumehood.workspace.files.tool_folders import CACHES
 from fumehood.workspace.git import patch
 from fumehood.workspace.staging.changes import Change
@@ -21,8 +22,8 @@ from fumehood.workspace.staging.changes import Change
 Row = dict[str, Any]
 
 
-class Report:
-    def __init__(self, record: Record, reversal: Reversal) -> None:
+class RunChanges:
+    def __init__(self, record: Checkpoint, reversal: Reversal) -> None:
         self.record, self.reversal = record, reversal
         self.before, self.after = reversal.before, reversal.after
         self.repositories = git.repositories(self.before, self.after)
@@ -41,7 +42,7 @@ class Report:
                 continue
             old, new = self.before.nodes.get(path), self.after.nodes.get(path)
             kept = next(filter(None, map(self.reversal.kept.get, lineage(path))), "")
-            note = kept or ("" if folder else left_out(self._change(path)))
+            note = kept or ("" if folder else why_not_in_patch(self._change(path)))
             ignored = fold_ignored and not old and self.after.is_ignored(path)
             rows.append(self._row(path, old, new) | {"note": note, "ignored": ignored})
         return rows
@@ -93,7 +94,7 @@ class Report:
         for row in rows:
             path = os.path.normpath(f"{self.record.workspace}/{row['path']}")
             nodes = self.before.nodes.get(path), self.after.nodes.get(path)
-            if row["git"] or row["ignored"] or left_out(self._change(path)):
+            if row["git"] or row["ignored"] or why_not_in_patch(self._change(path)):
                 continue
             if all(node is None or node.is_stored for node in nodes):
                 with ExitStack() as stack:

@@ -15,8 +15,9 @@ from fumehood.workspace.applying import apply
 from fumehood.workspace.checkpoint import access
 from fumehood.workspace.checkpoint.blobs import copy_and_hash
 from fumehood.workspace.checkpoint.reversal import Reversal
-from fumehood.workspace.checkpoint.snapshot import Node, entry_for, is_file, is_folder, lineage
+from fumehood.workspace.checkpoint.snapshot import Node, entry_for, is_file, is_folder
 from fumehood.workspace.files import attributes, nofollow
+from fumehood.workspace.files.host import lineage
 from fumehood.workspace.files.tree import FOLDER, closing
 from fumehood.workspace.staging import JOURNAL, stage
 from fumehood.workspace.staging.changes import Change
@@ -72,7 +73,7 @@ class Restoration:
                 mode = stat.S_IMODE(self.reversal.now.nodes[path].mode)
                 _set_mode(path, mode | 0o700)
                 on_failure.callback(_set_mode, path, mode)
-            apply.apply(self.blobs.state, self.stage, self.changes, self.hashes)
+            apply.apply(self.stage, self.changes, self.hashes)
             on_failure.pop_all()
         for path, node in self.targets.items():
             if node and (is_file(node) or is_folder(node)):
@@ -101,14 +102,13 @@ class Restoration:
 
 
 def _set_mode(folder: str, mode: int) -> None:
-    with nofollow.folder(folder, "") as at:
+    with nofollow.folder(folder) as at:
         nofollow.set_mode(at, mode)
 
 
 def _restore_privileges(path: str, node: Node) -> None:
     """What `apply` never takes from a workload, but a checkpoint may give back: the owner and set-ID bits."""
-    above, name = os.path.split(path)
-    with nofollow.folder(above, "") as at:
+    with nofollow.holder("/", path) as (at, name):
         found = os.lstat(name, dir_fd=at)
         if (found.st_mode, found.st_uid, found.st_gid) == (node.mode, node.uid, node.gid):
             return

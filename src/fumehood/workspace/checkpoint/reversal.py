@@ -3,8 +3,9 @@
 import stat
 from collections.abc import Sequence
 
-from fumehood.workspace.checkpoint.snapshot import Node, Tree, changed_paths, is_folder, lineage, same
+from fumehood.workspace.checkpoint.snapshot import Node, Tree, changed_paths, is_folder, same
 from fumehood.workspace.files.host import within
+from fumehood.workspace.files.tree import ancestors
 
 NOT_STORED = "the checkpoint does not have what was there before"
 ONLY_COPY = "it is not in the checkpoint, so removing it could not be undone"
@@ -66,7 +67,7 @@ class Reversal:
                 self._clear(path)
 
     def _make_way_to(self, path: str) -> None:
-        for folder in lineage(path.rpartition("/")[0]):
+        for folder in ancestors(path):
             old, now = self.before.nodes.get(folder), self.current(folder)
             if is_folder(self.targets.get(folder)):
                 continue

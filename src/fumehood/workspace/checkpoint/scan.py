@@ -16,21 +16,20 @@ from msgspec.structs import replace
 
 from fumehood.workspace.checkpoint import access, cache
 from fumehood.workspace.checkpoint.blobs import SECTOR, Blobs
-from fumehood.workspace.checkpoint.coverage import Coverage, Rules
+from fumehood.workspace.checkpoint.coverage import SMALL_BYTES, Coverage, IgnoreRules
 from fumehood.workspace.checkpoint.snapshot import Listing, Node, Reason, Snapshot, is_file, save_listing
 from fumehood.workspace.files import nofollow
 from fumehood.workspace.files.tree import MAX_FOLDER_PATH
 from fumehood.workspace.files.versions import is_racy
 
-SMALL = 10 << 20  # bytes: a larger ignored file is left out
 MAX_DEPTH = 200  # folders, as for a stage
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
-TYPE, DIRECTORY = 0o170000, stat.S_IFDIR
+TYPE, DIR = 0o170000, stat.S_IFDIR
 IDENTITY = operator.attrgetter("st_mode", "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns")
 _encode = operator.methodcaller("encode", sys.getfilesystemencoding(), "surrogateescape")  # a quick fsencode
 
 
-class Unread(NamedTuple):
+class UnreadFile(NamedTuple):
     """A file whose content the cache does not vouch for."""
 
     name: str
@@ -38,10 +37,10 @@ class Unread(NamedTuple):
     worst: int  # and at most, if it is sparse
 
 
-class Dirty(NamedTuple):
+class ChangedFolder(NamedTuple):
     signature: bytes
     listing: Listing
-    unread: list[Unread]
+    unread: list[UnreadFile]
 
 
 class Scan:
@@ -54,7 +53,7 @@ class Scan:
         self.cache_name = cache.name_for(coverage.scope)
         self.cache = cache.load(blobs, self.cache_name)
         self.clean: dict[bytes, cache.Cached] = {}
-        self.dirty: dict[str, Dirty] = {}
+        self.dirty: dict[str, ChangedFolder] = {}
         self.left_out: dict[str, Reason] = {}
         self.skipped: dict[str, set[str]] = {}
         for path in coverage.scope.skipped:
@@ -79,7 +78,7 @@ class Scan:
             above, _, name = os.fsdecode(root).rpartition("/")
             parents.setdefault(above, []).append(name)
         for above, names in parents.items():
-            with suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(above, "") as at:
+            with suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(above) as at:
                 self._visit(at, above, names, None, 0)
         costs = [file.cost for dirty in self.dirty.values() for file in dirty.unread]
         self.files_unread, self.bytes_unread = len(costs), sum(costs)
@@ -124,7 +123,7 @@ class Scan:
             cache.save(self.blobs, self.cache_name, latest)
         return snapshot
 
-    def _visit(self, at: int, folder: str, names: list[str], rules: Rules | None, depth: int) -> None:
+    def _visit(self, at: int, folder: str, names: list[str], rules: IgnoreRules | None, depth: int) -> None:
         """The hot path: an unchanged folder costs a `stat` for each entry, and one hash."""
         key = _encode(folder)
         if folder in self.skipped:
@@ -137,7 +136,7 @@ class Scan:
         rules = self.coverage.rules_in(folder, at, names, rules) if depth else None
         self.entries += len(names)
         identities, unstored, subfolders = list(map(IDENTITY, found)), [], []
-        for index in [n for n, it in enumerate(identities) if it[0] & TYPE == DIRECTORY or it[1] > SMALL]:
+        for index in [n for n, it in enumerate(identities) if it[0] & TYPE == DIR or it[1] > SMALL_BYTES]:
             name, status = names[index], found[index]
             if stat.S_ISDIR(status.st_mode):
                 subfolders.append((name, status))
@@ -164,7 +163,7 @@ class Scan:
             else:
                 self._enter(at, path, name, status.st_mode, rules, depth + 1)
 
-    def _enter(self, at: int, path: str, name: str, mode: int, rules: Rules | None, depth: int) -> None:
+    def _enter(self, at: int, path: str, name: str, mode: int, rules: IgnoreRules | None, depth: int) -> None:
         try:
             with access.reading(at, name, mode) as fd:
                 self._visit(fd, path, os.listdir(fd), rules, depth)
@@ -175,9 +174,9 @@ class Scan:
 
     def _list(
         self, at: int, folder: bytes, found: dict[str, os.stat_result], unstored: list[str], signature: bytes
-    ) -> Dirty:
+    ) -> ChangedFolder:
         try:
-            known, dirty = self.cache.files(self.blobs, folder), Dirty(signature, {}, [])
+            known, dirty = self.cache.files(self.blobs, folder), ChangedFolder(signature, {}, [])
         except OSError as error:
             raise StoreError(error.errno, error.strerror, error.filename) from None
         for name, status in found.items():
@@ -187,7 +186,7 @@ class Scan:
             elif is_file(node) and name not in unstored:
                 cost = min(status.st_size, status.st_blocks * SECTOR)
                 dirty.unread.append(
-                    Unread(name, cost, min(status.st_size, cost * (nofollow.BLOCK // SECTOR)))
+                    UnreadFile(name, cost, min(status.st_size, cost * (nofollow.BLOCK // SECTOR)))
                 )
             elif stat.S_ISDIR(node.mode):
                 with _tolerating(), access.reading(at, name, node.mode) as fd:
@@ -204,7 +203,7 @@ class Scan:
     def _reach(self, folder: str) -> Iterator[int]:
         with ExitStack() as stack:
             try:
-                at = stack.enter_context(nofollow.folder(folder, ""))
+                at = stack.enter_context(nofollow.folder(folder))
                 os.stat(".", dir_fd=at)
             except PermissionError:
                 above, _, name = folder.rpartition("/")

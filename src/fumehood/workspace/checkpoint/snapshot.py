@@ -8,7 +8,8 @@ from typing import Literal
 import msgspec
 
 from fumehood.workspace.checkpoint.blobs import Blobs
-from fumehood.workspace.files.tree import KINDS, Entry
+from fumehood.workspace.files.host import lineage
+from fumehood.workspace.files.tree import KINDS, Entry, ancestors
 
 Reason = Literal["ignored", "unreadable", "too deep", "too large", "changing"]
 
@@ -163,13 +164,6 @@ class Tree:
         return not self.ignored.isdisjoint(lineage(path))
 
 
-def lineage(path: str) -> Iterator[str]:
-    """The path, and each folder above it but the root."""
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
-
-
 def changed_paths(before: Tree, after: Tree) -> set[str]:
     """Nothing is known of what lies in a folder that either side left out."""
     unknown = {*before.unlisted, *after.unlisted}
@@ -179,5 +173,5 @@ def changed_paths(before: Tree, after: Tree) -> set[str]:
         for path in paths
         if not same(old := before.nodes.get(path), new := after.nodes.get(path))
         and not (path in unknown and (is_folder(old) or is_folder(new)))
-        and unknown.isdisjoint(lineage(path.rpartition("/")[0]))
+        and unknown.isdisjoint(ancestors(path))
     }

@@ -9,8 +9,9 @@ from fumehood.evidence.reader import is_sandbox_running
 from fumehood.evidence.state import checkpoint_path, remove, unswept_path
 from fumehood.workspace.checkpoint import cache
 from fumehood.workspace.checkpoint.blobs import SECTOR, Blobs, opened
-from fumehood.workspace.checkpoint.record import Record, all_records
+from fumehood.workspace.checkpoint.record import Checkpoint, all_records
 from fumehood.workspace.checkpoint.snapshot import Snapshot, load_listing
+from fumehood.workspace.files.host import list_names
 
 WAIT_SECONDS = 5  # for other scans to end; if they do not, the next run tries again
 HEADROOM = 0.8  # of the limit, to shrink to, so that the next run need not shrink again
@@ -23,13 +24,13 @@ def remove_unused(state: str) -> None:
         _collect(blobs, None)
 
 
-def shrink(state: str, latest: Record) -> None:
+def shrink(state: str, latest: Checkpoint) -> None:
     """Down to the limit of `latest`. That checkpoint stays, and so do those of running sandboxes."""
     with suppress(TimeoutError), opened(state, alone_within=WAIT_SECONDS) as blobs:
         _collect(blobs, latest)
 
 
-def _collect(blobs: Blobs, latest: Record | None) -> None:
+def _collect(blobs: Blobs, latest: Checkpoint | None) -> None:
     remove(unswept_path(blobs.state))
     sizes, records = _sizes(blobs), all_records(blobs.state)
     pinned = {
@@ -50,7 +51,7 @@ def _collect(blobs: Blobs, latest: Record | None) -> None:
             used |= more
             caches.add(name)
             total += size
-    for name in set(cache.names(blobs)) - caches:  # first, so that no cache names a blob that is gone
+    for name in set(list_names(f"{blobs.folder}/cache")) - caches:  # first, or one would name a removed blob
         remove(f"{blobs.folder}/cache/{name}")
     for digest in sizes.keys() - used:
         remove(blobs.path(digest))

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from fumehood.workspace.checkpoint import git
 from fumehood.workspace.checkpoint.git_refs import is_ref
 from fumehood.workspace.checkpoint.report import Row
+from fumehood.workspace.files.wording import first_few
 
-MAX_NAMED = 8  # paths in one line
 AS_DONE = {"added": "added", "deleted": "deleted", "modified": "modified"}
 AS_UNDO = {"added": "restore", "deleted": "remove", "modified": "revert"}
 WHY_LEFT_OUT = {
@@ -69,11 +69,6 @@ def left_out_lines(rows: Sequence[Row]) -> Iterator[str]:
     for row in lost:
         why = WHY_LEFT_OUT.get(row["reason"], row["reason"])
         yield f"cannot be brought back: {row['path']} was {row['status']}, and is left out ({why})"
-
-
-def first_few(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else ""
-    return ", ".join(paths[:MAX_NAMED]) + more
 
 
 def _is_routine(name: str, row: Row) -> bool:

@@ -6,6 +6,7 @@ import struct
 from contextlib import suppress
 
 from fumehood.workspace.files import nofollow
+from fumehood.workspace.files.tree import MISSING
 
 Attributes = dict[bytes, bytes]
 ACCESS_ACL, DEFAULT_ACL = b"system.posix_acl_access", b"system.posix_acl_default"
@@ -54,11 +55,10 @@ def read_at(at: int, name: str) -> Attributes:
 
 
 def read_beneath(top: str, path: str) -> Attributes:
-    above, name = os.path.split(path)
     try:
-        with nofollow.folder(top, above) as at:
+        with nofollow.holder(top, path) as (at, name):
             return read_at(at, name)
-    except (FileNotFoundError, NotADirectoryError):
+    except MISSING:
         return {}
 
 

@@ -11,13 +11,6 @@ from fumehood.workspace.files.tree import FOLDER, ancestors, closing, open_benea
 MANY = 256  # entries; past this, one flush of the whole disk is quicker than one for each
 
 
-def boot_id() -> str:
-    """Differs after a reboot, when what was not flushed may be lost. Empty where /proc/sys is masked."""
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
-    return ""
-
-
 def write(path: str, content: bytes) -> None:
     """Replaces the file in one step."""
     with open(f"{path}.part", "wb") as file:

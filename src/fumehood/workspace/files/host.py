@@ -3,7 +3,8 @@
 import os
 import stat
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from fumehood.errors import PolicyError
@@ -16,8 +17,9 @@ MAX_WITNESSES = 4096
 
 
 T = TypeVar("T")
-Witness = tuple[bytes, int, int, int, int]  # path, inode, mode, owner, and the change time where it matters
-Stamp = tuple[int, int] | None
+# One fact that a cached answer depends on: a path, its inode, mode and owner, and its ctime if that matters.
+Witness = tuple[bytes, int, int, int, int]
+CtimeStamp = tuple[int, int] | None
 Probes = dict[tuple[Callable[..., Any], tuple[Hashable, ...]], Any]  # what each call returned
 _cache: dict[Hashable, tuple[Any, list[Witness], Probes]] = {}
 
@@ -34,7 +36,51 @@ def parent(path: str) -> str:
     return path.rpartition("/")[0] or "/"
 
 
-def stamp(path: str | bytes) -> Stamp:
+def lineage(path: str) -> Iterator[str]:
+    """The path, and then each folder above it, without the root."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def nearest(path: str, places: Container[str]) -> str:
+    """The innermost of the `places` that is the path or holds it, or "". The root is never chosen."""
+    while path and path not in places:
+        path = path.rpartition("/")[0]
+    return path
+
+
+def list_names(folder: str) -> list[str]:
+    """The names in a folder that need not exist yet."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+def read_start(path: str, size: int) -> bytes:
+    """The first bytes of a regular file. Empty for anything else, which could block, and on any error."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb", buffering=0) as file:
+                return file.read(size) or b""
+    return b""
+
+
+def boot_id() -> str:
+    """Differs after a reboot, when what was not flushed may be lost. Empty where /proc/sys is masked."""
+    return read_start("/proc/sys/kernel/random/boot_id", 64).decode().strip()
+
+
+def closed_folder_error(path: str) -> PolicyError:
+    """A run could close a folder so that the next plan misses what is in it, and open it again later."""
+    return PolicyError(
+        f"cannot look into {path!r} for files to hide or protect",
+        remedy="give its owner access again, with chmod u+rX",
+    )
+
+
+def ctime_stamp(path: str | bytes) -> CtimeStamp:
     """Differs once the file or folder has been changed or replaced."""
     try:
         found = os.stat(path)
@@ -179,12 +225,8 @@ class Host:
         return found is not None and found.st_uid == os.geteuid()
 
     def _check_closed(self, error: Exception, path: str) -> None:
-        # A run could close a folder so that the next plan misses what is in it, and open it again later.
         if self.strict and isinstance(error, PermissionError) and self.owned(path):
-            raise PolicyError(
-                f"cannot look into {path!r} for files to hide or protect",
-                remedy="give its owner access again, with chmod u+rX",
-            )
+            raise closed_folder_error(path)
 
 
 def _unchanged(witnesses: list[Witness]) -> bool:

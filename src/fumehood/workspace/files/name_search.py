@@ -38,15 +38,15 @@ class Matches(NamedTuple):
     closed: tuple[str, ...]  # this user's folders that could not be searched, for their mode or their depth
 
 
-class Names(NamedTuple):
+class NameQuery(NamedTuple):
     """What to look for."""
 
     expression: str = ""  # a regular one, for the whole name
     lowered: tuple[str, ...] = ()  # or these, in any case; `a*b` matches the prefix a, `*b` the suffix b
 
 
-class Search:
-    def __init__(self, top: str, names: Names, state: str) -> None:
+class NameSearch:
+    def __init__(self, top: str, names: NameQuery, state: str) -> None:
         self.top, self.state, self.matches = top, state, _matcher(names)
         self.key = ascii((top, names))
         self.file = f"{state}/surveys/{VERSION}-{crc32(self.key.encode()):08x}"
@@ -194,7 +194,7 @@ class Search:
                         os.unlink(entry.path)
 
 
-def _matcher(names: Names) -> Callable[[str], object]:
+def _matcher(names: NameQuery) -> Callable[[str], object]:
     if names.expression:
         return re.compile(names.expression, re.DOTALL).fullmatch
     exact = set(names.lowered)
@@ -210,15 +210,15 @@ def _matcher(names: Names) -> Callable[[str], object]:
     return matches
 
 
-_searches: dict[tuple[str, Names, str], Search] = {}  # the last one used comes last
+_searches: dict[tuple[str, NameQuery, str], NameSearch] = {}  # the last one used comes last
 _searches_lock = _thread.allocate_lock()
 
 
-def find(top: str, names: Names, state: str) -> Matches:
+def find(top: str, names: NameQuery, state: str) -> Matches:
     """The entries beneath `top` that have these names, but none in `state`."""
     key = (top, names, state)
     with _searches_lock:
-        search = _searches[key] = _searches.pop(key) if key in _searches else Search(*key)
+        search = _searches[key] = _searches.pop(key) if key in _searches else NameSearch(*key)
         oldest = _searches.pop(next(iter(_searches))) if len(_searches) > MAX_SEARCHES else None
     if oldest:
         with oldest.lock:

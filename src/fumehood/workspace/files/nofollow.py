@@ -8,14 +8,14 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from fumehood.workspace.files.tree import FOLDER, Entry, closing, entry_of
+from fumehood.workspace.files.tree import FOLDER, MISSING, READING, Entry, closing, entry_of
 
 BLOCK = 1024 * 1024
 FICLONE = 0x40049409
 
 
 @contextmanager
-def folder(top: str, path: str) -> Iterator[int]:
+def folder(top: str, path: str = "") -> Iterator[int]:
     """Opens `path` beneath `top`, which has no symlink in it either."""
     fd = os.open("/", os.O_PATH)
     try:
@@ -29,6 +29,19 @@ def folder(top: str, path: str) -> Iterator[int]:
         os.close(fd)
 
 
+@contextmanager
+def holder(top: str, path: str) -> Iterator[tuple[int, str]]:
+    """Opens the folder that holds `path`, and gives the path's name in it."""
+    above, name = os.path.split(path)
+    with folder(top, above) as at:
+        yield at, name
+
+
+def reopened(at: int) -> closing:
+    """A descriptor from `folder` only names the place. This one can list, flush and change the folder."""
+    return closing(os.open(".", FOLDER, dir_fd=at))
+
+
 def status(at: int, name: str) -> os.stat_result | None:
     try:
         return os.lstat(name, dir_fd=at)
@@ -38,12 +51,11 @@ def status(at: int, name: str) -> os.stat_result | None:
 
 def look(top: str, path: str) -> tuple[os.stat_result, str | None] | None:
     """What is at the path, with a symlink's target. Nothing is beneath a file or a symlink."""
-    above, name = os.path.split(path)
     try:
-        with folder(top, above) as at:
+        with holder(top, path) as (at, name):
             found = os.lstat(name, dir_fd=at)
             return found, os.readlink(name, dir_fd=at) if stat.S_ISLNK(found.st_mode) else None
-    except (FileNotFoundError, NotADirectoryError):
+    except MISSING:
         return None
 
 
@@ -53,13 +65,12 @@ def entry(top: str, path: str) -> Entry | None:
 
 
 def open_file(top: str, path: str) -> int:
-    above, name = os.path.split(path)
-    with folder(top, above) as at:
-        return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=at)
+    with holder(top, path) as (at, name):
+        return os.open(name, READING, dir_fd=at)
 
 
 def names(at: int) -> list[str]:
-    with closing(os.open(".", FOLDER, dir_fd=at)) as fd:
+    with reopened(at) as fd:
         return sorted(os.listdir(fd))
 
 

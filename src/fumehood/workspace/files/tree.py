@@ -12,6 +12,8 @@ MAX_FOLDER_PATH = 3800  # bytes: with one more name, a path still fits the kerne
 MAX_LISTING = 512 << 20  # bytes of memory for one walk, which bounds the number of entries too
 ENTRY_COST = 256
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # safe whatever has taken a file's place
+MISSING = (FileNotFoundError, NotADirectoryError)  # the path is gone, or a folder above it has been replaced
 
 Kind = Literal["file", "link", "dir", "other"]
 KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "dir"}
@@ -41,6 +43,10 @@ def is_folder(entry: Entry | None) -> bool:
     return entry is not None and entry.kind == "dir"
 
 
+def is_file(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == "file"
+
+
 def ancestors(path: str) -> Iterator[str]:
     """The folders above a path, the nearest first, and without the top."""
     while path := path.rpartition("/")[0]:
@@ -56,7 +62,7 @@ class Found(NamedTuple):
 
 
 class closing:
-    """Closes a descriptor. A class, which costs less than a generator: a scan opens thousands of folders."""
+    """Closes a descriptor. A class costs less than a generator, and a scan opens thousands of folders."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd

@@ -28,7 +28,7 @@ FIXED = {
 class Git:
     """`untrusted` is where a workload can write: no program from there is run.
 
-    `prepare` runs in git's process, before git does. It is only for an owner that has one thread.
+    `prepare` runs in git's process, before git does. Only a single-threaded caller may give one.
     """
 
     def __init__(
@@ -60,17 +60,24 @@ class Git:
         return [self.program, "--no-pager", *settings, *place, "--git-dir", git_dir, *arguments]
 
     def run(
-        self, git_dir: str, top: str | None, *arguments: str, input: bytes = b"", index: str = ""
+        self,
+        git_dir: str,
+        top: str | None,
+        *arguments: str,
+        input: bytes = b"",
+        index: str = "",
+        objects: str = "",
     ) -> bytes:
-        """`index` is a file to use in place of the repository's own."""
+        """`index` and `objects` are a file and a folder to use in place of the repository's own."""
         import subprocess
 
+        instead = {"GIT_INDEX_FILE": index, "GIT_OBJECT_DIRECTORY": objects}
         try:
             done = subprocess.run(
                 self.command(git_dir, top, *arguments),
                 input=input,
                 capture_output=True,
-                env=self.env | ({"GIT_INDEX_FILE": index} if index else {}),
+                env=self.env | {name: path for name, path in instead.items() if path},
                 preexec_fn=self._prepare,
                 timeout=TIMEOUT_SECONDS,
             )

@@ -4,7 +4,20 @@ import os
 import stat
 
 from fumehood.ipc.plan import Repository
-from fumehood.workspace.files.host import Host, Trace, parent
+from fumehood.workspace.files.host import Host, Trace, lineage, parent, read_start
+
+MAX_POINTER = 8192  # bytes read of a file that holds one path
+
+
+def pointed_to(path: str) -> str | None:
+    """The path in a `.git` or `commondir` file, whether or not anything is there."""
+    target = read_start(path, MAX_POINTER).partition(b"\0")[0].removeprefix(b"gitdir: ").rstrip(b"\r\n")
+    return os.path.join(os.path.dirname(path), os.fsdecode(target)) if target else None
+
+
+def repository_top(folder: str) -> str:
+    """The nearest folder at or above this one that has a `.git`, or ""."""
+    return next((top for top in lineage(folder) if os.path.lexists(f"{top}/.git")), "")
 
 
 def git_folder(host: Host, top: str) -> Trace:
@@ -26,9 +39,8 @@ def common_folder(host: Host, folder: str) -> Trace:
 def folders_of(host: Host, top: str) -> list[str]:
     """The git folders that a working tree uses: its own, and the one that it shares."""
     own = git_folder(host, top)
-    return (
-        [found.real for found in (own, common_folder(host, own.real)) if found.is_dir] if own.is_dir else []
-    )
+    both = (own, common_folder(host, own.real)) if own.is_dir else ()
+    return [found.real for found in both if found.is_dir]
 
 
 def repository_at(host: Host, top: str) -> Repository | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Container
 
-from fumehood.workspace.files.tree import ancestors
+from fumehood.workspace.files.host import nearest
 
 MAX_FILE = 256 << 20  # bytes of an index, a reflog or packed refs; a larger one is not merged
 Read = Callable[[str], bytes | None]  # gives a file of the git folder, if it is there
@@ -53,8 +53,5 @@ def locks_for(path: str) -> list[str]:
 
 def holding(path: str, folders: Container[str]) -> tuple[str, str]:
     """The nearest of the git `folders` above the path and the path within it, or two empty strings."""
-    if is_inside(path):
-        for above in ancestors(path):
-            if above in folders:
-                return above, path[len(above) + 1 :]
-    return "", ""
+    folder = nearest(path.rpartition("/")[0], folders) if is_inside(path) else ""
+    return (folder, path[len(folder) + 1 :]) if folder else ("", "")

@@ -7,7 +7,7 @@ from fumehood.workspace.git.gitconfig import Setting
 from fumehood.workspace.sensitive.credentials import holds_secret, without_credentials
 
 
-class Keys:
+class KeySet:
     """`*` is any name, `?` any subsection, and `(a|b)` a choice. Quicker to load than a regex."""
 
     def __init__(self, patterns: str) -> None:
@@ -31,7 +31,7 @@ REF = r"refs/[^\s\x00-\x1f~^:?\[\\]{1,1000}"
 LINE = r"[^\x00-\x1f\x7f]{0,1000}"
 
 # Keys that a sandbox sees: none is meant to hold a credential. Values are checked all the same.
-SHOWN = Keys("""
+SHOWN = KeySet("""
     add.* advice.* alias.* am.* apply.* author.* blame.* checkout.* clean.* clone.* color.* color.?.* column.*
     commit.* committer.* diff.* diff.?.* difftool.* difftool.?.* extensions.* feature.* fetch.* format.*
     fsck.* gc.* gc.?.* grep.* i18n.* index.* init.defaultbranch init.default(object|ref)format
@@ -51,40 +51,40 @@ SHOWN = Keys("""
     include.path includeif.?.path
 """)
 # Keys that are dropped, though not secret: they need something that is not inside, or would undo a guard.
-LEFT_OUT = Keys("""
+LEFT_OUT = KeySet("""
     (commit|tag|push).gpgsign tag.forcesignannotated user.signingkey gpg.* gpg.?.* log.showsignature
     merge.verifysignatures core.fsmonitor maintenance.* maintenance.?.* gc.(worktreepruneexpire|autodetach)
     http.sslverify http.?.sslverify credential.usehttppath lfs.?.access init.templatedir
 """)
-SIGNS = Keys("(commit|tag).gpgsign")
+SIGNS = KeySet("(commit|tag).gpgsign")
 
 # Nothing here names a program, a file or a server, or turns a check off.
 SETTABLE = {
-    Keys("""
+    KeySet("""
         core.(filemode|quotepath|sparsecheckout|sparsecheckoutcone|precomposeunicode|preloadindex) advice.*
         extensions.worktreeconfig index.sparse rerere.(enabled|autoupdate) rebase.(autostash|autosquash)
         rebase.(updaterefs|stat) merge.(autostash|stat|renormalize) push.autosetupremote commit.verbose
         status.(short|branch|showstash) log.(abbrevcommit|follow) user.useconfigonly submodule.?.active
         diff.(mnemonicprefix|noprefix|indentheuristic) lfs.repositoryformatversion gc.auto fetch.prune
     """): BOOLEAN,
-    Keys("""
+    KeySet("""
         core.(autocrlf|eol|safecrlf|abbrev|logallrefupdates|untrackedcache) pull.(rebase|ff) color.*
         merge.(ff|conflictstyle|log) diff.(algorithm|renames|colormoved|context) branch.?.rebase
         branch.(autosetupmerge|autosetuprebase) log.(date|decorate) init.defaultbranch commit.cleanup
     """): f"{WORD}|{NUMBER}",
-    Keys("push.default"): "simple|current|upstream|nothing",
-    Keys("core.repositoryformatversion"): "[01]",
-    Keys("user.(name|email) author.(name|email) committer.(name|email)"): LINE,
-    Keys("branch.?.description"): r"[^\x00-\x08\x0b-\x1f\x7f]{0,10000}",
-    Keys("branch.?.merge"): REF,
-    Keys("remote.?.fetch"): rf"\+?{REF}:refs/remotes/[^\s\x00-\x1f:]{{1,1000}}",
+    KeySet("push.default"): "simple|current|upstream|nothing",
+    KeySet("core.repositoryformatversion"): "[01]",
+    KeySet("user.(name|email) author.(name|email) committer.(name|email)"): LINE,
+    KeySet("branch.?.description"): r"[^\x00-\x08\x0b-\x1f\x7f]{0,10000}",
+    KeySet("branch.?.merge"): REF,
+    KeySet("remote.?.fetch"): rf"\+?{REF}:refs/remotes/[^\s\x00-\x1f:]{{1,1000}}",
 }
-NAMES_A_REMOTE = Keys("branch.?.(remote|pushremote) remote.pushdefault")
+NAMES_A_REMOTE = KeySet("branch.?.(remote|pushremote) remote.pushdefault")
 # What `git init` and `git clone` write, and nothing may change afterwards.
 SETTABLE_AT_FIRST = {
-    Keys("core.(bare|symlinks|ignorecase) extensions.relativeworktrees"): BOOLEAN,
-    Keys("extensions.(objectformat|refstorage) core.sharedrepository"): WORD,
-    Keys("submodule.active"): r"\.",
+    KeySet("core.(bare|symlinks|ignorecase) extensions.relativeworktrees"): BOOLEAN,
+    KeySet("extensions.(objectformat|refstorage) core.sharedrepository"): WORD,
+    KeySet("submodule.active"): r"\.",
 }
 
 
@@ -120,7 +120,7 @@ def settable(changes: Mapping[str, Sequence[Setting]], remotes: Container[str], 
         return check is not None and all(re.fullmatch(check, value) for value in values)
 
     failed = {key for key in changes if not passes(key)}
-    # Half of a remote's or a branch's settings would mean something else than the whole.
+    # A remote's or a branch's keys pass together or not at all, as a part could mean something else.
     sections = {section for key in failed if "." in (section := key.rpartition(".")[0])}
     return {key for key in changes if key not in failed and key.rpartition(".")[0] not in sections}
 

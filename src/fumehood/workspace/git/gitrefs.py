@@ -9,10 +9,10 @@ MAX_NAME = 1024  # bytes
 OID = rb"[0-9a-f]{40}(?:[0-9a-f]{24})?"
 # As `git check-ref-format` has it. A name becomes a path, so this is what keeps it under refs/.
 BAD_NAME = re.compile(r"[\x00-\x20\x7f~^:?*[\\]|\.\.|@\{|/\.|//|\.lock(/|\Z)|[/.]\Z|[^/]{251}")
-Refs = dict[str, bytes]  # an object's ID, or `ref: ` and another name
+RefTable = dict[str, bytes]  # an object's ID, or `ref: ` and another name
 
 
-def parse(files: Mapping[str, bytes]) -> Refs:
+def parse(files: Mapping[str, bytes]) -> RefTable:
     """`files` are packed-refs and those under refs/, by their paths in the git folder."""
     found = {}
     for line in files.get("packed-refs", b"").split(b"\n"):
@@ -22,7 +22,7 @@ def parse(files: Mapping[str, bytes]) -> Refs:
     return found | {name: content.strip() for name, content in files.items() if name.startswith("refs/")}
 
 
-def changed(base: Refs, run: Refs) -> dict[str, bytes | None]:
+def changed(base: RefTable, run: RefTable) -> dict[str, bytes | None]:
     """None for a ref that was deleted."""
     found = {name: run.get(name) for name in base | run if base.get(name) != run.get(name)}
     for name, value in found.items():

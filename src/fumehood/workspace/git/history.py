@@ -36,10 +36,8 @@ def committed(
 ) -> Iterator[tuple[str, Blob]]:
     """Each file that `counts`, of those that the commits behind `new`, and not `old`, add or change."""
     old = _present(git, common_dir, old) if old else ()
-    wanted = "".join([*(f"{tip}\n" for tip in new), *(f"^{tip}\n" for tip in old)])
-    commits = git.run(
-        common_dir, None, "rev-list", "--stdin", f"--max-count={MAX_NEW_COMMITS}", input=wanted.encode()
-    )
+    wanted = _lines([*new, *(f"^{tip}" for tip in old)])
+    commits = git.run(common_dir, None, "rev-list", "--stdin", f"--max-count={MAX_NEW_COMMITS}", input=wanted)
     if commits.count(b"\n") >= MAX_NEW_COMMITS:
         raise OverflowError(f"there are more than {MAX_NEW_COMMITS:,} new commits")
     options = ("--stdin", "-r", "-c", "--raw", "--root", "--no-renames", "--no-commit-id", "-z")
@@ -51,10 +49,12 @@ def committed(
                 yield path, (mode, words[-2])
 
 
+def _lines(words: Iterable[str]) -> bytes:
+    return "".join(f"{word}\n" for word in words).encode()
+
+
 def _present(git: Git, common_dir: str, ids: Iterable[str]) -> list[str]:
-    found = git.run(
-        common_dir, None, "cat-file", "--batch-check", input="".join(f"{i}\n" for i in ids).encode()
-    )
+    found = git.run(common_dir, None, "cat-file", "--batch-check", input=_lines(ids))
     return re.findall(r"(?m)^(\w+) commit ", found.decode())
 
 
@@ -65,7 +65,7 @@ class History:
         self._trees: dict[str, dict[bytes, Blob]] = {}
         self.commits: dict[str, str] = {}  # each one's tree
         options = ("--stdin", "--ignore-missing", f"--max-count={MAX_COMMITS}")
-        listed = git.run(common_dir, None, "rev-list", *options, input="\n".join([*tips, ""]).encode())
+        listed = git.run(common_dir, None, "rev-list", *options, input=_lines(tips))
         self._load([*tips, *listed.decode().split()])
         todo = list(tips)
         for commit in todo:
@@ -92,9 +92,7 @@ class History:
     def _load(self, ids: Iterable[str]) -> None:
         if not (wanted := [name for name in dict.fromkeys(ids) if name not in self._objects]):
             return
-        output = self._git.run(
-            self._common_dir, None, "cat-file", "--batch", input="\n".join([*wanted, ""]).encode()
-        )
+        output = self._git.run(self._common_dir, None, "cat-file", "--batch", input=_lines(wanted))
         at = 0
         for name in wanted:
             end = output.index(b"\n", at)

@@ -2,14 +2,15 @@
 
 import os
 import stat
-import subprocess
 from collections.abc import Collection, Iterator
 from functools import cache
 
 from fumehood.errors import SetupError
 from fumehood.workspace.files.tree import ancestors
 from fumehood.workspace.git import gitfolder
-from fumehood.workspace.git.command import TIMEOUT_SECONDS, Git
+from fumehood.workspace.git.command import Git
+
+CHECK_IGNORE = ("check-ignore", "--no-index", "-z", "--stdin")
 
 
 def by_repository(workspace: str, paths: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
@@ -43,18 +44,12 @@ def by_repository(workspace: str, paths: Collection[str]) -> Iterator[tuple[str,
 
 def matching(git: Git, top: str, names: Collection[str], rules_from: str = "") -> set[str]:
     """The names that an ignore rule matches. `rules_from` is another tree of .gitignore files."""
+    asked = b"".join(b"./%s\0" % os.fsencode(name) for name in names)  # ./ so that none is read as magic
     try:
-        done = subprocess.run(
-            git.command(f"{top}/.git", rules_from or top, "check-ignore", "--no-index", "-z", "--stdin"),
-            input=b"".join(b"./%s\0" % os.fsencode(name) for name in names),  # so that none is read as magic
-            capture_output=True,
-            env=git.env,
-            timeout=TIMEOUT_SECONDS,
-        )
-    except (OSError, SetupError, subprocess.TimeoutExpired):
+        found = git.run(f"{top}/.git", rules_from or top, *CHECK_IGNORE, input=asked)
+    except SetupError:  # it also fails if no name matches
         return set()
-    lines = os.fsdecode(done.stdout).split("\0") if done.returncode == 0 else []
-    return {line.removeprefix("./") for line in lines if line}
+    return {line.removeprefix("./") for line in os.fsdecode(found).split("\0") if line}
 
 
 def tracked(git: Git, top: str) -> set[str] | None:

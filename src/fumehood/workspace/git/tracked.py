@@ -5,6 +5,7 @@ import stat
 from typing import NamedTuple
 
 GITLINK = 0o160000
+MAX_HASHED = 64 << 20  # bytes; a larger file counts as changed
 
 
 class Tracked(NamedTuple):
@@ -23,17 +24,17 @@ def object_id(kind: str, content: bytes, length: int) -> str:
     return digest.hexdigest()
 
 
-def is_as_tracked(path: str, entry: Tracked, most: int = 64 << 20) -> bool:
-    """Whether the file holds what the index says. Then whoever put it there could see the file."""
+def is_as_tracked(path: str, entry: Tracked) -> bool:
+    """Whether the file matches its index entry. If so, whoever staged it could already read it."""
     try:
         found = os.lstat(path)
         if found.st_ctime_ns == entry.changed_ns:  # the content may have gone through a filter
             return True
         if stat.S_ISLNK(found.st_mode):
             content = os.readlink(os.fsencode(path))
-        elif stat.S_ISREG(found.st_mode) and found.st_size <= most:
+        elif stat.S_ISREG(found.st_mode) and found.st_size <= MAX_HASHED:
             with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                content = file.read(most)
+                content = file.read(MAX_HASHED)
         else:
             return False
     except OSError:

@@ -4,18 +4,29 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
 from fumehood.ipc.plan import Shadow
 from fumehood.workspace.files import versions
-from fumehood.workspace.files.tree import closing
+from fumehood.workspace.files.tree import READING, closing
 from fumehood.workspace.files.versions import Stamp, Version, digest
 
 MAX_ENTRIES = 200_000  # that a run may leave in one copy
 
 
-class Common(msgspec.Struct, array_like=True):
+class HeldChange(NamedTuple):
+    """One change that waits for review."""
+
+    path: str
+    new: str | Version | None  # the file that has the new version, or the version; None for a removal
+    left: Version | None = None  # if `new` is the path itself: what the host has there meanwhile
+    base: bytes | None = None  # of a git config file: what `new` is a change of keys to
+    is_contested: bool = False  # the host changed the file too, so `apply` must not replace it
+
+
+class Baseline(msgspec.Struct, array_like=True):
     """One file, as both sides last had it."""
 
     digest: str = ""
@@ -27,7 +38,7 @@ class Common(msgspec.Struct, array_like=True):
 class FileCopy(msgspec.Struct, array_like=True, tag="files"):
     shadow: Shadow
     place: str
-    common: dict[bytes, Common] = {}  # by the path from `place`, which is empty for a single file
+    common: dict[bytes, Baseline] = {}  # by the path from `place`, which is empty for a single file
     is_removed: bool = False  # from the host, and with it the mask
 
     def make(self) -> None:
@@ -44,7 +55,9 @@ class FileCopy(msgspec.Struct, array_like=True, tag="files"):
                 versions.create(self.place + name, inside)
             if stamp:  # or a tool would take the file for a new one
                 os.utime(self.place + name, ns=(stamp[3], stamp[3]), follow_symlinks=False)
-            self.common[os.fsencode(name)] = Common(digest(version), stamp, versions.stamp(self.place + name))
+            self.common[os.fsencode(name)] = Baseline(
+                digest(version), stamp, versions.stamp(self.place + name)
+            )
 
     def follow_host(self) -> bool:
         """Takes over the host's changes to the files that the run has left alone. True if there were any."""
@@ -78,7 +91,7 @@ class FileCopy(msgspec.Struct, array_like=True, tag="files"):
     def carry_back(self, allows: Callable[[str, Version | None], bool]) -> None:
         """Puts on the host the changes that it does not run, and those that need no review."""
         for name, version in list(self.changes()):
-            path, common = self.shadow.path + name, self.common.setdefault(os.fsencode(name), Common())
+            path, common = self.shadow.path + name, self.common.setdefault(os.fsencode(name), Baseline())
             if (
                 common.is_contested
                 or versions.stamp(path) != common.host
@@ -104,7 +117,7 @@ class FileCopy(msgspec.Struct, array_like=True, tag="files"):
         version = versions.read(self.place + name)
         if version and (added := self.shadow.added.get(name[1:])):
             content = version.content.replace(added, b"", 1)
-            is_on_host = self.common.get(os.fsencode(name), Common()).digest
+            is_on_host = self.common.get(os.fsencode(name), Baseline()).digest
             return version._replace(content=content) if content or is_on_host else None
         return version
 
@@ -134,15 +147,15 @@ class FileCopy(msgspec.Struct, array_like=True, tag="files"):
         found = versions.stamps_beneath(top, most, self.shadow.left_out)
         return {path[len(top) :]: stamp for path, stamp in found.items()}
 
-    def _names(self, stamps: dict[str, Stamp]) -> list[tuple[str, Common]]:
+    def _names(self, stamps: dict[str, Stamp]) -> list[tuple[str, Baseline]]:
         known = {os.fsdecode(name): common for name, common in self.common.items()}
-        return [*known.items(), *((name, Common()) for name in stamps.keys() - known.keys())]
+        return [*known.items(), *((name, Baseline()) for name in stamps.keys() - known.keys())]
 
 
 def _copy_sample(path: str, target: str) -> None:
     with (
         suppress(OSError),
-        closing(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as source,
+        closing(os.open(path, READING)) as source,
         closing(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755)) as copy,
     ):
         os.sendfile(copy, source, 0, 1 << 20)

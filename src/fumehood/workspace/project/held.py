@@ -13,7 +13,7 @@ from fumehood.policy import Policy
 from fumehood.workspace.files import nofollow, versions
 from fumehood.workspace.files.tree import Entry, closing
 from fumehood.workspace.files.wording import listed
-from fumehood.workspace.project.change import Held
+from fumehood.workspace.project.copies import HeldChange
 from fumehood.workspace.project.waiting import HELD_FOR
 from fumehood.workspace.sensitive import host_run
 from fumehood.workspace.staging import stage
@@ -23,13 +23,13 @@ from fumehood.workspace.staging.stage import keep_config_base
 ASIDE = ".fumehood-held"  # no tool runs a file with this ending
 
 
-def hold(state: str, id: str, workspace: str, policy: Policy, changes: Sequence[Held]) -> str:
+def hold(state: str, id: str, workspace: str, policy: Policy, changes: Sequence[HeldChange]) -> str:
     """Takes the changes off the host, once they are safe in a stage. Returns what to tell the user."""
     changes = sorted({held.path: held for held in changes}.values(), key=lambda held: held.path)
     top = os.path.commonpath([workspace, *(os.path.dirname(held.path) for held in changes)])
     id = new_id("sb") if has_stage(state, id) else id
     on_host = [held for held in changes if held.new == held.path]
-    failed: dict[Held, str] = {}
+    failed: dict[HeldChange, str] = {}
     try:
         files = stage.files_folder(state, id)
         with open(f"{os.path.dirname(files)}/{HELD_FOR}", "wb") as file:
@@ -56,7 +56,7 @@ def hold(state: str, id: str, workspace: str, policy: Policy, changes: Sequence[
 
 
 def _in_words(
-    id: str, workspace: str, kept: Sequence[Held], failed: dict[Held, str], stuck: list[str]
+    id: str, workspace: str, kept: Sequence[HeldChange], failed: dict[HeldChange, str], stuck: list[str]
 ) -> str:
     words = []
     if kept:
@@ -75,7 +75,7 @@ def _in_words(
     return " ".join(words)
 
 
-def _keep(held: Held, target: str) -> None:
+def _keep(held: HeldChange, target: str) -> None:
     version = versions.read(held.new) if isinstance(held.new, str) else held.new
     if version is None:
         return None
@@ -93,7 +93,7 @@ def _keep(held: Held, target: str) -> None:
     return None
 
 
-def _described(changes: Sequence[Held], top: str, files: str) -> list[Change]:
+def _described(changes: Sequence[HeldChange], top: str, files: str) -> list[Change]:
     found: dict[str, Change] = {}
     for held in changes:
         path = held.path[len(top.rstrip("/")) + 1 :]
@@ -107,7 +107,7 @@ def _described(changes: Sequence[Held], top: str, files: str) -> list[Change]:
     return list(found.values())
 
 
-def _take_off(held: Held, aside: bool) -> bool:
+def _take_off(held: HeldChange, aside: bool) -> bool:
     folder, name = os.path.split(held.path)
     try:
         with _writable(folder) as at:

@@ -1,4 +1,4 @@
-"""What earlier runs have taught about the user's files, as one empty file for each fact.
+"""Facts about the user's files that outlast a run. Each is stored as one empty file.
 
 approved    a version of a file that the host had in place, or that a person applied
 unreviewed  a git object that a run committed as a file that the host runs; or a commit, or a whole

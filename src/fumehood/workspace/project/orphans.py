@@ -1,8 +1,10 @@
-"""Before a launch: what earlier runs have left unfinished."""
+"""Before a launch, ends the review of runs whose supervisor was killed."""
 
 import fcntl
 import os
 from contextlib import suppress
+
+from fumehood.workspace.files.host import list_names
 
 DAMAGED = (
     "{id} was cut short and its record is damaged, so what it left could not be held for review. Check its "
@@ -11,16 +13,15 @@ DAMAGED = (
 
 
 def finish_orphans(state: str) -> list[str]:
-    """Finishes for sandboxes whose supervisor was killed, before anything takes their files for the user's.
+    """Holds back what those runs left for the host to run, before anything takes it for the user's own.
 
     Returns what to tell the user. Every launch calls this, so it imports nothing until it has work.
     """
     words: list[str] = []
-    with suppress(FileNotFoundError):
-        for name in os.listdir(f"{state}/running"):
-            with suppress(FileNotFoundError, BlockingIOError):
-                if not name.startswith("."):
-                    words += _finish(state, f"{state}/running/{name}")
+    for name in list_names(f"{state}/running"):
+        with suppress(FileNotFoundError, BlockingIOError):
+            if not name.startswith("."):
+                words += _finish(state, f"{state}/running/{name}")
     return words
 
 
@@ -44,7 +45,7 @@ def _finish(state: str, folder: str) -> list[str]:
                     record = None
                     words.append(DAMAGED.format(id=id))
                 if record:
-                    warnings = ProjectRun(state, place, record).finish([])
+                    warnings = ProjectRun(state, place, record).finish({})
                     words += [f"{id} was cut short in {record.workspace}. {warning}" for warning in warnings]
                 remove_tree(place)
         with suppress(OSError):

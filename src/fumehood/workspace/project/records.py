@@ -18,6 +18,7 @@ from fumehood.errors import FumehoodError
 from fumehood.evidence.state import create
 from fumehood.ipc.plan import GitAccess, Project
 from fumehood.policy.schema import Approvals, Audit
+from fumehood.workspace.files.host import list_names
 from fumehood.workspace.files.tree import FOLDER
 from fumehood.workspace.git.branches import Branches
 from fumehood.workspace.project.config import ConfigCopy
@@ -92,10 +93,7 @@ def others(state: str, id: str) -> Iterator[tuple[str, RunRecord]]:
 
 
 def _names(folder: str) -> list[str]:
-    try:
-        return [name for name in os.listdir(folder) if not name.startswith(".")]
-    except FileNotFoundError:
-        return []
+    return [name for name in list_names(folder) if not name.startswith(".")]
 
 
 class _Claim:

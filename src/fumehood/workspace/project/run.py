@@ -3,7 +3,7 @@
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from functools import cached_property
 from hashlib import sha256
@@ -13,20 +13,19 @@ from fumehood.evidence.state import cause, stage_path
 from fumehood.ipc.plan import CONFIGS, IN_INFO, Plan, Shadow, StandIn
 from fumehood.policy import Policy
 from fumehood.workspace.files import versions
-from fumehood.workspace.files.host import parent, within, within_any
+from fumehood.workspace.files.host import lineage, nearest, parent, within, within_any
 from fumehood.workspace.files.versions import Stamp, Version
 from fumehood.workspace.files.wording import listed
 from fumehood.workspace.git.tracked import GITLINK
 from fumehood.workspace.parser import calls
 from fumehood.workspace.parser.client import ParserError, ask
 from fumehood.workspace.project import ledger, records
-from fumehood.workspace.project.change import Held
 from fumehood.workspace.project.config import ConfigCopy
-from fumehood.workspace.project.copies import MAX_ENTRIES, FileCopy
+from fumehood.workspace.project.copies import MAX_ENTRIES, Baseline, FileCopy, HeldChange
 from fumehood.workspace.project.records import RunRecord
 from fumehood.workspace.project.sweep import Sweep, is_stock_hook, opened_up
 from fumehood.workspace.project.tracked_names import TrackedNames
-from fumehood.workspace.project.trust import UNREADABLE, Trust
+from fumehood.workspace.project.trust import UNREADABLE, VersionTrust
 from fumehood.workspace.sensitive import host_run
 
 CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
@@ -50,7 +49,7 @@ class ProjectRun:
     def __init__(self, state: str, folder: str, record: RunRecord) -> None:
         self.state, self.folder, self.record, self.project = state, folder, record, record.project
         access = record.git_access()
-        self.trust = Trust(state, access, self.project, {}, self._note_others_commits)
+        self.trust = VersionTrust(state, access, self.project, {}, self._note_others_commits)
         self.tracked: TrackedNames | None = None
         if self.project.around:
             self.tracked = TrackedNames(state, access, self.project.around, record.workspace)
@@ -99,9 +98,7 @@ class ProjectRun:
 
     def _make(self, stand_in: StandIn) -> None:
         """Writes one stand-in. Those in a hidden folder share that folder's mount."""
-        masked = stand_in.path
-        while masked not in self.record.mounts:
-            masked = parent(masked)
+        masked = nearest(stand_in.path, self.record.mounts)
         place = self.source(masked) + stand_in.path[len(masked) :]
         if masked != stand_in.path:
             os.makedirs(parent(place), exist_ok=True)
@@ -143,12 +140,15 @@ class ProjectRun:
                     is_done = False
         return is_done
 
-    def finish(self, suspects: list[Held]) -> list[str]:
-        """Once every process is gone. Returns what to tell the user. After an error, the record stays."""
-        with closing(self.trust):
-            return self._finish(suspects)
+    def finish(self, suspects: Mapping[str, Version | None]) -> list[str]:
+        """Once every process is gone. Returns what to tell the user. After an error, the record stays.
 
-    def _finish(self, suspects: list[Held]) -> list[str]:
+        `suspects` are files that the run may have written while they had no mask, with what they held before.
+        """
+        with closing(self.trust):
+            return self._finish([HeldChange(path, path, earlier) for path, earlier in suspects.items()])
+
+    def _finish(self, suspects: list[HeldChange]) -> list[str]:
         warnings: list[str] = []
         self.trust.branches = self.trust.branches or records.load_branches(self.folder, self.record)
         git_dirs = set(self.trust.branches)
@@ -176,7 +176,7 @@ class ProjectRun:
         os.unlink(f"{self.folder}/record")
         return warnings
 
-    def _hold(self, changes: list[Held]) -> list[str]:
+    def _hold(self, changes: list[HeldChange]) -> list[str]:
         if not changes:
             return []
         from fumehood.workspace.project.held import hold
@@ -185,7 +185,7 @@ class ProjectRun:
         policy = Policy(approvals=record.approvals, audit=record.audit)
         return [hold(self.state, record.id, record.workspace, policy, changes)]
 
-    def _waiting(self, warnings: list[str]) -> Iterator[Held]:
+    def _waiting(self, warnings: list[str]) -> Iterator[HeldChange]:
         """The changes to the copies. Those in a staged workspace join its stage."""
         for copy in self.record.copies:
             try:
@@ -204,13 +204,13 @@ class ProjectRun:
 
                         keep_config_base(self.state, self.record.id, held.path, held.base)
 
-    def _changes(self, copy: FileCopy | ConfigCopy) -> Iterator[Held]:
+    def _changes(self, copy: FileCopy | ConfigCopy) -> Iterator[HeldChange]:
         if isinstance(copy, FileCopy):
             for name, version in copy.changes():
                 is_as_it_lies = version and name[1:] not in copy.shadow.added
-                common = copy.common.get(os.fsencode(name))
+                common = copy.common.get(os.fsencode(name), Baseline())
                 new = copy.place + name if is_as_it_lies else version
-                yield Held(copy.shadow.path + name, new, is_contested=bool(common and common.is_contested))
+                yield HeldChange(copy.shadow.path + name, new, is_contested=common.is_contested)
         elif (text := copy.changed_text()) is not None:
             path = copy.shadow.path
             # A staged copy does not follow the host, so its changes are to the file as it was at the start.
@@ -218,9 +218,9 @@ class ProjectRun:
             base = base or Version(0o100644, b"")
             try:
                 if (edited := ask(calls.WithChanges(copy.common, text, base.content))) is not None:
-                    yield Held(path, base._replace(content=edited), None, base.content)
+                    yield HeldChange(path, base._replace(content=edited), None, base.content)
             except ParserError:  # `apply` then works out which keys differ from `common`
-                yield Held(path, base._replace(content=text), None, copy.common)
+                yield HeldChange(path, base._replace(content=text), None, copy.common)
 
     def _allows(self, path: str, version: Version | None) -> bool:
         return (not os.path.lexists(path) and is_stock_hook(path, version)) or self.trust.allows(
@@ -231,14 +231,14 @@ class ProjectRun:
         return self.record.is_staged and within(path, self.record.workspace)
 
     def _is_live(self, path: str) -> bool:
-        removed = [
-            copy.shadow.path for copy in self.record.copies if isinstance(copy, FileCopy) and copy.is_removed
-        ]
-        while path != "/" and (
-            path not in self.record.mounts or path in self.record.unmasked or path in removed
-        ):
-            path = parent(path)
-        return self.record.mounts.get(path) == "write"
+        mounts, unmasked = self.record.mounts, self.record.unmasked
+        bases = (at for at in lineage(path) if at in mounts and not (at in unmasked or self.is_removed(at)))
+        return mounts.get(next(bases, "/")) == "write"
+
+    def is_removed(self, path: str) -> bool:
+        """Whether the run has removed the file from the host, and with it its mask."""
+        copies = (copy for copy in self.record.copies if copy.shadow.path == path)
+        return any(isinstance(copy, FileCopy) and copy.is_removed for copy in copies)
 
     def _host_stamps(self) -> Iterator[Stamp]:
         for copy in self.live_copies:
@@ -260,7 +260,7 @@ class ProjectRun:
         for folder, other in self._others_nearby():
             branches = records.load_branches(folder, other)
             if os.path.exists(f"{folder}/record"):  # or it has just finished, and noted them itself
-                with closing(Trust(self.state, other.git_access(), other.project, branches)) as trust:
+                with closing(VersionTrust(self.state, other.git_access(), other.project, branches)) as trust:
                     trust.note_commits(branches, other.began)
 
     def _note_tracked(self) -> None:

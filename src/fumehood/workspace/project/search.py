@@ -8,7 +8,7 @@ from fumehood.workspace.files.host import Host
 from fumehood.workspace.git import discovery
 from fumehood.workspace.sensitive import host_run, secret_files
 
-NAMES = name_search.Names(lowered=(*host_run.NAMES, *secret_files.NAMES))  # one search serves both
+NAMES = name_search.NameQuery(lowered=(*host_run.NAMES, *secret_files.NAMES))  # one search serves both
 
 
 class Controls(NamedTuple):

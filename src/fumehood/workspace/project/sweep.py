@@ -13,7 +13,7 @@ from fumehood.workspace.git import discovery
 from fumehood.workspace.parser import calls
 from fumehood.workspace.parser.client import Parser, ParserError, ask
 from fumehood.workspace.project import search
-from fumehood.workspace.project.change import Held
+from fumehood.workspace.project.copies import HeldChange
 from fumehood.workspace.sensitive import host_run
 
 MAX_FILES = 1_000_000  # in one folder that the host runs
@@ -86,7 +86,7 @@ class Sweep:
             folder for folder in fresh if all(os.path.isfile(f"{folder}/{n}") for n in ("HEAD", "config"))
         ]
 
-    def findings(self) -> Iterator[Held]:
+    def findings(self) -> Iterator[HeldChange]:
         todo = [*self._found.paths, *self._project.named, *(f"{top}/.git" for top in self._found.tops)]
         for folder in self._git_dirs:
             todo += [
@@ -110,24 +110,24 @@ class Sweep:
             elif versions.stamp(place) not in self._untouched and (held := self._judge(path, place)):
                 yield held
 
-    def _judge(self, path: str, place: str) -> Held | None:
+    def _judge(self, path: str, place: str) -> HeldChange | None:
         folder, name = os.path.split(path)
         try:
             if stat.S_ISREG(mode := os.lstat(place).st_mode) and not mode & 0o400:
                 os.chmod(place, stat.S_IMODE(mode) | 0o400)
             version = versions.read(place)
         except OSError:  # another user's file, or one that the host has just removed
-            return Held(place, place) if os.path.lexists(place) else None
+            return HeldChange(place, place) if os.path.lexists(place) else None
         if version is None or (name.endswith(".sample") and folder.endswith("/hooks")):
             return None
         if stat.S_ISLNK(version.mode):
-            return Held(place, place)
+            return HeldChange(place, place)
         try:
             return self._judge_content(path, place, version)
         except ParserError:
-            return Held(place, place)
+            return HeldChange(place, place)
 
-    def _judge_content(self, path: str, place: str, version: Version) -> Held | None:
+    def _judge_content(self, path: str, place: str, version: Version) -> HeldChange | None:
         folder, name = os.path.split(path)
         picks = None
         if name == ".git":
@@ -142,12 +142,12 @@ class Sweep:
         if is_harmless or self._allows(place, version):
             return None
         if picks is not None:
-            return Held(place, place, version._replace(content=picks))
+            return HeldChange(place, place, version._replace(content=picks))
         if name in host_run.CONFIGS and folder in self._git_dirs:
             return self._judge_config(folder, name, place, version)
-        return Held(place, place)
+        return HeldChange(place, place)
 
-    def _judge_config(self, folder: str, name: str, place: str, version: Version) -> Held | None:
+    def _judge_config(self, folder: str, name: str, place: str, version: Version) -> HeldChange | None:
         """The host keeps the settings that need no review."""
         is_new = name == "config" or folder not in self._old_git_dirs
         with Parser() as parser:
@@ -161,4 +161,4 @@ class Sweep:
         left = Version(version.mode, judged.with_worktree if is_a_pair else judged.harmless)
         # Only what git itself would write can be shown as a list of keys.
         base = left.content if judged.is_plain and version.is_whole else None
-        return None if left == version else Held(place, place, left, base)
+        return None if left == version else HeldChange(place, place, left, base)

@@ -7,6 +7,7 @@ from hashlib import sha256
 
 from fumehood.ipc.plan import GitAccess, Repository
 from fumehood.workspace.files import versions
+from fumehood.workspace.files.host import list_names
 from fumehood.workspace.files.versions import Stamp, Version, is_racy
 from fumehood.workspace.git.tracked import Tracked, is_as_tracked
 from fumehood.workspace.parser import calls
@@ -35,8 +36,7 @@ class TrackedNames:
         for path, entry in self._entries(sorted(doubtful)).items() if doubtful else ():
             if path in doubtful and os.path.lexists(path) and not os.path.isdir(path):
                 if is_as_tracked(path, entry):
-                    with suppress(FileNotFoundError):
-                        os.unlink(ledger.entry(self._state, "planted", path))
+                    ledger.remove(self._state, "planted", path)
                 else:
                     ledger.add(self._state, "planted", path)
                     paths.discard(path)
@@ -67,12 +67,7 @@ class TrackedNames:
         return paths
 
     def _planted(self, paths: set[str]) -> set[str]:
-        try:
-            marks = {entry.path for entry in os.scandir(ledger.folder(self._state, "planted"))}
-        except FileNotFoundError:
-            return set()
-        return (
-            {path for path in paths if ledger.entry(self._state, "planted", path) in marks}
-            if marks
-            else set()
-        )
+        marks = set(list_names(ledger.folder(self._state, "planted")))
+        return {
+            p for p in paths if marks and os.path.basename(ledger.entry(self._state, "planted", p)) in marks
+        }

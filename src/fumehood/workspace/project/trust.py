@@ -9,7 +9,7 @@ from fumehood.ipc.plan import GitAccess, Project
 from fumehood.workspace.files.host import Host, parent
 from fumehood.workspace.files.versions import Version, digest
 from fumehood.workspace.git.branches import Branches, read_branches, uses_reftable, written_since
-from fumehood.workspace.git.discovery import repository_at
+from fumehood.workspace.git.discovery import repository_at, repository_top
 from fumehood.workspace.git.tracked import object_id
 from fumehood.workspace.parser import calls
 from fumehood.workspace.parser.client import Parser, ParserError
@@ -18,7 +18,7 @@ from fumehood.workspace.project import ledger
 UNREADABLE = (ParserError, OSError, OverflowError)
 
 
-class Trust:
+class VersionTrust:
     """`branches` are each repository's as the run found them. `catch_up` notes other runs' commits.
 
     Its parser process starts on first need, and lasts until `close`.
@@ -55,9 +55,7 @@ class Trust:
         """For None, whether the file may go: it is one that a branch lacks, and git has dropped it."""
         if version and ledger.has(self._state, "approved", path, digest(version)):
             return True
-        top = parent(path)
-        while top != "/" and not os.path.lexists(f"{top}/.git"):
-            top = parent(top)
+        top = repository_top(parent(path)) or "/"
         repository = repository_at(Host(), top)  # which may be a worktree that the run has added
         if repository is None or "/.git/" in path[len(top) :] + "/":
             return False
@@ -111,7 +109,7 @@ class Trust:
         return self._parser.ask(calls.HasVersion(fsencode(folder), tips, fsencode(name), blob))
 
     def _trusted_tips(self, folder: str) -> list[str]:
-        """None of them, if any commit behind them could not be searched."""
+        """The branches' tips at the start. Empty if any commit behind them could not be searched."""
         if folder not in self._trusted:
             self._catch_up()
             tips = self.tips(self.branches.get(folder, Branches()))

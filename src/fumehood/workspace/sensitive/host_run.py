@@ -1,5 +1,6 @@
 """The files that the host's git, shell, editor or agent runs without being asked to run the project."""
 
+from fumehood.workspace.files.host import lineage
 from fumehood.workspace.sensitive.secret_files import is_dependency
 
 # Each counts at any depth. A folder, which ends in a slash, counts with all that is in it.
@@ -44,6 +45,10 @@ for _paths, _why in FILES.items():
 NAMES = (*BY_NAME, ".git", "head", "config")
 
 
+def configs_of(git_dir: str) -> list[str]:
+    return [f"{git_dir}/{name}" for name in CONFIGS]
+
+
 def beneath(path: str) -> list[tuple[str, str]]:
     """What the host would run at or beneath an entry, present or not. The path starts with a slash."""
     name = path.rpartition("/")[2].lower()
@@ -55,10 +60,8 @@ def beneath(path: str) -> list[tuple[str, str]]:
 
 def reason(path: str) -> str:
     """Why the host would run the path, or what a symlink there leads to. Empty if it would not."""
-    above = path
-    while above:
+    for above in lineage(path):
         for place, why in beneath(above):
             if f"{path}/".lower().startswith(f"{place}/".lower()) or place.startswith(path + "/"):
                 return why
-        above = above.rpartition("/")[0]
     return ""

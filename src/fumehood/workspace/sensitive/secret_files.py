@@ -14,8 +14,6 @@ VARIABLE = (
     r"""("(?:[^"\\]|\\.|(?!))*+"?|'[^']*+'?|`[^`]*+`?|.*)"""
 )
 SWITCH = "(?i)true|false|0|1|development|test|production|local|debug|info|warn|warning|error"
-
-
 # Bundlers put these into what every visitor downloads.
 PUBLIC = (
     "VITE_",
@@ -116,56 +114,33 @@ def _key(text: str, note: str) -> str | None:
 
 
 class SecretFormat(NamedTuple):
-    names: str  # patterns; a folder may stand before the name
     why: str
     stand_in: Callable[[str, str], str | None]  # from the text and a note; None if there is no secret
 
 
-KINDS = (
-    SecretFormat(
-        ".env .env.* .env-* .env_* *.env .dev.vars .dev.vars.* .secrets env.local",
-        "environment variables",
-        _variables,
-    ),
-    SecretFormat(
-        ".envrc .envrc.* .flaskenv mise.local.toml .mise.local.toml", "environment variables", _script
-    ),
-    SecretFormat(
-        ".npmrc .yarnrc .yarnrc.yml bunfig.toml pip.conf pip.ini uv.toml", "a registry's login", _lines
-    ),
-    SecretFormat("gradle.properties local.properties .sentryclirc", "a build tool's login", _lines),
-    SecretFormat(
-        ".pypirc .cargo/credentials .cargo/credentials.toml .gem/credentials", "a registry's login", _comment
-    ),
-    SecretFormat(".bundle/config", "a registry's login", _bundler),
-    SecretFormat(".netrc _netrc .git-credentials .pgpass .my.cnf .htpasswd", "passwords", _comment),
-    SecretFormat(
-        ".aws/credentials .s3cfg .boto kubeconfig *.kubeconfig .kube/config", "cloud keys", _comment
-    ),
-    SecretFormat(
-        ".vault-token .vault_pass .vault_pass.txt .vault-password .terraformrc", "a vault's key", _comment
-    ),
-    SecretFormat("secrets.toml .secrets.toml secrets.yaml secrets.yml", "an application's secrets", _comment),
+# By patterns, in which a folder may stand before the name. The first match counts.
+KINDS = {
+    ".env .env.* .env-* .env_* *.env": ("environment variables", _variables),
+    ".dev.vars .dev.vars.* .secrets env.local": ("environment variables", _variables),
+    ".envrc .envrc.* .flaskenv mise.local.toml .mise.local.toml": ("environment variables", _script),
+    ".npmrc .yarnrc .yarnrc.yml bunfig.toml pip.conf pip.ini uv.toml": ("a registry's login", _lines),
+    "gradle.properties local.properties .sentryclirc": ("a build tool's login", _lines),
+    ".pypirc .cargo/credentials .cargo/credentials.toml .gem/credentials": ("a registry's login", _comment),
+    ".bundle/config": ("a registry's login", _bundler),
+    ".netrc _netrc .git-credentials .pgpass .my.cnf .htpasswd": ("passwords", _comment),
+    ".aws/credentials .s3cfg .boto kubeconfig *.kubeconfig .kube/config": ("cloud keys", _comment),
+    ".vault-token .vault_pass .vault_pass.txt .vault-password .terraformrc": ("a vault's key", _comment),
+    "secrets.toml .secrets.toml secrets.yaml secrets.yml": ("an application's secrets", _comment),
     # A comment is not a valid state, so Terraform stops, where an empty state would have it make all anew.
-    SecretFormat("*.tfvars *.tfstate *.tfstate.backup", "Terraform's secrets", _comment),
-    SecretFormat(
-        "id_rsa id_dsa id_ecdsa id_ed25519 *.pem *.key *.p8 *.ppk *.p12 *.pfx *.jks", "a private key", _key
-    ),
-    SecretFormat("secrets.json credentials.json .credentials.json *.tfvars.json", "credentials", _json),
-    SecretFormat(
-        "serviceaccount*.json service-account*.json service_account*.json client_secret*.json",
-        "cloud keys",
-        _json,
-    ),
-    SecretFormat("*service-account.json *service_account.json", "cloud keys", _json),
-    SecretFormat(".docker/config.json local.settings.json", "credentials", _json),
-    SecretFormat(
-        "auth.json token.json .mcp.json mcp.json .claude/settings.local.json", "a token", _json_with_secret
-    ),
-)
-
-
-NAMES = tuple(name.rpartition("/")[2] for kind in KINDS for name in kind.names.split())
+    "*.tfvars *.tfstate *.tfstate.backup": ("Terraform's secrets", _comment),
+    "id_rsa id_dsa id_ecdsa id_ed25519 *.pem *.key *.p8 *.ppk *.p12 *.pfx *.jks": ("a private key", _key),
+    "secrets.json credentials.json .credentials.json *.tfvars.json": ("credentials", _json),
+    "serviceaccount*.json service-account*.json service_account*.json": ("cloud keys", _json),
+    "client_secret*.json *service-account.json *service_account.json": ("cloud keys", _json),
+    ".docker/config.json local.settings.json": ("credentials", _json),
+    "auth.json token.json .mcp.json mcp.json .claude/settings.local.json": ("a token", _json_with_secret),
+}
+NAMES = tuple(pattern.rpartition("/")[2] for patterns in KINDS for pattern in patterns.split())
 NAMES += tuple(f"*{ending}" for ending in BACKUPS)
 
 
@@ -191,13 +166,13 @@ def kind_of(path: str) -> SecretFormat | None:
 
 
 def _kind(folder: str, name: str) -> SecretFormat | None:
-    for kind in KINDS:
-        for pattern in kind.names.split():
+    for patterns, kind in KINDS.items():
+        for pattern in patterns.split():
             start, star, end = pattern.partition("*")
             if f"{folder}/{name}".endswith("/" + pattern) or (
                 star and name.startswith(start) and name.endswith(end)
             ):
-                return kind
+                return SecretFormat(*kind)
     return None
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fumehood.errors import SetupError
 from fumehood.workspace.files import attributes, nofollow
 from fumehood.workspace.files.attributes import ACCESS_ACL
-from fumehood.workspace.files.tree import FOLDER, Entry, Found, closing, entry_of, open_beneath, walk
+from fumehood.workspace.files.tree import FOLDER, READING, Entry, Found, closing, entry_of, open_beneath, walk
 from fumehood.workspace.git import gitfolder
 from fumehood.workspace.staging.originals import Detail, Original, inode_of
 
@@ -27,7 +27,7 @@ class Change(NamedTuple):
     new: Entry | None  # with no identity, which would only tell how it was stored
 
 
-class Start(NamedTuple):
+class StageStart(NamedTuple):
     """How things stood when the run began. Hidden paths are in neither table."""
 
     manifest: Mapping[str, Entry]  # each folder before what is in it
@@ -42,7 +42,7 @@ class ChangeList(NamedTuple):
     retimed: dict[str, tuple[int, int]]  # files that have only a new time: the old mtime, and the new
 
 
-class Modes:
+class TrueModes:
     """Opens up what the workload closed to its owner. The true mode is noted first, so no crash loses it."""
 
     def __init__(self, path: str) -> None:
@@ -63,9 +63,9 @@ class Modes:
         return entry._replace(mode=self.true.get(inode, entry.mode))
 
 
-def find_changes(files: str, workspace: str, start: Start, modes: Modes, *, overlay: bool) -> ChangeList:
-    """`files` is the overlay's upper layer, or the copy."""
-    present = set()
+def find_changes(files: str, workspace: str, start: StageStart, notes: str, *, overlay: bool) -> ChangeList:
+    """`files` is the overlay's upper layer, or the copy. `notes` is the file that keeps the true modes."""
+    present, modes = set(), TrueModes(notes)
     replaced = set() if overlay else {""}  # nothing of the host's shows at or beneath these
     os.chmod(files, 0o700)
     with closing(os.open(files, FOLDER)) as top:
@@ -95,7 +95,7 @@ def find_changes(files: str, workspace: str, start: Start, modes: Modes, *, over
 class _Comparison:
     """Collects the entries that differ, and follows each ACL and owner to the file that should have it."""
 
-    def __init__(self, workspace: str, start: Start) -> None:
+    def __init__(self, workspace: str, start: StageStart) -> None:
         self.workspace, self.start = workspace, start
         self.changes: dict[str, Change] = {}
         self.details: dict[str, Detail] = {}
@@ -114,8 +114,7 @@ class _Comparison:
         original = self._original(path, old)
         detail, digest = Detail(original.digest, original.attributes), ""
         if new.kind in ("file", "dir"):
-            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-            with closing(os.open(found.name, flags, dir_fd=found.folder)) as fd:
+            with closing(os.open(found.name, READING, dir_fd=found.folder)) as fd:
                 after = attributes.read(fd)
                 source = self.by_inode.get(inode_of(fd)) if self.with_acl_or_owner else None
                 source = source or self.by_status.get(new.identity[1:4])

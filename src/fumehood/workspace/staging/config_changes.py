@@ -2,7 +2,7 @@
 
 import os
 
-from fumehood.workspace.files import nofollow, versions
+from fumehood.workspace.files import versions
 from fumehood.workspace.git import MAX_CONFIG, gitconfig, gitkeys
 from fumehood.workspace.git.gitconfig import Setting
 from fumehood.workspace.sensitive.credentials import without_credentials
@@ -23,11 +23,11 @@ class ConfigChanges:
         base = versions.read(config_base_path(stage.folder, os.path.join(stage.workspace, change.path)))
         if base is None or change.new.kind != "file" or change.new.size > MAX_CONFIG:
             return None
-        with open(stage.open_new(change), "rb") as file:
-            if nofollow.content_hash(file.fileno()) != digest:
-                return None
-            file.seek(0)
-            return cls(base.content, file.read())
+        try:
+            content = stage.read_new(change, MAX_CONFIG, digest)
+        except ValueError:
+            return None
+        return cls(base.content, content)
 
     def merged(self, theirs: bytes) -> bytes | None:
         """None if the host has given one of the keys another value."""

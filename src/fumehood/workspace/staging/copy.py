@@ -10,6 +10,7 @@ from fumehood.errors import SetupError
 from fumehood.workspace.files import attributes, nofollow
 from fumehood.workspace.files.tree import (
     FOLDER,
+    READING,
     Entry,
     Found,
     ancestors,
@@ -23,7 +24,6 @@ from fumehood.workspace.staging.originals import Original, inode_of
 
 MIN_CLONED, MAX_HASHED = 1 << 20, 64 << 20  # bytes; reading a larger clone would undo what it saved
 ATTEMPTS = 5  # at what the host is changing right now
-READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
 class ForeignGroup(Exception):

@@ -14,13 +14,8 @@ from fumehood.evidence.state import stage_path
 from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel.mount import open_exactly
 from fumehood.policy import Policy
-from fumehood.workspace.files import durable
-from fumehood.workspace.files.tree import (
-    FOLDER,
-    closing,
-    entry_of,
-    open_file,
-)
+from fumehood.workspace.files.host import boot_id
+from fumehood.workspace.files.tree import FOLDER, closing, entry_of, open_file
 from fumehood.workspace.git import gitfolder, gitindex
 from fumehood.workspace.git.command import Git
 from fumehood.workspace.staging import layers, records
@@ -74,7 +69,7 @@ def begin(
         save(f"{folder}/git", {os.fsencode(name): encoded(found) for name, found in git_files.items()})
         controls = tuple(map(os.fsencode, git_controls))
         header = Header(VERSION, workspace, overlay, tuple(hidden), controls, encoded_policy(policy))
-        save(f"{folder}/stage", replace(header, boot=durable.boot_id(), began=began))
+        save(f"{folder}/stage", replace(header, boot=boot_id(), began=began))
     except BaseException as error:
         with suppress(FumehoodError):
             remove_stage(state, sandbox_id)
@@ -124,11 +119,8 @@ def _refreshed(item: gitindex.Item, copies: Mapping[tuple[int, ...], tuple[int, 
     if not copy:
         return item
     fields = (*divmod(copy[3], NANOSECONDS), mtime, mtime_ns, device, copy[0], mode)
-    owner = (
-        os.geteuid() or ID_FOR_ROOT,
-        (os.geteuid() and os.getegid()) or ID_FOR_ROOT,
-    )  # as it shows inside
-    return item._replace(status=gitindex.STATUS.pack(*fields, *owner, size))
+    uid, gid = os.geteuid() or ID_FOR_ROOT, (os.geteuid() and os.getegid()) or ID_FOR_ROOT  # as seen inside
+    return item._replace(status=gitindex.STATUS.pack(*fields, uid, gid, size))
 
 
 def _rewrite(copy: Copy, path: str, content: bytes) -> None:
@@ -136,6 +128,6 @@ def _rewrite(copy: Copy, path: str, content: bytes) -> None:
     if before.st_mode & stat.S_IWUSR:
         with open(os.open(path, os.O_WRONLY | os.O_TRUNC, dir_fd=copy.target), "wb") as file:
             file.write(content)
-        # Git trusts no entry that is as new as the index itself, so the time must stay.
+        # Git rereads files that are as new as the index ("racy git"), so the index keeps its time.
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=copy.target)
         copy.copies[path] = entry_of(os.lstat(path, dir_fd=copy.target)).identity

@@ -4,13 +4,13 @@ import os
 from contextlib import suppress
 
 from fumehood.workspace.files.host import within
-from fumehood.workspace.files.tree import open_file
+from fumehood.workspace.files.tree import READING, open_file
 from fumehood.workspace.git import gitfolder
+from fumehood.workspace.git.discovery import MAX_POINTER
 from fumehood.workspace.parser import calls
 from fumehood.workspace.parser.client import ParserError, ask
 from fumehood.workspace.staging.changes import Change
 
-MAX_POINTER = 4096  # bytes read of a `gitdir` file, which holds one path
 GitFiles = dict[str, dict[str, bytes]]  # for each git folder, the files that `apply` may have to merge
 
 
@@ -18,7 +18,7 @@ def outside_worktree(workspace: str, folder: str, worktree: str) -> bool:
     """Whether the host has `worktrees/NAME` in this git folder, for a tree that no run here could see."""
     own = f"{workspace}/{folder}/{worktree}"
     try:
-        with open(os.open(f"{own}/gitdir", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+        with open(os.open(f"{own}/gitdir", READING), "rb") as file:
             named = os.fsdecode(file.read(MAX_POINTER) or b"").rstrip("\r\n")
         return not within(os.path.realpath(os.path.join(own, named)), workspace)
     except (OSError, ValueError):

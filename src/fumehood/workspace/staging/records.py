@@ -14,9 +14,9 @@ from fumehood.workspace.staging.originals import Detail, Original
 T = TypeVar("T")
 # All that a staged run changed; what a live run changed of the files that the host runs; a run taken back.
 Purpose = Literal["staged", "held", "undo"]
-Stored = tuple[Kind, int, int, bytes | None, tuple[int, ...]]
-Changes = list[tuple[bytes, Stored | None, Stored | None]]
-GitFiles = dict[bytes, dict[bytes, bytes]]
+StoredEntry = tuple[Kind, int, int, bytes | None, tuple[int, ...]]
+Changes = list[tuple[bytes, StoredEntry | None, StoredEntry | None]]
+StoredGitFiles = dict[bytes, dict[bytes, bytes]]
 
 
 class Versioned(msgspec.Struct):
@@ -35,7 +35,7 @@ class Header(Versioned):
 
 
 class Manifest(NamedTuple):
-    entries: dict[bytes, Stored]
+    entries: dict[bytes, StoredEntry]
     copies: dict[bytes, tuple[int, ...]]
 
 
@@ -56,12 +56,12 @@ def decoded(table: Mapping[bytes, T]) -> dict[str, T]:
     return {os.fsdecode(path): value for path, value in table.items()}
 
 
-def stored(entry: Entry) -> Stored:
+def stored(entry: Entry) -> StoredEntry:
     kind, mode, size, target, identity = entry
     return kind, mode, size, None if target is None else os.fsencode(target), identity
 
 
-def entry(row: Stored) -> Entry:
+def entry(row: StoredEntry) -> Entry:
     kind, mode, size, target, identity = row
     return Entry(kind, mode, size, None if target is None else os.fsdecode(target), identity)
 

@@ -32,9 +32,11 @@ from fumehood.evidence.reader import is_sandbox_running
 from fumehood.evidence.state import cause, discarded_folder, has_stage, remove, stage_path
 from fumehood.policy import Policy
 from fumehood.workspace.files import attributes, durable
+from fumehood.workspace.files.host import boot_id, list_names
+from fumehood.workspace.files.nofollow import content_hash
 from fumehood.workspace.files.tree import FOLDER, Entry, closing, open_beneath, open_file, remove_tree
 from fumehood.workspace.staging import JOURNAL, git_start, records
-from fumehood.workspace.staging.changes import Change, ChangeList, Modes, Start, find_changes, read_original
+from fumehood.workspace.staging.changes import Change, ChangeList, StageStart, find_changes, read_original
 from fumehood.workspace.staging.originals import Detail
 from fumehood.workspace.staging.records import Header, Purpose, decoded, encoded, load, load_if_there, save
 
@@ -49,9 +51,8 @@ class Stage:
         self.id, self.folder = sandbox_id, stage_path(state, sandbox_id)
         self.state, self._lock = state, -1
         with self._reading():
-            if (
-                load(f"{self.folder}/stage", records.Versioned).version > VERSION
-            ):  # before the other fields, which may differ
+            # Before the other fields, which may differ.
+            if load(f"{self.folder}/stage", records.Versioned).version > VERSION:
                 raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
             self._header = load(f"{self.folder}/stage", Header)
         self.workspace, self.purpose = self._header.workspace, self._header.purpose
@@ -69,10 +70,7 @@ class Stage:
         )
         if not has_stage(state, sandbox_id):
             raise none
-        if is_sandbox_running(state, sandbox_id):
-            raise FumehoodError(
-                f"{sandbox_id} is still running", f"wait for it, or run `fumehood cancel {sandbox_id}`"
-            )
+        require_ended(state, sandbox_id)
         stage = cls(state, sandbox_id)
         if lock:
             with stage._reading():
@@ -124,9 +122,10 @@ class Stage:
     def compare(self) -> ChangeList:
         """Works the list out from the files."""
         with self._reading():
+            copies = decoded(self._start.copies)
             originals = load_if_there(f"{self.folder}/originals", records.Originals) or records.Originals()
-            start = Start(self.manifest, self._copies, set(self._header.hidden), decoded(originals.entries))
-            files, modes = f"{self.folder}/files", Modes(f"{self.folder}/modes")
+            start = StageStart(self.manifest, copies, set(self.hidden), decoded(originals.entries))
+            files, modes = f"{self.folder}/files", f"{self.folder}/modes"
             found = find_changes(files, self.workspace, start, modes, overlay=self._header.overlay)
             with closing(os.open(files, FOLDER)) as top:
                 changes = git_start.without_noise(found.changes, top, self.workspace, self.git_files)
@@ -135,7 +134,7 @@ class Stage:
     def _require_intact(self) -> None:
         """After a power cut, a copy that never reached the disk would pass for an emptied file."""
         if self._header.boot and not os.path.exists(marker := f"{self.folder}/flushed"):
-            if self._header.boot != durable.boot_id():
+            if self._header.boot != boot_id():
                 raise OSError(errno.EIO, "the machine stopped before they were on disk")
             with closing(os.open(self.folder, FOLDER)) as fd:
                 durable.flush_disk(fd)
@@ -147,10 +146,6 @@ class Stage:
         """The host's entries when the run began. An assembled stage has none."""
         return {os.fsdecode(path): records.entry(row) for path, row in self._start.entries.items()}
 
-    @property
-    def _copies(self) -> dict[str, tuple[int, ...]]:
-        return decoded(self._start.copies)
-
     @cached_property
     def _start(self) -> records.Manifest:
         with self._reading():
@@ -161,7 +156,7 @@ class Stage:
     @cached_property
     def git_files(self) -> git_start.GitFiles:
         with self._reading():
-            found = load_if_there(f"{self.folder}/git", records.GitFiles) or {}
+            found = load_if_there(f"{self.folder}/git", records.StoredGitFiles) or {}
         return {os.fsdecode(folder): decoded(files) for folder, files in found.items()}
 
     def time_of(self, change: Change) -> int | None:
@@ -180,6 +175,14 @@ class Stage:
         """A descriptor for reading the staged regular file."""
         with self._reading(), closing(os.open(f"{self.folder}/files", FOLDER)) as top:
             return open_file(top, change.path)
+
+    def read_new(self, change: Change, limit: int, digest: str | None = None) -> bytes:
+        """The start of the staged regular file. With `digest`, ValueError if it no longer has that hash."""
+        with open(self.open_new(change), "rb") as file:
+            if digest is not None and content_hash(file.fileno()) != digest:
+                raise ValueError("the staged file has changed")
+            file.seek(0)
+            return file.read(limit)
 
     def expect_rest(self, rest: Sequence[Change]) -> None:
         """Before an apply: notes what will still be staged once it has gone through."""
@@ -218,6 +221,11 @@ class Stage:
                 f"cannot read the changes of {self.id}: {cause(error)}",
                 f"look in {self.folder}/files for what you need, then remove {self.folder}",
             ) from None
+
+
+def require_ended(state: str, id: str) -> None:
+    if is_sandbox_running(state, id):
+        raise FumehoodError(f"{id} is still running", f"wait for it, or run `fumehood cancel {id}`")
 
 
 def files_folder(state: str, sandbox_id: str) -> str:
@@ -321,7 +329,7 @@ def remove_stage(state: str, sandbox_id: str) -> None:
 
 def remove_abandoned(state: str) -> None:
     """Removes what a killed process left half made or half removed."""
-    for name in os.listdir(f"{state}/staged"):
+    for name in list_names(f"{state}/staged"):
         with suppress(OSError, FumehoodError):
             stale = time.time() - os.lstat(stage_path(state, name)).st_mtime > STALE_S
             if stale and not has_stage(state, name) and not is_sandbox_running(state, name):
