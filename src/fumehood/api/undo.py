@@ -170,8 +170,10 @@ def _put_back(blobs: Blobs, record: Checkpoint, reversal: Reversal, now: Snapsho
     own = Checkpoint(
         undo_id, record.scope, time.time_ns(), record.limit, record.keep, *snapshots, True, record.id
     )
-    start = {"workspace": record.workspace, "mode": "undo", "labels": {"undoes": record.id}}
-    log = SessionLog(state, undo_id, Policy().digest(), keep=record.keep, **start)
+    digest, labels = Policy().digest(), {"undoes": record.id}
+    log = SessionLog(
+        state, undo_id, digest, keep=record.keep, workspace=record.workspace, mode="undo", labels=labels
+    )
     try:
         log.append("undo.start", undoes=record.id, changes=len(reversal.targets))
         with restore.staged(reversal, record.workspace, undo_id) as restoration:
