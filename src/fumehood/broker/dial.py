@@ -91,6 +91,8 @@ class Dialer:
             return LOOPBACK if host == "localhost" else [host]
         try:
             found = await self.look_up(host, LOOKUP_SECONDS_BEHIND_PROXY if behind_proxy else LOOKUP_SECONDS)
+        except DialError:
+            raise  # the failure is ours and says nothing of the name, so even a proxy is not left to it
         except OSError as error:
             if behind_proxy:
                 return []

@@ -12,6 +12,7 @@ import msgspec
 from fumehood.authority.amounts import Charge, OverBudgetError, Receipt
 from fumehood.authority.pending import Answer
 from fumehood.authority.resources import Resources
+from fumehood.broker.dial import DialError
 from fumehood.broker.supervisor import SupervisorClient
 from fumehood.errors import SetupError
 from fumehood.ipc import wire
@@ -70,11 +71,12 @@ class BrokerResources(Resources):
         return PublishedQuestion(self.supervisor, id, line)
 
     def resolve(self, host: str, deadline: float) -> list[str]:
-        """Blocks."""
+        """Blocks. A DialError means that no name server was asked."""
         try:
             fds = self.supervisor.call_for_descriptors(control.LookUp())[1]
-        except SetupError as error:
-            raise OSError(0, error.message) from None
+        except (SetupError, OSError) as error:
+            why = error.message if isinstance(error, SetupError) else error.strerror
+            raise DialError("unresolved", f"cannot resolve {host}: {why}", "try again") from None
         with socket.socket(fileno=fds[0]) as sock:
             sock.settimeout(max(deadline - time.monotonic(), 0.001))
             wire.send(sock, host.encode())
