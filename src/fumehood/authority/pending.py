@@ -114,7 +114,11 @@ def parse(line: bytes, path: str) -> WaitingCall:
     try:
         if msgspec.json.decode(line, type=SchemaOnly).schema > SCHEMA:
             raise FumehoodError(f"{path} was written by a newer Fumehood", "answer it with that version")
-        return msgspec.json.decode(line, type=WaitingCall)
+        request = msgspec.json.decode(line, type=WaitingCall)
+        # The supervisor names the file. A broker writes the line, and must not speak for another's call.
+        if os.path.basename(path) != f"{request.id}.{request.sandbox_id}":
+            raise ValueError
+        return request
     except (ValueError, RecursionError, msgspec.DecodeError):
         raise FumehoodError(f"{path} is damaged", "remove it; the call will time out") from None
 
