@@ -22,11 +22,11 @@ def frame(payload: bytes, descriptors: int = 0) -> bytes:
     return HEADER.pack(len(payload), descriptors) + payload
 
 
-def send_some(sock: _socket.socket, data: bytes | memoryview, fds: Sequence[int]) -> int:
+def send_some(sock: _socket.socket, data: bytes | memoryview, fds: Sequence[int], flags: int = 0) -> int:
     if not fds:
-        return sock.send(data, _socket.MSG_NOSIGNAL)
+        return sock.send(data, _socket.MSG_NOSIGNAL | flags)
     rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
-    return sock.sendmsg([data], [rights], _socket.MSG_NOSIGNAL)
+    return sock.sendmsg([data], [rights], _socket.MSG_NOSIGNAL | flags)
 
 
 def send(sock: _socket.socket, payload: bytes, fds: Sequence[int] = ()) -> None:
@@ -63,12 +63,12 @@ class Reader:
         self.buffer = bytearray()
         self.fds: list[int] = []
 
-    def fill(self) -> None:
+    def fill(self, flags: int = 0) -> None:
         """Reads once. EOFError at the end of the stream."""
-        data, ancillary, flags, _ = self.sock.recvmsg(65536, ANCILLARY_SIZE, _socket.MSG_CMSG_CLOEXEC)
+        data, ancillary, found, _ = self.sock.recvmsg(65536, ANCILLARY_SIZE, _socket.MSG_CMSG_CLOEXEC | flags)
         for _, _, rights in ancillary:
             self.fds += memoryview(rights).cast("i")
-        if flags & _socket.MSG_CTRUNC or len(self.fds) > 2 * MAX_DESCRIPTORS:
+        if found & _socket.MSG_CTRUNC or len(self.fds) > 2 * MAX_DESCRIPTORS:
             raise OSError(24, "too many open files")
         if not data:
             raise EOFError

@@ -12,6 +12,7 @@ from fumehood.ipc import wire
 from fumehood.supervisor.reactor import Callback, Reactor
 
 encode = msgspec.msgpack.Encoder().encode
+NO_WAIT = _socket.MSG_DONTWAIT  # a peer that made the socket may share, and so change, its blocking mode
 
 
 class Channel:
@@ -40,7 +41,7 @@ class Channel:
     def receive(self) -> bool:
         """Reads once. False if there was nothing to read."""
         try:
-            self.reader.fill()
+            self.reader.fill(NO_WAIT)
         except BlockingIOError:
             return False
         except (EOFError, OSError):
@@ -52,7 +53,7 @@ class Channel:
                     return True
                 payload, fds = frame
                 message = self.decode(payload)
-            except (OSError, ValueError, msgspec.DecodeError):
+            except Exception:  # untyped values can also raise RecursionError or TypeError
                 wire.close_all(fds)
                 return self.drop()
             self.on_message(self, message, fds)
@@ -73,7 +74,7 @@ class Channel:
         while self.backlog:
             data, fds = self.backlog[0]
             try:
-                sent = wire.send_some(self.sock, data, fds)
+                sent = wire.send_some(self.sock, data, fds, NO_WAIT)
             except BlockingIOError:
                 return False
             except OSError:
