@@ -1,11 +1,14 @@
 """The supervisor gives a broker only what its own sandbox's policy names, whatever the broker asks."""
 
 import asyncio
+import os
 import socket
 import subprocess
 import sys
+import threading
 from unittest.mock import Mock
 
+import msgspec
 import pytest
 import uvloop
 from gateways import gateway_for
@@ -13,9 +16,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fumehood import FumehoodError, Policy, SetupError
+from fumehood.authority import approvals, pending
+from fumehood.broker.dial import DialError
 from fumehood.evidence.redaction import Redactor, fingerprints
+from fumehood.ipc import wire
 from fumehood.ipc.gateway import control
-from fumehood.model import Action
+from fumehood.model import Action, Denial
+from fumehood.supervisor.gateway import logins, requests
+from fumehood.supervisor.gateway.broker import NOTHING_LEFT, Broker
+from fumehood.supervisor.reactor import Reactor
 
 DIGEST = "0" * 32
 SHARED = {"name": "calls", "action": "http:*", "max": 1, "scope": "shared"}
@@ -42,6 +51,13 @@ def test_a_secret_that_the_policy_names_can_be_read(gateway):
         control.ReadToken("../..", "refresh"),
         control.ReadToken(DIGEST, "../../signing"),
         control.StoreToken(DIGEST, "refresh", b"without the lock"),
+        control.ReadToken(DIGEST, "refresh"),
+        control.LockLogin(DIGEST, wanted=True),
+        control.StoreToken(DIGEST, "refresh", None),
+        control.ReadCertificates(__file__),
+        control.ReadModel("endpoints.json", 1 << 30),
+        control.Redact([(0, -1, b"")]),
+        control.Report(Denial("net:connect", "x" * 20_000, "no_rule", None, "", "")),
         control.ReadPin("other", DIGEST),
         control.ReadZone("Etc/../../../etc/passwd"),
         control.ReadModel("../../../etc/passwd", 100),
@@ -72,11 +88,102 @@ def test_anything_else_is_refused(gateway, fumehood_home, request_, tmp_path):
     assert {path.name for path in fumehood_home.iterdir()} == {"etc"}
 
 
-def test_of_a_pem_file_only_the_certificates_are_given(gateway, ca):
+def test_of_a_pem_file_only_the_certificates_are_given(ca):
+    services = {"db": {"protocol": "postgres", "secret": {"env": "DATABASE_URL"}}}
+    gateway = gateway_for(Policy.from_dict({"services": services}))
     both = ca.issue("api.test")
     found = gateway.supervisor.call(control.ReadCertificates(str(both)), bytes)
     assert b"PRIVATE KEY" in both.read_bytes()
     assert b"BEGIN CERTIFICATE" in found and b"PRIVATE KEY" not in found
+
+
+def test_a_request_that_cannot_be_decoded_costs_only_its_connection(gateway):
+    nested = msgspec.Raw(b"\x91" * 100_000 + b"\xc0")
+    with gateway.supervisor.connect().sock as sock:
+        sock.settimeout(5)
+        wire.send(sock, control.encode(control.Record([("taint", {"source": nested})])))
+        assert sock.recv(1) == b""
+    assert gateway.supervisor.call(control.Record([("taint", {})]), list[int]) == [1]
+
+
+def test_an_unread_answer_holds_up_no_other_whatever_the_sockets_mode(gateway, monkeypatch):
+    monkeypatch.setattr(requests.hours, "read_zone", lambda name: bytes(4 << 20))
+    ours, theirs = socket.socketpair()
+    with ours, theirs, gateway.supervisor.connect().sock as other:
+        gateway.supervisor.send(control.Connect(), [theirs.fileno()])
+        wire.send(ours, control.encode(control.Record([])))
+        ours.recv(100)
+        os.set_blocking(theirs.fileno(), True)
+        wire.send(ours, control.encode(control.ReadZone("UTC")))
+        ours.recv(1)
+        other.settimeout(5)
+        wire.send(other, control.encode(control.Record([])))
+        assert other.recv(100)
+
+
+def test_abandoned_requests_count_until_their_work_ends(gateway, monkeypatch):
+    started, release = threading.Semaphore(0), threading.Event()
+    slow = lambda *_: started.release() or release.wait(10)  # noqa: E731
+    monkeypatch.setattr("fumehood.supervisor.gateway.sources.Sources.open", slow)
+    monkeypatch.setattr(requests, "MAX_CONNECTIONS", 2)
+    try:
+        for _ in range(2):
+            gateway.supervisor.begin(control.ReadSecret("services.api.secret")).close()
+            assert started.acquire(timeout=5)
+        with pytest.raises(OSError):
+            gateway.supervisor.call(control.Record([]), list[int])
+    finally:
+        release.set()
+
+
+def test_a_sandbox_holds_one_lock_for_each_login_and_stores_few_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(logins, "MAX_NAMES", 3)
+    oauth = {"token_url": "https://id.test/token", "client_id": "a", "refresh_token": {"env": "TOKEN"}}
+    services = {"api": {"url": "https://api.test", "secret": {"oauth": oauth}, "basic": "a:{secret}"}}
+    own = logins.Logins(str(tmp_path), Policy.from_dict({"services": services}))
+    try:
+        assert own.lock(DIGEST) and not own.lock("1" * 32)
+        own.store(DIGEST, "refresh", b"one")
+        with pytest.raises(OSError, match="too many"):
+            own.store(DIGEST, f"access-{DIGEST}", b"two")
+        own.store(DIGEST, "refresh", b"three")
+    finally:
+        own.close()
+
+
+@pytest.mark.parametrize(
+    "closed",
+    [control.Closed(["x" * (2 << 20)], []), control.Closed([], [{"name": msgspec.msgpack.Ext(1, b"")}])],
+    ids=["long", "not JSON"],
+)
+def test_a_last_answer_that_the_seal_could_not_hold_is_dropped(closed):
+    reactor, (ours, theirs) = Reactor(), socket.socketpair()
+    with ours, reactor.epoll:
+        broker = Broker(reactor, theirs, Mock(), Mock())
+        broker.close(0)
+        broker.on_message(broker.channel, control.answer(1, closed), [])
+        assert broker.closed is NOTHING_LEFT
+
+
+def test_a_text_that_costs_too_much_to_search_is_redacted_from_there_on():
+    redactor = Redactor(fingerprints(b"aaaaaa%d" % number for number in range(2000)))
+    assert redactor.scrub("b aaaaaaa c") == "b aaaaaaa c"
+    assert redactor.scrub("b " + "a" * 500).endswith("[redacted]")
+
+
+def test_a_look_up_that_could_not_start_is_not_left_to_a_proxy(monkeypatch):
+    monkeypatch.setattr(requests, "MAX_LOOKUPS", 0)
+    gateway = gateway_for(Policy.from_dict({"network": {"allow": ["api.test"]}}), {})
+    with pytest.raises(DialError, match="too many look-ups"):
+        uvloop.run(gateway.dialer.addresses("api.test", 443, behind_proxy=True))
+
+
+@pytest.mark.parametrize(("id", "owner"), [("ap_" + "1" * 16, "sb_1"), ("ap_" + "0" * 16, "sb_2")])
+def test_a_question_cannot_pass_for_another_call_or_sandbox(gateway, fumehood_home, id, owner):
+    line = approvals.request_line(id, owner, gateway.policy, [Action("tool:call", "send")], None, {})
+    gateway.supervisor.call(control.Ask("ap_" + "0" * 16, line, last=True))
+    with pytest.raises(FumehoodError, match="damaged"):
+        pending.waiting(str(fumehood_home))
 
 
 def test_a_name_is_looked_up_by_a_confined_process(gateway):

@@ -12,6 +12,7 @@ MIN_LENGTH = 6  # shorter values (1, true, en_US) occur all over ordinary comman
 MIN_UNGUESSABLE = 16  # where a workload or its model reads the text, redaction would confirm a guess
 MAX_KEPT = 16  # values that are searched for one by one, which is fastest while they are few
 MAX_VALUES = 200_000  # of about 200 bytes each, however long the value
+MAX_HASHED = 8 << 20  # bytes, in the search of one text for secrets, beyond a share for each of its own
 GROWTH = 8  # from the length of one hashed prefix to the next
 FREE_TEXT = ("resource", "reason", "remedy", "source", "by", "error")  # the fields of events that hold some
 # Each well-known format has one of these, so most launches need not compile the formats.
@@ -123,12 +124,22 @@ class Redactor:
         return fields | clean
 
     def _secret_spans(self, text: str, shortest: int = 0) -> Iterator[tuple[int, int]]:
+        """A broker chooses the fingerprints, so the work is bounded: past that, all the rest is redacted."""
         data, secrets, crc32 = text.encode(errors="replace"), self._secrets, zlib.crc32
+        allowance = MAX_HASHED + 64 * len(data)
+
+        def place(at: int) -> int:
+            return at if len(data) == len(text) else len(data[:at].decode(errors="ignore"))
+
         for at in range(len(data) - self._shortest + 1):
             for length, digest in secrets.get(crc32(data[at : at + MIN_LENGTH]) & 0xFFFF, ()):
-                if length >= shortest and sha256(value := data[at : at + length]).digest() == digest:
-                    start = at if len(data) == len(text) else len(data[:at].decode())
-                    yield start, start + len(value.decode())
+                value = data[at : at + length]
+                if (allowance := allowance - len(value) - 256) < 0:
+                    yield place(at), len(text)
+                    return
+                if length >= shortest and sha256(value).digest() == digest:
+                    allowance -= at * (len(data) != len(text)) // 8
+                    yield (start := place(at)), start + len(value.decode(errors="ignore"))
 
     def _index(self, value: str) -> None:
         self._whole.add(hash(value))

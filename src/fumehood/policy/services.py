@@ -79,6 +79,7 @@ class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
     kind: ClassVar[Kind]  # its name is the protocol's, and the subclass's tag
     keys: ClassVar[Mapping[str, Shape]] = {}  # of `[services.NAME]`, besides COMMON_KEYS
     secret_sources: ClassVar[tuple[str, ...]] = ()  # the keys of `secret` that no other protocol takes
+    secret_names_roots: ClassVar[bool] = False  # whether its secret can name a file of certificates to trust
     internal_port: ClassVar[int] = 80  # where the workload finds a service that has no URL
     internal_path: ClassVar[str] = ""
     fixed_variables: ClassVar[tuple[str, ...]] = ()  # always hold the stand-ins; `expose` does not apply

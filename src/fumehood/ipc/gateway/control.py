@@ -21,6 +21,7 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 TokenName = Annotated[str, Meta(pattern=r"\A(refresh|access-[0-9a-f]{32})\Z")]
 ApprovalId = Annotated[str, Meta(pattern=r"\Aap_[0-9a-f]{16}\Z")]
 Port = Annotated[int, Meta(ge=1, le=65535)]
+Length = Annotated[int, Meta(ge=1)]
 Amount = Annotated[str, Meta(pattern=r"\A[0-9]{1,80}(\.[0-9]{1,80})?\Z")]
 
 
@@ -130,8 +131,10 @@ class Close(Message):
 
 
 class Closed(Message):
+    """It goes into the log's seal, so it must be plain JSON. The supervisor bounds its size."""
+
     warnings: list[str]
-    budgets: list[dict[str, Any]]
+    budgets: list[dict[str, str | int | float | None]]
 
 
 class ServerOutput(Message):
@@ -163,7 +166,7 @@ class Report(Message):
 class Redact(Message):
     """Fingerprints of the secrets as they are now."""
 
-    fingerprints: Annotated[list[tuple[int, int, bytes]], Meta(max_length=20_000)]
+    fingerprints: Annotated[list[tuple[int, Length, bytes]], Meta(max_length=20_000)]
 
 
 class RulesUpdated(Message):
@@ -194,7 +197,7 @@ class ListModels(Message):
 
 class ReadModel(Message):
     path: str
-    most: int
+    most: Annotated[int, Meta(ge=0, le=64 * 1024)]  # only its start, which is read at once; or 0 for all
 
 
 class LockLogin(Message):

@@ -42,6 +42,7 @@ class PostgresKind(Kind):
 class PostgresSettings(Service, frozen=True, tag="postgres"):
     kind = PostgresKind()
     keys: ClassVar[Mapping[str, Shape]] = {"search_path": _search_path}
+    secret_names_roots = True  # sslrootcert
     internal_port = 5432
     front_modules = ("fumehood.front.postgres",)
     broker_class = "fumehood.broker.services.postgres:PostgresService"

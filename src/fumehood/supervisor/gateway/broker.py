@@ -16,6 +16,7 @@ from fumehood.supervisor.reactor import Reactor, Timer
 
 CLOSE_SECONDS = 9  # beyond a drain, for cancelling statements and keeping a rotated token
 FROM_BROKER: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(control.Answer | control.Connect)
+MAX_CLOSED = 1024 * 1024  # so that the log's seal fits on a line, even with every byte escaped
 NOTHING_LEFT = control.Closed([], [])
 
 
@@ -95,7 +96,9 @@ class Broker:
         self.finish(NOTHING_LEFT)
 
     def finish(self, closed: control.Closed | Exception) -> None:
-        self.closed = self.closed or (closed if isinstance(closed, control.Closed) else NOTHING_LEFT)
+        if isinstance(closed, Exception) or len(control.encode(closed)) > MAX_CLOSED:
+            closed = NOTHING_LEFT
+        self.closed = self.closed or closed
         if self.deadline:
             self.deadline.cancel()
         self.channel.close()

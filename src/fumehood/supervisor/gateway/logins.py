@@ -8,22 +8,30 @@ import fcntl
 import os
 
 from fumehood.evidence.state import create, remove
+from fumehood.policy import Policy
 
 ROOM = 32 * 1024  # for a token of the largest size, set aside before the old one is spent
-MAX_LOGINS = 256
+MAX_NAMES = 1024  # of logins and tokens that one sandbox makes; they change only when its secrets do
 
 
 class Logins:
-    def __init__(self, state: str) -> None:
+    def __init__(self, state: str, policy: Policy) -> None:
+        secrets = (service.secret for service in policy.services.values())
+        self.most_locks = sum(bool(one and one.oauth and one.oauth.refresh_token) for one in secrets)
         self.folder = f"{state}/oauth"
         self.locks: dict[str, int] = {}
         self.known: set[str] = set()
 
-    def lock(self, login: str) -> bool:
-        self.known.add(login)
-        if len(self.known) > MAX_LOGINS:
+    def admit(self, name: str) -> None:
+        if not self.most_locks:
+            raise OSError(0, "this sandbox has no refresh token")
+        if name not in self.known and len(self.known) >= MAX_NAMES:
             raise OSError(0, "this sandbox has had too many logins")
-        if login in self.locks:
+        self.known.add(name)
+
+    def lock(self, login: str) -> bool:
+        self.admit(login)
+        if login in self.locks or len(self.locks) >= self.most_locks:
             return False
         os.makedirs(self.folder, 0o700, exist_ok=True)
         fd = create(f"{self.folder}/{login}/lock")
@@ -44,6 +52,7 @@ class Logins:
         return False
 
     def read(self, login: str, name: str) -> bytes | None:
+        self.admit(login)
         with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/{login}/{name}.json", "rb") as file:
             return file.read(4 * ROOM)
         return None
@@ -54,6 +63,7 @@ class Logins:
             file.write(bytes(ROOM))
 
     def store(self, login: str, name: str, data: bytes | None) -> None:
+        self.admit(f"{login}/{name}")
         if data is None:
             remove(f"{self.folder}/{login}/{name}.json")
             return

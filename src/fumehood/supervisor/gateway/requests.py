@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 MAX_CONNECTIONS = 64
 MAX_LOOKUPS = 16
+MAX_DENIAL = 16 * 1024  # its texts are cut to 2 KiB each, and a result must have room for a hundred
 REQUESTS: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(control.AnyRequest)
 AskInit = Callable[[Callable[[int, list[int]], None], str, int], None]
 
@@ -81,15 +82,22 @@ class Requests:
         self.environment, self.untrusted, self.ask_init = environment, untrusted, ask_init
         self.on_denial, self.on_rules, self.on_failure = on_denial, on_rules, on_failure
         self.replies: dict[Channel, Reply] = {}
-        self.logins = logins.Logins(self.state)
+        self.abandoned: list[Reply] = []  # whose work may outlast their connection
+        self.logins = logins.Logins(self.state, self.policy)
         self.asked_of_init: set[Reply] | None = set()  # None once init has ended
 
     def connect(self, sock: _socket.socket) -> None:
-        if len(self.replies) >= MAX_CONNECTIONS:
+        self.abandoned = [reply for reply in self.abandoned if reply.is_due]
+        is_pair = (sock.family, sock.type) == (_socket.AF_UNIX, _socket.SOCK_STREAM)
+        if not is_pair or len(self.replies) + len(self.abandoned) >= MAX_CONNECTIONS:
             return sock.close()
         channel = Channel(self.reactor, sock, REQUESTS, self.on_request, limit=control.MAX_REQUEST)
-        channel.on_close = lambda: self.replies.pop(channel).abandoned.set()
+        channel.on_close = lambda: self.abandon(self.replies.pop(channel))
         self.replies[channel] = Reply(self.reactor, channel)
+
+    def abandon(self, reply: Reply) -> None:
+        reply.abandoned.set()
+        self.abandoned.append(reply)
 
     def on_request(self, channel: Channel, request: control.Message, fds: list[int]) -> None:
         wire.close_all(fds)
@@ -137,6 +145,8 @@ class Requests:
         reply.send(numbers)
 
     def report(self, request: control.Report, reply: Reply) -> None:
+        if len(control.encode(request)) > MAX_DENIAL:
+            raise OSError(errno.EMSGSIZE, "the denial is too long to report")
         self.on_denial(request.denial)
         reply.send()
 
@@ -155,6 +165,8 @@ class Requests:
     def read_certificates(self, request: control.ReadCertificates, reply: Reply) -> None:
         from fumehood.authority.roots import certificates_in
 
+        if not any(service.secret_names_roots for service in self.policy.services.values()):
+            raise ValueError("the broker asked for certificates, which none of its secrets can name")
         reply.from_thread(lambda: certificates_in(request.path))
 
     def read_zone(self, request: control.ReadZone, reply: Reply) -> None:
