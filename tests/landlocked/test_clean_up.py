@@ -48,7 +48,8 @@ def test_a_timeout_ends_one_command_and_spares_the_others(box, bystander, timeou
 def test_a_process_that_keeps_changing_its_pid_is_caught(workspace):
     os.mkfifo(workspace / "pipe")
     reader = os.open(workspace / "pipe", os.O_RDONLY | os.O_NONBLOCK)
-    hop = "import os\nos.open('pipe', 1)\nfor _ in range(9000):\n if os.fork(): os._exit(0)\n os.setsid()\n"
+    hop = "import os, time\nos.open('pipe', 1)\nend = time.time() + 60\n"  # past the wait for busy processes
+    hop += "while time.time() < end:\n if os.fork(): os._exit(0)\n os.setsid()\n"
     policy = fumehood.Policy.from_dict({"isolation": "landlock"})
     assert fumehood.run(["python3", "-c", hop + "open('finished', 'w')"], policy, workspace).exit_code == 0
     assert os.read(reader, 1) == b""  # and not "try again": nobody holds the other end
