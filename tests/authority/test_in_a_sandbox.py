@@ -41,8 +41,10 @@ def test_only_what_the_rules_allow_reaches_the_server_and_the_remedy_works(serve
         for body in ('{"n": "1"}', '{"n": 1, "z": 1}', '{"n": 9, "n": 1}', "n=1"):
             assert post(body).denials
         assert post('{"n": 1}', "/x?n=9").denials
-        remedy = post('{"n": 9}').denials[0].remedy
+        assert post('{"n": 9}').denials[0].remedy.endswith("does not hold; widen it")  # no rule to paste
+        remedy = box.run(["curl", "-s", url + "/x"]).denials[0].remedy
         assert server.bodies == ['{"n": 1}']
         box.update_rules(policy.merged(tomllib.loads(remedy.partition("\n")[2])))
-        assert not post('{"n": 9}').denials
-    assert server.bodies == ['{"n": 1}', '{"n": 9}']
+        assert not box.run(["curl", "-s", url + "/x"]).denials
+        assert post('{"n": 9}').denials
+    assert server.bodies == ['{"n": 1}']

@@ -5,6 +5,7 @@ from datetime import datetime
 
 import pytest
 
+from fumehood.authority.wording import decision_for
 from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy import Policy
@@ -89,3 +90,12 @@ def test_any_hours_are_refused_or_read_back_the_same():
             )
             loaded += 1
     assert loaded
+
+
+def test_a_denial_by_the_clock_says_when():
+    policy = Policy.from_dict(
+        tomllib.loads(f'rules=[{{effect="deny",action="tool:call",during={{{NIGHT}}}}}]')
+    )
+    action, at = Action("tool:call", "deploy"), datetime.fromisoformat("2030-01-04T02:00Z").timestamp()
+    reason = decision_for(action, Rulebook(policy.rules).decide(action, at=at)).reason
+    assert reason == "a rule denies tool:call deploy during 02:00-06:00 Europe/Berlin"

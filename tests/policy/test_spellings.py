@@ -89,6 +89,8 @@ def test_a_denied_repository_cannot_be_pushed_to(pattern):
         ("aws:s3:GetObject", "aws/*/data/*.pem", "aws/eu-west-1/data/a/b.pem", "aws/eu-west-1/data/a/b"),
         ("mcp:read", "mail/*", "mail/mail://inbox/1", "notes/a"),
         ("http:GET", "api", "api/a/b", "web/a"),
+        ("http:GET", "api/admin/*", "api/admin/keys/7", "api/administrators/7"),
+        ("http:GET", "api/users/{id}", "api/users/7", "api/users/7/posts"),
     ],
 )
 def test_a_name_holds_back_what_it_holds(action, pattern, meant, other):

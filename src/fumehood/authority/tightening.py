@@ -29,8 +29,8 @@ class Tightening:
                     other = f"{same.action.name} {action.resource[:300]}"
                     reason = f"{action.name} can have the effect of a call that a rule denies: {other}"
                     remedy = (
-                        f"call {same.action.name} with the parameters that rule {verdict.rule!r} tests, "
-                        "or remove or narrow that rule"
+                        f"remove or narrow rule {verdict.rule!r}; or, if it denies only some parameters, "
+                        f"call {same.action.name} itself with others"
                     )
                     return Decision("deny", verdict.rule, reason, verdict.code, remedy)
         except UnreadableError as error:

@@ -70,14 +70,15 @@ def decision_for(action: Action, verdict: Verdict) -> Decision:
     if verdict.code == "ask":
         reason = f"{call} needs a person's approval"
     elif verdict.code == "denied_by_rule":
-        reason = f"a rule denies {call}"
+        reason = f"a rule denies {call}" + (f" during {verdict.detail}" if verdict.detail else "")
         remedy = f"remove or narrow rule {rule!r}; then, unless another rule allows this, {grant(action)}"
     elif verdict.code == "unreadable":
         reason = verdict.detail
         remedy = f"correct the request, or take what cannot be read out of `when` or `only` in rule {rule!r}"
     else:
         reason = f"no rule allows {call}" + (" with these fields and values" if verdict.detail else "")
-        remedy = f"{verdict.detail}; widen it, or {grant(action)}" if verdict.detail else grant(action)
+        # A rule to paste would have no conditions, and so allow far more than this call.
+        remedy = f"{verdict.detail}; widen it" if verdict.detail else grant(action)
     return Decision(verdict.effect, rule, reason, verdict.code, remedy)
 
 

@@ -41,7 +41,7 @@ class Verdict(msgspec.Struct, frozen=True):
     effect: Effect
     code: Literal["allowed", "ask", "denied_by_rule", "unreadable", "no_rule"]
     rule: str | None = None
-    detail: str = ""  # why it is unreadable; or, with no rule, which one came near
+    detail: str = ""  # why it is unreadable; a deny rule's hours; or, with no rule, which one came near
     would_ask: str | None = None  # with no rule, the one that would ask if another allowed it
 
 
@@ -384,7 +384,8 @@ class Rulebook:
         if presumed and "allow" in matched:
             matched.setdefault("ask", presumed)
         if "deny" in matched:
-            return Verdict("deny", "denied_by_rule", matched["deny"])
+            hours = next(rule.rule.during for rule in rules if rule.name == matched["deny"])
+            return Verdict("deny", "denied_by_rule", matched["deny"], str(hours or ""))
         if unreadable:
             return unreadable
         if "ask" in matched:

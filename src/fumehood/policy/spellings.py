@@ -48,6 +48,8 @@ def meant_by(source: str, kind: Kind) -> set[str]:
     if kind.resource in ("host", "path"):
         return set()
     found = {form for one in _alternatives(source.strip()) for form in unicode_forms(one)}
+    if kind.url_paths:  # before a placeholder becomes a star, as that stands for one segment
+        found |= {one + "/**" for one in found if one.endswith("/*")}
     found |= {SEGMENT.sub("*", REST.sub("**", one)).removesuffix("$") for one in found}
     if kind.url_paths:
         found |= {re.sub("//+", "/", one) for one in found}
