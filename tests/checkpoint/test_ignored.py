@@ -5,6 +5,7 @@ import subprocess
 import pytest
 from projects import picture, shell
 
+import fumehood
 from fumehood.workspace.checkpoint import coverage
 from fumehood.workspace.checkpoint.scan import Scan
 
@@ -86,3 +87,35 @@ def test_git_still_answers_past_named_pipes_in_subfolders(project, run, store, n
     shell(project, f"for d in one two; do git init -q $d; rm -f $d/{name}; mkfifo $d/{name}; done")
     shell(project, "mkfifo pkg/a/.gitignore")
     assert [row["path"] for row in store.diff(run(project, "true"))["left_out"]] == ["node_modules/"]
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("echo oops > data/a", "modified"),
+        ("rm data/in/db.sqlite", "modified"),
+        ("echo oops > data/in/db.sqlite", None),
+        ("cat data/a", None),
+    ],
+)
+def test_a_left_out_folder_is_reported_as_changed_or_as_not_checked(
+    project, data, run, store, script, status
+):
+    shell(data, "truncate -s 11M x; echo n > a")
+    ran = run(project, script)
+    for found in (store.diff(ran), store.undo(ran)):
+        assert found["left_out"][0] == {"path": "data/", "reason": "ignored", "status": status}
+        words = (
+            "cannot be brought back: data/"
+            if status
+            else "not checked, and cannot be restored (ignored): data/"
+        )
+        assert words in found["summary"]
+
+
+def test_large_ignored_data_is_named_once_before_a_run(project, data):
+    shell(data, "truncate -s 11M x ../big.bin")
+    policy = fumehood.Policy.from_dict({"filesystem": {"checkpoint": True}})
+    for expected in (["Undo cannot restore big.bin, data"], []):
+        warnings = fumehood.run("true", policy, project).warnings
+        assert [note.partition(":")[0] for note in warnings if "Undo" in note] == expected

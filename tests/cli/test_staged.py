@@ -153,7 +153,7 @@ def test_discard_names_held_files_and_keeps_them(cli, workspace):
         (workspace / "app/.envrc").write_text("mine\n")
     assert not (workspace / "app/.envrc").exists()
     said = cli("discard", "last").stderr
-    assert "dropped  app/.envrc" in said
+    assert "dropped the change to app/.envrc" in said
     assert Path(said.split()[-1], "app/.envrc").read_text() == "mine\n"
 
 

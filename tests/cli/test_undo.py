@@ -314,3 +314,46 @@ def test_a_loss_that_was_left_out_is_the_last_word(workspace, fh, cli, script):
     fh("--", "sh", "-c", script)
     assert "1 that cannot be brought back" in cli("diff", "last").stderr.splitlines()[-1]
     assert "left out what was lost" in cli("undo", "last").stderr.splitlines()[-1]
+
+
+def test_an_unchecked_folder_is_the_last_word(workspace, fh, cli):
+    shell(workspace, "echo node_modules > .gitignore; mkdir -p node_modules/a; touch node_modules/a/b")
+    fh("--", "rm", "node_modules/a/b")
+    assert "1 not checked" in cli("diff", "last").stderr.splitlines()[-1]
+    assert "not checked, and cannot be restored: node_modules/" in cli("undo", "last").stderr.splitlines()[-1]
+
+
+def test_after_a_harmless_run_the_one_that_changed_files_is_named(workspace, fh, cli):
+    fh("--", "touch", "new")
+    ran = Store().list()[0]["id"]
+    fh("--", "ls")
+    for verb in ("diff", "undo"):
+        assert f"the latest run that changed files is {ran}" in cli(verb, "last").stderr
+    assert [", changed" in line for line in cli("ls").stdout.splitlines()[1:]] == [False, True]
+    cli("undo", ran)
+    assert f"(undo of {ran})" in cli("ls").stdout
+    assert fh("--read", "/no/such/path", "--", "true").returncode == 125
+    assert Store().list()[0]["workspace"] == str(workspace)
+
+
+@pytest.mark.parametrize("more", ["", "touch new"])
+def test_a_whole_undo_discards_what_waits_for_review(repo, fh, cli, more):
+    shell(repo, "mkdir -p .git/hooks; echo true > .git/hooks/pre-commit")
+    said = fh("--", "sh", "-c", f"rm .git/hooks/pre-commit; echo mine > .envrc; {more}", cwd=repo).stderr
+    assert "The run deleted .git/hooks/pre-commit" in said
+    ran = Store().list()[0]["id"]
+    if more:
+        assert Store().undo(ran, "new")["held"] == []
+    said = fh("--", "true", cwd=repo).stderr
+    assert "This run does not see those changes" in said and "commit -a" not in said
+    outcome = json.loads(cli("undo", ran, "--json").stdout)
+    assert (outcome["status"], outcome["held"]) == ("undone", [".envrc", ".git/hooks/pre-commit"])
+    assert Path(outcome["moved_to"], ".envrc").read_text() == "mine\n"
+    assert (repo / ".git/hooks/pre-commit").exists() and not (repo / ".envrc").exists()
+    assert "still wait" not in fh("--", "true", cwd=repo).stderr
+
+
+def test_a_held_change_to_a_tracked_file_warns_of_the_next_commit(repo, fh):
+    shell(repo, "echo old > .envrc; git add .envrc; git commit -qm x")
+    fh("--", "sh", "-c", "echo new > .envrc", cwd=repo)
+    assert "git commit -a" in fh("--", "true", cwd=repo).stderr

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -125,11 +125,14 @@ class Launch:
     def start_request(self) -> messages.Start:
         policy, environ = self.spec.policy, self.spec.environ
         values = [*policy.env.set.values(), *(environ.get(name, "") for name in policy.env.passed)]
+        workspace = self.workspace
+        with suppress(OSError):  # the current folder is gone, which the planner reports
+            workspace = workspace and os.path.abspath(workspace)
         return messages.Start(
             id=self.id,
             state=self.state,
             policy=policy,
-            workspace=self.workspace and os.fsencode(self.workspace).decode(errors="replace"),
+            workspace=workspace and os.fsencode(workspace).decode(errors="replace"),
             labels=as_labels(self.spec.labels or {}),
             redact=[os.fsencode(value).decode(errors="replace") for value in values],
             cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
@@ -189,7 +192,9 @@ class Launch:
         if policy.wants_checkpoint:
             from fumehood.workspace.checkpoint import lifecycle
 
-            self.has_checkpoint = lifecycle.prepare(plan, policy, state, self.id, spec.on_progress)
+            notes = lifecycle.prepare(plan, policy, state, self.id, spec.on_progress)
+            self.has_checkpoint = notes is not None
+            plan = msgspec.structs.replace(plan, notes=(*plan.notes, *notes)) if notes else plan
         return messages.Proceed(self.id, plan, None, umask(), servers, self.has_checkpoint)
 
     def launch_server(self, plan: Plan, name: str, service: LocalServer) -> tuple[str, list[bytes]]:

@@ -144,7 +144,7 @@ def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, 
         moved_to = None
         if stage.purpose == "held":
             with suppress(FumehoodError):  # a damaged stage can be discarded too
-                held = [c.path for c in stage.changes() if not is_folder(c.new or c.old)]
+                held = held_paths(stage)
             moved_to = stage.move_files_out()
         stage.discard()
         return {
@@ -154,6 +154,10 @@ def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, 
             "held": held,
             "moved_to": moved_to,
         }
+
+
+def held_paths(stage: Stage) -> list[str]:
+    return [change.path for change in stage.changes() if not is_folder(change.new or change.old)]
 
 
 def is_near(workspace: str | None, here: str | None) -> bool:

@@ -69,6 +69,7 @@ def diff(
             lines += [UNKNOWN_END] * (not record.after)
             lines.append(f"{summary.totals(rows, summary.AS_DONE, left_out)} in {record.workspace}")
             lines += [f"`fumehood undo {record.id}` takes this back"] * bool(rows)
+            lines += _earlier_change(state, record) if id == "last" and not rows else ()
             result: dict[str, Any] = {"schema": 1, "id": record.id, "workspace": record.workspace}
             result |= {"notes": notes, "refs": refs, "left_out": left_out, "hash": None, "conflicts": []}
             result["changes"] = [row | {"held": False} for row in rows]
@@ -98,6 +99,7 @@ def undo(
 ) -> dict[str, Any]:
     """Takes back the run's changes, or those at `paths`, or raises and changes nothing.
 
+    Without `paths`, its changes that wait for review are discarded too.
     With `here`, `last` is only ever a run of the project there.
     """
     if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Sequence):
@@ -113,28 +115,61 @@ def undo(
         named = [_absolute(record, path) for path in paths]
         with opened(state) as blobs:
             report, now = plan_undo(blobs, record, named)
-            result = _described(state, report) | {"notes": notes}
-            if not result["changes"]:
+            held = [] if named else _held_paths(state, record.id)
+            result = _described(state, report, held, is_last=id == "last") | {"notes": notes}
+            if not (result["changes"] or held):
                 return result
             if confirm is not None and not confirm(result):
                 return result | {"status": "declined"}
-            result |= {"status": "undone", **_put_back_as_shown(blobs, report, now)}
-        capture.keep_within_limit(state, replace(record, id=result["undo_id"]))
+            result["status"] = "undone"
+            if result["changes"]:
+                result |= _put_back_as_shown(blobs, report, now)
+        if held:
+            try:
+                result["moved_to"] = staged.discard(state, record.id)["moved_to"]
+            except FumehoodError as error:  # the files are back, so this is no failure of the undo
+                notes.append(f"The changes that wait for review were not discarded: {error.message}")
+                if on_note:
+                    on_note(notes[-1])
+        if result["undo_id"]:
+            capture.keep_within_limit(state, replace(record, id=result["undo_id"]))
         return result
 
 
-def _described(state: str, report: RunChanges) -> dict[str, Any]:
+def _held_paths(state: str, id: str) -> list[str]:
+    """The files that the host runs, whose changes by this run wait for review."""
+    with suppress(FumehoodError):
+        if has_stage(state, id) and (stage := Stage.open(state, id, lock=False)).purpose == "held":
+            return staged.held_paths(stage)
+    return []
+
+
+def _earlier_change(state: str, last: Checkpoint) -> list[str]:
+    """A user who looks at the damage in a sandbox makes that look the `last` run."""
+    if last.changed:
+        return []
+    near = [one for one in records.all_records(state) if is_near(one.workspace, last.workspace)]
+    found = next((one for one in near if one.changed), None)
+    if found is None or found.undoes:
+        return []
+    return [f"the latest run that changed files is {found.id}: see `fumehood diff {found.id}`"]
+
+
+def _described(state: str, report: RunChanges, held: list[str], is_last: bool) -> dict[str, Any]:
     record, rows, refs = report.record, report.undoings(), report.ref_undoings()
     kept, left_out = report.kept(), report.left_out()
     lines = [*summary.change_lines(rows, refs, summary.AS_UNDO)]
     lines += [f"{'keep':<9}{row['path']}  ({row['reason']})" for row in kept]
+    lines += [f"{'discard':<9}the change to {path} that waits for review" for path in held]
     lines += [*summary.left_out_lines(left_out), *[UNKNOWN_END] * (not record.after)]
-    if has_stage(state, record.id):
+    if has_stage(state, record.id) and not held:
         lines.append(f"the changes that were held back still wait: `fumehood discard {record.id}` drops them")
     if any(row["labels"]["staged"] == record.id for row in _applies(state)):
         lines.append("what `fumehood apply` put in place stays: undo does not take back an apply")
     if rows or summary.lost_rows(left_out):
         lines.append(f"{summary.totals(rows, summary.AS_UNDO, left_out)} in {record.workspace}")
+    elif is_last and not held:
+        lines += _earlier_change(state, record)
     return {
         "schema": 1,
         "status": "unchanged",
@@ -144,6 +179,8 @@ def _described(state: str, report: RunChanges) -> dict[str, Any]:
         "changes": rows,
         "refs": refs,
         "kept": kept,
+        "held": held,
+        "moved_to": None,
         "left_out": left_out,
         "summary": "\n".join(map(printable, lines)),
         "audit_log": None,

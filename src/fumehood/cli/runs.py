@@ -8,6 +8,7 @@ import msgspec
 
 from fumehood.api.store import Store
 from fumehood.cli.output import print_json, say, table
+from fumehood.evidence.summary import Summary
 from fumehood.model import format_limit, plain
 
 ID_HELP = "a sandbox (sb_...) or command (ex_...), a unique prefix, or `last`"
@@ -18,19 +19,22 @@ def ls_arguments(parser: ArgumentParser) -> None:
 
 
 def ls(args: Namespace) -> int:
-    found = Store().list()
+    found = (store := Store()).list()
     if args.json:
         print_json(found)
     elif found:
+        from fumehood.workspace.checkpoint.record import all_records
+
+        changed = {record.id for record in all_records(store.home) if record.after and record.changed}
         table(
             ("ID", "STATUS", "STARTED (UTC)", "EXIT", "COMMAND", "WORKSPACE"),
             (
                 (
                     row["id"],
-                    row["status"] + ", staged" * row["staged"],
+                    row["status"] + ", changed" * (row["id"] in changed) + ", staged" * row["staged"],
                     (row["started"] or "")[:19].replace("T", " "),
                     row["exit_code"],
-                    shorten(_command_line(row["command"]), 48),
+                    shorten(_command_line(row["command"]) or _own_step(row), 48),
                     row["workspace"],
                 )
                 for row in found
@@ -39,6 +43,12 @@ def ls(args: Namespace) -> int:
     else:
         say("no sandboxes yet")
     return 0
+
+
+def _own_step(row: Summary) -> str:
+    """An undo or an apply has a log, but no command."""
+    label = {"undo": "undoes", "apply": "staged"}.get(row["mode"])
+    return f"({row['mode']} of {(row['labels'] or {}).get(label, '?')})" if label else ""
 
 
 def show_arguments(parser: ArgumentParser) -> None:

@@ -111,7 +111,7 @@ def discard(args: Namespace) -> int:
         print_json(as_data(outcome))
     else:
         for path in outcome["held"]:
-            print(f"dropped  {printable(path)}", file=sys.stderr)
+            print(f"dropped the change to {printable(path)}", file=sys.stderr)
         say(f"discarded the changes of {outcome['id']} to {outcome['workspace']}")
         if outcome["moved_to"]:
             say(f"in case you made any of these files, they are kept for 30 days in {outcome['moved_to']}")

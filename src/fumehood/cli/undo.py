@@ -12,7 +12,8 @@ from fumehood.cli import staged
 from fumehood.cli.output import print_json, say
 from fumehood.errors import ConflictError
 from fumehood.evidence.state import state_folder
-from fumehood.workspace.checkpoint.summary import lost_rows
+from fumehood.workspace.applying.diff import printable
+from fumehood.workspace.checkpoint.summary import NOT_CHECKED, lost_rows, names_of, unchecked_rows
 
 ID_HELP = "a sandbox (sb_...), a unique prefix, or `last` for this project's latest run with a checkpoint"
 
@@ -61,7 +62,10 @@ def undo(args: Namespace) -> int:
         print_json(as_data(outcome))
     elif outcome["status"] == "undone":
         say(f"took back {outcome['id']} in {outcome['workspace']}")
-        say(f"`fumehood undo {outcome['undo_id']}` undoes this")
+        if outcome["moved_to"]:
+            say(f"the files that waited for review are kept for 30 days in {outcome['moved_to']}")
+        if outcome["undo_id"]:
+            say(f"`fumehood undo {outcome['undo_id']}` undoes this")
     elif outcome["status"] == "declined":
         say("nothing was undone")
     else:
@@ -69,6 +73,8 @@ def undo(args: Namespace) -> int:
             print(outcome["summary"], file=sys.stderr)
         if lost_rows(outcome["left_out"]):
             say(f"nothing was undone: the checkpoint of {outcome['id']} left out what was lost")
+        elif unchecked := unchecked_rows(outcome["left_out"]):
+            say(f"nothing was undone; {NOT_CHECKED}: {printable(names_of(unchecked))}")
         else:
             say(f"there is nothing of {outcome['id']} to take back in {outcome['workspace']}")
     return int(outcome["status"] == "declined")

@@ -16,6 +16,7 @@ from fumehood.workspace.checkpoint import record as records
 from fumehood.workspace.checkpoint.blobs import Blobs, opened
 from fumehood.workspace.checkpoint.coverage import OR_WITHOUT, Coverage, LaterCoverage
 from fumehood.workspace.checkpoint.git_queries import same_index
+from fumehood.workspace.checkpoint.left_out import edited_folders, first_notice
 from fumehood.workspace.checkpoint.record import Checkpoint, Scope
 from fumehood.workspace.checkpoint.scan import Scan
 from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree, changed_paths
@@ -37,8 +38,8 @@ def space_limit(environ: Mapping[str, str]) -> int:
 
 def begin(
     state: str, sandbox_id: str, scope: Scope, keep: float | str, limit: int, progress: Progress | None = None
-) -> None:
-    """Raises if it cannot cover the scope."""
+) -> list[str]:
+    """Returns notes for the user. Raises if it cannot cover the scope."""
     try:
         with opened(state) as blobs:
             scan = Scan(blobs, Coverage(blobs, scope))
@@ -46,7 +47,8 @@ def begin(
                 scan.walk_as_before()
                 _require_room(blobs, scope, scan.bytes_unread, limit)
                 scan.read()
-                before = scan.save().save(blobs)
+                snapshot = scan.save()
+                before = snapshot.save(blobs)
             Checkpoint(sandbox_id, scope, time.time_ns(), limit, keep, before).save(blobs)
     except OSError as error:
         with suppress(OSError):
@@ -55,6 +57,7 @@ def begin(
         raise SetupError(
             f"cannot take a checkpoint: {place}{cause(error)}", f"put that right, {OR_WITHOUT}"
         ) from None
+    return first_notice(state, os.fsdecode(scope.workspace), snapshot)
 
 
 def conclude(state: str, sandbox_id: str, access: GitAccess | None = None) -> int | None:
@@ -72,6 +75,7 @@ def conclude(state: str, sandbox_id: str, access: GitAccess | None = None) -> in
         folders = before.differing(after)
         old, new = Tree(blobs, before, folders), Tree(blobs, after, folders)
         changed = changed_paths(old, new) | (old.unlisted.keys() ^ new.unlisted.keys())
+        changed |= edited_folders(before, after)
         count = sum(not _is_refreshed_index(record, path, old, new, access) for path in changed)
         replace(record, after=after.save(blobs), changed=bool(count)).save(blobs)
     keep_within_limit(state, record)

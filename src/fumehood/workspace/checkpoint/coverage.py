@@ -177,7 +177,7 @@ def folders_if_small(path: str) -> set[str]:
     above, name = os.path.split(path)
     try:
         with nofollow.folder(above) as at:
-            if _is_filled_by_tool(at, name):
+            if is_filled_by_tool(at, name):
                 return set()
             for count, found in enumerate(walk(at, skip, live=True, start=name), 1):
                 size += found.entry.size
@@ -185,7 +185,7 @@ def folders_if_small(path: str) -> set[str]:
                     return set()
                 if found.entry.kind != "dir":
                     continue
-                if _is_filled_by_tool(found.folder, found.name):
+                if is_filled_by_tool(found.folder, found.name):
                     skip.add(found.path)
                 else:
                     folders.add(f"{above}/{found.path}")
@@ -194,7 +194,7 @@ def folders_if_small(path: str) -> set[str]:
     return folders
 
 
-def _is_filled_by_tool(at: int, name: str) -> bool:
+def is_filled_by_tool(at: int, name: str) -> bool:
     """Whether the folder holds dependencies or a cache."""
     if name in CACHES or name in DEPENDENCIES:
         return True

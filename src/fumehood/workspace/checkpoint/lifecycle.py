@@ -18,12 +18,12 @@ UNWRITABLE = ("hide", "stand_in", "protect", "read")  # kinds of mount
 
 def prepare(
     plan: Plan, policy: Policy, state: str, sandbox_id: str, progress: capture.Progress | None
-) -> bool:
-    """Takes the checkpoint, in the caller's process. False if the run cannot write to the workspace."""
+) -> list[str] | None:
+    """Takes the checkpoint, in the caller's process, and returns notes. None if the run needs none."""
     if not (scope := scope_of(plan, state)):
-        return False
-    capture.begin(state, sandbox_id, scope, policy.audit.keep, capture.space_limit(os.environ), progress)
-    return True
+        return None
+    limit = capture.space_limit(os.environ)
+    return capture.begin(state, sandbox_id, scope, policy.audit.keep, limit, progress)
 
 
 def scope_of(plan: Plan, state: str) -> Scope | None:

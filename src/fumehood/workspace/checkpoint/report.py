@@ -11,6 +11,7 @@ from fumehood.workspace.applying.diff import described, why_not_in_patch
 from fumehood.workspace.checkpoint import git
 from fumehood.workspace.checkpoint.git_queries import same_index
 from fumehood.workspace.checkpoint.git_refs import Refs
+from fumehood.workspace.checkpoint.left_out import edited_folders
 from fumehood.workspace.checkpoint.record import Checkpoint
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Node, Tree, entry_for, is_folder, same
@@ -79,10 +80,11 @@ class RunChanges:
     def left_out(self) -> list[Row]:
         """What the checkpoint does not cover. `status` is what is known of its fate in the run."""
         rows: list[Row] = []
+        edited = edited_folders(self.before.snapshot, self.after.snapshot)
         for path, reason in sorted((self.after.left_out | self.before.left_out).items()):
             old, new = (tree.unlisted.get(path) or tree.nodes.get(path) for tree in (self.before, self.after))
             status = "added" if not old else "deleted" if not new else None
-            if old and new and _was_modified(path, old, new):
+            if old and new and (path in edited or _was_modified(path, old, new)):
                 status = "modified"
             name = self.name(path) + "/" * is_folder(old or new)
             rows.append({"path": name, "reason": reason, "status": status})
@@ -121,7 +123,7 @@ class RunChanges:
 
 
 def _was_modified(path: str, old: Node, new: Node) -> bool:
-    """Of a folder that was left out, only its own time is known. A cache changes in most runs."""
+    """A folder that was left out goes by its own time. A cache changes in most runs."""
     if not is_folder(old):
         return not same(old, new)
     return (old.inode, old.mtime) != (new.inode, new.mtime) and os.path.basename(path) not in CACHES

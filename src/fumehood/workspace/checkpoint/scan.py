@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from fumehood.workspace.checkpoint import access, cache
 from fumehood.workspace.checkpoint.blobs import SECTOR, Blobs
 from fumehood.workspace.checkpoint.coverage import SMALL_BYTES, Coverage, IgnoreRules
+from fumehood.workspace.checkpoint.left_out import top_signature
 from fumehood.workspace.checkpoint.snapshot import Listing, Node, Reason, Snapshot, is_file, save_listing
 from fumehood.workspace.files import nofollow
 from fumehood.workspace.files.tree import MAX_FOLDER_PATH
@@ -55,6 +56,7 @@ class Scan:
         self.clean: dict[bytes, cache.Cached] = {}
         self.dirty: dict[str, ChangedFolder] = {}
         self.left_out: dict[str, Reason] = {}
+        self.tops: dict[bytes, bytes] = {}
         self.skipped: dict[str, set[str]] = {}
         for path in coverage.scope.skipped:
             above, _, name = os.fsdecode(path).rpartition("/")
@@ -72,7 +74,7 @@ class Scan:
             self.walk()
 
     def walk(self) -> None:
-        self.entries, self.clean, self.dirty, self.left_out = 0, {}, {}, {}
+        self.entries, self.clean, self.dirty, self.left_out, self.tops = 0, {}, {}, {}, {}
         parents: dict[str, list[str]] = {}
         for root in self.coverage.scope.roots:
             above, _, name = os.fsdecode(root).rpartition("/")
@@ -107,7 +109,7 @@ class Scan:
                     left_out.setdefault(f"{folder}/{file.name}", "changing")
         reasons = {os.fsencode(path): reason for path, reason in left_out.items()}
         small = [key for key in map(os.fsencode, self.coverage.small) if key in folders]
-        return Snapshot(folders, reasons, list(map(os.fsencode, self.coverage.ignored())), small)
+        return Snapshot(folders, reasons, list(map(os.fsencode, self.coverage.ignored())), small, self.tops)
 
     def save(self) -> Snapshot:
         snapshot, folders = self.snapshot(), dict(self.clean)
@@ -158,6 +160,8 @@ class Scan:
                 self.left_out[path] = "too deep"
             elif depth and self.coverage.leaves_out(path, status, rules):
                 self.left_out[path] = "ignored"
+                if (top := top_signature(at, name)) is not None:
+                    self.tops[_encode(path)] = top
             elif not self.coverage.has_room(path, self.entries):
                 self.left_out[path] = "too large"
             else:

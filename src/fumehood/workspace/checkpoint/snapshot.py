@@ -82,6 +82,7 @@ class Snapshot(msgspec.Struct):
     left_out: dict[bytes, Reason] = {}  # folders that are not listed, and files that are not stored
     ignored: list[bytes] = []  # what git ignores, where it was asked
     small: list[bytes] = []  # folders that git ignores, and that are listed all the same
+    tops: dict[bytes, bytes] = {}  # of an ignored folder that is left out, a hash of its top level
 
     @classmethod
     def load(cls, blobs: Blobs, digest: str) -> "Snapshot":
@@ -90,7 +91,8 @@ class Snapshot(msgspec.Struct):
     def save(self, blobs: Blobs) -> str:
         """In order, so that equal snapshots are one blob."""
         folders, left_out = dict(sorted(self.folders.items())), dict(sorted(self.left_out.items()))
-        ordered = Snapshot(folders, left_out, sorted(self.ignored), sorted(self.small))
+        tops = dict(sorted(self.tops.items()))
+        ordered = Snapshot(folders, left_out, sorted(self.ignored), sorted(self.small), tops)
         return blobs.add(msgspec.msgpack.encode(ordered))
 
     def edited(self, blobs: Blobs, targets: Mapping[str, Node | None]) -> "Snapshot":
@@ -110,7 +112,7 @@ class Snapshot(msgspec.Struct):
             elif key not in folders:
                 listings[key] = {}
         folders |= {folder: save_listing(blobs, listing) for folder, listing in listings.items()}
-        return Snapshot(folders, self.left_out, self.ignored, self.small)
+        return Snapshot(folders, self.left_out, self.ignored, self.small, self.tops)
 
     def differing(self, other: "Snapshot") -> set[bytes]:
         return {folder for folder, _ in self.folders.items() ^ other.folders.items()}
@@ -132,7 +134,7 @@ class Tree:
     """A snapshot, or some `folders` of it, by path."""
 
     def __init__(self, blobs: Blobs, snapshot: Snapshot, folders: Iterable[bytes] | None = None) -> None:
-        self.blobs = blobs
+        self.blobs, self.snapshot = blobs, snapshot
         self.left_out = {os.fsdecode(path): reason for path, reason in snapshot.left_out.items()}
         self.ignored = set(map(os.fsdecode, snapshot.ignored))
         self.nodes: dict[str, Node] = {}

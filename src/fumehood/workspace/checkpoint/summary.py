@@ -11,6 +11,7 @@ from fumehood.workspace.files.wording import first_few
 
 AS_DONE = {"added": "added", "deleted": "deleted", "modified": "modified"}
 AS_UNDO = {"added": "restore", "deleted": "remove", "modified": "revert"}
+NOT_CHECKED = "not checked, and cannot be restored"
 WHY_LEFT_OUT = {
     "too deep": "nested too deeply",
     "changing": "written to while it was read",
@@ -50,9 +51,22 @@ def totals(rows: Sequence[Row], verbs: Mapping[str, str], left_out: Sequence[Row
     words += ["changes in git's own files"] * any(row["git"] for row in rows)
     if count := len(lost_rows(left_out)):
         words.append(f"{count:,} that cannot be brought back")
-    return ", ".join(words) or (
-        "nothing that the checkpoint covers was changed" if left_out else "no changes"
-    )
+    words = words or ["no changes to what the checkpoint covers" if left_out else "no changes"]
+    if count := len(unchecked_rows(left_out)):
+        words.append(f"{count:,} not checked")
+    return ", ".join(words)
+
+
+def unchecked_rows(left_out: Sequence[Row]) -> list[Row]:
+    """Folders and outside paths, in which the run may have changed anything."""
+    unknown = (row for row in left_out if row["status"] is None)
+    return [row for row in unknown if row["path"].endswith("/") or row["reason"] == "outside"]
+
+
+def names_of(rows: Sequence[Row]) -> str:
+    """Caches come last."""
+    paths = (row["path"] for row in rows)
+    return first_few(sorted(paths, key=lambda path: (path.endswith("__pycache__/"), path.count("/"))))
 
 
 def lost_rows(left_out: Sequence[Row]) -> list[Row]:
@@ -61,11 +75,13 @@ def lost_rows(left_out: Sequence[Row]) -> list[Row]:
 
 def left_out_lines(rows: Sequence[Row]) -> Iterator[str]:
     """What is known to be lost comes last, and in full."""
-    lost = lost_rows(rows)
-    for reason in dict.fromkeys(row["reason"] for row in rows if row not in lost):
-        paths = [row["path"] for row in rows if row["reason"] == reason and row not in lost]
-        paths.sort(key=lambda path: (path.endswith("__pycache__/"), path.count("/")))
-        yield f"left out of the checkpoint ({WHY_LEFT_OUT.get(reason, reason)}): {first_few(paths)}"
+    lost, unchecked = lost_rows(rows), unchecked_rows(rows)
+    named = {row["path"] for row in lost + unchecked}
+    others = [row for row in rows if row["path"] not in named]
+    for words, group in (("left out of the checkpoint", others), (NOT_CHECKED, unchecked)):
+        for reason in dict.fromkeys(row["reason"] for row in group):
+            names = names_of([row for row in group if row["reason"] == reason])
+            yield f"{words} ({WHY_LEFT_OUT.get(reason, reason)}): {names}"
     for row in lost:
         why = WHY_LEFT_OUT.get(row["reason"], row["reason"])
         yield f"cannot be brought back: {row['path']} was {row['status']}, and is left out ({why})"

@@ -65,6 +65,8 @@ def _in_words(
             f"{listed([h.path for h in kept], workspace)}. `fumehood diff {id}` shows them, and "
             f"`fumehood apply {id}` puts them in place, with any that you made meanwhile."
         )
+    if deleted := [held.path for held in kept if held.new is None]:
+        words.append(f"The run deleted {listed(deleted, workspace)}, and so would `apply`.")
     if failed:
         words.append(
             f"Changes to {listed([held.path for held in failed], workspace)} could not be kept for review: "

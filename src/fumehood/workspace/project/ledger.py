@@ -5,6 +5,7 @@ unreviewed  a git object that a run committed as a file that the host runs; or a
             repository, that could not be searched for those
 secret      a file that was hidden for its secrets, and so must not show because a run has put it in git
 planted     a file outside a workspace that a run put in git without seeing it
+left-out    a large ignored path that a run has named as not covered by its checkpoint
 """
 
 import os
@@ -14,7 +15,7 @@ from typing import Literal
 from fumehood.evidence.state import create
 
 VERSION = 1
-Fact = Literal["approved", "unreviewed", "secret", "planted"]
+Fact = Literal["approved", "unreviewed", "secret", "planted", "left-out"]
 
 
 def folder(state: str, kind: Fact) -> str:

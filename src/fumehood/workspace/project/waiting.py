@@ -15,9 +15,14 @@ def still_waiting(state: str, workspace: str) -> list[str]:
     for id in sorted(list_names(f"{state}/staged")):
         with suppress(OSError), open(f"{state}/staged/{id}/{HELD_FOR}", "rb") as file:
             found += [id] * (file.read() == os.fsencode(workspace))
+    if not found:
+        return []
+    from fumehood.workspace.project.held_tracked import holds_tracked_file
+
     words = (
         f"Changes by {first_few(found, 3)} to files that the host runs still wait for "
-        "`fumehood apply` or `discard`. This run has the files without them, and `git commit -a` would "
-        "record that of those that git tracks."
+        "`fumehood apply` or `discard`. This run does not see those changes."
     )
-    return [words] * bool(found)
+    if any(holds_tracked_file(state, id) for id in found):
+        words += " Git tracks some of the files, so `git commit -a` would record them without the changes."
+    return [words]
