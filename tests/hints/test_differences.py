@@ -90,3 +90,11 @@ def test_most_commands_are_not_searched(home):
     assert not has_signs(npm, b"3 passed in /home/sandbox\n", os.environ, ())
     (home / ".npmrc").touch()
     assert has_signs(npm, b"", os.environ, ()) and not has_signs([b"make"], b"", os.environ, ())
+
+
+def test_an_interactive_shell_is_not_told_of_the_names_in_its_prompt():
+    with Sandbox() as box:
+        shell = box.start(["sh"], terminal=(24, 80), stdin=True)
+        shell.stdin.write(b"echo sandbox@fumehood; exit\n")
+        assert not told(shell.wait())
+        assert told(box.start(["sh", "-c", "echo sandbox@fumehood"], terminal=(24, 80)).wait())

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import fumehood
+from fumehood.api.hints.caution import concern
 from fumehood.integrations import feedback
 
 PYTHON = "/usr/bin/python3"
@@ -323,3 +324,38 @@ def test_a_socket_that_only_an_argument_names_gets_its_remedy(workspace, monkeyp
         if not (result := fumehood.run(command, workspace=workspace)).exit_code:
             pytest.skip("before Landlock ABI 9, sockets in a grant are open")
         assert fumehood.run(command, with_remedy(only(result)), workspace).exit_code == 0
+
+
+def test_a_new_file_outside_gets_no_caution(workspace):
+    assert concern(f"{workspace.parent}/new", writing=True, workspace=str(workspace)) == ""
+
+
+@pytest.mark.parametrize(
+    ("tool", "name"),
+    [("pip", "PIP_INDEX_URL"), ("npm", "NPM_CONFIG_REGISTRY"), ("cargo", "CARGO_REGISTRIES_OURS_INDEX")],
+)
+def test_a_withheld_index_suggests_the_preset(workspace, monkeypatch, tool, name):
+    monkeypatch.setenv(name, "http://ours.test/")
+    script(workspace / tool, "#!/bin/sh\nexec getent hosts index.test\n")
+    assert any(f"preset:{tool}" in hint for hint in told(fumehood.run([f"./{tool}"], workspace=workspace)))
+    passed = fumehood.run([f"./{tool}"], policy(env={"pass": [name]}), workspace)
+    assert not any("preset" in hint for hint in told(passed))
+
+
+def test_the_file_that_a_secrets_command_reads_is_never_offered(workspace):
+    (token := workspace.parent / "value").write_text("fake-secret")
+    service = {"url": "https://api.test", "secret": {"command": ["cat", str(token)]}}
+    own = fumehood.Policy.from_dict({"services": {"api": service}})
+    assert "--read" not in only(fumehood.run(["cat", str(token)], own, workspace))
+    assert "--read" in only(fumehood.run(["cat", str(token)], None, workspace))
+
+
+def test_a_new_policy_without_the_services_is_told_to_repeat_them(workspace):
+    service = {"url": "https://api.test"}
+    (path := workspace / "new.toml").write_text('[[rules]]\neffect = "deny"\naction = "http:GET"\n')
+    own = fumehood.Policy.from_dict({"services": {"api": service}})
+    with fumehood.Sandbox(own) as box:
+        with pytest.raises(fumehood.PolicyError) as refusal:
+            box.update_rules(path)
+        assert "the sandbox's services" in refusal.value.remedy
+        box.update_rules(own.merged({"rules": [{"effect": "deny", "action": "http:GET"}]}))

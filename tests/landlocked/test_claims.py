@@ -86,8 +86,8 @@ def test_a_landlock_that_is_too_old_is_refused(blocked, with_abi, workspace):
 @pytest.mark.parametrize(
     ("asked", "named"),
     [
-        ({"network": {"allow": ["api.test"]}}, "'proxy'"),
-        ({"network": {"mode": "unmanaged"}}, "'unmanaged'"),
+        ({"network": {"allow": ["api.test"]}}, "--allow"),
+        ({"network": {"mode": "unmanaged"}}, "an unmanaged network"),
         ({"network": {"publish": [3000]}}, "network.publish"),
         ({"filesystem": {"hide": ["matches-nothing"]}}, "filesystem.hide"),
         ({"filesystem": {"protect": ["part"]}}, "filesystem.protect"),
@@ -176,3 +176,9 @@ def test_the_probe_runs_at_this_level(blocked):
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 def test_the_longest_filter_is_within_the_reach_of_a_jump(machine):
     assert len(program(root_caller=True, scoped=False, machine=machine)) > len(program(False, True, machine))
+
+
+def test_multiprocessing_is_told_that_shared_memory_is_closed():
+    command = ["/usr/bin/python3", "-c", "import multiprocessing; multiprocessing.Lock()"]
+    result = fumehood.run(command, fumehood.Policy.from_dict({"isolation": "landlock"}))
+    assert result.exit_code and any("closes /dev/shm" in warning for warning in result.warnings)

@@ -75,3 +75,13 @@ def test_explain_shows_hosts_services_and_rules_with_no_secret(cli, home):
     assert "canary" not in shown
     data = json.loads(cli("explain", "--json", *flags, env={"OPENAI_API_KEY": None}).stdout)
     assert (data["network"], data["allow"], data["resolve"]) == ("proxy", ["a.test"], {"a.test": "10.0.0.1"})
+
+
+def test_data_that_a_secrets_command_names_is_hidden_and_its_code_is_not(plan, home):
+    (folder := home / "data").mkdir()
+    texts = {"script": "cat $1", "helper": "#!/bin/sh\n", "pick.jq": ".", "value": "canary", "conf": "canary"}
+    for name, text in texts.items():
+        (folder / name).write_text(text)
+    *paths, last = (str(folder / name) for name in texts)
+    planned = plan(policy=with_secret({"command": ["sh", "-e", *paths, f"--config={last}"]}, read=["~/data"]))
+    assert [planned.access(folder / name) for name in texts] == ["read", "read", "read", None, None]

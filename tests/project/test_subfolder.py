@@ -148,3 +148,32 @@ def test_a_submodule_or_worktree_is_not_half_removed(repo, workspace, command):
     result = fumehood.run(f"git {command}", workspace=workspace)
     assert (result.exit_code, "do that outside" in result.stderr) == (128, True)
     assert shell(workspace, STATE) == before
+
+
+def remedies(command, folder):
+    return [
+        line.partition("; remedy: ")[2]
+        for line in fumehood.run(command, None, folder).warnings
+        if "remedy" in line
+    ]
+
+
+def test_a_venv_above_is_offered_whole_and_only_when_it_is_missed(repo, sub):
+    put(repo, {".venv/pyvenv.cfg": "", ".venv/lib/site-packages/certifi/cacert.pem": "", ".venv/bin/x": ""})
+    (repo / ".venv/bin/python").symlink_to("/usr/bin/python3")
+    for command in (["../../.venv/bin/python", "-V"], ["/usr/bin/python3", "-c", "import absent"]):
+        assert remedies(command, sub) == [f"add --read {repo}/.venv"]
+    assert not any(".venv" in line for line in fumehood.run("false", None, sub).warnings)
+
+
+def test_a_write_from_the_top_suggests_that_workspace(repo, sub):
+    (remedy,) = remedies("cd ../..; mkdir made", sub)
+    assert remedy.startswith(f"use --workspace {repo},")
+
+
+def test_a_worktree_that_cannot_be_made_leaves_no_branch(repo, sub):
+    for words in ("../wt", "-qb wt ../deep/er"):
+        result = fumehood.run(f"git worktree add {words}", None, sub)
+        assert result.exit_code == 128 and "--write ../" in result.stderr
+        assert not git(repo, "branch", "--list", "wt")
+    succeeds("git worktree add -b wt tree", sub)

@@ -135,9 +135,17 @@ class Sandbox:
     def update_rules(self, policy: Policy | Path) -> None:
         """Replaces the rules and the allow-list in one step, and closes what they no longer allow.
 
-        The policy's other keys must be left out or unchanged. After an error, the old rules stay.
+        Give the services that the rules name again. Other keys must be left out or unchanged. After an
+        error, the old rules stay.
         """
-        self.handle.update_rules(as_policy(policy))
+        try:
+            newer = as_policy(policy)
+        except PolicyError as error:
+            if not self.handle.policy.services:
+                raise
+            remedy = f"{error.remedy}. update_rules needs the sandbox's services in the new policy too"
+            raise PolicyError(error.message, remedy) from None
+        self.handle.update_rules(newer)
 
     def events(self) -> list[Event]:
         """Returns the events of the audit log so far."""

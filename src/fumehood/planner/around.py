@@ -3,7 +3,7 @@
 from fumehood.ipc.plan import Mount, Repository
 from fumehood.planner.layout import Layout
 from fumehood.planner.staging import UPPER_LAYERS, overlay_facts
-from fumehood.workspace.files.host import Host, parent, within
+from fumehood.workspace.files.host import Host, within
 from fumehood.workspace.git import discovery
 
 EFFECT = "so git takes them for deleted. A command that would record that is refused: use `git add .`."
@@ -22,16 +22,6 @@ def add_tracked_files(host: Host, layout: Layout, top: str, state: str, is_wante
         return None
     layout.mounts[top] = Mount("tracked", top, top, True, "the repository's tracked files, for git")
     return repository
-
-
-def hints_on_dependencies(host: Host, layout: Layout, top: str, workspace: str) -> list[str]:
-    """A monorepo keeps its dependencies above its packages, untracked, so they do not show inside."""
-    paths, folder = [], workspace
-    while top and folder != top and within(folder, top):
-        folder = parent(folder)
-        paths += [f"{folder}/{name}" for name in ("node_modules", ".venv")]
-    missing = [path for path in paths if host.trace(path).is_dir and not layout.visible(path)]
-    return [f"{path} does not show inside; if the command needs it, add --read {path}" for path in missing]
 
 
 def _obstacle(top: str, state: str) -> str:

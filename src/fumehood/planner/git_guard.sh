@@ -73,8 +73,27 @@ prune_worktrees() {
     exit 0
 }
 
+# Git would make the branch, and only then find that it cannot make the folder.
+require_room_for_worktree() {
+    is_past= option= place=
+    for word; do
+        if [ "$option" ]; then
+            option=
+        elif [ -z "$is_past" ]; then
+            case $word in -C | -c) option=$word ;; add) is_past=yes ;; esac
+        else
+            case $word in --reason | -[bB] | -[!-bB][bB]) option=$word ;; -*) ;; *) place=$word && break ;; esac
+        fi
+    done
+    case $place in '') return 0 ;; /*) above=$place ;; *) above=$folder/$place ;; esac
+    while [ "$above" ] && [ ! -e "$above" ]; do above=${above%/*}; done
+    [ -w "${above:-/}" ] || refuse "$place is outside the paths that the sandbox may write" \
+        "put it in the workspace, or make that folder outside first and start with --write $place"
+}
+
 add_worktree() {
     common=$(ask rev-parse --path-format=absolute --git-common-dir) || exec "$GIT" "$@"
+    require_room_for_worktree "$@"
     before=$(ls "$common/worktrees" 2>/dev/null)
     "$GIT" "$@" || exit
     ls "$common/worktrees" 2>/dev/null | while IFS= read -r name; do

@@ -21,7 +21,8 @@ from fumehood.workspace.files.wording import listed
 OR_NAMESPACES = 'or use isolation = "namespaces"'
 WEAKER = (
     'isolation = "landlock" is experimental, and weaker than namespaces: the names of the host\'s files and '
-    "processes show, and there is no loopback, /tmp or /proc/self. `fumehood capabilities` lists it all."
+    "processes show, and there is no loopback, /tmp, /dev/shm or /proc/self. "
+    "`fumehood capabilities` lists it all."
 )
 AS_ROOT = "The command runs as uid 0, with no capabilities: it owns root's files under the granted paths."
 GIT_IS_OPEN = (
@@ -50,7 +51,8 @@ def refuse_what_needs_namespaces(policy: Policy, has_workspace: bool) -> None:
     files, network = policy.filesystem, policy.network
     needs = {
         "network.publish": network.publish,
-        f"the network mode {network.mode!r}": network.mode != "disabled",
+        "access to hosts or services (--allow, network.allow, services)": network.mode == "proxy",
+        "an unmanaged network": network.mode == "unmanaged",
         "filesystem.hide": files.hide,
         "filesystem.protect": files.protect,
         "filesystem.watch": files.watch,

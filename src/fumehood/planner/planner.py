@@ -10,7 +10,7 @@ from fumehood.errors import UnsupportedError
 from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.ipc.plan import Plan, StatedLimits
 from fumehood.planner import etc_copy, git_guard, git_settings
-from fumehood.planner.around import add_tracked_files, hints_on_dependencies
+from fumehood.planner.around import add_tracked_files
 from fumehood.planner.draft import PlanDraft
 from fumehood.planner.environment import base_env, consulted
 from fumehood.planner.guarding import HostRunGuard
@@ -146,8 +146,6 @@ def _plan(host: Host, inputs: _Inputs) -> Plan:
     project = ProjectDraft(draft, git_dirs, user, copier)
     project.add_settings()
     around = add_tracked_files(host, layout, draft.top, state, inputs.shows_tracked) if has_masks else None
-
-    draft.hints += hints_on_dependencies(host, layout, draft.top, draft.inside)
 
     masks = Masks(host, layout, draft.inside, state, staged=draft.staged)
     masks.add_entries(files.hide, files.protect, draft.split)

@@ -1,6 +1,7 @@
 """Files that Fumehood reads or runs outside the sandbox as a policy asks. The workload may write none."""
 
 import os
+import re
 import stat
 from typing import NamedTuple
 
@@ -8,9 +9,14 @@ from fumehood.errors import PolicyError
 from fumehood.planner.layout import Layout
 from fumehood.planner.levels import PLANNERS
 from fumehood.planner.masks import Masks
+from fumehood.planner.programs import interpreter, is_compiled
 from fumehood.policy.schema import Policy
 from fumehood.policy.services import LocalServer
-from fumehood.workspace.files.host import Host
+from fumehood.workspace.files.host import Host, within_any
+
+INTERPRETER = re.compile(r"(?:(?:ba|da|z|k)?sh|python|node|ruby|perl|php|lua|pwsh)[\d.]*")
+CODE = (".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".jar", ".jq", ".awk")
+PUBLIC = ("/usr/share", "/usr/lib", "/etc/ssl/certs", "/etc/pki/ca-trust", "/etc/pki/tls/certs")
 
 
 class Trusted(NamedTuple):
@@ -18,7 +24,7 @@ class Trusted(NamedTuple):
     what: str  # names it in a refusal
     path: str
     folder: str = ""  # where a command runs
-    holds: str = ""  # what is in a store
+    holds: str = ""  # what is in a store, or may be in an argument's file
 
 
 def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
@@ -30,7 +36,7 @@ def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
         for secret in service.secrets():
             if secret.file:
                 paths.append(Trusted("secret", f"{what}: the file", secret.file))
-            paths += _command(what, secret.command, secret.folder)
+            paths += _secret_command(what, secret.command, secret.folder)
         paths += [Trusted("store", what, path, holds=service.stored_keys) for path in service.key_stores()]
         if server := service.local_server:
             paths += _command(f"services.{name}.command", server.command, server.folder)
@@ -66,6 +72,29 @@ def _command(what: str, argv: tuple[str, ...], folder: str) -> list[Trusted]:
     return paths
 
 
+def _secret_command(what: str, argv: tuple[str, ...], folder: str) -> list[Trusted]:
+    """Any file that it names may be where the secret comes from, except an interpreter's script."""
+    is_interpreted = argv and INTERPRETER.fullmatch(os.path.basename(argv[0]))
+    script = [word for word in argv[1:] if not word.startswith("-")][:1] if is_interpreted else []
+    return [
+        one._replace(holds="a secret") if one.kind == "argument" and one.path not in script else one
+        for one in _command(what, argv, folder)
+    ]
+
+
+def _is_private_data(real: str) -> bool:
+    """Code, and what the system publishes, stays readable: the workload may need it too."""
+    return not (real.endswith(CODE) or within_any(real, PUBLIC) or interpreter(real) or is_compiled(real))
+
+
+def read_by_secret_commands(policy: Policy) -> list[str]:
+    """The real paths of the arguments that `guard` hides."""
+    secrets = (secret for service in policy.services.values() for secret in service.secrets())
+    named = (one for secret in secrets for one in _secret_command("", secret.command, secret.folder))
+    paths = (os.path.realpath(os.path.join(one.folder, one.path)) for one in named if one.holds)
+    return [path for path in paths if os.path.isfile(path) and _is_private_data(path)]
+
+
 def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], search: str) -> None:
     """Call this once the policy's own masks are in: a protected or hidden file cannot be written."""
     checked = []
@@ -87,7 +116,7 @@ def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], 
                 if not found.mode and places != [""]:
                     remedy = "PATH has a writable folder ahead of the program: give its absolute path"
                 raise PolicyError(f"{what} {path!r} is refused: the workload could write it", remedy)
-            checked.append((kind, found))
+            checked.append(("secret" if holds and _is_private_data(found.real) else kind, found))
             if stat.S_ISREG(found.mode) and os.access(path, os.X_OK):  # the search ends here
                 break
     for kind, found in checked:

@@ -43,6 +43,12 @@ def arguments_of(argv: list[bytes]) -> Arguments:
     return found._replace(read=[word for word in dict.fromkeys(found.read) if word not in found.written])
 
 
+def is_bare_shell(argv: list[bytes]) -> bool:
+    """Whether it is a shell that was given no script."""
+    program, *words = map(os.fsdecode, argv[:MAX_WORDS])
+    return os.path.basename(program) in (*SHELLS, "fish") and all(word.startswith("-") for word in words)
+
+
 def _operand(word: str) -> str:
     """Also the value in --name=VALUE and -I/folder."""
     if not word.startswith("-"):

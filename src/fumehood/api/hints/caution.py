@@ -39,6 +39,7 @@ SETTINGS = re.compile(r"^/etc/|/\.config/|/\.[^/]+$|\.(ini|conf|cfg|cnf|toml|ya?
 STEERING_NAMES = {".git", *CLIENT_SETTINGS}
 STEERS_HOST = "RUNS ON THE HOST: programs outside the sandbox load what is written here"
 TOO_BROAD = "TOO BROAD: name what is needed inside it"
+PUBLISHED = ("site-packages", "node_modules")  # their packages are full of sample keys and CA bundles
 HOME_FOLDERS = (".config", ".local", ".local/share", ".local/state", ".cache")
 
 
@@ -61,6 +62,8 @@ def concern(path: str, *, writing: bool, workspace: str) -> str:
         return STEERS_HOST
     if os.path.isdir(real):
         return _in_folder(real, places)
+    if not os.path.lexists(real):
+        return ""
     if not os.path.isfile(real):
         return "NOT A FILE: a socket or pipe leads to a program outside the sandbox"
     return "CREDENTIALS: it seems to hold one" if _holds_key(real) else ""
@@ -106,6 +109,6 @@ def _in_folder(top: str, places: list[str]) -> str:
                 return f"CREDENTIALS: it holds {os.path.relpath(entry.path, top)}"
             if (left := left - 1) < 0:
                 return f"TOO BROAD: over {MAX_SEARCHED:,} files, which were not searched for credentials"
-            if entry.is_dir(follow_symlinks=False):
+            if entry.is_dir(follow_symlinks=False) and os.path.basename(folder) not in PUBLISHED:
                 folders.append(entry.path)
     return ""

@@ -9,6 +9,7 @@ from fumehood.api.hints.context import HintContext
 from fumehood.ipc.messages import Execute
 from fumehood.planner.grants import caller_home
 from fumehood.planner.refusals import Refusals
+from fumehood.planner.trusted import read_by_secret_commands
 from fumehood.planner.view import GONE, Place
 
 MAX_PATH = 1024  # characters
@@ -30,6 +31,12 @@ class Hint(NamedTuple):
         option = self.remedy.split()[1]
         advice = f"use {option} only for what the command may have"
         return self._replace(remedy=f"do that step outside, or through a service; {advice}")
+
+    def without_secret_grant(self) -> "Hint":
+        """No grant shows the file that a service's secret comes from."""
+        if self.caution != SERVICE_SECRET or not self.remedy.startswith("add --"):
+            return self
+        return self._replace(remedy="do that step outside, or have the command call the service")
 
 
 class Inquiry:
@@ -73,6 +80,6 @@ class Inquiry:
     def caution(self, path: str, writing: bool = False) -> str:
         """The risk in granting the path. The workload chose it, so every remedy must carry this."""
         files = [os.path.realpath(os.path.expanduser(one.file)) for one in self.secrets if one.file]
-        if os.path.realpath(path) in files:
+        if os.path.realpath(path) in (*files, *read_by_secret_commands(self.policy)):
             return SERVICE_SECRET
         return concern(path, writing=writing, workspace=self.plan.workspace)

@@ -41,6 +41,20 @@ def from_clues(inquiry: Inquiry, clues: list[Clue], arguments: Arguments) -> Ite
                     typed = map(inquiry.absolute, arguments.read + arguments.written)
                     yield hint if inquiry.absolute(name) in typed else hint.without_risky_grant()
                     break
+            else:
+                if clue.error == "read_only":
+                    yield from _around_workspace(inquiry)
+
+
+def _around_workspace(inquiry: Inquiry) -> Iterator[Hint]:
+    """After `make -C ..` or `cd ..`, an error's path starts at a folder that is not known."""
+    if inquiry.blind or inquiry.plan.mode == "read-only":
+        return
+    for top in (mount.target for mount in inquiry.plan.mounts if mount.kind == "tracked"):
+        yield Hint(
+            "the repository around the workspace is read-only",
+            f"use --workspace {shlex.quote(top)}, where the command then starts",
+        )
 
 
 def from_arguments(inquiry: Inquiry, clues: list[Clue], arguments: Arguments, said: str) -> Iterator[Hint]:
@@ -113,6 +127,13 @@ def _unwritable(inquiry: Inquiry, intent: Intent, place: Place, arguments: Argum
 def _refused(inquiry: Inquiry, intent: Intent, path: str) -> Hint | None:
     if not (denial := inquiry.refusals.infer(Attempt(intent, path, intent != "delete"), GONE)):
         return None
+    if intent == "read" and denial.code == "not_granted" and not inquiry.blind:
+        top = os.path.dirname(os.path.dirname(path))
+        if os.path.dirname(path) == f"{top}/bin" and os.path.isfile(f"{top}/pyvenv.cfg"):
+            # Granted alone, a venv's python is the system's, with none of the venv's packages.
+            remedy = inquiry.refusals.remedy_for(top, writing=False)
+            fact = f"{path} is in a venv that is not granted to the sandbox"
+            return Hint(fact, remedy, inquiry.caution(top), top)
     if denial.code != "not_granted":
         fact = f"{denial.resource} {denial.reason.removeprefix('the path ').removeprefix('it ')}"
     elif intent == "read":

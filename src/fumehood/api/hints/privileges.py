@@ -37,3 +37,13 @@ def missing_privileges(lines: list[str]) -> Iterator[Hint]:
     for words, hint in KNOWN.items():
         if any(map(re.compile(words).search, lines)):
             yield hint
+
+
+def closed_shared_memory(lines: list[str]) -> Iterator[Hint]:
+    """At the Landlock level. Python's error names no path."""
+    said = "\n".join(lines)
+    if "PermissionError" in said and re.search(r"SemLock\(|shm_open\(", said):
+        yield Hint(
+            'isolation = "landlock" closes /dev/shm, which multiprocessing needs',
+            'use threads, or isolation = "namespaces"',
+        )

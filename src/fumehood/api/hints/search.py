@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from fumehood.api.hints import paths
-from fumehood.api.hints.arguments import Arguments, arguments_of
+from fumehood.api.hints import dependencies, paths
+from fumehood.api.hints.arguments import Arguments, arguments_of, is_bare_shell
 from fumehood.api.hints.clues import clues_in, lines_of
 from fumehood.api.hints.context import Excerpt, HintContext
 from fumehood.api.hints.differences import differences
 from fumehood.api.hints.inquiry import Hint, Inquiry
-from fumehood.api.hints.privileges import missing_privileges
+from fumehood.api.hints.privileges import closed_shared_memory, missing_privileges
 from fumehood.api.hints.programs import foreign_programs, missing_libraries, missing_programs
 from fumehood.api.hints.signs import expanded
 from fumehood.api.hints.variables import variables_asked_for, withheld_variables
@@ -22,7 +22,8 @@ def search(context: HintContext, result: Result, request: Execute, output: Excer
     inquiry = Inquiry(context, request, result.sandbox_id, result.exit_code)
     denied = {denial.resource for denial in result.denials}
     said: set[str] = set()
-    for hint in _found(inquiry, request, output):
+    is_cut_off = any(denial.action == "net:connect" for denial in result.denials)
+    for hint in map(Hint.without_secret_grant, _found(inquiry, request, output, is_cut_off)):
         if not result.exit_code:
             if hint.fact in context.reported:
                 continue
@@ -36,16 +37,19 @@ def search(context: HintContext, result: Result, request: Execute, output: Excer
                 return
 
 
-def _found(inquiry: Inquiry, request: Execute, output: Excerpt) -> Iterator[Hint]:
+def _found(inquiry: Inquiry, request: Execute, output: Excerpt, is_cut_off: bool) -> Iterator[Hint]:
     printed, errors = lines_of(output.of(1)), lines_of(output.of(2))
     if request.window or request.merge_stderr:
         printed, errors = [], printed
     arguments = arguments_of(request.argv)
+    if inquiry.exit_code and is_cut_off and not inquiry.blind:
+        yield from dependencies.withheld_index(inquiry, arguments)
     if inquiry.exit_code:
         yield from _causes(inquiry, request, arguments, printed, errors)
     if not inquiry.blind:
         yield from withheld_variables(inquiry, expanded(request.argv))  # a shell takes them for empty
-    yield from differences(inquiry, arguments, errors + printed)
+    if not (request.window and is_bare_shell(request.argv)):  # its prompt shows the names inside
+        yield from differences(inquiry, arguments, errors + printed)
 
 
 def _causes(
@@ -53,6 +57,8 @@ def _causes(
 ) -> Iterator[Hint]:
     clues = clues_in(errors, printed)
     yield from missing_privileges(errors)
+    if not inquiry.plan.has_namespaces:
+        yield from closed_shared_memory(errors)
     if not inquiry.blind:
         yield from missing_programs(inquiry, errors, is_shown=not request.capture)
         yield from foreign_programs(inquiry, arguments.programs)
@@ -61,5 +67,6 @@ def _causes(
     yield from paths.from_arguments(inquiry, clues, arguments, "\n".join(errors or printed))
     if not inquiry.blind:
         yield from missing_libraries(inquiry, errors + printed)
+        yield from dependencies.above_workspace(inquiry, errors + printed)
         lines = errors + [line for line in printed if "Error" in line]  # as test runners print them
         yield from withheld_variables(inquiry, (name for line in lines for name in variables_asked_for(line)))
