@@ -2,11 +2,12 @@
 
 import hashlib
 import itertools
+import marshal
 import os
 from contextlib import suppress
 
 from fumehood.workspace.checkpoint.coverage import SMALL_ENTRIES, is_filled_by_tool
-from fumehood.workspace.checkpoint.snapshot import Node, Snapshot
+from fumehood.workspace.checkpoint.snapshot import IDENTITY, Snapshot
 from fumehood.workspace.files.tool_folders import CACHES
 from fumehood.workspace.files.tree import closing
 from fumehood.workspace.files.wording import listed
@@ -23,13 +24,13 @@ def top_signature(at: int, name: str) -> bytes | None:
             os.scandir(folder) as entries,
         ):
             found = [
-                (entry.name, Node.of(entry.stat(follow_symlinks=False)).identity)
+                (entry.name, IDENTITY(entry.stat(follow_symlinks=False)))
                 for entry in itertools.islice(entries, SMALL_ENTRIES)
                 if entry.name not in CACHES
             ]
     except OSError:  # it is closed, or being changed
         return b""
-    return hashlib.sha256(ascii(sorted(found)).encode()).digest()
+    return hashlib.sha256(marshal.dumps(sorted(found), 2)).digest()
 
 
 def edited_folders(before: Snapshot, after: Snapshot) -> set[str]:

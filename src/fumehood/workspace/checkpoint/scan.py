@@ -18,7 +18,15 @@ from fumehood.workspace.checkpoint import access, cache
 from fumehood.workspace.checkpoint.blobs import SECTOR, Blobs
 from fumehood.workspace.checkpoint.coverage import SMALL_BYTES, Coverage, IgnoreRules
 from fumehood.workspace.checkpoint.left_out import top_signature
-from fumehood.workspace.checkpoint.snapshot import Listing, Node, Reason, Snapshot, is_file, save_listing
+from fumehood.workspace.checkpoint.snapshot import (
+    IDENTITY,
+    Listing,
+    Node,
+    Reason,
+    Snapshot,
+    is_file,
+    save_listing,
+)
 from fumehood.workspace.files import nofollow
 from fumehood.workspace.files.tree import MAX_FOLDER_PATH
 from fumehood.workspace.files.versions import is_racy
@@ -26,7 +34,6 @@ from fumehood.workspace.files.versions import is_racy
 MAX_DEPTH = 200  # folders, as for a stage
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
 TYPE, DIR = 0o170000, stat.S_IFDIR
-IDENTITY = operator.attrgetter("st_mode", "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns")
 _encode = operator.methodcaller("encode", sys.getfilesystemencoding(), "surrogateescape")  # a quick fsencode
 
 

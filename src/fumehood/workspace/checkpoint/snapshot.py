@@ -1,5 +1,6 @@
 """The covered files at one moment. Each folder's listing is a blob, so snapshots share unchanged folders."""
 
+import operator
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from fumehood.workspace.files.host import lineage
 from fumehood.workspace.files.tree import KINDS, Entry, ancestors
 
 Reason = Literal["ignored", "unreadable", "too deep", "too large", "changing"]
+IDENTITY = operator.attrgetter("st_mode", "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns")
 
 
 class Node(msgspec.Struct, frozen=True, array_like=True, gc=False):
