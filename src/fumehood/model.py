@@ -108,7 +108,9 @@ class Denial(Record, frozen=True):
     rule: str | None
     reason: str
     remedy: str
-    outcome: str = ""  # refused, timed_out, withdrawn, not_sent, or failed: that one may have taken effect
+    outcome: str = (
+        ""  # refused, timed_out, withdrawn, not_sent, rolled_back, or failed (may have taken effect)
+    )
 
     def __post_init__(self) -> None:
         if not self.outcome:  # as in what earlier releases stored

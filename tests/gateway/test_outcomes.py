@@ -51,7 +51,8 @@ def test_a_call_that_the_server_got_and_did_not_answer_is_not_called_denied(list
     assert denial.outcome == "failed"
     assert "failed http:POST api/refunds, which may have taken effect" in denial_lines(denial)[0]
     assert "policy refused" not in explain(result) and "may have taken effect" in explain(result)
-    allow, end = (e for e in fumehood.Store().events("last") if e["type"] == "decision")
+    allow, end = (e for e in fumehood.Store().events("last") if e["type"] in ("decision", "outcome"))
+    assert (end["type"], end.get("effect"), end["code"]) == ("outcome", None, denial.code)
     assert (end["of"], end["outcome"]) == (allow["seq"], "failed")
 
 

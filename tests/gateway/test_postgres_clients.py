@@ -198,6 +198,16 @@ def test_pg_dump_gives_the_same_dump_as_it_does_outside(shop, database):
 
 
 @pytest.mark.once
+def test_pg_dump_gives_the_definition_of_a_denied_table(shop):
+    box = shop([*READ, {"effect": "deny", "action": "postgres:*", "resource": "db/public.customers"}])
+    for flag in ("-s", "--exclude-table-data=customers"):
+        dump = output(box, "pg_dump", flag)
+        assert "CREATE TABLE public.customers" in dump and "\tada" not in dump
+    whole = box.run(["pg_dump"])
+    assert whole.exit_code != 0 and "\tada" not in whole.stdout
+
+
+@pytest.mark.once
 def test_pgbench_runs_in_each_query_mode(shop, database):
     subprocess.run(["pgbench", "-iq", "-Idtgp", database.direct_url], capture_output=True, check=True)
     box = shop(WRITE)

@@ -78,7 +78,7 @@ def test_rows_count_and_denied_tables_hold_however_they_are_changed(shop, databa
                 assert db.info.transaction_status == TransactionStatus.IDLE, way
         db.execute(way.format("UPDATE t SET n = n + 1 WHERE id = 1"))
         assert database.value("SELECT sum(n) FROM t") == done + 1, way
-    with pytest.raises(errors.InvalidTransactionTermination):
+    with pytest.raises(Denied, match="ends its own transaction"):
         db.execute("CALL commits('DELETE FROM secrets')")
     held = "DECLARE c CURSOR WITH HOLD FOR SELECT "
     for text in (

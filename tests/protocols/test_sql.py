@@ -69,7 +69,7 @@ NEEDS = {
     "COPY a TO 'file'": "select a, admin pg_catalog.copy_file",
     "COPY a FROM PROGRAM 'true'": "insert a, admin pg_catalog.copy_program",
     "TRUNCATE a, b CASCADE": "truncate a, truncate b, admin pg_catalog.cascade",
-    "LOCK a IN ACCESS SHARE MODE": "select a",
+    "LOCK a IN ACCESS SHARE MODE": "",
     "LOCK a": "ddl a",
     "CALL lower(f())": "call lower, call f",
     "DROP TABLE a, s.b": "ddl a, ddl s.b",

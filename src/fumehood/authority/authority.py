@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import replace
 
 from fumehood.authority.base import TIGHTENED, BaseAuthority, event_for
-from fumehood.authority.pipeline import Authorization
+from fumehood.authority.pipeline import Authorization, Granted
 from fumehood.authority.questions import Questions
 from fumehood.authority.resources import Resources
 from fumehood.authority.waiting import INLINE, Inline, OnLoop, run_blocking
@@ -19,7 +19,10 @@ from fumehood.protocols.hosts import canonical_host, grant_host
 if TYPE_CHECKING:
     from asyncio import Future
 
+    from fumehood.authority.budgets import Bill
+
 LogSoon = Callable[[str, dict[str, Any]], "Future[int]"]
+WINDOWS = ("postgres:select", "postgres:call", "postgres:admin")  # named exactly, their reads are trusted
 ANY_PORT = 65536  # no rule can name it, so only those for every port cover it
 
 
@@ -64,7 +67,12 @@ class Authority(BaseAuthority):
     def check_fully(self, action: Action, at: float | None = None) -> Decision:
         """Rules, deciders and budgets, with nothing spent, asked or logged. It may block."""
         action = self._supposed(action)
-        return run_blocking(self._pipeline([action], INLINE).check(self.by_rules(action, False, at), at))
+        decision = run_blocking(self._pipeline([action], INLINE).check(self.by_rules(action, False, at), at))
+        if decision.code == "no_rule" and action.name in WINDOWS:
+            from fumehood.policy.protocols.postgres import caution_for
+
+            return replace(decision, remedy=caution_for(action.resource, self.policy.rules) + decision.remedy)
+        return decision
 
     async def authorize(
         self,
@@ -74,11 +82,13 @@ class Authority(BaseAuthority):
         unmatched: str = "deny",
         always_ask: Mapping[str, str] = {},
         deferred: Sequence[str] = (),
+        granted: Granted | None = None,
     ) -> Decision:
         """Allows only if every action is allowed, paid for and logged. Never gives an ask.
 
         The attributes in `needs` must be there, but for the `deferred` ones, whose budgets wait for `spend`.
         `shown` is for the person asked. `always_ask` gives, by resource, why an allow is not enough.
+        `granted` is filled in, unless the request is one action that only the rules speak of.
         """
         while not always_ask:
             with self.lock:
@@ -88,7 +98,8 @@ class Authority(BaseAuthority):
                     return self.record(actions[0], allow)
             if decision := await self._record_soon(self.log_soon, actions[0], allow):
                 return decision
-        return await self._pipeline(actions, self.on_loop).authorize(shown, unmatched, always_ask, deferred)
+        request = self._pipeline(actions, self.on_loop, granted)
+        return await request.authorize(shown, unmatched, always_ask, deferred)
 
     def authorize_blocking(
         self,
@@ -105,9 +116,22 @@ class Authority(BaseAuthority):
                 return self.record(actions[0], allow)
         return run_blocking(self._pipeline(actions, INLINE).authorize(shown, unmatched, always_ask, deferred))
 
-    async def spend(self, actions: Sequence[Action], attribute: str) -> Decision:
+    async def spend(
+        self, actions: Sequence[Action], attribute: str, granted: Granted | None = None
+    ) -> Decision:
         """Reserves the budgets on an attribute that `authorize` deferred, and that the actions now have."""
-        return await self._pipeline(actions, self.on_loop).spend(attribute)
+        return await self._pipeline(actions, self.on_loop, granted).spend(attribute)
+
+    def refund(self, bills: "Sequence[Bill]") -> "Future[None] | None":
+        """Gives back what was spent on work that was undone. The future is for shared budgets."""
+        from asyncio import ensure_future
+
+        with self.lock:
+            receipt = [line for bill in bills for line in bill.cancel()]
+        if not (receipt and self.budgets):
+            return None
+        budgets = self.budgets
+        return ensure_future(self.on_loop.call(lambda: budgets.refund_shared(receipt)))
 
     def counts(self, action: Action, attribute: str) -> bool:
         """Whether some budget sums this attribute of the action."""
@@ -142,13 +166,13 @@ class Authority(BaseAuthority):
         with self.lock:
             return self.record(action, Decision("deny", None, reason, code, remedy), extra)
 
-    def conclude(self, allowed: Decision, action: Action, outcome: str, reason: str) -> None:
+    def conclude(self, allowed: Decision, action: Action, outcome: str, reason: str, **more: Any) -> None:
         """Logs how an allowed call ended. Unless a person approved it, its allow stands for `sent`."""
         if outcome == "sent" and allowed.code != "approved":
             return
         call = {"action": cut(action.name), "resource": cut(action.resource)}
         with self.lock, suppress(Exception):  # it has happened, whether or not the log can say so
-            self.log("outcome", of=allowed.event, **call, outcome=outcome, reason=reason)
+            self.log("outcome", of=allowed.event, **call, outcome=outcome, reason=reason, **more)
 
     def still_allows(self, granted: Sequence[Permit]) -> bool:
         """Whether what was authorized may go on. Only a denial is logged."""
@@ -241,8 +265,10 @@ class Authority(BaseAuthority):
             or (not service.url and service.claims(host, service.endpoint.port))
         }
 
-    def _pipeline(self, actions: Sequence[Action], waiting: Inline) -> Authorization:
-        return Authorization(self, self.questions, actions, waiting)
+    def _pipeline(
+        self, actions: Sequence[Action], waiting: Inline, granted: Granted | None = None
+    ) -> Authorization:
+        return Authorization(self, self.questions, actions, waiting, granted)
 
     def _allowed_outright(self, actions: Sequence[Action]) -> Decision | None:
         """The commonest request, one action that only the rules speak of, skips the pipeline."""

@@ -4,6 +4,7 @@ import time
 from _thread import RLock
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from fumehood.authority.resources import Resources
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from fumehood.authority.tightening import Tightening
 
 TIGHTENED = tuple(f"{name}:" for name, kind in KINDS.items() if kind.tightens)
+# True while a task judges what a statement has already done. A denial then rolls it back.
+HAS_RUN = ContextVar("has_run", default=False)
 
 
 class BaseAuthority:
@@ -97,9 +100,12 @@ class BaseAuthority:
         fields, event = event_for(action, decision), None
         name, resource, effect, rule, code, reason, remedy = fields.values()
         if effect == "deny":
-            extra = {"outcome": "withdrawn" if reason == SANDBOX_ENDED else outcome_of(name, code), **extra}
+            outcome = "withdrawn" if reason == SANDBOX_ENDED else outcome_of(name, code)
+            extra = {"outcome": "rolled_back" if HAS_RUN.get() else outcome, **extra}
+        if failed := extra.get("outcome") == "failed":  # it may have taken effect, so nothing denied it
+            del fields["effect"], fields["rule"]
         try:
-            event = self.log("decision", **fields, **extra)
+            event = self.log("outcome" if failed else "decision", **fields, **extra)
         except Exception as error:
             if effect != "deny":
                 return self.record_failure(action, error)

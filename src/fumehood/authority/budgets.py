@@ -112,6 +112,11 @@ class Budgets:
                 (bill.shared if budget.scope == "shared" else bill.local).append(charge)
         return bill
 
+    def refund_shared(self, receipt: Receipt) -> None:
+        with suppress(FumehoodError):  # then it stays spent, which is the safe side
+            if receipt and self.ledger:
+                self.ledger.refund(receipt)
+
     def spent_of(self, name: str, window: float | None) -> Decimal:
         return self.tallies[name].spent(window) if name in self.tallies else ZERO
 
@@ -175,10 +180,19 @@ class Bill:
             tally.refund(amount, moment)
 
     def refund_shared(self) -> None:
-        with self.turn, suppress(FumehoodError):  # then it stays spent, which is the safe side
+        with self.turn:
             receipt, self.receipt = self.receipt, []
-            if receipt and self.budgets.ledger:
-                self.budgets.ledger.refund(receipt)
+            self.budgets.refund_shared(receipt)
+
+    def cancel(self) -> Receipt:
+        """Refunds a bill that was kept. Gives what the ledger has yet to take back."""
+        self.refund_local()
+        receipt, self.receipt = self.receipt, []
+        for name, _, amount in receipt:
+            row = self.budgets.shared[name]
+            left = EXACT.subtract(Decimal(str(row["spent"])), amount)
+            self.budgets.shared[name] = row | {"spent": number(max(left, ZERO))}
+        return receipt
 
     def standings(self) -> dict[int, list[dict[str, Any]]]:
         """For the log: each new total, with the last action that added to it."""
@@ -201,6 +215,8 @@ class Bill:
         else:
             remedy += f" and has spent {number(error.spent)}"
             remedy += f", or wait: it looks back {charge.window:g} s" if charge.window else ""
+        if any(one.name == charge.name and "rows" in one.sum for one, _ in self.budgets.compiled):
+            remedy += f"; rows needed: {number(charge.amount)}, counting those of triggers and cascades"
         self._deny(charge, "the request would go over a budget", "over_budget", remedy)
 
     def _deny(self, charge: Charge, reason: str, code: str, remedy: str) -> None:

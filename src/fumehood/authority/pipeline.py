@@ -24,14 +24,28 @@ UNSEEN: dict[str, Any] = {}  # as `shown`: the request's body was not buffered, 
 Ground = tuple[int, str]  # an action's index in the request, and one reason why it needs approval
 
 
+class Granted:
+    """What an allowed request was given, for a caller that may have to take it back."""
+
+    def __init__(self) -> None:
+        self.decisions: list[Decision] = []  # one for each action
+        self.bill: Bill | None = None
+
+
 class Authorization:
     # Class-level defaults, since most requests never set them.
     approval: str | None = None
     approved: frozenset[Ground] = frozenset()
 
     def __init__(
-        self, authority: BaseAuthority, questions: Questions, actions: Sequence[Action], waiting: Inline
+        self,
+        authority: BaseAuthority,
+        questions: Questions,
+        actions: Sequence[Action],
+        waiting: Inline,
+        granted: Granted | None = None,
     ) -> None:
+        self.granted = granted
         self.authority, self.questions, self.waiting = authority, questions, waiting
         self.given = self.actions = actions  # `by_rules` adds the taint to `actions`
 
@@ -243,6 +257,8 @@ class Authorization:
                     for earlier in self.given[:index]:
                         authority.record(earlier, WITH_REQUEST, extra)
                     return logged[-1]
+            if self.granted:
+                self.granted.decisions, self.granted.bill = logged, bill
             return next((one for one in logged if one.code == "approved"), logged[0]) if extra else logged[0]
 
     def record_denial(self, decisions: list[Decision], extra: dict[str, Any]) -> Decision:

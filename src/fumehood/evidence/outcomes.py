@@ -20,6 +20,7 @@ WORDS = {
     "refused": "refused",
     "timed_out": "timed out",
     "withdrawn": "withdrawn",
+    "rolled_back": "ran, and was rolled back",
     "failed": "failed, and may have taken effect",
 }
 UNDER_WAY = ("waiting", "approved", "allowed")

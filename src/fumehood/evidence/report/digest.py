@@ -27,7 +27,10 @@ FAILURES = {
     "failed": ("may have taken effect", "bad"),
     "not_sent": ("not sent", "warn"),
     "withdrawn": ("withdrawn", "warn"),
+    "rolled_back": ("rolled back", "warn"),
 }
+# Decisions that only add to another of the same request, and so are in no total.
+FOLLOW_UPS = ("with_request", "spent")
 # The end of a remedy. Its strings hold no line break, so the workload cannot add a line to it.
 RULE = re.compile(r"(?<=add this to the policy:)\n(\[\[rules\]\](?:\n[\w.]+ = [ -~]{1,4096}){1,8})\Z")
 
@@ -158,13 +161,14 @@ class LogDigest:
 
     def _decision(self, event: Event, time: str) -> Step:
         effect = event.get("effect")
-        if effect != "allow" and (outcome := denial_outcome(event)) in FAILURES:
+        # A denial that rolls a statement back is still a denial. An `outcome` event tells of the statement.
+        if effect != "allow" and (outcome := denial_outcome(event)) in FAILURES and outcome != "rolled_back":
             return self._failure(event, time, outcome)
         key = denial_row(event)
         action, resource, rule, code = key[:4]
         word, tone = ("allowed", "good") if effect == "allow" else ("denied", "bad")
-        self.totals[word] += 1
-        if word == "denied":
+        self.totals[word] += code not in FOLLOW_UPS
+        if word == "denied" and code not in FOLLOW_UPS:
             self._refused_by_budget(key, 1)
             self._tally(self.denials, "denials", key, event)
         why = [rule and f"rule {rule}", "" if word == "allowed" and rule else code]
@@ -199,8 +203,9 @@ class LogDigest:
             self.failures[key] += same
             self.unlisted["failures"] += others
             return Step(time, *FAILURES[key[0]], key[1], [key[2]], "only counted", same + others, others > 0)
-        self.totals["denied"] += same + others
-        self.unlisted["denials"] += others if key else same + others
+        if event.get("code") not in FOLLOW_UPS:
+            self.totals["denied"] += same + others
+            self.unlisted["denials"] += others if key else same + others
         if key:
             self.denials[key] += same
             self._refused_by_budget(key, same + others)

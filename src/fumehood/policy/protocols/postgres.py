@@ -1,13 +1,13 @@
 """`protocol = "postgres"`: statements, decided by table and column. The secret is the connection URL."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from fumehood.errors import PolicyError
 from fumehood.policy.kinds import Kind
 from fumehood.policy.reader import Shape, as_list, shown, text
-from fumehood.policy.rule_types import Rule
+from fumehood.policy.rule_types import Rule, covers, rule_name
 from fumehood.policy.services import Service, matches_nothing
 
 WITHOUT_ATTRIBUTES = {"postgres:ddl", "postgres:call", "postgres:admin"}
@@ -20,6 +20,20 @@ def _search_path(value: object) -> tuple[str, ...]:
         remedy = 'write ["app", "public"]; "$user" and the pg_ schemas cannot be listed'
         raise PolicyError("is not a list of 1 to 16 plain schema names", remedy)
     return names
+
+
+def caution_for(resource: str, rules: Sequence[Rule]) -> str:
+    """What goes before the remedy of a check, which cannot see what lies behind a name."""
+    service = resource.partition("/")[0].casefold()
+    for index, rule in enumerate(rules):
+        reads = any(covers(one, verb) for one in rule.action for verb in ("postgres:select", "postgres:call"))
+        starts = [pattern.partition("/")[0].casefold() for pattern in rule.resource or ("*",)]
+        if rule.effect != "allow" and reads and any("*" in start or start == service for start in starts):
+            return (
+                f"caution: unless this is a plain table, naming it gets round rule {rule_name(rule, index)!r}"
+                " for all that it reads, which for pg_stats, dblink or DO is every table. If you trust it, "
+            )
+    return ""
 
 
 class PostgresKind(Kind):

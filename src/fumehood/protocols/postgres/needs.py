@@ -17,12 +17,19 @@ class Needs:
     def __init__(self, search_path: tuple[str, ...], steps: int) -> None:
         self.search_path = search_path
         self.leaves_read_only = False
+        self.restarts = False  # it has a RESTART clause
+        self._reset: set[str] = set()  # the sequences that it gives to setval
         self.steps = steps
         self._actions: dict[tuple[Any, ...], SqlAction] = {}
 
     @property
     def actions(self) -> list[SqlAction]:
-        return list(self._actions.values())
+        """Those that set a sequence's counter have the attribute `resets`."""
+        found = []
+        for verb, where, attributes in self._actions.values():
+            resets = self.restarts if verb == "ddl" else verb == "update" and where in self._reset
+            found.append((verb, where, attributes | {"resets": True} if resets else attributes))
+        return found
 
     def spend(self, steps: int) -> None:
         self.steps += steps
@@ -119,5 +126,8 @@ class Needs:
                 self.table("update", name, [column], has_where=True)
                 name[-1] += f"_{column}_seq"
             self.table("update", name, ["last_value"], has_where=True)
+            if function == "setval":
+                schemas = name[-2:-1] or schemas_of(name[-1], self.search_path)
+                self._reset.update(resource(schema, name[-1]) for schema in schemas)
         else:
             self.admin(function)  # it could be any sequence

@@ -132,10 +132,13 @@ def _classify(tag: str, node: Node, walk: Walk) -> tuple[str, str]:
             return "discard", node["target"].removeprefix("DISCARD_").lower()
         case "CopyStmt":
             return _copy(node, walk), ""
+        case "LockStmt" if (
+            node["mode"] == 1
+        ):  # ACCESS SHARE, as pg_dump takes on every table: it reads nothing
+            return "other", "lock"
         case "TruncateStmt" | "LockStmt":
-            verb = "truncate" if tag == "TruncateStmt" else "select" if node["mode"] == 1 else "ddl"
+            verb, columns = ("truncate", ["*"]) if tag == "TruncateStmt" else ("ddl", None)
             for each in node["relations"]:
-                columns = {"truncate": ["*"], "select": []}.get(verb)
                 needs.table(verb, table_name(each["RangeVar"]), columns)
             if node.get("behavior") == "DROP_CASCADE":
                 needs.admin("cascade")

@@ -191,6 +191,8 @@ class Walk:
     def _option(self, kind: str, node: Node, at: Position) -> None:
         if node["defname"] == "sequence_name":
             self.needs.table("ddl", dotted(node["arg"]))
+        elif node["defname"] == "restart":
+            self.needs.restarts = True
         elif node["defname"] == "owned_by" and (table := dotted(node["arg"])[:-1]):
             self.needs.table("ddl", table)
         self._descend(node, at)

@@ -20,6 +20,7 @@ const OUTCOMES = {
   refused: ["Denied, and not sent.", "Approved, but then refused."],
   timed_out: ["Timed out, and not sent."],
   withdrawn: ["Withdrawn, and not sent.", "Approved, but withdrawn before it was sent."],
+  rolled_back: ["Denied, and rolled back.", "Approved, and ran, but was rolled back."],
   failed: [null, "Approved, but it failed, and may have taken effect."],
 };
 const OTHER_KIND = ["the request has no GraphQL query", "the body is not a URL-encoded form"];

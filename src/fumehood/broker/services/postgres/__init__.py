@@ -9,19 +9,18 @@ from typing import Any
 from fumehood.broker.gateway import Gateway
 from fumehood.broker.services.postgres.credential import PostgresCredential
 from fumehood.broker.services.postgres.login import LoginError, Upstream
-from fumehood.broker.services.postgres.session import Session
-from fumehood.broker.services.postgres.statements import Judge, denial
+from fumehood.broker.services.postgres.restrictions import ADMIN
+from fumehood.broker.services.postgres.session import Session, schemas_in
+from fumehood.broker.services.postgres.statements import Judge, Statement, StatementError, denial
 from fumehood.ipc.gateway.link import DATA, Stream, StreamClosed
 from fumehood.ipc.gateway.messages import Login, LoginCancel, SearchPath
 from fumehood.model import NO_SECRET, Action
 from fumehood.policy.protocols.postgres import PostgresSettings
 from fumehood.policy.services import Endpoint
-from fumehood.protocols.postgres import wire
+from fumehood.protocols.postgres import options, wire
+from fumehood.protocols.postgres.catalogues import CATALOG, resource
+from fumehood.protocols.postgres.settings import HARMLESS, PINNED, READ_ONLY, keeps_pin
 
-HARMLESS = {
-    *("application_name", "datestyle", "intervalstyle", "timezone", "extra_float_digits", "bytea_output"),
-    *("statement_timeout", "lock_timeout", "idle_in_transaction_session_timeout", "client_min_messages"),
-}
 AS_GOOD_AS_UTF8 = ("utf8", "unicode", "sqlascii")  # psql asks for the last in the C locale
 CANCEL_SECONDS = 2
 
@@ -55,6 +54,8 @@ class PostgresService:
         elif isinstance(first, Login):
             try:
                 await self.run_session(stream, first.parameters)
+            except StatementError as failure:
+                stream.link.put(stream.id, DATA, failure.response)
             except LoginError as error:
                 told = NO_SECRET if error.code == "secret_unavailable" else ""
                 last_message = self.refuse(error.code, error.message, error.remedy, error.sqlstate, told)
@@ -64,30 +65,54 @@ class PostgresService:
         action = Action("postgres:connect", self.judge.service)
         return denial(self.gateway.authority.refuse(action, code, reason, remedy), sqlstate, "FATAL", told)
 
-    def settings(self, asked: dict[str, str]) -> dict[str, str]:
+    async def settings(self, asked: dict[str, str]) -> dict[str, str]:
         """The start-up parameters that go to the server. Whatever user was named, it is the secret's."""
-        settings = dict(self.pinned)
-        for written, value in asked.items():
-            name = written.lower()
-            if name in HARMLESS:
-                settings[name] = value
-            elif name == "database":
-                if value not in ("", self.login.database):
-                    reason = f"this service has only the database {self.login.database}"
-                    raise LoginError(reason, "add a service for the other one", "other_database", "42501")
-            elif not (
-                name == "user"
-                or value == self.pinned.get(name)
-                or (name, value) == ("options", "")
-                or (name == "client_encoding" and re.sub(r"[\W_]", "", value).lower() in AS_GOOD_AS_UTF8)
-            ):
-                reason = f"the start-up parameter {name[:40]!r} is refused"
-                raise LoginError(reason, "no rule can allow it: connect without it", "forbidden", "42501")
-        return settings
+        given = {name.lower(): value for name, value in asked.items() if name.lower() != "user"}
+        if given.pop("database", "") not in ("", self.login.database):
+            reason = f"this service has only the database {self.login.database}"
+            raise LoginError(reason, "add a service for the other one", "other_database", "42501")
+        try:
+            given = options.parse(given.pop("options", "")) | given
+        except ValueError:
+            reason = "the start-up parameter 'options' holds something other than settings"
+            raise LoginError(reason, "write each as -c name=value", "forbidden", "42501") from None
+        given = {name: value for name, value in given.items() if self.is_passed_on(name, value)}
+        if names := [name for name in given if name not in HARMLESS | READ_ONLY]:
+            actions = [
+                Action(ADMIN, f"{self.judge.service}/{resource(CATALOG, 'set_' + name)}") for name in names
+            ]
+            await self.judge.refuse_if_denied(statement := Statement(b"", "set", actions))
+            self.judge.refuse_uncountable(statement)
+            shown = {"settings": {name: given[name] for name in names}}
+            self.judge.expect(
+                await self.gateway.authority.authorize(actions, shown=shown, deferred=("rows",))
+            )
+        # The rest go as options, where no name has another meaning, and our own parameters override them.
+        own = {name: given.pop(name) for name in HARMLESS & given.keys()}
+        return own | self.pinned | ({"options": options.write(given)} if given else {})
+
+    def is_passed_on(self, name: str, value: str) -> bool:
+        """False for a pinned setting that keeps its meaning. Raises if SET could not be allowed either."""
+        if name == "client_encoding" and re.sub(r"[\W_]", "", value).lower() in AS_GOOD_AS_UTF8:
+            return False
+        values = schemas_in(value) or [""] if name == "search_path" else [value]
+        if name in PINNED and keeps_pin(name, values, self.schemas):
+            return name in READ_ONLY
+        if name in READ_ONLY and self.judge.read_only():
+            reason = "no rule allows a write, so transactions are read-only"
+            raise LoginError(reason, "add a rule that allows the write", "read_only", "42501")
+        if name in PINNED - READ_ONLY or name == "replication" or not options.NAME.fullmatch(name):
+            reason = f"the start-up parameter {name[:40]!r} is refused"
+            remedy = "set the service's `search_path` to it" if name == "search_path" else ""
+            raise LoginError(
+                reason, remedy or "no rule can allow it: connect without it", "forbidden", "42501"
+            )
+        return True
 
     async def run_session(self, stream: Stream, asked: dict[str, str]) -> None:
-        read_only = self.judge.read_only()
-        settings = self.settings(asked) | ({"default_transaction_read_only": "on"} if read_only else {})
+        settings = await self.settings(asked)
+        if read_only := self.judge.read_only():
+            settings["default_transaction_read_only"] = "on"
         upstream = await self.login.connect(settings)
         key = upstream.key[:4] + os.urandom(4)  # clients compare the process id with NOTIFY's
         last_message = b""

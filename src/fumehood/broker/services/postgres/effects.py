@@ -3,18 +3,24 @@
 What it does without naming it needs no allow rule: that is the schema's doing, as with an audit trigger.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import asyncio
+import contextlib
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 
 from msgspec.structs import replace
 
-from fumehood.authority.wording import grant
+from fumehood.authority.base import HAS_RUN
+from fumehood.authority.pipeline import Granted
+from fumehood.broker.services.postgres import remedies
 from fumehood.broker.services.postgres.catalogue import Catalogue
 from fumehood.broker.services.postgres.channel import Channel
 from fumehood.broker.services.postgres.counts import READING, TABLES, Counts, TableChange
 from fumehood.broker.services.postgres.reach import Key, Traversal, key, reading
-from fumehood.broker.services.postgres.restrictions import CHANGES, DDL, SELECT, TRUNCATE
+from fumehood.broker.services.postgres.restrictions import ADMIN, CHANGES, DDL, SELECT, TRUNCATE, WRITES
 from fumehood.broker.services.postgres.statements import Statement, StatementError, denial
+from fumehood.broker.services.postgres.uncommitted import Uncommitted
 from fumehood.model import Action
 from fumehood.protocols.postgres import wire
 
@@ -22,12 +28,26 @@ UNKNOWN = {"columns": ["*"], "has_where": True}  # of a change that the text doe
 QUOTES_ROW = (b"23", b"44")  # SQLSTATE classes: a violated constraint or check option, in its DETAIL
 Rows = tuple[list[Action], int]  # the same rows under each of their names, and how many they are
 
+LEAVES_SESSION = re.compile(r"dblink\w*|copy_(file|program)|load")  # what these change is not measured
+RUNS_DDL = ("do", "create_function")
+
+
+@contextlib.contextmanager
+def after_running() -> Iterator[None]:
+    """What is denied in this block has reached the server, and the log must say so."""
+    token = HAS_RUN.set(True)
+    try:
+        yield
+    finally:
+        HAS_RUN.reset(token)
+
 
 class Effects:
     def __init__(self, channel: Channel, ask: Callable[[list[Action], Statement], Awaitable[None]]) -> None:
         self.channel, self.judge, self.authority = channel, channel.judge, channel.judge.authority
         self.ask = ask
         self.catalogue = Catalogue(channel)
+        self.uncommitted = Uncommitted(self.judge)
         self.tables: set[int] | None = None  # all that there were before a schema change that runs code
         self.counts: Counts | None = None  # the last reading in this transaction
         self.unread = False  # since then, a statement was parsed or planned, which can change rows too
@@ -40,6 +60,33 @@ class Effects:
         await self.check_indirect(reach.hidden, statement, asks, reach.through)
         self.note_unreadable_tables(reach.changed, named=False)
         return [one for one in (*statement.actions, *statement.resumes, *reach.hidden) if one.name == SELECT]
+
+    async def refuse_with_caution(self, statement: Statement, aborted: bool) -> None:
+        """Raises if no rule allows an action, and a rule that names it would get round a restriction."""
+        judge, restrictions = self.judge, self.judge.restrictions()
+        lacking = [one for one in statement.actions if judge.by_rules(one).code == "no_rule"]
+        for action in (one for one in lacking if one.name == ADMIN):
+            name = action.resource.rpartition(".")[2]
+            verbs = (
+                (SELECT, *WRITES) if LEAVES_SESSION.fullmatch(name) else (DDL,) if name in RUNS_DDL else ()
+            )
+            if rules := restrictions.on(*verbs):
+                remedy = remedies.for_unseen(action, rules, "read or change any table")
+                raise judge.denied(action, replace(judge.by_rules(action), remedy=remedy))
+        if not lacking or not (restrictions.reads or restrictions.schema):
+            return
+        if aborted:  # the server answers no question about the schema
+            remedy = "send it again after ROLLBACK, to learn what it needs"
+            raise judge.denied(lacking[0], replace(judge.by_rules(lacking[0]), remedy=remedy))
+        reach = await Traversal(self.catalogue, replace(statement, actions=lacking)).follow()
+        for action in reach.hidden:
+            decision, window = judge.by_rules(action), reach.through.get(key(action))
+            counted = action.name == SELECT and self.authority.counts(action, "rows")
+            if window in lacking and (counted or decision.code not in ("allowed", "no_rule")):
+                assert window
+                rules = restrictions.on(SELECT) if decision.code in ("allowed", "no_rule") else ""
+                remedy = remedies.for_window(window, action, rules or f"rule {decision.rule!r}")
+                raise judge.denied(window, replace(judge.by_rules(window), remedy=remedy))
 
     def note_unreadable_tables(self, changed: Iterable[str], named: bool) -> None:
         """A constraint's error quotes the row, so it is cut unless all of the table may be read."""
@@ -67,10 +114,9 @@ class Effects:
             if decision.effect == "deny" and decision.code != "no_rule":
                 if window := through.get(key(action)):
                     reason = f"{decision.reason}, which is reached through {window.resource}"
-                    remedy = f"to trust {window.resource} with what it reads, {grant(window)}"
+                    remedy = remedies.for_window(window, action, f"rule {decision.rule!r}")
                     decision = replace(decision, reason=reason, remedy=remedy)
-                with authority.lock:
-                    raise StatementError(denial(authority.record(action, decision)))
+                raise self.judge.denied(action, decision)
             if decision.effect == "ask" and asks:
                 asking.append(action)
         if asking:
@@ -175,7 +221,11 @@ class Effects:
         actions += self.charges_for(reads, returned, charged)
         if actions:
             self.check_call_budgets(actions, lambda summed: "rows" in summed)
-            self.judge.expect(await self.authority.spend(actions, "rows"))
+            if self.judge.refunding:
+                await asyncio.wait([self.judge.refunding])
+            self.judge.expect(await self.authority.spend(actions, "rows", granted := Granted()))
+            if granted.bill and self.counts and not (reads and returned):  # what was read stays read
+                self.uncommitted.bills.append(granted.bill)
         return bool(changed)
 
     def charges_for(self, names: Sequence[Action], count: int, charged: dict[str, int]) -> list[Action]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from fumehood.broker.services.postgres import remedies
 from fumehood.broker.services.postgres.catalogue import (
     OF_FUNCTION,
     OF_READ,
@@ -79,7 +80,11 @@ class Traversal:
 
     async def follow(self) -> "Traversal":
         await self.cascade()
-        if self.everything or self.restrictions.reads:
+        if not any(one.attributes.get("resets") for one in self.statement.actions):
+            for action in self.statement.runs_code:  # a DO block, or SQL that is passed to a function
+                self.resets(self.text, action)
+        may_reset = self.restrictions.counts_changes and self.statement.runs_code
+        if self.everything or self.restrictions.reads or may_reset:
             if self.statement.evaluates:
                 await self.implicit(self.text, None)
             for action in self.pending:
@@ -96,7 +101,7 @@ class Traversal:
             name = action.resource.partition("/")[2] if action.name == ADMIN else ""
             wide = name == "pg_catalog.cascade" and not NARROW_CASCADE.match(self.text)
             if (wide or name == "pg_catalog.drop_owned") and not self.restrictions.is_named_exactly(action):
-                self.unseen(action, "changes to the schema", "drops")
+                self.unseen(action, "changes to the schema", "drops", self.restrictions.on(DDL))
             if name == "pg_catalog.cascade":
                 for schema in (one.resource for one in self.statement.actions if one.resource.endswith(".*")):
                     for edge in await self.catalogue.edges(OF_SCHEMA, schema):
@@ -147,6 +152,8 @@ class Traversal:
             return
         if re.search(r"\bexecute\b|\bu&\"", body) or READS_ANY.search(body):
             self.unseen_reads(owner)
+        if owner.name == CALL and self.statement.runs_code:
+            self.resets(body, owner)
         await self.implicit(body, through)
         for edge in edges:
             if edge.kind != "mentions" or is_open(edge.schema, edge.name, ["*"]):
@@ -162,6 +169,10 @@ class Traversal:
             rest = body if mentions(body, "conflict") else re.sub(rf"\binsert\s+into{table}", "", body)
             if mentions(rest, edge.name):
                 self.add(reading(edge.where, ["*"]), through)
+
+    def resets(self, text: str, owner: Action) -> None:
+        if not self.everything and mentions(text, "setval"):
+            self.judge.refuse_reset(owner, named=False)
 
     async def implicit(self, text: str, through: Action | None) -> None:
         for where in await self.catalogue.implicit(text):
@@ -203,15 +214,16 @@ class Traversal:
 
     def unseen_reads(self, action: Action) -> None:
         if self.restrictions.reads and not (self.everything or self.restrictions.is_named_exactly(action)):
-            self.unseen(action, "reads", "reads")
+            self.unseen(action, "reads", "reads", self.restrictions.on(SELECT, CALL))
 
-    def unseen(self, action: Action, restricted: str, does: str) -> None:
+    def unseen(self, action: Action, restricted: str, does: str, rules: str) -> None:
         """Raises, unless a person will be asked about this very action."""
         if self.judge.by_rules(action).effect != "ask":
             reason = (
                 f"the policy restricts some {restricted}, and what {action.resource} {does} cannot be seen"
             )
-            remedy = f"to trust it with every table, allow {action.name} in a rule that names it with no *"
+            exposes = "show the contents of any table" if does == "reads" else "drop any table"
+            remedy = remedies.for_unseen(action, rules, exposes)
             raise self.judge.refusal("unseen", reason, remedy, action)
         self.add(action, self.through.get(key(action)))
 

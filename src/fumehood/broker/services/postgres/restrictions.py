@@ -1,14 +1,21 @@
 """What a policy's deny rules, ask rules and row budgets restrict in one database, and so must be followed."""
 
+import re
+
 from fumehood.model import Action
 from fumehood.policy import Policy
 from fumehood.policy.matching import Rulebook
-from fumehood.policy.rule_types import Rule, covers
+from fumehood.policy.rule_types import Rule, covers, rule_name
 
 CHANGES = ("postgres:insert", "postgres:update", "postgres:delete")
 SELECT, TRUNCATE, DDL = "postgres:select", "postgres:truncate", "postgres:ddl"
 CALL, ADMIN = "postgres:call", "postgres:admin"
 WRITES = (*CHANGES, TRUNCATE, DDL, CALL, ADMIN)
+# These change what no counter of rows sees: sequences, large objects, statistics, replication, other servers.
+UNCOUNTED = re.compile(
+    r"setval|lowrite|lo_(unlink|put|truncate\w*)|pg_stat_reset\w*|heap_force_\w+|dblink\w*|copy_program"
+    r"|pg_(drop_replication_slot|replication_slot_advance|replication_origin_\w+|logical_slot_get_\w+)"
+)
 
 
 class Restrictions:
@@ -19,6 +26,11 @@ class Restrictions:
         self.reads = any_covers(rules + budgets, SELECT) or any_covers(rules, CALL)
         self.writes = any_covers(rules, *CHANGES, TRUNCATE) or any_covers(budgets, *WRITES)
         self.schema = any_covers(rules, DDL)
+        self.counts_changes = any_covers(budgets, *WRITES)
+        self.by_name = [
+            *((f"rule {rule_name(one, at)!r}", one) for at, one in enumerate(policy.rules) if one in rules),
+            *((f"budget {one.name!r}", one.as_rule()) for one in policy.budgets if one.as_rule() in budgets),
+        ]
         self.any = self.reads or self.writes or self.schema
         self.exact_allows = Rulebook(
             tuple(
@@ -28,6 +40,15 @@ class Restrictions:
                 and (exact := tuple(name for name in rule.resource or () if "*" not in name))
             )
         )
+
+    def on(self, *verbs: str) -> str:
+        """The rules and budgets that restrict these actions, and what they protect, in words."""
+        found = [
+            f"{name} ({', '.join(rule.resource or ('every table',))})"
+            for name, rule in self.by_name
+            if any_covers([rule], *verbs)
+        ]
+        return " and ".join(found[:3]) + (f" and {len(found) - 3} more" if found[3:] else "")
 
     def is_named_exactly(self, action: Action) -> bool:
         """Whether an allow rule names it with no wildcard. What it reads is then not followed."""

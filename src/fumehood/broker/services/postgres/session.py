@@ -6,22 +6,28 @@ the server has answered. So a name never means one text here and another there.
 """
 
 import asyncio
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fumehood.authority import Permit, permits
-from fumehood.authority.pipeline import UNSEEN
+from fumehood.authority.pipeline import UNSEEN, Granted
 from fumehood.broker.services.postgres.backend import Sent
 from fumehood.broker.services.postgres.channel import Channel
-from fumehood.broker.services.postgres.effects import Effects
+from fumehood.broker.services.postgres.effects import Effects, after_running
 from fumehood.broker.services.postgres.login import Upstream
 from fumehood.broker.services.postgres.names import Names
 from fumehood.broker.services.postgres.restrictions import CHANGES
-from fumehood.broker.services.postgres.statements import Judge, Portal, Statement, StatementError, shown
-from fumehood.broker.services.postgres.transaction import Transaction
+from fumehood.broker.services.postgres.statements import (
+    Allow,
+    Judge,
+    Portal,
+    Statement,
+    StatementError,
+    shown,
+)
+from fumehood.broker.services.postgres.transaction import UNNAMED, Transaction
 from fumehood.ipc.gateway.link import Stream
 from fumehood.ipc.gateway.messages import COMMAND_ENDED
 from fumehood.model import Action, Decision
@@ -41,14 +47,14 @@ class Session(Channel):
         self.pinned = pinned | {"session_authorization": upstream.status.get("session_authorization", "")}
         self.names = Names(judge, self.hold)
         self.effects = Effects(self, self.ask_about)
-        self.transaction = Transaction(self, self.effects, self.on_refusal)
+        self.transaction = Transaction(self, self.effects)
+        self.uncommitted = self.effects.uncommitted
         self.running: list[Permit] = []  # new rules that deny one of these end the session
         self.read_only = read_only  # we have made that the server's default
         self.began_read_only = read_only  # which is what RESET goes back to
         self.between = True  # nothing has been sent since the server was last ready
         self.bound: steps.Bind | None = None  # the parameters of the statement in hand
         self.asking: asyncio.Task[Decision] | None = None
-        self.unanswered: list[tuple[Decision, Action]] = []  # the approved statements, and the latest
 
     def on_setting(self, name: str, value: str) -> None:
         emptied = name == "search_path" and value in ("", '""')  # by pg_dump: unqualified names only fail
@@ -59,41 +65,32 @@ class Session(Channel):
             self.read_only = False
 
     def on_error(self, message: bytes) -> bytes:
-        return self.effects.without_row(message)
+        return self.transaction.explain(message) or self.effects.without_row(message)
 
     def allowed(self, decision: Decision, action: Action) -> None:
         self.judge.expect(decision)
-        self.unanswered = [one for one in self.unanswered if one[0].code == "approved"] + [(decision, action)]
+        unanswered = self.uncommitted.unanswered
+        unanswered[:] = [one for one in unanswered if one[0].code == "approved"] + [(decision, action)]
 
     def conclude(self, outcome: str, reason: str) -> None:
-        while self.unanswered:
-            self.authority.conclude(*self.unanswered.pop(0), outcome, reason)
+        self.uncommitted.conclude(self.uncommitted.unanswered, outcome, reason)
 
-    def on_refusal(self, failure: StatementError) -> None:
-        """The person who approved the statement must not be told that it went through."""
-        if failure.response and self.unanswered and self.unanswered[-1][0].code == "approved":
-            why = "what it read or changed was refused, so it was rolled back"
-            self.authority.conclude(*self.unanswered.pop(), "refused", why)
-
-    @contextlib.contextmanager
-    def refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except StatementError as failure:
-            self.on_refusal(failure)
-            raise
+    def fail(self, response: bytes, simple: bool = False) -> None:
+        self.uncommitted.refused |= not (self.backend.skipping or self.transaction.aborted)
+        super().fail(response, simple)
 
     def end(self, last_message: bytes) -> None:
+        self.uncommitted.rolled_back()
         self.conclude("failed", "the session ended before the server answered")
         super().end(last_message)
 
     def on_ready(self) -> None:
+        self.transaction.on_ready()
         self.conclude("sent", "the server answered")
         self.running.clear()
         self.between = True
         if self.backend.status == b"I":
             self.names.end_transaction()
-        self.transaction.on_ready()
         self.effects.in_call.clear()
 
     async def run(self, key: bytes) -> None:
@@ -128,7 +125,8 @@ class Session(Channel):
                     await handler(self, step)
                 except StatementError as failure:
                     simple, ours = type(step) in (steps.Query, steps.FastPath), self.transaction.ours
-                    ends = simple and ours and not backend.skipping
+                    # If the server is skipping, a query of our own has failed in the client's Query.
+                    ends = type(step) is steps.Query if backend.skipping else simple and ours
                     self.fail(failure.response, simple and not ours)
                     await self.wait_for_answers()
                     if ends:
@@ -166,6 +164,11 @@ class Session(Channel):
         if self.judge.untrusted and any(one.kind not in NO_CONTENT for one in statements):
             await self.judge.gateway.ongoing.taint(self.judge.service, None)
 
+    async def refuse_if_denied(self, statement: Statement) -> None:
+        if self.judge.restrictions().any:
+            await self.effects.refuse_with_caution(statement, self.transaction.aborted)
+        await self.judge.refuse_if_denied(statement)
+
     async def decide(self, text: bytes, statements: Sequence[Statement], bind: steps.Bind | None) -> None:
         """Raises unless all may run, or the server is skipping them anyway."""
         judge, authority = self.judge, self.authority
@@ -178,27 +181,31 @@ class Session(Channel):
             if self.backend.skipping:
                 return
         for statement in statements:
-            if (statement.writes and judge.read_only()) or authority.budgets:
-                await judge.refuse_if_denied(statement)
+            if (statement.writes and judge.read_only()) or authority.budgets or judge.restrictions().any:
+                await self.refuse_if_denied(statement)
                 judge.refuse_uncountable(statement)
             if statement.resumes:
                 self.recheck(statement.resumes, statement.approved)
         changed = (one.resource for one in actions if one.name in CHANGES)
         self.effects.note_unreadable_tables(changed, named=True)
         self.effects.check_call_budgets(actions, lambda summed: "rows" not in summed)
-        approved = False
+        approved, granted = False, Granted()
         if actions and (asks or authority.deciders or (authority.budgets and authority.budgets.ledger)):
-            approved = await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN)
+            approved = await self.ask(actions, shown(text, statements, bind) if asks else UNSEEN, granted)
             self.recheck(actions, approved)  # new rules may have come between that task's end and now
         elif actions:
-            self.allowed(await authority.authorize(actions, shown=UNSEEN, deferred=("rows",)), actions[0])
+            decision = await authority.authorize(actions, shown=UNSEEN, deferred=("rows",), granted=granted)
+            self.allowed(decision, actions[0])
+            granted.decisions = granted.decisions or [decision]
             self.running += permits(actions, approved)
+        decisions = iter(granted.decisions)
         for statement in statements:
             statement.approved = approved if statement.actions else statement.approved
+            statement.allows = leading([(next(decisions), action) for action in statement.actions])
 
-    async def ask(self, actions: list[Action], request: dict[str, Any]) -> bool:
+    async def ask(self, actions: list[Action], request: dict[str, Any], granted: Granted) -> bool:
         """Whether a person approved. In a task, so that the client can cancel it as a slow statement."""
-        deciding = self.authority.authorize(actions, shown=request, deferred=("rows",))
+        deciding = self.authority.authorize(actions, shown=request, deferred=("rows",), granted=granted)
         asking = self.asking = self.judge.gateway.spawn(deciding)
         try:
             await asyncio.wait([asking])
@@ -208,10 +215,19 @@ class Session(Channel):
         if asking.cancelled():
             raise StatementError(wire.error("57014", "canceling statement due to user request"))
         self.allowed(decision := asking.result(), actions[0])
+        granted.decisions = granted.decisions or [decision]
         return bool(decision.code == "approved")
 
     async def ask_about(self, hidden: list[Action], statement: Statement) -> None:
-        self.recheck(hidden, await self.ask(hidden, shown(statement.text, [statement], self.bound)))
+        approved = await self.ask(
+            hidden, shown(statement.text, [statement], self.bound), granted := Granted()
+        )
+        allows = leading(list(zip(granted.decisions, hidden, strict=True)))
+        if statement is UNNAMED:
+            self.uncommitted.writes.append(allows)
+        else:
+            statement.allows += allows
+        self.recheck(hidden, approved)
 
     def withdraw(self) -> bool:
         """Whether there was a question to withdraw."""
@@ -232,7 +248,7 @@ class Session(Channel):
         names = self.names.draft() if len(written) > 1 else self.names
         for statement in written:  # each is read as those before it will have left the names
             if statement.kind == "prepare":
-                await judge.refuse_if_denied(statement)
+                await self.refuse_if_denied(statement)
             resolved.append(names.resolve(statement))
             if names is not self.names:
                 names.apply(statement)
@@ -255,6 +271,7 @@ class Session(Channel):
     ) -> None:
         """A Query that we must come between. With no Sync in it, it still is one transaction."""
         backend, tag, at, offset = self.backend, b"", 0, 0
+        waiting = zip(written, resolved, strict=True)
 
         def start(statement: Statement) -> Sent:
             backend.offset = offset
@@ -264,7 +281,7 @@ class Session(Channel):
             return sent
 
         try:
-            for statement, real in zip(written, resolved, strict=True):
+            for statement, real in waiting:
                 backend.deliver(tag)
                 tag, found = b"", text.index(statement.text, at)
                 at, offset = found, offset + len(text[at:found].decode())
@@ -277,7 +294,17 @@ class Session(Channel):
         except StatementError as failure:
             self.fail(failure.response)
             await self.wait_for_answers()
+        for _, real in waiting:
+            self.uncommitted.conclude(real.allows, "withdrawn", "an earlier statement of its request failed")
         await self.transaction.finish(tag)
+
+    async def prepare(self, statement: Statement, asks: bool, decided: bool = True) -> list[Action]:
+        try:
+            return await self.transaction.prepare(statement, asks)
+        except StatementError as failure:
+            if failure.response and decided:
+                self.uncommitted.conclude(statement.allows, "refused", "what it would reach was denied")
+            raise
 
     async def perform(
         self,
@@ -289,15 +316,16 @@ class Session(Channel):
     ) -> bytes:
         """Runs an allowed statement and checks its effects. Gives its last answer if that was held."""
         backend, transaction, effects = self.backend, self.transaction, self.effects
-        with self.refusals():
-            reads = await transaction.prepare(statement, asks and first and not statement.resumes)
-            await transaction.starting(statement)
+        reads = await self.prepare(statement, asks and first and not statement.resumes)
+        await transaction.starting(statement)
         paid = self.authority.budgets or self.judge.untrusted
         if not (withhold := reads or (transaction.counting and statement.writes and paid)):
             await self.taint([statement])
         if backend.skipping:
             return b""
         sent = start()
+        if transaction.counting and statement.writes and (transaction.in_block or statement.kind != "other"):
+            self.uncommitted.writes.append(statement.allows)
         answers: list[bytes] = []
         if wait or reads or transaction.counting:
             sent.hidden, sent.withheld = b"CsI", answers if withhold else None
@@ -306,8 +334,14 @@ class Session(Channel):
         await transaction.sent(statement)
         if not backend.skipping and (reads or transaction.counting) and statement.kind not in NO_CONTENT:
             returned = sum(answer[:1] == b"D" for answer in answers)
-            with self.refusals():
-                await effects.charge_rows(statement, sent.last if first else b"", reads, returned)
+            try:
+                with after_running():
+                    await effects.charge_rows(statement, sent.last if first else b"", reads, returned)
+            except StatementError:
+                self.uncommitted.conclude(
+                    statement.allows, "rolled_back", "what it read or changed was denied"
+                )
+                raise
         await self.taint([statement])
         backend.deliver(b"".join(answers))
         return sent.last if sent.hidden else b""
@@ -321,7 +355,7 @@ class Session(Channel):
         if more:
             reason = "cannot insert multiple commands into a prepared statement"
             raise StatementError(wire.error("42601", reason))
-        await self.judge.refuse_if_denied(statement)
+        await self.refuse_if_denied(statement)
         statement.text = step.sql.text
         if statement.kind == "query":  # a constant's domain is checked as it is parsed
             await self.transaction.prepare(statement, asks=False)
@@ -337,13 +371,12 @@ class Session(Channel):
             await self.decide(statement.text, [statement], step)  # planning may already call the function
             portal.bind = None
         else:
-            await self.judge.refuse_if_denied(statement)
+            await self.refuse_if_denied(statement)
         self.force_read_only([statement])
         self.bound = step
         if statement.kind == "execute":
             statement = self.names.resolve(statement)
-        with self.refusals():
-            await self.transaction.prepare(statement, asks=not portal.bind)
+        await self.prepare(statement, asks=not portal.bind, decided=not portal.bind)
         self.send(wire.bind(step), self.names.portals, step.portal, portal)
 
     async def execute(self, step: steps.Execute) -> None:
@@ -371,7 +404,7 @@ class Session(Channel):
 
     async def describe(self, step: steps.Describe) -> None:
         if not step.portal and (statement := self.names.statements.get(step.name)):
-            await self.judge.refuse_if_denied(statement)
+            await self.refuse_if_denied(statement)
         if not self.backend.skipping:
             self.backend.send(wire.about(b"D", step.portal, step.name))
 
@@ -385,6 +418,11 @@ class Session(Channel):
     async def fast_path(self, step: steps.FastPath) -> None:
         await self.wait_for_answers()
         raise self.judge.refusal("forbidden", "fast-path calls are refused", "call the function in SQL")
+
+
+def leading(allows: list[Allow]) -> list[Allow]:
+    """The one that a statement's outcome is tied to: what a person approved, or else the first."""
+    return ([one for one in allows if one[0].code == "approved"] or allows)[:1]
 
 
 def schemas_in(search_path: str) -> list[str]:

@@ -1,12 +1,14 @@
 """Statements as the broker knows them, and what the policy says of them. No SQL gets into the log."""
 
 import re
+from asyncio import Future
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from fumehood.broker.gateway import Gateway
+from fumehood.broker.services.postgres import remedies
 from fumehood.broker.services.postgres.restrictions import (
     ADMIN,
     CALL,
@@ -14,6 +16,7 @@ from fumehood.broker.services.postgres.restrictions import (
     DDL,
     SELECT,
     TRUNCATE,
+    UNCOUNTED,
     WRITES,
     Restrictions,
 )
@@ -24,6 +27,7 @@ from fumehood.protocols.postgres.catalogues import changes_no_data
 VERBS = {name.partition(":")[2]: name for name in (SELECT, *WRITES)}
 ON_ROWS = ("query", "prepare", "execute", "cursor", "copy_in", "copy_out")
 NO_RULE = "no rule can allow this: do without it"
+Allow = tuple[Decision, Action]
 
 
 class StatementError(Exception):
@@ -44,6 +48,7 @@ class Statement(msgspec.Struct):
     resumes: list[Action] = []  # those of the cursor that a FETCH reads
     approved: bool = False  # by a person, when it or its cursor was last decided
     alone: bool = False  # as VACUUM: no query of the gateway's may come before it in its transaction
+    allows: list[Allow] = []  # its latest, until an outcome is logged for them
 
     @property
     def changes_rows(self) -> bool:
@@ -93,6 +98,8 @@ class Judge:
         self.gateway, self.authority = gateway, gateway.authority
         self.service, self.untrusted = service, untrusted
         self.held = 0  # bytes that the sessions keep
+        self.refunds = 0  # transactions whose rows were given back
+        self.refunding: Future[None] | None = None  # the latest, of shared budgets
         self.rules: object = None
         self.no_writes = True
         self.restricted: tuple[object, Restrictions] | None = None
@@ -156,11 +163,17 @@ class Judge:
         """Raises for what is denied outright, which must not even be prepared: that takes locks."""
         authority = self.authority
         for action in statement.actions:
-            if self.by_rules(action).effect == "deny":
+            if (decision := self.by_rules(action)).effect == "deny":
+                if (worded := remedies.with_columns(decision, action, authority.rules)) is not decision:
+                    raise self.denied(action, worded)
                 return self.expect(await authority.authorize(statement.actions, deferred=("rows",)))
         if statement.writes and self.read_only():  # what is left is a request for READ WRITE
             reason = "no rule allows a write, so transactions are read-only"
             raise self.refusal("read_only", reason, "add a rule that allows the write")
+
+    def denied(self, action: Action, decision: Decision) -> StatementError:
+        with self.authority.lock:
+            return StatementError(denial(self.authority.record(action, decision)))
 
     def expect(self, decision: Decision) -> None:
         if decision.effect != "allow":
@@ -174,6 +187,34 @@ class Judge:
                 reason = f"a budget counts the rows of {action.name}, and they cannot be counted"
                 remedy = "narrow the budget to postgres:insert, postgres:update and postgres:delete"
                 raise self.refusal("uncountable", reason, remedy, action)
+            name = action.resource.rpartition(".")[2]
+            if action.attributes.get("resets") or (action.name == ADMIN and name == "setval"):
+                self.refuse_reset(action, named=True)
+            elif action.name == ADMIN and UNCOUNTED.fullmatch(name) and self.needs_naming(action):
+                reason = f"a budget counts rows, and what {action.resource} changes cannot be counted"
+                remedy = remedies.for_unseen(
+                    action, self.restrictions().on(*WRITES), "make uncounted changes"
+                )
+                raise self.refusal("uncountable", reason, remedy, action)
+
+    def needs_naming(self, action: Action) -> bool:
+        """Whether only a wildcard allows it, though a budget counts the changes to this database."""
+        restrictions = self.restrictions()
+        if not restrictions.counts_changes or restrictions.is_named_exactly(action):
+            return False
+        return self.by_rules(action).effect != "ask"
+
+    def refuse_reset(self, action: Action, named: bool) -> None:
+        """A sequence that is set back breaks later inserts, and no rollback undoes it.
+
+        The action is `named` in the statement, or else it is code that mentions setval.
+        """
+        setval = Action(ADMIN, f"{self.service}/pg_catalog.setval")
+        restrictions = self.restrictions()
+        if self.needs_naming(action) and not restrictions.is_named_exactly(setval):
+            what = "setting a sequence" if named else f"the setval in {action.resource}"
+            reason = f"a budget counts rows, and {what} cannot be counted, so a wildcard does not allow it"
+            raise self.refusal("uncountable", reason, remedies.for_reset(action, setval), action)
 
 
 def shown(text: bytes, statements: Sequence[Statement], bind: steps.Bind | None) -> dict[str, Any]:

@@ -5,10 +5,9 @@ So whatever commits is sent only after the answer to the last write: if the gate
 """
 
 import re
-from collections.abc import Callable
 
 from fumehood.broker.services.postgres.channel import Channel
-from fumehood.broker.services.postgres.effects import Effects
+from fumehood.broker.services.postgres.effects import Effects, after_running
 from fumehood.broker.services.postgres.reach import Traversal
 from fumehood.broker.services.postgres.restrictions import DDL
 from fumehood.broker.services.postgres.statements import Statement, StatementError
@@ -20,11 +19,12 @@ UNNAMED = Statement(b"COMMIT", "commit")  # stands for changes that no statement
 
 
 class Transaction:
-    def __init__(
-        self, channel: Channel, effects: Effects, on_refusal: Callable[[StatementError], None]
-    ) -> None:
+    def __init__(self, channel: Channel, effects: Effects) -> None:
         self.channel, self.backend, self.judge = channel, channel.backend, channel.judge
-        self.effects, self.on_refusal = effects, on_refusal
+        self.effects, self.uncommitted = effects, effects.uncommitted
+        self.held_open: Action | None = (
+            None  # the procedure that we began a block for, so that it cannot commit
+        )
         self.fresh = True  # no statement has been bound or run since the server was last ready
         self.in_block = False  # after BEGIN
         self.aborted = False
@@ -41,6 +41,8 @@ class Transaction:
         self.effects.catalogue.known.clear()
 
     def ended(self) -> None:
+        self.uncommitted.rolled_back()
+        self.held_open = None
         self.in_block = self.aborted = self.counting = self.ours = False
         self.effects.counts, self.effects.unread = None, False
 
@@ -68,6 +70,8 @@ class Transaction:
         if self.counting or (runs and checked and not self.judge.read_only()):
             await self.refuse_code_at_commit(statement)
             if statement.kind == "other" and statement.runs_code:
+                if not self.in_block:
+                    self.held_open = statement.runs_code[0]
                 self.begin()  # outside a block, a procedure could commit
             await effects.start_counting()
             self.counting, effects.tables = True, None
@@ -77,6 +81,19 @@ class Transaction:
         elif fresh and statement.kind == "other" and effects.catalogue.known:
             await self.channel.sync_quietly()  # VACUUM and its kin must be first in their transaction
         return reads
+
+    def explain(self, error: bytes) -> bytes | None:
+        """The denial, if the server's error is that a procedure could not commit inside our block."""
+        if not (self.held_open and self.ours and b"\0C2D000\0" in error):
+            return None
+        reason = f"{self.held_open.resource} ends its own transaction, so its changes cannot be checked first"
+        remedy = (
+            "take COMMIT and ROLLBACK out of it and call it once for each batch, or run it"
+            " under a policy with no row budget and no deny or ask rule on writes"
+        )
+        self.uncommitted.refused = True
+        with after_running():
+            return self.judge.refusal("uncountable", reason, remedy, self.held_open).response
 
     async def runs_more(self, statement: Statement) -> bool:
         """Whether a change to the schema may also run code, which could truncate or drop other tables."""
@@ -101,10 +118,19 @@ class Transaction:
                 raise
         elif statement.kind == "savepoint" and self.effects.unread and not self.aborted:
             # Planning can change rows, and a later denial would roll back only as far as here.
-            await self.effects.charge_rows(UNNAMED)
+            with after_running():
+                await self.effects.charge_rows(UNNAMED)
+        elif statement.kind in ("other", "discard") and not self.in_block:
+            self.uncommitted.forget()  # some of these commit by themselves
         self.wrote |= statement.writes
 
     async def before_commit(self) -> None:
+        with after_running():
+            await self.check_deferred()
+        if not (self.aborted or self.backend.skipping):
+            self.uncommitted.forget()
+
+    async def check_deferred(self) -> None:
         if self.wrote or self.counting:
             await self.channel.wait_for_answers()
         if self.counting and not (self.aborted or self.backend.skipping):
@@ -128,7 +154,7 @@ class Transaction:
         if statement.kind == "begin":
             self.in_block, self.ours = True, False
         elif statement.kind == "rollback_to":
-            self.aborted, self.effects.counts = False, None
+            self.aborted, self.effects.counts, self.uncommitted.refused = False, None, False
         elif statement.kind in ("commit", "rollback"):
             self.ended()
             if b"chain" in statement.text.lower():  # AND CHAIN, or just a comment
@@ -142,7 +168,6 @@ class Transaction:
             try:
                 await self.before_commit()
             except StatementError as failure:
-                self.on_refusal(failure)
                 channel.fail(failure.response)
                 await channel.wait_for_answers()
         if self.ours:
