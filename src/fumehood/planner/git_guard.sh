@@ -240,7 +240,9 @@ rewrite() {
     entry=$(at_top ls-files --stage -- "$1")
     if [ -z "$entry" ]; then
         : >"$top/$1"
-        for _ in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20; do [ ! -e "$top/$1" ] || sleep 0.1; done
+        tries=300 # on a busy host the supervisor looks only every 5 s
+        while [ -e "$top/$1" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.05; done
+        [ ! -e "$top/$1" ] || printf 'fumehood: git could not remove %s, and left it empty\n' "$top/$1" | tee "$saved/failed" >&2
         return 0
     fi
     at_top cat-file --filters ":0:$1" >"$saved/content" && cat "$saved/content" >"$top/$1" || return
@@ -335,4 +337,5 @@ if [ "$goes_on" ] && [ "$replaced" ]; then
     [ "$(grep -c '^error ' "$saved/trace")" -gt "$(printf '%s\n' "$replaced" | wc -l)" ] || status=0
 fi
 [ "$is_index_only" ] || [ -z "$goes_on$skipped" ] || (copies=${skipped:-$copies} && each_copy rewrite_if_changed)
+[ ! -e "$saved/failed" ] || exit 1
 exit "$status"
