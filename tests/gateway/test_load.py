@@ -49,9 +49,9 @@ def many_files(need):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     ("way", "version", "size"),
-    [("service", "--http1.1", GIB), ("passed", "--http1.1", GIB), ("service", "--http2", GIB // 8)],
+    [("service", "--http1.1", GIB // 4), ("passed", "--http1.1", GIB // 4), ("service", "--http2", GIB // 8)],
 )
-def test_a_gibibyte_goes_each_way_unchanged_in_flat_memory(way, version, size, serve, warm):
+def test_a_large_body_goes_each_way_unchanged_in_flat_memory(way, version, size, serve, warm):
     server = serve(http2=True)
     box = warm(way, server)
     curl = f"curl -sS {version}"

@@ -1,6 +1,7 @@
 """Everyday git leaves the same repository inside as outside, from wherever in it the sandbox starts."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -166,12 +167,22 @@ RECIPES = {
     "sparse-checkout": "git sparse-checkout set --no-cone '/*' '!dir'; ls; git sparse-checkout disable; ls",
 }
 PLACES = ["top", "subfolder", "worktree", "submodule"]
-# From a subfolder these two write at the top, which test_subfolder.py covers.
+GUARDED = re.compile(r"hooks|\.envrc|plain|config|remote|worktree|submodule|sparse|stash|clean|gc")
+
+
+def places_for(number, name):
+    """A recipe that touches nothing guarded runs at the top and in one other place, to save time."""
+    is_everywhere = GUARDED.search(RECIPES[name]) or os.environ.get("TEST_EVERY_CASE")
+    places = PLACES if is_everywhere else ["top", PLACES[1 + number % 3]]
+    # From a subfolder these two write at the top, which test_subfolder.py covers.
+    return [place for place in places if place != "subfolder" or name not in ("submodule", "sparse-checkout")]
+
+
 CASES = [
     pytest.param(place, name, marks=[] if place == "top" else pytest.mark.unprivileged_only)
     for place in PLACES
-    for name in RECIPES
-    if not (place == "subfolder" and name in ("submodule", "sparse-checkout"))
+    for number, name in enumerate(RECIPES)
+    if place in places_for(number, name)
 ]
 
 
@@ -211,7 +222,7 @@ def repositories_in(root, start):
             git stash list; }
     ) done
     cd "$ROOT"
-        find . -name .git -prune -o -name '*.git' -prune -o -type f -printf '%m ' -exec cksum {} ';' | sort
+    find . -name .git -prune -o -name '*.git' -prune -o -type f -printf '%m %p\\n' -exec cksum {} + | sort
     """
     return shell(start, f"ROOT={root}\n{script}").splitlines()
 
