@@ -228,7 +228,8 @@ def command_lines():
     shared = arguments(options.add_policy_options)
     keys = options.VALUES | options.LISTS
     yield "\n## Commands\n"
-    yield "An ID may be a unique prefix. `last` names the latest run. `--json` prints the result as JSON.\n"
+    yield "An ID may be a unique prefix. `last` names the latest run; for `diff` and `undo`, the current"
+    yield "project's. `--json` prints the result as JSON.\n"
     explained = {(written, action.help) for written, action in shared.items()}
     for name, (module, summary) in COMMANDS.items():
         own = arguments(getattr(importlib.import_module(f"fumehood.cli.{module}"), f"{name}_arguments"))

@@ -76,7 +76,10 @@ def _service_error(spoken: list[str], pattern: str, rule: Rule, services: Servic
             remedy = "start the resource with a service's name: " + ", ".join(names)
         else:
             key = "a url" if spoken[0] == DEFAULT else f'protocol = "{spoken[0]}"'
-            remedy = f"add a [services.NAME] table with {key}, and start the resource with NAME"
+            remedy = (
+                f"add a [services.NAME] table with {key}, and start the resource with NAME; "
+                "for update_rules, repeat the sandbox's services"
+            )
         return PolicyError(f"{shown(pattern)} matches no service", remedy)
     errors = [service.resource_error(pattern, name, rule) for name, service in fitting.items()]
     return errors[0] if all(errors) else None
