@@ -272,8 +272,8 @@ def probe_cases(data: bytes) -> None:
 
 
 def pending_request(data: bytes) -> None:
-    request = pending.parse(data, "ap_1")
-    assert pending.parse(msgspec.json.encode(request), "ap_1").id == request.id
+    request = pending.parse(data, "a.b")
+    assert pending.parse(msgspec.json.encode(request), "a.b").id == request.id
 
 
 def stored_result(data: bytes) -> None:

@@ -33,7 +33,10 @@ IN_CI = os.environ.get("CI") == "true"
 PATIENCE = float(os.environ.get("TEST_PATIENCE", "1"))
 # Where root's sandbox is built in another way, or root's rights change what Fumehood does.
 DIFFERENT_FOR_ROOT = (
-    *("sandbox", "kernel", "launch", "landlocked", "supervisor", "hosts", "workspace", "evidence"),
+    *("sandbox", "kernel", "launch", "landlocked", "supervisor", "machine"),
+    *("hosts/test_masked_proc", "hosts/test_no_cgroup", "hosts/test_no_landlock"),
+    *("workspace/test_apply", "workspace/test_changes", "workspace/test_metadata"),
+    *("evidence/test_attestation", "evidence/test_inspection", "evidence/test_kernel_state"),
     *(
         "cli/test_run",
         "cli/test_doctor",
@@ -124,18 +127,15 @@ def open_files():
 
 def sandbox_inits():
     """Our descendants only: other test workers have sandboxes of their own."""
-    children = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-            parent = file.read().rpartition(b")")[2].split()[1]
-            children.setdefault(int(parent), []).append(int(pid))
     found, pending = set(), [os.getpid()]
     while pending:
-        for pid in children.pop(pending.pop(), []):
-            pending.append(pid)
-            with suppress(OSError):
-                if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"fumehood-init"):
-                    found.add(f"sandbox init {pid}")
+        folder = Path(f"/proc/{pending.pop()}")
+        with suppress(OSError):
+            if (folder / "cmdline").read_bytes().startswith(b"fumehood-init"):
+                found.add(f"sandbox init {folder.name}")
+            for thread in (folder / "task").iterdir():
+                with suppress(OSError):
+                    pending += (thread / "children").read_text().split()
     return found
 
 

@@ -81,7 +81,7 @@ def test_a_protocol_is_its_own_files_and_one_list_entry(serve, ca, secret, works
         ("dice:roll", "no_rule"),
         ("dice:roll", "over_budget"),
     ]
-    assert 'action = "dice:roll"' in denials[0]["remedy"]
+    assert "its condition on count does not hold" in denials[0]["remedy"]
     (request,) = server.requests
     assert (request.body, request.headers["authorization"]) == (b"2", f"Bearer {secret}")
 

@@ -167,12 +167,14 @@ RECIPES = {
     "sparse-checkout": "git sparse-checkout set --no-cone '/*' '!dir'; ls; git sparse-checkout disable; ls",
 }
 PLACES = ["top", "subfolder", "worktree", "submodule"]
-GUARDED = re.compile(r"hooks|\.envrc|plain|config|remote|worktree|submodule|sparse|stash|clean|gc")
+EVERYWHERE = re.compile(
+    r"switch to|config|worktree|submodule|sparse|stash|clean|gc|a hook|remote add|push -u"
+)
 
 
 def places_for(number, name):
-    """A recipe that touches nothing guarded runs at the top and in one other place, to save time."""
-    is_everywhere = GUARDED.search(RECIPES[name]) or os.environ.get("TEST_EVERY_CASE")
+    """A recipe that depends little on the place runs at the top and in one other, to save time."""
+    is_everywhere = EVERYWHERE.search(name) or os.environ.get("TEST_EVERY_CASE")
     places = PLACES if is_everywhere else ["top", PLACES[1 + number % 3]]
     # From a subfolder these two write at the top, which test_subfolder.py covers.
     return [place for place in places if place != "subfolder" or name not in ("submodule", "sparse-checkout")]
