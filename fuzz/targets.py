@@ -140,6 +140,7 @@ TARGETS = {
         b"if-modified-since: Tue, 1 Jan 2030 00:00:00 +0100",
         b"PUT /b/k\nx-amz-copy-source: a/b?versionId=1\nx-amz-meta-a: b"]),
     "postgres-opening": Target(t.postgres_opening, (wire.Violation,), [b"\0\0\0\x10\0\3\0\0user\0a\0\0"]),
+    "postgres-options": Target(t.postgres_options, (ValueError,), [b"-c a.b=c\\ d --e-f=1 -cg="]),
     "postgres-messages": Target(t.postgres_messages, (wire.Violation,), [
         wire.parse(b"s", b"a", [23]) + wire.bind(steps.Bind(b"p", b"s", [1], [b"x", None], [])) + wire.SYNC,
         wire.query(b"a") + wire.about(b"D", True, b"p") + wire.execute(b"p") + wire.message(b"f", b"\0")]),

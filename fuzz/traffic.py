@@ -45,7 +45,7 @@ from fumehood.protocols import (
     tls,
     verbatim,
 )
-from fumehood.protocols.postgres import sql, steps, wire
+from fumehood.protocols.postgres import options, sql, steps, wire
 
 NEEDLE = b"s3cr3t"
 JSON = [(b"content-type", b"application/json")]
@@ -248,6 +248,12 @@ def aws_request(service: str, data: bytes) -> None:
 def postgres_opening(data: bytes) -> None:
     if packet := wire.take_opening(bytearray(data)):
         crosses(wire.startup_parameters(packet[1]))
+
+
+def postgres_options(data: bytes) -> None:
+    settings = options.parse(data.decode(errors="replace"))
+    if all(map(options.NAME.fullmatch, settings)):
+        assert options.parse(options.write(settings)) == settings
 
 
 def postgres_messages(data: bytes) -> None:
