@@ -12,6 +12,7 @@ import pytest
 from fumehood import Store
 from fumehood.ipc.forkserver import ForkServer
 from fumehood.ipc.plan import GitAccess
+from fumehood.kernel import landlock
 from fumehood.workspace.parser import calls, client
 from fumehood.workspace.parser.client import Parser, ParserError, ask
 from tests.support.repositories import approve, commit, git, put, waiting
@@ -86,7 +87,8 @@ def server_with(monkeypatch):
 
 
 @pytest.mark.parametrize("flags", [[], ["--mode", "staged"], ["--isolation", "landlock"]])
-def test_the_supervisor_loads_no_parser_and_runs_no_git(repo, tmp_path, flags):
+def test_the_supervisor_loads_no_parser_and_runs_no_git(repo, tmp_path, flags, need):
+    need("landlock" not in flags or landlock.abi() >= 3, "Linux 6.2")
     commit(repo, {".gitignore": "build/\n"})
     log = tmp_path / "loaded"
     done = run_patched(SPY.format(log=str(log)), *flags, "--", "sh", "-ec", WORK, cwd=repo)

@@ -180,7 +180,7 @@ class Root:
         """One mount, however many files the packages have. What was generated lies on top."""
         packaged.hold(source)
         try:
-            merged = self.overlay(b"ro,lowerdir=%d:%d", "." + target, source)
+            merged = self.overlay(b"lowerdir=%d:%d", "." + target, source)
         except OSError:  # the host has no overlays for this user, or none on the state folder's file system
             packaged.copy_missing(source, merged := "." + target)
         self.bind("read", target, merged, True)
@@ -281,7 +281,7 @@ class Root:
         elif kind == "packaged":
             self.add_packaged(target, source)
         elif kind == "tracked":
-            self.bind("read", target, self.overlay(b"ro,lowerdir=%d:%d", source, target), True)
+            self.bind("read", target, self.overlay(b"lowerdir=%d:%d", source, target), True)
         else:
             self.bind(kind, target, source, is_dir)
         self.kinds[target] = kind
@@ -358,7 +358,10 @@ class Root:
         os.close(cover)
 
     def overlay(self, options: bytes, *paths: str) -> str:
-        """Passes the layers by descriptor: a path could be swapped, and its commas be read as options."""
+        """Passes the layers by descriptor: a path could be swapped, and its commas be read as options.
+
+        With no upper layer it is read-only. Linux 6.1 refuses "ro" among the options.
+        """
         place = self.empty_source("stage", True)
         layers = tuple(open_exactly(path) for path in paths)
         self.current = "overlay" if len(paths) > 2 else self.current
