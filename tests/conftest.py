@@ -33,7 +33,9 @@ IN_CI = os.environ.get("CI") == "true"
 PATIENCE = float(os.environ.get("TEST_PATIENCE", "1"))
 # Where root's sandbox is built in another way, or root's rights change what Fumehood does.
 DIFFERENT_FOR_ROOT = (
-    *("sandbox", "kernel", "launch", "landlocked", "supervisor", "machine"),
+    *("kernel", "launch", "landlocked", "supervisor", "machine"),
+    *(f"sandbox/test_{name}" for name in ("confinement", "files", "git", "lifecycle", "limits", "masks")),
+    *(f"sandbox/test_{name}" for name in ("network", "own_files", "proc", "spare", "staged")),
     *("hosts/test_masked_proc", "hosts/test_no_cgroup", "hosts/test_no_landlock"),
     *("workspace/test_apply", "workspace/test_changes", "workspace/test_metadata"),
     *("evidence/test_attestation", "evidence/test_inspection", "evidence/test_kernel_state"),
