@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -351,3 +352,11 @@ def test_without_dpkg_an_edit_to_a_languages_settings_does_not_show(system):
 def test_openssls_own_examples_do_not_close_its_settings_at_the_landlock_level(system):
     text = "MinProtocol = TLSv1.3\nsecret = pass:insta # for both sides\nsecret = # disable PBM\n"
     assert str(system.write("/etc/ssl/openssl.cnf", text)) in system.chosen().originals
+
+
+def test_threads_that_start_together_make_the_copy_once(tmp_path, monkeypatch):
+    made, add = [], etc_store.add
+    monkeypatch.setattr(etc_store, "add", lambda *arguments: made.append(1) or add(*arguments))
+    with ThreadPoolExecutor(8) as threads:
+        folders = set(threads.map(lambda _: etc_copy.current(str(tmp_path), (), False).folder, range(8)))
+    assert len(made) == len(folders) == 1 and all(folders)

@@ -4,6 +4,7 @@ In `etc/` there, NAME is a copy, NAME.lock is held by each sandbox that uses it,
 is current and what it was made from. All of it is a cache, which is made again if it is missing or damaged.
 """
 
+import _thread
 import binascii
 import os
 import time
@@ -58,6 +59,15 @@ class Etc(NamedTuple):
 
 
 _known: dict[tuple[str, bytes], tuple[Etc, EtcIndex, float]] = {}  # with when it was last checked in full
+_making = _thread.allocate_lock()  # reading the package databases takes megabytes, so one thread does it
+
+
+def _after_fork() -> None:
+    global _making
+    _making = _thread.allocate_lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def current(state: str, hidden: tuple[str, ...], is_live: bool) -> Etc:
@@ -69,7 +79,8 @@ def current(state: str, hidden: tuple[str, ...], is_live: bool) -> Etc:
         if index.is_current(index.databases if is_recent else None) and _mark_used(etc.folder, is_recent):
             _known[state, key] = etc, index, checked if is_recent else now
             return etc
-    etc, index = _load_or_make(os.path.realpath(f"{state}/etc"), key, hidden, is_live)
+    with _making:
+        etc, index = _load_or_make(os.path.realpath(f"{state}/etc"), key, hidden, is_live)
     if len(_known) >= MAX_KNOWN:
         _known.clear()
     _known[state, key] = etc, index, now
