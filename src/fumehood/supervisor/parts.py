@@ -113,6 +113,8 @@ def _greet(kind: Kind, sock: _socket.socket, setup: bytes, fds: Sequence[int]) -
             pid, part = report.pid, Part(pidfds[0], sock)
             undo.callback(part.kill)
             report = _decode(reader.receive()[0])
+        elif isinstance(report, Confined):
+            raise EOFError  # its parent was killed before it could say which process this is
         if not isinstance(report, Confined):
             raise OSError(report.error if isinstance(report, Failed) else "it broke the protocol")
         if faults := "; ".join(mismatches(kind, pid, report)):
