@@ -290,7 +290,7 @@ class Authority(BaseAuthority):
         try:
             event = await shield(written)
         except Exception as error:
-            return self.record_failure(action, error)
+            return self.deny_unlogged(action, error)
         except BaseException:
             written.add_done_callback(lambda _: withdraw("the call ended before it was sent"))
             raise

@@ -108,13 +108,13 @@ class BaseAuthority:
             event = self.log("outcome" if failed else "decision", **fields, **extra)
         except Exception as error:
             if effect != "deny":
-                return self.record_failure(action, error)
+                return self.deny_unlogged(action, error)
         if effect == "deny" and decision is not WITH_REQUEST and not again:
             with suppress(Exception):  # the answer is no, whether or not the user can be told
                 self.on_denial(Denial(name, resource, code, rule, reason, remedy, extra.get("outcome", "")))
         return Decision(effect, rule, reason, code, remedy, event)
 
-    def record_failure(self, action: Action, error: Exception) -> Decision:
+    def deny_unlogged(self, action: Action, error: Exception) -> Decision:
         """The denial of an allow that could not be logged. The log has counted it already."""
         decision = not_logged(error)
         name, resource, _, rule, code, reason, remedy = event_for(action, decision).values()

@@ -11,7 +11,7 @@ from fumehood.supervisor.reactor import Reactor
 T = TypeVar("T")
 
 
-def outcome_of(reactor: Reactor, work: Callable[[], T]) -> Future[T | Exception]:
+def run_in_thread(reactor: Reactor, work: Callable[[], T]) -> Future[T | Exception]:
     """What `work` returns or raises, set on the loop."""
     found: list[T | Exception] = []
     outcome: Future[T | Exception] = Future()

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from fumehood.evidence.state import checkpoint_path
 from fumehood.ipc.plan import Plan
-from fumehood.supervisor.background import outcome_of
+from fumehood.supervisor.background import run_in_thread
 from fumehood.supervisor.futures import Future
 from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace.checkpoint import lifecycle
@@ -30,4 +30,6 @@ class Ending:
         """Gives the number of changed paths, if that is known."""
         self.timer.cancel()
         state, warn, access = self.state, self.warnings.append, self.plan.git_access
-        return outcome_of(self.reactor, lambda: lifecycle.conclude(state, self.id, ran, warn, access(state)))
+        return run_in_thread(
+            self.reactor, lambda: lifecycle.conclude(state, self.id, ran, warn, access(state))
+        )

@@ -16,7 +16,7 @@ from fumehood.ipc import wire
 from fumehood.ipc.forkserver import ForkServer
 from fumehood.kernel import namespaces, procfs
 from fumehood.kernel.pidfd import pidfd_send_signal
-from fumehood.supervisor.background import outcome_of
+from fumehood.supervisor.background import run_in_thread
 from fumehood.supervisor.reactor import Reactor
 
 START_SECONDS = 30
@@ -151,7 +151,7 @@ class Parts:
 
     def start(self, kind: Kind, work: Callable[[], Part], then: Callable[[Part | Exception], object]) -> None:
         """Runs `work` in a thread. Whoever gets the part owns its socket."""
-        outcome = outcome_of(self.reactor, work)
+        outcome = run_in_thread(self.reactor, work)
 
         def done() -> None:
             self.starting.remove(kind)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.ipc import messages
 from fumehood.model import plain
-from fumehood.supervisor.background import outcome_of
+from fumehood.supervisor.background import run_in_thread
 from fumehood.supervisor.egress import Egress
 from fumehood.supervisor.futures import Future
 from fumehood.supervisor.journal import Journal
@@ -91,7 +91,7 @@ def record_stage(reactor: Reactor, state: str, sandbox_id: str, ran: bool) -> Fu
     from fumehood.workspace.staging import stage
 
     work = stage.record_changes if ran else stage.remove_stage
-    return outcome_of(reactor, lambda: work(state, sandbox_id))
+    return run_in_thread(reactor, lambda: work(state, sandbox_id))
 
 
 async def conclude_checkpoint(checkpoint: "Ending", lifecycle: Lifecycle, facts: dict[str, Any]) -> list[str]:

@@ -18,7 +18,7 @@ from fumehood.model import Denial
 from fumehood.policy import Policy, hours
 from fumehood.policy.outside import Outside
 from fumehood.supervisor import parts
-from fumehood.supervisor.background import outcome_of
+from fumehood.supervisor.background import run_in_thread
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.gateway import logins, pins, sockets
 from fumehood.supervisor.gateway.servers import LocalServers
@@ -51,7 +51,7 @@ class Reply:
 
     def from_thread(self, work: Callable[[], object], is_descriptor: bool = False) -> None:
         """For work that blocks."""
-        outcome = outcome_of(self.reactor, work)
+        outcome = run_in_thread(self.reactor, work)
 
         def done() -> None:
             value = outcome.value
