@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from repositories import approve, files, git, shell, waiting
+from repositories import approve, commit, files, git, shell, waiting
 
 import fumehood
 
@@ -248,3 +248,14 @@ def test_a_recipe_gives_the_same_result(projects, monkeypatch, place, name):
     if waits:
         assert approve(inside.sandbox_id) == 1
     assert repositories_in(root, start) == expected
+
+
+@pytest.mark.once
+def test_checking_out_a_commit_from_before_a_guarded_file_changes_nothing_and_gives_the_remedy(repo, fh):
+    commit(repo, {".envrc": "use one\n", "later": "x"})
+    refused = fh("--", "git", "checkout", "-q", "HEAD~", cwd=repo)
+    assert refused.returncode == 128 and f"--write {repo}/.envrc" in refused.stderr
+    assert git(repo, "status", "-sb") == "## main" and (repo / ".envrc").read_text() == "use one\n"
+    assert "wait for your review" not in refused.stderr
+    assert fh("--write", ".envrc", "--", "git", "checkout", "-q", "HEAD~", cwd=repo).returncode == 0
+    assert not (repo / "later").exists() and not (repo / ".envrc").exists()

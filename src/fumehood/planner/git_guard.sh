@@ -242,7 +242,7 @@ rewrite() {
         : >"$top/$1"
         tries=300 # on a busy host the supervisor looks only every 5 s
         while [ -e "$top/$1" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.05; done
-        [ ! -e "$top/$1" ] || printf 'fumehood: git could not remove %s, and left it empty\n' "$top/$1" | tee "$saved/failed" >&2
+        [ ! -e "$top/$1" ] || printf '%s\n' "$top/$1" >"$saved/unremoved"
         return 0
     fi
     at_top cat-file --filters ":0:$1" >"$saved/content" && cat "$saved/content" >"$top/$1" || return
@@ -337,5 +337,10 @@ if [ "$goes_on" ] && [ "$replaced" ]; then
     [ "$(grep -c '^error ' "$saved/trace")" -gt "$(printf '%s\n' "$replaced" | wc -l)" ] || status=0
 fi
 [ "$is_index_only" ] || [ -z "$goes_on$skipped" ] || (copies=${skipped:-$copies} && each_copy rewrite_if_changed)
-[ ! -e "$saved/failed" ] || exit 1
+if [ -e "$saved/unremoved" ]; then
+    restore
+    each_copy restore_copy
+    path=$(cat "$saved/unremoved")
+    refuse "it would have removed $path, which this sandbox guards" "do that outside, or start with --write $path"
+fi
 exit "$status"
