@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
+from fumehood.api.async_files import AsyncFiles
 from fumehood.api.handle import Handle
 from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Duration, Path
@@ -104,7 +105,7 @@ def on_this_loop(on_ask: OnAsk, asking: set[Future[OnAskResult]]) -> OnAsk:
     return ask
 
 
-class AsyncSandbox:
+class AsyncSandbox(AsyncFiles):
     """A `Sandbox` for asyncio, with the same arguments. It starts on `async with`."""
 
     def __init__(
@@ -183,14 +184,6 @@ class AsyncSandbox:
         except asyncio.CancelledError:
             starting.add_done_callback(kill)
             raise
-
-    async def read_file(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
-        """Reads a file with a command's rights, as `Sandbox.read_file` does."""
-        return await asyncio.to_thread(self._box.read_file, path, offset=offset, size=size)
-
-    async def write_file(self, path: Path, content: str | bytes) -> None:
-        """Writes a file with a command's rights, and makes the folders on the way to it."""
-        await asyncio.to_thread(self._box.write_file, path, content)
 
     async def attest(self) -> dict[str, Any]:
         """Returns the confinement that was read back from the kernel before the first command."""

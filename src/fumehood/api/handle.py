@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import errno
 import os
 import threading
 import weakref
@@ -18,7 +17,7 @@ from fumehood.api.hints.context import HintContext
 from fumehood.api.options import RunOptions, as_options
 from fumehood.api.parameters import Command, Path, as_argv, encode
 from fumehood.api.process import Process, pipe_holding
-from fumehood.errors import DescriptorError, FileError, FumehoodError, MissingFileError, SetupError
+from fumehood.errors import DescriptorError, FumehoodError, SetupError
 from fumehood.ipc import messages
 from fumehood.model import Event, Result, new_id
 from fumehood.policy import Policy
@@ -119,7 +118,7 @@ class Handle:
             id=new_id("ex"),
             argv=argv,
             env=checked["env"],
-            cwd=self._inside(checked["cwd"]) if checked["cwd"] else self.workspace.encode(),
+            cwd=self.inside(checked["cwd"]) if checked["cwd"] else self.workspace.encode(),
             timeout=checked["timeout"],
             has_output_file=output is not None,
             **wiring,
@@ -133,13 +132,6 @@ class Handle:
         self.has_run = True
         return process
 
-    def open_file(self, path: Path, *, writing: bool) -> int:
-        """A descriptor that was opened with a command's rights."""
-        answer, fds = self.link.ask(messages.OpenFile(self.id, self._inside(path), writing))
-        if answer.errno:
-            raise file_error(path, answer.errno)
-        return fds[0]
-
     def update_rules(self, policy: Policy) -> None:
         self.link.ask(messages.UpdateRules(self.id, policy))
 
@@ -151,7 +143,8 @@ class Handle:
 
         return Logs(self.state).events(self.id)
 
-    def _inside(self, path: Path) -> bytes:
+    def inside(self, path: Path) -> bytes:
+        """A relative path starts at the workspace, and `~/` at the sandbox's home."""
         name = encode(path, "a path")
         if name.partition(b"/")[0] == b"~":
             name = self._home + name[1:]
@@ -161,13 +154,3 @@ class Handle:
 def close_quietly(link: client.Link, sandbox: str) -> None:
     with contextlib.suppress(FumehoodError):
         link.ask(messages.Close(sandbox))
-
-
-def file_error(path: Path, code: int) -> FileError:
-    reason = "not a plain file" if code in (errno.EINVAL, errno.ENXIO) else os.strerror(code)
-    error = (MissingFileError if code == errno.ENOENT else FileError)(
-        f"{os.fspath(path)}: {reason}",
-        remedy="check the path: only what the policy grants exists in the sandbox",
-    )
-    error.errno = code
-    return error

@@ -1,15 +1,15 @@
 """The Python API: `run` for one command, `Sandbox` for many."""
 
-import errno
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from fumehood.api import client
-from fumehood.api.handle import Handle, Wiring, file_error
+from fumehood.api.files import Files
+from fumehood.api.handle import Handle, Wiring
 from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.options import RunOptions, takes_run_options
-from fumehood.api.parameters import MAX_READ, Command, Path, as_bytes, as_policy, check_span
+from fumehood.api.parameters import Command, Path, as_policy
 from fumehood.api.process import Process, wait_or_kill
 from fumehood.errors import PolicyError
 from fumehood.model import Event, Result
@@ -18,10 +18,8 @@ from fumehood.policy import Policy
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk
 
-MAX_UNSIZED = 1 << 20  # read by default of a file that claims to be empty, as those in /proc do
 
-
-class Sandbox:
+class Sandbox(Files):
     """A confined place to run commands. Its files and background processes last until it is closed.
 
     `labels` go into the audit log, `events` is a file that gets a copy of it, and `on_ask` answers approvals.
@@ -104,30 +102,6 @@ class Sandbox:
         process.stdin = writer
         return process
 
-    def read_file(self, path: Path, *, offset: int = 0, size: int | None = None) -> bytes:
-        """Reads a file as a command would see it: from `offset` to its end, or at most `size` bytes.
-
-        A relative path starts at the workspace, and `~/` at the sandbox's home. One call reads up to 1 GiB.
-        """
-        check_span(offset, size)
-        fd = self.handle.open_file(path, writing=False)
-        try:
-            return read_span(fd, offset, size)
-        except OSError as error:
-            raise file_error(path, error.errno or errno.EIO) from None
-        finally:
-            os.close(fd)
-
-    def write_file(self, path: Path, content: str | bytes) -> None:
-        """Writes a file with a command's rights, and makes the folders on the way to it."""
-        data = as_bytes(content, "a file's content")
-        fd = self.handle.open_file(path, writing=True)
-        try:
-            with open(fd, "wb") as file:
-                file.write(data)
-        except OSError as error:
-            raise file_error(path, error.errno or errno.EIO) from None
-
     def attest(self) -> dict[str, Any]:
         """Returns the confinement that was read back from the kernel before the first command."""
         return self.handle.attest()
@@ -164,17 +138,3 @@ def run(
     """Runs one command in a fresh sandbox, which is gone when this returns."""
     with Sandbox(policy, workspace, on_ask=on_ask).handle as handle:
         return handle.close_after(handle.execute(command, options, last=True).wait())
-
-
-def read_span(fd: int, offset: int, size: int | None) -> bytes:
-    if length := os.fstat(fd).st_size:
-        left = length - offset if size is None else min(size, length - offset)
-    else:
-        left = MAX_UNSIZED if size is None else size
-    if left > MAX_READ:
-        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
-    parts = []
-    while left > 0 and (part := os.pread(fd, left, offset)):
-        parts.append(part)
-        offset, left = offset + len(part), left - len(part)
-    return b"".join(parts)

@@ -158,6 +158,15 @@ class OpenFile(Message):
     writing: bool
 
 
+class UseFiles(Message):
+    """Brings a socket, at whose other end a process inside does the work: see launch/file_worker.py."""
+
+    sandbox: str
+    verb: str
+    paths: list[bytes]
+    options: dict[str, int]
+
+
 class UpdateRules(Message):
     sandbox: str
     policy: Policy
@@ -231,7 +240,7 @@ class Opened(Message):
 
 Decoder = msgspec.msgpack.Decoder
 REQUESTS: "Decoder[Any]" = Decoder(
-    Connect | Start | Proceed | Execute | Control | OpenFile | UpdateRules | Close
+    Connect | Start | Proceed | Execute | Control | OpenFile | UseFiles | UpdateRules | Close
 )
 ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Denied | Stopped | Finished)
 REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | JobStopped | Exited | Discarded | Opened)

@@ -9,8 +9,9 @@ from collections import deque
 
 from msgspec.structs import replace
 
+from fumehood.api.files import is_answering
 from fumehood.api.launching import LaunchSpec, launch, umask
-from fumehood.errors import FileError, FumehoodError, SetupError
+from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import file_version, log_path, remove, state_folder
 from fumehood.ipc.plan import Plan
 from fumehood.planner.planner import make_plan
@@ -55,12 +56,7 @@ class Pooled:
             return False  # the launch of a new one reports the error
 
     def is_alive(self) -> bool:
-        """Asks init to open a folder as a file. Only a running init can refuse that."""
-        try:
-            os.close(self.handle.open_file("/", writing=False))
-        except FumehoodError as error:
-            return isinstance(error, FileError)
-        return True
+        return is_answering(self.handle)
 
     def destroy(self) -> None:
         """Also removes the log, if no caller got the sandbox."""

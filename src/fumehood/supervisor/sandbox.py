@@ -1,6 +1,5 @@
 """A running sandbox, as the supervisor holds it: its commands, their results, and the caller's requests."""
 
-import errno
 import os
 from functools import partial
 from typing import TYPE_CHECKING
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
     from fumehood.supervisor.project.driver import Driver
     from fumehood.supervisor.watch import Watcher
-
-REFUSALS = {errno.EACCES: "not_granted", errno.EPERM: "not_granted", errno.EROFS: "read_only"}
 
 
 class RunningSandbox:
@@ -59,6 +56,7 @@ class RunningSandbox:
         self.watcher, self.project, self.checkpoint = watcher, project, checkpoint
         self.serial = 0  # of the latest command
         self.executions: dict[str, Execution] = {}  # by ID
+        self.file_calls: set[object] = set()  # under way; files.py keeps it
         self.unreported: dict[Execution, Result] = {}  # until their changes have been looked at
         # The last command's result may wait for the seal, so that it can say if anything failed.
         self.last_results: list[tuple[Channel, Result]] = []
@@ -105,26 +103,6 @@ class RunningSandbox:
             request.verb == "cancel" or (request.verb == "signal" and request.number in ENDING_SIGNALS)
         ):
             self.egress.hurry()
-
-    def open_file(self, request: messages.OpenFile, caller: Channel) -> None:
-        """For `read_file` and `write_file`. The caller gets the descriptor."""
-
-        def answer(code: int, fds: list[int]) -> None:
-            if code == errno.ESRCH and self.lifecycle.reason:
-                ended = SetupError(f"sandbox {self.id} has ended", "start a new sandbox")
-                caller.send(messages.Failure.of(ended))
-            elif code in REFUSALS:
-                action, flag = ("file:write", "--write") if request.writing else ("file:read", "--read")
-                path = request.path.decode(errors="replace")
-                remedy = f"use a path that the policy grants and does not hide or protect, or add {flag}"
-                denial = Denial(action, path, REFUSALS[code], None, f"{path}: {os.strerror(code)}", remedy)
-                self.denials.record(denial)
-                caller.send(messages.Failure("DeniedError", denial.reason, remedy))
-            else:
-                caller.send(messages.Done(code), [fds.pop()] if fds else [])
-
-        self.require_running()
-        self.isolation.open(request.path, request.writing, answer)
 
     def update_rules(self, request: messages.UpdateRules, caller: Channel) -> None:
         def answer(error: BaseException | None) -> None:
@@ -221,7 +199,7 @@ class RunningSandbox:
         result.warnings.extend(self.plan.hints if result.exit_code else ())
         result.warnings.extend(self.journal.disk_warnings())
         self.unreported[execution] = result
-        self.polls.after_command(are_others_running=bool(self.executions))
+        self.polls.after_command(are_others_running=bool(self.executions or self.file_calls))
         is_ending = request.last or self.lifecycle.reason
         if request.last and result.status != "exited":
             self.egress.hurry()

@@ -64,9 +64,10 @@ class Supervisor:
                     self.proceed(request)
                 case messages.Close():
                     self.close(request, caller)
-                case messages.OpenFile():
-                    admission.admit("another open file", admission.COMMAND)
-                    self.find(request.sandbox).open_file(request, caller)
+                case messages.OpenFile() | messages.UseFiles():
+                    from fumehood.supervisor import files
+
+                    files.serve(self.find(request.sandbox), request, caller, fds)
                 case messages.UpdateRules():
                     self.find(request.sandbox).update_rules(request, caller)
                 case messages.Control() if request.sandbox in self.running:
