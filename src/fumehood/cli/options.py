@@ -58,9 +58,16 @@ def pairs(items: list[str], flag: str, form: str = "NAME=VALUE") -> dict[str, st
     return dict(item.split("=", 1) for item in items)
 
 
+def policy_path(args: argparse.Namespace) -> str | None:
+    return args.policy if args.policy is not None else os.environ.get("FUMEHOOD_POLICY") or None
+
+
 def policy_from(args: argparse.Namespace) -> Policy:
-    path = args.policy if args.policy is not None else os.environ.get("FUMEHOOD_POLICY") or None
-    policy = Policy() if path is None else Policy.load(path)
+    path = policy_path(args)
+    return with_flags(Policy() if path is None else Policy.load(path), args)
+
+
+def with_flags(policy: Policy, args: argparse.Namespace) -> Policy:
     given = [(flag, table, key, getattr(args, flag)) for flag, (table, key, _, _) in (VALUES | LISTS).items()]
     given += [  # with no flag where an error would name the key clearly enough
         ("resolve", "network", "resolve", pairs(args.resolve or [], "--resolve", "HOST=ADDRESS") or None),

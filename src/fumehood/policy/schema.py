@@ -262,6 +262,17 @@ def from_table(data: object, folder: str) -> Policy:
     return _checked(_read(Part(data, lambda key: "", folder), Policy()))
 
 
+def read_layer(part: Part, below: Policy) -> Policy:
+    """One part on top of others, which it may refer to. `check_layers` finishes the policy."""
+    return _read(part, below)
+
+
+def check_layers(policy: Policy) -> Policy:
+    """If a layer has switched the network off, the hosts and services of the others go."""
+    is_off = policy.network.mode == "disabled" and policy.network.mode_is_stated
+    return _checked(_offline(policy) if is_off else policy)
+
+
 def _read(top: Part, policy: Policy) -> Policy:
     earlier, sources = policy.sources, []
     drafts = {name: as_draft(service) for name, service in policy.services.items()}
