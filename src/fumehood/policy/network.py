@@ -9,6 +9,7 @@ from fumehood.policy.reader import ListOf, MapOf, Table, one_of, path, shown, te
 from fumehood.protocols.hosts import canonical_host, host_pattern, is_ip, join_host_port, without_scheme
 
 NetworkMode = Literal["disabled", "proxy", "unmanaged"]
+Unlisted = Literal["deny", "ask"]
 
 
 class Network(msgspec.Struct, frozen=True):
@@ -21,6 +22,7 @@ class Network(msgspec.Struct, frozen=True):
     private: tuple[str, ...] = ()  #: names that may resolve to a private address; allows nothing
     ca_file: str | None = None  #: more root certificates for servers, as PEM
     publish: tuple[int, ...] = ()  #: ports to open on the host's loopback
+    unlisted: Unlisted = "deny"  #: `ask` makes a host that the policy does not name a question for you
     mode_is_stated: bool = False
 
 
@@ -72,7 +74,7 @@ def _address(value: object) -> str:
     return str(getattr(address, "ipv4_mapped", None) or address)
 
 
-def _port(value: object) -> int:
+def published_port(value: object) -> int:
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 6:
         value = int(value)
     if type(value) is not int or not 0 < value < 65536:
@@ -88,6 +90,7 @@ NETWORK = Table(
         "resolve": MapOf(_name, _address),
         "private": ListOf(_name),
         "ca_file": path,
-        "publish": ListOf(_port),
+        "publish": ListOf(published_port),
+        "unlisted": one_of(*get_args(Unlisted)),
     },
 )

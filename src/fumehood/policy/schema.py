@@ -176,6 +176,23 @@ class Policy(msgspec.Struct, frozen=True):
         added = _needs_proxy(policy) != _needs_proxy(before)
         return _checked(_offline(policy) if off and not added else policy)
 
+    def widenable(self) -> "Policy":
+        """For a sandbox that may be given hosts and ports while it runs. It allows nothing more.
+
+        A stated mode stays, and so does that of a level which can have no gateway.
+        """
+        network = self.network
+        if network.mode != "disabled" or network.mode_is_stated or self.isolation != "namespaces":
+            return self
+        return replace(self, network=replace(network, mode="proxy"))
+
+    @property
+    def needs_gateway(self) -> bool:
+        """False too if the proxy mode is there only for what may be allowed later."""
+        network = self.network
+        is_used = network.mode_is_stated or network.ca_file or self.budgets or self.deciders
+        return network.mode == "proxy" and bool(is_used or _needs_proxy(self))
+
     @property
     def local_servers(self) -> dict[str, LocalServer]:
         """By their services' names."""
@@ -320,6 +337,7 @@ def _needs_proxy(policy: Policy) -> list[str]:
     return [
         *("network.allow" for _ in policy.network.allow),
         *("network.publish" for _ in policy.network.publish),
+        *(["network.unlisted"] if policy.network.unlisted == "ask" else []),
         *(f"services.{name}" for name in policy.services),
         *("a net:connect rule" for pattern in patterns if covers(pattern, "net:connect")),
     ]
