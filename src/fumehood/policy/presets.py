@@ -16,20 +16,37 @@ SERVICES: dict[str, dict[str, Any]] = {
     },
     "anthropic": {
         "url": "https://api.anthropic.com",
+        "api": "anthropic",
         "secret": {"env": "ANTHROPIC_API_KEY"},
         "headers": {"x-api-key": "{secret}"},
         "expose": ["ANTHROPIC_API_KEY"],
     },
     "openai": {
         "url": "https://api.openai.com",
+        "api": "openai",
         "secret": {"env": "OPENAI_API_KEY"},
         "expose": ["OPENAI_API_KEY"],
     },
+    "gemini": {
+        "url": "https://generativelanguage.googleapis.com",
+        "api": "gemini",
+        "secret": {"env": "GEMINI_API_KEY"},
+        "headers": {"x-goog-api-key": "{secret}"},
+        "expose": ["GEMINI_API_KEY"],
+    },
 }
+GEMINI_METHODS = (
+    "generateContent",
+    "streamGenerateContent",
+    "countTokens",
+    "embedContent",
+    "batchEmbedContents",
+)
 # Asking a model, and nothing that manages the account or what is stored in it.
 INFERENCE = {
-    "anthropic": ("messages", "messages/count_tokens"),
-    "openai": ("responses", "chat/completions", "completions", "embeddings"),
+    "anthropic": ("v1/messages", "v1/messages/count_tokens"),
+    "openai": ("v1/responses", "v1/chat/completions", "v1/completions", "v1/embeddings"),
+    "gemini": tuple(f"v1*/models/*:{method}" for method in GEMINI_METHODS),
 }
 # GraphQL can return a field under another name, which `hide_fields` would miss.
 CLONE_TOKEN = {
@@ -48,7 +65,7 @@ def preset(name: str) -> Part:
 
         return index_preset(name)
     data: dict[str, Any] = {"services": {name: SERVICES[name]}}
-    if paths := [f"{name}/v1/{path}" for path in INFERENCE.get(name, ())]:
+    if paths := [f"{name}/{path}" for path in INFERENCE.get(name, ())]:
         data["rules"] = [
             {"name": f"preset:{name}", "effect": "allow", "action": "http:POST", "resource": paths}
         ]

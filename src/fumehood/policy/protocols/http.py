@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy.kinds import Kind, whole_service
-from fumehood.policy.reader import ListOf, MapOf, Shape, boolean, shown, text, text_like
+from fumehood.policy.protocols.http_models import HOSTS, NO_API, implied_api
+from fumehood.policy.reader import ListOf, MapOf, Shape, boolean, one_of, shown, text, text_like
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.services import Service, matches_nothing, plain_url
 from fumehood.protocols.methods import KNOWN_METHODS
@@ -155,10 +156,24 @@ class WebSettings(OverHttp, frozen=True):
 
 class HttpSettings(WebSettings, frozen=True, tag="http"):
     kind = HttpKind()
-    keys: ClassVar[Mapping[str, Shape]] = {**WEB_KEYS, **FILTER_KEYS, "hide_fields": ListOf(_field)}
+    keys: ClassVar[Mapping[str, Shape]] = {
+        **WEB_KEYS,
+        **FILTER_KEYS,
+        "hide_fields": ListOf(_field),
+        "api": one_of(*HOSTS, NO_API),
+    }
     broker_class = "fumehood.broker.services.http:HttpService"
 
     hide_fields: tuple[str, ...] = ()  #: JSON fields that arrive empty
+    api: str | None = None  #: the model API whose calls are read; default: by the host
+
+    @property
+    def model_api(self) -> str | None:
+        api = self.api or implied_api(self.endpoint.host)
+        return None if api == NO_API else api
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | ({"api": self.model_api} if self.model_api else {})
 
     @property
     def hidden_fields(self) -> tuple[str, ...]:
