@@ -81,6 +81,7 @@ TYPES = {
 }
 PLAIN_TYPES = {bool: "boolean", int: "number", float: "number", str: "string", tuple: "list", dict: "table"}
 RESOURCES = {
+    "model": "`SERVICE/` and [what a model call asks for](protocols.md#model-apis)",
     "net": "`HOST:PORT`",
     "http": "`SERVICE/PATH`",
     "git": "`SERVICE/REPO`, then `/refs/...` to push or delete",
@@ -186,7 +187,7 @@ def policy_lines():
     names = quoted(f"preset:{name}" for name in presets.INDEXES)
     yield f"- {names}: allow the indexes that the tool uses on this machine"
     for name, service in presets.SERVICES.items():
-        paths = quoted(f"/v1/{path}" for path in presets.INFERENCE.get(name, ()))
+        paths = quoted(f"/{path}" for path in presets.INFERENCE.get(name, ()))
         allows = f"`POST` to {paths}" if paths else "nothing"
         url, variable = service["url"], service["secret"]["env"]
         yield f"- `preset:{name}`: the service `{url}` with `{variable}`; allows {allows}"

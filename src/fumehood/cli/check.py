@@ -21,6 +21,7 @@ from fumehood.policy.ambiguities import ambiguities
 from fumehood.policy.kinds import FILE
 from fumehood.policy.matching import place_of
 from fumehood.policy.protocols import PROTOCOLS
+from fumehood.policy.protocols.http_models import MODEL
 from fumehood.policy.reader import errors_at, shown, text
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.rules import KINDS, action_pattern, check_attribute
@@ -126,6 +127,9 @@ def check_attributes(action: Action) -> None:
 
 def no_such_service(policy: Policy, action: Action) -> Decision | None:
     protocol, name = action.name.partition(":")[0], action.resource.partition("/")[0]
+    if protocol == MODEL.name and name not in (names := MODEL.services(policy.services)):
+        reason = f"there is no service {shown(name)} with an api"
+        return Decision("deny", None, reason, "no_service", MODEL.naming_remedy(names))
     names = [name for name, service in policy.services.items() if service.protocol == protocol]
     if protocol not in PROTOCOLS or name in names:
         return None

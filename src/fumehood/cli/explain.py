@@ -153,7 +153,8 @@ def _print_network(policy: Policy) -> None:
     for name, service in policy.services.items():
         facts = _service(service)
         secret = facts["secret"], ", ".join(facts["adds"]), " ".join(facts["expose"])
-        services.append((name, service.protocol, service.location, *secret))
+        protocol = f"{service.protocol}, {facts['api']} api" if "api" in facts else service.protocol
+        services.append((name, protocol, service.location, *secret))
     rules = []
     for index, rule in enumerate(policy.rules):
         tests = [f"when {', '.join(rule.when)}"] if rule.when else []

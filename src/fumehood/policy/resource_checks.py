@@ -7,6 +7,7 @@ from fumehood.errors import PolicyError
 from fumehood.policy.kinds import NET, Kind
 from fumehood.policy.patterns import resource_pattern
 from fumehood.policy.protocols import DEFAULT, PROTOCOLS
+from fumehood.policy.protocols.http_models import MODEL
 from fumehood.policy.reader import shown
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.services import Service
@@ -22,6 +23,8 @@ def check_resource(pattern: str, kinds: list[Kind], rule: Rule, services: Servic
         remedy = "write a host for net:connect; for a path, define a service and write NAME/PATH"
         raise PolicyError("the resource is a URL, which is not a host and matches no service", remedy)
     errors = [_local_error(kind, pattern, rule, services) for kind in kinds if kind.resource != "service"]
+    if MODEL in kinds and "*" not in rule.action:  # a mistaken path could pass for a tool's type
+        errors.append(MODEL.resource_error(pattern, rule, services))
     if all(errors) and (spoken := [name for name, one in PROTOCOLS.items() if one.kind in kinds]):
         errors.append(_service_error(spoken, pattern, rule, services))
     if all(errors) and errors[-1]:

@@ -7,6 +7,7 @@ from fumehood.errors import PolicyError
 from fumehood.policy.hours import DURING
 from fumehood.policy.kinds import FILE, NET, TOOL, Kind
 from fumehood.policy.protocols import PROTOCOLS
+from fumehood.policy.protocols.http_models import MODEL
 from fumehood.policy.reader import (
     ListOf,
     MapOf,
@@ -29,7 +30,7 @@ MAX_PATTERN = 4096  # the time to match grows with it
 MAX_DEPTH = 64  # of an attribute's name
 MAX_LISTED = 12  # verbs in a remedy
 
-KINDS = {kind.name: kind for kind in (NET, *(one.kind for one in PROTOCOLS.values()), TOOL, FILE)}
+KINDS = {kind.name: kind for kind in (NET, *(one.kind for one in PROTOCOLS.values()), MODEL, TOOL, FILE)}
 LOCAL = ("tool", "file")  # the kinds that need no network
 ACTIONS = tuple(f"{name}:{verb}" for name, kind in KINDS.items() for verb in kind.verbs)
 
