@@ -18,12 +18,12 @@ WAIT = 0.005
 
 
 class TcpServer:
-    def __init__(self, handler=None, *, banner=b"", host="api.test", address="127.0.0.1"):
+    def __init__(self, handler=None, *, banner=b"", host="api.test", address="127.0.0.1", listener=None):
         self.handler, self.banner, self.host, self.address = handler or self.echo, banner, host, address
         self.connections, self.received = 0, b""
         self.closed, self._open = False, set()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._listener = socket.create_server((address, 0), family=family, backlog=2048)
+        self._listener = listener or socket.create_server((address, 0), family=family, backlog=2048)
         self.port = self._listener.getsockname()[1]
         self.authority = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
         threading.Thread(target=self._accept, daemon=True).start()
