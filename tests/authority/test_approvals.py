@@ -74,7 +74,7 @@ def test_of_many_answers_one_counts_and_the_rest_are_told(ask):
         outcomes = list(pool.map(answer, range(16)))
     (winner,) = [n for n in outcomes if isinstance(n, int)]
     assert all("too late" in text for text in outcomes if text != winner)
-    assert question.poll() == Answer(bool(winner % 2), pending.this_user(), str(winner))
+    assert question.poll() == Answer(bool(winner % 2), pending.this_user(), str(winner), "python")
     assert Store().approvals() == []
 
 
@@ -121,10 +121,15 @@ input()
     assert os.listdir(fumehood_home / "approvals") == []
 
 
-def test_a_newer_format_is_refused(ask, fumehood_home):
-    file_of(fumehood_home, ask()).write_text('{"schema": 2}\n')
-    with pytest.raises(FumehoodError, match="newer Fumehood"):
-        Store().approvals()
+@pytest.mark.parametrize(("text", "words"), [('{"schema": 2}\n', "newer Fumehood"), ("{\n", "is damaged")])
+def test_a_question_that_cannot_be_read_hides_no_other(ask, fumehood_home, text, words):
+    bad, good, told = ask(), ask(owner="sb_2"), []
+    file_of(fumehood_home, bad).write_text(text)
+    os.mkfifo(fumehood_home / "approvals/ap_pipe.sb_3")
+    assert [request.id for request in pending.waiting(str(fumehood_home), told.append)] == [good.id]
+    assert [words in error.message for error in told] == [True]
+    with pytest.raises(FumehoodError, match=words):
+        Store().approve(bad.id)
 
 
 def test_an_ambiguous_prefix_answers_nothing(ask, monkeypatch):
@@ -159,7 +164,7 @@ def test_what_cannot_be_shown_in_full_is_not_asked(ask, monkeypatch):
 )
 def test_only_true_from_on_ask_approves(ask, respond, eventually, on_ask, approved, reason):
     respond(on_ask)
-    assert eventually(ask().poll) == Answer(approved, "on_ask", reason)
+    assert eventually(ask().poll) == Answer(approved, "on_ask", reason, "on_ask")
 
 
 def test_a_slow_callback_holds_up_no_other_and_sees_only_its_owners_calls(ask, respond, eventually):

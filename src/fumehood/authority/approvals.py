@@ -54,6 +54,7 @@ def request_line(
     rule: str | None,
     shown: Mapping[str, Any],
     secrets: Sequence[bytes] = (),
+    scope: str | None = None,
 ) -> bytes:
     """The question as it is stored. The first of `actions` heads it, so that should be one that asks."""
     listed = [
@@ -71,6 +72,7 @@ def request_line(
         principal=policy.principal,
         tainted=any(action.attributes.get("tainted") is True for action in listed),
         shown=as_data(shown),
+        scope=scope,
         created=timestamp(),
         expires=timestamp(after=policy.approvals.timeout),
     )
@@ -116,16 +118,17 @@ class Question:
             self._refuse(Answer(False, "timeout", reason))
         return self._answer
 
-    def close(self) -> None:
-        """Withdraws the question if it is open, and removes its file."""
+    def close(self) -> Answer | None:
+        """Withdraws the question if it is open, and removes its file. Gives the answer that came first."""
         if self._over.is_set():
-            return
+            return self._answer
         if self._answer is None:
             self._refuse(Answer(False, "withdrawal", "the call ended before it was answered"))
         with suppress(OSError):  # unlocked, it is not listed, and the next listing clears it
             remove(self._path)
         os.close(self._fd)
         self._over.set()
+        return self._answer
 
     def _refuse(self, no: Answer) -> None:
         """Takes its turn like any answer, so nobody is told that a yes counted when it did not."""

@@ -10,6 +10,7 @@ import hashlib
 import os
 import pwd
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -27,8 +28,22 @@ SEE_APPROVALS = "`fumehood approvals` lists the calls that wait"
 TOO_LATE = "a call that is made again asks again; " + SEE_APPROVALS
 
 
+class NoScopeError(FumehoodError):
+    """An answer for the rest of the run, to a call that offers none. The call still waits."""
+
+
+class ForRun(Record, frozen=True):
+    """What `WaitingCall.for_run` gives."""
+
+    approved: bool
+    reason: str = ""
+
+
 class WaitingCall(Record, frozen=True, kw_only=True):
-    """A call that waits. `action`, `resource` and `attributes` are those of the first of `actions`."""
+    """A call that waits. `action`, `resource` and `attributes` are those of the first of `actions`.
+
+    `scope` says which calls an answer for the rest of the run would cover. With none, an answer counts once.
+    """
 
     schema: int = SCHEMA
     id: str
@@ -43,6 +58,11 @@ class WaitingCall(Record, frozen=True, kw_only=True):
     shown: dict[str, Any]
     created: str
     expires: str
+    scope: str | None = None
+
+    def for_run(self, approved: bool, reason: str = "") -> ForRun:
+        """For `on_ask` to return: an answer for the rest of the run, or for once if there is no `scope`."""
+        return ForRun(approved, reason)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `fumehood approvals --json` lists."""
@@ -58,6 +78,8 @@ class Answer(Record, frozen=True):
     approved: bool
     by: str
     reason: str = ""
+    via: str = ""  # how it came: a key of evidence.outcomes.CHANNELS. Empty if nobody answered
+    for_run: bool = False
 
 
 class StoredAnswer(Record, frozen=True):
@@ -67,7 +89,7 @@ class StoredAnswer(Record, frozen=True):
 
 def reply_line(digest: str, answer: Answer) -> bytes:
     reason = answer.reason.encode(errors="backslashreplace").decode()[:MAX_REASON]
-    return msgspec.json.encode(StoredAnswer(digest, Answer(answer.approved, answer.by, reason))) + b"\n"
+    return msgspec.json.encode(StoredAnswer(digest, msgspec.structs.replace(answer, reason=reason))) + b"\n"
 
 
 def first_answer(fd: int, offset: int, digest: str) -> Answer | None:
@@ -91,6 +113,11 @@ def names(state: str) -> list[str]:
         raise FumehoodError(f"cannot list approvals: {cause(error)}", f"check {state}/approvals") from None
 
 
+def open_question(path: str) -> BinaryIO:
+    """A pipe in its place must not stall the listing."""
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
 def is_held(file: BinaryIO) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -103,7 +130,7 @@ def sweep(state: str) -> None:
     """Removes what dead askers left, since it holds bodies."""
     for name in names(state):
         path = f"{state}/approvals/{name}"
-        with suppress(OSError), open(path, "rb") as file:
+        with suppress(OSError), open_question(path) as file:
             # A draft is not locked yet in the instant after it is made.
             should_be_held = name.startswith("ap_") or os.fstat(file.fileno()).st_mtime < time.time() - 60
             if should_be_held and not is_held(file):
@@ -127,7 +154,7 @@ def read(state: str, name: str) -> WaitingCall | None:
     """The request, if it still waits."""
     path = f"{state}/approvals/{name}"
     try:
-        with open(path, "rb") as file:
+        with open_question(path) as file:
             if not is_held(file):
                 return None
             request = parse(file.readline(MAX_REQUEST), path)
@@ -138,11 +165,17 @@ def read(state: str, name: str) -> WaitingCall | None:
         raise FumehoodError(f"cannot read {path}: {cause(error)}", "check its permissions") from None
 
 
-def waiting(state: str) -> list[WaitingCall]:
-    """Every call that waits, the oldest first."""
+def waiting(state: str, on_damaged: Callable[[FumehoodError], object] = bool) -> list[WaitingCall]:
+    """Every call that waits, the oldest first. One that cannot be read is left out, and will time out."""
     sweep(state)
-    found = (read(state, name) for name in names(state) if name.startswith("ap_"))
-    return sorted(filter(None, found), key=lambda request: request.created)
+    found = []
+    for name in names(state):
+        try:
+            if name.startswith("ap_") and (request := read(state, name)):
+                found.append(request)
+        except FumehoodError as error:
+            on_damaged(error)
+    return sorted(found, key=lambda request: request.created)
 
 
 def this_user() -> str:
@@ -175,6 +208,8 @@ def give(state: str, id: str, answer: Answer) -> WaitingCall:
     """Answers the call whose ID starts with `id`, or raises if this is not the answer that counts."""
     if not isinstance(answer.reason, str) or len(answer.reason) > MAX_REASON:
         raise FumehoodError(f"a reason is text of at most {MAX_REASON} characters", "give a shorter one")
+    if not isinstance(answer.for_run, bool):
+        raise FumehoodError("for_run must be True or False", "leave it out to answer once")
     path = f"{state}/approvals/{find(state, id)}"
     try:
         with open(fd := os.open(path, os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW), "rb") as file:
@@ -182,6 +217,11 @@ def give(state: str, id: str, answer: Answer) -> WaitingCall:
             request, digest = parse(line, path), hashlib.sha256(line).hexdigest()
             if request.expires <= timestamp():
                 raise FumehoodError(f"too late: {request.id} has expired", TOO_LATE)
+            if answer.for_run and request.scope is None:
+                raise NoScopeError(
+                    f"{request.id} has no scope, so it can be answered only once",
+                    "answer it for this call alone",
+                )
             reply = reply_line(digest, answer)
             if os.write(fd, reply) < len(reply):
                 raise FumehoodError(f"cannot answer {request.id}: the disk is full", f"make room in {state}")

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from fumehood.authority.base import BaseAuthority
-from fumehood.authority.questions import Questions
+from fumehood.authority.questions import SETTLED, Questions, refusal
+from fumehood.authority.scopes import scope_of
+from fumehood.authority.standing import Offer
 from fumehood.authority.waiting import Inline
 from fumehood.authority.wording import KEPT_CHANGING, NO_ACTION, WITH_REQUEST, decision_of, undecidable
 from fumehood.model import Action, Decision
@@ -35,6 +37,7 @@ class Granted:
 class Authorization:
     # Class-level defaults, since most requests never set them.
     approval: str | None = None
+    remembered: str | None = None  # the question whose standing answer decides this request
     approved: frozenset[Ground] = frozenset()
 
     def __init__(
@@ -60,6 +63,7 @@ class Authorization:
         if not self.given:
             return NO_ACTION
         for _ in range(MAX_ROUNDS):
+            self.remembered = None
             with authority.lock:
                 ruled = self.by_rules(unmatched, always_ask)
                 effects = {decision.effect for decision in ruled}
@@ -75,7 +79,7 @@ class Authorization:
                 return bool(again == ruled and self.grounds(again, always_ask) == grounds)
 
             try:
-                decision = await self.round(list(ruled), set(grounds), holds, shown, deferred)
+                decision = await self.round(list(ruled), set(grounds), holds, shown, deferred, always_ask)
             except Exception as error:
                 decision = self.record([undecidable(error)] * len(ruled))
             if decision:
@@ -89,6 +93,7 @@ class Authorization:
         holds: Callable[[], bool],
         shown: dict[str, Any] | None,
         deferred: Sequence[str],
+        always_ask: Mapping[str, str],
     ) -> Decision | None:
         """What follows the rules. None means that all must be decided again."""
         grounds |= await self.consult(decisions, self.authority.tainted)
@@ -101,19 +106,39 @@ class Authorization:
             return await self.pay(bill, decisions, holds)
         if denied := await self.charge(bill, take=False):  # nobody is asked in vain
             return self.record([denied.get(index, one) for index, one in enumerate(decisions)])
-        if not holds():
-            return None
+        with self.authority.lock:  # the offer is made under the very rules that gave these grounds
+            if not holds():
+                return None
+            offer = self.offer(grounds, shown, always_ask)
+            remembered = self.questions.standing.find(offer)
+        if remembered:
+            self.remembered = remembered.id
+            if remembered.answer.approved:
+                return await self.pay(bill, decisions, holds)
+            return self.deny_asks(decisions, refusal(remembered.answer, None, remembered.id))
         if shown is UNSEEN:
             reason = "it came to need approval after it had begun"
             return self.deny_asks(decisions, Decision("deny", None, reason, "not_approved", "send it again"))
         order = sorted(range(len(decisions)), key=lambda index: decisions[index].effect != "ask")
         actions, first = [self.actions[index] for index in order], decisions[order[0]]
         shown = {"why": first.reason, **(shown or {})}
-        answer, self.approval = await self.questions.ask(actions, first.rule, shown, self.waiting)
+        answer, self.approval = await self.questions.ask(actions, first.rule, shown, self.waiting, offer)
         if answer.effect == "deny":
             return self.deny_asks(decisions, answer)
-        self.approved = frozenset(grounds)
+        if answer.code != SETTLED:  # else the next round finds the standing answer, if it still stands
+            self.approved = frozenset(grounds)
         return None
+
+    def offer(
+        self, grounds: set[Ground], shown: dict[str, Any] | None, always_ask: Mapping[str, str]
+    ) -> Offer | None:
+        """Unless it is a host, what `always_ask` names needs a look each time, as a changed tool does."""
+        if any(one.resource in always_ask and one.name != "net:connect" for one in self.actions):
+            return None
+        scope = scope_of(self.actions, shown or {})
+        return (
+            self.questions.standing.offer(scope.text, (scope.digest, frozenset(grounds))) if scope else None
+        )
 
     def deny_asks(self, decisions: list[Decision], no: Decision) -> Decision:
         return self.record([replace(no, rule=one.rule) if one.effect == "ask" else one for one in decisions])
@@ -243,6 +268,8 @@ class Authorization:
         """Logs what becomes of each action. An ask that gets here with no denial beside it was approved."""
         authority = self.authority
         extra: dict[str, Any] = {"approval": self.approval} if self.approval else {}
+        if self.remembered:
+            extra["remembered"] = self.remembered
         with authority.lock:
             for decision in decisions:
                 if decision.effect == "deny":
@@ -250,7 +277,8 @@ class Authorization:
             totals, logged = bill.standings() if bill else {}, list[Decision]()
             for index, (action, decision) in enumerate(zip(self.given, decisions, strict=True)):
                 if decision.effect == "ask":
-                    decision = Decision("allow", decision.rule, "approved by a person", "approved")
+                    reason = "approved for the rest of this run" if self.remembered else "approved"
+                    decision = Decision("allow", decision.rule, reason, "approved")
                 fields = extra | {"budgets": totals[index]} if index in totals else extra
                 logged.append(authority.record(action, decision, fields))
                 if logged[-1].effect == "deny":  # the log failed: take back what it says, if it lets us

@@ -2,27 +2,38 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fumehood.authority.base import BaseAuthority
 from fumehood.authority.resources import OpenQuestion
+from fumehood.authority.standing import Offer, Remembered, Standing
 from fumehood.authority.waiting import Inline
 from fumehood.authority.wording import SANDBOX_ENDED, cut
 from fumehood.errors import FumehoodError
 from fumehood.model import Action, Decision, new_id
 
+if TYPE_CHECKING:
+    from fumehood.authority.pending import Answer
+
 MAX_PENDING = 32  # more than a person will read, and each one starts `notify`
 POLL = 0.025
+SETTLED = "settled"  # the code of a yes that another question's standing answer gave
 
 
 class Questions:
     def __init__(self, authority: BaseAuthority) -> None:
         self.authority = authority
         self.pending: dict[str, tuple[OpenQuestion, dict[str, Any]]] = {}
+        self.standing = Standing(authority)
         self.closed = False
 
     async def ask(
-        self, actions: Sequence[Action], rule: str | None, shown: dict[str, Any], waiting: Inline
+        self,
+        actions: Sequence[Action],
+        rule: str | None,
+        shown: dict[str, Any],
+        waiting: Inline,
+        offer: Offer | None,
     ) -> tuple[Decision, str | None]:
         """The answer, and the approval's ID. The first action is one that asks."""
         with self.authority.lock:
@@ -32,13 +43,13 @@ class Questions:
                 reason = f"{MAX_PENDING} requests are waiting for approval already"
                 return Decision("deny", rule, reason, "too_many_questions", "see `fumehood approvals`"), None
             try:
-                question = self._publish(actions, rule, shown)
+                question = self._publish(actions, rule, shown, offer)
             except (FumehoodError, OSError) as error:
                 remedy = f"{error}; {getattr(error, 'remedy', '') or 'make room in FUMEHOOD_HOME'}"
                 return Decision("deny", rule, "nobody could be asked", "approval_failed", remedy), None
         try:
             self._log(question.id, "asked")
-            return await self._wait(question, rule, waiting), question.id
+            return await self._wait(question, rule, waiting, offer), question.id
         finally:
             self._withdraw(question.id)
 
@@ -48,36 +59,66 @@ class Questions:
             for id in list(self.pending):
                 self._withdraw(id)
 
-    def _publish(self, actions: Sequence[Action], rule: str | None, shown: dict[str, Any]) -> OpenQuestion:
+    def _publish(
+        self, actions: Sequence[Action], rule: str | None, shown: dict[str, Any], offer: Offer | None
+    ) -> OpenQuestion:
         from fumehood.authority.approvals import request_line
 
         by, first, id = self.authority, actions[0], new_id("ap")
-        line = request_line(id, by.resources.owner, by.policy, actions, rule, shown, by.secrets())
+        scope = offer.text if offer else None
+        line = request_line(id, by.resources.owner, by.policy, actions, rule, shown, by.secrets(), scope)
         question = by.resources.publish(by.policy, id, line)
         about = {"action": cut(first.name), "resource": cut(first.resource), "actions": len(actions)}
         self.pending[question.id] = question, about | {"rule": rule}
         return question
 
-    async def _wait(self, question: OpenQuestion, rule: str | None, waiting: Inline) -> Decision:
+    async def _wait(
+        self, question: OpenQuestion, rule: str | None, waiting: Inline, offer: Offer | None
+    ) -> Decision:
         while True:
             with self.authority.lock:
                 if question.id not in self.pending:
                     return Decision("deny", rule, SANDBOX_ENDED, "not_approved", "start another")
                 if answer := question.poll():
-                    late = not answer.approved and answer.by == "timeout"
-                    status = "approved" if answer.approved else "timeout" if late else "denied"
-                    who = {"approved": answer.approved, "by": cut(answer.by), "reason": cut(answer.reason)}
-                    self._log(question.id, status, **who)
+                    decision = self._take(question.id, answer, rule, offer)
                     self.pending.pop(question.id)[0].close()
-                    break
+                    return decision
+                if remembered := self.standing.find(offer):
+                    return self._settle(question, remembered, rule, offer)
             await waiting.for_answer(POLL)
+
+    def _take(self, id: str, answer: "Answer", rule: str | None, offer: Offer | None) -> Decision:
+        """Logs a question's own answer, and only then lets it stand."""
+        if answer.for_run and offer and self.standing.is_open(offer):
+            self._log_answer(id, answer, scope=offer.text)
+            self.standing.keep(offer, id, answer)
+        else:
+            self._log_answer(id, answer)
         if answer.approved:
             return Decision("allow", rule, "approved", "approved")
-        if late:
+        if answer.by == "timeout":
             remedy = "answer with `fumehood approvals --follow`, or raise `timeout` in [approvals]"
             return Decision("deny", rule, "nobody approved the request in time", "approval_timeout", remedy)
-        remedy = f"{answer.by} said no" + (f": {answer.reason}" if answer.reason else "")
-        return Decision("deny", rule, "the request was not approved", "not_approved", remedy)
+        return refusal(answer, rule)
+
+    def _settle(
+        self, question: OpenQuestion, remembered: Remembered, rule: str | None, offer: Offer | None
+    ) -> Decision:
+        """Closes a question that a standing answer covers. An answer of its own that came first counts."""
+        try:
+            if (own := question.close()) and own.by != "withdrawal":
+                return self._take(question.id, own, rule, offer)
+            self._log_answer(question.id, remembered.answer, remembered=remembered.id)
+        finally:
+            del self.pending[question.id]
+        if remembered.answer.approved:
+            return Decision("allow", rule, "approved", SETTLED)
+        return refusal(remembered.answer, rule, remembered.id)
+
+    def _log_answer(self, id: str, answer: "Answer", **more: str) -> None:
+        status = "approved" if answer.approved else "timeout" if answer.by == "timeout" else "denied"
+        who = {"by": cut(answer.by)} | ({"via": cut(answer.via)} if answer.via else {})
+        self._log(id, status, approved=answer.approved, **who, reason=cut(answer.reason), **more)
 
     def _log(self, id: str, status: str, **fields: Any) -> None:
         with self.authority.lock:
@@ -89,3 +130,9 @@ class Questions:
                 with suppress(Exception):  # the request is denied, whether or not this can be logged
                     self._log(id, "withdrawn")
                 self.pending.pop(id)[0].close()
+
+
+def refusal(answer: "Answer", rule: str | None, standing_id: str | None = None) -> Decision:
+    said = f"{answer.by} said no" + (f" for the rest of this run, in {standing_id}" if standing_id else "")
+    remedy = said + (f": {answer.reason}" if answer.reason else "")
+    return Decision("deny", rule, "the request was not approved", "not_approved", remedy)

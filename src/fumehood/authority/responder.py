@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from fumehood.authority import pending
-from fumehood.authority.pending import Answer, WaitingCall
+from fumehood.authority.pending import Answer, ForRun, WaitingCall
 from fumehood.errors import FumehoodError, PolicyError
 
-OnAskResult = bool | tuple[bool, str]
+OnAskResult = bool | tuple[bool, str] | ForRun
 OnAsk = Callable[[WaitingCall], OnAskResult | Awaitable[OnAskResult]]
 INTERVAL = 0.025
 
@@ -71,10 +71,16 @@ def consult(on_ask: OnAsk, request: WaitingCall) -> Answer:
 
             verdict = asyncio.run(awaited(verdict))
     except BaseException as error:  # its text could hold a body, which the log omits
-        return Answer(False, "on_ask", f"on_ask raised {type(error).__name__}")
+        return from_on_ask(False, f"on_ask raised {type(error).__name__}")
     match verdict:
         case bool():
-            return Answer(verdict, "on_ask")
+            return from_on_ask(verdict)
         case (bool() as approved, str() as reason):
-            return Answer(approved, "on_ask", reason[: pending.MAX_REASON])
-    return Answer(False, "on_ask", f"on_ask returned {type(verdict).__name__}, not True or False")
+            return from_on_ask(approved, reason)
+        case ForRun(bool() as approved, str() as reason):
+            return from_on_ask(approved, reason, request.scope is not None)
+    return from_on_ask(False, f"on_ask returned {type(verdict).__name__}, not True or False")
+
+
+def from_on_ask(approved: bool, reason: str = "", for_run: bool = False) -> Answer:
+    return Answer(approved, "on_ask", reason[: pending.MAX_REASON], "on_ask", for_run)

@@ -11,13 +11,22 @@ from typing import Any
 
 import msgspec
 
-from fumehood.authority.pending import WaitingCall
+from fumehood.authority.pending import Answer, WaitingCall, this_user
 from fumehood.evidence.report.markup import BLANK
 from fumehood.model import plain
 
 WORD = re.compile(r"[A-Za-z0-9_-]+")
 BLOCK = "      | "  # before each line of a text that has several
 WRAPPED = "      : "  # before the rest of a line that was too long
+MAX_SUMMARY = 200  # characters of a resource in a notice
+# word: (approved, for the rest of the run)
+ANSWERS = {
+    **dict.fromkeys(("y", "yes"), (True, False)),
+    **dict.fromkeys(("n", "no"), (False, False)),
+    "always": (True, True),
+    "never": (False, True),
+}
+NO_SCOPE = "none: it can be answered only once"
 OTHER_KIND = ("the request has no GraphQL query", "the body is not a URL-encoded form")
 
 
@@ -69,6 +78,37 @@ def lines(request: WaitingCall) -> Iterator[str]:
     if request.shown:
         yield "  details"
         yield from fields("", request.shown)
+    yield f"  scope      {request.scope or NO_SCOPE}"
+
+
+def summary(request: WaitingCall) -> str:
+    """For a notice."""
+    resource = request.resource[:MAX_SUMMARY] + ("..." if request.resource[MAX_SUMMARY:] else "")
+    return visible(f"{request.action} {resource}")
+
+
+def notice(request: WaitingCall) -> list[str]:
+    """Only a summary, as the command shares the screen that this goes to."""
+    return [
+        f"fumehood: waiting for approval: {summary(request)}",
+        "fumehood: in another terminal, see it with `fumehood approvals`, "
+        f"then `fumehood approve {request.id}` or `fumehood deny {request.id}`",
+    ]
+
+
+def choices(request: WaitingCall) -> str:
+    return "y or n: once" + (
+        "; always or never: that scope, for the rest of this run" if request.scope else ""
+    )
+
+
+def typed_answer(typed: str) -> Answer | None:
+    """What a line at a prompt says. A reason may follow the first word."""
+    word, _, reason = typed.strip().partition(" ")
+    if word.lower() not in ANSWERS:
+        return None
+    approved, for_run = ANSWERS[word.lower()]
+    return Answer(approved, this_user(), reason.strip(), "prompt", for_run)
 
 
 def wrap(line: str, columns: int) -> Iterator[str]:
