@@ -106,18 +106,20 @@ class Store(Logs):
 
         return pending.waiting(self.home)
 
-    def approve(self, id: str, reason: str = "") -> "WaitingCall":
-        """Lets one waiting call go ahead, and returns it. Raises if another answer came first."""
-        return self._answer(id, True, reason)
+    def approve(self, id: str, reason: str = "", *, for_run: bool = False) -> "WaitingCall":
+        """Lets a waiting call go ahead, or with `for_run` all in its `scope`. Raises if it is too late."""
+        return self._answer(id, True, reason, for_run)
 
-    def deny(self, id: str, reason: str = "") -> "WaitingCall":
-        """Refuses one waiting call, and returns it. Raises if another answer came first."""
-        return self._answer(id, False, reason)
+    def deny(self, id: str, reason: str = "", *, for_run: bool = False) -> "WaitingCall":
+        """Refuses a waiting call, or with `for_run` all in its `scope`. Raises if it is too late."""
+        return self._answer(id, False, reason, for_run)
 
-    def _answer(self, id: str, approved: bool, reason: str) -> "WaitingCall":
+    def _answer(self, id: str, approved: bool, reason: str, for_run: bool) -> "WaitingCall":
         from fumehood.authority import pending
 
-        return pending.give(self.home, id, pending.Answer(approved, pending.this_user(), reason))
+        return pending.give(
+            self.home, id, pending.Answer(approved, pending.this_user(), reason, "python", for_run)
+        )
 
 
 def _has_finished(file: BinaryIO, execution_id: str) -> bool:

@@ -55,8 +55,9 @@ class PublishedQuestion:
         answer: Answer | None = self.supervisor.call(control.Poll(self.id), Answer | None)
         return answer
 
-    def close(self) -> None:
-        self.supervisor.call(control.Poll(self.id, close=True))
+    def close(self) -> Answer | None:
+        answer: Answer | None = self.supervisor.call(control.Poll(self.id, close=True), Answer | None)
+        return answer
 
 
 class BrokerResources(Resources):

@@ -100,7 +100,7 @@ def _wait(state: str, request: pending.WaitingCall, over: threading.Event) -> No
         if select.select([0], [], [], 0.05)[0]:
             approved = os.read(0, 4096).strip().lower() in (b"y", b"yes")
             with suppress(FumehoodError):  # another answer, or the deadline, came first
-                pending.give(state, request.id, pending.Answer(approved, pending.this_user()))
+                pending.give(state, request.id, pending.Answer(approved, pending.this_user(), via="prompt"))
             return
 
 

@@ -23,6 +23,16 @@ WORDS = {
     "rolled_back": "ran, and was rolled back",
     "failed": "failed, and may have taken effect",
 }
+# How an answer came, as the process that took it saw. None of these proves that a person was there.
+CHANNELS = {
+    "prompt": "at a prompt on a terminal",
+    "terminal": "with a command at a terminal",
+    "script": "with a command from a script",
+    "python": "from Python",
+    "on_ask": "from a program's callback",
+    "page": "on the page, going by the request's headers",
+    "http": "through the HTTP API",
+}
 UNDER_WAY = ("waiting", "approved", "allowed")
 BY_STATUS = {"approved": "approved", "denied": "refused", "timeout": "timed_out", "withdrawn": "withdrawn"}
 NO_GATEWAY = ("guard", "apply")  # the modes in which the caller itself carries out what is allowed
@@ -39,6 +49,8 @@ class Outcome(msgspec.Struct):
     time: str  # of its latest event
     answer: str | None = None  # "approved" or "denied"
     by: str | None = None
+    via: str | None = None  # a key of CHANNELS
+    scope: str | None = None  # what else the answer covers, for the rest of the run
     outcome: str = "waiting"  # a key of WORDS
     detail: str = ""
     final: bool = False
@@ -50,6 +62,11 @@ class Outcome(msgspec.Struct):
 def _text(event: Event, name: str) -> str:
     """The log may be forged, so no field's type is trusted."""
     return "" if event.get(name) is None else str(event[name])[:MAX_DETAIL]
+
+
+def answerer(by: str, via: str) -> str:
+    """Who answered, and how. Logs of earlier releases do not say how."""
+    return ", ".join(filter(None, (by and f"by {by}", CHANNELS.get(via, via))))
 
 
 def denial_outcome(event: Event) -> str:
@@ -120,6 +137,7 @@ class Outcomes:
         call.detail = "" if status == "approved" else _text(event, "reason")
         if status in ("approved", "denied"):
             call.answer, call.by = status, _text(event, "by")
+            call.via, call.scope = _text(event, "via") or None, _text(event, "scope") or None
         elif status == "withdrawn":
             call.detail = "its client gave up or its sandbox ended, so it was not sent"
 

@@ -9,13 +9,12 @@ from starlette.types import Receive, Scope, Send
 
 import fumehood
 from fumehood.api.store import Store
-from fumehood.apps.service import metrics, openapi, shapes, streams
+from fumehood.apps.service import answers, metrics, openapi, shapes, streams
 from fumehood.apps.service.live import Live, LiveCommand
 from fumehood.apps.service.operation import BYTES, EVENTS, ApiCall, Operation, read_body
 from fumehood.apps.service.refusal import Refusal
 from fumehood.apps.service.tokens import Role
 from fumehood.authority import pending
-from fumehood.errors import FumehoodError
 from fumehood.evidence.state import log_path
 from fumehood.model import Result, timestamp
 
@@ -191,9 +190,12 @@ async def waiting(live: Live) -> list[pending.WaitingCall]:
 async def list_approvals(call: ApiCall) -> shapes.Approvals:
     """The calls of this server's sandboxes that wait for a person, the oldest first; and recent outcomes."""
     live = call.live
-    requests = await waiting(live)  # first, so that a call that stops waiting meanwhile is in one list
+    # First, so that a call that stops waiting meanwhile is in one list.
+    everyones = await asyncio.to_thread(Store(live.ceiling.state).approvals)
+    requests = [request for request in everyones if request.sandbox_id in live.boxes]
     recent = await asyncio.to_thread(live.recent.calls)
-    return shapes.Approvals(requests, recent, live.recent.dropped, live.started, timestamp())
+    elsewhere = len(everyones) - len(requests)  # only a count: this token has no say over those
+    return shapes.Approvals(requests, recent, live.recent.dropped, live.started, timestamp(), elsewhere)
 
 
 async def answer_approval(call: ApiCall) -> shapes.Answered:
@@ -202,12 +204,8 @@ async def answer_approval(call: ApiCall) -> shapes.Answered:
         raise Refusal(
             404, "no such call waits: it may be answered, expired or ended", "see GET /v1/approvals"
         )
-    answer = pending.Answer(call.body.approve, APPROVER, call.body.reason)
-    try:
-        await asyncio.to_thread(pending.give, call.live.ceiling.state, call.id, answer)
-    except FumehoodError as error:
-        raise Refusal(409, error.message, error.remedy) from None
-    return shapes.Answered(call.id, answer.approved)
+    state, origin = call.live.ceiling.state, call.request.headers.get("origin")
+    return await asyncio.to_thread(answers.give, state, call.id, call.body, APPROVER, origin)
 
 
 RUN: tuple[Role, ...] = ("run",)

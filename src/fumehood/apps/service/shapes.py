@@ -78,8 +78,11 @@ class Run(Start, frozen=True):
 
 
 class Answer(Strict, frozen=True):
+    """With `for_run`, it also answers the calls in the request's `scope`, for the rest of the run."""
+
     approve: bool
     reason: Annotated[str, Meta(max_length=MAX_REASON)] = ""
+    for_run: bool = False
 
 
 class FileQuery(Strict, frozen=True):
@@ -149,6 +152,7 @@ class Approvals(msgspec.Struct):
     dropped: list[Dropped]
     started: str
     now: str
+    elsewhere: Annotated[int, Meta(description="Calls that wait in sandboxes that are not this server's")] = 0
 
 
 class Answered(msgspec.Struct):

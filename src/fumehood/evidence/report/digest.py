@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from fumehood.evidence.audit import SEAL
-from fumehood.evidence.outcomes import WORDS, Outcomes, denial_outcome
+from fumehood.evidence.outcomes import WORDS, Outcomes, answerer, denial_outcome
 from fumehood.evidence.reader import lines, parse
 from fumehood.evidence.repeats import REPEATED
 from fumehood.evidence.report.markup import clip
@@ -21,7 +21,7 @@ MAX_ROWS = 200  # of any other table
 MAX_LISTED = 20_000  # events whose repeats can still be added to their row
 MAX_EXAMPLES = 3  # resources named in a group of decisions
 DENIAL = ("action", "resource", "rule", "code", "reason", "remedy")
-APPROVAL = ("status", "action", "resource", "rule", "actions", "by", "reason")
+APPROVAL = ("status", "action", "resource", "rule", "actions", "by", "via", "reason", "scope", "remembered")
 # The outcomes of calls that nobody denied, and that did not go through: the timeline's word, and its tone.
 FAILURES = {
     "failed": ("may have taken effect", "bad"),
@@ -172,6 +172,7 @@ class LogDigest:
             self._refused_by_budget(key, 1)
             self._tally(self.denials, "denials", key, event)
         why = [rule and f"rule {rule}", "" if word == "allowed" and rule else code]
+        why.append(event.get("remembered") and f"by the answer to {clip(event['remembered'])}")
         detail = ", ".join(filter(None, [*why, "inferred by --watch" if event.get("inferred") else ""]))
         return Step(time, word, tone, action, [resource], detail)
 
@@ -223,7 +224,7 @@ class LogDigest:
             self.unlisted["approvals"] += asked
         word = "asked" if asked else "approved" if row["status"] == "approved" else "not approved"
         tone = {"asked": "warn", "approved": "good"}.get(word, "bad")
-        detail = f"by {row['by']}" if row["by"] else "" if asked else row["status"]
+        detail = answerer(row["by"], row["via"]) if row["by"] else "" if asked else row["status"]
         return Step(time, word, tone, row["action"], [row["resource"]], detail)
 
     def _finish(self, event: Event, time: str) -> Step:

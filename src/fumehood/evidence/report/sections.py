@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from fumehood.errors import FumehoodError
-from fumehood.evidence.outcomes import WORDS
+from fumehood.evidence.outcomes import WORDS, answerer
 from fumehood.evidence.report.applies import ApplyAttempt, attempt, fate
 from fumehood.evidence.report.digest import FAILURES, MAX_ROWS, LogDigest, Step
 from fumehood.evidence.report.markup import Html, badge, code, counted, facts, join, note, section, table, tag
@@ -68,7 +68,11 @@ def approvals(log: LogDigest, running: bool) -> Html:
     for id, row in log.approvals.items():
         word = {"asked": "waiting" if running else "unanswered"}.get(row["status"], row["status"])
         covers = note(f"one answer for {row['actions']} actions") if row["actions"] not in ("", "1") else ""
-        answer = join(badge(word, TONES.get(row["status"], "bad")), row["by"] and f" by {row['by']}")
+        answer = join(badge(word, TONES.get(row["status"], "bad")), " ", answerer(row["by"], row["via"]))
+        if row["scope"]:
+            answer = join(answer, note(f"{id}, for the rest of the run: {row['scope']}"))
+        elif row["remembered"]:
+            answer = join(answer, note(f"by the answer to {row['remembered']}"))
         outcome = Html()
         if call := log.outcomes.calls.get(id):
             detail = note(call.detail) if call.detail != row["reason"] else ""

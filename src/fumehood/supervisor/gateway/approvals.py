@@ -29,8 +29,7 @@ class Approvals:
     def poll(self, request: control.Poll) -> Answer | None:
         if not request.close:
             return self.open[request.id].poll()
-        self.open.pop(request.id).close()
-        return None
+        return self.open.pop(request.id).close()
 
     def close(self) -> None:
         while self.open:
