@@ -24,7 +24,8 @@ class Credential:
 
     def __init__(self, name: str, service: WebSettings, gateway: Gateway) -> None:
         self.service = service
-        self.stand_in = f"{PREFIXES.get(service.endpoint.host, '')}fumehood{os.urandom(16).hex()}"
+        prefix = PREFIXES.get(service.endpoint.host, "")
+        self.stand_in = service.stand_in or f"{prefix}fumehood{os.urandom(16).hex()}"
         self.exposed = dict.fromkeys(service.expose, self.stand_in)
         self.hidden_fields = service.hidden_fields
         self.source: Source | None = None
@@ -44,7 +45,7 @@ class Credential:
 
     def rejected(self) -> None:
         if self.source:
-            self.source.expire()
+            self.source.rejected()
 
     async def apply(self, target: bytes, headers: Headers) -> tuple[bytes, Headers]:
         """The request as it goes upstream. The caller has checked that it goes to this very service."""

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Mapping
 
+from fumehood.broker.failures import NoSecret
 from fumehood.broker.gateway import Gateway
 from fumehood.broker.supervisor import SupervisorClient
 from fumehood.errors import SetupError
@@ -12,6 +13,7 @@ from fumehood.ipc.gateway import control
 from fumehood.policy.services import MAX_SECRET, Secret
 
 PAUSE_SECONDS = 1.0  # between re-reads, because the workload can provoke them
+REREAD_SECONDS = 2.0  # how soon a login that another program has renewed in its file is noticed
 REMEMBERED = 8
 
 
@@ -39,6 +41,10 @@ class Source:
 
     def expire(self) -> None:
         self.renew_at = min(self.renew_at, now())
+
+    def rejected(self) -> None:
+        """The service has answered 401."""
+        self.expire()
 
     async def get(self) -> bytes:
         if now() >= self.renew_at:
@@ -119,9 +125,46 @@ class Fetched(Source):
             raise self.error(f"cannot be read: {error.strerror}", "check its source") from None
 
 
+class KeptLogin(Fetched):
+    """A token that another program keeps and renews. This only ever reads it."""
+
+    def __init__(self, key: str, what: str, secret: Secret, supervisor: SupervisorClient) -> None:
+        super().__init__(key, what, supervisor)
+        self.secret = secret
+
+    async def read(self) -> tuple[bytes, float]:
+        value, seconds = await super().read()
+        if self.secret.field:
+            is_cut = len(value) > MAX_SECRET
+            expiry, _, token = value.partition(b"\n")
+            value, seconds = value if is_cut else token, float(expiry) - time.time()
+        if seconds <= 0:
+            raise self.error("has a login that has expired", "renew it with the program that keeps it")
+        return value, seconds
+
+    async def renew(self) -> None:
+        await super().renew()
+        if self.secret.file:  # its keeper's renewal may revoke the old token long before that expires
+            self.renew_at = min(self.renew_at, now() + REREAD_SECONDS)
+
+    def rejected(self) -> None:
+        """With `renew`, the workload does not see the 401, at which it would refresh or drop its stand-in.
+
+        Clients retry a 502, and each try reads the token again.
+        """
+        self.expire()
+        if self.secret.renew:
+            raise NoSecret(f"{self.what} has a login that the service refused", self.secret.renew)
+
+    def error(self, problem: str, remedy: str) -> SetupError:
+        return super().error(problem, self.secret.renew or remedy)
+
+
 def source_of(key: str, secret: Secret, gateway: Gateway) -> Source:
     """`key` is the secret's place in the policy."""
     if secret.env:
         return Variable(key, secret.env, gateway.environ)
     what = "the file" if secret.file else f"the command {os.path.basename(secret.command[0])}"
+    if secret.field or secret.renew:
+        return KeptLogin(key, what, secret, gateway.supervisor)
     return Fetched(key, what, gateway.supervisor)

@@ -29,6 +29,7 @@ from fumehood.protocols.hosts import canonical_host, grant_host, is_ip, join_hos
 INTERNAL = ".fumehood.internal"  # a service with no URL is reached by its name, then this
 MAX_SECRET = 16 * 1024  # more than servers take in one header
 MAX_URL = 4096
+MAX_FIELD_KEYS = 16
 
 
 class Endpoint(msgspec.Struct, frozen=True):
@@ -58,6 +59,9 @@ class Secret(msgspec.Struct, frozen=True):
     oauth: OAuth | None = None  #: an access token, which is renewed
     aws_profile: str | None = None  #: a profile's keys, for an `aws` service
     folder: str = ""  # where the command runs
+    field: tuple[str, ...] = ()  #: where it is in the JSON of `file` or `command`, such as `"tokens.access"`
+    expires: tuple[str, ...] = ()  #: likewise, its expiry: Unix seconds or milliseconds, or ISO 8601
+    renew: str = ""  #: what a person is told to do when it has expired, or the service refuses it
 
 
 class LocalServer(NamedTuple):
@@ -93,6 +97,7 @@ class Service(msgspec.Struct, frozen=True, tag_field="protocol"):
     screen: bool = False  #: screen its responses for injected instructions
     block_secrets: bool = False  #: deny requests that carry a well-known format of secret
     name: str = ""  # set where there is no URL
+    stand_in: str = ""  # set by an agent's profile, whose files hold it too; otherwise each sandbox makes one
 
     @property
     def protocol(self) -> str:
@@ -272,6 +277,18 @@ def _one_source(secret: Secret) -> None:
     if sum(map(bool, (secret.env, secret.file, secret.command, secret.oauth, secret.aws_profile))) != 1:
         remedy = 'write { env = "NAME" }, or file, command, oauth or aws_profile'
         raise PolicyError("needs exactly one source", remedy)
+    if (secret.field or secret.renew) and not (secret.file or secret.command):
+        raise PolicyError("only a file or a command can be read again", "remove field and renew")
+    if secret.expires and not secret.field:
+        raise PolicyError("expires needs field", 'add field = "KEY.KEY", which says where the secret is')
+
+
+def field_path(value: object) -> tuple[str, ...]:
+    remedy = 'write "tokens.access", or ["a.b", "c"] if a key holds a dot'
+    keys = tuple(map(text, value)) if isinstance(value, list | tuple) else tuple(text(value).split("."))
+    if not (0 < len(keys) <= MAX_FIELD_KEYS and all(keys)):
+        raise PolicyError(f"is not 1 to {MAX_FIELD_KEYS} keys", remedy)
+    return keys
 
 
 def _some_grant(oauth: OAuth) -> None:
@@ -284,6 +301,9 @@ secret_variable = text_like(
 )
 _profile = text_like(r"[\w.@+=,:/-]{1,128}", "not the name of a profile", 'write one such as "default"')
 _SOURCES = {"env": secret_variable, "file": path, "command": command}
+sentence = text_like(r"[^\x00-\x1f\x7f]{1,300}", "is not one line of up to 300 characters", "write it so")
+# Not for `oauth`: to spend a refresh token from another program's file would end that program's login.
+_KEPT = {"field": field_path, "expires": field_path, "renew": sentence}
 _STORED = Table(Secret, _SOURCES, whole=_one_source)
 _OAUTH = Table(
     OAuth,
@@ -299,7 +319,7 @@ _OAUTH = Table(
     whole=_some_grant,
 )
 COMMON_KEYS: dict[str, Shape] = {
-    "secret": Table(Secret, {**_SOURCES, "oauth": _OAUTH, "aws_profile": _profile}, whole=_one_source),
+    "secret": Table(Secret, {**_SOURCES, "oauth": _OAUTH, "aws_profile": _profile, **_KEPT}, _one_source),
     "expose": ListOf(variable),
     "untrusted": boolean,
 }

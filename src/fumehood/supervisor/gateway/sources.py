@@ -46,6 +46,15 @@ class Sources:
     def open(self, key: str, abandoned: threading.Event) -> int:
         """Blocks."""
         secret = self.secrets[key]
+        whole = self.open_whole(key, secret, abandoned)
+        if not secret.field:
+            return whole
+        try:
+            return pick_field(whole, secret, abandoned)
+        finally:
+            os.close(whole)
+
+    def open_whole(self, key: str, secret: Secret, abandoned: threading.Event) -> int:
         if secret.file:
             return open_file(secret.file)
         outside = Outside(self.outside())
@@ -79,6 +88,20 @@ def open_file(path: str) -> int:
         raise SetupError(f"cannot be read: {error.strerror}", remedy) from None
 
 
+def pick_field(document: int, secret: Secret, abandoned: threading.Event) -> int:
+    """In a process of its own, since the document may hold other secrets, such as a refresh token."""
+    import json
+
+    from fumehood.policy import fields
+
+    os.set_blocking(document, False)  # a command may have left an agent that holds its output open
+    argv = [sys.executable, "-I", "-S", fields.__file__, json.dumps([secret.field, secret.expires])]
+    try:
+        return run(argv, "/", {}, abandoned, document, fields.PROBLEMS)
+    except OSError as error:
+        raise SetupError(f"cannot be read: {error.strerror}", "try again") from None
+
+
 def find(name: str, folder: str, environ: Mapping[str, str]) -> str:
     """The very search that planner.trusted has checked: it must not end anywhere else."""
     for place in [""] if "/" in name else environ.get("PATH", os.defpath).split(":"):
@@ -89,11 +112,21 @@ def find(name: str, folder: str, environ: Mapping[str, str]) -> str:
     raise SetupError("was not found, or is not executable", "install it, or give its full path")
 
 
-def run(argv: list[str], cwd: str, environ: Mapping[str, str], abandoned: threading.Event) -> int:
-    """Gives the pipe that holds its output. Its exit ends the wait, since an agent may keep that open."""
+def run(
+    argv: list[str],
+    cwd: str,
+    environ: Mapping[str, str],
+    abandoned: threading.Event,
+    stdin: int = subprocess.DEVNULL,
+    problems: Mapping[int, str] = {},
+) -> int:
+    """Gives the pipe that holds its output. Its exit ends the wait, since an agent may keep that open.
+
+    `problems` says what its exit statuses mean.
+    """
     null, deadline = subprocess.DEVNULL, time.monotonic() + COMMAND_SECONDS
     child = subprocess.Popen(
-        argv, cwd=cwd, env=environ, stdin=null, stdout=subprocess.PIPE, stderr=null, start_new_session=True
+        argv, cwd=cwd, env=environ, stdin=stdin, stdout=subprocess.PIPE, stderr=null, start_new_session=True
     )
     with child, contextlib.ExitStack() as stack:
         assert child.stdout
@@ -103,7 +136,9 @@ def run(argv: list[str], cwd: str, environ: Mapping[str, str], abandoned: thread
         exited.register(pidfd, select.POLLIN)
         while unread(child.stdout.fileno()) <= MAX_SECRET:
             if exited.poll(50):
-                if status := child.wait():
+                if (status := child.wait()) in problems:
+                    raise SetupError(problems[status], "correct the secret's `field` and `expires`")
+                if status:
                     raise SetupError(
                         f"failed with status {status if status > 0 else 128 - status}", RUN_IT_YOURSELF
                     )
