@@ -32,6 +32,12 @@ def caller_home(caller: Mapping[str, str]) -> str:
     return os.path.normpath(home) if home.startswith("/") else account_home(os.geteuid())
 
 
+def config_folder(caller: Mapping[str, str]) -> str:
+    """Where the user keeps files for Fumehood, such as agents' profiles."""
+    base = caller.get("XDG_CONFIG_HOME", "")
+    return f"{base if base.startswith('/') else caller_home(caller) + '/.config'}/fumehood"
+
+
 def split_entry(entry: str, start: str, home: str) -> tuple[str, str]:
     """The folder that an entry starts at, and the rest of it."""
     if not entry or "\0" in entry or len(entry) > MAX_PATH:

@@ -19,6 +19,10 @@ NPMRC = "/etc/fumehood/npmrc"
 CARGO_CONFIG = "/.cargo/config.toml"  # cargo looks in every folder above the current one
 
 
+class NotInstalledError(PolicyError):
+    """The tool is neither configured nor installed."""
+
+
 class IndexSettings:
     """What one tool's settings add to a policy."""
 
@@ -31,9 +35,9 @@ class IndexSettings:
         self.consulted: list[str] = []
         self.notes: list[str] = []
 
-    def error(self, message: str) -> PolicyError:
+    def error(self, message: str, kind: type[PolicyError] = PolicyError) -> PolicyError:
         remedy = f"configure {self.tool}'s index, or leave the preset out and name its hosts with --allow"
-        return PolicyError(f"preset:{self.tool}: {message}", remedy)
+        return kind(f"preset:{self.tool}: {message}", remedy)
 
     def read(self, path: str) -> str:
         if not os.path.isfile(path):
@@ -50,7 +54,8 @@ class IndexSettings:
 
     def default(self, found: installed.Default | None) -> installed.Default:
         if found is None:
-            raise self.error(f"no index is configured, and no {self.tool} was found that names its default")
+            message = f"no index is configured, and no {self.tool} was found that names its default"
+            raise self.error(message, NotInstalledError)
         self.consulted.append(found.file)
         self.allow += [f"{host}:443" for host in found.hosts]
         return found

@@ -1,0 +1,1 @@
+"""`fumehood agent`: starts a coding agent from a profile, with its login kept outside."""

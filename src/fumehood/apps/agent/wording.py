@@ -1,0 +1,89 @@
+"""What the person is told before an agent starts: taken from its plan and policy, not from its profile."""
+
+import os
+from collections.abc import Iterable
+
+from fumehood.apps.agent.setup import Setup
+from fumehood.ipc.plan import HOME, Plan
+from fumehood.policy import Policy
+from fumehood.policy.rule_types import covers
+from fumehood.policy.services import Secret
+
+MAX_NAMED = 6  # in one list
+MODES = {
+    "workspace-write": "may change {}",
+    "read-only": "may only read {}",
+    "staged": "works on {}, where changes wait for `fumehood apply`",
+    "ephemeral": "works in an empty folder, which is thrown away",
+}
+
+
+def introduction(setup: Setup, plan: Plan) -> list[tuple[str, str]]:
+    """A label and a text for each line."""
+    policy = setup.policy
+    kept = f"{short(setup.state)}/homes/{policy.filesystem.home}"
+    lines = [("files", _files(setup, plan)), ("home", f"its own, kept in {kept}")]
+    lines += [("login", text) for text in _logins(setup)]
+    return [*lines, ("network", _network(policy))]
+
+
+def short(path: str) -> str:
+    home = os.path.expanduser("~").rstrip("/")
+    return "~" + path.removeprefix(home) if home and path.startswith(home + "/") else path
+
+
+def _few(names: Iterable[str]) -> str:
+    every = list(dict.fromkeys(names))
+    more = len(every) - MAX_NAMED
+    return ", ".join(every[:MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _files(setup: Setup, plan: Plan) -> str:
+    parts = [MODES[plan.mode].format(short(plan.workspace))]
+    writable = [m.source for m in plan.mounts if m.kind == "write" and m.target not in (plan.workspace, HOME)]
+    if others := [short(path) for path in writable if path and not path.startswith(setup.state + "/")]:
+        parts.append(f"may {'also ' * (plan.mode == 'workspace-write')}change {_few(others)}")
+    programs = set(map(os.path.realpath, setup.program.needs))
+    granted = [m.source for m in plan.mounts if m.why == "filesystem.read" and m.source not in programs]
+    parts.append(f"may read {_few([*map(short, granted), 'installed programs'])}")
+    inside = plan.workspace + "/"
+    if hidden := [m.target.removeprefix(inside) for m in plan.hidden() if m.target.startswith(inside)]:
+        parts.append(f"cannot read {_few(hidden)}")
+    if plan.mode == "workspace-write" and setup.policy.filesystem.checkpoint is False:
+        parts.append("there is no checkpoint to undo with")
+    return "; ".join(parts)
+
+
+def _logins(setup: Setup) -> Iterable[str]:
+    services = setup.policy.services
+    for login in setup.logins:
+        if own := [services[name] for name in login.secrets() if name in services]:
+            sources = _few(_source(one.secret) for one in own if one.secret)
+            servers = _few(one.location for one in own)
+            yield f"{login.title}, from {sources}; it stays outside, and goes only to {servers}"
+        elif setup.policy.network.mode == "proxy":
+            yield login.title
+
+
+def _source(secret: Secret) -> str:
+    if secret.command:
+        return f"the command {os.path.basename(secret.command[0])}"
+    return secret.env or short(secret.file or "") or "your policy"
+
+
+def _network(policy: Policy) -> str:
+    network = policy.network
+    if network.mode != "proxy":
+        return (
+            "none, so no model can be reached" if network.mode == "disabled" else "the host's own, unchecked"
+        )
+    hosts = [service.endpoint.host for service in policy.services.values()]
+    hosts += [entry.removesuffix(":443") for entry in network.allow]
+    for rule in policy.rules:
+        if rule.effect == "allow" and any(covers(pattern, "net:connect") for pattern in rule.action):
+            hosts += rule.resource or ["any host"]
+    others = (
+        "you are asked about any other host" if network.unlisted == "ask" else "any other host is refused"
+    )
+    ports = f"; publishes port {_few(map(str, network.publish))}" if network.publish else ""
+    return "; ".join(filter(None, (_few(hosts), others))) + ports
