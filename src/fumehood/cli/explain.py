@@ -50,7 +50,10 @@ def explain_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def explain(args: argparse.Namespace) -> int:
-    policy = policy_from(args)
+    return explain_policy(policy_from(args), args)
+
+
+def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
     plan = make_plan(policy, args.workspace, state_folder())
     limits = limits_for(plan, state_folder(), os.environ.get("FUMEHOOD_CGROUP") or None)
     names = sorted(name.decode(errors="replace") for name in plan.env)
@@ -130,7 +133,8 @@ def _source(secret: Secret | None) -> str | None:
         return f"AWS profile {secret.aws_profile}"
     if secret.command:
         return f"command {secret.command[0]}"
-    return f"env {secret.env}" if secret.env else f"file {secret.file}"
+    field = f" ({'.'.join(secret.field)})" if secret.field else ""
+    return f"env {secret.env}" if secret.env else f"file {secret.file}{field}"
 
 
 def _service(service: Service) -> dict[str, Any]:

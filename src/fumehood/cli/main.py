@@ -18,6 +18,7 @@ FORMATTER = functools.partial(argparse.HelpFormatter, width=100)  # to ask the t
 # name: (module, summary). The module has `NAME_arguments(parser)` and `NAME(args)`; only it is imported.
 COMMANDS = {
     "run": ("run", "run a command in a fresh sandbox"),
+    "agent": ("agent", "start a coding agent, such as claude or codex, in a sandbox"),
     "demo": ("demo", "watch a misled agent try three disasters, with and without the gateway"),
     "doctor": ("doctor", "try a real launch, and give a remedy for each failure"),
     "capabilities": ("doctor", "list what this host can enforce"),
@@ -99,7 +100,7 @@ def fail(argv: list[str], error: FumehoodError) -> int:
         say(error.message)
         if error.remedy:
             say(f"remedy: {error.remedy}")
-    if argv[:1] == ["run"] and "--json" in options:
+    if argv[:1] in (["run"], ["agent"]) and "--json" in options:
         status = "lost" if isinstance(error, AfterStartError) else "refused"
         words = encodable({"error": error.message, "remedy": error.remedy})
         with suppress(OSError):
@@ -128,7 +129,7 @@ def main() -> NoReturn:
     except (FumehoodError, OSError) as error:
         status = fail(argv, as_error(error))
     except KeyboardInterrupt:
-        status = interrupted() if argv[:1] in (["run"], ["learn"]) else 130
+        status = interrupted() if argv[:1] in (["run"], ["agent"], ["learn"]) else 130
     if argv[:1] == ["run"]:  # all is written and closed, and an orderly exit would take a tenth of the run
         os._exit(status)
     sys.exit(status)

@@ -4,7 +4,7 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -18,6 +18,8 @@ from fumehood.errors import FumehoodError, PolicyError
 from fumehood.evidence.state import has_stage
 from fumehood.model import Denial, Result, format_limit
 from fumehood.policy import Policy
+
+End = Callable[[Handle, Result], None]  # says the last words, in place of `explain_changes`
 
 MAX_DENIALS_SHOWN = 10
 TTY_HELP = "force a private terminal on or off (default: on for streams that are terminals)"
@@ -45,9 +47,12 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     command = command_from(args, PolicyError("there is no command to run", "try `fumehood run -- ls`"))
-    handle = launch(spec_from(args, policy_from(args)))
+    return run_launched(launch(spec_from(args, policy_from(args))), command, args)
+
+
+def run_launched(handle: Handle, command: list[str], args: argparse.Namespace, end: End | None = None) -> int:
     try:
-        return run_in(handle, command, args)
+        return run_in(handle, command, args, end)
     except BrokenPipeError:
         raise
     except (FumehoodError, OSError) as cause:
@@ -57,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         raise AfterStartError(error.message, error.remedy) from None
 
 
-def run_in(handle: Handle, command: list[str], args: argparse.Namespace) -> int:
+def run_in(handle: Handle, command: list[str], args: argparse.Namespace, end: End | None = None) -> int:
     shown: list[Denial] = []
     with handle:
         announce(handle)
@@ -66,7 +71,10 @@ def run_in(handle: Handle, command: list[str], args: argparse.Namespace) -> int:
         print_json(result.to_dict())
     else:
         explain_result(result, handle.plan.notes, shown)
-    explain_changes(handle)
+    if end:
+        end(handle, result)
+    else:
+        explain_changes(handle)
     return exit_status(result)
 
 

@@ -116,7 +116,7 @@ class Document:
             else:
                 import tomllib
 
-                if self.text.count(".") >= MAX_KEY_PARTS and re.search(_LONG_KEY, self.text):
+                if has_long_key(self.text):
                     raise too_deep
                 data = tomllib.loads(self.text)
         except RecursionError:
@@ -156,6 +156,10 @@ class Document:
             hints = (hint for pattern, hint in _SYNTAX_HINTS if re.search(pattern, source))
             remedy = next(hints, "check the quotes, commas and brackets there")
         return self._error(f"not valid {syntax}: {cause[:200]}", remedy, line)
+
+
+def has_long_key(toml: str) -> bool:
+    return toml.count(".") >= MAX_KEY_PARTS and re.search(_LONG_KEY, toml) is not None
 
 
 def _children(value: object) -> list[object]:
