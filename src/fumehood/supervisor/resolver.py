@@ -6,6 +6,7 @@ The packets are opaque here. A confined process reads them, a batch at a time.
 import _socket
 import contextlib
 import marshal
+import select
 import time
 from collections.abc import Callable
 
@@ -18,7 +19,8 @@ from fumehood.supervisor.reactor import Reactor, Timer
 BATCH = 32
 FLUSH_BATCHES = 129  # more than the socket's buffer holds
 MAX_PACKET = 512
-PARSE_SECONDS = 5
+PARSE_SECONDS = 5  # then it is replaced; nothing waits for it meanwhile
+FLUSH_SECONDS = 0.5  # that the whole supervisor may wait for it, and only once for one batch
 FLOOD_PAUSE = 4  # times as long as a full batch took, which leaves the other sandboxes most of the time
 Query = tuple[str, str, str, int]  # as front/dns.py gives it
 
@@ -37,7 +39,9 @@ class Resolver:
         self.parser: wire.Reader | None = None
         self.clients: list[tuple[str, int]] = []  # of the batch in hand
         self.is_parsing = self.is_closed = False
+        self.was_waited_for = False
         self.pause: Timer | None = None
+        self.deadline: Timer | None = None
 
     def read(self) -> bool:
         """Gives the parser the packets that wait. False if there are none, or a batch is in hand."""
@@ -55,18 +59,19 @@ class Resolver:
         try:
             parser = self.parser = self.parser or self.start_parser()
             wire.send(parser.sock, marshal.dumps(packets))
-        except ConnectionError:
+        except (ConnectionError, BlockingIOError):  # a sound parser has read the batch before
             return self.replace_parser()
         except Exception as error:
             self.on_failure(error)
             return False
-        self.is_parsing = True
+        self.is_parsing, self.was_waited_for = True, False
+        self.deadline = self.reactor.later(PARSE_SECONDS, self.on_deadline)
         return True
 
     def start_parser(self) -> wire.Reader:
         part = parts.start(parts.DNS_PARSER)
         self.parts.adopt(parts.DNS_PARSER, part)
-        part.sock.settimeout(PARSE_SECONDS)
+        part.sock.setblocking(False)
         self.reactor.watch(part.sock.fileno(), self.receive)
         return wire.Reader(part.sock, 16 * BATCH * MAX_PACKET)
 
@@ -74,17 +79,22 @@ class Resolver:
         assert self.parser
         began = time.monotonic()
         try:
-            payload, fds = self.parser.receive()
+            self.parser.fill()
+            if not (frame := self.parser.pop()):
+                return
+            payload, fds = frame
             wire.close_all(fds)
             fields = msgspec.msgpack.decode(payload, type=list[str | int])
             queries = msgspec.convert([fields[at : at + 4] for at in range(0, len(fields), 4)], list[Query])
             replies = [(bytes.fromhex(missing), bytes.fromhex(found)) for _, missing, found, _ in queries]
             if not self.is_parsing or len(queries) != len(self.clients):
                 raise ValueError("an answer that was not asked for")
+        except BlockingIOError:
+            return
         except (EOFError, OSError, ValueError):
             self.replace_parser()
             return
-        self.is_parsing = False
+        self.end_parsing()
 
         def reply(addresses: list[bytes | None]) -> None:
             for client, query, (missing, found), address in zip(
@@ -96,6 +106,17 @@ class Resolver:
             self.resume(FLOOD_PAUSE * (time.monotonic() - began) if len(queries) == BATCH else 0)
 
         self.look_up([query[0] for query in queries], reply)
+
+    def end_parsing(self) -> None:
+        self.is_parsing = False
+        if self.deadline:
+            self.deadline.cancel()
+
+    def on_deadline(self) -> None:
+        deadline = self.deadline
+        self.receive()  # it may be the supervisor that was held up
+        if self.is_parsing and self.deadline is deadline:
+            self.replace_parser()
 
     def resume(self, seconds: float = 0) -> None:
         self.clients = []
@@ -114,16 +135,28 @@ class Resolver:
         return False
 
     def flush(self) -> None:
+        """A batch that is not parsed in time is still answered, but its denials miss the result."""
+        patience = FLUSH_SECONDS
         for _ in range(FLUSH_BATCHES):
-            if not (self.is_parsing or self.read()):
+            if not (self.is_parsing or self.read()) or self.was_waited_for:
                 return
-            self.receive()
+            assert self.parser
+            answer, began = select.poll(), time.monotonic()
+            answer.register(self.parser.sock, select.POLLIN)
+            is_ready = answer.poll(1000 * patience)
+            patience -= time.monotonic() - began
+            if is_ready:
+                self.receive()
+            if not is_ready or patience <= 0:
+                self.was_waited_for = True
+                return
 
     def close_parser(self) -> None:
         if self.parser:
             self.reactor.unwatch(self.parser.sock.fileno())
             self.parser.close()
-        self.parser, self.is_parsing = None, False
+        self.parser = None
+        self.end_parsing()
 
     def close(self) -> None:
         self.is_closed = True
