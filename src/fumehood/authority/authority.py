@@ -11,9 +11,10 @@ from fumehood.authority.pipeline import Authorization, Granted
 from fumehood.authority.questions import Questions
 from fumehood.authority.resources import Resources
 from fumehood.authority.waiting import INLINE, Inline, OnLoop, run_blocking
-from fumehood.authority.wording import cut, undecidable
+from fumehood.authority.wording import cut, grant, undecidable
 from fumehood.model import Action, Decision, Denial
 from fumehood.policy import Policy
+from fumehood.policy.network import UNLISTED
 from fumehood.protocols.hosts import canonical_host, grant_host
 
 if TYPE_CHECKING:
@@ -54,11 +55,42 @@ class Authority(BaseAuthority):
         self.on_taint: Callable[[], None] | None = None
         self.log_soon: LogSoon | None = None  # a cheaper `log`, for an authority that one thread uses
         self.sources: set[str] = set()
+        self.widenable_as: str | None = None  # the sandbox's name, if `fumehood allow` can give it a host
         self.questions, self.on_loop = Questions(self), OnLoop()
 
     def with_only_rules(self, policy: Policy) -> "Authority":
         """An authority with this policy's rules, and no budgets or deciders, to ask what they would say."""
         return Authority(replace(policy, budgets=(), deciders=()), self.log, self.on_denial)
+
+    def by_rules(self, action: Action, inspected: bool, at: float | None = None) -> Decision:
+        decision = super().by_rules(action, inspected, at)
+        if decision.code != "no_rule" or action.name != "net:connect":
+            return decision
+        try:
+            return self._unlisted(action, decision, at)
+        except Exception as error:
+            return undecidable(error)
+
+    def _unlisted(self, action: Action, denial: Decision, at: float | None) -> Decision:
+        """What becomes of a connection that no rule allows, asks about or denies."""
+        if self.widenable_as and denial.remedy == grant(action):
+            denial = replace(denial, remedy=grant(action, self.widenable_as))
+        if self.policy.network.unlisted != "ask":
+            return denial
+        from fumehood.authority import unlisted
+
+        if unlisted.is_held_back(self.rules, action, at):
+            return denial
+        if why := unlisted.why_not_asked(self.policy, unlisted.host_of(action)):
+            return replace(denial, reason=f"{denial.reason}, and nobody is asked about {why}")
+        return Decision("ask", UNLISTED, f"the policy does not name {action.resource}", "ask")
+
+    def is_unlisted(self, action: Action) -> bool:
+        """Whether it is a question because of network.unlisted, as things stand."""
+        if self.policy.network.unlisted != "ask" or action.name != "net:connect":
+            return False
+        decision = self.by_rules(self.as_known(action), True)
+        return (decision.effect, decision.rule) == ("ask", UNLISTED)
 
     def check(self, action: Action, at: float | None = None) -> Decision:
         """The rules alone, with no record. Attributes that are left out count as absent."""
@@ -83,12 +115,14 @@ class Authority(BaseAuthority):
         always_ask: Mapping[str, str] = {},
         deferred: Sequence[str] = (),
         granted: Granted | None = None,
+        questions: Any = None,
     ) -> Decision:
         """Allows only if every action is allowed, paid for and logged. Never gives an ask.
 
         The attributes in `needs` must be there, but for the `deferred` ones, whose budgets wait for `spend`.
         `shown` is for the person asked. `always_ask` gives, by resource, why an allow is not enough.
         `granted` is filled in, unless the request is one action that only the rules speak of.
+        `questions` takes the place of the sandbox's own.
         """
         while not always_ask:
             with self.lock:
@@ -98,7 +132,7 @@ class Authority(BaseAuthority):
                     return self.record(actions[0], allow)
             if decision := await self._record_soon(self.log_soon, actions[0], allow):
                 return decision
-        request = self._pipeline(actions, self.on_loop, granted)
+        request = Authorization(self, questions or self.questions, actions, self.on_loop, granted)
         return await request.authorize(shown, unmatched, always_ask, deferred)
 
     def authorize_blocking(
@@ -211,6 +245,8 @@ class Authority(BaseAuthority):
 
     def may_ask(self, action: Action) -> bool:
         """Whether a person might be shown this action. Of the deciders, only OPA can ask."""
+        if self.is_unlisted(action):
+            return True
         tightened = self.rules.asks and action.name.startswith(TIGHTENED)
         if tightened and self._tightening().may_ask(self.as_known(action)):
             return True
@@ -244,6 +280,15 @@ class Authority(BaseAuthority):
             if target.rule.effect == "deny" and target.rule.always:
                 allowed -= set(target.ports or allowed)
         return bool(allowed)
+
+    def may_ask_about(self, host: str) -> bool:
+        """Whether some port of a name that the policy leaves out could be put to a person."""
+        from fumehood.authority.unlisted import may_ask_about
+
+        try:
+            return may_ask_about(self.policy, self.rules, grant_host(canonical_host(host)))
+        except ValueError:
+            return False
 
     def ports(self, host: str | None = None) -> set[int]:
         """The ports that services and grants name outright, for one host or for all."""

@@ -82,11 +82,16 @@ def decision_for(action: Action, verdict: Verdict) -> Decision:
     return Decision(verdict.effect, rule, reason, verdict.code, remedy)
 
 
-def grant(action: Action) -> str:
+def grant_of_host(place: str, sandbox: str | None) -> str:
+    """`sandbox` is the name of one that can be widened while it runs."""
+    word = f"'{place}'" if place.startswith("[") else place
+    return f"run `fumehood allow {sandbox} {word}`" if sandbox else f"add --allow {word}"
+
+
+def grant(action: Action, sandbox: str | None = None) -> str:
     """The narrowest addition that allows the action."""
     if action.name == "net:connect":
-        place = join_host_port(*place_of(action.resource))
-        return f"add --allow '{place}'" if place.startswith("[") else f"add --allow {place}"
+        return grant_of_host(join_host_port(*place_of(action.resource)), sandbox)
     known = (kind := kind_of(action.name)) and kind.can_name(action.name)
     name = action.name if known else action.name.partition(":")[0] + ":*"
     # The workload chose the path: it must not get a grant of everything by asking for /**.

@@ -12,6 +12,7 @@ from fumehood.broker.log import Log
 from fumehood.broker.ongoing import Ongoing
 from fumehood.broker.resources import BrokerResources
 from fumehood.broker.supervisor import SupervisorClient
+from fumehood.broker.unlisted import UnlistedHosts
 from fumehood.evidence.redaction import MIN_UNGUESSABLE
 from fumehood.ipc.gateway import control
 from fumehood.ipc.gateway.sockets import reset
@@ -42,6 +43,7 @@ class Gateway:
         ]
         self.dialer = Dialer(policy, environ, self.look_up)
         self.ongoing = Ongoing(self.authority, self.spawn)
+        self.unlisted = UnlistedHosts(self.authority, self.spawn)
         self.tasks: set[asyncio.Task[Any]] = set()
         self.lookups: dict[str, asyncio.Future[list[str]]] = {}
         self.secrets: list[Secrets] = []

@@ -22,7 +22,7 @@ async def pass_through(
     actions = [Action("net:connect", join_host_port(host, port))]
     try:
         with until_abandoned(sock) if gateway.authority.could_ask(actions) else contextlib.nullcontext():
-            decision = await gateway.authority.authorize(actions)
+            decision = await gateway.unlisted.authorize(actions[0], sock)
         if decision.effect == "allow":
             with gateway.ongoing.using(actions, decision):
                 if server := await reach(gateway, decision, actions[0], host, port):

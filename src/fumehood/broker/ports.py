@@ -31,11 +31,11 @@ class Ports:
         self.opening = asyncio.Lock()
         self.inbound = 0
 
-    async def open(self, also: Iterable[int] = ()) -> None:
-        """Makes the listeners match the rules as they are now, with `also` for the rules to come."""
+    async def open(self, to_grant: Iterable[int] = (), to_publish: Iterable[int] = ()) -> None:
+        """Makes the listeners match the policy as it is now, and adds those of the policy to come."""
         async with self.opening:
-            granted = self.gateway.authority.ports("localhost") | set(also)
-            published = set(self.gateway.policy.network.publish)
+            granted = self.gateway.authority.ports("localhost") | set(to_grant)
+            published = {*self.gateway.policy.network.publish, *to_publish}
             if both := granted & published:
                 message = f"port {min(both)} is both published and granted on localhost"
                 raise PolicyError(message, "a port leads either in or out: use two")
@@ -77,6 +77,8 @@ class Ports:
                         self.take(port, published, listener.accept()[0])
 
     def accept_inbound(self, sock: socket.socket, port: int) -> None:
+        if port not in self.gateway.policy.network.publish:  # it is bound, but not yet in the log
+            return reset(sock)
         if self.gateway.command_ended:
             return self.gateway.turn_away(sock, "localhost", port, *COMMAND_ENDED)
         if self.inbound >= MAX_INBOUND:

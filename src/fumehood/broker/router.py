@@ -47,6 +47,8 @@ class Router:
         self.ports = Ports(gateway, self.delivery, self.accept)
         room = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_DESCRIPTORS) // DESCRIPTORS_EACH
         self.most_connections = max(min(MAX_CONNECTIONS, room), 1)
+        # Connections that wait for a person must leave room for those that are allowed.
+        gateway.unlisted.most_waiting = max(self.most_connections // 4, 1)
         self.accepted = 0
         self.accepted_at = 0.0
 

@@ -16,6 +16,7 @@ from fumehood.evidence.audit import NO_PREVIOUS, SEAL
 from fumehood.evidence.reader import is_running, lines
 from fumehood.evidence.state import cause, log_path
 from fumehood.evidence.verify import LogError, Verification, checked_events, whole_lines
+from fumehood.evidence.widenings import NetworkHistory
 from fumehood.model import Event
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
@@ -31,11 +32,13 @@ class Chain:
         self.first: Event = {}
         self.seal: Event = {}
         self.policies: list[str] = []
+        self.network = NetworkHistory()
         self.head, self.count, self.digest = NO_PREVIOUS, 0, sha256()
 
     def read(self, checked: Iterable[tuple[bytes, Event]]) -> None:
         for line, event in checked:
             self.first = self.first or event
+            self.network.add(event)
             if event["type"] == SEAL:
                 self.seal = event
             elif event["type"] == "rules.update":
@@ -105,7 +108,7 @@ def _predicate(chain: Chain) -> dict[str, Any]:
         "labels": start["labels"],
         "policy_hash": start["policy_hash"],
         "policy_updates": chain.policies,
-        "network": {"mode": start["network"], "allow": start["allow"], "publish": start["publish"]},
+        "network": chain.network.facts(),
         "services": start["services"],
         "limits": {
             name: {"value": limit["value"], "mechanism": limit["mechanism"]}

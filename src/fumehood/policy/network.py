@@ -10,6 +10,7 @@ from fumehood.protocols.hosts import canonical_host, host_pattern, is_ip, join_h
 
 NetworkMode = Literal["disabled", "proxy", "unmanaged"]
 Unlisted = Literal["deny", "ask"]
+UNLISTED = "network.unlisted"  # stands for the rule in a decision that this key made
 
 
 class Network(msgspec.Struct, frozen=True):
@@ -74,7 +75,7 @@ def _address(value: object) -> str:
     return str(getattr(address, "ipv4_mapped", None) or address)
 
 
-def published_port(value: object) -> int:
+def _port(value: object) -> int:
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 6:
         value = int(value)
     if type(value) is not int or not 0 < value < 65536:
@@ -90,7 +91,7 @@ NETWORK = Table(
         "resolve": MapOf(_name, _address),
         "private": ListOf(_name),
         "ca_file": path,
-        "publish": ListOf(published_port),
+        "publish": ListOf(_port),
         "unlisted": one_of(*get_args(Unlisted)),
     },
 )

@@ -4,7 +4,7 @@ import _socket
 import select
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from fumehood.ipc.inside import HOSTNAME, OWN_IPV4, OWN_IPV6
 from fumehood.launch.network import SHORTAGES
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fumehood.supervisor.parts import Parts
     from fumehood.supervisor.resolver import Resolver
     from fumehood.supervisor.strays import Strays
+    from fumehood.supervisor.unlisted_names import UnlistedNames
 
 BATCH = 32  # from one socket in one turn, so that a flood leaves time for the other sandboxes
 FLUSH_BATCHES = 129  # more than a socket's buffer or a listener's queue holds
@@ -24,6 +25,8 @@ FIRST_ADDRESS = int.from_bytes(_socket.inet_aton(OWN_IPV4)) + 1
 SO_ORIGINAL_DST = 80
 Refusal = tuple[str, str, str]  # a code, a reason and a remedy
 Addresses = Callable[[list[bytes | None]], None]
+Resolution = bool | Literal["unlisted"]  # whether a name resolves; or that it does, for a person to decide
+Resolutions = Callable[[list[Resolution]], None]
 
 
 class Network:
@@ -34,7 +37,7 @@ class Network:
         authority: Callable[[], "Authority"],
         parts: Callable[[], "Parts"],
         on_failure: Callable[[Exception], None],
-        may_resolve: Callable[[list[str], Callable[[list[bool]], None]], None],
+        may_resolve: Callable[[list[str], Resolutions], None],
         on_connection: Callable[[int, str, int], None] | None = None,
         is_behind: Callable[[], bool] = bool,
     ) -> None:
@@ -47,6 +50,7 @@ class Network:
         self.is_flushing = False
         self.addresses: dict[str, bytes] = {}
         self.names: dict[str, str] = {}  # by synthetic address
+        self.unlisted: UnlistedNames | None = None
         self.recorded: Strays | None = None
         self.pauses: dict[int, Timer] = {}
         self.readers: dict[_socket.socket, Callable[[], bool]] = {}
@@ -146,13 +150,13 @@ class Network:
     def look_up(self, names: list[str], then: Addresses) -> None:
         late, hosts = self.late, list(map(host_in, names))
 
-        def answer(allowed: list[bool]) -> None:
+        def answer(allowed: list[Resolution]) -> None:
             found = zip(names, hosts, allowed, strict=True)
             then([self.address_of(name, host, is_allowed, late) for name, host, is_allowed in found])
 
         self.may_resolve(hosts, answer)
 
-    def address_of(self, name: str, host: str, is_allowed: bool, late: Refusal | None) -> bytes | None:
+    def address_of(self, name: str, host: str, is_allowed: Resolution, late: Refusal | None) -> bytes | None:
         from fumehood.protocols.hosts import canonical_host, is_ip
 
         if host in ("localhost", HOSTNAME):  # for resolvers that do not read /etc/hosts
@@ -177,6 +181,11 @@ class Network:
             return None  # a client that finds no SRV record asks for the host
         elif name in self.addresses:
             return self.addresses[name]
+        elif is_allowed == "unlisted":
+            from fumehood.supervisor.unlisted_names import UnlistedNames
+
+            self.unlisted = self.unlisted or UnlistedNames()
+            return self.unlisted.address_of(name)
         elif len(self.addresses) >= MAX_NAMES:
             self.strays().too_many_names(name, MAX_NAMES)
         else:
@@ -184,6 +193,9 @@ class Network:
             self.names[_socket.inet_ntoa(address)] = name
             return address
         return None
+
+    def host_at(self, address: str) -> str:
+        return self.names.get(address) or (self.unlisted and self.unlisted.name_at(address)) or address
 
     def accept(self, sock: _socket.socket) -> None:
         if self.is_behind() and not self.is_flushing:
@@ -193,7 +205,7 @@ class Network:
         try:
             address, port = self.destination(client)
             if self.on_connection and not is_own(address):  # otherwise it dialled the listener itself
-                self.on_connection(client.detach(), self.names.get(address, address), port)
+                self.on_connection(client.detach(), self.host_at(address), port)
         finally:
             client.close()
 
@@ -223,9 +235,9 @@ class Network:
             if is_own(sender):
                 strays.loopback(sender, port)
             else:
-                strays.connection(self.names.get(sender, sender), port)
+                strays.connection(self.host_at(sender), port)
         elif (udp := quoted_udp(sock.family, packet[8:])) and not is_own(udp[0]):
-            strays.datagram(self.names.get(udp[0], udp[0]), udp[1])
+            strays.datagram(self.host_at(udp[0]), udp[1])
 
 
 def host_in(name: str) -> str:

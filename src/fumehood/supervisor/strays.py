@@ -28,6 +28,8 @@ class Strays:
     def name(self, name: str) -> None:
         decision = self.decide(f"{name}:443")
         remedy = f"add --allow {name} for ports 80 and 443, or --allow {name}:PORT for another"
+        if sandbox := self.authority().widenable_as:
+            remedy = f"run `fumehood allow {sandbox} {name}` for ports 80 and 443, or add :PORT for another"
         if decision.rule:
             remedy = decision.remedy  # no grant outweighs a rule that denies
         self.record(name, decision.code, f"{name} is not an allowed host, so it does not resolve", remedy)

@@ -14,6 +14,7 @@ from fumehood.evidence.repeats import REPEATED
 from fumehood.evidence.report.markup import clip
 from fumehood.evidence.summary import own_fields
 from fumehood.evidence.verify import whole_lines
+from fumehood.evidence.widenings import NetworkHistory
 from fumehood.model import Event
 
 MAX_STEPS = 200  # at each end of the timeline
@@ -86,6 +87,7 @@ class LogDigest:
         self.failures: Counter[tuple[str, ...]] = Counter()  # apart, so that no flood of denials hides one
         self.over_budget: dict[str, tuple[int, str]] = {}  # by budget: the calls refused, and the last remedy
         self.outcomes = Outcomes(most=MAX_ROWS)
+        self.network = NetworkHistory()
         self.approvals: dict[str, dict[str, str]] = {}
         self.budgets: dict[str, dict[str, str]] = {}
         self._listed: dict[str, tuple[str, ...]] = {}  # the rows of `denials`, by their events' numbers
@@ -102,6 +104,7 @@ class LogDigest:
     def _add(self, event: Event) -> None:
         self.totals["events"] += 1
         self.start = self.start or event
+        self.network.add(event)
         for row in map(mapping, sequence(event.get("budgets"))):
             name = clip(row.get("name"))
             if name in self.budgets or len(self.budgets) < MAX_ROWS:
@@ -139,6 +142,10 @@ class LogDigest:
                 return Step(time, "command", "own", subjects=[command], detail=f"in {field('cwd')}")
             case "exec.finish":
                 return self._finish(event, time)
+            case "rules.update" if added := mapping(event.get("added")):
+                ports = (f"published port {port}" for port in sequence(added.get("publish")))
+                subjects = [clip(", ".join([*map(str, sequence(added.get("allow"))), *ports]))]
+                return Step(time, "widened", "warn", subjects=subjects, detail=f"by {field('by')}")
             case "sandbox.start":
                 return Step(time, "started")
             case "setup.failed":

@@ -1,7 +1,7 @@
 """The whole page, and the verdict at its top."""
 
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -10,7 +10,7 @@ from fumehood.evidence.report import sections
 from fumehood.evidence.report.applies import ApplyAttempt
 from fumehood.evidence.report.confinement import attestation
 from fumehood.evidence.report.digest import FAILURES, MAX_ROWS, LogDigest, mapping
-from fumehood.evidence.report.markup import Html, code, counted, facts, join, note, tag
+from fumehood.evidence.report.markup import Html, badge, code, counted, facts, join, note, tag
 from fumehood.evidence.report.style import STYLE
 from fumehood.evidence.verify import Verification
 
@@ -112,10 +112,30 @@ def _about(log: LogDigest) -> Html:
             ("When", period and f"{period} UTC"),
             ("Workspace", start.get("workspace") and code(start["workspace"])),
             ("Mode", mode and join(mode, start.get("network") and f"; network: {start['network']}")),
+            *_network(log),
             ("Labels", join(*listed, more)),
             ("Policy", policy and code(policy)),
         ]
     )
+
+
+def _network(log: LogDigest) -> list[tuple[str, object]]:
+    """All that was open at any time."""
+
+    def listed(entries: Iterable[object]) -> Html:
+        whole = list(entries)
+        more = f"and {len(whole) - MAX_ROWS:,} more" if len(whole) > MAX_ROWS else ""
+        return join(*(join(code(entry), " ") for entry in whole[:MAX_ROWS]), more)
+
+    network = log.network
+    changed = join(badge(counted(len(network.changes), "change"), "warn"), " while it ran: see the timeline")
+    return [
+        ("Allowed hosts", listed(network.allow)),
+        ("Other hosts", "a person was asked" if network.has_asked else ""),
+        ("Approved hosts", listed(network.approved)),
+        ("Published ports", listed(network.publish)),
+        ("Rules and network", changed if network.changes else ""),
+    ]
 
 
 def _totals(log: LogDigest) -> Html:

@@ -81,6 +81,7 @@ class Requests:
         self.policy, self.state, self.sandbox = request.policy, request.state, request.id
         self.environment, self.untrusted, self.ask_init = environment, untrusted, ask_init
         self.on_denial, self.on_rules, self.on_failure = on_denial, on_rules, on_failure
+        self.publishable = self.policy.network.publish  # also those of a change that is under way
         self.replies: dict[Channel, Reply] = {}
         self.abandoned: list[Reply] = []  # whose work may outlast their connection
         self.logins = logins.Logins(self.state, self.policy)
@@ -252,7 +253,7 @@ class Requests:
     def make_socket(self, request: control.MakeSocket, reply: Reply) -> None:
         family = _socket.AF_INET6 if request.ipv6 else _socket.AF_INET
         if request.published:
-            if request.listen_at not in self.policy.network.publish:
+            if request.listen_at not in self.publishable:
                 raise ValueError("the broker asked for a port that is not published")
             return reply.send(None, [sockets.prepared(_socket.socket(family), request.listen_at)])
         if self.asked_of_init is None:
