@@ -189,6 +189,14 @@ class AsyncSandbox(AsyncFiles):
         """Returns the confinement that was read back from the kernel before the first command."""
         return self._box.attest()
 
+    async def allow(self, *hosts: str) -> list[str]:
+        """Adds entries to `network.allow`, as `Sandbox.allow` does."""
+        return await asyncio.to_thread(self._box.allow, *hosts)
+
+    async def publish(self, *ports: int) -> None:
+        """Opens ports on the host's loopback, as `Sandbox.publish` does."""
+        await asyncio.to_thread(self._box.publish, *ports)
+
     async def update_rules(self, policy: Policy | Path) -> None:
         """Replaces the rules and the allow-list in one step, as `Sandbox.update_rules` does."""
         await asyncio.to_thread(self._box.update_rules, policy)

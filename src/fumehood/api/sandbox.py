@@ -11,6 +11,7 @@ from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Path, as_policy
 from fumehood.api.process import Process, wait_or_kill
+from fumehood.api.widening import widen
 from fumehood.errors import PolicyError
 from fumehood.model import Event, Result
 from fumehood.policy import Policy
@@ -106,8 +107,16 @@ class Sandbox(Files):
         """Returns the confinement that was read back from the kernel before the first command."""
         return self.handle.attest()
 
+    def allow(self, *hosts: str) -> list[str]:
+        """Adds entries to `network.allow` at once, or after an error none. Returns warnings."""
+        return widen(self.handle, hosts=hosts)
+
+    def publish(self, *ports: int) -> None:
+        """Opens ports of the sandbox on the host's loopback at once, or after an error none."""
+        widen(self.handle, ports=ports)
+
     def update_rules(self, policy: Policy | Path) -> None:
-        """Replaces the rules and the allow-list in one step, and closes what they no longer allow.
+        """Replaces the rules, `allow` and `unlisted` in one step, and closes what they no longer allow.
 
         Give the services that the rules name again. Other keys must be left out or unchanged. After an
         error, the old rules stay.

@@ -43,10 +43,10 @@ class BaseAuthority:
         self.deciders: Sequence[ScopedDecider] = ()
         self.update(policy)
 
-    def update(self, policy: Policy, record: Callable[[], object] = bool) -> None:
+    def update(self, policy: Policy, record: Callable[[], object] = bool, only_adds: bool = False) -> None:
         """Puts other rules in force, all at once or not at all. Taint and what is spent stay.
 
-        `record` logs the change, which does not happen if it raises.
+        `record` logs the change, which does not happen if it raises. `only_adds` is for more hosts or ports.
         """
         rules, budgets, deciders = Rulebook(policy.rules, policy.network.allow), self.budgets, self.deciders
         if policy.budgets or budgets:
@@ -60,6 +60,8 @@ class BaseAuthority:
         with self.lock:
             record()
             self.policy, self.rules, self.budgets, self.deciders = policy, rules, budgets, deciders
+            if not only_adds:
+                self.edition = object()  # standing answers lapse with it
             self.asking: list[tuple[str, Rulebook]] | None = None
             self.tightening: Tightening | None = None
 

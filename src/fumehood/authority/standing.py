@@ -51,6 +51,6 @@ class Standing:
 
     def _current_basis(self) -> object:
         """Every answer lapses when the rules are replaced or the sandbox is tainted."""
-        if (basis := (self._authority.rules, self._authority.tainted)) != self._basis:
+        if (basis := (self._authority.edition, self._authority.tainted)) != self._basis:
             self._basis, self._answers = basis, {}
         return basis

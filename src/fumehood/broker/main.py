@@ -20,6 +20,7 @@ from fumehood.broker.gateway import THREADS, Gateway
 from fumehood.broker.resources import read_library_data_through
 from fumehood.broker.router import Router
 from fumehood.broker.supervisor import SupervisorClient
+from fumehood.broker.widening import check_added
 from fumehood.errors import FumehoodError
 from fumehood.ipc import part, wire
 from fumehood.ipc.environment import read_environment
@@ -75,6 +76,7 @@ def main(own: part.Part) -> None:
     router: Router | Exception
     try:
         router = Router(Gateway(setup.sandbox, setup.policy, environ, supervisor))
+        router.gateway.authority.widenable_as = setup.name
     except Exception as error:
         router = error
     own.confine(b"fumehood-broker", RULES, network=True)
@@ -134,7 +136,7 @@ class Broker:
             case control.Accept(host, port):
                 router.accept(socket.socket(fileno=fds[0]), host, port)
             case control.Resolve(names):
-                return list(map(gateway.authority.may_resolve, names))
+                return list(map(self.resolution, names))
             case control.GetTrust():
                 files, router.trust.files = router.trust.files, {}  # 400 KB, of no use once init has them
                 return control.TrustStores(files, router.trust.env)
@@ -158,6 +160,10 @@ class Broker:
             case _:
                 raise ValueError("an order that is out of place")
 
+    def resolution(self, name: str) -> bool | str:
+        authority = self.gateway.authority
+        return authority.may_resolve(name) or (authority.may_ask_about(name) and "unlisted")
+
     def on_caller_gone(self, pidfd: int) -> None:
         """Closes at once, or a commit could be sent before the supervisor's order comes."""
         asyncio.get_running_loop().remove_reader(pidfd)
@@ -168,20 +174,26 @@ class Broker:
         env = await self.router.load(self.setup.servers)
         return control.Loaded(env, sorted(self.gateway.authority.ports()))
 
-    async def update(self, order: control.Update) -> None:
+    async def update(self, order: control.Update) -> list[str]:
         """In one step, or not at all. The authority stays, and so do its budgets, taint and questions."""
         gateway, ports = self.gateway, self.router.ports
+        warnings = await check_added(gateway, order.policy, order.added or ())
         try:
             # The step that is likeliest to fail comes first. A listener alone lets nothing through.
-            await ports.open(gateway.authority.with_only_rules(order.policy).ports("localhost"))
+            granted = gateway.authority.with_only_rules(order.policy).ports("localhost")
+            await ports.open(granted, order.policy.network.publish)
             gateway.log.flush()  # what the old rules allowed comes before the change
             gateway.authority.update(
-                order.policy, lambda: gateway.supervisor.call(control.RulesUpdated(order.number))
+                order.policy,
+                lambda: gateway.supervisor.call(control.RulesUpdated(order.number)),
+                only_adds=order.added is not None,
             )
             gateway.dialer.policy = order.policy
             gateway.ongoing.recheck()
+            gateway.unlisted.withdraw_outdated()
         finally:
             await ports.open()
+        return warnings
 
     def close(self, order: control.Close) -> "asyncio.Task[control.Closed]":
         self.drain_until = min(self.drain_until, time.monotonic() + order.drain_seconds)

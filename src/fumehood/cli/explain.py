@@ -36,7 +36,7 @@ ACCESS = {
     "tracked": "read",
     "packaged": "read",
 }
-NETWORK_KEYS = ("allow", "resolve", "private", "ca_file", "publish")
+NETWORK_KEYS = ("allow", "resolve", "private", "ca_file", "publish", "unlisted")
 DEFENCES = ("untrusted", "screen", "block_secrets")
 
 
@@ -150,6 +150,7 @@ def _service(service: Service) -> dict[str, Any]:
 def _print_network(policy: Policy) -> None:
     network = policy.network
     hosts = [(entry, "allowed, passed through unread") for entry in network.allow]
+    hosts += [("any other public host", "a person is asked")] * (network.unlisted == "ask")
     hosts += [(name, f"resolves to {address}") for name, address in network.resolve.items()]
     hosts += [(name, "may have a private address") for name in network.private]
     hosts += [(f"localhost:{port}", "published on the host") for port in network.publish]

@@ -33,6 +33,7 @@ def learn(args: argparse.Namespace) -> int:
     if destination and any(os.path.samefile(source, destination) for source in policy.sources):
         raise PolicyError("the output goes to the policy in use", remedy="send the proposal to a new file")
     watched = policy.merged({"filesystem": {"watch": True, "protect": [destination] if destination else []}})
+    watched = watched.merged({"network": {"unlisted": "deny"}})  # so that each such host is in the proposal
     with launch(run.spec_from(args, watched)) as handle:
         run.announce(handle)
         with _output_to_errors():

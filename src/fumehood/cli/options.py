@@ -20,6 +20,7 @@ VALUES = {
     "mode": ("filesystem", "mode", "MODE", "read-only, workspace-write (default), staged or ephemeral"),
     "home": ("filesystem", "home", "NAME", "use a private HOME that lasts between runs"),
     "network": ("network", "mode", "MODE", "disabled (default), proxy or unmanaged"),
+    "unlisted": ("network", "unlisted", "WHAT", "deny (default) or ask, for hosts that are not allowed"),
     "timeout": ("limits", "timeout", "TIME", "kill the command after this long, such as 30s"),
     "memory": ("limits", "memory", "SIZE", "limit memory, such as 2GiB"),
     "disk": ("limits", "disk", "SIZE", "limit what the sandbox adds to the host's disks"),

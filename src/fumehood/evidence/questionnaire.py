@@ -202,7 +202,10 @@ def egress(fact: Predicate) -> Assessment:
     hosts = listed(fact("network.allow", list)) or "none"
     services = listed([service["host"] for service in fact("services", dict).values()]) or "none"
     said = "Its only way out is a gateway. Data can leave wherever the policy's rules allow."
-    said += f" Hosts on the allow-list at the start: {hosts}. Hosts of services: {services}.{inbound}"
+    said += f" Hosts on the allow-list at any time: {hosts}. Hosts of services: {services}.{inbound}"
+    if (network := fact("network", dict)).get("unlisted") == "ask":
+        approved = listed(fact("network.approved", list)) if "approved" in network else "none"
+        said += f" A person was asked about other hosts, and approved: {approved}."
     return "Yes", said + replaced(fact)
 
 

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 from fumehood.evidence.audit import SEAL
 from fumehood.evidence.reader import first_event, is_running, lines, lines_backwards, parse
 from fumehood.evidence.state import checkpoint_path, has_stage
+from fumehood.evidence.widenings import last_in_force
 from fumehood.model import Event
 
 GLANCE = 16 * 1024  # read at each end for a line of `ls`
@@ -72,6 +73,7 @@ def details(file: BinaryIO, running: bool) -> Summary:
     found += _events(lines(file), "exec.")
     unfinished = "unknown" if partial else "running" if running else "lost"
     start = {name: value for name, value in own_fields(first).items() if name != "sandbox_id"}
+    start |= last_in_force(file, first)
     return {**start, "commands": commands(found, unfinished), "partial": partial}
 
 

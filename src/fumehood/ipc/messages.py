@@ -62,6 +62,10 @@ class Stopped(Message):
     signal: int
 
 
+class Widened(Message):
+    warnings: list[str]
+
+
 class Finished(Message):
     result: Result
 
@@ -172,6 +176,14 @@ class UpdateRules(Message):
     policy: Policy
 
 
+class Widen(Message):
+    """More hosts and ports. This and UpdateRules are answered by Widened."""
+
+    sandbox: str
+    allow: tuple[str, ...]
+    publish: tuple[int, ...]
+
+
 class Close(Message):
     sandbox: str
     at_once: bool = False  # what commands have left gets no time to finish
@@ -240,7 +252,7 @@ class Opened(Message):
 
 Decoder = msgspec.msgpack.Decoder
 REQUESTS: "Decoder[Any]" = Decoder(
-    Connect | Start | Proceed | Execute | Control | OpenFile | UseFiles | UpdateRules | Close
+    Connect | Start | Proceed | Execute | Control | OpenFile | UseFiles | UpdateRules | Widen | Close
 )
-ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Denied | Stopped | Finished)
+ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Denied | Stopped | Finished | Widened)
 REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | JobStopped | Exited | Discarded | Opened)

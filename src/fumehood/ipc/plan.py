@@ -139,6 +139,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     # For the status file: the allowed hosts at the start, the published ports, and a line on each service.
     allow: tuple[str, ...] = ()
     publish: tuple[int, ...] = ()
+    unlisted: str = "deny"
     services: tuple[str, ...] = ()
     limits: StatedLimits = StatedLimits()
     isolation: str = "namespaces"

@@ -80,6 +80,7 @@ def make_plan(
         notes=plan.notes + policy.notes,
         allow=policy.network.allow,
         publish=policy.network.publish,
+        unlisted=policy.network.unlisted,
         services=tuple(f"{name} ({one.protocol}, at {one.address})" for name, one in policy.services.items()),
         limits=StatedLimits(**msgspec.structs.asdict(policy.limits)),
     )

@@ -1,23 +1,19 @@
 """One sandbox's ways out. With no gateway that is only a stub network, which records what it refuses."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
-from fumehood.errors import PolicyError
 from fumehood.ipc import messages
 from fumehood.model import Denial
 from fumehood.policy import Policy
 from fumehood.supervisor.journal import Journal
-from fumehood.supervisor.network import Network
+from fumehood.supervisor.network import Network, Resolutions
 from fumehood.supervisor.reactor import Reactor
 
 if TYPE_CHECKING:
     from fumehood.authority import Authority
     from fumehood.supervisor.parts import Parts
-
-UPDATED = ("rules", "network", "allow", "sources", "mode_is_stated")
 
 
 class Egress:
@@ -38,6 +34,7 @@ class Egress:
         self.policy = request.policy
         self.network: Network | None = None
         self.warnings: list[str] = []  # about what did not reach its server
+        self.changes: deque[Any] = deque()  # that wait their turn in widening.py
         self._authority: Authority | None = None
         self._parts: Parts | None = None
 
@@ -50,6 +47,7 @@ class Egress:
             self._authority = Authority(
                 policy, self.journal.record, self.on_denial, state=request.state, environ={}
             )
+            self._authority.widenable_as = getattr(request, "name", None) if self.has_gateway else None
         return self._authority
 
     def policy_to_check(self) -> Policy:
@@ -77,7 +75,7 @@ class Egress:
             fds.clear()
         opened()
 
-    def may_resolve(self, names: list[str], then: Callable[[list[bool]], None]) -> None:
+    def may_resolve(self, names: list[str], then: Resolutions) -> None:
         then([False] * len(names))
 
     def flush(self) -> None:
@@ -94,13 +92,20 @@ class Egress:
         """For the attestation."""
         return self.network.state() if self.network else None
 
-    def update(self, newer: Policy, answer: Callable[[BaseException | None], None]) -> None:
-        self.put_in_force(with_rules_of(newer, self.policy))
-        answer(None)
+    def require_served(self, hosts: Sequence[str]) -> None:
+        """Refuses entries whose ports do not lead to the gateway."""
 
-    def put_in_force(self, policy: Policy) -> None:
+    async def start_gateway(self) -> None:
+        """Starts one that was put off until there was something to allow."""
+
+    async def update(self, policy: Policy, added: list[str] | None, facts: dict[str, Any]) -> list[str]:
+        """Refuses if an `added` entry would be in vain. `facts` go into the log. Gives warnings."""
+        self.put_in_force(policy, facts)
+        return []
+
+    def put_in_force(self, policy: Policy, facts: dict[str, Any]) -> None:
         """Only once it is in the log."""
-        self.journal.rules_updated(policy)
+        self.journal.rules_updated(policy, **facts)
         self.policy, self._authority = policy, None
 
     def refuse_new(self) -> None:
@@ -126,20 +131,3 @@ class Egress:
     def spent(self) -> list[dict[str, Any]]:
         """The budgets' totals, for the seal."""
         return self.authority().spent() if self.policy.budgets and self._authority else []
-
-
-def with_rules_of(newer: Policy, current: Policy) -> Policy:
-    """`newer` may leave the rest out, but may not ask for a change that only a new sandbox can make."""
-    replace, unstated = msgspec.structs.replace, Policy()
-    if current.network.mode != "proxy" and newer.network.mode == "proxy":
-        raise PolicyError("this sandbox has no gateway", remedy='start it with network.mode = "proxy"')
-    levels = ((newer, current, unstated), (newer.network, current.network, unstated.network))
-    for versions in levels:
-        for name in versions[0].__struct_fields__:
-            wanted, *accepted = (getattr(version, name) for version in versions)
-            if name not in UPDATED and wanted not in accepted:
-                raise PolicyError(
-                    f"update_rules cannot change {name}: only rules and network.allow",
-                    remedy=f"leave {name} as it was, or start a new sandbox",
-                )
-    return replace(current, rules=newer.rules, network=replace(current.network, allow=newer.network.allow))

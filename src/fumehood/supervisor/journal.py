@@ -105,6 +105,7 @@ class Journal:
             network=plan.network,
             allow=self.policy.network.allow,
             publish=self.policy.network.publish,
+            unlisted=self.policy.network.unlisted,
             services=services,
             policy_hash=self.policy_hash,
             labels=self.scrubbed_labels(),
@@ -186,11 +187,12 @@ class Journal:
             self.unlogged += 1  # an allow that is not logged becomes a denial
             raise
 
-    def rules_updated(self, policy: Policy) -> None:
+    def rules_updated(self, policy: Policy, **facts: Any) -> None:
         if self.repeats:
             self.repeats.restart()
+        facts |= {name: getattr(policy.network, name) for name in ("allow", "publish", "unlisted")}
         try:
-            self.append("rules.update", policy_hash=policy.digest())
+            self.append("rules.update", policy_hash=policy.digest(), **facts)
         except LogFull as error:
             raise SetupError(*error.args) from None
         self.policy_hash = policy.digest()

@@ -104,17 +104,6 @@ class RunningSandbox:
         ):
             self.egress.hurry()
 
-    def update_rules(self, request: messages.UpdateRules, caller: Channel) -> None:
-        def answer(error: BaseException | None) -> None:
-            if error and not isinstance(error, FumehoodError):
-                error = SetupError(f"cannot update the rules: {error!r}", remedy="the old rules are in force")
-            if not error:
-                self.status.follow(request.policy.network.allow)
-            caller.send(messages.Failure.of(error) if isinstance(error, FumehoodError) else messages.Done())
-
-        self.require_running()
-        self.egress.update(request.policy, answer)
-
     def close(self) -> None:
         """Processes that a recent command left at work may finish first."""
         lifecycle = self.lifecycle

@@ -68,8 +68,10 @@ class Supervisor:
                     from fumehood.supervisor import files
 
                     files.serve(self.find(request.sandbox), request, caller, fds)
-                case messages.UpdateRules():
-                    self.find(request.sandbox).update_rules(request, caller)
+                case messages.UpdateRules() | messages.Widen():
+                    from fumehood.supervisor.widening import change_network
+
+                    change_network(self.find(request.sandbox), request, caller)
                 case messages.Control() if request.sandbox in self.running:
                     self.running[request.sandbox].control(request)
                 case messages.Connect():

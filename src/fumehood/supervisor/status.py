@@ -1,12 +1,15 @@
 """A sandbox's status file, which tells the workload what it may do and what was just refused."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from fumehood.ipc.inside import STATUS_NAME
 from fumehood.ipc.plan import Plan
 from fumehood.model import Denial, Limit, timestamp
+from fumehood.policy.network import Network
 from fumehood.supervisor import status_text
 
 MAX_REFUSALS = 16
@@ -37,9 +40,10 @@ class StatusFile:
         self._granted = granted
         self._write()
 
-    def follow(self, allow: Iterable[str]) -> None:
-        """After the allowed hosts have changed."""
-        self._granted = status_text.describe(self._plan, allow, self._limits)
+    def follow(self, network: Network) -> None:
+        """After the hosts or the ports have changed."""
+        plan = replace(self._plan, publish=network.publish, unlisted=network.unlisted)
+        self._granted = status_text.describe(plan, network.allow, self._limits)
         self._update()
 
     def note(self, denial: Denial) -> None:

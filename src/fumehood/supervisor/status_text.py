@@ -31,6 +31,10 @@ NETWORK = {
     "proxy": "TCP only, to allowed hosts and to the services below. Other names do not resolve.",
     "unmanaged": "The host's network, unfiltered.",
 }
+ASKS = (
+    "TCP only. A connection to a public host that is not below waits for the user's answer. "
+    "If it times out first, try again once the user has answered."
+)
 RULES = "Rules, which are not shown, may allow more, refuse a call, or hold it for a person's approval."
 
 
@@ -78,7 +82,7 @@ def _files(plan: Plan) -> list[str]:
 
 
 def _network(plan: Plan, allow: Iterable[str]) -> list[str]:
-    lines = [NETWORK[plan.network]]
+    lines = [ASKS if plan.unlisted == "ask" else NETWORK[plan.network]]
     if not plan.has_namespaces:
         lines.append("There is no localhost either.")
     elif plan.network != "unmanaged":

@@ -18,6 +18,8 @@ def may_reach(policy: Policy, port: int) -> bool:
 
 def _destinations(policy: Policy) -> Iterator[tuple[str, int | str | None]]:
     yield from map(host_pattern, policy.network.allow)
+    if policy.network.unlisted == "ask":  # a person can allow any port, but only these names can be local
+        yield from ((name, "*") for name in (*policy.network.resolve, *policy.network.private))
     for rule in policy.rules:
         if rule.effect != "deny" and any(covers(action, "net:connect") for action in rule.action):
             for resource in rule.resource or ("*:*",):

@@ -74,6 +74,7 @@ class Setup(Message):
     sandbox: str
     policy: Policy
     servers: dict[str, str]  # each local MCP server's sandbox, by service
+    name: str | None = None  # the sandbox's, for remedies
 
 
 class GetTrust(Message):
@@ -99,7 +100,7 @@ class OpenPorts(Message):
 
 
 class Resolve(Message):
-    """Answered by whether each name may be given an address."""
+    """Answered by whether each name may be given an address: true, false or "unlisted"."""
 
     names: list[str]
 
@@ -112,8 +113,11 @@ class Accept(Message):
 
 
 class Update(Message):
+    """Answered by warnings."""
+
     number: int
     policy: Policy
+    added: list[str] | None = None  # the new hosts, if it only adds hosts and ports
 
 
 class EndCommand(Message):

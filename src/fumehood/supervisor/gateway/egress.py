@@ -2,25 +2,30 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
+from fumehood.errors import UnsupportedError
 from fumehood.ipc import messages
 from fumehood.ipc.gateway import control
 from fumehood.ipc.gateway.messages import COMMAND_ENDED
 from fumehood.ipc.plan import Plan
 from fumehood.kernel.pidfd import pidfd_open
+from fumehood.launch.network import MAX_PORTS
 from fumehood.model import Denial
 from fumehood.policy import Policy
+from fumehood.protocols.hosts import WEB_PORTS, host_pattern
 from fumehood.supervisor import parts
-from fumehood.supervisor.egress import Egress, with_rules_of
+from fumehood.supervisor.egress import Egress
+from fumehood.supervisor.futures import Future
+from fumehood.supervisor.gateway import sockets
 from fumehood.supervisor.gateway.broker import Broker, ended
 from fumehood.supervisor.gateway.requests import AskInit, Requests, front_modules
 from fumehood.supervisor.gateway.servers import LocalServers, ServerSandbox
 from fumehood.supervisor.journal import Journal
-from fumehood.supervisor.network import Network
+from fumehood.supervisor.network import Network, Resolution, Resolutions
 from fumehood.supervisor.reactor import Reactor
 
 DRAIN_SECONDS = 30  # in all, for servers that keep reading
@@ -38,6 +43,8 @@ def broker_arguments(request: messages.Start) -> tuple[list[str], tuple[str | No
 
 def preload(request: messages.Start) -> None:
     """The fork servers load while the caller plans."""
+    if not request.policy.needs_gateway:
+        return
     parts.preload(parts.BROKER, *broker_arguments(request))
     parts.preload(parts.FRONT, front_modules(request.policy))
     parts.preload(parts.DNS_PARSER)
@@ -73,12 +80,12 @@ class GatewayEgress(Egress):
             untrusted=plan.untrusted(),
             ask_init=ask_init,
             on_denial=on_denial,
-            on_rules=lambda number: self.put_in_force(self.updates[number]),
+            on_rules=lambda number: self.put_in_force(*self.updates[number]),
             on_failure=on_failure,
         )
         self.broker: Broker | None = None
         self.numbers = itertools.count(1)
-        self.updates: dict[int, Policy] = {}  # that the broker has yet to answer
+        self.updates: dict[int, tuple[Policy, dict[str, Any]]] = {}  # that the broker has yet to answer
         self.patience: float = DRAIN_SECONDS
         self.is_cut = self.is_draining = False
 
@@ -100,34 +107,67 @@ class GatewayEgress(Egress):
         return attempt
 
     def prepare(self, layout: dict[str, Any], build: Callable[[dict[str, Any]], None]) -> None:
-        trusted: list[control.TrustStores] = []
+        def loaded(answers: tuple[control.TrustStores, control.Loaded]) -> None:
+            trust, answer = answers
+            env = {os.fsencode(name): os.fsencode(text) for name, text in (trust.env | answer.env).items()}
+            files = (*layout["files"], *trust.files.items())
+            build(
+                layout | {"files": files, "env": env | layout["env"], "redirect": self.served(answer.ports)}
+            )
 
-        def started(part: parts.Part) -> None:
+        if self.policy.needs_gateway:
+            self.start_broker(self.step(loaded))
+        else:  # with nothing to decide, a broker would only cost time and memory
+            build(layout | {"redirect": self.served([])})
+
+    def served(self, ports: list[int]) -> list[int]:
+        """Without nftables only these lead to the gateway, so hosts that come later need theirs now."""
+        wider = sorted({*ports, *WEB_PORTS})
+        expects_more = getattr(self.request, "name", None) or self.policy.network.unlisted == "ask"
+        return wider if expects_more and len(wider) <= MAX_PORTS else ports
+
+    def start_broker(self, then: Callable[[Any], None]) -> None:
+        """`then` gets the answers to GetTrust and Load, or an exception."""
+        trusted: list[control.TrustStores | Exception] = []
+
+        def started(part: parts.Part | Exception) -> None:
+            if isinstance(part, Exception):
+                return then(part)
             broker = self.broker = Broker(self.reactor, part.sock, self.requests, self.on_failure)
             self.servers.attach(broker.channel)
             if self.is_cut:
-                return broker.close(0)
-            broker.ask(control.GetTrust(), control.TrustStores, self.step(trusted.append))
-            broker.ask(control.Load(), control.Loaded, self.step(loaded), [pidfd_open(os.getppid())])
+                broker.close(0)
+                return then(ended())
+            broker.ask(control.GetTrust(), control.TrustStores, trusted.append)
+            broker.ask(control.Load(), control.Loaded, loaded, [pidfd_open(os.getppid())])
 
-        def loaded(answer: control.Loaded) -> None:
-            trust = trusted.pop()
-            env = {os.fsencode(name): os.fsencode(text) for name, text in (trust.env | answer.env).items()}
-            files = (*layout["files"], *trust.files.items())
-            build(layout | {"files": files, "env": env | layout["env"], "redirect": answer.ports})
+        def loaded(answer: control.Loaded | Exception) -> None:
+            failures = [one for one in (*trusted, answer) if isinstance(one, Exception)]
+            then(failures[0] if failures else (trusted.pop(), answer))
+
+        def attempt(part: parts.Part | Exception) -> None:
+            try:
+                started(part)
+            except Exception as error:
+                then(error)
 
         sandboxes = {name: server.runner.id for name, server in self.servers.sandboxes.items()}
-        setup = control.encode(control.Setup(self.request.id, self.policy, sandboxes))
+        setup = control.encode(
+            control.Setup(self.request.id, self.policy, sandboxes, getattr(self.request, "name", None))
+        )
         arguments = broker_arguments(self.request)
         self.parts().start(
-            parts.BROKER,
-            lambda: parts.start(parts.BROKER, arguments, setup, [self.variables]),
-            self.step(started),
+            parts.BROKER, lambda: parts.start(parts.BROKER, arguments, setup, [self.variables]), attempt
         )
 
+    async def start_gateway(self) -> None:
+        if not self.broker:
+            loaded: Future[object] = Future()
+            self.start_broker(loaded.set)
+            if isinstance(outcome := await loaded, Exception):
+                raise outcome
+
     def open(self, fds: list[int], opened: Callable[[], None]) -> None:
-        broker = self.broker
-        assert broker
         self.network = Network(
             self.reactor,
             fds[:],
@@ -135,36 +175,64 @@ class GatewayEgress(Egress):
             self.parts,
             self.on_failure,
             self.may_resolve,
-            on_connection=lambda fd, host, port: broker.tell(control.Accept(host, port), [fd]),
-            is_behind=lambda: bool(broker.channel.backlog),
+            on_connection=self.on_connection,
+            is_behind=lambda: bool(self.broker and self.broker.channel.backlog),
         )
         fds.clear()
-        broker.ask(control.OpenPorts(), None, self.step(lambda _: opened()))
+        self.broker.ask(control.OpenPorts(), None, self.step(lambda _: opened())) if self.broker else opened()
 
-    def may_resolve(self, names: list[str], then: Callable[[list[bool]], None]) -> None:
-        def answered(allowed: list[bool] | Exception) -> None:
+    def on_connection(self, fd: int, host: str, port: int) -> None:
+        if self.broker:
+            return self.broker.tell(control.Accept(host, port), [fd])
+        assert self.network
+        try:
+            self.network.strays().connection(host, port)
+        finally:
+            sockets.reset(fd)
+
+    def may_resolve(self, names: list[str], then: Resolutions) -> None:
+        def answered(allowed: list[Resolution] | Exception) -> None:
             if not isinstance(allowed, Exception):  # otherwise the sandbox is ending
                 then(allowed)
 
         if self.broker:
-            self.broker.ask(control.Resolve(names), list[bool], answered)
+            self.broker.ask(control.Resolve(names), list[Resolution], answered)
+        else:
+            super().may_resolve(names, then)
 
-    def update(self, newer: Policy, answer: Callable[[BaseException | None], None]) -> None:
-        def answered(error: Exception | None) -> None:
-            del self.updates[number]
-            answer(error)
+    def require_served(self, hosts: Sequence[str]) -> None:
+        network = self.network
+        for host, named in map(host_pattern, hosts if network and not network.redirected else ()):
+            ports = {named} if isinstance(named, int) else set(WEB_PORTS)
+            if network and host != "localhost" and (missing := ports - set(network.ports)):
+                raise UnsupportedError(
+                    f"without nftables NAT, only the ports opened at the start work, not {max(missing)}",
+                    "start a new sandbox whose policy names that port",
+                )
 
+    async def update(self, policy: Policy, added: list[str] | None, facts: dict[str, Any]) -> list[str]:
         if not self.broker:
             raise ended()
-        policy = self.updates[number := next(self.numbers)] = with_rules_of(newer, self.policy)
-        self.broker.ask(control.Update(number, policy), None, answered)
+        answered: Future[list[str] | Exception] = Future()
+        self.updates[number := next(self.numbers)] = policy, facts
+        self.requests.publishable = policy.network.publish
+        try:
+            self.broker.ask(control.Update(number, policy, added), list[str], answered.set)
+            answer = await answered
+        finally:
+            del self.updates[number]
+            self.requests.publishable = self.policy.network.publish
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def refuse_new(self) -> None:
         """What the workload has sent by now goes through, even if nothing has accepted or read it yet."""
-        if self.network and self.broker:
+        if self.network:
             self.network.flush()
             self.network.late = COMMAND_ENDED
-            self.broker.tell(control.EndCommand())
+            if self.broker:
+                self.broker.tell(control.EndCommand())
 
     def is_busy(self) -> bool:
         return bool(self.broker and self.broker.was_busy())
