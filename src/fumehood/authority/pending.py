@@ -113,6 +113,10 @@ def names(state: str) -> list[str]:
         raise FumehoodError(f"cannot list approvals: {cause(error)}", f"check {state}/approvals") from None
 
 
+def names_of(state: str, owner: str) -> set[str]:
+    return {name for name in names(state) if name.startswith("ap_") and name.endswith(f".{owner}")}
+
+
 def open_question(path: str) -> BinaryIO:
     """A pipe in its place must not stall the listing."""
     return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
@@ -163,6 +167,14 @@ def read(state: str, name: str) -> WaitingCall | None:
         return None
     except OSError as error:
         raise FumehoodError(f"cannot read {path}: {cause(error)}", "check its permissions") from None
+
+
+def still_waits(state: str, request: WaitingCall) -> bool:
+    """Without parsing it again: its file is locked, and no answer follows its one line."""
+    with suppress(OSError), open_question(f"{state}/approvals/{request.id}.{request.sandbox_id}") as file:
+        file.readline(MAX_REQUEST)
+        return is_held(file) and not file.read(1) and request.expires > timestamp()
+    return False
 
 
 def waiting(state: str, on_damaged: Callable[[FumehoodError], object] = bool) -> list[WaitingCall]:

@@ -28,7 +28,7 @@ class QuestionWatcher:
         while not self._closed.wait(INTERVAL):
             # Whatever fails here leaves a question unanswered, which is a no.
             with suppress(FumehoodError):
-                ours = {n for n in pending.names(state) if n.startswith("ap_") and n.endswith(f".{owner}")}
+                ours = pending.names_of(state, owner)
                 for name in ours - seen:
                     with suppress(FumehoodError, OSError, RuntimeError):
                         if request := pending.read(state, name):

@@ -18,6 +18,7 @@ from fumehood.model import plain
 WORD = re.compile(r"[A-Za-z0-9_-]+")
 BLOCK = "      | "  # before each line of a text that has several
 WRAPPED = "      : "  # before the rest of a line that was too long
+PAUSE = 0.5  # seconds before each prompt: a key meant for the call before must not land on this one
 MAX_SUMMARY = 200  # characters of a resource in a notice
 # word: (approved, for the rest of the run)
 ANSWERS = {

@@ -14,14 +14,13 @@ from fumehood.api.store import Store
 from fumehood.authority import pending
 from fumehood.authority.pending import Answer, WaitingCall
 from fumehood.authority.responder import QuestionWatcher
-from fumehood.cli.approval_text import choices, describe, notice, typed_answer, visible
+from fumehood.cli.approval_text import PAUSE, choices, describe, notice, typed_answer, visible
 from fumehood.cli.output import print_json, say
 from fumehood.errors import FumehoodError
 from fumehood.evidence.outcomes import Outcome, Outcomes
 from fumehood.evidence.state import log_path
 
 INTERVAL = 0.1
-PAUSE = 0.5  # seconds before each prompt: a key meant for the call before must not land on this one
 OUTCOME_SECONDS = 5  # less than a `notify` command has left once it has answered
 
 
@@ -163,15 +162,9 @@ def follow(store: Store) -> int:
             return 0
 
 
-def still_waits(store: Store, request: WaitingCall) -> bool:
-    with suppress(FumehoodError):
-        return pending.read(store.home, f"{request.id}.{request.sandbox_id}") is not None
-    return False
-
-
 def ask(store: Store, request: WaitingCall) -> None:
     time.sleep(INTERVAL)  # the answer before may have settled it
-    if not still_waits(store, request):
+    if not pending.still_waits(store.home, request):
         return
     print()
     show(request)
@@ -181,7 +174,7 @@ def ask(store: Store, request: WaitingCall) -> None:
     print(choices(request))
     print(f"Approve {request.id}? A reason may follow the answer. [y/N] ", end="", flush=True)
     while not select.select([0], [], [], INTERVAL)[0]:
-        if not still_waits(store, request):
+        if not pending.still_waits(store.home, request):
             print()
             say(f"{request.id} no longer waits")
             return

@@ -5,10 +5,11 @@ import fcntl
 import os
 import signal
 import termios
+import threading
 import time
 
 from fumehood.cli.streams.feeds import Feed
-from fumehood.cli.streams.keyboard import Keyboard, KeystrokeFeed
+from fumehood.cli.streams.keyboard import STOPPED, Keyboard, KeystrokeFeed
 from fumehood.cli.streams.screen import TerminalSink
 from fumehood.cli.streams.sinks import Sink
 from fumehood.cli.streams.sources import source_of
@@ -18,6 +19,7 @@ from fumehood.ipc.messages import Job
 TIOCGDEV = 0x80045432
 KEY_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 ASKED_SECONDS = 2  # a stop this soon after a key press counts as the user's Ctrl-Z
+LOOK_SECONDS = 0.1  # between looks for a call that waits
 
 
 class Console:
@@ -37,6 +39,7 @@ class Console:
         self.job = Job([fd for fd in range(3) if fd not in self.streams], modes)
         self.keyboard: Keyboard | None = None
         self.is_ending = False  # the run has been told to end, and must not stop before it has
+        self.is_released = False
         if shown == 0 and self.user:  # open for writing, as the input need not be
             shown = self.user.fd
         self.screen = TerminalSink(shown, True, can_ask=bool(self.user)) if os.isatty(shown) else None
@@ -51,6 +54,28 @@ class Console:
         if self.screen:
             self.screen.on_questions = self.keyboard.note_questions
         return self.keyboard
+
+    def watch_questions(self, state: str, owner: str) -> bool:
+        """Shows the sandbox's waiting calls on the user's terminal. False if there is none."""
+        if not (self.screen and self.keyboard):
+            return False
+        arguments = (state, owner, self.screen, self.keyboard)
+        threading.Thread(target=self.follow_questions, args=arguments, daemon=True).start()
+        return True
+
+    def follow_questions(self, state: str, owner: str, screen: TerminalSink, keyboard: Keyboard) -> None:
+        """Whatever the policy, as a running sandbox can get other rules. Nothing loads until a call waits."""
+        while not has_asked(state, owner):
+            time.sleep(LOOK_SECONDS)
+        from fumehood.cli.streams.questions import TerminalQuestions
+
+        questions = TerminalQuestions(
+            state, owner, screen, keyboard, lambda: self.is_released or self.is_ending
+        )
+        while True:
+            with contextlib.suppress(*STOPPED):
+                questions.update()
+            time.sleep(LOOK_SECONDS)
 
     def follow_modes(self) -> None:
         if self.keyboard:
@@ -87,6 +112,7 @@ class Console:
         return bool(self.keyboard and time.monotonic() < self.keyboard.typed_at + ASKED_SECONDS)
 
     def release(self) -> None:
+        self.is_released = True  # first: it closes the prompt, which holds the terminal
         self.sink.release()
         if self.keyboard:
             self.keyboard.release()
@@ -95,6 +121,14 @@ class Console:
         if self.keyboard:
             self.keyboard.resume()
         self.sink.resume()
+        self.is_released = False
+
+
+def has_asked(state: str, owner: str) -> bool:
+    try:
+        return any(name.endswith(owner) for name in os.listdir(f"{state}/approvals"))
+    except OSError:
+        return False
 
 
 def is_same_terminal(one: int, other: int) -> bool:

@@ -7,11 +7,13 @@ leaves that mode, or a shell inside runs a job, the user's terminal goes raw and
 
 import contextlib
 import os
+import re
 import select
 import termios
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from fumehood.cli.streams.feeds import Feed
 from fumehood.cli.streams.readers import Readers
@@ -24,11 +26,22 @@ TICK = 0.05  # seconds between looks at the command's modes, which also follow e
 BUSY_SECONDS = 0.25  # for a busy command to show whether it wants the keys that follow
 ANSWER_SECONDS = 0.3  # for a terminal to answer a question
 LINE = 4096  # the most that a terminal holds
+MAX_AHEAD = 256  # lines that are read ahead in search of the hotkey
+KEY_SECONDS = 0.02  # for the rest of a key's sequence
 PASTE = b"\x1b[200~"
 ECHOES = termios.ECHO | termios.ECHONL
 RAW_INPUT = termios.BRKINT | termios.ICRNL | termios.IGNCR | termios.INLCR | termios.ISTRIP | termios.IXON
 RAW_LOCAL = ECHOES | termios.ICANON | termios.IEXTEN | termios.ISIG
 STOPPED = (OSError, EOFError, termios.error)
+
+
+class Hotkey(NamedTuple):
+    """A key that is kept from the command."""
+
+    byte: bytes
+    spellings: re.Pattern[bytes]
+    unfinished: re.Pattern[bytes]  # the end of a read that may have cut a spelling in two
+    on_press: Callable[[bytes], None]  # gets what was read after the key
 
 
 class LineDemand:
@@ -68,6 +81,25 @@ class Keyboard:
         self.is_pacing = self.is_first_key = True
         self.typed_at = self.asked_at = float("-inf")
         self.unanswered = 0
+        self.hotkey: Hotkey | None = None
+        self.ahead: list[bytes] = []  # lines that were typed before the hotkey, and are not yet wanted
+
+    def set_hotkey(self, hotkey: Hotkey | None) -> None:
+        with self.lock:
+            self.hotkey = hotkey
+            self.follow_modes()
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Keeps the user's terminal raw, whatever the command does with its own."""
+        with self.lock:
+            before = Termios.of(self.user.fd)
+            raw(before, before).apply(self.user.fd)
+            try:
+                yield
+            finally:
+                termios.tcflush(self.user.fd, termios.TCIFLUSH)
+                before.apply(self.user.fd)
 
     def follow_modes(self) -> None:
         with self.lock, contextlib.suppress(*STOPPED):
@@ -76,10 +108,14 @@ class Keyboard:
             inner = self.private.modes()
             self.is_raw = not self.is_ordinary(inner) or self.private.has_inner_job()
             echo = inner.local & ECHOES
-            if not self.is_raw and echo == (self.first.local & ECHOES if self.first else termios.ECHO):
+            has_usual_echo = echo == (self.first.local & ECHOES if self.first else termios.ECHO)
+            if not self.is_raw and has_usual_echo and not self.hotkey:
                 return self.restore()
             saved = self.saved = self.saved or Termios.of(self.user.fd)
             wanted = raw(saved, inner) if self.is_raw else saved._replace(local=saved.local & ~ECHOES | echo)
+            if self.hotkey and not self.is_raw:  # it ends a line, and so can be read at once
+                wanted = wanted._replace(keys=list(wanted.keys))
+                wanted.keys[termios.VEOL] = self.hotkey.byte
             if wanted != self.applied:
                 wanted.apply(self.user.fd)
                 self.applied = wanted
@@ -121,7 +157,7 @@ class Keyboard:
         demand = LineDemand(self.private.readers, self.private.is_drained)
         with contextlib.suppress(*STOPPED):
             while True:
-                has_input = self.user.has_input(TICK)
+                has_input = bool(self.ahead) or self.user.has_input(TICK)
                 self.follow_modes()
                 if not has_input:
                     demand.forget()
@@ -130,8 +166,10 @@ class Keyboard:
                     time.sleep(TICK)
                 elif self.is_raw:
                     self.pass_keys()
-                elif demand.check(unread(self.user.fd)):
-                    self.pass_line()
+                else:
+                    self.read_ahead()
+                    if demand.check(unread(self.user.fd) + sum(map(len, self.ahead))):
+                        self.pass_line()
         with contextlib.suppress(*STOPPED):
             self.private.type(self.private.modes().key(termios.VEOF))
 
@@ -141,16 +179,34 @@ class Keyboard:
             if self.is_raw and time.monotonic() > self.asked_at + ANSWER_SECONDS:
                 self.unanswered = 0  # terminals ignore the questions that they do not know
 
+    def read_ahead(self) -> None:
+        """A terminal cannot be looked into, so the lines before the hotkey must be read to find it."""
+        with self.lock:
+            hotkey = self.hotkey
+            if not hotkey or self.is_released or self.is_raw or len(self.ahead) >= MAX_AHEAD:
+                return
+            if (line := self.user.read(LINE)) is None:
+                return
+            if not line.endswith(hotkey.byte):
+                return self.ahead.append(line)
+        hotkey.on_press(b"")  # a line that it cut short is dropped, as by Ctrl-C
+
     def pass_line(self) -> None:
         with self.lock:
             self.follow_modes()
-            if self.is_released or self.is_raw or (line := self.user.read(LINE)) is None:
+            if self.is_released or self.is_raw or (self.hotkey and not self.ahead):
+                return
+            if (line := self.ahead.pop(0) if self.ahead else self.user.read(LINE)) is None:
                 return
             is_edited = Termios.of(self.user.fd).is_canonical
         self.private.type_line(line) if is_edited else self.private.type(line)
 
     def pass_keys(self) -> None:
         """Sends the first key alone, then line by line, so that unread keys stay for the user's shell."""
+        while self.ahead:
+            self.private.type(self.ahead.pop(0))
+        if hotkey := self.hotkey:
+            return self.pass_keys_except(hotkey)
         keys, must_wait = b"", False
         with self.lock:
             while self.is_raw and len(keys) < LINE and not must_wait:
@@ -166,6 +222,20 @@ class Keyboard:
         self.private.type(keys)
         if must_wait:
             self.is_pacing = self.wait_until_idle()
+
+    def pass_keys_except(self, hotkey: Hotkey) -> None:
+        with self.lock:
+            keys = (self.is_raw and self.user.read(LINE)) or b""
+            while hotkey.unfinished.search(keys) and len(keys) < LINE and self.user.has_input(KEY_SECONDS):
+                if not (more := self.user.read(LINE)):
+                    break
+                keys += more
+            self.unanswered = max(self.unanswered - keys.count(b"\x1b"), 0)
+            self.typed_at = time.monotonic()
+        found = hotkey.spellings.search(keys)
+        self.private.type(keys[: found.start()] if found else keys)
+        if found:
+            hotkey.on_press(keys[found.end() :])
 
     def wait_until_idle(self) -> bool:
         """Waits until the command has dealt with the keys that it was given. False if it takes too long."""

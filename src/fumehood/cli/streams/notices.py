@@ -1,8 +1,9 @@
-"""Shows refusals while the command runs: between its lines, never over its screen, and not too many."""
+"""Shows refusals and waiting calls while the command runs: between its lines, and never over its screen."""
 
 import contextlib
 import time
 
+from fumehood.api.handle import Handle
 from fumehood.cli.output import denial_lines
 from fumehood.cli.streams.sinks import Sink
 from fumehood.model import Denial
@@ -32,3 +33,14 @@ class Notices:
             with contextlib.suppress(OSError):
                 self.sink.interject([line for denial in held for line in denial_lines(denial)])
                 self.shown += held
+
+
+def announce_questions(handle: Handle) -> None:
+    """On standard error, for a command that does not have the user's terminal."""
+    policy = handle.policy
+    has_tools = any(service.kind.name == "mcp" for service in policy.services.values())  # a changed one asks
+    has_ask = policy.network.unlisted == "ask" or any(rule.effect == "ask" for rule in policy.rules)
+    if has_ask or has_tools or policy.deciders:
+        from fumehood.cli.approvals import announce
+
+        announce(handle.id)
