@@ -9,7 +9,8 @@ from fumehood.api.launching import launch
 from fumehood.apps.adopt.clients import protect_clients
 from fumehood.cli.options import add_log_options, add_policy_options, policy_from
 from fumehood.cli.output import say
-from fumehood.cli.run import announce_questions, explain_changes, explain_result, spec_from
+from fumehood.cli.run import explain_changes, explain_result, spec_from
+from fumehood.cli.streams.notices import announce_questions
 from fumehood.errors import missing_extra
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from fumehood.api.handle import Handle
 from fumehood.api.process import NAMES, Process
 from fumehood.cli.streams.feeds import Feed, feed_from
-from fumehood.cli.streams.notices import Notices
+from fumehood.cli.streams.notices import Notices, announce_questions
 from fumehood.cli.streams.sinks import Sink, output_file
 from fumehood.errors import FumehoodError
 from fumehood.ipc import messages
@@ -92,6 +92,8 @@ class Relay:
                 if isinstance(keys, Feed):
                     stack.callback(keys.close)
                 start(keys.run)
+            if not (console and console.watch_questions(self.handle.state, self.handle.id)):
+                announce_questions(self.handle)
             caught = catch(wanted)
             start(lambda: self.forward_signals(caught))
             signal.pthread_sigmask(signal.SIG_UNBLOCK, wanted)

@@ -106,14 +106,6 @@ def announce(handle: Handle) -> None:
     """What the user should know before the command starts."""
     for note in handle.plan.notes:
         say(note)
-    announce_questions(handle)
-
-
-def announce_questions(handle: Handle) -> None:
-    if handle.policy.deciders or any(rule.effect == "ask" for rule in handle.policy.rules):
-        from fumehood.cli.approvals import announce as watch
-
-        watch(handle.id)
 
 
 def explain_changes(handle: Handle) -> None:
