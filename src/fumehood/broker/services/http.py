@@ -306,7 +306,10 @@ class HttpService:
             remedy = CHECK_SERVER
         allowed, call.allowed = call.allowed, None  # this is its outcome
         decision = self.gateway.authority.fail(allowed, action, outcome, code, reason, remedy)
-        if call.reached:  # or an agent would simply try again
+        if isinstance(error, NoSecret) and (secret := call.route.settings.secret) and secret.renew:
+            # A full-screen program shows the person this answer, and Fumehood's own words only at its end.
+            decision = replace(decision, reason=f"{NO_SECRET}; to renew it: {secret.renew}")
+        elif call.reached:  # or an agent would simply try again
             decision = replace(decision, reason=f"{decision.reason}; it may have taken effect")
         elif isinstance(error, NoSecret):
             decision = replace(decision, reason=NO_SECRET)
