@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
 from fumehood.api.async_files import AsyncFiles
-from fumehood.api.handle import Handle
+from fumehood.api.handle import STOP_SECONDS, Handle
 from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Duration, Path
 from fumehood.api.process import Process, Stream, seconds
@@ -128,6 +128,13 @@ class AsyncSandbox(AsyncFiles):
         box._make = lambda on_ask: Sandbox.from_handle(handle)
         return box
 
+    @classmethod
+    def attach(cls, name_or_id: str) -> Self:
+        """Joins a running sandbox on `async with`, as `Sandbox.attach` does."""
+        box = cls()
+        box._make = lambda on_ask: Sandbox.attach(name_or_id)
+        return box
+
     @property
     def _box(self) -> Sandbox:
         if self._started is None:
@@ -138,6 +145,11 @@ class AsyncSandbox(AsyncFiles):
     def id(self) -> str:
         """The sandbox's ID."""
         return self._box.id
+
+    @property
+    def name(self) -> str | None:
+        """Its name, or None."""
+        return self._box.name
 
     @property
     def workspace(self) -> str:
@@ -158,13 +170,21 @@ class AsyncSandbox(AsyncFiles):
             await self.close()
 
     async def close(self) -> None:
-        """Ends the sandbox. Returns when every process is gone and the log is sealed."""
+        """Ends the sandbox, unless it is attached or detached, as `Sandbox.close` does."""
         try:
             if self._started:
                 await asyncio.shield(asyncio.to_thread(self._started.close))
         finally:
             for future in list(self._asking):
                 future.cancel()
+
+    async def detach(self) -> None:
+        """Lets a sandbox that has a name outlive this program, as `Sandbox.detach` does."""
+        await asyncio.to_thread(self._box.detach)
+
+    async def stop(self, timeout: Duration = STOP_SECONDS) -> None:
+        """Ends the sandbox, even an attached one, as `Sandbox.stop` does."""
+        await asyncio.shield(asyncio.to_thread(self._box.stop, timeout))
 
     @takes_run_options
     async def run(self, command: Command, **options: Unpack[RunOptions]) -> Result:

@@ -94,8 +94,10 @@ class Connection:
 
 
 class Link:
-    def __init__(self, pid: int, sock: _socket.socket) -> None:
-        self.pid = pid
+    def __init__(self, pid: int, sock: _socket.socket, *, is_shared: bool = True) -> None:
+        """A shared supervisor is this process's child. Any other serves this link for one sandbox."""
+        self.pid, self.is_shared = pid, is_shared
+        self.is_closed = False
         self.owner = os.getpid()
         self.lifeline = Connection(sock)
         self.idle: list[Connection] = []  # no lock: a finaliser may come here at any point of any thread
@@ -105,6 +107,8 @@ class Link:
             raise SetupError(
                 "a sandbox belongs to the process that started it", remedy="start one after the fork"
             )
+        if self.is_closed:
+            raise SetupError("this sandbox is closed", "start a new one, or attach to it if it still runs")
         try:
             return self.idle.pop()
         except IndexError:
@@ -118,7 +122,7 @@ class Link:
         return connection
 
     def give_back(self, connection: Connection) -> None:
-        if len(self.idle) < MAX_IDLE_CONNECTIONS:
+        if len(self.idle) < MAX_IDLE_CONNECTIONS and not self.is_closed:
             self.idle.append(connection)
         else:
             connection.close()
@@ -138,6 +142,13 @@ class Link:
             connection.send(request)
             return connection.receive()
 
+    def close(self) -> None:
+        """Commands that are under way keep their connections."""
+        self.is_closed = True
+        self.idle.clear()
+        with contextlib.suppress(OSError):
+            self.lifeline.sock.shutdown(_socket.SHUT_RDWR)  # a forked child may have a copy
+
     def has_ended(self, error: SetupError) -> bool:
         """Whether a request failed because the supervisor has ended."""
         if error.message == GONE:
@@ -151,8 +162,8 @@ class Link:
             return True
         except OSError:
             pass
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(self.pid, 0)
+        if self.is_shared:
+            reap(self.pid)
         return False
 
 
@@ -168,11 +179,28 @@ def link() -> Link:
         return current
 
 
-def spawn() -> tuple[int, _socket.socket]:
+def standalone_link() -> Link:
+    """To a new supervisor, for one sandbox that may outlive this process."""
+    parent, sock = spawn("supervisor.standalone")
+    sock.setblocking(True)
+    pid = sock.recv(4, _socket.MSG_WAITALL)
+    reap(parent)
+    if len(pid) != 4:
+        sock.close()
+        raise SetupError("cannot start the supervisor", remedy="run `fumehood doctor`")
+    return Link(int.from_bytes(pid), sock, is_shared=False)
+
+
+def reap(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+
+
+def spawn(module: str = "supervisor.boot") -> tuple[int, _socket.socket]:
     if sys.platform != "linux":
         raise UnsupportedError("Fumehood runs on Linux only", remedy="use a Linux host or virtual machine")
     try:
-        return spawn_python("supervisor.boot", site=True, env=supervisor_environment())
+        return spawn_python(module, site=True, env=supervisor_environment())
     except OSError as error:
         raise SetupError(f"cannot start the supervisor: {error}", remedy="run `fumehood doctor`") from None
 

@@ -5,6 +5,7 @@
 
 import contextlib
 import os
+import select
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -18,9 +19,14 @@ from fumehood.api.options import RunOptions, as_options
 from fumehood.api.parameters import Command, Path, as_argv, encode
 from fumehood.api.process import Process, pipe_holding
 from fumehood.errors import DescriptorError, FumehoodError, SetupError
+from fumehood.evidence.reader import is_sandbox_running
 from fumehood.ipc import messages
+from fumehood.kernel.pidfd import pidfd_open
 from fumehood.model import Event, Result, new_id
 from fumehood.policy import Policy
+
+STOP_SECONDS = 10  # between SIGTERM and SIGKILL
+EXIT_SECONDS = 5  # the wait for a supervisor whose sandbox has ended
 
 
 class Wiring(TypedDict, total=False):
@@ -34,10 +40,12 @@ class Wiring(TypedDict, total=False):
     last: bool
     confirm: bool
     report_denials: bool
+    is_tied: bool
+    is_recorded: bool
 
 
 class Handle:
-    """Closes the sandbox when nothing refers to it. Any thread may use it."""
+    """Closes a sandbox that it owns when nothing refers to it. Any thread may use it."""
 
     def __init__(
         self,
@@ -46,18 +54,22 @@ class Handle:
         context: HintContext,
         kernel_state: msgspec.Raw,
         *,
-        servers: Mapping[str, "Handle"],
-        stop_answering: Callable[[], object],
-        on_orphaned: Callable[[], object],
+        name: str | None = None,
+        ends_supervisor: bool = False,
+        servers: Mapping[str, "Handle"] = {},
+        stop_answering: Callable[[], object] = lambda: None,
+        on_orphaned: Callable[[], object] = lambda: None,
     ) -> None:
         """`on_orphaned` is called by `close` if the supervisor has died without ending the sandbox."""
-        self.link, self.id = link, id
+        self.link, self.id, self.name = link, id, name
+        self.is_owner, self.is_detached = True, False
         self.plan, self.policy, self.state = context.plan, context.policy, context.state
         self.workspace = self.plan.path_for(id, self.plan.workspace)  # inside
         self.servers = servers  # the sandboxes of its local MCP servers, by service name
         self.has_run = False  # whether a command has been started
         self._home = os.fsencode(self.plan.path_for(id, os.fsdecode(self.plan.env[b"HOME"])))
         self._context, self._kernel_state, self._on_orphaned = context, kernel_state, on_orphaned
+        self._ends_supervisor = ends_supervisor
         self._closing = threading.RLock()  # a signal handler may close too
         self._stop_answering = weakref.finalize(self, stop_answering)
         self._closer = weakref.finalize(self, close_quietly, link, id)
@@ -73,6 +85,8 @@ class Handle:
         self._stop_answering()
         if self.link.owner != os.getpid():
             return
+        if not self.is_owner:
+            return self.link.close()
         with self._closing:  # a second thread waits for the first
             if not self._closer.alive:
                 return
@@ -89,6 +103,44 @@ class Handle:
             finally:
                 for server in self.servers.values():  # the supervisor ends them; this waits for their logs
                     server.close()
+                if self._ends_supervisor and not self._closer.alive:
+                    self.link.close()
+
+    def detach(self) -> None:
+        """Lets the sandbox outlive this process. From then on `close` leaves it running."""
+        with self._closing:
+            if self.is_owner:
+                self.link.ask(messages.Detach(self.id))
+                self.disown(is_detached=True)
+            elif not self.is_detached and not self.link.ask(messages.Describe(self.id))[0].is_detached:
+                problem = (
+                    f"sandbox {self.id} ends with the program that started it, and only that can detach it"
+                )
+                raise SetupError(problem, "call detach() there, or use `fumehood start`")
+
+    def disown(self, *, is_detached: bool) -> None:
+        self.is_owner, self.is_detached = False, is_detached
+        self._closer.detach()
+        self._stop_answering()
+        for server in self.servers.values():  # the supervisor ends them with the sandbox
+            server.disown(is_detached=is_detached)
+
+    def stop(self, grace: float = STOP_SECONDS) -> None:
+        """Ends the sandbox, whoever owns it, and closes this handle. It may have ended already."""
+        if self.link.is_closed or (self.is_owner and not self._closer.alive):
+            if self.is_owner or not is_sandbox_running(self.state, self.id):
+                return
+            raise SetupError("this Sandbox is closed", "attach to the sandbox again, and stop that")
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.close)
+            if self.is_detached:
+                with contextlib.suppress(OSError):
+                    stack.callback(wait_for_exit, pidfd_open(self.link.pid))
+            try:
+                self.link.ask(messages.Stop(self.id, grace))
+            except SetupError as error:
+                if not (self.link.has_ended(error) or error.message.endswith(" is closed")):
+                    raise
 
     def close_after(self, result: Result) -> Result:
         """Closes the sandbox. The command has run by now, so a failure goes into its result."""
@@ -149,6 +201,15 @@ class Handle:
         if name.partition(b"/")[0] == b"~":
             name = self._home + name[1:]
         return os.path.join(os.fsencode(self.workspace), name)
+
+
+def wait_for_exit(pidfd: int) -> None:
+    poll = select.poll()
+    poll.register(pidfd, select.POLLIN)
+    try:
+        poll.poll(EXIT_SECONDS * 1000)
+    finally:
+        os.close(pidfd)
 
 
 def close_quietly(link: client.Link, sandbox: str) -> None:

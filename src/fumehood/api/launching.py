@@ -14,6 +14,7 @@ from fumehood.api.handle import Handle, close_quietly
 from fumehood.api.hints.context import HintContext
 from fumehood.api.parameters import Path, as_argv, as_labels, encode
 from fumehood.errors import DescriptorError, FumehoodError, SetupError
+from fumehood.evidence.names import checked_name
 from fumehood.evidence.state import state_folder
 from fumehood.ipc import messages, wire
 from fumehood.ipc.plan import Plan
@@ -45,9 +46,21 @@ class LaunchSpec(msgspec.Struct, frozen=True):
     has_blind_hints: bool = False  # hints reveal none of the host's files and variables
     on_progress: OnProgress | None = None  # of a slow checkpoint
     check_plan: Callable[[Plan], object] | None = None  # called before the plan is applied; raises to refuse
+    name: str | None = None  # with one, other processes can join the sandbox
+    is_detachable: bool = False  # it gets a supervisor of its own, and can be joined too
 
 
 def launch(spec: LaunchSpec) -> Handle:
+    if spec.name is not None:
+        checked_name(spec.name)
+    if spec.name is not None or spec.is_detachable:
+        spec = msgspec.structs.replace(spec, policy=spec.policy.widenable())
+    if spec.is_detachable:
+        with ExitStack() as undo:
+            undo.callback((own := client.standalone_link()).close)
+            handle = Launch(spec).run(own)
+            undo.pop_all()
+        return handle
     link = client.link()
     try:
         return Launch(spec).run(link)
@@ -69,7 +82,7 @@ class Launch:
         self.has_checkpoint = False
 
     def run(self, link: client.Link) -> Handle:
-        spec, request = self.spec, self.start_request()
+        spec, request, self.link = self.spec, self.start_request(), link
         with ExitStack() as undo, ExitStack() as files:
             undo.callback(self.clean_up)
             stop_answering = undo.callback(self.answer_questions())
@@ -89,6 +102,8 @@ class Launch:
                 self.id,
                 HintContext(proceed.plan, spec.policy, self.state, spec.environ, blind=spec.has_blind_hints),
                 kernel_state,
+                name=spec.name,
+                ends_supervisor=spec.is_detachable,
                 servers=self.servers,
                 stop_answering=stop_answering,
                 on_orphaned=partial(end_checkpoint, self.has_checkpoint, self.state, self.id, ran=True),
@@ -136,6 +151,8 @@ class Launch:
             labels=as_labels(self.spec.labels or {}),
             redact=[os.fsencode(value).decode(errors="replace") for value in values],
             cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
+            name=self.spec.name,
+            is_detachable=self.spec.is_detachable,
         )
 
     def add_gateway(self, request: messages.Start, fds: list[int]) -> None:
@@ -205,7 +222,7 @@ class Launch:
         try:
             policy, command = plan_server(name, service, self.state, environ)
             argv = as_argv(command)
-            self.servers[name] = launch(LaunchSpec(policy, labels=labels, environ=environ))
+            self.servers[name] = Launch(LaunchSpec(policy, labels=labels, environ=environ)).run(self.link)
         except FumehoodError as error:
             raise error.within(f"services.{name}") from None
         return self.servers[name].id, argv

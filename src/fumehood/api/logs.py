@@ -1,4 +1,4 @@
-"""Finds sandboxes and commands by ID, and reads them from their audit logs."""
+"""Finds sandboxes and commands by ID or name, and reads them from their audit logs."""
 
 import builtins
 import os
@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from fumehood.errors import FumehoodError
-from fumehood.evidence import summary
+from fumehood.evidence import names, summary
 from fumehood.evidence.reader import first_event, is_newer, is_running, lines, parse, stored_logs
-from fumehood.evidence.state import cause, log_path, state_folder
+from fumehood.evidence.state import cause, is_id, log_path, state_folder
 from fumehood.evidence.summary import Summary
 from fumehood.model import Event
 
@@ -71,6 +71,10 @@ class Logs:
                     )
         return found
 
+    def sandbox_id(self, id: str) -> str:
+        """Returns the whole ID of the sandbox that an ID, a prefix, a name or `last` stands for."""
+        return self._resolve(id)[0]
+
     def _logs(self) -> dict[str, os.stat_result]:
         """An empty log is a sandbox that is still being set up."""
         return {name: found for name, found in stored_logs(self.home).items() if found.st_size}
@@ -94,8 +98,13 @@ class Logs:
     def _find(self, id: str) -> tuple[str, str | None]:
         if id == "last":
             return self._last(), None
-        if not (id.isascii() and id.isidentifier() and id.startswith(("sb_", "ex_"))):
-            raise FumehoodError(f"{id!r} is not an ID: one starts with sb_ or ex_, or is `last`", SEE_LS)
+        if names.is_name(id) and (named := names.named(self.home, id)):
+            if not os.path.exists(log_path(self.home, named)):
+                raise FumehoodError(f"the sandbox {id} has ended, and its log was not kept", SEE_LS)
+            return named, None
+        if not is_id(id):
+            problem = f"{id!r} is not an ID or a sandbox's name: an ID starts with sb_ or ex_, or is `last`"
+            raise FumehoodError(problem, SEE_LS)
         if id.startswith("ex_"):
             owners = self._find_commands(id)
         elif os.path.isfile(path := log_path(self.home, id)) and os.path.getsize(path):

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from fumehood.api import client
 from fumehood.api.files import Files
-from fumehood.api.handle import Handle, Wiring
+from fumehood.api.handle import STOP_SECONDS, Handle, Wiring
 from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.options import RunOptions, takes_run_options
-from fumehood.api.parameters import Command, Path, as_policy
+from fumehood.api.parameters import Command, Duration, Path, as_policy
 from fumehood.api.process import Process, wait_or_kill
 from fumehood.api.widening import widen
 from fumehood.errors import PolicyError
 from fumehood.model import Event, Result
 from fumehood.policy import Policy
+from fumehood.policy.units import parse_duration
 
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk
@@ -24,6 +25,7 @@ class Sandbox(Files):
     """A confined place to run commands. Its files and background processes last until it is closed.
 
     `labels` go into the audit log, `events` is a file that gets a copy of it, and `on_ask` answers approvals.
+    With a `name`, other processes can attach to it, and it can be detached.
     """
 
     def __init__(
@@ -34,9 +36,33 @@ class Sandbox(Files):
         labels: Mapping[str, str] | None = None,
         events: Path | None = None,
         on_ask: "OnAsk | None" = None,
+        name: str | None = None,
     ) -> None:
-        client.link()  # the supervisor starts while the policy loads
-        self._adopt(launch(LaunchSpec(as_policy(policy), workspace, labels, events, on_ask)))
+        if name is None:
+            client.link()  # the supervisor starts while the policy loads
+        self._adopt(
+            launch(
+                LaunchSpec(
+                    as_policy(policy),
+                    workspace,
+                    labels,
+                    events,
+                    on_ask,
+                    name=name,
+                    is_detachable=name is not None,
+                )
+            )
+        )
+
+    @classmethod
+    def attach(cls, name_or_id: str) -> Self:
+        """Joins a running sandbox that has a name, or that `fumehood start` began.
+
+        `close`, `with` and this program's exit leave it running. `stop` ends it.
+        """
+        from fumehood.api.attaching import attach
+
+        return cls.from_handle(attach(name_or_id))
 
     @classmethod
     def from_handle(cls, handle: Handle) -> Self:
@@ -47,6 +73,8 @@ class Sandbox(Files):
 
     def _adopt(self, handle: Handle) -> None:
         self.handle, self.id = handle, handle.id
+        self.name = handle.name
+        """Its name, or None."""
         self.workspace = handle.workspace
         """Where commands start, as a path inside."""
 
@@ -59,8 +87,22 @@ class Sandbox(Files):
         self.close()  # which a subclass may extend
 
     def close(self) -> None:
-        """Ends the sandbox. Returns when every process is gone and the log is sealed."""
+        """Ends the sandbox. Returns when every process is gone and the log is sealed.
+
+        A sandbox that is attached or detached is left running.
+        """
         self.handle.close()
+
+    def detach(self) -> None:
+        """Lets a sandbox that has a name outlive this program, with its running commands.
+
+        This object stays usable, as an attached one. `on_ask` is no longer called.
+        """
+        self.handle.detach()
+
+    def stop(self, timeout: Duration = STOP_SECONDS) -> None:
+        """Ends the sandbox, even an attached one: SIGTERM to every process, and SIGKILL after `timeout`."""
+        self.handle.stop(parse_duration(timeout, least=0))
 
     @takes_run_options
     def run(self, command: Command, **options: Unpack[RunOptions]) -> Result:

@@ -21,6 +21,7 @@ COMMANDS = {
     "agent": ("agent", "start a coding agent, such as claude or codex, in a sandbox"),
     "allow": ("widen", "let a running sandbox connect to more hosts"),
     "publish": ("widen", "open a running sandbox's port on the host's loopback"),
+    "cp": ("cp", "copy files into or out of a running sandbox"),
     "demo": ("demo", "watch a misled agent try three disasters, with and without the gateway"),
     "doctor": ("doctor", "try a real launch, and give a remedy for each failure"),
     "capabilities": ("doctor", "list what this host can enforce"),

@@ -41,6 +41,7 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--tty", action=argparse.BooleanOptionalAction, help=TTY_HELP)
     add("--json", action="store_true", help="capture the output and print one result object")
+    add("--name", help="a name to use in place of its ID, by which `fumehood exec` can join it")
     add_log_options(parser)
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -92,7 +93,14 @@ def undoable(policy: Policy) -> Policy:
 
 def spec_from(args: argparse.Namespace, policy: Policy) -> LaunchSpec:
     labels = pairs(args.label, "--label")
-    return LaunchSpec(undoable(policy), args.workspace, labels, args.events, on_progress=ProgressLine())
+    return LaunchSpec(
+        undoable(policy),
+        args.workspace,
+        labels,
+        args.events,
+        on_progress=ProgressLine(),
+        name=getattr(args, "name", None),
+    )
 
 
 def command_from(args: argparse.Namespace, missing: PolicyError) -> list[str]:

@@ -11,7 +11,7 @@ from fumehood.cli.output import print_json, say, table
 from fumehood.evidence.summary import Summary
 from fumehood.model import format_limit, plain
 
-ID_HELP = "a sandbox (sb_...) or command (ex_...), a unique prefix, or `last`"
+ID_HELP = "a sandbox (sb_...) or command (ex_...), a unique prefix, a name, or `last`"
 
 
 def ls_arguments(parser: ArgumentParser) -> None:
@@ -26,11 +26,13 @@ def ls(args: Namespace) -> int:
         from fumehood.workspace.checkpoint.record import all_records
 
         changed = {record.id for record in all_records(store.home) if record.after and record.changed}
+        has_names = any(row["name"] for row in found)
         table(
-            ("ID", "STATUS", "STARTED (UTC)", "EXIT", "COMMAND", "WORKSPACE"),
+            ("ID", *["NAME"] * has_names, "STATUS", "STARTED (UTC)", "EXIT", "COMMAND", "WORKSPACE"),
             (
                 (
                     row["id"],
+                    *[row["name"]] * has_names,
                     row["status"] + ", changed" * (row["id"] in changed) + ", staged" * row["staged"],
                     (row["started"] or "")[:19].replace("T", " "),
                     row["exit_code"],
@@ -61,7 +63,9 @@ def show(args: Namespace) -> int:
     if args.json:
         print_json(found)
         return 0
-    _print_fields(found, skip=("command", "commands", "kernel", "partial", "staged", "checkpoint"))
+    _print_fields(
+        found, skip=("command", "commands", "kernel", "partial", "joinable", "staged", "checkpoint")
+    )
     if found.get("staged"):
         print(f"{'staged':<16}not applied yet: see `fumehood diff {found['id']}`")
     if found.get("checkpoint"):

@@ -1,7 +1,7 @@
 """Removes the logs whose time is up. A log's age counts from its last write.
 
-A log with unapplied changes stays, whatever its `keep` says. Checkpoints and the service's results
-go with their logs. So do discarded files, but never within 30 days.
+A log with unapplied changes stays, whatever its `keep` says. Checkpoints, names, output and the
+service's results go with their logs. So do discarded files, but never within 30 days.
 """
 
 import fcntl
@@ -11,8 +11,9 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 
 from fumehood.errors import SetupError
-from fumehood.evidence import reader
+from fumehood.evidence import names, reader
 from fumehood.evidence.audit import SEAL
+from fumehood.evidence.output import output_folder
 from fumehood.evidence.state import (
     cause,
     checkpoint_path,
@@ -24,6 +25,7 @@ from fumehood.evidence.state import (
     remove,
     unswept_path,
 )
+from fumehood.ipc.joining import sockets_folder
 
 INTERVAL_S = 3600
 STALE_S = 3600  # an empty log or a cancellation request this old has no owner any more
@@ -97,6 +99,10 @@ def _prune_orphans(state: str, removed: set[str], older_than: float | None) -> N
     with suppress(NotADirectoryError):  # a client may have yet to fetch a result whose log was not kept
         for result in _orphans(state, f"{state}/results", result_age, removed):
             remove(result.path)
+    for part in _orphans(state, output_folder(state), 0):
+        remove(part.path)
+    _prune_names(state)
+    prune_sockets(state)
     for record in _orphans(state, f"{checkpoints_folder(state)}/runs", checkpoint_age):
         with suppress(FileNotFoundError, SetupError):  # not a whole ID
             remove_checkpoint(state, record.name)
@@ -122,6 +128,22 @@ def remove_checkpoint(state: str, sandbox_id: str) -> None:
     """Its content is shared with other checkpoints, and goes in the next sweep."""
     if remove(checkpoint_path(state, sandbox_id)):
         os.close(create(unswept_path(state)))
+
+
+def _prune_names(state: str) -> None:
+    with suppress(FileNotFoundError):
+        for name in filter(names.is_name, os.listdir(f"{state}/names")):
+            with suppress(BlockingIOError, SetupError):
+                names.remove_if_unused(state, name)
+
+
+def prune_sockets(state: str) -> None:
+    """Removes those of supervisors that were killed. One is made only once its log is locked."""
+    with suppress(FileNotFoundError), os.scandir(sockets_folder(state)) as sockets:
+        for entry in sockets:
+            with suppress(OSError, SetupError):
+                if not reader.is_sandbox_running(state, entry.name):
+                    remove(entry.path)
 
 
 def _prune_cancellations(state: str) -> None:

@@ -1,10 +1,15 @@
 """The state folder, and the cancellation requests that processes leave in it for each other."""
 
+from __future__ import annotations
+
 import os
 import stat
-from collections.abc import Container
 
 from fumehood.errors import SetupError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container
 
 ELSEWHERE = "set FUMEHOOD_HOME to a folder of your own that you can write"
 FREE_SPACE = f"free some space (`fumehood prune --older-than 7d`), or {ELSEWHERE}"
@@ -86,9 +91,13 @@ def remove(path: str) -> bool:
     return True
 
 
+def is_id(name: str) -> bool:
+    return name.startswith(("sb_", "ex_")) and name.isascii() and name.isidentifier()
+
+
 def checked_id(name: str) -> str:
     """IDs become file names, so they must not be able to name anything else."""
-    if not (name.startswith(("sb_", "ex_")) and name.isascii() and name.isidentifier()):
+    if not is_id(name):
         raise SetupError(f"{name!r} is not an ID", "use an ID that `fumehood ls` or `fumehood show` prints")
     return name
 

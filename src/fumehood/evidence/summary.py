@@ -11,6 +11,7 @@ from fumehood.evidence.widenings import last_in_force
 from fumehood.model import Event
 
 GLANCE = 16 * 1024  # read at each end for a line of `ls`
+MAIN_GLANCE = 16 * GLANCE  # the ends of joined commands may follow that of the main one
 WINDOW = 4 * 1024 * 1024  # and for `show`: thousands of commands
 CHAIN_FIELDS = ("schema", "seq", "time", "type", "prev")
 
@@ -22,6 +23,7 @@ def blank(sandbox_id: str, path: str) -> Summary:
     state = path.rsplit("/", 2)[0]
     return {
         "id": sandbox_id,
+        "name": None,
         "status": "damaged",
         **dict.fromkeys(unknown),
         "events": None,
@@ -37,8 +39,15 @@ def glance(file: BinaryIO) -> Summary:
     first = first_event(file)
     if first is None:
         return {"status": "running"} if running else {}
-    started = next(_events(_within(lines(file), GLANCE), "exec.start"), {})
-    finished = next(_events(_within(lines_backwards(file), GLANCE), "exec.finish"), {})
+    # Of a sandbox that can be joined, only the command that it ends with speaks for it.
+    is_any = not first.get("joinable")
+    starts = _events(_within(lines(file), GLANCE), "exec.start")
+    started = next((event for event in starts if is_any or event.get("last")), {})
+    finishes = _events(_within(lines_backwards(file), GLANCE if is_any else MAIN_GLANCE), "exec.finish")
+    is_over = is_any or (started and not running)
+    finished = (
+        next((e for e in finishes if is_any or e.get("id") == started.get("id")), {}) if is_over else {}
+    )
     last = parse(next(lines_backwards(file), b"")) or {}
     seal = last if last.get("type") == SEAL else {}
     if seal:
@@ -54,7 +63,7 @@ def glance(file: BinaryIO) -> Summary:
         "failed": seal.get("failed"),
         "command": started.get("argv"),
         "exit_code": finished.get("exit_code"),
-        **{name: first.get(name) for name in ("workspace", "mode", "labels")},
+        **{name: first.get(name) for name in ("name", "workspace", "mode", "labels")},
         "events": last.get("seq"),
     }
 

@@ -45,6 +45,13 @@ class Started(Message):
     state: msgspec.Raw
 
 
+class Description(Message):
+    plan: Plan
+    policy: Policy
+    kernel_state: msgspec.Raw
+    is_detached: bool
+
+
 class Output(Message):
     stream: int
     data: bytes
@@ -73,6 +80,14 @@ class Finished(Message):
 # Requests from the caller. A connection carries one at a time.
 
 
+class Peer(msgspec.Struct, frozen=True):
+    """The process that asks, by the kernel's account. The log has it as `by`."""
+
+    uid: int
+    pid: int
+    program: str | None  # None if the process may not be inspected
+
+
 class Connect(Message):
     """Brings one more connection."""
 
@@ -95,6 +110,12 @@ class Start(Message, kw_only=True):
         tuple[int, int, bytes]
     ] = []  # fingerprints, since a launch can fail before a broker has any
     roots: tuple[str | None, str | None] = (None, None)  # SSL_CERT_FILE and SSL_CERT_DIR
+    name: str | None = None
+    is_detachable: bool = False  # the supervisor is this sandbox's own
+
+    @property
+    def is_joinable(self) -> bool:
+        return self.name is not None or self.is_detachable
 
     @property
     def isolation(self) -> str:
@@ -121,7 +142,7 @@ class Proceed(Message):
 
 
 class Job(msgspec.Struct, array_like=True):
-    """For a sandbox's only command, with a window: see launch/job.py."""
+    """For a command with a window: see launch/job.py."""
 
     redirected: list[int]  # the standard descriptors that are not on its terminal
     modes: bytes  # that terminal's struct termios; empty for the default
@@ -145,6 +166,8 @@ class Execute(Message, kw_only=True):
     last: bool = False
     confirm: bool = False  # answer Done once it is under way
     report_denials: bool = False  # send Denied for those that the result will have
+    is_tied: bool = False  # it is killed if the connection closes, even after `confirm`
+    is_recorded: bool = False  # its output is kept for `fumehood logs`
 
 
 class Control(Message):
@@ -187,6 +210,21 @@ class Widen(Message):
 class Close(Message):
     sandbox: str
     at_once: bool = False  # what commands have left gets no time to finish
+
+
+class Describe(Message):
+    sandbox: str
+
+
+class Detach(Message):
+    """The sandbox no longer ends with its caller, and the supervisor ends with the sandbox."""
+
+    sandbox: str
+
+
+class Stop(Message):
+    sandbox: str
+    grace: float  # seconds between SIGTERM and SIGKILL
 
 
 # From an init, which is trusted no further than the workload once a command has run.
@@ -252,7 +290,21 @@ class Opened(Message):
 
 Decoder = msgspec.msgpack.Decoder
 REQUESTS: "Decoder[Any]" = Decoder(
-    Connect | Start | Proceed | Execute | Control | OpenFile | UseFiles | UpdateRules | Widen | Close
+    Connect
+    | Start
+    | Proceed
+    | Execute
+    | Control
+    | OpenFile
+    | UseFiles
+    | Describe
+    | Detach
+    | Stop
+    | UpdateRules
+    | Widen
+    | Close
 )
-ANSWERS: "Decoder[Any]" = Decoder(Failure | Done | Started | Output | Denied | Stopped | Finished | Widened)
+ANSWERS: "Decoder[Any]" = Decoder(
+    Failure | Done | Started | Description | Output | Denied | Stopped | Finished | Widened
+)
 REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | JobStopped | Exited | Discarded | Opened)

@@ -1,19 +1,21 @@
 """Runs a command as a shell runs a job: in the foreground of a terminal whose session is init's own.
 
 A command that led its own session could not be suspended, as the kernel discards SIGTSTP in an orphaned
-process group, and its exit would hang up whatever it left to finish. A session has one terminal, so this is
-for the only command of a sandbox.
+process group, and its exit would hang up whatever it left to finish. A session has one terminal, so init's
+serves the command that the sandbox ends with, and any other job gets a small process to lead its session.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _socket
+import errno
 import fcntl
 import os
 import struct
 
 from fumehood.ipc import wire
+from fumehood.kernel.process import close_all_but
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,13 +44,19 @@ class ForegroundJob:
             fcntl.ioctl(master, TIOCSWINSZ, struct.pack("4H", *window, 0, 0))
             if self.modes:
                 fcntl.ioctl(self.terminal, TCSETS, self.modes)
-            fcntl.ioctl(self.terminal, TIOCSCTTY, 0)
+            self.take_terminal()
             wire.send(self.sock, wire.pack("terminal", self.serial), [master])
         finally:
             os.close(master)
         others = [fds[2] if fds[2:] else 0, *fds[:2]]  # init's own input is /dev/null
         self.streams = [fd if n in self.redirected else self.terminal for n, fd in enumerate(others)]
         self.errors = self.streams[2]
+
+    def take_terminal(self) -> None:
+        fcntl.ioctl(self.terminal, TIOCSCTTY, 0)
+
+    def release(self) -> None:
+        """Once the command has started, or failed to."""
 
     def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> int:
         """By fork, since posix_spawn cannot put a process in the foreground."""
@@ -71,6 +79,71 @@ class ForegroundJob:
                 wire.send(self.sock, wire.pack("jobstopped", self.serial, child.si_status))
         except ChildProcessError:
             self.pid = 0
+
+
+class SessionJob(ForegroundJob):
+    """Init's child leads the session. It reports the command's stops, and then ends as the command did."""
+
+    def take_terminal(self) -> None:
+        """The leader does."""
+
+    def release(self) -> None:
+        if self.terminal >= 0:
+            os.close(self.terminal)
+
+    def start(self, path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> int:
+        """Returns the leader's PID. `pid` is the command's."""
+        reader, writer = os.pipe()
+        try:
+            try:
+                if (leader := os.fork()) == 0:
+                    try:
+                        self.lead(writer, path, argv, env)
+                    finally:
+                        os._exit(127)
+            finally:
+                os.close(writer)
+            self.pid = int.from_bytes(os.read(reader, 4), signed=True)
+        finally:
+            os.close(reader)
+        if self.pid <= 0:
+            os.waitpid(leader, 0)
+            raise OSError(-self.pid or errno.ESRCH, "exec")
+        return leader
+
+    def lead(self, writer: int, path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> None:
+        """Tells init the command's PID, or an errno below zero. Like init, this process cannot be traced."""
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            os.setsid()
+            super().take_terminal()
+            pid = super().start(path, argv, env)
+        except OSError as error:
+            pid = -(error.errno or 1)
+        os.write(writer, pid.to_bytes(4, signed=True))
+        if pid < 0:
+            return
+        close_all_but(self.sock.fileno(), self.terminal)
+        while os.WIFSTOPPED(status := os.waitpid(pid, os.WUNTRACED)[1]):
+            wire.send(self.sock, wire.pack("jobstopped", self.serial, os.WSTOPSIG(status)))
+        try:  # noqa: SIM105
+            os.tcsetpgrp(self.terminal, os.getpid())  # a leader's exit hangs up the foreground group
+        except OSError:
+            pass  # the terminal has been closed
+        exit_as(status)
+
+
+def exit_as(status: int) -> None:
+    if os.WIFEXITED(status):
+        os._exit(os.WEXITSTATUS(status))
+    number = os.WTERMSIG(status)
+    try:
+        if number != _signal.SIGKILL:
+            _signal.signal(number, _signal.SIG_DFL)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [number])
+        os.kill(os.getpid(), number)
+    finally:
+        os._exit(128 + number)
 
 
 def fork_and_exec(

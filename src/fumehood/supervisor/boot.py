@@ -20,14 +20,15 @@ def load(module: str) -> None:
         gc.enable()
 
 
-def main(fd: int = 3, launcher: Launcher | None = None) -> None:
+def main(fd: int = 3, launcher: Launcher | None = None, caller: tuple[int, int] | None = None) -> None:
+    """`caller` is the PID and a pidfd of the caller, if that is not this process's parent."""
     launcher = launcher or Launcher()
-    close_all_but(0, 1, 2, fd, (launcher.sock or launcher.start()).fileno())
+    close_all_but(0, 1, 2, fd, (launcher.sock or launcher.start()).fileno(), *(caller[1:] if caller else ()))
     os.set_inheritable(fd, False)
     load("fumehood.supervisor.server")
     from fumehood.supervisor.server import serve
 
-    serve(_socket.socket(fileno=fd), launcher)
+    serve(_socket.socket(fileno=fd), launcher, caller)
 
 
 def fork() -> None:

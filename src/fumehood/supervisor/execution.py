@@ -55,7 +55,7 @@ class Execution:
         self.timer = self.reactor.later(self.timeout, lambda: self.stop("timeout")) if self.timeout else None
         caller.on_drain = self.resume
         # What `start` began runs on when its handle is dropped. What `run` began has no other owner.
-        caller.on_close = self.resume if request.confirm else self.abandon
+        caller.on_close = self.resume if request.confirm and not request.is_tied else self.abandon
 
     def start(self, fds: list[int], on_report: OnReport) -> None:
         """`fds` came with the request, and stay the caller's to close."""

@@ -1,5 +1,6 @@
 """What the supervisor writes about one sandbox. All free text passes through redaction here."""
 
+import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,6 +12,7 @@ import msgspec
 import fumehood
 from fumehood.errors import FumehoodError, LogFull, SetupError
 from fumehood.evidence.audit import AuditLog
+from fumehood.evidence.names import Claim
 from fumehood.evidence.redaction import Redactor
 from fumehood.evidence.state import FREE_SPACE, is_full
 from fumehood.ipc import messages
@@ -42,12 +44,21 @@ def first_bytes(items: Iterable[T], most: int) -> list[T]:
     return items[: len(list(takewhile(lambda size: size <= most, sizes)))]
 
 
+def is_stream(fd: int) -> bool:
+    """Whether it is a terminal, or a pipe or socket that has no path."""
+    return os.isatty(fd) or not os.readlink(f"/proc/self/fd/{fd}").startswith("/")
+
+
 class Journal:
     def __init__(self, request: messages.Start, mirror: int | None) -> None:
         audit = request.policy.audit
+        self.is_mirror_a_stream = mirror is not None and is_stream(mirror)
         self.log = AuditLog(
             request.state, request.id, keep=audit.keep, mirror=mirror, max_size=audit.max_size
         )
+        self.id, self.name, self.is_joinable = request.id, request.name, request.is_joinable
+        self.claim: Claim | None = None
+        self.is_kept = True  # until the seal decides
         self.redactor = Redactor(request.secrets)
         self.redactor.add(request.redact)
         self.scrub = self.redactor.scrub
@@ -75,6 +86,10 @@ class Journal:
                     self.log.append("log.full", SEAL_ROOM, max_size=self.policy.audit.max_size)
             raise
 
+    def claim_name(self) -> None:
+        if self.name is not None:
+            self.claim = Claim(self.state, self.name)
+
     def tick(self) -> None:
         """Now and then, once the sandbox runs."""
         if time.monotonic() - self.began > BRIEF_SECONDS:
@@ -100,6 +115,7 @@ class Journal:
         self.append(
             "sandbox.start",
             version=fumehood.__version__,
+            **({"name": self.name, "joinable": True} if self.is_joinable else {}),
             workspace=self.scrub(plan.workspace),
             mode=plan.mode,
             network=plan.network,
@@ -114,8 +130,11 @@ class Journal:
         )
         if error := self.copy_error():
             raise error
+        if self.claim:
+            self.claim.point_to(self.id)
 
-    def command_started(self, request: messages.Execute) -> None:
+    def command_started(self, request: messages.Execute, peer: messages.Peer | None) -> None:
+        asker = {"by": self.scrubbed_peer(peer), "last": request.last} if peer and self.is_joinable else {}
         self.redactor.add(map(text, request.env.values()))
         self.running += 1
         try:
@@ -125,6 +144,7 @@ class Journal:
                 argv=[self.scrub(text(word)) for word in request.argv],
                 cwd=self.scrub(text(request.cwd)),
                 env_names=list(map(text, request.env)),
+                **asker,
             )
         except SetupError as error:
             self.running -= 1
@@ -200,6 +220,9 @@ class Journal:
     def scrubbed(self, denial: Denial) -> dict[str, Any]:
         return self.redactor.scrub_event(msgspec.structs.asdict(denial))
 
+    def scrubbed_peer(self, peer: messages.Peer) -> dict[str, Any]:
+        return self.redactor.scrub_event(msgspec.structs.asdict(peer))
+
     def without_secrets(self, denial: Denial) -> Denial:
         """As a result has it."""
         texts = {name: self.redactor.scrub_secrets(denial[name]) for name in ("resource", "reason", "remedy")}
@@ -236,4 +259,8 @@ class Journal:
                 workspace = self.scrub(self.workspace or "") or None
                 self.log.append("setup.failed", **words, workspace=workspace, labels=self.scrubbed_labels())
         finally:
-            self.log.seal(self.policy_hash, failed=self.failed or reason != "closed", **details, **facts)
+            if self.claim:  # first: whoever has seen the seal may use the name at once
+                self.claim.release()
+            failed = self.failed or reason != "closed"
+            self.is_kept = self.log.kept(failed)
+            self.log.seal(self.policy_hash, failed=failed, **details, **facts)

@@ -48,12 +48,14 @@ class RunningSandbox:
         watcher: "Watcher | None",
         project: "Driver | None",
         checkpoint: "Ending | None",
+        kernel_state: msgspec.Raw,
     ) -> None:
         self.id, self.plan, self.limits = lifecycle.id, isolation.plan, limits
         self.reactor, self.lifecycle, self.journal, self.denials = reactor, lifecycle, journal, denials
         self.isolation, self.egress, self.masks, self.polls = isolation, egress, masks, polls
         self.status, self.descriptors = status, descriptors
         self.watcher, self.project, self.checkpoint = watcher, project, checkpoint
+        self.kernel_state = kernel_state  # as it was read back
         self.serial = 0  # of the latest command
         self.executions: dict[str, Execution] = {}  # by ID
         self.file_calls: set[object] = set()  # under way; files.py keeps it
@@ -63,6 +65,7 @@ class RunningSandbox:
         self.counters: dict[str, int] = {}  # how often each limit had been hit when a command last ended
         self.leftovers = Leftovers(reactor, lifecycle, isolation.pid, self.is_relaying)
         self.is_winding_down = False
+        self.is_stopping = False  # its processes have been asked to end, and keep their network meanwhile
         denials.listeners.append(self.on_denial)
         if lifetime := limits["lifetime"].value:
             lifecycle.ending.then(reactor.later(lifetime, lambda: lifecycle.end("lifetime")).cancel)
@@ -74,13 +77,13 @@ class RunningSandbox:
         lifecycle.attempt(self.masks.before_use)
         if self.project:
             lifecycle.attempt(self.project.follow_host)
-        if lifecycle.reason or self.is_winding_down:
+        if lifecycle.reason or self.is_winding_down or self.is_stopping:
             why = lifecycle.failure or lifecycle.reason.replace("_", " ") or "closed"
             raise SetupError(f"sandbox {self.id} has ended: {why}", remedy="start a new sandbox")
 
     def execute(self, request: messages.Execute, caller: Channel, fds: list[int]) -> Execution:
         self.require_running()
-        self.journal.command_started(request)
+        self.journal.command_started(request, getattr(caller, "peer", None))
         self.lifecycle.attempt(lambda: self.polls.before_command(request.id))
         self.egress.forget()
         if self.watcher:
@@ -107,7 +110,7 @@ class RunningSandbox:
     def close(self) -> None:
         """Processes that a recent command left at work may finish first."""
         lifecycle = self.lifecycle
-        if self.is_winding_down:
+        if self.is_winding_down or self.is_stopping:
             return None
         if lifecycle.reason or not self.leftovers.may_exist():
             return lifecycle.end("closed")
@@ -117,10 +120,14 @@ class RunningSandbox:
             lifecycle.end("closed")
 
         self.wind_down()
+        self.cancel_others()
+        self.leftovers.wait_for_all(end)
+
+    def cancel_others(self) -> None:
+        """All running commands but the one that the sandbox ends with."""
         for execution in list(self.executions.values()):
             if not (execution.exited or execution.request.last):
                 execution.stop("cancelled")
-        self.leftovers.wait_for_all(end)
 
     def end(self, reason: str) -> None:
         self.lifecycle.end(reason)
@@ -141,10 +148,11 @@ class RunningSandbox:
         if not isinstance(report, messages.Exited):
             return execution.on_report(report, fds)
         is_first, execution.exited = execution.exited is None, report
-        if is_first and not execution.cause and os.WIFEXITED(report.status):
+        if is_first and not (execution.cause or self.is_stopping) and os.WIFEXITED(report.status):
             self.leftovers.note_exit(execution.serial, execution.stdin)
             if report.has_leftovers:
                 self.wind_down()
+                self.cancel_others()
                 execution.wait = self.leftovers.wait_for_all(execution.cut_leftovers)
             elif not execution.request.last and execution.is_output_open():
                 execution.cancel_timeout()  # what it left may live on
@@ -184,7 +192,7 @@ class RunningSandbox:
         self.counters = self.isolation.enforcer.counters()
         result = execution.finish(self.counters, self.descriptors)
         del self.executions[request.id]
-        result.warnings.extend(self.plan.notes if execution.serial == 1 else ())
+        result.warnings.extend(self.plan.notes if execution.serial == 1 and not request.is_tied else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
         result.warnings.extend(self.journal.disk_warnings())
         self.unreported[execution] = result

@@ -1,4 +1,7 @@
-"""The supervisor process: one for each calling process, with all of that caller's sandboxes."""
+"""The supervisor process: one for each calling process, with all of that caller's sandboxes.
+
+A sandbox that can be detached has a supervisor to itself.
+"""
 
 import _socket
 import contextlib
@@ -9,9 +12,10 @@ import signal
 import sys
 import threading
 import time
-from typing import NoReturn
+import weakref
+from typing import TYPE_CHECKING, NoReturn, cast
 
-from fumehood.errors import FumehoodError, SetupError
+from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.evidence.state import has_cancellations, take_cancellations, unswept_path
 from fumehood.ipc import messages, wire
 from fumehood.ipc.plan import MASKS
@@ -19,6 +23,7 @@ from fumehood.kernel.pidfd import pidfd_open
 from fumehood.kernel.process import close_all_but
 from fumehood.machine import cgroups
 from fumehood.supervisor import admission, futures
+from fumehood.supervisor.callers import Caller, MarshalledCaller, identify
 from fumehood.supervisor.channel import Channel
 from fumehood.supervisor.journal import Journal
 from fumehood.supervisor.launcher import Launcher
@@ -29,14 +34,19 @@ from fumehood.supervisor.sandbox import RunningSandbox
 from fumehood.supervisor.startup import Startup
 from fumehood.supervisor.teardown import record_stage, tear_down
 
+if TYPE_CHECKING:
+    from fumehood.supervisor.joins import Joined
+
 TICK_SECONDS = 0.1  # how often masks and `fumehood cancel` are looked at
 PRUNE_SECONDS = 60
 IDLE_SECONDS = 0.5  # with no sandbox, before memory is given back
 RELEASE_AFTER = 16  # launches
+PARTS_SECONDS = 3  # for the launcher and the other children to follow a supervisor that ends
 
 
 class Supervisor:
-    def __init__(self, sock: _socket.socket, launcher: Launcher) -> None:
+    def __init__(self, sock: _socket.socket, launcher: Launcher, caller: tuple[int, int] | None) -> None:
+        """`caller` is the PID and a pidfd of the caller, if this supervisor is a sandbox's own."""
         self.reactor = Reactor()
         self.launcher = launcher
         self.launching: dict[str, Startup] = {}
@@ -44,20 +54,25 @@ class Supervisor:
         self.ticking = self.is_stopping = False
         self.launches = self.released_at = 0
         self.pruned: dict[str, float] = {}  # when, by state folder
-        self.lifeline = Channel(self.reactor, sock, messages.REQUESTS, self.on_request, self.stop)
+        self.is_standalone, self.is_detached = caller is not None, False
+        self.joined: weakref.WeakSet[Caller] = weakref.WeakSet()
+        pid, self.caller_pidfd = caller or (os.getppid(), pidfd_open(os.getppid()))
+        self.lifeline = Caller(self.reactor, sock, self.on_request, identify(pid))
+        self.lifeline.on_close = self.stop
         # The socket alone would not do: a child that the caller forked may hold it open.
-        self.reactor.watch(pidfd_open(os.getppid()), self.stop)
+        self.reactor.watch(self.caller_pidfd, self.stop)
         woken, waker = os.pipe()
         self.reactor.watch(woken, self.stop)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: os.write(waker, b"."))
 
-    def on_request(self, caller: Channel, request: messages.Message, fds: list[int]) -> None:
+    def on_request(self, caller: Caller, request: messages.Message, fds: list[int]) -> None:
         try:
+            caller.check(request)
             match request:
                 case messages.Execute():
                     admission.admit("another command", admission.COMMAND + self.reserved_descriptors())
-                    self.find(request.sandbox).execute(request, caller, fds)
+                    self.execute(self.find(request.sandbox), request, caller, fds)
                 case messages.Start():
                     self.start(request, caller, fds)
                 case messages.Proceed():
@@ -75,14 +90,65 @@ class Supervisor:
                 case messages.Control() if request.sandbox in self.running:
                     self.running[request.sandbox].control(request)
                 case messages.Connect():
-                    self.connect(_socket.socket(fileno=fds.pop()))
+                    sock = _socket.socket(fileno=fds.pop())
+                    self.admit(Caller(self.reactor, sock, self.on_request, caller.peer, caller.joined))
+                case messages.Describe():
+                    found = self.find(request.sandbox)
+                    facts = found.plan, found.journal.policy, found.kernel_state, self.is_detached
+                    caller.send(messages.Description(*facts))
+                case messages.Detach():
+                    self.detach(self.find(request.sandbox), caller)
+                case messages.Stop():
+                    from fumehood.supervisor.stopping import stop
+
+                    stop(self.find(request.sandbox), request, caller)
         except FumehoodError as error:
             caller.send(messages.Failure.of(error))
         finally:
             wire.close_all(fds)
 
-    def connect(self, sock: _socket.socket) -> None:
-        caller = Channel(self.reactor, sock, messages.REQUESTS, self.on_request)
+    def execute(
+        self, sandbox: RunningSandbox, request: messages.Execute, caller: Caller, fds: list[int]
+    ) -> None:
+        for name, value in request.env.items() if caller.joined else ():
+            if sandbox.journal.redactor.scrub_secrets(text := os.fsdecode(value)) != text:
+                problem = f"{os.fsdecode(name)} holds the secret of one of the sandbox's services"
+                raise PolicyError(problem, "leave it out: the gateway adds the secret to each call")
+        if request.is_recorded:
+            from fumehood.supervisor.recorder import Recorder
+
+            sandbox.require_running()
+            caller = cast(Caller, Recorder(sandbox, caller))
+        sandbox.execute(request, caller, fds)
+
+    def on_joined(self, sandbox: str, joined: "Joined") -> None:
+        from fumehood.supervisor.joins import facts_of
+
+        if sandbox not in self.running:
+            return joined.sock.close()
+        kind = MarshalledCaller if joined.is_marshalled else Caller
+        caller = kind(self.reactor, joined.sock, self.on_request, joined.peer, sandbox)
+        caller.send_bytes(facts_of(self.running[sandbox]))
+        self.admit(caller)
+
+    def detach(self, sandbox: RunningSandbox, caller: Caller) -> None:
+        sandbox.require_running()
+        if not self.is_standalone:
+            problem = f"sandbox {sandbox.id} shares its supervisor with this program, so it cannot outlive it"
+            raise SetupError(problem, "start it with a name: Sandbox(name=...)")
+        if sandbox.journal.is_mirror_a_stream:
+            problem = "a sandbox that outlives its caller cannot send events to the caller's pipe or terminal"
+            raise SetupError(problem, "send the events to a file, or to a named pipe")
+        if not self.is_detached:
+            sandbox.journal.append("sandbox.detach", by=sandbox.journal.scrubbed_peer(caller.peer))
+            self.is_detached, self.lifeline.on_close = True, None
+            self.reactor.unwatch(self.caller_pidfd)
+            sandbox.lifecycle.sealed.then(lambda: self.reactor.later(0, self.stop))
+        caller.send(messages.Done())
+
+    def admit(self, caller: Caller) -> None:
+        if caller.joined:
+            self.joined.add(caller)
         try:
             admission.admit("another request", admission.CONNECTION)
         except FumehoodError as error:
@@ -106,7 +172,7 @@ class Supervisor:
             raise SetupError("the supervisor is ending", remedy="start a new sandbox")
         admission.admit("another sandbox", admission.SANDBOX + self.reserved_descriptors())
         journal = Journal(request, fds.pop() if len(fds) > request.environments else None)
-        launch = Startup(self.reactor, self.launcher, request, journal, caller, fds[:])
+        launch = Startup(self.reactor, self.launcher, request, journal, caller, fds[:], self.on_joined)
         fds.clear()
         futures.run(self.supervise(launch))
         self.launches += 1
@@ -215,12 +281,16 @@ class Supervisor:
             trim(0)
 
     def stop(self) -> NoReturn:
-        """The caller is gone, so its sandboxes end, each with a sealed log."""
+        """The caller is gone, or the detached sandbox. Whatever still runs ends, with a sealed log."""
         raise SystemExit
 
     def run(self) -> None:
         try:
             self.reactor.run()
+        except Exception as error:  # a standalone supervisor has no standard error
+            for lifecycle in self.lifecycles().values():
+                lifecycle.warnings.append(f"the supervisor failed: {error!r}")
+            raise
         finally:
             self.is_stopping = True
             self.lifeline.close()  # so that a caller which lives on knows to start another supervisor
@@ -229,10 +299,11 @@ class Supervisor:
                     self.reactor.unwatch(fd)
             lifecycles = self.lifecycles().values()
             for lifecycle in lifecycles:
-                lifecycle.end("caller_gone")
+                lifecycle.end("cancelled" if self.is_detached else "caller_gone")
             deadline = time.monotonic() + 10
-            while (
-                not all(lifecycle.sealed.is_set for lifecycle in lifecycles) and time.monotonic() < deadline
+            while time.monotonic() < deadline and (
+                not all(lifecycle.sealed.is_set for lifecycle in lifecycles)
+                or any(caller.backlog for caller in self.joined)
             ):
                 with contextlib.suppress(SystemExit):
                     self.reactor.step(min(self.reactor.delay(), 0.1))
@@ -240,18 +311,22 @@ class Supervisor:
                 thread.join(5 if not thread.daemon or thread.name == "fumehood-events" else 0)
 
 
-def serve(sock: _socket.socket, launcher: Launcher) -> NoReturn:
+def serve(sock: _socket.socket, launcher: Launcher, caller: tuple[int, int] | None) -> NoReturn:
     status = 1
     try:
         os.chdir("/")
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         gc.freeze()
-        Supervisor(sock, launcher).run()
+        Supervisor(sock, launcher, caller).run()
     except SystemExit:
         status = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
+        signal.alarm(PARTS_SECONDS if caller else 0)
         close_all_but()  # now, so that the launcher need not wait while the kernel frees our memory
+        with contextlib.suppress(ChildProcessError):
+            while caller:  # `fumehood stop` waits for this process, and then nothing is left
+                os.wait()
         os._exit(status)

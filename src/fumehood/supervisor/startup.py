@@ -34,6 +34,7 @@ from fumehood.supervisor.status import StatusFile
 if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
     from fumehood.supervisor.gateway.servers import ServerSandbox
+    from fumehood.supervisor.joins import Joined
     from fumehood.supervisor.project.driver import Driver
     from fumehood.supervisor.watch import Watcher
 
@@ -49,9 +50,10 @@ class Startup:
         journal: Journal,
         caller: Channel,
         environments: list[int],
+        on_joined: Callable[[str, "Joined"], None],
     ) -> None:
         self.reactor, self.launcher, self.request = reactor, launcher, request
-        self.journal, self.caller = journal, caller
+        self.journal, self.caller, self.on_joined = journal, caller, on_joined
         self.lifecycle = Lifecycle(request.id, request.state)
         self.environments = environments  # memfds, for a gateway
         self.lifecycle.sealed.then(lambda: wire.close_all(environments))
@@ -81,6 +83,7 @@ class Startup:
         reactor, request, lifecycle, undo = self.reactor, self.request, self.lifecycle, self.undo
 
         # While the caller plans.
+        self.journal.claim_name()
         level = LEVELS[request.isolation]
         delegation.acquire(request.cgroup_root, [os.getpid(), self.launcher.pid])
         if preforked := level.prefork(reactor, self.launcher, request):
@@ -157,13 +160,16 @@ class Startup:
             polls.begin(limits, project.run.folder if project else "")
             status.start(granted)
             state["egress"] = egress.state()
+            if request.is_joinable:
+                self.listen()
             self.journal.started(plan, limits, state)
         except Exception:
             if isolation.init.is_exiting():  # whatever was read back of it then means nothing
                 lifecycle.end("init_died")
             raise
         deadline.cancel()
-        self.caller.send(messages.Started(msgspec.Raw(encode(state))))
+        kernel_state = msgspec.Raw(encode(state))
+        self.caller.send(messages.Started(kernel_state))
         lifecycle.has_started = True
         return RunningSandbox(
             reactor=reactor,
@@ -180,7 +186,15 @@ class Startup:
             watcher=watcher,
             project=project,
             checkpoint=checkpoint,
+            kernel_state=kernel_state,
         )
+
+    def listen(self) -> None:
+        from fumehood.supervisor.joins import JoinListener
+
+        id = self.request.id
+        listener = JoinListener(self.reactor, self.request.state, id, lambda it: self.on_joined(id, it))
+        self.lifecycle.ending.then(listener.close)
 
     def make_egress(
         self, plan: Plan, servers: "dict[str, ServerSandbox]", ask_init: Callable[..., None]
