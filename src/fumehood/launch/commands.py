@@ -13,7 +13,7 @@ import time
 from fumehood.ipc import wire
 from fumehood.kernel.session import posix_spawn
 from fumehood.launch import discarded
-from fumehood.launch.job import IGNORED_BY_PYTHON, TIOCSWINSZ, ForegroundJob
+from fumehood.launch.job import IGNORED_BY_PYTHON, TIOCSWINSZ, ForegroundJob, SessionJob
 from fumehood.launch.marks import SIGKILL, WALL, Marks, has_children, kill
 
 TYPE_CHECKING = False
@@ -36,7 +36,9 @@ class Commands:
         self.marks = marks
         self.last = -1  # the serial of the command that the sandbox ends with
         self.last_argv: list[bytes] = []
-        self.job: ForegroundJob | None = None
+        self.job: ForegroundJob | None = None  # of the command that is being started
+        self.last_job: ForegroundJob | None = None
+        self.is_stopping = False  # every process has been asked to end, and has time to
         self.is_waiting = False  # for what the last command left
         self.is_ending = False
         self.pids: dict[int, int] = {}  # of the running commands, by serial
@@ -61,13 +63,14 @@ class Commands:
         """`fds` is standard output, error, then any input and channels. With a window, it is a terminal."""
         if last:
             self.last, self.last_argv, self.orphan_cpu[serial] = serial, argv, 0
-        subject = cwd
+        subject, self.job = cwd, None
         for number in ignored:  # to be inherited
             _signal.signal(number, _signal.SIG_IGN)
         try:
             actions: list[Any] = []
             if window and job:
-                self.job = ForegroundJob(self.sock, serial, *job)
+                self.job = (ForegroundJob if last else SessionJob)(self.sock, serial, *job)
+                self.last_job = self.job if last else self.last_job
                 self.job.open_terminal(fds, window)
             elif window:
                 fds = [self.open_terminal(serial, window)]
@@ -81,7 +84,7 @@ class Commands:
             subject = argv[0]
             self.marks.give(serial)
             pid = self.execute(argv, self.env | env if env else self.env, actions)
-            self.running[pid], self.pids[serial] = serial, pid
+            self.running[pid], self.pids[serial] = serial, self.job.pid if self.job else pid
             self.marks.add(pid, serial)
         except OSError as error:
             missing = error.errno == errno.ENOENT and subject is not cwd
@@ -96,6 +99,8 @@ class Commands:
         for number in ignored:
             _signal.signal(number, _signal.SIG_DFL)
         wire.close_all(fds)
+        if self.job:
+            self.job.release()
         if self.ended:
             self.reap()
 
@@ -131,6 +136,16 @@ class Commands:
     def signal(self, serial: int, number: int) -> None:
         if serial in self.pids:
             kill(-self.pids[serial], number)
+        elif serial == wire.EVERY_COMMAND:
+            self.is_stopping = True
+            groups = set(self.pids.values())
+            for pid in self.marks.processes():
+                try:  # noqa: SIM105
+                    groups.add(os.getpgid(pid))
+                except ProcessLookupError:
+                    pass
+            for group in groups - {0, os.getpgrp()}:
+                kill(-group, number)
 
     def stop(self, serial: int) -> None:
         """Kills a command and all that it started, and no other command. `reap` does the rest."""
@@ -184,13 +199,13 @@ class Commands:
 
     def reap(self) -> None:
         self.count_tasks()
-        if self.job:
-            self.job.report_stop()
+        if self.last_job:
+            self.last_job.report_stop()
         self.collect(os.WNOHANG)
         if self.marks.stopping:
             self.marks.sweep()
         if last := self.ended.get(self.last):
-            self.is_ending |= not (os.WIFEXITED(last[0]) and has_children())
+            self.is_ending |= not ((os.WIFEXITED(last[0]) or self.is_stopping) and has_children())
         if self.is_ending:
             return self.end()
         for serial in self.ended.keys() - {self.last}:

@@ -114,8 +114,8 @@ class PrivateTerminal:
         """Whether a shell inside has put a job of its own in the foreground."""
         with contextlib.suppress(OSError, IndexError):
             if (group := os.tcgetpgrp(self.master)) != self.group:
-                parent = int(read_stat(f"/proc/{group}")[1])
-                self.group, self.is_commands_group = group, parent == self.init
+                _, parent, _, session = read_stat(f"/proc/{group}")[:4]
+                self.group, self.is_commands_group = group, parent == session  # started by its leader
         return not self.is_commands_group
 
     def signal(self, number: int) -> None:

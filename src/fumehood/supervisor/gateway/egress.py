@@ -139,7 +139,8 @@ class GatewayEgress(Egress):
                 broker.close(0)
                 return then(ended())
             broker.ask(control.GetTrust(), control.TrustStores, trusted.append)
-            broker.ask(control.Load(), control.Loaded, loaded, [pidfd_open(os.getppid())])
+            owner = os.getpid() if self.request.is_detachable else os.getppid()  # whose end cuts access
+            broker.ask(control.Load(), control.Loaded, loaded, [pidfd_open(owner)])
 
         def loaded(answer: control.Loaded | Exception) -> None:
             failures = [one for one in (*trusted, answer) if isinstance(one, Exception)]
