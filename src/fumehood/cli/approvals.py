@@ -28,6 +28,7 @@ def approvals_arguments(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--json", action="store_true", help="print a list of objects")
     either.add_argument("--follow", action="store_true", help="show each call as it comes, and ask")
+    either.add_argument("--web", action="store_true", help="open a page that answers for all your sandboxes")
 
 
 def approve_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +59,10 @@ def approvals(args: argparse.Namespace) -> int:
     store = Store()
     if args.follow:
         return follow(store)
+    if args.web:
+        from fumehood.cli.approvals_page import serve_page
+
+        return serve_page(store.home, Damaged().tell)
     damaged = Damaged()
     requests = pending.waiting(store.home, damaged.tell)
     if args.json:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from fumehood.apps.service import exposure, listener
 from fumehood.apps.service.ceiling import Ceiling
 from fumehood.apps.service.live import Bounds, Live
+from fumehood.apps.service.origins import LOOPBACK
 from fumehood.apps.service.tokens import Tokens, create_if_missing, read_token
 from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import say
@@ -20,7 +21,6 @@ from fumehood.machine.features import host_features
 from fumehood.policy.units import parse_count, parse_duration
 
 T = TypeVar("T")
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def serve_arguments(parser: argparse.ArgumentParser) -> None:

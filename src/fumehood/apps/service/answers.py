@@ -1,4 +1,6 @@
-"""An answer that came over HTTP, to either of the servers that show the page."""
+"""What both servers of the page do alike: take an answer, and write an error."""
+
+import msgspec
 
 from fumehood.apps.service import shapes
 from fumehood.apps.service.refusal import Refusal
@@ -16,3 +18,11 @@ def give(state: str, id: str, body: shapes.Answer, by: str, origin: str | None) 
     except FumehoodError as error:
         raise Refusal(409, error.message, error.remedy) from None
     return shapes.Answered(id, answer.approved)
+
+
+def error_body(error: FumehoodError) -> bytes:
+    words = {"error": error.message, "remedy": error.remedy}
+    return (
+        msgspec.json.encode({key: text.encode(errors="replace").decode() for key, text in words.items()})
+        + b"\n"
+    )

@@ -1,7 +1,6 @@
 """The ASGI application: who may ask, and how answers and errors are written."""
 
 import logging
-import re
 from collections.abc import Collection
 
 import msgspec
@@ -13,22 +12,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fumehood.apps.service import page
+from fumehood.apps.service import answers, page
 from fumehood.apps.service.live import Live
 from fumehood.apps.service.operation import JSON, Operation
+from fumehood.apps.service.origins import require_own_origin
 from fumehood.apps.service.refusal import HEADERS, Refusal, status_of
 from fumehood.apps.service.routes import OPERATIONS
 from fumehood.apps.service.tokens import Tokens
 from fumehood.errors import FumehoodError
 
 log = logging.getLogger("fumehood.serve")
-HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
-# Answers hold a workload's text and files, which no browser may take for a page.
-INERT = {
-    "Cache-Control": "no-store",
-    "X-Content-Type-Options": "nosniff",
-    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'; sandbox",
-}
 
 
 def application(live: Live, tokens: Tokens, names: Collection[str]) -> ASGIApp:
@@ -40,22 +33,20 @@ def application(live: Live, tokens: Tokens, names: Collection[str]) -> ASGIApp:
         async def endpoint(request: Request) -> Response:
             op = by_method["GET" if request.method == "HEAD" else request.method]
             response = await answer(op, live, tokens, request)
-            response.headers.update(INERT)
+            response.headers.update(page.INERT)
             live.metrics.count("requests_total", operation=op.handler.__name__, code=response.status_code)
             return response
 
         return Route(path, endpoint, methods=list(by_method))
 
-    routes = [*map(route, dict.fromkeys(op.path for op in OPERATIONS)), *page.ROUTES]
+    routes = [*map(route, dict.fromkeys(op.path for op in OPERATIONS)), *map(static, page.FILES)]
     inner = Starlette(routes=routes, exception_handlers={HTTPException: no_route})
     inner.router.redirect_slashes = False
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
+        hosts, remedy = {*names, (scope.get("server") or [""])[0]}, "use localhost, or add --server-name"
         try:
-            require_own_host(headers, {*names, (scope.get("server") or [""])[0]})
-            if not opens_the_page(scope, headers):
-                require_own_site(headers)
+            require_own_origin(scope["method"], scope["path"], Headers(scope=scope).getlist, hosts, remedy)
         except Refusal as error:
             live.metrics.count("requests_total", operation="foreign", code=error.status)
             await failure(error)(scope, receive, send)
@@ -65,25 +56,13 @@ def application(live: Live, tokens: Tokens, names: Collection[str]) -> ASGIApp:
     return app
 
 
-def require_own_host(headers: Headers, names: Collection[str]) -> None:
-    """Another site's page can make a browser send requests here, even under that site's own name."""
-    host = ",".join(headers.getlist("host")).lower()
-    found = HOST.fullmatch(host)
-    if not found or (found[1] or found[2]) not in names:
-        raise Refusal(403, "the Host header does not name this server", "use localhost, or add --server-name")
+def static(path: str) -> Route:
+    content, media_type = page.FILES[path]
 
+    async def send(_: Request) -> Response:
+        return Response(content, media_type=media_type, headers=page.HEADERS)
 
-def opens_the_page(scope: Scope, headers: Headers) -> bool:
-    """A link from any site may: the page holds no data, and asks for the token. A frame may not."""
-    how = headers.get("sec-fetch-mode"), headers.get("sec-fetch-dest")
-    return (scope.get("method"), scope.get("path"), *how) == ("GET", "/", "navigate", "document")
-
-
-def require_own_site(headers: Headers) -> None:
-    host = headers["host"].lower()
-    foreign = any(o.lower() not in (f"http://{host}", f"https://{host}") for o in headers.getlist("origin"))
-    if foreign or any(site not in ("same-origin", "none") for site in headers.getlist("sec-fetch-site")):
-        raise Refusal(403, "requests from other sites are refused", "open the server's address directly")
+    return Route(path, send, include_in_schema=False)
 
 
 async def answer(op: Operation, live: Live, tokens: Tokens, request: Request) -> Response:
@@ -107,9 +86,7 @@ async def answer(op: Operation, live: Live, tokens: Tokens, request: Request) ->
 
 def failure(error: FumehoodError) -> Response:
     status = status_of(error)
-    words = {"error": error.message, "remedy": error.remedy}
-    body = msgspec.json.encode({key: text.encode(errors="replace").decode() for key, text in words.items()})
-    return Response(body + b"\n", status, INERT | HEADERS.get(status, {}), JSON)
+    return Response(answers.error_body(error), status, page.INERT | HEADERS.get(status, {}), JSON)
 
 
 async def no_route(request: Request, error: Exception) -> Response:

@@ -2,10 +2,6 @@
 
 from importlib import resources
 
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-
 CONTENT_POLICY = (
     "default-src 'none'",
     "script-src 'self'",
@@ -26,19 +22,16 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-
-
-def static(path: str, name: str, media_type: str) -> Route:
-    content = (resources.files("fumehood.apps.service") / "static" / name).read_bytes()
-
-    async def send(_: Request) -> Response:
-        return Response(content, media_type=media_type, headers=HEADERS)
-
-    return Route(path, send, name=name, include_in_schema=False)
-
-
-ROUTES = [
-    static("/", "index.html", "text/html"),
-    static("/page.js", "page.js", "text/javascript"),
-    static("/page.css", "page.css", "text/css"),
-]
+# Every other answer holds a workload's text or files, which no browser may take for a page.
+INERT = {
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'; sandbox",
+}
+STATIC = resources.files("fumehood.apps.service") / "static"
+# path: (content, media type)
+FILES = {
+    "/": ((STATIC / "index.html").read_bytes(), "text/html"),
+    "/page.js": ((STATIC / "page.js").read_bytes(), "text/javascript"),
+    "/page.css": ((STATIC / "page.css").read_bytes(), "text/css"),
+}

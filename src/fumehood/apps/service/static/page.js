@@ -23,11 +23,27 @@ const OUTCOMES = {
   rolled_back: ["Denied, and rolled back.", "Approved, and ran, but was rolled back."],
   failed: [null, "Approved, but it failed, and may have taken effect."],
 };
+// How an answer came.
+const CHANNELS = {
+  prompt: "at a prompt",
+  terminal: "at a terminal",
+  script: "from a script",
+  python: "from Python",
+  page: "on the page",
+  http: "through the HTTP API",
+};
 const OTHER_KIND = ["the request has no GraphQL query", "the body is not a URL-encoded form"];
 // Controls, direction marks, every space but the plain one, and whatever else is drawn as nothing.
 const UNSEEN = /(?! )[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]/gu;
 
 const $ = (selector) => document.querySelector(selector);
+const storage = (() => {
+  try {
+    return sessionStorage; // of this tab and this very port, unlike a cookie
+  } catch {
+    return null; // the browser is set to keep nothing
+  }
+})();
 let session = null; // an answer from the server counts only for the session that asked
 let polls = 0; // how many updates have been asked for
 let reading = null; // the open request
@@ -60,6 +76,11 @@ const labelsOf = (labels) => Object.entries(labels ?? {}).map((label) => label.j
 function verdict({ answer, outcome, final }) {
   if (final && outcome === "allowed") return "Approved, and allowed.";
   return OUTCOMES[outcome]?.[Number(answer === "approved")] ?? visible(outcome);
+}
+
+function answerer({ by, via, scope }) {
+  const who = [`answered by ${visible(by)}`, Object.hasOwn(CHANNELS, via) && CHANNELS[via]].filter(Boolean).join(", ");
+  return who + (scope ? `\nfor the rest of the run: ${visible(scope)}` : "");
 }
 
 // A number as it was sent: a double would show 9007199254740993 as its neighbour.
@@ -173,12 +194,27 @@ class Reading {
     const controls = element("div", "answer");
     controls.append(this.reason, this.deny, this.approve);
     const notes = warnings.map((text) => element("p", "warning", text));
-    $("#reading").replaceChildren(element("h2", "", this.id), facts, ...notes, body ?? "", controls, this.outcome, this.detail);
+    $("#reading").replaceChildren(element("h2", "", this.id), facts, ...notes, body ?? "", this.scopes(request.scope), controls, this.outcome, this.detail);
     if (body && body.scrollHeight > body.clientHeight + 1) {
       body.after(element("p", "warning more", "There is more than fits: scroll the request to its end."));
     }
     if ($("#reading").getBoundingClientRect().top < 0) scrollTo(0, 0); // it is read from its start
     this.pause();
+  }
+
+  // Once is chosen anew for each request.
+  scopes(scope) {
+    if (!scope) return element("p", "scope quiet", "This call can be answered only once.");
+    const box = Object.assign(element("div", "scope"), { role: "radiogroup", ariaLabel: "How long the answer lasts" });
+    const choice = (className, words, checked) => {
+      const input = Object.assign(element("input", className), { type: "radio", name: "lasts", checked });
+      box.appendChild(element("label", "")).append(input, words);
+      return input;
+    };
+    this.once = choice("once", "Once: this call only", true);
+    this.forRun = choice("for-run", "For the rest of this run, in this sandbox:", false);
+    box.append(element("p", "text", visible(scope)));
+    return box;
   }
 
   // Again whenever the window comes forward, as another may have covered it until the last moment.
@@ -195,7 +231,7 @@ class Reading {
   become(state, words, detail = "") {
     const changed = state !== this.state;
     this.state = state;
-    this.reason.disabled = state !== "waiting";
+    for (const input of [this.reason, this.once, this.forRun]) if (input) input.disabled = state !== "waiting";
     write(this.outcome, words);
     write(this.detail, detail);
     if (state === "over") write(this.left, "no longer");
@@ -206,7 +242,8 @@ class Reading {
   async answer(approve) {
     this.become("sending", "Answering…");
     try {
-      await api(session, `approvals/${encodeURIComponent(this.id)}`, { approve, reason: this.reason.value });
+      const answer = { approve, reason: this.reason.value, for_run: this.forRun?.checked ?? false };
+      await api(session, `approvals/${encodeURIComponent(this.id)}`, answer);
       if (!this.told) this.become("over", approve ? "Approved. Waiting for the outcome…" : "Denied, and not sent.");
     } catch (error) {
       if (this.told) return;
@@ -222,7 +259,7 @@ class Reading {
   update(waits, call, poll) {
     if (call) {
       this.told = true;
-      const by = call.by ? `\nanswered by ${visible(call.by)}` : "";
+      const by = call.by ? `\n${answerer(call)}` : "";
       this.become("over", verdict(call), (visible(call.detail) + by).trim());
     } else if (waits) {
       if (this.state !== "over") write(this.left, timeLeft(this.expires, session.now));
@@ -285,6 +322,7 @@ function recentEntry(call) {
     element("span", "text", summary(`${call.action} ${call.resource}`)),
     element("span", "text", session.keyFields.get(call.id)),
     element("span", "text quiet", visible(call.detail)),
+    element("span", "text quiet", call.by ? answerer(call) : ""),
     element("span", "text quiet", summary(labelsOf(call.labels) || call.sandbox_id)),
     element("span", "quiet", when(call.time)),
   );
@@ -323,10 +361,19 @@ function showRestart(started, dropped, seen) {
   $("#restart").hidden = false;
 }
 
-function show({ approvals, recent, dropped, started, now }, sandboxes, poll) {
+// A server's token has no say over the user's other sandboxes, and learns only how many calls wait there.
+function showElsewhere(count) {
+  $("#waiting").dataset.empty = count ? "None in this server's sandboxes." : "No call waits.";
+  $("#elsewhere").hidden = !count;
+  const calls = count === 1 ? "1 call waits" : `${count} calls wait`;
+  write($("#elsewhere"), count ? `${calls} outside this server. To answer, run \`fumehood approvals --web\` as the server's user.` : "");
+}
+
+function show({ approvals, recent, dropped, started, now, elsewhere }, sandboxes, poll) {
   if (started !== session.started && (session.started || dropped.length)) showRestart(started, dropped, session.labels);
   Object.assign(session, { started, now, labels: new Map(sandboxes.map(({ id, labels }) => [id, labelsOf(labels)])) });
   showWaiting(approvals);
+  showElsewhere(Number(elsewhere.text));
   showRecent(recent);
   reconcile($("#sandboxes"), sandboxes, sandboxEntry);
   document.title = approvals.length ? `(${approvals.length}) Fumehood` : "Fumehood";
@@ -355,6 +402,7 @@ const say = (words) => write($("#status"), words);
 
 function leave(words = "") {
   session = reading = null;
+  storage?.clear();
   for (const id of ["reading", "waiting", "recent", "sandboxes", "restart"]) $(`#${id}`).replaceChildren();
   document.title = "Fumehood";
   $("main").hidden = $("#restart").hidden = $("#leave").hidden = true;
@@ -362,9 +410,11 @@ function leave(words = "") {
   say(words);
 }
 
-async function connect(token) {
+// With `isKept`, it outlasts a reload. That is only for a token that ends with its server.
+async function connect(token, isKept = false) {
   if (!/^[!-~]+$/.test(token)) return leave("That is not a token: it has spaces or characters outside ASCII.");
   leave("Connecting…");
+  if (isKept) storage?.setItem("session", token);
   const mine = (session = { token, labels: new Map(), keyFields: new Map(), wake() {} });
   while (session === mine) {
     try {
@@ -386,10 +436,10 @@ async function connect(token) {
 
 // A fragment is never sent to a server. It leaves the address bar at once.
 function readFragment() {
-  const token = location.hash.match(/^#token=(.+)/)?.[1];
+  const [, kind, token] = location.hash.match(/^#(token|session)=(.+)/) ?? [];
   if (!token) return;
   history.replaceState(null, "", location.pathname);
-  connect(token.replace(/%([0-9a-f]{2})/gi, (_, hex) => String.fromCharCode(parseInt(hex, 16))));
+  connect(token.replace(/%([0-9a-f]{2})/gi, (_, hex) => String.fromCharCode(parseInt(hex, 16))), kind === "session");
 }
 
 $("#login").onsubmit = (event) => {
@@ -401,3 +451,4 @@ $("#leave").onclick = () => leave();
 for (const name of ["focus", "blur", "visibilitychange"]) addEventListener(name, () => reading?.pause());
 addEventListener("hashchange", readFragment);
 readFragment();
+if (!session && storage?.getItem("session")) connect(storage.getItem("session"), true);
