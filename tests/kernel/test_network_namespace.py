@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -12,8 +13,9 @@ import pytest
 from fumehood import Policy
 from fumehood.authority import Authority
 from fumehood.ipc.inside import OWN_IPV4
+from fumehood.kernel.pidfd import pidfd_send_signal
 from fumehood.launch.network import REDIRECT_PORT
-from fumehood.supervisor import network, strays
+from fumehood.supervisor import network, resolver, strays
 from fumehood.supervisor.parts import Parts
 from fumehood.supervisor.reactor import Reactor
 
@@ -105,7 +107,8 @@ class Namespace:
 
 
 @pytest.fixture
-def namespace():
+def namespace(monkeypatch):
+    monkeypatch.setattr(resolver, "FLUSH_SECONDS", 30)  # `ask` has no other wait
     with ExitStack() as stack:
         yield lambda lacks="", ports=("443",): Namespace(stack, lacks, ports)
 
@@ -184,6 +187,23 @@ def test_addresses_are_stable_and_bounded_in_number(namespace, monkeypatch):
     answers = [inside.ask(f"{name}.allowed.test") for name in "abcA"]
     assert answers == ["198.18.0.2", "198.18.0.3", None, "198.18.0.2"]
     assert inside.denials == [("c.allowed.test", "too_many_names")]
+
+
+def test_a_parser_that_hangs_is_not_waited_for_and_is_replaced(namespace, monkeypatch, eventually):
+    inside = namespace()
+    assert inside.ask("a.allowed.test")
+    stub = inside.network.resolver
+    (part,) = stub.parts.running
+    pidfd_send_signal(part.pidfd, signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr(resolver, "FLUSH_SECONDS", 0)
+        patch.setattr(resolver, "PARSE_SECONDS", 0.1)
+        inside.socket("127.0.0.1", socket.SOCK_DGRAM).sendto(b"a query", ("127.0.0.1", 53))
+        inside.network.flush()
+    inside.network.flush()
+    assert stub.is_parsing  # both returned with no answer, and before the parser was given up on
+    eventually(lambda: inside.reactor.step(0.05) or part not in stub.parts.running)
+    assert inside.ask("b.allowed.test")
 
 
 def test_a_flood_of_names_is_not_remembered(namespace, monkeypatch):

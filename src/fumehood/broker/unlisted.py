@@ -8,7 +8,7 @@ import asyncio
 import select
 import socket
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Sequence
 from typing import Any
 
 from fumehood.authority import Authority
@@ -39,8 +39,8 @@ class Superseded(BaseException):
 
 
 class SharedQuestion:
-    def __init__(self, action: Action, is_tainted: bool, task: "asyncio.Task[Answered]") -> None:
-        self.action, self.is_tainted, self.task = action, is_tainted, task
+    def __init__(self, action: Action, basis: object, task: "asyncio.Task[Answered]") -> None:
+        self.action, self.basis, self.task = action, basis, task
         self.until = float("inf")  # when its answer lapses
         self.connections: int | None = None  # that a yes let through and are open; None before the first
 
@@ -61,7 +61,7 @@ class SharedQuestion:
 class UnlistedHosts:
     def __init__(self, authority: Authority, spawn: Callable[..., "asyncio.Task[Any]"]) -> None:
         self.authority, self.spawn = authority, spawn
-        self.questions: dict[str, SharedQuestion] = {}  # by host and port
+        self.questions: dict[Hashable, SharedQuestion] = {}  # by host, port and the grounds for asking
         self.waiting, self.most_waiting = 0, MAX_WAITING
         self.room, self.room_at = float(MAX_FRUITLESS), time.monotonic()
         authority.on_taint = self.withdraw_outdated
@@ -75,25 +75,27 @@ class UnlistedHosts:
                 continue
 
     def withdraw_outdated(self) -> None:
-        """After new rules or taint. What they decide is no question, and a yes does not outlast taint."""
-        authority = self.authority
-        for place, question in list(self.questions.items()):
-            if question.is_tainted != authority.tainted or not authority.is_unlisted(question.action):
-                del self.questions[place]
+        """A host that has been allowed is no question, and no answer outlasts new rules or taint."""
+        for key, question in list(self.questions.items()):
+            if question.basis != self.basis() or not self.authority.is_unlisted(question.action):
+                del self.questions[key]
                 question.task.cancel()
 
-    async def answer_for(self, action: Action, ask: Ask, client: socket.socket) -> Answered:
-        question = self.questions.get(action.resource)
+    def basis(self) -> object:
+        return self.authority.edition, self.authority.tainted
+
+    async def answer_for(self, action: Action, key: Hashable, ask: Ask, client: socket.socket) -> Answered:
+        question = self.questions.get(key)
         if not (question and question.stands()):
             if reason := self.why_no_more():
                 return self.refusal(action, "too_many_questions", reason, "see `fumehood approvals`"), None
-            question = self.put(action, ask)
+            question = self.questions[key] = self.put(action, ask)
         if not question.task.done():
             if self.waiting >= self.most_waiting:
                 reason = f"{self.waiting} connections are waiting for approval already"
                 return self.refusal(action, "too_many_questions", reason, "see `fumehood approvals`"), None
             await self.wait_for(question, client)
-        if self.questions.get(action.resource) is not question and not self.is_no(question):
+        if self.questions.get(key) is not question and not self.is_no(question):
             raise Superseded
         answer, approval = question.task.result()
         if answer.effect == "allow":
@@ -128,7 +130,7 @@ class UnlistedHosts:
         now = time.monotonic()
         self.room = min(self.room + (now - self.room_at) / RECOVERY_SECONDS, MAX_FRUITLESS)
         self.room_at = now
-        self.questions = {place: one for place, one in self.questions.items() if one.stands()}
+        self.questions = {key: one for key, one in self.questions.items() if one.stands()}
         pending = sum(not one.task.done() for one in self.questions.values())
         if pending >= MAX_OPEN:
             return f"{MAX_OPEN} other hosts are waiting for approval already"
@@ -148,9 +150,8 @@ class UnlistedHosts:
             finally:
                 question.until = time.monotonic() + seconds
 
-        question = SharedQuestion(action, self.authority.tainted, self.spawn(asked()))
+        question = SharedQuestion(action, self.basis(), self.spawn(asked()))
         question.task.add_done_callback(lambda task: task.cancelled() or task.exception())  # none may wait
-        self.questions[action.resource] = question
         return question
 
     def refusal(self, action: Action, code: str, reason: str, remedy: str) -> Decision:
@@ -181,8 +182,9 @@ class Asker:
             shown["address"] = address
         elif host_of(action) in authority.policy.network.private:
             shown["address"] = "may be private"
+        key = action.resource, offer and offer.key
         return await self.hosts.answer_for(
-            action, lambda: authority.questions.ask(actions, rule, shown, waiting, offer), self.client
+            action, key, lambda: authority.questions.ask(actions, rule, shown, waiting, offer), self.client
         )
 
 

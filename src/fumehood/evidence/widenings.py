@@ -67,7 +67,7 @@ def _items(value: object, kind: type) -> list[Any]:
 
 def last_in_force(file: BinaryIO, first: Event) -> dict[str, Any]:
     """The fields of the first event that later ones replaced. A seal can spare the search."""
-    for number, line in enumerate(lines_backwards(file) if "allow" in first else ()):
+    for number, line in enumerate(lines_backwards(file) if first.get("network") == "proxy" else ()):
         if (number and f'"type":"{UPDATE}"'.encode() not in line) or not (event := parse(line)):
             continue
         if event["type"] == SEAL and event.get("policy_hash") == first.get("policy_hash"):
