@@ -22,6 +22,7 @@ from fumehood.policy.patterns import UnreadableError
 from fumehood.protocols import attributes, git, graphql, http, http1, scrub, tls
 from fumehood.protocols.postgres import sql, steps, wire
 from fuzz import documents as d
+from fuzz import model_calls as m
 from fuzz import traffic as t
 
 
@@ -116,6 +117,10 @@ TARGETS = {
     "git-protocol": Target(t.git_request, (git.Unreadable,), [
         b"POST /a/b.git/git-receive-pack\n\n" + PUSH + b"PACK", b"GET /a/info/refs?service=git-upload-pack",
         b"POST /a/git-receive-pack\ncontent-encoding: gzip\n\n" + gzip.compress(PUSH, 0, mtime=0)]),
+    **{f"model-{name}": Target(partial(m.call, name), (attributes.Unreadable,), [seed], document=True)
+       for name, seed in m.CALLS.items()},
+    "model-request": Target(m.request, (attributes.Unreadable, http.Unacceptable), m.REQUESTS),
+    "model-answer": Target(m.answer, (), m.ANSWERS),
     "mcp-message": Target(t.mcp_message, (http.Unacceptable,), [
         CALL, rpc(b"completion/complete", b'"ref":{"type":"ref/resource","uri":"a:/%41?b"},"context":{}'),
         rpc(b"subscriptions/listen", b'"notifications":{"resourceSubscriptions":["a:b"]}')], document=True),

@@ -58,6 +58,7 @@ class Forwarding:
     held: HeldBody | None = None  # the body, or its start, if it was taken before the decision
     screening: Screening | None = None
     before_response: Callable[[], Awaitable[None]] | None = None
+    on_body: Callable[[bytes], None] | None = None  # sees each piece of the response before the workload does
     open: bool = False  # whether the workload can still send the server more
     muted: bool = False
     exchange: Exchange | None = None
@@ -104,6 +105,11 @@ class Forwarding:
     def mute(self) -> None:
         """Nothing more goes to the server, but its response still comes."""
         self.muted = True
+
+    async def write(self, data: bytes) -> None:
+        if self.on_body:
+            self.on_body(data)
+        await self.stream.write(data)
 
     async def upload(self, exchange: Exchange, left: int | None) -> None:
         """Bytes beyond the stated length would be a second request, which nobody has decided."""
@@ -164,10 +170,10 @@ class Forwarding:
         # An abort drops what is held back, since it may have cut a secret short.
         while data := data or await exchange.read():
             for part in body.feed(data) if body else (data,):
-                await self.stream.write(part)
+                await self.write(part)
             data = b""
         if body:
-            await self.stream.write(body.finish())
+            await self.write(body.finish())
         self.stream.send(End(scrub.scrub_headers(exchange.trailers, needles)))
 
     async def verbatim(
@@ -210,14 +216,14 @@ class Forwarding:
             self.respond(response)
             while not check.found:
                 while (size := min(len(unsent) - check.waiting(), MAX_INLINE_BODY)) > 0:
-                    await self.stream.write(bytes(unsent[:size]))
+                    await self.write(bytes(unsent[:size]))
                     del unsent[:size]
                 Forwarding.checked_by_all -= charged
                 charged = 0
                 if not (data := await exchange.read()):
                     if screening:
                         await screening.feed(b"", final=True)
-                    await self.stream.write(bytes(unsent))
+                    await self.write(bytes(unsent))
                     return b""
                 await take(data)
         finally:
@@ -246,14 +252,14 @@ class Forwarding:
                 response.length, started = None if screening.alters else response.length, True
                 self.respond(response)
             if started:
-                await self.stream.write(bytes(gathered))
+                await self.write(bytes(gathered))
                 gathered.clear()
         gathered += again.feed(await screening.feed(b"", final=True)) + again.flush()
         if not started:
             screening.mark(response, whole=True)
             response.length = None if exchange.trailers else len(gathered)
             self.respond(response)
-        await self.stream.write(bytes(gathered))
+        await self.write(bytes(gathered))
 
     async def parts(
         self, exchange: Exchange, body: scrub.Body, sized: bool, start: bytes

@@ -5,7 +5,8 @@ Nothing that the front says is believed unchecked, and the host and port come fr
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import msgspec
@@ -26,11 +27,15 @@ from fumehood.ipc.gateway.messages import COMMAND_ENDED, Inspect, Inspected, Req
 from fumehood.model import NO_SECRET, Action, Decision
 from fumehood.policy.overrides import with_method
 from fumehood.policy.patterns import WorkLimit, readings
+from fumehood.policy.protocols.http import HttpSettings
 from fumehood.policy.services import Endpoint, Service
 from fumehood.protocols import http, leaks, scrub
 from fumehood.protocols.hosts import canonical_host, grant_host, join_host_port, split_host_port
 from fumehood.protocols.overrides import Search
 from fumehood.protocols.pages import links_by_name
+
+if TYPE_CHECKING:
+    from fumehood.broker.services.model_calls import ModelApi, ModelCall
 
 ROOTS = ("query", "json", "form", "graphql")  # the only attributes that a front may report
 GRPC_PERMISSION_DENIED, GRPC_UNAVAILABLE = b"7", b"14"
@@ -45,6 +50,7 @@ class Route(msgspec.Struct):
     base: str
     credential: Credential
     settings: Service
+    model_api: "ModelApi | None" = None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -55,6 +61,8 @@ class Call:
     request: Request
     route: Route
     actions: list[Action] = field(default_factory=list)
+    model: "ModelCall | None" = None  # if its service has an `api`
+    model_actions: list[Action] = field(default_factory=list)  # decided together with `actions`
     allowed: Decision | None = None
     reached: bool = False  # whether any of it may have got to the server
     answered: bool = False
@@ -70,6 +78,8 @@ class Call:
 
     def respond(self, response: Response) -> None:
         self.answered, self.status = True, response.status
+        if self.model:
+            self.model.see_head(response)
         if self.request.method in ("GET", "HEAD"):
             response.headers = links_by_name(self.request.target, response.headers)
             if response.body and self.request.method == "HEAD":
@@ -94,7 +104,12 @@ class HttpService:
         self.host_header = join_host_port(endpoint.address, endpoint.port).removesuffix(default)
 
     def add(self, name: str, service: Service, credential: Credential) -> None:
-        self.routes.append(Route(name, http.normal_path(service.endpoint.path.encode()), credential, service))
+        route = Route(name, http.normal_path(service.endpoint.path.encode()), credential, service)
+        if isinstance(service, HttpSettings) and service.model_api:
+            from fumehood.broker.services.model_calls import ModelApi  # one of its `broker_modules`
+
+            route.model_api = ModelApi(name, service.model_api)
+        self.routes.append(route)
         self.routes.sort(key=lambda route: -len(route.base))
 
     def close(self) -> None:
@@ -114,7 +129,7 @@ class HttpService:
             if decision.effect != "allow":
                 return self.refuse(call, 403, decision)
             call.allowed = decision
-            with self.gateway.ongoing.using(call.actions, decision):
+            with self.gateway.ongoing.using(call.actions + call.model_actions, decision):
                 await self.authenticate(call, request)
                 await self.forward(call, request)
         except StreamClosed:
@@ -125,6 +140,8 @@ class HttpService:
             self.conclude(call)
             if call.held:
                 call.held.release()
+            if call.model:
+                call.model.close()
 
     def check(self, call: Call) -> Outgoing:
         """The request that would go upstream."""
@@ -222,11 +239,14 @@ class HttpService:
         if scanned:
             filters.scan_head(request, gateway.stand_ins)  # before the path can get into the log
         call.actions = await self.describe(call, path)
-        asks = gateway.authority.could_ask(call.actions)
+        if call.route.model_api:
+            call.model = call.route.model_api.new_call()
+            call.model_actions = await call.model.read(request, path, partial(self.ask_front, call))
+        asks = gateway.authority.could_ask(call.actions + call.model_actions)
         search = method_search(call, request)
         may_override = search is not None and search.is_worth_holding(request.body, request.length)
         if not (asks or scanned or may_override):
-            return await gateway.authority.authorize(call.actions, shown=UNSEEN)
+            return await gateway.authority.authorize(call.actions + call.model_actions, shown=UNSEEN)
         if asks:
             call.actions = await self.describe(call, path, everything=True)
         held = call.held = HeldBody(gateway, call.stream, request)
@@ -239,13 +259,16 @@ class HttpService:
         if search and held.end:
             authority, method = gateway.authority, search.method_in(bytes(held.data))
             call.actions = with_method(authority.policy, authority.rules, call.actions, method)
-        asks = asks or gateway.authority.could_ask(call.actions)  # the sandbox may be tainted by now
-        return await gateway.authority.authorize(call.actions, shown=held.shown() if asks else UNSEEN)
+        actions = call.actions + call.model_actions
+        asks = asks or gateway.authority.could_ask(actions)  # the sandbox may be tainted by now
+        return await gateway.authority.authorize(actions, shown=held.shown() if asks else UNSEEN)
 
     async def authenticate(self, call: Call, request: Outgoing) -> None:
         credential = call.route.credential
         if call.route.settings.screen or any(route.credential.needles for route in self.routes):
             request.headers = scrub.ask_for_readable(request.method, request.headers)
+        if call.model:
+            call.model.ask_for_plain_answer(request)
         try:
             request.target, request.headers = await credential.apply(request.target, request.headers)
         except FumehoodError as error:
@@ -259,6 +282,7 @@ class HttpService:
     async def forward(self, call: Call, request: Outgoing) -> None:
         forwarding, route = self.forwarding(call), call.route
         forwarding.held = call.held
+        forwarding.on_body = call.model.see_body if call.model else None
         whole = request.body is not None or (call.held and call.held.end)
         if not whole and (search := method_search(call, request)):
             held = call.held or HeldBody(self.gateway, call.stream, request)
@@ -326,6 +350,9 @@ class HttpService:
                 (b"grpc-message", message.encode()),
             ]
             return call.respond(Response(200, b"OK", headers, None, b""))
+        if api := call.route.model_api:
+            model, websocket = call.model or api.new_call(), call.request.upgrade is not None
+            return call.respond(model.refusal(self.gateway.authority, status, decision, websocket))
         error, phrase = ("upstream", b"Bad Gateway") if status == 502 else ("denied", b"Bad Request")
         phrase = b"Forbidden" if status == 403 else phrase
         body = msgspec.json.encode({"error": error, "reason": decision.reason, "event": decision.event})

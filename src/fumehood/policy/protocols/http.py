@@ -172,6 +172,14 @@ class HttpSettings(WebSettings, frozen=True, tag="http"):
         api = self.api or implied_api(self.endpoint.host)
         return None if api == NO_API else api
 
+    @property
+    def front_modules(self) -> tuple[str, ...]:
+        return super().front_modules + ("fumehood.protocols.model_calls.request",) * bool(self.model_api)
+
+    @property
+    def broker_modules(self) -> tuple[str, ...]:
+        return super().broker_modules + ("fumehood.broker.services.model_calls",) * bool(self.model_api)
+
     def facts(self) -> dict[str, Any]:
         return super().facts() | ({"api": self.model_api} if self.model_api else {})
 

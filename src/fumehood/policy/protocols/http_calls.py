@@ -1,5 +1,6 @@
 """An HTTP call that is described, and not sent, as the actions that the gateway would decide."""
 
+import json
 from typing import Any
 from urllib.parse import urlencode
 
@@ -9,6 +10,7 @@ from fumehood.errors import PolicyError
 from fumehood.model import Action
 from fumehood.policy.conditions import Attributes
 from fumehood.policy.patterns import WorkLimit
+from fumehood.policy.services import Service
 from fumehood.protocols import attributes as body
 from fumehood.protocols import http
 
@@ -25,6 +27,28 @@ def actions_for(action: Action, base_path: str) -> list[Action]:
         raise http.Unacceptable("outside_service", "the path is outside the service's URL")
     action = _as_inspected(action, query, form, roots.get("json") or {}, bool(roots.get("graphql")))
     return [replace(action, resource=name + reading) for reading in http.readings(path)]
+
+
+def model_actions_for(action: Action, service: Service | None) -> list[Action]:
+    """What its query and JSON ask of a model's provider. No ID is taken to be the sandbox's own."""
+    if not (api := getattr(service, "model_api", None)):
+        return []
+    from fumehood.protocols.model_calls import endpoints, needs, request
+
+    name, _, rest = action.resource.partition("/")
+    roots = Attributes(action, (), WorkLimit()).roots
+    query = roots["query"] if isinstance(roots.get("query"), dict) else {}
+    target = f"/{rest.replace(' ', '%20')}?{_keys(query)}".encode(errors="surrogatepass")
+    sent = json.dumps(roots["json"], default=repr).encode() if roots.get("json") else b""
+    headers = [(b"Content-Type", body.FORM if roots.get("form") else b"application/json")]
+    try:
+        if "json" in action.unreadable:
+            raise body.Unreadable(action.unreadable["json"])
+        endpoint = endpoints.endpoint_of(api, target, headers, bool(sent or roots.get("form")), False)
+        found = request.needs_in(headers, sent, endpoint.formats, endpoint.is_model_call)
+    except body.Unreadable as why:
+        raise endpoints.refusal(why) from None
+    return [need.action(name) for need in needs.distinct(endpoint.needs + found)]
 
 
 def _keys(fields: dict[str, Any]) -> str:
