@@ -10,6 +10,7 @@ from fumehood.model import Action, Decision
 from fumehood.policy.conditions import Attributes
 from fumehood.policy.overrides import with_method
 from fumehood.policy.patterns import WorkLimit
+from fumehood.policy.protocols.http_calls import model_actions_for
 from fumehood.policy.rules import kind_of
 from fumehood.protocols import attributes as body
 from fumehood.protocols import http
@@ -37,7 +38,8 @@ def actions_of(authority: Authority, action: Action) -> Sequence[Action]:
         return actions
     roots = Attributes(action, (), WorkLimit()).roots
     form = roots["form"] if isinstance(roots.get("form"), dict) else {}
-    return _with_override(authority, actions, form, roots.get("json") or {})
+    actions = _with_override(authority, actions, form, roots.get("json") or {})
+    return actions + model_actions_for(action, service)
 
 
 def _with_override(
