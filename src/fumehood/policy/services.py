@@ -61,7 +61,7 @@ class Secret(msgspec.Struct, frozen=True):
     folder: str = ""  # where the command runs
     field: tuple[str, ...] = ()  #: where it is in the JSON of `file` or `command`, such as `"tokens.access"`
     expires: tuple[str, ...] = ()  #: likewise, its expiry: Unix seconds or milliseconds, or ISO 8601
-    renew: str = ""  #: what a person is told to do when it has expired, or the service refuses it
+    renew: str = ""  #: how to renew it; you and the workload are told when it expires or is refused
 
 
 class LocalServer(NamedTuple):

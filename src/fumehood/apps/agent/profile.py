@@ -209,7 +209,7 @@ _LOGIN = Table(
         "unless": _CONDITIONS,
         "refuse": sentence,
         "stand_in": text_like(
-            r"[!-~]{8,4096}", "cannot stand in for a key", "use 8 or more ASCII characters"
+            r"[!-~]{8,4096}|\{\{jwt\}\}", "cannot stand in for a key", "use 8 or more ASCII characters"
         ),
         "claims": _json_table,
         "values": MapOf(_value_name, Table(Setting, {**_PLACE, "default": text}, _check_value)),

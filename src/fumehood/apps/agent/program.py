@@ -7,9 +7,9 @@ from typing import NamedTuple
 from fumehood.apps.agent.catalogue import Agent
 from fumehood.apps.agent.placeholders import host_path
 from fumehood.errors import SetupError
-from fumehood.planner.programs import interpreter
+from fumehood.planner.programs import interpreter, is_script_with_secret
 from fumehood.planner.system import FOLDERS
-from fumehood.workspace.files.host import parent, within_any
+from fumehood.workspace.files.host import Host, parent, within_any
 
 
 class Program(NamedTuple):
@@ -33,10 +33,14 @@ def find_program(agent: Agent) -> Program:
         raise SetupError(f"{agent.title} is not installed: there is no `{agent.profile.command}`", remedy)
     real = os.path.realpath(path)
     packages, is_package, _ = real.partition("/node_modules/")
-    needs = [path]
+    needs, beside = [path], f"{parent(real)}/node_modules"
     if is_package:  # all of them, since bun, yarn and pnpm keep a package's dependencies beside it
         needs.append(f"{packages}/node_modules")
-    elif interpreter(real):  # a script that starts the package beside it
-        beside = (f"{parent(real)}/node_modules", f"{parent(real)}/global")
-        needs += [one for one in beside if os.path.isdir(one) and not os.path.islink(one)]
+    elif is_script_with_secret(Host(), real):
+        remedy = (
+            "move the secret to a variable or a file, or name the program itself in a profile's `command`"
+        )
+        raise SetupError(f"{path} is a script that holds a secret, which the agent could read", remedy)
+    elif interpreter(real) and os.path.isdir(beside) and not os.path.islink(beside):
+        needs.append(beside)  # the script starts the package that is there
     return Program(path, tuple(need for need in needs if not within_any(need, FOLDERS)))

@@ -42,8 +42,13 @@ class Home:
                 self._set_aside(at, name, file.path, "cannot be parsed")
                 _write(at, name, _encoded(file, file.json or file.toml or {}))
 
-    def take_back(self, file: SeedFile, signs: Iterable[str]) -> None:
-        """Removes what a forced file states, if it holds one of the stand-ins in `signs`."""
+    def take_back(self, file: SeedFile, signs: Iterable[str], wanted: Iterable[SeedFile]) -> None:
+        """Removes what a forced file states and no `wanted` one does, if it holds a stand-in of `signs`."""
+        stated = file.json or file.toml or {}
+        for other in (other for other in wanted if other.path == file.path and other.force):
+            if file.text is not None or other.text is not None:
+                return
+            stated = _without(stated, other.json or other.toml or {})
         with (
             suppress(OSError, ValueError, RecursionError),
             nofollow.holder(self.path, file.path) as (at, name),
@@ -51,12 +56,11 @@ class Home:
             old = _content(at, name)
             if not (old and any(sign.encode() in old for sign in signs)):
                 return
-            stated = file.json or file.toml or {}
-            rest = _without(_parsed(file, old), stated) if file.text is None else {}
-            if rest:
-                _write(at, name, _encoded(file, rest))
-            else:
+            before = _parsed(file, old) if file.text is None else {}
+            if not (rest := _without(before, stated)):
                 os.unlink(name, dir_fd=at)
+            elif rest != before:
+                _write(at, name, _encoded(file, rest))
 
     @contextmanager
     def _holder(self, path: str) -> Iterator[tuple[int, str]]:

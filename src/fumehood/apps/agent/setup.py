@@ -22,11 +22,15 @@ from fumehood.apps.agent.settings import HostSettings
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy
 from fumehood.policy.document import Part
+from fumehood.policy.fields import field_of
 from fumehood.policy.includes import file_part
 from fumehood.policy.indexes import NotInstalledError, index_preset
 from fumehood.policy.presets import INDEXES
 from fumehood.policy.reader import errors_at
 from fumehood.policy.schema import check_layers, read_layer
+
+# The planner copies an identity that is in git's settings.
+GIT_IDENTITY = ("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL")
 
 
 class Choices(NamedTuple):
@@ -45,7 +49,10 @@ class Setup:
         self.agent, self.choices, self.state = agent, choices, state
         self.user_part = None if choices.policy_file is None else file_part(choices.policy_file)
         self.user = read_layer(self.user_part, Policy()) if self.user_part else Policy()
-        flagged = choices.with_flags(Policy(filesystem=self.user.filesystem))
+        files = self.user.filesystem
+        if not files.mode and field_of(agent.profile.policy, ("filesystem", "mode")) == "ephemeral":
+            files = replace(files, mode="ephemeral")
+        flagged = choices.with_flags(Policy(filesystem=files))
         self.places = places = Places(choices.workspace, state, flagged)
         self.require_trusted_profile(agent.document.path)
         self.values = places.placeholders()
@@ -99,7 +106,11 @@ class Setup:
 
     def add_own_layers(self, below: Policy) -> Policy:
         agent = self.agent
-        usual = {"filesystem": {"home": self.places.home_name(agent.name)}, "network": {"unlisted": "ask"}}
+        usual = {
+            "filesystem": {"home": self.places.home_name(agent.name)},
+            "env": {"pass": [name for name in GIT_IDENTITY if os.environ.get(name)]},
+            "network": {"unlisted": "ask"},
+        }
         policy = read_layer(Part(usual, lambda key: "", "/"), below)
         with errors_at(agent.place("policy")):
             data = filled(agent.profile.policy, self.values)
@@ -153,7 +164,7 @@ class Setup:
         for other in self.candidates:  # or the agent might choose an earlier run's stand-in
             for file in other.files:
                 if file.force and other not in self.logins:
-                    home.take_back(file, (other.stand_in, SIGNATURE))
+                    home.take_back(file, (other.stand_in, SIGNATURE), wanted)
         for file in wanted:
             home.seed(file)
         return home.notes
