@@ -47,7 +47,7 @@ class Egress:
             self._authority = Authority(
                 policy, self.journal.record, self.on_denial, state=request.state, environ={}
             )
-            self._authority.widenable_as = getattr(request, "name", None) if self.has_gateway else None
+            self._authority.widenable_as = request.name if self.has_gateway else None
         return self._authority
 
     def policy_to_check(self) -> Policy:

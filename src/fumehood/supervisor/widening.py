@@ -12,14 +12,14 @@ from fumehood.ipc import messages
 from fumehood.policy import Policy
 from fumehood.policy.additions import additions
 from fumehood.supervisor import futures
-from fumehood.supervisor.channel import Channel
+from fumehood.supervisor.callers import Caller
 from fumehood.supervisor.sandbox import RunningSandbox
 
 Request = messages.UpdateRules | messages.Widen
 UPDATED = ("rules", "network", "allow", "unlisted", "sources", "mode_is_stated")
 
 
-def change_network(sandbox: RunningSandbox, request: Request, caller: Channel) -> None:
+def change_network(sandbox: RunningSandbox, request: Request, caller: Caller) -> None:
     queue = sandbox.egress.changes
 
     async def work_through() -> None:
@@ -33,7 +33,7 @@ def change_network(sandbox: RunningSandbox, request: Request, caller: Channel) -
         futures.run(work_through())
 
 
-async def answer_to(sandbox: RunningSandbox, request: Request, caller: Channel) -> messages.Message:
+async def answer_to(sandbox: RunningSandbox, request: Request, caller: Caller) -> messages.Message:
     try:
         return await carry_out(sandbox, request, caller)
     except FumehoodError as error:
@@ -44,10 +44,10 @@ async def answer_to(sandbox: RunningSandbox, request: Request, caller: Channel) 
         )
 
 
-async def carry_out(sandbox: RunningSandbox, request: Request, caller: Channel) -> messages.Message:
+async def carry_out(sandbox: RunningSandbox, request: Request, caller: Caller) -> messages.Message:
     egress = sandbox.egress
     sandbox.require_running()
-    facts: dict[str, Any] = {"by": getattr(caller, "peer", None)}
+    facts: dict[str, Any] = {"by": sandbox.journal.scrubbed_peer(caller.peer)}
     added = None
     if isinstance(request, messages.UpdateRules):
         policy = with_rules_of(request.policy, egress.policy, egress.request.policy)

@@ -145,7 +145,8 @@ class LogDigest:
             case "rules.update" if added := mapping(event.get("added")):
                 ports = (f"published port {port}" for port in sequence(added.get("publish")))
                 subjects = [clip(", ".join([*map(str, sequence(added.get("allow"))), *ports]))]
-                return Step(time, "widened", "warn", subjects=subjects, detail=f"by {field('by')}")
+                who = ", ".join(f"{name} {value}" for name, value in mapping(event.get("by")).items())
+                return Step(time, "widened", "warn", subjects=subjects, detail=clip(f"by {who}"))
             case "sandbox.start":
                 return Step(time, "started")
             case "setup.failed":
