@@ -109,3 +109,20 @@ def test_follow_takes_only_answers_typed_after_the_call_was_shown(ask, follow, e
     terminal.type("\x04")
     assert process.wait(10) == 0
     assert fourth.poll() is None
+
+
+def test_the_log_tells_a_typed_command_from_a_script_at_the_same_terminal(cli, ask, terminal, workspace):
+    typed, scripted, piped = ask(), ask(), ask()
+    approve = f"{sys.executable} -P -m fumehood approve"
+    (workspace / "script").write_text(f"{approve} {scripted.id}\necho done\n")
+    terminal.run(f"{approve} {typed.id}; sh script")
+    cli("approve", piped.id)
+    assert [one.poll().via for one in (typed, scripted, piped)] == ["terminal", "script", "script"]
+
+
+def test_a_damaged_question_is_named_and_the_rest_are_listed(cli, ask, fumehood_home):
+    bad, good = ask(), ask()
+    (fumehood_home / "approvals" / f"{bad.id}.sb_1").write_text("{\n")
+    result = cli("approvals", "--json")
+    assert [row["id"] for row in json.loads(result.stdout)] == [good.id]
+    assert f"{bad.id}.sb_1 is damaged" in result.stderr

@@ -142,3 +142,22 @@ def test_run_says_how_to_answer(serve, ca, tmp_path, workspace, cli):
         )
         assert run.wait(20) == 0
     assert posts(server) == ["/issues"]
+
+
+def test_an_answer_for_the_run_covers_the_same_request_and_is_in_the_report(serve, sandbox, eventually, cli):
+    server = serve()
+    box = sandbox(server, rules=RULES)
+    twins = [box.start(post(server)) for _ in range(2)]
+    first, _ = eventually(lambda: len(found := Store().approvals()) == 2 and found)
+    assert first.scope in cli("approvals").stdout
+    assert json.loads(cli("approve", first.id, "--for-run", "--json").stdout)["scope"] == first.scope
+    assert [one.wait(20).exit_code for one in twins] == [0, 0]
+    assert box.run(post(server)).exit_code == 0
+    other = box.start([word.replace("private", "other") for word in post(server)])
+    Store().deny(eventually(Store().approvals)[0].id)
+    assert other.wait(20).exit_code != 0
+    assert posts(server) == ["/issues"] * 3
+    allowed = [event for event in box.events() if event.get("effect") == "allow"]
+    assert [event.get("remembered") or event["approval"] for event in allowed] == [first.id] * 3
+    report = cli("report", box.id).stdout
+    assert all(words in report for words in ("from a script", first.scope, f"by the answer to {first.id}"))
