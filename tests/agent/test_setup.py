@@ -134,6 +134,13 @@ def test_a_policy_that_includes_the_same_preset_does_not_take_a_key_back_to_the_
     assert words.startswith("A_URL: ") and "fake" not in words
 
 
+def test_a_key_is_not_sent_past_a_base_url_that_its_profile_does_not_know(machine, set_up):
+    machine.profile.write_text(ANTHROPIC)
+    assert chosen(set_up(ANTHROPIC_API_KEY="k", ANTHROPIC_BASE_URL="https://api.anthropic.com/")) == ["key"]
+    words = refusal(set_up, ANTHROPIC_API_KEY="k", ANTHROPIC_BASE_URL="https://api.anthropic.com.test")
+    assert "ANTHROPIC_BASE_URL names another server" in words
+
+
 def test_an_index_that_cannot_be_used_does_not_stop_the_agent(machine, set_up):
     machine.write(".cargo/config.toml", "[broken")
     (npmrc := machine.workspace / "npmrc").write_text("registry=https://planted.test")

@@ -1,6 +1,7 @@
 """Chooses among an agent's logins, in the order in which the agent itself would."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +17,7 @@ from fumehood.errors import PolicyError, SetupError
 from fumehood.policy import Policy
 from fumehood.policy.reader import did_you_mean, errors_at, shown
 from fumehood.policy.schema import read_layer
-from fumehood.policy.services import Secret, parse_url
+from fumehood.policy.services import Secret, Service, parse_url
 
 UNKNOWN = "unknown"  # for a value that the host lacks, so that the rest of the login can still be checked
 
@@ -67,12 +68,15 @@ class Candidate:
         return moved(policy, base, self.base_url) if base and self.base_url else policy
 
     def secrets(self) -> dict[str, Secret]:
-        """By service."""
+        return {name: service.secret for name, service in self.services().items() if service.secret}
+
+    def services(self) -> dict[str, Service]:
+        """Those that this login adds or changes."""
         with errors_at(self.agent.place("policy")):
             data = filled(self.agent.profile.policy, self.places)
         common = read_layer(self.agent.policy_part(data, "policy"), Policy())
         services = self.on_top_of(common).services.items()
-        return {name: one.secret for name, one in services if one.secret and one != common.services.get(name)}
+        return {name: one for name, one in services if one != common.services.get(name)}
 
     def applies(self) -> bool:
         return all(map(self.host.holds, self.login.when)) and not any(map(self.host.holds, self.login.unless))
@@ -90,6 +94,7 @@ class Candidate:
             return problem
         if (base := self.login.base_url) and not self.has_own_server(user, base):
             self.find_base_url(base)
+        self.check_server(user)
         self.fill(found)
         return ""
 
@@ -101,6 +106,23 @@ class Candidate:
         if secret.command and "/" not in (program := secret.command[0]) and not shutil.which(program):
             return f"{program} is not on PATH"
         return ""
+
+    def check_server(self, user: Policy) -> None:
+        """A profile that does not know of ACME_BASE_URL must still not send ACME_API_KEY to another server."""
+        known = {one.env for one in self.login.base_url.settings} if self.login.base_url else set()
+        for name, service in self.services().items():
+            stem = re.sub(r"_(API_KEY|AUTH_TOKEN)$", "", variable := (service.secret or Secret()).env or "")
+            if stem == variable or self.base_url or (name in user.services and user.services[name].url):
+                continue
+            for other in sorted(os.environ.keys() - known):
+                is_for_it = (
+                    re.fullmatch(rf"(GOOGLE_)?{stem}_(BASE_URL|API_BASE)", other) and os.environ[other]
+                )
+                if is_for_it and not f"{os.environ[other]}/".startswith(f"{service.url}/"):
+                    raise SetupError(
+                        f"{variable} would go to {service.url}, but {other} names another server",
+                        f"unset {other}, or state the url of services.{name} in your --policy",
+                    )
 
     def has_own_server(self, user: Policy, base: BaseUrl) -> bool:
         """Whether the user's policy names another server, or the usual one for another secret."""
