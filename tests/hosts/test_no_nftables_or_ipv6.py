@@ -3,6 +3,7 @@
 import json
 import shlex
 import socket
+import sys
 
 import pytest
 
@@ -11,6 +12,16 @@ PUBLISHED = """
 {fumehood} run --publish 8000 --timeout 60s -- /usr/bin/python3 -m http.server --bind 127.0.0.1 8000 >&2 &
 until curl -sf http://127.0.0.1:8000/page || ! kill -0 $!; do sleep 0.05; done
 kill $!; wait
+"""
+WIDENED = """
+import sys, fumehood
+policy = fumehood.Policy.from_dict({"network": {"resolve": {"later.test": "127.0.0.1"}}})
+with fumehood.Sandbox(policy, name="dev") as box:
+    box.allow("later.test")
+    try:
+        box.allow(sys.argv[1])
+    except fumehood.UnsupportedError as error:
+        print(error.message)
 """
 
 
@@ -80,6 +91,12 @@ def test_more_than_ten_ports_need_nftables(without, workspace, lacks, count, run
     if not runs:
         assert "nftables" in result["error"]
         assert "at most 10 ports" in result["remedy"]
+
+
+def test_without_nftables_only_the_web_ports_can_be_allowed_later(without):
+    done = without("nftables").execute(sys.executable, "-c", WIDENED, "later.test:8000")
+    assert "nftables" in done.stdout, done.stderr
+    assert "not 8000" in done.stdout
 
 
 @pytest.mark.parametrize(("lacks", "error"), [("nothing", ""), ("nftables", "Address already in use")])

@@ -47,8 +47,13 @@ class Egress:
             self._authority = Authority(
                 policy, self.journal.record, self.on_denial, state=request.state, environ={}
             )
-            self._authority.widenable_as = request.name if self.has_gateway else None
+            self._authority.widenable_as = self.widenable_as()
         return self._authority
+
+    def widenable_as(self) -> str | None:
+        """What `fumehood allow` takes for this sandbox, if it would work."""
+        request = self.request
+        return (request.name or request.id) if self.has_gateway and request.is_joinable else None
 
     def policy_to_check(self) -> Policy:
         return self.policy

@@ -123,7 +123,7 @@ class GatewayEgress(Egress):
     def served(self, ports: list[int]) -> list[int]:
         """Without nftables only these lead to the gateway, so hosts that come later need theirs now."""
         wider = sorted({*ports, *WEB_PORTS})
-        expects_more = self.request.name or self.policy.network.unlisted == "ask"
+        expects_more = self.request.is_joinable or self.policy.network.unlisted == "ask"
         return wider if expects_more and len(wider) <= MAX_PORTS else ports
 
     def start_broker(self, then: Callable[[Any], None]) -> None:
@@ -153,7 +153,7 @@ class GatewayEgress(Egress):
                 then(error)
 
         sandboxes = {name: server.runner.id for name, server in self.servers.sandboxes.items()}
-        setup = control.encode(control.Setup(self.request.id, self.policy, sandboxes, self.request.name))
+        setup = control.encode(control.Setup(self.request.id, self.policy, sandboxes, self.widenable_as()))
         arguments = broker_arguments(self.request)
         self.parts().start(
             parts.BROKER, lambda: parts.start(parts.BROKER, arguments, setup, [self.variables]), attempt
