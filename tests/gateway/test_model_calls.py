@@ -213,3 +213,19 @@ def test_a_call_with_30_mb_of_images_passes_in_bounded_memory_and_a_larger_one_i
 def test_a_service_that_opts_out_is_not_read(provider):
     server, _, post = provider(api="none")
     assert (post(SEARCH)[0], len(server.requests)) == (200, 1)
+
+
+def test_a_tools_parameter_is_not_taken_for_a_method_override(provider):
+    server, _, post = provider({"effect": "deny", "action": "http:DELETE"})
+    assert post({"tools": [{"type": "function", "parameters": {"_method": {}}}]})[0] == 200
+    assert (post({"_method": "DELETE"})[0], len(server.requests)) == (403, 1)
+
+
+def test_an_item_that_an_answer_only_repeats_does_not_become_the_sandboxs_own(provider):
+    def compacted(request):
+        return as_json({"id": "resp_1", "output": [*json.loads(request.body)["input"], {"id": "cmp_1"}]})
+
+    server, _, post = provider(answer=compacted)
+    assert post({"input": [{"type": "message", "id": "msg_theirs", "content": "a"}]})[0] == 200
+    assert [post({"input": [{"id": id}]})[0] for id in ("msg_theirs", "cmp_1")] == [403, 200]
+    assert len(server.requests) == 2

@@ -352,3 +352,15 @@ def test_only_a_call_that_makes_something_new_gives_ids():
         "conversations/c;/v1/files",
     ):
         assert answers.made_at(f"/v1/{path}") is None
+
+
+@pytest.mark.parametrize(
+    ("path", "answer", "call"),
+    [
+        ("/upload/v1beta/files", {"file": {"name": "files/a"}}, parts({"fileData": {"fileUri": "files/a"}})),
+        ("/v1beta/cachedContents", {"name": "cachedContents/a"}, {"cachedContent": "cachedContents/a"}),
+    ],
+)
+def test_what_gemini_made_has_the_name_by_which_a_call_refers_to_it(path, answer, call):
+    made = answers.IdFinder(answers.made_at(path)).feed(json.dumps(answer).encode())
+    assert made == [need.target for need in found(GENERATE, call)] != []

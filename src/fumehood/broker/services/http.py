@@ -363,6 +363,8 @@ def method_search(call: Call, request: Outgoing) -> Search | None:
     """For a request whose body a server could take its method from."""
     if request.method != "POST" or request.length == 0 or call.route.settings.protocol != "http":
         return None
+    if call.model and call.model.is_known:  # a `_method` in it can only be a tool's own parameter
+        return None
     return search if (search := Search(request.headers)).tails else None
 
 

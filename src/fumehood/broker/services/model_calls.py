@@ -27,6 +27,13 @@ UPGRADE_REFUSED = 426  # for a WebSocket, which tells Codex to use plain request
 AskFront = Callable[[Inspect], Awaitable[Inspected]]
 
 
+class Reading(msgspec.Struct):
+    """What the front found in a body."""
+
+    needs: list[Need]
+    carried: list[str]
+
+
 class ModelApi:
     """One service's. It remembers what the sandbox's own calls made, which is nobody's stored data."""
 
@@ -63,7 +70,8 @@ class ModelCall:
         self.format = service.api
         self.needs: list[Need] = []
         self.inherited: tuple[Need, ...] = ()
-        self.named: set[str] = set()  # an answer may repeat an ID that was allowed only once
+        self.is_known = False  # whether its body was read, and has only fields that are known
+        self.named: set[str] = set()  # the call's own IDs. An answer that repeats one did not make it
         self.finder: answers.IdFinder | None = None
 
     async def read(self, request: Outgoing, path: str, ask_front: AskFront) -> list[Action]:
@@ -73,17 +81,19 @@ class ModelCall:
             endpoint = endpoints.endpoint_of(
                 service.api, request.target, request.headers, has_body, request.websocket
             )
-            needs = endpoint.needs
+            reading = Reading([], [])
             if endpoint.formats:
                 self.format = endpoint.formats[0]
-                needs = needs + await read_body(request, endpoint, ask_front)
+                reading = await read_body(request, endpoint, ask_front)
+            needs = endpoint.needs + reading.needs
             self.needs = distinct(foreign := service.foreign(needs))
             if len(self.needs) > MAX_ACTIONS:
                 raise Unreadable(f"it names more than {MAX_ACTIONS} tools, URLs and IDs")
         except Unreadable as why:
             raise endpoints.refusal(why) from None
         self.inherited = tuple(distinct(filter(self.lives_on, foreign)))
-        self.named = {need.target for need in needs}
+        self.is_known = endpoint.is_model_call and all(need.verb != "unknown" for need in needs)
+        self.named = {need.target for need in needs}.union(reading.carried)
         if request.method == "POST" and (kind := answers.made_at(path)):
             self.finder = answers.IdFinder(kind)
         return [need.action(service.name) for need in self.needs]
@@ -139,7 +149,7 @@ class ModelCall:
         return Response.of(status, b"Refused", b"application/json", body + b"\n")
 
 
-async def read_body(request: Outgoing, endpoint: endpoints.Endpoint, ask_front: AskFront) -> list[Need]:
+async def read_body(request: Outgoing, endpoint: endpoints.Endpoint, ask_front: AskFront) -> Reading:
     if (request.length or 0) > endpoints.MAX_BODY:
         raise endpoints.too_large()
     settings = endpoint.formats, endpoint.is_model_call
@@ -148,6 +158,6 @@ async def read_body(request: Outgoing, endpoint: endpoints.Endpoint, ask_front: 
         reason, remedy = "too many large calls are on their way", "send it again, or send fewer at once"
         raise http.Unacceptable("too_much_held", reason, 503, remedy)
     try:
-        return msgspec.convert(found.attributes["needs"], list[Need])
-    except (KeyError, msgspec.ValidationError):
+        return msgspec.convert(found.attributes, Reading)
+    except msgspec.ValidationError:
         raise Unreadable(found.unreadable.get("needs", "it was not inspected")[:400]) from None

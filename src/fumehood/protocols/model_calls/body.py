@@ -12,6 +12,7 @@ from fumehood.protocols.model_calls.endpoints import MAX_BODY, too_large
 MAX_MARKS = (
     1_000_000  # commas and opening brackets, in strings too. That bounds the values before any is made
 )
+MAX_PARTS = 100_000  # that a decoder yields. Each of a body's frames costs time, however empty it is
 STEP = 1024 * 1024
 # Deflate and brotli have no magic number, so one body could be JSON both as it is and decompressed.
 MAGIC = {b"gzip": b"\x1f\x8b", b"zstd": b"\x28\xb5\x2f\xfd"}
@@ -42,11 +43,13 @@ def _decompressed(headers: http.Headers, body: bytes) -> bytes | bytearray:
     try:
         if not body.startswith(MAGIC[coding]):
             raise codings.Damaged
-        for start in range(0, len(body), codings.STEP):
-            for part in decoder.feed(body[start : start + codings.STEP]):
-                plain += part
-                if len(plain) > MAX_BODY:
-                    raise too_large()
+        pieces = (body[start : start + codings.STEP] for start in range(0, len(body), codings.STEP))
+        for count, part in enumerate(part for piece in pieces for part in decoder.feed(piece)):
+            plain += part
+            if len(plain) > MAX_BODY:
+                raise too_large()
+            if count > MAX_PARTS:
+                raise codings.Damaged
         if decoder.is_cut_short():
             raise codings.Damaged
     except codings.Damaged:

@@ -7,6 +7,7 @@ from fumehood.protocols.model_calls.references import stored, unread_batch, url_
 from fumehood.protocols.model_calls.shapes import (
     Call,
     Fields,
+    Table,
     Typed,
     add_tool,
     both,
@@ -24,9 +25,9 @@ stored_item = stored("item")
 
 
 def model(walk: Walk, value: Any) -> None:
-    if not isinstance(value, str) or not value.isascii():
-        walk.refuse("is not a model's name")
-    if SEARCHING_MODEL.search(value):
+    if not isinstance(value, str):
+        searched(walk, value)
+    elif SEARCHING_MODEL.search(value):
         add_tool(walk, "web_search")
 
 
@@ -56,6 +57,14 @@ def prompt(walk: Walk, value: Any) -> None:
         walk.each(prompt, value)
     else:
         STORED_PROMPT(walk, value)
+
+
+def item(walk: Walk, value: Any) -> None:
+    if isinstance(value, list):
+        return walk.each(item, value)
+    if isinstance(value, dict) and isinstance(value.get("id"), str):
+        walk.carry("item", value["id"])
+    ITEM(walk, value)
 
 
 def item_with(*contents: str) -> Shape:
@@ -96,7 +105,11 @@ PARTS = {
     "input_audio": Fields({"data": url_or_text, "input_audio": Fields({"data": url_or_text})}),
 }
 PART = Typed(PARTS)
-CONTENTS = {"content output summary": PART, "arguments input action actions operation": data, "tools": TOOL}
+CONTENTS: Table = {
+    "content output summary": PART,
+    "arguments input action actions operation": data,
+    "tools": TOOL,
+}
 WHOLE_ITEM, LOOKED_UP = Fields(CONTENTS), Fields({**CONTENTS, "id": stored_item})
 ITEM = Typed(
     {
@@ -134,12 +147,12 @@ CALL = Call(
         "instructions stream stop store background include metadata client_metadata user safety_identifier "
         "service_tier truncation parallel_tool_calls prompt_cache_key prompt_cache_retention logit_bias "
         "logprobs functions function_call modalities reasoning_effort verbosity encoding_format echo suffix "
-        "endpoint": data,
+        "endpoint personality": data,
         "reasoning text response_format tool_choice stream_options prediction audio image moderation "
         "context_management prompt_cache_options background_options access_programs storage_routing "
         "multi_agent thinking": searched,
         "model": model,
-        "input items": ITEM,
+        "input items": item,
         "messages": MESSAGE,
         "tools": TOOL,
         "prompt": prompt,

@@ -23,18 +23,21 @@ def read(request: Any, sent: bytes, whole: bool, settings: Any) -> tuple[dict[st
     try:
         if not whole:
             raise too_large()
-        return {"needs": needs_in(request.headers, sent, *settings)}, {}
+        walk = _walked(request.headers, sent, *settings)
+        return {"needs": list(walk.found.values()), "carried": walk.carried}, {}
     except Unreadable as why:
         return {}, {"needs": str(why)}
 
 
 def needs_in(headers: http.Headers, sent: bytes, formats: Sequence[str], is_model_call: bool) -> list[Need]:
     """Raises Unreadable."""
-    if not sent:
-        return []
-    call, walk = body.parse(headers, sent), Walk(is_model_call)
+    return list(_walked(headers, sent, formats, is_model_call).found.values())
+
+
+def _walked(headers: http.Headers, sent: bytes, formats: Sequence[str], is_model_call: bool) -> Walk:
+    call, walk = body.parse(headers, sent) if sent else {}, Walk(is_model_call)
     if is_model_call and not isinstance(call, dict):
         raise Unreadable("its body is not a JSON object")
     for name in formats:
         FORMATS[name](walk, call)
-    return list(walk.found.values())
+    return walk

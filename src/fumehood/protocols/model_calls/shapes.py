@@ -14,6 +14,7 @@ from fumehood.protocols.model_calls.references import fetched, mcp_server, store
 from fumehood.protocols.model_calls.walk import Shape, Walk
 
 Table = Mapping[str, Shape]  # each key is one name, or several with spaces between
+MAX_FOLDED = 1024
 DATE = re.compile(r"_20\d\d_?\d\d_?\d\d\Z")
 WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 
@@ -22,14 +23,19 @@ def data(walk: Walk, value: Any) -> None:
     """The provider acts on nothing in it: text, a schema, a function's arguments."""
 
 
-def fold(key: str) -> str:
-    """Empty for a key that no format has."""
-    return _folded(key) if len(key) <= MAX_NAME else ""
+class Folded(dict[str, str]):
+    """Keys as they are compared; empty for one that no format has. A dict, since every key is looked up."""
+
+    def __missing__(self, key: str) -> str:
+        if len(key) > MAX_NAME or not (key.isascii() and key.isprintable()):
+            return ""
+        if len(self) >= MAX_FOLDED:
+            self.clear()
+        name = self[key] = key.lower().replace("_", "").replace("-", "")
+        return name
 
 
-@lru_cache(maxsize=1024)
-def _folded(key: str) -> str:
-    return key.lower().replace("_", "").replace("-", "") if key.isascii() and key.isprintable() else ""
+fold = Folded().__getitem__
 
 
 def spread(table: Table, normalize: Callable[[str], str] = str) -> dict[str, Shape]:
@@ -83,7 +89,8 @@ class Typed:
         if not isinstance(value, dict):
             return
         kind = value.get("type")
-        if not isinstance(kind, str | None) or any(key != "type" and fold(key) == "type" for key in value):
+        spellings = [*map(fold, value)].count("type")
+        if spellings > ("type" in value) or not (kind is None or isinstance(kind, str)):
             walk.refuse("has a type that is not text, or spells that key in another way")
         shape = self.known.get(kind or "-") or self.known.get(undated(kind or "")) or self.other
         shape(walk, value)
@@ -121,6 +128,7 @@ BY_NAME = spread(
 )
 
 
+@lru_cache(maxsize=MAX_FOLDED)
 def by_name(name: str) -> Shape | None:
     is_url = name.endswith(("url", "urls", "uri", "uris", "uriprefix"))
     return BY_NAME.get(name) or (fetched if is_url else None)

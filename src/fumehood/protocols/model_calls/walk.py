@@ -19,6 +19,7 @@ class Walk:
         self.is_model_call = is_model_call
         self.path: list[str | int] = []
         self.found: dict[tuple[Any, ...], Need] = {}  # each once for each of the body's own keys
+        self.carried: list[str] = []  # as KIND/ID: the IDs that the workload gave to items of its own
         self.size = 0
 
     def enter(self, step: str | int, shape: Shape, value: Any) -> None:
@@ -48,7 +49,14 @@ class Walk:
         if (key := (need, *self.path[:1])) in self.found:
             return
         self.found[key] = replace(need, field=self.field)
-        self.size += len(need.target) + len(need.url) + sum(len(name) + 1 for name in need.domains)
+        self.charge(len(need.target) + len(need.url) + sum(len(name) + 1 for name in need.domains))
+
+    def carry(self, kind: str, id: str) -> None:
+        self.carried.append(f"{kind}/{inert(id)}")
+        self.charge(len(self.carried[-1]))
+
+    def charge(self, size: int) -> None:
+        self.size += size
         if len(self.found) > MAX_NEEDS or self.size > MAX_TEXT:
             raise Unreadable("it names too many tools, URLs and IDs")
 
