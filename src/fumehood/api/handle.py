@@ -21,6 +21,7 @@ from fumehood.api.process import Process, pipe_holding
 from fumehood.errors import DescriptorError, FumehoodError, SetupError
 from fumehood.evidence.reader import is_sandbox_running
 from fumehood.ipc import messages
+from fumehood.ipc.plan import Plan
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.model import Event, Result, new_id
 from fumehood.policy import Policy
@@ -33,7 +34,6 @@ class Wiring(TypedDict, total=False):
     """How a command is connected to its caller. `messages.Execute` explains each field."""
 
     window: tuple[int, int] | None
-    job: messages.Job | None
     ignored: list[int]
     capture: bool
     merge_stderr: bool
@@ -68,7 +68,7 @@ class Handle:
         self.servers = servers  # the sandboxes of its local MCP servers, by service name
         self.has_run = False  # whether a command has been started
         self._home = os.fsencode(self.plan.path_for(id, os.fsdecode(self.plan.env[b"HOME"])))
-        self._context, self._kernel_state, self._on_orphaned = context, kernel_state, on_orphaned
+        self.context, self._kernel_state, self._on_orphaned = context, kernel_state, on_orphaned
         self._ends_supervisor = ends_supervisor
         self._closing = threading.RLock()  # a signal handler may close too
         self._stop_answering = weakref.finalize(self, stop_answering)
@@ -158,6 +158,7 @@ class Handle:
         stdin: int | None = None,
         pipes: Sequence[int] = (),
         output: int | None = None,
+        job: tuple[list[int], bytes] | None = None,
         **wiring: Unpack[Wiring],
     ) -> Process:
         """Starts a command. The caller still owns the descriptors.
@@ -172,6 +173,7 @@ class Handle:
             env=checked["env"],
             cwd=self.inside(checked["cwd"]) if checked["cwd"] else self.workspace.encode(),
             timeout=checked["timeout"],
+            job=messages.Job(*job) if job else None,
             has_output_file=output is not None,
             **wiring,
         )
@@ -180,7 +182,7 @@ class Handle:
                 with client.opening("another command"):
                     stdin = pipe_holding(checked["input"])
                 stack.callback(os.close, stdin)
-            process = Process(self, self.link, request, self._context, stdin, pipes, output)
+            process = Process(self, self.link, request, self.context, stdin, pipes, output)
         self.has_run = True
         return process
 
@@ -189,6 +191,14 @@ class Handle:
 
     def attest(self) -> dict[str, Any]:
         return msgspec.msgpack.decode(self._kernel_state, type=dict[str, Any])
+
+    @property
+    def init_pid(self) -> int:
+        return int(self.attest()["pid"])
+
+    def plan_for_output(self, fd: int) -> Plan:
+        """By which the relay tells whether the command may write that file. `QuickExec` may have none."""
+        return self.plan
 
     def events(self) -> list[Event]:
         from fumehood.api.logs import Logs

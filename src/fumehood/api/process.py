@@ -16,10 +16,11 @@ from typing import Any, BinaryIO, Literal
 import msgspec
 
 from fumehood.api.client import Link
-from fumehood.api.hints.context import Excerpt, HintContext
+from fumehood.api.hints.context import HintContext
+from fumehood.api.hints.excerpt import Excerpt
 from fumehood.api.hints.signs import has_signs
 from fumehood.errors import FumehoodError, PolicyError, SetupError
-from fumehood.ipc import messages
+from fumehood.ipc import messages, wire
 from fumehood.model import Result
 from fumehood.policy.units import parse_duration
 
@@ -111,7 +112,7 @@ class Process:
 
     def close_stream(self, name: Stream | Literal["terminal"]) -> None:
         """Stops reading, so that the command's next write there fails as on any closed pipe."""
-        numbers = {"stdout": 1, "stderr": 2} | ({"terminal": messages.TERMINAL} if self._request.job else {})
+        numbers = {"stdout": 1, "stderr": 2} | ({"terminal": wire.TERMINAL} if self._request.job else {})
         if not isinstance(name, str) or name not in numbers:
             raise PolicyError(f"{name!r} is not a stream", remedy='pass "stdout" or "stderr"')
         self._control("close", numbers[name])
@@ -122,13 +123,17 @@ class Process:
         if self._request.window and self.stdin and not self.stdin.closed:
             fcntl.ioctl(self.stdin, TIOCSWINSZ, size)
 
-    def next_event(self, timeout: float | None) -> messages.Message | None:
-        """For `Handle.execute` with `report_denials`: output, a denial, a stop or the end, if one comes."""
+    def next_event(self, timeout: float | None) -> tuple[Any, ...] | None:
+        """For `Handle.execute` with `report_denials`: the next event, if one comes.
+
+        That is ("output", stream, data), ("denied", denial), ("stopped", signal) or ("finished", exit code).
+        """
         if not self._events and not self._result:
             self._advance(timeout)
         if self._events:
-            return self._events.popleft()
-        return messages.Finished(self._result) if self._result else None
+            event = self._events.popleft()
+            return event.__struct_config__.tag, *msgspec.structs.astuple(event)
+        return ("finished", self._result.exit_code) if self._result else None
 
     def _require_owner(self) -> None:
         """A forked child shares the socket, and would take the parent's answers from it."""
@@ -192,8 +197,7 @@ class Process:
                 self.stdin = TerminalInput(fds[0], "wb")
         elif isinstance(answer, messages.Finished):
             result = answer.result
-            if result.status in ("exited", "signaled"):
-                self._add_hints(result)
+            add_hints(result, self._request, self._context, self._excerpt, self._output)
             if self._chunks and self._request.capture:
                 out, err = (
                     b"".join(data for name, data in self._chunks if name == n) for n in NAMES.values()
@@ -203,17 +207,26 @@ class Process:
                 self._result = result
             self._link.give_back(self._connection)
 
-    def _add_hints(self, result: Result) -> None:
-        context, excerpt = self._context, self._excerpt
-        if self._output and result.exit_code:
-            excerpt.add_file(1, *self._output)
-        if result.exit_code or has_signs(
-            self._request.argv, excerpt.of(1) + excerpt.of(2), context.environ, context.plan.env
-        ):
-            with contextlib.suppress(Exception):  # a fault in the search must not cost the caller its result
-                from fumehood.api.hints.search import search
 
-                result.warnings.extend(search(context, result, self._request, excerpt))
+def add_hints(
+    result: Result,
+    request: messages.Execute,
+    context: HintContext,
+    excerpt: Excerpt,
+    output: tuple[int, int] | None,
+) -> None:
+    """`output` is the descriptor of a file that the command wrote to, and its size before."""
+    if result.status not in ("exited", "signaled"):
+        return
+    if output and result.exit_code:
+        excerpt.add_file(1, *output)
+    if result.exit_code or has_signs(
+        request.argv, excerpt.of(1) + excerpt.of(2), context.environ, context.plan.env
+    ):
+        with contextlib.suppress(Exception):  # a fault in the search must not cost the caller its result
+            from fumehood.api.hints.search import search
+
+            result.warnings.extend(search(context, result, request, excerpt))
 
 
 class TerminalInput(io.FileIO):

@@ -19,6 +19,10 @@ FORMATTER = functools.partial(argparse.HelpFormatter, width=100)  # to ask the t
 COMMANDS = {
     "run": ("run", "run a command in a fresh sandbox"),
     "agent": ("agent", "start a coding agent, such as claude or codex, in a sandbox"),
+    "start": ("start", "start a sandbox that outlives this terminal"),
+    "exec": ("exec", "run a command in a running sandbox"),
+    "logs": ("started", "print the output of a started sandbox's command"),
+    "stop": ("started", "ask a sandbox's processes to end, and then end it"),
     "allow": ("widen", "let a running sandbox connect to more hosts"),
     "publish": ("widen", "open a running sandbox's port on the host's loopback"),
     "cp": ("cp", "copy files into or out of a running sandbox"),
@@ -103,7 +107,7 @@ def fail(argv: list[str], error: FumehoodError) -> int:
         say(error.message)
         if error.remedy:
             say(f"remedy: {error.remedy}")
-    if argv[:1] in (["run"], ["agent"]) and "--json" in options:
+    if argv[:1] in (["run"], ["agent"], ["start"], ["exec"]) and "--json" in options:
         status = "lost" if isinstance(error, AfterStartError) else "refused"
         words = encodable({"error": error.message, "remedy": error.remedy})
         with suppress(OSError):
@@ -123,16 +127,23 @@ def interrupted() -> int:
     return 130
 
 
+def status_after(argv: list[str], error: FumehoodError | OSError | KeyboardInterrupt) -> int:
+    if isinstance(error, BrokenPipeError):
+        os._exit(141)
+    if isinstance(error, KeyboardInterrupt):
+        return interrupted() if argv[:1] in (["run"], ["agent"], ["exec"], ["learn"]) else 130
+    return fail(argv, as_error(error))
+
+
 def main() -> NoReturn:
     argv = sys.argv[1:]
     try:
         status = dispatch(argv)
-    except BrokenPipeError:
-        os._exit(141)
-    except (FumehoodError, OSError) as error:
-        status = fail(argv, as_error(error))
-    except KeyboardInterrupt:
-        status = interrupted() if argv[:1] in (["run"], ["agent"], ["learn"]) else 130
-    if argv[:1] == ["run"]:  # all is written and closed, and an orderly exit would take a tenth of the run
+    except (FumehoodError, OSError, KeyboardInterrupt) as error:
+        status = status_after(argv, error)
+    if argv[:1] in (
+        ["run"],
+        ["exec"],
+    ):  # all is written and closed, and an orderly exit would take 10% longer
         os._exit(status)
     sys.exit(status)

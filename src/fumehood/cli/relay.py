@@ -4,20 +4,28 @@ The bytes are copied. The descriptors themselves never go in, as they would let 
 user's terminal, or reopen a file or pipe the other way. `OutputFile` is the one exception.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable
 
-from fumehood.api.handle import Handle
-from fumehood.api.process import NAMES, Process
 from fumehood.cli.streams.feeds import Feed, feed_from
 from fumehood.cli.streams.notices import Notices, announce_questions
 from fumehood.cli.streams.sinks import Sink, output_file
 from fumehood.errors import FumehoodError
-from fumehood.ipc import messages
-from fumehood.model import Denial, Result
+from fumehood.ipc.wire import TERMINAL
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:  # `fumehood exec` has no time to load these
+    from collections.abc import Callable
+
+    from fumehood.api.handle import Handle
+    from fumehood.api.options import RunOptions
+    from fumehood.api.process import Process
+    from fumehood.api.quick_exec import QuickExec
+    from fumehood.model import Denial, Result
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 HOLD_SECONDS = 0.01  # for the rest of a line's end
@@ -25,12 +33,21 @@ NOTICE_SECONDS = 0.1  # between tries to show a refusal that had to wait
 
 
 class Relay:
-    process: Process
+    process: Process | QuickExec
 
-    def __init__(self, handle: Handle, *, tty: bool | None, capture: bool, shown: list[Denial] | None = None):
+    def __init__(
+        self,
+        handle: Handle | QuickExec,
+        *,
+        tty: bool | None,
+        capture: bool,
+        shown: list[Denial] | None = None,
+        is_joined: bool = False,
+    ):
         """With `tty` None, the command has a terminal where this process has one.
 
-        With `shown`, denials are printed as they happen, and added to it.
+        With `shown`, denials are printed as they happen, and added to it. The sandbox ends with the command,
+        unless it `is_joined`.
         """
         console = None
         if tty or (tty is None and not capture and any(map(os.isatty, range(3)))):
@@ -38,11 +55,13 @@ class Relay:
 
             console = Console(is_forced=bool(tty))
         self.handle, self.console, self.capture = handle, console, capture
+        self.is_joined = is_joined
         on_terminal = console.streams if console else set()
         # One pipe for both keeps them in order.
         self.is_merged = not (capture or on_terminal & {1, 2}) and os.path.sameopenfile(1, 2)
         self.sinks: dict[int, Sink] = {}
-        self.file = None if capture or 1 in on_terminal else output_file(1, handle.plan)
+        plan = None if capture or 1 in on_terminal else handle.plan_for_output(1)
+        self.file = output_file(1, plan) if plan else None
         for fd in () if capture else (1, 2):
             if console and fd in on_terminal:
                 self.sinks[fd] = console.sink
@@ -61,25 +80,33 @@ class Relay:
         from fumehood.cli.streams.keyboard import TerminalFeed
         from fumehood.cli.streams.terminals import UserTerminal
 
-        return TerminalFeed(UserTerminal(0), self.handle.attest()["pid"])
+        return TerminalFeed(UserTerminal(0), self.handle.init_pid)
 
-    def run(self, command: list[str]) -> Result:
+    def run(self, command: list[str], options: RunOptions | None = None) -> Result:
+        self.relay(command, options)
+        result = self.process.wait()
+        assert result
+        return result
+
+    def relay(self, command: list[str], options: RunOptions | None = None) -> None:
+        """Returns when the command has ended."""
         console = self.console
         # Held back until there is a command to pass them to. Other threads keep them blocked.
         wanted = (*FORWARDED, signal.SIGTSTP, *([signal.SIGWINCH] if console else []))
         signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
         self.process = self.handle.execute(
             command,
-            {},
+            options or {},
             stdin=self.feed.fd,
             output=self.file.fd if self.file else None,
             window=window() if console else None,
             job=console.job if console else None,
-            ignored=[number for number in FORWARDED if signal.getsignal(number) == signal.SIG_IGN],
+            ignored=[int(number) for number in FORWARDED if signal.getsignal(number) == signal.SIG_IGN],
             capture=self.capture,
             merge_stderr=self.is_merged,
             report_denials=not self.capture,
-            last=True,
+            last=not self.is_joined,
+            is_tied=self.is_joined,
             confirm=True,
         )
         with contextlib.ExitStack() as stack:
@@ -88,7 +115,7 @@ class Relay:
             if self.feed.fd is not None:
                 start(self.feed.run)
             if console and self.process.stdin:
-                keys = console.attach(self.process.stdin.fileno(), self.handle.attest()["pid"])
+                keys = console.attach(self.process.stdin.fileno(), self.handle.init_pid)
                 if isinstance(keys, Feed):
                     stack.callback(keys.close)
                 start(keys.run)
@@ -97,28 +124,27 @@ class Relay:
             caught = catch(wanted)
             start(lambda: self.forward_signals(caught))
             signal.pthread_sigmask(signal.SIG_UNBLOCK, wanted)
-            result = self.follow()
-        if self.lost and not result.exit_code:  # the command's own write went through, so it cannot know
+            exit_code = self.follow()
+        if self.lost and not exit_code:  # the command's own write went through, so it cannot know
             problem = f"cannot write the command's output: {self.lost.strerror}"
             raise FumehoodError(problem, "check where it is sent")
-        return result
 
-    def follow(self) -> Result:
+    def follow(self) -> int:
         notices = self.notices
         while True:
             is_holding = bool(self.console and self.console.sink.held)
             wait = HOLD_SECONDS if is_holding else NOTICE_SECONDS if notices and notices.held else None
             match self.process.next_event(wait):
                 case None if is_holding:
-                    self.write(messages.TERMINAL, b"")
-                case messages.Output(stream, data):
+                    self.write(TERMINAL, b"")
+                case "output", stream, data:
                     self.write(stream, data)
-                case messages.Denied(denial) if notices:
+                case "denied", denial if notices:
                     notices.add(denial)
-                case messages.Stopped(number):
+                case "stopped", number:
                     self.on_stopped(number)
-                case messages.Finished():
-                    return self.process.wait()
+                case "finished", int(exit_code):
+                    return exit_code
             if notices and notices.held:
                 if self.console:
                     self.console.follow_modes()
@@ -126,15 +152,15 @@ class Relay:
 
     def write(self, stream: int, data: bytes) -> None:
         try:
-            if self.console and stream == messages.TERMINAL:
+            if self.console and stream == TERMINAL:
                 self.console.write(data)
             else:
                 self.sinks[stream].write(data)
         except OSError as error:
             if not isinstance(error, BrokenPipeError):
                 self.lost = error
-            if stream in NAMES:
-                self.process.close_stream(NAMES[stream])
+            if stream != TERMINAL:
+                self.process.close_stream("stdout" if stream == 1 else "stderr")
             else:
                 self.process.close_stream("terminal")
                 self.process.send_signal(signal.SIGHUP)

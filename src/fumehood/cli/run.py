@@ -4,8 +4,8 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -37,13 +37,22 @@ LIMITS = {
 
 def run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] -- COMMAND [ARG...]"
+    add_launch_options(parser)
+    add_stream_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def add_launch_options(parser: argparse.ArgumentParser) -> None:
+    """All that `spec_from` and `policy_from` read."""
     add_policy_options(parser)
     add = parser.add_argument
-    add("--tty", action=argparse.BooleanOptionalAction, help=TTY_HELP)
-    add("--json", action="store_true", help="capture the output and print one result object")
     add("--name", help="a name to use in place of its ID, by which `fumehood exec` can join it")
     add_log_options(parser)
-    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def add_stream_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tty", action=argparse.BooleanOptionalAction, help=TTY_HELP)
+    parser.add_argument("--json", action="store_true", help="capture the output and print one result object")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,8 +61,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def run_launched(handle: Handle, command: list[str], args: argparse.Namespace, end: End | None = None) -> int:
-    try:
+    with after_start(handle):
         return run_in(handle, command, args, end)
+
+
+@contextmanager
+def after_start(handle: Handle) -> Iterator[None]:
+    """Marks an error that comes once the command has started."""
+    try:
+        yield
     except BrokenPipeError:
         raise
     except (FumehoodError, OSError) as cause:
@@ -117,15 +133,19 @@ def announce(handle: Handle) -> None:
 
 
 def explain_changes(handle: Handle) -> None:
+    explain_changes_of(handle.state, handle.id, is_staged=handle.policy.filesystem.mode == "staged")
+
+
+def explain_changes_of(state: str, id: str, *, is_staged: bool) -> None:
     """Once the sandbox has closed: how to see, apply or undo what it did to the workspace."""
-    if handle.policy.filesystem.mode == "staged":
-        explain_stage(handle.state, handle.id)
+    if is_staged:
+        explain_stage(state, id)
     if os.isatty(2):  # a script gets the command's output and nothing else
         from fumehood.workspace.checkpoint.record import load
 
         with suppress(FumehoodError, OSError):  # the command's exit code still counts
-            if (record := load(handle.state, handle.id)) and record.changed:
-                say(f"files changed: see `fumehood diff {handle.id}`, or `fumehood undo {handle.id}`")
+            if (record := load(state, id)) and record.changed:
+                say(f"files changed: see `fumehood diff {id}`, or `fumehood undo {id}`")
 
 
 def explain_stage(state: str, sandbox_id: str) -> None:

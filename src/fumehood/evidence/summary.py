@@ -39,15 +39,11 @@ def glance(file: BinaryIO) -> Summary:
     first = first_event(file)
     if first is None:
         return {"status": "running"} if running else {}
-    # Of a sandbox that can be joined, only the command that it ends with speaks for it.
-    is_any = not first.get("joinable")
-    starts = _events(_within(lines(file), GLANCE), "exec.start")
-    started = next((event for event in starts if is_any or event.get("last")), {})
-    finishes = _events(_within(lines_backwards(file), GLANCE if is_any else MAIN_GLANCE), "exec.finish")
-    is_over = is_any or (started and not running)
-    finished = (
-        next((e for e in finishes if is_any or e.get("id") == started.get("id")), {}) if is_over else {}
-    )
+    if first.get("joinable"):  # only the command that it ends with speaks for it
+        started, finished = main_start(file), {} if running else main_finish(file)
+    else:
+        started = next(_events(_within(lines(file), GLANCE), "exec.start"), {})
+        finished = next(_events(_within(lines_backwards(file), GLANCE), "exec.finish"), {})
     last = parse(next(lines_backwards(file), b"")) or {}
     seal = last if last.get("type") == SEAL else {}
     if seal:
@@ -66,6 +62,28 @@ def glance(file: BinaryIO) -> Summary:
         **{name: first.get(name) for name in ("name", "workspace", "mode", "labels")},
         "events": last.get("seq"),
     }
+
+
+def main_start(file: BinaryIO) -> Event:
+    """The `exec.start` of the command that a joinable sandbox ends with. Empty if there is none."""
+    first_event(file)
+    return next(
+        (event for event in _events(_within(lines(file), GLANCE), "exec.start") if event.get("last")), {}
+    )
+
+
+def main_finish(file: BinaryIO) -> Event:
+    if not (started := main_start(file)):
+        return {}
+    finishes = _events(_within(lines_backwards(file), MAIN_GLANCE), "exec.finish")
+    return next((event for event in finishes if event.get("id") == started.get("id")), {})
+
+
+def last_warnings(file: BinaryIO) -> list[str]:
+    """Those of the seal, if there is one."""
+    last = parse(next(lines_backwards(file), b"")) or {}
+    warnings = last.get("warnings") if last.get("type") == SEAL else None
+    return list(map(str, warnings)) if isinstance(warnings, list) else []
 
 
 def details(file: BinaryIO, running: bool) -> Summary:

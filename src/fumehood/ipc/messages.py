@@ -1,6 +1,6 @@
 """The messages that the supervisor accepts from its caller and from an init, and its answers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -8,8 +8,6 @@ from fumehood import errors
 from fumehood.ipc.plan import Plan
 from fumehood.model import Denial, Result
 from fumehood.policy import Policy
-
-TERMINAL = 3  # the stream of a job's terminal, beside 1 and 2
 
 
 class Message(msgspec.Struct, array_like=True, tag=str.lower):
@@ -141,7 +139,7 @@ class Proceed(Message):
     checkpoint: bool = False  # the caller has taken one
 
 
-class Job(msgspec.Struct, array_like=True):
+class Job(NamedTuple):
     """For a command with a window: see launch/job.py."""
 
     redirected: list[int]  # the standard descriptors that are not on its terminal

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 HEADER = struct.Struct("<IB")  # payload size, number of descriptors
 MAX_PAYLOAD = 16 * 1024 * 1024  # room for the largest argv and plan
 MAX_DESCRIPTORS = 24  # a Ready brings up to 20
+TERMINAL = 3  # the stream of a job's terminal, beside 1 and 2
 EVERY_COMMAND = 0  # to init, in place of a serial: all processes, as the sandbox is being stopped
 ANCILLARY_SIZE = _socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
 

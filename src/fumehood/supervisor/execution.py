@@ -7,7 +7,7 @@ import time
 from collections.abc import Sized
 from functools import partial
 
-from fumehood.ipc import messages
+from fumehood.ipc import messages, wire
 from fumehood.kernel.pipes import unread
 from fumehood.model import Denial, Limit, Result, Status, Usage, plain
 from fumehood.supervisor.channel import Channel
@@ -156,7 +156,7 @@ class Execution:
             case messages.Terminal():
                 self.caller.send(messages.Done(), [os.dup(fds[0])])
                 is_apart = self.request.job and not self.request.capture
-                self.read_from(fds.pop(), messages.TERMINAL if is_apart else 1)
+                self.read_from(fds.pop(), wire.TERMINAL if is_apart else 1)
             case messages.JobStopped() if not self.is_suspended:
                 self.is_suspended = True
                 self.catch_up()  # what it printed to leave the screen tidy

@@ -193,8 +193,7 @@ def facts_of(sandbox: "RunningSandbox") -> bytes:
         "supervisor": os.getpid(),
         "init": sandbox.isolation.pid,
         "workspace": os.fsencode(plan.workspace),
-        "home": plan.env[b"HOME"],
         "variables": list(plan.env),
-        "writable": [mount.source or mount.target for mount in plan.mounts if mount.kind == "write"],
+        "writable": [mount.target for mount in plan.mounts if mount.kind == "write"],
     }
     return marshal.dumps(facts)

@@ -117,7 +117,7 @@ class Supervisor:
         if request.is_recorded:
             from fumehood.supervisor.recorder import Recorder
 
-            sandbox.require_running()
+            self.require_detachable(sandbox)
             caller = cast(Caller, Recorder(sandbox, caller))
         sandbox.execute(request, caller, fds)
 
@@ -131,7 +131,7 @@ class Supervisor:
         caller.send_bytes(facts_of(self.running[sandbox]))
         self.admit(caller)
 
-    def detach(self, sandbox: RunningSandbox, caller: Caller) -> None:
+    def require_detachable(self, sandbox: RunningSandbox) -> None:
         sandbox.require_running()
         if not self.is_standalone:
             problem = f"sandbox {sandbox.id} shares its supervisor with this program, so it cannot outlive it"
@@ -139,6 +139,9 @@ class Supervisor:
         if sandbox.journal.is_mirror_a_stream:
             problem = "a sandbox that outlives its caller cannot send events to the caller's pipe or terminal"
             raise SetupError(problem, "send the events to a file, or to a named pipe")
+
+    def detach(self, sandbox: RunningSandbox, caller: Caller) -> None:
+        self.require_detachable(sandbox)
         if not self.is_detached:
             sandbox.journal.append("sandbox.detach", by=sandbox.journal.scrubbed_peer(caller.peer))
             self.is_detached, self.lifeline.on_close = True, None
