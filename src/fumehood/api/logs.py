@@ -103,7 +103,7 @@ class Logs:
                 raise FumehoodError(f"the sandbox {id} has ended, and its log was not kept", SEE_LS)
             return named, None
         if not is_id(id):
-            problem = f"{id!r} is not an ID (one starts with sb_ or ex_, or is `last`), and no sandbox has that name"
+            problem = f"{id!r} is not an ID (sb_..., ex_... or `last`), and no sandbox has that name"
             raise FumehoodError(problem, SEE_LS)
         if id.startswith("ex_"):
             owners = self._find_commands(id)
