@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fumehood.api.hints import clues
 from fumehood.api.hints.arguments import MAX_WORDS, arguments_of
-from fumehood.api.hints.context import MAX_END, Excerpt
+from fumehood.api.hints.excerpt import MAX_END, Excerpt
 
 PIECES = st.sampled_from(
     [

@@ -6,14 +6,14 @@ import fcntl
 import os
 import struct
 
-from fumehood.kernel.libc import syscall
-from fumehood.kernel.syscalls import NUMBERS
-
 FIONREAD = 0x541B
 
 
 def tee(source: int, target: int, size: int) -> int:
     """Copies from one pipe to another, and takes nothing out. 0 at the end; it never waits."""
+    from fumehood.kernel.libc import syscall  # late: `fumehood exec` may do without ctypes
+    from fumehood.kernel.syscalls import NUMBERS
+
     return syscall("tee", NUMBERS["tee"], source, target, size, os.SPLICE_F_NONBLOCK)
 
 

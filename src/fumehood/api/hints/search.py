@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from fumehood.api.hints import dependencies, paths
 from fumehood.api.hints.arguments import Arguments, arguments_of, is_bare_shell
 from fumehood.api.hints.clues import clues_in, lines_of
-from fumehood.api.hints.context import Excerpt, HintContext
+from fumehood.api.hints.context import HintContext
 from fumehood.api.hints.differences import differences
+from fumehood.api.hints.excerpt import Excerpt
 from fumehood.api.hints.inquiry import Hint, Inquiry
 from fumehood.api.hints.privileges import closed_shared_memory, missing_privileges
 from fumehood.api.hints.programs import foreign_programs, missing_libraries, missing_programs

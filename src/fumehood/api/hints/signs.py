@@ -1,10 +1,7 @@
 """Whether a command that succeeded is worth a search. This runs after every command, so it is cheap."""
 
 import os
-import re
 from collections.abc import Container, Mapping
-
-from fumehood.planner.grants import caller_home
 
 # Settings that each program silently does without. Relative paths start at the home folder.
 SETTINGS = {
@@ -38,6 +35,8 @@ def expanded(argv: list[bytes]) -> list[str]:
     script = b" ".join(argv[1:MAX_WORDS])[:MAX_BYTES]
     if b"$" not in script or not argv[0].endswith(b"sh"):
         return []
+    import re  # late, like the planner below: `fumehood exec` loads this module
+
     names = re.findall(rb"(?<!\\)\$\{?([A-Z][A-Z0-9_]{1,127})\b", script)
     return [name.decode() for name in names if name + b"=" not in script]
 
@@ -49,5 +48,8 @@ def has_signs(argv: list[bytes], output: bytes, environ: Mapping[str, str], insi
     programs = set(os.fsdecode(command).split())
     if programs & ALWAYS or any(word in output for word in WORDS):
         return True
-    settings = (name for program in programs & SETTINGS.keys() for name in SETTINGS[program])
+    if not (settings := [name for program in programs & SETTINGS.keys() for name in SETTINGS[program]]):
+        return False
+    from fumehood.planner.grants import caller_home
+
     return any(os.path.exists(os.path.join(caller_home(environ), name)) for name in settings)

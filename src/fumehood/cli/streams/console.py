@@ -10,16 +10,15 @@ import time
 
 from fumehood.cli.streams.feeds import Feed
 from fumehood.cli.streams.keyboard import STOPPED, Keyboard, KeystrokeFeed
+from fumehood.cli.streams.notices import LOOK_SECONDS, wait_for_question
 from fumehood.cli.streams.screen import TerminalSink
 from fumehood.cli.streams.sinks import Sink
 from fumehood.cli.streams.sources import source_of
 from fumehood.cli.streams.terminals import PrivateTerminal, Termios, UserTerminal
-from fumehood.ipc.messages import Job
 
 TIOCGDEV = 0x80045432
 KEY_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 ASKED_SECONDS = 2  # a stop this soon after a key press counts as the user's Ctrl-Z
-LOOK_SECONDS = 0.1  # between looks for a call that waits
 
 
 class Console:
@@ -36,7 +35,7 @@ class Console:
         self.user = UserTerminal(readable[0]) if readable else None
         modes = self.user.modes_to_copy() if self.user else b""
         self.first = Termios.of(self.user.fd) if self.user and modes else None
-        self.job = Job([fd for fd in range(3) if fd not in self.streams], modes)
+        self.job = ([fd for fd in range(3) if fd not in self.streams], modes)
         self.keyboard: Keyboard | None = None
         self.is_ending = False  # the run has been told to end, and must not stop before it has
         self.is_released = False
@@ -64,9 +63,7 @@ class Console:
         return True
 
     def follow_questions(self, state: str, owner: str, screen: TerminalSink, keyboard: Keyboard) -> None:
-        """Whatever the policy, as a running sandbox can get other rules. Nothing loads until a call waits."""
-        while not has_asked(state, owner):
-            time.sleep(LOOK_SECONDS)
+        wait_for_question(state, owner)
         from fumehood.cli.streams.questions import TerminalQuestions
 
         questions = TerminalQuestions(
@@ -122,13 +119,6 @@ class Console:
             self.keyboard.resume()
         self.sink.resume()
         self.is_released = False
-
-
-def has_asked(state: str, owner: str) -> bool:
-    try:
-        return any(name.endswith(owner) for name in os.listdir(f"{state}/approvals"))
-    except OSError:
-        return False
 
 
 def is_same_terminal(one: int, other: int) -> bool:

@@ -11,9 +11,7 @@ import threading
 import time
 
 from fumehood.cli.streams.sources import CHUNK, source_of
-from fumehood.kernel.memfd import memfd_create
 from fumehood.kernel.pipes import unread
-from fumehood.kernel.process import signals
 
 MAX_COPY = 64 << 20  # bytes of a file that are copied into memory; a larger one goes through a pipe
 GROWTH_SECONDS = 0.25  # how often a file is looked at, for `tail -f`
@@ -62,6 +60,8 @@ class PipeFeed(Feed):
         return taken
 
     def run(self) -> None:
+        from fumehood.kernel.process import signals  # late, as ctypes is slow to load
+
         # poll tells a writer only when a full pipe gains room. SIGIO tells it of every read.
         reads = signals(signal.SIGIO)
         fcntl.fcntl(self.writer, F_SETOWN_EX, struct.pack("ii", F_OWNER_TID, threading.get_native_id()))
@@ -92,6 +92,8 @@ class FileFeed(Feed):
     fd: int
 
     def __init__(self, fd: int) -> None:
+        from fumehood.kernel.memfd import memfd_create
+
         super().__init__()
         self.file = fd
         self.start = os.lseek(fd, 0, os.SEEK_CUR)

@@ -2,15 +2,19 @@
 
 import codecs
 import contextlib
+import functools
 import locale
 import os
 import termios
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from fumehood.cli.streams.sinks import Sink, write_all
-from fumehood.protocols.display import Display
+
+if TYPE_CHECKING:
+    from fumehood.protocols.display import Display
 
 STILL_SECONDS = 1.0  # with no redrawing, after which a display of progress is taken to be over
 QUIET_SECONDS = 0.2  # with no output, after which the command is taken to have finished drawing
@@ -23,7 +27,7 @@ class TerminalSink(Sink):
         super().__init__(fd)
         self.shows_private_terminal = shows_private_terminal  # whose output has carriage returns already
         self.encoding = encoding()
-        self.display = Display(self.encoding, can_ask=can_ask)
+        self.can_ask = can_ask
         self.on_questions: Callable[[int], None] = lambda _: None  # told of queries to the terminal
         self.drawn_at = float("-inf")
         self.is_raw = False
@@ -33,6 +37,13 @@ class TerminalSink(Sink):
         self.status = b""  # a line of ours, kept on the last row
         self.is_status_shown = self.has_saved_cursor = False
         self.is_cleared = False  # the command must draw its screen anew
+
+    @functools.cached_property
+    def display(self) -> "Display":
+        """Its patterns take a while to compile, which a command that prints nothing is spared."""
+        from fumehood.protocols.display import Display
+
+        return Display(self.encoding, can_ask=self.can_ask)
 
     def adds_returns(self) -> bool:
         try:
@@ -118,8 +129,9 @@ class TerminalSink(Sink):
     def release(self) -> None:
         with self.lock, contextlib.suppress(OSError):
             self.set_status("")
-            self.write(b"", final=True)
-            write_all(self.fd, self.display.reset())
+            if "display" in vars(self):
+                self.write(b"", final=True)
+                write_all(self.fd, self.display.reset())
 
     def resume(self) -> None:
         with self.lock, contextlib.suppress(OSError):

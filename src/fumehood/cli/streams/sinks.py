@@ -1,11 +1,15 @@
 """Where a command's output goes: a file or pipe, which gets every byte, or a terminal."""
 
+from __future__ import annotations
+
 import os
 import select
 import stat
 from contextlib import suppress
 
-from fumehood.ipc.plan import Plan
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from fumehood.ipc.plan import Plan
 
 
 def write_all(fd: int, data: bytes) -> None:
