@@ -12,7 +12,7 @@ import pytest
 from questions import question_for
 from servers import HttpServer
 
-from fumehood import Policy, Store
+from fumehood import Policy, Sandbox, Store
 from fumehood.cli.streams.keys import ANY_HOTKEY, Keys
 from fumehood.model import Action
 
@@ -66,12 +66,12 @@ class Tmux:
 
 @pytest.fixture
 def run(need, workspace, eventually):
-    """Starts `fumehood run WORDS` under tmux."""
+    """Starts `fumehood VERB WORDS` under tmux."""
     with tempfile.TemporaryDirectory(prefix="fh-") as folder:
         tmux = Tmux(need("tmux"), folder, eventually)
 
-        def start(*words, then=""):
-            line = shlex.join([sys.executable, "-P", "-m", "fumehood", "run", *map(str, words)])
+        def start(*words, verb="run", then=""):
+            line = shlex.join([sys.executable, "-P", "-m", "fumehood", verb, *map(str, words)])
             tmux("new-session", "-d", "-x", 90, "-y", 20, "-c", workspace, f"{line} {then}; sleep 60")
             return tmux
 
@@ -155,8 +155,14 @@ def test_a_command_that_writes_lines_keeps_its_input_and_one_answer_serves_the_r
         assert "Answer" not in tmux.screen()
 
 
-def test_an_answer_never_lands_on_a_call_that_took_the_place_of_the_one_shown(run, ask):
-    tmux = run("--", "sh", "-c", "echo ready; sleep 60")
+@pytest.fixture
+def named(workspace):
+    with Sandbox(workspace=workspace, name="dev"):
+        yield "dev"
+
+
+def test_from_exec_an_answer_never_lands_on_a_call_that_took_the_place_of_the_one_shown(run, named, ask):
+    tmux = run(named, "--", "sh", "-c", "echo ready; sleep 60", verb="exec")
     tmux.shows("ready")
     first, second = ask("first.test"), ask("second.test")
     tmux.shows("second.test")
