@@ -16,7 +16,7 @@ from fumehood.cli import run
 from fumehood.cli.options import policy_path, with_flags
 from fumehood.cli.output import print_json, say, table
 from fumehood.errors import FumehoodError, PolicyError
-from fumehood.evidence.state import state_folder
+from fumehood.evidence.state import has_stage, state_folder
 from fumehood.ipc.plan import Plan
 from fumehood.model import Result, plain
 from fumehood.planner.planner import make_plan
@@ -129,14 +129,16 @@ def conclude(handle: Handle, result: Result) -> None:
     else:
         say("no call was refused")
     if handle.plan.mode == "staged":
+        if has_stage(handle.state, handle.id):
+            list_changes(handle)
         run.explain_stage(handle.state, handle.id)
+    elif handle.plan.mode == "workspace-write" and handle.policy.wants_checkpoint:
+        list_changes(handle)
     elif handle.plan.mode == "workspace-write":
-        explain_changes(handle)
+        say("there is no checkpoint, so what changed is not known and cannot be undone")
 
 
-def explain_changes(handle: Handle) -> None:
-    if not handle.policy.wants_checkpoint:
-        return say("there is no checkpoint, so what changed is not known and cannot be undone")
+def list_changes(handle: Handle) -> None:
     try:
         found = undo.diff(handle.state, handle.id, lambda patch: None)
     except FumehoodError as error:  # the agent's exit status still counts

@@ -301,7 +301,9 @@ secret_variable = text_like(
 )
 _profile = text_like(r"[\w.@+=,:/-]{1,128}", "not the name of a profile", 'write one such as "default"')
 _SOURCES = {"env": secret_variable, "file": path, "command": command}
-sentence = text_like(r"[^\x00-\x1f\x7f]{1,300}", "is not one line of up to 300 characters", "write it so")
+sentence = text_like(
+    r"[^\x00-\x1f\x7f]{1,300}", "is not 1 to 300 characters on one line", "write a few words"
+)
 # Not for `oauth`: to spend a refresh token from another program's file would end that program's login.
 _KEPT = {"field": field_path, "expires": field_path, "renew": sentence}
 _STORED = Table(Secret, _SOURCES, whole=_one_source)

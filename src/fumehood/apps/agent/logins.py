@@ -108,17 +108,15 @@ class Candidate:
         return ""
 
     def check_server(self, user: Policy) -> None:
-        """A profile that does not know of ACME_BASE_URL must still not send ACME_API_KEY to another server."""
+        """Even a profile that does not know of ACME_BASE_URL must not send ACME_API_KEY elsewhere."""
         known = {one.env for one in self.login.base_url.settings} if self.login.base_url else set()
         for name, service in self.services().items():
             stem = re.sub(r"_(API_KEY|AUTH_TOKEN)$", "", variable := (service.secret or Secret()).env or "")
             if stem == variable or self.base_url or (name in user.services and user.services[name].url):
                 continue
             for other in sorted(os.environ.keys() - known):
-                is_for_it = (
-                    re.fullmatch(rf"(GOOGLE_)?{stem}_(BASE_URL|API_BASE)", other) and os.environ[other]
-                )
-                if is_for_it and not f"{os.environ[other]}/".startswith(f"{service.url}/"):
+                url = re.fullmatch(rf"(GOOGLE_)?{stem}_(BASE_URL|API_BASE)", other) and os.environ[other]
+                if url and not f"{url}/".startswith(f"{service.url}/"):
                     raise SetupError(
                         f"{variable} would go to {service.url}, but {other} names another server",
                         f"unset {other}, or state the url of services.{name} in your --policy",
