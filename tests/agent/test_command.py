@@ -40,6 +40,13 @@ def test_an_agent_works_with_its_key_outside_and_the_person_is_told_what_happene
     assert not (repo / "a.txt").exists()
 
 
+def test_a_long_list_of_changes_still_ends_with_how_to_undo(machine, repo):
+    done = machine.run("touch $(seq 40); echo > .git/hooks/pre-commit", cwd=repo)
+    *_, totals, last = lines = done.stderr.splitlines()
+    assert len(lines) < 25 and "40 added" in totals and "fumehood undo" in last
+    assert "wait for your review: .git/hooks/pre-commit" in done.stderr
+
+
 def test_the_home_lasts_and_a_link_that_a_run_left_in_it_is_not_followed(machine, outside):
     machine.write_profile(end='[[files]]\npath = "d/canary"\ntext = "seeded"\nforce = true')
     assert machine.run(f"echo kept > ~/note; rm -r ~/d; ln -s {outside} ~/d").returncode == 0

@@ -108,6 +108,7 @@ def test_the_users_policy_and_flags_win(machine, set_up):
     policy = set_up(policy=mine, flags={"env": {"pass": ["A"]}}).policy
     assert (policy.network.unlisted, policy.limits.memory, policy.budgets[0].max) == ("deny", 1 << 30, 5)
     assert "A" not in policy.env.set and policy.env.set["B"] == "1"
+    assert "only with the gateway" in refusal(set_up, flags={"network": {"mode": "unmanaged"}})
     for off in ({"policy": 'network.mode = "disabled"'}, {"flags": {"network": {"mode": "disabled"}}}):
         policy = set_up(**off).policy
         assert (policy.network.mode, policy.network.allow, policy.services) == ("disabled", (), {})

@@ -8,7 +8,7 @@ from functools import partial
 from fumehood.api import undo
 from fumehood.api.handle import Handle
 from fumehood.api.launching import launch
-from fumehood.apps.agent.catalogue import load_agent, own_folder, profile_paths
+from fumehood.apps.agent.catalogue import load_agent, profile_paths
 from fumehood.apps.agent.program import locate
 from fumehood.apps.agent.setup import Choices, Setup
 from fumehood.apps.agent.wording import introduction, short
@@ -68,7 +68,7 @@ def read_command_line(args: argparse.Namespace) -> tuple[str, list[str]]:
         args.parse_rest(rest[:end], args)
     except FumehoodError as error:
         if error.message.startswith("unrecognized"):
-            raise PolicyError(error.message, f"{error.remedy.removesuffix('?')}; {remedy}") from None
+            raise PolicyError(error.message, error.remedy if "?" in error.remedy else remedy) from None
         raise
     if args.command:
         raise PolicyError(f"unrecognized arguments: {args.command[0]}", remedy)
@@ -76,29 +76,20 @@ def read_command_line(args: argparse.Namespace) -> tuple[str, list[str]]:
 
 
 def list_agents(as_json: bool) -> int:
-    rows = []
+    entries, rows = [], []
     for name, path in sorted(profile_paths().items()):
         try:
             found = load_agent(name)
-            rows.append({"name": name, "title": found.title, "program": locate(found), "profile": path})
         except FumehoodError as error:  # one broken profile does not hide the others
             say(error.message)
+            continue
+        program, source = locate(found), "built in" if found.is_shipped else short(path)
+        entries.append({"name": name, "title": found.title, "program": program, "profile": path})
+        rows.append((name, found.title, short(program or "not installed"), source))
     if as_json:
-        print_json({"schema": 1, "agents": rows})
-        return 0
-    own = own_folder() + "/"
-    table(
-        ("NAME", "AGENT", "PROGRAM", "PROFILE"),
-        [
-            (
-                name,
-                title,
-                short(program or "not installed"),
-                short(path) if path.startswith(own) else "built in",
-            )
-            for name, title, program, path in (row.values() for row in rows)
-        ],
-    )
+        print_json({"schema": 1, "agents": entries})
+    else:
+        table(("NAME", "AGENT", "PROGRAM", "PROFILE"), rows)
     return 0
 
 
@@ -142,13 +133,14 @@ def list_changes(handle: Handle) -> None:
     try:
         found = undo.diff(handle.state, handle.id, lambda patch: None)
     except FumehoodError as error:  # the agent's exit status still counts
-        return say(f"what changed cannot be listed: {error.message}")
-    lines = found["summary"].split("\n")
-    if len(lines) > MAX_LINES:
-        lines[MAX_LINES - 4 : -3] = [f"and {len(lines) - MAX_LINES + 1:,} more"]
-    if found["changes"]:
-        say(f"what changed (`fumehood diff {handle.id}` shows it):")
-        print(*(f"  {line}" for line in lines), sep="\n", file=sys.stderr, flush=True)
-    else:
-        say("; ".join(lines))
-    return None
+        say(f"what changed cannot be listed: {error.message}")
+        return
+    # A second paragraph lists the guarded files that wait for review, which a warning has named.
+    lines = found["summary"].partition("\n\n")[0].split("\n")
+    if len(lines) > MAX_LINES:  # the last two have the totals, and how to undo
+        lines[MAX_LINES - 3 : -2] = ["..."]
+    if len(lines) == 1:
+        say(lines[0])
+        return
+    say(f"what changed (`fumehood diff {handle.id}` shows it):")
+    print(*(f"  {line}" for line in lines), sep="\n", file=sys.stderr, flush=True)

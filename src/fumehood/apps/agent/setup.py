@@ -64,6 +64,13 @@ class Setup:
         self.logins = choose(self.candidates, choices.logins, self.user)
         with errors_at(agent.place("files")):
             self.files = filled(agent.profile.files, self.values)
+        stated = {flagged.network.mode, self.user.network.mode, flagged.isolation, self.user.isolation}
+        self.has_gateway = stated.isdisjoint(("unmanaged", "landlock"))
+        if not self.has_gateway and any(login.secrets() for login in self.logins):
+            message = (
+                f"{agent.title}'s login stays outside only with the gateway, which this run would not have"
+            )
+            raise PolicyError(message, "leave out the unmanaged network and the landlock level")
         self.command = self.make_command()
         self.policy = self.make_policy()
 
@@ -85,7 +92,7 @@ class Setup:
         places.add_grants(policy)
         self.require_trusted_profile(agent.document.path, *policy.sources)
         self.require_trusted_logins(policy)
-        if self.choices.has_indexes:
+        if self.choices.has_indexes and self.has_gateway:
             policy = self.add_own_layers(self.indexes())
         own = policy
         if self.user_part:
@@ -109,7 +116,7 @@ class Setup:
         usual = {
             "filesystem": {"home": self.places.home_name(agent.name)},
             "env": {"pass": [name for name in GIT_IDENTITY if os.environ.get(name)]},
-            "network": {"unlisted": "ask"},
+            "network": {"unlisted": "ask"} if self.has_gateway else {},
         }
         policy = read_layer(Part(usual, lambda key: "", "/"), below)
         with errors_at(agent.place("policy")):
