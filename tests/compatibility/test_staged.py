@@ -122,7 +122,7 @@ def test_an_interrupted_apply_is_undone_and_can_be_repeated(interrupted, workspa
 @pytest.mark.parametrize("command", ["diff", "apply", "discard"])
 def test_a_newer_stage_is_refused_and_kept(staged, workspace, refused_as_newer, command):
     stage = staged("copy")
-    (stage / "stage").write_bytes(msgpack.encode({"version": 2, "workspace": ["another", "shape"]}))
+    (stage / "stage").write_bytes(msgpack.encode({"version": 3, "workspace": ["another", "shape"]}))
     refused_as_newer(stage / "stage", command, stage.name)
     assert contents(stage / "files") == AFTER and contents(workspace) == BEFORE
 

@@ -3,12 +3,14 @@
 import os
 import random
 import sys
+from functools import partial
 
 import pytest
 from stages import rule
 
 from fumehood import DeniedError
 from fumehood.api import file_actions, review, staged
+from fumehood.api.shares import shares
 from fumehood.policy.file_rules import FilePattern
 from fumehood.policy.patterns import resource_pattern
 from fumehood.workspace.applying.diff import Diff
@@ -88,7 +90,8 @@ def test_the_work_grows_no_faster_than_the_stage(before, after, resource, stage,
         id = stage("true", "true", top=top, rules=rule("deny", resource))
         after(stage.files, count)
         with Stage.open(state, id) as opened:
-            return lines_run(review.Review(Diff(opened, None)).actions)
+            (share,) = shares(found := Diff(opened, None))
+            return lines_run(partial(review.Review(found).actions, share))
 
     assert work_for(100) < 5.5 * work_for(20)
 

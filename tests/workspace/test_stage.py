@@ -51,7 +51,7 @@ def test_the_stored_policy_has_missing_protected_paths_and_no_values(workspace, 
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [(msgspec.msgpack.encode({"version": 2}), "newer"), (b"\xc1", "cannot read")]
+    ("content", "words"), [(msgspec.msgpack.encode({"version": 3}), "newer"), (b"\xc1", "cannot read")]
 )
 def test_a_newer_or_damaged_stage_is_refused(workspace, fumehood_home, state, content, words):
     run = fumehood.run("touch new", STAGED, workspace).sandbox_id

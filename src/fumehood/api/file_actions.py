@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 
 from fumehood.errors import FumehoodError
 from fumehood.model import Action
@@ -47,10 +47,13 @@ class FileActions:
         self.covered: dict[Hashable, list[str]] = {}
         self.looked_at = 0
 
-    def all(self) -> list[Action]:
+    def of(self, paths: Container[str]) -> list[Action]:
+        """For the changes at these paths, which start at the workspace."""
         found: dict[tuple[str, str], None] = {}
         links = self._links_by_target() if self.patterns else {}
         for path, change in self.changes.items():
+            if change.path not in paths:
+                continue
             old, new = change.old, change.new
             verbs = [DELETE] * bool(old and (not new or old.kind != new.kind)) + [WRITE] * bool(new)
             aliases = [

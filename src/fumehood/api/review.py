@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from fumehood.api.file_actions import DELETE, WRITE, FileActions
+from fumehood.api.shares import Share
 from fumehood.model import Action
 from fumehood.planner import controls, git_settings, patterns
 from fumehood.planner.grants import caller_home, split_entry
@@ -35,7 +36,7 @@ def is_link(change: Change) -> bool:
 
 class Review:
     def __init__(self, diff: Diff) -> None:
-        self.diff, self.policy, self.top = diff, diff.stage.policy, diff.stage.workspace
+        self.diff, self.top = diff, diff.stage.workspace
         self.changes = {f"{self.top}/{change.path}": change for change in diff.changes}
         self.host, self.home = Host(), caller_home(os.environ)
 
@@ -66,13 +67,14 @@ class Review:
         change = self.changes.get(path)
         return bool(change and not (change.old and change.new and change.old.kind == change.new.kind))
 
-    def refusals(self) -> Iterator[tuple[Action, str, str]]:
+    def refusals(self, share: Share) -> Iterator[tuple[Action, str, str]]:
         """The changes that no approval can allow, each with a code and a reason."""
-        files, is_own = self.policy.filesystem, self.diff.stage.purpose == "staged"
+        policy = share.policy
+        files, is_own = policy.filesystem, self.diff.stage.purpose == "staged"
         entries = [*files.protect, *files.hide] if is_own else []
         entries += [reading for entry in entries for reading in patterns.readings(entry)]
-        own = [os.path.join(t.folder, t.path) for t in trusted_paths(self.policy) if t.kind != "argument"]
-        literal = [*self.policy.sources, *own] if is_own else []
+        own = [os.path.join(t.folder, t.path) for t in trusted_paths(policy) if t.kind != "argument"]
+        literal = [*policy.sources, *own] if is_own else []
         finder, heads = Finder(self.host, self.diff.stage.state), []
         for entry in entries:
             start, pattern = split_entry(entry, self.top, self.home)
@@ -88,6 +90,8 @@ class Review:
         reals = {real for real, _ in routes}
         ways = {link for _, links, *_ in (*routes, *places) for link in links} | finder.links
         for path, change in self.changes.items():
+            if change.path not in share.paths:
+                continue
             action = Action(WRITE if change.new else DELETE, change.path)
             if change.new and change.new.kind == "other":
                 yield action, "special_file", f"{change.path} is a socket, a pipe or a device"
@@ -101,9 +105,9 @@ class Review:
             ):
                 yield action, "protected", f"{change.path} is protected, hidden or part of the policy"
 
-    def actions(self) -> list[Action]:
+    def actions(self, share: Share) -> list[Action]:
         """One for every name by which something will be written or will be gone."""
-        return FileActions(self.policy, self.top, self.changes, self.route).all()
+        return FileActions(share.policy, self.top, self.changes, self.route).of(share.paths)
 
     @cached_property
     def _parent_folders(self) -> set[str]:

@@ -20,17 +20,22 @@ def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
     return _begin(replace(plan, staging=method, notes=plan.notes + notes), policy, state, sandbox_id)
 
 
-def _begin(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
-    top = plan.workspace + "/"
-    inner = [mount for mount in plan.mounts if mount.target.startswith(top)]
+def stored_policy(plan: Plan, policy: Policy) -> Policy:
+    """What `apply` decides by."""
+    inner = [mount for mount in plan.mounts if mount.target.startswith(plan.workspace + "/")]
     # No mount can lie on the missing target of a protected symlink, so `apply` has to refuse it.
     dangling = [m.target for m in inner if m.kind == "pin" and not os.path.exists(m.target)]
     protect = (*policy.filesystem.protect, *map(os.path.realpath, dangling))
+    return replace(policy, filesystem=replace(policy.filesystem, protect=protect))
+
+
+def _begin(plan: Plan, policy: Policy, state: str, sandbox_id: str) -> Plan:
+    top = plan.workspace + "/"
     unreadable, vast = creation.begin(
         state,
         sandbox_id,
         plan.workspace,
-        replace(policy, filesystem=replace(policy.filesystem, protect=protect)),
+        stored_policy(plan, policy),
         overlay=plan.staging == "overlay",
         hidden={m.target.removeprefix(top): m.is_dir for m in plan.hidden() if m.target.startswith(top)},
         git_controls=[os.fsdecode(path).removeprefix(top) for path in plan.git_controls],

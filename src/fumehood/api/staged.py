@@ -11,35 +11,40 @@ from msgspec.structs import replace
 from fumehood.api.file_actions import DELETE, WRITE
 from fumehood.api.logs import Logs
 from fumehood.api.review import Review
+from fumehood.api.shares import by_rules, longest_keep, shares
 from fumehood.authority import Authority
 from fumehood.authority.pending import WaitingCall
 from fumehood.authority.responder import OnAsk, QuestionWatcher, Responder
 from fumehood.errors import ConflictError, DeniedError, FumehoodError
-from fumehood.evidence.reader import lines
+from fumehood.evidence.reader import is_sandbox_running, lines
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import cause, has_stage, log_path
 from fumehood.evidence.summary import Summary
 from fumehood.ipc.plan import GitAccess, Project
 from fumehood.model import Action, Decision, new_id
 from fumehood.planner.git_settings import access_for_git
+from fumehood.policy import Policy
 from fumehood.policy.matching import Rulebook
 from fumehood.policy.outside import Outside
 from fumehood.workspace.applying import apply as applying
-from fumehood.workspace.applying.diff import Diff
+from fumehood.workspace.applying.diff import Diff, printable
 from fumehood.workspace.applying.journal import conflict
 from fumehood.workspace.applying.recovery import recover_workspace
 from fumehood.workspace.files import TICK_NS, versions
 from fumehood.workspace.files.host import Host, list_names, within
 from fumehood.workspace.files.tree import is_folder
+from fumehood.workspace.files.wording import first_few
 from fumehood.workspace.git.branches import Branches, read_refs
 from fumehood.workspace.project import ledger
 from fumehood.workspace.project.trust import VersionTrust
+from fumehood.workspace.staging import lineage
 from fumehood.workspace.staging.changes import Change
 from fumehood.workspace.staging.selection import Paths
 from fumehood.workspace.staging.stage import Stage
 
 MAX_SHOWN = 4 * 1024 * 1024  # of the patch, in an approval
 MAX_CONFLICTS = 1000  # paths in an apply's log
+WITHOUT_IT = "run the command again without that change, or name the other paths: `fumehood apply ID PATH...`"
 Take = Callable[[Iterator[bytes]], object]  # gets the patch, piece by piece
 OnNote = Callable[[str], object]  # is told what was done about an interrupted apply
 
@@ -48,19 +53,34 @@ def diff(
     state: str, id: str, take: Take | None = None, *, ignored: bool = False, on_note: OnNote | None = None
 ) -> dict[str, Any]:
     """The `hash`, `changes` and `summary`, and the `patch` as bytes, unless `take` has it piece by piece."""
-    with _opened(state, id, on_note) as (stage, notes):
-        found = Diff(stage)
-        review = Review(found)
-        if not ignored:
-            _fold(found, review)
-        rows = found.rows(review.is_control)
-        report: dict[str, Any] = {"schema": 1, "id": stage.id, "workspace": stage.workspace}
-        report |= {"hash": found.hash, "notes": notes, "changes": rows}
-        report |= {"conflicts": found.conflicts, "summary": found.summary(rows)}
-        if take is None:
-            return report | {"patch": b"".join(found.patch())}
-        take(found.patch())
-        return report
+    if is_sandbox_running(state, name := resolve(state, id)):
+        from fumehood.api import running
+
+        with reporting(f"the changes of {id}"), running.waiting(state, name) as (stage, unread):
+            assert stage
+            report = describe(stage, take, ignored)
+        lines = [f"not read, as it was closed or being replaced: {printable(first_few(unread))}"] * bool(
+            unread
+        )
+        summary = "\n".join([report["summary"], *lines, running.SO_FAR])
+        return report | {"summary": summary, "running": True, "unread": unread}
+    with opened(state, name, on_note) as (stage, notes):
+        return describe(stage, take, ignored) | {"notes": notes}
+
+
+def describe(stage: Stage, take: Take | None, ignored: bool) -> dict[str, Any]:
+    found = Diff(stage)
+    review = Review(found)
+    if not ignored:
+        _fold(found, review)
+    rows = found.rows(review.is_control)
+    report: dict[str, Any] = {"schema": 1, "id": stage.id, "workspace": stage.workspace}
+    report |= {"hash": found.hash, "notes": [], "changes": rows, "running": False}
+    report |= {"conflicts": found.conflicts, "summary": found.summary(rows)}
+    if take is None:
+        return report | {"patch": b"".join(found.patch())}
+    take(found.patch())
+    return report
 
 
 def apply(
@@ -76,14 +96,14 @@ def apply(
 
     `on_wait` is told of a question, and does not answer it.
     """
-    with _opened(state, id, on_note) as (stage, notes), ExitStack() as stack:
+    with opened(state, id, on_note) as (stage, notes), ExitStack() as stack:
         found, outcome = Diff(stage, paths), "failed"
         ending: dict[str, Any] = {}
         log = SessionLog(
             state,
             new_id("sb"),
             stage.policy.digest(),
-            keep=stage.policy.audit.keep,
+            keep=longest_keep(stage.policies),
             workspace=stage.workspace,
             mode="apply",
             labels={"staged": stage.id},
@@ -92,20 +112,22 @@ def apply(
             stack.callback(Responder(state, log.id, on_ask).close)
         if on_wait is not None:
             stack.callback(QuestionWatcher(state, log.id, on_wait).close)
-        authority = Authority(
-            stage.policy,
-            log.append,
-            lambda _: None,
-            state=state,
-            owner=log.id,
-            environ=Outside(os.environ, (stage.workspace,)),
-        )
-        stack.callback(authority.close)
+
+        def authority_for(policy: Policy) -> Authority:
+            environ = Outside(os.environ, (stage.workspace,))
+            authority = Authority(
+                policy, log.append, lambda _: None, state=state, owner=log.id, environ=environ
+            )
+            stack.callback(authority.close)
+            if is_tainted:
+                authority.taint(stage.id)
+            return authority
+
         try:
             log.append("apply.start", staged=stage.id, hash=found.hash, changes=len(found.changes))
-            if _was_tainted(state, stage):
-                authority.taint(stage.id)
-            _decide(found, authority)
+            is_tainted = was_tainted(state, stage)
+            _decide(found, authority_for)
+            stage.retire_earlier()
             approved = _approved_versions(found)
             with _noting_commits(found):
                 applying.apply(stage, found.changes, found.hashes, found.rest)
@@ -139,7 +161,7 @@ def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, 
 
     Held files may be the user's own, made while the run went on. They are moved to the folder `moved_to`.
     """
-    with _opened(state, id, on_note) as (stage, notes):
+    with opened(state, id, on_note) as (stage, notes):
         held: list[str] = []
         moved_to = None
         if stage.purpose == "held":
@@ -239,22 +261,22 @@ def _approved_versions(found: Diff) -> list[tuple[str, str]]:
 
 def _fold(found: Diff, review: Review) -> None:
     """Collapses ignored files in the diff, except those that the host runs or a rule denies or asks about."""
-    rules = Rulebook(tuple(rule for rule in found.stage.policy.rules if rule.effect != "allow"))
+    books = [Rulebook(tuple(r for r in one.rules if r.effect != "allow")) for one in found.stage.policies]
 
     def needs_review(change: Change) -> bool:
         actions = (Action(name, change.path) for name in (WRITE, DELETE))
-        return review.is_control(change) or any(rules.decide(a).code != "no_rule" for a in actions)
+        return review.is_control(change) or any(
+            book.decide(a).code != "no_rule" for a in actions for book in books
+        )
 
     found.fold_ignored(needs_review)
 
 
-def _decide(found: Diff, authority: Authority) -> None:
-    review = Review(found)
-    for action, code, reason in review.refusals():
-        remedy = (
-            "run the command again without that change, or name the other paths: `fumehood apply ID PATH...`"
-        )
-        raise _denied(authority.refuse(action, code, reason, remedy))
+def _decide(found: Diff, authority_for: Callable[[Policy], Authority]) -> None:
+    review, listed = Review(found), shares(found)
+    for share in listed:
+        for action, code, reason in review.refusals(share):
+            raise _denied(authority_for(share.policy).refuse(action, code, reason, WITHOUT_IT))
     if found.conflicts:  # first, so that nobody is asked in vain
         raise conflict(found.conflicts)
     if not found.changes:
@@ -266,27 +288,32 @@ def _decide(found: Diff, authority: Authority) -> None:
         if len(patch) > MAX_SHOWN:
             patch[MAX_SHOWN:] = f"\nNOT SHOWN IN FULL: read `fumehood diff {found.stage.id}`\n".encode()
             break
-    decision = authority.authorize_blocking(
-        review.actions(),
-        unmatched="allow",
-        always_ask={
-            row["path"]: "the host runs this file, or code that it names"
-            for row in rows
-            if row["git_control"]
-        },
-        shown={
-            "hash": found.hash,
-            "patch": patch.decode(errors="backslashreplace"),
-            "summary": found.summary(rows),
-        },
-    )
-    if decision.effect != "allow":
-        raise _denied(decision)
+    shown = {
+        "hash": found.hash,
+        "patch": patch.decode(errors="backslashreplace"),
+        "summary": found.summary(rows),
+    }
+    controls = {row["path"] for row in rows if row["git_control"]}
+    requests = [
+        (authority_for(share.policy), review.actions(share), share.paths) for share in by_rules(listed)
+    ]
+    if requests[1:]:  # a denial comes first, so that nobody is asked in vain
+        requests.sort(key=lambda request: not _is_denied(*request[:2]))
+    for authority, actions, paths in requests:
+        asking = dict.fromkeys(sorted(controls & paths), "the host runs this file, or code that it names")
+        decision = authority.authorize_blocking(actions, unmatched="allow", always_ask=asking, shown=shown)
+        if decision.effect != "allow":
+            raise _denied(decision)
+        controls -= paths
     if Diff(found.stage, found.paths).hash != found.hash:
         raise ConflictError(
             "nothing was applied: the staged changes are no longer the ones that were decided",
             "read `fumehood diff` again, and apply again",
         )
+
+
+def _is_denied(authority: Authority, actions: list[Action]) -> bool:
+    return any(authority.check(action).code == "denied_by_rule" for action in actions)
 
 
 def _denied(decision: Decision) -> DeniedError:
@@ -297,8 +324,10 @@ def _denied(decision: Decision) -> DeniedError:
     return DeniedError(f"nothing was applied: {decision.reason}{rule}", remedy)
 
 
-def _was_tainted(state: str, stage: Stage) -> bool:
+def was_tainted(state: str, stage: Stage) -> bool:
     """Without a log, a run counts as tainted if its policy has an untrusted service."""
+    if stage.lineage and stage.lineage.is_tainted:
+        return True
     try:
         with open(log_path(state, stage.id), "rb") as file:
             return any(b'"type":"taint"' in line for line in lines(file))
@@ -307,9 +336,9 @@ def _was_tainted(state: str, stage: Stage) -> bool:
 
 
 @contextmanager
-def _opened(state: str, id: str, on_note: OnNote | None) -> Iterator[tuple[Stage, list[str]]]:
+def opened(state: str, id: str, on_note: OnNote | None) -> Iterator[tuple[Stage, list[str]]]:
     """The stage, once any interrupted apply to its workspace is finished or undone, as the notes say."""
-    with reporting(f"the changes of {id}"), Stage.open(state, _resolve(state, id)) as stage:
+    with reporting(f"the changes of {id}"), Stage.open(state, resolve(state, id)) as stage:
         notes = recover_workspace(state, stage.workspace)
         for note in notes:
             if on_note:
@@ -339,11 +368,13 @@ def sandbox_of(state: str, id: str) -> str:
     return str(found.get("sandbox_id", found["id"]))
 
 
-def _resolve(state: str, id: str) -> str:
+def resolve(state: str, id: str) -> str:
     """`last` is the latest run that staged or held changes, even after an apply has logged a refusal."""
     kept = _kept(state)
     if id.startswith("sb_") and len(named := [name for name in kept if name.startswith(id)]) == 1:
         return named[0]
+    if id.startswith("sb_") and id.isascii() and id.isidentifier():
+        lineage.refuse_if_continued(state, id)  # even if it has no log
     runs = Logs(state).list()
     attempts = apply_attempts(runs)
     staged, unlogged = _candidates(state, runs, kept)
@@ -373,7 +404,7 @@ def apply_attempts(runs: list[Summary]) -> list[Summary]:
 
 def _candidates(state: str, runs: list[Summary], kept: list[str]) -> tuple[list[Summary], list[str]]:
     """What `last` could be: the runs that staged or held changes, and the stages that have no log."""
-    of_runs = {name for name in kept if not _is_undo(state, name)}
+    of_runs = {name for name in kept if not _is_undo(state, name) and not lineage.successor(state, name)}
     known = of_runs | {row["labels"]["staged"] for row in apply_attempts(runs)}
     staged = [
         row

@@ -67,7 +67,8 @@ class Store(Logs):
     def diff(self, id: str, *, ignored: bool = False) -> dict[str, Any]:
         """Returns what a run changed or staged: the `patch` (bytes), `changes` and `summary`.
 
-        With `ignored`, files that git ignores are shown like the rest.
+        With `ignored`, files that git ignores are shown like the rest. Of a sandbox that is still
+        `running`, it returns the changes so far.
         """
         from fumehood.api import undo
 
@@ -82,7 +83,8 @@ class Store(Logs):
     ) -> dict[str, Any]:
         """Takes back all that a run changed, or only `paths`. If it raises, nothing has changed.
 
-        `confirm` is shown the result beforehand, and can decline by returning a false value.
+        `confirm` is shown the result beforehand, and can decline by returning a false value. The result's
+        `lost` names what the run is known to have changed or deleted, and the checkpoint had left out.
         """
         from fumehood.api import undo
 

@@ -14,6 +14,7 @@ from fumehood.api.logs import Logs
 from fumehood.api.parameters import Path, encode
 from fumehood.api.staged import OnNote, Take, is_near
 from fumehood.errors import ConflictError, FumehoodError
+from fumehood.evidence.reader import is_sandbox_running
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.session_log import SessionLog
 from fumehood.evidence.state import has_stage
@@ -30,8 +31,8 @@ from fumehood.workspace.checkpoint.record import Checkpoint
 from fumehood.workspace.checkpoint.report import RunChanges
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Snapshot
-from fumehood.workspace.files.host import list_names, within
-from fumehood.workspace.staging import JOURNAL
+from fumehood.workspace.files.host import list_names, within, within_any
+from fumehood.workspace.staging import JOURNAL, lineage
 from fumehood.workspace.staging.selection import locate
 from fumehood.workspace.staging.stage import Stage, require_ended
 
@@ -59,33 +60,65 @@ def diff(
             if not (_lookup(state, id, here) or staged.prefer_near(state, id, here) != id):
                 here = None
             id = _latest_for_diff(state, here)
+        if (record := _lookup(state, id, here)) and is_sandbox_running(state, record.id):
+            return _diff_so_far(state, record, take, ignored)
         if not (found := _find(state, id, on_note, here)):
             return staged.diff(state, id, take, ignored=ignored, on_note=on_note)
         record, notes = found
         with opened(state) as blobs:
             report = compare(blobs, record)
-            rows, refs, left_out = report.changes(not ignored), report.ref_changes(), report.left_out()
-            lines = [*summary.change_lines(rows, refs, summary.AS_DONE), *summary.left_out_lines(left_out)]
-            lines += [UNKNOWN_END] * (not record.after)
-            lines.append(f"{summary.totals(rows, summary.AS_DONE, left_out)} in {record.workspace}")
-            lines += [f"`fumehood undo {record.id}` takes this back"] * bool(rows)
-            lines += _earlier_change(state, record) if id == "last" and not rows else ()
-            result: dict[str, Any] = {"schema": 1, "id": record.id, "workspace": record.workspace}
-            result |= {"notes": notes, "refs": refs, "left_out": left_out, "hash": None, "conflicts": []}
-            result["changes"] = [row | {"held": False} for row in rows]
-            result["summary"] = "\n".join(map(printable, lines))
-            patch = report.patch(rows)
+            result = _changes(report, ignored, [UNKNOWN_END] * (not record.after)) | {"notes": notes}
+            lines = [f"`fumehood undo {record.id}` takes this back"] * bool(result["changes"])
+            lines += _earlier_change(state, record) if id == "last" and not result["changes"] else ()
+            held = None
             if has_stage(state, record.id):
                 held = staged.diff(state, record.id, ignored=ignored, on_note=on_note)
-                patch = itertools.chain(patch, [held["patch"]])
-                result |= {"hash": held["hash"], "conflicts": held["conflicts"]}
-                result["changes"] += [row | {"held": True} for row in held["changes"]]
-                result["summary"] += f"\n\nheld back, and waiting for `fumehood apply {record.id}`:\n"
-                result["summary"] += held["summary"]
-            if take is None:
-                return result | {"patch": b"".join(patch)}
-            take(patch)
-            return result
+            return _with_patch(result, report, lines, held, take)
+
+
+def _diff_so_far(state: str, record: Checkpoint, take: Take | None, ignored: bool) -> dict[str, Any]:
+    from fumehood.api import running
+    from fumehood.workspace.checkpoint.live import changes_so_far
+
+    with running.waiting(state, record.id, record.workspace) as (stage, _):
+        held = staged.describe(stage, None, ignored) if stage else None
+    with changes_so_far(state, record, running.git_access(state, record.id)) as report:
+        result = _changes(report, ignored, []) | {"running": True}
+        return _with_patch(result, report, [running.SO_FAR], held, take)
+
+
+def _changes(report: RunChanges, ignored: bool, caveats: list[str]) -> dict[str, Any]:
+    record = report.record
+    rows, refs, left_out = report.changes(not ignored), report.ref_changes(), report.left_out()
+    lines = [*summary.change_lines(rows, refs, summary.AS_DONE), *summary.left_out_lines(left_out), *caveats]
+    lines.append(f"{summary.totals(rows, summary.AS_DONE, left_out)} in {record.workspace}")
+    result: dict[str, Any] = {"schema": 1, "id": record.id, "workspace": record.workspace, "running": False}
+    result |= {"notes": [], "refs": refs, "left_out": left_out, "hash": None, "conflicts": []}
+    result["changes"] = [row | {"held": False} for row in rows]
+    return result | {"summary": "\n".join(map(printable, lines))}
+
+
+def _with_patch(
+    result: dict[str, Any],
+    report: RunChanges,
+    more: list[str],
+    held: dict[str, Any] | None,
+    take: Take | None,
+) -> dict[str, Any]:
+    """Adds `more` lines to the summary, and then the changes that are `held` for review."""
+    patch = report.patch(list(result["changes"]))
+    result["summary"] = "\n".join([result["summary"], *map(printable, more)])
+    if held:
+        patch = itertools.chain(patch, [held["patch"]])
+        result |= {"hash": held["hash"], "conflicts": held["conflicts"]}
+        result["changes"] += [row | {"held": True} for row in held["changes"]]
+        result["summary"] += (
+            f"\n\nheld back, and waiting for `fumehood apply {result['id']}`:\n{held['summary']}"
+        )
+    if take is None:
+        return result | {"patch": b"".join(patch)}
+    take(patch)
+    return result
 
 
 def undo(
@@ -182,9 +215,17 @@ def _described(state: str, report: RunChanges, held: list[str], is_last: bool) -
         "held": held,
         "moved_to": None,
         "left_out": left_out,
+        "lost": _lost(report, left_out),
         "summary": "\n".join(map(printable, lines)),
         "audit_log": None,
     }
+
+
+def _lost(report: RunChanges, left_out: list[dict[str, Any]]) -> list[str]:
+    """What the run is known to have changed or deleted, of the paths to take back, that was not saved."""
+    named, paths = report.reversal.named, [row["path"] for row in summary.lost_rows(left_out)]
+    places = {path: os.path.normpath(os.path.join(report.record.workspace, path)) for path in paths}
+    return [path for path in paths if not named or within_any(places[path], named)]
 
 
 def _put_back_as_shown(blobs: Blobs, shown: RunChanges, now: Snapshot) -> dict[str, Any]:
@@ -349,6 +390,8 @@ def _explain_absence(state: str, id: str, here: str | None) -> NoReturn:
             )
         id = near["id"] if near else id
     name = staged.sandbox_of(state, id)
+    lineage.refuse_if_continued(state, name)
+    require_ended(state, name)
     for row in _applies(state):
         if name in (row["id"], row["labels"]["staged"]):
             raise _not_for_apply(row)

@@ -17,10 +17,9 @@ from fumehood.workspace.applying import finishing
 from fumehood.workspace.files import durable, nofollow
 from fumehood.workspace.files.tree import MISSING
 from fumehood.workspace.files.wording import first_few
-from fumehood.workspace.staging import JOURNAL
+from fumehood.workspace.staging import JOURNAL, RESTORED
 
 VERSION = 1
-RESTORED = "restored.json"
 
 
 class HostChanged(ConflictError):

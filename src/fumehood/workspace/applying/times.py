@@ -43,10 +43,11 @@ def final_times(found: Reconciliation, with_retimed: bool) -> tuple[dict[str, in
 
 def _retimed(found: Reconciliation) -> dict[str, int]:
     """A change of time is not put to the rules, so a file that a deny or ask rule covers is left alone."""
-    rules, times = Rulebook(found.stage.policy.rules) if found.listing.retimed else Rulebook(()), {}
+    books = [Rulebook(policy.rules) for policy in found.stage.policies] if found.listing.retimed else []
+    times = {}
     for path, (before, after) in found.listing.retimed.items():
         now = nofollow.entry(found.top, path)
-        is_covered = any(rule.wide for rule in rules.covering(Action("file:write", path)))
+        is_covered = any(rule.wide for rules in books for rule in rules.covering(Action("file:write", path)))
         if now and now.kind == "file" and now.identity[3] == before and not is_covered:
             times[path] = after
     return times

@@ -21,10 +21,14 @@ class Blobs:
 
     def __init__(self, state: str) -> None:
         self.state, self.folder = state, checkpoints_folder(state)
+        self.incoming = f"{self.folder}/blobs"  # where content is written before it has its name
         self.added = 0  # bytes of disk
 
     def path(self, digest: str) -> str:
         return f"{self.folder}/blobs/{digest[:2]}/{digest[2:]}"
+
+    def _new_path(self, digest: str) -> str:
+        return self.path(digest)
 
     def has(self, digest: str, size: int) -> bool:
         """Blobs are not flushed, so a power cut can leave one short."""
@@ -82,7 +86,7 @@ class Blobs:
 
     @contextmanager
     def _temporary(self) -> Iterator[tuple[int, str]]:
-        name = f"{self.folder}/blobs/new-{os.urandom(8).hex()}"
+        name = f"{self.incoming}/new-{os.urandom(8).hex()}"
         with closing(os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
             try:
                 yield fd, name
@@ -90,7 +94,7 @@ class Blobs:
                 remove(name)
 
     def _keep(self, fd: int, name: str, digest: str) -> None:
-        _move(name, self.path(digest))
+        _move(name, self._new_path(digest))
         self.added += os.fstat(fd).st_blocks * SECTOR
 
 

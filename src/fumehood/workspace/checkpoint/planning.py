@@ -18,7 +18,10 @@ from fumehood.workspace.files.wording import first_few
 
 def compare(blobs: Blobs, record: Checkpoint) -> RunChanges:
     """What the run changed, whatever has happened since."""
-    before, after = _snapshots(blobs, record)
+    return between(blobs, record, *_snapshots(blobs, record))
+
+
+def between(blobs: Blobs, record: Checkpoint, before: Snapshot, after: Snapshot) -> RunChanges:
     return RunChanges(record, _reversal(blobs, record, before, after, after))
 
 

@@ -9,7 +9,7 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -54,8 +54,9 @@ class ChangedFolder(NamedTuple):
 class Scan:
     """`walk` finds what has changed since the last scan, `read` stores its content, and `save` ends it."""
 
-    def __init__(self, blobs: Blobs, coverage: Coverage) -> None:
-        self.blobs, self.coverage = blobs, coverage
+    def __init__(self, blobs: Blobs, coverage: Coverage, *, is_running: bool = False) -> None:
+        """While the workload `is_running`, what it has closed to its owner stays closed, and is left out."""
+        self.blobs, self.coverage, self.is_running = blobs, coverage, is_running
         self.began, self.entries, self.bytes_read = time.time_ns(), 0, 0
         self.files_unread = self.bytes_unread = 0  # as the walk found them
         self.cache_name = cache.name_for(coverage.scope)
@@ -94,6 +95,7 @@ class Scan:
 
     def read(self, room: int | None = None) -> None:
         """With `room`, the run has ended: a file is left out if it would not fit, or has changed since."""
+        exactly = room is not None and not self.is_running
         for folder, dirty in self.dirty.items():
             if not dirty.unread:
                 continue
@@ -102,7 +104,7 @@ class Scan:
                     if room is not None and self.blobs.added + file.worst > room:
                         self.left_out[f"{folder}/{file.name}"] = "too large"
                     else:
-                        self._read(at, folder, file.name, dirty.listing, exactly=room is not None)
+                        self._read(at, folder, file.name, dirty.listing, exactly)
                     self.bytes_read += file.cost
 
     def snapshot(self) -> Snapshot:
@@ -174,9 +176,14 @@ class Scan:
             else:
                 self._enter(at, path, name, status.st_mode, rules, depth + 1)
 
+    def _reading(self, at: int, name: str, mode: int) -> AbstractContextManager[int]:
+        if self.is_running and access.is_closed(mode):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), name)
+        return access.reading(at, name, mode)
+
     def _enter(self, at: int, path: str, name: str, mode: int, rules: IgnoreRules | None, depth: int) -> None:
         try:
-            with access.reading(at, name, mode) as fd:
+            with self._reading(at, name, mode) as fd:
                 self._visit(fd, path, os.listdir(fd), rules, depth)
         except OSError as error:
             if not _is_tolerable(error) or path in self.dirty or _encode(path) in self.clean:
@@ -200,7 +207,7 @@ class Scan:
                     UnreadFile(name, cost, min(status.st_size, cost * (nofollow.BLOCK // SECTOR)))
                 )
             elif stat.S_ISDIR(node.mode):
-                with _tolerating(), access.reading(at, name, node.mode) as fd:
+                with _tolerating(), self._reading(at, name, node.mode) as fd:
                     node = replace(node, attributes=access.attributes_of(fd))
             elif stat.S_ISLNK(node.mode):
                 try:
@@ -219,7 +226,7 @@ class Scan:
             except PermissionError:
                 above, _, name = folder.rpartition("/")
                 outer = stack.enter_context(self._reach(above))
-                at = stack.enter_context(access.reading(outer, name, os.lstat(name, dir_fd=outer).st_mode))
+                at = stack.enter_context(self._reading(outer, name, os.lstat(name, dir_fd=outer).st_mode))
             yield at
 
     def _read(self, at: int, folder: str, name: str, listing: Listing, exactly: bool) -> None:
@@ -227,7 +234,7 @@ class Scan:
         try:
             if exactly and Node.of(os.lstat(name, dir_fd=at)).identity != seen.identity:
                 return
-            with access.reading(at, name, seen.mode) as fd:
+            with self._reading(at, name, seen.mode) as fd:
                 node = Node.of(os.fstat(fd))
                 if not is_file(node):
                     return

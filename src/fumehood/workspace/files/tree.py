@@ -1,5 +1,6 @@
 """Walks and removes folders that a workload has filled. No link is followed, and nothing recurses."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ ENTRY_COST = 256
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # safe whatever has taken a file's place
 MISSING = (FileNotFoundError, NotADirectoryError)  # the path is gone, or a folder above it has been replaced
+# Gone, closed, or swapped: a folder for a symlink, or a symlink for a file.
+CHANGING = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ELOOP, errno.EINVAL)
 
 Kind = Literal["file", "link", "dir", "other"]
 KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFDIR: "dir"}
@@ -92,16 +95,18 @@ def open_file(top: int, path: str) -> int:
 def walk(top: int, skip: set[str], *, live: bool, start: str = "") -> Iterator[Found]:
     """Each folder comes before what is in it, and can still be added to `skip` then.
 
-    In a `live` tree, which is the host's, entries may vanish or be closed to this user.
+    In a `live` tree, entries may vanish, be replaced or be closed to this user.
     """
-    tolerated = (FileNotFoundError, NotADirectoryError, PermissionError) if live else ()
+    tolerated = CHANGING if live else ()
     pending, cost = [start], 0
     while pending:
         if (above := pending.pop()) in skip:
             continue
         try:
             fd = open_beneath(top, above, FOLDER)
-        except tolerated:
+        except OSError as error:
+            if error.errno not in tolerated:
+                raise
             continue
         with closing(fd), os.scandir(fd) as listing:
             for item in listing:
@@ -111,7 +116,9 @@ def walk(top: int, skip: set[str], *, live: bool, start: str = "") -> Iterator[F
                 try:
                     status = item.stat(follow_symlinks=False)
                     target = os.readlink(item.name, dir_fd=fd) if stat.S_ISLNK(status.st_mode) else None
-                except tolerated:
+                except OSError as error:
+                    if error.errno not in tolerated:
+                        raise
                     continue
                 entry = entry_of(status, target)
                 cost += ENTRY_COST + len(path) + len(target or "")

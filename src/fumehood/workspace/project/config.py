@@ -32,6 +32,13 @@ class ConfigCopy(msgspec.Struct, array_like=True, tag="config"):
             self.common = ask(calls.ShownConfig(text_of(shadow.path), shadow.rewrites))
         versions.create(self.place, Version(0o100644, self.common))
 
+    def make_from(self, text: bytes, base: bytes) -> None:
+        """From a staged file. Keys that earlier runs set since `base` show, as they did to those runs."""
+        self.common = ask(calls.ShownConfig(base, self.shadow.rewrites))
+        if text != base and (edited := ask(calls.WithChanges(base, text, self.common))) is not None:
+            self.common = edited
+        versions.create(self.place, Version(0o100644, self.common))
+
     def follow_host(self) -> bool:
         """Takes over the host's changes. Where the run has changed the key too, that stays a change."""
         if (stamp := versions.stamp(self.shadow.path)) == self.host or not stamp:

@@ -14,6 +14,9 @@ from fumehood.workspace.files.tree import READING, closing
 from fumehood.workspace.files.versions import Stamp, Version, digest
 
 MAX_ENTRIES = 200_000  # that a run may leave in one copy
+# Git's guard script empties a copy and gives it the first time, in nanoseconds, to ask for its removal.
+# A later time tells it that the file stays.
+REMOVAL_ASKED, REMOVAL_DECLINED = 10**9, 2 * 10**9
 
 
 class HeldChange(NamedTuple):
@@ -90,6 +93,12 @@ class FileCopy(msgspec.Struct, array_like=True, tag="files"):
 
     def carry_back(self, allows: Callable[[str, Version | None], bool]) -> None:
         """Puts on the host the changes that it does not run, and those that need no review."""
+        stamp = versions.stamp(self.place) if self.shadow.kind == "file" else ()
+        self._carry_back(allows)
+        if stamp[2:4] == (0, REMOVAL_ASKED) and not self.is_removed and versions.stamp(self.place) == stamp:
+            os.utime(self.place, ns=(REMOVAL_DECLINED, REMOVAL_DECLINED), follow_symlinks=False)
+
+    def _carry_back(self, allows: Callable[[str, Version | None], bool]) -> None:
         for name, version in list(self.changes()):
             path, common = self.shadow.path + name, self.common.setdefault(os.fsencode(name), Baseline())
             if (

@@ -26,7 +26,7 @@ ASIDE = ".fumehood-held"  # no tool runs a file with this ending
 def hold(state: str, id: str, workspace: str, policy: Policy, changes: Sequence[HeldChange]) -> str:
     """Takes the changes off the host, once they are safe in a stage. Returns what to tell the user."""
     changes = sorted({held.path: held for held in changes}.values(), key=lambda held: held.path)
-    top = os.path.commonpath([workspace, *(os.path.dirname(held.path) for held in changes)])
+    top = top_of(workspace, changes)
     id = new_id("sb") if has_stage(state, id) else id
     on_host = [held for held in changes if held.new == held.path]
     failed: dict[HeldChange, str] = {}
@@ -36,13 +36,13 @@ def hold(state: str, id: str, workspace: str, policy: Policy, changes: Sequence[
             file.write(os.fsencode(workspace))
         for held in changes:
             try:
-                _keep(held, files + held.path[len(top.rstrip("/")) :])
+                keep(held, files + held.path[len(top.rstrip("/")) :])
                 if held.base is not None:
                     keep_config_base(state, id, held.path, held.base)
             except OSError as error:
                 failed[held] = cause(error)
         changes = [held for held in changes if held not in failed]
-        stage.assemble(state, id, top, policy, _described(changes, top, files), "held")
+        stage.assemble(state, id, top, policy, described(changes, top, files), "held")
     except (OSError, FumehoodError) as error:
         failed |= dict.fromkeys(changes, cause(error))
         changes = []
@@ -51,8 +51,12 @@ def hold(state: str, id: str, workspace: str, policy: Policy, changes: Sequence[
         with suppress(FumehoodError):
             stage.remove_stage(state, id)
     elif on_host:  # again, now that the host is as `apply` will find it
-        stage.assemble(state, id, top, policy, _described(changes, top, files), "held")
+        stage.assemble(state, id, top, policy, described(changes, top, files), "held")
     return _in_words(id, workspace, changes, failed, stuck)
+
+
+def top_of(workspace: str, changes: Sequence[HeldChange]) -> str:
+    return os.path.commonpath([workspace, *(os.path.dirname(held.path) for held in changes)])
 
 
 def _in_words(
@@ -77,7 +81,7 @@ def _in_words(
     return " ".join(words)
 
 
-def _keep(held: HeldChange, target: str) -> None:
+def keep(held: HeldChange, target: str) -> None:
     version = versions.read(held.new) if isinstance(held.new, str) else held.new
     if version is None:
         return None
@@ -95,7 +99,7 @@ def _keep(held: HeldChange, target: str) -> None:
     return None
 
 
-def _described(changes: Sequence[HeldChange], top: str, files: str) -> list[Change]:
+def described(changes: Sequence[HeldChange], top: str, files: str) -> list[Change]:
     found: dict[str, Change] = {}
     for held in changes:
         path = held.path[len(top.rstrip("/")) + 1 :]

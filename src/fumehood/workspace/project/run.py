@@ -8,6 +8,8 @@ from contextlib import closing, suppress
 from functools import cached_property
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import cause, stage_path
 from fumehood.ipc.plan import CONFIGS, IN_INFO, Plan, Shadow, StandIn
@@ -20,13 +22,14 @@ from fumehood.workspace.git.tracked import GITLINK
 from fumehood.workspace.parser import calls
 from fumehood.workspace.parser.client import ParserError, ask
 from fumehood.workspace.project import ledger, records
-from fumehood.workspace.project.config import ConfigCopy
+from fumehood.workspace.project.config import ConfigCopy, text_of
 from fumehood.workspace.project.copies import MAX_ENTRIES, Baseline, FileCopy, HeldChange
 from fumehood.workspace.project.records import RunRecord
 from fumehood.workspace.project.sweep import Sweep, is_stock_hook, opened_up
 from fumehood.workspace.project.tracked_names import TrackedNames
 from fumehood.workspace.project.trust import UNREADABLE, VersionTrust
 from fumehood.workspace.sensitive import host_run
+from fumehood.workspace.staging import EARLIER
 
 CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 
@@ -83,7 +86,8 @@ class ProjectRun:
 
     def _copy(self, shadow: Shadow) -> FileCopy | ConfigCopy:
         place = self.source(shadow.path)
-        if shadow.kind == "config" and self._is_staged(shadow.path) and (start := versions.read(shadow.path)):
+        origin = self._origin(shadow.path)
+        if shadow.kind == "config" and self._is_staged(shadow.path) and (start := versions.read(origin)):
             versions.create(f"{place}.start", start)
         # Git follows a symlink before it makes its lock file, so it never renames over the mount.
         if shadow.is_in_info:
@@ -93,8 +97,33 @@ class ProjectRun:
             os.symlink(f"{CONFIGS}/{os.path.basename(place)}", place)
             place = f"{self.source(CONFIGS)}/{os.path.basename(place)}"
         copy = ConfigCopy(shadow, place) if shadow.kind == "config" else FileCopy(shadow, place)
-        copy.make()
+        if origin == shadow.path:
+            copy.make()
+        elif isinstance(copy, ConfigCopy):
+            from fumehood.workspace.staging.stage import config_base_path
+
+            text, base = text_of(origin), versions.read(config_base_path(self._stage, shadow.path))
+            copy.make_from(text, base.content if base else text)
+        else:
+            copy.shadow = replace(shadow, path=origin)
+            copy.make()
+            copy.shadow = shadow  # a staged copy never looks at its origin again
         return copy
+
+    @cached_property
+    def _stage(self) -> str:
+        return stage_path(self.state, self.record.id)
+
+    @cached_property
+    def _is_continued(self) -> bool:
+        return self.record.is_staged and os.path.exists(f"{self._stage}/{EARLIER}")
+
+    def _origin(self, path: str) -> str:
+        """What a copy is made from: the host's file, or the one that an earlier staged run left."""
+        if not (self._is_continued and self._is_staged(path)):
+            return path
+        staged = f"{self._stage}/files{path[len(self.record.workspace) :]}"
+        return staged if os.path.lexists(staged) else path
 
     def _make(self, stand_in: StandIn) -> None:
         """Writes one stand-in. Those in a hidden folder share that folder's mount."""
@@ -198,11 +227,20 @@ class ProjectRun:
                     yield held
                 elif version := versions.read(held.new) if isinstance(held.new, str) else held.new:
                     name = held.path[len(self.record.workspace) :]
-                    versions.replace(f"{stage_path(self.state, self.record.id)}/files{name}", version)
-                    if held.base is not None:
+                    versions.replace(f"{self._stage}/files{name}", version)
+                    if held.base is not None and not self._is_continued:  # which has the first run's
                         from fumehood.workspace.staging.stage import keep_config_base
 
                         keep_config_base(self.state, self.record.id, held.path, held.base)
+
+    def changes_so_far(self) -> Iterator[HeldChange]:
+        """For a look from another process, while the run goes on. It only reads."""
+        for copy in self.record.copies:
+            with suppress(*UNREADABLE):  # it is being replaced
+                for held in self._changes(copy) if copy.shadow.is_writable else ():
+                    new = versions.read(held.new) if isinstance(held.new, str) else held.new
+                    if new is None or new.is_whole:
+                        yield held._replace(new=new)
 
     def _changes(self, copy: FileCopy | ConfigCopy) -> Iterator[HeldChange]:
         if isinstance(copy, FileCopy):

@@ -72,7 +72,7 @@ def find_changes(files: str, workspace: str, start: StageStart, notes: str, *, o
         comparison = _Comparison(workspace, start)
         for found in walk(top, start.hidden, live=False):
             path = found.path
-            if overlay and stat.S_ISCHR(found.status.st_mode) and found.status.st_rdev == 0:  # a whiteout
+            if overlay and is_whiteout(found.status):
                 replaced.add(path)
                 continue
             present.add(path)
@@ -206,15 +206,23 @@ def read_original(workspace: str, path: str, old: Entry, *, hashed: bool = True)
     return Original(digest)
 
 
-def _is_opaque(top: int, path: str) -> bool:
+def is_whiteout(status: os.stat_result) -> bool:
+    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+
+
+def is_opaque(folder: int) -> bool:
     """Whether the folder was removed and made again."""
+    try:
+        return os.getxattr(folder, "user.overlay.opaque") == b"y"
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+            raise
+        return False
+
+
+def _is_opaque(top: int, path: str) -> bool:
     with closing(open_beneath(top, path, FOLDER)) as fd:
-        try:
-            return os.getxattr(fd, "user.overlay.opaque") == b"y"
-        except OSError as error:
-            if error.errno != errno.ENODATA:
-                raise
-            return False
+        return is_opaque(fd)
 
 
 def _alike(old: Entry | None, new: Entry) -> bool:

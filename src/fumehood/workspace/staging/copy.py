@@ -123,7 +123,7 @@ class Copy:
                 del self.manifest[path]
                 return
             with closing(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.target)) as fd:
-                status, digest = _copy_content(source, fd)
+                status, digest = copy_content(source, fd)
                 self.manifest[path] = entry_of(status)
                 self._finish(path, fd, status, attributes.read(source), digest)
 
@@ -207,7 +207,7 @@ def _may_copy(found: Found) -> bool:
     return mode >> (3 if status.st_gid == os.getegid() else 0) & needed == needed
 
 
-def _copy_content(source: int, target: int) -> tuple[os.stat_result, str]:
+def copy_content(source: int, target: int) -> tuple[os.stat_result, str]:
     """The source's status from before, and the hash of what was copied. Holes stay holes."""
     for _ in range(ATTEMPTS - 1):
         status = os.fstat(source)

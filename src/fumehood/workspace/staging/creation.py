@@ -3,8 +3,8 @@
 import errno
 import os
 import stat
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,16 +15,18 @@ from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel.mount import open_exactly
 from fumehood.policy import Policy
 from fumehood.workspace.files.host import boot_id
-from fumehood.workspace.files.tree import FOLDER, closing, entry_of, open_file
+from fumehood.workspace.files.tree import FOLDER, closing, entry_of, open_beneath, open_file
 from fumehood.workspace.git import gitfolder, gitindex
 from fumehood.workspace.git.command import Git
 from fumehood.workspace.staging import layers, records
+from fumehood.workspace.staging.changes import StageStart
 from fumehood.workspace.staging.copy import Copy
 from fumehood.workspace.staging.git_start import GitFiles
 from fumehood.workspace.staging.records import Header, encoded, save
-from fumehood.workspace.staging.stage import VERSION, encoded_policy, remove_stage
+from fumehood.workspace.staging.stage import PLAIN_VERSION, encoded_policy, remove_stage
 
 NANOSECONDS, LOW_BITS = 10**9, 0xFFFFFFFF
+Identity = tuple[int, ...]
 
 
 class Omissions(NamedTuple):
@@ -43,11 +45,7 @@ def begin(
     git_controls: Sequence[str] = (),
 ) -> Omissions:
     """Makes the stage. It walks the whole workspace, and raises ForeignGroup for what no overlay can do."""
-    folder = stage_path(state, sandbox_id)
-    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-    os.mkdir(folder, 0o700)
-    try:
-        os.mkdir(f"{folder}/files")
+    with new_stage(state, sandbox_id) as folder:
         began, lower = os.stat(folder).st_mtime_ns, None
         with (
             closing(open_exactly(workspace, os.O_DIRECTORY)) as place,
@@ -62,14 +60,24 @@ def begin(
             if overlay:
                 layers.make_shield_layer(f"{folder}/shield", copy.git_folders, copy.uncopied)
             git_files = _git_files(copy)
-            _refresh_indexes(copy, git_files)
-        entries = {os.fsencode(path): records.stored(entry) for path, entry in copy.manifest.items()}
-        save(f"{folder}/manifest", (entries, encoded(copy.copies)))
-        save(f"{folder}/originals", records.Originals(encoded(copy.originals)))
-        save(f"{folder}/git", {os.fsencode(name): encoded(found) for name, found in git_files.items()})
+            copied = {copy.manifest[path].identity: same for path, same in copy.copies.items()}
+            copy.copies |= {path: new for path, (_, new) in refresh_indexes(files, git_files, copied).items()}
+        save_start(folder, StageStart(copy.manifest, copy.copies, set(hidden), copy.originals), git_files)
         controls = tuple(map(os.fsencode, git_controls))
-        header = Header(VERSION, workspace, overlay, tuple(hidden), controls, encoded_policy(policy))
+        header = Header(PLAIN_VERSION, workspace, overlay, tuple(hidden), controls, encoded_policy(policy))
         save(f"{folder}/stage", replace(header, boot=boot_id(), began=began))
+    return Omissions(copy.left_out, lower.vast if lower else [])
+
+
+@contextmanager
+def new_stage(state: str, sandbox_id: str) -> Iterator[str]:
+    """Makes its folder, and removes that again if it cannot be filled."""
+    folder = stage_path(state, sandbox_id)
+    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    os.mkdir(folder, 0o700)
+    try:
+        os.mkdir(f"{folder}/files")
+        yield folder
     except BaseException as error:
         with suppress(FumehoodError):
             remove_stage(state, sandbox_id)
@@ -79,7 +87,13 @@ def begin(
                 "make room, hide large folders, or set FUMEHOOD_HOME to a folder on a larger disk",
             ) from None
         raise
-    return Omissions(copy.left_out, lower.vast if lower else [])
+
+
+def save_start(folder: str, start: StageStart, git_files: GitFiles) -> None:
+    entries = {os.fsencode(path): records.stored(entry) for path, entry in start.manifest.items()}
+    save(f"{folder}/manifest", (entries, encoded(start.copies)))
+    save(f"{folder}/originals", records.Originals(encoded(start.originals)))
+    save(f"{folder}/git", {os.fsencode(name): encoded(found) for name, found in git_files.items()})
 
 
 def _git_files(copy: Copy) -> GitFiles:
@@ -96,16 +110,25 @@ def _git_files(copy: Copy) -> GitFiles:
     return found
 
 
-def _refresh_indexes(copy: Copy, folders: GitFiles) -> None:
-    """Points the status that each index has cached at the copies, or git would take all for changed."""
+def refresh_indexes(
+    top: int, folders: GitFiles, copied: Mapping[Identity, Identity]
+) -> dict[str, tuple[Identity, Identity]]:
+    """Points the status that each index has cached at the copies, or git would take all for changed.
+
+    `copied` leads from each file to its copy. Returns each rewritten index, as it was and as it is.
+    """
     indexes = [(f, name) for f, files in folders.items() for name in files if gitfolder.INDEX.fullmatch(name)]
-    listed = copy.copies if indexes else {}
-    copies = {_cached(copy.manifest[path].identity): _cached(same) for path, same in listed.items()}
+    copies = {_cached(old): _cached(new) for old, new in copied.items()} if indexes else {}
+    rewritten = {}
     for folder, name in indexes:
         with suppress(ValueError):  # git inside will say what is wrong with it
             index = gitindex.read(folders[folder].get, name, folders[folder].get("config", b""))
             refreshed = index._replace(items=[_refreshed(item, copies) for item in index.items])
-            _rewrite(copy, f"{folder}/{name}", gitindex.render(refreshed))
+            before = os.lstat(path := f"{folder}/{name}", dir_fd=top)
+            if before.st_mode & stat.S_IWUSR:
+                _rewrite(top, path, before, gitindex.render(refreshed))
+                rewritten[path] = entry_of(before).identity, entry_of(os.lstat(path, dir_fd=top)).identity
+    return rewritten
 
 
 def _cached(identity: tuple[int, ...]) -> tuple[int, ...]:
@@ -123,11 +146,8 @@ def _refreshed(item: gitindex.Item, copies: Mapping[tuple[int, ...], tuple[int, 
     return item._replace(status=gitindex.STATUS.pack(*fields, uid, gid, size))
 
 
-def _rewrite(copy: Copy, path: str, content: bytes) -> None:
-    before = os.lstat(path, dir_fd=copy.target)
-    if before.st_mode & stat.S_IWUSR:
-        with open(os.open(path, os.O_WRONLY | os.O_TRUNC, dir_fd=copy.target), "wb") as file:
-            file.write(content)
-        # Git rereads files that are as new as the index ("racy git"), so the index keeps its time.
-        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=copy.target)
-        copy.copies[path] = entry_of(os.lstat(path, dir_fd=copy.target)).identity
+def _rewrite(top: int, path: str, before: os.stat_result, content: bytes) -> None:
+    with open(open_beneath(top, path, os.O_WRONLY | os.O_TRUNC), "wb") as file:
+        file.write(content)
+    # Git rereads files that are as new as the index ("racy git"), so the index keeps its time.
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=top)

@@ -11,6 +11,7 @@ flushed    for a run that did not end in good order: its files are on disk
 ignored    the changes that git ignores, once they have been looked at
 rest       during an apply of some paths: the list that will be left
 modes      the true modes of what had to be opened up to be read
+earlier    for a run that continues others; `next` for one that is continued (see lineage.py)
 """
 
 import errno
@@ -35,30 +36,37 @@ from fumehood.workspace.files import attributes, durable
 from fumehood.workspace.files.host import boot_id, list_names
 from fumehood.workspace.files.nofollow import content_hash
 from fumehood.workspace.files.tree import FOLDER, Entry, closing, open_beneath, open_file, remove_tree
-from fumehood.workspace.staging import JOURNAL, git_start, records
+from fumehood.workspace.staging import EARLIER, JOURNAL, git_start, lineage, records
 from fumehood.workspace.staging.changes import Change, ChangeList, StageStart, find_changes, read_original
+from fumehood.workspace.staging.lineage import Lineage
 from fumehood.workspace.staging.originals import Detail
 from fumehood.workspace.staging.records import Header, Purpose, decoded, encoded, load, load_if_there, save
 
-VERSION = 1
+VERSION = 2  # of a stage that continues another: a release that knew only one policy must not apply it
+PLAIN_VERSION = 1
 STALE_S = 3600
 
 
 class Stage:
     """The changes of a run that has ended."""
 
+    _lock = -1
+
     def __init__(self, state: str, sandbox_id: str) -> None:
         self.id, self.folder = sandbox_id, stage_path(state, sandbox_id)
-        self.state, self._lock = state, -1
+        self.state = state
         with self._reading():
             # Before the other fields, which may differ.
             if load(f"{self.folder}/stage", records.Versioned).version > VERSION:
                 raise FumehoodError(f"the changes of {self.id} are from a newer Fumehood", "upgrade Fumehood")
-            self._header = load(f"{self.folder}/stage", Header)
-        self.workspace, self.purpose = self._header.workspace, self._header.purpose
-        self.began, self.hidden = self._header.began, self._header.hidden
-        self.untrusted = self.workspace, state  # where a workload may have left a program
-        self.git_controls = tuple(map(os.fsdecode, self._header.git_controls))
+            self._adopt(load(f"{self.folder}/stage", Header))
+
+    def _adopt(self, header: Header) -> None:
+        self.header = header
+        self.workspace, self.purpose = self.header.workspace, self.header.purpose
+        self.began, self.hidden = self.header.began, self.header.hidden
+        self.untrusted = self.workspace, self.state  # where a workload may have left a program
+        self.git_controls = tuple(map(os.fsdecode, self.header.git_controls))
         """Paths in the workspace, present or not, that steered the host's git when the run began."""
 
     @classmethod
@@ -68,9 +76,10 @@ class Stage:
             f"{sandbox_id} has no staged changes",
             "it changed nothing, was applied or discarded, or did not run with --mode staged",
         )
+        lineage.refuse_if_continued(state, sandbox_id)
+        require_ended(state, sandbox_id)
         if not has_stage(state, sandbox_id):
             raise none
-        require_ended(state, sandbox_id)
         stage = cls(state, sandbox_id)
         if lock:
             with stage._reading():
@@ -82,8 +91,9 @@ class Stage:
                 raise FumehoodError(
                     f"the changes of {sandbox_id} are in use by another command", "try again when it ends"
                 ) from None
-            if not has_stage(state, sandbox_id):
+            if not has_stage(state, sandbox_id) or lineage.successor(state, sandbox_id):
                 stage.close()
+                lineage.refuse_if_continued(state, sandbox_id)
                 raise none
         return stage
 
@@ -103,7 +113,28 @@ class Stage:
     def policy(self) -> Policy:
         """As at the run, without the values of variables."""
         with self._reading():
-            return msgspec.msgpack.decode(self._header.policy, type=Policy)
+            return msgspec.msgpack.decode(self.header.policy, type=Policy)
+
+    @cached_property
+    def lineage(self) -> Lineage | None:
+        """For a run that continued others."""
+        with self._reading():
+            is_continued = self.header.version > PLAIN_VERSION and self.purpose == "staged"
+            return load(f"{self.folder}/{EARLIER}", Lineage) if is_continued else None
+
+    @property
+    def policies(self) -> list[Policy]:
+        """Those of the earlier runs, in the order of the lineage's authors, and then its own."""
+        with self._reading():
+            authors = self.lineage.authors if self.lineage else ()
+            return [*(msgspec.msgpack.decode(one.policy, type=Policy) for one in authors), self.policy]
+
+    @cached_property
+    def start(self) -> StageStart:
+        with self._reading():
+            originals = load_if_there(f"{self.folder}/originals", records.Originals) or records.Originals()
+        copies = decoded(self._start.copies)
+        return StageStart(self.manifest, copies, set(self.hidden), decoded(originals.entries))
 
     def changes(self) -> list[Change]:
         """Sorted by path. A removed folder brings all that was beneath it."""
@@ -122,19 +153,21 @@ class Stage:
     def compare(self) -> ChangeList:
         """Works the list out from the files."""
         with self._reading():
-            copies = decoded(self._start.copies)
-            originals = load_if_there(f"{self.folder}/originals", records.Originals) or records.Originals()
-            start = StageStart(self.manifest, copies, set(self.hidden), decoded(originals.entries))
             files, modes = f"{self.folder}/files", f"{self.folder}/modes"
-            found = find_changes(files, self.workspace, start, modes, overlay=self._header.overlay)
+            found = find_changes(files, self.workspace, self.start, modes, overlay=self.header.overlay)
             with closing(os.open(files, FOLDER)) as top:
                 changes = git_start.without_noise(found.changes, top, self.workspace, self.git_files)
             return found._replace(changes=changes)
 
     def _require_intact(self) -> None:
         """After a power cut, a copy that never reached the disk would pass for an emptied file."""
-        if self._header.boot and not os.path.exists(marker := f"{self.folder}/flushed"):
-            if self._header.boot != boot_id():
+        if self.header.boot and not os.path.exists(marker := f"{self.folder}/flushed"):
+            if self.header.boot != boot_id():
+                if self.lineage and has_stage(self.state, previous := self.lineage.previous):
+                    raise FumehoodError(
+                        f"the machine stopped before the changes of {self.id} were on disk",
+                        f"`fumehood discard {self.id}` brings back those of {previous}, which it continued",
+                    )
                 raise OSError(errno.EIO, "the machine stopped before they were on disk")
             with closing(os.open(self.folder, FOLDER)) as fd:
                 durable.flush_disk(fd)
@@ -209,7 +242,16 @@ class Stage:
         durable.flush_folder(self.state)
         return target
 
+    def retire_earlier(self) -> None:
+        """Removes the stage that this one continues. Call it only once this one is on disk, or is to go."""
+        if self.lineage and has_stage(self.state, previous := self.lineage.previous):
+            lineage.record_handover(self.state, previous, self.id)
+            remove_stage(self.state, previous)
+
     def discard(self) -> None:
+        with suppress(FumehoodError):  # in place of a damaged stage, the earlier one counts again
+            if self.lineage and (self.header.boot == boot_id() or self.listing()):
+                self.retire_earlier()
         remove_stage(self.state, self.id)
 
     @contextmanager
@@ -225,7 +267,7 @@ class Stage:
 
 def require_ended(state: str, id: str) -> None:
     if is_sandbox_running(state, id):
-        raise FumehoodError(f"{id} is still running", f"wait for it, or run `fumehood cancel {id}`")
+        raise FumehoodError(f"{id} is still running", f"wait for it, or end it with `fumehood stop {id}`")
 
 
 def files_folder(state: str, sandbox_id: str) -> str:
@@ -252,7 +294,7 @@ def assemble(
     files_folder(state, sandbox_id)
     listed = sorted(changes, key=lambda change: change.path)
     _keep(folder, ChangeList(listed, _details(folder, top, listed, purpose), {}))
-    save(f"{folder}/stage", Header(VERSION, top, policy=encoded_policy(policy), purpose=purpose))
+    save(f"{folder}/stage", Header(PLAIN_VERSION, top, policy=encoded_policy(policy), purpose=purpose))
 
 
 def _details(folder: str, top: str, changes: Sequence[Change], purpose: Purpose) -> dict[str, Detail]:
@@ -304,6 +346,7 @@ def record_changes(state: str, sandbox_id: str) -> int:
         return 0
     with suppress(OSError):  # on a full disk, the list is worked out and flushed when it is needed
         _keep(stage.folder, listing)
+        stage.retire_earlier()
     return len(listing.changes)
 
 
