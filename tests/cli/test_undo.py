@@ -313,7 +313,19 @@ def test_a_loss_that_was_left_out_is_the_last_word(workspace, fh, cli, script):
     shell(workspace, "echo node_modules > .gitignore; mkdir node_modules; touch node_modules/a")
     fh("--", "sh", "-c", script)
     assert "1 that cannot be brought back" in cli("diff", "last").stderr.splitlines()[-1]
-    assert "left out what was lost" in cli("undo", "last").stderr.splitlines()[-1]
+    undone = cli("undo", "last")
+    assert undone.returncode == 3
+    assert undone.stderr.splitlines()[-1] == "fumehood: incomplete: cannot bring back node_modules/"
+
+
+def test_an_undo_that_leaves_a_loss_takes_back_the_rest_and_says_so(workspace, fh, cli):
+    shell(workspace, "echo node_modules > .gitignore; mkdir node_modules; touch node_modules/a a b")
+    ran = json.loads(fh("--json", "--", "rm", "-r", "node_modules", "a", "b").stdout)["sandbox_id"]
+    assert cli("undo", ran, "a").returncode == 0  # all that was named came back
+    undone = cli("undo", ran, "--json")
+    outcome = json.loads(undone.stdout)
+    assert (undone.returncode, outcome["status"], outcome["lost"]) == (3, "undone", ["node_modules/"])
+    assert (workspace / "b").exists()
 
 
 def test_an_unchecked_folder_is_the_last_word(workspace, fh, cli):

@@ -13,8 +13,10 @@ from fumehood.cli.output import print_json, say
 from fumehood.errors import ConflictError
 from fumehood.evidence.state import state_folder
 from fumehood.workspace.applying.diff import printable
-from fumehood.workspace.checkpoint.summary import NOT_CHECKED, lost_rows, names_of, unchecked_rows
+from fumehood.workspace.checkpoint.summary import NOT_CHECKED, names_of, unchecked_rows
+from fumehood.workspace.files.wording import first_few
 
+INCOMPLETE = 3  # the exit status when all that was saved is back, and something else is known to be lost
 ID_HELP = "a sandbox (sb_...), a unique prefix, or `last` for this project's latest run with a checkpoint"
 
 
@@ -71,13 +73,17 @@ def undo(args: Namespace) -> int:
     else:
         if outcome["summary"]:
             print(outcome["summary"], file=sys.stderr)
-        if lost_rows(outcome["left_out"]):
+        if outcome["lost"]:
             say(f"nothing was undone: the checkpoint of {outcome['id']} left out what was lost")
         elif unchecked := unchecked_rows(outcome["left_out"]):
             say(f"nothing was undone; {NOT_CHECKED}: {printable(names_of(unchecked))}")
         else:
             say(f"there is nothing of {outcome['id']} to take back in {outcome['workspace']}")
-    return int(outcome["status"] == "declined")
+    if outcome["status"] == "declined":
+        return 1
+    if outcome["lost"]:
+        say(f"incomplete: cannot bring back {printable(first_few(outcome['lost']))}")
+    return INCOMPLETE if outcome["lost"] else 0
 
 
 def _agrees() -> bool:
