@@ -15,7 +15,7 @@ from fumehood.cli.runs import ID_HELP, describe, shorten
 from fumehood.errors import FumehoodError
 from fumehood.evidence import attestation, keys
 from fumehood.evidence.envelope import MAX_ENVELOPE
-from fumehood.evidence.reader import lines, parse
+from fumehood.evidence.reader import is_sandbox_running, lines, parse
 from fumehood.evidence.state import cause, state_folder
 from fumehood.evidence.summary import own_fields
 from fumehood.evidence.verify import Verification
@@ -83,7 +83,11 @@ def attest(args: Namespace) -> int:
 
 
 def verify_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="an audit log or an attestation; - is standard input")
+    parser.add_argument(
+        "file",
+        metavar="FILE",
+        help="an audit log or an attestation, - for standard input, or a sandbox's ID or name, or `last`",
+    )
     parser.add_argument("--key", metavar="FILE", help="what `fumehood key` printed (default: this machine's)")
     parser.add_argument("--log", metavar="FILE", help="also check that this is the attested audit log")
     parser.add_argument("--json", action="store_true", help="print the verdict as one JSON object")
@@ -93,14 +97,17 @@ def verify(args: Namespace) -> int:
     """Whatever stops the check is a 1 too: a file that was not checked is not verified."""
     remedy = ""
     try:
-        with _open(args.file) as file, nullcontext() if args.log is None else _open(args.log) as log:
+        path, id = _locate(args.file)
+        with _open(path) as file, nullcontext() if args.log is None else _open(_locate(args.log)[0]) as log:
             verdict = _check(file, _trusted_key(args.key), log)
+        if id and verdict.valid and verdict.sandbox_id != id:
+            verdict = Verification(False, 1, f"it is the log of {verdict.sandbox_id}")
+        elif id and not verdict.valid and is_sandbox_running(state_folder(), id):
+            remedy = f"it has no seal while it runs: wait for it, or end it with `fumehood stop {id}`"
     except OSError as error:
         what = "it" if args.log is None else error.filename or "it"
         verdict = Verification(False, reason=f"cannot read {what}: {cause(error)}")
-        remedy = (
-            "give the path of a log or an attestation, or pipe one in: fumehood audit ID | fumehood verify -"
-        )
+        remedy = "give the path of a log or an attestation, or an ID or a name that `fumehood ls` lists"
     except FumehoodError as error:
         verdict, remedy = Verification(False, reason=error.message), error.remedy
     if args.json:  # a reason may quote a path that is not UTF-8
@@ -112,6 +119,22 @@ def verify(args: Namespace) -> int:
     if remedy:
         say(f"remedy: {remedy}")
     return 0 if verdict.valid else 1
+
+
+def _locate(given: str) -> tuple[str, str | None]:
+    """The file to check, and the ID if a sandbox was named.
+
+    A sandbox comes before a file of the same name, which a workload could have made. `./NAME` is the file.
+    """
+    if given == "-" or "/" in given:
+        return given, None
+    try:
+        path = Store().audit_log(given)
+    except FumehoodError:
+        if given == "last" or (given.startswith(("sb_", "ex_")) and not os.path.lexists(given)):
+            raise
+        return given, None
+    return path, os.path.basename(path).removesuffix(".jsonl")
 
 
 def _open(path: str) -> BinaryIO:
