@@ -48,6 +48,7 @@ class LaunchSpec(msgspec.Struct, frozen=True):
     check_plan: Callable[[Plan], object] | None = None  # called before the plan is applied; raises to refuse
     name: str | None = None  # with one, other processes can join the sandbox
     is_detachable: bool = False  # it gets a supervisor of its own, and can be joined too
+    continues: str | None = None  # a staged run, which then gives the mode and the workspace
 
 
 def launch(spec: LaunchSpec) -> Handle:
@@ -74,7 +75,13 @@ class Launch:
     """One attempt. The plan is made here, where the caller's PATH, variables and working folder are."""
 
     def __init__(self, spec: LaunchSpec) -> None:
-        self.spec, self.id, self.state = spec, new_id("sb"), state_folder()
+        self.id, self.state = new_id("sb"), state_folder()
+        if spec.continues is not None:
+            from fumehood.api.continuing import resolve
+
+            policy, top, earlier = resolve(self.state, spec.continues, spec.policy, spec.workspace)
+            spec = msgspec.structs.replace(spec, policy=policy, workspace=top, continues=earlier)
+        self.spec = spec
         self.workspace = None
         if spec.workspace is not None:
             self.workspace = os.fsdecode(encode(spec.workspace, "the workspace"))
@@ -115,6 +122,10 @@ class Launch:
         for server in self.servers.values():
             server.close()
         end_checkpoint(self.has_checkpoint, self.state, self.id, ran=False)
+        if self.spec.continues:
+            from fumehood.api.continuing import abandon
+
+            abandon(self.state, self.id, self.spec.continues)
 
     def answer_questions(self) -> Callable[[], object]:
         """Gives the function that stops it."""
@@ -202,7 +213,11 @@ class Launch:
         servers = {
             name: self.launch_server(plan, name, service) for name, service in policy.local_servers.items()
         }
-        if plan.staging:
+        if spec.continues:
+            from fumehood.api import continuing
+
+            plan = continuing.prepare(plan, policy, state, self.id, spec.continues)
+        elif plan.staging:
             from fumehood.api.stage_setup import prepare
 
             plan = prepare(plan, policy, state, self.id)

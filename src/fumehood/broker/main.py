@@ -92,6 +92,7 @@ def main(own: part.Part) -> None:
 class Broker:
     def __init__(self, setup: control.Setup, router: Router) -> None:
         self.setup, self.router, self.gateway = setup, router, router.gateway
+        self.gateway.authority.tainted = setup.is_tainted
         self.orphaned = asyncio.Event()
         self.drain_until = float("inf")
         self.closing: asyncio.Task[control.Closed] | None = None

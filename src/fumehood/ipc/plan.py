@@ -134,6 +134,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     staging: str = ""  # "overlay" or "copy", if there is a stage
     state: str = ""  # the state folder, once the stage has been made in it
     git_controls: tuple[bytes, ...] = ()  # staged paths that the host runs, for `apply` to ask about
+    continues: str = ""  # the staged run whose changes the stage starts with
+    is_tainted: bool = False  # from the start, since that run was
     notes: tuple[str, ...] = ()  # what the user should know before the run
     hints: tuple[str, ...] = ()  # what may explain a command that failed
     # For the status file: the allowed hosts at the start, the published ports, and a line on each service.

@@ -118,6 +118,7 @@ class Journal:
             **({"name": self.name, "joinable": True} if self.is_joinable else {}),
             workspace=self.scrub(plan.workspace),
             mode=plan.mode,
+            **({"continues": plan.continues} if plan.continues else {}),
             network=plan.network,
             allow=self.policy.network.allow,
             publish=self.policy.network.publish,
@@ -128,6 +129,8 @@ class Journal:
             limits=limits,
             kernel=kernel,
         )
+        if plan.is_tainted:
+            self.append("taint", source=plan.continues)
         if error := self.copy_error():
             raise error
         if self.claim:

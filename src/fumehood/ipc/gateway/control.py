@@ -75,6 +75,7 @@ class Setup(Message):
     policy: Policy
     servers: dict[str, str]  # each local MCP server's sandbox, by service
     name: str | None = None  # the sandbox's, for remedies
+    is_tainted: bool = False  # from the start; the supervisor logs that
 
 
 class GetTrust(Message):

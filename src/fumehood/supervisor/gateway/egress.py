@@ -69,6 +69,7 @@ class GatewayEgress(Egress):
         """`environments` are the memfds that came with the request, which the caller closes after `drain`."""
         super().__init__(reactor, request, journal, on_denial, on_failure)
         self.variables, *whole = environments
+        self.is_tainted = plan.is_tainted
         self.servers = LocalServers(self.policy, servers)
         self.requests = Requests(
             reactor,
