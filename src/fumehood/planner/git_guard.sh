@@ -240,8 +240,10 @@ rewrite() {
     entry=$(at_top ls-files --stage -- "$1")
     if [ -z "$entry" ]; then
         : >"$top/$1"
-        tries=300 # on a busy host the supervisor looks only every 5 s
-        while [ -e "$top/$1" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.05; done
+        # This time asks the supervisor to remove the file. If it declines, it sets a later one.
+        touch -d @1 "$saved/asked" && touch -c -r "$saved/asked" "$top/$1"
+        tries=300 # on a busy host it looks only every 5 s
+        while [ -e "$top/$1" ] && [ ! "$top/$1" -nt "$saved/asked" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.05; done
         [ ! -e "$top/$1" ] || printf '%s\n' "$top/$1" >"$saved/unremoved"
         return 0
     fi
