@@ -76,6 +76,7 @@ def allow(action, resource, effect="allow", **more):
     return {"effect": effect, "action": f"model:{action}", "resource": f"api/{resource}", **more}
 
 
+@pytest.mark.once
 def test_the_vendors_sdks_work_and_show_a_denial(provider, own_python, need):
     need(all(map(importlib.util.find_spec, ("anthropic", "openai", "google", "google.genai"))), "no SDKs")
     server, box, _ = provider()
