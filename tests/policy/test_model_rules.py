@@ -8,6 +8,8 @@ import pytest
 from fumehood import Policy
 from fumehood.cli import check as command
 from fumehood.errors import PolicyError
+from fumehood.model import Action
+from fumehood.policy.matching import Rulebook
 
 
 def api_of(**service):
@@ -79,3 +81,18 @@ def test_check_decides_a_calls_body_as_the_gateway_does(tmp_path, capsys):
         == "allow"
     )
     assert check(*call, json={"tools": {"urlContext": {}}})["effect"] == "deny"
+
+
+@pytest.mark.parametrize(
+    ("action", "resource", "name"),
+    [("model:tool", "openai/web_search", "domains"), ("git:push", "code/a/refs/heads/b", "options")],
+)
+def test_an_attribute_that_a_call_lacks_is_absent(action, resource, name):
+    def code(condition, attributes):
+        rules = [{"effect": "allow", "action": action, "when": {name: condition}}]
+        services = {"code": {"protocol": "git", "url": "https://git.test"}}
+        policy = Policy.from_dict({"include": "preset:openai", "services": services, "rules": rules})
+        return Rulebook(policy.rules).decide(Action(action, resource, attributes)).code
+
+    assert (code("a", {name: ["a"]}), code("a", {})) == ("allowed", "no_rule")
+    assert (code({"present": False}, {}), code({"present": False}, {name: ["a"]})) == ("allowed", "no_rule")

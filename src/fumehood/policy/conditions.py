@@ -14,6 +14,7 @@ from fumehood.policy.spellings import unicode_forms
 
 ABSENT = object()
 EMPTY = object()  # a list with no items
+OPTIONAL = ("options", "field", "url", "domains")  # of git and model actions, which may lack them
 OPERATIONS = ("query", "mutation", "subscription")
 # No more digits than are held exactly, and none of the spellings on which servers disagree: 010, +1, 1e3.
 NUMBER = r"-?(0|[1-9][0-9]{0,29})|-?(?=.{3,16}\Z)(0|[1-9][0-9]*)\.[0-9]+"
@@ -51,7 +52,7 @@ class Attributes:
             raise UnreadableError(f"the request's {root} cannot be read: {self.unreadable[root][:200]}")
         if root not in self.roots and root in self.inspected:
             raise UnreadableError(f"the request's {root} was not read")
-        return self.roots.get(root, {})
+        return self.roots.get(root, ABSENT if root in OPTIONAL else {})
 
     def values(self, name: str) -> list[Any]:
         """Each item that a server might take for this attribute."""
