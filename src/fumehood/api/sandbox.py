@@ -25,6 +25,7 @@ class Sandbox(Files):
     """A confined place to run commands. Its files and background processes last until it is closed.
 
     `labels` go into the audit log, `events` is a file that gets a copy of it, and `on_ask` answers approvals.
+    With `continues`, the ID or name of a staged run, it starts from that run's changes and takes them over.
     With a `name`, other processes can attach to it, and it can be detached.
     """
 
@@ -37,6 +38,7 @@ class Sandbox(Files):
         events: Path | None = None,
         on_ask: "OnAsk | None" = None,
         name: str | None = None,
+        continues: str | None = None,
     ) -> None:
         if name is None:
             client.link()  # the supervisor starts while the policy loads
@@ -48,6 +50,7 @@ class Sandbox(Files):
                     labels,
                     events,
                     on_ask,
+                    continues=continues,
                     name=name,
                     is_detachable=name is not None,
                 )
@@ -184,8 +187,9 @@ def run(
     workspace: Path | None = None,
     *,
     on_ask: "OnAsk | None" = None,
+    continues: str | None = None,
     **options: Unpack[RunOptions],
 ) -> Result:
     """Runs one command in a fresh sandbox, which is gone when this returns."""
-    with Sandbox(policy, workspace, on_ask=on_ask).handle as handle:
+    with Sandbox(policy, workspace, on_ask=on_ask, continues=continues).handle as handle:
         return handle.close_after(handle.execute(command, options, last=True).wait())

@@ -47,6 +47,12 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
     add_policy_options(parser)
     add = parser.add_argument
     add("--name", help="a name to use in place of its ID, by which `fumehood exec` can join it")
+    add(
+        "--continue",
+        metavar="ID",
+        dest="continues",
+        help="start from this staged run's changes, and add to them",
+    )
     add_log_options(parser)
 
 
@@ -109,14 +115,23 @@ def undoable(policy: Policy) -> Policy:
 
 def spec_from(args: argparse.Namespace, policy: Policy) -> LaunchSpec:
     labels = pairs(args.label, "--label")
+    follow_earlier_run(args)
     return LaunchSpec(
         undoable(policy),
         args.workspace,
         labels,
         args.events,
         on_progress=ProgressLine(),
+        continues=getattr(args, "continues", None),
         name=getattr(args, "name", None),
     )
+
+
+def follow_earlier_run(args: argparse.Namespace) -> None:
+    if getattr(args, "continues", None) is not None:
+        from fumehood.cli import continuing
+
+        continuing.follow_earlier_run(args)
 
 
 def command_from(args: argparse.Namespace, missing: PolicyError) -> list[str]:

@@ -154,7 +154,9 @@ class GatewayEgress(Egress):
                 then(error)
 
         sandboxes = {name: server.runner.id for name, server in self.servers.sandboxes.items()}
-        setup = control.encode(control.Setup(self.request.id, self.policy, sandboxes, self.widenable_as()))
+        setup = control.encode(
+            control.Setup(self.request.id, self.policy, sandboxes, self.widenable_as(), self.is_tainted)
+        )
         arguments = broker_arguments(self.request)
         self.parts().start(
             parts.BROKER, lambda: parts.start(parts.BROKER, arguments, setup, [self.variables]), attempt
