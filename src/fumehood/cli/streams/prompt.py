@@ -88,7 +88,7 @@ class Form:
         end, width = self.top + len(shown), self.columns - 1
         self.has_shown_end |= end == len(self.lines)
         place = f"Lines {self.top + 1}-{end} of {len(self.lines)}. Space, End and the arrows scroll."
-        bar = self.hint or (place if len(self.lines) > self.page else "")
+        bar = f"{self.hint} {place if len(self.lines) > self.page else ''}".strip()
         typed = self.typed.encode("ascii", "backslashreplace").decode()[-max(width - 8, 1) :]
         foot = [choices(self.request), f"Answer: {typed}" if self.is_ready() else "Wait a moment..."]
         if self.is_gone:
@@ -110,17 +110,19 @@ class Prompt:
         list(self.keys.feed(ahead))
         self.write(ENTER)
         try:
+            hint = ""
             while requests := waiting():
-                self.ask(Form(requests[0]))
+                self.ask(Form(requests[0]), hint)
+                hint = "This is another call."  # it may look much like the last
                 time.sleep(2 * TICK)  # for the calls that the answer settles to go
         except LeftError:
             pass
         finally:
             self.write(LEAVE)
 
-    def ask(self, form: Form) -> None:
+    def ask(self, form: Form, hint: str) -> None:
         self.draw(form)
-        form.pause()
+        form.pause(hint)
         while True:
             is_entered = form.press(self.read_keys())
             if is_entered and (form.is_gone or self.submit(form)):
