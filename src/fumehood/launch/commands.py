@@ -6,11 +6,14 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import errno
 import fcntl
+import marshal
 import os
 import struct
+import sys
 import time
 
 from fumehood.ipc import wire
+from fumehood.kernel.process import close_all_but
 from fumehood.kernel.session import posix_spawn
 from fumehood.launch import discarded
 from fumehood.launch.job import IGNORED_BY_PYTHON, TIOCSWINSZ, ForegroundJob, SessionJob
@@ -45,6 +48,7 @@ class Commands:
         self.running: dict[int, int] = {}  # serial by pid
         self.ended: dict[int, list[int]] = {}  # wait status, CPU microseconds and peak bytes, by serial
         self.orphan_cpu: dict[int, int] = {}  # by serial, of the commands that are stopped or last
+        self.workers: dict[int, int] = {}  # the serial of each file worker's request, by pid
         self.next_count = 0.0
         self.crowded = False  # the process limit was seen to be reached
 
@@ -123,6 +127,31 @@ class Commands:
         finally:
             os.pwrite(self.oom_score, self.own_score, 0)
 
+    def start_worker(self, fds: list[int], serial: int, code: bytes, request: tuple[object, ...]) -> None:
+        """Forks a file worker, whose exit status is the answer. No tree, however large, holds init up."""
+        os.pwrite(self.oom_score, b"1000", 0)
+        try:
+            if (pid := os.fork()) == 0:
+                run_worker(fds, code, request)
+            self.workers[pid] = serial
+            self.marks.add(pid, 0)  # it is no command's
+        except OSError as error:
+            wire.send(self.sock, wire.pack("opened", serial, error.errno or errno.EAGAIN))
+        os.pwrite(self.oom_score, self.own_score, 0)
+        wire.close_all(fds)
+
+    def stop_worker(self, serial: int) -> None:
+        for pid in self.workers:
+            if self.workers[pid] == serial:
+                kill(pid, SIGKILL)
+
+    def kill_suspended_workers(self) -> None:
+        """Or a command could keep the caller waiting for ever."""
+        for pid in self.workers:
+            child = os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if child and child.si_code == os.CLD_STOPPED:
+                kill(pid, SIGKILL)
+
     def open_terminal(self, serial: int, window: tuple[int, int]) -> int:
         master, slave = os.openpty()
         self.hand_over_terminal(master, serial, window)
@@ -179,6 +208,9 @@ class Commands:
             if self.running.pop(pid, None):
                 del self.pids[serial]
                 self.ended[serial] = [status, cpu, usage.ru_maxrss * 1024]
+            elif pid in self.workers:
+                code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else errno.EINTR
+                wire.send(self.sock, wire.pack("opened", self.workers.pop(pid), code))
             elif serial in self.orphan_cpu:
                 self.orphan_cpu[serial] += cpu
 
@@ -201,6 +233,7 @@ class Commands:
         self.count_tasks()
         if self.last_job:
             self.last_job.report_stop()
+        self.kill_suspended_workers()
         self.collect(os.WNOHANG)
         if self.marks.stopping:
             self.marks.sweep()
@@ -232,6 +265,19 @@ class Commands:
         hits = (self.scratch_is_full(), self.crowded)
         wire.send(self.sock, wire.pack("exited", serial, status, *usage, *hits, has_leftovers))
         self.crowded &= has_leftovers
+
+
+def run_worker(fds: list[int], code: bytes, request: tuple[object, ...]) -> None:
+    """In init's child. Fumehood's files are out of reach here, so the supervisor sends the modules."""
+    status = errno.EIO
+    try:
+        close_all_but(0, 1, 2, *fds)
+        for name, compiled in marshal.loads(code):
+            module = sys.modules[name] = type(sys)(name)
+            exec(compiled, vars(module))
+        status = module.main(*fds, *request)
+    finally:
+        os._exit(status)
 
 
 def every_process() -> list[int]:

@@ -1,4 +1,4 @@
-"""Opens a file for `read_file` and `write_file`, with the workload's rights and no more."""
+"""Opens a path for the file API, with the workload's rights and no more."""
 
 from __future__ import annotations
 
@@ -8,20 +8,28 @@ import stat
 
 
 def open_file(path: bytes, writing: bool) -> int:
-    # Init may open its own entries in /proc, which the workload may not. So links are resolved as text, and
-    # the kernel follows none: it would let a planted link lead to init's memory or descriptors.
-    *folders, name = resolve(path).split(b"/")[1:]
-    if folders[:1] == [b"proc"] and folders[1:2] == [b"1"]:
-        raise OSError(errno.EACCES, "init's own files")
-    parent = os.open("/", os.O_PATH)
+    parent, name = open_parent(resolve(path), writing)
     try:
-        for folder in folders:
-            child = open_folder(folder, parent, writing)
-            os.close(parent)
-            parent = child
-        return open_regular(name or b".", parent, writing)
+        return open_regular(name, parent, writing)
     finally:
         os.close(parent)
+
+
+def open_parent(path: bytes, create: bool = False) -> tuple[int, bytes]:
+    """The folder that holds a path from `resolve`, and the path's name in it."""
+    # A process may open its own entries in /proc, which the workload may not. So links are resolved as text,
+    # and the kernel follows none: it would let a planted link lead to init's memory, program or descriptors.
+    *folders, name = path.split(b"/")[1:]
+    if folders[:1] == [b"proc"] and folders[1:2] in ([b"1"], [b"%d" % os.getpid()]):
+        raise OSError(errno.EACCES, "init's own files")
+    parent = os.open("/", os.O_PATH)
+    for folder in folders:
+        try:
+            child = open_folder(folder, parent, create)
+        finally:
+            os.close(parent)
+        parent = child
+    return parent, name or b"."
 
 
 def resolve(path: bytes) -> bytes:
@@ -37,7 +45,10 @@ def open_folder(name: bytes, parent: int, create: bool) -> int:
     except FileNotFoundError:
         if not create:
             raise
-    os.mkdir(name, dir_fd=parent)
+    try:  # noqa: SIM105
+        os.mkdir(name, dir_fd=parent)
+    except FileExistsError:
+        pass  # someone else has just made it
     return open_folder(name, parent, False)
 
 

@@ -92,6 +92,10 @@ def serve(reader: wire.Reader, commands: Commands, loopback: Loopback | None, ke
                 elif kind == "stop":
                     commands.stop(*arguments)
                     must_reap = True
+                elif kind == "files":
+                    commands.start_worker(message[1], *arguments)
+                elif kind == "stop_files":
+                    commands.stop_worker(*arguments)
                 elif kind == "socket" and loopback:
                     hand_out(lambda family: loopback.tcp_socket(family).detach(), *arguments)
                 else:

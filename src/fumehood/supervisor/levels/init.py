@@ -39,11 +39,12 @@ class Init:
         """Takes the descriptors over."""
         self.channel.send_bytes(marshal.dumps(request), fds)  # type: ignore[arg-type]
 
-    def ask(self, on_answer: OnAnswer, kind: str, *arguments: object) -> None:
-        """For a descriptor that only a process inside can make."""
+    def ask(self, on_answer: OnAnswer, kind: str, *arguments: object, fds: Sequence[int] = ()) -> int:
+        """For what only a process inside can do. Takes the descriptors over, and returns a serial."""
         serial = max(self.questions, default=0) + 1
         self.questions[serial] = on_answer
-        self.tell(kind, serial, *arguments)
+        self.tell(kind, serial, *arguments, fds=fds)
+        return serial
 
     def on_report(self, _: Channel, report: messages.Message, fds: list[int]) -> None:
         try:

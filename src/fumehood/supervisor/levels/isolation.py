@@ -1,12 +1,14 @@
 """What the supervisor asks of a level of isolation: start, exec, open, kill, attest and connections."""
 
 import _socket
+import functools
 import marshal
 import resource
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import fumehood
 from fumehood.ipc import messages, wire
 from fumehood.ipc.plan import Plan
 from fumehood.kernel.procfs import is_childless
@@ -22,6 +24,20 @@ RLIMITS = [
     (resource.RLIMIT_NOFILE, *resource.getrlimit(resource.RLIMIT_NOFILE)),
     (resource.RLIMIT_CORE, *[int(resource.getrlimit(resource.RLIMIT_CORE)[1] != 0)] * 2),
 ]
+# In the order of their imports. Only a file worker loads them, so a sandbox that has none pays nothing.
+WORKER_MODULES = ("ipc.trees.entries", "ipc.trees.walk", "ipc.trees.unpack", "launch.file_worker")
+
+
+@functools.cache
+def worker_code() -> bytes:
+    from importlib.machinery import SourceFileLoader
+
+    paths = {
+        f"fumehood.{name}": f"{fumehood.__path__[0]}/{name.replace('.', '/')}.py" for name in WORKER_MODULES
+    }
+    return marshal.dumps(
+        [(name, SourceFileLoader(name, path).get_code(name)) for name, path in paths.items()]
+    )
 
 
 class Setup(NamedTuple):
@@ -131,6 +147,16 @@ class Isolation(ABC):
     def open(self, path: bytes, writing: bool, on_answer: OnAnswer) -> None:
         """Opens a file with a command's rights. The errno is ESRCH if the sandbox ends first."""
         self.init.ask(on_answer, "open", path, writing)
+
+    def start_worker(self, request: tuple[object, ...], fds: list[int], on_answer: OnAnswer) -> int:
+        """Starts a file worker, which takes over `fds`. Returns a serial for `stop_worker`.
+
+        The answer comes when it has ended. The errno is EINTR if it was killed, and ESRCH as for `open`.
+        """
+        return self.init.ask(on_answer, "files", worker_code(), request, fds=fds)
+
+    def stop_worker(self, serial: int) -> None:
+        self.init.tell("stop_files", serial)
 
     def is_idle(self) -> bool:
         """Whether init is the only process, and has no request to answer."""

@@ -1,0 +1,66 @@
+"""Counts a transfer as it goes: holds it to its limits, and remembers what it left out."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+
+from fumehood.api.file_records import IncompleteError, PartlyDeniedError, Skipped, Transfer, file_error
+from fumehood.ipc.trees.entries import FILE, MAX_SKIPPED, SECRET, Entry
+from fumehood.ipc.trees.wording import reason
+from fumehood.model import format_size, plain
+
+MAX_NAMED = 5  # in an error's message
+
+
+class Tally:
+    def __init__(self, name: str) -> None:
+        """`name` is the transfer's source, for errors."""
+        self.name = name
+        self.entries = self.size = self.skipped_count = 0
+        self.skipped: list[Skipped] = []
+        self.warnings: list[str] = []
+        self.has_secrets = self.is_denied = False
+
+    def bounded(self, entries: Iterable[Entry], max_size: int, max_entries: int) -> Iterator[Entry]:
+        """A file's size counts before any of it is read, so a vast sparse one costs nothing."""
+        size = 0
+        for count, entry in enumerate(entries, 1):
+            size += entry.size if entry.kind == FILE and not entry.code else 0
+            if size > max_size or count > max_entries:
+                what, flag = (
+                    (format_size(max_size), "size")
+                    if size > max_size
+                    else (f"{max_entries:,} entries", "entries")
+                )
+                raise file_error(
+                    self.name, errno.EFBIG, f"over {what}", f"copy a part of it, or raise max_{flag}"
+                )
+            yield entry
+
+    def add(self, entry: Entry) -> None:
+        if entry.code:
+            self.skip(entry)
+        else:
+            self.entries += 1
+            self.size += entry.size if entry.kind == FILE else 0
+
+    def skip(self, entry: Entry) -> None:
+        self.skipped_count += 1
+        self.has_secrets |= entry.code == SECRET
+        if len(self.skipped) < MAX_SKIPPED:
+            self.skipped.append(Skipped(os.fsdecode(entry.path) or ".", reason(entry.code)))
+
+    def result(self, partial: bool, outcome: str = "the rest was copied") -> Transfer:
+        """Raises if anything was left out, unless a `partial` copy will do."""
+        transfer = Transfer(self.entries, self.size, self.skipped, self.skipped_count, self.warnings)
+        if partial or not self.skipped_count:
+            return transfer
+        named = [f"{plain(one.path)} ({one.reason})" for one in self.skipped[:MAX_NAMED]]
+        more = self.skipped_count - len(named)
+        listed = ", ".join(named) + f" and {more} more" * bool(more)
+        remedy = "set `partial` to go without them" + ", or `secrets` to carry secrets in" * self.has_secrets
+        error = (PartlyDeniedError if self.is_denied else IncompleteError)(
+            f"{self.name}: cannot copy {listed}; {outcome}", remedy
+        )
+        error.transfer = transfer
+        raise error
