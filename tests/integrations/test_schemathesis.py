@@ -19,7 +19,7 @@ include-path-regex = "^/v1/approvals"
 headers = {{ Authorization = "Bearer {server.approver_token}" }}
 
 [[operations]]
-include-path-regex = "^/v1/sandboxes/.*/(file|commands)$"
+include-path-regex = "^/v1/sandboxes/.*/(file|files|stat|exists|folder|rename|chmod|archive|commands)$"
 parameters = {{ id = "{box}" }}
 
 # A live sandbox's stream has no end, and would be read until a timeout.

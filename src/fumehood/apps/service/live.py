@@ -26,7 +26,7 @@ from fumehood.model import Result, timestamp
 
 log = logging.getLogger("fumehood.serve")
 MAX_WATCHERS = 256  # event streams and waits
-MAX_TRANSFERS = 16  # each holds a file in memory
+MAX_TRANSFERS = 16  # each takes a thread, and may hold a file or a listing in memory
 PRUNE_EVERY = 60
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 import fumehood
 from fumehood.apps.service import shapes
-from fumehood.apps.service.operation import BYTES, JSON, Operation
+from fumehood.apps.service.operation import BYTES, JSON, TAR, Operation
 from fumehood.apps.service.refusal import HEADERS, STATUSES
 
 Json = dict[str, Any]
@@ -32,9 +32,8 @@ def document(operations: Sequence[Operation]) -> Json:
             return {}
         if not isinstance(kind, str):
             return {"content": {JSON: {"schema": schemas[kind]}}}
-        return {
-            "content": {kind: {"schema": {"type": "string", "format": "binary"}} if kind == BYTES else {}}
-        }
+        binary = {"schema": {"type": "string", "format": "binary"}}
+        return {"content": {kind: binary if kind in (BYTES, TAR) else {}}}
 
     paths: dict[str, Json] = {}
     for op in operations:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl
 
 import msgspec
 from starlette.requests import Request
@@ -15,6 +16,7 @@ from fumehood.apps.service.tokens import Role
 
 JSON = "application/json"
 BYTES = "application/octet-stream"
+TAR = "application/x-tar"
 EVENTS = "text/event-stream"
 BODY_SECONDS = 60
 SEE_SCHEMA = "see /openapi.json for what this route takes"
@@ -41,21 +43,23 @@ class Operation:
     roles: tuple[Role, ...]
     gives: Any = None  # a type, a media type, or nothing
     status: int = 200
-    body: Any = None  # a type, or BYTES, which the handler reads
+    body: Any = None  # a type, or BYTES or TAR, which the handler reads
     query: Any = None
     resumes: str = ""  # the pattern of Last-Event-ID
 
     async def call(self, live: Live, request: Request) -> ApiCall:
         body = query = None
         if self.query:
-            given = request.query_params
-            if len(given) != len(given.multi_items()):
+            # Starlette would replace the bytes of a name that is not UTF-8, which makes it another name.
+            text = request.scope["query_string"].decode(errors="surrogateescape")
+            given = parse_qsl(text, keep_blank_values=True, errors="surrogateescape")
+            if len(given) != len(dict(given)):
                 raise Refusal(400, "a query parameter is given twice", "keep one")
             try:
                 query = msgspec.convert(dict(given), self.query, strict=False)
-            except msgspec.ValidationError as error:
+            except (msgspec.ValidationError, UnicodeError) as error:
                 raise Refusal(400, f"bad query: {str(error)[:300]}", SEE_SCHEMA) from None
-        if self.body not in (None, BYTES):
+        if self.body not in (None, BYTES, TAR):
             # A form on another site cannot send this type without asking first.
             if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
                 raise Refusal(415, "the body must be JSON", f"send Content-Type: {JSON}")
@@ -73,7 +77,7 @@ def decode(data: bytes, shape: Any) -> Any:
 
 
 async def read_body(request: Request, most: int) -> bytes:
-    large = Refusal(413, f"the body is over {most >> 20} MiB", "send large data as files, in parts")
+    large = Refusal(413, f"the body is over {most >> 20} MiB", "upload large data as an archive")
     if int(request.headers.get("content-length", 0)) > most:
         raise large
     body = bytearray()

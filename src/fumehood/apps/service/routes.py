@@ -9,9 +9,9 @@ from starlette.types import Receive, Scope, Send
 
 import fumehood
 from fumehood.api.store import Store
-from fumehood.apps.service import answers, metrics, openapi, shapes, streams
+from fumehood.apps.service import answers, files, metrics, openapi, shapes, streams
 from fumehood.apps.service.live import Live, LiveCommand
-from fumehood.apps.service.operation import BYTES, EVENTS, ApiCall, Operation, read_body
+from fumehood.apps.service.operation import BYTES, EVENTS, TAR, ApiCall, Operation
 from fumehood.apps.service.refusal import Refusal
 from fumehood.apps.service.tokens import Role
 from fumehood.authority import pending
@@ -51,6 +51,7 @@ async def get_capabilities(call: ApiCall) -> shapes.Capabilities:
     """What the host can enforce, and the ceiling."""
     live, ceiling = call.live, call.live.ceiling
     bounds = asdict(live.bounds) | {"json_bytes": shapes.MAX_JSON, "file_bytes": shapes.MAX_FILE}
+    bounds |= {"archive_bytes": shapes.MAX_ARCHIVE, "archive_entries": shapes.MAX_ARCHIVE_ENTRIES}
     network = ceiling.policy.network.mode
     return shapes.Capabilities(
         fumehood.__version__, live.features, ceiling.mode, network, ceiling.limits, bounds
@@ -101,22 +102,6 @@ async def stream_sandbox(call: ApiCall) -> Response:
         except FileNotFoundError:
             raise Refusal(409, "the sandbox has ended", "make another") from None
         return EventStream(streams.audit_events(log, after), held)
-
-
-async def read_file(call: ApiCall) -> Response:
-    """Reads a file, with a command's rights."""
-    with call.live.transfers.held(), call.live.box(call.id).in_use() as sandbox:
-        data = await asyncio.to_thread(sandbox.read_file, call.query.path, size=shapes.MAX_FILE + 1)
-    if len(data) > shapes.MAX_FILE:
-        raise Refusal(413, f"the file is over {shapes.MAX_FILE >> 20} MiB", "read it in parts: see `split`")
-    return Response(data, media_type=BYTES)
-
-
-async def write_file(call: ApiCall) -> None:
-    """Writes a file, with a command's rights, and makes the folders on the way."""
-    with call.live.transfers.held(), call.live.box(call.id).in_use() as sandbox:
-        data = await read_body(call.request, shapes.MAX_FILE)
-        await asyncio.to_thread(sandbox.write_file, call.query.path, data)
 
 
 async def start_command(call: ApiCall) -> shapes.Command:
@@ -211,6 +196,7 @@ async def answer_approval(call: ApiCall) -> shapes.Answered:
 RUN: tuple[Role, ...] = ("run",)
 APPROVE: tuple[Role, ...] = ("approver",)
 SANDBOX, COMMAND = "/v1/sandboxes/{id}", "/v1/commands/{id}"
+ARCHIVE = f"{SANDBOX}/archive"
 OPERATIONS = (
     Operation("GET", "/openapi.json", get_openapi, (), shapes.Document),
     Operation("GET", "/metrics", get_metrics, RUN + APPROVE, "text/plain"),
@@ -222,8 +208,17 @@ OPERATIONS = (
     Operation("GET", SANDBOX, get_sandbox, RUN, shapes.Sandbox),
     Operation("DELETE", SANDBOX, delete_sandbox, RUN, status=204),
     Operation("GET", f"{SANDBOX}/events", stream_sandbox, RUN, EVENTS, resumes=streams.AUDIT_ID),
-    Operation("GET", f"{SANDBOX}/file", read_file, RUN, BYTES, query=shapes.FileQuery),
-    Operation("PUT", f"{SANDBOX}/file", write_file, RUN, None, 204, BYTES, shapes.FileQuery),
+    Operation("GET", f"{SANDBOX}/file", files.read_file, RUN, BYTES, query=shapes.FileQuery),
+    Operation("PUT", f"{SANDBOX}/file", files.write_file, RUN, None, 204, BYTES, shapes.WriteQuery),
+    Operation("DELETE", f"{SANDBOX}/file", files.remove_file, RUN, None, 204, query=shapes.RemoveQuery),
+    Operation("GET", f"{SANDBOX}/files", files.list_files, RUN, shapes.Listing, query=shapes.ListQuery),
+    Operation("GET", f"{SANDBOX}/stat", files.stat_file, RUN, shapes.FileInfo, query=shapes.StatQuery),
+    Operation("GET", f"{SANDBOX}/exists", files.file_exists, RUN, shapes.Exists, query=shapes.FileQuery),
+    Operation("POST", f"{SANDBOX}/folder", files.make_folder, RUN, shapes.Made, query=shapes.FileQuery),
+    Operation("POST", f"{SANDBOX}/rename", files.rename_file, RUN, None, 204, query=shapes.RenameQuery),
+    Operation("POST", f"{SANDBOX}/chmod", files.chmod_file, RUN, None, 204, query=shapes.ChmodQuery),
+    Operation("GET", ARCHIVE, files.download_archive, RUN, TAR, query=shapes.ArchiveQuery),
+    Operation("PUT", ARCHIVE, files.upload_archive, RUN, shapes.Transfer, 200, TAR, shapes.ArchiveQuery),
     Operation("POST", f"{SANDBOX}/commands", start_command, RUN, shapes.Command, body=shapes.Start),
     Operation("GET", COMMAND, get_command, RUN, shapes.Command, query=shapes.WaitQuery),
     Operation("POST", f"{COMMAND}/cancel", cancel_command, RUN, shapes.Command),

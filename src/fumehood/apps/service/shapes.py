@@ -10,7 +10,9 @@ from fumehood.evidence.outcomes import Outcome
 from fumehood.model import Result
 
 MAX_JSON = 1 << 20  # nesting needs no limit of its own: no type here recurses, and unknown keys are refused
-MAX_FILE = 32 << 20
+MAX_FILE = 32 << 20  # held in memory; an archive is streamed
+MAX_ARCHIVE = 10 << 30
+MAX_ARCHIVE_ENTRIES = 1_000_000
 
 Text = Annotated[str, Meta(max_length=128 << 10)]  # the kernel's limit for one argument
 Path = Annotated[str, Meta(min_length=1, max_length=4096)]
@@ -87,6 +89,77 @@ class Answer(Strict, frozen=True):
 
 class FileQuery(Strict, frozen=True):
     path: Annotated[Path, Meta(description="As a command sees it; a relative one starts at the workspace")]
+
+
+class WriteQuery(FileQuery, frozen=True):
+    mode: Annotated[str, Meta(pattern="^(0?[0-7]{3})?$", description='In octal, such as "755"')] = ""
+
+
+class ChmodQuery(FileQuery, frozen=True):
+    mode: Annotated[str, Meta(pattern="^[0-7]{3,4}$", description='In octal, such as "755"')]
+
+
+class RemoveQuery(FileQuery, frozen=True):
+    recursive: bool = False
+
+
+class ListQuery(Strict, frozen=True):
+    path: Path = "."
+    depth: Annotated[int, Meta(ge=1, le=200)] = 1
+
+
+class StatQuery(FileQuery, frozen=True):
+    follow: bool = True
+
+
+class RenameQuery(FileQuery, frozen=True):
+    to: Path
+
+
+class ArchiveQuery(FileQuery, frozen=True):
+    partial: Annotated[
+        bool, Meta(description="Go without what cannot be copied. FUMEHOOD-SKIPPED.txt lists a download's")
+    ] = False
+
+
+class FileInfo(msgspec.Struct):
+    """`quoted_path` goes into a query as it is, and is exact even if the name is not UTF-8."""
+
+    path: str
+    quoted_path: str
+    name: str
+    type: Literal["file", "folder", "link", "other"]
+    size: int
+    mode: Annotated[str, Meta(description="In octal")]
+    modified: Annotated[float, Meta(description="Seconds since 1970")]
+    target: Annotated[str | None, Meta(description="Of a link")]
+    error: Annotated[str | None, Meta(description="Why it is closed, if it is hidden or could not be listed")]
+
+
+class Listing(msgspec.Struct):
+    entries: list[FileInfo]
+
+
+class Exists(msgspec.Struct):
+    exists: bool
+
+
+class Made(msgspec.Struct):
+    created: bool
+
+
+class Skipped(msgspec.Struct):
+    path: str
+    reason: str
+
+
+class Transfer(msgspec.Struct):
+    """`skipped` has the first 1,000 of what was left out."""
+
+    entries: int
+    size: int
+    skipped: list[Skipped]
+    skipped_count: int
 
 
 class WaitQuery(Strict, frozen=True):
