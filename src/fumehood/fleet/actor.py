@@ -93,7 +93,7 @@ VERBS: dict[str, Any] = {
     "run": NodeActor.run,
     "update_rules": NodeActor.update_rules,
     "read_file": NodeActor.read_file,
-    "write_file": lambda actor, ticket, path, content: actor.box(ticket).write_file(path, content),
+    "write_file": lambda actor, ticket, path, data, mode: actor.box(ticket).write_file(path, data, mode=mode),
     "attest": lambda actor, ticket: actor.box(ticket).attest(),
     "events": lambda actor, ticket: actor.box(ticket).events(),
 }

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class RemoteSandbox:
-    """Has the members of `Sandbox`, except `start`. Its log comes to this machine when it closes."""
+    """Has the members of `Sandbox`, less `start` and most file methods. Its log comes here when it closes."""
 
     id: str
     workspace: str
@@ -58,8 +58,15 @@ class RemoteSandbox:
         content: bytes = self._ask("read_file", bytes, encode(path, "a path"), offset, size)
         return content
 
-    def write_file(self, path: Path, content: str | bytes) -> None:
-        self._ask("write_file", None, encode(path, "a path"), as_bytes(content, "a file's content"))
+    def write_file(self, path: Path, content: str | bytes, *, mode: int | None = None) -> None:
+        self._ask("write_file", None, encode(path, "a path"), as_bytes(content, "a file's content"), mode)
+
+    def upload(self, *_: object, **__: object) -> NoReturn:
+        raise UnsupportedError(
+            "a fleet only reads and writes files", "use read_file, write_file or a command"
+        )
+
+    download = list_files = stat = exists = make_folder = rename = remove = chmod = upload
 
     def attest(self) -> dict[str, Any]:
         return dict(self._ask("attest", dict[str, Any]))

@@ -108,7 +108,7 @@ class Marks:
         if self.stopping and (began := time.monotonic()) > self.next_search:
             for pid in self.processes():
                 try:
-                    if self.read(pid) in self.stopping:
+                    if pid not in self.serials and self.read(pid) in self.stopping:
                         kill(pid, SIGKILL)
                 except ProcessLookupError:
                     pass
