@@ -6,7 +6,9 @@ So those values, and no others, are replaced here, by version 1's formulas and w
 
 import hashlib
 import json
+import os
 import shutil
+import stat
 
 import pytest
 from msgspec import msgpack
@@ -96,6 +98,19 @@ def test_staged_changes_keep_their_hash_and_apply(staged, method, workspace, fac
     assert contents(workspace) == AFTER
     with open(log) as file:
         assert '"rule":"edits"' in file.read()  # the stored policy decided
+
+
+@pytest.mark.parametrize("method", ["overlay", "copy"])
+def test_staged_changes_can_be_continued(staged, method, workspace, fh, data):
+    stage = staged(method)
+    if method == "overlay":  # git cannot store the whiteout, and without it the removal would be lost
+        assert "no longer show the change to 'removed'" in fh("--continue", stage.name, "--", "true").stderr
+        os.mknod(stage / "files/removed", stat.S_IFCHR, 0)
+    done = fh("--continue", stage.name, "--", "sh", "-ec", "test ! -e removed; cat link > more")
+    assert done.returncode == 0, done.stderr
+    with open(data("apply", "last")["audit_log"]) as file:
+        assert '"rule":"edits"' in file.read()  # the stored policy still decided
+    assert contents(workspace) == AFTER | {"more": "after\n"}
 
 
 def test_a_stage_keeps_every_key_of_its_policy(samples, state, facts):

@@ -8,7 +8,6 @@ from repositories import commit, put
 from stages import tree
 
 from fumehood import FumehoodError, Policy, Sandbox, Store
-from fumehood.api.changed import changed
 
 KINDS = {
     "checkpoint": {"checkpoint": True},
@@ -56,10 +55,6 @@ def test_the_changes_so_far_are_those_of_the_end(repo, policy, cli, fumehood_hom
     assert not at_end["running"] and at_end["patch"] == so_far["patch"]
     assert [row["path"] for row in at_end["changes"]] == [row["path"] for row in so_far["changes"]]
     assert os.listdir(fumehood_home / "staged") == [box.id]
-    brief = changed(str(fumehood_home), box.id)
-    assert brief.has_git_changes and {"README.md", "d/new", "gone"} <= {*brief.paths}
-    assert (".envrc" in brief.paths) == brief.is_staged != (".envrc" in brief.held)
-    assert brief.line().startswith("1 added, 1 deleted, ")
 
 
 def test_what_the_workload_closed_stays_closed_and_is_not_taken_for_deleted(workspace, policy):

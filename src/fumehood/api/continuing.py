@@ -96,7 +96,7 @@ def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str, id: str) ->
         found = Diff(earlier)
         continuation = Continuation(earlier, found.listing, found.hashes)
         gone = {change.path for change in found.changes if not change.new}
-        listed = {*continuation.start.manifest, *found.hashes, *(c.path for c in found.changes)} - gone
+        listed = {*continuation.start.manifest, *(c.path for c in found.changes)} - gone
         view = StageView(earlier, listed, unseen := continuation.later_names())
         fitted = StageMasks(plan, policy, found, view).fitted()
         is_tainted, top = staged.was_tainted(state, earlier), f"{plan.workspace}/"
@@ -107,6 +107,7 @@ def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str, id: str) ->
             git_controls=[os.fsdecode(path).removeprefix(top) for path in plan.git_controls],
             configs=[s.path for s in fitted.project.shadows if s.kind == "config" and s.path.startswith(top)],
             unseen=unseen,
+            hidden=[path for path in earlier.hidden if view.entry(path)],
         )
     notes.append(
         f"Continuing {id} in {plan.workspace!a}." + " It was tainted, so this run is too." * is_tainted
@@ -134,5 +135,7 @@ def _require_same_place(plan: Plan, earlier: Stage) -> None:
 def abandon(state: str, sandbox_id: str, id: str) -> None:
     """After a launch in which no command ran: gives the changes back, unless they were handed on for good."""
     with suppress(FumehoodError):
-        if not is_sandbox_running(state, sandbox_id) and has_stage(state, id):
+        if is_sandbox_running(state, sandbox_id):
+            return
+        if has_stage(state, id) and not lineage.handed_to(state, id):
             remove_stage(state, sandbox_id)

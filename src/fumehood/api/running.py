@@ -9,10 +9,9 @@ from fumehood.errors import FumehoodError
 from fumehood.evidence.state import has_stage
 from fumehood.ipc.plan import GitAccess
 from fumehood.workspace.files.host import within
-from fumehood.workspace.project import records
+from fumehood.workspace.project import live, records
 from fumehood.workspace.project.copies import HeldChange
 from fumehood.workspace.project.run import ProjectRun
-from fumehood.workspace.staging import live
 from fumehood.workspace.staging.stage import Stage
 
 SO_FAR = "the sandbox is still running: these are its changes so far"
@@ -37,7 +36,8 @@ def _project(state: str, id: str) -> ProjectRun | None:
 
 def _private_changes(state: str, id: str) -> list[HeldChange]:
     project = _project(state, id)
-    return list(project.changes_so_far()) if project else []
+    found = list(project.changes_so_far()) if project else []
+    return found if found and _project(state, id) else []  # at the end the copies go, after their record
 
 
 def git_access(state: str, id: str) -> GitAccess | None:

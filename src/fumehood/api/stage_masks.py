@@ -146,6 +146,9 @@ class StageMasks:
             is_judged = text == read_start(self.top + path, MAX_FILE) or self._is_runs_own(path)
             if not is_judged and secret_files.looks_secret(os.fsdecode(text)):
                 self._add("hide", [path], (), "holds a secret")
+                self.notes.append(
+                    f"The staged {path!a} is hidden: it holds a secret that the host's no longer has."
+                )
 
     def _is_runs_own(self, path: str) -> bool:
         """Whether a run edited a file that the host still has, and that the planner lets a sandbox read."""

@@ -26,6 +26,16 @@ class Store(Logs):
     An ID is a sandbox's (`sb_`) or a command's (`ex_`), a unique prefix of one, or `last`.
     """
 
+    def show(self, id: str) -> Summary:
+        """Returns the details of one sandbox with its commands, or of one command."""
+        found = super().show(id)
+        if found.get("mode") == "staged":
+            from fumehood.workspace.staging.lineage import successor
+
+            if later := successor(self.home, found["id"]):
+                found |= {"staged": False, "continued_by": later}
+        return found
+
     def attest(self, id: str) -> dict[str, Any]:
         """Returns how the sandbox was confined, as a signed in-toto statement in a DSSE envelope."""
         from fumehood.evidence import attestation

@@ -15,6 +15,7 @@ from fumehood.evidence.report.digest import LogDigest
 from fumehood.evidence.report.page import page
 from fumehood.evidence.state import cause, has_stage
 from fumehood.evidence.verify import LogError, Verification, checked_events, verify, whole_lines
+from fumehood.workspace.staging.lineage import successor
 
 
 def report_arguments(parser: ArgumentParser) -> None:
@@ -65,7 +66,7 @@ def _page(store: Store, id: str, path: str) -> str:
         envelope = error
     if status == "running":
         changes = FumehoodError("the sandbox is still running", "make the report again when it has ended")
-    elif has_stage(store.home, id):
+    elif has_stage(store.home, id) or successor(store.home, id):  # for that, the error says where they went
         try:
             changes = staged.diff(store.home, id, take=lambda patch: None)
         except FumehoodError as error:

@@ -13,7 +13,7 @@ from fumehood.workspace.checkpoint.record import Checkpoint
 from fumehood.workspace.checkpoint.report import RunChanges
 from fumehood.workspace.checkpoint.scan import Scan
 from fumehood.workspace.checkpoint.snapshot import Snapshot
-from fumehood.workspace.staging.live import scratch_folder
+from fumehood.workspace.project.live import scratch_folder
 
 
 class _ScratchBlobs(Blobs):

@@ -53,6 +53,8 @@ class Continuation:
     def __init__(self, earlier: Stage, listing: ChangeList, hashes: Mapping[str, str]) -> None:
         self.earlier, self.listing, self.hashes = earlier, listing, dict(hashes)
         self.start = self._start_after_applies()
+        if earlier.header.boot not in ("", boot_id()):
+            self._check_copies()
 
     def later_names(self) -> set[str]:
         """What the host has added to the top of the workspace, which an overlay would show."""
@@ -69,8 +71,12 @@ class Continuation:
         git_controls: Sequence[str],
         configs: Iterable[str],
         unseen: Iterable[str],
+        hidden: Iterable[str],
     ) -> None:
-        """`configs` are the git config files that get a private copy. `unseen` is from `later_names`."""
+        """`configs` are the git config files that get a private copy. `unseen` is from `later_names`.
+
+        `hidden` are those of the first run's hidden paths that are still there to be masked.
+        """
         earlier = self.earlier
         authors = self._authors()
         earlier.retire_earlier()
@@ -88,19 +94,25 @@ class Continuation:
             lineage.name_successor(earlier.state, earlier.id, sandbox_id)
             controls = tuple(map(os.fsencode, dict.fromkeys([*earlier.git_controls, *git_controls])))
             header = replace(earlier.header, version=VERSION, policy=encoded_policy(policy), boot=boot_id())
-            records.save(f"{folder}/stage", replace(header, git_controls=controls))
+            records.save(f"{folder}/stage", replace(header, git_controls=controls, hidden=tuple(hidden)))
 
     def _start_after_applies(self) -> StageStart:
         """What was applied by path is the host's own now, so a later change to it is judged against that."""
         earlier, start = self.earlier, self.earlier.start
         whole, waiting = earlier.compare(), {change.path for change in self.listing.changes}
         manifest, copies, originals = dict(start.manifest), dict(start.copies), dict(start.originals)
+        if lost := waiting.difference(change.path for change in whole.changes):
+            raise self._refusal(f"its files no longer show the change to {min(lost)!a}")
+        rows = records.load_if_there(f"{earlier.folder}/whole", records.Changes) or []
+        applied = {change.path for change in records.changes(rows)}
+        for path, detail in self.listing.details.items():  # of what was not copied, which the host may edit
+            if path in waiting and path in manifest and path not in originals:
+                originals[path] = Original(detail.digest, detail.before)
         for path, _, new in (change for change in whole.changes if change.path not in waiting):
+            if path not in applied and (path in copies or path not in manifest):
+                raise self._refusal(f"its copy of {path!a} is damaged, or was applied by an earlier release")
             if gitfolder.is_inside(path):
-                raise FumehoodError(
-                    f"{earlier.id} cannot be continued: git's own files were applied, and others were not",
-                    f"apply the rest with `fumehood apply {earlier.id}`, and start a new staged run",
-                )
+                raise self._refusal("git's own files were applied, and others were not")
             for table in (manifest, copies, originals):
                 table.pop(path, None)
             if new and (staged := nofollow.entry(f"{earlier.folder}/files", path)):
@@ -110,6 +122,25 @@ class Continuation:
                 originals[path] = Original(digest, whole.details.get(path, Detail()).after)
                 copies[path] = staged.identity
         return StageStart(dict(sorted(manifest.items())), copies, start.hidden, originals)
+
+    def _check_copies(self) -> None:
+        """Only changed files are flushed, so a power cut can have damaged the others."""
+        changed = {change.path for change in self.listing.changes}
+        for path, original in self.start.originals.items():
+            if not original.digest or path in changed or path not in self.start.copies:
+                continue
+            is_refreshed = gitfolder.is_inside(path) and gitfolder.INDEX.fullmatch(path.rpartition("/")[2])
+            if (
+                not is_refreshed
+                and self._hash(self.earlier.open_new(Change(path, None, None))) != original.digest
+            ):
+                raise self._refusal(f"its copy of {path!a} is damaged, perhaps by a power cut")
+
+    def _refusal(self, why: str) -> FumehoodError:
+        id = self.earlier.id
+        return FumehoodError(
+            f"{id} cannot be continued: {why}", f"run `fumehood apply {id}`, and start a new staged run"
+        )
 
     def _authors(self) -> list[Author]:
         """One for each policy, however long the chain is."""

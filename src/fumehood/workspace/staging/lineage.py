@@ -47,7 +47,12 @@ def successor(state: str, sandbox_id: str) -> str:
     pending = _id_in(f"{stage_path(state, sandbox_id)}/next")
     if pending and has_stage(state, pending):
         return pending
-    return _id_in(f"{state}/continued/{sandbox_id}")
+    return handed_to(state, sandbox_id)
+
+
+def handed_to(state: str, sandbox_id: str) -> str:
+    """The successor, if the changes can no longer come back."""
+    return _id_in(f"{state}/continued/{checked_id(sandbox_id)}")
 
 
 def refuse_if_continued(state: str, sandbox_id: str) -> None:

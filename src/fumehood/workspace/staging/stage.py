@@ -10,6 +10,7 @@ details    with the list: attributes, earlier hashes, and the files that have on
 flushed    for a run that did not end in good order: its files are on disk
 ignored    the changes that git ignores, once they have been looked at
 rest       during an apply of some paths: the list that will be left
+whole      once some paths have been applied: the list before that
 modes      the true modes of what had to be opened up to be read
 earlier    for a run that continues others; `next` for one that is continued (see lineage.py)
 """
@@ -222,6 +223,8 @@ class Stage:
         if rest:
             if not os.path.exists(f"{self.folder}/changes"):  # it cannot be worked out after the apply
                 _keep(self.folder, self.listing())
+            if not os.path.exists(f"{self.folder}/whole"):
+                save(f"{self.folder}/whole", records.rows(self.changes()))
             save(f"{self.folder}/rest", records.rows(rest))
         else:
             durable.remove(f"{self.folder}/rest")
@@ -245,7 +248,8 @@ class Stage:
     def retire_earlier(self) -> None:
         """Removes the stage that this one continues. Call it only once this one is on disk, or is to go."""
         if self.lineage and has_stage(self.state, previous := self.lineage.previous):
-            lineage.record_handover(self.state, previous, self.id)
+            with suppress(OSError):  # a full disk must not keep a stage from going
+                lineage.record_handover(self.state, previous, self.id)
             remove_stage(self.state, previous)
 
     def discard(self) -> None:
