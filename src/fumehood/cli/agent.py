@@ -41,6 +41,7 @@ def agent(args: argparse.Namespace) -> int:
         return list_agents(args.json)
     name, given = read_command_line(args)
     run.follow_earlier_run(args)
+    run.follow_earlier_run(args)  # its workspace decides the home
     flags = partial(with_flags, args=args)
     choices = Choices(args.workspace, policy_path(args), flags, args.login, not args.no_indexes, given)
     setup = Setup(load_agent(name), choices, state_folder())

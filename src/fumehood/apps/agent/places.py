@@ -23,8 +23,9 @@ class Places:
             raise PolicyError("the current folder no longer exists", "change to one that does") from None
         homes = os.path.realpath(caller_home(os.environ)), account_home(os.geteuid())
         top = repository_top(self.workspace)
-        # A repository of dotfiles does not make the whole home one project.
-        self.project = self.workspace if not top or any(within(home, top) for home in homes) else top
+        # Neither a repository of dotfiles nor another user's, as in /tmp, joins many projects into one.
+        is_project = top and Host().owned(top) and not any(within(home, top) for home in homes)
+        self.project = top if is_project else self.workspace
         self.is_ephemeral = user.filesystem.mode == "ephemeral"
         self.written = [f"{state}/homes"]
         if not any(within(home, self.project) for home in homes):  # the planner never grants those

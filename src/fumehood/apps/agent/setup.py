@@ -4,6 +4,7 @@ The policy has layers, and a later one's single values win: the package indexes,
 profile, its logins, the user's policy, and the flags. Lists add up, and any rule that denies wins.
 """
 
+import glob
 import os
 import shlex
 from collections.abc import Callable, Iterator
@@ -105,7 +106,7 @@ class Setup:
         files = replace(
             policy.filesystem,
             read=(*policy.filesystem.read, *self.program_grants()),
-            hide=(*policy.filesystem.hide, *self.login_files()),
+            hide=(*policy.filesystem.hide, *map(glob.escape, self.login_files())),
         )
         sources = policy.sources if agent.is_shipped else (*policy.sources, agent.document.path)
         policy = replace(policy, filesystem=files, env=replace(policy.env, set=variables), sources=sources)
