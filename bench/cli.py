@@ -21,8 +21,19 @@ def comparisons(folder):
     settings.write_text(json.dumps({"network": network, "filesystem": filesystem}))
 
     start = partial(spawn, cwd=workspace, env={**os.environ, "HOME": str(home)})
+    fumehood = Path(sys.executable).with_name("fumehood")
     contenders = {
-        "fumehood": partial(start, [Path(sys.executable).with_name("fumehood"), "run", "--", "true"]),
+        "fumehood": partial(start, [fumehood, "run", "--", "true"]),
         "srt": partial(start, [SRT, "-s", settings, "--", "true"]),
     }
     yield Comparison("`fumehood run -- true`", contenders, {"srt": 1 / 4}, rounds=30)
+
+    start([fumehood, "start", "--name", "dev"])
+    try:
+        contenders = {
+            "fumehood": partial(start, [fumehood, "exec", "dev", "--", "true"]),
+            "python -c pass": partial(start, [sys.executable, "-c", "pass"]),
+        }
+        yield Comparison("`fumehood exec dev -- true`", contenders, {"python -c pass": 3}, rounds=60)
+    finally:
+        start([fumehood, "stop", "dev"])

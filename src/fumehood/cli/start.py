@@ -6,7 +6,6 @@ import sys
 
 from msgspec.structs import replace
 
-from fumehood.api.files import is_answering
 from fumehood.api.handle import Handle
 from fumehood.api.launching import launch
 from fumehood.api.process import Process
@@ -67,12 +66,10 @@ def begin(handle: Handle, command: list[str], has_terminal: bool) -> Process:
 
 
 def detach_if_running(handle: Handle) -> bool:
-    """Init takes requests in order, and exits at once if it cannot start the command."""
     try:
-        if is_answering(handle):
-            handle.detach()
-    except SetupError:
-        if is_answering(handle):
+        handle.detach()
+    except SetupError as error:
+        if not error.message.startswith(f"sandbox {handle.id} has ended"):
             raise
     return handle.is_detached
 

@@ -29,6 +29,10 @@ def stop_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def stop(args: argparse.Namespace) -> int:
+    if args.id.startswith("ex_"):
+        raise FumehoodError(
+            f"{args.id} is a command, not a sandbox", f"end it with `fumehood cancel {args.id}`"
+        )
     grace, store = parse_duration(args.timeout, least=0), Store()
     sandbox_id = store.sandbox_id(args.id)
     with open(store.audit_log(sandbox_id), "rb") as log:  # now, as a log that is not kept goes at the end

@@ -141,13 +141,22 @@ class Supervisor:
             raise SetupError(problem, "send the events to a file, or to a named pipe")
 
     def detach(self, sandbox: RunningSandbox, caller: Caller) -> None:
+        """Once init has answered. It takes requests in order, and exits if the last command cannot start."""
+
+        def on_answer(code: int, fds: list[int]) -> None:
+            try:
+                sandbox.require_running()
+                if not self.is_detached:
+                    sandbox.journal.append("sandbox.detach", by=sandbox.journal.scrubbed_peer(caller.peer))
+                    self.is_detached, self.lifeline.on_close = True, None
+                    self.reactor.unwatch(self.caller_pidfd)
+                    sandbox.lifecycle.sealed.then(lambda: self.reactor.later(0, self.stop))
+            except FumehoodError as error:
+                return caller.send(messages.Failure.of(error))
+            return caller.send(messages.Done())
+
         self.require_detachable(sandbox)
-        if not self.is_detached:
-            sandbox.journal.append("sandbox.detach", by=sandbox.journal.scrubbed_peer(caller.peer))
-            self.is_detached, self.lifeline.on_close = True, None
-            self.reactor.unwatch(self.caller_pidfd)
-            sandbox.lifecycle.sealed.then(lambda: self.reactor.later(0, self.stop))
-        caller.send(messages.Done())
+        sandbox.isolation.open(b"/", False, on_answer)
 
     def admit(self, caller: Caller) -> None:
         if caller.joined:
