@@ -49,6 +49,9 @@ def test_files_are_made_listed_moved_and_removed(box, workspace):
     found = (workspace / "new/tool").stat()
     assert (found.st_mode & 0o777, box.stat("new/tool").modified) == (0o751, pytest.approx(found.st_mtime))
     assert [box.exists(path) for path in ("new/tool", "new/tool/x", f"a/b/{ODD}")] == [True, False, False]
+    box.run("ln -s loop a/loop")
+    assert not box.exists("a/loop")
+    box.remove("a/loop")
     box.remove("a/link/")
     assert os.listdir(workspace / "a") == ["b"]
     for call, code in [

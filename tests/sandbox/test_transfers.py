@@ -250,7 +250,7 @@ def test_a_transfer_ends_with_the_timeout_or_with_its_sandbox(tmp_path, eventual
     with vast.open("wb") as file:
         file.truncate(1 << 40)
     with Sandbox(policy(limits={"timeout": 0.3})) as box, pytest.raises(FileError, match="within 300ms"):
-        box.upload(vast, "vast")
+        box.upload(vast, "vast", max_size=1 << 41)
     (out := tmp_path / "out").mkdir()
     with Sandbox(workspace=vast.parent) as box, pytest.raises(FumehoodError, match="has ended"):
         threading.Thread(target=lambda: (eventually(lambda: os.listdir(out)), box.close())).start()

@@ -72,10 +72,25 @@ class AsyncFiles:
         await interruptible(self._box.chmod, path, mode)
 
     async def upload(
-        self, source: Path, target: Path, *, partial: bool = False, secrets: bool = False
+        self,
+        source: Path,
+        target: Path,
+        *,
+        partial: bool = False,
+        secrets: bool = False,
+        max_size: int = MAX_SIZE,
+        max_entries: int = MAX_ENTRIES,
     ) -> Transfer:
         """Copies a host's file or folder in, as `Sandbox.upload` does."""
-        return await interruptible(self._box.upload, source, target, partial=partial, secrets=secrets)
+        return await interruptible(
+            self._box.upload,
+            source,
+            target,
+            partial=partial,
+            secrets=secrets,
+            max_size=max_size,
+            max_entries=max_entries,
+        )
 
     async def download(
         self,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fumehood.api.file_records import FileInfo, Transfer
 
 MAX_UNSIZED = 1 << 20  # read by default of a file that claims to be empty, as those in /proc do
-# A download's default limits. The workload chooses what there is, and a sparse file costs it nothing.
+# A transfer's default limits. The workload chooses what there is, and a sparse file costs it nothing.
 MAX_SIZE = 10 << 30
 MAX_ENTRIES = 1_000_000
 
@@ -89,7 +89,14 @@ class Files:
         ask(self.handle, "chmod", path, mode=as_mode(mode, 0o7777))
 
     def upload(
-        self, source: Path, target: Path, *, partial: bool = False, secrets: bool = False
+        self,
+        source: Path,
+        target: Path,
+        *,
+        partial: bool = False,
+        secrets: bool = False,
+        max_size: int = MAX_SIZE,
+        max_entries: int = MAX_ENTRIES,
     ) -> "Transfer":
         """Copies a host's file or folder to the path `target` inside. A folder merges with one that is there.
 
@@ -98,7 +105,15 @@ class Files:
         """
         from fumehood.api.transfer import copying
 
-        return copying.upload(self.handle, source, target, partial=partial, secrets=secrets)
+        return copying.upload(
+            self.handle,
+            source,
+            target,
+            partial=partial,
+            secrets=secrets,
+            max_size=max_size,
+            max_entries=max_entries,
+        )
 
     def download(
         self,

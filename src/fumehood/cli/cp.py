@@ -33,8 +33,14 @@ def cp_arguments(parser: argparse.ArgumentParser) -> None:
     add("-L", "--follow-link", action="store_true", help="if SOURCE is a link, copy what it leads to")
     add("--secrets", action="store_true", help="also carry a folder's credential files in")
     add("--partial", action="store_true", help="exit with 0 although something was left out")
-    add("--max-size", metavar="SIZE", default=MAX_SIZE, help="of a download or an archive (10GiB)")
-    add("--max-entries", metavar="N", type=int, default=MAX_ENTRIES, help="likewise (1000000)")
+    add("--max-size", metavar="SIZE", default=MAX_SIZE, help="the most to copy (10GiB)")
+    add(
+        "--max-entries",
+        metavar="N",
+        type=int,
+        default=MAX_ENTRIES,
+        help="the most files and folders (1000000)",
+    )
 
 
 def cp(args: argparse.Namespace) -> int:
@@ -62,7 +68,7 @@ def cp(args: argparse.Namespace) -> int:
                 source, is_folder, target, kind_inside(box, target), kind_inside(box, above(target))
             )
             transfer = copying.upload(
-                box.handle, source, target, partial=True, secrets=args.secrets, follow=follow
+                box.handle, source, target, partial=True, secrets=args.secrets, follow=follow, **limits
             )
     report(transfer)
     return INCOMPLETE if transfer.skipped_count and not args.partial else 0
@@ -133,11 +139,9 @@ def to_pipe(box: Sandbox, source: str, follow: bool, partial: bool, limits: dict
         raise FumehoodError(
             "an archive is not written to a terminal", "pipe it to tar, or redirect it to a file"
         )
-    name, tally = os.path.basename(source.rstrip("/")), Tally(source)
+    name, tally = os.path.basename(source.rstrip("/")), Tally(source, **limits)
     folder_name = os.fsencode("." if name in ("", "..", "~") else name)
-    pieces = archive.pack(
-        box.handle, source, tally, folder_name=folder_name, partial=partial, follow=follow, **limits
-    )
+    pieces = archive.pack(box.handle, source, tally, folder_name=folder_name, partial=partial, follow=follow)
     with closing(pieces), suppress(IncompleteError):  # the report names what was left out
         sys.stdout.buffer.writelines(pieces)
     return tally.result(partial=True)

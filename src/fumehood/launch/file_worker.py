@@ -9,6 +9,7 @@ from __future__ import annotations
 import _socket
 import errno
 import os
+import select
 import stat
 
 from fumehood.ipc import wire
@@ -88,6 +89,8 @@ class Worker:
         self.hidden = {*hidden, b"/proc/1", b"/proc/%d" % os.getpid()}
         self.subject = b""  # the path that an error is about
         self.refusals = 0
+        self.hang_up = select.poll()
+        self.hang_up.register(stream.sock, select.POLLRDHUP)
 
     def report(self, code: int, path: bytes) -> None:
         if code in REFUSALS and self.refusals < MAX_REFUSALS:
@@ -106,6 +109,11 @@ class Worker:
     def received(self) -> Iterator[Entry]:
         while (entry := self.stream.receive(has_content=True)).kind != END:
             yield entry
+
+    def require_caller(self) -> None:
+        """For long work that sends nothing. A caller that has hung up has cancelled it."""
+        if self.hang_up.poll(0):
+            raise BrokenStream("the caller has gone")
 
     # Reading
 
@@ -133,6 +141,8 @@ class Worker:
 
     def write(self, path: bytes, mode: int = -1) -> None:
         entry = self.stream.receive(has_content=True)
+        if mode >= 0 and os.path.exists(real := resolve(path)) and os.stat(real).st_uid != os.geteuid():
+            raise OSError(errno.EPERM, "only its owner can set the mode")  # before it is emptied
         with open(open_file(path, True), "wb") as file:
             if mode >= 0:
                 os.fchmod(file.fileno(), mode)  # first, so that a private file's content is never public
@@ -194,6 +204,7 @@ class Worker:
         with os.scandir(folder) as listing:
             for name in (os.fsencode(item.name) for item in listing):
                 self.subject = inner = beneath(path, name)
+                self.require_caller()
                 try:
                     if remove_one(folder, name):
                         continue
@@ -257,7 +268,11 @@ class Worker:
 def located(path: bytes, follow: int) -> bytes:
     """The path with its links resolved. Without `follow`, one that is its last name stays."""
     folder, name = os.path.split(path.rstrip(b"/") or b"/")
-    return resolve(path) if follow or name in (b"", b".", b"..") else beneath(resolve(folder), name)
+    if not follow and name not in (b"", b".", b".."):
+        return beneath(resolve(folder), name)
+    if os.path.islink(real := resolve(path)):
+        raise OSError(errno.ELOOP, "the links go round in a circle")
+    return real
 
 
 def remove_one(parent: int, name: bytes) -> bool:

@@ -14,7 +14,7 @@ from fumehood.api.file_records import Transfer, file_error
 from fumehood.api.handle import Handle
 from fumehood.api.parameters import Path
 from fumehood.api.transfer.call import calling
-from fumehood.api.transfer.copying import HOST_MODE, noting_refusals, send_tree
+from fumehood.api.transfer.copying import HOST_MODE, send_tree
 from fumehood.api.transfer.tally import Tally
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.ipc.trees.entries import (
@@ -45,23 +45,15 @@ INCOMPLETE, SKIPPED = b"FUMEHOOD-INCOMPLETE", b"FUMEHOOD-SKIPPED.txt"
 
 def check(handle: Handle, source: Path, *, partial: bool, max_size: int, max_entries: int) -> None:
     """Raises what `pack` would if nothing changes. Once begun, an archive cannot say why it ends."""
-    tally = Tally(os.fsdecode(source))
+    tally = Tally(source, max_size, max_entries)
     with calling(handle, "check", source, follow=True) as call:
-        for entry in noting_refusals(tally.bounded(call.tree(), max_size, max_entries), tally):
+        for entry in tally.received(call.tree()):
             tally.add(entry)
     tally.result(partial, "nothing was sent")
 
 
 def pack(
-    handle: Handle,
-    source: Path,
-    tally: Tally,
-    *,
-    folder_name: bytes,
-    partial: bool,
-    follow: bool,
-    max_size: int,
-    max_entries: int,
+    handle: Handle, source: Path, tally: Tally, *, folder_name: bytes, partial: bool, follow: bool
 ) -> Generator[bytes, None, None]:
     """The archive, in pieces. A file has its own name in it, and a folder has `folder_name`.
 
@@ -71,7 +63,7 @@ def pack(
     own_name = os.path.basename(handle.inside(source))
     try:
         with calling(handle, "download", source, follow=follow) as call:
-            for entry in noting_refusals(tally.bounded(call.tree(), max_size, max_entries), tally):
+            for entry in tally.received(call.tree()):
                 entry.code = entry.code or (SPECIAL if entry.kind == OTHER else 0)
                 tally.add(entry)
                 name = beneath(folder_name, entry.path) if entry.path or entry.kind == FOLDER else own_name
@@ -125,9 +117,10 @@ def unpack(
     max_entries: int,
 ) -> Transfer:
     """Unpacks a tar archive, which may be gzipped, into a folder inside."""
-    tally = Tally("the archive")
+    tally = Tally("the archive", max_size, max_entries)
     entries = members(ForwardReader(archive, max_size))
-    return send_tree(handle, tally.bounded(entries, max_size, max_entries), target, tally).result(partial)
+    send_tree(handle, tally.bounded(entries), target, tally)
+    return tally.result(partial)
 
 
 def malformed(why: object) -> PolicyError:

@@ -12,7 +12,7 @@ from fumehood.api import client
 from fumehood.api.file_records import file_error
 from fumehood.api.handle import Handle
 from fumehood.api.parameters import Path
-from fumehood.errors import DeniedError, FumehoodError, PolicyError
+from fumehood.errors import DeniedError, FileError, FumehoodError, PolicyError
 from fumehood.ipc import messages
 from fumehood.ipc.trees.entries import (
     END,
@@ -30,6 +30,7 @@ from fumehood.model import plain
 
 READING_VERBS = ("stat", "list", "check", "download")
 TIDY_SECONDS = 2  # the wait for a worker that has been cut off to remove its unfinished file
+CAUSE_SECONDS = 10  # the wait for the supervisor to say why a stream broke
 
 
 class Interrupter:
@@ -49,9 +50,9 @@ class Interrupter:
     @contextmanager
     def watching(self, sock: _socket.socket) -> Iterator[None]:
         with self.lock:
+            if self.is_set:
+                raise FileError("the call was cancelled before it began", "make it again")
             self.sockets.append(sock)
-        if self.is_set:
-            self.interrupt()
         try:
             yield
         finally:
@@ -114,18 +115,18 @@ class Call:
 def calling(handle: Handle, verb: str, *paths: Path, **options: int) -> Iterator[Call]:
     """The body must read to the stream's end. Leaving early cuts the worker off."""
     inside = [checked(handle, path) for path in paths]
+    numbers = {name: int(value) for name, value in options.items()}
+    request, is_sent = messages.UseFiles(handle.id, verb, inside, numbers), False
     with handle.link.borrow() as connection:
         with client.opening("another open file"):
             ours, theirs = _socket.socketpair()
         try:
-            try:
+            with (interrupter.get() or Interrupter()).watching(ours):
                 ours.setblocking(True)  # whatever socket.setdefaulttimeout says
                 theirs.setblocking(True)
-                numbers = {name: int(value) for name, value in options.items()}
-                connection.send(messages.UseFiles(handle.id, verb, inside, numbers), [theirs.fileno()])
-            finally:
+                connection.send(request, [theirs.fileno()])
                 theirs.close()
-            with (interrupter.get() or Interrupter()).watching(ours):
+                is_sent = True
                 yield Call(Stream(ours), has_content=verb == "download")
         except WorkerFailed as failed:
             problem: Exception | None = failed
@@ -133,13 +134,14 @@ def calling(handle: Handle, verb: str, *paths: Path, **options: int) -> Iterator
             problem = broken
         except BaseException:
             ours.close()
-            connection.is_readable(TIDY_SECONDS)
+            connection.is_readable(TIDY_SECONDS if is_sent else 0)
             raise
         else:
             problem = None
         finally:
             ours.close()
-        if isinstance(problem, BrokenStream) and not connection.is_readable(TIDY_SECONDS):
+            theirs.close()
+        if isinstance(problem, BrokenStream) and not connection.is_readable(CAUSE_SECONDS):
             raise cut_short(paths, problem, 0)  # closing the connection has the worker killed
         code = connection.receive()[0].errno
     if isinstance(problem, WorkerFailed):

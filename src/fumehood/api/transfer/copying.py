@@ -2,12 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import closing
 
 from fumehood.api.file_records import Transfer
 from fumehood.api.handle import Handle
-from fumehood.api.parameters import MAX_OFFSET, Path, whole_number
+from fumehood.api.parameters import Path
 from fumehood.api.transfer import host
 from fumehood.api.transfer.call import calling
 from fumehood.api.transfer.tally import Tally
@@ -20,17 +20,27 @@ MAX_WARNINGS = 20
 
 
 def upload(
-    handle: Handle, source: Path, target: Path, *, partial: bool, secrets: bool, follow: bool = True
+    handle: Handle,
+    source: Path,
+    target: Path,
+    *,
+    partial: bool,
+    secrets: bool,
+    max_size: int,
+    max_entries: int,
+    follow: bool = True,
 ) -> Transfer:
+    tally = Tally(source, max_size, max_entries)
     with host.host_errors(source):
         top = host.locate(handle, source, follow=follow)
-        with closing(host.read_tree(handle, top, secrets=secrets)) as entries:
+        with closing(host.read_tree(handle, top, secrets=secrets)) as tree:
+            entries = tally.bounded(tree)
             first = next(entries)  # so that nothing is made inside for a source that is not there
-            tally = send_tree(handle, itertools.chain([first], entries), target, Tally(os.fsdecode(source)))
+            send_tree(handle, itertools.chain([first], entries), target, tally)
     return tally.result(partial)
 
 
-def send_tree(handle: Handle, entries: Iterable[Entry], target: Path, tally: Tally) -> Tally:
+def send_tree(handle: Handle, entries: Iterable[Entry], target: Path, tally: Tally) -> None:
     with calling(handle, "upload", target) as call:
         for entry in entries:
             if entry.code:
@@ -46,7 +56,6 @@ def send_tree(handle: Handle, entries: Iterable[Entry], target: Path, tally: Tal
             tally.is_denied |= skipped.code in REFUSALS
         tally.size, (tally.entries, skipped_count) = call.end.size, call.end.identity
         tally.skipped_count += max(skipped_count - named, 0)
-    return tally
 
 
 def download(
@@ -59,16 +68,12 @@ def download(
     max_entries: int,
     follow: bool = True,
 ) -> Transfer:
-    whole_number(max_size, "max_size", 0, MAX_OFFSET)
-    whole_number(max_entries, "max_entries", 1, MAX_OFFSET)
-    tally = Tally(os.fsdecode(source))
+    tally = Tally(source, max_size, max_entries)
     with host.host_errors(target):
         top = host.locate(handle, target, follow=False)
         unpacker = Unpacker(os.fsencode(top), HOST_MODE, host.guarded_paths(handle))
         with calling(handle, "download", source, follow=follow) as call:
-            for entry in unpacker.unpack(
-                noting_refusals(tally.bounded(call.tree(), max_size, max_entries), tally)
-            ):
+            for entry in unpacker.unpack(tally.received(call.tree())):
                 tally.add(entry)
                 tally.is_denied |= entry.code == GUARDED
                 is_news = not entry.code and entry.kind != FOLDER and len(tally.warnings) < MAX_WARNINGS
@@ -76,10 +81,3 @@ def download(
                     path = os.path.join(os.fsdecode(target), os.fsdecode(entry.path)).rstrip("/")
                     tally.warnings.append(f"{plain(path)} is a file that the host runs: read it first")
     return tally.result(partial)
-
-
-def noting_refusals(entries: Iterable[Entry], tally: Tally) -> Iterator[Entry]:
-    """Of the sandbox's. The same errno on the host is an ordinary failure."""
-    for entry in entries:
-        tally.is_denied |= entry.code in REFUSALS
-        yield entry

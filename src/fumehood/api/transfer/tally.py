@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterable, Iterator
 
 from fumehood.api.file_records import IncompleteError, PartlyDeniedError, Skipped, Transfer, file_error
-from fumehood.ipc.trees.entries import FILE, MAX_SKIPPED, SECRET, Entry
+from fumehood.api.parameters import MAX_OFFSET, Path, encode, whole_number
+from fumehood.errors import FileError
+from fumehood.ipc.trees.entries import FILE, MAX_SKIPPED, REFUSALS, SECRET, Entry
 from fumehood.ipc.trees.wording import reason
 from fumehood.model import format_size, plain
 
@@ -13,28 +15,34 @@ MAX_NAMED = 5  # in an error's message
 
 
 class Tally:
-    def __init__(self, name: str) -> None:
-        """`name` is the transfer's source, for errors."""
-        self.name = name
+    def __init__(self, source: Path, max_size: int, max_entries: int) -> None:
+        self.name = os.fsdecode(encode(source, "a path"))
+        self.max_size = whole_number(max_size, "max_size", 0, MAX_OFFSET)
+        self.max_entries = whole_number(max_entries, "max_entries", 1, MAX_OFFSET)
         self.entries = self.size = self.skipped_count = 0
         self.skipped: list[Skipped] = []
         self.warnings: list[str] = []
         self.has_secrets = self.is_denied = False
 
-    def bounded(self, entries: Iterable[Entry], max_size: int, max_entries: int) -> Iterator[Entry]:
-        """A file's size counts before any of it is read, so a vast sparse one costs nothing."""
+    def bounded(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """A file's size counts before it is copied, so a vast sparse one costs nothing."""
         size = 0
         for count, entry in enumerate(entries, 1):
             size += entry.size if entry.kind == FILE and not entry.code else 0
-            if size > max_size or count > max_entries:
-                what, flag = (
-                    (format_size(max_size), "size")
-                    if size > max_size
-                    else (f"{max_entries:,} entries", "entries")
-                )
-                raise file_error(
-                    self.name, errno.EFBIG, f"over {what}", f"copy a part of it, or raise max_{flag}"
-                )
+            if size > self.max_size:
+                raise self.too_large(format_size(self.max_size), "max_size")
+            if count > self.max_entries:
+                raise self.too_large(f"{self.max_entries:,} entries", "max_entries")
+            yield entry
+
+    def too_large(self, limit: str, name: str) -> FileError:
+        remedy = f"copy it in parts; Python and `fumehood cp` can also raise {name}"
+        return file_error(self.name, errno.EFBIG, f"over {limit}", remedy)
+
+    def received(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """For entries from the sandbox. There an errno can be a refusal, which on the host it is not."""
+        for entry in self.bounded(entries):
+            self.is_denied |= entry.code in REFUSALS
             yield entry
 
     def add(self, entry: Entry) -> None:

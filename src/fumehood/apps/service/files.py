@@ -108,7 +108,7 @@ async def download_archive(call: ApiCall) -> Response:
         if call.request.method == "HEAD":
             return Response(media_type=TAR)
         pieces = archive.pack(
-            handle, path, Tally(path), folder_name=b".", partial=partial, follow=True, **LIMITS
+            handle, path, Tally(path, **LIMITS), folder_name=b".", partial=partial, follow=True
         )
         return ArchiveResponse(await asyncio.to_thread(next, pieces), pieces, held)
 
