@@ -4,6 +4,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from fumehood.api.async_sandbox import AsyncProcess, AsyncSandbox
+    from fumehood.api.file_records import FileInfo, IncompleteError, Transfer
     from fumehood.api.guard import Guard
     from fumehood.api.isolate import isolate
     from fumehood.api.process import Process
@@ -28,8 +29,10 @@ __all__ = [
     "AsyncSandbox",
     "ConflictError",
     "DeniedError",
+    "FileInfo",
     "FumehoodError",
     "Guard",
+    "IncompleteError",
     "Policy",
     "PolicyError",
     "Pool",
@@ -38,6 +41,7 @@ __all__ = [
     "Sandbox",
     "SetupError",
     "Store",
+    "Transfer",
     "UnsupportedError",
     "isolate",
     "run",
@@ -47,13 +51,16 @@ __all__ = [
 _MODULES = {
     "AsyncProcess": "api.async_sandbox",
     "AsyncSandbox": "api.async_sandbox",
+    "FileInfo": "api.file_records",
     "Guard": "api.guard",
+    "IncompleteError": "api.file_records",
     "Policy": "policy",
     "Pool": "pool",
     "Process": "api.process",
     "Result": "model",
     "Sandbox": "api.sandbox",
     "Store": "api.store",
+    "Transfer": "api.file_records",
     "isolate": "api.isolate",
     "run": "api.sandbox",
     "screen": "api.screening",

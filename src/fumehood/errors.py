@@ -63,7 +63,7 @@ class ConflictError(DeniedError):
 
 
 class FileError(FumehoodError, OSError):
-    """`read_file` or `write_file` failed for an ordinary reason, which `errno` gives."""
+    """A file call failed for an ordinary reason, which `errno` gives."""
 
 
 class MissingFileError(FileError, FileNotFoundError):
