@@ -83,6 +83,7 @@ class Profile(msgspec.Struct, frozen=True):
     args: tuple[str, ...] = ()
     subcommands: dict[str, tuple[str, ...]] = {}
     args_unless: tuple[str, ...] = ()
+    downloads: tuple[str, ...] = ()  # public files that it fetches unasked
     policy: dict[str, Any] = {}
     files: tuple[SeedFile, ...] = ()
     logins: tuple[Login, ...] = ()
@@ -231,6 +232,7 @@ FORMAT = Table(
         "args": ListOf(text),
         "subcommands": MapOf(_subcommand, ListOf(text)),
         "args_unless": ListOf(text),
+        "downloads": ListOf(plain_url),
         "policy": _table,
         "files": _FILES,
         "logins": ListOf(_LOGIN),

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from fumehood.apps.agent.catalogue import Agent, own_folder
+from fumehood.apps.agent.downloads import with_downloads
 from fumehood.apps.agent.logins import Candidate, choose
 from fumehood.apps.agent.placeholders import SIGNATURE, filled
 from fumehood.apps.agent.places import Places
@@ -73,7 +74,7 @@ class Setup:
             )
             raise PolicyError(message, "leave out the unmanaged network and the landlock level")
         self.command = self.make_command()
-        self.policy = self.make_policy()
+        self.policy = with_downloads(self.make_policy(), agent.profile.downloads)
 
     def make_command(self) -> list[str]:
         words, added, rest = self.agent.profile.arguments(self.choices.arguments)
