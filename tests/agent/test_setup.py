@@ -135,6 +135,18 @@ def test_a_policy_that_includes_the_same_preset_does_not_take_a_key_back_to_the_
     assert words.startswith("A_URL: ") and "fake" not in words
 
 
+@pytest.mark.parametrize(
+    ("written", "followed"),
+    [
+        ("api/v1*/a", ("api/team/a",)),
+        ("api/**/a", ("api/**/a",)),
+    ],
+)
+def test_a_rule_with_a_pattern_follows_the_base_url(set_up, written, followed):
+    mine = f'[[rules]]\neffect = "deny"\naction = "http:*"\nresource = "{written}"'
+    assert set_up(policy=mine, HELPER_URL="https://proxy.test/team").policy.rules[0].resource == followed
+
+
 def test_a_key_is_not_sent_past_a_base_url_that_its_profile_does_not_know(machine, set_up):
     machine.profile.write_text(ANTHROPIC)
     assert chosen(set_up(ANTHROPIC_API_KEY="k", ANTHROPIC_BASE_URL="https://api.anthropic.com/")) == ["key"]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fumehood.apps.agent.profile import BaseUrl
 from fumehood.policy import Policy
 from fumehood.policy.budgets import Budget
+from fumehood.policy.patterns import resource_pattern
 from fumehood.policy.protocols.http import HttpSettings
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.services import parse_url
@@ -24,18 +25,18 @@ def moved(policy: Policy, base: BaseUrl, url: str) -> Policy:
         return policy
     old, new = f"{base.service}{usual.path}/", f"{base.service}{to.path}/"
 
-    def path(resource: str) -> str:
-        is_there = len(new) > len(old) and resource.startswith(new)
-        return new + resource.removeprefix(old) if resource.startswith(old) and not is_there else resource
-
     def follow(entry: Entry) -> Entry:
-        # A `model:` action names a tool or a URL after the service, and not a path of it.
-        has_paths = any(pattern.startswith("http:") for pattern in entry.action)
-        if not (entry.resource and (has_paths or "*" in entry.action)):
+        if not (entry.resource and any(one == "*" or one.startswith("http:") for one in entry.action)):
             return entry
-        paths = tuple(map(path, entry.resource))
-        is_http = all(pattern.startswith("http:") for pattern in entry.action)
-        return replace(entry, resource=paths if is_http else tuple(dict.fromkeys(entry.resource + paths)))
+        # A `model:` action names a tool or a URL after the service, and not a path of it.
+        is_http = all(one.startswith("http:") for one in entry.action)
+        patterns = []
+        for pattern in entry.resource:
+            rebased = _rebased(pattern, old, new)
+            patterns += (
+                [rebased] if is_http and pattern.startswith(f"{base.service}/") else [pattern, rebased]
+            )
+        return replace(entry, resource=tuple(dict.fromkeys(patterns)))
 
     service = replace(policy.services[base.service], url=url)
     if isinstance(
@@ -50,3 +51,13 @@ def moved(policy: Policy, base: BaseUrl, url: str) -> Policy:
         rules=tuple(map(follow, policy.rules)),
         budgets=tuple(map(follow, policy.budgets)),
     )
+
+
+def _rebased(pattern: str, old: str, new: str) -> str:
+    """With `new` in place of the segments that match `old`. One with `**` among them needs no change."""
+    *start, rest = pattern.split("/", old.count("/"))
+    written = "/".join(start) + "/"
+    is_there = len(new) > len(old) and pattern.startswith(new)
+    if is_there or "**" in written or not resource_pattern(written[:-1], False).matches(old[:-1]):
+        return pattern
+    return new + rest
