@@ -15,6 +15,7 @@ from fumehood.cli.relay import sink_for
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence import output, summary
 from fumehood.evidence.reader import is_running
+from fumehood.evidence.retention import prune_sockets
 from fumehood.model import Result
 from fumehood.policy.units import parse_duration
 
@@ -39,6 +40,7 @@ def stop(args: argparse.Namespace) -> int:
         if was_running := is_running(log):
             end(store, log, sandbox_id, grace)
         row, warnings = summary.glance(log), summary.last_warnings(log)
+    prune_sockets(store.home)  # its supervisor may have been killed
     if args.json:
         facts = {name: row.get(name) for name in ("name", "status", "reason", "exit_code")}
         print_json({"schema": 1, "id": sandbox_id, **facts, "was_running": was_running, "warnings": warnings})

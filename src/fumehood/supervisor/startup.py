@@ -197,7 +197,7 @@ class Startup:
         self.lifecycle.ending.then(listener.close)
 
     def make_egress(
-        self, plan: Plan, servers: "dict[str, ServerSandbox]", ask_init: Callable[..., None]
+        self, plan: Plan, servers: "dict[str, ServerSandbox]", ask_init: Callable[..., Any]
     ) -> Egress:
         lifecycle = self.lifecycle
         common = self.reactor, self.request, self.journal, self.denials.announce, lifecycle.fail
