@@ -43,7 +43,7 @@ class Operation:
     roles: tuple[Role, ...]
     gives: Any = None  # a type, a media type, or nothing
     status: int = 200
-    body: Any = None  # a type, or BYTES or TAR, which the handler reads
+    body: Any = None  # a type, or BYTES, which the handler reads
     query: Any = None
     resumes: str = ""  # the pattern of Last-Event-ID
 
@@ -59,7 +59,7 @@ class Operation:
                 query = msgspec.convert(dict(given), self.query, strict=False)
             except (msgspec.ValidationError, UnicodeError) as error:
                 raise Refusal(400, f"bad query: {str(error)[:300]}", SEE_SCHEMA) from None
-        if self.body not in (None, BYTES, TAR):
+        if self.body not in (None, BYTES):
             # A form on another site cannot send this type without asking first.
             if request.headers.get("content-type", "").partition(";")[0].strip().lower() != JSON:
                 raise Refusal(415, "the body must be JSON", f"send Content-Type: {JSON}")

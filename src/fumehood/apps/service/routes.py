@@ -218,7 +218,7 @@ OPERATIONS = (
     Operation("POST", f"{SANDBOX}/rename", files.rename_file, RUN, None, 204, query=shapes.RenameQuery),
     Operation("POST", f"{SANDBOX}/chmod", files.chmod_file, RUN, None, 204, query=shapes.ChmodQuery),
     Operation("GET", ARCHIVE, files.download_archive, RUN, TAR, query=shapes.ArchiveQuery),
-    Operation("PUT", ARCHIVE, files.upload_archive, RUN, shapes.Transfer, 200, TAR, shapes.ArchiveQuery),
+    Operation("PUT", ARCHIVE, files.upload_archive, RUN, shapes.Transfer, 200, BYTES, shapes.ArchiveQuery),
     Operation("POST", f"{SANDBOX}/commands", start_command, RUN, shapes.Command, body=shapes.Start),
     Operation("GET", COMMAND, get_command, RUN, shapes.Command, query=shapes.WaitQuery),
     Operation("POST", f"{COMMAND}/cancel", cancel_command, RUN, shapes.Command),
