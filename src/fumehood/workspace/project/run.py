@@ -29,7 +29,6 @@ from fumehood.workspace.project.sweep import Sweep, is_stock_hook, opened_up
 from fumehood.workspace.project.tracked_names import TrackedNames
 from fumehood.workspace.project.trust import UNREADABLE, VersionTrust
 from fumehood.workspace.sensitive import host_run
-from fumehood.workspace.staging import EARLIER
 
 CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
 
@@ -116,7 +115,11 @@ class ProjectRun:
 
     @cached_property
     def _is_continued(self) -> bool:
-        return self.record.is_staged and os.path.exists(f"{self._stage}/{EARLIER}")
+        if not self.record.is_staged:
+            return False
+        from fumehood.workspace.staging import EARLIER  # a supervisor loads that package only for a stage
+
+        return os.path.exists(f"{self._stage}/{EARLIER}")
 
     def _origin(self, path: str) -> str:
         """What a copy is made from: the host's file, or the one that an earlier staged run left."""
