@@ -42,6 +42,10 @@ def make_plan(
     """
     policy.require_runnable()
     PLANNERS[policy.isolation].check(policy, workspace is not None)
+    if policy.services:
+        from fumehood.policy.other_servers import check_presets
+
+        check_presets(policy.services, environ)
     try:
         cwd = os.getcwd()
     except OSError:
