@@ -5,17 +5,17 @@ import os
 import tomllib
 
 import pytest
+import tomli_w
 
 from fumehood.apps.agent.profile import SeedFile
 from fumehood.apps.agent.seeding import Home
-from fumehood.apps.agent.toml_files import as_toml
 
 STATED = {"theme": "dark", "trusted": ["a"], "table": {"x": 1}}
 OWN = {"theme": "light", "trusted": ["b"], "table": {"y": 2}, "own": True}
 
 
 @pytest.mark.parametrize(
-    ("kind", "write", "read"), [("json", json.dumps, json.loads), ("toml", as_toml, tomllib.loads)]
+    ("kind", "write", "read"), [("json", json.dumps, json.loads), ("toml", tomli_w.dumps, tomllib.loads)]
 )
 def test_the_agents_own_changes_stay_unless_a_key_is_forced(workspace, kind, write, read):
     home, file = Home(str(workspace)), workspace / "a/settings"
@@ -58,16 +58,16 @@ def test_a_file_that_cannot_be_parsed_is_never_lost(workspace, text):
     assert len(home.notes) == 2
 
 
-def test_toml_is_written_back_with_every_value():
-    data = tomllib.loads(
-        r"""
-        times = [1979-05-27T07:32:00Z, 1979-05-27T07:32:00.5, 1979-05-27, 07:32:00]
-        numbers = [-1, 1e22, 1.0, -inf, true]
-        "" = "\" \\ \n \u007f \U0001F600"
-        empty = {}
-        projects."/a b/c.d".trust = "yes"
-        [[servers]]
-        env = { "A B" = [{}, []] }
-        """
-    )
-    assert tomllib.loads(as_toml(data)) == data
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("json", '{"a": ' + "[" * 300 + "0," * 1000 + "0" + "]" * 300 + "}"),
+        ("toml", f"[{'a' * 1000}]\n" + "".join(f"t{n} = {{}}\n" for n in range(400))),
+    ],
+    ids=["json", "toml"],
+)
+def test_a_small_file_is_not_written_back_as_a_huge_one(workspace, monkeypatch, kind, text):
+    monkeypatch.setattr("fumehood.apps.agent.formats.MAX_DOCUMENT", 100_000)
+    (file := workspace / "settings").write_text(text)
+    (home := Home(str(workspace))).seed(SeedFile("settings", **{kind: STATED}))
+    assert file.stat().st_size == len(text) and "left as it is" in home.notes[0]

@@ -4,15 +4,14 @@ A workload has written that home, and may be running in it now. So each name is 
 before it, no link is followed, and a file is only ever replaced by a rename.
 """
 
-import json
 import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from fumehood.apps.agent.formats import as_json, as_toml, parse_toml
 from fumehood.apps.agent.profile import SeedFile
-from fumehood.apps.agent.toml_files import as_toml, parse_toml
 from fumehood.errors import SetupError
 from fumehood.policy.fields import MAX_DOCUMENT, parse_json
 from fumehood.workspace.files import nofollow
@@ -127,7 +126,7 @@ def _parsed(file: SeedFile, raw: bytes | None) -> dict[str, Any]:
 
 
 def _encoded(file: SeedFile, data: dict[str, Any]) -> bytes:
-    return (json.dumps(data, indent=2) + "\n" if file.toml is None else as_toml(data)).encode()
+    return as_json(data) if file.toml is None else as_toml(data)
 
 
 def _merged(own: dict[str, Any], stated: dict[str, Any], force: bool) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import os
 import stat
 from collections.abc import Sequence
 
+from fumehood.apps.agent.formats import parse_toml
 from fumehood.apps.agent.placeholders import host_path
 from fumehood.apps.agent.profile import Setting
-from fumehood.apps.agent.toml_files import parse_toml
 from fumehood.errors import SetupError
 from fumehood.policy.fields import MAX_DOCUMENT, field_of, parse_json
 
