@@ -147,6 +147,34 @@ def test_a_rule_with_a_pattern_follows_the_base_url(set_up, written, followed):
     assert set_up(policy=mine, HELPER_URL="https://proxy.test/team").policy.rules[0].resource == followed
 
 
+def test_a_decider_follows_the_base_url(set_up):
+    mine = """principal = "user:a"
+    [[deciders]]
+    engine = "openfga"
+    url = "https://fga.test"
+    store = "s"
+    action = "http:POST"
+    resource = "api/v1/**"
+    checks = [{ action = "http:POST", resource = "api/v1/{id}", relation = "user", object = "call:{id}" }]"""
+    [decider] = set_up(policy=mine, HELPER_URL="https://proxy.test/team").policy.deciders
+    assert decider.resource == ("api/team/**",)
+    assert [check.resource for check in decider.checks] == ["api/team/{id}"]
+
+
+@pytest.mark.parametrize(
+    ("name", "service", "told"),
+    [("claude", "anthropic", "https://proxy.test"), ("codex", "openai", "https://proxy.test/v1")],
+)
+def test_at_a_server_that_the_policy_names_calls_are_still_read(machine, set_up, name, service, told):
+    machine.script(f".local/bin/{name}")
+    mine, key = f'services.{service}.url = "https://proxy.test"', {f"{service.upper()}_API_KEY": "k"}
+    setup = set_up(name, policy=mine, **key)
+    assert setup.policy.services[service].model_api == service
+    assert repr(told) in repr((setup.policy.env.set, setup.logins[0].files))
+    opted_out = set_up(name, policy=f'{mine}\nservices.{service}.api = "none"', **key)
+    assert opted_out.policy.services[service].model_api is None
+
+
 def test_a_key_is_not_sent_past_a_base_url_that_its_profile_does_not_know(machine, set_up):
     machine.profile.write_text(ANTHROPIC)
     assert chosen(set_up(ANTHROPIC_API_KEY="k", ANTHROPIC_BASE_URL="https://api.anthropic.com/")) == ["key"]
@@ -239,9 +267,11 @@ def test_the_profiles_arguments_go_after_a_subcommand_and_yield_to_the_users(giv
     assert [word for part in profile.arguments(given.split()) for word in part] == command.split()
 
 
-@pytest.mark.parametrize("name", ["claude-code", "codex"])
-def test_the_example_policies_load(name):
-    assert Policy.load(Path(__file__).parents[2] / f"examples/agents/{name}.toml").services
+def test_the_example_policy_allows_what_claude_needs_at_its_first_start():
+    policy = Policy.load(Path(__file__).parents[2] / "examples/agents/claude-code.toml")
+    allowed = {resource for rule in policy.rules if "http:GET" in rule.action for resource in rule.resource}
+    assert {"anthropic/api/hello", "claude-platform/v1/oauth/hello"} <= allowed
+    assert policy.services["claude-platform"].secret is None
 
 
 def test_every_shipped_profile_says_how_to_get_a_login(machine, set_up):

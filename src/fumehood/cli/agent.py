@@ -40,7 +40,6 @@ def agent(args: argparse.Namespace) -> int:
     if not args.command:
         return list_agents(args.json)
     name, given = read_command_line(args)
-    run.follow_earlier_run(args)
     run.follow_earlier_run(args)  # its workspace decides the home
     flags = partial(with_flags, args=args)
     choices = Choices(args.workspace, policy_path(args), flags, args.login, not args.no_indexes, given)

@@ -7,49 +7,59 @@ from msgspec.structs import replace
 from fumehood.apps.agent.profile import BaseUrl
 from fumehood.policy import Policy
 from fumehood.policy.budgets import Budget
+from fumehood.policy.deciders import Decider
 from fumehood.policy.patterns import resource_pattern
-from fumehood.policy.protocols.http import HttpSettings
 from fumehood.policy.rule_types import Rule
 from fumehood.policy.services import parse_url
 from fumehood.protocols.hosts import is_ip
 
-Entry = TypeVar("Entry", Rule, Budget)
+Entry = TypeVar("Entry", Rule, Budget, Decider)
+
+
+def with_variable(policy: Policy, name: str, value: str) -> Policy:
+    return replace(policy, env=replace(policy.env, set=policy.env.set | {name: value}))
 
 
 def moved(policy: Policy, base: BaseUrl, url: str) -> Policy:
-    """The rules and budgets that name its paths follow it."""
+    """The rules, budgets and deciders that name its paths follow it."""
     usual, to = parse_url(base.replaces), parse_url(url)
     if base.variable:
-        policy = replace(policy, env=replace(policy.env, set=policy.env.set | {base.variable: url}))
+        policy = with_variable(policy, base.variable, url)
     if to == usual:
         return policy
     old, new = f"{base.service}{usual.path}/", f"{base.service}{to.path}/"
 
-    def follow(entry: Entry) -> Entry:
-        if not (entry.resource and any(one == "*" or one.startswith("http:") for one in entry.action)):
-            return entry
+    def followed(actions: tuple[str, ...], resources: tuple[str, ...]) -> tuple[str, ...]:
+        if not any(one == "*" or one.startswith("http:") for one in actions):
+            return resources
         # A `model:` action names a tool or a URL after the service, and not a path of it.
-        is_http = all(one.startswith("http:") for one in entry.action)
+        is_http = all(one.startswith("http:") for one in actions)
         patterns = []
-        for pattern in entry.resource:
-            rebased = _rebased(pattern, old, new)
-            patterns += (
-                [rebased] if is_http and pattern.startswith(f"{base.service}/") else [pattern, rebased]
-            )
-        return replace(entry, resource=tuple(dict.fromkeys(patterns)))
+        for pattern in resources:
+            if not (is_http and pattern.startswith(f"{base.service}/")):
+                patterns.append(pattern)
+            patterns.append(_rebased(pattern, old, new))
+        return tuple(dict.fromkeys(patterns))
 
-    service = replace(policy.services[base.service], url=url)
-    if isinstance(
-        usual_one := policy.services[base.service], HttpSettings
-    ):  # the vendor's host implied its API
-        service = replace(usual_one, url=url, api=usual_one.api or usual_one.model_api)
+    def follow(entry: Entry) -> Entry:
+        return replace(entry, resource=followed(entry.action, entry.resource)) if entry.resource else entry
+
+    def follow_checks(decider: Decider) -> Decider:
+        checks = (
+            replace(check, resource=resource)
+            for check in decider.checks
+            for resource in followed(check.action, (check.resource,))
+        )
+        return replace(decider, checks=tuple(checks))
+
     private = () if to.host == "localhost" or is_ip(to.host) else (to.host,)
     return replace(
         policy,
-        services=policy.services | {base.service: service},
+        services=policy.services | {base.service: replace(policy.services[base.service], url=url)},
         network=replace(policy.network, private=policy.network.private + private),
         rules=tuple(map(follow, policy.rules)),
         budgets=tuple(map(follow, policy.budgets)),
+        deciders=tuple(map(follow_checks, map(follow, policy.deciders))),
     )
 
 

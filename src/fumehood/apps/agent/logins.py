@@ -1,20 +1,20 @@
 """Chooses among an agent's logins, in the order in which the agent itself would."""
 
 import os
-import re
 import shutil
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from fumehood.apps.agent.base_url import moved
+from fumehood.apps.agent.base_url import moved, with_variable
 from fumehood.apps.agent.catalogue import Agent
 from fumehood.apps.agent.placeholders import filled, token_with
 from fumehood.apps.agent.profile import BaseUrl, Login, SeedFile
 from fumehood.apps.agent.settings import HostSettings
 from fumehood.errors import PolicyError, SetupError
 from fumehood.policy import Policy
+from fumehood.policy.other_servers import check_server, is_at
 from fumehood.policy.reader import did_you_mean, errors_at, shown
 from fumehood.policy.schema import read_layer
 from fumehood.policy.services import Secret, Service, parse_url
@@ -30,13 +30,14 @@ class Candidate:
         self.login: Login = agent.profile.logins[index]
         self.title = self.login.title or self.login.name
         self.base_url = ""  # the user's own, once `lacks` has found one
+        self.stated_url = ""  # likewise, but from the user's policy, which moves the service itself
         self.fill(dict.fromkeys(self.login.values, UNKNOWN))
         self.secrets()  # a mistake in any login shows at once, and not on the day that it is chosen
 
     def fill(self, found: Mapping[str, str]) -> None:
         login, values = self.login, {**self.places, **found}
         if login.base_url:
-            values["base_url"] = self.base_url or login.base_url.replaces
+            values["base_url"] = self.base_url or self.stated_url or login.base_url.replaces
         with errors_at(self.agent.place(self.key)):
             values["jwt"] = token_with(filled(login.claims, values))
             self.stand_in = values["stand_in"] = filled(login.stand_in, values)
@@ -60,6 +61,8 @@ class Candidate:
         if (base := self.login.base_url) and base.service not in policy.services:
             message = f"{self.agent.place(self.key)}.base_url.service: there is no {shown(base.service)}"
             raise PolicyError(message, "name a service of this login")
+        if base and base.variable and self.stated_url:
+            return with_variable(policy, base.variable, self.stated_url)
         return policy
 
     def at_base_url(self, policy: Policy) -> Policy:
@@ -92,9 +95,9 @@ class Candidate:
         own = (secret for name, secret in self.secrets().items() if name not in _secrets_of(user))
         if problem := next(filter(None, map(self.missing, own)), ""):
             return problem
-        if (base := self.login.base_url) and not self.has_own_server(user, base):
-            self.find_base_url(base)
-        self.check_server(user)
+        if self.login.base_url:
+            self.find_server(user, self.login.base_url)
+        self.check_servers(user)
         self.fill(found)
         return ""
 
@@ -107,27 +110,23 @@ class Candidate:
             return f"{program} is not on PATH"
         return ""
 
-    def check_server(self, user: Policy) -> None:
+    def check_servers(self, user: Policy) -> None:
         """Even a profile that does not know of ACME_BASE_URL must not send ACME_API_KEY elsewhere."""
-        known = {one.env for one in self.login.base_url.settings} if self.login.base_url else set()
+        known = [one.env or "" for one in self.login.base_url.settings] if self.login.base_url else []
         for name, service in self.services().items():
-            stem = re.sub(r"_(API_KEY|AUTH_TOKEN)$", "", variable := (service.secret or Secret()).env or "")
-            if stem == variable or self.base_url or (name in user.services and user.services[name].url):
-                continue
-            for other in sorted(os.environ.keys() - known):
-                url = re.fullmatch(rf"(GOOGLE_)?{stem}_(BASE_URL|API_BASE)", other) and os.environ[other]
-                if url and not f"{url}/".startswith(f"{service.url}/"):
-                    raise SetupError(
-                        f"{variable} would go to {service.url}, but {other} names another server",
-                        f"unset {other}, or state the url of services.{name} in your --policy",
-                    )
+            if not (self.base_url or (name in user.services and user.services[name].url)):
+                check_server(name, service, os.environ, known)
 
-    def has_own_server(self, user: Policy, base: BaseUrl) -> bool:
-        """Whether the user's policy names another server, or the usual one for another secret."""
-        if not ((theirs := user.services.get(base.service)) and theirs.url):
-            return False
-        is_other_secret = theirs.secret not in (None, self.secrets().get(base.service))
-        return is_other_secret or theirs.endpoint.host != parse_url(base.replaces).host
+    def find_server(self, user: Policy, base: BaseUrl) -> None:
+        """The user's policy decides, if it names another server, or the usual one for another secret."""
+        theirs = user.services.get(base.service)
+        if not (theirs and theirs.url):
+            self.find_base_url(base)
+        elif not is_at(theirs, base.replaces):
+            path = "" if theirs.endpoint.path else parse_url(base.replaces).path
+            self.stated_url = theirs.url.removesuffix("/") + path
+        elif theirs.secret in (None, self.secrets().get(base.service)):
+            self.find_base_url(base)
 
     def find_base_url(self, base: BaseUrl) -> None:
         for setting in base.settings:

@@ -28,6 +28,7 @@ from fumehood.policy.fields import field_of
 from fumehood.policy.includes import file_part
 from fumehood.policy.indexes import NotInstalledError, index_preset
 from fumehood.policy.presets import INDEXES
+from fumehood.policy.protocols.http import HttpSettings
 from fumehood.policy.reader import errors_at
 from fumehood.policy.schema import check_layers, read_layer
 
@@ -126,7 +127,7 @@ class Setup:
         policy = read_layer(agent.policy_part(data, "policy"), policy)
         for login in self.logins:
             policy = login.on_top_of(policy)
-        return policy
+        return _with_apis_stated(policy)
 
     def indexes(self) -> Policy:
         """An index that cannot be used is left out, and a note says why unless its tool is not installed."""
@@ -177,6 +178,16 @@ class Setup:
         for file in wanted:
             home.seed(file)
         return home.notes
+
+
+def _with_apis_stated(policy: Policy) -> Policy:
+    """A vendor's host implies its API. Model calls must still be read once the user has moved the service."""
+    stated = {
+        name: replace(service, api=service.api or service.model_api)
+        for name, service in policy.services.items()
+        if isinstance(service, HttpSettings)
+    }
+    return replace(policy, services=policy.services | stated)
 
 
 def _without_repeats(policy: Policy, own: Policy) -> Policy:
