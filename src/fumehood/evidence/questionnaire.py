@@ -205,7 +205,7 @@ def egress(fact: Predicate) -> Assessment:
     said += f" Hosts on the allow-list at any time: {hosts}. Hosts of services: {services}.{inbound}"
     if (network := fact("network", dict)).get("unlisted") == "ask":
         approved = listed(fact("network.approved", list)) if "approved" in network else "none"
-        said += f" A person was asked about other hosts, and approved: {approved}."
+        said += f" Any other host needed an approval, by a person or a program. Approved: {approved}."
     return "Yes", said + replaced(fact)
 
 
