@@ -124,6 +124,15 @@ LOGINS = {
             | SUBSCRIPTIONS["gemini"].files,
         ),
     ),
+    "opencode-own-settings": (
+        "/x/models/m:generateContent",
+        Login(
+            PROXY,
+            "x-goog-api-key",
+            {"GEMINI_API_KEY": TOKEN, "OPENCODE_CONFIG": "~/work.json"},
+            {"work.json": OPENCODE_PROXY},
+        ),
+    ),
     "opencode-proxy": (
         "/x/models/m:generateContent",
         Login(
