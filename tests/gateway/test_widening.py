@@ -70,6 +70,24 @@ def test_a_named_sandbox_is_widened_and_all_evidence_says_so(workspace, tcp_serv
     socket.create_server(("127.0.0.1", port)).close()
 
 
+def test_a_gateway_that_cannot_start_leaves_the_sandbox_as_it_was(workspace, tcp_server, monkeypatch):
+    server = tcp_server(banner=b"hi\n")
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("NO_PROXY", "")
+    monkeypatch.setenv("https_proxy", f"socks5://127.0.0.1:{server.port}")
+    policy = Policy.from_dict({"network": {"resolve": {server.host: server.address}}})
+    with Sandbox(policy.widenable(), workspace) as box:
+        for widen in (lambda: box.allow(server.authority), lambda: box.publish(free_port())):
+            with pytest.raises(SetupError, match="https_proxy") as caught:
+                widen()
+            assert "start a new sandbox" in caught.value.remedy
+        for host in (server.host, "198.18.0.77"):  # the last is the sandbox's own range
+            result = box.run(["bash", "-c", f"head -1 </dev/tcp/{host}/{server.port}"])
+            assert [denial.code for denial in result.denials] == ["no_rule"]
+        assert (box.run("echo alive").stdout, updates(box), server.connections) == ("alive\n", [], 0)
+    assert list(Store().events(box.id))[-1]["reason"] == "closed"
+
+
 def test_many_at_once_lose_none(workspace, tcp_server):
     servers = [tcp_server(banner=b"hi\n", host="localhost") for _ in range(6)]
 
@@ -117,6 +135,14 @@ def test_what_would_be_in_vain_is_an_error_that_changes_nothing(sandbox, serve, 
     with pytest.raises(PolicyError, match="either in or out"):
         box.publish(fine.port)
     assert box.run(["bash", "-c", banner(fine)]).stdout == "hi\n"
+
+
+def test_no_remedy_offers_another_port_of_a_service():
+    policy = Policy.from_dict({"services": {"api": {"url": "https://api.test"}}})
+    wider = policy.merged({"network": {"allow": ["api.test"]}})
+    with pytest.raises(DeniedError, match="service api") as caught:
+        asyncio.run(check_added(gateway_for(policy, {}), wider, ["api.test"]))
+    assert caught.value.remedy == "add a rule for the call"
 
 
 def test_a_name_with_a_private_address_is_refused_and_one_with_none_gets_a_warning():

@@ -85,7 +85,8 @@ def main(own: part.Part) -> None:
     loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(THREADS))
     own.report()
     while isinstance(router, Exception):
-        supervisor.send(control.answer(ORDERS.decode(own.reader.receive()[0])[0], router))
+        if number := ORDERS.decode(own.reader.receive()[0])[0]:  # an order with none takes no answer
+            supervisor.send(control.answer(number, router))
     loop.run_until_complete(Broker(setup, router).serve(own.reader))
 
 

@@ -26,7 +26,9 @@ async def check_added(gateway: Gateway, policy: Policy, entries: Sequence[str]) 
         if refused := [port for port in ports if refusals[port]]:
             reason, remedy = refusals[refused[-1]] or ("", "")
             others = [join_host_port(host, port) for port in ports if port not in refused]
-            remedy += f"; or allow only {others[0]}" if others else ""
+            # Another port of a service's host could lead around the service's rules.
+            if others and not any(service.claims(host) for service in policy.services.values()):
+                remedy += f"; or allow only {others[0]}"
             raise DeniedError(f"cannot allow {join_host_port(host, refused[-1])}: {reason}", remedy)
         if "*" not in host and host != "localhost" and not is_ip(host):
             names[host] = ports[-1]

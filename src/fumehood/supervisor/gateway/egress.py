@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fumehood.errors import UnsupportedError
+from fumehood.errors import FumehoodError, SetupError, UnsupportedError
 from fumehood.ipc import messages
 from fumehood.ipc.gateway import control
 from fumehood.ipc.gateway.messages import COMMAND_ENDED
@@ -85,6 +85,8 @@ class GatewayEgress(Egress):
             on_failure=on_failure,
         )
         self.broker: Broker | None = None
+        self.serving: Broker | None = None  # the same, once it has loaded: only then is it given traffic
+        self.failure: Exception | None = None  # why one that was started late did not load
         self.numbers = itertools.count(1)
         self.updates: dict[int, tuple[Policy, dict[str, Any]]] = {}  # that the broker has yet to answer
         self.patience: float = DRAIN_SECONDS
@@ -136,7 +138,7 @@ class GatewayEgress(Egress):
                 return then(part)
             broker = self.broker = Broker(self.reactor, part.sock, self.requests, self.on_failure)
             self.servers.attach(broker.channel)
-            if self.is_cut:
+            if self.is_cut or self.is_draining:
                 broker.close(0)
                 return then(ended())
             broker.ask(control.GetTrust(), control.TrustStores, trusted.append)
@@ -145,6 +147,7 @@ class GatewayEgress(Egress):
 
         def loaded(answer: control.Loaded | Exception) -> None:
             failures = [one for one in (*trusted, answer) if isinstance(one, Exception)]
+            self.serving = None if failures else self.broker
             then(failures[0] if failures else (trusted.pop(), answer))
 
         def attempt(part: parts.Part | Exception) -> None:
@@ -163,11 +166,16 @@ class GatewayEgress(Egress):
         )
 
     async def start_gateway(self) -> None:
+        """If it fails, the sandbox goes on as it was, with nothing allowed."""
         if not self.broker:
             loaded: Future[object] = Future()
             self.start_broker(loaded.set)
-            if isinstance(outcome := await loaded, Exception):
-                raise outcome
+            self.failure = outcome if isinstance(outcome := await loaded, Exception) else None
+        if self.broker and isinstance(self.failure, FumehoodError) and not self.broker.closed:
+            remedy = f"{self.failure.remedy}; then start a new sandbox, as this one keeps its settings"
+            raise SetupError(f"the gateway could not start: {self.failure.message}", remedy)
+        if self.failure:
+            raise self.failure
 
     def open(self, fds: list[int], opened: Callable[[], None]) -> None:
         self.network = Network(
@@ -184,8 +192,8 @@ class GatewayEgress(Egress):
         self.broker.ask(control.OpenPorts(), None, self.step(lambda _: opened())) if self.broker else opened()
 
     def on_connection(self, fd: int, host: str, port: int) -> None:
-        if self.broker:
-            return self.broker.tell(control.Accept(host, port), [fd])
+        if self.serving:
+            return self.serving.tell(control.Accept(host, port), [fd])
         assert self.network
         try:
             self.network.strays().connection(host, port)
@@ -197,8 +205,8 @@ class GatewayEgress(Egress):
             if not isinstance(allowed, Exception):  # otherwise the sandbox is ending
                 then(allowed)
 
-        if self.broker:
-            self.broker.ask(control.Resolve(names), list[Resolution], answered)
+        if self.serving:
+            self.serving.ask(control.Resolve(names), list[Resolution], answered)
         else:
             super().may_resolve(names, then)
 
@@ -237,7 +245,7 @@ class GatewayEgress(Egress):
                 self.broker.tell(control.EndCommand())
 
     def is_busy(self) -> bool:
-        return bool(self.broker and self.broker.was_busy())
+        return bool(self.serving and self.serving.was_busy())
 
     def hurry(self) -> None:
         self.patience = HURRIED_SECONDS
