@@ -83,7 +83,9 @@ def test_an_answer_for_the_run_outlasts_other_widenings(sandbox, tcp_server, eve
     assert statuses(box) == ["asked", "approved"]
     box.close()
     cli("report", box.id, "-o", "page.html")
-    assert f"Approved hosts</dt><dd><code>{server.authority}<" in (workspace / "page.html").read_text()
+    page = (workspace / "page.html").read_text()
+    assert f"Approved hosts</dt><dd><code>{server.authority}<" in page
+    assert ("from Python" in page, "a person was" in page.lower()) == (True, False)
     facts = json.loads(cli("attest", "--statement", box.id).stdout)["predicate"]["network"]
     assert (facts["unlisted"], facts["approved"]) == ("ask", [server.authority])
 

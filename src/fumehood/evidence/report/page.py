@@ -131,7 +131,7 @@ def _network(log: LogDigest) -> list[tuple[str, object]]:
     changed = join(badge(counted(len(network.changes), "change"), "warn"), " while it ran: see the timeline")
     return [
         ("Allowed hosts", listed(network.allow)),
-        ("Other hosts", "a person was asked" if network.has_asked else ""),
+        ("Other hosts", "each needed an approval" if network.has_asked else ""),
         ("Approved hosts", listed(network.approved)),
         ("Published ports", listed(network.publish)),
         ("Rules and network", changed if network.changes else ""),
