@@ -176,6 +176,11 @@ def test_some_calls_have_no_scope(actions, shown):
     assert scope_of(actions, shown) is None
 
 
+def test_a_scope_warns_where_a_repeat_could_take_effect():
+    calls = [([POST], WEB), ([pay(5)], {}), ([GET], WEB)]
+    assert ["even a payment" in scope_of(*call).text for call in calls] == [True, True, False]
+
+
 def test_a_name_cannot_pass_for_the_words_around_it():
     assert scope_of([Action("tool:call", "* once")], {}).text.startswith('every tool:call "* once" with')
 

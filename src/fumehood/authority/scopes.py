@@ -1,8 +1,9 @@
 """Which later calls an answer "for the rest of this run" may cover. A scope is literal: never a pattern.
 
 A connection or a fetch is covered whatever it carries. Any other call is covered only with the content that
-the person saw. Where even the same words can do something else the next time, as with a push, a statement
-that writes or a staged file, there is no scope; nor for a call that was not read in full.
+the person saw. A POST or a tool that only reads looks like one that pays, so its scope warns of that. Where
+even the same words can do something else the next time, as with a push, a statement that writes or a staged
+file, there is no scope; nor for a call that was not read in full.
 """
 
 import re
@@ -18,7 +19,7 @@ MAX_TEXT = 1500  # bytes: a scope is shown and logged whole
 MAX_DEPTH = 64
 BARE = re.compile(r"[\w.:/@%+=~\[\]-]+", re.ASCII)  # cannot pass for a pattern, or for our own words
 AWS_READ = re.compile(r"aws:[^:]+:(Describe|Get|Head|List)[A-Z]\w*")
-AGAIN = "however often, though each may take effect again"
+AGAIN = "however often: after a yes, each repeat takes effect again, even a payment"
 
 
 class Scope(NamedTuple):
