@@ -3,7 +3,6 @@
 import argparse
 import os
 import select
-import signal
 import sys
 import termios
 import time
@@ -196,16 +195,11 @@ def ask(store: Store, request: WaitingCall) -> None:
         say(error.message)
 
 
-def announce(sandbox_id: str) -> QuestionWatcher:
+def announce(state: str, sandbox_id: str) -> QuestionWatcher:
     """Tells the user of `run` about each call that waits."""
 
     def tell(request: WaitingCall) -> None:
         end = "\r\n" if os.isatty(2) else "\n"  # the terminal may be in raw mode
         os.write(2, "".join(line + end for line in notice(request)).encode())
 
-    # The thread inherits the mask, and so leaves every signal to the main one, which forwards them.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        return QuestionWatcher(Store().home, sandbox_id, tell)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return QuestionWatcher(state, sandbox_id, tell)

@@ -52,7 +52,7 @@ def announce_questions(handle: Handle | QuickExec) -> None:
         wait_for_question(state, owner)
         from fumehood.cli.approvals import announce
 
-        announce(owner)
+        announce(state, owner)
 
     threading.Thread(target=watch, args=(handle.state, handle.id), daemon=True).start()
 
