@@ -117,6 +117,13 @@ def test_it_settles_the_calls_that_it_covers_and_no_other(approved):
         asyncio.run(main())
 
 
+def test_the_first_refusal_says_whether_the_no_stands():
+    authority = Asking(ASK)
+    for for_run in (False, True):
+        authority.call(HOST, False, for_run=for_run)
+        assert ("for the rest of this run" in authority.events[-1]["remedy"]) == for_run
+
+
 def test_the_oldest_answer_is_forgotten(monkeypatch):
     monkeypatch.setattr(standing, "MAX_STANDING", 2)
     authority = Asking(ASK)

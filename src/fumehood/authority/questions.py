@@ -89,9 +89,11 @@ class Questions:
 
     def _take(self, id: str, answer: "Answer", rule: str | None, offer: Offer | None) -> Decision:
         """Logs a question's own answer, and only then lets it stand."""
+        standing_id = None
         if answer.for_run and offer and self.standing.is_open(offer):
             self._log_answer(id, answer, scope=offer.text)
             self.standing.keep(offer, id, answer)
+            standing_id = id
         else:
             self._log_answer(id, answer)
         if answer.approved:
@@ -99,7 +101,7 @@ class Questions:
         if answer.by == "timeout":
             remedy = "answer with `fumehood approvals --follow`, or raise `timeout` in [approvals]"
             return Decision("deny", rule, "nobody approved the request in time", "approval_timeout", remedy)
-        return refusal(answer, rule)
+        return refusal(answer, rule, standing_id)
 
     def _settle(
         self, question: OpenQuestion, remembered: Remembered, rule: str | None, offer: Offer | None
