@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from servers import HttpServer
 
-from fumehood import AsyncSandbox, DeniedError, Sandbox, SetupError, Store
+from fumehood import AsyncSandbox, DeniedError, Policy, Sandbox, SetupError, Store
 from fumehood.ipc import messages
 
 DETACHER = """
@@ -66,6 +66,13 @@ def test_a_sandbox_outlives_its_killed_caller_only_once_detached(need, eventuall
     assert Store().show("dev")["commands"][0]["status"] == "running"
     box.stop()
     assert not running()
+
+
+def test_the_private_folders_of_the_landlock_level_are_the_same_once_attached():
+    policy = Policy.from_dict({"isolation": "landlock", "filesystem": {"mode": "ephemeral"}})
+    with Sandbox(policy, name="dev") as box, Sandbox.attach("dev") as joined:
+        joined.write_file("~/note", "kept")
+        assert joined.run("pwd; cat ~/note").stdout == f"{box.workspace}\nkept"
 
 
 def test_closing_a_named_sandbox_ends_its_supervisor(eventually):

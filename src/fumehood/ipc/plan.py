@@ -150,7 +150,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     hostname: str = HOSTNAME
 
     def path_for(self, sandbox_id: str, path: str) -> str:
-        if not (self.private and path.startswith(self.private)):
+        if not (self.private.endswith(ANY_SANDBOX) and path.startswith(self.private)):
             return path
         return self.private.removesuffix(ANY_SANDBOX) + sandbox_id + path[len(self.private) :]
 
