@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from fumehood import FumehoodError, PolicyError, Sandbox, Store
+from fumehood import FumehoodError, PolicyError, Sandbox, SetupError, Store
 from fumehood.evidence import output
 
 FUMEHOOD = [sys.executable, "-P", "-m", "fumehood"]
@@ -65,17 +65,20 @@ def test_a_started_sandbox_holds_nothing_of_its_caller_and_stop_leaves_nothing(c
 
 
 @pytest.mark.parametrize("victim", ["supervisor", "launcher", "init"])
-def test_a_kill_leaves_nothing_that_blocks_the_name(victim, cli, eventually, fumehood_home):
-    first = cli("start", "--name", "dev", "--", "sleep", "600").stdout.strip()
+def test_a_kill_leaves_nothing_that_blocks_the_name(victim, eventually, fumehood_home):
+    with Sandbox(name="dev") as first:
+        first.start("sleep 600")
+        first.detach()
     processes = processes_of("dev")
     titles = {Path(f"/proc/{pid}/comm").read_text()[9:-1]: pid for pid in processes}
     pid = {"supervisor": processes[0], "launcher": titles["launch"], "init": titles["init"]}[victim]
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: not any(map(is_alive, processes)))
-    assert "has ended" in cli("exec", "dev", "--", "true").stderr
+    with pytest.raises(SetupError, match="has ended"):
+        Sandbox.attach("dev")
     with Sandbox(name="dev") as second:
         assert os.listdir(fumehood_home / "sockets") == [second.id]
-        assert Store().show("dev")["id"] == second.id != first
+        assert Store().show("dev")["id"] == second.id != first.id
 
 
 def test_of_two_starts_for_one_name_one_wins(cli, tmp_path, monkeypatch):
@@ -109,6 +112,12 @@ def test_launch_errors_are_reported_as_by_run(cli):
     piped = cli("start", "--events", "/dev/stdout", "--", "true")
     assert piped.returncode == 125 and "caller's pipe" in piped.stderr and "exec.start" not in piped.stdout
     assert all(row["status"] != "running" for row in Store().list())
+
+
+def test_a_start_that_cannot_print_its_id_leaves_nothing_running(workspace):
+    with open("/dev/full", "w") as full:
+        assert subprocess.run([*FUMEHOOD, "start"], cwd=workspace, stdout=full).returncode != 0
+    assert [row["status"] for row in Store().list()] == ["finished"]
 
 
 def test_logs_follow_the_command_and_are_pruned_with_the_log(cli, workspace, fumehood_home):

@@ -42,14 +42,23 @@ def start(args: argparse.Namespace) -> int:
             process = begin(handle, command, has_terminal=bool(args.tty))
             if not detach_if_running(handle) and (status := explain_early_end(handle, process, args.json)):
                 return status
-    if args.json:
-        print_json({"schema": 1, "id": handle.id, "name": handle.name})
-    else:
-        print(handle.id, flush=True)
+        print_id(handle, args.json)
     if handle.is_detached and os.isatty(2):
         shown = handle.name or handle.id
         say(f"{shown} is running: see `fumehood exec {shown} -- bash` and `fumehood stop {shown}`")
     return 0
+
+
+def print_id(handle: Handle, as_json: bool) -> None:
+    """A caller that gets an error does not expect a sandbox, and has no ID to stop it by."""
+    try:
+        if as_json:
+            print_json({"schema": 1, "id": handle.id, "name": handle.name})
+        else:
+            print(handle.id, flush=True)
+    except BaseException:
+        handle.stop(0)
+        raise
 
 
 def begin(handle: Handle, command: list[str], has_terminal: bool) -> Process:
