@@ -23,9 +23,9 @@ def main() -> None:
             boot.fork()
             boot.load("fumehood.cli.run")
         elif sys.argv[1:2] == ["exec"] and sys.platform == "linux":
-            from fumehood.cli.quick_exec import exec_if_plain
+            from fumehood.cli.quick_exec import exec_if_usual
 
-            exec_if_plain(sys.argv[1:])
+            exec_if_usual(sys.argv[1:])
         from fumehood.cli.main import main
     except KeyboardInterrupt:
         os._exit(130)

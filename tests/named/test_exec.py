@@ -6,42 +6,96 @@ import shlex
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from terminal import READY, interactive_shell
 
-from fumehood import Policy, Sandbox
+from fumehood import FumehoodError, Policy, Sandbox
+from fumehood.api.quick_exec import QuickExec
+from fumehood.cli.exec import call_from, exec_arguments
+from fumehood.cli.main import ArgumentParser
+from fumehood.cli.quick_exec import read_usual
 
 FUMEHOOD = [sys.executable, "-P", "-m", "fumehood"]
 EXEC = shlex.join([*FUMEHOOD, "exec", "dev", "--"])
-each_form = pytest.mark.parametrize("options", [[], ["--no-tty"]], ids=["plain", "with options"])
+WIRING = {"window": None, "capture": False, "confirm": True}
 
 
-@each_form
-def test_streams_status_denials_and_hints_are_as_in_run(options, cli, dev, outside):
+def parsed(words):
+    parser = ArgumentParser(allow_abbrev=False)
+    exec_arguments(parser)
+    return call_from(parser.parse_args(words))
+
+
+def test_streams_status_denials_and_hints_are_as_in_run(cli, dev, outside):
     script = f"cat; getent hosts unlisted.test; cat {outside}/canary; exit 7"
-    done = cli("exec", "dev", *options, "--", "sh", "-c", script, input="in\n")
+    done = cli("exec", "dev", "--", "sh", "-c", script, input="in\n")
     assert (done.returncode, done.stdout) == (7, "in\n")
     assert "denied net:connect unlisted.test" in done.stderr and f"add --read {outside}" in done.stderr
 
 
+def test_a_failure_with_no_complaint_gets_its_hint_too(dev, outside, workspace, monkeypatch):
+    monkeypatch.setenv("WITHHELD", "1")
+    (workspace / "link").symlink_to(outside / "canary")
+    for script, remedy in {
+        f"test -f {outside}/canary": "--read",
+        "test -f link": "--read",
+        "echo please set WITHHELD >&2; false": "--env WITHHELD",
+    }.items():
+        with closing((joined := QuickExec("dev")).reader):
+            options = {"env": {}, "cwd": None, "timeout": None}
+            joined.execute(["sh", "-c", script], options, stdin=None, output=None, **WIRING)
+            while not joined.outcome:
+                joined.next_event(None)
+            assert joined.is_remarkable() and remedy in "".join(joined.wait().warnings), script
+
+
 def test_options_go_before_or_after_the_name(cli, dev):
-    script = "echo $PWD $A $B; sleep 600"
-    options = ["--env", "A=1", "dev", "--env", "B", "--cwd", "/tmp", "--json", "--timeout", "1s"]
-    done = cli("exec", *options, "--", "sh", "-c", script, env={"B": "2"})
-    result = json.loads(done.stdout)
-    assert (done.returncode, result["status"]) == (124, "timeout") and result["stdout"] in ("/tmp 1 2\n", "")
-    assert (
-        cli("exec", *options[:-3], "--", "sh", "-c", "echo $PWD $A $B", env={"B": "2"}).stdout == "/tmp 1 2\n"
+    options = ["--env", "A=1", "dev", "--env", "B", "--cwd", "~", "--json"]
+    done = cli(
+        "exec", *options, "--", "sh", "-c", r'printf "$PWD $A $B \"\303\251\377\n"; exit 3', env={"B": "2"}
     )
+    quick = json.loads(done.stdout)
+    assert (done.returncode, quick["stdout"]) == (3, '/home/sandbox 1 2 "\xe9\ufffd\n')
+    done = cli("exec", "dev", "--json", "--timeout", "50ms", "--", "sleep", "600")
+    slow = json.loads(done.stdout)
+    assert (done.returncode, slow["status"]) == (124, "timeout")
+    assert list(quick) == list(slow) and quick["limits"]["scratch"] == slow["limits"]["scratch"]
 
 
 @pytest.mark.parametrize(
-    "words", [[], ["dev"], ["dev", "--"], ["nobody", "--", "true"], ["dev", "--evn", "a"]]
+    "line",
+    [
+        "dev -- ls -l -- x",
+        "dev ls --json",
+        "--json --tty dev --no-tty --cwd=a --cwd b --env A --env=B=c=d -- ls",
+        "dev --timeout 90 -- ls",
+        "dev --timeout=2m -- ls",
+    ],
 )
-def test_a_mistake_gets_a_remedy(words, cli):
-    done = cli("exec", *words)
-    assert done.returncode == 125 and "remedy: " in done.stderr and "Traceback" not in done.stderr
+def test_the_usual_forms_are_read_as_the_parser_reads_them(line):
+    assert vars(read_usual(line.split())) == vars(parsed(line.split()))
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["", "dev", "dev --", "-- ls", "dev --evn a ls", "dev --cwd", "dev --env =a ls", "dev --env --json ls"]
+    + [f"dev --timeout {time} ls" for time in ("0", "s", "1M", "\u0663", "99999999h")],
+)
+def test_a_mistake_is_left_to_the_parser_and_gets_a_remedy(line):
+    assert read_usual(line.split()) is None
+    with pytest.raises(FumehoodError) as raised:
+        parsed(line.split())
+    assert raised.value.remedy
+
+
+def test_an_unknown_name_is_a_refusal(cli):
+    done = cli("exec", "nobody", "--json", "--", "true")
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (
+        125,
+        "refused",
+    ) and "remedy: " in done.stderr
 
 
 def test_a_signal_is_passed_on_and_a_kill_ends_only_the_command(dev, eventually):
@@ -104,12 +158,16 @@ def test_a_services_secret_cannot_be_passed_in(cli, monkeypatch):
     assert (done.returncode, done.stdout) == (125, "") and "holds the secret" in done.stderr
 
 
-def test_the_plain_form_loads_little(dev, tmp_path):
-    argv = [sys.executable, "-X", "importtime", *FUMEHOOD[1:], "exec", "dev", "--", "true"]
+@pytest.mark.parametrize(
+    "line, status",
+    [("-- true", 0), ("--json --cwd /tmp --env A=1 --timeout 9m -- sh -c 'grep -qs a b >/dev/null'", 2)],
+)
+def test_the_usual_forms_load_little(line, status, dev, tmp_path):
+    argv = [sys.executable, "-X", "importtime", *FUMEHOOD[1:], "exec", "dev", *shlex.split(line)]
     with open(tmp_path / "output", "w") as file:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.PIPE, text=True)
     lines = done.stderr.partition("| fumehood\n")[2].splitlines()
     loaded = {line.rpartition("|")[2].strip() for line in lines}
-    assert done.returncode == 0 and "fumehood.cli.relay" in loaded
+    assert done.returncode == status and "fumehood.cli.relay" in loaded
     slow = {"msgspec", "argparse", "typing", "re", "ctypes", "fumehood.planner", "fumehood.policy"}
     assert not loaded & slow

@@ -1,17 +1,23 @@
 """Only the owner's unconfined processes join a sandbox, or are taken for its supervisor."""
 
 import os
+import signal
 import socket
+import struct
 import subprocess
 import sys
-from contextlib import ExitStack
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from fumehood import Policy, Sandbox, SetupError
 from fumehood.ipc import joining
 from fumehood.ipc.proof import Challenge, UnprovenError
+from fumehood.supervisor import joins
 from fumehood.supervisor.joins import MAX_HANDSHAKES
+from fumehood.supervisor.reactor import Reactor
 
 # Each follows the protocol as far as the kernel lets it, and guesses where it cannot.
 PRELUDE = """
@@ -151,6 +157,38 @@ input()
             sock.send(junk)
         with Sandbox.attach("dev") as joined:
             assert joined.run("true").exit_code == 0
+
+
+@pytest.mark.parametrize("before", [b"", b"x" * joining.REPLY.size], ids=["when read", "when left unread"])
+def test_a_descriptor_that_is_slow_to_close_holds_no_join_up(before, tmp_path, monkeypatch):
+    monkeypatch.setattr(joins, "SO_PASSRIGHTS", 9999)  # as before Linux 6.16
+    reactor, joined = Reactor(), []
+    with ExitStack() as stack:
+        server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        stranger, owner = (stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(2))
+        stack.callback(reactor.epoll.close)
+        run, is_sent = joins.JoinListener.run, threading.Event()
+        monkeypatch.setattr(joins.JoinListener, "run", lambda self: is_sent.wait() and run(self))
+        stack.callback(signal.signal, signal.SIGURG, signal.SIG_DFL)
+        listener = joins.JoinListener(reactor, str(tmp_path), "sb_1", joined.append)
+        stack.callback(listener.thread.join)
+        stack.callback(listener.close)
+        with socket.create_connection(server.getsockname()) as slow:
+            slow.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 50))
+            with suppress(BlockingIOError):
+                while True:
+                    slow.send(bytes(1 << 16), socket.MSG_DONTWAIT)
+            joining.connect(stranger, str(tmp_path), "sb_1")
+            stranger.send(before)
+            socket.send_fds(stranger, [b"x"], [slow.fileno()])
+        is_sent.set()
+        joining.connect(owner, str(tmp_path), "sb_1")
+        with ThreadPoolExecutor() as threads:
+            shaking = threads.submit(joining.shake_hands, owner, "dev", False)
+            while not joined:
+                reactor.step(min(reactor.delay(), 0.1))
+                assert not (shaking.done() and shaking.exception())
+        joined[0].sock.close()
 
 
 def test_another_version_gets_a_clear_error(dev, monkeypatch):

@@ -10,6 +10,7 @@ import _thread
 import marshal
 import os
 import select
+import signal
 
 from fumehood.api import finding
 from fumehood.api.hints.excerpt import Excerpt
@@ -39,6 +40,9 @@ class QuickExec:
         self.request: dict[str, Any] = {}
         self.outcome: dict[str, Any] = {}  # the fields of a `Result`
         self.excerpt = Excerpt()
+        self.captured = {1: bytearray(), 2: bytearray()}
+        self.early: list[tuple[Any, ...]] = []  # events from before the command was under way
+        self.may_have_hints = False
         self.output: tuple[int, int] | None = None  # a file that the command writes, and its size before
         self.sending = _thread.allocate_lock()
 
@@ -48,28 +52,32 @@ class QuickExec:
         return attach(self.id, self.state)
 
     def plan_for_output(self, fd: int) -> Plan | None:
-        path = os.readlink(f"/proc/self/fd/{fd}")
-        is_inside = any(f"{path}/".startswith(folder.rstrip("/") + "/") for folder in self.facts["writable"])
+        path = os.readlink(b"/proc/self/fd/%d" % fd) + b"/"
+        writable = (target for target, kind in self.facts["mounts"].items() if kind == "write")
+        is_inside = any(path.startswith(target.rstrip(b"/") + b"/") for target in writable)
         return self.attach().plan if is_inside else None
 
     def execute(
-        self, command: list[str], options: object, *, stdin: int | None, output: int | None, **wiring: Any
+        self, command: list[str], options: Any, *, stdin: int | None, output: int | None, **wiring: Any
     ) -> QuickExec:
-        """As `Handle.execute` with `confirm`, but it takes no options."""
+        """As `Handle.execute` with `confirm`, for options that are known to be valid."""
+        cwd = os.fsencode(options["cwd"] or "")
+        if cwd.partition(b"/")[0] == b"~":
+            cwd = self.facts["home"] + cwd[1:]
         self.output = None if output is None else (output, os.fstat(output).st_size)
         self.request = {
             "sandbox": self.id,
             "id": f"ex_{os.urandom(8).hex()}",
             "argv": list(map(os.fsencode, command)),
-            "env": {},
-            "cwd": self.facts["workspace"],
-            "timeout": None,
+            "env": {os.fsencode(name): os.fsencode(value) for name, value in options["env"].items()},
+            "cwd": os.path.join(self.facts["workspace"], cwd) if cwd else self.facts["workspace"],
+            "timeout": options["timeout"],
             "has_output_file": output is not None,
             **wiring,
         }
         self.send("execute", self.request, [fd for fd in (stdin, output) if fd is not None])
         while not (self.has_run or self.outcome):
-            self.next_event(None)
+            self.early += filter(None, [self.read_event(None)])
         return self
 
     def send(self, tag: str, fields: dict[str, Any], fds: list[int]) -> None:
@@ -98,6 +106,9 @@ class QuickExec:
 
     def next_event(self, timeout: float | None) -> tuple[Any, ...] | None:
         """As `Process.next_event`."""
+        return self.early.pop(0) if self.early else self.read_event(timeout)
+
+    def read_event(self, timeout: float | None) -> tuple[Any, ...] | None:
         if self.outcome:
             return "finished", self.outcome["exit_code"]
         if (frame := self.receive(timeout)) is None:
@@ -105,15 +116,19 @@ class QuickExec:
         match marshal.loads(frame[0]):
             case "output", stream, data:
                 self.excerpt.add(1 if self.request["window"] else stream, data)
-                return "output", stream, data
+                if not self.request["capture"]:
+                    return "output", stream, data
+                self.captured[stream] += data
             case "done", _:
                 self.has_run = True
                 self.stdin = open(frame[1][0], "wb", buffering=0) if frame[1] else None  # noqa: SIM115
             case "stopped", number:
                 return "stopped", number
             case "finished", outcome:
-                self.outcome = outcome
-                return self.next_event(0)
+                captured = {"stdout_bytes": bytes(self.captured[1]), "stderr_bytes": bytes(self.captured[2])}
+                self.outcome = outcome | captured
+                self.may_have_hints = self.is_worth_a_search()
+                return self.read_event(0)
             case "denied", fields:
                 from fumehood.model import Denial
 
@@ -134,15 +149,46 @@ class QuickExec:
             raise SetupError(f"sandbox {self.id} has ended", "start a new sandbox") from None
         return frame
 
-    def wait(self) -> Result | None:
-        """Once it has ended. None if the command succeeded, and there is nothing to say about it."""
-        outcome, excerpt = self.outcome, self.excerpt
-        may_have_hints = outcome["exit_code"] or has_signs(
-            self.request["argv"], excerpt.of(1) + excerpt.of(2), os.environ, self.facts["variables"]
+    # Once the command has ended
+
+    def is_worth_a_search(self) -> bool:
+        request, facts, excerpt, code = self.request, self.facts, self.excerpt, self.outcome["exit_code"]
+        if self.output and code:
+            excerpt.add_file(1, *self.output)
+        printed, inside = excerpt.of(1) + b"\n" + excerpt.of(2), {*facts["variables"], *request["env"]}
+        if has_signs(request["argv"], printed, os.environ, inside):
+            return True
+        if not code:
+            return False
+        from fumehood.api.hints import failures
+
+        return (
+            bool(self.outcome["denials"])
+            or failures.has_complaint(code, printed, os.environb.keys() - inside)
+            or failures.may_name_withheld_path(
+                request["argv"], request["cwd"], facts["home"], facts["mounts"]
+            )
         )
-        is_remarkable = any(outcome[name] for name in ("warnings", "denials", "denials_dropped", "error"))
-        if not (may_have_hints or is_remarkable or any(limit["hit"] for limit in outcome["limits"].values())):
-            return None
+
+    def is_remarkable(self) -> bool:
+        """Whether there may be more to tell than the command's output and exit code."""
+        outcome = self.outcome
+        return (
+            self.may_have_hints
+            or outcome["status"] not in ("exited", "signaled")
+            or outcome["signal"] == signal.SIGINT
+            or any(outcome[name] for name in ("warnings", "denials", "denials_dropped", "error"))
+            or any(limit["hit"] for limit in outcome["limits"].values())
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `Result.to_dict`."""
+        return {
+            name.removesuffix("_bytes"): value.decode(errors="replace") if isinstance(value, bytes) else value
+            for name, value in self.outcome.items()
+        }
+
+    def wait(self) -> Result:
         import contextlib
 
         import msgspec
@@ -151,8 +197,8 @@ class QuickExec:
         from fumehood.ipc.messages import Execute
         from fumehood.model import Result
 
-        result = msgspec.convert(outcome, Result)
-        if may_have_hints:
+        result = msgspec.convert(self.outcome, Result)
+        if self.may_have_hints:
             with contextlib.suppress(SetupError):  # the sandbox has ended since
-                add_hints(result, Execute(**self.request), self.attach().context, excerpt, self.output)
+                add_hints(result, Execute(**self.request), self.attach().context, self.excerpt, None)
         return result

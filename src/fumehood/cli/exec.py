@@ -1,16 +1,12 @@
-"""`fumehood exec`. Its plainest form is in quick_exec.py."""
+"""The parser of `fumehood exec`, for help, mistakes and rare forms. quick_exec.py does the work."""
 
 import argparse
-import os
 
-from fumehood.api.attaching import attach
-from fumehood.api.options import RunOptions
 from fumehood.cli import run
 from fumehood.cli.options import pairs
-from fumehood.cli.output import print_json
-from fumehood.cli.relay import Relay
+from fumehood.cli.quick_exec import Call, perform
 from fumehood.errors import PolicyError
-from fumehood.model import Denial
+from fumehood.policy.units import parse_duration
 
 EXAMPLE = "try `fumehood exec NAME -- bash`"
 
@@ -28,25 +24,17 @@ def exec_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def exec(args: argparse.Namespace) -> int:
+    return perform(call_from(args))
+
+
+def call_from(args: argparse.Namespace) -> Call:
     if args.command[:1] in ([], ["--"]):
         raise PolicyError("no sandbox is named", EXAMPLE)
-    target, *rest = args.command
+    call = Call()
+    call.target, *rest = args.command
     args.parse_rest(rest, args)  # argparse has left the options that follow the name unread
-    command = run.command_from(args, PolicyError("there is no command to run", EXAMPLE))
-    options = RunOptions(env=variables(args.env), cwd=args.cwd, timeout=args.timeout)
-    shown: list[Denial] = []
-    with attach(target) as handle, run.after_start(handle):
-        result = Relay(handle, tty=args.tty, capture=args.json, shown=shown, is_joined=True).run(
-            command, options
-        )
-    if args.json:
-        print_json(result.to_dict())
-    else:
-        run.explain_result(result, (), shown)
-    return run.exit_status(result)
-
-
-def variables(items: list[str]) -> dict[str, str]:
-    """As in `run`, a variable that this process does not have is left unset."""
-    passed = {name: os.environ[name] for name in items if name in os.environ}
-    return passed | pairs([item for item in items if "=" in item or not item], "--env")
+    call.command = run.command_from(args, PolicyError("there is no command to run", EXAMPLE))
+    pairs([item for item in args.env if "=" in item or not item], "--env")  # refuses an empty name
+    call.env, call.cwd, call.tty, call.as_json = args.env, args.cwd, args.tty, args.json
+    call.timeout = None if args.timeout is None else parse_duration(args.timeout)
+    return call

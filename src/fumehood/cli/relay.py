@@ -84,9 +84,7 @@ class Relay:
 
     def run(self, command: list[str], options: RunOptions | None = None) -> Result:
         self.relay(command, options)
-        result = self.process.wait()
-        assert result
-        return result
+        return self.process.wait()
 
     def relay(self, command: list[str], options: RunOptions | None = None) -> None:
         """Returns when the command has ended."""

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -18,6 +19,9 @@ from fumehood.errors import FumehoodError, PolicyError
 from fumehood.evidence.state import has_stage
 from fumehood.model import Denial, Result, format_limit
 from fumehood.policy import Policy
+
+if TYPE_CHECKING:
+    from fumehood.api.quick_exec import QuickExec
 
 End = Callable[[Handle, Result], None]  # says the last words, in place of `explain_changes`
 
@@ -72,7 +76,7 @@ def run_launched(handle: Handle, command: list[str], args: argparse.Namespace, e
 
 
 @contextmanager
-def after_start(handle: Handle) -> Iterator[None]:
+def after_start(handle: "Handle | QuickExec") -> Iterator[None]:
     """Marks an error that comes once the command has started."""
     try:
         yield

@@ -21,6 +21,7 @@ from fumehood.ipc import joining, messages
 from fumehood.ipc.proof import SECRET_SIZE, Challenge
 from fumehood.kernel.procfs import read_status
 from fumehood.supervisor.callers import identify
+from fumehood.supervisor.interrupter import Interrupter
 from fumehood.supervisor.reactor import Reactor
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class JoinListener:
         self.handshakes: dict[int, Handshake] = {}  # by descriptor, the oldest first
         self.verified: deque[Joined] = deque()
         self.filters = seccomp_filters("self")
+        self.interrupter = Interrupter()  # around all that reads from a stranger's socket, or closes one
         with ExitStack() as undo:
             try:
                 self.listen(state, undo)
@@ -66,7 +68,10 @@ class JoinListener:
             undo.callback(self.far.close)
             self.resources = undo.pop_all()
         reactor.watch(self.near.fileno(), self.hand_on)
-        threading.Thread(target=self.run, daemon=True).start()
+        self.thread = threading.Thread(target=self.run, daemon=True)
+        self.thread.start()
+        if not self.refuses_descriptors:
+            self.interrupter.watch(reactor, self.thread)
 
     def listen(self, state: str, undo: ExitStack) -> None:
         os.makedirs(joining.sockets_folder(state), 0o700, exist_ok=True)
@@ -74,10 +79,10 @@ class JoinListener:
         self.folder = os.open(joining.sockets_folder(state), os.O_PATH | os.O_DIRECTORY)
         undo.callback(os.close, self.folder)
         self.sock = _socket.socket(_socket.AF_UNIX)
-        undo.callback(self.sock.close)
+        undo.callback(self.discard, self.sock)
         os.fchmod(self.sock.fileno(), 0o600)
         self.sock.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
-        allow_descriptors(self.sock, False)
+        self.refuses_descriptors = allow_descriptors(self.sock, False)
         self.sock.bind(joining.address(self.folder, self.id))
         self.sock.listen(BACKLOG)
         self.sock.setblocking(False)
@@ -122,7 +127,7 @@ class JoinListener:
             sock.setblocking(False)
             challenge = Challenge(sock)
         except OSError:
-            sock.close()
+            self.discard(sock)
             return time.sleep(PAUSE_SECONDS)
         # Only a guess, which decides who waits and never who joins: every workload has one filter more.
         is_suspect = seccomp_filters(challenge.pid) != self.filters
@@ -146,7 +151,8 @@ class JoinListener:
     def verify(self, fd: int) -> None:
         challenge = self.handshakes[fd].challenge
         try:
-            reply = challenge.receive(joining.REPLY.size)
+            with self.interrupter:
+                reply = challenge.receive(joining.REPLY.size)
             challenge.verify(reply[:SECRET_SIZE])
             _, theirs, is_marshalled = joining.REPLY.unpack(reply)
             allow_descriptors(challenge.sock, True)
@@ -159,8 +165,12 @@ class JoinListener:
             self.far.send(b".", _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT)
 
     def refuse(self, fd: int) -> None:
-        self.forget(fd).close()
+        self.discard(self.forget(fd))
         time.sleep(PAUSE_SECONDS)
+
+    def discard(self, sock: _socket.socket) -> None:
+        with self.interrupter:
+            sock.close()
 
     def forget(self, fd: int) -> _socket.socket:
         challenge = self.handshakes.pop(fd).challenge
@@ -170,10 +180,13 @@ class JoinListener:
         return challenge.sock
 
 
-def allow_descriptors(sock: _socket.socket, allowed: bool) -> None:
-    """To close a descriptor that a stranger has sent can block. On older kernels that holds up only joins."""
-    with suppress(OSError):
+def allow_descriptors(sock: _socket.socket, allowed: bool) -> bool:
+    """False if the kernel has no such setting, and always allows them."""
+    try:
         sock.setsockopt(_socket.SOL_SOCKET, SO_PASSRIGHTS, allowed)
+    except OSError:
+        return False
+    return True
 
 
 def seccomp_filters(pid: int | str) -> str | None:
@@ -184,7 +197,7 @@ def seccomp_filters(pid: int | str) -> str | None:
 
 
 def facts_of(sandbox: "RunningSandbox") -> bytes:
-    """Sent first to a process that has joined: all that `fumehood exec` needs, unless a command fails."""
+    """Sent first to a process that has joined: all that `fumehood exec` needs, but for hints."""
     plan, journal = sandbox.plan, sandbox.journal
     facts = {
         "id": sandbox.id,
@@ -194,6 +207,7 @@ def facts_of(sandbox: "RunningSandbox") -> bytes:
         "init": sandbox.isolation.pid,
         "workspace": os.fsencode(plan.workspace),
         "variables": list(plan.env),
-        "writable": [mount.target for mount in plan.mounts if mount.kind == "write"],
+        "home": plan.env[b"HOME"],
+        "mounts": {os.fsencode(mount.target): mount.kind for mount in plan.mounts},
     }
     return marshal.dumps(facts)
