@@ -7,12 +7,23 @@ from pathlib import Path
 import pytest
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("samples/*/facts.json"))
+CHAINS = sorted(path.parent for path in Path(__file__).parent.glob("samples/**/chain.json"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def samples(request, tmp_path):
+    return working_copy(request.param, tmp_path)
+
+
+@pytest.fixture(params=CHAINS, ids=lambda folder: folder.parent.name)
+def chain(request, tmp_path):
+    """A stage that continues another."""
+    return working_copy(request.param, tmp_path)
+
+
+def working_copy(folder, tmp_path):
     """A copy to work on, with the modes that the product gave, whatever the checkout's are."""
-    copy = shutil.copytree(request.param, tmp_path / "samples", symlinks=True, copy_function=shutil.copyfile)
+    copy = shutil.copytree(folder, tmp_path / "samples", symlinks=True, copy_function=shutil.copyfile)
     for path in copy.rglob("*"):
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() else 0o644)

@@ -2,7 +2,7 @@
 
 The folder must hold `written/`, the files that a user would write. Samples are signed, so they cannot be
 cleaned afterwards: they are made in private namespaces, under /srv, with no cgroups and a made-up kernel
-release.
+release. A folder named `chain` gets only a continued stage, a format that is newer than the first release.
 """
 
 import json
@@ -16,12 +16,14 @@ import tomllib
 from pathlib import Path
 
 import fumehood
+from fumehood.workspace.files.host import boot_id
 from fumehood.workspace.staging import creation
 
 STATE, PROJECT, WRITTEN = Path("/srv/state"), Path("/srv/project"), Path("/srv/written")
 ENV = {"PATH": "/usr/bin:/bin", "HOME": "/srv/home", "FUMEHOOD_HOME": str(STATE)}
 EDITS = "echo after > edited; rm removed; mkdir new; echo added > new/file; ln -s edited link"
 RULES = {"audit": {"keep": "always"}, "rules": [{"name": "edits", "effect": "allow", "action": "file:*"}]}
+ANY_BOOT = b"00000000-0000-0000-0000-000000000000"
 ANONYMOUS = """
 import contextlib, os, fumehood.__main__
 real, scan = os.uname(), os.scandir
@@ -70,6 +72,19 @@ def staged_run(method):
     return fumehood.run(EDITS, policy, PROJECT).sandbox_id
 
 
+def make_continued(out):
+    """A stage of format 2. Only the first run's policy has the rule `edits`."""
+    first = staged_run("copy")
+    id = fumehood.run("echo later > more", continues=first).sandbox_id
+    keep(STATE / "staged" / id, out / "staged" / id)
+    header = out / "staged" / id / "stage"
+    header.write_bytes(header.read_bytes().replace(boot_id().encode(), ANY_BOOT))
+    keep(STATE / "continued", out / "continued")
+    facts = {"first": first, "diff_hash": fumehood.Store().diff(id)["hash"]}
+    (out / "chain.json").write_text(json.dumps(facts, indent=1) + "\n")
+    fumehood.Store().discard(id)
+
+
 def make(out):
     shutil.copytree(out / "written", WRITTEN)
     (WRITTEN / "out").mkdir()
@@ -104,6 +119,7 @@ def make(out):
         keep(STATE / "staged" / id, out / method / id)
         facts["diff_hash"] = fumehood.Store().diff(id)["hash"]
         logs["apply"] = Path(fumehood.Store().apply(id)["audit_log"]).stem
+    make_continued(out / "chain")
     id = staged_run("copy")
     output(sys.executable, "-c", INTERRUPTED)
     keep(STATE / "staged" / id, out / "interrupted" / id)
@@ -132,7 +148,7 @@ def make(out):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
-    if (folder / "facts.json").exists():
+    if (folder / "facts.json").exists() or (folder / "chain.json").exists():
         sys.exit(f"{folder} is frozen: give a new release a new folder")
     if sys.argv[2:] != ["inside"]:
         private = ["unshare", "--mount", "--uts", "--cgroup"]
@@ -141,4 +157,4 @@ if __name__ == "__main__":
         output("mount", "-t", "tmpfs", "-o", "mode=755", "none", covered)
     os.umask(0o022)
     os.mkdir(ENV["HOME"])
-    make(folder)
+    (make_continued if folder.name == "chain" else make)(folder)

@@ -113,6 +113,22 @@ def test_staged_changes_can_be_continued(staged, method, workspace, fh, data):
     assert contents(workspace) == AFTER | {"more": "after\n"}
 
 
+def test_a_continued_stage_keeps_its_hash_and_its_first_policy(chain, fumehood_home, workspace, cli, data):
+    for name, text in BEFORE.items():
+        (workspace / name).write_text(text)
+        (workspace / name).chmod(0o644)
+    facts = json.loads((chain / "chain.json").read_text())
+    shutil.move(chain / "continued", fumehood_home)
+    id = install(chain / "staged", fumehood_home, workspace, {name: workspace / name for name in BEFORE}).name
+    assert f"went to {id}" in cli("diff", facts["first"]).stderr
+    assert data("diff", id)["hash"] == facts["diff_hash"]
+    with open(data("apply", id)["audit_log"]) as file:
+        events = list(map(json.loads, file))
+    rules = {event["resource"]: event.get("rule") for event in events if event["type"] == "decision"}
+    assert (rules["edited"], rules["more"]) == ("edits", None)
+    assert contents(workspace) == AFTER | {"more": "later\n"}
+
+
 def test_a_stage_keeps_every_key_of_its_policy(samples, state, facts):
     """It holds the policy by the names of private fields, and one that was renamed would be dropped."""
     (state / "staged/sb_old").mkdir(parents=True)
