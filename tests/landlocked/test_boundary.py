@@ -204,6 +204,14 @@ def test_a_pool_gives_each_sandbox_a_folder_of_its_own():
         assert len({pool.run("pwd").stdout for _ in range(3)}) == 3
 
 
+def test_a_pool_lends_the_sandbox_that_it_made_ahead(eventually):
+    with fumehood.Pool(size=1, policy=LANDLOCK) as pool:
+        ready = eventually(lambda: list(pool._stock.ready))[0]
+        with pool.sandbox() as box:
+            assert box.id == ready.handle.id
+            assert "decision" not in {event["type"] for event in box.events()}
+
+
 @pytest.mark.root_only
 def test_root_has_no_capability_and_reads_no_more_than_is_granted(box, workspace):
     (workspace / "theirs").touch(0o600)

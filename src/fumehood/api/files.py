@@ -164,11 +164,11 @@ def open_file(handle: Handle, path: Path) -> int:
 
 
 def is_answering(handle: Handle) -> bool:
-    """Asks init to open a folder as a file. Only a running init can refuse that."""
+    """Asks init to open what cannot exist. At no level is that a denial, which would be logged."""
     try:
-        os.close(open_file(handle, "/"))
+        os.close(open_file(handle, "/dev/null/none"))
     except FumehoodError as error:
-        return isinstance(error, FileError)
+        return isinstance(error, FileError) and error.errno in (errno.ENOTDIR, errno.ENOENT)
     return True
 
 
