@@ -181,3 +181,8 @@ def test_an_archive_that_is_cut_short_or_leaves_its_folder_is_refused():
 def test_a_damaged_archive_gives_well_formed_entries_or_an_error(changes, data):
     with suppress(FumehoodError):
         read(damaged(data, changes))
+
+
+def test_a_gzipped_archive_may_come_a_byte_at_a_time():
+    trickle = io.BufferedReader(io.BytesIO(archive("file", compression="gz")), buffer_size=1)
+    assert [entry.path for entry in members(ForwardReader(trickle, 1 << 30))] == [b"", b"file"]

@@ -132,7 +132,7 @@ class ForwardReader:
     """What tarfile reads from. It sets the bounds that tarfile lacks, and sees how the archive ends."""
 
     def __init__(self, source: io.BufferedReader, max_size: int) -> None:
-        is_gzipped = source.peek(2)[:2] == b"\x1f\x8b"
+        is_gzipped = source.peek(1)[:1] == b"\x1f"  # only one byte of the magic is sure to have come
         self.source: BinaryIO | gzip.GzipFile = gzip.GzipFile(fileobj=source) if is_gzipped else source
         self.max_size, self.position = max_size, 0
         self.room = MAX_HEADERS  # for the headers of the next member
