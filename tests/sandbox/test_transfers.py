@@ -56,10 +56,10 @@ def test_a_tree_comes_back_as_it_went_in(tmp_path, outside, level):
     with Sandbox(policy(isolation=level)) as box:
         sent = box.upload(source, "in/here")
         assert box.run("cat in/here/out/canary").stdout == ""
-        assert box.download("in/here", tmp_path / "new/copy") == sent
+        back = box.download("in/here", tmp_path / "new/copy")
         box.download("in/here/a/b/c", tmp_path / "one")
         assert [e["verb"] for e in box.events() if e["type"] == "file"] == ["upload", "download", "download"]
-    assert (sent.entries, sent.size) == (9, (3 << 20) + 13)
+    assert (sent.entries, sent.size) == (back.entries, back.size) == (9, (3 << 20) + 13)
     assert state(tmp_path / "new/copy") == state(source) and (tmp_path / "one").read_text() == "c"
     assert (tmp_path / "new/copy/large").stat().st_blocks * 512 < 2 << 20
 
@@ -137,6 +137,65 @@ def test_a_link_that_the_sandbox_made_redirects_neither_side(workspace, outside,
         assert os.listdir(outside) == ["canary"] and (outside / "canary").read_text() == CANARY
         box.download("/tmp/t/file", tmp_path / "mine/canary")
     assert (outside / "canary").read_text() == "new\n"
+
+
+def test_a_link_that_a_download_brought_redirects_no_later_transfer(outside, tmp_path):
+    copy, merged = tmp_path / "copy", fill(tmp_path / "merged", **{"d/canary": CANARY})
+    with Sandbox() as box:
+        box.run(f"mkdir -p t/d; cd t; ln -s {outside} out; ln -s .. d/up; ln -s d/up/.. far; ln -s d in")
+        assert sorted(warning.split()[0] for warning in box.download("t", copy).warnings) == [
+            f"{copy}/far",
+            f"{copy}/out",
+        ]
+        box.download("t/in", copy / "in/again")  # a link that stays inside a new copy is followed
+        box.download("t", merged)
+    copy = copy.rename(tmp_path / "moved")
+    with Sandbox() as box:
+        box.write_file("file", "new")
+        for path in (copy / "out/canary", copy / "far/canary", merged / "in/canary"):
+            with pytest.raises(DeniedError, match="downloaded link"):
+                box.download("file", path)
+            with pytest.raises(DeniedError, match="downloaded link"):
+                box.upload(path, "loot")
+        assert (outside / "canary").read_text() == (merged / "d/canary").read_text() == CANARY
+    assert (copy / "d/again").is_dir()
+
+
+def test_a_link_that_is_named_as_the_target_is_not_replaced(outside, tmp_path):
+    (link := tmp_path / "link").symlink_to(outside / "canary")
+    with Sandbox() as box, pytest.raises(DeniedError, match="neither followed nor replaced"):
+        box.write_file("file", "new")
+        box.download("file", link)
+    assert link.is_symlink() and link.read_text() == CANARY
+
+
+def test_a_path_that_ends_in_a_slash_is_never_a_file(workspace):
+    fill(workspace, file="x")
+    with Sandbox(workspace=workspace) as box:
+        for call in (
+            lambda: box.upload(workspace / "file", "new/"),
+            lambda: box.download("file", f"{workspace}/new/"),
+            lambda: box.download("file/", workspace / "new"),
+            lambda: box.write_file("new/", "x"),
+            lambda: box.rename("file", "new/"),
+            lambda: box.remove("file/"),
+        ):
+            with pytest.raises(FileError):
+                call()
+        assert not box.exists("file/") and os.listdir(workspace) == ["file"]
+
+
+def test_whatever_steers_git_is_named_or_counted(tmp_path):
+    named = ["a/.git", "b/.git/commondir", "b/.git/hooks", "b/.git/modules/m/hooks/pre-commit"]
+    with Sandbox() as box:
+        for name in (*named, "b/.git/HEAD", "b/.git/refs/heads/config", "b/.git/modules/m/hooks/x.sample"):
+            box.write_file(f"t/{name}", "x")
+        warnings = box.download("t", tmp_path / "t").warnings
+        assert sorted(warning.split()[0] for warning in warnings) == [f"{tmp_path}/t/{n}" for n in named]
+        box.run("mkdir .vscode; cd .vscode; touch $(seq 103)")
+        assert box.download(".vscode", tmp_path / ".vscode").warnings[100:] == [
+            "and 3 more such files or links"
+        ]
 
 
 def test_links_that_are_swapped_in_meanwhile_lead_nowhere(workspace, outside):
@@ -235,7 +294,7 @@ def test_cancelling_a_task_stops_its_download(tmp_path):
         async with AsyncSandbox() as box:
             await box.run("truncate -s 1T vast")
             task = asyncio.create_task(box.download("vast", tmp_path / "vast", max_size=1 << 41))
-            while not os.listdir(tmp_path):
+            while not (os.listdir(tmp_path) or task.done()):
                 await asyncio.sleep(0.01)
             task.cancel()
             with pytest.raises(asyncio.CancelledError):

@@ -141,6 +141,8 @@ class Worker:
 
     def write(self, path: bytes, mode: int = -1) -> None:
         entry = self.stream.receive(has_content=True)
+        if path.endswith(b"/"):
+            raise OSError(errno.EISDIR, "it names a folder")
         if mode >= 0 and os.path.exists(real := resolve(path)) and os.stat(real).st_uid != os.geteuid():
             raise OSError(errno.EPERM, "only its owner can set the mode")  # before it is emptied
         with open(open_file(path, True), "wb") as file:
@@ -224,8 +226,10 @@ class Worker:
     def rename(self, path: bytes, target: bytes) -> None:
         old, new = located(path, False), located(target, False)
         source, name = open_parent(old)
-        os.lstat(name, dir_fd=source)
+        is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=source).st_mode)
         self.subject = target
+        if target.endswith(b"/") and not is_folder:
+            raise OSError(errno.ENOTDIR, "only a folder can have that name")
         parent, new_name = open_parent(new, True)
         try:
             os.rename(name, new_name, src_dir_fd=source, dst_dir_fd=parent)
@@ -269,9 +273,11 @@ def located(path: bytes, follow: int) -> bytes:
     """The path with its links resolved. Without `follow`, one that is its last name stays."""
     folder, name = os.path.split(path.rstrip(b"/") or b"/")
     if not follow and name not in (b"", b".", b".."):
-        return beneath(resolve(folder), name)
-    if os.path.islink(real := resolve(path)):
+        real = beneath(resolve(folder), name)
+    elif os.path.islink(real := resolve(path)):
         raise OSError(errno.ELOOP, "the links go round in a circle")
+    if path.endswith((b"/", b"/.")) and os.path.isfile(real):
+        raise OSError(errno.ENOTDIR, "a file is named as a folder")
     return real
 
 

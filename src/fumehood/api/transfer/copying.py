@@ -1,22 +1,32 @@
 """Uploads and downloads of files and folders, a piece at a time."""
 
+import errno
 import itertools
 import os
 from collections.abc import Iterable
 from contextlib import closing
 
-from fumehood.api.file_records import Transfer
+from fumehood.api.file_records import Transfer, file_error
 from fumehood.api.handle import Handle
-from fumehood.api.parameters import Path
+from fumehood.api.parameters import Path, encode
 from fumehood.api.transfer import host
 from fumehood.api.transfer.call import calling
 from fumehood.api.transfer.tally import Tally
-from fumehood.ipc.trees.entries import END, FOLDER, GUARDED, MAX_SKIPPED, REFUSALS, BrokenStream, Entry
+from fumehood.ipc.trees.entries import (
+    END,
+    FOLDER,
+    GUARDED,
+    LINK,
+    MAX_SKIPPED,
+    REFUSALS,
+    BrokenStream,
+    Entry,
+    beneath,
+)
 from fumehood.ipc.trees.unpack import Unpacker
 from fumehood.model import plain
 
 HOST_MODE = 0o755  # the most that a downloaded file gets: no set-ID bit, and only its owner may write
-MAX_WARNINGS = 20
 
 
 def upload(
@@ -36,8 +46,15 @@ def upload(
         with closing(host.read_tree(handle, top, secrets=secrets)) as tree:
             entries = tally.bounded(tree)
             first = next(entries)  # so that nothing is made inside for a source that is not there
+            require_fit(first, target)
             send_tree(handle, itertools.chain([first], entries), target, tally)
     return tally.result(partial)
+
+
+def require_fit(top: Entry, target: Path) -> None:
+    if top.kind != FOLDER and encode(target, "a path").endswith((b"/", b"/.")):
+        remedy = "the target is the path of the copy itself: add the file's name to it"
+        raise file_error(os.fsdecode(target), errno.EISDIR, "a file cannot have a folder's name", remedy)
 
 
 def send_tree(handle: Handle, entries: Iterable[Entry], target: Path, tally: Tally) -> None:
@@ -72,12 +89,20 @@ def download(
     with host.host_errors(target):
         top = host.locate(handle, target, follow=False)
         unpacker = Unpacker(os.fsencode(top), HOST_MODE, host.guarded_paths(handle))
+        is_merge = os.path.lexists(top)  # then a link need not leave the copy to reach the user's files
         with calling(handle, "download", source, follow=follow) as call:
-            for entry in unpacker.unpack(tally.received(call.tree())):
+            first = next(entries := tally.received(call.tree()))
+            require_fit(first, target)
+            if first.kind != LINK:
+                host.require_no_link(top)
+            for entry in unpacker.unpack(itertools.chain([first], entries)):
                 tally.add(entry)
                 tally.is_denied |= entry.code == GUARDED
-                is_news = not entry.code and entry.kind != FOLDER and len(tally.warnings) < MAX_WARNINGS
-                if is_news and host.is_run_by_host(top, entry):
-                    path = os.path.join(os.fsdecode(target), os.fsdecode(entry.path)).rstrip("/")
-                    tally.warnings.append(f"{plain(path)} is a file that the host runs: read it first")
+                if entry.code:
+                    continue
+                path = os.fsdecode(beneath(unpacker.top, entry.path))
+                if entry.kind == LINK and (is_merge or host.leads_out(entry)):
+                    host.note_downloaded_link(handle, path)
+                if warning := host.warning(path, entry):
+                    tally.warn(f"{plain(os.fsdecode(beneath(os.fsencode(target), entry.path)))} {warning}")
     return tally.result(partial)

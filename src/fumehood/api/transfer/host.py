@@ -3,7 +3,7 @@
 import errno
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 
 from fumehood.api.file_records import file_error
@@ -11,15 +11,17 @@ from fumehood.api.handle import Handle
 from fumehood.api.parameters import Path, encode
 from fumehood.errors import DeniedError, FumehoodError, PolicyError
 from fumehood.ipc.plan import MASKS
-from fumehood.ipc.trees.entries import GUARDED, SECRET, Entry, beneath
+from fumehood.ipc.trees.entries import FOLDER, GUARDED, LINK, SECRET, Entry, beneath
 from fumehood.ipc.trees.walk import Walk
 from fumehood.ipc.trees.wording import reason
 from fumehood.model import plain
 from fumehood.workspace.files import nofollow
 from fumehood.workspace.files.host import parent, within_any
+from fumehood.workspace.project import ledger
 from fumehood.workspace.sensitive import host_run, secret_files
 
 MAX_LINKS = 40  # as the kernel's
+IF_TRUSTED = "if you trust the link, name the path that it leads to"
 
 
 @contextmanager
@@ -41,8 +43,8 @@ def host_errors(path: Path) -> Iterator[None]:
 def locate(handle: Handle, path: Path, *, follow: bool) -> str:
     """The path with no link in it, but for its last name if not `follow`.
 
-    A link is refused if it lies where the sandbox can write, since it may be the sandbox's. Whoever opens the
-    result must follow no link, so that one which is swapped in later fails too.
+    A link is refused if it may be a sandbox's: it lies where this one can write, or a download brought it.
+    Whoever opens the result must follow no link, so that one which is swapped in later fails too.
     """
     if not (given := os.fsdecode(encode(path, "a path"))):
         raise PolicyError("the path on the host is empty", 'name a file, or "." for the current folder')
@@ -57,8 +59,10 @@ def locate(handle: Handle, path: Path, *, follow: bool) -> str:
         elif within_any(here, writable):
             raise DeniedError(
                 f"{plain(step)} is a link in a folder that the sandbox can write, so it is not followed",
-                "if you trust the link, name the path that it leads to",
+                IF_TRUSTED,
             )
+        elif ledger.has(handle.state, "downloaded", *link_mark(step)):
+            raise DeniedError(f"{plain(step)} is a downloaded link, so it is not followed", IF_TRUSTED)
         elif (links := links + 1) > MAX_LINKS:
             raise OSError(errno.ELOOP, "too many links")
         else:
@@ -67,13 +71,41 @@ def locate(handle: Handle, path: Path, *, follow: bool) -> str:
     return here
 
 
+def link_mark(path: str) -> tuple[str, str]:
+    """Stays the same when the link is moved, and differs for one that the user makes in its place."""
+    return os.readlink(path), str(os.lstat(path).st_mtime_ns)
+
+
+def note_downloaded_link(handle: Handle, path: str) -> None:
+    try:
+        mark = link_mark(path)
+    except OSError:
+        return  # the sandbox can write there, and has replaced it
+    ledger.add(handle.state, "downloaded", *mark)
+
+
+def leads_out(link: Entry) -> bool:
+    """Whether it may lead out of its tree. A `..` after a name may, since that name can be a link too."""
+    names = [name for name in link.target.split(b"/") if name not in (b"", b".")]
+    ups = names.count(b"..")
+    is_relative = not link.target.startswith(b"/") and b".." not in names[ups:]
+    return not (link.path and is_relative and ups <= link.path.count(b"/"))
+
+
+def require_no_link(target: str) -> None:
+    """Whoever names a link, such as /dev/stdout, does not mean it to be replaced by a file."""
+    if os.path.islink(target):
+        remedy = f"{IF_TRUSTED}; to replace it, remove it first"
+        raise DeniedError(f"{plain(target)} is a link, which is neither followed nor replaced", remedy)
+
+
 def guarded_paths(handle: Handle) -> set[bytes]:
     """What the sandbox may not change on the host, and so a download from it may not either."""
     masks = [mount.target for mount in handle.plan.mounts if mount.kind in MASKS and mount.kind != "pin"]
     return set(map(os.fsencode, [*masks, os.path.realpath(handle.state)]))
 
 
-def read_tree(handle: Handle, top: str, *, secrets: bool) -> Iterator[Entry]:
+def read_tree(handle: Handle, top: str, *, secrets: bool) -> Generator[Entry, None, None]:
     """What the sandbox would not be shown is left out of a folder. A file that is named is always read."""
     plan = handle.plan
     hidden = {mount.target for mount in plan.hidden()} - set(plan.project.secrets)
@@ -105,8 +137,19 @@ def holds_secret(path: str, entry: Entry) -> bool:
     return bool(first and kind and kind.stand_in(os.fsdecode(first), ""))
 
 
-def is_run_by_host(top: str, entry: Entry) -> bool:
-    path = os.fsdecode(beneath(os.fsencode(top), entry.path))
-    inner = path.rpartition("/.git/")[2] if "/.git/" in path else ""
-    steers_git = inner in host_run.CONFIGS or (inner.startswith("hooks/") and not inner.endswith(".sample"))
-    return steers_git or bool(host_run.reason(path))
+def warning(path: str, entry: Entry) -> str:
+    """What the user should know of an entry that was downloaded to the absolute `path`, if anything."""
+    if entry.kind != FOLDER and (steers_git(path) or host_run.reason(path)):
+        return "is a file that the host runs: read it first"
+    if entry.kind == LINK and leads_out(entry):
+        return f"is a link out of the copy, to {plain(os.fsdecode(entry.target))}"
+    return ""
+
+
+def steers_git(path: str) -> bool:
+    """For a file or a link. Submodules and worktrees have their git folders deep inside `.git`."""
+    _, is_in_git, inner = f"{path}/".lower().partition("/.git/")
+    if not is_in_git or inner.endswith(".sample/") or inner.startswith(("refs/", "logs/")):
+        return False
+    names = (*host_run.CONFIGS, *host_run.IN_A_GIT_FOLDER, host_run.TODO)
+    return inner in ("", "info/", "modules/") or any(f"/{name}/" in f"/{inner}" for name in names)

@@ -12,6 +12,7 @@ from fumehood.ipc.trees.wording import reason
 from fumehood.model import format_size, plain
 
 MAX_NAMED = 5  # in an error's message
+MAX_WARNINGS = 100
 
 
 class Tally:
@@ -19,7 +20,7 @@ class Tally:
         self.name = os.fsdecode(encode(source, "a path"))
         self.max_size = whole_number(max_size, "max_size", 0, MAX_OFFSET)
         self.max_entries = whole_number(max_entries, "max_entries", 1, MAX_OFFSET)
-        self.entries = self.size = self.skipped_count = 0
+        self.entries = self.size = self.skipped_count = self.warning_count = 0
         self.skipped: list[Skipped] = []
         self.warnings: list[str] = []
         self.has_secrets = self.is_denied = False
@@ -57,6 +58,12 @@ class Tally:
         self.has_secrets |= entry.code == SECRET
         if len(self.skipped) < MAX_SKIPPED:
             self.skipped.append(Skipped(os.fsdecode(entry.path) or ".", reason(entry.code)))
+
+    def warn(self, text: str) -> None:
+        """Past the limit they are counted, so that harmless ones cannot hide another unnoticed."""
+        self.warning_count += 1
+        more = self.warning_count - MAX_WARNINGS
+        self.warnings[MAX_WARNINGS:] = [text if more <= 0 else f"and {more} more such files or links"]
 
     def result(self, partial: bool, outcome: str = "the rest was copied") -> Transfer:
         """Raises if anything was left out, unless a `partial` copy will do."""

@@ -6,6 +6,7 @@ unreviewed  a git object that a run committed as a file that the host runs; or a
 secret      a file that was hidden for its secrets, and so must not show because a run has put it in git
 planted     a file outside a workspace that a run put in git without seeing it
 left-out    a large ignored path that a run has named as not covered by its checkpoint
+downloaded  a symlink that came out of a sandbox, and that no later transfer may follow
 """
 
 import os
@@ -15,7 +16,7 @@ from typing import Literal
 from fumehood.evidence.state import create
 
 VERSION = 1
-Fact = Literal["approved", "unreviewed", "secret", "planted", "left-out"]
+Fact = Literal["approved", "unreviewed", "secret", "planted", "left-out", "downloaded"]
 
 
 def folder(state: str, kind: Fact) -> str:
