@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import subprocess
 import threading
 
@@ -11,7 +12,7 @@ from fumehood import AsyncSandbox, DeniedError, FumehoodError, Policy, Sandbox, 
 from fumehood.api.file_records import IncompleteError
 from fumehood.api.transfer.call import calling
 from fumehood.errors import FileError
-from fumehood.ipc.trees.entries import END, FILE, Entry
+from fumehood.ipc.trees.entries import END, FILE, Entry, Stream
 from fumehood.kernel import landlock
 
 LEVELS = ["namespaces", *["landlock"] * (landlock.abi() >= 3)]
@@ -316,3 +317,13 @@ def test_a_transfer_ends_with_the_timeout_or_with_its_sandbox(tmp_path, eventual
         box.download("vast", out / "vast", max_size=1 << 41)
     assert os.listdir(out) == []
     vast.unlink()
+
+
+def test_a_large_file_is_sent_in_full_although_its_reader_leaves_at_the_last_byte():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        stream = Stream(ours)
+        stream.send(Entry(FILE, size=65536, content=[bytes(65536)]))
+        assert sum(map(len, Stream(theirs).receive(has_content=True).content)) == 65536
+        theirs.close()
+        stream.flush()

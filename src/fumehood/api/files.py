@@ -157,7 +157,7 @@ def as_mode(mode: int, most: int) -> int:
 
 def open_file(handle: Handle, path: Path) -> int:
     """A descriptor for reading, which was opened with a command's rights."""
-    answer, fds = handle.link.ask(messages.OpenFile(handle.id, handle.inside(path), False))
+    answer, fds = handle.link.ask(messages.OpenFile(handle.id, handle.inside(path)))
     if answer.errno:
         raise read_error(path, answer.errno)
     return fds[0]

@@ -180,7 +180,6 @@ class Control(Message):
 class OpenFile(Message):
     sandbox: str
     path: bytes
-    writing: bool
 
 
 class UseFiles(Message):

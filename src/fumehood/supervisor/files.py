@@ -41,7 +41,7 @@ def serve(
     admission.admit("another open file", admission.COMMAND)
     sandbox.require_running()
     if isinstance(request, messages.OpenFile):
-        log(sandbox, caller, "write" if request.writing else "read", [request.path])
+        log(sandbox, caller, "read", [request.path])
         return open_file(sandbox, request, caller)
     log(sandbox, caller, request.verb, request.paths)
     WorkerCall(sandbox, request, caller).start(fds)
@@ -78,12 +78,12 @@ def open_file(sandbox: RunningSandbox, request: messages.OpenFile, caller: Calle
         if code == errno.ESRCH and sandbox.lifecycle.reason:
             caller.send(messages.Failure.of(ended(sandbox)))
         elif code in REFUSALS:
-            denial = deny(sandbox, code, request.writing, request.path.decode(errors="replace"))
+            denial = deny(sandbox, code, False, request.path.decode(errors="replace"))
             caller.send(messages.Failure("DeniedError", denial.reason, denial.remedy))
         else:
             caller.send(messages.Done(code), [fds.pop()] if fds else [])
 
-    sandbox.isolation.open(request.path, request.writing, answer)
+    sandbox.isolation.open(request.path, answer)
 
 
 class WorkerCall:

@@ -107,6 +107,8 @@ class Stream:
             self.flush()
 
     def flush(self) -> None:
+        if not self.unsent:  # an empty write fails too, if the other end has had all and gone
+            return
         try:
             self.sock.sendall(self.unsent, _socket.MSG_NOSIGNAL)
         except OSError:

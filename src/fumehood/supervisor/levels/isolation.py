@@ -144,9 +144,9 @@ class Isolation(ABC):
         """Kills one command and all that it started."""
         self.init.tell("stop", serial)
 
-    def open(self, path: bytes, writing: bool, on_answer: OnAnswer) -> None:
-        """Opens a file with a command's rights. The errno is ESRCH if the sandbox ends first."""
-        self.init.ask(on_answer, "open", path, writing)
+    def open(self, path: bytes, on_answer: OnAnswer) -> None:
+        """Opens a file to read, with a command's rights. The errno is ESRCH if the sandbox ends first."""
+        self.init.ask(on_answer, "open", path, False)
 
     def start_worker(self, request: tuple[object, ...], fds: list[int], on_answer: OnAnswer) -> int:
         """Starts a file worker, which takes over `fds`. Returns a serial for `stop_worker`.

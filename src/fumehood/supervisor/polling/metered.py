@@ -70,7 +70,7 @@ class MeteredSandbox:
 
         def ask() -> None:
             for name in names:
-                self.isolation.open(b"/proc/sysvipc/" + name.encode(), False, partial(on_answer, name))
+                self.isolation.open(b"/proc/sysvipc/" + name.encode(), partial(on_answer, name))
 
         if names:
             self.call_on_loop(lambda: self.lifecycle.attempt(ask))
