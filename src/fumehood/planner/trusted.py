@@ -3,9 +3,12 @@
 import os
 import re
 import stat
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from fumehood.errors import PolicyError
+from fumehood.planner.grants import config_folder
 from fumehood.planner.layout import Layout
 from fumehood.planner.levels import PLANNERS
 from fumehood.planner.masks import Masks
@@ -17,6 +20,7 @@ from fumehood.workspace.files.host import Host, within_any
 INTERPRETER = re.compile(r"(?:(?:ba|da|z|k)?sh|python|node|ruby|perl|php|lua|pwsh)[\d.]*")
 CODE = (".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".jar", ".jq", ".awk")
 PUBLIC = ("/usr/share", "/usr/lib", "/etc/ssl/certs", "/etc/pki/ca-trust", "/etc/pki/tls/certs")
+MAX_PROFILES = 1000
 
 
 class Trusted(NamedTuple):
@@ -93,6 +97,27 @@ def read_by_secret_commands(policy: Policy) -> list[str]:
     named = (one for secret in secrets for one in _secret_command("", secret.command, secret.folder))
     paths = (os.path.realpath(os.path.join(one.folder, one.path)) for one in named if one.holds)
     return [path for path in paths if os.path.isfile(path) and _is_private_data(path)]
+
+
+def guard_profiles(host: Host, layout: Layout, masks: Masks, caller: Mapping[str, str]) -> None:
+    """An agent's profile can run commands on the host, so no sandbox may write, add or redirect one."""
+    # The default folder too: a later run may not have XDG_CONFIG_HOME.
+    for config in sorted({config_folder(caller), config_folder({**caller, "XDG_CONFIG_HOME": ""})}):
+        found = host.trace(folder := f"{config}/agents")
+        if not found.mode and layout.writable(found.real):
+            with suppress(OSError):  # refused below
+                os.makedirs(folder, 0o700)  # a mount needs something to lie on
+            found = Host().trace(folder)
+        entries = host.entries(found.real, MAX_PROFILES) if found.is_dir else []
+        profiles = {entry.path: host.trace(entry.path) for entry in entries if entry.name.endswith(".toml")}
+        for path, one in {folder: found, **profiles}.items():
+            if not one.mode and layout.writable(one.real):
+                raise PolicyError(
+                    f"the workload could create {path!r}, and so an agent's profile that runs on the host",
+                    "create it, or remove the broken link on the way to it; or grant less for writing",
+                )
+            if any(map(layout.writable, (one.real, *one.links))):
+                masks.add("protect", one, "agents' profiles")
 
 
 def guard(host: Host, layout: Layout, masks: Masks, paths: tuple[Trusted, ...], search: str) -> None:
