@@ -1,9 +1,12 @@
 """`fumehood agent`."""
 
 import argparse
+import os
+import shlex
 import sys
 from collections import Counter
 from functools import partial
+from typing import Any
 
 from fumehood.api import undo
 from fumehood.api.handle import Handle
@@ -11,7 +14,7 @@ from fumehood.api.launching import launch
 from fumehood.apps.agent.catalogue import load_agent, profile_paths
 from fumehood.apps.agent.program import locate
 from fumehood.apps.agent.setup import Choices, Setup
-from fumehood.apps.agent.wording import introduction, short
+from fumehood.apps.agent.wording import introduction, missing_neighbours, naming_the_login, short
 from fumehood.cli import run
 from fumehood.cli.options import policy_path, with_flags
 from fumehood.cli.output import print_json, say, table
@@ -20,15 +23,26 @@ from fumehood.evidence.state import has_stage, state_folder
 from fumehood.ipc.plan import Plan
 from fumehood.model import Result, plain
 from fumehood.planner.planner import make_plan
+from fumehood.workspace.applying.diff import printable
+from fumehood.workspace.applying.reconcile import CACHES
+from fumehood.workspace.checkpoint import summary
 
 MAX_LINES = 12  # of changes; `fumehood diff` has them all
 MAX_REFUSED = 4  # named in the last lines
+HELP = {  # where `run`'s would mislead
+    "network": "proxy (default), disabled or unmanaged",
+    "unlisted": "ask (default) or deny, for hosts that are not allowed",
+    "home": "use this lasting HOME (default: one for each agent and repository)",
+    "continues": "start from this staged run's changes; the agent's own --continue goes after --",
+}
 
 
 def agent_arguments(parser: argparse.ArgumentParser) -> None:
     run.run_arguments(parser)
     parser.usage = "%(prog)s [NAME [OPTIONS] [-- ARG...]]"
     parser.epilog = "NAME is a profile's name or path. With none, the profiles are listed."
+    for action in parser._actions:
+        action.help = HELP.get(action.dest, action.help)
     add = parser.add_argument
     add("--login", metavar="NAME", action="append", default=[], help="use this login of the profile")
     add("--no-indexes", action="store_true", help="do not allow the pip, npm and cargo indexes")
@@ -46,16 +60,33 @@ def agent(args: argparse.Namespace) -> int:
     setup = Setup(load_agent(name), choices, state_folder())
     if args.explain:
         return explain_setup(setup, args)
+    try:
+        return run_agent(setup, name, args)
+    except FumehoodError as error:
+        if (message := naming_the_login(setup, error.message)) == error.message:
+            raise
+        raise type(error)(message, error.remedy) from None
+
+
+def run_agent(setup: Setup, name: str, args: argparse.Namespace) -> int:
+    def end(handle: Handle, result: Result) -> None:
+        if result.exit_code and (hint := missing_neighbours(setup, handle.plan)):
+            say(hint)
+        if setup.needs_model:
+            explain_resuming(setup, name, args)
+            conclude(handle, result)
+
     handle = launch(run.spec_from(args, setup.policy))
     try:
         notes = setup.seed()
-        introduce(setup, handle.plan, f"{setup.agent.title} runs in {handle.id}")
+        if setup.needs_model:
+            introduce(setup, handle.plan, f"{setup.agent.title} runs in {handle.id}")
         for note in notes:
             say(note)
     except BaseException:
         handle.close(at_once=True)
         raise
-    return run.run_launched(handle, setup.command, args, conclude)
+    return run.run_launched(handle, setup.command, args, end)
 
 
 def read_command_line(args: argparse.Namespace) -> tuple[str, list[str]]:
@@ -101,13 +132,22 @@ def introduce(setup: Setup, plan: Plan, headline: str) -> None:
 
 
 def explain_setup(setup: Setup, args: argparse.Namespace) -> int:
-    import shlex
-
     from fumehood.cli.explain import explain_policy
 
     plan = make_plan(run.undoable(setup.policy), args.workspace, setup.state)
     introduce(setup, plan, f"{setup.agent.title} would run as: {shlex.join(setup.command)}")
     return explain_policy(setup.policy, args)
+
+
+def explain_resuming(setup: Setup, name: str, args: argparse.Namespace) -> None:
+    """The agent's own parting line would start it unconfined, where it has no such conversation."""
+    if resume := setup.agent.profile.resume:
+        start = ["fumehood", "agent", name, *["--home", args.home] * bool(args.home)]
+        start += ["--workspace", args.workspace] * (args.workspace != ".")
+        say(
+            f"to resume: `{shlex.join([*start, '--', *resume])}`, with your options before the --; "
+            f"`{os.path.basename(setup.program.path)}` alone runs unconfined, and lacks this conversation"
+        )
 
 
 def conclude(handle: Handle, result: Result) -> None:
@@ -137,7 +177,7 @@ def list_changes(handle: Handle) -> None:
         say(f"what changed cannot be listed: {error.message}")
         return
     # A second paragraph lists the guarded files that wait for review, which a warning has named.
-    lines = found["summary"].partition("\n\n")[0].split("\n")
+    lines = without_caches(found).partition("\n\n")[0].split("\n")
     if len(lines) > MAX_LINES:  # the last two have the totals, and how to undo
         lines[MAX_LINES - 3 : -2] = ["..."]
     if len(lines) == 1:
@@ -145,3 +185,22 @@ def list_changes(handle: Handle) -> None:
         return
     say(f"what changed (`fumehood diff {handle.id}` shows it):")
     print(*(f"  {line}" for line in lines), sep="\n", file=sys.stderr, flush=True)
+
+
+def without_caches(found: dict[str, Any]) -> str:
+    """The summary, less the unchecked folders that tools make again. `fumehood diff` still names them."""
+    left_out, text = found.get("left_out") or [], str(found["summary"])
+    caches = [row for row in summary.unchecked_rows(left_out) if is_cache(row["path"])]
+    if not caches:
+        return text
+    rows = [row for row in found["changes"] if not row["held"]]
+
+    def ending(left_out: list[Any]) -> str:
+        lines = [*summary.left_out_lines(left_out), summary.totals(rows, summary.AS_DONE, left_out)]
+        return "\n".join(map(printable, lines))
+
+    return text.replace(ending(left_out), ending([row for row in left_out if row not in caches]), 1)
+
+
+def is_cache(path: str) -> bool:
+    return os.path.basename(path.rstrip("/")) in CACHES

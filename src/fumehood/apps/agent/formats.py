@@ -2,11 +2,14 @@
 
 import io
 import json
+import re
 import tomllib
 from typing import Any
 
 from fumehood.policy.document import MAX_BYTES, has_long_key
 from fumehood.policy.fields import MAX_DOCUMENT
+
+ASSIGNMENT = re.compile(r"""(?:export\s+)?([\w.-]+)(?:\s*=|:\s)\s*(?:(["'`])(.*?)\2|([^#]*))""")
 
 
 class BoundedBuffer(io.BytesIO):
@@ -24,6 +27,15 @@ def parse_toml(raw: bytes) -> dict[str, Any]:
     if len(raw) > MAX_BYTES or has_long_key(text):
         raise ValueError("too long")
     return tomllib.loads(text)
+
+
+def parse_dotenv(raw: bytes) -> dict[str, str]:
+    """As Node's dotenv reads values of one line: the last one wins, and nothing is expanded."""
+    if len(raw) > MAX_DOCUMENT:
+        raise ValueError("too long")
+    lines = raw.decode("utf-8-sig", "replace").splitlines()
+    found = filter(None, (ASSIGNMENT.match(line.strip()) for line in lines))
+    return {one[1]: (one[3] or one[4] or "").strip() for one in found}
 
 
 def as_toml(data: dict[str, Any]) -> bytes:

@@ -131,6 +131,16 @@ class Candidate:
     def find_base_url(self, base: BaseUrl) -> None:
         for setting in base.settings:
             if url := self.host.value(setting):
+                if setting.upward and url.removesuffix("/") == base.replaces:
+                    continue  # nor may such a file lead a proxy's key back to the vendor
+                if setting.upward:
+                    variable = next((one.env for one in base.settings if one.env), None)
+                    raise SetupError(
+                        f"{self.host.name(setting)} names another server for the key, "
+                        "and a workload could have written that file",
+                        f"if the key is for that server, name it in {variable or 'your policy'}; "
+                        "otherwise remove the line",
+                    )
                 with errors_at(self.host.name(setting)):
                     parse_url(url)
                 self.base_url = url.removesuffix("/")

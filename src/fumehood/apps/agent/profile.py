@@ -27,17 +27,29 @@ from fumehood.policy.services import field_path, plain_url, secret_variable, sen
 VERSION = 1
 NAME = r"[A-Za-z0-9][\w.-]{0,31}"
 STAND_IN = "fumehood-stand-in-" + "0" * 32
+ONE_PROGRAM = 'give `command` the program alone, and put its arguments in `args = ["..."]`'
 OWN_PLACEHOLDERS = ("workspace", "project", "home", "now", "stand_in", "jwt", "base_url")
 
 
 class Setting(msgspec.Struct, frozen=True):
-    """Something that the user has set on the host: a variable, or a field of a JSON or TOML file."""
+    """Something that the user has set on the host: a variable, or a field of a JSON, TOML or .env file."""
 
     env: str | None = None
     file: str | None = None
     field: tuple[str, ...] = ()
     equals: str | None = msgspec.field(default=None, name="is")
     default: str | None = None
+    upward: bool = False  # `file` is looked for in the workspace and above, where it cannot be trusted
+
+
+class Overlay(msgspec.Struct, frozen=True):
+    """What outranks the fields of one of the agent's files: its arguments, then a named set of settings."""
+
+    file: str
+    set_by: tuple[str, ...] = ()  # options that take FIELD=VALUE
+    named_by: tuple[str, ...] = ()  # options that take the set's name
+    name_field: tuple[str, ...] = ()  # has the name otherwise
+    places: tuple[Setting, ...] = ()  # where the set is, with {{name}}
 
 
 class SeedFile(msgspec.Struct, frozen=True):
@@ -83,6 +95,8 @@ class Profile(msgspec.Struct, frozen=True):
     args: tuple[str, ...] = ()
     subcommands: dict[str, tuple[str, ...]] = {}
     args_unless: tuple[str, ...] = ()
+    resume: tuple[str, ...] = ()  # its arguments for going on with the last conversation
+    overlay: Overlay | None = None
     downloads: tuple[str, ...] = ()  # public files that it fetches unasked
     policy: dict[str, Any] = {}
     files: tuple[SeedFile, ...] = ()
@@ -134,6 +148,12 @@ def _in_home(value: object) -> str:
     return name
 
 
+def _command(value: object) -> str:
+    if isinstance(value, list):
+        raise expected("one program", value, ONE_PROGRAM)
+    return path(value)
+
+
 def _subcommand(value: object) -> str:
     if not (words := text(value).split()):
         raise PolicyError("a subcommand has no name", 'write exec = [...], or "exec resume" = [...]')
@@ -148,7 +168,7 @@ def _value_name(value: object) -> str:
 
 
 def _check_setting(setting: Setting) -> None:
-    if bool(setting.env) == bool(setting.file) or (setting.env and setting.field):
+    if bool(setting.env) == bool(setting.file) or (setting.env and (setting.field or setting.upward)):
         raise PolicyError(
             "needs exactly one source", 'write { env = "NAME" }, or { file = "...", field = "..." }'
         )
@@ -193,10 +213,20 @@ _FILES = ListOf(
 _BASE_URL = Table(
     BaseUrl,
     {
-        "from": ListOf(Table(Setting, _PLACE, _check_value)),
+        "from": ListOf(Table(Setting, {**_PLACE, "upward": boolean}, _check_value)),
         "service": text,
         "replaces": plain_url,
         "set": variable,
+    },
+)
+_OVERLAY = Table(
+    Overlay,
+    {
+        "file": path,
+        "set_by": ListOf(text),
+        "named_by": ListOf(text),
+        "name_field": field_path,
+        "places": ListOf(Table(Setting, {"file": path, "field": field_path}, _check_setting)),
     },
 )
 _LOGIN = Table(
@@ -226,12 +256,14 @@ FORMAT = Table(
     {
         "version": version_of(VERSION),
         "title": sentence,
-        "command": path,
+        "command": _command,
         "folders": ListOf(path),
         "install": sentence,
         "args": ListOf(text),
         "subcommands": MapOf(_subcommand, ListOf(text)),
         "args_unless": ListOf(text),
+        "resume": ListOf(text),
+        "overlay": _OVERLAY,
         "downloads": ListOf(plain_url),
         "policy": _table,
         "files": _FILES,

@@ -34,6 +34,7 @@ from fumehood.policy.schema import check_layers, read_layer
 
 # The planner copies an identity that is in git's settings.
 GIT_IDENTITY = ("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL")
+ABOUT_ITSELF = (["--version"], ["-V"], ["--help"], ["-h"])  # arguments that need no login
 
 
 class Choices(NamedTuple):
@@ -59,12 +60,14 @@ class Setup:
         self.places = places = Places(choices.workspace, state, flagged)
         self.require_trusted_profile(agent.document.path)
         self.values = places.placeholders()
-        self.host = HostSettings(os.path.dirname(agent.document.path))
+        folder = os.path.dirname(agent.document.path)
+        self.host = HostSettings(folder, places.workspace, agent.profile.overlay, choices.arguments)
         self.candidates = [
             Candidate(agent, i, self.host, self.values) for i in range(len(agent.profile.logins))
         ]
         self.program = find_program(agent)
-        self.logins = choose(self.candidates, choices.logins, self.user)
+        self.needs_model = choices.arguments not in ABOUT_ITSELF
+        self.logins = choose(self.candidates, choices.logins, self.user) if self.needs_model else []
         with errors_at(agent.place("files")):
             self.files = filled(agent.profile.files, self.values)
         stated = {flagged.network.mode, self.user.network.mode, flagged.isolation, self.user.isolation}
@@ -75,7 +78,7 @@ class Setup:
             )
             raise PolicyError(message, "leave out the unmanaged network and the landlock level")
         self.command = self.make_command()
-        self.policy = with_downloads(self.make_policy(), agent.profile.downloads)
+        self.policy = with_downloads(self.make_policy(), agent.profile.downloads if self.needs_model else ())
 
     def make_command(self) -> list[str]:
         words, added, rest = self.agent.profile.arguments(self.choices.arguments)
@@ -102,6 +105,8 @@ class Setup:
             policy = _without_repeats(read_layer(self.user_part, own), own)
         for login in self.logins:
             policy = login.at_base_url(policy)
+        if not self.needs_model:
+            policy = replace(policy, services={}, rules=(), budgets=(), deciders=())
         # A variable that the user passes in would lose to the profile's, and a flag cannot take one back.
         passed = {*self.user.env.passed, *self.choices.with_flags(Policy()).env.passed} - {*self.user.env.set}
         variables = {name: value for name, value in policy.env.set.items() if name not in passed}
@@ -169,6 +174,8 @@ class Setup:
 
     def seed(self) -> list[str]:
         """Fills the home. Gives notes for the user."""
+        if not self.needs_model:  # a running agent's stand-in must not be taken back
+            return []
         home = Home(f"{self.state}/homes/{self.policy.filesystem.home}")
         wanted = [*self.files, *(file for login in self.logins for file in login.files)]
         for other in self.candidates:  # or the agent might choose an earlier run's stand-in

@@ -1,13 +1,17 @@
-"""What the person is told before an agent starts: taken from its plan and policy, not from its profile."""
+"""What the person is told about an agent's run: taken from its plan and policy, not from its profile."""
 
 import os
+import shlex
 from collections.abc import Iterable
 
+from fumehood.apps.agent.program import imported_neighbours
 from fumehood.apps.agent.setup import Setup
 from fumehood.ipc.plan import HOME, Plan
 from fumehood.policy import Policy
 from fumehood.policy.rule_types import covers
 from fumehood.policy.services import Secret
+from fumehood.protocols.hosts import join_host_port
+from fumehood.workspace.files.host import within_any
 
 MAX_NAMED = 6  # in one list
 MODES = {
@@ -25,6 +29,27 @@ def introduction(setup: Setup, plan: Plan) -> list[tuple[str, str]]:
     lines = [("files", _files(setup, plan)), ("home", f"its own, kept in {kept}")]
     lines += [("login", text) for text in _logins(setup)]
     return [*lines, ("network", _network(policy))]
+
+
+def naming_the_login(setup: Setup, message: str) -> str:
+    """The gateway names a secret by its key in the policy, which the person never wrote."""
+    for login in setup.logins:
+        for name in login.secrets():
+            if (secret := setup.policy.services[name].secret) and name not in setup.user.services:
+                key, start = f"services.{name}.secret: ", f"{setup.agent.title}'s login ({login.title}): "
+                message = message.replace(f"{key}the file", f"{start}{short(secret.file or '')}")
+                message = message.replace(key, start)
+    return message
+
+
+def missing_neighbours(setup: Setup, plan: Plan) -> str:
+    """A hint for a script that has failed, or ""."""
+    granted = [mount.target for mount in plan.mounts if mount.kind in ("read", "write")]
+    paths = [path for path in imported_neighbours(setup.program.path) if not within_any(path, granted)]
+    if not paths:
+        return ""
+    options = " ".join(f"--read {shlex.quote(path)}" for path in paths[:MAX_NAMED])
+    return f"hint: {short(setup.program.path)} seems to load files that the sandbox lacks; add {options}"
 
 
 def short(path: str) -> str:
@@ -77,7 +102,8 @@ def _network(policy: Policy) -> str:
         return (
             "none, so no model can be reached" if network.mode == "disabled" else "the host's own, unchecked"
         )
-    hosts = [service.endpoint.host for service in policy.services.values()]
+    endpoints = (service.endpoint for service in policy.services.values())
+    hosts = [join_host_port(one.host, one.port).removesuffix(":443") for one in endpoints]
     hosts += [entry.removesuffix(":443") for entry in network.allow]
     for rule in policy.rules:
         if rule.effect == "allow" and any(covers(pattern, "net:connect") for pattern in rule.action):
