@@ -138,9 +138,6 @@ class PlanDraft:
         masks.add("hide", self.state, "Fumehood's state")
         for source in sources:
             masks.add("protect", host.trace(self._absolute(source)), "the policy in use")
-        found = host.trace(f"{grants.config_folder(self.env)}/agents")
-        if found.is_dir and self.layout.writable(found.real):  # a profile can run commands on the host
-            masks.add("protect", found, "agents' profiles")
         if events:
             found = host.trace(self._absolute(events))
             grants.check_not_redirected("the events file", events, found, self.untrusted)

@@ -21,7 +21,7 @@ from fumehood.planner.project import ProjectDraft
 from fumehood.planner.runtime import add_run
 from fumehood.planner.search_path import SearchPath
 from fumehood.planner.system import system_layout
-from fumehood.planner.trusted import Trusted, guard, trusted_paths
+from fumehood.planner.trusted import Trusted, guard, guard_profiles, trusted_paths
 from fumehood.planner.versions import add_version_files
 from fumehood.policy.schema import Filesystem, Policy
 from fumehood.workspace.files.host import Host, within
@@ -155,6 +155,7 @@ def _plan(host: Host, inputs: _Inputs) -> Plan:
     masks = Masks(host, layout, draft.inside, state, staged=draft.staged)
     masks.add_entries(files.hide, files.protect, draft.split)
     draft.add_default_masks(masks, inputs.sources, inputs.events)
+    guard_profiles(host, layout, masks, draft.env)
     guard(host, layout, masks, inputs.trusted, draft.env.get("PATH", os.defpath))
     if has_masks:
         hide_secrets(project, masks)
