@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -97,12 +98,20 @@ def run_in(handle: Handle, command: list[str], args: argparse.Namespace, end: En
     if args.json:
         print_json(result.to_dict())
     else:
-        explain_result(result, handle.plan.notes, shown)
+        unseen = tuple(one if one in shown else for_next_run(one) for one in result.denials)
+        explain_result(replace(result, denials=unseen), handle.plan.notes, shown)
     if end:
         end(handle, result)
     else:
         explain_changes(handle)
     return exit_status(result)
+
+
+def for_next_run(denial: Denial) -> Denial:
+    """A sandbox that has ended has no question to answer, and cannot be widened."""
+    remedy = re.sub(r"^(answer the question, and try again|see `fumehood approvals`); ", "", denial.remedy)
+    remedy = re.sub(r"run `fumehood allow \S+ (\S+)`", r"add --allow \1", remedy)
+    return replace(denial, remedy=remedy)
 
 
 def exit_status(result: Result) -> int:
