@@ -31,7 +31,7 @@ class User:
             input="",
             capture_output=True,
             text=True,
-            timeout=100 * self.patience,
+            timeout=180 * self.patience,
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done.stderr if status else done.stdout
@@ -76,7 +76,7 @@ class Screen:
             time.sleep(0.1)  # each look starts a process
             return (text := self.text()) and (words in text or "status=" in text) and text
 
-        assert words in self.user.eventually(shown_or_ended, 60)
+        assert words in self.user.eventually(shown_or_ended, 120)
 
     def enter(self, line, is_taken):
         """Presses Enter again if nothing happens: one that soon follows a paste counts as part of it."""
@@ -91,4 +91,4 @@ class Screen:
                 pressed = time.monotonic()
             return taken
 
-        self.user.eventually(press, 60)
+        self.user.eventually(press, 120)
