@@ -87,6 +87,19 @@ class GitAccess(msgspec.Struct, frozen=True, array_like=True):
     untrusted: tuple[bytes, ...] = ()  # no git from there is run
 
 
+Pattern = tuple[str, tuple[str, ...]]  # the folder that it starts at, and its parts
+
+
+class SecretSearch(msgspec.Struct, frozen=True, array_like=True):
+    """What the supervisor needs to hide a later file as the launch would have."""
+
+    roots: tuple[str, ...] = ()
+    hide: tuple[Pattern, ...] = ()
+    revealed: tuple[str, ...] = ()  # granted by name
+    judged: tuple[tuple[bytes, int], ...] = ()  # the credential files that the launch saw, with their ctimes
+    followed: tuple[tuple[str, str, str], ...] = ()  # stand-ins: the real path, the root, and the name in it
+
+
 class Project(msgspec.Struct, frozen=True, array_like=True):
     """What keeps a run from leaking the project's secrets, or leaving code for the host to run."""
 
@@ -102,6 +115,7 @@ class Project(msgspec.Struct, frozen=True, array_like=True):
     around: Repository | None = None  # the one whose tracked files show around the workspace
     ways: tuple[str, ...] = ()  # the symlinks among its other files that lead to a grant
     git: GitAccess = GitAccess()  # `Plan.git_access` adds the mounts
+    search: SecretSearch = SecretSearch()
 
 
 class StatedLimits(msgspec.Struct, frozen=True, array_like=True):
@@ -192,6 +206,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             return list(self.mounts)
         etc = [Mount("packaged", "/etc", why=m.why) for m in self.mounts if m.kind == "packaged"][:1]
         return sorted([m for m in self.mounts if m.kind != "packaged"] + etc, key=lambda m: m.target)
+
+    def searches_for_secrets(self) -> bool:
+        return self.has_namespaces and bool(self.project.search.roots or self.project.search.hide)
 
     def hidden(self) -> list[Mount]:
         """The masks behind which nothing of the host's can be read."""

@@ -90,6 +90,8 @@ def attach(tree: int, target: str, beneath: bool = False) -> None:
 def place(kind: str, target: str, tree: int) -> None:
     if kind == "tracked":  # any remount empties the overlay's cache of names
         return mount("", target, None, MS_REMOUNT | MS_RDONLY | MS_NOSUID | MS_NODEV)
+    if kind == "stage":
+        return mount("", target, None, MS_REMOUNT | MS_NOSUID | MS_NODEV)
     if kind == "pin":
         return pin(target)
     own = clone(target) if tree < 0 else os.dup(tree)

@@ -4,7 +4,7 @@ import os
 import re
 import stat
 
-from fumehood.ipc.plan import Mount
+from fumehood.ipc.plan import Mount, SecretSearch
 from fumehood.planner import git, git_settings, secrets
 from fumehood.planner.masks import Masks
 from fumehood.planner.project import MAX_SHADOW_FILES, ProjectDraft
@@ -61,7 +61,8 @@ def hide_secrets(project: ProjectDraft, masks: Masks) -> None:
     if project.found.closed:
         names = listed(project.found.closed, workspace)
         layout.notes.append(f"Hidden, since they {CLOSED}: {names}. `chmod u+rx` lifts that.")
-    for path, secret in find_secrets(project).items():
+    found = find_secrets(project)
+    for path, secret in found.items():
         if masks.kind_at(path) != "hide":
             masks.add("stand_in", secret.file, f"holds {secret.why}")
             project.stand_ins[path] = secrets.stand_in(path, secret.stand_in, None)
@@ -75,6 +76,30 @@ def hide_secrets(project: ProjectDraft, masks: Masks) -> None:
     }
     _stand_in_for_tracked(project, masks, hidden)
     _keep_from_git(project, sorted(hidden))
+    project.search = _search(project, masks, found)
+
+
+def _search(project: ProjectDraft, masks: Masks, found: dict[str, SecretFile]) -> SecretSearch:
+    host, draft = project.host, project.draft
+    paths = (path for root in project.roots for path in search.matches(host, root, project.state).paths)
+    seen = ((path, host.seen.get(path)) for path in paths)
+    untracked = set(project.secrets).difference(project.hidden_tracked)
+    return SecretSearch(
+        roots=tuple(project.roots),
+        hide=tuple(masks.hide_patterns),
+        revealed=tuple(grant.real for grant in draft.named.values() if not grant.is_dir),
+        judged=tuple(
+            (os.fsencode(path), it.st_ctime_ns) for path, it in seen if it and not stat.S_ISDIR(it.st_mode)
+        ),
+        followed=tuple(
+            (path, nearest(secret.name, project.roots), secret.name)
+            for path, secret in found.items()
+            if secret.name
+            and secret.name.isprintable()
+            and path in untracked
+            and masks.kind_at(path) == "stand_in"
+        ),
+    )
 
 
 def _stand_in_for_tracked(project: ProjectDraft, masks: Masks, hidden: dict[str, Mount]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from os import DirEntry
 
 from fumehood.errors import PolicyError
-from fumehood.ipc.plan import Mount, MountKind
+from fumehood.ipc.plan import Mount, MountKind, Pattern
 from fumehood.planner import patterns
 from fumehood.planner.grants import missing
 from fumehood.planner.layout import FROM_HOST, Layout
@@ -34,6 +34,7 @@ class Masks:
         self._links: set[str] = set()
         self._linked: set[str] = set()  # the files whose hard links have been looked for
         self._finder = Finder(host, state)
+        self.hide_patterns: dict[Pattern, None] = {}  # as they were read
 
     def add_entries(self, hide: Iterable[str], protect: Iterable[str], split: Split) -> None:
         """Adds the policy's entries. For one that matches nothing, likely intended spellings are tried."""
@@ -42,6 +43,7 @@ class Masks:
         expected = [patterns.parts_of(entry, split(entry)[1]) for _, entry in entries]
         self._finder = Finder(self._host, self._state, expected)
         for kind, entry in entries:
+            self._note_pattern(kind, entry, split)
             if self._add_matches(kind, entry, split):
                 continue
             readings = patterns.readings(entry)
@@ -74,7 +76,14 @@ class Masks:
                 self._forbid_creation(path, found.real)
             matched = True
             self.add(kind, found, f"filesystem.{kind}")
+        if matched:
+            self._note_pattern(kind, entry, split)
         return matched
+
+    def _note_pattern(self, kind: MountKind, entry: str, split: Split) -> None:
+        if kind == "hide":
+            start, pattern = split(entry)
+            self.hide_patterns[start, tuple(patterns.parts_of(entry, pattern))] = None
 
     def _report_no_match(self, kind: MountKind, entry: str, split: Split) -> None:
         path = "/".join(split(entry))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from fumehood.ipc.plan import Project, Repository, Shadow, StandIn
+from fumehood.ipc.plan import Project, Repository, SecretSearch, Shadow, StandIn
 from fumehood.planner import controls, secrets
 from fumehood.planner.draft import PlanDraft
 from fumehood.planner.git_settings import LoadedConfig, SettingsCopier, access_for_git
@@ -44,6 +44,7 @@ class ProjectDraft:
         self.stand_ins: dict[str, StandIn] = {}
         self.shadows: dict[str, Shadow] = {}
         self.secrets: list[str] = []
+        self.search = SecretSearch()
         self.hidden_tracked: list[str] = []
         self.added: dict[str, dict[str, bytes]] = {}  # lines for the files in each git folder's `info`
         self.named: dict[str, str] = {}  # what git's settings or a symlink make the host run, and why
@@ -133,5 +134,6 @@ class ProjectDraft:
             git_dirs=tuple(self.git_dirs),
             repositories=tuple(found for found in self.repositories if is_live(found.common_dir)),
             around=around,
+            search=self.search,
             ways=tuple(link for link in layout.links if around and within(link, around.top)),
         )

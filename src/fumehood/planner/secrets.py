@@ -74,6 +74,7 @@ class SecretFile(NamedTuple):
     file: Trace
     why: str
     stand_in: bytes
+    name: str = ""  # the path whose name gave the stand-in its format
 
 
 def candidates(host: Host, root: str, paths: Iterable[str], workspace: str) -> dict[str, SecretFile]:
@@ -88,7 +89,7 @@ def candidates(host: Host, root: str, paths: Iterable[str], workspace: str) -> d
             elif not text or any(_is_template(host, path + ending, file, text) for ending in TEMPLATES):
                 continue
             elif stand_in := kind.stand_in(os.fsdecode(text), note):
-                found[file.real] = SecretFile(file, kind.why, os.fsencode(stand_in))
+                found[file.real] = SecretFile(file, kind.why, os.fsencode(stand_in), path)
     return found
 
 

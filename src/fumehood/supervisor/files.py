@@ -140,6 +140,8 @@ class WorkerCall:
         sandbox.file_calls.remove(self)
         is_vacant = sandbox.masks.is_needed and not sandbox.executions and sandbox.isolation.is_idle()
         sandbox.lifecycle.attempt(lambda: sandbox.masks.after_use(is_vacant))
+        written = self.request.paths if self.request.verb not in (*LOOKING, "read", "download") else []
+        sandbox.lifecycle.attempt(lambda: sandbox.secrets.after_file_call(written, is_vacant))
         are_others_running = bool(sandbox.executions or sandbox.file_calls)
         sandbox.lifecycle.attempt(lambda: sandbox.polls.after_command(are_others_running))
         self.answer(code)

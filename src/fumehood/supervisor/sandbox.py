@@ -17,6 +17,7 @@ from fumehood.supervisor.journal import Journal
 from fumehood.supervisor.leftovers import Leftovers, Remaining
 from fumehood.supervisor.levels.isolation import Isolation
 from fumehood.supervisor.lifecycle import Lifecycle
+from fumehood.supervisor.masks.late import LateSecrets
 from fumehood.supervisor.masks.watch import MaskWatch
 from fumehood.supervisor.polling.polls import Polls
 from fumehood.supervisor.reactor import Reactor, WatchedDescriptors
@@ -42,6 +43,7 @@ class RunningSandbox:
         isolation: Isolation,
         egress: Egress,
         masks: MaskWatch,
+        secrets: LateSecrets,
         polls: Polls,
         status: StatusFile,
         descriptors: WatchedDescriptors,
@@ -53,7 +55,7 @@ class RunningSandbox:
         self.id, self.plan, self.limits = lifecycle.id, isolation.plan, limits
         self.reactor, self.lifecycle, self.journal, self.denials = reactor, lifecycle, journal, denials
         self.isolation, self.egress, self.masks, self.polls = isolation, egress, masks, polls
-        self.status, self.descriptors = status, descriptors
+        self.secrets, self.status, self.descriptors = secrets, status, descriptors
         self.watcher, self.project, self.checkpoint = watcher, project, checkpoint
         self.kernel_state = kernel_state  # as it was read back
         self.serial = 0  # of the latest command
@@ -72,9 +74,10 @@ class RunningSandbox:
 
     # The caller's requests
 
-    def require_running(self) -> None:
+    def require_running(self, is_only_use: bool = False) -> None:
         lifecycle = self.lifecycle
         lifecycle.attempt(self.masks.before_use)
+        lifecycle.attempt(lambda: self.secrets.before_use(is_only_use))
         if self.project:
             lifecycle.attempt(self.project.follow_host)
         if lifecycle.reason or self.is_winding_down or self.is_stopping:
@@ -82,7 +85,7 @@ class RunningSandbox:
             raise SetupError(f"sandbox {self.id} has ended: {why}", remedy="start a new sandbox")
 
     def execute(self, request: messages.Execute, caller: Channel, fds: list[int]) -> Execution:
-        self.require_running()
+        self.require_running(is_only_use=request.last and not (self.serial or self.journal.is_joinable))
         self.journal.command_started(request, getattr(caller, "peer", None))
         self.lifecycle.attempt(lambda: self.polls.before_command(request.id))
         self.egress.forget()
@@ -176,6 +179,7 @@ class RunningSandbox:
 
     def tick(self) -> None:
         self.journal.tick()
+        self.secrets.tick(self.masks.is_vacant)
         if self.masks.is_vacant:  # nothing could use a lost mask before `require_running` sees it
             return self.masks.remounter.stop()
         self.masks.tick(is_vacant=not self.executions and self.isolation.is_idle())
@@ -188,12 +192,14 @@ class RunningSandbox:
         request = execution.request
         is_vacant = self.masks.is_needed and len(self.executions) == 1 and self.isolation.is_idle()
         self.lifecycle.attempt(lambda: self.masks.after_use(is_vacant))
+        self.lifecycle.attempt(lambda: self.secrets.after_use(is_vacant))
         self.egress.flush()
         self.counters = self.isolation.enforcer.counters()
         result = execution.finish(self.counters, self.descriptors)
         del self.executions[request.id]
         result.warnings.extend(self.plan.notes if execution.serial == 1 and not request.is_tied else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
+        result.warnings.extend(self.secrets.take_warnings())
         result.warnings.extend(self.journal.disk_warnings())
         self.unreported[execution] = result
         self.polls.after_command(are_others_running=bool(self.executions or self.file_calls))

@@ -23,6 +23,7 @@ from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.levels import LEVELS
 from fumehood.supervisor.levels.isolation import Isolation, Setup
 from fumehood.supervisor.lifecycle import Lifecycle
+from fumehood.supervisor.masks.late import LateSecrets
 from fumehood.supervisor.masks.remount import Remounter
 from fumehood.supervisor.masks.watch import MaskWatch
 from fumehood.supervisor.polling import fallocate
@@ -180,6 +181,7 @@ class Startup:
             isolation=isolation,
             egress=egress,
             masks=masks,
+            secrets=LateSecrets(plan, masks, lifecycle, self.journal, checkpoint is not None),
             polls=polls,
             status=status,
             descriptors=descriptors,

@@ -30,6 +30,7 @@ CGROUP_TRIES = 200  # 10 ms apart: the kernel may take a moment to see that a cg
 async def tear_down(sandbox: RunningSandbox) -> None:
     reactor, lifecycle, facts = sandbox.reactor, sandbox.lifecycle, dict[str, Any]()
     sandbox.masks.end()
+    sandbox.secrets.end()
     sandbox.finish_commands()
     sandbox.status.close()
     sandbox.descriptors.close()

@@ -163,7 +163,7 @@ class LogDigest:
                 return Step(time, "ended", detail=clip(detail))
             case kind:
                 said = clip(", ".join(f"{name}: {value}" for name, value in own_fields(event).items()))
-                if kind in ("taint", "screen", "tool.changed", "rules.update"):
+                if kind in ("taint", "screen", "tool.changed", "rules.update", "secret.found"):
                     return Step(time, kind, "warn", detail=said)
                 return Step(time, "other", action=clip(kind), detail=said)
 

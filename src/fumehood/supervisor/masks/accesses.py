@@ -58,6 +58,16 @@ class Accesses:
         for folder in {os.path.dirname(path) for path in self._paths}:
             self.watch(folder)
 
+    def add(self, path: str) -> None:
+        """For a file that has only now been masked."""
+        if self._group < 0:
+            with suppress(OSError):
+                self._group = fanotify.fanotify_init()
+        self.collect()
+        self._paths.add(path)
+        self.watch(os.path.dirname(path))
+        self.clear(path, is_lost_again=False)
+
     def watch(self, folder: str) -> None:
         with suppress(OSError), closing(open_exactly(folder, os.O_DIRECTORY)) as fd:
             fanotify.mark_folder(self._group, fd)

@@ -14,7 +14,7 @@ from fumehood.kernel.process import request_short_time_slice
 from fumehood.kernel.procfs import read_mounts
 from fumehood.supervisor.masks.accesses import UNKNOWN, Accesses, PossibleAccess, close_later
 from fumehood.supervisor.masks.activity import Activity
-from fumehood.supervisor.masks.mask import Mask, masks_of, wait_for_rename
+from fumehood.supervisor.masks.mask import MAX_KEPT_OPEN, Mask, masks_of, wait_for_rename
 from fumehood.supervisor.masks.remount import Remounter
 from fumehood.supervisor.masks.verdict import WORDS, verdict
 from fumehood.supervisor.reactor import Reactor
@@ -44,6 +44,7 @@ class MaskWatch:
         self.reactor, self.project, self.on_loss, self.workspace = reactor, project, on_loss, plan.workspace
         self.masks = masks_of(plan)
         self.is_needed = bool(self.masks) or any(mount.kind == "tracked" for mount in plan.mounts)
+        self.is_needed |= plan.searches_for_secrets()
         self.accesses = Accesses(mask.path for mask in self.masks if mask.is_guarded_file)
         self.activity, self.remounter = Activity(), remounter
         self.suspects: dict[str, Version | None] = {}  # files that it may have written, and what they were
@@ -105,6 +106,21 @@ class MaskWatch:
     def check(self) -> bool:
         """True if the host had replaced or removed anything."""
         return self._restore([mask for mask in self.masks if mask.is_lost()])
+
+    def add(self, mount: Mount, base: str) -> int:
+        """Masks a path that had no mask at the launch. Returns an errno."""
+        if self.is_over:
+            return 0
+        keep = mount.kind != "pin" and sum(mask.is_kept for mask in self.masks) < MAX_KEPT_OPEN
+        mask = Mask(mount, mount.target, "pin" if mount.kind == "pin" else "secret", base, keep=keep)
+        if error := self.remounter.mount(mount.kind, mount.target, mount.source, mount.is_dir):
+            mask.close()
+            return error
+        if mask.is_guarded_file:
+            self.accesses.add(mask.path)
+        self.masks.append(mask)
+        self._watch_moves([mask] * (self.moves >= 0))
+        return 0
 
     def end(self) -> None:
         """Every process is gone. The last of them may have used a path whose mask had just been lost."""
@@ -194,8 +210,8 @@ class MaskWatch:
     def _mask_again(self, mask: Mask) -> int:
         """Returns an errno."""
         mount = mask.mount
-        source = mount.source if mask.role == "grant" else ""
-        if self.project and mount.kind in ("stand_in", "shadow"):
+        source = mount.source if mask.role == "grant" or mount.kind == "stand_in" else ""
+        if self.project and mount.kind in ("stand_in", "shadow") and not source:
             source = self.project.run.source(mount.target)
         for _ in range(MAX_ROUNDS):
             mask.reopen()

@@ -1,14 +1,19 @@
-"""How much of a disk's growth can be a sandbox's own doing. Others may write in its workspace too."""
+"""What can be a sandbox's own doing: a disk's growth, or one file. Others may write in its workspace too."""
 
+import os
 import resource
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
+from fumehood.kernel.procfs import read_mounts
 from fumehood.supervisor.polling import processes
 from fumehood.supervisor.polling.processes import GONE, ProcessTree
+from fumehood.workspace.files.host import read_start, within
 
 PAGE = resource.getpagesize()
 REAP_SECONDS = 0.1  # for a parent to wait for a child that has ended
+CLEAN_NS = 60 * 10**9  # by then a file's pages have been written out, so a further write is counted again
 Key = tuple[int, int]  # a process's pid and start
 
 
@@ -94,3 +99,90 @@ class Authorship:
         """The sandbox's part of its folders' growth. `missed` is the growth while it had no process."""
         possible = self.written + min(unwritten, self.suspected)
         return int(min(growth, max(possible, growth - self.excused - missed)))
+
+
+class Sample(NamedTuple):
+    """The kernel's counts for all of a sandbox's processes."""
+
+    taken: int  # nanoseconds since the epoch
+    reaped: int  # grows with each process that init has waited for, whose other counts are then lost
+    cpu: dict[Key, int]
+    written: tuple[int, frozenset[Key]] | None  # bytes for a disk, and the processes that are ending
+
+
+class Interval(NamedTuple):
+    has_run: bool = True
+    quiet_since: int = 0  # if it wrote to no disk: since when it has not
+
+    def cannot_have_written(self, path: str, earlier_ctime: int) -> bool:
+        """The kernel counts no write for a rename, a link, or a change to a page that is still dirty."""
+        from fumehood.kernel.statx import birth_time_ns
+
+        try:
+            if not self.quiet_since or os.path.islink(path) or not read_start(path, 64).strip(b"\0"):
+                return False
+            is_new = (birth_time_ns(os.fsencode(path), None, False) or 0) >= self.quiet_since
+            modified = os.lstat(path).st_mtime_ns
+            is_edited = modified >= self.quiet_since and 0 < earlier_ctime < modified - CLEAN_NS
+            return (is_new or is_edited) and _counts_every_write(path)
+        except OSError:
+            return False
+
+
+def _counts_every_write(path: str) -> bool:
+    """Other file systems can clone a file's content, or keep it in memory."""
+    mounts = [mount for mount in read_mounts(os.getpid()) if within(path, mount["target"])]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount["target"]))["type"] == "ext4"
+
+
+class Alibi:
+    """Shows that a sandbox has not run since a sample, or has written to no disk."""
+
+    def __init__(self, init: int) -> None:
+        self._init, self._started = init, -1
+        self.first: Sample | None = None
+        self._quiet_since = 0
+
+    @property
+    def is_vacant(self) -> bool:
+        return self.first is not None and not self.first.cpu
+
+    def sample(self) -> Sample | None:
+        """None if the processes would not hold still, or cannot be read."""
+        try:
+            if self._started < 0:
+                self._started = processes.describe(self._init).started
+            tree = ProcessTree(self._init, self._started)
+            cpu = {(it.pid, it.started): processes.cpu_time_ns(it) for it in tree.members}
+        except OSError:
+            return None
+        if tree.init is None or tree.is_changing:
+            return None
+        return Sample(time.time_ns(), tree.init.reaped_faults, cpu, _written(tree))
+
+    def begin(self, sample: Sample | None) -> None:
+        """Starts the next interval. The sample must be from before the files were last looked at."""
+        if sample and not self._wrote_nothing(sample):
+            self._quiet_since = sample.taken
+        self.first = sample
+
+    def since_begin(self, now: Sample | None) -> Interval:
+        first = self.first
+        if not (first and now):
+            return Interval()
+        has_run = (first.reaped, first.cpu) != (now.reaped, now.cpu)
+        return Interval(has_run, self._quiet_since if self._wrote_nothing(now) else 0)
+
+    def _wrote_nothing(self, now: Sample) -> bool:
+        first = self.first
+        return bool(first and now.written and (first.reaped, first.written) == (now.reaped, now.written))
+
+
+def _written(tree: ProcessTree) -> tuple[int, frozenset[Key]] | None:
+    if any(process.ignores_children for process in tree.members):
+        return None
+    try:
+        total = sum(processes.read_counters(f"/proc/{it.pid}/io")[b"write_bytes"] for it in tree.alive)
+    except (OSError, KeyError):
+        return None
+    return total, frozenset((it.pid, it.started) for it in tree.members if not it.threads)

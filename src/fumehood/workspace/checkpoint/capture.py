@@ -75,7 +75,7 @@ def conclude(state: str, sandbox_id: str, access: GitAccess | None = None) -> in
         folders = before.differing(after)
         old, new = Tree(blobs, before, folders), Tree(blobs, after, folders)
         changed = changed_paths(old, new) | (old.unlisted.keys() ^ new.unlisted.keys())
-        changed |= edited_folders(before, after)
+        changed = record.without_hidden(changed | edited_folders(before, after))
         count = sum(not _is_refreshed_index(record, path, old, new, access) for path in changed)
         replace(record, after=after.save(blobs), changed=bool(count)).save(blobs)
     keep_within_limit(state, record)

@@ -3,12 +3,16 @@
 import os
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from fumehood.errors import FumehoodError
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.state import cause, checkpoint_path
 from fumehood.ipc.plan import HOME, GitAccess, Plan
 from fumehood.policy import Policy
 from fumehood.workspace.checkpoint import capture
+from fumehood.workspace.checkpoint import record as records
+from fumehood.workspace.checkpoint.blobs import Blobs
 from fumehood.workspace.checkpoint.record import Scope
 from fumehood.workspace.files.host import Host, within, within_any
 from fumehood.workspace.git import discovery
@@ -61,6 +65,12 @@ def scope_of(plan: Plan, state: str) -> Scope | None:
         top=os.fsencode(top if git_folders else ""),
         git_folders=tuple(map(os.fsencode, git_folders)),
     )
+
+
+def leave_out(state: str, sandbox_id: str, paths: list[str]) -> None:
+    """Keeps files that were masked during the run from `diff` and `undo`, if there is a checkpoint."""
+    if record := records.load(state, sandbox_id):
+        replace(record, hidden=(*record.hidden, *map(os.fsencode, paths))).save(Blobs(state))
 
 
 def conclude(

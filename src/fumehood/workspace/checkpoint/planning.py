@@ -52,6 +52,8 @@ def _reversal(
 ) -> Reversal:
     later = Tree(blobs, after)
     reversal = Reversal(Tree(blobs, before), later, later if now is after else Tree(blobs, now), named)
+    reversal.changed = record.without_hidden(reversal.changed)
+    reversal.pending &= reversal.changed
     reverse_git(reversal, record.scope)
     reversal.finish()
     return reversal

@@ -8,7 +8,7 @@ import msgspec
 from fumehood.errors import FumehoodError
 from fumehood.evidence.state import checkpoint_path, checkpoints_folder
 from fumehood.workspace.checkpoint.blobs import Blobs
-from fumehood.workspace.files.host import list_names
+from fumehood.workspace.files.host import list_names, nearest
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -34,10 +34,15 @@ class Checkpoint(msgspec.Struct, frozen=True):
     after: str = ""  # empty until the run has ended in good order
     changed: bool = True
     undoes: str = ""
+    hidden: tuple[bytes, ...] = ()  # secrets that the host wrote during the run: no part of its changes
 
     @property
     def workspace(self) -> str:
         return os.fsdecode(self.scope.workspace)
+
+    def without_hidden(self, paths: set[str]) -> set[str]:
+        hidden = set(map(os.fsdecode, self.hidden))
+        return {path for path in paths if not nearest(path, hidden)} if hidden else paths
 
     def save(self, blobs: Blobs) -> None:
         blobs.replace(f"runs/{self.id}", msgspec.msgpack.encode(self))

@@ -55,6 +55,7 @@ class NameSearch:
         self.closed: set[str] = set()
         self.found: Matches | None = None
         self.looks = 0
+        self.most_unwatched = LARGE  # folders
         self.inotify = -1
         self.watches: dict[int, str] = {}
         with suppress(OSError, EOFError, ValueError, TypeError), open(self.file, "rb") as file:
@@ -96,7 +97,7 @@ class NameSearch:
         return changed_watches(self.inotify)
 
     def _is_worth_watching(self) -> bool:
-        if len(self.folders) <= LARGE:
+        if len(self.folders) <= self.most_unwatched:
             return False
         try:
             most = int(read_text("/proc/sys/fs/inotify/max_user_watches")) // SHARE_OF_WATCHES

@@ -10,7 +10,8 @@ import msgspec
 
 from fumehood.ipc.plan import Shadow
 from fumehood.workspace.files import versions
-from fumehood.workspace.files.tree import READING, closing
+from fumehood.workspace.files.host import within, within_any
+from fumehood.workspace.files.tree import READING, closing, remove_tree
 from fumehood.workspace.files.versions import Stamp, Version, digest
 
 MAX_ENTRIES = 200_000  # that a run may leave in one copy
@@ -43,6 +44,7 @@ class FileCopy(msgspec.Struct, array_like=True, tag="files"):
     place: str
     common: dict[bytes, Baseline] = {}  # by the path from `place`, which is empty for a single file
     is_removed: bool = False  # from the host, and with it the mask
+    withheld: list[bytes] = []  # names that have gained a secret: they are neither followed nor carried back
 
     def make(self) -> None:
         if self.shadow.kind == "folder":
@@ -80,6 +82,26 @@ class FileCopy(msgspec.Struct, array_like=True, tag="files"):
             common.digest, common.host = digest(theirs), stamps.get(name, ())
             self.common[os.fsencode(name)] = common
         return bool(changed)
+
+    def withhold(self, name: str, stand_in: bytes | None) -> bool:
+        """Shows a stand-in in the place of a file, or nothing of a folder. False if the run has its own."""
+        if any(within(changed, name) for changed, _ in self.changes()):
+            return False
+        self.withheld = list({*self.withheld, os.fsencode(name)})
+        if stand_in is not None:
+            self._write(self.place, name, Version(0o100444, stand_in))
+        elif os.path.isdir(self.place + name):
+            remove_tree(self.place + name)
+        return True
+
+    def add_lines(self, lines: dict[str, bytes]) -> None:
+        """More lines that the folder's files have only inside."""
+        for name, text in lines.items():
+            version, added = self.read(f"/{name}"), self.shadow.added
+            self.shadow = msgspec.structs.replace(
+                self.shadow, added=added | {name: added.get(name, b"") + text}
+            )
+            self._write(self.place, f"/{name}", self._with_added(f"/{name}", version))
 
     def stamps(self, most: int = MAX_ENTRIES) -> dict[str, Stamp]:
         return self._stamps(self.place, most)
@@ -158,7 +180,9 @@ class FileCopy(msgspec.Struct, array_like=True, tag="files"):
 
     def _names(self, stamps: dict[str, Stamp]) -> list[tuple[str, Baseline]]:
         known = {os.fsdecode(name): common for name, common in self.common.items()}
-        return [*known.items(), *((name, Baseline()) for name in stamps.keys() - known.keys())]
+        names = [*known.items(), *((name, Baseline()) for name in stamps.keys() - known.keys())]
+        withheld = list(map(os.fsdecode, self.withheld))
+        return [it for it in names if not within_any(it[0], withheld)] if withheld else names
 
 
 def _copy_sample(path: str, target: str) -> None:
