@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from fumehood.api import staged
+from fumehood.api import naming, staged
 from fumehood.api.logs import Logs
 from fumehood.api.parameters import Path, encode
 from fumehood.api.stage_masks import StageMasks
@@ -26,8 +26,8 @@ from fumehood.workspace.staging.view import StageView
 
 def find(state: str, id: str, here: str | None) -> str:
     """The ID of the run to continue. With `here`, `last` is only ever a run of the project there."""
-    found = staged.resolve(state, staged.prefer_near(state, id, here))
-    if id == "last" and not staged.is_near(workspace := workspace_of(state, found), here):
+    found = staged.resolve(state, staged.prefer_near(state, naming.to_change(state, id, here), here))
+    if id == "last" and not naming.is_near(workspace := workspace_of(state, found), here):
         raise FumehoodError(
             f"no run in {here} has staged changes; the latest that has is {found}, in {workspace}",
             "if you mean that one, give its ID",

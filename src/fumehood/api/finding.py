@@ -21,8 +21,9 @@ def join(target: str, *, is_marshalled: bool, home: str | None = None) -> tuple[
     sandbox_id = names.named(state, name) if name else target
     if not (sandbox_id and is_id(sandbox_id) and os.path.exists(f"{state}/sockets/{sandbox_id}")):
         from fumehood.api.logs import Logs
+        from fumehood.api.naming import to_reach
 
-        sandbox_id = Logs(state).sandbox_id(target)
+        sandbox_id = Logs(state).sandbox_id(to_reach(state, target))
     try:
         return joining.join(state, sandbox_id, name, is_marshalled=is_marshalled)
     except SetupError as error:

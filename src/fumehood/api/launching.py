@@ -198,6 +198,10 @@ class Launch:
             spec.policy, self.workspace, state, events, spec.environ, shows_tracked=spec.shows_tracked
         )
         notes += still_waiting(state, plan.workspace) if plan.project.roots else ()
+        if spec.name is not None and plan.mode != "ephemeral":
+            from fumehood.api.naming import earlier_work
+
+            notes += earlier_work(state, spec.name, plan.workspace, besides=spec.continues)
         return msgspec.structs.replace(plan, notes=(*notes, *plan.notes)) if notes else plan
 
     def prepare(self, plan: Plan) -> messages.Proceed:

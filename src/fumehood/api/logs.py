@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from fumehood.api import naming
+from fumehood.api.naming import SEE_LS
 from fumehood.errors import FumehoodError
-from fumehood.evidence import names, summary
+from fumehood.evidence import summary
 from fumehood.evidence.reader import first_event, is_newer, is_running, lines, parse, stored_logs
 from fumehood.evidence.state import cause, is_id, log_path, state_folder
 from fumehood.evidence.summary import Summary
 from fumehood.model import Event
-
-SEE_LS = "`fumehood ls` lists the sandboxes whose logs are kept"
 
 
 class Logs:
@@ -98,9 +98,7 @@ class Logs:
     def _find(self, id: str) -> tuple[str, str | None]:
         if id == "last":
             return self._last(), None
-        if names.is_name(id) and (named := names.named(self.home, id)):
-            if not os.path.exists(log_path(self.home, named)):
-                raise FumehoodError(f"the sandbox {id} has ended, and its log was not kept", SEE_LS)
+        if named := naming.to_read(self.home, id):
             return named, None
         if not is_id(id):
             problem = f"{id!r} is not an ID (sb_..., ex_... or `last`), and no sandbox has that name"

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fumehood.api.file_actions import DELETE, WRITE
 from fumehood.api.logs import Logs
+from fumehood.api.naming import is_near, to_change
 from fumehood.api.review import Review
 from fumehood.api.shares import by_rules, longest_keep, shares
 from fumehood.authority import Authority
@@ -31,7 +32,7 @@ from fumehood.workspace.applying.diff import Diff, printable
 from fumehood.workspace.applying.journal import conflict
 from fumehood.workspace.applying.recovery import recover_workspace
 from fumehood.workspace.files import TICK_NS, versions
-from fumehood.workspace.files.host import Host, list_names, within
+from fumehood.workspace.files.host import Host, list_names
 from fumehood.workspace.files.tree import is_folder
 from fumehood.workspace.files.wording import first_few
 from fumehood.workspace.git.branches import Branches, read_refs
@@ -96,6 +97,7 @@ def apply(
 
     `on_wait` is told of a question, and does not answer it.
     """
+    id = to_change(state, id, on_note=on_note, needs_stage=True)
     with opened(state, id, on_note) as (stage, notes), ExitStack() as stack:
         found, outcome = Diff(stage, paths), "failed"
         ending: dict[str, Any] = {}
@@ -161,6 +163,7 @@ def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, 
 
     Held files may be the user's own, made while the run went on. They are moved to the folder `moved_to`.
     """
+    id = to_change(state, id, on_note=on_note, needs_stage=True)
     with opened(state, id, on_note) as (stage, notes):
         held: list[str] = []
         moved_to = None
@@ -180,13 +183,6 @@ def discard(state: str, id: str, *, on_note: OnNote | None = None) -> dict[str, 
 
 def held_paths(stage: Stage) -> list[str]:
     return [change.path for change in stage.changes() if not is_folder(change.new or change.old)]
-
-
-def is_near(workspace: str | None, here: str | None) -> bool:
-    """Whether the workspace is, holds or lies in the folder. With no folder, every workspace counts."""
-    if here is None:
-        return True
-    return workspace is not None and (within(here, workspace) or within(workspace, here))
 
 
 def prefer_near(state: str, id: str, here: str | None) -> str:

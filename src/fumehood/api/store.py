@@ -4,9 +4,10 @@ import builtins
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 from fumehood.api.logs import Logs
+from fumehood.api.naming import to_reach
 from fumehood.errors import SetupError
 from fumehood.evidence import retention
 from fumehood.evidence.reader import is_running, lines, parse
@@ -24,6 +25,7 @@ class Store(Logs):
     """Your running and finished sandboxes on this machine, with their logs, changes and approvals.
 
     An ID is a sandbox's (`sb_`) or a command's (`ex_`), a unique prefix of one, or `last`.
+    A name means the current folder's project first; `undo`, `apply` and `discard` accept no other's.
     """
 
     def show(self, id: str) -> Summary:
@@ -44,7 +46,7 @@ class Store(Logs):
 
     def cancel(self, id: str, *, timeout: float = 30) -> Summary:
         """Ends a sandbox or one command, and waits until it has ended. If it already has, does nothing."""
-        sandbox_id, execution_id = self._resolve(id)
+        sandbox_id, execution_id = self._resolve(to_reach(self.home, id))
         target, deadline, asked = execution_id or sandbox_id, time.monotonic() + timeout, False
         with self._open(sandbox_id) as file:
             while is_running(file) and not (execution_id and _has_finished(file, execution_id)):
@@ -90,15 +92,17 @@ class Store(Logs):
         paths: "Path | Sequence[Path]" = (),
         *,
         confirm: Callable[[dict[str, Any]], object] | None = None,
+        shared: Literal["keep", "undo"] | None = None,
     ) -> dict[str, Any]:
         """Takes back all that a run changed, or only `paths`. If it raises, nothing has changed.
 
         `confirm` is shown the result beforehand, and can decline by returning a false value. The result's
         `lost` names what the run is known to have changed or deleted, and the checkpoint had left out.
+        What changed while another run could write there too is refused, unless `shared` says what to do.
         """
         from fumehood.api import undo
 
-        return undo.undo(self.home, id, paths, confirm)
+        return undo.undo(self.home, id, paths, confirm, shared=shared)
 
     def apply(self, id: str, on_ask: "OnAsk | None" = None, paths: "Paths | None" = None) -> dict[str, Any]:
         """Applies all staged changes, or those at `paths`. If it raises, none was applied."""

@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from fumehood.api import staged
+from fumehood.api import naming, staged
 from fumehood.api.logs import Logs
+from fumehood.api.naming import is_near
 from fumehood.api.parameters import Path, encode
-from fumehood.api.staged import OnNote, Take, is_near
-from fumehood.errors import ConflictError, FumehoodError
+from fumehood.api.staged import OnNote, Take
+from fumehood.errors import ConflictError, FumehoodError, PolicyError
 from fumehood.evidence.reader import is_sandbox_running
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.session_log import SessionLog
@@ -26,7 +27,7 @@ from fumehood.workspace.applying.recovery import recover_workspace
 from fumehood.workspace.checkpoint import capture, restore, summary
 from fumehood.workspace.checkpoint import record as records
 from fumehood.workspace.checkpoint.blobs import Blobs, opened
-from fumehood.workspace.checkpoint.planning import compare, plan_undo
+from fumehood.workspace.checkpoint.planning import Shared, compare, plan_undo
 from fumehood.workspace.checkpoint.record import Checkpoint
 from fumehood.workspace.checkpoint.report import RunChanges
 from fumehood.workspace.checkpoint.reversal import Reversal
@@ -56,6 +57,9 @@ def diff(
     `last` prefers the runs of the project at `here`.
     """
     with staged.reporting(f"the checkpoint of {id}", (OSError, ValueError)):
+        if named := naming.to_read(state, id):
+            _tell(on_note, naming.notes_on(state, id, named, with_undo=False))
+            id = named
         if id == "last":
             if not (_lookup(state, id, here) or staged.prefer_near(state, id, here) != id):
                 here = None
@@ -68,12 +72,24 @@ def diff(
         with opened(state) as blobs:
             report = compare(blobs, record)
             result = _changes(report, ignored, [UNKNOWN_END] * (not record.after)) | {"notes": notes}
-            lines = [f"`fumehood undo {record.id}` takes this back"] * bool(result["changes"])
+            lines = [_how_to_undo(record.id, result["changes"])] * bool(result["changes"])
             lines += _earlier_change(state, record) if id == "last" and not result["changes"] else ()
             held = None
             if has_stage(state, record.id):
                 held = staged.diff(state, record.id, ignored=ignored, on_note=on_note)
             return _with_patch(result, report, lines, held, take)
+
+
+def _tell(on_note: OnNote | None, notes: list[str]) -> None:
+    if on_note:
+        for note in notes:
+            on_note(note)
+
+
+def _how_to_undo(id: str, rows: list[dict[str, Any]]) -> str:
+    if not any(row["shared_with"] for row in rows):
+        return f"`fumehood undo {id}` takes this back"
+    return f"`fumehood undo {id} --shared keep` takes back what is its own, and `--shared undo` all of this"
 
 
 def _diff_so_far(state: str, record: Checkpoint, take: Take | None, ignored: bool) -> dict[str, Any]:
@@ -90,7 +106,8 @@ def _diff_so_far(state: str, record: Checkpoint, take: Take | None, ignored: boo
 def _changes(report: RunChanges, ignored: bool, caveats: list[str]) -> dict[str, Any]:
     record = report.record
     rows, refs, left_out = report.changes(not ignored), report.ref_changes(), report.left_out()
-    lines = [*summary.change_lines(rows, refs, summary.AS_DONE), *summary.left_out_lines(left_out), *caveats]
+    lines = [*summary.lines_by_author(rows, refs, summary.AS_DONE), *summary.left_out_lines(left_out)]
+    lines += caveats
     lines.append(f"{summary.totals(rows, summary.AS_DONE, left_out)} in {record.workspace}")
     result: dict[str, Any] = {"schema": 1, "id": record.id, "workspace": record.workspace, "running": False}
     result |= {"notes": [], "refs": refs, "left_out": left_out, "hash": None, "conflicts": []}
@@ -111,7 +128,7 @@ def _with_patch(
     if held:
         patch = itertools.chain(patch, [held["patch"]])
         result |= {"hash": held["hash"], "conflicts": held["conflicts"]}
-        result["changes"] += [row | {"held": True} for row in held["changes"]]
+        result["changes"] += [row | {"held": True, "shared_with": []} for row in held["changes"]]
         result["summary"] += (
             f"\n\nheld back, and waiting for `fumehood apply {result['id']}`:\n{held['summary']}"
         )
@@ -127,6 +144,7 @@ def undo(
     paths: Path | Sequence[Path] = (),
     confirm: Confirm | None = None,
     *,
+    shared: Shared = None,
     on_note: OnNote | None = None,
     here: str | None = None,
 ) -> dict[str, Any]:
@@ -135,10 +153,16 @@ def undo(
     Without `paths`, its changes that wait for review are discarded too.
     With `here`, `last` is only ever a run of the project there.
     """
+    if shared not in (None, "keep", "undo"):
+        raise PolicyError(f"shared cannot be {shared!r}", 'pass "keep" or "undo"')
+    given, id = id, naming.to_change(state, id, here)
     if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Sequence):
         paths = [paths]
     with staged.reporting(f"the checkpoint of {id}", (OSError, ValueError)):
-        record, notes = _find(state, id, on_note, here) or _explain_absence(state, id, here)
+        if not (found := _find(state, id, on_note, here)):
+            _tell(on_note, naming.notes_on(state, given, id, with_undo=True))
+            _explain_absence(state, id, here)
+        record, notes = found
         if id == "last":
             _refuse_after_apply(state, record)
         if not os.path.isdir(record.workspace) or os.path.realpath(record.workspace) != record.workspace:
@@ -147,16 +171,18 @@ def undo(
             )
         named = [_absolute(record, path) for path in paths]
         with opened(state) as blobs:
-            report, now = plan_undo(blobs, record, named)
+            report, now = plan_undo(blobs, record, named, shared)
             held = [] if named else _held_paths(state, record.id)
             result = _described(state, report, held, is_last=id == "last") | {"notes": notes}
             if not (result["changes"] or held):
+                notes += (earlier := naming.notes_on(state, given, id, with_undo=True))
+                _tell(on_note, earlier)
                 return result
             if confirm is not None and not confirm(result):
                 return result | {"status": "declined"}
             result["status"] = "undone"
             if result["changes"]:
-                result |= _put_back_as_shown(blobs, report, now)
+                result |= _put_back_as_shown(blobs, report, now, shared)
         if held:
             try:
                 result["moved_to"] = staged.discard(state, record.id)["moved_to"]
@@ -191,7 +217,7 @@ def _earlier_change(state: str, last: Checkpoint) -> list[str]:
 def _described(state: str, report: RunChanges, held: list[str], is_last: bool) -> dict[str, Any]:
     record, rows, refs = report.record, report.undoings(), report.ref_undoings()
     kept, left_out = report.kept(), report.left_out()
-    lines = [*summary.change_lines(rows, refs, summary.AS_UNDO)]
+    lines = [*summary.lines_by_author(rows, refs, summary.AS_UNDO)]
     lines += [f"{'keep':<9}{row['path']}  ({row['reason']})" for row in kept]
     lines += [f"{'discard':<9}the change to {path} that waits for review" for path in held]
     lines += [*summary.left_out_lines(left_out), *[UNKNOWN_END] * (not record.after)]
@@ -228,14 +254,14 @@ def _lost(report: RunChanges, left_out: list[dict[str, Any]]) -> list[str]:
     return [path for path in paths if not named or within_any(places[path], named)]
 
 
-def _put_back_as_shown(blobs: Blobs, shown: RunChanges, now: Snapshot) -> dict[str, Any]:
+def _put_back_as_shown(blobs: Blobs, shown: RunChanges, now: Snapshot, shared: Shared) -> dict[str, Any]:
     """An editor's `git status` can rewrite the index at any moment, so an unchanged plan is tried again."""
     report, record = shown, shown.record
     for _ in range(RETRIES if record.after else 0):
         try:
             return _put_back(blobs, record, report.reversal, now)
         except ConflictError:
-            report, now = plan_undo(blobs, record, shown.reversal.named)
+            report, now = plan_undo(blobs, record, shown.reversal.named, shared)
             if not report.reversal.targets or report.effect() != shown.effect():
                 raise
     return _put_back(blobs, record, report.reversal, now)

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from fumehood.api import continuing
-from fumehood.cli.staged import current_folder
+from fumehood.api.naming import current_folder
 from fumehood.errors import PolicyError
 from fumehood.evidence.state import state_folder
 

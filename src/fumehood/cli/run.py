@@ -164,11 +164,11 @@ def explain_changes(handle: Handle) -> None:
     explain_changes_of(handle.state, handle.id, is_staged=handle.policy.filesystem.mode == "staged")
 
 
-def explain_changes_of(state: str, id: str, *, is_staged: bool) -> None:
+def explain_changes_of(state: str, id: str, *, is_staged: bool, is_asked: bool = False) -> None:
     """Once the sandbox has closed: how to see, apply or undo what it did to the workspace."""
     if is_staged:
         explain_stage(state, id)
-    if os.isatty(2):  # a script gets the command's output and nothing else
+    if is_asked or os.isatty(2):  # from `run`, a script gets the command's output and nothing else
         from fumehood.workspace.checkpoint.record import load
 
         with suppress(FumehoodError, OSError):  # the command's exit code still counts

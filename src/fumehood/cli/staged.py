@@ -12,6 +12,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from fumehood.api import staged
+from fumehood.api.naming import current_folder
 from fumehood.authority import pending
 from fumehood.authority.approvals import as_data
 from fumehood.cli.output import print_json, say
@@ -21,14 +22,6 @@ from fumehood.model import format_duration
 from fumehood.workspace.applying.diff import printable
 
 ID_HELP = "a staged sandbox (sb_...), a unique prefix, or `last` for the latest, this project's first"
-
-
-def current_folder() -> str:
-    """Even if a run has removed it."""
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
 
 
 def print_patch(patch: Iterator[bytes]) -> None:

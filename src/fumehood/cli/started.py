@@ -8,6 +8,7 @@ import msgspec
 
 from fumehood.api.attaching import attach
 from fumehood.api.handle import STOP_SECONDS
+from fumehood.api.naming import to_reach
 from fumehood.api.store import Store
 from fumehood.cli import run
 from fumehood.cli.output import print_json, say
@@ -35,7 +36,7 @@ def stop(args: argparse.Namespace) -> int:
             f"{args.id} is a command, not a sandbox", f"end it with `fumehood cancel {args.id}`"
         )
     grace, store = parse_duration(args.timeout, least=0), Store()
-    sandbox_id = store.sandbox_id(args.id)
+    sandbox_id = store.sandbox_id(to_reach(store.home, args.id))
     with open(store.audit_log(sandbox_id), "rb") as log:  # now, as a log that is not kept goes at the end
         if was_running := is_running(log):
             end(store, log, sandbox_id, grace)
@@ -48,7 +49,7 @@ def stop(args: argparse.Namespace) -> int:
     say(f"{row.get('name') or sandbox_id} {'has ended' if was_running else 'had already ended'}")
     for warning in warnings:
         say(warning)
-    run.explain_changes_of(store.home, sandbox_id, is_staged=row.get("mode") == "staged")
+    run.explain_changes_of(store.home, sandbox_id, is_staged=row.get("mode") == "staged", is_asked=True)
     return 0
 
 

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from fumehood.api import undo as undoing
+from fumehood.api.naming import current_folder
 from fumehood.authority.approvals import as_data
 from fumehood.cli import staged
 from fumehood.cli.output import print_json, say
@@ -31,7 +32,7 @@ def diff_arguments(parser: ArgumentParser) -> None:
 def diff(args: Namespace) -> int:
     take = (lambda _: None) if args.json or args.summary else staged.print_patch
     found = undoing.diff(
-        state_folder(), args.id, take, ignored=args.ignored, on_note=say, here=staged.current_folder()
+        state_folder(), args.id, take, ignored=args.ignored, on_note=say, here=current_folder()
     )
     if args.json:
         print_json(as_data(found))
@@ -43,6 +44,11 @@ def diff(args: Namespace) -> int:
 def undo_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help=ID_HELP)
     parser.add_argument("paths", metavar="PATH", nargs="*", help="take back only these files and folders")
+    parser.add_argument(
+        "--shared",
+        choices=("keep", "undo"),
+        help="what to do with changes that another run may have made (default: refuse)",
+    )
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask, even on a terminal")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -56,7 +62,13 @@ def undo(args: Namespace) -> int:
 
     try:
         outcome = undoing.undo(
-            state_folder(), args.id, args.paths, confirm, on_note=say, here=staged.current_folder()
+            state_folder(),
+            args.id,
+            args.paths,
+            confirm,
+            shared=args.shared,
+            on_note=say,
+            here=current_folder(),
         )
     except ConflictError as error:
         return staged.report_refusal(error, args.json)

@@ -40,6 +40,7 @@ def begin(
     state: str, sandbox_id: str, scope: Scope, keep: float | str, limit: int, progress: Progress | None = None
 ) -> list[str]:
     """Returns notes for the user. Raises if it cannot cover the scope."""
+    started = time.time_ns()  # before the scan: a run that ends during it has overlapped with this one
     try:
         with opened(state) as blobs:
             scan = Scan(blobs, Coverage(blobs, scope))
@@ -49,7 +50,7 @@ def begin(
                 scan.read()
                 snapshot = scan.save()
                 before = snapshot.save(blobs)
-            Checkpoint(sandbox_id, scope, time.time_ns(), limit, keep, before).save(blobs)
+            Checkpoint(sandbox_id, scope, started, limit, keep, before).save(blobs)
     except OSError as error:
         with suppress(OSError):
             os.close(create(unswept_path(state)))  # what it has stored so far is of no use

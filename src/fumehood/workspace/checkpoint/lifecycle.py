@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError
+from fumehood.evidence.reader import is_sandbox_running
 from fumehood.evidence.retention import remove_checkpoint
 from fumehood.evidence.state import cause, checkpoint_path
 from fumehood.ipc.plan import HOME, GitAccess, Plan
@@ -15,7 +17,9 @@ from fumehood.workspace.checkpoint import record as records
 from fumehood.workspace.checkpoint.blobs import Blobs
 from fumehood.workspace.checkpoint.record import Scope
 from fumehood.workspace.files.host import Host, within, within_any
+from fumehood.workspace.files.wording import first_few
 from fumehood.workspace.git import discovery
+from fumehood.workspace.project import records as run_records
 
 UNWRITABLE = ("hide", "stand_in", "protect", "read")  # kinds of mount
 
@@ -27,7 +31,25 @@ def prepare(
     if not (scope := scope_of(plan, state)):
         return None
     limit = capture.space_limit(os.environ)
-    return capture.begin(state, sandbox_id, scope, policy.audit.keep, limit, progress)
+    notes = capture.begin(state, sandbox_id, scope, policy.audit.keep, limit, progress)
+    if others := _writers_at(state, plan.workspace):
+        notes.append(
+            f"Another sandbox is writing here: {first_few(others, 3)}. Undo cannot tell whose a change is "
+            "while both run. `--mode staged`, or a git worktree for each, keeps their work apart."
+        )
+    return notes
+
+
+def _writers_at(state: str, workspace: str) -> list[str]:
+    """The running sandboxes that can write in the folder."""
+    found = []
+    with suppress(FumehoodError, OSError):  # undo does not depend on this
+        for _, run in run_records.others(state, ""):
+            writable = [target for target, kind in run.mounts.items() if kind == "write"]
+            can_write = within_any(workspace, writable) or any(within(path, workspace) for path in writable)
+            if can_write and is_sandbox_running(state, run.id):
+                found.append(run.id)
+    return sorted(found)
 
 
 def scope_of(plan: Plan, state: str) -> Scope | None:

@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Sequence
+from typing import Literal
 
 from fumehood.errors import ConflictError, FumehoodError
 from fumehood.evidence.state import checkpoint_path
 from fumehood.workspace.checkpoint import capture
 from fumehood.workspace.checkpoint.blobs import Blobs
 from fumehood.workspace.checkpoint.git import reverse_git
+from fumehood.workspace.checkpoint.overlap import Overlap
 from fumehood.workspace.checkpoint.record import Checkpoint
 from fumehood.workspace.checkpoint.report import RunChanges
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Snapshot, Tree
-from fumehood.workspace.files.host import within
+from fumehood.workspace.files.host import within, within_any
 from fumehood.workspace.files.wording import first_few
+
+Shared = Literal["keep", "undo"] | None  # what to do with the changes that another run may have made
 
 
 def compare(blobs: Blobs, record: Checkpoint) -> RunChanges:
@@ -22,16 +26,22 @@ def compare(blobs: Blobs, record: Checkpoint) -> RunChanges:
 
 
 def between(blobs: Blobs, record: Checkpoint, before: Snapshot, after: Snapshot) -> RunChanges:
-    return RunChanges(record, _reversal(blobs, record, before, after, after))
+    return _planned(blobs, record, before, after, after)
 
 
-def plan_undo(blobs: Blobs, record: Checkpoint, named: Sequence[str]) -> tuple[RunChanges, Snapshot]:
+def plan_undo(
+    blobs: Blobs, record: Checkpoint, named: Sequence[str], shared: Shared = None
+) -> tuple[RunChanges, Snapshot]:
     """What undo would do now, and the snapshot that it starts from."""
     before, after = _snapshots(blobs, record)
     now = capture.scan_again(blobs, record, before, after) if record.after else after
-    report = RunChanges(record, _reversal(blobs, record, before, after, now, named))
+    report = _planned(blobs, record, before, after, now, named, shared)
     _refuse_unmatched(report)
+    if shared is None:
+        _refuse_shared(report)
     _refuse_conflicts(blobs.state, report)
+    if shared == "keep":
+        _note_spared(report)
     return report, now
 
 
@@ -42,21 +52,48 @@ def _snapshots(blobs: Blobs, record: Checkpoint) -> tuple[Snapshot, Snapshot]:
     return before, after
 
 
-def _reversal(
+def _planned(
     blobs: Blobs,
     record: Checkpoint,
     before: Snapshot,
     after: Snapshot,
     now: Snapshot,
     named: Sequence[str] = (),
-) -> Reversal:
-    later = Tree(blobs, after)
-    reversal = Reversal(Tree(blobs, before), later, later if now is after else Tree(blobs, now), named)
+    shared: Shared = None,
+) -> RunChanges:
+    earlier, later = Tree(blobs, before), Tree(blobs, after)
+    overlap, present = Overlap(blobs, record, earlier, later), later if now is after else Tree(blobs, now)
+    reversal = Reversal(
+        earlier, later, present, named, lambda path: shared == "keep" and bool(overlap.others(path))
+    )
     reversal.changed = record.without_hidden(reversal.changed)
     reversal.pending &= reversal.changed
     reverse_git(reversal, record.scope)
     reversal.finish()
-    return reversal
+    return RunChanges(record, reversal, overlap)
+
+
+def _refuse_shared(report: RunChanges) -> None:
+    """To name the very path is consent. To name a folder above it is not."""
+    reversal, overlap, id = report.reversal, report.overlap, report.record.id
+    touched = filter(overlap.is_work, {*reversal.targets, *reversal.refs, *reversal.conflicts})
+    units = {overlap.unit(path) for path in touched} & overlap.shared.keys()
+    if units := units - {overlap.unit(name) for name in reversal.named}:
+        others = sorted({other for unit in units for other in overlap.shared[unit]})
+        raise ConflictError(
+            f"nothing was undone: {first_few(sorted(map(report.name, units)))} changed while "
+            f"{first_few(others, 3)} could write here too, and whose work that is cannot be told",
+            f"`fumehood undo {id} --shared keep` leaves that alone and takes back the rest; "
+            f"`--shared undo` takes that back too. `fumehood diff {id}` shows both",
+        )
+
+
+def _note_spared(report: RunChanges) -> None:
+    reversal, overlap = report.reversal, report.overlap
+    for path in reversal.changed:
+        is_wanted = not reversal.named or within_any(path, reversal.named)
+        if is_wanted and (others := overlap.others(path)):
+            reversal.kept[overlap.unit(path)] = f"it may be the work of {first_few(others, 3)}"
 
 
 def _refuse_unmatched(report: RunChanges) -> None:

@@ -3,7 +3,7 @@
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,11 +12,13 @@ from fumehood.workspace.checkpoint import git
 from fumehood.workspace.checkpoint.git_queries import same_index
 from fumehood.workspace.checkpoint.git_refs import Refs
 from fumehood.workspace.checkpoint.left_out import edited_folders
+from fumehood.workspace.checkpoint.overlap import Overlap
 from fumehood.workspace.checkpoint.record import Checkpoint
 from fumehood.workspace.checkpoint.reversal import Reversal
 from fumehood.workspace.checkpoint.snapshot import Node, Tree, entry_for, is_folder, same
 from fumehood.workspace.files.host import lineage
 from fumehood.workspace.files.tool_folders import CACHES
+from fumehood.workspace.files.wording import first_few
 from fumehood.workspace.git import patch
 from fumehood.workspace.staging.changes import Change
 
@@ -24,10 +26,10 @@ Row = dict[str, Any]
 
 
 class RunChanges:
-    def __init__(self, record: Checkpoint, reversal: Reversal) -> None:
-        self.record, self.reversal = record, reversal
+    def __init__(self, record: Checkpoint, reversal: Reversal, overlap: Overlap) -> None:
+        self.record, self.reversal, self.overlap = record, reversal, overlap
         self.before, self.after = reversal.before, reversal.after
-        self.repositories = git.repositories(self.before, self.after)
+        self.repositories = overlap.repositories
 
     def name(self, path: str) -> str:
         inside = path.startswith(top := self.record.workspace + "/")
@@ -92,7 +94,15 @@ class RunChanges:
         return rows + [{"path": path, "reason": "outside", "status": None} for path in outside]
 
     def patch(self, rows: list[Row]) -> Iterator[bytes]:
-        """From before the run to after it."""
+        """From before the run to after it. `git apply` skips the line before what may be another run's."""
+        yield from self._patch([row for row in rows if not row["shared_with"]])
+        shared = [row for row in rows if row["shared_with"]]
+        pieces = self._patch(shared)
+        if (first := next(pieces, None)) is not None:
+            yield f"# {shared_heading(shared)}\n".encode() + first
+            yield from pieces
+
+    def _patch(self, rows: list[Row]) -> Iterator[bytes]:
         for row in rows:
             path = os.path.normpath(f"{self.record.workspace}/{row['path']}")
             nodes = self.before.nodes.get(path), self.after.nodes.get(path)
@@ -115,11 +125,18 @@ class RunChanges:
             "old": described(entry_for(old)),
             "new": described(entry_for(new)),
             "git": folder and self.name(folder),
+            "shared_with": self.overlap.others(path),
         }
 
     def _ref(self, path: str, old: str | None, new: str | None) -> Row:
         note = self.reversal.kept.get(path, "")
-        return {"path": self.name(path), "status": _status(old, new), "old": old, "new": new, "note": note}
+        row = {"path": self.name(path), "status": _status(old, new), "old": old, "new": new, "note": note}
+        return row | {"shared_with": self.overlap.others(path)}
+
+
+def shared_heading(rows: Sequence[Row]) -> str:
+    others = sorted({other for row in rows for other in row["shared_with"]})
+    return f"changed while {first_few(others, 3)} could write here too, so perhaps not by this run:"
 
 
 def _was_modified(path: str, old: Node, new: Node) -> bool:

@@ -1,10 +1,10 @@
 """Works out what takes a run back, from three trees: before the run, after it, and now."""
 
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fumehood.workspace.checkpoint.snapshot import Node, Tree, changed_paths, is_folder, same
-from fumehood.workspace.files.host import within
+from fumehood.workspace.files.host import within, within_any
 from fumehood.workspace.files.tree import ancestors
 
 NOT_STORED = "the checkpoint does not have what was there before"
@@ -14,8 +14,16 @@ ONLY_COPY = "it is not in the checkpoint, so removing it could not be undone"
 class Reversal:
     """`named` limits it to those paths and what is beneath them. All paths are absolute."""
 
-    def __init__(self, before: Tree, after: Tree, now: Tree, named: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        before: Tree,
+        after: Tree,
+        now: Tree,
+        named: Sequence[str] = (),
+        is_spared: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         self.before, self.after, self.now, self.named = before, after, now, named
+        self.is_spared = is_spared
         self.changed = changed_paths(before, after)
         self.pending = set(filter(self.is_selected, self.changed))  # not yet decided
         self.targets: dict[str, Node | None] = {}  # what is to be at each path
@@ -24,7 +32,7 @@ class Reversal:
         self.refs: dict[str, tuple[str | None, str | None]] = {}  # by path: the value now, and the one to be
 
     def is_selected(self, path: str) -> bool:
-        return not self.named or any(within(path, name) for name in self.named)
+        return not self.is_spared(path) and (not self.named or within_any(path, self.named))
 
     def is_named(self, path: str, beneath: str) -> bool:
         """Whether the user chose it more closely than by a folder above `beneath`."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from fumehood.workspace.checkpoint import git
 from fumehood.workspace.checkpoint.git_refs import is_ref
-from fumehood.workspace.checkpoint.report import Row
+from fumehood.workspace.checkpoint.report import Row, shared_heading
 from fumehood.workspace.files.wording import first_few
 
 AS_DONE = {"added": "added", "deleted": "deleted", "modified": "modified"}
@@ -17,6 +17,18 @@ WHY_LEFT_OUT = {
     "changing": "written to while it was read",
     "outside": "writable, but outside the workspace",
 }
+
+
+def lines_by_author(rows: Sequence[Row], refs: Sequence[Row], verbs: Mapping[str, str]) -> Iterator[str]:
+    """What another run may have changed comes last, under a heading."""
+    own, shared = (
+        [[row for row in group if bool(row["shared_with"]) == is_shared] for group in (rows, refs)]
+        for is_shared in (False, True)
+    )
+    yield from change_lines(own[0], own[1], verbs)
+    if lines := list(change_lines(shared[0], shared[1], verbs)):
+        yield shared_heading(shared[0] + shared[1])
+        yield from (f"  {line}" for line in lines)
 
 
 def change_lines(rows: Sequence[Row], refs: Sequence[Row], verbs: Mapping[str, str]) -> Iterator[str]:
@@ -46,9 +58,12 @@ def change_lines(rows: Sequence[Row], refs: Sequence[Row], verbs: Mapping[str, s
 
 
 def totals(rows: Sequence[Row], verbs: Mapping[str, str], left_out: Sequence[Row]) -> str:
+    shared = {row["git"] or row["path"] for row in rows if row["shared_with"] and verbs is AS_DONE}
+    rows = [row for row in rows if (row["git"] or row["path"]) not in shared]
     counts = Counter(verbs[row["status"]] for row in rows if not row["git"])
     words = [f"{count:,} {'to ' * (verbs is AS_UNDO)}{verb}" for verb, count in sorted(counts.items())]
     words += ["changes in git's own files"] * any(row["git"] for row in rows)
+    words += [f"{len(shared):,} that another run may have changed"] * bool(shared)
     if count := len(lost_rows(left_out)):
         words.append(f"{count:,} that cannot be brought back")
     words = words or ["no changes to what the checkpoint covers" if left_out else "no changes"]
