@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from questions import question_for
 from terminal import Terminal
 
-from fumehood import Policy, Store
+from fumehood import Policy, Sandbox, Store
 from fumehood.cli.approval_text import describe
 from fumehood.model import Action
 
@@ -126,3 +126,10 @@ def test_a_damaged_question_is_named_and_the_rest_are_listed(cli, ask, fumehood_
     result = cli("approvals", "--json")
     assert [row["id"] for row in json.loads(result.stdout)] == [good.id]
     assert f"{bad.id}.sb_1 is damaged" in result.stderr
+
+
+def test_a_question_names_its_sandbox_and_workspace(cli, workspace, fumehood_home):
+    with Sandbox(workspace=workspace, name="dev") as box:
+        actions = [Action("tool:call", "send_mail")]
+        with closing(question_for(fumehood_home, box.id, Policy(), actions, "mail", None, {})):
+            assert f"{box.id}\n  name       dev\n  workspace  {workspace}\n" in cli("approvals").stdout

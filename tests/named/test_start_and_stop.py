@@ -182,3 +182,28 @@ def test_stop_ends_a_sandbox_that_cannot_be_joined(cli):
     with Sandbox() as box:
         assert "started without a name" in cli("exec", box.id, "--", "true").stderr
         assert cli("stop", box.id).returncode == 0 and Store().show(box.id)["reason"] == "cancelled"
+
+
+def test_start_with_a_bare_word_suggests_the_name_option(cli):
+    assert "fumehood start --name dev" in cli("start", "dev").stderr
+    assert "--name" not in cli("start", "--", "dev").stderr
+
+
+def test_logs_does_not_repeat_the_notes_of_the_start(cli, workspace):
+    (workspace / ".env").write_text("API_TOKEN=fake-canary-0123456789\n")
+    assert "Secrets are hidden" in cli("start", "--name", "job", "--", "echo", "working").stderr
+    logs = cli("logs", "--follow", "job")
+    assert logs.stdout == "working\n" and "Secrets" not in logs.stderr
+
+
+def test_a_joined_command_and_the_report_say_that_the_sandbox_was_stopped(cli, dev, tmp_path):
+    dev.detach()
+    argv = [*FUMEHOOD, "exec", "dev", "--tty", "--", "sh", "-c", "echo ready; sleep 600"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(argv, text=True, **pipes) as shell:
+        assert "ready" in shell.stdout.readline()
+        dev.stop()
+        assert "the sandbox was stopped" in shell.stderr.read()
+    assert cli("report", "dev", "-o", tmp_path / "report.html").returncode == 0
+    page = (tmp_path / "report.html").read_text()
+    assert "detached" in page and page.count(f"by uid {os.getuid()}") == 2 and "by: {" not in page

@@ -202,3 +202,26 @@ def test_the_async_sandbox_has_the_same_calls(tmp_path):
             return [info.name for info in await box.list_files("c")]
 
     assert asyncio.run(main()) == ["b", "g"]
+
+
+def test_a_path_that_ends_in_a_slash_never_becomes_a_file(workspace):
+    with Sandbox(workspace=workspace) as box:
+        box.write_file("file", "x")
+        for path in ("new/", "new/.", "file/"):
+            with pytest.raises(FileError, match="a folder's name"):
+                box.write_file(path, "y")
+        with pytest.raises(FileError):
+            box.rename("file", "new/")
+    assert os.listdir(workspace) == ["file"] and (workspace / "file").read_text() == "x"
+
+
+def test_the_remedy_fits_a_folder_and_a_secret(workspace):
+    (workspace / ".env").write_text("API_TOKEN=fake-canary-0123456789\n")
+    with Sandbox(workspace=workspace) as box:
+        with pytest.raises(FileError) as caught:
+            box.read_file(".")
+        assert "list_files" in caught.value.remedy
+        with pytest.raises(DeniedError, match="holds secrets"):
+            box.write_file(".env", "x")
+        with pytest.raises(DeniedError, match="holds secrets"):
+            box.download(".env", workspace.parent / "copy")

@@ -92,3 +92,19 @@ def test_a_download_that_fails_midway_does_not_look_complete(box, shared, eventu
     with shared.client.stream("GET", f"{box.url}/archive?path=large") as response:
         next(response.iter_bytes())
     eventually(lambda: not box.run("grep -l fumehood-files /proc/*/comm"))
+
+
+def test_neither_a_form_nor_a_folders_name_makes_a_file(box, shared):
+    for route in ("file", "archive"):
+        assert shared.client.put(f"{box.url}/{route}?path=a", files={"file": b"x"}).status_code == 415
+    assert box("PUT", "file", b"x", path="a/").status_code == 422
+    assert box("GET", "exists", path="a").json() == {"exists": False}
+
+
+def test_a_partial_archive_names_what_it_left_out_in_its_headers(box):
+    box.run("touch kept")
+    assert "fumehood-skipped" not in box("GET", "archive", path=".").headers
+    box.run("mkfifo 'a,b'")
+    for method in ("GET", "HEAD"):
+        headers = box(method, "archive", path=".", partial=True).headers
+        assert (headers["fumehood-skipped-count"], headers["fumehood-skipped"]) == ("1", "a%2Cb")

@@ -51,6 +51,8 @@ REMEDIES = {
     errno.ENOTEMPTY: "empty it first, or remove it with `recursive`",
     errno.ENOSPC: "remove some files, or raise limits.scratch if the path is not in a host folder",
     errno.EAGAIN: "let some of the sandbox's processes end, or raise limits.processes",
+    errno.EISDIR: "name a file in it; `list_files` lists a folder, and `download` copies one",
+    errno.ENOTDIR: "a file is where the path needs a folder: check each part of it, and any / at its end",
     errno.EEXIST: "remove what is there, or choose another path",
 }
 CHECK_PATH = "check the path: only what the policy grants exists in the sandbox"

@@ -6,13 +6,17 @@ wrapped here, since a terminal's own wrapping would put chosen words at the edge
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from fumehood.authority.pending import Answer, WaitingCall, this_user
+from fumehood.errors import FumehoodError
+from fumehood.evidence.reader import first_event
 from fumehood.evidence.report.markup import BLANK
+from fumehood.evidence.state import log_path
 from fumehood.model import plain
 
 WORD = re.compile(r"[A-Za-z0-9_-]+")
@@ -65,9 +69,18 @@ def worth_saying(unreadable: dict[str, str]) -> dict[str, str]:
     }
 
 
-def lines(request: WaitingCall) -> Iterator[str]:
+def origin(state: str, request: WaitingCall) -> dict[str, str]:
+    """The name and workspace of the sandbox that asks, as far as its log has them."""
+    with suppress(OSError, FumehoodError), open(log_path(state, request.sandbox_id), "rb") as log:
+        first = first_event(log) or {}
+        return {key: str(first[key]) for key in ("name", "workspace") if first.get(key)}
+    return {}
+
+
+def lines(request: WaitingCall, about: Mapping[str, str]) -> Iterator[str]:
     yield f"{request.id} waits until {request.expires[:19]}Z"
     yield f"  sandbox    {request.sandbox_id}"
+    yield from (f"  {key:<11}{value}" for key, value in about.items())
     yield f"  rule       {request.rule or '(built in)'}"
     if request.principal:
         yield f"  principal  {request.principal}"
@@ -124,9 +137,9 @@ def wrap(line: str, columns: int) -> Iterator[str]:
     yield gutter + line[start:]
 
 
-def describe(request: WaitingCall, columns: int | None = None) -> str:
+def describe(request: WaitingCall, columns: int | None = None, about: Mapping[str, str] | None = None) -> str:
     """Without `columns`, for a file or a pipe, lines stay whole."""
-    safe = map(visible, lines(request))
+    safe = map(visible, lines(request, about or {}))
     if columns is None:
         return "\n".join(safe)
     return "\n".join(part for line in safe for part in wrap(line, max(columns, len(WRAPPED) + 2)))

@@ -13,7 +13,7 @@ from fumehood.api.store import Store
 from fumehood.authority import pending
 from fumehood.authority.pending import Answer, WaitingCall
 from fumehood.authority.responder import QuestionWatcher
-from fumehood.cli.approval_text import PAUSE, choices, describe, notice, typed_answer, visible
+from fumehood.cli.approval_text import PAUSE, choices, describe, notice, origin, typed_answer, visible
 from fumehood.cli.output import print_json, say
 from fumehood.errors import FumehoodError
 from fumehood.evidence.outcomes import Outcome, Outcomes
@@ -68,7 +68,7 @@ def approvals(args: argparse.Namespace) -> int:
         print_json([request.to_dict() for request in requests])
         return 0
     for request in requests:
-        show(request)
+        show(store, request)
         print(flush=True)
     if requests:
         say("answer once with `fumehood approve ID` or `fumehood deny ID`")
@@ -140,10 +140,10 @@ def await_outcome(log: BinaryIO, id: str) -> Outcome | None:
         time.sleep(INTERVAL / 4)
 
 
-def show(request: WaitingCall) -> None:
+def show(store: Store, request: WaitingCall) -> None:
     columns = (os.get_terminal_size(1).columns or 80) if os.isatty(1) else None
-    encoding = sys.stdout.encoding
-    print(describe(request, columns).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    encoding, text = sys.stdout.encoding, describe(request, columns, origin(store.home, request))
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def follow(store: Store) -> int:
@@ -171,7 +171,7 @@ def ask(store: Store, request: WaitingCall) -> None:
     if not pending.still_waits(store.home, request):
         return
     print()
-    show(request)
+    show(store, request)
     termios.tcdrain(1)
     time.sleep(PAUSE)
     termios.tcflush(0, termios.TCIFLUSH)

@@ -13,10 +13,12 @@ from fumehood.cli import run
 from fumehood.cli.options import policy_from
 from fumehood.cli.output import print_json, say
 from fumehood.errors import PolicyError, SetupError
+from fumehood.evidence.names import is_name
 from fumehood.model import plain
 
 WINDOW = (24, 80)
-NOT_STARTED = (126, 127)  # the statuses of a command that cannot be run, or found
+NOT_FOUND = 127
+NOT_STARTED = (126, NOT_FOUND)  # the statuses of a command that cannot be run, or found
 OWN_WORDS = b"fumehood: "  # how init's message about that begins
 
 
@@ -41,6 +43,8 @@ def start(args: argparse.Namespace) -> int:
         else:
             process = begin(handle, command, has_terminal=bool(args.tty))
             if not detach_if_running(handle) and (status := explain_early_end(handle, process, args.json)):
+                if status == NOT_FOUND and not args.name and args.command[1:] == [] and is_name(command[0]):
+                    say(f"to give the sandbox that name, write `fumehood start --name {command[0]}`")
                 return status
         print_id(handle, args.json)
     if handle.is_detached and os.isatty(2):

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from fumehood.supervisor.project.driver import Driver
     from fumehood.supervisor.watch import Watcher
 
+STOPPED = "the sandbox was stopped while this command ran"
+
 
 class RunningSandbox:
     """`startup.Startup` makes the parts. One is None only if the plan has no use for it."""
@@ -197,7 +199,9 @@ class RunningSandbox:
         self.counters = self.isolation.enforcer.counters()
         result = execution.finish(self.counters, self.descriptors)
         del self.executions[request.id]
-        result.warnings.extend(self.plan.notes if execution.serial == 1 and not request.is_tied else ())
+        is_announced = request.is_tied or request.is_recorded  # `fumehood start` has printed the notes
+        result.warnings.extend(self.plan.notes if execution.serial == 1 and not is_announced else ())
+        result.warnings.extend([STOPPED] if self.is_stopping else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
         result.warnings.extend(self.secrets.take_warnings())
         result.warnings.extend(self.journal.disk_warnings())

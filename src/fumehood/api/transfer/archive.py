@@ -43,13 +43,13 @@ INCOMPLETE, SKIPPED = b"FUMEHOOD-INCOMPLETE", b"FUMEHOOD-SKIPPED.txt"
 # Writing
 
 
-def check(handle: Handle, source: Path, *, partial: bool, max_size: int, max_entries: int) -> None:
+def check(handle: Handle, source: Path, *, partial: bool, max_size: int, max_entries: int) -> Transfer:
     """Raises what `pack` would if nothing changes. Once begun, an archive cannot say why it ends."""
     tally = Tally(source, max_size, max_entries)
     with calling(handle, "check", source, follow=True) as call:
         for entry in tally.received(call.tree()):
             tally.add(entry)
-    tally.result(partial, "nothing was sent")
+    return tally.result(partial, "nothing was sent")
 
 
 def pack(

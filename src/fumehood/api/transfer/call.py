@@ -145,7 +145,7 @@ def calling(handle: Handle, verb: str, *paths: Path, **options: int) -> Iterator
             raise cut_short(paths, problem, 0)  # closing the connection has the worker killed
         code = connection.receive()[0].errno
     if isinstance(problem, WorkerFailed):
-        raise failure(problem, paths, inside, verb)
+        raise secret_refusal(handle, problem) or failure(problem, paths, inside, verb)
     if problem:
         raise cut_short(paths, problem, code)
 
@@ -161,6 +161,17 @@ def checked(handle: Handle, path: Path) -> bytes:
 
 def shown(paths: Sequence[Path]) -> str:
     return " to ".join(map(os.fsdecode, paths))
+
+
+def secret_refusal(handle: Handle, failed: WorkerFailed) -> DeniedError | None:
+    """The kernel's own word for a stand-in, "Read-only file system", would not say why."""
+    path = os.path.normpath(os.fsdecode(failed.path))
+    if failed.code in REFUSALS and any(m.kind == "stand_in" and m.target == path for m in handle.plan.mounts):
+        return DeniedError(
+            f"{plain(path)}: it holds secrets, so the sandbox has only a read-only stand-in for it",
+            "use the real file on the host, or name it with --read or --write",
+        )
+    return None
 
 
 def failure(failed: WorkerFailed, paths: Sequence[Path], inside: list[bytes], verb: str) -> FumehoodError:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from fumehood.api.file_records import FileInfo, file_error
 from fumehood.api.handle import Handle
-from fumehood.api.parameters import Path
+from fumehood.api.parameters import Path, encode
 from fumehood.api.transfer.call import calling
 from fumehood.ipc.trees.entries import CHUNK, FILE, FOLDER, LINK, Entry, beneath
 from fumehood.ipc.trees.wording import reason
@@ -17,6 +17,9 @@ TYPES: dict[bytes, Literal["file", "folder", "link"]] = {FILE: "file", FOLDER: "
 
 
 def write(handle: Handle, path: Path, data: bytes, options: dict[str, int]) -> None:
+    if encode(path, "a path").endswith((b"/", b"/.")):
+        remedy = "add the file's name to the path"
+        raise file_error(os.fsdecode(path), errno.EISDIR, "a file cannot have a folder's name", remedy)
     pieces = (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
     with calling(handle, "write", path, **options) as call:
         call.send(Entry(FILE, size=len(data), content=pieces), is_last=True)

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from fumehood.api.async_files import interruptible
-from fumehood.api.file_records import FileInfo
+from fumehood.api.file_records import FileInfo, Transfer
 from fumehood.api.sandbox import Sandbox
 from fumehood.api.transfer import archive
 from fumehood.api.transfer.tally import Tally
@@ -24,6 +24,7 @@ from fumehood.errors import FumehoodError
 from fumehood.model import format_size
 
 T = TypeVar("T")
+MAX_SKIPPED_HEADER = 2048  # characters: proxies commonly allow 4 KiB for all of a response's headers
 LIMITS = {"max_size": shapes.MAX_ARCHIVE, "max_entries": shapes.MAX_ARCHIVE_ENTRIES}
 
 
@@ -43,6 +44,7 @@ async def read_file(call: ApiCall) -> Response:
 
 async def write_file(call: ApiCall) -> None:
     """Writes a file, with a command's rights, and makes the folders on the way."""
+    refuse_form(call.request)
     mode = int(call.query.mode, 8) if call.query.mode.strip() else None
     with call.live.transfers.held(), call.live.box(call.id).in_use() as sandbox:
         data = await read_body(call.request, shapes.MAX_FILE)
@@ -86,6 +88,7 @@ async def chmod_file(call: ApiCall) -> None:
 
 async def upload_archive(call: ApiCall) -> shapes.Transfer:
     """Unpacks a tar archive, plain or gzipped, into a folder. Each file is replaced whole or not at all."""
+    refuse_form(call.request)
     if int(call.request.headers.get("content-length", 0)) > shapes.MAX_ARCHIVE:
         raise too_large()
     body = io.BufferedReader(BodyReader(call.request))
@@ -104,13 +107,30 @@ async def download_archive(call: ApiCall) -> Response:
     with ExitStack() as held:
         held.enter_context(call.live.transfers.held())
         handle = held.enter_context(call.live.box(call.id).in_use()).handle
-        await interruptible(archive.check, handle, path, partial=partial, **LIMITS)
+        headers = skipped_headers(await interruptible(archive.check, handle, path, partial=partial, **LIMITS))
         if call.request.method == "HEAD":
-            return Response(media_type=TAR)
+            return Response(media_type=TAR, headers=headers)
         pieces = archive.pack(
             handle, path, Tally(path, **LIMITS), folder_name=b".", partial=partial, follow=True
         )
-        return ArchiveResponse(await asyncio.to_thread(next, pieces), pieces, held)
+        return ArchiveResponse(await asyncio.to_thread(next, pieces), pieces, held, headers)
+
+
+def refuse_form(request: Request) -> None:
+    """Its envelope would be stored as the file."""
+    if request.headers.get("content-type", "").strip().lower().startswith("multipart/"):
+        raise Refusal(
+            415, "the body is a multipart form", "send the bytes themselves, as `curl -T FILE` does"
+        )
+
+
+def skipped_headers(transfer: Transfer) -> dict[str, str]:
+    """The count, and as many of the paths as fit."""
+    if not transfer.skipped_count:
+        return {}
+    paths = ",".join(quote(os.fsencode(one.path)) for one in transfer.skipped) + ","
+    fitting = paths[:MAX_SKIPPED_HEADER].rpartition(",")[0]
+    return {"Fumehood-Skipped-Count": str(transfer.skipped_count), "Fumehood-Skipped": fitting}
 
 
 def shown(info: FileInfo) -> shapes.FileInfo:
@@ -167,8 +187,10 @@ class BodyReader(io.RawIOBase):
 class ArchiveResponse(Response):
     """Ends the body only if the archive is whole. Otherwise the server drops the connection."""
 
-    def __init__(self, first: bytes, pieces: Generator[bytes, None, None], held: ExitStack) -> None:
-        super().__init__(media_type=TAR)
+    def __init__(
+        self, first: bytes, pieces: Generator[bytes, None, None], held: ExitStack, headers: dict[str, str]
+    ) -> None:
+        super().__init__(media_type=TAR, headers=headers)
         del self.headers["content-length"]
         self._first, self._pieces, self._held = first, pieces, held.pop_all()
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from fumehood.authority import pending
 from fumehood.authority.pending import MAX_REASON, WaitingCall
-from fumehood.cli.approval_text import PAUSE, choices, describe, typed_answer, visible
+from fumehood.cli.approval_text import PAUSE, choices, describe, origin, typed_answer, visible
 from fumehood.cli.streams.keys import Keys
 from fumehood.cli.streams.sinks import write_all
 from fumehood.cli.streams.terminals import UserTerminal
@@ -35,8 +35,8 @@ class LeftError(Exception):
 class Form:
     """One call on show: how far it is scrolled, and what has been typed."""
 
-    def __init__(self, request: WaitingCall) -> None:
-        self.request = request
+    def __init__(self, request: WaitingCall, about: dict[str, str]) -> None:
+        self.request, self.about = request, about
         self.lines: list[str] = []
         self.columns = self.rows = self.top = 0
         self.typed = self.hint = ""
@@ -50,7 +50,7 @@ class Form:
 
     def fit(self, columns: int, rows: int) -> None:
         if columns != self.columns:
-            self.lines = describe(self.request, columns).split("\n")
+            self.lines = describe(self.request, columns, self.about).split("\n")
         self.columns, self.rows = columns, rows
         self.top = max(min(self.top, len(self.lines) - self.page), 0)
 
@@ -112,7 +112,7 @@ class Prompt:
         try:
             hint = ""
             while requests := waiting():
-                self.ask(Form(requests[0]), hint)
+                self.ask(Form(requests[0], origin(self.state, requests[0])), hint)
                 hint = "This is another call."  # it may look much like the last
                 time.sleep(2 * TICK)  # for the calls that the answer settles to go
         except LeftError:

@@ -145,8 +145,11 @@ class LogDigest:
             case "rules.update" if added := mapping(event.get("added")):
                 ports = (f"published port {port}" for port in sequence(added.get("publish")))
                 subjects = [clip(", ".join([*map(str, sequence(added.get("allow"))), *ports]))]
-                who = ", ".join(f"{name} {value}" for name, value in mapping(event.get("by")).items())
-                return Step(time, "widened", "warn", subjects=subjects, detail=clip(f"by {who}"))
+                return Step(time, "widened", "warn", subjects=subjects, detail=_asker(event))
+            case "sandbox.detach":
+                return Step(time, "detached", detail=_asker(event))
+            case "sandbox.stop":
+                return Step(time, "stopped", detail=_asker(event))
             case "sandbox.start":
                 return Step(time, "started")
             case "setup.failed":
@@ -272,3 +275,8 @@ class LogDigest:
             if len(self.tail) > MAX_STEPS:
                 dropped = self.tail.popleft()
                 self.left_out[dropped.word] += dropped.count
+
+
+def _asker(event: Event) -> str:
+    who = ", ".join(f"{name} {value}" for name, value in mapping(event.get("by")).items())
+    return who and clip(f"by {who}")
