@@ -71,7 +71,8 @@ def diff(
         record, notes = found
         with opened(state) as blobs:
             report = compare(blobs, record)
-            result = _changes(report, ignored, [UNKNOWN_END] * (not record.after)) | {"notes": notes}
+            result = _changes(report, ignored, [UNKNOWN_END] * (not record.after))
+            result["notes"] = notes
             lines = [_how_to_undo(record.id, result["changes"])] * bool(result["changes"])
             lines += _earlier_change(state, record) if id == "last" and not result["changes"] else ()
             held = None
