@@ -182,8 +182,9 @@ def test_a_look_up_that_could_not_start_is_not_left_to_a_proxy(monkeypatch):
 def test_a_question_cannot_pass_for_another_call_or_sandbox(gateway, fumehood_home, id, owner):
     line = approvals.request_line(id, owner, gateway.policy, [Action("tool:call", "send")], None, {})
     gateway.supervisor.call(control.Ask("ap_" + "0" * 16, line, last=True))
-    with pytest.raises(FumehoodError, match="damaged"):
-        pending.waiting(str(fumehood_home))
+    errors = []
+    assert pending.waiting(str(fumehood_home), errors.append) == []
+    assert ["damaged" in error.message for error in errors] == [True]
 
 
 def test_a_name_is_looked_up_by_a_confined_process(gateway):

@@ -56,7 +56,8 @@ def test_a_program_that_cannot_start_raises_its_error(tmp_path):
 def test_the_source_calls_nothing_that_they_lack():
     lacking = re.compile(r"(os|signal)\.(pidfd_\w+|memfd_create|closerange|posix_spawnp?)\(")
     files = Path(fumehood.__file__).parent.rglob("*.py")
-    assert [file.name for file in files if lacking.search(file.read_text())] == ["session.py"]
+    checks_first = {"session.py", "proof.py"}
+    assert {file.name for file in files if lacking.search(file.read_text())} == checks_first
 
 
 def test_an_argument_is_never_cut_at_a_nul():

@@ -183,7 +183,7 @@ class LogDigest:
             self._refused_by_budget(key, 1)
             self._tally(self.denials, "denials", key, event)
         why = [rule and f"rule {rule}", "" if word == "allowed" and rule else code]
-        why.append(event.get("remembered") and f"by the answer to {clip(event['remembered'])}")
+        why.append(f"by the answer to {clip(event['remembered'])}" if event.get("remembered") else "")
         detail = ", ".join(filter(None, [*why, "inferred by --watch" if event.get("inferred") else ""]))
         return Step(time, word, tone, action, [resource], detail)
 
