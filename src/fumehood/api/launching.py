@@ -29,6 +29,7 @@ from fumehood.workspace.project.waiting import still_waiting
 
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk
+    from fumehood.environment.base import Base
 
 OnProgress = Callable[[str, bool], object]  # gets a line of text, and whether it is the last
 
@@ -49,6 +50,9 @@ class LaunchSpec(msgspec.Struct, frozen=True):
     name: str | None = None  # with one, other processes can join the sandbox
     is_detachable: bool = False  # it gets a supervisor of its own, and can be joined too
     continues: str | None = None  # a staged run, which then gives the mode and the workspace
+    base: "Base | None" = None  # the root's layers, in place of those that the policy's environment gives
+    keeps_root: bool = False  # the root's upper folder is left for the caller, at `root_path`
+    snapshot: str | None = None  # the ID of one to start from
 
 
 def launch(spec: LaunchSpec) -> Handle:

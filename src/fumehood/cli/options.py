@@ -17,6 +17,7 @@ LISTS = {
     "publish": ("network", "publish", "PORT", "open this port of the sandbox on the host's loopback"),
 }
 VALUES = {
+    "image": ("environment", "image", "IMAGE", "use this OCI image as the root, such as python:3.12-slim"),
     "mode": ("filesystem", "mode", "MODE", "read-only, workspace-write (default), staged or ephemeral"),
     "home": ("filesystem", "home", "NAME", "use a private HOME that lasts between runs"),
     "network": ("network", "mode", "MODE", "disabled (default), proxy or unmanaged"),

@@ -110,6 +110,15 @@ def stage_path(state: str, sandbox_id: str) -> str:
     return f"{state}/staged/{checked_id(sandbox_id)}"
 
 
+def roots_folder(state: str) -> str:
+    return f"{state}/roots"
+
+
+def root_path(state: str, sandbox_id: str) -> str:
+    """The upper folder of a sandbox whose root is an image: all that it has changed there."""
+    return f"{roots_folder(state)}/{checked_id(sandbox_id)}/files"
+
+
 def has_stage(state: str, sandbox_id: str) -> bool:
     """Whether the sandbox has changes that were neither applied nor discarded, or may yet make some."""
     return os.path.exists(f"{stage_path(state, sandbox_id)}/stage")

@@ -13,6 +13,7 @@ from fumehood.errors import PolicyError
 from fumehood.policy.budgets import BUDGET, Budget, named_budgets
 from fumehood.policy.deciders import DECIDER, Decider, check_deciders, decider_name
 from fumehood.policy.document import Part
+from fumehood.policy.environment import ENVIRONMENT, Environment
 from fumehood.policy.hours import During
 from fumehood.policy.includes import file_part, parts
 from fumehood.policy.network import NETWORK, Network
@@ -140,6 +141,7 @@ class Policy(msgspec.Struct, frozen=True):
     approvals: Approvals = Approvals()
     tools: Tools = Tools()
     deciders: tuple[Decider, ...] = ()
+    environment: Environment = msgspec.field(default_factory=Environment)
     sources: tuple[str, ...] = ()  # the policy's files, the outermost first
     consulted: tuple[str, ...] = ()  # the files that presets took hosts from
     generated: tuple[tuple[str, str], ...] = ()  # the settings files that presets put inside
@@ -205,6 +207,7 @@ class Policy(msgspec.Struct, frozen=True):
 
     def require_runnable(self) -> None:
         """Refuses what this mode does not enforce. Not done at load, since a flag may yet set the mode."""
+        self.environment.require_root()
         limits = [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
         limits += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
         for what, action in limits if self.network.mode == "unmanaged" else ():
@@ -298,6 +301,7 @@ def _read(top: Part, policy: Policy) -> Policy:
         if isinstance(data, Mapping) and "version" in data:
             # First, because a newer version explains any unknown key.
             data = {"version": data["version"], **data}
+        below = policy.environment
         policy = Reader(FORMAT, part.locate).read(data, replace(policy, services=drafts))
         weaker = "isolation" in data and policy.isolation == "landlock"
         if weaker and "isolation" not in top.data:  # type: ignore[operator]
@@ -316,6 +320,7 @@ def _read(top: Part, policy: Policy) -> Policy:
                 ca_file=network.ca_file and anchor(network.ca_file, folder),
                 mode_is_stated=network.mode_is_stated or "mode" in data.get("network", ()),
             ),
+            environment=policy.environment.over(below, set(data.get("environment", ())), folder),
             deciders=tuple(decider.anchored(folder) for decider in policy.deciders),
             consulted=policy.consulted + part.consulted,
             generated=policy.generated + part.generated,
@@ -384,6 +389,7 @@ def _checked(policy: Policy) -> Policy:
         budgets=tuple(map(_normalized, policy.budgets)),
         deciders=tuple(map(_normalized, policy.deciders)),
     )
+    policy.environment.check()
     network, needs = policy.network, _needs_proxy(policy)
     if needs and network.mode_is_stated and network.mode != "proxy":
         raise PolicyError(
@@ -458,6 +464,7 @@ FORMAT = Table(
                 "checkpoint": boolean,
             },
         ),
+        "environment": ENVIRONMENT,
         "env": Table(Env, {"pass": ListOf(variable), "set": MapOf(variable, text)}),
         "limits": Table(
             Limits,

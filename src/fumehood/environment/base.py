@@ -1,0 +1,12 @@
+"""What a sandbox's root starts from: an image, with any set-up steps and snapshot on top."""
+
+import msgspec
+
+
+class Base(msgspec.Struct, frozen=True):
+    layers: tuple[str, ...]  # IDs in the layer store, the lowest first
+    reference: str = ""  # the image, as it was named
+    digest: str = ""  # of the image's manifest
+    env: dict[str, str] = {}  # the image's ENV
+    workdir: str = ""  # its WORKDIR
+    user: str = ""  # its USER: a name or number, then perhaps a colon and a group
