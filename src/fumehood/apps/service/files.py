@@ -91,7 +91,7 @@ async def upload_archive(call: ApiCall) -> shapes.Transfer:
     refuse_form(call.request)
     if int(call.request.headers.get("content-length", 0)) > shapes.MAX_ARCHIVE:
         raise too_large()
-    body = io.BufferedReader(BodyReader(call.request))
+    body: io.BufferedReader = io.BufferedReader(BodyReader(call.request))
 
     def unpack(sandbox: Sandbox, path: str) -> shapes.Transfer:
         done = archive.unpack(sandbox.handle, body, path, partial=call.query.partial, **LIMITS)
