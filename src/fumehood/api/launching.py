@@ -30,6 +30,7 @@ from fumehood.workspace.project.waiting import still_waiting
 if TYPE_CHECKING:
     from fumehood.authority.responder import OnAsk
     from fumehood.environment.base import Base
+    from fumehood.environment.consent import Ask
 
 OnProgress = Callable[[str, bool], object]  # gets a line of text, and whether it is the last
 
@@ -53,6 +54,7 @@ class LaunchSpec(msgspec.Struct, frozen=True):
     base: "Base | None" = None  # the root's layers, in place of those that the policy's environment gives
     keeps_root: bool = False  # the root's upper folder is left for the caller, at `root_path`
     snapshot: str | None = None  # the ID of one to start from
+    on_consent: "Ask | None" = None  # about an image or port that a workspace's file names; default: `on_ask`
 
 
 def launch(spec: LaunchSpec) -> Handle:

@@ -15,6 +15,13 @@ LISTS = {
     "protect": ("filesystem", "protect", "PATH", "make this path or pattern read-only"),
     "allow": ("network", "allow", "HOST[:PORT]", "allow connections to this host (default ports: 80, 443)"),
     "publish": ("network", "publish", "PORT", "open this port of the sandbox on the host's loopback"),
+    "allow-image": ("environment", "allow_images", "PATTERN", "let the workspace's files name this image"),
+    "devcontainer-ignore": (
+        "environment",
+        "devcontainer_ignore",
+        "KEYS",
+        "do without these keys of the file",
+    ),
 }
 VALUES = {
     "image": ("environment", "image", "IMAGE", "use this OCI image as the root, such as python:3.12-slim"),
@@ -36,6 +43,8 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
     add("--workspace", metavar="DIR", default=".", help="work in this folder (default: the current one)")
     for flag, (_, _, metavar, words) in (VALUES | LISTS).items():
         add(f"--{flag}", metavar=metavar, help=words, action="append" if flag in LISTS else "store")
+    words = "use the workspace's devcontainer.json, or this one"
+    add("--devcontainer", metavar="FILE", nargs="?", const=True, help=words)
     add("--resolve", metavar="HOST=ADDRESS", action="append", help="dial this address for this name")
     add("--env", metavar="NAME[=VALUE]", action="append", default=[], help="pass a variable in, or set one")
     add("--isolation", metavar="LEVEL", help="namespaces (default), or the weaker, experimental landlock")
@@ -70,9 +79,13 @@ def policy_from(args: argparse.Namespace) -> Policy:
 
 
 def with_flags(policy: Policy, args: argparse.Namespace) -> Policy:
-    given = [(flag, table, key, getattr(args, flag)) for flag, (table, key, _, _) in (VALUES | LISTS).items()]
+    given = [
+        (flag, table, key, getattr(args, flag.replace("-", "_")))
+        for flag, (table, key, _, _) in (VALUES | LISTS).items()
+    ]
     given += [  # with no flag where an error would name the key clearly enough
         ("resolve", "network", "resolve", pairs(args.resolve or [], "--resolve", "HOST=ADDRESS") or None),
+        ("devcontainer", "environment", "devcontainer", args.devcontainer),
         ("", "filesystem", "watch", args.watch or None),
         ("", "filesystem", "checkpoint", args.checkpoint),
         ("", "env", "pass", [item for item in args.env if "=" not in item] or None),

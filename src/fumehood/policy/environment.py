@@ -22,11 +22,16 @@ class Environment(msgspec.Struct, frozen=True):
     args: dict[str, str] = {}  #: values for the Dockerfile's `ARG`s
     target: str | None = None  #: the Dockerfile's stage to build; default: the last
     user: str | None = None  #: `USER[:GROUP]` inside, by name or number; default: the image's, or else root
+    #: take the root, variables, commands and ports from this devcontainer.json; true finds the workspace's
+    devcontainer: str | bool = False
+    devcontainer_ignore: tuple[str, ...] = ()  #: keys of that file to do without, such as `"features"`
+    #: patterns for the images that a Dockerfile or devcontainer.json may name with no question
+    allow_images: tuple[str, ...] = ()
 
     @property
     def has_root(self) -> bool:
         """Whether the root is an image's, and not made from the host's system."""
-        return self.image is not None or self.dockerfile is not None
+        return self.image is not None or self.dockerfile is not None or bool(self.devcontainer)
 
     def over(self, earlier: "Environment", keys: set[str], folder: str) -> "Environment":
         """After a document has set `keys`: a later root replaces an earlier one of either kind."""
@@ -38,6 +43,8 @@ class Environment(msgspec.Struct, frozen=True):
             result = replace(result, image=None)
         if "image" in keys and result.image:
             result = replace(result, image=anchored(result.image, folder))
+        if "allow_images" in keys:
+            result = replace(result, allow_images=tuple(anchored(one, folder) for one in result.allow_images))
         return result
 
     def check(self) -> None:
@@ -112,5 +119,8 @@ ENVIRONMENT = Table(
         "args": MapOf(variable, text),
         "target": text_like(r"[\w.-]{1,128}", "{} is not a stage's name", "write the name that follows AS"),
         "user": _user,
+        "devcontainer": lambda value: value if isinstance(value, bool) else path(value),
+        "devcontainer_ignore": ListOf(text),
+        "allow_images": ListOf(_reference),
     },
 )
