@@ -150,6 +150,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     git_controls: tuple[bytes, ...] = ()  # staged paths that the host runs, for `apply` to ask about
     continues: str = ""  # the staged run whose changes the stage starts with
     is_tainted: bool = False  # from the start, since that run was
+    family: str = ""  # whose budgets it spends from, since that run did
     notes: tuple[str, ...] = ()  # what the user should know before the run
     hints: tuple[str, ...] = ()  # what may explain a command that failed
     # For the status file: the allowed hosts at the start, the published ports, and a line on each service.

@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fumehood.errors import PolicyError
 from fumehood.ipc import messages
+from fumehood.ipc.plan import Plan
 from fumehood.model import Denial
 from fumehood.policy import Policy
 from fumehood.supervisor.journal import Journal
@@ -13,6 +15,7 @@ from fumehood.supervisor.reactor import Reactor
 
 if TYPE_CHECKING:
     from fumehood.authority import Authority
+    from fumehood.authority.families import Membership
     from fumehood.supervisor.parts import Parts
 
 
@@ -35,6 +38,8 @@ class Egress:
         self.network: Network | None = None
         self.warnings: list[str] = []  # about what did not reach its server
         self.changes: deque[Any] = deque()  # that wait their turn in widening.py
+        self.family: Membership | None = None
+        self.is_staged = False
         self._authority: Authority | None = None
         self._parts: Parts | None = None
 
@@ -113,6 +118,55 @@ class Egress:
         self.journal.rules_updated(policy, **facts)
         self.policy, self._authority = policy, None
 
+    def follow(self, plan: Plan) -> None:
+        """Before anything has run."""
+        self.is_staged = bool(plan.staging)
+        if plan.family:
+            self.join(plan.family)
+
+    def join(self, family: str) -> "Membership":
+        from fumehood.authority.families import Membership
+
+        joined = Membership(self.request.state, family, self.request.id if self.is_staged else None)
+        if self.family:
+            self.family.close()
+        self.family = joined
+        return joined
+
+    async def branch(self) -> str:
+        """Before a snapshot. Gives the family, which counts the sandbox's budgets from now on."""
+        from fumehood.authority import families
+
+        if not (family := self.family):
+            families.found(self.request.state, self.request.id)
+            family = self.join(self.request.id)
+        family.touch()
+        await self.share_budgets()
+        return family.id
+
+    async def inherit(self, family: str, tainted_by: str | None) -> None:
+        """Before a snapshot's files are put in. Taint and what is spent only ever grow."""
+        from fumehood.authority import families
+
+        if not self.family or self.family.id != family:
+            if self.family and (budgets := families.counted(self.policy)):
+                raise PolicyError(
+                    f"the snapshot is of an unrelated sandbox, which counts budget {budgets[0].name!r} apart",
+                    "start a new sandbox from it, or restore one of this sandbox or its relatives",
+                )
+            self.join(family)
+        await self.share_budgets()
+        if tainted_by:
+            if not self.journal.is_tainted:
+                self.journal.append("taint", source=tainted_by)
+            await self.taint()
+
+    async def share_budgets(self) -> None:
+        """Only a broker has any to share."""
+
+    async def taint(self) -> None:
+        """Only a broker has rules that could tell."""
+
     def refuse_new(self) -> None:
         """The command has ended: new look-ups, connections and calls are denied from now on, for good."""
 
@@ -128,6 +182,8 @@ class Egress:
 
     def drain(self, then: Callable[[], object]) -> None:
         """Once no process is left. `then` is called when nothing of the network's is left either."""
+        if self.family:
+            self.family.close()
         if self.network:
             self.network.close()
             self.network = None

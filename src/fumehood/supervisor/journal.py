@@ -65,7 +65,7 @@ class Journal:
         self.policy_hash = request.policy.digest()
         self.workspace, self.labels = request.workspace, request.labels
         self.policy, self.state = request.policy, request.state
-        self.failed = False
+        self.failed = self.is_tainted = False
         self.began = time.monotonic()
         self.running = 0
         self.repeats: Repeats | None = None
@@ -74,6 +74,7 @@ class Journal:
         self.unlogged = self.unlogged_told = 0  # denials
 
     def append(self, type: str, /, **fields: Any) -> int:
+        self.is_tainted |= type == "taint"
         try:
             if self.full:
                 raise LogFull(*self.full.args)

@@ -219,6 +219,7 @@ class Startup:
 
         lifecycle.ending.then(cut_unless_orderly)
         self.undo.push_async_callback(teardown.drain, egress, self.facts)
+        egress.follow(plan)
         return egress
 
     def make_project(self, plan: Plan, remounter: Remounter) -> "Driver | None":

@@ -121,6 +121,14 @@ class Update(Message):
     added: list[str] | None = None  # the new hosts, if it only adds hosts and ports
 
 
+class JoinFamily(Message):
+    """The supervisor counts the sandbox's own budgets from now on. Answered once it has what is spent."""
+
+
+class Taint(Message):
+    """Tainted files are about to be restored. The supervisor has logged that."""
+
+
 class EndCommand(Message):
     """New connections and calls are denied from now on."""
 
@@ -240,7 +248,7 @@ class StorePin(Message):
 
 
 class Spend(Message):
-    """On shared budgets. Answered by Spent."""
+    """On shared budgets, and a family's. Answered by Spent."""
 
     amounts: list[tuple[str, Amount]]
     take: bool
@@ -254,6 +262,12 @@ class Spent(Message):
 
 class Refund(Message):
     receipt: list[tuple[str, int]]  # each budget, and the moment at which it was charged
+
+
+class AddHistory(Message):
+    """What the sandbox spent before it had a family: for each budget, ages and amounts, the oldest first."""
+
+    history: dict[str, list[tuple[Annotated[float, Meta(ge=0, le=1e10)], Amount]]]
 
 
 class Ask(Message):
@@ -300,12 +314,12 @@ class StopServer(Message):
 
 Order = (
     Setup | GetTrust | Load | OpenPorts | Resolve | Accept | Update | EndCommand | IsBusy | Close
-    | ServerOutput | ServerExit
+    | ServerOutput | ServerExit | JoinFamily | Taint
 )  # fmt: skip
 AnyRequest = (
     Record | Report | Redact | RulesUpdated | ReadSecret | ReadCertificates | ReadZone | ListModels
     | ReadModel | LockLogin | ReadToken | ReserveToken | StoreToken | ReadPin | StorePin | Spend | Refund
-    | Ask | Poll | StartFront | LookUp | MakeSocket | StartServer | StopServer
+    | Ask | Poll | StartFront | LookUp | MakeSocket | StartServer | StopServer | AddHistory
 )  # fmt: skip
 encode = msgspec.msgpack.encode
 NOTHING = Raw(encode(None))
