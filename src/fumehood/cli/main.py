@@ -26,6 +26,8 @@ COMMANDS = {
     "allow": ("widen", "let a running sandbox connect to more hosts"),
     "publish": ("widen", "open a running sandbox's port on the host's loopback"),
     "cp": ("cp", "copy files into or out of a running sandbox"),
+    "snapshot": ("snapshot", "save a running sandbox's files, or restore, list or remove snapshots"),
+    "image": ("image", "pull, list or remove images"),
     "demo": ("demo", "watch a misled agent try three disasters, with and without the gateway"),
     "doctor": ("doctor", "try a real launch, and give a remedy for each failure"),
     "capabilities": ("doctor", "list what this host can enforce"),

@@ -71,6 +71,12 @@ class Widened(Message):
     warnings: list[str]
 
 
+class SnapshotTaken(Message):
+    id: str
+    policy: Policy  # with the rules and hosts that are in force
+    workspace: str | None  # as it was given
+
+
 class Finished(Message):
     result: Result
 
@@ -110,6 +116,8 @@ class Start(Message, kw_only=True):
     roots: tuple[str | None, str | None] = (None, None)  # SSL_CERT_FILE and SSL_CERT_DIR
     name: str | None = None
     is_detachable: bool = False  # the supervisor is this sandbox's own
+    snapshot: str | None = None  # the one that it starts from
+    family: str | None = None  # of that snapshot
 
     @property
     def is_joinable(self) -> bool:
@@ -202,6 +210,19 @@ class Widen(Message):
     sandbox: str
     allow: tuple[str, ...]
     publish: tuple[int, ...]
+
+
+class TakeSnapshot(Message):
+    sandbox: str
+    keep: bool
+
+
+class Restore(Message):
+    """Answered by Done, which brings the sandbox's root if the snapshot has a git index to refresh."""
+
+    sandbox: str
+    snapshot: str
+    at_start: bool = False  # it was launched from that snapshot, and lacks only its scratch folders
 
 
 class Close(Message):
@@ -299,9 +320,11 @@ REQUESTS: "Decoder[Any]" = Decoder(
     | Stop
     | UpdateRules
     | Widen
+    | TakeSnapshot
+    | Restore
     | Close
 )
 ANSWERS: "Decoder[Any]" = Decoder(
-    Failure | Done | Started | Description | Output | Denied | Stopped | Finished | Widened
+    Failure | Done | Started | Description | Output | Denied | Stopped | Finished | Widened | SnapshotTaken
 )
 REPORTS: "Decoder[Any]" = Decoder(Born | Failed | Ready | Terminal | JobStopped | Exited | Discarded | Opened)

@@ -152,6 +152,18 @@ class Commands:
             if child and child.si_code == os.CLD_STOPPED:
                 kill(pid, SIGKILL)
 
+    def hold(self, fds: list[int], serial: int) -> None:
+        """Hands out the root, then starts and reaps nothing until the supervisor closes the pipe.
+
+        So nobody is told of the stops that a snapshot causes. Each byte is a signal for every process.
+        """
+        root = os.open("/", os.O_PATH)
+        wire.send(self.sock, wire.pack("opened", serial, 0), [root])
+        os.close(root)
+        while (number := os.read(fds[0], 1)) and os.getpid() == 1:
+            kill(-1, number[0])
+        wire.close_all(fds)
+
     def open_terminal(self, serial: int, window: tuple[int, int]) -> int:
         master, slave = os.openpty()
         self.hand_over_terminal(master, serial, window)
