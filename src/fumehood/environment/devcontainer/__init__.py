@@ -1,0 +1,1 @@
+"""Reads a devcontainer.json. It lies in the workspace, so it is as untrusted as a workload."""
