@@ -1,9 +1,12 @@
 """What a request takes from one budget, in exact decimals."""
 
+from collections.abc import Mapping, Sequence
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
 import msgspec
+
+from fumehood.policy.budgets import Budget
 
 ZERO = Decimal(0)
 FINEST = Decimal("1e-30")  # anything finer is rounded up to this, so that totals stay short
@@ -11,6 +14,7 @@ EXACT = Context(prec=800, rounding=ROUND_CEILING)  # the thread's own context ke
 
 
 Receipt = list[tuple[str, int, Decimal]]  # of shared budgets: each name, time and amount
+History = Mapping[str, Sequence[tuple[float, Decimal]]]  # by name: each age and amount, the oldest first
 
 
 class Charge(msgspec.Struct):
@@ -26,6 +30,10 @@ class Charge(msgspec.Struct):
         if total > self.max:
             raise OverBudgetError(self, spent)
         return total
+
+
+def empty_charge(budget: Budget) -> Charge:
+    return Charge(budget.name, budget.scope, Decimal(str(budget.max)), budget.window)
 
 
 class OverBudgetError(Exception):

@@ -187,6 +187,13 @@ class Authority(BaseAuthority):
         if first and self.on_taint:
             self.on_taint()
 
+    def mark_tainted(self) -> None:
+        """For taint that is in the log already."""
+        with self.lock:
+            first, self.tainted = not self.tainted, True
+        if first and self.on_taint:
+            self.on_taint()
+
     def refuse(self, action: Action, code: str, reason: str, remedy: str, again: bool = False) -> Decision:
         """Records a denial that the caller decided. With `again`, the user has been told of it already."""
         with self.lock:

@@ -8,12 +8,16 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from msgspec.structs import replace
+
 from fumehood.authority.amounts import (
     EXACT,
     ZERO,
     Charge,
+    History,
     OverBudgetError,
     Receipt,
+    empty_charge,
     number,
     rounded,
     standing,
@@ -23,15 +27,11 @@ from fumehood.errors import FumehoodError
 from fumehood.model import Action, Decision
 from fumehood.policy import Policy
 from fumehood.policy.amounts import Meter
-from fumehood.policy.budgets import Budget
 from fumehood.policy.patterns import UnreadableError
 from fumehood.policy.rules import kind_of
 
 MAX_MOMENTS = 100_000  # of one window in memory; past this, neighbours merge into the later one
-
-
-def empty_charge(budget: Budget) -> Charge:
-    return Charge(budget.name, budget.scope, Decimal(str(budget.max)), budget.window)
+MAX_HISTORY = 2000  # moments of all budgets that go to a family's ledger, merged likewise
 
 
 class Tally:
@@ -57,6 +57,13 @@ class Tally:
             del self.times[-2::-2], self.totals[-2::-2]
         return now
 
+    def history(self, most: int) -> list[tuple[float, Decimal]]:
+        """Each age and amount, the oldest first."""
+        now, step = time.monotonic(), len(self.times) // most + 1
+        kept = list(zip(self.times, self.totals, strict=True))[::-step][::-1]
+        before = [ZERO, *(total for _, total in kept)]
+        return [(now - at, EXACT.subtract(total, before[i])) for i, (at, total) in enumerate(kept)]
+
     def refund(self, amount: Decimal, moment: float) -> None:
         for index in range(bisect_left(self.times, moment), len(self.times)):
             self.totals[index] = EXACT.subtract(self.totals[index], amount)
@@ -70,8 +77,21 @@ class Budgets:
         self.tallies: dict[str, Tally] = earlier.tallies if earlier else {}
         self.shared: dict[str, dict[str, Any]] = earlier.shared if earlier else {}  # as last seen
         self.ledger: SharedBudgets | None = earlier.ledger if earlier else None
+        self.has_family: bool = earlier.has_family if earlier else False
         if not self.ledger and any(budget.scope == "shared" for budget in policy.budgets):
             self.ledger = resources.ledger()
+
+    def join_family(self, ledger: Callable[[History], SharedBudgets]) -> SharedBudgets | None:
+        """From now on the `ledger`, made from what is spent so far, counts the sandbox's own budgets too.
+
+        It needs the authority's lock. A call that is paid for and undone later stays spent.
+        """
+        if not self.has_family and any(budget.scope == "sandbox" for budget, _ in self.compiled):
+            most = MAX_HISTORY // max(len(self.tallies), 1) + 1
+            self.ledger = ledger({name: tally.history(most) for name, tally in self.tallies.items()})
+            self.shared |= {row["name"]: row | {"scope": "family"} for row in self.own()}
+            self.has_family = True
+        return self.ledger if self.has_family else None
 
     def needs(self, action: Action) -> set[str]:
         return {root for _, compiled in self.compiled for root in compiled.needs(action)}
@@ -120,10 +140,12 @@ class Budgets:
     def spent_of(self, name: str, window: float | None) -> Decimal:
         return self.tallies[name].spent(window) if name in self.tallies else ZERO
 
-    def spent(self) -> list[dict[str, Any]]:
+    def own(self) -> list[dict[str, Any]]:
         budgets = [budget for budget, _ in self.compiled if budget.scope == "sandbox"]
-        own = [standing(empty_charge(one), self.spent_of(one.name, one.window)) for one in budgets]
-        return own + list(self.shared.values())
+        return [standing(empty_charge(one), self.spent_of(one.name, one.window)) for one in budgets]
+
+    def spent(self) -> list[dict[str, Any]]:
+        return ([] if self.has_family else self.own()) + list(self.shared.values())
 
 
 class Bill:
@@ -144,6 +166,9 @@ class Bill:
         self.turn = threading.Lock()  # a refund may overtake its reservation, on another thread
 
     def charge_local(self, take: bool) -> None:
+        if self.budgets.has_family:  # here, under the lock, since the bill may be older than the family
+            self.shared += [replace(one, scope="family") for one in self.local if one.scope == "sandbox"]
+            self.local = [one for one in self.local if one.scope != "sandbox"]
         try:
             for charge in self.local:
                 kept = charge.scope == "sandbox"
@@ -214,6 +239,7 @@ class Bill:
             remedy += " in all, less than this one call"
         else:
             remedy += f" and has spent {number(error.spent)}"
+            remedy += " in this sandbox and those related to it" if charge.scope == "family" else ""
             remedy += f", or wait: it looks back {charge.window:g} s" if charge.window else ""
         if any(one.name == charge.name and "rows" in one.sum for one, _ in self.budgets.compiled):
             remedy += f"; rows needed: {number(charge.amount)}, counting those of triggers and cascades"

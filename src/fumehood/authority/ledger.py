@@ -20,6 +20,7 @@ from fumehood.errors import SetupError
 VERSION = 1
 BUSY_TIMEOUT = 10.0  # seconds
 HOUR = 3600 * 10**6  # times are in microseconds
+REPAIR = "restore the file; removing it starts every shared budget from zero"
 TABLES = f"""
     BEGIN;
     CREATE TABLE budgets (name TEXT PRIMARY KEY, max TEXT, window REAL, longest INTEGER, thinned INTEGER);
@@ -43,25 +44,25 @@ def span(window: float | None) -> int:
 
 
 class Ledger:
-    def __init__(self, state: str) -> None:
-        self.path = f"{state}/budgets.sqlite"
+    def __init__(self, folder: str, repair: str = REPAIR) -> None:
+        self.path, self.repair = f"{folder}/budgets.sqlite", repair
         self.turn = threading.Lock()  # SQLite would have this process's threads poll for theirs
 
     def look(self, charges: Sequence[Charge]) -> None:
         """Raises OverBudgetError if one does not fit. Spends nothing."""
         if os.path.lexists(self.path):
-            with self._transaction("DEFERRED") as db:
+            with self.transaction("DEFERRED") as db:
                 for charge in charges:
-                    charge.added_to(_spent(db, charge.name, charge.window))
+                    charge.added_to(spent_within(db, charge.name, charge.window))
 
     def reserve(self, charges: Sequence[Charge]) -> tuple[dict[str, Decimal], Receipt]:
         """All or none, and on the disk when it returns. Gives the new totals, and what `refund` takes."""
-        with self._transaction("IMMEDIATE") as db:
-            totals = {c.name: c.added_to(_spent(db, c.name, c.window)) for c in charges}
-            return totals, [(c.name, _append(db, c), c.amount) for c in charges if c.amount]
+        with self.transaction("IMMEDIATE") as db:
+            totals = {c.name: c.added_to(spent_within(db, c.name, c.window)) for c in charges}
+            return totals, [(c.name, append(db, c), c.amount) for c in charges if c.amount]
 
     def refund(self, receipt: Receipt) -> None:
-        with self._transaction("IMMEDIATE") as db:
+        with self.transaction("IMMEDIATE") as db:
             for name, moment, amount in receipt:
                 since = db.execute(
                     "SELECT time, total FROM totals WHERE name = ? AND time >= ?", (name, moment)
@@ -73,15 +74,15 @@ class Ledger:
         """Each budget, by the limit and window of the policy that last spent from it."""
         if not os.path.lexists(self.path):
             return []
-        with self._transaction("DEFERRED") as db:
+        with self.transaction("DEFERRED") as db:
             rows = db.execute("SELECT name, max, window FROM budgets ORDER BY name").fetchall()
             return [
-                standing(Charge(name, "shared", _total(most), window), _spent(db, name, window))
+                standing(Charge(name, "shared", _total(most), window), spent_within(db, name, window))
                 for name, most, window in rows
             ]
 
     @contextmanager
-    def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
+    def transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
         """Opens the file each time, so that nothing is held between calls or across a fork."""
         deadline = time.monotonic() + BUSY_TIMEOUT
         if not self.turn.acquire(timeout=BUSY_TIMEOUT):
@@ -120,7 +121,7 @@ class Ledger:
             os.unlink(draft)
 
     def _unusable(self, cause: str) -> SetupError:
-        remedy = "check the disk, and restore the file; removing it starts every shared budget from zero"
+        remedy = f"check the disk, and {self.repair}"
         if "locked" in cause:
             remedy = "try again; if it lasts, resume or end the process that holds the file"
         return SetupError(f"cannot use {self.path}: {cause}", remedy)
@@ -138,16 +139,16 @@ def _latest(db: sqlite3.Connection, name: str, until: int = 2**63 - 1) -> tuple[
     return (row[0], _total(row[1])) if row else (0, ZERO)
 
 
-def _spent(db: sqlite3.Connection, name: str, window: float | None) -> Decimal:
+def spent_within(db: sqlite3.Connection, name: str, window: float | None) -> Decimal:
     """A window has no far end: what seems to lie in the future, after the clock stepped back, counts."""
     expired = ZERO if window is None else _latest(db, name, clock() - span(window))[1]
     return _total(str(EXACT.subtract(_latest(db, name)[1], expired)))
 
 
-def _append(db: sqlite3.Connection, charge: Charge) -> int:
+def append(db: sqlite3.Connection, charge: Charge, at: int | None = None) -> int:
     name, now = charge.name, clock()
     last, total = _latest(db, name)
-    moment = max(now, last + 1)
+    moment = max(now if at is None else at, last + 1)
     db.execute("INSERT INTO totals VALUES (?, ?, ?)", (name, moment, str(EXACT.add(total, charge.amount))))
     known = db.execute("SELECT longest, thinned FROM budgets WHERE name = ?", (name,)).fetchone()
     longest, thinned = known or (0, 0)

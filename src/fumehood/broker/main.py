@@ -10,6 +10,8 @@ import os
 import pkgutil
 import socket
 import time
+from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,7 +19,7 @@ import uvloop
 
 from fumehood.authority.roots import verifying_context
 from fumehood.broker.gateway import THREADS, Gateway
-from fumehood.broker.resources import read_library_data_through
+from fumehood.broker.resources import JoinedLedger, read_library_data_through
 from fumehood.broker.router import Router
 from fumehood.broker.supervisor import SupervisorClient
 from fumehood.broker.widening import check_added
@@ -149,6 +151,10 @@ class Broker:
                 return router.ports.open()
             case control.Update():
                 return self.update(order)
+            case control.JoinFamily():
+                return self.join_family()
+            case control.Taint():
+                gateway.ongoing.inherit_taint()
             case control.EndCommand():
                 router.end_command()
             case control.IsBusy():
@@ -161,6 +167,13 @@ class Broker:
                 return self.close(order)
             case _:
                 raise ValueError("an order that is out of place")
+
+    def join_family(self) -> "Coroutine[Any, Any, None] | None":
+        """In force before the next order, which may bring a connection."""
+        authority, make = self.gateway.authority, partial(JoinedLedger, self.gateway.supervisor)
+        with authority.lock:
+            ledger = authority.budgets.join_family(make) if authority.budgets else None
+        return authority.on_loop.call(ledger.hand_over) if isinstance(ledger, JoinedLedger) else None
 
     def resolution(self, name: str) -> bool | str:
         authority = self.gateway.authority

@@ -52,6 +52,12 @@ class Ongoing:
         if self.cutting:  # if that failed, it fails every later response too
             await asyncio.shield(self.cutting)
 
+    def inherit_taint(self) -> None:
+        """From a snapshot. The supervisor has logged it, and ends the processes before it restores a file."""
+        if not self.authority.tainted:
+            self.authority.mark_tainted()
+            self.cutting = self.spawn(self.cut_forbidden(dict(self.in_use), None, None))
+
     async def cut_forbidden(
         self,
         calls: Mapping[asyncio.Task[Any], Sequence[Permit]],

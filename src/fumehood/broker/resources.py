@@ -3,13 +3,14 @@
 import ipaddress
 import socket
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
 import msgspec
 
-from fumehood.authority.amounts import Charge, OverBudgetError, Receipt
+from fumehood.authority.amounts import Charge, History, OverBudgetError, Receipt
 from fumehood.authority.pending import Answer
 from fumehood.authority.resources import Resources
 from fumehood.broker.dial import DialError
@@ -43,6 +44,26 @@ class SharedLedger:
 
     def refund(self, receipt: Receipt) -> None:
         self.supervisor.call(control.Refund([(name, moment) for name, moment, _ in receipt]))
+
+
+class JoinedLedger(SharedLedger):
+    """Of a sandbox that has joined a family. Nothing is spent until its history is in the family's count."""
+
+    def __init__(self, supervisor: SupervisorClient, history: History) -> None:
+        super().__init__(supervisor)
+        self.history, self.turn = history, threading.Lock()
+
+    def hand_over(self) -> None:
+        """Blocks. After an error it can be tried again."""
+        with self.turn:
+            if self.history:
+                texts = {name: [(age, f"{n:f}") for age, n in spent] for name, spent in self.history.items()}
+                self.supervisor.call(control.AddHistory(texts))
+                self.history = {}
+
+    def spend(self, charges: Sequence[Charge], take: bool) -> control.Spent:
+        self.hand_over()
+        return super().spend(charges, take)
 
 
 class PublishedQuestion:

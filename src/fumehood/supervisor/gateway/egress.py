@@ -80,6 +80,7 @@ class GatewayEgress(Egress):
             environment=whole[0] if whole else None,
             untrusted=plan.untrusted(),
             ask_init=ask_init,
+            family_id=lambda: self.family.id if self.family else "",
             on_denial=on_denial,
             on_rules=lambda number: self.put_in_force(*self.updates[number]),
             on_failure=on_failure,
@@ -141,6 +142,10 @@ class GatewayEgress(Egress):
             if self.is_cut or self.is_draining:
                 broker.close(0)
                 return then(ended())
+            if self.family:
+                broker.tell(control.JoinFamily())
+            if self.is_tainted:  # perhaps since its setup was written
+                broker.tell(control.Taint())
             broker.ask(control.GetTrust(), control.TrustStores, trusted.append)
             owner = os.getpid() if self.request.is_detachable else os.getppid()  # whose end cuts access
             broker.ask(control.Load(), control.Loaded, loaded, [pidfd_open(owner)])
@@ -235,6 +240,24 @@ class GatewayEgress(Egress):
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+    async def share_budgets(self) -> None:
+        if any(budget.scope == "sandbox" for budget in self.policy.budgets):
+            await self.order(control.JoinFamily())
+
+    async def taint(self) -> None:
+        self.is_tainted = True
+        await self.order(control.Taint())
+
+    async def order(self, order: control.Message) -> None:
+        """A broker that has not started is told when it does. One that failed to load serves nothing."""
+        if self.broker and not self.failure:
+            answered: Future[Exception | None] = Future()
+            self.broker.ask(order, None, answered.set)
+            if isinstance(error := await answered, OSError):
+                raise SetupError(f"the gateway did not answer: {error.strerror}", "try again")
+            if error:
+                raise error
 
     def refuse_new(self) -> None:
         """What the workload has sent by now goes through, even if nothing has accepted or read it yet."""

@@ -72,6 +72,7 @@ class Requests:
         environment: int | None,
         untrusted: tuple[str, ...],
         ask_init: AskInit,
+        family_id: Callable[[], str],
         on_denial: Callable[[Denial], None],
         on_rules: Callable[[int], None],
         on_failure: Callable[[Exception], None],
@@ -81,6 +82,7 @@ class Requests:
         self.policy, self.state, self.sandbox = request.policy, request.state, request.id
         self.environment, self.untrusted, self.ask_init = environment, untrusted, ask_init
         self.on_denial, self.on_rules, self.on_failure = on_denial, on_rules, on_failure
+        self.family_id = family_id
         self.publishable = self.policy.network.publish  # also those of a change that is under way
         self.replies: dict[Channel, Reply] = {}
         self.abandoned: list[Reply] = []  # whose work may outlast their connection
@@ -134,7 +136,7 @@ class Requests:
     def budgets(self) -> "SharedBudgets":
         from fumehood.supervisor.gateway.budgets import SharedBudgets
 
-        return SharedBudgets(self.state, self.policy)
+        return SharedBudgets(self.state, self.policy, self.family_id)
 
     def record(self, request: control.Record, reply: Reply) -> None:
         numbers: list[int | control.Failure] = []
@@ -215,6 +217,10 @@ class Requests:
     def refund(self, request: control.Refund, reply: Reply) -> None:
         budgets = self.budgets
         reply.from_thread(lambda: budgets.refund(request))
+
+    def add_history(self, request: control.AddHistory, reply: Reply) -> None:
+        budgets = self.budgets
+        reply.from_thread(lambda: budgets.add_history(request))
 
     def ask(self, request: control.Ask, reply: Reply) -> None:
         self.approvals.ask(request)
@@ -316,6 +322,7 @@ HANDLERS: dict[type, Callable[[Requests, Any, Reply], None]] = {
     control.StorePin: Requests.store_pin,
     control.Spend: Requests.spend,
     control.Refund: Requests.refund,
+    control.AddHistory: Requests.add_history,
     control.Ask: Requests.ask,
     control.Poll: Requests.poll,
     control.StartFront: Requests.start_front,
