@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from fumehood.api import naming, staged
 from fumehood.api.logs import Logs
 from fumehood.api.parameters import Path, encode
+from fumehood.api.spending import family_to_continue
 from fumehood.api.stage_masks import StageMasks
 from fumehood.api.stage_setup import stored_policy
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
@@ -99,6 +100,7 @@ def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str, id: str) ->
         listed = {*continuation.start.manifest, *(c.path for c in found.changes)} - gone
         view = StageView(earlier, listed, unseen := continuation.later_names())
         fitted = StageMasks(plan, policy, found, view).fitted()
+        family = family_to_continue(state, earlier.id, earlier.policy)
         is_tainted, top = staged.was_tainted(state, earlier), f"{plan.workspace}/"
         continuation.begin(
             sandbox_id,
@@ -119,6 +121,7 @@ def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str, id: str) ->
         notes=(*notes, *fitted.notes),
         continues=id,
         is_tainted=is_tainted,
+        family=family,
     )
 
 
