@@ -17,6 +17,10 @@ O_CREAT_OR_TMPFILE = 0o100 | 0o20000000
 SET_ID = 0o6000
 ANY = 0xFFFFFFFF
 UNCHANGED = 0xFFFFFFFF  # -1, as a user or group ID
+SUCCEED = ERRNO | 0  # the call is not made, and returns 0
+PR_SET_KEEPCAPS, PR_CAPBSET_DROP = 8, 24
+CAPABILITY_SIZES = (20, 24)  # of the attribute security.capability, in its two versions
+NEW_LISTENER = 8
 
 _FILES = """
     access cachestat chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat
@@ -132,6 +136,27 @@ ROOT_RULES = [
     ),
 ]
 
+ANSWERED_RULES = [
+    Rule(
+        ERRNO | errno.EBUSY,
+        "seccomp",
+        If(1, HAS_ANY_BIT, NEW_LISTENER),
+        why="a later listener would hear of a paused call before init, and could let it go on",
+    ),
+    Rule(NOTIFY, "chown fchownat lchown", why="succeeds only if the file is there and can be changed"),
+    Rule(
+        NOTIFY,
+        "fsetxattr lsetxattr setxattr",
+        If(3, EQUALS, *CAPABILITY_SIZES),
+        why="may give a file capabilities, which no_new_privs would ignore",
+    ),
+]
+_WHY_WITHOUT_SET_ID = "init sets the other bits, since dpkg makes each file with none"
+ANSWERED_ROOT_RULES = [
+    Rule(NOTIFY, "chmod fchmod", If(1, HAS_ANY_BIT, SET_ID), why=_WHY_WITHOUT_SET_ID),
+    Rule(NOTIFY, "fchmodat fchmodat2", If(2, HAS_ANY_BIT, SET_ID), why=_WHY_WITHOUT_SET_ID),
+]
+
 # The calls that name a path, which planner/attempts.py decodes.
 WATCHED = """
     access chdir chmod chown creat execve execveat faccessat faccessat2 fchmodat fchmodat2 fchownat futimesat
@@ -169,6 +194,35 @@ def workload_rules(root_caller: bool) -> list[Rule]:
 
 def workload_filter(root_caller: bool, machine: str = MACHINE) -> bytes:
     return build(workload_rules(root_caller), ENOSYS, machine)
+
+
+def image_rules(root_caller: bool, uid: int, gid: int, is_watched: bool) -> list[Rule]:
+    """Lets package managers go on as if they had capabilities. `uid` and `gid` are those inside.
+
+    A call that succeeds here without being made gives no right. Those that are paused go to init
+    (launch/ownership.py). A process can have only one listener, so a watched sandbox does without that.
+    """
+    one_user = "there is one user, who owns every file"
+    rules = [
+        Rule(SUCCEED, "capset", why="there is no capability to keep or drop"),
+        Rule(SUCCEED, "prctl", If(0, EQUALS, PR_SET_KEEPCAPS, PR_CAPBSET_DROP), why="nor by these"),
+    ]
+    if uid == 0:
+        calls = "setgid setgroups setregid setresgid setresuid setreuid setuid"
+        rules.append(Rule(SUCCEED, calls, why=one_user))
+    for calls, first in (("chown fchown lchown", 1), ("fchownat", 2)):
+        own = If(first, EQUALS, uid, UNCHANGED), If(first + 1, EQUALS, gid, UNCHANGED)
+        rules.append(Rule(ALLOW, calls, *own, why="the sandbox's own user and group"))
+    rules.append(Rule(SUCCEED, "chown fchown fchownat lchown" if is_watched else "fchown", why=one_user))
+    if not is_watched:
+        rules += ANSWERED_RULES + (ANSWERED_ROOT_RULES if root_caller else [])
+    if root_caller:
+        rules += [Rule(ALLOW, "mkdir mkdirat", why="the kernel ignores their set-ID bits"), *ROOT_RULES]
+    return rules + RULES
+
+
+def image_filter(root_caller: bool, uid: int, gid: int, is_watched: bool, machine: str = MACHINE) -> bytes:
+    return build(image_rules(root_caller, uid, gid, is_watched), ENOSYS, machine)
 
 
 def watch_filter(machine: str = MACHINE) -> bytes:
