@@ -6,7 +6,7 @@ import sys
 from contextlib import closing
 
 import fumehood
-from fumehood.supervisor.levels.spare import Base, Spare
+from fumehood.supervisor.levels.spare import Base, Kind, Spare
 from fumehood.supervisor.reactor import Reactor
 
 MOUNT_BETWEEN_RUNS = """
@@ -41,7 +41,11 @@ def test_a_system_file_that_the_host_replaced_is_not_served_from_a_spare(tmp_pat
     base = Base(1 << 20, (), [("system", "/etc/ld.so.cache", str(source), False)])
     ours, init = socket.socketpair()
     reactor = Reactor()
-    with init, closing(reactor.epoll), closing(Spare(ours, base, reactor)) as spare:
+    with (
+        init,
+        closing(reactor.epoll),
+        closing(Spare(ours, Kind(True, (1, 1), False), base, reactor)) as spare,
+    ):
         assert spare.serves(base)
         (tmp_path / "new").write_text("new")
         (tmp_path / "new").replace(source)

@@ -64,7 +64,7 @@ class Handle:
         self.link, self.id, self.name = link, id, name
         self.is_owner, self.is_detached = True, False
         self.plan, self.policy, self.state = context.plan, context.policy, context.state
-        self.workspace = self.plan.path_for(id, self.plan.workspace)  # inside
+        self.workspace = self.plan.path_for(id, self.plan.start)  # inside
         self.servers = servers  # the sandboxes of its local MCP servers, by service name
         self.has_run = False  # whether a command has been started
         self._home = os.fsencode(self.plan.path_for(id, os.fsdecode(self.plan.env[b"HOME"])))

@@ -53,6 +53,7 @@ class LaunchSpec(msgspec.Struct, frozen=True):
     continues: str | None = None  # a staged run, which then gives the mode and the workspace
     base: "Base | None" = None  # the root's layers, in place of those that the policy's environment gives
     keeps_root: bool = False  # the root's upper folder is left for the caller, at `root_path`
+    workspace_at: str | None = None  # for a set-up step: it starts in this folder of the image
     snapshot: str | None = None  # the ID of one to start from
     on_consent: "Ask | None" = None  # about an image or port that a workspace's file names; default: `on_ask`
 
@@ -62,6 +63,10 @@ def launch(spec: LaunchSpec) -> Handle:
         checked_name(spec.name)
     if spec.name is not None or spec.is_detachable:
         spec = msgspec.structs.replace(spec, policy=spec.policy.widenable())
+    if spec.base is None and spec.policy.environment.has_root and spec.policy.isolation == "namespaces":
+        from fumehood.api.environments import resolve
+
+        spec = msgspec.structs.replace(spec, base=resolve(spec))
     if spec.is_detachable:
         with ExitStack() as undo:
             undo.callback((own := client.standalone_link()).close)
@@ -143,7 +148,7 @@ class Launch:
 
     def open_events(self, path: Path) -> int:
         if os.path.realpath(path) != os.path.abspath(path):  # refuses a link that an earlier run planted
-            make_plan(self.spec.policy, self.workspace, self.state, os.fspath(path))
+            make_plan(self.spec.policy, self.workspace, self.state, os.fspath(path), base=self.spec.base)
         try:
             # Opened anew, a file behind these would have two offsets, and output would overwrite events.
             if (stream := {"/dev/stdout": 1, "/dev/stderr": 2}.get(os.fspath(path))) and os.path.isfile(path):
@@ -201,8 +206,17 @@ class Launch:
             notes += recover_workspace(state, self.workspace)
         events = os.fspath(spec.events) if spec.events else None
         plan = make_plan(
-            spec.policy, self.workspace, state, events, spec.environ, shows_tracked=spec.shows_tracked
+            spec.policy,
+            self.workspace,
+            state,
+            events,
+            spec.environ,
+            shows_tracked=spec.shows_tracked,
+            base=spec.base,
+            workspace_at=spec.workspace_at,
         )
+        if plan.image and spec.keeps_root:
+            plan = msgspec.structs.replace(plan, image=msgspec.structs.replace(plan.image, is_kept=True))
         notes += still_waiting(state, plan.workspace) if plan.project.roots else ()
         if spec.name is not None and plan.mode != "ephemeral":
             from fumehood.api.naming import earlier_work

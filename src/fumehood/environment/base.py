@@ -10,3 +10,4 @@ class Base(msgspec.Struct, frozen=True):
     env: dict[str, str] = {}  # the image's ENV
     workdir: str = ""  # its WORKDIR
     user: str = ""  # its USER: a name or number, then perhaps a colon and a group
+    steps: tuple[str, ...] = ()  # of the set-up, each as its cache key and its text

@@ -4,6 +4,12 @@ HOSTNAME = "fumehood"
 ID_FOR_ROOT = 1000  # a root caller's user and group inside; anyone else keeps their own
 STATUS_FOLDER, STATUS_NAME = "/etc/fumehood/status", "sandbox.txt"  # see supervisor/status.py
 NSS_DATABASE = "/etc/fumehood/nssdb/cert9.db"  # the gateway's root certificates, for Chromium
+OWN_TREES = ("/dev", "/etc/fumehood", "/proc", "/sys")  # what never comes from an image
 # With only loopback addresses, getaddrinfo's AI_ADDRCONFIG would find no family to ask for.
 OWN_IPV4 = "198.18.0.1"  # in a range kept for benchmarks, which no real host has
 OWN_IPV6 = "fd66:756d:6568::1"
+
+
+def usual_ids(uid: int, gid: int) -> tuple[int, int]:
+    """A caller's user and group inside a sandbox that has no image."""
+    return uid or ID_FOR_ROOT, (uid and gid) or ID_FOR_ROOT

@@ -131,12 +131,27 @@ class StatedLimits(msgspec.Struct, frozen=True, array_like=True):
     disk: int | Literal["none"] | None = None
 
 
+class Image(msgspec.Struct, frozen=True, kw_only=True):
+    """A root that is an overlay on layers, in place of the bare one. What is not mounted lies on it."""
+
+    layers: tuple[str, ...]  # IDs, the lowest first; none if the image has not been fetched
+    reference: str = ""
+    digest: str = ""
+    steps: tuple[str, ...] = ()
+    start: str = ""  # the folder in which commands start, if there is no workspace
+    home: str = ""
+    folders: tuple[str, ...] = ()  # made if the image lacks them
+    hidden: tuple[str, ...] = ()  # the image's own paths
+    variables: frozenset[bytes] = frozenset()  # those of `Plan.env` that are the image's, and so give way
+    is_kept: bool = False  # the upper folder is left for the caller
+
+
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     mode: str
     workspace: str  # inside
     network: str
     watch: bool
-    uid: int  # inside; with namespaces, never 0
+    uid: int  # inside; with namespaces, 0 only in an image
     gid: int
     mounts: tuple[Mount, ...]  # applied in order: a mount comes after those that it lies on
     symlinks: tuple[tuple[str, str], ...]  # (path, what it points to), on the bare root, in a frame or HOME
@@ -163,6 +178,12 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     has_namespaces: bool = True  # otherwise nothing is mounted, and `mounts` are grants at the host's paths
     private: str = ""  # without namespaces, the host folder that holds what is scratch or generated
     hostname: str = HOSTNAME
+    image: Image | None = None
+
+    @property
+    def start(self) -> str:
+        """Where commands start. Unlike `workspace`, it may be the image's choice: never use it on the host."""
+        return (self.image and self.image.start) or self.workspace
 
     def path_for(self, sandbox_id: str, path: str) -> str:
         if not (self.private.endswith(ANY_SANDBOX) and path.startswith(self.private)):
@@ -190,7 +211,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def with_git_guard(self, env: dict[bytes, bytes]) -> dict[bytes, bytes]:
         """Whatever PATH a policy or a command sets, the script that stands in front of git comes first."""
-        if b"PATH" not in env or not any(path == GIT_GUARD for path, _ in self.files):
+        if b"PATH" not in env or not any(path == GIT_GUARD for path, _ in (*self.files, *self.symlinks)):
             return env
         return env | {b"PATH": GIT_GUARD.removesuffix("/git").encode() + b":" + env[b"PATH"]}
 

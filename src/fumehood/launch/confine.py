@@ -8,7 +8,6 @@ import os
 import resource
 
 from fumehood.ipc import wire
-from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
 from fumehood.kernel.process import Title
@@ -41,11 +40,10 @@ class Confinement:
         self.root: Root | None = None
         self.handed_out: list[int] = []  # descriptors for the supervisor
 
-    def apply(self, reader: wire.Reader, private_network: bool) -> None:
+    def apply(self, reader: wire.Reader, private_network: bool, ids: tuple[int, int]) -> None:
         """Each message is read only when it is needed, so that the others can prepare it meanwhile."""
         common = self.common
-        uid, gid = common.uid, common.gid
-        namespaces.map_ids(uid or ID_FOR_ROOT, (uid and gid) or ID_FOR_ROOT, uid, gid)
+        namespaces.map_ids(*ids, common.uid, common.gid)
         self.step = "namespaces"
         namespaces.forbid_user_namespaces()
         self.oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
@@ -67,6 +65,11 @@ class Confinement:
         spec = self.spec
         common.title.set(b"fumehood-init")
         _socket.sethostname(spec["hostname"])
+        if "image" in spec:
+            from fumehood.launch import image_root  # the launcher has loaded it for this init
+
+            image_root.forbid_imports()
+            image_root.switch(self.root, spec["image"])
         self.root.build(spec["mounts"], spec["files"], spec["symlinks"], spec["staging"])
         if private_network and spec["redirect"] is not None:
             self.step = "network"
@@ -88,7 +91,7 @@ class Confinement:
         self.step = "landlock"
         self.ruleset.restrict_self()
         self.step = "seccomp"
-        seccomp.install(spec["filter_prefix"] + self.common.filter)
+        seccomp.install(spec["filter_prefix"] + spec.get("filter", self.common.filter))
         self.step = "read_back"
         self.observed = self.observe(self.root.scratch)
         if spec["remountable"]:  # the supervisor cannot open these of a process that is not dumpable
@@ -121,8 +124,8 @@ class Confinement:
         """The step that raised, and the path that it was working on."""
         if self.step != "mount" or self.root is None:
             return self.step, ""
-        if self.root.current == "overlay":
-            return "mount_overlay", ""
+        if self.root.current in ("overlay", "image"):
+            return f"mount_{self.root.current}", ""
         return "mount_proc" if self.root.current == "/proc" else "mount", self.root.current
 
 

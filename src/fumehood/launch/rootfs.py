@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from fumehood.ipc.inside import NSS_DATABASE, STATUS_FOLDER
+from fumehood.ipc.inside import NSS_DATABASE, OWN_TREES, STATUS_FOLDER
 from fumehood.kernel import landlock
 from fumehood.kernel.mount import (
     ATTR_NODEV,
@@ -54,6 +54,12 @@ def pins_by_base(mounts: list[Mount]) -> dict[str, list[Mount]]:
                 base = base.rpartition("/")[0]
             pins.setdefault(base, []).append(entry)
     return pins
+
+
+def write_new(path: str, content: bytes) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if content[:2] == b"#!" else 0o644)
+    os.write(fd, content)
+    os.close(fd)
 
 
 class Root:
@@ -113,6 +119,17 @@ class Root:
         mount("." + STATUS_FOLDER, SCRATCH + "/status", None, MS_BIND)
         return open_exactly(SCRATCH + "/status")
 
+    def replace_with(self, image: int, mount_points: list[str]) -> None:
+        """From here on, `make` has only the sandbox's own trees to write in: the image has these already."""
+        os.fchdir(image)
+        os.close(self.fd)
+        self.fd, self.kinds[""] = image, "image"
+        self.kinds |= {path: "frame" for path in OWN_TREES if path not in self.kinds}
+        for path in mount_points:
+            while path not in self.made:
+                self.made.add(path)
+                path = path.rpartition("/")[0]
+
     def build(
         self,
         mounts: list[Mount],
@@ -134,11 +151,11 @@ class Root:
         for path, points_to in symlinks:
             if path not in self.made:
                 self.link(path, points_to)
-        if NSS_DATABASE in self.made:
+        if NSS_DATABASE in self.made and self.home in self.kinds:
             self.register_roots()
         os.close(self.descriptors)
         for fd in (self.fd, *self.frames):
-            mount_setattr(fd, READ_ONLY)
+            mount_setattr(fd, WRITABLE if (fd, self.kinds[""]) == (self.fd, "image") else READ_ONLY)
             os.close(fd)
 
     def replace(self, files: list[tuple[str, bytes]]) -> None:
@@ -202,11 +219,7 @@ class Root:
         if is_dir:
             os.mkdir("." + path, 0o755)
         elif content:
-            fd = os.open(
-                "." + path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if content[:2] == b"#!" else 0o644
-            )
-            os.write(fd, content)
-            os.close(fd)
+            write_new("." + path, content)
         else:
             os.mknod("." + path, 0o644)
 
@@ -357,17 +370,17 @@ class Root:
         move_mount(cover, tree)
         os.close(cover)
 
-    def overlay(self, options: bytes, *paths: str) -> str:
+    def overlay(self, options: bytes, *paths: str, name: str = "stage") -> str:
         """Passes the layers by descriptor: a path could be swapped, and its commas be read as options.
 
         With no upper layer it is read-only. Linux 6.1 refuses "ro" among the options.
         """
-        place = self.empty_source("stage", True)
+        place = self.empty_source(name, True)
         layers = tuple(open_exactly(path) for path in paths)
-        self.current = "overlay" if len(paths) > 2 else self.current
+        self.current = "overlay" if len(paths) > 2 and name == "stage" else self.current
         os.fchdir(self.descriptors)
         try:
-            mount("stage", place, b"overlay", MS_NOSUID | MS_NODEV, options % layers + b",userxattr")
+            mount(name, place, b"overlay", MS_NOSUID | MS_NODEV, options % layers + b",userxattr")
         finally:
             os.fchdir(self.fd)
             for fd in layers:

@@ -34,11 +34,12 @@ def main() -> None:
     common = confine.Precomputed()
     common.title.set(b"fumehood-launcher")
     cgroup_prefixes: list[str] = []
+    root_folders: list[str] = []
     gc.freeze()  # or the collector would dirty, and so copy, every page in every init
     for payload, fds in forkserver.requests(reader):
         kind, argument = marshal.loads(payload)
         if kind == "init":
-            start_init(fds[0], argument, common)
+            start_init(fds[0], common, *argument)
         elif kind == "keeper":
             start_keeper(fds[0], common)
         elif kind == "remounter":
@@ -47,16 +48,25 @@ def main() -> None:
             remounter.start(fds[0], common.title)
         elif kind == "cgroups":
             cgroup_prefixes = argument
+        elif kind == "roots":
+            root_folders = argument
     remove_cgroups(cgroup_prefixes)
     close_all_but()  # whoever reads the caller's standard error need not wait for our memory to be freed
+    remove_roots(root_folders)
     os._exit(0)
 
 
-def start_init(fd: int, private_network: bool, common: confine.Precomputed) -> None:
+def start_init(
+    fd: int, common: confine.Precomputed, private_network: bool, ids: tuple[int, int], has_image: bool
+) -> None:
+    if has_image:
+        import fumehood.launch.image_root  # noqa: F401
     # Init makes the mount and cgroup namespaces itself, when it has a plan and a cgroup.
     names = ("user", "pid", "ipc", "uts", "net") if private_network else ("user", "pid", "ipc", "uts")
     flags = sum(namespaces.FLAGS[name] for name in names)
-    start_child(fd, "clone", lambda: namespaces.clone(flags), lambda s: init.main(s, common, private_network))
+    start_child(
+        fd, "clone", lambda: namespaces.clone(flags), lambda s: init.main(s, common, private_network, ids)
+    )
 
 
 def start_keeper(fd: int, common: confine.Precomputed) -> None:
@@ -80,6 +90,17 @@ def start_child(fd: int, step: str, fork: Callable[[], int], main: Callable[[_so
             finally:
                 os._exit(0)
     sock.close()
+
+
+def remove_roots(folders: list[str]) -> None:
+    """After the supervisor has gone. Its locks and its sandboxes' processes may last a moment longer."""
+    for folder in folders:
+        from fumehood.ipc.roots import sweep
+
+        for pause in (0.02, 0.2, 0):
+            if sweep(folder):
+                break
+            time.sleep(pause)
 
 
 def remove_cgroups(prefixes: list[str]) -> None:

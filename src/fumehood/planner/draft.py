@@ -64,7 +64,7 @@ class PlanDraft:
         wanted: list[tuple[MountKind, str, str, Trace]] = []
         if self.workspace:
             wanted.append((self.kind, "the workspace", self.start(), self.workspace))
-        else:
+        elif not layout.has_image:
             layout.mounts[self.inside] = Mount("scratch", self.inside, why="an empty workspace")
         lists: dict[MountKind, tuple[str, ...]] = {"read": read, "write": write}
         for kind, entries in lists.items():
@@ -158,10 +158,10 @@ class PlanDraft:
 
     def add_var_tmp(self) -> None:
         layout = self.layout
-        if not layout.visible("/var/tmp"):
+        if not (layout.has_image or layout.visible("/var/tmp")):
             layout.mounts["/var/tmp"] = Mount("scratch", "/var/tmp", why="temporary files")
 
-    def add_home(self, name: str | None) -> None:
+    def add_home(self, name: str | None, inside: str = HOME) -> None:
         layout = self.layout
         if name is not None:
             source = f"{self.state.real}/homes/{name}"
@@ -173,8 +173,8 @@ class PlanDraft:
         for path, found in self.named.items():
             path = os.path.normpath(path)
             for home in (self.home, self.homes[0]):
-                if path.startswith(home + "/") and home != HOME and layout.visible(found.real):
-                    layout.links[HOME + path[len(home) :]] = found.real
+                if path.startswith(home + "/") and home != inside and layout.visible(found.real):
+                    layout.links[inside.rstrip("/") + path[len(home) :]] = found.real
 
     def _absolute(self, path: str) -> str:
         """Unlike os.path.abspath, this leaves `..` for the host to resolve."""

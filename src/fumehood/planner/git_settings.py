@@ -118,16 +118,25 @@ class SettingsCopier:
         self._copies: dict[tuple[str, bool], str] = {}
         self._lists = {"exclude": b"", "attributes": b""}  # the user's own ignore and attributes files
         self.search_path: list[str] = []  # inside
+        self.in_image: Callable[[str], str | None] | None = None  # finds a program, in place of that
 
     def program(self, name: str) -> str | None:
+        if self.in_image and not (name.startswith("/") and self._layout.visible(name)):
+            return self.in_image(name)
         for path in [name] if "/" in name else (f"{folder}/{name}" for folder in self.search_path):
             found = self._host.trace(path)
             if stat.S_ISREG(found.mode) and found.mode & 0o111 and self._layout.visible(found.real):
                 return path
         return None
 
-    def add_user_settings(self, caller: Mapping[str, str], has_gateway: bool) -> None:
+    def add_user_settings(self, caller: Mapping[str, str] | None, has_gateway: bool) -> None:
+        """Without a caller, there are only Fumehood's."""
         settings = list(FIRST)
+        if caller is None:
+            self._layout.files["/etc/gitconfig"] = gitconfig.render(
+                [*settings, *LAST, *WITH_A_GATEWAY * has_gateway]
+            )
+            return
         for key, name in (("core.excludesFile", "ignore"), ("core.attributesFile", "attributes")):
             if copy := self._copy(f"{_user_folder(self._home, caller)}/{name}"):
                 settings.append(Setting(key, copy))

@@ -50,6 +50,7 @@ LIFTED_BY = {
 def refuse_what_needs_namespaces(policy: Policy, has_workspace: bool) -> None:
     files, network = policy.filesystem, policy.network
     needs = {
+        "an image (--image, environment)": policy.environment.has_root,
         "network.publish": network.publish,
         "access to hosts or services (--allow, network.allow, services)": network.mode == "proxy",
         "an unmanaged network": network.mode == "unmanaged",

@@ -17,10 +17,16 @@ class Layout:
         self.home_links: dict[str, str] = {}  # made in a named home too, where nothing has the name
         self.files: dict[str, bytes] = {}
         self.notes: list[str] = []
+        self.has_image = False  # then all that is not mounted is writable, as in a scratch folder
 
     def under(self, path: str) -> Mount | None:
         """The mount that a path lies on, which may be at the path itself."""
         return self.mounts.get(nearest(path, self.mounts))
+
+    def scratch_above(self, path: str) -> str:
+        """The private folder whose Landlock rule for writing reaches a mount at this path, or ""."""
+        below = self.under(parent(path))
+        return below.target if below and below.kind == "scratch" else "/" * (self.has_image and not below)
 
     def visible(self, path: str) -> bool:
         mount = self.under(path)

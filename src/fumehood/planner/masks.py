@@ -243,6 +243,12 @@ class Masks:
             is_pipe = stat.S_ISFIFO(self._host.trace(path).mode) and not self._is_staged(path)
             if not is_pipe or not layout.visible(path) or self.kind_at(path) in ("hide", "stand_in"):
                 continue
+            if layout.has_image:
+                raise PolicyError(
+                    f"{entry} {path!r} is refused: it is a named pipe, and in an image, whose root is "
+                    "writable, the kernel cannot keep a pipe from being written",
+                    "grant it with --write instead",
+                )
             for mount in layout.mounts.values():
                 if mount.kind in ("scratch", "write") and within(parent(path), mount.target):
                     raise PolicyError(
@@ -257,8 +263,7 @@ class Masks:
         for mount in list(layout.mounts.values()):
             if mount.kind != "read" or mount.why not in ("filesystem.read", "the workspace"):
                 continue
-            below = layout.under(parent(mount.target))
-            if not (mount.is_dir and below and below.kind == "scratch"):
+            if not (mount.is_dir and (below := layout.scratch_above(mount.target))):
                 continue
             folders, left = [mount.target], MAX_SEARCHED_FOR_PIPES
             while folders and left > 0:
@@ -274,7 +279,7 @@ class Masks:
             if left <= 0:
                 layout.notes.append(
                     f"{mount.target!r} is too large to search for named pipes, which a read grant beneath "
-                    f"{below.target} leaves writable. Move it elsewhere if it has any."
+                    f"{below} leaves writable. Move it elsewhere if it has any."
                 )
 
     def _walk(self, top: str) -> Iterator[DirEntry[str]]:

@@ -16,7 +16,7 @@ def with_names(plan: Plan, named: Mapping[str, str], environ: Mapping[str, str])
     """`named` are the variables that the policy passes or sets."""
     if not plan.has_namespaces:  # then they are the host's anyway
         return plan
-    if user := named.get("USER"):
+    if (user := named.get("USER")) and not plan.image:  # whose accounts are its own
         plan = _with_user(plan, user, is_caller=user == environ.get("USER"))
     # Only the real one, as servers take this variable for the address to listen on.
     if (name := named.get("HOSTNAME", "")) == os.uname().nodename and re.fullmatch(r"[\w.-]+", name):

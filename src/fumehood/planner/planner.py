@@ -2,29 +2,31 @@
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from fumehood.errors import UnsupportedError
-from fumehood.ipc.inside import ID_FOR_ROOT
+from fumehood.ipc.inside import usual_ids
 from fumehood.ipc.plan import Plan, StatedLimits
-from fumehood.planner import etc_copy, git_guard, git_settings
+from fumehood.planner import git_guard, git_settings
 from fumehood.planner.around import add_tracked_files
 from fumehood.planner.draft import PlanDraft
-from fumehood.planner.environment import base_env, consulted
+from fumehood.planner.environment import consulted
 from fumehood.planner.guarding import HostRunGuard
 from fumehood.planner.hiding import hide_secrets
+from fumehood.planner.host_root import HostRoot
 from fumehood.planner.levels import PLANNERS
 from fumehood.planner.masks import Masks
 from fumehood.planner.project import ProjectDraft
-from fumehood.planner.runtime import add_run
-from fumehood.planner.search_path import SearchPath
 from fumehood.planner.system import system_layout
 from fumehood.planner.trusted import Trusted, guard, guard_profiles, trusted_paths
-from fumehood.planner.versions import add_version_files
 from fumehood.policy.schema import Filesystem, Policy
-from fumehood.workspace.files.host import Host, within
+from fumehood.workspace.files.host import Host
+
+if TYPE_CHECKING:
+    from fumehood.environment.base import Base
+    from fumehood.planner.image import ImageDraft, ImageInputs
 
 
 def make_plan(
@@ -35,13 +37,21 @@ def make_plan(
     environ: Mapping[str, str] = os.environ,
     *,
     shows_tracked: bool = True,
+    base: "Base | None" = None,
+    workspace_at: str | None = None,
 ) -> Plan:
     """The plan for one sandbox. The state folder must exist by the time that the plan is applied.
 
     Without `shows_tracked`, a workspace in a repository's subfolder gets none of its other working files.
+    A policy that names an image needs its `base`, or the plan shows only what the host gives.
     """
-    policy.require_runnable()
+    policy.require_runnable(has_base=base is not None)
     PLANNERS[policy.isolation].check(policy, workspace is not None)
+    image = None
+    if base or policy.environment.has_root:
+        from fumehood.planner.image import inputs_for
+
+        image = inputs_for(policy, state, base, workspace_at)
     if policy.services:
         from fumehood.policy.other_servers import check_presets
 
@@ -65,6 +75,7 @@ def make_plan(
         os.getegid(),
         policy.isolation,
         shows_tracked,
+        image,
     )
     plan = Host().cached(_plan, inputs, strict=True)
     if plan.mode == "staged":  # after the cache, which does not watch the host's mounts
@@ -78,6 +89,12 @@ def make_plan(
 
         plan = with_names(plan, named, environ)
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
+    if plan.image:
+        named_by = {"reference": base.reference, "digest": base.digest, "steps": base.steps} if base else {}
+        variables = plan.image.variables - set(map(os.fsencode, named))
+        plan = msgspec.structs.replace(
+            plan, image=msgspec.structs.replace(plan.image, variables=variables, **named_by)
+        )
     return msgspec.structs.replace(
         plan,
         env=plan.with_git_guard(env),
@@ -117,6 +134,7 @@ class _Inputs(NamedTuple):
     gid: int
     isolation: str
     shows_tracked: bool
+    image: "ImageInputs | None"
 
 
 def _plan(host: Host, inputs: _Inputs) -> Plan:
@@ -124,29 +142,24 @@ def _plan(host: Host, inputs: _Inputs) -> Plan:
     mode = "ephemeral" if inputs.workspace is None else files.mode or "workspace-write"
     if mode not in ("read-only", "workspace-write", "staged", "ephemeral"):
         raise UnsupportedError(f"the mode {mode!r} is not supported", remedy="use workspace-write")
-    uid, gid = inputs.uid or ID_FOR_ROOT, (inputs.uid and inputs.gid) or ID_FOR_ROOT
     draft = PlanDraft(host, inputs.cwd, dict(inputs.env), inputs.workspace, inputs.state, mode)
-    layout = draft.layout
+    layout, state, level = draft.layout, draft.state.real, PLANNERS[inputs.isolation]
+    root = _root_of(draft, inputs, level.has_namespaces)
 
     draft.add_grants(files.read, files.write)
     git_dirs = draft.add_git()
-    layout.add_missing(host.cached(system_layout, uid, gid, inputs.uid == 0, network == "unmanaged"))
+    is_unmanaged, has_masks = network == "unmanaged", level.has_namespaces
+    layout.add_missing(host.cached(system_layout, *root.ids, inputs.uid == 0, is_unmanaged, layout.has_image))
     for path, text in inputs.generated:
         # Landlock lets generated files be read only under /etc.
         kept = path if path.startswith("/etc/") else f"/etc/fumehood{path}"
         layout.files[kept] = text.encode()
         if kept != path:
             layout.links[path] = kept
-    state, level = draft.state.real, PLANNERS[inputs.isolation]
-    has_masks = level.has_namespaces
-    tools = draft.add_toolchains(host.probe(etc_copy.current, state, (), not has_masks).system_links)
-    tools_env = tools.env | add_version_files(draft, tools.env)
 
     copier = git_settings.SettingsCopier(host, layout, draft.home, draft.untrusted, state)
-    copier.search_path = [
-        entry for entry, real in tools.path if layout.visible(real) or real in tools.in_part
-    ]
-    copier.add_user_settings(draft.env, network == "proxy")
+    root.add_programs(copier)
+    copier.add_user_settings(draft.env if root.has_callers_settings else None, network == "proxy")
     user = host.cached(git_settings.load, draft.home, *git_settings.user_files(draft.home, draft.env))
     project = ProjectDraft(draft, git_dirs, user, copier)
     project.add_settings()
@@ -164,36 +177,31 @@ def _plan(host: Host, inputs: _Inputs) -> Plan:
     if has_masks:
         masks.refuse_writable_pipes(project.revealed)
     masks.apply()
-    search = SearchPath(host, layout, tools, draft.homes[0], files.home is not None)
-    if "git" in search.withheld:  # or the guard, which comes first, would run the next git on PATH
-        copier.search_path = []
+    root.settle_search_path(copier)
     if has_masks:
         git_guard.add(project, is_view_shown=bool(around))
     defaults = project.finish(around)
 
-    env = base_env(host, layout, tools_env | {"PATH": search.text}, draft.env)
+    env = root.variables()
     if any(draft.inside.startswith(top + "/") for top in draft.tops):
         # Inside, a repository's subfolder is a mount of its own, where git would stop looking upwards.
         env[b"GIT_DISCOVERY_ACROSS_FILESYSTEM"] = b"1"
-    draft.add_home(files.home)
-    hidden = tuple(sorted(m.target for m in masks.wanted() if m.kind == "hide" and within(m.target, "/etc")))
-    etc = host.probe(etc_copy.current, state, hidden, not has_masks)
-    if has_masks:
-        etc.add_to(layout)
-        add_run(host, layout, uid)
+    draft.add_home(files.home, root.home)
+    etc, image = root.finish(masks)
     mounts, symlinks, generated = layout.finish()
     plan = Plan(
         mode=mode,
         workspace=draft.inside,
         network=network,
         watch=bool(files.watch),
-        uid=uid,
-        gid=gid,
+        uid=root.ids[0],
+        gid=root.ids[1],
         mounts=mounts,
         symlinks=symlinks,
         files=generated,
         env=env,
-        etc=etc.folder if has_masks else "",
+        etc=etc.folder if etc and has_masks else "",
+        image=image,
         git_dirs=tuple(
             folder for folder in git_dirs if layout.writable(folder) and not draft.is_staged(folder)
         ),
@@ -204,4 +212,12 @@ def _plan(host: Host, inputs: _Inputs) -> Plan:
         isolation=inputs.isolation,
         has_namespaces=level.has_namespaces,
     )
-    return level.finish(plan, project, etc)
+    return level.finish(plan, project, etc) if etc else plan
+
+
+def _root_of(draft: PlanDraft, inputs: _Inputs, has_masks: bool) -> "HostRoot | ImageDraft":
+    if inputs.image is None:
+        return HostRoot(draft, inputs.files, usual_ids(inputs.uid, inputs.gid), has_masks)
+    from fumehood.planner.image import ImageDraft
+
+    return ImageDraft(draft, inputs.files, inputs.image)

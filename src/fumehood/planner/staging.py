@@ -54,9 +54,18 @@ def _obstacle(workspace: str, state: str) -> str:
     if within(state, workspace):
         return "the state folder is inside the workspace"
     inner, kind = overlay_facts(workspace, state)
-    if inner:
-        return f"{inner!r} is a mount inside the workspace"
-    if kind not in UPPER_LAYERS:
+    return (
+        f"{inner!r} is a mount inside the workspace" if inner else _upper_obstacle(state, kind, UPPER_LAYERS)
+    )
+
+
+def upper_obstacle(state: str, able: tuple[str, ...]) -> str:
+    """Why the state folder cannot hold an overlay's upper layer, or "". `able` are types of file system."""
+    return _upper_obstacle(state, overlay_facts(state, state)[1], able)
+
+
+def _upper_obstacle(state: str, kind: str | None, able: tuple[str, ...]) -> str:
+    if kind not in able:
         return f"the state folder is on a file system ({kind}) that may not hold one"
     try:
         os.getxattr(state, "user.overlay.opaque")

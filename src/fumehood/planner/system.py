@@ -22,6 +22,7 @@ PACKAGE_DATA = (
     "/var/cache/fontconfig",
 )
 PARTS = {"the system": FOLDERS, "processor facts": PROCESSOR, "the packages' data": PACKAGE_DATA}
+NETWORK_FILES = ("/etc/hosts", "/etc/resolv.conf")
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -36,9 +37,13 @@ LINKS = {
 }
 
 
-def system_layout(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: bool) -> Layout:
+def system_layout(
+    host: Host, uid: int, gid: int, root_caller: bool, unmanaged: bool, has_image: bool = False
+) -> Layout:
+    """An image brings its own programs, accounts, /tmp and home."""
     layout = Layout()
-    for why, path in ((why, path) for why, paths in PARTS.items() for path in paths):
+    parts = {"processor facts": PROCESSOR} if has_image else PARTS
+    for why, path in ((why, path) for why, paths in parts.items() for path in paths):
         found = host.trace(path)
         if found.is_dir and layout.visible(found.real):
             layout.add_links_to(host, found)
@@ -53,9 +58,13 @@ def system_layout(host: Host, uid: int, gid: int, root_caller: bool, unmanaged: 
         Mount("scratch", HOME, why="a temporary home"),
         *(Mount("device", f"/dev/{n}", f"/dev/{n}", False) for n in DEVICES if host.exists(f"/dev/{n}")),
     ]
-    layout.mounts.update({mount.target: mount for mount in private})
+    layout.mounts.update({m.target: m for m in private if not (has_image and m.target in ("/tmp", HOME))})
     layout.links.update(LINKS)
-    layout.files.update(_generated(host, uid, gid, unmanaged))
+    generated = _generated(host, uid, gid, unmanaged)
+    layout.files.update({path: generated[path] for path in (NETWORK_FILES if has_image else generated)})
+    if has_image:
+        layout.files["/etc/hostname"] = f"{HOSTNAME}\n".encode()
+        del layout.links["/var/lock"]
     if root_caller and unmanaged:
         layout.masks["/proc/sys/net"] = Mount("hide", "/proc/sys/net", why="holds the host's network keys")
     if root_caller:

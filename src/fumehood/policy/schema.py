@@ -205,9 +205,10 @@ class Policy(msgspec.Struct, frozen=True):
         stated = self.filesystem.checkpoint
         return self.checkpoint_by_default if stated is None else stated
 
-    def require_runnable(self) -> None:
+    def require_runnable(self, has_base: bool = False) -> None:
         """Refuses what this mode does not enforce. Not done at load, since a flag may yet set the mode."""
-        self.environment.require_root()
+        if not has_base:
+            self.environment.require_root()
         limits = [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
         limits += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
         for what, action in limits if self.network.mode == "unmanaged" else ():

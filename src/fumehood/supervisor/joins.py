@@ -205,7 +205,7 @@ def facts_of(sandbox: "RunningSandbox") -> bytes:
         "state": journal.state,
         "supervisor": os.getpid(),
         "init": sandbox.isolation.pid,
-        "workspace": os.fsencode(plan.workspace),
+        "workspace": os.fsencode(plan.start),
         "variables": list(plan.env),
         "home": plan.env[b"HOME"],
         "mounts": {os.fsencode(mount.target): mount.kind for mount in plan.mounts},

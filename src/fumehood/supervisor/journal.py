@@ -16,7 +16,7 @@ from fumehood.evidence.names import Claim
 from fumehood.evidence.redaction import Redactor
 from fumehood.evidence.state import FREE_SPACE, is_full
 from fumehood.ipc import messages
-from fumehood.ipc.plan import Plan
+from fumehood.ipc.plan import Image, Plan
 from fumehood.model import Denial, Limit, Result, plain
 from fumehood.policy import Policy
 
@@ -120,6 +120,7 @@ class Journal:
             workspace=self.scrub(plan.workspace),
             mode=plan.mode,
             **({"continues": plan.continues} if plan.continues else {}),
+            **({"image": self.image_facts(plan.image)} if plan.image else {}),
             network=plan.network,
             allow=self.policy.network.allow,
             publish=self.policy.network.publish,
@@ -136,6 +137,14 @@ class Journal:
             raise error
         if self.claim:
             self.claim.point_to(self.id)
+
+    def image_facts(self, image: Image) -> dict[str, Any]:
+        return {
+            "reference": self.scrub(image.reference),
+            "digest": image.digest,
+            "steps": [self.scrub(step) for step in image.steps],
+            "layers": image.layers,
+        }
 
     def command_started(self, request: messages.Execute, peer: messages.Peer | None) -> None:
         asker = {"by": self.scrubbed_peer(peer), "last": request.last} if peer and self.is_joinable else {}

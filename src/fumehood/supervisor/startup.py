@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
     from fumehood.supervisor.gateway.servers import ServerSandbox
     from fumehood.supervisor.joins import Joined
+    from fumehood.supervisor.levels.image_root import ImageRoot
     from fumehood.supervisor.project.driver import Driver
     from fumehood.supervisor.watch import Watcher
 
@@ -103,6 +104,7 @@ class Startup:
         plan = proceed.plan.for_sandbox(request.id)
         if plan.staging:
             undo.push_async_callback(teardown.conclude_stage, reactor, lifecycle, self.facts)
+        image_root = self.make_image_root(plan) if plan.image else None
         deadline = reactor.later(SETUP_SECONDS, lambda: lifecycle.fail(hung()))
         lifecycle.ending.then(deadline.cancel)
         limits = limits_for(plan, request.state, request.cgroup_root)
@@ -119,7 +121,9 @@ class Startup:
             project.begin(copied.done)
             await lifecycle.wait_for(copied)
         prepared: Future[dict[str, Any]] = Future()
-        egress.prepare({"files": (), "env": plan.env}, prepared.set)
+        egress.prepare(
+            {"files": (), "env": image_root.own_variables() if image_root else plan.env}, prepared.set
+        )
         gateway = await lifecycle.wait_for(prepared)
 
         # Init confines itself, and meanwhile the supervisor prepares what it needs later.
@@ -135,6 +139,7 @@ class Startup:
             is_remountable=masks.is_needed,
             source_of=project.run.source if project else str,
             gateway=gateway,
+            image_root=image_root,
         )
         isolation: Isolation = level.start(setup, preforked)
         undo.push_async_callback(teardown.remove_processes, reactor, isolation)
@@ -221,6 +226,13 @@ class Startup:
         self.undo.push_async_callback(teardown.drain, egress, self.facts)
         egress.follow(plan)
         return egress
+
+    def make_image_root(self, plan: Plan) -> "ImageRoot":
+        from fumehood.supervisor.levels.image_root import ImageRoot
+
+        image_root = ImageRoot(plan, self.request.state, self.request.id, self.launcher)
+        self.undo.callback(image_root.close, has_run=False)
+        return image_root
 
     def make_project(self, plan: Plan, remounter: Remounter) -> "Driver | None":
         if not (plan.project.roots or plan.project.shadows or plan.project.stand_ins or plan.project.around):

@@ -45,6 +45,8 @@ async def tear_down(sandbox: RunningSandbox) -> None:
     for execution in list(sandbox.unreported):
         sandbox.report(execution, warnings)
     await remove_processes(reactor, sandbox.isolation)
+    if image_root := sandbox.isolation.setup.image_root:
+        image_root.close(has_run=True)
     if sandbox.plan.staging:
         await conclude_stage(reactor, lifecycle, facts)
     late = []

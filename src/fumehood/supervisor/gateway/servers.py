@@ -50,7 +50,7 @@ class LocalServers:
             raise SetupError(f"{MAX_PROCESSES} local servers are running already", "close some sessions")
         (runner, argv), local = self.sandboxes[service], self.policy.services[service].local_server
         env = {local.secret_env.encode(): secret} if local and local.secret_env and secret else {}
-        cwd, number = os.fsencode(runner.plan.workspace), next(self.numbers)
+        cwd, number = os.fsencode(runner.plan.start), next(self.numbers)
         request = messages.Execute(
             sandbox=runner.id, id=new_id("ex"), argv=argv, env=env, cwd=cwd, timeout=None, capture=False
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from fumehood.errors import SetupError
+from fumehood.evidence.state import ELSEWHERE
 from fumehood.ipc import messages, wire
 from fumehood.kernel.pidfd import pidfd_send_signal
 from fumehood.kernel.procfs import is_exiting
@@ -63,6 +64,11 @@ class Init:
                 case messages.Ready() if self.pidfd >= 0 and not self.ready.is_set:
                     self.fds, fds = fds, []
                     self.ready.set(report)
+                case messages.Failed(step="mount_image") if not self.lifecycle.has_started:
+                    raise SetupError(
+                        f"cannot start a sandbox: the kernel refuses an overlay for the image ({report.detail})",
+                        f"{ELSEWHERE}, on ext4, XFS or Btrfs; and check that the overlay module is loaded",
+                    )
                 case messages.Failed() if not self.lifecycle.has_started:
                     from fumehood.machine.diagnosis import diagnose
 

@@ -6,7 +6,7 @@ import marshal
 import resource
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import fumehood
 from fumehood.ipc import messages, wire
@@ -18,6 +18,9 @@ from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.levels.init import Init, OnAnswer, OnReport
 from fumehood.supervisor.lifecycle import Lifecycle
 from fumehood.supervisor.reactor import Reactor
+
+if TYPE_CHECKING:
+    from fumehood.supervisor.levels.image_root import ImageRoot
 
 # As they were when the supervisor started. A core limit of 1 also keeps the host's dump handler from running.
 RLIMITS = [
@@ -54,6 +57,7 @@ class Setup(NamedTuple):
     is_remountable: bool  # masks may have to be mounted again
     source_of: Callable[[str], str]  # by its target, the host path of a mount of the sandbox's own copy
     gateway: dict[str, Any]  # more `files`, the whole `env`, and the ports to `redirect` or None
+    image_root: "ImageRoot | None" = None
 
     def spec(self) -> dict[str, Any]:
         """The part of init's instructions that is the same at every level."""

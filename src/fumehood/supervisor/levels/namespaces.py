@@ -10,12 +10,14 @@ from typing import Any, Self
 
 from fumehood.evidence.state import stage_path
 from fumehood.ipc import messages
+from fumehood.ipc.inside import usual_ids
+from fumehood.ipc.plan import Plan
 from fumehood.kernel import privileges, procfs
 from fumehood.launch import filters
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.levels import read_back
 from fumehood.supervisor.levels.isolation import Isolation, Setup
-from fumehood.supervisor.levels.spare import Inits, split
+from fumehood.supervisor.levels.spare import Inits, Kind, split
 from fumehood.supervisor.reactor import Reactor
 
 INIT_DESCRIPTORS = 5  # /dev/null three times, the socket to the supervisor, and its own OOM score
@@ -34,15 +36,30 @@ READ_ONLY = {
 }
 HOST_TREES = {"system", "read", "write", "pin", "protect"}  # these bring the host's mounts beneath them along
 
+CALLER = usual_ids(os.geteuid(), os.getegid())
+
 inits_of = functools.cache(Inits)  # one for each supervisor
 # The same rules for the same user compile to the same bytes as they did in the launcher.
 seccomp_program = functools.cache(filters.workload_filter)
 
 
+def program_for(plan: Plan) -> bytes:
+    return image_program(plan.uid, plan.gid) if plan.image else seccomp_program(os.geteuid() == 0)
+
+
+@functools.lru_cache(maxsize=16)
+def image_program(uid: int, gid: int) -> bytes:
+    """For a sandbox whose root is an image, with these IDs inside."""
+    rules = filters.ROOT_RULES * (os.geteuid() == 0) + filters.owner_rules(uid, gid) + filters.RULES
+    return filters.build(rules, filters.ENOSYS, filters.MACHINE)
+
+
 class Namespaces(Isolation):
     @classmethod
     def prefork(cls, reactor: Reactor, launcher: Launcher, request: messages.Start) -> _socket.socket | None:
-        return inits_of(launcher, reactor).fork_unless_spare(request.has_private_network)
+        if request.policy.environment.has_root:  # only the plan says who the user is
+            return None
+        return inits_of(launcher, reactor).fork_unless_spare(Kind(request.has_private_network, CALLER, False))
 
     @classmethod
     def start(cls, setup: Setup, preforked: _socket.socket | None) -> Self:
@@ -55,9 +72,17 @@ class Namespaces(Isolation):
             "watch": plan.watch,
             "remountable": setup.is_remountable,
         }
-        sock, has_base = (preforked, False) if preforked else inits.take(base)
+        if setup.image_root:
+            spec = setup.image_root.complete(spec) | {"filter": program_for(plan)}
+        kind = Kind(
+            plan.network != "unmanaged", (plan.uid, plan.gid) if plan.image else CALLER, bool(plan.image)
+        )
+        if preforked and plan.image:  # the caller gave the layers, where the policy names none
+            preforked.close()
+            preforked = None
+        sock, has_base = (preforked, False) if preforked else inits.take(kind, base)
         started = cls(setup, sock, [*([] if has_base else [base.message()]), marshal.dumps(spec)])
-        setup.lifecycle.attempt(lambda: inits.prefork_spare(base))
+        setup.lifecycle.attempt(lambda: inits.prefork_spare(kind, base))
         return started
 
     def sort_descriptors(self, fds: list[int]) -> dict[str, list[int]]:
@@ -71,10 +96,12 @@ class Namespaces(Isolation):
         }
 
     def attest(self, scrub: Callable[[str], str]) -> dict[str, Any]:
-        plan, program = self.plan, seccomp_program(os.geteuid() == 0)
+        plan, program, image_root = self.plan, program_for(self.plan), self.setup.image_root
         state = read_back.complete(self, procfs.read_process(self.pid), program, INIT_DESCRIPTORS)
-        planned = {mount.target: mount.kind for mount in plan.mounts}
+        planned = image_root.planned_mounts() if image_root else {}
+        planned |= {mount.target: mount.kind for mount in plan.mounts}
         found = list(mismatches(state, planned, read_back.inherited_filters() + 1 + plan.watch))
+        found += image_root.mismatches(self.pid) if image_root else ()
         if plan.staging:
             is_overlay = plan.staging == "overlay"
             found += stage_mismatches(self.pid, plan.workspace, is_overlay, self.setup.lifecycle.id)
@@ -98,7 +125,7 @@ def mismatches(state: Mapping[str, Any], planned: Mapping[str, str], filters: in
     for name, namespace in state["namespaces"].items():
         if not namespace["private"] and (name, state["network"]) != ("net", "unmanaged"):
             yield f"the {name} namespace is the host's"
-    if state["uid"] == 0 or state["mapped_uids"] != 1:
+    if (state["uid"] == 0 and planned.get("/") != "image") or state["mapped_uids"] != 1:
         yield "the user inside is root"
     if not state["securebits_locked"]:
         yield "securebits are not locked"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fumehood.ipc import wire
-from fumehood.ipc.plan import HOME, Plan
+from fumehood.ipc.plan import HOME, OWN, Plan
 from fumehood.supervisor.launcher import Launcher
 from fumehood.supervisor.reactor import Reactor
 from fumehood.workspace.files.host import identity
@@ -20,6 +20,14 @@ PRIVATE = {
     ("devpts", "/dev/pts"),
     *(("scratch", t) for t in ("/tmp", "/var/tmp", "/dev/shm", "/run", HOME)),
 }
+
+
+class Kind(NamedTuple):
+    """What an init is from its birth."""
+
+    private_network: bool
+    ids: tuple[int, int]  # inside
+    has_image: bool
 
 
 class Base(NamedTuple):
@@ -45,6 +53,8 @@ def split(plan: Plan, scratch: int, own: Callable[[str], str]) -> tuple[Base, Mo
         ours = (m.kind, m.target) in PRIVATE or (
             m.kind in ("proc", "hide") and f"{m.target}/".startswith("/proc/")
         )
+        if plan.image and not m.target.startswith(("/dev/", "/proc")):
+            ours = False
         if m.kind in ("system", "device") or (ours and not m.target.startswith(covered)):
             base.append((m.kind, m.target, m.source, m.is_dir))
         elif m.kind == "packaged":
@@ -52,14 +62,15 @@ def split(plan: Plan, scratch: int, own: Callable[[str], str]) -> tuple[Base, Mo
         else:
             rest.append((m.kind, m.target, own(m.target) if m.kind in OWN_KINDS else m.source, m.is_dir))
             covered += (m.target + "/",) if m.target in ("/dev", os.path.dirname(HOME)) else ()
-    return Base(scratch, plan.files, base), rest
+    files = tuple(item for item in plan.files if item[0].startswith(f"{OWN}/")) if plan.image else plan.files
+    return Base(scratch, files, base), rest
 
 
 class Spare:
     """An init that was forked ahead. With a base it copies the host's mounts, and expires if they change."""
 
-    def __init__(self, sock: _socket.socket, base: Base | None, reactor: Reactor) -> None:
-        self.sock, self.base, self.reactor = sock, base, reactor
+    def __init__(self, sock: _socket.socket, kind: Kind, base: Base | None, reactor: Reactor) -> None:
+        self.sock, self.kind, self.base, self.reactor = sock, kind, base, reactor
         self.tables: list[int] = []
         self.invalidated = select.poll()
         self.invalidated.register(sock, 0)
@@ -104,23 +115,30 @@ class Inits:
     def __init__(self, launcher: Launcher, reactor: Reactor) -> None:
         self.launcher, self.reactor = launcher, reactor
         self.spare: Spare | None = None
-        self.last: Base | None = None
+        self.last: tuple[Kind, Base] | None = None
 
-    def fork_unless_spare(self, private_network: bool) -> _socket.socket | None:
-        return None if private_network and self.spare else self.launcher.fork_child("init", private_network)
+    def fork(self, kind: Kind) -> _socket.socket:
+        return self.launcher.fork_child("init", tuple(kind))
 
-    def take(self, base: Base) -> tuple[_socket.socket, bool]:
-        """An init with a private network, and whether it has been sent the base."""
+    def fork_unless_spare(self, kind: Kind) -> _socket.socket | None:
+        return None if kind.private_network and self.spare else self.fork(kind)
+
+    def take(self, kind: Kind, base: Base) -> tuple[_socket.socket, bool]:
+        """An init, and whether it has been sent the base."""
+        if not kind.private_network:
+            return self.fork(kind), False
         spare, self.spare = self.spare, None
-        if spare and spare.serves(base):
+        if spare and spare.kind == kind and spare.serves(base):
             return spare.release(), spare.base is not None
         if spare:
             spare.close()
-        return self.launcher.fork_child("init", True), False
+        return self.fork(kind), False
 
-    def prefork_spare(self, base: Base) -> None:
-        """It gets the base only if the last two launches had the same one."""
+    def prefork_spare(self, kind: Kind, base: Base) -> None:
+        """It is of the last launch's kind, and gets the base only if the last two launches had the same."""
+        kind = kind._replace(private_network=True)
         if self.last and not self.spare:
-            sock = self.launcher.fork_child("init", True)
-            self.spare = Spare(sock, base if base == self.last else None, self.reactor)
-        self.last = base
+            self.spare = Spare(
+                self.fork(kind), kind, base if (kind, base) == self.last else None, self.reactor
+            )
+        self.last = kind, base

@@ -20,6 +20,7 @@ def filter_prefix(plan: Plan, state: str) -> bytes:
     """Code to go before the sandbox's seccomp program."""
     spare = []
     is_on_state_disk = disks.main_place(plan, state) == state and (plan.staging or plan.private)
+    is_on_state_disk = is_on_state_disk or plan.image is not None
     for disk in disks.writable_disks(
         plan, [state] if is_on_state_disk else [], disks.host_mounts().refreshed()
     ):

@@ -34,6 +34,7 @@ class MeteredSandbox:
         self.init_started = int(read_stat(f"/proc/{isolation.pid}")[19])
         self.began_ns = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
         self.stage = os.fsencode(f"{self.plan.workspace}/") if self.plan.staging else None
+        self.stage = b"/" if self.plan.image else self.stage  # where the files of an overlay are
         self.stops = Counter[str]()  # how often each limit has made a meter kill
         self.causes: dict[str, str] = {}  # of the latest, by limit
 

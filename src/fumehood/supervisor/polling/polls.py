@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from msgspec.structs import replace
 
-from fumehood.evidence.state import stage_path
+from fumehood.evidence.state import root_path, stage_path
 from fumehood.kernel.procfs import is_childless
 from fumehood.machine import disks
 from fumehood.machine.limits import POLLED
@@ -75,6 +75,7 @@ class Polls:
         plan = self.sandbox.plan
         own = [f"{stage_path(self.lifecycle.state, self.lifecycle.id)}/files"] if plan.staging else []
         own += [plan.private] if plan.private else []
+        own += [root_path(self.lifecycle.state, self.lifecycle.id)] if plan.image else []
         if copies_folder and any(mount.kind in ("shadow", "private") for mount in plan.mounts):
             own.append(copies_folder)
         stated = plan.limits.disk if isinstance(plan.limits.disk, int) else None

@@ -20,6 +20,8 @@ SLICE = 200  # entries between two yields
 MOVED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
+IN_MEMORY = (b"/dev/shm/", b"/memfd:", b"/SYSV")
+
 
 class Tally:
     def __init__(self, began_ns: int, device: int, left_out: Collection[str], is_shared: bool) -> None:
@@ -46,7 +48,8 @@ class Tally:
                 for path, name in processes.nameless_files(process):
                     with suppress(*GONE):
                         found = os.stat(path)
-                        is_here = found.st_dev in self.devices or (stage and name.startswith(stage))
+                        is_overlaid = stage and name.startswith(stage) and not name.startswith(IN_MEMORY)
+                        is_here = found.st_dev in self.devices or (is_overlaid and not os.major(found.st_dev))
                         if is_here and not found.st_nlink:
                             self._add(found, path, None, follow=True)
             except GONE:
