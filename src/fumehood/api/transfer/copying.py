@@ -3,8 +3,8 @@
 import errno
 import itertools
 import os
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 
 from fumehood.api.file_records import Transfer, file_error
 from fumehood.api.handle import Handle
@@ -41,14 +41,28 @@ def upload(
     follow: bool = True,
 ) -> Transfer:
     tally = Tally(source, max_size, max_entries)
+    send_from_host(
+        handle, source, target, tally, lambda tree: send_tree(handle, tree, target, tally), secrets, follow
+    )
+    return tally.result(partial)
+
+
+def send_from_host(
+    handle: host.View,
+    source: Path,
+    target: Path,
+    tally: Tally,
+    send: Callable[[Iterable[Entry]], None],
+    secrets: bool,
+    follow: bool = True,
+) -> None:
     with host.host_errors(source):
         top = host.locate(handle, source, follow=follow)
         with closing(host.read_tree(handle, top, secrets=secrets)) as tree:
             entries = tally.bounded(tree)
             first = next(entries)  # so that nothing is made inside for a source that is not there
             require_fit(first, target)
-            send_tree(handle, itertools.chain([first], entries), target, tally)
-    return tally.result(partial)
+            send(itertools.chain([first], entries))
 
 
 def require_fit(top: Entry, target: Path) -> None:
@@ -86,12 +100,25 @@ def download(
     follow: bool = True,
 ) -> Transfer:
     tally = Tally(source, max_size, max_entries)
+    write_to_host(handle, fetch_tree(handle, source, follow=follow), target, tally)
+    return tally.result(partial)
+
+
+@contextmanager
+def fetch_tree(handle: Handle, source: Path, *, follow: bool) -> Iterator[Iterator[Entry]]:
+    with calling(handle, "download", source, follow=follow) as call:
+        yield call.tree()
+
+
+def write_to_host(
+    handle: host.View, fetching: AbstractContextManager[Iterator[Entry]], target: Path, tally: Tally
+) -> None:
     with host.host_errors(target):
         top = host.locate(handle, target, follow=False)
         unpacker = Unpacker(os.fsencode(top), HOST_MODE, host.guarded_paths(handle))
         is_merge = os.path.lexists(top)  # then a link need not leave the copy to reach the user's files
-        with calling(handle, "download", source, follow=follow) as call:
-            first = next(entries := tally.received(call.tree()))
+        with fetching as tree:
+            first = next(entries := tally.received(tree))
             require_fit(first, target)
             if first.kind != LINK:
                 host.require_no_link(top)
@@ -105,4 +132,3 @@ def download(
                     host.note_downloaded_link(handle, path)
                 if warning := host.warning(path, entry):
                     tally.warn(f"{plain(os.fsdecode(beneath(os.fsencode(target), entry.path)))} {warning}")
-    return tally.result(partial)

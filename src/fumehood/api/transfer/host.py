@@ -5,12 +5,12 @@ import itertools
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from fumehood.api.file_records import file_error
-from fumehood.api.handle import Handle
 from fumehood.api.parameters import Path, encode
 from fumehood.errors import DeniedError, FumehoodError, PolicyError
-from fumehood.ipc.plan import MASKS
+from fumehood.ipc.plan import MASKS, Plan
 from fumehood.ipc.trees.entries import FOLDER, GUARDED, LINK, SECRET, Entry, beneath
 from fumehood.ipc.trees.walk import Walk
 from fumehood.ipc.trees.wording import reason
@@ -22,6 +22,15 @@ from fumehood.workspace.sensitive import host_run, secret_files
 
 MAX_LINKS = 40  # as the kernel's
 IF_TRUSTED = "if you trust the link, name the path that it leads to"
+
+
+class View(Protocol):
+    """What is needed of a sandbox's `Handle`."""
+
+    @property
+    def plan(self) -> Plan: ...
+    @property
+    def state(self) -> str: ...
 
 
 @contextmanager
@@ -40,7 +49,7 @@ def host_errors(path: Path) -> Iterator[None]:
         ) from None
 
 
-def locate(handle: Handle, path: Path, *, follow: bool) -> str:
+def locate(handle: View, path: Path, *, follow: bool) -> str:
     """The path with no link in it, but for its last name if not `follow`.
 
     A link is refused if it may be a sandbox's: it lies where this one can write, or a download brought it.
@@ -76,7 +85,7 @@ def link_mark(path: str) -> tuple[str, str]:
     return os.readlink(path), str(os.lstat(path).st_mtime_ns)
 
 
-def note_downloaded_link(handle: Handle, path: str) -> None:
+def note_downloaded_link(handle: View, path: str) -> None:
     try:
         mark = link_mark(path)
     except OSError:
@@ -99,13 +108,13 @@ def require_no_link(target: str) -> None:
         raise DeniedError(f"{plain(target)} is a link, which is neither followed nor replaced", remedy)
 
 
-def guarded_paths(handle: Handle) -> set[bytes]:
+def guarded_paths(handle: View) -> set[bytes]:
     """What the sandbox may not change on the host, and so a download from it may not either."""
     masks = [mount.target for mount in handle.plan.mounts if mount.kind in MASKS and mount.kind != "pin"]
     return set(map(os.fsencode, [*masks, os.path.realpath(handle.state)]))
 
 
-def read_tree(handle: Handle, top: str, *, secrets: bool) -> Generator[Entry, None, None]:
+def read_tree(handle: View, top: str, *, secrets: bool) -> Generator[Entry, None, None]:
     """What the sandbox would not be shown is left out of a folder. A file that is named is always read."""
     plan = handle.plan
     hidden = {mount.target for mount in plan.hidden()} - set(plan.project.secrets)
