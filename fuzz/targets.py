@@ -14,6 +14,7 @@ from h2.exceptions import ProtocolError
 from fumehood.api.isolate import plain
 from fumehood.apps.service.refusal import Refusal
 from fumehood.authority.openfga.evaluator import TooComplexError
+from fumehood.environment.unpack.calls import BadLayer
 from fumehood.errors import FumehoodError, PolicyError, SetupError, UnsupportedError
 from fumehood.evidence import audit, envelope
 from fumehood.ipc.wire import frame
@@ -22,6 +23,7 @@ from fumehood.policy.patterns import UnreadableError
 from fumehood.protocols import attributes, git, graphql, http, http1, scrub, tls
 from fumehood.protocols.postgres import sql, steps, wire
 from fuzz import documents as d
+from fuzz import image_layers
 from fuzz import model_calls as m
 from fuzz import traffic as t
 
@@ -219,6 +221,8 @@ TARGETS = {
         b"[%b]" % FACT, b'{"tuples":[{"key":%b}]}' % FACT], document=True),
     "openfga-yaml": Target(partial(d.fga_tuples, ".yaml"), (PolicyError, TooComplexError), [
         b"---\n- user: !!str user:a\n  relation: &a banned\n  object: 'doc:b'\n- %b" % FACT]),
+    "layer-archive": Target(image_layers.layer, (BadLayer,), image_layers.LAYERS),
+    "layer-paths": Target(image_layers.paths, (BadLayer,), image_layers.PATHS),
     "git-config": Target(d.git_config, (), [b'[a "b\\"c"]\n\td = "e\\n" f\\\n g ; h\r\n[i]j\n']),
     "audit-log": Target(partial(d.audit_log, LOG), (), [LOG]),
     "dsse-envelope": Target(partial(d.dsse_envelope, b"{}"), (ValueError,), [signed(b"{}")], document=True),

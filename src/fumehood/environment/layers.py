@@ -4,7 +4,7 @@
       ID/files/           the layer
       ID/durable          made once all of it is on the disk
       unsynced/ID.BOOT    until then. After another boot such a layer may be torn, so it counts as missing
-      drafts/ID/          being made or being removed
+      drafts/ID/          being made
       kept/HASH           one owner's lasting references
       lock                its byte number ID is locked by whoever uses, makes or removes that layer
 
@@ -18,6 +18,7 @@ import fcntl
 import os
 import stat
 import struct
+import time
 from contextlib import contextmanager, suppress
 from functools import cache
 
@@ -61,6 +62,19 @@ class Draft:
                 syncing.call_soon(flush, self.state)
         return self.id
 
+    def commit_as(self, layer_id: str) -> None:
+        """For a copy of another store's layer. One that is here already stays. Call it under `hold`."""
+        folder = os.path.dirname(path(self.state, layer_id))
+        with _lock_file(self.state) as fd, _reporting("store a layer"):
+            while not exists(self.state, layer_id):
+                # Not by waiting for the lock, which a sandbox may get first if another copy is committed.
+                if not _lock(fd, int(layer_id, 16), fcntl.F_WRLCK, wait=False):
+                    time.sleep(0.01)
+                elif not exists(self.state, layer_id):
+                    _try_removing(folder)  # a torn one
+                    self.id = layer_id
+                    self.commit()
+
 
 def store(state: str) -> str:
     return f"{state}/layers/v1"
@@ -85,7 +99,7 @@ def exists(state: str, layer_id: str) -> bool:
 
 
 def listed(state: str) -> list[str]:
-    return sorted(filter(is_id, names_in(store(state))))
+    return sorted(name for name in names_in(store(state)) if is_id(name) and exists(state, name))
 
 
 @contextmanager
@@ -104,16 +118,16 @@ def new(state: str) -> Iterator[Draft]:
     """An empty draft, which is removed unless committed. The layer is leased until the block ends."""
     draft = Draft(state, os.urandom(8).hex()[:ID_LENGTH])
     with _lock_file(state) as fd:
-        _sweep_drafts(state)
         _lock(fd, int(draft.id, 16), fcntl.F_RDLCK)
         try:
             with _reporting("make a layer"):
+                _sweep_drafts(state)
                 os.mkdir(draft.folder, 0o700)
                 os.mkdir(draft.path)
                 os.chmod(draft.path, 0o755)
             yield draft
         finally:
-            _remove_draft(draft.folder)
+            _try_removing(draft.folder)
 
 
 def adopt(state: str, folder: str, *, sync: bool = True) -> str:
@@ -135,7 +149,7 @@ def lease(state: str, ids: Iterable[str]) -> int:
     fd = _open_lock_file(state)
     try:
         for layer_id in ids:
-            path(state, layer_id)
+            _require(state, layer_id)  # or this would wait while it is being removed
             _lock(fd, int(layer_id, 16), fcntl.F_RDLCK)
             _require(state, layer_id)
     except BaseException:
@@ -193,32 +207,17 @@ def collect(state: str) -> int:
     """
     from fumehood.environment import syncing
 
-    top, count = store(state), 0
+    top = store(state)
     if not _is_there(top):
         return 0
-    with _lock_file(state) as fd, _reporting("remove unused layers"):
+    with _reporting("remove unused layers"):
         _sweep_drafts(state)
-        _lock(fd, WHOLE_STORE, fcntl.F_WRLCK)
-        kept = {layer_id for ids in owners(state).values() for layer_id in ids}
-        for layer_id in listed(state):
-            if layer_id in kept and exists(state, layer_id):
-                continue
-            if _lock(fd, int(layer_id, 16), fcntl.F_WRLCK, wait=False):
-                remove(_unsynced_mark(state, layer_id))
-                remove(f"{top}/{layer_id}/durable")
-                syncing.flush_folders(f"{top}/{layer_id}")  # no mark may outlast a part of the files
-                with suppress(OSError):  # on a full disk it is removed where it lies
-                    os.rename(f"{top}/{layer_id}", f"{top}/drafts/{layer_id}")
-                _remove_draft(f"{top}/{layer_id}")
-                _lock(fd, int(layer_id, 16), fcntl.F_UNLCK)
-                count += 1
-        for name in names_in(f"{top}/kept"):
-            if name.endswith(".part"):
-                remove(f"{top}/kept/{name}")
-    _sweep_drafts(state)  # the slow part, for which nobody waits
+        if unused := _unmark_unused(state):
+            syncing.flush_folders(*(f"{top}/{name}" for name in unused))  # no mark may outlast a file
+            _remove_unlocked(state, top, unused)
     with suppress(SetupError):
         flush(state)
-    return count
+    return len(unused)
 
 
 def flush(state: str) -> None:
@@ -327,15 +326,39 @@ def _move_folder(source: str, target: str) -> None:
         os.chmod(source, mode)
 
 
+def _unmark_unused(state: str) -> list[str]:
+    """The only part of a collection that others wait for. From here on these layers count as missing."""
+    top, unused = store(state), []
+    with _lock_file(state) as fd:
+        _lock(fd, WHOLE_STORE, fcntl.F_WRLCK)
+        kept = {layer_id for ids in owners(state).values() for layer_id in ids}
+        for layer_id in filter(is_id, names_in(top)):
+            is_kept = layer_id in kept and exists(state, layer_id)
+            if not is_kept and _lock(fd, int(layer_id, 16), fcntl.F_WRLCK, wait=False):
+                remove(_unsynced_mark(state, layer_id))
+                remove(f"{top}/{layer_id}/durable")
+                _lock(fd, int(layer_id, 16), fcntl.F_UNLCK)
+                unused.append(layer_id)
+        for name in names_in(f"{top}/kept"):
+            if name.endswith(".part"):
+                remove(f"{top}/kept/{name}")
+    return unused
+
+
 def _sweep_drafts(state: str) -> None:
     folder = f"{store(state)}/drafts"
-    for name in filter(is_id, names_in(folder)):
+    _remove_unlocked(state, folder, filter(is_id, names_in(folder)))
+
+
+def _remove_unlocked(state: str, folder: str, ids: Iterable[str]) -> None:
+    for layer_id in ids:
         with _lock_file(state) as fd:
-            if _lock(fd, int(name, 16), fcntl.F_WRLCK, wait=False):
-                _remove_draft(f"{folder}/{name}")
+            # It exists if it has been committed since it was listed.
+            if _lock(fd, int(layer_id, 16), fcntl.F_WRLCK, wait=False) and not exists(state, layer_id):
+                _try_removing(f"{folder}/{layer_id}")
 
 
-def _remove_draft(folder: str) -> None:
+def _try_removing(folder: str) -> None:
     """What cannot be removed now is tried again at the next sweep."""
     from fumehood.environment.removal import remove_entry
 

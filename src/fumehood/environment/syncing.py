@@ -10,6 +10,7 @@ from fumehood.errors import SetupError
 from fumehood.workspace.files import durable
 from fumehood.workspace.files.tree import FOLDER, closing
 
+FEW = 16  # folders; for more, one flush of the whole disk is quicker
 DELAY = 2.0  # seconds, in which a burst of snapshots shares one flush
 
 _timers: dict[str, threading.Timer] = {}  # by state folder, until the flush begins
@@ -22,8 +23,11 @@ def flush_disk(folder: str) -> None:
 
 
 def flush_folders(*folders: str) -> None:
+    if len(folders) > FEW:
+        return flush_disk(os.path.dirname(folders[0]))
     for folder in folders:
-        durable.flush_folder(folder)
+        with suppress(FileNotFoundError):  # another collector has removed it
+            durable.flush_folder(folder)
 
 
 def call_soon(flush: Callable[[str], None], state: str) -> None:

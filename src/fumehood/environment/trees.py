@@ -14,7 +14,7 @@ from contextlib import suppress
 from fumehood.environment.removal import FOLDER, remove_entry
 from fumehood.kernel import namespaces
 
-OPAQUE = "user.overlay.opaque"
+OPAQUE, ORIGIN = "user.overlay.opaque", "user.overlay.origin"
 OVERLAY_MARK, ESCAPED_MARK = "user.overlay.", "user.overlay.overlay."  # the second is a workload's own
 
 
@@ -74,8 +74,7 @@ def _merge_folder(
 ) -> Iterator[tuple[list[Cursor], bool]]:
     """Yields with the cursors in each folder that is to be merged next. `sources` has the highest first.
 
-    In a sealed folder nothing shows through from below, so it needs no marks. It must have no whiteouts: the
-    kernel lists those of a folder that lies in one layer only.
+    In a sealed folder nothing shows through from below, so it needs no marks and no whiteouts.
     """
     holders: dict[str, list[Cursor]] = {}
     for source in sources:
@@ -84,8 +83,12 @@ def _merge_folder(
     for name, found in holders.items():
         status = os.lstat(name, dir_fd=found[0].fd)
         if not stat.S_ISDIR(status.st_mode):
-            if not (is_sealed and stat.S_ISCHR(status.st_mode) and status.st_rdev == 0):
-                _share(found[0].fd, name, status, target.fd)
+            if stat.S_ISCHR(status.st_mode) and status.st_rdev == 0:
+                if is_sealed:
+                    continue
+                # Without this mark, the kernel lists the whiteouts of a folder that lies in one layer only.
+                os.setxattr(target.fd, ORIGIN, b"")
+            _share(found[0].fd, name, status, target.fd)
             continue
         merged, is_opaque = _enter(found, name)
         os.mkdir(name, 0o700, dir_fd=target.fd)
@@ -169,11 +172,14 @@ def run(job: str, *folders: str) -> Sequence[int]:
 
     package = os.path.abspath(f"{__file__}/../../..")
     start = f"import sys; sys.path.append({package!r}); import {__name__} as trees; trees.main()"
-    done = subprocess.run([sys.executable, "-ISc", start, job, *folders], capture_output=True, env={})
-    if done.returncode:
-        number = done.returncode if done.returncode > 0 and not done.stderr else errno.EIO
-        raise OSError(number, os.strerror(number))
-    return list(map(int, done.stdout.split()))
+    env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    argv = [sys.executable, "-ISc", start, job, *folders]
+    # Not by its exit status, which is lost to a caller that ignores SIGCHLD.
+    answer = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=env).stdout
+    failure, *results = map(int, answer.split() or [errno.EIO])
+    if failure:
+        raise OSError(failure, os.strerror(failure))
+    return results
 
 
 def _do(job: str, *folders: str) -> Sequence[int]:
@@ -189,6 +195,6 @@ def main() -> None:
         if job == "merge":  # the first attempt has left a part
             remove_entry(None, os.fsencode(folders[0]))
             os.mkdir(folders[0])
-        print(*_do(job, *folders))
+        print(0, *_do(job, *folders))
     except OSError as error:
-        sys.exit(error.errno or errno.EIO)
+        print(error.errno or errno.EIO)

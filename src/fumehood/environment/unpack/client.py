@@ -7,7 +7,7 @@ import signal
 import stat
 import struct
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import msgspec  # noqa: F401  the process finds our dependencies beside it
@@ -18,9 +18,12 @@ from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import FREE_SPACE, cause
 from fumehood.ipc.spawn import spawn_python
 from fumehood.kernel import procfs
+from fumehood.kernel.pidfd import pidfd_open, pidfd_send_signal
+from fumehood.workspace.files.tree import closing
 
 DIFF_ID = re.compile(r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}")
 DESCRIPTORS = 5  # /dev/null three times, the socket, and the root
+P_PIDFD = 3
 PIECE = 1 << 20  # bytes
 STALL_SECONDS = 600  # without taking a piece, which may unpack to gigabytes
 DOCTOR = "run `fumehood doctor`"
@@ -54,9 +57,11 @@ def unpack(
         raise SetupError(f"the image has more than {calls.MAX_LAYERS} layers", "use an image with fewer")
     if not all(DIFF_ID.fullmatch(blob.diff_id) for blob in blobs):
         raise SetupError("the image has a diff ID that is not a SHA-256 or SHA-512", REMEDIES[calls.BAD])
-    place, pid = "cannot confine the process that unpacks images", -1
+    place, stack = "cannot confine the process that unpacks images", ExitStack()
     try:
         pid, sock = spawn_python("environment.unpack.worker", site=True)
+        stack.callback(sock.close)
+        stack.callback(_end, pidfd_open(pid))
         sock.settimeout(STALL_SECONDS)
         _start(pid, sock, draft.path, limits or calls.Limits())
         for number, blob in enumerate(blobs, 1):
@@ -67,11 +72,14 @@ def unpack(
     except OSError as error:
         raise SetupError(f"{place}: {cause(error)}", DOCTOR) from None
     finally:
-        if pid > 0:  # it has ended before anyone commits or removes the draft
-            with suppress(ProcessLookupError, ChildProcessError):  # the caller may ignore SIGCHLD
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-            sock.close()
+        stack.close()
+
+
+def _end(pidfd: int) -> None:
+    """Before anyone commits or removes the draft."""
+    with closing(pidfd), suppress(ProcessLookupError, ChildProcessError):  # the caller may ignore SIGCHLD
+        pidfd_send_signal(pidfd, signal.SIGKILL)
+        os.waitid(P_PIDFD, pidfd, os.WEXITED)
 
 
 def _start(pid: int, sock: _socket.socket, folder: str, limits: calls.Limits) -> None:

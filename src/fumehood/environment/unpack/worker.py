@@ -19,10 +19,14 @@ from fumehood.ipc.forkserver import CONTROL
 from fumehood.kernel import landlock, namespaces, privileges, seccomp
 from fumehood.kernel.libc import libc, prctl
 from fumehood.kernel.process import Title, close_all_but
-from fumehood.kernel.seccomp import ALLOW, ENOSYS, EQUALS, If, Rule
+from fumehood.kernel.seccomp import ALLOW, ENOSYS, EPERM, EQUALS, HAS_ANY_BIT, If, Rule
 
 PR_SET_PDEATHSIG, F_DUPFD_CLOEXEC = 1, 1030
+SET_ID = stat.S_ISUID | stat.S_ISGID
 RULES = [
+    Rule(EPERM, "fchmod", If(1, HAS_ANY_BIT, SET_ID), why="no set-id bits"),
+    Rule(EPERM, "fchmodat", If(2, HAS_ANY_BIT, SET_ID), why="the same"),
+    Rule(EPERM, "openat", If(3, HAS_ANY_BIT, SET_ID), why="the same"),
     Rule(ALLOW, "recvfrom sendto close", why="its one socket: there is no connect"),
     Rule(ALLOW, "brk madvise mmap mprotect mremap munmap futex", why="its own memory"),
     Rule(ALLOW, "clock_gettime gettimeofday time getpid gettid getrandom", why="Python and OpenSSL"),
