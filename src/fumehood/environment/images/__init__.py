@@ -1,0 +1,31 @@
+"""Images: from a reference to a layer. A cached one needs only the first three modules.
+
+references  the forms of `image`
+places      finds a local image's path, through no link that a workload made
+records     what is stored about each
+pulling     from any source to a layer and its record
+documents   indexes, manifests and configurations
+local       OCI folders and archives, over `bundles`
+registry    the distribution protocol, over `transport` and `logins`; `downloads` fetches its blobs
+upkeep      listing, removing and pruning
+"""
+
+from collections.abc import Callable, Sequence
+
+from fumehood.environment.base import Base
+from fumehood.environment.images import records, references
+
+
+def ensure(
+    state: str,
+    reference: str,
+    on_progress: Callable[[str, bool], object] | None = None,
+    writable: Sequence[str] = (),
+) -> Base:
+    """The image, pulled or read first unless it is cached. `writable` has the folders that workloads write."""
+    source = references.parse(reference, writable)
+    if not (record := records.current(state, source)):
+        from fumehood.environment.images.pulling import pull
+
+        record = pull(state, source, on_progress)
+    return Base(record.layers, reference, record.digest, record.env, record.workdir, record.user)
