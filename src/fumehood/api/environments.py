@@ -1,11 +1,19 @@
 """What a sandbox's root starts from: the policy's image or Dockerfile, with its set-up done."""
 
+import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from fumehood.environment.base import Base
+from fumehood.errors import PolicyError
 from fumehood.evidence.state import state_folder
+from fumehood.ipc.plan import Plan
+from fumehood.model import plain
 
 if TYPE_CHECKING:
+    from fumehood.api.handle import Handle
     from fumehood.api.launching import LaunchSpec
 
 
@@ -13,8 +21,69 @@ def resolve(spec: "LaunchSpec") -> Base | None:
     """None if the root is made from the host's system."""
     environment = spec.policy.environment
     environment.require_root()
+    if environment.inputs and not environment.setup:
+        raise PolicyError("environment.inputs: only environment.setup uses it", "add that, or remove it")
+    if environment.setup or environment.dockerfile:
+        return build(spec)
     if environment.image is None:
         return None
     from fumehood.environment.images import ensure
 
     return ensure(state_folder(), environment.image, spec.on_progress)
+
+
+def with_setup(
+    plan: Plan, spec: "LaunchSpec", state: str
+) -> tuple[Plan, "Callable[[Handle], object] | None"]:
+    """The plan with set-up's notes and taint; and what to call once the sandbox has started, if anything."""
+    assert spec.base
+    notes, deliver = spec.base.notes, None
+    if spec.base.outputs and plan.mode != "ephemeral" and not spec.snapshot and not spec.continues:
+        from fumehood.api.setup.outputs import Delivery
+
+        delivery = Delivery(state, plan, spec.base)
+        notes, deliver = (*notes, *delivery.notes()), delivery.deliver
+    is_tainted, family = plan.is_tainted or spec.base.is_tainted, plan.family or spec.family
+    return replace(plan, notes=(*plan.notes, *notes), is_tainted=is_tainted, family=family), deliver
+
+
+def build(spec: "LaunchSpec") -> Base:
+    from fumehood.api.setup.builder import Builder
+    from fumehood.api.setup.project import Project
+
+    state = state_folder()
+    if spec.continues is not None:
+        from fumehood.api import continuing
+
+        policy, top, _ = continuing.resolve(state, spec.continues, spec.policy, spec.workspace)
+        spec = replace(spec, policy=policy, workspace=top)
+    policy, environment = spec.policy, spec.policy.environment
+    policy.require_runnable()
+    project = Project(state, project_folder(spec), policy)
+    builder = Builder(spec, state, project.top)
+    if environment.image is None:
+        from fumehood.api.setup import dockerfiles
+
+        base = dockerfiles.build(builder, project, environment)
+    else:
+        base = builder.image(environment.image)
+    if environment.setup:
+        from fumehood.api.setup import commands
+
+        base = commands.build(builder, project, environment, base)
+    return builder.finished(base)
+
+
+def project_folder(spec: "LaunchSpec") -> str:
+    """The workspace. Without one it is the context of a Dockerfile named in full, or the current folder."""
+    environment = spec.policy.environment
+    context = environment.context or os.path.dirname(environment.dockerfile or "")
+    named = context if os.path.isabs(context) else "."
+    given = named if spec.workspace is None else os.fsdecode(spec.workspace)
+    try:
+        folder = os.path.realpath(given, strict=True)
+    except (OSError, ValueError):
+        folder = ""
+    if not os.path.isdir(folder):
+        raise PolicyError(plain(f"set-up needs the folder {given!r}, and there is none"), "correct the path")
+    return folder
