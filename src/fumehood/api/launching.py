@@ -54,6 +54,8 @@ class LaunchSpec(msgspec.Struct, frozen=True):
     base: "Base | None" = None  # the root's layers, in place of those that the policy's environment gives
     keeps_root: bool = False  # the root's upper folder is left for the caller, at `root_path`
     workspace_at: str | None = None  # for a set-up step: it starts in this folder of the image
+    family: str = ""  # for a set-up step: whose budgets it spends from
+    rebuilds: bool = False  # set-up's commands run again, though their results are cached
     snapshot: str | None = None  # the ID of one to start from
     on_consent: "Ask | None" = None  # about an image or port that a workspace's file names; default: `on_ask`
 
@@ -98,6 +100,7 @@ class Launch:
             self.workspace = os.fsdecode(encode(spec.workspace, "the workspace"))
         self.servers: dict[str, Handle] = {}
         self.has_checkpoint = False
+        self.deliver: Callable[[Handle], object] | None = None  # what set-up made for the workspace
 
     def run(self, link: client.Link) -> Handle:
         spec, request, self.link = self.spec, self.start_request(), link
@@ -126,6 +129,8 @@ class Launch:
                 stop_answering=stop_answering,
                 on_orphaned=partial(end_checkpoint, self.has_checkpoint, self.state, self.id, ran=True),
             )
+            if self.deliver:
+                self.deliver(handle)
             undo.pop_all()
         return handle
 
@@ -245,6 +250,10 @@ class Launch:
             from fumehood.api.stage_setup import prepare
 
             plan = prepare(plan, policy, state, self.id)
+        if spec.base:
+            from fumehood.api.environments import with_setup
+
+            plan, self.deliver = with_setup(plan, spec, state)
         if policy.wants_checkpoint:
             from fumehood.workspace.checkpoint import lifecycle
 

@@ -58,6 +58,7 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
         dest="continues",
         help="start from this staged run's changes, and add to them",
     )
+    add("--rebuild", action="store_true", help="run the set-up steps again, though they are cached")
     add_log_options(parser)
 
 
@@ -137,6 +138,7 @@ def spec_from(args: argparse.Namespace, policy: Policy) -> LaunchSpec:
         on_progress=ProgressLine(),
         continues=getattr(args, "continues", None),
         name=getattr(args, "name", None),
+        rebuilds=getattr(args, "rebuild", False),
     )
 
 

@@ -11,3 +11,6 @@ class Base(msgspec.Struct, frozen=True):
     workdir: str = ""  # its WORKDIR
     user: str = ""  # its USER: a name or number, then perhaps a colon and a group
     steps: tuple[str, ...] = ()  # of the set-up, each as its cache key and its text
+    notes: tuple[str, ...] = ()  # what set-up has to tell the user
+    outputs: tuple[bytes, ...] = ()  # what set-up wrote in the workspace's folder, by paths from there
+    is_tainted: bool = False  # a step read from an untrusted service

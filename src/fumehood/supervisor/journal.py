@@ -132,7 +132,7 @@ class Journal:
             kernel=kernel,
         )
         if plan.is_tainted:
-            self.append("taint", source=plan.continues)
+            self.append("taint", source=plan.continues or "set-up")
         if error := self.copy_error():
             raise error
         if self.claim:
