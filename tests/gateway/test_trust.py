@@ -12,7 +12,8 @@ import pytest
 from cryptography import x509
 
 import fumehood
-from fumehood.broker.trust import BUNDLE, JAVA_STORE, SYSTEM_BUNDLES, Trust
+from fumehood.broker.stores import SYSTEM_BUNDLES
+from fumehood.broker.trust import BUNDLE, JAVA_STORE, Trust
 from fumehood.errors import PolicyError
 
 JAVA = """class Get { public static void main(String[] urls) throws Exception {

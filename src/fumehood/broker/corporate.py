@@ -65,6 +65,15 @@ class Proxies:
         return proxy if proxy and not any(exempts(entry, host, port) for entry in self.exempt) else None
 
 
+def preset_proxy(proxies: tuple[tuple[str, str], ...], host: str, port: int) -> Proxy | None:
+    """The proxy that a package manager on this machine uses for that host."""
+    place = join_host_port(host, port)
+    for entry, url in proxies:
+        if place == entry or (entry.startswith("*.") and place.endswith(entry[1:])):
+            return Proxy("apt's proxy setting", url) if url else None
+    return None
+
+
 def setting(environ: Mapping[str, str], *names: str) -> tuple[str, str] | None:
     """The first of these variables that has a value. Lower case wins, as it does in curl."""
     spellings = (spelling for name in names for spelling in (name, name.upper()))

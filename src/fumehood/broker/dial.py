@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from weakref import WeakSet
 
 from fumehood.authority.roots import verifying_context
-from fumehood.broker.corporate import Proxies, Proxy
+from fumehood.broker.corporate import Proxies, Proxy, preset_proxy
 from fumehood.errors import DeniedError, SetupError
 from fumehood.ipc.gateway.sockets import ready
 from fumehood.policy import Policy
@@ -66,10 +66,15 @@ class Dialer:
         return sock
 
     async def reach(self, host: str, port: int, trusted: bool) -> socket.socket:
-        proxy = self.proxies.choose(host, port)
+        required = self.proxies.choose(host, port)
+        proxy = required or preset_proxy(self.policy.proxies, host, port)
         addresses = await self.addresses(host, port, behind_proxy=proxy is not None, trusted=trusted)
         if proxy and not (addresses and all(ipaddress.ip_address(a).is_loopback for a in addresses)):
-            return await self.through(proxy, self.policy.network.resolve.get(host, host), port)
+            try:
+                return await self.through(proxy, self.policy.network.resolve.get(host, host), port)
+            except DialError:
+                if required or not addresses:  # a package cache often makes no tunnels
+                    raise
         try:
             return await connect(addresses, port)
         except OSError as error:

@@ -77,7 +77,7 @@ def main(own: part.Part) -> None:
     supervisor = SupervisorClient(socket.socket(fileno=os.dup(own.sock.fileno())))
     router: Router | Exception
     try:
-        router = Router(Gateway(setup.sandbox, setup.policy, environ, supervisor))
+        router = Router(Gateway(setup.sandbox, setup.policy, environ, supervisor), setup.image)
         router.gateway.authority.widenable_as = setup.name
     except Exception as error:
         router = error

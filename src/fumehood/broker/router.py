@@ -16,6 +16,7 @@ from fumehood.broker.services.http import HttpService
 from fumehood.broker.trust import Trust
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.ipc.gateway import messages
+from fumehood.ipc.gateway.control import Image
 from fumehood.ipc.gateway.link import Stream
 from fumehood.ipc.gateway.sockets import STALLED_SECONDS, reset, traffic
 from fumehood.protocols.hosts import join_host_port
@@ -27,11 +28,11 @@ HANDSHAKE_SECONDS = 0.25  # for a new connection to the front to bring its first
 
 
 class Router:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, image: Image | None = None) -> None:
         """Reads files, so it comes before the broker confines itself."""
         self.gateway = gateway
         services = gateway.policy.services
-        self.trust = Trust(gateway.policy, gateway.environ)
+        self.trust = Trust(gateway.policy, gateway.environ, image)
         # What answers for the services at one host and port. HttpService shows what such a class must have.
         self.classes = {
             name: pkgutil.resolve_name(service.broker_class) for name, service in services.items()

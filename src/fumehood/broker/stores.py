@@ -10,8 +10,9 @@ import json
 import os
 import ssl
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+from fumehood.authority.roots import CERTIFICATE, MAX_BUNDLE, read_file
 from fumehood.ipc.inside import NSS_DATABASE
 
 SYSTEM_BUNDLES = (
@@ -46,20 +47,42 @@ def system_stores(own: list[bytes], bundle: bytes, java: bytes) -> dict[str, byt
     files = dict.fromkeys(bundles, bundle)
     files |= {place: java for path in JAVA_STORES for place in places(path)}
     folders = {places(path)[-1] for path in HASHED_FOLDERS if os.path.isdir(path)}
-    singles = {f"{SINGLES}/{number}.pem": pem([root]) for number, root in enumerate(own)}
-    for root, single in zip(own, singles.values(), strict=True):
-        for folder in folders:
-            stem, number = f"{folder}/{subject_hash(root)}", 0
-            while f"{stem}.{number}" in files or os.path.exists(f"{stem}.{number}"):
-                number += 1
-            files[f"{stem}.{number}"] = single
+    for folder in folders:
+        files |= hashed_files(own, folder, os.path.exists)
     files |= {f"{folder}/fumehood.pem": pem(own) for folder in (*folders, *filter(os.path.isdir, ANCHORS))}
+    return files | browser_stores(own)
+
+
+def hashed_files(own: list[bytes], folder: str, exists: Callable[[str], bool]) -> dict[str, bytes]:
+    """Each root, under the first free name that OpenSSL would try in that folder."""
+    files = {}
+    for root in own:
+        stem, number = f"{folder}/{subject_hash(root)}", 0
+        while f"{stem}.{number}" in files or exists(f"{stem}.{number}"):
+            number += 1
+        files[f"{stem}.{number}"] = pem([root])
+    return files
+
+
+def browser_stores(own: list[bytes]) -> dict[str, bytes]:
+    singles = {f"{SINGLES}/{number}.pem": pem([root]) for number, root in enumerate(own)}
     chromium = json.dumps({"CACertificates": [base64.b64encode(root).decode() for root in own]}).encode()
-    files |= {f"{folder}/policies/managed/fumehood.json": chromium for folder in CHROMIUMS}
+    files = {f"{folder}/policies/managed/fumehood.json": chromium for folder in CHROMIUMS}
     files[FIREFOX] = json.dumps({"policies": {"Certificates": {"Install": list(singles)}}}).encode()
     with contextlib.suppress(ImportError):  # a Python built without SQLite; NSS then refuses the gateway
         files[NSS_DATABASE] = nss_database(own)
     return files | singles
+
+
+def system_roots(environ: Mapping[str, str]) -> list[bytes]:
+    for path in (*SYSTEM_BUNDLES, environ.get("SSL_CERT_FILE", "")):
+        with contextlib.suppress(OSError, ValueError):
+            return roots_in(read_file(path, MAX_BUNDLE))
+    return []
+
+
+def roots_in(bundle: bytes) -> list[bytes]:
+    return [base64.b64decode(text) for text in CERTIFICATE.findall(bundle)]
 
 
 def places(path: str) -> list[str]:

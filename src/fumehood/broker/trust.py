@@ -1,13 +1,12 @@
 """What a sandbox trusts: the host's roots, the policy's, and a CA of its own that signs for its services."""
 
-import base64
-import contextlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from fumehood.authority.roots import CERTIFICATE, MAX_BUNDLE, read_file
-from fumehood.broker.stores import SYSTEM_BUNDLES, java_store, pem, system_stores
+from fumehood.authority.roots import MAX_BUNDLE, read_file
+from fumehood.broker.stores import java_store, pem, roots_in, system_roots, system_stores
 from fumehood.errors import PolicyError
+from fumehood.ipc.gateway.control import Image
 from fumehood.policy import Policy
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ JAVA_OPTION = f"-Djavax.net.ssl.trustStore={JAVA_STORE}"
 
 
 class Trust:
-    def __init__(self, policy: Policy, environ: Mapping[str, str]) -> None:
+    def __init__(self, policy: Policy, environ: Mapping[str, str], image: Image | None = None) -> None:
         self.files: dict[str, bytes] = {}
         self.env: dict[str, str] = {}
         self.ca: CertificateAuthority | None = None
@@ -37,11 +36,27 @@ class Trust:
             self.ca = certificates.CertificateAuthority(hosts)
             self.ca.issue(min(hosts))  # `cryptography` imports more as it works, and can do so only now
             own.append(self.ca.der)
-        if own:
+        if image:
+            self._add_to_image(image, own, environ)
+        elif own:
             roots = own + system_roots(environ)
             self.files = {BUNDLE: pem(roots), JAVA_STORE: java_store(roots)}
             self.files |= system_stores(own, self.files[BUNDLE], self.files[JAVA_STORE])
             self.env = dict.fromkeys(BUNDLE_VARIABLES, BUNDLE) | {"JAVA_TOOL_OPTIONS": JAVA_OPTION}
+
+    def _add_to_image(self, image: Image, own: list[bytes], environ: Mapping[str, str]) -> None:
+        from fumehood.broker.image_stores import ImageStores, added_on_host
+
+        if not (own := list(dict.fromkeys(own + added_on_host(environ)))):
+            return
+        stores = ImageStores(image)
+        # With no store of its own, the image would trust no public server even after it installs one.
+        public = [] if stores.has_bundle() else system_roots(environ)
+        roots = list(dict.fromkeys(own + stores.roots(BUNDLE_VARIABLES) + public))
+        self.env = dict.fromkeys(BUNDLE_VARIABLES, BUNDLE) | {"JAVA_TOOL_OPTIONS": JAVA_OPTION}
+        for_java = list(dict.fromkeys((*roots, *stores.java_roots())))
+        self.files = {BUNDLE: pem(roots), JAVA_STORE: java_store(for_java)}
+        self.files |= stores.additions(own, BUNDLE, self.env)
 
     def certificate(self, host: str) -> bytes:
         """A key and its chain, in PEM, for one of the services' hosts."""
@@ -71,14 +86,3 @@ def policy_roots(path: str) -> list[bytes]:
             return roots
     remedy = "give a file of PEM certificates; `openssl x509 -inform der` converts a binary one"
     raise PolicyError(f"network.ca_file: {path} {problem}", remedy)
-
-
-def system_roots(environ: Mapping[str, str]) -> list[bytes]:
-    for path in (*SYSTEM_BUNDLES, environ.get("SSL_CERT_FILE", "")):
-        with contextlib.suppress(OSError, ValueError):
-            return roots_in(read_file(path, MAX_BUNDLE))
-    return []
-
-
-def roots_in(bundle: bytes) -> list[bytes]:
-    return [base64.b64decode(text) for text in CERTIFICATE.findall(bundle)]

@@ -11,7 +11,7 @@ from fumehood.errors import PolicyError
 STARTER = """\
 # A Fumehood policy. Every key is optional, and a wrong one stops the run.
 version = 1
-# include = ["preset:pip"]    # or npm, cargo, github, anthropic, openai, or another file
+# include = ["preset:pip"]    # or npm, cargo, apt, github, anthropic, openai, or another file
 
 [filesystem]                  # paths start at the workspace
 mode = "workspace-write"      # or "read-only", "staged", "ephemeral"

@@ -38,6 +38,7 @@ class Confinement:
         self.step = "map_ids"  # for the error message
         self.most_tasks = 0
         self.root: Root | None = None
+        self.listener = -1  # in an image, for the calls that init answers
         self.handed_out: list[int] = []  # descriptors for the supervisor
 
     def apply(self, reader: wire.Reader, private_network: bool, ids: tuple[int, int]) -> None:
@@ -91,7 +92,11 @@ class Confinement:
         self.step = "landlock"
         self.ruleset.restrict_self()
         self.step = "seccomp"
-        seccomp.install(spec["filter_prefix"] + spec.get("filter", self.common.filter))
+        program = spec["filter_prefix"] + spec.get("filter", self.common.filter)
+        if "image" in spec and not spec["watch"]:
+            self.listener = seccomp.install(program, listener=True)
+        else:
+            seccomp.install(program)
         self.step = "read_back"
         self.observed = self.observe(self.root.scratch)
         if spec["remountable"]:  # the supervisor cannot open these of a process that is not dumpable

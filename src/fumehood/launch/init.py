@@ -52,10 +52,12 @@ def main(sock: _socket.socket, common: Precomputed, private_network: bool, ids: 
     prctl(PR_SET_PDEATHSIG, SIGKILL)
     marks = Marks(open_children(), every_process)
     commands = Commands(sock, confinement.spec, confinement.oom_score, confinement.most_tasks, marks)
-    serve(reader, commands, common.loopback)
+    serve(reader, commands, common.loopback, listener=confinement.listener)
 
 
-def serve(reader: wire.Reader, commands: Commands, loopback: Loopback | None, keeper: int = -1) -> None:
+def serve(
+    reader: wire.Reader, commands: Commands, loopback: Loopback | None, keeper: int = -1, listener: int = -1
+) -> None:
     def hand_out(make: Callable[..., int], serial: int, *arguments: object) -> None:
         try:
             fd = make(*arguments)
@@ -71,6 +73,10 @@ def serve(reader: wire.Reader, commands: Commands, loopback: Loopback | None, ke
     poll.register(children, select.POLLIN)
     if keeper >= 0:
         poll.register(keeper, select.POLLIN)
+    if listener >= 0:
+        from fumehood.launch import ownership  # the launcher has loaded it for this init
+
+        poll.register(listener, select.POLLIN)
     while True:
         is_polling = commands.marks.stopping or (commands.most_tasks and commands.running)
         ready = poll.poll(100 if is_polling else None)
@@ -82,6 +88,10 @@ def serve(reader: wire.Reader, commands: Commands, loopback: Loopback | None, ke
                 continue
             if fd == keeper:
                 return
+            if fd == listener:
+                ownership.answer_one(listener)
+                must_reap |= bool(commands.marks.stopping)  # or a stream of calls would put a stop off
+                continue
             reader.fill()  # EOFError when the supervisor is gone, which ends the sandbox
             while (message := reader.pop()) is not None:
                 kind, *arguments = marshal.loads(message[0])

@@ -60,7 +60,8 @@ def start_init(
     fd: int, common: confine.Precomputed, private_network: bool, ids: tuple[int, int], has_image: bool
 ) -> None:
     if has_image:
-        import fumehood.launch.image_root  # noqa: F401
+        import fumehood.launch.image_root
+        import fumehood.launch.ownership  # noqa: F401
     # Init makes the mount and cgroup namespaces itself, when it has a plan and a cgroup.
     names = ("user", "pid", "ipc", "uts", "net") if private_network else ("user", "pid", "ipc", "uts")
     flags = sum(namespaces.FLAGS[name] for name in names)

@@ -13,7 +13,7 @@ from fumehood.errors import PolicyError, UnsupportedError
 from fumehood.evidence.state import ELSEWHERE
 from fumehood.ipc.inside import OWN_TREES
 from fumehood.ipc.plan import EPHEMERAL_WORKSPACE, GIT_GUARD, HOME, OWN, Image
-from fumehood.planner import staging
+from fumehood.planner import image_tools, staging
 from fumehood.planner.accounts import Account, account_in
 from fumehood.planner.draft import PlanDraft
 from fumehood.planner.environment import FIXED, TERMINAL
@@ -126,6 +126,7 @@ class ImageDraft:
         layout, files = self.layout, self.files
         start = "" if self.draft.workspace else self._start()
         self._add_git_settings(layout)
+        layout.files |= image_tools.generated(self.tree)
         self._refuse_protect(layout, files.protect)
         return None, Image(
             layers=self.inputs.layers,

@@ -36,6 +36,7 @@ class Part(NamedTuple):
     consulted: tuple[str, ...] = ()  # other files that the data was taken from
     generated: tuple[tuple[str, str], ...] = ()  # settings files for the sandbox: path and text
     notes: tuple[str, ...] = ()
+    proxies: tuple[tuple[str, str], ...] = ()  # an allowed host and port, and the proxy to try for it
 
 
 class Document:

@@ -83,10 +83,11 @@ class IndexSettings:
         return found[1] + found[3] + (found[4] or "")
 
     def left_out(self) -> None:
-        self.notes = [
+        note = (
             f"preset:{self.tool} left the credentials in {self.tool}'s configuration outside the sandbox; "
             "if the index needs them, define it as a service with a secret"
-        ]
+        )
+        self.notes += [note] * (note not in self.notes)
 
 
 def index_preset(tool: str) -> Part:

@@ -59,7 +59,11 @@ CLONE_TOKEN = {
 
 
 def preset(name: str) -> Part:
-    name = one_of(*INDEXES, *SERVICES)(name)
+    name = one_of(*INDEXES, "apt", *SERVICES)(name)
+    if name == "apt":
+        from fumehood.policy.apt import apt_preset
+
+        return apt_preset()
     if name in INDEXES:
         from fumehood.policy.indexes import index_preset
 

@@ -145,6 +145,7 @@ class Policy(msgspec.Struct, frozen=True):
     sources: tuple[str, ...] = ()  # the policy's files, the outermost first
     consulted: tuple[str, ...] = ()  # the files that presets took hosts from
     generated: tuple[tuple[str, str], ...] = ()  # the settings files that presets put inside
+    proxies: tuple[tuple[str, str], ...] = ()  # that presets found for their hosts: host and port, then URL
     notes: tuple[str, ...] = ()  # what presets and ambiguous entries have to tell the user
     checkpoint_by_default: bool = False  # as on the command line; no part of what the policy says
 
@@ -243,7 +244,7 @@ class Policy(msgspec.Struct, frozen=True):
         nameless = Env(self.env.passed, dict.fromkeys(self.env.set, ""))
         network = replace(self.network, mode_is_stated=False)
         said = replace(self, env=nameless, network=network, sources=(), consulted=(), notes=())
-        said = replace(said, checkpoint_by_default=False)
+        said = replace(said, proxies=(), checkpoint_by_default=False)
         key = msgspec.msgpack.encode(said)  # not the struct, in which 1 equals true
         if (digest := _latest_digest.get(key)) is None:
             stated = msgspec.json.encode(_stated(said, Policy()), order="sorted")
@@ -325,6 +326,7 @@ def _read(top: Part, policy: Policy) -> Policy:
             deciders=tuple(decider.anchored(folder) for decider in policy.deciders),
             consulted=policy.consulted + part.consulted,
             generated=policy.generated + part.generated,
+            proxies=policy.proxies + part.proxies,
             notes=policy.notes + part.notes,
         )
         sources += [part.source] if part.source else []

@@ -68,6 +68,13 @@ class Connect(Message):
 # Orders, from the supervisor.
 
 
+class Image(msgspec.Struct, frozen=True):
+    """The image that a sandbox runs in, for its trust stores."""
+
+    layers: tuple[str, ...]  # their folders, the lowest first
+    env: dict[str, str]
+
+
 class Setup(Message):
     """Comes before the broker confines itself. Brings a memfd of its variables."""
 
@@ -76,6 +83,7 @@ class Setup(Message):
     servers: dict[str, str]  # each local MCP server's sandbox, by service
     name: str | None = None  # the sandbox's, for remedies
     is_tainted: bool = False  # from the start; the supervisor logs that
+    image: Image | None = None
 
 
 class GetTrust(Message):

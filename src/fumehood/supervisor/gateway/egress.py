@@ -41,6 +41,15 @@ def broker_arguments(request: messages.Start) -> tuple[list[str], tuple[str | No
     return sorted(modules), (*request.roots, policy.network.ca_file) if policy.services else None
 
 
+def image_of(plan: Plan, state: str) -> control.Image | None:
+    if not plan.image:
+        return None
+    from fumehood.environment import layers
+
+    env = {name.decode(): plan.env[name].decode() for name in plan.image.variables}
+    return control.Image(tuple(layers.path(state, id) for id in plan.image.layers), env)
+
+
 def preload(request: messages.Start) -> None:
     """The fork servers load while the caller plans."""
     if not request.policy.needs_gateway:
@@ -69,7 +78,7 @@ class GatewayEgress(Egress):
         """`environments` are the memfds that came with the request, which the caller closes after `drain`."""
         super().__init__(reactor, request, journal, on_denial, on_failure)
         self.variables, *whole = environments
-        self.is_tainted = plan.is_tainted
+        self.is_tainted, self.plan = plan.is_tainted, plan
         self.servers = LocalServers(self.policy, servers)
         self.requests = Requests(
             reactor,
@@ -162,8 +171,11 @@ class GatewayEgress(Egress):
                 then(error)
 
         sandboxes = {name: server.runner.id for name, server in self.servers.sandboxes.items()}
+        image = image_of(self.plan, self.request.state)
         setup = control.encode(
-            control.Setup(self.request.id, self.policy, sandboxes, self.widenable_as(), self.is_tainted)
+            control.Setup(
+                self.request.id, self.policy, sandboxes, self.widenable_as(), self.is_tainted, image
+            )
         )
         arguments = broker_arguments(self.request)
         self.parts().start(

@@ -41,17 +41,12 @@ CALLER = usual_ids(os.geteuid(), os.getegid())
 inits_of = functools.cache(Inits)  # one for each supervisor
 # The same rules for the same user compile to the same bytes as they did in the launcher.
 seccomp_program = functools.cache(filters.workload_filter)
+image_program = functools.lru_cache(maxsize=16)(filters.image_filter)
 
 
 def program_for(plan: Plan) -> bytes:
-    return image_program(plan.uid, plan.gid) if plan.image else seccomp_program(os.geteuid() == 0)
-
-
-@functools.lru_cache(maxsize=16)
-def image_program(uid: int, gid: int) -> bytes:
-    """For a sandbox whose root is an image, with these IDs inside."""
-    rules = filters.ROOT_RULES * (os.geteuid() == 0) + filters.owner_rules(uid, gid) + filters.RULES
-    return filters.build(rules, filters.ENOSYS, filters.MACHINE)
+    is_root = os.geteuid() == 0
+    return image_program(is_root, plan.uid, plan.gid, plan.watch) if plan.image else seccomp_program(is_root)
 
 
 class Namespaces(Isolation):
@@ -97,7 +92,8 @@ class Namespaces(Isolation):
 
     def attest(self, scrub: Callable[[str], str]) -> dict[str, Any]:
         plan, program, image_root = self.plan, program_for(self.plan), self.setup.image_root
-        state = read_back.complete(self, procfs.read_process(self.pid), program, INIT_DESCRIPTORS)
+        descriptors = INIT_DESCRIPTORS + bool(plan.image and not plan.watch)  # and its filter's listener
+        state = read_back.complete(self, procfs.read_process(self.pid), program, descriptors)
         planned = image_root.planned_mounts() if image_root else {}
         planned |= {mount.target: mount.kind for mount in plan.mounts}
         found = list(mismatches(state, planned, read_back.inherited_filters() + 1 + plan.watch))
