@@ -6,7 +6,8 @@ records     what is stored about each
 pulling     from any source to a layer and its record
 documents   indexes, manifests and configurations
 local       OCI folders and archives, over `bundles`
-registry    the distribution protocol, over `transport` and `logins`; `downloads` fetches its blobs
+downloads   a registry's layers
+registry    the distribution protocol, over `transport`, with `tokens` for the user's `logins`
 upkeep      listing, removing and pruning
 """
 
@@ -22,10 +23,10 @@ def ensure(
     on_progress: Callable[[str, bool], object] | None = None,
     writable: Sequence[str] = (),
 ) -> Base:
-    """The image, pulled or read first unless it is cached. `writable` has the folders that workloads write."""
+    """The image, pulled first unless it is cached. `writable` has the folders that workloads write."""
     source = references.parse(reference, writable)
     if not (record := records.current(state, source)):
         from fumehood.environment.images.pulling import pull
 
-        record = pull(state, source, on_progress)
+        record = pull(state, source, on_progress, writable)
     return Base(record.layers, reference, record.digest, record.env, record.workdir, record.user)

@@ -137,13 +137,13 @@ def read_checked(read: Callable[[Descriptor], bytes], descriptor: Descriptor) ->
 def find_image(data: bytes, digest: str, read: Callable[[Descriptor], bytes]) -> Image:
     """From an index or manifest whose digest has been checked, to this machine's image."""
     indexes: list[str] = []
-    document = _document(data)
+    document = read_document(data)
     while document.manifests is not None:
         if len(indexes) == MAX_INDEXES:
             raise SetupError(f"it has more than {MAX_INDEXES} indexes, one inside another", REBUILD)
         indexes.append(digest)
         entry = choose(document.manifests)
-        digest, document = entry.digest, _document(read_checked(read, entry))
+        digest, document = entry.digest, read_document(read_checked(read, entry))
     if not document.config or document.config.media_type not in CONFIGS:
         kind = shown(document.config.media_type) if document.config else "no configuration"
         raise UnsupportedError(f"it is an artifact ({kind}), not an image", "name a container image")
@@ -165,7 +165,7 @@ def find_image(data: bytes, digest: str, read: Callable[[Descriptor], bytes]) ->
     return Image(digest, tuple(indexes), document.config.digest, config, layers)
 
 
-def _document(data: bytes) -> Document:
+def read_document(data: bytes) -> Document:
     document = decode(data, Document, "manifest")
     if document.schema_version != 2:
         raise UnsupportedError(

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fumehood.environment.images.records import store
+from fumehood.environment.images.records import downloads, store
 from fumehood.environment.layers import RANGE
+from fumehood.evidence.state import remove
 
 POLL_SECONDS = 0.03
 
@@ -47,3 +48,11 @@ def locked(state: str, key: str, wait: Callable[[float], object]) -> Iterator[No
 def if_free(state: str, key: str) -> Iterator[bool]:
     with holder(state) as fd:
         yield attempt(fd, key, fcntl.F_WRLCK)
+
+
+def remove_download(state: str, digest: str) -> None:
+    """Unless a pull is using it."""
+    with holder(state) as fd:
+        if all(attempt(fd, f"{role} {digest}", fcntl.F_WRLCK) for role in ("use", "write")):
+            remove(f"{downloads(state)}/{digest}")
+            remove(f"{downloads(state)}/{digest}.part")

@@ -4,7 +4,9 @@ A workload may rewrite an image in its workspace. That gains it nothing, as ever
 with a link it could make the next run's root any other image on the machine, so its links are not followed.
 """
 
+import errno
 import os
+import stat
 from collections.abc import Sequence
 
 from fumehood.errors import DeniedError, SetupError
@@ -24,7 +26,7 @@ def resolve(path: str, writable: Sequence[str] = ()) -> str:
         except OSError:  # not a link; any other fault shows when it is opened
             here = step
             continue
-        if any(step.startswith(os.path.join(os.path.realpath(folder), "")) for folder in writable):
+        if is_beneath(here, writable):
             raise DeniedError(
                 f"the image's path goes through {step!a}, a link that a sandbox could have made",
                 f"if you mean the image at {os.path.realpath(path)!a}, name that path",
@@ -36,11 +38,15 @@ def resolve(path: str, writable: Sequence[str] = ()) -> str:
     return here
 
 
+def is_beneath(path: str, folders: Sequence[str]) -> bool:
+    """As it is written, or with its links resolved."""
+    paths = (f"{os.path.abspath(path)}/", f"{os.path.realpath(path)}/")
+    tops = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+    return any(one.startswith(tops) for one in paths)
+
+
 def open_beneath(folder: int | None, path: str) -> int:
     """Follows no link, and opens neither a pipe nor a device. Without `folder`, the path is absolute."""
-    import errno
-    import stat
-
     fd = os.open("/", os.O_PATH) if folder is None else os.dup(folder)
     try:
         for name in filter(None, path.split("/")):

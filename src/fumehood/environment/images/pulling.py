@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Protocol
 
@@ -29,14 +29,22 @@ class Source(Protocol):
 
 
 def pull(
-    state: str, source: Remote | Local, on_progress: OnProgress | None = None, *, refresh: bool = False
+    state: str,
+    source: Remote | Local,
+    on_progress: OnProgress | None,
+    writable: Sequence[str],
+    *,
+    refresh: bool = False,
 ) -> Record:
     """With `refresh`, the source is asked even if the image is cached."""
     progress, outcome = Progress(str(source), on_progress), "could not be pulled"
     try:
         with reporting(f"image {source}"), locks.locked(state, f"name {source}", progress.wait_for_another):
             known = None if refresh else records.current(state, source) or _by_digest(state, source)
-            record = known or _pull(state, source, progress)
+            earlier = records.read(records.path(state, str(source)))
+            record = known or _pull(state, source, writable, progress)
+            if earlier and earlier.layers != record.layers:
+                layers.collect(state)  # or each rebuild of a local image would leave a copy
         outcome = "is ready"
         return record
     finally:
@@ -56,19 +64,15 @@ def reporting(place: str) -> Iterator[None]:
 
 def _by_digest(state: str, source: Remote | Local) -> Record | None:
     """What was pulled by a tag can be named by its digest, with no network."""
-    if isinstance(source, Remote) and source.digest:
-        repository = f"{source.registry}/{source.repository}"
-        with layers.hold(state):
-            for record in records.listed(state):
-                is_named = source.digest in (record.digest, *record.indexes)
-                is_same = is_named and record.name.startswith((f"{repository}:", f"{repository}@"))
-                if is_same and records.is_whole(state, record):
-                    records.save(state, record := replace(record, name=str(source)))
-                    return record
+    with layers.hold(state):
+        for record in records.listed(state) if source.digest else ():
+            if records.is_pinned(record, source) and records.is_whole(state, record):
+                records.save(state, record := replace(record, name=str(source)))
+                return record
     return None
 
 
-def _pull(state: str, source: Remote | Local, progress: Progress) -> Record:
+def _pull(state: str, source: Remote | Local, writable: Sequence[str], progress: Progress) -> Record:
     stamp = records.stamp_of(source) or ()  # taken first, so that a change during the reading is seen later
     progress.begin("finding")
     with ExitStack() as stack:
@@ -76,9 +80,9 @@ def _pull(state: str, source: Remote | Local, progress: Progress) -> Record:
         if isinstance(source, Local):
             origin = LocalSource(state, source, stack, progress)
         else:
-            from fumehood.environment.images.registry import RegistrySource
+            from fumehood.environment.images.downloads import RegistrySource
 
-            origin = RegistrySource(state, source, stack, progress)
+            origin = RegistrySource(state, source, writable, stack, progress)
         image = origin.find()
         stack.enter_context(locks.locked(state, f"image {image.digest}", progress.wait_for_another))
         twin = _lease_twin(state, source, image, stack)

@@ -14,6 +14,7 @@ import msgspec
 
 from fumehood.environment import layers
 from fumehood.environment.images.references import Local, Remote
+from fumehood.errors import SetupError
 from fumehood.evidence import state as files
 
 VERSION = 1
@@ -39,6 +40,10 @@ def store(state: str) -> str:
     return f"{state}/images/v1"
 
 
+def downloads(state: str) -> str:
+    return f"{store(state)}/downloads"
+
+
 def path(state: str, name: str) -> str:
     return f"{store(state)}/names/{hashlib.sha256(os.fsencode(name)).hexdigest()}.json"
 
@@ -55,13 +60,22 @@ def read(file: str) -> Record | None:
     try:
         with open(file, "rb", buffering=0) as opened:
             record = msgspec.json.decode(opened.read(), type=Record)
-    except (OSError, ValueError, msgspec.DecodeError):
+    except (FileNotFoundError, ValueError, msgspec.DecodeError):
         return None
+    except OSError as error:  # not taken for damage, or `prune` would remove a good image
+        raise SetupError(f"cannot read {file}: {files.cause(error)}", "run `fumehood doctor`") from None
     return record if record.version == VERSION and all(map(layers.is_id, record.layers)) else None
 
 
 def is_whole(state: str, record: Record) -> bool:
     return bool(record.layers) and all(layers.exists(state, layer) for layer in record.layers)
+
+
+def is_pinned(record: Record, source: Remote | Local) -> bool:
+    """Whether NAME@DIGEST means this image, which may have been pulled by a tag."""
+    if isinstance(source, Local) or source.digest not in (record.digest, *record.indexes):
+        return False
+    return record.name.startswith(tuple(f"{source.registry}/{source.repository}{mark}" for mark in ":@"))
 
 
 def current(state: str, source: Remote | Local) -> Record | None:
