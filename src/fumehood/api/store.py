@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
+from fumehood.api import images
 from fumehood.api.logs import Logs
 from fumehood.api.naming import to_reach
 from fumehood.errors import SetupError
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from fumehood.api.parameters import Path
     from fumehood.authority.pending import WaitingCall
     from fumehood.authority.responder import OnAsk
+    from fumehood.environment.images.upkeep import StoredImage
     from fumehood.workspace.staging.selection import Paths
 
 
@@ -63,11 +65,11 @@ class Store(Logs):
         return {"id": target, "sandbox_id": sandbox_id, "was_running": asked}
 
     def prune(self, older_than: float | str | None = None) -> builtins.list[str]:
-        """Removes the logs that are past their `keep`, or past `older_than`, and returns their IDs."""
-        if older_than is not None:
-            from fumehood.policy.units import parse_duration
+        """Removes the logs that are past their `keep`, or past `older_than`, and returns their IDs.
 
-            older_than = parse_duration(older_than, least=0)
+        It also does what `prune_images` does.
+        """
+        older_than = _seconds(older_than)
         try:
             return retention.prune(self.home, older_than)
         finally:
@@ -75,6 +77,27 @@ class Store(Logs):
                 from fumehood.workspace.checkpoint import space
 
                 space.remove_unused(self.home)
+            images.prune(self.home, older_than)
+
+    def images(self) -> "builtins.list[StoredImage]":
+        """Returns each image's `name`, `digest`, `platform`, `size`, `pulled` and last `used`."""
+        from fumehood.environment.images import upkeep
+
+        return upkeep.listed(self.home)
+
+    def pull_image(
+        self, image: str, *, on_progress: Callable[[str, bool], object] | None = None
+    ) -> "StoredImage":
+        """Fetches an image, or refreshes its tag. `on_progress` gets a line, and whether it is the last."""
+        return images.pull(self.home, image, on_progress)
+
+    def remove_image(self, image: str) -> "builtins.list[StoredImage]":
+        """Removes an image, by name or digest, with its cached set-up. Running sandboxes go on."""
+        return images.remove(self.home, image)
+
+    def prune_images(self, older_than: float | str | None = None) -> builtins.list[str]:
+        """Removes images and set-up unused for 30 days, or for `older_than`. Returns the images' names."""
+        return images.prune(self.home, _seconds(older_than))
 
     def diff(self, id: str, *, ignored: bool = False) -> dict[str, Any]:
         """Returns what a run changed or staged: the `patch` (bytes), `changes` and `summary`.
@@ -136,6 +159,12 @@ class Store(Logs):
         return pending.give(
             self.home, id, pending.Answer(approved, pending.this_user(), reason, "python", for_run)
         )
+
+
+def _seconds(duration: float | str | None) -> float | None:
+    from fumehood.policy.units import parse_duration
+
+    return None if duration is None else parse_duration(duration, least=0)
 
 
 def _has_finished(file: BinaryIO, execution_id: str) -> bool:

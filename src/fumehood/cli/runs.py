@@ -96,18 +96,24 @@ def prune_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--older-than",
         metavar="DURATION",
-        help="remove every log that ended longer ago, such as 7d (default: go by each log's own keep)",
+        help="remove the logs that ended, and the images last used, longer ago, such as 7d "
+        "(default: each log's own keep, and 30d for images)",
     )
     parser.add_argument("--json", action="store_true", help="print the removed IDs")
 
 
 def prune(args: Namespace) -> int:
     store = Store()
-    removed = store.prune(args.older_than)
+    try:
+        images = store.prune_images(args.older_than)
+    finally:
+        removed = store.prune(args.older_than)
     if args.json:
-        print_json({"removed": removed})
+        print_json({"removed": removed} | ({"images": images} if images else {}))
     else:
         say(f"removed {len(removed)} log{'s' * (len(removed) != 1)}")
+        for name in images:
+            say(f"removed the unused image {name}")
         if waiting := sum(row["staged"] for row in store.list()):
             say(f"kept {waiting} with staged changes: apply or discard them (see `fumehood ls`)")
     return 0

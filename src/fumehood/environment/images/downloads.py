@@ -1,4 +1,4 @@
-"""Fetches an image's layers, several at once. A blob is shared by concurrent pulls, and resumed after a cut."""
+"""Fetches an image's layers, several at once. Concurrent pulls share a blob, and a cut one is resumed."""
 
 import fcntl
 import os

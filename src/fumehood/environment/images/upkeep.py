@@ -40,8 +40,8 @@ def listed(state: str) -> list[StoredImage]:
 
 
 def remove(state: str, reference: str) -> list[StoredImage]:
-    """By name; or by a digest or its start, under all its names. A sandbox that runs on it keeps its files."""
-    from fumehood.environment import steps
+    """By name; or by the start of its digest, under all its names. A running sandbox keeps its files."""
+    from fumehood.environment.steps import cache as steps
 
     chosen = _matching(records.listed(state), reference)
     removed = [describe(state, record) for record in chosen]
@@ -74,10 +74,6 @@ def _matching(known: list[Record], reference: str) -> list[Record]:
 
 def prune(state: str, older_than: float | None) -> list[str]:
     """Removes what has not been used for so many seconds, and leftovers. Returns the images' names."""
-    from fumehood.environment import shipping, steps
-    from fumehood.environment.snapshots import records as snapshots
-    from fumehood.ipc import roots
-
     since = time.time() - (UNUSED_SECONDS if older_than is None else older_than)
     removed = []
     for record in records.listed(state):
@@ -85,13 +81,28 @@ def prune(state: str, older_than: float | None) -> list[str]:
             if is_free and (_last_use(state, record) <= since or not records.is_whole(state, record)):
                 records.remove(state, record.name)
                 removed.append(record.name)
-    _remove_leftovers(state)
-    steps.prune(state, since)
-    shipping.prune(state, since)
-    snapshots.prune(state)
-    roots.sweep(files.roots_folder(state))
-    layers.collect(state)
+    try:
+        _remove_leftovers(state)
+        _prune_other_owners(state, since)
+    finally:
+        layers.collect(state)
     return removed
+
+
+def _prune_other_owners(state: str, since: float) -> None:
+    from fumehood.environment.steps import cache as steps
+    from fumehood.ipc import roots
+
+    steps.prune(state, since)
+    roots.sweep(files.roots_folder(state))
+    if any(owner.startswith("received/") for owner in layers.owners(state)):
+        from fumehood.environment import shipping
+
+        shipping.prune(state, since)
+    if os.path.exists(f"{state}/snapshots"):
+        from fumehood.environment.snapshots import records as snapshots
+
+        snapshots.prune(state)
 
 
 def _remove_leftovers(state: str) -> None:
