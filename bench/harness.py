@@ -3,6 +3,7 @@
 import importlib
 import math
 import multiprocessing
+import os
 import random
 import statistics
 import subprocess
@@ -11,6 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+from bench.ordinary import measure_as_user
 
 Samples = dict[str, list[float]]
 TRUE = "/bin/true"  # the peers are spared a search of PATH
@@ -124,6 +127,15 @@ def report(result: dict) -> None:
 
 def run_group(group: str, folder: Path) -> list[dict]:
     folder.mkdir()
+    module = importlib.import_module(f"bench.{group}")
+    if hasattr(module, "prepare"):
+        module.prepare(folder)
+    if getattr(module, "AS_ORDINARY_USER", False) and os.geteuid() == 0:
+        return measure_as_user(group, folder)
+    return measure_group(group, folder)
+
+
+def measure_group(group: str, folder: Path) -> list[dict]:
     results = []
     for comparison in importlib.import_module(f"bench.{group}").comparisons(folder):
         results.append(judge(comparison, *measure(comparison)))

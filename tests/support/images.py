@@ -85,24 +85,32 @@ def add_blob(layout, data, kind):
     return {"mediaType": MEDIA_TYPE + kind, "digest": digest(data), "size": len(data)}
 
 
-def build(layout, *layers, tag="latest", config=None, compression="gzip", architecture=ARCHITECTURE):
+def build(layout, *layers, compression="gzip", **options):
     """Adds an image to an OCI folder, in the place of any with that tag. Returns the manifest's digest.
 
-    `config` has the keys of an image's, such as Env, WorkingDir and User. `compression` may be None.
+    `compression` may be None. The options are those of `assemble`.
     """
     archives = [tar(layer) for layer in layers]
+    blobs = [compress(archive, compression) for archive in archives]
+    return assemble(layout, blobs, list(map(digest, archives)), compression, **options)
+
+
+def assemble(
+    layout, blobs, diff_ids, compression="gzip", tag="latest", config=None, architecture=ARCHITECTURE
+):
+    """`config` has the keys of an image's, such as Env, WorkingDir and User."""
     kind = "layer.v1.tar" + (f"+{compression}" if compression else "")
     settings = {
         "architecture": architecture,
         "os": "linux",
         "config": {"Env": [PATH], **(config or {})},
-        "rootfs": {"type": "layers", "diff_ids": list(map(digest, archives))},
+        "rootfs": {"type": "layers", "diff_ids": diff_ids},
     }
     manifest = {
         "schemaVersion": 2,
         "mediaType": MEDIA_TYPE + "manifest.v1+json",
         "config": add_blob(layout, json.dumps(settings).encode(), "config.v1+json"),
-        "layers": [add_blob(layout, compress(archive, compression), kind) for archive in archives],
+        "layers": [add_blob(layout, blob, kind) for blob in blobs],
     }
     entry = add_blob(layout, json.dumps(manifest).encode(), "manifest.v1+json")
     entry["annotations"] = {"org.opencontainers.image.ref.name": tag}
