@@ -46,7 +46,7 @@ class LayerWriter:
         for match in matches:
             top = match.items[0]
             if step.keeps_parents:
-                place = posixpath.join(target, beneath_pivot(step, match.name))
+                place = resolved(self, posixpath.join(target, beneath_pivot(step, match.name)))
             elif is_folder and not top.found.is_folder:
                 place = posixpath.join(target, posixpath.basename(match.name))
             else:

@@ -43,6 +43,8 @@ class Selector:
         is_named = not is_wild(pattern) or self.tree.look(pattern) is not None
         matches = []
         for name in [pattern] if is_named else sorted(set(self.expand("", pattern.split("/")))):
+            if name in self.ignored and not self.ignored.may_except_beneath(name):
+                continue
             path = resolved(self.tree, name)
             if not (found := self.tree.look(path)):
                 continue
@@ -51,8 +53,6 @@ class Selector:
                     plain(f"{name} {why}, and no layer may hold it"),
                     "do without it; for a registry's login, make the registry a service of the policy",
                 )
-            if name != path and name in self.ignored:
-                continue
             if excluded and not found.is_folder and posixpath.basename(name) in excluded:
                 continue
             if items := list(self.walk(Item("", path, found), excluded or Ignored())):
