@@ -3,14 +3,14 @@
 import argparse
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import print_json, table
 from fumehood.evidence.state import state_folder
-from fumehood.ipc.plan import Plan
+from fumehood.ipc.plan import Image, Plan
 from fumehood.machine.limits import limits_for
 from fumehood.model import format_duration, format_limit, plain
 from fumehood.planner.planner import make_plan
@@ -19,6 +19,9 @@ from fumehood.policy.deciders import decider_name
 from fumehood.policy.rule_types import rule_name
 from fumehood.policy.services import Secret, Service
 from fumehood.workspace.checkpoint.lifecycle import scope_of
+
+if TYPE_CHECKING:
+    from fumehood.environment.base import Base
 
 ACCESS = {
     "system": "read",
@@ -54,7 +57,9 @@ def explain(args: argparse.Namespace) -> int:
 
 
 def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
-    plan = make_plan(policy, args.workspace, state_folder())
+    base = stored_base(policy)
+    plan = make_plan(policy, args.workspace, state_folder(), base=base)
+    is_user_known = not plan.image or base is not None
     limits = limits_for(plan, state_folder(), os.environ.get("FUMEHOOD_CGROUP") or None)
     names = sorted(name.decode(errors="replace") for name in plan.env)
     no_checkpoint = _why_no_checkpoint(policy, plan)
@@ -70,6 +75,7 @@ def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
                 "isolation": plan.isolation,
                 "workspace": plan.workspace,
                 "mode": plan.mode,
+                **({"environment": _environment(policy, plan)} if plan.image else {}),
                 "checkpoint": not no_checkpoint,
                 "network": plan.network,
                 **{key: getattr(policy.network, key) for key in NETWORK_KEYS},
@@ -84,7 +90,7 @@ def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
                 "deciders": msgspec.to_builtins(policy.deciders),
                 "tools": msgspec.to_builtins(policy.tools),
                 "watch": plan.watch,
-                "uid": plan.uid,
+                "uid": plan.uid if is_user_known else None,
                 "mounts": mounts,
                 "generated_files": [path for path, _ in plan.files],
                 "secret_files": plan.project.secrets,
@@ -95,14 +101,20 @@ def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
             }
         )
         return 0
-    print(f"Workspace    {plain(plan.workspace)} ({plan.mode})")
+    print(f"Workspace    {plain(plan.start)} ({plan.mode})")
+    if plan.image:
+        _print_environment(policy, plan.image)
     print(f"Checkpoint   {f'no: {no_checkpoint}' if no_checkpoint else 'yes, for `fumehood undo`'}")
     print(f"Isolation    {plan.isolation}")
     print(f"Network      {plan.network}")
-    print(f"User         uid {plan.uid}, no capabilities, no new privileges, Landlock, seccomp")
+    user = f"uid {plan.uid}" if is_user_known else plain(policy.environment.user or "the image's")
+    print(f"User         {user}, no capabilities, no new privileges, Landlock, seccomp")
     print(f"Environment  {plain(' '.join(names))}\n")
     rows = [(m.target, ACCESS.get(m.kind, m.kind), m.why) for m in plan.listed_mounts()]
     rows += [(path, "read", "generated") for path, _ in plan.files if not (plan.private or path[-1] == "/")]
+    if plan.image:
+        rows += [("/", "temporary", "a private copy of the image")]
+        rows += [(path, "hidden", "filesystem.hide") for path in plan.image.hidden]
     table(("PATH", "ACCESS", "WHY"), sorted(rows, key=lambda row: row[0]))
     print()
     table(
@@ -114,6 +126,38 @@ def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
     for note in plan.notes:
         print(f"\nNote: {plain(note)}")
     return 0
+
+
+def stored_base(policy: Policy) -> "Base | None":
+    """The policy's image, if it is in the store. Nothing is pulled, built or run."""
+    if (reference := policy.environment.image) is None:
+        return None
+    from fumehood.environment.base import Base
+    from fumehood.environment.images import records, references
+
+    found = records.current(state_folder(), references.parse(reference))
+    return found and Base(found.layers, reference, found.digest, found.env, found.workdir, found.user)
+
+
+def _environment(policy: Policy, plan: Plan) -> dict[str, Any]:
+    assert plan.image
+    stated = msgspec.to_builtins(policy.environment) | {"args": sorted(policy.environment.args)}
+    return {**stated, "digest": plan.image.digest or None, "start": plan.start, "hidden": plan.image.hidden}
+
+
+def _print_environment(policy: Policy, image: Image) -> None:
+    environment = policy.environment
+    if environment.image:
+        later = "not stored yet; `fumehood image pull` it to see its user and variables"
+        print(f"Image        {plain(environment.image)} ({image.digest or later})")
+    elif environment.dockerfile:
+        print(f"Image        from {plain(environment.dockerfile)}, built at the first run")
+    else:
+        print("Image        the devcontainer's, made at the first run")
+    for step in environment.setup:
+        print(f"Set-up       {plain(step)}")
+    if environment.inputs:
+        print(f"Inputs       {plain(' '.join(environment.inputs))}")
 
 
 def _why_no_checkpoint(policy: Policy, plan: Plan) -> str | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fumehood.environment.lookup import tree_of
 from fumehood.errors import SetupError
+from fumehood.workspace.files.host import lineage
 
 SHARED = ("/tmp", "/var/tmp")  # anyone may write there, in an image that lacks them too
 Folder = tuple[str, int, int]  # path, mode, and mtime or 0
@@ -21,6 +22,7 @@ class Wanted(NamedTuple):
     """By their paths inside."""
 
     mounts: tuple[tuple[str, bool], ...]  # those that lie on the image itself, and whether each is a folder
+    writable: tuple[str, ...]  # those of them that hold work of the user's
     folders: tuple[str, ...]
     files: tuple[str, ...]
     links: tuple[tuple[str, str], ...]  # made where the image has nothing
@@ -36,13 +38,13 @@ class Generated(NamedTuple):
     files: dict[str, str]  # by the path that was asked for
     links: tuple[tuple[str, str], ...]
     aliases: tuple[tuple[str, str], ...]  # the target and the folder that is bound there; outer ones first
+    pins: tuple[str, ...]  # the folders above the writable mounts; outer ones first
 
 
 @lru_cache(maxsize=32)
 def generate(layers: tuple[str, ...], wanted: Wanted) -> Generated:
     draft = _Draft(layers, wanted.hidden)
-    for target, is_dir in wanted.mounts:
-        draft.add_mount_point(target, is_dir)
+    places = {target: draft.add_mount_point(target, is_dir) for target, is_dir in wanted.mounts}
     for path in wanted.folders:
         draft.add_folder(path)
     files = {path: draft.add_file(path) for path in wanted.files}
@@ -58,6 +60,11 @@ def generate(layers: tuple[str, ...], wanted: Wanted) -> Generated:
         {path: real for path, real in files.items() if real},
         tuple(draft.links.items()),
         tuple(sorted(alias for alias in draft.aliases.items() if not f"{alias[0]}/".startswith(tops))),
+        tuple(
+            sorted(
+                {above for target in wanted.writable for above in lineage(places[target].rpartition("/")[0])}
+            )
+        ),
     )
 
 
@@ -70,7 +77,7 @@ class _Draft:
         self.aliases: dict[str, str] = {}
         self.leaves: set[str] = set()  # all that is no folder
 
-    def add_mount_point(self, target: str, is_dir: bool) -> None:
+    def add_mount_point(self, target: str, is_dir: bool) -> str:
         real = self.way_to(target, has_aliases=True)
         if is_dir:
             self.make_folder(real)
@@ -78,6 +85,7 @@ class _Draft:
             self.empty[real] = 0o644
         else:
             raise _collision(target)
+        return real
 
     def add_folder(self, path: str) -> None:
         if not stat.S_ISDIR(self.tree.mode(path)):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 MAX_LINKS = 40  # the kernel's own bound on one path
 MAX_STEPS = 1024  # names looked up for one path
+MAX_PATH, MAX_NAME = 768, 255  # characters, so within the kernel's 4096 bytes; and bytes
 MAX_FILE = 1 << 20  # only small settings files are read
 MAX_REMEMBERED = 4096
 
@@ -56,6 +57,8 @@ class Tree:
             name = todo.pop()
             if name == "..":
                 real = real.rpartition("/")[0]
+            elif len(real) > MAX_PATH or len(os.fsencode(name)) > MAX_NAME:
+                return None
             elif name not in ("", "."):
                 found = self.entry(step := f"{real}/{name}")
                 if stat.S_ISLNK(found.mode):
@@ -73,6 +76,13 @@ class Tree:
         """Of what the path leads to, or 0."""
         real = self.resolve(path)
         return 0 if real is None else self.entry(real).mode
+
+    def locate(self, path: str) -> str | None:
+        """Where the host has what is at this path. A link in its last part is not followed."""
+        folder, _, name = path.rpartition("/")
+        real = self.resolve(folder)
+        layers = () if real is None else self.entry(f"{real}/{name}").layers
+        return f"{layers[0]}{real}/{name}" if layers else None
 
     def is_program(self, path: str) -> bool:
         return stat.S_ISREG(mode := self.mode(path)) and bool(mode & 0o111)

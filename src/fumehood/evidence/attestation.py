@@ -105,6 +105,7 @@ def _predicate(chain: Chain) -> dict[str, Any]:
         "fumehood": {"version": start["version"], "attested_by": fumehood.__version__},
         "workspace": start["workspace"],
         "mode": start["mode"],
+        **({"image": start["image"]} if "image" in start else {}),
         "labels": start["labels"],
         "policy_hash": start["policy_hash"],
         "policy_updates": chain.policies,

@@ -13,9 +13,10 @@ Assessment = tuple[str, str]  # Yes, Partly, No or Unknown; and why
 MAX_LISTED = 20  # of paths or hosts in one answer; the attestation has them all
 OVERSHOOT = "That is polled from outside, so it can be overshot."
 # Kinds of mount. A path or a type would not do: the host's own /dev/shm can be granted.
-OWN = ("processes", "scratch", "devpts", "stage", "shadow", "private")
+OWN = ("processes", "scratch", "devpts", "stage", "shadow", "private", "image")
 NOT_HOST_FILES = (
     "frame",
+    "image",
     "scratch",
     "devpts",
     "device",
@@ -73,6 +74,11 @@ def grants(fact: Predicate, *kinds: str) -> list[str] | None:
     return [grant["target"] for grant in fact("kernel.grants", list) if grant["kind"] in kinds]
 
 
+def image_of(fact: Predicate) -> str:
+    """Its digest, or empty if the root is not an image."""
+    return code(fact("image.digest", str)) if "image" in fact.statement["predicate"] else ""
+
+
 def own_kernel(fact: Predicate) -> Assessment:
     release = code(fact("kernel.kernel", str))
     return "No", f"It shares the host's kernel, Linux {release}, so a kernel bug can break isolation."
@@ -87,6 +93,8 @@ def namespaces(fact: Predicate) -> Assessment:
 
 def not_root(fact: Predicate) -> Assessment:
     inside, outside = fact("kernel.uid", int), fact("kernel.host_uid", int)
+    if not inside and outside and image_of(fact):
+        return "Partly", f"It is uid 0 inside its image, with no capability, and uid {outside} on the host."
     if not inside:
         return "No", "It is uid 0 inside."
     if not outside:
@@ -123,12 +131,14 @@ def host_files(fact: Predicate) -> Assessment:
         return "Partly", f"{said} The names, sizes and times of other files can be looked up."
     mounts = fact("kernel.mounts", list)
     roots = [mount["type"] for mount in mounts if mount["target"] == "/"]
-    if not fact("kernel.namespaces.mnt.private", bool) or roots != ["tmpfs"]:
+    image = image_of(fact)
+    if not fact("kernel.namespaces.mnt.private", bool) or roots != ["overlay" if image else "tmpfs"]:
         return "No", "Its root is not a private, empty filesystem."
     shown = [mount for mount in mounts if mount["kind"] not in NOT_HOST_FILES]
     shown.sort(key=lambda mount: mount["kind"] == "system")  # a long list is cut, and grants matter more
     paths = listed([mount["target"] for mount in shown]) or "none"
-    return "Yes", f"Its root starts empty. Its mounts from the host are {paths}."
+    root = f"is a private copy of the image {image}" if image else "starts empty"
+    return "Yes", f"Its root {root}. Its mounts from the host are {paths}."
 
 
 def host_writes(fact: Predicate) -> Assessment:
@@ -150,9 +160,11 @@ def host_writes(fact: Predicate) -> Assessment:
         return "No", f"The mode is {code(mode)}. It writes straight to {listed(direct)}."
     scratch = listed([target for target in writable if topmost[target]["kind"] == "scratch"])
     said = f"{scratch} are its own, and in memory."
+    if image := image_of(fact):
+        said = f"Its root is a private layer in the state folder. {said}"
     if mode == "staged":
         return "Yes", f"Its changes are staged, and reach the workspace only through `fumehood apply`. {said}"
-    return "Yes", f"The mode is {code(mode)}, and nothing on disk is writable. {said}"
+    return "Yes", f"The mode is {code(mode)}, and nothing {'else ' * bool(image)}on disk is writable. {said}"
 
 
 def second_layer(fact: Predicate) -> Assessment:
@@ -161,6 +173,9 @@ def second_layer(fact: Predicate) -> Assessment:
     abi = fact("kernel.landlock.abi", int)
     if grants(fact) is not None:
         return "No", f"Landlock, ABI {abi}, is the only file boundary: there are no mounts."
+    if image_of(fact):
+        said = f"Landlock, ABI {abi}, holds it to its root, which is writable."
+        return "Partly", f"{said} So read-only, hidden and protected paths rest on mounts alone."
     said = f"Landlock, ABI {abi}, repeats the grants. Hidden and protected paths rest on mounts alone."
     if abi < TRUNCATE_ABI:
         return "Partly", f"{said} This ABI does not govern truncating a file."
@@ -269,7 +284,7 @@ def disk(fact: Predicate) -> Assessment:
         unlimited = "What it writes is not limited, in its scratch folders either."
         return ("Partly", polled) if polled else ("No", unlimited)
     scratch = f"Scratch space is limited to {size(fact('limits.scratch', dict)['value'])}."
-    if fact("mode", str) == "staged" or host_writes(fact)[0] != "Yes":
+    if fact("mode", str) == "staged" or image_of(fact) or host_writes(fact)[0] != "Yes":
         if polled:
             return "Partly", f"{polled} {scratch}"
         return "No", f"What it writes to the host's disk is not limited. {scratch}"

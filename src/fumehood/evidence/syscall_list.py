@@ -72,7 +72,9 @@ def _follow(code: Code, known: dict[int, int]) -> tuple[set[int], set[int]]:
 
 
 def _in_words(actions: set[int]) -> str:
-    names = {ALLOW: "allow"} | {ERRNO | number: name for number, name in errno.errorcode.items()}
+    names = {ALLOW: "allow", ERRNO: "no effect"} | {
+        ERRNO | number: name for number, name in errno.errorcode.items()
+    }
     if not actions <= names.keys():
         raise ValueError("unknown action")
     return " or ".join(sorted(names[action] for action in actions))

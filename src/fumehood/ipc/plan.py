@@ -34,6 +34,7 @@ MountKind = Literal[
     "shadow",  # a private, writable copy over a file or folder that the host runs
     "private",  # a writable folder of the sandbox's own, which the supervisor reads
     "tracked",  # the rest of a repository, read-only, with only the files that git tracks
+    "image",  # the root, if it is an image, and its aliases; only in what is read back
     "packaged",  # /etc, read-only: the generated files, over a copy of what the host's packages put there
 ]
 MASKS = ("hide", "protect", "pin", "stand_in", "shadow")
@@ -182,7 +183,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def start(self) -> str:
-        """Where commands start. Unlike `workspace`, it may be the image's choice: never use it on the host."""
+        """Where commands start. Unlike `workspace`, the image may choose it: never use it on the host."""
         return (self.image and self.image.start) or self.workspace
 
     def path_for(self, sandbox_id: str, path: str) -> str:

@@ -10,7 +10,7 @@ from fumehood.ipc.inside import OWN_TREES
 from fumehood.kernel import landlock
 from fumehood.kernel.mount import MS_NODEV, MS_NOSUID, mount, move_mount, open_exactly, open_tree
 from fumehood.launch import nss
-from fumehood.launch.rootfs import SCRATCH, Root, write_new
+from fumehood.launch.rootfs import IMAGE_PINS, SCRATCH, Root, write_new
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ GENERATED = SCRATCH + "/generated"
 
 def forbid_imports() -> None:
     """From the pivot on, the paths of Python's library are the image's. Init has all that it needs."""
+    os.strerror(1)  # the C library loads its character conversions at their first use
     sys.meta_path.clear()
     sys.path_hooks.clear()
     sys.path_importer_cache.clear()
@@ -44,6 +45,9 @@ def switch(root: Root, image: dict[str, Any]) -> None:
     for path in OWN_TREES:
         root.make(path, True)
         trees.append((path, copy_of(root.fd, path)))
+    if image["pins"]:
+        root.make_closed(IMAGE_PINS)
+        trees += [(target, copy_of(overlay, source)) for target, source in image["pins"]]
     for target, tree in trees:
         root.current = target
         place = open_exactly("." + target, dir_fd=overlay)

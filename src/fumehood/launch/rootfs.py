@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 # The scratch tmpfs is put together over the host's /proc: that always exists, and is never a source.
 SCRATCH = "/proc"
 PINS = "/etc/fumehood/closed/pins"  # see `remounter.pin`
+IMAGE_PINS = "/etc/fumehood/closed/image"  # a second view of an image, in which its folders are pinned
 WRITABLE = ATTR_NOSUID | ATTR_NODEV
 READ_ONLY = WRITABLE | ATTR_RDONLY
 SHARED = ("/tmp", "/var/tmp", "/dev/shm")  # with the mode that they have everywhere
@@ -142,8 +143,7 @@ class Root:
         self.pins = pins_by_base(mounts)
         self.read_only = [target + "/" for kind, target, _, _ in mounts if kind == "read"]
         if self.pins:
-            self.make(PINS, True)
-            os.chmod("." + os.path.dirname(PINS), 0)
+            self.make_closed(PINS)
         self.prepare_etc(mounts, symlinks)
         for entry in mounts:
             if entry[0] != "pin":
@@ -222,6 +222,11 @@ class Root:
             write_new("." + path, content)
         else:
             os.mknod("." + path, 0o644)
+
+    def make_closed(self, path: str) -> None:
+        """A folder that no command can reach."""
+        self.make(path, True)
+        os.chmod("." + os.path.dirname(path), 0)
 
     def allow(self, path: str, access: int, is_dir: bool = True) -> None:
         fd = os.open("." + path, os.O_PATH)

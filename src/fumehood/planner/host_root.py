@@ -1,4 +1,4 @@
-"""The parts of a plan whose root is made from the host's system. `image.py` has the same steps for an image."""
+"""The parts of a plan whose root is the host's system. `image.py` has the same steps for an image."""
 
 from fumehood.ipc.plan import HOME
 from fumehood.planner import etc_copy

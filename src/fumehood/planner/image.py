@@ -18,7 +18,7 @@ from fumehood.planner.accounts import Account, account_in
 from fumehood.planner.draft import PlanDraft
 from fumehood.planner.environment import FIXED, TERMINAL
 from fumehood.planner.git_settings import SettingsCopier
-from fumehood.planner.layout import Layout
+from fumehood.planner.layout import Layout, check_text
 from fumehood.planner.masks import Masks
 from fumehood.policy.schema import Filesystem, Policy
 from fumehood.workspace.files.host import within, within_any
@@ -29,18 +29,20 @@ FOLDERS = ("/tmp", "/var/tmp", "/run")  # made if the image lacks them
 GIT_SETTINGS = f"{OWN}/gitconfig"
 INCLUDE = gitconfig.render([gitconfig.Setting("include.path", GIT_SETTINGS)])
 KEEP_GUARD = f"PATH={os.path.dirname(GIT_GUARD)}:$PATH\n".encode()  # a login shell resets PATH
-NOT_FROM_AN_IMAGE = re.compile(r"FUMEHOOD_.*|GIT_CONFIG_NOSYSTEM")
+NOT_FROM_AN_IMAGE = re.compile(
+    r"FUMEHOOD_.*|GIT_CONFIG_(NOSYSTEM|COUNT|PARAMETERS)"
+)  # these would undo a guard
 OURS = ("PATH", "HOME", "GIT_CONFIG_SYSTEM")  # whatever the image says of them
 MAX_LAYERS = 499  # the kernel's 500, with the generated one
 MAX_VARIABLES, MAX_VARIABLE, MAX_ENV = 4096, 128 << 10, 1 << 20
-MAX_PATH = 1024  # of a home or a working folder
+MAX_PATH = 512  # of a home or a working folder
 MAX_SEARCHED = 256  # folders of PATH
 MAX_MATCHED = 4096  # paths that a pattern passes through
 _able_disks: set[tuple[str, int]] = set()
 
 
 class ImageInputs(NamedTuple):
-    """All that a plan takes from the environment. Layers do not change, so their IDs stand for their files."""
+    """All that a plan takes from the environment. A layer never changes, so its ID stands for it."""
 
     layers: tuple[str, ...]
     env: tuple[tuple[str, str], ...]
@@ -82,6 +84,10 @@ class ImageDraft:
         state, has_named_home = draft.state.real, files.home is not None
         self.tree = tree_of(tuple(layers.path(state, id) for id in inputs.layers))
         self.env = _usable_variables(inputs.env)
+        if dropped := [name for name, _ in inputs.env if name not in self.env]:
+            self.layout.notes.append(
+                f"The image's {', '.join(dropped[:5])!a} is not set; env.set can set it."
+            )
         what = "environment.user" if inputs.is_user_stated else "the image's USER"
         is_known = inputs.layers or re.fullmatch(r"[0-9:]*", inputs.user)
         self.account: Account = account_in(self.tree, inputs.user if is_known else "", what)
@@ -169,6 +175,7 @@ class ImageDraft:
                 layout.notes[:] = [
                     n for n in layout.notes if n != f"filesystem.hide {entry!r} matches nothing."
                 ]
+        check_text("\0".join(hidden))
         return tuple(sorted(hidden))
 
     def _refuse_protect(self, layout: Layout, entries: tuple[str, ...]) -> None:

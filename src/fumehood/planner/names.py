@@ -21,7 +21,8 @@ def with_names(plan: Plan, named: Mapping[str, str], environ: Mapping[str, str])
     # Only the real one, as servers take this variable for the address to listen on.
     if (name := named.get("HOSTNAME", "")) == os.uname().nodename and re.fullmatch(r"[\w.-]+", name):
         hosts = dict(plan.files).get("/etc/hosts", b"") + f"127.0.1.1 {name}\n".encode()
-        plan = replace(_with_files(plan, {"/etc/hosts": hosts}), hostname=name)
+        files = {"/etc/hosts": hosts, "/etc/hostname": f"{name}\n".encode()}
+        plan = replace(_with_files(plan, files), hostname=name)
     return plan
 
 

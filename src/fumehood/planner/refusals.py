@@ -50,7 +50,7 @@ class Refusals:
         self.with_probes = with_probes
         self.plan = plan
         self.state = os.path.realpath(state or os.devnull)
-        self.view = View(plan, blind=blind)
+        self.view = View(plan, blind=blind, state=state or "")
         self.hidden = {mount.target for mount in plan.hidden()}
         self.pins = {mount.target for mount in plan.mounts if mount.kind == "pin"}
         # Folders that exist only as the way to a grant, and so lack the rest of what the host has in them.
@@ -75,7 +75,7 @@ class Refusals:
             return None if harmless or not exists else self._masked("file:read", place, place.mount)
         if place.mount.kind in ("stage", "shadow"):  # the workload may have removed what the host still has
             return None
-        if intent == "list" and place.path in self.ways and place.mount.kind in ("frame", "scratch"):
+        if intent == "list" and place.path in self.ways and place.mount.kind in ("frame", "scratch", "image"):
             return self._ungranted("file:read", place, place.path) if self.view.is_on_host(place) else None
         if self.view.is_inside(place, root) or not self.view.is_on_host(place) or self._is_probe(place.path):
             return None
@@ -95,7 +95,7 @@ class Refusals:
         folder = self.view.place(os.path.dirname(place.path))
         inside = self.view.is_inside(place, root)
         can_be_made = intent in MAKING and self.view.is_inside(folder, root)
-        if (inside and intent == "create") or (kind == "scratch" and (inside or can_be_made)):
+        if (inside and intent == "create") or (kind in ("scratch", "image") and (inside or can_be_made)):
             return None
         exists = self.view.is_on_host(place)
         if not (inside or exists or can_be_made or (intent in MAKING and self.view.is_on_host(folder))):

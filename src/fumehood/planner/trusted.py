@@ -62,6 +62,9 @@ def server_policy(name: str, server: LocalServer) -> Policy:
     # The results and evidence of the sandbox that uses the server would not show a weaker level.
     if not PLANNERS[policy.isolation].has_namespaces:
         raise PolicyError(f"services.{name}.sandbox: a local server needs namespaces", "remove isolation")
+    if policy.environment.has_root:
+        remedy = "remove [environment] from it: its command is a program of the host's"
+        raise PolicyError(f"services.{name}.sandbox: a local server cannot have an image", remedy)
     if policy.filesystem.mode not in (None, "ephemeral"):
         remedy = "remove filesystem.mode, and grant absolute paths with filesystem.read or write"
         raise PolicyError(f"services.{name}.sandbox: a local server has no workspace", remedy)

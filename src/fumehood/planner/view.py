@@ -3,13 +3,28 @@
 import os
 from typing import NamedTuple
 
+from fumehood.ipc.inside import OWN_TREES
 from fumehood.ipc.plan import EPHEMERAL_WORKSPACE, HOME, Mount, Plan
 from fumehood.workspace.files.host import MAX_LINKS, lineage, nearest, within_any
 
 MAX_STEPS = 512  # bounds the time that one path can take from the supervisor's loop
-OWN_FILES = ("scratch", "stage", "devpts", "shadow", "private", "tracked", "packaged")
+OWN_FILES = ("scratch", "stage", "devpts", "shadow", "private", "tracked", "packaged", "image")
 GONE = os.devnull  # as a root: the sandbox may have ended, so nothing is found in its own folders
-BARE_ROOT = Mount("frame", "/")
+BARE_ROOT, IMAGE_ROOT = Mount("frame", "/"), Mount("image", "/")
+# An image has its own, so the host's are not what a command lacks.
+SYSTEM = (
+    "/usr",
+    "/etc",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/var/lib",
+    "/var/cache",
+    "/run",
+)
 
 
 class Place(NamedTuple):
@@ -29,24 +44,35 @@ class View:
     A view that is `blind` knows no more of the host than the workload can find out for itself.
     """
 
-    def __init__(self, plan: Plan, *, blind: bool = False) -> None:
+    def __init__(self, plan: Plan, *, blind: bool = False, state: str = "") -> None:
         self.blind = blind
         self.etc = plan.etc if plan.has_namespaces else ""
-        self.private = (HOME, EPHEMERAL_WORKSPACE) if plan.mode == "ephemeral" else (HOME,)
+        self.private: tuple[str, ...] = (HOME, EPHEMERAL_WORKSPACE) if plan.mode == "ephemeral" else (HOME,)
         self.links = dict(plan.symlinks)
+        self.root, self.image = IMAGE_ROOT if plan.image else BARE_ROOT, None
+        if plan.image:
+            from fumehood.environment import layers, lookup
+
+            self.private += SYSTEM
+            self.image = lookup.tree_of(tuple(layers.path(state, id) for id in plan.image.layers if state))
+            self.links = {path: to for path, to in self.links.items() if not self.image.entry(path).mode}
         self.mounts: dict[str, Place] = {}
         for mount in plan.mounts:
             if mount.kind != "pin":
                 host = mount.source or self.place(mount.target).host
                 self.mounts[mount.target] = Place(mount.target, mount, host)
         made = [*self.mounts, *self.links, *(path for path, _ in plan.files)]
+        if plan.image:
+            made += [*plan.image.folders]
         self.made = {"/", *(folder for path in made for folder in ancestry(path))}
 
     def place(self, path: str) -> Place:
         top = self.mounts.get(nearest(path, self.mounts))
+        if top is None and self.image and within_any(path, OWN_TREES):
+            return Place(path, BARE_ROOT, path)
         if top is None or top.mount.kind in ("frame", "scratch", "private"):
             return Place(
-                path, top.mount if top else BARE_ROOT, None if within_any(path, self.private) else path
+                path, top.mount if top else self.root, None if within_any(path, self.private) else path
             )
         return Place(path, top.mount, top.host and top.host + path[len(top.path) :])
 
@@ -91,6 +117,8 @@ class View:
         """Where the supervisor finds what the workload finds at this place."""
         if place.mount.kind in ("frame", "hide") or (self.blind and place.mount.kind == "stand_in"):
             return None
+        if root == GONE and place.mount.kind == "image" and self.image:
+            return self.image.locate(place.path)
         if root == GONE and place.mount.kind == "packaged" and self.etc:
             return self.etc + place.path.removeprefix("/etc")
         return root + place.path if place.mount.kind in OWN_FILES else place.host

@@ -110,6 +110,11 @@ def _about(log: LogDigest) -> Html:
             ("Error", start.get("error")),
             ("Remedy", start.get("remedy")),
             ("When", period and f"{period} UTC"),
+            (
+                "Image",
+                (image := mapping(start.get("image")))
+                and code(f"{image.get('reference')} ({image.get('digest')})"),
+            ),
             ("Workspace", start.get("workspace") and code(start["workspace"])),
             ("Mode", mode and join(mode, start.get("network") and f"; network: {start['network']}")),
             *_network(log),

@@ -1,4 +1,4 @@
-"""The supervisor's side of a root that is an image: its layers' lease, its upper folder, and its top layer."""
+"""The supervisor's side of a root that is an image: its lease, its upper folder and its top layer."""
 
 import os
 import threading
@@ -15,7 +15,9 @@ from fumehood.ipc import roots
 from fumehood.ipc.inside import NSS_DATABASE, OWN_TREES
 from fumehood.ipc.plan import OWN, Plan
 from fumehood.kernel import procfs
+from fumehood.launch.rootfs import IMAGE_PINS
 from fumehood.supervisor.launcher import Launcher
+from fumehood.workspace.files.host import within
 
 JAVA_OPTIONS = b"JAVA_TOOL_OPTIONS"
 swept: set[str] = set()  # the folders that this supervisor has had cleared of others' leftovers
@@ -49,7 +51,8 @@ class ImageRoot:
         """They fill the gaps. Java takes the last of an option, so there both can stay."""
         if JAVA_OPTIONS in self.image.variables and JAVA_OPTIONS in env:
             env = env | {JAVA_OPTIONS: self.plan.env[JAVA_OPTIONS] + b" " + env[JAVA_OPTIONS]}
-        return self.plan.env | env
+        taken = {name.upper() for name in env if name.upper().startswith(b"NPM_")}  # npm ignores their case
+        return {name: value for name, value in self.plan.env.items() if name.upper() not in taken} | env
 
     def complete(self, spec: dict[str, Any]) -> dict[str, Any]:
         """Init's instructions, with all that lies on the image moved into its generated layer."""
@@ -63,8 +66,10 @@ class ImageRoot:
         files = {p: data for p, data in (*plan.files, *spec["files"]) if not f"{p}/".startswith(mounted)}
         links = [link for link in plan.symlinks if not f"{link[0]}/".startswith(mounted)]
         marker = (f"{nss_folder}/.keep",) * has_nss  # only to learn where the home lies in the layer
+        written = [mount.target for mount in plan.mounts if mount.kind in ("write", "stage")]
         wanted = Wanted(
             mounts=points,
+            writable=tuple(target for target, _ in points if any(within(path, target) for path in written)),
             folders=tuple(path for path in image.folders if not f"{path}/".startswith(mounted)),
             files=(*files, *marker),
             links=tuple(links),
@@ -72,7 +77,10 @@ class ImageRoot:
             hidden=image.hidden,
         )
         layer = generate(self.layers, wanted)
-        self.aliases = [target for target, _ in layer.aliases]
+        # `mv` answers an overlay's EXDEV by copying and deleting, which would take a workspace along into
+        # the layer that is discarded. A folder that is a mount point, even out of sight, gives EBUSY instead.
+        pins = [(IMAGE_PINS + path, path) for path in ("", *layer.pins) if layer.pins]
+        self.aliases = [target for target, _ in (*layer.aliases, *pins)]
         nss_home = layer.files.get(marker[0], "") if marker else ""
         return spec | {
             "env": self.with_image_variables(spec["env"]),
@@ -87,6 +95,7 @@ class ImageRoot:
                 "files": [(real, files[path]) for path, real in layer.files.items() if path in files],
                 "links": layer.links,
                 "aliases": layer.aliases,
+                "pins": pins,
                 "nss_home": nss_home.removesuffix("/.pki/.keep")
                 if nss_home.endswith("/.pki/.keep")
                 else None,

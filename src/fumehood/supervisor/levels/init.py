@@ -66,7 +66,7 @@ class Init:
                     self.ready.set(report)
                 case messages.Failed(step="mount_image") if not self.lifecycle.has_started:
                     raise SetupError(
-                        f"cannot start a sandbox: the kernel refuses an overlay for the image ({report.detail})",
+                        f"cannot start a sandbox: the image cannot be mounted ({report.detail})",
                         f"{ELSEWHERE}, on ext4, XFS or Btrfs; and check that the overlay module is loaded",
                     )
                 case messages.Failed() if not self.lifecycle.has_started:
