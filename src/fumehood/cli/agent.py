@@ -78,7 +78,7 @@ def run_agent(setup: Setup, name: str, args: argparse.Namespace) -> int:
 
     handle = launch(run.spec_from(args, setup.policy))
     try:
-        notes = setup.seed()
+        command, notes = setup.command_in(handle.plan), setup.seed()
         if setup.needs_model:
             introduce(setup, handle.plan, f"{setup.agent.title} runs in {handle.id}")
         for note in notes:
@@ -86,7 +86,7 @@ def run_agent(setup: Setup, name: str, args: argparse.Namespace) -> int:
     except BaseException:
         handle.close(at_once=True)
         raise
-    return run.run_launched(handle, setup.command, args, end)
+    return run.run_launched(handle, command, args, end)
 
 
 def read_command_line(args: argparse.Namespace) -> tuple[str, list[str]]:

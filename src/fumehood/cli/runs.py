@@ -129,6 +129,10 @@ def describe(name: str, value: Any) -> str:
         return _command_line(value)
     if isinstance(value, str):
         return value
+    if isinstance(value, dict) and name == "image":
+        return f"{value.get('reference')} ({value.get('digest')})" + ", with set-up" * bool(
+            value.get("steps")
+        )
     if isinstance(value, dict) and name == "limits":
         return ", ".join(_limit(*item) for item in value.items())
     return msgspec.json.encode(value).decode()

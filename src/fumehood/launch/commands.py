@@ -15,6 +15,7 @@ import time
 from fumehood.ipc import wire
 from fumehood.kernel.process import close_all_but
 from fumehood.kernel.session import posix_spawn
+from fumehood.kernel.terminals import open_pair
 from fumehood.launch import discarded
 from fumehood.launch.job import IGNORED_BY_PYTHON, TIOCSWINSZ, ForegroundJob, SessionJob
 from fumehood.launch.marks import SIGKILL, WALL, Marks, has_children, kill
@@ -165,7 +166,7 @@ class Commands:
         wire.close_all(fds)
 
     def open_terminal(self, serial: int, window: tuple[int, int]) -> int:
-        master, slave = os.openpty()
+        master, slave = open_pair()
         self.hand_over_terminal(master, serial, window)
         return slave
 

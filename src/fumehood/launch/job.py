@@ -16,6 +16,7 @@ import struct
 
 from fumehood.ipc import wire
 from fumehood.kernel.process import close_all_but
+from fumehood.kernel.terminals import open_pair
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class ForegroundJob:
         if os.isatty(fds[0]):
             master, self.terminal, fds = os.dup(fds[0]), os.dup(fds[1]), fds[2:]
         else:
-            master, self.terminal = os.openpty()
+            master, self.terminal = open_pair()
         try:
             fcntl.ioctl(master, TIOCSWINSZ, struct.pack("4H", *window, 0, 0))
             if self.modes:

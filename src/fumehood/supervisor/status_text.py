@@ -21,6 +21,7 @@ WORKSPACE = {
     "staged": "writable; changes wait for the user's review",
     "ephemeral": "writable; discarded at the end",
 }
+IN_IMAGE = "Every other path is in a private copy of an image: writable, and discarded at the end."
 NO_OTHER_PATH = "No other path exists here, whether or not it does outside."
 OTHERS_DENIED = 'Any other path gives "Permission denied". For temporary files use $TMPDIR.'
 GUARDED = (
@@ -70,10 +71,17 @@ def _files(plan: Plan) -> list[str]:
         )
 
     is_protected = any(m.kind == "read" and m.target == plan.workspace for m in plan.mounts)
+    workspace = f"{plan.start} ({WORKSPACE['read-only' if is_protected else plan.mode]})"
+    if plan.image:
+        return [
+            *_listed("workspace", [workspace]),
+            *_listed("writable", paths("write")),
+            *_listed("read-only", paths("read", "tracked")),
+            GUARDED,
+            IN_IMAGE,
+        ]
     return [
-        *_listed(
-            "workspace", [f"{plan.workspace} ({WORKSPACE['read-only' if is_protected else plan.mode]})"]
-        ),
+        *_listed("workspace", [workspace]),
         *_listed("writable", paths("write")),
         *_listed("writable, and discarded at the end", paths("scratch")),
         *_listed("read-only", ["the system's programs and libraries", *paths("read", "tracked")]),

@@ -22,6 +22,7 @@ from fumehood.apps.agent.program import find_program
 from fumehood.apps.agent.seeding import Home
 from fumehood.apps.agent.settings import HostSettings
 from fumehood.errors import PolicyError
+from fumehood.ipc.plan import Plan
 from fumehood.policy import Policy
 from fumehood.policy.document import Part
 from fumehood.policy.fields import field_of
@@ -56,7 +57,7 @@ class Setup:
         files = self.user.filesystem
         if not files.mode and field_of(agent.profile.policy, ("filesystem", "mode")) == "ephemeral":
             files = replace(files, mode="ephemeral")
-        flagged = choices.with_flags(Policy(filesystem=files))
+        flagged = choices.with_flags(Policy(filesystem=files, environment=self.user.environment))
         self.places = places = Places(choices.workspace, state, flagged)
         self.require_trusted_profile(agent.document.path)
         self.values = places.placeholders()
@@ -65,7 +66,12 @@ class Setup:
         self.candidates = [
             Candidate(agent, i, self.host, self.values) for i in range(len(agent.profile.logins))
         ]
-        self.program = find_program(agent)
+        if flagged.environment.has_root:
+            from fumehood.apps.agent.in_image import host_program
+
+            self.program = host_program(agent)
+        else:
+            self.program = find_program(agent)
         self.needs_model = choices.arguments not in ABOUT_ITSELF
         self.logins = choose(self.candidates, choices.logins, self.user) if self.needs_model else []
         with errors_at(agent.place("files")):
@@ -91,6 +97,13 @@ class Setup:
             *(arg for login in self.logins for arg in login.args),
             *rest,
         ]
+
+    def command_in(self, plan: Plan) -> list[str]:
+        if not plan.image:
+            return self.command
+        from fumehood.apps.agent.in_image import program_to_run
+
+        return [program_to_run(self.agent, self.program, plan, self.state), *self.command[1:]]
 
     def make_policy(self) -> Policy:
         agent, places = self.agent, self.places
