@@ -12,6 +12,7 @@ from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Duration, Path
 from fumehood.api.process import Process, Stream, seconds
 from fumehood.api.sandbox import Sandbox
+from fumehood.api.snapshots import Snapshot
 from fumehood.authority.pending import WaitingCall
 from fumehood.authority.responder import OnAsk, OnAskResult, awaited
 from fumehood.errors import FumehoodError, SetupError
@@ -204,6 +205,22 @@ class AsyncSandbox(AsyncFiles):
         except asyncio.CancelledError:
             starting.add_done_callback(kill)
             raise
+
+    async def snapshot(self, *, keep: bool = False) -> Snapshot:
+        """Saves its files, as `Sandbox.snapshot` does."""
+        return await asyncio.to_thread(self._box.snapshot, keep=keep)
+
+    async def restore(self, snapshot: Snapshot | str, *, share: bool = False) -> None:
+        """Ends its processes and goes back, as `Sandbox.restore` does."""
+        await asyncio.to_thread(self._box.restore, snapshot, share=share)
+
+    def fork(self, *, share: bool = False, name: str | None = None) -> "AsyncSandbox":
+        """Another sandbox, as from `Sandbox.fork`. It takes this one's files on `async with`."""
+        from fumehood.api.snapshots import fork
+
+        handle, other = self._box.handle, AsyncSandbox(on_ask=self._on_ask)
+        other._make = lambda on_ask: Sandbox.from_handle(fork(handle, share=share, name=name, on_ask=on_ask))
+        return other
 
     async def attest(self) -> dict[str, Any]:
         """Returns the confinement that was read back from the kernel before the first command."""

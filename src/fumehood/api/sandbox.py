@@ -18,6 +18,7 @@ from fumehood.policy import Policy
 from fumehood.policy.units import parse_duration
 
 if TYPE_CHECKING:
+    from fumehood.api.snapshots import Snapshot
     from fumehood.authority.responder import OnAsk
 
 
@@ -27,6 +28,7 @@ class Sandbox(Files):
     `labels` go into the audit log, `events` is a file that gets a copy of it, and `on_ask` answers approvals.
     With `continues`, the ID or name of a staged run, it starts from that run's changes and takes them over.
     With a `name`, other processes can attach to it, and it can be detached.
+    With a `snapshot`, or its ID, it starts with that snapshot's files.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Sandbox(Files):
         on_ask: "OnAsk | None" = None,
         name: str | None = None,
         continues: str | None = None,
+        snapshot: "Snapshot | str | None" = None,
     ) -> None:
         if name is None:
             client.link()  # the supervisor starts while the policy loads
@@ -51,6 +54,7 @@ class Sandbox(Files):
                     events,
                     on_ask,
                     continues=continues,
+                    snapshot=snapshot,
                     name=name,
                     is_detachable=name is not None,
                 )
@@ -148,6 +152,30 @@ class Sandbox(Files):
         process.stdin = writer
         return process
 
+    def snapshot(self, *, keep: bool = False) -> "Snapshot":
+        """Saves its files, while its processes are paused. Unless kept, an unused snapshot expires."""
+        from fumehood.api import snapshots
+
+        return snapshots.take(self.handle, keep=keep)
+
+    def restore(self, snapshot: "Snapshot | str", *, share: bool = False) -> None:
+        """Ends its processes, and puts its files back as the snapshot has them.
+
+        If it can write to folders of the host's, which no snapshot holds, that takes `share`.
+        """
+        from fumehood.api import snapshots
+
+        snapshots.restore(self.handle, snapshot, share=share)
+
+    def fork(self, *, share: bool = False, name: str | None = None) -> "Sandbox":
+        """Starts another sandbox with the same policy and files, but no processes and no published ports.
+
+        If both could write to folders of the host's, that takes `share`.
+        """
+        from fumehood.api import snapshots
+
+        return Sandbox.from_handle(snapshots.fork(self.handle, share=share, name=name))
+
     def attest(self) -> dict[str, Any]:
         """Returns the confinement that was read back from the kernel before the first command."""
         return self.handle.attest()
@@ -188,8 +216,9 @@ def run(
     *,
     on_ask: "OnAsk | None" = None,
     continues: str | None = None,
+    snapshot: "Snapshot | str | None" = None,
     **options: Unpack[RunOptions],
 ) -> Result:
     """Runs one command in a fresh sandbox, which is gone when this returns."""
-    with Sandbox(policy, workspace, on_ask=on_ask, continues=continues).handle as handle:
+    with Sandbox(policy, workspace, on_ask=on_ask, continues=continues, snapshot=snapshot).handle as handle:
         return handle.close_after(handle.execute(command, options, last=True).wait())

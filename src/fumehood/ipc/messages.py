@@ -116,8 +116,7 @@ class Start(Message, kw_only=True):
     roots: tuple[str | None, str | None] = (None, None)  # SSL_CERT_FILE and SSL_CERT_DIR
     name: str | None = None
     is_detachable: bool = False  # the supervisor is this sandbox's own
-    snapshot: str | None = None  # the one that it starts from
-    family: str | None = None  # of that snapshot
+    base: bytes = b""  # of the image, encoded, for snapshots to keep
 
     @property
     def is_joinable(self) -> bool:
@@ -215,6 +214,7 @@ class Widen(Message):
 class TakeSnapshot(Message):
     sandbox: str
     keep: bool
+    for_fork: bool = False
 
 
 class Restore(Message):

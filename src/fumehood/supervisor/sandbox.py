@@ -26,6 +26,7 @@ from fumehood.supervisor.status import StatusFile
 if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
     from fumehood.supervisor.project.driver import Driver
+    from fumehood.supervisor.snapshots import Snapshots
     from fumehood.supervisor.watch import Watcher
 
 STOPPED = "the sandbox was stopped while this command ran"
@@ -68,6 +69,7 @@ class RunningSandbox:
         self.last_results: list[tuple[Channel, Result]] = []
         self.counters: dict[str, int] = {}  # how often each limit had been hit when a command last ended
         self.leftovers = Leftovers(reactor, lifecycle, isolation.pid, self.is_relaying)
+        self.snapshots: Snapshots | None = None  # from the first that it takes or goes back to
         self.is_winding_down = False
         self.is_stopping = False  # its processes have been asked to end, and keep their network meanwhile
         denials.listeners.append(self.on_denial)

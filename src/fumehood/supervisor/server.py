@@ -87,6 +87,10 @@ class Supervisor:
                     from fumehood.supervisor.widening import change_network
 
                     change_network(self.find(request.sandbox), request, caller)
+                case messages.TakeSnapshot() | messages.Restore():
+                    from fumehood.supervisor.snapshots import serve
+
+                    serve(self.find(request.sandbox), request, caller)
                 case messages.Control() if request.sandbox in self.running:
                     self.running[request.sandbox].control(request)
                 case messages.Connect():
@@ -201,6 +205,8 @@ class Supervisor:
         if sandbox:
             self.running[sandbox.id] = sandbox
             await sandbox.isolation.ended
+            if sandbox.snapshots:
+                await sandbox.snapshots.finish()
             await tear_down(sandbox)
 
     def proceed(self, request: messages.Proceed) -> None:

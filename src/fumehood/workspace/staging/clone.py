@@ -98,17 +98,23 @@ class Clone:
 
     def translated(self) -> tuple[dict[str, tuple[int, ...]], dict[str, Original]]:
         """The start's `copies` and `originals`, for the clone."""
-        # A file that was renamed has a new ctime. Its copy's identity then must not match in full either.
-        renamed = {old[1:4]: (*new[:4], 0) for old, new in self.identities.items()}
-        copies = {
-            path: self.identities.get(same) or renamed.get(same[1:4], ())
-            for path, same in self.start.copies.items()
-        }
-        originals = {
-            path: replace(one, inode=self._inodes.get(one.inode, NO_INODE)) if one.inode else one
-            for path, one in self.start.originals.items()
-        }
-        return copies, originals
+        return translate(self.start, self.identities, self._inodes)
+
+
+def translate(
+    start: StageStart,
+    identities: Mapping[tuple[int, ...], tuple[int, ...]],
+    inodes: Mapping[tuple[int, int], tuple[int, int]],
+) -> tuple[dict[str, tuple[int, ...]], dict[str, Original]]:
+    """Both tables lead from each of the stage's files to its copy."""
+    # A file that was renamed has a new ctime. Its copy's identity then must not match in full either.
+    renamed = {old[1:4]: (*new[:4], 0) for old, new in identities.items()}
+    copies = {path: identities.get(same) or renamed.get(same[1:4], ()) for path, same in start.copies.items()}
+    originals = {
+        path: replace(one, inode=inodes.get(one.inode, NO_INODE)) if one.inode else one
+        for path, one in start.originals.items()
+    }
+    return copies, originals
 
 
 def copy_notes(source: str, target: str, *more: str) -> None:

@@ -18,7 +18,8 @@ from fumehood.workspace.git import gitfolder
 from fumehood.workspace.staging import EARLIER, lineage, records
 from fumehood.workspace.staging.changes import Change, ChangeList, StageStart, TrueModes
 from fumehood.workspace.staging.clone import Clone, copy_notes
-from fumehood.workspace.staging.creation import new_stage, refresh_indexes, save_start
+from fumehood.workspace.staging.creation import new_stage, save_start
+from fumehood.workspace.staging.indexes import indexes_in, refresh_indexes
 from fumehood.workspace.staging.lineage import Author, Lineage
 from fumehood.workspace.staging.originals import Detail, Original
 from fumehood.workspace.staging.stage import VERSION, Stage, config_base_path, encoded_policy
@@ -78,8 +79,7 @@ class Continuation:
         `hidden` are those of the first run's hidden paths that are still there to be masked.
         """
         earlier = self.earlier
-        authors = self._authors()
-        earlier.retire_earlier()
+        authors, previous = self._authors(), self._claim()
         with new_stage(earlier.state, sandbox_id) as folder:
             save_start(folder, self._copy_files(folder), earlier.git_files)
             if earlier.header.overlay:
@@ -90,11 +90,16 @@ class Continuation:
                 os.fsencode(c.path): signature(c, self.hashes.get(c.path, ""), self.listing.details)
                 for c in self.listing.changes
             }
-            records.save(f"{folder}/{EARLIER}", Lineage(earlier.id, is_tainted, authors, inherited))
-            lineage.name_successor(earlier.state, earlier.id, sandbox_id)
+            records.save(f"{folder}/{EARLIER}", Lineage(previous, is_tainted, authors, inherited))
+            lineage.name_successor(earlier.state, previous, sandbox_id)
             controls = tuple(map(os.fsencode, dict.fromkeys([*earlier.git_controls, *git_controls])))
             header = replace(earlier.header, version=VERSION, policy=encoded_policy(policy), boot=boot_id())
             records.save(f"{folder}/stage", replace(header, git_controls=controls, hidden=tuple(hidden)))
+
+    def _claim(self) -> str:
+        """Returns the ID of the stage that the new one takes the place of."""
+        self.earlier.retire_earlier()
+        return self.earlier.id
 
     def _start_after_applies(self) -> StageStart:
         """What was applied by path is the host's own now, so a later change to it is judged against that."""
@@ -181,14 +186,8 @@ class Continuation:
     def _indexes(self, top: int, folder: str) -> dict[str, bytes]:
         """A git folder's indexes as the earlier run left them, and what is needed to read them."""
         known = self.earlier.git_files[folder]
-        found = {"config": known.get("config", b"")}
         changed = (gitfolder.holding(change.path, (folder,))[1] for change in self.listing.changes)
-        for name in {*known, *changed}:
-            if gitfolder.INDEX.fullmatch(name) or gitfolder.SHARED_INDEX.fullmatch(name):
-                with suppress(OSError), open(open_file(top, f"{folder}/{name}"), "rb") as file:
-                    if os.fstat(file.fileno()).st_size <= gitfolder.MAX_FILE:
-                        found[name] = file.read()
-        return found
+        return indexes_in(top, folder, {*known, *changed}) | {"config": known.get("config", b"")}
 
     def _copy_shield(self, folder: str, unseen: Iterable[str]) -> None:
         os.mkdir(f"{folder}/work")

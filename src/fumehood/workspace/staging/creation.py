@@ -2,7 +2,6 @@
 
 import errno
 import os
-import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -11,22 +10,19 @@ from msgspec.structs import replace
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import stage_path
-from fumehood.ipc.inside import ID_FOR_ROOT
 from fumehood.kernel.mount import open_exactly
 from fumehood.policy import Policy
 from fumehood.workspace.files.host import boot_id
-from fumehood.workspace.files.tree import FOLDER, closing, entry_of, open_beneath, open_file
-from fumehood.workspace.git import gitfolder, gitindex
+from fumehood.workspace.files.tree import FOLDER, closing, open_file
+from fumehood.workspace.git import gitfolder
 from fumehood.workspace.git.command import Git
 from fumehood.workspace.staging import layers, records
 from fumehood.workspace.staging.changes import StageStart
 from fumehood.workspace.staging.copy import Copy
 from fumehood.workspace.staging.git_start import GitFiles
+from fumehood.workspace.staging.indexes import refresh_indexes
 from fumehood.workspace.staging.records import Header, encoded, save
 from fumehood.workspace.staging.stage import PLAIN_VERSION, encoded_policy, remove_stage
-
-NANOSECONDS, LOW_BITS = 10**9, 0xFFFFFFFF
-Identity = tuple[int, ...]
 
 
 class Omissions(NamedTuple):
@@ -108,46 +104,3 @@ def _git_files(copy: Copy) -> GitFiles:
         else:
             del found[folder]  # it is then compared file by file
     return found
-
-
-def refresh_indexes(
-    top: int, folders: GitFiles, copied: Mapping[Identity, Identity]
-) -> dict[str, tuple[Identity, Identity]]:
-    """Points the status that each index has cached at the copies, or git would take all for changed.
-
-    `copied` leads from each file to its copy. Returns each rewritten index, as it was and as it is.
-    """
-    indexes = [(f, name) for f, files in folders.items() for name in files if gitfolder.INDEX.fullmatch(name)]
-    copies = {_cached(old): _cached(new) for old, new in copied.items()} if indexes else {}
-    rewritten = {}
-    for folder, name in indexes:
-        with suppress(ValueError):  # git inside will say what is wrong with it
-            index = gitindex.read(folders[folder].get, name, folders[folder].get("config", b""))
-            refreshed = index._replace(items=[_refreshed(item, copies) for item in index.items])
-            before = os.lstat(path := f"{folder}/{name}", dir_fd=top)
-            if before.st_mode & stat.S_IWUSR:
-                _rewrite(top, path, before, gitindex.render(refreshed))
-                rewritten[path] = entry_of(before).identity, entry_of(os.lstat(path, dir_fd=top)).identity
-    return rewritten
-
-
-def _cached(identity: tuple[int, ...]) -> tuple[int, ...]:
-    """The inode, size, mtime and ctime, as far as an index holds them."""
-    return (identity[1] & LOW_BITS, identity[2] & LOW_BITS, *identity[3:]) if identity[2:] else ()
-
-
-def _refreshed(item: gitindex.Item, copies: Mapping[tuple[int, ...], tuple[int, ...]]) -> gitindex.Item:
-    ctime, ctime_ns, mtime, mtime_ns, device, inode, mode, _, _, size = gitindex.STATUS.unpack(item.status)
-    copy = copies.get((inode, size, mtime * NANOSECONDS + mtime_ns, ctime * NANOSECONDS + ctime_ns))
-    if not copy:
-        return item
-    fields = (*divmod(copy[3], NANOSECONDS), mtime, mtime_ns, device, copy[0], mode)
-    uid, gid = os.geteuid() or ID_FOR_ROOT, (os.geteuid() and os.getegid()) or ID_FOR_ROOT  # as seen inside
-    return item._replace(status=gitindex.STATUS.pack(*fields, uid, gid, size))
-
-
-def _rewrite(top: int, path: str, before: os.stat_result, content: bytes) -> None:
-    with open(open_beneath(top, path, os.O_WRONLY | os.O_TRUNC), "wb") as file:
-        file.write(content)
-    # Git rereads files that are as new as the index ("racy git"), so the index keeps its time.
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=top)
