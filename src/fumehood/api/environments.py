@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from fumehood.api.images import writable_folders
 from fumehood.environment.base import Base
 from fumehood.errors import PolicyError
 from fumehood.evidence.state import state_folder
@@ -29,7 +30,7 @@ def resolve(spec: "LaunchSpec") -> Base | None:
         return None
     from fumehood.environment.images import ensure
 
-    return ensure(state_folder(), environment.image, spec.on_progress)
+    return ensure(state_folder(), environment.image, spec.on_progress, writable_folders(spec))
 
 
 def with_setup(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import astuple, replace
 
+from fumehood.api.images import writable_folders
 from fumehood.api.setup import confinement
 from fumehood.environment import layers
 from fumehood.environment.base import Base
@@ -63,7 +64,9 @@ class Builder:
     def image(self, reference: str) -> Base:
         from fumehood.environment.images import ensure
 
-        base = ensure(self.state, reference, self.spec.on_progress)
+        base = ensure(
+            self.state, reference, self.spec.on_progress, [self.project, *writable_folders(self.spec)]
+        )
         self.images.add(base.digest)
         return base
 
