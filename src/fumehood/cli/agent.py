@@ -51,6 +51,8 @@ def agent_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def agent(args: argparse.Namespace) -> int:
+    if not args.command and isinstance(args.devcontainer, str):  # it has taken the name for its file
+        raise PolicyError("no agent is named", "write the name first: `fumehood agent claude --devcontainer`")
     if not args.command:
         return list_agents(args.json)
     name, given = read_command_line(args)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from fumehood.api.handle import Handle
 from fumehood.api.launching import LaunchSpec, launch
+from fumehood.cli.consent import terminal_asker
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
 from fumehood.cli.output import AfterStartError, ProgressLine, as_error, denial_lines, print_json, say
 from fumehood.cli.relay import Relay
@@ -138,6 +139,7 @@ def spec_from(args: argparse.Namespace, policy: Policy) -> LaunchSpec:
         on_progress=ProgressLine(),
         continues=getattr(args, "continues", None),
         name=getattr(args, "name", None),
+        on_consent=terminal_asker(),
         rebuilds=getattr(args, "rebuild", False),
     )
 

@@ -1,0 +1,122 @@
+"""From a devcontainer.json to a running sandbox. Of the policy, the file can change only the ports."""
+
+import os
+import time
+from contextlib import ExitStack
+from functools import partial
+
+from msgspec.structs import replace
+
+from fumehood.api.devcontainer.creating import Creation, step_failed
+from fumehood.api.devcontainer.project import Project
+from fumehood.api.environments import resolve
+from fumehood.api.handle import Handle
+from fumehood.api.launching import LaunchSpec, launch
+from fumehood.api.setup.builder import Builder, reporting
+from fumehood.environment import layers
+from fumehood.environment.base import Base
+from fumehood.environment.devcontainer.keys import Hook
+from fumehood.environment.lookup import tree_of
+from fumehood.environment.steps import DEFAULT_PATH, cache
+from fumehood.environment.steps.cache import Record
+from fumehood.environment.steps.trees import resolved
+from fumehood.evidence.state import state_folder
+from fumehood.model import plain
+from fumehood.planner.accounts import account_in
+from fumehood.workspace.files.host import within
+
+START_SECONDS = 10  # a start command that takes longer is most likely a server
+
+
+def launch_devcontainer(spec: LaunchSpec) -> Handle:
+    state = state_folder()
+    if spec.continues is not None:
+        from fumehood.api import continuing
+
+        policy, top, _ = continuing.resolve(state, spec.continues, spec.policy, spec.workspace)
+        spec = replace(spec, policy=policy, workspace=top)
+    spec.policy.require_runnable()
+    project = Project(spec)
+    project.consent.require(project.questions)
+    environment = project.environment()
+    base = resolve(replace(spec, policy=replace(spec.policy, environment=environment)))
+    assert base
+    base = replace(base, user=environment.user or base.user, notes=(*base.notes, *project.notes))
+    builder = Builder(spec, state, project.top)
+    builder.images.add(base.digest)
+    base = with_workspace(builder, project, base)
+
+    image = usual_variables(state, base, project) | base.env
+    stored = project.file.environment(image, project.variables.without_passed())
+    env = project.file.environment(image, project.variables)
+    base = replace(base, env=stored)
+    if project.file.create:
+        base, continues = Creation(builder, project, base).done()
+        spec = replace(spec, continues=continues)
+    passed = {name: value for name, value in env.items() if value != stored[name]}
+    handle = launch(replace(spec, policy=project.published(), base=base, variables=passed))
+    with ExitStack() as undo:
+        undo.callback(handle.close, at_once=True)
+        for hook in project.file.start:
+            if not start(handle, builder, project, hook, env):
+                break
+        undo.pop_all()
+    handle.has_run = False  # the caller's own command has not
+    return handle
+
+
+def usual_variables(state: str, base: Base, project: Project) -> dict[str, str]:
+    """Those that Docker adds to an image's, and that `${containerEnv:...}` often names."""
+    tree = tree_of(tuple(layers.path(state, layer) for layer in base.layers))
+    what = "environment.user" if project.policy.environment.user else plain(f"{project.file.path}: the user")
+    home = account_in(tree, base.user, what).home
+    return {"PATH": DEFAULT_PATH} | ({"HOME": home} if home else {})
+
+
+def with_workspace(builder: Builder, project: Project, base: Base) -> Base:
+    """The workspace keeps its own path, so a link leads there from where the file expects it."""
+    mount, subfolder = project.file.mount, project.file.subfolder
+    if project.is_ephemeral:
+        return replace(base, workdir=os.path.normpath(f"{mount}/{subfolder}"))
+    base = replace(base, subfolder=subfolder)
+    if within(mount, project.top) or within(project.top, mount):
+        return base
+    key = cache.key_of("workspaceFolder", project.top, base.layers, mount)
+    with reporting("workspaceFolder"):
+        record = builder.cached(key, "workspaceFolder", (), partial(make_link, builder, key, base, mount))
+    return replace(base, layers=record.layers)
+
+
+def make_link(builder: Builder, key: str, base: Base, path: str) -> Record:
+    with builder.stack(base.layers) as below, layers.new(builder.state) as draft:
+        folder, name = os.path.split(path)
+        os.makedirs(folder := os.path.join(draft.path, resolved(below, folder)), 0o755, exist_ok=True)
+        os.symlink(builder.project, os.path.join(folder, name))
+        layer = draft.commit()
+        with layers.hold(builder.state):
+            stack = layers.shorten(builder.state, [*base.layers, layer], sync=True)
+            return builder.save(key, Record(layers=tuple(stack)))
+
+
+def start(handle: Handle, builder: Builder, project: Project, hook: Hook, env: dict[str, str]) -> bool:
+    """Runs one start hook in the sandbox itself. False if it is left running, which holds back the next."""
+    processes = {
+        name: handle.execute([project.variables.expand(word, env) for word in argv], {}, merge_stderr=True)
+        for name, argv in hook.commands.items()
+    }
+    deadline, has_ended = time.monotonic() + START_SECONDS, True
+    for name, process in processes.items():
+        try:
+            result = process.wait(max(deadline - time.monotonic(), 0.001))
+        except TimeoutError:
+            builder.show(
+                f"{name} is still running after {START_SECONDS}s, and goes on in the background", True
+            )
+            has_ended = False
+            continue
+        if result.exit_code:
+            from fumehood.api.setup.running import MAX_LINES, described, failure
+
+            output = list(map(plain, result.stdout.splitlines()[-MAX_LINES:]))
+            raise step_failed(failure(result, output, list(map(described, result.denials))), name, handle)
+    return has_ended
