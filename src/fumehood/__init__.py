@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fumehood.api.process import Process
     from fumehood.api.sandbox import Sandbox, run
     from fumehood.api.screening import screen
+    from fumehood.api.snapshots import Snapshot
     from fumehood.api.store import Store
     from fumehood.errors import (
         ConflictError,
@@ -40,6 +41,7 @@ __all__ = [
     "Result",
     "Sandbox",
     "SetupError",
+    "Snapshot",
     "Store",
     "Transfer",
     "UnsupportedError",
@@ -59,6 +61,7 @@ _MODULES = {
     "Process": "api.process",
     "Result": "model",
     "Sandbox": "api.sandbox",
+    "Snapshot": "api.snapshots",
     "Store": "api.store",
     "Transfer": "api.file_records",
     "isolate": "api.isolate",

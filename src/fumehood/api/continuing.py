@@ -47,10 +47,14 @@ def resolve(state: str, id: str, policy: Policy, workspace: Path | None) -> tupl
         raise PolicyError(f"{id} ran in {top}, not in {given}", "leave the workspace out")
     if mode not in (None, "staged", "workspace-write"):
         raise PolicyError(f"a run that continues another is staged, not {mode}", "leave the mode out")
-    files: dict[str, object] = {"mode": "staged"}
     if not has_stage(state, id):
-        return policy.merged({"filesystem": files}), top, None
-    earlier = Stage.open(state, id, lock=False)
+        return policy.merged({"filesystem": {"mode": "staged"}}), top, None
+    return policy_after(Stage.open(state, id, lock=False), policy), top, id
+
+
+def policy_after(earlier: Stage, policy: Policy) -> Policy:
+    """For a run that starts from that stage."""
+    id, files = earlier.id, {"mode": "staged"}
     method = "overlay" if earlier.header.overlay else "copy"
     if policy.filesystem.staging not in (None, method):
         raise PolicyError(
@@ -59,7 +63,7 @@ def resolve(state: str, id: str, policy: Policy, workspace: Path | None) -> tupl
     files |= {"staging": "copy"} if method == "copy" else {}
     policy = policy.merged({"filesystem": files})
     hide = (*policy.filesystem.hide, *_still_hidden(earlier, policy))
-    return replace(policy, filesystem=replace(policy.filesystem, hide=hide)), top, id
+    return replace(policy, filesystem=replace(policy.filesystem, hide=hide))
 
 
 def workspace_of(state: str, id: str) -> str:
@@ -91,38 +95,42 @@ def _still_hidden(earlier: Stage, policy: Policy) -> list[str]:
 
 
 def prepare(plan: Plan, policy: Policy, state: str, sandbox_id: str, id: str) -> Plan:
-    """Makes the new stage, and fits the plan's masks to it."""
     with staged.opened(state, id, None) as (earlier, notes):
-        _require_same_place(plan, earlier)
-        found = Diff(earlier)
-        continuation = Continuation(earlier, found.listing, found.hashes)
-        gone = {change.path for change in found.changes if not change.new}
-        listed = {*continuation.start.manifest, *(c.path for c in found.changes)} - gone
-        view = StageView(earlier, listed, unseen := continuation.later_names())
-        fitted = StageMasks(plan, policy, found, view).fitted()
         family = family_to_continue(state, earlier.id, earlier.policy)
-        is_tainted, top = staged.was_tainted(state, earlier), f"{plan.workspace}/"
-        continuation.begin(
-            sandbox_id,
-            stored_policy(plan, policy),
-            is_tainted=is_tainted,
-            git_controls=[os.fsdecode(path).removeprefix(top) for path in plan.git_controls],
-            configs=[s.path for s in fitted.project.shadows if s.kind == "config" and s.path.startswith(top)],
-            unseen=unseen,
-            hidden=[path for path in earlier.hidden if view.entry(path)],
-        )
+        is_tainted = staged.was_tainted(state, earlier)
+        fitted = begin_from(earlier, plan, policy, sandbox_id, is_tainted)
     notes.append(
         f"Continuing {id} in {plan.workspace!a}." + " It was tainted, so this run is too." * is_tainted
     )
-    return replace(
-        fitted,
-        state=state,
-        staging="overlay" if earlier.header.overlay else "copy",
-        notes=(*notes, *fitted.notes),
-        continues=id,
+    return replace(fitted, notes=(*notes, *fitted.notes), continues=id, is_tainted=is_tainted, family=family)
+
+
+def begin_from(
+    earlier: Stage,
+    plan: Plan,
+    policy: Policy,
+    sandbox_id: str,
+    is_tainted: bool,
+    kind: type[Continuation] = Continuation,
+) -> Plan:
+    """Makes the new stage, and fits the plan's masks to it."""
+    _require_same_place(plan, earlier)
+    found, top = Diff(earlier), f"{plan.workspace}/"
+    continuation = kind(earlier, found.listing, found.hashes)
+    gone = {change.path for change in found.changes if not change.new}
+    listed = {*continuation.start.manifest, *(c.path for c in found.changes)} - gone
+    view = StageView(earlier, listed, unseen := continuation.later_names())
+    fitted = StageMasks(plan, policy, found, view).fitted()
+    continuation.begin(
+        sandbox_id,
+        stored_policy(plan, policy),
         is_tainted=is_tainted,
-        family=family,
+        git_controls=[os.fsdecode(path).removeprefix(top) for path in plan.git_controls],
+        configs=[s.path for s in fitted.project.shadows if s.kind == "config" and s.path.startswith(top)],
+        unseen=unseen,
+        hidden=[path for path in earlier.hidden if view.entry(path)],
     )
+    return replace(fitted, state=earlier.state, staging="overlay" if earlier.header.overlay else "copy")
 
 
 def _require_same_place(plan: Plan, earlier: Stage) -> None:

@@ -28,6 +28,8 @@ from fumehood.workspace.project.orphans import finish_orphans
 from fumehood.workspace.project.waiting import still_waiting
 
 if TYPE_CHECKING:
+    from fumehood.api.snapshot_origin import Origin
+    from fumehood.api.snapshots import Snapshot
     from fumehood.authority.responder import OnAsk
     from fumehood.environment.base import Base
     from fumehood.environment.consent import Ask
@@ -56,13 +58,18 @@ class LaunchSpec(msgspec.Struct, frozen=True):
     workspace_at: str | None = None  # for a set-up step: it starts in this folder of the image
     family: str = ""  # for a set-up step: whose budgets it spends from
     rebuilds: bool = False  # set-up's commands run again, though their results are cached
-    snapshot: str | None = None  # the ID of one to start from
+    snapshot: "Snapshot | str | None" = None  # to start from
+    origin: "Origin | None" = None  # that snapshot, once it has been opened
     on_consent: "Ask | None" = None  # about an image or port that a workspace's file names; default: `on_ask`
 
 
 def launch(spec: LaunchSpec) -> Handle:
     if spec.name is not None:
         checked_name(spec.name)
+    if spec.snapshot is not None and spec.origin is None:
+        from fumehood.api.snapshot_origin import launch_from_snapshot
+
+        return launch_from_snapshot(spec)
     if spec.name is not None or spec.is_detachable:
         spec = msgspec.structs.replace(spec, policy=spec.policy.widenable())
     if spec.base is None and spec.policy.environment.has_root and spec.policy.isolation == "namespaces":
@@ -131,6 +138,7 @@ class Launch:
             )
             if self.deliver:
                 self.deliver(handle)
+            handle.spec = msgspec.structs.replace(spec, origin=None) if spec.origin else spec
             undo.pop_all()
         return handle
 
@@ -180,6 +188,7 @@ class Launch:
             cgroup_root=os.environ.get("FUMEHOOD_CGROUP") or None,
             name=self.spec.name,
             is_detachable=self.spec.is_detachable,
+            base=msgspec.msgpack.encode(self.spec.base) if self.spec.base else b"",
         )
 
     def add_gateway(self, request: messages.Start, fds: list[int]) -> None:
@@ -232,6 +241,7 @@ class Launch:
     def prepare(self, plan: Plan) -> messages.Proceed:
         """Makes what the plan needs on the host: folders, local servers, the stage and the checkpoint."""
         spec, policy, state = self.spec, self.spec.policy, self.state
+        plan = spec.origin.check(plan) if spec.origin else plan
         for shadow in plan.project.shadows:
             if shadow.added and not os.path.exists(shadow.path):  # a mount point for git's `info`
                 os.mkdir(shadow.path)
@@ -246,6 +256,8 @@ class Launch:
             from fumehood.api import continuing
 
             plan = continuing.prepare(plan, policy, state, self.id, spec.continues)
+        elif spec.origin and spec.origin.stage:
+            plan = spec.origin.prepare_stage(plan, policy, self.id)
         elif plan.staging:
             from fumehood.api.stage_setup import prepare
 

@@ -17,6 +17,7 @@ from fumehood.evidence.summary import Summary
 
 if TYPE_CHECKING:
     from fumehood.api.parameters import Path
+    from fumehood.api.snapshots import Snapshot
     from fumehood.authority.pending import WaitingCall
     from fumehood.authority.responder import OnAsk
     from fumehood.environment.images.upkeep import StoredImage
@@ -138,6 +139,18 @@ class Store(Logs):
         from fumehood.api import staged
 
         return staged.discard(self.home, id)
+
+    def snapshots(self) -> "builtins.list[Snapshot]":
+        """Returns the snapshots, the oldest first."""
+        from fumehood.api import snapshots
+
+        return snapshots.listed(self.home)
+
+    def remove_snapshot(self, snapshot: "Snapshot | str") -> None:
+        """Removes a snapshot, and frees the space that nothing else needs."""
+        from fumehood.api import snapshots
+
+        snapshots.remove(self.home, snapshot)
 
     def approvals(self) -> "builtins.list[WaitingCall]":
         """Returns the calls that wait for an answer, the oldest first."""

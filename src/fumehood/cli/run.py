@@ -60,6 +60,7 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
         help="start from this staged run's changes, and add to them",
     )
     add("--rebuild", action="store_true", help="run the set-up steps again, though they are cached")
+    add("--from", metavar="SNAPSHOT", dest="snapshot", help="start with this snapshot's files")
     add_log_options(parser)
 
 
@@ -131,6 +132,10 @@ def undoable(policy: Policy) -> Policy:
 def spec_from(args: argparse.Namespace, policy: Policy) -> LaunchSpec:
     labels = pairs(args.label, "--label")
     follow_earlier_run(args)
+    if getattr(args, "snapshot", None) is not None:
+        from fumehood.cli.snapshot import follow_snapshot
+
+        policy = follow_snapshot(args, policy)
     return LaunchSpec(
         undoable(policy),
         args.workspace,
@@ -138,6 +143,7 @@ def spec_from(args: argparse.Namespace, policy: Policy) -> LaunchSpec:
         args.events,
         on_progress=ProgressLine(),
         continues=getattr(args, "continues", None),
+        snapshot=getattr(args, "snapshot", None),
         name=getattr(args, "name", None),
         on_consent=terminal_asker(),
         rebuilds=getattr(args, "rebuild", False),

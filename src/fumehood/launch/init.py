@@ -104,6 +104,8 @@ def serve(
                     must_reap = True
                 elif kind == "files":
                     commands.start_worker(message[1], *arguments)
+                elif kind == "hold":
+                    commands.hold(message[1], *arguments)
                 elif kind == "stop_files":
                     commands.stop_worker(*arguments)
                 elif kind == "socket" and loopback:

@@ -147,7 +147,11 @@ class Execution:
     def check_stopped(self) -> None:
         """The workload can starve init, which shares its limits. So the deadline does not rest on init."""
         self.isolation.init.read_reports()
-        if not self.is_finished:
+        if self.is_finished:
+            return
+        if self.lifecycle.is_paused or time.monotonic() - self.lifecycle.resumed_at < GRACE_SECONDS:
+            self.timer = self.reactor.later(GRACE_SECONDS, self.check_stopped)
+        else:
             self.lifecycle.end("unresponsive")
 
     def on_report(self, report: messages.Message, fds: list[int]) -> None:

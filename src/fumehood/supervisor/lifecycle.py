@@ -13,6 +13,8 @@ class Lifecycle:
     def __init__(self, sandbox_id: str, state: str) -> None:
         self.id, self.state = sandbox_id, state
         self.has_started = False  # the launch has succeeded
+        self.is_paused = False  # for a snapshot, during which init answers nothing
+        self.resumed_at = 0.0  # by the monotonic clock
         self.reason = ""  # why it is ending, as the audit log says it; empty while it lives
         self.failure: FumehoodError | None = None
         self.warnings: list[str] = []  # for the log's seal

@@ -1,6 +1,7 @@
 """The supervisor's side of a root that is an image: its lease, its upper folder and its top layer."""
 
 import os
+import stat
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -32,6 +33,7 @@ class ImageRoot:
         self.layers = tuple(layers.path(state, id) for id in plan.image.layers)
         self.folder = os.path.dirname(root_path(state, sandbox_id))
         self.aliases: list[str] = []
+        self.generated: dict[str, tuple[int, bytes]] = {}  # the mode, and the content or a link's text
         launcher.register_roots(above := roots_folder(state))
         self.lease = layers.lease(state, plan.image.layers)
         try:
@@ -81,6 +83,11 @@ class ImageRoot:
         # the layer that is discarded. A folder that is a mount point, even out of sight, gives EBUSY instead.
         pins = [(IMAGE_PINS + path, path) for path in ("", *layer.pins) if layer.pins]
         self.aliases = [target for target, _ in (*layer.aliases, *pins)]
+        self.generated = {path[1:]: (stat.S_IFDIR | mode, b"") for path, mode, _ in layer.folders}
+        self.generated |= {path[1:]: (stat.S_IFLNK | 0o777, os.fsencode(text)) for path, text in layer.links}
+        for path in layer.files.keys() & files.keys():
+            mode = 0o755 if files[path].startswith(b"#!") else 0o644
+            self.generated[layer.files[path][1:]] = stat.S_IFREG | mode, files[path]
         nss_home = layer.files.get(marker[0], "") if marker else ""
         return spec | {
             "env": self.with_image_variables(spec["env"]),
