@@ -242,7 +242,9 @@ def test_masks_checkpoints_and_staging_hold(image, repo, outside):
         assert sh(box, "which git") == "/etc/fumehood/bin/git"
     Store().undo(box.id)
     assert (repo / "README.md").exists()
-    with Sandbox(policy(reference, filesystem={"mode": "staged"}), workspace=repo) as box:
+    files = {"mode": "staged", "hide": ["/etc/gitconfig"]}
+    with Sandbox(policy(reference, filesystem=files), workspace=repo) as box:
+        assert "b=c" not in sh(box, "cat /etc/gitconfig")
         assert sh(box, "echo 1 > new; cat /opt/a/key") == "canary-content"
     assert not (repo / "new").exists()
     Store().apply(box.id)
@@ -264,6 +266,15 @@ def test_the_images_git_has_the_identity_and_the_guard(image, repo, need, tmp_pa
         assert sh(box, "git status --porcelain; echo 1 > new; git add new; git commit -qm New") == ""
     assert git(repo, "log", "-1", "--format=%an %s") == "Fake Name New"
     assert git(repo, "status", "--porcelain") == ""
+
+
+def test_a_subfolder_sees_its_repository_and_a_later_secret_is_hidden(image, repo):
+    commit(repo, {"part/code": "code"})
+    (repo / "untracked").write_text("canary-content")
+    with Sandbox(policy(image(), filesystem={"hide": ["*.key"]}), workspace=repo / "part") as box:
+        assert sh(box, "cat ../README.md; test ! -e ../untracked; ! touch ../new") == "A project."
+        (repo / "part/later.key").write_text("canary-content")
+        assert "canary" not in sh(box, "cat later.key || true")
 
 
 def test_a_watched_sandbox_reports_only_what_the_host_withholds(image, outside):

@@ -10,7 +10,7 @@ import msgspec
 from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import print_json, table
 from fumehood.evidence.state import state_folder
-from fumehood.ipc.plan import Image, Plan
+from fumehood.ipc.plan import OWN, Image, Plan
 from fumehood.machine.limits import limits_for
 from fumehood.model import format_duration, format_limit, plain
 from fumehood.planner.planner import make_plan
@@ -111,7 +111,9 @@ def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
     print(f"User         {user}, no capabilities, no new privileges, Landlock, seccomp")
     print(f"Environment  {plain(' '.join(names))}\n")
     rows = [(m.target, ACCESS.get(m.kind, m.kind), m.why) for m in plan.listed_mounts()]
-    rows += [(path, "read", "generated") for path, _ in plan.files if not (plan.private or path[-1] == "/")]
+    generated = [path for path, _ in plan.files if not (plan.private or path[-1] == "/")]
+    in_image = {path for path in generated if plan.image and not path.startswith(f"{OWN}/")}
+    rows += [(path, "temporary" if path in in_image else "read", "generated") for path in generated]
     if plan.image:
         rows += [("/", "temporary", "a private copy of the image")]
         rows += [(path, "hidden", "filesystem.hide") for path in plan.image.hidden]
@@ -135,8 +137,9 @@ def stored_base(policy: Policy) -> "Base | None":
     from fumehood.environment.base import Base
     from fumehood.environment.images import records, references
 
-    found = records.current(state_folder(), references.parse(reference))
-    return found and Base(found.layers, reference, found.digest, found.env, found.workdir, found.user)
+    if not (found := records.current(state_folder(), references.parse(reference))):
+        return None
+    return Base(found.layers, reference, found.digest, found.env, found.workdir, found.user)
 
 
 def _environment(policy: Policy, plan: Plan) -> dict[str, Any]:

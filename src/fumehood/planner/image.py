@@ -107,12 +107,13 @@ class ImageDraft:
         paths = [name] if "/" in name else (f"{folder}/{name}" for folder in folders)
         return next((path for path in paths if self.tree.is_program(path) and path.isprintable()), None)
 
-    def _add_git_settings(self, layout: Layout) -> None:
+    def _add_git_settings(self, layout: Layout, hidden: tuple[str, ...]) -> None:
         """Ours go in a file apart. So a command that edits the image's saves none of them in a layer."""
         layout.files[GIT_SETTINGS] = layout.files.pop("/etc/gitconfig", b"")
         if GIT_GUARD in layout.files | layout.links and self.tree.mode("/etc/profile.d"):
             layout.files["/etc/profile.d/zz-fumehood.sh"] = KEEP_GUARD
-        own = self.tree.read("/etc/gitconfig")
+        is_hidden = within_any(self.tree.resolve("/etc/gitconfig") or "", hidden)
+        own = b"" if is_hidden else self.tree.read("/etc/gitconfig")
         if not own.endswith(INCLUDE):
             layout.files["/etc/gitconfig"] = own.replace(INCLUDE, b"") + b"\n" * bool(own) + INCLUDE
 
@@ -131,7 +132,8 @@ class ImageDraft:
     def finish(self, masks: Masks) -> tuple[None, Image]:
         layout, files = self.layout, self.files
         start = "" if self.draft.workspace else self._start()
-        self._add_git_settings(layout)
+        hidden = self._hidden(layout, files.hide)
+        self._add_git_settings(layout, hidden)
         layout.files |= image_tools.generated(self.tree)
         self._refuse_protect(layout, files.protect)
         return None, Image(
@@ -139,7 +141,7 @@ class ImageDraft:
             start=start,
             home=self.home,
             folders=tuple(path for path in (*FOLDERS, self.home, start) if path.strip("/")),
-            hidden=self._hidden(layout, files.hide),
+            hidden=hidden,
             variables=frozenset(os.fsencode(name) for name in self.env if name not in OURS),
         )
 

@@ -53,8 +53,6 @@ def split(plan: Plan, scratch: int, own: Callable[[str], str]) -> tuple[Base, Mo
         ours = (m.kind, m.target) in PRIVATE or (
             m.kind in ("proc", "hide") and f"{m.target}/".startswith("/proc/")
         )
-        if plan.image and not m.target.startswith(("/dev/", "/proc")):
-            ours = False
         if m.kind in ("system", "device") or (ours and not m.target.startswith(covered)):
             base.append((m.kind, m.target, m.source, m.is_dir))
         elif m.kind == "packaged":
