@@ -45,6 +45,7 @@ class Wiring(TypedDict, total=False):
     report_denials: bool
     is_tied: bool
     is_recorded: bool
+    is_preparation: bool
 
 
 class Handle:

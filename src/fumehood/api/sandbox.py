@@ -29,6 +29,7 @@ class Sandbox(Files):
     With `continues`, the ID or name of a staged run, it starts from that run's changes and takes them over.
     With a `name`, other processes can attach to it, and it can be detached.
     With a `snapshot`, or its ID, it starts with that snapshot's files.
+    With `rebuild`, the set-up steps run again, though they are cached.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Sandbox(Files):
         name: str | None = None,
         continues: str | None = None,
         snapshot: "Snapshot | str | None" = None,
+        rebuild: bool = False,
     ) -> None:
         if name is None:
             client.link()  # the supervisor starts while the policy loads
@@ -56,6 +58,7 @@ class Sandbox(Files):
                     continues=continues,
                     snapshot=snapshot,
                     name=name,
+                    rebuilds=rebuild,
                     is_detachable=name is not None,
                 )
             )

@@ -173,6 +173,7 @@ class Execute(Message, kw_only=True):
     report_denials: bool = False  # send Denied for those that the result will have
     is_tied: bool = False  # it is killed if the connection closes, even after `confirm`
     is_recorded: bool = False  # its output is kept for `fumehood logs`
+    is_preparation: bool = False  # part of the launch, so the notes are left for the next command
 
 
 class Control(Message):

@@ -62,6 +62,7 @@ class RunningSandbox:
         self.watcher, self.project, self.checkpoint = watcher, project, checkpoint
         self.kernel_state = kernel_state  # as it was read back
         self.serial = 0  # of the latest command
+        self.first_serial = 1  # of the caller's first
         self.executions: dict[str, Execution] = {}  # by ID
         self.file_calls: set[object] = set()  # under way; files.py keeps it
         self.unreported: dict[Execution, Result] = {}  # until their changes have been looked at
@@ -201,8 +202,11 @@ class RunningSandbox:
         self.counters = self.isolation.enforcer.counters()
         result = execution.finish(self.counters, self.descriptors)
         del self.executions[request.id]
+        self.first_serial += request.is_preparation
         is_announced = request.is_tied or request.is_recorded  # `fumehood start` has printed the notes
-        result.warnings.extend(self.plan.notes if execution.serial == 1 and not is_announced else ())
+        result.warnings.extend(
+            self.plan.notes if execution.serial == self.first_serial and not is_announced else ()
+        )
         result.warnings.extend([STOPPED] if self.is_stopping else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
         result.warnings.extend(self.secrets.take_warnings())

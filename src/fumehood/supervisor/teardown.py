@@ -46,7 +46,7 @@ async def tear_down(sandbox: RunningSandbox) -> None:
         sandbox.report(execution, warnings)
     await remove_processes(reactor, sandbox.isolation)
     if image_root := sandbox.isolation.setup.image_root:
-        image_root.close(has_run=True)
+        image_root.close(has_run=lifecycle.reason != "caller_gone")  # or nobody will take a kept root
     if sandbox.plan.staging:
         await conclude_stage(reactor, lifecycle, facts)
     late = []
