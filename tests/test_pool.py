@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import images
 import pytest
 
 import fumehood
@@ -247,3 +248,45 @@ def test_the_example_grades_its_solutions(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["grade.py"])
     runpy.run_path(str(Path(__file__).parent.parent / "examples/fleet/grade.py"), run_name="__main__")
     assert capsys.readouterr().out.splitlines() == ["right: passed", "wrong: failed", "endless: timeout"]
+
+
+def test_a_job_has_input_and_output_files(tmp_path):
+    (given := tmp_path / "given").mkdir()
+    (given / "a").write_text("a")
+    job = {"command": "mkdir out; cp in/a out/b", "inputs": {"in": given}, "outputs": {"out": tmp_path / "0"}}
+    with Pool(size=1) as pool:
+        with pytest.raises(PolicyError, match="jobs 0 and 1 both"):
+            pool.map([job, job])
+        pool.map([job])
+        assert (tmp_path / "0/b").read_text() == "a"
+        assert "was not brought" in pool.run("false", outputs={"none": tmp_path / "1"}).warnings[0]
+        with pytest.raises(FileNotFoundError) as missing:
+            pool.run("echo ran", outputs={"none": tmp_path / "1"})
+        assert missing.value.result.stdout == "ran\n"
+        with pytest.raises(PolicyError, match="does not exist"):
+            pool.run("true", inputs={"in": tmp_path / "none"})
+
+
+def test_set_up_runs_once_for_a_pool_and_again_when_an_input_changes(tmp_path, workspace, filled):
+    (workspace / "input").write_text("one ")
+    step = "cat input /proc/sys/kernel/random/uuid >/built"
+    environment = {"image": images.busybox(tmp_path / "image"), "setup": [step], "inputs": ["input"]}
+    with Pool(Policy.from_dict({"environment": environment}), workspace, size=2) as pool:
+        ready = filled(pool, 2)
+        first, second = pool.run("cat /built"), pool.run("cat /built")
+        assert first.stdout == second.stdout and {first.sandbox_id, second.sandbox_id} == ready
+        (workspace / "input").write_text("other ")
+        assert pool.run("cat /built").stdout.startswith("other ")
+
+
+def test_a_pool_starts_each_sandbox_from_a_snapshot(filled):
+    with fumehood.Sandbox() as box:
+        box.write_file("file", "saved\n")
+        snapshot = box.snapshot()
+    with Pool(size=2, snapshot=snapshot.id) as pool:
+        ready = filled(pool, 2)
+        results = [pool.run("cat file; echo changed >file") for _ in range(2)]
+        assert {(one.sandbox_id, one.stdout) for one in results} == {(id, "saved\n") for id in ready}
+        snapshot.remove()
+        with pytest.raises(SetupError, match="no snapshot"):
+            pool.run("true")

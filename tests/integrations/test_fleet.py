@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from examples import blocks
-from fumehood import Policy, PolicyError, Store, UnsupportedError
+from fumehood import DeniedError, FileError, Policy, PolicyError, Sandbox, Store, UnsupportedError
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.once, pytest.mark.root_only, pytest.mark.timeout(300)]
@@ -46,6 +46,7 @@ def test_a_fleet_keeps_its_promises_on_two_nodes_of_which_one_dies(seen, cli):
     a_node_that_can_no_longer_make_a_sandbox_is_passed_over(seen)
     secrets_come_from_the_node_and_never_pass_through_ray(seen)
     a_lost_node_is_reported_and_retried_only_when_asked(seen)
+    an_image_and_a_snapshot_reach_each_node_once(seen)
     assert "right: passed\nwrong: failed\nendless: timeout\n" in seen["printed"].stdout
     assert "3/3" in seen["printed"].stderr
     assert "not connected" in seen["unconnected"]["message"]
@@ -96,6 +97,15 @@ def secrets_come_from_the_node_and_never_pass_through_ray(seen):
     assert "fake-secret" not in carried
 
 
+def an_image_and_a_snapshot_reach_each_node_once(seen):
+    image, snapshot, ids = seen["image"], seen["snapshot"], sorted(seen["ids"].values())
+    assert len(set(image["outputs"])) == 1 and image["outputs"][0].startswith("given\n")
+    assert sorted(image["sent"]) == sorted(ids * 2)  # the image and one step, which ran only here
+    assert snapshot["outputs"] == [image["outputs"][0].replace("given", "later")] * 4
+    assert not set(snapshot["layers"]) & set(image["layers"]) and sorted(set(snapshot["sent"])) == ids
+    assert seen["joined"]["stdout"] == "c\nlater\n"
+
+
 def a_lost_node_is_reported_and_retried_only_when_asked(seen):
     (plain, retried), (lost, repeated) = seen["batches"], seen["on_b"]
     assert lost and repeated
@@ -115,6 +125,7 @@ def a_lost_node_is_reported_and_retried_only_when_asked(seen):
         ({"budgets": [{"name": "n", "action": "tool:call", "max": 1, "scope": "shared"}]}, "each node"),
         ({"filesystem": {"mode": "staged"}}, "stay on their node"),
         ({"network": {"publish": [3000]}}, "on some node"),
+        ({"environment": {"devcontainer": True}}, "on each node"),
     ],
 )
 def test_what_holds_only_on_one_machine_is_refused(policy, words):
@@ -155,6 +166,49 @@ def test_results_from_a_block_warn_when_their_log_stays_on_the_node(node, too_la
     box.close()
     for said in (*("".join(result.warnings) for result in results), caplog.text):
         assert said.count("so it stays at") == too_large
+
+
+def test_files_and_folders_pass_through_a_node_in_pieces(node, tmp_path, monkeypatch):
+    from fumehood.fleet import pipes, remote
+
+    monkeypatch.setattr(pipes, "PIECE", 100_000)
+    sizes, send, odd = [], node.send, os.fsdecode(b"caf\xe9")
+    node.send = lambda *words: (
+        sizes.append(len(answer := send(*words)) + len(msgspec.msgpack.encode(words))),
+        answer,
+    )[1]
+    (source := tmp_path / "in" / "deep").mkdir(parents=True)
+    (source / odd).write_bytes(content := os.urandom(1 << 20))
+    (source / ".env").write_text("API_KEY=fake-7Qm2xVb9Lr4TzKp8Wc3Ns6Hd\n")
+    (outside := tmp_path / "outside").mkdir()
+    box = remote.RemoteSandbox(node)
+    assert [one.path for one in box.upload(source.parent, "data", partial=True).skipped] == ["deep/.env"]
+    assert [one.name for one in box.list_files("data", depth=None)] == ["deep", odd]
+    box.rename(f"data/deep/{odd}", "data/file"), box.chmod("data/file", 0o700), box.remove("data/deep")
+    assert box.make_folder("data/new") and box.stat("data/file").mode == 0o700 and not box.exists("data/deep")
+    box.run(["ln", "-s", outside, "data/link"])
+    out = tmp_path / "out"
+    assert "link out of the copy" in box.download("data", out).warnings[0]
+    assert (out / "file").read_bytes() == content and max(sizes) < 101_000
+    with pytest.raises(DeniedError, match="downloaded link"):
+        box.download("data/file", out / "link" / "file")
+    with pytest.raises(FileError, match="over"):
+        box.download("data", tmp_path / "less", max_size=1000)
+    with pytest.raises(FileNotFoundError):
+        box.download("none", tmp_path / "none")
+    with pytest.raises(DeniedError):
+        box.upload(out / "file", "/usr/file")
+    box.close()
+    assert not os.listdir(outside) and not node.actor.pipes
+
+
+def test_a_snapshot_does_not_take_a_budget_to_other_nodes():
+    from fumehood.api.launching import LaunchSpec
+    from fumehood.fleet.cargo import Cargo
+
+    policy = Policy.from_dict({"budgets": [{"name": "n", "action": "tool:call", "max": 1}]})
+    with Sandbox() as box, pytest.raises(UnsupportedError, match="budget 'n'"):
+        Cargo(LaunchSpec(policy, snapshot=box.snapshot()))
 
 
 def test_an_empty_workspace_is_not_taken_for_the_current_folder():

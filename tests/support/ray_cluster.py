@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -55,7 +56,7 @@ def start_nodes():
     os.environ["FUMEHOOD_HOME"] = f"{HOME}/state"
     ray.init(address=cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
     seen["ids"] = {name: node.node_id for name, node in nodes.items()}
-    return nodes
+    return cluster, nodes
 
 
 def secrets_and_refusal():
@@ -104,6 +105,52 @@ def breakdown():
             seen["broken"].append(caught(lambda: fleet.run("echo $NODE")))
             for name in broken:
                 (HOME / f"state-{name}").chmod(0o700)
+
+
+def images_and_files():
+    """Gives a snapshot."""
+    sys.path.insert(0, str(Path(__file__).parent))
+    import images
+
+    reference = images.busybox(HOME / "image", {"etc/old": "old", "opt/folder/old": "old"})
+    step = "rm -r /etc/old /opt/folder; mkdir /opt/folder; cat /proc/sys/kernel/random/uuid >/built"
+    policy = fumehood.Policy.from_dict({"environment": {"image": reference, "setup": [step]}})
+    (HOME / "given").write_text("given\n")
+    send, sent = Node.send, []
+    Node.send = lambda node, *words: (sent.append((node.id, *words[:3])), send(node, *words))[1]
+
+    def use(name, files, **options):
+        check = "test ! -e /etc/old -a ! -e /opt/folder/old && mkdir out && cat /in /built >out/file"
+        jobs = [
+            {"command": check, "inputs": files, "outputs": {"out": HOME / f"{name}-{n}"}} for n in range(4)
+        ]
+        with Fleet(size=1, **options) as fleet:
+            fleet.map(jobs)
+        layers = [words for words in sent if words[1] == "receive_layer"]
+        seen[name] = {"sent": [one[0] for one in layers], "layers": [one[3] for one in layers]}
+        seen[name]["outputs"] = [(HOME / f"{name}-{n}/file").read_text() for n in range(4)]
+        sent.clear()
+
+    use("image", {"/in": HOME / "given"}, policy=policy)
+    with fumehood.Sandbox(policy) as box:
+        box.run("echo later >/in")
+        snapshot = box.snapshot()
+    use("snapshot", None, snapshot=snapshot)
+    Node.send = send
+    return snapshot
+
+
+def late_node(fleet, cluster):
+    """It takes the place of the node that was lost."""
+    os.environ.update(FUMEHOOD_HOME=f"{HOME}/state-c", NODE="c")
+    sizes = {"num_cpus": 1, "memory": 1 << 30, "object_store_memory": 80 << 20}
+    node = cluster.add_node(node_ip_address="127.0.0.1", wait=False, **sizes)
+    os.environ["FUMEHOOD_HOME"] = f"{HOME}/state"
+    del os.environ["NODE"]
+    until(lambda: any(one["id"] == node.node_id and one["status"] == "ready" for one in fleet.nodes()))
+    with ExitStack() as stack:
+        boxes = {box.node: box for box in (stack.enter_context(fleet.sandbox()) for _ in range(3))}
+        seen["joined"] = boxes[node.node_id].run("echo $NODE; cat /in")
 
 
 def work_and_loss(victim):
@@ -167,12 +214,15 @@ if __name__ == "__main__":
     from fumehood.fleet.cluster import Node
 
     seen["unconnected"] = caught(Fleet)
-    nodes = start_nodes()
+    cluster, nodes = start_nodes()
     seen["too_big"] = caught(lambda: Fleet(fumehood.Policy.from_dict({"limits": {"cpus": 64}})))
     exec(sys.argv[2].replace('ray.init(address="auto")', ""), {})  # the manual's example; this is connected
     secrets_and_refusal()
     breakdown()
-    work_and_loss(nodes["b"])
+    passing = fumehood.Policy.from_dict({"env": {"pass": ["NODE"]}})
+    with Fleet(passing, size=0, snapshot=images_and_files()) as lasting:
+        work_and_loss(nodes["b"])
+        late_node(lasting, cluster)
     (HOME / "seen.json").write_text(json.dumps(seen, default=plain))
     sys.stdout.flush()
     os._exit(0)  # this is PID 1 of its namespace, so the kernel ends the rest of the cluster

@@ -4,20 +4,26 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from msgspec.structs import replace
 
+from fumehood.api.launching import LaunchSpec
 from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Path, as_labels, as_policy, whole_number
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
 from fumehood.fleet import wire
-from fumehood.fleet.cluster import Cluster, NodeLostError
+from fumehood.fleet.cargo import Cargo
+from fumehood.fleet.cluster import Cluster, NodeLostError, require_connected
 from fumehood.fleet.remote import RemoteSandbox
 from fumehood.model import Result
 from fumehood.policy import Policy
 from fumehood.pool import absolute_workspace, check_size
 from fumehood.pool.batch import MAX_PARALLEL, BatchError, BatchJob, as_arguments, run_batch
+from fumehood.pool.carrying import JobFiles, carry
+
+if TYPE_CHECKING:
+    from fumehood.api.snapshots import Snapshot
 
 __all__ = ["BatchError", "Fleet", "NodeLostError"]
 
@@ -34,13 +40,19 @@ class Fleet:
         *,
         size: int = 8,
         labels: Mapping[str, str] | None = None,
+        snapshot: "Snapshot | str | None" = None,
     ) -> None:
         policy, labels = as_policy(policy), as_labels(labels or {})
         require_portable(policy)
         check_size(size, policy)
         if "node" in labels:
             raise PolicyError('the label "node" is taken: it says where a sandbox ran', "choose another name")
-        self._cluster = Cluster(wire.PoolSettings(policy, absolute_workspace(workspace), size, labels))
+        require_connected()
+        folder = absolute_workspace(workspace)
+        cargo = self._cargo = Cargo(LaunchSpec(policy, folder, snapshot=snapshot))
+        self._cluster = Cluster(
+            wire.PoolSettings(policy, folder, size, labels, cargo.base, cargo.snapshot), cargo
+        )
         self._lent: set[RemoteSandbox] = set()
         try:
             self._cluster.refresh_nodes()
@@ -60,6 +72,7 @@ class Fleet:
     def close(self) -> None:
         """Cancels what still runs. Returns when the sandboxes on every node that answers are gone."""
         self._cluster.close()
+        self._cargo.close()
         for box in list(self._lent):
             with contextlib.suppress(FumehoodError):
                 box.close()
@@ -72,9 +85,20 @@ class Fleet:
         return [{name: getattr(node, name) for name in fields} for node in self._cluster.nodes.values()]
 
     @takes_run_options
-    def run(self, command: Command, *, retries: int = 0, **options: Unpack[RunOptions]) -> Result:
-        """Runs one command in a sandbox of its own, and up to `retries` more times if its node is lost."""
-        job = as_arguments({"command": command, **options})
+    def run(
+        self,
+        command: Command,
+        *,
+        retries: int = 0,
+        inputs: JobFiles | None = None,
+        outputs: JobFiles | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        """Runs one command in a sandbox of its own, and up to `retries` more times if its node is lost.
+
+        `inputs` are uploaded before it and `outputs` downloaded after. Each maps paths inside to paths here.
+        """
+        job = as_arguments({"command": command, "inputs": inputs, "outputs": outputs, **options})
         return self._run(whole_number(retries, "retries", 0, MAX_RETRIES), None, **job)
 
     def sandbox(self) -> contextlib.AbstractContextManager[RemoteSandbox]:
@@ -101,7 +125,7 @@ class Fleet:
         while True:
             with self._cluster.reserve(stop, failed) as node:
                 try:
-                    box = RemoteSandbox(node)
+                    box = RemoteSandbox(node, stop)
                 except NodeLostError:
                     continue  # no command was sent, so to go elsewhere repeats nothing
                 except FumehoodError as error:  # for this call only: the cause may pass
@@ -119,11 +143,12 @@ class Fleet:
 
     def _run(self, retries: int, stop: threading.Event | None, /, **arguments: Any) -> Result:
         warnings: list[str] = []
+        inputs, outputs = arguments.pop("inputs", {}), arguments.pop("outputs", {})
         while True:
             result = None
             try:
                 with self._sandbox(stop) as box:
-                    result = box.execute(arguments, last=True, stop=stop)
+                    result = carry(box, partial(box.execute, arguments, last=not outputs), inputs, outputs)
             except NodeLostError as error:
                 if result:
                     warnings.append(f"{error} after the command had ended, and the audit log with it")
@@ -145,6 +170,11 @@ def require_portable(policy: Policy) -> None:
                 'write scope = "sandbox", or use a Pool on one machine',
             )
     if policy.filesystem.mode == "staged":
-        raise UnsupportedError("staged changes would stay on their node", "fetch files with box.read_file")
+        raise UnsupportedError("staged changes would stay on their node", "name the files in a job's outputs")
+    if policy.environment.devcontainer:
+        raise UnsupportedError(
+            "a devcontainer's create commands would have to run on each node",
+            "name its image or Dockerfile under [environment], with the commands as setup",
+        )
     if policy.network.publish:
         raise UnsupportedError("network.publish would open a port on some node, not here", "remove it")

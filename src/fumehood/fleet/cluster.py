@@ -13,6 +13,7 @@ import fumehood
 from fumehood.errors import FumehoodError, SetupError, UnsupportedError, missing_extra
 from fumehood.fleet import wire
 from fumehood.fleet.actor import MAX_CALLS, NodeActor
+from fumehood.fleet.cargo import Cargo
 from fumehood.policy import Policy
 
 try:
@@ -23,6 +24,7 @@ except ImportError:
     raise missing_extra("a fleet needs Ray", "ray") from None
 
 JOIN_SECONDS = 180  # for Ray to start the actor, and for that to make its first sandbox
+LAYER_SECONDS = 600  # for one piece of a layer, or for the whole to reach the disk
 REFRESH_SECONDS = 1.0  # between looks for nodes that came or went
 
 
@@ -37,6 +39,7 @@ class Node:
         self.status = "joining"  # then ready, refused, lost or closed
         self.reason = self.key = ""
         self.actor: Any = None
+        self.asked_at = time.monotonic()
 
     def send(self, verb: str, *arguments: object) -> Any:
         if self.status == "lost":
@@ -44,6 +47,7 @@ class Node:
         if self.status == "closed":
             raise SetupError("the fleet is closed", "make a new one")
         require_connected()
+        self.asked_at = time.monotonic()
         return self.actor.ask.remote(msgspec.msgpack.encode((verb, arguments)))
 
     def receive(self, pending: Any, kind: Any, give_up: Callable[[], bool] = lambda: False) -> Any:
@@ -82,9 +86,9 @@ class Reservation(NamedTuple):
 
 
 class Cluster:
-    def __init__(self, settings: wire.PoolSettings) -> None:
+    def __init__(self, settings: wire.PoolSettings, cargo: Cargo) -> None:
         require_connected()
-        self.settings = settings
+        self.settings, self.cargo = settings, cargo
         self.needs = resources(settings.policy)
         self.nodes: dict[str, Node] = {}
         self.closed = False
@@ -118,19 +122,25 @@ class Cluster:
             if (has := node.resources.get(name, 0)) < need:
                 return node.drop("refused", f"a sandbox needs {need:g} {name}, and it has {has:g}")
         settings = msgspec.structs.replace(self.settings, labels=self.settings.labels | {"node": node.id})
-        deadline = time.monotonic() + JOIN_SECONDS
         try:
             here = NodeAffinitySchedulingStrategy(node.id, soft=False)
             options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "max_concurrency": MAX_CALLS}
             node.actor = ray.remote(NodeActor).options(scheduling_strategy=here, **options).remote()
+            if self.cargo.layers:
+                node.receive(node.send("greet", fumehood.__version__), None, self.impatience(node))
+                self.cargo.deliver(node, self.impatience(node, LAYER_SECONDS))
             pending = node.send("join", fumehood.__version__, msgspec.msgpack.encode(settings))
-            node.key = node.receive(pending, str, lambda: self.closed or time.monotonic() > deadline)
+            node.key = node.receive(pending, str, self.impatience(node))
             if node.status == "joining":
                 node.status = "ready"
         except FumehoodError as error:
             node.drop("refused", f"{error} ({error.remedy})")
         except Exception as error:  # whatever it was, the node gets no work
             node.drop("refused", last_line(error))
+
+    def impatience(self, node: Node, seconds: float = JOIN_SECONDS) -> Callable[[], bool]:
+        """Whether to give up on a joining node. The time is for each call, so a large image gets through."""
+        return lambda: self.closed or time.monotonic() - node.asked_at > seconds
 
     def usable(self) -> list[str]:
         while True:

@@ -4,17 +4,24 @@ import contextlib
 import logging
 import os
 import threading
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 import msgspec
 
+from fumehood.api.file_records import FileInfo, Transfer
+from fumehood.api.files import MAX_ENTRIES, MAX_SIZE, as_mode
 from fumehood.api.options import RunOptions, takes_run_options
-from fumehood.api.parameters import Command, Path, as_bytes, as_policy, check_span, encode
+from fumehood.api.parameters import Command, Path, as_bytes, as_policy, check_span, encode, whole_number
+from fumehood.api.transfer import copying
+from fumehood.api.transfer.tally import Tally
 from fumehood.errors import SetupError, UnsupportedError
 from fumehood.evidence.state import cause, create, log_path, remove, state_folder
-from fumehood.fleet import wire
+from fumehood.fleet import pipes, trees, wire
+from fumehood.ipc.plan import Plan
 from fumehood.model import Event, Result
 from fumehood.policy import Policy
+from fumehood.policy.additions import additions
 from fumehood.pool.batch import as_arguments
 
 if TYPE_CHECKING:
@@ -22,15 +29,15 @@ if TYPE_CHECKING:
 
 
 class RemoteSandbox:
-    """Has the members of `Sandbox`, less `start` and most file methods. Its log comes here when it closes."""
+    """A `Sandbox` without `start`, `publish` and snapshots. Its log comes here when it closes."""
 
     id: str
     workspace: str
 
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: "Node", stop: threading.Event | None = None) -> None:
         self.node = node.id
         """The ID of its Ray node."""
-        self._node = node
+        self._node, self._stop = node, stop
         self._ticket = os.urandom(8).hex()
         self._state = state_folder()
         self._closing = threading.Lock()
@@ -61,12 +68,71 @@ class RemoteSandbox:
     def write_file(self, path: Path, content: str | bytes, *, mode: int | None = None) -> None:
         self._ask("write_file", None, encode(path, "a path"), as_bytes(content, "a file's content"), mode)
 
-    def upload(self, *_: object, **__: object) -> NoReturn:
+    def list_files(self, path: Path = ".", *, depth: int | None = 1) -> list[FileInfo]:
+        levels = None if depth is None else whole_number(depth, "depth", 1, 1 << 30)
+        return list(map(wire.unpacked_info, self._use_files("list_files", path, depth=levels)))
+
+    def stat(self, path: Path, *, follow: bool = True) -> FileInfo:
+        return wire.unpacked_info(self._use_files("stat", path, follow=bool(follow)))
+
+    def exists(self, path: Path) -> bool:
+        return bool(self._use_files("exists", path))
+
+    def make_folder(self, path: Path) -> bool:
+        return bool(self._use_files("make_folder", path))
+
+    def rename(self, path: Path, to: Path) -> None:
+        self._use_files("rename", path, to)
+
+    def remove(self, path: Path, *, recursive: bool = False) -> None:
+        self._use_files("remove", path, recursive=bool(recursive))
+
+    def chmod(self, path: Path, mode: int) -> None:
+        self._use_files("chmod", path, mode=as_mode(mode, 0o7777))
+
+    def upload(
+        self,
+        source: Path,
+        target: Path,
+        *,
+        partial: bool = False,
+        secrets: bool = False,
+        max_size: int = MAX_SIZE,
+        max_entries: int = MAX_ENTRIES,
+    ) -> Transfer:
+        """Copies from this machine, as `Sandbox.upload` does."""
+        tally, pipe = Tally(source, max_size, max_entries), self._pipe("upload", target)
+        copying.send_from_host(
+            self._view, source, target, tally, lambda tree: trees.send(pipe, tally, tree), secrets
+        )
+        return tally.result(partial)
+
+    def download(
+        self,
+        source: Path,
+        target: Path,
+        *,
+        partial: bool = False,
+        max_size: int = MAX_SIZE,
+        max_entries: int = MAX_ENTRIES,
+    ) -> Transfer:
+        """Copies to this machine, as `Sandbox.download` does."""
+        tally = Tally(source, max_size, max_entries)
+        copying.write_to_host(self._view, trees.fetch(self._pipe("download", source)), target, tally)
+        return tally.result(partial)
+
+    def allow(self, *hosts: str) -> list[str]:
+        return list(self._ask("allow", list[str], additions(hosts, ())[0]))
+
+    def publish(self, *_: int) -> NoReturn:
+        raise UnsupportedError("the port would open on some node, not here", "use a Pool on one machine")
+
+    def snapshot(self, *_: object, **__: object) -> NoReturn:
         raise UnsupportedError(
-            "a fleet only reads and writes files", "use read_file, write_file or a command"
+            "a snapshot would stay on its node", "take it in a Sandbox here, and pass it to Fleet(snapshot=)"
         )
 
-    download = list_files = stat = exists = make_folder = rename = remove = chmod = upload
+    restore = fork = snapshot
 
     def attest(self) -> dict[str, Any]:
         return dict(self._ask("attest", dict[str, Any]))
@@ -97,10 +163,23 @@ class RemoteSandbox:
     def _ask(self, verb: str, kind: Any, *arguments: object) -> Any:
         return self._node.ask(verb, kind, self._ticket, *arguments)
 
-    def execute(self, arguments: dict[str, Any], last: bool, stop: threading.Event | None = None) -> Result:
-        """`run`, for arguments that are checked already. It stops waiting once `stop` is set."""
+    def _use_files(self, method: str, *paths: Path, **options: int | None) -> Any:
+        return self._ask("use_files", Any, method, [encode(path, "a path") for path in paths], options)
+
+    def _pipe(self, verb: str, path: Path) -> contextlib.AbstractContextManager[pipes.Pipe]:
+        return pipes.opened(self._node, self._is_stopped, verb, self._ticket, encode(path, "a path"))
+
+    def _is_stopped(self) -> bool:
+        return bool(self._stop and self._stop.is_set())
+
+    @cached_property
+    def _view(self) -> trees.View:
+        return trees.View(self._ask("plan", Plan), self._state)
+
+    def execute(self, arguments: dict[str, Any], last: bool) -> Result:
+        """`run`, for arguments that are checked already. It stops waiting once its batch is interrupted."""
         pending = self._node.send("run", self._ticket, arguments, last)
-        result: Result = self._node.receive(pending, Result, lambda: bool(stop and stop.is_set()))
+        result: Result = self._node.receive(pending, Result, self._is_stopped)
         self._warnings.append(result.warnings)
         return result
 

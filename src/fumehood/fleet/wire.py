@@ -1,10 +1,14 @@
 """What passes between a fleet and its nodes: typed MessagePack, which Ray carries as plain bytes."""
 
+import os
 from typing import Any
 
 import msgspec
 
 from fumehood import errors
+from fumehood.api.file_records import FileInfo
+from fumehood.environment.base import Base
+from fumehood.environment.snapshots.records import Record
 from fumehood.ipc.messages import Failure
 from fumehood.policy import Policy
 
@@ -18,6 +22,8 @@ class PoolSettings(msgspec.Struct):
     workspace: str | None
     size: int
     labels: dict[str, str]
+    base: Base | None = None  # its layers, or the snapshot's, have been sent ahead
+    snapshot: Record | None = None
 
 
 class SealedLog(msgspec.Struct):
@@ -29,6 +35,16 @@ class NodeReply(msgspec.Struct):
     value: msgspec.Raw
     failure: Failure | None
     errno: int | None
+
+
+def packed_info(info: FileInfo) -> list[Any]:
+    """A name need not be UTF-8, so text goes as bytes."""
+    return [os.fsencode(one) if isinstance(one, str) else one for one in msgspec.structs.astuple(info)]
+
+
+def unpacked_info(fields: list[Any]) -> FileInfo:
+    values: list[Any] = [os.fsdecode(one) if isinstance(one, bytes) else one for one in fields]
+    return FileInfo(*values)
 
 
 def pack(value: object, error: errors.FumehoodError | None = None) -> bytes:

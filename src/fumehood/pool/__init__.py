@@ -5,7 +5,10 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Self, Unpack
+
+from msgspec.structs import replace
 
 from fumehood.api.launching import LaunchSpec
 from fumehood.api.options import RunOptions, takes_run_options
@@ -15,10 +18,13 @@ from fumehood.api.sandbox import Sandbox
 from fumehood.errors import PolicyError, SetupError
 from fumehood.model import Result
 from fumehood.policy import Policy
-from fumehood.pool.batch import BatchError, BatchJob, run_batch
+from fumehood.pool.batch import BatchError, BatchJob, as_arguments, run_batch
+from fumehood.pool.carrying import JobFiles, carry
+from fumehood.pool.origin import record_of
 from fumehood.pool.stock import QUIET_SECONDS, Stock
 
 if TYPE_CHECKING:
+    from fumehood.api.snapshots import Snapshot
     from fumehood.authority.responder import OnAsk
 
 __all__ = ["BatchError", "Pool"]
@@ -37,11 +43,26 @@ class Pool:
         size: int = 8,
         labels: Mapping[str, str] | None = None,
         on_ask: "OnAsk | None" = None,
+        snapshot: "Snapshot | str | None" = None,
     ) -> None:
-        policy = as_policy(policy)
-        check_size(size, policy)
         labels = dict(labels) if isinstance(labels, Mapping) else labels
-        self._stock = Stock(LaunchSpec(policy, absolute_workspace(workspace), labels, on_ask=on_ask), size)
+        workspace = absolute_workspace(workspace)
+        self._fill(LaunchSpec(as_policy(policy), workspace, labels, on_ask=on_ask, snapshot=snapshot), size)
+
+    @classmethod
+    def from_spec(cls, spec: LaunchSpec, size: int) -> Self:
+        """For Fumehood's own front ends, which launch with more options than `Pool` takes."""
+        pool = cls.__new__(cls)
+        pool._fill(spec, size)
+        return pool
+
+    def _fill(self, spec: LaunchSpec, size: int) -> None:
+        check_size(size, spec.policy)
+        if record := record_of(spec):
+            spec = replace(spec, snapshot=record.id)
+            if record.mode == "staged":
+                check_size(size, spec.policy.merged({"filesystem": {"mode": "staged"}}))
+        self._stock = Stock(spec, size)
         weakref.finalize(self, self._stock.close)
 
     def __enter__(self) -> Self:
@@ -57,9 +78,23 @@ class Pool:
             raise self._stock.errors.popleft()
 
     @takes_run_options
-    def run(self, command: Command, **options: Unpack[RunOptions]) -> Result:
-        """Runs one command in a sandbox of its own."""
-        return self._run(None, command, **options)
+    def run(
+        self,
+        command: Command,
+        *,
+        inputs: JobFiles | None = None,
+        outputs: JobFiles | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        """Runs one command in a sandbox of its own.
+
+        `inputs` are uploaded before it and `outputs` downloaded after. Each maps paths inside to paths here.
+        """
+        if inputs is None and outputs is None:
+            return self._run(None, command, **options)
+        return self._run(
+            None, **as_arguments({"command": command, "inputs": inputs, "outputs": outputs, **options})
+        )
 
     @contextlib.contextmanager
     def sandbox(self) -> Iterator[Sandbox]:
@@ -84,7 +119,18 @@ class Pool:
         parallel = len(os.sched_getaffinity(0)) if parallel is None else parallel
         return run_batch(self._run, jobs, parallel, progress)
 
-    def _run(self, stop: threading.Event | None, command: Command, **options: Unpack[RunOptions]) -> Result:
+    def _run(
+        self,
+        stop: threading.Event | None,
+        command: Command,
+        inputs: JobFiles | None = None,
+        outputs: JobFiles | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Result:
+        if inputs or outputs:
+            with self.sandbox() as sandbox:
+                start = partial(sandbox.handle.execute, command, options, last=not outputs)
+                return carry(sandbox, lambda: self._wait(start(), stop), inputs or {}, outputs or {})
         while True:
             box = self._stock.take()
             box.used = True
@@ -128,6 +174,8 @@ def cannot_wait(policy: Policy) -> str:
         return "limits.lifetime would run out while a sandbox waits in the pool"
     if policy.filesystem.mode == "staged":
         return "the staged mode records the workspace at the start, which would be out of date in a pool"
+    if policy.environment.devcontainer:
+        return "a devcontainer's files and create commands are read at each start, and could be out of date"
     if policy.network.publish:
         return "network.publish gives a port to one sandbox, and a pool holds several"
     return ""

@@ -8,9 +8,10 @@ from fumehood.api.options import RUN_OPTIONS, as_options
 from fumehood.api.parameters import Command, as_argv, whole_number
 from fumehood.errors import FumehoodError, PolicyError
 from fumehood.model import Result
+from fumehood.pool.carrying import FILE_ARGUMENTS, as_files, require_apart
 
 BatchJob = Command | Mapping[str, Any]
-ARGUMENTS = ("command", *RUN_OPTIONS)
+ARGUMENTS = ("command", *RUN_OPTIONS, *FILE_ARGUMENTS)
 MAX_PARALLEL = 1024  # each takes a thread
 
 
@@ -34,6 +35,7 @@ def run_batch(
             checked.append(as_arguments(job))
         except PolicyError as error:
             raise error.within(f"job {index}") from None
+    require_apart(checked)
     stop = threading.Event()
 
     def attempt(arguments: dict[str, Any]) -> Result | FumehoodError:
@@ -71,7 +73,8 @@ def as_arguments(job: BatchJob) -> dict[str, Any]:
     given: Mapping[str, Any] = job if isinstance(job, Mapping) else {"command": job}
     if unknown := [name for name in given if name not in ARGUMENTS]:
         raise PolicyError(f"unknown argument {unknown[0]!r}", f"use {', '.join(ARGUMENTS)}")
-    return {"command": as_argv(given.get("command") or []), **as_options(given)}
+    files = {name: as_files(given[name], name) for name in FILE_ARGUMENTS if given.get(name) is not None}
+    return {"command": as_argv(given.get("command") or []), **as_options(given), **files}
 
 
 def show_progress(outcomes: Iterable[Result | FumehoodError], total: int) -> None:

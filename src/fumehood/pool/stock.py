@@ -18,6 +18,7 @@ from fumehood.planner.planner import make_plan
 from fumehood.planner.servers import environment_beside, plan_server
 from fumehood.planner.trusted import trusted_paths
 from fumehood.policy import Policy
+from fumehood.pool.origin import base_of
 from fumehood.workspace.files.host import identity
 
 QUIET_SECONDS = 0.01  # a launch occupies the supervisor, so a refill waits until no caller has come this long
@@ -34,9 +35,14 @@ class Pooled:
         self._inputs, self._other_inputs = (policy, workspace, state_folder()), None
         with contextlib.suppress(FumehoodError, OSError):  # the launch reports the error
             self._other_inputs = other_inputs(*self._inputs)  # before the launch reads any of it
+        self._spec, self._base = spec, base_of(spec)
+        # A launch adds to the plan of such a sandbox, so that is no measure of what has changed.
+        is_plain = self._base is None and spec.snapshot is None
+        self._planned = None if is_plain else make_plan(*self._inputs, base=self._base)
         # Such a plan depends only on the system and the toolchains.
         self._is_bare = workspace is None and policy == Policy(limits=policy.limits, audit=policy.audit)
-        self.handle = launch(replace(spec, check_plan=self._note_grants))
+        base = None if spec.snapshot else self._base
+        self.handle = launch(replace(spec, check_plan=self._note_grants, base=base))
 
     def _note_grants(self, plan: Plan) -> None:
         """Before the mounts are made, so that no change falls between the two."""
@@ -44,16 +50,24 @@ class Pooled:
 
     def is_current(self, newest: "Pooled") -> bool:
         """A file that `hide` now matches changes the plan. A folder that was replaced does not."""
+        base = base_of(self._spec)  # builds again if an input has changed, and raises if that fails
+        if base and self._base and replace(base, notes=()) != replace(self._base, notes=()):
+            return False
         try:
-            recent = self._is_bare and time.monotonic() - newest._planned_at < BARE_PLAN_SECONDS
             return (
                 self.handle.link.alive()
-                and self.handle.plan == (newest.handle.plan if recent else make_plan(*self._inputs))
+                and self._has_current_plan(newest)
                 and self._granted == granted_inodes(self.handle.plan)
                 and self._other_inputs == other_inputs(*self._inputs)
             )
         except (FumehoodError, OSError):
             return False  # the launch of a new one reports the error
+
+    def _has_current_plan(self, newest: "Pooled") -> bool:
+        if self._planned:
+            return self._planned == make_plan(*self._inputs, base=self._base)
+        recent = self._is_bare and time.monotonic() - newest._planned_at < BARE_PLAN_SECONDS
+        return self.handle.plan == (newest.handle.plan if recent else make_plan(*self._inputs))
 
     def is_alive(self) -> bool:
         return is_answering(self.handle)
@@ -114,10 +128,13 @@ class Stock:
                     break
                 newest, box = self.ready[-1], self.ready.popleft()
                 self.lent.add(box)
-            if box.is_current(newest):
-                box.waited = True
+            try:
+                box.waited = box.is_current(newest)
+            finally:
+                if not box.waited:
+                    self.retire(box)
+            if box.waited:
                 return box
-            self.retire(box)
         try:
             self.lent.add(box := Pooled(self.spec))
             return box
