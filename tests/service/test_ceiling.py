@@ -6,8 +6,9 @@ import msgspec
 import pytest
 
 from fumehood import DeniedError, FumehoodError, Policy, PolicyError
+from fumehood.api.launching import launch
 from fumehood.apps.service import ceiling as module
-from fumehood.apps.service.ceiling import Ceiling, launch_within
+from fumehood.apps.service.ceiling import Ceiling, spec_within
 from fumehood.apps.service.shapes import Narrowing
 
 
@@ -107,9 +108,9 @@ def test_a_subfolder_that_becomes_a_symlink_after_the_check_is_refused(
 def test_a_plan_that_reaches_further_than_the_ceilings_never_starts(start, workspace, outside, files):
     policy = Policy.from_dict({"filesystem": {"hide": ["secrets"], "read": [str(outside)]}})
     most = Ceiling(policy, str(workspace)).reach()
-    launch_within(most, policy, str(workspace), {}).close()
+    launch(spec_within(most, policy, str(workspace), {})).close()
     with pytest.raises(DeniedError, match="does not grant"):
-        launch_within(most, Policy.from_dict({"filesystem": files}), str(workspace), {})
+        launch(spec_within(most, Policy.from_dict({"filesystem": files}), str(workspace), {}))
 
 
 @pytest.mark.parametrize("ceiling", ["workspace-write", "staged"])

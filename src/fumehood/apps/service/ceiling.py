@@ -1,18 +1,24 @@
 """The server's policy, and the narrower sandboxes that clients make from it."""
 
 import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from fumehood.api import snapshots
 from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.sandbox import Sandbox
 from fumehood.apps.service.exposure import require_path_unreachable
 from fumehood.apps.service.reach import Access, Reach
 from fumehood.apps.service.shapes import Narrowing
-from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError
+from fumehood.environment import layers
+from fumehood.environment.base import Base
+from fumehood.environment.consent import covers
+from fumehood.environment.images import references
+from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError, UnsupportedError
 from fumehood.evidence.state import state_folder
 from fumehood.ipc.plan import Plan
 from fumehood.model import format_limit
@@ -22,16 +28,18 @@ from fumehood.planner.patterns import Finder
 from fumehood.planner.planner import make_plan
 from fumehood.planner.trusted import server_policy, trusted_paths
 from fumehood.policy import Policy
+from fumehood.policy.environment import LOCAL_FORMS
 from fumehood.policy.outside import Outside
 from fumehood.policy.units import parse_duration
+from fumehood.pool.origin import base_of
 from fumehood.workspace.files.host import Host
 
 ASK_FOR_LESS = "ask for that much or less, or leave it out"
 SHELL_PATHS = ("PWD", "OLDPWD", "_")  # nothing is loaded from these
 
 
-def launch_within(most: Reach, policy: Policy, folder: str, labels: Mapping[str, str]) -> Sandbox:
-    """Refuses a sandbox whose plan reaches a path further than the ceiling's plan does.
+def spec_within(most: Reach, policy: Policy, folder: str, labels: Mapping[str, str]) -> LaunchSpec:
+    """Its launch refuses a sandbox whose plan reaches a path further than the ceiling's plan does.
 
     The options alone cannot promise that: what a plan grants also depends on the workspace's files, such as
     `.git` and `.venv`, which other sandboxes can change at any moment. So the plan itself is compared.
@@ -51,8 +59,7 @@ def launch_within(most: Reach, policy: Policy, folder: str, labels: Mapping[str,
             )
 
     # Hints are blind, as a client must not learn which files and variables the server has.
-    spec = LaunchSpec(policy, folder, labels, shows_tracked=False, has_blind_hints=True, check_plan=check)
-    return Sandbox.from_handle(launch(spec))
+    return LaunchSpec(policy, folder, labels, shows_tracked=False, has_blind_hints=True, check_plan=check)
 
 
 def newly_trusted(policy: Policy, reach: Reach, most: Reach) -> str | None:
@@ -80,6 +87,8 @@ class Ceiling:
         make_plan(policy, workspace, self.state)  # so that a refusal names the folder as it was given
         self.workspace = os.path.realpath(workspace)
         self.limits: dict[str, float | None] = {}
+        self.base: Base | None = None  # of the policy's own image, once `trial_launch` has built it
+        self.image_patterns = [one for one in policy.environment.allow_images if not is_local(one)]
         self._private: list[tuple[str, str]] = []
 
     def local_servers(self) -> list[Policy]:
@@ -101,10 +110,50 @@ class Ceiling:
 
     def trial_launch(self) -> None:
         """One real launch. It shows that the policy can be enforced, and what its default limits come to."""
-        with Sandbox(self.policy.merged({"audit": {"keep": "never"}}), self.workspace) as box:
+        spec = LaunchSpec(self.policy.merged({"audit": {"keep": "never"}}), self.workspace)
+        # Once and for all: clients can write the inputs, and could otherwise run set-up without end.
+        self.base = base_of(spec)
+        if self.base:
+            weakref.finalize(self, os.close, layers.lease(self.state, self.base.layers))
+        with Sandbox.from_handle(launch(replace(spec, base=self.base))) as box:
             self.limits = {name: limit.value for name, limit in box.run(":").limits.items()}
 
-    def start(self, asked: Narrowing) -> Sandbox:
+    def allowed_image(self, reference: str) -> str:
+        """Its name in full. Nothing is read or contacted for a name that is refused."""
+        if is_local(reference):
+            raise DeniedError("a client cannot name an image by a path", "name one in a registry")
+        name = str(references.remote(reference))
+        if not any(covers(pattern, name) for pattern in self.image_patterns):
+            raise DeniedError(
+                f"the server does not allow the image {name}",
+                "see `images` in GET /v1/capabilities; its operator can add --allow-image",
+            )
+        if self.policy.isolation != "namespaces":
+            raise UnsupportedError(f"the {self.policy.isolation} level has no images", "leave image out")
+        return name
+
+    def with_image(self, policy: Policy, image: str | None) -> Policy:
+        """In place of the policy's own root. Its set-up stays."""
+        root = {"image": self.allowed_image(image), "devcontainer": False} if image else None
+        return policy.merged({"environment": root}) if root else policy
+
+    def build(self, image: str) -> Base:
+        """Under the server's own policy, so that all clients can share it."""
+        base = base_of(LaunchSpec(self.with_image(self.policy, image), self.workspace, has_blind_hints=True))
+        assert base
+        return base
+
+    def start(self, asked: Narrowing, base: Base | None = None, snapshot: str | None = None) -> Sandbox:
+        return Sandbox.from_handle(launch(replace(self._spec(asked), base=base, snapshot=snapshot)))
+
+    def fork(self, box: Sandbox, asked: Narrowing, share: bool) -> Sandbox:
+        """It is narrowed and checked anew, since the workspace may have changed."""
+        spec = self._spec(asked)
+        policy = replace(spec.policy, network=replace(spec.policy.network, publish=()))
+        own = {"policy": policy, "labels": spec.labels, "check_plan": spec.check_plan}
+        return Sandbox.from_handle(snapshots.fork(box.handle, share=share, **own))
+
+    def _spec(self, asked: Narrowing) -> LaunchSpec:
         try:
             most = self.reach()
         except FumehoodError as error:
@@ -115,7 +164,8 @@ class Ceiling:
                 # Rules for staged files name them from the workspace, and would no longer match.
                 raise PolicyError("subfolder cannot go with the staged or ephemeral mode", "leave it out")
             folder = existing(folder, "subfolder", asked.subfolder, most)
-        return launch_within(most, self._narrowed(asked, folder, most), folder, asked.labels)
+        policy = self.with_image(self._narrowed(asked, folder, most), asked.image)
+        return spec_within(most, policy, folder, asked.labels)
 
     def _matches_of(self, entries: tuple[str, ...]) -> tuple[str, ...]:
         """What the patterns match from the top of the workspace. Their plan is compared all the same."""
@@ -159,6 +209,10 @@ class Ceiling:
         if asked.network or self.policy.network.mode == "disabled":  # a rule alone would switch the proxy on
             policy = policy.merged({"network": {"mode": "disabled"}})
         return policy
+
+
+def is_local(reference: str) -> bool:
+    return reference.partition(":")[0] in LOCAL_FORMS
 
 
 def timeout_within(asked: float | str | None, most: float | None) -> float | None:

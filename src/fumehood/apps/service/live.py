@@ -4,9 +4,10 @@ import asyncio
 import errno
 import logging
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,10 +16,13 @@ from fumehood.api.async_sandbox import AsyncProcess
 from fumehood.api.sandbox import Sandbox
 from fumehood.apps.service import shapes
 from fumehood.apps.service.ceiling import Ceiling, timeout_within
+from fumehood.apps.service.images import ClientImages
 from fumehood.apps.service.metrics import Metrics
 from fumehood.apps.service.recent import Recent
 from fumehood.apps.service.refusal import Refusal
 from fumehood.apps.service.results import Results
+from fumehood.apps.service.snapshots import ServedSnapshots, inherited
+from fumehood.environment.base import Base
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.reader import is_sandbox_running
 from fumehood.evidence.state import cause
@@ -37,6 +41,8 @@ class Bounds:
     idle_s: float
     grace_s: float
     keep_results_s: float
+    snapshots: int = 1000
+    storage_bytes: int = 20 << 30  # for snapshots, and as much again for the images that clients name
 
 
 class Slots:
@@ -65,7 +71,8 @@ class Slots:
 @dataclass
 class LiveSandbox:
     sandbox: Sandbox
-    labels: dict[str, str]
+    narrowed: shapes.Narrowing  # with what it inherited
+    image_layers: tuple[str, ...]
     started: str = field(default_factory=timestamp)
     used: float = field(default_factory=time.monotonic)
     busy: int = 0
@@ -128,6 +135,8 @@ class Live:
         tenant = f"{token} {ceiling.workspace}"
         self.results = Results(ceiling.state, bounds.keep_results_s, tenant)
         self.recent, self.started = Recent(ceiling.state, tenant), timestamp()
+        self.images = ClientImages(ceiling, bounds.storage_bytes)
+        self.snapshots = ServedSnapshots(ceiling, tenant, bounds.snapshots, bounds.storage_bytes)
         self.metrics = Metrics()
         self.boxes: dict[str, LiveSandbox] = {}
         self.commands: dict[str, LiveCommand] = {}
@@ -154,21 +163,54 @@ class Live:
         it = box.sandbox
         running = [command.id for command in self.commands.values() if command.sandbox_id == it.id]
         mode, network = it.handle.plan.mode, it.handle.policy.network.mode
-        return shapes.Sandbox(it.id, "running", box.started, box.labels, it.workspace, mode, network, running)
+        return shapes.Sandbox(
+            it.id, "running", box.started, box.narrowed.labels, it.workspace, mode, network, running
+        )
 
     async def create(self, asked: shapes.Narrowing) -> LiveSandbox:
         self.require_open()
+        if asked.image is not None:
+            asked = replace(asked, image=self.ceiling.allowed_image(asked.image))
+        if asked.snapshot is not None:
+            narrowed, layers = await asyncio.to_thread(self.snapshots.to_start, asked.snapshot, asked)
+            return await self._admit(
+                partial(self.ceiling.start, narrowed, None, asked.snapshot), narrowed, layers
+            )
+        base = await self._base_of(asked.image) if asked.image else self.ceiling.base
+        return await self._admit(partial(self.ceiling.start, asked, base), asked, base.layers if base else ())
+
+    async def fork(self, box: LiveSandbox, asked: shapes.Fork) -> LiveSandbox:
+        narrowed = inherited(box.narrowed, shapes.Narrowing(labels=asked.labels))
+        with box.in_use() as sandbox:
+            start = partial(self.ceiling.fork, sandbox, narrowed, asked.share)
+            return await self._admit(start, narrowed, box.image_layers)
+
+    async def _base_of(self, image: str) -> Base:
+        """The wait holds no thread and no sandbox's place, and ends at a shutdown."""
+        with self.watchers.held():
+            build = self.images.begin(image)
+            try:
+                while not (await asyncio.wait([build], timeout=0.2))[0]:
+                    self.require_open()
+                return build.result()
+            finally:
+                build.cancel()
+
+    async def _admit(
+        self, start: Callable[[], Sandbox], narrowed: shapes.Narrowing, image_layers: tuple[str, ...]
+    ) -> LiveSandbox:
+        self.require_open()
         self.sandbox_slots.take()
         try:
-            box = LiveSandbox(await asyncio.to_thread(self._start, asked), asked.labels)
+            box = LiveSandbox(await asyncio.to_thread(self._start, start), narrowed, image_layers)
         except BaseException:
             self.sandbox_slots.give_back()
             raise
         self.boxes[box.sandbox.id] = box
         return box
 
-    def _start(self, asked: shapes.Narrowing) -> Sandbox:
-        sandbox = self.ceiling.start(asked)
+    def _start(self, start: Callable[[], Sandbox]) -> Sandbox:
+        sandbox = start()
         self.recent.follow(sandbox.id)
         return sandbox
 
@@ -302,3 +344,4 @@ class Live:
         while self.sandbox_slots.used or self.command_slots.used:  # some may still be starting
             await asyncio.gather(*(self.close(box, "shutdown") for box in list(self.boxes.values())))
             await asyncio.sleep(0.02)
+        self.images.close()

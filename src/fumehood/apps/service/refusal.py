@@ -11,7 +11,7 @@ STATUSES = {
     404: "No such thing",
     408: "The body came too slowly",
     409: "The sandbox or the approval has ended",
-    413: "The body or the file is too large",
+    413: "The body, the file or the snapshot is too large",
     415: "The body is not declared as JSON",
     422: "The request is well formed, but cannot be carried out",
     429: "The server is full; try again after Retry-After seconds",

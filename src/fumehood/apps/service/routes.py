@@ -13,6 +13,14 @@ from fumehood.apps.service import answers, files, metrics, openapi, shapes, stre
 from fumehood.apps.service.live import Live, LiveCommand
 from fumehood.apps.service.operation import BYTES, EVENTS, TAR, ApiCall, Operation
 from fumehood.apps.service.refusal import Refusal
+from fumehood.apps.service.snapshot_routes import (
+    delete_snapshot,
+    fork_sandbox,
+    get_snapshot,
+    list_snapshots,
+    restore_snapshot,
+    take_snapshot,
+)
 from fumehood.apps.service.tokens import Role
 from fumehood.authority import pending
 from fumehood.evidence.state import log_path
@@ -54,7 +62,13 @@ async def get_capabilities(call: ApiCall) -> shapes.Capabilities:
     bounds |= {"archive_bytes": shapes.MAX_ARCHIVE, "archive_entries": shapes.MAX_ARCHIVE_ENTRIES}
     network = ceiling.policy.network.mode
     return shapes.Capabilities(
-        fumehood.__version__, live.features, ceiling.mode, network, ceiling.limits, bounds
+        fumehood.__version__,
+        live.features,
+        ceiling.mode,
+        network,
+        ceiling.limits,
+        bounds,
+        ceiling.image_patterns,
     )
 
 
@@ -196,6 +210,7 @@ async def answer_approval(call: ApiCall) -> shapes.Answered:
 RUN: tuple[Role, ...] = ("run",)
 APPROVE: tuple[Role, ...] = ("approver",)
 SANDBOX, COMMAND = "/v1/sandboxes/{id}", "/v1/commands/{id}"
+SNAPSHOT = "/v1/snapshots/{id}"
 ARCHIVE = f"{SANDBOX}/archive"
 OPERATIONS = (
     Operation("GET", "/openapi.json", get_openapi, (), shapes.Document),
@@ -220,6 +235,12 @@ OPERATIONS = (
     Operation("GET", ARCHIVE, files.download_archive, RUN, TAR, query=shapes.ArchiveQuery),
     Operation("PUT", ARCHIVE, files.upload_archive, RUN, shapes.Transfer, 200, BYTES, shapes.ArchiveQuery),
     Operation("POST", f"{SANDBOX}/commands", start_command, RUN, shapes.Command, body=shapes.Start),
+    Operation("POST", f"{SANDBOX}/snapshots", take_snapshot, RUN, shapes.Snapshot, 201, shapes.Take),
+    Operation("POST", f"{SANDBOX}/restore", restore_snapshot, RUN, None, 204, shapes.Restore),
+    Operation("POST", f"{SANDBOX}/fork", fork_sandbox, RUN, shapes.Sandbox, 201, shapes.Fork),
+    Operation("GET", "/v1/snapshots", list_snapshots, RUN, shapes.Snapshots),
+    Operation("GET", SNAPSHOT, get_snapshot, RUN, shapes.Snapshot),
+    Operation("DELETE", SNAPSHOT, delete_snapshot, RUN, status=204),
     Operation("GET", COMMAND, get_command, RUN, shapes.Command, query=shapes.WaitQuery),
     Operation("POST", f"{COMMAND}/cancel", cancel_command, RUN, shapes.Command),
     Operation("GET", f"{COMMAND}/events", stream_command, RUN, EVENTS, resumes=streams.OUTPUT_ID),

@@ -20,6 +20,8 @@ Word = Annotated[str, Meta(min_length=1, max_length=256)]
 Amount = Annotated[float, Meta(gt=0)] | Word
 Duration = Annotated[Amount, Meta(description='Seconds, or text such as "90s"')]
 Size = Annotated[Amount, Meta(description='Bytes, or text such as "512MiB"')]
+Labels = Annotated[dict[Word, Annotated[str, Meta(max_length=1024)]], Meta(max_length=32)]
+Share = Annotated[bool, Meta(description="Go on though it can write host folders, which no snapshot holds")]
 Mode = Literal["read-only", "ephemeral"]
 
 
@@ -59,7 +61,25 @@ class Narrowing(Strict, frozen=True):
     subfolder: Annotated[Path, Meta(description="Of the server's workspace, to use in its place")] | None = (
         None
     )
-    labels: Annotated[dict[Word, Annotated[str, Meta(max_length=1024)]], Meta(max_length=32)] = {}
+    labels: Labels = {}
+    image: Annotated[Path, Meta(description="In a registry, and in the server's allow_images")] | None = None
+    snapshot: Annotated[Word, Meta(description="To start from. Its sandbox's narrowing holds too")] | None = (
+        None
+    )
+
+
+class Take(Strict, frozen=True):
+    keep: Annotated[bool, Meta(description="Otherwise it expires once it is unused for a week")] = False
+
+
+class Restore(Strict, frozen=True):
+    snapshot: Word
+    share: Share = False
+
+
+class Fork(Strict, frozen=True):
+    labels: Annotated[Labels, Meta(description="Besides the sandbox's own")] = {}
+    share: Share = False
 
 
 class Start(Strict, frozen=True):
@@ -204,6 +224,22 @@ class Sandboxes(msgspec.Struct):
     sandboxes: list[Sandbox]
 
 
+class Snapshot(msgspec.Struct):
+    """`size` is what it added to the one before it. `sandbox` is how the one that it is of was narrowed."""
+
+    id: str
+    sandbox_id: str
+    created: str
+    size: int
+    tainted: bool
+    kept: bool
+    sandbox: Narrowing
+
+
+class Snapshots(msgspec.Struct):
+    snapshots: list[Snapshot]
+
+
 class Call(Outcome, kw_only=True):
     """A call that no longer waits. `answer` is the person's, and `outcome` can change until it is `final`."""
 
@@ -242,6 +278,7 @@ class Capabilities(msgspec.Struct):
     network: str
     limits: dict[str, int | float | None]
     bounds: dict[str, int | float]
+    images: Annotated[list[str], Meta(description="Patterns for the images that a client may name")]
 
 
 class Ready(msgspec.Struct):
