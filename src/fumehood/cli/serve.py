@@ -18,7 +18,7 @@ from fumehood.cli.options import add_policy_options, policy_from
 from fumehood.cli.output import say
 from fumehood.errors import PolicyError, missing_extra
 from fumehood.machine.features import host_features
-from fumehood.policy.units import parse_count, parse_duration
+from fumehood.policy.units import parse_count, parse_duration, parse_size
 
 T = TypeVar("T")
 
@@ -33,6 +33,13 @@ def serve_arguments(parser: argparse.ArgumentParser) -> None:
     add("--server-name", metavar="NAME", action="append", default=[], help="also accept this Host header")
     add("--max-sandboxes", metavar="N", default="32", help="how many may live at once; default: 32")
     add("--max-commands", metavar="N", default="64", help="running at once; default: 64")
+    add("--max-snapshots", metavar="N", default="1000", help="how many clients may keep; default: 1000")
+    add(
+        "--max-storage",
+        metavar="SIZE",
+        default="20GiB",
+        help="for those, and again for images; default: 20GiB",
+    )
     add("--idle", metavar="TIME", default="15m", help="end a sandbox that is unused this long; default: 15m")
     add("--grace", metavar="TIME", default="10s", help="for commands to finish at shutdown; default: 10s")
     add("--keep-results", metavar="TIME", default="7d", help="how long results are stored; default: 7d")
@@ -90,6 +97,8 @@ def bounds_from(args: argparse.Namespace) -> Bounds:
         idle_s=read("idle", partial(parse_duration, least=0.1)),
         grace_s=read("grace", partial(parse_duration, least=0)),
         keep_results_s=read("keep_results", partial(parse_duration, least=1)),
+        snapshots=read("max_snapshots", partial(parse_count, most=100_000)),
+        storage_bytes=read("max_storage", parse_size),
     )
 
 
