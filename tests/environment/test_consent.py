@@ -11,6 +11,7 @@ from fumehood.api.launching import LaunchSpec
 from fumehood.environment.consent import Question, covers
 
 NAME = "127.0.0.1:1/team/app:1"
+DIGEST = "sha256:" + "0" * 64
 SAMPLE = Path(__file__).parents[1] / "compatibility/samples/consent-1.json"
 
 
@@ -26,6 +27,7 @@ def consent(workspace, on_ask=None, **settings):
             ["python", "docker.io/library/python:3"],
             ["python:5000/x", "a.test/python:3", "pythonx"],
         ),
+        (f"A.test/b:1@{DIGEST}", [f"A.test/b:1@{DIGEST}", f"a.test/b@{DIGEST}"], ["a.test/b:1"]),
         ("python", ["python:latest"], ["python:3"]),
         ("*", ["node:20"], ["a.test/b", "oci:x", "a/b"]),
         ("team/**", ["team/a:1"], ["team.test/a", "a.test/team/a"]),
@@ -68,18 +70,15 @@ def test_a_yes_is_remembered_for_that_name_in_that_project_alone(workspace, outs
 
 
 def test_a_local_image_is_judged_by_where_its_path_leads(workspace, outside):
-    (link := workspace / "image").symlink_to(workspace / "real")
-    assert consent(workspace, lambda call: True).image("oci:image:1", "file") == f"oci:{workspace}/real:1"
-    link.unlink()
-    link.symlink_to(outside)
     inside = consent(workspace, environment={"allow_images": [f"oci:{workspace}/**"]})
-    inside.image("oci:other", "file")
-    for name in ("oci:image:1", f"oci:{workspace}/../x"):
+    assert inside.image("oci:image:1", "file") == f"oci:{workspace}/image:1"
+    (workspace / "image").symlink_to(outside)
+    for name in ("oci:image:1", f"oci:image@{DIGEST}", f"oci:{workspace}/../x"):
         with pytest.raises(DeniedError):
             inside.image(name, "file")
 
 
-@pytest.mark.parametrize("name", ["", "a\x1b[2J", "pyth\u043en", "a b", "a.test/b/../c", "oci:a:b/c"])
+@pytest.mark.parametrize("name", ["", "a\x1b[2J", "pyth\u043en", "a b", "a.test/b/../c"])
 def test_a_name_that_is_not_what_it_looks_like_is_never_asked_about(workspace, name):
     with pytest.raises(PolicyError, match="cannot name an image"):
         consent(workspace, lambda call: True).image(name, "file")

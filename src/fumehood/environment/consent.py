@@ -12,16 +12,17 @@ from typing import Literal
 
 import msgspec
 
-from fumehood.errors import DeniedError, PolicyError, SetupError
+from fumehood.environment.images import references
+from fumehood.environment.images.references import HUB
+from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError
 from fumehood.evidence.state import ELSEWHERE, cause
 from fumehood.model import plain, timestamp
 from fumehood.policy import Policy
-from fumehood.policy.environment import LOCAL_FORMS, MAX_REFERENCE
+from fumehood.policy.environment import LOCAL_FORMS
 from fumehood.policy.patterns import resource_pattern
 
 VERSION = 1
 Kind = Literal["image", "port"]
-HUB = "docker.io"
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -77,21 +78,17 @@ class Consent:
         return True
 
     def exact(self, reference: str, file: str) -> str:
-        """Only visible ASCII, so that a name is what it looks like. A local path may have any letters."""
-        form, _, rest = reference.partition(":")
-        is_local = form in LOCAL_FORMS and bool(rest)
-        place, colon, tag = rest.partition(":")
-        is_plain = reference.isprintable() and (is_local or (reference.isascii() and " " not in reference))
-        is_direct = "/" not in tag if is_local else not {".", ".."} & set(reference.split("/"))
-        if not (0 < len(reference) <= MAX_REFERENCE and is_plain and is_direct):
-            problem = f"{plain(file)}: {reference[:200]!a} cannot name an image"
-            raise PolicyError(problem, 'write one such as "python:3.12-slim"')
-        if not is_local:
-            return reference
-        resolved = os.path.realpath(os.path.join(self.project, place))
-        if ":" in resolved:  # it would be read as another path, with a tag
-            raise PolicyError(f"{plain(file)}: the path {resolved!a} has a colon", "move the image")
-        return f"{form}:{resolved}{colon}{tag}"
+        """Read as a pull would read it. A local path starts at the project, whose links are refused."""
+        form, _, place = reference.partition(":")
+        is_local = form in LOCAL_FORMS and bool(place)
+        try:
+            whole = f"{form}:{os.path.join(self.project, place)}" if is_local else reference
+            source = references.parse(whole, [self.project])
+            if references.parse(str(source)) != source or (is_local and ":" in self.project):
+                raise PolicyError(f"the path of {reference!a} has a colon", "move the image")
+        except FumehoodError as error:
+            raise error.within(plain(file)) from None
+        return str(source) if is_local else reference
 
     def is_given(self, question: Question) -> bool:
         if question.kind == "port":
@@ -142,18 +139,23 @@ def covers(pattern: str, name: str) -> bool:
             folder, colon, tag = rest.partition(":")
             rest = os.path.realpath(folder) + colon + tag
         return resource_pattern(rest, wide=False).matches(place)
-    return pattern == "**" or resource_pattern(in_full(pattern), wide=False).matches(in_full(name))
+    return pattern == "**" or resource_pattern(in_full(pattern), wide=False).matches(
+        str(references.remote(name))
+    )
 
 
-def in_full(name: str) -> str:
-    """With the registry and tag that Docker's short names imply."""
+def in_full(pattern: str) -> str:
+    """In the form of a parsed name: with the registry that a short one implies, and a tag or a digest."""
+    name, at, digest = pattern.partition("@")
     first, slash, rest = name.partition("/")
     if not slash or not ("." in first or ":" in first or first == "localhost" or first != first.lower()):
         first, rest = HUB, name
+    first = HUB if first.lower() == f"index.{HUB}" else first.lower()
     if first == HUB and "/" not in rest and not rest.startswith("**"):
         rest = f"library/{rest}"
-    last = rest.rpartition("/")[2]
-    return f"{first}/{rest}" + ("" if {":", "@"} & set(last) or last.endswith("*") else ":latest")
+    if at:
+        return f"{first}/{rest.partition(':')[0]}@{digest}"
+    return f"{first}/{rest}" + ("" if ":" in rest or rest.endswith("*") else ":latest")
 
 
 def refusal(questions: list[Question], why: str) -> DeniedError:
