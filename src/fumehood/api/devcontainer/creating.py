@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 from contextlib import ExitStack, suppress
+from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from msgspec.structs import replace
 
@@ -113,6 +114,7 @@ class Creation:
     def make(self, key: str) -> Record:
         from fumehood.api.setup.running import check_root
         from fumehood.environment.steps import roots
+        from fumehood.workspace.staging.stage import remove_stage
 
         spec, state, top, policy = self.spec, self.state, self.project.top, self.policy()
         before = traces.listing(top) if self.mode == "workspace-write" else {}
@@ -130,22 +132,39 @@ class Creation:
         with ExitStack() as stack:
             handle = launch(own)
             stack.callback(roots.discard, state, handle.id)
-            denials = self.run(handle)
+            try:
+                denials = self.run(handle)
+            except BaseException:
+                self.traces_of(before)
+                if self.mode == "staged" and not spec.continues:  # half of an installation, and nothing else
+                    with suppress(FumehoodError, OSError):
+                        remove_stage(state, handle.id)
+                raise
             is_staged = self.mode == "staged" and has_stage(state, handle.id)
             self.continues = handle.id if is_staged or spec.continues else None
-            left = traces.staged(top, state, handle.id) if is_staged else traces.made_since(top, before)
+            left = self.traces_of(before) + (traces.staged(top, state, handle.id) if is_staged else ())
             self.notes += self.afterwards(handle, is_staged)
             with reporting(TITLE):
                 is_tainted = check_root(handle)
                 with layers.hold(state):
                     record = Record(
                         layers=tuple(roots.adopted(state, handle.id, self.base.layers)),
-                        had_denials=bool(denials),
+                        had_denials=bool(denials) or policy.network.mode == "disabled",  # which logs none
                         is_tainted=is_tainted,
                         notes=tuple(denials),
                         outputs=left,
                     )
                     return self.builder.save(key, record, self.builder.grants)
+
+    def traces_of(self, before: traces.Listing) -> tuple[bytes, ...]:
+        """With those of earlier attempts, since a second `npm install` finds its folder already there."""
+        if self.project.is_ephemeral:
+            return ()
+        top, memo = self.project.top, cache.key_of(TITLE, self.project.top)
+        earlier = [unquote_to_bytes(word) for word in cache.recall(self.state, memo).split()]
+        found = traces.made_since(top, before, [one for one in earlier if not traces.missing(top, [one])])
+        cache.remember(self.state, memo, " ".join(map(quote_from_bytes, found)))
+        return found
 
     def run(self, handle: Handle) -> list[str]:
         """Runs the commands, and closes the sandbox. Gives a note for each denial."""
@@ -183,9 +202,14 @@ class Creation:
 
 
 def step_failed(error: FumehoodError, name: str, handle: Handle) -> SetupError:
-    remedy = plain(f"allow what it needs, correct it, or do without it: --devcontainer-ignore {name}")
-    if handle.plan.mode == "read-only":
-        remedy += "; if it writes to the workspace, run once without --mode read-only"
-    elif handle.plan.continues:
-        remedy += f"; the earlier run's changes are now those of {handle.id}, so continue that"
-    return SetupError(f"{plain(name)}: {error.message}", f"{remedy}. Its log: `fumehood audit {handle.id}`")
+    plan, advice = handle.plan, [plain(f"correct it, or do without it: --devcontainer-ignore {name}")]
+    if plan.network == "disabled":
+        advice.append('it had no network, which --allow HOST or a preset such as "preset:npm" gives')
+    if plan.mode in ("read-only", "ephemeral"):
+        advice.append(f"it could not {'write' if plan.mode == 'read-only' else 'see'} the project's files")
+    elif plan.continues:
+        advice.append(f"the earlier run's changes are now those of {handle.id}, so continue that")
+    elif plan.mode == "workspace-write" and handle.policy.wants_checkpoint:
+        advice.append(f"`fumehood undo {handle.id}` takes back what it changed")
+    advice.append(f"its log is `fumehood audit {handle.id}`")
+    return SetupError(f"{plain(name)}: {error.message}", "; ".join(advice))

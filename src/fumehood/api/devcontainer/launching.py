@@ -20,6 +20,7 @@ from fumehood.environment.lookup import tree_of
 from fumehood.environment.steps import DEFAULT_PATH, cache
 from fumehood.environment.steps.cache import Record
 from fumehood.environment.steps.trees import resolved
+from fumehood.errors import PolicyError
 from fumehood.evidence.state import state_folder
 from fumehood.model import plain
 from fumehood.planner.accounts import account_in
@@ -78,6 +79,11 @@ def with_workspace(builder: Builder, project: Project, base: Base) -> Base:
     mount, subfolder = project.file.mount, project.file.subfolder
     if project.is_ephemeral:
         return replace(base, workdir=os.path.normpath(f"{mount}/{subfolder}"))
+    if not os.path.isdir(os.path.join(project.top, subfolder)):
+        raise PolicyError(
+            plain(f"{project.file.path}: workspaceFolder: the workspace has no folder {subfolder!r}"),
+            "make it, or add --devcontainer-ignore workspaceFolder",
+        )
     base = replace(base, subfolder=subfolder)
     if within(mount, project.top) or within(project.top, mount):
         return base

@@ -36,11 +36,12 @@ def names_in(top: str, folder: str) -> dict[str, bool]:
     return {}
 
 
-def made_since(top: str, before: Listing) -> tuple[bytes, ...]:
+def made_since(top: str, before: Listing, earlier: Iterable[bytes]) -> tuple[bytes, ...]:
     new = (
         os.path.join(at, name) for at, names in before.items() for name in names_in(top, at).keys() - names
     )
-    return encoded((path, ABSENT) for path in new)
+    paths = {*new, *(os.fsdecode(trace).partition(" ")[2] for trace in earlier)}
+    return encoded((path, ABSENT) for path in paths)
 
 
 def staged(top: str, state: str, sandbox_id: str) -> tuple[bytes, ...]:
