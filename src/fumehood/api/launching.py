@@ -61,6 +61,7 @@ class LaunchSpec(msgspec.Struct, frozen=True):
     snapshot: "Snapshot | str | None" = None  # to start from
     origin: "Origin | None" = None  # that snapshot, once it has been opened
     on_consent: "Ask | None" = None  # about an image or port that a workspace's file names; default: `on_ask`
+    variables: Mapping[str, str] = {}  # over those of `base`, and not stored with it: they may hold secrets
 
 
 def launch(spec: LaunchSpec) -> Handle:
@@ -70,6 +71,11 @@ def launch(spec: LaunchSpec) -> Handle:
         from fumehood.api.snapshot_origin import launch_from_snapshot
 
         return launch_from_snapshot(spec)
+    is_from_start = spec.base is None and spec.snapshot is None and spec.policy.isolation == "namespaces"
+    if is_from_start and spec.policy.environment.devcontainer:
+        from fumehood.api.devcontainer.launching import launch_devcontainer
+
+        return launch_devcontainer(spec)
     if spec.name is not None or spec.is_detachable:
         spec = msgspec.structs.replace(spec, policy=spec.policy.widenable())
     if spec.base is None and spec.policy.environment.has_root and spec.policy.isolation == "namespaces":
@@ -226,7 +232,7 @@ class Launch:
             events,
             spec.environ,
             shows_tracked=spec.shows_tracked,
-            base=spec.base,
+            base=spec.base and msgspec.structs.replace(spec.base, env={**spec.base.env, **spec.variables}),
             workspace_at=spec.workspace_at,
         )
         if plan.image and spec.keeps_root:

@@ -57,6 +57,10 @@ def explain(args: argparse.Namespace) -> int:
 
 
 def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
+    if policy.environment.devcontainer:
+        from fumehood.api.devcontainer.project import explained
+
+        policy = explained(policy, args.workspace)
     base = stored_base(policy)
     plan = make_plan(policy, args.workspace, state_folder(), base=base)
     is_user_known = not plan.image or base is not None

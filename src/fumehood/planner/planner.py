@@ -91,6 +91,8 @@ def make_plan(
     env = plan.env | {os.fsencode(name): os.fsencode(value) for name, value in named.items()}
     if plan.image:
         named_by = {"reference": base.reference, "digest": base.digest, "steps": base.steps} if base else {}
+        if base and base.subfolder and plan.mode != "ephemeral":
+            named_by["start"] = f"{plan.workspace}/{base.subfolder}"
         variables = plan.image.variables - set(map(os.fsencode, named))
         plan = msgspec.structs.replace(
             plan, image=msgspec.structs.replace(plan.image, variables=variables, **named_by)

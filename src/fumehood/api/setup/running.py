@@ -69,22 +69,26 @@ def make_run(
         upper = root_path(state, handle.id)
         for path in mounted:
             roots.remove(upper, path)
-        has_stand_ins = any(one.expose or one.fixed_variables for one in policy.services.values())
-        for file in roots.opened_up(upper):
-            if has_stand_ins and roots.holds(file, STAND_IN):
-                raise DeniedError(
-                    plain(
-                        f"it wrote a service's stand-in to {file.removeprefix(upper)}, so it is not cached"
-                    ),
-                    "a stand-in works in one sandbox only: remove the file in the same step",
-                )
-        if any(service.untrusted for service in policy.services.values()):
-            is_tainted |= any(event["type"] == "taint" for event in handle.events())
+        is_tainted |= check_root(handle)
         with layers.hold(state):
             stacked = tuple(roots.adopted(state, handle.id, base.layers))
             return save(
                 Record(layers=stacked, had_denials=bool(notes), is_tainted=is_tainted, notes=tuple(notes))
             )
+
+
+def check_root(handle: Handle) -> bool:
+    """Makes a closed sandbox's root fit to be a layer, or refuses it. Gives whether it is tainted."""
+    policy, upper = handle.policy, root_path(handle.state, handle.id)
+    has_stand_ins = any(one.expose or one.fixed_variables for one in policy.services.values())
+    for file in roots.opened_up(upper):
+        if has_stand_ins and roots.holds(file, STAND_IN):
+            raise DeniedError(
+                plain(f"it wrote a service's stand-in to {file.removeprefix(upper)}, so it is not cached"),
+                "a stand-in works in one sandbox only: remove the file in the same step",
+            )
+    may_taint = any(service.untrusted for service in policy.services.values())
+    return may_taint and any(event["type"] == "taint" for event in handle.events())
 
 
 def mount(builder: "Builder", draft: layers.Draft, below: Stack, mounts: list["Files"]) -> list[str]:
