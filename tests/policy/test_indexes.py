@@ -7,6 +7,7 @@ import pytest
 import fumehood
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy, indexes
+from fumehood.policy.apt import DISTRIBUTIONS
 
 
 @pytest.fixture(autouse=True)
@@ -128,3 +129,35 @@ def test_generated_settings_can_be_read_inside(put, workspace):
     put(".cargo/config.toml", 'source.crates-io.replace-with = "m"\nsource.m.registry = "https://m.test/"')
     result = fumehood.run(["/bin/cat", "/.cargo/config.toml"], policy=preset("cargo"), workspace=workspace)
     assert "https://m.test/" in result.stdout
+
+
+def test_apt_allows_the_distributions_and_this_machines_sources_without_credentials(put, tmp_path):
+    assert preset("apt").network.allow == DISTRIBUTIONS
+    put(
+        "etc/apt/sources.list",
+        "# deb http://no.test/ a b\ndeb [arch=any] https://me:canary@a.test/$(ARCH) a b",
+    )
+    put("etc/apt/sources.list.d/odd.list", "deb cdrom:[Disc]/ a b\ndeb https://me:1/canary@no.test/ a b\n")
+    put("etc/apt/sources.list.d/old.list.save", "deb http://no.test/ a b")
+    listed = put("mirrors", "# comment\nhttp://d.test/debian\tpriority:1\n")
+    stanzas = f"URIs: http://b.test:81/x\n http://c.test mirror+file://{listed}\n\nEnabled: no\nURIs: http://no.test"
+    put("etc/apt/sources.list.d/new.sources", stanzas)
+    policy = preset("apt")
+    assert policy.network.allow == (*DISTRIBUTIONS, "a.test:443", "b.test:81", "c.test:80", "d.test:80")
+    assert policy.network.private == ("a.test", "b.test", "c.test", "d.test")
+    assert (len(policy.notes), policy.proxies, policy.env.set) == (2, (), {})
+    assert str(listed) in policy.consulted
+
+
+def test_apts_proxy_is_for_the_gateway_and_is_not_allowed_inside(put):
+    put("etc/apt/sources.list", "deb http://a.test/ a b\ndeb http://b.test/ a b\ndeb https://c.test/ a b\n")
+    put("etc/apt/apt.conf.d/10old.bak", 'Acquire::http::Proxy::a.test "http://no.test";')
+    text = """// Acquire::http::Proxy "http://no.test";
+        Acquire { http { Proxy "http://cache.test:3142/"; /* } */ Proxy::b.test "DIRECT"; }; };
+        Acquire::https::Proxy "http://me:canary@other.test"; } } {"""
+    put("etc/apt/apt.conf.d/20proxy", text)
+    policy, cache = preset("apt"), "http://cache.test:3142"
+    expected = dict.fromkeys((*DISTRIBUTIONS, "a.test:80"), cache) | {"b.test:80": "", "c.test:443": ""}
+    assert dict(policy.proxies) == expected
+    assert set(policy.network.allow) == set(expected)
+    assert "https_proxy" in policy.notes[0]

@@ -15,9 +15,10 @@ from fumehood.model import Denial
 from fumehood.planner.attempts import Attempt, Intent
 from fumehood.planner.refusals import NO_GRANT, WRITABLE_MODE, grant_in
 from fumehood.planner.view import GONE, Place, ancestry
-from fumehood.workspace.files.host import within
+from fumehood.workspace.files.host import within, within_any
 
 MAX_SOUGHT = 4
+INSTALLED = ("/nix", "/opt")  # where the host has toolchains besides its own
 ON_BUSY = Hint(
     "a guarded file, or a folder that holds one, cannot be moved, removed or replaced inside, which reads as "
     '"Device or resource busy"',
@@ -124,7 +125,19 @@ def _unwritable(inquiry: Inquiry, intent: Intent, place: Place, arguments: Argum
     return _refused(inquiry, intent, path)
 
 
+def _is_for_setup(inquiry: Inquiry, intent: Intent, path: str) -> bool:
+    """An image is writable, and has its own programs and settings. Only the host's data needs a grant."""
+    if not (place := inquiry.place(path)) or place.mount.kind not in ("image", "frame"):
+        return False
+    if intent != "read" or within_any(path, INSTALLED) or path.startswith(f"{inquiry.home}/."):
+        return True
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    return os.path.basename(folder) in ("bin", "sbin") or os.path.isdir(f"{path}/bin")
+
+
 def _refused(inquiry: Inquiry, intent: Intent, path: str) -> Hint | None:
+    if inquiry.plan.image and _is_for_setup(inquiry, intent, path):
+        return None
     if not (denial := inquiry.refusals.infer(Attempt(intent, path, intent != "delete"), GONE)):
         return None
     if intent == "read" and denial.code == "not_granted" and not inquiry.blind:

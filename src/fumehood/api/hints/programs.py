@@ -50,19 +50,19 @@ SEARCHES = (
 
 def missing_programs(inquiry: Inquiry, lines: list[str], is_shown: bool) -> Iterator[Hint]:
     """`is_shown` if the user has seen the output, where a stand-in on PATH has given its own remedy."""
-    for name in _names(NOT_FOUND, lines):
+    for name in names_in(NOT_FOUND, lines):
         if inside := _inside(inquiry, name):
             yield from _missing_interpreter(inquiry, inside)
         else:
-            yield from _on_callers_path(inquiry, name)
-    for name in _names(NOT_RUN, lines):
-        yield from (hint for hint in _on_callers_path(inquiry, name) if hint.caution or not is_shown)
+            yield from _not_granted(inquiry, name)
+    for name in names_in(NOT_RUN, lines):
+        yield from (hint for hint in _not_granted(inquiry, name) if hint.caution or not is_shown)
 
 
 def foreign_programs(inquiry: Inquiry, commands: list[str]) -> Iterator[Hint]:
     """Seccomp fails every system call of a 32-bit program, which usually crashes with no message."""
     for name in commands[:MAX_NAMES] if inquiry.exit_code == 128 + signal.SIGSEGV else ():
-        if _start_of(inquiry, _inside(inquiry, name)).startswith(ELF_32):
+        if start_of(inquiry, _inside(inquiry, name)).startswith(ELF_32):
             fact = f"{name} is a 32-bit program, and a sandbox allows only 64-bit system calls"
             yield Hint(fact, "use a 64-bit build, or run it outside")
 
@@ -72,13 +72,17 @@ def _inside(inquiry: Inquiry, name: str) -> str:
     return next(filter(inquiry.has, places), "")
 
 
-def _start_of(inquiry: Inquiry, path: str) -> bytes:
+def start_of(inquiry: Inquiry, path: str) -> bytes:
     place = inquiry.place(path) if path else None
     return Host().read(place.host) if place and place.host else b""
 
 
-def _on_callers_path(inquiry: Inquiry, name: str) -> Iterator[Hint]:
-    if "/" in name or not (found := next(filter(_is_program, _outside(inquiry, "PATH", name)), None)):
+def on_callers_path(inquiry: Inquiry, name: str) -> str | None:
+    return next(filter(_is_program, _outside(inquiry, "PATH", name)), None)
+
+
+def _not_granted(inquiry: Inquiry, name: str) -> Iterator[Hint]:
+    if "/" in name or not (found := on_callers_path(inquiry, name)):
         return
     if (place := inquiry.place(found)) and place.mount.target in inquiry.refusals.hidden:
         yield from filter(None, [unreadable(inquiry, place)])
@@ -94,7 +98,7 @@ def _on_callers_path(inquiry: Inquiry, name: str) -> Iterator[Hint]:
 
 def missing_libraries(inquiry: Inquiry, lines: list[str]) -> Iterator[Hint]:
     for complaint, variables, forms in SEARCHES:
-        for name in _names(re.compile(complaint), lines):
+        for name in names_in(re.compile(complaint), lines):
             if not name.startswith(("/", ".")):
                 yield from _missing_library(inquiry, name, variables, [form.format(name) for form in forms])
 
@@ -120,7 +124,7 @@ def _missing_library(
 
 def _missing_interpreter(inquiry: Inquiry, script: str) -> Iterator[Hint]:
     """The kernel reports it as if the script itself were missing."""
-    found = re.match(rb"#![ \t]*(/[^\s\0]{1,255})", _start_of(inquiry, script))
+    found = re.match(rb"#![ \t]*(/[^\s\0]{1,255})", start_of(inquiry, script))
     if found and _is_program(path := os.fsdecode(found[1])) and not inquiry.has(path):
         top = os.path.dirname(os.path.dirname(path))
         fact = f"{script} is run by {path}, which exists on the host, but is not granted to the sandbox"
@@ -139,7 +143,7 @@ def _granting(inquiry: Inquiry, fact: str, grants: list[str], passed: list[str],
     return Hint(fact, f"add {' '.join(options)}" if options else otherwise, caution)
 
 
-def _names(pattern: re.Pattern[str], lines: list[str]) -> list[str]:
+def names_in(pattern: re.Pattern[str], lines: list[str]) -> list[str]:
     found = filter(None, map(pattern.search, lines))
     return list(dict.fromkeys(match[match.lastindex or 0] for match in found))[-MAX_NAMES:]
 

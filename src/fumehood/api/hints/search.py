@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fumehood.api.hints import dependencies, paths
+from fumehood.api.hints import dependencies, image, paths
 from fumehood.api.hints.arguments import Arguments, arguments_of, is_bare_shell
 from fumehood.api.hints.clues import clues_in, lines_of
 from fumehood.api.hints.context import HintContext
@@ -45,6 +45,8 @@ def _found(inquiry: Inquiry, request: Execute, output: Excerpt, is_cut_off: bool
     arguments = arguments_of(request.argv)
     if inquiry.exit_code and is_cut_off and not inquiry.blind:
         yield from dependencies.withheld_index(inquiry, arguments)
+    if inquiry.plan.image:
+        yield from image.limits_of_one_user(inquiry, errors + printed)
     if inquiry.exit_code:
         yield from _causes(inquiry, request, arguments, printed, errors)
     if not inquiry.blind:
@@ -57,17 +59,23 @@ def _causes(
     inquiry: Inquiry, request: Execute, arguments: Arguments, printed: list[str], errors: list[str]
 ) -> Iterator[Hint]:
     clues = clues_in(errors, printed)
-    yield from missing_privileges(errors)
+    in_image = bool(inquiry.plan.image)
+    yield from missing_privileges([line for line in errors if not (in_image and line.startswith("sudo: "))])
+    if in_image:
+        yield from image.missing_from_image(inquiry, errors)
+        yield from image.refused_changes(inquiry, clues, errors)
     if not inquiry.plan.has_namespaces:
         yield from closed_shared_memory(errors)
-    if not inquiry.blind:
+    if not (inquiry.blind or in_image):
         yield from missing_programs(inquiry, errors, is_shown=not request.capture)
+    if not inquiry.blind:
         yield from foreign_programs(inquiry, arguments.programs)
         yield from paths.closed_descriptors(request.argv, errors)
     yield from paths.from_clues(inquiry, clues, arguments)
     yield from paths.from_arguments(inquiry, clues, arguments, "\n".join(errors or printed))
-    if not inquiry.blind:
+    if not (inquiry.blind or in_image):
         yield from missing_libraries(inquiry, errors + printed)
+    if not inquiry.blind:
         yield from dependencies.above_workspace(inquiry, errors + printed)
         lines = errors + [line for line in printed if "Error" in line]  # as test runners print them
         yield from withheld_variables(inquiry, (name for line in lines for name in variables_asked_for(line)))

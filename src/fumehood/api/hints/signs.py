@@ -24,7 +24,7 @@ ALWAYS = frozenset(("uname", "hostname", "pnpm", *CONDAS))
 # Part of each thing that `differences` looks for in the output.
 WORDS = (
     *(b"sandbox/sandbox", b'"sandbox"', b"'sandbox'", b"sandbox@", b"@fumehood", b"nobody"),
-    *(b"uid 65534", b"Read-only file", b"CanCreateUserNamespace"),
+    *(b"uid 65534", b"Read-only file", b"CanCreateUserNamespace", b"Could not change user id"),
 )
 SEPARATORS = bytes.maketrans(b"/;&|()", b"      ")
 MAX_WORDS, MAX_BYTES = 16, 8192  # of the command

@@ -27,6 +27,8 @@ def withheld_variables(inquiry: Inquiry, names: Iterable[str]) -> Iterator[Hint]
     for name in dict.fromkeys(names):
         if name in inquiry.inside or name in SHELLS_OWN or not (value := inquiry.outside.get(name)):
             continue
+        if inquiry.plan.image and value.startswith("/"):  # a path of the host's, such as JAVA_HOME
+            continue
         fact = f"{name} is set in your environment, but was not passed to the sandbox"
         if any(secret.env == name for secret in inquiry.secrets):
             yield Hint(fact, "have the command call the service, where the gateway adds it", SERVICE_SECRET)
