@@ -12,7 +12,8 @@ import msgspec
 import pytest
 
 from examples import blocks
-from fumehood import DeniedError, FileError, Policy, PolicyError, Sandbox, Store, UnsupportedError
+from fumehood import DeniedError, Policy, PolicyError, Sandbox, Store, UnsupportedError
+from fumehood.errors import FileError
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.once, pytest.mark.root_only, pytest.mark.timeout(300)]
