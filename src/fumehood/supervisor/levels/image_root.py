@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from fumehood.environment import layers
+from fumehood.environment.copies import remove_copies
 from fumehood.environment.generated import Wanted, generate
 from fumehood.environment.lookup import tree_of
 from fumehood.errors import SetupError
@@ -30,6 +31,7 @@ class ImageRoot:
         if not plan.image.layers:
             raise SetupError("the plan names an image, but none of its layers")
         self.plan, self.image = plan, plan.image
+        self.files: list[tuple[str, bytes]] = []  # of the generated layer
         self.layers = tuple(layers.path(state, id) for id in plan.image.layers)
         self.folder = os.path.dirname(root_path(state, sandbox_id))
         self.aliases: list[str] = []
@@ -89,6 +91,7 @@ class ImageRoot:
             mode = 0o755 if files[path].startswith(b"#!") else 0o644
             self.generated[layer.files[path][1:]] = stat.S_IFREG | mode, files[path]
         nss_home = layer.files.get(marker[0], "") if marker else ""
+        self.files = [(real, files[path]) for path, real in layer.files.items() if path in files]
         return spec | {
             "env": self.with_image_variables(spec["env"]),
             "files": [item for item in spec["files"] if item[0].startswith(f"{OWN}/")],
@@ -99,7 +102,7 @@ class ImageRoot:
                 "mount_points": [target for target, _ in points],
                 "folders": layer.folders,
                 "empty": layer.empty,
-                "files": [(real, files[path]) for path, real in layer.files.items() if path in files],
+                "files": self.files,
                 "links": layer.links,
                 "aliases": layer.aliases,
                 "pins": pins,
@@ -127,6 +130,7 @@ class ImageRoot:
         """Once the sandbox's processes are gone. Returns before the upper folder is."""
         os.close(self.lease)
         if self.image.is_kept and has_run:
+            remove_copies(f"{self.folder}/{roots.UPPER}", self.files)
             with suppress(OSError):  # on a full disk; the folder stays until the next sweep
                 roots.keep(self.lock)
             os.close(self.lock)
