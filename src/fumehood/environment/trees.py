@@ -176,7 +176,7 @@ def run(job: str, *folders: str) -> Sequence[int]:
     argv = [sys.executable, "-ISc", start, job, *folders]
     # Not by its exit status, which is lost to a caller that ignores SIGCHLD.
     answer = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=env).stdout
-    failure, *results = map(int, answer.split() or [errno.EIO])
+    failure, *results = map(int, answer.split() or [b"%d" % errno.EIO])
     if failure:
         raise OSError(failure, os.strerror(failure))
     return results
