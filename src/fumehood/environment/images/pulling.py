@@ -44,7 +44,8 @@ def pull(
             earlier = records.read(records.path(state, str(source)))
             record = known or _pull(state, source, writable, progress)
             if earlier and earlier.layers != record.layers:
-                layers.collect(state)  # or each rebuild of a local image would leave a copy
+                with suppress(SetupError):
+                    layers.collect(state)  # or each rebuild of a local image would leave a copy
         outcome = "is ready"
         return record
     finally:

@@ -57,7 +57,9 @@ def parse(reference: str, writable: Sequence[str] = ()) -> Remote | Local:
     path, _, tag = place.partition(":")  # as in skopeo, a tag may have colons and a path may not
     if not path:
         raise _refusal(reference, "it has no path")
-    return Local(form, places.resolve(path, writable), tag, digest)
+    if not (path := places.resolve(path, writable)).isprintable():
+        raise _refusal(reference, "its real path is not printable text", "move the image")
+    return Local(form, path, tag, digest)
 
 
 def remote(reference: str) -> Remote:

@@ -25,6 +25,7 @@ from fumehood.errors import SetupError
 from fumehood.evidence.state import cause
 
 TIMEOUT = urllib3.Timeout(connect=15, read=60)  # seconds; the second is for each piece
+NO_RETRY = urllib3.Retry(False)
 CONNECTIONS = 4  # to one host
 BODY_SECONDS = 120  # for anything but a layer
 PLAIN = "FUMEHOOD_HTTP_REGISTRIES"
@@ -106,7 +107,7 @@ class Transport:
                 body=form,
                 headers={"User-Agent": "fumehood", **headers},
                 redirect=False,
-                retries=False,
+                retries=NO_RETRY,
                 timeout=TIMEOUT,
                 preload_content=False,
                 decode_content=False,
