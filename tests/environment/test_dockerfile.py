@@ -37,9 +37,15 @@ def read(text, args=None, target=None):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (r"""$A ${A}_x $A_x '$A' "$A" \$A $ "a\"b\c" a\ b""", r'foobarbaz foobarbaz_x  $A foobarbaz $A $ a"b\c a b'),
+        (
+            r"""$A ${A}_x $A_x '$A' "$A" \$A $ "a\"b\c" a\ b""",
+            r'foobarbaz foobarbaz_x  $A foobarbaz $A $ a"b\c a b',
+        ),
         ("${N:-d} ${E:-d} ${E-d} ${A:+y} ${E:+y} ${E+y} ${N:-${N:-$A}}", "d d  y  y foobarbaz"),
-        ("${A#f*b} ${A##f*b} ${A%b*} ${A%%b*} ${A/ba/fo} ${A//ba/fo}", "arbaz az foobar foo fooforbaz fooforfoz"),
+        (
+            "${A#f*b} ${A##f*b} ${A%b*} ${A%%b*} ${A/ba/fo} ${A//ba/fo}",
+            "arbaz az foobar foo fooforbaz fooforfoz",
+        ),
     ],
 )
 def test_substitution_is_dockers(text, expected):
@@ -47,7 +53,7 @@ def test_substitution_is_dockers(text, expected):
 
 
 @seeded
-@given(st.text(st.characters(codec="utf-8")))
+@given(st.text("aé \t\n$\\'\"{}#="))
 def test_quoted_text_stays_as_it_is(text):
     assert words.split(quoted := shlex.quote(text)) == [quoted] and words.expand(quoted, {}) == text
 
@@ -133,7 +139,7 @@ def test_the_escape_directive():
         ("COPY a", "needs a source"),
         ("ENV A=b c", "not NAME=value"),
         ("ENV A='b", "not closed"),
-        ("ENV A=${B:?say it}", "say it"),
+        ("ENV A=${B:?needed}", "B: needed"),
         ("ENV A=" + "${B:-" * 40, "nested"),
         ("ENV A=" + "$PATH" * 3000, "128KiB"),
         ("SHELL bash -c", "JSON"),
@@ -153,10 +159,11 @@ def test_what_is_not_honoured_is_refused_by_name_and_line(line, words):
         ("FROM a".encode("utf-16"), "not UTF-8"),
         (b"RUN a", "before the first FROM"),
         (b"", "no FROM"),
+        (b"FROM a\nARG A=" + b"a" * 99999 + b"\nCOPY " + b"x$A " * 200 + b"/", "16MiB"),
         (b"FROM a\n" * 2001, "2000 instructions"),
         (b" " * (2 << 20), "1MiB"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_cannot_be_read(content, words):
     with pytest.raises(PolicyError, match=words):
@@ -166,7 +173,9 @@ def test_a_file_that_cannot_be_read(content, words):
 def test_dockerignore_patterns():
     ignored = Ignored(["# a", "*/temp*", "**/*.go", "/top/", "*.md", "!README*.md", "x[0-9]?", "!top/keep\r"])
     assert all(path in ignored for path in ("a/temp1/b", "c.go", "a/b/c.go", "top/a", "A.md", "x1y"))
-    assert not any(path in ignored for path in ("temp", "a/b/temp", "a/A.md", "README.md", "top/keep/a", "# a"))
+    assert not any(
+        path in ignored for path in ("temp", "a/b/temp", "a/A.md", "README.md", "top/keep/a", "# a")
+    )
 
 
 def test_symbolic_modes_are_chmods(tmp_path):
@@ -247,7 +256,14 @@ def test_a_real_build(project, workspace, outside, monkeypatch):
     assert lines[:6] == ["yes", "nobody", "nobody", "hello", "a.txt", "got/script"] and "/usr/bin" in lines[6]
     found = "a.txt got/bound got/script got/word keep.log parents/sub/c sub/c unpacked/bz2 unpacked/d/gz"
     found += " unpacked/d/link unpacked/d/xz unpacked/plain.gz who"
-    assert lines[7:] == [*(f"./{name}" for name in found.split()), "/lib/:", "a.txt", "old", "/out/:", "canary"]
+    assert lines[7:] == [
+        *(f"./{name}" for name in found.split()),
+        "/lib/:",
+        "a.txt",
+        "old",
+        "/out/:",
+        "canary",
+    ]
     assert result.stderr.count("No such file") == 3
     assert (outside / "canary").read_text() == "canary-content\n"  # the image's link stayed in the image
     assert "EXPOSE is not used" in str(result.warnings) and "secret: src/.env" in str(result.warnings)

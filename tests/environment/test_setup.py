@@ -117,7 +117,9 @@ def test_a_failed_step_shows_its_output_and_caches_nothing(policy, workspace, fu
         fumehood.Sandbox(policy("sleep 60", limits={"timeout": 0.05}), workspace)
 
 
-def test_nothing_of_the_users_reaches_a_step(policy, workspace, outside, fumehood_home, monkeypatch, tmp_path):
+def test_nothing_of_the_users_reaches_a_step(
+    policy, workspace, outside, fumehood_home, monkeypatch, tmp_path
+):
     (config := tmp_path / "gitconfig").write_text("[user]\nname = canary-name\n")
     for name, value in {"PASSED": "canary-1", "CFLAGS": "canary-2", "GIT_CONFIG_GLOBAL": config}.items():
         monkeypatch.setenv(name, str(value))
@@ -182,7 +184,9 @@ def read_only(policy):
     return policy.merged({"filesystem": {"mode": "read-only"}})
 
 
-def test_a_result_serves_only_its_project_and_a_policy_that_could_fetch_it(policy, workspace, server, outside):
+def test_a_result_serves_only_its_project_and_a_policy_that_could_fetch_it(
+    policy, workspace, server, outside
+):
     step = f"wget -qO /got {server.url}/x || echo refused > /got"
     network = {"allow": [server.authority], "resolve": {"api.test": "127.0.0.1"}}
     wide = policy(step, network=network)
@@ -208,7 +212,9 @@ def test_a_step_uses_a_service_and_keeps_its_taint_but_no_stand_in(policy, works
         "rules": [{"effect": "ask", "action": "http:GET"}],
         "budgets": [{"action": "http:GET", "max": 1}],
     }
-    fetch, asked = f"wget -qO /got {server.url}/headers", []
+    sections["services"]["tls"] = {"url": f"https://tls.test:{server.port}"}  # only so that there is a CA
+    sections["network"]["resolve"]["tls.test"] = "127.0.0.1"
+    fetch, asked = f"grep -q BEGIN $SSL_CERT_FILE && wget -qO /got {server.url}/headers", []
     options = {"on_ask": lambda call: not asked.append(call)}
     with pytest.raises(SetupError, match=r"(?s)setup 2/2.*budget"):
         fumehood.Sandbox(policy(fetch, fetch + "?again", **sections), workspace, **options)
@@ -219,6 +225,22 @@ def test_a_step_uses_a_service_and_keeps_its_taint_but_no_stand_in(policy, works
         fumehood.Sandbox(policy("echo $TOKEN > /etc/login", **sections), workspace)
     kept = stored(os.environ["FUMEHOOD_HOME"])
     assert "fake-7Qm2" not in kept and "/etc/login" not in kept and "BEGIN CERTIFICATE" not in kept
+
+
+def test_a_steps_question_is_shown(policy, workspace, server, eventually):
+    network, shown = {"unlisted": "ask", "resolve": {"api.test": "127.0.0.1"}}, []
+
+    def approve_once_shown(call):
+        eventually(lambda: f"fumehood approve {call.id}" in str(shown))
+        return True
+
+    rules = policy(f"wget -qO /got {server.url}/x", network=network)
+    resolve(
+        LaunchSpec(
+            rules, workspace, on_ask=approve_once_shown, on_progress=lambda text, _: shown.append(text)
+        )
+    )
+    assert len(server.requests) == 1
 
 
 def test_launches_share_one_build_whose_processes_have_ended(policy, workspace, fumehood_home):
@@ -246,7 +268,9 @@ def test_many_steps_stay_a_short_stack_and_prune_frees_them(policy, workspace, f
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_build_that_is_stopped_leaves_nothing(image, workspace, fumehood_home, eventually, number):
-    (workspace / "p.toml").write_text(f'[environment]\nimage = "{image}"\nsetup = ["touch /begun; sleep 600"]')
+    (workspace / "p.toml").write_text(
+        f'[environment]\nimage = "{image}"\nsetup = ["touch /begun; sleep 600"]'
+    )
     argv = [sys.executable, "-m", "fumehood", "run", "--policy", "p.toml", "--", "true"]
     with subprocess.Popen(argv, cwd=workspace, stderr=subprocess.PIPE, text=True) as run:
         eventually(lambda: list(fumehood_home.glob("roots/*/files/begun")))
@@ -281,3 +305,21 @@ def test_a_stored_record_is_read_and_any_other_is_a_miss(tmp_path):
     for text in ("{", SAMPLE.read_text().replace('"version":1', '"version":2')):
         (tmp_path / "other.json").write_text(text)
         assert cache.read(str(tmp_path / "other.json")) is None
+
+
+def test_no_step_runs_for_a_launch_that_would_be_refused(policy, workspace, server, tmp_path):
+    (script := workspace / "token.sh").write_text(
+        f"#!/bin/sh\ntouch {tmp_path}/ran; echo fake-token-123456\n"
+    )
+    script.chmod(0o755)
+    rules = policy(
+        f"wget -qO- {server.url}/x",
+        services={"api": {"url": server.url, "secret": {"command": [str(script)]}}},
+        network={"resolve": {"api.test": "127.0.0.1"}},
+        rules=[{"effect": "allow", "action": "http:GET"}],
+    )
+    with pytest.raises(PolicyError, match=r"token\.sh"):
+        resolve(LaunchSpec(rules, workspace))
+    assert not (tmp_path / "ran").exists()
+    resolve(LaunchSpec(read_only(rules), workspace))
+    assert (tmp_path / "ran").exists()

@@ -62,6 +62,8 @@ def build(spec: "LaunchSpec") -> Base:
     policy.require_runnable()
     project = Project(state, project_folder(spec), policy)
     builder = Builder(spec, state, project.top)
+    if spec.check_plan:  # it may refuse the workspace, which must then not even be read
+        builder.check_launch()
     if environment.image is None:
         from fumehood.api.setup import dockerfiles
 
@@ -79,7 +81,10 @@ def project_folder(spec: "LaunchSpec") -> str:
     """The workspace. Without one it is the context of a Dockerfile named in full, or the current folder."""
     environment = spec.policy.environment
     context = environment.context or os.path.dirname(environment.dockerfile or "")
-    named = context if os.path.isabs(context) else "."
+    is_named = os.path.isabs(context) and os.path.isabs(environment.dockerfile or "")
+    if is_named and spec.policy.filesystem.hide:  # its relative entries start at the current folder
+        is_named = os.path.relpath(os.path.realpath(context)).partition("/")[0] == ".."
+    named = context if is_named else "."
     given = named if spec.workspace is None else os.fsdecode(spec.workspace)
     try:
         folder = os.path.realpath(given, strict=True)

@@ -23,6 +23,7 @@ from fumehood.environment.steps.trees import Stack, Tree, resolved
 from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.evidence.state import FREE_SPACE, cause
 from fumehood.model import new_id, plain
+from fumehood.planner.planner import make_plan
 from fumehood.workspace.files.wording import first_few
 
 if TYPE_CHECKING:
@@ -57,6 +58,21 @@ class Builder:
         self.steps: list[str] = []
         self.notes: list[str] = []
         self.rebuilt: set[str] = set()
+        self.is_checked = False
+
+    def check_launch(self) -> None:
+        """Refuses what the launch would, before anything is built.
+
+        A step's own plan has no workspace. So it cannot tell that a workload could have rewritten a file
+        which is run or trusted on its behalf, such as a secret's command.
+        """
+        spec = self.spec
+        if not self.is_checked:
+            workspace, events = (None if p is None else os.fsdecode(p) for p in (spec.workspace, spec.events))
+            plan = make_plan(spec.policy, workspace, self.state, events, spec.environ)
+            if spec.check_plan:
+                spec.check_plan(plan)
+            self.is_checked = True
 
     def finished(self, base: Base) -> Base:
         return replace(base, steps=tuple(self.steps), notes=tuple(dict.fromkeys((*base.notes, *self.notes))))
@@ -113,6 +129,7 @@ class Builder:
         may_reuse = not is_stale or key in self.rebuilt
         if may_reuse and (record := cache.find(self.state, key, grants)):
             return record
+        self.check_launch()
         waiting = partial(self.show, f"{short(title)}: waiting for another launch to build it")
         with cache.building(self.state, key, waiting):
             record = (cache.find(self.state, key, grants) if may_reuse else None) or make()
@@ -150,10 +167,10 @@ class Builder:
             found = below.look(resolved(below, step.target))
             if found and found.is_folder and not step.sources and not step.texts:
                 return self.save(key, Record(layers=base.layers))
-            self.show(short(step.title))
+            if step.sources:
+                self.show(f"{short(step.title)}: copying", is_done=True)
             self.write(draft, below, files)
             layer = draft.commit()
-            self.show(f"{short(step.title)}: done", is_done=True)
             with layers.hold(self.state):
                 stack = layers.shorten(self.state, [*base.layers, layer], sync=True)
                 return self.save(key, Record(layers=tuple(stack)))

@@ -74,7 +74,8 @@ def differences(old: Stack, new: Stack, folder: str) -> Iterator[str]:
     for name, found in new.children(folder):
         was = old.look(path := posixpath.join(folder, name))
         if was and was.is_folder and found.is_folder:
-            yield from differences(old, new, path)
+            inner = differences(old, new, path)
+            yield from [path] if name == ".git" and any(inner) else inner  # two repositories do not merge
         elif found.link is not None:
             yield from [path] if not was or was.link != found.link else []
         elif (found.is_file or found.is_folder) and not (was and os.path.samestat(was.status, found.status)):
@@ -125,7 +126,7 @@ class Delivery:
 def copy_in(handle: "Handle", argv: list[str]) -> None:
     from fumehood.api.process import wait_or_kill
 
-    result = wait_or_kill(handle.execute(argv, {"cwd": handle.workspace}, capture=True))
+    result = wait_or_kill(handle.execute(argv, {"cwd": handle.workspace}, is_preparation=True))
     handle.has_run = False  # the caller's own command has not
     if result.exit_code:
         why = result.stderr.strip()[:400] or result.status

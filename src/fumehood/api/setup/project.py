@@ -55,6 +55,11 @@ class Project:
         """The planner says what is hidden just now, so that a step and a sandbox cannot disagree."""
         plan = make_plan(self.policy, self.top, self.state, environ=planning_variables(), shows_tracked=False)
         hidden = {mount.target: mount.why for mount in plan.mounts if mount.kind in ("hide", "stand_in")}
+        configs = {shadow.path for shadow in plan.project.shadows if shadow.kind == "config"}
+        copies = {shadow.path for shadow in plan.project.shadows} - set(plan.project.secrets)
+        for mount in plan.mounts:
+            if mount.kind == "stand_in" and mount.target in copies:  # only a sandbox's own copy of git's file
+                del hidden[mount.target]
 
         def why(path: str) -> str:
             place = whole = f"{tree.top}/{path}".rstrip("/")
@@ -63,7 +68,8 @@ class Project:
             if place:
                 return f"is hidden ({hidden[place]})"
             is_config = whole.endswith(("/config", "/config.worktree")) and ".git/" in whole
-            return "may hold git's credentials" if is_config and has_credentials(tree, path) else ""
+            is_withheld = (is_config or whole in configs) and has_credentials(tree, path)
+            return "may hold git's credentials" if is_withheld else ""
 
         return why
 

@@ -115,7 +115,7 @@ def run_step(
     with ExitStack() as stack:
         if on_progress and handle.policy.network.mode == "proxy":
             stack.callback(QuestionWatcher(handle.state, handle.id, progress.question).close)
-        progress.running()
+        progress.show(cut(plain(title), 200), True)
         process = handle.execute(list(argv), {"env": env, "cwd": cwd}, merge_stderr=True, report_denials=True)
         try:
             while (event := process.next_event(REDRAW_SECONDS) or ("idle",))[0] != "finished":
@@ -132,7 +132,15 @@ def run_step(
     notes = list(dict.fromkeys(map(described, result.denials)))[:MAX_DENIALS]
     progress.ended(result)
     if result.exit_code or result.status != "exited" or result.error:
-        raise failure(result, progress.lines(), notes)
+        lines = [*(f"    {line}" for line in progress.lines()), *notes, *map(plain, result.warnings)]
+        for line in lines if on_progress else ():  # whoever shows progress shows an error on one line
+            progress.show(line, True)
+        details = (
+            [f": {line}" for line in progress.lines()[-1:]]
+            if on_progress
+            else [f"\n{line}" for line in lines]
+        )
+        raise failure(result, "".join(details))
     return notes
 
 
@@ -141,14 +149,14 @@ class StepProgress:
         self.width = shutil.get_terminal_size().columns - len("fumehood: ") - 1  # a longer line would scroll
         self.title = cut(plain(title), max(self.width // 2, 40))
         self.show = on_progress or (lambda text, is_done: None)
-        self.output, self.due, self.denials = b"", 0.0, 0
+        self.output, self.due, self.denials = b"", time.monotonic() + REDRAW_SECONDS, 0
 
     def lines(self) -> list[str]:
         text = ESCAPE.sub("", self.output.decode(errors="replace"))
         return [plain(line.rstrip().expandtabs()) for line in text.splitlines() if line.strip()][-MAX_LINES:]
 
     def running(self) -> None:
-        if (now := time.monotonic()) >= self.due:
+        if self.output and (now := time.monotonic()) >= self.due:
             self.due = now + REDRAW_SECONDS
             self.show(cut(": ".join([self.title, *self.lines()[-1:]]), self.width), False)
 
@@ -166,7 +174,7 @@ class StepProgress:
 
     def ended(self, result: Result) -> None:
         outcome = "failed after" if result.exit_code else "done in"
-        self.show(f"{self.title}: {outcome} {format_duration(round(result.elapsed_s, 1))}", True)
+        self.show(f"{self.title}: {outcome} {format_duration(round(result.elapsed_s, 2))}", True)
 
 
 def cut(text: str, width: int) -> str:
@@ -180,12 +188,11 @@ def described(denial: Denial) -> str:
     return plain(f"{headline}: {denial.reason}; remedy: {' '.join(remedy.split())}")
 
 
-def failure(result: Result, output: list[str], denials: list[str]) -> SetupError:
+def failure(result: Result, details: str) -> SetupError:
     hit = [name for name, limit in result.limits.items() if limit.hit and name not in ("cpus", "output")]
     if hit:
         what, remedy = f"it reached the limit on {hit[0]}", f"raise limits.{hit[0]} for one run, to build it"
     else:
         what = result.error if result.error and not result.exit_code else f"it exited with {result.exit_code}"
         remedy = "correct the step; it sees only the files and variables that set-up gives it"
-    lines = [*(f"    {line}" for line in output), *denials, *map(plain, result.warnings)]
-    return SetupError("\n".join([what, *lines]), f"{remedy}. Its log: `fumehood audit {result.sandbox_id}`")
+    return SetupError(what + details, f"{remedy}. Its log: `fumehood audit {result.sandbox_id}`")

@@ -11,6 +11,7 @@ from fumehood.errors import PolicyError
 from fumehood.model import plain
 
 SCRATCH = "scratch"
+MAX_EXPANDED = 16 << 20
 FLAGS = {
     "FROM": ("platform",),
     "RUN": ("mount", "network"),
@@ -41,6 +42,7 @@ class Stages:
         self.globals = platform_args()
         self.globals |= {name: args[name] for name in self.globals if name in args}
         self.declared = set(self.globals)
+        self.room = MAX_EXPANDED
         for instruction in instructions:
             with located(f"{instruction.place}: {instruction.name}"):
                 self.add(instruction)
@@ -125,6 +127,13 @@ class Stages:
         if (found := names.index(name.lower()) if name.lower() in names else int(name)) >= number:
             raise PolicyError(f"--from={name[:80]} is not an earlier stage", "move that stage above this one")
         return found
+
+    def counted(self, text: str) -> str:
+        """Each word has a bound, but a file can hold many."""
+        self.room -= len(text)
+        if self.room < 0:
+            raise PolicyError("with its variables replaced, the file is over 16MiB", "put long text in files")
+        return text
 
     def unused_args(self) -> list[str]:
         return [plain(name) for name in self.args if name not in self.declared]

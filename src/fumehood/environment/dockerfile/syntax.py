@@ -16,6 +16,7 @@ from fumehood.model import plain
 
 MAX_BYTES = 1 << 20
 MAX_INSTRUCTIONS = 2000
+MAX_FLAGS = 100  # of one instruction
 DIRECTIVE = re.compile(r"#\s*(syntax|escape|check)\s*=\s*(\S.*)", re.IGNORECASE)
 # Any other is a program that Docker would download, and that gives the file another meaning.
 STANDARD_SYNTAX = r"(docker\.io/)?docker/dockerfile(-upstream)?([:@]\S+)?"
@@ -142,6 +143,8 @@ def instruction(place: str, line: str, rest: Iterator[tuple[int, str]], escape: 
         text = text[len(word) :].lstrip()
         if word == "--":
             break
+        if len(flags) == MAX_FLAGS:
+            raise PolicyError(f"it has more than {MAX_FLAGS} flags", "split the instruction")
         flag, _, value = word[2:].partition("=")
         flags.append((flag, value))
     found = Instruction(place, name[:80].upper(), tuple(flags), text, (), escape)

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 
 from fumehood.environment.base import Base
@@ -17,6 +18,7 @@ from fumehood.environment.dockerfile.stages import (
 from fumehood.environment.dockerfile.syntax import Instruction, located
 from fumehood.environment.steps import DEFAULT_PATH, SHELL, modes
 from fumehood.environment.steps.kinds import Copy, Run
+from fumehood.environment.steps.patterns import tidied
 from fumehood.errors import PolicyError
 
 SCRIPTS = "/.fumehood-script"  # holds a here-document that starts with #!
@@ -72,10 +74,10 @@ class Translation:
         return [f"{place}: {name} is not used: {NOT_DONE[name]}." for name, place in self.ignored.items()]
 
     def expand(self, text: str, instruction: Instruction) -> str:
-        return words.expand(text, self.args | self.env, instruction.escape)
+        return self.stages.counted(words.expand(text, ChainMap(self.env, self.args), instruction.escape))
 
     def absolute(self, path: str) -> str:
-        return "/" + posixpath.normpath(posixpath.join("/", self.workdir, path)).lstrip("/")
+        return self.stages.counted("/" + tidied(posixpath.join(self.workdir, path)))
 
     def set_args(self, instruction: Instruction) -> None:
         declare(instruction, self.args, self.env, self.stages.args, self.stages.globals)
@@ -173,7 +175,7 @@ class Translation:
             text = (
                 words.expand(heredoc.text, variables, has_quotes=False) if heredoc.expands else heredoc.text
             )
-            texts.append((heredoc.name, text))
+            texts.append((heredoc.name, self.stages.counted(text)))
         target = self.expand(last, instruction)
         is_folder = posixpath.basename(target) in ("", ".", "..") or len(written) > 1
         origins = [self.stages.origin(name, self.number) for name in instruction.flag("from")]

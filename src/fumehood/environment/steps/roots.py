@@ -1,5 +1,6 @@
 """What a closed sandbox has changed in its root, on its way to being a layer."""
 
+import errno
 import os
 import re
 import stat
@@ -53,9 +54,15 @@ def opened_up(top: str) -> Iterator[str]:
 
 def holds(path: str, pattern: re.Pattern[bytes]) -> bool:
     with open(os.open(path, READING), "rb", buffering=0) as file:
-        tail = b""
-        while piece := file.read(PIECE):
-            if pattern.search(tail + piece):
+        at, size = 0, os.fstat(file.fileno()).st_size
+        while at < size:
+            try:
+                at = file.seek(at, os.SEEK_DATA)  # a vast hole costs the step nothing to make
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    break
+                raise
+            if pattern.search(file.read(PIECE + OVERLAP)):
                 return True
-            tail = piece[-OVERLAP:]
+            at += PIECE
     return False
