@@ -1,7 +1,9 @@
 """`--devcontainer` in real sandboxes, on a busybox image."""
 
+import gc
 import json
 import os
+import shutil
 import socket
 import sys
 
@@ -73,6 +75,15 @@ def test_create_commands_run_once_in_order_and_again_when_their_work_is_gone(
     assert output(policy, workspace, check) == wanted
 
 
+def test_a_second_creation_still_knows_what_the_first_one_made(describe, workspace):
+    offline = describe({"postCreateCommand": INSTALL})
+    assert output(offline, workspace, "cat log") == ["ran"]
+    online = offline.merged({"network": {"allow": ["a.test"]}})  # with a network, it may get further
+    assert output(online, workspace, "cat log") == ["ran", "ran"]
+    shutil.rmtree(workspace / "modules")
+    assert output(online, workspace, "cat modules/a/wanted") == ["module"]
+
+
 def test_staged_create_commands_leave_the_workspace_alone_until_applied(describe, workspace):
     policy = describe({"postCreateCommand": INSTALL}, filesystem={"mode": "staged"})
     with Sandbox(policy, workspace) as box:
@@ -113,18 +124,23 @@ def test_a_server_goes_on_at_its_port_and_the_file_overrides_none_of_our_variabl
     monkeypatch.setattr(launching, "START_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    monkeypatch.setenv("KEY", "fake-secret")
+    service = {"url": "https://api.test", "secret": {"env": "KEY"}}
     (workspace / "api").mkdir()
     (workspace / "api/page").write_text("served")
     data = {
         "forwardPorts": [port],
         "workspaceFolder": "/workspaces/any/api",
         "postStartCommand": f"httpd -f -vv -p {port}",
-        "containerEnv": dict.fromkeys(("FUMEHOOD_STATUS", "GIT_CONFIG_SYSTEM", "STATED", "OWN"), "file"),
+        "containerEnv": dict.fromkeys(
+            ("FUMEHOOD_STATUS", "GIT_CONFIG_SYSTEM", "SSL_CERT_FILE", "STATED", "OWN"), "file"
+        ),
     }
-    policy, asked = describe(data, env={"set": {"STATED": "policy"}}), []
+    policy, asked = describe(data, env={"set": {"STATED": "policy"}}, services={"api": service}), []
     with pytest.raises(DeniedError, match=f"the port '{port}'"):
         Sandbox(policy, workspace)
     with Sandbox(policy, workspace, on_ask=lambda call: not asked.append(call.resource)) as box:
+        gc.collect()  # nothing here refers to the server
         assert asked == [str(port)]
         assert [line for line in box.run("env").stdout.split() if line.endswith("=file")] == ["OWN=file"]
         assert box.run("pwd").stdout == f"{workspace}/api\n"

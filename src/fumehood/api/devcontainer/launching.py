@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fumehood.api.devcontainer.creating import Creation, step_failed
 from fumehood.api.devcontainer.project import Project
 from fumehood.api.environments import resolve
-from fumehood.api.handle import Handle
+from fumehood.api.handle import Handle, Wiring
 from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.setup.builder import Builder, reporting
 from fumehood.environment import layers
@@ -106,8 +106,11 @@ def make_link(builder: Builder, key: str, base: Base, path: str) -> Record:
 
 def start(handle: Handle, builder: Builder, project: Project, hook: Hook, env: dict[str, str]) -> bool:
     """Runs one start hook in the sandbox itself. False if it is left running, which holds back the next."""
+    wiring = Wiring(
+        merge_stderr=True, confirm=True, is_preparation=True
+    )  # confirmed, it outlives its Process
     processes = {
-        name: handle.execute([project.variables.expand(word, env) for word in argv], {}, merge_stderr=True)
+        name: handle.execute([project.variables.expand(word, env) for word in argv], {}, **wiring)
         for name, argv in hook.commands.items()
     }
     deadline, has_ended = time.monotonic() + START_SECONDS, True
