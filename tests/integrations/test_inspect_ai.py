@@ -1,14 +1,16 @@
 """The Inspect AI sandbox type: real evals with the mock model, and Inspect's own conformance checks."""
 
 import asyncio
+import json
 import runpy
 from importlib.metadata import entry_points
 from pathlib import Path
 
+import images
 import pytest
 from offline import stay_offline
 
-from fumehood import AsyncSandbox, Policy, Store
+from fumehood import AsyncSandbox, DeniedError, Policy, Store, UnsupportedError
 
 pytestmark = pytest.mark.once
 
@@ -167,3 +169,84 @@ def test_a_bad_policy_stops_the_task_before_any_sample(tmp_path, _trace_log):
 def test_inspect_can_find_it_by_its_entry_point():
     (entry,) = entry_points(group="inspect_ai", name="fumehood")
     assert entry.load().__all__ == ["FumehoodEnvironment"]
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    return images.busybox(tmp_path_factory.mktemp("image"), {"testbed/own": "from-image\n"})
+
+
+def test_a_dockerfile_beside_the_task_and_each_samples_own_config(evaluate, image, tmp_path, monkeypatch):
+    from inspect_ai import Task
+    from inspect_ai.dataset import Sample
+    from inspect_ai.solver import solver
+    from inspect_ai.util import ComposeConfig, ComposeService, sandbox
+
+    @solver
+    def look():
+        async def solve(state, generate):
+            result = await sandbox().exec(["sh", "-c", "pwd; cat own given; echo $A"], user="root")
+            state.metadata["saw"] = result.stdout.split()
+            return state
+
+        return solve
+
+    (folder := tmp_path / "task").mkdir()
+    monkeypatch.chdir(folder)
+    (folder / "data").write_text("copied\n")
+    (folder / "Dockerfile").write_text(f"FROM {image}\nARG V=plain\nENV A=$V\nWORKDIR /app\nCOPY data own\n")
+    (folder / "built-compose.yaml").write_text("services: {default: {build: {args: [V=built]}, init: true}}")
+    (folder / "own-compose.yaml").write_text(
+        "services:\n  default:\n    image: ${SAMPLE_METADATA_IMAGE}\n    command: tail -f /dev/null\n"
+        "    working_dir: /testbed\n    mem_limit: 0.5gb\n    network_mode: none\n    x-local: true\n"
+        "    environment:\n      A: ${UNSET:-default}$$\n"
+    )
+    typed = ComposeConfig(services={"default": ComposeService(image=image, environment={"A": "$typed"})})
+    configs = [None, ("docker", "built-compose.yaml"), ("docker", "own-compose.yaml"), ("docker", typed)]
+    samples = [
+        Sample("Go.", sandbox=one, metadata={"image": image}, files={"given": "g\n"}) for one in configs
+    ]
+    assert [
+        sample.metadata["saw"] for sample in evaluate(Task(samples, solver=look(), sandbox="fumehood"))
+    ] == [
+        ["/app", "copied", "g", "plain"],
+        ["/app", "copied", "g", "built"],
+        ["/testbed", "from-image", "g", "default$"],
+        ["/", "g", "$typed"],
+    ]
+
+
+def test_what_a_compose_file_asks_for_in_vain_is_named_at_once(tmp_path, monkeypatch):
+    from fumehood.integrations.inspect_launching import launch_for
+
+    monkeypatch.setenv("TOKEN", "fake-secret")
+    (file := tmp_path / "compose.yaml").write_text(
+        "services:\n  default:\n    image: oci:none\n    privileged: true\n    volumes: ['/:/host']\n"
+        "    command: nginx\n    network_mode: host\n    environment: [TOKEN]\n    user: $TOKEN\n"
+        "    deploy: {resources: {reservations: {devices: [{}]}}}\n"
+    )
+    with pytest.raises(UnsupportedError) as caught:
+        launch_for("task", str(file), None)
+    keys = ("privileged", "volumes", "command", "network_mode", "environment", "user", "reservations")
+    assert [key for key in keys if key not in caught.value.message] == []
+    file.write_text("services: {default: {image: 'oci:a'}, victim: {image: 'oci:b'}}")
+    with pytest.raises(UnsupportedError, match="there are 2"):
+        launch_for("task", str(file), None)
+
+
+def test_a_compose_file_only_tightens_the_policy_and_needs_consent_if_samples_can_write_it(
+    image, tmp_path, monkeypatch
+):
+    from fumehood.integrations.inspect_launching import launch_for
+
+    (folder := tmp_path / "task").mkdir()
+    service = {"image": image, "mem_limit": "2g", "pids_limit": 99, "network_mode": "none"}
+    (file := folder / "compose.yaml").write_text(json.dumps({"services": {"default": service}}))
+    (policy := tmp_path / "policy.toml").write_text('limits.memory = "1GiB"\nnetwork.allow = ["a.test"]\n')
+    monkeypatch.setenv("FUMEHOOD_POLICY", str(policy))
+    with launch_for("task", str(file), {}) as handle:
+        limits = handle.policy.limits
+        assert (limits.memory, limits.processes, handle.plan.network) == (1 << 30, 99, "disabled")
+    policy.write_text(f'filesystem.write = ["{folder}"]')
+    with pytest.raises(DeniedError, match="needs consent"):
+        launch_for("task", str(file), {})

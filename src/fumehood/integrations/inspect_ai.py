@@ -1,14 +1,15 @@
 """The `fumehood` sandbox type for Inspect AI, which finds this module by its entry point."""
 
+import asyncio
 import contextlib
 import errno
 import logging
 import os
 from collections.abc import Iterator
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 from fumehood.api.async_sandbox import AsyncSandbox
-from fumehood.api.parameters import MAX_READ, as_policy
+from fumehood.api.parameters import MAX_READ
 from fumehood.errors import (
     DeniedError,
     FileError,
@@ -19,12 +20,14 @@ from fumehood.errors import (
     install_command,
 )
 from fumehood.integrations.feedback import REFUSED, explain, with_note
+from fumehood.integrations.inspect_compose import NeedsSample
 from fumehood.model import Result
 from fumehood.policy import Policy
 
 try:
     from inspect_ai.log import transcript
     from inspect_ai.util import (
+        ComposeConfig,
         ExecResult,
         OutputLimitExceededError,
         SandboxEnvironment,
@@ -35,6 +38,8 @@ try:
         SandboxUserUnsupportedError,
         sandboxenv,
     )
+
+    from fumehood.integrations.inspect_launching import launch_for
 except ImportError as error:
     remedy = f"run: {install_command('inspect-ai')}"  # Inspect shows only an error's text
     raise UnsupportedError(f"cannot load Inspect AI ({error}); {remedy}", remedy) from None
@@ -42,33 +47,41 @@ except ImportError as error:
 __all__ = ["FumehoodEnvironment"]
 
 Config = SandboxEnvironmentConfigType | None
-USER = "sandbox"
+DOCKER_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile")
 
 
 @sandboxenv(name="fumehood")
 class FumehoodEnvironment(SandboxEnvironment):
-    """One sandbox for each sample, with an empty workspace. The config is a policy file's path."""
+    """One sandbox for each sample. The config is a policy file, a Dockerfile or a compose file."""
 
     def __init__(self, sandbox: AsyncSandbox, policy: Policy) -> None:
         super().__init__()
         self.sandbox = sandbox
         self._policy = policy
+        self._users = (
+            [] if policy.environment.has_root else ["sandbox"]
+        )  # an image's is asked for when needed
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        return list(DOCKER_FILES)
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> ComposeConfig:
+        return ComposeConfig.model_validate(config)
 
     @classmethod
     async def task_init(cls, task_name: str, config: Config) -> None:
         """Tries a launch, so that a bad policy or host stops the eval before any model is paid for."""
-        try:
-            async with AsyncSandbox(load(config), labels={"task": task_name}):
-                pass
-        except FumehoodError as error:  # Inspect shows only an error's text, so the remedy goes there too
-            raise type(error)(f"{error.message}\n{error.remedy}", error.remedy) from None
+        with contextlib.suppress(NeedsSample):
+            sandbox, _ = await start(task_name, config, None)
+            await sandbox.close()
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: Config, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        policy = load(config)
-        sandbox = await AsyncSandbox(policy, labels={"task": task_name}).__aenter__()
+        sandbox, policy = await start(task_name, config, metadata)
         transcript().info({"sandbox_id": sandbox.id}, source="fumehood")
         return {"default": cls(sandbox, policy)}
 
@@ -93,7 +106,7 @@ class FumehoodEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        self._check_user(user)
+        await self._check_user(user)
         seconds = min(filter(None, (timeout, self._policy.limits.timeout)), default=None)
         try:
             with inspect_errors(*cmd):
@@ -115,7 +128,7 @@ class FumehoodEnvironment(SandboxEnvironment):
         return ExecResult(result.exit_code == 0, result.exit_code, result.stdout, stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        self._check_user(user)
+        await self._check_user(user)
         with inspect_errors(file):
             await self.sandbox.write_file(file, contents)
 
@@ -126,7 +139,7 @@ class FumehoodEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        self._check_user(user)
+        await self._check_user(user)
         with inspect_errors(file):
             content = await self._read(file)
         return content.decode() if text else content
@@ -140,19 +153,24 @@ class FumehoodEnvironment(SandboxEnvironment):
                 return content
         raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
 
-    def _check_user(self, user: str | None) -> None:
-        if user not in (None, USER):
+    async def _check_user(self, user: str | None) -> None:
+        if user is None:
+            return
+        if not self._users:
+            self._users = (await self.sandbox.run("id -un; id -u")).stdout.split()
+        if user not in self._users:
             raise SandboxUserUnsupportedError(
                 f"cannot act as {user!r}: a Fumehood sandbox has one user, with no privileges; leave out user"
             )
 
 
-def load(config: Config) -> Policy:
-    if not isinstance(config, str | None):
-        raise PolicyError(
-            f"a {type(config).__name__} is not a policy file", 'write sandbox=("fumehood", "policy.toml")'
-        )
-    return as_policy(config)
+async def start(task: str, config: Config, metadata: dict[str, str] | None) -> tuple[AsyncSandbox, Policy]:
+    try:
+        # If this is cancelled, nothing refers to the handle that the thread makes, and so it closes.
+        handle = await asyncio.to_thread(launch_for, task, config, metadata)
+    except FumehoodError as error:  # Inspect shows only an error's text, so the remedy goes there too
+        raise type(error)(f"{error.message}\n{error.remedy}", error.remedy) from None
+    return await AsyncSandbox.from_handle(handle).__aenter__(), handle.policy
 
 
 def partial_output(result: Result, most: int) -> str:
