@@ -79,6 +79,11 @@ class Store(Logs):
 
                 space.remove_unused(self.home)
             images.prune(self.home, older_than)
+            if os.path.exists(f"{self.home}/families"):
+                from fumehood.authority import families
+                from fumehood.environment.snapshots import records
+
+                families.prune(self.home, lambda: {record.family for record in records.listed(self.home)})
 
     def images(self) -> "builtins.list[StoredImage]":
         """Returns each image's `name`, `digest`, `platform`, `size`, `pulled` and last `used`."""
