@@ -1,11 +1,11 @@
 """Snapshots of a sandbox whose root is an image."""
 
+import images
 import pytest
 
 from fumehood import Policy, PolicyError, Sandbox
 from fumehood.environment import layers, merging
 from fumehood.environment.snapshots import records
-from tests.support import images
 
 FILES = {f"srv/{name}": name for name in ("gone/file", "remade/old", "edited", "deleted", "tofolder", "same")}
 CHANGES = """

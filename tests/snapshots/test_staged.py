@@ -1,10 +1,10 @@
 """A staged workspace in a snapshot can still be diffed and applied, under its earlier rules."""
 
 import pytest
+from stages import rule
 
 from fumehood import DeniedError, Policy, PolicyError, Sandbox, Store
 from fumehood.workspace.staging import layers
-from tests.support.stages import rule
 
 SECRET = "canary-3f9a1c7e5b"
 

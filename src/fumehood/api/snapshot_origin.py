@@ -58,7 +58,13 @@ class Origin:
                 f"snapshot {record.id} has the image {record.base.reference}, not {environment.image}",
                 "leave the image out: the snapshot brings its own",
             )
-        spec = replace(spec, base=record.base, origin=self)
+        if record.base and environment.setup and not record.base.steps:
+            raise PolicyError(
+                f"snapshot {record.id} was taken with no set-up, and none can run beneath its files",
+                "leave out environment.setup, and run those commands in the sandbox",
+            )
+        # What set-up had to say, it said to the first sandbox.
+        spec = replace(spec, base=record.base and replace(record.base, notes=()), origin=self)
         return self._with_stage(spec) if record.mode == "staged" else spec
 
     def _with_stage(self, spec: LaunchSpec) -> LaunchSpec:

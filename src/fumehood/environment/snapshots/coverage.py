@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from fumehood.environment.base import Base
 from fumehood.environment.snapshots.records import Record
 from fumehood.errors import PolicyError, UnsupportedError
@@ -45,7 +43,7 @@ def describe_shared(plan: Plan) -> str:
 def require_fit(record: Record, plan: Plan, base: Base | None, *, at_start: bool) -> None:
     """Nothing that the snapshot holds may be left out."""
     anew = f"start a new sandbox from it, with snapshot= or `fumehood start --from {record.id}`"
-    if (record.base and replace(record.base, layers=())) != (base and replace(base, layers=())):
+    if _image_of(record.base) != _image_of(base):
         had = f"the image {record.base.reference}, as it was then set up" if record.base else "no image"
         raise PolicyError(f"snapshot {record.id} has {had}, and this sandbox differs", anew)
     if (record.mode == "staged") != bool(plan.staging) and (record.mode == "staged" or not at_start):
@@ -60,6 +58,10 @@ def require_fit(record: Record, plan: Plan, base: Base | None, *, at_start: bool
         raise PolicyError(
             f"snapshot {record.id} has files in {folder}, which is not this sandbox's own", remedy
         )
+
+
+def _image_of(base: Base | None) -> object:
+    return base and (base.digest, base.env, base.workdir, base.user, base.steps)
 
 
 def require_room(record: Record, index: "Index", limit: int) -> None:

@@ -11,7 +11,7 @@ import msgspec
 
 from fumehood.kernel.mount import RESOLVE_NO_SYMLINKS, open_exactly
 from fumehood.workspace.files import attributes
-from fumehood.workspace.files.tree import READING, Found, ancestors, closing, open_beneath, walk
+from fumehood.workspace.files.tree import READING, Found, ancestors, closing, walk
 from fumehood.workspace.staging.changes import is_opaque, is_whiteout
 
 CONTAINED = RESOLVE_NO_SYMLINKS | 0x8  # and RESOLVE_BENEATH
@@ -91,6 +91,14 @@ def data_ranges(fd: int, status: os.stat_result) -> Iterator[tuple[int, int]]:
         yield start, at - start
 
 
+def attributes_of(fd: int) -> attributes.Attributes:
+    """Quick for the many files that have none."""
+    with suppress(OSError):
+        if not os.listxattr(fd):
+            return {}
+    return attributes.read(fd)
+
+
 class Tree:
     """A folder in which no link is followed. What is closed to its owner is opened up, until `close`."""
 
@@ -99,6 +107,7 @@ class Tree:
         self.top = top
         self.widened: dict[str, int] = {}  # the true modes, by path
         self._by_inode: dict[int, int] = {}
+        self._holder = ("", -1)  # the folder that was last looked in
 
     @classmethod
     def at(cls, path: str, root: int | None = None) -> Self:
@@ -114,6 +123,7 @@ class Tree:
         self.close()
 
     def close(self) -> None:
+        self.forget_holder()
         with closing(self.top):
             for path in sorted(self.widened, reverse=True):
                 with suppress(FileNotFoundError, NotADirectoryError), closing(self._place(path)) as fd:
@@ -131,11 +141,30 @@ class Tree:
                 os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(status.st_mode) | needed)
 
     def open(self, path: str, flags: int = READING) -> int:
-        with suppress(PermissionError):
-            return open_beneath(self.top, path, flags)
-        for step in ("", *reversed([path, *ancestors(path)])):
-            self.widen(step)
-        return open_beneath(self.top, path, flags)
+        flags |= os.O_NOFOLLOW | os.O_NONBLOCK
+        try:
+            at, name = self.holder(path)
+            return os.open(name, flags, dir_fd=at)
+        except PermissionError:
+            for step in ("", *reversed([path, *ancestors(path)])):
+                self.widen(step)
+        at, name = self.holder(path)
+        return os.open(name, flags, dir_fd=at)
+
+    def holder(self, path: str) -> tuple[int, str]:
+        """The folder that has the path, which stays open until the next call, and the path's name in it."""
+        above, _, name = path.rpartition("/")
+        if not above:
+            return self.top, name or "."
+        if self._holder[0] != above:
+            self.forget_holder()
+            self._holder = above, open_exactly(above, os.O_DIRECTORY, self.top, CONTAINED)
+        return self._holder[1], name
+
+    def forget_holder(self) -> None:
+        (_, fd), self._holder = self._holder, ("", -1)
+        if fd >= 0:
+            os.close(fd)
 
     def open_folder(self, path: str) -> int:
         """So that it can be searched, too."""
@@ -164,5 +193,5 @@ class Tree:
                 item.target = os.readlink(b"", dir_fd=fd)
         elif item.is_folder or item.is_file:
             with closing(self.open(path)) as fd:
-                item.attributes, item.is_opaque = attributes.read(fd), item.is_folder and is_opaque(fd)
+                item.attributes, item.is_opaque = attributes_of(fd), item.is_folder and is_opaque(fd)
         return item

@@ -14,8 +14,7 @@ from typing import BinaryIO
 import msgspec
 
 from fumehood.environment import layers
-from fumehood.environment.snapshots.listing import Item, Listing, Tree, data_ranges
-from fumehood.workspace.files import attributes
+from fumehood.environment.snapshots.listing import Item, Listing, Tree, attributes_of, data_ranges
 from fumehood.workspace.files.tree import READING, Found, closing
 from fumehood.workspace.staging.originals import inode_of
 from fumehood.workspace.staging.records import decoded, encoded
@@ -135,7 +134,7 @@ class Writer:
             listing[found.path] = item
 
     def _add_file(self, fd: int, status: os.stat_result, item: Item, before: Item | None) -> None:
-        item.attributes, ranges = attributes.read(fd), list(data_ranges(fd, status))
+        item.attributes, ranges = attributes_of(fd), list(data_ranges(fd, status))
         if (
             before
             and before.source in self.reusable

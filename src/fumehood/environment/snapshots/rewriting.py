@@ -6,11 +6,13 @@ import stat
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
-from fumehood.environment.snapshots.listing import Item, Listing, Tree, data_ranges
+from fumehood.environment.snapshots.listing import CONTAINED, Item, Listing, Tree, attributes_of, data_ranges
 from fumehood.environment.snapshots.packs import Packs, Room
+from fumehood.kernel.mount import open_exactly
 from fumehood.workspace.files import attributes, nofollow
 from fumehood.workspace.files.tree import FOLDER, MISSING, ancestors, closing, open_file
 
+MIN_CLONED = 64 << 10  # bytes; a smaller file is copied as quickly
 NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 
 
@@ -46,12 +48,12 @@ class Contents:
             status, end = os.fstat(fd), 0
             if self.room:
                 self.room.take(min(status.st_size, status.st_blocks * 512))
-            if not nofollow.reflink(fd, target):
+            if status.st_size < MIN_CLONED or not nofollow.reflink(fd, target):
                 for start, length in data_ranges(fd, status):
                     end = _copy_range(fd, start, length, target, start, end)
                 if end != status.st_size:
                     os.ftruncate(target, status.st_size)
-            return attributes.read(fd)
+            return attributes_of(fd)
 
 
 def _copy_range(source: int, at: int, length: int, target: int, start: int, position: int) -> int:
@@ -81,8 +83,8 @@ class Rewrite:
         self, tree: Tree, contents: Contents, fixed: Collection[str] = (), *, is_layer: bool = False
     ) -> None:
         self.tree, self.contents, self.fixed, self.is_layer = tree, contents, fixed, is_layer
+        self._with_whiteouts: set[str] = set()  # folders
         self._paths: list[str] = []  # that differ
-        self._holder = ("", -1)  # the folder that was last opened
         self._linked: dict[tuple[str, int], str] = {}  # the first name of each file that has several
 
     def run(self, have: Listing, want: Listing) -> None:
@@ -95,29 +97,21 @@ class Rewrite:
         shared = {want[path].inode for path in changed if path in want and want[path].is_linked}
         changed.update(path for path, item in want.items() if item.is_linked and item.inode in shared)
         self._paths = sorted(path for path in changed if not self._is_fixed(path))
-        try:
-            for folder in sorted(_holders(self._paths)):
-                if not folder or (folder in have and have[folder].is_folder):
-                    with suppress(*MISSING):
-                        self.tree.widen(folder, 0o700)
-            for path in reversed(self._paths):
-                if (
-                    path
-                    and path in have
-                    and not (have[path].is_folder and path in want and want[path].is_folder)
-                ):
-                    self._remove(path, have[path].is_folder)
-        finally:
-            self._forget_holder()
+        for folder in sorted(_holders(self._paths)):
+            if not folder or (folder in have and have[folder].is_folder):
+                with suppress(*MISSING):
+                    self.tree.widen(folder, 0o700)
+        for path in reversed(self._paths):
+            stays = path in want and want[path].is_folder
+            if path and path in have and not (have[path].is_folder and stays):
+                self._remove(path, have[path].is_folder)
+        self.tree.forget_holder()  # which may be gone
 
     def fill(self, want: Listing) -> None:
         """After `clear`, makes what is missing."""
-        try:
-            for path in self._paths:
-                if path and path in want:
-                    self._make(path, want[path])
-        finally:
-            self._forget_holder()
+        for path in self._paths:
+            if path and path in want:
+                self._make(path, want[path])
         for path in sorted(_holders(self._paths).union(self._paths), reverse=True):
             if path in want and want[path].is_folder:
                 self._finish_folder(path, want[path])
@@ -125,23 +119,11 @@ class Rewrite:
     def _is_fixed(self, path: str) -> bool:
         return bool(self.fixed) and any(step in self.fixed for step in (path, *ancestors(path)))
 
-    def _place(self, path: str) -> tuple[int, str]:
-        above, _, name = path.rpartition("/")
-        if self._holder[1] < 0 or self._holder[0] != above:
-            self._forget_holder()
-            self._holder = above, self.tree.open_folder(above)
-        return self._holder[1], name
-
-    def _forget_holder(self) -> None:
-        if self._holder[1] >= 0:
-            os.close(self._holder[1])
-        self._holder = "", -1
-
     def _remove(self, path: str, is_folder: bool) -> None:
         try:
-            at, name = self._place(path)
             if is_folder:
                 self._remove_sockets(path)
+            at, name = self.tree.holder(path)
             (os.rmdir if is_folder else os.unlink)(name, dir_fd=at)
             self.tree.widened.pop(path, None)
         except OSError as error:
@@ -157,14 +139,14 @@ class Rewrite:
                     os.unlink(name, dir_fd=fd)
 
     def _make(self, path: str, item: Item) -> None:
-        at, name = self._place(path)
         try:
-            self._create(at, name, path, item)
+            self._create(path, item)
         except FileExistsError:
+            at, name = self.tree.holder(path)
             found = os.lstat(name, dir_fd=at).st_mode
             if not stat.S_ISDIR(found):  # a socket, or what the launch has put there
                 os.unlink(name, dir_fd=at)
-                self._create(at, name, path, item)
+                self._create(path, item)
             elif item.is_folder:
                 self.tree.widen(path, 0o700)
             else:
@@ -172,13 +154,14 @@ class Rewrite:
                     errno.EISDIR, "a folder with a mount in it is in the way", path
                 ) from None
 
-    def _create(self, at: int, name: str, path: str, item: Item) -> None:
+    def _create(self, path: str, item: Item) -> None:
+        at, name = self.tree.holder(path)
         if item.is_folder:
             return os.mkdir(name, 0o700, dir_fd=at)
         key = item.source, item.inode
         if item.is_linked and not item.is_whiteout and key in self._linked:
             above, _, first = self._linked[key].rpartition("/")
-            with closing(self.tree.open_folder(above)) as source:
+            with closing(open_exactly(above or ".", os.O_DIRECTORY, self.tree.top, CONTAINED)) as source:
                 return os.link(first, name, src_dir_fd=source, dst_dir_fd=at, follow_symlinks=False)
         if item.is_file:
             with closing(os.open(name, NEW_FILE, 0o600, dir_fd=at)) as fd:
@@ -193,6 +176,8 @@ class Rewrite:
                 os.symlink(item.target, os.fsencode(name), dir_fd=at)
             else:
                 os.mknod(name, item.mode, 0, dir_fd=at)
+            if item.is_whiteout:
+                self._with_whiteouts.add(path.rpartition("/")[0])
             if stat.S_ISFIFO(item.mode):  # whatever the umask is
                 with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=at)) as fd:
                     os.chmod(f"/proc/self/fd/{fd}", item.mode & 0o777)
@@ -203,15 +188,21 @@ class Rewrite:
 
     def _finish_folder(self, path: str, item: Item) -> None:
         with closing(self.tree.open(path, FOLDER)) as fd:
+            if self.is_layer and path in self._with_whiteouts:  # or an overlay may list those
+                with suppress(OSError):
+                    os.setxattr(fd, "user.overlay.origin", b"")
             if self.is_layer and item.is_opaque:
                 os.setxattr(fd, "user.overlay.opaque", b"y")
             # The attributes of the host's folders beneath a stage are not listed, and stay.
-            self._finish(fd, item, attributes.read(fd) if item.mtime is None else item.attributes)
+            self._finish(fd, item, attributes_of(fd) if item.mtime is None else item.attributes)
         self.tree.widened.pop(path, None)
 
     @staticmethod
     def _finish(fd: int, item: Item, carried: attributes.Attributes) -> None:
-        attributes.write(fd, carried, stat.S_IMODE(item.mode))
+        if carried or attributes_of(fd):
+            attributes.write(fd, carried, stat.S_IMODE(item.mode))
+        else:
+            os.fchmod(fd, stat.S_IMODE(item.mode))
         if item.mtime is not None:
             os.utime(fd, ns=(item.mtime, item.mtime))
 

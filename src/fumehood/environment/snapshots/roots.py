@@ -78,7 +78,7 @@ def differences(
             path, beneath = f"{above}/{name}" if above else name, []
             seen.add(path)
             for listing, stack in zip(listings, stacks, strict=True):
-                item, showing = _look_up(path, name, {folder: held[folder] for folder in stack})
+                item, showing = _look_up(path, name, stack, held)
                 beneath.append(showing)
                 if item:
                     listing[path] = item
@@ -129,11 +129,13 @@ class _Folder:
         return self.items[path]
 
 
-def _look_up(path: str, name: str, stack: dict[str, _Folder]) -> tuple[Item | None, list[str]]:
+def _look_up(
+    path: str, name: str, stack: list[str], held: dict[str, _Folder]
+) -> tuple[Item | None, list[str]]:
     """The entry, and for a folder the layers that show in it, as overlayfs would have it."""
     first, showing = None, []
-    for layer, folder in stack.items():
-        if name not in folder.names:
+    for layer in stack:
+        if name not in (folder := held[layer]).names:
             continue
         if not (item := folder.item(path)) or item.is_whiteout:
             break
