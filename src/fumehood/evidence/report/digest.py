@@ -146,6 +146,9 @@ class LogDigest:
                 ports = (f"published port {port}" for port in sequence(added.get("publish")))
                 subjects = [clip(", ".join([*map(str, sequence(added.get("allow"))), *ports]))]
                 return Step(time, "widened", "warn", subjects=subjects, detail=_asker(event))
+            case "snapshot.take" | "snapshot.restore" | "snapshot.failed":
+                verb = {"take": "snapshot", "restore": "restored"}.get(event["type"][9:], "not restored")
+                return Step(time, verb, subjects=[clip(str(event.get("snapshot")))], detail=_asker(event))
             case "sandbox.detach":
                 return Step(time, "detached", detail=_asker(event))
             case "sandbox.stop":
