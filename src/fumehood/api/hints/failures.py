@@ -18,7 +18,7 @@ COMPLAINTS = (
     *(b"cannot", b"can not", b"can't", b"couldnot", b"could not", b"couldn't", b"unable to", b"failed to"),
     *(b"permission", b"permitted", b"eacces", b"eperm", b"read-only", b"erofs", b"busy", b"seek"),
     *(b"no module named", b"importerror", b"node_modules", b".venv", b"was not run", b"bad file descriptor"),
-    *(b"root", b"superuser", b"preauth", b"_set_uid", b"not owned", b"certificate"),
+    *(b"root", b"superuser", b"preauth", b"_set_uid", b"not owned", b"certificate", b"private key"),
     *(b"sudo:", b"namespace", b"sandbox", b"performance monitoring", b"err_pnpm", b"\x1b"),
 )
 CRASHED = 139  # by SIGSEGV, as a 32-bit program does

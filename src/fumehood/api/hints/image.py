@@ -35,6 +35,10 @@ AS_USER = {
         'set environment.user = "root" for that step',
     )
 }
+ON_SHARED_KEY = Hint(
+    "an image's one user owns every file, so a key that root shared with a group now counts as too open",
+    "run chmod 600 on it, as in environment.setup",
+)
 ON_CERTIFICATE = Hint(
     "the image does not trust that server's certificate",
     "install ca-certificates in environment.setup, or name the server's root in network.ca_file",
@@ -82,6 +86,8 @@ def refused_changes(inquiry: Inquiry, clues: list[Clue], lines: list[str]) -> It
     )
     if is_set_id and os.geteuid() == 0:
         yield ON_SET_ID
+    if re.search(r"private key file .{1,300} has group or world access", said):
+        yield ON_SHARED_KEY
     places = (inquiry.place(name) for clue in clues if clue.error == "denied" for name in clue.names[:1])
     is_run = inquiry.exit_code == 126  # a file that is not executable
     if inquiry.plan.uid or is_run or "mknod: " in said:
