@@ -1,14 +1,25 @@
 """The image store, as `Store` and a launch use it."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from fumehood.api.launching import LaunchSpec, OnProgress
+    from fumehood.api.parameters import Path
+    from fumehood.environment.images.progress import OnProgress
     from fumehood.environment.images.upkeep import StoredImage
+    from fumehood.policy import Policy
+
+    class Launch(Protocol):
+        """The part of a `LaunchSpec` that says where its workloads write."""
+
+        @property
+        def workspace(self) -> Path | None: ...
+
+        @property
+        def policy(self) -> Policy: ...
 
 
-def writable_folders(spec: "LaunchSpec") -> list[str]:
+def writable_folders(spec: "Launch") -> list[str]:
     """Where this launch's workloads, or earlier ones, may have left a link or a program."""
     workspace = [] if spec.workspace is None else [os.fsdecode(spec.workspace)]
     paths = (os.path.join(*workspace, os.path.expanduser(path)) for path in spec.policy.filesystem.write)

@@ -15,7 +15,7 @@ def image_arguments(parser: ArgumentParser) -> None:
     add("images", metavar="IMAGE", nargs="*", help="as for --image; rm also takes the start of a digest")
     add("--json", action="store_true", help="print a JSON list")
     # Or before Python 3.12 the images could not follow --json.
-    parser.parse_args = parser.parse_intermixed_args  # type: ignore[method-assign,assignment]
+    parser.parse_args = parser.parse_intermixed_args  # type: ignore[method-assign]
 
 
 def image(args: Namespace) -> int:

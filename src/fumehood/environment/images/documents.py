@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -39,6 +39,12 @@ Digest = Annotated[str, Meta(pattern=rf"\A(?:{DIGEST})\Z")]
 Word = Annotated[str, Meta(max_length=255)]
 Text = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z")]
 T = TypeVar("T")
+
+
+class Hash(Protocol):
+    def update(self, data: bytes, /) -> None: ...
+
+    def hexdigest(self) -> str: ...
 
 
 class Platform(msgspec.Struct, frozen=True):
@@ -110,13 +116,13 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(map(shown, names[:12])) + ", ..." * (len(names) > 12) or "none"
 
 
-def hasher(digest: str) -> "hashlib._Hash":
+def hasher(digest: str) -> Hash:
     return hashlib.new(digest.partition(":")[0])
 
 
 def digest_of(data: bytes, like: str = "sha256:") -> str:
     (running := hasher(like)).update(data)
-    return f"{running.name}:{running.hexdigest()}"
+    return f"{like.partition(':')[0]}:{running.hexdigest()}"
 
 
 def mismatch(digest: str, what: str = "digest") -> SetupError:

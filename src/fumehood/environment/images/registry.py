@@ -14,7 +14,7 @@ from fumehood.environment.images.documents import INDEXES, MANIFESTS, MAX_DOCUME
 from fumehood.environment.images.references import DIGEST, HUB, Remote
 from fumehood.environment.images.tokens import Tokens
 from fumehood.environment.images.transport import AGAIN, Origin, Passing, Unreachable, read_body
-from fumehood.errors import SetupError
+from fumehood.errors import FumehoodError, SetupError
 
 MAX_REDIRECTS = 10
 PAUSES = (0.2, 0.5, 1.0, 3.0, 8.0)  # seconds before each new attempt
@@ -105,7 +105,7 @@ class Registry:
             raise SetupError(f"its {path} has more than {MAX_DOCUMENT >> 20} MiB", documents.REBUILD)
         return data, response.headers.get("Docker-Content-Digest", "")
 
-    def _failure(self, path: str, origin: Origin, response: BaseHTTPResponse, body: bytes) -> SetupError:
+    def _failure(self, path: str, origin: Origin, response: BaseHTTPResponse, body: bytes) -> FumehoodError:
         """Only the error's code is quoted, as a server's own words may echo a token."""
         status, code, name = response.status, "", path.partition("/")[2]
         with suppress(msgspec.DecodeError, ValueError, RecursionError, IndexError):
@@ -134,7 +134,8 @@ class Registry:
         if status == 404 and name == self.source.tag:
             listing = f"skopeo list-tags docker://{self.source.registry}/{self.source.repository}"
             return SetupError(
-                f"{origin} has no tag {name} of it", f"check the name; `{listing}` lists the tags"
+                f"{origin} has no tag {name} in that repository",
+                f"check the name; `{listing}` lists the tags",
             )
         if status == 404:
             return SetupError(f"{origin} does not have {name}", "check the digest, or push the image again")

@@ -10,7 +10,7 @@ import msgspec
 from fumehood.environment.images import logins
 from fumehood.environment.images.references import Remote
 from fumehood.environment.images.transport import AGAIN, Origin, Passing, Transport, listed_in, read_body
-from fumehood.errors import SetupError
+from fumehood.errors import FumehoodError, SetupError
 from fumehood.protocols.hosts import is_ip
 
 TOKEN_HOSTS = "FUMEHOOD_TOKEN_HOSTS"
@@ -47,7 +47,7 @@ class Tokens:
             else:
                 raise self.refusal()
 
-    def refusal(self) -> SetupError:
+    def refusal(self) -> FumehoodError:
         log_in = f"`docker login {self.source.registry}` or `podman login {self.source.registry}`"
         if self.obstacle:
             return self.obstacle.within("it needs a login, or does not exist")

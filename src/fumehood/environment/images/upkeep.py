@@ -90,19 +90,15 @@ def prune(state: str, older_than: float | None) -> list[str]:
 
 
 def _prune_other_owners(state: str, since: float) -> None:
+    from fumehood.environment import shipping
+    from fumehood.environment.snapshots import records as snapshots
     from fumehood.environment.steps import cache as steps
     from fumehood.ipc import roots
 
     steps.prune(state, since)
     roots.sweep(files.roots_folder(state))
-    if any(owner.startswith("received/") for owner in layers.owners(state)):
-        from fumehood.environment import shipping
-
-        shipping.prune(state, since)
-    if os.path.exists(f"{state}/snapshots"):
-        from fumehood.environment.snapshots import records as snapshots
-
-        snapshots.prune(state)
+    shipping.prune(state, since)
+    snapshots.prune(state)
 
 
 def _remove_leftovers(state: str) -> None:
