@@ -56,6 +56,8 @@ VARIABLES = {
     "FUMEHOOD_HOME": "the state folder, by default `fumehood` in `$XDG_STATE_HOME` or `~/.local/state`",
     "FUMEHOOD_CHECKPOINT_SPACE": "the most that checkpoints may take, by default 10GiB",
     "FUMEHOOD_CGROUP": "a delegated cgroup v2 folder for the sandboxes' cgroups",
+    "FUMEHOOD_HTTP_REGISTRIES": "the registries to pull from by plain HTTP, with no login",
+    "FUMEHOOD_TOKEN_HOSTS": "the token servers outside a registry's domain that may be sent its login",
     "FUMEHOOD_STATUS": "set inside, to a file that lists what is allowed and what was refused",
 }
 
