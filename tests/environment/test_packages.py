@@ -23,6 +23,7 @@ import fumehood
 from fumehood.api.launching import LaunchSpec, launch
 from fumehood.broker import stores
 from fumehood.broker.image_stores import ImageStores
+from fumehood.environment import layers
 from fumehood.evidence.state import root_path
 from fumehood.ipc.gateway.control import Image
 from fumehood.policy import indexes
@@ -46,6 +47,8 @@ FETCHES = {
     "python": "python3 -c 'import sys, urllib.request as u; u.urlopen(sys.argv[1])'",
     "node": "node -e 'fetch(process.argv[1])'",
 }
+JAVA = """class Get { public static void main(String[] urls) throws Exception {
+    for (String url : urls) new java.net.URL(url).openStream().transferTo(System.out); } }"""
 BOTH_USERS = pytest.mark.parametrize(
     "caller",
     [pytest.param(name, marks=getattr(pytest.mark, f"{name}_only")) for name in ("root", "unprivileged")],
@@ -172,7 +175,7 @@ def test_sudo_lets_another_user_install_from_this_machines_mirror(debian_image, 
 @pytest.fixture
 def with_hosts_programs(tmp_path, need):
     need(os.path.islink("/lib"), "a host that has all its libraries in /usr")
-    return lambda *layers, **options: images.busybox(tmp_path / "image", WITH_HOSTS_USR, *layers, **options)
+    return lambda *more, **options: images.busybox(tmp_path / "image", WITH_HOSTS_USR, *more, **options)
 
 
 def test_pip_and_npm_install_through_their_presets(with_hosts_programs, serve, need, monkeypatch, tmp_path):
@@ -203,12 +206,17 @@ def test_pip_and_npm_install_through_their_presets(with_hosts_programs, serve, n
     settings |= {f"npm_config_{name}": str(npmrc) for name in ("userconfig", "globalconfig")}
     for name, value in (settings | {"npm_config_registry": server.url}).items():
         monkeypatch.setenv(name, value)
-    sections = {"include": ["preset:pip", "preset:npm"], "filesystem": {"read": ["/usr"]}}
+    (tmp_path / "config.toml").write_text(
+        f'source.crates-io.replace-with = "own"\nregistries.own.index = "sparse+{server.url}/"'
+    )
+    monkeypatch.setenv("CARGO_HOME", str(tmp_path))
+    sections = {"include": ["preset:pip", "preset:npm", "preset:cargo"], "filesystem": {"read": ["/usr"]}}
     with fumehood.Sandbox(policy_in(with_hosts_programs(), **sections)) as box:
         script = f"""python3 {wheel}/pip install -q --disable-pip-version-check --target /opt/py canary >&2
             npm install --global --prefix /opt/js --no-audit --no-update-notifier canary >&2
             python3 /opt/py/canary.py; /opt/js/bin/canary; cat $npm_config_globalconfig"""
         assert succeeds(box, script) == f"pip\nnpm\n@own:registry={server.url}\n"
+        assert server.url in succeeds(box, "cat /.cargo/config.toml")
 
 
 def layout(name, root):
@@ -240,7 +248,12 @@ def test_clients_trust_the_gateway_and_the_images_own_roots(
     sections["network"]["allow"] = [known.authority, unknown.authority]
     env = ["NODE_EXTRA_CA_CERTS=/opt/own.pem", "SSL_CERT_FILE=/opt/own.pem"] * (name == "variable")
     image = with_hosts_programs(layout(name, own.file.read_text()), config={"Env": env})
+    sections["filesystem"]["read"] += map(str, Path("/etc").glob("java*"))
     with fumehood.Sandbox(policy_in(image, **sections)) as box:
+        if name == "alpine":
+            succeeds(box, f"echo '{JAVA}' > Get.java")
+            java = os.path.realpath(need("java"))
+            assert succeeds(box, f"{java} Get.java {service.url} {known.url}") == "hello\n" * 2
         for client in FETCHES if name == "fedora" else ["curl"]:
             need(shutil.which(FETCHES[client].split()[0], path="/usr/local/bin:/usr/bin"), client)
             for server in (service, known):
@@ -255,6 +268,20 @@ def test_clients_trust_the_gateway_and_the_images_own_roots(
         assert succeeds(box, f"cat {bundle} /etc/pki/tls/certs/*.crt || :") in ("", own.file.read_text())
         succeeds(box, f"echo '{own.file.read_text()}' > {bundle}")
         assert succeeds(box, f"curl {service.url}; env -i /usr/bin/curl {service.url}") == "hello\n" * 2
+
+
+def test_a_snapshot_holds_no_copy_of_the_gateways_root(serve, ca, tmp_path, fumehood_home):
+    sections = service_at(serve(context=ca.server_context("api.test"), host="api.test"), ca)
+    with fumehood.Sandbox(policy_in(images.busybox(tmp_path / "image"), **sections)) as box:
+        succeeds(box, "chmod 444 /etc/ssl/certs/*.0; echo mine > /etc/ssl/certs/mine")
+        box.snapshot()
+        state = str(fumehood_home)
+        saved = [path for layer in layers.listed(state) for path in saved_roots(state, layer)]
+    assert saved == ["mine"]
+
+
+def saved_roots(state, layer):
+    return [path.name for path in Path(layers.path(state, layer)).glob("etc/ssl/certs/*")]
 
 
 def test_java_keeps_the_roots_that_keytool_added(ca, tmp_path, need):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from fumehood.environment import layers
 from fumehood.environment.base import Base
+from fumehood.environment.copies import is_copy
 from fumehood.environment.snapshots import roots
 from fumehood.environment.snapshots.listing import Listing, Tree
 from fumehood.environment.snapshots.packs import STAGE, Index, Packs, Room, Writer
@@ -71,7 +72,7 @@ class Series:
     def save(self, places: Places, is_mapped: roots.IsMapped) -> Saved:
         base, marks, room = self.latest.base, self._marks, Room(self.state)
         if base:
-            base, marks = self._save_root(base, room, is_mapped)
+            base, marks = self._save_root(base, room, places, is_mapped)
         with layers.new(self.state) as draft, ExitStack() as stack:
             with open(f"{draft.path}/data", "wb") as data:
                 writer = Writer(Packs(self.state, stack), self.latest.index, data, room)
@@ -85,11 +86,16 @@ class Series:
         self._adopt(saved, marks)
         return saved
 
-    def _save_root(self, base: Base, room: Room, is_mapped: roots.IsMapped) -> tuple[Base, roots.Marks]:
+    def _save_root(
+        self, base: Base, room: Room, places: Places, is_mapped: roots.IsMapped
+    ) -> tuple[Base, roots.Marks]:
         folder = root_path(self.state, self.id)
         with ExitStack() as stack:
             contents = Contents(self.state, stack, room)
             changes, marks = roots.changes_since(contents.tree(folder), folder, self._marks, is_mapped)
+            for path in changes.keys() & places.generated.keys():
+                if is_copy(folder, path, places.generated[path][1]):
+                    del changes[path]
             if not changes:
                 return base, marks
             with layers.new(self.state) as draft:
