@@ -165,6 +165,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     state: str = ""  # the state folder, once the stage has been made in it
     git_controls: tuple[bytes, ...] = ()  # staged paths that the host runs, for `apply` to ask about
     continues: str = ""  # the staged run whose changes the stage starts with
+    snapshot: str = ""  # that it starts from
     is_tainted: bool = False  # from the start, since that run was
     family: str = ""  # whose budgets it spends from, since that run did
     notes: tuple[str, ...] = ()  # what the user should know before the run

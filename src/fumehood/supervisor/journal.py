@@ -121,6 +121,7 @@ class Journal:
             mode=plan.mode,
             **({"continues": plan.continues} if plan.continues else {}),
             **({"image": self.image_facts(plan.image)} if plan.image else {}),
+            **({"snapshot": plan.snapshot} if plan.snapshot else {}),
             network=plan.network,
             allow=self.policy.network.allow,
             publish=self.policy.network.publish,
@@ -132,7 +133,7 @@ class Journal:
             kernel=kernel,
         )
         if plan.is_tainted:
-            self.append("taint", source=plan.continues or "set-up")
+            self.append("taint", source=plan.continues or plan.snapshot or "set-up")
         if error := self.copy_error():
             raise error
         if self.claim:
