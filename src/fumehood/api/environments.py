@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from fumehood.model import plain
 if TYPE_CHECKING:
     from fumehood.api.handle import Handle
     from fumehood.api.launching import LaunchSpec
+    from fumehood.environment.steps.cache import Record
 
 
 def resolve(spec: "LaunchSpec") -> Base | None:
@@ -61,7 +62,7 @@ def build(spec: "LaunchSpec") -> Base:
     policy, environment = spec.policy, spec.policy.environment
     policy.require_runnable()
     project = Project(state, project_folder(spec), policy)
-    builder = Builder(spec, state, project.top)
+    builder = Builder(spec, state, project.top, make_run)
     if spec.check_plan:  # it may refuse the workspace, which must then not even be read
         builder.check_launch()
     if environment.image is None:
@@ -75,6 +76,12 @@ def build(spec: "LaunchSpec") -> Base:
 
         base = commands.build(builder, project, environment, base)
     return builder.finished(base)
+
+
+def make_run(*arguments: Any) -> "Record":
+    from fumehood.api.setup import running
+
+    return running.make_run(*arguments)
 
 
 def project_folder(spec: "LaunchSpec") -> str:

@@ -50,8 +50,9 @@ class Files(NamedTuple):
 
 
 class Builder:
-    def __init__(self, spec: "LaunchSpec", state: str, project: str) -> None:
-        self.spec, self.state, self.project = spec, state, project
+    def __init__(self, spec: "LaunchSpec", state: str, project: str, make_run: Callable[..., Record]) -> None:
+        """`make_run` is that of `running`, which a launch whose steps are all cached never loads."""
+        self.spec, self.state, self.project, self.make_run = spec, state, project, make_run
         self.policy = confinement.step_policy(spec.policy)
         self.grants, self.terms = confinement.grants_of(self.policy), confinement.terms_of(self.policy)
         self.images: set[str] = set()
@@ -104,11 +105,7 @@ class Builder:
             command = step.argv, sorted(step.env.items()), step.workdir, step.user
             key = cache.key_of(self.project, base.layers, command, terms, [one.identity for one in mounts])
 
-            def make() -> Record:
-                from fumehood.api.setup.running import make_run
-
-                return make_run(self, base, step, mounts, partial(self.save, key, grants=grants))
-
+            make = partial(self.make_run, self, base, step, mounts, partial(self.save, key, grants=grants))
             record = self.cached(key, step.title, grants, make, is_stale=self.spec.rebuilds)
             return self.after(base, key, step.title, record, mounts)
 

@@ -97,6 +97,8 @@ def decoded(content: bytes) -> str:
         text = "\0"
     if "\0" in text:
         raise PolicyError("it is not UTF-8 text", "save it as UTF-8")
+    if "\r" in text and "\n" not in text:
+        raise PolicyError("its lines end in carriage returns", "save it with LF or CRLF line endings")
     return text.replace("\r\n", "\n")
 
 

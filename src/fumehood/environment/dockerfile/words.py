@@ -21,7 +21,7 @@ def expand(text: str, variables: Mapping[str, str], escape: str = "\\", *, has_q
 def split(text: str, escape: str = "\\") -> list[str]:
     """At the spaces outside quotes. The words keep their quotes and escapes."""
     mark = re.escape(escape)
-    word = rf"""(?:{mark}.?|'[^']*+'?|"(?:{mark}.?|[^"{mark}])*+"?|[^\s'"{mark}])++"""
+    word = rf"""(?:{mark}.?|'[^']*+'?|"(?:{mark}.?|[^"{mark}]|(?!))*+"?|[^\s'"{mark}]|(?!))++"""
     return re.findall(word, text, re.DOTALL)
 
 
