@@ -31,7 +31,7 @@ MAX_OUTPUT = 8192  # bytes from the end, for the error of a step that fails
 MAX_LINES = 40
 MAX_DENIALS = 5
 REDRAW_SECONDS = 0.1
-STAND_IN = re.compile(rb"(?:fumehood)[0-9a-f]{32}|FUMEHOOD[A-Z2-7]{12}")
+STAND_IN = re.compile(rb"(?:fumehood)[0-9a-f]{32}|(?:FUMEHOOD)[A-Z2-7]{12}")
 ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 

@@ -138,7 +138,7 @@ def joined(line: str, rest: Iterator[tuple[int, str]], escape: str) -> str:
 
 def instruction(place: str, line: str, rest: Iterator[tuple[int, str]], escape: str) -> Instruction:
     name = line.split(None, 1)[0]
-    text, flags = line[len(name) :].lstrip(), []
+    text, flags = line[len(name) :].lstrip(), list[tuple[str, str]]()
     for word in words.split(text, escape):
         if not word.startswith("--"):
             break
