@@ -2,15 +2,18 @@
 
 import json
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
 from fumehood import Policy, PolicyError, Sandbox, Store
 from fumehood.authority import families
+from fumehood.authority.amounts import empty_charge
 from fumehood.authority.budgets import Tally
 from fumehood.authority.family_ledger import FamilyLedger
 
@@ -149,3 +152,12 @@ def test_a_broker_that_starts_late_is_tainted_too(server, policy_for, call, tcp_
         late.update_rules(Policy.from_dict({"network": {"allow": [target]}, "rules": [rule]}))
         denials = late.run(["curl", "-sm5", target]).denials
     assert [denial.rule for denial in denials] == ["once"] and not other.received
+
+
+def test_a_stored_count_is_still_found_by_what_its_budget_counts(fumehood_home):
+    families.found(state := str(fumehood_home), "sb_1")
+    sample = Path(__file__).parents[1] / "compatibility/samples/family-1.sqlite"
+    shutil.copyfile(sample, f"{families.folder_of(state, 'sb_1')}/budgets.sqlite")
+    budget = {"action": "tool:call", "when": {"args.n": {"min": 0}}, "sum": "args.n", "max": 9}
+    budgets = Policy.from_dict({"budgets": [budget]}).budgets
+    assert FamilyLedger(state, "sb_1", budgets).reserve([empty_charge(budgets[0])])[0] == {"budgets[0]": 7}

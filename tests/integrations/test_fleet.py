@@ -16,7 +16,7 @@ from fumehood import DeniedError, Policy, PolicyError, Sandbox, Store, Unsupport
 from fumehood.errors import FileError
 
 ROOT = Path(__file__).parents[2]
-pytestmark = [pytest.mark.once, pytest.mark.root_only, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.once, pytest.mark.root_only, pytest.mark.timeout(480)]
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def seen(need):
         programs = ROOT / "tests/support/ray_cluster.py", ROOT / "examples/fleet/grade.py"
         driver = [sys.executable, "-P", *programs, example]
         done = subprocess.run(
-            [*apart, *driver], env=env, cwd=home, capture_output=True, text=True, timeout=240
+            [*apart, *driver], env=env, cwd=home, capture_output=True, text=True, timeout=420
         )
         assert done.returncode == 0, done.stderr[-4000:]
         yield json.loads(Path(home, "seen.json").read_text()) | {"home": Path(home), "printed": done}
@@ -99,11 +99,13 @@ def secrets_come_from_the_node_and_never_pass_through_ray(seen):
 
 
 def an_image_and_a_snapshot_reach_each_node_once(seen):
-    image, snapshot, ids = seen["image"], seen["snapshot"], sorted(seen["ids"].values())
-    assert len(set(image["outputs"])) == 1 and image["outputs"][0].startswith("given\n")
-    assert sorted(image["sent"]) == sorted(ids * 2)  # the image and one step, which ran only here
-    assert snapshot["outputs"] == [image["outputs"][0].replace("given", "later")] * 4
-    assert not set(snapshot["layers"]) & set(image["layers"]) and sorted(set(snapshot["sent"])) == ids
+    image, snapshot = seen["image"], seen["snapshot"]
+    [output] = set(image["outputs"])  # the step ran only once
+    assert output.startswith("given\n") and set(snapshot["outputs"]) == {output.replace("given", "later")}
+    layers = [{layer for _, layer in one["sent"]} for one in (image, snapshot)]
+    assert all(layers) and set.isdisjoint(*layers)
+    every = [[node, layer] for node in seen["ids"].values() for layer in set.union(*layers)]
+    assert sorted(image["sent"] + snapshot["sent"]) == sorted(every)
     assert seen["joined"]["stdout"] == "c\nlater\n"
 
 

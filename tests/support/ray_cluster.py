@@ -6,6 +6,7 @@ It goes through the scenarios and writes what it saw to `seen.json`. The test ju
 import json
 import os
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
@@ -107,37 +108,37 @@ def breakdown():
                 (HOME / f"state-{name}").chmod(0o700)
 
 
-def images_and_files():
-    """Gives a snapshot."""
+def images_and_files(stack):
+    """Gives a fleet that starts from a snapshot."""
     sys.path.insert(0, str(Path(__file__).parent))
     import images
 
     reference = images.busybox(HOME / "image", {"etc/old": "old", "opt/folder/old": "old"})
     step = "rm -r /etc/old /opt/folder; mkdir /opt/folder; cat /proc/sys/kernel/random/uuid >/built"
-    policy = fumehood.Policy.from_dict({"environment": {"image": reference, "setup": [step]}})
+    passing = fumehood.Policy.from_dict({"env": {"pass": ["NODE"]}})
+    policy = passing.merged({"environment": {"image": reference, "setup": [step]}})
     (HOME / "given").write_text("given\n")
     send, sent = Node.send, []
     Node.send = lambda node, *words: (sent.append((node.id, *words[:3])), send(node, *words))[1]
 
-    def use(name, files, **options):
+    def use(name, fleet, files):
         check = "test ! -e /etc/old -a ! -e /opt/folder/old && mkdir out && cat /in /built >out/file"
-        jobs = [
-            {"command": check, "inputs": files, "outputs": {"out": HOME / f"{name}-{n}"}} for n in range(4)
-        ]
-        with Fleet(size=1, **options) as fleet:
-            fleet.map(jobs)
-        layers = [words for words in sent if words[1] == "receive_layer"]
-        seen[name] = {"sent": [one[0] for one in layers], "layers": [one[3] for one in layers]}
-        seen[name]["outputs"] = [(HOME / f"{name}-{n}/file").read_text() for n in range(4)]
+        places = [HOME / f"{name}-{n}" for n in range(4)]
+        fleet.map([{"command": check, "inputs": files, "outputs": {"out": place}} for place in places])
+        seen[name] = {
+            "sent": [(words[0], words[3]) for words in sent if words[1] == "receive_layer"],
+            "outputs": [(place / "file").read_text() for place in places],
+        }
         sent.clear()
 
-    use("image", {"/in": HOME / "given"}, policy=policy)
-    with fumehood.Sandbox(policy) as box:
+    with Fleet(policy, size=0) as fleet, fumehood.Sandbox(policy) as box:
+        shutil.rmtree(HOME / "image")  # as on another machine
+        use("image", fleet, {"/in": HOME / "given"})
         box.run("echo later >/in")
         snapshot = box.snapshot()
-    use("snapshot", None, snapshot=snapshot)
+    use("snapshot", lasting := stack.enter_context(Fleet(passing, size=0, snapshot=snapshot)), None)
     Node.send = send
-    return snapshot
+    return lasting
 
 
 def late_node(fleet, cluster):
@@ -219,8 +220,8 @@ if __name__ == "__main__":
     exec(sys.argv[2].replace('ray.init(address="auto")', ""), {})  # the manual's example; this is connected
     secrets_and_refusal()
     breakdown()
-    passing = fumehood.Policy.from_dict({"env": {"pass": ["NODE"]}})
-    with Fleet(passing, size=0, snapshot=images_and_files()) as lasting:
+    with ExitStack() as stack:
+        lasting = images_and_files(stack)
         work_and_loss(nodes["b"])
         late_node(lasting, cluster)
     (HOME / "seen.json").write_text(json.dumps(seen, default=plain))

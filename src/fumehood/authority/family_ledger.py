@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from fumehood.authority import families, ledger
 from fumehood.authority.amounts import Charge, History, Receipt, empty_charge, standing
@@ -25,7 +25,11 @@ LABELS = "CREATE TABLE IF NOT EXISTS labels (name TEXT PRIMARY KEY, keys TEXT, m
 
 def keys_of(budget: Budget) -> list[str]:
     """A name such as budgets[0] is only a place in one policy's list, and so is no key."""
-    counts = sorted(budget.action), sorted(budget.resource or ()), budget.when, sorted(budget.sum)
+    when = {  # only what is stated, so that a new kind of condition changes no stored key
+        name: {key: value for key, value in asdict(condition).items() if value not in (None, ())}
+        for name, condition in budget.when.items()
+    }
+    counts = sorted(budget.action), sorted(budget.resource or ()), when, sorted(budget.sum)
     digest = hashlib.sha256(msgspec.json.encode(counts, order="sorted")).hexdigest()
     is_unnamed = budget.name.startswith("budgets[")
     return [f"counts {digest}"] + ([] if is_unnamed else [f"named {budget.name}"])

@@ -47,8 +47,8 @@ class Fleet:
         check_size(size, policy)
         if "node" in labels:
             raise PolicyError('the label "node" is taken: it says where a sandbox ran', "choose another name")
-        require_connected()
         folder = absolute_workspace(workspace)
+        require_connected()  # before a slow build
         cargo = self._cargo = Cargo(LaunchSpec(policy, folder, snapshot=snapshot))
         self._cluster = Cluster(
             wire.PoolSettings(policy, folder, size, labels, cargo.base, cargo.snapshot), cargo

@@ -75,7 +75,7 @@ class NodeActor:
         if ids := layers_of(given.base, given.snapshot):
             self.held.callback(os.close, layers.lease(state, ids))
         snapshot = given.snapshot.id if given.snapshot else None
-        if given.snapshot and snapshot not in (record.id for record in records.listed(state)):
+        if given.snapshot and not any(record.id == snapshot for record in records.listed(state)):
             records.save(state, given.snapshot)
         spec = LaunchSpec(given.policy, given.workspace, given.labels, base=given.base, snapshot=snapshot)
         self.pool = Pool.from_spec(spec, given.size)

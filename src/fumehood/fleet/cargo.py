@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from fumehood.api.launching import LaunchSpec
 from fumehood.authority import families
@@ -14,9 +13,6 @@ from fumehood.evidence.state import state_folder
 from fumehood.fleet import pipes
 from fumehood.policy import Policy
 from fumehood.pool.origin import base_of, record_of
-
-if TYPE_CHECKING:
-    from fumehood.fleet.cluster import Node
 
 
 class Cargo:
@@ -30,7 +26,7 @@ class Cargo:
         self.layers = layers_of(self.base, self.snapshot)
         self.lease = layers.lease(self.state, self.layers) if self.layers else None
 
-    def deliver(self, node: "Node", give_up: Callable[[], bool]) -> None:
+    def deliver(self, node: pipes.Peer, give_up: Callable[[], bool]) -> None:
         """Only the layers that the node lacks."""
         if not self.layers:
             return

@@ -6,15 +6,20 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.ipc.trees.entries import BrokenStream, Stream
 
-if TYPE_CHECKING:
-    from fumehood.fleet.cluster import Node
-
 PIECE = 4 << 20  # each end holds a few copies of one
+
+
+class Peer(Protocol):
+    """As `cluster.Node`."""
+
+    def send(self, verb: str, *arguments: object) -> Any: ...
+    def receive(self, pending: Any, kind: Any, give_up: Callable[[], bool] = ...) -> Any: ...
+    def ask(self, verb: str, kind: Any, *arguments: object) -> Any: ...
 
 
 class Work:
@@ -63,7 +68,7 @@ def broken(error: BrokenStream) -> SetupError:
 class Pipe:
     """The fleet's end of a `Work`."""
 
-    def __init__(self, node: "Node", give_up: Callable[[], bool]) -> None:
+    def __init__(self, node: Peer, give_up: Callable[[], bool]) -> None:
         self.node, self.give_up, self.id = node, give_up, os.urandom(8).hex()
         self.unsent, self.unread = bytearray(), memoryview(b"")
 
@@ -92,7 +97,7 @@ class Pipe:
 
 
 @contextlib.contextmanager
-def opened(node: "Node", give_up: Callable[[], bool], verb: str, *arguments: object) -> Iterator[Pipe]:
+def opened(node: Peer, give_up: Callable[[], bool], verb: str, *arguments: object) -> Iterator[Pipe]:
     """The body must `finish` it. After an error the node's work is cut off."""
     pipe = Pipe(node, give_up)
     try:

@@ -64,6 +64,6 @@ def carry(box: Copier, run: Callable[[], Result], inputs: JobFiles, outputs: Job
             warnings.append(f"the output {plain(inside)} was not brought: {error}")
     result = replace(result, warnings=result.warnings + warnings)
     if failure and result.exit_code == 0:
-        failure.result = result  # type: ignore[attr-defined]
+        failure.result = result  # type: ignore[union-attr]
         raise failure
     return result
