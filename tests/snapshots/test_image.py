@@ -56,6 +56,11 @@ def test_root_goes_back_and_forth_and_into_forks(policy):
         assert out(later, LISTING) == states[2][1]
         later.restore(states[1][0])
         assert out(later, LISTING) == states[1][1]
+    hiding = policy.merged({"filesystem": {"hide": ["/srv/made/a"]}})
+    with Sandbox(hiding, snapshot=states[1][0]) as masked:
+        assert masked.run("cat /srv/made/a").stdout == ""
+        with pytest.raises(PolicyError, match="no mask on"):
+            masked.restore(states[2][0])
     with Sandbox() as bare, pytest.raises(PolicyError, match="has the image"):
         bare.restore(states[0][0])
 

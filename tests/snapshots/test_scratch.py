@@ -157,6 +157,9 @@ def test_snapshot_that_does_not_fit_is_refused_and_nothing_is_lost(workspace, fu
         Sandbox(workspace=workspace, snapshot=large)
     with pytest.raises(PolicyError, match="has files in /home/sandbox"):
         Sandbox(Policy.from_dict({"filesystem": {"home": "mine"}}), snapshot=large)
+    with pytest.raises(PolicyError, match="has '/workspace/large', which the policy masks"):
+        hiding = {"filesystem": {"mode": "ephemeral", "hide": ["./lar*"]}}
+        Sandbox(Policy.from_dict(hiding), workspace, snapshot=large)
     with Sandbox(Policy.from_dict({"limits": {"scratch": "2MiB"}})) as small:
         process = small.start("echo mine > file; echo; exec sleep 1000")
         next(process.stream())

@@ -96,7 +96,8 @@ class Origin:
             notes += (f"Snapshot {record.id} is tainted, so this sandbox is too.",)
         if shared := coverage.describe_shared(plan):
             notes += (f"No snapshot holds {shared}: this sandbox shares the host's files as they are now.",)
-        return replace(plan, notes=notes)
+        # From the start, since a process may join before the scratch folders are filled.
+        return replace(plan, notes=notes, snapshot=record.id, family=record.family, is_tainted=record.tainted)
 
     def prepare_stage(self, plan: Plan, policy: Policy, sandbox_id: str) -> Plan:
         from fumehood.api import continuing, staged

@@ -32,6 +32,7 @@ from fumehood.supervisor.callers import Caller
 from fumehood.supervisor.futures import Future
 from fumehood.supervisor.pausing import Pause
 from fumehood.supervisor.sandbox import RunningSandbox
+from fumehood.supervisor.snapshot_masks import require_masked
 
 T = TypeVar("T")
 Request = messages.TakeSnapshot | messages.Restore
@@ -203,6 +204,7 @@ class Snapshots:
                 for name, listing in saved.index.trees.items()
                 if name != STAGE and any(item.is_file for path, item in listing.items() if is_own(path))
             ),
+            masks=coverage.masks_of(sandbox.journal.policy),
             base=saved.base,
             packs=saved.packs,
             size=saved.size,
@@ -294,10 +296,10 @@ class Snapshots:
                 packs.check(index := packs.index(record.packs[-1]))
             except (OSError, msgspec.DecodeError) as error:
                 raise records.damaged(record.id, error) from None
+            is_origin = at_start or record.id == self.origin
+            require_masked(record, index, sandbox.plan, sandbox.journal.policy, has_its_root=is_origin)
             coverage.require_room(record, index, int(sandbox.limits["scratch"].value or 0))
-            if sandbox.plan.staging and not (
-                at_start or record.id == self.origin or record.sandbox == sandbox.id
-            ):
+            if sandbox.plan.staging and not (is_origin or record.sandbox == sandbox.id):
                 coverage.require_same_stage(record, index, packs, sandbox.id)
         return Saved(record.base, index, record.packs)
 

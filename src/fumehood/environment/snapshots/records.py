@@ -24,6 +24,7 @@ VERSION = 1
 UNUSED_S = 7 * 86400  # a temporary snapshot goes after this
 RECENT_S = 600  # and, on a disk that is nearly full, after this
 LOW_SHARE, LOW_BYTES = 0.1, 10 << 30  # a disk with less free than both is nearly full
+MAX_UNUSED = 10_000  # past this many, those that are not recent go too
 EVICTED_AT_ONCE = 64
 ID = re.compile(r"sn_[0-9a-f]{16}")
 LIST = "`fumehood snapshot --list` shows those that there are"
@@ -45,6 +46,7 @@ class Record(Versioned, frozen=True, kw_only=True):
     workspace: str  # inside
     shared: tuple[str, ...] = ()  # the host's folders that it could write, and that are not held
     filled: tuple[str, ...] = ()  # the scratch folders that had any files
+    masks: tuple[str, ...] = ()  # its policy's `hide` and `protect` entries
     base: Base | None = None  # with what the sandbox had changed in its root
     packs: tuple[str, ...]  # layers; the last has the index
     size: int = 0  # the bytes that it added to its parent
@@ -156,6 +158,8 @@ def prune(state: str) -> list[str]:
             unused[id] = age if is_whole or age <= RECENT_S else float("inf")  # its maker was killed
     removed = [id for id, age in unused.items() if age > UNUSED_S and remove(state, id)]
     spare = sorted((id for id, age in unused.items() if RECENT_S < age <= UNUSED_S), key=unused.__getitem__)
+    removed += [id for id in spare[MAX_UNUSED:] if remove(state, id)]
+    del spare[MAX_UNUSED:]
     while spare and _is_nearly_full(state):
         layers.collect(state)
         if _is_nearly_full(state):

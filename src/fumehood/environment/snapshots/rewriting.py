@@ -3,16 +3,19 @@
 import errno
 import os
 import stat
+import threading
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
 from fumehood.environment.snapshots.listing import CONTAINED, Item, Listing, Tree, attributes_of, data_ranges
 from fumehood.environment.snapshots.packs import Packs, Room
+from fumehood.ipc.wire import close_all
 from fumehood.kernel.mount import open_exactly
 from fumehood.workspace.files import attributes, nofollow
 from fumehood.workspace.files.tree import FOLDER, MISSING, ancestors, closing, open_file
 
 MIN_CLONED = 64 << 10  # bytes; a smaller file is copied as quickly
+MAX_DEFERRED = 128
 NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 
 
@@ -22,12 +25,21 @@ class Contents:
     def __init__(self, state: str, stack: ExitStack, room: Room | None = None) -> None:
         self.packs, self.room, self.workspace = Packs(state, stack), room, ""
         self.generated: dict[str, bytes] = {}  # by path, for the items with no source
+        self._removed: list[int] = []
         self._stack, self._trees = stack, dict[str, Tree]()
 
     def tree(self, folder: str) -> Tree:
         if folder not in self._trees:
             self._trees[folder] = self._stack.enter_context(Tree.at(folder))
         return self._trees[folder]
+
+    def free_later(self, at: int, name: str) -> None:
+        """Keeps a file open that is about to be removed. A disk can take milliseconds to free each."""
+        if not self._removed:
+            self._stack.callback(lambda: threading.Thread(target=close_all, args=(self._removed,)).start())
+        if len(self._removed) < MAX_DEFERRED:
+            with suppress(OSError):
+                self._removed.append(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=at))
 
     def copy(self, path: str, item: Item, target: int) -> attributes.Attributes:
         """Returns the attributes that the file should have."""
@@ -80,8 +92,15 @@ class Rewrite:
     """Paths in `fixed`, and all beneath them, stay as they are. Only a layer gets opaque folders."""
 
     def __init__(
-        self, tree: Tree, contents: Contents, fixed: Collection[str] = (), *, is_layer: bool = False
+        self,
+        tree: Tree,
+        contents: Contents,
+        fixed: Collection[str] = (),
+        *,
+        is_layer: bool = False,
+        defers_freeing: bool = False,
     ) -> None:
+        self.defers_freeing = defers_freeing
         self.tree, self.contents, self.fixed, self.is_layer = tree, contents, fixed, is_layer
         self._with_whiteouts: set[str] = set()  # folders
         self._paths: list[str] = []  # that differ
@@ -124,6 +143,8 @@ class Rewrite:
             if is_folder:
                 self._remove_sockets(path)
             at, name = self.tree.holder(path)
+            if self.defers_freeing and not is_folder:
+                self.contents.free_later(at, name)
             (os.rmdir if is_folder else os.unlink)(name, dir_fd=at)
             self.tree.widened.pop(path, None)
         except OSError as error:

@@ -163,7 +163,9 @@ class Series:
         with ExitStack() as stack, Tree.at(places.stage, places.root) as tree:
             contents = Contents(self.state, stack)
             contents.workspace = places.stage
-            Rewrite(tree, contents, places.fixed_in(places.stage).union(want.masked)).run(old, new)
+            Rewrite(
+                tree, contents, places.fixed_in(places.stage).union(want.masked), defers_freeing=True
+            ).run(old, new)
 
     def _rewrite_root(self, places: Places, have: Base, want: Base) -> roots.Marks:
         old, new = ([layers.path(self.state, id) for id in base.layers] for base in (have, want))
@@ -171,6 +173,6 @@ class Series:
             contents = Contents(self.state, stack)
             with Tree.at("/", places.root) as tree:
                 listings = roots.differences(contents, old, new, places.generated)
-                Rewrite(tree, contents, places.fixed_in("/")).run(*listings)
+                Rewrite(tree, contents, places.fixed_in("/"), defers_freeing=True).run(*listings)
             upper = root_path(self.state, self.id)
             return roots.changes_since(contents.tree(upper), upper, {}, lambda *_: False)[1]
