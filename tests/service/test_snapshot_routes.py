@@ -1,7 +1,8 @@
 """Snapshots and images over HTTP, under the ceiling."""
 
-import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import images
@@ -9,6 +10,8 @@ import msgspec
 
 import fumehood
 from fumehood.apps.service.snapshots import Served
+from tests.support import registry
+from tests.support.certificates import CA
 
 SAMPLES = Path(__file__).parents[1] / "compatibility/samples"
 
@@ -67,21 +70,35 @@ def test_a_snapshot_brings_no_file_and_no_right_that_a_sandbox_would_lack(servic
     assert not (workspace / "new").exists()
 
 
-def test_a_client_names_only_allowed_images_and_a_slow_one_holds_up_nothing(service, tmp_path):
-    local = images.busybox(tmp_path / "image", {"etc/mark": "the server's"})
-    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor(1) as thread:
-        silent.settimeout(60)
-        registry = f"127.0.0.1:{silent.getsockname()[1]}"
-        allowed = {"image": local, "allow_images": [f"{registry}/team/*", local]}
-        server = service("--max-sandboxes", "1", policy={"environment": allowed})
-        assert server.client.get("/v1/capabilities").json()["images"] == [f"{registry}/team/*"]
-        for image, status in ((local, 403), (f"{registry}/other/a", 403), (f"{registry}/team/..", 422)):
-            assert server.client.post("/v1/sandboxes", json={"image": image}).status_code == status
-        slow = thread.submit(server.client.post, "/v1/sandboxes", json={"image": f"{registry}/team/a"})
-        with silent.accept()[0]:
-            assert server.run("cat /etc/mark")["stdout"] == "the server's"
-            server.stop()
-            assert slow.result().status_code == 503
+def test_a_client_names_only_allowed_images_and_a_slow_one_holds_up_nothing(service, tmp_path, monkeypatch):
+    (tmp_path / "ca").mkdir()
+    registry.use_home(monkeypatch, tmp_path / "home", ca := CA(tmp_path / "ca"))
+    local = images.busybox(tmp_path / "own", {"etc/mark": "the server's"})
+    images.busybox(tmp_path / "other", {"etc/mark": "the client's"}, tag="latest")
+    asked, released = threading.Event(), threading.Event()
+
+    def stall(request):
+        return "/slow/" in request.path and (asked.set(), released.wait(60))
+
+    answer, context = registry.from_folder(tmp_path / "other", stall), ca.server_context("127.0.0.1")
+    with registry.serving(answer, context) as origin, ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+        stack.callback(released.set)
+        team = f"{origin.place}/team"
+        environment = {"image": local, "allow_images": [f"{team}/*", local], "setup": ["cp /etc/mark /built"]}
+        server = service("--max-sandboxes", "1", policy={"environment": environment})
+        post = server.client.post
+        assert server.client.get("/v1/capabilities").json()["images"] == [f"{team}/*"]
+        for image, status in ((local, 403), (f"{origin.place}/other/a", 403), (f"{team}/..", 422)):
+            assert post("/v1/sandboxes", json={"image": image}).status_code == status
+        assert not origin.seen
+        slow = thread.submit(post, "/v1/sandboxes", json={"image": f"{team}/slow"})
+        assert asked.wait(60)
+        assert server.run("cat /built")["stdout"] == "the server's"
+        snapshot = take(server, box := server.sandbox(image=f"{team}/a")).json()["id"]
+        server.client.delete(f"/v1/sandboxes/{box}")
+        assert server.run("cat /built", sandbox={"snapshot": snapshot})["stdout"] == "the client's"
+        server.stop()
+        assert slow.result().status_code == 503
 
 
 def test_a_stored_note_of_how_a_snapshot_was_narrowed_is_still_read():
