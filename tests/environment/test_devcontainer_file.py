@@ -189,8 +189,9 @@ def test_variables_come_from_the_image_and_the_policy_and_never_from_the_host(wo
     }
     assert found.environment({}, variables.without_passed())["T"] == ""
     for stored in ({"image": "${env:TOKEN}"}, {"onCreateCommand": ["echo", "${env:TOKEN}"]}):
-        with pytest.raises(UnsupportedError, match="may be a secret"):
-            reading(workspace, {"image": "a", **stored}, env=env)
+        for given in (env, {"set": {"TOKEN": "stated"}}):
+            with pytest.raises(UnsupportedError, match="may be a secret"):
+                reading(workspace, {"image": "a", **stored}, env=given)
 
 
 def test_variables_cannot_multiply_without_bound(workspace):
@@ -217,5 +218,9 @@ def test_the_workspace_folder_is_split_into_a_place_and_a_subfolder(workspace, d
 
 
 def test_ports_in_every_spelling(workspace):
-    data = {"image": "a", "forwardPorts": [1, "localhost:2", "3"], "appPort": ["127.0.0.1:4:4", "5:5/tcp", 1]}
+    data = {
+        "image": "a",
+        "forwardPorts": [1.0, "localhost:2", "3"],
+        "appPort": ["127.0.0.1:4:4", "5:5/tcp", 1],
+    }
     assert reading(workspace, data)[0].ports == (1, 2, 3, 4, 5)

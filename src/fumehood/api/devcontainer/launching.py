@@ -27,6 +27,7 @@ from fumehood.planner.accounts import account_in
 from fumehood.workspace.files.host import within
 
 START_SECONDS = 10  # a start command that takes longer is most likely a server
+MAX_LINES, MAX_LINE = 5, 300  # of a failed one's output, in the error
 
 
 def launch_devcontainer(spec: LaunchSpec) -> Handle:
@@ -124,8 +125,11 @@ def start(handle: Handle, builder: Builder, project: Project, hook: Hook, env: d
             has_ended = False
             continue
         if result.exit_code:
-            from fumehood.api.setup.running import MAX_LINES, described, failure
+            from fumehood.api.setup.running import described, failure
 
-            output = list(map(plain, result.stdout.splitlines()[-MAX_LINES:]))
-            raise step_failed(failure(result, output, list(map(described, result.denials))), name, handle)
+            said = [line[-MAX_LINE:] for line in result.stdout.splitlines() if line.strip()][-MAX_LINES:]
+            details = "".join(
+                f"; {plain(line)}" for line in (*said, *map(described, result.denials[:MAX_LINES]))
+            )
+            raise step_failed(failure(result, details), name, handle)
     return has_ended

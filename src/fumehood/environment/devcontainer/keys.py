@@ -234,7 +234,7 @@ class Reading:
         given = _list(value) if isinstance(value, list) else [value]
         if len(given) > MAX_PORTS:
             raise PolicyError(f"has more than {MAX_PORTS} ports")
-        return [_port(str(one) if type(one) is int else self.fixed(one)) for one in given]
+        return [_port(self.fixed(str(_scalar(one)).removesuffix(".0"))) for one in given]
 
     def folders(self) -> tuple[str, str]:
         """Where the file expects the workspace, and the folder in it where commands start."""

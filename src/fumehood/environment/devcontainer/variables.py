@@ -19,6 +19,7 @@ class Variables:
     def __init__(self, workspace: str, file: str, env: Env, environ: Mapping[str, str]) -> None:
         self.stated = env.set
         self.passed = {name: environ.get(name) for name in env.passed if name not in env.set}
+        self.is_blind = False
         self.fixed = {"devcontainerId": hashlib.sha256(os.fsencode(f"{workspace}\0{file}")).hexdigest()[:52]}
         self.set_folder("local", workspace)
         self.set_folder("container", workspace)
@@ -54,24 +55,32 @@ class Variables:
 
     def local(self, name: str, default: str | None, is_cached: bool) -> str:
         word = name if re.fullmatch(r"\w{1,100}", name, re.ASCII) else "NAME"
-        if name in self.stated:
+        if name in self.stated and not is_secret(name, self.stated[name]):
             return self.stated[name]
-        if name in self.passed and is_cached:
-            raise PolicyError(
-                f"would store or send the passed variable {shown(name)}, which may be a secret",
-                f"if it is none, state it with --env {word}=VALUE",
-            )
-        if (value := self.passed.get(name)) is not None:
-            return value
-        if default is None and name not in self.passed:
+        if name in self.stated or name in self.passed:
+            if is_cached:
+                raise PolicyError(
+                    f"would store or send the variable {shown(name)}, which may be a secret",
+                    f"if it is none, state it with --env {word}=VALUE" * (name in self.passed),
+                )
+            value = None if self.is_blind else self.stated.get(name, self.passed.get(name))
+            return (default or "") if value is None else value
+        if default is None:
             remedy = f"give it with --env {word}=VALUE" + (
                 "" if is_cached else f", or pass it with --env {word}"
             )
             raise PolicyError(f"reads the host's variable {shown(name)}", remedy)
-        return default or ""
+        return default
 
     def without_passed(self) -> "Variables":
-        """As if the host had none of them."""
+        """As if the host had none of them, and the policy stated no secret."""
         blind = copy.copy(self)
-        blind.passed = dict.fromkeys(self.passed)
+        blind.is_blind = True
         return blind
+
+
+def is_secret(name: str, value: str) -> bool:
+    from fumehood.evidence.inspection.privileges import SECRET_NAME
+    from fumehood.workspace.sensitive.secret_files import looks_secret
+
+    return bool(value and SECRET_NAME.search(name.upper())) or looks_secret(value)
