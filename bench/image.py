@@ -119,7 +119,7 @@ def unpacking(image, title):
 
 def branching(policy, title):
     def change():
-        succeeded(box.exec(["sh", "-c", CHANGE]))
+        succeeded(box.run(["sh", "-c", CHANGE]))
 
     def after_change(call):
         change()
@@ -127,7 +127,7 @@ def branching(policy, title):
 
     def fork():
         with box.fork() as other:
-            succeeded(other.exec([TRUE]))
+            succeeded(other.run([TRUE]))
 
     with fumehood.Sandbox(policy) as box:
         change()
@@ -153,11 +153,11 @@ def forks_on_disk(policy):
 
     def growth():
         with fumehood.Sandbox(policy) as box, ExitStack() as stack:
-            succeeded(box.exec(["sh", "-c", f"head -c {DATA}M /dev/urandom > /srv/data"]))
+            succeeded(box.run(["sh", "-c", f"head -c {DATA}M /dev/urandom > /srv/data"]))
             snapshot, before = box.snapshot(), used()
             for _ in range(FORKS):
                 fork = stack.enter_context(fumehood.Sandbox(policy, snapshot=snapshot))
-                succeeded(fork.exec(["sh", "-c", "tail -c 1M /srv/data > /dev/null"]))
+                succeeded(fork.run(["sh", "-c", "tail -c 1M /srv/data > /dev/null"]))
             return used() - before
 
     contenders = {"fumehood": growth, "its data": lambda: DATA}

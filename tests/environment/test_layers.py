@@ -192,7 +192,8 @@ def test_any_modes_and_depth_are_closed_to_others_merged_measured_and_removed(st
 
 
 def test_a_shortened_stack_shows_what_the_kernel_showed(store):
-    subprocess.run([sys.executable, TESTS / "environment/overlay_chain.py", store, *"012345"], check=True)
+    seeds = map(str, range(20, 26))  # the last leaves a whiteout in a folder that no other layer has
+    subprocess.run([sys.executable, TESTS / "environment/overlay_chain.py", store, *seeds], check=True)
 
 
 def test_a_chain_of_a_thousand_stays_short_and_copies_nothing(store):
@@ -208,15 +209,18 @@ def test_a_chain_of_a_thousand_stays_short_and_copies_nothing(store):
     assert sum(file.stat().st_nlink for file in files) < 1000 * 10
 
 
-def test_a_file_at_the_link_limit_is_copied_with_its_holes(store, monkeypatch):
-    def refuse(*_, **__):
-        raise OSError(errno.EMLINK, os.strerror(errno.EMLINK))
+def test_a_file_at_the_link_limit_is_copied_once_with_its_holes(store, monkeypatch):
+    def refuse(*names, link=os.link, **options):
+        if options.get("src_dir_fd"):  # from a layer, and not from a copy
+            raise OSError(errno.EMLINK, os.strerror(errno.EMLINK))
+        link(*names, **options)
 
     os.mkdir(upper := f"{store}/upper")
     with open(f"{upper}/sparse", "wb") as file:
         os.pwrite(file.fileno(), b"middle", 1 << 20)
         file.truncate(4 << 20)
     os.chmod(f"{upper}/sparse", 0o510)
+    os.link(f"{upper}/sparse", f"{upper}/twin")
     os.symlink("sparse", f"{upper}/link")
     os.mknod(f"{upper}/whiteout", 0o020000)
     ids = [make(store), layers.adopt(store, upper, sync=False)]
@@ -226,6 +230,7 @@ def test_a_file_at_the_link_limit_is_copied_with_its_holes(store, monkeypatch):
         was, now = (old / name).lstat(), (new / name).lstat()
         assert (was.st_mode, was.st_mtime_ns, was.st_blocks) == (now.st_mode, now.st_mtime_ns, now.st_blocks)
     assert (new / "link").read_bytes() == (old / "sparse").read_bytes()
+    assert (new / "twin").samefile(new / "sparse") and (new / "twin").stat().st_nlink == 2
 
 
 def test_the_frozen_store_of_version_1_is_read(store):

@@ -53,24 +53,26 @@ def measure(top: str) -> tuple[int, int]:
 def merge(target: str, *sources: str) -> tuple[int, ...]:
     """Fills the empty `target`, so that over any lower layers it shows what `sources`, lowest first, do."""
     cursors: list[Cursor] = []
+    os.makedirs(copies := f"{target}.copies", 0o700, exist_ok=True)
     try:
         for folder in (target, *reversed(sources)):
             cursors.append(Cursor(folder))
-        levels = [_merge_folder(cursors[0], cursors[1:], False)]
+        levels = [_merge_folder(cursors[0], copies, cursors[1:], False)]
         while levels:
             if inner := next(levels[-1], None):
-                levels.append(_merge_folder(cursors[0], *inner))
+                levels.append(_merge_folder(cursors[0], copies, *inner))
             else:
                 levels.pop()
         _copy_attributes(cursors[1].fd, cursors[0].fd)
     finally:
         for cursor in cursors:
             os.close(cursor.fd)
+        remove_entry(None, os.fsencode(copies))
     return ()
 
 
 def _merge_folder(
-    target: Cursor, sources: list[Cursor], is_sealed: bool
+    target: Cursor, copies: str, sources: list[Cursor], is_sealed: bool
 ) -> Iterator[tuple[list[Cursor], bool]]:
     """Yields with the cursors in each folder that is to be merged next. `sources` has the highest first.
 
@@ -88,7 +90,7 @@ def _merge_folder(
                     continue
                 # Without this mark, the kernel lists the whiteouts of a folder that lies in one layer only.
                 os.setxattr(target.fd, ORIGIN, b"")
-            _share(found[0].fd, name, status, target.fd)
+            _share(found[0].fd, name, status, target.fd, copies)
             continue
         merged, is_opaque = _enter(found, name)
         os.mkdir(name, 0o700, dir_fd=target.fd)
@@ -117,26 +119,40 @@ def _enter(sources: list[Cursor], name: str) -> tuple[list[Cursor], bool]:
     return sources, False
 
 
-def _share(source: int, name: str, status: os.stat_result, target: int) -> None:
-    try:
-        return os.link(name, name, src_dir_fd=source, dst_dir_fd=target, follow_symlinks=False)
-    except OSError as error:
-        if error.errno != errno.EMLINK:
-            raise
-    # The file has all the names that the filesystem allows, so this one gets a copy.
+def _share(source: int, name: str, status: os.stat_result, target: int, copies: str) -> None:
+    """A file that has all the names that the filesystem allows is copied, once for all its further names."""
+    if _link(source, name, target, name):
+        return
+    copy = f"{copies}/{status.st_ino}"
+    with suppress(FileNotFoundError):
+        if _link(None, copy, target, name):
+            return
+        os.unlink(copy)
     if stat.S_ISLNK(status.st_mode):
-        os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
+        os.symlink(os.readlink(name, dir_fd=source), copy)
     elif stat.S_ISREG(status.st_mode):
         with (
             open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=source), "rb") as old,
-            open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target), "wb") as new,
+            open(copy, "xb") as new,
         ):
             _copy_data(old.fileno(), new.fileno(), status.st_size)
             _copy_attributes(old.fileno(), new.fileno())
     else:
-        os.mknod(name, status.st_mode, status.st_rdev, dir_fd=target)
-        os.chmod(name, status.st_mode, dir_fd=target)
-    os.utime(name, ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=target, follow_symlinks=False)
+        os.mknod(copy, status.st_mode, status.st_rdev)
+        os.chmod(copy, status.st_mode)
+    os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
+    os.link(copy, name, dst_dir_fd=target, follow_symlinks=False)
+
+
+def _link(source: int | None, old: str, target: int, new: str) -> bool:
+    """False at the limit on links."""
+    try:
+        os.link(old, new, src_dir_fd=source, dst_dir_fd=target, follow_symlinks=False)
+    except OSError as error:
+        if error.errno == errno.EMLINK:
+            return False
+        raise
+    return True
 
 
 def _copy_data(source: int, target: int, size: int) -> None:
