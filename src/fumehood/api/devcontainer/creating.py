@@ -117,6 +117,7 @@ class Creation:
         from fumehood.workspace.staging.stage import remove_stage
 
         spec, state, top, policy = self.spec, self.state, self.project.top, self.policy()
+        self.builder.check_launch()  # with the run's grants, which this sandbox lacks
         before = traces.listing(top) if self.mode == "workspace-write" else {}
         own = replace(
             spec,

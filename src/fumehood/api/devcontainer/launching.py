@@ -8,8 +8,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from fumehood.api.devcontainer.creating import Creation, step_failed
-from fumehood.api.devcontainer.project import Project
-from fumehood.api.environments import resolve
+from fumehood.api.devcontainer.project import Project, project_folder
+from fumehood.api.environments import make_run, resolve
 from fumehood.api.handle import Handle, Wiring
 from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.setup.builder import Builder, reporting
@@ -38,13 +38,15 @@ def launch_devcontainer(spec: LaunchSpec) -> Handle:
         policy, top, _ = continuing.resolve(state, spec.continues, spec.policy, spec.workspace)
         spec = replace(spec, policy=policy, workspace=top)
     spec.policy.require_runnable()
+    builder = Builder(spec, state, project_folder(spec), make_run)
+    if spec.check_plan:  # it may refuse the workspace, which must then not even be read
+        builder.check_launch()
     project = Project(spec)
     project.consent.require(project.questions)
     environment = project.environment()
     base = resolve(replace(spec, policy=replace(spec.policy, environment=environment)))
     assert base
     base = replace(base, user=environment.user or base.user, notes=(*base.notes, *project.notes))
-    builder = Builder(spec, state, project.top)
     builder.images.add(base.digest)
     base = with_workspace(builder, project, base)
 

@@ -17,15 +17,19 @@ from fumehood.policy import Policy
 from fumehood.policy.environment import Environment
 
 
+def project_folder(spec: LaunchSpec) -> str:
+    given = os.fsdecode(encode("." if spec.workspace is None else spec.workspace, "the workspace"))
+    if not os.path.isdir(given):
+        raise PolicyError(f"the workspace {given!r} is not a folder", "correct the path")
+    return os.path.realpath(given)
+
+
 class Project:
     """With no workspace the file is looked for in the current folder, none of which the sandbox sees."""
 
     def __init__(self, spec: LaunchSpec) -> None:
         policy, chosen = spec.policy, spec.policy.environment
-        given = os.fsdecode(encode("." if spec.workspace is None else spec.workspace, "the workspace"))
-        if not os.path.isdir(given):
-            raise PolicyError(f"the workspace {given!r} is not a folder", "correct the path")
-        self.policy, self.top = policy, os.path.realpath(given)
+        self.policy, self.top = policy, project_folder(spec)
         self.is_ephemeral = spec.workspace is None or policy.filesystem.mode == "ephemeral"
         path = document.find(self.top, chosen.devcontainer)
         self.variables = Variables(self.top, path, policy.env, spec.environ)
