@@ -4,7 +4,7 @@ import signal
 import subprocess
 import sys
 
-from fumehood import Sandbox
+from fumehood import Policy, Sandbox
 
 # Each writer keeps `a` at or one ahead of `z`, and moves a file between two folders.
 WRITER = """
@@ -55,7 +55,7 @@ def test_shell_sees_no_job_stop_and_its_own_stopped_job_stays_so(eventually):
 
 def test_parent_that_waits_in_vfork_does_not_hold_a_snapshot_up(eventually):
     spawn = "from os import *; posix_spawn('/bin/true', ['true'], {}, file_actions=[(0, 0, 'pipe', 0, 0)])"
-    with Sandbox() as box:
+    with Sandbox(Policy.from_dict({"filesystem": {"watch": True}})) as box:
         box.run("mkfifo pipe")
         process = box.start(["python3", "-c", spawn])
         eventually(lambda: "D" in box.run("cut -d' ' -f3 /proc/[0-9]*/stat").stdout)

@@ -3,7 +3,7 @@
 import pytest
 from stages import rule
 
-from fumehood import DeniedError, Policy, PolicyError, Sandbox, Store
+from fumehood import DeniedError, Policy, PolicyError, Sandbox, SetupError, Store
 from fumehood.workspace.staging import layers
 
 SECRET = "canary-3f9a1c7e5b"
@@ -71,7 +71,12 @@ def test_files_that_an_overlay_takes_from_the_host_come_back(workspace, monkeypa
             out(box, change)
             box.restore(snapshot)
             assert out(box, "find node_modules -type f | sort | xargs cat") == "one\nsub/three\n"
-    assert changed(box.id) == ["node_modules/two"]
+        out(box, "rm node_modules/one")
+        (workspace / "node_modules/one").write_text(SECRET)
+        with pytest.raises(SetupError, match="the host has changed it"):
+            box.restore(snapshot)
+        out(box, "test ! -e node_modules/one")
+    assert changed(box.id) == ["node_modules/one", "node_modules/two"]
 
 
 def test_later_policy_masks_restored_files_and_earlier_rules_still_decide(workspace):

@@ -58,6 +58,12 @@ class Contents:
         # The modes of the host's own files are never touched.
         with closing(open_file(tree.top, path) if item.source == self.workspace else tree.open(path)) as fd:
             status, end = os.fstat(fd), 0
+            if item.source == self.workspace and (status.st_size, status.st_mtime_ns) != (
+                item.size,
+                item.mtime,
+            ):
+                # The snapshot has no copy, and what is there now has passed no search for secrets.
+                raise OSError(errno.ESTALE, "the host has changed it since the run began", path)
             if self.room:
                 self.room.take(min(status.st_size, status.st_blocks * 512))
             if status.st_size < MIN_CLONED or not nofollow.reflink(fd, target):
