@@ -9,7 +9,7 @@ import select
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
 
@@ -25,9 +25,6 @@ from fumehood.ipc.plan import Plan
 from fumehood.kernel.pidfd import pidfd_open
 from fumehood.model import Event, Result, new_id
 from fumehood.policy import Policy
-
-if TYPE_CHECKING:
-    from fumehood.api.launching import LaunchSpec
 
 STOP_SECONDS = 10  # between SIGTERM and SIGKILL
 EXIT_SECONDS = 5  # the wait for a supervisor whose sandbox has ended
@@ -70,7 +67,7 @@ class Handle:
         self.plan, self.policy, self.state = context.plan, context.policy, context.state
         self.workspace = self.plan.path_for(id, self.plan.start)  # inside
         self.servers = servers  # the sandboxes of its local MCP servers, by service name
-        self.spec: LaunchSpec | None = None  # that this process launched it by
+        self.spec: Any = None  # the LaunchSpec, if this process launched it, for a fork to inherit
         self.has_run = False  # whether a command has been started
         self._home = os.fsencode(self.plan.path_for(id, os.fsdecode(self.plan.env[b"HOME"])))
         self.context, self._kernel_state, self._on_orphaned = context, kernel_state, on_orphaned

@@ -1,6 +1,7 @@
 """A running sandbox, as the supervisor holds it: its commands, their results, and the caller's requests."""
 
 import os
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,6 @@ from fumehood.supervisor.status import StatusFile
 if TYPE_CHECKING:
     from fumehood.supervisor.checkpoints import Ending
     from fumehood.supervisor.project.driver import Driver
-    from fumehood.supervisor.snapshots import Snapshots
     from fumehood.supervisor.watch import Watcher
 
 STOPPED = "the sandbox was stopped while this command ran"
@@ -70,7 +70,7 @@ class RunningSandbox:
         self.last_results: list[tuple[Channel, Result]] = []
         self.counters: dict[str, int] = {}  # how often each limit had been hit when a command last ended
         self.leftovers = Leftovers(reactor, lifecycle, isolation.pid, self.is_relaying)
-        self.snapshots: Snapshots | None = None  # from the first that it takes or goes back to
+        self.before_teardown: Callable[[], Awaitable[None]] | None = None  # waits for work on snapshots
         self.is_winding_down = False
         self.is_stopping = False  # its processes have been asked to end, and keep their network meanwhile
         denials.listeners.append(self.on_denial)

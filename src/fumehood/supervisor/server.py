@@ -205,8 +205,8 @@ class Supervisor:
         if sandbox:
             self.running[sandbox.id] = sandbox
             await sandbox.isolation.ended
-            if sandbox.snapshots:
-                await sandbox.snapshots.finish()
+            if sandbox.before_teardown:
+                await sandbox.before_teardown()
             await tear_down(sandbox)
 
     def proceed(self, request: messages.Proceed) -> None:

@@ -33,19 +33,23 @@ from fumehood.supervisor.futures import Future
 from fumehood.supervisor.pausing import Pause
 from fumehood.supervisor.sandbox import RunningSandbox
 from fumehood.supervisor.snapshot_masks import require_masked
+from fumehood.workspace.project.config import ConfigCopy
 
 T = TypeVar("T")
 Request = messages.TakeSnapshot | messages.Restore
 ATTEMPTS = 3  # at a sandbox whose processes wake meanwhile
 PRUNE_SECONDS = 60
+by_sandbox: dict[str, "Snapshots"] = {}
 pruned: dict[str, float] = {}  # when, by state folder
 
 
 def serve(sandbox: RunningSandbox, request: Request, caller: Caller) -> None:
     coverage.require_level(sandbox.plan.isolation)
     sandbox.require_running()
-    sandbox.snapshots = sandbox.snapshots or Snapshots(sandbox)
-    sandbox.snapshots.enqueue(request, caller)
+    if sandbox.id not in by_sandbox:
+        by_sandbox[sandbox.id] = Snapshots(sandbox)
+        sandbox.before_teardown = by_sandbox[sandbox.id].finish
+    by_sandbox[sandbox.id].enqueue(request, caller)
 
 
 class Snapshots:
@@ -86,6 +90,7 @@ class Snapshots:
     async def finish(self) -> None:
         """Before the teardown, which must not meet a restore half done."""
         await self.idle
+        del by_sandbox[self.sandbox.id]
         self.series.close()
         in_background(partial(layers.flush, self.state))
 
@@ -165,7 +170,7 @@ class Snapshots:
             {
                 copy.shadow.path: (copy.place, copy.common)
                 for copy in copies
-                if copy.shadow.kind == "config"
+                if isinstance(copy, ConfigCopy)
                 and copy.shadow.is_writable
                 and copy.shadow.path.startswith(f"{plan.workspace}/")
             },
@@ -201,7 +206,7 @@ class Snapshots:
             shared=coverage.shared_paths(plan),
             filled=tuple(
                 name
-                for name, listing in saved.index.trees.items()
+                for name, listing in saved.files.trees.items()
                 if name != STAGE and any(item.is_file for path, item in listing.items() if is_own(path))
             ),
             masks=coverage.masks_of(sandbox.journal.policy),
@@ -281,7 +286,7 @@ class Snapshots:
                 raise
         self.parent, self.origin = record.id, record.id if at_start else self.origin
         records.note_use(self.state, record.id)
-        has_git = any(path.endswith("/index") for listing in checked.index.trees.values() for path in listing)
+        has_git = any(path.endswith("/index") for listing in checked.files.trees.values() for path in listing)
         if not has_git:
             os.close(root)
         caller.send(messages.Done(), [root] * has_git)

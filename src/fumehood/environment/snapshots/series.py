@@ -37,7 +37,7 @@ class Saved(NamedTuple):
     """A sandbox's files at one moment."""
 
     base: Base | None
-    index: Index
+    files: Index
     packs: tuple[str, ...] = ()
     size: int = 0
 
@@ -75,7 +75,7 @@ class Series:
             base, marks = self._save_root(base, room, places, is_mapped)
         with layers.new(self.state) as draft, ExitStack() as stack:
             with open(f"{draft.path}/data", "wb") as data:
-                writer = Writer(Packs(self.state, stack), self.latest.index, data, room)
+                writer = Writer(Packs(self.state, stack), self.latest.files, data, room)
                 for folder in places.scratch:
                     with Tree.at(folder, places.root) as tree:
                         writer.add_tree(folder, tree, places.fixed_in(folder))
@@ -121,15 +121,15 @@ class Series:
 
     def fill(self, places: Places, saved: Saved) -> None:
         """For a sandbox that was launched with the snapshot's root and stage."""
-        self._rewrite_scratch(places, Index(), saved.index)
+        self._rewrite_scratch(places, Index(), saved.files)
         self._adopt(saved, roots.Marks())
 
     def go_back(self, places: Places, saved: Saved) -> None:
         """The sandbox must have the files of `latest`."""
         have, marks = self.latest, self._marks
-        self._rewrite_scratch(places, have.index, saved.index)
+        self._rewrite_scratch(places, have.files, saved.files)
         if places.stage:
-            self._rewrite_stage(places, have.index, saved.index)
+            self._rewrite_stage(places, have.files, saved.files)
         if have.base and saved.base and have.base.layers != saved.base.layers:
             marks = self._rewrite_root(places, have.base, saved.base)
         self._adopt(saved, marks)

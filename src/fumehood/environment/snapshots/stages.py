@@ -98,7 +98,7 @@ class SavedStage(Stage):
             Rewrite(tree, Contents(state, stack), is_layer=True).run({}, self._listing)
             self._adopt(replace(records.load(f"{folder}/{HEADER}.saved", records.Header), boot=""))
             self.start = self._translated(tree, self._without(index.masked))
-        self.manifest = self.start.manifest
+        self.manifest = dict(self.start.manifest)
 
     def _without(self, masked: list[str]) -> StageStart:
         """Or what the snapshot has left out would pass for deleted."""
