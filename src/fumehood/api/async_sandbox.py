@@ -216,7 +216,7 @@ class AsyncSandbox(AsyncFiles):
 
     def fork(self, *, share: bool = False, name: str | None = None) -> "AsyncSandbox":
         """Another sandbox, as from `Sandbox.fork`. It takes this one's files on `async with`."""
-        from fumehood.api.snapshots import fork
+        from fumehood.api.forking import fork
 
         handle, other = self._box.handle, AsyncSandbox(on_ask=self._on_ask)
         other._make = lambda on_ask: Sandbox.from_handle(fork(handle, share=share, name=name, on_ask=on_ask))

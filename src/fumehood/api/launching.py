@@ -68,9 +68,14 @@ def launch(spec: LaunchSpec) -> Handle:
     if spec.name is not None:
         checked_name(spec.name)
     if spec.snapshot is not None and spec.origin is None:
-        from fumehood.api.snapshot_origin import launch_from_snapshot
+        from fumehood.api.snapshot_origin import opened
 
-        return launch_from_snapshot(spec)
+        with opened(spec.snapshot, spec.policy, spec.continues) as origin:
+            policy, top = origin.fitted(spec.policy, spec.workspace)
+            spec = msgspec.structs.replace(
+                spec, policy=policy, workspace=top, base=origin.base, origin=origin
+            )
+            return origin.fill(launch(spec))
     is_from_start = spec.base is None and spec.snapshot is None and spec.policy.isolation == "namespaces"
     if is_from_start and spec.policy.environment.devcontainer:
         from fumehood.api.devcontainer.launching import launch_devcontainer

@@ -175,9 +175,9 @@ class Sandbox(Files):
 
         If both could write to folders of the host's, that takes `share`.
         """
-        from fumehood.api import snapshots
+        from fumehood.api.forking import fork
 
-        return Sandbox.from_handle(snapshots.fork(self.handle, share=share, name=name))
+        return Sandbox.from_handle(fork(self.handle, share=share, name=name))
 
     def attest(self) -> dict[str, Any]:
         """Returns the confinement that was read back from the kernel before the first command."""

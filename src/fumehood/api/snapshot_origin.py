@@ -1,14 +1,14 @@
 """Starts a sandbox from a snapshot: with its root, its stage, and then its scratch folders."""
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from fumehood.api.handle import Handle
-from fumehood.api.launching import LaunchSpec, launch
-from fumehood.api.parameters import encode
+from fumehood.api.parameters import Path, encode
 from fumehood.api.snapshots import id_of, put_back
 from fumehood.environment import layers
 from fumehood.environment.snapshots import coverage, records
@@ -21,21 +21,15 @@ if TYPE_CHECKING:
     from fumehood.environment.snapshots.stages import SavedStage
 
 
-def launch_from_snapshot(spec: LaunchSpec) -> Handle:
-    coverage.require_level(spec.policy.isolation)
-    if spec.continues is not None:
+@contextmanager
+def opened(snapshot: object, policy: Policy, continues: str | None) -> Iterator["Origin"]:
+    coverage.require_level(policy.isolation)
+    if continues is not None:
         raise PolicyError(
             "a sandbox cannot both continue a run and start from a snapshot", "give one of them"
         )
     with ExitStack() as stack:
-        origin = Origin(state_folder(), id_of(spec.snapshot), stack)
-        handle = launch(origin.fitted(spec))
-        try:
-            put_back(handle, origin.record, at_start=True)
-        except BaseException:
-            handle.close(at_once=True)
-            raise
-        return handle
+        yield Origin(state_folder(), id_of(snapshot), stack)
 
 
 class Origin:
@@ -45,10 +39,12 @@ class Origin:
         self.state, self.stack = state, stack
         self.record = records.load(state, id)
         stack.callback(os.close, layers.lease(state, self.record.layers))
+        # What set-up had to say, it said to the first sandbox.
+        self.base = self.record.base and replace(self.record.base, notes=())
         self.stage: SavedStage | None = None
 
-    def fitted(self, spec: LaunchSpec) -> LaunchSpec:
-        record, environment = self.record, spec.policy.environment
+    def fitted(self, policy: Policy, workspace: Path | None) -> tuple[Policy, Path | None]:
+        record, environment = self.record, policy.environment
         if environment.has_root and not record.base:
             raise PolicyError(
                 f"snapshot {record.id} has no image, but one is asked for", "leave the image out"
@@ -63,18 +59,25 @@ class Origin:
                 f"snapshot {record.id} was taken with no set-up, and none can run beneath its files",
                 "leave out environment.setup, and run those commands in the sandbox",
             )
-        # What set-up had to say, it said to the first sandbox.
-        spec = replace(spec, base=record.base and replace(record.base, notes=()), origin=self)
-        return self._with_stage(spec) if record.mode == "staged" else spec
+        return self._with_stage(policy, workspace) if record.mode == "staged" else (policy, workspace)
 
-    def _with_stage(self, spec: LaunchSpec) -> LaunchSpec:
+    def fill(self, handle: Handle) -> Handle:
+        """Gives the new sandbox its scratch folders, or else ends it."""
+        try:
+            put_back(handle, self.record, at_start=True)
+        except BaseException:
+            handle.close(at_once=True)
+            raise
+        return handle
+
+    def _with_stage(self, policy: Policy, workspace: Path | None) -> tuple[Policy, Path | None]:
         from fumehood.api import continuing, staged
         from fumehood.environment.snapshots.packs import Packs
         from fumehood.environment.snapshots.stages import SavedStage
         from fumehood.workspace.project.live import scratch_folder
 
-        record, mode, top = self.record, spec.policy.filesystem.mode, self.record.workspace
-        given = spec.workspace and os.path.realpath(os.fsdecode(encode(spec.workspace, "the workspace")))
+        record, mode, top = self.record, policy.filesystem.mode, self.record.workspace
+        given = workspace and os.path.realpath(os.fsdecode(encode(workspace, "the workspace")))
         if given not in (None, top):
             raise PolicyError(f"snapshot {record.id} is of {top}, not of {given}", "leave the workspace out")
         if mode not in (None, "staged"):
@@ -85,7 +88,7 @@ class Origin:
             index = Packs(self.state, self.stack).index(record.packs[-1])
             folder = self.stack.enter_context(scratch_folder(self.state))
             self.stage = SavedStage(self.state, record.sandbox, folder, index)
-        return replace(spec, policy=continuing.policy_after(self.stage, spec.policy), workspace=top)
+        return continuing.policy_after(self.stage, policy), top
 
     def check(self, plan: Plan) -> Plan:
         """Before anything is made for the plan."""

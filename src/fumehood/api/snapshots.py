@@ -1,14 +1,10 @@
-"""Snapshots, as the caller has them: taking one, going back to one, and forking."""
+"""Snapshots, as the caller has them: taking one, going back to one, and removing one."""
 
-import os
 from contextlib import suppress
-from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from fumehood.api.handle import Handle
-from fumehood.api.launching import LaunchSpec, launch
 from fumehood.environment.snapshots import records
 from fumehood.environment.snapshots.coverage import describe_shared, require_level
 from fumehood.environment.snapshots.records import Record
@@ -78,7 +74,7 @@ def restore(handle: Handle, snapshot: Snapshot | str, *, share: bool = False) ->
     require_level(handle.plan.isolation)
     record = records.load(handle.state, id_of(snapshot))
     if not share:
-        _refuse_shared(handle, "a restore would not take back what was written to")
+        refuse_shared(handle, "a restore would not take back what was written to")
     put_back(handle, record, at_start=False)
 
 
@@ -94,36 +90,9 @@ def put_back(handle: Handle, record: Record, *, at_start: bool) -> None:
         wire.close_all(roots)
 
 
-def fork(handle: Handle, *, share: bool = False, **options: Any) -> Handle:
-    """`options` are fields of the `LaunchSpec`. It inherits the labels, the variables and `on_ask`."""
-    require_level(handle.plan.isolation)
-    if not share:
-        _refuse_shared(handle, "a fork and this sandbox would both write to")
-    taken: messages.SnapshotTaken = handle.link.ask(messages.TakeSnapshot(handle.id, False, True))[0]
-    try:
-        policy = replace(taken.policy, network=replace(taken.policy.network, publish=()))
-        own = handle.spec or LaunchSpec(policy, environ=os.environ)
-        spec = replace(
-            own,
-            policy=policy,
-            workspace=taken.workspace,
-            events=None,
-            continues=None,
-            base=None,
-            origin=None,
-            snapshot=taken.id,
-            name=None,
-            is_detachable=options.get("name") is not None,
-        )
-        return launch(replace(spec, **options))
-    finally:
-        with suppress(OSError, FumehoodError):  # the fork has a lease on the layers
-            records.remove(handle.state, taken.id)
-
-
-def _refuse_shared(handle: Handle, problem: str) -> None:
+def refuse_shared(handle: Handle, problem: str) -> None:
     if shared := describe_shared(handle.plan):
         raise PolicyError(
             f"{problem} {shared}, which no snapshot holds",
-            "use the mode staged or ephemeral, and no named home or write grant; or accept it with share=True",
+            "use the mode staged or ephemeral, with no named home or write grant; or pass share=True",
         )

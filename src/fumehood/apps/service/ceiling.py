@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from fumehood.api import snapshots
+from fumehood.api import forking
 from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.sandbox import Sandbox
 from fumehood.apps.service.exposure import require_path_unreachable
@@ -151,7 +151,7 @@ class Ceiling:
         spec = self._spec(asked)
         policy = replace(spec.policy, network=replace(spec.policy.network, publish=()))
         own = {"policy": policy, "labels": spec.labels, "check_plan": spec.check_plan}
-        return Sandbox.from_handle(snapshots.fork(box.handle, share=share, **own))
+        return Sandbox.from_handle(forking.fork(box.handle, share=share, **own))
 
     def _spec(self, asked: Narrowing) -> LaunchSpec:
         try:
