@@ -80,7 +80,7 @@ def check(state, seed):
         assert len(short) <= merging.MAX_STACK
         assert view_of(short) == expected, seed
     start, end = sorted(random.sample(range(len(whole) + 1), 2))
-    assert view_of([*whole[:start], merging.merged(state, whole[start:end]), *whole[end:]]) == expected, seed
+    assert view_of([*whole[:start], layers.merged(state, whole[start:end]), *whole[end:]]) == expected, seed
 
 
 if __name__ == "__main__":

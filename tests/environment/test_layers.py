@@ -180,7 +180,7 @@ def test_any_modes_and_depth_are_closed_to_others_merged_measured_and_removed(st
     for name in ("deep/data", "deep", ""):
         os.chmod(f"{upper}/{name}", 0)
     closed = layers.adopt(store, upper, sync=False)
-    merged = merging.merged(store, [closed, make(store)])
+    merged = layers.merged(store, [closed, make(store)])
     assert os.stat(f"{store}/layers").st_mode & 0o077 == 0
     assert layers.size(store, merged) > layers.size(store, [closed, closed]) > 100_000
     assert os.stat(layers.path(store, closed)).st_mode & 0o777 == 0
@@ -225,7 +225,7 @@ def test_a_file_at_the_link_limit_is_copied_once_with_its_holes(store, monkeypat
     os.mknod(f"{upper}/whiteout", 0o020000)
     ids = [make(store), layers.adopt(store, upper, sync=False)]
     monkeypatch.setattr(os, "link", refuse)
-    old, new = (Path(layers.path(store, layer)) for layer in (ids[1], merging.merged(store, ids)))
+    old, new = (Path(layers.path(store, layer)) for layer in (ids[1], layers.merged(store, ids)))
     for name in ("sparse", "link", "whiteout"):
         was, now = (old / name).lstat(), (new / name).lstat()
         assert (was.st_mode, was.st_mtime_ns, was.st_blocks) == (now.st_mode, now.st_mtime_ns, now.st_blocks)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 ID_LENGTH = 15  # hexadecimal digits: as a number, an ID is an offset in the lock file
 WHOLE_STORE = 1 << 61  # the byte that `hold` shares, and that a collector takes for itself
+MAX_MERGED = 64  # layers at a time, as each costs a descriptor
 RANGE = struct.Struct("hhqqi4x")  # struct flock
 
 
@@ -251,7 +252,9 @@ def size(state: str, ids: str | Iterable[str]) -> int:
     from fumehood.environment import merging
 
     with _reporting("measure a layer"):
-        return sum(merging.measured(state, one)[1] for one in ({ids} if isinstance(ids, str) else set(ids)))
+        return sum(
+            merging.measured(path(state, one))[1] for one in ({ids} if isinstance(ids, str) else set(ids))
+        )
 
 
 def shorten(state: str, ids: Sequence[str], *, sync: bool = False) -> list[str]:
@@ -261,7 +264,27 @@ def shorten(state: str, ids: Sequence[str], *, sync: bool = False) -> list[str]:
     with hold(state), _reporting("merge layers"):
         for layer_id in ids:
             _require(state, layer_id)
-        return merging.shorten(state, list(ids), sync)
+        if len(ids) <= merging.MAX_STACK:
+            return list(ids)
+        start = merging.first_to_merge([path(state, layer_id) for layer_id in ids])
+        return [*ids[:start], merged(state, list(ids[start:]), sync=sync)]
+
+
+def merged(state: str, ids: list[str], *, sync: bool = False) -> str:
+    """One layer in the place of several, which forks of one snapshot share. Call it under `hold`."""
+    from fumehood.environment import merging, trees
+
+    highest, parts = path(state, ids[-1]), ids
+    if is_id(known := merging.known_merge(highest, ids)) and exists(state, known):
+        if sync:
+            flush(state)
+        return known
+    while len(parts) > MAX_MERGED:
+        parts = [merged(state, parts[:MAX_MERGED]), *parts[MAX_MERGED:]]
+    with new(state) as draft:
+        trees.run("merge", draft.path, *(path(state, layer_id) for layer_id in parts))
+        merging.note_merge(highest, ids, draft.commit(sync=sync))
+    return draft.id
 
 
 def names_in(folder: str) -> list[str]:

@@ -3,43 +3,33 @@
 import os
 from contextlib import suppress
 
-from fumehood.environment import layers, trees
+from fumehood.environment import trees
 
 MAX_STACK = 16  # the kernel allows 500 layers, but only 4,096 bytes of options, and looks a name up in each
 RATIO = 2  # a layer joins a merge unless it has this many times the entries of those above it
 
 
-def shorten(state: str, ids: list[str], sync: bool) -> list[str]:
-    if len(ids) <= MAX_STACK:
-        return ids
-    # The lowest is left alone: it is the image, which is large, and which other stacks share.
+def first_to_merge(folders: list[str]) -> int:
+    """In a stack that is too long. Never the lowest: that is the image, which is large and shared."""
     start = MAX_STACK - 1
-    entries = sum(measured(state, layer_id)[0] + 1 for layer_id in ids[start:])
-    while start > 1 and (below := measured(state, ids[start - 1])[0]) < RATIO * entries:
+    entries = sum(measured(folder)[0] + 1 for folder in folders[start:])
+    while start > 1 and (below := measured(folders[start - 1])[0]) < RATIO * entries:
         start, entries = start - 1, entries + below + 1
-    return [*ids[:start], merged(state, ids[start:], sync)]
+    return start
 
 
-def merged(state: str, ids: list[str], sync: bool = False) -> str:
-    """One layer in the place of several. Forks of one snapshot share it."""
-    note, wanted = f"{layers.store(state)}/{ids[-1]}/merged", " ".join(ids)
-    known, _, sources = _read(note).partition(" ")
-    if sources == wanted and layers.is_id(known) and layers.exists(state, known):
-        if sync:
-            layers.flush(state)
-        return known
-    while len(ids) > 4 * MAX_STACK:  # each costs a descriptor
-        ids = [merged(state, ids[: 4 * MAX_STACK]), *ids[4 * MAX_STACK :]]
-    with layers.new(state) as draft:
-        trees.run("merge", draft.path, *(layers.path(state, layer_id) for layer_id in ids))
-        draft.commit(sync=sync)
-    _write(note, f"{draft.id} {wanted}")
-    return draft.id
+def known_merge(highest: str, ids: list[str]) -> str:
+    """The ID that was last noted for these layers, if any. `highest` is the last one's folder."""
+    known, *sources = _read(f"{os.path.dirname(highest)}/merged").split(" ")
+    return known if sources == ids else ""
 
 
-def measured(state: str, layer_id: str) -> tuple[int, int]:
+def note_merge(highest: str, ids: list[str], result: str) -> None:
+    _write(f"{os.path.dirname(highest)}/merged", " ".join([result, *ids]))
+
+
+def measured(files: str) -> tuple[int, int]:
     """A layer's entries and bytes, which are counted once. One that is gone has none."""
-    files = layers.path(state, layer_id)
     note = f"{os.path.dirname(files)}/size"
     with suppress(ValueError):
         entries, size = map(int, _read(note).split())
