@@ -131,18 +131,11 @@ def _attributes(fd: int) -> dict[bytes, bytes]:
 def receive(state: str, layer_id: str, source: io.BufferedIOBase) -> None:
     """Stores the layer under the sender's ID, whole or not at all."""
     layers.path(state, layer_id)  # which checks the ID
-    if layer_id in layers.listed(state) and not layers.exists(state, layer_id):
-        layers.collect(state)  # it is torn, and in the way
     with layers.new(state) as draft:
         with _reporting(f"store layer {layer_id}"), zstd.ZstdFile(source) as stream:
             Receiver(stream, draft).run()
         with layers.hold(state):
-            draft.id = layer_id
-            try:
-                draft.commit()
-            except SetupError:
-                if not layers.exists(state, layer_id):  # otherwise another sender was first
-                    raise
+            draft.commit_as(layer_id)
             missing(state, [layer_id])
 
 
@@ -212,6 +205,8 @@ def _make_other(parent: int, step: Step) -> None:
     elif kind in (stat.S_IFCHR, stat.S_IFIFO, stat.S_IFSOCK):
         os.mknod(step.name, kind, 0, dir_fd=parent)  # always device 0:0, which opens nothing
         os.chmod(step.name, step.mode & 0o777, dir_fd=parent)
+        if kind == stat.S_IFCHR:  # or the kernel lists it, in a folder that lies in one layer only
+            os.setxattr(parent, f"{OVERLAY}origin", b"")
     else:
         raise ValueError("an entry is of no known type")
     os.utime(step.name, ns=(step.mtime_ns, step.mtime_ns), dir_fd=parent, follow_symlinks=False)
