@@ -9,8 +9,9 @@ import pytest
 
 import fumehood
 from fumehood import AsyncSandbox, DeniedError, Policy, Pool, Sandbox, Store
-from fumehood.api.launching import LaunchSpec, launch
+from fumehood.api.launching import launch
 from fumehood.api.options import RUN_OPTIONS
+from fumehood.api.starting import LaunchSpec
 
 RUNS = [fumehood.run, Sandbox.run, Sandbox.start, AsyncSandbox.run, Pool.run]
 

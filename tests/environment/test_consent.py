@@ -7,7 +7,7 @@ import pytest
 
 from fumehood import DeniedError, Policy, PolicyError
 from fumehood.api.consenting import consent_for
-from fumehood.api.launching import LaunchSpec
+from fumehood.api.starting import LaunchSpec
 from fumehood.environment.consent import Question, covers
 
 NAME = "127.0.0.1:1/team/app:1"

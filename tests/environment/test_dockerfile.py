@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import fumehood
 from fumehood import DeniedError, Policy, PolicyError, SetupError
 from fumehood.api.environments import resolve
-from fumehood.api.launching import LaunchSpec
+from fumehood.api.starting import LaunchSpec
 from fumehood.environment.base import Base
 from fumehood.environment.dockerfile import words
 from fumehood.environment.dockerfile.stages import Stages

@@ -20,7 +20,8 @@ from certificates import CA
 from servers import HttpServer
 
 import fumehood
-from fumehood.api.launching import LaunchSpec, launch
+from fumehood.api.launching import launch
+from fumehood.api.starting import LaunchSpec
 from fumehood.broker import stores
 from fumehood.broker.image_stores import ImageStores
 from fumehood.environment import layers

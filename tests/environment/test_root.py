@@ -17,7 +17,8 @@ from servers import HttpServer
 
 import fumehood
 from fumehood import Policy, PolicyError, Sandbox, Store, UnsupportedError
-from fumehood.api.launching import LaunchSpec, launch
+from fumehood.api.launching import launch
+from fumehood.api.starting import LaunchSpec
 from fumehood.environment import layers
 from fumehood.environment.base import Base
 from fumehood.environment.lookup import Tree

@@ -18,8 +18,8 @@ from servers import HttpServer
 import fumehood
 from fumehood import DeniedError, Policy, PolicyError, SetupError
 from fumehood.api.environments import resolve
-from fumehood.api.launching import LaunchSpec
 from fumehood.api.setup.commands import installs_system_packages
+from fumehood.api.starting import LaunchSpec
 from fumehood.environment import layers, merging
 from fumehood.environment.steps import cache, digests
 

@@ -206,7 +206,7 @@ def test_files_and_folders_pass_through_a_node_in_pieces(node, tmp_path, monkeyp
 
 
 def test_a_snapshot_does_not_take_a_budget_to_other_nodes():
-    from fumehood.api.launching import LaunchSpec
+    from fumehood.api.starting import LaunchSpec
     from fumehood.fleet.cargo import Cargo
 
     policy = Policy.from_dict({"budgets": [{"name": "n", "action": "tool:call", "max": 1}]})

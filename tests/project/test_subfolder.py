@@ -7,7 +7,7 @@ from repositories import commit, files, git, put, shell, succeeds
 
 import fumehood
 from fumehood import Sandbox
-from fumehood.api import launching
+from fumehood.api import starting
 
 pytestmark = pytest.mark.unprivileged_only  # too slow to run twice
 
@@ -100,8 +100,8 @@ def test_hooks_at_the_top_run_from_a_subfolder(repo, sub):
 
 
 def test_where_the_rest_does_not_show_git_cannot_record_its_deletion(repo, sub, monkeypatch):
-    plan = launching.make_plan
-    monkeypatch.setattr(launching, "make_plan", lambda *args, **_: plan(*args, shows_tracked=False))
+    plan = starting.make_plan
+    monkeypatch.setattr(starting, "make_plan", lambda *args, **_: plan(*args, shows_tracked=False))
     result = fumehood.run("cat ../b/f; echo x >> f; git commit -qam All", workspace=sub)
     assert (result.stdout, result.exit_code, git(repo, "log", "-1", "--format=%s")) == ("", 128, "More")
     assert fumehood.run("git add -A", workspace=sub).exit_code == 128

@@ -124,7 +124,7 @@ def test_a_plan_that_leaves_it_writable_for_root_is_refused(monkeypatch):
         mounts = (Mount("processes", "/proc") if m.target == "/proc" else m for m in plan.mounts)
         return msgspec.structs.replace(plan, mounts=tuple(mounts))
 
-    make_plan = fumehood.api.launching.make_plan
-    monkeypatch.setattr(fumehood.api.launching, "make_plan", planned)
+    make_plan = fumehood.api.starting.make_plan
+    monkeypatch.setattr(fumehood.api.starting, "make_plan", planned)
     with pytest.raises(fumehood.SetupError, match="/proc is writable"):
         Sandbox()

@@ -140,7 +140,7 @@ def test_a_launch_that_is_killed_loses_nothing(workspace, step):
 def test_a_launch_that_fails_gives_the_changes_back(workspace, monkeypatch):
     one = first(workspace, "touch one")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("fumehood.api.launching.umask", lambda: signal.default_int_handler(2, None))
+        patch.setattr("fumehood.api.starting.umask", lambda: signal.default_int_handler(2, None))
         Sandbox(continues=one)
     assert changed(one) == {"one": "added"} and os.listdir(f"{Store().home}/staged") == [one]
 

@@ -9,7 +9,7 @@ from fumehood.evidence.state import state_folder
 from fumehood.model import Action, new_id, timestamp
 
 if TYPE_CHECKING:
-    from fumehood.api.launching import LaunchSpec
+    from fumehood.api.starting import LaunchSpec
     from fumehood.authority.responder import OnAsk
 
 ACTIONS = {"image": "image:use", "port": "port:publish"}

@@ -15,7 +15,7 @@ from fumehood.model import plain
 
 if TYPE_CHECKING:
     from fumehood.api.handle import Handle
-    from fumehood.api.launching import LaunchSpec
+    from fumehood.api.starting import LaunchSpec
     from fumehood.environment.steps.cache import Record
 
 
@@ -34,19 +34,11 @@ def resolve(spec: "LaunchSpec") -> Base | None:
     return ensure(state_folder(), environment.image, spec.on_progress, writable_folders(spec))
 
 
-def with_setup(
-    plan: Plan, spec: "LaunchSpec", state: str
-) -> tuple[Plan, "Callable[[Handle], object] | None"]:
-    """The plan with set-up's notes and taint; and what to call once the sandbox has started, if anything."""
-    assert spec.base
-    notes, deliver = spec.base.notes, None
-    if spec.base.outputs and plan.mode != "ephemeral" and not spec.snapshot and not spec.continues:
-        from fumehood.api.setup.outputs import Delivery
+def delivery(state: str, plan: Plan, base: Base) -> tuple[tuple[str, ...], "Callable[[Handle], object]"]:
+    from fumehood.api.setup.outputs import Delivery
 
-        delivery = Delivery(state, plan, spec.base)
-        notes, deliver = (*notes, *delivery.notes()), delivery.deliver
-    is_tainted, family = plan.is_tainted or spec.base.is_tainted, plan.family or spec.family
-    return replace(plan, notes=(*plan.notes, *notes), is_tainted=is_tainted, family=family), deliver
+    planned = Delivery(state, plan, base)
+    return tuple(planned.notes()), planned.deliver
 
 
 def build(spec: "LaunchSpec") -> Base:

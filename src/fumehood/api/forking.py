@@ -6,8 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from fumehood.api.handle import Handle
-from fumehood.api.launching import LaunchSpec, launch
+from fumehood.api.launching import launch
 from fumehood.api.snapshots import refuse_shared
+from fumehood.api.starting import LaunchSpec
 from fumehood.environment.snapshots import records
 from fumehood.environment.snapshots.coverage import require_level
 from fumehood.errors import FumehoodError

@@ -163,13 +163,13 @@ class Guard:
 
     def _authorize(self, action: Action, untrusted: bool = False) -> Decision:
         self._start_responder()
-        return self._conclude(action, self._authority.authorize_blocking(self._actions(action)), untrusted)
+        return self._conclude(action, self._authority.authorize_blocking(self._as_actions(action)), untrusted)
 
     async def _authorize_async(self, action: Action, untrusted: bool = False) -> Decision:
         self._start_responder()
-        return self._conclude(action, await self._authority.authorize(self._actions(action)), untrusted)
+        return self._conclude(action, await self._authority.authorize(self._as_actions(action)), untrusted)
 
-    def _actions(self, action: Action) -> Sequence[Action]:
+    def _as_actions(self, action: Action) -> Sequence[Action]:
         try:
             return actions_of(self._authority, action)
         except Unacceptable as error:

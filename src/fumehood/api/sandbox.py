@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from fumehood.api import client
 from fumehood.api.files import Files
 from fumehood.api.handle import STOP_SECONDS, Handle, Wiring
-from fumehood.api.launching import LaunchSpec, launch
+from fumehood.api.launching import launch
 from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Duration, Path, as_policy
 from fumehood.api.process import Process, wait_or_kill
+from fumehood.api.starting import LaunchSpec
 from fumehood.api.widening import widen
 from fumehood.errors import PolicyError
 from fumehood.model import Event, Result

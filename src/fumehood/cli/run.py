@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from fumehood.api.handle import Handle
-from fumehood.api.launching import LaunchSpec, launch
+from fumehood.api.launching import launch
+from fumehood.api.starting import LaunchSpec
 from fumehood.cli.consent import terminal_asker
 from fumehood.cli.options import add_log_options, add_policy_options, pairs, policy_from
 from fumehood.cli.output import AfterStartError, ProgressLine, as_error, denial_lines, print_json, say

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from msgspec.structs import replace
 
-from fumehood.api.launching import LaunchSpec
 from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Path, as_labels, as_policy, whole_number
+from fumehood.api.starting import LaunchSpec
 from fumehood.errors import FumehoodError, PolicyError, UnsupportedError
 from fumehood.fleet import wire
 from fumehood.fleet.cargo import Cargo

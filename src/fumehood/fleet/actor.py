@@ -12,8 +12,8 @@ import msgspec
 
 import fumehood
 from fumehood.api.file_records import FileInfo
-from fumehood.api.launching import LaunchSpec
 from fumehood.api.sandbox import Sandbox
+from fumehood.api.starting import LaunchSpec
 from fumehood.environment import layers
 from fumehood.environment.snapshots import records
 from fumehood.errors import FumehoodError, SetupError, UnsupportedError

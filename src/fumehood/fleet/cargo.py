@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from fumehood.api.launching import LaunchSpec
+from fumehood.api.starting import LaunchSpec
 from fumehood.authority import families
 from fumehood.environment import layers
 from fumehood.environment.base import Base

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from fumehood.api.consenting import consent_for
 from fumehood.api.environments import resolve
 from fumehood.api.handle import Handle
-from fumehood.api.launching import LaunchSpec, launch
+from fumehood.api.launching import launch
 from fumehood.api.parameters import as_policy
+from fumehood.api.starting import LaunchSpec
 from fumehood.errors import PolicyError
 from fumehood.integrations import inspect_compose
 from fumehood.integrations.inspect_compose import Service

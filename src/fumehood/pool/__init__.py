@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from msgspec.structs import replace
 
-from fumehood.api.launching import LaunchSpec
 from fumehood.api.options import RunOptions, takes_run_options
 from fumehood.api.parameters import Command, Path, as_policy, encode, whole_number
 from fumehood.api.process import Process
 from fumehood.api.sandbox import Sandbox
+from fumehood.api.starting import LaunchSpec
 from fumehood.errors import PolicyError, SetupError
 from fumehood.model import Result
 from fumehood.policy import Policy

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fumehood.api.launching import LaunchSpec
+from fumehood.api.starting import LaunchSpec
 from fumehood.errors import PolicyError
 from fumehood.evidence.state import state_folder
 

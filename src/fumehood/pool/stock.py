@@ -10,7 +10,8 @@ from collections import deque
 from msgspec.structs import replace
 
 from fumehood.api.files import is_answering
-from fumehood.api.launching import LaunchSpec, launch, umask
+from fumehood.api.launching import launch
+from fumehood.api.starting import LaunchSpec, umask
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import file_version, log_path, remove, state_folder
 from fumehood.ipc.plan import Plan

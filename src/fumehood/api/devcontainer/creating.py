@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from fumehood.api.devcontainer import traces
 from fumehood.api.devcontainer.project import Project
+from fumehood.api.environments import delivery
 from fumehood.api.handle import Handle
-from fumehood.api.launching import launch
 from fumehood.api.setup import confinement
 from fumehood.api.setup.builder import Builder, reporting
+from fumehood.api.starting import start
 from fumehood.environment import layers
 from fumehood.environment.base import Base
 from fumehood.environment.steps import cache
@@ -131,7 +132,7 @@ class Creation:
             family=self.builder.family if self.mode != "staged" else "",
         )
         with ExitStack() as stack:
-            handle = launch(own)
+            handle = start(own, delivery)
             stack.callback(roots.discard, state, handle.id)
             try:
                 denials = self.run(handle)

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from fumehood.api.devcontainer.creating import Creation, step_failed
 from fumehood.api.devcontainer.project import Project, project_folder
-from fumehood.api.environments import make_run, resolve
+from fumehood.api.environments import delivery, make_run, resolve
 from fumehood.api.handle import Handle, Wiring
-from fumehood.api.launching import LaunchSpec, launch
 from fumehood.api.setup.builder import Builder, reporting
+from fumehood.api.starting import LaunchSpec, start
 from fumehood.environment import layers
 from fumehood.environment.base import Base
 from fumehood.environment.devcontainer.keys import Hook
@@ -58,11 +58,11 @@ def launch_devcontainer(spec: LaunchSpec) -> Handle:
         base, continues = Creation(builder, project, base).done()
         spec = replace(spec, continues=continues)
     passed = {name: value for name, value in env.items() if value != stored[name]}
-    handle = launch(replace(spec, policy=project.published(), base=base, variables=passed))
+    handle = start(replace(spec, policy=project.published(), base=base, variables=passed), delivery)
     with ExitStack() as undo:
         undo.callback(handle.close, at_once=True)
         for hook in project.file.start:
-            if not start(handle, builder, project, hook, env):
+            if not run_start_command(handle, builder, project, hook, env):
                 break
         undo.pop_all()
     handle.has_run = False  # the caller's own command has not
@@ -107,7 +107,9 @@ def make_link(builder: Builder, key: str, base: Base, path: str) -> Record:
             return builder.save(key, Record(layers=tuple(stack)))
 
 
-def start(handle: Handle, builder: Builder, project: Project, hook: Hook, env: dict[str, str]) -> bool:
+def run_start_command(
+    handle: Handle, builder: Builder, project: Project, hook: Hook, env: dict[str, str]
+) -> bool:
     """Runs one start hook in the sandbox itself. False if it is left running, which holds back the next."""
     wiring = Wiring(
         merge_stderr=True, confirm=True, is_preparation=True

@@ -6,8 +6,8 @@ import shlex
 from msgspec.structs import replace
 
 from fumehood.api.consenting import consent_for
-from fumehood.api.launching import LaunchSpec
 from fumehood.api.parameters import encode
+from fumehood.api.starting import LaunchSpec
 from fumehood.environment.devcontainer import document
 from fumehood.environment.devcontainer.keys import Reading
 from fumehood.environment.devcontainer.variables import Variables

@@ -27,7 +27,7 @@ from fumehood.planner.planner import make_plan
 from fumehood.workspace.files.wording import first_few
 
 if TYPE_CHECKING:
-    from fumehood.api.launching import LaunchSpec
+    from fumehood.api.starting import LaunchSpec
 
 ATTEMPTS = 3  # to copy files that something keeps changing
 MAX_TITLE = 200

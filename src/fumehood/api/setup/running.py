@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from fumehood.api.handle import Handle
-from fumehood.api.launching import LaunchSpec, OnProgress, launch
 from fumehood.api.setup import confinement
+from fumehood.api.starting import LaunchSpec, OnProgress, start
 from fumehood.authority.pending import WaitingCall
 from fumehood.authority.responder import QuestionWatcher
 from fumehood.environment import layers
@@ -60,7 +60,7 @@ def make_run(
             workspace_at=step.workdir,
             family=builder.family,
         )
-        handle = launch(own)
+        handle = start(own)
         stack.callback(roots.discard, state, handle.id)
         try:
             notes = run_step(handle, step.argv, step.title, spec.on_progress)

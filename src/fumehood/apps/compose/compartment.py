@@ -5,8 +5,9 @@ import concurrent.futures
 import threading
 from collections.abc import Callable, Mapping
 
-from fumehood.api.launching import LaunchSpec, OnProgress, launch
+from fumehood.api.launching import launch
 from fumehood.api.process import Process, Stream
+from fumehood.api.starting import LaunchSpec, OnProgress
 from fumehood.apps.compose.file import Compartment, variable
 from fumehood.model import Result
 

@@ -8,8 +8,8 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from fumehood.api.launching import OnProgress
 from fumehood.api.process import Stream
+from fumehood.api.starting import OnProgress
 from fumehood.apps.compose.compartment import CompartmentSandbox
 from fumehood.apps.compose.file import Composition
 from fumehood.apps.compose.relay import ChannelRelay

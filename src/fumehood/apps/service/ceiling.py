@@ -9,8 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from fumehood.api import forking
-from fumehood.api.launching import LaunchSpec, launch
+from fumehood.api.launching import launch
 from fumehood.api.sandbox import Sandbox
+from fumehood.api.starting import LaunchSpec
 from fumehood.apps.service.exposure import require_path_unreachable
 from fumehood.apps.service.reach import Access, Reach
 from fumehood.apps.service.shapes import Narrowing

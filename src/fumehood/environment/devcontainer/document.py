@@ -18,7 +18,7 @@ FOLDER, NAME = ".devcontainer", "devcontainer.json"
 USUAL = (f"{FOLDER}/{NAME}", f".{NAME}")
 
 # A string matches first, so that nothing in it is taken for syntax. Each branch always ends, in linear time.
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_STRING = r'"(?:[^"\\\n]|\\.|(?!))*+"?'
 _COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*+|/\*.*?\*/)|/\*.*+", re.DOTALL)
 _LAST_COMMA = re.compile(rf"{_STRING}|[\[{{]\s*+,|(,)(?=\s*+[\]}}])", re.DOTALL)
 
