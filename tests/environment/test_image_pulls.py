@@ -220,9 +220,14 @@ def test_a_login_goes_to_a_token_server_elsewhere_only_when_allowed(serve, state
     assert [request.headers["Authorization"] for request in other.seen] == [None]
     monkeypatch.setenv("FUMEHOOD_TOKEN_HOSTS", "localhost")
     assert hello(state, ensure(state, f"{place}/app")) == "one"
-    assert tokens.is_related("auth.example.com", "registry.example.com")
+    assert tokens.is_related(f"auth.{tokens.HUB}", f"registry-1.{tokens.HUB}")
     assert tokens.is_related("example.com", "registry.example.com")
     for host, own in [
+        ("theirs.hosting.example", "mine.hosting.example"),
+        ("theirs.hosting.example", "hosting.example"),
+        (f"auth.{tokens.HUB}", "a.com"),
+        ("com", "a.com"),
+        ("0.0.1", "8.0.0.1"),
         ("b.com", "a.com"),
         ("b.co.uk", "a.co.uk"),
         ("xa.com", "r.a.com"),

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from fumehood.environment.images import logins
-from fumehood.environment.images.references import Remote
+from fumehood.environment.images.references import HUB, Remote
 from fumehood.environment.images.transport import AGAIN, Origin, Passing, Transport, listed_in, read_body
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.protocols.hosts import is_ip
@@ -69,10 +69,8 @@ class Tokens:
                 self.login = logins.find(self.source, self.writable)
             except SetupError as error:
                 self.obstacle = error
-        is_trusted = is_related(origin.host, self.transport.origin.host) or origin.host in listed_in(
-            TOKEN_HOSTS
-        )
-        if self.login and not is_trusted:
+        is_listed = origin.host in listed_in(TOKEN_HOSTS)
+        if self.login and not (is_listed or is_related(origin.host, self.transport.origin.host)):
             self.obstacle = SetupError(
                 f"the registry wants your login sent to another host, {origin}",
                 f"if you trust that host with it, set {TOKEN_HOSTS}={origin._replace(port=443)}",
@@ -122,9 +120,10 @@ class Tokens:
 
 
 def is_related(host: str, registry: str) -> bool:
-    """The registry's own host, or one in its domain, as auth.example.com is for registry.example.com."""
-    if host == registry or is_ip(registry.strip("[]")):
-        return host == registry
-    parent = registry.partition(".")[2]
-    is_domain = "." in parent and not re.fullmatch(r"(ac|co|com|edu|gov|ne|net|or|org)\.[a-z]{2}", parent)
-    return f".{host}".endswith(f".{parent if is_domain else registry}")
+    """The registry's own host, or a domain above it, whose holder controls the registry's name anyway.
+
+    A sibling is not: under a hosting company's domain, it is another customer's.
+    """
+    if host == registry or (host, registry) == (f"auth.{HUB}", f"registry-1.{HUB}"):
+        return True
+    return "." in host and registry.endswith(f".{host}") and not is_ip(registry.strip("[]"))
