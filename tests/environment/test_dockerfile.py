@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import fumehood
 from fumehood import DeniedError, Policy, PolicyError, SetupError
 from fumehood.api.environments import resolve
+from fumehood.api.setup.dockerfiles import ignored_by
 from fumehood.api.starting import LaunchSpec
 from fumehood.environment.base import Base
 from fumehood.environment.dockerfile import words
@@ -31,7 +32,7 @@ def read(text, args=None, target=None):
     content = text if isinstance(text, bytes) else text.encode()
     stages = Stages(parse(content, "Dockerfile"), "Dockerfile", args or {}, target)
     bases = {name: Base(("x",), env={"IMAGE": "its"}) for name in (*stages.images, "scratch")}
-    return translate(stages, bases)[stages.target]
+    return translate(stages, bases, {})[stages.target]
 
 
 @pytest.mark.parametrize(
@@ -276,6 +277,26 @@ def test_a_real_build(project, workspace, outside, monkeypatch):
     assert fumehood.run("cat /made/word; ls /app", alone).stdout == "hello\n"
 
 
+def test_a_base_images_shell_is_used_and_its_onbuild_is_refused(project, workspace, tmp_path):
+    shell = images.busybox(
+        tmp_path / "shell", config={"Shell": ["/bin/env", "BY=its", "sh", "-c"]}, compression=None
+    )
+    images.build(tmp_path / "triggers", {"file": "copied"}, config={"OnBuild": ["COPY . /app"]})
+    triggers = f"oci:{tmp_path}/triggers"
+    allowed = {"allow_images": [shell, triggers]}
+    text = f"FROM {shell} AS a\nFROM a\nRUN echo $BY > /by\nCOPY --from={triggers} file /"
+    assert fumehood.run("cat /by /file", project(text, {}, allowed), workspace).stdout == "its\ncopied"
+    with pytest.raises(PolicyError, match=r"Dockerfile:1.*has ONBUILD"):
+        fumehood.Sandbox(project(f"FROM {triggers}", {}, allowed), workspace)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_dockerignore_holds_however_it_was_saved(ending, encoding):
+    ignored = ignored_by(f"a{ending}b{ending}".encode(encoding))
+    assert [name in ignored for name in "abc"] == [True, True, False]
+
+
 def test_the_file_reaches_nothing_outside_its_context(project, workspace, outside, image, fumehood_home):
     (workspace / "sub").mkdir()
     (workspace / "sub/link").symlink_to(outside)
@@ -287,6 +308,7 @@ def test_the_file_reaches_nothing_outside_its_context(project, workspace, outsid
         ("COPY ../beside /", PolicyError, "matches no file"),
         (f"COPY {outside}/canary /", PolicyError, "matches no file"),
         ("RUN --mount=source=private,target=/p cp /p /q", DeniedError, "is hidden"),
+        (f"COPY {'a/' * 1500}* /", PolicyError, "folders deep"),
         ("COPY a /bin/busybox/x", SetupError, "where a folder must go"),
         ("RUN touch /ran\nRUN --network=host true", PolicyError, "Dockerfile:3"),
         (f"RUN touch /ran\nCOPY --from=oci:{outside} / /", DeniedError, "needs consent"),

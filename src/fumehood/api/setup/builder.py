@@ -11,7 +11,7 @@ from msgspec.structs import astuple, replace
 
 from fumehood.api.images import writable_folders
 from fumehood.api.setup import confinement
-from fumehood.environment import layers
+from fumehood.environment import images, layers
 from fumehood.environment.base import Base
 from fumehood.environment.steps import cache
 from fumehood.environment.steps.cache import Record
@@ -79,13 +79,13 @@ class Builder:
         return replace(base, steps=tuple(self.steps), notes=tuple(dict.fromkeys((*base.notes, *self.notes))))
 
     def image(self, reference: str) -> Base:
-        from fumehood.environment.images import ensure
+        return self.stored(reference).as_base(reference)
 
-        base = ensure(
-            self.state, reference, self.spec.on_progress, [self.project, *writable_folders(self.spec)]
-        )
-        self.images.add(base.digest)
-        return base
+    def stored(self, reference: str) -> images.records.Record:
+        writable = [self.project, *writable_folders(self.spec)]
+        record = images.record_of(self.state, reference, self.spec.on_progress, writable)
+        self.images.add(record.digest)
+        return record
 
     def copy(self, base: Base, step: Copy, source: Source) -> Base:
         def attempt() -> Base:

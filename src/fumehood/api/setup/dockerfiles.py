@@ -1,6 +1,7 @@
 """Builds `environment.dockerfile`. All of it is checked, and its images agreed to, before a step runs."""
 
 import os
+import re
 from functools import partial
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from fumehood.api.consenting import consent_for
 from fumehood.api.setup.builder import Builder, Source, reporting
 from fumehood.api.setup.project import MAX_READ, Project
 from fumehood.environment.base import Base
-from fumehood.environment.dockerfile.stages import SCRATCH, Origin, Stages
+from fumehood.environment.dockerfile.stages import ELSEWHERE, SCRATCH, Origin, Stages
 from fumehood.environment.dockerfile.syntax import located, parse
 from fumehood.environment.dockerfile.translation import translate
 from fumehood.environment.steps.kinds import Copy
@@ -34,8 +35,8 @@ def build(builder: Builder, project: Project, environment: Environment) -> Base:
         lines = home.read(f"{file}.dockerignore")
         ignored = ignored_by(project.read(os.path.join(context, ".dockerignore")) if lines is None else lines)
     stages = Stages(parse(content, plain(file)), plain(file), environment.args, environment.target)
-    images = {SCRATCH: Base((), SCRATCH)} | agreed_images(builder, stages, file)
-    translations = translate(stages, images)
+    images, shells = agreed_images(builder, stages, file)
+    translations = translate(stages, images, shells)
 
     built: dict[Origin | None, Base] = dict(images.items())
     folder = Folder(os.path.join(project.top, context).rstrip("/"), "the Dockerfile's context")
@@ -74,14 +75,23 @@ def ignored_by(content: bytes | None) -> Ignored:
             raise PolicyError("it is larger than 1MiB", "name whole folders")
         # Unread, it would let every file in, so UTF-16 is read too.
         encoding = "utf-16" if content and content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return Ignored((content or b"").decode(encoding, "replace").split("\n"))
+        return Ignored(re.split("[\r\n]", (content or b"").decode(encoding, "replace")))
 
 
-def agreed_images(builder: Builder, stages: Stages, file: str) -> dict[str, Base]:
+def agreed_images(
+    builder: Builder, stages: Stages, file: str
+) -> tuple[dict[str, Base], dict[str, tuple[str, ...]]]:
+    """The images by their names in the file, and the SHELL of each."""
     consent = consent_for(builder.spec, builder.project)
     consent.require(consent.questions(file, stages.images))  # a refusal names them all
-    images = {}
+    images, shells = {SCRATCH: Base((), SCRATCH)}, {}
     for name, place in stages.images.items():
         with reporting(place):
-            images[name] = builder.image(consent.image(name, file))
-    return images
+            record = builder.stored(reference := consent.image(name, file))
+            if record.has_triggers and name in stages.parents.values():
+                raise PolicyError(
+                    plain(f"the image {name} has ONBUILD instructions, which are not supported"),
+                    f"start FROM the image that it was made from, and write them out; {ELSEWHERE}",
+                )
+        images[name], shells[name] = record.as_base(reference), record.shell
+    return images, shells

@@ -39,26 +39,31 @@ TARGETS = ("target", "dst", "destination")
 AS_A_SERVICE = "remove it, and make the server a service of the policy: the gateway adds the credential"
 
 
-def translate(stages: Stages, images: Mapping[str, Base]) -> dict[int, "Translation"]:
-    """The stages that are needed, in the order to build them."""
+def translate(
+    stages: Stages, images: Mapping[str, Base], shells: Mapping[str, tuple[str, ...]]
+) -> dict[int, "Translation"]:
+    """The stages that are needed, in the order to build them. `shells` has the images' own SHELL."""
     done: dict[int, Translation] = {}
     for number, parent in sorted(stages.parents.items()):
-        done[number] = Translation(
-            stages, number, done[parent] if isinstance(parent, int) else images[parent]
-        )
+        if isinstance(parent, int):
+            done[number] = Translation(stages, number, done[parent], done[parent].shell)
+        else:
+            done[number] = Translation(stages, number, images[parent], shells.get(parent) or SHELL)
     return done
 
 
 class Translation:
     """One stage's steps, and the settings that it ends with."""
 
-    def __init__(self, stages: Stages, number: int, parent: "Translation | Base") -> None:
+    def __init__(
+        self, stages: Stages, number: int, parent: "Translation | Base", shell: tuple[str, ...]
+    ) -> None:
         self.stages, self.number = stages, number
         self.env: dict[str, str] = {"PATH": DEFAULT_PATH} | parent.env
         self.workdir: str = parent.workdir
         self.user: str = parent.user
         self.args: dict[str, str] = {} if isinstance(parent, Base) else dict(parent.args)
-        self.shell: tuple[str, ...] = SHELL if isinstance(parent, Base) else parent.shell
+        self.shell: tuple[str, ...] = shell
         self.ignored: dict[str, str] = {} if isinstance(parent, Base) else dict(parent.ignored)
         self.steps: list[Copy | Run] = []
         for instruction in stages.all[number].instructions:

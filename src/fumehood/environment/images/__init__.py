@@ -24,9 +24,15 @@ def ensure(
     writable: Sequence[str] = (),
 ) -> Base:
     """The image, pulled first unless it is cached. `writable` has the folders that workloads write."""
+    return record_of(state, reference, on_progress, writable).as_base(reference)
+
+
+def record_of(
+    state: str, reference: str, on_progress: Callable[[str, bool], object] | None, writable: Sequence[str]
+) -> records.Record:
     source = references.parse(reference, writable)
     if not (record := records.current(state, source)):
         from fumehood.environment.images.pulling import pull
 
         record = pull(state, source, on_progress, writable)
-    return Base(record.layers, reference, record.digest, record.env, record.workdir, record.user)
+    return record

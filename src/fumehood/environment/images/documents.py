@@ -80,6 +80,8 @@ class Settings(msgspec.Struct, frozen=True, rename="pascal"):
     env: list[str] | None = None
     working_dir: Text | None = None
     user: Text | None = None
+    shell: Annotated[list[Text], Meta(max_length=100)] | None = None
+    on_build: list[str] | None = None
 
 
 class Rootfs(msgspec.Struct, frozen=True):

@@ -134,4 +134,6 @@ def _record(name: str, image: Image, ids: tuple[str, ...], stamp: tuple[int, ...
         user=settings.user or "",
         pulled=timestamp(),
         stamp=stamp,
+        shell=tuple(settings.shell or ()),
+        has_triggers=bool(settings.on_build),
     )

@@ -13,6 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from fumehood.environment import layers
+from fumehood.environment.base import Base
 from fumehood.environment.images.references import Local, Remote
 from fumehood.errors import SetupError
 from fumehood.evidence import state as files
@@ -34,6 +35,11 @@ class Record(msgspec.Struct, frozen=True):
     user: str
     pulled: str
     stamp: tuple[int, ...] = ()  # the version of a local image's archive or index
+    shell: tuple[str, ...] = ()  # its SHELL, which a Dockerfile inherits
+    has_triggers: bool = False  # it has ONBUILD instructions
+
+    def as_base(self, reference: str) -> Base:
+        return Base(self.layers, reference, self.digest, self.env, self.workdir, self.user)
 
 
 def store(state: str) -> str:

@@ -50,7 +50,7 @@ def read(path: str) -> Record | None:
     try:
         with open(path, "rb") as file:
             record = msgspec.json.decode(file.read(), type=Record)
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, msgspec.DecodeError):
         return None
     return record if record.version == VERSION and all(map(layers.is_id, record.layers)) else None
 

@@ -40,6 +40,7 @@ class Selector:
 
     def select(self, pattern: str, excluded: Ignored | None = None) -> list[Match]:
         """A withheld file is refused if it is named, and left out if a wildcard or a folder takes it in."""
+        self.count(pattern, 0)  # `expand` recurses once for each of its folders
         is_named = not is_wild(pattern) or self.tree.look(pattern) is not None
         matches = []
         for name in [pattern] if is_named else sorted(set(self.expand("", pattern.split("/")))):
