@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from servers import HttpServer
 import fumehood
 from fumehood import DeniedError, Policy, PolicyError, SetupError
 from fumehood.api.environments import resolve
+from fumehood.api.setup import confinement, outputs
 from fumehood.api.setup.commands import installs_system_packages
 from fumehood.api.starting import LaunchSpec
 from fumehood.environment import layers, merging
@@ -178,6 +180,43 @@ def test_what_a_step_writes_in_the_workspace_reaches_it(policy, workspace):
     assert out("cat modules/link", rules.merged({"filesystem": {"mode": "staged"}}), workspace) == "2\n"
     assert out("cat modules/link", rules.merged({"filesystem": {"mode": "ephemeral"}}), workspace) == "2\n"
     assert os.listdir(workspace) == ["lock"]
+
+
+def test_what_a_step_writes_is_guarded_and_replaces_nothing(policy, workspace):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    (workspace / "src").mkdir()
+    (workspace / "src/a").write_text("mine")
+    step = "mkdir -p src .git/hooks; for f in src/a .git/hooks/pre-commit .envrc made; do echo '#' > $f; done"
+    result = fumehood.run("cat .envrc", policy(step), workspace)
+    said = str(result.warnings)
+    assert result.stdout == "#\n" and "wait for your review: .envrc" in said
+    assert "Set-up wrote .git, src" in said and "remove" not in said.lower()
+    assert sorted(os.listdir(workspace)) == [".git", "made", "src"]
+    assert (workspace / "src/a").read_text() == "mine" and not (workspace / ".git/hooks/pre-commit").exists()
+
+
+def test_a_file_that_is_made_during_the_copy_is_kept(policy, workspace):
+    slow = f'#!/bin/sh\nbusybox cp "$@"; echo mine > {workspace}/made\n'
+    step = f"echo theirs > made; printf %s {shlex.quote(slow)} > /usr/bin/cp; chmod +x /usr/bin/cp"
+    # By its path, since busybox's shell prefers its own `cp`.
+    script = outputs.COPY_IN.replace("cp -a", "/usr/bin/cp -a")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(outputs, "COPY_IN", script)
+        assert out("cat made", policy(step), workspace) == "mine\n"
+    assert os.listdir(workspace) == ["made"]
+
+
+@pytest.mark.parametrize(
+    ("index", "expected"),
+    [
+        ("https://me:fake-password@index.test/simple", "https://index.test/simple"),
+        (f"https://index.test/ghp_{'a1B2' * 9}/simple", confinement.NO_INDEX),
+    ],
+)
+def test_an_index_with_a_login_never_gives_way_to_the_public_one(index, expected):
+    names = ("PIP_INDEX_URL", "NPM_CONFIG_REGISTRY")
+    step = confinement.step_policy(Policy.from_dict({"env": {"set": dict.fromkeys(names, index)}}))
+    assert step.env.set == dict.fromkeys(names, expected)
 
 
 def read_only(policy):

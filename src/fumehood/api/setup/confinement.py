@@ -16,20 +16,19 @@ from fumehood.policy.schema import Entry, Env, Filesystem
 # Of `env.set`, only these reach a step: the presets name an index with them.
 INDEX_VARIABLES = (
     *("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST"),
-    *("npm_config_registry", "npm_config_globalconfig"),
+    *("npm_config_registry", "NPM_CONFIG_REGISTRY", "npm_config_globalconfig"),
 )
+NO_INDEX = "https://index-url-holds-a-secret.invalid/"
 PASSED_BY_DEFAULT = frozenset((*HARMLESS, *PLACES, *build_variables.NAMES))
 
 
 def step_policy(policy: Policy) -> Policy:
-    from fumehood.workspace.sensitive.secret_files import looks_secret
-
     stated = {name: policy.env.set[name] for name in INDEX_VARIABLES if name in policy.env.set}
     return replace(
         policy,
         filesystem=Filesystem(checkpoint=False),
         environment=Environment(),
-        env=Env(set={name: value for name, value in stated.items() if not looks_secret(value)}),
+        env=Env(set={name: without_secret(value) for name, value in stated.items()}),
         network=replace(policy.network, publish=()),
         services={name: replace(service, stand_in="") for name, service in policy.services.items()},
         rules=for_network(policy.rules),
@@ -37,6 +36,13 @@ def step_policy(policy: Policy) -> Policy:
         deciders=for_network(policy.deciders),
         notes=(),
     )
+
+
+def without_secret(index: str) -> str:
+    """Never unset, or a private package's name would be looked up in the public index."""
+    from fumehood.workspace.sensitive.credentials import holds_secret, without_credentials
+
+    return NO_INDEX if holds_secret(bare := without_credentials(index)) else bare
 
 
 def offline(policy: Policy) -> Policy:

@@ -28,13 +28,15 @@ if TYPE_CHECKING:
 KEPT = "/var/lib/fumehood/setup"
 PATHS_A_COMMAND = 200
 # Each is renamed into place, so that a copy that was cut short is never taken for a whole one.
+# A copy takes time, in which the user may make the same path.
 COPY_IN = f"""set -e; PATH=/usr/bin:/bin:$PATH
+exists() {{ [ -e "$1" ] || [ -L "$1" ]; }}
 for path; do
-  if [ -e "$path" ] || [ -L "$path" ]; then continue; fi
+  if exists "$path"; then continue; fi
   part="${{path%/*}}/.fumehood-setup"
   mkdir -p "${{path%/*}}"; rm -rf "$part"
   cp -a "{KEPT}/$path" "$part" || {{ rm -rf "$part"; exit 1; }}
-  mv "$part" "$path"
+  if exists "$path"; then rm -rf "$part"; else mv "$part" "$path"; fi
 done"""
 
 
@@ -99,10 +101,10 @@ class Delivery:
 
     def notes(self) -> tuple[str, ...]:
         notes, missing = [], first_few(self.missing)
-        if self.covered:
+        if self.covered:  # it may be the user's `src` or `.git`, so never advise removing it
             notes.append(
-                f"Set-up wrote {first_few(self.covered)}, but the workspace's own is used. "
-                f"Remove that to get set-up's, which is in {KEPT} inside."
+                f"Set-up wrote {first_few(self.covered)}, but the workspace's own is used: "
+                f"only what it lacks is copied in. Set-up's is in {KEPT} inside."
             )
         if missing and self.plan.mode == "read-only":
             notes.append(f"Set-up wrote {missing}, which the read-only workspace lacks: see {KEPT} inside.")
