@@ -392,3 +392,13 @@ def test_the_table_merges_and_leaves_other_digests_alone(tmp_path):
     ):
         with pytest.raises(PolicyError, match="environment"):
             Policy.from_dict({"environment": table})
+
+
+def test_a_pattern_is_refused_where_it_could_miss_a_file_of_the_image(image, monkeypatch):
+    reference = image({f"keys/{number}.key": "canary" for number in range(4)})
+    monkeypatch.setattr(image_planning, "MAX_LISTED", 4)
+    with Sandbox(policy(reference, filesystem={"hide": ["/keys/*.key"]})) as box:
+        assert "canary" not in sh(box, "cat /keys/* || true")
+    monkeypatch.setattr(image_planning, "MAX_LISTED", 3)
+    with pytest.raises(PolicyError, match="too many entries"):
+        Sandbox(policy(reference, filesystem={"hide": ["/keys/*.k*"]}))

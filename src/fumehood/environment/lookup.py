@@ -8,6 +8,7 @@ import os
 import stat
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 MAX_LINKS = 40  # the kernel's own bound on one path
@@ -98,11 +99,19 @@ class Tree:
 
     def names(self, path: str, limit: int) -> list[str]:
         """What is in a folder, going by at most `limit` entries of each layer."""
-        real, names = self.resolve(path), set[str]()
+        real, names = self.resolve(path), set[str]().union(*self._listings(path, limit))
+        return sorted(name for name in names if self.entry(f"{real}/{name}").mode)
+
+    def has_more_than(self, path: str, limit: int) -> bool:
+        """Whether `names` would leave some out."""
+        return any(len(listing) > limit for listing in self._listings(path, limit + 1))
+
+    def _listings(self, path: str, limit: int) -> list[list[str]]:
+        real, found = self.resolve(path), []
         for layer in self.entry(real).layers if real is not None and self.entry(real).is_dir else ():
             with suppress(OSError), os.scandir(f"{layer}{real}") as listing:
-                names.update(item.name for _, item in zip(range(limit), listing, strict=False))
-        return sorted(name for name in names if self.entry(f"{real}/{name}").mode)
+                found.append([item.name for item in islice(listing, limit)])
+        return found
 
 
 tree_of = lru_cache(maxsize=32)(Tree)

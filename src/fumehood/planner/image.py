@@ -38,6 +38,7 @@ MAX_VARIABLES, MAX_VARIABLE, MAX_ENV = 4096, 128 << 10, 1 << 20
 MAX_PATH = 512  # of a home or a working folder
 MAX_SEARCHED = 256  # folders of PATH
 MAX_MATCHED = 4096  # paths that a pattern passes through
+MAX_LISTED = 16384  # entries of a folder that a pattern searches
 _able_disks: set[tuple[str, int]] = set()
 
 
@@ -193,9 +194,16 @@ class ImageDraft:
 def _matcher(tree: Tree, part: str) -> Callable[[str], list[str]]:
     if not re.search(r"[*?\[]", part):
         return lambda folder: [part]
-    return lambda folder: [
-        name for name in tree.names(folder, MAX_MATCHED) if name == part or fnmatch.fnmatchcase(name, part)
-    ]
+
+    def matches(folder: str) -> list[str]:
+        if tree.has_more_than(folder, MAX_LISTED):  # a part of its names would leave some matches out
+            raise PolicyError(
+                f"cannot search the image's {folder or '/'!r} for {part!r}: it has too many entries",
+                "name each path",
+            )
+        return [n for n in tree.names(folder, MAX_LISTED) if n == part or fnmatch.fnmatchcase(n, part)]
+
+    return matches
 
 
 def _usable_folder(path: str) -> str:
