@@ -368,6 +368,38 @@ def test_calls_that_need_a_capability_succeed_only_where_they_could_and_give_not
     assert (mine.st_uid, bool(mine.st_mode & 0o4000)) == (os.geteuid(), caller != "root")
 
 
+CREATES = """
+import ctypes, errno, os, struct
+def create(path, **options):
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o6777, **options)
+    except OSError as error:
+        return print(errno.errorcode[error.errno])
+    print(oct(os.fstat(fd).st_mode & 0o7777), os.write(fd, b"x"), os.get_inheritable(fd))
+os.umask(0o027)
+os.symlink(os.getcwd(), "/work-link")
+os.symlink(os.getcwd() + "/mine", "/file-link")
+create("/new"), create("new", dir_fd=os.open("/etc", os.O_PATH)), create("/new"), create("/absent/new")
+create("mine"), create("/work-link/mine"), create("/file-link")
+call, make_regular = ctypes.CDLL(None).syscall, struct.pack("Q", 1 << 8)
+assert call(446, call(444, make_regular, 8, 0), 0) == 0  # a nested Landlock ruleset
+create("/nested")
+"""
+
+
+@pytest.mark.root_only
+def test_root_makes_a_set_id_file_without_the_bits_and_only_in_the_image(with_hosts_programs, workspace):
+    archive = images.tar({"tool": images.file("sings", 0o4755)})
+    policy = policy_in(with_hosts_programs({"a.tar": images.file(archive)}), filesystem={"read": ["/usr"]})
+    with fumehood.Sandbox(policy, workspace=workspace) as box:
+        script = "cd /; /bin/busybox tar xf a.tar; stat -c %a tool; cat tool"
+        assert succeeds(box, script) == "755\nsings"
+        done = box.run(["python3", "-c", CREATES])
+    refused = ["EEXIST", "ENOENT", "EPERM", "EPERM", "EEXIST", "EPERM"]
+    assert done.stdout.splitlines() == ["0o750 1 False"] * 2 + refused, done.stderr
+    assert not (workspace / "mine").exists()
+
+
 @BOTH_USERS
 def test_a_watched_image_changes_owners_too_and_root_still_sets_no_id_bit(caller, tmp_path, workspace):
     policy = policy_in(images.busybox(tmp_path / "image"), filesystem={"watch": True})

@@ -9,6 +9,7 @@ import select
 import struct
 
 _RECV, _SEND, _ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
+_ADDFD, _ADDFD_AND_SEND = 0x40182103, 2
 _CONTINUE = 1
 PATH_MAX = 4096
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")  # id, thread, flags, number, architecture, address, arguments
@@ -45,6 +46,11 @@ def resume(listener: int, call: Call) -> None:
 def answer(listener: int, call: Call, error: int) -> None:
     """The call is not made. It returns 0, or fails with `error`."""
     _ioctl(listener, _SEND, bytearray(_RESPONSE.pack(call.id, 0, -error, 0)))
+
+
+def answer_with(listener: int, call: Call, fd: int, flags: int) -> bool:
+    """The call returns a copy of the descriptor. `flags` may be O_CLOEXEC. False if the call is gone."""
+    return _ioctl(listener, _ADDFD, bytearray(struct.pack("QIIII", call.id, _ADDFD_AND_SEND, fd, 0, flags)))
 
 
 def signed(argument: int) -> int:

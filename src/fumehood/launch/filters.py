@@ -155,6 +155,18 @@ _WHY_WITHOUT_SET_ID = "init sets the other bits, since dpkg makes each file with
 ANSWERED_ROOT_RULES = [
     Rule(NOTIFY, "chmod fchmod", If(1, HAS_ANY_BIT, SET_ID), why=_WHY_WITHOUT_SET_ID),
     Rule(NOTIFY, "fchmodat fchmodat2", If(2, HAS_ANY_BIT, SET_ID), why=_WHY_WITHOUT_SET_ID),
+    *(
+        Rule(
+            NOTIFY,
+            call,
+            If(flags, HAS_ANY_BIT, os.O_CREAT),
+            If(flags, HAS_ANY_BIT, os.O_EXCL),
+            If(flags + 1, HAS_ANY_BIT, SET_ID),
+            why="init makes the file with the other bits, for apk and busybox",
+        )
+        for call, flags in (("open", 1), ("openat", 2))
+    ),
+    Rule(NOTIFY, "landlock_restrict_self", why="from then on init makes no file, as the caller may not"),
 ]
 
 # The calls that name a path, which planner/attempts.py decodes.

@@ -25,18 +25,27 @@ SHAPES: dict[str, tuple[int | None, int | None, int, int | None]] = {
     "fchmodat": (0, 1, 2, None),
     "fchmodat2": (0, 1, 2, 3),
     "fchownat": (0, 1, 2, 4),
+    "open": (None, 0, 1, None),
+    "openat": (0, 1, 2, None),
 }
-NAMES = {NUMBERS[name]: name for name in SHAPES if name in NUMBERS}
+NAMES = {NUMBERS[name]: name for name in (*SHAPES, "landlock_restrict_self") if name in NUMBERS}
+_has_nested_landlock = False  # then some process may lack a right that init has
 
 
 def answer_one(listener: int) -> None:
+    global _has_nested_landlock
     if (call := notify.receive(listener)) is None:
         return
     name, code = NAMES[call.number], 0
+    if name == "landlock_restrict_self":
+        _has_nested_landlock = True
+        return notify.resume(listener, call)
     if "xattr" in name and not _sets_capabilities(call):
         return notify.resume(listener, call)  # outside an image, the filter allows any attribute
     try:
-        fd = _open_subject(name, call)
+        if name.startswith("open"):
+            return _create(listener, name, call)
+        fd = _walk(*_subject(name, call))
         try:
             if not notify.is_paused(listener, call):  # then what was read may be another process's
                 return
@@ -66,14 +75,48 @@ def _change(name: str, fd: int, value: int) -> None:
         if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
             raise OSError(errno.EROFS, "a read-only mount")
         return
+    _require_image(fd)
+    if "chmod" in name:
+        os.chmod(f"/proc/self/fd/{fd}", value & 0o7777 & ~SET_ID)
+
+
+def _create(listener: int, name: str, call: notify.Call) -> None:
+    """Only a new file, so nothing that exists is opened with init's identity, and no open blocks."""
+    flags, mode = (notify.signed(value) for value in call.arguments[SHAPES[name][2] :][:2])
+    if _has_nested_landlock or flags & os.O_PATH:  # which would cancel O_CREAT and O_EXCL
+        raise OSError(errno.EPERM, "refused, as it is with no image")
+    with open(f"/proc/{call.pid}/status", "rb") as file:
+        umask = int(file.read().rpartition(b"\nUmask:")[2].split(b"\n")[0] or b"77", 8)
+    start, path, _ = _subject(name, call)
+    above, slash, last = path.rpartition(b"/")
+    folder = _walk(start, above + slash, True)
+    try:
+        _require_image(folder)
+        if not notify.is_paused(listener, call):
+            return
+        own = os.umask(umask)
+        try:
+            fd = os.open(last or b".", flags | os.O_CREAT | os.O_EXCL, mode & 0o1777, dir_fd=folder)
+        finally:
+            os.umask(own)
+        is_given = False
+        try:
+            is_given = notify.answer_with(listener, call, fd, flags & os.O_CLOEXEC)
+        finally:
+            os.close(fd)
+            if not is_given:  # a call that a signal interrupted is made again
+                os.unlink(last, dir_fd=folder)
+    finally:
+        os.close(folder)
+
+
+def _require_image(fd: int) -> None:
     root = os.open("/", os.O_PATH)
     try:
         if _mount_of(fd) != _mount_of(root):
             raise OSError(errno.EPERM, "not a file of the image, so refused as it is with no image")
     finally:
         os.close(root)
-    if "chmod" in name:
-        os.chmod(f"/proc/self/fd/{fd}", value & 0o7777 & ~SET_ID)
 
 
 def _mount_of(fd: int) -> bytes:
@@ -81,7 +124,8 @@ def _mount_of(fd: int) -> bytes:
         return file.read().partition(b"mnt_id:")[2].split()[0]
 
 
-def _open_subject(name: str, call: notify.Call) -> int:
+def _subject(name: str, call: notify.Call) -> tuple[int, bytes, bool]:
+    """A descriptor, the path from there, and whether a link at its end is followed."""
     fd_at, path_at, _, flags_at = SHAPES[name]
     start = AT_FDCWD if fd_at is None else notify.signed(call.arguments[fd_at])
     flags = AT_SYMLINK_NOFOLLOW * name.startswith("l") if flags_at is None else call.arguments[flags_at]
@@ -102,7 +146,7 @@ def _open_subject(name: str, call: notify.Call) -> int:
         raise _UnreadableError from None
     except FileNotFoundError as error:
         raise OSError(errno.EBADF if error.filename else errno.ENOENT, "nothing to start from") from None
-    return _walk(folder, path, follows)
+    return folder, path, follows
 
 
 def _walk(fd: int, path: bytes, follows: bool) -> int:
