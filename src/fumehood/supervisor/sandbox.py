@@ -209,15 +209,17 @@ class RunningSandbox:
         )
         result.warnings.extend([STOPPED] if self.is_stopping else ())
         result.warnings.extend(self.plan.hints if result.exit_code else ())
-        result.warnings.extend(self.secrets.take_warnings())
-        result.warnings.extend(self.journal.disk_warnings())
+        if not request.is_preparation:  # nobody reads its result, so the next command reports what it did
+            result.warnings.extend(self.secrets.take_warnings())
+            result.warnings.extend(self.journal.disk_warnings())
         self.unreported[execution] = result
         self.polls.after_command(are_others_running=bool(self.executions or self.file_calls))
         is_ending = request.last or self.lifecycle.reason
         if request.last and result.status != "exited":
             self.egress.hurry()
         # Otherwise the teardown reports it, once it has searched the project and drained the gateway.
-        if not (self.project or (is_ending and self.egress.has_gateway)):
+        is_unread = request.is_preparation and not is_ending
+        if is_unread or not (self.project or (is_ending and self.egress.has_gateway)):
             self.report(execution, [])
         elif self.project and not is_ending:
             self.project.after_command(partial(self.report, execution))
