@@ -195,6 +195,13 @@ def test_what_a_step_writes_is_guarded_and_replaces_nothing(policy, workspace):
     assert (workspace / "src/a").read_text() == "mine" and not (workspace / ".git/hooks/pre-commit").exists()
 
 
+def test_an_unguarded_file_that_the_host_runs_is_reported(policy, workspace):
+    (workspace / ".vscode").mkdir()
+    rules = policy("echo {} > .vscode/tasks.json", inputs=[".vscode"], filesystem={"write": [".vscode"]})
+    with fumehood.Sandbox(rules, workspace) as box:
+        assert "tasks.json is new or changed" in str(box.run("true").warnings)
+
+
 def test_a_file_that_is_made_during_the_copy_is_kept(policy, workspace):
     slow = f'#!/bin/sh\nbusybox cp "$@"; echo mine > {workspace}/made\n'
     step = f"echo theirs > made; printf %s {shlex.quote(slow)} > /usr/bin/cp; chmod +x /usr/bin/cp"
@@ -362,3 +369,22 @@ def test_no_step_runs_for_a_launch_that_would_be_refused(policy, workspace, serv
     assert not (tmp_path / "ran").exists()
     resolve(LaunchSpec(read_only(rules), workspace))
     assert (tmp_path / "ran").exists()
+
+
+def test_a_secrets_command_loads_nothing_from_the_workspace_for_a_step(
+    policy, workspace, server, tmp_path, monkeypatch
+):
+    (script := tmp_path / "token.sh").write_text(
+        f'#!/bin/sh\necho "$(pwd) $HELPER_PATH" > {tmp_path}/saw; echo fake-token-123456\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.chdir(workspace)
+    monkeypatch.setenv("HELPER_PATH", f"{workspace}/lib:{tmp_path}/lib")
+    rules = policy(
+        f"wget -qO- {server.url}/x",
+        services={"api": {"url": server.url, "secret": {"command": [str(script)]}}},
+        network={"resolve": {"api.test": "127.0.0.1"}},
+        rules=[{"effect": "allow", "action": "http:GET"}],
+    )
+    resolve(LaunchSpec(rules, workspace))
+    assert (tmp_path / "saw").read_text().split() == ["/", f"{tmp_path}/lib"]

@@ -181,6 +181,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     private: str = ""  # without namespaces, the host folder that holds what is scratch or generated
     hostname: str = HOSTNAME
     image: Image | None = None
+    written_by_others: tuple[str, ...] = ()  # for a set-up step: `untrusted` of the launch that it is for
 
     @property
     def start(self) -> str:
@@ -253,4 +254,5 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     def untrusted(self) -> tuple[str, ...]:
         """Where a workload can leave files on the host: now, or in the workspace in an earlier run."""
         places = tuple(mount.source for mount in self.mounts if mount.kind in ("write", "stage"))
+        places += self.written_by_others
         return places if self.mode == "ephemeral" or self.workspace in places else (*places, self.workspace)

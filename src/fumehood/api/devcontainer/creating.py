@@ -118,7 +118,7 @@ class Creation:
         from fumehood.workspace.staging.stage import remove_stage
 
         spec, state, top, policy = self.spec, self.state, self.project.top, self.policy()
-        self.builder.check_launch()  # with the run's grants, which this sandbox lacks
+        untrusted = self.builder.check_launch()  # with the run's grants, which this sandbox lacks
         before = traces.listing(top) if self.mode == "workspace-write" else {}
         own = replace(
             spec,
@@ -129,6 +129,7 @@ class Creation:
             is_detachable=False,
             base=replace(self.base, notes=()),
             keeps_root=True,
+            written_by_others=untrusted,
             family=self.builder.family if self.mode != "staged" else "",
         )
         with ExitStack() as stack:

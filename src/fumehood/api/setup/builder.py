@@ -59,21 +59,22 @@ class Builder:
         self.steps: list[str] = []
         self.notes: list[str] = []
         self.rebuilt: set[str] = set()
-        self.is_checked = False
+        self.untrusted: tuple[str, ...] | None = None
 
-    def check_launch(self) -> None:
-        """Refuses what the launch would, before anything is built.
+    def check_launch(self) -> tuple[str, ...]:
+        """Refuses what the launch would, before anything is built. Gives where its workloads write.
 
         A step's own plan has no workspace. So it cannot tell that a workload could have rewritten a file
         which is run or trusted on its behalf, such as a secret's command.
         """
         spec = self.spec
-        if not self.is_checked:
+        if self.untrusted is None:
             workspace, events = (None if p is None else os.fsdecode(p) for p in (spec.workspace, spec.events))
             plan = make_plan(spec.policy, workspace, self.state, events, spec.environ)
             if spec.check_plan:
                 spec.check_plan(plan)
-            self.is_checked = True
+            self.untrusted = plan.untrusted()
+        return self.untrusted
 
     def finished(self, base: Base) -> Base:
         return replace(base, steps=tuple(self.steps), notes=tuple(dict.fromkeys((*base.notes, *self.notes))))

@@ -59,6 +59,7 @@ def make_run(
             keeps_root=True,
             workspace_at=step.workdir,
             family=builder.family,
+            written_by_others=builder.check_launch(),
         )
         handle = start(own)
         stack.callback(roots.discard, state, handle.id)
