@@ -188,7 +188,7 @@ def policy_lines():
     yield "\n### Presets\n"
     names = quoted(f"preset:{name}" for name in presets.INDEXES)
     yield f"- {names}: allow the indexes that the tool uses on this machine"
-    yield "- `preset:apt`: allows Debian's and Ubuntu's archives, and this machine's apt sources"
+    yield "- `preset:apt`: allows this machine's apt sources, and an image's at Debian or Ubuntu"
     for name, service in presets.SERVICES.items():
         paths = quoted(f"/{path}" for path in presets.INFERENCE.get(name, ()))
         allows = f"`POST` to {paths}" if paths else "nothing"

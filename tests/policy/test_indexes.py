@@ -7,7 +7,6 @@ import pytest
 import fumehood
 from fumehood.errors import PolicyError
 from fumehood.policy import Policy, indexes
-from fumehood.policy.apt import DISTRIBUTIONS
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +87,7 @@ def test_cargo_follows_source_replacement(put):
 def test_defaults_are_read_from_the_installation_or_refused(put):
     for tool in ("npm", "cargo"):
         with pytest.raises(PolicyError, match="no index is configured") as caught:
-            preset(tool)
+            preset(tool).require_runnable()
         assert "--allow" in caught.value.remedy
     put("bin/npm", "")
     put("lib/utils/config/definitions.js", "define('registry', {\n  default: 'https://n.test/',")
@@ -131,8 +130,8 @@ def test_generated_settings_can_be_read_inside(put, workspace):
     assert "https://m.test/" in result.stdout
 
 
-def test_apt_allows_the_distributions_and_this_machines_sources_without_credentials(put, tmp_path):
-    assert preset("apt").network.allow == DISTRIBUTIONS
+def test_apt_allows_this_machines_sources_without_credentials(put, tmp_path):
+    assert (preset("apt").network.allow, preset("apt").network.mode) == ((), "proxy")
     put(
         "etc/apt/sources.list",
         "# deb http://no.test/ a b\ndeb [arch=any] https://me:canary@a.test/$(ARCH) a b",
@@ -143,7 +142,7 @@ def test_apt_allows_the_distributions_and_this_machines_sources_without_credenti
     stanzas = f"URIs: http://b.test:81/x\n http://c.test mirror+file://{listed}\n\nEnabled: no\nURIs: http://no.test"
     put("etc/apt/sources.list.d/new.sources", stanzas)
     policy = preset("apt")
-    assert policy.network.allow == (*DISTRIBUTIONS, "a.test:443", "b.test:81", "c.test:80", "d.test:80")
+    assert policy.network.allow == ("a.test:443", "b.test:81", "c.test:80", "d.test:80")
     assert policy.network.private == ("a.test", "b.test", "c.test", "d.test")
     assert (len(policy.notes), policy.proxies, policy.env.set) == (2, (), {})
     assert str(listed) in policy.consulted
@@ -157,7 +156,10 @@ def test_apts_proxy_is_for_the_gateway_and_is_not_allowed_inside(put):
         Acquire::https::Proxy "http://me:canary@other.test"; } } {"""
     put("etc/apt/apt.conf.d/20proxy", text)
     policy, cache = preset("apt"), "http://cache.test:3142"
-    expected = dict.fromkeys((*DISTRIBUTIONS, "a.test:80"), cache) | {"b.test:80": "", "c.test:443": ""}
+    expected = dict.fromkeys(("*.debian.org:80", "*.ubuntu.com:80", "a.test:80"), cache) | {
+        "b.test:80": "",
+        "c.test:443": "",
+    }
     assert dict(policy.proxies) == expected
-    assert set(policy.network.allow) == set(expected)
+    assert set(policy.network.allow) == {"a.test:80", "b.test:80", "c.test:443"}
     assert "https_proxy" in policy.notes[0]

@@ -53,6 +53,12 @@ def build(spec: "LaunchSpec") -> Base:
         spec = replace(spec, policy=policy, workspace=top)
     policy, environment = spec.policy, spec.policy.environment
     policy.require_runnable()
+    if environment.image and set(policy.network.from_image) - {"apt"}:  # a step's policy names no image
+        from fumehood.environment.images import ensure
+        from fumehood.planner.image_hosts import with_image_hosts
+
+        image = ensure(state, environment.image, spec.on_progress, writable_folders(spec))
+        spec = replace(spec, policy=(policy := with_image_hosts(policy, image, state)))
     project = Project(state, project_folder(spec), policy)
     builder = Builder(spec, state, project.top, make_run)
     if spec.check_plan:  # it may refuse the workspace, which must then not even be read

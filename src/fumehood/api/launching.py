@@ -23,6 +23,7 @@ def launch(spec: LaunchSpec) -> Handle:
     if needs_base and environment.devcontainer:
         from fumehood.api.devcontainer.launching import launch_devcontainer
 
+        spec.policy.require_default_indexes()  # while the policy still shows who chooses the image
         return launch_devcontainer(spec)
     if spec.base is None and not (needs_base and environment.has_root):
         return start(spec)

@@ -70,6 +70,10 @@ def start(spec: LaunchSpec, delivery: Delivery | None = None) -> Handle:
     """Starts it on `spec.base`. `launching.launch` is what pulls, builds or opens one."""
     if spec.name is not None or spec.is_detachable:
         spec = msgspec.structs.replace(spec, policy=spec.policy.widenable())
+    if spec.base and spec.policy.network.from_image:
+        from fumehood.planner.image_hosts import with_image_hosts
+
+        spec = msgspec.structs.replace(spec, policy=with_image_hosts(spec.policy, spec.base, state_folder()))
     if spec.is_detachable:
         with ExitStack() as undo:
             undo.callback((own := client.standalone_link()).close)

@@ -61,7 +61,10 @@ def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
         from fumehood.api.devcontainer.project import explained
 
         policy = explained(policy, args.workspace)
-    base = stored_base(policy)
+    if (base := stored_base(policy)) and policy.network.from_image:
+        from fumehood.planner.image_hosts import with_image_hosts
+
+        policy = with_image_hosts(policy, base, state_folder())
     plan = make_plan(policy, args.workspace, state_folder(), base=base)
     is_user_known = not plan.image or base is not None
     limits = limits_for(plan, state_folder(), os.environ.get("FUMEHOOD_CGROUP") or None)

@@ -1,11 +1,13 @@
-"""The preset apt: the distributions' archives, and the sources and proxy of this machine's apt.
+"""The preset apt: the sources and proxy of this machine's apt, and an image's archives of its distribution.
 
 As for the other indexes, no tool is run and every file that is read is recorded.
 """
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 
 from fumehood.errors import PolicyError
 from fumehood.policy import indexes
@@ -13,20 +15,24 @@ from fumehood.policy.document import Part
 from fumehood.policy.indexes import IndexSettings
 from fumehood.protocols.hosts import split_host_port
 
-# An image may use any of their mirrors. These serve plain HTTP, since apt checks signatures itself.
-DISTRIBUTIONS = ("*.debian.org:80", "*.ubuntu.com:80")
+# Some of their sites take uploads, so only those that an image's sources name are allowed.
+DOMAINS = ("debian.org", "ubuntu.com")
+MAX_SOURCES = 1024
 MAX_FILES = 256  # of one folder
 MAX_SCOPES = 16
 LINE = re.compile(r"(?m)^[ \t]*deb(?:-src)?[ \t]+(?:\[[^\]\n]*\][ \t]*)?([^\s#]+)")
 FIELD = re.compile(r"(?im)^(uris|enabled):(.*(?:\n[ \t].*)*)")
 TOKEN = re.compile(r'"[^"\n]*"|//.*|#.*|/\*(?s:.*?)(?:\*/|\Z)|[{};]|[^\s{};"]+')
 
+Read = Callable[[str], str]
+Names = Callable[[str], list[str]]
+
 
 def apt_preset() -> Part:
     found = IndexSettings("apt")
     settings = _settings(found)
-    schemes = dict.fromkeys(DISTRIBUTIONS, "http")
-    for url in dict.fromkeys(_mirrors(found)):
+    schemes = {f"*.{domain}:80": "http" for domain in DOMAINS}  # for the proxy only
+    for url in dict.fromkeys(archives(f"{indexes.ETC}/apt", partial(_read, found), _names)):
         try:
             found.index(url.replace("$(ARCH)", "any"))
         except PolicyError:
@@ -34,23 +40,28 @@ def apt_preset() -> Part:
         else:
             schemes[found.allow[-1]] = url.partition(":")[0].lower()
     proxies = {place: _proxy(found, settings, scheme, place) for place, scheme in schemes.items()}
+    allow, private = (list(dict.fromkeys(hosts)) for hosts in (found.allow, found.private))
     return Part(
-        {"network": {"allow": list(schemes), "private": list(dict.fromkeys(found.private))}},
+        {"network": {"allow": allow, "private": private}},
         lambda key: "preset:apt: ",
         "/",
         consulted=tuple(found.consulted),
         notes=tuple(dict.fromkeys(found.notes)),
         # A named host comes before the wildcard that covers it.
         proxies=tuple(reversed(proxies.items())) if any(proxies.values()) else (),
+        from_image=("apt",),
     )
 
 
-def _files(folder: str, pattern: str) -> list[str]:
+def _names(folder: str) -> list[str]:
     try:
-        names = sorted(os.listdir(folder))
+        return sorted(os.listdir(folder))
     except OSError:
         return []
-    return [f"{folder}/{name}" for name in names if re.fullmatch(pattern, name)][:MAX_FILES]
+
+
+def _files(folder: str, pattern: str, names: Names = _names) -> list[str]:
+    return [f"{folder}/{name}" for name in names(folder) if re.fullmatch(pattern, name)][:MAX_FILES]
 
 
 def _read(found: IndexSettings, path: str) -> str:
@@ -61,10 +72,10 @@ def _read(found: IndexSettings, path: str) -> str:
     return found.read(path)
 
 
-def _sources(found: IndexSettings) -> Iterator[str]:
-    top = f"{indexes.ETC}/apt"
-    for path in (f"{top}/sources.list", *_files(f"{top}/sources.list.d", r"[\w.-]+\.(?:list|sources)")):
-        text = _read(found, path)
+def _sources(top: str, read: Read, names: Names) -> Iterator[str]:
+    listed = _files(f"{top}/sources.list.d", r"[\w.-]+\.(?:list|sources)", names)
+    for path in (f"{top}/sources.list", *listed):
+        text = read(path)
         if path.endswith(".list"):
             yield from LINE.findall(text)
             continue
@@ -74,12 +85,20 @@ def _sources(found: IndexSettings) -> Iterator[str]:
                 yield from fields.get("uris", "").split()
 
 
-def _mirrors(found: IndexSettings) -> Iterator[str]:
-    for url in _sources(found):
+def archives(top: str, read: Read, names: Names) -> Iterator[str]:
+    """The URLs that the sources in apt's folder name, on this machine or in an image."""
+    for url in islice(dict.fromkeys(_sources(top, read, names)), MAX_SOURCES):
         if listed := re.fullmatch(r"mirror\+file:/*(/.*)", url):
-            yield from re.findall(r"(?im)^https?://\S+", _read(found, listed[1]))
+            yield from re.findall(r"(?im)^https?://\S+", read(listed[1]))
         elif not url.startswith(("file:", "copy:", "cdrom:")):
             yield url
+
+
+def distribution_host(url: str) -> str:
+    """With its port. Empty for any other host: an image is untrusted, and may not name its own."""
+    found = re.match(r"http(s?)://((?:[a-z0-9]{1,30}(?:-[a-z0-9]{1,10}){0,3}\.){2,5}[a-z]{3})(?:/|$)", url)
+    is_theirs = found and found[2].endswith(tuple(f".{domain}" for domain in DOMAINS))
+    return f"{found[2]}:{443 if found[1] else 80}" if found and is_theirs else ""
 
 
 def _settings(found: IndexSettings) -> dict[str, str]:

@@ -37,6 +37,7 @@ class Part(NamedTuple):
     generated: tuple[tuple[str, str], ...] = ()  # settings files for the sandbox: path and text
     notes: tuple[str, ...] = ()
     proxies: tuple[tuple[str, str], ...] = ()  # an allowed host and port, and the proxy to try for it
+    from_image: tuple[str, ...] = ()  # see `Network.from_image`
 
 
 class Document:

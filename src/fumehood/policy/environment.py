@@ -60,6 +60,14 @@ class Environment(msgspec.Struct, frozen=True):
                     "add environment.dockerfile, or remove it",
                 )
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether there is an image, which no workload, file of the workspace or client can choose."""
+        if not self.image or self.devcontainer or self.allow_images:
+            return False
+        is_pinned = self.image.rpartition("@")[2].startswith(("sha256:", "sha512:"))
+        return is_pinned or self.image.partition(":")[0] not in LOCAL_FORMS
+
     def require_root(self) -> None:
         """Not checked at load, since a flag may yet name the image."""
         for key in ("setup", "inputs", "user"):

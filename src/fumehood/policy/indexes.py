@@ -18,16 +18,27 @@ ETC = "/etc"
 NPMRC = "/etc/fumehood/npmrc"
 CARGO_CONFIG = "/.cargo/config.toml"  # cargo looks in every folder above the current one
 
+REMEDY = "configure {}'s index, or leave the preset out and name its hosts with --allow"
+
 
 class NotInstalledError(PolicyError):
     """The tool is neither configured nor installed."""
 
 
+def not_installed(tool: str, where: str, has_root: bool = False) -> NotInstalledError:
+    remedy = REMEDY.format(tool)
+    if has_root:
+        remedy += ". An image counts if it is environment.image, pinned if local, with no allow_images"
+    problem = f"no index is configured, and no {tool} was found {where} that names its default"
+    return NotInstalledError(f"preset:{tool}: {problem}", remedy)
+
+
 class IndexSettings:
     """What one tool's settings add to a policy."""
 
-    def __init__(self, tool: str) -> None:
-        self.tool = tool
+    def __init__(self, tool: str, may_use_image: bool = False) -> None:
+        self.tool, self.may_use_image = tool, may_use_image
+        self.needs_image = False  # for the default index, as this machine lacks the tool
         self.allow: list[str] = []
         self.private: list[str] = []
         self.env: dict[str, str] = {}
@@ -35,9 +46,8 @@ class IndexSettings:
         self.consulted: list[str] = []
         self.notes: list[str] = []
 
-    def error(self, message: str, kind: type[PolicyError] = PolicyError) -> PolicyError:
-        remedy = f"configure {self.tool}'s index, or leave the preset out and name its hosts with --allow"
-        return kind(f"preset:{self.tool}: {message}", remedy)
+    def error(self, message: str) -> PolicyError:
+        return PolicyError(f"preset:{self.tool}: {message}", REMEDY.format(self.tool))
 
     def read(self, path: str) -> str:
         if not os.path.isfile(path):
@@ -52,13 +62,14 @@ class IndexSettings:
             raise self.error(f"{path!r} is larger than 1MiB")
         return raw.decode("utf-8-sig", "replace")
 
-    def default(self, found: installed.Default | None) -> installed.Default:
-        if found is None:
-            message = f"no index is configured, and no {self.tool} was found that names its default"
-            raise self.error(message, NotInstalledError)
-        self.consulted.append(found.file)
-        self.allow += [f"{host}:443" for host in found.hosts]
-        return found
+    def default(self, found: installed.Default | None) -> None:
+        if found:
+            self.consulted.append(found.file)
+            self.allow += [f"{host}:443" for host in found.hosts]
+        elif self.may_use_image:
+            self.needs_image = True
+        else:
+            raise not_installed(self.tool, "on this machine")
 
     def index(self, url: str) -> str:
         """Allows a configured index. Returns its URL without credentials; no error shows it."""
@@ -90,8 +101,8 @@ class IndexSettings:
         self.notes += [note] * (note not in self.notes)
 
 
-def index_preset(tool: str) -> Part:
-    found = IndexSettings(tool)
+def index_preset(tool: str, may_use_image: bool = False) -> Part:
+    found = IndexSettings(tool, may_use_image and tool != "pip")  # Python brings a pip
     {"pip": _pip, "npm": _npm, "cargo": _cargo}[tool](found)
     data = {"network": {"allow": found.allow, "private": found.private}, "env": {"set": found.env}}
     return Part(
@@ -101,6 +112,7 @@ def index_preset(tool: str) -> Part:
         consulted=tuple(found.consulted),
         generated=tuple(found.generated.items()),
         notes=tuple(found.notes),
+        from_image=(tool,) * found.needs_image,
     )
 
 

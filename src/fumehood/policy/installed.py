@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -41,31 +42,47 @@ def pip() -> Default | None:
     return None
 
 
-def _npm_root() -> str:
-    program = shutil.which("npm")
-    return os.path.dirname(os.path.dirname(os.path.realpath(program))) if program else ""
+def _npm_program() -> str:
+    return os.path.realpath(program) if (program := shutil.which("npm")) else ""
+
+
+def _npm_root(program: str) -> str:
+    return os.path.dirname(os.path.dirname(program))
 
 
 def npm_prefix() -> str:
-    prefix, found, _ = _npm_root().rpartition("/lib/node_modules/")
+    prefix, found, _ = _npm_root(_npm_program()).rpartition("/lib/node_modules/")
     return prefix if found else ""
 
 
+def npm_files(program: str) -> list[str]:
+    """Where an npm may keep its defaults. `program` has no link in it, or is empty."""
+    inner = "@npmcli/config/lib/definitions/definitions.js"
+    names = (f"node_modules/{inner}", f"../{inner}", "lib/utils/config/definitions.js")
+    return [f"{_npm_root(program)}/{name}" for name in names if program]
+
+
 def npm() -> Default | None:
-    root, inner = _npm_root(), "@npmcli/config/lib/definitions/definitions.js"
-    for name in (f"node_modules/{inner}", f"../{inner}", "lib/utils/config/definitions.js") if root else ():
-        path = f"{root}/{name}"
+    return npm_in(npm_files(_npm_program()))
+
+
+def npm_in(files: Iterable[str]) -> Default | None:
+    for path in files:
         if host := _only(path, rb"\('registry', \{\s*default: 'https://([\w.-]+)/'"):
             return Default((host,), path)
     return None
 
 
 def cargo() -> Default | None:
-    """The index names the host of its downloads only when asked, so all of its domain is allowed."""
     program = shutil.which("cargo")
     rustup = os.environ.get("RUSTUP_HOME") or os.path.expanduser("~/.rustup")
     behind = sorted(glob.glob(f"{glob.escape(rustup)}/toolchains/*/bin/cargo"), reverse=True)
-    for path in [os.path.abspath(program), *behind] if program else ():
+    return cargo_in([os.path.abspath(program), *behind] if program else ())
+
+
+def cargo_in(programs: Iterable[str]) -> Default | None:
+    """The index names the host of its downloads only when asked, so all of its domain is allowed."""
+    for path in programs:
         if domain := _only(path, rb"https://index\.([a-z]+\.[a-z]+)/") or _only(
             path, rb"index\.([a-z]+\.io)/"
         ):

@@ -25,6 +25,13 @@ class Network(msgspec.Struct, frozen=True):
     publish: tuple[int, ...] = ()  #: ports to open on the host's loopback
     unlisted: Unlisted = "deny"  #: `ask` makes a host that the policy does not name a question for you
     mode_is_stated: bool = False
+    from_image: tuple[str, ...] = ()  # the presets that take hosts from the image, once it is known
+    image_hosts: dict[str, tuple[str, ...]] = {}  # what each of them has added to `allow`
+
+    @property
+    def stated_hosts(self) -> tuple[str, ...]:
+        added = {host for hosts in self.image_hosts.values() for host in hosts}
+        return tuple(host for host in self.allow if host not in added) if added else self.allow
 
 
 def allow_entry(value: object) -> str:

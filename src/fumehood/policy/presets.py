@@ -67,7 +67,7 @@ def preset(name: str) -> Part:
     if name in INDEXES:
         from fumehood.policy.indexes import index_preset
 
-        return index_preset(name)
+        return index_preset(name, may_use_image=True)
     data: dict[str, Any] = {"services": {name: SERVICES[name]}}
     if paths := [f"{name}/{path}" for path in INFERENCE.get(name, ())]:
         data["rules"] = [

@@ -206,10 +206,19 @@ class Policy(msgspec.Struct, frozen=True):
         stated = self.filesystem.checkpoint
         return self.checkpoint_by_default if stated is None else stated
 
+    def require_default_indexes(self) -> None:
+        """Only an image that the policy alone chooses may stand in for a tool that this machine lacks."""
+        for tool in self.network.from_image:
+            if tool != "apt" and tool not in self.network.image_hosts and not self.environment.is_fixed:
+                from fumehood.policy.indexes import not_installed
+
+                raise not_installed(tool, "on this machine", has_root=self.environment.has_root)
+
     def require_runnable(self, has_base: bool = False) -> None:
         """Refuses what this mode does not enforce. Not done at load, since a flag may yet set the mode."""
         if not has_base:
             self.environment.require_root()
+        self.require_default_indexes()
         limits = [(f"budget {shown(budget.name)}", budget.action) for budget in self.budgets]
         limits += [(f"decider {shown(decider_name(d, i))}", d.action) for i, d in enumerate(self.deciders)]
         for what, action in limits if self.network.mode == "unmanaged" else ():
@@ -242,7 +251,7 @@ class Policy(msgspec.Struct, frozen=True):
 
         # Names only: a short value could be guessed from a hash in a log.
         nameless = Env(self.env.passed, dict.fromkeys(self.env.set, ""))
-        network = replace(self.network, mode_is_stated=False)
+        network = replace(self.network, mode_is_stated=False, allow=self.network.stated_hosts, image_hosts={})
         said = replace(self, env=nameless, network=network, sources=(), consulted=(), notes=())
         said = replace(said, proxies=(), checkpoint_by_default=False)
         key = msgspec.msgpack.encode(said)  # not the struct, in which 1 equals true
@@ -321,6 +330,7 @@ def _read(top: Part, policy: Policy) -> Policy:
                 network,
                 ca_file=network.ca_file and anchor(network.ca_file, folder),
                 mode_is_stated=network.mode_is_stated or "mode" in data.get("network", ()),
+                from_image=tuple(dict.fromkeys(network.from_image + part.from_image)),
             ),
             environment=policy.environment.over(below, set(data.get("environment", ())), folder),
             deciders=tuple(decider.anchored(folder) for decider in policy.deciders),
@@ -344,6 +354,7 @@ def _needs_proxy(policy: Policy) -> list[str]:
         patterns = [pattern for pattern in patterns if pattern != "*"]  # it still covers tools and files
     return [
         *("network.allow" for _ in policy.network.allow),
+        *(f"preset:{name}" for name in policy.network.from_image),
         *("network.publish" for _ in policy.network.publish),
         *(["network.unlisted"] if policy.network.unlisted == "ask" else []),
         *(f"services.{name}" for name in policy.services),

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from fumehood.api.hints.arguments import Arguments
 from fumehood.api.hints.inquiry import Hint, Inquiry
-from fumehood.policy.apt import DISTRIBUTIONS
 from fumehood.workspace.files.host import parent, within
 from fumehood.workspace.git import discovery
 
@@ -39,7 +38,8 @@ def above_workspace(inquiry: Inquiry, lines: list[str]) -> Iterator[Hint]:
 def withheld_index(inquiry: Inquiry, arguments: Arguments) -> Iterator[Hint]:
     """After a refused connection, whose own remedy would allow the tool's default index."""
     words = [os.path.basename(word) for word in (*arguments.programs, *arguments.read)]
-    if inquiry.plan.image and {"apt", "apt-get"} & {*words} and not {*DISTRIBUTIONS} & {*inquiry.plan.allow}:
+    has_preset = "apt" in inquiry.policy.network.from_image
+    if inquiry.plan.image and {"apt", "apt-get"} & {*words} and not has_preset:
         yield Hint("apt needs its archives", 'add include = ["preset:apt"] to the policy')
     for preset, (programs, variables) in INDEXES.items():
         is_index = re.compile(variables).fullmatch

@@ -70,6 +70,7 @@ def grants_of(policy: Policy) -> tuple[str, ...]:
     network = policy.network
     grants = [
         *(("allow", host) for host in network.allow),
+        *(("from image", name) for name in network.from_image),
         *(("private", host) for host in network.private),
         *(("service", name, service) for name, service in policy.services.items()),
         *([("unmanaged",)] if network.mode == "unmanaged" else []),
