@@ -116,6 +116,9 @@ def test_a_count_that_is_damaged_or_gone_denies(policy, call, fumehood_home, mon
         assert call(box) == 1
         (folder / "budgets.sqlite").write_text("damaged")
         assert call(box) == 0 and call.denials[0].code == "budget_unavailable"
+        (folder / "budgets.sqlite").unlink()
+        box.snapshot()
+        assert call(box) == 0 and "is missing" in call.denials[0].remedy
     families.prune(str(fumehood_home), lambda: {box.id})
     assert folder.exists()
     families.prune(str(fumehood_home), set)

@@ -1,7 +1,8 @@
 """A family is a sandbox and all that descend from it, through snapshots or `--continue`.
 
 Its folder, named after the first sandbox, has the ledger from which they all spend. It is made before the
-first snapshot, so a missing one is damage and never a fresh start.
+first snapshot, with a mark that stands in for the ledger until there is one. So a missing folder or ledger is
+damage, and never a fresh start.
 """
 
 import fcntl
@@ -17,6 +18,7 @@ from fumehood.policy import Policy
 from fumehood.policy.budgets import Budget
 
 SANDBOX_ID = re.compile(r"sb_[0-9a-z]{1,64}")
+UNSPENT = "unspent"
 GRACE_SECONDS = 3600  # for a snapshot that is still being written when its sandbox ends
 
 
@@ -42,7 +44,10 @@ def found(state: str, family: str) -> None:
     """Only for the first sandbox, which is about to add what it has spent."""
     try:
         os.makedirs(f"{state}/families", 0o700, exist_ok=True)
-        os.makedirs(folder_of(state, family), 0o700, exist_ok=True)
+        if not os.path.lexists(folder := folder_of(state, family)):
+            os.makedirs(draft := f"{folder}.new", 0o700, exist_ok=True)
+            os.close(os.open(f"{draft}/{UNSPENT}", os.O_WRONLY | os.O_CREAT, 0o600))
+            os.rename(draft, folder)
     except OSError as error:
         raise unwritable(state, error) from None
 

@@ -8,7 +8,7 @@ import hashlib
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import Any
 
@@ -96,12 +96,17 @@ class FamilyLedger:
 
     @contextmanager
     def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
-        if not os.path.isdir(self.folder):
+        # In this order, because the ledger is made before the mark goes.
+        is_new = os.path.lexists(mark := f"{self.folder}/{families.UNSPENT}")
+        if not (is_new or os.path.lexists(self.file.path)):
             raise SetupError(
-                f"{self.folder} is missing, with what {self.family} and its forks have spent",
-                "restore the folder, or start a sandbox with no snapshot",
+                f"{self.file.path} is missing, with what {self.family} and its forks have spent",
+                "restore the file, or start a sandbox with no snapshot",
             )
         with self.file.transaction(kind) as db:
+            if is_new:
+                with suppress(FileNotFoundError):  # another member was first
+                    os.unlink(mark)
             yield db
 
 
