@@ -402,3 +402,15 @@ def test_a_pattern_is_refused_where_it_could_miss_a_file_of_the_image(image, mon
     monkeypatch.setattr(image_planning, "MAX_LISTED", 3)
     with pytest.raises(PolicyError, match="too many entries"):
         Sandbox(policy(reference, filesystem={"hide": ["/keys/*.k*"]}))
+
+
+def test_home_and_workdir_never_cover_a_file_and_hints_know_the_images_files(image):
+    content = {"app": symlink("/proc/x"), "key": "canary", "bin/tool": file("#!/bin/absent\n", 0o755)}
+    for workdir in ("/bin/busybox", "/app"):
+        with pytest.raises(PolicyError, match="WORKDIR"):
+            Sandbox(policy(image(content, WorkingDir=workdir)))
+    with Sandbox(policy(image(content, Env=["HOME=/bin/tool"]), filesystem={"hide": ["/key"]})) as box:
+        assert sh(box, "test -f /bin/tool; echo $HOME") == "/root"
+        assert "run by /bin/absent" in box.run(["/bin/sh", "-c", "/bin/tool"]).warnings[0]
+        (hint,) = box.run(["/bin/cat", "/key"]).warnings
+        assert "filesystem.hide" in hint

@@ -94,7 +94,7 @@ class ImageDraft:
         self.account: Account = account_in(self.tree, inputs.user if is_known else "", what)
         self.ids = self.account.uid, self.account.gid
         homes = (self.env.get("HOME", ""), self.account.home, "/root" if self.account.uid == 0 else HOME)
-        self.home = HOME if has_named_home else next(filter(None, map(_usable_folder, homes)))
+        self.home = HOME if has_named_home else next(filter(None, map(self._folder, homes)), homes[-1])
         self.path = f"{HOME}/.local/bin:" * has_named_home + self.env.get("PATH", PATH)
 
     def add_programs(self, copier: SettingsCopier) -> None:
@@ -149,9 +149,16 @@ class ImageDraft:
     def _start(self) -> str:
         if not (workdir := self.inputs.workdir):
             return EPHEMERAL_WORKSPACE
-        if not (start := _usable_folder(f"/{workdir}")):
+        if not (start := self._folder(f"/{workdir}")):
             raise PolicyError(f"the image's WORKDIR {workdir[:80]!r} cannot be used", "give a workspace")
         return start
+
+    def _folder(self, path: str) -> str:
+        """Empty too if making it would cover a file of the image, or a mount would cover it."""
+        real = self.tree.resolve(folder := _usable_folder(path))
+        if real is None or within_any(real, OWN_TREES):
+            return ""
+        return folder if (found := self.tree.entry(real)).is_dir or not found.mode else ""
 
     def _matches(self, layout: Layout, key: str, entry: str) -> list[str]:
         """The image's own paths that an absolute entry names, with no link in them."""

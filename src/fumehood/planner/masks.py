@@ -277,9 +277,12 @@ class Masks:
                         if stat.S_ISFIFO(found.mode) and layout.under(entry.path) is mount:
                             self.add("hide", found, "a host's named pipe")
             if left <= 0:
+                where, remedy = f"beneath {below}", "Move it elsewhere if it has any."
+                if layout.has_image:  # where no place is better
+                    where, remedy = "in an image", "Name any that it has in filesystem.hide."
                 layout.notes.append(
-                    f"{mount.target!r} is too large to search for named pipes, which a read grant beneath "
-                    f"{below} leaves writable. Move it elsewhere if it has any."
+                    f"{mount.target!r} is too large to search for named pipes, which a read grant {where} "
+                    f"leaves writable. {remedy}"
                 )
 
     def _walk(self, top: str) -> Iterator[DirEntry[str]]:

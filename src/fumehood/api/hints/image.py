@@ -3,10 +3,15 @@
 import os
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from fumehood.api.hints.clues import Clue
 from fumehood.api.hints.inquiry import Hint, Inquiry
 from fumehood.api.hints.programs import NAME, NOT_FOUND, names_in, on_callers_path, start_of
+from fumehood.workspace.files.host import within_any
+
+if TYPE_CHECKING:
+    from fumehood.environment.lookup import Tree
 
 INSTALL = "install it in environment.setup, or use an image that has it"
 LIBRARY = re.compile(rf"(?<!\S){NAME}: cannot open shared object file")
@@ -66,7 +71,7 @@ def missing_from_image(inquiry: Inquiry, lines: list[str]) -> Iterator[Hint]:
             # Other messages are the same for a file of data.
             if name in by_a_shell or (not inquiry.blind and on_callers_path(inquiry, name)):
                 yield Hint(f"{name} is not on the image's PATH", INSTALL)
-        elif (path := _interpreter(inquiry, name)) and not inquiry.has(path):
+        elif (path := _interpreter(inquiry, name)) and not (inquiry.has(path) or _image(inquiry).mode(path)):
             yield Hint(f"{name} is run by {path}, which is not in the image", INSTALL)
     for name in names_in(LIBRARY, lines):
         yield Hint(f"{name} is not in the image", INSTALL)
@@ -74,8 +79,22 @@ def missing_from_image(inquiry: Inquiry, lines: list[str]) -> Iterator[Hint]:
         yield ON_CERTIFICATE
 
 
+def _image(inquiry: Inquiry) -> "Tree":
+    """As it was at the start."""
+    assert inquiry.refusals.view.image
+    return inquiry.refusals.view.image
+
+
+def _is_hidden(inquiry: Inquiry, path: str) -> bool:
+    return bool(inquiry.plan.image and within_any(path, inquiry.plan.image.hidden))
+
+
 def _interpreter(inquiry: Inquiry, script: str) -> str:
-    found = inquiry.has(script) and re.match(rb"#![ \t]*(/[!-~]{1,255})", start_of(inquiry, script))
+    if (place := inquiry.place(script)) and place.mount.kind == "image":
+        start = b"" if _is_hidden(inquiry, place.path) else _image(inquiry).read(place.path, 512)
+    else:
+        start = start_of(inquiry, script) if inquiry.has(script) else b""
+    found = re.match(rb"#![ \t]*(/[!-~]{1,255})", start)
     return found[1].decode() if found else ""
 
 
@@ -89,8 +108,12 @@ def refused_changes(inquiry: Inquiry, clues: list[Clue], lines: list[str]) -> It
     if re.search(r"private key file .{1,300} has group or world access", said):
         yield ON_SHARED_KEY
     places = (inquiry.place(name) for clue in clues if clue.error == "denied" for name in clue.names[:1])
-    is_run = inquiry.exit_code == 126  # a file that is not executable
-    if inquiry.plan.uid or is_run or "mknod: " in said:
+    own = [place.path for place in places if place and place.mount.kind == "image"]
+    if hidden := [path for path in own if _is_hidden(inquiry, path)]:
+        yield Hint(
+            f"{hidden[0]} is hidden by filesystem.hide", "remove that entry if the command may read it"
+        )
         return
-    if any(place and place.mount.kind == "image" for place in places):
+    is_run = inquiry.exit_code == 126  # a file that is not executable
+    if own and not (inquiry.plan.uid or is_run or "mknod: " in said):
         yield ON_MODES
