@@ -62,7 +62,7 @@ class LaunchSpec(msgspec.Struct, frozen=True):
     rebuilds: bool = False  # set-up's commands run again, though their results are cached
     snapshot: "Snapshot | str | None" = None  # to start from
     origin: "Origin | None" = None  # that snapshot, once it has been opened
-    on_consent: "Ask | None" = None  # about an image or port that a workspace's file names; default: `on_ask`
+    on_consent: "Ask | None" = None  # about an image or port that a workspace's file names
     variables: Mapping[str, str] = {}  # over those of `base`, and not stored with it: they may hold secrets
 
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -76,12 +76,26 @@ class Document(msgspec.Struct, frozen=True, rename="camel"):
     layers: list[Descriptor] | None = None
 
 
+class Labels(msgspec.Struct, frozen=True):
+    devcontainer: str | None = msgspec.field(default=None, name="devcontainer.metadata")
+
+    def devcontainer_keys(self) -> tuple[str, ...]:
+        """Those that it gives a value, within bounds. Like the editors, this passes over a damaged label."""
+        try:
+            found = msgspec.json.decode(self.devcontainer or "[]", type=list[dict[str, Any]] | dict[str, Any])
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return ()
+        entries = found if isinstance(found, list) else [found]
+        return tuple(sorted({key[:64] for entry in entries for key in entry if entry[key]})[:100])
+
+
 class Settings(msgspec.Struct, frozen=True, rename="pascal"):
     env: list[str] | None = None
     working_dir: Text | None = None
     user: Text | None = None
     shell: Annotated[list[Text], Meta(max_length=100)] | None = None
     on_build: list[str] | None = None
+    labels: Labels | None = None
 
 
 class Rootfs(msgspec.Struct, frozen=True):

@@ -136,4 +136,5 @@ def _record(name: str, image: Image, ids: tuple[str, ...], stamp: tuple[int, ...
         stamp=stamp,
         shell=tuple(settings.shell or ()),
         has_triggers=bool(settings.on_build),
+        devcontainer_keys=settings.labels.devcontainer_keys() if settings.labels else (),
     )

@@ -37,6 +37,7 @@ class Record(msgspec.Struct, frozen=True):
     stamp: tuple[int, ...] = ()  # the version of a local image's archive or index
     shell: tuple[str, ...] = ()  # its SHELL, which a Dockerfile inherits
     has_triggers: bool = False  # it has ONBUILD instructions
+    devcontainer_keys: tuple[str, ...] = ()  # those that its `devcontainer.metadata` label sets
 
     def as_base(self, reference: str) -> Base:
         return Base(self.layers, reference, self.digest, self.env, self.workdir, self.user)
