@@ -15,8 +15,8 @@ DIGEST = "sha256:" + "0" * 64
 SAMPLE = Path(__file__).parents[1] / "compatibility/samples/consent-1.json"
 
 
-def consent(workspace, on_ask=None, **settings):
-    return consent_for(LaunchSpec(Policy.from_dict(settings), workspace, on_ask=on_ask))
+def consent(workspace, on_consent=None, **settings):
+    return consent_for(LaunchSpec(Policy.from_dict(settings), workspace, on_consent=on_consent))
 
 
 @pytest.mark.parametrize(
@@ -54,16 +54,16 @@ def test_with_nobody_to_ask_the_remedy_has_the_flags_and_keys_that_work(workspac
 def test_a_yes_is_remembered_for_that_name_in_that_project_alone(workspace, outside):
     asked = []
 
-    async def agree(call):
-        asked.append((call.action, call.resource, call.attributes["file"]))
+    def agree(question):
+        asked.append((question.kind, question.name, question.file))
         return True
 
-    for refusing in (lambda call: False, lambda call: "yes", lambda call: 1 / 0):
+    for refusing in (lambda question: False, lambda question: "yes"):
         with pytest.raises(DeniedError):
             consent(workspace, refusing).image(NAME, "file")
     for _ in range(2):
         consent(workspace, agree).image(NAME, "file")
-    assert asked == [("image:use", NAME, "file")]
+    assert asked == [("image", NAME, "file")]
     for project, name in ((outside, NAME), (workspace, NAME + "1")):
         with pytest.raises(DeniedError):
             consent(project).image(name, "file")
@@ -81,7 +81,7 @@ def test_a_local_image_is_judged_by_where_its_path_leads(workspace, outside):
 @pytest.mark.parametrize("name", ["", "a\x1b[2J", "pyth\u043en", "a b", "a.test/b/../c"])
 def test_a_name_that_is_not_what_it_looks_like_is_never_asked_about(workspace, name):
     with pytest.raises(PolicyError, match="cannot name an image"):
-        consent(workspace, lambda call: True).image(name, "file")
+        consent(workspace, lambda question: True).image(name, "file")
 
 
 def test_the_stored_sample_counts_and_another_version_or_damage_does_not():

@@ -13,6 +13,8 @@ from terminal import interactive_shell
 
 from fumehood import DeniedError, Policy, Sandbox, SetupError, Store
 from fumehood.api.devcontainer import launching
+from fumehood.api.launching import launch
+from fumehood.api.starting import LaunchSpec
 
 USERS = {"etc/passwd": "root:x:0:0::/root:/bin/sh\ndev:x:1234:1234::/home/dev:/bin/sh\n"}
 INSTALL = "mkdir -p modules/a && cp wanted modules/a && echo ran >> log && echo tool > ~/tool"
@@ -136,12 +138,12 @@ def test_a_server_goes_on_at_its_port_and_the_file_overrides_none_of_our_variabl
             ("FUMEHOOD_STATUS", "GIT_CONFIG_SYSTEM", "SSL_CERT_FILE", "STATED", "OWN"), "file"
         ),
     }
-    policy, asked = describe(data, env={"set": {"STATED": "policy"}}, services={"api": service}), []
+    policy = describe(data, env={"set": {"STATED": "policy"}}, services={"api": service})
     with pytest.raises(DeniedError, match=f"the port '{port}'"):
-        Sandbox(policy, workspace)
-    with Sandbox(policy, workspace, on_ask=lambda call: not asked.append(call.resource)) as box:
+        Sandbox(policy, workspace, on_ask=lambda call: True)
+    spec = LaunchSpec(policy, workspace, on_consent=lambda question: question.name == str(port))
+    with Sandbox.from_handle(launch(spec)) as box:
         gc.collect()  # nothing here refers to the server
-        assert asked == [str(port)]
         assert [line for line in box.run("env").stdout.split() if line.endswith("=file")] == ["OWN=file"]
         assert box.run("pwd").stdout == f"{workspace}/api\n"
         eventually(lambda: box.run(f"wget -qO- 127.0.0.1:{port}/page").stdout == "served")
@@ -156,7 +158,7 @@ def test_no_registry_is_contacted_before_consent(describe, workspace):
         (workspace / "Dockerfile").write_text(f"FROM {name}\n")
         for data in ({"image": name}, {"build": {"dockerfile": "../Dockerfile"}}):
             with pytest.raises(DeniedError, match="needs consent"):
-                Sandbox(describe(data), workspace, on_ask=lambda call: False)
+                Sandbox(describe(data), workspace, on_ask=lambda call: True)  # which is for calls
         registry.setblocking(False)
         with pytest.raises(BlockingIOError):
             registry.accept()
@@ -170,6 +172,41 @@ def test_a_dockerfile_with_no_workspace(describe, workspace, image, monkeypatch)
     monkeypatch.chdir(workspace)
     assert output(policy, None, "pwd; ls; echo $W") == ["/app", "made", "7"]
     assert not (workspace / "made").exists()
+
+
+def test_a_context_keeps_the_projects_guards_with_no_workspace(describe, workspace, image, monkeypatch):
+    policy = describe({"build": {"dockerfile": "Dockerfile", "context": "../.docker"}})
+    (workspace / ".docker").mkdir()
+    (workspace / ".docker/config.json").write_text(
+        '{"auths": {"a.test": {"auth": "ZmFrZTpjYW5hcnk3UW0yeFZi"}}}'
+    )
+    (workspace / ".docker/plain").touch()
+    (workspace / ".devcontainer/Dockerfile").write_text(f"FROM {image}\nCOPY . /copied/\n")
+    monkeypatch.chdir(workspace)
+    assert output(policy, None, "ls /copied") == ["plain"]
+
+
+def test_the_file_cannot_be_a_link_to_a_hidden_one(describe, workspace):
+    policy = describe({"containerEnv": {"A": "canary"}})
+    (file := workspace / ".devcontainer/devcontainer.json").rename(workspace / "private.json")
+    file.symlink_to("../private.json")
+    assert output(policy, workspace, "echo $A") == ["canary"]
+    with pytest.raises(DeniedError, match=r"private\.json, which is hidden"):
+        Sandbox(policy.merged({"filesystem": {"hide": ["private.json"]}}), workspace)
+
+
+def test_what_the_images_own_metadata_asks_for_is_named(describe, workspace, tmp_path):
+    label = [
+        {"id": "git", "customizations": {}},
+        {"remoteUser": "dev", "postCreateCommand": "x", "mounts": []},
+    ]
+    labelled = images.busybox(
+        tmp_path / "image", config={"Labels": {"devcontainer.metadata": json.dumps(label)}}
+    )
+    policy = describe({"image": labelled}, environment={"allow_images": [labelled]})
+    for ignored, named in (([], "postCreateCommand, remoteUser"), (["postCreateCommand"], "remoteUser")):
+        with Sandbox(policy.merged({"environment": {"devcontainer_ignore": ignored}}), workspace) as box:
+            assert f"label sets {named}, which" in " ".join(box.handle.plan.notes)
 
 
 def test_a_person_is_asked_once_and_type_ahead_does_not_answer(describe, workspace, image, cli):

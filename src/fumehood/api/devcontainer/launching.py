@@ -15,7 +15,8 @@ from fumehood.api.setup.builder import Builder, reporting
 from fumehood.api.starting import LaunchSpec, start
 from fumehood.environment import layers
 from fumehood.environment.base import Base
-from fumehood.environment.devcontainer.keys import Hook
+from fumehood.environment.devcontainer.keys import HONOURED, NOT_HONOURED, Hook, ignored_keys
+from fumehood.environment.images import records, references
 from fumehood.environment.lookup import tree_of
 from fumehood.environment.steps import DEFAULT_PATH, cache
 from fumehood.environment.steps.cache import Record
@@ -44,9 +45,14 @@ def launch_devcontainer(spec: LaunchSpec) -> Handle:
     project = Project(spec)
     project.consent.require(project.questions)
     environment = project.environment()
-    base = resolve(replace(spec, policy=replace(spec.policy, environment=environment)))
+    build = replace(spec, policy=replace(spec.policy, environment=environment))
+    if project.file.root.dockerfile and spec.workspace is None:
+        # Or the context, which the file chooses, would be taken for the project whose secrets are guarded.
+        build = replace(build, workspace=project.top, check_plan=None)
+    base = resolve(build)
     assert base
-    base = replace(base, user=environment.user or base.user, notes=(*base.notes, *project.notes))
+    notes = (*base.notes, *project.notes, *label_notes(state, base, project))
+    base = replace(base, user=environment.user or base.user, notes=notes)
     builder.images.add(base.digest)
     base = with_workspace(builder, project, base)
 
@@ -67,6 +73,20 @@ def launch_devcontainer(spec: LaunchSpec) -> Handle:
         undo.pop_all()
     handle.has_run = False  # the caller's own command has not
     return handle
+
+
+def label_notes(state: str, base: Base, project: Project) -> list[str]:
+    """Editors merge the image's `devcontainer.metadata` into the file, so the result may differ here."""
+    record = records.current(state, references.parse(base.reference)) if base.digest else None
+    known = {*HONOURED, *NOT_HONOURED, "entrypoint"} - ignored_keys(project.policy.environment)
+    if project.file.user or project.policy.environment.user:
+        known -= {"remoteUser", "containerUser"}
+    if not (keys := sorted(known.intersection(record.devcontainer_keys if record else ()))):
+        return []
+    return [
+        f"The image's devcontainer.metadata label sets {', '.join(keys)}, which Fumehood does not apply. "
+        "Copy what you need into devcontainer.json; --devcontainer-ignore KEYS ends this note."
+    ]
 
 
 def usual_variables(state: str, base: Base, project: Project) -> dict[str, str]:

@@ -11,7 +11,8 @@ from fumehood.api.starting import LaunchSpec
 from fumehood.environment.devcontainer import document
 from fumehood.environment.devcontainer.keys import Reading
 from fumehood.environment.devcontainer.variables import Variables
-from fumehood.errors import PolicyError
+from fumehood.errors import DeniedError, PolicyError
+from fumehood.evidence.state import state_folder
 from fumehood.model import plain
 from fumehood.policy import Policy
 from fumehood.policy.environment import Environment
@@ -33,9 +34,8 @@ class Project:
         self.is_ephemeral = spec.workspace is None or policy.filesystem.mode == "ephemeral"
         path = document.find(self.top, chosen.devcontainer)
         self.variables = Variables(self.top, path, policy.env, spec.environ)
-        self.file = file = Reading(
-            document.read(self.top, path), path, self.top, chosen, self.variables
-        ).result()
+        data = document.read(self.top, path, self.require_visible)
+        self.file = file = Reading(data, path, self.top, chosen, self.variables).result()
         if self.is_ephemeral:
             self.variables.set_folder("container", os.path.normpath(f"{file.mount}/{file.subfolder}"))
         self.consent = consent_for(spec, self.top)
@@ -47,6 +47,15 @@ class Project:
         if file.ports and not self.ports and policy.network.mode == "disabled":
             self.notes.append("The devcontainer's ports are not published, since the network is disabled.")
         self.questions = self.consent.questions(path, filter(None, [self.image]), self.ports)
+
+    def require_visible(self, target: str) -> None:
+        """A workload can make the file a link to one that it may not read."""
+        from fumehood.api.setup.project import Project as Files
+
+        files = Files(state_folder(), self.top, self.policy)
+        if why := files.withheld(files.tree)(name := files.relative(target)):
+            message = f"the devcontainer file is a link to {name}, which {why}"
+            raise DeniedError(plain(message), "replace the link with a file")
 
     def environment(self) -> Environment:
         """The policy's table with the file's root. Use it only once there is consent."""

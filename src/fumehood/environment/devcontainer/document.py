@@ -1,9 +1,14 @@
-"""Finds a devcontainer.json, and reads its JSON with comments and trailing commas."""
+"""Finds a devcontainer.json, and reads its JSON with comments and trailing commas.
+
+That dialect is the editors'. The json5 package reads a wider one, so it would take files that they refuse,
+and it needs 0.2 s for 20 KiB, at every launch. So comments and last commas are blanked, and `json` parses.
+"""
 
 import glob
 import json
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from fumehood.errors import PolicyError
@@ -57,10 +62,15 @@ def inside(workspace: str, path: str) -> str:
     return resolved
 
 
-def read(workspace: str, path: str) -> dict[str, Any]:
-    """A path that the user gave may be anywhere, but no link that the workspace holds may lead out."""
+def read(workspace: str, path: str, check_link: Callable[[str], object] | None = None) -> dict[str, Any]:
+    """A path that the user gave may be anywhere, but no link that the workspace holds may lead out.
+
+    `check_link` gets the file that such a link leads to, and raises to refuse it.
+    """
     is_projects = any(within(os.path.realpath(step), workspace) for step in lineage(os.path.dirname(path)))
     resolved = inside(workspace, path) if is_projects else os.path.realpath(path)
+    if check_link and is_projects and resolved != path:
+        check_link(resolved)
     top = workspace if is_projects else os.path.dirname(resolved)
     try:
         with (

@@ -88,8 +88,7 @@ class Reading:
         self, data: dict[str, Any], path: str, workspace: str, chosen: Environment, variables: Variables
     ) -> None:
         self.path, self.workspace, self.chosen, self.variables = path, workspace, chosen, variables
-        entries = chosen.devcontainer_ignore
-        self.ignored = {*entries, *(key.strip() for entry in entries for key in entry.split(","))}
+        self.ignored = ignored_keys(chosen)
         self.data = self.kept(data)
         self.problems: dict[str, str] = {}
 
@@ -268,6 +267,11 @@ class Reading:
         if options.keys() & {"ro", "readonly"}:
             raise PolicyError("is read-only", "use --mode read-only")
         return self.folder(options.get("target") or options.get("dst") or options.get("destination") or "")
+
+
+def ignored_keys(chosen: Environment) -> set[str]:
+    entries = chosen.devcontainer_ignore
+    return {*entries, *(key.strip() for entry in entries for key in entry.split(","))}
 
 
 def _unknown(key: str, known: Iterable[str]) -> str:
