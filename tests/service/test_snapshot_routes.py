@@ -1,14 +1,19 @@
 """Snapshots and images over HTTP, under the ceiling."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import images
 import msgspec
+import pytest
 
 import fumehood
+from fumehood.apps.service.ceiling import Ceiling
+from fumehood.apps.service.images import ClientImages
+from fumehood.apps.service.refusal import Refusal
 from fumehood.apps.service.snapshots import Served
 from tests.support import registry
 from tests.support.certificates import CA
@@ -99,6 +104,31 @@ def test_a_client_names_only_allowed_images_and_a_slow_one_holds_up_nothing(serv
         assert server.run("cat /built", sandbox={"snapshot": snapshot})["stdout"] == "the client's"
         server.stop()
         assert slow.result().status_code == 503
+
+
+def test_an_image_whose_setup_fails_still_counts_towards_the_storage(workspace, tmp_path, monkeypatch):
+    (tmp_path / "ca").mkdir()
+    registry.use_home(monkeypatch, tmp_path / "home", ca := CA(tmp_path / "ca"))
+    own = images.busybox(tmp_path / "image")
+    answer = registry.from_folder(tmp_path / "image", lambda request: None)
+    with registry.serving(answer, ca.server_context("127.0.0.1")) as origin:
+        environment = {"image": own, "allow_images": [f"{origin.place}/*"], "setup": ["false"]}
+        policy = fumehood.Policy.from_dict({"environment": environment})
+        named = ClientImages(Ceiling(policy, str(workspace)), max_bytes=1000)
+
+        async def begin(name):
+            await named.begin(f"{origin.place}/{name}")
+
+        with closing(named):
+            with pytest.raises(fumehood.SetupError, match="exited with 1"):
+                asyncio.run(begin("first"))
+            with pytest.raises(Refusal, match="or more"):
+                asyncio.run(begin("second"))
+
+
+def test_a_server_takes_no_devcontainer_since_its_clients_can_edit_that(workspace):
+    with pytest.raises(fumehood.UnsupportedError, match="without end"):
+        Ceiling(fumehood.Policy.from_dict({"environment": {"devcontainer": True}}), str(workspace))
 
 
 def test_a_stored_note_of_how_a_snapshot_was_narrowed_is_still_read():

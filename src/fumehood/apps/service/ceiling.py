@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fumehood.api import forking
+from fumehood.api.images import writable_folders
 from fumehood.api.launching import launch
 from fumehood.api.sandbox import Sandbox
 from fumehood.api.starting import LaunchSpec
@@ -18,7 +19,7 @@ from fumehood.apps.service.shapes import Narrowing
 from fumehood.environment import layers
 from fumehood.environment.base import Base
 from fumehood.environment.consent import covers
-from fumehood.environment.images import references
+from fumehood.environment.images import ensure, references
 from fumehood.errors import DeniedError, FumehoodError, PolicyError, SetupError, UnsupportedError
 from fumehood.evidence.state import state_folder
 from fumehood.ipc.plan import Plan
@@ -83,6 +84,11 @@ def newly_trusted(policy: Policy, reach: Reach, most: Reach) -> str | None:
 
 class Ceiling:
     def __init__(self, policy: Policy, workspace: str) -> None:
+        if policy.environment.devcontainer:
+            raise UnsupportedError(
+                "a devcontainer is read at each start, so clients could edit it to build without end",
+                "name its image or Dockerfile under [environment], with the commands as setup",
+            )
         self.policy, self.state = policy, state_folder()
         self.mode = policy.filesystem.mode or "workspace-write"
         make_plan(policy, workspace, self.state)  # so that a refusal names the folder as it was given
@@ -135,8 +141,11 @@ class Ceiling:
 
     def with_image(self, policy: Policy, image: str | None) -> Policy:
         """In place of the policy's own root. Its set-up stays."""
-        root = {"image": self.allowed_image(image), "devcontainer": False} if image else None
-        return policy.merged({"environment": root}) if root else policy
+        return policy.merged({"environment": {"image": self.allowed_image(image)}}) if image else policy
+
+    def pull(self, image: str) -> Base:
+        writable = writable_folders(LaunchSpec(self.policy, self.workspace))
+        return ensure(self.state, self.allowed_image(image), None, writable)
 
     def build(self, image: str) -> Base:
         """Under the server's own policy, so that all clients can share it."""

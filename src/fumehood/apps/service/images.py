@@ -49,14 +49,18 @@ class ClientImages:
 
     def build(self, name: str, outcome: Future[Base]) -> None:
         try:
-            base, state = self.ceiling.build(name), self.ceiling.state
-            with self.counting:
-                self.leases.append(layers.lease(state, base.layers))
-                self.layers = self.layers.union(base.layers)
-                self.bytes = layers.size(state, self.layers)
+            self.count(self.ceiling.pull(name))  # it stays on the disk even if its set-up fails
+            self.count(base := self.ceiling.build(name))
             outcome.set_result(base)
         except BaseException as error:
             outcome.set_exception(error)
+
+    def count(self, base: Base) -> None:
+        with self.counting:
+            if new := [layer for layer in base.layers if layer not in self.layers]:
+                self.leases.append(layers.lease(self.ceiling.state, new))
+                self.layers.update(new)
+                self.bytes += layers.size(self.ceiling.state, new)
 
     def close(self) -> None:
         while self.leases:
