@@ -10,7 +10,7 @@ import images
 import pytest
 from offline import stay_offline
 
-from fumehood import AsyncSandbox, DeniedError, Policy, Store, UnsupportedError
+from fumehood import AsyncSandbox, DeniedError, Policy, PolicyError, Store, UnsupportedError
 
 pytestmark = pytest.mark.once
 
@@ -234,7 +234,7 @@ def test_what_a_compose_file_asks_for_in_vain_is_named_at_once(tmp_path, monkeyp
         launch_for("task", str(file), None)
 
 
-def test_a_compose_file_only_tightens_the_policy_and_needs_consent_if_samples_can_write_it(
+def test_a_compose_file_only_tightens_the_policy_and_is_refused_if_samples_can_write_it(
     image, tmp_path, monkeypatch
 ):
     from fumehood.integrations.inspect_launching import launch_for
@@ -248,5 +248,8 @@ def test_a_compose_file_only_tightens_the_policy_and_needs_consent_if_samples_ca
         limits = handle.policy.limits
         assert (limits.memory, limits.processes, handle.plan.network) == (1 << 30, 99, "disabled")
     policy.write_text(f'filesystem.write = ["{folder}"]')
-    with pytest.raises(DeniedError, match="needs consent"):
+    with pytest.raises(PolicyError, match="samples can write"):
         launch_for("task", str(file), {})
+    (dockerfile := folder / "Dockerfile").write_text(f"FROM {image}\n")
+    with pytest.raises(DeniedError, match="needs consent"):
+        launch_for("task", str(dockerfile), {})

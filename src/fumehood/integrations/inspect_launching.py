@@ -17,7 +17,7 @@ from fumehood.integrations import inspect_compose
 from fumehood.integrations.inspect_compose import Service
 from fumehood.policy import Policy
 from fumehood.policy.environment import LOCAL_FORMS
-from fumehood.workspace.files.host import within
+from fumehood.workspace.files.host import lineage, within
 
 ANY_IMAGE = ["**", *(f"{form}:/**" for form in LOCAL_FORMS)]
 
@@ -67,10 +67,11 @@ def with_root(policy: Policy, service: Service, file: str | None) -> Policy:
     root = dict(service.environment)
     written = [os.path.realpath(os.path.expanduser(path)) for path in policy.filesystem.write]
     files = [path for path in (file, root.get("dockerfile")) if path]
-    places = [os.path.realpath(place) for path in files for place in (path, os.path.dirname(path))]
+    places = [os.path.realpath(step) for path in files for step in lineage(path)]  # a link on the way counts
     is_exposed = any(within(place, folder) for place in places for folder in written)
-    if is_exposed and file and file.endswith((".yaml", ".yml")) and "dockerfile" in root:
-        raise PolicyError(  # it could name any folder of the host as the context
+    if is_exposed and file and file.endswith((".yaml", ".yml")):
+        # It could choose the next sample's network and limits, read its metadata, or name any context.
+        raise PolicyError(
             f"samples can write {file} or its Dockerfile", "take their folders out of filesystem.write"
         )
     folder = os.path.dirname(file) if file else "."
