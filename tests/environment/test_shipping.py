@@ -40,10 +40,14 @@ def test_a_layer_arrives_with_its_whiteouts_links_modes_and_holes(tmp_path):
         (top / "out").symlink_to(tmp_path)
         with open(top / "sparse", "wb") as file:
             file.truncate(8 << 20)
-        (top / "closed").chmod(0), (top / "opaque").chmod(0o555)
+        (top / "shut").mkdir(), (top / "shut/inner").write_text("inner"), (top / "a").write_text("first")
+        (top / "closed").chmod(0), (top / "opaque").chmod(0o555), (top / "shut").chmod(0o100)
         id = draft.commit(sync=False)
         before = described(Path(layers.path(here, id)))
+        closed = [Path(layers.path(here, id), name) for name in ("closed", "shut")]
+        changed = [path.stat().st_ctime_ns for path in closed]
         shipping.send(here, id, stream.write)
+        assert [path.stat().st_ctime_ns for path in closed] == changed  # sandboxes may have it mounted
         assert described(Path(layers.path(here, id))) == before
     assert shipping.missing(there, [id]) == [id]
     for _ in range(2):  # as from two fleets
@@ -53,6 +57,7 @@ def test_a_layer_arrives_with_its_whiteouts_links_modes_and_holes(tmp_path):
     assert described(copy := Path(layers.path(there, id))) == before
     assert os.listxattr(copy / "opaque") == ["user.overlay.opaque"]
     assert (copy / "same").read_text() == "text" and (copy / "sparse").stat().st_blocks == 0
+    assert (copy / "shut/inner").read_text() == "inner"
     assert not shipping.prune(there) and shipping.prune(there, unused_since=float("inf"))
     assert layers.collect(there) == 1
 

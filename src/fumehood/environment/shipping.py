@@ -7,19 +7,22 @@ in a layer can lead the receiver elsewhere. It ends with the SHA-256 of all befo
 import hashlib
 import io
 import os
+import socket
 import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
 
 from fumehood.environment import layers
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.evidence.state import FREE_SPACE, cause
+from fumehood.ipc.spawn import spawn_python
 from fumehood.ipc.trees.entries import CHUNK
 from fumehood.ipc.trees.unpack import fill
+from fumehood.kernel import namespaces
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -32,6 +35,7 @@ MAX_DEPTH = 256  # each folder on the way down holds a descriptor
 MAX_STEP = 1 << 20  # room for a file's attributes
 KEPT_DAYS, DAY = 7, 86400  # a received layer stays this long after its last use
 OWNER = "received/"
+DONE, DOCTOR = b"done", "run `fumehood doctor`"
 READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 # Of the overlay's own attributes, the others describe this machine's inodes.
 OVERLAY, PORTABLE = "user.overlay.", ("user.overlay.opaque", "user.overlay.whiteout", "user.overlay.overlay.")
@@ -53,10 +57,54 @@ def send(state: str, layer_id: str, write: Callable[[bytes], object]) -> None:
     """The caller holds a lease."""
     digest, compressor = hashlib.sha256(), zstd.ZstdCompressor(1)
     with _reporting(f"read layer {layer_id}"):
-        for piece in _folder(None, os.fsencode(layers.path(state, layer_id)), {}, 0):
+        for piece in _pieces(os.fsencode(layers.path(state, layer_id))):
             digest.update(piece)
             write(compressor.compress(piece))
     write(compressor.compress(digest.digest()) + compressor.flush())
+
+
+def _pieces(top: bytes) -> Iterator[bytes]:
+    """A set-up step may have closed a file to its own owner, and a layer in use must not be changed.
+
+    So from there on a child reads it, in a user namespace. Its walk gives the same bytes in the same order.
+    """
+    done = 0
+    with suppress(PermissionError):
+        for piece in _folder(None, top, {}, 0):
+            done += len(piece)
+            yield piece
+        return
+    pid, sock = spawn_python("environment.shipping", site=True)
+    try:
+        sock.setblocking(True)
+        sock.sendall(done.to_bytes(8) + top, socket.MSG_NOSIGNAL)
+        sock.shutdown(socket.SHUT_WR)
+        with open(sock.fileno(), "rb", closefd=False) as answer:
+            while size := int.from_bytes(answer.read(4)):
+                yield answer.read(size)
+            if (outcome := answer.read()) != DONE:
+                raise SetupError(f"cannot read a layer: {outcome.decode() or 'its reader ended'}", DOCTOR)
+    finally:
+        sock.close()  # which ends the child at its next write
+        with suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+
+
+def main() -> None:
+    """The child of `_pieces`. Each piece follows its size; after a size of 0 comes `DONE` or an error."""
+    with suppress(ConnectionError), open(3, "rb", closefd=False) as source, open(3, "wb") as answer:
+        skip, top, outcome = int.from_bytes(source.read(8)), source.read(), DONE
+        try:
+            uid, gid = os.geteuid(), os.getegid()
+            namespaces.unshare(namespaces.FLAGS["user"])
+            namespaces.map_ids(uid, gid, uid, gid)
+            for piece in _folder(None, top, {}, 0):
+                if rest := piece[skip:]:
+                    answer.write(len(rest).to_bytes(4) + rest)
+                skip = max(skip - len(piece), 0)
+        except (OSError, FumehoodError) as error:
+            outcome = (cause(error) if isinstance(error, OSError) else error.message).encode(errors="replace")
+        answer.write(bytes(4) + outcome)
 
 
 def _encoded(step: Step) -> bytes:
@@ -70,7 +118,7 @@ def _folder(parent: int | None, name: bytes, inodes: dict[int, int], depth: int)
             f"a layer's folders are over {MAX_DEPTH} deep", "remove them in the last set-up step"
         )
     found = os.lstat(name, dir_fd=parent)
-    with _readable(parent, name, found, 0o500), _opened(name, READING | os.O_DIRECTORY, parent) as fd:
+    with _opened(name, READING | os.O_DIRECTORY, parent) as fd:
         step = Step(name if depth else b".", found.st_mode, found.st_mtime_ns, attributes=_attributes(fd))
         yield (b"" if depth else MAGIC) + _encoded(step)
         for child in sorted(map(os.fsencode, os.listdir(fd))):
@@ -90,25 +138,11 @@ def _entry(parent: int, name: bytes, found: os.stat_result, inodes: dict[int, in
     if is_known or not stat.S_ISREG(found.st_mode):
         yield _encoded(step)
         return
-    with ExitStack() as stack:
-        with _readable(parent, name, found, 0o400):
-            fd = stack.enter_context(_opened(name, READING, parent))
-            step.size, step.attributes = found.st_size, _attributes(fd)
+    with _opened(name, READING, parent) as fd:
+        step.size, step.attributes = found.st_size, _attributes(fd)
         yield _encoded(step)
         while piece := os.read(fd, CHUNK):
             yield piece
-
-
-@contextmanager
-def _readable(parent: int | None, name: bytes, found: os.stat_result, bits: int) -> Iterator[None]:
-    """A set-up step may have closed a file to its own owner."""
-    if is_closed := found.st_mode & bits != bits and os.geteuid() != 0:
-        os.chmod(name, found.st_mode | bits, dir_fd=parent)
-    try:
-        yield
-    finally:
-        if is_closed:
-            os.chmod(name, found.st_mode, dir_fd=parent)
 
 
 @contextmanager
