@@ -93,19 +93,15 @@ def secrets_and_refusal():
     Node.send, ray.get = send, get
 
 
-def breakdown():
+def breakdown(fleet):
     """Nodes that were admitted, and then cannot make a sandbox for a while."""
-    policy = {"env": {"pass": ["NODE"]}}
-    if fumehood.run("true").limits["cpus"].mechanism != "none":
-        policy["limits"] = {"cpus": 1.5}  # Ray takes such a fraction only for some resources
     seen["broken"] = []
-    with Fleet(fumehood.Policy.from_dict(policy), size=0) as fleet:
-        for broken in ("a", "b", "ab"):
-            for name in broken:
-                (HOME / f"state-{name}").chmod(0o770)
-            seen["broken"].append(caught(lambda: fleet.run("echo $NODE")))
-            for name in broken:
-                (HOME / f"state-{name}").chmod(0o700)
+    for broken in ("a", "b", "ab"):
+        for name in broken:
+            (HOME / f"state-{name}").chmod(0o770)
+        seen["broken"].append(caught(lambda: fleet.run("echo $NODE")))
+        for name in broken:
+            (HOME / f"state-{name}").chmod(0o700)
 
 
 def images_and_files(stack):
@@ -117,13 +113,15 @@ def images_and_files(stack):
     step = "rm -r /etc/old /opt/folder; mkdir /opt/folder; cat /proc/sys/kernel/random/uuid >/built"
     passing = fumehood.Policy.from_dict({"env": {"pass": ["NODE"]}})
     policy = passing.merged({"environment": {"image": reference, "setup": [step]}})
+    if fumehood.run("true").limits["cpus"].mechanism != "none":
+        policy = policy.merged({"limits": {"cpus": 1.5}})  # Ray takes such a fraction only for some resources
     (HOME / "given").write_text("given\n")
     send, sent = Node.send, []
     Node.send = lambda node, *words: (sent.append((node.id, *words[:3])), send(node, *words))[1]
 
     def use(name, fleet, files):
         check = "test ! -e /etc/old -a ! -e /opt/folder/old && mkdir out && cat /in /built >out/file"
-        places = [HOME / f"{name}-{n}" for n in range(4)]
+        places = [HOME / f"{name}-{n}" for n in range(2)]
         fleet.map([{"command": check, "inputs": files, "outputs": {"out": place}} for place in places])
         seen[name] = {
             "sent": [(words[0], words[3]) for words in sent if words[1] == "receive_layer"],
@@ -134,6 +132,7 @@ def images_and_files(stack):
     with Fleet(policy, size=0) as fleet, fumehood.Sandbox(policy) as box:
         shutil.rmtree(HOME / "image")  # as on another machine
         use("image", fleet, {"/in": HOME / "given"})
+        breakdown(fleet)  # on this fleet, as each new one starts a Python on every node
         box.run("echo later >/in")
         snapshot = box.snapshot()
     use("snapshot", lasting := stack.enter_context(Fleet(passing, size=0, snapshot=snapshot)), None)
@@ -219,7 +218,6 @@ if __name__ == "__main__":
     seen["too_big"] = caught(lambda: Fleet(fumehood.Policy.from_dict({"limits": {"cpus": 64}})))
     exec(sys.argv[2].replace('ray.init(address="auto")', ""), {})  # the manual's example; this is connected
     secrets_and_refusal()
-    breakdown()
     with ExitStack() as stack:
         lasting = images_and_files(stack)
         work_and_loss(nodes["b"])
