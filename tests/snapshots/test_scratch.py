@@ -201,6 +201,16 @@ def test_only_unkept_snapshots_expire(fumehood_home, monkeypatch):
     assert (kept.kept, recent.kept) == (True, False)
 
 
+def test_supervisor_that_has_only_just_started_expires_snapshots(fumehood_home, eventually):
+    with Sandbox() as box:
+        old = box.snapshot()
+    for mark in (f"{old.id}/temporary", "pruned"):
+        os.utime(fumehood_home / "snapshots" / mark, (time.time() - records.UNUSED_S - 60,) * 2)
+    with Sandbox(name="with-its-own") as box:
+        new = box.snapshot()
+        eventually(lambda: Store().snapshots() == [new])
+
+
 def test_landlock_level_is_refused_by_name():
     with Sandbox() as box:
         snapshot = box.snapshot()

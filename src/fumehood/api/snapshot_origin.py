@@ -54,9 +54,10 @@ class Origin:
                 f"snapshot {record.id} has the image {record.base.reference}, not {environment.image}",
                 "leave the image out: the snapshot brings its own",
             )
-        if record.base and environment.setup and not record.base.steps:
+        if environment.setup and tuple(environment.setup) != record.setup:
+            had = "another" if record.setup else "no"
             raise PolicyError(
-                f"snapshot {record.id} was taken with no set-up, and none can run beneath its files",
+                f"snapshot {record.id} was taken with {had} set-up, and none can run beneath its files",
                 "leave out environment.setup, and run those commands in the sandbox",
             )
         return self._with_stage(policy, workspace) if record.mode == "staged" else (policy, workspace)

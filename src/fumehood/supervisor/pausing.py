@@ -79,13 +79,15 @@ class Pause:
         paths, inodes = set[str](), set[int]()
         for pid in self._still:
             try:
-                lines = read_bytes(f"{self._folder}/{pid}/maps").splitlines()
+                tasks = f"{self._folder}/{pid}/task"  # a first thread that has ended shows no mappings
+                tables = (read_bytes(f"{tasks}/{thread}/maps") for thread in os.listdir(tasks))
+                lines = next(filter(None, tables), b"").split(b"\n")
             except GONE:
                 continue
             except PermissionError:
                 return None
             for fields in (line.split(None, 5) for line in lines):
-                if fields[1].endswith(b"s") and fields[5:]:
+                if fields[5:] and fields[1].endswith(b"s"):
                     paths.add(os.fsdecode(fields[5][1:]))
                     inodes.add(int(fields[4]))
         return paths, inodes

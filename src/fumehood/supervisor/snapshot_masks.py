@@ -1,6 +1,5 @@
 """Refuses a snapshot that would bring back a file which a later policy masks, where no mask can lie."""
 
-from fumehood.environment.snapshots.coverage import masks_of
 from fumehood.environment.snapshots.packs import STAGE, Index
 from fumehood.environment.snapshots.records import Record
 from fumehood.errors import PolicyError
@@ -12,7 +11,8 @@ from fumehood.policy import Policy
 
 def require_masked(record: Record, index: Index, plan: Plan, policy: Policy, *, has_its_root: bool) -> None:
     """A launch masks the files of a stage, and with `has_its_root` it has masked those of the root."""
-    entries = [entry for entry in masks_of(policy) if entry not in record.masks]
+    entries = [entry for entry in policy.filesystem.hide if entry not in record.masks]
+    entries += [entry for entry in policy.filesystem.protect if entry not in record.protected]
     if entries and plan.image and not has_its_root:
         raise PolicyError(
             f"snapshot {record.id} was taken with no mask on {entries[0]!a}, and none can be added now",

@@ -4,6 +4,7 @@ So the sandbox keeps its ID, log, gateway, budgets and clients. The work is done
 so that it is finished even if the caller is killed.
 """
 
+import errno
 import os
 import threading
 import time
@@ -38,9 +39,7 @@ from fumehood.workspace.project.config import ConfigCopy
 T = TypeVar("T")
 Request = messages.TakeSnapshot | messages.Restore
 ATTEMPTS = 3  # at a sandbox whose processes wake meanwhile
-PRUNE_SECONDS = 60
 by_sandbox: dict[str, "Snapshots"] = {}
-pruned: dict[str, float] = {}  # when, by state folder
 
 
 def serve(sandbox: RunningSandbox, request: Request, caller: Caller) -> None:
@@ -63,6 +62,8 @@ class Snapshots:
         )
         self.parent: str | None = None
         self.origin: str | None = None  # the snapshot that it was launched from
+        self.setup = tuple(sandbox.journal.policy.environment.setup)  # or that of its origin
+        self.is_broken = False  # by a restore that could neither finish nor be taken back
         self.queue: deque[tuple[Request, Caller]] = deque()
         self.idle: Future[None] = Future()
 
@@ -92,7 +93,8 @@ class Snapshots:
         await self.idle
         del by_sandbox[self.sandbox.id]
         self.series.close()
-        in_background(partial(layers.flush, self.state))
+        if self.series.has_saved:
+            in_background(partial(layers.flush, self.state))
 
     def clear_up_if_due(self) -> None:
         from fumehood.authority import families
@@ -102,9 +104,7 @@ class Snapshots:
             layers.collect(self.state)
             families.prune(self.state, lambda: {record.family for record in records.listed(self.state)})
 
-        now = time.monotonic()
-        if now - pruned.setdefault(self.state, now) > PRUNE_SECONDS:
-            pruned[self.state] = now
+        if records.claim_pruning(self.state):
             in_background(work)
 
     # Pausing
@@ -209,7 +209,9 @@ class Snapshots:
                 for name, listing in saved.files.trees.items()
                 if name != STAGE and any(item.is_file for path, item in listing.items() if is_own(path))
             ),
-            masks=coverage.masks_of(sandbox.journal.policy),
+            masks=tuple(sandbox.journal.policy.filesystem.hide),
+            protected=tuple(sandbox.journal.policy.filesystem.protect),
+            setup=self.setup,
             base=saved.base,
             packs=saved.packs,
             size=saved.size,
@@ -264,13 +266,12 @@ class Snapshots:
 
             def work(pause: Pause, places: Places) -> int:
                 with layers.hold(self.state):
-                    present = None if at_start else self.save(pause, places)
                     is_killed.append(True)
                     pause.kill()
-                    if present:
-                        self.go_back(places, present, checked, record.family)
-                    else:
+                    if at_start:
                         self.series.fill(places, checked)
+                    else:
+                        self.go_back(places, checked, record.family)
                 return os.dup(places.root)
 
             def cancel() -> None:
@@ -283,10 +284,14 @@ class Snapshots:
                 with suppress(FumehoodError):
                     why = sandbox.journal.scrub(explained("cannot restore", error).message)
                     sandbox.journal.append("snapshot.failed", snapshot=record.id, error=why)
+                if self.is_broken:
+                    sandbox.lifecycle.fail(error)
                 raise
+        self.setup = record.setup
         self.parent, self.origin = record.id, record.id if at_start else self.origin
         records.note_use(self.state, record.id)
-        has_git = any(path.endswith("/index") for listing in checked.files.trees.values() for path in listing)
+        listings = (checked.files.worktrees, *checked.files.trees.values())
+        has_git = any(path.endswith("/index") for listing in listings for path in listing)
         if not has_git:
             os.close(root)
         caller.send(messages.Done(), [root] * has_git)
@@ -308,16 +313,22 @@ class Snapshots:
                 coverage.require_same_stage(record, index, packs, sandbox.id)
         return Saved(record.base, index, record.packs)
 
-    def go_back(self, places: Places, present: Saved, wanted: Saved, family: str) -> None:
+    def go_back(self, places: Places, wanted: Saved, family: str) -> None:
+        """No process is left. What the sandbox has is saved first, in case this fails."""
+        present = None
         try:
+            present = self.series.save(places, lambda *_: False, links=True)
             self.series.go_back(places, wanted)
         except Exception as error:
             failure = explained("cannot restore", error)
+            outcome = "the processes have ended, and the files are as they were"
             try:
-                self.series.save(places, lambda *_: False)
-                self.series.go_back(places, present)
-                outcome = "the processes have ended, and the files are as they were"
+                if present:
+                    self.series.save(places, lambda *_: False)
+                    self.series.go_back(places, present)
             except Exception:
+                assert present
+                self.is_broken = bool(present.base)  # or it could write to the files of that layer
                 outcome = f"the files that it had are in snapshot {self.publish(present, family).id}"
             raise SetupError(f"{failure.message}; {outcome}", failure.remedy) from None
 
@@ -339,7 +350,7 @@ def explained(what: str, error: Exception) -> FumehoodError:
         if isinstance(name := getattr(error, "filename", None), str)
         else ""
     )
-    is_full = "space" in cause(error) or "room" in cause(error) or "quota" in cause(error)
+    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     return SetupError(
         f"{what}: {place}{cause(error)}", FREE_SPACE if is_full else "put that right, and try again"
     )

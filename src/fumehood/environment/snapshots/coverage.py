@@ -7,7 +7,6 @@ from fumehood.environment.snapshots.records import Record
 from fumehood.errors import PolicyError, UnsupportedError
 from fumehood.ipc.plan import EPHEMERAL_WORKSPACE, HOME, Plan
 from fumehood.model import format_limit
-from fumehood.policy import Policy
 
 if TYPE_CHECKING:
     from fumehood.environment.snapshots.packs import Index, Packs
@@ -80,10 +79,6 @@ def require_room(record: Record, index: "Index", limit: int) -> None:
             f"snapshot {record.id} does not fit the scratch space of {format_limit('scratch', limit)}",
             f"set limits.scratch to more than {(size >> 20) + 1}MiB",
         )
-
-
-def masks_of(policy: Policy) -> tuple[str, ...]:
-    return (*policy.filesystem.hide, *policy.filesystem.protect)
 
 
 def require_same_stage(record: Record, index: "Index", packs: "Packs", sandbox_id: str) -> None:

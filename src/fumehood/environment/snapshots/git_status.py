@@ -19,17 +19,18 @@ from fumehood.workspace.staging.indexes import Identity, indexes_in, refresh_ind
 
 def refresh(state: str, record: Record, plan: Plan, root: int, *, at_start: bool) -> None:
     with ExitStack() as stack:
-        trees = Packs(state, stack).index(record.packs[-1]).trees
+        index = Packs(state, stack).index(record.packs[-1])
+    trees = index.trees | {"/": index.worktrees}
     if STAGE in trees and not at_start:  # a new stage has been seen to
         trees[plan.workspace] = beneath(trees[STAGE], "files")
     for place, listing in trees.items():
         tops = (path.removesuffix("/index") for path in listing if path.endswith("/index"))
-        if place != STAGE and (folders := [top for top in tops if f"{top}/HEAD" in listing]):
+        if place != STAGE and (folders := [top for top in tops if place == "/" or f"{top}/HEAD" in listing]):
             with Tree.at(place, root) as tree:
                 copies = _copies(tree.top, listing)
                 for folder in folders if copies else ():
                     with suppress(OSError):
-                        _refresh_one(tree.top, folder, listing, copies, (plan.uid, plan.gid))
+                        _refresh_one(tree.top, folder, copies, (plan.uid, plan.gid))
 
 
 def _copies(top: int, listing: Listing) -> dict[Identity, Identity]:
@@ -44,14 +45,11 @@ def _copies(top: int, listing: Listing) -> dict[Identity, Identity]:
     return found
 
 
-def _refresh_one(
-    top: int, folder: str, listing: Listing, copies: dict[Identity, Identity], owner: tuple[int, int]
-) -> None:
+def _refresh_one(top: int, folder: str, copies: dict[Identity, Identity], owner: tuple[int, int]) -> None:
     """Under git's own lock, since another client's command may have started."""
     with closing(open_beneath(top, folder, FOLDER)) as at:
         os.close(os.open("index.lock", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=at))
         try:
-            names = [name for name in beneath(listing, folder) if "/" not in name]
-            refresh_indexes(top, {folder: indexes_in(top, folder, names)}, copies, owner)
+            refresh_indexes(top, {folder: indexes_in(top, folder, os.listdir(at))}, copies, owner)
         finally:
             os.unlink("index.lock", dir_fd=at)

@@ -151,6 +151,13 @@ class Tree:
         at, name = self.holder(path)
         return os.open(name, flags, dir_fd=at)
 
+    def status(self, path: str) -> os.stat_result:
+        with suppress(PermissionError):
+            at, name = self.holder(path)
+            return os.lstat(name, dir_fd=at)
+        with closing(self.open(path, os.O_PATH)) as fd:
+            return os.fstat(fd)
+
     def holder(self, path: str) -> tuple[int, str]:
         """The folder that has the path, which stays open until the next call, and the path's name in it."""
         above, _, name = path.rpartition("/")

@@ -31,12 +31,14 @@ class Index(msgspec.Struct):
     trees: dict[str, Listing] = {}  # by the scratch folder's path inside, or STAGE
     configs: dict[str, bytes] = {}  # the private git config files that were changed, by path
     masked: list[str] = []  # paths in the stage that a mask had come to cover, and which are left out
+    worktrees: Listing = {}  # only the status of git's indexes in an image's root, and of the files they list
 
 
 class _Stored(msgspec.Struct):
     trees: dict[str, dict[bytes, Item]]
     configs: dict[str, bytes]
     masked: list[bytes]
+    worktrees: dict[bytes, Item] = {}
 
 
 class Room:
@@ -70,7 +72,8 @@ class Packs:
         with open(f"{layers.path(self.state, id)}/index", "rb") as file:
             stored = msgspec.msgpack.decode(file.read(), type=_Stored)
         trees = {name: decoded(listing) for name, listing in stored.trees.items()}
-        return _with_source(Index(trees, stored.configs, list(map(os.fsdecode, stored.masked))), id)
+        masked = list(map(os.fsdecode, stored.masked))
+        return _with_source(Index(trees, stored.configs, masked, decoded(stored.worktrees)), id)
 
     def check(self, index: Index) -> None:
         """Raises unless all the content is there."""
@@ -157,7 +160,8 @@ class Writer:
     def write_index(self, folder: str) -> None:
         index = self.index
         trees = {name: encoded(listing) for name, listing in index.trees.items()}
-        content = msgspec.msgpack.encode(_Stored(trees, index.configs, list(map(os.fsencode, index.masked))))
+        masked = list(map(os.fsencode, index.masked))
+        content = msgspec.msgpack.encode(_Stored(trees, index.configs, masked, encoded(index.worktrees)))
         self.room.take(len(content))
         with open(f"{folder}/index", "wb") as file:
             file.write(content)

@@ -2,6 +2,7 @@
 
 snapshots/ID/record.json  written last and removed first
 snapshots/ID/temporary    unless it is kept. Its time is that of the last use
+snapshots/pruned          its time is when a supervisor last began to prune
 """
 
 import os
@@ -26,6 +27,7 @@ RECENT_S = 600  # and, on a disk that is nearly full, after this
 LOW_SHARE, LOW_BYTES = 0.1, 10 << 30  # a disk with less free than both is nearly full
 MAX_UNUSED = 10_000  # past this many, those that are not recent go too
 EVICTED_AT_ONCE = 64
+PRUNE_S = 60  # between two prunings that nobody asked for
 ID = re.compile(r"sn_[0-9a-f]{16}")
 LIST = "`fumehood snapshot --list` shows those that there are"
 
@@ -46,7 +48,9 @@ class Record(Versioned, frozen=True, kw_only=True):
     workspace: str  # inside
     shared: tuple[str, ...] = ()  # the host's folders that it could write, and that are not held
     filled: tuple[str, ...] = ()  # the scratch folders that had any files
-    masks: tuple[str, ...] = ()  # its policy's `hide` and `protect` entries
+    masks: tuple[str, ...] = ()  # its policy's `hide` entries
+    protected: tuple[str, ...] = ()  # and its `protect` entries
+    setup: tuple[str, ...] = ()  # the commands of `environment.setup` that lie beneath its files
     base: Base | None = None  # with what the sandbox had changed in its root
     packs: tuple[str, ...]  # layers; the last has the index
     size: int = 0  # the bytes that it added to its parent
@@ -145,6 +149,19 @@ def remove(state: str, id: str) -> bool:
     with suppress(FileNotFoundError):
         remove_tree(folder)
     return existed
+
+
+def claim_pruning(state: str) -> bool:
+    """Whether it is due. The time is on the disk, since a script's supervisor may live for only a moment."""
+    try:
+        if abs(time.time() - os.lstat(mark := f"{state}/snapshots/pruned").st_mtime) < PRUNE_S:
+            return False
+        os.utime(mark)
+    except OSError:
+        with suppress(OSError):
+            layers.touch(f"{state}/snapshots/pruned")
+        return False
+    return True
 
 
 def prune(state: str) -> list[str]:

@@ -25,6 +25,7 @@ class Contents:
     def __init__(self, state: str, stack: ExitStack, room: Room | None = None) -> None:
         self.packs, self.room, self.workspace = Packs(state, stack), room, ""
         self.generated: dict[str, bytes] = {}  # by path, for the items with no source
+        self.links = False  # files in folders are about to be removed there, and so need no copy
         self._removed: list[int] = []
         self._stack, self._trees = stack, dict[str, Tree]()
 
@@ -40,6 +41,15 @@ class Contents:
         if len(self._removed) < MAX_DEFERRED:
             with suppress(OSError):
                 self._removed.append(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=at))
+
+    def link(self, path: str, item: Item, at: int) -> bool:
+        """False if the file has to be copied."""
+        if self.links:
+            with suppress(OSError):
+                source, name = self.tree(item.source).holder(path)
+                os.link(name, name, src_dir_fd=source, dst_dir_fd=at, follow_symlinks=False)
+                return True
+        return False
 
     def copy(self, path: str, item: Item, target: int) -> attributes.Attributes:
         """Returns the attributes that the file should have."""
@@ -190,6 +200,8 @@ class Rewrite:
             above, _, first = self._linked[key].rpartition("/")
             with closing(open_exactly(above or ".", os.O_DIRECTORY, self.tree.top, CONTAINED)) as source:
                 return os.link(first, name, src_dir_fd=source, dst_dir_fd=at, follow_symlinks=False)
+        if item.is_file and self.contents.link(path, item, at):
+            return None
         if item.is_file:
             with closing(os.open(name, NEW_FILE, 0o600, dir_fd=at)) as fd:
                 try:

@@ -3,11 +3,15 @@
 import os
 import stat
 import time
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
-from fumehood.environment.snapshots.listing import Item, Listing, Tree, is_saved
+from fumehood.environment.snapshots.listing import Item, Listing, Tree, data_ranges, is_saved
+from fumehood.environment.snapshots.packs import CHUNK
 from fumehood.environment.snapshots.rewriting import Contents, is_same
+from fumehood.kernel.procfs import read_mount_table
 from fumehood.workspace.files.tree import ancestors, closing
 
 CLOCK_REALTIME_COARSE = 5  # the clock that stamps files
@@ -18,7 +22,7 @@ IsMapped = Callable[[str, int], bool]  # by path and inode: whether a process ma
 class Mark(NamedTuple):
     """An entry of the upper folder, as it was last saved."""
 
-    version: tuple[int, int, int] | None  # None if it could change and keep its ctime
+    version: tuple[int, ...] | None  # None if it could change and keep its ctime
     is_opaque: bool
 
 
@@ -30,9 +34,11 @@ def changes_since(upper: Tree, folder: str, before: Marks, is_mapped: IsMapped) 
     now = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
     found: dict[str, os.stat_result] = {}
     marks, changed, replaced = Marks(), set[str](), set[str]()
+    is_in_memory = _is_tmpfs(os.fstat(upper.top).st_dev)
     for path, _, _, status, entry in upper.walk():
         found[path], earlier = status, before.get(path)
-        version = status.st_mode, status.st_ino, status.st_ctime_ns
+        checksum = _checksum(upper, path, status) if is_in_memory and entry.kind == "file" else 0
+        version = status.st_mode, status.st_ino, status.st_ctime_ns, checksum
         is_replaced = path.rpartition("/")[0] in replaced
         is_changed = is_replaced or not earlier or earlier.version != version
         is_opaque = bool(earlier and earlier.is_opaque)
@@ -59,6 +65,35 @@ def changes_since(upper: Tree, folder: str, before: Marks, is_mapped: IsMapped) 
             upper.describe(path, item)
         item.source, item.is_opaque = folder, path in replaced
     return layer, marks
+
+
+@cache
+def _is_tmpfs(device: int) -> bool:
+    """There a write through a shared mapping may change no time."""
+    number = f"{os.major(device)}:{os.minor(device)}"
+    return any(fields[2] == number and fields[-3] == "tmpfs" for fields in read_mount_table(os.getpid()))
+
+
+def _checksum(tree: Tree, path: str, status: os.stat_result) -> int:
+    total = 0
+    with closing(tree.open(path)) as fd:
+        for start, length in data_ranges(fd, status):
+            for done in range(0, length, CHUNK):
+                total = zlib.crc32(os.pread(fd, min(CHUNK, length - done), start + done), total)
+    return total
+
+
+def worktrees(upper: Tree, paths: Collection[str]) -> Listing:
+    """Git knows a file by its inode, which the copy in a layer does not have. See `git_status`."""
+    indexes = {path for path in paths if path.endswith("/index") and "/.git/" in f"/{path}"}
+    tops = tuple({f"/{path}".partition("/.git/")[0] + "/" for path in indexes})
+    found = Listing()
+    for path in paths if tops else ():
+        if path in indexes or (f"/{path}".startswith(tops) and "/.git/" not in f"/{path}"):
+            item = upper.item(upper.status(path))
+            if not (item.is_folder or item.is_whiteout):
+                found[path] = item
+    return found
 
 
 def differences(
@@ -120,9 +155,7 @@ class _Folder:
 
     def item(self, path: str) -> Item | None:
         if path not in self.items:
-            with closing(self.tree.open(path, os.O_PATH)) as fd:
-                status = os.fstat(fd)
-            item = self.tree.item(status)
+            item = self.tree.item(status := self.tree.status(path))
             if not item.is_file:
                 self.tree.describe(path, item)
             self.items[path] = item if is_saved(status) else None

@@ -56,6 +56,7 @@ class Series:
         self._marks = roots.Marks()  # of the upper folder, when the sandbox had the files of `latest`
         self._lease = -1  # on those, since their snapshot may be removed
         self._lower: Listing | None = None
+        self.has_saved = False
 
     def close(self) -> None:
         lease, self._lease = self._lease, -1
@@ -69,13 +70,16 @@ class Series:
 
     # Saving. Call it under `layers.hold`.
 
-    def save(self, places: Places, is_mapped: roots.IsMapped) -> Saved:
-        base, marks, room = self.latest.base, self._marks, Room(self.state)
+    def save(self, places: Places, is_mapped: roots.IsMapped, *, links: bool = False) -> Saved:
+        """With `links`, the layer shares its files with the sandbox, until `go_back` has replaced them."""
+        base, marks, room, worktrees = self.latest.base, self._marks, Room(self.state), Listing()
+        self.has_saved = True
         if base:
-            base, marks = self._save_root(base, room, places, is_mapped)
+            base, marks, worktrees = self._save_root(base, room, places, is_mapped, links)
         with layers.new(self.state) as draft, ExitStack() as stack:
             with open(f"{draft.path}/data", "wb") as data:
                 writer = Writer(Packs(self.state, stack), self.latest.files, data, room)
+                writer.index.worktrees = worktrees
                 for folder in places.scratch:
                     with Tree.at(folder, places.root) as tree:
                         writer.add_tree(folder, tree, places.fixed_in(folder))
@@ -87,22 +91,23 @@ class Series:
         return saved
 
     def _save_root(
-        self, base: Base, room: Room, places: Places, is_mapped: roots.IsMapped
-    ) -> tuple[Base, roots.Marks]:
+        self, base: Base, room: Room, places: Places, is_mapped: roots.IsMapped, links: bool
+    ) -> tuple[Base, roots.Marks, Listing]:
         folder = root_path(self.state, self.id)
         with ExitStack() as stack:
             contents = Contents(self.state, stack, room)
             changes, marks = roots.changes_since(contents.tree(folder), folder, self._marks, is_mapped)
+            contents.links, worktrees = links, roots.worktrees(contents.tree(folder), marks)
             for path in changes.keys() & places.generated.keys():
                 if is_copy(folder, path, places.generated[path][1]):
                     del changes[path]
             if not changes:
-                return base, marks
+                return base, marks, worktrees
             with layers.new(self.state) as draft:
                 with Tree.at(draft.path) as layer:
                     Rewrite(layer, contents, is_layer=True).run({}, changes)
                 stacked = (*base.layers, draft.commit(sync=False))
-        return replace(base, layers=tuple(layers.shorten(self.state, stacked))), marks
+        return replace(base, layers=tuple(layers.shorten(self.state, stacked))), marks, worktrees
 
     def _save_stage(self, writer: Writer, places: Places) -> None:
         from fumehood.environment.snapshots.stages import LEFT_OUT
@@ -173,6 +178,6 @@ class Series:
             contents = Contents(self.state, stack)
             with Tree.at("/", places.root) as tree:
                 listings = roots.differences(contents, old, new, places.generated)
-                Rewrite(tree, contents, places.fixed_in("/"), defers_freeing=True).run(*listings)
+                Rewrite(tree, contents, places.fixed_in("/")).run(*listings)
             upper = root_path(self.state, self.id)
             return roots.changes_since(contents.tree(upper), upper, {}, lambda *_: False)[1]
