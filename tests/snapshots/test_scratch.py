@@ -176,6 +176,23 @@ def test_snapshot_that_does_not_fit_is_refused_and_nothing_is_lost(workspace, fu
         assert process.poll() is None
 
 
+@pytest.mark.cgroups
+def test_files_of_a_fork_count_for_its_memory_limit():
+    def limited(memory):
+        return Policy.from_dict({"limits": {"memory": memory}})
+
+    hog = ["dd", "if=/dev/zero", "of=/dev/null", "bs=40M", "count=1"]
+    with Sandbox(limited("64MiB")) as box:
+        assert box.run(hog).exit_code == 0
+        out(box, "head -c 40M /dev/zero > large")
+        snapshot = box.snapshot()
+        with box.fork() as other:
+            assert out(other, "wc -c < large") == f"{40 << 20}\n"
+            assert other.run(hog).exit_code != 0
+    with pytest.raises(PolicyError, match="does not fit the memory limit"):
+        Sandbox(limited("32MiB"), snapshot=snapshot)
+
+
 def test_restore_that_fails_midway_puts_the_files_back():
     with Sandbox() as box:
         out(box, "seq 1500 | xargs touch")  # more files than the small sandbox has inodes

@@ -24,6 +24,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+MOST_ALLOCATED = 8 << 20  # bytes in one call: the filter may refuse a large one
 FEW_PROCESSES = 128  # with more, they are counted ten times a second and not at each command's end
 
 
@@ -154,16 +155,25 @@ class Commands:
                 kill(pid, SIGKILL)
 
     def hold(self, fds: list[int], serial: int) -> None:
-        """Hands out the root, then starts and reaps nothing until the supervisor closes the pipe.
+        """Hands out the root, then starts and reaps nothing until the supervisor closes the socket.
 
-        So nobody is told of the stops that a snapshot causes. Each byte is a signal for every process.
+        So nobody is told of the stops that a snapshot causes. Meanwhile it takes two orders: a signal for
+        every process, or a range of a file to allocate, so that its pages count for the sandbox's cgroup.
         """
         root = os.open("/", os.O_PATH)
         wire.send(self.sock, wire.pack("opened", serial, 0), [root])
         os.close(root)
-        while (number := os.read(fds[0], 1)) and os.getpid() == 1:
-            kill(-1, number[0])
-        wire.close_all(fds)
+        orders = wire.Reader(_socket.socket(fileno=fds[0]))
+        try:
+            while os.getpid() == 1:
+                order, files = orders.receive()
+                if files:
+                    wire.send(orders.sock, bytes([allocate(files[0], *marshal.loads(order))]))
+                else:
+                    kill(-1, order[0])
+        except (EOFError, OSError):
+            pass
+        orders.close()
 
     def open_terminal(self, serial: int, window: tuple[int, int]) -> int:
         master, slave = open_pair()
@@ -278,6 +288,18 @@ class Commands:
         hits = (self.scratch_is_full(), self.crowded)
         wire.send(self.sock, wire.pack("exited", serial, status, *usage, *hits, has_leftovers))
         self.crowded &= has_leftovers
+
+
+def allocate(fd: int, start: int, length: int) -> int:
+    """Closes the file, and returns an errno or 0."""
+    try:
+        for done in range(0, length, MOST_ALLOCATED):
+            os.posix_fallocate(fd, start + done, min(MOST_ALLOCATED, length - done))
+    except OSError as error:
+        return error.errno or errno.EIO
+    finally:
+        os.close(fd)
+    return 0
 
 
 def run_worker(fds: list[int], code: bytes, request: tuple[object, ...]) -> None:

@@ -3,13 +3,16 @@
 Parents are stopped first and continued last, and init is held meanwhile. So no shell sees a job stop.
 """
 
+import marshal
 import os
 import signal
+import socket
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from fumehood.errors import SetupError
+from fumehood.ipc import wire
 from fumehood.kernel.mount import open_exactly
 from fumehood.kernel.pidfd import pidfd_send_signal
 from fumehood.kernel.procfs import read_bytes, read_text
@@ -32,9 +35,9 @@ class Seen(NamedTuple):
 
 
 class Pause:
-    """`root` is the sandbox's, and `to_init` the pipe that its init is held by. Every method blocks."""
+    """`root` is the sandbox's, and `to_init` the socket that its init is held by. Every method blocks."""
 
-    def __init__(self, root: int, to_init: int) -> None:
+    def __init__(self, root: int, to_init: socket.socket) -> None:
         self._proc, self._to_init = open_exactly("proc", os.O_DIRECTORY, root), to_init
         self._folder = f"/proc/self/fd/{self._proc}"
         self._still: dict[int, Seen] = {}
@@ -61,7 +64,7 @@ class Pause:
                 )
             if waited > ORDERLY_SECONDS:
                 self._has_stopped_all = True
-                os.write(self._to_init, bytes([signal.SIGSTOP]))
+                wire.send(self._to_init, bytes([signal.SIGSTOP]))
             for pid in active:
                 if seen[pid].parent not in active:
                     self._signal(pid, signal.SIGSTOP)
@@ -102,6 +105,16 @@ class Pause:
                 self._signal(pid, signal.SIGKILL)
             time.sleep(LOOK_SECONDS)
         self._signalled, self._has_stopped_all = set(), False
+
+    def allocate(self, fd: int, start: int, length: int) -> None:
+        """Has init take the pages of a file in memory, or they would count for the supervisor."""
+        wire.send(self._to_init, marshal.dumps((start, length)), [fd])
+        try:
+            answer, _ = wire.Reader(self._to_init, 1).receive()
+        except EOFError:
+            raise SetupError("the sandbox ended while its files were put in", "raise limits.memory") from None
+        if answer[0]:
+            raise OSError(answer[0], os.strerror(answer[0]))
 
     def resume(self) -> None:
         try:

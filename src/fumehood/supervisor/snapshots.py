@@ -6,6 +6,7 @@ so that it is finished even if the caller is killed.
 
 import errno
 import os
+import socket
 import threading
 import time
 from collections import deque
@@ -26,6 +27,7 @@ from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.evidence.state import FREE_SPACE, cause
 from fumehood.ipc import messages, wire
 from fumehood.kernel.procfs import read_mount_table
+from fumehood.machine.limits import POLLED
 from fumehood.model import plain, timestamp
 from fumehood.supervisor import futures
 from fumehood.supervisor.background import run_in_thread
@@ -63,6 +65,8 @@ class Snapshots:
         self.parent: str | None = None
         self.origin: str | None = None  # the snapshot that it was launched from
         self.setup = tuple(sandbox.journal.policy.environment.setup)  # or that of its origin
+        memory = sandbox.limits["memory"]  # polling counts the files, whoever wrote them
+        self.memory = int(memory.value or 0) if memory.mechanism != POLLED else 0
         self.is_broken = False  # by a restore that could neither finish nor be taken back
         self.queue: deque[tuple[Request, Caller]] = deque()
         self.idle: Future[None] = Future()
@@ -123,16 +127,16 @@ class Snapshots:
             pause = Pause(root, ours)
             try:
                 pause.stop()
-                return work(pause, self.places(root))
+                return work(pause, self.places(root, pause))
             finally:
                 pause.resume()
 
         sandbox.require_running()
-        theirs, ours = os.pipe()
+        theirs, ours = socket.socketpair()
         with ExitStack() as stack:
-            stack.callback(os.close, ours)
+            stack.enter_context(ours)
             stack.enter_context(self.unresponsive())
-            sandbox.isolation.init.ask(on_answer, "hold", fds=[theirs])
+            sandbox.isolation.init.ask(on_answer, "hold", fds=[theirs.detach()])
             fds = await sandbox.lifecycle.wait_for(answer)
             stack.callback(wire.close_all, fds)
             outcome = await run_in_thread(sandbox.reactor, partial(paused, fds[0]))
@@ -150,7 +154,7 @@ class Snapshots:
         finally:
             lifecycle.is_paused, lifecycle.resumed_at = False, time.monotonic()
 
-    def places(self, root: int) -> Places:
+    def places(self, root: int, pause: Pause) -> Places:
         sandbox, plan = self.sandbox, self.sandbox.plan
         mounted = {fields[4] for fields in read_mount_table(sandbox.isolation.pid)}
         kinds = {mount.target: mount.kind for mount in plan.mounts}
@@ -175,6 +179,7 @@ class Snapshots:
                 and copy.shadow.path.startswith(f"{plan.workspace}/")
             },
             image_root.generated if image_root else {},
+            pause.allocate if self.memory else None,
         )
 
     def save(self, pause: Pause, places: Places) -> Saved:
@@ -308,7 +313,7 @@ class Snapshots:
                 raise records.damaged(record.id, error) from None
             is_origin = at_start or record.id == self.origin
             require_masked(record, index, sandbox.plan, sandbox.journal.policy, has_its_root=is_origin)
-            coverage.require_room(record, index, int(sandbox.limits["scratch"].value or 0))
+            coverage.require_room(record, index, int(sandbox.limits["scratch"].value or 0), self.memory)
             if sandbox.plan.staging and not (is_origin or record.sandbox == sandbox.id):
                 coverage.require_same_stage(record, index, packs, sandbox.id)
         return Saved(record.base, index, record.packs)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fumehood.environment.snapshots.packs import Index, Packs
 
 PAGE = 4096
+INIT_BYTES = 4 << 20  # of the memory limit, which files must leave free
 
 
 def require_level(isolation: str) -> None:
@@ -64,7 +65,7 @@ def _image_of(base: Base | None) -> object:
     return base and (base.digest, base.env, base.workdir, base.user, base.steps)
 
 
-def require_room(record: Record, index: "Index", limit: int) -> None:
+def require_room(record: Record, index: "Index", limit: int, memory: int) -> None:
     from fumehood.environment.snapshots.packs import STAGE
 
     files = {
@@ -78,6 +79,12 @@ def require_room(record: Record, index: "Index", limit: int) -> None:
         raise PolicyError(
             f"snapshot {record.id} does not fit the scratch space of {format_limit('scratch', limit)}",
             f"set limits.scratch to more than {(size >> 20) + 1}MiB",
+        )
+    needed = size + size // 100 + INIT_BYTES  # with the kernel's tables of those pages
+    if memory and size and needed > memory:
+        raise PolicyError(
+            f"snapshot {record.id} does not fit the memory limit of {format_limit('memory', memory)}",
+            f"set limits.memory to more than {(needed >> 20) + 1}MiB",
         )
 
 

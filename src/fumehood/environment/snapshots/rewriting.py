@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 
 from fumehood.environment.snapshots.listing import CONTAINED, Item, Listing, Tree, attributes_of, data_ranges
@@ -25,6 +25,7 @@ class Contents:
     def __init__(self, state: str, stack: ExitStack, room: Room | None = None) -> None:
         self.packs, self.room, self.workspace = Packs(state, stack), room, ""
         self.generated: dict[str, bytes] = {}  # by path, for the items with no source
+        self.allocate: Callable[[int, int, int], None] | None = None
         self.links = False  # files in folders are about to be removed there, and so need no copy
         self._removed: list[int] = []
         self._stack, self._trees = stack, dict[str, Tree]()
@@ -56,6 +57,8 @@ class Contents:
         if item.pieces is not None:
             end = 0
             for start, length, at in item.pieces:
+                if self.allocate:
+                    self.allocate(target, start, length)
                 end = _copy_range(self.packs.data(item.source), at, length, target, start, end)
             if end != item.size:
                 os.ftruncate(target, item.size)

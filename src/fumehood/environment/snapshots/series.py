@@ -1,7 +1,7 @@
 """The snapshots of one running sandbox. Each saves only what differs from the one before."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Places(NamedTuple):
     hidden: frozenset[str]  # those of them that hide something
     configs: Mapping[str, tuple[str, bytes]]  # of each private git config: its file, and its first content
     generated: Mapping[str, tuple[int, bytes]]  # over an image: the mode, and the content or a link's text
+    allocate: Callable[[int, int, int], None] | None  # for a scratch file's range, before it is written
 
     def fixed_in(self, folder: str) -> set[str]:
         return _beneath(self.fixed, folder)
@@ -145,6 +146,7 @@ class Series:
         ]
         with ExitStack() as stack:
             contents = Contents(self.state, stack)
+            contents.allocate = places.allocate
             rewrites = [
                 Rewrite(stack.enter_context(Tree.at(folder, places.root)), contents, places.fixed_in(folder))
                 for folder in places.scratch
