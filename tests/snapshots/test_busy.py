@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 from fumehood import Policy, Sandbox
+from fumehood.kernel.procfs import read_text
+from fumehood.supervisor.pausing import shared_mappings
 
 # Each writer keeps `a` at or one ahead of `z`, and moves a file between two folders.
 WRITER = """
@@ -77,3 +79,15 @@ def test_processes_go_on_when_the_caller_is_killed(eventually):
         eventually(lambda: any(event["type"] == "snapshot.take" for event in box.events()))
         process.stdin.write(b"\n")
         assert process.wait().stdout.endswith("done\n")
+
+
+def test_mapping_is_found_after_the_first_thread_has_ended(tmp_path, eventually):
+    script = (
+        "import ctypes, mmap, sys, threading; f = open(sys.argv[1], 'r+b'); m = mmap.mmap(f.fileno(), 0); "
+        "threading.Thread(target=sys.stdin.read).start(); ctypes.CDLL(None).pthread_exit(None)"
+    )
+    (path := tmp_path / "odd\rname").write_text("A")
+    with subprocess.Popen([sys.executable, "-c", script, path], stdin=subprocess.PIPE) as child:
+        eventually(lambda: "State:\tZ" in read_text(f"/proc/{child.pid}/status"))
+        files = list(shared_mappings(f"/proc/{child.pid}"))
+    assert (str(path)[1:], path.stat().st_ino) in files

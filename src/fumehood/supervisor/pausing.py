@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -32,6 +33,14 @@ class Seen(NamedTuple):
 
     def is_only(self, letters: str) -> bool:
         return not self.states.strip(letters)
+
+
+def shared_mappings(process: str) -> Iterator[tuple[str, int]]:
+    """The path, less its first slash, and the inode of each. A first thread that has ended shows none."""
+    tables = (read_bytes(f"{process}/task/{thread}/maps") for thread in os.listdir(f"{process}/task"))
+    for line in next(filter(None, tables), b"").split(b"\n"):
+        if (fields := line.split(None, 5))[5:] and fields[1].endswith(b"s"):
+            yield os.fsdecode(fields[5][1:]), int(fields[4])
 
 
 class Pause:
@@ -79,21 +88,15 @@ class Pause:
 
     def mapped_files(self) -> tuple[set[str], set[int]] | None:
         """The paths and inodes that are mapped shared, or None if that cannot be told."""
-        paths, inodes = set[str](), set[int]()
+        found: list[tuple[str, int]] = []
         for pid in self._still:
             try:
-                tasks = f"{self._folder}/{pid}/task"  # a first thread that has ended shows no mappings
-                tables = (read_bytes(f"{tasks}/{thread}/maps") for thread in os.listdir(tasks))
-                lines = next(filter(None, tables), b"").split(b"\n")
+                found += shared_mappings(f"{self._folder}/{pid}")
             except GONE:
                 continue
             except PermissionError:
                 return None
-            for fields in (line.split(None, 5) for line in lines):
-                if fields[5:] and fields[1].endswith(b"s"):
-                    paths.add(os.fsdecode(fields[5][1:]))
-                    inodes.add(int(fields[4]))
-        return paths, inodes
+        return {path for path, _ in found}, {inode for _, inode in found}
 
     def kill(self) -> None:
         """Returns when none can run again, and their files are closed. Init reaps them later."""
