@@ -174,12 +174,32 @@ def test_what_a_step_writes_in_the_workspace_reaches_it(policy, workspace):
     assert result.stdout == "1\n" and "Copying what set-up wrote" in str(result.warnings)
     assert "et-up" not in str(fumehood.run("true", rules, workspace).warnings)
     (workspace / "lock").write_text("2\n")
-    result = fumehood.run("cat modules/link", rules, workspace)
-    assert result.stdout == "1\n" and "the workspace's own is used" in str(result.warnings)
+    result = fumehood.run("cat modules/link", read_only(rules), workspace)
+    assert result.stdout == "1\n" and "Stale: modules" in str(result.warnings)
     shutil.rmtree(workspace / "modules")
     assert out("cat modules/link", rules.merged({"filesystem": {"mode": "staged"}}), workspace) == "2\n"
     assert out("cat modules/link", rules.merged({"filesystem": {"mode": "ephemeral"}}), workspace) == "2\n"
     assert os.listdir(workspace) == ["lock"]
+
+
+def test_an_earlier_copy_is_replaced_unless_it_was_changed(policy, workspace):
+    rules = policy("mkdir modules; cp lock modules/v; touch modules/only-$(cat lock)", inputs=["lock"])
+    staged, store = rules.merged({"filesystem": {"mode": "staged"}}), fumehood.Store()
+    version, show = workspace / "modules/v", "cat modules/v; ls modules"
+    (workspace / "lock").write_text("1\n")
+    store.apply(fumehood.run("true", staged, workspace).sandbox_id)
+    (workspace / "lock").write_text("2\n")
+    assert out(show, staged, workspace).split() == ["2", "only-2", "v"] and version.read_text() == "1\n"
+    for _ in range(2):  # what undo brings back is stale again
+        result = fumehood.run(show, rules.merged({"filesystem": {"checkpoint": True}}), workspace)
+        assert result.stdout.split() == ["2", "only-2", "v"] and "Replacing" in str(result.warnings)
+        assert sorted(os.listdir(workspace)) == ["lock", "modules"]
+        assert "et-up" not in str(fumehood.run("true", read_only(rules), workspace).warnings)
+        store.undo(result.sandbox_id)
+        assert version.read_text() == "1\n"
+    version.write_text("x\n")
+    assert "Stale: modules" in (said := str(fumehood.run("true", rules, workspace).warnings))
+    assert version.read_text() == "x\n" and "remove" not in said.lower()
 
 
 def test_what_a_step_writes_is_guarded_and_replaces_nothing(policy, workspace):

@@ -7,4 +7,5 @@ project      the project's files, less what no layer may hold
 confinement  the policy of a step's sandbox, and what of it the cache depends on
 running      runs a command, and shows how it goes
 outputs      what `setup` wrote in the workspace's folder
+copies       tells earlier copies of that from the user's own files
 """

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from fumehood.environment.steps import cache
 from fumehood.environment.steps.selection import Item, Match
-from fumehood.environment.steps.trees import Tree
+from fumehood.environment.steps.trees import Found, Tree
 from fumehood.workspace.files.nofollow import content_hash
 from fumehood.workspace.files.tree import closing
 
@@ -50,5 +50,9 @@ def current_digest(state: str, memo: str, tree: Tree, matches: list[Match]) -> s
 
 
 def stamp(item: Item) -> tuple[int, ...]:
-    status = item.found.status
+    return status_of(item.found)
+
+
+def status_of(found: Found) -> tuple[int, ...]:
+    status = found.status
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
