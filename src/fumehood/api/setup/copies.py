@@ -5,6 +5,7 @@ Content decides, since `apply` and `undo` write a copy anew. A path that was nev
 
 import hashlib
 import itertools
+import os
 import posixpath
 from collections import deque
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from fumehood.workspace.files.tree import closing
 
 KEPT = "/var/lib/fumehood/setup"
 MAX_VERSIONS = 16  # of one path, the latest
+MAX_REMNANTS = 8
 SAMPLED = 200  # entries, whose status says whether a copy is worth reading again
 # "earlier" is an unchanged copy from another set-up, and "changed" is one that somebody has worked on.
 Standing = Literal["own", "current", "earlier", "changed"]
@@ -34,6 +36,7 @@ class History(msgspec.Struct):
 
     copied: list[Version] = []
     held: Version | None = None  # the one that the host's copy began as
+    remnants: list[tuple[bytes, str]] = []  # files of the copy that it replaced, which `undo` may bring back
     root: str = ""
     wanted: Version | None = None  # what set-up wrote in that root
     sample: str = ""  # of the host's copy, when it was last found to be current
@@ -83,6 +86,8 @@ class Copies:
                 history.held = version
                 if version != wanted:
                     return "earlier"
+            elif any(digest(self.host, os.fsdecode(one), True) == was for one, was in history.remnants):
+                return "changed"
             if history.held == wanted:
                 history.sample = sample
         return "current" if history.held == wanted else "changed"
@@ -91,7 +96,16 @@ class Copies:
         history = self.known.setdefault(ascii(path), History())
         wanted = self.wanted(path, history)
         history.copied = [*(one for one in history.copied if one != wanted), wanted][-MAX_VERSIONS:]
-        history.held, history.sample = wanted if is_on_host else history.held, ""
+        if is_on_host:
+            history.held, history.sample = wanted, ""
+            history.remnants = list(itertools.islice(self.differing(path), MAX_REMNANTS))
+
+    def differing(self, top: str) -> Iterator[tuple[bytes, str]]:
+        """The host's files that are not as set-up now has them, with their digests."""
+        kept = resolved(self.stack, KEPT)
+        for path in (path for path, found in walk(self.host, top) if found.is_file):
+            if (was := digest(self.host, path, True)) != digest(self.stack, f"{kept}/{path}", True):
+                yield os.fsencode(path), was
 
 
 def walk(tree: Tree, top: str) -> Iterator[tuple[str, Found]]:

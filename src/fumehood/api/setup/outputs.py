@@ -8,7 +8,7 @@ An earlier copy that nobody has changed is replaced in the same way.
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -172,7 +172,8 @@ class Delivery:
         if not (self.missing or self.replaced) or self.plan.mode == "read-only":
             return
         is_staged = bool(self.plan.staging)
-        with self.turn(), reporting("environment.setup"):
+        with reporting("environment.setup"), ExitStack() as turn:
+            turn.enter_context(self.turn())
             self.copies.load()
             stale = [path for path, was in self.replaced.items() if self.fingerprint(path) == was]
             for path in self.replaced.keys() - set(stale):  # another launch may have replaced it
@@ -183,6 +184,8 @@ class Delivery:
                 self.copies.record(path, is_on_host=not is_staged or path not in self.replaced)
             run_on(handle, [REMOVE, "sh", "yes" * is_staged], stale)
             self.copies.save()  # before the copy, in which the launch may be killed
+            if is_staged:  # nobody shares its files
+                turn.close()
             run_on(handle, [COPY_IN, "sh"], [*self.missing, *stale])
 
 
