@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -52,6 +53,26 @@ def test_untracked_credentials_cannot_be_read_at_any_depth(repo, mode):
 def test_a_folder_with_no_git_hides_them_too(workspace):
     put(workspace, SECRETS)
     assert fumehood.run(f"grep -Rl {TOKEN} .", workspace=workspace).stdout == ""
+
+
+def test_a_copy_of_a_stand_in_is_named_as_a_placeholder_and_stays_hidden(workspace):
+    (workspace / ".env").write_text(f"TOKEN={TOKEN}\n")
+    fumehood.run("cat .env > .env.local", workspace=workspace)
+    with (workspace / ".env.local").open("a") as file:
+        file.write(f"ADDED={TOKEN}\n")
+    result = fumehood.run("cat .env.local", workspace=workspace)
+    assert ".env.local has Fumehood's placeholder" in str(result.warnings) and TOKEN not in result.stdout
+    assert "Secrets are hidden in .env. " in str(result.warnings)
+
+
+def test_a_hidden_tracked_file_that_is_read_gets_a_hint(workspace):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    (workspace / "tools.txt").write_text("jq\n")
+    subprocess.run(["git", "-C", workspace, "add", "tools.txt"], check=True)
+    result = fumehood.run(
+        "cat tools.txt", fumehood.Policy.from_dict({"filesystem": {"hide": ["tools.txt"]}}), workspace
+    )
+    assert result.stdout == "# H" and "read a placeholder" in str(result.warnings)
 
 
 def test_templates_tracked_files_and_what_has_no_secret_stay_readable(repo):

@@ -67,9 +67,15 @@ def hide_secrets(project: ProjectDraft, masks: Masks) -> None:
             masks.add("stand_in", secret.file, f"holds {secret.why}")
             project.stand_ins[path] = secrets.stand_in(path, secret.stand_in, None)
             project.secrets.append(path)
-    if project.secrets:
-        names = listed(project.secrets, workspace)
-        layout.notes.append(f"Secrets are hidden in {names}. `--read FILE` shows one.")
+    copies = [path for path in project.secrets if secrets.is_copied_stand_in(project.host, path)]
+    if real := [path for path in project.secrets if path not in copies]:
+        layout.notes.append(f"Secrets are hidden in {listed(real, workspace)}. `--read FILE` shows one.")
+    if copies:
+        layout.notes.append(
+            f"On the host, {listed(copies, workspace)} has Fumehood's placeholder where secrets should be: "
+            "a sandbox copied it from a hidden file. Copy the real one outside, or fill it in and delete "
+            "the placeholder's line."
+        )
     masks.cover_hard_links()
     hidden = {
         m.target: m for m in masks.wanted() if m.kind in ("hide", "stand_in") and layout.shows(m.target)

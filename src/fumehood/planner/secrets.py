@@ -100,6 +100,13 @@ def _is_template(host: Host, path: str, file: Trace, text: bytes) -> bool:
     return bool(is_apart) and host.read(path) == text
 
 
+def is_copied_stand_in(host: Host, path: str) -> bool:
+    """Such a file stays hidden all the same, since a secret may have been added to it."""
+    found = host.lstat(path)
+    is_file = found is not None and stat.S_ISREG(found.st_mode)
+    return is_file and secret_files.note("").rstrip().encode() in host.read(path)
+
+
 def is_public(host: Host, state: str, path: str, entry: Tracked | None) -> bool:
     """Content that git has is public. A tracked name alone is not enough: the file may have a new key."""
     if entry is None or is_as_tracked(path, entry):

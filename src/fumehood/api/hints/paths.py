@@ -75,6 +75,14 @@ def from_arguments(inquiry: Inquiry, clues: list[Clue], arguments: Arguments, sa
         yield from filter(None, [_closed_socket(inquiry, place)])  # few clients name it in their error
 
 
+def placeholders(inquiry: Inquiry, arguments: Arguments) -> Iterator[Hint]:
+    """For a command that succeeded. The launch's notes name the files that are hidden by default."""
+    for place in filter(None, map(inquiry.place, arguments.read)):
+        is_stand_in = place.mount.kind == "stand_in" and place.path not in inquiry.plan.project.secrets
+        if is_stand_in and (hint := unreadable(inquiry, place)):
+            yield hint._replace(fact=f"the command may have read a placeholder: {hint.fact}")
+
+
 def closed_descriptors(argv: list[bytes], errors: list[str]) -> Iterator[Hint]:
     """Descriptors that the caller's shell opened for <(command) or 3>file, which do not go inside."""
     numbers = re.findall(r": (\d{1,6}): Bad file descriptor", "\n".join(errors))

@@ -49,6 +49,8 @@ def _found(inquiry: Inquiry, request: Execute, output: Excerpt, is_cut_off: bool
         yield from image.limits_of_one_user(inquiry, errors + printed)
     if inquiry.exit_code:
         yield from _causes(inquiry, request, arguments, printed, errors)
+    elif any(mount.kind == "stand_in" for mount in inquiry.plan.mounts):
+        yield from paths.placeholders(inquiry, arguments)
     if not inquiry.blind:
         yield from withheld_variables(inquiry, expanded(request.argv))  # a shell takes them for empty
     if not (request.window and is_bare_shell(request.argv)):  # its prompt shows the names inside

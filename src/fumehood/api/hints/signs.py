@@ -26,6 +26,9 @@ WORDS = (
     *(b"sandbox/sandbox", b'"sandbox"', b"'sandbox'", b"sandbox@", b"@fumehood", b"nobody"),
     *(b"uid 65534", b"Read-only file", b"CanCreateUserNamespace", b"Could not change user id"),
 )
+# A hidden file that git tracks reads as this, cut to the file's size.
+PLACEHOLDER = b"# Hidden by Fumehood."
+CUT_PLACEHOLDERS = tuple(PLACEHOLDER[:size] for size in range(len(b"# H"), len(PLACEHOLDER)))
 SEPARATORS = bytes.maketrans(b"/;&|()", b"      ")
 MAX_WORDS, MAX_BYTES = 16, 8192  # of the command
 
@@ -47,6 +50,8 @@ def has_signs(argv: list[bytes], output: bytes, environ: Mapping[str, str], insi
     command = b" ".join(argv[:MAX_WORDS])[:MAX_BYTES].translate(SEPARATORS)
     programs = set(os.fsdecode(command).split())
     if programs & ALWAYS or any(word in output for word in WORDS):
+        return True
+    if PLACEHOLDER in output or output.rstrip().endswith(CUT_PLACEHOLDERS):
         return True
     if not (settings := [name for program in programs & SETTINGS.keys() for name in SETTINGS[program]]):
         return False
