@@ -157,6 +157,15 @@ def test_nothing_of_the_users_reaches_a_step(
             fumehood.Sandbox(policy("true", inputs=[name], filesystem={"hide": ["private"]}), workspace)
 
 
+def test_explain_says_whether_a_dockerfile_is_built(image, workspace, cli, tmp_path):
+    (workspace / "Dockerfile").write_text(f"FROM {image}\nCOPY Dockerfile /\n")
+    (file := tmp_path / "policy.toml").write_text('[environment]\ndockerfile = "Dockerfile"\n')
+    options = "--policy", str(file), "--workspace", str(workspace), "--allow-image", image
+    assert "to be built" in cli("explain", *options).stdout
+    assert cli("run", *options, "--", "true").returncode == 0
+    assert f"built on {image} (sha256:" in cli("explain", *options).stdout
+
+
 def test_setup_needs_an_image():
     with pytest.raises(PolicyError, match="only a sandbox with an image") as caught:
         fumehood.Sandbox(Policy.from_dict({"environment": {"setup": ["true"]}}))

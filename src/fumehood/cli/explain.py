@@ -61,7 +61,7 @@ def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
         from fumehood.api.devcontainer.project import explained
 
         policy = explained(policy, args.workspace)
-    if (base := stored_base(policy)) and policy.network.from_image:
+    if (base := stored_base(policy, args.workspace)) and policy.network.from_image:
         from fumehood.planner.image_hosts import with_image_hosts
 
         policy = with_image_hosts(policy, base, state_folder())
@@ -110,7 +110,7 @@ def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
         return 0
     print(f"Workspace    {plain(plan.start)} ({plan.mode})")
     if plan.image:
-        _print_environment(policy, plan.image)
+        _print_environment(policy, plan.image, base)
     print(f"Checkpoint   {f'no: {no_checkpoint}' if no_checkpoint else 'yes, for `fumehood undo`'}")
     print(f"Isolation    {plan.isolation}")
     print(f"Network      {plan.network}")
@@ -137,8 +137,13 @@ def explain_policy(policy: Policy, args: argparse.Namespace) -> int:
     return 0
 
 
-def stored_base(policy: Policy) -> "Base | None":
+def stored_base(policy: Policy, workspace: str) -> "Base | None":
     """The policy's image, if it is in the store. Nothing is pulled, built or run."""
+    if policy.environment.dockerfile and not policy.environment.image:
+        from fumehood.api.setup.finding import built_dockerfile
+        from fumehood.api.starting import LaunchSpec
+
+        return built_dockerfile(LaunchSpec(policy, workspace), os.path.realpath(workspace))
     if (reference := policy.environment.image) is None:
         return None
     from fumehood.environment.base import Base
@@ -155,13 +160,16 @@ def _environment(policy: Policy, plan: Plan) -> dict[str, Any]:
     return {**stated, "digest": plan.image.digest or None, "start": plan.start, "hidden": plan.image.hidden}
 
 
-def _print_environment(policy: Policy, image: Image) -> None:
+def _print_environment(policy: Policy, image: Image, base: "Base | None") -> None:
     environment = policy.environment
     if environment.image:
         later = "not stored yet; `fumehood image pull` it to see its user and variables"
         print(f"Image        {plain(environment.image)} ({image.digest or later})")
+    elif environment.dockerfile and base:
+        origin = f"{base.reference} ({base.digest})" if base.digest else base.reference
+        print(f"Image        from {plain(environment.dockerfile)}, built on {plain(origin)}")
     elif environment.dockerfile:
-        print(f"Image        from {plain(environment.dockerfile)}, built at the first run")
+        print(f"Image        from {plain(environment.dockerfile)}, to be built at the next run")
     else:
         print("Image        the devcontainer's, made at the first run")
     for step in environment.setup:

@@ -1,6 +1,7 @@
 """Builds a root from an image, a Dockerfile and `setup`, one cached step at a time.
 
 builder      finds each step's result in the cache, or has it made
+finding      the same for `explain`, which makes nothing
 dockerfiles  the steps of a Dockerfile
 commands     the steps of `setup`, with `inputs`
 project      the project's files, less what no layer may hold
