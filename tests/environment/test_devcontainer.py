@@ -152,6 +152,16 @@ def test_a_server_goes_on_at_its_port_and_the_file_overrides_none_of_our_variabl
             assert page.read() == b"served"
 
 
+def test_a_second_launch_names_the_sandbox_that_has_its_port(describe, workspace):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    policy = describe({"forwardPorts": [port]})
+    first = launch(LaunchSpec(policy, workspace, name="dc", on_consent=lambda question: True))
+    with Sandbox.from_handle(first), pytest.raises(SetupError) as caught:
+        Sandbox(policy, workspace)
+    assert "exec dc" in caught.value.remedy and "--devcontainer-ignore forwardPorts" in caught.value.remedy
+
+
 def test_no_registry_is_contacted_before_consent(describe, workspace):
     with socket.create_server(("127.0.0.1", 0)) as registry:
         name = f"127.0.0.1:{registry.getsockname()[1]}/a:1"

@@ -2,9 +2,10 @@
 
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
+import msgspec
 from msgspec.structs import replace
 
 from fumehood.api.devcontainer.creating import Creation, step_failed
@@ -21,7 +22,7 @@ from fumehood.environment.lookup import tree_of
 from fumehood.environment.steps import DEFAULT_PATH, cache
 from fumehood.environment.steps.cache import Record
 from fumehood.environment.steps.trees import resolved
-from fumehood.errors import PolicyError
+from fumehood.errors import FumehoodError, PolicyError, SetupError
 from fumehood.evidence.state import state_folder
 from fumehood.model import plain
 from fumehood.planner.accounts import account_in
@@ -64,7 +65,10 @@ def launch_devcontainer(spec: LaunchSpec) -> Handle:
         base, continues = Creation(builder, project, base).done()
         spec = replace(spec, continues=continues)
     passed = {name: value for name, value in env.items() if value != stored[name]}
-    handle = start(replace(spec, policy=project.published(), base=base, variables=passed), delivery)
+    try:
+        handle = start(replace(spec, policy=project.published(), base=base, variables=passed), delivery)
+    except SetupError as error:
+        raise about_port(error, project) from None
     with ExitStack() as undo:
         undo.callback(handle.close, at_once=True)
         for hook in project.file.start:
@@ -73,6 +77,26 @@ def launch_devcontainer(spec: LaunchSpec) -> Handle:
         undo.pop_all()
     handle.has_run = False  # the caller's own command has not
     return handle
+
+
+def about_port(error: SetupError, project: Project) -> SetupError:
+    """A port of the file's is most likely taken by an earlier launch of the same file."""
+    port = next((one for one in project.ports if f"cannot publish port {one}:" in error.message), None)
+    if port is None or port in project.policy.network.publish:
+        return error
+    from fumehood.api.logs import Logs
+
+    first, logs = "free the port", Logs()
+    with suppress(FumehoodError, OSError, msgspec.DecodeError):
+        for row in (row for row in logs.list() if row["status"] == "running"):
+            with open(row["audit_log"], "rb") as file:
+                began = msgspec.json.decode(file.readline())
+            if port in began.get("publish", ()):
+                name = began.get("name") or row["id"]
+                how = f"`fumehood exec {name} -- COMMAND`" if began.get("joinable") else "end it first"
+                first = f"the sandbox {name} has it: {how}"
+    without = "start without the file's ports: --devcontainer-ignore forwardPorts,appPort"
+    return SetupError(error.message, plain(f"{first}; or {without}"))
 
 
 def label_notes(state: str, base: Base, project: Project) -> list[str]:
