@@ -107,6 +107,15 @@ def is_copied_stand_in(host: Host, path: str) -> bool:
     return is_file and secret_files.note("").rstrip().encode() in host.read(path)
 
 
+def is_only_stand_in(host: Host, secret: SecretFile) -> bool:
+    """Whether it is a copied stand-in, with nothing added that would be hidden."""
+    path, shown = secret.file.real, secret.stand_in.splitlines()
+    return is_copied_stand_in(host, path) and all(
+        line in shown or re.fullmatch(rb"|# \w+ is hidden|# Fumehood hides .*", line)
+        for line in host.read(path).splitlines()
+    )
+
+
 def is_public(host: Host, state: str, path: str, entry: Tracked | None) -> bool:
     """Content that git has is public. A tracked name alone is not enough: the file may have a new key."""
     if entry is None or is_as_tracked(path, entry):
