@@ -38,7 +38,7 @@ COMMANDS = {
     "ls": ("runs", "list running and finished sandboxes"),
     "show": ("runs", "show one sandbox and its commands"),
     "cancel": ("runs", "end a running sandbox or command"),
-    "prune": ("runs", "remove the logs and checkpoints of old sandboxes"),
+    "prune": ("runs", "remove old logs, checkpoints and unused images"),
     "approvals": ("approvals", "show the calls that wait for a person"),
     "approve": ("approvals", "let one waiting call go ahead"),
     "deny": ("approvals", "refuse one waiting call"),

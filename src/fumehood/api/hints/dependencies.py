@@ -40,7 +40,10 @@ def withheld_index(inquiry: Inquiry, arguments: Arguments) -> Iterator[Hint]:
     words = [os.path.basename(word) for word in (*arguments.programs, *arguments.read)]
     has_preset = "apt" in inquiry.policy.network.from_image
     if inquiry.plan.image and {"apt", "apt-get"} & {*words} and not has_preset:
-        yield Hint("apt needs its archives", 'add include = ["preset:apt"] to the policy')
+        yield Hint(
+            "apt needs its archives",
+            'add include = ["preset:apt"] to the policy for the usual ones, and --allow HOST for any other',
+        )
     for preset, (programs, variables) in INDEXES.items():
         is_index = re.compile(variables).fullmatch
         if any(re.fullmatch(programs, word) for word in words) and not any(map(is_index, inquiry.inside)):

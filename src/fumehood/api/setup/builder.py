@@ -128,6 +128,10 @@ class Builder:
         if may_reuse and (record := cache.find(self.state, key, grants)):
             return record
         self.check_launch()
+        if may_reuse and cache.has_others(self.state, key, grants):
+            self.show(
+                f"{short(title)}: runs again, since its cached result had other hosts or services", True
+            )
         waiting = partial(self.show, f"{short(title)}: waiting for another launch to build it")
         with cache.building(self.state, key, waiting):
             record = (cache.find(self.state, key, grants) if may_reuse else None) or make()

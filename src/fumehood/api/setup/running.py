@@ -128,6 +128,7 @@ def run_step(
         except BaseException:  # such as Ctrl-C
             with suppress(FumehoodError):
                 process.kill()
+            progress.show(f"{progress.title}: interrupted, so it is not cached", True)
             raise
     result = process.wait()
     notes = list(dict.fromkeys(map(described, result.denials)))[:MAX_DENIALS]
@@ -137,7 +138,7 @@ def run_step(
         for line in lines if on_progress else ():  # whoever shows progress shows an error on one line
             progress.show(line, True)
         details = (
-            [f": {line}" for line in progress.lines()[-1:]]
+            [f"; its last line: {line}" for line in progress.lines()[-1:]]
             if on_progress
             else [f"\n{line}" for line in lines]
         )

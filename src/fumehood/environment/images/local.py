@@ -133,6 +133,8 @@ class LocalSource:
         wanted = {tag or "latest", _in_full(tag)} - {""}
         if found := [number for number, its in enumerate(names) if wanted & {*its, *map(_in_full, its)}]:
             return found
+        if found := [n for n, its in enumerate(names) if tag and any(one.endswith(f":{tag}") for one in its)]:
+            return found  # the caller refuses several that differ
         tags = some([name for its in names for name in its if name])
         raise SetupError(
             f"it has no tag {shown(tag)}" if tag else "it holds several images",

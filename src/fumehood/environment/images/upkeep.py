@@ -39,6 +39,16 @@ def listed(state: str) -> list[StoredImage]:
     return [describe(state, record) for record in records.listed(state) if records.is_whole(state, record)]
 
 
+def other_size(state: str) -> int:
+    """The bytes in the layers that belong to no listed image."""
+    named = {layer for record in records.listed(state) for layer in record.layers}
+    total = 0
+    for layer in set(layers.listed(state)) - named:
+        with suppress(FumehoodError):  # it has just been collected
+            total += layers.size(state, layer)
+    return total
+
+
 def remove(state: str, reference: str) -> list[StoredImage]:
     """By name; or by the start of its digest, under all its names. A running sandbox keeps its files."""
     from fumehood.environment.steps import cache as steps
@@ -68,7 +78,9 @@ def _matching(known: list[Record], reference: str) -> list[Record]:
     if len({record.digest for record in found}) > 1:
         raise SetupError(f"{reference} is the start of several digests", "give more of it")
     if not found:
-        raise SetupError(f"no image {reference!a} is stored", "see `fumehood image ls`")
+        is_short = re.fullmatch(r"(?:sha256:)?[0-9a-f]{1,5}", reference)
+        remedy = "give at least 6 digits of a digest; " * bool(is_short) + "see `fumehood image ls`"
+        raise SetupError(f"no image {reference!a} is stored", remedy)
     return found
 
 

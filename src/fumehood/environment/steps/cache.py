@@ -66,6 +66,13 @@ def find(state: str, key: str, grants: Collection[str]) -> Record | None:
     return None
 
 
+def has_others(state: str, key: str, grants: Collection[str]) -> bool:
+    """Whether there is a result that does not serve these grants."""
+    folder = f"{state}/steps/{key}"
+    found = (read(f"{folder}/{name}") for name in layers.names_in(folder) if name.endswith(".json"))
+    return any(record and not record.serves(grants) for record in found)
+
+
 def save(state: str, key: str, record: Record) -> Record:
     """Call it under `building`, while the layers are held."""
     name = f"{key}/{variant_of(record.grants)}"
