@@ -55,9 +55,13 @@ def test_a_folder_with_no_git_hides_them_too(workspace):
     assert fumehood.run(f"grep -Rl {TOKEN} .", workspace=workspace).stdout == ""
 
 
-def test_a_copy_of_a_stand_in_is_named_as_a_placeholder_and_stays_hidden(workspace):
+def test_a_copy_of_a_stand_in_is_named_as_a_placeholder_and_stays_hidden(workspace, eventually):
     (workspace / ".env").write_text(f"TOKEN={TOKEN}\n")
-    fumehood.run("cat .env > .env.local", workspace=workspace)
+    with fumehood.Sandbox(workspace=workspace) as box:
+        box.run("true")
+        said = box.run("cat .env > .env.local").warnings
+        eventually(lambda: said.extend(box.run("true").warnings) or "placeholder" in str(said))
+    assert "may have been read" not in str(said)
     with (workspace / ".env.local").open("a") as file:
         file.write(f"ADDED={TOKEN}\n")
     result = fumehood.run("cat .env.local", workspace=workspace)

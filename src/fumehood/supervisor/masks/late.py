@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.ipc.plan import Plan
+from fumehood.planner.secrets import is_only_stand_in
 from fumehood.supervisor.background import run_in_thread
 from fumehood.supervisor.journal import Journal, first_bytes
 from fumehood.supervisor.lifecycle import Lifecycle
 from fumehood.supervisor.masks.watch import MaskWatch
-from fumehood.workspace.files.host import within_any
+from fumehood.workspace.files.host import Host, within_any
 
 if TYPE_CHECKING:
     from fumehood.supervisor.masks.arrivals import Arrivals, Listing
@@ -37,6 +38,8 @@ WORDS = {
     "If you do not trust this run, change its secrets.",
     "readable": "Not hidden, since the sandbox may have made it: {}. "
     "If the secrets in it are yours, they may have been read: start the sandbox again to hide them.",
+    "copied": "{} has Fumehood's placeholder where secrets should be, copied from a hidden file. "
+    "Copy the real one outside.",
 }
 
 
@@ -194,12 +197,12 @@ class LateSecrets:
                 self.waiting.append(arrival._replace(waits=arrival.waits + 1, has_run=has_run))
             elif outcome := self._settle(arrival):
                 outcomes.setdefault(outcome[0], []).append(outcome[1])
-                credentials += [outcome[1]] * (outcome[0] != "readable" and not arrival.is_match)
+                credentials += [outcome[1]] * (outcome[0] in ("hidden", "exposed") and not arrival.is_match)
         if hidden := [*outcomes.get("hidden", ()), *outcomes.get("exposed", ())]:
             self.cover.record(hidden, credentials)
         for key, paths in outcomes.items():
             self.news.setdefault(key, {}).update(dict.fromkeys(paths))
-            self._log(key, paths)
+            self._log("readable" if key == "copied" else key, paths)
         return None
 
     def _arrival(self, path: str, is_match: bool, earlier: int, interval: "Interval | None") -> Arrival:
@@ -218,7 +221,8 @@ class LateSecrets:
             return None
         if path in self.own or not arrival.is_hosts:
             self.own.add(path)
-            return None if within_any(path, self.given) else ("readable", path)
+            is_copy = secret and is_only_stand_in(Host(), secret)
+            return None if within_any(path, self.given) else ("copied" if is_copy else "readable", path)
         real = secret.file.real if secret else path
         if not (cover.hide(real, secret.stand_in, (root, path)) if secret else cover.hide(real)):
             return None
