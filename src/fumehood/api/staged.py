@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import datetime
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from fumehood.authority.responder import OnAsk, QuestionWatcher, Responder
 from fumehood.errors import ConflictError, DeniedError, FumehoodError
 from fumehood.evidence.reader import is_sandbox_running, lines
 from fumehood.evidence.session_log import SessionLog
-from fumehood.evidence.state import cause, has_stage, log_path
+from fumehood.evidence.state import cause, has_stage, log_path, stage_path
 from fumehood.evidence.summary import Summary
 from fumehood.ipc.plan import GitAccess, Project
 from fumehood.model import Action, Decision, new_id
@@ -190,11 +191,26 @@ def prefer_near(state: str, id: str, here: str | None) -> str:
     if id != "last" or here is None:
         return id
     staged, unlogged = _candidates(state, Logs(state).list(), _kept(state))
+    latest = next((row for row in staged if is_near(row["workspace"], here)), None)
+    near = []
     for name in unlogged:
         with suppress(FumehoodError):
-            if is_near(Stage(state, name).workspace, here):
-                return id  # which is refused, as nothing tells which came last
-    return next((str(row["id"]) for row in staged if is_near(row["workspace"], here)), id)
+            near += [name] * is_near(Stage(state, name).workspace, here)
+    _refuse_later_unlogged(state, near, latest)
+    return str(latest["id"]) if latest else id
+
+
+def _refuse_later_unlogged(state: str, unlogged: list[str], latest: Summary | None) -> None:
+    """Such a run may be the one that is meant. A stage's header is written once, when its run begins."""
+    began = datetime.fromisoformat(latest["started"]).timestamp() if latest and latest["started"] else 0
+    for name in unlogged:
+        with suppress(FileNotFoundError):
+            if os.stat(f"{stage_path(state, name)}/stage").st_mtime + TICK_NS / 1e9 >= began:
+                raise FumehoodError(
+                    f"`last` is not known: no log tells when {name} ran",
+                    f"give the run's ID; `fumehood diff {name}` shows that one's changes, "
+                    f"and `fumehood discard {name}` drops them",
+                )
 
 
 @contextmanager
@@ -374,8 +390,8 @@ def resolve(state: str, id: str) -> str:
     runs = Logs(state).list()
     attempts = apply_attempts(runs)
     staged, unlogged = _candidates(state, runs, kept)
-    if id == "last" and unlogged:
-        raise FumehoodError(f"`last` is not known: no log tells when {unlogged[0]} ran", "give the run's ID")
+    if id == "last":
+        _refuse_later_unlogged(state, unlogged, staged[0] if staged else None)
     if id == "last" and staged:
         id = staged[0]["id"]
     elif all(row["labels"]["staged"] != id for row in attempts):
