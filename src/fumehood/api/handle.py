@@ -150,7 +150,15 @@ class Handle:
             self.close()
         except SetupError as error:
             return result.with_error(error)
+        self.discard_unchanged_stage()
         return result
+
+    def discard_unchanged_stage(self) -> None:
+        """Once it has closed, if this process started it from a staged snapshot."""
+        if self.spec and self.plan.snapshot and self.plan.staging:
+            from fumehood.api.snapshot_stage import discard_if_unchanged
+
+            discard_if_unchanged(self.state, self.id, self.plan.snapshot)
 
     def execute(
         self,

@@ -21,6 +21,7 @@ from fumehood.planner.trusted import trusted_paths
 from fumehood.policy import Policy
 from fumehood.pool.origin import base_of
 from fumehood.workspace.files.host import identity
+from fumehood.workspace.staging.stage import remove_stage
 
 QUIET_SECONDS = 0.01  # a launch occupies the supervisor, so a refill waits until no caller has come this long
 BARE_PLAN_SECONDS = 1.0  # how long a plan with none of the user's files or variables counts as current
@@ -74,8 +75,12 @@ class Pooled:
         return is_answering(self.handle)
 
     def destroy(self) -> None:
-        """Also removes the log, if no caller got the sandbox."""
+        """Also removes the log and the stage, if no caller got the sandbox."""
         self.handle.close()
+        if self.used:
+            self.handle.discard_unchanged_stage()
+        elif self.handle.plan.staging:  # it has a snapshot's changes at most
+            remove_stage(self.handle.state, self.handle.id)
         for handle in [] if self.used else [self.handle, *self.handle.servers.values()]:
             with contextlib.suppress(OSError):
                 remove(log_path(handle.state, handle.id))

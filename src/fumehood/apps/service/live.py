@@ -267,6 +267,7 @@ class Live:
         finally:
             if last:
                 await self.close(box, "finished")
+                await asyncio.to_thread(box.sandbox.handle.discard_unchanged_stage)
             del self.commands[command.id]
             self.command_slots.give_back()
             command.outcome = outcome
