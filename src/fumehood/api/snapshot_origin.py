@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from fumehood.api.handle import Handle
 from fumehood.api.parameters import Path, encode
+from fumehood.api.snapshot_source import inherit, notes_on_widening
 from fumehood.api.snapshots import id_of, put_back
 from fumehood.environment import layers
 from fumehood.environment.snapshots import coverage, records
@@ -60,6 +61,7 @@ class Origin:
                 f"snapshot {record.id} was taken with {had} set-up, and none can run beneath its files",
                 "leave out environment.setup, and run those commands in the sandbox",
             )
+        policy, workspace = inherit(record, policy, workspace)
         return self._with_stage(policy, workspace) if record.mode == "staged" else (policy, workspace)
 
     def fill(self, handle: Handle) -> Handle:
@@ -91,13 +93,18 @@ class Origin:
             self.stage = SavedStage(self.state, record.sandbox, folder, index)
         return continuing.policy_after(self.stage, policy), top
 
-    def check(self, plan: Plan) -> Plan:
+    def check(self, plan: Plan, policy: Policy) -> Plan:
         """Before anything is made for the plan."""
         record = self.record
         coverage.require_fit(record, plan, record.base, at_start=True)
-        notes = plan.notes
+        notes = (*plan.notes, *notes_on_widening(record, plan, policy))
         if record.tainted:
             notes += (f"Snapshot {record.id} is tainted, so this sandbox is too.",)
+        if record.base and record.base.linked:
+            notes += (
+                f"Hard links were saved, such as {'/' + os.fsdecode(record.base.linked)!a}. "
+                "In this sandbox, a write to one name of such a file does not reach its others.",
+            )
         if shared := coverage.describe_shared(plan):
             notes += (f"No snapshot holds {shared}: this sandbox shares the host's files as they are now.",)
         # From the start, since a process may join before the scratch folders are filled.

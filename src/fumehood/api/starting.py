@@ -241,7 +241,7 @@ class Launch:
     def prepare(self, plan: Plan) -> messages.Proceed:
         """Makes what the plan needs on the host: folders, local servers, the stage and the checkpoint."""
         spec, policy, state = self.spec, self.spec.policy, self.state
-        plan = spec.origin.check(plan) if spec.origin else plan
+        plan = spec.origin.check(plan, policy) if spec.origin else plan
         for shadow in plan.project.shadows:
             if shadow.added and not os.path.exists(shadow.path):  # a mount point for git's `info`
                 os.mkdir(shadow.path)

@@ -37,10 +37,18 @@ VALUES = {
 }
 
 
+class StoreWorkspace(argparse.Action):
+    """Tells `--workspace .` from the default, which yields to a snapshot's workspace."""
+
+    def __call__(self, _: object, args: argparse.Namespace, value: object, flag: str | None = None) -> None:
+        args.workspace, args.names_workspace = value, True
+
+
 def add_policy_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--policy", metavar="FILE", help="a policy file; default: $FUMEHOOD_POLICY")
-    add("--workspace", metavar="DIR", default=".", help="work in this folder (default: the current one)")
+    words = "work in this folder (default: the current one)"
+    add("--workspace", metavar="DIR", default=".", action=StoreWorkspace, help=words)
     for flag, (_, _, metavar, words) in (VALUES | LISTS).items():
         add(f"--{flag}", metavar=metavar, help=words, action="append" if flag in LISTS else "store")
     words = "use the workspace's devcontainer.json, or this one"

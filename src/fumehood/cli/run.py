@@ -134,9 +134,9 @@ def spec_from(args: argparse.Namespace, policy: Policy) -> LaunchSpec:
     labels = pairs(args.label, "--label")
     follow_earlier_run(args)
     if getattr(args, "snapshot", None) is not None:
-        from fumehood.cli.snapshot import follow_snapshot
+        from fumehood.cli.snapshot import follow_mode
 
-        policy = follow_snapshot(args, policy)
+        policy = follow_mode(args, policy)
     return LaunchSpec(
         undoable(policy),
         args.workspace,
@@ -156,6 +156,10 @@ def follow_earlier_run(args: argparse.Namespace) -> None:
         from fumehood.cli import continuing
 
         continuing.follow_earlier_run(args)
+    elif getattr(args, "snapshot", None) is not None:
+        from fumehood.cli.snapshot import follow_workspace
+
+        follow_workspace(args)
 
 
 def command_from(args: argparse.Namespace, missing: PolicyError) -> list[str]:

@@ -4,10 +4,12 @@ from argparse import ArgumentParser, Namespace
 
 from fumehood.api import snapshots
 from fumehood.api.attaching import attach
+from fumehood.api.snapshot_source import own_workspace
 from fumehood.cli.output import print_json, say, table
 from fumehood.environment.snapshots import records
 from fumehood.environment.snapshots.coverage import describe_shared
 from fumehood.errors import PolicyError
+from fumehood.evidence import names
 from fumehood.evidence.state import state_folder
 from fumehood.model import format_size
 from fumehood.policy import Policy
@@ -35,6 +37,8 @@ def snapshot(args: Namespace) -> int:
             "give a running sandbox's name, or else --list or --remove; --share goes with --restore",
             "try `fumehood snapshot NAME`; `fumehood ls` shows the names",
         )
+    if args.name in ("ls", "list") and args.restore is None and not names.named(state_folder(), args.name):
+        raise PolicyError(f"no sandbox has the name {args.name}", "try `fumehood snapshot --list`")
     if args.list:
         show_all(args.json)
     elif args.remove:
@@ -106,11 +110,16 @@ def show_all(as_json: bool) -> None:
     return table(("ID", "SANDBOX", "TAKEN (UTC)", "MODE", "IMAGE", "ADDED", "KEPT"), rows)
 
 
-def follow_snapshot(args: Namespace, policy: Policy) -> Policy:
+def follow_workspace(args: Namespace) -> None:
     """Unless another is named, the workspace is the snapshot's own, and not the current folder."""
     record = records.load(state_folder(), args.snapshot)
-    if args.workspace == "." and record.mode == "staged":
-        args.workspace = record.workspace
-    if args.workspace == "." and record.mode == "ephemeral" and policy.filesystem.mode is None:
+    if not hasattr(args, "names_workspace") and "ephemeral" not in (record.mode, args.mode):
+        args.workspace = own_workspace(record)
+
+
+def follow_mode(args: Namespace, policy: Policy) -> Policy:
+    """A command line always has a workspace, so the launch cannot tell that none was asked for."""
+    is_stated = hasattr(args, "names_workspace") or policy.filesystem.mode is not None
+    if not is_stated and records.load(state_folder(), args.snapshot).mode == "ephemeral":
         return policy.merged({"filesystem": {"mode": "ephemeral"}})
     return policy

@@ -14,4 +14,5 @@ class Base(msgspec.Struct, frozen=True):
     notes: tuple[str, ...] = ()  # what set-up has to tell the user
     outputs: tuple[bytes, ...] = ()  # what set-up wrote in the workspace's folder, by paths from there
     is_tainted: bool = False  # a step read from an untrusted service
+    linked: bytes = b""  # a path that a snapshot saved as one of several names of a file
     subfolder: str = ""  # of a workspace, where commands start

@@ -22,6 +22,7 @@ class Cargo:
         self.state, self.snapshot = state_folder(), record_of(spec)
         if self.snapshot:
             require_portable(self.snapshot, spec.policy)
+            require_stated_workspace(self.snapshot, spec)
         self.base = None if self.snapshot else base_of(spec)
         self.layers = layers_of(self.base, self.snapshot)
         self.lease = layers.lease(self.state, self.layers) if self.layers else None
@@ -59,4 +60,13 @@ def require_portable(snapshot: records.Record, policy: Policy) -> None:
         raise UnsupportedError(
             f"snapshot {snapshot.id} holds staged changes to a folder of this machine",
             "take one in the ephemeral mode, or with no workspace",
+        )
+
+
+def require_stated_workspace(snapshot: records.Record, spec: LaunchSpec) -> None:
+    """Or each node would grant whatever it has at the path of the snapshot's."""
+    if spec.workspace is None and "ephemeral" not in (snapshot.mode, spec.policy.filesystem.mode):
+        raise UnsupportedError(
+            f"snapshot {snapshot.id} is of {snapshot.workspace!a}, a folder of this machine",
+            "name the workspace that the nodes have, or use the mode ephemeral",
         )

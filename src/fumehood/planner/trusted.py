@@ -54,6 +54,13 @@ def trusted_paths(policy: Policy) -> tuple[Trusted, ...]:
     return tuple(paths)
 
 
+def files_to_mask(policy: Policy) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The files that hold the policy's secrets, and those that it is made from."""
+    trusted = trusted_paths(policy)
+    secrets = (one.path for one in trusted if one.kind in ("secret", "store") and one.path != os.devnull)
+    return tuple(secrets), (*policy.sources, *(one.path for one in trusted if one.kind == "file"))
+
+
 def server_policy(name: str, server: LocalServer) -> Policy:
     """The policy of a local MCP server's own sandbox."""
     policy = Policy.load(server.sandbox) if server.sandbox else Policy()

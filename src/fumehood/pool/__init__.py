@@ -59,7 +59,11 @@ class Pool:
     def _fill(self, spec: LaunchSpec, size: int) -> None:
         check_size(size, spec.policy)
         if record := record_of(spec):
-            spec = replace(spec, snapshot=record.id)
+            from fumehood.api.snapshot_source import inherit
+
+            # Here too, since the stock plans by itself to tell when a sandbox is out of date.
+            policy, workspace = inherit(record, spec.policy, spec.workspace)
+            spec = replace(spec, policy=policy, workspace=workspace, snapshot=record.id)
             if record.mode == "staged":
                 check_size(size, spec.policy.merged({"filesystem": {"mode": "staged"}}))
         self._stock = Stock(spec, size)

@@ -29,6 +29,7 @@ from fumehood.ipc import messages, wire
 from fumehood.kernel.procfs import read_mount_table
 from fumehood.machine.limits import POLLED
 from fumehood.model import plain, timestamp
+from fumehood.planner.trusted import files_to_mask
 from fumehood.supervisor import futures
 from fumehood.supervisor.background import run_in_thread
 from fumehood.supervisor.callers import Caller
@@ -197,6 +198,7 @@ class Snapshots:
 
     def publish(self, saved: Saved, family: str) -> Record:
         sandbox, plan = self.sandbox, self.sandbox.plan
+        secret_files, policy_files = files_to_mask(sandbox.journal.policy)
         record = Record(
             version=records.VERSION,
             id=records.new_id(),
@@ -216,6 +218,8 @@ class Snapshots:
             ),
             masks=tuple(sandbox.journal.policy.filesystem.hide),
             protected=tuple(sandbox.journal.policy.filesystem.protect),
+            secret_files=secret_files,
+            policy_files=policy_files,
             setup=self.setup,
             base=saved.base,
             packs=saved.packs,

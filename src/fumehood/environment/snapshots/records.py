@@ -50,6 +50,8 @@ class Record(Versioned, frozen=True, kw_only=True):
     filled: tuple[str, ...] = ()  # the scratch folders that had any files
     masks: tuple[str, ...] = ()  # its policy's `hide` entries
     protected: tuple[str, ...] = ()  # and its `protect` entries
+    secret_files: tuple[str, ...] = ()  # which that policy hid with no entry
+    policy_files: tuple[str, ...] = ()  # which it was made from, and protected with no entry
     setup: tuple[str, ...] = ()  # the commands of `environment.setup` that lie beneath its files
     base: Base | None = None  # with what the sandbox had changed in its root
     packs: tuple[str, ...]  # layers; the last has the index

@@ -4,6 +4,7 @@ import os
 import stat
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -94,6 +95,13 @@ def worktrees(upper: Tree, paths: Collection[str]) -> Listing:
             if not (item.is_folder or item.is_whiteout):
                 found[path] = item
     return found
+
+
+def linked_name(layer: Listing, earlier: bytes) -> bytes:
+    """An example of a hard link, which an overlay splits on a write. `earlier` is from the layers below."""
+    names = Counter(item.inode for item in layer.values() if item.is_file)
+    linked = (path for path, item in layer.items() if item.is_file and names[item.inode] > 1)
+    return os.fsencode(min(linked, default="")) or earlier
 
 
 def differences(

@@ -104,6 +104,7 @@ class Series:
                     del changes[path]
             if not changes:
                 return base, marks, worktrees
+            base = replace(base, linked=roots.linked_name(changes, base.linked))
             with layers.new(self.state) as draft:
                 with Tree.at(draft.path) as layer:
                     Rewrite(layer, contents, is_layer=True).run({}, changes)
