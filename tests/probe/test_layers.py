@@ -46,7 +46,7 @@ LAYERS = {
     ),
     "seccomp": Layer(
         ["userfaultfd-denied"],
-        [(CONFINE, 'seccomp.install(spec["filter_prefix"] + self.common.filter)', "pass")],
+        [(CONFINE, "            seccomp.install(program)", "            pass")],
         "seccomp is not in force",
     ),
     "capability drop": Layer(
