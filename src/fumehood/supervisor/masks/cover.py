@@ -62,6 +62,9 @@ class Cover:
                 return secret
         return None
 
+    def is_only_stand_in(self, secret: secrets.SecretFile) -> bool:
+        return secrets.is_only_stand_in(Host(), secret)
+
     def is_git_writing(self, path: str) -> bool:
         """A checkout writes the files first, and only then the index that makes them public."""
         repository = _repository_of(path)

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fumehood.errors import FumehoodError, SetupError
 from fumehood.ipc.plan import Plan
-from fumehood.planner.secrets import is_only_stand_in
 from fumehood.supervisor.background import run_in_thread
 from fumehood.supervisor.journal import Journal, first_bytes
 from fumehood.supervisor.lifecycle import Lifecycle
 from fumehood.supervisor.masks.watch import MaskWatch
-from fumehood.workspace.files.host import Host, within_any
+from fumehood.workspace.files.host import within_any
 
 if TYPE_CHECKING:
     from fumehood.supervisor.masks.arrivals import Arrivals, Listing
@@ -221,7 +220,7 @@ class LateSecrets:
             return None
         if path in self.own or not arrival.is_hosts:
             self.own.add(path)
-            is_copy = secret and is_only_stand_in(Host(), secret)
+            is_copy = secret and cover.is_only_stand_in(secret)
             return None if within_any(path, self.given) else ("copied" if is_copy else "readable", path)
         real = secret.file.real if secret else path
         if not (cover.hide(real, secret.stand_in, (root, path)) if secret else cover.hide(real)):
