@@ -47,7 +47,8 @@ def local_gateway(policy, environ):
         parts = Parts(reactor)
         requests = Requests(
             reactor, start, journal, parts, LocalServers(policy, {}), environment=environment, untrusted=(),
-            ask_init=None, on_denial=denials.append, on_rules=None, on_failure=failures.append,
+            ask_init=None, family_id=lambda: start.id, on_denial=denials.append, on_rules=None,
+            on_failure=failures.append,
         )  # fmt: skip
         broker = Broker(reactor, theirs, requests, failures.append)
 
