@@ -39,13 +39,7 @@ DIFFERENT_FOR_ROOT = (
     *("hosts/test_masked_proc", "hosts/test_no_cgroup", "hosts/test_no_landlock"),
     *("workspace/test_apply", "workspace/test_changes", "workspace/test_metadata"),
     *("evidence/test_attestation", "evidence/test_inspection", "evidence/test_kernel_state"),
-    *(
-        "cli/test_run",
-        "cli/test_doctor",
-        "checkpoint/test_files",
-        "project/test_secrets",
-        "project/test_host_run",
-    ),
+    *("cli/test_doctor", "project/test_secrets", "environment/test_root", "environment/test_packages"),
     *("gateway/test_confinement", "gateway/test_no_secret_inside", "gateway/test_service_sandbox"),
     "integrations",  # which the ordinary user's pass leaves out
 )

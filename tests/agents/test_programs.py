@@ -154,7 +154,7 @@ def test_in_tmux_with_a_subscription_it_edits_tests_commits_and_resumes(name, us
             screen.expect(program.ready)
             screen.enter(prompt, lambda: any(prompt.encode() in request.body for request in api.requests))
             screen.expect(answer)
-            screen.enter("/exit", lambda: "status=" in screen.text())
+            screen.exit()
             screen.expect("status=0")
         assert_nothing_was_refused_or_asked(user)
 

@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import pytest
 from repositories import commit, files, git, put, shell, waiting
 
 from fumehood import Sandbox, Store
+from fumehood.supervisor.masks.accesses import Accesses, PossibleAccess
 
 PYTHON = "/usr/bin/python3"
 WORK = {
@@ -211,6 +213,18 @@ def test_a_workload_that_reads_in_between_is_ended_and_the_result_says_why(repo,
     assert any(f"the host replaced or moved {repo / name}" in warning for warning in result.warnings)
     kept = (repo / name).read_text() + (repr(Store().diff(box.id)) if waiting(box.id) else "")
     assert f"Host{number}" in kept or f"Host{number - 1}" in kept
+
+
+def test_a_read_of_the_new_version_counts_although_it_is_renamed_between_two_looks(tmp_path):
+    (secret := tmp_path / ".env").write_text("A=old\n")
+    with closing(Accesses([str(secret)])) as accesses:
+        subprocess.run(["sh", "-c", "echo A=new > saving"], cwd=tmp_path, check=True)
+        subprocess.run(["cat", "saving"], cwd=tmp_path, check=True)
+        accesses.collect()
+        subprocess.run(["mv", "saving", ".env"], cwd=tmp_path, check=True)
+        accesses.forget(set())
+        accesses.collect()
+        assert accesses.possible_access(str(secret), is_readable=False) == PossibleAccess(True, False)
 
 
 @pytest.mark.parametrize("name", [".env", ".envrc", "agent.toml", ".git/config"])

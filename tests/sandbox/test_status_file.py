@@ -138,7 +138,7 @@ assert start + file.read() == whole != open(os.environ["FUMEHOOD_STATUS"], "rb")
 def test_it_is_bounded_counts_repeats_and_keeps_a_chosen_name_on_one_line():
     allow = [f"host-{n}.test" for n in range(1000)]
     with fumehood.Sandbox(Policy.from_dict({"network": {"allow": allow}})) as box:
-        for name in [*(f"{n}/" + "\x1b\n/" * 1000 for n in range(30)), "again", "again"]:
+        for name in [*(f"{n}/" + "\x1b\n/" * 1000 + "x" for n in range(30)), "again", "again"]:
             with pytest.raises(fumehood.DeniedError):
                 box.write_file(f"/usr/{name}", "")
         text = box.run(SHOW).stdout

@@ -92,3 +92,21 @@ class Screen:
             return taken
 
         self.user.eventually(press, 120)
+
+    def exit(self):
+        """Types it again if it had no effect: on a busy machine, Enter can take a stale suggestion."""
+        typed = pressed = 0
+
+        def has_ended():
+            nonlocal typed, pressed
+            time.sleep(0.2)
+            text, now = self.text(), time.monotonic()
+            if "/exit" not in text and now > typed + 5:
+                self.tmux("set-buffer", "/exit", ";", "paste-buffer", "-p")
+                typed = pressed = now
+            elif "/exit" in text and now > pressed + 1:
+                self.tmux("send-keys", "Enter")
+                pressed = now
+            return "status=" in text
+
+        self.user.eventually(has_ended, 120)

@@ -97,7 +97,9 @@ class Accesses:
             is_new = (
                 path not in self._paths and self._since[path] > oldest and any(r & CREATE for r in records)
             )
-            if path not in missing and not (is_new and os.path.lexists(path)):
+            # It may have been renamed since the records were read, and that record is still to come.
+            is_unfinished = records != [JUDGED] and not any(record & GONE for record in records)
+            if path not in missing and not (is_new and (is_unfinished or os.path.lexists(path))):
                 del self._records[path], self._since[path]
                 self._turns.pop(path, None)
         self._sources = {path: sources for path, sources in self._sources.items() if path in missing}

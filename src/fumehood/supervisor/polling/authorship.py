@@ -154,7 +154,7 @@ class Alibi:
                 self._started = processes.describe(self._init).started
             tree = ProcessTree(self._init, self._started)
             cpu = {(it.pid, it.started): processes.cpu_time_ns(it) for it in tree.members}
-        except OSError:
+        except (OSError, ValueError):
             return None
         if tree.init is None or tree.is_changing:
             return None
