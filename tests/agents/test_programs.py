@@ -152,6 +152,8 @@ def test_in_tmux_with_a_subscription_it_edits_tests_commits_and_resumes(name, us
     def converse(arguments, prompt, answer):
         with user.in_tmux(name, *arguments) as screen:
             screen.expect(program.ready)
+            if arguments:  # gemini takes input before it has loaded the earlier conversation
+                screen.expect("The work is done.")
             screen.enter(prompt, lambda: any(prompt.encode() in request.body for request in api.requests))
             screen.expect(answer)
             screen.exit()

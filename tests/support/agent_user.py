@@ -94,7 +94,7 @@ class Screen:
         self.user.eventually(press, 120)
 
     def exit(self):
-        """Types it again if it had no effect: on a busy machine, Enter can take a stale suggestion."""
+        """Types it again if the program has dropped it, as one may while it loads."""
         typed = pressed = 0
 
         def has_ended():

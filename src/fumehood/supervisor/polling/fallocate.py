@@ -19,8 +19,9 @@ WHY = "no disk that the sandbox can write has that much to spare"
 def filter_prefix(plan: Plan, state: str) -> bytes:
     """Code to go before the sandbox's seccomp program."""
     spare = []
-    is_on_state_disk = disks.main_place(plan, state) == state and (plan.staging or plan.private)
-    is_on_state_disk = is_on_state_disk or plan.image is not None
+    is_on_state_disk = plan.image is not None or (
+        disks.main_place(plan, state) == state and bool(plan.staging or plan.private)
+    )
     for disk in disks.writable_disks(
         plan, [state] if is_on_state_disk else [], disks.host_mounts().refreshed()
     ):
