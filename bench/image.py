@@ -13,6 +13,7 @@ import os
 import shutil
 import subprocess
 import tarfile
+import time
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -145,20 +146,22 @@ def branching(policy, title):
 
 
 def forks_on_disk(policy):
-    def used():
-        # du complains of each overlay's closed work folder, which is empty.
-        return (
-            int(subprocess.run(["du", "-sk", state_folder()], capture_output=True).stdout.split()[0]) / 1024
-        )
+    def written_since(moment):
+        """Not the folder's growth, from which the clean-up of earlier rounds would be taken."""
+        # find complains of each overlay's closed work folder, which is empty.
+        find = ["find", state_folder(), "-newerct", f"@{moment:f}", "-printf", "%k\\n"]
+        return sum(map(int, subprocess.run(find, capture_output=True).stdout.split())) / 1024
 
     def growth():
         with fumehood.Sandbox(policy) as box, ExitStack() as stack:
             succeeded(box.run(["sh", "-c", f"head -c {DATA}M /dev/urandom > /srv/data"]))
-            snapshot, before = box.snapshot(), used()
+            snapshot = box.snapshot()
+            time.sleep(0.1)  # files' times are coarse
+            before = time.time()
             for _ in range(FORKS):
                 fork = stack.enter_context(fumehood.Sandbox(policy, snapshot=snapshot))
                 succeeded(fork.run(["sh", "-c", "tail -c 1M /srv/data > /dev/null"]))
-            return used() - before
+            return written_since(before)
 
     contenders = {"fumehood": growth, "its data": lambda: DATA}
     title = f"Disk space of {FORKS} running forks of one snapshot"
